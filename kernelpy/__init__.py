@@ -1,0 +1,97 @@
+"""A kernel language in Python: one function runs on the CPU, on CUDA and on WebGPU, with the same answer."""
+
+from math import e, inf, nan, pi
+
+from kernelpy import random
+from kernelpy.backends.device import Device
+from kernelpy.errors import CompileError, DeviceError
+from kernelpy.ir.types import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+from kernelpy.ir.types import bool_ as bool
+from kernelpy.lang.iterables import unroll
+from kernelpy.lang.maths import (
+    abs,
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    bitcast,
+    cbrt,
+    ceil,
+    clip,
+    clz,
+    copysign,
+    cos,
+    cosh,
+    ctz,
+    degrees,
+    divmod,
+    erf,
+    erfc,
+    exp,
+    exp2,
+    expm1,
+    floor,
+    fma,
+    fmod,
+    hypot,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    log1p,
+    log2,
+    log10,
+    max,
+    min,
+    popcount,
+    pow,
+    radians,
+    rint,
+    round,
+    rsqrt,
+    sign,
+    signbit,
+    sin,
+    sinh,
+    sqrt,
+    tan,
+    tanh,
+    trunc,
+    where,
+)
+from kernelpy.lang.threads import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_exchange,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xor,
+    barrier,
+    global_id,
+    grid_size,
+    group_id,
+    group_max,
+    group_min,
+    group_scan,
+    group_size,
+    group_sum,
+    local,
+    local_id,
+    num_groups,
+    shared,
+)
+from kernelpy.runtime.array import Array, asarray, empty, zeros
+from kernelpy.runtime.devices import device, devices
+from kernelpy.runtime.kernel import Kernel, kernel, kernel_from_source
+from kernelpy.runtime.parameters import Const
+
+__version__ = "0.1.0"
+
+# NumPy's names for the same functions.
+arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh = asin, acos, atan, atan2, asinh, acosh, atanh
+minimum, maximum, power, absolute = min, max, pow, abs

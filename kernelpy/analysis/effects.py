@@ -1,0 +1,73 @@
+"""What a piece of a program reads, writes and uses."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import (
+    Block,
+    Break,
+    Breakable,
+    Buffer,
+    Cell,
+    Const,
+    For,
+    Loop,
+    Space,
+    Statement,
+    Value,
+    instructions,
+    operands,
+    walk,
+)
+from kernelpy.ir.ops import Effect
+
+
+def has_effect(block: Block, *effects: Effect) -> bool:
+    return any(instr.op.effect in effects for instr in instructions(block))
+
+
+def buffers(block: Block, space: Space, *effects: Effect) -> list[Buffer]:
+    """The buffers in `space` that are accessed with one of `effects`, or at all, in order of first use."""
+    return list(
+        dict.fromkeys(
+            instr.target
+            for instr in instructions(block)
+            if isinstance(instr.target, Buffer) and instr.target.space is space
+            if not effects or instr.op.effect in effects
+        )
+    )
+
+
+def written_arrays(block: Block) -> list[Buffer]:
+    return buffers(block, Space.GLOBAL, Effect.STORE, Effect.ATOMIC)
+
+
+def memory_bytes(block: Block, space: Space) -> int:
+    """The size of all the shared or local arrays."""
+    return sum(buffer.size * buffer.dtype.itemsize for buffer in buffers(block, space))
+
+
+def written_cells(block: Block) -> set[Cell]:
+    return {instr.cell for instr in instructions(block) if instr.op is ops.WRITE}
+
+
+def use_counts(block: Block) -> Counter[Value]:
+    return Counter(value for statement in walk(block) for value in operands(statement))
+
+
+def escapes(statement: Statement) -> list[Breakable]:
+    """The regions around `statement` that a break within it leaves."""
+    inner = list(walk([statement]))
+    own = set(inner)
+    return list(dict.fromkeys(s.target for s in inner if isinstance(s, Break) and s.target not in own))
+
+
+def trip_count(loop: For | Loop) -> int | None:
+    """The most times that `loop` can run, if its bounds are constant."""
+    bounds = [bound.value for bound in operands(loop) if isinstance(bound, Const)]
+    if len(bounds) != 3:
+        return None
+    start, stop, step = bounds
+    return max(0, -((start - stop) // step)) if step else 0

@@ -1,0 +1,188 @@
+"""What is known of integers at one point in a program: an interval for each, and gaps between pairs.
+
+The caller walks the program in order, announcing each value and each condition that holds.
+Arithmetic wraps, so a result that might overflow is unknown.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kernelpy.analysis.scoped import Scoped
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Const, For, Instr, Param, Position, Value
+
+Interval = tuple[int, int]  # both ends included
+_SEARCH_DEPTH = 3
+
+
+class Ranges:
+    def __init__(self) -> None:
+        self._intervals: Scoped[Value, Interval] = Scoped()
+        self._gaps: Scoped[tuple[Value, Value], int] = Scoped()  # (a, b): c means a - b <= c
+        self._truths: Scoped[Value, bool] = Scoped()
+        self._offsets: dict[Value, tuple[Value, int]] = {}  # a: (b, c) means a == b + c, without overflow
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with self._intervals.scope(), self._gaps.scope(), self._truths.scope():
+            yield
+
+    def interval(self, value: Value) -> Interval:
+        if isinstance(value, Const):
+            return int(value.value), int(value.value)
+        base, offset = self._split(value)
+        low, high = self._intervals.get(base) or _declared_interval(base)
+        return low + offset, high + offset
+
+    def define(self, instr: Instr) -> None:
+        if not instr.dtype.is_integer or not all(arg.dtype.kind in "biu" for arg in instr.args):
+            return
+        interval = _result_interval(instr, [self.interval(arg) for arg in instr.args])
+        if interval is None or interval[0] < instr.dtype.min or interval[1] > instr.dtype.max:
+            return
+        op, args = instr.op, instr.args
+        if op in (ops.ADD, ops.SUB) and isinstance(args[1], Const):
+            base, offset = self._split(args[0])
+            self._offsets[instr] = base, offset + (args[1].value if op is ops.ADD else -args[1].value)
+        elif op is ops.CAST:
+            self._offsets[instr] = self._split(args[0])
+        else:
+            self._intervals.set(instr, interval)
+            if op is ops.MOD and self.interval(args[1])[0] > 0:
+                self._assume_gap(instr, args[1], -1)
+
+    def enter(self, loop: For) -> None:
+        lowest_step, highest_step = self.interval(loop.step)
+        if lowest_step >= 0:
+            self._assume_gap(loop.start, loop.index, 0)
+            self._assume_gap(loop.index, loop.stop, -1)
+        elif highest_step <= 0:
+            self._assume_gap(loop.index, loop.start, 0)
+            self._assume_gap(loop.stop, loop.index, -1)
+
+    def assume(self, condition: Value, holds: bool) -> None:
+        pending = [(condition, holds)]
+        while pending:
+            condition, holds = pending.pop()
+            if self._truths.get(condition) is not None:
+                continue
+            self._truths.set(condition, holds)
+            if not isinstance(condition, Instr):
+                continue
+            if condition.op is ops.NOT:
+                pending.append((condition.args[0], not holds))
+            elif condition.op is (ops.AND if holds else ops.OR):
+                pending += [(arg, holds) for arg in condition.args]
+            elif len(condition.args) == 2 and condition.args[0].dtype.is_integer:
+                self._assume_comparison(condition.op, *condition.args, holds=holds)
+
+    def truth(self, condition: Value) -> bool | None:
+        """What a bool was assumed to be."""
+        return self._truths.get(condition)
+
+    def compare(self, op: ops.Op, a: Value, b: Value) -> bool | None:
+        """The result of comparing two integers, if it is certain."""
+        if op is ops.IN_RANGE:
+            return True if self.interval(a)[0] >= 0 and self.at_most(a, b, -1) else None
+        if op in (ops.EQ, ops.NE):
+            return op is ops.NE if self.at_most(a, b, -1) or self.at_most(b, a, -1) else None
+        gap = -1 if op is ops.LT else 0
+        return True if self.at_most(a, b, gap) else False if self.at_most(b, a, -gap - 1) else None
+
+    def at_most(self, a: Value, b: Value, gap: int, depth: int = _SEARCH_DEPTH) -> bool:
+        """Whether `a - b <= gap` for certain."""
+        if self.interval(a)[1] - self.interval(b)[0] <= gap:
+            return True
+        (a, a_offset), (b, b_offset) = self._split(a), self._split(b)
+        gap += b_offset - a_offset
+        known = 0 if a is b else self._gaps.get((a, b))
+        if known is not None and known <= gap:
+            return True
+        if depth and isinstance(a, Instr) and a.op in (ops.MIN, ops.MAX):
+            return (any if a.op is ops.MIN else all)(self.at_most(arg, b, gap, depth - 1) for arg in a.args)
+        return False
+
+    def _split(self, value: Value) -> tuple[Value, int]:
+        return self._offsets.get(value) or (value, 0)
+
+    def _assume_comparison(self, op: ops.Op, a: Value, b: Value, *, holds: bool) -> None:
+        if op in (ops.LT, ops.LE):
+            gap = -1 if op is ops.LT else 0
+            self._assume_gap(*((a, b, gap) if holds else (b, a, -gap - 1)))
+        elif op is (ops.EQ if holds else ops.NE):
+            self._assume_gap(a, b, 0)
+            self._assume_gap(b, a, 0)
+        elif op in (ops.EQ, ops.NE):
+            for low, high in ((a, b), (b, a)):
+                if self.at_most(low, high, 0):
+                    self._assume_gap(low, high, -1)
+        elif op is ops.IN_RANGE and holds:
+            self._narrow(a, 0, a.dtype.max)
+            self._assume_gap(a, b, -1)
+
+    def _assume_gap(self, a: Value, b: Value, gap: int) -> None:
+        (a_low, a_high), (b_low, b_high) = self.interval(a), self.interval(b)
+        self._narrow(a, a_low, b_high + gap)
+        self._narrow(b, a_low - gap, b_high)
+        (a, a_offset), (b, b_offset) = self._split(a), self._split(b)
+        gap += b_offset - a_offset
+        known = self._gaps.get((a, b))
+        self._gaps.set((a, b), gap if known is None else min(known, gap))
+
+    def _narrow(self, value: Value, low: int, high: int) -> None:
+        base, offset = self._split(value)
+        known_low, known_high = self.interval(base)
+        low, high = max(low - offset, known_low), min(high - offset, known_high)
+        if low <= high:  # otherwise this point is never reached, and any fact will do
+            self._intervals.set(base, (low, high))
+
+
+def _declared_interval(value: Value) -> Interval:
+    if isinstance(value, Position):
+        return 0, value.limit - 1
+    return 0 if isinstance(value, Param) and value.is_size else value.dtype.min, value.dtype.max
+
+
+def _result_interval(instr: Instr, intervals: list[Interval]) -> Interval | None:
+    """Where the result would lie if nothing overflowed."""
+    op = instr.op
+    if op is ops.CAST:
+        return intervals[0]
+    if op in (ops.POPCOUNT, ops.CLZ, ops.CTZ):
+        return 0, instr.dtype.bits
+    if op is ops.SELECT:
+        return min(intervals[1][0], intervals[2][0]), max(intervals[1][1], intervals[2][1])
+    if op in (ops.NEG, ops.ABS):
+        low, high = intervals[0]
+        return (-high, -low) if op is ops.NEG else (0, max(-low, high))
+    if op.arity != 2:
+        return None
+    (a_low, a_high), (b_low, b_high) = intervals
+    if op is ops.ADD:
+        return a_low + b_low, a_high + b_high
+    if op is ops.SUB:
+        return a_low - b_high, a_high - b_low
+    if op is ops.MUL:
+        corners = [a * b for a in intervals[0] for b in intervals[1]]
+        return min(corners), max(corners)
+    if op in (ops.MIN, ops.MAX):
+        pick = min if op is ops.MIN else max
+        return pick(a_low, b_low), pick(a_high, b_high)
+    if op is ops.AND and (a_low >= 0 or b_low >= 0):
+        return 0, min(high for low, high in intervals if low >= 0)
+    if op is ops.MOD and b_low >= 0:
+        return 0, max(0, b_high - 1)
+    if a_low < 0 or b_low < 0:
+        return None
+    if op in (ops.OR, ops.XOR):
+        return 0, 2 ** max(a_high, b_high).bit_length() - 1
+    if op in (ops.FLOORDIV, ops.QUOT):
+        return 0, a_high // max(1, b_low)
+    if b_high < instr.dtype.bits:
+        if op in (ops.SHR, ops.SHR_WRAPPING):
+            return a_low >> b_high, a_high >> b_low
+        if op in (ops.SHL, ops.SHL_WRAPPING):
+            return a_low << b_low, a_high << b_high
+    return None

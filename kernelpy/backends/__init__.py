@@ -1,0 +1,1 @@
+"""One folder for each kind of device: an emitter that needs no device, and the device itself."""

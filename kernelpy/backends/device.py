@@ -1,0 +1,111 @@
+"""What the runtime asks of a backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelpy.analysis.effects import memory_bytes
+from kernelpy.errors import DeviceError
+from kernelpy.ir.nodes import Program, Space
+from kernelpy.ir.types import as_dtype
+from kernelpy.passes.target import Library
+
+Bytes = NDArray[np.uint8]
+SLOT_BYTES = 8
+
+
+class Storage:
+    """One allocation. A kernel's argument block holds `address` plus a view's offset in bytes."""
+
+    __slots__ = ("address", "memory", "nbytes")
+
+    def __init__(self, memory: Any, address: int, nbytes: int) -> None:
+        self.memory = memory
+        self.address = address
+        self.nbytes = nbytes
+
+
+class Translation(NamedTuple):
+    """One specialisation of a kernel, before any device has seen it."""
+
+    written: Program  # as the front end wrote it
+    optimised: Program
+    library: Library
+
+
+# Runs a kernel, given the argument block, a grid without zeros, and the storage of each array
+# argument. A device in host memory needs no storage.
+Executable = Callable[[bytes, tuple[int, ...], tuple[Storage, ...]], None]
+
+
+class Device(ABC):
+    """Somewhere that kernels run. A device compares equal to its name."""
+
+    name: str
+    info: Mapping[str, Any]  # `adapter`, `driver` and `limits`
+    is_software: bool  # whether it only imitates the kind of device that it stands for
+    _in_host_memory = False
+
+    def __init__(self, name: str, adapter: str, driver: str, limits: Mapping[str, int], *, is_software: bool) -> None:
+        self.name = name
+        self.info = {"adapter": adapter, "driver": driver, "limits": dict(limits)}
+        self.is_software = is_software
+        self.launches = 0
+
+    def supports(self, dtype: object) -> bool:
+        """Whether kernels on this device can use `dtype`."""
+        try:
+            as_dtype(dtype)
+        except TypeError:
+            return False
+        return True
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all launches so far, and raises the first error that any of them met."""
+
+    @abstractmethod
+    def _compile(self, translation: Translation) -> Executable: ...
+
+    @abstractmethod
+    def _allocate(self, nbytes: int) -> Storage: ...
+
+    @abstractmethod
+    def _write(self, storage: Storage, data: Bytes) -> None:
+        """Copies `data` to the start of `storage`, after the launches so far."""
+
+    @abstractmethod
+    def _read(self, storage: Storage, start: int, stop: int) -> Bytes:
+        """A copy of these bytes after the launches so far, or the first error that they met."""
+
+    @abstractmethod
+    def _zero(self, storage: Storage) -> None: ...
+
+    def _require(self, what: str, needed: int, limit_name: str) -> None:
+        limit = self.info["limits"][limit_name]
+        if needed > limit:
+            raise DeviceError(f"{what} is {needed}, but the limit on {self.name} is {limit} ({limit_name})")
+
+    def _require_room(self, program: Program) -> None:
+        threads = int(np.prod(program.workgroup or 1, dtype=object))
+        self._require(f"the workgroup size of {program.name}", threads, "workgroup_threads")
+        for space in (Space.SHARED, Space.LOCAL):
+            needed = memory_bytes(program.body, space)
+            self._require(f"the {space.value} memory of {program.name} in bytes", needed, f"{space.value}_bytes")
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (isinstance(other, str) and other in (self.name, f"{self.name}:0"))
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<device {self.name}: {self.info['adapter']}{', software' * self.is_software}>"

@@ -1,0 +1,43 @@
+"""The memory of the devices that work on host memory, and so take NumPy arrays without a copy."""
+
+from __future__ import annotations
+
+import sys
+
+import numpy as np
+
+from kernelpy.backends.device import Bytes, Device, Storage
+from kernelpy.backends.pool import Block, Pool
+
+_CACHE_LINE = 64
+LIMITS = {"workgroup_threads": 1024, "shared_bytes": 1 << 20, "local_bytes": 1 << 18}
+
+
+def _create(nbytes: int) -> Block:
+    if nbytes > sys.maxsize // 2:
+        raise MemoryError(f"cannot allocate {nbytes} bytes")
+    raw = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    aligned = raw[-raw.ctypes.data % _CACHE_LINE :]
+    return aligned, aligned.ctypes.data
+
+
+_pool = Pool(_create, largest=sys.maxsize)
+
+
+class HostDevice(Device):
+    _in_host_memory = True
+
+    def synchronize(self) -> None:
+        """Does nothing: a launch on this device has finished when it returns."""
+
+    def _allocate(self, nbytes: int) -> Storage:
+        return _pool.allocate(nbytes)
+
+    def _write(self, storage: Storage, data: Bytes) -> None:
+        storage.memory[: len(data)] = data
+
+    def _read(self, storage: Storage, start: int, stop: int) -> Bytes:
+        return np.array(storage.memory[start:stop])
+
+    def _zero(self, storage: Storage) -> None:
+        storage.memory[: storage.nbytes] = 0

@@ -1,0 +1,222 @@
+"""Runs a program for many threads in lockstep, with one NumPy operation for each instruction.
+
+A value is an array with an element for each thread, or 0-d if the threads agree. A mask says which
+threads are running; the others compute too, but touch nothing. Lockstep makes every barrier hold.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+
+from kernelpy.analysis.effects import memory_bytes
+from kernelpy.backends.device import SLOT_BYTES
+from kernelpy.backends.reference.atomics import apply_atomics
+from kernelpy.backends.reports import Site, reported
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import (
+    Block,
+    Break,
+    Breakable,
+    Buffer,
+    Cell,
+    Const,
+    For,
+    Id,
+    If,
+    Instr,
+    Loop,
+    Param,
+    Position,
+    Program,
+    Space,
+    Value,
+)
+from kernelpy.ir.numerics import Array
+from kernelpy.ir.ops import Effect, Rule
+
+_BATCH_THREADS = 1 << 15
+_BATCH_BYTES = 1 << 28
+_UNINITIALISED = 0xFF  # NaN or -1, so that a kernel which reads it gets noticed
+
+Mask = Array | None  # None once no thread is running
+
+
+def interpret(program: Program, block: bytes, grid: tuple[int, ...]) -> None:
+    workgroup = program.workgroup or (1,) * len(grid)
+    size = math.prod(workgroup)
+    group_bytes = memory_bytes(program.body, Space.SHARED) + size * memory_bytes(program.body, Space.LOCAL)
+    batch = max(1, min(_BATCH_THREADS // size, _BATCH_BYTES // max(1, group_bytes)))
+    groups = tuple(length // threads for length, threads in zip(grid, workgroup, strict=True))
+    with np.errstate(all="ignore"):
+        for first in range(0, math.prod(groups), batch):
+            numbers = np.arange(first, min(first + batch, math.prod(groups)))
+            _Batch(program, block, workgroup, np.unravel_index(numbers, groups)).run()
+
+
+class _Batch:
+    """Some whole workgroups."""
+
+    def __init__(self, program: Program, block: bytes, workgroup: tuple[int, ...], groups: tuple[Array, ...]) -> None:
+        self.program = program
+        self.arguments = block
+        self.workgroup = workgroup
+        self.groups = groups
+        self.size = math.prod(workgroup)
+        self.threads = np.arange(len(groups[0]) * self.size)
+        self.values: dict[Value | Cell, Array] = {}
+        self.memories: dict[Buffer, Array] = {}
+        self.left: dict[Breakable, Mask] = {}  # the threads that have broken out of each open region
+
+    def run(self) -> None:
+        self.block(self.program.body, np.ones(len(self.threads), bool))
+
+    def value(self, value: Value) -> Array:
+        result = self.values.get(value)
+        if result is None:
+            result = self.values[value] = np.asarray(self.free_value(value), value.dtype.dtype)
+        return result
+
+    def free_value(self, value: Value) -> Any:
+        if isinstance(value, Const):
+            return value.scalar
+        if isinstance(value, Param):
+            return np.frombuffer(self.arguments, value.dtype.dtype, 1, SLOT_BYTES * value.slot)[0]
+        assert isinstance(value, Position)
+        group = np.repeat(self.groups[value.axis], self.size)
+        local = np.unravel_index(self.threads % self.size, self.workgroup)[value.axis]
+        return {Id.GROUP: group, Id.LOCAL: local, Id.GLOBAL: group * self.workgroup[value.axis] + local}[value.id]
+
+    def of_running(self, value: Value, mask: Array) -> Array:
+        return np.broadcast_to(self.value(value), mask.shape)[mask]
+
+    # Control flow. Each method returns the threads that reach the next statement.
+
+    def block(self, block: Block, mask: Mask) -> Mask:
+        for statement in block:
+            if mask is None:
+                break
+            if isinstance(statement, Instr):
+                self.instr(statement, mask)
+            elif isinstance(statement, If):
+                taken, other = _split(mask, self.value(statement.condition))
+                mask = _either(self.block(statement.then, taken), self.block(statement.otherwise, other))
+            elif isinstance(statement, Break):
+                self.left[statement.target] = _either(self.left[statement.target], mask)
+                mask = None
+            else:
+                mask = self.region(statement, mask)
+        return mask
+
+    def region(self, region: Breakable, mask: Mask) -> Mask:
+        self.left[region] = None
+        if isinstance(region, For):
+            mask = self.count(region, mask)
+        elif isinstance(region, Loop):
+            while mask is not None:
+                mask = self.block(region.body, mask)
+        else:
+            mask = self.block(region.body, mask)
+        return _either(mask, self.left.pop(region))
+
+    def count(self, loop: For, mask: Mask) -> Mask:
+        index, stop, step = (self.value(bound) for bound in (loop.start, loop.stop, loop.step))
+        rises, falls = step > 0, step < 0
+        continues = rises & (index < stop) | falls & (index > stop)
+        finished = None
+        while mask is not None:
+            mask, done = _split(mask, continues)
+            finished = _either(finished, done)
+            self.values[loop.index] = index
+            mask = self.block(loop.body, mask)
+            last, index = index, np.asarray(index + step)
+            continues = rises & (last < index) & (index < stop) | falls & (last > index) & (index > stop)
+        return finished
+
+    # Instructions
+
+    def instr(self, instr: Instr, mask: Array) -> None:
+        op = instr.op
+        if op.evaluate is not None:
+            args = [self.value(arg) for arg in instr.args]
+            result = op.evaluate(*args, instr.dtype.dtype) if op.rule is Rule.CONVERT else op.evaluate(*args)
+            self.values[instr] = np.asarray(result)
+        elif op is ops.READ:
+            self.values[instr] = self.values[instr.cell]
+        elif op.effect is Effect.CELL:
+            new = self.value(instr.args[0])
+            is_partial = op is ops.WRITE and not mask.all()
+            self.values[instr.cell] = np.where(mask, new, self.values[instr.cell]) if is_partial else new
+        elif op.effect is Effect.REPORT:
+            self.report(instr, mask)
+        elif op.effect is not Effect.COLLECTIVE:
+            self.access(instr, mask)
+        elif op.combine is not None:
+            self.values[instr] = self.collective(instr)
+
+    def access(self, instr: Instr, mask: Array) -> None:
+        buffer = instr.buffer
+        memory, rank = self.memory(buffer), len(buffer.shape)
+        owner = self.threads[mask] // {Space.GLOBAL: len(mask), Space.SHARED: self.size, Space.LOCAL: 1}[buffer.space]
+        args = [self.of_running(arg, mask) for arg in instr.args]
+        index, operands = (owner, *args[:rank]), args[rank:]
+        if instr.op is ops.STORE:
+            memory[index] = operands[0]
+            return
+        result = self.values[instr] = np.zeros(len(mask), instr.dtype.dtype)
+        result[mask] = memory[index] if instr.op is ops.LOAD else apply_atomics(instr.op, memory, index, operands)
+
+    def memory(self, buffer: Buffer) -> Array:
+        """The buffer's elements, behind a first axis with a copy for each owner: a thread, a workgroup or the grid."""
+        if buffer not in self.memories:
+            shape = tuple(int(self.value(length)) for length in buffer.shape)
+            if buffer.space is Space.GLOBAL:
+                self.memories[buffer] = self.argument(buffer, shape)[np.newaxis]
+            else:
+                owners = len(self.threads) // (self.size if buffer.space is Space.SHARED else 1)
+                raw = np.full(owners * buffer.size * buffer.dtype.itemsize, _UNINITIALISED, np.uint8)
+                self.memories[buffer] = raw.view(buffer.dtype.dtype).reshape(owners, *shape)
+        return self.memories[buffer]
+
+    def argument(self, buffer: Buffer, shape: tuple[int, ...]) -> Array:
+        itemsize = buffer.dtype.itemsize
+        address = int(np.frombuffer(self.arguments, np.uint64, 1, SLOT_BYTES * buffer.slot)[0])
+        strides = [int(self.value(stride)) * itemsize for stride in buffer.strides]
+        reach = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+        below, above = sum(min(0, n) for n in reach), sum(max(0, n) for n in reach)
+        span = (ctypes.c_char * (above - below + itemsize)).from_address(address + below)
+        return np.ndarray(shape, buffer.dtype.dtype, span, -below, strides)
+
+    def collective(self, instr: Instr) -> Array:
+        combine = instr.op.combine
+        assert combine is not None
+        assert combine.evaluate is not None
+        rows = np.broadcast_to(self.value(instr.args[0]), self.threads.shape).reshape(-1, self.size).copy()
+        for step in (1 << power for power in range((self.size - 1).bit_length())):
+            rows[:, step:] = combine.evaluate(rows[:, :-step], rows[:, step:])
+        return rows.ravel() if instr.op is ops.GROUP_SCAN else np.repeat(rows[:, -1], self.size)
+
+    def report(self, instr: Instr, mask: Array) -> None:
+        reporting = _split(mask, self.value(instr.args[0]))[1] if instr.op is ops.CHECK else mask
+        if reporting is None:
+            return
+        site = Site.of(self.program.name, instr)
+        columns = [self.of_running(value, reporting) for value in reported(instr)]
+        if instr.op is ops.CHECK:
+            raise site.error([column[0] for column in columns])
+        for thread in range(np.count_nonzero(reporting)):
+            site.print([column[thread] for column in columns])
+
+
+def _split(mask: Array, condition: Array) -> tuple[Mask, Mask]:
+    if condition.ndim == 0:
+        return (mask, None) if condition else (None, mask)
+    taken, other = mask & condition, mask & ~condition
+    return (taken if taken.any() else None), (other if other.any() else None)
+
+
+def _either(a: Mask, b: Mask) -> Mask:
+    return b if a is None else a if b is None else a | b

@@ -1,0 +1,1 @@
+"""The intermediate representation that every kernel passes through. `nodes` states its rules."""

@@ -1,0 +1,264 @@
+"""The nodes of the IR: data only.
+
+A program is what one thread does. Its body is a block: statements that run in order.
+
+- A value never changes. An instruction's value is in scope from the instruction to the end of its
+  block. Constants, parameters and positions stand in no block and are in scope everywhere.
+- A cell is a mutable scalar of one thread, in scope from its `declare` to the end of that block.
+  Cells are the only way out of a block for a value: there are no phis.
+- Control flow is structured. `Break` leaves the loop or `Scope` that it names, and is last in its
+  block. After `passes.jumps` there are no scopes, and a `Break` leaves the innermost loop.
+- Operands are never converted implicitly, and memory accesses are never checked implicitly: casts
+  and checks are instructions.
+- Distinct buffers share no element that either writes.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from kernelpy.errors import Location
+from kernelpy.ir.ops import Op
+from kernelpy.ir.types import ArrayType, DType
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    dtype: DType
+    name: str = field(default="", kw_only=True)  # the user's name for it, if any
+
+
+@dataclass(eq=False, slots=True)
+class Const(Value):
+    scalar: Any  # a NumPy scalar
+    value: Any  # the same as a Python number
+
+
+@dataclass(eq=False, slots=True)
+class Param(Value):
+    """A scalar from the launch's argument block, which is a row of 8-byte slots."""
+
+    slot: int
+    is_size: bool = False
+
+
+class Id(enum.Enum):
+    GLOBAL = "global_id"
+    LOCAL = "local_id"
+    GROUP = "group_id"
+
+
+@dataclass(eq=False, slots=True)
+class Position(Value):
+    """Where the thread stands along one axis: at least 0, and below `limit`."""
+
+    id: Id
+    axis: int
+    limit: int
+
+
+@dataclass(eq=False, slots=True)
+class Cell:
+    dtype: DType
+    name: str
+
+
+class Space(enum.Enum):
+    GLOBAL = "global"
+    SHARED = "shared"
+    LOCAL = "local"
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """An array. Strides count elements. An argument has a `type`, and its address is in `slot`."""
+
+    dtype: DType
+    name: str
+    space: Space
+    shape: tuple[Value, ...]
+    strides: tuple[Value, ...]
+    type: ArrayType | None = None
+    slot: int = -1
+
+    @property
+    def size(self) -> int:
+        """The number of elements in a shared or local array."""
+        return math.prod(length.value for length in self.shape if isinstance(length, Const))
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """What a `check` or `report` says: a `str.format` template, and the exception that carries it."""
+
+    template: str
+    error: type[Exception] | None = None  # None prints
+
+
+@dataclass(eq=False, slots=True)
+class Instr(Value):
+    op: Op
+    args: tuple[Value, ...]
+    target: Cell | Buffer | Message | None = None
+    where: Location | None = None
+    fast: bool = False  # may be fused, reordered or approximated
+
+    @property
+    def cell(self) -> Cell:
+        assert isinstance(self.target, Cell)
+        return self.target
+
+    @property
+    def buffer(self) -> Buffer:
+        assert isinstance(self.target, Buffer)
+        return self.target
+
+    @property
+    def message(self) -> Message:
+        assert isinstance(self.target, Message)
+        return self.target
+
+
+@dataclass(eq=False, slots=True)
+class If:
+    condition: Value
+    then: Block = field(default_factory=list)
+    otherwise: Block = field(default_factory=list)
+    where: Location | None = None
+
+
+@dataclass(eq=False, slots=True)
+class For:
+    """Runs `body` for each `index` in Python's `range(start, stop, step)`; never, if `step` is 0."""
+
+    index: Value
+    start: Value
+    stop: Value
+    step: Value
+    body: Block = field(default_factory=list)
+    where: Location | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Loop:
+    """Repeats `body` until a `Break`."""
+
+    body: Block = field(default_factory=list)
+    where: Location | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    """Runs `body` once. Python's `return` and `continue` are breaks from a scope."""
+
+    body: Block = field(default_factory=list)
+    where: Location | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Break:
+    target: Breakable
+    where: Location | None = None
+
+
+Breakable = For | Loop | Scope
+Statement = Instr | If | For | Loop | Scope | Break
+Block = list[Statement]
+
+
+@dataclass(eq=False)
+class Program:
+    name: str
+    body: Block
+    grid: tuple[Value, ...] = ()  # threads along each axis; whole workgroups, if there are any
+    workgroup: tuple[int, ...] | None = None
+    arrays: tuple[Buffer, ...] = ()  # the array arguments
+    checked: bool = True
+    fast_math: bool = False
+    flat: bool = False  # memory ops take one offset, in elements, where they took an index for each axis
+    threads_merged: int = 1  # how many of the user's threads along the last axis each thread stands for
+    hardware_threads: int = 0  # in each workgroup of a GPU, once the grid is linear
+
+
+def const(dtype: DType, value: Any) -> Const:
+    """The constant of `dtype` nearest to `value`. Equal constants are the same object."""
+    if type(value) is int and dtype.is_integer:
+        return _integer_const(dtype, value)
+    scalar = value if isinstance(value, np.generic) and value.dtype == dtype.dtype else dtype(value)
+    return _const_from_bytes(dtype, scalar.tobytes())
+
+
+@lru_cache(maxsize=4096)
+def _integer_const(dtype: DType, value: int) -> Const:
+    return _const_from_bytes(dtype, dtype(value).tobytes())
+
+
+@lru_cache(maxsize=65536)
+def _const_from_bytes(dtype: DType, data: bytes) -> Const:
+    scalar = np.frombuffer(data, dtype.dtype)[0]
+    return Const(dtype, scalar, scalar.item())
+
+
+def is_const(value: Value, number: float) -> bool:
+    return isinstance(value, Const) and value.value == number
+
+
+def position(id: Id, axis: int, dtype: DType, workgroup: tuple[int, ...] | None) -> Position:
+    """A thread's position in a program with this workgroup. Equal positions are the same object."""
+    size = workgroup[axis] if workgroup else 1
+    limit = {Id.GLOBAL: dtype.max, Id.LOCAL: size, Id.GROUP: dtype.max // size}[id]
+    return _position(id, axis, dtype, limit)
+
+
+@cache
+def _position(id: Id, axis: int, dtype: DType, limit: int) -> Position:
+    return Position(dtype, id, axis, limit, name=f"{id.value}{axis}")
+
+
+def fixed_buffer(dtype: DType, name: str, space: Space, shape: Sequence[int], index_type: DType) -> Buffer:
+    """A shared or local array in C order."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    lengths, steps = (tuple(const(index_type, n) for n in numbers) for numbers in (shape, strides))
+    return Buffer(dtype, name, space, lengths, steps)
+
+
+def blocks(statement: Statement) -> tuple[Block, ...]:
+    if isinstance(statement, Instr | Break):
+        return ()
+    return (statement.then, statement.otherwise) if isinstance(statement, If) else (statement.body,)
+
+
+def operands(statement: Statement) -> tuple[Value, ...]:
+    if isinstance(statement, Instr):
+        return statement.args
+    if isinstance(statement, If):
+        return (statement.condition,)
+    return (statement.start, statement.stop, statement.step) if isinstance(statement, For) else ()
+
+
+def walk(block: Block) -> Iterator[Statement]:
+    """Every statement in `block`, at any depth, in program order."""
+    pending = block[::-1]
+    while pending:
+        statement = pending.pop()
+        yield statement
+        if type(statement) is not Instr:
+            for inner in reversed(blocks(statement)):
+                pending.extend(reversed(inner))
+
+
+def instructions(block: Block) -> Iterator[Instr]:
+    return (statement for statement in walk(block) if isinstance(statement, Instr))
+
+
+def always_breaks(block: Block) -> bool:
+    """Whether no thread reaches the end of `block`."""
+    last = block[-1] if block else None
+    return isinstance(last, Break) or (isinstance(last, If) and all(map(always_breaks, blocks(last))))

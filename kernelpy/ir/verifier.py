@@ -1,0 +1,92 @@
+"""Checks a program against the rules in `nodes` and the op table. A failure is a bug in kernelpy."""
+
+from __future__ import annotations
+
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import (
+    Block,
+    Break,
+    Buffer,
+    Cell,
+    Const,
+    For,
+    If,
+    Instr,
+    Param,
+    Position,
+    Program,
+    Statement,
+    blocks,
+    operands,
+)
+from kernelpy.ir.ops import Rule
+from kernelpy.ir.types import bool_, void
+
+
+class InvalidProgram(Exception):
+    pass
+
+
+def verify(program: Program) -> None:
+    _verify_block(program.body, set(), program.flat)
+
+
+def _verify_block(block: Block, visible: set[object], flat: bool) -> None:
+    defined: list[object] = []
+    for statement in block:
+        problem = _scope_problem(statement, visible) or _type_problem(statement, flat)
+        if isinstance(statement, Break) and statement is not block[-1]:
+            problem = "statements follow it"
+        if problem:
+            what = statement.op if isinstance(statement, Instr) else type(statement).__name__
+            raise InvalidProgram(f"invalid {what} from {statement.where}: {problem}")
+        if isinstance(statement, Instr):
+            defined.append(statement.cell if statement.op is ops.DECLARE else statement)
+            visible.add(defined[-1])
+        for inner in blocks(statement):
+            within = {statement, statement.index} if isinstance(statement, For) else {statement}
+            visible |= within
+            _verify_block(inner, visible, flat)
+            visible -= within
+    visible.difference_update(defined)
+
+
+def _scope_problem(statement: Statement, visible: set[object]) -> str | None:
+    if any(value not in visible and not isinstance(value, Const | Param | Position) for value in operands(statement)):
+        return "an operand is out of scope"
+    if isinstance(statement, Break) and statement.target not in visible:
+        return "it is outside its target"
+    if isinstance(statement, Instr) and statement.op in (ops.READ, ops.WRITE) and statement.cell not in visible:
+        return "its cell is out of scope"
+    return None
+
+
+def _type_problem(statement: Statement, flat: bool) -> str | None:
+    types = [value.dtype for value in operands(statement)]
+    if isinstance(statement, If):
+        well_typed = types[0] is bool_
+    elif isinstance(statement, For):
+        well_typed = types[0].is_integer and set(types) == {statement.index.dtype}
+    else:
+        well_typed = not isinstance(statement, Instr) or _is_well_typed(statement, flat)
+    return None if well_typed else f"its operands are {types}"
+
+
+def _is_well_typed(instr: Instr, flat: bool) -> bool:
+    op, types = instr.op, [arg.dtype for arg in instr.args]
+    if op.arity not in (None, len(types)) or (op.rule is Rule.VOID) != (instr.dtype is void):
+        return False
+    if isinstance(instr.target, Cell | Buffer):
+        rank = 0 if isinstance(instr.target, Cell) else 1 if flat else len(instr.target.shape)
+        indices, values = types[:rank], [*types[rank:], *([instr.dtype] if op.rule is Rule.READ else [])]
+        return all(index.is_integer for index in indices) and all(value is instr.target.dtype for value in values)
+    if op is ops.CHECK:
+        return types[0] is bool_
+    if op.rule is Rule.SELECT:
+        return types == [bool_, instr.dtype, instr.dtype]
+    if op.rule in (Rule.SAME, Rule.TEST):
+        result = bool_ if op.rule is Rule.TEST else types[0]
+        return instr.dtype is result and types[0].kind in op.kinds and all(dtype is types[0] for dtype in types)
+    if op is ops.BITCAST and types[0].bits != instr.dtype.bits:
+        return False
+    return not types or types[0].kind in op.kinds

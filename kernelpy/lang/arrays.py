@@ -1,0 +1,139 @@
+"""Arrays as kernel code sees them: indexing, with its bounds checks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from kernelpy.errors import CompileError
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Buffer, Const, Message, Value
+from kernelpy.ir.types import DType, bool_
+from kernelpy.lang.promotion import common_type
+from kernelpy.lang.scalars import Number, Scalar, as_number, convert, describe, select, typed, unify
+from kernelpy.lang.tracer import current
+
+
+class ArrayView:
+    """An array, or the part of one that its leading indices pick, as in `x[i]` of a matrix."""
+
+    DESCRIPTION = "an array"
+    HINT = "A kernel works on single elements: index it, as in x[i]."
+    ATTRIBUTES = ("shape", "ndim", "size", "dtype")
+
+    def __init__(self, buffer: Buffer, leading: tuple[Value, ...] = ()) -> None:
+        self.buffer = buffer
+        self.leading = leading
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def shape(self) -> tuple[Number, ...]:
+        lengths = self.buffer.shape[len(self.leading) :]
+        return tuple(length.value if isinstance(length, Const) else Scalar(length) for length in lengths)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.buffer.shape) - len(self.leading)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)  # type: ignore[type-var]
+
+    def length(self) -> Number:
+        if not self.ndim:
+            raise CompileError(f"{self.buffer.name} has no axes, so it has no length", "Read it as x[()].")
+        return self.shape[0]
+
+    def __getitem__(self, index: object) -> Scalar | ArrayView:
+        indices = self._indices(index)
+        return ArrayView(self.buffer, indices) if len(indices) < len(self.buffer.shape) else self.load(indices)
+
+    def __setitem__(self, index: object, value: object) -> None:
+        self.store(self.element(index), value)
+
+    def __bool__(self) -> bool:
+        raise CompileError("an array is neither true nor false", self.HINT)
+
+    def element(self, index: object) -> tuple[Value, ...]:
+        """Checked indices, one for every axis of the buffer."""
+        indices = self._indices(index)
+        if len(indices) < len(self.buffer.shape):
+            raise self._rank_error(len(indices))
+        return indices
+
+    def load(self, element: tuple[Value, ...]) -> Scalar:
+        return Scalar(current().emit(ops.LOAD, *element, target=self.buffer))
+
+    def store(self, element: tuple[Value, ...], value: object) -> None:
+        current().emit(ops.STORE, *element, self.storable(value), target=self.buffer)
+
+    def storable(self, value: object) -> Value:
+        number = as_number(value)
+        is_float = number.dtype.is_float if isinstance(number, Scalar) else isinstance(number, float)
+        if is_float and self.dtype.is_integer:
+            raise CompileError(
+                f"storing a float in {self.buffer.name}, which holds {self.dtype}, needs a cast",
+                f"Write kp.{self.dtype}(...) to truncate it, or round(...) to round it.",
+            )
+        return convert(number, self.dtype)
+
+    def _indices(self, index: object) -> tuple[Value, ...]:
+        given = index if isinstance(index, tuple) else (index,)
+        if len(given) > self.ndim:
+            raise self._rank_error(len(self.leading) + len(given))
+        buffer = self.buffer
+        holes = ", ".join("{}" for _ in buffer.shape) + "," * (len(buffer.shape) == 1)
+        return self.leading + tuple(
+            _checked(item, buffer.shape[axis], f"axis {axis} of {buffer.name}, whose shape is ({holes})", buffer.shape)
+            for axis, item in enumerate(given, len(self.leading))
+        )
+
+    def _rank_error(self, given: int) -> CompileError:
+        rank = len(self.buffer.shape)
+        return CompileError(
+            f"{self.buffer.name} has {rank} {'axis' if rank == 1 else 'axes'}, but is indexed along {given}",
+            "Give one index for each axis.",
+        )
+
+
+def pick(items: Sequence[Any], index: Scalar) -> Any:
+    """`items[index]` for a tuple of numbers, or of such tuples, and an index that is not known yet."""
+    length = typed(len(items))
+    if not items:
+        raise CompileError("an empty tuple cannot be indexed")
+    return _select_item(items, Scalar(_checked(index, length, "a tuple of length {}", (length,))))
+
+
+def _select_item(items: Sequence[Any], index: Scalar) -> Any:
+    if all(isinstance(item, tuple) and len(item) == len(items[0]) for item in items):
+        return tuple(_select_item(column, index) for column in zip(*items, strict=True))
+    numbers = [as_number(item) for item in items]
+    dtype, _ = unify(numbers)
+    result: Number = Scalar(convert(numbers[-1], dtype))
+    for position, number in enumerate(numbers[:-1]):
+        result = select(index == position, number, result)
+    return result
+
+
+def _checked(item: object, length: Value, subject: str, details: tuple[Value, ...]) -> Value:
+    """`item` as an offset from the start of an axis, in the type of `length`."""
+    if isinstance(item, slice) or item is None or item is Ellipsis:
+        raise CompileError("a kernel cannot slice an array", "Index one element, or slice it before the launch.")
+    number = as_number(item)
+    given = number.dtype if isinstance(number, Scalar) else common_type([], [number])
+    if given is bool_ or given.is_float:
+        raise CompileError(f"an index must be an integer, but this is {describe(item)}", "Cast it with int(...).")
+    b = current()
+    wide = length.dtype if given.bits < length.dtype.bits else given
+    index, limit = convert(number, wide), b.cast(length, wide)
+    if wide.kind == "u" or (isinstance(index, Const) and index.value >= 0):
+        offset = index
+    else:
+        offset = b.emit(ops.WRAP, index, limit)
+    message = Message(f"index {{}} is out of range for {subject}", IndexError)
+    b.emit(ops.CHECK, b.emit(ops.IN_RANGE, offset, limit), index, *details, target=message)
+    return b.cast(offset, length.dtype)

@@ -1,0 +1,303 @@
+"""Evaluates the expressions of one inlined call."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from inspect import Parameter, Signature
+from typing import Any
+
+import numpy as np
+
+from kernelpy.errors import CompileError
+from kernelpy.ir.nodes import Const, If, Instr, Space, Value
+from kernelpy.lang import joins, messages
+from kernelpy.lang.arrays import ArrayView, pick
+from kernelpy.lang.frames import UNASSIGNED, Closure, Frame, readable, uncaptured
+from kernelpy.lang.iterables import items_of
+from kernelpy.lang.maths import to_bool
+from kernelpy.lang.operators import BINARY, UNARY, binary, compare, is_traced
+from kernelpy.lang.scalars import Scalar, as_number, describe, truth
+from kernelpy.lang.source import FunctionNode, assigned_names
+from kernelpy.lang.tracer import current
+
+RESULT = "result "  # the variable that holds a conditional's value or a call's; no Python name has a space
+Path = Callable[[], bool]  # translates one side of a branch, and says whether threads reach its end
+
+# What Python raises when a compile-time operation is the user's mistake.
+_MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+
+
+def unsupported(what: str, hint: str = "") -> CompileError:
+    return CompileError(f"{what} is not supported in a kernel", hint or "Do this outside the kernel.")
+
+
+class Expressions(ABC):
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self.b = current()
+
+    @abstractmethod
+    def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any: ...
+
+    def visit(self, node: ast.expr | ast.stmt) -> Any:
+        """Translates `node`, and pins any error in it to its place in the source."""
+        outer = self.b.where
+        self.b.where = where = self.frame.locate(node)
+        try:
+            return getattr(self, f"visit_{type(node).__name__}", self.refuse)(node)
+        except CompileError as error:
+            error.where = error.where or where
+            raise
+        except _MISTAKES as error:
+            raise CompileError(f"{type(error).__name__}: {error}", where=where) from error
+        finally:
+            self.b.where = outer
+
+    def refuse(self, node: ast.AST) -> Any:
+        names = {"Dict": "a dict", "DictComp": "a dict", "Set": "a set", "SetComp": "a set", "Starred": "this `*`"}
+        kind = type(node).__name__
+        if kind in names:
+            raise unsupported(names[kind], "Use a tuple, or kp.local(shape, dtype) for an array.")
+        raise unsupported(f"`{kind.lower().removesuffix('from')}`")
+
+    def branch(self, condition: Value, names: Sequence[str], then: Path, otherwise: Path) -> bool:
+        """Translates both sides of a run-time branch and joins `names`. Says whether threads get past it."""
+        variables, before = self.frame.variables, self.frame.snapshot(names)
+        statement = If(condition)
+        edges = []
+        for path, block in ((then, statement.then), (otherwise, statement.otherwise)):
+            variables.update(before)
+            with self.b.inside(block):
+                if path():
+                    edges.append(joins.Edge(block, self.frame.snapshot(names)))
+        if len(edges) == 2:
+            plans = joins.open_join(edges, before)
+            self.b.add(statement)
+            variables.update({name: joins.read(plan) for name, plan in plans.items()})
+            return True
+        self.b.add(statement)
+        for edge in edges:  # the other side always leaves, so this one can follow the branch, with no join
+            self.b.block.extend(edge.block)
+            edge.block.clear()
+            variables.update(edge.variables)
+        return bool(edges)
+
+    def choose(self, node: ast.expr, test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """`then() if test else otherwise()`, evaluating only the side that each thread takes."""
+        condition = truth(test)
+        if isinstance(condition, bool):
+            return then() if condition else otherwise()
+        variables = self.frame.variables
+
+        def path(side: Callable[[], Any]) -> Path:
+            return lambda: operator.setitem(variables, RESULT, side()) is None
+
+        variables[RESULT] = UNASSIGNED
+        self.branch(condition, (*assigned_names(node), RESULT), path(then), path(otherwise))
+        return readable(variables.pop(RESULT), "this value")
+
+    def condition(self, node: ast.expr) -> Any:
+        """`bool(node)`. The operands of `and` and `or` need no common type here."""
+        if isinstance(node, ast.BoolOp):
+            return self._short_circuit(node, self.condition)
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return UNARY[ast.Not](self.condition(node.operand))
+        return to_bool(self.visit(node))
+
+    def _short_circuit(self, node: ast.BoolOp, evaluate: Callable[[ast.expr], Any]) -> Any:
+        result = evaluate(node.values[0])
+        for operand in node.values[1:]:
+            sides = (lambda: evaluate(operand), lambda: result)  # noqa: B023
+            result = self.choose(operand, result, *(sides if isinstance(node.op, ast.And) else sides[::-1]))
+        return result
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            _christen(value, target.id)
+            self.frame.variables[target.id] = value
+        elif isinstance(target, ast.Tuple | ast.List):
+            items = items_of(value)
+            if len(items) != len(target.elts):
+                raise CompileError(f"cannot unpack {len(items)} values into {len(target.elts)}", "Give each a name.")
+            for element, item in zip(target.elts, items, strict=True):
+                self.assign(element, item)
+        else:
+            array, element = self.place(target)
+            array.store(element, value)
+
+    def place(self, target: ast.expr) -> tuple[ArrayView, tuple[Value, ...]]:
+        """The array element that `target` names."""
+        if not isinstance(target, ast.Subscript):
+            raise unsupported("this assignment", "Assign to a name or to an element of an array.")
+        array = self.visit(target.value)
+        if not isinstance(array, ArrayView):
+            raise CompileError(f"cannot assign to an item of {describe(array)}", "Use kp.local(shape, dtype).")
+        index = self.visit(target.slice)
+        outer, self.b.where = self.b.where, self.frame.locate(target)
+        element = array.element(index)
+        self.b.where = outer
+        return array, element
+
+    def closure(self, node: FunctionNode) -> Closure:
+        arguments = node.args
+        kinds = [(arg, Parameter.POSITIONAL_ONLY) for arg in arguments.posonlyargs]
+        kinds += [(arg, Parameter.POSITIONAL_OR_KEYWORD) for arg in arguments.args]  # type: ignore[misc]
+        defaults = [None] * (len(kinds) - len(arguments.defaults)) + arguments.defaults
+        parameters = [self._parameter(arg, kind, default) for (arg, kind), default in zip(kinds, defaults, strict=True)]
+        if arguments.vararg:
+            parameters.append(Parameter(arguments.vararg.arg, Parameter.VAR_POSITIONAL))
+        for arg, default in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True):
+            parameters.append(self._parameter(arg, Parameter.KEYWORD_ONLY, default))
+        return Closure(replace(self.frame.source, node=node), Signature(parameters), self.frame)
+
+    def _parameter(self, arg: ast.arg, kind: Any, default: ast.expr | None) -> Parameter:
+        return Parameter(arg.arg, kind, default=Parameter.empty if default is None else self.visit(default))
+
+    def visit_Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        return self.frame.lookup(node.id)
+
+    def visit_Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
+        return tuple(self._spread(node.elts))
+
+    visit_List = visit_Tuple
+
+    def _spread(self, nodes: list[ast.expr]) -> Iterator[Any]:
+        for node in nodes:
+            yield from items_of(self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
+
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
+        """A comprehension is unrolled into a tuple."""
+        outer = self.frame
+        self.frame = replace(outer, variables={}, enclosing=outer)
+        try:
+            return tuple(self._comprehend(node.elt, node.generators))
+        finally:
+            self.frame = outer
+
+    visit_GeneratorExp = visit_ListComp
+
+    def _comprehend(self, element: ast.expr, clauses: list[ast.comprehension]) -> Iterator[Any]:
+        if not clauses:
+            yield self.visit(element)
+            return
+        for item in items_of(self.visit(clauses[0].iter)):
+            self.assign(clauses[0].target, item)
+            if all(self.condition(test) for test in clauses[0].ifs):
+                yield from self._comprehend(element, clauses[1:])
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        owner = self.visit(node.value)
+        if isinstance(owner, np.generic):
+            owner = as_number(owner)
+        if not isinstance(owner, Scalar | ArrayView):
+            return uncaptured(self.frame.observe(getattr, owner, node.attr), node.attr)
+        if node.attr not in owner.ATTRIBUTES:
+            raise CompileError(
+                f"{describe(owner)} has no .{node.attr} in a kernel", f"It has .{', .'.join(owner.ATTRIBUTES)}."
+            )
+        return getattr(owner, node.attr)
+
+    def visit_Slice(self, node: ast.Slice) -> slice:
+        return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
+
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        owner, index = self.visit(node.value), self.visit(node.slice)
+        if isinstance(owner, ArrayView):
+            return owner[index]
+        if isinstance(owner, Scalar):
+            raise CompileError(f"{describe(owner)} cannot be indexed", "Pass an array for this parameter.")
+        if isinstance(index, Scalar) and isinstance(index.value, Const):
+            index = index.value.value
+        if isinstance(index, Scalar) and isinstance(owner, tuple | list | range):
+            return pick(items_of(owner), index)
+        if is_traced(index):
+            raise CompileError(f"{describe(owner)} cannot be indexed at run time", "Use a tuple or an array.")
+        if isinstance(index, slice):
+            return items_of(owner)[index] if isinstance(owner, list) else owner[index]
+        item = owner[index] if isinstance(owner, tuple) else self.frame.observe(operator.getitem, owner, index)
+        return uncaptured(item, "this item")
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        if isinstance(node.op, ast.Not):
+            return self.condition(node)
+        return UNARY[type(node.op)](self.visit(node.operand))
+
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        # A long sum leans left; walking down that side in a loop spares Python's stack.
+        chain = [node]
+        while isinstance(chain[-1].left, ast.BinOp):
+            chain.append(chain[-1].left)
+        result = self.visit(chain[-1].left)
+        for link in reversed(chain):
+            result = self.operate(link.op, result, self.visit(link.right))
+        return result
+
+    def operate(self, operator: ast.operator, left: Any, right: Any) -> Any:
+        if type(operator) not in BINARY:
+            raise unsupported("`@`", "Write the product as a loop.")
+        return binary(BINARY[type(operator)], left, right)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        return self._short_circuit(node, self.visit)
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        def chain(left: Any, link: int) -> Any:
+            right = self.visit(node.comparators[link])
+            result = compare(type(node.ops[link]), left, right)
+            if link + 1 == len(node.ops):
+                return result
+            return self.choose(node, result, lambda: chain(right, link + 1), lambda: False)
+
+        return chain(self.visit(node.left), 0)
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        test = self.condition(node.test)
+        return self.choose(node, test, lambda: self.visit(node.body), lambda: self.visit(node.orelse))
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        if self.frame.enclosing is not None and self.frame.enclosing.source is self.frame.source:
+            raise unsupported("`:=` in a comprehension", "Write a loop over kp.unroll(...).")
+        value = self.visit(node.value)
+        self.assign(node.target, value)
+        return value
+
+    def visit_Lambda(self, node: ast.Lambda) -> Closure:
+        return self.closure(node)
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        function, args = self.visit(node.func), list(self._spread(node.args))
+        keywords = {}
+        for keyword in node.keywords:
+            value = self.visit(keyword.value)
+            keywords |= {keyword.arg: value} if keyword.arg else dict(self.frame.observe(_dict_items, value))
+        return self.call(function, args, keywords)
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> messages.Text | str:
+        text = messages.join([messages.text_of(self.visit(part)) for part in node.values])
+        return text if text.values else text.template.format()
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> messages.Text:
+        value = self.visit(node.value)
+        if node.conversion == ord("r") and isinstance(value, str):
+            value = repr(value)
+        return messages.text_of(value, self.visit(node.format_spec) if node.format_spec else "")
+
+
+def _dict_items(mapping: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
+    return tuple(mapping.items())
+
+
+def _christen(value: Any, name: str) -> None:
+    """Lets generated source and error messages use the first name that the user gives to a thing."""
+    if isinstance(value, Scalar) and isinstance(value.value, Instr) and value.value.name in ("", RESULT):
+        value.value.name = name
+    elif isinstance(value, ArrayView) and value.buffer.space is not Space.GLOBAL:
+        if value.buffer.name == value.buffer.space.value:
+            value.buffer.name = name

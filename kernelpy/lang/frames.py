@@ -1,0 +1,110 @@
+"""The variables of one inlined call, and the lookup of names that lie outside it."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from inspect import Signature
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from kernelpy.errors import CompileError, Location
+from kernelpy.lang.source import Source, assigned_names
+from kernelpy.lang.tracer import current
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for a variable that it would be an error to read. `problem` follows the variable's name."""
+
+    problem: str
+    hint: str
+
+
+UNASSIGNED = Unreadable("may be unassigned here", "Give it a value on every path, before the `if` or the loop.")
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A function that the kernel itself defines."""
+
+    DESCRIPTION = "a function"
+
+    source: Source
+    signature: Signature
+    enclosing: Frame
+
+
+@dataclass(eq=False)
+class Frame:
+    source: Source
+    function: FunctionType  # supplies the globals and the closure cells
+    variables: dict[str, Any]
+    enclosing: Frame | None = None  # of the kernel code that defined this function
+    caller: Frame | None = None
+    call_site: Location | None = None
+    is_library: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.is_library = str(self.function.__module__).startswith("kernelpy.")
+
+    def declare_locals(self) -> None:
+        """As in Python, a name that is assigned anywhere in the function is local everywhere in it."""
+        body = self.source.node.body
+        for part in body if isinstance(body, list) else [body]:
+            for name in assigned_names(part):
+                self.variables.setdefault(name, UNASSIGNED)
+
+    def identity(self) -> tuple[object, ...]:
+        """Which function this is. Two that one factory made share their text, and may call each other."""
+        return self.source.node, self.function, self.enclosing
+
+    def locate(self, node: ast.stmt | ast.expr) -> Location:
+        if self.is_library and self.call_site is not None:
+            return self.call_site
+        return self.source.locate(node, self.call_site)
+
+    def snapshot(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: self.variables.get(name, UNASSIGNED) for name in names}
+
+    def observe(self, read: Callable[..., Any], *args: Any) -> Any:
+        """Reads something outside the kernel. What our own library reads never changes."""
+        return read(*args) if self.is_library else current().guards.observe(read, *args)
+
+    def lookup(self, name: str) -> Any:
+        frame: Frame | None = self
+        while frame is not None:
+            if name in frame.variables:
+                return readable(frame.variables[name], name)
+            frame = frame.enclosing
+        return uncaptured(self._lookup_outside(name), name)
+
+    def _lookup_outside(self, name: str) -> Any:
+        free = self.function.__code__.co_freevars
+        namespace = self.function.__globals__
+        if name in free and self.function.__closure__:
+            return self.observe(getattr, self.function.__closure__[free.index(name)], "cell_contents")
+        if name in namespace:
+            return self.observe(operator.getitem, namespace, name)
+        if not hasattr(builtins, name):
+            raise CompileError(f"{name} is not defined", "Assign it, import it, or pass it as an argument.")
+        self.observe(operator.contains, namespace, name)
+        return getattr(builtins, name)
+
+
+def readable(value: Any, subject: str) -> Any:
+    if isinstance(value, Unreadable):
+        raise CompileError(f"{subject} {value.problem}", value.hint)
+    return value
+
+
+def uncaptured(value: Any, subject: str) -> Any:
+    """Refuses an array from outside the kernel, whose contents no guard could follow."""
+    if not isinstance(value, np.generic) and hasattr(type(value), "__array__"):
+        raise CompileError(f"{subject} is an array that the kernel captures", "Pass it as an argument instead.")
+    return value

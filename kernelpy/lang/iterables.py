@@ -1,0 +1,114 @@
+"""What a `for` loop can run over: a count known at run time, or items known at compile time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from kernelpy.errors import CompileError
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Message, Value
+from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.frames import uncaptured
+from kernelpy.lang.promotion import joined_type
+from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, convert, describe, is_number, unify
+from kernelpy.lang.tracer import current, intrinsic
+
+MAX_UNROLLED = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Counted:
+    """`item(index)` for each index in `range(start, stop, step)`."""
+
+    DESCRIPTION = "a run-time range"
+
+    start: Any
+    stop: Any
+    step: Any = 1
+    item: Callable[[Scalar], Any] = lambda index: index
+
+    def bounds(self) -> list[Value]:
+        numbers = [as_number(bound) for bound in (self.start, self.stop, self.step)]
+        dtype, _ = unify([*numbers, 0], joined_type)
+        if not dtype.is_integer:
+            raise CompileError(f"range() needs integers, but one of these is {dtype}", "Cast it with int(...).")
+        values = [convert(number, dtype) for number in numbers]
+        message = Message("the step of range() is zero", ValueError)
+        current().emit(ops.CHECK, current().emit(ops.NE, values[2], 0), target=message)
+        return values
+
+
+def as_counted(iterable: Any) -> Counted | None:
+    if isinstance(iterable, range):
+        return Counted(iterable.start, iterable.stop, iterable.step)
+    if isinstance(iterable, ArrayView):
+        return Counted(0, iterable.length(), item=iterable.__getitem__)
+    return iterable if isinstance(iterable, Counted) else None
+
+
+def items_of(iterable: Any) -> tuple[Any, ...]:
+    """The items of something that is unrolled or unpacked."""
+    counted = as_counted(iterable)
+    if counted is not None:
+        bounds = (constant_int(n, "a range that is unrolled") for n in (counted.start, counted.stop, counted.step))
+        indices = range(*bounds)
+        if len(indices[: MAX_UNROLLED + 1]) > MAX_UNROLLED:
+            raise CompileError(f"{indices} is too long to unroll: the limit is {MAX_UNROLLED:,}", "Use a plain loop.")
+        return tuple(map(counted.item, indices))  # type: ignore[arg-type]
+    if not isinstance(iterable, tuple | list | dict | str):
+        raise CompileError(f"{describe(iterable)} has no items", "Use a range, a tuple or an array.")
+    items = iterable if isinstance(iterable, tuple) else current().guards.observe(tuple, iterable)
+    return tuple(uncaptured(item, "an item") for item in items)
+
+
+@intrinsic
+def unroll(iterable: Iterable[Any]) -> tuple[Any, ...]:
+    """Repeats a loop's body for each item at compile time, so that the loop variable is a constant."""
+    return items_of(iterable)
+
+
+def range_(*bounds: Any) -> range | Counted:
+    if not any(isinstance(as_number(bound), Scalar) for bound in bounds):
+        return range(*bounds)
+    if len(bounds) > 3:
+        raise TypeError("range() takes at most 3 arguments")
+    return Counted(0, bounds[0]) if len(bounds) == 1 else Counted(*bounds)
+
+
+def reversed_(iterable: Any) -> Any:
+    if isinstance(iterable, range):
+        return iterable[::-1]
+    counted = as_counted(iterable)
+    if counted is None:
+        return items_of(iterable)[::-1]
+    if constant_int(counted.step, "the step of a reversed range") != 1:
+        raise CompileError("reversed() needs a range with a step of 1", "Write the range with a negative step.")
+    first, stop = counted.start, counted.stop
+    return Counted(first, stop, item=lambda index: counted.item(stop - 1 - (index - first)))
+
+
+def enumerate_(iterable: Any, start: Any = 0) -> Any:
+    counted = as_counted(iterable)
+    if counted is None:
+        return tuple((start + position, item) for position, item in enumerate(items_of(iterable)))
+    first, step = counted.start, counted.step
+    return Counted(first, counted.stop, step, lambda index: (start + (index - first) // step, counted.item(index)))
+
+
+def zip_(*iterables: Any, strict: bool = False) -> Any:
+    if strict or not iterables or not all(isinstance(iterable, ArrayView) for iterable in iterables):
+        return tuple(zip(*map(items_of, iterables), strict=strict))
+    count = iterables[0].length()
+    for array in iterables[1:]:
+        count = apply(ops.MIN, count, array.length())
+    return Counted(0, count, item=lambda index: tuple(array[index] for array in iterables))
+
+
+def length(sized: Any) -> Any:
+    if isinstance(sized, ArrayView):
+        return sized.length()
+    if is_number(sized) or isinstance(sized, Counted):
+        raise CompileError(f"{describe(sized)} has no length")
+    return len(sized) if isinstance(sized, tuple) else current().guards.observe(len, sized)

@@ -1,0 +1,180 @@
+"""Carries variables across the points where control flow joins.
+
+Each path into a join is an `Edge`. A variable whose value differs between the edges gets a *plan*:
+cells that every edge writes, and that are read after the join.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelpy.errors import CompileError
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Block, Break, Cell, Const, const
+from kernelpy.ir.types import DType
+from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.frames import UNASSIGNED, Closure, Unreadable
+from kernelpy.lang.guards import constant_key
+from kernelpy.lang.iterables import Counted
+from kernelpy.lang.promotion import joined_type, literal_const
+from kernelpy.lang.scalars import Scalar, as_number, convert, describe, is_number, unify
+from kernelpy.lang.tracer import current
+
+
+@dataclass
+class Edge:
+    block: Block  # where its writes go
+    variables: dict[str, Any]
+    jump: Break | None = None  # ends the block, after the writes
+
+
+@dataclass
+class Slot:
+    """The plan for a number. The plan for a tuple is a tuple of plans; anything else is its own plan."""
+
+    cell: Cell
+    provisional: bool
+
+
+def plan(name: str, values: Sequence[Any], before: Any = UNASSIGNED) -> Any:
+    """How to carry a variable that has these values on the edges, and had `before` ahead of them all."""
+    first = values[0]
+    if all(value is before for value in values):
+        return before
+    for value in values:
+        if isinstance(value, Unreadable):
+            return value
+    if all(isinstance(value, tuple) and len(value) == len(first) for value in values) and not _alike(values):
+        parts = tuple(plan(name, column) for column in zip(*values, strict=True))
+        return next((part for part in parts if isinstance(part, Unreadable)), parts)
+    if _alike(values):
+        return first
+    if all(map(is_number, values)):
+        numbers = [as_number(value) for value in values]
+        try:
+            dtype, provisional = unify(numbers, joined_type)
+            for number in numbers:
+                if not isinstance(number, Scalar):
+                    literal_const(number, dtype)
+        except CompileError as error:
+            return Unreadable(f"has no one type here: {error.reason}", error.hint)
+        return Slot(Cell(dtype, name), provisional)
+    kinds = list(dict.fromkeys(map(describe, values)))
+    return Unreadable(
+        f"is {' or '.join(kinds)} chosen at run time",
+        "Only numbers, and tuples of one length, can differ between paths. Use each inside its own branch.",
+    )
+
+
+def plan_loop_entry(name: str, value: Any) -> Any:
+    """A first guess at how to carry a variable round a loop, from the value that it enters with."""
+    if isinstance(value, tuple):
+        return tuple(plan_loop_entry(name, item) for item in value)
+    if not is_number(value):
+        return value
+    number = as_number(value)
+    dtype, provisional = unify([number], joined_type)
+    return Slot(Cell(dtype, name), provisional or not isinstance(number, Scalar | bool))
+
+
+def replan(name: str, old: Any, values: Sequence[Any]) -> Any:
+    """A plan that has cells wherever `old` has, widened to carry `values`."""
+    if isinstance(old, tuple) and all(isinstance(value, tuple) and len(value) == len(old) for value in values):
+        parts = tuple(replan(name, *pair) for pair in zip(old, zip(*values, strict=True), strict=True))
+        return next((part for part in parts if isinstance(part, Unreadable)), parts)
+    if isinstance(old, Unreadable):
+        return old
+    new = plan(name, values, old)
+    if isinstance(old, Slot) and is_number(new):  # one constant on every edge, but the loop has read the cell
+        return Slot(Cell(old.cell.dtype, name), provisional=False)
+    if isinstance(old, Slot) and isinstance(new, Slot):
+        # The loop's own guess says nothing about whether an enclosing loop is still guessing.
+        new.provisional &= isinstance(values[0], Scalar) and values[0].provisional
+    return new
+
+
+def layout(of: Any) -> Any:
+    """Equal for plans that carry a variable in the same way."""
+    if isinstance(of, tuple):
+        return tuple(map(layout, of))
+    return of.cell.dtype if isinstance(of, Slot) else isinstance(of, Unreadable)
+
+
+def settle(of: Any, like: Any) -> None:
+    """Copies from a plan of the same layout which cells are still provisional."""
+    if isinstance(of, Slot):
+        of.provisional = like.provisional
+    elif isinstance(of, tuple):
+        for pair in zip(of, like, strict=True):
+            settle(*pair)
+
+
+def declare(of: Any, value: Any = UNASSIGNED) -> None:
+    if isinstance(of, Slot):
+        dtype: DType = of.cell.dtype
+        initial = const(dtype, 0) if value is UNASSIGNED else convert(as_number(value), dtype)
+        current().emit(ops.DECLARE, initial, target=of.cell)
+    elif isinstance(of, tuple):
+        for position, part in enumerate(of):
+            declare(part, value if value is UNASSIGNED else value[position])
+
+
+def write(of: Any, value: Any) -> None:
+    if isinstance(of, Slot):
+        current().write(of.cell, convert(as_number(value), of.cell.dtype))
+    elif isinstance(of, tuple):
+        for pair in zip(of, value, strict=True):
+            write(*pair)
+
+
+def read(of: Any) -> Any:
+    if isinstance(of, Slot):
+        value = current().read(of.cell)
+        value.name = of.cell.name
+        return Scalar(value, of.provisional)
+    return tuple(map(read, of)) if _has_cells(of) else of
+
+
+def open_join(edges: Sequence[Edge], before: Mapping[str, Any]) -> dict[str, Any]:
+    """Declares cells for the variables in `before`, writes them on each edge, and returns the plans."""
+    plans = {}
+    for name, old in before.items():
+        values = [edge.variables.get(name, UNASSIGNED) for edge in edges]
+        plans[name] = new = plan(name, values, old)
+        if _has_cells(new):
+            initial = old if any(value is old for value in values) else UNASSIGNED
+            declare(new, initial)
+            for edge, value in zip(edges, values, strict=True):
+                if value is not initial:
+                    with current().inside(edge.block):
+                        write(new, value)
+    return plans
+
+
+def close(edges: Sequence[Edge]) -> None:
+    for edge in edges:
+        if edge.jump is not None:
+            edge.block.append(edge.jump)
+
+
+def _has_cells(of: Any) -> bool:
+    return isinstance(of, Slot) or (isinstance(of, tuple) and any(map(_has_cells, of)))
+
+
+def _alike(values: Sequence[Any]) -> bool:
+    """Whether these are all the same thing, and one that means the same outside the block that made it."""
+    return all(map(_is_scopeless, values)) and len({_identity(value) for value in values}) == 1
+
+
+def _identity(value: Any) -> Any:
+    return value.value if isinstance(value, Scalar) else constant_key(value)
+
+
+def _is_scopeless(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_scopeless, value))
+    if isinstance(value, Scalar):
+        return isinstance(value.value, Const)
+    return not value.leading if isinstance(value, ArrayView) else not isinstance(value, Closure | Counted)

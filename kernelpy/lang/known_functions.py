@@ -1,0 +1,180 @@
+"""What Python's builtins, `math`, `operator` and NumPy's functions mean inside a kernel."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from types import BuiltinFunctionType
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from kernelpy.errors import CompileError
+from kernelpy.ir import ops
+from kernelpy.ir.types import DTYPES, DType
+from kernelpy.lang import iterables, maths, messages, scalars
+from kernelpy.lang.iterables import items_of
+from kernelpy.lang.operators import ORDERINGS, PYTHON_OPERATORS, UNARY, binary, compare, is_traced
+from kernelpy.lang.tracer import current
+
+Function = Callable[..., Any]
+
+_SAME_NAME = """
+    sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
+    erf erfc hypot fmod copysign floor ceil trunc rint fma isnan isinf isfinite signbit sign degrees radians clip where
+""".split()
+
+
+def _cast(dtype: DType, x: Any = 0) -> Any:
+    return scalars.cast(x, dtype)
+
+
+def _fold(op: ops.Op, items: Any, start: Any) -> Any:
+    return reduce(partial(binary, op), items_of(items), start)
+
+
+def _round(x: Any, ndigits: Any = None) -> Any:
+    if ndigits is None:
+        return maths.round(x)
+    if is_traced((x, ndigits)):
+        raise CompileError("round() to a number of digits is not supported", "Scale by hand: kp.rint(x * 100) / 100.")
+    return round(x, ndigits)
+
+
+def _skipping_nan(extremum: Function, a: Any, b: Any) -> Any:
+    return maths.where(maths.isnan(a), b, maths.where(maths.isnan(b), a, extremum(a, b)))
+
+
+def _logaddexp(a: Any, b: Any) -> Any:
+    gap = maths.where(a == b, 0.0, -maths.abs(a - b))  # two equal infinities have no difference
+    return maths.max(a, b) + maths.log1p(maths.exp(gap))
+
+
+def _logical(op: ops.Op, a: Any, b: Any) -> Any:
+    return binary(op, maths.to_bool(a), maths.to_bool(b))
+
+
+_NUMPY_OPERATORS = {
+    np.add: ops.ADD,
+    np.subtract: ops.SUB,
+    np.multiply: ops.MUL,
+    np.divide: ops.DIV,
+    np.floor_divide: ops.FLOORDIV,
+    np.remainder: ops.MOD,
+    np.power: ops.POW,
+    np.left_shift: ops.SHL,
+    np.right_shift: ops.SHR,
+    np.bitwise_and: ops.AND,
+    np.bitwise_or: ops.OR,
+    np.bitwise_xor: ops.XOR,
+}
+_NUMPY_ORDERINGS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+
+_MEANINGS: dict[Any, Function] = {
+    **{
+        getattr(module, name): getattr(maths, name)
+        for module in (math, np)
+        for name in _SAME_NAME
+        if hasattr(module, name)
+    },
+    **{getattr(builtins, name): getattr(maths, name) for name in ("abs", "min", "max", "pow", "divmod")},
+    **{function: partial(binary, op) for op, function in PYTHON_OPERATORS.items()},
+    **{function: partial(binary, op) for function, op in _NUMPY_OPERATORS.items()},
+    **{function: partial(compare, kind) for kind, function in ORDERINGS.items()},
+    **{function: partial(compare, kind) for kind, function in zip(ORDERINGS, _NUMPY_ORDERINGS, strict=True)},
+    **{dtype.dtype.type: partial(_cast, dtype) for dtype in DTYPES},
+    int: maths.to_int,
+    float: maths.to_float,
+    bool: maths.to_bool,
+    round: _round,
+    print: messages.print_,
+    len: iterables.length,
+    range: iterables.range_,
+    reversed: iterables.reversed_,
+    enumerate: iterables.enumerate_,
+    zip: iterables.zip_,
+    tuple: items_of,
+    list: items_of,
+    sum: lambda items, start=0: _fold(ops.ADD, items, start),
+    all: lambda items: _fold(ops.AND, tuple(map(maths.to_bool, items_of(items))), True),
+    any: lambda items: _fold(ops.OR, tuple(map(maths.to_bool, items_of(items))), False),
+    math.prod: lambda items, start=1: _fold(ops.MUL, items, start),
+    math.fabs: lambda x: maths.abs(maths.as_float(x)),
+    math.pow: lambda base, exponent: maths.pow(maths.as_float(base), exponent),
+    operator.abs: maths.abs,
+    operator.neg: UNARY[ast.USub],
+    operator.invert: UNARY[ast.Invert],
+    operator.not_: scalars.negate,
+    np.abs: maths.abs,
+    np.fabs: lambda x: maths.abs(maths.as_float(x)),
+    np.minimum: maths.min,
+    np.maximum: maths.max,
+    np.fmin: partial(_skipping_nan, maths.min),
+    np.fmax: partial(_skipping_nan, maths.max),
+    np.round: maths.rint,
+    np.divmod: maths.divmod,
+    np.negative: UNARY[ast.USub],
+    np.positive: UNARY[ast.UAdd],
+    np.invert: UNARY[ast.Invert],
+    np.square: lambda x: binary(ops.MUL, x, x),
+    np.reciprocal: lambda x: maths.pow(x, -1),
+    np.deg2rad: maths.radians,
+    np.rad2deg: maths.degrees,
+    np.logaddexp: _logaddexp,
+    np.bitwise_count: lambda x: maths.popcount(maths.abs(x)).astype(np.uint8),
+    np.logical_and: partial(_logical, ops.AND),
+    np.logical_or: partial(_logical, ops.OR),
+    np.logical_xor: partial(_logical, ops.XOR),
+    np.logical_not: scalars.negate,
+}
+
+# These give the same answer for the same arguments, so on constants Python can answer for them.
+_PURE = {isinstance, issubclass, callable, getattr, hasattr, type, str, np.dtype, np.finfo, np.iinfo, ml_dtypes.finfo}
+_PURE |= {np.issubdtype, np.result_type}
+_VIEWS = ("keys", "values", "items")
+
+
+def meaning(function: Any) -> Function | None:
+    """What calling `function` does in a kernel, if it is one that we know."""
+    if isinstance(function, DType):
+        return partial(_cast, function)
+    if type(function).__hash__ is None:
+        return None
+    if function in _MEANINGS:
+        return _MEANINGS[function]
+    return partial(_at_compile_time, function) if _is_pure(function) else None
+
+
+def _is_pure(function: Any) -> bool:
+    if function in _PURE or isinstance(function, np.ufunc):
+        return True
+    if not isinstance(function, BuiltinFunctionType):
+        return False
+    owner = function.__self__
+    if isinstance(owner, dict):
+        return function.__name__ in ("get", *_VIEWS)
+    return owner is math or isinstance(owner, int | float | str | tuple)
+
+
+def _at_compile_time(function: Any, *args: Any) -> Any:
+    owner = getattr(function, "__self__", None)
+    if is_traced((owner, args)):
+        raise CompileError(
+            f"{function.__name__}() takes only compile-time constants in a kernel",
+            "Write it from the functions that kernels have, or compute it before the launch.",
+        )
+    if isinstance(owner, dict):
+        return current().guards.observe(_ask_dict, owner, function.__name__, *args)
+    result = current().guards.observe(function, *args)
+    stays_literal = isinstance(function, np.ufunc) and not any(isinstance(arg, np.generic) for arg in args)
+    return result.item() if stays_literal else result
+
+
+def _ask_dict(owner: dict[Any, Any], method: str, *args: Any) -> Any:
+    result = getattr(owner, method)(*args)
+    return tuple(result) if method in _VIEWS else result

@@ -1,0 +1,239 @@
+"""The maths functions that kernels call. They work on NumPy values outside kernels too.
+
+On literals alone they compute in double precision, as Python would, and the result is a literal.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kernelpy.errors import CompileError
+from kernelpy.ir import numerics, ops
+from kernelpy.ir.builder import evaluate
+from kernelpy.ir.ops import Op
+from kernelpy.ir.types import as_dtype, bool_, f64
+from kernelpy.lang import scalars
+from kernelpy.lang.iterables import items_of
+from kernelpy.lang.operators import binary
+from kernelpy.lang.scalars import Scalar, as_number, typed
+from kernelpy.lang.tracer import current, intrinsic, is_tracing
+
+Function = Callable[..., Any]
+
+
+def _is_literal(x: object) -> bool:
+    return isinstance(x, int | float) and not isinstance(x, np.generic)
+
+
+def _is_float(x: Any) -> bool:
+    return x.dtype.is_float if isinstance(x, Scalar) else isinstance(x, float) or numerics.is_float(np.asarray(x).dtype)
+
+
+def _apply(op: Op, *operands: Any) -> Any:
+    if len(operands) != op.arity:
+        raise TypeError(f"{op}() takes {op.arity} {'argument' if op.arity == 1 else 'arguments'}")
+    if all(map(_is_literal, operands)) and "f" in op.kinds:
+        if "i" in op.kinds and all(isinstance(x, int) for x in operands) and op in _ON_PYTHON_INTS:
+            return _ON_PYTHON_INTS[op](*operands)
+        return evaluate(op, [float(x) for x in operands], f64).item()
+    if is_tracing():
+        return scalars.apply(op, *operands)
+    dtype = as_dtype(np.result_type(*operands))
+    dtype = dtype if dtype.kind in op.kinds else f64
+    return evaluate(op, [np.asarray(x, dtype) for x in operands], dtype)[()]
+
+
+_ON_PYTHON_INTS: dict[Op, Function] = {ops.ABS: builtins.abs, ops.MIN: builtins.min, ops.MAX: builtins.max}
+
+
+def _function(op: Op, doc: str = "") -> Function:
+    def function(*operands: Any) -> Any:
+        return _apply(op, *operands)
+
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = doc or f"`{op}` as in Python's `math`, in the type of its argument; it never raises."
+    return intrinsic(function)
+
+
+def _rounding(op: Op) -> Function:
+    def function(x: Any) -> Any:
+        return _apply(op, x) if _is_float(x) else x
+
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = f"`{op}` as in NumPy: a float stays a float."
+    return intrinsic(function)
+
+
+sqrt, cbrt, exp, exp2, expm1 = map(_function, (ops.SQRT, ops.CBRT, ops.EXP, ops.EXP2, ops.EXPM1))
+log2, log10, log1p = map(_function, (ops.LOG2, ops.LOG10, ops.LOG1P))
+sin, cos, tan, asin, acos, atan = map(_function, (ops.SIN, ops.COS, ops.TAN, ops.ASIN, ops.ACOS, ops.ATAN))
+sinh, cosh, tanh, asinh, acosh, atanh = map(_function, (ops.SINH, ops.COSH, ops.TANH, ops.ASINH, ops.ACOSH, ops.ATANH))
+atan2, erf, erfc, fmod, copysign = map(_function, (ops.ATAN2, ops.ERF, ops.ERFC, ops.FMOD, ops.COPYSIGN))
+floor, ceil, trunc, rint = map(_rounding, (ops.FLOOR, ops.CEIL, ops.TRUNC, ops.RINT))
+abs = _function(ops.ABS, "The absolute value.")
+fma = _function(ops.FMA, "`a * b + c`, rounded once.")
+popcount = _function(ops.POPCOUNT, "The number of bits that are set.")
+clz = _function(ops.CLZ, "The number of zero bits above the highest set bit.")
+ctz = _function(ops.CTZ, "The number of zero bits below the lowest set bit.")
+
+
+def _extremum(op: Op, values: tuple[Any, ...]) -> Any:
+    values = items_of(values[0]) if len(values) == 1 else values
+    if is_tracing() and all(isinstance(x, bool) or (isinstance(x, Scalar) and x.dtype is bool_) for x in values):
+        return functools.reduce(lambda a, b: a & b if op is ops.MIN else a | b, values)
+    return functools.reduce(lambda a, b: _apply(op, a, b), values)
+
+
+@intrinsic
+def min(*values: Any) -> Any:
+    """The least value. NaN wins, and -0 is below +0."""
+    return _extremum(ops.MIN, values)
+
+
+@intrinsic
+def max(*values: Any) -> Any:
+    """The greatest value. NaN wins, and -0 is below +0."""
+    return _extremum(ops.MAX, values)
+
+
+@intrinsic
+def clip(x: Any, low: Any, high: Any) -> Any:
+    """`x` held between `low` and `high`."""
+    return min(max(x, low), high)
+
+
+@intrinsic
+def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """One of two values. Unlike `if_true if condition else if_false`, both are evaluated."""
+    return (scalars.select if is_tracing() else np.where)(condition, if_true, if_false)
+
+
+@intrinsic
+def rsqrt(x: Any) -> Any:
+    """`1 / sqrt(x)`."""
+    return _apply(ops.DIV, 1, sqrt(x))
+
+
+@intrinsic
+def log(x: Any, base: Any = None) -> Any:
+    """The logarithm, natural unless `base` is given."""
+    return _apply(ops.LOG, x) if base is None else _apply(ops.DIV, log(x), log(base))
+
+
+@intrinsic
+def hypot(first: Any, *rest: Any) -> Any:
+    """The length of a vector, without overflow on the way."""
+    return functools.reduce(lambda a, b: _apply(ops.HYPOT, a, b), rest or (0,), first)
+
+
+@intrinsic
+def pow(base: Any, exponent: Any) -> Any:
+    """`base ** exponent`."""
+    return binary(ops.POW, base, exponent) if is_tracing() else np.power(base, exponent)
+
+
+@intrinsic
+def divmod(a: Any, b: Any) -> tuple[Any, Any]:
+    """`(a // b, a % b)`."""
+    return (binary(ops.FLOORDIV, a, b), binary(ops.MOD, a, b)) if is_tracing() else np.divmod(a, b)
+
+
+@intrinsic
+def round(x: Any) -> Any:
+    """The nearest integer, as an integer. Halves go to the even one."""
+    return to_int(rint(x)) if is_tracing() else builtins.round(x)
+
+
+@intrinsic
+def isnan(x: Any) -> Any:
+    """Whether `x` is NaN."""
+    return _apply(ops.ISNAN, x) if _is_float(x) else False
+
+
+@intrinsic
+def isinf(x: Any) -> Any:
+    """Whether `x` is infinite, of either sign."""
+    return abs(x) == math.inf if _is_float(x) else False
+
+
+@intrinsic
+def isfinite(x: Any) -> Any:
+    """Whether `x` is neither infinite nor NaN."""
+    return abs(x) < math.inf if _is_float(x) else True
+
+
+@intrinsic
+def signbit(x: Any) -> Any:
+    """Whether the sign bit is set, as it is for -0."""
+    return (copysign(1, x) if _is_float(x) else x) < 0
+
+
+@intrinsic
+def sign(x: Any) -> Any:
+    """-1, 0 or 1 in the type of `x`, or NaN."""
+    if _is_float(x):
+        return where(isnan(x), x, where(x == 0, abs(x), copysign(1, x)))
+    return where(x < 0, ~(x & 0), min(x, 1))
+
+
+@intrinsic
+def degrees(x: Any) -> Any:
+    """Radians as degrees."""
+    return x * (180 / math.pi)
+
+
+@intrinsic
+def radians(x: Any) -> Any:
+    """Degrees as radians."""
+    return x * (math.pi / 180)
+
+
+@intrinsic
+def bitcast(x: Any, dtype: Any) -> Any:
+    """The bits of `x` read as another type of the same width."""
+    dtype = as_dtype(dtype)
+    if not is_tracing():
+        return np.asarray(x).view(dtype)[()]
+    is_integer_literal = _is_literal(x) and not _is_float(x)
+    value = scalars.convert(x, dtype.unsigned if x >= 0 else dtype.signed) if is_integer_literal else typed(x)
+    if value.dtype.bits != dtype.bits or bool_ in (value.dtype, dtype):
+        raise CompileError(f"cannot read the bits of {value.dtype} as {dtype}", "Both must be numbers of one width.")
+    if value.dtype is dtype or (value.dtype.is_integer and dtype.is_integer):
+        return Scalar(current().cast(value, dtype))
+    if value.dtype.is_float and dtype.is_float:
+        value = current().emit(ops.BITCAST, value, dtype=dtype.unsigned)
+    return Scalar(current().emit(ops.BITCAST, value, dtype=dtype))
+
+
+def to_int(x: Any = 0) -> Any:
+    """`int(x)`: an integer of at least 32 bits."""
+    number = as_number(x)
+    if not isinstance(number, Scalar):
+        return (
+            int(number) if isinstance(number, int) or math.isfinite(number) else scalars.cast(x, current().default_int)
+        )
+    is_wide = number.dtype.is_integer and number.dtype.bits >= 32
+    return number if is_wide else scalars.cast(number, current().default_int)
+
+
+def to_float(x: Any = 0.0) -> Any:
+    """`float(x)`: the default float, unless `x` is wider."""
+    if isinstance(x, str) or _is_literal(x):
+        return float(x)
+    number = typed(x)
+    return Scalar(number if number.dtype is f64 else current().cast(number, current().default_float))
+
+
+def to_bool(x: Any = False) -> Any:
+    condition = scalars.truth(x)
+    return condition if isinstance(condition, bool) else Scalar(condition)
+
+
+def as_float(x: Any) -> Any:
+    return x if _is_float(x) else to_float(x)

@@ -1,0 +1,51 @@
+"""Text with run-time numbers in it, for `print` and `assert`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from kernelpy.errors import CompileError
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Message, Value
+from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.scalars import Scalar
+from kernelpy.lang.tracer import current
+
+
+@dataclass(frozen=True, eq=False)
+class Text:
+    """A `str.format` template, and the values for its holes."""
+
+    DESCRIPTION = "a formatted string"
+
+    template: str = ""
+    values: tuple[Value, ...] = ()
+
+
+def join(parts: list[Text], separator: str = "") -> Text:
+    template = _escape(separator).join(part.template for part in parts)
+    return Text(template, tuple(value for part in parts for value in part.values))
+
+
+def text_of(thing: Any, spec: str = "") -> Text:
+    if isinstance(thing, Text):
+        return thing
+    if isinstance(thing, Scalar):
+        format(thing.dtype(0).item(), spec)  # a bad spec is better refused now than when it prints
+        return Text(f"{{:{spec}}}" if spec else "{}", (thing.value,))
+    if isinstance(thing, tuple):
+        items = join([text_of(repr(item) if isinstance(item, str) else item) for item in thing], ", ")
+        return join([Text("("), items, Text(",)" if len(thing) == 1 else ")")])
+    if isinstance(thing, ArrayView):
+        raise CompileError("a kernel cannot print a whole array", thing.HINT)
+    return Text(_escape(current().guards.observe(format, thing, spec)))
+
+
+def print_(*things: Any, sep: str = " ", end: str = "\n", flush: bool = False) -> None:
+    text = join([join([text_of(thing) for thing in things], sep), text_of(end)])
+    current().emit(ops.REPORT, *text.values, target=Message(text.template))
+
+
+def _escape(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")

@@ -1,0 +1,123 @@
+"""Python's operators, on run-time numbers and on compile-time things alike."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from kernelpy.errors import CompileError
+from kernelpy.ir import ops
+from kernelpy.ir.builder import evaluate
+from kernelpy.ir.ops import Op
+from kernelpy.ir.types import f64
+from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.iterables import items_of
+from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, describe, is_number, negate, power
+from kernelpy.lang.tracer import current
+
+_MAX_LITERAL_BITS = 4096
+
+BINARY: dict[type[ast.operator], Op] = {
+    ast.Add: ops.ADD,
+    ast.Sub: ops.SUB,
+    ast.Mult: ops.MUL,
+    ast.Div: ops.DIV,
+    ast.FloorDiv: ops.FLOORDIV,
+    ast.Mod: ops.MOD,
+    ast.Pow: ops.POW,
+    ast.LShift: ops.SHL,
+    ast.RShift: ops.SHR,
+    ast.BitAnd: ops.AND,
+    ast.BitOr: ops.OR,
+    ast.BitXor: ops.XOR,
+}
+PYTHON_OPERATORS: dict[Op, Callable[[Any, Any], Any]] = {
+    ops.ADD: operator.add,
+    ops.SUB: operator.sub,
+    ops.MUL: operator.mul,
+    ops.DIV: operator.truediv,
+    ops.FLOORDIV: operator.floordiv,
+    ops.MOD: operator.mod,
+    ops.POW: operator.pow,
+    ops.SHL: operator.lshift,
+    ops.SHR: operator.rshift,
+    ops.AND: operator.and_,
+    ops.OR: operator.or_,
+    ops.XOR: operator.xor,
+}
+UNARY: dict[type[ast.unaryop], Callable[[Any], Any]] = {
+    ast.USub: lambda x: -as_number(x),
+    ast.UAdd: lambda x: +as_number(x),
+    ast.Invert: lambda x: not x if isinstance(x, bool) else ~as_number(x),  # type: ignore[operator]
+    ast.Not: negate,
+}
+ORDERINGS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+
+
+def binary(op: Op, left: Any, right: Any) -> Any:
+    if op is ops.MUL and isinstance(left, tuple):
+        return left * constant_int(right, "the number of repeats")
+    if op is ops.ADD and type(left) is type(right) and isinstance(left, tuple | str):
+        return left + right
+    a, b = as_number(left), as_number(right)
+    if isinstance(a, Scalar) or isinstance(b, Scalar):
+        return power(a, b) if op is ops.POW else apply(op, a, b)
+    return _of_literals(op, a, b)
+
+
+def _of_literals(op: Op, a: Any, b: Any) -> Any:
+    """Python's answer, or the kernel's where Python would raise or turn complex."""
+    are_integers = isinstance(a, int) and isinstance(b, int)
+    if are_integers and op in (ops.POW, ops.SHL) and abs(a) > (op is ops.POW) and b > _MAX_LITERAL_BITS:
+        raise CompileError("this literal is out of range for every type")
+    try:
+        result = PYTHON_OPERATORS[op](a, b)
+        if not isinstance(result, complex):
+            return result
+    except (ArithmeticError, ValueError):
+        if are_integers and op not in (ops.DIV, ops.POW):
+            return -1 if op is ops.SHR and a < 0 else 0
+    return evaluate(op, [float(a), float(b)], f64).item()
+
+
+def compare(kind: type[ast.cmpop], left: Any, right: Any) -> Any:
+    if kind in (ast.Is, ast.IsNot):
+        if is_number(left) and is_number(right) and Scalar in (type(left), type(right)):
+            raise CompileError("`is` cannot compare run-time numbers", "Use == or !=.")
+        if isinstance(left, ArrayView) and isinstance(right, ArrayView):
+            left, right = (left.buffer, left.leading), (right.buffer, right.leading)
+            return (left == right) == (kind is ast.Is)
+        return (left is right) == (kind is ast.Is)
+    if kind in (ast.In, ast.NotIn):
+        found = _contains(right, left)
+        return found if kind is ast.In else negate(found)
+    if is_number(left) and is_number(right):
+        return ORDERINGS[kind](as_number(left), as_number(right))
+    if not (is_traced(left) or is_traced(right)):
+        return current().guards.observe(ORDERINGS[kind], left, right)
+    if kind in (ast.Eq, ast.NotEq) and isinstance(left, tuple) and isinstance(right, tuple):
+        pairs = (compare(ast.Eq, a, b) for a, b in zip(left, right, strict=False))
+        equal = reduce(operator.and_, pairs, True) if len(left) == len(right) else False
+        return equal if kind is ast.Eq else negate(equal)
+    raise CompileError(f"cannot compare {describe(left)} with {describe(right)}", "Compare single numbers.")
+
+
+def _contains(container: Any, item: Any) -> Any:
+    if not (is_traced(item) or is_traced(container)):
+        return current().guards.observe(operator.contains, container, item)
+    return reduce(operator.or_, (compare(ast.Eq, item, other) for other in items_of(container)), False)
+
+
+def is_traced(thing: object) -> bool:
+    """Whether `thing` is, or holds, something of which Python cannot know the value."""
+    return any(map(is_traced, thing)) if isinstance(thing, tuple) else isinstance(thing, Scalar | ArrayView)

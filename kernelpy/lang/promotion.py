@@ -1,0 +1,75 @@
+"""Which type an operation on mixed operands has: NumPy 2's rules, but nothing becomes 64-bit unasked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+from kernelpy.errors import CompileError
+from kernelpy.ir.nodes import Const, const
+from kernelpy.ir.types import DType, bool_, f32, f64, i32, i64, integer, u64
+from kernelpy.lang.tracer import current
+
+Literal = bool | int | float
+
+
+def promote(a: DType, b: DType) -> DType:
+    if a is b or b is bool_:
+        return a
+    if a is bool_:
+        return b
+    if a.is_float != b.is_float:
+        return a if a.is_float else b
+    if a.kind == b.kind:
+        return f32 if a.bits == b.bits else max(a, b, key=lambda dtype: dtype.bits)
+    signed, unsigned = (a, b) if a.kind == "i" else (b, a)
+    if signed.bits > unsigned.bits:
+        return signed
+    if unsigned.bits < 32:
+        return integer("i", 2 * unsigned.bits)
+    raise CompileError(
+        f"{a} and {b} have no common type of their width",
+        f"Cast one of them, with kp.{signed}(...) or kp.{unsigned}(...).",
+    )
+
+
+def common_type(dtypes: Sequence[DType], literals: Sequence[Literal] = ()) -> DType:
+    """A literal takes the type of the other operands, if that is of its kind or a higher one."""
+    dtype = reduce(promote, dtypes, bool_)
+    if not dtype.is_float and any(isinstance(literal, float) for literal in literals):
+        return current().default_float
+    integers = [literal for literal in literals if not isinstance(literal, bool)]
+    if dtype is bool_ and integers:
+        fitting = (t for t in (current().default_int, i64) if all(t.min <= n <= t.max for n in integers))
+        return next(fitting, u64)
+    return dtype
+
+
+def joined_type(dtypes: Sequence[DType], literals: Sequence[Literal]) -> DType:
+    """The type of a variable that was assigned all of these. A number among them makes it 32 bits or more."""
+    dtype = common_type(dtypes, literals)
+    if dtype.bits < 32 and not all(isinstance(literal, bool) for literal in literals):
+        return f32 if dtype.is_float else i32
+    return dtype
+
+
+def literal_const(literal: Literal, dtype: DType) -> Const:
+    """`literal` as a constant of `dtype`, or an error if it is out of range."""
+    if dtype is bool_:
+        return const(bool_, bool(literal))
+    if dtype.is_integer and isinstance(literal, float):
+        return const(dtype, literal)
+    if dtype.is_integer:
+        if dtype.min <= literal <= dtype.max:
+            return const(dtype, int(literal))
+    elif isinstance(literal, float) or abs(literal) <= f64.max:
+        is_exact = isinstance(literal, int) and i64.min <= literal <= u64.max
+        result = const(dtype, int(literal) if is_exact else float(literal))
+        if math.isfinite(result.value) or not math.isfinite(literal):
+            return result
+    shown = literal if isinstance(literal, float) or abs(literal) < 10**40 else f"of {int(literal).bit_length()} bits"
+    raise CompileError(
+        f"the literal {shown} is out of range for {dtype}",
+        f"{dtype} holds {dtype.min} to {dtype.max}. Cast to a type that holds the literal.",
+    )

@@ -1,0 +1,218 @@
+"""Run-time numbers as kernel code sees them, and the typing of every operation on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelpy.errors import CompileError
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Const, Value, const
+from kernelpy.ir.ops import Op
+from kernelpy.ir.types import DType, as_dtype, bool_
+from kernelpy.lang.promotion import Literal, common_type, joined_type, literal_const
+from kernelpy.lang.tracer import current, intrinsic
+
+_MAX_MULTIPLIED_POWER = 4  # beyond it, rounding errors could pass the bound that `pow` keeps
+
+
+def _operator(op: Op, *, swapped: bool = False) -> Callable[[Scalar, Any], Scalar]:
+    return (lambda a, b: apply(op, b, a)) if swapped else (lambda a, b: apply(op, a, b))
+
+
+def _operators(op: Op) -> tuple[Callable[[Scalar, Any], Scalar], ...]:
+    return _operator(op), _operator(op, swapped=True)
+
+
+class Scalar:
+    """A typed number in a kernel.
+
+    A variable that enters a loop as a literal is *provisional* the first time that the loop is read:
+    its type is a guess, which gives way to the types that it meets.
+    """
+
+    __slots__ = ("provisional", "value")
+    __array_ufunc__ = None  # NumPy scalars defer to the reflected operators
+    ATTRIBUTES = ("dtype", "astype")
+
+    def __init__(self, value: Value, provisional: bool = False) -> None:
+        self.value = value
+        self.provisional = provisional
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @intrinsic
+    def astype(self, dtype: object) -> Scalar:
+        return cast(self, as_dtype(dtype))
+
+    __add__, __radd__ = _operators(ops.ADD)
+    __sub__, __rsub__ = _operators(ops.SUB)
+    __mul__, __rmul__ = _operators(ops.MUL)
+    __truediv__, __rtruediv__ = _operators(ops.DIV)
+    __floordiv__, __rfloordiv__ = _operators(ops.FLOORDIV)
+    __mod__, __rmod__ = _operators(ops.MOD)
+    __and__, __rand__ = _operators(ops.AND)
+    __or__, __ror__ = _operators(ops.OR)
+    __xor__, __rxor__ = _operators(ops.XOR)
+    __lshift__, __rlshift__ = _operators(ops.SHL)
+    __rshift__, __rrshift__ = _operators(ops.SHR)
+    __lt__, __gt__ = _operators(ops.LT)
+    __le__, __ge__ = _operators(ops.LE)
+    __eq__ = _operator(ops.EQ)  # type: ignore[assignment]
+    __ne__ = _operator(ops.NE)  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]
+
+    def __pow__(self, exponent: Any) -> Scalar:
+        return power(self, exponent)
+
+    def __rpow__(self, base: Any) -> Scalar:
+        return power(base, self)
+
+    def __neg__(self) -> Scalar:
+        return apply(ops.NEG, self)
+
+    def __pos__(self) -> Scalar:
+        return cast(self, operation_type(ops.NEG, self.dtype))
+
+    def __invert__(self) -> Scalar:
+        return apply(ops.NOT, self)
+
+    def __bool__(self) -> bool:
+        return bool(constant(self, "this condition"))
+
+    def __index__(self) -> int:
+        return constant_int(self, "this number")
+
+
+Number = Scalar | Literal
+
+
+def describe(thing: object) -> str:
+    if isinstance(thing, Scalar):
+        return f"a value of type {thing.dtype}"
+    return "None" if thing is None else getattr(type(thing), "DESCRIPTION", f"a {type(thing).__name__}")
+
+
+def is_number(thing: object) -> bool:
+    return isinstance(thing, Scalar | int | float | np.generic)
+
+
+def as_number(thing: object) -> Number:
+    """A NumPy scalar becomes a typed constant."""
+    if isinstance(thing, np.generic):
+        return Scalar(const(as_dtype(thing.dtype), thing))
+    if isinstance(thing, Scalar | int | float):
+        return thing
+    raise CompileError(f"expected a number, but this is {describe(thing)}", getattr(type(thing), "HINT", ""))
+
+
+def constant(thing: Any, what: str) -> Any:
+    """The Python value of something that must be known at compile time."""
+    if not isinstance(thing, Scalar):
+        return thing
+    if isinstance(thing.value, Const):
+        return thing.value.value
+    raise CompileError(
+        f"{what} must be known at compile time", "Use a literal, a global, or a parameter annotated kp.Const."
+    )
+
+
+def constant_int(thing: Any, what: str) -> int:
+    number = constant(thing, what)
+    if not isinstance(number, int | np.integer):
+        raise CompileError(f"{what} must be an integer, but it is {describe(thing)}")
+    return int(number)
+
+
+def convert(number: Number, dtype: DType) -> Value:
+    return current().cast(number.value, dtype) if isinstance(number, Scalar) else literal_const(number, dtype)
+
+
+def cast(thing: object, dtype: DType) -> Scalar:
+    return Scalar(convert(as_number(thing), dtype))
+
+
+def typed(thing: object) -> Value:
+    """A number's value. A literal on its own has the default type of its kind."""
+    number = as_number(thing)
+    return number.value if isinstance(number, Scalar) else literal_const(number, common_type([], [number]))
+
+
+def unify(numbers: Sequence[Number], rule: Callable[..., DType] = common_type) -> tuple[DType, bool]:
+    """The type that `rule` gives these numbers together, and whether it is still provisional."""
+    literals = [number for number in numbers if not isinstance(number, Scalar)]
+    scalars = [number for number in numbers if isinstance(number, Scalar)]
+    dtypes = [scalar.dtype for scalar in scalars]
+    stand_ins = [0.0 if scalar.dtype.is_float else 0 for scalar in scalars if scalar.provisional]
+    if not (stand_ins and current().loops_guessing):
+        return rule(dtypes, literals), False
+    settled = [scalar.dtype for scalar in scalars if not scalar.provisional]
+    dtype = joined_type(settled, literals + stand_ins)
+    try:
+        current().guesses_overruled += rule(dtypes, literals) is not dtype
+    except CompileError:
+        current().guesses_overruled += 1
+    return dtype, dtype not in settled
+
+
+def operation_type(op: Op, dtype: DType) -> DType:
+    """The type in which `op` works on operands of `dtype`."""
+    if dtype.kind in op.kinds:
+        return dtype
+    if dtype.is_float:
+        raise CompileError(f"bit operations need integers, but this is {dtype}", "Cast with int(...) or kp.bitcast.")
+    return current().default_int if "i" in op.kinds else current().default_float
+
+
+def apply(op: Op, *operands: object) -> Scalar:
+    numbers = [as_number(operand) for operand in operands]
+    dtype, provisional = unify(numbers)
+    dtype = operation_type(op, dtype)
+    result = current().emit(op, *(convert(number, dtype) for number in numbers))
+    return Scalar(result, provisional and result.dtype is dtype)
+
+
+def power(base: object, exponent: object) -> Scalar:
+    """`base ** exponent`, by multiplying where the exponent is a small constant."""
+    numbers = as_number(base), as_number(exponent)
+    dtype, provisional = unify(numbers)
+    x, y = (convert(number, operation_type(ops.POW, dtype)) for number in numbers)
+    b = current()
+    count = y.value if isinstance(y, Const) else None
+    if count == -1 and dtype.is_float:
+        return Scalar(b.emit(ops.DIV, 1, x), provisional)
+    if count not in range(1, 3 if dtype.is_half else _MAX_MULTIPLIED_POWER + 1):
+        return Scalar(b.emit(ops.POW, x, y), provisional)
+    result = x if count == 1 else b.emit(ops.MUL, x, x)
+    if count > 2:
+        result = b.emit(ops.MUL, result, x if count == 3 else result)
+    return Scalar(result, provisional)
+
+
+def truth(thing: Any) -> Value | bool:
+    """The condition that `if thing` tests: a Python bool if it is known now."""
+    if not is_number(thing):
+        return bool(thing if isinstance(thing, tuple) and thing else current().guards.observe(bool, thing))
+    value = convert(as_number(thing), bool_)
+    return bool(value.value) if isinstance(value, Const) else value
+
+
+def negate(thing: Any) -> Scalar | bool:
+    condition = truth(thing)
+    return not condition if isinstance(condition, bool) else Scalar(current().emit(ops.NOT, condition))
+
+
+def select(condition: Any, if_true: object, if_false: object) -> Number:
+    """One of two numbers that are both evaluated already."""
+    numbers, test = (as_number(if_true), as_number(if_false)), truth(condition)
+    if isinstance(test, bool) and not any(isinstance(number, Scalar) for number in numbers):
+        return numbers[not test]
+    dtype, provisional = unify(numbers)
+    values = [convert(number, dtype) for number in numbers]
+    return Scalar(
+        values[not test] if isinstance(test, bool) else current().emit(ops.SELECT, test, *values), provisional
+    )

@@ -1,0 +1,165 @@
+"""Finds the syntax tree of a Python function, and makes sure that it is the code that Python loaded."""
+
+from __future__ import annotations
+
+import __future__
+
+import ast
+import dis
+import linecache
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from kernelpy.errors import CompileError, Location
+
+FunctionNode = ast.FunctionDef | ast.Lambda
+TEXT_KEY = "__kernel_source__"  # a namespace that was filled from a string keeps the string here
+
+_remembered: WeakKeyDictionary[FunctionType, list[str]] = WeakKeyDictionary()
+_assigned: WeakKeyDictionary[ast.AST, tuple[str, ...]] = WeakKeyDictionary()
+_MEANINGFUL = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare, dis.opmap["BINARY_OP"]}
+
+
+@dataclass(frozen=True)
+class Source:
+    node: FunctionNode
+    file: str
+    lines: list[str]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.node, "name", "<lambda>")
+
+    def locate(self, node: ast.stmt | ast.expr, caller: Location | None = None) -> Location:
+        text = self.lines[node.lineno - 1]
+        end = node.end_col_offset if node.end_lineno == node.lineno else None
+        return Location(self.file, self.name, node.lineno, node.col_offset, end or len(text.encode()), text, caller)
+
+
+def remember(function: FunctionType) -> None:
+    """Keeps the text as it is now, so that editing the file does not disturb a running program."""
+    _remembered[function] = linecache.getlines(function.__code__.co_filename, function.__globals__)
+
+
+def source_of(function: FunctionType) -> Source:
+    code = function.__code__
+    has_text = False
+    for text in filter(None, _candidate_texts(function)):
+        has_text = has_text or code.co_filename != "<string>"
+        source = _find(code, code.co_filename, text)
+        if source is not None:
+            return source
+    if has_text:
+        raise CompileError(
+            f"the text of {function.__name__}() in {code.co_filename} is not the code that Python loaded",
+            "The file has probably changed since it was imported: reload the module or restart Python.",
+        )
+    raise CompileError(
+        f"Python kept no source text for {function.__name__}()",
+        "Define it in a file or a notebook, or pass its text to kp.kernel_from_source(text).",
+    )
+
+
+def assigned_names(node: ast.AST) -> tuple[str, ...]:
+    """The variables that running `node` may bind."""
+    if isinstance(node, ast.Name):
+        return () if isinstance(node.ctx, ast.Load) else (node.id,)
+    if isinstance(node, ast.FunctionDef):
+        return (node.name,)
+    if isinstance(node, ast.Lambda | ast.comprehension | ast.Constant):
+        return ()
+    if node not in _assigned:
+        names = (name for child in ast.iter_child_nodes(node) for name in assigned_names(child))
+        _assigned[node] = tuple(dict.fromkeys(names))
+    return _assigned[node]
+
+
+def _candidate_texts(function: FunctionType) -> Iterator[str]:
+    file = function.__code__.co_filename
+    yield function.__globals__.get(TEXT_KEY, "")
+    yield "".join(_remembered.get(function, ()))
+    yield "".join(linecache.getlines(file, function.__globals__))
+    linecache.checkcache(file)
+    yield "".join(linecache.getlines(file, function.__globals__))
+    if file == "<string>" and sys.argv[:1] == ["-c"]:
+        yield sys.orig_argv[-len(sys.argv)].removeprefix("-c")
+
+
+@lru_cache(maxsize=512)
+def _find(code: CodeType, file: str, text: str) -> Source | None:
+    try:
+        module = _parse(text, code.co_flags & __future__.annotations.compiler_flag)
+    except SyntaxError:
+        return None
+    key = code.co_name, code.co_firstlineno
+    if not _has_rewritten_asserts(code) and _fingerprint(code) not in map(_fingerprint, module.codes.get(key, ())):
+        return None
+    nodes = module.nodes.get(key, [])
+    if len(nodes) > 1:  # several lambdas on one line: the innermost that holds all of the code
+        nodes = [node for node in nodes if _holds(node, code)]
+    return Source(nodes[-1], file, module.lines) if nodes else None
+
+
+@dataclass(frozen=True)
+class _Module:
+    """A file's functions, by name and first line."""
+
+    lines: list[str]
+    nodes: dict[tuple[str, int], list[FunctionNode]]
+    codes: dict[tuple[str, int], list[CodeType]]
+
+
+@lru_cache(maxsize=32)
+def _parse(text: str, flags: int) -> _Module:
+    with warnings.catch_warnings(action="ignore"):  # Python gave these when it loaded the file
+        tree = ast.parse(text)
+        compiled = compile(text, "", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    module = _Module(text.split("\n"), defaultdict(list), defaultdict(list))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Lambda):
+            module.nodes["<lambda>", node.lineno].append(node)
+        elif isinstance(node, ast.FunctionDef):
+            module.nodes[node.name, min(part.lineno for part in (node, *node.decorator_list))].append(node)
+    for code in _nested_codes(compiled):
+        module.codes[code.co_name, code.co_firstlineno].append(code)
+    return module
+
+
+def _nested_codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested_codes(constant)
+
+
+def _has_rewritten_asserts(code: CodeType) -> bool:
+    """pytest rewrites a function that asserts, after which its code says nothing about its text."""
+    return any("@pytest_ar" in inner.co_names for inner in _nested_codes(code))
+
+
+def _fingerprint(code: CodeType) -> list[Any]:
+    """The names, constants and operators in order. Raw bytecode varies with the rest of the module."""
+    return [
+        repr(instruction.argval)
+        for inner in _nested_codes(code)
+        for instruction in dis.get_instructions(inner)
+        if instruction.opcode in _MEANINGFUL and not isinstance(instruction.argval, CodeType)
+    ]
+
+
+def _holds(node: FunctionNode, code: CodeType) -> bool:
+    body = node.body
+    assert isinstance(body, ast.expr)
+    start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+    return all(
+        start <= (line or 0, column or 0) and (end_line or 0, end_column) <= end
+        for line, end_line, column, end_column in code.co_positions()
+        if end_column
+    )

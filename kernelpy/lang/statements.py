@@ -1,0 +1,298 @@
+"""Translates the statements of one inlined call. Each visitor says whether threads reach the next statement."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelpy.errors import CompileError
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Break, Breakable, Const, For, Loop, Message, Scope, Value
+from kernelpy.lang import joins, messages
+from kernelpy.lang.expressions import RESULT, Expressions, Path, unsupported
+from kernelpy.lang.frames import UNASSIGNED, Frame, Unreadable, readable
+from kernelpy.lang.iterables import MAX_UNROLLED, Counted, as_counted, items_of
+from kernelpy.lang.scalars import Scalar, negate, truth, typed
+from kernelpy.lang.source import assigned_names
+
+_MAX_STATEMENTS = 10 * MAX_UNROLLED
+
+
+@dataclass
+class _Exit:
+    """Somewhere to jump to: the end of a region, with the variables that are joined there."""
+
+    region: Breakable
+    names: Sequence[str]
+    edges: list[joins.Edge] = field(default_factory=list)
+
+
+class Statements(Expressions):
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame)
+        self.exits: dict[str, list[_Exit]] = {"return": [], "break": [], "continue": []}
+
+    def function_body(self) -> Any:
+        """Translates the whole function and returns its value."""
+        self.frame.declare_locals()
+        body = self.frame.source.node.body
+        if isinstance(body, ast.expr):
+            return self.visit(body)
+
+        def run() -> bool:
+            if self.block(body):
+                self.frame.variables[RESULT] = None
+                return True
+            return False
+
+        if not self.scope("return", (RESULT,), run) and self.frame.caller is not None:
+            raise CompileError(f"{self.frame.source.name}() never returns", "Give its loop a way out.")
+        return readable(self.frame.variables.get(RESULT), f"the result of {self.frame.source.name}()")
+
+    def block(self, body: Sequence[ast.stmt]) -> bool:
+        self.b.statements_read += len(body)
+        if self.b.statements_read > _MAX_STATEMENTS:
+            raise CompileError(f"the kernel unrolls to over {_MAX_STATEMENTS:,} statements", "Unroll fewer loops.")
+        return all(map(self.visit, body))
+
+    # Jumps
+
+    @contextmanager
+    def exit(self, keyword: str, region: Breakable, names: Sequence[str]) -> Iterator[_Exit]:
+        self.exits[keyword].append(_Exit(region, names))
+        yield self.exits[keyword][-1]
+        self.exits[keyword].pop()
+
+    def jump(self, keyword: str) -> bool:
+        target = self.exits[keyword][-1]
+        edge = joins.Edge(self.b.block, self.frame.snapshot(target.names), Break(target.region, self.b.where))
+        target.edges.append(edge)
+        return False
+
+    def scope(self, keyword: str, names: Sequence[str], body: Path) -> bool:
+        """Translates `body`, within which `keyword` jumps to its end."""
+        region, before = Scope(), self.frame.snapshot(names)
+        with self.exit(keyword, region, names) as end, self.b.inside(region.body):
+            if body():
+                self.jump(keyword)
+        edges = end.edges
+        if not edges or (len(edges) == 1 and edges[0].block is region.body):
+            self._splice(region)
+            self.frame.variables.update(edges[0].variables if edges else {})
+            return bool(edges)
+        plans = joins.open_join(edges, before)
+        joins.close(edges)
+        self.b.add(region)
+        self.frame.variables.update({name: joins.read(plan) for name, plan in plans.items()})
+        return True
+
+    def _splice(self, region: Scope) -> None:
+        """Appends the body of a scope that nothing breaks from, and moves any edge that waits at its end."""
+        self.b.block.extend(region.body)
+        for target in self._open_exits():
+            if target.edges and target.edges[-1].block is region.body:
+                target.edges[-1].block = self.b.block
+
+    def _open_exits(self) -> list[_Exit]:
+        return [target for stack in self.exits.values() for target in stack]
+
+    def visit_Return(self, node: ast.Return) -> bool:
+        value = node.value and self.visit(node.value)
+        if value is not None and self.frame.caller is None and self.b.program.grid:
+            raise CompileError("a kernel cannot return a value", "Store it in an array argument.")
+        self.frame.variables[RESULT] = value
+        return self.jump("return")
+
+    def visit_Break(self, node: ast.Break) -> bool:
+        return self.jump("break")
+
+    def visit_Continue(self, node: ast.Continue) -> bool:
+        return self.jump("continue")
+
+    # Branches and loops
+
+    def visit_If(self, node: ast.If) -> bool:
+        condition = truth(self.condition(node.test))
+        if isinstance(condition, bool):
+            return self.block(node.body if condition else node.orelse)
+        return self.branch(
+            condition, assigned_names(node), lambda: self.block(node.body), lambda: self.block(node.orelse)
+        )
+
+    def visit_While(self, node: ast.While) -> bool:
+        _refuse_else(node)
+
+        def iteration(loop: Breakable) -> bool:
+            stop = truth(negate(self.condition(node.test)))
+            if stop is True:
+                return self.jump("break")
+            if stop is not False:
+                with self.b.when(stop):
+                    self.jump("break")
+            return self.iteration(node)
+
+        return self.loop(node, Loop, iteration, may_skip=False)
+
+    def visit_For(self, node: ast.For) -> bool:
+        _refuse_else(node)
+        iterable = self.visit(node.iter)
+        counted = as_counted(iterable)
+        if counted is None:
+            return self.unrolled(node, items_of(iterable))
+        return self.counted(node, counted)
+
+    def counted(self, node: ast.For, counted: Counted) -> bool:
+        start, stop, step = counted.bounds()
+        known = [bound.value for bound in (start, stop, step) if isinstance(bound, Const)]
+        always_runs = len(known) == 3 and known[2] != 0 and bool(range(*known))
+
+        def iteration(loop: Breakable) -> bool:
+            assert isinstance(loop, For)
+            self.assign(node.target, counted.item(Scalar(loop.index)))
+            return self.iteration(node)
+
+        name = getattr(node.target, "id", "index")
+        return self.loop(
+            node, lambda: For(Value(start.dtype, name=name), start, stop, step), iteration, not always_runs
+        )
+
+    def unrolled(self, node: ast.For, items: Sequence[Any]) -> bool:
+        def iterations() -> bool:
+            for item in items:
+                self.assign(node.target, item)
+                if not self.iteration(node):
+                    return False
+            return True
+
+        return self.scope("break", assigned_names(node), iterations)
+
+    def iteration(self, node: ast.For | ast.While) -> bool:
+        return self.scope("continue", assigned_names(node), lambda: self.block(node.body))
+
+    def loop(
+        self, node: ast.For | ast.While, make: Callable[[], Breakable], iteration: Callable[..., bool], may_skip: bool
+    ) -> bool:
+        """Translates a run-time loop, again and again until the types of the variables that it carries settle."""
+        names, variables = assigned_names(node), self.frame.variables
+        before = self.frame.snapshot(names)
+        plans = {name: joins.plan_loop_entry(name, value) for name, value in before.items()}
+        outer_edges = [(target.edges, len(target.edges)) for target in self._open_exits()]
+        is_first_reading = True
+        while True:
+            region, overruled = make(), self.b.guesses_overruled
+            self.b.loops_guessing += is_first_reading
+            with self.exit("break", region, names) as end, self.b.inside(region.body):
+                at_top = {name: joins.read(plan) for name, plan in plans.items()}
+                variables.update(at_top)
+                repeats = [joins.Edge(region.body, self.frame.snapshot(names))] if iteration(region) else []
+            edges = repeats + end.edges
+            widened = {
+                name: joins.replan(name, plan, [before[name], *(edge.variables[name] for edge in edges)])
+                for name, plan in plans.items()
+            }
+            self.b.loops_guessing -= is_first_reading
+            is_stable = all(joins.layout(widened[name]) == joins.layout(plans[name]) for name in names)
+            if is_stable and not (is_first_reading and self.b.guesses_overruled != overruled):
+                break
+            plans, is_first_reading = widened, False
+            for pending, count in outer_edges:
+                del pending[count:]
+
+        leaving = edges if isinstance(region, For) else end.edges
+        self._carry(plans, widened, before, at_top, edges)
+        if may_skip:
+            leaving = [*leaving, joins.Edge(self.b.block, before)]
+        if leaving:  # a variable that the loop does not carry may still have a value on every way out
+            plans |= joins.open_join(leaving, {n: before[n] for n in names if isinstance(plans[n], Unreadable)})
+        joins.close(edges)
+        self.b.add(region)
+        variables.update({name: joins.read(plan) for name, plan in plans.items()})
+        return bool(leaving)
+
+    def _carry(
+        self,
+        plans: Mapping[str, Any],
+        settled: Mapping[str, Any],
+        before: Mapping[str, Any],
+        at_top: Mapping[str, Any],
+        edges: Sequence[joins.Edge],
+    ) -> None:
+        for name, plan in plans.items():
+            joins.settle(plan, settled[name])
+            joins.declare(plan, before[name])
+            for edge in edges:
+                if edge.variables[name] is not at_top[name]:
+                    with self.b.inside(edge.block):
+                        joins.write(plan, edge.variables[name])
+
+    # Simple statements
+
+    def visit_Assign(self, node: ast.Assign) -> bool:
+        value = self.visit(node.value)
+        for target in node.targets:
+            self.assign(target, value)
+        return True
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> bool:
+        if node.value is not None:
+            self.assign(node.target, self.visit(node.value))
+        return True
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> bool:
+        if isinstance(node.target, ast.Name):
+            self.assign(node.target, self.operate(node.op, self.visit(node.target), self.visit(node.value)))
+        else:
+            array, element = self.place(node.target)
+            array.store(element, self.operate(node.op, array.load(element), self.visit(node.value)))
+        return True
+
+    def visit_Assert(self, node: ast.Assert) -> bool:
+        holds = self.condition(node.test)
+        if holds is True or not self.b.program.checked:
+            return True
+
+        def check(condition: Any) -> bool:
+            text = messages.text_of(self.visit(node.msg) if node.msg else f"assert {ast.unparse(node.test)}")
+            self.b.emit(ops.CHECK, typed(condition), *text.values, target=Message(text.template, AssertionError))
+            return True
+
+        if holds is False or node.msg is None or isinstance(node.msg, ast.Constant):
+            return check(holds)
+        # Only a thread that fails may evaluate the message.
+        return self.branch(holds.value, assigned_names(node), lambda: True, lambda: check(False))
+
+    def visit_Expr(self, node: ast.Expr) -> bool:
+        self.visit(node.value)
+        return True
+
+    def visit_Pass(self, node: ast.Pass) -> bool:
+        return True
+
+    def visit_Delete(self, node: ast.Delete) -> bool:
+        for target in node.targets:
+            if not isinstance(target, ast.Name):
+                raise unsupported("`del` of anything but a name")
+            self.frame.variables[target.id] = UNASSIGNED
+        return True
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> bool:
+        if node.decorator_list:
+            raise unsupported("a decorator", "Define the function outside the kernel.")
+        self.frame.variables[node.name] = self.closure(node)
+        return True
+
+    def visit_Raise(self, node: ast.Raise) -> bool:
+        raise unsupported("`raise`", "Use `assert condition, message`.")
+
+    def visit_Nonlocal(self, node: ast.Nonlocal | ast.Global) -> bool:
+        raise unsupported(f"`{type(node).__name__.lower()}`", "Return the value, or store it in an array.")
+
+    visit_Global = visit_Nonlocal
+
+
+def _refuse_else(node: ast.For | ast.While) -> None:
+    if node.orelse:
+        raise unsupported("`else` on a loop", "Set a flag before `break`, and test it after the loop.")

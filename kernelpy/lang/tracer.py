@@ -1,0 +1,61 @@
+"""The state of one translation, which the kernel's operators and intrinsics reach through `current()`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import Program
+from kernelpy.ir.types import DType
+from kernelpy.lang.guards import Guards
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_current: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+_intrinsics: set[Callable[..., Any]] = set()
+
+
+class Tracer(Builder):
+    def __init__(self, program: Program, default_int: DType, default_float: DType) -> None:
+        super().__init__()
+        self.program = program
+        self.block = program.body
+        self.fast = program.fast_math
+        self.default_int = default_int
+        self.default_float = default_float
+        self.guards = Guards()
+        self.loops_guessing = 0  # how many of the open loops are being read for the first time
+        self.guesses_overruled = 0  # how often a provisional scalar has taken another type
+        self.statements_read = 0
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+def is_tracing() -> bool:
+    return _current.get() is not None
+
+
+def current() -> Tracer:
+    tracer = _current.get()
+    if tracer is None:
+        raise RuntimeError("this function works only inside a kernel; launch one with kernel[grid](arguments)")
+    return tracer
+
+
+def intrinsic(function: F) -> F:
+    """Marks a function that translation calls on traced values, where it would inline any other."""
+    _intrinsics.add(function)
+    return function
+
+
+def is_intrinsic(function: Callable[..., Any]) -> bool:
+    return function in _intrinsics

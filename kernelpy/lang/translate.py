@@ -1,0 +1,96 @@
+"""Turns a Python function into a program, inlining all that it calls."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping
+from types import FunctionType, MethodType
+from typing import Any
+
+from kernelpy.errors import CompileError
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Buffer, Program, Value
+from kernelpy.ir.types import DType
+from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.frames import Closure, Frame, uncaptured
+from kernelpy.lang.guards import Guard
+from kernelpy.lang.known_functions import meaning
+from kernelpy.lang.scalars import Scalar, describe, typed
+from kernelpy.lang.source import source_of
+from kernelpy.lang.statements import Statements
+from kernelpy.lang.tracer import Tracer, is_intrinsic
+
+
+def translate(
+    function: FunctionType, arguments: Mapping[str, Any], program: Program, default_int: DType, default_float: DType
+) -> tuple[Guard, ...]:
+    """Fills the body of `program`, and returns the conditions under which that body stays right.
+
+    An argument is a `Value`, a `Buffer` or a compile-time constant. A program without a grid is a
+    library routine, and ends with its result.
+    """
+    tracer = Tracer(program, default_int, default_float)
+    frame = Frame(source_of(function), function, {name: _traced(value) for name, value in arguments.items()})
+    tracer.where = frame.locate(frame.source.node)
+    with tracer.active():
+        result = _Call(frame).function_body()
+        if not program.grid:
+            tracer.emit(ops.RESULT, typed(result))
+    return tracer.guards.recorded()
+
+
+def _traced(argument: Any) -> Any:
+    if isinstance(argument, Buffer):
+        return ArrayView(argument)
+    return Scalar(argument) if isinstance(argument, Value) else argument
+
+
+class _Call(Statements):
+    def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+        known = meaning(function)
+        if known is not None:
+            return known(*args, **keywords)
+        if isinstance(function, Closure):
+            frame = Frame(function.source, function.enclosing.function, {}, function.enclosing)
+            return self._inline(frame, function.signature, args, keywords)
+        if isinstance(function, FunctionType):
+            return function(*args, **keywords) if is_intrinsic(function) else self._helper(function, args, keywords)
+        if isinstance(function, MethodType):
+            return self.call(function.__func__, [function.__self__, *args], keywords)
+        if isinstance(function, functools.partial):
+            return self.call(function.func, [*function.args, *args], function.keywords | keywords)
+        if isinstance(getattr(function, "python_function", None), FunctionType):  # another kernel, as a helper
+            return self.call(function.python_function, args, keywords)
+        if callable(function) and isinstance(type(function).__call__, FunctionType) and not isinstance(function, type):
+            return self.call(type(function).__call__, [function, *args], keywords)
+        name = getattr(function, "__name__", None)
+        raise CompileError(
+            f"{f'{name}()' if name else describe(function)} cannot be called in a kernel",
+            "A kernel calls plain Python functions, kp.*, math.* and NumPy's elementwise functions.",
+        )
+
+    def _helper(self, function: FunctionType, args: list[Any], keywords: dict[str, Any]) -> Any:
+        if str(function.__module__).partition(".")[0] == "numpy":
+            raise CompileError(f"np.{function.__name__}() cannot be called in a kernel", "Use kp.* or a loop.")
+        frame = Frame(source_of(function), function, {})
+        frame.observe(getattr, function, "__code__")  # notebooks reload a module by replacing these
+        if function.__defaults__:
+            frame.observe(getattr, function, "__defaults__")
+        return self._inline(frame, inspect.signature(function, follow_wrapped=False), args, keywords)
+
+    def _inline(self, frame: Frame, signature: inspect.Signature, args: list[Any], keywords: dict[str, Any]) -> Any:
+        name = frame.source.name
+        caller: Frame | None = self.frame
+        while caller is not None:
+            if caller.identity() == frame.identity():
+                raise CompileError(f"{name}() calls itself, and a kernel cannot recurse", "Write it as a loop.")
+            caller = caller.caller
+        try:
+            bound = signature.bind(*args, **keywords)
+        except TypeError as error:
+            raise CompileError(f"{name}(): {error}", f"It is defined as {name}{signature}.") from None
+        bound.apply_defaults()
+        frame.variables = {key: uncaptured(value, key) for key, value in bound.arguments.items()}
+        frame.caller, frame.call_site = self.frame, self.b.where
+        return _Call(frame).function_body()

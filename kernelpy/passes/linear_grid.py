@@ -1,0 +1,87 @@
+"""Maps a grid of any rank onto a row of one-dimensional workgroups.
+
+Threads are numbered in C order, so that every shape fills the hardware and none meets its limits on
+the second and third dimensions. Afterwards the only positions are the unsigned `local_id` and
+`group_id` of axis 0.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import Id, Program, Value, const, position
+from kernelpy.ir.rewriter import Rewriter
+
+_THREADS = 256  # in a workgroup whose size is ours to choose
+
+
+def linearise_grid(program: Program, guard_groups: bool) -> Program:
+    """`guard_groups` allows for more workgroups being launched than `group_counter` asks for."""
+    copy, dtype = Rewriter(program), program.grid[0].dtype
+    b, unsigned = copy.b, dtype.unsigned
+    hardware = (math.prod(program.workgroup or (_THREADS,)),)
+    thread, group = position(Id.LOCAL, 0, unsigned, hardware), position(Id.GROUP, 0, unsigned, (1,))
+    grid = [b.cast(length, unsigned) for length in program.grid]
+
+    def define(id: Id, axis: int, workgroup: tuple[int, ...] | None, value: Value) -> None:
+        old = position(id, axis, dtype, workgroup)
+        copy.values[old] = new = b.cast(value, dtype)
+        new.name = new.name or old.name
+
+    if program.workgroup is None:
+        merged = program.threads_merged
+        grid[-1] = b.emit(ops.QUOT, b.emit(ops.ADD, grid[-1], merged - 1), merged)
+        number, lengths = b.emit(ops.ADD, b.emit(ops.MUL, group, _THREADS), thread), grid
+        for axis, index in enumerate(_unravel(b, number, grid)):
+            if merged > 1 and axis == len(grid) - 1:
+                define(Id.GROUP, axis, (merged,) * len(grid), index)
+            else:
+                define(Id.GLOBAL, axis, None, index)
+    else:
+        sizes = [const(unsigned, size) for size in program.workgroup]
+        number, lengths = group, [b.emit(ops.QUOT, *pair) for pair in zip(grid, sizes, strict=True)]
+        for axis, (outer, inner) in enumerate(
+            zip(_unravel(b, group, lengths), _unravel(b, thread, sizes), strict=True)
+        ):
+            define(Id.GROUP, axis, program.workgroup, outer)
+            define(Id.LOCAL, axis, program.workgroup, inner)
+            define(Id.GLOBAL, axis, program.workgroup, b.emit(ops.ADD, b.emit(ops.MUL, outer, sizes[axis]), inner))
+
+    if program.workgroup is None or guard_groups:
+        total = lengths[0]
+        for length in lengths[1:]:
+            total = b.emit(ops.MUL, total, length)
+        with b.when(b.emit(ops.LT, number, total)):
+            copy.block(program.body)
+    else:
+        copy.block(program.body)
+    return replace(program, body=b.block, hardware_threads=hardware[0])
+
+
+def group_counter(program: Program) -> Callable[[Sequence[int]], int]:
+    """A function from a launch's grid to the number of workgroups that the linearised program needs."""
+    if program.workgroup is not None:
+        return partial(_whole_groups, program.hardware_threads)
+    return partial(_enough_groups, program.threads_merged)
+
+
+def _whole_groups(threads: int, grid: Sequence[int]) -> int:
+    return math.prod(grid) // threads
+
+
+def _enough_groups(merged: int, grid: Sequence[int]) -> int:
+    return -(math.prod(grid[:-1]) * (-grid[-1] // merged) // _THREADS)
+
+
+def _unravel(b: Builder, number: Value, lengths: Sequence[Value]) -> list[Value]:
+    indices = []
+    for length in reversed(lengths[1:]):
+        rest = b.emit(ops.QUOT, number, length)
+        indices.append(b.emit(ops.SUB, number, b.emit(ops.MUL, rest, length)))
+        number = rest
+    return [number, *reversed(indices)]

@@ -1,0 +1,50 @@
+"""The order of the passes."""
+
+from __future__ import annotations
+
+import math
+
+from kernelpy.analysis.uniformity import check_collectives
+from kernelpy.ir.nodes import Program
+from kernelpy.ir.verifier import verify
+from kernelpy.passes.collectives import lower_collectives
+from kernelpy.passes.dead_code import remove_dead_code
+from kernelpy.passes.expand import expand
+from kernelpy.passes.faults import contain_faults
+from kernelpy.passes.jumps import remove_scopes
+from kernelpy.passes.linear_grid import linearise_grid
+from kernelpy.passes.merge_threads import merge_threads
+from kernelpy.passes.offsets import flatten_indices
+from kernelpy.passes.selects import branches_to_selects
+from kernelpy.passes.simplify import simplify
+from kernelpy.passes.target import Library, Target
+from kernelpy.passes.unit_steps import to_unit_steps
+
+
+def optimise(program: Program) -> Program:
+    """The steps that are the same for every device. They include the last that can refuse a kernel."""
+    verify(program)
+    program = remove_scopes(program)
+    if program.workgroup is not None:
+        check_collectives(program)
+    return _tidy(program)
+
+
+def lower(program: Program, target: Target, library: Library) -> Program:
+    """Takes an optimised program to one that `target` can print statement by statement."""
+    if not target.has_collectives(math.prod(program.workgroup or ())):
+        program = lower_collectives(program)
+    if target.is_gpu:
+        program = simplify(merge_threads(program))
+    program = _tidy(expand(program, target, library))
+    program = flatten_indices(to_unit_steps(program))
+    program = contain_faults(program, target.stopping)
+    if target.is_gpu:
+        program = linearise_grid(program, target.launches_spare_groups)
+    program = remove_dead_code(simplify(program))
+    verify(program)
+    return program
+
+
+def _tidy(program: Program) -> Program:
+    return remove_dead_code(simplify(branches_to_selects(program)))

@@ -1,0 +1,135 @@
+"""Folds constants, shares repeated work, forwards cells, and drops each check that ranges prove.
+
+One walk in program order. Float arithmetic is never rearranged. Needs a program without scopes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from kernelpy.analysis.effects import trip_count, written_arrays, written_cells
+from kernelpy.analysis.ranges import Ranges
+from kernelpy.analysis.scoped import Scoped
+from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder, fold
+from kernelpy.ir.nodes import (
+    Block,
+    Break,
+    Breakable,
+    Buffer,
+    Cell,
+    Const,
+    For,
+    If,
+    Instr,
+    Message,
+    Program,
+    Value,
+    always_breaks,
+    const,
+    is_const,
+)
+from kernelpy.ir.ops import Effect, Op
+from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.types import DType, bool_, void
+from kernelpy.passes.identities import rewrite
+
+_NOTHING = Value(void)
+
+
+def simplify(program: Program) -> Program:
+    return _Simplify(program).run()
+
+
+class _SimplifyingBuilder(Builder):
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.checked = program.checked
+        self.constant_arrays = set(program.arrays) - set(written_arrays(program.body))
+        self.ranges = Ranges()
+        self.computed: Scoped[Hashable, Value] = Scoped()
+        self.contents: Scoped[Cell, Value] = Scoped()
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with self.ranges.scope(), self.computed.scope(), self.contents.scope():
+            yield
+
+    def known(self, value: Value) -> Value:
+        truth = self.ranges.truth(value) if value.dtype is bool_ else None
+        return value if truth is None else const(bool_, truth)
+
+    def instruction(
+        self, op: Op, args: tuple[Value, ...], dtype: DType, target: Cell | Buffer | Message | None = None
+    ) -> Value:
+        args = tuple(map(self.known, args))
+        if isinstance(target, Cell):
+            return self.access_cell(op, args, dtype, target)
+        if op is ops.CHECK:
+            if self.checked and not is_const(args[0], True):
+                super().instruction(op, args, dtype, target)
+            self.ranges.assume(args[0], True)
+            return _NOTHING
+        if op.effect is not Effect.NONE and not (op is ops.LOAD and target in self.constant_arrays):
+            return super().instruction(op, args, dtype, target)
+        key = op, args, dtype.name, target, self.fast
+        result = fold(op, args, dtype) or rewrite(self, self.ranges, op, args, dtype) or self.computed.get(key)
+        if result is None:
+            result = self.add(Instr(dtype, op, args, target, fast=self.fast))
+            self.computed.set(key, result)
+            self.ranges.define(result)
+        return result
+
+    def access_cell(self, op: Op, args: tuple[Value, ...], dtype: DType, cell: Cell) -> Value:
+        held = self.contents.get(cell)
+        if held is not None and (op is ops.READ or held is args[0]):
+            return held if op is ops.READ else _NOTHING
+        instr = super().instruction(op, args, dtype, cell)
+        self.contents.set(cell, args[0] if args else instr)
+        return instr
+
+
+class _Simplify(Rewriter):
+    b: _SimplifyingBuilder
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program, _SimplifyingBuilder(program))
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            self.statement(statement)
+            if isinstance(statement, If | Break) and always_breaks(self.b.block):
+                return
+
+    def branch(self, old: If) -> None:
+        condition = self.b.known(self.value(old.condition))
+        if isinstance(condition, Const):
+            return self.block(old.then if condition.value else old.otherwise)
+        new = self.b.add(If(condition))
+        sides = (True, old.then, new.then), (False, old.otherwise, new.otherwise)
+        for holds, source, destination in sides:
+            with self.b.scope():
+                self.b.ranges.assume(condition, holds)
+                self.block_into(source, destination)
+        for holds, source, destination in sides:
+            if always_breaks(destination):
+                self.b.ranges.assume(condition, not holds)
+            else:
+                self.forget(source)
+
+    def region(self, old: Breakable) -> None:
+        new = self.open_region(old)
+        if isinstance(new, For) and trip_count(new) == 0:
+            self.b.block.pop()
+            return
+        self.forget(old.body)
+        with self.b.scope():
+            if isinstance(new, For):
+                self.b.ranges.enter(new)
+            self.block_into(old.body, new.body)
+
+    def forget(self, block: Block) -> None:
+        for cell in written_cells(block):
+            if cell in self.cells:
+                self.b.contents.set(self.cells[cell], None)

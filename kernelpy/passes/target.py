@@ -1,0 +1,32 @@
+"""What the passes need to know about a backend."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kernelpy.ir.nodes import Program
+from kernelpy.ir.ops import Op
+from kernelpy.ir.types import DType
+
+# (op, operand type, result type) to a routine that defines it. Operand `n` is the `Param` in slot `n`.
+Library = Callable[[Op, DType, DType], Program]
+
+
+class Stopping(enum.Enum):
+    """What a thread that fails a check can do."""
+
+    WORKGROUP = enum.auto()  # end its whole workgroup
+    THREAD = enum.auto()  # end itself; barriers do not wait for it
+    THREAD_WITHOUT_BARRIERS = enum.auto()  # end itself, unless the kernel has barriers, which it must still reach
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    # Whether the backend spells (op, operand type, result type, fast maths allowed) itself.
+    spells: Callable[[Op, DType, DType, bool], bool]
+    stopping: Stopping
+    is_gpu: bool
+    has_collectives: Callable[[int], bool] = lambda threads: False  # for a workgroup of this size
+    launches_spare_groups: bool = False

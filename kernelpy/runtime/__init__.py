@@ -1,0 +1,1 @@
+"""Kernels, arrays and devices as users see them, and the way from a call to a launch."""

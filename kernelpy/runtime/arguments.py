@@ -1,0 +1,180 @@
+"""Reads the arguments of a call: their types, and which of them are the same memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kernelpy.ir.types import ArrayType, DType, Layout, as_dtype, bool_, f32, f64, i32, i64
+from kernelpy.lang.guards import constant_key
+from kernelpy.runtime.array import Array, ArrayAnnotation, refuse_masked
+from kernelpy.runtime.parameters import Const, Parameter
+from kernelpy.runtime.signature import Alias, ArgumentType, Constant, Signature
+from kernelpy.runtime.views import View
+
+_CONST_HINT = "; annotate it kp.Const to pass a compile-time constant"
+
+
+@dataclass(eq=False)
+class ArrayArgument:
+    name: str
+    array: Array | np.ndarray[Any, Any]
+    dtype: DType
+    view: View
+    memory: object  # what the view's address is relative to: None for the host's address space
+
+    @staticmethod
+    def of(name: str, array: Array | np.ndarray[Any, Any]) -> ArrayArgument:
+        if isinstance(array, Array):
+            return ArrayArgument(name, array, array.dtype, array._view, array._storage)
+        refuse_masked(array)
+        return ArrayArgument(name, array, as_dtype(array.dtype), View.of(array), None)
+
+    def is_same(self, other: ArrayArgument) -> bool:
+        return self.memory is other.memory and self.view == other.view and self.array.dtype == other.array.dtype
+
+    def is_writable(self) -> bool:
+        return isinstance(self.array, Array) or self.array.flags.writeable
+
+    def needs_copy(self, in_host_memory: bool) -> bool:
+        array = self.array
+        return isinstance(array, np.ndarray) and not (in_host_memory and array.dtype.isnative and array.flags.aligned)
+
+    def uploaded_shape(self) -> tuple[int, ...]:
+        """A broadcast axis is copied once."""
+        return tuple(min(n, 1) if s == 0 else n for n, s in zip(self.view.shape, self.view.strides, strict=True))
+
+    def copied_view(self, address: int) -> View:
+        """The geometry of a copy of this array that starts at `address`."""
+        copy = View.contiguous(address, self.uploaded_shape(), self.view.itemsize)
+        strides = tuple(new if old else 0 for old, new in zip(self.view.strides, copy.strides, strict=True))
+        return copy._replace(shape=self.view.shape, strides=strides).normalised()
+
+    def array_type(self, in_host_memory: bool) -> ArrayType:
+        view = self.copied_view(0) if self.needs_copy(in_host_memory) else self.view
+        return view.array_type(self.dtype, alignment_matters=not in_host_memory)
+
+
+class Arguments:
+    """`values` has an `ArrayArgument`, a NumPy scalar or None for each parameter; None takes no slot."""
+
+    def __init__(
+        self,
+        kernel: str,
+        parameters: Sequence[Parameter],
+        given: Sequence[Any],
+        grid: tuple[int, ...],
+        workgroup: tuple[int, ...] | None,
+        in_host_memory: bool,
+    ) -> None:
+        self.kernel = kernel
+        pairs = list(zip(parameters, given, strict=True))
+        shapes = [grid, *(value.shape for value in given if isinstance(value, Array | np.ndarray))]
+        self.default_int = i64 if any(max((math.prod(shape), *shape)) > i32.max for shape in shapes) else i32
+        self.default_float = f64 if any(_is_double(*pair) for pair in pairs) else f32
+        self.values: list[ArrayArgument | np.generic | None] = []
+        types = []
+        for parameter, value in pairs:
+            try:
+                types.append(self._add(parameter, value, in_host_memory))
+            except (TypeError, OverflowError) as error:
+                raise type(error)(f"argument {parameter.name} of kernel {kernel}: {error}") from None
+        self.arrays = [value for value in self.values if isinstance(value, ArrayArgument)]
+        if not in_host_memory:
+            types = [self._mark_sharing(*pair) for pair in zip(types, self.values, strict=True)]
+        self.signature = Signature(tuple(types), len(grid), workgroup, self.default_int, self.default_float)
+
+    def _add(self, parameter: Parameter, value: Any, in_host_memory: bool) -> ArgumentType:
+        annotation, is_array = parameter.annotation, isinstance(value, Array | np.ndarray)
+        if annotation is Const:
+            if is_array:
+                raise TypeError("an array cannot be a kp.Const")
+            self.values.append(None)
+            return Constant(constant_key(value), value)
+        if not is_array:
+            dtype = self._scalar_type(annotation, value)
+            self.values.append(_as_scalar(value, dtype))
+            return dtype
+        argument = ArrayArgument.of(parameter.name, value)
+        actual = ArrayAnnotation(argument.dtype, value.ndim)
+        if annotation is not None and not _allows(annotation, actual):
+            raise TypeError(f"expected {_show(annotation)}, but got {actual}")
+        for position, earlier in enumerate(self.values):
+            if isinstance(earlier, ArrayArgument) and earlier.is_same(argument):
+                self.values.append(None)
+                if not earlier.is_writable():  # a read-only view of an array that is written under another name
+                    earlier.array = argument.array
+                return Alias(position)
+        self.values.append(argument)
+        return argument.array_type(in_host_memory)
+
+    def _scalar_type(self, annotation: Any, value: Any) -> DType:
+        if isinstance(value, np.generic):
+            natural, is_weak = as_dtype(value.dtype), False
+        elif isinstance(value, int | float):
+            is_weak = not isinstance(value, bool)
+            integer = self.default_int if i32.min <= value <= i32.max else i64
+            natural = self.default_float if isinstance(value, float) else integer if is_weak else bool_
+        else:
+            hint = "; convert it with np.asarray" if isinstance(value, list) or hasattr(value, "shape") else _CONST_HINT
+            raise TypeError(f"expected a NumPy array, a kp.Array or a number, but got {type(value).__name__}{hint}")
+        if annotation is float and not natural.is_float and is_weak:
+            return self.default_float
+        if isinstance(annotation, DType) and is_weak and annotation.kind in ("f" if natural.is_float else "iuf"):
+            return annotation
+        if annotation is None or annotation is natural or annotation is (float if natural.is_float else int):
+            return natural
+        raise TypeError(f"expected {_show(annotation)}, but got {natural} ({value!r})")
+
+    def _mark_sharing(self, type: ArgumentType, value: object) -> ArgumentType:
+        if isinstance(type, ArrayType) and isinstance(value, ArrayArgument) and value.memory is not None:
+            if sum(other.memory is value.memory for other in self.arrays) > 1:
+                return type._replace(layout=min(type.layout, Layout.ROWS), shares_storage=True)
+        return type
+
+    def check_writes(self, written: Sequence[bool]) -> None:
+        """Refuses a launch whose result would depend on the order of its threads. `written` follows `arrays`."""
+        for argument in (array for array, is_written in zip(self.arrays, written, strict=True) if is_written):
+            subject = f"kernel {self.kernel} writes {argument.name}, which"
+            if argument.view.overlaps_itself():
+                raise ValueError(
+                    f"{subject} holds some elements more than once, as a broadcast array does; pass a copy"
+                )
+            if not argument.is_writable():
+                raise ValueError(f"{subject} is read-only; pass a copy")
+            for other in self.arrays:
+                if other is not argument and other.memory is argument.memory and other.view.overlaps(argument.view):
+                    raise ValueError(f"{subject} overlaps {other.name} without being the same array; copy one of them")
+
+
+def _is_double(parameter: Parameter, value: Any) -> bool:
+    if isinstance(value, Array | np.ndarray | np.generic):
+        return value.dtype.kind == "f" and value.dtype.itemsize == 8
+    return parameter.annotation is f64
+
+
+def _as_scalar(value: Any, dtype: DType) -> np.generic:
+    if isinstance(value, np.generic):
+        return value
+    if not dtype.is_float and not dtype.min <= value <= dtype.max:
+        raise OverflowError(f"{value} is out of range for {dtype}")
+    scalar: np.generic = dtype(float(value) if dtype.is_float else int(value))
+    if math.isinf(scalar.item()) and not math.isinf(value):
+        raise OverflowError(f"{value} is out of range for {dtype}; pass np.float64({value}) to compute in f64")
+    return scalar
+
+
+def _allows(annotation: object, actual: ArrayAnnotation) -> bool:
+    return (
+        isinstance(annotation, ArrayAnnotation)
+        and (annotation.dtype is None or annotation.dtype is actual.dtype)
+        and annotation.ndim in (None, actual.ndim)
+    )
+
+
+def _show(annotation: object) -> str:
+    return annotation.__name__ if isinstance(annotation, type) else str(annotation)

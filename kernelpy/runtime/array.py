@@ -1,0 +1,187 @@
+"""Arrays that live on a device."""
+
+from __future__ import annotations
+
+import math
+import operator
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from kernelpy.backends.device import Device, Storage
+from kernelpy.errors import DeviceError
+from kernelpy.ir.types import ArrayType, DType, as_dtype, f32, i32
+from kernelpy.runtime import devices
+from kernelpy.runtime.views import View
+
+
+@dataclass(frozen=True)
+class ArrayAnnotation:
+    """What `kp.Array[dtype, ndim]` asks of an argument. None allows anything."""
+
+    dtype: DType | None = None
+    ndim: int | None = None
+
+    def __str__(self) -> str:
+        return f"{'an' if self.ndim is None else f'a {self.ndim}-D'} array{f' of {self.dtype}' if self.dtype else ''}"
+
+
+class Array:
+    """A strided view of memory on one device. Make one with `kp.asarray`, `kp.empty` or `kp.zeros`."""
+
+    __slots__ = ("__weakref__", "_device", "_kind", "_storage", "_type", "_view", "_words")
+
+    def __init__(self, device: Device, storage: Storage, dtype: DType, view: View) -> None:
+        self._device = device
+        self._storage = storage
+        self._view = view
+        self._type = view.array_type(dtype, alignment_matters=not device._in_host_memory)
+        # A launcher tests and copies these two, and reads nothing else.
+        self._kind = _kind(device.name, self._type, max(view.shape, default=0) > i32.max or self.size > i32.max)
+        words = view.words()
+        self._words = struct.pack(f"<{len(words)}q", *words)
+
+    def __class_getitem__(cls, item: Any) -> ArrayAnnotation:
+        dtype, ndim = item if isinstance(item, tuple) else (item, None)
+        return ArrayAnnotation(as_dtype(dtype), None if ndim is None else operator.index(ndim))
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def dtype(self) -> DType:
+        return self._type.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def T(self) -> Array:
+        """A view with the axes reversed."""
+        return self._viewing(self._view.stand_in().T)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d array has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __getitem__(self, index: Any) -> Array:
+        """A view, by NumPy's basic slicing. Integers for every axis give a 0-d array."""
+        items = index if isinstance(index, tuple) else (index,)
+        for item in items:
+            if isinstance(item, bool) or not isinstance(item, int | np.integer | slice | type(None) | type(...)):
+                raise IndexError(f"a device array takes integers, slices, None and ... as indices, not {item!r}")
+        return self._viewing(self._view.stand_in()[items if ... in items else (*items, ...)])
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host. It waits for the device, and raises any error that a launch has met."""
+        view, base = self._view, self._storage.address
+        start, stop = view.span()
+        if start == stop:
+            self._device.synchronize()
+            return np.empty(self.shape, self.dtype.dtype)
+        data = self._device._read(self._storage, start - base, stop - base)
+        return np.asarray(np.ndarray(self.shape, self.dtype.dtype, data, view.address - start, view.strides), order="C")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError(f"an array on {self._device} cannot become a NumPy array without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return asarray, (self.numpy(), None, self._device.name)
+
+    def __repr__(self) -> str:
+        return f"<kp.Array of {self.dtype}, shape {self.shape}, on {self._device}>"
+
+    def _viewing(self, stand_in: NDArray[Any]) -> Array:
+        return Array(self._device, self._storage, self.dtype, View.of_stand_in(stand_in))
+
+
+@cache
+def _kind(*traits: str | ArrayType | bool) -> object:
+    """One object for all the arrays that a launcher treats alike."""
+    return object()
+
+
+def require_dtype(device: Device, dtype: DType, user: str) -> None:
+    if not device.supports(dtype):
+        raise DeviceError(f"{user} needs {dtype}, which {device!r} lacks; cast to a 32-bit type or use another device")
+
+
+def empty(shape: int | Sequence[int], dtype: Any = f32, device: str | Device = "cpu") -> Array:
+    """An uninitialised array."""
+    lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"an array cannot have the shape {lengths}")
+    device, dtype = devices.device(device), as_dtype(dtype)
+    require_dtype(device, dtype, "this array")
+    storage = device._allocate(math.prod(lengths) * dtype.itemsize)
+    return Array(device, storage, dtype, View.contiguous(storage.address, lengths, dtype.itemsize))
+
+
+def zeros(shape: int | Sequence[int], dtype: Any = f32, device: str | Device = "cpu") -> Array:
+    """An array of zeros."""
+    array = empty(shape, dtype, device)
+    array.device._zero(array._storage)
+    return array
+
+
+def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | None = None) -> Array:
+    """A copy of `data` on `device`, unless it is there already with this dtype.
+
+    Arrays keep their dtype. Python floats become f32 and Python ints i32, or i64 if they do not fit.
+    """
+    if isinstance(data, Array):
+        device = data.device if device is None else devices.device(device)
+        if device is data.device and (dtype is None or as_dtype(dtype) is data.dtype):
+            return data
+    refuse_masked(data)
+    host = np.asarray(data)
+    if dtype is None:
+        dtype = host.dtype if hasattr(data, "dtype") else _default_dtype(host)
+    dtype = as_dtype(dtype)
+    if host.dtype != dtype.dtype:
+        is_python_ints = host.dtype.kind in "iuO" and not hasattr(data, "dtype")
+        host = (
+            np.asarray(data, dtype.dtype)
+            if is_python_ints
+            else np.asarray(dtype(host.astype(as_dtype(host.dtype).dtype)))
+        )
+    array = empty(host.shape, dtype, "cpu" if device is None else device)
+    if host.size:
+        array.device._write(array._storage, np.ascontiguousarray(host).reshape(-1).view(np.uint8))
+    return array
+
+
+def refuse_masked(data: object) -> None:
+    if isinstance(data, np.ndarray) and hasattr(data, "filled"):
+        raise TypeError("kernels would ignore the mask of a masked array; pass its .filled() or its .data")
+
+
+def _default_dtype(host: NDArray[Any]) -> Any:
+    if host.dtype.kind == "i" and i32.min <= host.min(initial=0) and host.max(initial=0) <= i32.max:
+        return i32
+    return f32 if host.dtype.kind == "f" else host.dtype

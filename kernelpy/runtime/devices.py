@@ -1,0 +1,44 @@
+"""Finds devices by name. A backend is imported when one of its devices is first asked for."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import re
+
+from kernelpy.backends.device import Device
+from kernelpy.errors import DeviceError
+from kernelpy.runtime.compiling import exclusively
+
+_KINDS = ("cpu", "cuda", "webgpu", "reference")
+_NUMBERED = ("cuda", "webgpu")
+_opened: dict[tuple[str, int], Device] = {}
+
+
+def device(name: str | Device = "cpu") -> Device:
+    """The device with this name, or a `DeviceError` that says what it needs."""
+    if isinstance(name, Device):
+        return name
+    if not isinstance(name, str):
+        raise TypeError(f"a device is a name such as 'cpu' or 'cuda:1', not {name!r}")
+    match = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", name)
+    kind, index = (match[1], int(match[2] or 0)) if match else ("", 0)
+    if kind not in (_NUMBERED if index else _KINDS):
+        raise DeviceError(f"there is no device {name!r}; the names are {', '.join(_KINDS)}, cuda:1, webgpu:1 and so on")
+    if (kind, index) not in _opened:
+        with exclusively():
+            if (kind, index) not in _opened:
+                _opened[kind, index] = importlib.import_module(f"kernelpy.backends.{kind}.device").open_device(index)
+    return _opened[kind, index]
+
+
+def devices() -> list[Device]:
+    """The devices that are available on this machine."""
+    found = []
+    for kind in _KINDS:
+        for index in itertools.count() if kind in _NUMBERED else [0]:
+            try:
+                found.append(device(f"{kind}:{index}"))
+            except DeviceError:
+                break
+    return found

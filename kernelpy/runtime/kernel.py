@@ -1,0 +1,207 @@
+"""`@kernel`, and the general path from a call to a launch."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import math
+import textwrap
+from collections.abc import Callable, Hashable, Mapping
+from types import FunctionType
+from typing import Any, overload
+
+import numpy as np
+
+import kernelpy
+from kernelpy.backends.device import Device
+from kernelpy.errors import CompileError, Location
+from kernelpy.lang import source
+from kernelpy.runtime import devices, grids
+from kernelpy.runtime.arguments import Arguments
+from kernelpy.runtime.array import Array
+from kernelpy.runtime.compiling import exclusively
+from kernelpy.runtime.launcher import Launch, Shortcut, binder, shortcut
+from kernelpy.runtime.parameters import Parameter, parameters_of, signature_of
+from kernelpy.runtime.signature import Signature
+from kernelpy.runtime.specialisation import EMITTERS, Specialisation
+
+Lengths = int | tuple[int, ...]
+
+_MAX_SIGNATURES = 512
+_MAX_VARIANTS = 16  # of one signature, for different values of the globals that it reads
+_MAX_SHORTCUTS = 8
+
+
+class Kernel:
+    """A Python function that runs once for each thread of a grid: `kernel[grid](arguments)`."""
+
+    __name__: str
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        workgroup: Lengths | None = None,
+        checked: bool = True,
+        fast_math: bool = False,
+    ) -> None:
+        if not isinstance(function, FunctionType) or inspect.iscoroutinefunction(function):
+            raise TypeError(f"@kernel takes a plain Python function, and options by name; this is {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        source.remember(function)
+        self.python_function = function
+        self._workgroup = None if workgroup is None else grids.as_lengths(workgroup, "workgroup", 1)
+        self._options = {"checked": bool(checked), "fast_math": bool(fast_math)}
+        self._specialisations: dict[Signature, list[Specialisation]] = {}
+        self._shortcuts: dict[Hashable, Shortcut] = {}
+        self._launch: Launch = self._launch_any
+        self._bind = binder(function.__name__, signature_of(function), self)
+
+    def __getitem__(self, grid: Lengths) -> Callable[..., None]:
+        """The launch of this many threads. Call it with the arguments, and `device=` or `workgroup=`."""
+        return functools.partial(self._bind, grid)
+
+    __iter__ = None  # or Python would iterate by subscripting, for ever
+
+    def __call__(self, *args: Any, grid: Lengths | None = None, **keywords: Any) -> None:
+        """`kernel(arguments, grid=n)` is `kernel[n](arguments)`."""
+        if grid is None:
+            raise TypeError(f"kernel {self.__name__} needs a grid: launch it as {self.__name__}[n](...)")
+        self._bind(grid, *args, **keywords)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.__name__}>"
+
+    def source(self, target: str, /, *args: Any, grid: Lengths | None = None, **keywords: Any) -> str:
+        """The code that these arguments compile to, for "ir", "llvm", "cuda" or "wgsl". It needs no device."""
+        if target != "ir" and target not in EMITTERS:
+            raise ValueError(f"there is no target {target!r}; the targets are ir, {', '.join(EMITTERS)}")
+        call = _Recorder()
+        binder(self.__name__, signature_of(self.python_function), call)(grid, *args, **keywords)
+        workgroup = self._workgroup if call.workgroup is None else call.workgroup
+        if grid is None:
+            grid = workgroup or 1
+        _, arguments = self._read(grid, workgroup, call.given, in_host_memory=target in ("ir", "llvm"))
+        return self._specialise(arguments.signature).source(target)
+
+    @functools.cached_property
+    def _parameters(self) -> tuple[Parameter, ...]:
+        return parameters_of(self.python_function)
+
+    def _launch_any(self, grid: Any, device: Any, workgroup: Any, *given: Any) -> None:
+        where = self._place(device, given)
+        lengths, arguments = self._read(
+            grid, self._workgroup if workgroup is None else workgroup, given, where._in_host_memory
+        )
+        specialisation = self._specialise(arguments.signature)
+        specialisation.launch(where, lengths, arguments)
+        key = specialisation, where, device is None, workgroup is None, *map(type, given)
+        if key not in self._shortcuts and not isinstance(workgroup, list):
+            self._add_shortcut(key, shortcut(specialisation, where, (device, workgroup), given))
+
+    def _place(self, option: Any, given: tuple[Any, ...]) -> Device:
+        residents = [
+            (p.name, value.device) for p, value in zip(self._parameters, given, strict=True) if isinstance(value, Array)
+        ]
+        where = (
+            devices.device(option) if option is not None else residents[0][1] if residents else devices.device("cpu")
+        )
+        for name, other in residents:
+            if other is not where:
+                cause = f"{residents[0][0]} is" if option is None else "it was sent to run"
+                raise ValueError(
+                    f"argument {name} of kernel {self.__name__} is on {other}, but {cause} on {where}; "
+                    f"move it with kp.asarray({name}, device={where.name!r})"
+                )
+        return where
+
+    def _read(
+        self, grid: Any, workgroup: Any, given: tuple[Any, ...], in_host_memory: bool
+    ) -> tuple[tuple[int, ...], Arguments]:
+        lengths, sizes = grids.fit(grid, workgroup)
+        return lengths, Arguments(self.__name__, self._parameters, given, lengths, sizes, in_host_memory)
+
+    def _specialise(self, signature: Signature) -> Specialisation:
+        for variant in self._specialisations.get(signature, ()):
+            if variant.is_current():
+                return variant
+        names = [parameter.name for parameter in self._parameters]
+        variant = Specialisation(self.python_function, names, signature, **self._options)
+        with exclusively():
+            others = self._specialisations.pop(signature, [])
+            _remember(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
+        return variant
+
+    def _add_shortcut(self, key: Hashable, new: Shortcut | None) -> None:
+        if new is not None:
+            with exclusively():
+                _remember(self._shortcuts, key, new, _MAX_SHORTCUTS)
+                launch: Launch = self._launch_any
+                for chain in self._shortcuts.values():
+                    launch = chain(launch)
+                self._launch = launch
+
+
+class _Recorder:
+    """Takes a binder's call in place of a kernel."""
+
+    def _launch(self, grid: Any, device: Any, workgroup: Any, *given: Any) -> None:
+        self.workgroup = workgroup
+        self.given = given
+
+
+def _remember(recent: dict[Any, Any], key: Hashable, value: object, limit: int) -> None:
+    recent[key] = value
+    if len(recent) > limit:
+        del recent[next(iter(recent))]
+
+
+@overload
+def kernel(
+    function: Callable[..., Any], /, *, workgroup: Lengths | None = ..., checked: bool = ..., fast_math: bool = ...
+) -> Kernel: ...
+@overload
+def kernel(
+    *, workgroup: Lengths | None = ..., checked: bool = ..., fast_math: bool = ...
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    workgroup: Lengths | None = None,
+    checked: bool = True,
+    fast_math: bool = False,
+) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
+    """Makes a function a kernel.
+
+    `workgroup` groups the threads, which allows shared memory, barriers and group operations.
+    `checked=False` drops the bounds checks and assertions. `fast_math=True` lets the compiler fuse,
+    reorder and approximate float arithmetic.
+    """
+    make = functools.partial(Kernel, workgroup=workgroup, checked=checked, fast_math=fast_math)
+    return make if function is None else make(function)
+
+
+def kernel_from_source(text: str, namespace: Mapping[str, Any] | None = None, **options: Any) -> Kernel:
+    """The last kernel that `text` defines; or, if it has no `@kernel`, its last function with these options.
+
+    The text runs as Python, as a module would, with `kp`, `kernel`, `np`, `math` and `namespace` in scope.
+    """
+    text, file = textwrap.dedent(text), "<kernel source>"
+    try:
+        code = compile(text, file, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        column = (error.offset or 1) - 1
+        where = Location(file, "<module>", error.lineno or 1, column, column + 1, (error.text or "").rstrip())
+        raise CompileError(f"this is not valid Python: {error.msg}", where=where) from None
+    scope = {"kp": kernelpy, "kernel": kernel, "np": np, "math": math, **(namespace or {})}
+    scope |= {"__name__": "kernel_source", source.TEXT_KEY: text}
+    exec(code, scope)
+    defined = [scope.get(node.name) for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
+    kernels = [function for function in defined if isinstance(function, Kernel)]
+    if not defined:
+        raise ValueError("the text defines no function")
+    if kernels and options:
+        raise TypeError("the text has its own @kernel; give the options there")
+    return kernels[-1] if kernels else Kernel(defined[-1], **options)  # type: ignore[arg-type]

@@ -1,0 +1,194 @@
+"""Generates the Python code that makes a repeated launch cheap.
+
+A *shortcut* is a function for one specialisation on one device. It tests that a call is like the one
+that it was made from, packs the argument block and runs it. It passes any other call on, in the end
+to the general path, so it only has to be right about the plain cases.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import itertools
+import operator
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from keyword import iskeyword
+from typing import Any
+
+import numpy as np
+
+from kernelpy.backends.device import Device
+from kernelpy.ir.types import ArrayType, DType, i32, i64
+from kernelpy.lang.guards import Guard, constant_key
+from kernelpy.runtime.parameters import OPTIONS
+from kernelpy.runtime.signature import Alias, Constant
+from kernelpy.runtime.specialisation import Specialisation
+from kernelpy.runtime.views import MAX_NEAR_OFFSET
+
+Launch = Callable[..., None]  # takes the grid, the device and workgroup options, then every argument by position
+Shortcut = Callable[[Launch], Launch]  # given where to pass other calls
+
+# NumPy's C ABI puts an array's address right after the object header. Reading it there takes a
+# twentieth of the time of `array.ctypes.data`.
+_ADDRESSES = memoryview((ctypes.c_char * (sys.maxsize - 15)).from_address(object.__basicsize__)).cast("B").cast("Q")
+_C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # NumPy's flags
+_FORMATS = {"bool": "?7x", "f32": "f4x", "f64": "d", "u64": "Q"}
+
+
+def binder(name: str, signature: inspect.Signature, owner: Any) -> Callable[..., None]:
+    """A function of the grid and the kernel's own parameters that calls `owner._launch`. Python does the binding."""
+    prefix = "_"
+    while any(parameter.startswith(prefix) for parameter in signature.parameters):
+        prefix += "_"
+    own = [
+        parameter.replace(name=prefix + parameter.name if parameter.name in OPTIONS else parameter.name)
+        for parameter in signature.parameters.values()
+    ]
+    namespace = {f"{prefix}owner": owner} | {f"{prefix}default_{p.name}": p.default for p in own}
+    header = [f"{prefix}lengths", "*", "device=None", "workgroup=None"]
+    for p in own:
+        text = p.name if p.default is p.empty else f"{p.name}={prefix}default_{p.name}"
+        header.insert(len(header) if p.kind is p.KEYWORD_ONLY else header.index("*"), text)
+    passed = ", ".join([f"{prefix}lengths", "device", "workgroup", *(p.name for p in own)])
+    exec(f"def launch({', '.join(header)}):\n    {prefix}owner._launch({passed})", namespace)
+    launch: Callable[..., None] = namespace["launch"]
+    launch.__name__ = launch.__qualname__ = name
+    return launch
+
+
+def shortcut(
+    specialisation: Specialisation, device: Device, options: tuple[Any, Any], given: Sequence[Any]
+) -> Shortcut | None:
+    """A shortcut for calls like this one, unless it is of a kind that needs the general path."""
+    writer = _Writer(specialisation, device)
+    return writer.finish(options, len(given)) if writer.describe(given) else None
+
+
+class _Writer:
+    def __init__(self, specialisation: Specialisation, device: Device) -> None:
+        self.specialisation = specialisation
+        self.device = device
+        self.namespace: dict[str, Any] = {"ndarray": np.ndarray, "addresses": _ADDRESSES, "key": constant_key}
+        self.tests: list[str] = []
+        self.reads: list[str] = []  # safe once the tests pass
+        self.late_tests: list[str] = []  # of what was read
+        self.slots: list[tuple[str, str]] = []  # a `struct` format and an expression
+        self.storages: list[str] = []
+
+    def bind(self, thing: object) -> str:
+        name = f"k{len(self.namespace)}"
+        self.namespace[name] = thing
+        return name
+
+    def describe(self, given: Sequence[Any]) -> bool:
+        signature = self.specialisation.signature
+        self.grid(signature.grid_rank, signature.workgroup)
+        arrays: list[tuple[str, bool]] = []
+        written = iter(self.specialisation.written)
+        for position, (type, value) in enumerate(zip(signature.arguments, given, strict=True)):
+            name = f"a{position}"
+            if isinstance(type, Constant):
+                self.tests.append(f"({name} is {self.bind(value)} or key({name}) == {self.bind(type.key)})")
+            elif isinstance(type, Alias):
+                self.tests.append(f"{name} is a{type.position}")
+                if value is not given[type.position]:
+                    return False
+            elif isinstance(type, DType):
+                self.scalar(name, type, value)
+            else:
+                arrays.append((name, next(written)))
+                if not self.array(name, type, value, is_written=arrays[-1][1]):
+                    return False
+        on_host = {name for name, _ in arrays if isinstance(given[int(name[1:])], np.ndarray)}
+        for (a, a_written), (b, b_written) in itertools.combinations(arrays, 2):
+            if (a_written or b_written) and {a, b} <= on_host:
+                self.late_tests.append(f"({a}_at + {a}_bytes <= {b}_at or {b}_at + {b}_bytes <= {a}_at)")
+            elif on_host.isdisjoint({a, b}):
+                self.tests.append(f"{a}._storage is not {b}._storage")
+        return signature.default_int is i32
+
+    def grid(self, rank: int, workgroup: tuple[int, ...] | None) -> None:
+        lengths = [f"g{axis}" for axis in range(rank)]
+        self.tests += ["type(grid) is tuple", f"len(grid) == {rank}"]
+        self.reads.append(f"{', '.join(lengths)}, = grid")
+        for length, size in zip(lengths, workgroup or (1,) * rank, strict=True):
+            self.late_tests += [f"type({length}) is int", f"{length} > 0"]
+            if size > 1:
+                self.late_tests.append(f"({length} := -(-{length} // {size}) * {size})")
+            self.slots.append(("q", length))
+        self.late_tests.append(f"{' * '.join(lengths)} <= {i32.max}")
+
+    def scalar(self, name: str, dtype: DType, value: Any) -> None:
+        self.tests.append(f"type({name}) is {self.bind(type(value))}")
+        if not isinstance(value, np.generic | bool):
+            self.tests.append(f"{dtype.min!r} <= {name} <= {dtype.max!r}")
+            if dtype is i64 and not i32.min <= value <= i32.max:
+                self.tests.append(f"not {i32.min} <= {name} <= {i32.max}")
+        if dtype.is_half:
+            self.slots.append(("8s", f"{self.bind(dtype)}({name}).tobytes()"))
+        else:
+            self.slots.append((_FORMATS.get(dtype.name, "q"), name))
+
+    def array(self, name: str, type: ArrayType, value: Any, *, is_written: bool) -> bool:
+        if not isinstance(value, np.ndarray):
+            self.tests += [f"type({name}) is {self.bind(value.__class__)}", f"{name}._kind is {self.bind(value._kind)}"]
+            self.slots.append((f"{len(value._words)}s", f"{name}._words"))
+            self.storages.append(f"{name}._storage")
+            return not type.shares_storage
+        needed = _C_CONTIGUOUS | _ALIGNED | (_WRITEABLE if is_written else 0)
+        self.tests += [f"type({name}) is ndarray", f"{name}.dtype is {self.bind(type.dtype.dtype)}"]
+        self.tests += [f"{name}.ndim == {type.ndim}", f"{name}.flags.num & {needed} == {needed}"]
+        shape = [f"{name}_{axis}" for axis in range(type.ndim)]
+        self.reads += [f"[{', '.join(shape)}] = {name}.shape", f"{name}_bytes = {name}.nbytes"]
+        self.reads.append(f"{name}_at = addresses[id({name}) >> 3]")
+        self.late_tests.append(f"0 < {name}_bytes <= {MAX_NEAR_OFFSET * type.dtype.itemsize}")
+        strides = [" * ".join(shape[axis + 1 :]) or "1" for axis in range(type.ndim)]
+        self.slots += [("q", slot) for slot in (f"{name}_at", *shape, *strides)]
+        is_plain = (
+            value.__class__ is np.ndarray and value.dtype is type.dtype.dtype and value.flags.num & needed == needed
+        )
+        return self.device._in_host_memory and is_plain and _ADDRESSES[id(value) >> 3] == value.ctypes.data
+
+    def guard(self, guard: Guard) -> str:
+        args = [self.bind(arg) for arg in guard.args]
+        if guard.read is operator.getitem:
+            read = f"{args[0]}[{args[1]}]"
+        elif guard.read is operator.contains:
+            read = f"({args[1]} in {args[0]})"
+        elif guard.read is getattr and len(args) == 2 and guard.args[1].isidentifier() and not iskeyword(guard.args[1]):
+            read = f"{args[0]}.{guard.args[1]}"
+        else:
+            return f"{self.bind(guard)}.holds()"
+        return f"({read} is {self.bind(guard.expected)} or {self.bind(guard)}.holds())"
+
+    def finish(self, options: tuple[Any, Any], count: int) -> Shortcut:
+        for name, option in zip(("device", "workgroup"), options, strict=True):
+            self.tests.insert(0, f"{name} is None" if option is None else f"{name} == {self.bind(option)}")
+        guards = " and ".join(map(self.guard, self.specialisation.guards)) or "True"
+        formats, slots = zip(*self.slots, strict=True)
+        self.namespace |= {"pack": struct.Struct("<" + "".join(formats)).pack, "where": self.device}
+        self.namespace["run"] = self.specialisation.executable(self.device)
+        parameters = ", ".join(["grid", "device", "workgroup", *(f"a{position}" for position in range(count))])
+        lengths = "".join(f"g{axis}, " for axis in range(self.specialisation.signature.grid_rank))
+        source = f"""
+def chain(otherwise):
+    def launch({parameters}):
+        if type(grid) is int:
+            grid = (grid,)
+        if {" and ".join(self.tests)}:
+            {"; ".join(self.reads)}
+            try:
+                is_current = {guards}
+            except Exception:
+                is_current = False
+            if is_current and {" and ".join(self.late_tests)}:
+                run(pack({", ".join(slots)}), ({lengths}), ({"".join(f"{storage}, " for storage in self.storages)}))
+                where.launches += 1
+                return
+        otherwise({parameters})
+    return launch
+"""
+        exec(compile(source, "<kernelpy launcher>", "exec"), self.namespace)
+        return self.namespace["chain"]  # type: ignore[no-any-return]

@@ -1,0 +1,69 @@
+"""A kernel's parameters, and what their annotations ask of each argument."""
+
+from __future__ import annotations
+
+import inspect
+from contextlib import suppress
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelpy.ir.types import DType, as_dtype, bool_
+from kernelpy.runtime.array import Array, ArrayAnnotation
+
+OPTIONS = ("device", "workgroup", "grid", "grads")
+
+
+class Const:
+    """Annotates a parameter whose value is known at compile time. Each value compiles its own kernel."""
+
+    def __class_getitem__(cls, item: object) -> type[Const]:
+        return cls
+
+
+class Parameter(NamedTuple):
+    name: str
+    annotation: type | DType | ArrayAnnotation | None  # the types are Const, int and float
+
+
+def signature_of(function: FunctionType) -> inspect.Signature:
+    signature = inspect.signature(function, follow_wrapped=False)
+    for parameter in signature.parameters.values():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise TypeError(f"kernel {function.__name__} cannot take {parameter}; give each parameter a name")
+        if parameter.kind is parameter.KEYWORD_ONLY and parameter.name in OPTIONS:
+            raise TypeError(f"{parameter.name}= is an option of every launch, so it cannot be a keyword-only parameter")
+    return signature
+
+
+def parameters_of(function: FunctionType) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(name, _meaning(_evaluated(parameter.annotation, function)))
+        for name, parameter in signature_of(function).parameters.items()
+    )
+
+
+def _evaluated(annotation: Any, function: FunctionType) -> Any:
+    if not isinstance(annotation, str):
+        return annotation
+    closure = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            closure[name] = cell.cell_contents
+    try:
+        return eval(annotation, function.__globals__, closure)
+    except NameError:  # a name that only a type checker imports, or a local that Python did not keep
+        return Const if annotation.partition("[")[0].endswith("Const") else None
+
+
+def _meaning(annotation: Any) -> type | DType | ArrayAnnotation | None:
+    if annotation is Array or annotation is np.ndarray:
+        return ArrayAnnotation()
+    if isinstance(annotation, ArrayAnnotation) or any(annotation is kind for kind in (Const, int, float)):
+        return annotation  # type: ignore[no-any-return]
+    if isinstance(annotation, DType | np.dtype) or (
+        isinstance(annotation, type) and issubclass(annotation, np.generic)
+    ):
+        return as_dtype(annotation)
+    return bool_ if annotation is bool else None

@@ -1,0 +1,69 @@
+"""What a specialisation knows of a call, and the layout of the argument block that follows from it.
+
+The block is a row of 8-byte slots: the grid, then each argument in turn. A scalar takes one slot. An
+array takes its address, its shape, and its strides in elements. Constants and aliases take none.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kernelpy.ir.nodes import Buffer, Param, Program, Space, Value, const
+from kernelpy.ir.types import ArrayType, DType, Layout, i32, i64
+
+
+@dataclass(frozen=True)
+class Constant:
+    key: Hashable
+    value: Any = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Alias:
+    """The same array as an earlier argument."""
+
+    position: int
+
+
+ArgumentType = ArrayType | DType | Constant | Alias
+
+
+class Signature(NamedTuple):
+    arguments: tuple[ArgumentType, ...]
+    grid_rank: int
+    workgroup: tuple[int, ...] | None
+    default_int: DType
+    default_float: DType
+
+
+def declare(name: str, signature: Signature, names: Sequence[str]) -> tuple[Program, dict[str, Any]]:
+    """A program with an empty body, and what each parameter stands for in it."""
+    slots = itertools.count()
+
+    def sizes(stem: str, count: int) -> tuple[Value, ...]:
+        return tuple(Param(signature.default_int, next(slots), True, name=f"{stem}{axis}") for axis in range(count))
+
+    def array(name: str, type: ArrayType) -> Buffer:
+        slot, shape = next(slots), sizes(f"{name}_shape", type.ndim)
+        offset = i64 if type.far else i32
+        strides: list[Value] = [Param(offset, next(slots), name=f"{name}_stride{axis}") for axis in range(type.ndim)]
+        if strides and type.layout >= Layout.ROWS:
+            strides[-1] = const(offset, 1)
+        return Buffer(type.dtype, name, Space.GLOBAL, shape, tuple(strides), type, slot)
+
+    grid = sizes("grid", signature.grid_rank)
+    arguments: dict[str, Any] = {}
+    for parameter, type in zip(names, signature.arguments, strict=True):
+        if isinstance(type, Alias):
+            arguments[parameter] = arguments[names[type.position]]
+        elif isinstance(type, Constant):
+            arguments[parameter] = type.value
+        else:
+            arguments[parameter] = (
+                Param(type, next(slots), name=parameter) if isinstance(type, DType) else array(parameter, type)
+            )
+    arrays = tuple(dict.fromkeys(value for value in arguments.values() if isinstance(value, Buffer)))
+    return Program(name, [], grid, signature.workgroup, arrays), arguments

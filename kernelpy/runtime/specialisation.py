@@ -1,0 +1,89 @@
+"""One kernel compiled for one signature, and its launch from any arguments that have that signature."""
+
+from __future__ import annotations
+
+import importlib
+import struct
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from kernelpy.analysis.effects import written_arrays
+from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Translation
+from kernelpy.ir.printer import format_program
+from kernelpy.lang.translate import translate
+from kernelpy.mathlib.library import definition
+from kernelpy.passes.pipeline import optimise
+from kernelpy.runtime.arguments import Arguments, ArrayArgument
+from kernelpy.runtime.array import Array, asarray, require_dtype
+from kernelpy.runtime.compiling import compiling
+from kernelpy.runtime.signature import Signature, declare
+
+EMITTERS = {"llvm": "cpu", "cuda": "cuda", "wgsl": "webgpu"}
+
+
+class Specialisation:
+    def __init__(
+        self, function: FunctionType, names: Sequence[str], signature: Signature, *, checked: bool, fast_math: bool
+    ) -> None:
+        self.signature = signature
+        program, arguments = declare(function.__name__, signature, names)
+        program.checked, program.fast_math = checked, fast_math
+        with compiling(program.name):
+            self.guards = translate(function, arguments, program, signature.default_int, signature.default_float)
+            self.translation = Translation(program, optimise(program), definition)
+        written = written_arrays(program.body)
+        self.written = tuple(array in written for array in program.arrays)
+        self._executables: dict[Device, Executable] = {}
+
+    def is_current(self) -> bool:
+        return all(guard.holds() for guard in self.guards)
+
+    def source(self, target: str) -> str:
+        with compiling(self.translation.written.name):
+            if target == "ir":
+                return format_program(self.translation.optimised)
+            return str(
+                importlib.import_module(f"kernelpy.backends.{EMITTERS[target]}.emitter").source(self.translation)
+            )
+
+    def executable(self, device: Device) -> Executable:
+        if device not in self._executables:
+            program = self.translation.written
+            for array in program.arrays:
+                require_dtype(device, array.dtype, f"argument {array.name} of kernel {program.name}")
+            with compiling(program.name):
+                if device not in self._executables:
+                    self._executables[device] = device._compile(self.translation)
+        return self._executables[device]
+
+    def launch(self, device: Device, grid: tuple[int, ...], arguments: Arguments) -> None:
+        arguments.check_writes(self.written)
+        run = self.executable(device)
+        if 0 in grid:
+            return
+        copies = {
+            array: _copy_to(device, array) for array in arguments.arrays if array.needs_copy(device._in_host_memory)
+        }
+        block = struct.pack(f"<{len(grid)}q", *grid)
+        for value in arguments.values:
+            if isinstance(value, ArrayArgument):
+                words = (value.copied_view(copies[value]._view.address) if value in copies else value.view).words()
+                block += struct.pack(f"<{len(words)}q", *words)
+            elif value is not None:
+                block += value.tobytes().ljust(SLOT_BYTES, b"\0")
+        resident: list[Any] = [copies.get(array, array.array) for array in arguments.arrays]
+        run(block, grid, tuple(array._storage for array in resident if isinstance(array, Array)))
+        device.launches += 1
+        if copies:
+            device.synchronize()
+        for array, is_written in zip(arguments.arrays, self.written, strict=True):
+            if is_written and array in copies:
+                np.copyto(array.array, copies[array].numpy())  # type: ignore[arg-type]
+
+
+def _copy_to(device: Device, argument: ArrayArgument) -> Array:
+    distinct = np.asarray(argument.array)[(*map(slice, argument.uploaded_shape()), ...)]
+    return asarray(distinct, device=device)

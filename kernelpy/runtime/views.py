@@ -1,0 +1,102 @@
+"""The geometry of a strided view: where its elements lie, and whether two views share any."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelpy.ir.types import PACK_BYTES, ArrayType, DType, Layout, i32
+
+# Inactive vector lanes may point a little past an array's ends, and their offsets must not wrap.
+MAX_NEAR_OFFSET = i32.max - 4096
+_MAX_OVERLAP_WORK = 10_000_000
+_STAND_IN_BASE = 4096  # NumPy refuses address 0
+
+
+class View(NamedTuple):
+    address: int  # of the first element; it and the strides are in bytes
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    @staticmethod
+    def of(array: np.ndarray[Any, Any]) -> View:
+        return View(array.ctypes.data, array.shape, array.strides, array.itemsize).normalised()
+
+    @staticmethod
+    def contiguous(address: int, shape: tuple[int, ...], itemsize: int) -> View:
+        strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return View(address, shape, strides, itemsize).normalised()
+
+    def normalised(self) -> View:
+        """The same view, with the strides that never matter set so that they cannot change its layout."""
+        is_empty, last = 0 in self.shape, len(self.shape) - 1
+        strides = tuple(
+            stride if length > 1 and not is_empty else self.itemsize * (axis == last)
+            for axis, (length, stride) in enumerate(zip(self.shape, self.strides, strict=True))
+        )
+        return self._replace(strides=strides)
+
+    def span(self) -> tuple[int, int]:
+        """The lowest address of any element, and the address after the highest."""
+        if 0 in self.shape:
+            return self.address, self.address
+        reach = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
+        return self.address + sum(n for n in reach if n < 0), self.address + sum(
+            n for n in reach if n > 0
+        ) + self.itemsize
+
+    def words(self) -> tuple[int, ...]:
+        """Its slots in an argument block."""
+        return self.address, *self.shape, *(stride // self.itemsize for stride in self.strides)
+
+    def array_type(self, dtype: DType, *, alignment_matters: bool) -> ArrayType:
+        layout = Layout.ROWS if self.strides[-1:] in ((), (self.itemsize,)) else Layout.STRIDED
+        if layout and alignment_matters and not any(n % PACK_BYTES for n in (self.address, *self.strides[:-1])):
+            layout = Layout.ALIGNED
+        start, stop = self.span()
+        return ArrayType(dtype, len(self.shape), layout, far=(stop - start) // self.itemsize > MAX_NEAR_OFFSET)
+
+    def stand_in(self) -> _StandIn:
+        """A NumPy array with this geometry and no memory, so that NumPy can slice it and test it for overlap."""
+        interface = {"data": (self.address + _STAND_IN_BASE, True), "typestr": f"|V{self.itemsize}", "version": 3}
+        interface |= {"shape": self.shape, "strides": self.strides}
+        return np.asarray(_Described(interface)).view(_StandIn)
+
+    @staticmethod
+    def of_stand_in(array: np.ndarray[Any, Any]) -> View:
+        return View.of(array)._replace(address=array.ctypes.data - _STAND_IN_BASE)
+
+    def overlaps(self, other: View) -> bool:
+        (start, stop), (other_start, other_stop) = self.span(), other.span()
+        if start >= other_stop or other_start >= stop or start == stop or other_start == other_stop:
+            return False
+        try:
+            return bool(np.shares_memory(self.stand_in(), other.stand_in(), max_work=_MAX_OVERLAP_WORK))  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
+
+    def overlaps_itself(self) -> bool:
+        """Two elements that coincide differ first along some axis; shifting both puts one at 0 there."""
+        for axis, (length, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
+            if length > 1 and 0 not in self.shape:
+                first = self._replace(shape=self.shape[axis + 1 :], strides=self.strides[axis + 1 :])
+                rest = View(self.address + stride, (length - 1, *first.shape), self.strides[axis:], self.itemsize)
+                if first.overlaps(rest):
+                    return True
+        return False
+
+
+class _Described:
+    def __init__(self, interface: dict[str, Any]) -> None:
+        self.__array_interface__ = interface
+
+
+class _StandIn(np.ndarray[Any, Any]):
+    def __repr__(self) -> str:
+        """Shows no elements, since a debugger that read them would crash."""
+        return f"<stand-in of shape {self.shape}>"
+
+    __str__ = __repr__
