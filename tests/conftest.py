@@ -1,0 +1,16 @@
+"""Keeps the run out of the user's cache, and loads the plugins in `tests/support`."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.devices", "tests.support.nvrtc"]
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable
+        cache = os.environ["KERNELPY_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernelpy-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))

@@ -1,0 +1,1 @@
+"""Plugins and helpers that the tests share."""
