@@ -1,0 +1,105 @@
+"""Every row, with its peer, its target and its sizes. The second size is a multiple of nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks import compile_time, cpu, first_result, gpu, machine, scaling
+from benchmarks.timing import Times
+
+M = 2**20
+SCALING_CORES = 16
+
+Cases = dict[str, Callable[[], Times]]
+
+
+@dataclass(frozen=True)
+class Faster:
+    """The peer's time over ours is at least this."""
+
+    factor: float
+
+    def ratio(self, times: Times) -> float:
+        return times.peer / times.ours
+
+    def is_met(self, times: Times) -> bool:
+        return self.ratio(times) >= self.factor
+
+    def __str__(self) -> str:
+        return f">= {self.factor:g}x speed"
+
+
+@dataclass(frozen=True)
+class AtMost:
+    """Our time over the peer's is at most this."""
+
+    factor: float
+
+    def ratio(self, times: Times) -> float:
+        return times.ours / times.peer
+
+    def is_met(self, times: Times) -> bool:
+        return self.ratio(times) <= self.factor
+
+    def __str__(self) -> str:
+        return f"<= {self.factor:g}x time"
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    device: str
+    peer: str
+    target: Faster | AtMost
+    cases: Cases
+    cores_for_target: int = 1
+
+    @property
+    def group(self) -> str:
+        return "cpu" if self.device == "cpu" else "gpu"
+
+
+def _lengths(measure: Callable[[int], Times], *lengths: int) -> Cases:
+    return {f"{n:,}" if n % M else f"{n // M}M": partial(measure, n) for n in lengths}
+
+
+def _shapes(measure: Callable[[int, int], Times], *shapes: tuple[int, int]) -> Cases:
+    return {f"{height}x{width}": partial(measure, height, width) for height, width in shapes}
+
+
+_THREADS = min(machine.cores(), SCALING_CORES)
+_NUMBA = "Numba parallel"
+
+ROWS = [
+    Row("mandelbrot", "cpu", _NUMBA, Faster(4), _shapes(cpu.mandelbrot, (1024, 1024), (1013, 1021))),
+    Row("maths", "cpu", "Numba fastmath", Faster(4), _lengths(cpu.maths, 4 * M, 4_000_037)),
+    Row("nbody", "cpu", _NUMBA, Faster(3), _lengths(cpu.nbody, 4096, 4001)),
+    Row("nbody-fast", "cpu", "Numba fastmath", Faster(1), _lengths(cpu.fast_nbody, 4096, 4001)),
+    Row("stencil", "cpu", _NUMBA, Faster(0.95), _shapes(cpu.stencil, (4096, 4096), (4001, 4099))),
+    Row("saxpy", "cpu", _NUMBA, Faster(0.95), _lengths(cpu.saxpy, 32 * M, 32_000_011)),
+    Row("tree-sum", "cpu", "np.sum", Faster(0.25), _lengths(cpu.tree_sum, 16 * M, 16_000_057)),
+    Row("launch", "cpu", _NUMBA, AtMost(2), _lengths(cpu.launch, 61)),
+    Row("first-result", "cpu", _NUMBA, Faster(2.5), {"saxpy": partial(first_result.against_numba, parallel=True)}),
+    Row(
+        "first-result",
+        "cpu",
+        "Numba serial",
+        Faster(2.5),
+        {"saxpy": partial(first_result.against_numba, parallel=False)},
+    ),
+    Row(
+        "scaling",
+        "cpu",
+        "1 thread",
+        Faster(12),
+        {f"{_THREADS} threads": partial(scaling.against_one_thread, 1024, _THREADS)},
+        cores_for_target=SCALING_CORES,
+    ),
+    Row(
+        "compile", "cpu", "200 lines", AtMost(12), {"2,000 lines": partial(compile_time.long_against_short, 2000, 200)}
+    ),
+    Row("cuda-add", "cuda", "torch.add", Faster(0.97), _lengths(gpu.cuda_add, 128 * M, 128_000_003)),
+    Row("cuda-launch", "cuda", "Triton", Faster(2.5), _lengths(gpu.cuda_launch, 1021)),
+    Row("webgpu-add", "webgpu", "device copy", Faster(0.9), _lengths(gpu.webgpu_add, 128 * M, 128_000_003)),
+    Row("webgpu-launch", "webgpu", "wgpu-py submit", Faster(5), _lengths(gpu.webgpu_launch, 1021)),
+]
