@@ -1,0 +1,82 @@
+"""Atomics for a vector of threads, one lane at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from kernelpy.backends.cpu.assembly import I1, I32, Operand, Type
+from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
+from kernelpy.backends.cpu.spellings import constant, element, spell
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Buffer, Instr, Space, const
+from kernelpy.ir.ops import Op
+from kernelpy.ir.types import DType
+
+
+class Atomics:
+    def __init__(self, lanes: LaneArithmetic, addresses: dict[Buffer, Operand]) -> None:
+        self.f, self.lanes, self.width = lanes.f, lanes, lanes.width
+        self.addresses = addresses
+
+    def apply(self, instr: Instr, args: Sequence[Lanes], mask: Operand | None, *, is_used: bool) -> Lanes:
+        f, type, combine = self.f, Type(element(instr.dtype), self.width), instr.op.combine
+        if args[0].is_uniform and combine is not None and not is_used:
+            total = self._reduce(combine, self.lanes.vector(args[1]), mask, instr.dtype)
+            return Lanes.uniform(self._update(instr, args[0].scalar, total))
+        olds = f.slot(type, "olds")
+        f.store(Operand(type, "zeroinitializer"), olds)
+        with self.lanes.each_lane(args, mask) as (lane, scalars):
+            f.store(self._update(instr, *scalars), f.offset(olds, type.scalar, lane))
+        return Lanes(f.load(type, olds))
+
+    def _reduce(self, combine: Op, vector: Operand, mask: Operand | None, dtype: DType) -> Operand:
+        f = self.f
+        if mask is not None:
+            vector = f.select(mask, vector, f.splat(constant(const(dtype, _identity(combine, dtype))), self.width))
+        while (width := vector.type.width) > 1:
+            halves = [f.shuffle(vector, range(start, start + width // 2)) for start in (0, width // 2)]
+            vector = spell(f, combine, halves, dtype, dtype)
+        return f.extract(vector, I32.constant(0))
+
+    def _update(self, instr: Instr, offset: Operand, *operands: Operand) -> Operand:
+        """One thread's atomic. It returns the old element."""
+        f, op, dtype = self.f, instr.op, instr.dtype
+        type, bits = Type(element(dtype)), Type(f"i{dtype.bits}")
+        address = f.offset(self.addresses[instr.buffer], type, offset)
+
+        def as_bits(x: Operand) -> Operand:
+            return f.convert("bitcast", x, bits.element)
+
+        def updated(old: Operand) -> Operand:
+            if op is ops.ATOMIC_CAS:
+                return f.select(f.binary("icmp eq", as_bits(old), as_bits(operands[0])), operands[1], old)
+            return spell(f, op.combine, (old, operands[0]), dtype, dtype) if op.combine else operands[0]
+
+        if instr.buffer.space is Space.SHARED:  # one system thread runs the whole workgroup
+            old = f.load(type, address)
+            f.store(updated(old), address)
+            return old
+        if dtype.is_integer and op is not ops.ATOMIC_CAS:
+            name = "xchg" if op.combine is None else op.combine.name
+            prefix = "u" if dtype.kind == "u" and op.combine in (ops.MIN, ops.MAX) else ""
+            return f.emit(type, f"atomicrmw {prefix}{name} {address}, {operands[0]} seq_cst")
+        retry, done = f.label("retry"), f.label("exchanged")
+        f.start(retry)
+        seen = f.emit(bits, f"load atomic {bits}, {address} seq_cst, align {dtype.itemsize}")
+        old = f.convert("bitcast", seen, type.element)
+        outcome = f.emit(
+            Type(f"{{{bits}, i1}}"), f"cmpxchg weak {address}, {seen}, {as_bits(updated(old))} seq_cst seq_cst"
+        )
+        f.branch(f.emit(I1, f"extractvalue {outcome}, 1"), done, retry, likely=True)
+        f.start(done)
+        return old
+
+
+def _identity(combine: Op, dtype: DType) -> float:
+    if combine in (ops.MIN, ops.MAX):
+        highest, lowest = (math.inf, -math.inf) if dtype.is_float else (dtype.max, dtype.min)
+        return highest if combine is ops.MIN else lowest
+    if combine is ops.AND:
+        return -1 if dtype.kind == "i" else dtype.max  # type: ignore[no-any-return]
+    return -0.0 if dtype.is_float else 0

@@ -1,0 +1,261 @@
+"""Runs a block for one chunk: as many neighbouring threads as a vector has lanes.
+
+What the lanes agree on stays scalar, branches included. Where they disagree, both sides run under
+masks. Code is skipped when its mask is empty, so a scalar access always stands for some real thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from kernelpy.analysis.effects import escapes
+from kernelpy.backends.cpu.assembly import I1, I32, I64, VOID, Function, Operand, Type
+from kernelpy.backends.cpu.atomics import Atomics
+from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
+from kernelpy.backends.cpu.memory import Memory
+from kernelpy.backends.cpu.plan import Plan
+from kernelpy.backends.cpu.spellings import constant, element, spell, stored_element
+from kernelpy.backends.device import SLOT_BYTES
+from kernelpy.backends.reports import Site, reported
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Block, Break, Breakable, Cell, Const, For, If, Instr, Param, Value
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.types import bool_
+
+REPORT_SYMBOL = "kernelpy_report"  # (argument block, site, values)
+_MAX_UNSKIPPED_COST = 8
+
+
+@dataclass
+class _Loop:
+    end: str
+    running: Operand | None  # where the mask of lanes that are still in it is kept; None if they leave together
+
+
+class ChunkEmitter:
+    def __init__(self, f: Function, plan: Plan, arguments: Operand, faulted: Operand) -> None:
+        self.f = f
+        self.plan = plan
+        self.arguments = arguments
+        self.faulted = faulted
+        self.lanes = LaneArithmetic(f, plan.width)
+        self.memory = Memory(self.lanes, plan.machine)
+        self.atomics = Atomics(self.lanes, self.memory.addresses)
+        self.mask: Operand | None = None  # None while all lanes are on
+        self.values: dict[Value, Lanes] = {}
+        self.cells: dict[Cell, Operand] = {}
+        self.whole_mask: dict[Cell, Operand | None] = {}  # the lanes that can ever read each cell
+        self.first_stride: dict[Cell, int] = {}
+        self.loops: dict[Breakable, _Loop] = {}
+        self.sites: dict[Site, int] = {}
+
+    def value(self, value: Value) -> Lanes:
+        if isinstance(value, Const):
+            return Lanes.uniform(constant(value))
+        if isinstance(value, Param) and value not in self.values:
+            f, stored = self.f, Type(stored_element(value.dtype))
+            address = f.at_entry(
+                self.arguments.type, f"getelementptr i8, {self.arguments}, i64 {SLOT_BYTES * value.slot}", ""
+            )
+            scalar = f.at_entry(stored, f"load {stored}, {address}, align 1", value.name)
+            self.values[value] = Lanes.uniform(
+                f.at_entry(I1, f"icmp ne {scalar}, 0", "") if value.dtype is bool_ else scalar
+            )
+        return self.values[value]
+
+    def vector(self, value: Value) -> Operand:
+        return self.lanes.vector(self.value(value))
+
+    def mask_vector(self) -> Operand:
+        return self.mask or Type("i1", self.plan.width).constant("true")
+
+    # Control flow
+
+    def block(self, block: Block) -> None:
+        f, outer, end = self.f, self.mask, ""
+        for statement in block:
+            if isinstance(statement, Instr):
+                f.hint = statement.name
+                self.instr(statement)
+                f.hint = ""
+            elif isinstance(statement, If):
+                self.branch(statement)
+                for running in (self.loops[loop].running for loop in escapes(statement)):
+                    if running is not None and statement is not block[-1]:
+                        self.mask = f.binary("and", self.mask_vector(), f.load(Type("i1", self.plan.width), running))
+                        end = end or f.label("end_block")
+                        f.leave_unless(f.any(self.mask), end)
+            elif isinstance(statement, Break):
+                self.leave(self.loops[statement.target])
+            else:
+                self.loop(statement)
+        if end:
+            f.start(end)
+        self.mask = outer
+
+    def branch(self, branch: If) -> None:
+        f, outer = self.f, self.mask
+        if branch not in self.plan.divergence:
+            then, otherwise, end = f.label("then"), f.label("else"), f.label("end_if")
+            f.branch(self.value(branch.condition).scalar, then, otherwise)
+            for label, side in ((then, branch.then), (otherwise, branch.otherwise)):
+                f.start(label)
+                self.block(side)
+                f.jump(end)
+            f.start(end)
+            return
+        condition = self.vector(branch.condition)
+        for side in filter(None, (branch.then, branch.otherwise)):
+            self.mask = f.both(outer, condition if side is branch.then else f.invert(condition))
+            with nullcontext() if _is_cheaper_than_a_jump(side) else f.when(f.any(self.mask_vector())):
+                self.block(side)
+        self.mask = outer
+
+    def leave(self, loop: _Loop) -> None:
+        f, mask = self.f, self.mask_vector()
+        if loop.running is None:
+            f.jump(loop.end)
+        else:
+            f.store(f.binary("and", f.load(mask.type, loop.running), f.invert(mask)), loop.running)
+
+    def loop(self, loop: Breakable) -> None:
+        f, outer, masks = self.f, self.mask, Type("i1", self.plan.width)
+        top = f.label("loop")
+        state = self.loops[loop] = _Loop(
+            f.label("end_loop"), f.slot(masks, "running") if loop in self.plan.divergence else None
+        )
+        if state.running is not None:
+            f.store(self.mask_vector(), state.running)
+        if isinstance(loop, For):
+            zero = Type(element(loop.index.dtype)).constant(0)
+            counter = f.slot(zero.type, "trips")
+            f.store(zero, counter)
+        f.start(top)
+        if state.running is not None:
+            self.mask = f.load(masks, state.running)
+        if isinstance(loop, For):
+            trips = f.load(zero.type, counter)  # the lanes share this, even if they start apart
+            f.store(f.binary("add", trips, 1), counter)
+            self.values[loop.index] = self.lanes.shifted(self.value(loop.start), trips)
+            self.stop_at_end(loop, state)
+        elif state.running is not None:
+            f.leave_unless(f.any(self.mask_vector()), state.end)
+        self.block(loop.body)
+        f.jump(top)
+        f.start(state.end)
+        self.mask = outer
+
+    def stop_at_end(self, loop: For, state: _Loop) -> None:
+        f, dtype = self.f, loop.index.dtype
+        if state.running is None:
+            ends = self.value(loop.index).scalar, self.value(loop.stop).scalar
+            f.leave_unless(spell(f, ops.LT, ends, dtype, bool_), state.end)
+            return
+        is_inside = spell(f, ops.LT, (self.vector(loop.index), self.vector(loop.stop)), dtype, bool_)
+        self.mask = f.binary("and", self.mask_vector(), is_inside)
+        f.store(self.mask, state.running)
+        f.leave_unless(f.any(self.mask), state.end)
+
+    # Instructions
+
+    def instr(self, instr: Instr) -> None:
+        op, args = instr.op, [self.value(arg) for arg in instr.args]
+        if op.effect is Effect.NONE:
+            self.values[instr] = self.lanes.apply(instr, args, self.mask, is_index=instr in self.plan.indices)
+        elif op is ops.READ:
+            self.values[instr] = self.read(instr)
+        elif op.effect is Effect.CELL:
+            self.write(instr, args[0])
+        elif op is ops.LOAD:
+            self.values[instr] = self.memory.load(instr.buffer, args[0], self.mask)
+        elif op is ops.STORE:
+            self.memory.store(instr.buffer, args[0], args[1], self.mask)
+        elif op.effect is Effect.ATOMIC:
+            self.values[instr] = self.atomics.apply(instr, args, self.mask, is_used=instr in self.plan.uses)
+        elif op is ops.CHECK:
+            self.check(instr, args[0], args[1:])
+        elif op is ops.REPORT:
+            with self.lanes.each_lane(args, self.mask) as (_, scalars):
+                self.report(instr, scalars)
+        elif op is ops.FAULTED:
+            flag = self.f.emit(I32, f"load atomic i32, {self.faulted} monotonic, align 4")
+            self.values[instr] = Lanes.uniform(self.f.binary("icmp ne", flag, 0))
+        else:
+            assert op is ops.EXIT
+            self.f.end("ret void")
+
+    def cell_type(self, cell: Cell) -> Type:
+        return Type(element(cell.dtype), self.plan.width if cell in self.plan.divergence else 0)
+
+    def read(self, instr: Instr) -> Lanes:
+        held = self.f.load(self.cell_type(instr.cell), self.cells[instr.cell])
+        if not held.type.width:
+            return Lanes.uniform(held)
+        # An index that starts as a progression, as in a grid-stride loop, usually stays one.
+        is_promising = instr in self.plan.indices and self.first_stride.get(instr.cell) == 1
+        return self.lanes.guessed(held, 1) if is_promising else Lanes(held)
+
+    def write(self, instr: Instr, value: Lanes) -> None:
+        f, cell = self.f, instr.cell
+        type = self.cell_type(cell)
+        if instr.op is ops.DECLARE:
+            self.cells[cell], self.whole_mask[cell] = f.slot(type, cell.name), self.mask
+            self.first_stride[cell] = value.stride
+        new = self.lanes.vector(value) if type.width else value.scalar
+        if type.width and self.mask and self.mask != self.whole_mask[cell] and instr not in self.plan.unmasked_writes:
+            new = f.select(self.mask, new, f.load(type, self.cells[cell]))
+        f.store(new, self.cells[cell])
+
+    def check(self, instr: Instr, holds: Lanes, details: Sequence[Lanes]) -> None:
+        f = self.f
+
+        def fail(scalars: Sequence[Operand]) -> None:
+            self.report(instr, scalars)
+            f.do(f"store atomic i32 1, {self.faulted} monotonic, align 4")
+            f.end("ret void")
+
+        surely = holds.base and f.both(holds.guard, holds.base)
+        with f.unless(surely) if surely else nullcontext():
+            failing = self.mask if holds.is_uniform else f.both(self.mask, f.invert(self.lanes.vector(holds)))
+            with nullcontext() if holds.is_uniform or failing is None else f.unless(f.invert(f.any(failing))):
+                lane = self.lanes.first_lane(failing)
+                fail([self.lanes.lane(detail, lane) for detail in details])
+
+    def report(self, instr: Instr, scalars: Sequence[Operand]) -> None:
+        f = self.f
+        site = self.sites.setdefault(Site.of(self.plan.program.name, instr), len(self.sites))
+        words = []
+        for value, scalar in zip(reported(instr), scalars, strict=True):
+            bits = f.convert("bitcast", scalar, f"i{value.dtype.bits}") if value.dtype.is_float else scalar
+            words.append(f.convert("zext", bits, "i64"))
+        f.call(VOID, _reporter(f, len(words)), self.arguments, I32.constant(site), *words)
+
+
+def _reporter(caller: Function, count: int) -> str:
+    """The name of a function that passes `count` values to the host, which keeps each check's code short."""
+    name = f"report.{count}"
+    if name not in caller.module.definitions:
+        f = Function(caller.module)
+        block, site, words = (
+            f.parameter(Type("ptr"), "arguments"),
+            f.parameter(I32, "site"),
+            f.slot(f"[{count + 1} x i64]"),
+        )
+        for position in range(count):
+            f.store(f.parameter(I64, "value"), f.offset(words, I64, I32.constant(position)))
+        f.call(VOID, REPORT_SYMBOL, block, site, words)
+        f.end("ret void")
+        f.define("internal void", name, "cold noinline")
+    return name
+
+
+def _is_cheaper_than_a_jump(block: Block) -> bool:
+    """Whether `block` is short, and harmless under an empty mask."""
+    instrs = [statement for statement in block if isinstance(statement, Instr)]
+    return (
+        len(instrs) + isinstance(block[-1], Break) == len(block)
+        and all(instr.op.effect in (Effect.NONE, Effect.CELL) and not instr.op.partial for instr in instrs)
+        and sum(instr.op.cost for instr in instrs) <= _MAX_UNSKIPPED_COST
+    )

@@ -1,0 +1,197 @@
+"""The value of an instruction across the lanes of a vector.
+
+Besides its vector, a value may have a *progression*: lane `k` holds `base + k * stride`, perhaps only
+when a scalar `guard` is true. That is what turns a gather into one load, and a vector of bounds checks
+into one scalar test, even for an index that is wrapped, clamped or divided on the way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+from kernelpy.backends.cpu.assembly import I1, I32, I64, Function, Operand, sequence
+from kernelpy.backends.cpu.spellings import spell
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Const, Instr
+from kernelpy.ir.ops import Op
+from kernelpy.ir.types import DType, bool_
+
+_MAX_STRIDE = 1 << 16  # so that a progression of 32-bit lanes wraps at most once
+
+
+class Lanes(NamedTuple):
+    vector: Operand | None  # None if the progression always holds
+    base: Operand | None = None
+    stride: int = 0
+    guard: Operand | None = None
+
+    @staticmethod
+    def uniform(scalar: Operand) -> Lanes:
+        return Lanes(None, scalar)
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.vector is None and self.stride == 0
+
+    @property
+    def scalar(self) -> Operand:
+        assert self.base is not None
+        return self.base
+
+
+class LaneArithmetic:
+    def __init__(self, f: Function, width: int) -> None:
+        self.f = f
+        self.width = width
+
+    def vector(self, x: Lanes) -> Operand:
+        if x.vector is not None:
+            return x.vector
+        vector = self.f.splat(x.scalar, self.width)
+        steps = [lane * x.stride for lane in range(self.width)]
+        return self.f.binary("add", vector, sequence(x.scalar.type.element, steps)) if x.stride else vector
+
+    def lane(self, x: Lanes, lane: Operand) -> Operand:
+        return x.scalar if x.is_uniform else self.f.extract(self.vector(x), lane)
+
+    def leading_mask(self, count: Operand) -> Operand:
+        """A mask with `count` lanes on, or all of them."""
+        f = self.f
+        count = f.convert("trunc", f.intrinsic("smin", count, count.type.constant(self.width)), "i32")
+        return f.binary("icmp slt", sequence("i32", range(self.width)), f.splat(count, self.width))
+
+    def first_lane(self, mask: Operand | None) -> Operand:
+        if mask is None or self.width == 1:
+            return I32.constant(0)
+        return self.f.intrinsic("cttz", self.f.mask_bits(mask), I1.constant("true"))
+
+    @contextmanager
+    def each_lane(self, values: Sequence[Lanes], mask: Operand | None) -> Iterator[tuple[Operand, list[Operand]]]:
+        """A loop over the lanes that are on, giving each one's number and values."""
+        f = self.f
+        columns = [value if value.is_uniform else Lanes(self.vector(value)) for value in values]
+        bits = mask and f.convert("zext", f.mask_bits(mask), "i64")
+        spilled = {}
+        for column in columns:
+            if column.vector is not None and column.vector.type.element != "i1":
+                spilled[column] = f.slot(column.vector.type, "lanes")
+                f.store(column.vector, spilled[column])
+
+        def scalar(column: Lanes, lane: Operand) -> Operand:
+            if column.vector is None or column not in spilled:
+                return self.lane(column, lane)
+            return f.load(column.vector.type.scalar, f.offset(spilled[column], column.vector.type.scalar, lane))
+
+        with f.repeat(I64.constant(0), I64.constant(self.width), "lane") as lane:
+            with f.when(f.convert("trunc", f.binary("lshr", bits, lane), "i1")) if bits else nullcontext():
+                yield lane, [scalar(column, lane) for column in columns]
+
+    def shifted(self, x: Lanes, amount: Operand) -> Lanes:
+        """`x` plus the same integer in every lane."""
+        f = self.f
+        vector = x.vector and f.binary("add", x.vector, f.splat(amount, self.width))
+        return x._replace(vector=vector, base=x.base and f.binary("add", x.base, amount))
+
+    def guessed(self, vector: Operand, stride: int) -> Lanes:
+        """`vector`, with a test at run time for whether it is a progression."""
+        base = self.f.extract(vector, I32.constant(0))
+        return Lanes(
+            vector, base, stride, self.f.all(self.f.binary("icmp eq", vector, self.vector(Lanes(None, base, stride))))
+        )
+
+    def apply(self, instr: Instr, args: Sequence[Lanes], mask: Operand | None, *, is_index: bool) -> Lanes:
+        """The result of a pure instruction. Only an index is worth a guard."""
+        f, op, operand = self.f, instr.op, instr.args[-1].dtype
+        if all(arg.is_uniform for arg in args):
+            return Lanes.uniform(spell(f, op, [arg.scalar for arg in args], operand, instr.dtype, instr.fast))
+        has_bases = all(arg.base is not None for arg in args) and _is_tracked(operand) and _is_tracked(instr.dtype)
+        stride = _linear_stride(instr, args) if has_bases else None
+        if stride is not None and all(arg.vector is None for arg in args):
+            return Lanes(None, spell(f, op, [arg.scalar for arg in args], operand, instr.dtype), stride)
+
+        vectors = [self.vector(arg) for arg in args]
+        if instr.op.partial and mask is not None and not args[1].is_uniform:
+            vectors[1] = f.select(mask, vectors[1], vectors[1].type.constant(1))
+        vector = spell(f, op, vectors, operand, instr.dtype, instr.fast)
+        if not (has_bases and is_index) or (op.partial and not args[1].is_uniform):
+            return Lanes(vector)
+        stride, guard = (stride, None) if stride is not None else self._guarded_stride(instr, args)
+        if stride is None:
+            return Lanes(vector)
+        for arg in args:
+            guard = f.both(guard, arg.guard)
+        return Lanes(vector, spell(f, op, [arg.scalar for arg in args], operand, instr.dtype), stride, guard)
+
+    def _guarded_stride(self, instr: Instr, args: Sequence[Lanes]) -> tuple[int | None, Operand | None]:
+        """The stride of the result, and the condition for it, given that the operands are progressions."""
+        f, op, dtype, x = self.f, instr.op, instr.args[-1].dtype, args[0]
+        if op is ops.SELECT:
+            return self._chosen(x.scalar, args[1], args[2])
+        if op is ops.CAST:
+            return x.stride, self._last(x, dtype)[1]
+        if op in (ops.LT, ops.LE):
+            return 0, self._agree(op, x, args[1], dtype)
+        if op in (ops.EQ, ops.NE):  # no lane is equal
+            apart = f.both(self._agree(ops.LT, x, args[1], dtype), self._agree(ops.LE, x, args[1], dtype))
+            return 0, f.both(apart, f.binary("icmp ne", x.scalar, args[1].scalar))
+        if op in (ops.MIN, ops.MAX):
+            low, high = args if op is ops.MIN else reversed(args)
+            stride, guard = self._chosen(spell(f, ops.LE, (low.scalar, high.scalar), dtype, bool_), *args)
+            return stride, f.both(guard, self._agree(ops.LE, low, high, dtype))
+        if op in (ops.QUOT, ops.SHR_WRAPPING) and args[1].stride == 0:
+            return 0, self._agree(op, x, args[1], dtype)
+        low_bits = instr.args[-1]
+        if (
+            op is ops.AND
+            and isinstance(low_bits, Const)
+            and low_bits.value > 0
+            and not low_bits.value & (low_bits.value + 1)
+        ):
+            above = Lanes.uniform(x.scalar.type.constant(low_bits.value.bit_length() % dtype.bits))
+            return x.stride, self._agree(ops.SHR_WRAPPING, x, above, dtype)
+        return None, None
+
+    def _chosen(self, takes_first: Operand, first: Lanes, second: Lanes) -> tuple[int, Operand | None]:
+        """Of two progressions with different strides, bets on the one that moves."""
+        if first.stride == second.stride:
+            return first.stride, None
+        return (first.stride, takes_first) if first.stride else (second.stride, self.f.invert(takes_first))
+
+    def _last(self, x: Lanes, dtype: DType) -> tuple[Operand, Operand | None]:
+        """The last lane, and whether the progression gets there without wrapping."""
+        if x.stride == 0:
+            return x.scalar, None
+        last = self.f.binary("add", x.scalar, x.stride * (self.width - 1))
+        return last, spell(self.f, ops.LE, (x.scalar, last) if x.stride > 0 else (last, x.scalar), dtype, bool_)
+
+    def _agree(self, op: Op, a: Lanes, b: Lanes, dtype: DType) -> Operand | None:
+        """Whether a monotonic op gives the same in every lane, which it does if it does at both ends."""
+        f = self.f
+        (a_last, a_fits), (b_last, b_fits) = self._last(a, dtype), self._last(b, dtype)
+        ends = (spell(f, op, pair, dtype, dtype) for pair in ((a.scalar, b.scalar), (a_last, b_last)))
+        return f.both(f.both(a_fits, b_fits), f.binary("icmp eq", *ends))
+
+
+def _is_tracked(dtype: DType) -> bool:
+    return dtype is bool_ or (dtype.is_integer and dtype.bits >= 32)
+
+
+def _linear_stride(instr: Instr, args: Sequence[Lanes]) -> int | None:
+    """The stride of the result, if progressions in always give a progression out."""
+    op, strides, last = instr.op, [arg.stride for arg in args], instr.args[-1]
+    stride = None
+    if not any(strides):
+        stride = 0
+    elif op in (ops.ADD, ops.SUB):
+        stride = strides[0] + (strides[1] if op is ops.ADD else -strides[1])
+    elif op in (ops.NEG, ops.NOT):
+        stride = -strides[0]
+    elif op in (ops.MUL, ops.SHL_WRAPPING) and isinstance(last, Const):
+        stride = strides[0] * (last.value if op is ops.MUL else 2 ** (last.value % last.dtype.bits))
+    elif op is ops.CAST and instr.dtype.bits <= last.dtype.bits:
+        stride = strides[0]
+    elif op is ops.SELECT and strides[1] == strides[2]:
+        stride = strides[1]
+    return stride if stride is not None and abs(stride) <= _MAX_STRIDE else None

@@ -1,0 +1,96 @@
+"""What is decided about a kernel before any of it is emitted."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from kernelpy.analysis.effects import trip_count, use_counts
+from kernelpy.analysis.uniformity import Divergence, is_private
+from kernelpy.backends.cpu.machine import Machine
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Block, Buffer, For, Id, Instr, Loop, Position, Program, Value, blocks, instructions, walk
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.types import f64
+
+_MAX_WIDTH = 64  # a mask fits one integer register
+
+
+class Plan:
+    def __init__(self, program: Program, machine: Machine) -> None:
+        self.program = program
+        self.machine = machine
+        self.divergence = Divergence(program, self._differs_between_lanes)
+        self.uses = use_counts(program.body)
+        self.indices = _feeding_addresses(program.body)
+        self.unmasked_writes = set(_writes_that_only_the_loop_reads(program.body))
+        self.width = self._choose_width()
+
+    def runs_along_lanes(self, position: Position) -> bool:
+        workgroup = self.program.workgroup
+        is_last = position.axis == len(self.program.grid) - 1
+        return is_last and position.id is not Id.GROUP and (workgroup is None or workgroup[-1] > 1)
+
+    def _differs_between_lanes(self, value: Value) -> bool:
+        return self.runs_along_lanes(value) if isinstance(value, Position) else is_private(value)
+
+    def _choose_width(self) -> int:
+        """Several hardware vectors at once, so that the processor has independent work while it waits."""
+        body = self.program.body
+        varying = [instr for instr in instructions(body) if instr in self.divergence]
+        native = self.machine.vector_bits // (64 if any(instr.dtype is f64 for instr in varying) else 32)
+        carried = max((_cells_carried(s, self.divergence) for s in walk(body) if isinstance(s, For | Loop)), default=0)
+        # A loop waits on its own last trip, so it gains most, while its cells still fit the registers.
+        vectors = 4 if 0 < 4 * carried <= self.machine.vector_registers // 2 else 2
+        width = min(_MAX_WIDTH, native * vectors)
+        if self.program.workgroup is not None:
+            width = min(width, 1 << (self.program.workgroup[-1] - 1).bit_length())
+        return width
+
+
+def work_per_thread(block: Block) -> float:
+    """Roughly how many additions a thread's work is worth; infinite if a loop's length is unknown."""
+    total = 0.0
+    for statement in block:
+        if isinstance(statement, Instr):
+            total += statement.op.cost
+        else:
+            trips = trip_count(statement) if isinstance(statement, For | Loop) else 1
+            total += math.inf if trips is None else trips * sum(map(work_per_thread, blocks(statement)))
+    return total
+
+
+def _cells_carried(loop: For | Loop, divergence: Divergence) -> int:
+    writes = (s for s in loop.body if isinstance(s, Instr) and s.op is ops.WRITE)
+    return len({write.cell for write in writes if write.cell in divergence})
+
+
+def _feeding_addresses(body: Block) -> set[Value]:
+    """The values that offsets and checks are computed from."""
+    wanted: set[Value] = set()
+    for statement in reversed(list(walk(body))):
+        if isinstance(statement, For) and statement.index in wanted:
+            wanted.add(statement.start)
+        elif isinstance(statement, Instr):
+            if isinstance(statement.target, Buffer) or statement.op is ops.CHECK:
+                wanted.add(statement.args[0])
+            elif statement in wanted and statement.op.effect is Effect.NONE:
+                wanted.update(statement.args)
+    return wanted
+
+
+def _writes_that_only_the_loop_reads(body: Block) -> list[Instr]:
+    """A lane that has left a loop needs no protection from these, which keeps the mask off the critical path."""
+    reads = _reads(body)
+    found = []
+    for block in [body, *(inner for statement in walk(body) for inner in blocks(statement))]:
+        declared = {s.cell for s in block if isinstance(s, Instr) and s.op is ops.DECLARE}
+        for loop in (s for s in block if isinstance(s, For | Loop)):
+            inside = _reads(loop.body)
+            writes = (s for s in loop.body if isinstance(s, Instr) and s.op is ops.WRITE)
+            found += [write for write in writes if write.cell in declared and inside[write.cell] == reads[write.cell]]
+    return found
+
+
+def _reads(block: Block) -> Counter[object]:
+    return Counter(instr.cell for instr in instructions(block) if instr.op is ops.READ)

@@ -1,0 +1,102 @@
+"""Starts the native thread pool of `pool.ll`. No Python runs on its threads."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from ctypes import c_char_p, c_int32, c_int64, c_void_p
+from functools import cache, partial
+from typing import Any
+
+from kernelpy.backends.cpu import jit
+from kernelpy.backends.cpu.machine import Machine
+from kernelpy.errors import DeviceError
+
+_CACHE_LINE = 64
+_POOL_LINES = 4
+_SPINS = 10_000  # a few hundred microseconds, which outlasts the Python between two launches
+_MAX_THREADS = 1024
+_IMPORTS = ("PyThread_acquire_lock", "PyThread_acquire_lock_timed", "PyThread_release_lock")
+
+Launch = Callable[[int, bytes, int, int], int]  # (run_units, arguments, units, grain) to a status
+
+
+class _Pool(ctypes.Structure):
+    _fields_ = (("threads", c_int64), ("shares", c_void_p), ("never_released", c_void_p))
+
+
+class _Share(ctypes.Structure):
+    _fields_ = (("state", c_int64 * 3), ("lock", c_void_p), ("pool", c_void_p), ("number", c_int64))
+
+
+def thread_count() -> int:
+    text = os.environ.get("KERNELPY_NUM_THREADS", "")
+    if not text:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not text.strip().isdecimal() or not 1 <= int(text) <= _MAX_THREADS:
+        raise DeviceError(f"KERNELPY_NUM_THREADS is {text!r}, but must be a number from 1 to {_MAX_THREADS}")
+    return int(text)
+
+
+class Pool:
+    """Its threads start at the first launch that needs them, and again in a forked child."""
+
+    def __init__(self, machine: Machine, threads: int) -> None:
+        self._machine = machine
+        self._threads = threads
+        self._forget()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._starting = threading.Lock()
+        self.launch: Launch = self._start_and_launch
+
+    def _start_and_launch(self, *args: Any) -> int:
+        with self._starting:
+            if self.launch == self._start_and_launch:
+                self.launch = _start(self._machine, self._threads)
+        return self.launch(*args)
+
+
+def _python(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _held_lock() -> int:
+    lock: int = _python("PyThread_allocate_lock", c_void_p)()
+    _python("PyThread_acquire_lock", c_int32, c_void_p, c_int32)(lock, 1)
+    return lock
+
+
+def _forever(thing: Any) -> Any:
+    """The workers outlive the interpreter, so what they use must never be freed."""
+    _python("Py_IncRef", None, ctypes.py_object)(thing)
+    return thing
+
+
+@cache
+def _library(machine: Machine) -> Any:
+    with open(os.path.join(os.path.dirname(__file__), "pool.ll"), encoding="ascii") as file:
+        text = file.read()
+    relax = "call void @llvm.aarch64.isb(i32 15)" if machine.is_arm else "call void @llvm.x86.sse2.pause()"
+    text = text.replace("SPINS", str(_SPINS)).replace("RELAX", relax)
+    imports = {name: ctypes.cast(getattr(ctypes.pythonapi, name), c_void_p).value or 0 for name in _IMPORTS}
+    return _forever(jit.load(text, machine, imports, ("launch", "worker")))
+
+
+def _start(machine: Machine, threads: int) -> Launch:
+    library = _library(machine)
+    memory = _forever(ctypes.create_string_buffer(_CACHE_LINE * (1 + _POOL_LINES + threads)))
+    address = -(-ctypes.addressof(memory) // _CACHE_LINE) * _CACHE_LINE
+    pool = _Pool.from_address(address)
+    pool.threads, pool.shares, pool.never_released = threads, address + _CACHE_LINE * _POOL_LINES, _held_lock()
+    start_thread = _python("PyThread_start_new_thread", ctypes.c_ulong, c_void_p, c_void_p)
+    for number in range(1, threads):  # if one fails to start, the others take its share
+        share = _Share.from_address(pool.shares + _CACHE_LINE * number)
+        share.lock, share.pool, share.number = _held_lock(), address, number
+        start_thread(library["worker"], ctypes.addressof(share))
+    launch = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_char_p, c_int64, c_int64)(library["launch"])
+    return partial(launch, address)

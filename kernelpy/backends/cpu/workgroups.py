@@ -1,0 +1,144 @@
+"""Runs a workgroup on one system thread, by splitting the kernel at its barriers.
+
+The code between two barriers is a *phase*, and runs for each chunk of the workgroup in turn. Branches
+and loops that hold a barrier are the same for every thread, and stay outside as scalar code. What
+one phase leaves to another waits in a row with a place for each chunk.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from kernelpy.analysis.effects import buffers, escapes, has_effect
+from kernelpy.analysis.uniformity import within_workgroup
+from kernelpy.backends.cpu.assembly import I8, I32, Function, Operand, Type
+from kernelpy.backends.cpu.chunks import ChunkEmitter
+from kernelpy.backends.cpu.lanes import Lanes
+from kernelpy.backends.cpu.memory import Scratch
+from kernelpy.backends.cpu.plan import Plan
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Block, Cell, Id, Instr, Space, Statement, Value, operands, position, walk
+from kernelpy.ir.ops import Effect
+
+
+class WorkgroupEmitter(ChunkEmitter):
+    def __init__(self, f: Function, plan: Plan, arguments: Operand, faulted: Operand, scratch: Scratch) -> None:
+        super().__init__(f, plan, arguments, faulted)
+        assert plan.program.workgroup is not None
+        self.workgroup = plan.program.workgroup
+        self.scratch = scratch
+        self.per_thread = within_workgroup(plan.program)
+        self.mentions = _mentions(plan.program.body)
+        self.chunks_along = (*self.workgroup[:-1], -(-self.workgroup[-1] // plan.width))
+        self.chunks = math.prod(self.chunks_along)
+        self.group: Sequence[Operand] = ()
+        self.in_phase = False
+        self.rows: dict[Value | Cell, list[tuple[Type, Operand] | None]] = {}
+        self.local_rows = {
+            array: scratch.reserve(self.chunks * plan.width * array.size * array.dtype.itemsize, array.name)
+            for array in buffers(plan.program.body, Space.LOCAL)
+        }
+        for array in buffers(plan.program.body, Space.SHARED):
+            self.memory.addresses[array] = scratch.reserve(array.size * array.dtype.itemsize, array.name)
+
+    def run(self, group: Sequence[Operand]) -> None:
+        self.group = group
+        for axis, index in enumerate(group):
+            self.values[self.position(Id.GROUP, axis)] = Lanes.uniform(index)
+        self.block(self.plan.program.body)
+
+    def position(self, id: Id, axis: int) -> Value:
+        return position(id, axis, self.plan.program.grid[0].dtype, self.workgroup)
+
+    def block(self, block: Block) -> None:
+        if self.in_phase:
+            return super().block(block)
+        for is_shared, statements in itertools.groupby(block, _involves_whole_group):
+            if is_shared:
+                super().block([statement for statement in statements if not isinstance(statement, Instr)])
+            else:
+                self.phase(list(statements))
+
+    def phase(self, block: Block) -> None:
+        f, mentioned = self.f, _mentions(block)
+        made = {s.cell if s.op is ops.DECLARE else s for s in block if isinstance(s, Instr)}
+        inherited = [thing for thing in mentioned if thing not in made and thing in self.rows]
+        written = {s.cell for s in walk(block) if isinstance(s, Instr) and s.op is ops.WRITE}
+        passed_on = [t for t in mentioned if t in self.rows and t in written] + [
+            thing for thing in mentioned if thing in made and mentioned[thing] < self.mentions[thing]
+        ]
+        # Every chunk changes a cell that the threads agree on in the same way, from the same start.
+        agreed = [cell for cell in mentioned if cell in written and cell in self.cells and cell not in self.per_thread]
+        starts = {cell: f.load(self.cell_type(cell), self.cells[cell]) for cell in agreed if isinstance(cell, Cell)}
+
+        with f.repeat(I32.constant(0), I32.constant(self.chunks), "chunk") as chunk:
+            self.enter_chunk(chunk)
+            for cell, start in starts.items():
+                f.store(start, self.cells[cell])
+            for thing in inherited:
+                self.fetch(thing, chunk)
+            self.in_phase = True
+            super().block(block)
+            self.in_phase = False
+            for thing in passed_on:
+                if thing in self.per_thread:
+                    self.keep(thing, chunk)
+        self.mask = None
+
+    def enter_chunk(self, chunk: Operand) -> None:
+        f, width = self.f, self.plan.width
+        for array, row in self.local_rows.items():
+            offset = f.binary("mul", f.convert("zext", chunk, "i64"), width * array.size * array.dtype.itemsize)
+            self.memory.addresses[array] = f.offset(row, I8, offset)
+        for axis, index in enumerate(f.unravel(chunk, [I32.constant(count) for count in self.chunks_along])):
+            size, is_last = self.workgroup[axis], axis == len(self.workgroup) - 1
+            local = f.binary("mul nuw nsw", index, width) if is_last else index
+            if is_last and size % width:
+                self.mask = self.lanes.leading_mask(f.binary("sub", I32.constant(size), local))
+            group, stride = self.group[axis], int(is_last and size > 1)
+            local = f.convert("zext", local, group.type.element) if size > 1 else group.type.constant(0)
+            self.values[self.position(Id.LOCAL, axis)] = Lanes(None, local, stride)
+            first = f.binary("add nuw nsw", f.binary("mul nuw nsw", group, size), local)
+            self.values[self.position(Id.GLOBAL, axis)] = Lanes(None, first, stride)
+
+    def keep(self, thing: Value | Cell, chunk: Operand) -> None:
+        f = self.f
+        if isinstance(thing, Cell):
+            parts: list[Operand | None] = [f.load(self.cell_type(thing), self.cells[thing])]
+        else:
+            parts = [self.values[thing].vector, self.values[thing].base, self.values[thing].guard]
+        if thing not in self.rows:
+            self.rows[thing] = [part and (part.type, self.reserve_row(part.type, thing.name)) for part in parts]
+        for part, row in zip(parts, self.rows[thing], strict=True):
+            if part and row:
+                f.store(part, f.offset(row[1], part.type, chunk))
+
+    def reserve_row(self, type: Type, name: str) -> Operand:
+        return self.scratch.reserve(self.chunks * max(1, type.width) * type.element_bytes, name)
+
+    def fetch(self, thing: Value | Cell, chunk: Operand) -> None:
+        f = self.f
+        parts = [row and f.load(row[0], f.offset(row[1], row[0], chunk)) for row in self.rows[thing]]
+        if isinstance(thing, Cell):
+            assert parts[0] is not None
+            f.store(parts[0], self.cells[thing])
+            self.whole_mask[thing] = self.mask
+        else:
+            self.values[thing] = Lanes(parts[0], parts[1], self.values[thing].stride, parts[2])
+
+
+def _involves_whole_group(statement: Statement) -> bool:
+    return has_effect([statement], Effect.COLLECTIVE) or bool(escapes(statement))
+
+
+def _mentions(block: Block) -> Counter[Value | Cell]:
+    """How often each value and cell appears, counting its definition."""
+    counts: Counter[Value | Cell] = Counter()
+    for statement in walk(block):
+        counts.update(operands(statement))
+        if isinstance(statement, Instr):
+            counts.update([statement, statement.target] if isinstance(statement.target, Cell) else [statement])
+    return counts

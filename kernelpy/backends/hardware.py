@@ -1,0 +1,12 @@
+"""What all the compiled backends have in common."""
+
+from __future__ import annotations
+
+from kernelpy.ir.types import DType
+
+
+def is_plain_cast(source: DType, dtype: DType) -> bool:
+    """Whether every processor does this cast in one instruction, with the meaning that we give it."""
+    if source.is_half or dtype.is_half:
+        return False
+    return not source.is_float if dtype.is_integer else dtype.is_float and source.kind != "b"
