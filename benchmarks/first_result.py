@@ -39,5 +39,6 @@ def against_numba(*, parallel: bool) -> Times:
     require_module("numba")
     ours = wall_clock(lambda: run_python("-c", _DATA + _OURS + _CHECK))
     peer = wall_clock(lambda: run_python("-c", _DATA + _NUMBA.format(parallel=parallel) + _CHECK))
-    # The median of three drops the one run that may have to read the libraries from disk.
+    run_python("-c", "import numba")  # so that neither side is timed reading its files from disk
+    ours()
     return compare(ours, peer, rounds=3)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 _ROOT = Path(__file__).parent.parent
 _TIMEOUT_SECONDS = 120
+# pip gave the peers their bytecode. A checkout must be allowed to write its own.
+_WITH_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 def run_python(*arguments: str, **environment: str) -> str:
@@ -16,7 +18,7 @@ def run_python(*arguments: str, **environment: str) -> str:
         finished = subprocess.run(
             [sys.executable, *arguments],
             cwd=_ROOT,
-            env=os.environ | {"KERNELPY_CACHE_DIR": cache} | environment,
+            env=os.environ | _WITH_BYTECODE | {"KERNELPY_CACHE_DIR": cache} | environment,
             capture_output=True,
             text=True,
             timeout=_TIMEOUT_SECONDS,

@@ -43,7 +43,7 @@ def describe(device_names: set[str]) -> str:
     """The hardware, and the version of each library that has been used."""
     lines = [f"host: {_processor()}, {cores()} cores, {platform.system()} {platform.machine()}"]
     for name in sorted(device_names):
-        with suppress(UnavailableError):
+        with suppress(Exception):  # its rows have already said why it did not open
             device = require_device(name)
             lines.append(
                 f"{name}: {device.info['adapter']}{' (software)' * device.is_software}, {device.info['driver']}"
