@@ -12,7 +12,7 @@ from kernelpy.mathlib.logarithm import log1p
 from kernelpy.mathlib.polynomials import odd_series
 from kernelpy.mathlib.primitives import Num, fence
 
-_TANH_IS_ONE = 20  # in both types, from here up
+_TANH_IS_ONE = {f32: 9.02, f64: 19.07}
 
 # (sinh(x) - x) / x**3 in terms of x**2, for abs(x) <= 1
 _SINH = {
@@ -35,8 +35,8 @@ def cosh(x: Num) -> Num:
 
 def tanh(x: Num) -> Num:
     size = abs(x)
-    growth = moderate_expm1(2 * where(size > _TANH_IS_ONE, _TANH_IS_ONE, size))
-    return math.copysign(growth / (growth + 2), x)
+    growth = moderate_expm1(2 * size)
+    return math.copysign(where(size > _TANH_IS_ONE[x.dtype], 1, growth / (growth + 2)), x)
 
 
 def asinh(x: Num) -> Num:

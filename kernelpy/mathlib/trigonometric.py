@@ -1,4 +1,4 @@
-"""Sine, cosine and tangent, from the sine and cosine of an angle within `pi/4` of zero."""
+"""Sine, cosine and tangent, from those of an angle within `pi/4` of zero."""
 
 from __future__ import annotations
 
@@ -23,6 +23,15 @@ _COS = {
           2.0875589373379177e-09, -1.135276984285614e-11),
 }  # fmt: skip
 
+# (tan(r) - r) / r**3 in terms of r**2, for abs(r) <= pi/4 + 0.02
+_TAN = {
+    f32: (0.33333358, 0.1333237, 0.05409353, 0.021107167, 0.011292279, -0.0004915723, 0.004663661),
+    f64: (0.3333333333333344, 0.13333333333316036, 0.053968253977854104, 0.02186948826661241, 0.008863240025269219,
+          0.003592079369661727, 0.0014561953019888681, 0.0005881321127875667, 0.0002463115097624356,
+          7.713297128363582e-05, 7.87059554534681e-05, -3.989290190790615e-05, 6.032318980950515e-05,
+          -2.995823357928124e-05, 1.1041241426194135e-05),
+}  # fmt: skip
+
 
 def sin(x: Num) -> Num:
     r, quadrant = reduce_angle(abs(x))
@@ -36,17 +45,12 @@ def cos(x: Num) -> Num:
 
 def tan(x: Num) -> Num:
     r, quadrant = reduce_angle(abs(x))
-    sine, cosine = _sine_and_cosine(r)
-    is_odd = quadrant & 1 != 0
-    return flip_sign(where(is_odd, -cosine, sine) / where(is_odd, sine, cosine), sign_bit(x))
+    tangent = odd_series(r, r * r, _TAN)
+    return flip_sign(where(quadrant & 1 == 0, tangent, -1 / tangent), sign_bit(x))
 
 
 def sine_in_quadrant(r: Num, quadrant: Num) -> Num:
     """`sin(quadrant * pi/2 + r)`."""
-    sine, cosine = _sine_and_cosine(r)
-    return flip_sign(where(quadrant & 1 == 0, sine, cosine), (quadrant & 2) << (r.dtype.bits - 2))
-
-
-def _sine_and_cosine(r: Num) -> tuple[Num, Num]:
     square = r * r
-    return odd_series(r, square, _SIN), fma(square, horner(square, _COS), 1)
+    sine, cosine = odd_series(r, square, _SIN), fma(square, horner(square, _COS), 1)
+    return flip_sign(where(quadrant & 1 == 0, sine, cosine), (quadrant & 2) << (r.dtype.bits - 2))

@@ -86,6 +86,10 @@ class Function:
     def __str__(self):
         return self.name
 
+    @property
+    def arity(self):
+        return len(self.inputs(np.float32, 0))
+
     def inputs(self, dtype, count, seed=0):
         """One row for each operand."""
         rng = np.random.default_rng(seed)
@@ -106,6 +110,21 @@ class Function:
         with mpmath.workprec(PRECISION):
             truths = [self.mpmath(*map(mpmath.mpf, column)) for column in operands.T.tolist()]
             return np.array([_exact_ulps(*pair) for pair in zip(results.tolist(), truths, strict=True)])
+
+    def worst_error(self, device, dtype, count):
+        """The worst error among the inputs that the device's bound covers, and the operands that gave it."""
+        operands = self.inputs(dtype, count)
+        if device == "webgpu":
+            covered = is_moderate(operands, dtype).all(axis=0) & is_moderate(self.in_double(operands), dtype)
+            operands = operands[:, covered]
+        errors = self.errors(operands, self.on(device, operands))
+        return errors.max(), operands[:, errors.argmax()]
+
+
+def is_moderate(values, dtype):
+    """Whether WebGPU's bound covers these: they are zero, or they and their reciprocals are normal."""
+    least = np.finfo(dtype).smallest_normal
+    return (values == 0) | ((abs(values) >= least) & (abs(values) <= 1 / least))
 
 
 def ulps(results, truths):

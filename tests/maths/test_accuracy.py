@@ -16,23 +16,13 @@ every_function = pytest.mark.parametrize("function", FUNCTIONS, ids=str)
 every_float = pytest.mark.parametrize("dtype", SAMPLES)
 
 
-def is_moderate(values, dtype):
-    """Whether WebGPU's bound covers these: they are zero, or they and their reciprocals are normal."""
-    least = np.finfo(dtype).smallest_normal
-    return (values == 0) | ((abs(values) >= least) & (abs(values) <= 1 / least))
-
-
 @every_function
 @every_float
 @only_on("cpu", "cuda", "webgpu")
 def test_error_is_within_the_bound(device, dtype, function):
     require(device, np.dtype(dtype))
-    operands = function.inputs(dtype, SAMPLES[dtype])
-    if device == "webgpu":
-        covered = is_moderate(operands, dtype).all(axis=0) & is_moderate(function.in_double(operands), dtype)
-        operands = operands[:, covered]
-    errors = function.errors(operands, function.on(device, operands))
-    assert errors.max() <= (WEBGPU_BOUND if device == "webgpu" else BOUND), f"at {operands[:, errors.argmax()]}"
+    error, operands = function.worst_error(device, dtype, SAMPLES[dtype])
+    assert error <= (WEBGPU_BOUND if device == "webgpu" else BOUND), f"at {operands}"
 
 
 @every_function

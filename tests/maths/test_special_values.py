@@ -23,8 +23,7 @@ def special_values(dtype):
 @every_float
 @only_on("reference", "cpu", "cuda")  # WebGPU promises nothing of arithmetic on infinities, NaN or the sign of zero
 def test_special_values(device, dtype, function):
-    arity = len(function.inputs(dtype, 0))
-    operands = np.array(list(itertools.product(special_values(dtype), repeat=arity))).T.copy()
+    operands = np.array(list(itertools.product(special_values(dtype), repeat=function.arity))).T.copy()
     results, expected = function.on(device, operands), function.in_double(operands)
     wrong_sign = (np.signbit(results) != np.signbit(expected)) & ~np.isnan(expected)
     wrong = wrong_sign | (ulps(results, expected) > 4) | ((expected == 0) & (results != 0))
