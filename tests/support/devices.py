@@ -73,13 +73,21 @@ def device(request):
         pytest.skip(str(opened))
     _outcomes[name] = f"ran on {opened.info['adapter']}{' (software)' * opened.is_software}"
     yield opened
-    with suppress(IndexError, AssertionError):  # a failed test must not leave its error for the next
+    with suppress(IndexError, AssertionError, ValueError):  # a failed test must not leave its error for the next
         opened.synchronize()
 
 
 def only_on(*names):
     """Marks a test whose subject exists on these devices alone."""
     return pytest.mark.parametrize("device", names, indirect=True)
+
+
+def require(device, *dtypes):
+    """Skips a test of a 64-bit type that a WebGPU adapter lacks. Any other missing type is a failure."""
+    for dtype in dtypes:
+        if not device.supports(dtype):
+            assert device == "webgpu" and dtype.itemsize == 8
+            pytest.skip(f"the adapter lacks {dtype}")
 
 
 def pytest_sessionfinish(session):

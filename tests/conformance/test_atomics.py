@@ -1,0 +1,182 @@
+"""Atomics on global and shared arrays: the final values, and the old values that they return."""
+
+import math
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import kernelpy as kp
+from tests.support.devices import require
+from tests.support.values import (
+    assert_same,
+    counting,
+    edge_values,
+    floats,
+    for_dtypes,
+    ints,
+    random_bits,
+    small_numbers,
+)
+
+ATOMIC_TYPES = (kp.i32, kp.u32, kp.f32, kp.i64, kp.u64, kp.f64)
+ARITHMETIC = ((kp.atomic_add, np.add), (kp.atomic_min, np.minimum), (kp.atomic_max, np.maximum))
+BITWISE = ((kp.atomic_and, np.bitwise_and), (kp.atomic_or, np.bitwise_or), (kp.atomic_xor, np.bitwise_xor))
+
+in_both_memories = pytest.mark.parametrize("is_shared", [False, True], ids=["global", "shared"])
+
+
+@contextmanager
+def atomics_of(device, dtype):
+    """WGSL has 64-bit atomics only in part, and a device must say so."""
+    require(device, dtype)
+    try:
+        yield
+    except kp.DeviceError as error:
+        assert device == "webgpu" and dtype.itemsize == 8
+        assert "atomic" in str(error)
+
+
+@kp.kernel(workgroup=200)
+def on_cells(work: kp.Const, shared_shape: kp.Const, cells, values, old):
+    """One workgroup does `work` on `cells`, or on a shared copy of them."""
+    t = kp.local_id()
+    if shared_shape is None:
+        work(t, cells, values, old)
+    else:
+        copy, columns = kp.shared(shared_shape, cells.dtype), shared_shape[1]
+        for k in range(t, cells.size, 200):
+            copy[divmod(k, columns)] = cells[divmod(k, columns)]
+        kp.barrier()
+        work(t, copy, values, old)
+        kp.barrier()
+        for k in range(t, cells.size, 200):
+            cells[divmod(k, columns)] = copy[divmod(k, columns)]
+
+
+@in_both_memories
+@for_dtypes(*ATOMIC_TYPES)
+def test_every_operation_with_and_without_contention(device, dtype, is_shared):
+    atomics, ufuncs = zip(*ARITHMETIC, *(() if dtype.is_float else BITWISE), strict=True)
+
+    def work(t, cells, values, old):
+        for row, atomic in enumerate(atomics):
+            old[row, t] = atomic(cells, (row, t), values[t])
+            atomic(cells, (row, 200), values[t])
+            if t % 3:
+                atomic(cells[row], -1 - t % 7, values[t])
+
+    numbers = (small_numbers(1500) - 50).astype(dtype) if dtype.is_float else random_bits(1500, dtype)
+    cells, values, t = numbers[: 208 * len(atomics)].reshape(-1, 208), numbers[-200:], np.arange(200)
+    before, expected, old = cells.copy(), cells.copy(), np.zeros((len(atomics), 200), dtype)
+    for row, ufunc in zip(expected, ufuncs, strict=True):
+        for places, chosen in ((t, t >= 0), (t * 0 + 200, t >= 0), (-1 - t % 7, t % 3 > 0)):
+            ufunc.at(row, places[chosen], values[chosen])
+    with atomics_of(device, dtype):
+        on_cells[200](work, cells.shape if is_shared else None, cells, values, old, device=device)
+        assert_same(cells, expected)
+        assert_same(old, before[:, :200])
+
+
+@in_both_memories
+@for_dtypes(*ATOMIC_TYPES)
+def test_contending_threads_see_one_order(device, dtype, is_shared):
+    def work(t, cells, values, old):
+        old[0, t] = kp.atomic_add(cells, (0, 0), 1)
+        old[1, t] = kp.atomic_exchange(cells, (0, 1), values[t])
+        old[2, t] = kp.atomic_cas(cells, (0, 2), 0, values[t])
+        old[3, t] = kp.atomic_cas(cells, (0, 3), values[t], 9)
+
+    cells, values, old = np.zeros((1, 4), dtype), counting(200, dtype=dtype) + 1, np.ones((4, 200), dtype)
+    with atomics_of(device, dtype):
+        on_cells[200](work, cells.shape if is_shared else None, cells, values, old, device=device)
+        count, last, winner, untouched = cells[0].tolist()
+        assert sorted([*old[0], count]) == sorted([*old[1], last]) == list(range(201))
+        assert old[2].tolist() == [0 if value == winner else winner for value in values]
+        assert sorted(old[2])[:2] == [0, winner]
+        assert untouched == 0 and not old[3].any()
+
+
+@in_both_memories
+def test_float_extremes_treat_nan_and_zeros_as_min_and_max_do(device, is_shared):
+    def work(t, cells, values, old):
+        if t < len(values):
+            old[0, t] = kp.atomic_min(cells, (0, t), values[t])
+            old[1, t] = kp.atomic_max(cells, (1, t), values[t])
+
+    nan, inf = math.nan, math.inf
+    start, values = floats(nan, 1, -nan, 1, 0.0, -0.0, -1, -inf, -2), floats(1, nan, 1, -nan, -0.0, 0.0, -2, inf, 3)
+    cells, old = np.array([start, start]), np.zeros((2, 9), np.float32)
+    on_cells[200](work, cells.shape if is_shared else None, cells, values, old, device=device)
+    assert_same(cells, [[nan] * 4 + [-0.0, -0.0, -2, -inf, -2], [nan] * 4 + [0.0, 0.0, -1, inf, 3]])
+    assert_same(old, [start, start])
+
+
+def test_many_workgroups_add_to_the_same_elements(device):
+    @kp.kernel
+    def histogram(x, weights, counts, sums):
+        i = kp.global_id()
+        kp.atomic_add(counts, x[i], 1)
+        kp.atomic_add(sums, x[i], weights[i])
+
+    x, weights = small_numbers(100_003, np.uint8, 16), np.random.default_rng(0).normal(size=100_003).astype(np.float32)
+    counts, sums = np.zeros(32, np.uint32), np.zeros(16, np.float32)
+    histogram[len(x)](x, weights, counts[::-2], sums, device=device)
+    assert_same(counts[::-2], np.bincount(x).tolist())
+    assert not counts[::2].any()
+    assert (np.abs(sums - np.bincount(x, weights)) <= 1e-5 * np.bincount(x, np.abs(weights))).all()
+
+
+def test_a_histogram_through_shared_memory(device):
+    @kp.kernel(workgroup=256)
+    def histogram(x, counts):
+        bins, t = kp.shared(256, kp.i32), kp.local_id()
+        bins[t] = 0
+        kp.barrier()
+        for i in range(kp.global_id(), len(x), kp.grid_size()):
+            kp.atomic_add(bins, x[i], 1)
+        kp.barrier()
+        kp.atomic_add(counts, t, bins[t])
+
+    x, counts = small_numbers(50_001, np.uint8, 256), np.zeros(256, np.int32)
+    histogram[20 * 256](x, counts, device=device)
+    assert_same(counts, np.bincount(x).tolist())
+
+
+def test_tickets_compact_a_stream(device):
+    @kp.kernel
+    def keep_odd(x, count, out):
+        value = x[kp.global_id()]
+        if value % 2:
+            out[kp.atomic_add(count, 0, 1)] = value
+
+    x, count, out = small_numbers(20_001), ints(0), np.zeros(20_001, np.int32)
+    keep_odd[len(x)](x, count, out, device=device)
+    assert_same(np.sort(out[: count.item()]), np.sort(x[x % 2 == 1]))
+
+
+def test_a_compare_and_swap_loop(device):
+    @kp.kernel
+    def multiply(x, product):
+        expected = kp.atomic_or(product, 0, 0)
+        while (seen := kp.atomic_cas(product, 0, expected, expected * x[kp.global_id()])) != expected:
+            expected = seen
+
+    x, product = np.tile(edge_values(kp.u32) | 1, 10), np.ones(1, np.uint32)
+    multiply[len(x)](x, product, device=device)
+    assert product.item() == math.prod(x.tolist()) % 2**32
+
+
+def test_a_threads_plain_and_atomic_accesses_keep_their_order(device):
+    @kp.kernel
+    def mixed(x, out):
+        i = kp.global_id()
+        x[i] = i
+        kp.atomic_add(x, i, 5)
+        out[i] = x[i]
+        x[i] *= 2
+        out[i] += kp.atomic_exchange(x, i, 1) + x[i]
+
+    x, out = np.zeros(70, np.int32), np.zeros(70, np.int32)
+    mixed[70](x, out, device=device)
+    assert_same(out, 3 * (counting(70) + 5) + 1)
