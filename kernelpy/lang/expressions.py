@@ -120,11 +120,8 @@ class Expressions(ABC):
             _christen(value, target.id)
             self.frame.variables[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
-            items = items_of(value)
-            if len(items) != len(target.elts):
-                raise CompileError(f"cannot unpack {len(items)} values into {len(target.elts)}", "Give each a name.")
-            for element, item in zip(target.elts, items, strict=True):
-                self.assign(element, item)
+            for element, item in zip(target.elts, _shares(target.elts, items_of(value)), strict=True):
+                self.assign(element.value if isinstance(element, ast.Starred) else element, item)
         else:
             array, element = self.place(target)
             array.store(element, value)
@@ -288,6 +285,17 @@ class Expressions(ABC):
         if node.conversion == ord("r") and isinstance(value, str):
             value = repr(value)
         return messages.text_of(value, self.visit(node.format_spec) if node.format_spec else "")
+
+
+def _shares(targets: Sequence[ast.expr], items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What each target of an unpacking gets. A starred one gets a tuple of the items left over."""
+    spare = len(items) - len(targets) + 1
+    for position, target in enumerate(targets):
+        if isinstance(target, ast.Starred) and spare >= 0:
+            return *items[:position], items[position : position + spare], *items[position + spare :]
+    if len(items) != len(targets):
+        raise CompileError(f"cannot unpack {len(items)} values into {len(targets)}", "Give each a name.")
+    return items
 
 
 def _dict_items(mapping: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
