@@ -180,6 +180,7 @@ class Program:
     grid: tuple[Value, ...] = ()  # threads along each axis; whole workgroups, if there are any
     workgroup: tuple[int, ...] | None = None
     arrays: tuple[Buffer, ...] = ()  # the array arguments
+    slots: int = 0  # in the argument block
     checked: bool = True
     fast_math: bool = False
     flat: bool = False  # memory ops take one offset, in elements, where they took an index for each axis

@@ -66,4 +66,4 @@ def declare(name: str, signature: Signature, names: Sequence[str]) -> tuple[Prog
                 Param(type, next(slots), name=parameter) if isinstance(type, DType) else array(parameter, type)
             )
     arrays = tuple(dict.fromkeys(value for value in arguments.values() if isinstance(value, Buffer)))
-    return Program(name, [], grid, signature.workgroup, arrays), arguments
+    return Program(name, [], grid, signature.workgroup, arrays, next(slots)), arguments

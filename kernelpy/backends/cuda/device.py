@@ -1,0 +1,228 @@
+"""The `cuda` devices."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from kernelpy.backends.cache import cached
+from kernelpy.backends.cuda.emitter import CudaSource, emit, options
+from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Storage, Translation
+from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
+from kernelpy.backends.gpu.log import LOG_BYTES
+from kernelpy.errors import DeviceError
+from kernelpy.passes.linear_grid import group_counter
+
+_INSTALL = 'pip install ".[cuda13]" in the kernelpy folder, or ".[cuda12]" for a CUDA 12 driver'
+try:
+    import cupy
+    from cupy.cuda import driver, nvrtc, runtime
+except ImportError as error:
+    raise DeviceError(
+        f"cuda needs CuPy and an NVIDIA GPU ({str(error).strip().splitlines()[0]}): {_INSTALL}"
+    ) from error
+
+_LOCAL_BYTES = 32 << 10  # the driver reserves this much for every thread that the GPU can hold
+_LAUNCH = struct.Struct("<QII")  # a kp_Launch
+_fork_guard = ForkGuard("cuda")
+
+
+class CudaDevice(GpuDevice):
+    """Launches go on CuPy's current stream, and memory comes from CuPy's pool."""
+
+    def __init__(self, index: int) -> None:
+        properties = runtime.getDeviceProperties(index)
+        version = runtime.driverGetVersion()
+        limits = {
+            "workgroup_threads": properties["maxThreadsPerBlock"],
+            "workgroups": properties["maxGridSize"][0],
+            "shared_bytes": properties["sharedMemPerBlockOptin"],
+            "local_bytes": _LOCAL_BYTES,
+            "memory_bytes": properties["totalGlobalMem"],
+        }
+        self._toolchain = "NVRTC {}.{}".format(*nvrtc.getVersion())
+        name, adapter = f"cuda:{index}" if index else "cuda", properties["name"].decode()
+        description = f"CUDA {version // 1000}.{version % 1000 // 10}, {self._toolchain}"
+        super().__init__(name, adapter, description, limits, _fork_guard, is_software=False)
+        self._index = index
+        self._dropped_modules: list[int] = []
+        self._architecture = _architecture(adapter, 10 * properties["major"] + properties["minor"])
+        with cupy.cuda.Device(index):
+            runtime.free(0)  # creates the context
+            self._context = driver.ctxGetCurrent()
+        self._log = self._allocate(LOG_BYTES)
+        self._clear_log(LOG_BYTES)
+
+    @contextmanager
+    def _current(self) -> Iterator[int]:
+        """Makes this device current in this thread, and gives its current stream."""
+        with self._lock:
+            previous = driver.ctxGetCurrent()
+            driver.ctxSetCurrent(self._context)
+            try:
+                yield cupy.cuda.get_current_stream(self._index).ptr
+            except (driver.CUDADriverError, runtime.CUDARuntimeError) as error:
+                raise self._translated(error) from error
+            finally:
+                driver.ctxSetCurrent(previous or self._context)
+
+    def _allocate(self, nbytes: int) -> Storage:
+        capacity = self.info["limits"]["memory_bytes"]
+        if nbytes > capacity:
+            raise MemoryError(f"cannot allocate {nbytes} bytes on {self}, which has {capacity}")
+        with self._current():
+            memory = cupy.cuda.alloc(nbytes)
+        return Storage(memory, memory.ptr, nbytes)
+
+    def _write(self, storage: Storage, data: Bytes) -> None:
+        with self._current() as stream:
+            runtime.memcpyAsync(storage.address, data.ctypes.data, len(data), runtime.memcpyHostToDevice, stream)
+            runtime.streamSynchronize(stream)
+
+    def _read(self, storage: Storage, start: int, stop: int) -> Bytes:
+        self.synchronize()
+        return self._copy_out(storage, start, stop)
+
+    def _copy_out(self, storage: Storage, start: int, stop: int) -> Bytes:
+        data = np.empty(stop - start, np.uint8)
+        with self._current():
+            runtime.memcpy(data.ctypes.data, storage.address + start, len(data), runtime.memcpyDeviceToHost)
+        return data
+
+    def _zero(self, storage: Storage) -> None:
+        with self._current() as stream:
+            runtime.memsetAsync(storage.address, 0, storage.nbytes, stream)
+
+    def _finish(self) -> None:
+        with self._current():
+            runtime.deviceSynchronize()
+            while self._dropped_modules:  # only now is it certain that none of them is running
+                driver.moduleUnload(self._dropped_modules.pop())
+
+    def _read_log(self, start: int, stop: int) -> Bytes:
+        return self._copy_out(self._log, start, stop)
+
+    def _clear_log(self, nbytes: int) -> None:
+        with self._current() as stream:
+            runtime.memsetAsync(self._log.address, 0, nbytes, stream)
+            runtime.streamSynchronize(stream)
+
+    def _compile(self, translation: Translation) -> Executable:
+        self._require_room(translation.written)
+        source = emit(translation)
+        text, flags = source.printed.text, (*options(translation.written.fast_math), f"-arch={self._architecture}")
+        cubin = cached(f"{self._toolchain} {flags}", text, lambda: _compile_cubin(text, flags))
+        with self._current():
+            module = driver.moduleLoadData(cubin)
+            function = driver.moduleGetFunction(module, source.printed.entry)
+            if source.dynamic_shared_bytes:
+                needed = source.dynamic_shared_bytes + driver.funcGetAttribute(
+                    driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
+                )
+                self._require(f"the shared memory of {translation.written.name} in bytes", needed, "shared_bytes")
+                driver.funcSetAttribute(
+                    function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.dynamic_shared_bytes
+                )
+        run = self._launcher(source, function)
+        weakref.finalize(run, self._dropped_modules.append, module)
+        return run
+
+    def _launcher(self, source: CudaSource, function: int) -> Executable:
+        program, shared_bytes = source.printed.program, source.dynamic_shared_bytes
+        threads, count_groups, most_groups = (
+            program.hardware_threads,
+            group_counter(program),
+            self.info["limits"]["workgroups"],
+        )
+        number, entry = self._register(source.printed)
+        unheard = self._unheard if source.printed.sites else {}
+
+        # The driver copies each parameter from its place in `staging`: a kp_Launch, then the argument block.
+        staging = ctypes.create_string_buffer(_LAUNCH.size + SLOT_BYTES * program.slots)
+        start = ctypes.addressof(staging)
+        pointers = (ctypes.c_void_p * (1 + len(source.slots)))(
+            start, *(start + _LAUNCH.size + SLOT_BYTES * slot for slot in source.slots)
+        )
+        pack_into = struct.Struct(f"{_LAUNCH.format}{SLOT_BYTES * program.slots}s").pack_into
+        log, serials, context, index = self._log.address, self._serial_numbers, self._context, self._index
+        launch, current_context, current_stream, address_of = (
+            driver.launchKernel,
+            driver.ctxGetCurrent,
+            cupy.cuda.get_current_stream,
+            ctypes.addressof,
+        )
+
+        def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+            groups = count_groups(grid)
+            if groups > most_groups:
+                self._require(f"the number of workgroups for {program.name}", groups, "workgroups")
+            with self._lock:
+                if current_context() != context:
+                    with self._current():
+                        return run(block, grid, storages)
+                pack_into(staging, 0, log, number, next(serials), block)
+                unheard[number] = entry
+                try:
+                    launch(
+                        function,
+                        groups,
+                        1,
+                        1,
+                        threads,
+                        1,
+                        1,
+                        shared_bytes,
+                        current_stream(index).ptr,
+                        address_of(pointers),
+                        0,
+                    )
+                except driver.CUDADriverError as error:
+                    raise self._translated(error) from error
+
+        return run
+
+    def _translated(self, error: Exception) -> Exception:
+        return (MemoryError if "out of memory" in str(error) else DeviceError)(f"{self} failed: {error}")
+
+
+def _architecture(adapter: str, capability: int) -> str:
+    supported = nvrtc.getSupportedArchs()
+    if capability not in supported:
+        raise DeviceError(
+            f"{adapter} has compute capability {capability}, but this NVRTC compiles for {supported}; "
+            "CUDA 12 supports older GPUs than CUDA 13"
+        )
+    return "sm_90a" if capability == 90 else f"sm_{capability}"
+
+
+def _compile_cubin(text: str, flags: tuple[str, ...]) -> bytes:
+    """Calls NVRTC directly, because CuPy's own wrapper would flush subnormals."""
+    program = nvrtc.createProgram(text, "kernel.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, list(flags))
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy drops the last byte, taking it for a terminator
+    except nvrtc.NVRTCError as error:
+        raise DeviceError(f"NVRTC could not compile the kernel:\n{nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def open_device(index: int) -> CudaDevice:
+    _fork_guard.check()
+    try:
+        count = runtime.getDeviceCount()
+    except runtime.CUDARuntimeError as error:
+        raise DeviceError(f"cuda needs an NVIDIA GPU and a recent driver; install one ({error})") from error
+    if index >= count:
+        raise DeviceError(f"there is no cuda:{index}: this machine has {count} NVIDIA GPUs")
+    try:
+        return CudaDevice(index)
+    except (RuntimeError, OSError) as error:
+        if isinstance(error, DeviceError):
+            raise
+        raise DeviceError(f"cuda:{index} could not start ({error}); it needs NVRTC: {_INSTALL}") from error

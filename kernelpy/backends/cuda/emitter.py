@@ -1,0 +1,171 @@
+"""Writes a kernel as CUDA C."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+
+from kernelpy.analysis.effects import buffers, has_effect, memory_bytes, written_arrays
+from kernelpy.backends.cuda import spellings
+from kernelpy.backends.cuda.spellings import stored_name, type_name
+from kernelpy.backends.device import Translation
+from kernelpy.backends.gpu.prelude import Prelude
+from kernelpy.backends.gpu.printer import Printed, Printer, Reserved, fill
+from kernelpy.backends.reports import Site
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Position, Program, Space, Value
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.types import PACK_BYTES, DType, bool_, pack, u32
+from kernelpy.passes.pipeline import lower
+from kernelpy.passes.target import Stopping, Target
+
+_WARP = 32
+_MAX_STATIC_SHARED_BYTES = 40 << 10  # of 48 KiB, leaving room for the group operations
+
+TARGET = Target(
+    lambda op, operand, result, fast: spellings.spelling(op, operand, result, fast) is not None,
+    Stopping.THREAD,
+    is_gpu=True,
+    has_collectives=lambda threads: threads % _WARP == 0,
+)
+_PRELUDE = Prelude(os.path.join(os.path.dirname(__file__), "prelude.cuh"), "constexpr unsigned {} = {};")
+_KEYWORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl
+    concept const const_cast consteval constexpr constinit continue co_await co_return co_yield decltype default
+    delete do double dynamic_cast else enum explicit export extern false float for friend goto if inline int long
+    mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public register
+    reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast struct switch
+    template this thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
+    volatile wchar_t while xor xor_eq threadIdx blockIdx blockDim gridDim warpSize assert offsetof linux unix
+    va_start va_end va_arg va_copy va_list bool i8 u8 i16 u16 i32 u32 i64 u64 f16 bf16 f32 f64
+"""
+
+
+class _Reserved(Reserved):
+    def __contains__(self, name: object) -> bool:
+        # NVRTC's built-in header has macros of these shapes; a number at the end makes a name safe.
+        assert isinstance(name, str)
+        may_be_macro = name.startswith(("cuda", "CU", "NV", "NULL")) or (name.isupper() and "_" in name)
+        return super().__contains__(name) or (may_be_macro and not name.rpartition("_")[2].isdigit())
+
+
+_RESERVED = _Reserved(_KEYWORDS, spellings.WORDS)
+
+
+@dataclass(frozen=True)
+class CudaSource:
+    printed: Printed
+    slots: tuple[int, ...]  # of the kernel's parameters, after the `kp_Launch`
+    dynamic_shared_bytes: int
+
+
+def source(translation: Translation) -> str:
+    return emit(translation).printed.text
+
+
+def options(fast_math: bool) -> tuple[str, ...]:
+    """NVRTC's options. Subnormals are kept either way."""
+    exact, loose = ("false", "true") if fast_math else ("true", "false")
+    return "-std=c++17", "-ftz=false", f"-fmad={loose}", f"-prec-div={exact}", f"-prec-sqrt={exact}"
+
+
+def emit(translation: Translation) -> CudaSource:
+    return _CudaPrinter(lower(translation.optimised, TARGET, translation.library)).module()
+
+
+class _CudaPrinter(Printer):
+    FOREVER = "while (true)"
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program, _RESERVED)
+
+    def module(self) -> CudaSource:
+        program = self.program
+        written = written_arrays(program.body)
+        cooperates = has_effect(program.body, Effect.COLLECTIVE, Effect.ATOMIC)
+        parameters = {param.slot: f"{type_name(param.dtype)} {self.name(param)}" for param in self.params}
+        for array in buffers(program.body, Space.GLOBAL):
+            # `__restrict__` would let the compiler move an access across a barrier.
+            restrict = "" if array in written and cooperates else "__restrict__ "
+            parameters[array.slot] = (
+                f"{'const ' * (array not in written)}{stored_name(array.dtype)}* {restrict}{self.name(array)}"
+            )
+        dynamic_bytes = self.declare_arrays()
+        self.block(program.body)
+        slots = tuple(sorted(parameters))
+        kernel = "\n".join(
+            [
+                f"// Compile with {' '.join(options(program.fast_math))}",
+                f'extern "C" __global__ void __launch_bounds__({program.hardware_threads}) {self.entry}(',
+                ",\n".join(f"    {text}" for text in ["kp_Launch kp_launch", *map(parameters.__getitem__, slots)]),
+                ") {",
+                *self.lines,
+                "}\n",
+            ]
+        )
+        return CudaSource(self.printed(f"{_PRELUDE.needed_by(kernel)}\n\n{kernel}"), slots, dynamic_bytes)
+
+    def declare_arrays(self) -> int:
+        """Declares the shared and local arrays, and returns the dynamic shared memory that they need."""
+        body, offset = self.program.body, 0
+        is_dynamic = memory_bytes(body, Space.SHARED) > _MAX_STATIC_SHARED_BYTES
+        if is_dynamic:
+            self.line(f"extern __shared__ __align__({PACK_BYTES}) u8 kp_shared[];")
+        for array in buffers(body, Space.SHARED) + buffers(body, Space.LOCAL):
+            type, name, is_shared = stored_name(array.dtype), self.name(array), array.space is Space.SHARED
+            if is_shared and is_dynamic:
+                self.line(f"{type}* const {name} = ({type}*)(kp_shared + {offset});")
+                offset += math.ceil(array.size * array.dtype.itemsize / PACK_BYTES) * PACK_BYTES
+            else:
+                self.line(f"{f'__shared__ __align__({PACK_BYTES}) ' * is_shared}{type} {name}[{array.size}];")
+        return offset
+
+    def value(self, value: Value) -> str:
+        if isinstance(value, Position):
+            builtin = "threadIdx.x" if value.id is Id.LOCAL else "blockIdx.x"
+            return builtin if value.dtype is u32 else f"{value.dtype}({builtin})"
+        return super().value(value)
+
+    def constant(self, value: Const) -> str:
+        return spellings.constant(value)
+
+    def declaration(self, name: str, dtype: DType, *, mutable: bool) -> str:
+        return f"{'const ' * (not mutable)}{type_name(dtype)} {name}"
+
+    def report(self, site: Site, number: int, values: list[str]) -> str:
+        return f"{'kp_fault' if site.message.error else 'kp_print'}({', '.join(['kp_launch', str(number), *values])})"
+
+    def operation(self, instr: Instr, args: list[str]) -> str:
+        op, dtype = instr.op, instr.dtype
+        if isinstance(instr.target, Buffer):
+            return self.access(instr, f"{self.name(instr.target)}[{args[0]}]", args[1:])
+        if op is ops.UNPACK:
+            return _loaded(f"{args[0]}.at[{args[1]}]", dtype)
+        if op is ops.BARRIER:
+            return "__syncthreads()"
+        if op is ops.FAULTED:
+            return "kp_faulted(kp_launch)"
+        if op.combine is not None:
+            helper, warps = "kp_scan" if op is ops.GROUP_SCAN else "kp_reduce", self.program.hardware_threads // _WARP
+            return f"{helper}<{warps}>({args[0]}, {spellings.combiner(op.combine, dtype)})"
+        unfused = self.program.fast_math and not instr.fast
+        template = spellings.spelling(op, instr.args[-1].dtype, dtype, instr.fast, unfused=unfused)
+        assert template is not None
+        return fill(template, *args)
+
+    def access(self, instr: Instr, element: str, values: list[str]) -> str:
+        op, dtype = instr.op, instr.buffer.dtype
+        if op is ops.LOAD:
+            return _loaded(element, dtype)
+        if op is ops.STORE:
+            return f"{element} = {values[0]}"
+        if op is ops.LOAD_PACK:
+            return f"*(const {type_name(instr.dtype)}*)&{element}"
+        if op is ops.STORE_PACK:
+            return f"*({type_name(pack(dtype, len(values)))}*)&{element} = {{{', '.join(values)}}}"
+        return fill(spellings.atomic(op, dtype), f"&{element}", *values)
+
+
+def _loaded(element: str, dtype: DType) -> str:
+    return f"{element} != 0" if dtype is bool_ else element

@@ -1,0 +1,103 @@
+typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
+typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
+typedef u16 f16; typedef u16 bf16; typedef float f32; typedef double f64;
+
+template <class To, class From> __device__ To kp_bits(From x) { To y = 0; memcpy(&y, &x, sizeof x); return y; }
+
+template <class T, int N> struct __align__(sizeof(T) * N) kp_Pack { T at[N]; };
+
+// Signed overflow is undefined in C, and narrow operands become signed.
+template <int Bytes> struct kp_Word { typedef u32 type; };
+template <> struct kp_Word<8> { typedef u64 type; };
+
+template <class T> __device__ T kp_add(T a, T b) { return (typename kp_Word<sizeof(T)>::type)a + b; }
+
+template <class T> __device__ T kp_sub(T a, T b) { return (typename kp_Word<sizeof(T)>::type)a - b; }
+
+template <class T> __device__ T kp_mul(T a, T b) { return (typename kp_Word<sizeof(T)>::type)a * b; }
+
+template <class T> __device__ T kp_shl(T a, T n) { return (typename kp_Word<sizeof(T)>::type)a << (n & (8 * sizeof(T) - 1)); }
+
+template <class T> __device__ T kp_shr(T a, T n) { return a >> (n & (8 * sizeof(T) - 1)); }
+
+// NaN wins, and -0 is below +0.
+template <class T> __device__ T kp_min(T a, T b) { return a != a ? a : b != b ? b : (T)min(a, b); }
+#if __CUDA_ARCH__ >= 800
+template <> __device__ f32 kp_min(f32 a, f32 b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+#endif
+
+template <class T> __device__ T kp_max(T a, T b) { return a != a ? a : b != b ? b : (T)max(a, b); }
+#if __CUDA_ARCH__ >= 800
+template <> __device__ f32 kp_max(f32 a, f32 b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+#endif
+
+__device__ f32 kp_widen(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
+
+__device__ f16 kp_narrow(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+
+// Applies an atomic that CUDA has only for unsigned words.
+template <class T, class F> __device__ T kp_on_bits(T* at, T x, F atomic) {
+    typedef typename kp_Word<sizeof(T)>::type Word;
+    return kp_bits<T>(atomic((Word*)at, kp_bits<Word>(x)));
+}
+
+template <class T> __device__ T kp_cas(T* at, T expected, T x) {
+    return kp_on_bits(at, x, [=](auto* word, auto bits) { return atomicCAS(word, kp_bits<decltype(bits)>(expected), bits); });
+}
+
+template <class T, class F> __device__ T kp_update(T* at, T x, F combine) {
+    for (T old = *(volatile T*)at;;) {
+        const T seen = kp_cas(at, old, combine(old, x));
+        if (kp_bits<u64>(seen) == kp_bits<u64>(old)) return old;
+        old = seen;
+    }
+}
+
+// Group operations, for workgroups of whole warps.
+template <int Warps, class T, class F> __device__ T kp_reduce(T x, F combine) {
+    __shared__ T partial[Warps];
+    for (int step = 16; step; step /= 2) x = combine(x, (T)__shfl_xor_sync(~0u, x, step));
+    if (Warps == 1) return x;
+    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = x;
+    __syncthreads();
+    x = partial[0];
+    for (int warp = 1; warp < Warps; warp++) x = combine(x, partial[warp]);
+    __syncthreads();
+    return x;
+}
+
+template <int Warps, class T, class F> __device__ T kp_scan(T x, F combine) {
+    __shared__ T partial[Warps];
+    for (int step = 1; step < 32; step *= 2) {
+        const T earlier = (T)__shfl_up_sync(~0u, x, step);
+        if (threadIdx.x % 32 >= step) x = combine(earlier, x);
+    }
+    if (Warps == 1) return x;
+    if (threadIdx.x % 32 == 31) partial[threadIdx.x / 32] = x;
+    __syncthreads();
+    for (int warp = threadIdx.x / 32; warp > 0; warp--) x = combine(partial[warp - 1], x);
+    __syncthreads();
+    return x;
+}
+
+struct kp_Launch { u32* log; u32 kernel, serial; };
+
+template <class... T> __device__ void kp_record(u32* at, u32 kernel, u32 site, T... values) {
+    const u64 words[] = {kernel | (u64)site << 32, kp_bits<u64>(values)...};
+    for (u32 k = 0; k <= sizeof...(T); k++) ((u64*)at)[k] = words[k];
+}
+
+template <class... T> __device__ __noinline__ void kp_fault(kp_Launch launch, u32 site, T... values) {
+    volatile u32* log = launch.log;
+    log[KP_FAULTED_LAUNCH] = launch.serial;
+    if (!log[KP_HAS_FAULT] && !atomicExch(launch.log + KP_HAS_FAULT, 1u))
+        kp_record(launch.log + KP_FAULT, launch.kernel, site, values...);
+}
+
+__device__ bool kp_faulted(kp_Launch launch) { return ((volatile u32*)launch.log)[KP_FAULTED_LAUNCH] == launch.serial; }
+
+template <class... T> __device__ __noinline__ void kp_print(kp_Launch launch, u32 site, T... values) {
+    if (((volatile u32*)launch.log)[KP_PRINTED] > KP_LINE_WORDS) return;
+    const u32 words = 2 + 2 * sizeof...(T), at = atomicAdd(launch.log + KP_PRINTED, words);
+    if (at + words <= KP_LINE_WORDS) kp_record(launch.log + KP_LINES + at, launch.kernel, site, values...);
+}

@@ -1,0 +1,1 @@
+"""What the CUDA and WebGPU backends share: the printer of their C-like languages, and their log."""

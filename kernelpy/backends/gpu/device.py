@@ -1,0 +1,79 @@
+"""The bookkeeping of a device that runs launches later, and reports through a log."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from kernelpy.backends.device import Bytes, Device
+from kernelpy.backends.gpu import log
+from kernelpy.backends.gpu.printer import Printed
+from kernelpy.backends.reports import Site
+from kernelpy.errors import DeviceError
+
+
+class ForkGuard:
+    """A GPU driver does not survive `fork`: in the child it hangs or fails obscurely."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._owner = 0
+
+    def check(self) -> None:
+        """Call this before the driver is first used in a process, and again for each device."""
+        self._owner = self._owner or os.getpid()
+        if self._owner != os.getpid():
+            raise DeviceError(
+                f"{self._kind} was in use before this process forked, and cannot be used after. "
+                'Start processes with multiprocessing.get_context("spawn").'
+            )
+
+    def __enter__(self) -> None:
+        self.check()
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+class GpuDevice(Device):
+    def __init__(
+        self, name: str, adapter: str, driver: str, limits: Mapping[str, int], guard: ForkGuard, *, is_software: bool
+    ) -> None:
+        super().__init__(name, adapter, driver, limits, is_software=is_software)
+        self._lock: AbstractContextManager[Any] = threading.RLock()  # held for every use of the driver
+        self._kernel_numbers = itertools.count(1)
+        self._serial_numbers = itertools.chain.from_iterable(itertools.repeat(range(1, 2**32)))
+        self._unheard: dict[int, tuple[str, Sequence[Site]]] = {}  # kernels that may have written to the log
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", guard))
+
+    def synchronize(self) -> None:
+        with self._lock:
+            self._finish()
+            unheard = self._unheard.copy()
+            self._unheard.clear()
+            if unheard:
+                log.drain(self._read_log, self._clear_log, unheard)
+
+    def _register(self, printed: Printed) -> tuple[int, tuple[str, Sequence[Site]]]:
+        """A number by which the kernel signs its records, and its entry in `_unheard`."""
+        name = printed.program.name
+        most = max((len(site.dtypes) for site in printed.sites), default=0)
+        if most > log.MAX_VALUES:
+            raise DeviceError(f"a message in {name} has {most} values, but the limit on {self} is {log.MAX_VALUES}")
+        return next(self._kernel_numbers), (name, printed.sites)
+
+    @abstractmethod
+    def _finish(self) -> None:
+        """Waits for all launches so far."""
+
+    @abstractmethod
+    def _read_log(self, start: int, stop: int) -> Bytes: ...
+
+    @abstractmethod
+    def _clear_log(self, nbytes: int) -> None: ...

@@ -1,0 +1,28 @@
+"""Picks from a file of helpers those that a kernel needs."""
+
+from __future__ import annotations
+
+import re
+
+from kernelpy.backends.gpu.log import LAYOUT
+
+_HELPER = re.compile(r"\b(?:kp|KP)_\w+")
+
+
+class Prelude:
+    """Each paragraph of the file defines the first helper that it names, from those above it."""
+
+    def __init__(self, path: str, constant: str) -> None:
+        with open(path, encoding="ascii") as file:
+            self.text = file.read()
+        self._paragraphs = [constant.format(name, number) for name, number in LAYOUT.items()]
+        self._paragraphs += self.text.strip().split("\n\n")
+
+    def needed_by(self, source: str) -> str:
+        wanted, chosen = set(_HELPER.findall(source)), []
+        for paragraph in reversed(self._paragraphs):
+            names = _HELPER.findall(paragraph)
+            if not names or names[0] in wanted:
+                wanted.update(names)
+                chosen.append(paragraph)
+        return "\n".join(reversed(chosen))

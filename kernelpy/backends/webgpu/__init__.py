@@ -1,0 +1,1 @@
+"""The WebGPU backend: WGSL, run through wgpu."""

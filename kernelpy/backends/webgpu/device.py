@@ -1,0 +1,221 @@
+"""The `webgpu` devices."""
+
+from __future__ import annotations
+
+import re
+import struct
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Storage, Translation
+from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
+from kernelpy.backends.gpu.log import LOG_BYTES
+from kernelpy.backends.pool import Block, Pool
+from kernelpy.backends.webgpu import adapters
+from kernelpy.backends.webgpu.batch import MAX_ARGUMENT_BYTES, Batch
+from kernelpy.backends.webgpu.emitter import FIRST_ARRAY_BINDING, HEADER, Dialect, WgslSource, emit
+from kernelpy.errors import DeviceError
+from kernelpy.ir.nodes import Program, instructions
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.types import PACK_BYTES, as_dtype, f64, i64, u64
+from kernelpy.passes.linear_grid import group_counter
+
+# Asking for all that an adapter lists can fail, so we ask only for these.
+_INT64, _F64, _ATOMIC64, _ATOMIC_F32 = (
+    "shader-int64",
+    "shader-f64",
+    "shader-int64-atomic-all-ops",
+    "shader-float32-atomic",
+)
+_NEEDS = {i64: {_INT64}, u64: {_INT64}, f64: {_INT64, _F64}}  # the maths library reads an f64's bits
+_LOCAL_BYTES = 8 << 10  # what WGSL guarantees
+_MAX_BIND_GROUPS = 4096
+_UPLOAD_BYTES = 64 << 20  # wgpu stages a whole write before it copies any
+_fork_guard = ForkGuard("webgpu")
+
+
+class WebGpuDevice(GpuDevice):
+    def __init__(self, index: int, adapter: Any) -> None:
+        self._features = {_INT64, _F64, _ATOMIC64, _ATOMIC_F32} & set(adapter.features)
+        self._device = adapter.request_device_sync(required_features=sorted(self._features))
+        info, limits = adapter.info, self._device.limits
+        largest = min(limits["max-buffer-size"], 2**32) // PACK_BYTES * PACK_BYTES
+        our_limits = {
+            "workgroup_threads": min(
+                limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
+            ),
+            "workgroups": min(limits["max-compute-workgroups-per-dimension"], 65535) ** 2,
+            "shared_bytes": limits["max-compute-workgroup-storage-size"],
+            "local_bytes": _LOCAL_BYTES,
+            "buffer_bytes": largest,
+            "binding_bytes": min(largest, limits["max-storage-buffer-binding-size"] // PACK_BYTES * PACK_BYTES),
+            "arrays": limits["max-storage-buffers-per-shader-stage"] - 1,  # the log takes one
+            "argument_bytes": MAX_ARGUMENT_BYTES,
+        }
+        name, driver = f"webgpu:{index}" if index else "webgpu", f"{info['backend_type']}, {info['description']}"
+        super().__init__(
+            name, info["device"], driver, our_limits, _fork_guard, is_software=info["adapter_type"] == "CPU"
+        )
+        self._dialect = Dialect(_ATOMIC_F32 in self._features, truncates_loops="llvmpipe" in info["device"])
+        self._batch = Batch(self._device)
+        self._bind_groups: dict[tuple[Any, ...], Any] = {}
+        self._pool = Pool(self._create_buffer, largest, on_evict=self._bind_groups.clear)
+        self._log = self._create_buffer(LOG_BYTES)[0]
+
+    def supports(self, dtype: object) -> bool:
+        return super().supports(dtype) and _NEEDS.get(as_dtype(dtype), set()) <= self._features
+
+    def _create_buffer(self, nbytes: int) -> Block:
+        usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+        try:
+            return self._device.create_buffer(size=nbytes, usage=usage), 0
+        except wgpu.GPUError as error:
+            raise MemoryError(f"cannot allocate {nbytes} bytes on {self}: {_one_line(error)}") from error
+
+    def _allocate(self, nbytes: int) -> Storage:
+        self._require("the array's size in bytes", nbytes, "buffer_bytes")
+        with self._lock:
+            return self._pool.allocate(nbytes)
+
+    def _write(self, storage: Storage, data: Bytes) -> None:
+        with self._lock:
+            self._batch.submit()
+            for start in range(0, len(data), _UPLOAD_BYTES):
+                part = data[start : start + _UPLOAD_BYTES]
+                whole_words = np.pad(part, (0, -len(part) % 4)) if len(part) % 4 else part
+                self._device.queue.write_buffer(storage.memory, start, whole_words)
+
+    def _read(self, storage: Storage, start: int, stop: int) -> Bytes:
+        with self._lock:
+            if self._unheard:
+                self.synchronize()
+            self._batch.submit()
+            return self._copy_out(storage.memory, start, stop)
+
+    def _copy_out(self, buffer: Any, start: int, stop: int) -> Bytes:
+        """Waits for all that was submitted."""
+        first, last = start - start % 4, stop + -stop % 4
+        return np.frombuffer(self._device.queue.read_buffer(buffer, first, last - first), np.uint8)[
+            start - first : stop - first
+        ]
+
+    def _zero(self, storage: Storage) -> None:
+        self._clear(storage.memory, storage.memory.size)
+
+    def _clear(self, buffer: Any, nbytes: int) -> None:
+        with self._lock:
+            self._batch.submit()
+            encoder = self._device.create_command_encoder()
+            encoder.clear_buffer(buffer, 0, nbytes)
+            self._device.queue.submit([encoder.finish()])
+
+    def _finish(self) -> None:
+        self._batch.submit()
+        if not self._unheard:  # otherwise, reading the log will wait
+            self._read_log(0, 4)
+
+    def _read_log(self, start: int, stop: int) -> Bytes:
+        return self._copy_out(self._log, start, stop)
+
+    def _clear_log(self, nbytes: int) -> None:
+        self._clear(self._log, nbytes)
+
+    def _compile(self, translation: Translation) -> Executable:
+        self._require_room(translation.written)
+        source = emit(translation, self._dialect)
+        program = source.printed.program
+        argument_bytes = self._batch.padded(HEADER.size + SLOT_BYTES * program.slots)
+        self._require_features(program)
+        self._require(f"the shared memory of {program.name} in bytes", source.shared_bytes, "shared_bytes")
+        self._require(f"the number of arrays in {program.name}", len(source.bindings), "arrays")
+        self._require(f"the size in bytes of the arguments of {program.name}", argument_bytes, "argument_bytes")
+        with self._lock:
+            layout, pipeline = self._create_pipeline(source)
+        return self._launcher(source, layout, pipeline, argument_bytes)
+
+    def _require_features(self, program: Program) -> None:
+        for instr in instructions(program.body):
+            for dtype in {value.dtype for value in (instr, *instr.args)} & _NEEDS.keys():
+                is_atomic = instr.op.effect is Effect.ATOMIC and dtype is instr.dtype
+                if not self.supports(dtype) or (is_atomic and _ATOMIC64 not in self._features):
+                    where = f"\n{instr.where.quote()}" if instr.where else ""
+                    raise DeviceError(
+                        f"kernel {program.name} needs {dtype}{' atomics' * is_atomic}, which {self!r} lacks{where}"
+                    )
+
+    def _create_pipeline(self, source: WgslSource) -> tuple[Any, Any]:
+        buffers: dict[int, dict[str, Any]] = {0: {"type": "uniform", "has_dynamic_offset": True}}
+        if source.has_log:
+            buffers[1] = {"type": "storage"}
+        for number, is_writable in enumerate(source.bindings.values(), FIRST_ARRAY_BINDING):
+            buffers[number] = {"type": "storage" if is_writable else "read-only-storage"}
+        entries = [
+            {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": b} for number, b in buffers.items()
+        ]
+        try:
+            layout = self._device.create_bind_group_layout(entries=entries)
+            stage = {
+                "module": self._device.create_shader_module(code=source.printed.text),
+                "entry_point": source.printed.entry,
+            }
+            pipeline_layout = self._device.create_pipeline_layout(bind_group_layouts=[layout])
+            return layout, self._device.create_compute_pipeline(layout=pipeline_layout, compute=stage)
+        except wgpu.GPUError as error:
+            raise DeviceError(f"{self!r} could not compile kernel {source.printed.program.name}: {error}") from error
+
+    def _launcher(self, source: WgslSource, layout: Any, pipeline: Any, argument_bytes: int) -> Executable:
+        program, limits = source.printed.program, self.info["limits"]
+        count_groups, most_groups, most_bytes = group_counter(program), limits["workgroups"], limits["binding_bytes"]
+        number, entry = self._register(source.printed)
+        unheard = self._unheard if source.has_log else {}
+        positions = [program.arrays.index(array) for array in source.bindings]
+        pack = struct.Struct(f"{HEADER.format}{argument_bytes - HEADER.size}s").pack
+        bind_groups, serials, add = self._bind_groups, self._serial_numbers, self._batch.add
+
+        def bind(buffers: list[Any]) -> Any:
+            resources = {0: (self._batch.uniform, argument_bytes)} | (
+                {1: (self._log, LOG_BYTES)} if source.has_log else {}
+            )
+            resources |= {
+                n: (buffer, min(buffer.size, most_bytes)) for n, buffer in enumerate(buffers, FIRST_ARRAY_BINDING)
+            }
+            entries = [
+                {"binding": n, "resource": {"buffer": b, "offset": 0, "size": size}}
+                for n, (b, size) in resources.items()
+            ]
+            if len(bind_groups) == _MAX_BIND_GROUPS:
+                bind_groups.clear()
+            return self._device.create_bind_group(layout=layout, entries=entries)
+
+        def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+            groups, buffers = count_groups(grid), []
+            if groups > most_groups:
+                self._require(f"the number of workgroups for {program.name}", groups, "workgroups")
+            for position in positions:
+                storage = storages[position]
+                buffers.append(storage.memory)
+                if storage.nbytes > most_bytes:
+                    what = f"the size in bytes of the memory behind argument {program.arrays[position].name} of {program.name}"
+                    self._require(what, storage.nbytes, "binding_bytes")
+            key = number, *buffers
+            with self._lock:
+                bind_group = bind_groups.get(key) or bind_groups.setdefault(key, bind(buffers))
+                unheard[number] = entry
+                add(pipeline, bind_group, pack(number, next(serials), block), groups)
+
+        return run
+
+
+def _one_line(error: Exception) -> str:
+    return re.sub(r"\s+", " ", str(error)).strip()
+
+
+def open_device(index: int) -> WebGpuDevice:
+    _fork_guard.check()
+    adapter = adapters.adapter(index)
+    try:
+        return WebGpuDevice(index, adapter)
+    except (wgpu.GPUError, RuntimeError) as error:
+        raise DeviceError(f"{adapter.info['device']} could not start: {_one_line(error)}") from error

@@ -1,0 +1,237 @@
+"""Writes a kernel as WGSL.
+
+Binding 0 is a uniform: a header of `HEADER`, then the argument block. Binding 1 is the log, if the
+kernel reports anything. The arrays that it uses follow, each bound from the start of its storage.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections import defaultdict
+from dataclasses import dataclass
+
+from kernelpy.analysis.effects import buffers
+from kernelpy.backends.device import SLOT_BYTES, Translation
+from kernelpy.backends.gpu.prelude import Prelude
+from kernelpy.backends.gpu.printer import Printed, Printer, Reserved, fill
+from kernelpy.backends.reports import Site
+from kernelpy.backends.webgpu import memory, spellings
+from kernelpy.backends.webgpu.keywords import KEYWORDS
+from kernelpy.backends.webgpu.memory import Memory
+from kernelpy.backends.webgpu.spellings import from_word, held_as, to_bits
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Position, Program, Space, Value, instructions
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.types import DType, PackType, pack, u32
+from kernelpy.passes.pipeline import lower
+from kernelpy.passes.target import Stopping, Target
+
+HEADER = struct.Struct("<II8x")  # the kernel's number, the launch's serial number, and a zero
+FIRST_ARRAY_BINDING = 2
+
+TARGET = Target(
+    lambda op, operand, result, fast: spellings.spelling(op, operand, result, fast) is not None,
+    Stopping.THREAD_WITHOUT_BARRIERS,
+    is_gpu=True,
+    launches_spare_groups=True,
+)
+_PRELUDE = Prelude(os.path.join(os.path.dirname(__file__), "prelude.wgsl"), "const {} = {}u;")
+_RESERVED = Reserved(KEYWORDS, spellings.WORDS, memory.WORDS)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What an adapter adds to standard WGSL, or takes from it."""
+
+    has_float_atomics: bool = False
+    truncates_loops: bool = False
+
+
+@dataclass(frozen=True)
+class WgslSource:
+    printed: Printed
+    has_log: bool
+    bindings: dict[Buffer, bool]  # each array that is bound, and whether for writing
+    shared_bytes: int
+
+
+def source(translation: Translation) -> str:
+    return emit(translation, Dialect()).printed.text
+
+
+def emit(translation: Translation, dialect: Dialect) -> WgslSource:
+    return _WgslPrinter(lower(translation.optimised, TARGET, translation.library), dialect).module()
+
+
+class _WgslPrinter(Printer):
+    FOREVER = "loop"
+
+    def __init__(self, program: Program, dialect: Dialect) -> None:
+        super().__init__(program, _RESERVED)
+        self.dialect = dialect
+        self.helpers: dict[str, str] = {}
+        accesses: defaultdict[Buffer, list[Instr]] = defaultdict(list)
+        for instr in instructions(program.body):
+            if isinstance(instr.target, Buffer):
+                accesses[instr.target].append(instr)
+        self.memories = {}
+        for buffer, instrs in accesses.items():
+            has_packs = any(instr.op in (ops.LOAD_PACK, ops.STORE_PACK) for instr in instrs)
+            packs = pack(buffer.dtype, program.threads_merged) if has_packs else None
+            self.memories[buffer] = Memory(buffer, self.name(buffer), instrs, packs, dialect.has_float_atomics)
+        self.writes_storage = any(m.is_written and m.buffer.space is Space.GLOBAL for m in self.memories.values())
+
+    def module(self) -> WgslSource:
+        program, arrays = self.program, buffers(self.program.body, Space.GLOBAL)
+        fields = self.read_arguments(arrays)
+        for local in map(self.memories.__getitem__, buffers(program.body, Space.LOCAL)):
+            self.line(f"var {local.name}: array<{local.element_type}, {local.words}>;")
+        self.block(program.body)
+        for array_memory in self.memories.values():
+            self.helpers |= array_memory.helpers
+        functions = "\n\n".join([*self.helpers.values(), self.entry_point()])
+        functions = f"{_PRELUDE.needed_by(functions)}\n\n{functions}".lstrip()
+
+        has_log = "kp_log" in functions
+        declarations = [
+            f"struct kp_Arguments {{\n{fields}}}",
+            "@group(0) @binding(0) var<uniform> kp_args: kp_Arguments;",
+        ]
+        declarations += ["@group(0) @binding(1) var<storage, read_write> kp_log: array<atomic<u32>>;"] * has_log
+        # wgpu refuses one buffer that is bound both for reading only and for writing.
+        bindings = {a: self.memories[a].is_written or bool(a.type and a.type.shares_storage) for a in arrays}
+        for number, (array, is_writable) in enumerate(bindings.items(), FIRST_ARRAY_BINDING):
+            variable = f"var<storage, {'read_write' if is_writable else 'read'}> {self.name(array)}"
+            declarations.append(f"@group(0) @binding({number}) {variable}: array<{self.memories[array].element_type}>;")
+        shared = [self.memories[array] for array in buffers(program.body, Space.SHARED)]
+        declarations += [f"var<workgroup> {m.name}: array<{m.element_type}, {m.words}>;" for m in shared]
+        text = "\n".join(declarations) + f"\n\n{functions}\n"
+        return WgslSource(self.printed(text), has_log, bindings, sum(m.words * m.word.itemsize for m in shared))
+
+    def read_arguments(self, arrays: list[Buffer]) -> str:
+        """Gives each argument that is used a name in the body, and returns the fields of the uniform."""
+        fields = {}
+        for param in self.params:
+            dtype, name = param.dtype, self.name(param)
+            fields[param.slot] = name, dtype if dtype.bits >= 32 else u32
+            self.line(f"let {name} = {fill('{0}' if dtype.bits >= 32 else from_word(dtype), f'kp_args.kp_{name}')};")
+        for array in arrays:
+            name = self.name(array)
+            fields[array.slot] = name, u32
+            self.line(f"let kp_start_{name} = kp_args.kp_{name} / {array.dtype.itemsize}u;")
+        # Each field is padded up to the next, so that it lies on its slot.
+        starts = [8, *(HEADER.size + SLOT_BYTES * slot for slot in sorted(fields))]
+        members = ["zero: u32", *(f"kp_{fields[slot][0]}: {fields[slot][1]}" for slot in sorted(fields))]
+        sizes = [after - start for start, after in zip(starts, [*starts[1:], starts[-1] + SLOT_BYTES], strict=True)]
+        lines = [
+            "kernel: u32",
+            "serial: u32",
+            *(f"@size({n}) {member}" for n, member in zip(sizes, members, strict=True)),
+        ]
+        return "".join(f"    {line},\n" for line in lines)
+
+    def entry_point(self) -> str:
+        head = [
+            f"@compute @workgroup_size({self.program.hardware_threads})",
+            f"fn {self.entry}(",
+            "    @builtin(local_invocation_index) kp_thread: u32,",
+            "    @builtin(workgroup_id) kp_id: vec3<u32>,",
+            "    @builtin(num_workgroups) kp_count: vec3<u32>,",
+            ") {",
+            "    let kp_group = kp_id.x + kp_id.y * kp_count.x;",
+        ]
+        has_loops = any(
+            line.lstrip().startswith(("loop {", "for ("))
+            for text in (*self.lines, *self.helpers.values())
+            for line in text.split("\n")
+        )
+        if not (self.dialect.truncates_loops and has_loops):
+            return "\n".join([*head, *self.lines, "}"])
+        body = ["fn kp_body(kp_thread: u32, kp_group: u32) {", *self.lines, "}", ""]
+        return "\n".join([*body, *head, "    kp_body(kp_thread, kp_group);", "    kp_notice_truncation();", "}"])
+
+    def value(self, value: Value) -> str:
+        if isinstance(value, Position):
+            builtin = "kp_thread" if value.id is Id.LOCAL else "kp_group"
+            return builtin if value.dtype is u32 else f"{value.dtype}({builtin})"
+        return super().value(value)
+
+    def constant(self, value: Const) -> str:
+        return spellings.constant(value)
+
+    def declaration(self, name: str, dtype: DType, *, mutable: bool) -> str:
+        return f"var {name}: {held_as(dtype)}" if mutable else f"let {name}"
+
+    def report(self, site: Site, number: int, values: list[str]) -> str:
+        kind, count = "fault" if site.message.error else "print", len(values)
+        name = f"kp_{kind}{count}"
+        self.helpers[name] = (
+            "\n    ".join(
+                [
+                    f"fn {name}({', '.join(['site: u32', *(f'value{k}: vec2<u32>' for k in range(count))])}) {{",
+                    f"let at = kp_claim_{kind}({2 + 2 * count}u);",
+                    "if (at == 0u) { return; }",
+                    "kp_put(at, vec2(kp_args.kernel, site));",
+                    *(f"kp_put(at + {2 + 2 * k}u, value{k});" for k in range(count)),
+                ]
+            )
+            + "\n}"
+        )
+        words = [
+            f"{'kp_split' if dtype.bits == 64 else 'vec2'}({fill(to_bits(dtype), value)})"
+            for dtype, value in zip(site.dtypes, values, strict=True)
+        ]
+        return f"{name}({', '.join([f'{number}u', *words])})"
+
+    def operation(self, instr: Instr, args: list[str]) -> str:
+        op, dtype = instr.op, instr.dtype
+        if isinstance(instr.target, Buffer):
+            start = f"kp_start_{self.name(instr.target)} + " * (instr.target.space is Space.GLOBAL)
+            return self.memories[instr.target].access(op, start + self.word(instr.args[0]), args[1:])
+        if op is ops.UNPACK:
+            packed, position = instr.args
+            assert isinstance(packed.dtype, PackType)
+            assert isinstance(position, Const)
+            return memory.unpack(packed.dtype, args[0], position.value)
+        if op is ops.FAULTED:
+            return "kp_faulted()"
+        if op.effect is Effect.COLLECTIVE:
+            return (
+                f"{self.first_helper(dtype)}(kp_thread, {args[0]})"
+                if args
+                else "storageBarrier(); " * self.writes_storage + "workgroupBarrier()"
+            )
+        if op in (ops.SHL_WRAPPING, ops.SHR_WRAPPING):
+            count, mask = instr.args[1], dtype.bits - 1
+            args[1] = f"{count.value & mask}u" if isinstance(count, Const) else f"{self.word(count)} & {mask}u"
+        elif dtype.is_float and op in (ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.FMA):
+            # Drivers fold `x * 0` to 0 and `x / 0` to x, whatever x is.
+            args = [
+                spellings.constant(x, opaque=True) if isinstance(x, Const) and x.value == 0 else text
+                for x, text in zip(instr.args, args, strict=True)
+            ]
+        template = spellings.spelling(op, instr.args[-1].dtype, dtype, instr.fast)
+        assert template is not None
+        return fill(template, *args)
+
+    def word(self, value: Value) -> str:
+        """The low 32 bits of an integer, as a u32."""
+        if isinstance(value, Const):
+            return f"{value.value % 2**32}u"
+        template = spellings.spelling(ops.CAST, value.dtype, u32)
+        assert template is not None
+        return fill(template, self.value(value))
+
+    def first_helper(self, dtype: DType) -> str:
+        name, type = f"kp_first_{held_as(dtype)}", held_as(dtype)
+        self.helpers[name] = "\n".join(
+            [
+                f"var<workgroup> {name}_slot: {type};",
+                f"fn {name}(thread: u32, x: {type}) -> {type} {{",
+                f"    if (thread == 0u) {{ {name}_slot = x; }}",
+                f"    return workgroupUniformLoad(&{name}_slot);",
+                "}",
+            ]
+        )
+        return name
