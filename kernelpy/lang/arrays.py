@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Const, Message, Value
+from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType, bool_
 from kernelpy.lang.promotion import common_type
 from kernelpy.lang.scalars import Number, Scalar, as_number, convert, describe, select, typed, unify
 from kernelpy.lang.tracer import current
+
+
+@dataclass
+class Handle:
+    """How the kernel reaches a buffer. An array that is passed twice has one buffer and two handles."""
+
+    parameter: str = ""
+    is_written: bool = False
 
 
 class ArrayView:
@@ -22,9 +32,14 @@ class ArrayView:
     HINT = "A kernel works on single elements: index it, as in x[i]."
     ATTRIBUTES = ("shape", "ndim", "size", "dtype")
 
-    def __init__(self, buffer: Buffer, leading: tuple[Value, ...] = ()) -> None:
+    def __init__(self, buffer: Buffer, leading: tuple[Value, ...] = (), handle: Handle | None = None) -> None:
         self.buffer = buffer
         self.leading = leading
+        self.handle = handle or Handle()
+
+    @property
+    def name(self) -> str:
+        return self.handle.parameter or self.buffer.name
 
     @property
     def dtype(self) -> DType:
@@ -41,16 +56,17 @@ class ArrayView:
 
     @property
     def size(self) -> Any:
-        return math.prod(self.shape)  # type: ignore[type-var]
+        return math.prod(self.shape)
 
     def length(self) -> Number:
         if not self.ndim:
-            raise CompileError(f"{self.buffer.name} has no axes, so it has no length", "Read it as x[()].")
+            raise CompileError(f"{self.name} has no axes, so it has no length", "Read it as x[()].")
         return self.shape[0]
 
     def __getitem__(self, index: object) -> Scalar | ArrayView:
         indices = self._indices(index)
-        return ArrayView(self.buffer, indices) if len(indices) < len(self.buffer.shape) else self.load(indices)
+        is_element = len(indices) == len(self.buffer.shape)
+        return self.load(indices) if is_element else ArrayView(self.buffer, indices, self.handle)
 
     def __setitem__(self, index: object, value: object) -> None:
         self.store(self.element(index), value)
@@ -69,14 +85,19 @@ class ArrayView:
         return Scalar(current().emit(ops.LOAD, *element, target=self.buffer))
 
     def store(self, element: tuple[Value, ...], value: object) -> None:
-        current().emit(ops.STORE, *element, self.storable(value), target=self.buffer)
+        self.write(ops.STORE, element, value)
 
-    def storable(self, value: object) -> Value:
+    def write(self, op: Op, element: tuple[Value, ...], *values: object) -> Value:
+        """Emits a store or an atomic."""
+        self.handle.is_written = True
+        return current().emit(op, *element, *map(self._storable, values), target=self.buffer)
+
+    def _storable(self, value: object) -> Value:
         number = as_number(value)
         is_float = number.dtype.is_float if isinstance(number, Scalar) else isinstance(number, float)
         if is_float and self.dtype.is_integer:
             raise CompileError(
-                f"storing a float in {self.buffer.name}, which holds {self.dtype}, needs a cast",
+                f"storing a float in {self.name}, which holds {self.dtype}, needs a cast",
                 f"Write kp.{self.dtype}(...) to truncate it, or round(...) to round it.",
             )
         return convert(number, self.dtype)
@@ -88,14 +109,14 @@ class ArrayView:
         buffer = self.buffer
         holes = ", ".join("{}" for _ in buffer.shape) + "," * (len(buffer.shape) == 1)
         return self.leading + tuple(
-            _checked(item, buffer.shape[axis], f"axis {axis} of {buffer.name}, whose shape is ({holes})", buffer.shape)
+            _checked(item, buffer.shape[axis], f"axis {axis} of {self.name}, whose shape is ({holes})", buffer.shape)
             for axis, item in enumerate(given, len(self.leading))
         )
 
     def _rank_error(self, given: int) -> CompileError:
         rank = len(self.buffer.shape)
         return CompileError(
-            f"{self.buffer.name} has {rank} {'axis' if rank == 1 else 'axes'}, but is indexed along {given}",
+            f"{self.name} has {rank} {'axis' if rank == 1 else 'axes'}, but is indexed along {given}",
             "Give one index for each axis.",
         )
 

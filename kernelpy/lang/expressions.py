@@ -17,7 +17,7 @@ from kernelpy.ir.nodes import Const, If, Instr, Space, Value
 from kernelpy.lang import joins, messages
 from kernelpy.lang.arrays import ArrayView, pick
 from kernelpy.lang.frames import UNASSIGNED, Closure, Frame, readable, uncaptured
-from kernelpy.lang.iterables import items_of
+from kernelpy.lang.iterables import check_length, items_of
 from kernelpy.lang.maths import to_bool
 from kernelpy.lang.operators import BINARY, UNARY, binary, compare, is_traced
 from kernelpy.lang.scalars import Scalar, as_number, describe, truth
@@ -59,10 +59,11 @@ class Expressions(ABC):
 
     def refuse(self, node: ast.AST) -> Any:
         names = {"Dict": "a dict", "DictComp": "a dict", "Set": "a set", "SetComp": "a set", "Starred": "this `*`"}
+        keywords = {"ClassDef": "class", "AsyncFunctionDef": "async def", "TryStar": "try", "TypeAlias": "type"}
         kind = type(node).__name__
         if kind in names:
             raise unsupported(names[kind], "Use a tuple, or kp.local(shape, dtype) for an array.")
-        raise unsupported(f"`{kind.lower().removesuffix('from')}`")
+        raise unsupported(f"`{keywords.get(kind, kind.lower().removesuffix('from'))}`")
 
     def branch(self, condition: Value, names: Sequence[str], then: Path, otherwise: Path) -> bool:
         """Translates both sides of a run-time branch and joins `names`. Says whether threads get past it."""
@@ -120,8 +121,8 @@ class Expressions(ABC):
             _christen(value, target.id)
             self.frame.variables[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
-            for element, item in zip(target.elts, _shares(target.elts, items_of(value)), strict=True):
-                self.assign(element.value if isinstance(element, ast.Starred) else element, item)
+            for part, item in zip(target.elts, _shares(target.elts, items_of(value)), strict=True):
+                self.assign(part.value if isinstance(part, ast.Starred) else part, item)
         else:
             array, element = self.place(target)
             array.store(element, value)
@@ -161,7 +162,9 @@ class Expressions(ABC):
         return self.frame.lookup(node.id)
 
     def visit_Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
-        return tuple(self._spread(node.elts))
+        items = tuple(self._spread(node.elts))
+        check_length(len(items))
+        return items
 
     visit_List = visit_Tuple
 
@@ -185,6 +188,7 @@ class Expressions(ABC):
             yield self.visit(element)
             return
         for item in items_of(self.visit(clauses[0].iter)):
+            self.b.count_statements()
             self.assign(clauses[0].target, item)
             if all(self.condition(test) for test in clauses[0].ifs):
                 yield from self._comprehend(element, clauses[1:])
@@ -270,11 +274,15 @@ class Expressions(ABC):
 
     def visit_Call(self, node: ast.Call) -> Any:
         function, args = self.visit(node.func), list(self._spread(node.args))
-        keywords = {}
+        keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.visit(keyword.value)
-            keywords |= {keyword.arg: value} if keyword.arg else dict(self.frame.observe(_dict_items, value))
+            keywords |= {keyword.arg: value} if keyword.arg else self.keywords(value)
         return self.call(function, args, keywords)
+
+    def keywords(self, mapping: dict[str, Any]) -> dict[str, Any]:
+        """A guarded copy of keyword arguments that were made outside the kernel."""
+        return dict(self.frame.observe(_dict_items, mapping))
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> messages.Text | str:
         text = messages.join([messages.text_of(self.visit(part)) for part in node.values])
@@ -306,6 +314,7 @@ def _christen(value: Any, name: str) -> None:
     """Lets generated source and error messages use the first name that the user gives to a thing."""
     if isinstance(value, Scalar) and isinstance(value.value, Instr) and value.value.name in ("", RESULT):
         value.value.name = name
-    elif isinstance(value, ArrayView) and value.buffer.space is not Space.GLOBAL:
-        if value.buffer.name == value.buffer.space.value:
-            value.buffer.name = name
+    elif isinstance(value, ArrayView):
+        buffer = value.buffer
+        if buffer.space is not Space.GLOBAL and buffer.name == buffer.space.value:
+            buffer.name = name

@@ -30,12 +30,13 @@ class _Identity:
 
 def constant_key(value: object) -> Hashable:
     """Equal for constants that compile alike. Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0."""
+    kind: Any = type(value)
     if isinstance(value, _NUMBERS):
-        return type(value), repr(value)
+        return kind, repr(value)
     if isinstance(value, (*_VALUES, MethodType, BuiltinFunctionType)):
-        return type(value), value
+        return kind, value
     if isinstance(value, tuple):
-        return type(value), *map(constant_key, value)
+        return kind, *map(constant_key, value)
     return _Identity(value)
 
 

@@ -63,6 +63,12 @@ def items_of(iterable: Any) -> tuple[Any, ...]:
     return tuple(uncaptured(item, "an item") for item in items)
 
 
+def check_length(length: int) -> None:
+    """Refuses to build a tuple or a string that would exhaust the compiler."""
+    if length > MAX_UNROLLED:
+        raise CompileError(f"this sequence is too long: the limit is {MAX_UNROLLED:,} items", "Use an array.")
+
+
 @intrinsic
 def unroll(iterable: Iterable[Any]) -> tuple[Any, ...]:
     """Repeats a loop's body for each item at compile time, so that the loop variable is a constant."""

@@ -27,7 +27,7 @@ Function = Callable[..., Any]
 _SAME_NAME = """
     sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
     erf erfc hypot fmod copysign floor ceil trunc rint fma isnan isinf isfinite signbit sign degrees radians clip where
-""".split()
+"""
 
 
 def _cast(dtype: DType, x: Any = 0) -> Any:
@@ -79,7 +79,7 @@ _MEANINGS: dict[Any, Function] = {
     **{
         getattr(module, name): getattr(maths, name)
         for module in (math, np)
-        for name in _SAME_NAME
+        for name in _SAME_NAME.split()
         if hasattr(module, name)
     },
     **{getattr(builtins, name): getattr(maths, name) for name in ("abs", "min", "max", "pow", "divmod")},

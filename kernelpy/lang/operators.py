@@ -14,7 +14,7 @@ from kernelpy.ir.builder import evaluate
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import f64
 from kernelpy.lang.arrays import ArrayView
-from kernelpy.lang.iterables import items_of
+from kernelpy.lang.iterables import check_length, items_of
 from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, describe, is_number, negate, power
 from kernelpy.lang.tracer import current
 
@@ -66,8 +66,11 @@ ORDERINGS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
 
 def binary(op: Op, left: Any, right: Any) -> Any:
     if op is ops.MUL and isinstance(left, tuple):
-        return left * constant_int(right, "the number of repeats")
+        repeats = constant_int(right, "the number of repeats")
+        check_length(len(left) * repeats)
+        return left * repeats
     if op is ops.ADD and type(left) is type(right) and isinstance(left, tuple | str):
+        check_length(len(left) + len(right))
         return left + right
     a, b = as_number(left), as_number(right)
     if isinstance(a, Scalar) or isinstance(b, Scalar):
@@ -78,7 +81,7 @@ def binary(op: Op, left: Any, right: Any) -> Any:
 def _of_literals(op: Op, a: Any, b: Any) -> Any:
     """Python's answer, or the kernel's where Python would raise or turn complex."""
     are_integers = isinstance(a, int) and isinstance(b, int)
-    if are_integers and op in (ops.POW, ops.SHL) and abs(a) > (op is ops.POW) and b > _MAX_LITERAL_BITS:
+    if are_integers and _least_bits(op, a, b) > _MAX_LITERAL_BITS:
         raise CompileError("this literal is out of range for every type")
     try:
         result = PYTHON_OPERATORS[op](a, b)
@@ -90,19 +93,26 @@ def _of_literals(op: Op, a: Any, b: Any) -> Any:
     return evaluate(op, [float(a), float(b)], f64).item()
 
 
+def _least_bits(op: Op, a: int, b: int) -> int:
+    """A lower bound on the size of a result that Python could take for ever to compute."""
+    size = a.bit_length() - 1
+    return {ops.POW: size * b, ops.SHL: size + b, ops.MUL: size + b.bit_length()}.get(op, 0) if a and b else 0
+
+
 def compare(kind: type[ast.cmpop], left: Any, right: Any) -> Any:
     if kind in (ast.Is, ast.IsNot):
         if is_number(left) and is_number(right) and Scalar in (type(left), type(right)):
             raise CompileError("`is` cannot compare run-time numbers", "Use == or !=.")
         if isinstance(left, ArrayView) and isinstance(right, ArrayView):
-            left, right = (left.buffer, left.leading), (right.buffer, right.leading)
-            return (left == right) == (kind is ast.Is)
+            raise CompileError("`is` cannot compare arrays", "Compare them before the launch, and pass a flag.")
         return (left is right) == (kind is ast.Is)
     if kind in (ast.In, ast.NotIn):
         found = _contains(right, left)
         return found if kind is ast.In else negate(found)
     if is_number(left) and is_number(right):
         return ORDERINGS[kind](as_number(left), as_number(right))
+    if {type(left), type(right)} == {list, tuple}:  # a list that the kernel writes out is a tuple by now
+        raise CompileError("cannot compare a list from outside the kernel", "Convert it with tuple(...).")
     if not (is_traced(left) or is_traced(right)):
         return current().guards.observe(ORDERINGS[kind], left, right)
     if kind in (ast.Eq, ast.NotEq) and isinstance(left, tuple) and isinstance(right, tuple):

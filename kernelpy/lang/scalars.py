@@ -182,7 +182,7 @@ def power(base: object, exponent: object) -> Scalar:
     dtype, provisional = unify(numbers)
     x, y = (convert(number, operation_type(ops.POW, dtype)) for number in numbers)
     b = current()
-    count = y.value if isinstance(y, Const) else None
+    count = y.value if isinstance(y, Const) else 0
     if count == -1 and dtype.is_float:
         return Scalar(b.emit(ops.DIV, 1, x), provisional)
     if count not in range(1, 3 if dtype.is_half else _MAX_MULTIPLIED_POWER + 1):

@@ -1,7 +1,6 @@
 """Finds the syntax tree of a Python function, and makes sure that it is the code that Python loaded."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -9,6 +8,7 @@ import dis
 import linecache
 import sys
 import warnings
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,7 +24,9 @@ TEXT_KEY = "__kernel_source__"  # a namespace that was filled from a string keep
 
 _remembered: WeakKeyDictionary[FunctionType, list[str]] = WeakKeyDictionary()
 _assigned: WeakKeyDictionary[ast.AST, tuple[str, ...]] = WeakKeyDictionary()
-_MEANINGFUL = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare, dis.opmap["BINARY_OP"]}
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_WITH_OPERAND = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare}
+_OPERATORS = ("UNARY_", "BINARY_", "STORE_SUBSCR", "IS_OP", "CONTAINS_OP", "RETURN_VALUE")
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,8 @@ def _parse(text: str, flags: int) -> _Module:
         if isinstance(node, ast.Lambda):
             module.nodes["<lambda>", node.lineno].append(node)
         elif isinstance(node, ast.FunctionDef):
-            module.nodes[node.name, min(part.lineno for part in (node, *node.decorator_list))].append(node)
+            first = node.decorator_list[0] if node.decorator_list else node
+            module.nodes[node.name, first.lineno].append(node)
     for code in _nested_codes(compiled):
         module.codes[code.co_name, code.co_firstlineno].append(code)
     return module
@@ -145,13 +148,24 @@ def _has_rewritten_asserts(code: CodeType) -> bool:
 
 
 def _fingerprint(code: CodeType) -> list[Any]:
-    """The names, constants and operators in order. Raw bytecode varies with the rest of the module."""
-    return [
-        repr(instruction.argval)
-        for inner in _nested_codes(code)
-        for instruction in dis.get_instructions(inner)
-        if instruction.opcode in _MEANINGFUL and not isinstance(instruction.argval, CodeType)
+    """The names, constants, operators and jumps in order. The bytecode of calls varies with the rest of the module."""
+    return [list(_steps(inner)) for inner in _nested_codes(code)]
+
+
+def _steps(code: CodeType) -> Iterator[Any]:
+    steps = [
+        step
+        for step in dis.get_instructions(code)
+        if step.opcode in _WITH_OPERAND or step.opcode in _JUMPS or step.opname.startswith(_OPERATORS)
     ]
+    offsets = [step.offset for step in steps]
+    for step in steps:
+        if step.opcode in _JUMPS:
+            yield step.opname, bisect_left(offsets, step.argval)
+        elif step.opcode not in _WITH_OPERAND:
+            yield step.opname, step.arg
+        elif not isinstance(step.argval, CodeType):
+            yield sorted(map(repr, step.argval)) if isinstance(step.argval, frozenset) else repr(step.argval)
 
 
 def _holds(node: FunctionNode, code: CodeType) -> bool:

@@ -14,11 +14,9 @@ from kernelpy.ir.nodes import Break, Breakable, Const, For, Loop, Message, Scope
 from kernelpy.lang import joins, messages
 from kernelpy.lang.expressions import RESULT, Expressions, Path, unsupported
 from kernelpy.lang.frames import UNASSIGNED, Frame, Unreadable, readable
-from kernelpy.lang.iterables import MAX_UNROLLED, Counted, as_counted, items_of
+from kernelpy.lang.iterables import Counted, as_counted, items_of
 from kernelpy.lang.scalars import Scalar, negate, truth, typed
 from kernelpy.lang.source import assigned_names
-
-_MAX_STATEMENTS = 10 * MAX_UNROLLED
 
 
 @dataclass
@@ -40,6 +38,7 @@ class Statements(Expressions):
         self.frame.declare_locals()
         body = self.frame.source.node.body
         if isinstance(body, ast.expr):
+            self.b.count_statements()
             return self.visit(body)
 
         def run() -> bool:
@@ -53,9 +52,7 @@ class Statements(Expressions):
         return readable(self.frame.variables.get(RESULT), f"the result of {self.frame.source.name}()")
 
     def block(self, body: Sequence[ast.stmt]) -> bool:
-        self.b.statements_read += len(body)
-        if self.b.statements_read > _MAX_STATEMENTS:
-            raise CompileError(f"the kernel unrolls to over {_MAX_STATEMENTS:,} statements", "Unroll fewer loops.")
+        self.b.count_statements(len(body))
         return all(map(self.visit, body))
 
     # Jumps

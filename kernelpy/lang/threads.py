@@ -160,8 +160,7 @@ def _atomic(op: Op, array: Any, index: Any, *values: Any) -> Scalar:
     if array.dtype.kind not in op.kinds or array.dtype.bits < 32:
         floats = ", f32 or f64" if "f" in op.kinds else ""
         raise CompileError(f"kp.{op}() does not take {array.dtype}", f"Use an array of i32, u32, i64, u64{floats}.")
-    element = array.element(index)
-    return Scalar(current().emit(op, *element, *map(array.storable, values), target=array.buffer))
+    return Scalar(array.write(op, array.element(index), *values))
 
 
 @intrinsic

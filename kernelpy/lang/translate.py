@@ -59,11 +59,11 @@ class _Call(Statements):
         if isinstance(function, MethodType):
             return self.call(function.__func__, [function.__self__, *args], keywords)
         if isinstance(function, functools.partial):
-            return self.call(function.func, [*function.args, *args], function.keywords | keywords)
+            return self.call(function.func, [*function.args, *args], self.keywords(function.keywords) | keywords)
         if isinstance(getattr(function, "python_function", None), FunctionType):  # another kernel, as a helper
             return self.call(function.python_function, args, keywords)
         if callable(function) and isinstance(type(function).__call__, FunctionType) and not isinstance(function, type):
-            return self.call(type(function).__call__, [function, *args], keywords)
+            return self.call(self.frame.observe(getattr, type(function), "__call__"), [function, *args], keywords)
         name = getattr(function, "__name__", None)
         raise CompileError(
             f"{f'{name}()' if name else describe(function)} cannot be called in a kernel",
@@ -77,6 +77,8 @@ class _Call(Statements):
         frame.observe(getattr, function, "__code__")  # notebooks reload a module by replacing these
         if function.__defaults__:
             frame.observe(getattr, function, "__defaults__")
+        if function.__kwdefaults__:
+            self.keywords(frame.observe(getattr, function, "__kwdefaults__"))
         return self._inline(frame, inspect.signature(function, follow_wrapped=False), args, keywords)
 
     def _inline(self, frame: Frame, signature: inspect.Signature, args: list[Any], keywords: dict[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,9 +36,6 @@ class ArrayArgument:
 
     def is_same(self, other: ArrayArgument) -> bool:
         return self.memory is other.memory and self.view == other.view and self.array.dtype == other.array.dtype
-
-    def is_writable(self) -> bool:
-        return isinstance(self.array, Array) or self.array.flags.writeable
 
     def needs_copy(self, in_host_memory: bool) -> bool:
         array = self.array
@@ -77,6 +74,7 @@ class Arguments:
         self.default_int = i64 if any(max((math.prod(shape), *shape)) > i32.max for shape in shapes) else i32
         self.default_float = f64 if any(_is_double(*pair) for pair in pairs) else f32
         self.values: list[ArrayArgument | np.generic | None] = []
+        self._read_only = {p.name for p, value in pairs if isinstance(value, np.ndarray) and not value.flags.writeable}
         types = []
         for parameter, value in pairs:
             try:
@@ -106,7 +104,7 @@ class Arguments:
         for position, earlier in enumerate(self.values):
             if isinstance(earlier, ArrayArgument) and earlier.is_same(argument):
                 self.values.append(None)
-                if not earlier.is_writable():  # a read-only view of an array that is written under another name
+                if parameter.name not in self._read_only:  # results are copied back through this one
                     earlier.array = argument.array
                 return Alias(position)
         self.values.append(argument)
@@ -131,12 +129,12 @@ class Arguments:
         raise TypeError(f"expected {_show(annotation)}, but got {natural} ({value!r})")
 
     def _mark_sharing(self, type: ArgumentType, value: object) -> ArgumentType:
-        if isinstance(type, ArrayType) and isinstance(value, ArrayArgument) and value.memory is not None:
-            if sum(other.memory is value.memory for other in self.arrays) > 1:
-                return type._replace(layout=min(type.layout, Layout.ROWS), shares_storage=True)
+        memory = value.memory if isinstance(value, ArrayArgument) else None
+        if isinstance(type, ArrayType) and memory and sum(other.memory is memory for other in self.arrays) > 1:
+            return type._replace(layout=min(type.layout, Layout.ROWS), shares_storage=True)
         return type
 
-    def check_writes(self, written: Sequence[bool]) -> None:
+    def check_writes(self, written: Sequence[bool], written_names: Set[str]) -> None:
         """Refuses a launch whose result would depend on the order of its threads. `written` follows `arrays`."""
         for argument in (array for array, is_written in zip(self.arrays, written, strict=True) if is_written):
             subject = f"kernel {self.kernel} writes {argument.name}, which"
@@ -144,11 +142,11 @@ class Arguments:
                 raise ValueError(
                     f"{subject} holds some elements more than once, as a broadcast array does; pass a copy"
                 )
-            if not argument.is_writable():
-                raise ValueError(f"{subject} is read-only; pass a copy")
             for other in self.arrays:
                 if other is not argument and other.memory is argument.memory and other.view.overlaps(argument.view):
                     raise ValueError(f"{subject} overlaps {other.name} without being the same array; copy one of them")
+        if refused := self._read_only & written_names:
+            raise ValueError(f"kernel {self.kernel} writes {min(refused)}, which is read-only; pass a copy")
 
 
 def _is_double(parameter: Parameter, value: Any) -> bool:

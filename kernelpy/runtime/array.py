@@ -15,9 +15,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from kernelpy.backends.device import Device, Storage
 from kernelpy.errors import DeviceError
-from kernelpy.ir.types import ArrayType, DType, as_dtype, f32, i32
+from kernelpy.ir.types import ArrayType, DType, as_dtype, f32, i32, i64
 from kernelpy.runtime import devices
 from kernelpy.runtime.views import View
+
+_MAX_SIZE = i64.max // 8  # so that strides in bytes fit in 64 bits, whatever the dtype
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ def require_dtype(device: Device, dtype: DType, user: str) -> None:
 def empty(shape: int | Sequence[int], dtype: Any = f32, device: str | Device = "cpu") -> Array:
     """An uninitialised array."""
     lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
-    if any(length < 0 for length in lengths):
+    if any(length < 0 for length in lengths) or math.prod(filter(None, lengths)) > _MAX_SIZE:
         raise ValueError(f"an array cannot have the shape {lengths}")
     device, dtype = devices.device(device), as_dtype(dtype)
     require_dtype(device, dtype, "this array")
@@ -164,7 +166,8 @@ def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | N
         dtype = host.dtype if hasattr(data, "dtype") else _default_dtype(host)
     dtype = as_dtype(dtype)
     if host.dtype != dtype.dtype:
-        is_python_ints = host.dtype.kind in "iuO" and not hasattr(data, "dtype")
+        are_ints = host.dtype.kind in "iu" or (host.dtype.kind == "O" and all(isinstance(n, int) for n in host.flat))
+        is_python_ints = are_ints and not hasattr(data, "dtype")
         host = (
             np.asarray(data, dtype.dtype)
             if is_python_ints

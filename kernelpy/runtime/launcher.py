@@ -82,6 +82,9 @@ class _Writer:
         self.namespace[name] = thing
         return name
 
+    def is_alike(self, name: str, value: object) -> str:
+        return f"({name} is {self.bind(value)} or key({name}) == {self.bind(constant_key(value))})"
+
     def describe(self, given: Sequence[Any]) -> bool:
         signature = self.specialisation.signature
         self.grid(signature.grid_rank, signature.workgroup)
@@ -90,7 +93,7 @@ class _Writer:
         for position, (type, value) in enumerate(zip(signature.arguments, given, strict=True)):
             name = f"a{position}"
             if isinstance(type, Constant):
-                self.tests.append(f"({name} is {self.bind(value)} or key({name}) == {self.bind(type.key)})")
+                self.tests.append(self.is_alike(name, value))
             elif isinstance(type, Alias):
                 self.tests.append(f"{name} is a{type.position}")
                 if value is not given[type.position]:
@@ -164,8 +167,9 @@ class _Writer:
         return f"({read} is {self.bind(guard.expected)} or {self.bind(guard)}.holds())"
 
     def finish(self, options: tuple[Any, Any], count: int) -> Shortcut:
-        for name, option in zip(("device", "workgroup"), options, strict=True):
-            self.tests.insert(0, f"{name} is None" if option is None else f"{name} == {self.bind(option)}")
+        device, workgroup = options
+        self.tests.insert(0, "device is None" if device is None else f"device == {self.bind(device)}")
+        self.tests.insert(0, "workgroup is None" if workgroup is None else self.is_alike("workgroup", workgroup))
         guards = " and ".join(map(self.guard, self.specialisation.guards)) or "True"
         formats, slots = zip(*self.slots, strict=True)
         self.namespace |= {"pack": struct.Struct("<" + "".join(formats)).pack, "where": self.device}

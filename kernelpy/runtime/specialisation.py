@@ -12,7 +12,9 @@ import numpy as np
 
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Translation
+from kernelpy.ir.nodes import Buffer
 from kernelpy.ir.printer import format_program
+from kernelpy.lang.arrays import ArrayView, Handle
 from kernelpy.lang.translate import translate
 from kernelpy.mathlib.library import definition
 from kernelpy.passes.pipeline import optimise
@@ -31,11 +33,14 @@ class Specialisation:
         self.signature = signature
         program, arguments = declare(function.__name__, signature, names)
         program.checked, program.fast_math = checked, fast_math
+        handles = {name: Handle(name) for name, value in arguments.items() if isinstance(value, Buffer)}
+        arguments |= {name: ArrayView(arguments[name], handle=handle) for name, handle in handles.items()}
         with compiling(program.name):
             self.guards = translate(function, arguments, program, signature.default_int, signature.default_float)
             self.translation = Translation(program, optimise(program), definition)
         written = written_arrays(program.body)
         self.written = tuple(array in written for array in program.arrays)
+        self._written_names = {name for name, handle in handles.items() if handle.is_written}
         self._executables: dict[Device, Executable] = {}
 
     def is_current(self) -> bool:
@@ -60,7 +65,7 @@ class Specialisation:
         return self._executables[device]
 
     def launch(self, device: Device, grid: tuple[int, ...], arguments: Arguments) -> None:
-        arguments.check_writes(self.written)
+        arguments.check_writes(self.written, self._written_names)
         run = self.executable(device)
         if 0 in grid:
             return
@@ -85,5 +90,5 @@ class Specialisation:
 
 
 def _copy_to(device: Device, argument: ArrayArgument) -> Array:
-    distinct = np.asarray(argument.array)[(*map(slice, argument.uploaded_shape()), ...)]
-    return asarray(distinct, device=device)
+    distinct: tuple[Any, ...] = (*map(slice, argument.uploaded_shape()), ...)
+    return asarray(np.asarray(argument.array)[distinct], device=device)
