@@ -35,7 +35,7 @@ def cast_to_all(x, o0, o1, o2, o3, o4, o5, o6, o7, o8, o9, o10, o11, o12):
 
 
 def near_limits_and_ties():
-    """Integers around the limits of each integer type, and around the ties of each float, where rounding twice shows."""
+    """Integers near the limits of each integer type, and near the ties of each float, where rounding twice shows."""
     limits = [2**bits + offset for bits in (7, 8, 15, 16, 31, 32, 63, 64) for offset in (-1024, -128, -1, 0, 1)]
     ties = [
         2**top + odd * 2 ** (top - kept) for top in (13, 30, 31, 62, 63) for kept in (8, 11, 24, 53) for odd in (1, 3)

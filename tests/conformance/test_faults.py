@@ -48,6 +48,16 @@ def test_no_index_wraps_round_into_range(device, index):
         pick[1](ints(1, 2, 3), index, ints(0), device=device)
 
 
+def test_an_array_that_is_passed_twice_is_named_as_the_line_names_it(device):
+    @kp.kernel
+    def shift(x, out):
+        out[1] = x[0]
+
+    x = ints(0)
+    with pytest.raises(IndexError, match="of out"):
+        shift[1](x, x, device=device)
+
+
 def test_an_empty_array_has_no_valid_index(device):
     for index in (0, -1):
         with pytest.raises(IndexError, match=r"\(0,\)"):
