@@ -1,5 +1,7 @@
 """Every function keeps its error bound over the whole range of its type."""
 
+import re
+
 import mpmath
 import numpy as np
 import pytest
@@ -51,3 +53,14 @@ def test_an_element_does_not_depend_on_the_path_that_its_neighbours_take(device)
     mixed[::3] = np.resize(np.float32([1e30, 1e-42, -1, np.inf, np.nan]), len(x[::3]))
     common = x == mixed
     np.testing.assert_array_equal(run(function, device, mixed)[common], run(function, device, x)[common])
+
+
+def test_f32_needs_no_64_bit_type():
+    calls = tuple((getattr(kp, function.name), function.arity) for function in FUNCTIONS)
+
+    @kp.kernel
+    def everything(x):
+        for function, arity in (*calls, (kp.fmod, 2)):
+            x[0] = function(*(x[0], x[1])[:arity])
+
+    assert not re.search(r"\b[iuf]64\b", everything.source("wgsl", np.zeros(2, np.float32)))
