@@ -8,7 +8,7 @@ Needs a program without scopes.
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
@@ -38,7 +38,8 @@ Node = Value | Cell | Control
 class Divergence:
     """`node in divergence` holds for a value or cell that varies, and for a branch or loop that splits threads."""
 
-    def __init__(self, program: Program, is_source: Callable[[Value], bool]) -> None:
+    def __init__(self, program: Program, is_source: Callable[[Value], bool], agreed: Container[object] = ()) -> None:
+        """Threads are known to go the same way at the branches and loops in `agreed`."""
         self._dependants: defaultdict[Node, list[Node]] = defaultdict(list)
         self._depth_of: dict[Cell | Control, int] = {}
         self.collectives: list[tuple[Instr, tuple[Control, ...]]] = []  # each with the control flow around it
@@ -50,7 +51,7 @@ class Divergence:
         while pending:
             node = pending.popleft()
             for dependant in self._dependants[node]:
-                if dependant not in self._cause:
+                if dependant not in self._cause and dependant not in agreed:
                     self._cause[dependant] = node
                     pending.append(dependant)
 
@@ -105,13 +106,15 @@ def is_private(value: Value) -> bool:
     return value.op.effect is Effect.ATOMIC or value.op is ops.GROUP_SCAN
 
 
-def within_workgroup(program: Program, also: Callable[[Value], bool] = lambda value: False) -> Divergence:
+def within_workgroup(
+    program: Program, also: Callable[[Value], bool] = lambda value: False, agreed: Container[object] = ()
+) -> Divergence:
     def is_source(value: Value) -> bool:
         if isinstance(value, Position):
             return value.id is not Id.GROUP and (program.workgroup is None or program.workgroup[value.axis] > 1)
         return is_private(value) or also(value)
 
-    return Divergence(program, is_source)
+    return Divergence(program, is_source, agreed)
 
 
 def check_collectives(program: Program) -> None:

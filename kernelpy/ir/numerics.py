@@ -9,15 +9,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
 
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype == ml_dtypes.bfloat16
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def _unsigned(x: Array) -> Array:
@@ -38,9 +41,9 @@ def cast(x: Array, dtype: np.dtype[Any]) -> Array:
             too_high = wide >= float(limits.max)
             fitting = np.where(np.isnan(wide) | too_high, 0, np.maximum(wide, float(limits.min)))
             return np.where(too_high, dtype.type(limits.max), fitting.astype(dtype))
-        if dtype == ml_dtypes.bfloat16 and x.dtype != np.float32:
+        if is_bfloat16(dtype) and x.dtype != np.float32:
             return _to_odd_float32(x).astype(dtype)
-        if x.dtype == ml_dtypes.bfloat16:
+        if is_bfloat16(x.dtype):
             x = x.astype(np.float32)
         return x.astype(dtype)
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from kernelpy.ir import numerics
@@ -19,11 +18,16 @@ class DType:
 
     name: str
     kind: str  # NumPy's letters: b, i, u, f; and V for no value
-    dtype: np.dtype[Any]  # under this name, so that NumPy takes a DType wherever it takes its own
+    itemsize: int
 
     @cached_property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy's dtype, under the name at which NumPy looks for it."""
+        if self is bf16:
+            import ml_dtypes  # only now, because some releases take a second to load
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(f"{self.kind}{self.itemsize}")
 
     @cached_property
     def bits(self) -> int:
@@ -50,7 +54,7 @@ class DType:
     def max(self) -> Any:
         """The highest finite value."""
         if self.is_float:
-            return float(ml_dtypes.finfo(self.dtype).max)
+            return float.fromhex("0x1.fep127") if self is bf16 else float(np.finfo(self.dtype).max)
         return 1 if self.kind == "b" else 2 ** (self.bits - (self.kind == "i")) - 1
 
     @cached_property
@@ -74,7 +78,7 @@ class DType:
         return isinstance(other, np.dtype | type) and self.dtype == other
 
     def __hash__(self) -> int:
-        return hash(self.dtype)
+        return hash(self.name) if self is bf16 or self.kind == "V" else hash(self.dtype)
 
     def __repr__(self) -> str:
         return self.name
@@ -91,24 +95,24 @@ class PackType(DType):
     count: int
 
 
-bool_ = DType("bool", "b", np.dtype(np.bool_))
-i8 = DType("i8", "i", np.dtype(np.int8))
-u8 = DType("u8", "u", np.dtype(np.uint8))
-i16 = DType("i16", "i", np.dtype(np.int16))
-u16 = DType("u16", "u", np.dtype(np.uint16))
-i32 = DType("i32", "i", np.dtype(np.int32))
-u32 = DType("u32", "u", np.dtype(np.uint32))
-i64 = DType("i64", "i", np.dtype(np.int64))
-u64 = DType("u64", "u", np.dtype(np.uint64))
-f16 = DType("f16", "f", np.dtype(np.float16))
-bf16 = DType("bf16", "f", np.dtype(ml_dtypes.bfloat16))
-f32 = DType("f32", "f", np.dtype(np.float32))
-f64 = DType("f64", "f", np.dtype(np.float64))
-void = DType("void", "V", np.dtype("V0"))
+bool_ = DType("bool", "b", 1)
+i8 = DType("i8", "i", 1)
+u8 = DType("u8", "u", 1)
+i16 = DType("i16", "i", 2)
+u16 = DType("u16", "u", 2)
+i32 = DType("i32", "i", 4)
+u32 = DType("u32", "u", 4)
+i64 = DType("i64", "i", 8)
+u64 = DType("u64", "u", 8)
+f16 = DType("f16", "f", 2)
+bf16 = DType("bf16", "f", 2)
+f32 = DType("f32", "f", 4)
+f64 = DType("f64", "f", 8)
+void = DType("void", "V", 0)
 
 DTYPES = (bool_, i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64)
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES}
-_BY_NUMPY = {dtype.dtype: dtype for dtype in DTYPES}
+_BY_NUMPY = {dtype.dtype: dtype for dtype in DTYPES if dtype is not bf16}
 
 
 def integer(kind: str, bits: int) -> DType:
@@ -117,7 +121,7 @@ def integer(kind: str, bits: int) -> DType:
 
 @cache
 def pack(element: DType, count: int) -> PackType:
-    return PackType(f"{element}x{count}", "V", np.dtype((element.dtype, count)), element, count)
+    return PackType(f"{element}x{count}", "V", element.itemsize * count, element, count)
 
 
 def as_dtype(spec: object) -> DType:
@@ -129,6 +133,8 @@ def as_dtype(spec: object) -> DType:
     if spec is None:
         raise TypeError("None is not a dtype")
     numpy_dtype = np.dtype(spec)  # type: ignore[call-overload]
+    if numerics.is_bfloat16(numpy_dtype):
+        return bf16
     found = _BY_NUMPY.get(numpy_dtype if numpy_dtype.isnative else numpy_dtype.newbyteorder())
     if found is None:
         raise TypeError(f"kernels have no dtype {numpy_dtype}; the dtypes are {', '.join(_BY_NAME)}")

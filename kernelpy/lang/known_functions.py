@@ -11,12 +11,11 @@ from functools import partial, reduce
 from types import BuiltinFunctionType
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.types import DTYPES, DType
+from kernelpy.ir.types import DType, as_dtype
 from kernelpy.lang import iterables, maths, messages, scalars
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import ORDERINGS, PYTHON_OPERATORS, UNARY, binary, compare, is_traced
@@ -87,7 +86,6 @@ _MEANINGS: dict[Any, Function] = {
     **{function: partial(binary, op) for function, op in _NUMPY_OPERATORS.items()},
     **{function: partial(compare, kind) for kind, function in ORDERINGS.items()},
     **{function: partial(compare, kind) for kind, function in zip(ORDERINGS, _NUMPY_ORDERINGS, strict=True)},
-    **{dtype.dtype.type: partial(_cast, dtype) for dtype in DTYPES},
     int: maths.to_int,
     float: maths.to_float,
     bool: maths.to_bool,
@@ -134,15 +132,15 @@ _MEANINGS: dict[Any, Function] = {
 }
 
 # These give the same answer for the same arguments, so on constants Python can answer for them.
-_PURE = {isinstance, issubclass, callable, getattr, hasattr, type, str, np.dtype, np.finfo, np.iinfo, ml_dtypes.finfo}
+_PURE = {isinstance, issubclass, callable, getattr, hasattr, type, str, np.dtype, np.finfo, np.iinfo}
 _PURE |= {np.issubdtype, np.result_type}
 _VIEWS = ("keys", "values", "items")
 
 
 def meaning(function: Any) -> Function | None:
     """What calling `function` does in a kernel, if it is one that we know."""
-    if isinstance(function, DType):
-        return partial(_cast, function)
+    if isinstance(function, DType) or (isinstance(function, type) and issubclass(function, np.generic)):
+        return partial(_cast, as_dtype(function))
     if type(function).__hash__ is None:
         return None
     if function in _MEANINGS:
@@ -153,6 +151,8 @@ def meaning(function: Any) -> Function | None:
 def _is_pure(function: Any) -> bool:
     if function in _PURE or isinstance(function, np.ufunc):
         return True
+    if isinstance(function, type):  # ml_dtypes has its own
+        return issubclass(function, np.finfo)
     if not isinstance(function, BuiltinFunctionType):
         return False
     owner = function.__self__

@@ -103,10 +103,10 @@ class _AgreeOnBarriers(Rewriter):
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self.divergence = within_workgroup(program, also=_may_differ_after_fault)
-        leading = {control for _, around in self.divergence.collectives for control in around}
+        leading = {control for _, around in within_workgroup(program).collectives for control in around}
         leaving = {s for s in walk(program.body) if isinstance(s, If) and not leading.isdisjoint(escapes(s))}
         self.decisive: set[object] = {*leading, *leaving}
+        self.divergence = within_workgroup(program, also=_may_differ_after_fault, agreed=self.decisive)
 
     def agreed(self, statement: Statement, old: Value) -> Value:
         new = self.value(old)

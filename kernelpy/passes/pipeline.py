@@ -19,6 +19,7 @@ from kernelpy.passes.selects import branches_to_selects
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.target import Library, Target
 from kernelpy.passes.unit_steps import to_unit_steps
+from kernelpy.passes.unroll import unroll_barrier_loops
 
 
 def optimise(program: Program) -> Program:
@@ -27,6 +28,7 @@ def optimise(program: Program) -> Program:
     program = remove_scopes(program)
     if program.workgroup is not None:
         check_collectives(program)
+        program = unroll_barrier_loops(_tidy(program))
     return _tidy(program)
 
 
