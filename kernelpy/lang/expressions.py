@@ -6,6 +6,7 @@ import ast
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from inspect import Parameter, Signature
 from typing import Any
@@ -174,24 +175,39 @@ class Expressions(ABC):
 
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
         """A comprehension is unrolled into a tuple."""
-        outer = self.frame
-        self.frame = replace(outer, variables={}, enclosing=outer)
-        try:
-            return tuple(self._comprehend(node.elt, node.generators))
-        finally:
-            self.frame = outer
+        with self._own_variables():
+            return tuple(self.visit(node.elt) for _ in self._iterations(node.generators))
 
     visit_GeneratorExp = visit_ListComp
 
-    def _comprehend(self, element: ast.expr, clauses: list[ast.comprehension]) -> Iterator[Any]:
+    def _quantify(self, function: Callable[..., bool], node: ast.GeneratorExp) -> Any:
+        """`all` or `any` of a generator, which evaluates no item after the one that decides."""
+        result: Any = function is all
+        sides = (lambda: self.condition(node.elt), lambda: result)
+        with self._own_variables():
+            for _ in self._iterations(node.generators):
+                result = self.choose(node.elt, result, *(sides if function is all else sides[::-1]))
+        return result
+
+    @contextmanager
+    def _own_variables(self) -> Iterator[None]:
+        outer = self.frame
+        self.frame = replace(outer, variables={}, enclosing=outer)
+        try:
+            yield
+        finally:
+            self.frame = outer
+
+    def _iterations(self, clauses: list[ast.comprehension]) -> Iterator[None]:
+        """Assigns the variables of a comprehension for each of its items in turn."""
         if not clauses:
-            yield self.visit(element)
+            yield
             return
         for item in items_of(self.visit(clauses[0].iter)):
             self.b.count_statements()
             self.assign(clauses[0].target, item)
             if all(self.condition(test) for test in clauses[0].ifs):
-                yield from self._comprehend(element, clauses[1:])
+                yield from self._iterations(clauses[1:])
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         owner = self.visit(node.value)
@@ -273,7 +289,11 @@ class Expressions(ABC):
         return self.closure(node)
 
     def visit_Call(self, node: ast.Call) -> Any:
-        function, args = self.visit(node.func), list(self._spread(node.args))
+        function = self.visit(node.func)
+        match node:
+            case ast.Call(args=[ast.GeneratorExp() as items], keywords=[]) if function is all or function is any:
+                return self._quantify(function, items)
+        args = list(self._spread(node.args))
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.visit(keyword.value)

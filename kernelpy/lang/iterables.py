@@ -29,6 +29,9 @@ class Counted:
     step: Any = 1
     item: Callable[[Scalar], Any] = lambda index: index
 
+    def __bool__(self) -> bool:
+        raise CompileError(f"{self.DESCRIPTION} is neither true nor false", "Compare its bounds.")
+
     def bounds(self) -> list[Value]:
         numbers = [as_number(bound) for bound in (self.start, self.stop, self.step)]
         dtype, _ = unify([*numbers, 0], joined_type)

@@ -14,7 +14,8 @@ from kernelpy.ir.builder import evaluate
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import f64
 from kernelpy.lang.arrays import ArrayView
-from kernelpy.lang.iterables import check_length, items_of
+from kernelpy.lang.iterables import Counted, check_length, items_of
+from kernelpy.lang.messages import Text
 from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, describe, is_number, negate, power
 from kernelpy.lang.tracer import current
 
@@ -130,4 +131,6 @@ def _contains(container: Any, item: Any) -> Any:
 
 def is_traced(thing: object) -> bool:
     """Whether `thing` is, or holds, something of which Python cannot know the value."""
-    return any(map(is_traced, thing)) if isinstance(thing, tuple) else isinstance(thing, Scalar | ArrayView)
+    if isinstance(thing, tuple):
+        return any(map(is_traced, thing))
+    return isinstance(thing, Scalar | ArrayView | Counted | Text)

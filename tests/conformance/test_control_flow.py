@@ -216,10 +216,11 @@ def test_short_circuits_skip_what_python_skips(device):
         out[1, i] = i >= 2 or x[i] > 0
         out[2, i] = x[i] if i < 2 else -1
         out[3, i] = i < 2 < x[i]
+        out[4, i] = any(x[k] == 0 for k in range(9)) + 2 * all(x[k] > i for k in range(9))
 
-    out = np.zeros((4, 4), np.int32)
+    out = np.zeros((5, 4), np.int32)
     guarded[4](ints(3, 0), out, device=device)
-    assert_same(out, [[1, 0, 0, 0], [1, 0, 1, 1], [3, 0, -1, -1], [1, 0, 0, 0]])
+    assert_same(out, [[1, 0, 0, 0], [1, 0, 1, 1], [3, 0, -1, -1], [1, 0, 0, 0], [1] * 4])
 
 
 def test_side_effects_happen_once_and_in_pythons_order(device):
