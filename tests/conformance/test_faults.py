@@ -94,6 +94,7 @@ def test_nothing_outside_a_view_is_touched(device, dtype, start):
         for launch, argument in [(copy, np.zeros(300, dtype)), (spill, 2), (spill, -30), (spill, 2**31 - 50)]:
             with pytest.raises(IndexError):
                 launch[300](argument, view, device=device)
+                device.synchronize()
         assert (np.delete(np.asarray(whole), np.s_[start : start + 13]) == 1).all()
 
 

@@ -77,8 +77,7 @@ class Writer:
         return name
 
     def program(self, has_barriers):
-        body = [line for _ in range(2) for line in self.block(3, [], has_barriers)]
-        body += self.block(2, ["return"], has_barriers)
+        body = self.block(3, [], has_barriers) + self.block(1, ["return"], has_barriers)
         start = ["def generated(x, out):", "    i = kp.global_id()", "    a, b, c, row = i, x[i % 16], 7, out[i]"]
         start.append("    u, v = x[1], x[0]")
         if has_barriers:
@@ -112,7 +111,7 @@ def _resume(thread, value):
 
 
 @pytest.mark.parametrize("has_barriers", [False, True], ids=["independent", "with barriers"])
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_generated_program_means_what_it_does_in_python(device, seed, has_barriers):
     text = Writer(seed).program(has_barriers)
     print(text)

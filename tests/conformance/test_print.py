@@ -28,6 +28,7 @@ def test_text_formats_and_separators(device, capsys):
         print()
 
     kp.kernel(report)[1](7, 0.5, device=device)
+    device.synchronize()
     printed = capsys.readouterr().out
     report(7, 0.5)
     assert printed == capsys.readouterr().out
