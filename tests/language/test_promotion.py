@@ -43,7 +43,7 @@ def promoted(a, b):
     return result
 
 
-@pytest.mark.parametrize(("left", "right"), itertools.combinations_with_replacement(DTYPES[1:], 2), ids=str)
+@pytest.mark.parametrize(("left", "right"), list(itertools.combinations_with_replacement(DTYPES[1:], 2)), ids=str)
 def test_every_pair_of_number_types(left, right):
     def results(a, b):
         return a + b, b * a, a // b, min(b, a), a if kp.global_id() else b, a / b, a < b

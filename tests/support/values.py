@@ -69,7 +69,7 @@ def wrapped(numbers, dtype):
 def rounded(number, dtype):
     """The float of `dtype` nearest to an exact number, with ties to even."""
     if number == 0 or (isinstance(number, float) and not math.isfinite(number)):
-        return float(number)
+        return math.nan if math.isnan(number) else float(number)
     info, size = ml_dtypes.finfo(dtype.dtype), abs(Fraction(number))
     exponent = size.numerator.bit_length() - size.denominator.bit_length()
     exponent -= size < Fraction(2) ** exponent
