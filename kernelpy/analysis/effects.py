@@ -13,10 +13,14 @@ from kernelpy.ir.nodes import (
     Cell,
     Const,
     For,
+    If,
+    Instr,
     Loop,
     Space,
     Statement,
     Value,
+    always_breaks,
+    blocks,
     instructions,
     operands,
     walk,
@@ -55,6 +59,31 @@ def written_cells(block: Block) -> set[Cell]:
 
 def use_counts(block: Block) -> Counter[Value]:
     return Counter(value for statement in walk(block) for value in operands(statement))
+
+
+def mentions(block: Block) -> Counter[Value | Cell]:
+    """How often each value and cell appears, counting its definition."""
+    counts: Counter[Value | Cell] = Counter()
+    for statement in walk(block):
+        counts.update(operands(statement))
+        if isinstance(statement, Instr):
+            counts.update([statement, statement.target] if isinstance(statement.target, Cell) else [statement])
+    return counts
+
+
+def made_by(block: Block) -> list[Value | Cell]:
+    """The values and cells that are still in scope at the end of `block`."""
+    return [s.cell if s.op is ops.DECLARE else s for s in block if isinstance(s, Instr)]
+
+
+def nesting_depth(block: Block) -> int:
+    """How deep control flow nests, if all that follows a conditional break counts as inside its branch."""
+    deepest = passed = 0
+    for statement in block:
+        if blocks(statement):
+            deepest = max(deepest, passed + 1 + max(map(nesting_depth, blocks(statement))))
+            passed += isinstance(statement, If) and any(map(always_breaks, blocks(statement)))
+    return deepest
 
 
 def escapes(statement: Statement) -> list[Breakable]:

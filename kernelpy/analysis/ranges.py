@@ -123,7 +123,7 @@ class Ranges:
             self._assume_gap(a, b, -1)
 
     def _assume_gap(self, a: Value, b: Value, gap: int) -> None:
-        (a_low, a_high), (b_low, b_high) = self.interval(a), self.interval(b)
+        a_low, b_high = self.interval(a)[0], self.interval(b)[1]
         self._narrow(a, a_low, b_high + gap)
         self._narrow(b, a_low - gap, b_high)
         (a, a_offset), (b, b_offset) = self._split(a), self._split(b)

@@ -92,7 +92,7 @@ def maximum(a: Array, b: Array) -> Array:
 
 
 def quotient(a: Array, b: Array) -> Array:
-    return np.floor_divide(a - np.fmod(a, b), b)
+    return np.asarray(np.floor_divide(a - np.fmod(a, b), b))
 
 
 def power(base: Array, exponent: Array) -> Array:

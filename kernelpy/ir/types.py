@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import importlib
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -23,11 +24,10 @@ class DType:
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         """NumPy's dtype, under the name at which NumPy looks for it."""
-        if self is bf16:
-            import ml_dtypes  # only now, because some releases take a second to load
-
-            return np.dtype(ml_dtypes.bfloat16)
-        return np.dtype(f"{self.kind}{self.itemsize}")
+        # ml_dtypes is imported only now, because some releases take a second to load.
+        spec = importlib.import_module("ml_dtypes").bfloat16 if self is bf16 else f"{self.kind}{self.itemsize}"
+        dtype: np.dtype[Any] = np.dtype(spec)
+        return dtype
 
     @cached_property
     def bits(self) -> int:

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from kernelpy.errors import CompileError
@@ -31,7 +32,7 @@ class _Exit:
 class Statements(Expressions):
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
-        self.exits: dict[str, list[_Exit]] = {"return": [], "break": [], "continue": []}
+        self.exits: dict[str, list[_Exit]] = {"return": [], "break": [], "continue": [], "elif": []}
 
     def function_body(self) -> Any:
         """Translates the whole function and returns its value."""
@@ -112,12 +113,30 @@ class Statements(Expressions):
     # Branches and loops
 
     def visit_If(self, node: ast.If) -> bool:
+        if _elif_of(node) is None:
+            return self.conditional(node, partial(self.block, node.body), partial(self.block, node.orelse))
+
+        # The branches of a chain follow one another and jump to one join, so that a long chain does not nest.
+        def taken(link: ast.If) -> bool:
+            return self.block(link.body) and self.jump("elif")
+
+        def chain() -> bool:
+            link = node
+            while self.conditional(link, partial(taken, link), lambda: True):
+                following = _elif_of(link)
+                if following is None:
+                    return self.block(link.orelse)
+                link = following
+                self.b.where = self.frame.locate(link)
+            return False
+
+        return self.scope("elif", assigned_names(node), chain)
+
+    def conditional(self, node: ast.If, then: Path, otherwise: Path) -> bool:
         condition = truth(self.condition(node.test))
         if isinstance(condition, bool):
-            return self.block(node.body if condition else node.orelse)
-        return self.branch(
-            condition, assigned_names(node), lambda: self.block(node.body), lambda: self.block(node.orelse)
-        )
+            return then() if condition else otherwise()
+        return self.branch(condition, assigned_names(node), then, otherwise)
 
     def visit_While(self, node: ast.While) -> bool:
         _refuse_else(node)
@@ -293,3 +312,7 @@ class Statements(Expressions):
 def _refuse_else(node: ast.For | ast.While) -> None:
     if node.orelse:
         raise unsupported("`else` on a loop", "Set a flag before `break`, and test it after the loop.")
+
+
+def _elif_of(node: ast.If) -> ast.If | None:
+    return node.orelse[0] if len(node.orelse) == 1 and isinstance(node.orelse[0], ast.If) else None

@@ -1,10 +1,11 @@
-"""The casts that hardware lacks, or leaves undefined at the edges."""
+"""The casts that hardware lacks or leaves undefined at the edges, and the rounding of halves."""
 
 from __future__ import annotations
 
 import math
 
 from kernelpy.ir.types import DType, bf16, bool_, f16, f32, f64, i32, u16, u32
+from kernelpy.lang import maths
 from kernelpy.lang.maths import bitcast, clz, where
 from kernelpy.mathlib.primitives import Num, fence, to_integer
 
@@ -26,6 +27,15 @@ def cast(x: Num, dtype: DType) -> Num:
     if x.dtype is not f32:
         return dtype(_to_odd_f32(x))
     return _f32_to_f16(x) if dtype is f16 else _f32_to_bf16(x)
+
+
+def fma(a: Num, b: Num, c: Num) -> Num:
+    """Of halves: in f32, with the last bit set if that was inexact, so that the second rounding is right."""
+    x, y, z = f32(a), f32(b), f32(c)
+    total = fence(maths.fma(x, y, z))
+    lost = where(abs(x * y) >= abs(z), fence(maths.fma(x, y, -total)) + z, maths.fma(x, y, fence(z - total)))
+    truncated = bitcast(total, u32) - u32((lost < 0) != (total < 0))
+    return a.dtype(where((abs(lost) > 0) & math.isfinite(total), bitcast(truncated | 1, f32), total))
 
 
 def _saturate(x: Num, dtype: DType) -> Num:

@@ -38,6 +38,8 @@ class _Expand(Rewriter):
         folded, operand_type = fold(op, args, dtype), args[0].dtype
         if folded is not None:
             return folded
+        if operand_type.is_half and op is ops.FMA:
+            return self.inline(op, args, dtype)
         if operand_type.is_half and op is not ops.CAST:
             # f32 has over twice the precision, so rounding its result again gives the right half.
             widened = tuple(self.emit(ops.CAST, (arg,), f32) for arg in args)
@@ -48,8 +50,11 @@ class _Expand(Rewriter):
         may_approximate = self.b.fast and not all(isinstance(arg, Const) for arg in args)
         if self.target.spells(op, operand_type, dtype, may_approximate):
             return self.b.instruction(op, args, dtype)
+        return self.inline(op, args, dtype)
+
+    def inline(self, op: Op, args: tuple[Value, ...], dtype: DType) -> Value:
         fast = self.b.fast
-        inliner = _Inline(_routine(self.target, self.library, op, operand_type, dtype), self.b, args)
+        inliner = _Inline(_routine(self.target, self.library, op, args[0].dtype, dtype), self.b, args)
         inliner.block(inliner.program.body)
         self.b.fast = fast
         return inliner.result

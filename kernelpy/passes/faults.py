@@ -1,13 +1,13 @@
 """Makes sure that a launch in which a check fails still ends.
 
 Threads that cooperate can wait for ever on one that has stopped, or loop on a value that it never
-wrote, so their loops look for a fault now and then. Where a thread may not stop before a barrier,
-it goes on without touching memory, and the workgroup takes its decisions from its first thread.
+wrote, so their loops look for a fault now and then. Where a thread may not stop, it goes on without
+writing anything, and its workgroup takes each decision that leads to a barrier from the first thread.
 """
 
 from __future__ import annotations
 
-from kernelpy.analysis.effects import buffers, escapes, has_effect, trip_count
+from kernelpy.analysis.effects import buffers, escapes, trip_count
 from kernelpy.analysis.uniformity import within_workgroup
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
@@ -36,12 +36,11 @@ _TRIPS_BETWEEN_LOOKS = 1024
 def contain_faults(program: Program, stopping: Stopping) -> Program:
     if not any(instr.op is ops.CHECK for instr in instructions(program.body)):
         return program
-    has_barriers = has_effect(program.body, Effect.COLLECTIVE)
-    if has_barriers and stopping is Stopping.THREAD_WITHOUT_BARRIERS:
-        return _AgreeOnBarriers(_CarryOn(program).run()).run()
-    if buffers(program.body, Space.GLOBAL, Effect.ATOMIC) or (program.workgroup and stopping is not Stopping.WORKGROUP):
-        return _Watch(program).run()
-    return program
+    outlives_its_group = program.workgroup is not None and stopping is not Stopping.WORKGROUP
+    cooperates = outlives_its_group or bool(buffers(program.body, Space.GLOBAL, Effect.ATOMIC))
+    if stopping is Stopping.NOTHING:
+        return _AgreeOnBarriers(_CarryOn(program, cooperates).run()).run()
+    return _Watch(program).run() if cooperates else program
 
 
 class _Watch(Rewriter):
@@ -69,9 +68,19 @@ class _Watch(Rewriter):
 class _CarryOn(_Watch):
     """WebGPU confines every access to its buffer, so only writes need holding back."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, cooperates: bool) -> None:
         super().__init__(program)
+        self.cooperates = cooperates
         self.is_sound = self.b.declare("is_sound", const(bool_, True))
+
+    def region(self, old: Breakable) -> None:
+        if self.cooperates or not self.needs_watching(old):
+            return super().region(old)
+        b, new = self.b, self.open_region(old)
+        with b.inside(new.body):
+            with b.when(b.emit(ops.NOT, b.read(self.is_sound))):
+                b.add(Break(new))
+            self.block(old.body)
 
     def needs_watching(self, loop: Breakable) -> bool:
         trips = trip_count(loop) if isinstance(loop, For) else None
@@ -87,7 +96,7 @@ class _CarryOn(_Watch):
             with b.when(b.all_of([b.emit(ops.NOT, args[0]), b.read(self.is_sound)])):
                 b.write(self.is_sound, False)
                 return b.emit(ops.REPORT, *args[1:], target=instr.message)
-        if instr.op is ops.REPORT or (instr.op is ops.STORE and instr.buffer.space is Space.GLOBAL):
+        if instr.op is ops.REPORT or (instr.op.effect is Effect.STORE and instr.buffer.space is Space.GLOBAL):
             with b.when(b.read(self.is_sound)):
                 return super().instr(instr, args)
         if instr.op.effect is Effect.ATOMIC:

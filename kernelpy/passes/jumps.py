@@ -6,7 +6,10 @@ branch, or the jump crosses a loop, a flag records it.
 
 from __future__ import annotations
 
-from kernelpy.analysis.effects import escapes, has_effect
+import itertools
+from dataclasses import replace
+
+from kernelpy.analysis.effects import escapes, made_by, mentions
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
     Block,
@@ -15,19 +18,17 @@ from kernelpy.ir.nodes import (
     Cell,
     If,
     Instr,
-    Loop,
     Program,
     Scope,
+    Statement,
     Value,
     always_breaks,
     const,
-    walk,
 )
-from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import bool_
 
-_MAX_NESTED_EXITS = 12  # each exit nests the rest one level deeper; a scope with more becomes a loop that runs once
+_MAX_NESTED_EXITS = 12  # each exit nests the rest one level deeper, and drivers limit the depth
 
 
 def remove_scopes(program: Program) -> Program:
@@ -38,26 +39,57 @@ class _RemoveScopes(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.flags: dict[Breakable, Cell] = {}
-        self.loop: Breakable | None = None  # the innermost region that stays a loop
+        self.loop: Breakable | None = None  # the innermost
         self.scopes: list[Breakable] = []  # the scopes within it
+        self.hoisted: dict[Value | Cell, Cell] = {}  # what one stretch of a block leaves to the next
+
+    def scopes_left_by(self, statement: Statement) -> list[Breakable]:
+        return [] if isinstance(statement, Instr) else [scope for scope in escapes(statement) if scope in self.scopes]
 
     def block(self, block: Block) -> None:
+        """A block with many exits is cut into stretches, which follow one another where they would have nested."""
+        exits = [position for position, statement in enumerate(block[:-1]) if self.scopes_left_by(statement)]
+        cuts = [position + 1 for position in exits[_MAX_NESTED_EXITS - 1 :: _MAX_NESTED_EXITS]]
+        if not cuts:
+            return self.nest(block)
+        first, *others = stretches = [block[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(block)])]
+        total = mentions(block)
+        for stretch in stretches:
+            own = mentions(stretch)
+            for thing in made_by(stretch):
+                if own[thing] < total[thing]:
+                    self.hoisted[thing] = self.b.declare(thing.name, const(thing.dtype, 0))
+        scopes = list(dict.fromkeys(scope for position in exits for scope in self.scopes_left_by(block[position])))
+        self.nest(first)
+        for stretch in others:
+            with self.b.inside(self.b.add(If(self.any_flag(scopes))).otherwise):
+                for thing in mentions(stretch):
+                    if isinstance(thing, Value) and thing in self.hoisted:
+                        self.values[thing] = self.b.read(self.hoisted[thing])
+                self.nest(stretch)
+
+    def nest(self, block: Block) -> None:
         for position, statement in enumerate(block):
-            skipped = [] if isinstance(statement, Instr) else [s for s in escapes(statement) if s in self.scopes]
-            rest = block[position + 1 :] if skipped else []
+            scopes = self.scopes_left_by(statement)
+            rest = block[position + 1 :] if scopes else []
             if not rest:
                 self.statement(statement)
             elif isinstance(statement, If) and always_breaks(statement.then):
-                return self.statement(
-                    If(statement.condition, statement.then, statement.otherwise + rest, statement.where)
-                )
+                return self.statement(replace(statement, otherwise=statement.otherwise + rest))
             elif isinstance(statement, If) and always_breaks(statement.otherwise):
-                return self.statement(
-                    If(statement.condition, statement.then + rest, statement.otherwise, statement.where)
-                )
+                return self.statement(replace(statement, then=statement.then + rest))
             else:
                 self.statement(statement)
-                return self.block_into(rest, self.b.add(If(self.any_flag(skipped))).otherwise)
+                return self.block_into(rest, self.b.add(If(self.any_flag(scopes))).otherwise)
+
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        if instr.op is ops.DECLARE and instr.cell in self.hoisted:
+            self.cells[instr.cell] = self.hoisted[instr.cell]
+            return self.b.emit(ops.WRITE, *args, target=self.hoisted[instr.cell])
+        value = super().instr(instr, args)
+        if instr in self.hoisted:
+            self.b.write(self.hoisted[instr], value)
+        return value
 
     def jump(self, old: Break) -> None:
         if old.target is not self.loop:
@@ -67,18 +99,14 @@ class _RemoveScopes(Rewriter):
 
     def region(self, old: Breakable) -> None:
         self.flags[old] = self.b.declare("done", const(bool_, False))
-        if isinstance(old, Scope) and not _becomes_loop(old):
+        if isinstance(old, Scope):
             self.scopes.append(old)
             self.block(old.body)
             self.scopes.pop()
             return
-        new = self.targets[old] = self.b.add(Loop()) if isinstance(old, Scope) else self.open_region(old)
         outer = self.loop, self.scopes
         self.loop, self.scopes = old, []
-        with self.b.inside(new.body):
-            self.block(old.body)
-            if isinstance(old, Scope):
-                self.leave_loop()
+        super().region(old)
         self.loop, self.scopes = outer
         further = [target for target in escapes(old) if target not in self.scopes]
         if further:
@@ -87,17 +115,10 @@ class _RemoveScopes(Rewriter):
 
     def leave_loop(self) -> None:
         assert self.loop is not None
-        if not always_breaks(self.b.block):
-            self.b.add(Break(self.targets[self.loop]))
+        self.b.add(Break(self.targets[self.loop]))
 
     def any_flag(self, targets: list[Breakable]) -> Value:
         result = self.b.read(self.flags[targets[0]])
         for target in targets[1:]:
             result = self.b.emit(ops.OR, result, self.b.read(self.flags[target]))
         return result
-
-
-def _becomes_loop(scope: Scope) -> bool:
-    exits = sum(isinstance(statement, Break) and statement.target is scope for statement in walk(scope.body))
-    # In a loop that some threads leave early, the barriers before that point would look divergent too.
-    return exits > _MAX_NESTED_EXITS and not has_effect(scope.body, Effect.COLLECTIVE)

@@ -19,7 +19,7 @@ class Stopping(enum.Enum):
 
     WORKGROUP = enum.auto()  # end its whole workgroup
     THREAD = enum.auto()  # end itself; barriers do not wait for it
-    THREAD_WITHOUT_BARRIERS = enum.auto()  # end itself, unless the kernel has barriers, which it must still reach
+    NOTHING = enum.auto()  # it must still reach every barrier, and each `return` would deepen a driver's nesting
 
 
 @dataclass(frozen=True, eq=False)

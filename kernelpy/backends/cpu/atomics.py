@@ -78,5 +78,5 @@ def _identity(combine: Op, dtype: DType) -> float:
         highest, lowest = (math.inf, -math.inf) if dtype.is_float else (dtype.max, dtype.min)
         return highest if combine is ops.MIN else lowest
     if combine is ops.AND:
-        return -1 if dtype.kind == "i" else dtype.max  # type: ignore[no-any-return]
+        return -1 if dtype.kind == "i" else dtype.max
     return -0.0 if dtype.is_float else 0

@@ -9,18 +9,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Sequence
 
-from kernelpy.analysis.effects import buffers, escapes, has_effect
+from kernelpy.analysis.effects import buffers, escapes, has_effect, made_by, mentions, written_cells
 from kernelpy.analysis.uniformity import within_workgroup
 from kernelpy.backends.cpu.assembly import I8, I32, Function, Operand, Type
 from kernelpy.backends.cpu.chunks import ChunkEmitter
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
-from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Cell, Id, Instr, Space, Statement, Value, operands, position, walk
+from kernelpy.ir.nodes import Block, Cell, Id, Instr, Space, Statement, Value, position
 from kernelpy.ir.ops import Effect
 
 
@@ -31,7 +29,7 @@ class WorkgroupEmitter(ChunkEmitter):
         self.workgroup = plan.program.workgroup
         self.scratch = scratch
         self.per_thread = within_workgroup(plan.program)
-        self.mentions = _mentions(plan.program.body)
+        self.mentions = mentions(plan.program.body)
         self.chunks_along = (*self.workgroup[:-1], -(-self.workgroup[-1] // plan.width))
         self.chunks = math.prod(self.chunks_along)
         self.group: Sequence[Operand] = ()
@@ -63,10 +61,9 @@ class WorkgroupEmitter(ChunkEmitter):
                 self.phase(list(statements))
 
     def phase(self, block: Block) -> None:
-        f, mentioned = self.f, _mentions(block)
-        made = {s.cell if s.op is ops.DECLARE else s for s in block if isinstance(s, Instr)}
+        f, mentioned = self.f, mentions(block)
+        made, written = set(made_by(block)), written_cells(block)
         inherited = [thing for thing in mentioned if thing not in made and thing in self.rows]
-        written = {s.cell for s in walk(block) if isinstance(s, Instr) and s.op is ops.WRITE}
         passed_on = [t for t in mentioned if t in self.rows and t in written] + [
             thing for thing in mentioned if thing in made and mentioned[thing] < self.mentions[thing]
         ]
@@ -132,13 +129,3 @@ class WorkgroupEmitter(ChunkEmitter):
 
 def _involves_whole_group(statement: Statement) -> bool:
     return has_effect([statement], Effect.COLLECTIVE) or bool(escapes(statement))
-
-
-def _mentions(block: Block) -> Counter[Value | Cell]:
-    """How often each value and cell appears, counting its definition."""
-    counts: Counter[Value | Cell] = Counter()
-    for statement in walk(block):
-        counts.update(operands(statement))
-        if isinstance(statement, Instr):
-            counts.update([statement, statement.target] if isinstance(statement.target, Cell) else [statement])
-    return counts

@@ -43,7 +43,7 @@ def inlined_values(program: Program) -> set[Value]:
                     last_use[value] = max(needed, last_use.get(value, 0))
                     is_assignment = isinstance(statement, Instr) and statement.op.effect is Effect.CELL
                     if is_assignment or not value.name:
-                        depth[value] = depth[statement] + 1 if statement in inlined else 0  # type: ignore[index]
+                        depth[value] = depth[statement] + 1 if statement in inlined else 0
             if not isinstance(statement, Instr):
                 for inner in walk([statement]):
                     for value in () if inner is statement and isinstance(inner, If) else operands(inner):

@@ -71,8 +71,9 @@ class Printer(ABC):
         self.depth = 1
         used = (value for statement in walk(program.body) for value in operands(statement))
         self.params = sorted({value for value in used if isinstance(value, Param)}, key=lambda param: param.slot)
-        for thing in (*program.arrays, *self.params):  # the arguments have first claim on their names
-            self.name(thing)
+        arguments: list[Buffer | Value] = [*program.arrays, *self.params]
+        for argument in arguments:  # they have first claim on their names
+            self.name(argument)
 
     @abstractmethod
     def constant(self, value: Const) -> str: ...

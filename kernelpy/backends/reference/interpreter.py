@@ -188,7 +188,7 @@ class _Batch:
         reach = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
         below, above = sum(min(0, n) for n in reach), sum(max(0, n) for n in reach)
         span = (ctypes.c_char * (above - below + itemsize)).from_address(address + below)
-        return np.ndarray(shape, buffer.dtype.dtype, span, -below, strides)
+        return np.ndarray(shape, buffer.dtype.dtype, memoryview(span), -below, strides)
 
     def collective(self, instr: Instr) -> Array:
         combine = instr.op.combine

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import wgpu
 
+from kernelpy.analysis.effects import nesting_depth
 from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Storage, Translation
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LOG_BYTES
@@ -31,6 +32,8 @@ _INT64, _F64, _ATOMIC64, _ATOMIC_F32 = (
 )
 _NEEDS = {i64: {_INT64}, u64: {_INT64}, f64: {_INT64, _F64}}  # the maths library reads an f64's bits
 _LOCAL_BYTES = 8 << 10  # what WGSL guarantees
+_NESTING = 120  # WGSL allows 127 levels of braces
+_LAVAPIPE_NESTING = 64  # past 80 it ignores conditions, and our helpers add a few levels
 _MAX_BIND_GROUPS = 4096
 _UPLOAD_BYTES = 64 << 20  # wgpu stages a whole write before it copies any
 _fork_guard = ForkGuard("webgpu")
@@ -41,6 +44,7 @@ class WebGpuDevice(GpuDevice):
         self._features = {_INT64, _F64, _ATOMIC64, _ATOMIC_F32} & set(adapter.features)
         self._device = adapter.request_device_sync(required_features=sorted(self._features))
         info, limits = adapter.info, self._device.limits
+        is_lavapipe = "llvmpipe" in info["device"]
         largest = min(limits["max-buffer-size"], 2**32) // PACK_BYTES * PACK_BYTES
         our_limits = {
             "workgroup_threads": min(
@@ -53,12 +57,13 @@ class WebGpuDevice(GpuDevice):
             "binding_bytes": min(largest, limits["max-storage-buffer-binding-size"] // PACK_BYTES * PACK_BYTES),
             "arrays": limits["max-storage-buffers-per-shader-stage"] - 1,  # the log takes one
             "argument_bytes": MAX_ARGUMENT_BYTES,
+            "nesting": _LAVAPIPE_NESTING if is_lavapipe else _NESTING,
         }
         name, driver = f"webgpu:{index}" if index else "webgpu", f"{info['backend_type']}, {info['description']}"
         super().__init__(
             name, info["device"], driver, our_limits, _fork_guard, is_software=info["adapter_type"] == "CPU"
         )
-        self._dialect = Dialect(_ATOMIC_F32 in self._features, truncates_loops="llvmpipe" in info["device"])
+        self._dialect = Dialect(_ATOMIC_F32 in self._features, is_lavapipe)
         self._batch = Batch(self._device)
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
         self._pool = Pool(self._create_buffer, largest, on_evict=self._bind_groups.clear)
@@ -128,6 +133,7 @@ class WebGpuDevice(GpuDevice):
         program = source.printed.program
         argument_bytes = self._batch.padded(HEADER.size + SLOT_BYTES * program.slots)
         self._require_features(program)
+        self._require(f"the depth of branches and loops in {program.name}", nesting_depth(program.body), "nesting")
         self._require(f"the shared memory of {program.name} in bytes", source.shared_bytes, "shared_bytes")
         self._require(f"the number of arrays in {program.name}", len(source.bindings), "arrays")
         self._require(f"the size in bytes of the arguments of {program.name}", argument_bytes, "argument_bytes")
@@ -197,7 +203,7 @@ class WebGpuDevice(GpuDevice):
                 storage = storages[position]
                 buffers.append(storage.memory)
                 if storage.nbytes > most_bytes:
-                    what = f"the size in bytes of the memory behind argument {program.arrays[position].name} of {program.name}"
+                    what = f"the size in bytes of the memory behind {program.arrays[position].name} in {program.name}"
                     self._require(what, storage.nbytes, "binding_bytes")
             key = number, *buffers
             with self._lock:

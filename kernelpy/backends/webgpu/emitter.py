@@ -32,7 +32,7 @@ FIRST_ARRAY_BINDING = 2
 
 TARGET = Target(
     lambda op, operand, result, fast: spellings.spelling(op, operand, result, fast) is not None,
-    Stopping.THREAD_WITHOUT_BARRIERS,
+    Stopping.NOTHING,
     is_gpu=True,
     launches_spare_groups=True,
 )
@@ -45,7 +45,7 @@ class Dialect:
     """What an adapter adds to standard WGSL, or takes from it."""
 
     has_float_atomics: bool = False
-    truncates_loops: bool = False
+    is_lavapipe: bool = False  # whose loops need watching
 
 
 @dataclass(frozen=True)
@@ -146,10 +146,13 @@ class _WgslPrinter(Printer):
             for text in (*self.lines, *self.helpers.values())
             for line in text.split("\n")
         )
-        if not (self.dialect.truncates_loops and has_loops):
+        if not (self.dialect.is_lavapipe and has_loops):
             return "\n".join([*head, *self.lines, "}"])
         body = ["fn kp_body(kp_thread: u32, kp_group: u32) {", *self.lines, "}", ""]
-        return "\n".join([*body, *head, "    kp_body(kp_thread, kp_group);", "    kp_notice_truncation();", "}"])
+        # Lavapipe runs the lanes that pad a workgroup, which read zeros and so may stay in a loop for ever.
+        is_real = f"    if (kp_thread < {self.program.hardware_threads}u + kp_args.zero) {{"
+        calls = ["        kp_body(kp_thread, kp_group);", "        kp_notice_truncation();", "    }"]
+        return "\n".join([*body, *head, is_real, *calls, "}"])
 
     def value(self, value: Value) -> str:
         if isinstance(value, Position):

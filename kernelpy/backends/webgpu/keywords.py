@@ -17,5 +17,6 @@ KEYWORDS = """
     writeonly yield
 
     array atomic bool f16 f32 f64 i32 i64 u32 u64 vec2 vec3 vec4 ptr sampler bitcast select atomicLoad atomicStore
-    storageBarrier workgroupBarrier workgroupUniformLoad function private workgroup uniform storage read write read_write
+    storageBarrier workgroupBarrier workgroupUniformLoad function private workgroup uniform storage read write
+    read_write
 """
