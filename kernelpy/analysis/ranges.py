@@ -11,14 +11,15 @@ from contextlib import contextmanager
 
 from kernelpy.analysis.scoped import Scoped
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, For, Instr, Param, Position, Value
+from kernelpy.ir.nodes import Const, For, Instr, Param, Position, Program, Value
 
 Interval = tuple[int, int]  # both ends included
 _SEARCH_DEPTH = 3
 
 
 class Ranges:
-    def __init__(self) -> None:
+    def __init__(self, program: Program) -> None:
+        self._size_limit = program.size_limit
         self._intervals: Scoped[Value, Interval] = Scoped()
         self._gaps: Scoped[tuple[Value, Value], int] = Scoped()  # (a, b): c means a - b <= c
         self._truths: Scoped[Value, bool] = Scoped()
@@ -33,7 +34,7 @@ class Ranges:
         if isinstance(value, Const):
             return int(value.value), int(value.value)
         base, offset = self._split(value)
-        low, high = self._intervals.get(base) or _declared_interval(base)
+        low, high = self._intervals.get(base) or _declared_interval(base, self._size_limit)
         return low + offset, high + offset
 
     def define(self, instr: Instr) -> None:
@@ -139,10 +140,12 @@ class Ranges:
             self._intervals.set(base, (low, high))
 
 
-def _declared_interval(value: Value) -> Interval:
+def _declared_interval(value: Value, size_limit: int) -> Interval:
     if isinstance(value, Position):
-        return 0, value.limit - 1
-    return 0 if isinstance(value, Param) and value.is_size else value.dtype.min, value.dtype.max
+        return 0, value.count(size_limit) - 1
+    if isinstance(value, Param) and value.is_size:
+        return 0, min(size_limit, value.dtype.max)
+    return value.dtype.min, value.dtype.max
 
 
 def _result_interval(instr: Instr, intervals: list[Interval]) -> Interval | None:

@@ -57,11 +57,18 @@ class Id(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Position(Value):
-    """Where the thread stands along one axis: at least 0, and below `limit`."""
+    """Where the thread stands along one axis. A GPU's own positions are unsigned."""
 
     id: Id
     axis: int
-    limit: int
+    group_size: int
+
+    def count(self, size_limit: int) -> int:
+        """The position is at least 0, and below this."""
+        if self.id is Id.LOCAL:
+            return self.group_size
+        threads: int = min(size_limit, self.dtype.max) if self.dtype.kind == "i" else self.dtype.max
+        return -(-threads // self.group_size)
 
 
 @dataclass(eq=False, slots=True)
@@ -181,6 +188,7 @@ class Program:
     workgroup: tuple[int, ...] | None = None
     arrays: tuple[Buffer, ...] = ()  # the array arguments
     slots: int = 0  # in the argument block
+    size_limit: int = 2**63 - 1  # no length of the grid or of an array exceeds it
     checked: bool = True
     fast_math: bool = False
     flat: bool = False  # memory ops take one offset, in elements, where they took an index for each axis
@@ -213,14 +221,12 @@ def is_const(value: Value, number: float) -> bool:
 
 def position(id: Id, axis: int, dtype: DType, workgroup: tuple[int, ...] | None) -> Position:
     """A thread's position in a program with this workgroup. Equal positions are the same object."""
-    size = workgroup[axis] if workgroup else 1
-    limit = {Id.GLOBAL: dtype.max, Id.LOCAL: size, Id.GROUP: dtype.max // size}[id]
-    return _position(id, axis, dtype, limit)
+    return _position(id, axis, dtype, workgroup[axis] if workgroup and id is not Id.GLOBAL else 1)
 
 
 @cache
-def _position(id: Id, axis: int, dtype: DType, limit: int) -> Position:
-    return Position(dtype, id, axis, limit, name=f"{id.value}{axis}")
+def _position(id: Id, axis: int, dtype: DType, group_size: int) -> Position:
+    return Position(dtype, id, axis, group_size, name=f"{id.value}{axis}")
 
 
 def fixed_buffer(dtype: DType, name: str, space: Space, shape: Sequence[int], index_type: DType) -> Buffer:
@@ -253,6 +259,10 @@ def walk(block: Block) -> Iterator[Statement]:
         if type(statement) is not Instr:
             for inner in reversed(blocks(statement)):
                 pending.extend(reversed(inner))
+
+
+def all_blocks(body: Block) -> list[Block]:
+    return [body, *(inner for statement in walk(body) for inner in blocks(statement))]
 
 
 def instructions(block: Block) -> Iterator[Instr]:

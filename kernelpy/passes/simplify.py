@@ -47,7 +47,7 @@ class _SimplifyingBuilder(Builder):
         super().__init__()
         self.checked = program.checked
         self.constant_arrays = set(program.arrays) - set(written_arrays(program.body))
-        self.ranges = Ranges()
+        self.ranges = Ranges(program)
         self.computed: Scoped[Hashable, Value] = Scoped()
         self.contents: Scoped[Cell, Value] = Scoped()
 

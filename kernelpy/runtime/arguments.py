@@ -13,7 +13,7 @@ from kernelpy.ir.types import ArrayType, DType, Layout, as_dtype, bool_, f32, f6
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.array import Array, ArrayAnnotation, refuse_masked
 from kernelpy.runtime.parameters import Const, Parameter
-from kernelpy.runtime.signature import Alias, ArgumentType, Constant, Signature
+from kernelpy.runtime.signature import Alias, ArgumentType, Constant, Signature, index_type, size_limit
 from kernelpy.runtime.views import View
 
 _CONST_HINT = "; annotate it kp.Const to pass a compile-time constant"
@@ -71,7 +71,8 @@ class Arguments:
         self.kernel = kernel
         pairs = list(zip(parameters, given, strict=True))
         shapes = [grid, *(value.shape for value in given if isinstance(value, Array | np.ndarray))]
-        self.default_int = i64 if any(max((math.prod(shape), *shape)) > i32.max for shape in shapes) else i32
+        limit = size_limit(shapes)
+        self.default_int = index_type(limit)
         self.default_float = f64 if any(_is_double(*pair) for pair in pairs) else f32
         self.values: list[ArrayArgument | np.generic | None] = []
         self._read_only = {p.name for p, value in pairs if isinstance(value, np.ndarray) and not value.flags.writeable}
@@ -84,7 +85,7 @@ class Arguments:
         self.arrays = [value for value in self.values if isinstance(value, ArrayArgument)]
         if not in_host_memory:
             types = [self._mark_sharing(*pair) for pair in zip(types, self.values, strict=True)]
-        self.signature = Signature(tuple(types), len(grid), workgroup, self.default_int, self.default_float)
+        self.signature = Signature(tuple(types), len(grid), workgroup, limit, self.default_float)
 
     def _add(self, parameter: Parameter, value: Any, in_host_memory: bool) -> ArgumentType:
         annotation, is_array = parameter.annotation, isinstance(value, Array | np.ndarray)

@@ -17,6 +17,7 @@ from kernelpy.backends.device import Device, Storage
 from kernelpy.errors import DeviceError
 from kernelpy.ir.types import ArrayType, DType, as_dtype, f32, i32, i64
 from kernelpy.runtime import devices
+from kernelpy.runtime.signature import size_limit
 from kernelpy.runtime.views import View
 
 _MAX_SIZE = i64.max // 8  # so that strides in bytes fit in 64 bits, whatever the dtype
@@ -44,7 +45,7 @@ class Array:
         self._view = view
         self._type = view.array_type(dtype, alignment_matters=not device._in_host_memory)
         # A launcher tests and copies these two, and reads nothing else.
-        self._kind = _kind(device.name, self._type, max(view.shape, default=0) > i32.max or self.size > i32.max)
+        self._kind = _kind(device.name, self._type, size_limit([view.shape]))
         words = view.words()
         self._words = struct.pack(f"<{len(words)}q", *words)
 
@@ -123,7 +124,7 @@ class Array:
 
 
 @cache
-def _kind(*traits: str | ArrayType | bool) -> object:
+def _kind(*traits: str | ArrayType | int) -> object:
     """One object for all the arrays that a launcher treats alike."""
     return object()
 

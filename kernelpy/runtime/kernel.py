@@ -8,7 +8,7 @@ import inspect
 import math
 import textwrap
 from collections.abc import Callable, Hashable, Mapping
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, overload
 
 import numpy as np
@@ -60,7 +60,8 @@ class Kernel:
 
     def __getitem__(self, grid: Lengths) -> Callable[..., None]:
         """The launch of this many threads. Call it with the arguments, and `device=` or `workgroup=`."""
-        return functools.partial(self._bind, grid)
+        # A method is the cheapest way to bind a first argument, but it cannot bind None.
+        return MethodType(self._bind, grid) if grid is not None else functools.partial(self._bind, grid)
 
     __iter__ = None  # or Python would iterate by subscripting, for ever
 

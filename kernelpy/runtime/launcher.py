@@ -23,9 +23,8 @@ from kernelpy.backends.device import Device
 from kernelpy.ir.types import ArrayType, DType, i32, i64
 from kernelpy.lang.guards import Guard, constant_key
 from kernelpy.runtime.parameters import OPTIONS
-from kernelpy.runtime.signature import Alias, Constant
+from kernelpy.runtime.signature import USUAL_SIZE_LIMIT, Alias, Constant
 from kernelpy.runtime.specialisation import Specialisation
-from kernelpy.runtime.views import MAX_NEAR_OFFSET
 
 Launch = Callable[..., None]  # takes the grid, the device and workgroup options, then every argument by position
 Shortcut = Callable[[Launch], Launch]  # given where to pass other calls
@@ -33,7 +32,6 @@ Shortcut = Callable[[Launch], Launch]  # given where to pass other calls
 # NumPy's C ABI puts an array's address right after the object header. Reading it there takes a
 # twentieth of the time of `array.ctypes.data`.
 _ADDRESSES = memoryview((ctypes.c_char * (sys.maxsize - 15)).from_address(object.__basicsize__)).cast("B").cast("Q")
-_C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # NumPy's flags
 _FORMATS = {"bool": "?7x", "f32": "f4x", "f64": "d", "u64": "Q"}
 
 
@@ -110,18 +108,21 @@ class _Writer:
                 self.late_tests.append(f"({a}_at + {a}_bytes <= {b}_at or {b}_at + {b}_bytes <= {a}_at)")
             elif on_host.isdisjoint({a, b}):
                 self.tests.append(f"{a}._storage is not {b}._storage")
-        return signature.default_int is i32
+        return signature.size_limit == USUAL_SIZE_LIMIT
 
     def grid(self, rank: int, workgroup: tuple[int, ...] | None) -> None:
         lengths = [f"g{axis}" for axis in range(rank)]
-        self.tests += ["type(grid) is tuple", f"len(grid) == {rank}"]
-        self.reads.append(f"{', '.join(lengths)}, = grid")
+        is_tuple = f"type(grid) is tuple and len(grid) == {rank}"
+        self.tests.append(f"(type(grid) is int or {is_tuple})" if rank == 1 else is_tuple)
+        self.reads.append(
+            "g0 = grid if type(grid) is int else grid[0]" if rank == 1 else f"{', '.join(lengths)} = grid"
+        )
         for length, size in zip(lengths, workgroup or (1,) * rank, strict=True):
             self.late_tests += [f"type({length}) is int", f"{length} > 0"]
             if size > 1:
                 self.late_tests.append(f"({length} := -(-{length} // {size}) * {size})")
             self.slots.append(("q", length))
-        self.late_tests.append(f"{' * '.join(lengths)} <= {i32.max}")
+        self.late_tests.append(f"{' * '.join(lengths)} <= {USUAL_SIZE_LIMIT}")
 
     def scalar(self, name: str, dtype: DType, value: Any) -> None:
         self.tests.append(f"type({name}) is {self.bind(type(value))}")
@@ -140,19 +141,19 @@ class _Writer:
             self.slots.append((f"{len(value._words)}s", f"{name}._words"))
             self.storages.append(f"{name}._storage")
             return not type.shares_storage
-        needed = _C_CONTIGUOUS | _ALIGNED | (_WRITEABLE if is_written else 0)
+        # `carray` means C-contiguous, aligned and writeable.
+        flags = f"{name}.flags.carray" + f" or {name}.flags.c_contiguous and {name}.flags.aligned" * (not is_written)
         self.tests += [f"type({name}) is ndarray", f"{name}.dtype is {self.bind(type.dtype.dtype)}"]
-        self.tests += [f"{name}.ndim == {type.ndim}", f"{name}.flags.num & {needed} == {needed}"]
+        self.tests += [f"{name}.ndim == {type.ndim}", f"({flags})"]
         shape = [f"{name}_{axis}" for axis in range(type.ndim)]
         self.reads += [f"[{', '.join(shape)}] = {name}.shape", f"{name}_bytes = {name}.nbytes"]
         self.reads.append(f"{name}_at = addresses[id({name}) >> 3]")
-        self.late_tests.append(f"0 < {name}_bytes <= {MAX_NEAR_OFFSET * type.dtype.itemsize}")
+        self.late_tests.append(f"0 < {name}_bytes <= {USUAL_SIZE_LIMIT * type.dtype.itemsize}")
         strides = [" * ".join(shape[axis + 1 :]) or "1" for axis in range(type.ndim)]
         self.slots += [("q", slot) for slot in (f"{name}_at", *shape, *strides)]
-        is_plain = (
-            value.__class__ is np.ndarray and value.dtype is type.dtype.dtype and value.flags.num & needed == needed
-        )
-        return self.device._in_host_memory and is_plain and _ADDRESSES[id(value) >> 3] == value.ctypes.data
+        is_plain = value.__class__ is np.ndarray and value.dtype is type.dtype.dtype and value.flags.aligned
+        is_plain &= value.flags.c_contiguous and _ADDRESSES[id(value) >> 3] == value.ctypes.data
+        return self.device._in_host_memory and is_plain
 
     def guard(self, guard: Guard) -> str:
         args = [self.bind(arg) for arg in guard.args]
@@ -179,8 +180,6 @@ class _Writer:
         source = f"""
 def chain(otherwise):
     def launch({parameters}):
-        if type(grid) is int:
-            grid = (grid,)
         if {" and ".join(self.tests)}:
             {"; ".join(self.reads)}
             try:

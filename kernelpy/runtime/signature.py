@@ -7,12 +7,15 @@ array takes its address, its shape, and its strides in elements. Constants and a
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kernelpy.ir.nodes import Buffer, Param, Program, Space, Value, const
 from kernelpy.ir.types import ArrayType, DType, Layout, i32, i64
+
+USUAL_SIZE_LIMIT = 2**29  # it leaves room to prove that an index such as `2 * i + 1` does not overflow
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,22 @@ class Signature(NamedTuple):
     arguments: tuple[ArgumentType, ...]
     grid_rank: int
     workgroup: tuple[int, ...] | None
-    default_int: DType
+    size_limit: int
     default_float: DType
+
+    @property
+    def default_int(self) -> DType:
+        return index_type(self.size_limit)
+
+
+def size_limit(shapes: Iterable[Sequence[int]]) -> int:
+    """The least of three bounds that no length and no size exceeds."""
+    largest = max(max((math.prod(shape), *shape)) for shape in shapes)
+    return next(limit for limit in (USUAL_SIZE_LIMIT, i32.max, i64.max) if largest <= limit)
+
+
+def index_type(size_limit: int) -> DType:
+    return i32 if size_limit <= i32.max else i64
 
 
 def declare(name: str, signature: Signature, names: Sequence[str]) -> tuple[Program, dict[str, Any]]:
@@ -66,4 +83,4 @@ def declare(name: str, signature: Signature, names: Sequence[str]) -> tuple[Prog
                 Param(type, next(slots), name=parameter) if isinstance(type, DType) else array(parameter, type)
             )
     arrays = tuple(dict.fromkeys(value for value in arguments.values() if isinstance(value, Buffer)))
-    return Program(name, [], grid, signature.workgroup, arrays, next(slots)), arguments
+    return Program(name, [], grid, signature.workgroup, arrays, next(slots), signature.size_limit), arguments

@@ -127,6 +127,11 @@ class Function:
         """Calls an intrinsic whose result has the type of its first operand."""
         return self.call(args[0].type, f"llvm.{name}.{args[0].type.suffix}", *args, flags=flags)
 
+    def keep_alive(self, x: Operand) -> None:
+        """Makes LLVM have `x` computed by this point."""
+        self.module.definitions.setdefault("llvm.fake.use", "declare void @llvm.fake.use(...)")
+        self.do(f"call void (...) @llvm.fake.use({x})")
+
     def unravel(self, number: Operand, lengths: Sequence[Operand]) -> list[Operand]:
         """The indices of an element, from its number in C order."""
         indices = []

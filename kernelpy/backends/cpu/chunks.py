@@ -216,6 +216,9 @@ class ChunkEmitter:
             f.do(f"store atomic i32 1, {self.faulted} monotonic, align 4")
             f.end("ret void")
 
+        for value in map(self.values.__getitem__, self.plan.due[instr]):
+            if value.base is None and value.vector is not None and value.vector.type.element != "i1":
+                f.keep_alive(value.vector)
         surely = holds.base and f.both(holds.guard, holds.base)
         with f.unless(surely) if surely else nullcontext():
             failing = self.mask if holds.is_uniform else f.both(self.mask, f.invert(self.lanes.vector(holds)))
@@ -247,7 +250,7 @@ def _reporter(caller: Function, count: int) -> str:
             f.store(f.parameter(I64, "value"), f.offset(words, I64, I32.constant(position)))
         f.call(VOID, REPORT_SYMBOL, block, site, words)
         f.end("ret void")
-        f.define("internal void", name, "cold noinline")
+        f.define("internal void", name, "cold noinline nomerge")
     return name
 
 

@@ -54,7 +54,13 @@ class LaneArithmetic:
         return self.f.binary("add", vector, sequence(x.scalar.type.element, steps)) if x.stride else vector
 
     def lane(self, x: Lanes, lane: Operand) -> Operand:
-        return x.scalar if x.is_uniform else self.f.extract(self.vector(x), lane)
+        f, type = self.f, (x.vector or x.scalar).type
+        if x.vector is not None:
+            return f.extract(x.vector, lane)
+        if x.stride == 0:
+            return x.scalar
+        lane = f.convert("zext" if lane.type.element_bytes < type.element_bytes else "trunc", lane, type.element)
+        return f.binary("add", x.scalar, f.binary("mul", lane, x.stride))
 
     def leading_mask(self, count: Operand) -> Operand:
         """A mask with `count` lanes on, or all of them."""
@@ -63,9 +69,9 @@ class LaneArithmetic:
         return f.binary("icmp slt", sequence("i32", range(self.width)), f.splat(count, self.width))
 
     def first_lane(self, mask: Operand | None) -> Operand:
-        if mask is None or self.width == 1:
-            return I32.constant(0)
-        return self.f.intrinsic("cttz", self.f.mask_bits(mask), I1.constant("true"))
+        if mask is None:
+            return I64.constant(0)
+        return self.f.intrinsic("cttz", self.f.convert("zext", self.f.mask_bits(mask), "i64"), I1.constant("true"))
 
     @contextmanager
     def each_lane(self, values: Sequence[Lanes], mask: Operand | None) -> Iterator[tuple[Operand, list[Operand]]]:

@@ -4,16 +4,36 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 from kernelpy.analysis.effects import trip_count, use_counts
 from kernelpy.analysis.uniformity import Divergence, is_private
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Buffer, For, Id, Instr, Loop, Position, Program, Value, blocks, instructions, walk
+from kernelpy.ir.nodes import (
+    Block,
+    Buffer,
+    For,
+    Id,
+    Instr,
+    Loop,
+    Position,
+    Program,
+    Statement,
+    Value,
+    all_blocks,
+    blocks,
+    instructions,
+    operands,
+    walk,
+)
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import f64
 
 _MAX_WIDTH = 64  # a mask fits one integer register
+# A longer body is compiled once, with masks, and outside the loop over units: what LLVM spends on a
+# loop grows faster than the loop does, and a call for each unit is cheap beside such a body.
+_MAX_SHORT_COST = 600
 
 
 class Plan:
@@ -24,7 +44,9 @@ class Plan:
         self.uses = use_counts(program.body)
         self.indices = _feeding_addresses(program.body)
         self.unmasked_writes = set(_writes_that_only_the_loop_reads(program.body))
+        self.due = {check: values for block in all_blocks(program.body) for check, values in _due_at_checks(block)}
         self.width = self._choose_width()
+        self.is_long = sum(map(_compile_cost, walk(program.body))) > _MAX_SHORT_COST
 
     def runs_along_lanes(self, position: Position) -> bool:
         workgroup = self.program.workgroup
@@ -60,6 +82,10 @@ def work_per_thread(block: Block) -> float:
     return total
 
 
+def _compile_cost(statement: Statement) -> int:
+    return 1 if isinstance(statement, Instr) and statement.op.effect in (Effect.NONE, Effect.CELL) else 4
+
+
 def _cells_carried(loop: For | Loop, divergence: Divergence) -> int:
     writes = (s for s in loop.body if isinstance(s, Instr) and s.op is ops.WRITE)
     return len({write.cell for write in writes if write.cell in divergence})
@@ -83,13 +109,29 @@ def _writes_that_only_the_loop_reads(body: Block) -> list[Instr]:
     """A lane that has left a loop needs no protection from these, which keeps the mask off the critical path."""
     reads = _reads(body)
     found = []
-    for block in [body, *(inner for statement in walk(body) for inner in blocks(statement))]:
+    for block in all_blocks(body):
         declared = {s.cell for s in block if isinstance(s, Instr) and s.op is ops.DECLARE}
         for loop in (s for s in block if isinstance(s, For | Loop)):
             inside = _reads(loop.body)
             writes = (s for s in loop.body if isinstance(s, Instr) and s.op is ops.WRITE)
             found += [write for write in writes if write.cell in declared and inside[write.cell] == reads[write.cell]]
     return found
+
+
+def _due_at_checks(block: Block) -> Iterator[tuple[Instr, list[Instr]]]:
+    """For each check, the values that were computed since the last one and are used after it.
+
+    The path that fails does not need them, so LLVM would put off all arithmetic until the last check,
+    and spill every load on the way.
+    """
+    last_use = {value: time for time, outer in enumerate(block) for s in walk([outer]) for value in operands(s)}
+    recent: list[Instr] = []
+    for time, instr in enumerate(block):
+        if isinstance(instr, Instr) and instr.op is ops.CHECK:
+            yield instr, [value for value in recent if last_use.get(value, 0) > time]
+            recent = []
+        elif isinstance(instr, Instr) and instr.op.effect is Effect.NONE:
+            recent.append(instr)
 
 
 def _reads(block: Block) -> Counter[object]:

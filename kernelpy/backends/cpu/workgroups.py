@@ -18,6 +18,7 @@ from kernelpy.backends.cpu.chunks import ChunkEmitter
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
+from kernelpy.backends.cpu.spellings import element
 from kernelpy.ir.nodes import Block, Cell, Id, Instr, Space, Statement, Value, position
 from kernelpy.ir.ops import Effect
 
@@ -42,9 +43,13 @@ class WorkgroupEmitter(ChunkEmitter):
         for array in buffers(plan.program.body, Space.SHARED):
             self.memory.addresses[array] = scratch.reserve(array.size * array.dtype.itemsize, array.name)
 
-    def run(self, group: Sequence[Operand]) -> None:
-        self.group = group
-        for axis, index in enumerate(group):
+    def run_units(self, first: Operand, last: Operand, counts: Sequence[Operand]) -> None:
+        with self.f.repeat(first, last, "group") as group:
+            self.run_unit(self.f.unravel(group, counts))
+
+    def run_unit(self, indices: Sequence[Operand]) -> None:
+        self.group = [self.f.convert("trunc", index, element(self.plan.program.grid[0].dtype)) for index in indices]
+        for axis, index in enumerate(self.group):
             self.values[self.position(Id.GROUP, axis)] = Lanes.uniform(index)
         self.block(self.plan.program.body)
 

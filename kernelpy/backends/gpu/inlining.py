@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from kernelpy.analysis.effects import use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Cell, If, Instr, Program, Value, blocks, operands, walk
+from kernelpy.ir.nodes import Block, Cell, If, Instr, Program, Value, all_blocks, operands, walk
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import PackType
 
@@ -24,7 +24,7 @@ def inlined_values(program: Program) -> set[Value]:
         is_pure = instr.op.effect is Effect.NONE or (instr.op.effect is Effect.LOAD and instr.target in constant)
         return is_pure and uses[instr] == 1 and not isinstance(instr.dtype, PackType)
 
-    for block in [program.body, *(inner for statement in walk(program.body) for inner in blocks(statement))]:
+    for block in all_blocks(program.body):
         writes = _write_times(block)
         last_use: dict[Value, int] = {}  # the last time at which each value is needed
         depth: dict[Value, int] = {}
