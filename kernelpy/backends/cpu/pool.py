@@ -77,14 +77,17 @@ def _forever(thing: Any) -> Any:
     return thing
 
 
-@cache
-def _library(machine: Machine) -> Any:
+def source(machine: Machine) -> str:
     with open(os.path.join(os.path.dirname(__file__), "pool.ll"), encoding="ascii") as file:
         text = file.read()
     relax = "call void @llvm.aarch64.isb(i32 15)" if machine.is_arm else "call void @llvm.x86.sse2.pause()"
-    text = text.replace("SPINS", str(_SPINS)).replace("RELAX", relax)
+    return text.replace("SPINS", str(_SPINS)).replace("RELAX", relax)
+
+
+@cache
+def _library(machine: Machine) -> Any:
     imports = {name: ctypes.cast(getattr(ctypes.pythonapi, name), c_void_p).value or 0 for name in _IMPORTS}
-    return _forever(jit.load(text, machine, imports, ("launch", "worker")))
+    return _forever(jit.load(source(machine), machine, imports, ("launch", "worker")))
 
 
 def _start(machine: Machine, threads: int) -> Launch:

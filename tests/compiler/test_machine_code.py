@@ -1,0 +1,75 @@
+"""The CPU backend makes its own vectors, for processors and systems other than this one too."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+
+import kernelpy as kp
+from kernelpy.backends.cpu import jit, pool
+from kernelpy.backends.cpu.emitter import emit
+from kernelpy.backends.cpu.machine import Machine
+from tests.support.compiling import translation
+
+SSE2 = Machine("x86_64-unknown-linux-gnu", "x86-64")
+AVX2 = Machine("x86_64-pc-windows-msvc", "x86-64-v3", "+avx2,+f16c,+fma")
+AVX512 = Machine("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx2,+f16c,+fma,+avx512f,+avx512bw")
+ARM_LINUX = Machine("aarch64-unknown-linux-gnu", "generic")
+ARM_MAC = Machine("arm64-apple-darwin", "apple-m1")
+
+
+@kp.kernel
+def halve_until_small(x, out):
+    i = kp.global_id()
+    value = x[i]
+    while value > 1:
+        value *= 0.5
+    out[i] = value
+
+
+@kp.kernel(workgroup=48)
+def busy(x, where, out, halves):
+    part, i, t = kp.shared(48, x.dtype), kp.global_id(), kp.local_id()
+    part[t] = math.exp(x[where[i]])
+    kp.barrier()
+    halves[i] = kp.group_sum(part[47 - t])
+    kp.atomic_max(out, where[i] // where[0], part[t])
+
+
+def floats():
+    return np.zeros(4, np.float32)
+
+
+def assembly(kernel, machine, *arguments):
+    module = jit.optimised(emit(translation(kernel, *arguments), machine).text, machine)
+    return jit._target_machine(machine).emit_assembly(module)
+
+
+@pytest.mark.parametrize(
+    ("machine", "multiply"),
+    [
+        (SSE2, r"mulps\s.*%xmm"),
+        (AVX2, r"vmulps\s.*%ymm"),
+        (AVX512, r"vmulps\s.*%zmm"),
+        (ARM_LINUX, r"fmul\s+v\d+\.4s"),
+        (ARM_MAC, r"fmul\.4s"),
+    ],
+    ids=lambda value: getattr(value, "model", ""),
+)
+def test_a_divergent_loop_runs_on_full_vectors(machine, multiply):
+    text = assembly(halve_until_small, machine, floats(), floats())
+    assert re.search(multiply, text)
+    assert "gather" not in text
+
+
+@pytest.mark.parametrize("machine", [SSE2, AVX2, AVX512, ARM_LINUX, ARM_MAC], ids=lambda machine: machine.model)
+def test_barriers_gathers_and_atomics_compile_without_half_helpers(machine):
+    text = assembly(busy, machine, floats(), np.zeros(4, np.int32), floats(), np.zeros(4, np.float16))
+    assert "run_units" in text
+    assert not re.search("truncsfhf|extendhfsf|expf", text)
+
+
+@pytest.mark.parametrize(("machine", "pause"), [(AVX2, "pause"), (ARM_LINUX, "isb")])
+def test_the_thread_pool_compiles(machine, pause):
+    assert pause in jit._target_machine(machine).emit_assembly(jit.optimised(pool.source(machine), machine))
