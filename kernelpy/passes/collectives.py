@@ -19,7 +19,7 @@ class _Collectives(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.threads = math.prod(program.workgroup or ())
-        self.rounds = (self.threads - 1).bit_length()
+        self.steps = [1 << power for power in range((self.threads - 1).bit_length())]
         self.scratch: dict[DType, Buffer] = {}
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
@@ -42,11 +42,9 @@ class _Collectives(Rewriter):
         b = self.b
         b.emit(ops.STORE, thread, value, target=scratch)
         b.emit(ops.BARRIER)
-        with b.counting(const(i32, self.rounds), "round") as loop:
-            step = b.emit(ops.SHR_WRAPPING, 2**self.rounds // 2, loop.index)
-            other = b.emit(ops.ADD, thread, step)
-            with b.when(b.all_of([b.emit(ops.LT, thread, step), b.emit(ops.LT, other, self.threads)])):
-                pair = (b.emit(ops.LOAD, index, target=scratch) for index in (thread, other))
+        for step in reversed(self.steps):
+            with b.when(b.emit(ops.LT, thread, min(step, self.threads - step))):
+                pair = [b.emit(ops.LOAD, index, target=scratch) for index in (thread, b.emit(ops.ADD, thread, step))]
                 b.emit(ops.STORE, thread, b.emit(combine, *pair), target=scratch)
             b.emit(ops.BARRIER)
         total = b.emit(ops.LOAD, const(i32, 0), target=scratch)
@@ -56,7 +54,7 @@ class _Collectives(Rewriter):
     def scan(self, combine: Op, value: Value, scratch: Buffer, thread: Value) -> Value:
         b = self.b
         total = b.declare("prefix", value)
-        with b.counting(const(i32, self.rounds), "round") as loop:
+        with b.counting(const(i32, len(self.steps)), "round") as loop:
             step = b.emit(ops.SHL_WRAPPING, 1, loop.index)
             b.emit(ops.STORE, thread, b.read(total), target=scratch)
             b.emit(ops.BARRIER)

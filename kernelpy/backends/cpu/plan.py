@@ -13,12 +13,14 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
     Block,
     Buffer,
+    Const,
     For,
     Id,
     Instr,
     Loop,
     Position,
     Program,
+    Space,
     Statement,
     Value,
     all_blocks,
@@ -31,6 +33,7 @@ from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import f64
 
 _MAX_WIDTH = 64  # a mask fits one integer register
+_MAX_STREAMS = 8  # more rows than this, walked together, evict each other from the first-level cache
 # A longer body is compiled once, with masks, and outside the loop over units: what LLVM spends on a
 # loop grows faster than the loop does, and a call for each unit is cheap beside such a body.
 _MAX_SHORT_COST = 600
@@ -65,6 +68,8 @@ class Plan:
         # A loop waits on its own last trip, so it gains most, while its cells still fit the registers.
         vectors = 4 if 0 < 4 * carried <= self.machine.vector_registers // 2 else 2
         width = min(_MAX_WIDTH, native * vectors)
+        if _loops_over_scattered_memory(body, self.divergence):
+            width = min(width, _MAX_STREAMS)
         if self.program.workgroup is not None:
             width = min(width, 1 << (self.program.workgroup[-1] - 1).bit_length())
         return width
@@ -89,6 +94,23 @@ def _compile_cost(statement: Statement) -> int:
 def _cells_carried(loop: For | Loop, divergence: Divergence) -> int:
     writes = (s for s in loop.body if isinstance(s, Instr) and s.op is ops.WRITE)
     return len({write.cell for write in writes if write.cell in divergence})
+
+
+def _loops_over_scattered_memory(body: Block, divergence: Divergence) -> bool:
+    """Whether each lane walks its own part of an array: a row, or a stretch whose start it has loaded."""
+    far_apart: set[Value] = set()
+    for statement in walk(body):
+        if isinstance(statement, For) and statement.start in far_apart:
+            far_apart.add(statement.index)
+        elif isinstance(statement, Instr) and statement in divergence:
+            is_scaled = statement.op is ops.MUL and not isinstance(statement.args[1], Const)
+            if is_scaled or statement.op is ops.LOAD or not far_apart.isdisjoint(statement.args):
+                far_apart.add(statement)
+    looped = (instr for loop in walk(body) if isinstance(loop, For | Loop) for instr in instructions(loop.body))
+    return any(
+        isinstance(instr.target, Buffer) and instr.target.space is Space.GLOBAL and instr.args[0] in far_apart
+        for instr in looped
+    )
 
 
 def _feeding_addresses(body: Block) -> set[Value]:
