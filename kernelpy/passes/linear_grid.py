@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
@@ -65,17 +64,11 @@ def linearise_grid(program: Program, guard_groups: bool) -> Program:
 
 def group_counter(program: Program) -> Callable[[Sequence[int]], int]:
     """A function from a launch's grid to the number of workgroups that the linearised program needs."""
-    if program.workgroup is not None:
-        return partial(_whole_groups, program.hardware_threads)
-    return partial(_enough_groups, program.threads_merged)
-
-
-def _whole_groups(threads: int, grid: Sequence[int]) -> int:
-    return math.prod(grid) // threads
-
-
-def _enough_groups(merged: int, grid: Sequence[int]) -> int:
-    return -(math.prod(grid[:-1]) * (-grid[-1] // merged) // _THREADS)
+    merged, threads = program.threads_merged, program.hardware_threads
+    if len(program.grid) == 1:
+        per_group = merged * threads
+        return lambda grid: -(-grid[0] // per_group)
+    return lambda grid: -(math.prod(grid[:-1]) * (-grid[-1] // merged) // threads)
 
 
 def _unravel(b: Builder, number: Value, lengths: Sequence[Value]) -> list[Value]:

@@ -133,29 +133,23 @@ class CudaDevice(GpuDevice):
         return run
 
     def _launcher(self, source: CudaSource, function: int) -> Executable:
-        program, shared_bytes = source.printed.program, source.dynamic_shared_bytes
-        threads, count_groups, most_groups = (
-            program.hardware_threads,
-            group_counter(program),
-            self.info["limits"]["workgroups"],
-        )
+        program, shared = source.printed.program, source.dynamic_shared_bytes
+        threads, count_groups = program.hardware_threads, group_counter(program)
+        most_groups = self.info["limits"]["workgroups"]
         number, entry = self._register(source.printed)
         unheard = self._unheard if source.printed.sites else {}
 
-        # The driver copies each parameter from its place in `staging`: a kp_Launch, then the argument block.
-        staging = ctypes.create_string_buffer(_LAUNCH.size + SLOT_BYTES * program.slots)
+        # `staging` holds a kp_Launch, the argument block, and a table of where each parameter is in those.
+        layout = struct.Struct(f"{_LAUNCH.format}{SLOT_BYTES * program.slots}s")
+        offsets = [0, *(_LAUNCH.size + SLOT_BYTES * slot for slot in source.slots)]
+        staging = ctypes.create_string_buffer(layout.size + 8 * len(offsets))
         start = ctypes.addressof(staging)
-        pointers = (ctypes.c_void_p * (1 + len(source.slots)))(
-            start, *(start + _LAUNCH.size + SLOT_BYTES * slot for slot in source.slots)
-        )
-        pack_into = struct.Struct(f"{_LAUNCH.format}{SLOT_BYTES * program.slots}s").pack_into
+        struct.pack_into(f"{len(offsets)}Q", staging, layout.size, *(start + offset for offset in offsets))
+        table, pack_into = start + layout.size, layout.pack_into
+
         log, serials, context, index = self._log.address, self._serial_numbers, self._context, self._index
-        launch, current_context, current_stream, address_of = (
-            driver.launchKernel,
-            driver.ctxGetCurrent,
-            cupy.cuda.get_current_stream,
-            ctypes.addressof,
-        )
+        launch, current_context = driver.launchKernel, driver.ctxGetCurrent
+        current_stream = cupy.cuda.get_current_stream
 
         def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
             groups = count_groups(grid)
@@ -168,19 +162,7 @@ class CudaDevice(GpuDevice):
                 pack_into(staging, 0, log, number, next(serials), block)
                 unheard[number] = entry
                 try:
-                    launch(
-                        function,
-                        groups,
-                        1,
-                        1,
-                        threads,
-                        1,
-                        1,
-                        shared_bytes,
-                        current_stream(index).ptr,
-                        address_of(pointers),
-                        0,
-                    )
+                    launch(function, groups, 1, 1, threads, 1, 1, shared, current_stream(index).ptr, table, 0)
                 except driver.CUDADriverError as error:
                     raise self._translated(error) from error
 
