@@ -236,3 +236,20 @@ def test_each_call_of_a_helper_has_its_own_shared_array(device):
     out = np.zeros(8, np.int32)
     both[8](out, device=device)
     assert_same(out, counting(8)[::-1] + 10 * np.roll(counting(8), 1))
+
+
+@pytest.mark.parametrize("workgroup", [(1, 8), (1, 1)])
+def test_a_position_that_the_workgroup_shares_may_decide_its_barriers(device, workgroup):
+    @kp.kernel(workgroup=workgroup)
+    def count_rows(out):
+        row, column = kp.global_id(0), kp.global_id(1)
+        for _ in range(row):
+            kp.barrier()
+            out[row, column] += 1
+        for _ in range(kp.local_id(0), row):
+            kp.barrier()
+            out[row, column] += 10
+
+    out = np.zeros((3, 8), np.int32)
+    count_rows[out.shape](out, device=device)
+    assert_same(out, [[0] * 8, [11] * 8, [22] * 8])

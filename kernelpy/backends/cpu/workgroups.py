@@ -51,6 +51,9 @@ class WorkgroupEmitter(ChunkEmitter):
         self.group = [self.f.convert("trunc", index, element(self.plan.program.grid[0].dtype)) for index in indices]
         for axis, index in enumerate(self.group):
             self.values[self.position(Id.GROUP, axis)] = Lanes.uniform(index)
+            if self.workgroup[axis] == 1:  # the threads agree on these, so code outside any phase may use them
+                self.values[self.position(Id.LOCAL, axis)] = Lanes.uniform(index.type.constant(0))
+                self.values[self.position(Id.GLOBAL, axis)] = Lanes.uniform(index)
         self.block(self.plan.program.body)
 
     def position(self, id: Id, axis: int) -> Value:
@@ -97,11 +100,13 @@ class WorkgroupEmitter(ChunkEmitter):
             self.memory.addresses[array] = f.offset(row, I8, offset)
         for axis, index in enumerate(f.unravel(chunk, [I32.constant(count) for count in self.chunks_along])):
             size, is_last = self.workgroup[axis], axis == len(self.workgroup) - 1
+            if size == 1:
+                continue
             local = f.binary("mul nuw nsw", index, width) if is_last else index
             if is_last and size % width:
                 self.mask = self.lanes.leading_mask(f.binary("sub", I32.constant(size), local))
-            group, stride = self.group[axis], int(is_last and size > 1)
-            local = f.convert("zext", local, group.type.element) if size > 1 else group.type.constant(0)
+            group, stride = self.group[axis], int(is_last)
+            local = f.convert("zext", local, group.type.element)
             self.values[self.position(Id.LOCAL, axis)] = Lanes(None, local, stride)
             first = f.binary("add nuw nsw", f.binary("mul nuw nsw", group, size), local)
             self.values[self.position(Id.GLOBAL, axis)] = Lanes(None, first, stride)
