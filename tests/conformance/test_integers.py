@@ -160,3 +160,17 @@ def test_augmented_assignment_of_names_and_elements(device):
     expected = (((x ^ (((x + 7) * 5 - 3) << 4 >> 1) ** 2) | 16) & 0xFFFF7) // 3 % 1000
     update[len(x)](x, device=device)
     assert_same(x, expected)
+
+
+def test_a_widened_integer_compares_with_constants(device):
+    @kp.kernel
+    def compare(x, out):
+        i = kp.global_id()
+        wide = kp.i64(x[i])
+        for row, result in enumerate((wide < 0, wide <= 2, wide > 2, wide >= MIN + 1, wide // -(2**63))):
+            out[row, i] = result
+
+    require(device, kp.i64)
+    x, out = ints(MIN, -5, 0, 5, MAX), np.zeros((5, 5), np.int32)
+    compare[5](x, out, device=device)
+    assert_same(out, [[1, 1, 0, 0, 0], [1, 1, 1, 0, 0], [0, 0, 0, 1, 1], [0, 1, 1, 1, 1], [0, 0, 0, -1, -1]])

@@ -3,6 +3,9 @@ fn kp_f32(bits: u32) -> f32 { return bitcast<f32>(bits ^ kp_args.zero); }
 
 fn kp_f64(bits: u64) -> f64 { return bitcast<f64>(bits ^ u64(kp_args.zero)); }
 
+// Mesa 22 gets it wrong when it sees an i32 widened and then compared with a constant.
+fn kp_i64(x: i32) -> i64 { return i64(x) ^ i64(kp_args.zero); }
+
 fn kp_split(bits: u64) -> vec2<u32> { return vec2(u32(bits), u32(bits >> 32u)); }
 
 fn kp_faulted() -> bool { return atomicLoad(&kp_log[KP_FAULTED_LAUNCH]) == kp_args.serial; }

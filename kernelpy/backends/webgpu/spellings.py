@@ -130,6 +130,8 @@ def _cast(source: DType, dtype: DType) -> str:
         return "{0}"
     if source is bool_ and dtype.bits == 64:
         return "$T(u32({0}))"
+    if source is i32 and dtype.is_integer and dtype.bits == 64:
+        return "kp_i64({0})" if dtype.kind == "i" else "$T(kp_i64({0}))"
     if source.is_integer and dtype.is_integer and source.kind != dtype.kind and source.bits != dtype.bits:
         return f"$T({source.kind}{dtype.bits}({{0}}))"  # change the width first, so that the sign extends as it should
     return "$T({0})"
