@@ -277,3 +277,21 @@ def test_an_unchecked_kernel_drops_assertions_and_keeps_negative_indices(device)
     out = np.zeros(37, np.int32)
     rotate[37](counting(37), out, device=device)
     assert_same(out, np.roll(counting(37), 1))
+
+
+@pytest.mark.parametrize("allocate", [kp.local, kp.shared], ids=["local", "shared"])
+@pytest.mark.parametrize("index", [4, -7])
+def test_an_index_that_folds_to_a_bad_constant_fails_only_if_it_is_reached(device, allocate, index):
+    @kp.kernel(workgroup=1)
+    def poke(n, out):
+        own = allocate(4, kp.i32)
+        own[1] = n
+        if n > 3:
+            own[n * 0 + index] = 3
+        out[0] = own[1]
+
+    out = ints(0)
+    poke[1](2, out, device=device)
+    assert_same(out, [2])
+    with pytest.raises(IndexError, match=f"index {index} is out of range"):
+        poke[1](9, out, device=device)

@@ -190,8 +190,7 @@ class _WgslPrinter(Printer):
     def operation(self, instr: Instr, args: list[str]) -> str:
         op, dtype = instr.op, instr.dtype
         if isinstance(instr.target, Buffer):
-            start = f"kp_start_{self.name(instr.target)} + " * (instr.target.space is Space.GLOBAL)
-            return self.memories[instr.target].access(op, start + self.word(instr.args[0]), args[1:])
+            return self.memories[instr.target].access(op, self.index(instr.target, instr.args[0]), args[1:])
         if op is ops.UNPACK:
             packed, position = instr.args
             assert isinstance(packed.dtype, PackType)
@@ -217,6 +216,12 @@ class _WgslPrinter(Printer):
         template = spellings.spelling(op, instr.args[-1].dtype, dtype, instr.fast)
         assert template is not None
         return fill(template, *args)
+
+    def index(self, buffer: Buffer, offset: Value) -> str:
+        if buffer.space is Space.GLOBAL:
+            return f"kp_start_{self.name(buffer)} + {self.word(offset)}"
+        # WGSL refuses a constant index that is out of range, even where no thread gets to it.
+        return "0u" if isinstance(offset, Const) and not 0 <= offset.value < buffer.size else self.word(offset)
 
     def word(self, value: Value) -> str:
         """The low 32 bits of an integer, as a u32."""
