@@ -162,3 +162,11 @@ def test_a_variable_may_have_any_name(device, role):
     x = ints(1, 2)
     named[2](x, *range(len(parameters)), device=device)
     assert_same(x, ints(1, 2) + sum(range(len(names))))
+
+
+@pytest.mark.parametrize("name", ["KP_FAULT", "kp_log", "kernel"])
+def test_a_name_may_be_that_of_a_generated_helper(device, name):
+    named = kp.kernel_from_source(f"def kp_load({name}, out):\n    out[0] = {name}[1]")
+    out = ints(0)
+    named[1](np.array([3, 4], np.uint8), out, device=device)
+    assert_same(out, [4])

@@ -39,6 +39,11 @@ def _is_atom(text: str) -> bool:
     return " " not in text and text[0] not in "-!~*&"
 
 
+def _apart_from_helpers(name: str) -> str:
+    """A leading `kp` or `KP` would invite a clash with a helper that is generated later."""
+    return re.sub(r"^_*(kp|KP)(?=_|$)", r"my_\1", name)
+
+
 class Reserved:
     """A language's own words, and the names that our helpers may take."""
 
@@ -63,7 +68,7 @@ class Printer(ABC):
     def __init__(self, program: Program, reserved: Container[str]) -> None:
         self.program = program
         self.names = Names(reserved)
-        self.entry = self.names.fresh(f"{program.name}_kernel")
+        self.entry = self.names.fresh(_apart_from_helpers(f"{program.name}_kernel"))
         self.inlined = inlined_values(program)
         self.expressions: dict[Value, str] = {}
         self.sites: dict[Site, int] = {}
@@ -89,8 +94,7 @@ class Printer(ABC):
     def report(self, site: Site, number: int, values: list[str]) -> str: ...
 
     def name(self, thing: Value | Cell | Buffer) -> str:
-        # A leading `kp` would invite a clash with a helper that is generated later.
-        return self.names.of(thing, re.sub(r"^_*kp(?=_|$)", "my_kp", thing.name))
+        return self.names.of(thing, _apart_from_helpers(thing.name))
 
     def value(self, value: Value) -> str:
         return self.constant(value) if isinstance(value, Const) else self.expressions.get(value) or self.name(value)
