@@ -228,3 +228,17 @@ def test_fast_math_stays_close(device):
     out = np.empty_like(x)
     blend[len(x)](x, y, out, device=device)
     np.testing.assert_allclose(out, (x * y + np.exp(x)) / np.sqrt(y) + np.log(y + 2) + x * y + 1, rtol=1e-5)
+
+
+def test_constants_keep_their_bits_whatever_numpy_prints(device):
+    bits = [0x3DE38E39, 0x15AE43FD]  # the second's shortest digits round to its neighbour by way of f64
+    ninth, awkward = np.array(bits, np.uint32).view(np.float32)
+
+    @kp.kernel
+    def store(out):
+        out[0], out[1] = ninth, awkward
+
+    out = floats(0, 0)
+    with np.printoptions(legacy="1.13"):
+        store[1](out, device=device)
+    assert_same(out.view(np.uint32), bits)

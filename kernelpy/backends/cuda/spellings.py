@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from kernelpy.backends.gpu.printer import decimal
 from kernelpy.backends.hardware import is_plain_cast
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const
@@ -102,7 +103,7 @@ def constant(value: Const) -> str:
         return f"{dtype}({value.scalar.view('u2'):#x})"
     if dtype.is_float:
         if math.isfinite(number):
-            return str(value.scalar) + "f" * (dtype is f32)
+            return decimal(value) + "f" * (dtype is f32)
         return f"kp_bits<{dtype}>({dtype.unsigned}({value.scalar.view(dtype.unsigned.dtype):#x}))"
     if dtype.bits < 32:
         return f"{dtype}({number})"

@@ -8,6 +8,8 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
+
 from kernelpy.backends.gpu.inlining import inlined_values
 from kernelpy.backends.reports import Site, reported
 from kernelpy.ir import ops
@@ -37,6 +39,12 @@ def _is_atom(text: str) -> bool:
     while count:
         text, count = _BRACKETED.subn("@", text)
     return " " not in text and text[0] not in "-!~*&"
+
+
+def decimal(value: Const) -> str:
+    """Short digits for a finite f32 or f64, which give it back even if a compiler reads them as an f64 first."""
+    text = repr(float(np.format_float_scientific(value.scalar)))  # `str` would obey NumPy's print options
+    return text if value.dtype(float(text)) == value.scalar else repr(value.value)
 
 
 def _apart_from_helpers(name: str) -> str:

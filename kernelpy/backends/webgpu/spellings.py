@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from kernelpy.backends.gpu.printer import decimal
 from kernelpy.backends.hardware import is_plain_cast
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const
@@ -98,7 +99,7 @@ def constant(value: Const, *, opaque: bool = False) -> str:
     # WGSL has no literal for infinity or NaN, and drivers lose the sign of a literal zero.
     if opaque or not abs(number) < dtype.max or (number == 0 and math.copysign(1, number) < 0):
         return f"kp_{dtype}({bits})"
-    return f"{value.scalar!s}{suffix}"
+    return decimal(value) + suffix
 
 
 def spelling(op: Op, operand: DType, result: DType, fast: bool = False) -> str | None:
