@@ -16,7 +16,6 @@ from kernelpy.ir.nodes import (
     For,
     If,
     Instr,
-    Loop,
     Program,
     Space,
     Statement,
@@ -59,7 +58,7 @@ class _Watch(Rewriter):
             self.block(old.body)
 
     def needs_watching(self, loop: Breakable) -> bool:
-        return isinstance(loop, Loop)
+        return not isinstance(loop, For) or loop.index.dtype.bits > 32
 
     def give_up(self, loop: Breakable) -> None:
         self.b.emit(ops.EXIT)

@@ -102,6 +102,18 @@ def test_nan_wins_min_and_max_and_minus_zero_is_below_zero(device, dtype):
 
 
 @for_dtypes(*FLOATS)
+def test_choosing_by_a_comparison_is_not_min_or_max(device, dtype):
+    require(device, dtype)
+    a, b = np.array([NAN, 1, 9, NAN]).astype(dtype), np.array([2, NAN, 3, NAN]).astype(dtype)
+
+    def choices(a, b):
+        return a if a < b else b, a if a > b else b, 4 if a > 4 else a, a if a <= 4 else 4
+
+    expected = [[2, NAN, 3, NAN], [2, NAN, 9, NAN], [NAN, 1, 4, NAN], [4, 1, 4, 4]]
+    assert_same(tabulate(device, choices, 4, dtype, a, b), np.array(expected).astype(dtype))
+
+
+@for_dtypes(*FLOATS)
 def test_signs(device, dtype):
     a, b = operands(device, dtype)
     a, b = a[~np.isnan(b)], b[~np.isnan(b)]

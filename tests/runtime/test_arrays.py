@@ -66,11 +66,13 @@ def test_zeros_are_zero_in_memory_that_was_used_before(device):
 
 def test_memory_is_pooled_but_a_view_keeps_its_own(device):
     def memory_of(array):
-        return array._storage.memory
+        # CuPy frees a block only once nothing holds its pointer object.
+        return array._storage.address if device == "cuda" else array._storage.memory
 
     first = memory_of(kp.empty(123_456, kp.f32, device))
     device.synchronize()
-    assert memory_of(kp.empty(123_456, kp.f32, device)) is first
+    again = memory_of(kp.empty(123_456, kp.f32, device))
+    assert again == first if device == "cuda" else again is first
     view = kp.asarray(counting(123_456), device=device)[-2:]
     other = kp.zeros(123_456, kp.i32, device)
     assert_same(view.numpy(), [123_454, 123_455])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from dataclasses import dataclass
 
 from kernelpy.analysis.effects import buffers, has_effect, memory_bytes, written_arrays
@@ -47,7 +48,7 @@ class _Reserved(Reserved):
         # NVRTC's built-in header has macros of these shapes; a number at the end makes a name safe.
         assert isinstance(name, str)
         may_be_macro = name.startswith(("cuda", "CU", "NV", "NULL")) or (name.isupper() and "_" in name)
-        return super().__contains__(name) or (may_be_macro and not name.rpartition("_")[2].isdigit())
+        return super().__contains__(name) or (may_be_macro and not re.search(r"(?<!_SM)_\d+$", name))
 
 
 _RESERVED = _Reserved(_KEYWORDS, spellings.WORDS)

@@ -35,14 +35,9 @@ __device__ f32 kp_widen(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h
 
 __device__ f16 kp_narrow(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 
-// Applies an atomic that CUDA has only for unsigned words.
-template <class T, class F> __device__ T kp_on_bits(T* at, T x, F atomic) {
-    typedef typename kp_Word<sizeof(T)>::type Word;
-    return kp_bits<T>(atomic((Word*)at, kp_bits<Word>(x)));
-}
-
 template <class T> __device__ T kp_cas(T* at, T expected, T x) {
-    return kp_on_bits(at, x, [=](auto* word, auto bits) { return atomicCAS(word, kp_bits<decltype(bits)>(expected), bits); });
+    typedef typename kp_Word<sizeof(T)>::type Word;
+    return kp_bits<T>(atomicCAS((Word*)at, kp_bits<Word>(expected), kp_bits<Word>(x)));
 }
 
 template <class T, class F> __device__ T kp_update(T* at, T x, F combine) {

@@ -156,4 +156,4 @@ def atomic(op: Op, dtype: DType) -> str:
         return f"kp_update({{0}}, {{1}}, {combiner(op.combine, dtype)})"
     if is_extremum or dtype.bits == 32 or dtype.kind == "u" or (dtype.is_float and op is ops.ATOMIC_ADD):
         return f"{_ATOMICS[op]}({{0}}, {{1}})"
-    return f"kp_on_bits({{0}}, {{1}}, [](u64* at, u64 x) {{ return {_ATOMICS[op]}(at, x); }})"
+    return f"kp_bits<{dtype}>({_ATOMICS[op]}((u64*){{0}}, kp_bits<u64>({{1}})))"  # CUDA has it only for u64

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import wgpu
+from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 MAX_ARGUMENT_BYTES = 16 << 10
 _RING_BYTES = 128 << 10
@@ -43,12 +44,14 @@ class Batch:
         self._dispatches, self._arguments, self._groups = [], bytearray(), 0
         encoder = self._device.create_command_encoder()
         compute, current = encoder.begin_compute_pass(), None
-        for pipeline, bind_group, offset, groups in dispatches:
+        # wgpu's Python wrappers would double the cost of a dispatch. Errors are reported by `finish` either way.
+        handle, offsets = compute._internal, ffi.new("uint32_t[1]")
+        for pipeline, bind_group, offsets[0], groups in dispatches:
             if pipeline is not current:
-                compute.set_pipeline(current := pipeline)
-            compute.set_bind_group(0, bind_group, (offset,))
+                lib.wgpuComputePassEncoderSetPipeline(handle, (current := pipeline)._internal)
+            lib.wgpuComputePassEncoderSetBindGroup(handle, 0, bind_group._internal, 1, offsets)
             rows = -(-groups // self._widest)
-            compute.dispatch_workgroups(-(-groups // rows), rows, 1)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(handle, -(-groups // rows), rows, 1)
         compute.end()
         self._device.queue.write_buffer(self.uniform, 0, arguments)
         self._device.queue.submit([encoder.finish()])

@@ -11,7 +11,7 @@ import struct
 from collections import defaultdict
 from dataclasses import dataclass
 
-from kernelpy.analysis.effects import buffers
+from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.backends.device import SLOT_BYTES, Translation
 from kernelpy.backends.gpu.prelude import Prelude
 from kernelpy.backends.gpu.printer import Printed, Printer, Reserved, fill
@@ -21,8 +21,7 @@ from kernelpy.backends.webgpu.keywords import KEYWORDS
 from kernelpy.backends.webgpu.memory import Memory
 from kernelpy.backends.webgpu.spellings import from_word, held_as, to_bits
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Position, Program, Space, Value, instructions
-from kernelpy.ir.ops import Effect
+from kernelpy.ir.nodes import Buffer, Const, For, Id, Instr, Loop, Position, Program, Space, Value, instructions, walk
 from kernelpy.ir.types import DType, PackType, pack, u32
 from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Stopping, Target
@@ -80,7 +79,11 @@ class _WgslPrinter(Printer):
             has_packs = any(instr.op in (ops.LOAD_PACK, ops.STORE_PACK) for instr in instrs)
             packs = pack(buffer.dtype, program.threads_merged) if has_packs else None
             self.memories[buffer] = Memory(buffer, self.name(buffer), instrs, packs, dialect.has_float_atomics)
-        self.writes_storage = any(m.is_written and m.buffer.space is Space.GLOBAL for m in self.memories.values())
+        # Ordering storage makes a barrier slow, and matters only to an array that is written and accessed again.
+        repeated = {instr for loop in walk(program.body) if isinstance(loop, For | Loop) for instr in walk(loop.body)}
+        self.orders_storage = any(
+            len(accesses[array]) > 1 or accesses[array][0] in repeated for array in written_arrays(program.body)
+        )
 
     def module(self) -> WgslSource:
         program, arrays = self.program, buffers(self.program.body, Space.GLOBAL)
@@ -198,12 +201,10 @@ class _WgslPrinter(Printer):
             return memory.unpack(packed.dtype, args[0], position.value)
         if op is ops.FAULTED:
             return "kp_faulted()"
-        if op.effect is Effect.COLLECTIVE:
-            return (
-                f"{self.first_helper(dtype)}(kp_thread, {args[0]})"
-                if args
-                else "storageBarrier(); " * self.writes_storage + "workgroupBarrier()"
-            )
+        if op is ops.BARRIER:
+            return "storageBarrier(); " * self.orders_storage + "workgroupBarrier()"
+        if op is ops.GROUP_FIRST:
+            return f"{self.first_helper(dtype)}(kp_thread, {args[0]})"
         if op in (ops.SHL_WRAPPING, ops.SHR_WRAPPING):
             count, mask = instr.args[1], dtype.bits - 1
             args[1] = f"{count.value & mask}u" if isinstance(count, Const) else f"{self.word(count)} & {mask}u"
@@ -213,6 +214,10 @@ class _WgslPrinter(Printer):
                 spellings.constant(x, opaque=True) if isinstance(x, Const) and x.value == 0 else text
                 for x, text in zip(instr.args, args, strict=True)
             ]
+        elif op in (ops.LT, ops.LE) and instr.args[0].dtype.is_float:
+            # Drivers turn `a if a < b else b` into a `min` that drops NaN, unless they lose sight of an operand.
+            hidden = int(isinstance(instr.args[0], Const))
+            args[hidden] = fill(spellings.fence(instr.args[0].dtype), args[hidden])
         template = spellings.spelling(op, instr.args[-1].dtype, dtype, instr.fast)
         assert template is not None
         return fill(template, *args)

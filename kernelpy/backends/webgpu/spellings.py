@@ -86,6 +86,11 @@ def to_bits(dtype: DType) -> str:
     return normalised(bits, dtype.unsigned) if dtype.kind == "i" else bits
 
 
+def fence(dtype: DType) -> str:
+    """A template for a float that the driver cannot recognise."""
+    return f"kp_{dtype}({to_bits(dtype)})"
+
+
 def constant(value: Const, *, opaque: bool = False) -> str:
     dtype, number = value.dtype, value.value
     if dtype is bool_:
@@ -116,7 +121,7 @@ def _template(op: Op, operand: DType, result: DType, fast: bool) -> str | None:
     if op is ops.BITCAST:
         return "{0}" if held_as(operand) is held_as(result) else "bitcast<$T>({0})"
     if op is ops.FENCE:
-        return f"kp_{operand}({to_bits(operand)})"
+        return fence(operand)
     if operand is bool_:
         tables = [_BOOL]
     elif operand.is_integer:
