@@ -242,6 +242,17 @@ def test_fast_math_stays_close(device):
     np.testing.assert_allclose(out, (x * y + np.exp(x)) / np.sqrt(y) + np.log(y + 2) + x * y + 1, rtol=1e-5)
 
 
+def test_a_fast_quotient_by_a_root_is_refined(device):
+    @kp.kernel(fast_math=True)
+    def inverse_roots(a, x, out):
+        i = kp.global_id()
+        out[0, i], out[1, i] = a / math.sqrt(x[i]), kp.rsqrt(x[i])
+
+    x, out = np.geomspace(1e-30, 1e30, 1001, dtype=np.float32), np.empty((2, 1001), np.float32)
+    inverse_roots[len(x)](-3.0, x, out, device=device)
+    np.testing.assert_allclose(out, [[-3], [1]] / np.sqrt(x, dtype=np.float64), rtol=1e-6)
+
+
 def test_constants_keep_their_bits_whatever_numpy_prints(device):
     bits = [0x3DE38E39, 0x15AE43FD]  # the second's shortest digits round to its neighbour by way of f64
     ninth, awkward = np.array(bits, np.uint32).view(np.float32)

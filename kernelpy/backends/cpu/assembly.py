@@ -154,6 +154,14 @@ class Function:
             Type(vector.type.element, len(lanes)), f"shufflevector {vector}, {vector.type} poison, {order}"
         )
 
+    def concatenate(self, vectors: Sequence[Operand]) -> Operand:
+        """One vector from a power of two of them."""
+        if len(vectors) == 1:
+            return vectors[0]
+        low, high = self.concatenate(vectors[: len(vectors) // 2]), self.concatenate(vectors[len(vectors) // 2 :])
+        type = Type(low.type.element, 2 * low.type.width)
+        return self.emit(type, f"shufflevector {low}, {high}, {sequence('i32', range(type.width))}")
+
     def extract(self, vector: Operand, lane: Operand) -> Operand:
         return self.emit(vector.type.scalar, f"extractelement {vector}, {lane}")
 

@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from kernelpy.analysis.effects import escapes
+from kernelpy.backends.cpu import estimates
 from kernelpy.backends.cpu.assembly import I1, I32, I64, VOID, Function, Operand, Type
 from kernelpy.backends.cpu.atomics import Atomics
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
@@ -163,7 +164,7 @@ class ChunkEmitter:
     def instr(self, instr: Instr) -> None:
         op, args = instr.op, [self.value(arg) for arg in instr.args]
         if op.effect is Effect.NONE:
-            self.values[instr] = self.lanes.apply(instr, args, self.mask, is_index=instr in self.plan.indices)
+            self.values[instr] = self.compute(instr, args)
         elif op is ops.READ:
             self.values[instr] = self.read(instr)
         elif op.effect is Effect.CELL:
@@ -185,6 +186,12 @@ class ChunkEmitter:
         else:
             assert op is ops.EXIT
             self.f.end("ret void")
+
+    def compute(self, instr: Instr, args: Sequence[Lanes]) -> Lanes:
+        radicand = estimates.radicand(instr, self.plan.machine, self.plan.width)
+        if radicand is not None and args[0].is_uniform and not args[1].is_uniform:
+            return estimates.over_sqrt(self.lanes, args[0].scalar, self.value(radicand))
+        return self.lanes.apply(instr, args, self.mask, is_index=instr in self.plan.indices)
 
     def cell_type(self, cell: Cell) -> Type:
         return Type(element(cell.dtype), self.plan.width if cell in self.plan.divergence else 0)

@@ -13,7 +13,7 @@ from kernelpy.ir.nodes import Const
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType, bool_, f16, f32, f64
 
-_FAST = "reassoc contract afn arcp nsz "  # NaN and infinity keep their meaning
+_FAST = "reassoc contract afn arcp nsz "  # not nnan or ninf, which would make a NaN poison
 
 # For signed, unsigned and float operands. A leading `@` marks an intrinsic.
 _SPELLINGS: dict[Op, tuple[str, str, str]] = {
