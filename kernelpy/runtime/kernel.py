@@ -97,7 +97,7 @@ class Kernel:
         )
         specialisation = self._specialise(arguments.signature)
         specialisation.launch(where, lengths, arguments)
-        key = specialisation, where, device is None, workgroup is None, *map(type, given)
+        key = specialisation, where, device is None, workgroup is None, *map(_form, given)
         if key not in self._shortcuts and not isinstance(workgroup, list):
             self._add_shortcut(key, shortcut(specialisation, where, (device, workgroup), given))
 
@@ -150,6 +150,11 @@ class _Recorder:
     def _launch(self, grid: Any, device: Any, workgroup: Any, *given: Any) -> None:
         self.workgroup = workgroup
         self.given = given
+
+
+def _form(argument: object) -> tuple[type, bool]:
+    """What a shortcut tests of an argument, beyond its signature."""
+    return type(argument), isinstance(argument, np.ndarray) and argument.flags.c_contiguous
 
 
 def _remember(recent: dict[Any, Any], key: Hashable, value: object, limit: int) -> None:

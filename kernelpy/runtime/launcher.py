@@ -20,11 +20,12 @@ from typing import Any
 import numpy as np
 
 from kernelpy.backends.device import Device
-from kernelpy.ir.types import ArrayType, DType, i32, i64
+from kernelpy.ir.types import ArrayType, DType, Layout, i32, i64
 from kernelpy.lang.guards import Guard, constant_key
 from kernelpy.runtime.parameters import OPTIONS
 from kernelpy.runtime.signature import USUAL_SIZE_LIMIT, Alias, Constant
 from kernelpy.runtime.specialisation import Specialisation
+from kernelpy.runtime.views import MAX_NEAR_OFFSET, strides_nest
 
 Launch = Callable[..., None]  # takes the grid, the device and workgroup options, then every argument by position
 Shortcut = Callable[[Launch], Launch]  # given where to pass other calls
@@ -74,6 +75,7 @@ class _Writer:
         self.late_tests: list[str] = []  # of what was read
         self.slots: list[tuple[str, str]] = []  # a `struct` format and an expression
         self.storages: list[str] = []
+        self.spans: dict[str, tuple[str, str]] = {}  # where each NumPy array starts and stops
 
     def bind(self, thing: object) -> str:
         name = f"k{len(self.namespace)}"
@@ -102,11 +104,11 @@ class _Writer:
                 arrays.append((name, next(written)))
                 if not self.array(name, type, value, is_written=arrays[-1][1]):
                     return False
-        on_host = {name for name, _ in arrays if isinstance(given[int(name[1:])], np.ndarray)}
         for (a, a_written), (b, b_written) in itertools.combinations(arrays, 2):
-            if (a_written or b_written) and {a, b} <= on_host:
-                self.late_tests.append(f"({a}_at + {a}_bytes <= {b}_at or {b}_at + {b}_bytes <= {a}_at)")
-            elif on_host.isdisjoint({a, b}):
+            if (a_written or b_written) and a in self.spans and b in self.spans:
+                (a_start, a_stop), (b_start, b_stop) = self.spans[a], self.spans[b]
+                self.late_tests.append(f"({a_stop} <= {b_start} or {b_stop} <= {a_start})")
+            elif a not in self.spans and b not in self.spans:
                 self.tests.append(f"{a}._storage is not {b}._storage")
         return signature.size_limit == USUAL_SIZE_LIMIT
 
@@ -141,19 +143,44 @@ class _Writer:
             self.slots.append((f"{len(value._words)}s", f"{name}._words"))
             self.storages.append(f"{name}._storage")
             return not type.shares_storage
+        self.tests += [f"type({name}) is ndarray", f"{name}.dtype is {self.bind(type.dtype.dtype)}"]
+        self.tests.append(f"{name}.ndim == {type.ndim}")
+        shape = [f"{name}_{axis}" for axis in range(type.ndim)]
+        self.reads += [f"[{', '.join(shape)}] = {name}.shape", f"{name}_at = addresses[id({name}) >> 3]"]
+        describe = self.contiguous if value.flags.c_contiguous else self.strided
+        self.slots += [("q", slot) for slot in (f"{name}_at", *shape, *describe(name, type, shape, is_written))]
+        is_plain = value.__class__ is np.ndarray and value.dtype is type.dtype.dtype and value.flags.aligned
+        is_plain &= not type.far and _ADDRESSES[id(value) >> 3] == value.ctypes.data
+        return self.device._in_host_memory and is_plain
+
+    def contiguous(self, name: str, type: ArrayType, shape: list[str], is_written: bool) -> list[str]:
+        """Tests a NumPy array's layout, notes its span, and returns its strides in elements."""
         # `carray` means C-contiguous, aligned and writeable.
         flags = f"{name}.flags.carray" + f" or {name}.flags.c_contiguous and {name}.flags.aligned" * (not is_written)
-        self.tests += [f"type({name}) is ndarray", f"{name}.dtype is {self.bind(type.dtype.dtype)}"]
-        self.tests += [f"{name}.ndim == {type.ndim}", f"({flags})"]
-        shape = [f"{name}_{axis}" for axis in range(type.ndim)]
-        self.reads += [f"[{', '.join(shape)}] = {name}.shape", f"{name}_bytes = {name}.nbytes"]
-        self.reads.append(f"{name}_at = addresses[id({name}) >> 3]")
+        self.tests.append(f"({flags})")
+        self.reads.append(f"{name}_bytes = {name}.nbytes")
         self.late_tests.append(f"0 < {name}_bytes <= {USUAL_SIZE_LIMIT * type.dtype.itemsize}")
-        strides = [" * ".join(shape[axis + 1 :]) or "1" for axis in range(type.ndim)]
-        self.slots += [("q", slot) for slot in (f"{name}_at", *shape, *strides)]
-        is_plain = value.__class__ is np.ndarray and value.dtype is type.dtype.dtype and value.flags.aligned
-        is_plain &= value.flags.c_contiguous and _ADDRESSES[id(value) >> 3] == value.ctypes.data
-        return self.device._in_host_memory and is_plain
+        self.spans[name] = f"{name}_at", f"{name}_at + {name}_bytes"
+        return [" * ".join(shape[axis + 1 :]) or "1" for axis in range(type.ndim)]
+
+    def strided(self, name: str, type: ArrayType, shape: list[str], is_written: bool) -> list[str]:
+        """As `contiguous`, for any other view."""
+        itemsize, strides = type.dtype.itemsize, [f"{length}_stride" for length in shape]
+        self.tests += [
+            f"{name}.flags.{'behaved' if is_written else 'aligned'}",
+            f"0 < {name}.size <= {USUAL_SIZE_LIMIT}",
+        ]
+        self.reads.append(f"[{', '.join(strides)}] = {name}.strides")
+        reaches = [(f"({length} - 1) * {stride}", stride) for length, stride in zip(shape, strides, strict=True)]
+        below, above = (" + ".join(f"({n} if {stride} {side} 0 else 0)" for n, stride in reaches) for side in "<>")
+        self.reads += [f"{name}_start = {name}_at + {below}", f"{name}_stop = {name}_at + {above} + {itemsize}"]
+        has_rows = f"({strides[-1]} == {itemsize} or {shape[-1]} == 1)"
+        self.late_tests.append(has_rows if type.layout >= Layout.ROWS else f"not {has_rows}")
+        self.late_tests.append(f"{name}_stop - {name}_start <= {MAX_NEAR_OFFSET * itemsize}")
+        if is_written:
+            self.late_tests.append(f"{self.bind(strides_nest)}({name}.shape, {name}.strides, {itemsize})")
+        self.spans[name] = f"{name}_start", f"{name}_stop"
+        return [f"{stride} // {itemsize}" for stride in strides]
 
     def guard(self, guard: Guard) -> str:
         args = [self.bind(arg) for arg in guard.args]

@@ -15,6 +15,16 @@ _MAX_OVERLAP_WORK = 10_000_000
 _STAND_IN_BASE = 4096  # NumPy refuses address 0
 
 
+def strides_nest(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    """Whether each axis steps over all the finer ones, as in any slice or transpose. Then no elements coincide."""
+    extent = itemsize
+    for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
+        if length > 1 and stride < extent:
+            return False
+        extent += stride * (length - 1)
+    return True
+
+
 class View(NamedTuple):
     address: int  # of the first element; it and the strides are in bytes
     shape: tuple[int, ...]
@@ -80,6 +90,8 @@ class View(NamedTuple):
 
     def overlaps_itself(self) -> bool:
         """Two elements that coincide differ first along some axis; shifting both puts one at 0 there."""
+        if strides_nest(self.shape, self.strides, self.itemsize):
+            return False
         for axis, (length, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
             if length > 1 and 0 not in self.shape:
                 first = self._replace(shape=self.shape[axis + 1 :], strides=self.strides[axis + 1 :])

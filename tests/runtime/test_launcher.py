@@ -1,5 +1,6 @@
 """A repeated launch takes a shortcut, which must make every check that the first launch does."""
 
+import itertools
 import math
 
 import numpy as np
@@ -167,3 +168,29 @@ def test_more_kinds_of_call_than_there_are_shortcuts():
     for value in [*range(40)] * 2:
         store[1](value, out, device="reference")
         assert out[0] == value
+
+
+def test_views_launched_in_turn_each_keep_their_own_geometry(device):
+    @kp.kernel
+    def copy_cells(x, out):
+        i, j = kp.global_id(0), kp.global_id(1)
+        out[i, j] = x[i, j]
+
+    views = [lambda a: a[:4, 1:5], lambda a: a[::2, ::2], lambda a: a[7:3:-1, ::-2], lambda a: a[:4, :4].T]
+    source = np.arange(64, dtype=np.float32).reshape(8, 8)
+    for read, write in 2 * list(itertools.product(views, repeat=2)):
+        out, expected = np.zeros((2, 8, 8), np.float32)
+        copy_cells[4, 4](read(source), write(out), device=device)
+        write(expected)[...] = read(source)
+        assert_same(out, expected)
+
+    repeating = np.lib.stride_tricks.as_strided(out, (4, 4), (8, 8))
+    frozen = out[::2, ::2]
+    frozen.flags.writeable = False
+    for x, bad, reason in [
+        (source[::2, ::2], repeating, "more than once"),
+        (source[::2, ::2], frozen, "read-only"),
+        (source[::2, ::2], source[6::-2, ::2], "overlaps x"),
+    ]:
+        with pytest.raises(ValueError, match=reason):
+            copy_cells[4, 4](x, bad, device=device)
