@@ -53,3 +53,7 @@ class CompileError(Exception):
 
 class DeviceError(RuntimeError):
     """A device is missing, lacks a type, or is asked for more than it can hold."""
+
+
+class RaceError(RuntimeError):
+    """On `reference`: two threads touch one element in no set order, or one reads what nothing has written."""

@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import textwrap
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any, overload
 
@@ -78,13 +78,17 @@ class Kernel:
         """The code that these arguments compile to, for "ir", "llvm", "cuda" or "wgsl". It needs no device."""
         if target != "ir" and target not in EMITTERS:
             raise ValueError(f"there is no target {target!r}; the targets are ir, {', '.join(EMITTERS)}")
-        call = _Recorder()
-        binder(self.__name__, signature_of(self.python_function), call)(grid, *args, **keywords)
-        workgroup = self._workgroup if call.workgroup is None else call.workgroup
+        given, workgroup = self._bound(args, keywords)
         if grid is None:
             grid = workgroup or 1
-        _, arguments = self._read(grid, workgroup, call.given, in_host_memory=target in ("ir", "llvm"))
+        _, arguments = self._read(grid, workgroup, given, in_host_memory=target in ("ir", "llvm"))
         return self._specialise(arguments.signature).source(target)
+
+    def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any]:
+        """The value of each parameter in a call, and its workgroup."""
+        call = _Recorder()
+        binder(self.__name__, signature_of(self.python_function), call)(None, *args, **keywords)
+        return call.given, self._workgroup if call.workgroup is None else call.workgroup
 
     @functools.cached_property
     def _parameters(self) -> tuple[Parameter, ...]:

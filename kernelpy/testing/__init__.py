@@ -1,0 +1,1 @@
+"""Checks that a kernel gives the same answer on every device."""
