@@ -1,0 +1,60 @@
+"""Writes a call of `check_parity` as a script that needs nothing around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelpy.runtime.array import Array
+from kernelpy.runtime.kernel import Kernel
+from kernelpy.testing.snippets.arrays import is_writable, write_arrays
+from kernelpy.testing.snippets.literals import WIDTH
+from kernelpy.testing.snippets.script import Script
+from kernelpy.testing.specs import Output
+
+
+def snippet(
+    kernel: Kernel,
+    grid: tuple[int, ...],
+    arguments: Mapping[str, Any],
+    *,
+    workgroup: tuple[int, ...] | None,
+    devices: Sequence[str],
+    reference: Callable[..., Any] | None,
+) -> str:
+    """Python that repeats this check wherever it is pasted. A large array is saved in the temporary folder."""
+    script = Script(compiled=Script(main=kernel))
+    script.imports += ["import numpy as np", "import kernelpy as kp"]
+    check = script.reserve("check_parity")
+    output = script.reserve("output")
+    has_output = any(isinstance(value, Output) for value in arguments.values())
+    script.imports.append(f"from kernelpy.testing import {check}{f', {output}' * has_output}")
+
+    arguments = {name: value.numpy() if isinstance(value, Array) else value for name, value in arguments.items()}
+    arrays: dict[int, tuple[str, np.ndarray[Any, Any]]] = {}
+    for name, value in arguments.items():
+        if is_writable(value) and id(value) not in arrays:
+            arrays[id(value)] = script.reserve(name), value
+    script.statements += write_arrays(dict(arrays.values()), script)
+
+    def argument(name: str, value: object) -> str:
+        if id(value) in arrays:
+            return arrays[id(value)][0]
+        return repr(value) if isinstance(value, Output) else script.for_compiler(value, name)
+
+    parts = [
+        script.for_compiler(kernel, kernel.__name__),
+        repr(tuple(map(int, grid))),
+        f"dict({', '.join(f'{name}={argument(name, value)}' for name, value in arguments.items())})",
+        f"devices={list(map(str, devices))}",
+    ]
+    if reference is not None:
+        parts.append(f"reference={script.expression(reference, 'reference')}")
+    if workgroup is not None:
+        parts.append(f"workgroup={script.expression(workgroup, 'workgroup')}")
+    call = f"{check}({', '.join(parts)})"
+    if len(call) > WIDTH:
+        call = "".join([f"{check}(\n", *(f"    {part},\n" for part in parts), ")"])
+    return f"{script.text()}\n{call}"

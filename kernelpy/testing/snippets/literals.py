@@ -1,0 +1,68 @@
+"""Numbers and other plain values as expressions in `np` and `kp`, exact to the bit."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from typing import Any
+
+import numpy as np
+
+import kernelpy
+from kernelpy.ir.numerics import is_bfloat16
+
+WIDTH = 100
+Values = np.ndarray[Any, Any]
+
+
+def literal(value: Any) -> str | None:
+    """The expression for `value`, if it has one that needs no other definition."""
+    if type(value) in (type(None), bool, int, str, bytes, range):
+        return repr(value)
+    if type(value) is float:
+        exact = np.float64(value)
+        return f"{literal(exact)}.item()" if has_odd_nan(np.asarray(exact)) else number(exact)
+    if isinstance(value, np.dtype) and is_real(value):
+        return f"np.dtype({dtype_name(value)})"
+    if isinstance(value, np.generic) and is_real(value.dtype):
+        if has_odd_nan(np.asarray(value)):
+            return f"{literal(bits(np.asarray(value))[()])}.view({dtype_name(value.dtype)})"
+        return f"{'kp.bf16' if is_bfloat16(value.dtype) else dtype_name(value.dtype)}({number(value)})"
+    for prefix, module in (("", builtins), ("np.", np), ("kp.", kernelpy)):
+        names = [name for name, member in vars(module).items() if member is value and not name.startswith("_")]
+        if names:
+            return prefix + min(names, key=lambda name: name != getattr(value, "__name__", None))
+    return None
+
+
+def number(value: Any) -> str:
+    """The shortest Python number that converts to this NumPy scalar, unless it is an odd NaN."""
+    if value.dtype.kind in "biu":
+        return repr(value.item())
+    exact = float(value)
+    if not math.isfinite(exact):
+        return "-" * (math.copysign(1, exact) < 0) + ("np.nan" if math.isnan(exact) else "np.inf")
+    short = float(str(value))
+    with np.errstate(all="ignore"):
+        return repr(short if type(value)(short).tobytes() == value.tobytes() else exact)
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "kp.bf16.dtype" if is_bfloat16(dtype) else f"np.{dtype.name}" if dtype.isnative else repr(dtype.str)
+
+
+def is_real(dtype: np.dtype[Any]) -> bool:
+    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or is_bfloat16(dtype)
+
+
+def bits(values: Values) -> Values:
+    return values.view(np.dtype(f"u{values.itemsize}").newbyteorder(values.dtype.byteorder))
+
+
+def has_odd_nan(values: Values) -> bool:
+    """Whether there is a NaN that is neither `np.nan` nor its negative."""
+    if values.dtype.kind in "biu":
+        return False
+    with np.errstate(invalid="ignore"):
+        nans = bits(values)[np.isnan(values)]
+    return not np.isin(nans, bits(np.array([np.nan, -np.nan], values.dtype))).all()
