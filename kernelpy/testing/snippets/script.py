@@ -44,7 +44,7 @@ class Script:
         self._attributes: set[str] = set()  # all that function bodies mention
         self._stand_ins: dict[str, set[str]] = {}  # the attributes that each has so far
         if compiled is not None and compiled._main is not None:
-            self._kernel = self.reserve(compiled.name(compiled._main, compiled._main.__name__))
+            self._kernel = self._claim(compiled.name(compiled._main, compiled._main.__name__), compiled._main)
 
     def reserve(self, hint: str) -> str:
         """A name for the caller to define."""
@@ -87,8 +87,8 @@ class Script:
         text = compiled.text().strip("\n")
         outer = {name: self._claim(name, compiled._values[name]) for name in compiled._missing}
         self._missing += [name for name in outer.values() if name not in self._missing]
-        if compiled._defined[id(compiled._main)] in outer:
-            return f"{self._kernel} = {outer[compiled._defined[id(compiled._main)]]}"
+        if self._kernel in self._missing:
+            return ""
         quoted = repr(text) if '"""' in text else "r" * ("\\" in text) + f'"""\n{text}\n"""'
         namespace = f", dict({', '.join(map('='.join, outer.items()))})" * bool(outer)
         return f"{self._kernel} = kp.kernel_from_source({quoted}{namespace})"
@@ -121,7 +121,7 @@ class Script:
             case functools.partial():
                 return call(functools.partial, value.func, *value.args, **value.keywords)
             case MethodType():
-                return call(MethodType, value.__func__, value.__self__)
+                return call(functools.partial, value.__func__, value.__self__)
             case BuiltinMethodType() if isinstance(value.__self__, np.ufunc):
                 return f"{self.expression(value.__self__, hint)}.{value.__name__}"
             case enum.Enum():
