@@ -1,4 +1,4 @@
-"""Keeps the run out of the user's cache, and loads the plugins in `tests/support`."""
+"""Keeps the run out of the user's cache, and loads the plugins, whether or not kernelpy is installed."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.devices", "tests.support.nvrtc"]
+pytest_plugins = ["pytester", "pytest_kernelpy", "tests.support.devices", "tests.support.nvrtc"]
 
 
 def pytest_configure(config):
