@@ -10,7 +10,7 @@ from types import ModuleType
 def import_statement(value: object, name: str, *, installed_only: bool) -> str | None:
     """A statement that binds `name` to `value`, if a loaded module has it under that name or its own."""
     if isinstance(value, ModuleType):
-        if installed_only and not _is_installed(value):
+        if installed_only and not is_installed(value.__name__):
             return None
         return f"import {value.__name__}" + f" as {name}" * (name != value.__name__)
     own_name, package = str(getattr(value, "__name__", name)), _package(str(getattr(value, "__module__", "")))
@@ -19,7 +19,7 @@ def import_statement(value: object, name: str, *, installed_only: bool) -> str |
         for path, module in list(sys.modules.items())
         for member in (own_name, name)
         if type(module) is ModuleType and vars(module).get(member, module) is value
-        if path != "__main__" and (not installed_only or _is_installed(module))
+        if path != "__main__" and (not installed_only or is_installed(path))
     ]
     if not homes:
         return None
@@ -31,7 +31,8 @@ def _package(path: str) -> str:
     return path.partition(".")[0].lstrip("_")  # `operator` is the public face of `_operator`
 
 
-def _is_installed(module: ModuleType) -> bool:
-    folders = Path(vars(module).get("__file__") or "").parts
-    is_known = module.__name__.partition(".")[0] in ("kernelpy", *sys.stdlib_module_names)
-    return is_known or "site-packages" in folders or "dist-packages" in folders
+def is_installed(path: str) -> bool:
+    """Whether this module can be imported from any folder."""
+    folders = Path(getattr(sys.modules.get(path), "__file__", None) or "").parts
+    is_known = path.partition(".")[0] in ("kernelpy", *sys.stdlib_module_names)
+    return is_known or (path != "__main__" and not {"site-packages", "dist-packages"}.isdisjoint(folders))

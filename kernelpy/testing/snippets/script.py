@@ -22,10 +22,10 @@ from kernelpy.runtime.array import ArrayAnnotation
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.testing.snippets import functions
 from kernelpy.testing.snippets.arrays import is_writable, write_arrays
-from kernelpy.testing.snippets.imports import import_statement
+from kernelpy.testing.snippets.imports import import_statement, is_installed
 from kernelpy.testing.snippets.literals import literal
 
-_BEHAVIOUR = ("__call__", "__getitem__", "__iter__", "__bool__", "__len__", "__float__", "__index__", "__add__")
+_BEHAVIOUR = {"__call__", "__getitem__", "__iter__", "__bool__", "__len__", "__float__", "__index__", "__add__"}
 
 
 class Script:
@@ -225,6 +225,6 @@ def _is_record(value: object) -> bool:
     if isinstance(value, ModuleType | SimpleNamespace):
         return True
     kind = type(value)
-    if kind is object or any(hasattr(kind, method) for method in _BEHAVIOUR):
+    if kind is object or _BEHAVIOUR & set(dir(kind)):
         return False
-    return not any(import_statement(base, "", installed_only=True) for base in kind.__mro__[:-1])
+    return not any(is_installed(base.__module__) for base in kind.__mro__[:-1])
