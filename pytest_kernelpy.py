@@ -70,7 +70,7 @@ class DeviceFixture:
         """Parametrises after all other hooks, since `params=` on the fixture would clash with one that sets it."""
         yield
         is_ours = "device" in metafunc.fixturenames and _reaches_ours(metafunc._arg2fixturedefs)
-        if is_ours and not any("device" in call.params for call in metafunc._calls):
+        if is_ours and not any("device" in call.indices for call in metafunc._calls):
             metafunc.parametrize("device", NAMES, indirect=True)
 
     @pytest.hookimpl(trylast=True)
@@ -128,7 +128,9 @@ def _is_left_out(item: pytest.Item) -> bool:
 def _defines_device(plugin: object) -> bool:
     members = vars(plugin if isinstance(plugin, ModuleType) else type(plugin)).items()
     fixture = type(vars(DeviceFixture)["device"])
-    return any(type(member) is fixture and getattr(member, "name", name) == "device" for name, member in members)
+    # Before pytest 8.4, a fixture was a plain function with a marker.
+    marked = [(name, getattr(it, "_pytestfixturefunction", it)) for name, it in members if type(it) is fixture]
+    return any((getattr(marker, "name", None) or name) == "device" for name, marker in marked)
 
 
 def _reaches_ours(fixtures: Mapping[str, Sequence[pytest.FixtureDef[Any]]]) -> bool:
