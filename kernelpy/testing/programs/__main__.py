@@ -1,0 +1,75 @@
+"""Runs generated programs on devices, and prints a script for each one that a device gets wrong."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+
+import kernelpy as kp
+from kernelpy.testing.programs.campaign import Campaign, Findings
+from kernelpy.testing.programs.generator import draft
+
+_PROGRESS_SECONDS = 5
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def _devices(text: str) -> list[str]:
+    try:
+        return list(dict.fromkeys(kp.device(name).name for name in text.split(",")))
+    except kp.DeviceError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m kernelpy.testing.programs", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--devices", type=_devices, default="reference,cpu", help="reference is compared with CPython, the rest with it"
+    )
+    add("--programs", type=_positive, default=1000, metavar="N", help="how many to try")
+    add("--seed", type=int, default=0, help="each seed has its own series of programs")
+    add("--jobs", type=_positive, default=1, help="how many processes run them")
+    add("--replay", type=int, metavar="NUMBER", help="show this program of the series, and try it alone")
+    add("--time-limit", type=float, default=float("inf"), metavar="SECONDS", help="stop after this long")
+    add("--patience", type=float, default=Campaign.patience, metavar="SECONDS", help="before a process counts as hung")
+    add("--no-shrink", dest="shrinks", action="store_false", help="print failures as they were generated")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 1 if a program failed, or a device compared none."""
+    options = _parser().parse_args(arguments)
+    numbers: Sequence[int] = range(options.programs)
+    if options.replay is not None:
+        numbers = [options.replay]
+        print(draft(options.seed, options.replay).program(), file=sys.stderr)
+    devices = options.devices
+    campaign = Campaign(options.seed, devices, options.jobs, options.shrinks, options.patience, options.time_limit)
+    findings = Findings({device: set() for device in devices})
+    started = shown = time.monotonic()
+    for failure in campaign.run(numbers, findings):
+        if failure:
+            print(failure.reproduction(), flush=True)
+        elif time.monotonic() - shown > _PROGRESS_SECONDS:
+            shown = time.monotonic()
+            print(f"{findings.tried:,} of {len(numbers):,} tried, {len(findings.failures)} failed", file=sys.stderr)
+
+    seconds, failed = time.monotonic() - started, [failure.number for failure in findings.failures]
+    print(f"# Seed {options.seed}: {findings.tried:,} programs in {seconds:.0f} s, {len(failed)} failed", *failed)
+    for device, fingerprints in findings.compared.items():
+        oracle = "CPython" if device == "reference" else "reference"
+        refused = f"; {findings.refused[device]:,} need a 64-bit feature that it lacks" * bool(findings.refused[device])
+        adapter = kp.device(device).info["adapter"]
+        print(f"# {device} ({adapter}): {len(fingerprints):,} distinct programs ran and agreed with {oracle}{refused}")
+    return int(bool(failed) or not all(findings.compared.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

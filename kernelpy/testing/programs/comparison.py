@@ -1,0 +1,105 @@
+"""Runs a program on devices, and compares each with the interpreter, and the interpreter with CPython."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kernelpy as kp
+from kernelpy.testing.programs.cpython import run_in_cpython
+from kernelpy.testing.programs.program import Grade, Program
+
+Blocks = Mapping[str, NDArray[Any]]
+
+# The worst grade at which each kind of device has the interpreter's bits.
+_EXACT_UP_TO = {"reference": Grade.LIBRARY, "cpu": Grade.IEEE, "cuda": Grade.IEEE}
+
+
+class Mismatch(AssertionError):
+    """Two ways to run a program gave different bits where they must not."""
+
+
+class Trial:
+    """One program, and what it has given so far."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._with_library_bits: dict[str, Blocks] = {}
+
+    def check(self, device: str | kp.Device) -> bool:
+        """Raises what it finds, and returns whether any result could be compared.
+
+        "reference" is compared with CPython, and any other device with "reference".
+        """
+        device = kp.device(device)
+        exact = _EXACT_UP_TO.get(device.name.partition(":")[0], Grade.PORTABLE)
+        grades = {data.grade for data in self.program.arrays.values() if data.grade is not None}
+        if device == "reference":
+            self._compare("reference", self._interpreted, "CPython", self._in_cpython(), exact)
+            return any(grade <= exact for grade in grades)
+        results = self._run(device)
+        self._compare(device.name, results, "reference", self._interpreted, exact)
+        if exact is Grade.IEEE:
+            for other, theirs in self._with_library_bits.items():
+                self._compare(device.name, results, other, theirs, Grade.LIBRARY)
+            self._with_library_bits[device.name] = results
+        is_bounded = any(grade > exact for grade in grades) and self._check_bounds(device)
+        return is_bounded or any(grade <= exact for grade in grades)
+
+    @cached_property
+    def _kernel(self) -> kp.Kernel:
+        return self.program.kernel()
+
+    @cached_property
+    def _interpreted(self) -> Blocks:
+        return self._run(kp.device("reference"))
+
+    def _in_cpython(self) -> Blocks:
+        blocks = self.program.blocks()
+        run_in_cpython(self.program, self.program.bound_to(blocks))
+        return blocks
+
+    def _run(self, device: kp.Device) -> Blocks:
+        blocks = {name: kp.asarray(block, device=device) for name, block in self.program.blocks().items()}
+        self._kernel[self.program.grid](*self.program.bound_to(blocks), device=device)
+        return {name: block.numpy() for name, block in blocks.items()}
+
+    def _check_bounds(self, device: kp.Device) -> bool:
+        return False
+
+    def _compare(self, name: str, results: Blocks, other: str, expected: Blocks, exact: Grade) -> None:
+        for array, data in self.program.arrays.items():
+            if data.grade is not None and data.grade > exact:
+                continue
+            differs = _differences(results[array], expected[array], signed_zeros=exact > Grade.PORTABLE)
+            if wrong := np.argwhere(data.view(differs)).tolist():
+                index = tuple(wrong[0])
+                got, wanted = (data.view(blocks[array])[index] for blocks in (results, expected))
+                raise Mismatch(
+                    f"{array}{wrong[0]} is {got} on {name}, but {wanted} on {other} ({len(wrong)} elements differ)"
+                )
+            if differs.any():
+                raise Mismatch(f"{name} and {other} differ in the memory between the elements of {array}")
+
+
+def check(program: Program, *devices: str | kp.Device) -> None:
+    """Raises `Mismatch` or `ParityError` if a device gets `program` wrong."""
+    trial = Trial(program)
+    for device in devices:
+        trial.check(device)
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether `error` only says that a device lacks a 64-bit type, or atomics on one."""
+    return isinstance(error, kp.DeviceError) and " lacks" in str(error)
+
+
+def _differences(a: NDArray[Any], b: NDArray[Any], signed_zeros: bool) -> NDArray[np.bool_]:
+    with np.errstate(invalid="ignore"):
+        bits = f"u{a.itemsize}"
+        differs = a.view(bits) != b.view(bits) if signed_zeros else a != b
+        return np.asarray(differs & ~((a != a) & (b != b)))

@@ -1,0 +1,120 @@
+"""The shapes that expressions take. `expressions` fills their holes:
+
+| Hole | Holds |
+|---|---|
+| `T`, `width` | The type that is wanted, and its bits |
+| `x`, `literal`, `small` | A value of that type; a literal that fits it; a whole number below 16 |
+| `a`, `b` | Two values that promote to it; `b` may be a literal |
+| `settled`, `bits` | A value with bits that devices agree on: of that type, or of any type as wide |
+| `int`, `short`, `float`, `bool`, `if` | An i32; a narrower integer; any float; a bool; a condition |
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+from kernelpy.ir.types import DType, bool_, i32
+from kernelpy.testing.programs.program import Grade
+
+Forms = tuple[str, ...]
+
+LOGIC = ("{if} and {if}", "{if} or {if}", "not {if}", "{if} and not {if} or {if}")
+INTEGER_TESTS = ("{x} & 1", "{x} % 3", "{x} % 3 == 1", "{x} & 6 != 2", "{x} % 5 in (0, 3)", "{x}")
+FLOAT_TESTS = ("kp.isnan({x})", "math.isinf({x})", "kp.isfinite({x})", "kp.signbit({settled})", "{x}")
+
+# Indices that the CPU tracks as `base + lane * stride`, and ways to bring any index into range.
+PROGRESSIONS = ("{i}", "({i} + {c})", "({i} - {c})", "({c} - {i})", "({i} * {c} + n)", "({i} // {c})", "({i} >> 1)")
+INDICES = (
+    "{i} % {length}",
+    "{i} % {length}",
+    "-1 - {i} % {length}",
+    "{i} % {length} - {length}",
+    "min(max({i}, 0), {length} - 1)",
+    "kp.clip({i}, -{length}, {length} - 1)",
+    "kp.u32({i}) % kp.u32({length})",
+    "kp.i64({i}) % {length}",
+    "kp.u8({i} % {length})",
+)
+
+_CHOICES = (
+    "{x} if {if} else {x}",
+    "kp.where({if}, {a}, {b})",
+    "min({a}, {b})",
+    "max({a}, {b})",
+    "({x}, {x}, {T}({literal}))[{int} % 6 - 3]",
+)
+_BITWISE = ("{a} & {b}", "{a} | {b}", "{a} ^ {b}", "{b} ^ {a}", "~{x}")
+_RING = ("{a} + {b}", "{a} - {b}", "{b} - {a}", "{a} * {b}", "{x} * {literal} + {x}", "-{x}")
+_DIVISIONS = ("{a} // {b}", "{a} % {b}", "kp.fmod({a}, {b})", "{x} // {literal}", "{x} % {literal}")
+_INTEGER = (
+    *_DIVISIONS,
+    "{x} // ({x} % 9 - {T}(2))",
+    "sum(divmod({x}, {x} >> {width} // 2))",
+    "{a} << {b}",
+    "{a} >> {b}",
+    "{x} << {x} % ({width} + 2)",
+    "{x} >> {x} % ({width} + 2)",
+    "{x} << 3",
+    "{x} >> 2",
+    "{x} ** 3",
+    "{x} ** ({x} % 6 - 1)",
+    "abs({x})",
+    "kp.sign({x})",
+    "kp.popcount({x})",
+    "kp.clz({x})",
+    "kp.ctz({x})",
+    "kp.bitcast({bits}, {T})",
+    "{T}({float})",
+)
+_DEFAULT_INT = ("{bool} + {bool}", "{bool} * 5 - {bool}", "-{bool}", "int({float})", "round({float})", "int({short})")
+_EXACT_FLOAT = (
+    *(f"kp.{name}({{x}})" for name in ("floor", "ceil", "trunc", "rint", "sign")),
+    "-{x}",
+    "abs({x})",
+    "math.copysign({x}, {settled})",
+    "kp.clip({x}, -3, 2.5)",
+    "{small} * {small}",
+    "{small} - {small} * 0.25",
+    "kp.fma({small}, {small}, {small})",
+)
+_ROUNDED = (
+    *_DIVISIONS,
+    "{a} / {b}",
+    "{a} / {b}",
+    "{x} ** 2",
+    "kp.fma({x}, {a}, {b})",
+    "math.sqrt(abs({x}))",
+    "kp.sqrt({x})",
+    "kp.rsqrt(abs({x}))",
+    "kp.bitcast({bits}, {T})",
+)
+_DEFAULT_FLOAT = ("{short} / {short}", "{short} * 0.3", "kp.sqrt({int} % 1000)", "float({int})")
+_FUNCTIONS = (
+    *(f"kp.{name}({{x}})" for name in ("sin", "cos", "tan", "atan", "tanh", "asinh", "erf", "erfc", "cbrt")),
+    *(f"kp.{name}(squash({{x}}) * 5)" for name in ("exp", "exp2", "expm1", "sinh", "cosh")),
+    *(f"math.{name}(abs({{x}}))" for name in ("log", "log2", "log10", "log1p")),
+    *(f"math.{name}(squash({{x}}))" for name in ("asin", "acos", "atanh")),
+    "kp.exp({x})",
+    "kp.log({x})",
+    "kp.acosh(abs({x}) + 1)",
+    "kp.atan2({x}, {x})",
+    "kp.hypot({a}, {b})",
+    "abs({x}) ** squash({x})",
+    "{x} ** {small}",
+)
+_MULTIPLIED_POWERS = ("{x} ** 3", "{x} ** 4", "{x} ** -1")
+
+
+@cache
+def of(dtype: DType, grade: Grade, default_float: DType) -> list[Forms]:
+    """Families of forms, each as likely as the next."""
+    if dtype is bool_:
+        return [_CHOICES, _BITWISE]
+    if dtype.is_integer:
+        return [_CHOICES, _BITWISE, _RING, _RING, _INTEGER, _INTEGER + _DEFAULT_INT * (dtype is i32)]
+    families: list[Forms] = [_CHOICES, _EXACT_FLOAT]
+    if grade >= Grade.IEEE:
+        families += [_RING, _RING, _ROUNDED + _DEFAULT_FLOAT * (dtype is default_float)]
+    if grade >= Grade.LIBRARY:
+        families += [_FUNCTIONS, _FUNCTIONS + _MULTIPLIED_POWERS * (grade is Grade.BOUNDED)]
+    return families

@@ -1,0 +1,132 @@
+"""A generated program: source, launch and arguments, all of which can be printed as Python."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kernelpy as kp
+from kernelpy.ir.types import PACK_BYTES, DType, bf16, bool_
+
+_AnyArray = TypeVar("_AnyArray", NDArray[Any], kp.Array)
+_AWKWARD_SHARE = 0.12
+
+
+class Grade(enum.IntEnum):
+    """How widely a value has the same bits, if all NaNs count as equal."""
+
+    PORTABLE = 0  # everywhere, but that WebGPU may lose the sign of a zero
+    IEEE = 1  # everywhere but on WebGPU
+    LIBRARY = 2  # on cpu and cuda; and in the two oracles, which round the result in double precision
+    BOUNDED = 3  # nowhere, as with a sum in any order
+
+    def __repr__(self) -> str:
+        return f"Grade.{self.name}"
+
+
+class Fill(enum.Enum):
+    SMALL = enum.auto()  # whole numbers that any type adds exactly
+    VARIED = enum.auto()
+    AWKWARD = enum.auto()  # with the ends of the type, zeros, infinities and NaN
+    SUBNORMAL = enum.auto()  # with subnormals too
+
+    def __repr__(self) -> str:
+        return f"Fill.{self.name}"
+
+
+@dataclass(frozen=True)
+class Data:
+    """An array argument: a view of a padded block of random numbers."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    steps: tuple[int, ...]
+    is_transposed: bool
+    margin: int  # elements before the view, along each axis
+    fill: Fill
+    seed: int
+    grade: Grade | None  # of what the program writes in it, if anything
+
+    def block(self) -> NDArray[Any]:
+        lengths = [self.margin + length * abs(step) for length, step in zip(self.shape, self.steps, strict=True)]
+        lengths[-1] += -lengths[-1] % (PACK_BYTES // self.dtype.itemsize)  # aligned rows let a GPU merge threads
+        shape = lengths[::-1] if self.is_transposed else lengths
+        return _numbers(self.dtype, math.prod(shape), self.fill, np.random.RandomState(self.seed)).reshape(shape)
+
+    def view(self, block: _AnyArray) -> _AnyArray:
+        spans = [
+            slice(self.margin, self.margin + n * abs(step)) for n, step in zip(self.shape, self.steps, strict=True)
+        ]
+        strides = [slice(None, None, step) for step in self.steps]
+        return (block.T if self.is_transposed else block)[tuple(spans)][tuple(strides)]
+
+    def __repr__(self) -> str:
+        return f"Data(kp.{', '.join(repr(getattr(self, field.name)) for field in fields(self))})"
+
+
+@dataclass(frozen=True)
+class Program:
+    source: str  # its last function, `generated`, is the kernel
+    grid: tuple[int, ...]
+    workgroup: tuple[int, ...] | None
+    checked: bool
+    arguments: Mapping[str, Any]  # `Data` and numbers
+
+    def kernel(self) -> kp.Kernel:
+        return kp.kernel_from_source(self.source, workgroup=self.workgroup, checked=self.checked)
+
+    @property
+    def arrays(self) -> dict[str, Data]:
+        return {name: argument for name, argument in self.arguments.items() if isinstance(argument, Data)}
+
+    def blocks(self) -> dict[str, NDArray[Any]]:
+        return {name: data.block() for name, data in self.arrays.items()}
+
+    def bound_to(self, blocks: Mapping[str, Any]) -> list[Any]:
+        """The arguments of a launch that works on these blocks."""
+        return [value.view(blocks[name]) if name in blocks else value for name, value in self.arguments.items()]
+
+    def __repr__(self) -> str:
+        arguments = "".join(f"        {name}={value!r},\n" for name, value in self.arguments.items())
+        launch = f"grid={self.grid}, workgroup={self.workgroup}, checked={self.checked}"
+        return (
+            f'Program(\n    """\n{self.source.strip()}\n""",\n    {launch},\n    arguments=dict(\n{arguments}    ),\n)'
+        )
+
+
+def awkward_numbers(dtype: DType) -> list[Any]:
+    """The values of a number type at which operations change their ways, short of subnormals."""
+    if dtype.is_integer:
+        halfway = 1 << dtype.bits // 2
+        edges = [dtype.min, dtype.min + 1, dtype.max, dtype.max - 1, dtype.max // 2 + 1, halfway, halfway - 1]
+        return [0, 1, dtype.bits - 1, dtype.bits, *edges, *[-1, -2] * (dtype.kind == "i")]
+    edges = [0.0, 0.5, 1.5, 2.5, 128.0, 2.0**15, 2.0**31, 2.0**32, 2.0**63, dtype.max]
+    return [math.nan, math.inf, -math.inf, *(sign * x for x in edges if x <= dtype.max for sign in (1, -1))]
+
+
+def _numbers(dtype: DType, count: int, fill: Fill, random: np.random.RandomState) -> NDArray[Any]:
+    if dtype is bool_:
+        return np.asarray(random.rand(count) < 0.5)
+    numbers: NDArray[Any] = random.randint(0, 16, count).astype(dtype.dtype)
+    if fill is Fill.SMALL:
+        return numbers
+    if dtype.is_float:
+        sizes = random.uniform(0.25, 2, count) * random.choice([1, -1, 3, -3, 20, -0.2], count)
+        numbers = sizes.astype(dtype.dtype)
+    else:
+        any_bits = np.frombuffer(random.bytes(count * dtype.itemsize), dtype.dtype)
+        numbers = any_bits >> random.choice([0, 0, dtype.bits // 2, dtype.bits - 5], count).astype(dtype.dtype)
+    if fill is not Fill.VARIED:
+        awkward = awkward_numbers(dtype)
+        if fill is Fill.SUBNORMAL and dtype.is_float:
+            least_normal = float(np.finfo(np.float32 if dtype is bf16 else dtype.dtype).tiny)
+            awkward += [least_normal * factor for factor in (1, -1.5, 0.75, -0.25, 2**-7)]
+        chosen = random.rand(count) < _AWKWARD_SHARE
+        numbers[chosen] = np.array(awkward, dtype.dtype)[random.randint(len(awkward), size=chosen.sum())]
+    return numbers

@@ -1,0 +1,129 @@
+"""Writes the statements that do not nest: assignments, stores, joins and atomics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from kernelpy.ir.types import DType, bool_, f32, f64, i32, i64, u32, u64
+from kernelpy.testing.programs.drafts import lines, optional, suite
+from kernelpy.testing.programs.expressions import Expressions, converts_exactly
+from kernelpy.testing.programs.program import Grade
+from kernelpy.testing.programs.promotion import INTEGERS, joined_with_integer_literal
+from kernelpy.testing.programs.scopes import Plan, Scope, Table, Tally, Variable
+
+Writer = Callable[[Plan, Scope], str]
+
+ATOMIC_TYPES = (i32, u32, i64, u64, f32, f64)
+
+
+def traced(plan: Plan, scope: Scope, text: str, dtype: DType) -> str:
+    return f"trace = trace * 31 + {Expressions(plan, scope).digest(text, dtype)}"
+
+
+def observation(plan: Plan, scope: Scope) -> str:
+    dtype = plan.dtype()
+    return traced(plan, scope, Expressions(plan, scope, 3).value(dtype), dtype)
+
+
+def assignment(plan: Plan, scope: Scope) -> str:
+    variable = plan.pick(*(v for v in scope.assignable if scope.is_converged or not v.is_uniform))
+    value = Expressions(plan, replace(scope, is_uniform=variable.is_uniform), plan.pick(1, 2, 3))
+    return update(plan, scope, variable.name, variable, value.value(variable.dtype, variable.grade))
+
+
+def update(plan: Plan, scope: Scope, target: str, like: Variable | Table, value: str) -> str:
+    """Mixes `value` into `target`, so that what was there before still shows."""
+    if like.dtype is bool_:
+        return f"{target} ^= {value}"
+    if like.dtype.is_integer:
+        return plan.pick(f"{target} += {value}", f"{target} ^= {value}", f"{target} = {target} * 5 - {value}")
+    if like.grade > plan.deciding:
+        return plan.pick(f"{target} = tame({target}) + {value}", f"{target} = tame({target}) * 0.5 - {value}")
+    return lines(optional(traced(plan, scope, target, like.dtype)), f"{target} = {value}")
+
+
+def swap(plan: Plan, scope: Scope) -> str:
+    first = plan.pick(*(v for v in scope.assignable if not v.is_uniform))
+    second = plan.pick(*(v for v in scope.assignable if replace(v, name=first.name) == first))
+    digest = Expressions(plan, scope).digest(first.name, first.dtype) if first.grade is plan.deciding else "1"
+    return f"{first.name}, {second.name}, trace = {second.name}, {first.name}, trace * 3 + {digest}"
+
+
+def store(plan: Plan, scope: Scope) -> str:
+    table, write = plan.pick(*scope.owned), Expressions(plan, scope)
+    if plan.chance(0.3):  # converts
+        source = plan.dtype() if table.dtype.is_float or table.dtype is bool_ else plan.dtype(INTEGERS)
+        if table.grade > Grade.PORTABLE or converts_exactly(source, table.dtype):
+            return f"{write.element(table)} = {write.value(source, table.grade if table.dtype.is_float else None)}"
+    return update(plan, scope, write.element(table), table, write.value(table.dtype, table.grade))
+
+
+def join(plan: Plan, scope: Scope) -> str:
+    """A variable that takes the promotion of what its paths assign. `cpython` explains the annotations."""
+    name, write, dtype = plan.name("joined"), Expressions(plan, scope, 1), plan.dtype()
+    first, second = map(write.value, write.operand_types(dtype, plan.deciding))
+    has_literal = plan.chance(0.4)
+    if has_literal:
+        first, second, dtype = plan.pick("0", "1", "100"), write.value(dtype), joined_with_integer_literal(dtype)
+    target, condition = f"{name}: kp.{dtype}", write.condition()
+    chooser = suite(f"def choose_{name}()", suite(f"if {condition}", f"return {first}"), f"return {second}")
+    ways = [
+        f"{target} = {first} if {condition} else {second}",
+        lines(f"{target} = {first}", suite(f"if {condition}", f"{target} = {second}")),
+        lines(chooser, f"{target} = choose_{name}()"),
+    ]
+    if not has_literal:
+        ways.append(f"{target} = {first} {plan.pick('and', 'or')} {second}")
+    elif not plan.is_elementwise and (dtype.is_integer or plan.deciding > Grade.PORTABLE):
+        ways += [lines(f"{target} = {first}", suite(f"for _ in range({write.below(4)})", f"{name} += {second}"))] * 2
+    return lines(plan.pick(*ways), traced(plan, scope, name, dtype))
+
+
+def jump(plan: Plan, scope: Scope) -> str:
+    condition = Expressions(plan, replace(scope, is_uniform=scope.is_converged)).condition()
+    return suite(f"if {condition}", plan.pick(*scope.jumps)(scope))
+
+
+def report(plan: Plan, scope: Scope) -> str:
+    """An assertion that holds, or a print that no thread reaches."""
+    write = Expressions(plan, scope, 1)
+    if plan.chance(0.7):
+        return f"assert {write.condition()} or n > 0"
+    return suite("if n < 0", f"print('never', {write.value(plan.dtype())})")
+
+
+def commuting_atomics(dtype: DType) -> tuple[str, ...]:
+    return ("add", "add", "min", "max", *("and", "or", "xor") * dtype.is_integer)
+
+
+def tally_operand(plan: Plan, scope: Scope, tally: Tally) -> str:
+    write, table = Expressions(plan, scope), tally.table
+    if tally.atomic == "add" and table.dtype.is_float:
+        return (
+            f"tame({write.value(table.dtype, table.grade)})"
+            if table.grade is Grade.BOUNDED
+            else write.small(table.dtype)
+        )
+    if tally.atomic in ("and", "or"):  # one bit at a time, or the element would soon be all zeros or all ones
+        return f"{'~' * (tally.atomic == 'and')}(kp.{table.dtype}(1) << kp.u8({write.below(table.dtype.bits)}))"
+    return write.value(table.dtype)
+
+
+def contended_atomic(plan: Plan, scope: Scope) -> str:
+    tally = plan.pick(*scope.tallies)
+    place = f"{tally.table.name}, ({Expressions(plan, scope).indices(tally.table)})"
+    return f"kp.atomic_{tally.atomic}({place}, {tally_operand(plan, scope, tally)})"
+
+
+def uncontended_atomics(plan: Plan, scope: Scope, array: str, index: str, dtype: DType) -> str:
+    """Any atomics, with their old values, on an element that one thread owns. A float in it stays small and whole."""
+    write, statements = Expressions(plan, scope, 1), []
+    for _ in range(plan.pick(1, 2, 3)):
+        atomic = plan.pick(*commuting_atomics(dtype), "exchange", "cas")
+        value = write.small(dtype) if dtype.is_float else write.value(dtype)
+        expected = f"{array}[{index}] + kp.bool({write.condition()}), " if atomic == "cas" else ""
+        statements.append(
+            optional(traced(plan, scope, f"kp.atomic_{atomic}({array}, ({index}), {expected}{value})", dtype))
+        )
+    return lines(*statements, traced(plan, scope, f"{array}[{index}]", dtype))
