@@ -111,8 +111,8 @@ def test_nothing_outside_a_view_is_touched(device, dtype, start):
         "x[i] = x[i * 2**30]",
         "x[i] = x[i + 1] if i + 1 <= len(x) else 0",
         "unused = x[i + 1]",
-        "for k in range(len(x) + 1): x[i] += x[k] * 0",
-        "for k in range(i, -42, -1): x[i] += x[k] * 0",
+        "for k in range(len(x) + 1): kp.atomic_add(x, k, 1)",
+        "for k in range(i, -42, -1): kp.atomic_add(x, k, 1)",
         "kp.atomic_add(x, i + 1, 1)",
         "own = kp.local(4, kp.i32); own[i % 5] = 1; x[i] = own[0]",
         "x[i] = (1, 2, 3)[i % 4]",
@@ -208,7 +208,8 @@ def count_for_ever(x, out):
 def nest_for_ever(x, out):
     while x[0] == 0:
         for k in range(2**31 - 1):
-            out[0] = x[k]
+            if x[k] == 1 + kp.global_id():
+                out[0] = k
 
 
 def wait_at_barriers(x, out):

@@ -6,7 +6,7 @@ import numpy as np
 
 from kernelpy.backends.device import Executable, Translation
 from kernelpy.backends.host import LIMITS, HostDevice
-from kernelpy.backends.reference.interpreter import interpret
+from kernelpy.backends.reference.races import Checker
 
 
 class ReferenceDevice(HostDevice):
@@ -17,7 +17,7 @@ class ReferenceDevice(HostDevice):
         # It runs what the front end wrote, so that it checks the passes too.
         program = translation.written
         self._require_room(program)
-        return lambda block, grid, storages: interpret(program, block, grid)
+        return lambda block, grid, storages: Checker(program, block, grid).run()
 
 
 def open_device(index: int) -> ReferenceDevice:

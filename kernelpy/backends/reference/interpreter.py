@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -39,40 +39,45 @@ from kernelpy.ir.numerics import Array
 from kernelpy.ir.ops import Effect, Rule
 
 _BATCH_THREADS = 1 << 15
-_BATCH_BYTES = 1 << 28
-_UNINITIALISED = 0xFF  # NaN or -1, so that a kernel which reads it gets noticed
+_BATCH_BYTES = 1 << 23  # of shared and local memory, which a subclass may shadow many times over
 
 Mask = Array | None  # None once no thread is running
+Index = tuple[Array, ...]
+T = TypeVar("T")
 
 
-def interpret(program: Program, block: bytes, grid: tuple[int, ...]) -> None:
-    workgroup = program.workgroup or (1,) * len(grid)
-    size = math.prod(workgroup)
-    group_bytes = memory_bytes(program.body, Space.SHARED) + size * memory_bytes(program.body, Space.LOCAL)
-    batch = max(1, min(_BATCH_THREADS // size, _BATCH_BYTES // max(1, group_bytes)))
-    groups = tuple(length // threads for length, threads in zip(grid, workgroup, strict=True))
-    with np.errstate(all="ignore"):
-        for first in range(0, math.prod(groups), batch):
-            numbers = np.arange(first, min(first + batch, math.prod(groups)))
-            _Batch(program, block, workgroup, np.unravel_index(numbers, groups)).run()
+class Interpreter:
+    """One launch, run in batches of whole workgroups. Subclasses watch it, or carry more than values."""
 
-
-class _Batch:
-    """Some whole workgroups."""
-
-    def __init__(self, program: Program, block: bytes, workgroup: tuple[int, ...], groups: tuple[Array, ...]) -> None:
+    def __init__(self, program: Program, block: bytes, grid: tuple[int, ...]) -> None:
         self.program = program
         self.arguments = block
-        self.workgroup = workgroup
-        self.groups = groups
-        self.size = math.prod(workgroup)
-        self.threads = np.arange(len(groups[0]) * self.size)
-        self.values: dict[Value | Cell, Array] = {}
+        self.workgroup = program.workgroup or (1,) * len(grid)
+        self.size = math.prod(self.workgroup)
+        self.groups = tuple(length // threads for length, threads in zip(grid, self.workgroup, strict=True))
         self.memories: dict[Buffer, Array] = {}
-        self.left: dict[Breakable, Mask] = {}  # the threads that have broken out of each open region
 
     def run(self) -> None:
-        self.block(self.program.body, np.ones(len(self.threads), bool))
+        body, total = self.program.body, math.prod(self.groups)
+        group_bytes = memory_bytes(body, Space.SHARED) + self.size * memory_bytes(body, Space.LOCAL)
+        batch = max(1, min(_BATCH_THREADS // self.size, _BATCH_BYTES // max(1, group_bytes)))
+        with np.errstate(all="ignore"):
+            for first in range(0, total, batch):
+                self.start_batch(first, min(batch, total - first))
+                self.block(body, np.ones(len(self.threads), bool))
+
+    def start_batch(self, first_group: int, groups: int) -> None:
+        self.first_thread = first_group * self.size
+        self.threads = np.arange(groups * self.size)
+        self.values: dict[Value | Cell, Array] = {}
+        self.memories = of_arguments(self.memories)
+        self.left: dict[Breakable, Mask] = {}  # the threads that have broken out of each open region
+
+    def position(self, id: Id, axis: int, threads: Any) -> Any:
+        """Where these threads stand, given their numbers in the whole launch."""
+        group = np.unravel_index(threads // self.size, self.groups)[axis]
+        local = np.unravel_index(threads % self.size, self.workgroup)[axis]
+        return {Id.GROUP: group, Id.LOCAL: local, Id.GLOBAL: group * self.workgroup[axis] + local}[id]
 
     def value(self, value: Value) -> Array:
         result = self.values.get(value)
@@ -86,9 +91,7 @@ class _Batch:
         if isinstance(value, Param):
             return np.frombuffer(self.arguments, value.dtype.dtype, 1, SLOT_BYTES * value.slot)[0]
         assert isinstance(value, Position)
-        group = np.repeat(self.groups[value.axis], self.size)
-        local = np.unravel_index(self.threads % self.size, self.workgroup)[value.axis]
-        return {Id.GROUP: group, Id.LOCAL: local, Id.GLOBAL: group * self.workgroup[value.axis] + local}[value.id]
+        return self.position(value.id, value.axis, self.first_thread + self.threads)
 
     def of_running(self, value: Value, mask: Array) -> Array:
         return np.broadcast_to(self.value(value), mask.shape)[mask]
@@ -102,14 +105,17 @@ class _Batch:
             if isinstance(statement, Instr):
                 self.instr(statement, mask)
             elif isinstance(statement, If):
-                taken, other = _split(mask, self.value(statement.condition))
-                mask = _either(self.block(statement.then, taken), self.block(statement.otherwise, other))
+                mask = self.branch(statement, mask)
             elif isinstance(statement, Break):
-                self.left[statement.target] = _either(self.left[statement.target], mask)
+                self.left[statement.target] = either(self.left[statement.target], mask)
                 mask = None
             else:
                 mask = self.region(statement, mask)
         return mask
+
+    def branch(self, branch: If, mask: Array) -> Mask:
+        taken, other = split(mask, self.value(branch.condition))
+        return either(self.block(branch.then, taken), self.block(branch.otherwise, other))
 
     def region(self, region: Breakable, mask: Mask) -> Mask:
         self.left[region] = None
@@ -117,10 +123,10 @@ class _Batch:
             mask = self.count(region, mask)
         elif isinstance(region, Loop):
             while mask is not None:
-                mask = self.block(region.body, mask)
+                mask = self.trip(region, mask)
         else:
             mask = self.block(region.body, mask)
-        return _either(mask, self.left.pop(region))
+        return either(mask, self.left.pop(region))
 
     def count(self, loop: For, mask: Mask) -> Mask:
         index, stop, step = (self.value(bound) for bound in (loop.start, loop.stop, loop.step))
@@ -128,13 +134,16 @@ class _Batch:
         continues = rises & (index < stop) | falls & (index > stop)
         finished = None
         while mask is not None:
-            mask, done = _split(mask, continues)
-            finished = _either(finished, done)
+            mask, done = split(mask, continues)
+            finished = either(finished, done)
             self.values[loop.index] = index
-            mask = self.block(loop.body, mask)
+            mask = self.trip(loop, mask)
             last, index = index, np.asarray(index + step)
             continues = rises & (last < index) & (index < stop) | falls & (last > index) & (index > stop)
         return finished
+
+    def trip(self, loop: For | Loop, mask: Mask) -> Mask:
+        return self.block(loop.body, mask)
 
     # Instructions
 
@@ -153,16 +162,19 @@ class _Batch:
         elif op.effect is Effect.REPORT:
             self.report(instr, mask)
         elif op.effect is not Effect.COLLECTIVE:
-            self.access(instr, mask)
+            self.access(instr, mask, self.element(instr, mask))
         elif op.combine is not None:
             self.values[instr] = self.collective(instr)
 
-    def access(self, instr: Instr, mask: Array) -> None:
+    def element(self, instr: Instr, mask: Array) -> Index:
+        """Where in `memory` each running thread's access falls."""
         buffer = instr.buffer
-        memory, rank = self.memory(buffer), len(buffer.shape)
         owner = self.threads[mask] // {Space.GLOBAL: len(mask), Space.SHARED: self.size, Space.LOCAL: 1}[buffer.space]
-        args = [self.of_running(arg, mask) for arg in instr.args]
-        index, operands = (owner, *args[:rank]), args[rank:]
+        return owner, *(self.of_running(arg, mask) for arg in instr.args[: len(buffer.shape)])
+
+    def access(self, instr: Instr, mask: Array, index: Index) -> None:
+        memory = self.memory(instr.buffer)
+        operands = [self.of_running(arg, mask) for arg in instr.args[len(instr.buffer.shape) :]]
         if instr.op is ops.STORE:
             memory[index] = operands[0]
             return
@@ -177,8 +189,7 @@ class _Batch:
                 self.memories[buffer] = self.argument(buffer, shape)[np.newaxis]
             else:
                 owners = len(self.threads) // (self.size if buffer.space is Space.SHARED else 1)
-                raw = np.full(owners * buffer.size * buffer.dtype.itemsize, _UNINITIALISED, np.uint8)
-                self.memories[buffer] = raw.view(buffer.dtype.dtype).reshape(owners, *shape)
+                self.memories[buffer] = np.zeros((owners, *shape), buffer.dtype.dtype)
         return self.memories[buffer]
 
     def argument(self, buffer: Buffer, shape: tuple[int, ...]) -> Array:
@@ -200,7 +211,7 @@ class _Batch:
         return rows.ravel() if instr.op is ops.GROUP_SCAN else np.repeat(rows[:, -1], self.size)
 
     def report(self, instr: Instr, mask: Array) -> None:
-        reporting = _split(mask, self.value(instr.args[0]))[1] if instr.op is ops.CHECK else mask
+        reporting = split(mask, self.value(instr.args[0]))[1] if instr.op is ops.CHECK else mask
         if reporting is None:
             return
         site = Site.of(self.program.name, instr)
@@ -211,12 +222,17 @@ class _Batch:
             site.print([column[thread] for column in columns])
 
 
-def _split(mask: Array, condition: Array) -> tuple[Mask, Mask]:
+def of_arguments(by_buffer: dict[Buffer, T]) -> dict[Buffer, T]:
+    """The entries that outlive a batch."""
+    return {buffer: entry for buffer, entry in by_buffer.items() if buffer.space is Space.GLOBAL}
+
+
+def split(mask: Array, condition: Array) -> tuple[Mask, Mask]:
     if condition.ndim == 0:
         return (mask, None) if condition else (None, mask)
     taken, other = mask & condition, mask & ~condition
     return (taken if taken.any() else None), (other if other.any() else None)
 
 
-def _either(a: Mask, b: Mask) -> Mask:
+def either(a: Mask, b: Mask) -> Mask:
     return b if a is None else a if b is None else a | b
