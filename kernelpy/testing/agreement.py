@@ -1,0 +1,83 @@
+"""Compares what devices computed with what the interpreter did."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelpy.backends.device import Device
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Program, instructions
+from kernelpy.ir.numerics import Array, is_float
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.types import DType
+from kernelpy.testing.bounds.accuracy import IEEE, Accuracy, promised_by
+from kernelpy.testing.bounds.intervals import Interval, contains, exactly, flushed, is_anything, is_loose
+from kernelpy.testing.findings import Finding, describe, first
+from kernelpy.testing.trial import Trial
+
+
+def compare_devices(trial: Trial, devices: Sequence[Device]) -> dict[str, int]:
+    """How many written elements were held to a value or a bound on each device."""
+    results = {device: trial.run_on(device) for device in devices}
+    counts = {
+        device.name: sum(_compare(trial, device, name, arrays[name]) for name in trial.outputs)
+        for device, arrays in results.items()
+    }
+    if _has_one_result(trial.program):
+        _compare_bits(trial, {device.name: results[device] for device in devices if promised_by(device) is IEEE})
+    return counts
+
+
+def same_bits(a: Array, b: Array) -> Array:
+    """All NaNs count as equal."""
+    a, b = (x.astype(x.dtype.newbyteorder("=")) if not x.dtype.isnative else x for x in (a, b))
+    same: Array = np.asarray(a.view(f"u{a.itemsize}") == b.view(f"u{b.itemsize}"))
+    return np.asarray(same | np.isnan(a) & np.isnan(b)) if is_float(a.dtype) else same
+
+
+def radius(bounds: Interval, values: Array, index: tuple[int, ...]) -> float:
+    """How far the interval of one element reaches from its value."""
+    ends = bounds[:, np.ravel_multi_index(index, values.shape) if index else 0]
+    return float(np.nan_to_num(np.abs(ends - exactly(values[index])).max(), posinf=np.inf))
+
+
+def _compare(trial: Trial, device: Device, name: str, actual: Array) -> int:
+    expected, is_written = trial.results[name], trial.stamps[name] != 0
+    same = same_bits(actual, expected)
+    if same.all():
+        return int(np.count_nonzero(is_written))
+    accuracy = promised_by(device)
+    bounds = _allowed(trial.bounds(name, accuracy), trial.arrays[name].dtype, accuracy, trial.program)
+    wrong = ~same & ~(is_loose(bounds) & contains(bounds, exactly(actual)[0])).reshape(same.shape)
+    if wrong.any():
+        index = first(wrong)
+        lines = [describe(name, wrong, {device.name: actual, "reference": expected}, radius(bounds, expected, index))]
+        if is_written[index] and same_bits(actual, trial.start.values[name])[index]:
+            lines.append(f"It held that value before the launch, so {device} may never have written it.")
+        raise Finding("\n".join([*lines, trial.origin(name, index)]), (device.name,))
+    return int(np.count_nonzero(is_written & (same | ~is_anything(bounds).reshape(same.shape))))
+
+
+def _allowed(bounds: Interval, dtype: DType, accuracy: Accuracy, program: Program) -> Interval:
+    return flushed(bounds, dtype) if dtype.is_float and (accuracy.is_lax or program.fast_math) else bounds
+
+
+def _has_one_result(program: Program) -> bool:
+    """Whether IEEE devices promise each other the same bits, even where the interpreter's maths functions differ."""
+    return not program.fast_math and not any(
+        instr.op.effect is Effect.ATOMIC
+        or (instr.op in (ops.GROUP_SUM, ops.GROUP_SCAN) and instr.dtype.is_float)
+        or (instr.op in (ops.BITCAST, ops.COPYSIGN) and instr.args[0].dtype.is_float)  # these can see a NaN's bits
+        for instr in instructions(program.body)
+    )
+
+
+def _compare_bits(trial: Trial, results: Mapping[str, Mapping[str, Any]]) -> None:
+    for pair, name in itertools.product(itertools.pairwise(results), trial.outputs):
+        values = {device: results[device][name] for device in pair}
+        if (wrong := ~same_bits(*values.values())).any():
+            raise Finding(f"{describe(name, wrong, values, 0)}\n{trial.origin(name, first(wrong))}", pair)

@@ -1,0 +1,62 @@
+"""How far each kind of arithmetic may stray from the true result of one instruction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelpy.backends.device import Device
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Instr
+from kernelpy.ir.types import DType, bf16, f32
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    is_ieee: bool = False  # `+ - * /`, `sqrt`, `fma` and casts give the interpreter's bits
+    is_lax: bool = False  # flushes subnormals, forgets the sign of zero, and promises nothing near overflow
+    approximates: bool = False  # uses the hardware's `exp`, `log` and `sin`
+    rounds_constants: bool = False  # takes a constant to stand for any number that rounds to it
+    function_ulps: float = 4
+
+    def of(self, instr: Instr) -> Accuracy:
+        return replace(WEBGPU, approximates=True) if instr.fast and self is not REAL else self
+
+    def ulps(self, instr: Instr) -> float:
+        """The error of an instruction whose result is a float, with room for a neighbour to be reordered."""
+        if instr.op not in ROUNDED and instr.op.exact:
+            return 0
+        if instr.dtype.is_half:  # computed in f32, and rounded once
+            return 1
+        return self.function_ulps if not instr.op.exact else 3 if self.is_lax and instr.op in _ITERATIVE else 1
+
+
+IEEE = Accuracy(is_ieee=True)
+WEBGPU = Accuracy(is_lax=True, function_ulps=8)
+REAL = Accuracy(rounds_constants=True)  # spans the interpreter's result and that of arithmetic with no rounding
+
+_ITERATIVE = (ops.DIV, ops.SQRT)
+ROUNDED = (ops.ADD, ops.SUB, ops.MUL, ops.FMA, ops.MOD, ops.FLOORDIV, ops.CAST, *_ITERATIVE)
+
+
+def promised_by(device: Device) -> Accuracy:
+    return WEBGPU if device.name.startswith("webgpu") else IEEE
+
+
+class Precision(NamedTuple):
+    epsilon: float  # the most that one ULP can be, as a fraction of the value
+    least: float  # the smallest subnormal
+    tiny: float  # anything smaller may be flushed
+    huge: float  # a lax device promises nothing about anything larger
+
+
+@cache
+def precision(dtype: DType) -> Precision:
+    tiny = float(np.finfo((f32 if dtype.is_half else dtype).dtype).tiny)
+    if dtype is bf16:
+        return Precision(2.0**-7, tiny * 2.0**-7, tiny, 1 / tiny)
+    info = np.finfo(dtype.dtype)
+    return Precision(float(info.eps), float(info.smallest_subnormal), tiny, 1 / tiny)

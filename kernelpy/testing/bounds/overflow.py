@@ -1,0 +1,79 @@
+"""Tells an infinity that comes from accumulating finite terms from one that is the kernel's fault."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from kernelpy.backends.reference.interpreter import Index, Interpreter
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Value, instructions
+from kernelpy.ir.numerics import Array
+from kernelpy.ir.ops import Effect
+
+_SUMS = (ops.ADD, ops.SUB, ops.GROUP_SUM, ops.GROUP_SCAN)
+_PASS_ON = (*_SUMS, ops.FMA, ops.NEG, ops.ABS, ops.MIN, ops.MAX, ops.SELECT, ops.CAST)
+
+
+class ForgivingInterpreter(Interpreter):
+    """Replaces each sum that overflows with 1. What is still not finite then has another cause.
+
+    So it does with a product that is only ever added up, since `fma` might not have overflowed.
+    """
+
+    def __init__(self, program: Program, block: bytes, grid: tuple[int, ...]) -> None:
+        super().__init__(program, block, grid)
+        self.computed_with = _computed_with(program)
+
+    def instr(self, instr: Instr, mask: Array) -> None:
+        super().instr(instr, mask)
+        op = instr.op
+        is_term = op in (ops.MUL, ops.FMA) and instr not in self.computed_with
+        if instr.dtype.is_float and (op in _SUMS or op is ops.FMA or is_term):
+            args = [self.value(arg) for arg in instr.args]
+            if op is ops.FMA and not is_term:
+                args.append(args[0] * args[1])
+            is_finite = np.all(np.broadcast_arrays(*map(np.isfinite, args), mask)[:-1], axis=0)
+            if op.effect is Effect.COLLECTIVE:
+                is_finite = np.repeat(is_finite.reshape(-1, self.size).all(axis=1), self.size)
+            self.values[instr] = _forgiven(self.values[instr], is_finite)
+
+    def access(self, instr: Instr, mask: Array, index: Index) -> None:
+        if instr.op is not ops.ATOMIC_ADD or not instr.dtype.is_float:
+            return super().access(instr, mask, index)
+        memory = self.memory(instr.buffer)
+        elements = np.ravel_multi_index(index, memory.shape)
+        is_finite = np.isfinite(memory[index]) & np.isfinite(self.of_running(instr.args[-1], mask))
+        super().access(instr, mask, index)
+        memory[index] = _forgiven(memory[index], ~np.isin(elements, elements[~is_finite]))
+
+    def report(self, instr: Instr, mask: Array) -> None:
+        if instr.op is ops.CHECK:
+            super().report(instr, mask)
+
+
+def _forgiven(results: Array, had_finite_terms: Array) -> Array:
+    return np.where(had_finite_terms & ~np.isfinite(results), np.ones((), results.dtype), results)
+
+
+def _computed_with(program: Program) -> set[Value | Cell | Buffer]:
+    """All that reaches some float arithmetic other than a sum."""
+    sources: defaultdict[Value | Cell | Buffer, list[Value | Cell | Buffer]] = defaultdict(list)
+    pending: list[Value | Cell | Buffer] = []
+    for instr in instructions(program.body):
+        if isinstance(instr.target, Cell | Buffer):
+            sources[instr].append(instr.target)
+            sources[instr.target] += instr.args
+        elif instr.op in _PASS_ON:
+            sources[instr] += instr.args
+            pending += instr.args[:2] if instr.op is ops.FMA else ()
+        elif instr.dtype.is_float:
+            pending += instr.args
+    reached = set()
+    while pending:
+        node = pending.pop()
+        if node not in reached and node.dtype.is_float:
+            reached.add(node)
+            pending += sources[node]
+    return reached

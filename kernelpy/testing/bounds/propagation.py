@@ -1,0 +1,188 @@
+"""The interval of a pure instruction, from those of its operands.
+
+An op is evaluated in f64 at every combination of its operands' ends and zeros, and each result is
+widened by the error that the op may have there. Where an op jumps or turns in between, it is anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Instr, Value
+from kernelpy.ir.numerics import Array, cast
+from kernelpy.ir.types import bool_, f32, f64
+from kernelpy.testing.bounds.accuracy import ROUNDED, Accuracy, precision
+from kernelpy.testing.bounds.intervals import (
+    ANYTHING,
+    EXACT_INTEGERS,
+    Interval,
+    between,
+    exactly,
+    flushed,
+    hull,
+    is_anything,
+    is_loose,
+    magnitude,
+    samples,
+)
+
+_OWN_ERROR = 2 * precision(f64).epsilon  # of evaluating in f64
+_SEE_NAN_BITS = (ops.BITCAST, ops.COPYSIGN)  # devices make NaNs with different signs and payloads
+_SAFE_WHEN_LAX = (ops.MIN, ops.MAX, ops.NEG, ops.ABS, *_SEE_NAN_BITS)
+_MONOTONIC_ON_INTEGERS = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.ABS, ops.MIN, ops.MAX, ops.CAST, ops.LT, ops.LE)
+_PRODUCTS = (ops.MUL, ops.DIV)
+
+
+def is_exact(instr: Instr, accuracy: Accuracy) -> bool:
+    """Whether exact operands always give the interpreter's result."""
+    takes_floats = instr.args[0].dtype.is_float
+    if takes_floats and (accuracy.is_lax or instr.op in _SEE_NAN_BITS):
+        return False
+    return not _rounds(instr, accuracy)
+
+
+def _rounds(instr: Instr, accuracy: Accuracy) -> bool:
+    return instr.dtype.is_float and (not instr.op.exact or (instr.op in ROUNDED and not accuracy.is_ieee))
+
+
+def propagate(instr: Instr, interval_of: Callable[[Value], Interval], value: Array, accuracy: Accuracy) -> Interval:
+    """`value` is the result that the interpreter got."""
+    op, dtype, operand_type = instr.op, instr.dtype, instr.args[-1].dtype
+    operands = [interval_of(arg) for arg in instr.args]
+    if op is ops.SELECT:
+        condition, a, b = operands
+        return np.where(is_loose(condition), hull(a, b, dtype), np.where(condition[0] > 0, a, b))
+
+    is_lost: Any = False
+    if accuracy.is_lax and operand_type.is_float:
+        is_lost = _is_beyond_lax(instr, operands, interval_of)
+        operands = [flushed(operand, operand_type) for operand in operands]
+    has_loose = reduce(np.logical_or, [is_loose(operand) for operand in operands if len(operand) > 1], np.False_)
+    if has_loose.any():
+        is_lost = is_lost | has_loose & _is_unruly(instr, operands)
+    if op in _SEE_NAN_BITS:
+        is_lost = is_lost | np.isnan(operands[-1][0])
+
+    exact = exactly(value)
+    results, error = _evaluate(instr, operands, accuracy) if _can_evaluate(instr) else (exact, 0.0)
+    interval = between(*np.broadcast_arrays((results - error).min(0), (results + error).max(0)), dtype)
+    if accuracy.is_lax and dtype.is_float and op not in _SAFE_WHEN_LAX:
+        is_lost = is_lost | ~(np.abs(results).max(0) <= precision(dtype).huge)
+
+    # An infinity or a NaN that no rounding can change is as exact as any other value.
+    is_certain = (
+        (results == exact).all(0) if op is ops.CAST and operand_type.bits < 64 else not _rounds(instr, accuracy)
+    )
+    is_certain = is_certain & ~has_loose | np.isnan(results).all(0)
+    if dtype.is_float and np.isinf(exact).any() and (op in (ops.MIN, ops.MAX) or dtype is not f64):
+        is_certain |= (results == exact).all(0) & np.isinf(exact[0]) & ~has_loose
+    if op is ops.CAST and not _rounds(instr, accuracy):
+        is_certain |= ~has_loose
+    return np.where(is_lost, ANYTHING, np.where(is_certain, exact, interval))
+
+
+def _can_evaluate(instr: Instr) -> bool:
+    if instr.args[0].dtype.is_integer:
+        return instr.op in (*_MONOTONIC_ON_INTEGERS, ops.EQ, ops.NE, ops.WRAP, ops.FLOORDIV)
+    return instr.op is not ops.BITCAST
+
+
+def _is_unruly(instr: Instr, operands: Sequence[Interval]) -> Any:
+    """Where the results at the samples say nothing of those in between."""
+    op, operand_type, a, b = instr.op, instr.args[0].dtype, operands[0], operands[-1]
+    if not _can_evaluate(instr):
+        return True
+    if operand_type.is_float:
+        unruly = reduce(np.logical_or, map(is_anything, operands))
+    else:
+        unruly = reduce(
+            np.logical_or, [np.isfinite(size) & (size > EXACT_INTEGERS) for size in map(magnitude, operands)]
+        )
+    if op in (ops.EQ, ops.NE):
+        return unruly | (a[0] <= b[-1]) & (b[0] <= a[-1]) & ((a[0] < a[-1]) | (b[0] < b[-1]))
+    if op is ops.WRAP:
+        return unruly | (a[0] < 0) & (a[-1] >= 0)
+    if op is ops.FLOORDIV:
+        return unruly | (b[0] <= 0) & (b[-1] >= 0)
+    if op in (ops.MOD, ops.FMOD):
+        turns = np.floor(a[:, None] / b[None] * np.reshape([1 - _OWN_ERROR, 1 + _OWN_ERROR], (2, 1, 1, 1)))
+        return unruly | (turns.min((0, 1, 2)) != turns.max((0, 1, 2)))
+    if op is ops.TAN:
+        return unruly | ~((a[-1] - a[0] < 1) & (np.cos(a[0]) * np.cos(a[-1]) > 0))
+    if op is ops.POW:
+        return unruly | (a[0] < 0) & is_loose(b)
+    return unruly
+
+
+def _is_beyond_lax(instr: Instr, operands: Sequence[Interval], interval_of: Callable[[Value], Interval]) -> Any:
+    """Where a lax device promises nothing, whatever the result."""
+    op = instr.op
+    if not instr.dtype.is_float or op in _SAFE_WHEN_LAX:
+        return False
+    _, _, tiny, huge = precision(instr.args[0].dtype)
+    if op.exact and op not in (ops.MOD, ops.FMOD, ops.FLOORDIV):
+        tiny = 0
+    # Regrouping a chain of products can overflow or underflow where the written order does not.
+    inner = [arg for arg in instr.args if isinstance(arg, Instr) and arg.op in _PRODUCTS and op in _PRODUCTS]
+    if inner:
+        operands = [*operands, *(interval_of(factor) for product in inner for factor in product.args)]
+        tiny, huge = huge**-0.5, huge**0.5
+    return reduce(np.logical_or, [~(size <= huge) | (size > 0) & (size < tiny) for size in map(magnitude, operands)])
+
+
+def _evaluate(instr: Instr, operands: Sequence[Interval], accuracy: Accuracy) -> tuple[Array, Any]:
+    """The true result and the error allowed to it, with a row for each combination of samples."""
+    op, dtype = instr.op, instr.dtype
+    # An operand that stands twice, as in `x * x`, has one value at a time.
+    distinct = {arg: samples(operand) for arg, operand in zip(instr.args, operands, strict=True)}
+    choices = np.indices([len(rows) for rows in distinct.values()]).reshape(len(distinct), -1)
+    chosen = {arg: rows[choice] for (arg, rows), choice in zip(distinct.items(), choices, strict=True)}
+    points = [chosen[arg] > 0 if arg.dtype is bool_ else chosen[arg] for arg in instr.args]
+
+    if op is ops.CAST:
+        converts = dtype is bool_ or (dtype.is_integer and instr.args[0].dtype.is_float)
+        results = cast(points[0], dtype.dtype) if converts else points[0]
+    else:
+        assert op.evaluate is not None
+        results = points[0] * points[1] + points[2] if op is ops.FMA else op.evaluate(*points)
+    results = np.asarray(results, np.float64)
+    if not dtype.is_float:
+        return results, 0.0
+    error = _error(instr, points, results, accuracy)
+    if op in (ops.SIN, ops.COS):  # how far they can bulge between two points
+        error = error + np.minimum((operands[0][-1] - operands[0][0]) ** 2 / 8, 2)
+    return results, np.where(np.isinf(results), 0, error)
+
+
+def _error(instr: Instr, points: Sequence[Array], results: Array, accuracy: Accuracy) -> Any:
+    op, ulps, size = instr.op, accuracy.ulps(instr), np.abs(results)
+    if not ulps:
+        return 0.0
+    epsilon, least, tiny, _ = precision(instr.dtype)
+    relative = ulps * epsilon + _OWN_ERROR
+    error = relative * size
+    # A sum may be regrouped, so its error goes with its terms, however much they cancel.
+    if op in (ops.ADD, ops.SUB):
+        error = relative * np.abs(points[0]) + relative * np.abs(points[1])
+    elif op is ops.FMA:
+        error = relative * np.abs(points[0] * points[1]) + relative * np.abs(points[2])
+    elif op is ops.FLOORDIV:
+        return np.where(size * epsilon < 1 / 8, 0, 1 + 2 * error)
+    elif accuracy.approximates and instr.dtype is not f64:
+        error = error + _hardware_error(op, np.abs(points[0]), size)
+    return error + max(ulps * least, tiny * accuracy.is_lax)
+
+
+def _hardware_error(op: ops.Op, operand: Array, result: Array) -> Any:
+    """What the WGSL specification allows, which is more than CUDA's intrinsics take."""
+    reduction = 2 * precision(f32).epsilon * operand
+    if op in (ops.EXP, ops.EXP2):
+        return reduction * result
+    if op in (ops.SIN, ops.COS):
+        return 2.0**-11 + reduction
+    return 2.0**-21 if op in (ops.LOG, ops.LOG2, ops.LOG10) else 0.0

@@ -1,0 +1,176 @@
+"""Compares what the interpreter computed with what the user's NumPy function says."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kernelpy.ir.numerics import Array, cast, is_float
+from kernelpy.ir.types import DType
+from kernelpy.runtime.parameters import Const
+from kernelpy.testing.agreement import radius
+from kernelpy.testing.bounds.accuracy import REAL, precision
+from kernelpy.testing.bounds.intervals import Interval, contains, exactly, is_anything, is_loose
+from kernelpy.testing.bounds.overflow import ForgivingInterpreter
+from kernelpy.testing.copies import Copies
+from kernelpy.testing.findings import Finding, describe, first
+from kernelpy.testing.trial import Trial
+
+Reference = Callable[..., Any]
+LABEL = "reference="
+
+
+class Expectation:
+    """The function is given its floats as f64, so that its own errors are small.
+
+    A function that needs the real dtypes, or overflows as the kernel does, gets a second call with them.
+    """
+
+    def __init__(self, trial: Trial, function: Reference) -> None:
+        self.trial = trial
+        self.function = function
+        self.inputs, self.by_name = _inputs(trial, function)
+        self._calls: dict[bool, dict[str, Array]] = {}
+
+    def expected(self, *, widen: bool) -> dict[str, Array]:
+        if widen not in self._calls:
+            values = Copies(self.trial.given.values).values
+            arguments = {name: _widened(values[name]) if widen else values[name] for name in self.inputs}
+            with np.errstate(all="ignore"), warnings.catch_warnings():
+                warnings.simplefilter("ignore", RuntimeWarning)
+                returned = self.function(**arguments) if self.by_name else self.function(*arguments.values())
+            self._calls[widen] = self.by_output(returned)
+        return self._calls[widen]
+
+    def by_output(self, returned: Any) -> dict[str, Array]:
+        names = self.trial.outputs
+        if not isinstance(returned, Mapping):
+            is_several = isinstance(returned, tuple) or (isinstance(returned, list) and len(names) > 1)
+            items = [] if returned is None else returned if is_several else [returned]
+            if len(items) != len(names):
+                raise TypeError(
+                    f"reference= returned {len(items)} values, but the outputs are: {', '.join(names)}. "
+                    "Return one for each, or a dict of some of them."
+                )
+            returned = dict(zip(names, items, strict=True))
+        if unknown := returned.keys() - names:
+            raise TypeError(f"reference= returned {min(unknown)}, but the outputs are: {', '.join(names)}")
+        return {name: self.shaped(name, np.asarray(value)) for name, value in returned.items()}
+
+    def shaped(self, name: str, expected: Array) -> Array:
+        shape = self.trial.given.values[name].shape
+        if expected.ndim and [n for n in expected.shape if n != 1] != [n for n in shape if n != 1]:
+            raise Finding(
+                f"reference= gives {name} the shape {expected.shape}, but it has the shape {shape}",
+                needs_reference=True,
+            )
+        return expected.reshape(shape) if expected.ndim else np.broadcast_to(expected, shape)
+
+    @cached_property
+    def preferred(self) -> dict[str, Array]:
+        with suppress(Exception):
+            return self.expected(widen=True)
+        return self.expected(widen=False)
+
+    def is_defined(self) -> bool:
+        """The maximum of no elements, for one, is not."""
+        try:
+            return self.preferred is not None
+        except (ValueError, IndexError, ZeroDivisionError):
+            return False
+
+    def compare(self) -> int:
+        """How many elements were held to a value or a bound."""
+        return sum(self.compare_output(name, expected) for name, expected in self.preferred.items())
+
+    def compare_output(self, name: str, expected: Array) -> int:
+        actual, dtype = self.trial.results[name], self.trial.arrays[name].dtype
+        candidates, close = [expected], _is_close(actual, expected, dtype)
+        if not close.all():
+            with suppress(Exception):
+                candidates.append(self.expected(widen=False)[name])
+            close = close | _is_close(actual, candidates[-1], dtype)
+        if close.all():
+            return int(actual.size)
+
+        bounds = _with_slack(self.trial.bounds(name, REAL), dtype)
+        is_within = [is_loose(bounds) & contains(bounds, exactly(candidate)[0]) for candidate in candidates]
+        wrong = ~close & ~np.any(is_within, axis=0).reshape(actual.shape)
+        if wrong.any():
+            self.fail(name, wrong, expected, radius(bounds, actual, first(wrong)))
+        if dtype.is_float:
+            overflowed = ~close & ~np.isfinite(actual) & np.isfinite(cast(expected, dtype.dtype))
+            if overflowed.any() and (wrong := overflowed & ~self.is_forgiven(name)).any():
+                self.fail(name, wrong, expected, 0, "The true result is finite: some step overflows, or is undefined.")
+        return int(np.count_nonzero(close | ~is_anything(bounds).reshape(actual.shape)))
+
+    def is_forgiven(self, name: str) -> Array:
+        return np.asarray(self._forgiving_results is None or np.isfinite(self._forgiving_results[name]))
+
+    @cached_property
+    def _forgiving_results(self) -> dict[str, Any] | None:
+        try:
+            return self.trial.interpret(ForgivingInterpreter)[1]
+        except Finding:  # the stand-in for some overflowed sum has led it astray
+            return None
+
+    def fail(self, name: str, wrong: Array, expected: Array, bound: float, *notes: str) -> None:
+        values = {"the kernel": self.trial.results[name], LABEL: expected}
+        lines = [describe(name, wrong, values, bound), *notes, self.trial.origin(name, first(wrong))]
+        raise Finding("\n".join(lines), needs_reference=True)
+
+
+def _inputs(trial: Trial, function: Reference) -> tuple[Sequence[str], bool]:
+    """The parameters that the function takes, and whether it names them. If not, they are the first list that fits."""
+    parameters = [p for p in trial.launch.kernel._parameters if p.name not in trial.declared]
+    choices = [
+        [p.name for p in parameters if p.name not in left_out and (with_constants or p.annotation is not Const)]
+        for left_out in (set(trial.outputs) - trial.read, set(trial.outputs), ())
+        for with_constants in (True, False)
+    ]
+    if isinstance(function, np.ufunc):
+        return next((choice for choice in choices if len(choice) == function.nin), choices[0]), False
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return choices[0], False
+    required = [name for name, p in signature.parameters.items() if p.default is p.empty]
+    named = [p.name for p in parameters if p.name in signature.parameters]
+    with suppress(TypeError):
+        signature.bind(**dict.fromkeys(named))
+        if named:
+            return named, True
+    for choice in sorted(choices, key=lambda choice: len(choice) != len(required)):
+        with suppress(TypeError):
+            signature.bind(*choice)
+            return choice, False
+    raise TypeError(f"reference= takes {signature}, but the inputs are: {', '.join(choices[0])}")
+
+
+def _widened(value: Any) -> Any:
+    return value.astype(np.float64) if isinstance(value, np.ndarray | np.generic) and is_float(value.dtype) else value
+
+
+def _is_close(actual: Array, expected: Array, dtype: DType) -> Array:
+    """Whether they are equal but for rounding the expected value. Integers wrap, as in a store."""
+    if not dtype.is_float:
+        return np.asarray(actual == (expected if is_float(expected.dtype) else expected.astype(dtype.dtype)))
+    bounds = _with_slack(exactly(actual), dtype)
+    is_near = contains(bounds, exactly(expected)[0]).reshape(actual.shape)
+    return np.asarray(is_near | (actual == cast(expected, dtype.dtype)))
+
+
+def _with_slack(bounds: Interval, dtype: DType) -> Interval:
+    """The function rounds too: about as much as the kernel, if it has no wider type to work in."""
+    if not dtype.is_float:
+        return bounds
+    epsilon, least, _, _ = precision(dtype)
+    width = np.nan_to_num(bounds[-1] - bounds[0], posinf=0) * (dtype.bits == 64)
+    low, high = (np.nan_to_num((1 if dtype.is_half else 2) * epsilon * abs(end), posinf=0) for end in bounds[[0, -1]])
+    return np.array([bounds[0] - width - low - least, bounds[-1] + width + high + least])

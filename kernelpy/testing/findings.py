@@ -1,0 +1,50 @@
+"""What the parity tools raise, and the wording of a wrong element."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kernelpy.ir.numerics import Array
+
+
+class ParityError(AssertionError):
+    """A kernel failed a parity check. The message ends with code that reproduces the failure."""
+
+
+class NothingCompared(ParityError):
+    """A check that had no chance to fail."""
+
+
+class Finding(Exception):
+    """A failure in one launch, before the snippet is added."""
+
+    def __init__(
+        self, message: str, devices: tuple[str, ...] = ("reference",), *, needs_reference: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.devices = devices
+        self.needs_reference = needs_reference
+
+
+def first(wrong: Array) -> tuple[int, ...]:
+    return tuple(int(index) for index in np.unravel_index(np.argmax(wrong), wrong.shape))
+
+
+def element(name: str, index: tuple[int, ...]) -> str:
+    return f"{name}[{', '.join(map(str, index)) or '()'}]"
+
+
+def describe(name: str, wrong: Array, values: Mapping[str, Array], bound: Any) -> str:
+    """Of the first wrong element: the two values, and their distance against `bound`."""
+    index = first(wrong)
+    (one, a), (other, b) = ((source, array[index]) for source, array in values.items())
+    with np.errstate(all="ignore"):
+        error = abs(a.item() - b.item())
+    rows = {one: a, other: b, "error": f"{error:.3g}, against a bound of {bound:.3g}"}
+    width = max(map(len, rows))
+    count = f"{np.count_nonzero(wrong)} of {wrong.size} elements"
+    header = f"{one} and {other} differ at {element(name, index)}, and in {count} in all"
+    return "\n".join([header, *(f"  {label:<{width}}  {value!s}" for label, value in rows.items())])

@@ -1,0 +1,146 @@
+"""`fuzz`: parity checks on drawn arguments."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import hypothesis
+from hypothesis import strategies as st
+
+from kernelpy.runtime.grids import as_lengths
+from kernelpy.runtime.kernel import Kernel
+from kernelpy.runtime.parameters import Const
+from kernelpy.testing import specs, strategies
+from kernelpy.testing.expectation import Reference
+from kernelpy.testing.findings import Finding
+from kernelpy.testing.parity import Comparison, Devices, bind
+from kernelpy.testing.specs import LAYOUTS, Dimensions, Input, Output, Scalar, Shape
+from kernelpy.testing.strategies import KEY_SIZES, Draw
+from kernelpy.testing.trial import Launch
+
+_MAX_VOLUME = 1 << 16  # of all the dimensions together, which stands for the work of a launch
+_SPARE_TRIPS = 10_000
+_EXAMPLES_OF_A_MISSED_SIZE = 3  # the first is always the simplest, with every value zero
+
+
+def fuzz(
+    kernel: Kernel,
+    *,
+    grid: Shape,
+    args: Mapping[str, Any] | Sequence[Any],
+    reference: Reference | None = None,
+    devices: Devices = None,
+    max_examples: int = 50,
+    sizes: Mapping[str, Any] | None = None,
+    workgroup: Any = None,
+    seed: int | None = 0,
+) -> dict[str, int]:
+    """Runs `check_parity` on drawn sizes, layouts and values, and shrinks a failure.
+
+    `sizes` gives a dimension a number or a Hypothesis strategy. With `seed=None`, each call draws afresh.
+    """
+    __tracebackhide__ = True
+    if max_examples < 1:
+        raise ValueError(f"max_examples must be at least 1, not {max_examples}")
+    search = _Search(bind(kernel, grid, args, workgroup), Comparison(devices, reference), sizes or {}, seed)
+    search.run(max_examples, {})
+    for name in search.dimensions:
+        for size in KEY_SIZES if name not in search.sizes else ():
+            if search.failure is None and size not in search.seen[name]:
+                search.run(_EXAMPLES_OF_A_MISSED_SIZE, {name: size})
+    if search.failure is not None:
+        raise search.comparison.error(*search.failure)
+    return search.comparison.totals(kernel)
+
+
+class _Search:
+    def __init__(self, described: Launch, comparison: Comparison, sizes: Mapping[str, Any], seed: int | None) -> None:
+        self.described = described
+        self.comparison = comparison
+        self.sizes = sizes
+        self.seed = seed
+        self.constants = {p.name for p in described.kernel._parameters if p.annotation is Const}
+        shapes = [self.shape_of(*argument) for argument in described.arguments.items()]
+        texts = [shape for shape in (*shapes, described.grid) if isinstance(shape, str)]
+        self.dimensions = list(dict.fromkeys(name for text in texts for name in specs.names_in(text)))
+        if unknown := sizes.keys() - self.dimensions:
+            raise ValueError(f"sizes= names {min(unknown)}, but the dimensions are: {', '.join(self.dimensions)}")
+        self.seen: defaultdict[str, set[int]] = defaultdict(set)
+        self.failure: tuple[Launch, Finding] | None = None  # the latest, which Hypothesis makes the smallest
+
+    def shape_of(self, name: str, spec: Any) -> Shape:
+        """A string that is no constant stands for a size."""
+        if isinstance(spec, Input | Output):
+            return spec.shape
+        return spec if isinstance(spec, str) and name not in self.constants else ()
+
+    def run(self, examples: int, pinned: Dimensions) -> None:
+        @hypothesis.settings(
+            max_examples=examples,
+            database=None,
+            deadline=None,
+            derandomize=False,
+            phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+            report_multiple_bugs=False,
+            suppress_health_check=list(hypothesis.HealthCheck),
+            verbosity=hypothesis.Verbosity.quiet,
+        )
+        @hypothesis.given(st.data())
+        def check(data: st.DataObject) -> None:
+            dimensions = self.draw_dimensions(data.draw, pinned)
+            self.check(self.draw_launch(data.draw, dimensions), dimensions)
+
+        # A device that fails only now and then has still failed.
+        with suppress(_Failed, hypothesis.errors.Flaky):
+            (check if self.seed is None else hypothesis.seed(self.seed)(check))()
+
+    def check(self, launch: Launch, dimensions: Dimensions) -> None:
+        volume = math.prod(max(1, size) for size in dimensions.values())
+        try:
+            self.comparison.check(launch, _SPARE_TRIPS + volume, may_be_undefined=0 in dimensions.values())
+        except Finding as finding:
+            self.failure = launch, finding
+        else:
+            for name, size in dimensions.items():
+                self.seen[name].add(size)
+            return
+        raise _Failed
+
+    def draw_dimensions(self, draw: Draw, pinned: Dimensions) -> Dimensions:
+        given = {**self.sizes, **pinned}
+        dimensions = {name: draw(size) if isinstance(size, st.SearchStrategy) else size for name, size in given.items()}
+        workgroup = as_lengths(self.described.workgroup or 1, "workgroup", 1)
+        for name in draw(st.permutations([name for name in self.dimensions if name not in given])):
+            room = _MAX_VOLUME // math.prod(max(1, size) for size in dimensions.values())
+            dimensions[name] = draw(strategies.sizes(workgroup, max(room, 3)))
+        return {name: dimensions[name] for name in self.dimensions}
+
+    def draw_launch(self, draw: Draw, dimensions: Dimensions) -> Launch:
+        is_mild, is_contiguous = draw(st.booleans()), not draw(st.booleans())
+
+        def argument(name: str, spec: Any) -> Any:
+            if isinstance(spec, st.SearchStrategy):
+                return draw(spec)
+            if not isinstance(spec, Scalar | Input | Output):
+                return specs.lengths(spec, dimensions)[0] if self.shape_of(name, spec) else spec
+            elements = getattr(spec, "elements", None)
+            elements = specs.applied(elements, dimensions) if callable(elements) else elements
+            if isinstance(spec, Scalar):
+                return strategies.draw_array(draw, spec.dtype, (), elements, is_mild=is_mild)[()]
+            shape = specs.lengths(spec.shape, dimensions)
+            layout = spec.layout or draw(st.sampled_from(LAYOUTS[:1] if is_contiguous else LAYOUTS))
+            if isinstance(spec, Output):
+                return replace(spec, shape=shape, layout=layout)
+            return specs.laid_out(strategies.draw_array(draw, spec.dtype, shape, elements, is_mild=is_mild), layout)
+
+        arguments = {name: argument(name, spec) for name, spec in self.described.arguments.items()}
+        return self.described._replace(grid=specs.lengths(self.described.grid, dimensions), arguments=arguments)
+
+
+class _Failed(Exception):
+    pass

@@ -1,0 +1,122 @@
+"""`check_parity`, and the checking of one launch that `fuzz` shares with it."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelpy.backends.device import Device
+from kernelpy.runtime import devices as registry
+from kernelpy.runtime.grids import as_lengths
+from kernelpy.runtime.kernel import Kernel
+from kernelpy.testing.agreement import compare_devices
+from kernelpy.testing.expectation import LABEL, Expectation, Reference
+from kernelpy.testing.findings import Finding, NothingCompared, ParityError
+from kernelpy.testing.snippets import snippet
+from kernelpy.testing.trial import Launch, Trial
+
+Devices = Iterable[str | Device] | str | Device | None
+
+
+def check_parity(
+    kernel: Kernel,
+    grid: Any,
+    args: Sequence[Any] | Mapping[str, Any],
+    *,
+    devices: Devices = None,
+    reference: Reference | None = None,
+    workgroup: Any = None,
+) -> dict[str, int]:
+    """Runs one launch on each device, and raises `ParityError` unless each agrees with the interpreter.
+
+    `reference` is a NumPy function of the inputs that returns the outputs. The arguments are left as they
+    were. Returns how many elements were compared for each device, and for `reference=`.
+    """
+    __tracebackhide__ = True
+    comparison, launch = Comparison(devices, reference), bind(kernel, grid, args, workgroup)
+    try:
+        comparison.check(launch)
+    except Finding as finding:
+        raise comparison.error(launch, finding) from None
+    return comparison.totals(kernel)
+
+
+def bind(kernel: Kernel, grid: Any, args: Sequence[Any] | Mapping[str, Any], workgroup: Any) -> Launch:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"expected a @kernel, but got {kernel!r}")
+    if not isinstance(args, Mapping | tuple | list):
+        raise TypeError(f"args is a tuple or a dict of the kernel's arguments, not {type(args).__name__}")
+    signature = inspect.signature(kernel.python_function, follow_wrapped=False)
+    try:
+        bound = signature.bind(**args) if isinstance(args, Mapping) else signature.bind(*args)
+    except TypeError as error:
+        raise TypeError(f"args does not fit kernel {kernel.__name__}: {error}") from None
+    bound.apply_defaults()
+    return Launch(kernel, grid, kernel._workgroup if workgroup is None else workgroup, bound.arguments)
+
+
+class Comparison:
+    """What launches are compared with, and how many elements have been so far."""
+
+    def __init__(self, devices: Devices, reference: Reference | None) -> None:
+        self.are_chosen = devices is not None
+        named = [devices] if isinstance(devices, str | Device) else registry.devices() if devices is None else devices
+        self.devices = [device for device in dict.fromkeys(map(registry.device, named)) if device != "reference"]
+        self.reference = reference
+        self.compared: Counter[str] = Counter()
+
+    def check(self, launch: Launch, max_trips: float = np.inf, *, may_be_undefined: bool = False) -> None:
+        """If `may_be_undefined`, a launch whose arguments `reference` refuses is passed over."""
+        with np.errstate(all="ignore"):
+            trial = Trial(launch)
+            expectation = None if self.reference is None else Expectation(trial, self.reference)
+            if expectation and may_be_undefined and not expectation.is_defined():
+                return
+            trial.run_checker(max_trips)
+            if expectation:
+                self.compared.update({LABEL: expectation.compare()})
+            self.compared.update(compare_devices(trial, self._able(trial)))
+
+    def _able(self, trial: Trial) -> list[Device]:
+        """A device that was asked for by name stays, and refuses the launch itself."""
+        able = []
+        for device in self.devices:
+            lacking = [dtype for dtype in trial.dtypes() if not device.supports(dtype)]
+            if lacking and not self.are_chosen:
+                warnings.warn(
+                    f"{trial.program.name} is not checked on {device}, which lacks {lacking[0]}", stacklevel=2
+                )
+            else:
+                able.append(device)
+        return able
+
+    def error(self, launch: Launch, finding: Finding) -> ParityError:
+        kernel, grid, workgroup, arguments = launch
+        code = snippet(
+            kernel,
+            as_lengths(grid, "grid", 0),
+            arguments,
+            workgroup=None if workgroup == kernel._workgroup else as_lengths(workgroup, "workgroup", 1),
+            devices=finding.devices,
+            reference=self.reference if finding.needs_reference else None,
+        )
+        return ParityError(f"kernel {kernel.__name__}: {finding}\n\nTo reproduce:\n\n{code}")
+
+    def totals(self, kernel: Kernel) -> dict[str, int]:
+        __tracebackhide__ = True
+        if not self.compared:
+            raise NothingCompared(
+                f"kernel {kernel.__name__}: nothing was compared; name a device other than reference, or give reference="
+            )
+        for name, count in self.compared.items():
+            if not count:
+                raise NothingCompared(
+                    f"kernel {kernel.__name__}: nothing was compared with {name}. The kernel wrote no element, or only "
+                    "ones that may rightly have any value, as after an overflow on WebGPU or a contended atomic."
+                )
+        return dict(self.compared)
