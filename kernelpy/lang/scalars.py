@@ -151,12 +151,14 @@ def unify(numbers: Sequence[Number], rule: Callable[..., DType] = common_type) -
     if not (stand_ins and current().loops_guessing):
         return rule(dtypes, literals), False
     settled = [scalar.dtype for scalar in scalars if not scalar.provisional]
-    dtype = joined_type(settled, literals + stand_ins)
+    # A float needs no help from a guess, and a guess that widened a half could not be taken back.
+    has_float = any(dtype.is_float for dtype in settled)
+    dtype = rule(settled, literals) if has_float else joined_type(settled, literals + stand_ins)
     try:
         current().guesses_overruled += rule(dtypes, literals) is not dtype
     except CompileError:
         current().guesses_overruled += 1
-    return dtype, dtype not in settled
+    return dtype, not has_float and dtype not in settled
 
 
 def operation_type(op: Op, dtype: DType) -> DType:

@@ -1,0 +1,41 @@
+"""Faults that the fuzzer has found, each cut down to a small case."""
+
+import numpy as np
+import pytest
+
+import kernelpy as kp
+from kernelpy import kernel
+from tests.support.devices import require
+
+HALVES = pytest.mark.parametrize("half", [kp.f16, kp.bf16], ids=str)
+
+
+@HALVES
+@pytest.mark.parametrize("start", [0, 0.0], ids=repr)
+def test_a_sum_of_halves_is_f32_whatever_the_default_float(device, half, start):
+    @kernel
+    def total(x, out):
+        acc = start
+        for element in x:
+            acc += element
+        out[0] = acc
+
+    require(device, kp.f64)
+    out = np.zeros(1)
+    total[1](np.array([2**15, 2**-14], half.dtype), out, device=device)
+    assert out[0] == 2**15
+
+
+@HALVES
+def test_a_counter_that_starts_as_a_literal_does_not_widen_a_half(device, half):
+    @kernel
+    def add_counts(x, out):
+        y, count = x[0], 0
+        while count < len(x):
+            count += 1
+            y += count
+        out[0] = y
+
+    out = np.zeros(1, np.float32)
+    add_counts[1](np.full(2, 2**15, half.dtype), out, device=device)
+    assert out[0] == 2**15
