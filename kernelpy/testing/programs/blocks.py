@@ -73,7 +73,7 @@ def _branch(plan: Plan, scope: Scope) -> str:
 
 def _loop_body(plan: Plan, inner: Scope, counter: Variable) -> str:
     jumps = (*inner.jumps, lambda _: "break", lambda _: "continue")
-    scope = replace(inner, variables=(*inner.variables, counter), jumps=jumps)
+    scope = replace(inner, variables=(*inner.variables, counter, counter), jumps=jumps)
     return lines(optional(traced(plan, scope, counter.name, counter.dtype)), block(plan, scope))
 
 
@@ -98,6 +98,9 @@ def _for_loop(plan: Plan, scope: Scope) -> str:
 def _while_loop(plan: Plan, scope: Scope) -> str:
     inner, steering = _nested(plan, scope)
     name, dtype = plan.name("fuel"), plan.pick(i32, i32, i16, u32)
+    if plan.chance(0.4):  # the compiler must guess the type of a counter that starts as a literal
+        body = _loop_body(plan, inner, Variable(name, i32, plan.deciding, inner.is_converged))
+        return lines(f"{name}: kp.i32 = 0", suite(f"while {name} < {steering.below(5)}", f"{name} += 1", body))
     setup, burn = f"{name} = kp.{dtype}({steering.below(5)})", plan.pick(f"{name} -= 1", f"{name} >>= 1")
     body = _loop_body(plan, inner, Variable(name, dtype, plan.deciding, inner.is_converged))
     if plan.chance(0.3):

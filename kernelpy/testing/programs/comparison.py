@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kernelpy as kp
+from kernelpy.testing import NothingCompared, check_parity
 from kernelpy.testing.programs.cpython import run_in_cpython
 from kernelpy.testing.programs.program import Grade, Program
 
@@ -41,7 +42,7 @@ class Trial:
         if device == "reference":
             self._compare("reference", self._interpreted, "CPython", self._in_cpython(), exact)
             return any(grade <= exact for grade in grades)
-        results = self._run(device)
+        results = results_on(device, self.program)
         self._compare(device.name, results, "reference", self._interpreted, exact)
         if exact is Grade.IEEE:
             for other, theirs in self._with_library_bits.items():
@@ -51,25 +52,21 @@ class Trial:
         return is_bounded or any(grade <= exact for grade in grades)
 
     @cached_property
-    def _kernel(self) -> kp.Kernel:
-        return self.program.kernel()
-
-    @cached_property
     def _interpreted(self) -> Blocks:
-        return self._run(kp.device("reference"))
+        return results_on("reference", self.program)
 
     def _in_cpython(self) -> Blocks:
         blocks = self.program.blocks()
         run_in_cpython(self.program, self.program.bound_to(blocks))
         return blocks
 
-    def _run(self, device: kp.Device) -> Blocks:
-        blocks = {name: kp.asarray(block, device=device) for name, block in self.program.blocks().items()}
-        self._kernel[self.program.grid](*self.program.bound_to(blocks), device=device)
-        return {name: block.numpy() for name, block in blocks.items()}
-
     def _check_bounds(self, device: kp.Device) -> bool:
-        return False
+        program = self.program
+        try:
+            check_parity(program.kernel, program.grid, program.bound_to(program.blocks()), devices=[device])
+        except NothingCompared:
+            return False
+        return True
 
     def _compare(self, name: str, results: Blocks, other: str, expected: Blocks, exact: Grade) -> None:
         for array, data in self.program.arrays.items():
@@ -91,6 +88,13 @@ def check(program: Program, *devices: str | kp.Device) -> None:
     trial = Trial(program)
     for device in devices:
         trial.check(device)
+
+
+def results_on(device: str | kp.Device, program: Program) -> Blocks:
+    """Device arrays keep their strides, where a NumPy array would be packed on its way to a GPU."""
+    blocks = {name: kp.asarray(block, device=device) for name, block in program.blocks().items()}
+    program.kernel[program.grid](*program.bound_to(blocks), device=device)
+    return {name: block.numpy() for name, block in blocks.items()}
 
 
 def is_refusal(error: Exception) -> bool:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kernelpy.ir.types import DTYPES, DType, bool_, f32, f64, i32, u32
+from kernelpy.ir.types import DTYPES, DType, bool_, f32, i32
 from kernelpy.testing.programs import forms
 from kernelpy.testing.programs.drafts import optional
 from kernelpy.testing.programs.program import Grade, awkward_numbers
@@ -130,8 +130,13 @@ class Expressions:
         ]
         alike = [source for source in sources if source.dtype is dtype]
         kindred = [source for source in sources if source.dtype.is_float == dtype.is_float]
-        source = plan.pick(*(alike if alike and plan.chance(0.8) else kindred or sources))
-        text = self.element(source) if isinstance(source, Table) else source.name
+        source = plan.pick(*(alike if alike and plan.chance(0.7) else kindred or sources))
+        if isinstance(source, Variable):
+            text = source.name
+        elif len(source.lengths) == 1 and not scope.is_uniform and plan.chance(0.25):
+            text = self._guarded_load(source)
+        else:
+            text = self.element(source)
         return self._cast(text, source.dtype, dtype, grade)
 
     def _cast(self, text: str, source: DType, dtype: DType, grade: Grade) -> str:
@@ -149,7 +154,7 @@ class Expressions:
     def _compound(self, dtype: DType, grade: Grade) -> str:
         plan = self.plan
         if dtype is bool_ and plan.chance(0.6):
-            return f"kp.bool({self.condition()})"
+            return f"kp.bool(not {self.condition()})"
         if plan.chance(0.15):
             source = plan.pick(*DTYPES)
             return self._cast(self.value(source, grade), source, dtype, grade)
@@ -178,7 +183,15 @@ class Expressions:
             "if": self.condition,
             "width": lambda: str(dtype.bits),
         }
-        return "(" + _HOLE.sub(lambda hole: holes[hole[1]](), form) + ")"
+        used: list[str] = []
+
+        def fresh(hole: re.Match[str]) -> str:
+            """Draws again if it drew a repeat, since `a - a` and `a < a` hide what `a` is."""
+            text = holes[hole[1]]()
+            used.append(holes[hole[1]]() if text in used else text)
+            return used[-1]
+
+        return f"({_HOLE.sub(fresh, form)})"
 
     def _operand(self, source: DType, dtype: DType, grade: Grade) -> str:
         text = self.value(source, grade)
@@ -189,7 +202,10 @@ class Expressions:
 
     def _test(self) -> str:
         plan = self.plan
-        dtype = plan.dtype() if plan.chance(0.6) else plan.pick(i32, u32, f32, f64)
+        if not self.scope.is_uniform and plan.chance(0.25):
+            other = plan.pick("n", "1", "4", "17", self._progression())
+            return f"({self._progression()} {plan.pick(*_COMPARISONS)} {other})"
+        dtype = plan.dtype() if plan.chance(0.6) else plan.pick(i32, f32)
         if plan.chance(0.4):
             tests = forms.FLOAT_TESTS if dtype.is_float else forms.INTEGER_TESTS if dtype.is_integer else ("{x}",)
             return self._fill(plan.pick(*tests), dtype, plan.deciding)
@@ -197,11 +213,28 @@ class Expressions:
         chain = operands[0] + "".join(f" {plan.pick(*_COMPARISONS)} {operand}" for operand in operands[1:])
         return self._fill(chain, dtype, plan.deciding)
 
+    def _progression(self) -> str:
+        plan = self.plan
+        positions = (*plan.position, *plan.position[-1:] * 2, "me", *["t"] * bool(plan.workgroup))
+        text = plan.pick(*positions)
+        for _ in range(plan.pick(0, 1, 1, 2, 3)):
+            form = plan.pick(*forms.PROGRESSIONS)
+            text = f"({form.format(i=text, j=plan.pick(*positions), c=plan.pick(1, 2, 3, 5, 16, 31))})"
+        return text
+
+    def _guarded_load(self, table: Table) -> str:
+        """A load that is in range only because of the test before it."""
+        index, (length,) = self._progression(), table.lengths
+        element, otherwise = f"{table.name}[{', '.join([*table.fixed, index])}]", self._shallow().value(table.dtype)
+        return self.plan.pick(
+            f"({element} if {self.plan.pick('0', f'-{length}')} <= {index} < {length} else {otherwise})",
+            f"({otherwise} if {index} < 0 or {index} >= {length} else {element})",
+        )
+
     def _index(self, length: str) -> str:
         plan = self.plan
         if self.scope.is_uniform or plan.chance(0.4):
             start = self._shallow().value(i32)
         else:
-            position = plan.pick(plan.position[-1], plan.position[-1], plan.position[0], "me")
-            start = plan.pick(*forms.PROGRESSIONS).format(i=position, c=plan.pick(1, 2, 3, 5, 16))
+            start = self._progression()
         return optional(plan.pick(*forms.INDICES).format(i=start, length=length), "0")

@@ -18,12 +18,20 @@ from kernelpy.testing.programs.program import Grade
 
 Forms = tuple[str, ...]
 
+# As values, `and` and `or` would join the types of their operands; so a condition is passed on under `not`.
 LOGIC = ("{if} and {if}", "{if} or {if}", "not {if}", "{if} and not {if} or {if}")
 INTEGER_TESTS = ("{x} & 1", "{x} % 3", "{x} % 3 == 1", "{x} & 6 != 2", "{x} % 5 in (0, 3)", "{x}")
 FLOAT_TESTS = ("kp.isnan({x})", "math.isinf({x})", "kp.isfinite({x})", "kp.signbit({settled})", "{x}")
 
-# Indices that the CPU tracks as `base + lane * stride`, and ways to bring any index into range.
-PROGRESSIONS = ("{i}", "({i} + {c})", "({i} - {c})", "({c} - {i})", "({i} * {c} + n)", "({i} // {c})", "({i} >> 1)")
+# Arithmetic on a position `i`, of which the compiler knows the range, and the CPU the stride between lanes.
+PROGRESSIONS = (
+    *("{i} + {c}", "{i} - {c}", "{c} - {i}", "{i} + n") * 2,
+    *("{i} * {c}", "{i} * {c} + {j}", "{i} << 2", "-{i}", "~{i}", "abs({i} - {c})", "{i} // {c}", "{i} >> 1"),
+    *("{i} % {c}", "{i} & 15", "{i} | 3", "{i} ^ 1", "min({i}, {c})", "max({i} - {c}, 0)", "max({i}, {c} - {j})"),
+    *("{i} if {j} < {c} else {j} - 1", "{i} if {j} != {c} else n", "{i} + 2147483630", "{i} * 65536 * 1024"),
+    *("kp.i32(kp.i8({i} + 120))", "kp.i32(kp.u32({i} - {c}) >> 1)", "kp.i32(kp.i64({i}) * {c} // 2)"),
+)
+# Ways to bring any index into range.
 INDICES = (
     "{i} % {length}",
     "{i} % {length}",
@@ -38,7 +46,7 @@ INDICES = (
 
 _CHOICES = (
     "{x} if {if} else {x}",
-    "kp.where({if}, {a}, {b})",
+    "kp.where(not {if}, {a}, {b})",
     "min({a}, {b})",
     "max({a}, {b})",
     "({x}, {x}, {T}({literal}))[{int} % 6 - 3]",
@@ -116,5 +124,5 @@ def of(dtype: DType, grade: Grade, default_float: DType) -> list[Forms]:
     if grade >= Grade.IEEE:
         families += [_RING, _RING, _ROUNDED + _DEFAULT_FLOAT * (dtype is default_float)]
     if grade >= Grade.LIBRARY:
-        families += [_FUNCTIONS, _FUNCTIONS + _MULTIPLIED_POWERS * (grade is Grade.BOUNDED)]
+        families += [_FUNCTIONS + _MULTIPLIED_POWERS * (grade is Grade.BOUNDED)] * 4
     return families

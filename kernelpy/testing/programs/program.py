@@ -6,6 +6,7 @@ import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -78,6 +79,7 @@ class Program:
     checked: bool
     arguments: Mapping[str, Any]  # `Data` and numbers
 
+    @cached_property
     def kernel(self) -> kp.Kernel:
         return kp.kernel_from_source(self.source, workgroup=self.workgroup, checked=self.checked)
 
@@ -91,6 +93,10 @@ class Program:
     def bound_to(self, blocks: Mapping[str, Any]) -> list[Any]:
         """The arguments of a launch that works on these blocks."""
         return [value.view(blocks[name]) if name in blocks else value for name, value in self.arguments.items()]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy compiles its own kernel."""
+        return Program, tuple(getattr(self, field.name) for field in fields(self))
 
     def __repr__(self) -> str:
         arguments = "".join(f"        {name}={value!r},\n" for name, value in self.arguments.items())
@@ -111,10 +117,8 @@ def awkward_numbers(dtype: DType) -> list[Any]:
 
 
 def _numbers(dtype: DType, count: int, fill: Fill, random: np.random.RandomState) -> NDArray[Any]:
-    if dtype is bool_:
-        return np.asarray(random.rand(count) < 0.5)
-    numbers: NDArray[Any] = random.randint(0, 16, count).astype(dtype.dtype)
-    if fill is Fill.SMALL:
+    numbers: NDArray[Any] = random.randint(0, 2 if dtype is bool_ else 16, count).astype(dtype.dtype)
+    if fill is Fill.SMALL or dtype is bool_:
         return numbers
     if dtype.is_float:
         sizes = random.uniform(0.25, 2, count) * random.choice([1, -1, 3, -3, 20, -0.2], count)

@@ -122,7 +122,7 @@ def uncontended_atomics(plan: Plan, scope: Scope, array: str, index: str, dtype:
     for _ in range(plan.pick(1, 2, 3)):
         atomic = plan.pick(*commuting_atomics(dtype), "exchange", "cas")
         value = write.small(dtype) if dtype.is_float else write.value(dtype)
-        expected = f"{array}[{index}] + kp.bool({write.condition()}), " if atomic == "cas" else ""
+        expected = f"{array}[{index}] + kp.bool(not {write.condition()}), " if atomic == "cas" else ""
         statements.append(
             optional(traced(plan, scope, f"kp.atomic_{atomic}({array}, ({index}), {expected}{value})", dtype))
         )
