@@ -233,8 +233,6 @@ class Expressions:
 
     def _index(self, length: str) -> str:
         plan = self.plan
-        if self.scope.is_uniform or plan.chance(0.4):
-            start = self._shallow().value(i32)
-        else:
-            start = self._progression()
+        is_gather = self.scope.is_uniform or plan.chance(0.4)
+        start = self._shallow().value(i32) if is_gather else self._progression()
         return optional(plan.pick(*forms.INDICES).format(i=start, length=length), "0")

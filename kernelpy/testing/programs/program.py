@@ -133,4 +133,4 @@ def _numbers(dtype: DType, count: int, fill: Fill, random: np.random.RandomState
             awkward += [least_normal * factor for factor in (1, -1.5, 0.75, -0.25, 2**-7)]
         chosen = random.rand(count) < _AWKWARD_SHARE
         numbers[chosen] = np.array(awkward, dtype.dtype)[random.randint(len(awkward), size=chosen.sum())]
-    return numbers
+    return np.asarray(numbers)

@@ -1,0 +1,161 @@
+"""Plants faults in the compiler, and expects the fuzzer to find each one.
+
+The programs are numbered, so hypothesis has no say in them. A clue picks those in which a fault could show,
+which only saves compiling the rest.
+"""
+
+import ast
+import functools
+import re
+from dataclasses import replace
+
+import pytest
+
+from kernelpy.analysis import ranges
+from kernelpy.backends.cpu import atomics as cpu_atomics
+from kernelpy.backends.cpu import lanes as cpu_lanes
+from kernelpy.backends.cpu import spellings as llvm
+from kernelpy.backends.cuda import spellings as cuda
+from kernelpy.backends.webgpu import memory as wgsl_memory
+from kernelpy.backends.webgpu import spellings as wgsl
+from kernelpy.ir import ops
+from kernelpy.lang import operators, promotion
+from kernelpy.passes import jumps, merge_threads, unit_steps
+from kernelpy.testing.programs import Mismatch, check
+from kernelpy.testing.programs.comparison import is_refusal
+from kernelpy.testing.programs.generator import draft
+from tests.support.devices import only_on
+
+MAX_TRIES = 25
+
+
+@functools.cache
+def shortest_first():
+    return sorted((draft(0, number).program() for number in range(400)), key=lambda program: len(program.source))
+
+
+@pytest.fixture
+def expect_found(device, monkeypatch):
+    """Call it once the fault is planted. The program that finds it must pass without it."""
+
+    def search(clue):
+        # Each copy compiles afresh.
+        for program in [program for program in shortest_first() if re.search(clue, program.source)][:MAX_TRIES]:
+            try:
+                check(replace(program), device)
+            except Mismatch:
+                monkeypatch.undo()
+                return check(replace(program), device)
+            except Exception as error:
+                if not is_refusal(error):
+                    raise
+        pytest.fail("the fuzzer missed the fault")
+
+    return search
+
+
+@only_on("cpu")
+@pytest.mark.parametrize(
+    ("op", "spellings", "clue"),
+    [
+        pytest.param(ops.SHR_WRAPPING, ("lshr", "lshr", ""), r" >> 2\)", id="shift loses the sign"),
+        pytest.param(ops.MAX, ("@smax", "@smax", "@maximum"), r"max\(kp\.u", id="unsigned max is signed"),
+        pytest.param(ops.RINT, ("", "", "@round"), r"rint|round", id="halves round away from zero"),
+    ],
+)
+def test_a_fault_in_the_llvm_table(monkeypatch, expect_found, op, spellings, clue):
+    monkeypatch.setitem(llvm._SPELLINGS, op, spellings)
+    expect_found(clue)
+
+
+@only_on("cpu")
+def test_idle_lanes_that_take_part_in_an_atomic(monkeypatch, expect_found):
+    monkeypatch.setattr(cpu_atomics, "_identity", lambda combine, dtype: 1)
+    expect_found(r"atomic_add\(tally")
+
+
+@only_on("cpu")
+def test_a_progression_that_is_trusted_past_a_clamp(monkeypatch, expect_found):
+    monkeypatch.setattr(cpu_lanes.LaneArithmetic, "_agree", lambda *_: None)
+    expect_found(r"min\(max\(\(*(i|me)\b")
+
+
+@only_on("webgpu")
+@pytest.mark.parametrize(
+    ("table", "op", "spelling", "clue"),
+    [
+        pytest.param(wgsl._FLOAT, ops.FLOOR, "trunc({0})", r"kp\.floor", id="floor truncates"),
+        pytest.param(wgsl._WORD, ops.CLZ, "firstLeadingBit({0})", r"kp\.clz", id="clz counts from the wrong end"),
+        pytest.param(wgsl_memory._ATOMICS, ops.ATOMIC_XOR, "atomicOr", r"atomic_xor\(own", id="atomic xor is or"),
+    ],
+)
+def test_a_fault_in_a_wgsl_table(monkeypatch, expect_found, table, op, spelling, clue):
+    monkeypatch.setitem(table, op, spelling)
+    expect_found(clue)
+
+
+@only_on("webgpu")
+def test_narrow_integers_that_do_not_wrap_in_wgsl(monkeypatch, expect_found):
+    monkeypatch.setattr(wgsl, "_MAY_OVERFLOW", (ops.CAST, ops.BITCAST))
+    expect_found(r"= .*kp\.[iu](8|16)\(\w+\) [*+-] ")
+
+
+@only_on("cuda")
+@pytest.mark.parametrize(
+    ("table", "op", "spelling", "clue"),
+    [
+        pytest.param(cuda._FLOAT, ops.CEIL, "trunc$f({0})", r"kp\.ceil", id="ceil truncates"),
+        pytest.param(cuda._WORD, ops.CTZ, "$T(__ffs({0}))", r"kp\.ctz", id="ctz counts from 1"),
+        pytest.param(cuda._ATOMICS, ops.ATOMIC_XOR, "atomicOr", r"atomic_xor\(own", id="atomic xor is or"),
+    ],
+)
+def test_a_fault_in_a_cuda_table(monkeypatch, expect_found, table, op, spelling, clue):
+    monkeypatch.setitem(table, op, spelling)
+    expect_found(clue)
+
+
+@only_on("cuda", "webgpu")
+def test_merged_threads_that_store_in_reverse(monkeypatch, expect_found):
+    write_back = merge_threads._write_back
+    monkeypatch.setattr(merge_threads, "_write_back", lambda *args: write_back(*args[:-1], args[-1][::-1]))
+    expect_found(r"(?s)\A(?!.*(for |while |kp\.local|kp\.group))")
+
+
+@only_on("cpu")
+def test_a_loop_that_makes_an_even_number_of_trips(monkeypatch, expect_found):
+    trips = unit_steps._UnitSteps.trips
+    monkeypatch.setattr(
+        unit_steps._UnitSteps, "trips", lambda self, *bounds: self.b.emit(ops.AND, trips(self, *bounds), 6)
+    )
+    expect_found(r", -2, -2\)")
+
+
+@only_on("cpu")
+def test_a_return_that_only_leaves_the_loop(monkeypatch, expect_found):
+    def jump(self, old):
+        self.leave_loop() if old.target not in self.scopes else self.b.write(self.flags[old.target], True)
+
+    monkeypatch.setattr(jumps._RemoveScopes, "jump", jump)
+    expect_found(r"\n    (for|while) .*(\n {8}.*)*\n {12,}return\n")
+
+
+@only_on("cpu")
+def test_ranges_that_take_every_remainder_for_smaller_than_it_is(monkeypatch, expect_found):
+    interval = ranges._result_interval
+    monkeypatch.setattr(
+        ranges, "_result_interval", lambda instr, args: (0, 1) if instr.op is ops.MOD else interval(instr, args)
+    )
+    expect_found(r" % 5 in ")
+
+
+@only_on("reference")
+def test_a_front_end_that_reads_an_operator_wrongly(monkeypatch, expect_found):
+    monkeypatch.setitem(operators.BINARY, ast.BitXor, ops.OR)
+    expect_found(r" \^ ")
+
+
+@only_on("reference")
+def test_a_front_end_that_promotes_to_the_left_operand(monkeypatch, expect_found):
+    promote = promotion.promote
+    monkeypatch.setattr(promotion, "promote", lambda a, b: a if a.kind == b.kind else promote(a, b))
+    expect_found("")
