@@ -39,10 +39,11 @@ def same_bits(a: Array, b: Array) -> Array:
     return np.asarray(same | np.isnan(a) & np.isnan(b)) if is_float(a.dtype) else same
 
 
-def radius(bounds: Interval, values: Array, index: tuple[int, ...]) -> float:
-    """How far the interval of one element reaches from its value."""
-    ends = bounds[:, np.ravel_multi_index(index, values.shape) if index else 0]
-    return float(np.nan_to_num(np.abs(ends - exactly(values[index])).max(), posinf=np.inf))
+def reach(bounds: Interval, values: Array, towards: Array, wrong: Array) -> float:
+    """How far the interval of the first wrong element reaches from its value, on the side of the other value."""
+    index = first(wrong)
+    end = bounds[0 if towards[index] < values[index] else -1, np.argmax(wrong)]
+    return float(np.nan_to_num(abs(end - float(values[index])), posinf=np.inf))
 
 
 def _compare(trial: Trial, device: Device, name: str, actual: Array) -> int:
@@ -55,7 +56,9 @@ def _compare(trial: Trial, device: Device, name: str, actual: Array) -> int:
     wrong = ~same & ~(is_loose(bounds) & contains(bounds, exactly(actual)[0])).reshape(same.shape)
     if wrong.any():
         index = first(wrong)
-        lines = [describe(name, wrong, {device.name: actual, "reference": expected}, radius(bounds, expected, index))]
+        lines = [
+            describe(name, wrong, {device.name: actual, "reference": expected}, reach(bounds, expected, actual, wrong))
+        ]
         if is_written[index] and same_bits(actual, trial.start.values[name])[index]:
             lines.append(f"It held that value before the launch, so {device} may never have written it.")
         raise Finding("\n".join([*lines, trial.origin(name, index)]), (device.name,))

@@ -39,7 +39,7 @@ class Copies:
             self.values |= self._regions[-1].views
 
     def upload(self, device: Device) -> dict[str, Any]:
-        """The arguments for a launch. A GPU would get contiguous copies of NumPy arrays, and never see their strides."""
+        """The arguments for a launch. From NumPy arrays a GPU would get contiguous copies, with other strides."""
         values = dict(self.values)
         for region in self._regions if not device._in_host_memory else ():
             values |= region.upload(device)

@@ -14,7 +14,7 @@ import numpy as np
 from kernelpy.ir.numerics import Array, cast, is_float
 from kernelpy.ir.types import DType
 from kernelpy.runtime.parameters import Const
-from kernelpy.testing.agreement import radius
+from kernelpy.testing.agreement import reach
 from kernelpy.testing.bounds.accuracy import REAL, precision
 from kernelpy.testing.bounds.intervals import Interval, contains, exactly, is_anything, is_loose
 from kernelpy.testing.bounds.overflow import ForgivingInterpreter
@@ -103,7 +103,7 @@ class Expectation:
         is_within = [is_loose(bounds) & contains(bounds, exactly(candidate)[0]) for candidate in candidates]
         wrong = ~close & ~np.any(is_within, axis=0).reshape(actual.shape)
         if wrong.any():
-            self.fail(name, wrong, expected, radius(bounds, actual, first(wrong)))
+            self.fail(name, wrong, expected, reach(bounds, actual, expected, wrong))
         if dtype.is_float:
             overflowed = ~close & ~np.isfinite(actual) & np.isfinite(cast(expected, dtype.dtype))
             if overflowed.any() and (wrong := overflowed & ~self.is_forgiven(name)).any():

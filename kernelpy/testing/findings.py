@@ -29,6 +29,10 @@ class Finding(Exception):
         self.needs_reference = needs_reference
 
 
+class Runaway(Finding):
+    """A loop that seems not to end. It takes too long to see for shrinking to look again."""
+
+
 def first(wrong: Array) -> tuple[int, ...]:
     return tuple(int(index) for index in np.unravel_index(np.argmax(wrong), wrong.shape))
 

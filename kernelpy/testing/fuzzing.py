@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import hypothesis
+import numpy as np
 from hypothesis import strategies as st
 
 from kernelpy.runtime.grids import as_lengths
@@ -17,7 +18,7 @@ from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Const
 from kernelpy.testing import specs, strategies
 from kernelpy.testing.expectation import Reference
-from kernelpy.testing.findings import Finding
+from kernelpy.testing.findings import Finding, Runaway
 from kernelpy.testing.parity import Comparison, Devices, bind
 from kernelpy.testing.specs import LAYOUTS, Dimensions, Input, Output, Scalar, Shape
 from kernelpy.testing.strategies import KEY_SIZES, Draw
@@ -25,7 +26,7 @@ from kernelpy.testing.trial import Launch
 
 _MAX_VOLUME = 1 << 16  # of all the dimensions together, which stands for the work of a launch
 _SPARE_TRIPS = 10_000
-_EXAMPLES_OF_A_MISSED_SIZE = 3  # the first is always the simplest, with every value zero
+_TRIES_AT_A_MISSED_SIZE = 12
 
 
 def fuzz(
@@ -52,7 +53,7 @@ def fuzz(
     for name in search.dimensions:
         for size in KEY_SIZES if name not in search.sizes else ():
             if search.failure is None and size not in search.seen[name]:
-                search.run(_EXAMPLES_OF_A_MISSED_SIZE, {name: size})
+                search.run(_TRIES_AT_A_MISSED_SIZE, {name: size})
     if search.failure is not None:
         raise search.comparison.error(*search.failure)
     return search.comparison.totals(kernel)
@@ -93,10 +94,12 @@ class _Search:
         @hypothesis.given(st.data())
         def check(data: st.DataObject) -> None:
             dimensions = self.draw_dimensions(data.draw, pinned)
-            self.check(self.draw_launch(data.draw, dimensions), dimensions)
+            launch = self.draw_launch(data.draw, dimensions)
+            if self.failure or not pinned or any(size not in self.seen[name] for name, size in pinned.items()):
+                self.check(launch, dimensions)
 
         # A device that fails only now and then has still failed.
-        with suppress(_Failed, hypothesis.errors.Flaky):
+        with suppress(_Failed, _Abandoned, hypothesis.errors.Flaky):
             (check if self.seed is None else hypothesis.seed(self.seed)(check))()
 
     def check(self, launch: Launch, dimensions: Dimensions) -> None:
@@ -106,18 +109,24 @@ class _Search:
         except Finding as finding:
             self.failure = launch, finding
         else:
+            return self.note(launch, dimensions)
+        raise _Abandoned if isinstance(self.failure[1], Runaway) else _Failed
+
+    def note(self, launch: Launch, dimensions: Dimensions) -> None:
+        """A size counts as tried only if the rest of the example gave a fault the chance to show."""
+        arrays = [value for value in launch.arguments.values() if isinstance(value, np.ndarray) and value.size]
+        if all(any(array.tobytes()) for array in arrays):
             for name, size in dimensions.items():
-                self.seen[name].add(size)
-            return
-        raise _Failed
+                if size == 0 or 0 not in dimensions.values():
+                    self.seen[name].add(size)
 
     def draw_dimensions(self, draw: Draw, pinned: Dimensions) -> Dimensions:
-        given = {**self.sizes, **pinned}
+        given = {**self.sizes, **{name: strategies.sizes([size]) for name, size in pinned.items()}}
         dimensions = {name: draw(size) if isinstance(size, st.SearchStrategy) else size for name, size in given.items()}
         workgroup = as_lengths(self.described.workgroup or 1, "workgroup", 1)
         for name in draw(st.permutations([name for name in self.dimensions if name not in given])):
             room = _MAX_VOLUME // math.prod(max(1, size) for size in dimensions.values())
-            dimensions[name] = draw(strategies.sizes(workgroup, max(room, 3)))
+            dimensions[name] = draw(strategies.sizes(strategies.boundaries(workgroup, max(room, 3))))
         return {name: dimensions[name] for name in self.dimensions}
 
     def draw_launch(self, draw: Draw, dimensions: Dimensions) -> Launch:
@@ -143,4 +152,8 @@ class _Search:
 
 
 class _Failed(Exception):
-    pass
+    """Hypothesis shrinks the example that raised it."""
+
+
+class _Abandoned(BaseException):
+    """Hypothesis lets it through."""

@@ -105,13 +105,13 @@ class Comparison:
             devices=finding.devices,
             reference=self.reference if finding.needs_reference else None,
         )
-        return ParityError(f"kernel {kernel.__name__}: {finding}\n\nTo reproduce:\n\n{code}")
+        return ParityError(f"{finding}\n\nTo reproduce:\n\n{code}")
 
     def totals(self, kernel: Kernel) -> dict[str, int]:
         __tracebackhide__ = True
         if not self.compared:
             raise NothingCompared(
-                f"kernel {kernel.__name__}: nothing was compared; name a device other than reference, or give reference="
+                f"kernel {kernel.__name__}: nothing was compared; name a device besides reference, or give reference="
             )
         for name, count in self.compared.items():
             if not count:

@@ -7,7 +7,7 @@ index. So an array is a background made from a seed, with a few drawn elements o
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -27,11 +27,15 @@ _MAX_PATCHES = 4
 _MAX_PALETTE = 12
 
 
-def sizes(workgroup: Iterable[int], most: int) -> st.SearchStrategy[int]:
-    """Around the widths of vectors and workgroups. The cap seldom binds, until shrinking lowers it."""
+def boundaries(workgroup: Iterable[int], most: int) -> list[int]:
+    """Sizes around the widths of vectors and workgroups."""
     around = (size * groups + step for size in workgroup for groups in (1, 2) for step in (-1, 0, 1))
-    boundaries = sorted(size for size in {*_BOUNDARIES, *around} if size <= most)
-    return st.builds(min, st.sampled_from(boundaries), st.integers(0, _MAX_CAP))
+    return sorted(size for size in {*_BOUNDARIES, *around} if size <= most)
+
+
+def sizes(choices: Sequence[int]) -> st.SearchStrategy[int]:
+    """The cap seldom binds, until shrinking lowers it to the least size that fails."""
+    return st.builds(min, st.sampled_from(choices), st.integers(0, _MAX_CAP))
 
 
 @cache
@@ -69,8 +73,7 @@ def draw_array(draw: Draw, dtype: DType, shape: tuple[int, ...], elements: Any, 
         palette = draw(st.lists(elements, min_size=1, max_size=_MAX_PALETTE))
         values = rng.choice(np.array([converted(number, dtype) for number in palette], dtype.dtype), count)
     else:
-        backgrounds = _BACKGROUNDS[:_MILD] if is_mild else _BACKGROUNDS
-        values = cast(draw(st.sampled_from(backgrounds))(rng, count, dtype), dtype.dtype)
+        values = cast(draw(st.sampled_from(_MILD if is_mild else _WILD))(rng, count, dtype), dtype.dtype)
     patches = st.tuples(st.integers(0, _MAX_CAP), numbers(dtype) if elements is None else elements)
     for position, number in draw(st.lists(patches, max_size=0 if is_mild and elements is None else _MAX_PATCHES)):
         if count:
@@ -108,5 +111,10 @@ def _awkward(rng: np.random.Generator, count: int, dtype: DType) -> Array:
     return rng.choice(rng.choice(awkward(dtype), rng.integers(1, _MAX_PALETTE)), count)
 
 
-_BACKGROUNDS = (_zeros, _counting, _ordinary, _positive, _nearly_equal, _awkward, _any_bits)
-_MILD = 5
+def _sprinkled(rng: np.random.Generator, count: int, dtype: DType) -> Array:
+    ordinary = cast(_ordinary(rng, count, dtype), dtype.dtype)
+    return np.where(rng.random(count) < 0.25, rng.choice(awkward(dtype), count), ordinary)
+
+
+_MILD = (_zeros, _counting, _ordinary, _positive, _nearly_equal)
+_WILD = (_zeros, _ordinary, _awkward, _sprinkled, _any_bits)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,7 +26,7 @@ from kernelpy.testing.bounds.accuracy import Accuracy
 from kernelpy.testing.bounds.interpreter import BoundedInterpreter
 from kernelpy.testing.bounds.intervals import Interval, exactly
 from kernelpy.testing.copies import Copies
-from kernelpy.testing.findings import Finding, element, first
+from kernelpy.testing.findings import Finding, Runaway, element, first
 from kernelpy.testing.specs import Input, Output, Scalar
 
 FAULTS = (IndexError, AssertionError, ValueError, RaceError)  # what a running kernel can raise
@@ -58,7 +59,7 @@ class Trial:
         """Raises what the interpreter finds by itself, or leaves its arrays in `results`."""
         poisoned = [name for name, output in self.declared.items() if output.fill is None]
         uninitialised = [self.arrays[name] for name in poisoned]
-        self._checker, self.results = self.interpret(lambda *launch: _Watchful(*launch, uninitialised, max_trips))
+        self._checker, self.results = self.interpret(partial(_Watchful, uninitialised=uninitialised, limit=max_trips))
         self.stamps = {name: self._last_writes(name) for name in self.outputs}
         for name in poisoned:
             if (unwritten := self.stamps[name] == 0).any():
@@ -84,7 +85,7 @@ class Trial:
                 with redirect_stdout(io.StringIO()):
                     made[0].run()
             except FAULTS as fault:
-                raise Finding(f"reference raises {type(fault).__name__} {fault}") from fault
+                raise Finding(f"{type(fault).__name__} on reference, {fault}") from fault
 
         self.specialisation.launch(devices.device("reference"), *self._read(copies), run)
         return made[0] if made else make(self.program, b"", self.grid), copies.values
@@ -100,7 +101,7 @@ class Trial:
             device.synchronize()
         except FAULTS as fault:
             raise Finding(
-                f"{device}, but not reference, raises {type(fault).__name__} {fault}", (device.name,)
+                f"{type(fault).__name__} on {device} but not on reference, {fault}", (device.name,)
             ) from fault
         copies.download()
         if name := copies.damaged(self.start, self.outputs):
@@ -112,7 +113,7 @@ class Trial:
     def bounds(self, name: str, accuracy: Accuracy) -> Interval:
         """An interval for each element of an output, in C order."""
         if accuracy not in self._bounds:
-            interpreter, results = self.interpret(lambda *launch: BoundedInterpreter(*launch, accuracy))
+            interpreter, results = self.interpret(partial(BoundedInterpreter, accuracy=accuracy))
             self._bounds[accuracy] = {name: exactly(results[name]) for name in self.outputs} | {
                 buffer.name: memory.intervals
                 for buffer, memory in interpreter.bounded.items()
@@ -124,7 +125,9 @@ class Trial:
         values = (
             value for instr in instructions(self.specialisation.translation.optimised.body) for value in instr.args
         )
-        return list(dict.fromkeys(thing.dtype for thing in (*self.program.arrays, *values)))
+        return list(
+            dict.fromkeys([*(array.dtype for array in self.program.arrays), *(value.dtype for value in values)])
+        )
 
     def origin(self, name: str, index: tuple[int, ...]) -> str:
         """The line that last wrote an element."""
@@ -161,7 +164,7 @@ class _Watchful(Checker):
         self.trips[loop] += 1
         if self.trips[loop] > self.limit:
             assert loop.where is not None
-            raise Finding(
+            raise Runaway(
                 f"this loop is still running after {self.limit} trips\n{loop.where.quote()}\n"
                 "If the kernel is not meant for these values, narrow them with elements=."
             )

@@ -115,7 +115,7 @@ def sigmoid(x, out):
 @right(stable_softmax, grid="m", x=MATRIX, out=output(kp.f32, "m, n"))
 def softmax(x, out):
     i = kp.global_id()
-    top, total = x[i, 0], 0
+    top, total = -math.inf, 0
     for value in x[i]:
         top = max(top, value)
     for value in x[i]:

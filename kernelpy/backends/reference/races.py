@@ -114,7 +114,7 @@ class Checker(Interpreter):
         return f"thread {position if len(position) > 1 else position[0]}"
 
     def instr_of(self, stamp: Any) -> Instr:
-        instr = self.moments[stamp & _MOMENT]
+        instr = self.moments[int(stamp & _MOMENT)]
         assert instr is not None
         return instr
 

@@ -78,7 +78,7 @@ class BoundedInterpreter(Interpreter):
         doubt = self.forked
         for left in self.left.values() if self.has_ever_doubted else ():
             doubt = doubt if left is None else doubt | left
-        return doubt & mask  # type: ignore[no-any-return]
+        return doubt & mask
 
     # Control flow
 
@@ -227,5 +227,6 @@ class BoundedInterpreter(Interpreter):
             np.minimum.at(interval[0], threads, found[0])
             np.maximum.at(interval[1], threads, found[1])
             unsure = self.threads[mask][counts != 1]
-            interval[:, unsure] = np.where(counts[counts != 1], between(*interval[:, unsure], load.dtype), ANYTHING)
+            low, high = interval[:, unsure]
+            interval[:, unsure] = np.where(counts[counts != 1], between(low, high, load.dtype), ANYTHING)
         return interval

@@ -45,7 +45,8 @@ class BoundedMemory:
         if len(doubtful):
             np.minimum.at(self.intervals[0], doubtful, stored[0, in_doubt])
             np.maximum.at(self.intervals[1], doubtful, stored[-1, in_doubt])
-            self.intervals[:, doubtful] = between(*self.intervals[:, doubtful], self.dtype)
+            low, high = self.intervals[:, doubtful]
+            self.intervals[:, doubtful] = between(low, high, self.dtype)
 
     def forget(self, owners: Array) -> None:
         """Gives up on every element that belongs to these owners."""
@@ -73,10 +74,9 @@ class BoundedMemory:
             is_lost |= ~is_exact
         if op is ops.ATOMIC_ADD and self.dtype.is_float:
             new_mass = np.where(count > 0, mass, magnitude(before)) + np.bincount(slots, magnitude(operand))
-            error, error_before = (
-                summation_error(*tally, self.dtype, accuracy) for tally in ((new_count, new_mass), (count, mass))
-            )
-            low, high, mass = low - (error - error_before), high + (error - error_before), new_mass
+            growth = summation_error(new_count, new_mass, self.dtype, accuracy)
+            growth -= summation_error(count, mass, self.dtype, accuracy)
+            low, high, mass = low - growth, high + growth, new_mass
             is_exact[:] = False
 
         exact = exactly(self.values[np.unravel_index(touched, self.values.shape)])

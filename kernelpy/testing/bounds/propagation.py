@@ -6,7 +6,8 @@ widened by the error that the op may have there. Where an op jumps or turns in b
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -62,7 +63,7 @@ def propagate(instr: Instr, interval_of: Callable[[Value], Interval], value: Arr
     if accuracy.is_lax and operand_type.is_float:
         is_lost = _is_beyond_lax(instr, operands, interval_of)
         operands = [flushed(operand, operand_type) for operand in operands]
-    has_loose = reduce(np.logical_or, [is_loose(operand) for operand in operands if len(operand) > 1], np.False_)
+    has_loose = _any(is_loose(operand) for operand in operands if len(operand) > 1)
     if has_loose.any():
         is_lost = is_lost | has_loose & _is_unruly(instr, operands)
     if op in _SEE_NAN_BITS:
@@ -70,20 +71,24 @@ def propagate(instr: Instr, interval_of: Callable[[Value], Interval], value: Arr
 
     exact = exactly(value)
     results, error = _evaluate(instr, operands, accuracy) if _can_evaluate(instr) else (exact, 0.0)
-    interval = between(*np.broadcast_arrays((results - error).min(0), (results + error).max(0)), dtype)
+    interval = between((results - error).min(0), (results + error).max(0), dtype)
     if accuracy.is_lax and dtype.is_float and op not in _SAFE_WHEN_LAX:
         is_lost = is_lost | ~(np.abs(results).max(0) <= precision(dtype).huge)
 
-    # An infinity or a NaN that no rounding can change is as exact as any other value.
-    is_certain = (
-        (results == exact).all(0) if op is ops.CAST and operand_type.bits < 64 else not _rounds(instr, accuracy)
-    )
-    is_certain = is_certain & ~has_loose | np.isnan(results).all(0)
-    if dtype.is_float and np.isinf(exact).any() and (op in (ops.MIN, ops.MAX) or dtype is not f64):
-        is_certain |= (results == exact).all(0) & np.isinf(exact[0]) & ~has_loose
-    if op is ops.CAST and not _rounds(instr, accuracy):
-        is_certain |= ~has_loose
-    return np.where(is_lost, ANYTHING, np.where(is_certain, exact, interval))
+    is_certain = ~has_loose
+    if _rounds(instr, accuracy):  # which changes neither an infinity nor a number that a cast can hold
+        is_certain = is_certain & (results == exact).all(0) & _cannot_round(instr, operands, exact[0])
+    return np.where(is_lost, ANYTHING, np.where(is_certain | np.isnan(results).all(0), exact, interval))
+
+
+def _cannot_round(instr: Instr, operands: Sequence[Interval], result: Array) -> Any:
+    if instr.op is ops.CAST:
+        return instr.args[0].dtype.is_float or np.abs(result) <= EXACT_INTEGERS
+    return np.isinf(result) & _any(np.isinf(operand[0]) | (operand[0] == 0) for operand in operands)
+
+
+def _any(conditions: Iterable[Array]) -> Any:
+    return reduce(operator.or_, conditions, np.False_)
 
 
 def _can_evaluate(instr: Instr) -> bool:
@@ -98,11 +103,9 @@ def _is_unruly(instr: Instr, operands: Sequence[Interval]) -> Any:
     if not _can_evaluate(instr):
         return True
     if operand_type.is_float:
-        unruly = reduce(np.logical_or, map(is_anything, operands))
+        unruly = _any(map(is_anything, operands))
     else:
-        unruly = reduce(
-            np.logical_or, [np.isfinite(size) & (size > EXACT_INTEGERS) for size in map(magnitude, operands)]
-        )
+        unruly = _any(np.isfinite(size) & (size > EXACT_INTEGERS) for size in map(magnitude, operands))
     if op in (ops.EQ, ops.NE):
         return unruly | (a[0] <= b[-1]) & (b[0] <= a[-1]) & ((a[0] < a[-1]) | (b[0] < b[-1]))
     if op is ops.WRAP:
@@ -111,11 +114,11 @@ def _is_unruly(instr: Instr, operands: Sequence[Interval]) -> Any:
         return unruly | (b[0] <= 0) & (b[-1] >= 0)
     if op in (ops.MOD, ops.FMOD):
         turns = np.floor(a[:, None] / b[None] * np.reshape([1 - _OWN_ERROR, 1 + _OWN_ERROR], (2, 1, 1, 1)))
-        return unruly | (turns.min((0, 1, 2)) != turns.max((0, 1, 2)))
+        return unruly | (np.ptp(turns, axis=(0, 1, 2)) != 0)
     if op is ops.TAN:
         return unruly | ~((a[-1] - a[0] < 1) & (np.cos(a[0]) * np.cos(a[-1]) > 0))
     if op is ops.POW:
-        return unruly | (a[0] < 0) & is_loose(b)
+        return unruly | (a[0] < 0) & (is_loose(b) | np.isinf(a[0]))
     return unruly
 
 
@@ -132,7 +135,7 @@ def _is_beyond_lax(instr: Instr, operands: Sequence[Interval], interval_of: Call
     if inner:
         operands = [*operands, *(interval_of(factor) for product in inner for factor in product.args)]
         tiny, huge = huge**-0.5, huge**0.5
-    return reduce(np.logical_or, [~(size <= huge) | (size > 0) & (size < tiny) for size in map(magnitude, operands)])
+    return _any(~(size <= huge) | (size > 0) & (size < tiny) for size in map(magnitude, operands))
 
 
 def _evaluate(instr: Instr, operands: Sequence[Interval], accuracy: Accuracy) -> tuple[Array, Any]:
