@@ -21,6 +21,7 @@ from kernelpy.backends.webgpu import spellings as wgsl
 from kernelpy.ir import ops
 from kernelpy.lang import operators, promotion
 from kernelpy.passes import jumps, merge_threads, unit_steps
+from kernelpy.testing import ParityError
 from kernelpy.testing.programs import Mismatch, check
 from kernelpy.testing.programs.comparison import is_refusal
 from kernelpy.testing.programs.generator import draft
@@ -43,7 +44,7 @@ def expect_found(device, monkeypatch):
         for program in [program for program in shortest_first() if re.search(clue, program.source)][:MAX_TRIES]:
             try:
                 check(replace(program), device)
-            except Mismatch:
+            except (Mismatch, ParityError):
                 monkeypatch.undo()
                 return check(replace(program), device)
             except Exception as error:
