@@ -6,11 +6,12 @@ import sys
 
 import numpy as np
 
+from kernelpy import limits
 from kernelpy.backends.device import Bytes, Device, Storage
 from kernelpy.backends.pool import Block, Pool
 
 _CACHE_LINE = 64
-LIMITS = {"workgroup_threads": 1024, "shared_bytes": 1 << 20, "local_bytes": 1 << 18}
+LIMITS = {"workgroup_threads": 1024, "shared_bytes": limits.SHARED_BYTES.most, "local_bytes": limits.LOCAL_BYTES.most}
 
 
 def _create(nbytes: int) -> Block:

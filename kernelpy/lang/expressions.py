@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir.nodes import Const, If, Instr, Space, Value
 from kernelpy.lang import joins, messages
 from kernelpy.lang.arrays import ArrayView, pick
 from kernelpy.lang.frames import UNASSIGNED, Closure, Frame, readable, uncaptured
-from kernelpy.lang.iterables import check_length, items_of
+from kernelpy.lang.iterables import items_of
 from kernelpy.lang.maths import to_bool
 from kernelpy.lang.operators import BINARY, UNARY, binary, compare, is_traced
 from kernelpy.lang.scalars import Scalar, as_number, describe, truth
@@ -49,6 +50,7 @@ class Expressions(ABC):
         outer = self.b.where
         self.b.where = where = self.frame.locate(node)
         try:
+            self.b.budget.enter(is_statement=isinstance(node, ast.stmt))
             return getattr(self, f"visit_{type(node).__name__}", self.refuse)(node)
         except CompileError as error:
             error.where = error.where or where
@@ -57,6 +59,7 @@ class Expressions(ABC):
             raise CompileError(f"{type(error).__name__}: {error}", where=where) from error
         finally:
             self.b.where = outer
+            self.b.budget.leave()
 
     def refuse(self, node: ast.AST) -> Any:
         names = {"Dict": "a dict", "DictComp": "a dict", "Set": "a set", "SetComp": "a set", "Starred": "this `*`"}
@@ -107,7 +110,10 @@ class Expressions(ABC):
         if isinstance(node, ast.BoolOp):
             return self._short_circuit(node, self.condition)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-            return UNARY[ast.Not](self.condition(node.operand))
+            self.b.budget.enter(is_statement=False)
+            operand = self.condition(node.operand)
+            self.b.budget.leave()
+            return UNARY[ast.Not](operand)
         return to_bool(self.visit(node))
 
     def _short_circuit(self, node: ast.BoolOp, evaluate: Callable[[ast.expr], Any]) -> Any:
@@ -164,7 +170,7 @@ class Expressions(ABC):
 
     def visit_Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
         items = tuple(self._spread(node.elts))
-        check_length(len(items))
+        self.b.budget.weigh(items)
         return items
 
     visit_List = visit_Tuple
@@ -176,7 +182,9 @@ class Expressions(ABC):
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
         """A comprehension is unrolled into a tuple."""
         with self._own_variables():
-            return tuple(self.visit(node.elt) for _ in self._iterations(node.generators))
+            items = tuple(self.visit(node.elt) for _ in self._iterations(node.generators))
+        self.b.budget.weigh(items)
+        return items
 
     visit_GeneratorExp = visit_ListComp
 
@@ -203,8 +211,9 @@ class Expressions(ABC):
         if not clauses:
             yield
             return
+        limits.NESTING.check(self.b.budget.nesting + len(clauses))
         for item in items_of(self.visit(clauses[0].iter)):
-            self.b.count_statements()
+            self.b.budget.spend(1)
             self.assign(clauses[0].target, item)
             if all(self.condition(test) for test in clauses[0].ifs):
                 yield from self._iterations(clauses[1:])
@@ -237,7 +246,9 @@ class Expressions(ABC):
         if is_traced(index):
             raise CompileError(f"{describe(owner)} cannot be indexed at run time", "Use a tuple or an array.")
         if isinstance(index, slice):
-            return items_of(owner)[index] if isinstance(owner, list) else owner[index]
+            part = items_of(owner)[index] if isinstance(owner, list) else owner[index]
+            self.b.budget.weigh(part)
+            return part
         item = owner[index] if isinstance(owner, tuple) else self.frame.observe(operator.getitem, owner, index)
         return uncaptured(item, "this item")
 
@@ -253,20 +264,25 @@ class Expressions(ABC):
             chain.append(chain[-1].left)
         result = self.visit(chain[-1].left)
         for link in reversed(chain):
+            self.b.budget.spend(1)
             result = self.operate(link.op, result, self.visit(link.right))
         return result
 
     def operate(self, operator: ast.operator, left: Any, right: Any) -> Any:
         if type(operator) not in BINARY:
             raise unsupported("`@`", "Write the product as a loop.")
-        return binary(BINARY[type(operator)], left, right)
+        result = binary(BINARY[type(operator)], left, right)
+        self.b.budget.weigh(result)
+        return result
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
         return self._short_circuit(node, self.visit)
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         def chain(left: Any, link: int) -> Any:
+            limits.NESTING.check(self.b.budget.nesting + link)
             right = self.visit(node.comparators[link])
+            self.b.budget.weigh(left, right)
             result = compare(type(node.ops[link]), left, right)
             if link + 1 == len(node.ops):
                 return result

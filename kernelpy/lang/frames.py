@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from inspect import Signature
 from types import FunctionType
@@ -69,7 +69,8 @@ class Frame:
             return self.call_site
         return self.source.locate(node, self.call_site)
 
-    def snapshot(self, names: Iterable[str]) -> dict[str, Any]:
+    def snapshot(self, names: Sequence[str]) -> dict[str, Any]:
+        current().budget.spend_on_items(len(names))
         return {name: self.variables.get(name, UNASSIGNED) for name in names}
 
     def observe(self, read: Callable[..., Any], *args: Any) -> Any:

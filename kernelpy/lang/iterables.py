@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Message, Value
 from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.costly_calls import check_range
 from kernelpy.lang.frames import uncaptured
 from kernelpy.lang.promotion import joined_type
 from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, convert, describe, is_number, unify
 from kernelpy.lang.tracer import current, intrinsic
-
-MAX_UNROLLED = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,19 +57,15 @@ def items_of(iterable: Any) -> tuple[Any, ...]:
     if counted is not None:
         bounds = (constant_int(n, "a range that is unrolled") for n in (counted.start, counted.stop, counted.step))
         indices = range(*bounds)
-        if len(indices[: MAX_UNROLLED + 1]) > MAX_UNROLLED:
-            raise CompileError(f"{indices} is too long to unroll: the limit is {MAX_UNROLLED:,}", "Use a plain loop.")
+        check_range(indices)
+        current().budget.spend_on_items(len(indices))
         return tuple(map(counted.item, indices))  # type: ignore[arg-type]
     if not isinstance(iterable, tuple | list | dict | str):
         raise CompileError(f"{describe(iterable)} has no items", "Use a range, a tuple or an array.")
+    limits.ITEMS.check(len(iterable))
+    current().budget.spend_on_items(len(iterable))
     items = iterable if isinstance(iterable, tuple) else current().guards.observe(tuple, iterable)
     return tuple(uncaptured(item, "an item") for item in items)
-
-
-def check_length(length: int) -> None:
-    """Refuses to build a tuple or a string that would exhaust the compiler."""
-    if length > MAX_UNROLLED:
-        raise CompileError(f"this sequence is too long: the limit is {MAX_UNROLLED:,} items", "Use an array.")
 
 
 @intrinsic

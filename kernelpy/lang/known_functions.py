@@ -13,10 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.types import DType, as_dtype
 from kernelpy.lang import iterables, maths, messages, scalars
+from kernelpy.lang.costly_calls import check_call
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import ORDERINGS, PYTHON_OPERATORS, UNARY, binary, compare, is_traced
 from kernelpy.lang.tracer import current
@@ -42,6 +44,7 @@ def _round(x: Any, ndigits: Any = None) -> Any:
         return maths.round(x)
     if is_traced((x, ndigits)):
         raise CompileError("round() to a number of digits is not supported", "Scale by hand: kp.rint(x * 100) / 100.")
+    limits.LITERAL_BITS.check(-ndigits)  # Python computes 10 ** -ndigits
     return round(x, ndigits)
 
 
@@ -170,6 +173,7 @@ def _at_compile_time(function: Any, *args: Any) -> Any:
         )
     if isinstance(owner, dict):
         return current().guards.observe(_ask_dict, owner, function.__name__, *args)
+    check_call(function, args)
     result = current().guards.observe(function, *args)
     stays_literal = isinstance(function, np.ufunc) and not any(isinstance(arg, np.generic) for arg in args)
     return result.item() if stays_literal else result

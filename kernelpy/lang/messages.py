@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Message, Value
 from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.costly_calls import check_format
 from kernelpy.lang.scalars import Scalar
 from kernelpy.lang.tracer import current
 
@@ -24,6 +26,10 @@ class Text:
 
 
 def join(parts: list[Text], separator: str = "") -> Text:
+    length = sum(len(part.template) + len(separator) for part in parts)
+    limits.ITEMS.check(length)
+    limits.MESSAGE_VALUES.check(sum(len(part.values) for part in parts))
+    current().budget.spend_on_items(length)
     template = _escape(separator).join(part.template for part in parts)
     return Text(template, tuple(value for part in parts for value in part.values))
 
@@ -31,7 +37,10 @@ def join(parts: list[Text], separator: str = "") -> Text:
 def text_of(thing: Any, spec: str = "") -> Text:
     if isinstance(thing, Text):
         return thing
+    check_format(spec)
     if isinstance(thing, Scalar):
+        if "{" in spec or "}" in spec:  # it would end the hole in the template
+            raise CompileError("a run-time number cannot be padded with braces", "Pad it with another character.")
         format(thing.dtype(0).item(), spec)  # a bad spec is better refused now than when it prints
         return Text(f"{{:{spec}}}" if spec else "{}", (thing.value,))
     if isinstance(thing, tuple):

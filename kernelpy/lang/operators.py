@@ -8,18 +8,18 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.builder import evaluate
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import f64
 from kernelpy.lang.arrays import ArrayView
-from kernelpy.lang.iterables import Counted, check_length, items_of
+from kernelpy.lang.costly_calls import check_range
+from kernelpy.lang.iterables import Counted, items_of
 from kernelpy.lang.messages import Text
 from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, describe, is_number, negate, power
 from kernelpy.lang.tracer import current
-
-_MAX_LITERAL_BITS = 4096
 
 BINARY: dict[type[ast.operator], Op] = {
     ast.Add: ops.ADD,
@@ -68,10 +68,10 @@ ORDERINGS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
 def binary(op: Op, left: Any, right: Any) -> Any:
     if op is ops.MUL and isinstance(left, tuple):
         repeats = constant_int(right, "the number of repeats")
-        check_length(len(left) * repeats)
+        limits.ITEMS.check(len(left) * repeats)
         return left * repeats
     if op is ops.ADD and type(left) is type(right) and isinstance(left, tuple | str):
-        check_length(len(left) + len(right))
+        limits.ITEMS.check(len(left) + len(right))
         return left + right
     a, b = as_number(left), as_number(right)
     if isinstance(a, Scalar) or isinstance(b, Scalar):
@@ -82,8 +82,8 @@ def binary(op: Op, left: Any, right: Any) -> Any:
 def _of_literals(op: Op, a: Any, b: Any) -> Any:
     """Python's answer, or the kernel's where Python would raise or turn complex."""
     are_integers = isinstance(a, int) and isinstance(b, int)
-    if are_integers and _least_bits(op, a, b) > _MAX_LITERAL_BITS:
-        raise CompileError("this literal is out of range for every type")
+    if are_integers:
+        limits.LITERAL_BITS.check(_least_bits(op, a, b))
     try:
         result = PYTHON_OPERATORS[op](a, b)
         if not isinstance(result, complex):
@@ -125,6 +125,8 @@ def compare(kind: type[ast.cmpop], left: Any, right: Any) -> Any:
 
 def _contains(container: Any, item: Any) -> Any:
     if not (is_traced(item) or is_traced(container)):
+        if type(item) is not int:  # Python would go through a range item by item
+            check_range(container)
         return current().guards.observe(operator.contains, container, item)
     return reduce(operator.or_, (compare(ast.Eq, item, other) for other in items_of(container)), False)
 

@@ -23,7 +23,9 @@ FunctionNode = ast.FunctionDef | ast.Lambda
 TEXT_KEY = "__kernel_source__"  # a namespace that was filled from a string keeps the string here
 
 _remembered: WeakKeyDictionary[FunctionType, list[str]] = WeakKeyDictionary()
+_found: WeakKeyDictionary[FunctionType, tuple[CodeType, Source]] = WeakKeyDictionary()
 _assigned: WeakKeyDictionary[ast.AST, tuple[str, ...]] = WeakKeyDictionary()
+_OPAQUE = (ast.Name, ast.FunctionDef, ast.Lambda, ast.comprehension)  # nothing within binds a variable outside
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _WITH_OPERAND = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare}
 _OPERATORS = ("UNARY_", "BINARY_", "STORE_SUBSCR", "IS_OP", "CONTAINS_OP", "RETURN_VALUE")
@@ -51,6 +53,13 @@ def remember(function: FunctionType) -> None:
 
 
 def source_of(function: FunctionType) -> Source:
+    found = _found.get(function)
+    if found is None or found[0] is not function.__code__:
+        found = _found[function] = function.__code__, _search(function)
+    return found[1]
+
+
+def _search(function: FunctionType) -> Source:
     code = function.__code__
     has_text = False
     for text in filter(None, _candidate_texts(function)):
@@ -71,16 +80,22 @@ def source_of(function: FunctionType) -> Source:
 
 def assigned_names(node: ast.AST) -> tuple[str, ...]:
     """The variables that running `node` may bind."""
-    if isinstance(node, ast.Name):
-        return () if isinstance(node.ctx, ast.Load) else (node.id,)
-    if isinstance(node, ast.FunctionDef):
-        return (node.name,)
-    if isinstance(node, ast.Lambda | ast.comprehension | ast.Constant):
-        return ()
-    if node not in _assigned:
-        names = (name for child in ast.iter_child_nodes(node) for name in assigned_names(child))
-        _assigned[node] = tuple(dict.fromkeys(names))
+    pending = [node]  # a long sum or `elif` chain is too deep to recurse into
+    while node not in _assigned:
+        top = pending[-1]
+        children = [] if isinstance(top, _OPAQUE) else list(ast.iter_child_nodes(top))
+        unknown = [child for child in children if child not in _assigned]
+        pending += unknown
+        if not unknown:
+            inner = (name for child in children for name in _assigned[child])
+            _assigned[pending.pop()] = tuple(dict.fromkeys(inner)) or _bound_by(top)
     return _assigned[node]
+
+
+def _bound_by(node: ast.AST) -> tuple[str, ...]:
+    if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+        return (node.id,)
+    return (node.name,) if isinstance(node, ast.FunctionDef) else ()
 
 
 def _candidate_texts(function: FunctionType) -> Iterator[str]:
@@ -94,14 +109,15 @@ def _candidate_texts(function: FunctionType) -> Iterator[str]:
         yield sys.orig_argv[-len(sys.argv)].removeprefix("-c")
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=32)
 def _find(code: CodeType, file: str, text: str) -> Source | None:
     try:
         module = _parse(text, code.co_flags & __future__.annotations.compiler_flag)
     except SyntaxError:
         return None
     key = code.co_name, code.co_firstlineno
-    if not _has_rewritten_asserts(code) and _fingerprint(code) not in map(_fingerprint, module.codes.get(key, ())):
+    codes = module.codes.get(key, [])
+    if not (code in codes or _has_rewritten_asserts(code) or _fingerprint(code) in map(_fingerprint, codes)):
         return None
     nodes = module.nodes.get(key, [])
     if len(nodes) > 1:  # several lambdas on one line: the innermost that holds all of the code

@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Break, Breakable, Const, For, Loop, Message, Scope, Value
+from kernelpy.ir.nodes import Block, Break, Breakable, Const, For, Loop, Message, Scope, Value, instructions
 from kernelpy.lang import joins, messages
 from kernelpy.lang.expressions import RESULT, Expressions, Path, unsupported
 from kernelpy.lang.frames import UNASSIGNED, Frame, Unreadable, readable
@@ -39,7 +39,6 @@ class Statements(Expressions):
         self.frame.declare_locals()
         body = self.frame.source.node.body
         if isinstance(body, ast.expr):
-            self.b.count_statements()
             return self.visit(body)
 
         def run() -> bool:
@@ -53,7 +52,6 @@ class Statements(Expressions):
         return readable(self.frame.variables.get(RESULT), f"the result of {self.frame.source.name}()")
 
     def block(self, body: Sequence[ast.stmt]) -> bool:
-        self.b.count_statements(len(body))
         return all(map(self.visit, body))
 
     # Jumps
@@ -197,6 +195,7 @@ class Statements(Expressions):
         plans = {name: joins.plan_loop_entry(name, value) for name, value in before.items()}
         outer_edges = [(target.edges, len(target.edges)) for target in self._open_exits()]
         is_first_reading = True
+        self.b.budget.open_loop()
         while True:
             region, overruled = make(), self.b.guesses_overruled
             self.b.loops_guessing += is_first_reading
@@ -216,7 +215,12 @@ class Statements(Expressions):
             plans, is_first_reading = widened, False
             for pending, count in outer_edges:
                 del pending[count:]
+            self.b.budget.read_loop_again()
+        self.b.budget.close_loop()
 
+        may_return = any(len(pending) > count for pending, count in outer_edges)
+        if isinstance(region, Loop) and not (end.edges or may_return or _asserts(region.body)):
+            raise CompileError("this loop never ends", "Give it a condition that can change, or a `break`.")
         leaving = edges if isinstance(region, For) else end.edges
         self._carry(plans, widened, before, at_top, edges)
         if may_skip:
@@ -307,6 +311,10 @@ class Statements(Expressions):
         raise unsupported(f"`{type(node).__name__.lower()}`", "Return the value, or store it in an array.")
 
     visit_Global = visit_Nonlocal
+
+
+def _asserts(block: Block) -> bool:
+    return any(instr.op is ops.CHECK and instr.message.error is AssertionError for instr in instructions(block))
 
 
 def _refuse_else(node: ast.For | ast.While) -> None:

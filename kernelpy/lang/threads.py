@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Id, Space, const, fixed_buffer, position
@@ -77,12 +78,17 @@ def num_groups(axis: int = 0) -> Any:
 
 def _allocate(space: Space, shape: Any, dtype: Any) -> ArrayView:
     lengths = [constant_int(n, "an array's shape") for n in (shape if isinstance(shape, tuple) else (shape,))]
-    if any(n < 1 for n in lengths) or math.prod(lengths) > i32.max:
+    limits.RANK.check(len(lengths))
+    if any(n < 1 for n in lengths):
         raise CompileError(
-            f"a {space.value} array cannot have the shape {tuple(lengths)}",
-            "Each length must be at least 1, and the size must fit in i32.",
+            f"a {space.value} array cannot have the shape {tuple(lengths)}", "Each length must be at least 1."
         )
-    return ArrayView(fixed_buffer(as_dtype(dtype), space.value, space, lengths, current().default_int))
+    dtype = as_dtype(dtype)
+    if math.prod(lengths) > i32.max:  # a smaller excess is for the device to report, with its own limit
+        (limits.SHARED_BYTES if space is Space.SHARED else limits.LOCAL_BYTES).check(
+            math.prod(lengths) * dtype.itemsize
+        )
+    return ArrayView(fixed_buffer(dtype, space.value, space, lengths, current().default_int))
 
 
 @intrinsic

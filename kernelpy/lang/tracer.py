@@ -7,15 +7,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from kernelpy.errors import CompileError
-from kernelpy.ir.builder import Builder
+from kernelpy.ir.builder import Builder, S
 from kernelpy.ir.nodes import Program
 from kernelpy.ir.types import DType
+from kernelpy.lang.budget import Budget
 from kernelpy.lang.guards import Guards
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-MAX_STATEMENTS = 1_000_000
 
 _current: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 _intrinsics: set[Callable[..., Any]] = set()
@@ -32,13 +30,11 @@ class Tracer(Builder):
         self.guards = Guards()
         self.loops_guessing = 0  # how many of the open loops are being read for the first time
         self.guesses_overruled = 0  # how often a provisional scalar has taken another type
-        self._statements_read = 0
+        self.budget = Budget()
 
-    def count_statements(self, count: int = 1) -> None:
-        """Bounds the work of one translation, which unrolling and inlining can multiply without end."""
-        self._statements_read += count
-        if self._statements_read > MAX_STATEMENTS:
-            raise CompileError(f"the kernel unrolls to over {MAX_STATEMENTS:,} statements", "Unroll fewer loops.")
+    def add(self, statement: S) -> S:
+        self.budget.spend(1)
+        return super().add(statement)
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -20,6 +20,8 @@ from kernelpy.lang.scalars import Scalar, describe, typed
 from kernelpy.lang.source import source_of
 from kernelpy.lang.statements import Statements
 from kernelpy.lang.tracer import Tracer, is_intrinsic
+
+_OPERATIONS_PER_CALL = 8  # binding the arguments takes as long as that many
 
 
 def translate(
@@ -50,12 +52,12 @@ class _Call(Statements):
     def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
         known = meaning(function)
         if known is not None:
-            return known(*args, **keywords)
+            return self._weighed(known, args, keywords)
         if isinstance(function, Closure):
             frame = Frame(function.source, function.enclosing.function, {}, function.enclosing)
             return self._inline(frame, function.signature, args, keywords)
         if isinstance(function, FunctionType):
-            return function(*args, **keywords) if is_intrinsic(function) else self._helper(function, args, keywords)
+            return (self._weighed if is_intrinsic(function) else self._helper)(function, args, keywords)
         if isinstance(function, MethodType):
             return self.call(function.__func__, [function.__self__, *args], keywords)
         if isinstance(function, functools.partial):
@@ -69,6 +71,12 @@ class _Call(Statements):
             f"{f'{name}()' if name else describe(function)} cannot be called in a kernel",
             "A kernel calls plain Python functions, kp.*, math.* and NumPy's elementwise functions.",
         )
+
+    def _weighed(self, function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
+        self.b.budget.weigh(*args, *keywords.values())
+        result = function(*args, **keywords)
+        self.b.budget.weigh(result)
+        return result
 
     def _helper(self, function: FunctionType, args: list[Any], keywords: dict[str, Any]) -> Any:
         if str(function.__module__).partition(".")[0] == "numpy":
@@ -93,6 +101,10 @@ class _Call(Statements):
         except TypeError as error:
             raise CompileError(f"{name}(): {error}", f"It is defined as {name}{signature}.") from None
         bound.apply_defaults()
+        for parameter in signature.parameters.values():
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                self.b.budget.weigh(bound.arguments[parameter.name])
         frame.variables = {key: uncaptured(value, key) for key, value in bound.arguments.items()}
         frame.caller, frame.call_site = self.frame, self.b.where
+        self.b.budget.spend(_OPERATIONS_PER_CALL)
         return _Call(frame).function_body()

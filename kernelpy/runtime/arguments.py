@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelpy.ir.types import ArrayType, DType, Layout, as_dtype, bool_, f32, f64, i32, i64
 from kernelpy.lang.guards import constant_key
-from kernelpy.runtime.array import Array, ArrayAnnotation, refuse_masked
+from kernelpy.runtime.array import Array, ArrayAnnotation, check_shape, refuse_masked
 from kernelpy.runtime.parameters import Const, Parameter
 from kernelpy.runtime.signature import Alias, ArgumentType, Constant, Signature, index_type, size_limit
 from kernelpy.runtime.views import View
@@ -98,6 +98,10 @@ class Arguments:
             dtype = self._scalar_type(annotation, value)
             self.values.append(_as_scalar(value, dtype))
             return dtype
+        try:
+            check_shape(value.shape)
+        except ValueError as error:
+            raise ValueError(f"argument {parameter.name} of kernel {self.kernel}: {error}") from None
         argument = ArrayArgument.of(parameter.name, value)
         actual = ArrayAnnotation(argument.dtype, value.ndim)
         if annotation is not None and not _allows(annotation, actual):

@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from kernelpy import limits
 from kernelpy.backends.device import Device, Storage
 from kernelpy.errors import DeviceError
-from kernelpy.ir.types import ArrayType, DType, as_dtype, f32, i32, i64
+from kernelpy.ir.types import ArrayType, DType, as_dtype, f32, i32
 from kernelpy.runtime import devices
 from kernelpy.runtime.signature import size_limit
 from kernelpy.runtime.views import View
-
-_MAX_SIZE = i64.max // 8  # so that strides in bytes fit in 64 bits, whatever the dtype
 
 
 @dataclass(frozen=True)
@@ -134,11 +133,17 @@ def require_dtype(device: Device, dtype: DType, user: str) -> None:
         raise DeviceError(f"{user} needs {dtype}, which {device!r} lacks; cast to a 32-bit type or use another device")
 
 
+def check_shape(shape: tuple[int, ...]) -> None:
+    limits.RANK.check_value(len(shape))
+    limits.ELEMENTS.check_value(math.prod(filter(None, shape)))
+
+
 def empty(shape: int | Sequence[int], dtype: Any = f32, device: str | Device = "cpu") -> Array:
     """An uninitialised array."""
     lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
-    if any(length < 0 for length in lengths) or math.prod(filter(None, lengths)) > _MAX_SIZE:
+    if any(length < 0 for length in lengths):
         raise ValueError(f"an array cannot have the shape {lengths}")
+    check_shape(lengths)
     device, dtype = devices.device(device), as_dtype(dtype)
     require_dtype(device, dtype, "this array")
     storage = device._allocate(math.prod(lengths) * dtype.itemsize)

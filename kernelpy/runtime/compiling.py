@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import os
+import gc
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from kernelpy.backends.lock import exclusively
 from kernelpy.errors import CompileError
 
-_EXTRA_FRAMES = 3000  # enough for an `elif` chain of several hundred branches
-_lock = threading.RLock()
-
-if hasattr(os, "register_at_fork"):  # a child must not inherit half of a compilation
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-
-
-def exclusively() -> threading.RLock:
-    return _lock
+_EXTRA_FRAMES = 3000  # enough for `limits.NESTING`
 
 
 @contextmanager
 def compiling(kernel: str) -> Iterator[None]:
-    with _lock:
-        limit = sys.getrecursionlimit()
+    with exclusively():
+        limit, was_collecting = sys.getrecursionlimit(), gc.isenabled()
+        gc.disable()  # each collection would walk all the IR so far, and find nothing
         sys.setrecursionlimit(limit + _EXTRA_FRAMES)
         try:
             yield
@@ -37,3 +30,5 @@ def compiling(kernel: str) -> Iterator[None]:
             raise error.with_traceback(None) from error.__cause__
         finally:
             sys.setrecursionlimit(limit)
+            if was_collecting:
+                gc.enable()

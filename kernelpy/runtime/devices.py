@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib
 import itertools
 import re
+from collections.abc import Iterator
 
 from kernelpy.backends.device import Device
+from kernelpy.backends.lock import exclusively
 from kernelpy.errors import DeviceError
-from kernelpy.runtime.compiling import exclusively
 
 _KINDS = ("cpu", "cuda", "webgpu", "reference")
 _NUMBERED = ("cuda", "webgpu")
@@ -28,17 +29,33 @@ def device(name: str | Device = "cpu") -> Device:
     if (kind, index) not in _opened:
         with exclusively():
             if (kind, index) not in _opened:
-                _opened[kind, index] = importlib.import_module(f"kernelpy.backends.{kind}.device").open_device(index)
+                _opened[kind, index] = _open(kind, index)
     return _opened[kind, index]
 
 
 def devices() -> list[Device]:
     """The devices that are available on this machine."""
-    found = []
+    return [found for _, found in survey() if isinstance(found, Device)]
+
+
+def survey() -> Iterator[tuple[str, Device | DeviceError]]:
+    """Each device by name, and for each kind that has none, the reason."""
     for kind in _KINDS:
         for index in itertools.count() if kind in _NUMBERED else [0]:
             try:
-                found.append(device(f"{kind}:{index}"))
-            except DeviceError:
+                found = device(f"{kind}:{index}")
+            except DeviceError as error:
+                if not index:
+                    yield kind, error
                 break
-    return found
+            yield found.name, found
+
+
+def _open(kind: str, index: int) -> Device:
+    try:
+        backend = importlib.import_module(f"kernelpy.backends.{kind}.device")
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        raise DeviceError(f"{kind} needs {package}: pip install {package}") from error
+    opened: Device = backend.open_device(index)
+    return opened

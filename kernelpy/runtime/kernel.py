@@ -14,13 +14,14 @@ from typing import Any, overload
 import numpy as np
 
 import kernelpy
+from kernelpy import limits
 from kernelpy.backends.device import Device
+from kernelpy.backends.lock import exclusively
 from kernelpy.errors import CompileError, Location
 from kernelpy.lang import source
 from kernelpy.runtime import devices, grids
 from kernelpy.runtime.arguments import Arguments
 from kernelpy.runtime.array import Array
-from kernelpy.runtime.compiling import exclusively
 from kernelpy.runtime.launcher import Launch, Shortcut, binder, shortcut
 from kernelpy.runtime.parameters import Parameter, parameters_of, signature_of
 from kernelpy.runtime.signature import Signature
@@ -205,6 +206,8 @@ def kernel_from_source(text: str, namespace: Mapping[str, Any] | None = None, **
         column = (error.offset or 1) - 1
         where = Location(file, "<module>", error.lineno or 1, column, column + 1, (error.text or "").rstrip())
         raise CompileError(f"this is not valid Python: {error.msg}", where=where) from None
+    except (RecursionError, MemoryError):
+        raise CompileError("the text nests too deeply for Python to parse", limits.NESTING.way_out) from None
     scope = {"kp": kernelpy, "kernel": kernel, "np": np, "math": math, **(namespace or {})}
     scope |= {"__name__": "kernel_source", source.TEXT_KEY: text}
     exec(code, scope)

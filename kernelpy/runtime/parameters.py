@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelpy import limits
 from kernelpy.ir.types import DType, as_dtype, bool_
 from kernelpy.runtime.array import Array, ArrayAnnotation
 
@@ -29,6 +30,7 @@ class Parameter(NamedTuple):
 
 def signature_of(function: FunctionType) -> inspect.Signature:
     signature = inspect.signature(function, follow_wrapped=False)
+    limits.PARAMETERS.check(len(signature.parameters))
     for parameter in signature.parameters.values():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise TypeError(f"kernel {function.__name__} cannot take {parameter}; give each parameter a name")
@@ -53,6 +55,8 @@ def _evaluated(annotation: Any, function: FunctionType) -> Any:
             closure[name] = cell.cell_contents
     try:
         return eval(annotation, function.__globals__, closure)
+    except SyntaxError:  # a remark, and not a type
+        return None
     except NameError:  # a name that only a type checker imports, or a local that Python did not keep
         return Const if annotation.partition("[")[0].endswith("Const") else None
 

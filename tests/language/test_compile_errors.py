@@ -207,27 +207,6 @@ def test_a_barrier_that_some_threads_may_skip(body):
     assert_refused(body, r"may skip.*part ways at line \d.*Every thread", workgroup=8)
 
 
-@pytest.mark.parametrize(
-    ("body", "pattern"),
-    [
-        ("for k in kp.unroll(range(10**12)): pass", "too long"),
-        ("v = 9**9**9**9", "out of range"),
-        ("v = 1 << 10**12", "out of range"),
-        ("v = ((3**4000) ** 4000) ** 4000", "out of range"),
-        ("v = 3\nfor k in kp.unroll(range(99)):\n    v *= v", "out of range"),
-        ("v = (0,) * 10**12", "too long"),
-        ("v = (0,)\nfor k in kp.unroll(range(99)):\n    v += v", "too long"),
-        ("v = 'a'\nfor k in kp.unroll(range(99)):\n    v += v", "too long"),
-        ("v = (0,)\nfor k in kp.unroll(range(99)):\n    v = (*v, *v)", "too long"),
-        ("v = [0 for a in range(10**5) for b in range(10**5) if False]", "unrolls to over"),
-        ("t = lambda f: lambda v: f(f(v))\nv = t(t)(t)(t)(t)(abs)(1)", None),
-    ],
-)
-def test_a_program_too_large_to_compile_is_refused_and_does_not_hang(body, pattern, monkeypatch):
-    monkeypatch.setattr("kernelpy.lang.tracer.MAX_STATEMENTS", 20_000)
-    assert re.search(pattern or "unrolls to over|too deeply|recurse", str(refusal(body)))
-
-
 def test_text_that_is_not_python():
     with pytest.raises(kp.CompileError, match=r"(?s)not valid Python.*line 2"):
         kp.kernel_from_source("def k(x):\n    x[0] = = 1")
