@@ -21,6 +21,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -35,7 +36,7 @@ class Value:
     name: str = field(default="", kw_only=True)  # the user's name for it, if any
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Const(Value):
     scalar: Any  # a NumPy scalar
     value: Any  # the same as a Python number
@@ -209,10 +210,15 @@ def _integer_const(dtype: DType, value: int) -> Const:
     return _const_from_bytes(dtype, dtype(value).tobytes())
 
 
-@lru_cache(maxsize=65536)
+_constants: WeakValueDictionary[tuple[DType, bytes], Const] = WeakValueDictionary()
+
+
 def _const_from_bytes(dtype: DType, data: bytes) -> Const:
-    scalar = np.frombuffer(data, dtype.dtype)[0]
-    return Const(dtype, scalar, scalar.item())
+    found = _constants.get((dtype, data))
+    if found is None:
+        scalar = np.frombuffer(data, dtype.dtype)[0]
+        found = _constants[dtype, data] = Const(dtype, scalar, scalar.item())
+    return found
 
 
 def is_const(value: Value, number: float) -> bool:

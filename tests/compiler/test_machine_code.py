@@ -42,8 +42,8 @@ def floats():
 
 
 def assembly(kernel, machine, *arguments):
-    module = jit.optimised(emit(translation(kernel, *arguments), machine).text, machine)
-    return jit._target_machine(machine).emit_assembly(module)
+    with jit.optimised(emit(translation(kernel, *arguments), machine).text, machine) as module:
+        return jit._target_machine(machine).emit_assembly(module)
 
 
 @pytest.mark.parametrize(
@@ -72,4 +72,5 @@ def test_barriers_gathers_and_atomics_compile_without_half_helpers(machine):
 
 @pytest.mark.parametrize(("machine", "pause"), [(AVX2, "pause"), (ARM_LINUX, "isb")])
 def test_the_thread_pool_compiles(machine, pause):
-    assert pause in jit._target_machine(machine).emit_assembly(jit.optimised(pool.source(machine), machine))
+    with jit.optimised(pool.source(machine), machine) as module:
+        assert pause in jit._target_machine(machine).emit_assembly(module)

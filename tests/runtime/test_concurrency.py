@@ -99,3 +99,52 @@ def test_a_forked_child_can_use_the_host_and_is_told_to_spawn_for_a_gpu(device):
     *child, parent = run_python(script, device).split("\n")
     assert parent == "0 3000000"
     assert ("2000000" if device in ("cpu", "reference") else "spawn") in "".join(child)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@only_on("cuda", "webgpu")
+def test_a_forked_child_is_refused_every_use_of_the_gpu_and_still_has_the_cpu(device):
+    script = f"""{FILL}
+        x = kp.zeros(4, kp.i32, sys.argv[1])
+        fill[4](1, x)
+        if os.fork() == 0:
+            import signal
+            signal.alarm(120)
+            for use in (lambda: fill[4](2, x), x.numpy, x.device.synchronize, lambda: kp.empty(4, kp.i32, x.device)):
+                try:
+                    use()
+                except kp.DeviceError as error:
+                    print("spawn" in str(error), flush=True)
+            out = np.zeros(2, np.int32)
+            fill[2](3, out)
+            print(out, flush=True)
+            os._exit(0)
+        print(os.wait()[1], x.numpy())
+    """
+    assert run_python(script, device).split("\n") == ["True"] * 4 + ["[3 3]", "0 [1 1 1 1]"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@only_on("cpu")
+def test_a_child_forked_while_another_thread_compiles_can_compile(device):
+    script = f"""{FILL}
+        import signal, threading, time
+        compiling = threading.Event()
+
+        class Slow:
+            @property
+            def value(self):
+                compiling.set()
+                time.sleep(0.2)
+                return 1
+
+        slow = kp.kernel_from_source("def slow(x): x[0] = SLOW.value", dict(SLOW=Slow()))
+        threading.Thread(target=slow[1], args=[np.zeros(1)]).start()
+        compiling.wait()
+        if os.fork() == 0:
+            signal.alarm(120)
+            print(total(2), flush=True)
+            os._exit(0)
+        print(os.wait()[1])
+    """
+    assert run_python(script, device).split() == ["2000000", "0"]

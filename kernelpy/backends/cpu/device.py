@@ -6,7 +6,6 @@ import ctypes
 import math
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int32, c_void_p
-from typing import Any
 
 from kernelpy.backends.cpu import jit
 from kernelpy.backends.cpu.chunks import REPORT_SYMBOL
@@ -38,7 +37,7 @@ class CpuDevice(HostDevice):
         return _launcher(emitted, library, reports, self._pool, self._threads)
 
 
-def _launcher(emitted: Emitted, library: Any, reports: _Reports, pool: Pool, threads: int) -> Executable:
+def _launcher(emitted: Emitted, library: jit.Library, reports: _Reports, pool: Pool, threads: int) -> Executable:
     run_all = ctypes.CFUNCTYPE(c_int32, c_char_p)(library["run_all"])
     work, unit_threads, prod = max(1.0, emitted.work_per_thread), math.prod(emitted.unit), math.prod
     most_alone = math.inf if threads == 1 else max(unit_threads, _MIN_SHARED_WORK // min(work, _MIN_SHARED_WORK))

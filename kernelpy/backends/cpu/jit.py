@@ -1,20 +1,37 @@
-"""Compiles LLVM IR to machine code and loads it into this process."""
+"""Compiles LLVM IR to machine code and loads it into this process, and gives all the memory back afterwards."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
-from functools import cache
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 from kernelpy.backends.cache import cached
 from kernelpy.backends.cpu.machine import Machine
 
 VERSION = f"LLVM {'.'.join(map(str, llvm.llvm_version_info))}, llvmlite {llvmlite.__version__}"
+_LIBRARIES_PER_LINKER = 32  # a linker keeps a record of every library that it has ever loaded
+
 _library_numbers = itertools.count()
+_loaded: dict[int, tuple[Any, Any]] = {}  # each library's code and linker, which must be freed in that order
+_dropped: list[int] = []
+
+
+class Library:
+    """Maps each export to its address, which is valid for as long as this object lives."""
+
+    def __init__(self, addresses: Mapping[str, int]) -> None:
+        self._addresses = addresses
+
+    def __getitem__(self, name: str) -> int:
+        return self._addresses[name]
 
 
 @cache
@@ -25,33 +42,60 @@ def _target_machine(machine: Machine) -> Any:
     return target.create_target_machine(cpu=machine.model, features=machine.features, opt=2, jit=True)
 
 
-@cache
-def _linker(machine: Machine) -> Any:
+@lru_cache(maxsize=1)
+def _linker(machine: Machine, generation: int) -> Any:
     # ORC raises on a bad object or a missing symbol, where MCJIT would crash.
     return llvm.create_lljit_compiler(_target_machine(machine))
 
 
-def optimised(text: str, machine: Machine) -> Any:
+@contextmanager
+def optimised(text: str, machine: Machine) -> Iterator[Any]:
+    """The module, in a context of its own, since a context never frees a constant or a type."""
     target = _target_machine(machine)
-    module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = machine.triple, str(target.target_data)
-    module.verify()
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(target.target_data)
+        module.verify()
+        _run_passes(module, target)
+        yield module
+
+
+def _run_passes(module: Any, target: Any) -> None:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False  # the vectors are ours
-    builder = llvm.create_pass_builder(target, options)
-    builder.getModulePassManager().run(module, builder)
-    return module
+    with llvm.create_pass_builder(target, options) as builder:
+        passes = builder.getModulePassManager()
+        passes.run(module, builder)
+        NewPassManager._dispose(passes)  # `close` would leak it: it finds an empty method of this name first
+        passes.detach()
 
 
 def object_code(text: str, machine: Machine) -> bytes:
-    return cached(f"{VERSION} {machine}", text, lambda: _target_machine(machine).emit_object(optimised(text, machine)))
+    def build() -> bytes:
+        with optimised(text, machine) as module:
+            return bytes(_target_machine(machine).emit_object(module))
+
+    return cached(f"{VERSION} {machine}", text, build)
 
 
-def load(text: str, machine: Machine, imports: Mapping[str, int], exports: Sequence[str]) -> Any:
-    """A library that maps each export to its address. Its code is freed when it is dropped."""
+def load(text: str, machine: Machine, imports: Mapping[str, int], exports: Sequence[str]) -> Library:
+    _unload_dropped()
     builder = llvm.JITLibraryBuilder().add_object_img(object_code(text, machine)).add_current_process()
     for name, address in imports.items():
         builder.import_symbol(name, address)
     for name in exports:
         builder.export_symbol(name)
-    return builder.link(_linker(machine), f"kernel{next(_library_numbers)}")
+    number = next(_library_numbers)
+    linker = _linker(machine, number // _LIBRARIES_PER_LINKER)
+    code = builder.link(linker, f"kernel{number}")
+    library = Library({name: code[name] for name in exports})
+    _loaded[number] = code, linker
+    weakref.finalize(library, _dropped.append, number)
+    return library
+
+
+def _unload_dropped() -> None:
+    """The garbage collector does not do this, because it runs in any thread, even while another forks."""
+    while _dropped:
+        number = _dropped.pop()
+        _loaded[number][0].close()
+        del _loaded[number]

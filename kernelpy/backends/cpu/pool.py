@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import threading
 from collections.abc import Callable
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from functools import cache, partial
@@ -12,6 +11,7 @@ from typing import Any
 
 from kernelpy.backends.cpu import jit
 from kernelpy.backends.cpu.machine import Machine
+from kernelpy.backends.lock import exclusively
 from kernelpy.errors import DeviceError
 
 _CACHE_LINE = 64
@@ -51,11 +51,10 @@ class Pool:
             os.register_at_fork(after_in_child=self._forget)
 
     def _forget(self) -> None:
-        self._starting = threading.Lock()
         self.launch: Launch = self._start_and_launch
 
     def _start_and_launch(self, *args: Any) -> int:
-        with self._starting:
+        with exclusively():
             if self.launch == self._start_and_launch:
                 self.launch = _start(self._machine, self._threads)
         return self.launch(*args)

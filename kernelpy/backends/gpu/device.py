@@ -16,6 +16,8 @@ from kernelpy.backends.gpu.printer import Printed
 from kernelpy.backends.reports import Site
 from kernelpy.errors import DeviceError
 
+_KERNELS_BETWEEN_WAITS = 64
+
 
 class ForkGuard:
     """A GPU driver does not survive `fork`: in the child it hangs or fails obscurely."""
@@ -62,11 +64,17 @@ class GpuDevice(Device):
 
     def _register(self, printed: Printed) -> tuple[int, tuple[str, Sequence[Site]]]:
         """A number by which the kernel signs its records, and its entry in `_unheard`."""
-        name = printed.program.name
-        most = max((len(site.dtypes) for site in printed.sites), default=0)
-        if most > log.MAX_VALUES:
-            raise DeviceError(f"a message in {name} has {most} values, but the limit on {self} is {log.MAX_VALUES}")
-        return next(self._kernel_numbers), (name, printed.sites)
+        number = next(self._kernel_numbers)
+        if number % _KERNELS_BETWEEN_WAITS == 0:
+            self._let_go_of_kernels()
+        return number, (printed.program.name, printed.sites)
+
+    def _let_go_of_kernels(self) -> None:
+        """Frees what is kept for launches that may still be running, in a program that never waits for them."""
+        with self._lock:
+            self._finish()
+            if log.is_empty(self._read_log):
+                self._unheard.clear()
 
     @abstractmethod
     def _finish(self) -> None:

@@ -21,14 +21,17 @@ LAYOUT = {
     "KP_PRINTED": 2,  # how many words threads have asked for
     "KP_TRUNCATED": 3,  # the number of a kernel whose loops the driver cut short
     "KP_FAULT": 4,
-    "KP_LINES": 256,
+    "KP_LINES": 256,  # which leaves the fault room for `limits.MESSAGE_VALUES`
     "KP_LINE_WORDS": 1 << 20,
 }
 HEADER_BYTES = 4 * LAYOUT["KP_FAULT"]
 LOG_BYTES = 4 * (LAYOUT["KP_LINES"] + LAYOUT["KP_LINE_WORDS"])
-MAX_VALUES = (LAYOUT["KP_LINES"] - LAYOUT["KP_FAULT"] - 2) // 2
 
 Kernels = Mapping[int, tuple[str, Sequence[Site]]]  # the name and the sites of each kernel, by number
+
+
+def is_empty(read: Callable[[int, int], Bytes]) -> bool:
+    return not read(0, HEADER_BYTES).any()
 
 
 def drain(read: Callable[[int, int], Bytes], clear: Callable[[int], None], kernels: Kernels) -> None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 import struct
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -32,10 +35,15 @@ _INT64, _F64, _ATOMIC64, _ATOMIC_F32 = (
 )
 _NEEDS = {i64: {_INT64}, u64: {_INT64}, f64: {_INT64, _F64}}  # the maths library reads an f64's bits
 _LOCAL_BYTES = 8 << 10  # what WGSL guarantees
+_LAVAPIPE_LOCAL_BYTES = 2 << 10  # it takes seconds to compile this much, and many minutes for 8 KiB
 _NESTING = 120  # WGSL allows 127 levels of braces
 _LAVAPIPE_NESTING = 64  # past 80 it ignores conditions, and our helpers add a few levels
 _MAX_BIND_GROUPS = 4096
-_UPLOAD_BYTES = 64 << 20  # wgpu stages a whole write before it copies any
+# wgpu passes each upload through a staging buffer, which it keeps until we wait. If it cannot
+# allocate one, the device is lost for good, so an array is refused unless it leaves room for them.
+_STAGING_BYTES = 8 << 20
+_STAGING_OVERHEAD = 16 << 10
+_HEADROOM_BYTES = 3 * _STAGING_BYTES
 _fork_guard = ForkGuard("webgpu")
 
 
@@ -52,7 +60,7 @@ class WebGpuDevice(GpuDevice):
             ),
             "workgroups": min(limits["max-compute-workgroups-per-dimension"], 65535) ** 2,
             "shared_bytes": limits["max-compute-workgroup-storage-size"],
-            "local_bytes": _LOCAL_BYTES,
+            "local_bytes": _LAVAPIPE_LOCAL_BYTES if is_lavapipe else _LOCAL_BYTES,
             "buffer_bytes": largest,
             "binding_bytes": min(largest, limits["max-storage-buffer-binding-size"] // PACK_BYTES * PACK_BYTES),
             "arrays": limits["max-storage-buffers-per-shader-stage"] - 1,  # the log takes one
@@ -67,6 +75,7 @@ class WebGpuDevice(GpuDevice):
         self._batch = Batch(self._device)
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
         self._pool = Pool(self._create_buffer, largest, on_evict=self._bind_groups.clear)
+        self._staged_bytes = 0
         self._log = self._create_buffer(LOG_BYTES)[0]
 
     def supports(self, dtype: object) -> bool:
@@ -74,9 +83,22 @@ class WebGpuDevice(GpuDevice):
 
     def _create_buffer(self, nbytes: int) -> Block:
         usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+        with self._allocating(nbytes):
+            buffer = self._device.create_buffer(size=nbytes, usage=usage)
+            try:
+                self._device.create_buffer(size=_HEADROOM_BYTES, usage=wgpu.BufferUsage.MAP_WRITE).destroy()
+            except wgpu.GPUError:
+                buffer.destroy()
+                raise
+        return buffer, 0
+
+    @contextmanager
+    def _allocating(self, nbytes: int) -> Iterator[None]:
         try:
-            return self._device.create_buffer(size=nbytes, usage=usage), 0
+            yield
         except wgpu.GPUError as error:
+            if "memory" not in str(error).lower():
+                raise DeviceError(f"{self} failed: {_one_line(error)}") from error
             raise MemoryError(f"cannot allocate {nbytes} bytes on {self}: {_one_line(error)}") from error
 
     def _allocate(self, nbytes: int) -> Storage:
@@ -87,10 +109,13 @@ class WebGpuDevice(GpuDevice):
     def _write(self, storage: Storage, data: Bytes) -> None:
         with self._lock:
             self._batch.submit()
-            for start in range(0, len(data), _UPLOAD_BYTES):
-                part = data[start : start + _UPLOAD_BYTES]
+            for start in range(0, len(data), _STAGING_BYTES):
+                part = data[start : start + _STAGING_BYTES]
                 whole_words = np.pad(part, (0, -len(part) % 4)) if len(part) % 4 else part
+                if self._staged_bytes > _STAGING_BYTES:
+                    self._wait()
                 self._device.queue.write_buffer(storage.memory, start, whole_words)
+                self._staged_bytes += len(whole_words) + _STAGING_OVERHEAD
 
     def _read(self, storage: Storage, start: int, stop: int) -> Bytes:
         with self._lock:
@@ -102,9 +127,14 @@ class WebGpuDevice(GpuDevice):
     def _copy_out(self, buffer: Any, start: int, stop: int) -> Bytes:
         """Waits for all that was submitted."""
         first, last = start - start % 4, stop + -stop % 4
-        return np.frombuffer(self._device.queue.read_buffer(buffer, first, last - first), np.uint8)[
-            start - first : stop - first
-        ]
+        with self._allocating(last - first):
+            words = self._device.queue.read_buffer(buffer, first, last - first)
+        self._staged_bytes = 0
+        return np.frombuffer(words, np.uint8)[start - first : stop - first]
+
+    def _wait(self) -> None:
+        self._batch.submit()
+        self._read_log(0, 4)
 
     def _zero(self, storage: Storage) -> None:
         self._clear(storage.memory, storage.memory.size)
@@ -211,6 +241,7 @@ class WebGpuDevice(GpuDevice):
                 unheard[number] = entry
                 add(pipeline, bind_group, pack(number, next(serials), block), groups)
 
+        weakref.finalize(run, bind_groups.clear).atexit = False
         return run
 
 
