@@ -3,46 +3,90 @@
 import os
 import tempfile
 import time
-from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
+
+import numpy as np
 
 import kernelpy as kp
 from benchmarks.data import check, poisoned, random
 from benchmarks.timing import Times, compare
 
-_THREADS = 5
-# Arithmetic, a checked load and a branch, each depending on the last so that none can be dropped.
-_STATEMENTS = """
-    a = a * {factor} + b
-    b = x[i + {offset}] - b * {factor}
+_THREADS = 4
+_KERNEL = """
+def blend(a, b, factor):
     if a > b:
-        a -= {factor}
-    b += a * 0.125"""
-_REPEAT = _STATEMENTS.count("\n")
+        return a * factor + b
+    return b * factor - a
+
+def chain(x, table, out):
+    i = kp.global_id()
+    a, b = x[i], x[i + 1]{body}
+    out[i] = a + b
+"""
 
 
-def long_against_short(long: int, short: int) -> Times:
+class Shape(NamedTuple):
+    """Statements to repeat. Each depends on the last, so that none can be dropped."""
+
+    statements: str
+    start: str = ""
+    workgroup: int | None = None
+    is_unrolled: bool = False
+
+    def kernel(self, statements: int) -> kp.Kernel:
+        """New factors make a new kernel, which no cache has seen."""
+        lines = self.statements.split("\n")
+        factors = (0.1 + 0.4 * random(statements // len(lines))).tolist()
+        if self.is_unrolled:
+            body = [
+                "for k, factor in enumerate(FACTORS):",
+                *("    " + line.format(k="k", f="factor") for line in lines),
+            ]
+        else:
+            body = [line.format(k=k, f=factor) for k, factor in enumerate(factors) for line in lines]
+        text = _KERNEL.format(body="".join(f"\n    {line}" for line in [self.start, *body]))
+        return kp.kernel_from_source(text, {"FACTORS": tuple(factors)}, workgroup=self.workgroup)
+
+
+_MIX = "a = a * {f} + b\nb = x[i + {k}] - b * {f}\nif a > b:\n    a -= {f}\nb += a * 0.125"
+SHAPES = {
+    "mix": Shape(_MIX),
+    "arithmetic": Shape("a = a * {f} + b\nb = b * {f} - a * 0.5"),
+    "loads": Shape("a = a * {f} + x[i + {k}]"),
+    "stores": Shape("table[{k}, i] = a + {f}"),
+    "selects": Shape("if a > {f}:\n    a -= b\nelse:\n    a += {f}"),
+    "branches": Shape("if a > {f}:\n    a -= x[i + {k}]\nelse:\n    a += {f}"),
+    "loops": Shape("for j in range(len(out)):\n    a = a * {f} + b"),
+    "barriers": Shape(
+        "part[i] = a\nkp.barrier()\na = a * {f} + part[(i + 1) % 4] * 0.5\nkp.barrier()",
+        start="part = kp.shared(4, kp.f32); i = kp.local_id()",
+        workgroup=_THREADS,
+    ),
+    "helpers": Shape("a = blend(a, b, {f})"),
+    "maths": Shape("a = kp.exp(-a * {f})"),
+    "unrolled": Shape(_MIX, is_unrolled=True),
+}
+
+
+def long_against_short(shape: Shape, long: int, short: int) -> Times:
     # The cache would otherwise fill with kernels that nobody runs twice.
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, KERNELPY_CACHE_DIR=cache):
-        _seconds_to_compile(_REPEAT)
-        return compare(lambda: _seconds_to_compile(long), lambda: _seconds_to_compile(short), rounds=3)
+        _seconds_to_compile(shape, short)
+        return compare(lambda: _seconds_to_compile(shape, long), lambda: _seconds_to_compile(shape, short), rounds=3)
 
 
-def _seconds_to_compile(statements: int) -> float:
-    # New factors make a new kernel, which no cache has seen.
-    factors = 0.1 + 0.4 * random(statements // _REPEAT)
-    body = "".join(_STATEMENTS.format(factor=factor, offset=k) for k, factor in enumerate(factors))
-    text = f"def chain(x, out):\n    i = kp.global_id()\n    a = b = x[i]{body}\n    out[i] = a + b\n"
-    x, out, expected = random(_THREADS + len(factors)), poisoned(_THREADS), poisoned(_THREADS)
+def _seconds_to_compile(shape: Shape, statements: int) -> float:
+    """In processor time, since compiling uses one thread and never waits."""
+    x = random(_THREADS + statements)
+    results, expected = ([np.zeros((statements, _THREADS), np.float32), poisoned(_THREADS)] for _ in range(2))
 
-    start = time.perf_counter()
-    kp.kernel_from_source(text)[_THREADS](x, out)
-    seconds = time.perf_counter() - start
+    start = time.process_time()
+    chain = shape.kernel(statements)
+    chain[_THREADS](x, *results)
+    seconds = time.process_time() - start
 
-    # A kernel means what the same Python means, so CPython can check it, one thread to a call.
-    scope = {"kp": SimpleNamespace(global_id=iter(range(_THREADS)).__next__)}
-    exec(text, scope)
-    for _ in range(_THREADS):
-        scope["chain"](x, expected)
-    check(out, expected)
+    chain[_THREADS](x, *expected, device="reference")
+    for pair in zip(results, expected, strict=True):
+        check(*pair)
     return seconds

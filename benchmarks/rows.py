@@ -96,7 +96,14 @@ ROWS = [
         cores_for_target=SCALING_CORES,
     ),
     Row(
-        "compile", "cpu", "200 lines", AtMost(12), {"2,000 lines": partial(compile_time.long_against_short, 2000, 200)}
+        "compile",
+        "cpu",
+        "200 lines",
+        AtMost(12),
+        {
+            name: partial(compile_time.long_against_short, shape, 2000, 200)
+            for name, shape in compile_time.SHAPES.items()
+        },
     ),
     Row("cuda-add", "cuda", "torch.add", Faster(0.97), _lengths(gpu.cuda_add, 128 * M, 128_000_003)),
     Row("cuda-launch", "cuda", "Triton", Faster(2.5), _lengths(gpu.cuda_launch, 1021)),

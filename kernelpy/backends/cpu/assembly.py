@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernelpy.ir.names import Names
@@ -62,6 +63,16 @@ class Module:
         return "\n".join([*reversed(self.definitions.values()), attributes, ""])
 
 
+@dataclass(eq=False)
+class Part:
+    """Lines that are entered only at the top. `outlining` makes a function of them."""
+
+    label: str
+    end: str = ""  # the label that follows
+    lines: list[str | Part] = field(default_factory=list)
+    slots: list[str] = field(default_factory=list)
+
+
 class Function:
     """Appends instructions to the current block. Mutable state lives in stack slots, which LLVM promotes."""
 
@@ -70,33 +81,41 @@ class Function:
         self.names = Names()
         self.block = self.names.fresh("entry")
         self.hint = ""  # names the next results
-        self._entry: list[str] = []
-        self._lines: list[str] = []
-        self._parameters: list[str] = []
+        self.types: dict[str, Type] = {}  # of every value
+        self.parameters: dict[str, str] = {}  # the text that defines each
+        self.entry: dict[str, str] = {}  # likewise
+        self.body = self._part = Part(self.block)
         self._is_open = True
 
+    def _new_value(self, type: Type, name: str) -> Operand:
+        value = Operand(type, "%" + self.names.fresh(name))
+        self.types[value.text] = type
+        return value
+
     def parameter(self, type: Type, name: str, attributes: str = "") -> Operand:
-        operand = Operand(type, "%" + self.names.fresh(name))
-        self._parameters.append(f"{type} {attributes}{' ' * bool(attributes)}{operand.text}")
+        operand = self._new_value(type, name)
+        self.parameters[operand.text] = f"{type} {attributes}{' ' * bool(attributes)}{operand.text}"
         return operand
 
     def define(self, header: str, name: str, attributes: str = "") -> None:
-        first = f"define {header} @{name}({', '.join(self._parameters)}) {attributes}{' ' * bool(attributes)}#0 {{"
-        self.module.definitions[name] = "\n".join([first, "entry:", *self._entry, *self._lines, "}", ""])
+        parameters = ", ".join(self.parameters.values())
+        first = f"define {header} @{name}({parameters}) {attributes}{' ' * bool(attributes)}#0 {{"
+        lines = [first, "entry:", *self.entry.values(), *map(str, self.body.lines), "}", ""]
+        self.module.definitions[name] = "\n".join(lines)
 
     def do(self, instruction: str) -> Operand:
-        self._lines.append("  " + instruction)
+        self._part.lines.append("  " + instruction)
         return Operand(VOID, "")
 
     def emit(self, type: Type, instruction: str) -> Operand:
-        result = Operand(type, "%" + self.names.fresh(self.hint))
-        self._lines.append(f"  {result.text} = {instruction}")
+        result = self._new_value(type, self.hint)
+        self._part.lines.append(f"  {result.text} = {instruction}")
         return result
 
     def at_entry(self, type: Type, instruction: str, name: str) -> Operand:
         """Emits at the top of the function, where the result is in scope everywhere."""
-        result = Operand(type, "%" + self.names.fresh(name))
-        self._entry.append(f"  {result.text} = {instruction}")
+        result = self._new_value(type, name)
+        self.entry[result.text] = f"  {result.text} = {instruction}"
         return result
 
     def binary(self, opcode: str, a: Operand, b: Operand | int) -> Operand:
@@ -177,7 +196,9 @@ class Function:
     # Memory
 
     def slot(self, type: Type | str, name: str = "") -> Operand:
-        return self.at_entry(PTR, f"alloca {type}, align 64", name)
+        slot = self.at_entry(PTR, f"alloca {type}, align 64", name)
+        self._part.slots.append(slot.text)
+        return slot
 
     def offset(self, address: Operand, type: Type, index: Operand) -> Operand:
         return self.emit(index.type.of("ptr"), f"getelementptr {type}, {address}, {index}")
@@ -196,7 +217,7 @@ class Function:
     def start(self, label: str) -> None:
         """Starts a block, into which the current one falls if it has not ended."""
         self.jump(label)
-        self._lines.append(f"{label}:")
+        self._part.lines.append(f"{label}:")
         self.block, self._is_open = label, True
 
     def end(self, terminator: str) -> None:
@@ -214,6 +235,19 @@ class Function:
         onward = self.label("go_on")
         self.branch(condition, onward, label)
         self.start(onward)
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Gathers what is emitted into a `Part`."""
+        outer, part = self._part, Part(self.label("part"), self.label("end_part"))
+        self.start(self.label("call"))
+        outer.lines.append(part)
+        self._part = part
+        self.start(part.label)
+        yield
+        self.jump(part.end)
+        self._part = outer
+        self.start(part.end)
 
     @contextmanager
     def when(self, condition: Operand) -> Iterator[None]:

@@ -6,9 +6,10 @@ masks. Code is skipped when its mask is empty, so a scalar access always stands 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain
 
 from kernelpy.analysis.effects import escapes
 from kernelpy.backends.cpu import estimates
@@ -16,7 +17,7 @@ from kernelpy.backends.cpu.assembly import I1, I32, I64, VOID, Function, Operand
 from kernelpy.backends.cpu.atomics import Atomics
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.memory import Memory
-from kernelpy.backends.cpu.plan import Plan
+from kernelpy.backends.cpu.plan import Plan, parts_of
 from kernelpy.backends.cpu.spellings import constant, element, spell, stored_element
 from kernelpy.backends.device import SLOT_BYTES
 from kernelpy.backends.reports import Site, reported
@@ -74,9 +75,16 @@ class ChunkEmitter:
 
     # Control flow
 
+    def parts(self, block: Block) -> Iterator[Block]:
+        """Cuts a long block up. What is emitted for each part becomes a function."""
+        parts = parts_of(block)
+        for part in parts:
+            with self.f.apart() if len(parts) > 1 else nullcontext():
+                yield part
+
     def block(self, block: Block) -> None:
         f, outer, end = self.f, self.mask, ""
-        for statement in block:
+        for statement in chain.from_iterable(self.parts(block)):
             if isinstance(statement, Instr):
                 f.hint = statement.name
                 self.instr(statement)

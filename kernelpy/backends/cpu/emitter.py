@@ -19,6 +19,7 @@ from kernelpy.backends.cpu import spellings
 from kernelpy.backends.cpu.assembly import I32, I64, PTR, VOID, Function, Module, Operand, Type
 from kernelpy.backends.cpu.machine import Machine, host
 from kernelpy.backends.cpu.memory import Scratch
+from kernelpy.backends.cpu.outlining import outline
 from kernelpy.backends.cpu.plan import Plan, work_per_thread
 from kernelpy.backends.cpu.rows import RowEmitter
 from kernelpy.backends.cpu.workgroups import WorkgroupEmitter
@@ -96,6 +97,7 @@ def _define_body(module: Module, plan: Plan, unit: Sequence[int]) -> tuple[list[
     else:
         emitter.run_units(first, last, counts)
     f.end("ret void")
+    outline(f, scratch.reserve)
     f.define("internal void", _body_name(program), "noinline" * plan.is_long)
     return list(emitter.sites), scratch.heap_bytes
 

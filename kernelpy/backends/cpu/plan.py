@@ -21,7 +21,6 @@ from kernelpy.ir.nodes import (
     Position,
     Program,
     Space,
-    Statement,
     Value,
     all_blocks,
     blocks,
@@ -37,6 +36,9 @@ _MAX_STREAMS = 8  # more rows than this, walked together, evict each other from 
 # A longer body is compiled once, with masks, and outside the loop over units: what LLVM spends on a
 # loop grows faster than the loop does, and a call for each unit is cheap beside such a body.
 _MAX_SHORT_COST = 600
+# A block that is longer still is cut into functions, which costs a trip through memory for what they share.
+_MAX_WHOLE_COST = 2000
+_PART_COST = 400
 
 
 class Plan:
@@ -49,7 +51,7 @@ class Plan:
         self.unmasked_writes = set(_writes_that_only_the_loop_reads(program.body))
         self.due = {check: values for block in all_blocks(program.body) for check, values in _due_at_checks(block)}
         self.width = self._choose_width()
-        self.is_long = sum(map(_compile_cost, walk(program.body))) > _MAX_SHORT_COST
+        self.is_long = _compile_cost(program.body) > _MAX_SHORT_COST
 
     def runs_along_lanes(self, position: Position) -> bool:
         workgroup = self.program.workgroup
@@ -87,8 +89,25 @@ def work_per_thread(block: Block) -> float:
     return total
 
 
-def _compile_cost(statement: Statement) -> int:
-    return 1 if isinstance(statement, Instr) and statement.op.effect in (Effect.NONE, Effect.CELL) else 4
+def parts_of(block: Block) -> list[Block]:
+    """`block` whole, or cut into the parts that LLVM is to compile apart."""
+    costs = [_compile_cost([statement]) for statement in block]
+    # One long statement has its own blocks cut, which is enough if there is little beside it.
+    if sum(costs) < _MAX_WHOLE_COST or sum(costs) - max(costs) < _PART_COST:
+        return [block]
+    parts: list[Block] = []
+    room = 0
+    for statement, cost in zip(block, costs, strict=True):
+        if room <= 0:
+            parts.append([])
+            room = _PART_COST
+        parts[-1].append(statement)
+        room -= cost
+    return parts
+
+
+def _compile_cost(block: Block) -> int:
+    return sum(1 if isinstance(s, Instr) and s.op.effect in (Effect.NONE, Effect.CELL) else 4 for s in walk(block))
 
 
 def _cells_carried(loop: For | Loop, divergence: Divergence) -> int:

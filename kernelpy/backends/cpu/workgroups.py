@@ -62,11 +62,12 @@ class WorkgroupEmitter(ChunkEmitter):
     def block(self, block: Block) -> None:
         if self.in_phase:
             return super().block(block)
-        for is_shared, statements in itertools.groupby(block, _involves_whole_group):
-            if is_shared:
-                super().block([statement for statement in statements if not isinstance(statement, Instr)])
-            else:
-                self.phase(list(statements))
+        for part in self.parts(block):
+            for is_shared, statements in itertools.groupby(part, _involves_whole_group):
+                if is_shared:
+                    super().block([statement for statement in statements if not isinstance(statement, Instr)])
+                else:
+                    self.phase(list(statements))
 
     def phase(self, block: Block) -> None:
         f, mentioned = self.f, mentions(block)
