@@ -6,6 +6,8 @@ import re
 import unicodedata
 from collections.abc import Container, Hashable
 
+_MAX_LENGTH = 100  # LLVM refuses a name of over 1,024 characters
+
 
 def _ascii(character: re.Match[str]) -> str:
     """A spelling such as `theta` for a character outside ASCII."""
@@ -25,7 +27,7 @@ class Names:
 
     def fresh(self, hint: str = "") -> str:
         # Leading and doubled underscores are reserved in C and WGSL.
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", re.sub(r"[^A-Za-z0-9]", _ascii, hint)).strip("_")
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", re.sub(r"[^A-Za-z0-9]", _ascii, hint))[:_MAX_LENGTH].strip("_")
         if not stem[:1].isalpha():
             stem = "v" + stem
         name = stem

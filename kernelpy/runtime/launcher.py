@@ -65,6 +65,11 @@ def shortcut(
     return writer.finish(options, len(given)) if writer.describe(given) else None
 
 
+def _can_be_written(attribute: str) -> bool:
+    """Python would normalise a name outside ASCII, perhaps into that of another attribute."""
+    return type(attribute) is str and attribute.isascii() and attribute.isidentifier() and not iskeyword(attribute)
+
+
 class _Writer:
     def __init__(self, specialisation: Specialisation, device: Device) -> None:
         self.specialisation = specialisation
@@ -188,7 +193,7 @@ class _Writer:
             read = f"{args[0]}[{args[1]}]"
         elif guard.read is operator.contains:
             read = f"({args[1]} in {args[0]})"
-        elif guard.read is getattr and len(args) == 2 and guard.args[1].isidentifier() and not iskeyword(guard.args[1]):
+        elif guard.read is getattr and len(args) == 2 and _can_be_written(guard.args[1]):
             read = f"{args[0]}.{guard.args[1]}"
         else:
             return f"{self.bind(guard)}.holds()"
