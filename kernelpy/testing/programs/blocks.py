@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from kernelpy.ir.types import DType, bool_, i16, i32, i64, u32
-from kernelpy.testing.programs import statements
+from kernelpy.ir.types import i16, i32, i64, u32
+from kernelpy.testing.programs import cooperation, statements
 from kernelpy.testing.programs.drafts import lines, optional, suite
 from kernelpy.testing.programs.expressions import Expressions
-from kernelpy.testing.programs.program import Fill, Grade
-from kernelpy.testing.programs.promotion import INTEGERS
+from kernelpy.testing.programs.program import Fill
 from kernelpy.testing.programs.scopes import Plan, Scope, Table, Tally, Variable
-from kernelpy.testing.programs.statements import ATOMIC_TYPES, Writer, traced, update
+from kernelpy.testing.programs.statements import Writer, traced, update
 
 _MAX_ARRAYS = 14  # a WebGPU adapter binds few
 
@@ -31,13 +30,13 @@ def _statement(plan: Plan, scope: Scope) -> str:
         statements.swap: 0.4,
         statements.report: 0.3,
         statements.jump: 3 * bool(scope.jumps),
-        statements.contended_atomic: 1.5 * len(scope.tallies),
-        _global_atomics: 0.5 * _has_room(plan),
-        _tickets: 0.15 * _has_room(plan),
+        cooperation.contended_atomic: 1.5 * len(scope.tallies),
+        cooperation.global_atomics: 0.5 * _has_room(plan),
+        cooperation.tickets: 0.15 * _has_room(plan),
     }
     cooperates = scope.is_converged and plan.workgroup is not None
     if cooperates:
-        weights |= {_group_operation: 4, _tree_reduction: 1, _shared_atomics: 1}
+        weights |= {cooperation.group_operation: 4, cooperation.tree_reduction: 1, cooperation.shared_atomics: 1}
     if scope.depth > 0 and plan.statements_left > 0:
         weights |= {_branch: 5, _helper: 2, _unrolled_loop: 0.7}
         if not plan.is_elementwise:
@@ -142,37 +141,6 @@ def _helper(plan: Plan, scope: Scope) -> str:
     )
 
 
-def _global_atomics(plan: Plan, scope: Scope) -> str:
-    dtype = plan.argument_type(ATOMIC_TYPES)
-    array = plan.array("own", dtype, plan.grid, Fill.SMALL if dtype.is_float else Fill.AWKWARD, plan.deciding)
-    return statements.uncontended_atomics(plan, scope, array, ", ".join(plan.position), dtype)
-
-
-def _tickets(plan: Plan, scope: Scope) -> str:
-    """Threads draw numbers in any order, but the set of numbers is fixed."""
-    array = plan.array("tickets", plan.pick(i32, u32, i64), (2,), Fill.SMALL, plan.deciding)
-    return f"kp.atomic_add({array}, 1, kp.atomic_add({array}, 0, 1) ** 2)"
-
-
-def _group_operation(plan: Plan, scope: Scope) -> str:
-    name, write = plan.pick("sum", "scan", "min", "max"), Expressions(plan, scope)
-    variable = plan.pick(*(v for v in scope.assignable if not (v.is_uniform and name == "scan")))
-    if plan.chance(0.4):
-        dtype = plan.dtype((bool_, *INTEGERS))
-        result = i32 if dtype is bool_ and name in ("sum", "scan") else dtype
-        return traced(plan, scope, f"kp.group_{name}({write.value(dtype)})", result)
-    dtype, operand = variable.dtype, write.value(variable.dtype, variable.grade)
-    if dtype is bool_ or (dtype.is_half and variable.grade is Grade.PORTABLE):
-        name = plan.pick("min", "max")
-    if dtype.is_float and name in ("sum", "scan"):
-        operand = f"tame({operand})" if variable.grade is Grade.BOUNDED else write.small(dtype)
-    return update(plan, scope, variable.name, variable, f"kp.group_{name}({operand})")
-
-
-def _shared(plan: Plan, dtype: DType, shape: int | tuple[int, ...]) -> str:
-    return plan.define("shared", f"kp.shared({shape}, kp.{dtype})")
-
-
 def _between_barriers(scope: Scope) -> Scope:
     """A jump from here would skip the barrier that ends the phase."""
     return replace(scope, depth=scope.depth - 1, jumps=())
@@ -186,50 +154,26 @@ def _exchange(plan: Plan, scope: Scope) -> str:
         dtype, groups = plan.argument_type(), math.prod(plan.grid) // threads
         name = plan.array("mail", dtype, (groups, threads), Fill.VARIED, plan.deciding)
         table, place = Table(name, dtype, plan.deciding, ("group",), (str(threads),)), f"group, {place}"
-    elif plan.chance(0.5):
-        assert plan.workgroup is not None
-        table = Table(
-            _shared(plan, dtype, plan.workgroup), dtype, plan.deciding, (), tuple(map(str, plan.workgroup)), True
-        )
-        place = ", ".join(f"kp.local_id({axis})" for axis in range(len(plan.grid)))
     else:
-        table = Table(_shared(plan, dtype, threads), dtype, plan.deciding, (), (str(threads),), True)
+        shape = plan.workgroup if plan.workgroup and plan.chance(0.5) else (threads,)
+        table = Table(plan.shared(dtype, shape), dtype, plan.deciding, (), tuple(map(str, shape)), is_uniform=True)
+        if len(shape) > 1:
+            place = ", ".join(f"kp.local_id({axis})" for axis in range(len(shape)))
     inner = replace(_between_barriers(scope), tables=(*scope.tables, table, table))
     publish = f"{table.name}[{place}] = {Expressions(plan, scope).value(dtype)}"
     read = optional(traced(plan, inner, Expressions(plan, inner).element(table), dtype))
     return lines(publish, "kp.barrier()", read, block(plan, inner, 1), "kp.barrier()")
 
 
-def _tree_reduction(plan: Plan, scope: Scope) -> str:
-    dtype, threads, step = plan.dtype(INTEGERS), plan.group_threads, plan.name("step")
-    part = _shared(plan, dtype, threads)
-    combine = suite(f"if t < {step} and t + {step} < {threads}", f"{part}[t] += {part}[t + {step}]")
-    return lines(
-        f"{part}[t] = {Expressions(plan, scope).value(dtype)}",
-        f"{step} = {1 << (threads - 1).bit_length() >> 1}",
-        suite(f"while {step} > 0", "kp.barrier()", combine, f"{step} //= 2"),
-        "kp.barrier()",
-        traced(plan, scope, f"{part}[0]", dtype),
-        "kp.barrier()",
-    )
-
-
-def _shared_atomics(plan: Plan, scope: Scope) -> str:
-    dtype = plan.dtype(ATOMIC_TYPES)
-    array = _shared(plan, dtype, plan.group_threads)
-    start = f"{array}[t] = {Expressions(plan, scope).small(dtype)}"
-    return lines(start, statements.uncontended_atomics(plan, scope, array, "t", dtype))
-
-
 def _shared_tally(plan: Plan, scope: Scope) -> str:
-    dtype, length = plan.dtype(ATOMIC_TYPES), min(plan.pick(1, 3, 8), plan.group_threads)
-    table = Table(_shared(plan, dtype, length), dtype, plan.deciding, (), (str(length),))
-    tally, write = Tally(table, plan.pick(*statements.commuting_atomics(dtype))), Expressions(plan, scope, 1)
+    dtype, length = plan.dtype(cooperation.ATOMIC_TYPES), min(plan.pick(1, 3, 8), plan.group_threads)
+    table = Table(plan.shared(dtype, length), dtype, plan.deciding, (), (str(length),))
+    tally, write = Tally(table, plan.pick(*cooperation.commuting_atomics(dtype))), Expressions(plan, scope, 1)
     inner = replace(_between_barriers(scope), tallies=(tally,))
     return lines(
         suite(f"if t < {length}", f"{table.name}[t] = {write.small(dtype) if dtype.is_float else write.value(dtype)}"),
         "kp.barrier()",
-        optional(statements.contended_atomic(plan, inner)),
+        optional(cooperation.contended_atomic(plan, inner)),
         block(plan, inner, 1),
         "kp.barrier()",
         traced(plan, scope, write.element(table), dtype),

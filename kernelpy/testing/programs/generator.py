@@ -10,12 +10,13 @@ import numpy as np
 
 from kernelpy.ir.types import DTYPES, f32, f64, i32, u32
 from kernelpy.testing.programs.blocks import block
+from kernelpy.testing.programs.cooperation import ATOMIC_TYPES, commuting_atomics
 from kernelpy.testing.programs.drafts import Draft, lines, optional, suite
 from kernelpy.testing.programs.expressions import HELPERS, Expressions
 from kernelpy.testing.programs.program import Fill, Grade, Program
 from kernelpy.testing.programs.promotion import FLOATS
 from kernelpy.testing.programs.scopes import Plan, Scope, Table, Tally, Variable
-from kernelpy.testing.programs.statements import ATOMIC_TYPES, commuting_atomics, update
+from kernelpy.testing.programs.statements import update
 
 # Around the widths of vectors, packs and warps.
 _GRIDS = [
@@ -90,11 +91,11 @@ def _read_arguments(plan: Plan) -> Scope:
 
 
 def _declare_outputs(plan: Plan, scope: Scope) -> tuple[Scope, list[str]]:
-    """Adds the variables and the arrays that the program writes. The statements store its results."""
+    """Adds the variables and the arrays that the program writes. The statements store its results, the trace last."""
     own = ", ".join(plan.position)
     plan.preamble.append("trace = kp.u32(me)")
-    finish = [f"{plan.array('traces', u32, plan.grid, Fill.VARIED, plan.deciding)}[{own}] = trace"]
-    assignable, owned = [], []
+    traces = plan.array("traces", u32, plan.grid, Fill.VARIED, plan.deciding)
+    assignable, owned, stores = [], [], []
     for _ in range(plan.pick(1, 2) if plan.is_elementwise else plan.pick(3, 4)):
         dtype = plan.argument_type()
         grade = max(plan.deciding, plan.pick(*Grade, Grade.IEEE)) if dtype.is_float else plan.deciding
@@ -103,7 +104,7 @@ def _declare_outputs(plan: Plan, scope: Scope) -> tuple[Scope, list[str]]:
         name = plan.array("out", dtype, plan.grid + columns, Fill.VARIED, grade)
         assignable.append(variable)
         owned.append(Table(name, dtype, grade, plan.position, tuple(map(str, columns))))
-        finish.append(update(plan, scope, f"{name}[{own}{', 0' * len(columns)}]", variable, variable.name))
+        stores.append(update(plan, scope, f"{name}[{own}{', 0' * len(columns)}]", variable, variable.name))
     uniform = Expressions(plan, replace(scope, is_uniform=True), 1)
     assignable.append(Variable(plan.define("u", uniform.value(i32)), i32, plan.deciding, is_uniform=True))
     summary = [f"trace = trace * 31 + kp.u32({assignable[-1].name})"]
@@ -117,7 +118,7 @@ def _declare_outputs(plan: Plan, scope: Scope) -> tuple[Scope, list[str]]:
     scope = replace(
         scope, variables=variables, assignable=tuple(assignable), owned=tuple(owned), tallies=_tallies(plan)
     )
-    return scope, [*map(optional, summary), *map(optional, finish[1:]), optional(finish[0])]
+    return scope, list(map(optional, [*summary, *stores, f"{traces}[{own}] = trace"]))
 
 
 def _tallies(plan: Plan) -> tuple[Tally, ...]:

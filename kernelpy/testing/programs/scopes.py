@@ -108,6 +108,9 @@ class Plan:
         self.preamble.append(f"{name} = {value}")
         return name
 
+    def shared(self, dtype: DType, shape: int | tuple[int, ...]) -> str:
+        return self.define("shared", f"kp.shared({shape}, kp.{dtype})")
+
     def array(self, stem: str, dtype: DType, shape: tuple[int, ...], fill: Fill, grade: Grade | None = None) -> str:
         """Adds an array argument."""
         name, is_plain = self.name(stem), self.chance(0.9 if self.is_elementwise else 0.5)

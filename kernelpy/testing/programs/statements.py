@@ -1,20 +1,18 @@
-"""Writes the statements that do not nest: assignments, stores, joins and atomics."""
+"""Writes the statements that do not nest: assignments, stores, joins and jumps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from kernelpy.ir.types import DType, bool_, f32, f64, i32, i64, u32, u64
+from kernelpy.ir.types import DType, bool_
 from kernelpy.testing.programs.drafts import lines, optional, suite
 from kernelpy.testing.programs.expressions import Expressions, converts_exactly
 from kernelpy.testing.programs.program import Grade
 from kernelpy.testing.programs.promotion import INTEGERS, joined_with_integer_literal
-from kernelpy.testing.programs.scopes import Plan, Scope, Table, Tally, Variable
+from kernelpy.testing.programs.scopes import Plan, Scope, Table, Variable
 
 Writer = Callable[[Plan, Scope], str]
-
-ATOMIC_TYPES = (i32, u32, i64, u64, f32, f64)
 
 
 def traced(plan: Plan, scope: Scope, text: str, dtype: DType) -> str:
@@ -91,39 +89,3 @@ def report(plan: Plan, scope: Scope) -> str:
     if plan.chance(0.7):
         return f"assert {write.condition()} or n > 0"
     return suite("if n < 0", f"print('never', {write.value(plan.dtype())})")
-
-
-def commuting_atomics(dtype: DType) -> tuple[str, ...]:
-    return ("add", "add", "min", "max", *("and", "or", "xor") * dtype.is_integer)
-
-
-def tally_operand(plan: Plan, scope: Scope, tally: Tally) -> str:
-    write, table = Expressions(plan, scope), tally.table
-    if tally.atomic == "add" and table.dtype.is_float:
-        return (
-            f"tame({write.value(table.dtype, table.grade)})"
-            if table.grade is Grade.BOUNDED
-            else write.small(table.dtype)
-        )
-    if tally.atomic in ("and", "or"):  # one bit at a time, or the element would soon be all zeros or all ones
-        return f"{'~' * (tally.atomic == 'and')}(kp.{table.dtype}(1) << kp.u8({write.below(table.dtype.bits)}))"
-    return write.value(table.dtype)
-
-
-def contended_atomic(plan: Plan, scope: Scope) -> str:
-    tally = plan.pick(*scope.tallies)
-    place = f"{tally.table.name}, ({Expressions(plan, scope).indices(tally.table)})"
-    return f"kp.atomic_{tally.atomic}({place}, {tally_operand(plan, scope, tally)})"
-
-
-def uncontended_atomics(plan: Plan, scope: Scope, array: str, index: str, dtype: DType) -> str:
-    """Any atomics, with their old values, on an element that one thread owns. A float in it stays small and whole."""
-    write, statements = Expressions(plan, scope, 1), []
-    for _ in range(plan.pick(1, 2, 3)):
-        atomic = plan.pick(*commuting_atomics(dtype), "exchange", "cas")
-        value = write.small(dtype) if dtype.is_float else write.value(dtype)
-        expected = f"{array}[{index}] + kp.bool(not {write.condition()}), " if atomic == "cas" else ""
-        statements.append(
-            optional(traced(plan, scope, f"kp.atomic_{atomic}({array}, ({index}), {expected}{value})", dtype))
-        )
-    return lines(*statements, traced(plan, scope, f"{array}[{index}]", dtype))
