@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelpy.errors import Location
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Buffer, Cell, Const, For, If, Instr, Message, Statement, Value, const
+from kernelpy.ir.nodes import Block, Buffer, Cell, Const, For, If, Instr, Shape, Statement, Subject, Value, const
 from kernelpy.ir.ops import Op, Rule
 from kernelpy.ir.types import DType, bool_, void
 
@@ -45,7 +45,7 @@ class Builder:
         return statement
 
     def emit(
-        self, op: Op, *operands: Operand, dtype: DType | None = None, target: Cell | Buffer | Message | None = None
+        self, op: Op, *operands: Operand, dtype: DType | None = None, target: Subject | None = None
     ) -> Value:
         """Appends an instruction. A Python number takes the type of the last operand that has one."""
         typed = next((x.dtype for x in reversed(operands) if isinstance(x, Value)), dtype or void)
@@ -59,15 +59,15 @@ class Builder:
         return self.instruction(op, args, dtype, target)
 
     def instruction(
-        self, op: Op, args: tuple[Value, ...], dtype: DType, target: Cell | Buffer | Message | None = None
+        self, op: Op, args: tuple[Value, ...], dtype: DType, target: Subject | None = None
     ) -> Value:
         return fold(op, args, dtype) or self.add(Instr(dtype, op, args, target, fast=self.fast))
 
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype is dtype else self.instruction(ops.CAST, (value,), dtype)
 
-    def declare(self, name: str, initial: Value) -> Cell:
-        cell = Cell(initial.dtype, name)
+    def declare(self, name: str, initial: Value, shape: Shape = ()) -> Cell:
+        cell = Cell(initial.dtype, name, shape)
         self.emit(ops.DECLARE, initial, target=cell)
         return cell
 

@@ -11,6 +11,8 @@ A program is what one thread does. Its body is a block: statements that run in o
 - Operands are never converted implicitly, and memory accesses are never checked implicitly: casts
   and checks are instructions.
 - Distinct buffers share no element that either writes.
+- A value or cell with a `shape` is a *tile*: a small matrix, on whose elements the ordinary ops work one by
+  one, with broadcasting. `passes.tiles` spreads each over the threads of a workgroup, and leaves none.
 """
 
 from __future__ import annotations
@@ -25,15 +27,19 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kernelpy.errors import Location
-from kernelpy.ir.ops import Op
+from kernelpy.errors import CompileError, Location
+from kernelpy.ir.ops import Op, Rule
 from kernelpy.ir.types import ArrayType, DType
+
+
+Shape = tuple[int, ...]  # rows and columns, or nothing
 
 
 @dataclass(eq=False, slots=True)
 class Value:
     dtype: DType
     name: str = field(default="", kw_only=True)  # the user's name for it, if any
+    shape: Shape = field(default=(), kw_only=True)
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -76,6 +82,7 @@ class Position(Value):
 class Cell:
     dtype: DType
     name: str
+    shape: Shape = ()
 
 
 class Space(enum.Enum):
@@ -110,13 +117,34 @@ class Message:
     error: type[Exception] | None = None  # None prints
 
 
+@dataclass(frozen=True, slots=True)
+class Native:
+    """A template with a hole for each operand, and then one for the name of each of `buffers`."""
+
+    template: str
+    buffers: tuple[Buffer, ...] = ()
+
+
+Subject = Cell | Buffer | Message | Native
+
+
 @dataclass(eq=False, slots=True)
 class Instr(Value):
     op: Op
     args: tuple[Value, ...]
-    target: Cell | Buffer | Message | None = None
+    target: Subject | None = None
     where: Location | None = None
     fast: bool = False  # may be fused, reordered or approximated
+
+    def __post_init__(self) -> None:
+        if self.op.rule is Rule.TILE:
+            self.shape = constants(self.args[:2])
+        elif isinstance(self.target, Cell):
+            self.shape = self.target.shape
+        else:
+            for arg in self.args:
+                if arg.shape:
+                    self.shape = broadcast(self.shape, arg.shape)
 
     @property
     def cell(self) -> Cell:
@@ -195,6 +223,11 @@ class Program:
     flat: bool = False  # memory ops take one offset, in elements, where they took an index for each axis
     threads_merged: int = 1  # how many of the user's threads along the last axis each thread stands for
     hardware_threads: int = 0  # in each workgroup of a GPU, once the grid is linear
+    is_lockstep: bool = False  # the workgroup is one vector of a CPU
+
+    def whole_grid(self, launched: Sequence[int]) -> tuple[int, ...]:
+        """Spreading tiles over a workgroup gives the grid a last axis that the launch knows nothing of."""
+        return (*launched, *constants(self.grid[len(launched) :]))
 
 
 def const(dtype: DType, value: Any) -> Const:
@@ -223,6 +256,20 @@ def _const_from_bytes(dtype: DType, data: bytes) -> Const:
 
 def is_const(value: Value, number: float) -> bool:
     return isinstance(value, Const) and value.value == number
+
+
+def constants(values: Sequence[Value]) -> tuple[Any, ...]:
+    numbers = tuple(value.value for value in values if isinstance(value, Const))
+    assert len(numbers) == len(values)
+    return numbers
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, dict.fromkeys(filter(None, shapes))))
+        raise CompileError(f"tiles of shapes {listed} do not fit together", "Lengths must be equal, or 1.") from None
 
 
 def position(id: Id, axis: int, dtype: DType, workgroup: tuple[int, ...] | None) -> Position:

@@ -15,8 +15,10 @@ from kernelpy.ir.nodes import (
     If,
     Instr,
     Message,
+    Native,
     Program,
     Scope,
+    Subject,
     Value,
     instructions,
 )
@@ -40,15 +42,15 @@ class _Printer:
             yield f"  {buffer.space.value} {self.name(buffer)}: {buffer.dtype}{shape}"
         yield from self.block(program.body, "  ")
 
-    def name(self, thing: Value | Cell | Buffer | Message) -> str:
+    def name(self, thing: Value | Subject) -> str:
         if isinstance(thing, Const):
             return f"{thing.dtype}({thing.scalar})"
-        if isinstance(thing, Message):
+        if isinstance(thing, Message | Native):
             return repr(thing.template)
         sigil = "%" if isinstance(thing, Value) else "$" if isinstance(thing, Cell) else "@"
         return sigil + self.names.of(thing, thing.name)
 
-    def list(self, things: tuple[Value | Cell | Buffer | Message, ...]) -> str:
+    def list(self, things: tuple[Value | Subject, ...]) -> str:
         return ", ".join(map(self.name, things))
 
     def block(self, block: Block, indent: str) -> Iterator[str]:
@@ -75,4 +77,4 @@ class _Printer:
     def instr(self, instr: Instr) -> str:
         target = () if instr.target is None else (instr.target,)
         call = f"{instr.op} {self.list(target + instr.args)}".rstrip()
-        return call if instr.dtype is void else f"{self.name(instr)}: {instr.dtype} = {call}"
+        return call if instr.dtype is void else f"{self.name(instr)}: {instr.dtype}{list(instr.shape) or ''} = {call}"

@@ -53,7 +53,7 @@ class Rewriter:
         target = instr.target
         if isinstance(target, Cell):
             if instr.op is ops.DECLARE:
-                self.cells[target] = Cell(target.dtype, target.name)
+                self.cells[target] = Cell(target.dtype, target.name, target.shape)
             target = self.cells.get(target, target)
         return self.b.instruction(instr.op, args, instr.dtype, target)
 

@@ -90,9 +90,9 @@ class ArrayView:
     def write(self, op: Op, element: tuple[Value, ...], *values: object) -> Value:
         """Emits a store or an atomic."""
         self.handle.is_written = True
-        return current().emit(op, *element, *map(self._storable, values), target=self.buffer)
+        return current().emit(op, *element, *map(self.storable, values), target=self.buffer)
 
-    def _storable(self, value: object) -> Value:
+    def storable(self, value: object) -> Value:
         number = as_number(value)
         is_float = number.dtype.is_float if isinstance(number, Scalar) else isinstance(number, float)
         if is_float and self.dtype.is_integer:

@@ -16,7 +16,7 @@ import numpy as np
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir.nodes import Const, If, Instr, Space, Value
-from kernelpy.lang import joins, messages
+from kernelpy.lang import joins, messages, tiles
 from kernelpy.lang.arrays import ArrayView, pick
 from kernelpy.lang.frames import UNASSIGNED, Closure, Frame, readable, uncaptured
 from kernelpy.lang.iterables import items_of
@@ -270,7 +270,7 @@ class Expressions(ABC):
 
     def operate(self, operator: ast.operator, left: Any, right: Any) -> Any:
         if type(operator) not in BINARY:
-            raise unsupported("`@`", "Write the product as a loop.")
+            return tiles.dot(left, right)
         result = binary(BINARY[type(operator)], left, right)
         self.b.budget.weigh(result)
         return result

@@ -12,7 +12,7 @@ from typing import Any
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Break, Cell, Const, const
+from kernelpy.ir.nodes import Block, Break, Cell, Const, broadcast, const
 from kernelpy.ir.types import DType
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.frames import UNASSIGNED, Closure, Unreadable
@@ -55,12 +55,13 @@ def plan(name: str, values: Sequence[Any], before: Any = UNASSIGNED) -> Any:
         numbers = [as_number(value) for value in values]
         try:
             dtype, provisional = unify(numbers, joined_type)
+            shape = broadcast(*(number.value.shape for number in numbers if isinstance(number, Scalar)))
             for number in numbers:
                 if not isinstance(number, Scalar):
                     literal_const(number, dtype)
         except CompileError as error:
             return Unreadable(f"has no one type here: {error.reason}", error.hint)
-        return Slot(Cell(dtype, name), provisional)
+        return Slot(Cell(dtype, name, shape), provisional)
     kinds = list(dict.fromkeys(map(describe, values)))
     return Unreadable(
         f"is {' or '.join(kinds)} chosen at run time",
@@ -76,7 +77,8 @@ def plan_loop_entry(name: str, value: Any) -> Any:
         return value
     number = as_number(value)
     dtype, provisional = unify([number], joined_type)
-    return Slot(Cell(dtype, name), provisional or not isinstance(number, Scalar | bool))
+    shape = number.value.shape if isinstance(number, Scalar) else ()
+    return Slot(Cell(dtype, name, shape), provisional or not isinstance(number, Scalar | bool))
 
 
 def replan(name: str, old: Any, values: Sequence[Any]) -> Any:
@@ -99,7 +101,7 @@ def layout(of: Any) -> Any:
     """Equal for plans that carry a variable in the same way."""
     if isinstance(of, tuple):
         return tuple(map(layout, of))
-    return of.cell.dtype if isinstance(of, Slot) else isinstance(of, Unreadable)
+    return (of.cell.dtype, of.cell.shape) if isinstance(of, Slot) else isinstance(of, Unreadable)
 
 
 def settle(of: Any, like: Any) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, Value, const
+from kernelpy.ir.nodes import Buffer, Const, Value, const
 from kernelpy.ir.ops import Op
-from kernelpy.ir.types import DType, as_dtype, bool_
+from kernelpy.ir.types import DType, as_dtype, bool_, i32
 from kernelpy.lang.promotion import Literal, common_type, joined_type, literal_const
 from kernelpy.lang.tracer import current, intrinsic
 
@@ -27,7 +27,7 @@ def _operators(op: Op) -> tuple[Callable[[Scalar, Any], Scalar], ...]:
 
 
 class Scalar:
-    """A typed number in a kernel.
+    """A typed number in a kernel, or a tile of them.
 
     A variable that enters a loop as a literal is *provisional* the first time that the loop is read:
     its type is a guess, which gives way to the types that it meets.
@@ -35,7 +35,7 @@ class Scalar:
 
     __slots__ = ("provisional", "value")
     __array_ufunc__ = None  # NumPy scalars defer to the reflected operators
-    ATTRIBUTES = ("dtype", "astype")
+    ATTRIBUTES = ("dtype", "astype", "shape", "T")
 
     def __init__(self, value: Value, provisional: bool = False) -> None:
         self.value = value
@@ -44,6 +44,14 @@ class Scalar:
     @property
     def dtype(self) -> DType:
         return self.value.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    @property
+    def T(self) -> Scalar:
+        return tile_op(ops.TILE_TRANSPOSE, self.shape[::-1], self.dtype, self.value) if self.shape else self
 
     @intrinsic
     def astype(self, dtype: object) -> Scalar:
@@ -93,7 +101,7 @@ Number = Scalar | Literal
 
 def describe(thing: object) -> str:
     if isinstance(thing, Scalar):
-        return f"a value of type {thing.dtype}"
+        return f"a {thing.shape} tile of {thing.dtype}" if thing.shape else f"a value of type {thing.dtype}"
     return "None" if thing is None else getattr(type(thing), "DESCRIPTION", f"a {type(thing).__name__}")
 
 
@@ -176,6 +184,11 @@ def apply(op: Op, *operands: object) -> Scalar:
     dtype = operation_type(op, dtype)
     result = current().emit(op, *(convert(number, dtype) for number in numbers))
     return Scalar(result, provisional and result.dtype is dtype)
+
+
+def tile_op(op: Op, shape: Sequence[int], dtype: DType, *operands: Value | int, target: Buffer | None = None) -> Scalar:
+    args = (x if isinstance(x, Value) else const(i32, x) for x in (*shape, *operands))
+    return Scalar(current().instruction(op, tuple(args), dtype, target))
 
 
 def power(base: object, exponent: object) -> Scalar:

@@ -16,7 +16,7 @@ from kernelpy.passes.selects import branches_to_selects
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.target import Library, Target
 
-_MOVE_BITS = (ops.SELECT, ops.BITCAST, ops.UNPACK)  # every backend has these, for every type
+_MOVE_BITS = (ops.SELECT, ops.BITCAST, ops.UNPACK, ops.NATIVE_VALUE)  # every backend has these, for every type
 
 
 def expand(program: Program, target: Target, library: Library) -> Program:

@@ -58,7 +58,7 @@ class _RemoveScopes(Rewriter):
             own = mentions(stretch)
             for thing in made_by(stretch):
                 if own[thing] < total[thing]:
-                    self.hoisted[thing] = self.b.declare(thing.name, const(thing.dtype, 0))
+                    self.hoisted[thing] = self.b.declare(thing.name, const(thing.dtype, 0), thing.shape)
         scopes = list(dict.fromkeys(scope for position in exits for scope in self.scopes_left_by(block[position])))
         self.nest(first)
         for stretch in others:

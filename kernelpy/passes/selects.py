@@ -47,5 +47,7 @@ def _is_cheap(block: Block) -> bool:
     for instr in block:
         if not isinstance(instr, Instr) or instr.op.partial or instr.op.effect not in (Effect.NONE, Effect.CELL):
             return False
+        if instr.shape:
+            return False
         cost += instr.op.cost
     return cost <= _MAX_COST

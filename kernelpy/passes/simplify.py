@@ -17,14 +17,13 @@ from kernelpy.ir.nodes import (
     Block,
     Break,
     Breakable,
-    Buffer,
     Cell,
     Const,
     For,
     If,
     Instr,
-    Message,
     Program,
+    Subject,
     Value,
     always_breaks,
     const,
@@ -61,7 +60,7 @@ class _SimplifyingBuilder(Builder):
         return value if truth is None else const(bool_, truth)
 
     def instruction(
-        self, op: Op, args: tuple[Value, ...], dtype: DType, target: Cell | Buffer | Message | None = None
+        self, op: Op, args: tuple[Value, ...], dtype: DType, target: Subject | None = None
     ) -> Value:
         args = tuple(map(self.known, args))
         if isinstance(target, Cell):

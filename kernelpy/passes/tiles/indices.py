@@ -1,0 +1,43 @@
+"""Index arithmetic that reads as arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import Value
+
+
+def _operator(op: ops.Op) -> Callable[[Index, Index | int], Index]:
+    return lambda x, y: Index(x.b, x.b.emit(op, x.value, y.value if isinstance(y, Index) else y))
+
+
+class Index:
+    """An integer whose operators emit instructions."""
+
+    def __init__(self, b: Builder, value: Value) -> None:
+        self.b = b
+        self.value = value
+
+    __add__ = _operator(ops.ADD)
+    __sub__ = _operator(ops.SUB)
+    __mul__ = _operator(ops.MUL)
+    __floordiv__ = _operator(ops.FLOORDIV)
+    __mod__ = _operator(ops.MOD)
+    min = _operator(ops.MIN)
+    max = _operator(ops.MAX)
+
+    def __lt__(self, other: Index | int) -> Value:
+        return _operator(ops.LT)(self, other).value
+
+    def equals(self, other: Index | int) -> Value:
+        return _operator(ops.EQ)(self, other).value
+
+
+def round_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

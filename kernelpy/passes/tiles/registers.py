@@ -1,0 +1,304 @@
+"""Holds each tile in the registers of a workgroup. Whatever crosses between threads goes through shared memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import TypeVar
+
+from kernelpy.analysis.effects import use_counts
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Shape, Space, Value, const, constants, fixed_buffer, instructions
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.types import DType
+from kernelpy.passes.tiles import layouts
+from kernelpy.passes.tiles.indices import Index, power_of_two, round_up
+from kernelpy.passes.tiles.layouts import Layout
+from kernelpy.passes.tiles.spreading import Spreading, identity, shapes
+from kernelpy.passes.tiles.window import Window
+
+T = TypeVar("T")
+Fragment = list[list[Value]]  # one thread's elements of a tile
+
+_STAGED_BYTES = 64  # of each row of a product's left factor, at a time
+_MAX_UNROLLED_PRODUCTS = 1024
+_PADDING = 4  # keeps the rows of a shared array in different banks, and aligned
+
+
+def to_registers(program: Program) -> Program:
+    return RegisterTiles(program, layouts.blocked(max(shapes(program), key=math.prod))).run()
+
+
+def to_elements(program: Program) -> Program:
+    """For the interpreter, which has no limit on a workgroup and is slow for each instruction."""
+    return RegisterTiles(program, layouts.scattered(max(shapes(program), key=math.prod))).run()
+
+
+class RegisterTiles(Spreading):
+    def __init__(self, program: Program, layout: Layout) -> None:
+        super().__init__(program, layout[0].threads * layout[1].threads)
+        self.layout = layout
+        self.fragments: dict[Value, Fragment] = {}
+        self.cell_fragments: dict[Cell, list[list[Cell]]] = {}
+        self.scratch: dict[tuple[str, DType, Shape], Buffer] = {}
+        self.windows: dict[Value, Window] = {}
+        self.factor_loads = self._loads_for_products()
+
+    def _loads_for_products(self) -> set[Value]:
+        """These go straight from their arrays to shared memory."""
+        uses, instrs = use_counts(self.program.body), list(instructions(self.program.body))
+        uses.subtract(factor for instr in instrs if instr.op is ops.TILE_DOT for factor in instr.args[3:5])
+        return {i for i in instrs if i.op is ops.TILE_LOAD and not uses[i] and i.buffer not in self.written}
+
+    # Places
+
+    def coordinate(self, axis: int) -> Index:
+        """Of this thread, in the grid of threads."""
+        return self.thread % self.layout[1].threads if axis else self.thread // self.layout[1].threads
+
+    def places(self, axis: int, length: int) -> list[Index]:
+        """This thread's rows or columns. Unless the length is a whole number of periods, some lie past it."""
+        if length == 1:
+            return [self.index(0)]
+        along, number = self.layout[axis], self.coordinate(axis)
+        first = (number // along.band * (along.band * along.repeats) + number % along.band) * along.run
+        return [first + offset for offset in along.offsets(length)]
+
+    def counts(self, shape: Shape) -> list[int]:
+        return [len(axis.offsets(length)) for axis, length in zip(self.layout, shape, strict=True)]
+
+    def for_each(self, shape: Shape, element: Callable[..., Value], *operands: Value) -> Fragment:
+        """Calls `element` with each row and column that this thread holds, and the operands there."""
+        rows, columns = (self.places(*side) for side in enumerate(shape))
+        fragments = [self.fragment(operand, shape) for operand in operands]
+        return [
+            [element(row, column, *(fragment[r][c] for fragment in fragments)) for c, column in enumerate(columns)]
+            for r, row in enumerate(rows)
+        ]
+
+    def fragment(self, value: Value, shape: Shape) -> Fragment:
+        (height, width), held = self.counts(shape), self.fragments[value] if value.shape else [[value]]
+        return [[row[c % len(row)] for c in range(width)] for row in (held[r % len(held)] for r in range(height))]
+
+    @contextmanager
+    def if_real(self, shape: Shape, row: Index, column: Index, *, once: bool = False) -> Iterator[None]:
+        """Passes over the padding; and `once`, all but one of the threads that hold a copy."""
+        tests = []
+        for axis, (length, place) in enumerate(zip(shape, (row, column), strict=True)):
+            if length > 1 and length % self.layout[axis].period:
+                tests.append(place < length)
+            elif length == 1 and once:
+                tests.append(self.coordinate(axis).equals(0))
+        with self.b.when(self.b.all_of(tests)) if tests else nullcontext():
+            yield
+
+    def shared(self, role: str, dtype: DType, shape: Shape) -> Buffer:
+        key = role, dtype, shape
+        return self.scratch.setdefault(key, fixed_buffer(dtype, role, Space.SHARED, shape, self.index_type))
+
+    # Instructions
+
+    def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
+        op, shape = instr.op, instr.shape
+        if op.effect is Effect.CELL:
+            return self.access_cell(instr, args)
+        if op is ops.TILE_STORE:
+            return self.store_tile(Window.of(self.b, instr, args), args[3])
+        if instr in self.factor_loads:
+            self.windows[instr] = Window.of(self.b, instr, args)
+            return
+        if op is ops.TILE_LOAD:
+            window = Window.of(self.b, instr, args)
+            fragment = self.for_each(shape, window.load)
+        elif op is ops.TILE_FILL:
+            fragment = self.fragment(args[2], shape)
+        elif op is ops.TILE_INDEX:
+            fragment = self.for_each(shape, lambda row, column: (row + column).value)
+        elif op is ops.TILE_TRANSPOSE:
+            fragment = self.transposed(args[2], shape)
+        elif op is ops.TILE_DOT:
+            fragment = self.product(instr, args)
+        elif op.rule is ops.Rule.TILE:
+            fragment = self.reduced(instr, args[4], constants(args[2:4]))
+        elif op.effect is Effect.NONE:
+            fragments = [self.fragment(arg, shape) for arg in args]
+            fragment = [
+                [self.b.instruction(op, operands, instr.dtype) for operands in zip(*rows, strict=True)]
+                for rows in zip(*fragments, strict=True)
+            ]
+        else:
+            fragment = self.for_each(shape, partial(self.guarded, instr), *args)
+        self.fragments[instr] = fragment
+
+    def guarded(self, instr: Instr, row: Index, column: Index, *operands: Value) -> Value:
+        """A check, or an access to single elements, whose indices are tiles."""
+        b, is_load = self.b, instr.op is ops.LOAD
+        loaded = b.declare(instr.name, const(instr.dtype, 0)) if is_load else None
+        with self.if_real(instr.shape, row, column, once=instr.op.effect in (Effect.STORE, Effect.ATOMIC)):
+            result = b.instruction(instr.op, operands, instr.dtype, instr.target)
+            if loaded:
+                b.write(loaded, result)
+        return b.read(loaded) if loaded else result
+
+    def access_cell(self, instr: Instr, args: tuple[Value, ...]) -> None:
+        b, cell = self.b, instr.cell
+        if instr.op is ops.READ:
+            self.fragments[instr] = self.read(self.cell_fragments[cell])
+        elif instr.op is ops.DECLARE:
+            self.cell_fragments[cell] = self.declare(cell.name, self.fragment(args[0], cell.shape))
+        else:
+            for pair in zip(*map(flat, (self.cell_fragments[cell], self.fragment(args[0], cell.shape))), strict=True):
+                b.write(*pair)
+
+    def declare(self, name: str, fragment: Fragment) -> list[list[Cell]]:
+        return [[self.b.declare(name, value) for value in row] for row in fragment]
+
+    def read(self, cells: list[list[Cell]]) -> Fragment:
+        return [[self.b.read(cell) for cell in row] for row in cells]
+
+    def store_tile(self, window: Window, tile: Value) -> None:
+        b, shape = self.b, window.shape
+
+        def store(row: Index, column: Index, value: Value) -> Value:
+            with self.if_real(shape, row, column, once=True):
+                window.store(row, column, value)
+            return value
+
+        with b.when(window.is_inside()) as branch:
+            self.store_inside(window, tile)
+        with b.inside(branch.otherwise):
+            self.for_each(shape, store, tile)
+
+    def store_inside(self, window: Window, tile: Value) -> None:
+        def store(row: Index, column: Index, value: Value) -> Value:
+            with self.if_real(window.shape, row, column, once=True):
+                return self.b.emit(ops.STORE, *window.indices(row, column), value, target=window.buffer)
+
+        self.for_each(window.shape, store, tile)
+
+    # Across threads
+
+    def transposed(self, tile: Value, shape: Shape) -> Fragment:
+        height, width = shape
+        turned = self.shared("turned", tile.dtype, (height, width + 1))
+
+        def put(row: Index, column: Index, value: Value) -> Value:
+            with self.if_real(shape[::-1], row, column, once=True):
+                self.store(turned, (column, row), value)
+            return value
+
+        self.barrier()
+        self.for_each(shape[::-1], put, tile)
+        self.barrier()
+        return self.for_each(shape, lambda row, column: self.load(turned, row.min(height - 1), column.min(width - 1)))
+
+    def reduced(self, instr: Instr, tile: Value, shape: Shape) -> Fragment:
+        combine, fragment = instr.op.combine, self.fragment(tile, shape)
+        assert combine is not None
+        if instr.shape == shape:
+            return fragment
+        axis = int(instr.shape[1] != shape[1])
+        lines = fragment if axis else list(zip(*fragment, strict=True))
+        if shape[axis] % self.layout[axis].period:
+            are_real, nothing = [place < shape[axis] for place in self.places(axis, shape[axis])], identity(combine, tile.dtype)
+            lines = [[self.b.emit(ops.SELECT, *pair, nothing) for pair in zip(are_real, line, strict=True)] for line in lines]
+        totals = self.across_threads(combine, [self.tree(combine, line) for line in lines], axis)
+        return [[total] for total in totals] if axis else [totals]
+
+    def tree(self, combine: ops.Op, values: Sequence[Value]) -> Value:
+        half = len(values) // 2
+        return self.b.emit(combine, self.tree(combine, values[:half]), self.tree(combine, values[half:])) if half else values[0]
+
+    def across_threads(self, combine: ops.Op, values: list[Value], axis: int) -> list[Value]:
+        """Each of `values`, combined over the threads that lie along `axis` from this one."""
+        b, threads, number = self.b, self.layout[axis].threads, self.coordinate(axis)
+        partials = self.shared("partials", values[0].dtype, (len(values), self.layout[1 - axis].threads, threads))
+        lines = [(self.index(line), self.coordinate(1 - axis)) for line in range(len(values))]
+        self.barrier()
+        for line, value in zip(lines, values, strict=True):
+            self.store(partials, (*line, number), value)
+        self.barrier()
+        for step in (power_of_two(threads) >> level for level in range(1, (threads - 1).bit_length() + 1)):
+            with b.when(number < min(step, threads - step)):
+                for line in lines:
+                    pair = [self.load(partials, *line, at) for at in (number, number + step)]
+                    self.store(partials, (*line, number), b.emit(combine, *pair))
+            self.barrier()
+        return [self.load(partials, *line, self.index(0)) for line in lines]
+
+    def product(self, instr: Instr, args: tuple[Value, ...]) -> Fragment:
+        """Stages a few steps of both factors, each step a row, and adds an outer product for each."""
+        b, shape, dtype, (depth,) = self.b, instr.shape, instr.dtype, constants(args[2:3])
+        steps = max(n for n in range(1, _STAGED_BYTES // dtype.itemsize + 1) if depth % n == 0)
+        lengths = [round_up(length, axis.period) + _PADDING for axis, length in zip(self.layout, shape, strict=True)]
+        stages = [self.shared(role, dtype, (steps, n)) for role, n in zip(("left", "right"), lengths, strict=True)]
+        totals = self.declare(instr.name, self.fragment(args[5], shape))
+
+        def add_outer_product(step: Index) -> None:
+            left, right = (
+                [self.load(stage, step, place.min(shape[axis] - 1) if shape[axis] % self.layout[axis].period else place) for place in self.places(axis, shape[axis])]
+                for axis, stage in enumerate(stages)
+            )
+            for cell, (x, y) in zip(flat(totals), itertools.product(left, right), strict=True):
+                b.write(cell, self.multiply_add(x, y, b.read(cell)))
+
+        with self.each(depth // steps, "stage") as stage:
+            self.barrier()
+            for axis, factor in enumerate(args[3:5]):
+                fill = self.copy_stage if factor in self.windows else self.spill_stage
+                fill(factor, axis, (shape[axis], depth), stages[axis], stage * steps)
+            self.barrier()
+            if 1 < len(flat(totals)) <= _MAX_UNROLLED_PRODUCTS // steps:
+                for step in range(steps):
+                    add_outer_product(self.index(step))
+            else:
+                with self.each(steps, "step") as step_index:
+                    add_outer_product(step_index)
+        return self.read(totals)
+
+    def spill_stage(self, factor: Value, axis: int, lengths: Shape, stage: Buffer, first_step: Index) -> None:
+        """`lengths` are the factor's along `axis`, and its depth."""
+        shape, (steps,) = lengths[::-1] if axis else lengths, constants(stage.shape[:1])
+
+        def put(row: Index, column: Index, value: Value) -> Value:
+            place, step = (column, row - first_step) if axis else (row, column - first_step)
+            with self.if_real(shape, row, column, once=True), self.b.when(self.b.emit(ops.IN_RANGE, step.value, steps)):
+                self.store(stage, (step, place), self.widened(value, stage.dtype))
+            return value
+
+        self.for_each(shape, put, factor)
+
+    def copy_stage(self, factor: Value, axis: int, lengths: Shape, stage: Buffer, first_step: Index) -> None:
+        """Neighbouring threads take neighbouring runs of the array. All the loads come first, to be in flight together."""
+        b, window, (steps,) = self.b, self.windows[factor], constants(stage.shape[:1])
+        runs_along_steps = bool(axis) == window.is_transposed
+        inner, total = steps if runs_along_steps else lengths[0], steps * lengths[0]
+        run = math.gcd(inner, _PADDING, max(1, total // self.threads))
+
+        def copy(*, is_inside: bool) -> None:
+            loaded = []
+            for start in range(0, total, self.threads * run):
+                number = self.thread * run + start
+                is_spare = start + self.threads * run > total  # then some threads repeat the last run, and drop it
+                at = number.min(total - run) if is_spare else number
+                for offset in range(run):
+                    along, across = at % inner + offset, at // inner
+                    step, place = (along, across) if runs_along_steps else (across, along)
+                    row, column = (first_step + step, place) if axis else (place, first_step + step)
+                    value = self.widened(window.load(row, column, is_inside=is_inside), stage.dtype)
+                    loaded.append((number < total if is_spare else None, (step, place), value))
+            for is_real, indices, value in loaded:
+                with b.when(is_real) if is_real else nullcontext():
+                    self.store(stage, indices, value)
+
+        with b.when(window.is_inside()) as branch:
+            copy(is_inside=True)
+        with b.inside(branch.otherwise):
+            copy(is_inside=False)
+
+
+def flat(rows: Sequence[Sequence[T]]) -> list[T]:
+    return [item for row in rows for item in row]
