@@ -62,6 +62,16 @@ from kernelpy.lang.maths import (
     trunc,
     where,
 )
+from kernelpy.lang.subgroups import (
+    subgroup_ballot,
+    subgroup_lane,
+    subgroup_max,
+    subgroup_min,
+    subgroup_scan,
+    subgroup_shuffle,
+    subgroup_size,
+    subgroup_sum,
+)
 from kernelpy.lang.threads import (
     atomic_add,
     atomic_and,

@@ -48,6 +48,17 @@ def written_arrays(block: Block) -> list[Buffer]:
     return buffers(block, Space.GLOBAL, Effect.STORE, Effect.ATOMIC)
 
 
+def spans_a_barrier(block: Block, buffer: Buffer) -> bool:
+    """Whether a thread may access `buffer` both before and after some barrier."""
+    events = ""
+    for statement in walk(block):
+        # What a loop does may follow anything else that it does.
+        repeated = [*instructions(statement.body)] * 2 if isinstance(statement, For | Loop) else []
+        for instr in [statement] if isinstance(statement, Instr) else repeated:
+            events += "a" * (instr.target is buffer) + "|" * (instr.op is ops.BARRIER)
+    return "|" in events.strip("|")
+
+
 def memory_bytes(block: Block, space: Space) -> int:
     """The size of all the shared or local arrays."""
     return sum(buffer.size * buffer.dtype.itemsize for buffer in buffers(block, space))

@@ -103,7 +103,7 @@ def is_private(value: Value) -> bool:
         return False
     if value.op is ops.LOAD:
         return value.buffer.space is Space.LOCAL
-    return value.op.effect is Effect.ATOMIC or value.op is ops.GROUP_SCAN
+    return value.op.effect is Effect.ATOMIC or value.op is ops.GROUP_SCAN or value.op in ops.IN_SUBGROUP
 
 
 def within_workgroup(

@@ -24,9 +24,11 @@ class Rule(enum.Enum):
     SAME = enum.auto()  # operands and result have one type
     TEST = enum.auto()  # operands have one type; the result is a bool
     SELECT = enum.auto()  # a bool, then two operands of the result's type
+    SHUFFLE = enum.auto()  # an operand of the result's type, then an i32
     CONVERT = enum.auto()  # the instruction names its result type
     READ = enum.auto()  # the result has the type of the instruction's cell or buffer
     VOID = enum.auto()  # no result
+    TILE = enum.auto()  # the first two operands are the rows and the columns; the instruction names its type
 
 
 class Effect(enum.Enum):
@@ -173,11 +175,39 @@ ATOMIC_EXCHANGE = _atomic("exchange", "iuf")
 ATOMIC_CAS = _atomic("cas", "iuf")  # compares bits
 
 BARRIER = _row("barrier", Rule.VOID, arity=0, effect=Effect.COLLECTIVE)
+SHARED_BARRIER = _row("shared_barrier", Rule.VOID, arity=0, effect=Effect.COLLECTIVE)  # need not order global memory
 GROUP_SUM = _collective("group_sum", ADD)
 GROUP_MIN = _collective("group_min", MIN)
 GROUP_MAX = _collective("group_max", MAX)
 GROUP_SCAN = _collective("group_scan", ADD)
 GROUP_FIRST = _collective("group_first", None)  # the first thread's operand
+
+# A subgroup is this many consecutive threads of a workgroup, in C order. The last one may be cut short.
+SUBGROUP_SIZE = 32
+SUBGROUP_SUM = _collective("subgroup_sum", ADD)
+SUBGROUP_MIN = _collective("subgroup_min", MIN)
+SUBGROUP_MAX = _collective("subgroup_max", MAX)
+SUBGROUP_SCAN = _collective("subgroup_scan", ADD)
+# (value, lane). The lane wraps, and one that the subgroup lacks gives 0.
+SUBGROUP_SHUFFLE = _row("subgroup_shuffle", Rule.SHUFFLE, arity=2, effect=Effect.COLLECTIVE, cost=4)
+SUBGROUP_BALLOT = _row("subgroup_ballot", Rule.CONVERT, "b", 1, effect=Effect.COLLECTIVE, cost=4)  # to u32
+IN_SUBGROUP = (SUBGROUP_SUM, SUBGROUP_MIN, SUBGROUP_MAX, SUBGROUP_SCAN, SUBGROUP_SHUFFLE, SUBGROUP_BALLOT)
+SCANS = (GROUP_SCAN, SUBGROUP_SCAN)
+
+# Tiles. After the rows and the columns of the result come the operands shown, each broadcast as it needs.
+TILE_FILL = _row("tile_fill", Rule.TILE)  # (value)
+TILE_INDEX = _row("tile_index", Rule.TILE)  # (): each element's row plus its column
+TILE_TRANSPOSE = _row("tile_transpose", Rule.TILE)  # (tile)
+TILE_DOT = _row("tile_dot", Rule.TILE)  # (depth, a, b, addend)
+TILE_SUM = _row("tile_sum", Rule.TILE, combine=ADD)  # (its rows, its columns, tile)
+TILE_MIN = _row("tile_min", Rule.TILE, combine=MIN)
+TILE_MAX = _row("tile_max", Rule.TILE, combine=MAX)
+TILE_LOAD = _row("tile_load", Rule.TILE, effect=Effect.LOAD)  # (is transposed, fill, an index for each axis)
+TILE_STORE = _row("tile_store", Rule.TILE, effect=Effect.STORE)  # (is transposed, tile, an index for each axis)
+
+# What a backend's own lowering says in its own language. The instruction's `Native` has the text.
+NATIVE_VALUE = _row("native_value", Rule.CONVERT)
+NATIVE_STEP = _row("native_step", Rule.VOID, effect=Effect.COLLECTIVE)
 
 # Reports. Operands after a check's condition fill the holes in the instruction's message.
 CHECK = _row("check", Rule.VOID, effect=Effect.REPORT)  # reports and ends the thread unless the condition holds

@@ -20,7 +20,7 @@ from kernelpy.ir.nodes import (
     operands,
 )
 from kernelpy.ir.ops import Rule
-from kernelpy.ir.types import bool_, void
+from kernelpy.ir.types import bool_, i32, void
 
 
 class InvalidProgram(Exception):
@@ -74,6 +74,8 @@ def _type_problem(statement: Statement, flat: bool) -> str | None:
 
 def _is_well_typed(instr: Instr, flat: bool) -> bool:
     op, types = instr.op, [arg.dtype for arg in instr.args]
+    if op.rule is Rule.TILE:
+        return all(isinstance(length, Const) for length in instr.args[:2])
     if op.arity not in (None, len(types)) or (op.rule is Rule.VOID) != (instr.dtype is void):
         return False
     if isinstance(instr.target, Cell | Buffer):
@@ -84,6 +86,8 @@ def _is_well_typed(instr: Instr, flat: bool) -> bool:
         return types[0] is bool_
     if op.rule is Rule.SELECT:
         return types == [bool_, instr.dtype, instr.dtype]
+    if op.rule is Rule.SHUFFLE:
+        return types == [instr.dtype, i32]
     if op.rule in (Rule.SAME, Rule.TEST):
         result = bool_ if op.rule is Rule.TEST else types[0]
         return instr.dtype is result and types[0].kind in op.kinds and all(dtype is types[0] for dtype in types)

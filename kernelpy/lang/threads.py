@@ -24,7 +24,7 @@ def _axis(axis: int) -> int:
     return axis % rank
 
 
-def _workgroup(user: str) -> tuple[int, ...]:
+def required_workgroup(user: str) -> tuple[int, ...]:
     workgroup = current().program.workgroup
     if workgroup is None:
         raise CompileError(
@@ -35,7 +35,7 @@ def _workgroup(user: str) -> tuple[int, ...]:
 
 def _position(id: Id, axis: int) -> Scalar:
     tracer = current()
-    workgroup = tracer.program.workgroup if id is Id.GLOBAL else _workgroup(id.value)
+    workgroup = tracer.program.workgroup if id is Id.GLOBAL else required_workgroup(id.value)
     return Scalar(position(id, _axis(axis), tracer.default_int, workgroup))
 
 
@@ -60,7 +60,7 @@ def group_id(axis: int = 0) -> Any:
 @intrinsic
 def group_size(axis: int = 0) -> Any:
     """The number of threads in a workgroup, as a compile-time constant."""
-    return Scalar(const(current().default_int, _workgroup("group_size")[_axis(axis)]))
+    return Scalar(const(current().default_int, required_workgroup("group_size")[_axis(axis)]))
 
 
 @intrinsic
@@ -72,7 +72,7 @@ def grid_size(axis: int = 0) -> Any:
 @intrinsic
 def num_groups(axis: int = 0) -> Any:
     """The number of workgroups."""
-    return grid_size(axis) // _workgroup("num_groups")[_axis(axis)]
+    return grid_size(axis) // required_workgroup("num_groups")[_axis(axis)]
 
 
 def _allocate(space: Space, shape: Any, dtype: Any) -> ArrayView:
@@ -88,7 +88,7 @@ def _allocate(space: Space, shape: Any, dtype: Any) -> ArrayView:
 @intrinsic
 def shared(shape: Any, dtype: Any) -> Any:
     """An uninitialised array that the threads of a workgroup share."""
-    _workgroup("shared")
+    required_workgroup("shared")
     return _allocate(Space.SHARED, shape, dtype)
 
 
@@ -111,12 +111,12 @@ def local(shape: Any, dtype: Any) -> Any:
 @intrinsic
 def barrier() -> None:
     """Waits for the whole workgroup, and makes its writes to shared and global memory visible to it."""
-    _workgroup("barrier")
+    required_workgroup("barrier")
     current().emit(ops.BARRIER)
 
 
-def _collective(op: Op, number: object) -> Scalar:
-    _workgroup(op.name)
+def collective(op: Op, number: object) -> Scalar:
+    required_workgroup(op.name)
     b, value = current(), typed(number)
     dtype = value.dtype
     if dtype is bool_ and op.combine is ops.ADD:
@@ -129,25 +129,25 @@ def _collective(op: Op, number: object) -> Scalar:
 @intrinsic
 def group_sum(value: Any) -> Any:
     """The sum of `value` over the workgroup, in every thread."""
-    return _collective(ops.GROUP_SUM, value)
+    return collective(ops.GROUP_SUM, value)
 
 
 @intrinsic
 def group_min(value: Any) -> Any:
     """The least `value` in the workgroup, in every thread."""
-    return _collective(ops.GROUP_MIN, value)
+    return collective(ops.GROUP_MIN, value)
 
 
 @intrinsic
 def group_max(value: Any) -> Any:
     """The greatest `value` in the workgroup, in every thread."""
-    return _collective(ops.GROUP_MAX, value)
+    return collective(ops.GROUP_MAX, value)
 
 
 @intrinsic
 def group_scan(value: Any) -> Any:
     """The sum of `value` over this thread and those before it in the workgroup."""
-    return _collective(ops.GROUP_SCAN, value)
+    return collective(ops.GROUP_SCAN, value)
 
 
 def _atomic(op: Op, array: Any, index: Any, *values: Any) -> Scalar:

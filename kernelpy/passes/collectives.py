@@ -1,4 +1,9 @@
-"""Builds group sums, extrema and scans from shared memory and barriers, in a fixed order."""
+"""Builds group and subgroup operations from what a backend has, combining in a fixed order.
+
+A *team* is the threads that an operation spans: a subgroup, or the whole workgroup. Where hardware can
+shuffle values within a *bundle* of threads, each bundle combines its own, and the bundles of a team meet
+in shared memory. Elsewhere everything goes through shared memory.
+"""
 
 from __future__ import annotations
 
@@ -6,29 +11,44 @@ import math
 
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Id, Instr, Program, Space, Value, const, fixed_buffer, position
-from kernelpy.ir.ops import Effect, Op
+from kernelpy.ir.ops import SUBGROUP_SIZE, Effect, Op
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.types import DType, i32
+from kernelpy.ir.types import DType, i32, u32
+
+_MAX_BUNDLES = 32  # in a team, since every thread reads a value from each
 
 
-def lower_collectives(program: Program) -> Program:
-    return _Collectives(program).run() if program.workgroup else program
+def lower_collectives(program: Program, shuffle_width: int) -> Program:
+    """Leaves only barriers, shuffles that stay within a bundle, and ballots if a bundle is a subgroup."""
+    if program.workgroup is None:
+        return program
+    has_whole_bundles = shuffle_width > 1 and math.prod(program.workgroup) % shuffle_width == 0
+    return (_WithShuffles(program, shuffle_width) if has_whole_bundles else _InSharedMemory(program)).run()
 
 
-class _Collectives(Rewriter):
+def _doublings(limit: int) -> list[int]:
+    return [1 << power for power in range((limit - 1).bit_length())]
+
+
+class _InSharedMemory(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.threads = math.prod(program.workgroup or ())
-        self.steps = [1 << power for power in range((self.threads - 1).bit_length())]
-        self.scratch: dict[DType, Buffer] = {}
+        self.buffers: dict[tuple[DType, int], Buffer] = {}
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        if instr.op.effect is not Effect.COLLECTIVE or instr.op.combine is None:
+        op = instr.op
+        if op is ops.SUBGROUP_SHUFFLE:
+            return self.shuffle(*args)
+        if op is ops.SUBGROUP_BALLOT:
+            return self.ballot(*args)
+        if op.effect is not Effect.COLLECTIVE or op.combine is None:
             return super().instr(instr, args)
-        if instr.dtype not in self.scratch:
-            self.scratch[instr.dtype] = fixed_buffer(instr.dtype, "partial", Space.SHARED, [self.threads], i32)
-        lower = self.scan if instr.op is ops.GROUP_SCAN else self.reduce
-        return lower(instr.op.combine, args[0], self.scratch[instr.dtype], self.thread())
+        team = min(self.threads, SUBGROUP_SIZE) if op in ops.IN_SUBGROUP else self.threads
+        return (self.scan if op in ops.SCANS else self.reduce)(op.combine, args[0], team)
+
+    def scratch(self, dtype: DType, length: int) -> Buffer:
+        return self.buffers.setdefault((dtype, length), fixed_buffer(dtype, "partial", Space.SHARED, [length], i32))
 
     def thread(self) -> Value:
         b, workgroup = self.b, self.program.workgroup
@@ -38,28 +58,110 @@ class _Collectives(Rewriter):
             thread = b.emit(ops.ADD, b.emit(ops.MUL, thread, size), local)
         return thread
 
-    def reduce(self, combine: Op, value: Value, scratch: Buffer, thread: Value) -> Value:
+    def rank(self, team: int) -> Value:
+        """This thread's place in its team."""
+        return self.thread() if team == self.threads else self.b.emit(ops.MOD, self.thread(), team)
+
+    def leader(self, team: int) -> Value:
+        """The first thread of this one's team."""
+        return const(i32, 0) if team == self.threads else self.b.emit(ops.SUB, self.thread(), self.rank(team))
+
+    def shuffle(self, value: Value, lane: Value) -> Value:
+        b, scratch = self.b, self.scratch(value.dtype, self.threads)
+        source = b.emit(ops.ADD, self.leader(SUBGROUP_SIZE), b.emit(ops.MOD, lane, SUBGROUP_SIZE))
+        b.emit(ops.STORE, self.thread(), value, target=scratch)
+        b.emit(ops.SHARED_BARRIER)
+        found = b.emit(ops.LOAD, b.emit(ops.MIN, source, self.threads - 1), target=scratch)
+        b.emit(ops.SHARED_BARRIER)
+        return b.emit(ops.SELECT, b.emit(ops.LT, source, self.threads), found, const(value.dtype, 0))
+
+    def ballot(self, condition: Value) -> Value:
         b = self.b
+        bit = b.emit(ops.SHL_WRAPPING, b.cast(condition, u32), b.cast(self.rank(SUBGROUP_SIZE), u32))
+        return self.reduce(ops.OR, bit, min(self.threads, SUBGROUP_SIZE))
+
+    def reduce(self, combine: Op, value: Value, team: int) -> Value:
+        b, scratch, thread = self.b, self.scratch(value.dtype, self.threads), self.thread()
         b.emit(ops.STORE, thread, value, target=scratch)
-        b.emit(ops.BARRIER)
-        for step in reversed(self.steps):
-            with b.when(b.emit(ops.LT, thread, min(step, self.threads - step))):
+        b.emit(ops.SHARED_BARRIER)
+        for step in reversed(_doublings(team)):
+            has_partner = b.emit(ops.LT, thread, self.threads - step)
+            with b.when(b.all_of([b.emit(ops.LT, self.rank(team), step), has_partner])):
                 pair = [b.emit(ops.LOAD, index, target=scratch) for index in (thread, b.emit(ops.ADD, thread, step))]
                 b.emit(ops.STORE, thread, b.emit(combine, *pair), target=scratch)
-            b.emit(ops.BARRIER)
-        total = b.emit(ops.LOAD, const(i32, 0), target=scratch)
-        b.emit(ops.BARRIER)
+            b.emit(ops.SHARED_BARRIER)
+        total = b.emit(ops.LOAD, self.leader(team), target=scratch)
+        b.emit(ops.SHARED_BARRIER)
         return total
 
-    def scan(self, combine: Op, value: Value, scratch: Buffer, thread: Value) -> Value:
-        b = self.b
+    def scan(self, combine: Op, value: Value, team: int) -> Value:
+        b, scratch, thread = self.b, self.scratch(value.dtype, self.threads), self.thread()
         total = b.declare("prefix", value)
-        with b.counting(const(i32, len(self.steps)), "round") as loop:
+        with b.counting(const(i32, len(_doublings(team))), "round") as loop:
             step = b.emit(ops.SHL_WRAPPING, 1, loop.index)
             b.emit(ops.STORE, thread, b.read(total), target=scratch)
-            b.emit(ops.BARRIER)
-            with b.when(b.emit(ops.LE, step, thread)):
+            b.emit(ops.SHARED_BARRIER)
+            with b.when(b.emit(ops.LE, step, self.rank(team))):
                 earlier = b.emit(ops.LOAD, b.emit(ops.SUB, thread, step), target=scratch)
                 b.write(total, b.emit(combine, earlier, b.read(total)))
-            b.emit(ops.BARRIER)
+            b.emit(ops.SHARED_BARRIER)
         return b.read(total)
+
+
+class _WithShuffles(_InSharedMemory):
+    def __init__(self, program: Program, bundle: int) -> None:
+        super().__init__(program)
+        self.bundle = bundle
+
+    def shuffle(self, value: Value, lane: Value) -> Value:
+        return self.from_lane(value, lane) if self.bundle == SUBGROUP_SIZE else super().shuffle(value, lane)
+
+    def ballot(self, condition: Value) -> Value:
+        if self.bundle == SUBGROUP_SIZE:
+            return self.b.emit(ops.SUBGROUP_BALLOT, condition, dtype=u32)
+        return super().ballot(condition)
+
+    def reduce(self, combine: Op, value: Value, team: int) -> Value:
+        b = self.b
+        if not self.suits(team):
+            return super().reduce(combine, value, team)
+        for step in reversed(_doublings(self.bundle)):
+            value = b.emit(combine, value, self.from_lane(value, b.emit(ops.XOR, self.thread(), step)))
+        totals = self.of_each_bundle(value, team)
+        while len(totals) > 1:
+            totals = [*totals[2:], b.emit(combine, *totals[:2])]
+        return totals[0]
+
+    def scan(self, combine: Op, value: Value, team: int) -> Value:
+        b = self.b
+        if not self.suits(team):
+            return super().scan(combine, value, team)
+
+        def after(earlier: Value, applies: Value) -> Value:
+            return b.emit(ops.SELECT, applies, b.emit(combine, earlier, value), value)
+
+        for step in _doublings(self.bundle):
+            earlier = self.from_lane(value, b.emit(ops.SUB, self.thread(), step))
+            value = after(earlier, b.emit(ops.LE, step, self.rank(self.bundle)))
+        for number, total in reversed(list(enumerate(self.of_each_bundle(value, team)[:-1], 1))):
+            value = after(total, b.emit(ops.LE, number * self.bundle, self.rank(team)))
+        return value
+
+    def suits(self, team: int) -> bool:
+        return self.threads % team == 0 and team // self.bundle <= _MAX_BUNDLES
+
+    def from_lane(self, value: Value, lane: Value) -> Value:
+        return self.b.emit(ops.SUBGROUP_SHUFFLE, value, lane, dtype=value.dtype)
+
+    def of_each_bundle(self, value: Value, team: int) -> list[Value]:
+        """For a team of several bundles, `value` as the last thread of each has it."""
+        if team == self.bundle:
+            return [value]
+        b, scratch = self.b, self.scratch(value.dtype, self.threads // self.bundle)
+        with b.when(b.emit(ops.EQ, self.rank(self.bundle), self.bundle - 1)):
+            b.emit(ops.STORE, b.emit(ops.FLOORDIV, self.thread(), self.bundle), value, target=scratch)
+        b.emit(ops.SHARED_BARRIER)
+        first = b.emit(ops.FLOORDIV, self.leader(team), self.bundle)
+        found = [b.emit(ops.LOAD, b.emit(ops.ADD, first, n), target=scratch) for n in range(team // self.bundle)]
+        b.emit(ops.SHARED_BARRIER)
+        return found

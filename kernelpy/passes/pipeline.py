@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from kernelpy.analysis.uniformity import check_collectives
 from kernelpy.ir.nodes import Program
 from kernelpy.ir.verifier import verify
@@ -34,8 +32,7 @@ def optimise(program: Program) -> Program:
 
 def lower(program: Program, target: Target, library: Library) -> Program:
     """Takes an optimised program to one that `target` can print statement by statement."""
-    if not target.has_collectives(math.prod(program.workgroup or ())):
-        program = lower_collectives(program)
+    program = lower_collectives(program, target.shuffle_width)
     if target.is_gpu:
         program = simplify(merge_threads(program))
     program = _tidy(expand(program, target, library))

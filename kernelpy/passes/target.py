@@ -28,5 +28,5 @@ class Target:
     spells: Callable[[Op, DType, DType, bool], bool]
     stopping: Stopping
     is_gpu: bool
-    has_collectives: Callable[[int], bool] = lambda threads: False  # for a workgroup of this size
+    shuffle_width: int = 1  # how many consecutive threads can exchange values without memory; it divides 32
     launches_spare_groups: bool = False

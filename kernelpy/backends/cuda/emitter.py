@@ -22,13 +22,13 @@ from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Stopping, Target
 
 _WARP = 32
-_MAX_STATIC_SHARED_BYTES = 40 << 10  # of 48 KiB, leaving room for the group operations
+_MAX_STATIC_SHARED_BYTES = 40 << 10  # of 48 KiB, leaving room for alignment
 
 TARGET = Target(
     lambda op, operand, result, fast: spellings.spelling(op, operand, result, fast) is not None,
     Stopping.THREAD,
     is_gpu=True,
-    has_collectives=lambda threads: threads % _WARP == 0,
+    shuffle_width=_WARP,
 )
 _PRELUDE = Prelude(os.path.join(os.path.dirname(__file__), "prelude.cuh"), "constexpr unsigned {} = {};")
 _KEYWORDS = """
@@ -143,13 +143,14 @@ class _CudaPrinter(Printer):
             return self.access(instr, f"{self.name(instr.target)}[{args[0]}]", args[1:])
         if op is ops.UNPACK:
             return _loaded(f"{args[0]}.at[{args[1]}]", dtype)
-        if op is ops.BARRIER:
+        if op in (ops.BARRIER, ops.SHARED_BARRIER):
             return "__syncthreads()"
         if op is ops.FAULTED:
             return "kp_faulted(kp_launch)"
-        if op.combine is not None:
-            helper, warps = "kp_scan" if op is ops.GROUP_SCAN else "kp_reduce", self.program.hardware_threads // _WARP
-            return f"{helper}<{warps}>({args[0]}, {spellings.combiner(op.combine, dtype)})"
+        if op is ops.SUBGROUP_SHUFFLE:
+            return f"{dtype}(__shfl_sync(~0u, {args[0]}, {args[1]}))"
+        if op is ops.SUBGROUP_BALLOT:
+            return f"__ballot_sync(~0u, {args[0]})"
         unfused = self.program.fast_math and not instr.fast
         template = spellings.spelling(op, instr.args[-1].dtype, dtype, instr.fast, unfused=unfused)
         assert template is not None

@@ -48,33 +48,6 @@ template <class T, class F> __device__ T kp_update(T* at, T x, F combine) {
     }
 }
 
-// Group operations, for workgroups of whole warps.
-template <int Warps, class T, class F> __device__ T kp_reduce(T x, F combine) {
-    __shared__ T partial[Warps];
-    for (int step = 16; step; step /= 2) x = combine(x, (T)__shfl_xor_sync(~0u, x, step));
-    if (Warps == 1) return x;
-    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = x;
-    __syncthreads();
-    x = partial[0];
-    for (int warp = 1; warp < Warps; warp++) x = combine(x, partial[warp]);
-    __syncthreads();
-    return x;
-}
-
-template <int Warps, class T, class F> __device__ T kp_scan(T x, F combine) {
-    __shared__ T partial[Warps];
-    for (int step = 1; step < 32; step *= 2) {
-        const T earlier = (T)__shfl_up_sync(~0u, x, step);
-        if (threadIdx.x % 32 >= step) x = combine(earlier, x);
-    }
-    if (Warps == 1) return x;
-    if (threadIdx.x % 32 == 31) partial[threadIdx.x / 32] = x;
-    __syncthreads();
-    for (int warp = threadIdx.x / 32; warp > 0; warp--) x = combine(partial[warp - 1], x);
-    __syncthreads();
-    return x;
-}
-
 struct kp_Launch { u32* log; u32 kernel, serial; };
 
 template <class... T> __device__ void kp_record(u32* at, u32 kernel, u32 site, T... values) {

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +17,7 @@ import numpy as np
 from kernelpy.analysis.effects import memory_bytes
 from kernelpy.backends.device import SLOT_BYTES
 from kernelpy.backends.reference.atomics import apply_atomics
+from kernelpy.backends.reference.collectives import apply_collective
 from kernelpy.backends.reports import Site, reported
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
@@ -36,7 +39,7 @@ from kernelpy.ir.nodes import (
     Value,
 )
 from kernelpy.ir.numerics import Array
-from kernelpy.ir.ops import Effect, Rule
+from kernelpy.ir.ops import SUBGROUP_SIZE, Effect, Op, Rule
 
 _BATCH_THREADS = 1 << 15
 _BATCH_BYTES = 1 << 23  # of shared and local memory, which a subclass may shadow many times over
@@ -163,8 +166,8 @@ class Interpreter:
             self.report(instr, mask)
         elif op.effect is not Effect.COLLECTIVE:
             self.access(instr, mask, self.element(instr, mask))
-        elif op.combine is not None:
-            self.values[instr] = self.collective(instr)
+        elif instr.args:
+            self.values[instr] = self.by_team(op, partial(apply_collective, op), *map(self.value, instr.args))
 
     def element(self, instr: Instr, mask: Array) -> Index:
         """Where in `memory` each running thread's access falls."""
@@ -201,14 +204,16 @@ class Interpreter:
         span = (ctypes.c_char * (above - below + itemsize)).from_address(address + below)
         return np.ndarray(shape, buffer.dtype.dtype, memoryview(span), -below, strides)
 
-    def collective(self, instr: Instr) -> Array:
-        combine = instr.op.combine
-        assert combine is not None
-        assert combine.evaluate is not None
-        rows = np.broadcast_to(self.value(instr.args[0]), self.threads.shape).reshape(-1, self.size).copy()
-        for step in (1 << power for power in range((self.size - 1).bit_length())):
-            rows[:, step:] = combine.evaluate(rows[:, :-step], rows[:, step:])
-        return rows.ravel() if instr.op is ops.GROUP_SCAN else np.repeat(rows[:, -1], self.size)
+    def by_team(self, op: Op, function: Callable[..., Array], *operands: Array) -> Array:
+        """Calls `function` with a row for each workgroup or subgroup. Threads are the last axis of all else."""
+        teams = self.threads.reshape(-1, self.size)
+        parts = np.hsplit(teams, range(SUBGROUP_SIZE, self.size, SUBGROUP_SIZE)) if op in ops.IN_SUBGROUP else [teams]
+        spread = [np.broadcast_to(x, (*x.shape[:-1], len(self.threads))) for x in operands]
+        rows = np.concatenate([function(*(x[..., part] for x in spread)) for part in parts], axis=-1)
+        return rows.reshape(*rows.shape[:-2], -1)
+
+    def in_any_teammate(self, op: Op, holds: Array) -> Array:
+        return self.by_team(op, lambda rows: np.broadcast_to(rows.any(axis=1, keepdims=True), rows.shape), holds)
 
     def report(self, instr: Instr, mask: Array) -> None:
         reporting = split(mask, self.value(instr.args[0]))[1] if instr.op is ops.CHECK else mask

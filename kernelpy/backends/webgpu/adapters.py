@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from kernelpy.errors import DeviceError
 
 _TYPES = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _APIS = ("Metal", "Vulkan", "D3D12", "OpenGL")
+_NVIDIA = 0x10DE
 _INSTALL = (
     "install a Vulkan driver; without a GPU, lavapipe will do (on Debian: apt install mesa-vulkan-drivers libvulkan1)"
     if sys.platform == "linux"
@@ -44,3 +46,11 @@ def adapter(index: int) -> Any:
     if index >= len(adapters):
         raise DeviceError(f"there is no webgpu:{index}; the adapters are {[each.info['device'] for each in adapters]}")
     return adapters[index]
+
+
+def subgroup_size(adapter: Any) -> int:
+    """How many consecutive threads make a hardware subgroup; or 1, where a driver may choose anew for each kernel."""
+    if adapter.info["vendor_id"] == _NVIDIA:
+        return 32
+    vectors = re.fullmatch(r"llvmpipe .*, (\d+) bits\)", adapter.info["device"])
+    return int(vectors[1]) // 32 if vectors else 1

@@ -30,6 +30,7 @@ _INT64, _F64, _ATOMIC64, _ATOMIC_F32 = (
     "shader-int64-atomic-all-ops",
     "shader-float32-atomic",
 )
+_SUBGROUPS = "subgroup"
 _NEEDS = {i64: {_INT64}, u64: {_INT64}, f64: {_INT64, _F64}}  # the maths library reads an f64's bits
 _LOCAL_BYTES = 8 << 10  # what WGSL guarantees
 _NESTING = 120  # WGSL allows 127 levels of braces
@@ -41,7 +42,7 @@ _fork_guard = ForkGuard("webgpu")
 
 class WebGpuDevice(GpuDevice):
     def __init__(self, index: int, adapter: Any) -> None:
-        self._features = {_INT64, _F64, _ATOMIC64, _ATOMIC_F32} & set(adapter.features)
+        self._features = {_INT64, _F64, _ATOMIC64, _ATOMIC_F32, _SUBGROUPS} & set(adapter.features)
         self._device = adapter.request_device_sync(required_features=sorted(self._features))
         info, limits = adapter.info, self._device.limits
         is_lavapipe = "llvmpipe" in info["device"]
@@ -63,7 +64,8 @@ class WebGpuDevice(GpuDevice):
         super().__init__(
             name, info["device"], driver, our_limits, _fork_guard, is_software=info["adapter_type"] == "CPU"
         )
-        self._dialect = Dialect(_ATOMIC_F32 in self._features, is_lavapipe)
+        shuffle_width = adapters.subgroup_size(adapter) if _SUBGROUPS in self._features else 1
+        self._dialect = Dialect(_ATOMIC_F32 in self._features, is_lavapipe, shuffle_width)
         self._batch = Batch(self._device)
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
         self._pool = Pool(self._create_buffer, largest, on_evict=self._bind_groups.clear)

@@ -9,9 +9,10 @@ from __future__ import annotations
 import os
 import struct
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
-from kernelpy.analysis.effects import buffers, written_arrays
+from kernelpy.analysis.effects import buffers, spans_a_barrier, written_arrays
 from kernelpy.backends.device import SLOT_BYTES, Translation
 from kernelpy.backends.gpu.prelude import Prelude
 from kernelpy.backends.gpu.printer import Printed, Printer, Reserved, fill
@@ -21,8 +22,8 @@ from kernelpy.backends.webgpu.keywords import KEYWORDS
 from kernelpy.backends.webgpu.memory import Memory
 from kernelpy.backends.webgpu.spellings import from_word, held_as, to_bits
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Const, For, Id, Instr, Loop, Position, Program, Space, Value, instructions, walk
-from kernelpy.ir.types import DType, PackType, pack, u32
+from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Position, Program, Space, Value, instructions
+from kernelpy.ir.types import DType, PackType, bool_, pack, u32
 from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Stopping, Target
 
@@ -36,7 +37,7 @@ TARGET = Target(
     launches_spare_groups=True,
 )
 _PRELUDE = Prelude(os.path.join(os.path.dirname(__file__), "prelude.wgsl"), "const {} = {}u;")
-_RESERVED = Reserved(KEYWORDS, spellings.WORDS, memory.WORDS)
+_RESERVED = Reserved(KEYWORDS, spellings.WORDS, memory.WORDS, "subgroupShuffle subgroupBallot")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Dialect:
 
     has_float_atomics: bool = False
     is_lavapipe: bool = False  # whose loops need watching
+    shuffle_width: int = 1  # the size of its subgroups, if that is certain
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,13 @@ def source(translation: Translation) -> str:
 
 
 def emit(translation: Translation, dialect: Dialect) -> WgslSource:
-    return _WgslPrinter(lower(translation.optimised, TARGET, translation.library), dialect).module()
+    target = _target(dialect.shuffle_width)
+    return _WgslPrinter(lower(translation.optimised, target, translation.library), dialect).module()
+
+
+@cache
+def _target(shuffle_width: int) -> Target:
+    return replace(TARGET, shuffle_width=shuffle_width)
 
 
 class _WgslPrinter(Printer):
@@ -76,14 +84,10 @@ class _WgslPrinter(Printer):
                 accesses[instr.target].append(instr)
         self.memories = {}
         for buffer, instrs in accesses.items():
-            has_packs = any(instr.op in (ops.LOAD_PACK, ops.STORE_PACK) for instr in instrs)
-            packs = pack(buffer.dtype, program.threads_merged) if has_packs else None
+            packs = next(filter(None, map(_pack_moved, instrs)), None)
             self.memories[buffer] = Memory(buffer, self.name(buffer), instrs, packs, dialect.has_float_atomics)
-        # Ordering storage makes a barrier slow, and matters only to an array that is written and accessed again.
-        repeated = {instr for loop in walk(program.body) if isinstance(loop, For | Loop) for instr in walk(loop.body)}
-        self.orders_storage = any(
-            len(accesses[array]) > 1 or accesses[array][0] in repeated for array in written_arrays(program.body)
-        )
+        # Ordering storage makes a barrier slow, and matters only to an array that is written and accessed across one.
+        self.orders_storage = any(spans_a_barrier(program.body, array) for array in written_arrays(program.body))
 
     def module(self) -> WgslSource:
         program, arrays = self.program, buffers(self.program.body, Space.GLOBAL)
@@ -203,6 +207,14 @@ class _WgslPrinter(Printer):
             return "kp_faulted()"
         if op is ops.BARRIER:
             return "storageBarrier(); " * self.orders_storage + "workgroupBarrier()"
+        if op is ops.SHARED_BARRIER:
+            return "workgroupBarrier()"
+        if op is ops.SUBGROUP_SHUFFLE:
+            return fill(
+                _shuffle(dtype), args[0], fill(f"{{0}} % {self.dialect.shuffle_width}u", self.word(instr.args[1]))
+            )
+        if op is ops.SUBGROUP_BALLOT:
+            return f"subgroupBallot({args[0]}).x"
         if op is ops.GROUP_FIRST:
             return f"{self.first_helper(dtype)}(kp_thread, {args[0]})"
         if op in (ops.SHL_WRAPPING, ops.SHR_WRAPPING):
@@ -248,3 +260,19 @@ class _WgslPrinter(Printer):
             ]
         )
         return name
+
+
+def _pack_moved(access: Instr) -> PackType | None:
+    if access.op is ops.STORE_PACK:
+        return pack(access.buffer.dtype, len(access.args) - 1)
+    return access.dtype if isinstance(access.dtype, PackType) else None
+
+
+def _shuffle(dtype: DType) -> str:
+    """A template of a value and a lane. Only 32-bit numbers can be shuffled on every adapter."""
+    if dtype is bool_:
+        return "subgroupShuffle(u32({0}), {1}) != 0u"
+    if dtype.bits < 64:
+        return "subgroupShuffle({0}, {1})"
+    bits = f"kp_join(subgroupShuffle(kp_split({to_bits(dtype)}), {{1}}))"
+    return bits if dtype.kind == "u" else f"bitcast<{dtype}>({bits})"

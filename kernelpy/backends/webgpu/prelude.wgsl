@@ -8,6 +8,8 @@ fn kp_i64(x: i32) -> i64 { return i64(x) ^ i64(kp_args.zero); }
 
 fn kp_split(bits: u64) -> vec2<u32> { return vec2(u32(bits), u32(bits >> 32u)); }
 
+fn kp_join(words: vec2<u32>) -> u64 { return u64(words.x) | (u64(words.y) << 32u); }
+
 fn kp_faulted() -> bool { return atomicLoad(&kp_log[KP_FAULTED_LAUNCH]) == kp_args.serial; }
 
 fn kp_put(at: u32, words: vec2<u32>) {

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from kernelpy.analysis.effects import written_cells
+from kernelpy.backends.reference.collectives import shuffled
 from kernelpy.backends.reference.interpreter import Index, Interpreter, Mask, either, of_arguments, split
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Cell, Const, For, If, Instr, Loop, Param, Program, Value, instructions, operands
@@ -149,6 +150,8 @@ class BoundedInterpreter(Interpreter):
                 self.loose[instr] = None
             else:
                 self.set(instr, propagate(instr, self.interval, self.values[instr], accuracy))
+        elif op in (ops.SUBGROUP_SHUFFLE, ops.SUBGROUP_BALLOT):
+            self.set(instr, self.exchanged(instr))
         elif op.effect is Effect.COLLECTIVE and op.combine is not None:
             self.set(instr, self.combined(instr))
 
@@ -162,11 +165,18 @@ class BoundedInterpreter(Interpreter):
         return np.where(mask, self.interval(write.args[0]), self.interval(cell))
 
     def combined(self, instr: Instr) -> Interval:
-        rows = self.for_all(self.interval(instr.args[0])).reshape(2, -1, self.size)
-        interval = collective(instr.op, rows, instr.dtype, self.accuracy.of(instr))
-        if instr.op.combine is ops.ADD and instr.dtype.is_float:
+        op, operand = instr.op, self.for_all(self.interval(instr.args[0]))
+        interval = self.by_team(op, lambda rows: collective(op, rows, instr.dtype, self.accuracy.of(instr)), operand)
+        if op.combine is ops.ADD and instr.dtype.is_float:
             return interval
-        return np.where(np.repeat(is_loose(rows).any(axis=1), self.size), interval, exactly(self.values[instr]))
+        return np.where(self.in_any_teammate(op, is_loose(operand)), interval, exactly(self.values[instr]))
+
+    def exchanged(self, instr: Instr) -> Interval:
+        op, operands = instr.op, [self.for_all(self.interval(arg)) for arg in instr.args]
+        if op is ops.SUBGROUP_BALLOT:
+            return np.where(self.in_any_teammate(op, is_loose(operands[0])), ANYTHING, exactly(self.values[instr]))
+        moved = self.by_team(op, shuffled, operands[0], self.value(instr.args[1]))
+        return np.where(is_loose(operands[1]), ANYTHING, moved)
 
     # Memory
 

@@ -86,13 +86,13 @@ class BoundedMemory:
 
 
 def collective(op: Op, rows: Interval, dtype: DType, accuracy: Accuracy) -> Interval:
-    """The interval of a group operation, given those of its operands with a row for each workgroup."""
+    """The interval of a group operation, given those of its operands with a row for each team."""
     assert op.combine is not None
     low, high = (_COMBINE[op.combine].accumulate(end, axis=1) for end in (rows[0], rows[-1]))
     if op.combine is ops.ADD and dtype.is_float:
         error = summation_error(np.arange(rows.shape[2]), magnitude(rows).cumsum(axis=1), dtype, accuracy)
         low, high = low - error, high + error
     low = np.where(np.logical_or.accumulate(is_anything(rows), axis=1), np.nan, low)
-    if op is not ops.GROUP_SCAN:
+    if op not in ops.SCANS:
         low, high = (np.repeat(end[:, -1], rows.shape[2]) for end in (low, high))
-    return between(low.ravel(), high.ravel(), dtype)
+    return between(low.ravel(), high.ravel(), dtype).reshape(rows.shape)

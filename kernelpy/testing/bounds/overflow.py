@@ -12,8 +12,8 @@ from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Value, instructions
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.ops import Effect
 
-_SUMS = (ops.ADD, ops.SUB, ops.GROUP_SUM, ops.GROUP_SCAN)
-_PASS_ON = (*_SUMS, ops.FMA, ops.NEG, ops.ABS, ops.MIN, ops.MAX, ops.SELECT, ops.CAST)
+_SUMS = (ops.ADD, ops.SUB, ops.GROUP_SUM, ops.GROUP_SCAN, ops.SUBGROUP_SUM, ops.SUBGROUP_SCAN)
+_PASS_ON = (*_SUMS, ops.FMA, ops.NEG, ops.ABS, ops.MIN, ops.MAX, ops.SELECT, ops.CAST, ops.SUBGROUP_SHUFFLE)
 
 
 class ForgivingInterpreter(Interpreter):
@@ -36,7 +36,7 @@ class ForgivingInterpreter(Interpreter):
                 args.append(args[0] * args[1])
             is_finite = np.all(np.broadcast_arrays(*map(np.isfinite, args), mask)[:-1], axis=0)
             if op.effect is Effect.COLLECTIVE:
-                is_finite = np.repeat(is_finite.reshape(-1, self.size).all(axis=1), self.size)
+                is_finite = ~self.in_any_teammate(op, ~is_finite)
             self.values[instr] = _forgiven(self.values[instr], is_finite)
 
     def access(self, instr: Instr, mask: Array, index: Index) -> None:
