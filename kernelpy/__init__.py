@@ -2,7 +2,7 @@
 
 from math import e, inf, nan, pi
 
-from kernelpy import random
+from kernelpy import random, tile
 from kernelpy.backends.device import Device
 from kernelpy.errors import CompileError, DeviceError, RaceError
 from kernelpy.ir.types import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64

@@ -45,6 +45,8 @@ _SETTLE_TYPES = "Give each variable its type before its loop, as in total = kp.f
 READINGS = Limit(256, "settling the types in these loops takes at least {} readings of the innermost", _SETTLE_TYPES)
 REREAD_OPERATIONS = Limit(1_000_000, "settling the types in loops takes at least {} operations", _SETTLE_TYPES)
 
+TILE_ELEMENTS = Limit(1 << 18, "this tile has {} elements", "Loop over smaller tiles.")
+
 # What is computed at compile time.
 ITEMS = Limit(100_000, "this is too long, with at least {} items", "Use a plain loop, or an array.")
 LITERAL_BITS = Limit(4096, "this literal is out of range for every type: it has at least {} bits", "Use a float.")

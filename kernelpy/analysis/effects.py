@@ -16,6 +16,7 @@ from kernelpy.ir.nodes import (
     If,
     Instr,
     Loop,
+    Native,
     Space,
     Statement,
     Value,
@@ -34,14 +35,9 @@ def has_effect(block: Block, *effects: Effect) -> bool:
 
 def buffers(block: Block, space: Space, *effects: Effect) -> list[Buffer]:
     """The buffers in `space` that are accessed with one of `effects`, or at all, in order of first use."""
-    return list(
-        dict.fromkeys(
-            instr.target
-            for instr in instructions(block)
-            if isinstance(instr.target, Buffer) and instr.target.space is space
-            if not effects or instr.op.effect in effects
-        )
-    )
+    targets = (instr.target for instr in instructions(block) if not effects or instr.op.effect in effects)
+    touched = (each for target in targets for each in (target.buffers if isinstance(target, Native) else (target,)))
+    return list(dict.fromkeys(each for each in touched if isinstance(each, Buffer) and each.space is space))
 
 
 def written_arrays(block: Block) -> list[Buffer]:

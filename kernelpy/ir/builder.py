@@ -44,9 +44,7 @@ class Builder:
         self.block.append(statement)
         return statement
 
-    def emit(
-        self, op: Op, *operands: Operand, dtype: DType | None = None, target: Subject | None = None
-    ) -> Value:
+    def emit(self, op: Op, *operands: Operand, dtype: DType | None = None, target: Subject | None = None) -> Value:
         """Appends an instruction. A Python number takes the type of the last operand that has one."""
         typed = next((x.dtype for x in reversed(operands) if isinstance(x, Value)), dtype or void)
         args = tuple(x if isinstance(x, Value) else const(typed, x) for x in operands)
@@ -58,9 +56,7 @@ class Builder:
                 dtype = void if op.rule is Rule.VOID else bool_ if op.rule is Rule.TEST else typed
         return self.instruction(op, args, dtype, target)
 
-    def instruction(
-        self, op: Op, args: tuple[Value, ...], dtype: DType, target: Subject | None = None
-    ) -> Value:
+    def instruction(self, op: Op, args: tuple[Value, ...], dtype: DType, target: Subject | None = None) -> Value:
         return fold(op, args, dtype) or self.add(Instr(dtype, op, args, target, fast=self.fast))
 
     def cast(self, value: Value, dtype: DType) -> Value:

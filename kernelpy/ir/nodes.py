@@ -31,7 +31,6 @@ from kernelpy.errors import CompileError, Location
 from kernelpy.ir.ops import Op, Rule
 from kernelpy.ir.types import ArrayType, DType
 
-
 Shape = tuple[int, ...]  # rows and columns, or nothing
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Id, Program, Value, const, position
+from kernelpy.ir.nodes import Const, Id, Program, Value, const, position
 from kernelpy.ir.rewriter import Rewriter
 
 _THREADS = 256  # in a workgroup whose size is ours to choose
@@ -65,6 +65,8 @@ def linearise_grid(program: Program, guard_groups: bool) -> Program:
 def group_counter(program: Program) -> Callable[[Sequence[int]], int]:
     """A function from a launch's grid to the number of workgroups that the linearised program needs."""
     merged, threads = program.threads_merged, program.hardware_threads
+    if isinstance(program.grid[-1], Const):  # each thread that is launched has a workgroup for its tiles
+        return math.prod
     if len(program.grid) == 1:
         per_group = merged * threads
         return lambda grid: -(-grid[0] // per_group)

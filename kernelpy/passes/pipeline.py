@@ -16,6 +16,9 @@ from kernelpy.passes.offsets import flatten_indices
 from kernelpy.passes.selects import branches_to_selects
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.target import Library, Target
+from kernelpy.passes.tiles.fusion import fuse_tiles
+from kernelpy.passes.tiles.registers import to_elements
+from kernelpy.passes.tiles.rules import check_tiles, has_tiles
 from kernelpy.passes.unit_steps import to_unit_steps
 from kernelpy.passes.unroll import unroll_barrier_loops
 
@@ -24,21 +27,31 @@ def optimise(program: Program) -> Program:
     """The steps that are the same for every device. They include the last that can refuse a kernel."""
     verify(program)
     program = remove_scopes(program)
+    if has_tiles(program):
+        check_tiles(program)
+        return fuse_tiles(_tidy(program))
     if program.workgroup is not None:
         check_collectives(program)
         program = unroll_barrier_loops(_tidy(program))
     return _tidy(program)
 
 
+def interpretable(program: Program) -> Program:
+    """The program as written, except that the interpreter has no tiles."""
+    return to_elements(program) if has_tiles(program) else program
+
+
 def lower(program: Program, target: Target, library: Library) -> Program:
     """Takes an optimised program to one that `target` can print statement by statement."""
-    program = lower_collectives(program, target.shuffle_width)
+    if has_tiles(program):
+        program = _tidy(target.lower_tiles(program))
+    program = lower_collectives(program, target.shuffle_width) if not program.is_lockstep else program
     if target.is_gpu:
         program = simplify(merge_threads(program))
     program = _tidy(expand(program, target, library))
     program = flatten_indices(to_unit_steps(program))
     program = contain_faults(program, target.stopping)
-    if target.is_gpu:
+    if target.is_gpu and not program.hardware_threads:
         program = linearise_grid(program, target.launches_spare_groups)
     program = remove_dead_code(simplify(program))
     verify(program)

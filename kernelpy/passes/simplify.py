@@ -59,9 +59,7 @@ class _SimplifyingBuilder(Builder):
         truth = self.ranges.truth(value) if value.dtype is bool_ else None
         return value if truth is None else const(bool_, truth)
 
-    def instruction(
-        self, op: Op, args: tuple[Value, ...], dtype: DType, target: Subject | None = None
-    ) -> Value:
+    def instruction(self, op: Op, args: tuple[Value, ...], dtype: DType, target: Subject | None = None) -> Value:
         args = tuple(map(self.known, args))
         if isinstance(target, Cell):
             return self.access_cell(op, args, dtype, target)

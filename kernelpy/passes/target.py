@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from kernelpy.ir.nodes import Program
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType
+from kernelpy.passes.tiles.registers import to_registers
 
 # (op, operand type, result type) to a routine that defines it. Operand `n` is the `Param` in slot `n`.
 Library = Callable[[Op, DType, DType], Program]
@@ -28,5 +29,6 @@ class Target:
     spells: Callable[[Op, DType, DType, bool], bool]
     stopping: Stopping
     is_gpu: bool
+    lower_tiles: Callable[[Program], Program] = to_registers
     shuffle_width: int = 1  # how many consecutive threads can exchange values without memory; it divides 32
     launches_spare_groups: bool = False

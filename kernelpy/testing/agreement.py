@@ -71,8 +71,9 @@ def _allowed(bounds: Interval, dtype: DType, accuracy: Accuracy, program: Progra
 
 def _has_one_result(program: Program) -> bool:
     """Whether IEEE devices promise each other the same bits, even where the interpreter's maths functions differ."""
-    return not program.fast_math and not any(
-        instr.op.effect is Effect.ATOMIC
+    return not any(
+        instr.fast
+        or instr.op.effect is Effect.ATOMIC
         or (instr.op.combine is ops.ADD and instr.dtype.is_float)
         or (instr.op in (ops.BITCAST, ops.COPYSIGN) and instr.args[0].dtype.is_float)  # these can see a NaN's bits
         for instr in instructions(program.body)

@@ -19,6 +19,7 @@ from kernelpy.ir.nodes import For, Loop, Program, Space, instructions
 from kernelpy.ir.numerics import Array as NumpyArray
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import DType
+from kernelpy.passes.pipeline import interpretable
 from kernelpy.runtime import devices
 from kernelpy.runtime.array import Array, refuse_masked
 from kernelpy.runtime.kernel import Kernel
@@ -48,7 +49,7 @@ class Trial:
         self.start = Copies(self.given.values)  # the same, with poison
         self.grid, arguments = self._read(self.start)
         self.specialisation = launch.kernel._specialise(arguments.signature)
-        self.program = self.specialisation.translation.written
+        self.program = interpretable(self.specialisation.translation.written)
         self.arrays = {buffer.name: buffer for buffer in self.program.arrays}
         written = written_arrays(self.program.body)
         self.outputs = [name for name, buffer in self.arrays.items() if buffer in written or name in self.declared]

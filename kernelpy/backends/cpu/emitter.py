@@ -17,8 +17,9 @@ from functools import cache, partial
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.backends.cpu import spellings
 from kernelpy.backends.cpu.assembly import I32, I64, PTR, VOID, Function, Module, Operand, Type
+from kernelpy.backends.cpu.lockstep import LockstepEmitter
 from kernelpy.backends.cpu.machine import Machine, host
-from kernelpy.backends.cpu.memory import Scratch
+from kernelpy.backends.cpu.memory import CACHE_LINE, Scratch
 from kernelpy.backends.cpu.outlining import outline
 from kernelpy.backends.cpu.plan import Plan, work_per_thread
 from kernelpy.backends.cpu.rows import RowEmitter
@@ -29,6 +30,7 @@ from kernelpy.ir.names import Names
 from kernelpy.ir.nodes import Program
 from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Stopping, Target
+from kernelpy.passes.tiles.panels import to_panels
 
 
 class Status(enum.IntEnum):
@@ -54,13 +56,16 @@ def source(translation: Translation) -> str:
 
 @cache
 def target(machine: Machine) -> Target:
-    return Target(partial(spellings.spells, machine), Stopping.WORKGROUP, is_gpu=False)
+    lower_tiles = partial(to_panels, vector_bytes=machine.vector_bits // 8, registers=machine.vector_registers)
+    return Target(partial(spellings.spells, machine), Stopping.WORKGROUP, is_gpu=False, lower_tiles=lower_tiles)
 
 
 def emit(translation: Translation, machine: Machine) -> Emitted:
     program = lower(translation.optimised, target(machine), translation.library)
     plan, module = Plan(program, machine), Module()
     unit = program.workgroup or (*(1 for _ in program.grid[1:]), plan.width)
+    if program.is_lockstep:  # its last axis is the vector, which the launch does not count
+        unit = unit[:-1]
     sites, heap_bytes = _define_body(module, plan, unit)
     _define_run_units(module, plan, heap_bytes)
     _define_run_all(module, unit)
@@ -87,7 +92,8 @@ def _define_body(module: Module, plan: Plan, unit: Sequence[int]) -> tuple[list[
     arguments, faulted = f.parameter(PTR, "arguments", "noalias"), f.parameter(PTR, "faulted")
     first, last = f.parameter(I64, "first"), f.parameter(I64, "last")
     scratch = Scratch(f, f.parameter(PTR, "heap", "noalias"))
-    emitter = (WorkgroupEmitter if program.workgroup else RowEmitter)(f, plan, arguments, faulted, scratch)
+    kind = LockstepEmitter if program.is_lockstep else WorkgroupEmitter if program.workgroup else RowEmitter
+    emitter = kind(f, plan, arguments, faulted, scratch)
     written = written_arrays(program.body)
     for array in program.arrays:
         emitter.memory.addresses[array] = f.parameter(PTR, array.name, "noalias" + " readonly" * (array not in written))
@@ -110,14 +116,16 @@ def _define_run_units(module: Module, plan: Plan, heap_bytes: int) -> None:
     f, program = Function(module), plan.program
     arguments, faulted = f.parameter(PTR, "arguments"), f.parameter(PTR, "faulted")
     first, last = f.parameter(I64, "first"), f.parameter(I64, "last")
-    heap = f.call(PTR, "malloc", I64.constant(heap_bytes)) if heap_bytes else PTR.constant("null")
+    heap = f.call(PTR, "malloc", I64.constant(heap_bytes + CACHE_LINE)) if heap_bytes else PTR.constant("null")
     if heap_bytes:
         with f.unless(f.binary("icmp ne", heap, PTR.constant("null"))):
             f.end(f"ret i32 {Status.OUT_OF_MEMORY.value}")
+    gap = f.binary("and", f.binary("sub", I64.constant(0), f.convert("ptrtoint", heap, "i64")), CACHE_LINE - 1)
+    aligned = f.offset(heap, Type("i8"), gap)
     arrays = [_slot(f, arguments, array.slot, PTR) for array in program.arrays]
     done = f.label("done")
     with f.repeat(first, last, "unit") if plan.is_long else nullcontext(first) as unit:
-        f.call(VOID, _body_name(program), arguments, faulted, unit, last, heap, *arrays)
+        f.call(VOID, _body_name(program), arguments, faulted, unit, last, aligned, *arrays)
         status = f.emit(I32, f"load atomic i32, {faulted} monotonic, align 4")
         f.leave_unless(f.binary("icmp eq", status, Status.DONE.value), done)
     f.start(done)

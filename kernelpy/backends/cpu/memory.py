@@ -9,6 +9,7 @@ from kernelpy.backends.cpu.spellings import stored_element
 from kernelpy.ir.nodes import Buffer, Space
 from kernelpy.ir.types import bool_
 
+CACHE_LINE = 64
 _MAX_STACK_BYTES = 1 << 16  # a thread's stack can be as small as 512 KiB
 
 
@@ -21,7 +22,7 @@ class Scratch:
         self.stack_bytes = self.heap_bytes = 0
 
     def reserve(self, nbytes: int, name: str) -> Operand:
-        nbytes = -(-nbytes // 64) * 64
+        nbytes = -(-nbytes // CACHE_LINE) * CACHE_LINE
         if self.stack_bytes + nbytes <= _MAX_STACK_BYTES:
             self.stack_bytes += nbytes
             return self.f.slot(f"[{nbytes} x i8]", name)

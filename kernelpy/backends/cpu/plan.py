@@ -63,6 +63,8 @@ class Plan:
 
     def _choose_width(self) -> int:
         """Several hardware vectors at once, so that the processor has independent work while it waits."""
+        if self.program.is_lockstep:
+            return math.prod(self.program.workgroup or ())
         body = self.program.body
         varying = [instr for instr in instructions(body) if instr in self.divergence]
         native = self.machine.vector_bits // (64 if any(instr.dtype is f64 for instr in varying) else 32)

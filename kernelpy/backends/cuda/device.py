@@ -12,6 +12,7 @@ import numpy as np
 
 from kernelpy.backends.cache import cached
 from kernelpy.backends.cuda.emitter import CudaSource, emit, options
+from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
 from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Storage, Translation
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LOG_BYTES
@@ -52,6 +53,8 @@ class CudaDevice(GpuDevice):
         self._index = index
         self._dropped_modules: list[int] = []
         self._architecture = _architecture(adapter, 10 * properties["major"] + properties["minor"])
+        self._tensor_core_shared_bytes = limits["shared_bytes"] if properties["major"] >= 8 else 0
+        self._processors = properties["multiProcessorCount"]
         with cupy.cuda.Device(index):
             runtime.free(0)  # creates the context
             self._context = driver.ctxGetCurrent()
@@ -114,7 +117,7 @@ class CudaDevice(GpuDevice):
 
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.written)
-        source = emit(translation)
+        source = emit(translation, self._tensor_core_shared_bytes)
         text, flags = source.printed.text, (*options(translation.written.fast_math), f"-arch={self._architecture}")
         cubin = cached(f"{self._toolchain} {flags}", text, lambda: _compile_cubin(text, flags))
         with self._current():
@@ -139,9 +142,11 @@ class CudaDevice(GpuDevice):
         number, entry = self._register(source.printed)
         unheard = self._unheard if source.printed.sites else {}
 
-        # `staging` holds a kp_Launch, the argument block, and a table of where each parameter is in those.
-        layout = struct.Struct(f"{_LAUNCH.format}{SLOT_BYTES * program.slots}s")
+        # `staging` holds a kp_Launch, the argument block, any maps, and a table of where each parameter is in those.
+        rings, block_bytes = source.pipeline.rings if source.pipeline else (), SLOT_BYTES * program.slots
+        layout = struct.Struct(f"{_LAUNCH.format}{block_bytes + MAP_BYTES * len(rings)}s")
         offsets = [0, *(_LAUNCH.size + SLOT_BYTES * slot for slot in source.slots)]
+        offsets += [_LAUNCH.size + block_bytes + MAP_BYTES * ring.number for ring in rings]
         staging = ctypes.create_string_buffer(layout.size + 8 * len(offsets))
         start = ctypes.addressof(staging)
         struct.pack_into(f"{len(offsets)}Q", staging, layout.size, *(start + offset for offset in offsets))
@@ -166,7 +171,18 @@ class CudaDevice(GpuDevice):
                 except driver.CUDADriverError as error:
                     raise self._translated(error) from error
 
-        return run
+        if source.pipeline is None:
+            return run
+        make_maps = map_maker(rings, has_engine=self._architecture == "sm_90a")
+        most_at_once = self._processors if source.pipeline.is_persistent else most_groups
+
+        def run_with_maps(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+            if current_context() != context:  # the driver makes maps only in a context
+                with self._current():
+                    return run_with_maps(block, grid, storages)
+            run(block + make_maps(block), (min(count_groups(grid), most_at_once),), storages)
+
+        return run_with_maps
 
     def _translated(self, error: Exception) -> Exception:
         return (MemoryError if "out of memory" in str(error) else DeviceError)(f"{self} failed: {error}")

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from kernelpy.analysis.effects import buffers, has_effect, memory_bytes, written_arrays
 from kernelpy.backends.cuda import spellings
 from kernelpy.backends.cuda.spellings import stored_name, type_name
+from kernelpy.backends.cuda.tensor_cores.lowering import Pipeline, lower_for_tensor_cores
 from kernelpy.backends.device import Translation
 from kernelpy.backends.gpu.prelude import Prelude
 from kernelpy.backends.gpu.printer import Printed, Printer, Reserved, fill
 from kernelpy.backends.reports import Site
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Position, Program, Space, Value
+from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Native, Position, Program, Space, Value
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import PACK_BYTES, DType, bool_, pack, u32
 from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Stopping, Target
+from kernelpy.passes.tiles.rules import has_tiles
 
 _WARP = 32
+_HOPPER_SHARED_BYTES = 227 << 10
 _MAX_STATIC_SHARED_BYTES = 40 << 10  # of 48 KiB, leaving room for alignment
 
 TARGET = Target(
@@ -30,7 +33,7 @@ TARGET = Target(
     is_gpu=True,
     shuffle_width=_WARP,
 )
-_PRELUDE = Prelude(os.path.join(os.path.dirname(__file__), "prelude.cuh"), "constexpr unsigned {} = {};")
+_PRELUDE = Prelude("constexpr unsigned {} = {};", *map(Path(__file__).with_name, ("prelude.cuh", "tiles.cuh")))
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl
     concept const const_cast consteval constexpr constinit continue co_await co_return co_yield decltype default
@@ -59,10 +62,11 @@ class CudaSource:
     printed: Printed
     slots: tuple[int, ...]  # of the kernel's parameters, after the `kp_Launch`
     dynamic_shared_bytes: int
+    pipeline: Pipeline | None  # its maps are the last parameters
 
 
 def source(translation: Translation) -> str:
-    return emit(translation).printed.text
+    return emit(translation, _HOPPER_SHARED_BYTES).printed.text
 
 
 def options(fast_math: bool) -> tuple[str, ...]:
@@ -71,15 +75,20 @@ def options(fast_math: bool) -> tuple[str, ...]:
     return "-std=c++17", "-ftz=false", f"-fmad={loose}", f"-prec-div={exact}", f"-prec-sqrt={exact}"
 
 
-def emit(translation: Translation) -> CudaSource:
-    return _CudaPrinter(lower(translation.optimised, TARGET, translation.library)).module()
+def emit(translation: Translation, tensor_core_shared_bytes: int) -> CudaSource:
+    """The figure is how much shared memory a workgroup can have, or 0 if the GPU has no tensor cores for us."""
+    program, pipeline = translation.optimised, None
+    if tensor_core_shared_bytes and has_tiles(program):
+        program, pipeline = lower_for_tensor_cores(program, tensor_core_shared_bytes) or (program, None)
+    return _CudaPrinter(lower(program, TARGET, translation.library), pipeline).module()
 
 
 class _CudaPrinter(Printer):
     FOREVER = "while (true)"
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, pipeline: Pipeline | None) -> None:
         super().__init__(program, _RESERVED)
+        self.pipeline = pipeline
 
     def module(self) -> CudaSource:
         program = self.program
@@ -95,22 +104,26 @@ class _CudaPrinter(Printer):
         dynamic_bytes = self.declare_arrays()
         self.block(program.body)
         slots = tuple(sorted(parameters))
+        pipeline, listed = self.pipeline, ["kp_Launch kp_launch", *map(parameters.__getitem__, slots)]
+        listed += [f"const __grid_constant__ kp_Map {ring.map_name}" for ring in (pipeline.rings if pipeline else ())]
+        bounds = f"{program.hardware_threads}{', 1' * bool(pipeline)}"  # the 1 lets a warpgroup trade its registers
         kernel = "\n".join(
             [
+                *(wgmma.definition() for wgmma in (pipeline.instructions if pipeline else ())),
                 f"// Compile with {' '.join(options(program.fast_math))}",
-                f'extern "C" __global__ void __launch_bounds__({program.hardware_threads}) {self.entry}(',
-                ",\n".join(f"    {text}" for text in ["kp_Launch kp_launch", *map(parameters.__getitem__, slots)]),
+                f'extern "C" __global__ void __launch_bounds__({bounds}) {self.entry}(',
+                ",\n".join(f"    {text}" for text in listed),
                 ") {",
                 *self.lines,
                 "}\n",
             ]
         )
-        return CudaSource(self.printed(f"{_PRELUDE.needed_by(kernel)}\n\n{kernel}"), slots, dynamic_bytes)
+        return CudaSource(self.printed(f"{_PRELUDE.needed_by(kernel)}\n\n{kernel}"), slots, dynamic_bytes, pipeline)
 
     def declare_arrays(self) -> int:
         """Declares the shared and local arrays, and returns the dynamic shared memory that they need."""
-        body, offset = self.program.body, 0
-        is_dynamic = memory_bytes(body, Space.SHARED) > _MAX_STATIC_SHARED_BYTES
+        body, offset = self.program.body, self.pipeline.box_bytes if self.pipeline else 0
+        is_dynamic = offset or memory_bytes(body, Space.SHARED) > _MAX_STATIC_SHARED_BYTES
         if is_dynamic:
             self.line(f"extern __shared__ __align__({PACK_BYTES}) u8 kp_shared[];")
         for array in buffers(body, Space.SHARED) + buffers(body, Space.LOCAL):
@@ -141,6 +154,8 @@ class _CudaPrinter(Printer):
         op, dtype = instr.op, instr.dtype
         if isinstance(instr.target, Buffer):
             return self.access(instr, f"{self.name(instr.target)}[{args[0]}]", args[1:])
+        if isinstance(instr.target, Native):
+            return fill(instr.target.template, *args, *map(self.name, instr.target.buffers))
         if op is ops.UNPACK:
             return _loaded(f"{args[0]}.at[{args[1]}]", dtype)
         if op in (ops.BARRIER, ops.SHARED_BARRIER):

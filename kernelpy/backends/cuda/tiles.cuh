@@ -103,6 +103,8 @@ __device__ void kp_fetch(u32 box, u32 signal, const kp_Map& map, kp_Matrix matri
 #endif
 }
 
+__device__ void kp_finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 template <bool IsBrain> __device__ u32 kp_pair(f32 low, f32 high) {
     u32 pair;
     if (IsBrain) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -133,7 +135,7 @@ template <int Rows, bool IsAcross> struct kp_Box {
 };
 
 // A left factor that a warp holds already: four pairs for each 16 steps of each block of 16 rows.
-struct kp_Held { const u32* pairs; };
+struct kp_Held { u32* pairs; };
 
 // The accumulators of one block of 16 rows are in fours: two columns of one row, and of the row 8 below.
 // Wgmma is a generated class whose `step` adds 16 steps for the 4 warps of a warpgroup.
@@ -142,6 +144,9 @@ template <class Wgmma, int Blocks, int Warps, int Width, int Depth, class Left, 
 __device__ void kp_multiply(f32* totals, Left left, Right right) {
     #pragma unroll
     for (int k = 0; k < Blocks * Width / 2; k++) asm volatile("" : "+f"(totals[k]) :: "memory");
+    if constexpr (Wgmma::is_held)
+        #pragma unroll
+        for (int k = 0; k < Blocks * Depth / 4; k++) asm volatile("" : "+r"(left.pairs[k]) :: "memory");
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     #pragma unroll
     for (int block = 0; block < Blocks; block++)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 
 from kernelpy.backends.gpu.log import LAYOUT
 
@@ -10,13 +11,12 @@ _HELPER = re.compile(r"\b(?:kp|KP)_\w+")
 
 
 class Prelude:
-    """Each paragraph of the file defines the first helper that it names, from those above it."""
+    """Each paragraph of the files defines the first helper that it names, from those above it."""
 
-    def __init__(self, path: str, constant: str) -> None:
-        with open(path, encoding="ascii") as file:
-            self.text = file.read()
+    def __init__(self, constant: str, *paths: Path) -> None:
         self._paragraphs = [constant.format(name, number) for name, number in LAYOUT.items()]
-        self._paragraphs += self.text.strip().split("\n\n")
+        for path in paths:
+            self._paragraphs += path.read_text(encoding="ascii").strip().split("\n\n")
 
     def needed_by(self, source: str) -> str:
         wanted, chosen = set(_HELPER.findall(source)), []

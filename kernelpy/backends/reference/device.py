@@ -7,6 +7,7 @@ import numpy as np
 from kernelpy.backends.device import Executable, Translation
 from kernelpy.backends.host import LIMITS, HostDevice
 from kernelpy.backends.reference.races import Checker
+from kernelpy.passes.pipeline import interpretable
 
 
 class ReferenceDevice(HostDevice):
@@ -15,8 +16,8 @@ class ReferenceDevice(HostDevice):
 
     def _compile(self, translation: Translation) -> Executable:
         # It runs what the front end wrote, so that it checks the passes too.
-        program = translation.written
-        self._require_room(program)
+        self._require_room(translation.written)
+        program = interpretable(translation.written)
         return lambda block, grid, storages: Checker(program, block, grid).run()
 
 

@@ -55,6 +55,7 @@ class Interpreter:
     def __init__(self, program: Program, block: bytes, grid: tuple[int, ...]) -> None:
         self.program = program
         self.arguments = block
+        grid = program.whole_grid(grid)
         self.workgroup = program.workgroup or (1,) * len(grid)
         self.size = math.prod(self.workgroup)
         self.groups = tuple(length // threads for length, threads in zip(grid, self.workgroup, strict=True))

@@ -6,11 +6,11 @@ kernel reports anything. The arrays that it uses follow, each bound from the sta
 
 from __future__ import annotations
 
-import os
 import struct
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 from kernelpy.analysis.effects import buffers, spans_a_barrier, written_arrays
 from kernelpy.backends.device import SLOT_BYTES, Translation
@@ -36,7 +36,7 @@ TARGET = Target(
     is_gpu=True,
     launches_spare_groups=True,
 )
-_PRELUDE = Prelude(os.path.join(os.path.dirname(__file__), "prelude.wgsl"), "const {} = {}u;")
+_PRELUDE = Prelude("const {} = {}u;", Path(__file__).with_name("prelude.wgsl"))
 _RESERVED = Reserved(KEYWORDS, spellings.WORDS, memory.WORDS, "subgroupShuffle subgroupBallot")
 
 

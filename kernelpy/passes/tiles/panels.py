@@ -11,7 +11,19 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Shape, Space, Value, constants, fixed_buffer, instructions, is_const
+from kernelpy.ir.nodes import (
+    Buffer,
+    Cell,
+    Instr,
+    Program,
+    Shape,
+    Space,
+    Value,
+    constants,
+    fixed_buffer,
+    instructions,
+    is_const,
+)
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import DType, void
 from kernelpy.passes.tiles.indices import Index, power_of_two, round_up
@@ -102,7 +114,9 @@ class _PanelTiles(Spreading):
     def element(self, tile: Value, row: Index, column: Index) -> Value:
         if not tile.shape:
             return tile
-        row, column = (place if length > 1 else self.index(0) for place, length in zip((row, column), tile.shape, strict=True))
+        row, column = (
+            place if length > 1 else self.index(0) for place, length in zip((row, column), tile.shape, strict=True)
+        )
         if tile in self.recipes:
             return self.compute(*self.recipes[tile], row, column)
         panel = self.panels[tile]
@@ -184,14 +198,21 @@ class _PanelTiles(Spreading):
             self.copy(left, packed_left)
         strips = fixed_buffer(dtype, "right", Space.SHARED, (-(-width // lanes), depth, lanes), self.index_type)
         with self.each(steps, "step") as step, self.each((columns + (lanes - 1)) // lanes, "strip") as strip:
-            value = self.element(right, step, (strip * lanes + self.thread).min(width - 1) if width % lanes else strip * lanes + self.thread)
+            value = self.element(
+                right,
+                step,
+                (strip * lanes + self.thread).min(width - 1) if width % lanes else strip * lanes + self.thread,
+            )
             self.store(strips, (strip, step, self.thread), self.widened(value, dtype))
         self.copy(addend, result)
 
         block_rows = min(self.block_rows, height)
         with self.each((columns + (lanes - 1)) // lanes, "strip") as strip:
             column = strip * lanes + self.thread
-            with self.each((rows + (block_rows - 1)) // block_rows, "block") as block, b.when(column < 1) if width == 1 else nullcontext():
+            with (
+                self.each((rows + (block_rows - 1)) // block_rows, "block") as block,
+                b.when(column < 1) if width == 1 else nullcontext(),
+            ):
                 block_of_rows = [block * block_rows + offset for offset in range(block_rows)]
                 totals = [b.declare("total", self.element_of(result, row, column)) for row in block_of_rows]
                 with self.each(steps, "step") as step:

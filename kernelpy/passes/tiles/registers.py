@@ -9,10 +9,24 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
-from kernelpy.analysis.effects import use_counts
+from kernelpy.analysis.effects import use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Shape, Space, Value, const, constants, fixed_buffer, instructions
-from kernelpy.ir.ops import Effect
+from kernelpy.ir.nodes import (
+    Block,
+    Buffer,
+    Cell,
+    Instr,
+    Program,
+    Shape,
+    Space,
+    Statement,
+    Value,
+    const,
+    constants,
+    fixed_buffer,
+    instructions,
+)
+from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.types import DType
 from kernelpy.passes.tiles import layouts
 from kernelpy.passes.tiles.indices import Index, power_of_two, round_up
@@ -37,6 +51,13 @@ def to_elements(program: Program) -> Program:
     return RegisterTiles(program, layouts.scattered(max(shapes(program), key=math.prod))).run()
 
 
+def factor_loads(program: Program) -> set[Value]:
+    """The loads that only products use. They go straight from their arrays to shared memory."""
+    uses, instrs, written = use_counts(program.body), list(instructions(program.body)), written_arrays(program.body)
+    uses.subtract(factor for instr in instrs if instr.op is ops.TILE_DOT for factor in instr.args[3:5])
+    return {load for load in instrs if load.op is ops.TILE_LOAD and not uses[load] and load.buffer not in written}
+
+
 class RegisterTiles(Spreading):
     def __init__(self, program: Program, layout: Layout) -> None:
         super().__init__(program, layout[0].threads * layout[1].threads)
@@ -45,13 +66,7 @@ class RegisterTiles(Spreading):
         self.cell_fragments: dict[Cell, list[list[Cell]]] = {}
         self.scratch: dict[tuple[str, DType, Shape], Buffer] = {}
         self.windows: dict[Value, Window] = {}
-        self.factor_loads = self._loads_for_products()
-
-    def _loads_for_products(self) -> set[Value]:
-        """These go straight from their arrays to shared memory."""
-        uses, instrs = use_counts(self.program.body), list(instructions(self.program.body))
-        uses.subtract(factor for instr in instrs if instr.op is ops.TILE_DOT for factor in instr.args[3:5])
-        return {i for i in instrs if i.op is ops.TILE_LOAD and not uses[i] and i.buffer not in self.written}
+        self.factor_loads = factor_loads(program)
 
     # Places
 
@@ -59,13 +74,16 @@ class RegisterTiles(Spreading):
         """Of this thread, in the grid of threads."""
         return self.thread % self.layout[1].threads if axis else self.thread // self.layout[1].threads
 
-    def places(self, axis: int, length: int) -> list[Index]:
-        """This thread's rows or columns. Unless the length is a whole number of periods, some lie past it."""
+    def place(self, axis: int, length: int, own: int) -> Index:
+        """One of this thread's rows or columns. Unless the length is a whole number of periods, it may lie past it."""
         if length == 1:
-            return [self.index(0)]
+            return self.index(0)
         along, number = self.layout[axis], self.coordinate(axis)
         first = (number // along.band * (along.band * along.repeats) + number % along.band) * along.run
-        return [first + offset for offset in along.offsets(length)]
+        return first + along.offsets(length)[own]
+
+    def places(self, axis: int, length: int) -> list[Index]:
+        return [self.place(axis, length, own) for own in range(len(self.layout[axis].offsets(length)))]
 
     def counts(self, shape: Shape) -> list[int]:
         return [len(axis.offsets(length)) for axis, length in zip(self.layout, shape, strict=True)]
@@ -101,37 +119,65 @@ class RegisterTiles(Spreading):
 
     # Instructions
 
+    def block(self, block: Block) -> None:
+        for is_elementwise, statements in itertools.groupby(block, self.is_elementwise):
+            if is_elementwise:
+                self.element_by_element([instr for instr in statements if isinstance(instr, Instr)])
+            else:
+                super().block(list(statements))
+
+    def is_elementwise(self, statement: Statement) -> bool:
+        if not isinstance(statement, Instr):
+            return False
+        if statement.op is ops.TILE_LOAD:
+            return statement not in self.factor_loads and statement.buffer not in self.written
+        return statement.op.effect is Effect.NONE and statement.op.rule is not Rule.TILE
+
+    def element_by_element(self, instrs: Sequence[Instr]) -> None:
+        """Finishing one element before starting the next keeps few registers in use."""
+        super().block([instr for instr in instrs if not instr.shape])
+        tiles = [
+            (instr, tuple(map(self.value, instr.args)), self.counts(instr.shape)) for instr in instrs if instr.shape
+        ]
+        for instr, _, (height, _) in tiles:
+            self.fragments[instr] = [[] for _ in range(height)]
+        height, width = (max((counts[axis] for *_, counts in tiles), default=0) for axis in (0, 1))
+        for c, r, (instr, args, counts) in itertools.product(range(width), range(height), tiles):
+            if r < counts[0] and c < counts[1]:
+                self.b.where, self.b.fast = instr.where, instr.fast
+                self.fragments[instr][r].append(self.element(instr, args, r, c))
+
+    def element(self, instr: Instr, args: tuple[Value, ...], r: int, c: int) -> Value:
+        """`r` and `c` count this thread's own rows and columns."""
+        if instr.op is ops.TILE_LOAD:
+            return Window.of(self.b, instr, args).load(
+                self.place(0, instr.shape[0], r), self.place(1, instr.shape[1], c)
+            )
+        operands = [self.fragments[x][r * (x.shape[0] > 1)][c * (x.shape[1] > 1)] if x.shape else x for x in args]
+        return self.b.instruction(instr.op, tuple(operands), instr.dtype)
+
     def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
         op, shape = instr.op, instr.shape
         if op.effect is Effect.CELL:
-            return self.access_cell(instr, args)
-        if op is ops.TILE_STORE:
-            return self.store_tile(Window.of(self.b, instr, args), args[3])
-        if instr in self.factor_loads:
+            self.access_cell(instr, args)
+        elif op is ops.TILE_STORE:
+            self.store_tile(Window.of(self.b, instr, args), args[3])
+        elif instr in self.factor_loads:
             self.windows[instr] = Window.of(self.b, instr, args)
-            return
-        if op is ops.TILE_LOAD:
-            window = Window.of(self.b, instr, args)
-            fragment = self.for_each(shape, window.load)
+        elif op is ops.TILE_LOAD:
+            self.fragments[instr] = self.for_each(shape, Window.of(self.b, instr, args).load)
         elif op is ops.TILE_FILL:
-            fragment = self.fragment(args[2], shape)
+            self.fragments[instr] = self.fragment(args[2], shape)
         elif op is ops.TILE_INDEX:
-            fragment = self.for_each(shape, lambda row, column: (row + column).value)
+            self.fragments[instr] = self.for_each(shape, lambda row, column: (row + column).value)
         elif op is ops.TILE_TRANSPOSE:
-            fragment = self.transposed(args[2], shape)
+            self.fragments[instr] = self.transposed(args[2], shape)
         elif op is ops.TILE_DOT:
-            fragment = self.product(instr, args)
-        elif op.rule is ops.Rule.TILE:
-            fragment = self.reduced(instr, args[4], constants(args[2:4]))
-        elif op.effect is Effect.NONE:
-            fragments = [self.fragment(arg, shape) for arg in args]
-            fragment = [
-                [self.b.instruction(op, operands, instr.dtype) for operands in zip(*rows, strict=True)]
-                for rows in zip(*fragments, strict=True)
-            ]
+            self.fragments[instr] = self.product(instr, args)
+        elif op.rule is Rule.TILE:
+            self.fragments[instr] = self.reduced(instr, args[4], constants(args[2:4]))
         else:
-            fragment = self.for_each(shape, partial(self.guarded, instr), *args)
-        self.fragments[instr] = fragment
+            self.fragments[instr] = self.for_each(shape, partial(self.guarded, instr), *args)
 
     def guarded(self, instr: Instr, row: Index, column: Index, *operands: Value) -> Value:
         """A check, or an access to single elements, whose indices are tiles."""
@@ -203,14 +249,23 @@ class RegisterTiles(Spreading):
         axis = int(instr.shape[1] != shape[1])
         lines = fragment if axis else list(zip(*fragment, strict=True))
         if shape[axis] % self.layout[axis].period:
-            are_real, nothing = [place < shape[axis] for place in self.places(axis, shape[axis])], identity(combine, tile.dtype)
-            lines = [[self.b.emit(ops.SELECT, *pair, nothing) for pair in zip(are_real, line, strict=True)] for line in lines]
+            are_real, nothing = (
+                [place < shape[axis] for place in self.places(axis, shape[axis])],
+                identity(combine, tile.dtype),
+            )
+            lines = [
+                [self.b.emit(ops.SELECT, *pair, nothing) for pair in zip(are_real, line, strict=True)] for line in lines
+            ]
         totals = self.across_threads(combine, [self.tree(combine, line) for line in lines], axis)
         return [[total] for total in totals] if axis else [totals]
 
     def tree(self, combine: ops.Op, values: Sequence[Value]) -> Value:
         half = len(values) // 2
-        return self.b.emit(combine, self.tree(combine, values[:half]), self.tree(combine, values[half:])) if half else values[0]
+        return (
+            self.b.emit(combine, self.tree(combine, values[:half]), self.tree(combine, values[half:]))
+            if half
+            else values[0]
+        )
 
     def across_threads(self, combine: ops.Op, values: list[Value], axis: int) -> list[Value]:
         """Each of `values`, combined over the threads that lie along `axis` from this one."""
@@ -239,7 +294,12 @@ class RegisterTiles(Spreading):
 
         def add_outer_product(step: Index) -> None:
             left, right = (
-                [self.load(stage, step, place.min(shape[axis] - 1) if shape[axis] % self.layout[axis].period else place) for place in self.places(axis, shape[axis])]
+                [
+                    self.load(
+                        stage, step, place.min(shape[axis] - 1) if shape[axis] % self.layout[axis].period else place
+                    )
+                    for place in self.places(axis, shape[axis])
+                ]
                 for axis, stage in enumerate(stages)
             )
             for cell, (x, y) in zip(flat(totals), itertools.product(left, right), strict=True):

@@ -49,7 +49,11 @@ class Window:
         if axis not in self._axes():
             return Index(self.b, const(self.origin[0].dtype, 1))
         length, start = (Index(self.b, values[axis]) for values in (self.buffer.shape, self.origin))
-        return ((length - start.max(0)).min(self.extent[axis]) - start.min(0).max(-self.extent[axis])).min(self.extent[axis]).max(0)
+        return (
+            ((length - start.max(0)).min(self.extent[axis]) - start.min(0).max(-self.extent[axis]))
+            .min(self.extent[axis])
+            .max(0)
+        )
 
     def load(self, row: Index, column: Index, *, is_inside: bool = False) -> Value:
         b, indices = self.b, self.indices(row, column)
@@ -69,4 +73,6 @@ class Window:
         return range(-min(2, len(self.origin)), 0)
 
     def _holds(self, indices: Sequence[Value]) -> Value:
-        return self.b.all_of([self.b.emit(ops.IN_RANGE, indices[axis], self.buffer.shape[axis]) for axis in self._axes()])
+        return self.b.all_of(
+            [self.b.emit(ops.IN_RANGE, indices[axis], self.buffer.shape[axis]) for axis in self._axes()]
+        )

@@ -10,7 +10,7 @@ from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from functools import cache, lru_cache, partial
 from typing import Any
 
-from kernelpy.backends.cuda.tensor_cores import Ring
+from kernelpy.backends.cuda.tensor_cores.rings import Ring
 from kernelpy.backends.device import SLOT_BYTES
 from kernelpy.ir.types import PACK_BYTES
 
@@ -51,7 +51,9 @@ def _encode(address: int, lengths: Sequence[int], strides: Sequence[int], box_ro
     start = ctypes.addressof(memory) + -ctypes.addressof(memory) % MAP_ALIGNMENT
     box, steps = (c_uint32 * rank)(64, box_rows, *[1] * (rank - 2)), (c_uint32 * rank)(*[1] * rank)
     geometry = (c_uint64 * rank)(*lengths), (c_uint64 * rank)(*strides), box, steps
-    status = _encoder()(start, _UINT16, rank, address, *geometry, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS)
+    status = _encoder()(
+        start, _UINT16, rank, address, *geometry, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS
+    )
     return b"" if status else ctypes.string_at(start, _DESCRIPTOR_BYTES)
 
 

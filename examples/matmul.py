@@ -1,0 +1,42 @@
+"""A matrix product with a bias and an activation fused in, from tiles.
+
+python examples/matmul.py [device]
+"""
+
+import math
+import sys
+
+import numpy as np
+
+import kernelpy as kp
+from kernelpy import kernel, tile
+
+
+def gelu(x):
+    return 0.5 * x * (1 + math.erf(x / math.sqrt(2)))
+
+
+@kernel
+def linear_gelu(a, b, bias, out, rows: kp.Const = 128, columns: kp.Const = 128, depth: kp.Const = 64):
+    i, j = kp.global_id(0) * rows, kp.global_id(1) * columns
+    total = tile.zeros((rows, columns))
+    for k in range(0, a.shape[1], depth):
+        total += tile.load(a, (i, k), (rows, depth)) @ tile.load(b, (k, j), (depth, columns))
+    tile.store(out, (i, j), gelu(total + tile.load(bias, j, columns)))
+
+
+def expected(a, b, bias):
+    return np.vectorize(gelu, otypes=[float])(a.astype(float) @ b.astype(float) + bias)
+
+
+def main(device: str = "cpu") -> None:
+    m, k, n = 300, 200, 100
+    rng = np.random.default_rng(0)
+    a, b, bias = (rng.standard_normal(shape).astype(np.float16) for shape in ((m, k), (k, n), n))
+    out = np.empty((m, n), np.float32)
+    linear_gelu[math.ceil(m / 128), math.ceil(n / 128)](a, b, bias, out, device=device)
+    print(f"largest error on {device}: {abs(out - expected(a, b, bias)).max():.1e}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,47 @@
+"""Runs a kernel whose workgroup is one vector, as after `passes.tiles.panels`. A unit is one workgroup."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kernelpy.analysis.effects import buffers
+from kernelpy.backends.cpu.assembly import Function, Operand, Type
+from kernelpy.backends.cpu.chunks import ChunkEmitter
+from kernelpy.backends.cpu.lanes import Lanes
+from kernelpy.backends.cpu.memory import Scratch
+from kernelpy.backends.cpu.plan import Plan
+from kernelpy.backends.cpu.spellings import element, spell
+from kernelpy.ir.nodes import Id, Instr, Space, position
+from kernelpy.ir.ops import Effect
+
+
+class LockstepEmitter(ChunkEmitter):
+    def __init__(self, f: Function, plan: Plan, arguments: Operand, faulted: Operand, scratch: Scratch) -> None:
+        super().__init__(f, plan, arguments, faulted)
+        for array in buffers(plan.program.body, Space.SHARED):
+            self.memory.addresses[array] = scratch.reserve(array.size * array.dtype.itemsize, array.name)
+
+    def run_units(self, first: Operand, last: Operand, counts: Sequence[Operand]) -> None:
+        with self.f.repeat(first, last, "group") as group:
+            self.run_unit(self.f.unravel(group, counts))
+
+    def run_unit(self, indices: Sequence[Operand]) -> None:
+        program = self.plan.program
+        dtype = program.grid[0].dtype
+        for axis, index in enumerate(indices):
+            self.values[position(Id.GLOBAL, axis, dtype, None)] = Lanes.uniform(
+                self.f.convert("trunc", index, element(dtype))
+            )
+        lane = position(Id.LOCAL, len(indices), dtype, program.workgroup)
+        self.values[lane] = Lanes(None, Type(element(dtype)).constant(0), stride=1)
+        self.block(program.body)
+
+    def instr(self, instr: Instr) -> None:
+        if instr.op.effect is not Effect.COLLECTIVE:
+            return super().instr(instr)
+        assert instr.op.combine is not None
+        f, vector = self.f, self.vector(instr.args[0])
+        while (half := vector.type.width // 2) > 0:
+            halves = f.shuffle(vector, range(half)), f.shuffle(vector, range(half, 2 * half))
+            vector = spell(f, instr.op.combine, halves, instr.dtype, instr.dtype)
+        self.values[instr] = Lanes.uniform(f.extract(vector, Type("i32").constant(0)))
