@@ -1,0 +1,78 @@
+"""Flash attention: a running softmax over tiles of keys, in memory that is linear in the length."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+import kernelpy as kp
+from kernelpy import Const, tile
+from kernelpy.lib.matrices import count, entry, with_aligned_rows
+from kernelpy.lib.operands import DeviceOption, Place, dtype_of
+
+_MAX_DIM = 256
+
+
+def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOption = None) -> Any:
+    """`softmax(q @ k.T / sqrt(dim)) @ v` for arrays of shape `(..., length, dim)`, whose leading axes broadcast.
+
+    The causal mask lets the last query see the last key. A query that sees no key gives NaN.
+    """
+    place = Place.of(device, q, k, v)
+    q, k, v = map(place.take, (q, k, v))
+    dtype = dtype_of(q)
+    if not dtype.is_float or any(dtype_of(x) is not dtype for x in (k, v)):
+        raise TypeError(f"attention takes floats of one dtype, but got {dtype}, {dtype_of(k)} and {dtype_of(v)}")
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ValueError(f"attention cannot combine q, k and v of the shapes {q.shape}, {k.shape} and {v.shape}")
+    (length, dim), value_dim = q.shape[-2:], v.shape[-1]
+    if not 0 < dim <= _MAX_DIM or value_dim > _MAX_DIM:
+        raise ValueError(f"attention takes a dim from 1 to {_MAX_DIM}, but q has {dim} and v has {value_dim}")
+    batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    out = place.empty((*batch, length, value_dim), dtype)
+    if out.size:
+        dims = [count(size, 32) * 32 for size in (dim, value_dim)]
+        has_tensor_cores = place.device.name.startswith("cuda") and dtype.is_half
+        if has_tensor_cores:
+            q, k, v = (with_aligned_rows(place, x) for x in (q, k, v))
+            queries, keys = 128 if length > 64 else 64, 128 if max(dims) <= 128 else 64
+        elif place.is_cpu:
+            queries, keys = 192 if length > 24 else 6, 256 if k.shape[-2] > 128 else 64
+        else:
+            queries, keys = 64 if length > 16 and max(dims) <= 128 else 16, 64
+        plan = bool(causal), queries, keys, *dims
+        launch = _attend_roughly if dtype.is_half else _attend
+        launch[math.prod(batch), count(length, queries)](q, k, v, out, dim**-0.5, plan, device=place.device)
+    return place.give(out)
+
+
+def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const[Any]) -> None:
+    is_causal, queries, keys, dim, value_dim = plan
+    batch, number = out.shape[:-2], kp.global_id(0)
+    q, k, v, out = (entry(x, batch, number) for x in (q, k, v, out))
+    first = (kp.grid_size(1) - 1 - kp.global_id(1)) * queries  # the longest go first, so that none is left to the end
+    ahead = len(k) - len(q) if is_causal else len(k)  # how far past its own place a query sees
+    wide, scale = kp.f64 if q.dtype is kp.f64 else kp.f32, scale * math.log2(math.e)
+
+    query = tile.load(q, (first, 0), (queries, dim))
+    top, weight = tile.full((queries, 1), -math.inf, wide), tile.zeros((queries, 1), wide)
+    total = tile.zeros((queries, value_dim), wide)
+    for start in range(0, min(first + queries + ahead, len(k)) if is_causal else len(k), keys):
+        scores = query @ tile.load(k, (start, 0), (keys, dim)).T
+        if start + keys > min(first + ahead + 1, len(k)):
+            last = min(tile.rows(queries) + (first + ahead), len(k) - 1) - start
+            scores = kp.where(tile.columns(keys) <= last, scores, -math.inf)
+        new_top = max(top, tile.max(scores, axis=1))
+        # The subtraction comes first, or a huge score would be left with the rounding error of its product.
+        level = kp.where(new_top == -math.inf, 0, new_top)
+        chances, shrink = kp.exp2((scores - level) * scale), kp.exp2((top - level) * scale)
+        weight = weight * shrink + tile.sum(chances, axis=1)
+        total = total * shrink + chances.astype(v.dtype) @ tile.load(v, (start, 0), (keys, value_dim))
+        top = new_top
+    tile.store(out, (first, 0), kp.where(weight > 0, total * (1 / weight), math.nan))
+
+
+_attend = kp.kernel(_attend_to_keys)
+_attend_roughly = kp.kernel(_attend_to_keys, fast_math=True)
