@@ -84,7 +84,7 @@ def test_a_longer_kernel_has_no_longer_functions(statement):
         functions = functions_in(kp.kernel_from_source(text, workgroup=8), np.zeros((1, 1), np.float32))
         return max(function.count("\n") for function in functions)
 
-    assert longest(800) < 1.2 * longest(400)
+    assert longest(1000) < 1.2 * longest(500)
 
 
 def test_an_ordinary_kernel_is_one_function():

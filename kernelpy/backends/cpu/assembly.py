@@ -70,7 +70,7 @@ class Part:
     label: str
     end: str = ""  # the label that follows
     lines: list[str | Part] = field(default_factory=list)
-    slots: list[str] = field(default_factory=list)
+    slots: dict[str, Type | str] = field(default_factory=dict)  # with what each holds
 
 
 class Function:
@@ -197,7 +197,7 @@ class Function:
 
     def slot(self, type: Type | str, name: str = "") -> Operand:
         slot = self.at_entry(PTR, f"alloca {type}, align 64", name)
-        self._part.slots.append(slot.text)
+        self._part.slots[slot.text] = type
         return slot
 
     def offset(self, address: Operand, type: Type, index: Operand) -> Operand:

@@ -37,8 +37,9 @@ _MAX_STREAMS = 8  # more rows than this, walked together, evict each other from 
 # loop grows faster than the loop does, and a call for each unit is cheap beside such a body.
 _MAX_SHORT_COST = 600
 # A block that is longer still is cut into functions, which costs a trip through memory for what they share.
-_MAX_WHOLE_COST = 2000
+_MAX_WHOLE_COST = 5000
 _PART_COST = 400
+_ACCESS_COST = 4  # of an access, a check, a branch or a loop, where arithmetic costs 1
 
 
 class Plan:
@@ -102,12 +103,14 @@ def parts_of(block: Block) -> list[Block]:
             parts.append([])
             room = _PART_COST
         parts[-1].append(statement)
-        room -= cost
+        is_cell = isinstance(statement, Instr) and statement.op.effect is Effect.CELL
+        room -= _ACCESS_COST if is_cell else cost  # a cell that parts share is in memory
     return parts
 
 
 def _compile_cost(block: Block) -> int:
-    return sum(1 if isinstance(s, Instr) and s.op.effect in (Effect.NONE, Effect.CELL) else 4 for s in walk(block))
+    cheap = Effect.NONE, Effect.CELL
+    return sum(1 if isinstance(s, Instr) and s.op.effect in cheap else _ACCESS_COST for s in walk(block))
 
 
 def _cells_carried(loop: For | Loop, divergence: Divergence) -> int:
