@@ -64,7 +64,9 @@ class Specialisation:
                     self._executables[device] = device._compile(self.translation)
         return self._executables[device]
 
-    def launch(self, device: Device, grid: tuple[int, ...], arguments: Arguments, run: Executable | None = None) -> None:
+    def launch(
+        self, device: Device, grid: tuple[int, ...], arguments: Arguments, run: Executable | None = None
+    ) -> None:
         """`run` stands in for the device's own executable, as when the parity tools watch the interpreter."""
         arguments.check_writes(self.written, self._written_names)
         run = run or self.executable(device)
