@@ -11,6 +11,7 @@ from kernelpy.passes.expand import expand
 from kernelpy.passes.faults import contain_faults
 from kernelpy.passes.jumps import remove_scopes
 from kernelpy.passes.linear_grid import linearise_grid
+from kernelpy.passes.merge_accesses import merge_accesses
 from kernelpy.passes.merge_threads import merge_threads
 from kernelpy.passes.offsets import flatten_indices
 from kernelpy.passes.selects import branches_to_selects
@@ -34,7 +35,7 @@ def lower(program: Program, target: Target, library: Library) -> Program:
     """Takes an optimised program to one that `target` can print statement by statement."""
     program = lower_collectives(program, target.shuffle_width)
     if target.is_gpu:
-        program = simplify(merge_threads(program))
+        program = merge_accesses(simplify(merge_threads(program)), target.mixes_access_widths)
     program = _tidy(expand(program, target, library))
     program = flatten_indices(to_unit_steps(program))
     program = contain_faults(program, target.stopping)

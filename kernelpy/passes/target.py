@@ -30,3 +30,4 @@ class Target:
     is_gpu: bool
     shuffle_width: int = 1  # how many consecutive threads can exchange values without memory; it divides 32
     launches_spare_groups: bool = False
+    mixes_access_widths: bool = False  # whether single elements can be written to an array that moves in packs

@@ -29,6 +29,7 @@ TARGET = Target(
     Stopping.THREAD,
     is_gpu=True,
     shuffle_width=_WARP,
+    mixes_access_widths=True,
 )
 _PRELUDE = Prelude(os.path.join(os.path.dirname(__file__), "prelude.cuh"), "constexpr unsigned {} = {};")
 _KEYWORDS = """

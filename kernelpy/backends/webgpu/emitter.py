@@ -112,7 +112,7 @@ class _WgslPrinter(Printer):
             variable = f"var<storage, {'read_write' if is_writable else 'read'}> {self.name(array)}"
             declarations.append(f"@group(0) @binding({number}) {variable}: array<{self.memories[array].element_type}>;")
         shared = [self.memories[array] for array in buffers(program.body, Space.SHARED)]
-        declarations += [f"var<workgroup> {m.name}: array<{m.element_type}, {m.words}>;" for m in shared]
+        declarations += [f"var<workgroup> {m.name}: array<{m.element_type}, {m.length}>;" for m in shared]
         text = "\n".join(declarations) + f"\n\n{functions}\n"
         return WgslSource(self.printed(text), has_log, bindings, sum(m.words * m.word.itemsize for m in shared))
 
@@ -210,9 +210,8 @@ class _WgslPrinter(Printer):
         if op is ops.SHARED_BARRIER:
             return "workgroupBarrier()"
         if op is ops.SUBGROUP_SHUFFLE:
-            return fill(
-                _shuffle(dtype), args[0], fill(f"{{0}} % {self.dialect.shuffle_width}u", self.word(instr.args[1]))
-            )
+            lane = fill(f"{{0}} % {self.dialect.shuffle_width}u", self.word(instr.args[1]))
+            return fill(_shuffle(dtype), args[0], lane)
         if op is ops.SUBGROUP_BALLOT:
             return f"subgroupBallot({args[0]}).x"
         if op is ops.GROUP_FIRST:

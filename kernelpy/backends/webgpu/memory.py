@@ -52,7 +52,7 @@ class Memory:
         atomics = {instr.op for instr in accesses if instr.op.effect is Effect.ATOMIC}
         self.is_written = bool(atomics) or any(instr.op.effect is Effect.STORE for instr in accesses)
         self.is_narrow = self.dtype.bits < 32 and buffer.space is not Space.LOCAL
-        # A written array with packs belongs to merged threads, each of which owns whole words.
+        # A written array with packs has each of its words written by one thread.
         self.is_atomic = bool(atomics) or (self.is_narrow and self.is_written and pack is None)
         adds_floats = (
             has_float_atomics and self.dtype.bits == 32 and buffer.space is Space.GLOBAL and atomics == {ops.ATOMIC_ADD}
@@ -67,8 +67,13 @@ class Memory:
 
     @property
     def words(self) -> int:
-        """The length of a shared or local array."""
+        """The size of a shared or local array."""
         return -(-self.buffer.size * self.dtype.bits // 32) if self.is_narrow else self.buffer.size
+
+    @property
+    def length(self) -> int:
+        """How many of `element_type` a shared array holds."""
+        return self.buffer.size // self.pack.count if self.pack else self.words
 
     def access(self, op: Op, index: str, values: Sequence[str]) -> str:
         if op in (ops.LOAD_PACK, ops.STORE_PACK):

@@ -1,0 +1,38 @@
+"""Finds a power of two that divides each integer. Wrapping keeps that true."""
+
+from __future__ import annotations
+
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Const, For, Instr, Program, Value, walk
+
+_MOST = 256  # every integer type wraps at a multiple of it
+
+
+class Alignment:
+    def __init__(self, program: Program) -> None:
+        self._known: dict[Value, int] = {}
+        for statement in walk(program.body):
+            if isinstance(statement, For):
+                self._known[statement.index] = min(self.of(statement.start), self.of(statement.step))
+            elif isinstance(statement, Instr) and statement.dtype.is_integer:
+                self._known[statement] = min(self._of_result(statement), _MOST)
+
+    def of(self, value: Value) -> int:
+        if isinstance(value, Const) and value.dtype.is_integer:
+            bits: int = value.value | _MOST
+            return bits & -bits
+        return self._known.get(value, 1)
+
+    def _of_result(self, instr: Instr) -> int:
+        op, known = instr.op, [self.of(arg) for arg in instr.args]
+        if op in (ops.ADD, ops.SUB, ops.MIN, ops.MAX, ops.OR, ops.XOR, ops.CAST):
+            return min(known)
+        if op is ops.SELECT:
+            return min(known[1:])
+        if op is ops.AND:
+            return max(known)
+        if op is ops.MUL:
+            return known[0] * known[1]
+        if op is ops.SHL_WRAPPING and isinstance(instr.args[1], Const):
+            return known[0] << int(instr.args[1].value % instr.dtype.bits)
+        return 1

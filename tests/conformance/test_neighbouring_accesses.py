@@ -1,0 +1,80 @@
+"""A GPU thread's accesses to neighbouring elements become one, where that cannot be told apart."""
+
+import numpy as np
+import pytest
+
+import kernelpy as kp
+from kernelpy.backends.cuda import emitter as cuda
+from kernelpy.backends.webgpu import emitter as webgpu
+from kernelpy.ir import ops
+from kernelpy.passes.pipeline import lower
+from tests.support.compiling import count, translation
+from tests.support.devices import require
+from tests.support.values import assert_same, for_dtypes, small_numbers
+
+
+@kp.kernel(workgroup=8)
+def reverse(x, out, run: kp.Const):
+    staged, t = kp.shared(8 * run, x.dtype), kp.local_id()
+    for row in range(len(x)):
+        for k in kp.unroll(range(run)):
+            staged[run * t + k] = x[row, run * t + k]
+        kp.barrier()
+        for k in kp.unroll(range(run)):
+            out[row, run * t + k] = staged[run * (7 - t) + (run - 1 - k)]
+        kp.barrier()
+
+
+@kp.kernel
+def running_sums(x):
+    first = 4 * kp.global_id()
+    x[first] = 1
+    for k in kp.unroll(range(1, 4)):
+        x[first + k] += x[first + k - 1]
+
+
+@kp.kernel
+def copy_fours(x, out, step: kp.Const, shift: kp.Const, clears: kp.Const = False):
+    i = kp.global_id()
+    for k in kp.unroll(range(4)):
+        out[4 * i + k] = x[step * i + shift + k]
+    if clears:
+        out[4 * i] = 0
+
+
+def packs(kernel, *arguments, target=cuda.TARGET):
+    translated = translation(kernel, *arguments, for_gpu=True)
+    program = lower(translated.optimised, target, translated.library)
+    return count(program, ops.LOAD_PACK), count(program, ops.STORE_PACK)
+
+
+@for_dtypes(kp.u8, kp.f16, kp.f32, kp.i64)
+def test_global_and_shared_memory_move_16_bytes(device, dtype):
+    require(device, dtype)
+    run = 16 // dtype.itemsize
+    x, out = small_numbers((3, 8 * run), dtype), np.zeros((3, 8 * run), dtype)
+    reverse[8](x, out, run, device=device)
+    assert_same(out, x[:, ::-1])
+    assert packs(reverse, x, out, run) == packs(reverse, x, out, run, target=webgpu.TARGET) == (2, 2)
+
+
+def test_a_load_sees_the_store_before_it(device):
+    x = np.full(8, 2, np.int32)
+    running_sums[2](x, device=device)
+    assert_same(x, [1, 3, 5, 7] * 2)
+
+
+def test_an_index_out_of_range_within_a_pack_is_reported(device):
+    with pytest.raises(IndexError, match="index 7 is out of range for axis 0 of x"):
+        copy_fours[2](np.zeros(7, np.int32), np.zeros(8, np.int32), 4, 0, device=device)
+
+
+def test_only_aligned_packs_merge():
+    x, out = kp.zeros(9), kp.zeros(8)
+    assert packs(copy_fours, x, out, 4, 0) == (1, 1)
+    assert packs(copy_fours, x[1:], out, 4, 0) == packs(copy_fours, x, out, 2, 0) == (0, 1)
+    assert packs(copy_fours, x, out, 4, 1) == (0, 1)
+
+
+def test_wgsl_never_writes_part_of_a_vector():
+    assert packs(copy_fours, kp.zeros(8), kp.zeros(8), 4, 0, True, target=webgpu.TARGET) == (1, 0)
