@@ -7,7 +7,7 @@ import operator
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from kernelpy.backends.device import Device, Storage
 from kernelpy.errors import DeviceError
-from kernelpy.ir.types import ArrayType, DType, as_dtype, f32, i32, i64
+from kernelpy.ir.types import PACK_BYTES, ArrayType, DType, as_dtype, f32, i32, i64
 from kernelpy.runtime import devices
 from kernelpy.runtime.signature import size_limit
 from kernelpy.runtime.views import View
@@ -43,11 +43,10 @@ class Array:
         self._device = device
         self._storage = storage
         self._view = view
-        self._type = view.array_type(dtype, alignment_matters=not device._in_host_memory)
+        self._type, kind, geometry = _traits(device, dtype, view.address % PACK_BYTES, view.shape, view.strides)
         # A launcher tests and copies these two, and reads nothing else.
-        self._kind = _kind(device.name, self._type, size_limit([view.shape]))
-        words = view.words()
-        self._words = struct.pack(f"<{len(words)}q", *words)
+        self._kind = kind
+        self._words = struct.pack("<q", view.address) + geometry
 
     def __class_getitem__(cls, item: Any) -> ArrayAnnotation:
         dtype, ndim = item if isinstance(item, tuple) else (item, None)
@@ -66,6 +65,11 @@ class Array:
         return self._view.shape
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes, as in NumPy."""
+        return self._view.strides
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -80,7 +84,16 @@ class Array:
     @property
     def T(self) -> Array:
         """A view with the axes reversed."""
-        return self._viewing(self._view.stand_in().T)
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Array:
+        """A view with the axes in this order, or reversed."""
+        order = _integers(axes) or tuple(reversed(range(self.ndim)))
+        return Array(self._device, self._storage, self.dtype, self._view.transposed(order))
+
+    def reshape(self, *shape: Any) -> Array:
+        """A view of the elements, in C order, with this shape. It never copies: that is a `ValueError`."""
+        return Array(self._device, self._storage, self.dtype, self._view.reshaped(_integers(shape)))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -121,6 +134,21 @@ class Array:
 
     def _viewing(self, stand_in: NDArray[Any]) -> Array:
         return Array(self._device, self._storage, self.dtype, View.of_stand_in(stand_in))
+
+
+def _integers(given: tuple[Any, ...]) -> tuple[int, ...]:
+    """From several integers, or one sequence of them."""
+    return tuple(map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given))
+
+
+@lru_cache(maxsize=4096)
+def _traits(
+    device: Device, dtype: DType, misalignment: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[ArrayType, object, bytes]:
+    """An array's type, its kind, and its slots after the address. Programs make the same few over and over."""
+    view = View(misalignment, shape, strides, dtype.itemsize)
+    type, words = view.array_type(dtype, alignment_matters=not device._in_host_memory), view.words()[1:]
+    return type, _kind(device.name, type, size_limit([shape])), struct.pack(f"<{len(words)}q", *words)
 
 
 @cache

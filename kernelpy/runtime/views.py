@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from kernelpy.ir.types import PACK_BYTES, ArrayType, DType, Layout, i32
 MAX_NEAR_OFFSET = i32.max - 4096
 _MAX_OVERLAP_WORK = 10_000_000
 _STAND_IN_BASE = 4096  # NumPy refuses address 0
+_REMEMBERED = 4096
+
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # a view without its address
 
 
 def strides_nest(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
@@ -37,8 +41,13 @@ class View(NamedTuple):
 
     @staticmethod
     def contiguous(address: int, shape: tuple[int, ...], itemsize: int) -> View:
-        strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return View(address, shape, strides, itemsize).normalised()
+        return View(address, *_contiguous(shape, itemsize))
+
+    def transposed(self, axes: tuple[int, ...]) -> View:
+        return View(self.address, *_transposed(self[1:], axes))
+
+    def reshaped(self, shape: tuple[int, ...]) -> View:
+        return View(self.address, *_reshaped(self[1:], shape))
 
     def normalised(self) -> View:
         """The same view, with the strides that never matter set so that they cannot change its layout."""
@@ -99,6 +108,22 @@ class View(NamedTuple):
                 if first.overlaps(rest):
                     return True
         return False
+
+
+@lru_cache(_REMEMBERED)
+def _contiguous(shape: tuple[int, ...], itemsize: int) -> Geometry:
+    strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return View(0, shape, strides, itemsize).normalised()[1:]
+
+
+@lru_cache(_REMEMBERED)
+def _transposed(geometry: Geometry, axes: tuple[int, ...]) -> Geometry:
+    return View.of(View(0, *geometry).stand_in().transpose(axes))[1:]
+
+
+@lru_cache(_REMEMBERED)
+def _reshaped(geometry: Geometry, shape: tuple[int, ...]) -> Geometry:
+    return View.of(View(0, *geometry).stand_in().reshape(shape, copy=False))[1:]
 
 
 class _Described:

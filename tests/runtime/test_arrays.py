@@ -141,3 +141,25 @@ def test_data_that_an_array_cannot_hold_is_refused(data, dtype, error):
 def test_a_bad_shape_is_refused(shape, error):
     with pytest.raises(error):
         kp.zeros(shape, device="reference")
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.reshape(6, -1),
+        lambda x: x.transpose(1, -1, 0).reshape((12, 2)),
+        lambda x: x[::-1, :, 1::2].reshape(2, 6).transpose(),
+        lambda x: x[1, 2, 3, ...].reshape(1, 1).reshape(()),
+    ],
+)
+def test_reshaped_and_transposed_views_are_numpys(device, view):
+    data = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
+    array = view(kp.asarray(data, device=device))
+    assert_same(array.numpy(), view(data))
+    assert array.strides == view(data).strides
+
+
+@pytest.mark.parametrize("view", [lambda x: x.T.reshape(6), lambda x: x.reshape(4), lambda x: x.transpose(0, 0)])
+def test_a_view_that_cannot_exist_is_refused(view):
+    with pytest.raises(ValueError):
+        view(kp.zeros((2, 3)))
