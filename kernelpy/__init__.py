@@ -1,5 +1,7 @@
 """A kernel language in Python: one function runs on the CPU, on CUDA and on WebGPU, with the same answer."""
 
+import importlib
+import typing
 from math import e, inf, nan, pi
 
 from kernelpy import random
@@ -105,3 +107,13 @@ __version__ = "0.1.0"
 # NumPy's names for the same functions.
 arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh = asin, acos, atan, atan2, asinh, acosh, atanh
 minimum, maximum, power, absolute = min, max, pow, abs
+
+if typing.TYPE_CHECKING:
+    from kernelpy import lib
+else:
+
+    def __getattr__(name: str) -> object:
+        """`kp.lib` is imported when it is first used."""
+        if name != "lib":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module("kernelpy.lib")

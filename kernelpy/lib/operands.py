@@ -1,0 +1,68 @@
+"""Lets a function take NumPy or device arrays, and return the kind that it was given."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import kernelpy as kp
+
+Operand = kp.Array | np.ndarray[Any, Any]
+DeviceOption = str | kp.Device | None
+
+_DTYPES = (kp.bool, kp.i8, kp.u8, kp.i16, kp.u16, kp.i32, kp.u32, kp.i64, kp.u64, kp.f16, kp.f32, kp.f64)
+_BY_NUMPY_TYPE = {dtype.dtype.type: dtype for dtype in _DTYPES}
+
+
+class Place(NamedTuple):
+    """Where one call runs. Launch with `device=place.device`."""
+
+    device: kp.Device
+    returns_numpy: bool
+    is_cpu: bool
+
+    @staticmethod
+    def of(device: DeviceOption, *operands: object) -> Place:
+        """`device`, else where the device arrays live, else the CPU."""
+        homes = [operand.device for operand in operands if isinstance(operand, kp.Array)]
+        where = kp.device(device) if device is not None else homes[0] if homes else kp.device("cpu")
+        for home in homes:
+            if home is not where:
+                raise ValueError(
+                    f"an array is on {home}, but the call runs on {where}; "
+                    f"move it with kp.asarray(x, device={where.name!r})"
+                )
+        return Place(where, not homes, where.name == "cpu")
+
+    def take(self, operand: Any) -> Operand:
+        """An array that launches can use again and again without a copy."""
+        if isinstance(operand, kp.Array) or (self.is_cpu and type(operand) is np.ndarray and operand.dtype.isnative):
+            return operand
+        if self.is_cpu and isinstance(operand, np.memmap):
+            return self.take(np.asarray(operand))
+        return kp.asarray(operand, device=self.device)
+
+    def empty(self, shape: tuple[int, ...], dtype: kp.DType) -> Operand:
+        """Room for a result."""
+        if self.is_cpu and self.returns_numpy:
+            return np.empty(shape, dtype.dtype)
+        return kp.empty(shape, dtype, self.device)
+
+    def give(self, result: Operand) -> Any:
+        """`result` as the caller expects it. As in NumPy, a NumPy result without axes is a scalar."""
+        if not self.returns_numpy:
+            return result
+        host = result.numpy() if isinstance(result, kp.Array) else result
+        return host if host.ndim else host[()]
+
+
+def dtype_of(x: Operand) -> kp.DType:
+    if isinstance(x, kp.Array):
+        return x.dtype
+    return _BY_NUMPY_TYPE.get(x.dtype.type) or kp.empty(0, x.dtype).dtype  # which refuses what kernels lack
+
+
+def index_dtype(x: Operand) -> kp.DType:
+    """The type of positions in a kernel that takes `x`."""
+    return kp.i32 if x.size <= kp.i32.max else kp.i64
