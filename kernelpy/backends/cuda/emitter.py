@@ -32,6 +32,7 @@ TARGET = Target(
     Stopping.THREAD,
     is_gpu=True,
     shuffle_width=_WARP,
+    mixes_access_widths=True,
 )
 _PRELUDE = Prelude("constexpr unsigned {} = {};", *map(Path(__file__).with_name, ("prelude.cuh", "tiles.cuh")))
 _KEYWORDS = """
