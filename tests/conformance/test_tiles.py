@@ -1,0 +1,276 @@
+"""Tiles, on every device. Whole numbers keep every product exact, so that results can be compared bit for bit."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import attention
+import kernelpy as kp
+import matmul
+from kernelpy import tile
+from kernelpy.backends.reference.races import Checker
+from kernelpy.passes.tiles.registers import to_registers
+from kernelpy.testing import array, fuzz, output
+from kernelpy.testing.parity import bind
+from kernelpy.testing.trial import Trial
+from tests.support.devices import only_on, require
+from tests.support.values import assert_same, counting, for_dtypes, small_numbers
+
+
+def padded(x, origin, shape, fill=0):
+    """What `tile.load` gives."""
+    margin = 300
+    whole = np.pad(x, margin, constant_values=fill)
+    return whole[tuple(slice(margin + start, margin + start + n) for start, n in zip(origin, shape, strict=True))]
+
+
+def signed(shape, dtype, seed=0):
+    return (small_numbers(shape, below=5, seed=seed) - 2).astype(dtype)
+
+
+@kp.kernel
+def move(x, out, source_row, source_column, row, column, shape: kp.Const):
+    tile.store(out, (row, column), tile.load(x, (source_row, source_column), shape, fill=7))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 70), (70, 1), (5, 19), (32, 64)], ids=str)
+def test_loads_fill_and_stores_clip_at_every_edge(device, shape):
+    x = counting(40, 80)
+    for source, place in [((0, 0), (0, 0)), ((-2, -3), (1, 2)), ((37, 70), (-1, -1)), ((3, 5), (36, 69)), ((99, 0), (0, 0))]:
+        out, expected = np.zeros((40, 80), np.int32), np.zeros((240, 280), np.int32)
+        move[1](x, out, *source, *place, shape, device=device)
+        expected[place[0] + 100 :, place[1] + 100 :][: shape[0], : shape[1]] = padded(x, source, shape, 7)
+        assert_same(out, expected[100:140, 100:180], f"from {source} to {place}")
+
+
+def test_views_of_any_layout_and_origins_far_outside(device):
+    x, out = counting(24, 20).T[::-2], np.zeros((24, 20), np.int32)
+    move[1](kp.asarray(counting(24, 20), device=device).T[::-2], out.T[::2], 0, 0, 0, 0, (10, 24))
+    assert_same(out.T[::2], x)
+    move[1](x, out, 2**31 - 3, -(2**31), 0, 0, (10, 24), device=device)
+    assert (out[:10] == 7).all()
+
+
+@kp.kernel
+def product(a, b, out, shape: kp.Const, turns: kp.Const):
+    rows, columns, depth = shape
+    i, j, total = kp.global_id(0) * rows, kp.global_id(1) * columns, 0
+    for k in range(0, a.shape[not turns[0]], depth):
+        left = tile.load(a, (k, i), (depth, rows)).T if turns[0] else tile.load(a, (i, k), (rows, depth))
+        right = tile.load(b, (j, k), (columns, depth)).T if turns[1] else tile.load(b, (k, j), (depth, columns))
+        total += left @ right
+    tile.store(out, (i, j), total)
+
+
+def assert_product(device, dtype, shape, turns=(False, False), sizes=(70, 50, 90)):
+    m, n, k = sizes
+    a, b, out = signed((m, k), dtype), signed((k, n), dtype, seed=1), np.zeros((m, n), np.float32)
+    given = [np.ascontiguousarray(x.T) if is_turned else x for x, is_turned in zip((a, b), turns, strict=True)]
+    product[math.ceil(m / shape[0]), math.ceil(n / shape[1])](*given, out, shape, turns, device=device)
+    assert_same(out, a.astype(np.float32) @ b.astype(np.float32))
+
+
+@for_dtypes(kp.i8, kp.i32, kp.f16, kp.bf16, kp.f32, kp.f64)
+def test_products_of_each_type(device, dtype):
+    require(device, dtype)
+    assert_product(device, dtype.dtype, (32, 16, 16))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 24, 7), (9, 1, 20), (13, 21, 1), (40, 72, 24)], ids=str)
+def test_products_of_odd_tiles(device, shape):
+    assert_product(device, np.float32, shape, sizes=(19, 30, 25))
+
+
+@pytest.mark.parametrize("turns", [(False, True), (True, False), (True, True)], ids=str)
+def test_products_of_transposes(device, turns):
+    assert_product(device, np.float32, (16, 32, 8), turns)
+
+
+@only_on("reference", "cuda")
+@pytest.mark.parametrize(
+    ("shape", "turns"),
+    [
+        ((128, 256, 64), (False, False)),
+        ((64, 64, 128), (False, True)),
+        ((192, 96, 32), (True, False)),
+        ((256, 128, 16), (True, True)),
+        ((8, 16, 48), (False, False)),
+        ((72, 80, 80), (True, True)),
+    ],
+    ids=str,
+)
+def test_products_for_tensor_cores(device, shape, turns):
+    """Rows of whole 16 bytes go through the copy engine, and others by hand. The last size has many tiles to each SM."""
+    sizes = [(72, 88, 136), (67, 45, 131), *[(2600, 2104, 520)] * (device == "cuda")]
+    for each in sizes:
+        assert_product(device, kp.bf16.dtype if turns[0] else np.float16, shape, turns, each)
+
+
+@for_dtypes(kp.f16, kp.f32)
+def test_a_computed_tile_is_either_factor_of_the_next_product(device, dtype):
+    @kp.kernel
+    def chain(x, out, shift):
+        def loaded(row):
+            return tile.load(x, (row, shift), (16, 16))
+
+        first = (loaded(0) @ loaded(1)).astype(x.dtype)
+        second = first @ loaded(2) + loaded(3) @ first + (first % 3).T @ (first % 2)
+        tile.store(out, (0, shift), second)
+
+    x = signed((24, 24), dtype.dtype)
+    for shift in (0, 3):
+        out, (p, q, r, s) = np.zeros((16, 24), np.float32), (padded(x, (row, shift), (16, 16)).astype(float) for row in range(4))
+        chain[1](x, out, shift, device=device)
+        assert (out[:, shift : shift + 16] == p @ q @ r + s @ p @ q + (p @ q % 3).T @ (p @ q % 2)).all()
+
+
+@kp.kernel
+def statistics(x, across, down, shape: kp.Const):
+    values = tile.load(x, (0, 0), shape)
+    for k, reduce in enumerate((tile.sum, tile.min, tile.max)):
+        tile.store(across[k], 0, reduce(values, axis=1))
+        tile.store(down[k], 0, reduce(values - tile.max(values, axis=-1), axis=0))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((1, 300), kp.f32), ((33, 1), kp.i8), ((20, 37), kp.f32), ((64, 16), kp.i32)], ids=str
+)
+def test_reductions_and_broadcasts(device, shape, dtype):
+    x = (small_numbers(shape) - 110).astype(dtype.dtype)
+    if shape == (20, 37):
+        x[3, 36] = math.nan
+    across, down = (np.zeros((3, length), np.float32) for length in shape)
+    statistics[1](x, across, down, shape, device=device)
+    centred = x - x.max(axis=1, keepdims=True)
+    assert_same(across, [reduce(x, axis=1) for reduce in (np.sum, np.min, np.max)])
+    assert_same(down, [reduce(centred, axis=0) for reduce in (np.sum, np.min, np.max)])
+
+
+def test_masks_transposes_and_gathers(device):
+    @kp.kernel
+    def mixture(x, table, out, counts):
+        rows, columns = tile.rows(12), tile.columns(20)
+        values = tile.load(x[kp.global_id()], (0, 0), (20, 12)).T
+        tile.store(out[kp.global_id()], (0, 0), kp.where(columns <= rows, table[values], -1) + rows.T @ rows)
+        kp.atomic_add(counts, values, 1)
+        kp.atomic_add(counts, rows, 100)
+        kp.atomic_add(counts, 0, 10_000)
+
+    x, table = small_numbers((2, 20, 12), below=30), counting(30) * 3
+    out, counts = np.zeros((2, 12, 20), np.int32), np.zeros(30, np.int32)
+    mixture[2](x, table, out, counts, device=device)
+    assert_same(out, np.where(np.tri(12, 20), table[x.swapaxes(1, 2)], -1) + np.int32(506))
+    assert (counts == np.bincount(x.ravel()) + 200 * (np.arange(30) < 12) + 20_000 * (np.arange(30) == 0)).all()
+    with pytest.raises(IndexError, match="index 29 is out of range for axis 0 of table"):
+        mixture[2](x, table[:29], out, counts, device=device)
+
+
+def test_tiles_cross_branches_and_loops_and_see_their_own_stores(device):
+    @kp.kernel
+    def fibonacci(x, steps):
+        a, b = tile.load(x, (0, 0), (9, 9)), 1
+        while steps > 0:
+            steps -= 1
+            if steps % 3 == 1:
+                continue
+            a, b = b + a.T, a
+            if steps == 2:
+                b = a @ b % 11
+                break
+        tile.store(x, (0, 0), a - b)
+        x[8, 8] = x[0, 1]
+        tile.store(x, (0, 0), tile.load(x, (1, 1), (8, 8)) + b.shape[0])
+
+    def expected(x, steps):
+        a, b = x, 1
+        for step in (step for step in reversed(range(2, steps)) if step % 3 != 1):
+            a, b = b + a.T, a
+            b = a @ b % 11 if step == 2 else b
+        x = a - b
+        x[8, 8] = x[0, 1]
+        x[:8, :8] = x[1:, 1:] + 9
+        return x
+
+    for steps in (0, 7):
+        x = small_numbers((9, 9), below=9)
+        wanted = expected(x.copy(), steps)
+        fibonacci[1](x, steps, device=device)
+        assert_same(x, wanted)
+
+
+@for_dtypes(kp.f16, kp.f32)
+def test_a_bad_batch_index_ends_the_launch(device, dtype):
+    @kp.kernel
+    def squares(x, out):
+        total = 0
+        for k in range(kp.global_id() + 1):
+            total += tile.load(x[k], (0, 0), (16, 16)) @ tile.load(x[0], (0, 0), (16, 16))
+        tile.store(out[kp.global_id()], (0, 0), total)
+
+    x, out = np.ones((6, 16, 16), dtype.dtype), np.zeros((7, 16, 16), np.float32)
+    with pytest.raises(IndexError, match="index 6 is out of range for axis 0 of x"):
+        squares[7](x, out, device=device)
+    squares[6](x, out, device=device)
+    assert (out[:6, 3, 4] == 16 * np.arange(1, 7)).all()
+
+
+def test_the_lowering_for_gpus_has_no_race():
+    x, across, down = small_numbers((20, 37), np.float32), np.zeros((3, 20)), np.zeros((3, 37))
+    q = small_numbers((1, 40, 8), np.float32, below=2)
+    for launch, name in [
+        (bind(statistics, 1, (x, across, down, (20, 37)), None), "down"),
+        (bind(attention.causal_attention, (1, 2), (q, q, q, q.copy(), 8, 24, 20), None), "out"),
+    ]:
+        trial = Trial(launch)
+        trial.run_checker(math.inf)
+        program = to_registers(trial.specialisation.translation.optimised)
+        _, results = trial.interpret(lambda _, *launch, program=program: Checker(program, *launch))
+        np.testing.assert_allclose(results[name], trial.results[name], rtol=1e-5)
+
+
+@only_on("cpu", "cuda", "webgpu")
+def test_the_examples_survive_the_fuzzer(device):
+    options = dict(devices=[device], max_examples=6)
+    a, b = array(kp.f16, "m, k", layout="contiguous"), array(kp.f16, "k, n", layout="offset")
+    args = a, b, array(kp.f16, "n", layout="reversed"), output(kp.f32, "m, n", layout="contiguous"), 16, 32, 16
+    sizes = dict(m=st.integers(0, 40), k=st.integers(0, 70), n=st.integers(0, 40))
+    grid = "(m + 15) // 16, (n + 31) // 32"
+    fuzz(matmul.linear_gelu, grid=grid, args=args, reference=matmul.expected, sizes=sizes, **options)
+
+    x = array(kp.f16, "2, n, 16", elements=st.floats(-4, 4), layout="contiguous")
+    args = x, x, x, output(kp.f32, "2, n, 16", layout="contiguous"), 16, 16, 16
+    sizes = dict(n=st.integers(1, 50))
+    fuzz(attention.causal_attention, grid="2, (n + 15) // 16", args=args, reference=attention.expected, sizes=sizes, **options)
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("t + tile.zeros((4, 3))", r"shapes \(4, 8\) and \(4, 3\) do not fit"),
+        ("t @ t", r"cannot multiply a \(4, 8\) tile of f32 by a \(4, 8\) tile"),
+        ("t @ 2", "expected a tile, but this is"),
+        ("x[0, 0] = 1 if t > 0 else 2", "neither true nor false"),
+        ("for k in range(tile.rows(2)): pass", "bound of a loop"),
+        ("print(t)", "cannot be printed"),
+        ("tile.load(x, 0, 4)", "an index for each of the 2 axes"),
+        ("tile.load(x, (0.5, 0), 4)", "single integers"),
+        ("tile.load(x[0], 0, (2, 2))", "is a vector"),
+        ("tile.zeros((len(x), 2))", "known at compile time"),
+        ("tile.zeros((0, 2))", "cannot have the shape"),
+        ("tile.zeros((1024, 1024))", "1,048,576 elements, but the limit is 262,144"),
+        ("tile.sum(t, 2)", "no axis 2"),
+        ("kp.local(2, kp.f32)", "local array"),
+        ("x[0, 0] = kp.atomic_add(x, (0, 1), 1)", "old value of an atomic"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_line(statement, message):
+    text = f"def wrong(x):\n    t = tile.load(x, (0, 0), (4, 8))\n    {statement}"
+    with pytest.raises(kp.CompileError, match=f"(?s){message}.*line 3"):
+        kp.kernel_from_source(text, dict(tile=tile))[1](np.zeros((4, 8), np.float32))
+
+
+def test_tiles_leave_the_workgroup_to_the_compiler():
+    with pytest.raises(kp.CompileError, match="cannot have a workgroup"):
+        move[1](counting(2, 2), counting(2, 2), 0, 0, 0, 0, (2, 2), workgroup=4)

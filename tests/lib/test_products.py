@@ -1,0 +1,128 @@
+"""`lib.matmul` and `lib.attention`, against NumPy in f64."""
+
+import math
+
+import numpy as np
+import pytest
+
+import kernelpy as kp
+from kernelpy import lib
+from tests.support.devices import only_on, require
+from tests.support.values import assert_same, for_dtypes, small_numbers
+
+COMPILED = ("cpu", "cuda", "webgpu")
+EPSILON = {kp.f16: 2**-10, kp.bf16: 2**-7, kp.f32: 2**-23, kp.f64: 2**-52}
+
+
+def whole(shape, dtype=np.float32, seed=0):
+    return (small_numbers(shape, below=3, seed=seed) - 1).astype(dtype)
+
+
+def normal(shape, dtype, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype.dtype)
+
+
+def exact_product(a, b):
+    return np.asarray(a.astype(float) @ b.astype(float)).astype(a.dtype)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((13, 7), (7, 21)),
+        ((17, 600), (600, 9)),
+        ((1, 70), (70, 33)),
+        ((33, 1100), (1100,)),
+        ((70,), (70,)),
+        ((3, 5), (2, 5, 40)),
+        ((2, 1, 9, 5), (3, 5, 8)),
+        ((9, 0), (0, 8)),
+        ((0, 4), (4, 8)),
+    ],
+    ids=str,
+)
+def test_shapes_combine_as_in_numpy(device, left, right):
+    a, b = whole(left), whole(right, seed=1)
+    assert_same(lib.matmul(a, b, device=device), exact_product(a, b))
+
+
+@only_on(*COMPILED)
+@for_dtypes(kp.f16, kp.bf16, kp.f32, kp.f64)
+def test_the_error_scales_with_the_sum_of_magnitudes(device, dtype):
+    require(device, dtype)
+    m, k, n = (333, 777, 1000) if not device.is_software else (40, 130, 50)
+    a, b = normal((m, k), dtype), normal((k, n), dtype, seed=1)
+    result = lib.matmul(kp.asarray(a, device=device), kp.asarray(b, device=device))
+    assert (result.device, result.dtype) == (device, dtype)
+    a, b = a.astype(float), b.astype(float)
+    bound = EPSILON[dtype] * abs(a @ b) + math.sqrt(k) * min(EPSILON[dtype], 2**-23) * (abs(a) @ abs(b))
+    assert (abs(result.numpy().astype(float) - a @ b) <= bound).all()
+
+
+@only_on(*COMPILED)
+@for_dtypes(kp.f16, kp.f32)
+def test_views_are_multiplied_where_they_lie(device, dtype):
+    host = whole((24, 24), dtype.dtype)
+    x = kp.asarray(host, device=device)
+    for left, right in [(lambda x: x.T, lambda x: x.T), (lambda x: x[1::2, 1:], lambda x: x[:0:-1]), (lambda x: x[2], lambda x: x.T)]:
+        assert_same(lib.matmul(left(x), right(x)).numpy(), exact_product(left(host), right(host)))
+
+
+@only_on("cpu", "cuda")
+@pytest.mark.parametrize(("m", "k", "n"), [(1030, 520, 2100), (256, 256, 256), (2, 3000, 1500), (1500, 3000, 3)])
+@for_dtypes(kp.f16, kp.f32)
+def test_each_size_of_tile(device, dtype, m, k, n):
+    a, b = whole((m, k), dtype.dtype), whole((k, n), dtype.dtype, seed=1)
+    assert_same(lib.matmul(a, b, device=device), exact_product(a, b))
+
+
+def attended(q, k, v, causal):
+    q, k, v = (x.astype(float) for x in (q, k, v))
+    (m, dim), n = q.shape[-2:], k.shape[-2]
+    scores = np.where(np.tri(m, n, n - m if causal else n), q @ k.swapaxes(-1, -2) / math.sqrt(dim), -np.inf)
+    with np.errstate(invalid="ignore"):
+        chances = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return chances / chances.sum(axis=-1, keepdims=True) @ v
+
+
+def assert_attends(device, dtype, shapes, causal):
+    q, k, v = (normal(shape, dtype, seed) for seed, shape in enumerate(shapes))
+    result = lib.attention(q, k, v, causal, device=device)
+    assert result.dtype == dtype
+    tolerance = EPSILON[dtype] * (2 if dtype.is_half else 20)
+    np.testing.assert_allclose(result.astype(float), attended(q, k, v, causal), tolerance, tolerance)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_aligns_the_mask_to_the_last_key_and_broadcasts(device, causal):
+    for queries, keys in [(1, 70), (14, 14), (9, 5)]:
+        assert_attends(device, kp.f32, [(2, 3, queries, 7), (2, 1, keys, 7), (3, keys, 5)], causal)
+
+
+@only_on("cpu", "cuda")
+@pytest.mark.parametrize(("dtype", "dim"), [(kp.bf16, 64), (kp.f16, 128), (kp.f16, 20), (kp.bf16, 256), (kp.f32, 80), (kp.f64, 32)], ids=str)
+def test_attention_over_many_tiles(device, dtype, dim):
+    for causal in (False, True):
+        assert_attends(device, dtype, [(2, 333, dim), (2, 401, dim), (2, 401, dim)], causal)
+
+
+def test_attention_takes_huge_scores(device):
+    q, k, v = np.float32([[1e6]]), np.float32([[1.1e6], [0.3e6]]), np.float32([[3], [5]])
+    assert lib.attention(q, k, v, device=device).tolist() == [[3]]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: lib.matmul(x, x), ValueError, r"shapes \(2, 3\) and \(2, 3\)"),
+        (lambda x: lib.matmul(x, x[0, 0]), ValueError, "shapes"),
+        (lambda x: lib.matmul(x, x.T.astype(np.float16)), TypeError, "f32 and f16"),
+        (lambda x: lib.matmul(x.astype(int), x.T.astype(int)), TypeError, "floats"),
+        (lambda x: lib.attention(x, x.T, x), ValueError, "shapes"),
+        (lambda x: lib.attention(x, x, x.astype(float)), TypeError, "one dtype"),
+        (lambda x: lib.attention(x, x, whole((2, 300))), ValueError, "from 1 to 256"),
+    ],
+)
+def test_bad_operands_are_refused(call, error, message):
+    with pytest.raises(error, match=message):
+        call(whole((2, 3)))
