@@ -39,3 +39,20 @@ def test_a_counter_that_starts_as_a_literal_does_not_widen_a_half(device, half):
     out = np.zeros(1, np.float32)
     add_counts[1](np.full(2, 2**15, half.dtype), out, device=device)
     assert out[0] == 2**15
+
+
+def test_a_check_after_a_branch_that_holds_a_barrier(device):
+    @kernel(workgroup=4)
+    def sum_squares(x, out, n):
+        i = kp.global_id()
+        square = i * i
+        if n > 0:
+            kp.barrier()
+            kp.atomic_add(out, 0, square + 1)
+        first = x[0]
+        kp.barrier()
+        kp.atomic_add(out, 1, square * first)
+
+    out = np.zeros(2, np.int32)
+    sum_squares[4](np.array([3], np.int32), out, 1, device=device)
+    assert out.tolist() == [18, 42]

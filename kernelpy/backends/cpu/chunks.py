@@ -223,6 +223,9 @@ class ChunkEmitter:
             new = f.select(self.mask, new, f.load(type, self.cells[cell]))
         f.store(new, self.cells[cell])
 
+    def due_at(self, check: Instr) -> list[Instr]:
+        return self.plan.due[check]
+
     def check(self, instr: Instr, holds: Lanes, details: Sequence[Lanes]) -> None:
         f = self.f
 
@@ -231,7 +234,7 @@ class ChunkEmitter:
             f.do(f"store atomic i32 1, {self.faulted} monotonic, align 4")
             f.end("ret void")
 
-        for value in map(self.values.__getitem__, self.plan.due[instr]):
+        for value in map(self.values.__getitem__, self.due_at(instr)):
             if value.base is None and value.vector is not None and value.vector.type.element != "i1":
                 f.keep_alive(value.vector)
         surely = holds.base and f.both(holds.guard, holds.base)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from kernelpy.analysis.effects import buffers, escapes, has_effect, made_by, mentions, written_cells
 from kernelpy.analysis.uniformity import within_workgroup
@@ -35,6 +35,7 @@ class WorkgroupEmitter(ChunkEmitter):
         self.chunks = math.prod(self.chunks_along)
         self.group: Sequence[Operand] = ()
         self.in_phase = False
+        self.at_hand: Container[Value | Cell] = ()  # what the phase computes or has fetched
         self.rows: dict[Value | Cell, list[tuple[Type, Operand] | None]] = {}
         self.local_rows = {
             array: scratch.reserve(self.chunks * plan.width * array.size * array.dtype.itemsize, array.name)
@@ -86,13 +87,16 @@ class WorkgroupEmitter(ChunkEmitter):
                 f.store(start, self.cells[cell])
             for thing in inherited:
                 self.fetch(thing, chunk)
-            self.in_phase = True
+            self.in_phase, self.at_hand = True, mentioned
             super().block(block)
             self.in_phase = False
             for thing in passed_on:
                 if thing in self.per_thread:
                     self.keep(thing, chunk)
         self.mask = None
+
+    def due_at(self, check: Instr) -> list[Instr]:
+        return [value for value in super().due_at(check) if value in self.at_hand]
 
     def enter_chunk(self, chunk: Operand) -> None:
         f, width = self.f, self.plan.width

@@ -110,4 +110,4 @@ def _error(program: Program, devices: Sequence[str]) -> Exception | None:
 
 def _describe(error: Exception) -> str:
     is_ours = isinstance(error, AssertionError | kp.CompileError | kp.DeviceError | kp.RaceError) and error.args
-    return "".join(traceback.format_exception_only(error) if is_ours else traceback.format_exception(error, limit=-4))
+    return "".join(traceback.format_exception_only(error) if is_ours else traceback.format_exception(error, limit=-4, chain=False))
