@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     start: str = ""
     workgroup: int | None = None
     is_unrolled: bool = False
+    tolerance: float = 0
 
     def kernel(self, statements: int) -> kp.Kernel:
         """New factors make a new kernel, which no cache has seen."""
@@ -64,7 +65,7 @@ SHAPES = {
         workgroup=_THREADS,
     ),
     "helpers": Shape("a = blend(a, b, {f})"),
-    "maths": Shape("a = kp.exp(-a * {f})"),
+    "maths": Shape("a = kp.exp(-a * {f})", tolerance=2e-6),  # the interpreter has an `exp` of its own
     "unrolled": Shape(_MIX, is_unrolled=True),
 }
 
@@ -88,5 +89,5 @@ def _seconds_to_compile(shape: Shape, statements: int) -> float:
 
     chain[_THREADS](x, *expected, device="reference")
     for pair in zip(results, expected, strict=True):
-        check(*pair)
+        check(*pair, shape.tolerance)
     return seconds
