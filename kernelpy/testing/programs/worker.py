@@ -109,5 +109,7 @@ def _error(program: Program, devices: Sequence[str]) -> Exception | None:
 
 
 def _describe(error: Exception) -> str:
-    is_ours = isinstance(error, AssertionError | kp.CompileError | kp.DeviceError | kp.RaceError) and error.args
-    return "".join(traceback.format_exception_only(error) if is_ours else traceback.format_exception(error, limit=-4, chain=False))
+    """Our own messages say enough. Any other error, a bare `assert` included, needs its last frames."""
+    if isinstance(error, AssertionError | kp.CompileError | kp.DeviceError | kp.RaceError) and error.args:
+        return "".join(traceback.format_exception_only(error))
+    return "".join(traceback.format_exception(error, limit=-4, chain=False))
