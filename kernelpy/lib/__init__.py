@@ -1,1 +1,9 @@
 """Ready-made kernels, written in the public language."""
+
+from kernelpy.lib.copying import transpose
+from kernelpy.lib.normalising import layer_norm, softmax
+from kernelpy.lib.reductions import argmax, argmin, max, min, sum
+from kernelpy.lib.scans import cumsum
+from kernelpy.lib.sorting import argsort, sort
+
+__all__ = ["argmax", "argmin", "argsort", "cumsum", "layer_norm", "max", "min", "softmax", "sort", "sum", "transpose"]

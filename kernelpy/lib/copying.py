@@ -1,0 +1,135 @@
+"""Contiguous copies of any view, which is all that a transpose is."""
+
+from __future__ import annotations
+
+import math
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from numpy.lib.array_utils import normalize_axis_tuple
+
+import kernelpy as kp
+from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
+from kernelpy.lib.teams import GROUP_THREADS, PACK_BYTES, ceil_div, next_power_of_two, unsigned
+
+_TILE_SIDE = 64
+_TILE_ELEMENTS = _TILE_SIDE**2
+
+
+def transpose(x: Any, axes: tuple[int, ...] | None = None, *, device: DeviceOption = None) -> Any:
+    """A C-contiguous copy of `x` with its axes in this order, or reversed."""
+    place = Place.of(device, x)
+    x = place.take(x)
+    order = tuple(reversed(range(x.ndim))) if axes is None else normalize_axis_tuple(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ValueError(f"axes {axes} don't match an array of shape {x.shape}")
+    return place.give(contiguous_copy(place, x.transpose(order)))
+
+
+def contiguous_copy(place: Place, x: Operand) -> Operand:
+    out = place.empty(x.shape, dtype_of(x))
+    if x.size:
+        plan = _plan(x.shape, x.strides, x.dtype.itemsize, place.is_cpu, place.device.info["limits"]["shared_bytes"])
+        source, target = x.reshape(plan.shape), out.reshape(plan.shape)
+        if plan.orders:
+            source, target = source.transpose(plan.orders[0]), target.transpose(plan.orders[1])
+        plan.kernel[plan.grid](source, target, device=place.device)
+    return out
+
+
+class _Plan(NamedTuple):
+    kernel: kp.Kernel
+    grid: tuple[int, ...]
+    shape: tuple[int, ...]  # with as few axes as the strides allow, but at least three
+    orders: tuple[tuple[int, ...], ...] = ()  # of the source's axes and the target's, as the kernel takes them
+
+
+@lru_cache(1024)
+def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, is_cpu: bool, shared_bytes: int) -> _Plan:
+    shape, strides = _fewest_axes(shape, strides)
+    last = len(shape) - 1
+    densest = min(range(last, -1, -1), key=lambda axis: abs(strides[axis]) or math.inf)
+    if densest == last:
+        return _Plan(_copy, (math.prod(shape[:-2]), *shape[-2:]), shape)
+
+    # Each side is accessed along its own densest axis, and a tile turns round in shared memory.
+    batch = [axis for axis in range(last) if axis != densest]
+    height, width = shape[last], shape[densest]
+    elements = min(_TILE_ELEMENTS, next_power_of_two(shared_bytes // itemsize + 1) // 4)
+    rows, columns = _tile_shape(height, width, elements)
+    run = PACK_BYTES // itemsize
+    is_whole = all(n % run == 0 for n in (height, width, rows, columns, rows * columns // GROUP_THREADS))
+    threads = min(GROUP_THREADS, rows * columns)
+    kernel = _turning(rows, columns, threads, run if is_whole and threads == GROUP_THREADS and not is_cpu else 1)
+    grid = math.prod(shape[axis] for axis in batch), ceil_div(height, rows), ceil_div(width, columns) * threads
+    return _Plan(kernel, grid, shape, ((*batch, last, densest), (*batch, densest, last)))
+
+
+def _fewest_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    lengths: list[int] = []
+    steps: list[int] = []
+    for length, stride in zip(shape, strides, strict=True):
+        if lengths and steps[-1] == length * stride:
+            lengths[-1], steps[-1] = lengths[-1] * length, stride
+        elif length > 1:
+            lengths.append(length)
+            steps.append(stride)
+    missing = max(0, 3 - len(lengths))
+    return (*[1] * missing, *lengths), (*[0] * missing, *steps)
+
+
+def _tile_shape(height: int, width: int, elements: int) -> tuple[int, int]:
+    """Square, unless the matrix is too narrow for that."""
+    height, width = next_power_of_two(height), next_power_of_two(width)
+    columns = min(width, max(_TILE_SIDE, elements // height))
+    return min(height, elements // columns), columns
+
+
+def _leading_index(array: Any, number: Any) -> tuple[Any, ...]:
+    """Along all but the last two axes, of the matrix with this number."""
+    index: tuple[Any, ...] = ()
+    number = unsigned(number)
+    for length in reversed(array.shape[1:-2]):
+        number, index = number // unsigned(length), (number % unsigned(length), *index)
+    return number, *index
+
+
+@kp.kernel(checked=False)
+def _copy(source: Any, target: Any) -> None:
+    index = *_leading_index(source, kp.global_id(0)), kp.global_id(1), kp.global_id(2)
+    target[index] = source[index]
+
+
+@cache
+def _turning(rows: int, columns: int, threads: int, run: int) -> kp.Kernel:
+    def each(visit: Any, width: int, rows_left: Any, columns_left: Any) -> None:
+        """Calls `visit(row, column)` for this thread's part of a tile that is `width` wide."""
+        places = [divmod(kp.local_id(2) * run + first, width) for first in range(0, rows * columns, threads * run)]
+        if rows_left >= rows * columns // width and columns_left >= width:
+            for row, column in places:
+                visit(row, column)
+        else:
+            for row, column in places:
+                if row < rows_left and column < columns_left:
+                    visit(row, column)
+
+    @kp.kernel(workgroup=(1, 1, threads), checked=False)
+    def transpose(source: Any, target: Any) -> None:
+        tile = kp.shared((rows, columns + 1), source.dtype)  # the padding spreads a column over all the banks
+        matrix = _leading_index(source, kp.group_id(0))
+        top, left = kp.group_id(1) * rows, kp.group_id(2) * columns
+        height, width = source.shape[-2] - top, source.shape[-1] - left
+
+        def fetch(row: Any, column: Any) -> None:
+            for k in kp.unroll(range(run)):
+                tile[row, column + k] = source[(*matrix, unsigned(top + row), unsigned(left + column + k))]
+
+        def put(column: Any, row: Any) -> None:
+            for k in kp.unroll(range(run)):
+                target[(*matrix, unsigned(left + column), unsigned(top + row + k))] = tile[row + k, column]
+
+        each(fetch, columns, height, width)
+        kp.barrier()
+        each(put, rows, width, height)
+
+    return transpose

@@ -1,0 +1,23 @@
+"""NumPy's order of numbers, as unsigned integers: -0 equals +0, and NaN comes last."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import kernelpy as kp
+
+
+def sort_key(value: Any) -> Any:
+    dtype, word = value.dtype, value.dtype.unsigned
+    if dtype.kind in "bu":
+        return word(value)
+    bits, sign = kp.bitcast(value, word), 1 << (dtype.bits - 1)
+    if dtype.kind == "i":
+        return bits ^ sign
+    magnitude = bits & (sign - 1)
+    return kp.where(kp.isnan(value), word.max, kp.where(bits < sign, sign + magnitude, sign - magnitude))
+
+
+def reversed_key(value: Any) -> Any:
+    """The opposite order, except that NaN still comes last."""
+    return sort_key(-value) if value.dtype.is_float else ~sort_key(value)

@@ -1,0 +1,104 @@
+"""Prefix sums: sum each segment, scan those sums, then scan each segment from where the one before ends.
+
+No workgroup waits for another, which WebGPU would not allow, and the result repeats exactly.
+"""
+
+from __future__ import annotations
+
+import operator
+from functools import cache, lru_cache
+from typing import Any
+
+import kernelpy as kp
+from kernelpy.lib import folding, teams
+from kernelpy.lib.lines import Lines, flattened
+from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
+from kernelpy.lib.reductions import sum_dtype
+from kernelpy.lib.teams import Schedule, Team
+
+# Shuffles are slow on a CPU, so one scalar thread scans a segment that a vector has summed.
+_CPU_SCANNING = Team(1, 1, 16, per_group=1)
+_CPU_SUMMING = Team(32, 1, 8, per_group=1)
+_CPU_SEGMENT = 2048
+_GPU_SHORT_ROW = 8  # up to this, a row has one thread
+
+
+def cumsum(x: Any, axis: int | None = None, *, device: DeviceOption = None) -> Any:
+    """The inclusive prefix sums along `axis`, or of the flattened array. Their dtype is that of `sum`."""
+    place = Place.of(device, x)
+    x = place.take(x)
+    if axis is None:
+        x, axis = flattened(place, x), 0
+    lines, dtype = Lines.of(x, operator.index(axis)), sum_dtype(dtype_of(x))
+    if 0 in x.shape:
+        return place.give(place.empty(x.shape, dtype))
+    return place.give(lines.restore(scan_lines(place, lines.take(place, x), dtype), x.shape))
+
+
+def scan_lines(place: Place, lines: Operand, dtype: kp.DType) -> Operand:
+    fold = folding.summing(dtype_of(lines))
+    scanning, summing = _schedules(place, lines)
+    ends = lines
+    if scanning.segments > 1:
+        ends = scan_lines(place, folding.fold_segments(place, lines, fold, summing), fold.dtype)
+    out = place.empty(lines.shape, dtype)
+    scanning.launch(_kernel(scanning.team, fold.dtype), place, lines, ends, out)
+    return out
+
+
+def _schedules(place: Place, lines: Operand) -> tuple[Schedule, Schedule]:
+    """For scanning and for summing the same segments."""
+    length = lines.shape[1]
+    if lines.ndim == 2 and place.is_cpu:
+        segments, trips = teams.ceil_div(length, _CPU_SEGMENT), min(length, _CPU_SEGMENT)
+        return (
+            Schedule(_CPU_SCANNING, segments, teams.ceil_div(trips, _CPU_SCANNING.tile)),
+            Schedule(_CPU_SUMMING, segments, teams.ceil_div(trips, _CPU_SUMMING.tile)),
+        )
+    schedule = teams.streaming(place, lines) if lines.ndim == 3 else _gpu_rows(lines.shape, teams.run_length(lines))
+    return schedule, schedule
+
+
+@lru_cache(1024)
+def _gpu_rows(shape: tuple[int, ...], run: int) -> Schedule:
+    """A team is a subgroup, so that a scan needs no barrier."""
+    length, threads = shape[1], kp.subgroup_size()
+    if length <= _GPU_SHORT_ROW:
+        return teams.gpu_schedule(teams.gpu_team(shape, run, most_threads=1), shape)
+    run = run if length >= threads * run else 1
+    runs = min(8 if run == 1 else max(2, 16 // run), teams.next_power_of_two(teams.ceil_div(length, threads * run)))
+    return teams.gpu_schedule(Team(threads, run, runs, teams.GROUP_THREADS // threads), shape)
+
+
+@cache
+def _kernel(team: Team, working: kp.DType) -> kp.Kernel:
+    nothing = working(-0.0)  # adding it keeps even the sign of a zero
+
+    def scan_tile(values: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
+        """This thread's prefix sums within the tile, and the tile's total."""
+        sums: tuple[Any, ...] = ()
+        total = nothing
+        for first in kp.unroll(range(0, len(values), team.run)):
+            own = values[first : first + 1]
+            for value in values[first + 1 : first + team.run]:
+                own += (own[-1] + value,)
+            before, through = total, own[-1]
+            if team.threads > 1:
+                through = kp.subgroup_scan(through)
+                before += kp.where(team.thread() > 0, kp.subgroup_shuffle(through, team.thread() - 1), nothing)
+                through = kp.subgroup_shuffle(through, team.threads - 1)
+            sums += tuple(before + value for value in own)
+            total += through
+        return sums, total
+
+    def cumsum(lines: Any, ends: Any, out: Any, segments: Any, trips: Any) -> None:
+        at, segment, start, left = team.locate(lines, segments, trips)
+        base = working(ends[at(segment - 1)]) if segment > 0 and left > 0 else nothing
+        carry = nothing
+        for trip in range(trips):
+            done = trip * team.tile
+            sums, total = scan_tile(team.each(lambda j, _: working(lines[at(j)]), start + done, left - done, nothing))
+            team.store(out, at, tuple(base + (carry + value) for value in sums), start + done, left - done)
+            carry += total
+
+    return team.kernel(cumsum)
