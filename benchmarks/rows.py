@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import compile_time, cpu, first_result, gpu, machine, scaling
+from benchmarks import compile_time, cpu, first_result, gpu, machine, scaling, streaming
 from benchmarks.timing import Times
 
 M = 2**20
@@ -67,6 +67,27 @@ def _shapes(measure: Callable[[int, int], Times], *shapes: tuple[int, int]) -> C
     return {f"{height}x{width}": partial(measure, height, width) for height, width in shapes}
 
 
+def _streaming_rows() -> list[Row]:
+    on_cpu = {1: (16 * M, 16_000_057), 2: ((4096, 4096), (4001, 4099), (100_003, 77))}
+    on_gpu = {1: (128 * M, 128_000_003), 2: ((32768, 4096), (32003, 4001))}
+    pytorch, copy = ("PyTorch", streaming.pytorch), ("device copy", streaming.device_copy)
+    rows = []
+    for name, work, rank, (peer_name, peer), cuda_target in [
+        ("sum", streaming.SUM, 1, pytorch, 1),
+        ("cumsum", streaming.CUMSUM, 1, pytorch, 1),
+        ("softmax", streaming.SOFTMAX, 2, copy, 0.92),
+        ("layer-norm", streaming.LAYER_NORM, 2, copy, 0.92),
+        ("transpose", streaming.TRANSPOSE, 2, copy, 0.8),
+    ]:
+        cases = _lengths if rank == 1 else _shapes
+        rows.append(Row(name, "cpu", "PyTorch", Faster(1), cases(partial(streaming.on_cpu, work), *on_cpu[rank])))
+        for device, target in (("cuda", cuda_target), ("webgpu", 0.8)):
+            measure = partial(streaming.on_gpu, device, work, peer)
+            rows.append(Row(f"{device}-{name}", device, peer_name, Faster(target), cases(measure, *on_gpu[rank])))
+    measure = partial(streaming.on_gpu, "cuda", streaming.SOFTMAX, streaming.triton_softmax)
+    return [*rows, Row("cuda-softmax", "cuda", "Triton", Faster(0.95), _shapes(measure, on_gpu[2][0]))]
+
+
 _THREADS = min(machine.cores(), SCALING_CORES)
 _NUMBA = "Numba parallel"
 
@@ -102,4 +123,5 @@ ROWS = [
     Row("cuda-launch", "cuda", "Triton", Faster(2.5), _lengths(gpu.cuda_launch, 1021)),
     Row("webgpu-add", "webgpu", "device copy", Faster(0.9), _lengths(gpu.webgpu_add, 128 * M, 128_000_003)),
     Row("webgpu-launch", "webgpu", "wgpu-py submit", Faster(5), _lengths(gpu.webgpu_launch, 1021)),
+    *_streaming_rows(),
 ]
