@@ -4,7 +4,7 @@ import numpy as np
 
 import kernelpy as kp
 from benchmarks.data import random
-from benchmarks.gpu import require_torch, require_webgpu_on_torchs_card, torch_timer
+from benchmarks.gpu import require_torch, require_torchs_card, torch_timer
 from benchmarks.machine import require_device, require_module
 from benchmarks.timing import Times, compare, wall_clock
 from kernelpy import lib
@@ -22,7 +22,7 @@ def cpu_matmul(m: int, k: int, n: int) -> Times:
 def gpu_matmul(device: str, dtype: kp.DType, peer: str, m: int, k: int, n: int) -> Times:
     torch = require_torch()
     torch.backends.cuda.matmul.allow_tf32 = False
-    where = require_device(device) if device == "cuda" else require_webgpu_on_torchs_card()
+    where = require_torchs_card(device)
     (a, their_a), (b, their_b) = (_on_both(where, dtype, shape) for shape in ((m, k), (k, n)))
     theirs = require_module("benchmarks.triton_kernels").matmul if peer == "Triton" else torch.matmul
     _check(lib.matmul(a, b).numpy(), theirs(their_a, their_b).float().cpu().numpy(), dtype)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import compile_time, cpu, first_result, gpu, machine, scaling
+import kernelpy as kp
+from benchmarks import compile_time, cpu, first_result, gpu, machine, products, scaling, streaming
 from benchmarks.timing import Times
 
 M = 2**20
@@ -63,8 +64,47 @@ def _lengths(measure: Callable[[int], Times], *lengths: int) -> Cases:
     return {f"{n:,}" if n % M else f"{n // M}M": partial(measure, n) for n in lengths}
 
 
-def _shapes(measure: Callable[[int, int], Times], *shapes: tuple[int, int]) -> Cases:
-    return {f"{height}x{width}": partial(measure, height, width) for height, width in shapes}
+def _shapes(measure: Callable[..., Times], *shapes: tuple[int, ...]) -> Cases:
+    return {"x".join(map(str, shape)): partial(measure, *shape) for shape in shapes}
+
+
+def _product_rows() -> list[Row]:
+    """A product's size is rows, depth and columns; that of attention is batch, heads, length and dim."""
+    large, odd = [(4096, 4096, 4096)], [(1000, 777, 333), (1, 4096, 4096), (256, 256, 256)]
+    on_cpu = _shapes(products.cpu_matmul, *((n, n, n) for n in (2048, 1024, 512)), *odd)
+    rows = [Row("matmul", "cpu", "OpenBLAS", Faster(0.9), on_cpu)]
+    for device, dtype, peer, target, shapes in [
+        ("cuda", kp.bf16, "cuBLAS", 0.9, large + odd),
+        ("cuda", kp.bf16, "Triton", 1, large),
+        ("cuda", kp.f16, "cuBLAS", 0.9, large),
+        ("cuda", kp.f32, "cuBLAS", 0.8, large + odd),
+        ("webgpu", kp.f32, "cuBLAS", 0.55, large + odd),
+    ]:
+        measure = partial(products.gpu_matmul, device, dtype, peer)
+        rows.append(Row(f"{device}-matmul-{dtype}", device, peer, Faster(target), _shapes(measure, *shapes)))
+    flash = _shapes(partial(products.cuda_attention, "FLASH_ATTENTION"), (4, 16, 4096, 64), (3, 7, 3001, 128))
+    return [*rows, Row("cuda-attention", "cuda", "PyTorch flash", Faster(1), flash)]
+
+
+def _streaming_rows() -> list[Row]:
+    on_cpu = {1: (16 * M, 16_000_057), 2: ((4096, 4096), (4001, 4099), (100_003, 77))}
+    on_gpu = {1: (128 * M, 128_000_003), 2: ((32768, 4096), (32003, 4001))}
+    pytorch, copy = ("PyTorch", streaming.pytorch), ("device copy", streaming.device_copy)
+    rows = []
+    for name, work, rank, (peer_name, peer), cuda_target in [
+        ("sum", streaming.SUM, 1, pytorch, 1),
+        ("cumsum", streaming.CUMSUM, 1, pytorch, 1),
+        ("softmax", streaming.SOFTMAX, 2, copy, 0.92),
+        ("layer-norm", streaming.LAYER_NORM, 2, copy, 0.92),
+        ("transpose", streaming.TRANSPOSE, 2, copy, 0.8),
+    ]:
+        cases = _lengths if rank == 1 else _shapes
+        rows.append(Row(name, "cpu", "PyTorch", Faster(1), cases(partial(streaming.on_cpu, work), *on_cpu[rank])))
+        for device, target in (("cuda", cuda_target), ("webgpu", 0.8)):
+            measure = partial(streaming.on_gpu, device, work, peer)
+            rows.append(Row(f"{device}-{name}", device, peer_name, Faster(target), cases(measure, *on_gpu[rank])))
+    measure = partial(streaming.on_gpu, "cuda", streaming.SOFTMAX, streaming.triton_softmax)
+    return [*rows, Row("cuda-softmax", "cuda", "Triton", Faster(0.95), _shapes(measure, on_gpu[2][0]))]
 
 
 _THREADS = min(machine.cores(), SCALING_CORES)
@@ -109,4 +149,6 @@ ROWS = [
     Row("cuda-launch", "cuda", "Triton", Faster(2.5), _lengths(gpu.cuda_launch, 1021)),
     Row("webgpu-add", "webgpu", "device copy", Faster(0.9), _lengths(gpu.webgpu_add, 128 * M, 128_000_003)),
     Row("webgpu-launch", "webgpu", "wgpu-py submit", Faster(5), _lengths(gpu.webgpu_launch, 1021)),
+    *_streaming_rows(),
+    *_product_rows(),
 ]

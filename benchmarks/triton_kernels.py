@@ -1,4 +1,4 @@
-"""The peer of a CUDA launch."""
+"""The peers that are written in Triton."""
 
 import triton
 import triton.language as tl
@@ -40,3 +40,12 @@ def matmul(a, b):
     out = a.new_empty((m, n))
     _matmul[lambda tile: (triton.cdiv(m, tile["ROWS"]) * triton.cdiv(n, tile["COLUMNS"]),)](a, b, out, m, k, n)
     return out
+
+
+@triton.jit
+def softmax(x, out, length, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0) * length + columns, columns < length
+    row = tl.load(x + at, mask=inside, other=-float("inf"))
+    weights = tl.exp(row - tl.max(row, 0))
+    tl.store(out + at, weights / tl.sum(weights, 0), mask=inside)

@@ -107,7 +107,9 @@ def _tile_of_product(a: Any, b: Any, totals: Any, share: int, plan: Const[Any]) 
     for step in range(0, share, depth):
         at = start + step
         if rows > 1:
-            total += window(left, a_is_turned, (i, at), (rows, depth)) @ window(right, b_is_turned, (at, j), (depth, columns))
+            total += window(left, a_is_turned, (i, at), (rows, depth)) @ window(
+                right, b_is_turned, (at, j), (depth, columns)
+            )
         elif b_is_turned:
             vector = window(left, a_is_turned, (i, at), (1, depth))
             total = kp.fma(wide(vector), wide(tile.load(right, (j, at), (columns, depth))), total)

@@ -38,7 +38,13 @@ def move(x, out, source_row, source_column, row, column, shape: kp.Const):
 @pytest.mark.parametrize("shape", [(1, 1), (1, 70), (70, 1), (5, 19), (32, 64)], ids=str)
 def test_loads_fill_and_stores_clip_at_every_edge(device, shape):
     x = counting(40, 80)
-    for source, place in [((0, 0), (0, 0)), ((-2, -3), (1, 2)), ((37, 70), (-1, -1)), ((3, 5), (36, 69)), ((99, 0), (0, 0))]:
+    for source, place in [
+        ((0, 0), (0, 0)),
+        ((-2, -3), (1, 2)),
+        ((37, 70), (-1, -1)),
+        ((3, 5), (36, 69)),
+        ((99, 0), (0, 0)),
+    ]:
         out, expected = np.zeros((40, 80), np.int32), np.zeros((240, 280), np.int32)
         move[1](x, out, *source, *place, shape, device=device)
         expected[place[0] + 100 :, place[1] + 100 :][: shape[0], : shape[1]] = padded(x, source, shape, 7)
@@ -121,7 +127,10 @@ def test_a_computed_tile_is_either_factor_of_the_next_product(device, dtype):
 
     x = signed((24, 24), dtype.dtype)
     for shift in (0, 3):
-        out, (p, q, r, s) = np.zeros((16, 24), np.float32), (padded(x, (row, shift), (16, 16)).astype(float) for row in range(4))
+        out, (p, q, r, s) = (
+            np.zeros((16, 24), np.float32),
+            (padded(x, (row, shift), (16, 16)).astype(float) for row in range(4)),
+        )
         chain[1](x, out, shift, device=device)
         assert (out[:, shift : shift + 16] == p @ q @ r + s @ p @ q + (p @ q % 3).T @ (p @ q % 2)).all()
 
@@ -242,7 +251,14 @@ def test_the_examples_survive_the_fuzzer(device):
     x = array(kp.f16, "2, n, 16", elements=st.floats(-4, 4), layout="contiguous")
     args = x, x, x, output(kp.f32, "2, n, 16", layout="contiguous"), 16, 16, 16
     sizes = dict(n=st.integers(1, 50))
-    fuzz(attention.causal_attention, grid="2, (n + 15) // 16", args=args, reference=attention.expected, sizes=sizes, **options)
+    fuzz(
+        attention.causal_attention,
+        grid="2, (n + 15) // 16",
+        args=args,
+        reference=attention.expected,
+        sizes=sizes,
+        **options,
+    )
 
 
 @pytest.mark.parametrize(

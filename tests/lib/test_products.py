@@ -64,7 +64,11 @@ def test_the_error_scales_with_the_sum_of_magnitudes(device, dtype):
 def test_views_are_multiplied_where_they_lie(device, dtype):
     host = whole((24, 24), dtype.dtype)
     x = kp.asarray(host, device=device)
-    for left, right in [(lambda x: x.T, lambda x: x.T), (lambda x: x[1::2, 1:], lambda x: x[:0:-1]), (lambda x: x[2], lambda x: x.T)]:
+    for left, right in [
+        (lambda x: x.T, lambda x: x.T),
+        (lambda x: x[1::2, 1:], lambda x: x[:0:-1]),
+        (lambda x: x[2], lambda x: x.T),
+    ]:
         assert_same(lib.matmul(left(x), right(x)).numpy(), exact_product(left(host), right(host)))
 
 
@@ -100,7 +104,9 @@ def test_attention_aligns_the_mask_to_the_last_key_and_broadcasts(device, causal
 
 
 @only_on("cpu", "cuda")
-@pytest.mark.parametrize(("dtype", "dim"), [(kp.bf16, 64), (kp.f16, 128), (kp.f16, 20), (kp.bf16, 256), (kp.f32, 80), (kp.f64, 32)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [(kp.bf16, 64), (kp.f16, 128), (kp.f16, 20), (kp.bf16, 256), (kp.f32, 80), (kp.f64, 32)], ids=str
+)
 def test_attention_over_many_tiles(device, dtype, dim):
     for causal in (False, True):
         assert_attends(device, dtype, [(2, 333, dim), (2, 401, dim), (2, 401, dim)], causal)
