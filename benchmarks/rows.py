@@ -82,7 +82,7 @@ def _product_rows() -> list[Row]:
     ]:
         measure = partial(products.gpu_matmul, device, dtype, peer)
         rows.append(Row(f"{device}-matmul-{dtype}", device, peer, Faster(target), _shapes(measure, *shapes)))
-    flash = _shapes(partial(products.cuda_attention, "FLASH_ATTENTION"), (4, 16, 4096, 64), (3, 7, 3001, 128))
+    flash = _shapes(products.cuda_attention, (4, 16, 4096, 64), (3, 7, 3001, 128))
     return [*rows, Row("cuda-attention", "cuda", "PyTorch flash", Faster(1), flash)]
 
 
