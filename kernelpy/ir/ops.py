@@ -152,7 +152,7 @@ SHL_WRAPPING = _row("shl_wrapping", Rule.SAME, "iu", 2, lambda x, count: x << (c
 SHR_WRAPPING = _row("shr_wrapping", Rule.SAME, "iu", 2, lambda x, count: x >> (count & (8 * x.itemsize - 1)))
 TO_INTEGER = _row("to_integer", Rule.CONVERT, "f", 1, numerics.cast)  # any integer if the float does not fit
 FMA_EXACT = _row("fma_exact", Rule.SAME, "f", 3, numerics.fma)  # fused even where a driver splits `fma`
-FENCE = _row("fence", Rule.SAME, "f", 1, np.copy)  # its operand, hidden from a driver that reorders arithmetic
+FENCE = _row("fence", Rule.SAME, "if", 1, np.copy)  # its operand, hidden from a driver that rearranges arithmetic
 
 # Cells. `declare` opens the cell's scope and gives its first value.
 DECLARE = _row("declare", Rule.VOID, arity=1, effect=Effect.CELL, cost=0)

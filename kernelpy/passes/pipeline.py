@@ -5,6 +5,7 @@ from __future__ import annotations
 from kernelpy.analysis.uniformity import check_collectives
 from kernelpy.ir.nodes import Program
 from kernelpy.ir.verifier import verify
+from kernelpy.passes.absolutes import hide_absolutes
 from kernelpy.passes.collectives import lower_collectives
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.expand import expand
@@ -55,6 +56,8 @@ def lower(program: Program, target: Target, library: Library) -> Program:
     if target.is_gpu and not program.hardware_threads:
         program = linearise_grid(program, target.launches_spare_groups)
     program = remove_dead_code(simplify(program))
+    if target.is_gpu:
+        program = hide_absolutes(program)
     verify(program)
     return program
 

@@ -56,3 +56,17 @@ def test_a_check_after_a_branch_that_holds_a_barrier(device):
     out = np.zeros(2, np.int32)
     sum_squares[4](np.array([3], np.int32), out, 1, device=device)
     assert out.tolist() == [18, 42]
+
+
+def test_the_absolute_value_of_the_lowest_integer_is_negative_however_it_is_written(device):
+    @kernel
+    def remainders(x, out):
+        v, w = x[0], x[1]
+        sign = v >> 31
+        forms = abs(v), max(v, 0 - v), v * -1 if v < 0 else v, (v ^ sign) - sign, w - v if v - w < 0 else v - w
+        for k, absolute in enumerate(forms):
+            out[k] = absolute % 5
+
+    out = np.zeros(5, np.int32)
+    remainders[1](np.array([-(2**31), 0], np.int32), out, device=device)
+    assert out.tolist() == [-(2**31) % 5] * 5

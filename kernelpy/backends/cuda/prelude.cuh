@@ -20,6 +20,13 @@ template <class T> __device__ T kp_shl(T a, T n) { return (typename kp_Word<size
 
 template <class T> __device__ T kp_shr(T a, T n) { return a >> (n & (8 * sizeof(T) - 1)); }
 
+template <class T> __device__ T kp_fence(T x) {
+    if constexpr (sizeof(T) == 8) { asm("" : "+l"(x)); return x; }
+    i32 word = x;
+    asm("" : "+r"(word));
+    return word;
+}
+
 // NaN wins, and -0 is below +0.
 template <class T> __device__ T kp_min(T a, T b) { return a != a ? a : b != b ? b : (T)min(a, b); }
 #if __CUDA_ARCH__ >= 800

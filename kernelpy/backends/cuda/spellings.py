@@ -27,6 +27,7 @@ _INTEGER = {
     ops.SUB: "kp_sub({0}, {1})",
     ops.MUL: "kp_mul({0}, {1})",
     ops.NEG: "kp_sub($T(0), {0})",
+    ops.FENCE: "kp_fence({0})",
     ops.QUOT: "{0} / {1}",
     ops.AND: "{0} & {1}",
     ops.OR: "{0} | {1}",

@@ -87,7 +87,9 @@ def to_bits(dtype: DType) -> str:
 
 
 def fence(dtype: DType) -> str:
-    """A template for a float that the driver cannot recognise."""
+    """A template for a number that the driver cannot recognise."""
+    if dtype.is_integer:
+        return f"{{0}} ^ {held_as(dtype)}(kp_args.zero)"
     return f"kp_{dtype}({to_bits(dtype)})"
 
 

@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--programs", type=_positive, default=1000, metavar="N", help="how many to try")
     add("--seed", type=int, default=0, help="each seed has its own series of programs")
+    add("--length", type=_positive, default=Campaign.length, help="the most statements in a body; fewer run faster")
     add("--jobs", type=_positive, default=1, help="how many processes run them")
     add("--replay", type=int, metavar="NUMBER", help="show this program of the series, and try it alone")
     add("--time-limit", type=float, default=float("inf"), metavar="SECONDS", help="stop after this long")
@@ -49,9 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     numbers: Sequence[int] = range(options.programs)
     if options.replay is not None:
         numbers = [options.replay]
-        print(draft(options.seed, options.replay).program(), file=sys.stderr)
+        print(draft(options.seed, options.replay, options.length).program(), file=sys.stderr)
     devices = options.devices
-    campaign = Campaign(options.seed, devices, options.jobs, options.shrinks, options.patience, options.time_limit)
+    campaign = Campaign(options.seed, devices, options.jobs, options.shrinks, options.patience, options.time_limit, options.length)
     findings = Findings({device: set() for device in devices})
     started = shown = time.monotonic()
     for failure in campaign.run(numbers, findings):

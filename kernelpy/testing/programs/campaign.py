@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
-from kernelpy.testing.programs.generator import draft
+from kernelpy.testing.programs.generator import LONGEST, draft
 from kernelpy.testing.programs.worker import Failure, Outcome, serve
 
 
@@ -31,6 +31,7 @@ class Campaign:
     shrinks: bool = True
     patience: float = 120  # seconds of silence after which a worker counts as hung
     time_limit: float = float("inf")
+    length: int = LONGEST
     serve: Callable[..., None] = serve
 
     def run(self, numbers: Iterable[int], findings: Findings) -> Iterator[Failure | None]:
@@ -71,7 +72,7 @@ class _Worker:
         context = multiprocessing.get_context("spawn")  # a GPU does not survive a fork
         self.campaign = campaign
         self.connection, theirs = context.Pipe()
-        arguments = theirs, campaign.seed, campaign.devices, campaign.shrinks, cache
+        arguments = theirs, campaign.seed, campaign.length, campaign.devices, campaign.shrinks, cache
         self.process = context.Process(target=campaign.serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
@@ -110,7 +111,7 @@ class _Worker:
 
     def _give_up(self, reason: str) -> None:
         self.stop()
-        program = draft(self.campaign.seed, self.number).program()
+        program = draft(self.campaign.seed, self.number, self.campaign.length).program()
         self.failure = self.failure or Failure(self.number, program, [self.device], reason)
 
     def stop(self) -> None:

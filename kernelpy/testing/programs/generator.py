@@ -30,11 +30,14 @@ _WORKGROUPS: dict[int, list[tuple[int, ...]]] = {
 }
 
 
-def draft(seed: int, number: int) -> Draft:
+LONGEST = 18  # statements, apart from those that set up and store the results
+
+
+def draft(seed: int, number: int, length: int = LONGEST) -> Draft:
     """The same on every machine, and with every version of hypothesis."""
     random = Random(f"{seed}/{number}")
     grid = random.choice(_GRIDS)
-    plan = _plan(random, grid)
+    plan = _plan(random, grid, length)
     scope = _read_arguments(plan)
     scope, finish = _declare_outputs(plan, scope)
     body = _body(plan, scope, finish)
@@ -42,7 +45,7 @@ def draft(seed: int, number: int) -> Draft:
     return Draft(Program(source, grid, plan.workgroup, plan.chance(0.85), plan.arguments))
 
 
-def _plan(random: Random, grid: tuple[int, ...]) -> Plan:
+def _plan(random: Random, grid: tuple[int, ...], length: int) -> Plan:
     (style,) = random.choices(["elementwise", "independent", "cooperating"], [5, 7, 8])
     workgroup = random.choice(_WORKGROUPS[len(grid)]) if style == "cooperating" else None
     if workgroup:
@@ -50,8 +53,8 @@ def _plan(random: Random, grid: tuple[int, ...]) -> Plan:
     (deciding,) = random.choices([Grade.PORTABLE, Grade.IEEE, Grade.LIBRARY], [68, 30, 2])
     palette = [*random.sample(DTYPES, 3), random.choice(FLOATS), random.choice([i32, u32, f32])]
     default_float = f64 if f64 in palette and random.random() < 0.7 else f32
-    size = random.randint(2, 5) if style == "elementwise" else random.randint(6, 18)
-    return Plan(random, grid, workgroup, style == "elementwise", deciding, default_float, palette, size)
+    size = random.randint(2, 5) if style == "elementwise" else random.randint(6, LONGEST)
+    return Plan(random, grid, workgroup, style == "elementwise", deciding, default_float, palette, min(size, length))
 
 
 def _flat(function: str, count: str, rank: int) -> str:
@@ -96,7 +99,7 @@ def _declare_outputs(plan: Plan, scope: Scope) -> tuple[Scope, list[str]]:
     plan.preamble.append("trace = kp.u32(me)")
     traces = plan.array("traces", u32, plan.grid, Fill.VARIED, plan.deciding)
     assignable, owned, stores = [], [], []
-    for _ in range(plan.pick(1, 2) if plan.is_elementwise else plan.pick(3, 4)):
+    for _ in range(plan.pick(1, 2) if plan.statements_left < 6 else plan.pick(3, 4)):
         dtype = plan.argument_type()
         grade = max(plan.deciding, plan.pick(*Grade, Grade.IEEE)) if dtype.is_float else plan.deciding
         variable = Variable(plan.define("v", Expressions(plan, scope, 1).value(dtype, grade)), dtype, grade)

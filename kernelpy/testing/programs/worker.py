@@ -54,7 +54,7 @@ class Outcome:
     refused: list[str] = field(default_factory=list)
 
 
-def serve(connection: Connection, seed: int, devices: Sequence[str], shrinks: bool, cache_folder: str) -> None:
+def serve(connection: Connection, seed: int, length: int, devices: Sequence[str], shrinks: bool, cache_folder: str) -> None:
     """Tries each program whose number arrives, until the connection closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the campaign ends its workers
     # Nothing is compiled twice, so the user's caches, and the drivers', would fill up for nothing.
@@ -63,7 +63,7 @@ def serve(connection: Connection, seed: int, devices: Sequence[str], shrinks: bo
     with suppress(EOFError, ConnectionError):
         while True:
             number = connection.recv()
-            connection.send(_try(connection, number, draft(seed, number), devices, shrinks))
+            connection.send(_try(connection, number, draft(seed, number, length), devices, shrinks))
 
 
 def _try(connection: Connection, number: int, whole: Draft, devices: Sequence[str], shrinks: bool) -> Outcome:
