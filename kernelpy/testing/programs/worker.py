@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import os
 import signal
@@ -60,6 +61,7 @@ def serve(connection: Connection, seed: int, length: int, devices: Sequence[str]
     # Nothing is compiled twice, so the user's caches, and the drivers', would fill up for nothing.
     os.environ.update(KERNELPY_CACHE_DIR=cache_folder, CUPY_CACHE_DIR=cache_folder, CUDA_CACHE_DISABLE="1")
     os.environ.update(MESA_SHADER_CACHE_DISABLE="true", __GL_SHADER_DISK_CACHE="0")
+    gc.set_threshold(50_000)  # compiling makes many objects and few cycles
     with suppress(EOFError, ConnectionError):
         while True:
             number = connection.recv()
