@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 
+from kernelpy.analysis.uniformity import is_private
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Id, Instr, Program, Space, Value, const, fixed_buffer, position
 from kernelpy.ir.ops import SUBGROUP_SIZE, Effect, Op
@@ -45,7 +46,12 @@ class _InSharedMemory(Rewriter):
         if op.effect is not Effect.COLLECTIVE or op.combine is None:
             return super().instr(instr, args)
         team = min(self.threads, SUBGROUP_SIZE) if op in ops.IN_SUBGROUP else self.threads
-        return (self.scan if op in ops.SCANS else self.reduce)(op.combine, args[0], team)
+        result = (self.scan if op in ops.SCANS else self.reduce)(op.combine, args[0], team)
+        return result if is_private(instr) else self.agreed(result)
+
+    def agreed(self, total: Value) -> Value:
+        """A workgroup's `total`, in a form that later passes can see to be the same in every thread."""
+        return total
 
     def scratch(self, dtype: DType, length: int) -> Buffer:
         return self.buffers.setdefault((dtype, length), fixed_buffer(dtype, "partial", Space.SHARED, [length], i32))
@@ -147,6 +153,9 @@ class _WithShuffles(_InSharedMemory):
             value = after(total, b.emit(ops.LE, number * self.bundle, self.rank(team)))
         return value
 
+    def agreed(self, total: Value) -> Value:
+        return self.through_memory(total, self.threads)[0] if self.threads == self.bundle else total
+
     def suits(self, team: int) -> bool:
         return self.threads % team == 0 and team // self.bundle <= _MAX_BUNDLES
 
@@ -154,9 +163,10 @@ class _WithShuffles(_InSharedMemory):
         return self.b.emit(ops.SUBGROUP_SHUFFLE, value, lane, dtype=value.dtype)
 
     def of_each_bundle(self, value: Value, team: int) -> list[Value]:
-        """For a team of several bundles, `value` as the last thread of each has it."""
-        if team == self.bundle:
-            return [value]
+        return [value] if team == self.bundle else self.through_memory(value, team)
+
+    def through_memory(self, value: Value, team: int) -> list[Value]:
+        """`value` as the last thread of each of the team's bundles has it."""
         b, scratch = self.b, self.scratch(value.dtype, self.threads // self.bundle)
         with b.when(b.emit(ops.EQ, self.rank(self.bundle), self.bundle - 1)):
             b.emit(ops.STORE, b.emit(ops.FLOORDIV, self.thread(), self.bundle), value, target=scratch)

@@ -18,6 +18,7 @@ from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.memory import Memory
 from kernelpy.backends.cpu.plan import Plan
 from kernelpy.backends.cpu.spellings import constant, element, spell, stored_element
+from kernelpy.backends.cpu.subgroups import EXCHANGES, exchange
 from kernelpy.backends.device import SLOT_BYTES
 from kernelpy.backends.reports import Site, reported
 from kernelpy.ir import ops
@@ -175,6 +176,8 @@ class ChunkEmitter:
             self.memory.store(instr.buffer, args[0], args[1], self.mask)
         elif op.effect is Effect.ATOMIC:
             self.values[instr] = self.atomics.apply(instr, args, self.mask, is_used=instr in self.plan.uses)
+        elif op in EXCHANGES:
+            self.values[instr] = Lanes(exchange(self.f, op, *map(self.lanes.vector, args)))
         elif op is ops.CHECK:
             self.check(instr, args[0], args[1:])
         elif op is ops.REPORT:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from kernelpy.analysis.effects import written_arrays
-from kernelpy.backends.cpu import spellings
+from kernelpy.backends.cpu import spellings, subgroups
 from kernelpy.backends.cpu.assembly import I32, I64, PTR, VOID, Function, Module, Operand, Type
 from kernelpy.backends.cpu.machine import Machine, host
 from kernelpy.backends.cpu.memory import Scratch
@@ -52,12 +52,13 @@ def source(translation: Translation) -> str:
 
 
 @cache
-def target(machine: Machine) -> Target:
-    return Target(partial(spellings.spells, machine), Stopping.WORKGROUP, is_gpu=False)
+def target(machine: Machine, shuffle_width: int = 1) -> Target:
+    return Target(partial(spellings.spells, machine), Stopping.WORKGROUP, is_gpu=False, shuffle_width=shuffle_width)
 
 
 def emit(translation: Translation, machine: Machine) -> Emitted:
-    program = lower(translation.optimised, target(machine), translation.library)
+    shuffle_width = subgroups.shuffle_width(translation.optimised)
+    program = lower(translation.optimised, target(machine, shuffle_width), translation.library)
     plan, module = Plan(program, machine), Module()
     unit = program.workgroup or (*(1 for _ in program.grid[1:]), plan.width)
     sites, heap_bytes = _define_body(module, plan, unit)

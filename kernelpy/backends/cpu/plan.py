@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from kernelpy.analysis.effects import trip_count, use_counts
 from kernelpy.analysis.uniformity import Divergence, is_private
 from kernelpy.backends.cpu.machine import Machine
+from kernelpy.backends.cpu.subgroups import EXCHANGES
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
     Block,
@@ -62,6 +63,8 @@ class Plan:
     def _choose_width(self) -> int:
         """Several hardware vectors at once, so that the processor has independent work while it waits."""
         body = self.program.body
+        if any(instr.op in EXCHANGES for instr in instructions(body)):
+            return ops.SUBGROUP_SIZE
         varying = [instr for instr in instructions(body) if instr in self.divergence]
         native = self.machine.vector_bits // (64 if any(instr.dtype is f64 for instr in varying) else 32)
         carried = max((_cells_carried(s, self.divergence) for s in walk(body) if isinstance(s, For | Loop)), default=0)

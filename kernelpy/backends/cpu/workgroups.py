@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from kernelpy.analysis.effects import buffers, escapes, has_effect, made_by, mentions, written_cells
+from kernelpy.analysis.effects import buffers, escapes, made_by, mentions, written_cells
 from kernelpy.analysis.uniformity import within_workgroup
 from kernelpy.backends.cpu.assembly import I8, I32, Function, Operand, Type
 from kernelpy.backends.cpu.chunks import ChunkEmitter
@@ -19,7 +19,8 @@ from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
 from kernelpy.backends.cpu.spellings import element
-from kernelpy.ir.nodes import Block, Cell, Id, Instr, Space, Statement, Value, position
+from kernelpy.backends.cpu.subgroups import EXCHANGES
+from kernelpy.ir.nodes import Block, Cell, Id, Instr, Space, Statement, Value, instructions, position
 from kernelpy.ir.ops import Effect
 
 
@@ -138,4 +139,7 @@ class WorkgroupEmitter(ChunkEmitter):
 
 
 def _involves_whole_group(statement: Statement) -> bool:
-    return has_effect([statement], Effect.COLLECTIVE) or bool(escapes(statement))
+    waits = any(
+        instr.op.effect is Effect.COLLECTIVE and instr.op not in EXCHANGES for instr in instructions([statement])
+    )
+    return waits or bool(escapes(statement))
