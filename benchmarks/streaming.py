@@ -28,7 +28,7 @@ class Work(NamedTuple):
     scale: Callable[[tuple[int, ...]], float] = lambda shape: 1  # brings a typical result up to 1, for the check
 
 
-def _softmax(x, *_):
+def _softmax(x, weight, bias):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 
 

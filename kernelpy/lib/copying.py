@@ -12,8 +12,10 @@ import kernelpy as kp
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
 from kernelpy.lib.teams import GROUP_THREADS, PACK_BYTES, ceil_div, next_power_of_two, unsigned
 
-_TILE_SIDE = 64
-_TILE_ELEMENTS = _TILE_SIDE**2
+_TILE_ELEMENTS = 4096
+_GPU_TILE_WIDTH = 64
+_CPU_TILE_WIDTH = 16
+_CPU_ROWS_AT_ONCE = 8  # more may evict each other from the cache
 
 
 def transpose(x: Any, axes: tuple[int, ...] | None = None, *, device: DeviceOption = None) -> Any:
@@ -52,15 +54,19 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, is_cp
     if densest == last:
         return _Plan(_copy, (math.prod(shape[:-2]), *shape[-2:]), shape)
 
-    # Each side is accessed along its own densest axis, and a tile turns round in shared memory.
+    # Each side is accessed along its own densest axis, so the work is to transpose matrices, a tile at a time.
     batch = [axis for axis in range(last) if axis != densest]
     height, width = shape[last], shape[densest]
-    elements = min(_TILE_ELEMENTS, next_power_of_two(shared_bytes // itemsize + 1) // 4)
-    rows, columns = _tile_shape(height, width, elements)
-    run = PACK_BYTES // itemsize
-    is_whole = all(n % run == 0 for n in (height, width, rows, columns, rows * columns // GROUP_THREADS))
-    threads = min(GROUP_THREADS, rows * columns)
-    kernel = _turning(rows, columns, threads, run if is_whole and threads == GROUP_THREADS and not is_cpu else 1)
+    if is_cpu:
+        rows, columns, threads = *_tile_shape(height, width, _TILE_ELEMENTS, _CPU_TILE_WIDTH), 1
+        kernel = _by_elements(rows, columns)
+    else:
+        elements = min(_TILE_ELEMENTS, next_power_of_two(shared_bytes // itemsize + 1) // 4)  # with room for padding
+        rows, columns = _tile_shape(height, width, elements, _GPU_TILE_WIDTH)
+        run = PACK_BYTES // itemsize
+        run = run if height % run == width % run == rows % run == columns % run == 0 else 1
+        threads = min(GROUP_THREADS, rows * columns // run)
+        kernel = _through_shared_memory(rows, columns, threads, run)
     grid = math.prod(shape[axis] for axis in batch), ceil_div(height, rows), ceil_div(width, columns) * threads
     return _Plan(kernel, grid, shape, ((*batch, last, densest), (*batch, densest, last)))
 
@@ -78,10 +84,10 @@ def _fewest_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tupl
     return (*[1] * missing, *lengths), (*[0] * missing, *steps)
 
 
-def _tile_shape(height: int, width: int, elements: int) -> tuple[int, int]:
-    """Square, unless the matrix is too narrow for that."""
+def _tile_shape(height: int, width: int, elements: int, usual_width: int) -> tuple[int, int]:
+    """As many of `elements` as the matrix can fill, however narrow it is."""
     height, width = next_power_of_two(height), next_power_of_two(width)
-    columns = min(width, max(_TILE_SIDE, elements // height))
+    columns = min(width, max(usual_width, elements // height))
     return min(height, elements // columns), columns
 
 
@@ -101,7 +107,26 @@ def _copy(source: Any, target: Any) -> None:
 
 
 @cache
-def _turning(rows: int, columns: int, threads: int, run: int) -> kp.Kernel:
+def _by_elements(rows: int, columns: int) -> kp.Kernel:
+    """One scalar thread for each tile, which a CPU runs faster than it gathers vectors."""
+    step = min(rows, _CPU_ROWS_AT_ONCE)
+
+    @kp.kernel(workgroup=(1, 1, 1), checked=False)
+    def transpose(source: Any, target: Any) -> None:
+        matrix = _leading_index(source, kp.group_id(0))
+        top, left = kp.group_id(1) * rows, kp.group_id(2) * columns
+        height, width = min(rows, source.shape[-2] - top), min(columns, source.shape[-1] - left)
+        for first in range(0, height, step):
+            for column in range(unsigned(left), unsigned(left + width)):
+                for k in kp.unroll(range(step)):
+                    row = unsigned(top + min(first + k, height - 1))  # past the end, the last row is copied again
+                    target[(*matrix, column, row)] = source[(*matrix, row, column)]
+
+    return transpose
+
+
+@cache
+def _through_shared_memory(rows: int, columns: int, threads: int, run: int) -> kp.Kernel:
     def each(visit: Any, width: int, rows_left: Any, columns_left: Any) -> None:
         """Calls `visit(row, column)` for this thread's part of a tile that is `width` wide."""
         places = [divmod(kp.local_id(2) * run + first, width) for first in range(0, rows * columns, threads * run)]

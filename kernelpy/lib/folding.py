@@ -44,17 +44,23 @@ def summing(dtype: kp.DType) -> Fold:
 
 
 @cache
-def greatest(dtype: kp.DType) -> Fold:
+def extreme(is_greatest: bool, dtype: kp.DType) -> Fold:
+    """Floats are compared as integers, since a `max` that minds NaN and -0 takes most processors many steps."""
     working = working_dtype(dtype)
-    lowest = working(-kp.inf if working.is_float else working.min)
-    return Fold(working, lowest, kp.max, kp.group_max, lambda value, _: working(value))
+    key = working.signed if working.is_float else working
+    loser, winner = (key.min, key.max) if is_greatest else (key.max, key.min)
+    combine, over_group = (kp.max, kp.group_max) if is_greatest else (kp.min, kp.group_min)
+    if not working.is_float:
+        return Fold(working, key(loser), combine, over_group, lambda value, _: working(value))
 
+    def flipped(bits: Any) -> Any:
+        """Turns a sign and a magnitude into two's complement, in the same order, and back."""
+        return bits ^ ((bits >> (key.bits - 1)) & key.max)
 
-@cache
-def least(dtype: kp.DType) -> Fold:
-    working = working_dtype(dtype)
-    highest = working(kp.inf if working.is_float else working.max)
-    return Fold(working, highest, kp.min, kp.group_min, lambda value, _: working(value))
+    def state(value: Any, _: Any) -> Any:
+        return kp.where(kp.isnan(value), winner, flipped(kp.bitcast(working(value), key)))
+
+    return Fold(working, key(loser), combine, over_group, state, lambda best: kp.bitcast(flipped(best), working), state)
 
 
 @cache
@@ -148,7 +154,7 @@ def pairwise(fold: Fold, states: tuple[Any, ...]) -> Any:
 
 def over_team(team: Team, fold: Fold, state: Any) -> Any:
     """In a kernel: the fold of a state from each of the team's threads, in each of them."""
-    if team.per_group == 1:
+    if team.threads > kp.subgroup_size():
         return fold.over_group(state)
     for power in kp.unroll(range(team.threads.bit_length() - 1)):
         partner = kp.subgroup_lane() ^ (1 << power)

@@ -25,7 +25,7 @@ class Lines(NamedTuple):
 
     @staticmethod
     def of(x: Operand, axis: Axes) -> Lines:
-        return _plan(x.shape, x.strides, None if axis is None else normalize_axis_tuple(axis, x.ndim))
+        return _plan(x.shape, x.strides, axis)
 
     def take(self, place: Place, x: Operand) -> Operand:
         ordered = _permuted(x, self.order)
@@ -60,9 +60,9 @@ def _permuted(x: Operand, order: tuple[int, ...]) -> Operand:
     return x if order == tuple(range(len(order))) else x.transpose(order)
 
 
-@lru_cache(1024)
-def _plan(shape: tuple[int, ...], strides: tuple[int, ...], axes: tuple[int, ...] | None) -> Lines:
-    axes = tuple(range(len(shape))) if axes is None else axes
+@lru_cache(1024, typed=True)
+def _plan(shape: tuple[int, ...], strides: tuple[int, ...], given: Axes) -> Lines:
+    axes = tuple(range(len(shape))) if given is None else normalize_axis_tuple(given, len(shape))
     long = sorted((axis for axis, n in enumerate(shape) if n != 1), key=lambda axis: -abs(strides[axis] or math.inf))
     along = [axis for axis in long if axis in axes]
     first = long.index(along[0]) if along else 0

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import kernelpy as kp
 from kernelpy.lib import folding, teams
-from kernelpy.lib.folding import Function, fold_segment, over_team, pairwise
+from kernelpy.lib.folding import Fold, Function, fold_segment, over_team, pairwise
 from kernelpy.lib.lines import Axes, Lines
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
 from kernelpy.lib.teams import Schedule, Team
@@ -28,8 +28,18 @@ class _Formula:
     fast_math: bool
 
 
+@cache
+def _greatest(working: kp.DType) -> Fold:
+    return Fold(working, working(-kp.inf), kp.max, kp.group_max, lambda value, _: working(value))
+
+
+@cache
+def _greatest_or_any_beside_nan(working: kp.DType) -> Fold:
+    return replace(_greatest(working), combine=lambda a, b: kp.where(a > b, a, b))
+
+
 _SOFTMAX = _Formula(
-    folding.greatest,
+    _greatest,
     centre=folding.unchanged,
     deviation=lambda value, greatest: kp.exp(value - greatest),
     term=folding.unchanged,
@@ -37,6 +47,7 @@ _SOFTMAX = _Formula(
     scale=lambda total, greatest, length, eps: kp.where(kp.isfinite(greatest), 1 / total, kp.nan),
     fast_math=True,  # a GPU's `exp` errs by about as much as the subtraction before it
 )
+_CPU_SOFTMAX = replace(_SOFTMAX, fold=_greatest_or_any_beside_nan)  # one instruction, and `exp` passes NaN on
 _LAYER_NORM = _Formula(
     folding.summing,
     centre=lambda total, length: total / length,
@@ -59,7 +70,8 @@ class _Job(NamedTuple):
 def softmax(x: Any, axis: Axes = -1, *, device: DeviceOption = None) -> Any:
     """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
     place = Place.of(device, x)
-    return place.give(_normalise(place, _SOFTMAX, place.take(x), axis, None, None, 0.0))
+    formula = _CPU_SOFTMAX if place.is_cpu else _SOFTMAX
+    return place.give(_normalise(place, formula, place.take(x), axis, None, None, 0.0))
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, device: DeviceOption = None) -> Any:

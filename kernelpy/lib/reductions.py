@@ -23,12 +23,12 @@ def sum(x: Any, axis: Axes = None, *, keepdims: bool = False, device: DeviceOpti
 
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False, device: DeviceOption = None) -> Any:
     """The greatest element, or NaN if there is one."""
-    return _extreme("max", folding.greatest, x, axis, keepdims, device)
+    return _extreme("max", True, x, axis, keepdims, device)
 
 
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False, device: DeviceOption = None) -> Any:
     """The least element, or NaN if there is one."""
-    return _extreme("min", folding.least, x, axis, keepdims, device)
+    return _extreme("min", False, x, axis, keepdims, device)
 
 
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False, device: DeviceOption = None) -> Any:
@@ -45,11 +45,11 @@ def sum_dtype(dtype: kp.DType) -> kp.DType:
     return dtype if dtype.is_float else folding.working_dtype(dtype)
 
 
-def _extreme(name: str, fold_for: Function, x: Any, axis: Axes, keepdims: bool, device: DeviceOption) -> Any:
+def _extreme(name: str, is_greatest: bool, x: Any, axis: Axes, keepdims: bool, device: DeviceOption) -> Any:
     place = Place.of(device, x)
     x = place.take(x)
     _require_elements(name, x, axis)
-    return place.give(_reduce(place, x, axis, keepdims, fold_for(dtype_of(x)), dtype_of(x)))
+    return place.give(_reduce(place, x, axis, keepdims, folding.extreme(is_greatest, dtype_of(x)), dtype_of(x)))
 
 
 def _position(name: str, key: Function, x: Any, axis: int | None, keepdims: bool, device: DeviceOption) -> Any:

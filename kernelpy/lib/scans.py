@@ -16,10 +16,6 @@ from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
 from kernelpy.lib.reductions import sum_dtype
 from kernelpy.lib.teams import Schedule, Team
 
-# Shuffles are slow on a CPU, so one scalar thread scans a segment that a vector has summed.
-_CPU_SCANNING = Team(1, 1, 16, per_group=1)
-_CPU_SUMMING = Team(32, 1, 8, per_group=1)
-_CPU_SEGMENT = 2048
 _GPU_SHORT_ROW = 8  # up to this, a row has one thread
 
 
@@ -37,31 +33,24 @@ def cumsum(x: Any, axis: int | None = None, *, device: DeviceOption = None) -> A
 
 def scan_lines(place: Place, lines: Operand, dtype: kp.DType) -> Operand:
     fold = folding.summing(dtype_of(lines))
-    scanning, summing = _schedules(place, lines)
+    schedule = _schedule(place, lines)
     ends = lines
-    if scanning.segments > 1:
-        ends = scan_lines(place, folding.fold_segments(place, lines, fold, summing), fold.dtype)
+    if schedule.segments > 1:
+        ends = scan_lines(place, folding.fold_segments(place, lines, fold, schedule), fold.dtype)
     out = place.empty(lines.shape, dtype)
-    scanning.launch(_kernel(scanning.team, fold.dtype), place, lines, ends, out)
+    schedule.launch(_kernel(schedule.team, fold.dtype), place, lines, ends, out)
     return out
 
 
-def _schedules(place: Place, lines: Operand) -> tuple[Schedule, Schedule]:
-    """For scanning and for summing the same segments."""
-    length = lines.shape[1]
-    if lines.ndim == 2 and place.is_cpu:
-        segments, trips = teams.ceil_div(length, _CPU_SEGMENT), min(length, _CPU_SEGMENT)
-        return (
-            Schedule(_CPU_SCANNING, segments, teams.ceil_div(trips, _CPU_SCANNING.tile)),
-            Schedule(_CPU_SUMMING, segments, teams.ceil_div(trips, _CPU_SUMMING.tile)),
-        )
-    schedule = teams.streaming(place, lines) if lines.ndim == 3 else _gpu_rows(lines.shape, teams.run_length(lines))
-    return schedule, schedule
+def _schedule(place: Place, lines: Operand) -> Schedule:
+    """A team is one thread or a subgroup, so that a scan needs no barrier."""
+    if place.is_cpu or lines.ndim == 3:
+        return teams.streaming(place, lines)
+    return _gpu_rows(lines.shape, teams.run_length(lines))
 
 
 @lru_cache(1024)
 def _gpu_rows(shape: tuple[int, ...], run: int) -> Schedule:
-    """A team is a subgroup, so that a scan needs no barrier."""
     length, threads = shape[1], kp.subgroup_size()
     if length <= _GPU_SHORT_ROW:
         return teams.gpu_schedule(teams.gpu_team(shape, run, most_threads=1), shape)

@@ -18,9 +18,9 @@ PACK_BYTES = 16
 GROUP_THREADS = 256
 MOST_TRIPS = 64  # a thread adds its tiles up in sequence, so this bounds the rounding error
 
-_CPU_LANES = 32
-_CPU_SHORT_ROW = 16  # up to this, a lane for each row beats a vector along it
+_CPU_SHORT_ROW = 8  # up to this, a lane for each row beats a vector along it
 _CPU_COLUMN_TRIPS = 2  # the prefetcher follows only so many rows at once
+_CPU_NARROW_COLUMNS = 64  # so few that rows make one stream
 _GPU_BUSY_THREADS = 1 << 20  # several times what the largest GPU holds
 _GPU_FEWEST_TRIPS = 4  # they take less time than another launch
 _GPU_COALESCED_THREADS = 8
@@ -58,7 +58,9 @@ class Team:
     def grid(self, shape: tuple[int, ...], segments: int) -> tuple[int, ...]:
         if len(shape) == 3:
             return shape[0], segments, shape[2]
-        return (shape[0] * segments, self.threads) if self.per_group else (segments, shape[0])
+        if self.per_group > 1:
+            return shape[0] * segments, self.threads
+        return (shape[0], segments * self.threads) if self.per_group else (segments, shape[0])
 
     # The rest runs in kernels.
 
@@ -66,19 +68,20 @@ class Team:
         return kp.local_id(1) if self.threads > 1 else 0
 
     def locate(self, lines: Any, segments: Any, trips: Any) -> tuple[Callable[[Any], Any], Any, Any, Any]:
-        """A function from a position in the team's line to an index; its segment; its start; and what is left from there.
+        """The index of a position in the team's line, as a function; its segment; its start; and the elements left.
 
-        Nothing is left for a team that only fills up the last workgroup.
+        None are left for a team that only fills up the last workgroup.
         """
-        is_spare = False
-        if lines.ndim == 3:
-            outer, segment, inner = kp.global_id(0), kp.global_id(1), (kp.global_id(2),)
+        is_spare, inner = False, (kp.global_id(2),) if lines.ndim == 3 else ()
+        if inner:
+            outer, segment = kp.global_id(0), kp.global_id(1)
+        elif self.per_group > 1:
+            outer = unsigned(kp.global_id(0)) // unsigned(segments)
+            segment, is_spare = kp.global_id(0) - segments.dtype(outer) * segments, outer >= unsigned(len(lines))
         elif self.per_group:
-            outer, inner = unsigned(kp.global_id(0)) // unsigned(segments), ()
-            segment = kp.global_id(0) - segments.dtype(outer) * segments
-            is_spare = self.per_group > 1 and outer >= unsigned(len(lines))
+            outer, segment = kp.global_id(0), kp.group_id(1)
         else:
-            segment, outer, inner = kp.global_id(0), kp.global_id(1), ()
+            segment, outer = kp.global_id(0), kp.global_id(1)
         start = segment * trips * self.tile
         left = 0 if is_spare else lines.shape[1] - start
         return (lambda j: (outer, start.dtype.unsigned(j), *inner)), segment, start, left
@@ -145,9 +148,10 @@ def streaming(place: Place, lines: Operand) -> Schedule:
 def _cpu_streaming(shape: tuple[int, ...]) -> Schedule:
     length = shape[1]
     if len(shape) == 3 or length <= _CPU_SHORT_ROW:
-        return Schedule.of(Team(1, 1, min(8, next_power_of_two(length))), length, _CPU_COLUMN_TRIPS)
-    runs = min(8, next_power_of_two(ceil_div(length, _CPU_LANES)))
-    return Schedule.of(Team(_CPU_LANES, 1, runs, per_group=1), length, MOST_TRIPS)
+        trips = _CPU_COLUMN_TRIPS if shape[-1] > _CPU_NARROW_COLUMNS else MOST_TRIPS
+        return Schedule.of(Team(1, 1, min(8, next_power_of_two(length))), length, trips)
+    runs = min(8, next_power_of_two(ceil_div(length, kp.subgroup_size())))
+    return Schedule.of(Team(kp.subgroup_size(), 1, runs, per_group=1), length, MOST_TRIPS)
 
 
 @lru_cache(1024)
