@@ -1,0 +1,64 @@
+"""Sums, extremes, their positions, and prefix sums."""
+
+import math
+
+import numpy as np
+import pytest
+
+import kernelpy as kp
+from tests.support.devices import require
+from tests.support.values import assert_same, random_bits, small_numbers
+
+# Short rows, rows of whole packs, a row of several ragged segments, and columns of several segments.
+SHAPES = [((70, 3), 1), ((9, 200), 1), ((20_001,), 0), ((2, 150, 67), 1)]
+
+
+@pytest.mark.parametrize(("shape", "axis"), SHAPES, ids=str)
+def test_every_schedule(device, shape, axis):
+    x = small_numbers(shape, below=3000) - 1500
+    assert_same(kp.lib.sum(x, axis, keepdims=True, device=device), x.sum(axis, np.int32, keepdims=True))
+    assert_same(kp.lib.cumsum(x, axis, device=device), x.cumsum(axis, np.int32))
+    assert_same(kp.lib.argmax(x // 500, axis, device=device), np.asarray((x // 500).argmax(axis), np.int32))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((10**6,), 0), ((10**6, 2), 0)], ids=["row", "columns"])
+def test_a_million_tenths(device, shape, axis):
+    total = kp.lib.sum(np.full(shape, 0.1, np.float32), axis, device=device)
+    np.testing.assert_allclose(total, 100_000, rtol=1e-6)
+
+
+def test_nan_wins_and_zeros_have_an_order(device):
+    x = np.float32([[2, math.nan, 9, -math.nan], [0, -0.0, 0, 0], [-0.0, -0.0, 0, -0.0], [-5, -2, -math.inf, -2]])
+    assert_same(kp.lib.max(x, 1, device=device), [math.nan, 0, 0, -2])
+    assert_same(kp.lib.min(x, 1, device=device), [math.nan, -0.0, -0.0, -math.inf])
+    assert_same(kp.lib.argmax(x, 1, device=device), x.argmax(1).tolist())
+    assert_same(kp.lib.argmin(x, 1, device=device), x.argmin(1).tolist())
+
+
+def test_the_least_float_of_several_segments(device):
+    x = np.random.default_rng(0).normal(size=(150, 67)).astype(np.float16)
+    assert_same(kp.lib.min(x, 0, device=device), x.min(0))
+
+
+@pytest.mark.parametrize(("dtype", "wide"), [(kp.bool, kp.i32), (kp.u8, kp.u32), (kp.i64, kp.i64)], ids=str)
+def test_integer_sums_are_at_least_32_bits_wide(device, dtype, wide):
+    require(device, dtype)
+    x = (small_numbers(20) % 3 == 0 if dtype == kp.bool else random_bits(20, dtype)).reshape(5, 4)
+    assert_same(kp.lib.sum(x, 1, device=device), x.sum(1, wide.dtype))
+    assert_same(kp.lib.max(x, 1, device=device), x.max(1))
+
+
+def test_halves_are_rounded_once(device):
+    x = np.array([[256, 1, 1, 1]], kp.bf16)
+    assert_same(kp.lib.sum(x, 1, device=device), [260])
+    assert_same(kp.lib.cumsum(x, 1, device=device), x.astype(np.float32).cumsum(1).astype(kp.bf16))
+
+
+def test_empty_arrays(device):
+    x = np.zeros((0, 3), np.float32)
+    assert kp.lib.sum(x, device=device) == 0
+    assert_same(kp.lib.sum(x, 0, device=device), [0, 0, 0])
+    assert kp.lib.max(x, 1, device=device).shape == kp.lib.cumsum(x, device=device).shape == (0,)
+    for function in (kp.lib.max, kp.lib.argmin):
+        with pytest.raises(ValueError, match="no elements"):
+            function(x, 0, device=device)
