@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from kernelpy.analysis.effects import written_arrays
-from kernelpy.backends.cpu import spellings
+from kernelpy.backends.cpu import spellings, subgroups
 from kernelpy.backends.cpu.assembly import I32, I64, PTR, VOID, Function, Module, Operand, Type
 from kernelpy.backends.cpu.lockstep import LockstepEmitter
 from kernelpy.backends.cpu.machine import Machine, host
@@ -55,13 +55,14 @@ def source(translation: Translation) -> str:
 
 
 @cache
-def target(machine: Machine) -> Target:
+def target(machine: Machine, shuffle_width: int = 1) -> Target:
     lower_tiles = partial(to_panels, vector_bytes=machine.vector_bits // 8, registers=machine.vector_registers)
-    return Target(partial(spellings.spells, machine), Stopping.WORKGROUP, is_gpu=False, lower_tiles=lower_tiles)
+    return Target(partial(spellings.spells, machine), Stopping.WORKGROUP, False, lower_tiles, shuffle_width)
 
 
 def emit(translation: Translation, machine: Machine) -> Emitted:
-    program = lower(translation.optimised, target(machine), translation.library)
+    shuffle_width = subgroups.shuffle_width(translation.optimised)
+    program = lower(translation.optimised, target(machine, shuffle_width), translation.library)
     plan, module = Plan(program, machine), Module()
     unit = program.workgroup or (*(1 for _ in program.grid[1:]), plan.width)
     if program.is_lockstep:  # its last axis is the vector, which the launch does not count
