@@ -6,10 +6,11 @@ import ast
 import functools
 import inspect
 import math
+import operator
 import textwrap
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from types import FunctionType, MethodType
-from typing import Any, overload
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from kernelpy.lang import source
 from kernelpy.runtime import devices, grids
 from kernelpy.runtime.arguments import Arguments
 from kernelpy.runtime.array import Array
-from kernelpy.runtime.launcher import Launch, Shortcut, binder, shortcut
+from kernelpy.runtime.launcher import Launch, Shortcut, forwarder, shortcut, with_signature
 from kernelpy.runtime.parameters import Parameter, parameters_of, signature_of
 from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import EMITTERS, Specialisation
@@ -57,12 +58,21 @@ class Kernel:
         self._specialisations: dict[Signature, list[Specialisation]] = {}
         self._shortcuts: dict[Hashable, Shortcut] = {}
         self._launch: Launch = self._launch_any
-        self._bind = binder(function.__name__, signature_of(function), self)
+        self._signature = signature_of(function)
+        self._forward = forwarder(len(self._signature.parameters), self)
+        self._enter_by(self._forward)
 
-    def __getitem__(self, grid: Lengths) -> Callable[..., None]:
-        """The launch of this many threads. Call it with the arguments, and `device=` or `workgroup=`."""
-        # A method is the cheapest way to bind a first argument, but it cannot bind None.
-        return MethodType(self._bind, grid) if grid is not None else functools.partial(self._bind, grid)
+    if TYPE_CHECKING:
+
+        def __getitem__(self, grid: Lengths) -> Callable[..., None]:
+            """The launch of this many threads. Call it with the arguments, and `device=` or `workgroup=`."""
+
+    else:  # the same without running any Python, which would take a tenth of a launch
+        __getitem__ = property(operator.attrgetter("_with_grid"))
+
+    def _enter_by(self, launch: Launch) -> None:
+        self._bind = with_signature(launch, self.__name__, self._signature)
+        self._with_grid = functools.partial(functools.partial, self._bind)
 
     __iter__ = None  # or Python would iterate by subscripting, for ever
 
@@ -88,14 +98,15 @@ class Kernel:
     def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The value of each parameter in a call, and its workgroup."""
         call = _Recorder()
-        binder(self.__name__, signature_of(self.python_function), call)(None, *args, **keywords)
+        with_signature(forwarder(len(self._signature.parameters), call), self.__name__, self._signature)(None, *args, **keywords)
         return call.given, self._workgroup if call.workgroup is None else call.workgroup
 
     @functools.cached_property
     def _parameters(self) -> tuple[Parameter, ...]:
         return parameters_of(self.python_function)
 
-    def _launch_any(self, grid: Any, device: Any, workgroup: Any, *given: Any) -> None:
+    def _launch_any(self, grid: Any, *call: Any) -> None:
+        given, (device, workgroup) = call[:-2], call[-2:]
         where = self._place(device, given)
         lengths, arguments = self._read(
             grid, self._workgroup if workgroup is None else workgroup, given, where._in_host_memory
@@ -147,14 +158,14 @@ class Kernel:
                 for chain in self._shortcuts.values():
                     launch = chain(launch)
                 self._launch = launch
+                self._enter_by(new(self._forward))
 
 
 class _Recorder:
-    """Takes a binder's call in place of a kernel."""
+    """Takes a call in place of a kernel."""
 
-    def _launch(self, grid: Any, device: Any, workgroup: Any, *given: Any) -> None:
-        self.workgroup = workgroup
-        self.given = given
+    def _launch(self, grid: Any, *call: Any) -> None:
+        self.given, self.workgroup = call[:-2], call[-1]
 
 
 def _form(argument: object) -> tuple[type, bool]:

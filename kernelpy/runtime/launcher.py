@@ -15,6 +15,7 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 from keyword import iskeyword
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from kernelpy.runtime.signature import USUAL_SIZE_LIMIT, Alias, Constant
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.views import MAX_NEAR_OFFSET, strides_nest
 
-Launch = Callable[..., None]  # takes the grid, the device and workgroup options, then every argument by position
+Launch = Callable[..., None]  # takes the grid, every argument, then the device and workgroup options, by position
 Shortcut = Callable[[Launch], Launch]  # given where to pass other calls
 
 # NumPy's C ABI puts an array's address right after the object header. Reading it there takes a
@@ -36,25 +37,37 @@ _ADDRESSES = memoryview((ctypes.c_char * (sys.maxsize - 15)).from_address(object
 _FORMATS = {"bool": "?7x", "f32": "f4x", "f64": "d", "u64": "Q"}
 
 
-def binder(name: str, signature: inspect.Signature, owner: Any) -> Callable[..., None]:
-    """A function of the grid and the kernel's own parameters that calls `owner._launch`. Python does the binding."""
-    prefix = "_"
-    while any(parameter.startswith(prefix) for parameter in signature.parameters):
-        prefix += "_"
-    own = [
-        parameter.replace(name=prefix + parameter.name if parameter.name in OPTIONS else parameter.name)
-        for parameter in signature.parameters.values()
-    ]
-    namespace = {f"{prefix}owner": owner} | {f"{prefix}default_{p.name}": p.default for p in own}
-    header = [f"{prefix}lengths", "*", "device=None", "workgroup=None"]
-    for p in own:
-        text = p.name if p.default is p.empty else f"{p.name}={prefix}default_{p.name}"
-        header.insert(len(header) if p.kind is p.KEYWORD_ONLY else header.index("*"), text)
-    passed = ", ".join([f"{prefix}lengths", "device", "workgroup", *(p.name for p in own)])
-    exec(f"def launch({', '.join(header)}):\n    {prefix}owner._launch({passed})", namespace)
-    launch: Callable[..., None] = namespace["launch"]
-    launch.__name__ = launch.__qualname__ = name
-    return launch
+def forwarder(count: int, owner: Any) -> Launch:
+    """Passes on to whatever `owner._launch` is at the time."""
+    namespace = {"owner": owner}
+    exec(f"def launch({_parameters(count)}): owner._launch({_parameters(count)})", namespace)
+    return namespace["launch"]  # type: ignore[no-any-return]
+
+
+def with_signature(launch: Any, name: str, signature: inspect.Signature) -> Callable[..., None]:
+    """A generated launch that takes the grid, then the kernel's parameters as it declares them, then the options.
+
+    Python does the binding, and a call has no second function to go through.
+    """
+    code, own = launch.__code__, list(signature.parameters.values())
+    positional = [parameter for parameter in own if parameter.kind is not parameter.KEYWORD_ONLY]
+    # A space keeps a name from any keyword. Only a call reads these names; the code has numbers for them.
+    names = ("the grid", *(f"the {p.name}" if p.name in OPTIONS else p.name for p in own))
+    code = code.replace(
+        co_varnames=names + code.co_varnames[len(names) :],
+        co_argcount=1 + len(positional),
+        co_kwonlyargcount=code.co_argcount - 1 - len(positional),
+    )
+    defaults = tuple(parameter.default for parameter in positional if parameter.default is not parameter.empty)
+    function = FunctionType(code, launch.__globals__, name, defaults, launch.__closure__)
+    function.__qualname__ = name
+    function.__kwdefaults__ = {p.name: p.default for p in own[len(positional) :] if p.default is not p.empty}
+    function.__kwdefaults__ |= {"device": None, "workgroup": None}
+    return function
+
+
+def _parameters(count: int) -> str:
+    return ", ".join(["grid", *(f"a{position}" for position in range(count)), "device", "workgroup"])
 
 
 def shortcut(
@@ -120,12 +133,14 @@ class _Writer:
     def grid(self, rank: int, workgroup: tuple[int, ...] | None) -> None:
         lengths = [f"g{axis}" for axis in range(rank)]
         is_tuple = f"type(grid) is tuple and len(grid) == {rank}"
-        self.tests.append(f"(type(grid) is int or {is_tuple})" if rank == 1 else is_tuple)
-        self.reads.append(
-            "g0 = grid if type(grid) is int else grid[0]" if rank == 1 else f"{', '.join(lengths)} = grid"
-        )
+        if rank == 1:
+            self.tests.append(f"(type(g0 := grid) is int or {is_tuple} and type(g0 := grid[0]) is int)")
+        else:
+            self.tests.append(is_tuple)
+            self.reads.append(f"{', '.join(lengths)} = grid")
+            self.late_tests += [f"type({length}) is int" for length in lengths]
         for length, size in zip(lengths, workgroup or (1,) * rank, strict=True):
-            self.late_tests += [f"type({length}) is int", f"{length} > 0"]
+            self.late_tests.append(f"{length} > 0")
             if size > 1:
                 self.late_tests.append(f"({length} := -(-{length} // {size}) * {size})")
             self.slots.append(("q", length))
@@ -207,7 +222,7 @@ class _Writer:
         formats, slots = zip(*self.slots, strict=True)
         self.namespace |= {"pack": struct.Struct("<" + "".join(formats)).pack, "where": self.device}
         self.namespace["run"] = self.specialisation.executable(self.device)
-        parameters = ", ".join(["grid", "device", "workgroup", *(f"a{position}" for position in range(count))])
+        parameters = _parameters(count)
         lengths = "".join(f"g{axis}, " for axis in range(self.specialisation.signature.grid_rank))
         source = f"""
 def chain(otherwise):

@@ -98,7 +98,7 @@ class Trial:
         device.synchronize()  # an earlier launch's error is not this one's
         arguments = copies.upload(device)
         try:
-            kernel._launch_any(grid, device, workgroup, *arguments.values())
+            kernel._launch_any(grid, *arguments.values(), device, workgroup)
             device.synchronize()
         except FAULTS as fault:
             raise Finding(

@@ -25,7 +25,8 @@ def pytest_configure(config):
         return
     launch, seen = kp.Kernel._launch_any, set()
 
-    def compile_for_cuda(kernel, grid, device, workgroup, given):
+    def compile_for_cuda(kernel, grid, *call):
+        *given, device, workgroup = call
         if kernel._place(device, given) != "reference":
             return
         _, arguments = kernel._read(grid, workgroup or kernel._workgroup, given, in_host_memory=False)
@@ -34,13 +35,13 @@ def pytest_configure(config):
             _compile(specialisation.source("cuda"), kernel._options["fast_math"], config.option.nvrtc)
             seen.add(specialisation)
 
-    def launch_and_compile(kernel, grid, device, workgroup, *given):
+    def launch_and_compile(kernel, *call):
         try:
-            launch(kernel, grid, device, workgroup, *given)
+            launch(kernel, *call)
         except (IndexError, AssertionError):  # the kernel ran
-            compile_for_cuda(kernel, grid, device, workgroup, given)
+            compile_for_cuda(kernel, *call)
             raise
-        compile_for_cuda(kernel, grid, device, workgroup, given)
+        compile_for_cuda(kernel, *call)
 
     patch = pytest.MonkeyPatch()
     patch.setattr(kp.Kernel, "_launch_any", launch_and_compile)

@@ -160,16 +160,18 @@ class CudaDevice(GpuDevice):
             groups = count_groups(grid)
             if groups > most_groups:
                 self._require(f"the number of workgroups for {program.name}", groups, "workgroups")
-            with self._lock:
+            self._lock.acquire()  # `with` would take twice as long
+            try:
                 if current_context() != context:
                     with self._current():
                         return run(block, grid, storages)
                 pack_into(staging, 0, log, number, next(serials), block)
                 unheard[number] = entry
-                try:
-                    launch(function, groups, 1, 1, threads, 1, 1, shared, current_stream(index).ptr, table, 0)
-                except driver.CUDADriverError as error:
-                    raise self._translated(error) from error
+                launch(function, groups, 1, 1, threads, 1, 1, shared, current_stream(index).ptr, table, 0)
+            except driver.CUDADriverError as error:
+                raise self._translated(error) from error
+            finally:
+                self._lock.release()
 
         if source.pipeline is None:
             return run

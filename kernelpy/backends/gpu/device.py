@@ -7,8 +7,6 @@ import os
 import threading
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
 
 from kernelpy.backends.device import Bytes, Device
 from kernelpy.backends.gpu import log
@@ -35,8 +33,7 @@ class ForkGuard:
                 'Start processes with multiprocessing.get_context("spawn").'
             )
 
-    def __enter__(self) -> None:
-        self.check()
+    acquire = __enter__ = check  # in a child, it stands in for the lock of each device
 
     def __exit__(self, *exception: object) -> None:
         pass
@@ -47,7 +44,7 @@ class GpuDevice(Device):
         self, name: str, adapter: str, driver: str, limits: Mapping[str, int], guard: ForkGuard, *, is_software: bool
     ) -> None:
         super().__init__(name, adapter, driver, limits, is_software=is_software)
-        self._lock: AbstractContextManager[Any] = threading.RLock()  # held for every use of the driver
+        self._lock = threading.RLock()  # held for every use of the driver
         self._kernel_numbers = itertools.count(1)
         self._serial_numbers = itertools.chain.from_iterable(itertools.repeat(range(1, 2**32)))
         self._unheard: dict[int, tuple[str, Sequence[Site]]] = {}  # kernels that may have written to the log
