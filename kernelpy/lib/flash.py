@@ -37,7 +37,8 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOpt
         has_tensor_cores = place.device.name.startswith("cuda") and dtype.is_half
         if has_tensor_cores:
             q, k, v = (with_aligned_rows(place, x) for x in (q, k, v))
-            queries, keys = 128 if length > 64 else 64, 128 if max(dims) <= 128 else 64
+            queries = 64 if length <= 64 else 192 if length > 1024 and max(dims) <= 64 else 128
+            keys = 128 if max(dims) <= 128 else 64
         elif place.is_cpu:
             queries, keys = 192 if length > 24 else 6, 256 if k.shape[-2] > 128 else 64
         else:

@@ -84,7 +84,7 @@ def _tiling(place: Place, batch: int, m: int, n: int, k: int, dtype: kp.DType) -
     elif place.device.name.startswith("cuda") and dtype.is_half:
         shapes, depth, traffic = [(128, 256), (128, 128), (64, 128), (64, 64)], 64, 64
     else:
-        shapes, depth, traffic = [(128, 128), (64, 64), (16, 64)][dtype is kp.f64 :], 64 // max(4, dtype.itemsize), 32
+        shapes, depth, traffic = [(128, 128), (64, 64), (16, 64)][dtype is kp.f64 :], 256, 32
     at_once = _wanted_threads(place)
 
     def time(shape: tuple[int, int]) -> float:

@@ -19,7 +19,7 @@ from kernelpy.passes.selects import branches_to_selects
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.target import Library, Target
 from kernelpy.passes.tiles.fusion import fuse_tiles
-from kernelpy.passes.tiles.registers import to_elements
+from kernelpy.passes.tiles.products import to_elements
 from kernelpy.passes.tiles.rules import check_tiles, has_tiles
 from kernelpy.passes.unit_steps import to_unit_steps
 from kernelpy.passes.unroll import unroll_barrier_loops

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kernelpy.ir.nodes import Program
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType
-from kernelpy.passes.tiles.registers import to_registers
+from kernelpy.passes.tiles.products import to_registers
 
 # (op, operand type, result type) to a routine that defines it. Operand `n` is the `Param` in slot `n`.
 Library = Callable[[Op, DType, DType], Program]

@@ -98,7 +98,9 @@ class Kernel:
     def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The value of each parameter in a call, and its workgroup."""
         call = _Recorder()
-        with_signature(forwarder(len(self._signature.parameters), call), self.__name__, self._signature)(None, *args, **keywords)
+        with_signature(forwarder(len(self._signature.parameters), call), self.__name__, self._signature)(
+            None, *args, **keywords
+        )
         return call.given, self._workgroup if call.workgroup is None else call.workgroup
 
     @functools.cached_property

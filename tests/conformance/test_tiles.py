@@ -11,7 +11,7 @@ import kernelpy as kp
 import matmul
 from kernelpy import tile
 from kernelpy.backends.reference.races import Checker
-from kernelpy.passes.tiles.registers import to_registers
+from kernelpy.passes.tiles.products import to_registers
 from kernelpy.testing import array, fuzz, output
 from kernelpy.testing.parity import bind
 from kernelpy.testing.trial import Trial

@@ -71,7 +71,7 @@ def source(translation: Translation) -> str:
 
 
 def options(fast_math: bool) -> tuple[str, ...]:
-    """NVRTC's options. Subnormals are kept either way."""
+    """NVRTC's options. Arithmetic keeps subnormals either way."""
     exact, loose = ("false", "true") if fast_math else ("true", "false")
     return "-std=c++17", "-ftz=false", f"-fmad={loose}", f"-prec-div={exact}", f"-prec-sqrt={exact}"
 

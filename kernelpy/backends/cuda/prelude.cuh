@@ -38,6 +38,9 @@ template <class T> __device__ T kp_max(T a, T b) { return a != a ? a : b != b ? 
 template <> __device__ f32 kp_max(f32 a, f32 b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 #endif
 
+// It flushes a subnormal result, for which `exp2f` would spend three more instructions.
+__device__ f32 kp_exp2(f32 x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+
 __device__ f32 kp_widen(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
 
 __device__ f16 kp_narrow(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }

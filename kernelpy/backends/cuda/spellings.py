@@ -62,7 +62,7 @@ _UNFUSED = {
 }
 _APPROXIMATE_F32 = {
     ops.EXP: "__expf({0})",
-    ops.EXP2: "exp2f({0})",
+    ops.EXP2: "kp_exp2({0})",
     ops.LOG: "__logf({0})",
     ops.LOG2: "__log2f({0})",
     ops.LOG10: "__log10f({0})",

@@ -137,10 +137,19 @@ template <int Rows, bool IsAcross> struct kp_Box {
 // A left factor that a warp holds already: four pairs for each 16 steps of each block of 16 rows.
 struct kp_Held { u32* pairs; };
 
+// Waits until only so many products are running. The empty statements keep any use of the totals after that.
+template <int Unfinished, int Count> __device__ void kp_finish_products(f32* totals) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(Unfinished) : "memory");
+    #pragma unroll
+    for (int k = 0; k < Count; k++) asm volatile("" : "+f"(totals[k]) :: "memory");
+#endif
+}
+
 // The accumulators of one block of 16 rows are in fours: two columns of one row, and of the row 8 below.
 // Wgmma is a generated class whose `step` adds 16 steps for the 4 warps of a warpgroup.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-template <class Wgmma, int Blocks, int Warps, int Width, int Depth, class Left, class Right>
+template <class Wgmma, int Blocks, int Warps, int Width, int Depth, int Unfinished, class Left, class Right>
 __device__ void kp_multiply(f32* totals, Left left, Right right) {
     #pragma unroll
     for (int k = 0; k < Blocks * Width / 2; k++) asm volatile("" : "+f"(totals[k]) :: "memory");
@@ -156,12 +165,11 @@ __device__ void kp_multiply(f32* totals, Left left, Right right) {
             if constexpr (Wgmma::is_held) Wgmma::step(into, left.pairs + (block * Depth + step) / 4, right.descriptor(0, step));
             else Wgmma::step(into, left.descriptor((block * Warps + threadIdx.x / 128 * 4) * 16, step), right.descriptor(0, step));
         }
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    #pragma unroll
-    for (int k = 0; k < Blocks * Width / 2; k++) asm volatile("" : "+f"(totals[k]) :: "memory");
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    kp_finish_products<Unfinished, Blocks * Width / 2>(totals);
 }
 #else
-template <class Wgmma, int Blocks, int Warps, int Width, int Depth, class Left, class Right>
+template <class Wgmma, int Blocks, int Warps, int Width, int Depth, int Unfinished, class Left, class Right>
 __device__ void kp_multiply(f32* totals, Left left, Right right) {
     const int quarter = threadIdx.x % 32 / 8;
     #pragma unroll

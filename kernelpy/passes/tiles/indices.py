@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Value
+from kernelpy.ir.nodes import Const, Instr, Value
 
 
 def _operator(op: ops.Op) -> Callable[[Index, Index | int], Index]:
@@ -20,13 +20,21 @@ class Index:
         self.b = b
         self.value = value
 
-    __add__ = _operator(ops.ADD)
     __sub__ = _operator(ops.SUB)
     __mul__ = _operator(ops.MUL)
     __floordiv__ = _operator(ops.FLOORDIV)
     __mod__ = _operator(ops.MOD)
     min = _operator(ops.MIN)
     max = _operator(ops.MAX)
+
+    def __add__(self, other: Index | int) -> Index:
+        """A constant stays the last term, so that neighbouring accesses share the rest."""
+        total = self.value
+        if isinstance(other, Index) and isinstance(total, Instr) and total.op is ops.ADD:
+            rest, last = total.args
+            if isinstance(last, Const):
+                return Index(self.b, rest) + other + last.value  # type: ignore[no-any-return]
+        return _operator(ops.ADD)(self, other)
 
     def __lt__(self, other: Index | int) -> Value:
         return _operator(ops.LT)(self, other).value

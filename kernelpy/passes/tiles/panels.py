@@ -22,7 +22,6 @@ from kernelpy.ir.nodes import (
     constants,
     fixed_buffer,
     instructions,
-    is_const,
 )
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import DType, void
@@ -224,6 +223,6 @@ class _PanelTiles(Spreading):
 
     def reach(self, factor: Value, axis: int, length: int) -> Index:
         instr, args = self.recipes.get(factor, (None, ()))
-        if instr is not None and instr.op is ops.TILE_LOAD and is_const(args[3], 0):
+        if instr is not None and instr.op is ops.TILE_LOAD:
             return Window.of(self.b, instr, args).reach(axis)
         return self.index(length)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar
 
-from kernelpy.analysis.effects import use_counts, written_arrays
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
     Block,
@@ -19,43 +17,20 @@ from kernelpy.ir.nodes import (
     Program,
     Shape,
     Space,
-    Statement,
     Value,
     const,
     constants,
     fixed_buffer,
-    instructions,
 )
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.types import DType
-from kernelpy.passes.tiles import layouts
-from kernelpy.passes.tiles.indices import Index, power_of_two, round_up
+from kernelpy.passes.tiles.indices import Index, power_of_two
 from kernelpy.passes.tiles.layouts import Layout
-from kernelpy.passes.tiles.spreading import Spreading, identity, shapes
+from kernelpy.passes.tiles.spreading import Spreading, identity
 from kernelpy.passes.tiles.window import Window
 
 T = TypeVar("T")
 Fragment = list[list[Value]]  # one thread's elements of a tile
-
-_STAGED_BYTES = 64  # of each row of a product's left factor, at a time
-_MAX_UNROLLED_PRODUCTS = 1024
-_PADDING = 4  # keeps the rows of a shared array in different banks, and aligned
-
-
-def to_registers(program: Program) -> Program:
-    return RegisterTiles(program, layouts.blocked(max(shapes(program), key=math.prod))).run()
-
-
-def to_elements(program: Program) -> Program:
-    """For the interpreter, which has no limit on a workgroup and is slow for each instruction."""
-    return RegisterTiles(program, layouts.scattered(max(shapes(program), key=math.prod))).run()
-
-
-def factor_loads(program: Program) -> set[Value]:
-    """The loads that only products use. They go straight from their arrays to shared memory."""
-    uses, instrs, written = use_counts(program.body), list(instructions(program.body)), written_arrays(program.body)
-    uses.subtract(factor for instr in instrs if instr.op is ops.TILE_DOT for factor in instr.args[3:5])
-    return {load for load in instrs if load.op is ops.TILE_LOAD and not uses[load] and load.buffer not in written}
 
 
 class RegisterTiles(Spreading):
@@ -65,8 +40,6 @@ class RegisterTiles(Spreading):
         self.fragments: dict[Value, Fragment] = {}
         self.cell_fragments: dict[Cell, list[list[Cell]]] = {}
         self.scratch: dict[tuple[str, DType, Shape], Buffer] = {}
-        self.windows: dict[Value, Window] = {}
-        self.factor_loads = factor_loads(program)
 
     # Places
 
@@ -126,11 +99,11 @@ class RegisterTiles(Spreading):
             else:
                 super().block(list(statements))
 
-    def is_elementwise(self, statement: Statement) -> bool:
+    def is_elementwise(self, statement: object) -> bool:
         if not isinstance(statement, Instr):
             return False
         if statement.op is ops.TILE_LOAD:
-            return statement not in self.factor_loads and statement.buffer not in self.written
+            return statement.buffer not in self.written
         return statement.op.effect is Effect.NONE and statement.op.rule is not Rule.TILE
 
     def element_by_element(self, instrs: Sequence[Instr]) -> None:
@@ -162,8 +135,6 @@ class RegisterTiles(Spreading):
             self.access_cell(instr, args)
         elif op is ops.TILE_STORE:
             self.store_tile(Window.of(self.b, instr, args), args[3])
-        elif instr in self.factor_loads:
-            self.windows[instr] = Window.of(self.b, instr, args)
         elif op is ops.TILE_LOAD:
             self.fragments[instr] = self.for_each(shape, Window.of(self.b, instr, args).load)
         elif op is ops.TILE_FILL:
@@ -172,8 +143,6 @@ class RegisterTiles(Spreading):
             self.fragments[instr] = self.for_each(shape, lambda row, column: (row + column).value)
         elif op is ops.TILE_TRANSPOSE:
             self.fragments[instr] = self.transposed(args[2], shape)
-        elif op is ops.TILE_DOT:
-            self.fragments[instr] = self.product(instr, args)
         elif op.rule is Rule.TILE:
             self.fragments[instr] = self.reduced(instr, args[4], constants(args[2:4]))
         else:
@@ -283,81 +252,6 @@ class RegisterTiles(Spreading):
                     self.store(partials, (*line, number), b.emit(combine, *pair))
             self.barrier()
         return [self.load(partials, *line, self.index(0)) for line in lines]
-
-    def product(self, instr: Instr, args: tuple[Value, ...]) -> Fragment:
-        """Stages a few steps of both factors, each step a row, and adds an outer product for each."""
-        b, shape, dtype, (depth,) = self.b, instr.shape, instr.dtype, constants(args[2:3])
-        steps = max(n for n in range(1, _STAGED_BYTES // dtype.itemsize + 1) if depth % n == 0)
-        lengths = [round_up(length, axis.period) + _PADDING for axis, length in zip(self.layout, shape, strict=True)]
-        stages = [self.shared(role, dtype, (steps, n)) for role, n in zip(("left", "right"), lengths, strict=True)]
-        totals = self.declare(instr.name, self.fragment(args[5], shape))
-
-        def add_outer_product(step: Index) -> None:
-            left, right = (
-                [
-                    self.load(
-                        stage, step, place.min(shape[axis] - 1) if shape[axis] % self.layout[axis].period else place
-                    )
-                    for place in self.places(axis, shape[axis])
-                ]
-                for axis, stage in enumerate(stages)
-            )
-            for cell, (x, y) in zip(flat(totals), itertools.product(left, right), strict=True):
-                b.write(cell, self.multiply_add(x, y, b.read(cell)))
-
-        with self.each(depth // steps, "stage") as stage:
-            self.barrier()
-            for axis, factor in enumerate(args[3:5]):
-                fill = self.copy_stage if factor in self.windows else self.spill_stage
-                fill(factor, axis, (shape[axis], depth), stages[axis], stage * steps)
-            self.barrier()
-            if 1 < len(flat(totals)) <= _MAX_UNROLLED_PRODUCTS // steps:
-                for step in range(steps):
-                    add_outer_product(self.index(step))
-            else:
-                with self.each(steps, "step") as step_index:
-                    add_outer_product(step_index)
-        return self.read(totals)
-
-    def spill_stage(self, factor: Value, axis: int, lengths: Shape, stage: Buffer, first_step: Index) -> None:
-        """`lengths` are the factor's along `axis`, and its depth."""
-        shape, (steps,) = lengths[::-1] if axis else lengths, constants(stage.shape[:1])
-
-        def put(row: Index, column: Index, value: Value) -> Value:
-            place, step = (column, row - first_step) if axis else (row, column - first_step)
-            with self.if_real(shape, row, column, once=True), self.b.when(self.b.emit(ops.IN_RANGE, step.value, steps)):
-                self.store(stage, (step, place), self.widened(value, stage.dtype))
-            return value
-
-        self.for_each(shape, put, factor)
-
-    def copy_stage(self, factor: Value, axis: int, lengths: Shape, stage: Buffer, first_step: Index) -> None:
-        """Neighbouring threads take neighbouring runs of the array. All the loads come first, to be in flight together."""
-        b, window, (steps,) = self.b, self.windows[factor], constants(stage.shape[:1])
-        runs_along_steps = bool(axis) == window.is_transposed
-        inner, total = steps if runs_along_steps else lengths[0], steps * lengths[0]
-        run = math.gcd(inner, _PADDING, max(1, total // self.threads))
-
-        def copy(*, is_inside: bool) -> None:
-            loaded = []
-            for start in range(0, total, self.threads * run):
-                number = self.thread * run + start
-                is_spare = start + self.threads * run > total  # then some threads repeat the last run, and drop it
-                at = number.min(total - run) if is_spare else number
-                for offset in range(run):
-                    along, across = at % inner + offset, at // inner
-                    step, place = (along, across) if runs_along_steps else (across, along)
-                    row, column = (first_step + step, place) if axis else (place, first_step + step)
-                    value = self.widened(window.load(row, column, is_inside=is_inside), stage.dtype)
-                    loaded.append((number < total if is_spare else None, (step, place), value))
-            for is_real, indices, value in loaded:
-                with b.when(is_real) if is_real else nullcontext():
-                    self.store(stage, indices, value)
-
-        with b.when(window.is_inside()) as branch:
-            copy(is_inside=True)
-        with b.inside(branch.otherwise):
-            copy(is_inside=False)
 
 
 def flat(rows: Sequence[Sequence[T]]) -> list[T]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Buffer, Instr, Value, const, constants
+from kernelpy.ir.nodes import Buffer, Instr, Value, const, constants, is_const
 from kernelpy.passes.tiles.indices import Index
 
 
@@ -44,16 +44,13 @@ class Window:
         return b.all_of(tests)
 
     def reach(self, tile_axis: int) -> Index:
-        """How far along an axis of the tile there is anything but fill."""
-        axis = (tile_axis ^ self.is_transposed) - 2
-        if axis not in self._axes():
-            return Index(self.b, const(self.origin[0].dtype, 1))
+        """How far along an axis of the tile there may be anything but zeros."""
+        axis, extent = (tile_axis ^ self.is_transposed) - 2, self.shape[tile_axis]
+        if axis not in self._axes() or not is_const(self.fill, 0):
+            return Index(self.b, const(self.origin[0].dtype, extent))
         length, start = (Index(self.b, values[axis]) for values in (self.buffer.shape, self.origin))
-        return (
-            ((length - start.max(0)).min(self.extent[axis]) - start.min(0).max(-self.extent[axis]))
-            .min(self.extent[axis])
-            .max(0)
-        )
+        after, before = (length - start.max(0)).min(extent), start.min(0).max(-extent)  # apart, so that none overflows
+        return (after - before).min(extent).max(0)
 
     def load(self, row: Index, column: Index, *, is_inside: bool = False) -> Value:
         b, indices = self.b, self.indices(row, column)

@@ -52,7 +52,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         numbers = [options.replay]
         print(draft(options.seed, options.replay, options.length).program(), file=sys.stderr)
     devices = options.devices
-    campaign = Campaign(options.seed, devices, options.jobs, options.shrinks, options.patience, options.time_limit, options.length)
+    campaign = Campaign(
+        options.seed, devices, options.jobs, options.shrinks, options.patience, options.time_limit, options.length
+    )
     findings = Findings({device: set() for device in devices})
     started = shown = time.monotonic()
     for failure in campaign.run(numbers, findings):

@@ -55,7 +55,9 @@ class Outcome:
     refused: list[str] = field(default_factory=list)
 
 
-def serve(connection: Connection, seed: int, length: int, devices: Sequence[str], shrinks: bool, cache_folder: str) -> None:
+def serve(
+    connection: Connection, seed: int, length: int, devices: Sequence[str], shrinks: bool, cache_folder: str
+) -> None:
     """Tries each program whose number arrives, until the connection closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the campaign ends its workers
     # Nothing is compiled twice, so the user's caches, and the drivers', would fill up for nothing.

@@ -7,17 +7,21 @@ from typing import TypeVar
 
 from kernelpy.backends.cuda.tensor_cores.native import step, value_of
 from kernelpy.backends.cuda.tensor_cores.rings import Cursor, Ring, last_use
+from kernelpy.backends.cuda.tensor_cores.streams import Stream, stream_in
 from kernelpy.backends.cuda.tensor_cores.wgmma import Wgmma
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
+    Breakable,
     Buffer,
     Id,
     Instr,
     Program,
+    Shape,
     Space,
     Statement,
     Value,
     all_blocks,
+    const,
     constants,
     fixed_buffer,
     instructions,
@@ -26,13 +30,14 @@ from kernelpy.ir.nodes import (
 from kernelpy.ir.types import Layout, bf16, f32, i32, u16, u32
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.layouts import Axis
-from kernelpy.passes.tiles.registers import Fragment, RegisterTiles
+from kernelpy.passes.tiles.products import MultiplyingTiles
+from kernelpy.passes.tiles.registers import Fragment
 from kernelpy.passes.tiles.window import Window
 
 T = TypeVar("T")
 
 
-class Consumer(RegisterTiles):
+class Consumer(MultiplyingTiles):
     def __init__(self, program: Program, groups: int, rings: dict[Value, Ring]) -> None:
         super().__init__(program, (Axis(32 * groups, run=1, band=8, repeats=2), Axis(4, run=2, band=4)))
         self.groups = groups
@@ -42,7 +47,7 @@ class Consumer(RegisterTiles):
         self.boxes: dict[Value, tuple[Index, Index]] = {}
         self.instructions: dict[Wgmma, None] = {}
         homes = {statement: block for block in all_blocks(program.body) for statement in block}
-        self.last_uses = {load: last_use(homes[load], load) for load in rings}  # type: ignore[index]
+        self.last_uses = {load: last_use(homes[load], load) for load in homes if load in rings}
         products = (instr for instr in instructions(program.body) if instr.op is ops.TILE_DOT)
         self.factor_loads -= {product.args[3] for product in products if product.args[4] in rings} - rings.keys()
 
@@ -61,44 +66,79 @@ class Consumer(RegisterTiles):
         else:
             super().tile_instr(instr, args)
 
+    def region(self, old: Breakable) -> None:
+        stream = stream_in(old, self.rings)
+        return super().region(old) if stream is None else self.overlap(old, stream)
+
+    def overlap(self, loop: Breakable, stream: Stream) -> None:
+        """Each product starts before the last has ended, so its boxes are released a trip late."""
+        b, (read, product, write) = self.b, stream
+        self.access_cell(read, ())
+        totals, loads = self.accumulators(read, product.shape), product.args[3:5]
+        owed = [b.declare("owed", const(u32, 0)) for _ in loads]
+
+        def release_owed() -> None:
+            with b.when(b.emit(ops.NE, b.read(owed[0]), 0)):
+                for cell in owed:
+                    step(b, "kp_release({0})", b.read(cell))
+
+        with b.inside(self.open_region(loop).body):
+            self.block([statement for statement in loop.body if statement not in stream])
+            self.multiply(product, totals, unfinished=1)
+            release_owed()
+            for cell, load in zip(owed, loads, strict=True):
+                b.write(cell, self.boxes[load][1].value)
+        step(b, f"kp_finish_products<0, {totals.size}>({{0}})", buffers=(totals,))
+        release_owed()
+        self.fragments[product] = self.accumulated(totals, product.shape)
+        self.access_cell(write, (product,))
+
     def product(self, instr: Instr, args: tuple[Value, ...]) -> Fragment:
-        (height, width, depth), (left, right, addend) = constants(args[:3]), args[3:]
-        if right not in self.rings:
+        if args[4] not in self.rings:
             return super().product(instr, args)
-        b, blocks = self.b, -(-height // self.layout[0].period)
-        totals = self.in_registers("totals", _in_fours(self.whole_blocks(addend, instr.shape, blocks), 2))
-        wgmma = Wgmma(
-            left.dtype, width, self.is_across(left, 0) if left in self.rings else None, self.is_across(right, 1)
-        )
+        totals = self.accumulators(args[5], instr.shape)
+        self.multiply(instr, totals, unfinished=0)
+        return self.accumulated(totals, instr.shape)
+
+    def multiply(self, product: Instr, totals: Buffer, unfinished: int) -> None:
+        (height, width, depth), (left, right) = constants(product.args[:3]), map(self.value, product.args[3:5])
+        is_held = left not in self.rings
+        wgmma = Wgmma(left.dtype, width, None if is_held else self.is_across(left, 0), self.is_across(right, 1))
         self.instructions[wgmma] = None
-        head = f"kp_multiply<{wgmma.name}, {blocks}, {4 * self.groups}, {width}, {depth}>"
-        right_box = f"kp_Box<{self.rings[right].rows}, {wgmma.right_is_across:d}>{{{{0}}}}"
-        if left in self.rings:
-            left_box = f"kp_Box<{self.rings[left].rows}, {wgmma.left_is_across:d}>{{{{1}}}}"
-            step(
-                b,
-                f"{head}({{2}}, {left_box}, {right_box})",
-                self.boxes[right][0],
-                self.boxes[left][0],
-                buffers=(totals,),
-            )
-        else:
-            rows = self.whole_blocks(left, (height, depth), blocks)
+        head = f"kp_multiply<{wgmma.name}, {self.blocks(height)}, {4 * self.groups}, {width}, {depth}, {unfinished}>"
+        right_box, right_at = (
+            f"kp_Box<{self.rings[right].rows}, {wgmma.right_is_across:d}>{{{{0}}}}",
+            self.boxes[right][0],
+        )
+        if is_held:
+            rows = self.whole_blocks(left, (height, depth))
             pairs = [[self.paired(*row[k : k + 2]) for k in range(0, len(row), 2)] for row in rows]
             held = self.in_registers("pairs", _in_fours(pairs, 1))
-            step(b, f"{head}({{1}}, kp_Held{{{{2}}}}, {right_box})", self.boxes[right][0], buffers=(totals, held))
-        count = width // 4
-        places = [[(r * count + c) for c in range(count)] for r in range(2 * blocks)]
+            step(self.b, f"{head}({{1}}, kp_Held{{{{2}}}}, {right_box})", right_at, buffers=(totals, held))
+        else:
+            left_box = f"kp_Box<{self.rings[left].rows}, {wgmma.left_is_across:d}>{{{{1}}}}"
+            step(self.b, f"{head}({{2}}, {left_box}, {right_box})", right_at, self.boxes[left][0], buffers=(totals,))
+
+    def accumulators(self, tile: Value, shape: Shape) -> Buffer:
+        return self.in_registers("totals", _in_fours(self.whole_blocks(tile, shape), 2))
+
+    def accumulated(self, totals: Buffer, shape: Shape) -> Fragment:
+        height, width = self.counts(shape)
+        places = [[(r, c) for c in range(width)] for r in range(2 * self.blocks(shape[0]))]
         loaded = {place: self.load(totals, self.index(k)) for k, place in enumerate(_in_fours(places, 2))}
-        return [[loaded[place] for place in row] for row in places][: self.counts(instr.shape)[0]]
+        return [[loaded[place] for place in row] for row in places[:height]]
+
+    def blocks(self, height: int) -> int:
+        """Of 16 rows, for each warp."""
+        return -(-height // self.layout[0].period)
 
     def is_across(self, load: Value, axis: int) -> bool:
         assert isinstance(load, Instr)
         return bool(axis != constants(load.args[2:3])[0])
 
-    def whole_blocks(self, tile: Value, shape: tuple[int, ...], blocks: int) -> Fragment:
+    def whole_blocks(self, tile: Value, shape: Shape) -> Fragment:
         fragment = self.fragment(tile, shape)
-        return fragment + fragment[:1] * (2 * blocks - len(fragment))
+        return fragment + fragment[:1] * (2 * self.blocks(shape[0]) - len(fragment))
 
     def in_registers(self, name: str, values: Sequence[Value]) -> Buffer:
         array = fixed_buffer(values[0].dtype, name, Space.LOCAL, [len(values)], i32)
@@ -121,31 +161,40 @@ class Consumer(RegisterTiles):
         if axis == 0:
             return super().across_threads(combine, values, axis)
         for distance in (1, 2):  # a row lies in four neighbouring lanes
-            lane = self.b.emit(ops.XOR, self.thread.value, distance)
-            values = [
-                self.b.emit(combine, x, self.b.emit(ops.SUBGROUP_SHUFFLE, x, lane, dtype=x.dtype)) for x in values
-            ]
+            values = [self.b.emit(combine, x, self.from_neighbour(x, distance)) for x in values]
         return values
 
+    def from_neighbour(self, value: Value, distance: int) -> Value:
+        lane = self.b.emit(ops.XOR, self.thread.value, distance)
+        return self.b.emit(ops.SUBGROUP_SHUFFLE, value, lane, dtype=value.dtype)
+
     def store_inside(self, window: Window, tile: Value) -> None:
+        """A row's four lanes write whole sectors of 32 bytes, which memory takes much faster than parts of them."""
         b, array, shape = self.b, window.buffer, window.shape
         assert array.type is not None
-        if array.type.layout < Layout.ALIGNED or array.dtype.bits < 16 or window.is_transposed or shape[1] % 8:
+        if array.type.layout < Layout.ALIGNED or array.dtype.bits < 16 or window.is_transposed or shape[1] % 32:
             return super().store_inside(window, tile)
-        with b.when((self.index(window.origin[-1]) % 2).equals(0)) as branch:
+        run = 8 if array.dtype.is_half else 2
+        with b.when((self.index(window.origin[-1]) % run).equals(0)) as branch:
             for row, values in zip(self.places(0, shape[0]), self.fragment(tile, shape), strict=True):
-                for k, column in list(enumerate(self.places(1, shape[1])))[::2]:
-                    with self.if_real(shape, row, column, once=True):
-                        pair = values[k : k + 2]
-                        if array.dtype.is_half:
-                            word = self.paired(*pair)
-                            pair = [
-                                b.emit(ops.BITCAST, b.cast(x, u16), dtype=array.dtype)
-                                for x in (word, b.emit(ops.SHR_WRAPPING, word, 16))
-                            ]
-                        b.emit(ops.STORE_PACK, *window.indices(row, column), *pair, target=array)
+                for k in range(0, len(values), run):
+                    column, part = self.coordinate(1) * run + 4 * k, values[k : k + run]
+                    part = self.eight_in_a_row(part) if array.dtype.is_half else part
+                    with self.if_real((shape[0], 8), row, column, once=True):
+                        b.emit(ops.STORE_PACK, *window.indices(row, column), *part, target=array)
         with b.inside(branch.otherwise):
             super().store_inside(window, tile)
+
+    def eight_in_a_row(self, halves: Sequence[Value]) -> list[Value]:
+        """Four lanes with a pair from each of four groups of columns trade, until each has one whole group."""
+        b, words = self.b, [self.paired(*halves[k : k + 2]) for k in range(0, 8, 2)]
+        for distance, low in ((1, 0), (1, 2), (2, 0), (2, 1)):
+            is_high = b.emit(ops.NE, b.emit(ops.AND, self.thread.value, distance), 0)
+            got = self.from_neighbour(b.emit(ops.SELECT, is_high, words[low], words[low + distance]), distance)
+            words[low] = b.emit(ops.SELECT, is_high, got, words[low])
+            words[low + distance] = b.emit(ops.SELECT, is_high, words[low + distance], got)
+        bits = (b.cast(b.emit(ops.SHR_WRAPPING, word, shift), u16) for word in words for shift in (0, 16))
+        return [b.emit(ops.BITCAST, half, dtype=halves[0].dtype) for half in bits]
 
 
 def _in_fours(rows: Sequence[Sequence[T]], run: int) -> list[T]:

@@ -27,7 +27,7 @@ from kernelpy.ir.nodes import (
 )
 from kernelpy.ir.types import u32
 from kernelpy.passes.tiles.indices import Index, round_up
-from kernelpy.passes.tiles.registers import factor_loads
+from kernelpy.passes.tiles.products import factor_loads
 
 MAX_SIDE = 256
 BOX_ALIGNMENT = 1024

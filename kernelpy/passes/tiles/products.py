@@ -1,0 +1,185 @@
+"""Matrix products on any GPU: a few steps of both factors are staged in shared memory, and each step adds an
+outer product to a block of registers. The next steps are fetched meanwhile.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from contextlib import nullcontext
+from dataclasses import replace
+
+from kernelpy.analysis.effects import use_counts, written_arrays
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Instr, Program, Shape, Value, constants, instructions
+from kernelpy.ir.types import DType
+from kernelpy.passes.tiles import layouts
+from kernelpy.passes.tiles.indices import Index, round_up
+from kernelpy.passes.tiles.layouts import Layout
+from kernelpy.passes.tiles.registers import Fragment, RegisterTiles, flat
+from kernelpy.passes.tiles.spreading import shapes
+from kernelpy.passes.tiles.window import Window
+
+_STAGED_BYTES = 64  # of each row of the left factor, at a time
+_MAX_UNROLLED_PRODUCTS = 1024
+_RUN = 4  # elements that one wide access moves. A stage's rows have that many spare, to lie in different banks.
+
+
+def to_registers(program: Program) -> Program:
+    return MultiplyingTiles(program, layouts.blocked(max(shapes(program), key=math.prod))).run()
+
+
+def to_elements(program: Program) -> Program:
+    """For the interpreter, which has no limit on a workgroup and is slow for each instruction."""
+    return MultiplyingTiles(program, layouts.scattered(max(shapes(program), key=math.prod))).run()
+
+
+def factor_loads(program: Program) -> set[Value]:
+    """The loads that only products use. They go from their arrays to shared memory without ever being tiles."""
+    uses, instrs, written = use_counts(program.body), list(instructions(program.body)), written_arrays(program.body)
+    uses.subtract(factor for instr in instrs if instr.op is ops.TILE_DOT for factor in instr.args[3:5])
+    return {load for load in instrs if load.op is ops.TILE_LOAD and not uses[load] and load.buffer not in written}
+
+
+class MultiplyingTiles(RegisterTiles):
+    def __init__(self, program: Program, layout: Layout) -> None:
+        super().__init__(program, layout)
+        self.factor_loads = factor_loads(program)
+        self.windows: dict[Value, Window] = {}
+
+    def is_elementwise(self, statement: object) -> bool:
+        return statement not in self.factor_loads and super().is_elementwise(statement)
+
+    def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
+        if instr in self.factor_loads:
+            self.windows[instr] = Window.of(self.b, instr, args)
+        elif instr.op is ops.TILE_DOT:
+            self.fragments[instr] = self.product(instr, args)
+        else:
+            super().tile_instr(instr, args)
+
+    def product(self, instr: Instr, args: tuple[Value, ...]) -> Fragment:
+        b, dtype, (depth,) = self.b, instr.dtype, constants(args[2:3])
+        steps = max(n for n in range(1, _STAGED_BYTES // dtype.itemsize + 1) if depth % n == 0)
+        left, right = stages = [
+            (_Copied if factor in self.windows else _Stage)(
+                self, factor, axis, (instr.shape[axis], depth), steps, dtype
+            )
+            for axis, factor in enumerate(args[3:5])
+        ]
+        totals = self.declare(instr.name, self.fragment(args[5], instr.shape))
+
+        def add_outer_product(step: Index) -> None:
+            for cell, (x, y) in zip(flat(totals), itertools.product(left.at(step), right.at(step)), strict=True):
+                b.write(cell, self.multiply_add(x, y, b.read(cell)))
+
+        rounds = (left.reach().max(right.reach()) + (steps - 1)) // steps if steps < depth else self.index(1)
+        for stage in stages:
+            stage.fetch(self.index(0))
+        with self.each(rounds if steps < depth else 1, "round") as number:
+            self.barrier()
+            for stage in stages:
+                stage.fill(number * steps)
+            self.barrier()
+            with b.when(number + 1 < rounds):
+                for stage in stages:
+                    stage.fetch((number + 1) * steps)
+            if 1 < len(flat(totals)) <= _MAX_UNROLLED_PRODUCTS // steps:
+                for step in range(steps):
+                    add_outer_product(self.index(step))
+            else:
+                with self.each(steps, "step") as index:
+                    add_outer_product(index)
+        return self.read(totals)
+
+
+class _Stage:
+    """Some steps of a factor that is in registers. Each step is a row, which runs along `axis` of the product."""
+
+    def __init__(
+        self, tiles: MultiplyingTiles, factor: Value, axis: int, lengths: Shape, steps: int, dtype: DType
+    ) -> None:
+        self.tiles, self.factor, self.axis, self.steps = tiles, factor, axis, steps
+        self.length, self.depth = lengths
+        padded = round_up(self.length, tiles.layout[axis].period) + _RUN
+        self.buffer = tiles.shared(("left", "right")[axis], dtype, (steps, padded))
+
+    def reach(self) -> Index:
+        """The depth past which the factor is zero."""
+        return self.tiles.index(self.depth)
+
+    def fetch(self, first_step: Index) -> None:
+        """Starts on what `fill` will need."""
+
+    def fill(self, first_step: Index) -> None:
+        tiles, b = self.tiles, self.tiles.b
+        shape = (self.depth, self.length) if self.axis else (self.length, self.depth)
+
+        def put(row: Index, column: Index, value: Value) -> Value:
+            place, step = (column, row - first_step) if self.axis else (row, column - first_step)
+            with tiles.if_real(shape, row, column, once=True), b.when(b.emit(ops.IN_RANGE, step.value, self.steps)):
+                tiles.store(self.buffer, (step, place), tiles.widened(value, self.buffer.dtype))
+            return value
+
+        tiles.for_each(shape, put, self.factor)
+
+    def at(self, step: Index) -> list[Value]:
+        """This thread's elements of one step."""
+        places, is_padded = self.tiles.places(self.axis, self.length), self.length % self.tiles.layout[self.axis].period
+        return [self.tiles.load(self.buffer, step, at.min(self.length - 1) if is_padded else at) for at in places]
+
+
+class _Copied(_Stage):
+    """The same, of a factor that is still in its array."""
+
+    def __init__(
+        self, tiles: MultiplyingTiles, factor: Value, axis: int, lengths: Shape, steps: int, dtype: DType
+    ) -> None:
+        super().__init__(tiles, factor, axis, lengths, steps, dtype)
+        self.window = tiles.windows[factor]
+        self.shares = self.deal_out()
+        self.fetched = [[tiles.b.declare("fetched", self.window.fill) for _ in places] for _, _, places in self.shares]
+
+    def deal_out(self) -> list[tuple[Value | None, Index, list[Index]]]:
+        """This thread's runs: whether it has one, the step, and the places. Its neighbours' are next in the array."""
+        tiles = self.tiles
+        run = math.gcd(self.length, _RUN, max(1, self.steps * self.length // tiles.threads))
+        in_step = self.length // run
+        shares, total = [], self.steps * in_step
+        for start in range(0, total, tiles.threads):
+            number, is_there = tiles.thread + start, None
+            if start + tiles.threads > total:
+                number, is_there = number.min(total - 1), number < total
+            if bool(self.axis) == self.window.is_transposed:
+                step, place = number % self.steps, number // self.steps
+            else:
+                step, place = number // in_step, number % in_step
+            shares.append((is_there, step, [place * run + offset for offset in range(run)]))
+        return shares
+
+    def reach(self) -> Index:
+        return self.window.reach(1 - self.axis)
+
+    def fetch(self, first_step: Index) -> None:
+        b, zero = self.tiles.b, self.tiles.index(0)
+        corner, shape = ((first_step, zero), (self.steps, self.length))
+        if not self.axis:
+            corner, shape = corner[::-1], shape[::-1]
+        part = replace(self.window, origin=tuple(self.window.indices(*corner)), shape=shape)
+
+        def load(*, is_inside: bool) -> None:
+            for (_, step, places), cells in zip(self.shares, self.fetched, strict=True):
+                for place, cell in zip(places, cells, strict=True):
+                    b.write(cell, part.load(*((step, place) if self.axis else (place, step)), is_inside=is_inside))
+
+        with b.when(part.is_inside()) as branch:
+            load(is_inside=True)
+        with b.inside(branch.otherwise):
+            load(is_inside=False)
+
+    def fill(self, first_step: Index) -> None:
+        tiles, b = self.tiles, self.tiles.b
+        for (is_there, step, places), cells in zip(self.shares, self.fetched, strict=True):
+            with b.when(is_there) if is_there else nullcontext():
+                for place, cell in zip(places, cells, strict=True):
+                    tiles.store(self.buffer, (step, place), tiles.widened(b.read(cell), self.buffer.dtype))
