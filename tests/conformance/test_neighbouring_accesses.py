@@ -34,7 +34,7 @@ def running_sums(x):
 
 
 @kp.kernel
-def copy_fours(x, out, step: kp.Const, shift: kp.Const, clears: kp.Const = False):
+def copy_fours(x, out, step: kp.Const, shift: kp.Const, clears: kp.Const):
     i = kp.global_id()
     for k in kp.unroll(range(4)):
         out[4 * i + k] = x[step * i + shift + k]
@@ -66,14 +66,14 @@ def test_a_load_sees_the_store_before_it(device):
 
 def test_an_index_out_of_range_within_a_pack_is_reported(device):
     with pytest.raises(IndexError, match="index 7 is out of range for axis 0 of x"):
-        copy_fours[2](np.zeros(7, np.int32), np.zeros(8, np.int32), 4, 0, device=device)
+        copy_fours[2](np.zeros(7, np.int32), np.zeros(8, np.int32), 4, 0, False, device=device)
 
 
 def test_only_aligned_packs_merge():
     x, out = kp.zeros(9), kp.zeros(8)
-    assert packs(copy_fours, x, out, 4, 0) == (1, 1)
-    assert packs(copy_fours, x[1:], out, 4, 0) == packs(copy_fours, x, out, 2, 0) == (0, 1)
-    assert packs(copy_fours, x, out, 4, 1) == (0, 1)
+    assert packs(copy_fours, x, out, 4, 0, False) == (1, 1)
+    assert packs(copy_fours, x[1:], out, 4, 0, False) == packs(copy_fours, x, out, 2, 0, False) == (0, 1)
+    assert packs(copy_fours, x, out, 4, 1, False) == (0, 1)
 
 
 def test_wgsl_never_writes_part_of_a_vector():

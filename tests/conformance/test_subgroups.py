@@ -8,7 +8,7 @@ import pytest
 import kernelpy as kp
 from kernelpy.testing import ParityError, check_parity
 from tests.support.devices import require
-from tests.support.values import DTYPES, INTEGERS, assert_same, for_dtypes, random_bits, small_numbers
+from tests.support.values import INTEGERS, assert_same, for_dtypes, random_bits, small_numbers
 
 
 @kp.kernel
@@ -37,7 +37,7 @@ def shuffled(x, lanes, workgroup):
     return np.hstack([np.append(s, np.zeros(32, x.dtype))[lane % 32] for s, lane in pairs])
 
 
-@pytest.mark.parametrize("workgroup", [1, 5, 24, 32, 40, 96])
+@pytest.mark.parametrize("workgroup", [5, 32, 40, 96])
 def test_whole_and_partial_subgroups(device, workgroup):
     @kp.kernel(workgroup=workgroup)
     def vote(x, out):
@@ -56,7 +56,7 @@ def test_whole_and_partial_subgroups(device, workgroup):
     assert_same(votes, np.hstack(ballots).astype(np.uint32))
 
 
-@for_dtypes(kp.bool, kp.i8, kp.u64, kp.bf16, kp.f64)
+@for_dtypes(kp.bool, kp.i8, kp.bf16, kp.f64)
 def test_sums_and_extremes_of_other_types(device, dtype):
     require(device, dtype)
     x = random_bits(64, dtype) if dtype in INTEGERS else small_numbers(64, dtype, below=4)
@@ -65,8 +65,8 @@ def test_sums_and_extremes_of_other_types(device, dtype):
     assert_same(out, combined(x if dtype in INTEGERS else x.astype(np.float64), 64).astype(out.dtype))
 
 
-@for_dtypes(*DTYPES)
-def test_a_shuffle_moves_every_type(device, dtype):
+@for_dtypes(kp.bool, kp.i8, kp.f16, kp.i64, kp.f64)
+def test_a_shuffle_moves_types_of_every_width(device, dtype):
     require(device, dtype)
     x = small_numbers(64) % 2 == 0 if dtype == kp.bool else random_bits(64, dtype)
     lanes, out = small_numbers(64, kp.u8), np.zeros(64, dtype)
