@@ -3,6 +3,7 @@
 import importlib
 import typing
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kernelpy import random, tile
 from kernelpy.backends.device import Device
@@ -100,7 +101,11 @@ from kernelpy.lang.threads import (
 from kernelpy.runtime.array import Array, asarray, empty, zeros
 from kernelpy.runtime.devices import device, devices
 from kernelpy.runtime.kernel import Kernel, kernel, kernel_from_source
-from kernelpy.runtime.parameters import Const
+
+if TYPE_CHECKING:  # it annotates values of every type
+    Const: TypeAlias = Any
+else:
+    from kernelpy.runtime.parameters import Const
 
 __version__ = "0.1.0"
 

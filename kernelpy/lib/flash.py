@@ -49,7 +49,7 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOpt
     return place.give(out)
 
 
-def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const[Any]) -> None:
+def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const) -> None:
     is_causal, queries, keys, dim, value_dim = plan
     batch, number = out.shape[:-2], kp.global_id(0)
     q, k, v, out = (entry(x, batch, number) for x in (q, k, v, out))

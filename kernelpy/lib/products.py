@@ -72,7 +72,7 @@ def _wanted_threads(place: Place) -> int:
 def _vector_tiling(place: Place, n: int, k: int, is_turned: bool) -> _Tiling:
     """Long along the matrix's rows in memory, so that it streams."""
     along = next((size for size in (64, 256) if size >= (k if is_turned else n)), 1024)
-    across = 4 if place.is_cpu else 4096 // along * 2
+    across = 8 if place.is_cpu else 8192 // along
     return _Tiling(1, across, along) if is_turned else _Tiling(1, along, across)
 
 
@@ -96,7 +96,7 @@ def _tiling(place: Place, batch: int, m: int, n: int, k: int, dtype: kp.DType) -
 
 
 @kernel
-def _tile_of_product(a: Any, b: Any, totals: Any, share: int, plan: Const[Any]) -> None:
+def _tile_of_product(a: Any, b: Any, totals: Any, share: int, plan: Const) -> None:
     """The first axis of the grid counts the parts of the depth, and within each the batch."""
     a_is_turned, b_is_turned, rows, columns, depth = plan
     part, number = divmod(kp.global_id(0), kp.grid_size(0) // len(totals))

@@ -7,7 +7,7 @@ writing anything, and its workgroup takes each decision that leads to a barrier 
 
 from __future__ import annotations
 
-from kernelpy.analysis.effects import buffers, escapes, trip_count
+from kernelpy.analysis.effects import buffers, escapes, has_effect, trip_count
 from kernelpy.analysis.uniformity import within_workgroup
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
@@ -47,20 +47,23 @@ class _Watch(Rewriter):
         if not self.needs_watching(old):
             return super().region(old)
         b = self.b
-        trips = b.declare("trips", const(u32, 0))
+        trips = b.declare("trips", self.first_count(old))
         new = self.open_region(old)
         with b.inside(new.body):
             count = b.emit(ops.ADD, b.read(trips), 1)
             b.write(trips, count)
             with b.when(b.emit(ops.EQ, b.emit(ops.AND, count, _TRIPS_BETWEEN_LOOKS - 1), 0)):
                 with b.when(b.emit(ops.FAULTED, dtype=bool_)):
-                    self.give_up(new)
+                    self.give_up(old)
             self.block(old.body)
+
+    def first_count(self, loop: Breakable) -> Value:
+        return const(u32, 0)
 
     def needs_watching(self, loop: Breakable) -> bool:
         return not isinstance(loop, For) or loop.index.dtype.bits > 32
 
-    def give_up(self, loop: Breakable) -> None:
+    def give_up(self, old: Breakable) -> None:
         self.b.emit(ops.EXIT)
 
 
@@ -71,6 +74,8 @@ class _CarryOn(_Watch):
         super().__init__(program)
         self.cooperates = cooperates
         self.is_sound = self.b.declare("is_sound", const(bool_, True))
+        # Whether a loop has been given up. Loops with barriers have their own, on which a workgroup agrees.
+        self.has_given_up = [self.b.declare("has_given_up", const(bool_, False)) for _ in (False, True)]
 
     def region(self, old: Breakable) -> None:
         if self.cooperates or not self.needs_watching(old):
@@ -85,9 +90,15 @@ class _CarryOn(_Watch):
         trips = trip_count(loop) if isinstance(loop, For) else None
         return trips is None or trips > _TRIPS_BETWEEN_LOOKS
 
-    def give_up(self, loop: Breakable) -> None:
+    def first_count(self, loop: Breakable) -> Value:
+        """Later loops look at once, or each level of a nest would multiply the trips."""
+        has_given_up = self.b.read(self.has_given_up[has_effect(loop.body, Effect.COLLECTIVE)])
+        return self.b.emit(ops.SELECT, has_given_up, const(u32, _TRIPS_BETWEEN_LOOKS - 1), 0)
+
+    def give_up(self, old: Breakable) -> None:
         self.b.write(self.is_sound, False)
-        self.b.add(Break(loop))
+        self.b.write(self.has_given_up[has_effect(old.body, Effect.COLLECTIVE)], True)
+        self.b.add(Break(self.targets[old]))
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         b = self.b

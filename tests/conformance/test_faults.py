@@ -212,6 +212,22 @@ def nest_for_ever(x, out):
                 out[0] = k
 
 
+def nest_deeply_with_atomics(x, out):
+    while x[0] == 0:
+        while x[1] == 0:
+            for _ in range(2**31 - 1):
+                for k in range(2**31 - 1):
+                    kp.atomic_add(out, 0, x[k])
+
+
+def nest_deeply_with_barriers(x, out):
+    while x[0] == 0:
+        for _ in range(2**31 - 1):
+            for k in range(2**31 - 1):
+                kp.barrier()
+                kp.atomic_add(out, 0, x[k])
+
+
 def wait_at_barriers(x, out):
     k = kp.local_id()
     while kp.group_max(x[k]) == 0:
@@ -247,6 +263,8 @@ def wait_for_a_thread_that_failed(x, out):
         (search_past_the_end, None, IndexError),
         (count_for_ever, None, AssertionError),
         (nest_for_ever, None, IndexError),
+        (nest_deeply_with_atomics, None, IndexError),
+        (nest_deeply_with_barriers, 48, IndexError),
         (wait_at_barriers, 48, IndexError),
         (fail_alone_between_barriers, 48, IndexError),
         (wait_for_a_thread_that_failed, 48, AssertionError),

@@ -70,3 +70,20 @@ def test_the_absolute_value_of_the_lowest_integer_is_negative_however_it_is_writ
     out = np.zeros(5, np.int32)
     remainders[1](np.array([-(2**31), 0], np.int32), out, device=device)
     assert out.tolist() == [-(2**31) % 5] * 5
+
+
+@pytest.mark.parametrize("dtype", [kp.u8, kp.u16], ids=str)
+def test_a_narrowing_store_by_one_lane_writes_one_element(device, dtype):
+    @kernel(workgroup=33)
+    def reverse(out, wide):
+        t, part = kp.local_id(), kp.shared(33, dtype)
+        wide[t] += 1  # f64 makes the vectors 16 lanes, so the last has one thread
+        kp.barrier()
+        part[32 - t] = kp.bitcast(kp.f32(kp.global_id() + 1), kp.u32) >> 16
+        kp.barrier()
+        out[t] = part[32 - t % len(out)]
+
+    require(device, kp.f64)
+    out = np.zeros(33, dtype)
+    reverse[33](out, np.zeros(33), device=device)
+    assert out.tolist() == (np.arange(1, 34, dtype=np.float32).view(np.uint32) >> 16).astype(dtype).tolist()

@@ -187,6 +187,11 @@ class Function:
     def mask_bits(self, mask: Operand) -> Operand:
         return self.emit(Type(f"i{mask.type.width}"), f"bitcast {mask} to i{mask.type.width}")
 
+    def unrecognisable(self, mask: Operand) -> Operand:
+        bits = self.mask_bits(mask)
+        word = self.emit(I64, f'call i64 asm "", "=r,0"({self.convert("zext", bits, "i64")}) nounwind memory(none)')
+        return self.emit(mask.type, f"bitcast {self.convert('trunc', word, bits.type.element)} to {mask.type}")
+
     def any(self, mask: Operand) -> Operand:
         return self.binary("icmp ne", self.mask_bits(mask), 0)
 

@@ -121,6 +121,10 @@ class Memory:
         self, access: str, type: Type, address: Operand, mask: Operand | None, new: Operand | None = None
     ) -> Operand:
         mask = mask or type.of("i1").constant("true")
+        if access == "store" and self.machine.vector_bits == 512 and type.element in ("i8", "i16", "i32"):
+            # LLVM 22 folds a truncation into the store. If it then finds that one lane is on, it writes
+            # that lane at its full width, over the elements that follow.
+            mask = self.f.unrecognisable(mask)
         operands = [address, mask] if new is None else [address, mask, new]
         if self.machine.has_access(access, 8 * type.element_bytes):
             return _masked_intrinsic(self.f, access, type, *operands)

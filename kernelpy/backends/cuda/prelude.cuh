@@ -45,6 +45,15 @@ __device__ f32 kp_widen(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h
 
 __device__ f16 kp_narrow(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 
+__device__ bf16 kp_narrow_brain(f32 x) {
+#if __CUDA_ARCH__ >= 800
+    bf16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+#else
+    const u32 bits = __float_as_uint(x);
+    return x != x ? 0x7fff : bits + 0x7fff + (bits >> 16 & 1) >> 16;
+#endif
+}
+
 template <class T> __device__ T kp_cas(T* at, T expected, T x) {
     typedef typename kp_Word<sizeof(T)>::type Word;
     return kp_bits<T>(atomicCAS((Word*)at, kp_bits<Word>(expected), kp_bits<Word>(x)));

@@ -9,7 +9,7 @@ from kernelpy.backends.hardware import is_plain_cast
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const
 from kernelpy.ir.ops import Op
-from kernelpy.ir.types import DType, PackType, bool_, f16, f32
+from kernelpy.ir.types import DType, PackType, bf16, bool_, f16, f32
 
 _ANY = {
     ops.EQ: "{0} == {1}",
@@ -126,6 +126,8 @@ def _template(op: Op, operand: DType, result: DType, fast: bool, unfused: bool) 
     if op is ops.CAST:
         if {operand, result} == {f16, f32}:
             return "kp_widen({0})" if operand is f16 else "kp_narrow({0})"
+        if (operand, result) == (f32, bf16):
+            return "kp_narrow_brain({0})"
         return "$T({0})" if is_plain_cast(operand, result) else None
     if op is ops.TO_INTEGER:
         return f"__{'float' if operand is f32 else 'double'}2{_INTEGER_NAMES[result.name]}_rz({{0}})"

@@ -6,9 +6,10 @@ rows of the result in registers while it runs through the depth.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
@@ -39,8 +40,8 @@ _GROUP_OPS = {ops.ADD: ops.GROUP_SUM, ops.MIN: ops.GROUP_MIN, ops.MAX: ops.GROUP
 def to_panels(program: Program, vector_bytes: int, registers: int) -> Program:
     products = [instr.dtype.itemsize for instr in instructions(program.body) if instr.op is ops.TILE_DOT]
     native = vector_bytes // max(products, default=4)
-    narrowest = min(width if width > 1 else height for height, width in shapes(program))
-    vectors = max(1, min(registers // 8, power_of_two(narrowest) // native, _MAX_LANES // native))
+    length = (min if products else max)(width if width > 1 else height for height, width in shapes(program))
+    vectors = max(1, min(registers // 8, power_of_two(length) // native, _MAX_LANES // native))
     # Beside the block, the registers hold one row of the right factor and one element of the left.
     block_rows = min(_MAX_BLOCK_ROWS, (registers - 1) // vectors - 1)
     return replace(_PanelTiles(program, vectors * native, block_rows).run(), is_lockstep=True)
@@ -65,6 +66,7 @@ class _PanelTiles(Spreading):
         self.residence = Residence(program)
         self.panels: dict[Value | Cell, _Panel] = {}
         self.recipes: dict[Value, tuple[Instr, tuple[Value, ...]]] = {}  # of the tiles that are nowhere
+        self.is_inside = False  # whether every window in the sweep being written is known to be
 
     def barrier(self) -> None:
         """The lanes of one vector need none."""
@@ -107,8 +109,27 @@ class _PanelTiles(Spreading):
             self.store(panel.buffer, panel.indices(row, column), element(row, column))
 
     def copy(self, tile: Value, panel: _Panel) -> None:
+        def element(row: Index, column: Index) -> Value:
+            return self.widened(self.element(tile, row, column), panel.buffer.dtype)
+
         if self.panels.get(tile) is not panel:
-            self.fill(panel, lambda row, column: self.widened(self.element(tile, row, column), panel.buffer.dtype))
+            self.with_and_without_edges(self.windows(tile), lambda: self.fill(panel, element))
+
+    def windows(self, *tiles: Value) -> list[Window]:
+        """Those that are read on the way to an element of these tiles."""
+        recipes = [self.recipes[tile] for tile in tiles if tile in self.recipes]
+        own = [Window.of(self.b, instr, args) for instr, args in recipes if instr.op is ops.TILE_LOAD]
+        return own + [window for _, args in recipes for window in self.windows(*args)]
+
+    def with_and_without_edges(self, windows: Sequence[Window], write_sweep: Callable[[], None]) -> None:
+        if not windows:
+            return write_sweep()
+        with self.b.when(self.b.all_of([window.is_inside() for window in windows])) as branch:
+            self.is_inside = True
+            write_sweep()
+            self.is_inside = False
+        with self.b.inside(branch.otherwise):
+            write_sweep()
 
     def element(self, tile: Value, row: Index, column: Index) -> Value:
         if not tile.shape:
@@ -118,13 +139,12 @@ class _PanelTiles(Spreading):
         )
         if tile in self.recipes:
             return self.compute(*self.recipes[tile], row, column)
-        panel = self.panels[tile]
-        return self.load(panel.buffer, *panel.indices(row, column))
+        return self.element_of(self.panels[tile], row, column)
 
     def compute(self, instr: Instr, args: tuple[Value, ...], row: Index, column: Index) -> Value:
         op = instr.op
         if op is ops.TILE_LOAD:
-            return Window.of(self.b, instr, args).load(row, column)
+            return Window.of(self.b, instr, args).load(row, column, is_inside=self.is_inside)
         if op is ops.TILE_INDEX:
             return (row + column).value
         if op is ops.TILE_FILL:
@@ -163,7 +183,9 @@ class _PanelTiles(Spreading):
             with self.sweep(instr.shape) as (row, column):
                 self.compute(instr, args, row, column)
         else:
-            self.fill(self.panel_for(instr), lambda row, column: self.compute(instr, args, row, column))
+            element = partial(self.compute, instr, args)
+            windows = [Window.of(self.b, instr, args)] if op is ops.TILE_LOAD else self.windows(*args)
+            self.with_and_without_edges(windows, lambda: self.fill(self.panel_for(instr), element))
 
     def reduce(self, combine: ops.Op, tile: Value, shape: Shape, result: _Panel) -> None:
         b, (height, width) = self.b, shape
@@ -196,17 +218,19 @@ class _PanelTiles(Spreading):
             packed_left = self.new_panel("left", dtype, (height, depth))
             self.copy(left, packed_left)
         strips = fixed_buffer(dtype, "right", Space.SHARED, (-(-width // lanes), depth, lanes), self.index_type)
-        with self.each(steps, "step") as step, self.each((columns + (lanes - 1)) // lanes, "strip") as strip:
-            value = self.element(
-                right,
-                step,
-                (strip * lanes + self.thread).min(width - 1) if width % lanes else strip * lanes + self.thread,
-            )
-            self.store(strips, (strip, step, self.thread), self.widened(value, dtype))
+        used_strips = (columns + (lanes - 1)) // lanes
+
+        def pack_right() -> None:
+            with self.each(steps, "step") as step, self.each(used_strips, "strip") as strip:
+                column = strip * lanes + self.thread
+                value = self.element(right, step, column.min(width - 1) if width % lanes else column)
+                self.store(strips, (strip, step, self.thread), self.widened(value, dtype))
+
+        self.with_and_without_edges(self.windows(right), pack_right)
         self.copy(addend, result)
 
         block_rows = min(self.block_rows, height)
-        with self.each((columns + (lanes - 1)) // lanes, "strip") as strip:
+        with self.each(used_strips, "strip") as strip:
             column = strip * lanes + self.thread
             with (
                 self.each((rows + (block_rows - 1)) // block_rows, "block") as block,

@@ -165,7 +165,7 @@ class RegisterTiles(Spreading):
         elif instr.op is ops.DECLARE:
             self.cell_fragments[cell] = self.declare(cell.name, self.fragment(args[0], cell.shape))
         else:
-            for pair in zip(*map(flat, (self.cell_fragments[cell], self.fragment(args[0], cell.shape))), strict=True):
+            for pair in zip(flat(self.cell_fragments[cell]), flat(self.fragment(args[0], cell.shape)), strict=True):
                 b.write(*pair)
 
     def declare(self, name: str, fragment: Fragment) -> list[list[Cell]]:

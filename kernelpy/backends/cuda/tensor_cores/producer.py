@@ -33,18 +33,9 @@ class Producer(Rewriter):
         start = Index(b, const(i64, 0))
         for index, stride in zip(batch, batch_strides, strict=True):
             start += Index(b, b.cast(index, i64)) * Index(b, stride)
-        args = (
-            *cursor.wait(for_room=True),
-            start,
-            *array.shape[-2:],
-            down,
-            across,
-            window.fill,
-            top,
-            left,
-            *batch[::-1],
-        )
-        holes = [f"{{{number}}}" for number in range(len(args) + 1)]
+        box, signal = cursor.wait(for_room=True)
+        places = (window.fill, top, left, *batch[::-1])
+        holes = [f"{{{number}}}" for number in range(8 + len(places))]
         matrix = f"kp_Matrix{{{holes[-1]} + {', '.join(holes[2:7])}}}"
         call = f"kp_fetch<{ring.rows}, {ring.columns}>({', '.join([*holes[:2], ring.map_name, matrix, *holes[7:-1]])})"
-        step(b, call, *args, buffers=(array,))
+        step(b, call, box, signal, start, *array.shape[-2:], down, across, *places, buffers=(array,))
