@@ -15,21 +15,20 @@ from kernelpy.ir.numerics import Array, is_float
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import DType
 from kernelpy.testing.bounds.accuracy import IEEE, Accuracy, promised_by
-from kernelpy.testing.bounds.intervals import Interval, contains, exactly, flushed, is_anything, is_loose
+from kernelpy.testing.bounds.intervals import Interval, contains, exactly, flushed, is_loose
+from kernelpy.testing.coverage import Coverage
 from kernelpy.testing.findings import Finding, describe, first
 from kernelpy.testing.trial import Trial
 
 
-def compare_devices(trial: Trial, devices: Sequence[Device]) -> dict[str, int]:
-    """How many written elements were held to a value or a bound on each device."""
+def compare_devices(trial: Trial, devices: Sequence[Device], coverage: Coverage) -> None:
     results = {device: trial.run_on(device) for device in devices}
-    counts = {
-        device.name: sum(_compare(trial, device, name, arrays[name]) for name in trial.outputs)
-        for device, arrays in results.items()
-    }
+    for device, arrays in results.items():
+        coverage.expect(device.name)
+        for name in trial.outputs:
+            _compare(trial, device, name, arrays[name], coverage)
     if _has_one_result(trial.program):
         _compare_bits(trial, {device.name: results[device] for device in devices if promised_by(device) is IEEE})
-    return counts
 
 
 def same_bits(a: Array, b: Array) -> Array:
@@ -46,11 +45,12 @@ def reach(bounds: Interval, values: Array, towards: Array, wrong: Array) -> floa
     return float(np.nan_to_num(abs(end - float(values[index])), posinf=np.inf))
 
 
-def _compare(trial: Trial, device: Device, name: str, actual: Array) -> int:
+def _compare(trial: Trial, device: Device, name: str, actual: Array, coverage: Coverage) -> None:
     expected, is_written = trial.results[name], trial.stamps[name] != 0
     same = same_bits(actual, expected)
+    coverage.add_equal(device.name, name, same & is_written)
     if same.all():
-        return int(np.count_nonzero(is_written))
+        return
     accuracy = promised_by(device)
     bounds = _allowed(trial.bounds(name, accuracy), trial.arrays[name].dtype, accuracy, trial.program)
     wrong = ~same & ~(is_loose(bounds) & contains(bounds, exactly(actual)[0])).reshape(same.shape)
@@ -62,7 +62,7 @@ def _compare(trial: Trial, device: Device, name: str, actual: Array) -> int:
         if is_written[index] and same_bits(actual, trial.start.values[name])[index]:
             lines.append(f"It held that value before the launch, so {device} may never have written it.")
         raise Finding("\n".join([*lines, trial.origin(name, index)]), (device.name,))
-    return int(np.count_nonzero(is_written & (same | ~is_anything(bounds).reshape(same.shape))))
+    coverage.add_bounded(device.name, name, ~same & is_written, (actual, expected), bounds, trial.arrays[name].dtype)
 
 
 def _allowed(bounds: Interval, dtype: DType, accuracy: Accuracy, program: Program) -> Interval:

@@ -11,19 +11,20 @@ from typing import Any
 
 import numpy as np
 
+from kernelpy.backends.reference.interpreter import Interpreter
 from kernelpy.ir.numerics import Array, cast, is_float
 from kernelpy.ir.types import DType
 from kernelpy.runtime.parameters import Const
 from kernelpy.testing.agreement import reach
 from kernelpy.testing.bounds.accuracy import REAL, precision
-from kernelpy.testing.bounds.intervals import Interval, contains, exactly, is_anything, is_loose
-from kernelpy.testing.bounds.overflow import ForgivingInterpreter
+from kernelpy.testing.bounds.intervals import Interval, contains, exactly, is_loose
+from kernelpy.testing.bounds.overflow import ForgivingFunctions, ForgivingSums
 from kernelpy.testing.copies import Copies
+from kernelpy.testing.coverage import LABEL, Coverage
 from kernelpy.testing.findings import Finding, describe, first
 from kernelpy.testing.trial import Trial
 
 Reference = Callable[..., Any]
-LABEL = "reference="
 
 
 class Expectation:
@@ -85,40 +86,38 @@ class Expectation:
         except (ValueError, IndexError, ZeroDivisionError):
             return False
 
-    def compare(self) -> int:
-        """How many elements were held to a value or a bound."""
-        return sum(self.compare_output(name, expected) for name, expected in self.preferred.items())
+    def compare(self, coverage: Coverage) -> None:
+        coverage.expect(LABEL)
+        for name, expected in self.preferred.items():
+            self.compare_output(name, expected, coverage)
 
-    def compare_output(self, name: str, expected: Array) -> int:
+    def compare_output(self, name: str, expected: Array, coverage: Coverage) -> None:
         actual, dtype = self.trial.results[name], self.trial.arrays[name].dtype
         candidates, close = [expected], _is_close(actual, expected, dtype)
         if not close.all():
             with suppress(Exception):
                 candidates.append(self.expected(widen=False)[name])
             close = close | _is_close(actual, candidates[-1], dtype)
-        if close.all():
-            return int(actual.size)
-
-        bounds = _with_slack(self.trial.bounds(name, REAL), dtype)
-        is_within = [is_loose(bounds) & contains(bounds, exactly(candidate)[0]) for candidate in candidates]
-        wrong = ~close & ~np.any(is_within, axis=0).reshape(actual.shape)
-        if wrong.any():
-            self.fail(name, wrong, expected, reach(bounds, actual, expected, wrong))
-        if dtype.is_float:
-            overflowed = ~close & ~np.isfinite(actual) & np.isfinite(cast(expected, dtype.dtype))
-            if overflowed.any() and (wrong := overflowed & ~self.is_forgiven(name)).any():
+        coverage.add_equal(LABEL, name, close)
+        if not close.all():
+            bounds = _with_slack(self.trial.bounds(name, REAL), dtype)
+            is_within = [is_loose(bounds) & contains(bounds, exactly(candidate)[0]) for candidate in candidates]
+            wrong = ~close & ~np.any(is_within, axis=0).reshape(actual.shape)
+            if wrong.any():
+                self.fail(name, wrong, expected, reach(bounds, actual, expected, wrong))
+            coverage.add_bounded(LABEL, name, ~close, (actual, expected), bounds, dtype)
+        if dtype.is_float and (overflowed := ~np.isfinite(actual) & np.isfinite(cast(expected, dtype.dtype))).any():
+            # Where the function overflows in the same way, only a maths function is to blame.
+            wrong = overflowed & ~close & ~self.is_finite(name, ForgivingSums, if_lost=True)
+            wrong |= overflowed & close & self.is_finite(name, ForgivingFunctions, if_lost=False)
+            if wrong.any():
                 self.fail(name, wrong, expected, 0, "The true result is finite: some step overflows, or is undefined.")
-        return int(np.count_nonzero(close | ~is_anything(bounds).reshape(actual.shape)))
 
-    def is_forgiven(self, name: str) -> Array:
-        return np.asarray(self._forgiving_results is None or np.isfinite(self._forgiving_results[name]))
-
-    @cached_property
-    def _forgiving_results(self) -> dict[str, Any] | None:
+    def is_finite(self, name: str, interpreter: type[Interpreter], *, if_lost: bool) -> Array:
         try:
-            return self.trial.interpret(ForgivingInterpreter)[1]
-        except Finding:  # the stand-in for some overflowed sum has led it astray
-            return None
+            return np.asarray(np.isfinite(self.trial.interpret(interpreter)[1][name]))
+        except Finding:  # the stand-in for an overflow has led it astray
+            return np.asarray(if_lost)
 
     def fail(self, name: str, wrong: Array, expected: Array, bound: float, *notes: str) -> None:
         values = {"the kernel": self.trial.results[name], LABEL: expected}

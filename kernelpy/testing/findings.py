@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,14 +42,20 @@ def element(name: str, index: tuple[int, ...]) -> str:
     return f"{name}[{', '.join(map(str, index)) or '()'}]"
 
 
+def share(flags: Array) -> str:
+    return f"{np.count_nonzero(flags)} of {flags.size} elements"
+
+
 def describe(name: str, wrong: Array, values: Mapping[str, Array], bound: Any) -> str:
     """Of the first wrong element: the two values, and their distance against `bound`."""
     index = first(wrong)
     (one, a), (other, b) = ((source, array[index]) for source, array in values.items())
     with np.errstate(all="ignore"):
         error = abs(a.item() - b.item())
-    rows = {one: a, other: b, "error": f"{error:.3g}, against a bound of {bound:.3g}"}
+    distance = (
+        f"{error:.3g}, against a bound of {bound:.3g}" if math.isfinite(error) else "not finite, which no bound allows"
+    )
+    rows = {one: a, other: b, "error": distance}
     width = max(map(len, rows))
-    count = f"{np.count_nonzero(wrong)} of {wrong.size} elements"
-    header = f"{one} and {other} differ at {element(name, index)}, and in {count} in all"
+    header = f"{one} and {other} differ at {element(name, index)} ({share(wrong)})"
     return "\n".join([header, *(f"  {label:<{width}}  {value!s}" for label, value in rows.items())])

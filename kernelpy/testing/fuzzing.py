@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -26,6 +27,7 @@ from kernelpy.testing.trial import Launch
 
 _MAX_VOLUME = 1 << 16  # of all the dimensions together, which stands for the work of a launch
 _SPARE_TRIPS = 10_000
+_MAX_CLEARINGS = 48
 _TRIES_AT_A_MISSED_SIZE = 12
 
 
@@ -48,26 +50,34 @@ def fuzz(
     __tracebackhide__ = True
     if max_examples < 1:
         raise ValueError(f"max_examples must be at least 1, not {max_examples}")
-    search = _Search(bind(kernel, grid, args, workgroup), Comparison(devices, reference), sizes or {}, seed)
+    search = _Search(
+        bind(kernel, specs.as_text(grid), args, workgroup), Comparison(devices, reference), sizes or {}, seed
+    )
     search.run(max_examples, {})
     for name in search.dimensions:
         for size in KEY_SIZES if name not in search.sizes else ():
             if search.failure is None and size not in search.seen[name]:
                 search.run(_TRIES_AT_A_MISSED_SIZE, {name: size})
     if search.failure is not None:
+        search.clear_what_does_not_matter()
         raise search.comparison.error(*search.failure)
-    return search.comparison.totals(kernel)
+    return search.comparison.coverage.totals(kernel.__name__)
 
 
 class _Search:
     def __init__(self, described: Launch, comparison: Comparison, sizes: Mapping[str, Any], seed: int | None) -> None:
         self.described = described
         self.comparison = comparison
-        self.sizes = sizes
+        self.sizes = {
+            name: st.sampled_from(size) if isinstance(size, Sequence) else size for name, size in sizes.items()
+        }
         self.seed = seed
         self.constants = {p.name for p in described.kernel._parameters if p.annotation is Const}
         shapes = [self.shape_of(*argument) for argument in described.arguments.items()]
-        texts = [shape for shape in (*shapes, described.grid) if isinstance(shape, str)]
+        texts = [shape for shape in shapes if isinstance(shape, str)]
+        if isinstance(described.grid, str) and not any(map(specs.names_in, texts)):  # or a new name there is a slip
+            texts.append(described.grid)
+        texts += [name for name in specs.names_in(described.grid) if name in sizes]
         self.dimensions = list(dict.fromkeys(name for text in texts for name in specs.names_in(text)))
         if unknown := sizes.keys() - self.dimensions:
             raise ValueError(f"sizes= names {min(unknown)}, but the dimensions are: {', '.join(self.dimensions)}")
@@ -98,8 +108,8 @@ class _Search:
             if self.failure or not pinned or any(size not in self.seen[name] for name, size in pinned.items()):
                 self.check(launch, dimensions)
 
-        # A device that fails only now and then has still failed.
-        with suppress(_Failed, _Abandoned, hypothesis.errors.Flaky):
+        # A device that fails only now and then has still failed. If every size is passed over, nothing is compared.
+        with suppress(_Failed, _Abandoned, hypothesis.errors.Flaky, hypothesis.errors.Unsatisfiable):
             (check if self.seed is None else hypothesis.seed(self.seed)(check))()
 
     def check(self, launch: Launch, dimensions: Dimensions) -> None:
@@ -111,6 +121,30 @@ class _Search:
         else:
             return self.note(launch, dimensions)
         raise _Abandoned if isinstance(self.failure[1], Runaway) else _Failed
+
+    def clear_what_does_not_matter(self) -> None:
+        """Hypothesis cannot reach into a background, so this zeroes it by halves while the failure stays alike."""
+        assert self.failure is not None
+        launch, finding = self.failure
+        free = [
+            name for name, spec in self.described.arguments.items() if isinstance(spec, Input) and spec.elements is None
+        ]
+        pending = [(name, 0, launch.arguments[name].size) for name in free if not isinstance(finding, Runaway)]
+        for name, start, stop in itertools.islice(pending, _MAX_CLEARINGS):  # it grows on the way
+            flat = launch.arguments[name].flat
+            kept, flat[start:stop] = flat[start:stop], 0
+            if any(kept.tobytes()) and not self.fails_alike(launch, finding):
+                flat[start:stop], middle = kept, (start + stop) // 2
+                pending += [(name, start, middle), (name, middle, stop)] * (stop - start > 1)
+
+    def fails_alike(self, launch: Launch, finding: Finding) -> bool:
+        try:
+            self.comparison.check(launch, _SPARE_TRIPS + _MAX_VOLUME)
+        except Finding as found:
+            if str(found).split()[:4] == str(finding).split()[:4]:
+                self.failure = launch, found
+                return True
+        return False
 
     def note(self, launch: Launch, dimensions: Dimensions) -> None:
         """A size counts as tried only if the rest of the example gave a fault the chance to show."""
@@ -137,18 +171,37 @@ class _Search:
                 return draw(spec)
             if not isinstance(spec, Scalar | Input | Output):
                 return specs.lengths(spec, dimensions)[0] if self.shape_of(name, spec) else spec
-            elements = getattr(spec, "elements", None)
-            elements = specs.applied(elements, dimensions) if callable(elements) else elements
+            shape = () if isinstance(spec, Scalar) else _lengths(spec.shape, dimensions)
+            elements = None if isinstance(spec, Output) or 0 in shape else _elements(spec.elements, dimensions)
             if isinstance(spec, Scalar):
                 return strategies.draw_array(draw, spec.dtype, (), elements, is_mild=is_mild)[()]
-            shape = specs.lengths(spec.shape, dimensions)
             layout = spec.layout or draw(st.sampled_from(LAYOUTS[:1] if is_contiguous else LAYOUTS))
             if isinstance(spec, Output):
                 return replace(spec, shape=shape, layout=layout)
             return specs.laid_out(strategies.draw_array(draw, spec.dtype, shape, elements, is_mild=is_mild), layout)
 
         arguments = {name: argument(name, spec) for name, spec in self.described.arguments.items()}
-        return self.described._replace(grid=specs.lengths(self.described.grid, dimensions), arguments=arguments)
+        return self.described._replace(grid=_lengths(self.described.grid, dimensions), arguments=arguments)
+
+
+def _lengths(shape: Shape, dimensions: Dimensions) -> tuple[int, ...]:
+    """Passes over sizes that are too small for a shape such as "n - 2"."""
+    lengths = specs.lengths(shape, dimensions)
+    hypothesis.assume(all(length >= 0 for length in lengths))
+    return lengths
+
+
+def _elements(given: Any, dimensions: Dimensions) -> Any:
+    """Passes over sizes that leave no values, as an empty axis leaves no index."""
+    if not callable(given):
+        return given
+    try:
+        strategy = specs.applied(given, dimensions)
+        strategy.validate()
+    except hypothesis.errors.InvalidArgument:
+        hypothesis.assume(0 not in dimensions.values())
+        raise
+    return strategy
 
 
 class _Failed(Exception):

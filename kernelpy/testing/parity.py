@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,8 +14,9 @@ from kernelpy.runtime import devices as registry
 from kernelpy.runtime.grids import as_lengths
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.testing.agreement import compare_devices
-from kernelpy.testing.expectation import LABEL, Expectation, Reference
-from kernelpy.testing.findings import Finding, NothingCompared, ParityError
+from kernelpy.testing.coverage import Coverage
+from kernelpy.testing.expectation import Expectation, Reference
+from kernelpy.testing.findings import Finding, ParityError
 from kernelpy.testing.snippets import snippet
 from kernelpy.testing.trial import Launch, Trial
 
@@ -43,7 +43,7 @@ def check_parity(
         comparison.check(launch)
     except Finding as finding:
         raise comparison.error(launch, finding) from None
-    return comparison.totals(kernel)
+    return comparison.coverage.totals(kernel.__name__)
 
 
 def bind(kernel: Kernel, grid: Any, args: Sequence[Any] | Mapping[str, Any], workgroup: Any) -> Launch:
@@ -68,7 +68,7 @@ class Comparison:
         named = [devices] if isinstance(devices, str | Device) else registry.devices() if devices is None else devices
         self.devices = [device for device in dict.fromkeys(map(registry.device, named)) if device != "reference"]
         self.reference = reference
-        self.compared: Counter[str] = Counter()
+        self.coverage = Coverage()
 
     def check(self, launch: Launch, max_trips: float = np.inf, *, may_be_undefined: bool = False) -> None:
         """If `may_be_undefined`, a launch whose arguments `reference` refuses is passed over."""
@@ -79,8 +79,8 @@ class Comparison:
                 return
             trial.run_checker(max_trips)
             if expectation:
-                self.compared.update({LABEL: expectation.compare()})
-            self.compared.update(compare_devices(trial, self._able(trial)))
+                expectation.compare(self.coverage)
+            compare_devices(trial, self._able(trial), self.coverage)
 
     def _able(self, trial: Trial) -> list[Device]:
         """A device that was asked for by name stays, and refuses the launch itself."""
@@ -106,17 +106,3 @@ class Comparison:
             reference=self.reference if finding.needs_reference else None,
         )
         return ParityError(f"{finding}\n\nTo reproduce:\n\n{code}")
-
-    def totals(self, kernel: Kernel) -> dict[str, int]:
-        __tracebackhide__ = True
-        if not self.compared:
-            raise NothingCompared(
-                f"kernel {kernel.__name__}: nothing was compared; name a device besides reference, or give reference="
-            )
-        for name, count in self.compared.items():
-            if not count:
-                raise NothingCompared(
-                    f"kernel {kernel.__name__}: nothing was compared with {name}. The kernel wrote no element, or only "
-                    "ones that may rightly have any value, as after an overflow on WebGPU or a contended atomic."
-                )
-        return dict(self.compared)

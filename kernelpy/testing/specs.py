@@ -15,11 +15,12 @@ from kernelpy.ir.numerics import Array
 from kernelpy.ir.types import DType, as_dtype
 
 Dimensions = Mapping[str, int]
-Shape = str | int | Sequence[int] | Callable[..., Any]
+Shape = str | int | Sequence[int | str] | Callable[..., Any]
 
 LAYOUTS = ("contiguous", "offset", "strided", "reversed", "transposed")
 _POISON_BYTE = 0xA5
-_ARITHMETIC = (ast.Tuple, ast.Name, ast.Load, ast.Constant, ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop)
+_ARITHMETIC = (ast.Tuple, ast.Name, ast.Load, ast.Constant, ast.BinOp, ast.UnaryOp, ast.USub)
+_OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.Pow)
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,12 @@ def scalar(dtype: Any, elements: Any = None) -> Scalar:
 
 def array(dtype: Any, shape: Shape, elements: Any = None, *, layout: str | None = None) -> Input:
     """An array with drawn values. `elements` is a Hypothesis strategy for them, or gives one from the dimensions."""
-    return Input(as_dtype(dtype), shape, elements, _checked(layout))
+    return Input(as_dtype(dtype), as_text(shape), elements, _checked(layout))
 
 
 def output(dtype: Any, shape: Shape, fill: Any = None, *, layout: str | None = None) -> Output:
     """An array of which the kernel must write every element, unless it starts as `fill`."""
-    return Output(as_dtype(dtype), shape, fill, _checked(layout))
+    return Output(as_dtype(dtype), as_text(shape), fill, _checked(layout))
 
 
 def _checked(layout: str | None) -> str | None:
@@ -94,6 +95,12 @@ def laid_out(values: Array, layout: str) -> Array:
     view = np.zeros((*rows, length), values.dtype)[..., part]
     view[...] = values
     return view
+
+
+def as_text(shape: Shape) -> Shape:
+    """`("m", 3)` means "m, 3"."""
+    has_names = isinstance(shape, tuple | list) and any(isinstance(length, str) for length in shape)
+    return "".join(f"{length}, " for length in shape) if has_names else shape  # type: ignore[union-attr]
 
 
 def names_in(shape: Shape) -> list[str]:
@@ -128,6 +135,8 @@ def _parsed(shape: str) -> ast.expr:
         tree = ast.parse(f"({shape})", mode="eval").body
     except SyntaxError:
         tree = None
-    if tree is None or not all(isinstance(node, _ARITHMETIC) for node in ast.walk(tree)):
-        raise ValueError(f"a shape is names, numbers and arithmetic, such as 'm, (n + 1) // 2'; this is {shape!r}")
+    if tree is None or not all(isinstance(node, _ARITHMETIC + _OPERATORS) for node in ast.walk(tree)):
+        raise ValueError(
+            f"a shape is names, numbers and integer arithmetic, such as 'm, (n + 1) // 2'; this is {shape!r}"
+        )
     return tree

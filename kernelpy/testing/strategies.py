@@ -20,8 +20,8 @@ from kernelpy.testing.bounds.accuracy import precision
 
 Draw = Callable[[st.SearchStrategy[Any]], Any]
 
-KEY_SIZES = (0, 1, 255, 257, 1025)
-_BOUNDARIES = (*KEY_SIZES, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 256, 513)
+KEY_SIZES = (0, 1, 255, 256, 257, 1025)
+_BOUNDARIES = (*KEY_SIZES, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 513)
 _MAX_CAP = 1 << 14
 _MAX_PATCHES = 4
 _MAX_PALETTE = 12

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import redirect_stdout
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -15,7 +15,7 @@ from kernelpy.backends.device import Device
 from kernelpy.backends.reference.interpreter import Interpreter, Mask
 from kernelpy.backends.reference.races import Checker
 from kernelpy.errors import RaceError
-from kernelpy.ir.nodes import For, Loop, Program, Space, instructions
+from kernelpy.ir.nodes import Buffer, For, Loop, Program, Space, instructions
 from kernelpy.ir.numerics import Array as NumpyArray
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import DType
@@ -27,7 +27,7 @@ from kernelpy.testing.bounds.accuracy import Accuracy
 from kernelpy.testing.bounds.interpreter import BoundedInterpreter
 from kernelpy.testing.bounds.intervals import Interval, exactly
 from kernelpy.testing.copies import Copies
-from kernelpy.testing.findings import Finding, Runaway, element, first
+from kernelpy.testing.findings import Finding, Runaway, element, first, share
 from kernelpy.testing.specs import Input, Output, Scalar
 
 FAULTS = (IndexError, AssertionError, ValueError, RaceError)  # what a running kernel can raise
@@ -54,6 +54,7 @@ class Trial:
         written = written_arrays(self.program.body)
         self.outputs = [name for name, buffer in self.arrays.items() if buffer in written or name in self.declared]
         self.read = {buffer.name for buffer in buffers(self.program.body, Space.GLOBAL, Effect.LOAD, Effect.ATOMIC)}
+        self._contended: Collection[Buffer] = self.program.arrays  # until the checker has seen which are
         self._bounds: dict[Accuracy, dict[str, Interval]] = {}
 
     def run_checker(self, max_trips: float) -> None:
@@ -61,12 +62,13 @@ class Trial:
         poisoned = [name for name, output in self.declared.items() if output.fill is None]
         uninitialised = [self.arrays[name] for name in poisoned]
         self._checker, self.results = self.interpret(partial(_Watchful, uninitialised=uninitialised, limit=max_trips))
+        self._contended = self._checker.contended
         self.stamps = {name: self._last_writes(name) for name in self.outputs}
         for name in poisoned:
             if (unwritten := self.stamps[name] == 0).any():
                 raise Finding(
-                    f"{element(name, first(unwritten))} is left unwritten, as are {np.count_nonzero(unwritten)} "
-                    f"of {unwritten.size} elements in all\nIf that is meant, give the output a fill=."
+                    f"{element(name, first(unwritten))} is left unwritten ({share(unwritten)})"
+                    "\nIf that is meant, give the output a fill=."
                 )
         for name in self.outputs:
             if name in poisoned or name not in self.read:
@@ -114,7 +116,9 @@ class Trial:
     def bounds(self, name: str, accuracy: Accuracy) -> Interval:
         """An interval for each element of an output, in C order."""
         if accuracy not in self._bounds:
-            interpreter, results = self.interpret(partial(BoundedInterpreter, accuracy=accuracy))
+            interpreter, results = self.interpret(
+                partial(BoundedInterpreter, accuracy=accuracy, contended=self._contended)
+            )
             self._bounds[accuracy] = {name: exactly(results[name]) for name in self.outputs} | {
                 buffer.name: memory.intervals
                 for buffer, memory in interpreter.bounded.items()

@@ -74,7 +74,7 @@ def test_an_error_deep_in_helpers_names_the_callers_and_stays_short():
         ("while i:  #\n    i -= 1\nelse:\n    pass", "`else` on a loop"),
         ("return 1", "cannot return a value.*array"),
         ("v = x[1:]", "cannot slice"),
-        ("v = m @ m", "`@`.*loop"),
+        ("v = m @ m", "expected a tile.*kp.tile.load"),
         ("x.shape = 1", "assignment"),
         ("items = [1, 2]\nitems[0] = 3", "kp.local"),
         ("v = [k for k in range(3) if k < i]", "compile time"),

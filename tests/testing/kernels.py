@@ -161,10 +161,16 @@ def wrapping_in_place(x, n):
 @right(
     lambda x, index: x[index],
     grid="m",
-    x=array(kp.i16, "n + 1"),
-    index=array(kp.i32, "m", elements=lambda n: st.integers(-n - 1, n)),
+    x=array(kp.i16, "n"),
+    index=array(kp.i32, "m", elements=lambda n: st.integers(-n, n - 1)),
     out=output(kp.i16, "m"),
 )
 def gather(x, index, out):
     i = kp.global_id()
     out[i] = x[index[i]]
+
+
+@right(lambda x: x[2:] - x[:-2], grid="n - 2", x=array(kp.i32, ("n",)), out=output(kp.i32, "n - 2"))
+def central_differences(x, out):
+    i = kp.global_id()
+    out[i] = x[i + 2] - x[i]

@@ -87,7 +87,7 @@ def test_the_report_has_the_devices_element_values_error_bound_and_line():
         check_parity(grow, 2, (floats(0, 0), floats(0, 0)), devices=[Tampered("gpu", ops.EXP, off_by(6))])
     lines = str(caught.value).splitlines()
     assert lines[:5] == [
-        "gpu and reference differ at out[0], and in 2 of 2 elements in all",
+        "gpu and reference differ at out[0] (2 of 2 elements)",
         "  gpu        1.0000007",
         "  reference  1.0",
         "  error      7.15e-07, against a bound of 4.77e-07",
@@ -170,7 +170,7 @@ def test_a_check_that_cannot_fail_does():
     with pytest.raises(NothingCompared, match="wrote no element"):
         check_parity(saxpy, 0, arguments(), devices=["cpu"])
     with pytest.raises(NothingCompared, match="any value"):
-        check_parity(grow, 1, (floats(88), floats(0)), devices=[Tampered("webgpu:9", ops.EXP, off_by(1))])
+        check_parity(grow, 1, (floats(88), floats(0)), devices=[Tampered("webgpu:9", ops.EXP, off_by(-(2**22)))])
 
 
 def test_the_order_of_atomics_is_the_devices_own():
@@ -179,7 +179,23 @@ def test_the_order_of_atomics_is_the_devices_own():
         interpreter.values[instr][mask] = interpreter.values[instr][mask][::-1]
 
     args = floats(1, -2, 3, 4), floats(0, 0, 0, 0), ints(0)
-    assert check_parity(compaction, 4, args, devices=[Tampered("gpu", ops.ATOMIC_ADD, backwards)]) == {"gpu": 2}
+    with pytest.warns(UserWarning, match="most of kept is far from what gpu gives"):
+        assert check_parity(compaction, 4, args, devices=[Tampered("gpu", ops.ATOMIC_ADD, backwards)]) == {"gpu": 2}
+
+
+def test_a_few_equal_elements_do_not_excuse_many_that_no_bound_holds():
+    @kp.kernel
+    def root(x, out, factor):
+        i = kp.global_id()
+        guess = x[i]
+        while abs(guess * guess - x[i]) > 1e-6 * x[i]:
+            guess = (guess + x[i] / guess) / 2
+        out[i] = guess * factor
+
+    x = floats(0, 2, 9, 100, 1000)
+    assert check_parity(root, 5, (x, x * 0, 1.0), devices=[], reference=lambda x: np.sqrt(x)) == {"reference=": 5}
+    with pytest.raises(NothingCompared, match="most of out is far"):
+        check_parity(root, 5, (x, x * 0, 2.0), devices=[], reference=lambda x: np.sqrt(x))
 
 
 def test_a_device_that_lacks_a_type_is_passed_over_aloud_unless_it_was_named(monkeypatch):

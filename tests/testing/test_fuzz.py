@@ -56,6 +56,30 @@ def softmax_that_overflows(x, out):
         out[i, j] = math.exp(x[i, j]) / total
 
 
+@planted("The true result is finite", lambda x: np.log(1 + np.exp(x)), x=VECTOR, out=RESULT)
+def softplus_that_overflows_as_its_reference_does(x, out):
+    i = kp.global_id()
+    out[i] = math.log(1 + math.exp(x[i]))
+
+
+@planted("differ", lambda x: x > 1, x=VECTOR, out=RESULT)
+def wrong_at_the_threshold(x, out):
+    i = kp.global_id()
+    out[i] = 1 if x[i] >= 1 else 0
+
+
+@planted("differ", np.rint, x=array(kp.f32, "n", elements=st.integers(0, 9).map(lambda k: k / 2)), out=RESULT)
+def halves_rounded_up(x, out):
+    i = kp.global_id()
+    out[i] = math.floor(x[i] + 0.5)
+
+
+@planted("differ at old", lambda x: (x + 1, x), x=array(kp.i32, "n"), old=output(kp.i32, "n"))
+def new_value_of_an_atomic(x, old):
+    i = kp.global_id()
+    old[i] = kp.atomic_add(x, i, 1) + 1
+
+
 @planted("The true result is finite", np.hypot, x=VECTOR, y=VECTOR, out=RESULT)
 def length_that_overflows(x, y, out):
     i = kp.global_id()
@@ -145,7 +169,7 @@ def test_it_draws_every_key_size_and_layout_and_awkward_values():
         return a * x + y
 
     fuzz(**RIGHT["saxpy"] | dict(reference=record), devices=[], max_examples=1)
-    assert {len(x) for x in seen} >= {0, 1, 255, 257, 1025}
+    assert {len(x) for x in seen} >= {0, 1, 255, 256, 257, 1025}
 
     class Watched(kp.Kernel):
         def _read(self, grid, workgroup, given, in_host_memory):
@@ -189,6 +213,8 @@ def test_a_search_that_compares_nothing_fails():
         (dict(args=dict(x=VECTOR)), TypeError, "missing a required argument: 'a'"),
         (dict(grid="n; m"), ValueError, "a shape is names"),
         (dict(grid=lambda size: size), ValueError, "dimension size, but the dimensions are: n"),
+        (dict(grid="n / 2"), ValueError, "integer arithmetic"),
+        (dict(grid="N"), ValueError, "dimension N, but"),
         (dict(sizes=dict(k=1)), ValueError, "names k"),
         (dict(reference=lambda p: p), TypeError, "the inputs are: a, x, y"),
         (dict(reference=lambda a, x, y: (x, y)), TypeError, "returned 2 values, but the outputs are: out"),

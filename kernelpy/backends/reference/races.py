@@ -51,6 +51,7 @@ class Checker(Interpreter):
         self.watched = {*written_arrays(program.body), *uninitialised}
         self.witnesses: dict[Buffer, dict[Effect, _Witnesses]] = {}
         self.moments: list[Instr | None] = [None]
+        self.contended: set[Buffer] = set()  # where the order of two threads' atomics is open
 
     def start_batch(self, first_group: int, groups: int) -> None:
         super().start_batch(first_group, groups)
@@ -92,6 +93,8 @@ class Checker(Interpreter):
         replaces = (stamps > highest[elements]) | is_ordered(highest[elements])
         highest[elements[replaces]] = stamps[replaces]
 
+        if effect is Effect.ATOMIC and ((lowest[elements] ^ highest[elements]) >> _MOMENT_BITS).any():
+            self.contended.add(buffer)
         for rivals in (kinds[other] for other in _RACES_WITH[effect] if other in kinds):
             for earlier in (rivals.lowest[elements], rivals.highest[elements]):
                 for at in np.flatnonzero((earlier >> _MOMENT_BITS != threads) & ~is_ordered(earlier))[:1]:

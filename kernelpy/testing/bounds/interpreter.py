@@ -6,7 +6,8 @@ runs both sides *in doubt*, and what it writes there widens an interval rather t
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -29,8 +30,12 @@ _WRITES = (Effect.STORE, Effect.ATOMIC)
 
 
 class BoundedInterpreter(Interpreter):
-    def __init__(self, program: Program, block: bytes, grid: tuple[int, ...], accuracy: Accuracy) -> None:
+    def __init__(
+        self, program: Program, block: bytes, grid: tuple[int, ...], accuracy: Accuracy, contended: Collection[Buffer]
+    ) -> None:
+        """`contended` has the arrays in which the atomics of two threads meet."""
         super().__init__(program, block, grid)
+        self.contended = contended
         self.accuracy = accuracy
         self.bounded: dict[Buffer, BoundedMemory] = {}
         self.unsettled: set[Buffer] = set()  # written by a loop that is being given up on
@@ -58,7 +63,8 @@ class BoundedInterpreter(Interpreter):
     def rounded_constant(self, constant: Value) -> Interval | None:
         """One that needs few of its bits, such as 0.5 or 255, is taken to be exact."""
         (number,), (epsilon, *_) = exactly(self.value(constant)), precision(constant.dtype)
-        if not np.frexp(number)[0] / epsilon**0.5 * 16 % 1 > 0:
+        half_its_bits = round(-math.log2(epsilon)) // 2 + 1
+        if not np.ldexp(np.frexp(number)[0], half_its_bits) % 1 > 0:
             return None
         return between(number - abs(number) * epsilon, number + abs(number) * epsilon, constant.dtype)
 
@@ -197,8 +203,10 @@ class BoundedInterpreter(Interpreter):
         super().access(instr, mask, index)
         running, elements, counts = self.candidates(instr, mask, index)
         threads = self.threads[mask][running]
+        if effect is not Effect.STORE:
+            self.set(instr, self.loaded(instr, threads, memory.intervals[:, elements], mask, counts))
         if effect is Effect.LOAD:
-            return self.set(instr, self.loaded(instr, threads, memory.intervals[:, elements], mask, counts))
+            return
         doubt = self.in_doubt(mask)[threads] | (counts[running] > 1)
         operand = self.for_all(self.interval(instr.args[-1]))[:, threads]
         if effect is Effect.STORE:
@@ -208,7 +216,8 @@ class BoundedInterpreter(Interpreter):
                 doubt |= is_loose(self.for_all(self.interval(instr.args[-2])))[threads]
             operand = np.where(buffer in self.unsettled, ANYTHING, operand)
             memory.atomic(instr.op, elements, operand, doubt, self.accuracy.of(instr))
-            self.set(instr, ANYTHING)  # it depends on which threads came first
+            if buffer in self.contended or self.has_ever_doubted or has_loose_index:
+                self.set(instr, ANYTHING)  # it depends on which threads came first
         memory.forget(np.unique(index[0][counts == 0]))
 
     def candidates(self, instr: Instr, mask: Array, index: Index) -> tuple[Array, Array, Array]:

@@ -13,10 +13,21 @@ from kernelpy.ir.numerics import Array
 from kernelpy.ir.ops import Effect
 
 _SUMS = (ops.ADD, ops.SUB, ops.GROUP_SUM, ops.GROUP_SCAN, ops.SUBGROUP_SUM, ops.SUBGROUP_SCAN)
+_GROWING = (ops.EXP, ops.EXP2, ops.EXPM1, ops.SINH, ops.COSH, ops.POW)
 _PASS_ON = (*_SUMS, ops.FMA, ops.NEG, ops.ABS, ops.MIN, ops.MAX, ops.SELECT, ops.CAST, ops.SUBGROUP_SHUFFLE)
 
 
-class ForgivingInterpreter(Interpreter):
+class ForgivingFunctions(Interpreter):
+    """Replaces each result of a maths function that overflows with 1. What is then finite had that cause."""
+
+    def instr(self, instr: Instr, mask: Array) -> None:
+        super().instr(instr, mask)
+        if instr.op in _GROWING and instr.dtype.is_float:
+            is_finite = np.all(np.broadcast_arrays(*(np.isfinite(self.value(arg)) for arg in instr.args)), axis=0)
+            self.values[instr] = _forgiven(self.values[instr], is_finite & np.isinf(self.values[instr]))
+
+
+class ForgivingSums(Interpreter):
     """Replaces each sum that overflows with 1. What is still not finite then has another cause.
 
     So it does with a product that is only ever added up, since `fma` might not have overflowed.
@@ -47,10 +58,6 @@ class ForgivingInterpreter(Interpreter):
         is_finite = np.isfinite(memory[index]) & np.isfinite(self.of_running(instr.args[-1], mask))
         super().access(instr, mask, index)
         memory[index] = _forgiven(memory[index], ~np.isin(elements, elements[~is_finite]))
-
-    def report(self, instr: Instr, mask: Array) -> None:
-        if instr.op is ops.CHECK:
-            super().report(instr, mask)
 
 
 def _forgiven(results: Array, had_finite_terms: Array) -> Array:

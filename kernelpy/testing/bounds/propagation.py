@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Value
+from kernelpy.ir.nodes import Const, Instr, Value
 from kernelpy.ir.numerics import Array, cast
 from kernelpy.ir.types import bool_, f32, f64
-from kernelpy.testing.bounds.accuracy import ROUNDED, Accuracy, precision
+from kernelpy.testing.bounds.accuracy import REAL, ROUNDED, Accuracy, precision
 from kernelpy.testing.bounds.intervals import (
     ANYTHING,
     EXACT_INTEGERS,
@@ -76,15 +76,22 @@ def propagate(instr: Instr, interval_of: Callable[[Value], Interval], value: Arr
         is_lost = is_lost | ~(np.abs(results).max(0) <= precision(dtype).huge)
 
     is_certain = ~has_loose
-    if _rounds(instr, accuracy):  # which changes neither an infinity nor a number that a cast can hold
-        is_certain = is_certain & (results == exact).all(0) & _cannot_round(instr, operands, exact[0])
+    if _rounds(instr, accuracy):
+        is_certain = is_certain & (results == exact).all(0) & _cannot_round(instr, operands, exact[0], accuracy)
     return np.where(is_lost, ANYTHING, np.where(is_certain | np.isnan(results).all(0), exact, interval))
 
 
-def _cannot_round(instr: Instr, operands: Sequence[Interval], result: Array) -> Any:
+def _cannot_round(instr: Instr, operands: Sequence[Interval], result: Array, accuracy: Accuracy) -> Any:
+    """Where a result that is the same in f64 is certainly the true one."""
     if instr.op is ops.CAST:
         return instr.args[0].dtype.is_float or np.abs(result) <= EXACT_INTEGERS
-    return np.isinf(result) & _any(np.isinf(operand[0]) | (operand[0] == 0) for operand in operands)
+    is_infinite = np.isinf(result) & _any(np.isinf(operand[0]) | (operand[0] == 0) for operand in operands)
+    # A step with a constant is no part of a long sum that NumPy might regroup, and f64 shows whether it is exact.
+    if accuracy is REAL and instr.dtype is not f64 and any(isinstance(arg, Const) for arg in instr.args):
+        a, b = operands[0][0], operands[-1][0] * (-1 if instr.op is ops.SUB else 1)
+        if instr.op in (ops.ADD, ops.SUB, ops.MUL):
+            return is_infinite | (instr.op is ops.MUL) | (result - a == b) & (result - b == a)
+    return is_infinite
 
 
 def _any(conditions: Iterable[Array]) -> Any:
