@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kernelpy import random, tile
 from kernelpy.backends.device import Device
+from kernelpy.backends.watching import CaptureError
 from kernelpy.errors import CompileError, DeviceError, RaceError
 from kernelpy.ir.types import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from kernelpy.ir.types import bool_ as bool
@@ -99,8 +100,11 @@ from kernelpy.lang.threads import (
     shared,
 )
 from kernelpy.runtime.array import Array, asarray, empty, zeros
+from kernelpy.runtime.capture import Graph, capture
 from kernelpy.runtime.devices import device, devices
 from kernelpy.runtime.kernel import Kernel, kernel, kernel_from_source
+from kernelpy.runtime.profiler import Profile, profile
+from kernelpy.runtime.timing import Timing, benchmark
 
 if TYPE_CHECKING:  # it annotates values of every type
     Const: TypeAlias = Any

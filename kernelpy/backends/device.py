@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kernelpy.analysis.effects import memory_bytes
+from kernelpy.backends.stopwatch import HostStopwatch, Stopwatch
+from kernelpy.backends.watching import refuse_in_capture
 from kernelpy.errors import DeviceError
 from kernelpy.ir.nodes import Program, Space
 from kernelpy.ir.types import as_dtype
@@ -43,6 +46,30 @@ class Translation(NamedTuple):
 Executable = Callable[[bytes, tuple[int, ...], tuple[Storage, ...]], None]
 
 
+class Launch(NamedTuple):
+    """A call of an executable, yet to be made."""
+
+    name: str
+    nbytes: int  # of the arrays that it reads, plus those that it writes
+    run: Executable
+    block: bytes
+    grid: tuple[int, ...]
+    storages: tuple[Storage, ...]
+
+
+class Zeroing(NamedTuple):
+    storage: Storage
+    name: str = "kp.zeros"
+
+    @property
+    def nbytes(self) -> int:
+        return self.storage.nbytes
+
+
+Step = Launch | Zeroing
+Replay = Callable[[], None]
+
+
 class Device(ABC):
     """Somewhere that kernels run. A device compares equal to its name."""
 
@@ -65,9 +92,9 @@ class Device(ABC):
             return False
         return True
 
-    @abstractmethod
     def synchronize(self) -> None:
         """Waits for all launches so far, and raises the first error that any of them met."""
+        refuse_in_capture("a wait for the device", "synchronize after the replay")
 
     @abstractmethod
     def _compile(self, translation: Translation) -> Executable: ...
@@ -85,6 +112,24 @@ class Device(ABC):
 
     @abstractmethod
     def _zero(self, storage: Storage) -> None: ...
+
+    def _perform(self, step: Step) -> None:
+        self._send([step])
+        self.launches += isinstance(step, Launch)
+
+    def _send(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Launch):
+                step.run(step.block, step.grid, step.storages)
+            else:
+                self._zero(step.storage)
+
+    def _link(self, steps: Sequence[Step]) -> Replay:
+        """A function that runs these steps, of which there is at least one. The caller keeps them alive."""
+        return partial(self._send, steps)
+
+    def _stopwatch(self) -> Stopwatch:
+        return HostStopwatch(self.synchronize)
 
     def _require(self, what: str, needed: int, limit_name: str) -> None:
         limit = self.info["limits"][limit_name]

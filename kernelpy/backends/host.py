@@ -26,10 +26,9 @@ _pool = Pool(_create, largest=sys.maxsize)
 
 
 class HostDevice(Device):
-    _in_host_memory = True
+    """A launch on it has finished when it returns."""
 
-    def synchronize(self) -> None:
-        """Does nothing: a launch on this device has finished when it returns."""
+    _in_host_memory = True
 
     def _allocate(self, nbytes: int) -> Storage:
         return _pool.allocate(nbytes)

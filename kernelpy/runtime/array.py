@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kernelpy import limits
-from kernelpy.backends.device import Device, Storage
+from kernelpy.backends.device import Device, Storage, Zeroing
+from kernelpy.backends.watching import refuse_in_capture, watcher
 from kernelpy.errors import DeviceError
 from kernelpy.ir.types import PACK_BYTES, ArrayType, DType, as_dtype, f32, i32
 from kernelpy.runtime import devices
@@ -112,6 +113,7 @@ class Array:
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. It waits for the device, and raises any error that a launch has met."""
+        refuse_in_capture("reading an array", "read it after the replay")
         view, base = self._view, self._storage.address
         start, stop = view.span()
         if start == stop:
@@ -181,7 +183,10 @@ def empty(shape: int | Sequence[int], dtype: Any = f32, device: str | Device = "
 def zeros(shape: int | Sequence[int], dtype: Any = f32, device: str | Device = "cpu") -> Array:
     """An array of zeros."""
     array = empty(shape, dtype, device)
-    array.device._zero(array._storage)
+    if (current := watcher()) and array.size:
+        current.take(array.device, Zeroing(array._storage))
+    else:
+        array.device._zero(array._storage)
     return array
 
 
@@ -194,6 +199,7 @@ def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | N
         device = data.device if device is None else devices.device(device)
         if device is data.device and (dtype is None or as_dtype(dtype) is data.dtype):
             return data
+    refuse_in_capture("an upload", "make the array before the capture, and pass only device arrays")
     refuse_masked(data)
     host = np.asarray(data)
     if dtype is None:

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelpy.backends import watching
 from kernelpy.backends.device import Device
 from kernelpy.ir.types import ArrayType, DType, Layout, i32, i64
 from kernelpy.lang.guards import Guard, constant_key
@@ -218,6 +219,8 @@ class _Writer:
         device, workgroup = options
         self.tests.insert(0, "device is None" if device is None else f"device == {self.bind(device)}")
         self.tests.insert(0, "workgroup is None" if workgroup is None else self.is_alike("workgroup", workgroup))
+        # A capture or a profile sees its thread's launches on the general path.
+        self.tests.append(f"not ({self.bind(watching.anywhere)} and {self.bind(watching.watcher)}())")
         guards = " and ".join(map(self.guard, self.specialisation.guards)) or "True"
         formats, slots = zip(*self.slots, strict=True)
         self.namespace |= {"pack": struct.Struct("<" + "".join(formats)).pack, "where": self.device}

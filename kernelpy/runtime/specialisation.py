@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import importlib
+import math
 import struct
 from collections.abc import Sequence
+from functools import cached_property
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from kernelpy.analysis.effects import written_arrays
-from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Translation
-from kernelpy.ir.nodes import Buffer
+from kernelpy.analysis.effects import buffers, written_arrays
+from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Launch, Translation
+from kernelpy.backends.watching import refuse_in_capture, watcher
+from kernelpy.ir.nodes import Buffer, Space
+from kernelpy.ir.ops import Effect
 from kernelpy.ir.printer import format_program
 from kernelpy.lang.arrays import ArrayView, Handle
 from kernelpy.lang.translate import translate
@@ -43,6 +47,13 @@ class Specialisation:
         self._written_names = {name for name, handle in handles.items() if handle.is_written}
         self._executables: dict[Device, Executable] = {}
 
+    @cached_property
+    def read(self) -> tuple[bool, ...]:
+        """Like `written`, it follows the arrays."""
+        program = self.translation.written
+        read = buffers(program.body, Space.GLOBAL, Effect.LOAD, Effect.ATOMIC)
+        return tuple(array in read for array in program.arrays)
+
     def is_current(self) -> bool:
         return all(guard.holds() for guard in self.guards)
 
@@ -69,6 +80,8 @@ class Specialisation:
     ) -> None:
         """`run` stands in for the device's own executable, as when the parity tools watch the interpreter."""
         arguments.check_writes(self.written, self._written_names)
+        if current := watcher():
+            _refuse_numpy_in_capture(arguments)
         run = run or self.executable(device)
         if 0 in grid:
             return
@@ -83,13 +96,31 @@ class Specialisation:
             elif value is not None:
                 block += value.tobytes().ljust(SLOT_BYTES, b"\0")
         resident: list[Any] = [copies.get(array, array.array) for array in arguments.arrays]
-        run(block, grid, tuple(array._storage for array in resident if isinstance(array, Array)))
-        device.launches += 1
+        storages = tuple(array._storage for array in resident if isinstance(array, Array))
+        if current:
+            current.take(device, Launch(arguments.kernel, self._traffic(arguments), run, block, grid, storages))
+        else:
+            run(block, grid, storages)
+            device.launches += 1
         if copies:
             device.synchronize()
         for array, is_written in zip(arguments.arrays, self.written, strict=True):
             if is_written and array in copies:
                 np.copyto(array.array, copies[array].numpy())  # type: ignore[arg-type]
+
+    def _traffic(self, arguments: Arguments) -> int:
+        """The bytes that a launch moves, if it reads all that it may read once, and writes likewise."""
+        return sum(
+            math.prod(array.uploaded_shape()) * array.dtype.itemsize * (is_read + is_written)
+            for array, is_read, is_written in zip(arguments.arrays, self.read, self.written, strict=True)
+        )
+
+
+def _refuse_numpy_in_capture(arguments: Arguments) -> None:
+    for argument in arguments.arrays:
+        if not isinstance(argument.array, Array):
+            what = f"a launch of {arguments.kernel}, whose argument {argument.name} is a NumPy array"
+            refuse_in_capture(what, "copy it to the device with kp.asarray before the capture")
 
 
 def _copy_to(device: Device, argument: ArrayArgument) -> Array:

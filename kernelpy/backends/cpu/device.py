@@ -6,13 +6,14 @@ import ctypes
 import math
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int32, c_void_p
+from weakref import WeakKeyDictionary
 
-from kernelpy.backends.cpu import jit
+from kernelpy.backends.cpu import commands, jit
 from kernelpy.backends.cpu.chunks import REPORT_SYMBOL
 from kernelpy.backends.cpu.emitter import Emitted, Status, emit
 from kernelpy.backends.cpu.machine import host
 from kernelpy.backends.cpu.pool import Pool, thread_count
-from kernelpy.backends.device import SLOT_BYTES, Executable, Storage, Translation
+from kernelpy.backends.device import SLOT_BYTES, Executable, Launch, Replay, Step, Storage, Translation
 from kernelpy.backends.host import LIMITS, HostDevice
 from kernelpy.backends.reports import Site
 
@@ -28,32 +29,73 @@ class CpuDevice(HostDevice):
         adapter = f"{self._machine.model}, {self._machine.vector_bits}-bit vectors, {self._threads} threads"
         super().__init__("cpu", adapter, jit.VERSION, LIMITS | {"threads": self._threads}, is_software=False)
         self._pool = Pool(self._machine, self._threads)
+        self._compiled: WeakKeyDictionary[Executable, _Compiled] = WeakKeyDictionary()
 
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.written)
         emitted = emit(translation, self._machine)
         reports = _Reports(emitted.sites)
         library = jit.load(emitted.text, self._machine, {REPORT_SYMBOL: reports.address}, ("run_all", "run_units"))
-        return _launcher(emitted, library, reports, self._pool, self._threads)
+        compiled = _Compiled(emitted, library, reports, self._threads)
+        run = compiled.launcher(self._pool)
+        self._compiled[run] = compiled
+        return run
+
+    def _link(self, steps: Sequence[Step]) -> Replay:
+        listed = [
+            self._compiled[step.run].command(step.block, step.grid)
+            if isinstance(step, Launch)
+            else commands.zeroing(self._machine, step.storage)
+            for step in steps
+        ]
+
+        def error(position: int, status: int) -> BaseException:
+            step = steps[position]
+            assert isinstance(step, Launch)
+            return self._compiled[step.run].reports.error(step.block, status)
+
+        return commands.link(self._machine, self._pool, listed, error)
 
 
-def _launcher(emitted: Emitted, library: jit.Library, reports: _Reports, pool: Pool, threads: int) -> Executable:
-    run_all = ctypes.CFUNCTYPE(c_int32, c_char_p)(library["run_all"])
-    work, unit_threads, prod = max(1.0, emitted.work_per_thread), math.prod(emitted.unit), math.prod
-    most_alone = math.inf if threads == 1 else max(unit_threads, _MIN_SHARED_WORK // min(work, _MIN_SHARED_WORK))
-    least_grain = max(1, int(_MIN_GRAIN_WORK / (work * unit_threads)))
+class _Compiled:
+    """A kernel's machine code, and the rule by which threads share its grid."""
 
-    def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
-        if prod(grid) <= most_alone:
-            status = run_all(block)
-        else:
-            units = emitted.units(grid)
-            grain = max(least_grain, units // (threads * _GRAINS_PER_THREAD))
-            status = pool.launch(library["run_units"], block, units, grain)
-        if status:
-            raise reports.error(block, status)
+    def __init__(self, emitted: Emitted, library: jit.Library, reports: _Reports, threads: int) -> None:
+        self.reports = reports
+        self._library = library
+        self._units = emitted.units
+        work, unit_threads = max(1.0, emitted.work_per_thread), math.prod(emitted.unit)
+        most_alone = max(unit_threads, _MIN_SHARED_WORK // min(work, _MIN_SHARED_WORK))
+        self._most_alone = math.inf if threads == 1 else most_alone
+        self._least_grain = max(1, int(_MIN_GRAIN_WORK / (work * unit_threads)))
+        self._most_grains = threads * _GRAINS_PER_THREAD
 
-    return run
+    def launcher(self, pool: Pool) -> Executable:
+        run_all = ctypes.CFUNCTYPE(c_int32, c_char_p)(self._library["run_all"])
+        most_alone, prod = self._most_alone, math.prod
+
+        def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+            if prod(grid) <= most_alone:
+                status = run_all(block)
+            else:
+                units = self._units(grid)
+                status = pool.launch(self._library["run_units"], block, units, self._grain(units))
+            if status:
+                raise self.reports.error(block, status)
+
+        return run
+
+    def command(self, block: bytes, grid: tuple[int, ...]) -> commands.Command:
+        units = self._units(grid)
+        grain = commands.ALONE if math.prod(grid) <= self._most_alone else self._grain(units)
+        return commands.Command(self._library["run_units"], _address(block), units, grain)
+
+    def _grain(self, units: int) -> int:
+        return max(self._least_grain, units // self._most_grains)
+
+
+def _address(block: bytes) -> int:
+    return ctypes.cast(block, c_void_p).value or 0  # type: ignore[arg-type]
 
 
 class _Reports:
@@ -75,7 +117,7 @@ class _Reports:
         self.address = ctypes.cast(self._callback, c_void_p).value or 0
 
     def error(self, block: bytes, status: int) -> BaseException:
-        error = self._errors.pop(ctypes.cast(block, c_void_p).value or 0, None)  # type: ignore[arg-type]
+        error = self._errors.pop(_address(block), None)
         if status & Status.OUT_OF_MEMORY:
             return MemoryError("there is no memory for the kernel's shared and local arrays")
         return error or RuntimeError("a check in the kernel failed, and its report was interrupted")

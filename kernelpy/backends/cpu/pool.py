@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelpy.backends.cpu import jit
 from kernelpy.backends.cpu.machine import Machine
@@ -21,6 +21,13 @@ _MAX_THREADS = 1024
 _IMPORTS = ("PyThread_acquire_lock", "PyThread_acquire_lock_timed", "PyThread_release_lock")
 
 Launch = Callable[[int, bytes, int, int], int]  # (run_units, arguments, units, grain) to a status
+
+
+class Started(NamedTuple):
+    """The addresses by which native code uses the pool."""
+
+    launch: int
+    state: int
 
 
 class _Pool(ctypes.Structure):
@@ -51,13 +58,19 @@ class Pool:
             os.register_at_fork(after_in_child=self._forget)
 
     def _forget(self) -> None:
+        self._started: Started | None = None
         self.launch: Launch = self._start_and_launch
 
+    def started(self) -> Started:
+        if self._started is None:
+            with exclusively():
+                self._started = self._started or _start(self._machine, self._threads)
+        return self._started
+
     def _start_and_launch(self, *args: Any) -> int:
-        with exclusively():
-            if self.launch == self._start_and_launch:
-                self.launch = _start(self._machine, self._threads)
-        return self.launch(*args)
+        launch, state = self.started()
+        self.launch = partial(ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_char_p, c_int64, c_int64)(launch), state)
+        return int(self.launch(*args))
 
 
 def _python(name: str, result: Any, *parameters: Any) -> Any:
@@ -89,7 +102,7 @@ def _library(machine: Machine) -> Any:
     return _forever(jit.load(source(machine), machine, imports, ("launch", "worker")))
 
 
-def _start(machine: Machine, threads: int) -> Launch:
+def _start(machine: Machine, threads: int) -> Started:
     library = _library(machine)
     memory = _forever(ctypes.create_string_buffer(_CACHE_LINE * (1 + _POOL_LINES + threads)))
     address = -(-ctypes.addressof(memory) // _CACHE_LINE) * _CACHE_LINE
@@ -100,5 +113,4 @@ def _start(machine: Machine, threads: int) -> Launch:
         share = _Share.from_address(pool.shares + _CACHE_LINE * number)
         share.lock, share.pool, share.number = _held_lock(), address, number
         start_thread(library["worker"], ctypes.addressof(share))
-    launch = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_char_p, c_int64, c_int64)(library["launch"])
-    return partial(launch, address)
+    return Started(library["launch"], address)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,9 +13,10 @@ import numpy as np
 from kernelpy.backends.cache import cached
 from kernelpy.backends.cuda.emitter import CudaSource, emit, options
 from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
-from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Storage, Translation
+from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Replay, Storage, Translation
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LOG_BYTES
+from kernelpy.backends.stopwatch import Stopwatch
 from kernelpy.errors import DeviceError
 from kernelpy.passes.linear_grid import group_counter
 
@@ -23,6 +24,8 @@ _INSTALL = 'pip install ".[cuda13]" in the kernelpy folder, or ".[cuda12]" for a
 try:
     import cupy
     from cupy.cuda import driver, nvrtc, runtime
+
+    from kernelpy.backends.cuda.streams import EventStopwatch, record_graph
 except ImportError as error:
     raise DeviceError(
         f"cuda needs CuPy and an NVIDIA GPU ({str(error).strip().splitlines()[0]}): {_INSTALL}"
@@ -30,6 +33,7 @@ except ImportError as error:
 
 _LOCAL_BYTES = 32 << 10  # the driver reserves this much for every thread that the GPU can hold
 _LAUNCH = struct.Struct("<QII")  # a kp_Launch
+_MAX_DROPPED_GRAPHS = 64
 _fork_guard = ForkGuard("cuda")
 
 
@@ -52,6 +56,7 @@ class CudaDevice(GpuDevice):
         super().__init__(name, adapter, description, limits, _fork_guard, is_software=False)
         self._index = index
         self._dropped_modules: list[int] = []
+        self._dropped_graphs: list[int] = []
         self._architecture = _architecture(adapter, 10 * properties["major"] + properties["minor"])
         self._tensor_core_shared_bytes = limits["shared_bytes"] if properties["major"] >= 8 else 0
         self._processors = properties["multiProcessorCount"]
@@ -104,8 +109,30 @@ class CudaDevice(GpuDevice):
     def _finish(self) -> None:
         with self._current():
             runtime.deviceSynchronize()
-            while self._dropped_modules:  # only now is it certain that none of them is running
+            while self._dropped_graphs:  # only now is it certain that none of these is running
+                runtime.graphExecDestroy(self._dropped_graphs.pop())
+            while self._dropped_modules:
                 driver.moduleUnload(self._dropped_modules.pop())
+
+    def _record(self, work: Callable[[], None]) -> Replay:
+        if len(self._dropped_graphs) >= _MAX_DROPPED_GRAPHS:
+            self._finish()
+        with self._current():
+            graph = record_graph(self._index, work)
+
+        def submit() -> None:
+            with self._current() as stream:
+                runtime.graphLaunch(graph, stream)
+
+        weakref.finalize(submit, self._dropped_graphs.append, graph)
+        return submit
+
+    def _stopwatch(self) -> Stopwatch:
+        return EventStopwatch(self._current)
+
+    def _zero_log_word(self, offset: int) -> None:
+        with self._current() as stream:
+            runtime.memsetAsync(self._log.address + offset, 0, 4, stream)
 
     def _read_log(self, start: int, stop: int) -> Bytes:
         return self._copy_out(self._log, start, stop)

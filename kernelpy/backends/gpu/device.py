@@ -6,9 +6,9 @@ import itertools
 import os
 import threading
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from kernelpy.backends.device import Bytes, Device
+from kernelpy.backends.device import Bytes, Device, Replay, Step
 from kernelpy.backends.gpu import log
 from kernelpy.backends.gpu.printer import Printed
 from kernelpy.backends.reports import Site
@@ -52,12 +52,38 @@ class GpuDevice(Device):
             os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", guard))
 
     def synchronize(self) -> None:
+        super().synchronize()
         with self._lock:
             self._finish()
             unheard = self._unheard.copy()
             self._unheard.clear()
             if unheard:
                 log.drain(self._read_log, self._clear_log, unheard)
+
+    def _link(self, steps: Sequence[Step]) -> Replay:
+        """Records the steps by sending them as usual, while the backend holds them back."""
+        reporters: dict[int, tuple[str, Sequence[Site]]] = {}
+
+        def work() -> None:
+            self._send(steps)
+            reporters.update(self._unheard)
+            if reporters:  # serial numbers repeat, so a kernel that failed would stop at once in the next replay
+                self._zero_log_word(4 * log.LAYOUT["KP_FAULTED_LAUNCH"])
+
+        with self._lock:
+            earlier = self._unheard.copy()
+            self._unheard.clear()
+            try:
+                submit = self._record(work)
+            finally:
+                self._unheard.update(earlier)
+
+        def replay() -> None:
+            with self._lock:
+                self._unheard.update(reporters)
+                submit()
+
+        return replay
 
     def _register(self, printed: Printed) -> tuple[int, tuple[str, Sequence[Site]]]:
         """A number by which the kernel signs its records, and its entry in `_unheard`."""
@@ -76,6 +102,14 @@ class GpuDevice(Device):
     @abstractmethod
     def _finish(self) -> None:
         """Waits for all launches so far."""
+
+    @abstractmethod
+    def _record(self, work: Callable[[], None]) -> Replay:
+        """Calls `work` and runs nothing. The result submits all that it sent. Both are called under the lock."""
+
+    @abstractmethod
+    def _zero_log_word(self, offset: int) -> None:
+        """Does not wait, so it can be recorded."""
 
     @abstractmethod
     def _read_log(self, start: int, stop: int) -> Bytes: ...

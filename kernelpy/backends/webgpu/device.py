@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import re
 import struct
+import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import wgpu
 
 from kernelpy.analysis.effects import nesting_depth
-from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Storage, Translation
+from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Replay, Storage, Translation
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LOG_BYTES
 from kernelpy.backends.pool import Block, Pool
-from kernelpy.backends.webgpu import adapters
+from kernelpy.backends.stopwatch import Stopwatch
+from kernelpy.backends.webgpu import adapters, timestamps
 from kernelpy.backends.webgpu.batch import MAX_ARGUMENT_BYTES, Batch
 from kernelpy.backends.webgpu.emitter import FIRST_ARRAY_BINDING, HEADER, Dialect, WgslSource, emit
 from kernelpy.errors import DeviceError
@@ -50,7 +53,7 @@ _fork_guard = ForkGuard("webgpu")
 
 class WebGpuDevice(GpuDevice):
     def __init__(self, index: int, adapter: Any) -> None:
-        self._features = {_INT64, _F64, _ATOMIC64, _ATOMIC_F32, _SUBGROUPS} & set(adapter.features)
+        self._features = {_INT64, _F64, _ATOMIC64, _ATOMIC_F32, _SUBGROUPS, timestamps.FEATURE} & set(adapter.features)
         self._device = adapter.request_device_sync(required_features=sorted(self._features))
         info, limits = adapter.info, self._device.limits
         is_lavapipe = "llvmpipe" in info["device"]
@@ -139,14 +142,25 @@ class WebGpuDevice(GpuDevice):
         self._read_log(0, 4)
 
     def _zero(self, storage: Storage) -> None:
-        self._clear(storage.memory, storage.memory.size)
+        self._clear(storage.memory, 0, storage.memory.size)
 
-    def _clear(self, buffer: Any, nbytes: int) -> None:
+    def _clear(self, buffer: Any, offset: int, nbytes: int) -> None:
         with self._lock:
-            self._batch.submit()
-            encoder = self._device.create_command_encoder()
-            encoder.clear_buffer(buffer, 0, nbytes)
-            self._device.queue.submit([encoder.finish()])
+            self._batch.enqueue(lambda encoder: encoder.clear_buffer(buffer, offset, nbytes))
+            self._batch.start()
+
+    def _record(self, work: Callable[[], None]) -> Replay:
+        try:
+            return partial(self._batch.replay, self._batch.record(work))
+        except wgpu.GPUError as error:
+            raise DeviceError(f"{self} could not record a graph: {_one_line(error)}") from error
+
+    def _stopwatch(self) -> Stopwatch:
+        if timestamps.FEATURE in self._features:
+            return timestamps.QueryStopwatch(self._device, self._batch, lambda: self._lock)
+        message = f"{self!r} has no timestamp queries, so it is timed by the host's clock, which includes the waits"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return super()._stopwatch()
 
     def _finish(self) -> None:
         self._batch.submit()
@@ -157,7 +171,10 @@ class WebGpuDevice(GpuDevice):
         return self._copy_out(self._log, start, stop)
 
     def _clear_log(self, nbytes: int) -> None:
-        self._clear(self._log, nbytes)
+        self._clear(self._log, 0, nbytes)
+
+    def _zero_log_word(self, offset: int) -> None:
+        self._clear(self._log, offset, 4)
 
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.written)

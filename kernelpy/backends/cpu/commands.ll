@@ -1,0 +1,55 @@
+; Runs a list of launches. A command is mirrored in commands.py.
+
+%Command = type { ptr, ptr, i64, i64 }  ; run_units, arguments, units, grain (0 to run in this thread)
+
+; Returns the status of the first command that fails, and its position in `failed`. The list is not empty.
+define i32 @run_commands(ptr %commands, i64 %count, ptr %launch, ptr %pool, ptr %failed) {
+entry:
+  %own_status = alloca i32
+  store i32 0, ptr %own_status
+  br label %fetch
+
+fetch:
+  %position = phi i64 [0, %entry], [%position.next, %move_on]
+  %command.at = getelementptr %Command, ptr %commands, i64 %position
+  %command = load %Command, ptr %command.at
+  %run_units = extractvalue %Command %command, 0
+  %arguments = extractvalue %Command %command, 1
+  %units = extractvalue %Command %command, 2
+  %grain = extractvalue %Command %command, 3
+  %is_small = icmp eq i64 %grain, 0
+  br i1 %is_small, label %alone, label %together
+
+alone:
+  %status.alone = call i32 %run_units(ptr %arguments, ptr %own_status, i64 0, i64 %units)
+  br label %check
+
+together:
+  %status.together = call i32 %launch(ptr %pool, ptr %run_units, ptr %arguments, i64 %units, i64 %grain)
+  br label %check
+
+check:
+  %status = phi i32 [%status.alone, %alone], [%status.together, %together]
+  %is_fine = icmp eq i32 %status, 0
+  br i1 %is_fine, label %move_on, label %fail
+
+move_on:
+  %position.next = add i64 %position, 1
+  %more = icmp slt i64 %position.next, %count
+  br i1 %more, label %fetch, label %done
+
+fail:
+  store i64 %position, ptr %failed
+  ret i32 %status
+
+done:
+  ret i32 0
+}
+
+; A `run_units` whose units are the bytes to clear.
+define i32 @zero_bytes(ptr %memory, ptr %status, i64 %first, i64 %last) {
+  %start = getelementptr i8, ptr %memory, i64 %first
+  %length = sub i64 %last, %first
+  call void @llvm.memset.p0.i64(ptr %start, i8 0, i64 %length, i1 false)
+  ret i32 0
+}

@@ -1,0 +1,60 @@
+"""Runs a list of launches with one foreign call, into `commands.ll`."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+from collections.abc import Callable, Sequence
+from ctypes import c_char_p, c_int32, c_int64, c_void_p
+from functools import cache
+from typing import NamedTuple
+
+from kernelpy.backends.cpu import jit
+from kernelpy.backends.cpu.machine import Machine
+from kernelpy.backends.cpu.pool import Pool
+from kernelpy.backends.device import Replay, Storage
+from kernelpy.backends.lock import exclusively
+
+ALONE = 0  # the grain of a command that does not use the thread pool
+_COMMAND = struct.Struct("<QQqq")
+_RunCommands = ctypes.CFUNCTYPE(c_int32, c_char_p, c_int64, c_void_p, c_void_p, ctypes.POINTER(c_int64))
+
+
+class Command(NamedTuple):
+    run_units: int
+    arguments: int
+    units: int
+    grain: int
+
+
+def zeroing(machine: Machine, storage: Storage) -> Command:
+    return Command(_library(machine)["zero_bytes"], storage.address, storage.nbytes, ALONE)
+
+
+def link(
+    machine: Machine, pool: Pool, commands: Sequence[Command], error: Callable[[int, int], BaseException]
+) -> Replay:
+    """`error` explains a failure, given the command's position and its status."""
+    run_commands = _RunCommands(_library(machine)["run_commands"])
+    packed, count = b"".join(_COMMAND.pack(*command) for command in commands), len(commands)
+    needs_pool = any(command.grain != ALONE for command in commands)
+
+    def replay() -> None:
+        launch, state = pool.started() if needs_pool else (None, None)  # a forked child has a pool of its own
+        failed = c_int64()
+        if status := run_commands(packed, count, launch, state, failed):
+            raise error(failed.value, status)
+
+    return replay
+
+
+def _library(machine: Machine) -> jit.Library:
+    with exclusively():
+        return _load(machine)
+
+
+@cache
+def _load(machine: Machine) -> jit.Library:
+    with open(os.path.join(os.path.dirname(__file__), "commands.ll"), encoding="ascii") as file:
+        return jit.load(file.read(), machine, {}, ("run_commands", "zero_bytes"))
