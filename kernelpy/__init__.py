@@ -100,6 +100,7 @@ from kernelpy.lang.threads import (
     shared,
 )
 from kernelpy.runtime.array import Array, asarray, empty, zeros
+from kernelpy.runtime.autotune import TunedKernel, autotune
 from kernelpy.runtime.capture import Graph, capture
 from kernelpy.runtime.devices import device, devices
 from kernelpy.runtime.kernel import Kernel, kernel, kernel_from_source

@@ -149,13 +149,13 @@ class Kernel:
         variant = Specialisation(self.python_function, names, signature, **self._options)
         with exclusively():
             others = self._specialisations.pop(signature, [])
-            _remember(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
+            remember(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
         return variant
 
     def _add_shortcut(self, key: Hashable, new: Shortcut | None) -> None:
         if new is not None:
             with exclusively():
-                _remember(self._shortcuts, key, new, _MAX_SHORTCUTS)
+                remember(self._shortcuts, key, new, _MAX_SHORTCUTS)
                 launch: Launch = self._launch_any
                 for chain in self._shortcuts.values():
                     launch = chain(launch)
@@ -175,7 +175,7 @@ def _form(argument: object) -> tuple[type, bool]:
     return type(argument), isinstance(argument, np.ndarray) and argument.flags.c_contiguous
 
 
-def _remember(recent: dict[Any, Any], key: Hashable, value: object, limit: int) -> None:
+def remember(recent: dict[Any, Any], key: Hashable, value: object, limit: int) -> None:
     recent[key] = value
     if len(recent) > limit:
         del recent[next(iter(recent))]

@@ -1,0 +1,146 @@
+"""`@kp.autotune`: a kernel that chooses some of its own constants, and its workgroup."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from kernelpy.backends.lock import exclusively
+from kernelpy.lang.guards import constant_key
+from kernelpy.runtime import grids
+from kernelpy.runtime.array import Array
+from kernelpy.runtime.kernel import Kernel, Lengths, remember
+from kernelpy.runtime.launcher import forwarder, with_signature
+from kernelpy.runtime.parameters import Const
+from kernelpy.runtime.specialisation import Specialisation
+from kernelpy.runtime.tuning import Candidate, Contest, size_class
+
+Grid = Lengths | Callable[[Any], Lengths]  # the function is given a candidate, whose settings are its attributes
+
+_MAX_CHOICES = 512
+
+
+class TunedKernel:
+    """Launched like its kernel, without the tuned arguments. `choice` has the settings of the latest launch."""
+
+    __name__: str
+    __iter__ = None  # or Python would iterate by subscripting, for ever
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        settings: Sequence[Mapping[str, Any]],
+        expected: Callable[..., object] | None,
+        tolerance: float | None,
+    ) -> None:
+        functools.update_wrapper(self, kernel, updated=())
+        self.kernel = kernel
+        self.choice: Mapping[str, Any] | None = None
+        self._settings, self._expected, self._tolerance = settings, expected, tolerance
+        self._labels = [", ".join(f"{name}={_shown(value)}" for name, value in each.items()) for each in settings]
+        self._tunes_workgroup = "workgroup" in settings[0]
+        tuned = settings[0].keys() - {"workgroup"}
+        if strangers := tuned - {p.name for p in kernel._parameters if p.annotation is Const}:
+            raise TypeError(f"{min(strangers)} cannot be tuned: it is not a kp.Const parameter of {self.__name__}")
+        parameters = list(kernel._signature.parameters.values())
+        self._tuned = [(position, p.name) for position, p in enumerate(parameters) if p.name in tuned]
+        self._untuned = [position for position, p in enumerate(parameters) if p.name not in tuned]
+        signature = kernel._signature.replace(parameters=[parameters[position] for position in self._untuned])
+        self._bind = with_signature(forwarder(len(self._untuned), self), self.__name__, signature)
+        self._choices: dict[Hashable, tuple[int, Specialisation]] = {}
+
+    def __getitem__(self, grid: Grid) -> Callable[..., None]:
+        return functools.partial(self._bind, grid)
+
+    def __call__(self, *args: Any, grid: Grid | None = None, **keywords: Any) -> None:
+        if grid is None:
+            raise TypeError(f"kernel {self.__name__} needs a grid: launch it as {self.__name__}[n](...)")
+        self._bind(grid, *args, **keywords)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.__name__}, tuned over {len(self._settings)} candidates>"
+
+    def _launch(self, grid: Grid, *call: Any) -> None:
+        *untuned, device, workgroup = call
+        if workgroup is not None and self._tunes_workgroup:
+            raise TypeError(f"the workgroup of {self.__name__} is tuned; to set it, launch {self.__name__}.kernel")
+        candidate = functools.partial(self._candidate, grid, untuned, workgroup)
+        first = candidate(0)
+        where = self.kernel._place(device, first.given)
+        key = where, self._kind(first)
+        position, specialisation = self._choices.get(key, (0, None))
+        if specialisation is None or not specialisation.is_current():
+            candidates = list(map(candidate, range(len(self._settings))))
+            contest = Contest(self.kernel, where, candidates, self._untuned, self._expected, self._tolerance)
+            position, _ = winner = contest.winner()
+            with exclusively():
+                remember(self._choices, key, winner, _MAX_CHOICES)
+        self.choice, chosen = self._settings[position], candidate(position)
+        self.kernel._launch(chosen.grid, *chosen.given, device, chosen.workgroup)
+
+    def _candidate(self, grid: Grid, untuned: Sequence[Any], workgroup: Any, number: int) -> Candidate:
+        settings, given = self._settings[number], list(untuned)
+        for position, name in self._tuned:
+            given.insert(position, settings[name])
+        lengths = grid(SimpleNamespace(**settings)) if callable(grid) else grid
+        return Candidate(self._labels[number], lengths, tuple(given), settings.get("workgroup", workgroup))
+
+    def _kind(self, call: Candidate) -> Hashable:
+        """Equal for calls that share a choice."""
+        kind: list[object] = [size_class(grids.as_lengths(call.grid, "grid", 0))]
+        kind.append(None if call.workgroup is None else grids.as_lengths(call.workgroup, "workgroup", 1))
+        seen: dict[int, int] = {}  # an array that is passed twice makes another kernel
+        for parameter, value in zip(self.kernel._parameters, call.given, strict=True):
+            if isinstance(value, Array | np.ndarray):
+                layout = value._kind if isinstance(value, Array) else (value.dtype, value.flags.c_contiguous)
+                kind.append((layout, size_class(value.shape), seen.setdefault(id(value), len(seen))))
+            else:
+                kind.append(constant_key(value) if parameter.annotation is Const else type(value))
+        return tuple(kind)
+
+
+def _shown(value: object) -> str:
+    """The same in every process, which the `repr` of a function is not."""
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_shown, value))})"
+    return str(getattr(value, "__name__", value))
+
+
+def autotune(
+    candidates: Iterable[Mapping[str, Any]] = ({},),
+    /,
+    *,
+    expected: Callable[..., object] | None = None,
+    tolerance: float | None = None,
+    **values: Iterable[Any],
+) -> Callable[[Kernel], TunedKernel]:
+    """Tries each of `candidates` with every combination of `values`, for kp.Const parameters and `workgroup`.
+
+    A candidate must agree with `expected`, a function that does the kernel's work on NumPy copies of its
+    arguments; or else with the first candidate that runs. `tolerance` is relative, and applies to floats.
+    """
+    if callable(candidates):
+        raise TypeError("say what to tune, as in @kp.autotune(workgroup=[64, 256])")
+    for name, options in values.items():
+        if isinstance(options, str) or not isinstance(options, Iterable):
+            raise TypeError(f"{name} takes a list of the values to try, not {options!r}")
+    settings = [
+        {**candidate, **dict(zip(values, combination, strict=True))}
+        for candidate, *combination in itertools.product(candidates, *values.values())
+    ]
+    if not settings or not settings[0]:
+        raise ValueError("there are no candidates to tune over")
+    if any(each.keys() != settings[0].keys() for each in settings):
+        raise ValueError("every candidate must set the same names")
+
+    def decorate(kernel: Kernel) -> TunedKernel:
+        if not isinstance(kernel, Kernel):
+            raise TypeError(f"@kp.autotune goes above @kp.kernel, but it was given {kernel!r}")
+        return TunedKernel(kernel, settings, expected, tolerance)
+
+    return decorate
