@@ -28,12 +28,12 @@ def add_into(x, out):
 
 @kp.kernel
 def count_up_to(where, table, out):
-    """Its loop looks out for a failure of the launch, so it stops early if it takes an old one for its own."""
+    """With an atomic, a long loop looks out for a failure of its launch, and must not take an old one for that."""
     i = kp.global_id()
     stop, count = table[where[0]], 0
     while count < stop:
         count += table[0]
-    out[i] = count
+    kp.atomic_exchange(out, i, count)
 
 
 def other_than(device):
@@ -190,7 +190,7 @@ def test_a_launch_that_the_device_refuses_leaves_it_usable(device):
 
 
 def test_a_bad_index_is_raised_by_every_replay_and_does_not_stop_a_later_one(device):
-    where, table, out = (kp.asarray(data, device=device) for data in (ints(2), ints(1, 500), ints(0, 0, 0)))
+    where, table, out = (kp.asarray(data, device=device) for data in (ints(2), ints(1, 1100), ints(0, 0, 0)))
     mend = kp.asarray(ints(-1), device=device)
     with kp.capture(device) as graph:
         kp.zeros(1, kp.i32, device)
@@ -207,7 +207,7 @@ def test_a_bad_index_is_raised_by_every_replay_and_does_not_stop_a_later_one(dev
     if device in ("cpu", "reference"):
         add_into[1](mend, where)
         graph.replay()
-    assert_same(out, [500] * 3)
+    assert_same(out, [1100] * 3)
 
 
 def test_an_error_from_before_the_capture_is_still_raised(device):
