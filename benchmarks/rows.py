@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import kernelpy as kp
-from benchmarks import compile_time, cpu, first_result, gpu, machine, products, scaling, streaming
+from benchmarks import compile_time, cpu, first_result, gpu, machine, products, replay, scaling, streaming
 from benchmarks.timing import Times
 
 M = 2**20
@@ -149,6 +149,10 @@ ROWS = [
     Row("cuda-launch", "cuda", "Triton", Faster(2.5), _lengths(gpu.cuda_launch, 1021)),
     Row("webgpu-add", "webgpu", "device copy", Faster(0.9), _lengths(gpu.webgpu_add, 128 * M, 128_000_003)),
     Row("webgpu-launch", "webgpu", "wgpu-py submit", Faster(5), _lengths(gpu.webgpu_launch, 1021)),
+    *(
+        Row(name, device, "plain launches", Faster(target), _lengths(partial(replay.against_launches, device), 61))
+        for name, device, target in [("replay", "cpu", 10), ("cuda-replay", "cuda", 2), ("webgpu-replay", "webgpu", 1)]
+    ),
     *_streaming_rows(),
     *_product_rows(),
 ]
