@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -74,8 +75,10 @@ class _Pooled(Storage):
         self._pool = pool
         self._held = held
 
-    def __del__(self) -> None:
-        self._pool.release(self._held)
+    def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # Bound early: at exit, this module's names may be gone before the last array is.
+        if not _is_finalizing():
+            self._pool.release(self._held)
 
 
 def _size_class(nbytes: int) -> int:
