@@ -18,7 +18,7 @@ Block = tuple[Any, int]  # the backend's memory, and its address
 
 
 class Pool:
-    """A storage can be freed in any thread at any moment, so every step here is one atomic deque operation."""
+    """A storage can be freed in any thread at any moment, so every step here is one atomic operation."""
 
     def __init__(
         self, create: Callable[[int], Block], largest: int, on_evict: Callable[[], None] = lambda: None
@@ -27,21 +27,29 @@ class Pool:
         self._largest = largest
         self._on_evict = on_evict
         self._idle: deque[_Held] = deque()  # oldest first
+        # If a lent block were part of a garbage cycle, the collector would run the finaliser of the backend's
+        # memory too, and the pool would get back a block that is already freed.
+        self._lent: set[_Held] = set()
 
     def allocate(self, nbytes: int) -> Storage:
         size = min(_size_class(nbytes), self._largest)
         for held in reversed(self._idle.copy()):
             if held.size == size and self._take(held):
-                return _Pooled(self, held, nbytes)
+                return self._lend(held, nbytes)
         try:
             block = self._create(size)
         except MemoryError:
             self._idle.clear()
             self._on_evict()
             block = self._create(size)
-        return _Pooled(self, _Held(block, size), nbytes)
+        return self._lend(_Held(block, size), nbytes)
+
+    def _lend(self, held: _Held, nbytes: int) -> Storage:
+        self._lent.add(held)
+        return _Pooled(self, held, nbytes)
 
     def release(self, held: _Held) -> None:
+        self._lent.remove(held)
         self._idle.append(held)
         idle = self._idle.copy()
         excess = sum(other.size for other in idle) - _MAX_IDLE_BYTES

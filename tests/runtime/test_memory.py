@@ -209,3 +209,13 @@ def test_cuda_out_of_memory_raises_and_recovers(device):
         pool.set_limit(size=limit)
     increment[100](x)
     assert_same(x, counting(100) + 1)
+
+
+def test_memory_that_was_freed_with_a_cycle_can_be_used_again(device):
+    cycle = [kp.zeros(1234, kp.i32, device=device)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    x = kp.asarray(np.arange(1234, dtype=np.int32), device=device)
+    increment[1234](x)
+    assert_same(x.numpy(), np.arange(1, 1235, dtype=np.int32))

@@ -1,6 +1,7 @@
 """The `device` fixture in a user's project, which may have its own ideas about that name."""
 
 import importlib.metadata
+import os
 
 import pytest
 
@@ -45,7 +46,7 @@ def test_theirs(device):
 @pytest.fixture
 def run(pytester, monkeypatch, pytestconfig):
     """Runs pytest in a new process, with no plugins but ours and those that are named before it."""
-    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     return lambda *options: pytester.runpytest_subprocess(*options, "-p", "pytest_kernelpy")
 

@@ -5,6 +5,7 @@ import functools
 import importlib
 import math
 import operator
+import os
 import subprocess
 import sys
 import tempfile
@@ -348,7 +349,7 @@ def test_it_runs_in_a_fresh_process(place, tmp_path, monkeypatch, pytestconfig):
         text = f"def test():\n{textwrap.indent(text, '    ')}\ntest()"
     text = f"{LAUNCH_INSTEAD}{text}\n"
     (tmp_path / "pasted.py").write_text(text)
-    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)
     options = {"-c": ["-c", text], "repl": ["-i"]}.get(place, ["pasted.py"])
     done = subprocess.run([sys.executable, *options], input=text, cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "[3.0, 6.0, 9.0, 12.0] 9.0\n", done.stderr
