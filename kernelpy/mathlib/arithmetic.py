@@ -13,10 +13,11 @@ def floordiv(a: Num, b: Num) -> Num:
         return _float_floordiv(a, b)
     if a.dtype.kind == "u":
         return where(b == 0, 0, quot(a, where(b == 0, 1, b)))
-    divisor = where((b == 0) | (b == -1), 1, b)
-    quotient = quot(a, divisor)
-    rounds_down = ((a < 0) != (b < 0)) & (quotient * divisor != a)
-    return where(b == 0, 0, where(b == -1, -a, where(rounds_down, quotient - 1, quotient)))
+    # A negative quotient is the complement of one that rounds towards zero. Subtracting 1 where there is
+    # a remainder would take a product more, and can send LLVM 22's instruction selection round for ever.
+    is_negative = where(b < 0, a > 0, a < 0)
+    quotient = quot(where(is_negative, where(b < 0, 1 - a, ~a), a), where((b == 0) | (b == -1), 1, b))
+    return where(b == 0, 0, where(b == -1, -a, where(is_negative, ~quotient, quotient)))
 
 
 def mod(a: Num, b: Num) -> Num:

@@ -5,7 +5,8 @@ import pytest
 
 import kernelpy as kp
 from kernelpy import kernel
-from tests.support.devices import require
+from kernelpy.testing.programs import Data, Fill, Grade, Program, check
+from tests.support.devices import only_on, require
 
 HALVES = pytest.mark.parametrize("half", [kp.f16, kp.bf16], ids=str)
 
@@ -87,3 +88,35 @@ def test_a_narrowing_store_by_one_lane_writes_one_element(device, dtype):
     out = np.zeros(33, dtype)
     reverse[33](out, np.zeros(33), device=device)
     assert out.tolist() == (np.arange(1, 34, dtype=np.float32).view(np.uint32) >> 16).astype(dtype).tolist()
+
+
+@only_on("cpu")
+def test_a_remainder_that_chooses_the_dividend_of_another_compiles(device):
+    """LLVM 22 never finished with this on AVX-512, though it did with most shorter forms."""
+    source = """
+def generated(n, scale, x, y, half, traces, out):
+    i, t, group = kp.global_id(), kp.local_id(), kp.group_id()
+    trace = kp.u32(i)
+    chosen = (y[i], x[group % len(x) - len(x)], kp.i32(-1))[x[i] % 6 - 3]
+    v = kp.i8(y[i]) - x[min(max(i, 0), len(x) - 1)]
+    u = x[group % len(x) - len(x)] % 4
+    flags = kp.local((1,), kp.bool)
+    if ((out[i] == kp.i8(v) or u <= t) and not (i == 17 and not kp.f32(half[i]) < scale > scale or out[i])
+            or scale == scale):
+        pass
+    else:
+        v = v * 5 - (x[kp.u8((kp.u16(y[i]) ^ chosen) % len(x))] if ((x[i] & 2 == 0) - kp.u64(i)) % 3 == 1 else 1)
+    for flag in flags:
+        trace = trace * 31 + kp.u32(flag)
+    traces[i] = trace
+"""
+    arguments = dict(
+        n=20,
+        scale=7.3,
+        x=Data(kp.i32, (33,), (1,), False, 0, Fill.VARIED, 789, None),
+        y=Data(kp.i32, (33,), (1,), False, 0, Fill.VARIED, 735, None),
+        half=Data(kp.f16, (33,), (1,), False, 0, Fill.AWKWARD, 354, None),
+        traces=Data(kp.u32, (33,), (-3,), True, 3, Fill.VARIED, 979, Grade.PORTABLE),
+        out=Data(kp.i32, (33,), (2,), False, 0, Fill.VARIED, 560, Grade.PORTABLE),
+    )
+    check(Program(source, grid=(33,), workgroup=(33,), checked=True, arguments=arguments), device.name)
