@@ -14,6 +14,7 @@ from kernelpy.lib.teams import GROUP_THREADS, PACK_BYTES, ceil_div, next_power_o
 
 _TILE_ELEMENTS = 4096
 _GPU_TILE_WIDTH = 64
+_SECTOR_BYTES = 32  # a GPU reads one from memory before it writes a part of it
 _CPU_TILE_WIDTH = 16
 _CPU_ROWS_AT_ONCE = 8  # more may evict each other from the cache
 
@@ -66,7 +67,10 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, is_cp
         run = PACK_BYTES // itemsize
         run = run if height % run == width % run == rows % run == columns % run == 0 else 1
         threads = min(GROUP_THREADS, rows * columns // run)
-        kernel = _through_shared_memory(rows, columns, threads, run)
+        kernel, sector = _through_shared_memory(rows, columns, threads, run), _SECTOR_BYTES // itemsize
+        if run == 1 and height % sector and height > rows >= 4 * sector and columns * sector >= threads:
+            pitches = tuple(math.prod(shape[axis + 1 :]) % sector for axis in (*batch, densest))
+            kernel, height = _in_whole_sectors(rows, columns, threads, sector, pitches), height + sector - 1
     grid = math.prod(shape[axis] for axis in batch), ceil_div(height, rows), ceil_div(width, columns) * threads
     return _Plan(kernel, grid, shape, ((*batch, last, densest), (*batch, densest, last)))
 
@@ -156,5 +160,30 @@ def _through_shared_memory(rows: int, columns: int, threads: int, run: int) -> k
         each(fetch, columns, height, width)
         kp.barrier()
         each(put, rows, width, height)
+
+    return transpose
+
+
+@cache
+def _in_whole_sectors(rows: int, columns: int, threads: int, sector: int, pitches: tuple[int, ...]) -> kp.Kernel:
+    """For target rows that start anywhere: each column of a tile is moved up to where a sector starts."""
+
+    @kp.kernel(workgroup=(1, 1, threads), checked=False)
+    def transpose(source: Any, target: Any) -> None:
+        tile = kp.shared((rows + sector, columns + 1), source.dtype)
+        matrix, thread = _leading_index(source, kp.group_id(0)), unsigned(kp.local_id(2))
+        top, left = unsigned(kp.group_id(1) * rows - sector), unsigned(kp.group_id(2) * columns)
+        height, width = unsigned(source.shape[-2]), unsigned(source.shape[-1])
+        for first in kp.unroll(range(0, (rows + sector) * columns, threads)):
+            row, column = divmod(thread + first, columns)
+            # Past an edge, another element will do, and loads without a branch are all in flight at once.
+            tile[row, column] = source[(*matrix, min(top + row, height - 1), min(left + column, width - 1))]
+        kp.barrier()
+        for first in kp.unroll(range(0, rows * columns, threads)):
+            column, place = divmod(thread + first, rows)
+            line = *matrix, left + column
+            row = place + sector - sum(index * pitch for index, pitch in zip(line, pitches, strict=True)) % sector
+            if top + row < height and left + column < width:
+                target[(*line, top + row)] = tile[row, column]
 
     return transpose

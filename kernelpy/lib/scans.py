@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib import folding, teams
+from kernelpy.lib import folding, single_pass, teams
 from kernelpy.lib.lines import Lines, flattened
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
 from kernelpy.lib.reductions import sum_dtype
@@ -33,6 +33,8 @@ def cumsum(x: Any, axis: int | None = None, *, device: DeviceOption = None) -> A
 
 def scan_lines(place: Place, lines: Operand, dtype: kp.DType) -> Operand:
     fold = folding.summing(dtype_of(lines))
+    if single_pass.suits(place, lines, fold.dtype):
+        return single_pass.scan(place, lines, fold.dtype, dtype)
     schedule = _schedule(place, lines)
     ends = lines
     if schedule.segments > 1:
@@ -63,30 +65,14 @@ def _gpu_rows(shape: tuple[int, ...], run: int) -> Schedule:
 def _kernel(team: Team, working: kp.DType) -> kp.Kernel:
     nothing = working(-0.0)  # adding it keeps even the sign of a zero
 
-    def scan_tile(values: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
-        """This thread's prefix sums within the tile, and the tile's total."""
-        sums: tuple[Any, ...] = ()
-        total = nothing
-        for first in kp.unroll(range(0, len(values), team.run)):
-            own = values[first : first + 1]
-            for value in values[first + 1 : first + team.run]:
-                own += (own[-1] + value,)
-            before, through = total, own[-1]
-            if team.threads > 1:
-                through = kp.subgroup_scan(through)
-                before += kp.where(team.thread() > 0, kp.subgroup_shuffle(through, team.thread() - 1), nothing)
-                through = kp.subgroup_shuffle(through, team.threads - 1)
-            sums += tuple(before + value for value in own)
-            total += through
-        return sums, total
-
     def cumsum(lines: Any, ends: Any, out: Any, segments: Any, trips: Any) -> None:
         at, segment, start, left = team.locate(lines, segments, trips)
         base = working(ends[at(segment - 1)]) if segment > 0 and left > 0 else nothing
         carry = nothing
         for trip in range(trips):
             done = trip * team.tile
-            sums, total = scan_tile(team.each(lambda j, _: working(lines[at(j)]), start + done, left - done, nothing))
+            values = team.each(lambda j, _: working(lines[at(j)]), start + done, left - done, nothing)
+            sums, total = teams.scan_tile(team, values, nothing)
             team.store(out, at, tuple(base + (carry + value) for value in sums), start + done, left - done)
             carry += total
 

@@ -173,3 +173,21 @@ def gpu_schedule(team: Team, shape: tuple[int, ...]) -> Schedule:
     lines = shape[0] * shape[2] if len(shape) == 3 else shape[0]
     trips = lines * ceil_div(shape[1], team.tile) * team.threads // _GPU_BUSY_THREADS
     return Schedule.of(team, shape[1], min(max(trips, _GPU_FEWEST_TRIPS), MOST_TRIPS))
+
+
+def scan_tile(team: Team, values: tuple[Any, ...], nothing: Any) -> tuple[tuple[Any, ...], Any]:
+    """In a kernel, for one thread or a subgroup: this thread's prefix sums within the tile, and the tile's total."""
+    sums: tuple[Any, ...] = ()
+    total = nothing
+    for first in kp.unroll(range(0, len(values), team.run)):
+        own = values[first : first + 1]
+        for value in values[first + 1 : first + team.run]:
+            own += (own[-1] + value,)
+        before, through = total, own[-1]
+        if team.threads > 1:
+            through = kp.subgroup_scan(through)
+            before += kp.where(team.thread() > 0, kp.subgroup_shuffle(through, team.thread() - 1), nothing)
+            through = kp.subgroup_shuffle(through, team.threads - 1)
+        sums += tuple(before + value for value in own)
+        total += through
+    return sums, total

@@ -42,6 +42,16 @@ def test_transpose(device, shape, axes):
     assert result.flags.c_contiguous
 
 
+@pytest.mark.parametrize(
+    ("shape", "axes", "dtype"),
+    [((127, 70), (1, 0), np.int32), ((131, 3, 67), (2, 1, 0), np.int32), ((2, 255, 33), (0, 2, 1), np.int16)],
+    ids=str,
+)
+def test_transpose_to_rows_that_start_anywhere(device, shape, axes, dtype):
+    x = np.arange(np.prod(shape), dtype=dtype).reshape(shape)
+    assert_same(kp.lib.transpose(x, axes, device=device), x.transpose(axes))
+
+
 def test_device_arrays_stay_on_their_device_and_nothing_waits(device, monkeypatch):
     data = small_numbers((3, 70))
     x = kp.asarray(data, device=device).T

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from tests.support.devices import require
+from kernelpy.lib import single_pass
+from kernelpy.lib.operands import Place
+from tests.support.devices import only_on, require
 from tests.support.values import assert_same, random_bits, small_numbers
 
 # Short rows, rows of whole packs, a row of several ragged segments, and columns of several segments.
@@ -62,3 +64,22 @@ def test_empty_arrays(device):
     for function in (kp.lib.max, kp.lib.argmin):
         with pytest.raises(ValueError, match="no elements"):
             function(x, 0, device=device)
+
+
+@only_on("reference", "cpu", "cuda")
+@pytest.mark.parametrize("shape", [(1, 90_001), (2, 41_000)], ids=str)
+def test_a_single_pass_through_three_levels(device, shape, monkeypatch):
+    monkeypatch.setattr(single_pass, "_FAN", 2 if shape[0] > 1 else 3)
+    x, place = small_numbers(shape, below=3000) - 1500, Place.of(device)
+    sums = single_pass.scan(place, place.take(x), kp.i32, kp.i32)
+    assert_same(place.give(sums), x.cumsum(1, np.int32))
+
+
+@only_on("cuda")
+def test_long_prefix_sums_are_accurate_and_repeat_exactly(device):
+    x = np.random.default_rng(0).random(20_000_003, np.float32)
+    on_device = kp.asarray(x, device=device)
+    first, *others = (kp.lib.cumsum(on_device).numpy() for _ in range(4))
+    np.testing.assert_allclose(first, x.cumsum(dtype=np.float64), rtol=1e-6)
+    for other in others:
+        assert_same(other, first)

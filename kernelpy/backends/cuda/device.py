@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
 import weakref
 from collections.abc import Callable, Iterator
@@ -224,7 +225,11 @@ def _architecture(adapter: str, capability: int) -> str:
             f"{adapter} has compute capability {capability}, but this NVRTC compiles for {supported}; "
             "CUDA 12 supports older GPUs than CUDA 13"
         )
-    return "sm_90a" if capability == 90 else f"sm_{capability}"
+    runnable = ["sm_90a", "sm_90"] if capability == 90 else [f"sm_{capability}"]
+    chosen = os.environ.get("KERNELPY_CUDA_ARCH") or runnable[0]
+    if chosen not in runnable:
+        raise DeviceError(f"KERNELPY_CUDA_ARCH is {chosen!r}, but {adapter} runs {' or '.join(runnable)}")
+    return chosen
 
 
 def _compile_cubin(text: str, flags: tuple[str, ...]) -> bytes:
