@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernelpy.backends.cpu.assembly import I32, Function, Operand
+from kernelpy.backends.cpu.assembly import I1, I32, Function, Operand
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Program
 from kernelpy.ir.ops import SUBGROUP_SIZE, Op
@@ -20,8 +20,27 @@ def exchange(f: Function, op: Op, *vectors: Operand) -> Operand:
 
 
 def _shuffle(f: Function, values: Operand, lanes: Operand) -> Operand:
-    """LLVM turns this into one permutation wherever it can work the lanes out."""
-    lanes, result = f.binary("and", lanes, SUBGROUP_SIZE - 1), values
-    for lane in map(I32.constant, range(SUBGROUP_SIZE)):
-        result = f.emit(values.type, f"insertelement {result}, {f.extract(values, f.extract(lanes, lane))}, {lane}")
-    return result
+    """One permutation wherever LLVM can work the lanes out.
+
+    Elsewhere each lane goes through memory, and many of those in one block take LLVM minutes to schedule.
+    """
+    lanes = f.binary("and", lanes, SUBGROUP_SIZE - 1)
+    return f.either(
+        f.call(I1, f"llvm.is.constant.{lanes.type.suffix}", lanes),
+        lambda: _lane_by_lane(f, values, lanes, "alwaysinline"),
+        lambda: _lane_by_lane(f, values, lanes, "noinline"),
+    )
+
+
+def _lane_by_lane(caller: Function, values: Operand, lanes: Operand, inlining: str) -> Operand:
+    name = f"shuffle.{inlining}.{values.type.suffix}.{lanes.type.suffix}"
+    if name not in caller.module.definitions:
+        f = Function(caller.module)
+        result = source = f.parameter(values.type, "values")
+        choices = f.parameter(lanes.type, "lanes")
+        for lane in map(I32.constant, range(SUBGROUP_SIZE)):
+            chosen = f.extract(source, f.extract(choices, lane))
+            result = f.emit(values.type, f"insertelement {result}, {chosen}, {lane}")
+        f.end(f"ret {result}")
+        f.define(f"internal {result.type}", name, inlining)
+    return caller.call(values.type, name, values, lanes)
