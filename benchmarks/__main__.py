@@ -8,7 +8,7 @@ from benchmarks import machine
 from benchmarks.rows import ROWS, Row
 from benchmarks.timing import Times
 
-_CASE_COLUMNS = "{:<19}{:<13}{:<16}"
+_CASE_COLUMNS = "{:<19}{:<16}{:<16}"
 _RESULT_COLUMNS = "{:>10}{:>13}{:>9}  {:<16}{}"
 
 
