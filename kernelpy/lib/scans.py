@@ -1,6 +1,6 @@
 """Prefix sums: sum each segment, scan those sums, then scan each segment from where the one before ends.
 
-No workgroup waits for another, which WebGPU would not allow, and the result repeats exactly.
+No workgroup waits for another, which WebGPU would not allow. Where one may, `single_pass` is faster.
 """
 
 from __future__ import annotations
