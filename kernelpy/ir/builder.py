@@ -80,6 +80,14 @@ class Builder:
         return result
 
     @contextmanager
+    def fast_math(self, is_allowed: bool) -> Iterator[None]:
+        outer, self.fast = self.fast, is_allowed
+        try:
+            yield
+        finally:
+            self.fast = outer
+
+    @contextmanager
     def inside(self, block: Block) -> Iterator[None]:
         outer, self.block = self.block, block
         try:

@@ -79,6 +79,11 @@ def halves_in_single(function: Callable[..., Array]) -> Callable[..., Array]:
     return evaluate
 
 
+def tf32(x: Array) -> Array:
+    last_place = np.maximum(np.frexp(x)[1], np.finfo(np.float32).minexp + 1) - 11
+    return np.asarray(np.ldexp(np.rint(np.ldexp(x, -last_place)), last_place))
+
+
 def minimum(a: Array, b: Array) -> Array:
     if not is_float(a.dtype):
         return np.minimum(a, b)

@@ -96,6 +96,7 @@ FLOOR = _row("floor", Rule.SAME, "f", 1, np.floor)
 CEIL = _row("ceil", Rule.SAME, "f", 1, np.ceil)
 TRUNC = _row("trunc", Rule.SAME, "f", 1, np.trunc)
 RINT = _row("rint", Rule.SAME, "f", 1, np.rint)
+TF32 = _row("tf32", Rule.SAME, "f", 1, in_double(numerics.tf32))  # rounds to 11 significant bits, ties to even
 COPYSIGN = _row("copysign", Rule.SAME, "f", 2, np.copysign)
 
 AND = _row("and", Rule.SAME, "biu", 2, np.bitwise_and)
@@ -198,7 +199,7 @@ SCANS = (GROUP_SCAN, SUBGROUP_SCAN)
 TILE_FILL = _row("tile_fill", Rule.TILE)  # (value)
 TILE_INDEX = _row("tile_index", Rule.TILE)  # (): each element's row plus its column
 TILE_TRANSPOSE = _row("tile_transpose", Rule.TILE)  # (tile)
-TILE_DOT = _row("tile_dot", Rule.TILE)  # (depth, a, b, addend)
+TILE_DOT = _row("tile_dot", Rule.TILE)  # (depth, a, b, addend, whether a and b are rounded to TF32)
 TILE_SUM = _row("tile_sum", Rule.TILE, combine=ADD)  # (its rows, its columns, tile)
 TILE_MIN = _row("tile_min", Rule.TILE, combine=MIN)
 TILE_MAX = _row("tile_max", Rule.TILE, combine=MAX)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from kernelpy import limits
@@ -65,16 +64,18 @@ def store(array: Any, origin: Any, tile: Any) -> None:
 
 
 @intrinsic
-def dot(a: Any, b: Any) -> Any:
-    """`a @ b`. Halves are multiplied exactly, and accumulated in f32."""
+def dot(a: Any, b: Any, tf32: Any = False) -> Any:
+    """`a @ b`. Halves accumulate in f32. `tf32` first rounds f32 factors to 11 bits, which tensor cores can take."""
     (height, depth), (other_depth, width) = _tile(a).shape, _tile(b).shape
     if depth != other_depth:
         raise CompileError(f"cannot multiply {describe(a)} by {describe(b)}", "The inner lengths must be equal.")
     dtype = promote(a.dtype, b.dtype)
-    total = _accumulator(dtype)
+    total, rounds = _accumulator(dtype), constant_int(tf32, "tf32") != 0
+    if rounds and dtype is not f32:
+        raise CompileError(f"tf32 is for products of f32, but this is one of {dtype}", "Leave it out, or cast both.")
     factors = [convert(factor, dtype if dtype.is_float else total) for factor in (a, b)]
     with _in_any_order():
-        return tile_op(ops.TILE_DOT, _shape((height, width)), total, depth, *factors, const(total, 0))
+        return tile_op(ops.TILE_DOT, _shape((height, width)), total, depth, *factors, const(total, 0), int(rounds))
 
 
 @intrinsic
@@ -112,12 +113,8 @@ def _accumulator(dtype: DType) -> DType:
     return dtype if dtype.bits >= 32 else f32 if dtype.is_float else current().default_int
 
 
-@contextmanager
-def _in_any_order() -> Iterator[None]:
-    b = current()
-    outer, b.fast = b.fast, True
-    yield
-    b.fast = outer
+def _in_any_order() -> AbstractContextManager[None]:
+    return current().fast_math(True)
 
 
 def _tile(thing: Any) -> Scalar:

@@ -38,6 +38,12 @@ def fma(a: Num, b: Num, c: Num) -> Num:
     return a.dtype(where((abs(lost) > 0) & math.isfinite(total), bitcast(truncated | 1, f32), total))
 
 
+def tf32(x: Num) -> Num:
+    bits = bitcast(x if x.dtype is f32 else _to_odd_f32(x), u32)
+    rounded = (bits + 0xFFF + ((bits >> 13) & 1)) & 0xFFFFE000
+    return where(math.isnan(x), x, x.dtype(bitcast(rounded, f32)))
+
+
 def _saturate(x: Num, dtype: DType) -> Num:
     result = dtype(to_integer(x, dtype if dtype.bits >= 32 else i32))
     result = where(x <= float(dtype.min), dtype.min, result)

@@ -15,7 +15,7 @@ from kernelpy.lang.translate import translate
 _MODULES = {
     "arithmetic": "floordiv mod shl shr abs min max copysign isnan wrap in_range fence",
     "bits": "popcount clz ctz",
-    "conversions": "cast fma",
+    "conversions": "cast fma tf32",
     "exact": "fma_exact",
     "remainder": "fmod",
     "exponential": "exp exp2 expm1",

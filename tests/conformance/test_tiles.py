@@ -12,7 +12,7 @@ import matmul
 from kernelpy import tile
 from kernelpy.backends.reference.races import Checker
 from kernelpy.passes.tiles.products import to_registers
-from kernelpy.testing import array, fuzz, output
+from kernelpy.testing import ParityError, array, fuzz, output
 from kernelpy.testing.parity import bind
 from kernelpy.testing.trial import Trial
 from tests.support.devices import only_on, require
@@ -60,13 +60,13 @@ def test_views_of_any_layout_and_origins_far_outside(device):
 
 
 @kp.kernel
-def product(a, b, out, shape: kp.Const, turns: kp.Const):
+def product(a, b, out, shape: kp.Const, turns: kp.Const, tf32: kp.Const = False):
     rows, columns, depth = shape
     i, j, total = kp.global_id(0) * rows, kp.global_id(1) * columns, 0
     for k in range(0, a.shape[not turns[0]], depth):
         left = tile.load(a, (k, i), (depth, rows)).T if turns[0] else tile.load(a, (i, k), (rows, depth))
         right = tile.load(b, (j, k), (columns, depth)).T if turns[1] else tile.load(b, (k, j), (depth, columns))
-        total += left @ right
+        total += tile.dot(left, right, tf32)
     tile.store(out, (i, j), total)
 
 
@@ -112,6 +112,66 @@ def test_products_for_tensor_cores(device, shape, turns):
     sizes = [(72, 88, 136), (67, 45, 131), *[(2600, 2104, 520)] * (device == "cuda")]
     for each in sizes:
         assert_product(device, kp.bf16.dtype if turns[0] else np.float16, shape, turns, each)
+
+
+def to_tf32(x):
+    """f16 has as many digits."""
+    fraction, exponent = np.frexp(x)
+    return np.ldexp(fraction.astype(np.float16).astype(np.float32), exponent)
+
+
+def assert_tf32_product(device, shape, turns):
+    for m, n, k in [(40, 24, 36), (35, 21, 37), *[(2600, 2104, 132)] * (device == "cuda")]:
+        # Whole numbers of up to 14 bits, of which the last 3 are lost, times those that lose none.
+        long, short = small_numbers((m, k), below=2**14).astype(np.float32), signed((k, n), np.float32)
+        for a, b in ((long, short), (short.T, long.T)):
+            given = [np.ascontiguousarray(x.T if turn else x) for x, turn in zip((a, b), turns, strict=True)]
+            out = np.zeros((len(a), b.shape[1]), np.float32)
+            grid = math.ceil(len(a) / shape[0]), math.ceil(b.shape[1] / shape[1])
+            product[grid](*given, out, shape, turns, True, device=device)
+            assert_same(out, to_tf32(a) @ to_tf32(b))
+            assert (out != a @ b).any()
+
+
+def test_tf32_rounds_both_factors_to_nearest_even(device):
+    assert_tf32_product(device, (16, 24, 7), (False, True))
+
+
+@only_on("reference", "cuda")
+@pytest.mark.parametrize(
+    ("shape", "turns"),
+    [((256, 128, 32), (False, False)), ((72, 48, 48), (False, True)), ((192, 64, 16), (True, False))],
+    ids=str,
+)
+def test_tf32_for_tensor_cores(device, shape, turns):
+    assert_tf32_product(device, shape, turns)
+
+
+def test_tf32_rounds_a_computed_factor_and_keeps_nan(device):
+    @kp.kernel
+    def rounded(x, identity, out):
+        factor = tile.load(x, (0, 0), (16, 16))
+        factor = kp.where(tile.rows(16) > 0, -factor, factor)
+        tile.store(out[0], (0, 0), tile.dot(factor, tile.load(identity, (0, 0), (16, 16)), tf32=True))
+        tile.store(out[1], (0, 0), factor)
+
+    x, out = np.random.default_rng(0).standard_normal((16, 16), np.float32), np.zeros((2, 16, 16), np.float32)
+    x.view(np.uint32)[0, 0], x.view(np.uint32)[1, 5] = 0x7F800001, 0xFFFFFFFF
+    rounded[1](x, np.eye(16, dtype=np.float32), out, device=device)
+    assert_same(out[:, 2:], [to_tf32(-x[2:]), -x[2:]])
+    assert device == "webgpu" or np.isnan(out[0, :2]).all()
+
+
+@only_on("cpu", "cuda", "webgpu")
+def test_the_fuzzer_allows_tf32_its_rounding_and_no_more(device):
+    def fuzz_against(reference):
+        a, b = (array(kp.f32, shape, st.floats(1, 2, width=32), layout="contiguous") for shape in ("16, k", "k, 16"))
+        args = a, b, output(kp.f32, (16, 16), layout="contiguous"), (16, 16, 16), (False, False), True
+        fuzz(product, grid=(1, 1), args=args, reference=reference, sizes=dict(k=20), devices=[device], max_examples=3)
+
+    fuzz_against(lambda a, b: a @ b)
+    with pytest.raises(ParityError, match="differ at out"):
+        fuzz_against(lambda a, b: a @ b * 1.01)
 
 
 @for_dtypes(kp.f16, kp.f32)
@@ -266,6 +326,8 @@ def test_the_examples_survive_the_fuzzer(device):
     [
         ("t + tile.zeros((4, 3))", r"shapes \(4, 8\) and \(4, 3\) do not fit"),
         ("t @ t", r"cannot multiply a \(4, 8\) tile of f32 by a \(4, 8\) tile"),
+        ("tile.dot(kp.f16(t), kp.f16(t.T), tf32=True)", "tf32 is for products of f32, but this is one of f16"),
+        ("tile.dot(t, t.T, tf32=len(x) > 1)", "known at compile time"),
         ("t @ 2", "expected a tile, but this is"),
         ("x[0, 0] = 1 if t > 0 else 2", "neither true nor false"),
         ("for k in range(tile.rows(2)): pass", "bound of a loop"),

@@ -60,6 +60,16 @@ def test_the_error_scales_with_the_sum_of_magnitudes(device, dtype):
 
 
 @only_on(*COMPILED)
+def test_tf32_is_used_on_request_alone(device):
+    size = 40 if device.is_software else 301
+    a, identity = np.full((size, size), 1 + 2**-10 + 2**-12, np.float32), np.eye(size, dtype=np.float32)
+    assert_same(lib.matmul(a, identity, device=device), a)
+    assert (lib.matmul(identity, a, tf32=True, device=device) == 1 + 2**-10).all()
+    with pytest.raises(TypeError, match="tf32 is for products of f32, but this is one of f16"):
+        lib.matmul(*[a.astype(np.float16)] * 2, tf32=True, device=device)
+
+
+@only_on(*COMPILED)
 @for_dtypes(kp.f16, kp.f32)
 def test_views_are_multiplied_where_they_lie(device, dtype):
     host = whole((24, 24), dtype.dtype)

@@ -34,7 +34,8 @@ TARGET = Target(
     shuffle_width=_WARP,
     mixes_access_widths=True,
 )
-_PRELUDE = Prelude("constexpr unsigned {} = {};", *map(Path(__file__).with_name, ("prelude.cuh", "tiles.cuh")))
+_HEADERS = "prelude.cuh", "tiles.cuh", "tf32.cuh"
+_PRELUDE = Prelude("constexpr unsigned {} = {};", *map(Path(__file__).with_name, _HEADERS))
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl
     concept const const_cast consteval constexpr constinit continue co_await co_return co_yield decltype default

@@ -1,7 +1,8 @@
-// A box is a tile of halves in shared memory: panels of 64 columns, each of Rows rows of 128 bytes. The
-// 16-byte piece p of row r lies at p ^ (r % 8), which is how the tensor cores and the copy engine want it.
-template <int Rows> __device__ u32 kp_place(u32 box, int row, int column) {
-    return box + column / 64 * (Rows * 128) + row * 128 + ((column / 8 ^ row) % 8 << 4) + column % 8 * 2;
+// A box is a tile in shared memory: panels, each of Rows rows of 128 bytes. The 16-byte piece p of row r
+// lies at p ^ (r % 8), which is how the tensor cores and the copy engine want it.
+template <int Rows, class T = u16> __device__ u32 kp_place(u32 box, int row, int column) {
+    constexpr int size = sizeof(T), run = 16 / size;
+    return box + column / (8 * run) * (Rows * 128) + row * 128 + ((column / run ^ row) % 8 << 4) + column % run * size;
 }
 
 __device__ u32 kp_boxes(const u8* shared) { return ((u32)__cvta_generic_to_shared(shared) + 1023) & ~1023u; }
@@ -44,22 +45,23 @@ template <int Registers, bool Grows> __device__ void kp_set_registers() {
 
 struct __align__(64) kp_Map { u64 descriptor[16]; u32 is_valid; };
 
-// Any matrix, with its strides in elements.
-struct kp_Matrix { const u16* at; int rows, columns; i64 down, across; };
+// Any matrix, as unsigned integers, with its strides in elements.
+template <class T> struct kp_Matrix { const T* at; int rows, columns; i64 down, across; };
 
-template <int Rows, int Columns>
-__device__ __noinline__ void kp_copy_slowly(u32 box, kp_Matrix matrix, int top, int left, u16 fill) {
+template <int Rows, int Columns, class T>
+__device__ __noinline__ void kp_copy_slowly(u32 box, kp_Matrix<T> matrix, int top, int left, T fill) {
+    constexpr int run = 16 / sizeof(T), in_word = run / 4;
     #pragma unroll 2
-    for (int piece = threadIdx.x % 128; piece < Rows * Columns / 8; piece += 128) {
-        const int row = piece / (Columns / 8), column = piece % (Columns / 8) * 8;
+    for (int piece = threadIdx.x % 128; piece < Rows * Columns / run; piece += 128) {
+        const int row = piece / (Columns / run), column = piece % (Columns / run) * run;
         const u32 i = (u32)top + row, j = (u32)left + column;
-        const u16* from = matrix.at + (int)i * matrix.down + (int)j * matrix.across;
+        const T* from = matrix.at + (int)i * matrix.down + (int)j * matrix.across;
         u32 words[4] = {};
         #pragma unroll
-        for (int k = 0; k < 8; k++)
-            words[k / 2] |= u32(i < matrix.rows && j + k < matrix.columns ? from[k * matrix.across] : fill) << k % 2 * 16;
+        for (int k = 0; k < run; k++)
+            words[k / in_word] |= u32(i < matrix.rows && j + k < matrix.columns ? from[k * matrix.across] : fill) << k % in_word * 16;
         asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};"
-            :: "r"(kp_place<Rows>(box, row, column)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+            :: "r"(kp_place<Rows, T>(box, row, column)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
     }
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -78,26 +80,27 @@ template <int Rank> __device__ void kp_copy_panel(u32 to, const kp_Map& map, u32
 
 // The 128 threads of the producer fill a box, and each arrives at `signal` once its part is there. The
 // map is valid only if the rows are contiguous and aligned. `batch` is the indices before the row, last first.
-template <int Rows, int Columns, class... Batch>
-__device__ void kp_fetch(u32 box, u32 signal, const kp_Map& map, kp_Matrix matrix, u16 fill, int top, int left, Batch... batch) {
-    if (!map.is_valid || fill || left % 8) {
+template <int Rows, int Columns, class T, class... Batch>
+__device__ void kp_fetch(u32 box, u32 signal, const kp_Map& map, kp_Matrix<T> matrix, T fill, int top, int left, Batch... batch) {
+    constexpr int size = sizeof(T), run = 16 / size;
+    if (!map.is_valid || fill || left % run) {
         kp_copy_slowly<Rows, Columns>(box, matrix, top, left, fill);
         return kp_arrive(signal);
     }
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if (threadIdx.x % 128) return kp_arrive(signal);
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(signal), "n"(Rows * Columns * 2) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(signal), "n"(Rows * Columns * size) : "memory");
     #pragma unroll
-    for (int column = 0; column < Columns; column += 64)
-        kp_copy_panel<2 + sizeof...(Batch)>(box + column * Rows * 2, map, signal, {left + column, top, batch...});
+    for (int column = 0; column < Columns; column += 8 * run)
+        kp_copy_panel<2 + sizeof...(Batch)>(box + column * Rows * size, map, signal, {left + column, top, batch...});
 #else
     #pragma unroll
-    for (int start = 0; start < Rows * Columns / 8; start += 128) {
-        const int piece = start + threadIdx.x % 128, row = piece / (Columns / 8), column = piece % (Columns / 8) * 8;
+    for (int start = 0; start < Rows * Columns / run; start += 128) {
+        const int piece = start + threadIdx.x % 128, row = piece / (Columns / run), column = piece % (Columns / run) * run;
         const u32 i = (u32)top + row, j = (u32)left + column;
-        const u32 bytes = i < matrix.rows && j < matrix.columns ? 2 * min(8u, matrix.columns - j) : 0;
+        const u32 bytes = i < matrix.rows && j < matrix.columns ? size * min((u32)run, matrix.columns - j) : 0;
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-            :: "r"(kp_place<Rows>(box, row, column)), "l"(matrix.at + (bytes ? i * matrix.down + j : 0)), "r"(bytes) : "memory");
+            :: "r"(kp_place<Rows, T>(box, row, column)), "l"(matrix.at + (bytes ? i * matrix.down + j : 0)), "r"(bytes) : "memory");
     }
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(signal) : "memory");
 #endif

@@ -26,9 +26,9 @@ class _Fusion(Rewriter):
         if instr.op is ops.ADD:
             for product, addend in zip(instr.args, reversed(args), strict=True):
                 if isinstance(product, Instr) and self.can_absorb(product, instr):
-                    *operands, _ = map(self.value, product.args)
+                    *operands, _, is_tf32 = map(self.value, product.args)
                     self.b.fast = True
-                    return self.b.instruction(ops.TILE_DOT, (*operands, addend), instr.dtype)
+                    return self.b.instruction(ops.TILE_DOT, (*operands, addend, is_tf32), instr.dtype)
         # Any other transposed load would run across its array's rows, where a transpose in the workgroup does not.
         if instr.op is ops.TILE_TRANSPOSE and (instr in self.factors or 1 in instr.shape):
             load = args[2]
@@ -38,5 +38,5 @@ class _Fusion(Rewriter):
         return super().instr(instr, args)
 
     def can_absorb(self, product: Instr, total: Instr) -> bool:
-        is_bare = product.op is ops.TILE_DOT and is_const(product.args[-1], 0) and product.shape == total.shape
+        is_bare = product.op is ops.TILE_DOT and is_const(product.args[5], 0) and product.shape == total.shape
         return is_bare and self.uses[product] == 1 and self.home[product] == self.home[total]

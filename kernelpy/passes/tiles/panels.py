@@ -28,7 +28,7 @@ from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import DType, void
 from kernelpy.passes.tiles.indices import Index, power_of_two, round_up
 from kernelpy.passes.tiles.residence import Residence
-from kernelpy.passes.tiles.spreading import Spreading, identity, shapes
+from kernelpy.passes.tiles.spreading import Spreading, identity, is_tf32, shapes
 from kernelpy.passes.tiles.window import Window
 
 _CACHE_LINE = 64
@@ -108,9 +108,9 @@ class _PanelTiles(Spreading):
         with self.sweep(panel.shape) as (row, column):
             self.store(panel.buffer, panel.indices(row, column), element(row, column))
 
-    def copy(self, tile: Value, panel: _Panel) -> None:
+    def copy(self, tile: Value, panel: _Panel, convert: Callable[[Value], Value] = lambda element: element) -> None:
         def element(row: Index, column: Index) -> Value:
-            return self.widened(self.element(tile, row, column), panel.buffer.dtype)
+            return convert(self.element(tile, row, column))
 
         if self.panels.get(tile) is not panel:
             self.with_and_without_edges(self.windows(tile), lambda: self.fill(panel, element))
@@ -154,10 +154,8 @@ class _PanelTiles(Spreading):
         if op is ops.READ:
             return self.element_of(self.panel_for(instr.cell), row, column)
         operands = tuple(self.element(arg, row, column) for arg in args)
-        outer, self.b.fast = self.b.fast, instr.fast
-        result = self.b.instruction(op, operands, instr.dtype, instr.target)
-        self.b.fast = outer
-        return result
+        with self.b.fast_math(instr.fast):
+            return self.b.instruction(op, operands, instr.dtype, instr.target)
 
     def element_of(self, panel: _Panel, row: Index, column: Index) -> Value:
         return self.load(panel.buffer, *panel.indices(row, column))
@@ -207,16 +205,16 @@ class _PanelTiles(Spreading):
 
     def multiply(self, instr: Instr, args: tuple[Value, ...]) -> None:
         b, dtype, lanes = self.b, instr.dtype, self.threads
-        (height, width, depth), (left, right, addend) = constants(args[:3]), args[3:]
+        (height, width, depth), (left, right, addend) = constants(args[:3]), args[3:6]
         result = self.panel_for(instr)
         # Where a factor hangs over the edge of its array it is zero, and adds nothing.
         rows, columns = self.reach(left, 0, height), self.reach(right, 1, width)
         steps = self.reach(left, 1, depth).max(self.reach(right, 0, depth))
 
-        packed_left = self.panels.get(left)
-        if packed_left is None or packed_left is result or left.dtype is not dtype or left.shape != (height, depth):
+        packed_left = self.panels.get(left) if left.dtype is dtype and not is_tf32(instr) else None
+        if packed_left is None or packed_left is result or left.shape != (height, depth):
             packed_left = self.new_panel("left", dtype, (height, depth))
-            self.copy(left, packed_left)
+            self.copy(left, packed_left, partial(self.as_factor, instr))
         strips = fixed_buffer(dtype, "right", Space.SHARED, (-(-width // lanes), depth, lanes), self.index_type)
         used_strips = (columns + (lanes - 1)) // lanes
 
@@ -224,7 +222,7 @@ class _PanelTiles(Spreading):
             with self.each(steps, "step") as step, self.each(used_strips, "strip") as strip:
                 column = strip * lanes + self.thread
                 value = self.element(right, step, column.min(width - 1) if width % lanes else column)
-                self.store(strips, (strip, step, self.thread), self.widened(value, dtype))
+                self.store(strips, (strip, step, self.thread), self.as_factor(instr, value))
 
         self.with_and_without_edges(self.windows(right), pack_right)
         self.copy(addend, result)

@@ -11,8 +11,7 @@ from dataclasses import replace
 
 from kernelpy.analysis.effects import use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Shape, Value, constants, instructions
-from kernelpy.ir.types import DType
+from kernelpy.ir.nodes import Instr, Program, Value, constants, instructions
 from kernelpy.passes.tiles import layouts
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.layouts import Layout
@@ -62,9 +61,7 @@ class MultiplyingTiles(RegisterTiles):
         b, dtype, (depth,) = self.b, instr.dtype, constants(args[2:3])
         steps = max(n for n in range(1, _STAGED_BYTES // dtype.itemsize + 1) if depth % n == 0)
         left, right = stages = [
-            (_Copied if factor in self.windows else _Stage)(
-                self, factor, axis, (instr.shape[axis], depth), steps, dtype
-            )
+            (_Copied if factor in self.windows else _Stage)(self, instr, factor, axis, steps)
             for axis, factor in enumerate(args[3:5])
         ]
         totals = self.declare(instr.name, self.fragment(args[5], instr.shape))
@@ -96,13 +93,11 @@ class MultiplyingTiles(RegisterTiles):
 class _Stage:
     """Some steps of a factor that is in registers. Each step is a row, which runs along `axis` of the product."""
 
-    def __init__(
-        self, tiles: MultiplyingTiles, factor: Value, axis: int, lengths: Shape, steps: int, dtype: DType
-    ) -> None:
-        self.tiles, self.factor, self.axis, self.steps = tiles, factor, axis, steps
-        self.length, self.depth = lengths
+    def __init__(self, tiles: MultiplyingTiles, product: Instr, factor: Value, axis: int, steps: int) -> None:
+        self.tiles, self.product, self.factor, self.axis, self.steps = tiles, product, factor, axis, steps
+        self.length, (self.depth,) = product.shape[axis], constants(product.args[2:3])
         padded = round_up(self.length, tiles.layout[axis].period) + _RUN
-        self.buffer = tiles.shared(("left", "right")[axis], dtype, (steps, padded))
+        self.buffer = tiles.shared(("left", "right")[axis], product.dtype, (steps, padded))
 
     def reach(self) -> Index:
         """The depth past which the factor is zero."""
@@ -118,7 +113,7 @@ class _Stage:
         def put(row: Index, column: Index, value: Value) -> Value:
             place, step = (column, row - first_step) if self.axis else (row, column - first_step)
             with tiles.if_real(shape, row, column, once=True), b.when(b.emit(ops.IN_RANGE, step.value, self.steps)):
-                tiles.store(self.buffer, (step, place), tiles.widened(value, self.buffer.dtype))
+                tiles.store(self.buffer, (step, place), tiles.as_factor(self.product, value))
             return value
 
         tiles.for_each(shape, put, self.factor)
@@ -132,10 +127,8 @@ class _Stage:
 class _Copied(_Stage):
     """The same, of a factor that is still in its array."""
 
-    def __init__(
-        self, tiles: MultiplyingTiles, factor: Value, axis: int, lengths: Shape, steps: int, dtype: DType
-    ) -> None:
-        super().__init__(tiles, factor, axis, lengths, steps, dtype)
+    def __init__(self, tiles: MultiplyingTiles, product: Instr, factor: Value, axis: int, steps: int) -> None:
+        super().__init__(tiles, product, factor, axis, steps)
         self.window = tiles.windows[factor]
         self.shares = self.deal_out()
         self.fetched = [[tiles.b.declare("fetched", self.window.fill) for _ in places] for _, _, places in self.shares]
@@ -182,4 +175,4 @@ class _Copied(_Stage):
         for (is_there, step, places), cells in zip(self.shares, self.fetched, strict=True):
             with b.when(is_there) if is_there else nullcontext():
                 for place, cell in zip(places, cells, strict=True):
-                    tiles.store(self.buffer, (step, place), tiles.widened(b.read(cell), self.buffer.dtype))
+                    tiles.store(self.buffer, (step, place), tiles.as_factor(self.product, b.read(cell)))

@@ -11,7 +11,20 @@ from dataclasses import replace
 
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, For, Id, Instr, Loop, Program, Value, const, instructions, position, walk
+from kernelpy.ir.nodes import (
+    Buffer,
+    For,
+    Id,
+    Instr,
+    Loop,
+    Program,
+    Value,
+    const,
+    instructions,
+    is_const,
+    position,
+    walk,
+)
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import DType
@@ -75,12 +88,14 @@ class Spreading(Rewriter, ABC):
             return self.b.emit(ops.FMA, a, b, total)
         return self.b.emit(ops.ADD, self.b.emit(ops.MUL, a, b), total)
 
-    def widened(self, value: Value, dtype: DType) -> Value:
-        """Exactly, even where the instruction that asks for it is fast."""
-        fast, self.b.fast = self.b.fast, False
-        result = self.b.cast(value, dtype)
-        self.b.fast = fast
-        return result
+    def as_factor(self, product: Instr, element: Value) -> Value:
+        """The same on every device, though the product is not."""
+        with self.b.fast_math(False):
+            return self.b.emit(ops.TF32, element) if is_tf32(product) else self.b.cast(element, product.dtype)
+
+
+def is_tf32(product: Instr) -> bool:
+    return is_const(product.args[6], 1)
 
 
 def identity(combine: ops.Op, dtype: DType) -> Value:

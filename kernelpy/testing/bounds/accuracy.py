@@ -27,6 +27,8 @@ class Accuracy:
 
     def ulps(self, instr: Instr) -> float:
         """The error of an instruction whose result is a float, with room for a neighbour to be reordered."""
+        if instr.op is ops.TF32:  # every device rounds alike, but a reference function does not round
+            return 2**13 if self is REAL else 0
         if instr.op not in ROUNDED and instr.op.exact:
             return 0
         if instr.dtype.is_half:  # computed in f32, and rounded once
@@ -39,7 +41,7 @@ WEBGPU = Accuracy(is_lax=True, function_ulps=8)
 REAL = Accuracy(rounds_constants=True)  # spans the interpreter's result and that of arithmetic with no rounding
 
 _ITERATIVE = (ops.DIV, ops.SQRT)
-ROUNDED = (ops.ADD, ops.SUB, ops.MUL, ops.FMA, ops.MOD, ops.FLOORDIV, ops.CAST, *_ITERATIVE)
+ROUNDED = (ops.ADD, ops.SUB, ops.MUL, ops.FMA, ops.MOD, ops.FLOORDIV, ops.CAST, ops.TF32, *_ITERATIVE)
 
 
 def promised_by(device: Device) -> Accuracy:

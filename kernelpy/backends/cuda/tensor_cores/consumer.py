@@ -32,6 +32,7 @@ from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.layouts import Axis
 from kernelpy.passes.tiles.products import MultiplyingTiles
 from kernelpy.passes.tiles.registers import Fragment
+from kernelpy.passes.tiles.spreading import is_tf32
 from kernelpy.passes.tiles.window import Window
 
 T = TypeVar("T")
@@ -101,23 +102,38 @@ class Consumer(MultiplyingTiles):
         return self.accumulated(totals, instr.shape)
 
     def multiply(self, product: Instr, totals: Buffer, unfinished: int) -> None:
+        if is_tf32(product):
+            return self.multiply_words(product, totals)
         (height, width, depth), (left, right) = constants(product.args[:3]), map(self.value, product.args[3:5])
         is_held = left not in self.rings
         wgmma = Wgmma(left.dtype, width, None if is_held else self.is_across(left, 0), self.is_across(right, 1))
         self.instructions[wgmma] = None
         head = f"kp_multiply<{wgmma.name}, {self.blocks(height)}, {4 * self.groups}, {width}, {depth}, {unfinished}>"
-        right_box, right_at = (
-            f"kp_Box<{self.rings[right].rows}, {wgmma.right_is_across:d}>{{{{0}}}}",
-            self.boxes[right][0],
-        )
+        right_box, right_at = f"kp_Box<{self.box_form(right, 1)}>{{{{0}}}}", self.boxes[right][0]
         if is_held:
             rows = self.whole_blocks(left, (height, depth))
             pairs = [[self.paired(*row[k : k + 2]) for k in range(0, len(row), 2)] for row in rows]
             held = self.in_registers("pairs", _in_fours(pairs, 1))
             step(self.b, f"{head}({{1}}, kp_Held{{{{2}}}}, {right_box})", right_at, buffers=(totals, held))
         else:
-            left_box = f"kp_Box<{self.rings[left].rows}, {wgmma.left_is_across:d}>{{{{1}}}}"
+            left_box = f"kp_Box<{self.box_form(left, 0)}>{{{{1}}}}"
             step(self.b, f"{head}({{2}}, {left_box}, {right_box})", right_at, self.boxes[left][0], buffers=(totals,))
+
+    def multiply_words(self, product: Instr, totals: Buffer) -> None:
+        (height, width, depth), (left, right) = constants(product.args[:3]), map(self.value, product.args[3:5])
+        head = (
+            f"kp_multiply_tf32<{self.blocks(height)}, {4 * self.groups}, {width}, {depth}, {left not in self.rings:d}>"
+        )
+        right_box, right_at = f"kp_Words<{self.box_form(right, 1)}>{{{{0}}}}", self.boxes[right][0]
+        if left in self.rings:
+            left_box = f"kp_Words<{self.box_form(left, 0)}>{{{{1}}}}"
+            step(self.b, f"{head}({{2}}, {left_box}, {right_box})", right_at, self.boxes[left][0], buffers=(totals,))
+        else:
+            held = self.in_registers("factors", _in_fours(self.whole_blocks(left, (height, depth)), 2))
+            step(self.b, f"{head}({{1}}, {{2}}, {right_box})", right_at, buffers=(totals, held))
+
+    def box_form(self, load: Value, axis: int) -> str:
+        return f"{self.rings[load].rows}, {self.is_across(load, axis):d}"
 
     def accumulators(self, tile: Value, shape: Shape) -> Buffer:
         return self.in_registers("totals", _in_fours(self.whole_blocks(tile, shape), 2))

@@ -12,7 +12,7 @@ from kernelpy.ir.nodes import (
 )
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.types import i64
+from kernelpy.ir.types import i64, u16, u32
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.window import Window
 
@@ -34,8 +34,14 @@ class Producer(Rewriter):
         for index, stride in zip(batch, batch_strides, strict=True):
             start += Index(b, b.cast(index, i64)) * Index(b, stride)
         box, signal = cursor.wait(for_room=True)
-        places = (window.fill, top, left, *batch[::-1])
+        bits = u16 if array.dtype.is_half else u32
+        places = (
+            window.fill if array.dtype.is_half else b.emit(ops.BITCAST, window.fill, dtype=u32),
+            top,
+            left,
+            *batch[::-1],
+        )
         holes = [f"{{{number}}}" for number in range(8 + len(places))]
-        matrix = f"kp_Matrix{{{holes[-1]} + {', '.join(holes[2:7])}}}"
+        matrix = f"kp_Matrix<{bits}>{{(const {bits}*){holes[-1]} + {', '.join(holes[2:7])}}}"
         call = f"kp_fetch<{ring.rows}, {ring.columns}>({', '.join([*holes[:2], ring.map_name, matrix, *holes[7:-1]])})"
         step(b, call, box, signal, start, *array.shape[-2:], down, across, *places, buffers=(array,))

@@ -28,13 +28,14 @@ from kernelpy.ir.nodes import (
 from kernelpy.ir.types import u32
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.products import factor_loads
+from kernelpy.passes.tiles.spreading import is_tf32
 
 MAX_SIDE = 256
 BOX_ALIGNMENT = 1024
 _MAX_RANK = 5
 _MAX_ACCUMULATORS = 128 * 256
 _MAX_STAGES = 4
-_PANEL_COLUMNS = 64
+PANEL_BYTES = 128  # of each row
 
 
 @dataclass
@@ -52,7 +53,7 @@ class Ring:
 
     @property
     def box_bytes(self) -> int:
-        return 2 * self.rows * self.columns
+        return self.array.dtype.itemsize * self.rows * self.columns
 
     @property
     def map_name(self) -> str:
@@ -98,16 +99,16 @@ def find_rings(program: Program, period: int) -> dict[Value, Ring]:
 
     rings: dict[Value, Ring] = {}
     for product in (instr for instr in instructions(program.body) if instr.op is ops.TILE_DOT):
-        (height, width, depth), (left, right, _) = constants(product.args[:3]), product.args[3:]
+        (height, width, depth), (left, right) = constants(product.args[:3]), product.args[3:5]
         fits = width % 16 == depth % 16 == 0 and max(width, depth) <= MAX_SIDE and height > 1
-        if fits and left.dtype.is_half and round_up(height, period) * width <= _MAX_ACCUMULATORS and can_stage(right):
+        is_narrow = left.dtype.is_half or is_tf32(product)
+        if fits and is_narrow and round_up(height, period) * width <= _MAX_ACCUMULATORS and can_stage(right):
             for load, shape in ((left, (round_up(height, period), depth)), (right, (depth, width))):
                 if can_stage(load):
                     assert isinstance(load, Instr)
                     rows, columns = shape[::-1] if constants(load.args[2:3])[0] else shape
-                    rings[load] = Ring(
-                        load.buffer, rows, round_up(columns, _PANEL_COLUMNS), load in repeated, len(rings)
-                    )
+                    columns = round_up(columns, PANEL_BYTES // load.dtype.itemsize)
+                    rings[load] = Ring(load.buffer, rows, columns, load in repeated, len(rings))
     return rings
 
 

@@ -24,7 +24,7 @@ def stream_in(loop: Breakable, rings: Mapping[Value, Ring]) -> Stream | None:
     if not isinstance(loop, For) or [instr.op for instr in others] != [ops.READ, ops.TILE_DOT, ops.WRITE]:
         return None
     read, product, write = others
-    is_chained = product.args[3:] == (*loads, read) and write.args == (product,) and write.cell is read.cell
+    is_chained = product.args[3:6] == (*loads, read) and write.args == (product,) and write.cell is read.cell
     can_leave = any(map(escapes, loop.body)) or any(instr.op is ops.CHECK for instr in instrs)
     is_flat = all(instr in loop.body for instr in (*loads, *others))
     return Stream(*others) if is_chained and is_flat and read.shape == product.shape and not can_leave else None
