@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 
 from kernelpy.lang.maths import bitcast, fmod, where
+from kernelpy.mathlib import primitives
+from kernelpy.mathlib.floats import FRACTION_BITS
 from kernelpy.mathlib.primitives import Num, quot, shl_wrapping, shr_wrapping
 
 
@@ -59,6 +61,16 @@ def min_(a: Num, b: Num) -> Num:
 def max_(a: Num, b: Num) -> Num:
     tie = bitcast(_bits(a) & _bits(b), a.dtype)
     return where(a == b, tie, where((b < a) | math.isnan(a), a, b))
+
+
+def rint(x: Num) -> Num:
+    least_without_fraction = 2.0 ** FRACTION_BITS[x.dtype]
+    whole = primitives.fence(primitives.fence(abs(x) + least_without_fraction) - least_without_fraction)
+    return where(abs(x) < least_without_fraction, math.copysign(whole, x), x)
+
+
+def trunc(x: Num) -> Num:
+    return math.copysign(math.floor(abs(x)), x)
 
 
 def copysign(x: Num, sign: Num) -> Num:

@@ -54,6 +54,22 @@ def assert_like_numpy(device, function, *inputs, webgpu_ulps=0):
         assert_floats(device, actual, expected[row].astype(dtype), f"item {row}", inputs, webgpu_ulps)
 
 
+@for_dtypes(kp.f32, kp.f64)
+def test_roundings_at_every_magnitude(device, dtype):
+    require(device, dtype)
+    sizes = np.add.outer(2.0 ** np.arange(-2, 55), [-1.5, -0.5, -0.3, 0, 0.5, 1.5]).ravel()
+    x = np.concatenate([sizes, -sizes]).astype(dtype.dtype)
+    out = np.zeros((4, len(x)), x.dtype)
+
+    @kp.kernel
+    def roundings(x, out):
+        i = kp.global_id()
+        out[0, i], out[1, i], out[2, i], out[3, i] = np.floor(x[i]), np.ceil(x[i]), np.trunc(x[i]), np.rint(x[i])
+
+    roundings[len(x)](x, out, device=device)
+    np.testing.assert_array_equal(out, [np.floor(x), np.ceil(x), np.trunc(x), np.rint(x)])
+
+
 @for_dtypes(*FLOATS)
 def test_exact_operations(device, dtype):
     def operations(a, b):

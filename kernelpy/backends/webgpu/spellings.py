@@ -48,14 +48,13 @@ _FLOAT = {
     ops.SQRT: "sqrt({0})",
     ops.FLOOR: "floor({0})",
     ops.CEIL: "ceil({0})",
-    ops.TRUNC: "trunc({0})",
-    ops.RINT: "round({0})",
     ops.TO_INTEGER: "$T({0})",
 }
+_F32 = {ops.TRUNC: "trunc({0})", ops.RINT: "round({0})"}  # without AVX-512, lavapipe gets these wrong in f64
 _APPROXIMATE_F32 = {op: f"{op}({{0}})" for op in (ops.EXP, ops.EXP2, ops.LOG, ops.LOG2, ops.SIN, ops.COS)}
 _MAY_OVERFLOW = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.NOT, ops.SHL_WRAPPING, ops.CAST, ops.BITCAST)
 _SUFFIXES = {"i32": "i", "u32": "u", "f32": "f", "i64": "li", "u64": "lu", "f64": "lf"}
-WORDS = " ".join(template for table in (_ANY, _INTEGER, _WORD, _FLOAT, _APPROXIMATE_F32) for template in table.values())
+WORDS = " ".join(text for table in (_ANY, _INTEGER, _WORD, _FLOAT, _F32, _APPROXIMATE_F32) for text in table.values())
 
 
 def held_as(dtype: DType) -> DType:
@@ -129,7 +128,7 @@ def _template(op: Op, operand: DType, result: DType, fast: bool) -> str | None:
     elif operand.is_integer:
         tables = [_WORD] * (operand.bits == 32) + [_INTEGER]
     else:
-        tables = [_APPROXIMATE_F32] * (fast and operand is f32) + [_FLOAT]
+        tables = [_APPROXIMATE_F32] * (fast and operand is f32) + [_F32] * (operand is f32) + [_FLOAT]
     return next((table[op] for table in (*tables, _ANY) if op in table), None)
 
 
