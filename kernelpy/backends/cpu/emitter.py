@@ -30,7 +30,7 @@ from kernelpy.ir.names import Names
 from kernelpy.ir.nodes import Program
 from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Stopping, Target
-from kernelpy.passes.tiles.panels import to_panels
+from kernelpy.passes.tiles.panel_products import to_panels
 
 
 class Status(enum.IntEnum):

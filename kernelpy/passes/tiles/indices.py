@@ -36,6 +36,12 @@ class Index:
                 return Index(self.b, rest) + other + last.value  # type: ignore[no-any-return]
         return _operator(ops.ADD)(self, other)
 
+    def ceil_div(self, step: int) -> Index:
+        return (self + (step - 1)) // step
+
+    def round_up(self, step: int) -> Index:
+        return self.ceil_div(step) * step
+
     def __lt__(self, other: Index | int) -> Value:
         return _operator(ops.LT)(self, other).value
 

@@ -70,7 +70,7 @@ class MultiplyingTiles(RegisterTiles):
             for cell, (x, y) in zip(flat(totals), itertools.product(left.at(step), right.at(step)), strict=True):
                 b.write(cell, self.multiply_add(x, y, b.read(cell)))
 
-        rounds = (left.reach().max(right.reach()) + (steps - 1)) // steps if steps < depth else self.index(1)
+        rounds = left.reach().max(right.reach()).ceil_div(steps) if steps < depth else self.index(1)
         for stage in stages:
             stage.fetch(self.index(0))
         with self.each(rounds if steps < depth else 1, "round") as number:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from kernelpy.ir import ops
@@ -45,12 +46,25 @@ class Window:
 
     def reach(self, tile_axis: int) -> Index:
         """How far along an axis of the tile there may be anything but zeros."""
+        if is_const(self.fill, 0):
+            return self.overlap(tile_axis)
+        return Index(self.b, const(self.origin[0].dtype, self.shape[tile_axis]))
+
+    def overlap(self, tile_axis: int) -> Index:
+        """How far along an axis of the tile the array goes."""
         axis, extent = (tile_axis ^ self.is_transposed) - 2, self.shape[tile_axis]
-        if axis not in self._axes() or not is_const(self.fill, 0):
+        if axis not in self._axes():
             return Index(self.b, const(self.origin[0].dtype, extent))
         length, start = (Index(self.b, values[axis]) for values in (self.buffer.shape, self.origin))
         after, before = (length - start.max(0)).min(extent), start.min(0).max(-extent)  # apart, so that none overflows
         return (after - before).min(extent).max(0)
+
+    def inside(self, tile_axis: int) -> Index:
+        """How far along an axis of the tile, from its start, everything is in the array."""
+        axis, overlap = (tile_axis ^ self.is_transposed) - 2, self.overlap(tile_axis)
+        if axis not in self._axes():
+            return overlap
+        return Index(self.b, self.b.emit(ops.SELECT, self.b.emit(ops.LE, 0, self.origin[axis]), overlap.value, 0))
 
     def load(self, row: Index, column: Index, *, is_inside: bool = False) -> Value:
         b, indices = self.b, self.indices(row, column)
@@ -61,9 +75,9 @@ class Window:
             b.write(element, b.emit(ops.LOAD, *indices, target=self.buffer))
         return b.read(element)
 
-    def store(self, row: Index, column: Index, value: Value) -> None:
+    def store(self, row: Index, column: Index, value: Value, *, is_inside: bool = False) -> None:
         indices = self.indices(row, column)
-        with self.b.when(self._holds(indices)):
+        with nullcontext() if is_inside else self.b.when(self._holds(indices)):
             self.b.emit(ops.STORE, *indices, value, target=self.buffer)
 
     def _axes(self) -> range:
