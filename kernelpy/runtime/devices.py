@@ -6,6 +6,7 @@ import importlib
 import itertools
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from kernelpy.backends.device import Device
 from kernelpy.backends.lock import exclusively
@@ -22,15 +23,21 @@ def device(name: str | Device = "cpu") -> Device:
         return name
     if not isinstance(name, str):
         raise TypeError(f"a device is a name such as 'cpu' or 'cuda:1', not {name!r}")
+    key = _kind_and_index(name)
+    if key not in _opened:
+        with exclusively():
+            if key not in _opened:
+                _opened[key] = _open(*key)
+    return _opened[key]
+
+
+@lru_cache
+def _kind_and_index(name: str) -> tuple[str, int]:
     match = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", name)
     kind, index = (match[1], int(match[2] or 0)) if match else ("", 0)
     if kind not in (_NUMBERED if index else _KINDS):
         raise DeviceError(f"there is no device {name!r}; the names are {', '.join(_KINDS)}, cuda:1, webgpu:1 and so on")
-    if (kind, index) not in _opened:
-        with exclusively():
-            if (kind, index) not in _opened:
-                _opened[kind, index] = _open(kind, index)
-    return _opened[kind, index]
+    return kind, index
 
 
 def devices() -> list[Device]:
