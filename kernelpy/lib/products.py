@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import kernelpy as kp
-from kernelpy import Const, kernel, tile
+from kernelpy import kernel, tile
+from kernelpy.lib import tilings
 from kernelpy.lib.matrices import Factor, count, entry, turned, window
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
+from kernelpy.lib.tilings import MAX_VECTORS, Job, Tiling
 
-_MAX_VECTORS = 4  # more rows than this are worth a tile
-_GPU_THREADS = 128  # of the grid, to give each processor work
 _MIN_SPLIT_DEPTH = 256
 
 
-class _Tiling(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
+class _Plan(NamedTuple):
+    kernel: kp.Kernel
+    grid: tuple[int, int, int]
+    parts: int  # of the depth
+    share: int  # the depth of each
+    has_tensor_cores: bool
 
 
 def matmul(a: Any, b: Any, *, tf32: bool = False, device: DeviceOption = None) -> Any:
@@ -33,95 +35,87 @@ def matmul(a: Any, b: Any, *, tf32: bool = False, device: DeviceOption = None) -
         raise TypeError(f"matmul takes floats of one dtype, but got {dtype} and {dtype_of(b)}; cast them")
     if tf32 and dtype is not kp.f32:
         raise TypeError(f"tf32 is for products of f32, but this is one of {dtype}")
-    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(2, b.ndim)]:
-        raise ValueError(f"matmul cannot multiply the shapes {a.shape} and {b.shape}")
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if max(a.ndim, b.ndim) > 2 else ()
-    result = place.empty((*batch, *a.shape[-2:-1], *b.shape[-1:] * (b.ndim > 1)), dtype)
-    if result.size:
-        out = result if min(a.ndim, b.ndim) > 1 else result.reshape(*batch, left.shape[-2], right.shape[-1])
-        _multiply(place, Factor.of(left), Factor.of(right), out, bool(tf32))
+    shape, as_matrices = _shapes(a.shape, b.shape)
+    result = place.empty(shape, dtype)
+    if 0 not in shape:
+        left, right = Factor.of(a[None] if a.ndim == 1 else a), Factor.of(b[:, None] if b.ndim == 1 else b)
+        out, (m, n) = result if shape == as_matrices else result.reshape(as_matrices), as_matrices[-2:]
+        if n < m and n <= MAX_VECTORS:
+            left, right, out = right.T, left.T, turned(out)
+        _multiply(place, left, right, out, dtype, a.shape[-1], bool(tf32))
     return place.give(result)
 
 
-def _multiply(place: Place, a: Factor, b: Factor, out: Operand, tf32: bool) -> None:
-    (*batch, m, n), k, dtype = out.shape, a.shape[1], dtype_of(out)
-    if n <= _MAX_VECTORS < m or n < m <= _MAX_VECTORS:
-        return _multiply(place, b.T, a.T, turned(out), tf32)
-    if m <= _MAX_VECTORS:
-        tiling = _vector_tiling(place, n, k, b.is_turned)
-    else:
-        has_tensor_cores = place.device.name.startswith("cuda") and (dtype.is_half or tf32)
-        tiling = _tiling(place, math.prod(batch), m, n, k, dtype, has_tensor_cores)
-        if has_tensor_cores:
-            a, b = a.aligned(place), b.aligned(place)
-    grid = math.prod(batch), count(m, tiling.rows), count(n, tiling.columns)
+@lru_cache(1024)
+def _shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The result's, and what that would be if vectors were matrices."""
+    if not (a and b) or a[-1] != b[-min(2, len(b))]:
+        raise ValueError(f"matmul cannot multiply the shapes {a} and {b}")
+    batch, rows, columns = np.broadcast_shapes(a[:-2], b[:-2]), a[-2:-1], b[-1:] * (len(b) > 1)
+    return (*batch, *rows, *columns), (*batch, *(rows or (1,)), *(columns or (1,)))
+
+
+def _multiply(place: Place, a: Factor, b: Factor, out: Operand, dtype: kp.DType, depth: int, tf32: bool) -> None:
+    plan = _plan(place, out.shape, depth, dtype, a.is_turned, b.is_turned, tf32)
+    if plan.has_tensor_cores:
+        a, b = a.aligned(place), b.aligned(place)
+    totals = out if plan.parts == 1 else kp.empty((plan.parts, *out.shape), _accumulator(dtype), place.device)
+    plan.kernel[plan.grid](a.array, b.array, totals, plan.share, device=place.device)
+    if plan.parts > 1:
+        _add_parts[math.prod(out.shape[:-2]), *out.shape[-2:]](totals, out, device=place.device)
+
+
+@lru_cache(1024)
+def _plan(
+    place: Place, shape: tuple[int, ...], k: int, dtype: kp.DType, a_is_turned: bool, b_is_turned: bool, tf32: bool
+) -> _Plan:
+    batch, (m, n) = math.prod(shape[:-2]), shape[-2:]
+    job = Job(place, batch, m, n, k, dtype, tf32 and m > MAX_VECTORS)
+    tiling = tilings.best(job, b_is_turned)
+    tiles = count(m, tiling.rows), count(n, tiling.columns)
 
     # Too few tiles to fill the device share the depth between several threads each.
-    parts = max(1, min(_wanted_threads(place) // math.prod(grid), k // max(_MIN_SPLIT_DEPTH, tiling.depth)))
+    parts = max(1, min(job.at_once // (batch * math.prod(tiles)), k // max(_MIN_SPLIT_DEPTH, tiling.depth)))
     share = max(1, count(count(k, parts), tiling.depth)) * tiling.depth
     parts = max(1, count(k, share))
-    totals = out[None] if parts == 1 else kp.empty((parts, *out.shape), _accumulator(dtype), place.device)
-    plan = a.is_turned, b.is_turned, *tiling, tf32
-    _tile_of_product[parts * grid[0], grid[1], grid[2]](a.array, b.array, totals, share, plan, device=place.device)
-    if parts > 1:
-        _add_parts[grid[0], m, n](totals, out, device=place.device)
+    sums_last = tiling.rows == 1 and not place.is_cpu
+    product = _kernel(tiling, a_is_turned, b_is_turned, job.tf32, is_split=parts > 1, sums_last=sums_last)
+    return _Plan(product, (parts * batch, *tiles), parts, share, job.has_tensor_cores)
 
 
-def _wanted_threads(place: Place) -> int:
-    return int(place.device.info["limits"]["threads"]) if place.is_cpu else _GPU_THREADS
+@cache
+def _kernel(
+    tiling: Tiling, a_is_turned: bool, b_is_turned: bool, tf32: bool, *, is_split: bool, sums_last: bool
+) -> kp.Kernel:
+    rows, columns, depth = tiling
 
+    def of_matrices(left: Any, right: Any, i: Any, j: Any, start: Any, share: Any) -> Any:
+        total = tile.zeros((rows, columns), _accumulator(left.dtype))
+        for step in range(0, share, depth):
+            rows_of_a = window(left, a_is_turned, (i, start + step), (rows, depth))
+            total += tile.dot(rows_of_a, window(right, b_is_turned, (start + step, j), (depth, columns)), tf32)
+        return total
 
-def _vector_tiling(place: Place, n: int, k: int, is_turned: bool) -> _Tiling:
-    """Long along the matrix's rows in memory, so that it streams."""
-    along = next((size for size in (64, 256) if size >= (k if is_turned else n)), 1024)
-    across = 8 if place.is_cpu else 8192 // along
-    return _Tiling(1, across, along) if is_turned else _Tiling(1, along, across)
+    def of_a_vector(left: Any, right: Any, i: Any, j: Any, start: Any, share: Any) -> Any:
+        """A GPU's threads keep their own sums to the end, where a product would pass through shared memory."""
+        wide, order = _accumulator(left.dtype), -1 if b_is_turned else 1
+        total = tile.zeros((depth, columns)[::order], wide)
+        line = (1, depth) if b_is_turned else (depth, 1)
+        for step in range(0, share, depth):
+            vector = window(left, a_is_turned == b_is_turned, (start + step, i)[::order], line)
+            total = kp.fma(wide(vector), wide(tile.load(right, (start + step, j)[::order], total.shape)), total)
+        return tile.sum(total, axis=1).T if b_is_turned else tile.sum(total, axis=0)
 
+    @kernel
+    def matmul(a: Any, b: Any, totals: Any, share: int) -> None:
+        """The first axis of the grid counts the parts of the depth, and within each the batch."""
+        part, number = divmod(kp.global_id(0), kp.grid_size(0) // len(totals)) if is_split else (0, kp.global_id(0))
+        out = totals[part] if is_split else totals
+        left, right, out = (entry(x, out.shape[:-2], number) for x in (a, b, out))
+        i, j = kp.global_id(1) * rows, kp.global_id(2) * columns
+        tile.store(out, (i, j), (of_a_vector if sums_last else of_matrices)(left, right, i, j, part * share, share))
 
-@lru_cache(maxsize=1024)
-def _tiling(place: Place, batch: int, m: int, n: int, k: int, dtype: kp.DType, has_tensor_cores: bool) -> _Tiling:
-    """The tile that finishes first, counting its padding, the last wave, and the traffic that a small one adds."""
-    if place.is_cpu:
-        shapes, depth, traffic = [(384, 512), (192, 256), (96, 128), (24, 64)], 256 if k > 64 else 64, 24
-    elif has_tensor_cores:
-        largest = (128, 256) if dtype.is_half else (256, 128)  # for TF32, each warp loads all the columns itself
-        shapes, depth, traffic = [largest, (128, 128), (64, 128), (64, 64)], 128 // dtype.itemsize, 64
-    else:
-        shapes, depth, traffic = [(128, 128), (64, 64), (16, 64)][dtype is kp.f64 :], 256, 32
-    at_once = _wanted_threads(place)
-
-    def time(shape: tuple[int, int]) -> float:
-        waves = count(batch * count(m, shape[0]) * count(n, shape[1]), at_once)
-        rows, columns = (min(m, shape[0]), min(n, shape[1])) if place.is_cpu else shape
-        return waves * (rows * columns + traffic * (rows + columns) + math.prod(shape) / 16)
-
-    return _Tiling(*min(shapes, key=time), depth)
-
-
-@kernel
-def _tile_of_product(a: Any, b: Any, totals: Any, share: int, plan: Const) -> None:
-    """The first axis of the grid counts the parts of the depth, and within each the batch."""
-    a_is_turned, b_is_turned, rows, columns, depth, tf32 = plan
-    part, number = divmod(kp.global_id(0), kp.grid_size(0) // len(totals))
-    batch, wide = totals.shape[1:-2], _accumulator(a.dtype)
-    left, right = entry(a, batch, number), entry(b, batch, number)
-    i, j, start = kp.global_id(1) * rows, kp.global_id(2) * columns, part * share
-    total = tile.zeros((rows, columns) if rows > 1 else (columns, depth) if b_is_turned else (depth, columns), wide)
-    for step in range(0, share, depth):
-        at = start + step
-        if rows > 1:
-            rows_of_a = window(left, a_is_turned, (i, at), (rows, depth))
-            total += tile.dot(rows_of_a, window(right, b_is_turned, (at, j), (depth, columns)), tf32)
-        elif b_is_turned:
-            vector = window(left, a_is_turned, (i, at), (1, depth))
-            total = kp.fma(wide(vector), wide(tile.load(right, (j, at), (columns, depth))), total)
-        else:
-            vector = window(left, not a_is_turned, (at, i), (depth, 1))
-            total = kp.fma(wide(vector), wide(tile.load(right, (at, j), (depth, columns))), total)
-    if rows == 1:
-        total = tile.sum(total, axis=1).T if b_is_turned else tile.sum(total, axis=0)
-    tile.store(entry(totals[part], batch, number), (i, j), total)
+    return matmul
 
 
 @kernel
