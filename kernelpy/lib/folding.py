@@ -141,7 +141,8 @@ def fold_segment(team: Team, fold: Fold, read: Function, start: Any, left: Any, 
     state = fold.identity
     for trip in range(trips):
         done = trip * team.tile
-        state = fold.combine(state, pairwise(fold, team.each(read, start + done, left - done, fold.identity)))
+        of_tile = team.each(read, start + done, left - done, fold.identity, lambda states: pairwise(fold, states))
+        state = fold.combine(state, of_tile)
     return over_team(team, fold, state)
 
 

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import kernelpy as kp
 from kernelpy.lib.operands import Operand, Place
 
+Visit = Callable[[Any, int], Any]
+
 PACK_BYTES = 16
 GROUP_THREADS = 256
 MOST_TRIPS = 64  # a thread adds its tiles up in sequence, so this bounds the rounding error
@@ -86,8 +88,11 @@ class Team:
         left = 0 if is_spare else lines.shape[1] - start
         return (lambda j: (outer, start.dtype.unsigned(j), *inner)), segment, start, left
 
-    def each(self, visit: Callable[[Any, int], Any], start: Any, left: Any, beyond: Any = None) -> tuple[Any, ...]:
-        """`visit(position, slot)` for this thread's part of the tile at `start`; or `beyond`, past the line's end."""
+    def each(self, visit: Visit, start: Any, left: Any, beyond: Any = None, then: Callable[..., Any] = tuple) -> Any:
+        """`visit(position, slot)` for this thread's part of the tile at `start`; or `beyond`, past the line's end.
+
+        `then` takes the results before the paths for whole and ragged tiles join, where each would need a register.
+        """
         own, stride = self.thread() * self.run, self.threads * self.run
 
         def visit_run(number: int) -> tuple[Any, ...]:
@@ -97,12 +102,12 @@ class Team:
         if left >= self.tile:
             for number in kp.unroll(range(self.runs)):
                 results += visit_run(number)
-        else:
-            for number in kp.unroll(range(self.runs)):
-                results += visit_run(number) if own + number * stride < left else (beyond,) * self.run
-        return results
+            return then(results)
+        for number in kp.unroll(range(self.runs)):
+            results += visit_run(number) if own + number * stride < left else (beyond,) * self.run
+        return then(results)
 
-    def each_in_segment(self, visit: Callable[[Any, int], None], start: Any, left: Any, trips: Any) -> None:
+    def each_in_segment(self, visit: Visit, start: Any, left: Any, trips: Any) -> None:
         for trip in range(trips):
             self.each(visit, start + trip * self.tile, left - trip * self.tile)
 
