@@ -1,6 +1,7 @@
 """Folds constants, shares repeated work, forwards cells, and drops each check that ranges prove.
 
-One walk in program order. Float arithmetic is never rearranged. Needs a program without scopes.
+One walk in program order. Float arithmetic is never rearranged, and a tile keeps its shape. Needs a program
+without scopes.
 """
 
 from __future__ import annotations
@@ -26,10 +27,11 @@ from kernelpy.ir.nodes import (
     Subject,
     Value,
     always_breaks,
+    broadcast,
     const,
     is_const,
 )
-from kernelpy.ir.ops import Effect, Op
+from kernelpy.ir.ops import Effect, Op, Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import DType, bool_, void
 from kernelpy.passes.identities import rewrite
@@ -60,30 +62,41 @@ class _SimplifyingBuilder(Builder):
         return value if truth is None else const(bool_, truth)
 
     def instruction(self, op: Op, args: tuple[Value, ...], dtype: DType, target: Subject | None = None) -> Value:
-        args = tuple(map(self.known, args))
+        args = tuple(arg if arg.shape else self.known(arg) for arg in args)
         if isinstance(target, Cell):
             return self.access_cell(op, args, dtype, target)
         if op is ops.CHECK:
-            if self.checked and not is_const(args[0], True):
+            if self.checked and not self.is_certain(args[0]):
                 super().instruction(op, args, dtype, target)
             self.ranges.assume(args[0], True)
             return _NOTHING
         if op.effect is not Effect.NONE and not (op is ops.LOAD and target in self.constant_arrays):
             return super().instruction(op, args, dtype, target)
         key = op, args, dtype.name, target, self.fast
-        result = fold(op, args, dtype) or rewrite(self, self.ranges, op, args, dtype) or self.computed.get(key)
+        result = fold(op, args, dtype) or self.simpler(op, args, dtype) or self.computed.get(key)
         if result is None:
             result = self.add(Instr(dtype, op, args, target, fast=self.fast))
             self.computed.set(key, result)
             self.ranges.define(result)
         return result
 
+    def simpler(self, op: Op, args: tuple[Value, ...], dtype: DType) -> Value | None:
+        """`tile * 0` is not 0: a product, a transpose or an atomic that took it would count the wrong elements."""
+        result, shapes = rewrite(self, self.ranges, op, args, dtype), [arg.shape for arg in args if arg.shape]
+        return None if result and shapes and result.shape != broadcast(*shapes) else result
+
+    def is_certain(self, condition: Value) -> bool:
+        if isinstance(condition, Instr) and condition.shape and condition.op.rule is Rule.TEST:
+            condition = rewrite(self, self.ranges, condition.op, condition.args, bool_) or condition
+        return is_const(self.known(condition), True)
+
     def access_cell(self, op: Op, args: tuple[Value, ...], dtype: DType, cell: Cell) -> Value:
         held = self.contents.get(cell)
         if held is not None and (op is ops.READ or held is args[0]):
             return held if op is ops.READ else _NOTHING
         instr = super().instruction(op, args, dtype, cell)
-        self.contents.set(cell, args[0] if args else instr)
+        held = args[0] if args else instr
+        self.contents.set(cell, held if held.shape == cell.shape else None)  # a write may broadcast
         return instr
 
 
