@@ -35,6 +35,12 @@ def _is_float(x: Any) -> bool:
     return x.dtype.is_float if isinstance(x, Scalar) else isinstance(x, float) or numerics.is_float(np.asarray(x).dtype)
 
 
+def _throughout(x: Any, answer: bool) -> Any:
+    """For each element, if `x` is a tile."""
+    is_tile = isinstance(x, Scalar) and x.shape
+    return scalars.tile_op(ops.TILE_FILL, x.shape, bool_, scalars.convert(answer, bool_)) if is_tile else answer
+
+
 def _apply(op: Op, *operands: Any) -> Any:
     if len(operands) != op.arity:
         raise TypeError(f"{op}() takes {op.arity} {'argument' if op.arity == 1 else 'arguments'}")
@@ -153,19 +159,19 @@ def round(x: Any) -> Any:
 @intrinsic
 def isnan(x: Any) -> Any:
     """Whether `x` is NaN."""
-    return _apply(ops.ISNAN, x) if _is_float(x) else False
+    return _apply(ops.ISNAN, x) if _is_float(x) else _throughout(x, False)
 
 
 @intrinsic
 def isinf(x: Any) -> Any:
     """Whether `x` is infinite, of either sign."""
-    return abs(x) == math.inf if _is_float(x) else False
+    return abs(x) == math.inf if _is_float(x) else _throughout(x, False)
 
 
 @intrinsic
 def isfinite(x: Any) -> Any:
     """Whether `x` is neither infinite nor NaN."""
-    return abs(x) < math.inf if _is_float(x) else True
+    return abs(x) < math.inf if _is_float(x) else _throughout(x, True)
 
 
 @intrinsic

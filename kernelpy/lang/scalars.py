@@ -228,6 +228,8 @@ def select(condition: Any, if_true: object, if_false: object) -> Number:
         return numbers[not test]
     dtype, provisional = unify(numbers)
     values = [convert(number, dtype) for number in numbers]
-    return Scalar(
-        values[not test] if isinstance(test, bool) else current().emit(ops.SELECT, test, *values), provisional
-    )
+    if isinstance(test, bool):
+        if not values[test].shape:  # or the tile that is not chosen still gives its shape
+            return Scalar(values[not test], provisional)
+        test = const(bool_, test)
+    return Scalar(current().emit(ops.SELECT, test, *values), provisional)

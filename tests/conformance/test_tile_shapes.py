@@ -41,3 +41,11 @@ def test_an_atomic_counts_each_element_of_a_constant_index(device):
 def test_a_tile_of_indices_that_are_proved_needs_no_check():
     kernel = kernel_of("tile.store(out, (0, 0), (5, 6, 7, 8)[t & 3])")
     assert count(translation(kernel, X, X.copy()).optimised, ops.CHECK) == 0
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["kp.where(True, c, t)", "kp.where(False, t, c)", "c * kp.isfinite(t)", "c + kp.isnan(t)", "c + kp.isinf(t)"],
+)
+def test_an_answer_that_is_known_early_still_broadcasts(device, expression):
+    assert_gives(device, COLUMN.sum(axis=1), f"tile.store(out, 0, tile.sum({expression}, axis=1))")
