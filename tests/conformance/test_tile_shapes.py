@@ -49,3 +49,15 @@ def test_a_tile_of_indices_that_are_proved_needs_no_check():
 )
 def test_an_answer_that_is_known_early_still_broadcasts(device, expression):
     assert_gives(device, COLUMN.sum(axis=1), f"tile.store(out, 0, tile.sum({expression}, axis=1))")
+
+
+@pytest.mark.parametrize("target", ["out[0, 0]", "out[tile.rows(4), 0]", "out[0, tile.columns(8)]"])
+def test_a_tile_is_not_stored_in_fewer_elements(device, target):
+    with pytest.raises(kp.CompileError, match=r"(?s)shape \(4, 8\) does not fit.*line 4"):
+        kernel_of(f"{target} = t")[1](X, X.copy(), device=device)
+
+
+def test_a_scatter_broadcasts_its_value_and_one_element_takes_a_tile_of_one(device):
+    expected = COLUMN.copy()
+    expected[0, 0] = X.sum()
+    assert_gives(device, expected, "out[tile.rows(4), tile.columns(8)] = c", "out[0, 0] = tile.sum(tile.sum(t, 0), 1)")

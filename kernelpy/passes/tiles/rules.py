@@ -5,7 +5,7 @@ from __future__ import annotations
 from kernelpy.analysis.effects import use_counts
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, For, If, Instr, Program, Space, Statement, instructions, operands, walk
+from kernelpy.ir.nodes import Buffer, For, If, Instr, Program, Space, Statement, broadcast, instructions, operands, walk
 from kernelpy.ir.ops import Effect
 
 
@@ -34,6 +34,15 @@ def _problem(statement: Statement, program: Program, *, is_used: bool) -> tuple[
         return "a tile cannot be printed", "Store it in an array."
     if isinstance(statement.target, Buffer) and statement.target.space is Space.LOCAL:
         return "a kernel with tiles cannot have a local array", "Use a tile."
+    if statement.op is ops.STORE and not _has_an_index_for_each(statement):
+        return (
+            f"a tile of shape {statement.args[-1].shape} does not fit the elements that these indices pick",
+            "Write it with tile.store, or reduce it first.",
+        )
     if statement.op.effect is Effect.ATOMIC and is_used:
         return "a kernel with tiles cannot use the old value of an atomic", "Do that in a kernel of its own."
     return None
+
+
+def _has_an_index_for_each(store: Instr) -> bool:
+    return not store.shape or store.shape == broadcast((1, 1), *(index.shape for index in store.args[:-1]))
