@@ -13,7 +13,7 @@ from kernelpy.ir.types import f32, i32, i64, u32, u64
 from kernelpy.lang.iterables import unroll
 from kernelpy.lang.scalars import Scalar, as_number, cast, describe
 from kernelpy.lang.tracer import intrinsic
-from kernelpy.mathlib.logarithm import log
+from kernelpy.mathlib.logarithm import log_of_normal
 from kernelpy.mathlib.primitives import Num
 from kernelpy.mathlib.trigonometric import sine_in_quadrant
 
@@ -37,7 +37,7 @@ def normal(seed: Num, counter: Num) -> Num:
     """A random f32 from the standard normal distribution. It is always finite."""
     # Box and Muller's method. Inlining the library's own code gives the reference device the same bits too.
     radial, angular = _threefry(seed, counter)
-    radius = math.sqrt(-2 * log((f32(i32(radial >> 1)) + 0.5) * 2.0**-31))
+    radius = math.sqrt(-2 * log_of_normal((f32(i32(radial >> 1)) + 0.5) * 2.0**-31))
     within_quadrant = f32(i32(angular) >> 2) * (math.pi / 2 * 2.0**-30)
     return radius * sine_in_quadrant(within_quadrant, angular)
 

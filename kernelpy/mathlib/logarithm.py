@@ -28,6 +28,12 @@ def log(x: Num) -> Num:
     return fma(e, LN2, _log_near_one(m))
 
 
+def log_of_normal(x: Num) -> Num:
+    """`log` of a positive number that is neither subnormal nor infinite. It has no branch, so it takes tiles."""
+    m, e = _decompose_normal(x)
+    return fma(e, LN2, _log_near_one(m))
+
+
 def log2(x: Num) -> Num:
     m, e = decompose(x)
     return fma(_log_near_one(m), 1 / LN2, e)

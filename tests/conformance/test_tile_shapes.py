@@ -61,3 +61,15 @@ def test_a_scatter_broadcasts_its_value_and_one_element_takes_a_tile_of_one(devi
     expected = COLUMN.copy()
     expected[0, 0] = X.sum()
     assert_gives(device, expected, "out[tile.rows(4), tile.columns(8)] = c", "out[0, 0] = tile.sum(tile.sum(t, 0), 1)")
+
+
+def test_random_numbers_of_a_tile_are_those_of_its_elements(device):
+    @kp.kernel
+    def singly(x, out):
+        i, j = kp.global_id(0), kp.global_id(1)
+        out[i, j] = kp.random.normal(7, x[i, j])
+
+    whole, each = np.zeros((2, *X.shape), np.float32)
+    kernel_of("tile.store(out, (0, 0), kp.random.normal(7, t))")[1](X, whole, device=device)
+    singly[X.shape](X, each, device=device)
+    assert_same(whole, each)
