@@ -91,9 +91,12 @@ class Rehearsal:
 
 
 def _is_close(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> NDArray[np.bool_]:
-    """A sum that cancels keeps the error of its terms, for whose size that of the average element stands."""
+    """A sum that cancels keeps the error of its terms, for whose size that of the median element stands.
+
+    One huge element, such as a mask's, would raise an average until anything passed.
+    """
     with np.errstate(all="ignore"):
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-        finite = np.abs(expected[np.isfinite(expected)])
-        average = float((finite / finite.size).sum())
-        return np.asarray(np.isclose(actual, expected, tolerance, tolerance * average, equal_nan=True))
+        sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
+        usual = float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0
+        return np.asarray(np.isclose(actual, expected, tolerance, tolerance * usual, equal_nan=True))

@@ -88,6 +88,20 @@ def test_sums_in_another_order_agree_unless_the_tolerance_is_zero(device, timed)
         assert tuned.choice == {"backwards": backwards}
 
 
+def test_one_huge_element_does_not_excuse_the_others(device, timed):
+    @kp.autotune(step=[1, 8])
+    @kp.kernel
+    def masked_sums(x, out, step: kp.Const):
+        i, total = kp.global_id(), 0.0
+        for j in range(0, x.shape[1], step):
+            total += x[i, j]
+        out[i] = total if i > 0 else -1e30
+
+    out = np.zeros(16, np.float32)
+    masked_sums[16](np.ones((16, 8), np.float32), out, device=device)
+    assert_same(out, [-1e30, *[8] * 15])
+
+
 def test_arguments_that_change_in_place_change_once(device, capsys, monkeypatch):
     monkeypatch.setattr("kernelpy.runtime.tuning._SECONDS_PER_CANDIDATE", 0)
 
