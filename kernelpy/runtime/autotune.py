@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
@@ -126,6 +128,10 @@ def autotune(
     """
     if callable(candidates):
         raise TypeError("say what to tune, as in @kp.autotune(workgroup=[64, 256])")
+    if expected is not None and not callable(expected):
+        raise TypeError("expected must be a function, which writes the right results into its arguments")
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
+        raise ValueError(f"tolerance must be a finite number that is not negative, but is {tolerance!r}")
     for name, options in values.items():
         if isinstance(options, str) or not isinstance(options, Iterable):
             raise TypeError(f"{name} takes a list of the values to try, not {options!r}")

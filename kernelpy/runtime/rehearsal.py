@@ -73,7 +73,9 @@ class Rehearsal:
         """What `function` leaves in NumPy copies of the arguments at these positions."""
         self.restore()
         on_host = {id(value): value.numpy() for value in self.given if isinstance(value, Array)}
-        function(*(on_host.get(id(self.given[position]), self.given[position]) for position in positions))
+        returned = function(*(on_host.get(id(self.given[position]), self.given[position]) for position in positions))
+        if isinstance(returned, np.ndarray) and not any(np.may_share_memory(returned, x) for x in on_host.values()):
+            raise TypeError("expected returned a new array; write the results into its arguments, as in out[...] = x")
         return {name: on_host[id(copy.array)] for name, copy in self._outputs.items()}
 
     def difference(self, actual: Results, expected: Results, tolerance: float | None) -> str | None:
