@@ -1,0 +1,53 @@
+"""Random kernels with tiles on every device, against the same text in NumPy.
+
+`KERNELPY_TILE_PROGRAMS=0:500` runs that range of programs, in place of the first few.
+"""
+
+import contextlib
+import itertools
+import math
+import os
+
+import numpy as np
+
+import kernelpy as kp
+from tests.fuzzing.tile_oracle import outputs_of
+from tests.fuzzing.tile_programs import KINDS, draw
+from tests.support.values import assert_same
+
+COUNTS = {"reference": 4, "cpu": 4, "cuda": 2, "webgpu": 2}
+WEBGPU_CHARACTERS = 800  # of a program, since lavapipe takes minutes to compile a long one
+CUDA_COPIES = 100  # of each kind of thread, so that a workgroup stays to run several
+
+
+def numbers(device):
+    return range(*map(int, os.environ.get("KERNELPY_TILE_PROGRAMS", str(COUNTS[device.name])).split(":")))
+
+
+def exact_program(number, most_characters=math.inf):
+    """With its outputs. The odd numbers suit the tensor cores."""
+    for attempt in itertools.count():
+        program = draw(f"{number}.{attempt}", for_tensor_cores=number % 2)
+        if len(program.text) <= most_characters:
+            with contextlib.suppress(OverflowError):
+                return program, outputs_of(program)
+
+
+def check(number, device):
+    program, expected = exact_program(number, WEBGPU_CHARACTERS if device == "webgpu" else math.inf)
+    copies = CUDA_COPIES if device == "cuda" else 1
+    outputs = [np.concatenate([x] * copies) for x in program.outputs]
+    try:
+        kernel = kp.kernel_from_source(program.text, dict(tile=kp.tile))
+        kernel[KINDS * copies](*program.inputs, *outputs, device=device)
+        for position, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
+            actual[actual == 0] = 0  # the sign of a zero sum depends on the order of its terms
+            assert_same(actual, np.concatenate([wanted] * copies), f"output {position}")
+    except Exception as error:
+        error.add_note(f"KERNELPY_TILE_PROGRAMS={number}:{number + 1} runs this alone:\n{program.text}")
+        raise
+
+
+def test_a_device_agrees_with_numpy(device):
+    for number in numbers(device):
+        check(number, device)
