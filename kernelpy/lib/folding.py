@@ -138,12 +138,20 @@ def _kernel(team: Team, fold: Fold, prologue: Function, epilogue: Function, is_f
 
 def fold_segment(team: Team, fold: Fold, read: Function, start: Any, left: Any, trips: Any) -> Any:
     """In a kernel: the fold of `read(position, slot)` over the team's segment, in each of its threads."""
-    state = fold.identity
+    state, fold_tile = fold.identity, in_sequence if team.reads_in_order else pairwise
     for trip in range(trips):
         done = trip * team.tile
-        of_tile = team.each(read, start + done, left - done, fold.identity, lambda states: pairwise(fold, states))
+        of_tile = team.each(read, start + done, left - done, fold.identity, lambda states: fold_tile(fold, states))
         state = fold.combine(state, of_tile)
     return over_team(team, fold, state)
+
+
+def in_sequence(fold: Fold, states: tuple[Any, ...]) -> Any:
+    """In a kernel: the fold of a few states, from the first to the last."""
+    folded = states[0]
+    for state in states[1:]:
+        folded = fold.combine(folded, state)
+    return folded
 
 
 def pairwise(fold: Fold, states: tuple[Any, ...]) -> Any:

@@ -47,6 +47,7 @@ class Team:
     run: int
     runs: int  # for each thread in a tile
     per_group: int = 0  # teams in a workgroup; 0 for lone threads without one, which a CPU puts side by side
+    reads_in_order: bool = False  # a CPU's prefetcher needs this, and LLVM shuffles the loads of a tree
 
     @cached_property
     def tile(self) -> int:
@@ -156,7 +157,7 @@ def _cpu_streaming(shape: tuple[int, ...]) -> Schedule:
         trips = _CPU_COLUMN_TRIPS if shape[-1] > _CPU_NARROW_COLUMNS else MOST_TRIPS
         return Schedule.of(Team(1, 1, min(8, next_power_of_two(length))), length, trips)
     runs = min(8, next_power_of_two(ceil_div(length, kp.subgroup_size())))
-    return Schedule.of(Team(kp.subgroup_size(), 1, runs, per_group=1), length, MOST_TRIPS)
+    return Schedule.of(Team(kp.subgroup_size(), 1, runs, per_group=1, reads_in_order=True), length, MOST_TRIPS)
 
 
 @lru_cache(1024)
