@@ -90,6 +90,13 @@ def test_each_size_of_tile(device, dtype, m, k, n):
     assert_same(lib.matmul(a, b, device=device), exact_product(a, b))
 
 
+@only_on("cpu")
+def test_the_last_strip_may_have_any_width(device):
+    a, b = whole((90, 70)), whole((70, 256), seed=1)
+    for n in range(192, 257):
+        assert_same(lib.matmul(a, b[:, :n], device=device), exact_product(a, b[:, :n]))
+
+
 def attended(q, k, v, causal):
     q, k, v = (x.astype(float) for x in (q, k, v))
     (m, dim), n = q.shape[-2:], k.shape[-2]
@@ -109,7 +116,7 @@ def assert_attends(device, dtype, shapes, causal):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_aligns_the_mask_to_the_last_key_and_broadcasts(device, causal):
-    for queries, keys in [(1, 70), (14, 14), (9, 5)]:
+    for queries, keys in [(1, 70), (14, 14), (9, 5), *[(77, 77)] * (device == "cpu")]:
         assert_attends(device, kp.f32, [(2, 3, queries, 7), (2, 1, keys, 7), (3, keys, 5)], causal)
 
 

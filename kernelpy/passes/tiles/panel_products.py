@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -23,6 +23,7 @@ _Load = Callable[[Index, Index], Value]
 _Put = Callable[[Index, Index, Value], None]
 
 _MAX_LANES = 64
+_FEWEST_LANES = 16  # that are worth code of their own
 _MAX_BLOCK_ROWS = 12
 _STREAMS = 4  # rows of an array that are read side by side. More may evict each other from the cache.
 
@@ -159,16 +160,23 @@ class _Product:
         self.pack(self.right, (self.depth, self.width), (self.steps, self.columns), put)
         tiles.copy(self.addend, self.result)
         block_rows = min(tiles.block_rows, self.height)
-        with (
-            tiles.each(tiles.vectors(self.columns), "strip") as strip,
-            tiles.each(self.rows.ceil_div(block_rows), "block") as block,
-        ):
-            rows = [block * block_rows + offset for offset in range(block_rows)]
 
+        def multiply_strip(strip: Index, used: int) -> None:
             def right(step: Index) -> Value:
                 return tiles.load(strips, strip, step, tiles.thread)
 
-            self.add_to_block(left, rows, strip, tiles.index(0), self.steps, right)
+            with tiles.each(self.rows.ceil_div(block_rows), "block") as block:
+                rows = [block * block_rows + offset for offset in range(block_rows)]
+                self.add_to_block(left, rows, strip, tiles.index(0), self.steps, right, used)
+
+        with tiles.each(tiles.vectors(self.columns), "strip") as strip, ExitStack() as otherwise:
+            # The last strip may leave whole registers idle, and a constant mask lets LLVM drop their work.
+            for used in (lanes // 4, lanes // 2):
+                if used >= _FEWEST_LANES and self.width > used:
+                    with self.b.when(self.columns - strip * lanes < used + 1) as branch:
+                        multiply_strip(strip, used)
+                    otherwise.enter_context(self.b.inside(branch.otherwise))
+            multiply_strip(strip, lanes)
 
     def along_rows(self, left: Panel, window: Window) -> None:
         """A few steps at a time, across the whole width."""
@@ -190,12 +198,16 @@ class _Product:
         first_step: Index,
         steps: Index | int,
         right: Callable[[Index], Value],
+        used_lanes: int = _MAX_LANES,
     ) -> None:
         tiles, b, result = self.tiles, self.b, self.result
         column = strip * tiles.threads + tiles.thread
         with b.when(column < 1) if self.width == 1 else nullcontext():
             totals = [b.declare("total", tiles.element_of(result, row, column)) for row in rows]
-            with tiles.each(steps, "step") as step:
+            with (
+                tiles.each(steps, "step") as step,
+                b.when(tiles.thread < used_lanes) if used_lanes < tiles.threads else nullcontext(),
+            ):
                 y = right(first_step + step)
                 for row, total in zip(rows, totals, strict=True):
                     x = tiles.element_of(left, row, first_step + step)
