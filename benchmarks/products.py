@@ -33,6 +33,17 @@ def gpu_matmul(device: str, dtype: kp.DType, peer: str, m: int, k: int, n: int) 
     )
 
 
+def cpu_attention(*shape: int) -> Times:
+    torch, ours = require_module("torch"), random(3, *shape) - 0.5
+    theirs = torch.from_numpy(ours)
+
+    def attend() -> object:
+        return torch.nn.functional.scaled_dot_product_attention(*theirs, is_causal=True)
+
+    _check(lib.attention(*ours, causal=True), attend().numpy(), kp.f32)
+    return compare(wall_clock(lambda: lib.attention(*ours, causal=True)), wall_clock(attend))
+
+
 def cuda_attention(*shape: int) -> Times:
     torch, where = require_torch(), require_device("cuda")
     ours, theirs = zip(*(_on_both(where, kp.bf16, shape) for _ in "qkv"), strict=True)

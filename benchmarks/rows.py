@@ -72,7 +72,11 @@ def _product_rows() -> list[Row]:
     """A product's size is rows, depth and columns; that of attention is batch, heads, length and dim."""
     large, odd = [(4096, 4096, 4096)], [(1000, 777, 333), (1, 4096, 4096), (256, 256, 256)]
     on_cpu = _shapes(products.cpu_matmul, *((n, n, n) for n in (2048, 1024, 512)), *odd)
-    rows = [Row("matmul", "cpu", "OpenBLAS", Faster(0.9), on_cpu)]
+    attending = _shapes(products.cpu_attention, (1, 16, 1024, 64), (3, 7, 301, 128))
+    rows = [
+        Row("matmul", "cpu", "OpenBLAS", Faster(0.9), on_cpu),
+        Row("attention", "cpu", "PyTorch", Faster(1), attending),
+    ]
     for device, dtype, peer, target, shapes in [
         ("cuda", kp.bf16, "cuBLAS", 0.9, large + odd),
         ("cuda", kp.bf16, "Triton", 1, large),

@@ -40,13 +40,19 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOpt
             queries = 64 if length <= 64 else 192 if length > 1024 and max(dims) <= 64 else 128
             keys = 128 if max(dims) <= 128 else 64
         elif place.is_cpu:
-            queries, keys = 192 if length > 24 else 6, 256 if k.shape[-2] > 128 else 64
+            # Up to six rows multiply the keys where they lie, which pays for reading them a few times.
+            queries = _fitting(length, (1, 6) if length <= 24 else (96, 192))
+            keys = _fitting(k.shape[-2], (64, 128, 256))
         else:
             queries, keys = 64 if length > 16 and max(dims) <= 128 else 16, 64
         plan = bool(causal), queries, keys, *dims
         launch = _attend_roughly if dtype.is_half else _attend
         launch[math.prod(batch), count(length, queries)](q, k, v, out, dim**-0.5, plan, device=place.device)
     return place.give(out)
+
+
+def _fitting(length: int, sizes: tuple[int, ...]) -> int:
+    return next((size for size in sizes if size >= length), sizes[-1])
 
 
 def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const) -> None:
