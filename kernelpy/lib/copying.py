@@ -12,10 +12,11 @@ import kernelpy as kp
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
 from kernelpy.lib.teams import GROUP_THREADS, PACK_BYTES, ceil_div, next_power_of_two, unsigned
 
-_TILE_ELEMENTS = 4096
+_GPU_TILE_ELEMENTS = 4096
 _GPU_TILE_WIDTH = 64
 _SECTOR_BYTES = 32  # a GPU reads one from memory before it writes a part of it
-_CPU_TILE_WIDTH = 16
+_CPU_TILE_ELEMENTS = 32768
+_CPU_TILE_WIDTH = 128
 _CPU_ROWS_AT_ONCE = 8  # more may evict each other from the cache
 
 
@@ -59,11 +60,11 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, is_cp
     batch = [axis for axis in range(last) if axis != densest]
     height, width = shape[last], shape[densest]
     if is_cpu:
-        rows, columns, threads = *_tile_shape(height, width, _TILE_ELEMENTS, _CPU_TILE_WIDTH), 1
+        rows, columns, threads = *_tile_shape(height, width, _CPU_TILE_ELEMENTS, _CPU_TILE_WIDTH), 1
         kernel = _by_elements(rows, columns)
     else:
-        elements = min(_TILE_ELEMENTS, next_power_of_two(shared_bytes // itemsize + 1) // 4)  # with room for padding
-        rows, columns = _tile_shape(height, width, elements, _GPU_TILE_WIDTH)
+        most = next_power_of_two(shared_bytes // itemsize + 1) // 4  # with room for padding
+        rows, columns = _tile_shape(height, width, min(_GPU_TILE_ELEMENTS, most), _GPU_TILE_WIDTH)
         run = PACK_BYTES // itemsize
         run = run if height % run == width % run == rows % run == columns % run == 0 else 1
         threads = min(GROUP_THREADS, rows * columns // run)
