@@ -147,6 +147,13 @@ def test_tf32_for_tensor_cores(device, shape, turns):
     assert_tf32_product(device, shape, turns)
 
 
+def test_tf32_fences_its_loads_from_the_copy_engine():
+    """The race is too rare for a run to show."""
+    x = np.zeros((16, 16), np.float32)
+    text = product.source("cuda", x, x, x.copy(), (16, 16, 16), (False, False), True, grid=(1, 1))
+    assert "fence.proxy.async" in text[text.rindex("ld.shared") : text.index("__global__")]
+
+
 def test_tf32_rounds_a_computed_factor_and_keeps_nan(device):
     @kp.kernel
     def rounded(x, identity, out):

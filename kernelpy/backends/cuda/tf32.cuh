@@ -52,4 +52,8 @@ __device__ void kp_multiply_tf32(f32* totals, Left left, Right right) {
             }
         }
     }
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    // A signal alone does not stop the copy engine from refilling a box under loads that are still in flight.
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
 }
