@@ -224,6 +224,18 @@ def test_reductions_and_broadcasts(device, shape, dtype):
     assert_same(down, [reduce(centred, axis=0) for reduce in (np.sum, np.min, np.max)])
 
 
+@only_on("cuda", "webgpu")
+def test_a_reduction_takes_turns_if_it_would_overfill_shared_memory(device):
+    @kp.kernel
+    def column_sums(out):
+        tile.store(out, 0, tile.sum(kp.f64(tile.rows(8) * tile.columns(544)), axis=0))
+
+    require(device, kp.f64)
+    out = np.zeros(544)
+    column_sums[1](out, device=device)
+    assert_same(out, 28.0 * np.arange(544))
+
+
 def test_masks_transposes_and_gathers(device):
     @kp.kernel
     def mixture(x, table, out, counts):

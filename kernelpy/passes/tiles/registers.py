@@ -31,6 +31,7 @@ from kernelpy.passes.tiles.window import Window
 
 T = TypeVar("T")
 Fragment = list[list[Value]]  # one thread's elements of a tile
+_MAX_PARTIAL_BYTES = 32 << 10  # all the shared memory that many WebGPU adapters have
 
 
 class RegisterTiles(Spreading):
@@ -238,8 +239,14 @@ class RegisterTiles(Spreading):
 
     def across_threads(self, combine: ops.Op, values: list[Value], axis: int) -> list[Value]:
         """Each of `values`, combined over the threads that lie along `axis` from this one."""
+        dtype = values[0].dtype
+        at_once = min(len(values), max(1, _MAX_PARTIAL_BYTES // (self.threads * max(dtype.itemsize, 4))))
+        partials = self.shared("partials", dtype, (at_once, self.layout[1 - axis].threads, self.layout[axis].threads))
+        rounds = (values[first : first + at_once] for first in range(0, len(values), at_once))
+        return flat([self.through_partials(partials, combine, some, axis) for some in rounds])
+
+    def through_partials(self, partials: Buffer, combine: ops.Op, values: list[Value], axis: int) -> list[Value]:
         b, threads, number = self.b, self.layout[axis].threads, self.coordinate(axis)
-        partials = self.shared("partials", values[0].dtype, (len(values), self.layout[1 - axis].threads, threads))
         lines = [(self.index(line), self.coordinate(1 - axis)) for line in range(len(values))]
         self.barrier()
         for line, value in zip(lines, values, strict=True):
