@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -25,6 +26,8 @@ class Lines(NamedTuple):
 
     @staticmethod
     def of(x: Operand, axis: Axes) -> Lines:
+        if axis is not None:  # before the cache, which cannot hash a list and takes (0.0,) for (0,)
+            axis = tuple(map(operator.index, axis)) if isinstance(axis, tuple) else operator.index(axis)
         return _plan(x.shape, x.strides, axis)
 
     def take(self, place: Place, x: Operand) -> Operand:
@@ -60,7 +63,7 @@ def _permuted(x: Operand, order: tuple[int, ...]) -> Operand:
     return x if order == tuple(range(len(order))) else x.transpose(order)
 
 
-@lru_cache(1024, typed=True)
+@lru_cache(1024)
 def _plan(shape: tuple[int, ...], strides: tuple[int, ...], given: Axes) -> Lines:
     axes = tuple(range(len(shape))) if given is None else normalize_axis_tuple(given, len(shape))
     long = sorted((axis for axis, n in enumerate(shape) if n != 1), key=lambda axis: -abs(strides[axis] or math.inf))

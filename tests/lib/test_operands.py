@@ -67,6 +67,14 @@ def test_a_whole_sum_of_a_numpy_array_is_a_scalar():
     assert repr(kp.lib.sum(np.int32([1, 2]))) == repr(np.int32(3))
 
 
+def test_an_axis_is_an_integer_whatever_was_called_before():
+    x = np.ones((2, 3), np.float32)
+    assert kp.lib.sum(x, np.array(0)).shape == kp.lib.sum(x, (0,)).shape == (3,)
+    for axis in (0.0, (0.0,), [0]):
+        with pytest.raises(TypeError, match="cannot be interpreted as an integer"):
+            kp.lib.sum(x, axis)
+
+
 @pytest.mark.parametrize(
     ("call", "error"),
     [
