@@ -304,6 +304,12 @@ def test_a_bad_batch_index_ends_the_launch(device, dtype):
     assert (out[:6, 3, 4] == 16 * np.arange(1, 7)).all()
 
 
+def test_the_producer_waits_for_its_copies_however_it_ends():
+    x = np.zeros((16, 16), np.float16)
+    text = product.source("cuda", x, x, x.copy(), (16, 16, 16), (False, False), grid=(1, 1))
+    assert text.index("kp_Copier kp_copier;") < text.index("kp_fetch<")
+
+
 def test_the_lowering_for_gpus_has_no_race():
     x, across, down = small_numbers((20, 37), np.float32), np.zeros((3, 20)), np.zeros((3, 37))
     q = small_numbers((1, 40, 8), np.float32, below=2)

@@ -106,7 +106,8 @@ __device__ void kp_fetch(u32 box, u32 signal, const kp_Map& map, kp_Matrix<T> ma
 #endif
 }
 
-__device__ void kp_finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// A thread must outlast its copies, whose arrivals others wait for, even if a failed check makes it return early.
+struct kp_Copier { __device__ ~kp_Copier() { asm volatile("cp.async.wait_all;" ::: "memory"); } };
 
 template <bool IsBrain> __device__ u32 kp_pair(f32 low, f32 high) {
     u32 pair;

@@ -102,8 +102,8 @@ def _both_sides(consumer: Consumer) -> Program:
     with b.when(thread < consumer.threads) as sides:
         run(consumer)
     with b.inside(sides.otherwise):
+        step(b, "kp_Copier kp_copier")
         run(Producer(program, b))
-        step(b, "kp_finish_copies()")
     grid = (*program.grid, const(i32, threads))
     return replace(program, body=b.block, grid=grid, workgroup=(threads,), hardware_threads=threads)
 
