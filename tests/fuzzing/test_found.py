@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from kernelpy import kernel
+from kernelpy import kernel, tile
 from kernelpy.testing.programs import Data, Fill, Grade, Program, check
 from tests.support.devices import only_on, require
 
@@ -120,3 +120,21 @@ def generated(n, scale, x, y, half, traces, out):
         out=Data(kp.i32, (33,), (2,), False, 0, Fill.VARIED, 560, Grade.PORTABLE),
     )
     check(Program(source, grid=(33,), workgroup=(33,), checked=True, arguments=arguments), device.name)
+
+
+@only_on("reference", "cuda")
+def test_products_that_ptxas_cannot_place_while_warpgroups_trade_registers(device):
+    @kernel
+    def products(x, out):
+        i = kp.global_id()
+        tall = tile.load(x[i], (0, 0), (144, 16)) @ tile.load(x[i], (0, 8), (16, 16))
+        wide = tile.load(x[i], (0, 0), (16, 16)).T @ tile.load(x[i], (0, 8), (144, 16), -3).T
+        square = tile.load(x[i], (i, i), (16, 16), 1) @ tile.load(x[i], (0, 8), (16, 16))
+        wide += square.astype(kp.f16) @ tile.load(x[i], (i, 0), (16, 144), -3)
+        tile.store(out[0], (0, 0), tall)
+        tile.store(out[1], (0, 0), wide)
+
+    out, expected = np.zeros((2, 2, 152, 152), np.float32)
+    products[1](np.ones((2, 152, 152), np.float16), out, device=device)
+    expected[0, :144, :16], expected[1, :16, :144] = 16, 16 + 16 * 16
+    np.testing.assert_array_equal(out, expected)

@@ -52,18 +52,23 @@ def _compile(source, fast_math, architectures):
     digest = hashlib.sha256(source.encode()).hexdigest()
     if digest in _compiled:
         return
-    nvrtc = importlib.import_module("cuda.bindings.nvrtc")
-    options = importlib.import_module("kernelpy.backends.cuda.emitter").options(fast_math)
+    emitter = importlib.import_module("kernelpy.backends.cuda.emitter")
     for architecture in architectures:
-        flags = [flag.encode() for flag in (f"--gpu-architecture={architecture}", *options)]
-        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-        nvrtc.nvrtcGetProgramLog(program, log)
-        nvrtc.nvrtcDestroyProgram(program)
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            pytest.fail(f"NVRTC refuses this for {architecture}:\n{source}\n{log[:-1].decode()}", pytrace=False)
+        flags = f"--gpu-architecture={architecture}", *emitter.options(fast_math)
+        while (log := _complaint(source, flags)) is not None:
+            if not (flags := emitter.options_after_failure(flags, log)):
+                pytest.fail(f"NVRTC refuses this for {architecture}:\n{source}\n{log}", pytrace=False)
     _compiled.add(digest)
+
+
+def _complaint(source, flags):
+    nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(program)
+    return None if status == nvrtc.nvrtcResult.NVRTC_SUCCESS else log[:-1].decode()
 
 
 def pytest_sessionfinish(session):

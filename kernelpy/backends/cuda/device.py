@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from kernelpy.backends.cache import cached
-from kernelpy.backends.cuda.emitter import CudaSource, emit, options
+from kernelpy.backends.cuda.emitter import CudaSource, emit, options, options_after_failure
 from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
 from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Replay, Storage, Translation
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
@@ -239,7 +239,10 @@ def _compile_cubin(text: str, flags: tuple[str, ...]) -> bytes:
         nvrtc.compileProgram(program, list(flags))
         return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy drops the last byte, taking it for a terminator
     except nvrtc.NVRTCError as error:
-        raise DeviceError(f"NVRTC could not compile the kernel:\n{nvrtc.getProgramLog(program)}") from error
+        log = nvrtc.getProgramLog(program)
+        if others := options_after_failure(flags, log):
+            return _compile_cubin(text, others)
+        raise DeviceError(f"NVRTC could not compile the kernel:\n{log}") from error
     finally:
         nvrtc.destroyProgram(program)
 

@@ -77,6 +77,12 @@ def options(fast_math: bool) -> tuple[str, ...]:
     return "-std=c++17", "-ftz=false", f"-fmad={loose}", f"-prec-div={exact}", f"-prec-sqrt={exact}"
 
 
+def options_after_failure(tried: tuple[str, ...], log: str) -> tuple[str, ...] | None:
+    """For a second try. ptxas fails to place some kernels whose warpgroups trade registers, though they need few."""
+    keep = "-DKP_KEEP_REGISTERS"
+    return (*tried, keep) if "Register allocation failed" in log and keep not in tried else None
+
+
 def emit(translation: Translation, tensor_core_shared_bytes: int) -> CudaSource:
     """The figure is how much shared memory a workgroup can have, or 0 if the GPU has no tensor cores for us."""
     program, pipeline = translation.optimised, None

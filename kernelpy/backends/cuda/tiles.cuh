@@ -37,7 +37,7 @@ __device__ void kp_release(u32 signal) {
 }
 
 template <int Registers, bool Grows> __device__ void kp_set_registers() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(KP_KEEP_REGISTERS)
     if (Grows) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(Registers));
     else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(Registers));
 #endif
