@@ -23,8 +23,8 @@ class _Formula:
     fold: Function  # of a dtype: what finds the centre
     centre: Function  # of that fold's result, and the line's length
     deviation: Function  # of an element and the centre
-    term: Function  # of a deviation
-    scale: Function  # of the sum of the terms, the centre, the length and eps
+    terms: tuple[Function, ...]  # one or two, each of a deviation
+    scaling: Function  # of the sums of the terms, the centre, the length and eps: gives a function of a deviation
     fast_math: bool
 
 
@@ -38,13 +38,35 @@ def _greatest_or_any_beside_nan(working: kp.DType) -> Fold:
     return replace(_greatest(working), combine=lambda a, b: kp.where(a > b, a, b))
 
 
+@cache
+def _several_sums(working: kp.DType, count: int) -> Fold:
+    def combine(these: Any, those: Any) -> Any:
+        return tuple(a + b for a, b in zip(these, those, strict=True))
+
+    def over_group(sums: Any) -> Any:
+        return tuple(kp.group_sum(each) for each in sums)
+
+    return Fold(working, (working(0),) * count, combine, over_group, folding.unchanged)
+
+
+def _to_shares(sums: Any, greatest: Any, length: Any, eps: Any) -> Function:
+    scale = kp.where(kp.isfinite(greatest), 1 / sums[0], kp.nan)  # a GPU's `exp` need not pass NaN on
+    return lambda deviation: deviation * scale
+
+
+def _to_unit_variance(sums: Any, mean: Any, length: Any, eps: Any) -> Function:
+    """The deviations' own mean is the rounding error of `mean`, which a small variance would magnify."""
+    error, mean_square = (total / length for total in sums)
+    scale = kp.rsqrt(kp.max(mean_square - error * error, 0) + eps)
+    return lambda deviation: (deviation - error) * scale
+
+
 _SOFTMAX = _Formula(
     _greatest,
     centre=folding.unchanged,
     deviation=lambda value, greatest: kp.exp(value - greatest),
-    term=folding.unchanged,
-    # A GPU's `exp` need not pass NaN on.
-    scale=lambda total, greatest, length, eps: kp.where(kp.isfinite(greatest), 1 / total, kp.nan),
+    terms=(folding.unchanged,),
+    scaling=_to_shares,
     fast_math=True,  # a GPU's `exp` errs by about as much as the subtraction before it
 )
 _CPU_SOFTMAX = replace(_SOFTMAX, fold=_greatest_or_any_beside_nan)  # one instruction, and `exp` passes NaN on
@@ -52,8 +74,8 @@ _LAYER_NORM = _Formula(
     folding.summing,
     centre=lambda total, length: total / length,
     deviation=lambda value, mean: value - mean,
-    term=lambda deviation: deviation * deviation,
-    scale=lambda total, mean, length, eps: kp.rsqrt(total / length + eps),
+    terms=(folding.unchanged, lambda deviation: deviation * deviation),
+    scaling=_to_unit_variance,
     fast_math=False,
 )
 
@@ -99,11 +121,11 @@ def _normalise(
         kernel = _in_registers if schedule.trips == 1 else _from_cache
         schedule.launch(kernel(schedule.team, *job), place, *arguments)
     else:
-        fold, term = formula.fold(job.working), _term_of_element(formula, job.working)
-        centres = folding.fold_lines(place, lines, fold, job.working, epilogue=formula.centre)
-        totals = folding.fold_lines(place, lines, folding.summing(job.working), job.working, term, centres)
+        summing, terms = folding.summing(job.working), _terms_of_element(formula, job.working)
+        centres = folding.fold_lines(place, lines, formula.fold(job.working), job.working, epilogue=formula.centre)
+        totals = [folding.fold_lines(place, lines, summing, job.working, term, centres) for term in terms]
         schedule = teams.streaming(place, lines)
-        schedule.launch(_from_totals(schedule.team, *job), place, *arguments, centres, totals)
+        schedule.launch(_from_totals(schedule.team, *job), place, *arguments, centres, totals[0], totals[-1])
     return plan.restore(out, x.shape)
 
 
@@ -127,19 +149,22 @@ def _held_rows(length: int, run: int, most_threads: int, most_elements: int) -> 
 
 
 @cache
-def _term_of_element(formula: _Formula, working: kp.DType) -> Function:
-    return lambda value, centre: formula.term(formula.deviation(working(value), centre))
+def _terms_of_element(formula: _Formula, working: kp.DType) -> list[Function]:
+    def of_element(term: Function) -> Function:
+        return lambda value, centre: term(formula.deviation(working(value), centre))
+
+    return [of_element(term) for term in formula.terms]
 
 
-def _writer(out: Any, at: Any, deviation: Function, scale: Any, weight: Any, bias: Any) -> Function:
+def _writer(out: Any, at: Any, deviation: Function, scale: Function, weight: Any, bias: Any) -> Function:
     """In a kernel: what writes one element of the result."""
 
     def write(j: Any, slot: int) -> None:
-        value = deviation(j, slot) * scale
+        value = scale(deviation(j, slot))
         if weight is not None:
-            value *= scale.dtype(weight[teams.unsigned(j)])
+            value *= value.dtype(weight[teams.unsigned(j)])
         if bias is not None:
-            value += scale.dtype(bias[teams.unsigned(j)])
+            value += value.dtype(bias[teams.unsigned(j)])
         out[at(j)] = value
 
     return write
@@ -148,15 +173,15 @@ def _writer(out: Any, at: Any, deviation: Function, scale: Any, weight: Any, bia
 @cache
 def _in_registers(team: Team, formula: _Formula, working: kp.DType, has_weight: bool, has_bias: bool) -> kp.Kernel:
     """Reads a line once."""
-    centring, summing = formula.fold(working), folding.summing(working)
+    centring, summing = formula.fold(working), _several_sums(working, len(formula.terms))
 
     def normalise(lines: Any, weight: Any, bias: Any, eps: Any, out: Any, segments: Any, trips: Any) -> None:
         (at, _, start, left), length = team.locate(lines, segments, trips), lines.shape[1]
         values = team.each(lambda j, _: working(lines[at(j)]), start, left, centring.identity)
         centre = formula.centre(over_team(team, centring, pairwise(centring, values)), length)
         deviations = team.each(lambda _, slot: formula.deviation(values[slot], centre), start, left, working(0))
-        total = over_team(team, summing, pairwise(summing, tuple(formula.term(each) for each in deviations)))
-        scale = formula.scale(total, centre, length, working(eps))
+        terms = tuple(tuple(term(deviation) for term in formula.terms) for deviation in deviations)
+        scale = formula.scaling(over_team(team, summing, pairwise(summing, terms)), centre, length, working(eps))
         affine = weight if has_weight else None, bias if has_bias else None
         team.each(_writer(out, at, lambda _, slot: deviations[slot], scale, *affine), start, left)
 
@@ -166,23 +191,23 @@ def _in_registers(team: Team, formula: _Formula, working: kp.DType, has_weight: 
 @cache
 def _from_cache(team: Team, formula: _Formula, working: kp.DType, has_weight: bool, has_bias: bool) -> kp.Kernel:
     """Goes over a line three times. The deviations wait in `out`, unless that would round them."""
-    centring, summing = formula.fold(working), folding.summing(working)
+    centring, summing = formula.fold(working), _several_sums(working, len(formula.terms))
 
     def normalise(lines: Any, weight: Any, bias: Any, eps: Any, out: Any, segments: Any, trips: Any) -> None:
         (at, _, start, left), length = team.locate(lines, segments, trips), lines.shape[1]
         centre = fold_segment(team, centring, lambda j, _: working(lines[at(j)]), start, left, trips)
         centre = formula.centre(centre, length)
 
-        def term(j: Any, _: int) -> Any:
+        def terms(j: Any, _: int) -> Any:
             deviation = formula.deviation(working(lines[at(j)]), centre)
             if out.dtype == working:
                 out[at(j)] = deviation
-            return formula.term(deviation)
+            return tuple(term(deviation) for term in formula.terms)
 
         def deviation(j: Any, _: int) -> Any:
             return out[at(j)] if out.dtype == working else formula.deviation(working(lines[at(j)]), centre)
 
-        scale = formula.scale(fold_segment(team, summing, term, start, left, trips), centre, length, working(eps))
+        scale = formula.scaling(fold_segment(team, summing, terms, start, left, trips), centre, length, working(eps))
         write = _writer(out, at, deviation, scale, weight if has_weight else None, bias if has_bias else None)
         team.each_in_segment(write, start, left, trips)
 
@@ -191,15 +216,25 @@ def _from_cache(team: Team, formula: _Formula, working: kp.DType, has_weight: bo
 
 @cache
 def _from_totals(team: Team, formula: _Formula, working: kp.DType, has_weight: bool, has_bias: bool) -> kp.Kernel:
-    """Finishes lines that two reductions have been over."""
+    """Finishes lines that reductions have been over."""
 
     def normalise(
-        lines: Any, weight: Any, bias: Any, eps: Any, out: Any, centres: Any, totals: Any, segments: Any, trips: Any
+        lines: Any,
+        weight: Any,
+        bias: Any,
+        eps: Any,
+        out: Any,
+        centres: Any,
+        first_sums: Any,
+        last_sums: Any,
+        segments: Any,
+        trips: Any,
     ) -> None:
         at, _, start, left = team.locate(lines, segments, trips)
         if left > 0:
             centre = centres[at(0)]
-            scale = formula.scale(totals[at(0)], centre, lines.shape[1], working(eps))
+            sums = (first_sums[at(0)], last_sums[at(0)])[: len(formula.terms)]
+            scale = formula.scaling(sums, centre, lines.shape[1], working(eps))
             affine = weight if has_weight else None, bias if has_bias else None
             write = _writer(out, at, lambda j, _: formula.deviation(working(lines[at(j)]), centre), scale, *affine)
             team.each_in_segment(write, start, left, trips)

@@ -55,6 +55,12 @@ def test_layer_norm_keeps_a_small_variance_beside_a_large_mean(device):
     np.testing.assert_allclose(kp.lib.layer_norm(x, device=device), standardised(x, 1e-5), rtol=1e-6)
 
 
+@pytest.mark.parametrize("length", [77, 1000, 70_001])
+def test_layer_norm_of_a_constant_is_zero_though_its_mean_rounds(device, length):
+    x = np.full((2, length), [[1000.1], [-3.3]], np.float32)
+    np.testing.assert_allclose(kp.lib.layer_norm(x, device=device), 0, atol=1e-7)
+
+
 def test_a_weight_must_match_the_last_axis():
     with pytest.raises(ValueError, match=r"weight has the shape \(2,\)"):
         kp.lib.layer_norm(normal(2, 3), normal(2))
