@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 import kernelpy as kp
 from kernelpy import Const, tile
-from kernelpy.lib.matrices import count, entry, with_aligned_rows
+from kernelpy.lib.matrices import batch_of, count, entry, with_aligned_rows
 from kernelpy.lib.operands import DeviceOption, Place, dtype_of
 
 _MAX_DIM = 256
@@ -30,7 +28,7 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOpt
     (length, dim), value_dim = q.shape[-2:], v.shape[-1]
     if not 0 < dim <= _MAX_DIM or value_dim > _MAX_DIM:
         raise ValueError(f"attention takes a dim from 1 to {_MAX_DIM}, but q has {dim} and v has {value_dim}")
-    batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    batch = batch_of("attention", q.shape, k.shape, v.shape)
     out = place.empty((*batch, length, value_dim), dtype)
     if out.size:
         dims = [count(size, 32) * 32 for size in (dim, value_dim)]

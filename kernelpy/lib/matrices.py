@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import kernelpy as kp
 from kernelpy import kernel, tile
 from kernelpy.lib.operands import Operand, Place, dtype_of
@@ -60,6 +62,16 @@ def with_aligned_rows(place: Place, x: Operand) -> Operand:
 def _copy(x: Any, out: Any) -> None:
     batch, number, i, j = x.shape[:-2], kp.global_id(0), kp.global_id(1), kp.global_id(2)
     entry(out, batch, number)[i, j] = entry(x, batch, number)[i, j]
+
+
+def batch_of(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The leading axes of arrays of matrices, broadcast together."""
+    try:
+        return np.broadcast_shapes(*(shape[:-2] for shape in shapes))
+    except ValueError:
+        raise ValueError(
+            f"{name} cannot broadcast the batch axes of the shapes {', '.join(map(str, shapes))}"
+        ) from None
 
 
 def entry(x: Any, batch: tuple[Any, ...], number: Any) -> Any:

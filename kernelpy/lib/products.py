@@ -6,12 +6,10 @@ import math
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import kernelpy as kp
 from kernelpy import kernel, tile
 from kernelpy.lib import tilings
-from kernelpy.lib.matrices import Factor, count, entry, turned, window
+from kernelpy.lib.matrices import Factor, batch_of, count, entry, turned, window
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
 from kernelpy.lib.tilings import MAX_VECTORS, Job, Tiling
 
@@ -51,7 +49,7 @@ def _shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], tu
     """The result's, and what that would be if vectors were matrices."""
     if not (a and b) or a[-1] != b[-min(2, len(b))]:
         raise ValueError(f"matmul cannot multiply the shapes {a} and {b}")
-    batch, rows, columns = np.broadcast_shapes(a[:-2], b[:-2]), a[-2:-1], b[-1:] * (len(b) > 1)
+    batch, rows, columns = batch_of("matmul", a, b), a[-2:-1], b[-1:] * (len(b) > 1)
     return (*batch, *rows, *columns), (*batch, *(rows or (1,)), *(columns or (1,)))
 
 

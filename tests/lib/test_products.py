@@ -137,6 +137,7 @@ def test_attention_takes_huge_scores(device):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
+        (lambda x: lib.matmul(whole((2, 2, 2)), whole((3, 2, 2))), ValueError, r"batch axes .* \(3, 2, 2\)"),
         (lambda x: lib.matmul(x, x), ValueError, r"shapes \(2, 3\) and \(2, 3\)"),
         (lambda x: lib.matmul(x, x[0, 0]), ValueError, "shapes"),
         (lambda x: lib.matmul(x, x.T.astype(np.float16)), TypeError, "f32 and f16"),
