@@ -10,7 +10,8 @@ from kernelpy.lib.matrices import count
 from kernelpy.lib.operands import Place
 
 MAX_VECTORS = 4  # with more rows than this, arithmetic matters as well as memory
-_CPU_SHAPES = [(384, 512), (192, 256), (96, 128), (24, 64), (12, 16)]
+# So many that one of them deals a product out evenly, whatever the number of cores.
+_CPU_SHAPES = [(512, 512), (256, 512), (256, 256), (128, 256), (128, 128), (64, 128), (64, 64), (24, 64), (12, 16)]
 _GPU_THREADS = 128  # of the grid, to give each processor work
 
 
@@ -63,7 +64,7 @@ def _for_matrices(job: Job) -> Tiling:
     """The tile that finishes first, counting its padding, the last wave, and the traffic that a small one adds."""
     place, batch, m, n, k, dtype, _ = job
     if place.is_cpu:
-        shapes, depth, traffic = _CPU_SHAPES, 256 if k > 64 else 64, 24
+        shapes, depth, traffic = _CPU_SHAPES, 256 if k > 64 else 64, 16
     elif job.has_tensor_cores:
         largest = (128, 256) if dtype.is_half else (256, 128)  # for TF32, each warp loads all the columns itself
         shapes, depth, traffic = [largest, (128, 128), (64, 128), (64, 64)], 128 // dtype.itemsize, 64
