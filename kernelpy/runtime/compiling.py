@@ -26,8 +26,9 @@ def compiling(kernel: str) -> Iterator[None]:
                 f"{kernel} nests branches, loops or calls too deeply to compile",
                 "Replace a long chain of branches with a loop or a lookup in an array.",
             ) from None
-        except CompileError as error:  # its message has the user's line; our own frames would bury it
-            raise error.with_traceback(None) from error.__cause__
+        except CompileError as error:
+            # Our own frames would bury the user's line, and `contextmanager` puts them back on the same exception.
+            raise CompileError(error.reason, error.hint, error.where) from error.__cause__
         finally:
             sys.setrecursionlimit(limit)
             if was_collecting:

@@ -3,6 +3,7 @@
 import inspect
 import re
 import textwrap
+import traceback
 
 import numpy as np
 import pytest
@@ -230,3 +231,9 @@ def test_a_refused_kernel_compiles_once_the_cause_is_gone():
 def test_a_position_means_nothing_outside_a_kernel():
     with pytest.raises(RuntimeError, match="only inside a kernel"):
         kp.global_id()
+
+
+def test_the_compilers_own_frames_do_not_bury_the_message():
+    shown = "".join(traceback.format_exception(refusal("x[i] = 1 + (2 * x[0:2])")))
+    assert "cannot slice an array" in shown
+    assert "visit_" not in shown
