@@ -9,8 +9,8 @@ from typing import NamedTuple
 Timer = Callable[[], float]
 
 _BLOCK_SECONDS = 0.1
-# A thread pool spins for a while after a call, and would take cores from the other side.
-_PAUSE_SECONDS = 0.04
+_NAP_SECONDS = 0.02
+_MOST_NAPS = 25
 
 
 class Times(NamedTuple):
@@ -44,10 +44,19 @@ def compare(ours: Timer, peer: Timer, rounds: int = 5) -> Times:
 
 
 def sample_block(timer: Timer, seconds: float = _BLOCK_SECONDS) -> list[float]:
-    time.sleep(_PAUSE_SECONDS)
+    _wait_until_idle()
     deadline = time.perf_counter() + seconds
     samples = [timer()]
     while time.perf_counter() < deadline:
         samples.append(timer())
     # The first pays for waking the threads. That is lost in a job so long that it fills the block.
     return samples[1:] or samples
+
+
+def _wait_until_idle() -> None:
+    """A thread pool spins after a call, OpenBLAS's for 0.1 s, and would take cores from the other side."""
+    for _ in range(_MOST_NAPS):
+        before = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - before < _NAP_SECONDS / 10:
+            return
