@@ -133,7 +133,7 @@ def test_a_graph_keeps_a_kernel_that_compiled_inside_it_and_then_lets_go(device)
     with kp.capture(device) as graph:
         add = kp.kernel_from_source("def add(x): x[kp.global_id()] += 7")
         add[2](x)
-    ((specialisation,),) = add._specialisations.values()
+    (specialisation,) = next(iter(add._specialisations.values()))  # --nvrtc adds another
     executable = weakref.ref(specialisation.executable(device))
     del add, specialisation
     gc.collect()
