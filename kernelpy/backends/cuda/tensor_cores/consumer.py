@@ -102,35 +102,28 @@ class Consumer(MultiplyingTiles):
         return self.accumulated(totals, instr.shape)
 
     def multiply(self, product: Instr, totals: Buffer, unfinished: int) -> None:
-        if is_tf32(product):
-            return self.multiply_words(product, totals)
         (height, width, depth), (left, right) = constants(product.args[:3]), map(self.value, product.args[3:5])
-        is_held = left not in self.rings
-        wgmma = Wgmma(left.dtype, width, None if is_held else self.is_across(left, 0), self.is_across(right, 1))
-        self.instructions[wgmma] = None
-        head = f"kp_multiply<{wgmma.name}, {self.blocks(height)}, {4 * self.groups}, {width}, {depth}, {unfinished}>"
-        right_box, right_at = f"kp_Box<{self.box_form(right, 1)}>{{{{0}}}}", self.boxes[right][0]
-        if is_held:
-            rows = self.whole_blocks(left, (height, depth))
-            pairs = [[self.paired(*row[k : k + 2]) for k in range(0, len(row), 2)] for row in rows]
-            held = self.in_registers("pairs", _in_fours(pairs, 1))
-            step(self.b, f"{head}({{1}}, kp_Held{{{{2}}}}, {right_box})", right_at, buffers=(totals, held))
+        is_held, sizes = left not in self.rings, f"{self.blocks(height)}, {4 * self.groups}, {width}, {depth}"
+        if is_tf32(product):
+            head, box = f"kp_multiply_tf32<{sizes}, {is_held:d}>", "kp_Words"
         else:
-            left_box = f"kp_Box<{self.box_form(left, 0)}>{{{{1}}}}"
+            wgmma = Wgmma(left.dtype, width, None if is_held else self.is_across(left, 0), self.is_across(right, 1))
+            self.instructions[wgmma] = None
+            head, box = f"kp_multiply<{wgmma.name}, {sizes}, {unfinished}>", "kp_Box"
+        right_box, right_at = f"{box}<{self.box_form(right, 1)}>{{{{0}}}}", self.boxes[right][0]
+        if is_held:
+            held, operand = self.held_factor(product, self.whole_blocks(left, (height, depth)))
+            step(self.b, f"{head}({{1}}, {operand}, {right_box})", right_at, buffers=(totals, held))
+        else:
+            left_box = f"{box}<{self.box_form(left, 0)}>{{{{1}}}}"
             step(self.b, f"{head}({{2}}, {left_box}, {right_box})", right_at, self.boxes[left][0], buffers=(totals,))
 
-    def multiply_words(self, product: Instr, totals: Buffer) -> None:
-        (height, width, depth), (left, right) = constants(product.args[:3]), map(self.value, product.args[3:5])
-        head = (
-            f"kp_multiply_tf32<{self.blocks(height)}, {4 * self.groups}, {width}, {depth}, {left not in self.rings:d}>"
-        )
-        right_box, right_at = f"kp_Words<{self.box_form(right, 1)}>{{{{0}}}}", self.boxes[right][0]
-        if left in self.rings:
-            left_box = f"kp_Words<{self.box_form(left, 0)}>{{{{1}}}}"
-            step(self.b, f"{head}({{2}}, {left_box}, {right_box})", right_at, self.boxes[left][0], buffers=(totals,))
-        else:
-            held = self.in_registers("factors", _in_fours(self.whole_blocks(left, (height, depth)), 2))
-            step(self.b, f"{head}({{1}}, {{2}}, {right_box})", right_at, buffers=(totals, held))
+    def held_factor(self, product: Instr, rows: Fragment) -> tuple[Buffer, str]:
+        """The left factor's registers, and how the call passes them."""
+        if is_tf32(product):
+            return self.in_registers("factors", _in_fours(rows, 2)), "{2}"
+        pairs = [[self.paired(*row[k : k + 2]) for k in range(0, len(row), 2)] for row in rows]
+        return self.in_registers("pairs", _in_fours(pairs, 1)), "kp_Held{{2}}"
 
     def box_form(self, load: Value, axis: int) -> str:
         return f"{self.rings[load].rows}, {self.is_across(load, axis):d}"
