@@ -7,8 +7,10 @@ from typing import Any
 
 import kernelpy as kp
 from kernelpy import Const, tile
-from kernelpy.lib.matrices import batch_of, count, entry, with_aligned_rows
+from kernelpy.lib.folding import working_dtype
+from kernelpy.lib.matrices import batch_of, entry, fitting, with_aligned_rows
 from kernelpy.lib.operands import DeviceOption, Place, dtype_of
+from kernelpy.lib.teams import ceil_div
 
 _MAX_DIM = 256
 
@@ -31,7 +33,7 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOpt
     batch = batch_of("attention", q.shape, k.shape, v.shape)
     out = place.empty((*batch, length, value_dim), dtype)
     if out.size:
-        dims = [count(size, 32) * 32 for size in (dim, value_dim)]
+        dims = [ceil_div(size, 32) * 32 for size in (dim, value_dim)]
         has_tensor_cores = place.device.name.startswith("cuda") and dtype.is_half
         if has_tensor_cores:
             q, k, v = (with_aligned_rows(place, x) for x in (q, k, v))
@@ -39,18 +41,14 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOpt
             keys = 128 if max(dims) <= 128 else 64
         elif place.is_cpu:
             # Up to six rows multiply the keys where they lie, which pays for reading them a few times.
-            queries = _fitting(length, (1, 6) if length <= 24 else (96, 192))
-            keys = _fitting(k.shape[-2], (64, 128, 256))
+            queries = fitting(length, (1, 6) if length <= 24 else (96, 192))
+            keys = fitting(k.shape[-2], (64, 128, 256))
         else:
             queries, keys = 64 if length > 16 and max(dims) <= 128 else 16, 64
         plan = bool(causal), queries, keys, *dims
         launch = _attend_roughly if dtype.is_half else _attend
-        launch[math.prod(batch), count(length, queries)](q, k, v, out, dim**-0.5, plan, device=place.device)
+        launch[math.prod(batch), ceil_div(length, queries)](q, k, v, out, dim**-0.5, plan, device=place.device)
     return place.give(out)
-
-
-def _fitting(length: int, sizes: tuple[int, ...]) -> int:
-    return next((size for size in sizes if size >= length), sizes[-1])
 
 
 def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const) -> None:
@@ -59,7 +57,7 @@ def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const)
     q, k, v, out = (entry(x, batch, number) for x in (q, k, v, out))
     first = (kp.grid_size(1) - 1 - kp.global_id(1)) * queries  # the longest go first, so that none is left to the end
     ahead = len(k) - len(q) if is_causal else len(k)  # how far past its own place a query sees
-    wide, scale = kp.f64 if q.dtype is kp.f64 else kp.f32, scale * math.log2(math.e)
+    wide, scale = working_dtype(q.dtype), scale * math.log2(math.e)
 
     query = tile.load(q, (first, 0), (queries, dim))
     top, weight = tile.full((queries, 1), -math.inf, wide), tile.zeros((queries, 1), wide)

@@ -10,6 +10,7 @@ import numpy as np
 import kernelpy as kp
 from kernelpy import kernel, tile
 from kernelpy.lib.operands import Operand, Place, dtype_of
+from kernelpy.lib.teams import ceil_div
 
 _ROW_BYTES = 16  # the copy engine of a GPU needs each row to start on a multiple of this
 _MIN_REALIGNED = 1 << 14  # fewer elements are fetched slowly in less time than another launch takes
@@ -43,9 +44,9 @@ def turned(x: Operand) -> Operand:
     return x.transpose(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
 
 
-def count(length: int, step: int) -> int:
-    """How many steps cover `length`."""
-    return -(-length // step)
+def fitting(length: int, sizes: tuple[int, ...]) -> int:
+    """The first size that holds `length`, or else the last."""
+    return next((size for size in sizes if size >= length), sizes[-1])
 
 
 def with_aligned_rows(place: Place, x: Operand) -> Operand:
@@ -53,7 +54,7 @@ def with_aligned_rows(place: Place, x: Operand) -> Operand:
     if x.size < _MIN_REALIGNED or (x.strides[-1] == dtype.itemsize and not math.gcd(*x.strides[:-1]) % _ROW_BYTES):
         return x
     unit = _ROW_BYTES // dtype.itemsize
-    copy = kp.empty((*batch, height, count(width, unit) * unit), dtype, place.device)[..., :width]
+    copy = kp.empty((*batch, height, ceil_div(width, unit) * unit), dtype, place.device)[..., :width]
     _copy[math.prod(batch), height, width](x, copy)
     return copy
 

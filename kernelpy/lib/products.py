@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import kernelpy as kp
 from kernelpy import kernel, tile
 from kernelpy.lib import tilings
-from kernelpy.lib.matrices import Factor, batch_of, count, entry, turned, window
+from kernelpy.lib.folding import working_dtype
+from kernelpy.lib.matrices import Factor, batch_of, entry, turned, window
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
+from kernelpy.lib.teams import ceil_div
 from kernelpy.lib.tilings import MAX_VECTORS, Job, Tiling
 
 _MIN_SPLIT_DEPTH = 256
@@ -57,7 +59,7 @@ def _multiply(place: Place, a: Factor, b: Factor, out: Operand, dtype: kp.DType,
     plan = _plan(place, out.shape, depth, dtype, a.is_turned, b.is_turned, tf32)
     if plan.has_tensor_cores:
         a, b = a.aligned(place), b.aligned(place)
-    totals = out if plan.parts == 1 else kp.empty((plan.parts, *out.shape), _accumulator(dtype), place.device)
+    totals = out if plan.parts == 1 else kp.empty((plan.parts, *out.shape), working_dtype(dtype), place.device)
     plan.kernel[plan.grid](a.array, b.array, totals, plan.share, device=place.device)
     if plan.parts > 1:
         _add_parts[math.prod(out.shape[:-2]), *out.shape[-2:]](totals, out, device=place.device)
@@ -70,12 +72,12 @@ def _plan(
     batch, (m, n) = math.prod(shape[:-2]), shape[-2:]
     job = Job(place, batch, m, n, k, dtype, tf32 and m > MAX_VECTORS)
     tiling = tilings.best(job, b_is_turned)
-    tiles = count(m, tiling.rows), count(n, tiling.columns)
+    tiles = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
 
     # Too few tiles to fill the device share the depth between several threads each.
     parts = max(1, min(job.at_once // (batch * math.prod(tiles)), k // max(_MIN_SPLIT_DEPTH, tiling.depth)))
-    share = max(1, count(count(k, parts), tiling.depth)) * tiling.depth
-    parts = max(1, count(k, share))
+    share = max(1, ceil_div(ceil_div(k, parts), tiling.depth)) * tiling.depth
+    parts = max(1, ceil_div(k, share))
     sums_last = tiling.rows == 1 and not place.is_cpu
     product = _kernel(tiling, a_is_turned, b_is_turned, job.tf32, is_split=parts > 1, sums_last=sums_last)
     return _Plan(product, (parts * batch, *tiles), parts, share, job.has_tensor_cores)
@@ -88,7 +90,7 @@ def _kernel(
     rows, columns, depth = tiling
 
     def of_matrices(left: Any, right: Any, i: Any, j: Any, start: Any, share: Any) -> Any:
-        total = tile.zeros((rows, columns), _accumulator(left.dtype))
+        total = tile.zeros((rows, columns), working_dtype(left.dtype))
         for step in range(0, share, depth):
             rows_of_a = window(left, a_is_turned, (i, start + step), (rows, depth))
             total += tile.dot(rows_of_a, window(right, b_is_turned, (start + step, j), (depth, columns)), tf32)
@@ -96,7 +98,7 @@ def _kernel(
 
     def of_a_vector(left: Any, right: Any, i: Any, j: Any, start: Any, share: Any) -> Any:
         """A GPU's threads keep their own sums to the end, where a product would pass through shared memory."""
-        wide, order = _accumulator(left.dtype), -1 if b_is_turned else 1
+        wide, order = working_dtype(left.dtype), -1 if b_is_turned else 1
         total = tile.zeros((depth, columns)[::order], wide)
         line = (1, depth) if b_is_turned else (depth, 1)
         for step in range(0, share, depth):
@@ -123,7 +125,3 @@ def _add_parts(totals: Any, out: Any) -> None:
     for part in totals:
         total += entry(part, batch, number)[i, j]
     entry(out, batch, number)[i, j] = total
-
-
-def _accumulator(dtype: kp.DType) -> kp.DType:
-    return kp.f64 if dtype is kp.f64 else kp.f32

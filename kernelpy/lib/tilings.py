@@ -6,8 +6,9 @@ import math
 from typing import NamedTuple
 
 import kernelpy as kp
-from kernelpy.lib.matrices import count
+from kernelpy.lib.matrices import fitting
 from kernelpy.lib.operands import Place
+from kernelpy.lib.teams import ceil_div
 
 MAX_VECTORS = 4  # with more rows than this, arithmetic matters as well as memory
 # So many that one of them deals a product out evenly, whatever the number of cores.
@@ -54,8 +55,7 @@ def best(job: Job, b_is_turned: bool) -> Tiling:
 
 def _for_vectors(job: Job, is_turned: bool) -> Tiling:
     """Long along the matrix's rows in memory, so that it streams."""
-    *short, longest = (64, 1024, 4096) if job.place.is_cpu else (64, 256, 1024)
-    along = next((size for size in short if size >= (job.k if is_turned else job.n)), longest)
+    along = fitting(job.k if is_turned else job.n, (64, 1024, 4096) if job.place.is_cpu else (64, 256, 1024))
     rows, across = (job.m, 64) if job.place.is_cpu else (1, 8192 // along)
     return Tiling(rows, across, along) if is_turned else Tiling(rows, along, across)
 
@@ -72,7 +72,7 @@ def _for_matrices(job: Job) -> Tiling:
         shapes, depth, traffic = [(128, 128), (64, 64), (16, 64)][dtype is kp.f64 :], 256, 32
 
     def time(shape: tuple[int, int]) -> float:
-        waves = count(batch * count(m, shape[0]) * count(n, shape[1]), job.at_once)
+        waves = ceil_div(batch * ceil_div(m, shape[0]) * ceil_div(n, shape[1]), job.at_once)
         rows, columns = (min(m, shape[0]), min(n, shape[1])) if place.is_cpu else shape
         return waves * (rows * columns + traffic * (rows + columns) + math.prod(shape) / 16)
 
