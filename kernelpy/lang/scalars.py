@@ -35,7 +35,7 @@ class Scalar:
 
     __slots__ = ("provisional", "value")
     __array_ufunc__ = None  # NumPy scalars defer to the reflected operators
-    ATTRIBUTES = ("dtype", "astype", "shape", "T")
+    ATTRIBUTES = ("dtype", "astype", "shape", "ndim", "T")
 
     def __init__(self, value: Value, provisional: bool = False) -> None:
         self.value = value
@@ -48,6 +48,10 @@ class Scalar:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.value.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def T(self) -> Scalar:

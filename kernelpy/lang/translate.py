@@ -29,8 +29,8 @@ def translate(
 ) -> tuple[Guard, ...]:
     """Fills the body of `program`, and returns the conditions under which that body stays right.
 
-    An argument is a `Value`, a `Buffer` or a compile-time constant. A program without a grid is a
-    library routine, and ends with its result.
+    An argument is a `Value`, a `Buffer`, a compile-time constant or a tuple of these. A program without
+    a grid is a library routine, and ends with its result.
     """
     tracer = Tracer(program, default_int, default_float)
     frame = Frame(source_of(function), function, {name: _traced(value) for name, value in arguments.items()})
@@ -45,6 +45,8 @@ def translate(
 def _traced(argument: Any) -> Any:
     if isinstance(argument, Buffer):
         return ArrayView(argument)
+    if type(argument) is tuple and any(isinstance(item, Value) for item in argument):
+        return tuple(map(_traced, argument))
     return Scalar(argument) if isinstance(argument, Value) else argument
 
 

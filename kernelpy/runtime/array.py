@@ -70,6 +70,11 @@ class Array:
         return self._view.strides
 
     @property
+    def offset(self) -> int:
+        """The bytes from the start of its allocation to its first element."""
+        return self._view.address - self._storage.address
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -94,6 +99,27 @@ class Array:
     def reshape(self, *shape: Any) -> Array:
         """A view of the elements, in C order, with this shape. It never copies: that is a `ValueError`."""
         return Array(self._device, self._storage, self.dtype, self._view.reshaped(_integers(shape)))
+
+    def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Array:
+        """Any view of this array's allocation. `strides` are in bytes, as is `offset`, from the first element."""
+        storage, index = self._storage, operator.index
+        view = View(
+            self._view.address + index(offset),
+            tuple(map(index, shape)),
+            tuple(map(index, strides)),
+            self.dtype.itemsize,
+        )
+        if len(view.shape) != len(view.strides) or min(view.shape, default=0) < 0:
+            raise ValueError(f"an array cannot have the shape {view.shape} and the strides {view.strides}")
+        check_shape(view.shape)
+        if any(n % view.itemsize for n in (offset, *view.strides)):
+            raise ValueError(
+                f"the strides {view.strides} and the offset {offset} must be multiples of {view.itemsize} bytes"
+            )
+        start, stop = (n - storage.address for n in view.span())
+        if start < 0 or stop > storage.nbytes:
+            raise ValueError(f"this view covers bytes {start} to {stop} of an allocation that has {storage.nbytes}")
+        return Array(self._device, storage, self.dtype, view.normalised())
 
     def __len__(self) -> int:
         if not self.shape:

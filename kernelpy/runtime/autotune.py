@@ -47,13 +47,13 @@ class TunedKernel:
         self._labels = [", ".join(f"{name}={_shown(value)}" for name, value in each.items()) for each in settings]
         self._tunes_workgroup = "workgroup" in settings[0]
         tuned = settings[0].keys() - {"workgroup"}
-        if strangers := tuned - {p.name for p in kernel._parameters if p.annotation is Const}:
+        named = [p for p in kernel._parameters.declared if p is not kernel._parameters.rest]
+        if strangers := tuned - {p.name for p in named if p.annotation is Const}:
             raise TypeError(f"{min(strangers)} cannot be tuned: it is not a kp.Const parameter of {self.__name__}")
-        parameters = list(kernel._signature.parameters.values())
-        self._tuned = [(position, p.name) for position, p in enumerate(parameters) if p.name in tuned]
-        self._untuned = [position for position, p in enumerate(parameters) if p.name not in tuned]
-        signature = kernel._signature.replace(parameters=[parameters[position] for position in self._untuned])
-        self._bind = with_signature(forwarder(len(self._untuned), self), self.__name__, signature)
+        self._tuned = tuned
+        parameters = kernel._signature.parameters.values()
+        signature = kernel._signature.replace(parameters=[p for p in parameters if p.name not in tuned])
+        self._bind = with_signature(forwarder(signature, self), self.__name__, signature)
         self._choices: dict[Hashable, tuple[int, Specialisation]] = {}
 
     def __getitem__(self, grid: Grid) -> Callable[..., None]:
@@ -78,7 +78,9 @@ class TunedKernel:
         position, specialisation = self._choices.get(key, (0, None))
         if specialisation is None or not specialisation.is_current():
             candidates = list(map(candidate, range(len(self._settings))))
-            contest = Contest(self.kernel, where, candidates, self._untuned, self._expected, self._tolerance)
+            parameters = self.kernel._parameters.taking(len(first.given))
+            shared = [position for position, p in enumerate(parameters) if p.name not in self._tuned]
+            contest = Contest(self.kernel, where, candidates, shared, self._expected, self._tolerance)
             position, _ = winner = contest.winner()
             with exclusively():
                 remember(self._choices, key, winner, _MAX_CHOICES)
@@ -86,9 +88,9 @@ class TunedKernel:
         self.kernel._launch(chosen.grid, *chosen.given, device, chosen.workgroup)
 
     def _candidate(self, grid: Grid, untuned: Sequence[Any], workgroup: Any, number: int) -> Candidate:
-        settings, given = self._settings[number], list(untuned)
-        for position, name in self._tuned:
-            given.insert(position, settings[name])
+        settings, others = self._settings[number], iter(untuned)
+        parameters = self.kernel._parameters.taking(len(untuned) + len(self._tuned))
+        given = [settings[name] if name in self._tuned else next(others) for name, _ in parameters]
         lengths = grid(SimpleNamespace(**settings)) if callable(grid) else grid
         return Candidate(self._labels[number], lengths, tuple(given), settings.get("workgroup", workgroup))
 
@@ -97,7 +99,7 @@ class TunedKernel:
         kind: list[object] = [size_class(grids.as_lengths(call.grid, "grid", 0))]
         kind.append(None if call.workgroup is None else grids.as_lengths(call.workgroup, "workgroup", 1))
         seen: dict[int, int] = {}  # an array that is passed twice makes another kernel
-        for parameter, value in zip(self.kernel._parameters, call.given, strict=True):
+        for parameter, value in zip(self.kernel._parameters.taking(len(call.given)), call.given, strict=True):
             if isinstance(value, Array | np.ndarray):
                 layout = value._kind if isinstance(value, Array) else (value.dtype, value.flags.c_contiguous)
                 kind.append((layout, size_class(value.shape), seen.setdefault(id(value), len(seen))))

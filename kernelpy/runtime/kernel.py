@@ -24,7 +24,7 @@ from kernelpy.runtime import devices, grids
 from kernelpy.runtime.arguments import Arguments
 from kernelpy.runtime.array import Array
 from kernelpy.runtime.launcher import Launch, Shortcut, forwarder, shortcut, with_signature
-from kernelpy.runtime.parameters import Parameter, parameters_of, signature_of
+from kernelpy.runtime.parameters import Parameters, signature_of
 from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import EMITTERS, Specialisation
 
@@ -56,10 +56,10 @@ class Kernel:
         self._workgroup = None if workgroup is None else grids.as_lengths(workgroup, "workgroup", 1)
         self._options = {"checked": bool(checked), "fast_math": bool(fast_math)}
         self._specialisations: dict[Signature, list[Specialisation]] = {}
-        self._shortcuts: dict[Hashable, Shortcut] = {}
-        self._launch: Launch = self._launch_any
+        self._shortcuts: dict[int, dict[Hashable, Shortcut]] = {}
+        self._chains: dict[int, Launch] = {}  # by the number of arguments
         self._signature = signature_of(function)
-        self._forward = forwarder(len(self._signature.parameters), self)
+        self._forward = forwarder(self._signature, self)
         self._enter_by(self._forward)
 
     if TYPE_CHECKING:
@@ -98,14 +98,15 @@ class Kernel:
     def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The value of each parameter in a call, and its workgroup."""
         call = _Recorder()
-        with_signature(forwarder(len(self._signature.parameters), call), self.__name__, self._signature)(
-            None, *args, **keywords
-        )
+        with_signature(forwarder(self._signature, call), self.__name__, self._signature)(None, *args, **keywords)
         return call.given, self._workgroup if call.workgroup is None else call.workgroup
 
     @functools.cached_property
-    def _parameters(self) -> tuple[Parameter, ...]:
-        return parameters_of(self.python_function)
+    def _parameters(self) -> Parameters:
+        return Parameters(self.python_function)
+
+    def _launch(self, *call: Any) -> None:
+        self._chains.get(len(call) - 3, self._launch_any)(*call)
 
     def _launch_any(self, grid: Any, *call: Any) -> None:
         given, (device, workgroup) = call[:-2], call[-2:]
@@ -116,13 +117,12 @@ class Kernel:
         specialisation = self._specialise(arguments.signature)
         specialisation.launch(where, lengths, arguments)
         key = specialisation, where, device is None, workgroup is None, *map(_form, given)
-        if key not in self._shortcuts and not isinstance(workgroup, list):
-            self._add_shortcut(key, shortcut(specialisation, where, (device, workgroup), given))
+        if key not in self._shortcuts.get(len(given), ()) and not isinstance(workgroup, list):
+            self._add_shortcut(key, len(given), shortcut(specialisation, where, (device, workgroup), given))
 
     def _place(self, option: Any, given: tuple[Any, ...]) -> Device:
-        residents = [
-            (p.name, value.device) for p, value in zip(self._parameters, given, strict=True) if isinstance(value, Array)
-        ]
+        pairs = zip(self._parameters.taking(len(given)), given, strict=True)
+        residents = [(parameter.name, value.device) for parameter, value in pairs if isinstance(value, Array)]
         where = (
             devices.device(option) if option is not None else residents[0][1] if residents else devices.device("cpu")
         )
@@ -139,28 +139,29 @@ class Kernel:
         self, grid: Any, workgroup: Any, given: tuple[Any, ...], in_host_memory: bool
     ) -> tuple[tuple[int, ...], Arguments]:
         lengths, sizes = grids.fit(grid, workgroup)
-        return lengths, Arguments(self.__name__, self._parameters, given, lengths, sizes, in_host_memory)
+        parameters = self._parameters.taking(len(given))
+        return lengths, Arguments(self.__name__, parameters, given, lengths, sizes, in_host_memory)
 
     def _specialise(self, signature: Signature) -> Specialisation:
         for variant in self._specialisations.get(signature, ()):
             if variant.is_current():
                 return variant
-        names = [parameter.name for parameter in self._parameters]
-        variant = Specialisation(self.python_function, names, signature, **self._options)
+        variant = Specialisation(self.python_function, self._parameters, signature, **self._options)
         with exclusively():
             others = self._specialisations.pop(signature, [])
             remember(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
         return variant
 
-    def _add_shortcut(self, key: Hashable, new: Shortcut | None) -> None:
+    def _add_shortcut(self, key: Hashable, count: int, new: Shortcut | None) -> None:
         if new is not None:
             with exclusively():
-                remember(self._shortcuts, key, new, _MAX_SHORTCUTS)
+                remember(self._shortcuts.setdefault(count, {}), key, new, _MAX_SHORTCUTS)
                 launch: Launch = self._launch_any
-                for chain in self._shortcuts.values():
+                for chain in self._shortcuts[count].values():
                     launch = chain(launch)
-                self._launch = launch
-                self._enter_by(new(self._forward))
+                self._chains[count] = launch
+                if self._parameters.rest is None:
+                    self._enter_by(new(self._forward))
 
 
 class _Recorder:

@@ -24,7 +24,7 @@ from kernelpy.backends import watching
 from kernelpy.backends.device import Device
 from kernelpy.ir.types import ArrayType, DType, Layout, i32, i64
 from kernelpy.lang.guards import Guard, constant_key
-from kernelpy.runtime.parameters import OPTIONS
+from kernelpy.runtime.parameters import OPTIONS, split
 from kernelpy.runtime.signature import USUAL_SIZE_LIMIT, Alias, Constant
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.views import MAX_NEAR_OFFSET, strides_nest
@@ -38,10 +38,15 @@ _ADDRESSES = memoryview((ctypes.c_char * (sys.maxsize - 15)).from_address(object
 _FORMATS = {"bool": "?7x", "f32": "f4x", "f64": "d", "u64": "Q"}
 
 
-def forwarder(count: int, owner: Any) -> Launch:
-    """Passes on to whatever `owner._launch` is at the time."""
+def forwarder(signature: inspect.Signature, owner: Any) -> Launch:
+    """For `with_signature`. It passes a call on to whatever `owner._launch` is at the time."""
+    named, rest_at = split(signature)
+    taken, passed = _parameters(len(named)), _parameters(len(named))
+    if rest_at is not None:
+        taken.append("*rest")
+        passed.insert(1 + rest_at, "*rest")
     namespace = {"owner": owner}
-    exec(f"def launch({_parameters(count)}): owner._launch({_parameters(count)})", namespace)
+    exec(f"def launch({', '.join(taken)}): owner._launch({', '.join(passed)})", namespace)
     return namespace["launch"]  # type: ignore[no-any-return]
 
 
@@ -50,7 +55,7 @@ def with_signature(launch: Any, name: str, signature: inspect.Signature) -> Call
 
     Python does the binding, and a call has no second function to go through.
     """
-    code, own = launch.__code__, list(signature.parameters.values())
+    code, own = launch.__code__, split(signature)[0]
     positional = [parameter for parameter in own if parameter.kind is not parameter.KEYWORD_ONLY]
     # A space keeps a name from any keyword. Only a call reads these names; the code has numbers for them.
     names = ("the grid", *(f"the {p.name}" if p.name in OPTIONS else p.name for p in own))
@@ -67,8 +72,8 @@ def with_signature(launch: Any, name: str, signature: inspect.Signature) -> Call
     return function
 
 
-def _parameters(count: int) -> str:
-    return ", ".join(["grid", *(f"a{position}" for position in range(count)), "device", "workgroup"])
+def _parameters(count: int) -> list[str]:
+    return ["grid", *(f"a{position}" for position in range(count)), "device", "workgroup"]
 
 
 def shortcut(
@@ -225,7 +230,7 @@ class _Writer:
         formats, slots = zip(*self.slots, strict=True)
         self.namespace |= {"pack": struct.Struct("<" + "".join(formats)).pack, "where": self.device}
         self.namespace["run"] = self.specialisation.executable(self.device)
-        parameters = _parameters(count)
+        parameters = ", ".join(_parameters(count))
         lengths = "".join(f"g{axis}, " for axis in range(self.specialisation.signature.grid_rank))
         source = f"""
 def chain(otherwise):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -32,18 +33,47 @@ def signature_of(function: FunctionType) -> inspect.Signature:
     signature = inspect.signature(function, follow_wrapped=False)
     limits.PARAMETERS.check(len(signature.parameters))
     for parameter in signature.parameters.values():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        if parameter.kind is parameter.VAR_KEYWORD:
             raise TypeError(f"kernel {function.__name__} cannot take {parameter}; give each parameter a name")
         if parameter.kind is parameter.KEYWORD_ONLY and parameter.name in OPTIONS:
             raise TypeError(f"{parameter.name}= is an option of every launch, so it cannot be a keyword-only parameter")
     return signature
 
 
-def parameters_of(function: FunctionType) -> tuple[Parameter, ...]:
-    return tuple(
-        Parameter(name, _meaning(_evaluated(parameter.annotation, function)))
-        for name, parameter in signature_of(function).parameters.items()
-    )
+def split(signature: inspect.Signature) -> tuple[list[inspect.Parameter], int | None]:
+    """The parameters that take one argument each, and the position among them of the `*args`, if any."""
+    parameters = signature.parameters.values()
+    named = [parameter for parameter in parameters if parameter.kind is not parameter.VAR_POSITIONAL]
+    return named, next((position for position, p in enumerate(parameters) if p.kind is p.VAR_POSITIONAL), None)
+
+
+class Parameters:
+    """A launch has its arguments in the order of the `declared` parameters, with any number for the `*args`."""
+
+    def __init__(self, function: FunctionType) -> None:
+        signature = signature_of(function)
+        self.declared = tuple(
+            Parameter(name, _meaning(_evaluated(parameter.annotation, function)))
+            for name, parameter in signature.parameters.items()
+        )
+        self._rest_at = split(signature)[1]
+        self.rest = None if self._rest_at is None else self.declared[self._rest_at]
+
+    def taking(self, count: int) -> tuple[Parameter, ...]:
+        """One for each of this many arguments, with names such as `args[1]`."""
+        if (at := self._rest_at) is None:
+            return self.declared
+        limits.PARAMETERS.check_value(count)
+        name, annotation = self.declared[at]
+        rest = (Parameter(f"{name}[{n}]", annotation) for n in range(count + 1 - len(self.declared)))
+        return *self.declared[:at], *rest, *self.declared[at + 1 :]
+
+    def gathered(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """The value of each declared parameter."""
+        if (at := self._rest_at) is not None:
+            end = at + len(arguments) + 1 - len(self.declared)
+            arguments = *arguments[:at], tuple(arguments[at:end]), *arguments[end:]
+        return {parameter.name: value for parameter, value in zip(self.declared, arguments, strict=True)}
 
 
 def _evaluated(annotation: Any, function: FunctionType) -> Any:

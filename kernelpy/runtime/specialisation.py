@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import math
 import struct
-from collections.abc import Sequence
 from functools import cached_property
 from types import FunctionType
 from typing import Any
@@ -25,6 +24,7 @@ from kernelpy.passes.pipeline import optimise
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.array import Array, asarray, require_dtype
 from kernelpy.runtime.compiling import compiling
+from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Signature, declare
 
 EMITTERS = {"llvm": "cpu", "cuda": "cuda", "wgsl": "webgpu"}
@@ -32,15 +32,17 @@ EMITTERS = {"llvm": "cpu", "cuda": "cuda", "wgsl": "webgpu"}
 
 class Specialisation:
     def __init__(
-        self, function: FunctionType, names: Sequence[str], signature: Signature, *, checked: bool, fast_math: bool
+        self, function: FunctionType, parameters: Parameters, signature: Signature, *, checked: bool, fast_math: bool
     ) -> None:
         self.signature = signature
+        names = [parameter.name for parameter in parameters.taking(len(signature.arguments))]
         program, arguments = declare(function.__name__, signature, names)
         program.checked, program.fast_math = checked, fast_math
         handles = {name: Handle(name) for name, value in arguments.items() if isinstance(value, Buffer)}
         arguments |= {name: ArrayView(arguments[name], handle=handle) for name, handle in handles.items()}
+        variables = parameters.gathered(list(arguments.values()))
         with compiling(program.name):
-            self.guards = translate(function, arguments, program, signature.default_int, signature.default_float)
+            self.guards = translate(function, variables, program, signature.default_int, signature.default_float)
             self.translation = Translation(program, optimise(program), definition)
         written = written_arrays(program.body)
         self.written = tuple(array in written for array in program.arrays)

@@ -127,7 +127,7 @@ class Expectation:
 
 def _inputs(trial: Trial, function: Reference) -> tuple[Sequence[str], bool]:
     """The parameters that the function takes, and whether it names them. If not, they are the first list that fits."""
-    parameters = [p for p in trial.launch.kernel._parameters if p.name not in trial.declared]
+    parameters = [p for p in trial.launch.parameters if p.name not in trial.declared]
     choices = [
         [p.name for p in parameters if p.name not in left_out and (with_constants or p.annotation is not Const)]
         for left_out in (set(trial.outputs) - trial.read, set(trial.outputs), ())

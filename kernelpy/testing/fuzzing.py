@@ -72,7 +72,7 @@ class _Search:
             name: st.sampled_from(size) if isinstance(size, Sequence) else size for name, size in sizes.items()
         }
         self.seed = seed
-        self.constants = {p.name for p in described.kernel._parameters if p.annotation is Const}
+        self.constants = {p.name for p in described.parameters if p.annotation is Const}
         shapes = [self.shape_of(*argument) for argument in described.arguments.items()]
         texts = [shape for shape in shapes if isinstance(shape, str)]
         if isinstance(described.grid, str) and not any(map(specs.names_in, texts)):  # or a new name there is a slip

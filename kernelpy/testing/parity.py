@@ -52,12 +52,21 @@ def bind(kernel: Kernel, grid: Any, args: Sequence[Any] | Mapping[str, Any], wor
     if not isinstance(args, Mapping | tuple | list):
         raise TypeError(f"args is a tuple or a dict of the kernel's arguments, not {type(args).__name__}")
     signature = inspect.signature(kernel.python_function, follow_wrapped=False)
+    declared, rest = kernel._parameters.declared, kernel._parameters.rest
     try:
-        bound = signature.bind(**args) if isinstance(args, Mapping) else signature.bind(*args)
+        if isinstance(args, Mapping) and rest and rest.name in args:
+            bound = signature.bind(**{name: value for name, value in args.items() if name != rest.name})
+            bound.arguments[rest.name] = tuple(args[rest.name])
+        else:
+            bound = signature.bind(**args) if isinstance(args, Mapping) else signature.bind(*args)
     except TypeError as error:
         raise TypeError(f"args does not fit kernel {kernel.__name__}: {error}") from None
     bound.apply_defaults()
-    return Launch(kernel, grid, kernel._workgroup if workgroup is None else workgroup, bound.arguments)
+    values = [
+        value for p in declared for value in (bound.arguments[p.name] if p is rest else [bound.arguments[p.name]])
+    ]
+    arguments = {p.name: value for p, value in zip(kernel._parameters.taking(len(values)), values, strict=True)}
+    return Launch(kernel, grid, kernel._workgroup if workgroup is None else workgroup, arguments)
 
 
 class Comparison:

@@ -23,6 +23,7 @@ from kernelpy.passes.pipeline import interpretable
 from kernelpy.runtime import devices
 from kernelpy.runtime.array import Array, refuse_masked
 from kernelpy.runtime.kernel import Kernel
+from kernelpy.runtime.parameters import Parameter
 from kernelpy.testing.bounds.accuracy import Accuracy
 from kernelpy.testing.bounds.interpreter import BoundedInterpreter
 from kernelpy.testing.bounds.intervals import Interval, exactly
@@ -39,6 +40,10 @@ class Launch(NamedTuple):
     grid: Any
     workgroup: Any
     arguments: Mapping[str, Any]  # for every parameter, in order: a value or an `Output`
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self.kernel._parameters.taking(len(self.arguments))
 
 
 class Trial:

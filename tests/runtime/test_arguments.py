@@ -48,7 +48,7 @@ def test_a_kernel_looks_like_its_function_and_needs_a_grid():
         affine(ints(0), ints(0))
 
 
-@pytest.mark.parametrize("function", [print, 256, lambda *args: None, lambda *, device: None])
+@pytest.mark.parametrize("function", [print, 256, lambda **keywords: None, lambda *, device: None])
 def test_what_cannot_be_a_kernel(function):
     with pytest.raises(TypeError):
         kp.kernel(function)

@@ -141,7 +141,7 @@ def test_options_annotations_and_defaults_survive():
     call = replay(snippet(sum, (2, 8), {}, workgroup=(1, 8), devices=["cpu", "webgpu"], reference=None))
     assert (call.grid, call.options) == ((2, 8), {"devices": ["cpu", "webgpu"], "workgroup": (1, 8)})
     assert (call.kernel._workgroup, call.kernel._options) == ((2, 4), {"checked": False, "fast_math": True})
-    assert call.kernel._parameters == sum._parameters
+    assert call.kernel._parameters.declared == sum._parameters.declared
     assert call.kernel.python_function.__defaults__[0](2) == 9
     assert repr(call.kernel.python_function.__kwdefaults__) == "{'a': -0.0}"
 

@@ -44,10 +44,12 @@ def snippet(
             return arrays[id(value)][0]
         return repr(value) if isinstance(value, Output) else script.for_compiler(value, name)
 
+    written = kernel._parameters.gathered([argument(name, value) for name, value in arguments.items()])
+    texts = {name: f"[{', '.join(text)}]" if isinstance(text, tuple) else text for name, text in written.items()}
     parts = [
         script.for_compiler(kernel, kernel.__name__),
         repr(tuple(map(int, grid))),
-        f"dict({', '.join(f'{name}={argument(name, value)}' for name, value in arguments.items())})",
+        f"dict({', '.join(f'{name}={text}' for name, text in texts.items())})",
         f"devices={list(map(str, devices))}",
     ]
     if reference is not None:

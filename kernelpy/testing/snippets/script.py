@@ -172,8 +172,8 @@ class Script:
         decorator = "kp.kernel" + f"({options})" * bool(options)
         # kernel_from_source returns the last `def` that is a kernel, so only the main one is decorated.
         node = self._definition(name if kernel is self._main else self.reserve(name), kernel.python_function)
-        parameters = [*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs]
-        for parameter, (_, annotation) in zip(parameters, kernel._parameters, strict=True):
+        parameters = [*node.args.posonlyargs, *node.args.args, node.args.vararg, *node.args.kwonlyargs]
+        for parameter, (_, annotation) in zip(filter(None, parameters), kernel._parameters.declared, strict=True):
             if annotation is not None:
                 parameter.annotation = ast.Name(self.expression(annotation, parameter.arg))
         node.decorator_list = [ast.Name(decorator)] if kernel is self._main else []
