@@ -2,6 +2,7 @@
 
 from kernelpy.lib.copying import transpose
 from kernelpy.lib.flash import attention
+from kernelpy.lib.mapping import map
 from kernelpy.lib.normalising import layer_norm, softmax
 from kernelpy.lib.products import matmul
 from kernelpy.lib.reductions import argmax, argmin, max, min, sum
@@ -15,6 +16,7 @@ __all__ = [
     "attention",
     "cumsum",
     "layer_norm",
+    "map",
     "matmul",
     "max",
     "min",

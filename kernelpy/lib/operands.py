@@ -25,7 +25,11 @@ class Place(NamedTuple):
     @staticmethod
     def of(device: DeviceOption, *operands: object) -> Place:
         """`device`, else where the device arrays live, else the CPU."""
-        homes = [operand.device for operand in operands if isinstance(operand, kp.Array)]
+        return Place.among(device, [operand.device for operand in operands if isinstance(operand, kp.Array)])
+
+    @staticmethod
+    def among(device: DeviceOption, homes: list[kp.Device]) -> Place:
+        """The same, given the device of each device array."""
         where = kp.device(device) if device is not None else homes[0] if homes else kp.device("cpu")
         for home in homes:
             if home is not where:
@@ -61,6 +65,11 @@ def dtype_of(x: Operand) -> kp.DType:
     if isinstance(x, kp.Array):
         return x.dtype
     return _BY_NUMPY_TYPE.get(x.dtype.type) or kp.empty(0, x.dtype).dtype  # which refuses what kernels lack
+
+
+def as_dtype(spec: Any) -> kp.DType:
+    """Ours, for whatever `kp.empty` takes as a dtype."""
+    return spec if isinstance(spec, kp.DType) else kp.empty(0, spec).dtype
 
 
 def index_dtype(x: Operand) -> kp.DType:

@@ -46,10 +46,10 @@ def merge_threads(program: Program) -> Program:
     if program.workgroup is not None or any(isinstance(s, For | Loop) for s in walk(program.body)):
         return program
     lane_id = position(Id.GLOBAL, len(program.grid) - 1, program.grid[0].dtype, None)
-    in_line = _in_line_accesses(program, lane_id)
+    in_line, common = _in_line_accesses(program, lane_id)
     count = PACK_BYTES // max((row[0].dtype.itemsize for row in in_line.values()), default=PACK_BYTES)
     in_line = {instr: row for instr, row in in_line.items() if row[0].dtype.itemsize * count >= _SMALLEST_PACK_BYTES}
-    accesses = sum(isinstance(instr.target, Buffer) for instr in instructions(program.body))
+    accesses = sum(isinstance(instr.target, Buffer) for instr in instructions(program.body)) - common
     cost = sum(instr.op.cost for instr in instructions(program.body))
     # Accesses that are not in line coalesce worse once threads are merged.
     if not in_line or 2 * len(in_line) < accesses or cost * count > _MAX_MERGED_COST:
@@ -57,7 +57,8 @@ def merge_threads(program: Program) -> Program:
     return _merge(program, lane_id, in_line, count)
 
 
-def _in_line_accesses(program: Program, lane_id: Position) -> dict[Instr, Row]:
+def _in_line_accesses(program: Program, lane_id: Position) -> tuple[dict[Instr, Row], int]:
+    """Also counts the loads of an element that the neighbours have in common."""
     own_row = tuple(position(Id.GLOBAL, axis, lane_id.dtype, None) for axis in range(lane_id.axis))
     same_for_neighbours: set[Value] = set()
 
@@ -86,7 +87,8 @@ def _in_line_accesses(program: Program, lane_id: Position) -> dict[Instr, Row]:
         # A written array is held in registers, so no other access and no other thread may touch those elements.
         if buffer not in written or (len(rows) == len(instrs) and set(rows.values()) == {(buffer, own_row)}):
             in_line |= rows
-    return in_line
+    loads = (instr for instrs in accesses.values() for instr in instrs if instr.op is ops.LOAD)
+    return in_line, sum(all(map(is_same, load.args)) for load in loads)
 
 
 @dataclass

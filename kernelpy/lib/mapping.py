@@ -1,0 +1,99 @@
+"""A function of each element of broadcast operands, in one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import kernelpy as kp
+from kernelpy.lib import broadcasting
+from kernelpy.lib.broadcasting import Arrangement, Axis, Form, Indexing, Shape, elements, form_of, indices
+from kernelpy.lib.operands import DeviceOption, Place, as_dtype
+from kernelpy.lib.teams import PACK_BYTES
+
+_GRID_AXES = 3
+_CPU_SHORT_ROW = 6  # below this, gathers cost less than idle lanes
+
+
+def map(
+    function: Callable[..., Any], *operands: Any, dtype: Any = None, out: Any = None, device: DeviceOption = None
+) -> Any:
+    """`function(*elements)` over the broadcast operands, converted to `dtype` in a new array, or written to `out`."""
+    out_form = None if out is None else form_of(out)
+    place, shape, dtype, arrangement, kernel = _plan(function, dtype, device, out_form, *[form_of(x) for x in operands])
+    result = place.empty(shape, dtype) if out is None else out
+    if arrangement is not None:
+        if arrangement.views or arrangement.divisors:
+            kernel[arrangement.lengths](*arrangement.arguments((result, *operands)), device=place.device)
+        else:
+            kernel[arrangement.lengths](result, *operands, device=place.device)
+    return place.give(result) if out is None else out
+
+
+class _Plan(NamedTuple):
+    place: Place
+    shape: Shape
+    dtype: kp.DType
+    arrangement: Arrangement | None = None  # none if there are no elements
+    kernel: Any = None
+
+
+@lru_cache(4096, typed=True)
+def _plan(function: Callable[..., Any], dtype: Any, device: DeviceOption, out: Form | None, *operands: Form) -> _Plan:
+    if isinstance(out, type):
+        raise TypeError(f"out must be a NumPy array or a kp.Array, not a {out.__name__}")
+    if out is None and dtype is None:
+        raise TypeError("map needs the dtype of its result: give dtype= or out=")
+    place = broadcasting.place_of(device, (out, *operands) if out else operands)
+    # With a NumPy array to write, the launch makes the copies, since it must see any overlap.
+    upload = None if out and not out[3] else place
+    dtype = as_dtype(out[2] if out and dtype is None else dtype)
+    if out is None:
+        out = _new(np.broadcast_shapes(*(form[0] for form in operands if isinstance(form, tuple))), dtype, place)
+    elif dtype is not as_dtype(out[2]):
+        raise TypeError(f"dtype is {dtype}, but out holds {as_dtype(out[2])}")
+    shape, forms = out[0], (out, *operands)
+    axes = broadcasting.axes_of(shape, forms)
+    if 0 in shape:
+        return _Plan(place, shape, dtype)
+    axes = broadcasting.merged(sorted(axes, key=lambda axis: -abs(axis.strides[0])))
+    if not axes:  # one element takes the kernel that many would
+        axes = [Axis(1, tuple(int(isinstance(form, tuple) and form[0] == shape) for form in forms))]
+    if not axes[-1].strides[0]:
+        raise ValueError("out holds some elements more than once, as a broadcast array does; pass a copy")
+    arrangement = Arrangement.of(_grouped(axes, dtype, place), forms, upload)
+    types = tuple(form if isinstance(form, type) else form[2:] for form in forms)
+    return _Plan(place, shape, dtype, arrangement, _kernel(function, arrangement.indexing, types))
+
+
+def _new(shape: Shape, dtype: kp.DType, place: Place) -> tuple[Shape, Shape, Any, str]:
+    return shape, broadcasting.contiguous_strides(shape, dtype.itemsize), dtype.name, place.device.name
+
+
+def _grouped(axes: list[Axis], dtype: kp.DType, place: Place) -> list[list[Axis]]:
+    """A group for each axis of the grid."""
+    last = [axes.pop()]
+    if place.is_cpu:
+        length = last[0].length
+        while axes and length < _CPU_SHORT_ROW:
+            last.insert(0, axes.pop())
+            length *= last[0].length
+    elif last[0].length * dtype.itemsize % PACK_BYTES:  # rows would start within a pack, but the whole does not
+        return [[*axes, *last]]
+    leading = max(1, len(axes) + 2 - _GRID_AXES)
+    return [group for group in (axes[:leading], axes[leading:], last) if group]
+
+
+@lru_cache(1024)
+def _kernel(function: Callable[..., Any], indexing: Indexing, types: Hashable) -> kp.Kernel:
+    """A kernel for each combination of `types` launches faster than one that must tell them apart."""
+    rank = len(indexing.divisions)
+
+    def map(out: Any, *operands: Any) -> None:
+        index, *others = indices(indexing, tuple(kp.global_id(axis) for axis in range(rank)), (out, *operands))
+        out[index] = out.dtype(function(*elements(operands, others)))
+
+    return kp.kernel(map)
