@@ -44,8 +44,10 @@ def snippet(
             return arrays[id(value)][0]
         return repr(value) if isinstance(value, Output) else script.for_compiler(value, name)
 
-    written = kernel._parameters.gathered([argument(name, value) for name, value in arguments.items()])
-    texts = {name: f"[{', '.join(text)}]" if isinstance(text, tuple) else text for name, text in written.items()}
+    texts = {name: argument(name, value) for name, value in arguments.items()}
+    if rest := kernel._parameters.rest:
+        texts = kernel._parameters.gathered(list(texts.values()))
+        texts[rest.name] = f"[{', '.join(texts[rest.name])}]"
     parts = [
         script.for_compiler(kernel, kernel.__name__),
         repr(tuple(map(int, grid))),
