@@ -8,7 +8,7 @@ from typing import Any
 import kernelpy as kp
 from kernelpy import Const, tile
 from kernelpy.lib.folding import working_dtype
-from kernelpy.lib.matrices import batch_of, entry, fitting, with_aligned_rows
+from kernelpy.lib.matrices import Geometry, batch_of, entry, fitting, has_awkward_rows, realigned
 from kernelpy.lib.operands import DeviceOption, Place, dtype_of
 from kernelpy.lib.teams import ceil_div
 
@@ -36,7 +36,8 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOpt
         dims = [ceil_div(size, 32) * 32 for size in (dim, value_dim)]
         has_tensor_cores = place.device.name.startswith("cuda") and dtype.is_half
         if has_tensor_cores:
-            q, k, v = (with_aligned_rows(place, x) for x in (q, k, v))
+            are_awkward = [has_awkward_rows(Geometry(x.shape, x.strides), dtype) for x in (q, k, v)]
+            q, k, v = realigned(place, (q, k, v), are_awkward)
             queries = 64 if length <= 64 else 192 if length > 1024 and max(dims) <= 64 else 128
             keys = 128 if max(dims) <= 128 else 64
         elif place.is_cpu:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,38 +11,44 @@ import numpy as np
 import kernelpy as kp
 from kernelpy import kernel, tile
 from kernelpy.lib.operands import Operand, Place, dtype_of
-from kernelpy.lib.teams import ceil_div
+from kernelpy.lib.teams import ceil_div, unsigned
 
 _ROW_BYTES = 16  # the copy engine of a GPU needs each row to start on a multiple of this
 _MIN_REALIGNED = 1 << 14  # fewer elements are fetched slowly in less time than another launch takes
 
 
-class Factor(NamedTuple):
-    """A batch of matrices. If `is_turned`, `array` holds their transposes, whose rows are the contiguous ones."""
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
-    array: Operand
-    is_turned: bool
-
-    @staticmethod
-    def of(x: Operand) -> Factor:
-        (height, width), (down, across) = x.shape[-2:], x.strides[-2:]
-        is_turned = height > 1 and (width == 1 or abs(down) < abs(across))
-        return Factor(turned(x) if is_turned else x, is_turned)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.array.shape[:-3:-1] if self.is_turned else self.array.shape[-2:]
+    def as_matrices(self, new_axis: int) -> Geometry:
+        """A vector gets an axis of length 1 at this place."""
+        if len(self.shape) > 1:
+            return self
+        order = -1 if new_axis else 1
+        return Geometry((1, *self.shape)[::order], (0, *self.strides)[::order])
 
     @property
-    def T(self) -> Factor:
-        return Factor(self.array, not self.is_turned)
+    def is_turned(self) -> bool:
+        """Whether the columns are the contiguous ones."""
+        (height, width), (down, across) = self.shape[-2:], self.strides[-2:]
+        return height > 1 and (width == 1 or abs(down) < abs(across))
 
-    def aligned(self, place: Place) -> Factor:
-        return Factor(with_aligned_rows(place, self.array), self.is_turned)
+    @property
+    def stored(self) -> Geometry:
+        """With the contiguous axis last."""
+        return Geometry(*((*x[:-2], x[-1], x[-2]) for x in self)) if self.is_turned else self
 
 
-def turned(x: Operand) -> Operand:
-    return x.transpose(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+class Form(NamedTuple):
+    """The view of an array that a kernel takes: perhaps with more axes, and then perhaps with the last two swapped."""
+
+    shape: tuple[int, ...] | None = None
+    is_turned: bool = False
+
+    def of(self, x: Operand) -> Operand:
+        x = x if self.shape is None else x.reshape(self.shape)
+        return x.transpose(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2) if self.is_turned else x
 
 
 def fitting(length: int, sizes: tuple[int, ...]) -> int:
@@ -49,20 +56,41 @@ def fitting(length: int, sizes: tuple[int, ...]) -> int:
     return next((size for size in sizes if size >= length), sizes[-1])
 
 
-def with_aligned_rows(place: Place, x: Operand) -> Operand:
-    dtype, (*batch, height, width) = dtype_of(x), x.shape
-    if x.size < _MIN_REALIGNED or (x.strides[-1] == dtype.itemsize and not math.gcd(*x.strides[:-1]) % _ROW_BYTES):
-        return x
-    unit = _ROW_BYTES // dtype.itemsize
-    copy = kp.empty((*batch, height, ceil_div(width, unit) * unit), dtype, place.device)[..., :width]
-    _copy[math.prod(batch), height, width](x, copy)
-    return copy
+def has_awkward_rows(geometry: Geometry, dtype: kp.DType) -> bool:
+    """Whether tensor cores get these matrices sooner from a copy with aligned rows."""
+    shape, strides = geometry
+    is_aligned = strides[-1] == dtype.itemsize and not math.gcd(*strides[:-1]) % _ROW_BYTES
+    return math.prod(shape) >= _MIN_REALIGNED and not is_aligned
 
 
-@kernel
-def _copy(x: Any, out: Any) -> None:
-    batch, number, i, j = x.shape[:-2], kp.global_id(0), kp.global_id(1), kp.global_id(2)
-    entry(out, batch, number)[i, j] = entry(x, batch, number)[i, j]
+def realigned(place: Place, arrays: Sequence[Operand], which: Sequence[bool]) -> list[Operand]:
+    """The arrays, with some replaced by copies whose rows are aligned. One launch makes them all."""
+    results, most = list(arrays), 0
+    pairs: list[Operand] = []
+    for number, x in enumerate(arrays):
+        if which[number]:
+            dtype, (*leading, width) = dtype_of(x), x.shape
+            run = _ROW_BYTES // dtype.itemsize
+            padded = kp.empty((*leading, ceil_div(width, run) * run), dtype, place.device)
+            results[number], most = padded.as_strided(x.shape, padded.strides), max(most, padded.size // run)
+            pairs += x, padded
+    if pairs:
+        _pad[most](*pairs)
+    return results
+
+
+@kernel(checked=False)
+def _pad(*pairs: Any) -> None:
+    """Each thread writes one aligned run of each copy. A row's last element fills it up."""
+    for k in kp.unroll(range(0, len(pairs), 2)):
+        x, out = pairs[k : k + 2]
+        run = _ROW_BYTES // x.dtype.itemsize
+        if kp.global_id() < out.size // run:
+            line, column = divmod(unsigned(kp.global_id()), unsigned(out.shape[-1] // run))
+            number, row = divmod(line, unsigned(x.shape[-2]))
+            source, target = (entry(y, x.shape[:-2], x.shape[0].dtype(number))[row] for y in (x, out))
+            for j in kp.unroll(range(run)):
+                target[column * run + j] = source[min(column * run + j, unsigned(len(source) - 1))]
 
 
 def batch_of(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:

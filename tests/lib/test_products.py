@@ -1,12 +1,15 @@
 """`lib.matmul` and `lib.attention`, against NumPy in f64."""
 
 import math
+import operator
 
 import numpy as np
 import pytest
 
 import kernelpy as kp
 from kernelpy import lib
+from kernelpy.lib.matrices import realigned
+from kernelpy.lib.operands import Place
 from tests.support.devices import only_on, require
 from tests.support.values import assert_same, for_dtypes, small_numbers
 
@@ -30,7 +33,7 @@ def exact_product(a, b):
     ("left", "right"),
     [
         ((13, 7), (7, 21)),
-        ((17, 600), (600, 9)),
+        ((17, 2100), (2100, 9)),
         ((1, 70), (70, 33)),
         ((33, 1100), (1100,)),
         ((70,), (70,)),
@@ -97,6 +100,70 @@ def test_the_last_strip_may_have_any_width(device):
         assert_same(lib.matmul(a, b[:, :n], device=device), exact_product(a, b[:, :n]))
 
 
+def scaled_relu(product, bias, is_kept, scale):
+    return kp.where(is_kept, max(product + bias, 0) * scale, -1)
+
+
+@kp.kernel
+def apply_scaled_relu(products, bias, is_kept, scale, out):
+    i = kp.global_id()
+    out[i] = scaled_relu(products[i], bias[i], is_kept[i], scale)
+
+
+@only_on(*COMPILED)
+@pytest.mark.parametrize(
+    ("left", "right", "dtype"),
+    [
+        ((2, 70, 130), (130, 136), kp.f16),
+        ((20, 2100), (2100, 9), kp.f32),
+        ((3, 70), (70, 36), kp.f32),
+        ((2, 33, 70), (70,), kp.f16),
+    ],
+    ids=str,
+)
+def test_an_epilogue_gives_the_bits_of_a_kernel_after_the_product(device, left, right, dtype):
+    a, b = (kp.asarray(normal(shape, dtype, seed), device=device) for seed, shape in enumerate((left, right)))
+    products = lib.matmul(a, b).numpy()
+    bias, is_kept = normal(products.shape[-1:], kp.f32)[::-1], normal((*products.shape[:-1], 1), kp.f32) > -1
+    flat = [np.broadcast_to(x, products.shape).flatten() for x in (products, bias, is_kept)]
+    expected = np.empty(products.shape, np.float32)
+    for scale in map(np.float32, (0.3, 7)):
+        before = device.launches
+        lib.matmul(a, b)
+        launches = device.launches - before
+        result = lib.matmul(a, b, epilogue=scaled_relu, operands=(bias, is_kept, scale), dtype=np.float32)
+        assert device.launches == before + 2 * launches
+        apply_scaled_relu[products.size](*flat, scale, expected.reshape(-1), device=device)
+        assert_same(result.numpy(), expected)
+
+
+@only_on(*COMPILED)
+def test_an_epilogue_may_give_any_dtype_or_ignore_the_product(device):
+    a = whole((9, 9), np.float16)
+    product = exact_product(a, a)
+    assert_same(lib.matmul(a, a, epilogue=operator.gt, operands=[a], dtype=kp.bool, device=device), product > a)
+    result = lib.matmul(a, a, epilogue=lambda _, x: x, operands=[np.int32(-3)], dtype=kp.i16, device=device)
+    assert_same(result, np.full((9, 9), -3, np.int16))
+
+
+@only_on("cuda", "webgpu", "reference")
+@pytest.mark.parametrize(("m", "k", "n"), [(4, 77, 24), (2, 300, 19), (1, 140_001, 3)])
+def test_vectors_sweep_a_matrix_in_either_layout(device, m, k, n):
+    a, b = whole((m, k)), whole((k, n), seed=1)
+    turned = kp.asarray(b.T.copy(), device=device).T
+    assert_same(lib.matmul(a, b, device=device), exact_product(a, b))
+    assert_same(lib.matmul(a, turned).numpy(), exact_product(a, b))
+
+
+def test_awkward_rows_are_realigned_in_one_launch(device):
+    hosts = whole((2, 5, 13), np.float16), whole((3, 3), np.float16), whole((7, 9), np.float16)[:, ::-1]
+    arrays, before = [kp.asarray(x, device=device) for x in hosts], device.launches
+    copies = realigned(Place.of(device), arrays, (True, False, True))
+    assert (device.launches - before, [x.strides[-2] for x in copies]) == (1, [32, 6, 32])
+    for copy, host in zip(copies, hosts, strict=True):
+        assert_same(copy.numpy(), host)
+
+
 def attended(q, k, v, causal):
     q, k, v = (x.astype(float) for x in (q, k, v))
     (m, dim), n = q.shape[-2:], k.shape[-2]
@@ -142,6 +209,8 @@ def test_attention_takes_huge_scores(device):
         (lambda x: lib.matmul(x, x[0, 0]), ValueError, "shapes"),
         (lambda x: lib.matmul(x, x.T.astype(np.float16)), TypeError, "f32 and f16"),
         (lambda x: lib.matmul(x.astype(int), x.T.astype(int)), TypeError, "floats"),
+        (lambda x: lib.matmul(x, x.T, operands=[x]), TypeError, "only for an epilogue"),
+        (lambda x: lib.matmul(x, x.T, epilogue=max, operands=[x]), ValueError, r"shape \(2, 3\) to .* \(2, 2\)"),
         (lambda x: lib.attention(x, x.T, x), ValueError, "shapes"),
         (lambda x: lib.attention(x, x, x.astype(float)), TypeError, "one dtype"),
         (lambda x: lib.attention(x, x, whole((2, 300))), ValueError, "from 1 to 256"),

@@ -84,8 +84,16 @@ class CudaDevice(GpuDevice):
         capacity = self.info["limits"]["memory_bytes"]
         if nbytes > capacity:
             raise MemoryError(f"cannot allocate {nbytes} bytes on {self}, which has {capacity}")
-        with self._current():
+        self._lock.acquire()  # as in a launch, `with` would take most of the time
+        try:
+            if driver.ctxGetCurrent() != self._context:
+                with self._current():
+                    return self._allocate(nbytes)
             memory = cupy.cuda.alloc(nbytes)
+        except (driver.CUDADriverError, runtime.CUDARuntimeError) as error:
+            raise self._translated(error) from error
+        finally:
+            self._lock.release()
         return Storage(memory, memory.ptr, nbytes)
 
     def _write(self, storage: Storage, data: Bytes) -> None:

@@ -11,11 +11,12 @@ from dataclasses import replace
 
 from kernelpy.analysis.effects import use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Value, constants, instructions
+from kernelpy.ir.nodes import Instr, Program, Value, const, constants, instructions
 from kernelpy.passes.tiles import layouts
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.layouts import Layout
 from kernelpy.passes.tiles.registers import Fragment, RegisterTiles, flat
+from kernelpy.passes.tiles.slices import Slices
 from kernelpy.passes.tiles.spreading import shapes
 from kernelpy.passes.tiles.window import Window
 
@@ -58,16 +59,29 @@ class MultiplyingTiles(RegisterTiles):
             super().tile_instr(instr, args)
 
     def product(self, instr: Instr, args: tuple[Value, ...]) -> Fragment:
-        b, dtype, (depth,) = self.b, instr.dtype, constants(args[2:3])
-        steps = max(n for n in range(1, _STAGED_BYTES // dtype.itemsize + 1) if depth % n == 0)
+        if not (Slices.suit(self, instr) and all(factor in self.windows for factor in args[3:5])):
+            (depth,) = constants(args[2:3])
+            steps = max(n for n in range(1, _STAGED_BYTES // instr.dtype.itemsize + 1) if depth % n == 0)
+            return self.accumulate(instr, args, self.fragment(args[5], instr.shape), steps)
+        slices = Slices(self, instr)
+        zeros: Fragment = [[const(instr.dtype, 0) for _ in slices.places[1]] for _ in slices.places[0]]
+        return slices.added(self.accumulate(instr, args, zeros, slices.steps, slices), args[5])
+
+    def accumulate(
+        self, instr: Instr, args: tuple[Value, ...], start: Fragment, steps: int, slices: Slices | None = None
+    ) -> Fragment:
+        """`start` plus the product, or plus this thread's slice of it. So many `steps` are staged at a time."""
+        b, (depth,), own_steps = self.b, constants(args[2:3]), steps // slices.count if slices else steps
         left, right = stages = [
             (_Copied if factor in self.windows else _Stage)(self, instr, factor, axis, steps)
             for axis, factor in enumerate(args[3:5])
         ]
-        totals = self.declare(instr.name, self.fragment(args[5], instr.shape))
+        totals = self.declare(instr.name, start)
 
         def add_outer_product(step: Index) -> None:
-            for cell, (x, y) in zip(flat(totals), itertools.product(left.at(step), right.at(step)), strict=True):
+            step = slices.number * own_steps + step if slices else step
+            sides = [stage.at(step, slices.places[stage.axis] if slices else stage.places()) for stage in stages]
+            for cell, (x, y) in zip(flat(totals), itertools.product(*sides), strict=True):
                 b.write(cell, self.multiply_add(x, y, b.read(cell)))
 
         rounds = left.reach().max(right.reach()).ceil_div(steps) if steps < depth else self.index(1)
@@ -81,11 +95,11 @@ class MultiplyingTiles(RegisterTiles):
             with b.when(number + 1 < rounds):
                 for stage in stages:
                     stage.fetch((number + 1) * steps)
-            if 1 < len(flat(totals)) <= _MAX_UNROLLED_PRODUCTS // steps:
-                for step in range(steps):
+            if 1 < len(flat(totals)) <= _MAX_UNROLLED_PRODUCTS // own_steps:
+                for step in range(own_steps):
                     add_outer_product(self.index(step))
             else:
-                with self.each(steps, "step") as index:
+                with self.each(own_steps, "step") as index:
                     add_outer_product(index)
         return self.read(totals)
 
@@ -118,10 +132,12 @@ class _Stage:
 
         tiles.for_each(shape, put, self.factor)
 
-    def at(self, step: Index) -> list[Value]:
-        """This thread's elements of one step."""
-        places, is_padded = self.tiles.places(self.axis, self.length), self.length % self.tiles.layout[self.axis].period
-        return [self.tiles.load(self.buffer, step, at.min(self.length - 1) if is_padded else at) for at in places]
+    def places(self) -> list[Index]:
+        """This thread's, along a step."""
+        return [self.tiles.clamped(self.axis, self.length, at) for at in self.tiles.places(self.axis, self.length)]
+
+    def at(self, step: Index, places: list[Index]) -> list[Value]:
+        return [self.tiles.load(self.buffer, step, place) for place in places]
 
 
 class _Copied(_Stage):

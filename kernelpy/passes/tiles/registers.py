@@ -59,6 +59,10 @@ class RegisterTiles(Spreading):
     def places(self, axis: int, length: int) -> list[Index]:
         return [self.place(axis, length, own) for own in range(len(self.layout[axis].offsets(length)))]
 
+    def clamped(self, axis: int, length: int, place: Index) -> Index:
+        """A place to read from: in the padding, the last real one."""
+        return place.min(length - 1) if length % self.layout[axis].period else place
+
     def counts(self, shape: Shape) -> list[int]:
         return [len(axis.offsets(length)) for axis, length in zip(self.layout, shape, strict=True)]
 
