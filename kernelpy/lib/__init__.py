@@ -2,24 +2,29 @@
 
 from kernelpy.lib.copying import transpose
 from kernelpy.lib.flash import attention
+from kernelpy.lib.mapped import Mapped
 from kernelpy.lib.mapping import map
-from kernelpy.lib.normalising import layer_norm, softmax
+from kernelpy.lib.normalising import layer_norm, log_softmax, softmax
 from kernelpy.lib.products import matmul
-from kernelpy.lib.reductions import argmax, argmin, max, min, sum
-from kernelpy.lib.scans import cumsum
+from kernelpy.lib.reductions import argmax, argmin, max, min, prod, sum
+from kernelpy.lib.scans import cumprod, cumsum
 from kernelpy.lib.sorting import argsort, sort
 
 __all__ = [
+    "Mapped",
     "argmax",
     "argmin",
     "argsort",
     "attention",
+    "cumprod",
     "cumsum",
     "layer_norm",
+    "log_softmax",
     "map",
     "matmul",
     "max",
     "min",
+    "prod",
     "softmax",
     "sort",
     "sum",

@@ -8,7 +8,7 @@ For any other, division splits the number into *digits*, one for each axis.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from operator import methodcaller
@@ -33,6 +33,11 @@ def form_of(operand: Any) -> Form:
     if isinstance(operand, np.ndarray):
         return operand.shape, operand.strides, operand.dtype, None
     return type(operand)
+
+
+def types(forms: Sequence[Form]) -> Hashable:
+    """A kernel for each of these launches faster than one that must tell them apart."""
+    return tuple(form if isinstance(form, type) else form[2:] for form in forms)
 
 
 def place_of(device: str | kp.Device | None, forms: Sequence[Form]) -> Place:
@@ -63,10 +68,6 @@ def _broadcast_strides(own: Shape, strides: Shape, shape: Shape) -> Shape:
     if missing < 0 or any(n not in (1, wanted) for n, wanted in zip(own, shape[missing:], strict=True)):
         raise ValueError(f"an operand of shape {own} does not broadcast to the shape {shape}")
     return *[0] * missing, *(0 if n == 1 else stride for n, stride in zip(own, strides, strict=True))
-
-
-def contiguous_strides(shape: Shape, itemsize: int) -> Shape:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:

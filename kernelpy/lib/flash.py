@@ -7,7 +7,7 @@ from typing import Any
 
 import kernelpy as kp
 from kernelpy import Const, tile
-from kernelpy.lib.folding import working_dtype
+from kernelpy.lib.folds import working_dtype
 from kernelpy.lib.matrices import Geometry, batch_of, entry, fitting, has_awkward_rows, realigned
 from kernelpy.lib.operands import DeviceOption, Place, dtype_of
 from kernelpy.lib.teams import ceil_div

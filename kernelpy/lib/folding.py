@@ -2,129 +2,87 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, lru_cache
-from typing import Any
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import kernelpy as kp
+from kernelpy.lib import teams
+from kernelpy.lib.folds import Fold, Function, unchanged
 from kernelpy.lib.lines import with_length
-from kernelpy.lib.operands import Operand, Place
-from kernelpy.lib.teams import Schedule, Team, streaming
-
-Function = Callable[..., Any]
+from kernelpy.lib.operands import Operand, Place, contiguous_strides
+from kernelpy.lib.teams import Schedule, Team
 
 
-def unchanged(value: Any, *_: Any) -> Any:
-    return value
+class Stage(NamedTuple):
+    """One launch."""
+
+    kernel: kp.Kernel
+    grid: tuple[int, ...]
+    segments: int
+    trips: int
+    shape: tuple[int, ...]  # of what it writes
+    dtype: kp.DType
+    reads_elements: bool
 
 
-@dataclass(frozen=True, eq=False)
-class Fold:
-    """An associative and commutative way to combine states, each a number or a tuple of them."""
-
-    dtype: kp.DType  # of a result, whether partial or whole
-    identity: Any
-    combine: Function
-    over_group: Function  # `combine`, over a workgroup
-    state: Function  # of an element and its position
-    result: Function = unchanged  # of a state
-    resume: Function = unchanged  # the state for a partial result, given the state at each position
+def _stored(lines: Any, index: Any, _: Any) -> Any:
+    return lines[index]
 
 
-def working_dtype(dtype: kp.DType) -> kp.DType:
-    """At least 32 bits wide."""
-    return dtype if dtype.bits >= 32 else kp.f32 if dtype.is_float else kp.u32 if dtype.kind == "u" else kp.i32
-
-
-@cache
-def summing(dtype: kp.DType) -> Fold:
-    working = working_dtype(dtype)
-    return Fold(working, working(0), lambda a, b: a + b, kp.group_sum, lambda value, _: working(value))
-
-
-@cache
-def extreme(is_greatest: bool, dtype: kp.DType) -> Fold:
-    """Floats are compared as integers, since a `max` that minds NaN and -0 takes most processors many steps."""
-    working = working_dtype(dtype)
-    key = working.signed if working.is_float else working
-    loser, winner = (key.min, key.max) if is_greatest else (key.max, key.min)
-    combine, over_group = (kp.max, kp.group_max) if is_greatest else (kp.min, kp.group_min)
-    if not working.is_float:
-        return Fold(working, key(loser), combine, over_group, lambda value, _: working(value))
-
-    def flipped(bits: Any) -> Any:
-        """Turns a sign and a magnitude into two's complement, in the same order, and back."""
-        return bits ^ ((bits >> (key.bits - 1)) & key.max)
-
-    def state(value: Any, _: Any) -> Any:
-        return kp.where(kp.isnan(value), winner, flipped(kp.bitcast(working(value), key)))
-
-    return Fold(working, key(loser), combine, over_group, state, lambda best: kp.bitcast(flipped(best), working), state)
-
-
-@cache
-def first_with_greatest(key: Function, dtype: kp.DType, index: kp.DType) -> Fold:
-    """Finds a position. `key` gives an unsigned integer."""
-    working = working_dtype(dtype)
-
-    def combine(a: Any, b: Any) -> Any:
-        a_wins = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
-        return kp.max(a[0], b[0]), kp.where(a_wins, a[1], b[1])
-
-    def over_group(state: Any) -> Any:
-        best = kp.group_max(state[0])
-        return best, kp.group_min(kp.where(state[0] == best, state[1], index.max))
-
-    return Fold(
-        index,
-        (working.unsigned(0), index(index.max)),
-        combine,
-        over_group,
-        state=lambda value, position: (key(working(value)), index(position)),
-        result=lambda state: state[1],
-        resume=lambda position, state_at: state_at(position),
-    )
-
-
-def fold_lines(
-    place: Place,
-    lines: Operand,
+def stages(
+    is_cpu: bool,
+    shape: tuple[int, ...],
+    run: int,
     fold: Fold,
     dtype: kp.DType,
+    element: Function = _stored,
     prologue: Function = unchanged,
-    parameters: Operand | None = None,
     epilogue: Function = unchanged,
-) -> Operand:
-    """Lines of length 1, each `epilogue(result, length)` of a fold over `prologue(element, parameter)`.
-
-    `parameters` has one element for each line.
-    """
-    partials = lines
+    fewest: int = 1,
+) -> tuple[Stage, ...]:
+    """They make lines of length 1, each `epilogue(result, length)` of a fold over `prologue(element, parameter)`."""
+    planned: list[Stage] = []
     while True:
-        schedule = streaming(place, partials)
-        is_last = schedule.segments == 1
-        out = place.empty(with_length(lines.shape, schedule.segments), dtype if is_last else fold.dtype)
-        kernel = _kernel(schedule.team, fold, prologue, epilogue if is_last else unchanged, partials is lines)
-        schedule.launch(kernel, place, partials, lines, lines if parameters is None else parameters, out)
+        team, segments, trips = teams.streaming(is_cpu, shape, run)
+        is_first, is_last = not planned, segments == 1 and len(planned) + 1 >= fewest
+        reads = is_first or fold.rereads
+        source = (element, prologue) if reads else (_stored, unchanged)
+        kernel = _kernel(team, fold, *source, epilogue if is_last else unchanged, is_first)
+        grid, shape = team.grid(shape, segments), with_length(shape, segments)
+        planned.append(Stage(kernel, grid, segments, trips, shape, dtype if is_last else fold.dtype, reads))
         if is_last:
-            return out
+            return tuple(planned)
+        run = teams.run_length(shape, contiguous_strides(shape, fold.dtype.itemsize), fold.dtype.itemsize)
+
+
+def run(
+    place: Place, plan: Sequence[Stage], lines: Operand, parameters: Operand | None = None, operands: Sequence[Any] = ()
+) -> Operand:
+    """`parameters` has one element for each line, and `operands` are for the plan's `element`."""
+    partials, parameters = lines, lines if parameters is None else parameters
+    for kernel, grid, segments, trips, shape, dtype, reads_elements in plan:
+        out, rest = place.empty(shape, dtype), operands if reads_elements else ()
+        kernel[grid](partials, lines, parameters, out, segments, trips, *rest, device=place.device)
         partials = out
+    return partials
 
 
 def fold_segments(place: Place, lines: Operand, fold: Fold, schedule: Schedule) -> Operand:
     out = place.empty(with_length(lines.shape, schedule.segments), fold.dtype)
-    schedule.launch(_kernel(schedule.team, fold, unchanged, unchanged, True), place, lines, lines, lines, out)
+    schedule.launch(_kernel(schedule.team, fold, _stored, unchanged, unchanged, True), place, lines, lines, lines, out)
     return out
 
 
 @lru_cache(1024)
-def _kernel(team: Team, fold: Fold, prologue: Function, epilogue: Function, is_first: bool) -> kp.Kernel:
-    def reduce(partials: Any, lines: Any, parameters: Any, out: Any, segments: Any, trips: Any) -> None:
+def _kernel(
+    team: Team, fold: Fold, element: Function, prologue: Function, epilogue: Function, is_first: bool
+) -> kp.Kernel:
+    def reduce(partials: Any, lines: Any, parameters: Any, out: Any, segments: Any, trips: Any, *operands: Any) -> None:
         at, segment, start, left = team.locate(partials, segments, trips)
 
         def state_at(j: Any) -> Any:
-            return fold.state(prologue(lines[at(j)], parameters[at(0)]), j)
+            return fold.state(prologue(element(lines, at(j), operands), parameters[at(0)]), j)
 
         def read(j: Any, _: int) -> Any:
             return state_at(j) if is_first else fold.resume(partials[at(j)], state_at)
@@ -163,9 +121,20 @@ def pairwise(fold: Fold, states: tuple[Any, ...]) -> Any:
 
 def over_team(team: Team, fold: Fold, state: Any) -> Any:
     """In a kernel: the fold of a state from each of the team's threads, in each of them."""
-    if team.threads > kp.subgroup_size():
+    if team.threads <= kp.subgroup_size():
+        return _over_lanes(team.threads, fold, state)
+    if fold.over_group is not None:
         return fold.over_group(state)
-    for power in kp.unroll(range(team.threads.bit_length() - 1)):
+    count = team.threads // kp.subgroup_size()
+    states, state = kp.shared(count, state.dtype), _over_lanes(kp.subgroup_size(), fold, state)
+    if kp.subgroup_lane() == 0:
+        states[team.thread() // kp.subgroup_size()] = state
+    kp.barrier()
+    return pairwise(fold, tuple(states[subgroup] for subgroup in range(count)))
+
+
+def _over_lanes(lanes: int, fold: Fold, state: Any) -> Any:
+    for power in kp.unroll(range(lanes.bit_length() - 1)):
         partner = kp.subgroup_lane() ^ (1 << power)
         if isinstance(fold.identity, tuple):
             state = fold.combine(state, tuple(kp.subgroup_shuffle(part, partner) for part in state))

@@ -5,44 +5,81 @@ from __future__ import annotations
 import math
 import operator
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from kernelpy.lib.copying import contiguous_copy
-from kernelpy.lib.operands import Operand, Place
+from kernelpy.lib.operands import Operand, Place, contiguous_strides
+from kernelpy.lib.teams import run_length
 
 Axes = int | tuple[int, ...] | None
+
+
+def hashable(axis: Axes) -> Axes:
+    """For a cache, which cannot hash a list and takes (0.0,) for (0,)."""
+    if axis is None or type(axis) is int:
+        return axis
+    return tuple(map(operator.index, axis)) if isinstance(axis, tuple) else operator.index(axis)
 
 
 class Lines(NamedTuple):
     """A result is laid out as its operand is, so that a kernel walks both in the order of memory."""
 
     axes: tuple[int, ...]  # those that a line runs along
-    order: tuple[int, ...]  # all the axes, from the outermost in memory
+    order: tuple[int, ...]  # all the axes, from the outermost in memory; or none, if that is their order
     needs_copy: bool
     shape: tuple[int, ...]  # (outer, length), or (outer, length, inner)
+    parts: tuple[tuple[int, ...], ...]  # the axes in each of those
+    run: int  # the elements in a GPU's widest access
 
     @staticmethod
     def of(x: Operand, axis: Axes) -> Lines:
-        if axis is not None:  # before the cache, which cannot hash a list and takes (0.0,) for (0,)
-            axis = tuple(map(operator.index, axis)) if isinstance(axis, tuple) else operator.index(axis)
-        return _plan(x.shape, x.strides, axis)
+        return Lines.plan(x.shape, x.strides, x.dtype.itemsize, hashable(axis))
+
+    @staticmethod
+    @lru_cache(1024)
+    def plan(
+        shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, given: Axes, in_c_order: bool = False
+    ) -> Lines:
+        axes = tuple(range(len(shape))) if given is None else normalize_axis_tuple(given, len(shape))
+        long = [axis for axis, n in enumerate(shape) if n != 1]
+        if not in_c_order:
+            long.sort(key=lambda axis: -abs(strides[axis] or math.inf))
+        along = [axis for axis in long if axis in axes]
+        first = long.index(along[0]) if along else 0
+        parts = [long[:first], along, long[first + len(along) :]]
+        needs_copy = [*chain(*parts)] != long or not all(_are_one_axis(part, shape, strides) for part in parts)
+        if needs_copy:
+            parts = [[axis for axis in long if axis not in axes], along, []]
+        parts = parts if parts[2] else parts[:2]
+        placed = chain(*parts)
+        order = tuple(axis if n == 1 else next(placed) for axis, n in enumerate(shape))
+        lengths = tuple(math.prod(shape[axis] for axis in part) for part in parts)
+        steps = tuple(strides[part[-1]] if part else 0 for part in parts)
+        run = run_length(lengths, contiguous_strides(lengths, itemsize) if needs_copy else steps, itemsize)
+        return Lines(axes, _unless_sorted(order), needs_copy, lengths, tuple(map(tuple, parts)), run)
 
     def take(self, place: Place, x: Operand) -> Operand:
-        ordered = _permuted(x, self.order)
+        ordered = x.transpose(self.order) if self.order else x
         return _reshaped(contiguous_copy(place, ordered) if self.needs_copy else ordered, self.shape)
 
     def restore(self, result: Operand, shape: tuple[int, ...]) -> Operand:
         """Undoes `take`, for a result with one element in place of each."""
-        ordered_shape, inverse = _undoing(shape, self.order, (), True)
-        return _permuted(_reshaped(result, ordered_shape), inverse)
+        return self.restoring(shape).of(result)
 
-    def restore_reduced(self, result: Operand, shape: tuple[int, ...], keepdims: bool) -> Operand:
-        """Undoes `take`, for a result with one element in place of each line."""
-        ordered_shape, inverse = _undoing(shape, self.order, self.axes, keepdims)
-        return _permuted(_reshaped(result, ordered_shape), inverse)
+    def restoring(self, shape: tuple[int, ...], reduced: tuple[int, ...] = (), keepdims: bool = True) -> Restoring:
+        return _restoring(shape, self.order or tuple(range(len(shape))), reduced, keepdims)
+
+
+class Restoring(NamedTuple):
+    shape: tuple[int, ...]  # of a result, in memory
+    order: tuple[int, ...]  # puts its axes back; none if they are in place
+
+    def of(self, result: Operand) -> Operand:
+        result = _reshaped(result, self.shape)
+        return result.transpose(self.order) if self.order else result
 
 
 def with_length(shape: tuple[int, ...], length: int) -> tuple[int, ...]:
@@ -59,24 +96,8 @@ def _reshaped(x: Operand, shape: tuple[int, ...]) -> Operand:
     return x if x.shape == shape else x.reshape(shape)
 
 
-def _permuted(x: Operand, order: tuple[int, ...]) -> Operand:
-    return x if order == tuple(range(len(order))) else x.transpose(order)
-
-
-@lru_cache(1024)
-def _plan(shape: tuple[int, ...], strides: tuple[int, ...], given: Axes) -> Lines:
-    axes = tuple(range(len(shape))) if given is None else normalize_axis_tuple(given, len(shape))
-    long = sorted((axis for axis, n in enumerate(shape) if n != 1), key=lambda axis: -abs(strides[axis] or math.inf))
-    along = [axis for axis in long if axis in axes]
-    first = long.index(along[0]) if along else 0
-    parts = long[:first], along, long[first + len(along) :]
-    needs_copy = [*parts[0], *along, *parts[2]] != long or not all(_are_one_axis(p, shape, strides) for p in parts)
-    if needs_copy:
-        parts = [axis for axis in long if axis not in axes], along, []
-    placed = (axis for part in parts for axis in part)
-    order = tuple(axis if n == 1 else next(placed) for axis, n in enumerate(shape))
-    outer, length, inner = (math.prod(shape[axis] for axis in part) for part in parts)
-    return Lines(axes, order, needs_copy, (outer, length) if inner == 1 else (outer, length, inner))
+def _unless_sorted(order: tuple[int, ...]) -> tuple[int, ...]:
+    return () if order == tuple(range(len(order))) else order
 
 
 def _are_one_axis(axes: list[int], shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
@@ -84,9 +105,7 @@ def _are_one_axis(axes: list[int], shape: tuple[int, ...], strides: tuple[int, .
 
 
 @lru_cache(1024)
-def _undoing(
-    shape: tuple[int, ...], order: tuple[int, ...], reduced: tuple[int, ...], keepdims: bool
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """A result's shape in memory, and the permutation that puts its axes back."""
+def _restoring(shape: tuple[int, ...], order: tuple[int, ...], reduced: tuple[int, ...], keepdims: bool) -> Restoring:
     kept = [axis for axis in order if keepdims or axis not in reduced]
-    return tuple(1 if axis in reduced else shape[axis] for axis in kept), tuple(map(kept.index, sorted(kept)))
+    inverse = tuple(map(kept.index, sorted(kept)))
+    return Restoring(tuple(1 if axis in reduced else shape[axis] for axis in kept), _unless_sorted(inverse))

@@ -11,7 +11,7 @@ import numpy as np
 import kernelpy as kp
 from kernelpy.lib import broadcasting
 from kernelpy.lib.broadcasting import Arrangement, Axis, Form, Indexing, Shape, elements, form_of, indices
-from kernelpy.lib.operands import DeviceOption, Place, as_dtype
+from kernelpy.lib.operands import DeviceOption, Place, as_dtype, contiguous_strides
 from kernelpy.lib.teams import PACK_BYTES
 
 _GRID_AXES = 3
@@ -65,12 +65,11 @@ def _plan(function: Callable[..., Any], dtype: Any, device: DeviceOption, out: F
     if not axes[-1].strides[0]:
         raise ValueError("out holds some elements more than once, as a broadcast array does; pass a copy")
     arrangement = Arrangement.of(_grouped(axes, dtype, place), forms, upload)
-    types = tuple(form if isinstance(form, type) else form[2:] for form in forms)
-    return _Plan(place, shape, dtype, arrangement, _kernel(function, arrangement.indexing, types))
+    return _Plan(place, shape, dtype, arrangement, _kernel(function, arrangement.indexing, broadcasting.types(forms)))
 
 
 def _new(shape: Shape, dtype: kp.DType, place: Place) -> tuple[Shape, Shape, Any, str]:
-    return shape, broadcasting.contiguous_strides(shape, dtype.itemsize), dtype.name, place.device.name
+    return shape, contiguous_strides(shape, dtype.itemsize), dtype.name, place.device.name
 
 
 def _grouped(axes: list[Axis], dtype: kp.DType, place: Place) -> list[list[Axis]]:
@@ -89,7 +88,6 @@ def _grouped(axes: list[Axis], dtype: kp.DType, place: Place) -> list[list[Axis]
 
 @lru_cache(1024)
 def _kernel(function: Callable[..., Any], indexing: Indexing, types: Hashable) -> kp.Kernel:
-    """A kernel for each combination of `types` launches faster than one that must tell them apart."""
     rank = len(indexing.divisions)
 
     def map(out: Any, *operands: Any) -> None:

@@ -1,16 +1,17 @@
-"""Softmax and layer norm. Both find a line's centre, add up its deviations from that, and scale them."""
+"""Softmax, its logarithm, and layer norm: the kernels that carry out a formula along each line."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import kernelpy as kp
-from kernelpy.lib import folding, teams
-from kernelpy.lib.folding import Fold, Function, fold_segment, over_team, pairwise
-from kernelpy.lib.lines import Axes, Lines
-from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
+from kernelpy.lib import folding, folds, formulas, teams
+from kernelpy.lib.folding import Stage, fold_segment, over_team, pairwise
+from kernelpy.lib.folds import Function
+from kernelpy.lib.formulas import Formula, several_sums
+from kernelpy.lib.lines import Axes, Lines, Restoring, hashable
+from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype
 from kernelpy.lib.teams import Schedule, Team
 
 _HELD_BYTES = 128  # of a line, in the registers of one GPU thread
@@ -18,128 +19,99 @@ _CPU_CACHED_ROW = 1 << 16
 _CACHED_COLUMN = 64
 
 
-@dataclass(frozen=True, eq=False)
-class _Formula:
-    fold: Function  # of a dtype: what finds the centre
-    centre: Function  # of that fold's result, and the line's length
-    deviation: Function  # of an element and the centre
-    terms: tuple[Function, ...]  # one or two, each of a deviation
-    scaling: Function  # of the sums of the terms, the centre, the length and eps: gives a function of a deviation
-    fast_math: bool
-
-
-@cache
-def _greatest(working: kp.DType) -> Fold:
-    return Fold(working, working(-kp.inf), kp.max, kp.group_max, lambda value, _: working(value))
-
-
-@cache
-def _greatest_or_any_beside_nan(working: kp.DType) -> Fold:
-    return replace(_greatest(working), combine=lambda a, b: kp.where(a > b, a, b))
-
-
-@cache
-def _several_sums(working: kp.DType, count: int) -> Fold:
-    def combine(these: Any, those: Any) -> Any:
-        return tuple(a + b for a, b in zip(these, those, strict=True))
-
-    def over_group(sums: Any) -> Any:
-        return tuple(kp.group_sum(each) for each in sums)
-
-    return Fold(working, (working(0),) * count, combine, over_group, folding.unchanged)
-
-
-def _to_shares(sums: Any, greatest: Any, length: Any, eps: Any) -> Function:
-    scale = kp.where(kp.isfinite(greatest), 1 / sums[0], kp.nan)  # a GPU's `exp` need not pass NaN on
-    return lambda deviation: deviation * scale
-
-
-def _to_unit_variance(sums: Any, mean: Any, length: Any, eps: Any) -> Function:
-    """The deviations' own mean is the rounding error of `mean`, which a small variance would magnify."""
-    error, mean_square = (total / length for total in sums)
-    scale = kp.rsqrt(kp.max(mean_square - error * error, 0) + eps)
-    return lambda deviation: (deviation - error) * scale
-
-
-_SOFTMAX = _Formula(
-    _greatest,
-    centre=folding.unchanged,
-    deviation=lambda value, greatest: kp.exp(value - greatest),
-    terms=(folding.unchanged,),
-    scaling=_to_shares,
-    fast_math=True,  # a GPU's `exp` errs by about as much as the subtraction before it
-)
-_CPU_SOFTMAX = replace(_SOFTMAX, fold=_greatest_or_any_beside_nan)  # one instruction, and `exp` passes NaN on
-_LAYER_NORM = _Formula(
-    folding.summing,
-    centre=lambda total, length: total / length,
-    deviation=lambda value, mean: value - mean,
-    terms=(folding.unchanged, lambda deviation: deviation * deviation),
-    scaling=_to_unit_variance,
-    fast_math=False,
-)
-
-
-class _Job(NamedTuple):
-    """What a kernel is compiled for, besides its team."""
-
-    formula: _Formula
-    working: kp.DType
-    has_weight: bool
-    has_bias: bool
-
-
 def softmax(x: Any, axis: Axes = -1, *, device: DeviceOption = None) -> Any:
     """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
     place = Place.of(device, x)
-    formula = _CPU_SOFTMAX if place.is_cpu else _SOFTMAX
-    return place.give(_normalise(place, formula, place.take(x), axis, None, None, 0.0))
+    return _normalise(place, formulas.SOFTMAX, place.take(x), hashable(axis), None, None, 0.0)
+
+
+def log_softmax(x: Any, axis: Axes = -1, *, device: DeviceOption = None) -> Any:
+    """`x - log(sum(exp(x)))` along `axis`, without overflow."""
+    place = Place.of(device, x)
+    return _normalise(place, formulas.LOG_SOFTMAX, place.take(x), hashable(axis), None, None, 0.0)
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, device: DeviceOption = None) -> Any:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis."""
     place = Place.of(device, x, weight, bias)
-    x, weight, bias = place.take(x), *(None if each is None else place.take(each) for each in (weight, bias))
-    for name, vector in (("weight", weight), ("bias", bias)):
-        if vector is not None and vector.shape != x.shape[-1:]:
-            raise ValueError(f"{name} has the shape {vector.shape}, but the last axis of x has {x.shape[-1:]}")
-    return place.give(_normalise(place, _LAYER_NORM, x, -1, weight, bias, float(eps)))
+    x = place.take(x)
+    weight, bias = _vector(place, "weight", weight, x), _vector(place, "bias", bias, x)
+    return _normalise(place, formulas.LAYER_NORM, x, -1, weight, bias, float(eps))
+
+
+def _vector(place: Place, name: str, given: Any, x: Operand) -> Operand | None:
+    vector = None if given is None else place.take(given)
+    if vector is not None and vector.shape != x.shape[-1:]:
+        raise ValueError(f"{name} has the shape {vector.shape}, but the last axis of x has {x.shape[-1:]}")
+    return vector
 
 
 def _normalise(
-    place: Place, formula: _Formula, x: Operand, axis: Axes, weight: Operand | None, bias: Operand | None, eps: float
-) -> Operand:
-    plan, dtype = Lines.of(x, axis), dtype_of(x) if dtype_of(x).is_float else kp.f32
-    if 0 in x.shape:
-        return place.empty(x.shape, dtype)
-    lines, out = plan.take(place, x), place.empty(plan.shape, dtype)
-    job = _Job(formula, folding.working_dtype(dtype), weight is not None, bias is not None)
-    arguments = lines, lines if weight is None else weight, lines if bias is None else bias, eps, out
+    place: Place, formula: Formula, x: Operand, axis: Axes, weight: Operand | None, bias: Operand | None, eps: float
+) -> Any:
+    dtype, plan = _plan(place, formula, x.shape, x.strides, x.dtype, axis, weight is not None, bias is not None)
+    if plan is None:
+        return place.give(place.empty(x.shape, dtype))
+    lines, out = plan.lines.take(place, x), place.empty(plan.lines.shape, dtype)
+    arguments = [lines, lines if weight is None else weight, lines if bias is None else bias, eps, out]
+    if plan.reductions:
+        centres = folding.run(place, plan.reductions[0], lines)
+        totals = [folding.run(place, stages, lines, centres) for stages in plan.reductions[1:]]
+        arguments += centres, totals[0], totals[-1]
+    plan.kernel[plan.grid](*arguments, plan.segments, plan.trips, device=place.device)
+    return place.give(plan.restoring.of(out))
 
-    schedule = _whole_lines(place, lines, job.working)
-    if schedule is not None:
-        kernel = _in_registers if schedule.trips == 1 else _from_cache
-        schedule.launch(kernel(schedule.team, *job), place, *arguments)
+
+class _Plan(NamedTuple):
+    lines: Lines
+    restoring: Restoring
+    reductions: tuple[tuple[Stage, ...], ...]  # of long lines: for the centre, and for each term
+    kernel: kp.Kernel
+    grid: tuple[int, ...]
+    segments: int
+    trips: int
+
+
+@lru_cache(4096)
+def _plan(
+    place: Place,
+    formula: Formula,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    given: Any,
+    axis: Axes,
+    *affine: bool,
+) -> tuple[kp.DType, _Plan | None]:
+    """The result's dtype, and a plan if there are any elements."""
+    given, formula = as_dtype(given), formulas.on_cpu(formula) if place.is_cpu else formula
+    lines, dtype = Lines.plan(shape, strides, given.itemsize, axis), given if given.is_float else kp.f32
+    if 0 in shape:
+        return dtype, None
+    working, geometry = folds.working_dtype(dtype), (place.is_cpu, lines.shape, lines.run)
+    reductions = []
+    if schedule := _whole_lines(place, lines, working):
+        make = _in_registers if schedule.trips == 1 else _from_cache
     else:
-        summing, terms = folding.summing(job.working), _terms_of_element(formula, job.working)
-        centres = folding.fold_lines(place, lines, formula.fold(job.working), job.working, epilogue=formula.centre)
-        totals = [folding.fold_lines(place, lines, summing, job.working, term, centres) for term in terms]
-        schedule = teams.streaming(place, lines)
-        schedule.launch(_from_totals(schedule.team, *job), place, *arguments, centres, totals[0], totals[-1])
-    return plan.restore(out, x.shape)
+        make, schedule = _from_totals, teams.streaming(*geometry)
+        reductions.append(folding.stages(*geometry, formula.fold(working), working, epilogue=formula.centre))
+        for term in _terms_of_element(formula, working):
+            reductions.append(folding.stages(*geometry, folds.summing(working), working, prologue=term))
+    team, segments, trips = schedule
+    kernel, grid = make(team, formula, working, *affine), team.grid(lines.shape, segments)
+    return dtype, _Plan(lines, lines.restoring(shape), tuple(reductions), kernel, grid, segments, trips)
 
 
-def _whole_lines(place: Place, lines: Operand, working: kp.DType) -> Schedule | None:
+def _whole_lines(place: Place, lines: Lines, working: kp.DType) -> Schedule | None:
     """A team for each line, unless the lines are too long for that."""
-    length = lines.shape[1]
-    if lines.ndim == 3 or place.is_cpu:
-        is_cached = length <= (_CACHED_COLUMN if lines.ndim == 3 else _CPU_CACHED_ROW)
-        return Schedule.of(teams.streaming(place, lines).team, length, most_trips=length) if is_cached else None
+    length, are_columns = lines.shape[1], len(lines.shape) == 3
+    if are_columns or place.is_cpu:
+        is_cached = length <= (_CACHED_COLUMN if are_columns else _CPU_CACHED_ROW)
+        team = teams.streaming(place.is_cpu, lines.shape, lines.run).team
+        return Schedule.of(team, length, most_trips=length) if is_cached else None
     most_threads = place.device.info["limits"]["workgroup_threads"]
-    return _held_rows(length, teams.run_length(lines), most_threads, _HELD_BYTES // working.itemsize)
+    return _held_rows(length, lines.run, most_threads, _HELD_BYTES // working.itemsize)
 
 
-@lru_cache(1024)
 def _held_rows(length: int, run: int, most_threads: int, most_elements: int) -> Schedule | None:
     for elements in (most_elements // 2, most_elements):
         team = teams.gpu_team((1, length), run, 1 << (most_threads.bit_length() - 1), elements)
@@ -149,7 +121,7 @@ def _held_rows(length: int, run: int, most_threads: int, most_elements: int) -> 
 
 
 @cache
-def _terms_of_element(formula: _Formula, working: kp.DType) -> list[Function]:
+def _terms_of_element(formula: Formula, working: kp.DType) -> list[Function]:
     def of_element(term: Function) -> Function:
         return lambda value, centre: term(formula.deviation(working(value), centre))
 
@@ -171,15 +143,16 @@ def _writer(out: Any, at: Any, deviation: Function, scale: Function, weight: Any
 
 
 @cache
-def _in_registers(team: Team, formula: _Formula, working: kp.DType, has_weight: bool, has_bias: bool) -> kp.Kernel:
+def _in_registers(team: Team, formula: Formula, working: kp.DType, has_weight: bool, has_bias: bool) -> kp.Kernel:
     """Reads a line once."""
-    centring, summing = formula.fold(working), _several_sums(working, len(formula.terms))
+    centring, summing = formula.fold(working), several_sums(working, len(formula.terms))
+    padding = working(formula.padding)
 
     def normalise(lines: Any, weight: Any, bias: Any, eps: Any, out: Any, segments: Any, trips: Any) -> None:
         (at, _, start, left), length = team.locate(lines, segments, trips), lines.shape[1]
         values = team.each(lambda j, _: working(lines[at(j)]), start, left, centring.identity)
         centre = formula.centre(over_team(team, centring, pairwise(centring, values)), length)
-        deviations = team.each(lambda _, slot: formula.deviation(values[slot], centre), start, left, working(0))
+        deviations = team.each(lambda _, slot: formula.deviation(values[slot], centre), start, left, padding)
         terms = tuple(tuple(term(deviation) for term in formula.terms) for deviation in deviations)
         scale = formula.scaling(over_team(team, summing, pairwise(summing, terms)), centre, length, working(eps))
         affine = weight if has_weight else None, bias if has_bias else None
@@ -189,9 +162,9 @@ def _in_registers(team: Team, formula: _Formula, working: kp.DType, has_weight: 
 
 
 @cache
-def _from_cache(team: Team, formula: _Formula, working: kp.DType, has_weight: bool, has_bias: bool) -> kp.Kernel:
+def _from_cache(team: Team, formula: Formula, working: kp.DType, has_weight: bool, has_bias: bool) -> kp.Kernel:
     """Goes over a line three times. The deviations wait in `out`, unless that would round them."""
-    centring, summing = formula.fold(working), _several_sums(working, len(formula.terms))
+    centring, summing = formula.fold(working), several_sums(working, len(formula.terms))
 
     def normalise(lines: Any, weight: Any, bias: Any, eps: Any, out: Any, segments: Any, trips: Any) -> None:
         (at, _, start, left), length = team.locate(lines, segments, trips), lines.shape[1]
@@ -215,7 +188,7 @@ def _from_cache(team: Team, formula: _Formula, working: kp.DType, has_weight: bo
 
 
 @cache
-def _from_totals(team: Team, formula: _Formula, working: kp.DType, has_weight: bool, has_bias: bool) -> kp.Kernel:
+def _from_totals(team: Team, formula: Formula, working: kp.DType, has_weight: bool, has_bias: bool) -> kp.Kernel:
     """Finishes lines that reductions have been over."""
 
     def normalise(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +27,8 @@ class Place(NamedTuple):
     @staticmethod
     def of(device: DeviceOption, *operands: object) -> Place:
         """`device`, else where the device arrays live, else the CPU."""
+        if device is None and len(operands) == 1:
+            return _at(operands[0].device if isinstance(operands[0], kp.Array) else None)
         return Place.among(device, [operand.device for operand in operands if isinstance(operand, kp.Array)])
 
     @staticmethod
@@ -61,6 +65,11 @@ class Place(NamedTuple):
         return host if host.ndim else host[()]
 
 
+@cache
+def _at(home: kp.Device | None) -> Place:
+    return Place.among(None, [home] if home else [])
+
+
 def dtype_of(x: Operand) -> kp.DType:
     if isinstance(x, kp.Array):
         return x.dtype
@@ -70,6 +79,10 @@ def dtype_of(x: Operand) -> kp.DType:
 def as_dtype(spec: Any) -> kp.DType:
     """Ours, for whatever `kp.empty` takes as a dtype."""
     return spec if isinstance(spec, kp.DType) else kp.empty(0, spec).dtype
+
+
+def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def index_dtype(x: Operand) -> kp.DType:

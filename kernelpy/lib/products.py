@@ -11,7 +11,7 @@ import numpy as np
 
 import kernelpy as kp
 from kernelpy.lib import multiplying, sweeps, tilings
-from kernelpy.lib.folding import working_dtype
+from kernelpy.lib.folds import working_dtype
 from kernelpy.lib.matrices import Form, Geometry, batch_of, has_awkward_rows, realigned
 from kernelpy.lib.multiplying import Epilogue, Method
 from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype, dtype_of

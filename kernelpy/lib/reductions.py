@@ -1,83 +1,138 @@
-"""Sums, extremes and their positions, along any axes."""
+"""Sums, products, extremes and their positions, along any axes, of an array or a `Mapped`."""
 
 from __future__ import annotations
 
+import math
 import operator
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import kernelpy as kp
-from kernelpy.lib import folding
-from kernelpy.lib.folding import Fold, Function
-from kernelpy.lib.lines import Axes, Lines, flattened, with_length
-from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of, index_dtype
+from kernelpy.lib import broadcasting, folding, folds, mapping
+from kernelpy.lib.broadcasting import Form, Shape, form_of
+from kernelpy.lib.folding import Stage
+from kernelpy.lib.folds import Fold, Function
+from kernelpy.lib.lines import Axes, Lines, Restoring, hashable, with_length
+from kernelpy.lib.mapped import Mapped, MappedLines
+from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype, contiguous_strides
 from kernelpy.lib.ordering import reversed_key, sort_key
 
 
-def sum(x: Any, axis: Axes = None, *, keepdims: bool = False, device: DeviceOption = None) -> Any:
-    """The sum, added as a tree. That of integers or bools is at least 32 bits wide."""
-    place = Place.of(device, x)
-    x = place.take(x)
-    dtype = dtype_of(x)
-    return place.give(_reduce(place, x, axis, keepdims, folding.summing(dtype), sum_dtype(dtype)))
+def sum(x: Any, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False, device: DeviceOption = None) -> Any:
+    """The sum, added as a tree. Unless `dtype` is given, that of integers or bools is at least 32 bits wide."""
+    return _reduce("sum", x, axis, keepdims, device, dtype)
+
+
+def prod(x: Any, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False, device: DeviceOption = None) -> Any:
+    """The product, with the order and the dtype of `sum`."""
+    return _reduce("prod", x, axis, keepdims, device, dtype)
 
 
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False, device: DeviceOption = None) -> Any:
     """The greatest element, or NaN if there is one."""
-    return _extreme("max", True, x, axis, keepdims, device)
+    return _reduce("max", x, axis, keepdims, device)
 
 
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False, device: DeviceOption = None) -> Any:
     """The least element, or NaN if there is one."""
-    return _extreme("min", False, x, axis, keepdims, device)
+    return _reduce("min", x, axis, keepdims, device)
 
 
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False, device: DeviceOption = None) -> Any:
     """The position of the first NaN, or else of the first greatest element."""
-    return _position("argmax", sort_key, x, axis, keepdims, device)
+    return _reduce("argmax", x, None if axis is None else operator.index(axis), keepdims, device)
 
 
 def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False, device: DeviceOption = None) -> Any:
     """The position of the first NaN, or else of the first least element."""
-    return _position("argmin", reversed_key, x, axis, keepdims, device)
+    return _reduce("argmin", x, None if axis is None else operator.index(axis), keepdims, device)
 
 
-def sum_dtype(dtype: kp.DType) -> kp.DType:
-    return dtype if dtype.is_float else folding.working_dtype(dtype)
-
-
-def _extreme(name: str, is_greatest: bool, x: Any, axis: Axes, keepdims: bool, device: DeviceOption) -> Any:
-    place = Place.of(device, x)
-    x = place.take(x)
-    _require_elements(name, x, axis)
-    return place.give(_reduce(place, x, axis, keepdims, folding.extreme(is_greatest, dtype_of(x)), dtype_of(x)))
-
-
-def _position(name: str, key: Function, x: Any, axis: int | None, keepdims: bool, device: DeviceOption) -> Any:
-    place = Place.of(device, x)
-    x = place.take(x)
-    _require_elements(name, x, axis)
-    fold = folding.first_with_greatest(key, dtype_of(x), index_dtype(x))
-    if axis is not None:
-        return place.give(_reduce(place, x, operator.index(axis), keepdims, fold, fold.dtype))
-    position = _reduce(place, flattened(place, x), None, False, fold, fold.dtype)
-    return place.give(position.reshape((1,) * x.ndim) if keepdims else position)
-
-
-def _require_elements(name: str, x: Operand, axis: Axes) -> None:
-    if 0 in x.shape and Lines.of(x, axis).shape[1] == 0:
-        raise ValueError(f"{name} has no elements to choose from, in an array of shape {x.shape} with axis={axis}")
-
-
-def _reduce(place: Place, x: Operand, axis: Axes, keepdims: bool, fold: Fold, dtype: kp.DType) -> Operand:
-    lines = Lines.of(x, axis)
-    if 0 in x.shape:
-        out = place.empty(with_length(lines.shape, 1), dtype)
-        _clear[out.size](out.reshape(out.size), device=place.device)
+def _reduce(name: str, x: Any, axis: Axes, keepdims: bool, device: DeviceOption, dtype: Any = None) -> Any:
+    axis, keepdims = hashable(axis), bool(keepdims)
+    if isinstance(x, Mapped):
+        forms = [form_of(operand) for operand in x.operands]
+        place, plan, mapped = _mapped_plan(name, axis, keepdims, dtype, device, x.function, x.shape, x.dtype, *forms)
     else:
-        out = folding.fold_lines(place, lines.take(place, x), fold, dtype)
-    return lines.restore_reduced(out, x.shape, keepdims)
+        place = Place.of(device, x)
+        x = place.take(x)
+        plan = _plan(name, axis, keepdims, dtype, place.is_cpu, x.shape, x.strides, x.dtype)
+    if not plan.stages:
+        result = _of_nothing(place, plan)
+    elif isinstance(x, Mapped):
+        result = folding.run(place, plan.stages, mapped.stand_in, operands=mapped.arrangement.arguments(x.operands))
+    else:
+        result = folding.run(place, plan.stages, plan.lines.take(place, x))
+    return place.give(plan.restoring.of(result))
 
 
-@kp.kernel
-def _clear(out: Any) -> None:
-    out[kp.global_id()] = 0
+class _Plan(NamedTuple):
+    lines: Lines
+    restoring: Restoring
+    fold: Fold
+    dtype: kp.DType
+    stages: tuple[Stage, ...]  # none if there are no elements
+
+
+@lru_cache(4096)
+def _plan(
+    name: str, axis: Axes, keepdims: bool, wanted: Any, is_cpu: bool, shape: Shape, strides: Shape, given: Any
+) -> _Plan:
+    given = as_dtype(given)
+    lines = Lines.plan(shape, strides, given.itemsize, axis, in_c_order=axis is None and name.startswith("arg"))
+    fold, dtype = _fold(name, given, wanted, math.prod(shape))
+    if lines.shape[1] == 0 and name not in ("sum", "prod"):
+        raise ValueError(f"{name} has no elements to choose from, in an array of shape {shape} with axis={axis}")
+    stages = () if 0 in shape else folding.stages(is_cpu, lines.shape, lines.run, fold, dtype)
+    return _Plan(lines, lines.restoring(shape, lines.axes, keepdims), fold, dtype, stages)
+
+
+@lru_cache(4096, typed=True)
+def _mapped_plan(
+    name: str,
+    axis: Axes,
+    keepdims: bool,
+    wanted: Any,
+    device: DeviceOption,
+    function: Function,
+    shape: Shape,
+    given: kp.DType,
+    *forms: Form,
+) -> tuple[Place, _Plan, MappedLines]:
+    """The schedule is that of the array which it stands for, so the result has the same bits."""
+    place = broadcasting.place_of(device, forms)
+    plan = _plan(name, axis, keepdims, wanted, place.is_cpu, shape, contiguous_strides(shape, given.itemsize), given)
+    mapped = MappedLines.of(place, function, forms, shape, given, plan.lines)
+    if not plan.stages:
+        return place, plan, mapped
+    schedule = place.is_cpu, plan.lines.shape, plan.lines.run
+    if plan.dtype is kp.f64 and given is not kp.f64:
+        # An f64 array would change the function's default float, so the launch that calls it writes only bits.
+        stages = folding.stages(*schedule, folds.in_bits(plan.fold), kp.f64, mapped.element, epilogue=_double, fewest=2)
+    else:
+        stages = folding.stages(*schedule, plan.fold, plan.dtype, mapped.element)
+    return place, plan._replace(stages=stages), mapped
+
+
+def _double(bits: Any, _: Any) -> Any:
+    return kp.bitcast(bits, kp.f64)
+
+
+def _fold(name: str, given: kp.DType, wanted: Any, size: int) -> tuple[Fold, kp.DType]:
+    """With the dtype of the result."""
+    if name in ("max", "min"):
+        return folds.extreme(name == "max", given), given
+    if name in ("argmax", "argmin"):
+        index = kp.i32 if size <= kp.i32.max else kp.i64
+        return folds.first_with_greatest(sort_key if name == "argmax" else reversed_key, given, index), index
+    dtype = folds.sum_dtype(given) if wanted is None else as_dtype(wanted)
+    if dtype is kp.bool:
+        raise TypeError(f"{name} cannot give bools; max and min of bools are any and all")
+    return (folds.summing if name == "sum" else folds.multiplying)(dtype), dtype
+
+
+def _of_nothing(place: Place, plan: _Plan) -> Operand:
+    out = place.empty(with_length(plan.lines.shape, 1), plan.dtype)
+    if out.size:
+        mapping.map(folds.unchanged, plan.fold.identity, out=out, device=place.device)
+    return out

@@ -1,4 +1,4 @@
-"""Prefix sums: sum each segment, scan those sums, then scan each segment from where the one before ends.
+"""Prefix sums and products: fold each segment, scan the results, then scan each segment from where the one before ends.
 
 No workgroup waits for another, which WebGPU would not allow. Where one may, `single_pass` is faster.
 """
@@ -6,14 +6,16 @@ No workgroup waits for another, which WebGPU would not allow. Where one may, `si
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib import folding, single_pass, teams
+from kernelpy.lib import folding, prefixes, single_pass, teams
+from kernelpy.lib.folds import sum_dtype, working_dtype
 from kernelpy.lib.lines import Lines, flattened
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
-from kernelpy.lib.reductions import sum_dtype
+from kernelpy.lib.prefixes import Scan
 from kernelpy.lib.teams import Schedule, Team
 
 _GPU_SHORT_ROW = 8  # up to this, a row has one thread
@@ -21,6 +23,15 @@ _GPU_SHORT_ROW = 8  # up to this, a row has one thread
 
 def cumsum(x: Any, axis: int | None = None, *, device: DeviceOption = None) -> Any:
     """The inclusive prefix sums along `axis`, or of the flattened array. Their dtype is that of `sum`."""
+    return _scan(prefixes.sums, x, axis, device)
+
+
+def cumprod(x: Any, axis: int | None = None, *, device: DeviceOption = None) -> Any:
+    """The same for products."""
+    return _scan(prefixes.products, x, axis, device)
+
+
+def _scan(kind: Callable[[kp.DType], Scan], x: Any, axis: int | None, device: DeviceOption) -> Any:
     place = Place.of(device, x)
     x = place.take(x)
     if axis is None:
@@ -28,27 +39,29 @@ def cumsum(x: Any, axis: int | None = None, *, device: DeviceOption = None) -> A
     lines, dtype = Lines.of(x, operator.index(axis)), sum_dtype(dtype_of(x))
     if 0 in x.shape:
         return place.give(place.empty(x.shape, dtype))
-    return place.give(lines.restore(scan_lines(place, lines.take(place, x), dtype), x.shape))
+    return place.give(lines.restore(scan_lines(place, lines.take(place, x), dtype, kind), x.shape))
 
 
-def scan_lines(place: Place, lines: Operand, dtype: kp.DType) -> Operand:
-    fold = folding.summing(dtype_of(lines))
-    if single_pass.suits(place, lines, fold.dtype):
-        return single_pass.scan(place, lines, fold.dtype, dtype)
-    schedule = _schedule(place, lines)
+def scan_lines(
+    place: Place, lines: Operand, dtype: kp.DType, kind: Callable[[kp.DType], Scan] = prefixes.sums
+) -> Operand:
+    working = working_dtype(dtype)
+    if kind is prefixes.sums and single_pass.suits(place, lines, working):
+        return single_pass.scan(place, lines, working, dtype)
+    scan, schedule = kind(working), _schedule(place, lines)
     ends = lines
     if schedule.segments > 1:
-        ends = scan_lines(place, folding.fold_segments(place, lines, fold, schedule), fold.dtype)
+        ends = scan_lines(place, folding.fold_segments(place, lines, scan.fold, schedule), working, kind)
     out = place.empty(lines.shape, dtype)
-    schedule.launch(_kernel(schedule.team, fold.dtype), place, lines, ends, out)
+    schedule.launch(_kernel(schedule.team, scan), place, lines, ends, out)
     return out
 
 
 def _schedule(place: Place, lines: Operand) -> Schedule:
     """A team is one thread or a subgroup, so that a scan needs no barrier."""
     if place.is_cpu or lines.ndim == 3:
-        return teams.streaming(place, lines)
-    return _gpu_rows(lines.shape, teams.run_length(lines))
+        return teams.streaming(place.is_cpu, lines.shape, run=1)
+    return _gpu_rows(lines.shape, teams.run_of(lines))
 
 
 @lru_cache(1024)
@@ -62,18 +75,18 @@ def _gpu_rows(shape: tuple[int, ...], run: int) -> Schedule:
 
 
 @cache
-def _kernel(team: Team, working: kp.DType) -> kp.Kernel:
-    nothing = working(-0.0)  # adding it keeps even the sign of a zero
+def _kernel(team: Team, scan: Scan) -> kp.Kernel:
+    working, nothing, combine = scan.fold.dtype, scan.nothing, scan.fold.combine
 
-    def cumsum(lines: Any, ends: Any, out: Any, segments: Any, trips: Any) -> None:
+    def scan_segments(lines: Any, ends: Any, out: Any, segments: Any, trips: Any) -> None:
         at, segment, start, left = team.locate(lines, segments, trips)
         base = working(ends[at(segment - 1)]) if segment > 0 and left > 0 else nothing
         carry = nothing
         for trip in range(trips):
             done = trip * team.tile
             values = team.each(lambda j, _: working(lines[at(j)]), start + done, left - done, nothing)
-            sums, total = teams.scan_tile(team, values, nothing)
-            team.store(out, at, tuple(base + (carry + value) for value in sums), start + done, left - done)
-            carry += total
+            own, total = prefixes.scan_tile(team, scan, values)
+            team.store(out, at, tuple(combine(base, combine(carry, value)) for value in own), start + done, left - done)
+            carry = combine(carry, total)
 
-    return team.kernel(cumsum)
+    return team.kernel(scan_segments)

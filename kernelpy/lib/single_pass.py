@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib import teams
+from kernelpy.lib import prefixes, teams
 from kernelpy.lib.operands import Operand, Place
 from kernelpy.lib.teams import GROUP_THREADS, Team, ceil_div, unsigned
 
@@ -29,7 +29,7 @@ def suits(place: Place, lines: Operand, working: kp.DType) -> bool:
 
 
 def scan(place: Place, lines: Operand, working: kp.DType, dtype: kp.DType) -> Operand:
-    rows, blocks, run = len(lines), ceil_div(lines.shape[1], _BLOCK), teams.run_length(lines)
+    rows, blocks, run = len(lines), ceil_div(lines.shape[1], _BLOCK), teams.run_of(lines)
     levels = next(count for count in range(1, 4) if _FAN**count >= blocks)
     team = Team(kp.subgroup_size(), run, _THREAD_ELEMENTS // run, GROUP_THREADS // kp.subgroup_size())
     posts, out = kp.zeros((rows, levels + 1, blocks), kp.u64, place.device), place.empty(lines.shape, dtype)
@@ -39,7 +39,8 @@ def scan(place: Place, lines: Operand, working: kp.DType, dtype: kp.DType) -> Op
 
 @cache
 def _kernel(team: Team, working: kp.DType, levels: int) -> kp.Kernel:
-    nothing = working(-0.0)
+    adding = prefixes.sums(working)
+    nothing = adding.nothing
 
     def fetch(posts: Any, index: Any) -> Any:
         word = kp.u64(0)
@@ -71,7 +72,7 @@ def _kernel(team: Team, working: kp.DType, levels: int) -> kp.Kernel:
             return row, unsigned(j)
 
         values = team.each(lambda j, _: working(lines[at(j)]), start, left, nothing)
-        sums, total = teams.scan_tile(team, values, nothing)
+        sums, total = prefixes.scan_tile(team, adding, values)
         if team.thread() == 0:
             totals[part] = total
         kp.barrier()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib.folding import working_dtype
+from kernelpy.lib.folds import working_dtype
 from kernelpy.lib.teams import PACK_BYTES, ceil_div, next_power_of_two, unsigned
 from kernelpy.lib.tilings import Job
 

@@ -137,17 +137,20 @@ class Schedule(NamedTuple):
         kernel[grid](lines, *others, self.segments, self.trips, device=place.device)
 
 
-def run_length(lines: Operand) -> int:
+def run_length(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int:
     """The elements in a GPU's widest access, if every row is made of whole ones."""
-    itemsize = lines.dtype.itemsize
-    is_dense = lines.ndim == 2 and lines.strides[1] == itemsize
-    is_whole = lines.strides[0] % PACK_BYTES == lines.shape[1] * itemsize % PACK_BYTES == 0
+    is_dense = len(shape) == 2 and strides[1] == itemsize
+    is_whole = strides[0] % PACK_BYTES == shape[1] * itemsize % PACK_BYTES == 0
     return PACK_BYTES // itemsize if is_dense and is_whole else 1
 
 
-def streaming(place: Place, lines: Operand) -> Schedule:
+def run_of(lines: Operand) -> int:
+    return run_length(lines.shape, lines.strides, lines.dtype.itemsize)
+
+
+def streaming(is_cpu: bool, shape: tuple[int, ...], run: int) -> Schedule:
     """The fastest way to read every element once."""
-    return _cpu_streaming(lines.shape) if place.is_cpu else _gpu_streaming(lines.shape, run_length(lines))
+    return _cpu_streaming(shape) if is_cpu else _gpu_streaming(shape, run)
 
 
 @lru_cache(1024)
@@ -179,21 +182,3 @@ def gpu_schedule(team: Team, shape: tuple[int, ...]) -> Schedule:
     lines = shape[0] * shape[2] if len(shape) == 3 else shape[0]
     trips = lines * ceil_div(shape[1], team.tile) * team.threads // _GPU_BUSY_THREADS
     return Schedule.of(team, shape[1], min(max(trips, _GPU_FEWEST_TRIPS), MOST_TRIPS))
-
-
-def scan_tile(team: Team, values: tuple[Any, ...], nothing: Any) -> tuple[tuple[Any, ...], Any]:
-    """In a kernel, for one thread or a subgroup: this thread's prefix sums within the tile, and the tile's total."""
-    sums: tuple[Any, ...] = ()
-    total = nothing
-    for first in kp.unroll(range(0, len(values), team.run)):
-        own = values[first : first + 1]
-        for value in values[first + 1 : first + team.run]:
-            own += (own[-1] + value,)
-        before, through = total, own[-1]
-        if team.threads > 1:
-            through = kp.subgroup_scan(through)
-            before += kp.where(team.thread() > 0, kp.subgroup_shuffle(through, team.thread() - 1), nothing)
-            through = kp.subgroup_shuffle(through, team.threads - 1)
-        sums += tuple(before + value for value in own)
-        total += through
-    return sums, total

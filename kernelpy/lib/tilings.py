@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import kernelpy as kp
 from kernelpy import tile
-from kernelpy.lib.folding import working_dtype
+from kernelpy.lib.folds import working_dtype
 from kernelpy.lib.matrices import fitting, window
 from kernelpy.lib.operands import Place
 from kernelpy.lib.teams import ceil_div

@@ -56,8 +56,32 @@ def test_halves_are_rounded_once(device):
     assert_same(kp.lib.cumsum(x, 1, device=device), x.astype(np.float32).cumsum(1).astype(kp.bf16))
 
 
+@pytest.mark.parametrize(("shape", "axis"), SHAPES, ids=str)
+def test_products_on_every_schedule(device, shape, axis):
+    x = 2 * small_numbers(shape, below=50) + 1  # odd, so that no product wraps to 0
+    assert_same(kp.lib.prod(x, axis, keepdims=True, device=device), x.prod(axis, np.int32, keepdims=True))
+    assert_same(kp.lib.cumprod(x, axis, device=device), x.cumprod(axis, np.int32))
+
+
+@pytest.mark.parametrize(
+    ("values", "given", "dtype"),
+    [([2048, 1, 60_000, 60_000], kp.f16, kp.f32), ([255] * 5, kp.u8, kp.i64), ([1.9, 2.9, -3.5], kp.f32, kp.i8)],
+    ids=str,
+)
+def test_a_sum_in_another_dtype(device, values, given, dtype):
+    require(device, dtype)
+    x = np.array([values], given)
+    assert_same(kp.lib.sum(x, 1, dtype=dtype, device=device), x.sum(1, dtype.dtype))
+
+
+def test_a_sum_cannot_give_bools():
+    with pytest.raises(TypeError, match="any and all"):
+        kp.lib.sum(np.ones(3), dtype=bool)
+
+
 def test_empty_arrays(device):
     x = np.zeros((0, 3), np.float32)
+    assert_same(kp.lib.prod(x, 0, device=device), [1, 1, 1])
     assert kp.lib.sum(x, device=device) == 0
     assert_same(kp.lib.sum(x, 0, device=device), [0, 0, 0])
     assert kp.lib.max(x, 1, device=device).shape == kp.lib.cumsum(x, device=device).shape == (0,)
