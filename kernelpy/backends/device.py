@@ -33,6 +33,20 @@ class Storage:
         self.nbytes = nbytes
 
 
+class Usage:
+    """The bytes in a device's live storages. Each takes its own off as it goes."""
+
+    __slots__ = ("nbytes", "peak")
+
+    def __init__(self) -> None:
+        self.nbytes = self.peak = 0
+
+    def add(self, nbytes: int) -> None:
+        self.nbytes += nbytes
+        if self.nbytes > self.peak:
+            self.peak = self.nbytes
+
+
 class Translation(NamedTuple):
     """One specialisation of a kernel, before any device has seen it."""
 
@@ -77,12 +91,27 @@ class Device(ABC):
     info: Mapping[str, Any]  # `adapter`, `driver` and `limits`
     is_software: bool  # whether it only imitates the kind of device that it stands for
     _in_host_memory = False
+    _has_pointers = True  # or else each storage is bound by itself, and has its own addresses
 
     def __init__(self, name: str, adapter: str, driver: str, limits: Mapping[str, int], *, is_software: bool) -> None:
         self.name = name
         self.info = {"adapter": adapter, "driver": driver, "limits": dict(limits)}
         self.is_software = is_software
         self.launches = 0
+        self._usage = Usage()
+
+    @property
+    def memory_used(self) -> int:
+        """The bytes that live arrays and graphs hold. Idle blocks of a pool and imported memory do not count."""
+        return self._usage.nbytes
+
+    @property
+    def peak_memory(self) -> int:
+        """The most that `memory_used` has been since `reset_peak_memory`."""
+        return self._usage.peak
+
+    def reset_peak_memory(self) -> None:
+        self._usage.peak = self._usage.nbytes
 
     def supports(self, dtype: object) -> bool:
         """Whether kernels on this device can use `dtype`."""

@@ -31,7 +31,7 @@ class HostDevice(Device):
     _in_host_memory = True
 
     def _allocate(self, nbytes: int) -> Storage:
-        return _pool.allocate(nbytes)
+        return _pool.allocate(nbytes, self._usage)
 
     def _write(self, storage: Storage, data: Bytes) -> None:
         storage.memory[: len(data)] = data

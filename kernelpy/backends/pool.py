@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections import deque
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-from kernelpy.backends.device import Storage
+from kernelpy.backends.device import Storage, Usage
 
 _SMALLEST = 256
 _CLASSES_PER_DOUBLING = 8
 _MAX_IDLE_BYTES = 2 << 30
-_MAX_IDLE_BLOCKS = 256
+_MAX_IDLE_BLOCKS = 4096
 
 Block = tuple[Any, int]  # the backend's memory, and its address
 
@@ -26,69 +29,81 @@ class Pool:
         self._create = create
         self._largest = largest
         self._on_evict = on_evict
-        self._idle: deque[_Held] = deque()  # oldest first
+        self._idle: defaultdict[int, list[_Held]] = defaultdict(list)  # by size class, oldest first
+        self._idle_bytes = self._idle_blocks = 0
+        self._clock = itertools.count()
         # If a lent block were part of a garbage cycle, the collector would run the finaliser of the backend's
         # memory too, and the pool would get back a block that is already freed.
-        self._lent: set[_Held] = set()
+        self._all: set[_Held] = set()
 
-    def allocate(self, nbytes: int) -> Storage:
-        size = min(_size_class(nbytes), self._largest)
-        for held in reversed(self._idle.copy()):
-            if held.size == size and self._take(held):
-                return self._lend(held, nbytes)
+    def allocate(self, nbytes: int, usage: Usage) -> Storage:
         try:
-            block = self._create(size)
-        except MemoryError:
-            self._idle.clear()
-            self._on_evict()
-            block = self._create(size)
-        return self._lend(_Held(block, size), nbytes)
+            held = self._idle[_size_class(nbytes)].pop()
+        except IndexError:
+            held = None
+        else:
+            self._idle_bytes -= held.size
+            self._idle_blocks -= 1
+        held = held or self._new(_size_class(nbytes))
+        usage.add(nbytes)
+        return _Pooled(self, held, nbytes, usage)
 
-    def _lend(self, held: _Held, nbytes: int) -> Storage:
-        self._lent.add(held)
-        return _Pooled(self, held, nbytes)
+    def _new(self, size: int) -> _Held:
+        try:
+            block = self._create(min(size, self._largest))
+        except MemoryError:
+            self._evict(0, 0)
+            block = self._create(min(size, self._largest))
+        self._all.add(held := _Held(*block, size))
+        return held
 
     def release(self, held: _Held) -> None:
-        self._lent.remove(held)
-        self._idle.append(held)
-        idle = self._idle.copy()
-        excess = sum(other.size for other in idle) - _MAX_IDLE_BYTES
-        while excess > 0 or len(idle) > _MAX_IDLE_BLOCKS:
-            oldest = idle.popleft()
-            excess -= oldest.size
-            self._take(oldest)
-            self._on_evict()
+        held.idle_since = next(self._clock)
+        self._idle_bytes += held.size
+        self._idle_blocks += 1
+        self._idle[held.size].append(held)
+        if self._idle_bytes > _MAX_IDLE_BYTES or self._idle_blocks > _MAX_IDLE_BLOCKS:
+            self._evict(_MAX_IDLE_BYTES, _MAX_IDLE_BLOCKS * 3 // 4)
 
-    def _take(self, held: _Held) -> bool:
-        try:
-            self._idle.remove(held)
-        except ValueError:  # another thread was first
-            return False
-        return True
+    def _evict(self, most_bytes: int, most_blocks: int) -> None:
+        """Frees the oldest blocks until no more than these are idle."""
+        idle = [held for alike in self._idle.copy().values() for held in alike]
+        for held in sorted(idle, key=lambda held: held.idle_since):
+            if self._idle_bytes <= most_bytes and self._idle_blocks <= most_blocks:
+                break
+            with suppress(ValueError):  # another thread was first
+                self._idle[held.size].remove(held)
+                self._idle_bytes -= held.size
+                self._idle_blocks -= 1
+                self._all.remove(held)
+        self._on_evict()
 
 
 class _Held:
-    __slots__ = ("block", "size")
+    __slots__ = ("address", "idle_since", "memory", "size")
 
-    def __init__(self, block: Block, size: int) -> None:
-        self.block = block
+    def __init__(self, memory: Any, address: int, size: int) -> None:
+        self.memory = memory
+        self.address = address
         self.size = size
+        self.idle_since = 0
 
 
 class _Pooled(Storage):
-    __slots__ = ("_held", "_pool")
+    __slots__ = ("_held", "_pool", "_usage")
 
-    def __init__(self, pool: Pool, held: _Held, nbytes: int) -> None:
-        super().__init__(*held.block, nbytes)
-        self._pool = pool
-        self._held = held
+    def __init__(self, pool: Pool, held: _Held, nbytes: int, usage: Usage) -> None:
+        self.memory, self.address, self.nbytes = held.memory, held.address, nbytes
+        self._pool, self._held, self._usage = pool, held, usage
 
     def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # Bound early: at exit, this module's names may be gone before the last array is.
         if not _is_finalizing():
+            self._usage.nbytes -= self.nbytes
             self._pool.release(self._held)
 
 
+@lru_cache(4096)
 def _size_class(nbytes: int) -> int:
     step = max(_SMALLEST, 2 ** (nbytes.bit_length() - 1) // _CLASSES_PER_DOUBLING if nbytes else 0)
     return max(1, -(-nbytes // step)) * step

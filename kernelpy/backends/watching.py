@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kernelpy.backends.device import Device, Step
+    from kernelpy.backends.device import Device, Step, Storage
 
 
 class CaptureError(RuntimeError):
@@ -22,6 +22,9 @@ class Watcher(ABC):
     @abstractmethod
     def take(self, device: Device, step: Step) -> None:
         """Stands in for `device._perform(step)`."""
+
+    def allocate(self, device: Device, nbytes: int) -> Storage:
+        return device._allocate(nbytes)
 
 
 class _ThisThread(threading.local):

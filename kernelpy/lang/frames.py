@@ -17,6 +17,8 @@ from kernelpy.errors import CompileError, Location
 from kernelpy.lang.source import Source, assigned_names
 from kernelpy.lang.tracer import current
 
+_ARRAY_METHODS = ("__array__", "__kernelpy_array__")
+
 
 @dataclass(frozen=True)
 class Unreadable:
@@ -106,6 +108,6 @@ def readable(value: Any, subject: str) -> Any:
 
 def uncaptured(value: Any, subject: str) -> Any:
     """Refuses an array from outside the kernel, whose contents no guard could follow."""
-    if not isinstance(value, np.generic) and hasattr(type(value), "__array__"):
+    if not isinstance(value, np.generic) and any(hasattr(type(value), name) for name in _ARRAY_METHODS):
         raise CompileError(f"{subject} is an array that the kernel captures", "Pass it as an argument instead.")
     return value

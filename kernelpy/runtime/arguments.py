@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from kernelpy.backends.device import Storage
 from kernelpy.ir.types import ArrayType, DType, Layout, as_dtype, bool_, f32, f64, i32, i64
 from kernelpy.lang.guards import constant_key
-from kernelpy.runtime.array import Array, ArrayAnnotation, check_shape, refuse_masked
+from kernelpy.runtime.array import Array, ArrayAnnotation, refuse_masked, unwrapped
+from kernelpy.runtime.forms import check_shape
 from kernelpy.runtime.parameters import Const, Parameter
 from kernelpy.runtime.signature import Alias, ArgumentType, Constant, Signature, index_type, size_limit
 from kernelpy.runtime.views import View
@@ -25,17 +27,24 @@ class ArrayArgument:
     array: Array | np.ndarray[Any, Any]
     dtype: DType
     view: View
-    memory: object  # what the view's address is relative to: None for the host's address space
+    memory: object  # what the view's address is relative to: a storage, a device, or None for the host
 
     @staticmethod
     def of(name: str, array: Array | np.ndarray[Any, Any]) -> ArrayArgument:
         if isinstance(array, Array):
-            return ArrayArgument(name, array, array.dtype, array._view, array._storage)
+            device = array.device
+            memory = None if device._in_host_memory else device if device._has_pointers else array._storage
+            return ArrayArgument(name, array, array.dtype, array._view, memory)
         refuse_masked(array)
         return ArrayArgument(name, array, as_dtype(array.dtype), View.of(array), None)
 
     def is_same(self, other: ArrayArgument) -> bool:
         return self.memory is other.memory and self.view == other.view and self.array.dtype == other.array.dtype
+
+    def binding(self) -> Storage | None:
+        """What a GPU without pointers would bind. An array on the host may stand for one of its, to show the source."""
+        array = self.array
+        return array._storage if isinstance(array, Array) and self.memory is not array.device else None
 
     def needs_copy(self, in_host_memory: bool) -> bool:
         array = self.array
@@ -69,13 +78,15 @@ class Arguments:
         in_host_memory: bool,
     ) -> None:
         self.kernel = kernel
+        originals, given = given, list(map(unwrapped, given))
+        self._wrappers = {p.name: a for p, a, b in zip(parameters, originals, given, strict=True) if a is not b}
         pairs = list(zip(parameters, given, strict=True))
         shapes = [grid, *(value.shape for value in given if isinstance(value, Array | np.ndarray))]
         limit = size_limit(shapes)
         self.default_int = index_type(limit)
         self.default_float = f64 if any(_is_double(*pair) for pair in pairs) else f32
         self.values: list[ArrayArgument | np.generic | None] = []
-        self._read_only = {p.name for p, value in pairs if isinstance(value, np.ndarray) and not value.flags.writeable}
+        self._read_only = {p.name for p, value in pairs if _is_read_only(value)}
         types = []
         for parameter, value in pairs:
             try:
@@ -134,8 +145,8 @@ class Arguments:
         raise TypeError(f"expected {_show(annotation)}, but got {natural} ({value!r})")
 
     def _mark_sharing(self, type: ArgumentType, value: object) -> ArgumentType:
-        memory = value.memory if isinstance(value, ArrayArgument) else None
-        if isinstance(type, ArrayType) and memory and sum(other.memory is memory for other in self.arrays) > 1:
+        bound = value.binding() if isinstance(value, ArrayArgument) else None
+        if isinstance(type, ArrayType) and bound and sum(other.binding() is bound for other in self.arrays) > 1:
             return type._replace(layout=min(type.layout, Layout.ROWS), shares_storage=True)
         return type
 
@@ -152,6 +163,17 @@ class Arguments:
                     raise ValueError(f"{subject} overlaps {other.name} without being the same array; copy one of them")
         if refused := self._read_only & written_names:
             raise ValueError(f"kernel {self.kernel} writes {min(refused)}, which is read-only; pass a copy")
+
+    def announce_writes(self, written_names: Set[str]) -> None:
+        for name, wrapper in self._wrappers.items():
+            if name in written_names:
+                wrapper.__kernelpy_array__(True)
+
+
+def _is_read_only(value: object) -> bool:
+    return (
+        not value.writeable if isinstance(value, Array) else isinstance(value, np.ndarray) and not value.flags.writeable
+    )
 
 
 def _is_double(parameter: Parameter, value: Any) -> bool:

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import operator
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kernelpy import limits
+from kernelpy.backends import watching
 from kernelpy.backends.device import Device, Storage, Zeroing
 from kernelpy.backends.watching import refuse_in_capture, watcher
-from kernelpy.errors import DeviceError
-from kernelpy.ir.types import PACK_BYTES, ArrayType, DType, as_dtype, f32, i32
-from kernelpy.runtime import devices
-from kernelpy.runtime.signature import size_limit
+from kernelpy.ir.types import PACK_BYTES, DType, as_dtype, f32, i32
+from kernelpy.runtime import devices, forms
+from kernelpy.runtime.forms import Access, Form
 from kernelpy.runtime.views import View
 
 
@@ -37,16 +33,12 @@ class ArrayAnnotation:
 class Array:
     """A strided view of memory on one device. Make one with `kp.asarray`, `kp.empty` or `kp.zeros`."""
 
-    __slots__ = ("__weakref__", "_device", "_kind", "_storage", "_type", "_view", "_words")
+    __slots__ = ("__weakref__", "_address", "_form", "_storage")
 
-    def __init__(self, device: Device, storage: Storage, dtype: DType, view: View) -> None:
-        self._device = device
+    def __init__(self, form: Form, storage: Storage, address: int) -> None:
+        self._form = form
         self._storage = storage
-        self._view = view
-        self._type, kind, geometry = _traits(device, dtype, view.address % PACK_BYTES, view.shape, view.strides)
-        # A launcher tests and copies these two, and reads nothing else.
-        self._kind = kind
-        self._words = struct.pack("<q", view.address) + geometry
+        self._address = address  # of the first element
 
     def __class_getitem__(cls, item: Any) -> ArrayAnnotation:
         dtype, ndim = item if isinstance(item, tuple) else (item, None)
@@ -54,72 +46,73 @@ class Array:
 
     @property
     def device(self) -> Device:
-        return self._device
+        return self._form.device
 
     @property
     def dtype(self) -> DType:
-        return self._type.dtype
+        return self._form.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._view.shape
+        return self._form.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
         """In bytes, as in NumPy."""
-        return self._view.strides
+        return self._form.strides
 
     @property
     def offset(self) -> int:
         """The bytes from the start of its allocation to its first element."""
-        return self._view.address - self._storage.address
+        return self._address - self._storage.address
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self._form.shape)
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return self._form.size
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self._form.nbytes
+
+    @property
+    def writeable(self) -> bool:
+        """False only for an import of read-only memory, and its views."""
+        return self._form.access is not Access.READ_ONLY
+
+    @property
+    def _view(self) -> View:
+        return self._form.view.at(self._address)
 
     @property
     def T(self) -> Array:
         """A view with the axes reversed."""
-        return self.transpose()
+        return Array(forms.transposed(self._form, ()), self._storage, self._address)
 
     def transpose(self, *axes: Any) -> Array:
         """A view with the axes in this order, or reversed."""
-        order = _integers(axes) or tuple(reversed(range(self.ndim)))
-        return Array(self._device, self._storage, self.dtype, self._view.transposed(order))
+        order = _integers(axes[0] if len(axes) == 1 else axes)
+        return Array(forms.transposed(self._form, order), self._storage, self._address)
 
     def reshape(self, *shape: Any) -> Array:
         """A view of the elements, in C order, with this shape. It never copies: that is a `ValueError`."""
-        return Array(self._device, self._storage, self.dtype, self._view.reshaped(_integers(shape)))
+        lengths = _integers(shape[0] if len(shape) == 1 else shape)
+        return Array(forms.reshaped(self._form, lengths), self._storage, self._address)
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Array:
         """Any view of this array's allocation. `strides` are in bytes, as is `offset`, from the first element."""
-        storage, index = self._storage, operator.index
-        view = View(
-            self._view.address + index(offset),
-            tuple(map(index, shape)),
-            tuple(map(index, strides)),
-            self.dtype.itemsize,
-        )
-        if len(view.shape) != len(view.strides) or min(view.shape, default=0) < 0:
-            raise ValueError(f"an array cannot have the shape {view.shape} and the strides {view.strides}")
-        check_shape(view.shape)
-        if any(n % view.itemsize for n in (offset, *view.strides)):
-            raise ValueError(
-                f"the strides {view.strides} and the offset {offset} must be multiples of {view.itemsize} bytes"
-            )
-        start, stop = (n - storage.address for n in view.span())
-        if start < 0 or stop > storage.nbytes:
-            raise ValueError(f"this view covers bytes {start} to {stop} of an allocation that has {storage.nbytes}")
-        return Array(self._device, storage, self.dtype, view.normalised())
+        storage, offset = self._storage, operator.index(offset)
+        form = forms.strided(self._form, _integers(shape), _integers(strides), offset % PACK_BYTES)
+        first = self._address + offset - storage.address
+        if first + form.start < 0 or first + form.stop > storage.nbytes:
+            if not form.size:  # it has no element to lie outside
+                return Array(form, storage, self._address + offset % PACK_BYTES)
+            span = f"{first + form.start} to {first + form.stop}"
+            raise ValueError(f"this view covers bytes {span} of an allocation that has {storage.nbytes}")
+        return Array(form, storage, storage.address + first)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -131,11 +124,9 @@ class Array:
 
     def __getitem__(self, index: Any) -> Array:
         """A view, by NumPy's basic slicing. Integers for every axis give a 0-d array."""
-        items = index if isinstance(index, tuple) else (index,)
-        for item in items:
-            if isinstance(item, bool) or not isinstance(item, int | np.integer | slice | type(None) | type(...)):
-                raise IndexError(f"a device array takes integers, slices, None and ... as indices, not {item!r}")
-        return self._viewing(self._view.stand_in()[items if ... in items else (*items, ...)])
+        items = tuple(map(_hashable, index)) if isinstance(index, tuple) else (_hashable(index),)
+        form, offset = forms.indexed(self._form, items)
+        return Array(form, self._storage, self._address + offset)
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. It waits for the device, and raises any error that a launch has met."""
@@ -143,76 +134,88 @@ class Array:
         view, base = self._view, self._storage.address
         start, stop = view.span()
         if start == stop:
-            self._device.synchronize()
+            self.device.synchronize()
             return np.empty(self.shape, self.dtype.dtype)
-        data = self._device._read(self._storage, start - base, stop - base)
+        data = self.device._read(self._storage, start - base, stop - base)
         return np.asarray(np.ndarray(self.shape, self.dtype.dtype, data, view.address - start, view.strides), order="C")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
-            raise ValueError(f"an array on {self._device} cannot become a NumPy array without a copy")
+            raise ValueError(f"an array on {self.device} cannot become a NumPy array without a copy")
         return np.asarray(self.numpy(), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return asarray, (self.numpy(), None, self._device.name)
+        return asarray, (self.numpy(), None, self.device.name)
 
     def __repr__(self) -> str:
-        return f"<kp.Array of {self.dtype}, shape {self.shape}, on {self._device}>"
-
-    def _viewing(self, stand_in: NDArray[Any]) -> Array:
-        return Array(self._device, self._storage, self.dtype, View.of_stand_in(stand_in))
+        return f"<kp.Array of {self.dtype}, shape {self.shape}, on {self.device}>"
 
 
-def _integers(given: tuple[Any, ...]) -> tuple[int, ...]:
-    """From several integers, or one sequence of them."""
-    return tuple(map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given))
+def _integers(given: Any) -> tuple[int, ...]:
+    """From a sequence of them, or from one. Only such a tuple can key a cache, since 2.0 equals 2."""
+    if type(given) is tuple:
+        for item in given:
+            if type(item) is not int:
+                break
+        else:
+            return given
+    elif type(given) is int:
+        return (given,)
+    return tuple(map(operator.index, given if isinstance(given, Sequence) else (given,)))
 
 
-@lru_cache(maxsize=4096)
-def _traits(
-    device: Device, dtype: DType, misalignment: int, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> tuple[ArrayType, object, bytes]:
-    """An array's type, its kind, and its slots after the address. Programs make the same few over and over."""
-    view = View(misalignment, shape, strides, dtype.itemsize)
-    type, words = view.array_type(dtype, alignment_matters=not device._in_host_memory), view.words()[1:]
-    return type, _kind(device.name, type, size_limit([shape])), struct.pack(f"<{len(words)}q", *words)
+def _hashable(item: Any) -> object:
+    if type(item) is int or item is None or item is ...:
+        return item
+    if type(item) is slice:
+        start, stop, step = item.start, item.stop, item.step
+        return (
+            start if start is None else operator.index(start),
+            stop if stop is None else operator.index(stop),
+            step if step is None else operator.index(step),
+        )
+    if isinstance(item, bool) or not isinstance(item, int | np.integer):
+        raise IndexError(f"a device array takes integers, slices, None and ... as indices, not {item!r}")
+    return int(item)
 
 
-@cache
-def _kind(*traits: str | ArrayType | int) -> object:
-    """One object for all the arrays that a launcher treats alike."""
-    return object()
+def viewing(device: Device, storage: Storage, dtype: DType, view: View, access: Access = Access.OWN) -> Array:
+    return Array(forms.form_of(device, dtype, view, access), storage, view.address)
 
 
-def require_dtype(device: Device, dtype: DType, user: str) -> None:
-    if not device.supports(dtype):
-        raise DeviceError(f"{user} needs {dtype}, which {device!r} lacks; cast to a 32-bit type or use another device")
-
-
-def check_shape(shape: tuple[int, ...]) -> None:
-    limits.RANK.check_value(len(shape))
-    limits.ELEMENTS.check_value(math.prod(filter(None, shape)))
+def unwrapped(value: Any) -> Any:
+    """The array behind an object whose type has `__kernelpy_array__`. Anything else stands for itself."""
+    if not hasattr(value, "__kernelpy_array__") or not hasattr(type(value), "__kernelpy_array__"):
+        return value
+    array = value.__kernelpy_array__(False)
+    if not isinstance(array, Array):
+        raise TypeError(f"{type(value).__name__}.__kernelpy_array__ gave {type(array).__name__}, not a kp.Array")
+    return array
 
 
 def empty(shape: int | Sequence[int], dtype: Any = f32, device: str | Device = "cpu") -> Array:
     """An uninitialised array."""
-    lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
-    if any(length < 0 for length in lengths):
-        raise ValueError(f"an array cannot have the shape {lengths}")
-    check_shape(lengths)
-    device, dtype = devices.device(device), as_dtype(dtype)
-    require_dtype(device, dtype, "this array")
-    storage = device._allocate(math.prod(lengths) * dtype.itemsize)
-    return Array(device, storage, dtype, View.contiguous(storage.address, lengths, dtype.itemsize))
+    lengths = _integers(shape)
+    try:
+        form = forms.contiguous(lengths, dtype, device)
+    except TypeError:  # perhaps from hashing, which does not say what is wrong
+        form = forms.contiguous.__wrapped__(lengths, dtype, device)
+    if watching.anywhere and (current := watcher()):
+        storage = current.allocate(form.device, form.nbytes)
+    else:
+        storage = form.device._allocate(form.nbytes)
+    return Array(form, storage, storage.address)
 
 
 def zeros(shape: int | Sequence[int], dtype: Any = f32, device: str | Device = "cpu") -> Array:
     """An array of zeros."""
     array = empty(shape, dtype, device)
-    if (current := watcher()) and array.size:
+    if not array._form.size:
+        return array
+    if current := watcher():
         current.take(array.device, Zeroing(array._storage))
     else:
-        array.device._zero(array._storage)
+        array._form.device._zero(array._storage)
     return array
 
 
@@ -221,7 +224,7 @@ def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | N
 
     Arrays keep their dtype. Python floats become f32 and Python ints i32, or i64 if they do not fit.
     """
-    if isinstance(data, Array):
+    if isinstance(data := unwrapped(data), Array):
         device = data.device if device is None else devices.device(device)
         if device is data.device and (dtype is None or as_dtype(dtype) is data.dtype):
             return data

@@ -15,10 +15,11 @@ import numpy as np
 from kernelpy.backends.lock import exclusively
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime import grids
-from kernelpy.runtime.array import Array
-from kernelpy.runtime.kernel import Kernel, Lengths, remember
+from kernelpy.runtime.array import Array, unwrapped
+from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.launcher import forwarder, with_signature
 from kernelpy.runtime.parameters import Const
+from kernelpy.runtime.shortcuts import remember
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.tuning import Candidate, Contest, size_class
 
@@ -71,7 +72,7 @@ class TunedKernel:
         *untuned, device, workgroup = call
         if workgroup is not None and self._tunes_workgroup:
             raise TypeError(f"the workgroup of {self.__name__} is tuned; to set it, launch {self.__name__}.kernel")
-        candidate = functools.partial(self._candidate, grid, untuned, workgroup)
+        candidate = functools.partial(self._candidate, grid, list(map(unwrapped, untuned)), workgroup)
         first = candidate(0)
         where = self.kernel._place(device, first.given)
         key = where, self._kind(first)
@@ -84,7 +85,7 @@ class TunedKernel:
             position, _ = winner = contest.winner()
             with exclusively():
                 remember(self._choices, key, winner, _MAX_CHOICES)
-        self.choice, chosen = self._settings[position], candidate(position)
+        self.choice, chosen = self._settings[position], self._candidate(grid, untuned, workgroup, position)
         self.kernel._launch(chosen.grid, *chosen.given, device, chosen.workgroup)
 
     def _candidate(self, grid: Grid, untuned: Sequence[Any], workgroup: Any, number: int) -> Candidate:
@@ -101,7 +102,7 @@ class TunedKernel:
         seen: dict[int, int] = {}  # an array that is passed twice makes another kernel
         for parameter, value in zip(self.kernel._parameters.taking(len(call.given)), call.given, strict=True):
             if isinstance(value, Array | np.ndarray):
-                layout = value._kind if isinstance(value, Array) else (value.dtype, value.flags.c_contiguous)
+                layout = value._form.kind if isinstance(value, Array) else (value.dtype, value.flags.c_contiguous)
                 kind.append((layout, size_class(value.shape), seen.setdefault(id(value), len(seen))))
             else:
                 kind.append(constant_key(value) if parameter.annotation is Const else type(value))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kernelpy.backends import watching
-from kernelpy.backends.device import Device, Launch, Replay, Step
+from kernelpy.backends.arena import Arena
+from kernelpy.backends.device import Device, Launch, Replay, Step, Storage
 from kernelpy.backends.watching import CaptureError, Watcher, refuse_in_capture, watched_by
 from kernelpy.runtime import devices
 
@@ -19,6 +21,7 @@ class Graph:
         self.launches = 0  # in each replay
         self._steps: list[Step] = []
         self._replay: Replay = _unfinished
+        self._recorder: _Recorder | None = None  # while the capture is open
 
     def replay(self) -> None:
         """Runs the launches on what their arrays hold now. On a GPU it returns before they have run."""
@@ -29,6 +32,17 @@ class Graph:
         else:
             self._replay()
             self.device.launches += self.launches
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside the capture, a block whose work happens at once and is not recorded, on ordinary memory."""
+        recorder = self._recorder
+        if recorder is None or recorder.thread != threading.get_ident():
+            raise CaptureError("a graph can be paused only inside its capture, by the thread that captures")
+        if watching.watcher() is not recorder:
+            refuse_in_capture("a pause of another graph", "pause the innermost one")
+        with watched_by(recorder.outer):
+            yield
 
     def __repr__(self) -> str:
         return f"<graph of {self.launches} launches on {self.device}>"
@@ -45,22 +59,35 @@ def _unfinished() -> None:
 class _Recorder(Watcher):
     only_records = True
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, arena: Arena | None) -> None:
         self._device = device
+        self._arena = arena
         self.steps: list[Step] = []
+        self.thread, self.outer = threading.get_ident(), watching.watcher()
 
     def take(self, device: Device, step: Step) -> None:
         if device is not self._device:
             raise CaptureError(f"a capture on {self._device} cannot record {step.name} on {device}; use one device")
-        self.steps.append(step)
+        self.steps.append(self._arena.detached(step) if self._arena else step)
+
+    def allocate(self, device: Device, nbytes: int) -> Storage:
+        return self._arena.allocate(nbytes) if self._arena and device is self._device else device._allocate(nbytes)
 
 
 @contextmanager
-def capture(device: str | Device = "cpu") -> Iterator[Graph]:
-    """Records this thread's launches on device arrays, and its `kp.zeros`, without running them."""
+def capture(device: str | Device = "cpu", reuse_memory: bool = False) -> Iterator[Graph]:
+    """Records this thread's launches on device arrays, and its `kp.zeros`, without running them.
+
+    With `reuse_memory`, arrays that are made in the capture take the memory of those made and dropped before them.
+    """
     refuse_in_capture("another capture", "end the first before starting the second")
     graph = Graph(devices.device(device))
-    recorder = _Recorder(graph.device)
-    with watched_by(recorder):
-        yield graph
+    arena = Arena(graph.device)
+    graph._recorder = recorder = _Recorder(graph.device, arena if reuse_memory else None)
+    try:
+        with watched_by(recorder):
+            yield graph
+    finally:
+        graph._recorder = None
+        arena.close()
     graph._finish(recorder.steps)

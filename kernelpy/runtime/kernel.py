@@ -8,7 +8,7 @@ import inspect
 import math
 import operator
 import textwrap
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, overload
 
@@ -22,9 +22,10 @@ from kernelpy.errors import CompileError, Location
 from kernelpy.lang import source
 from kernelpy.runtime import devices, grids
 from kernelpy.runtime.arguments import Arguments
-from kernelpy.runtime.array import Array
-from kernelpy.runtime.launcher import Launch, Shortcut, forwarder, shortcut, with_signature
+from kernelpy.runtime.array import Array, unwrapped
+from kernelpy.runtime.launcher import Launch, forwarder, shortcut, with_signature
 from kernelpy.runtime.parameters import Parameters, signature_of
+from kernelpy.runtime.shortcuts import Shortcuts, remember
 from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import EMITTERS, Specialisation
 
@@ -32,7 +33,6 @@ Lengths = int | tuple[int, ...]
 
 _MAX_SIGNATURES = 512
 _MAX_VARIANTS = 16  # of one signature, for different values of the globals that it reads
-_MAX_SHORTCUTS = 8
 
 
 class Kernel:
@@ -56,8 +56,7 @@ class Kernel:
         self._workgroup = None if workgroup is None else grids.as_lengths(workgroup, "workgroup", 1)
         self._options = {"checked": bool(checked), "fast_math": bool(fast_math)}
         self._specialisations: dict[Signature, list[Specialisation]] = {}
-        self._shortcuts: dict[int, dict[Hashable, Shortcut]] = {}
-        self._chains: dict[int, Launch] = {}  # by the number of arguments
+        self._launch: Launch = self._launch_any
         self._signature = signature_of(function)
         self._forward = forwarder(self._signature, self)
         self._enter_by(self._forward)
@@ -105,8 +104,9 @@ class Kernel:
     def _parameters(self) -> Parameters:
         return Parameters(self.python_function)
 
-    def _launch(self, *call: Any) -> None:
-        self._chains.get(len(call) - 3, self._launch_any)(*call)
+    @functools.cached_property
+    def _shortcuts(self) -> Shortcuts:
+        return Shortcuts(self._parameters, self._launch_any)
 
     def _launch_any(self, grid: Any, *call: Any) -> None:
         given, (device, workgroup) = call[:-2], call[-2:]
@@ -116,12 +116,18 @@ class Kernel:
         )
         specialisation = self._specialise(arguments.signature)
         specialisation.launch(where, lengths, arguments)
-        key = specialisation, where, device is None, workgroup is None, *map(_form, given)
-        if key not in self._shortcuts.get(len(given), ()) and not isinstance(workgroup, list):
-            self._add_shortcut(key, len(given), shortcut(specialisation, where, (device, workgroup), given))
+        key, call = (specialisation, where, device is None, workgroup is None, *map(_manner, given)), (grid, *call)
+        if self._shortcuts.has(call, key) or isinstance(workgroup, list):
+            return
+        if new := shortcut(specialisation, where, (device, workgroup), given):
+            with exclusively():
+                self._shortcuts.add(call, key, new)
+                self._launch = self._shortcuts.launch
+                if self._parameters.rest is None:
+                    self._enter_by(new(self._forward))
 
     def _place(self, option: Any, given: tuple[Any, ...]) -> Device:
-        pairs = zip(self._parameters.taking(len(given)), given, strict=True)
+        pairs = zip(self._parameters.taking(len(given)), map(unwrapped, given), strict=True)
         residents = [(parameter.name, value.device) for parameter, value in pairs if isinstance(value, Array)]
         where = (
             devices.device(option) if option is not None else residents[0][1] if residents else devices.device("cpu")
@@ -152,17 +158,6 @@ class Kernel:
             remember(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
         return variant
 
-    def _add_shortcut(self, key: Hashable, count: int, new: Shortcut | None) -> None:
-        if new is not None:
-            with exclusively():
-                remember(self._shortcuts.setdefault(count, {}), key, new, _MAX_SHORTCUTS)
-                launch: Launch = self._launch_any
-                for chain in self._shortcuts[count].values():
-                    launch = chain(launch)
-                self._chains[count] = launch
-                if self._parameters.rest is None:
-                    self._enter_by(new(self._forward))
-
 
 class _Recorder:
     """Takes a call in place of a kernel."""
@@ -171,15 +166,9 @@ class _Recorder:
         self.given, self.workgroup = call[:-2], call[-1]
 
 
-def _form(argument: object) -> tuple[type, bool]:
-    """What a shortcut tests of an argument, beyond its signature."""
+def _manner(argument: object) -> tuple[type, bool]:
+    """What a shortcut tests of an argument, beyond its signature and its route."""
     return type(argument), isinstance(argument, np.ndarray) and argument.flags.c_contiguous
-
-
-def remember(recent: dict[Any, Any], key: Hashable, value: object, limit: int) -> None:
-    recent[key] = value
-    if len(recent) > limit:
-        del recent[next(iter(recent))]
 
 
 @overload

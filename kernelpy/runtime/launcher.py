@@ -16,7 +16,7 @@ import sys
 from collections.abc import Callable, Sequence
 from keyword import iskeyword
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from kernelpy.backends import watching
 from kernelpy.backends.device import Device
 from kernelpy.ir.types import ArrayType, DType, Layout, i32, i64
 from kernelpy.lang.guards import Guard, constant_key
+from kernelpy.runtime.array import Array, unwrapped
+from kernelpy.runtime.forms import Access, overlap
 from kernelpy.runtime.parameters import OPTIONS, split
 from kernelpy.runtime.signature import USUAL_SIZE_LIMIT, Alias, Constant
 from kernelpy.runtime.specialisation import Specialisation
@@ -89,17 +91,27 @@ def _can_be_written(attribute: str) -> bool:
     return type(attribute) is str and attribute.isascii() and attribute.isidentifier() and not iskeyword(attribute)
 
 
+class _Operand(NamedTuple):
+    name: str
+    type: ArrayType
+    value: Any
+    is_written: bool
+
+
 class _Writer:
     def __init__(self, specialisation: Specialisation, device: Device) -> None:
         self.specialisation = specialisation
         self.device = device
-        self.namespace: dict[str, Any] = {"ndarray": np.ndarray, "addresses": _ADDRESSES, "key": constant_key}
+        self.namespace: dict[str, Any] = {"ndarray": np.ndarray, "Array": Array}
+        self.namespace |= {"addresses": _ADDRESSES, "key": constant_key}
         self.tests: list[str] = []
         self.reads: list[str] = []  # safe once the tests pass
         self.late_tests: list[str] = []  # of what was read
         self.slots: list[tuple[str, str]] = []  # a `struct` format and an expression
         self.storages: list[str] = []
-        self.spans: dict[str, tuple[str, str]] = {}  # where each NumPy array starts and stops
+        self.spans: dict[str, tuple[str, str]] = {}  # where each array starts and stops
+        self.arrays: list[_Operand] = []
+        self.announcements: list[str] = []  # of writes, to the wrappers of arrays
 
     def bind(self, thing: object) -> str:
         name = f"k{len(self.namespace)}"
@@ -112,29 +124,63 @@ class _Writer:
     def describe(self, given: Sequence[Any]) -> bool:
         signature = self.specialisation.signature
         self.grid(signature.grid_rank, signature.workgroup)
-        arrays: list[tuple[str, bool]] = []
+        arguments = [self.unwrap(f"a{position}", value) for position, value in enumerate(given)]
         written = iter(self.specialisation.written)
-        for position, (type, value) in enumerate(zip(signature.arguments, given, strict=True)):
-            name = f"a{position}"
+        for type, (name, value) in zip(signature.arguments, arguments, strict=True):
             if isinstance(type, Constant):
                 self.tests.append(self.is_alike(name, value))
             elif isinstance(type, Alias):
-                self.tests.append(f"{name} is a{type.position}")
-                if value is not given[type.position]:
+                if not self.alias(name, value, *arguments[type.position]):
                     return False
             elif isinstance(type, DType):
                 self.scalar(name, type, value)
             else:
-                arrays.append((name, next(written)))
-                if not self.array(name, type, value, is_written=arrays[-1][1]):
+                self.arrays.append(array := _Operand(name, type, value, is_written=next(written)))
+                if not (self.device_array if isinstance(value, Array) else self.numpy_array)(*array):
                     return False
-        for (a, a_written), (b, b_written) in itertools.combinations(arrays, 2):
-            if (a_written or b_written) and a in self.spans and b in self.spans:
-                (a_start, a_stop), (b_start, b_stop) = self.spans[a], self.spans[b]
-                self.late_tests.append(f"({a_stop} <= {b_start} or {b_stop} <= {a_start})")
-            elif a not in self.spans and b not in self.spans:
-                self.tests.append(f"{a}._storage is not {b}._storage")
+        self.test_pairs()
+        for position, is_written in enumerate(self.specialisation.written_parameters):
+            if is_written and arguments[position][1] is not given[position]:
+                self.announcements.append(f"a{position}.__kernelpy_array__(True)")
         return signature.size_limit == USUAL_SIZE_LIMIT
+
+    def unwrap(self, name: str, value: Any) -> tuple[str, Any]:
+        if (array := unwrapped(value)) is value:
+            return name, value
+        self.tests.append(f"type({name}) is {self.bind(type(value))}")
+        self.tests.append(f"({name}_array := {name}.__kernelpy_array__(False)) is not None")
+        return f"{name}_array", array
+
+    def alias(self, name: str, value: Any, earlier_name: str, earlier: Any) -> bool:
+        if not (isinstance(value, Array) and isinstance(earlier, Array)):
+            self.tests.append(f"{name} is {earlier_name}")
+            return value is earlier
+        parts = ["_form.kind", "_form.words", "_address", *["_storage"] * (not self.device._has_pointers)]
+        is_same = " and ".join(f"{name}.{part} == {earlier_name}.{part}" for part in parts)
+        self.tests.append(f"({name} is {earlier_name} or type({name}) is Array and {is_same})")
+        return value._form.kind is earlier._form.kind
+
+    def test_pairs(self) -> None:
+        """No written array overlaps another; and where storages are bound, the same arrays share theirs."""
+        for a, b in itertools.combinations(self.arrays, 2):
+            if not self.device._has_pointers and not (a.type.shares_storage and b.type.shares_storage):
+                self.tests.append(f"{a.name}._storage is not {b.name}._storage")
+            elif a.is_written or b.is_written:
+                self.late_tests.append(f"({self.are_apart(a, b)})")
+        for a in self.arrays:
+            if a.type.shares_storage:
+                others = "".join(f"{b.name}._storage, " for b in self.arrays if b is not a)
+                self.tests.append(f"{a.name}._storage in ({others})")
+
+    def are_apart(self, a: _Operand, b: _Operand) -> str:
+        (a_start, a_stop), (b_start, b_stop) = self.spans[a.name], self.spans[b.name]
+        ways = [f"{a_stop} <= {b_start}", f"{b_stop} <= {a_start}"]
+        if isinstance(a.value, Array) and isinstance(b.value, Array):
+            if a.value._form.access is b.value._form.access is Access.OWN:
+                ways.insert(0, f"{a.name}._storage is not {b.name}._storage")
+            distance = f"{b.name}._address - {a.name}._address"
+            ways.append(f"not {self.bind(overlap)}({a.name}._form, {b.name}._form, {distance})")
+        return " or ".join(ways)
 
     def grid(self, rank: int, workgroup: tuple[int, ...] | None) -> None:
         lengths = [f"g{axis}" for axis in range(rank)]
@@ -163,12 +209,15 @@ class _Writer:
         else:
             self.slots.append((_FORMATS.get(dtype.name, "q"), name))
 
-    def array(self, name: str, type: ArrayType, value: Any, *, is_written: bool) -> bool:
-        if not isinstance(value, np.ndarray):
-            self.tests += [f"type({name}) is {self.bind(value.__class__)}", f"{name}._kind is {self.bind(value._kind)}"]
-            self.slots.append((f"{len(value._words)}s", f"{name}._words"))
-            self.storages.append(f"{name}._storage")
-            return not type.shares_storage
+    def device_array(self, name: str, type: ArrayType, value: Any, is_written: bool) -> bool:
+        form = value._form
+        self.tests += [f"type({name}) is {self.bind(value.__class__)}", f"{name}._form.kind is {self.bind(form.kind)}"]
+        self.slots += [("q", f"{name}._address"), (f"{len(form.words)}s", f"{name}._form.words")]
+        self.storages.append(f"{name}._storage")
+        self.spans[name] = f"{name}._address + {name}._form.start", f"{name}._address + {name}._form.stop"
+        return form.is_plain_to_write or not is_written
+
+    def numpy_array(self, name: str, type: ArrayType, value: Any, is_written: bool) -> bool:
         self.tests += [f"type({name}) is ndarray", f"{name}.dtype is {self.bind(type.dtype.dtype)}"]
         self.tests.append(f"{name}.ndim == {type.ndim}")
         shape = [f"{name}_{axis}" for axis in range(type.ndim)]
@@ -242,6 +291,7 @@ def chain(otherwise):
             except Exception:
                 is_current = False
             if is_current and {" and ".join(self.late_tests)}:
+                {"; ".join(self.announcements)}
                 run(pack({", ".join(slots)}), ({lengths}), ({"".join(f"{storage}, " for storage in self.storages)}))
                 where.launches += 1
                 return

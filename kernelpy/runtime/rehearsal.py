@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kernelpy.backends.device import Device
 from kernelpy.ir.types import PACK_BYTES, DType, bf16, bool_, f16, f32, f64
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
-from kernelpy.runtime.array import Array
+from kernelpy.runtime.array import Array, viewing
 from kernelpy.runtime.signature import Alias
 
 # Room for sums in another order: half the digits, or a few roundings of a half.
@@ -32,7 +32,7 @@ class _Copy:
         self.contents[...] = _poison(view.shape, argument.dtype) if is_poisoned else np.asarray(argument.array)
         storage = device._allocate(len(self._bytes))
         moved = view._replace(address=storage.address + view.address - origin)
-        self.array = Array(device, storage, argument.dtype, moved)
+        self.array = viewing(device, storage, argument.dtype, moved)
         self.restore()
 
     def restore(self) -> None:

@@ -22,8 +22,9 @@ from kernelpy.lang.translate import translate
 from kernelpy.mathlib.library import definition
 from kernelpy.passes.pipeline import optimise
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
-from kernelpy.runtime.array import Array, asarray, require_dtype
+from kernelpy.runtime.array import Array, asarray
 from kernelpy.runtime.compiling import compiling
+from kernelpy.runtime.forms import require_dtype
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Signature, declare
 
@@ -47,6 +48,7 @@ class Specialisation:
         written = written_arrays(program.body)
         self.written = tuple(array in written for array in program.arrays)
         self._written_names = {name for name, handle in handles.items() if handle.is_written}
+        self.written_parameters = tuple(name in self._written_names for name in names)
         self._executables: dict[Device, Executable] = {}
 
     @cached_property
@@ -85,6 +87,7 @@ class Specialisation:
         if current := watcher():
             _refuse_numpy_in_capture(arguments)
         run = run or self.executable(device)
+        arguments.announce_writes(self._written_names)
         if 0 in grid:
             return
         copies = {
@@ -93,7 +96,7 @@ class Specialisation:
         block = struct.pack(f"<{len(grid)}q", *grid)
         for value in arguments.values:
             if isinstance(value, ArrayArgument):
-                words = (value.copied_view(copies[value]._view.address) if value in copies else value.view).words()
+                words = (value.copied_view(copies[value]._address) if value in copies else value.view).words()
                 block += struct.pack(f"<{len(words)}q", *words)
             elif value is not None:
                 block += value.tobytes().ljust(SLOT_BYTES, b"\0")

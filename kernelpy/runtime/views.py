@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +12,7 @@ from kernelpy.ir.types import PACK_BYTES, ArrayType, DType, Layout, i32
 # Inactive vector lanes may point a little past an array's ends, and their offsets must not wrap.
 MAX_NEAR_OFFSET = i32.max - 4096
 _MAX_OVERLAP_WORK = 10_000_000
-_STAND_IN_BASE = 4096  # NumPy refuses address 0
-_REMEMBERED = 4096
-
-Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # a view without its address
+_STAND_IN_BASE = 1 << 62  # NumPy refuses address 0, and a view may reach below its first element
 
 
 def strides_nest(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
@@ -41,13 +37,11 @@ class View(NamedTuple):
 
     @staticmethod
     def contiguous(address: int, shape: tuple[int, ...], itemsize: int) -> View:
-        return View(address, *_contiguous(shape, itemsize))
+        strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return View(address, shape, strides, itemsize).normalised()
 
-    def transposed(self, axes: tuple[int, ...]) -> View:
-        return View(self.address, *_transposed(self[1:], axes))
-
-    def reshaped(self, shape: tuple[int, ...]) -> View:
-        return View(self.address, *_reshaped(self[1:], shape))
+    def at(self, address: int) -> View:
+        return View(address, *self[1:])
 
     def normalised(self) -> View:
         """The same view, with the strides that never matter set so that they cannot change its layout."""
@@ -86,7 +80,7 @@ class View(NamedTuple):
 
     @staticmethod
     def of_stand_in(array: np.ndarray[Any, Any]) -> View:
-        return View.of(array)._replace(address=array.ctypes.data - _STAND_IN_BASE)
+        return View(array.ctypes.data - _STAND_IN_BASE, array.shape, array.strides, array.itemsize).normalised()
 
     def overlaps(self, other: View) -> bool:
         (start, stop), (other_start, other_stop) = self.span(), other.span()
@@ -108,22 +102,6 @@ class View(NamedTuple):
                 if first.overlaps(rest):
                     return True
         return False
-
-
-@lru_cache(_REMEMBERED)
-def _contiguous(shape: tuple[int, ...], itemsize: int) -> Geometry:
-    strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return View(0, shape, strides, itemsize).normalised()[1:]
-
-
-@lru_cache(_REMEMBERED)
-def _transposed(geometry: Geometry, axes: tuple[int, ...]) -> Geometry:
-    return View.of(View(0, *geometry).stand_in().transpose(axes))[1:]
-
-
-@lru_cache(_REMEMBERED)
-def _reshaped(geometry: Geometry, shape: tuple[int, ...]) -> Geometry:
-    return View.of(View(0, *geometry).stand_in().reshape(shape, copy=False))[1:]
 
 
 class _Described:

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 from kernelpy.backends.device import Device
 from kernelpy.ir.numerics import Array as NumpyArray
 from kernelpy.ir.types import as_dtype
-from kernelpy.runtime.array import Array, asarray
+from kernelpy.runtime.array import Array, asarray, viewing
 from kernelpy.runtime.views import View
 
 _MARGIN = 64  # bytes on each side, which show a write past the ends; also the alignment that is kept
@@ -92,7 +92,7 @@ class _Region:
         shift = storage.address - self.bytes.ctypes.data
         geometry = {name: View.of(view) for name, view in self.views.items()}
         return {
-            name: Array(device, storage, as_dtype(dtype), view._replace(address=view.address + shift))
+            name: viewing(device, storage, as_dtype(dtype), view._replace(address=view.address + shift))
             for name, view in geometry.items()
         }
 

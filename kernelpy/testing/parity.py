@@ -11,6 +11,7 @@ import numpy as np
 
 from kernelpy.backends.device import Device
 from kernelpy.runtime import devices as registry
+from kernelpy.runtime.array import unwrapped
 from kernelpy.runtime.grids import as_lengths
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.testing.agreement import compare_devices
@@ -65,7 +66,9 @@ def bind(kernel: Kernel, grid: Any, args: Sequence[Any] | Mapping[str, Any], wor
     values = [
         value for p in declared for value in (bound.arguments[p.name] if p is rest else [bound.arguments[p.name]])
     ]
-    arguments = {p.name: value for p, value in zip(kernel._parameters.taking(len(values)), values, strict=True)}
+    arguments = {
+        p.name: unwrapped(value) for p, value in zip(kernel._parameters.taking(len(values)), values, strict=True)
+    }
     return Launch(kernel, grid, kernel._workgroup if workgroup is None else workgroup, arguments)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from kernelpy.backends.cache import cached
 from kernelpy.backends.cuda.emitter import CudaSource, emit, options, options_after_failure
 from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
-from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Replay, Storage, Translation
+from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Replay, Storage, Translation, Usage
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LOG_BYTES
 from kernelpy.backends.stopwatch import Stopwatch
@@ -36,6 +36,17 @@ _LOCAL_BYTES = 32 << 10  # the driver reserves this much for every thread that t
 _LAUNCH = struct.Struct("<QII")  # a kp_Launch
 _MAX_DROPPED_GRAPHS = 64
 _fork_guard = ForkGuard("cuda")
+
+
+class _Allocation(Storage):
+    __slots__ = ("_usage",)
+
+    def __init__(self, memory: cupy.cuda.MemoryPointer, nbytes: int, usage: Usage) -> None:
+        self.memory, self.address, self.nbytes, self._usage = memory, memory.ptr, nbytes, usage
+        usage.add(nbytes)
+
+    def __del__(self) -> None:
+        self._usage.nbytes -= self.nbytes
 
 
 class CudaDevice(GpuDevice):
@@ -64,7 +75,7 @@ class CudaDevice(GpuDevice):
         with cupy.cuda.Device(index):
             runtime.free(0)  # creates the context
             self._context = driver.ctxGetCurrent()
-        self._log = self._allocate(LOG_BYTES)
+            self._log = _Allocation(cupy.cuda.alloc(LOG_BYTES), LOG_BYTES, Usage())
         self._clear_log(LOG_BYTES)
 
     @contextmanager
@@ -94,7 +105,7 @@ class CudaDevice(GpuDevice):
             raise self._translated(error) from error
         finally:
             self._lock.release()
-        return Storage(memory, memory.ptr, nbytes)
+        return _Allocation(memory, nbytes, self._usage)
 
     def _write(self, storage: Storage, data: Bytes) -> None:
         with self._current() as stream:

@@ -52,6 +52,8 @@ _fork_guard = ForkGuard("webgpu")
 
 
 class WebGpuDevice(GpuDevice):
+    _has_pointers = False
+
     def __init__(self, index: int, adapter: Any) -> None:
         self._features = {_INT64, _F64, _ATOMIC64, _ATOMIC_F32, _SUBGROUPS, timestamps.FEATURE} & set(adapter.features)
         self._device = adapter.request_device_sync(required_features=sorted(self._features))
@@ -109,7 +111,7 @@ class WebGpuDevice(GpuDevice):
     def _allocate(self, nbytes: int) -> Storage:
         self._require("the array's size in bytes", nbytes, "buffer_bytes")
         with self._lock:
-            return self._pool.allocate(nbytes)
+            return self._pool.allocate(nbytes, self._usage)
 
     def _write(self, storage: Storage, data: Bytes) -> None:
         with self._lock:

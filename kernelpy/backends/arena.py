@@ -1,0 +1,66 @@
+"""Memory that the arrays of one capture take in turn."""
+
+from __future__ import annotations
+
+import bisect
+from operator import attrgetter
+
+from kernelpy.backends.device import Device, Launch, Step, Storage
+
+_MAX_OVERSIZE = 2  # or a small array that stays could take a large block out of use
+_size = attrgetter("nbytes")
+
+
+class Arena:
+    """Steps run in the order in which they were recorded, so the memory of a dropped array is free for later ones."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.is_open = True
+        self._free: list[Storage] = []  # smallest first
+        self._dropped: list[Storage] = []  # any thread may add to it at any moment
+
+    def allocate(self, nbytes: int) -> Storage:
+        while self._dropped:
+            bisect.insort(self._free, self._dropped.pop(), key=_size)
+        best = bisect.bisect_left(self._free, nbytes, key=_size)
+        fits = best < len(self._free) and self._free[best].nbytes <= _MAX_OVERSIZE * nbytes
+        return _Lease(self._free.pop(best) if fits else self._device._allocate(nbytes), nbytes, self)
+
+    def detached(self, step: Step) -> Step:
+        """The same step, which keeps its blocks without keeping them from later arrays."""
+        if isinstance(step, Launch):
+            return step._replace(storages=tuple(map(self._detached, step.storages)))
+        return step._replace(storage=self._detached(step.storage))
+
+    def _detached(self, storage: Storage) -> Storage:
+        return (
+            _Part(storage.block, storage.nbytes) if isinstance(storage, _Lease) and storage.arena is self else storage
+        )
+
+    def close(self) -> None:
+        """From now on, a block lasts only as long as the steps and the array that use it."""
+        self._free, self._dropped = [], []
+        self.is_open = False
+
+
+class _Part(Storage):
+    """The start of a block."""
+
+    __slots__ = ("block",)
+
+    def __init__(self, block: Storage, nbytes: int) -> None:
+        super().__init__(block.memory, block.address, nbytes)
+        self.block = block
+
+
+class _Lease(_Part):
+    __slots__ = ("arena",)
+
+    def __init__(self, block: Storage, nbytes: int, arena: Arena) -> None:
+        super().__init__(block, nbytes)
+        self.arena = arena
+
+    def __del__(self) -> None:
+        if self.arena.is_open:
+            self.arena._dropped.append(self.block)
