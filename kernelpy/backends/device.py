@@ -157,6 +157,13 @@ class Device(ABC):
         """A function that runs these steps, of which there is at least one. The caller keeps them alive."""
         return partial(self._send, steps)
 
+    def _stream(self) -> int | None:
+        """The stream that launches go on, as DLPack numbers it."""
+        return None
+
+    def _hand_over(self, stream: int | None) -> None:  # noqa: B027
+        """Makes another library's stream, as DLPack numbers it, wait for the launches so far."""
+
     def _stopwatch(self) -> Stopwatch:
         return HostStopwatch(self.synchronize)
 

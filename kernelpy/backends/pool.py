@@ -41,10 +41,11 @@ class Pool:
             held = self._idle[_size_class(nbytes)].pop()
         except IndexError:
             held = None
-        else:
+        if held:
             self._idle_bytes -= held.size
             self._idle_blocks -= 1
-        held = held or self._new(_size_class(nbytes))
+        else:
+            held = self._new(_size_class(nbytes))
         usage.add(nbytes)
         return _Pooled(self, held, nbytes, usage)
 

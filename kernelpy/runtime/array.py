@@ -14,7 +14,7 @@ from kernelpy.backends import watching
 from kernelpy.backends.device import Device, Storage, Zeroing
 from kernelpy.backends.watching import refuse_in_capture, watcher
 from kernelpy.ir.types import PACK_BYTES, DType, as_dtype, f32, i32
-from kernelpy.runtime import devices, forms
+from kernelpy.runtime import devices, dlpack, forms
 from kernelpy.runtime.forms import Access, Form
 from kernelpy.runtime.views import View
 
@@ -31,7 +31,7 @@ class ArrayAnnotation:
 
 
 class Array:
-    """A strided view of memory on one device. Make one with `kp.asarray`, `kp.empty` or `kp.zeros`."""
+    """A strided view of memory on one device. It comes from `kp.asarray`, `empty`, `zeros` or `from_dlpack`."""
 
     __slots__ = ("__weakref__", "_address", "_form", "_storage")
 
@@ -144,6 +144,19 @@ class Array:
             raise ValueError(f"an array on {self.device} cannot become a NumPy array without a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return dlpack.export(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.place_of(self.device)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return asarray, (self.numpy(), None, self.device.name)
 
@@ -246,6 +259,12 @@ def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | N
     if host.size:
         array.device._write(array._storage, np.ascontiguousarray(host).reshape(-1).view(np.uint8))
     return array
+
+
+def from_dlpack(x: Any, /) -> Array:
+    """A view of another library's array, on `cpu` or `cuda`. Each sees what the other writes."""
+    refuse_masked(x)
+    return x if isinstance(x, Array) else Array(*dlpack.take(x))
 
 
 def refuse_masked(data: object) -> None:

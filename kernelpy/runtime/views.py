@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,11 +73,9 @@ class View(NamedTuple):
         start, stop = self.span()
         return ArrayType(dtype, len(self.shape), layout, far=(stop - start) // self.itemsize > MAX_NEAR_OFFSET)
 
-    def stand_in(self) -> _StandIn:
+    def stand_in(self, owner: object = None, dtype: str = "") -> _StandIn:
         """A NumPy array with this geometry and no memory, so that NumPy can slice it and test it for overlap."""
-        interface = {"data": (self.address + _STAND_IN_BASE, True), "typestr": f"|V{self.itemsize}", "version": 3}
-        interface |= {"shape": self.shape, "strides": self.strides}
-        return np.asarray(_Described(interface)).view(_StandIn)
+        return described(self.at(self.address + _STAND_IN_BASE), dtype or f"V{self.itemsize}", owner).view(_StandIn)
 
     @staticmethod
     def of_stand_in(array: np.ndarray[Any, Any]) -> View:
@@ -104,9 +103,10 @@ class View(NamedTuple):
         return False
 
 
-class _Described:
-    def __init__(self, interface: dict[str, Any]) -> None:
-        self.__array_interface__ = interface
+def described(view: View, dtype: str, owner: object = None) -> np.ndarray[Any, Any]:
+    """A NumPy array over whatever is at the view's address. It keeps `owner` alive."""
+    interface = {"data": (view.address, False), "typestr": dtype, "shape": view.shape, "strides": view.strides}
+    return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}, owner=owner))
 
 
 class _StandIn(np.ndarray[Any, Any]):

@@ -72,3 +72,42 @@ def test_a_bad_index_on_a_non_blocking_stream_is_raised(device, stream):
         total.numpy()
     add_up[4](x, total)
     assert_same(total, [0])
+
+
+def test_an_export_makes_the_consumers_stream_wait(device, stream):
+    from cupy.cuda import Stream, runtime
+
+    consumer, seen = Stream(non_blocking=True), np.full(LENGTH, -1, np.int32)
+    for _ in range(2):  # in the first round, compiling could hide a missing wait
+        x = kp.zeros(LENGTH, kp.i32, device)
+        write_slowly[LENGTH](STEPS, x)
+        x.__dlpack__(stream=consumer.ptr)
+        runtime.memcpyAsync(seen.ctypes.data, x._address, seen.nbytes, runtime.memcpyDeviceToHost, consumer.ptr)
+        consumer.synchronize()
+        assert_same(seen, written(np.zeros(LENGTH, np.int32)))
+    with pytest.raises(ValueError, match="stream must be"):
+        x.__dlpack__(stream=0)
+
+
+def test_an_import_waits_for_the_producers_stream(device, stream):
+    import cupy
+
+    class Producer:
+        """It works on its own stream."""
+
+        def __init__(self):
+            self.stream = cupy.cuda.Stream(non_blocking=True)
+            with self.stream:
+                self.array = cupy.zeros(LENGTH, np.int32)
+                write_slowly[LENGTH](STEPS, kp.from_dlpack(self.array))
+            self.__dlpack_device__ = self.array.__dlpack_device__
+
+        def __dlpack__(self, **keywords):
+            with self.stream:
+                return self.array.__dlpack__(**keywords)
+
+    expected = LENGTH * written(0)
+    for _ in range(2):
+        total, producer = kp.zeros(1, kp.i32, device), Producer()
+        add_up[LENGTH](kp.from_dlpack(producer), total)
+        assert total.numpy()[0] == expected

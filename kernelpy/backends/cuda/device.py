@@ -35,6 +35,7 @@ except ImportError as error:
 _LOCAL_BYTES = 32 << 10  # the driver reserves this much for every thread that the GPU can hold
 _LAUNCH = struct.Struct("<QII")  # a kp_Launch
 _MAX_DROPPED_GRAPHS = 64
+_DEFAULT_STREAM, _NO_WAIT = 1, -1  # as DLPack numbers streams
 _fork_guard = ForkGuard("cuda")
 
 
@@ -146,6 +147,19 @@ class CudaDevice(GpuDevice):
 
         weakref.finalize(submit, self._dropped_graphs.append, graph)
         return submit
+
+    def _stream(self) -> int:
+        return int(cupy.cuda.get_current_stream(self._index).ptr) or _DEFAULT_STREAM
+
+    def _hand_over(self, stream: int | None) -> None:
+        stream = _DEFAULT_STREAM if stream is None else stream
+        if not isinstance(stream, int) or (stream < _DEFAULT_STREAM and stream != _NO_WAIT):
+            raise ValueError(f"stream must be a CUDA stream's handle, 1, 2, -1 or None, not {stream!r}")
+        if stream not in (_NO_WAIT, self._stream()):
+            with self._current() as ours:
+                event = cupy.cuda.Event(disable_timing=True)
+                runtime.eventRecord(event.ptr, ours)
+                runtime.streamWaitEvent(stream, event.ptr)
 
     def _stopwatch(self) -> Stopwatch:
         return EventStopwatch(self._current)

@@ -1,0 +1,203 @@
+"""DLPack, by which arrays pass between libraries without a copy."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from ctypes import (
+    POINTER,
+    c_char_p,
+    c_int,
+    c_int32,
+    c_int64,
+    c_uint8,
+    c_uint16,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+    py_object,
+)
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernelpy.backends.device import Device, Storage
+from kernelpy.backends.watching import refuse_in_capture
+from kernelpy.ir.types import DTYPES, DType, bf16
+from kernelpy.runtime import devices
+from kernelpy.runtime.forms import Access, Form, check_shape, form_of
+from kernelpy.runtime.views import View, described
+
+if TYPE_CHECKING:
+    from kernelpy.runtime.array import Array
+
+Place = tuple[int, int]  # a type of device, and its index
+
+_VERSION = 1, 0
+_HOST = 1, 0
+_DEVICE_TYPES = {"cpu": 1, "reference": 1, "cuda": 2, "webgpu": 15}
+_IMPORTED_TO = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned memory, and 13 is managed
+_CODES = {dtype: (4 if dtype is bf16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind], dtype.bits) for dtype in DTYPES}
+_BY_CODE = {code: dtype for dtype, code in _CODES.items()}
+_READ_ONLY, _IS_COPIED = 1, 2
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),  # in elements; null means C order
+        ("byte_offset", c_uint64),
+    )
+
+
+_Deleter = ctypes.PYFUNCTYPE(None, c_void_p)
+
+
+class _Legacy(ctypes.Structure):
+    _fields_ = ("tensor", _Tensor), ("context", c_void_p), ("deleter", _Deleter)
+    NAME, USED_NAME = b"dltensor", b"used_dltensor"
+    major, flags = _VERSION[0], 0
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("context", c_void_p),
+        ("deleter", _Deleter),
+        ("flags", c_uint64),
+        ("tensor", _Tensor),
+    )
+    NAME, USED_NAME = b"dltensor_versioned", b"used_dltensor_versioned"
+
+
+# Our own prototypes, since those in `ctypes.pythonapi` are shared with every other library.
+_is_valid = ctypes.PYFUNCTYPE(c_int, py_object, c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
+_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+_rename = ctypes.PYFUNCTYPE(c_int, py_object, c_char_p)(("PyCapsule_SetName", ctypes.pythonapi))
+# A capsule does not own its name, and may outlive this module.
+ctypes.pythonapi.Py_IncRef(py_object((_Legacy.USED_NAME, _Versioned.USED_NAME)))
+
+
+def _opened(capsule: object) -> _Legacy | _Versioned:
+    for layout in (_Versioned, _Legacy):
+        if _is_valid(capsule, layout.NAME):
+            return layout.from_address(_pointer(capsule, layout.NAME))
+    raise BufferError(f"__dlpack__ must give a capsule that is not yet used, but gave {capsule!r}")
+
+
+def place_of(device: Device) -> Place:
+    kind, _, index = device.name.partition(":")
+    return _DEVICE_TYPES[kind], int(index or 0)
+
+
+def export(array: Array, stream: int | None, max_version: Any, dl_device: Place | None, copy: bool | None) -> object:
+    """The capsule for `array.__dlpack__`."""
+    refuse_in_capture("an export by DLPack", "export the array before the capture or after it")
+    device, here = array.device, place_of(array.device)
+    place = here if dl_device is None else tuple(dl_device)
+    is_versioned = max_version is not None and max_version[0] >= _VERSION[0]
+    if place != _HOST and not (place == here and device._has_pointers):
+        raise BufferError(
+            f"an array on {device} cannot be exported to the DLPack device {place}; ask for a copy on the host, "
+            'with dl_device=(1, 0), np.from_dlpack(x, device="cpu") or x.numpy()'
+        )
+    if place != here and copy is False:
+        raise BufferError(f"an array on {device} reaches the host only as a copy; leave out copy=False")
+    if device._in_host_memory and stream is not None:
+        raise ValueError(f"{device} has no streams, so stream must be None, not {stream!r}")
+    if not copy and place == here:
+        if not (array.writeable or is_versioned):
+            raise BufferError("a legacy capsule cannot say that it is read-only; pass max_version=(1, 0) or copy=True")
+        device._hand_over(stream)
+        return _capsule(array, array._view, array.dtype, here, is_versioned, _READ_ONLY * (not array.writeable))
+    owner: Any = array.numpy()
+    if place == _HOST:
+        return _capsule(owner, View.of(owner), array.dtype, _HOST, is_versioned, _IS_COPIED)
+    storage = device._allocate(array.nbytes)
+    if array.size:
+        device._write(storage, owner.reshape(-1).view(np.uint8))
+    device._hand_over(stream)
+    view = View.contiguous(storage.address, array.shape, array.dtype.itemsize)
+    return _capsule(storage, view, array.dtype, here, is_versioned, _IS_COPIED)
+
+
+def _capsule(owner: object, view: View, dtype: DType, place: Place, is_versioned: bool, flags: int) -> object:
+    """NumPy makes it for a stand-in that keeps `owner`, and we fill in what the stand-in could not say.
+
+    So its deleter is native. One in Python could not run while an exception is in flight, or after the interpreter.
+    """
+    capsule = view.stand_in(owner, f"u{dtype.itemsize}").__dlpack__(max_version=_VERSION if is_versioned else None)
+    managed = _opened(capsule)
+    tensor = managed.tensor
+    tensor.data, tensor.byte_offset = view.address, 0
+    tensor.device_type, tensor.device_id = place
+    tensor.code, tensor.bits = _CODES[dtype]
+    if is_versioned:
+        managed.flags = flags
+    return capsule
+
+
+def take(producer: Any) -> tuple[Form, Storage, int]:
+    """The parts of an array that views the producer's memory."""
+    if not (hasattr(producer, "__dlpack__") and hasattr(producer, "__dlpack_device__")):
+        raise TypeError(f"{type(producer).__name__} does not support DLPack; copy it with kp.asarray")
+    device = _device_at(*producer.__dlpack_device__())
+    try:
+        capsule = producer.__dlpack__(stream=device._stream(), max_version=_VERSION, copy=False)
+    except TypeError:  # it is older than these keywords
+        capsule = producer.__dlpack__(stream=device._stream())
+    managed = _opened(capsule)  # until it is renamed, an error leaves the capsule to free it
+    if managed.major != _VERSION[0]:
+        raise BufferError(f"this capsule is of DLPack {managed.major}, but kernelpy reads DLPack {_VERSION[0]}")
+    if (actual := _device_at(managed.tensor.device_type, managed.tensor.device_id)) is not device:
+        raise BufferError(f"__dlpack_device__ says {device}, but the capsule is for {actual}")
+    dtype, view = _read(managed.tensor)
+    form = form_of(device, dtype, view, Access.READ_ONLY if managed.flags & _READ_ONLY else Access.IMPORTED)
+    start, nbytes = view.address + form.start, form.stop - form.start
+    memory = described(View(start, (nbytes,), (1,), 1), "u1") if device._in_host_memory and nbytes else None
+    _rename(capsule, managed.USED_NAME)
+    return form, _Imported(memory, start, nbytes, managed), view.address
+
+
+def _device_at(device_type: int, index: int) -> Device:
+    if (kind := _IMPORTED_TO.get(device_type)) is None:
+        raise BufferError(f"only host and CUDA memory can be imported, not DLPack device type {device_type}; copy it")
+    return devices.device(f"cuda:{index}" if kind == "cuda" else kind)
+
+
+def _read(tensor: _Tensor) -> tuple[DType, View]:
+    dtype = _BY_CODE.get((tensor.code, tensor.bits))
+    if dtype is None or tensor.lanes != 1:
+        found = f"code {tensor.code}, {tensor.bits} bits and {tensor.lanes} lanes"
+        raise BufferError(f"kernels have no dtype for DLPack's {found}; the dtypes are {', '.join(map(str, DTYPES))}")
+    address, shape = (tensor.data or 0) + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim])
+    check_shape(shape)
+    if address % dtype.itemsize and 0 not in shape:
+        raise BufferError(f"this memory is not aligned for {dtype}; copy it with kp.asarray")
+    if not tensor.strides:
+        return dtype, View.contiguous(address, shape, dtype.itemsize)
+    strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
+    return dtype, View(address, shape, strides, dtype.itemsize).normalised()
+
+
+class _Imported(Storage):
+    """The span of another library's array."""
+
+    __slots__ = ("_managed",)
+
+    def __init__(self, memory: Any, address: int, nbytes: int, managed: _Legacy | _Versioned) -> None:
+        super().__init__(memory, address, nbytes)
+        self._managed = managed
+
+    def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not _is_finalizing() and self._managed.deleter:  # at exit, the producer may be gone
+            self._managed.deleter(ctypes.addressof(self._managed))
