@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,6 +16,9 @@ from kernelpy.lib.teams import PACK_BYTES
 
 _GRID_AXES = 3
 _CPU_SHORT_ROW = 6  # below this, gathers cost less than idle lanes
+_FEWEST_TILED = 1 << 19  # elements of a matrix; fewer stay in a cache anyway
+_TILE_HEIGHTS = range(256, 31, -1)
+_TILE_WIDTHS = (32, *range(64, 15, -1))
 
 
 def map(
@@ -68,12 +71,16 @@ def _plan(function: Callable[..., Any], dtype: Any, device: DeviceOption, out: F
     return _Plan(place, shape, dtype, arrangement, _kernel(function, arrangement.indexing, broadcasting.types(forms)))
 
 
-def _new(shape: Shape, dtype: kp.DType, place: Place) -> tuple[Shape, Shape, Any, str]:
-    return shape, contiguous_strides(shape, dtype.itemsize), dtype.name, place.device.name
+def _new(shape: Shape, dtype: kp.DType, place: Place) -> tuple[Shape, Shape, Any, str | None]:
+    """The form of what `place.empty` gives."""
+    home = None if place.is_cpu and place.returns_numpy else place.device.name
+    return shape, contiguous_strides(shape, dtype.itemsize), dtype.name, home
 
 
 def _grouped(axes: list[Axis], dtype: kp.DType, place: Place) -> list[list[Axis]]:
     """A group for each axis of the grid."""
+    if tiled := _in_tiles(axes):
+        return tiled
     last = [axes.pop()]
     if place.is_cpu:
         length = last[0].length
@@ -84,6 +91,28 @@ def _grouped(axes: list[Axis], dtype: kp.DType, place: Place) -> list[list[Axis]
         return [[*axes, *last]]
     leading = max(1, len(axes) + 2 - _GRID_AXES)
     return [group for group in (axes[:leading], axes[leading:], last) if group]
+
+
+def _in_tiles(axes: list[Axis]) -> list[list[Axis]] | None:
+    """Where an operand is transposed, a walk that uses the rest of each cache line while it is still held."""
+    *outer, last = axes
+    across = [
+        axis for axis in outer if any(0 < abs(a) < abs(b) for a, b in zip(axis.strides, last.strides, strict=True))
+    ]
+    if not across or across[-1].length * last.length < _FEWEST_TILED:
+        return None
+    outer.remove(across[-1])
+    (bands, rows), (strips, columns) = _split(across[-1], _TILE_HEIGHTS), _split(last, _TILE_WIDTHS)
+    return [[*outer, *bands, *strips], [rows], [columns]] if strips else None
+
+
+def _split(axis: Axis, lengths: Iterable[int]) -> tuple[list[Axis], Axis]:
+    """An axis of parts and one within a part, by the first length that divides it; or it alone."""
+    for length in lengths:
+        if axis.length % length == 0 and axis.length > length:
+            parts = Axis(axis.length // length, tuple(stride * length for stride in axis.strides))
+            return [parts], Axis(length, axis.strides)
+    return [], axis
 
 
 @lru_cache(1024)

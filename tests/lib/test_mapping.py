@@ -29,6 +29,7 @@ PAIRS = {
     "short rows": (numbers(50, 3), numbers(3)),
     "reversed and transposed": (numbers(20, 6)[::-1, ::-2].T, np.broadcast_to(numbers(3, 1), (3, 20))),
     "five axes": (numbers(2, 1, 3, 1, 16), numbers(4, 1, 2, 1)),
+    "in tiles": (numbers(1000), numbers(1000, 530).T),
     "no axes": (numbers(), numbers()),
     "empty": (numbers(0, 3), numbers(3)),
 }

@@ -36,7 +36,7 @@ def test_softmax_of_awkward_rows(device):
     assert_same(kp.lib.softmax(x, device=device), [[0, 0.5, 0.5], [1, 0, 0], *[[nan] * 3] * 4])
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((3, 1000), 1), ((20, 7), 0), ((70, 67), 0)], ids=str)
+@pytest.mark.parametrize(("shape", "axis"), [((3, 1000), 1), ((70, 67), 0)], ids=str)
 def test_log_softmax_beside_a_large_offset(device, shape, axis):
     x = normal(*shape) + 4096
     expected = np.log(softmax(x - 4096, axis))

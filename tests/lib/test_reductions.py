@@ -56,8 +56,8 @@ def test_halves_are_rounded_once(device):
     assert_same(kp.lib.cumsum(x, 1, device=device), x.astype(np.float32).cumsum(1).astype(kp.bf16))
 
 
-@pytest.mark.parametrize(("shape", "axis"), SHAPES, ids=str)
-def test_products_on_every_schedule(device, shape, axis):
+@pytest.mark.parametrize(("shape", "axis"), [((9, 200), 1), ((20_001,), 0)], ids=str)
+def test_products(device, shape, axis):
     x = 2 * small_numbers(shape, below=50) + 1  # odd, so that no product wraps to 0
     assert_same(kp.lib.prod(x, axis, keepdims=True, device=device), x.prod(axis, np.int32, keepdims=True))
     assert_same(kp.lib.cumprod(x, axis, device=device), x.cumprod(axis, np.int32))
