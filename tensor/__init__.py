@@ -1,0 +1,104 @@
+"""Tensors with gradients on kernelpy's kernels: the array API standard, on every device."""
+
+from math import e, inf, nan, pi
+
+from kernelpy import bf16 as bfloat16
+from kernelpy import bool
+from kernelpy import f16 as float16
+from kernelpy import f32 as float32
+from kernelpy import f64 as float64
+from kernelpy import i8 as int8
+from kernelpy import i16 as int16
+from kernelpy import i32 as int32
+from kernelpy import i64 as int64
+from kernelpy import u8 as uint8
+from kernelpy import u16 as uint16
+from kernelpy import u32 as uint32
+from kernelpy import u64 as uint64
+from tensor._core.modes import default_device, enable_grad, fusion, is_grad_enabled, no_grad
+from tensor._core.tensor import Tensor
+from tensor._ops import indexing as _indexing
+from tensor._ops.conversion import asarray, astype, evaluate, from_dlpack
+from tensor._ops.creation import empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
+from tensor._ops.elementwise import (
+    abs,
+    acos,
+    acosh,
+    add,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    bitwise_and,
+    bitwise_invert,
+    bitwise_left_shift,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
+    ceil,
+    clip,
+    conj,
+    copysign,
+    cos,
+    cosh,
+    divide,
+    equal,
+    erf,
+    exp,
+    expm1,
+    floor,
+    floor_divide,
+    greater,
+    greater_equal,
+    hypot,
+    isfinite,
+    isinf,
+    isnan,
+    less,
+    less_equal,
+    log,
+    log1p,
+    log2,
+    log10,
+    logaddexp,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    nextafter,
+    not_equal,
+    positive,
+    pow,
+    real,
+    reciprocal,
+    remainder,
+    round,
+    rsqrt,
+    sign,
+    signbit,
+    sin,
+    sinh,
+    sqrt,
+    square,
+    subtract,
+    tan,
+    tanh,
+    trunc,
+    where,
+)
+from tensor._ops.joining import concat
+from tensor._ops.products import matmul
+from tensor._ops.reductions import all, any, argmax, argmin, count_nonzero, max, mean, min, prod, std, sum, var
+from tensor._ops.shaping import broadcast_to, matrix_transpose, permute_dims, reshape, squeeze
+from tensor._transforms.custom import custom_op
+from tensor._transforms.gradcheck import gradcheck
+from tensor._transforms.gradients import grad, value_and_grad
+from tensor._transforms.jit import jit
+
+__array_api_version__ = "2024.12"
+newaxis = None

@@ -1,0 +1,59 @@
+"""Decides where an expression is cut, when one kernel cannot or should not compute it all."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import kernelpy as kp
+from tensor._core.expressions import Expression
+from tensor._core.modes import modes
+from tensor._core.values import Value
+
+MOST_STEPS = 40  # with at most three operands each, their leaves fit a kernel's parameters
+_MOST_EPILOGUE_STEPS = 16  # each is compiled for every element that a thread holds
+_SKELETON_ARRAYS = 4  # the most that a kernel takes beside the leaves
+
+
+def next_cut(expression: Expression, root: Value, takes_product: bool) -> Value | None:
+    """A pending value that must be computed before the rest, if there is one."""
+    arrays = [leaf for leaf in expression.leaves if isinstance(leaf, Value)]
+    if (recording := modes.recording) is not None:
+        for value in (*reversed(expression.pending), *arrays):
+            if value.array is None and value.memory.recording is not recording.token:
+                return value
+    if products := [value for value in arrays if value.array is None]:
+        if not takes_product:
+            return root
+        if len(products) > 1 or products[0].shape != root.shape or len(expression.pending) > _MOST_EPILOGUE_STEPS:
+            return products[0]
+        if shared := _first_shared(expression, products[0]):
+            return shared
+    if len(arrays) > _most_arrays(root.device):
+        return _largest_part(expression, _most_arrays(root.device))
+    return None
+
+
+def _first_shared(expression: Expression, product: Value) -> Value | None:
+    """The first value on the way from a product that is wanted elsewhere too, and would repeat the product there."""
+    downstream = {product}
+    for value in (product, *expression.pending[:-1]):
+        if value is product or any(isinstance(each, Value) and each in downstream for each in value.operands):
+            downstream.add(value)
+            is_owned = value.owner is not None and value.owner() is not None
+            if is_owned or any(reader not in expression for reader in value.memory.pending_readers()):
+                return value
+    return None
+
+
+def _largest_part(expression: Expression, most_arrays: int) -> Value | None:
+    """The value that reads the most arrays, within the limit."""
+    reads: dict[Value, set[Value]] = {}
+    for value in expression.pending[:-1]:
+        reads[value] = set().union(*(reads.get(each, {each}) for each in value.operands if isinstance(each, Value)))
+    fitting = [value for value in reversed(reads) if len(reads[value]) <= most_arrays]
+    return max(fitting, key=lambda value: len(reads[value]), default=None)
+
+
+@cache
+def _most_arrays(device: kp.Device) -> int:
+    return int(device.info["limits"].get("arrays", 3 * MOST_STEPS)) - _SKELETON_ARRAYS

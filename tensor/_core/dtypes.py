@@ -1,0 +1,75 @@
+"""Which dtype an op on mixed operands has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+import kernelpy as kp
+
+Number = bool | int | float
+
+DEFAULT_FLOAT, DEFAULT_INT = kp.f32, kp.i32
+SIGNED, UNSIGNED = (kp.i8, kp.i16, kp.i32, kp.i64), (kp.u8, kp.u16, kp.u32, kp.u64)
+FLOATS = (kp.f16, kp.bf16, kp.f32, kp.f64)
+
+
+def as_dtype(spec: object) -> kp.DType:
+    """Takes ours and NumPy's, and Python's number types for the defaults."""
+    if isinstance(spec, kp.DType):
+        return spec
+    if spec is float or spec is int:
+        return DEFAULT_FLOAT if spec is float else DEFAULT_INT
+    return kp.empty(0, spec).dtype
+
+
+def promote(a: kp.DType, b: kp.DType) -> kp.DType:
+    """The standard's table. Beyond it, a bool yields to any number, and an integer to any float."""
+    if a is b or b is kp.bool:
+        return a
+    if a is kp.bool:
+        return b
+    if a.is_float != b.is_float:
+        return a if a.is_float else b
+    if a.kind == b.kind:
+        return kp.f32 if a.bits == b.bits else a if a.bits > b.bits else b
+    signed, unsigned = (a, b) if a.kind == "i" else (b, a)
+    if unsigned is kp.u64:
+        raise TypeError(f"no dtype holds both {a} and {b}; cast one with astype")
+    return promote(signed, SIGNED[UNSIGNED.index(unsigned) + 1])
+
+
+def common_dtype(dtypes: Iterable[kp.DType], numbers: Iterable[Number] = ()) -> kp.DType:
+    """A Python number takes the dtype of the tensors, unless it is of a higher kind."""
+    common = kp.bool
+    for dtype in dtypes:
+        common = promote(common, dtype)
+    for number in numbers:
+        if isinstance(number, float) and not common.is_float:
+            common = DEFAULT_FLOAT
+        elif common is kp.bool and not isinstance(number, bool):
+            common = DEFAULT_INT
+    return common
+
+
+def working_dtype(dtype: kp.DType) -> kp.DType:
+    """Halves are computed in f32, and rounded once for each op."""
+    return kp.f32 if dtype.is_half else dtype
+
+
+def index_dtype(size: int) -> kp.DType:
+    """That of positions among so many elements."""
+    return kp.i32 if size <= kp.i32.max else kp.i64
+
+
+def scalar(number: Number, dtype: kp.DType) -> Any:
+    """A NumPy scalar. An integer that is out of range is an `OverflowError`, and a float becomes infinite."""
+    if not dtype.is_float:
+        return dtype.dtype.type(number)
+    if abs(number) <= dtype.max or not math.isfinite(number):
+        return dtype.dtype.type(float(number))
+    with np.errstate(over="ignore"):
+        return dtype.dtype.type(float(number))

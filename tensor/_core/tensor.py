@@ -1,0 +1,220 @@
+"""The tensor: a handle on a value, and on its place on the tape."""
+
+from __future__ import annotations
+
+import math
+import operator
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import kernelpy as kp
+import tensor as T
+from tensor._core import fusion
+from tensor._core.methods import Methods
+from tensor._core.modes import modes
+from tensor._core.recording import refuse_under_jit
+from tensor._core.values import Shape, Value
+
+if TYPE_CHECKING:
+    from tensor._core.tape import Origin
+
+_EDGE_ITEMS, _MOST_SHOWN = 3, 1000
+
+
+class Tensor(Methods):
+    """An array on one device, with gradients. Make one with `T.asarray`, `T.zeros` and the like."""
+
+    __slots__ = ("__weakref__", "_base", "_base_origin", "_grad", "_own_origin", "_value")
+
+    def __init__(self, value: Value, *, is_alias: bool = False) -> None:
+        """An alias borrows the value of another tensor."""
+        if type(value) is not Value:
+            raise TypeError("make a tensor with T.asarray(data)")
+        self._value = value
+        self._own_origin: Origin | None = None
+        self._grad: Tensor | None = None
+        self._base: Tensor | None = None  # for a view: the tensor that owns the memory
+        self._base_origin: Origin | None = None  # and what its origin was when this one's was set
+        if value.array is None and not is_alias:
+            value.owner = weakref.ref(self)
+
+    def _hold(self, value: Value) -> None:
+        self._value.owner = None
+        self._value, value.owner = value, weakref.ref(self)
+
+    def _array(self) -> kp.Array:
+        """The elements, to be read at once and not written."""
+        return fusion.evaluate(self._value)
+
+    def __kernelpy_array__(self, written: bool) -> kp.Array:
+        array = fusion.evaluate(self._value)
+        if written:
+            fusion.prepare_to_write(self._value.memory)
+        return array
+
+    shape: Shape = property(operator.attrgetter("_value.shape"))  # type: ignore[assignment]
+    dtype: kp.DType = property(operator.attrgetter("_value.dtype"))  # type: ignore[assignment]
+    device: kp.Device = property(operator.attrgetter("_value.device"))  # type: ignore[assignment]
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._value.shape)
+
+    # Gradients
+
+    @property
+    def _origin(self) -> Origin | None:
+        if self._base is not None and self._base._own_origin is not self._base_origin:
+            T._core.views.follow_base(self)
+        return self._own_origin
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._origin is not None
+
+    @requires_grad.setter
+    def requires_grad(self, required: bool) -> None:
+        if bool(required) == self.requires_grad:
+            return
+        if not self.is_leaf:
+            raise RuntimeError("requires_grad can be changed only on a leaf; use .detach() for a result")
+        if not self.dtype.is_float:
+            raise TypeError(f"only floats can require gradients, and this is a tensor of {self.dtype}")
+        self._base, self._own_origin = None, T._core.tape.new_leaf(self) if required else None
+
+    def requires_grad_(self, required: bool = True) -> Tensor:
+        """Sets `requires_grad`, and returns this tensor."""
+        self.requires_grad = required
+        return self
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether no taped op made it. `backward` gives `.grad` to leaves alone."""
+        return self._origin is None or self._origin.step.leaf is not None
+
+    @property
+    def grad(self) -> Tensor | None:
+        if modes.recording is not None:
+            modes.recording.note_grad_read(self)
+        return self._grad
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is not None and not isinstance(grad, Tensor):
+            raise TypeError(f".grad is a tensor or None, not {type(grad).__name__}")
+        if grad is not None and (grad.shape, grad.dtype, grad.device) != (self.shape, self.dtype, self.device):
+            raise ValueError(f"a tensor {self._description()} cannot have a gradient {grad._description()}")
+        if modes.recording is not None:
+            modes.recording.note_grad_set(self)
+        self._grad = grad
+
+    def backward(
+        self, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> None:
+        """Adds to the `.grad` of each leaf, and frees the graph. `create_graph` tapes the backward pass too."""
+        T._core.backward.backward(self, gradient, create_graph if retain_graph is None else retain_graph, create_graph)
+
+    def detach(self) -> Tensor:
+        """A view that requires no gradient."""
+        self._array()
+        return Tensor(self._value)
+
+    # Reading
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """A detached copy on the host. It waits for the device."""
+        refuse_under_jit("reading a value", "return the tensor and read it outside, or choose with T.where")
+        return self._array().numpy()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise ValueError(f"a tensor of shape {self.shape} is not one number; reduce it first, as with .any()")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ValueError("np.asarray copies a tensor; np.from_dlpack shares its memory")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        refuse_under_jit("sharing a tensor with another library", "return it and share it outside")
+        if options.get("copy"):
+            return self._array().__dlpack__(**options)
+        capsule = self.__kernelpy_array__(written=True).__dlpack__(**options)
+        self._value.memory.is_foreign = True
+        return capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._array().__dlpack_device__()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if not self.dtype.is_integer or self.ndim:
+            raise TypeError(f"only a 0-d tensor of integers is an index, and this is one {self._description()}")
+        return int(self.item())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[position] for position in range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self.numpy(), self.device.name, self.requires_grad)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __repr__(self) -> str:
+        if modes.recording is not None:
+            return f"<tensor {self._description()}, being recorded>"
+        host = self.numpy().astype(np.float32) if self.dtype is kp.bf16 else self.numpy()
+        shown = np.array2string(host, separator=", ", prefix="tensor(", threshold=_MOST_SHOWN, edgeitems=_EDGE_ITEMS)
+        notes = [f"shape={self.shape}"] * (not 0 < self.size <= _MOST_SHOWN) + [f"dtype={self.dtype}"]
+        notes += [f"device='{self.device}'"] * (self.device != "cpu") + ["requires_grad=True"] * self.requires_grad
+        return f"tensor({shown}, {', '.join(notes)})"
+
+    def _description(self) -> str:
+        return f"of {self.dtype} with shape {self.shape} on {self.device}"
+
+
+def _restored(host: np.ndarray[Any, Any], device: str, requires_grad: bool) -> Tensor:
+    return T.asarray(host, device=device, requires_grad=requires_grad)
+
+
+def require_tensors(name: str, *tensors: object) -> kp.Device:
+    """The device that they are all on."""
+    device = None
+    for each in tensors:
+        if not isinstance(each, Tensor):
+            raise TypeError(f"{name} takes tensors, not {type(each).__name__}; make one with T.asarray")
+        if device is not None and each.device is not device:
+            raise ValueError(f"{name} got tensors on both {device} and {each.device}; move one with .to(device)")
+        device = each.device
+    if device is None:
+        raise TypeError(f"{name} needs at least one tensor")
+    return device

@@ -1,0 +1,1 @@
+"""The functions of the main namespace, each with its gradient beside it."""

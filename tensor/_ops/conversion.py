@@ -1,0 +1,88 @@
+"""Tensors from other data, and copies on another device or of another dtype."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+import kernelpy as kp
+from tensor._core import tape
+from tensor._core.dtypes import as_dtype
+from tensor._core.modes import DeviceLike, chosen_device, modes
+from tensor._core.recording import refuse_under_jit
+from tensor._core.tensor import Tensor, require_tensors
+from tensor._core.values import stored
+from tensor._ops import mapping
+
+
+def asarray(
+    obj: Any,
+    /,
+    *,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+    copy: bool | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor of numbers, nested sequences or an array. Foreign data is copied, unless `copy=False`.
+
+    Arrays keep their dtype; Python floats become f32, and Python ints i32, or i64 if they do not fit.
+    """
+    dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(obj, Tensor):
+        result = _converted(obj, dtype, device, copy)
+        result = result.detach() if result is obj and requires_grad and not obj.requires_grad else result
+    elif copy is False and not hasattr(obj, "__dlpack__"):
+        raise ValueError(f"a tensor cannot share the memory of {type(obj).__name__}, so copy=False is impossible")
+    elif copy is False or (hasattr(obj, "__dlpack__") and not isinstance(obj, np.ndarray)):
+        result = _converted(from_dlpack(obj), dtype, device, copy is not False)
+    else:
+        result = _uploaded(obj, dtype, chosen_device(device))
+    return result.requires_grad_() if requires_grad else result
+
+
+def from_dlpack(x: Any, /, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor that shares the memory of another library's array. Ops on it are never deferred."""
+    if isinstance(x, Tensor):
+        return _converted(x.detach(), None, device, copy)
+    value = stored(x if isinstance(x, kp.Array) else kp.from_dlpack(x))
+    value.memory.is_foreign = True
+    return _converted(Tensor(value), None, device, copy)
+
+
+def astype(x: Tensor, dtype: Any, /, *, copy: bool = True, device: DeviceLike | None = None) -> Tensor:
+    """A cast. Floats become integers by truncating and saturating. With `copy=False`, it may be `x` itself."""
+    require_tensors("astype", x)
+    return _converted(x, as_dtype(dtype), device, copy or None)
+
+
+def evaluate(*tensors: Tensor) -> None:
+    """Launches whatever is pending for these tensors. It does not wait for the device."""
+    for each in tensors:
+        require_tensors("evaluate", each)
+        each._array()
+
+
+def _converted(x: Tensor, dtype: kp.DType | None, device: DeviceLike | None, copy: bool | None) -> Tensor:
+    dtype, home, where = dtype or x.dtype, x.device, x.device if device is None else kp.device(device)
+    if dtype is x.dtype and where is home:
+        return mapping.copy(x) if copy else x
+    if copy is False:
+        raise ValueError(f"a tensor of {x.dtype} on {home} cannot become one of {dtype} on {where} without a copy")
+    if where is home:
+        return mapping.copy(x, dtype)
+    refuse_under_jit("a move to another device", "keep the step on one device")
+    moved = Tensor(stored(kp.asarray(x.numpy(), dtype, where)))
+    return tape.derive(moved, (x, lambda grad: _converted(grad, None, home, None)))
+
+
+def _uploaded(data: Any, dtype: kp.DType | None, device: kp.Device) -> Tensor:
+    if (recording := modes.recording) is None:
+        return Tensor(stored(kp.asarray(data, dtype, device)))
+    if isinstance(data, np.ndarray):
+        refuse_under_jit("the upload of a NumPy array", "pass it as an argument, or make the tensor beforehand")
+    with recording.paused():
+        constant = _uploaded(data, dtype, device)
+    recording.constants.append(constant._value.memory)
+    return mapping.copy(constant)  # the step may write to it, and each replay must start afresh

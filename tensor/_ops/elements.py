@@ -1,0 +1,44 @@
+"""Functions of single elements that the kernel language has no name for. They run in kernels, and never branch."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import kernelpy as kp
+
+
+def square(x: Any) -> Any:
+    return x * x
+
+
+def reciprocal(x: Any) -> Any:
+    return 1 / x
+
+
+def invert(x: Any) -> Any:
+    return x ^ True if x.dtype is kp.bool else ~x
+
+
+def sigmoid(x: Any) -> Any:
+    small = kp.exp(-abs(x))
+    return kp.where(x < 0, small, 1) / (1 + small)
+
+
+def logaddexp(x: Any, y: Any) -> Any:
+    """Equal infinities have no difference."""
+    return kp.where(x == y, x + math.log(2), kp.max(x, y) + kp.log1p(kp.exp(-abs(x - y))))
+
+
+def floor_divide(x: Any, y: Any) -> Any:
+    """The standard floors the quotient of an infinity, where Python and NumPy go by the remainder."""
+    return kp.where(kp.isinf(x) | kp.isinf(y), x / y, x // y) if x.dtype.is_float else x // y
+
+
+def next_after(x: Any, toward: Any) -> Any:
+    word = x.dtype.unsigned
+    bits = kp.bitcast(x, word)
+    stepped = kp.where((x < toward) == (x > 0), bits + 1, bits - 1)
+    smallest = kp.bitcast(toward, word) & (1 << (word.bits - 1)) | 1
+    moved = kp.bitcast(kp.where(x == 0, smallest, stepped), x.dtype)
+    return kp.where(kp.isnan(x) | kp.isnan(toward), math.nan, kp.where(x == toward, toward, moved))

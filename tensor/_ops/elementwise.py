@@ -1,0 +1,192 @@
+"""The standard's elementwise functions."""
+
+from __future__ import annotations
+
+import math
+import operator
+from functools import cache
+from typing import Any
+
+import kernelpy as kp
+from tensor._core import tape
+from tensor._core.dtypes import Number
+from tensor._core.tensor import Tensor, require_tensors
+from tensor._core.values import Function, unchanged
+from tensor._ops import elements
+from tensor._ops.creation import zeros_like
+from tensor._ops.mapping import (
+    ANY,
+    BITS,
+    BOOLS,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    Binary,
+    Unary,
+    binary,
+    cast,
+    copy,
+    elementwise,
+    mapped,
+    operand_of,
+    promoted,
+    unary,
+)
+
+
+def _flat(g: Tensor) -> Tensor:
+    """The gradient of a step function."""
+    return zeros_like(g)
+
+
+def _shared(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
+    return where(ties, g * 0.5, where(wins, g, 0))
+
+
+def _same(g: Tensor) -> Tensor:
+    return g
+
+
+# Arithmetic
+
+add = binary("add", operator.add, ANY, _same, _same)
+subtract = binary("subtract", operator.sub, NUMBERS, _same, lambda g: -g)
+multiply = binary("multiply", operator.mul, ANY, lambda g, y: g * y, lambda g, x: g * x)
+divide = binary("divide", operator.truediv, FLOATS, lambda g, y: g / y, lambda g, out, y: -g * (out / y))
+floor_divide = binary("floor_divide", elements.floor_divide, NUMBERS, _flat, _flat)
+remainder = binary("remainder", operator.mod, NUMBERS, _same, lambda g, x, y: -g * (x // y))
+maximum = binary(
+    "maximum", kp.max, ANY, lambda g, x, y: _shared(g, ~(x < y), x == y), lambda g, x, y: _shared(g, ~(x > y), x == y)
+)
+minimum = binary(
+    "minimum", kp.min, ANY, lambda g, x, y: _shared(g, ~(x > y), x == y), lambda g, x, y: _shared(g, ~(x < y), x == y)
+)
+negative = unary("negative", operator.neg, NUMBERS, lambda g: -g)
+positive = unary("positive", unchanged, NUMBERS, _same)
+real = unary("real", unchanged, NUMBERS, _same)
+conj = unary("conj", unchanged, NUMBERS, _same)
+abs = unary("abs", kp.abs, NUMBERS, lambda g, x: g * sign(x))
+sign: Unary = unary("sign", kp.sign, NUMBERS, _flat)
+square = unary("square", elements.square, NUMBERS, lambda g, x: g * (2 * x))
+reciprocal = unary("reciprocal", elements.reciprocal, FLOATS, lambda g, out: -g * square(out))
+sqrt = unary("sqrt", kp.sqrt, FLOATS, lambda g, out: g / (2 * out))
+rsqrt = unary("rsqrt", kp.rsqrt, FLOATS, lambda g, out: g * -0.5 * square(out) * out)
+hypot = binary("hypot", kp.hypot, FLOATS, lambda g, x, out: g * (x / out), lambda g, y, out: g * (y / out))
+copysign = binary("copysign", kp.copysign, FLOATS, lambda g, x, out: g * sign(x) * sign(out), _flat)
+floor, ceil = unary("floor", kp.floor, NUMBERS, _flat), unary("ceil", kp.ceil, NUMBERS, _flat)
+trunc, round = unary("trunc", kp.trunc, NUMBERS, _flat), unary("round", kp.rint, NUMBERS, _flat)
+
+# Exponentials and logarithms
+
+exp = unary("exp", kp.exp, FLOATS, lambda g, out: g * out)
+expm1 = unary("expm1", kp.expm1, FLOATS, lambda g, x: g * exp(x))
+log = unary("log", kp.log, FLOATS, lambda g, x: g / x)
+log1p = unary("log1p", kp.log1p, FLOATS, lambda g, x: g / (1 + x))
+log2 = unary("log2", kp.log2, FLOATS, lambda g, x: g / (x * math.log(2)))
+log10 = unary("log10", kp.log10, FLOATS, lambda g, x: g / (x * math.log(10)))
+logaddexp = binary(
+    "logaddexp", elements.logaddexp, FLOATS, lambda g, x, y: g * sigmoid(x - y), lambda g, x, y: g * sigmoid(y - x)
+)
+sigmoid: Unary = unary("sigmoid", elements.sigmoid, FLOATS, lambda g, out: g * (1 - out) * out)
+erf = unary("erf", kp.erf, FLOATS, lambda g, x: g * (2 / math.sqrt(math.pi)) * exp(-square(x)))
+_power: Binary = binary(
+    "pow",
+    operator.pow,
+    NUMBERS,
+    lambda g, x, y: g * y * _power(x, where(y == 0, 1, y - 1)),
+    lambda g, x, y, out: g * out * log(where((x == 0) & (y >= 0), 1, x)),
+)
+
+# Trigonometry
+
+sin = unary("sin", kp.sin, FLOATS, lambda g, x: g * cos(x))
+cos: Unary = unary("cos", kp.cos, FLOATS, lambda g, x: -g * sin(x))
+tan = unary("tan", kp.tan, FLOATS, lambda g, out: g * (1 + square(out)))
+asin = unary("asin", kp.asin, FLOATS, lambda g, x: g * rsqrt((1 - x) * (1 + x)))
+acos = unary("acos", kp.acos, FLOATS, lambda g, x: -g * rsqrt((1 - x) * (1 + x)))
+atan = unary("atan", kp.atan, FLOATS, lambda g, x: g / (1 + square(x)))
+atan2 = binary(
+    "atan2",
+    kp.atan2,
+    FLOATS,
+    lambda g, x, y: g * y / (square(x) + square(y)),
+    lambda g, x, y: -g * x / (square(x) + square(y)),
+)
+sinh = unary("sinh", kp.sinh, FLOATS, lambda g, x: g * cosh(x))
+cosh: Unary = unary("cosh", kp.cosh, FLOATS, lambda g, x: g * sinh(x))
+tanh = unary("tanh", kp.tanh, FLOATS, lambda g, out: g * (1 - square(out)))
+asinh = unary("asinh", kp.asinh, FLOATS, lambda g, x: g / hypot(x, 1))
+acosh = unary("acosh", kp.acosh, FLOATS, lambda g, x: g * rsqrt(x - 1) * rsqrt(x + 1))
+atanh = unary("atanh", kp.atanh, FLOATS, lambda g, x: g / ((1 - x) * (1 + x)))
+
+# Tests, logic and bits
+
+equal, not_equal = binary("equal", operator.eq, ANY, test=True), binary("not_equal", operator.ne, ANY, test=True)
+less, less_equal = binary("less", operator.lt, ANY, test=True), binary("less_equal", operator.le, ANY, test=True)
+greater = binary("greater", operator.gt, ANY, test=True)
+greater_equal = binary("greater_equal", operator.ge, ANY, test=True)
+isnan, isinf = unary("isnan", kp.isnan, ANY, test=True), unary("isinf", kp.isinf, ANY, test=True)
+isfinite, signbit = unary("isfinite", kp.isfinite, ANY, test=True), unary("signbit", kp.signbit, NUMBERS, test=True)
+logical_and, logical_or = binary("logical_and", operator.and_, BOOLS), binary("logical_or", operator.or_, BOOLS)
+logical_xor, logical_not = binary("logical_xor", operator.xor, BOOLS), unary("logical_not", elements.invert, BOOLS)
+bitwise_and, bitwise_or = binary("bitwise_and", operator.and_, BITS), binary("bitwise_or", operator.or_, BITS)
+bitwise_xor, bitwise_invert = binary("bitwise_xor", operator.xor, BITS), unary("bitwise_invert", elements.invert, BITS)
+bitwise_left_shift = binary("bitwise_left_shift", operator.lshift, INTEGERS)
+bitwise_right_shift = binary("bitwise_right_shift", operator.rshift, INTEGERS)
+
+
+def pow(x1: Tensor | Number, x2: Tensor | Number, /) -> Tensor:
+    """`x1 ** x2` of each element, with broadcasting."""
+    if isinstance(x1, Tensor) and isinstance(x2, int | float) and x2 == 2:
+        return square(cast(x1, promoted("pow", (x1, x2))))
+    return _power(x1, x2)
+
+
+def nextafter(x1: Tensor | Number, x2: Tensor | Number, /) -> Tensor:
+    """The float after `x1` in the direction of `x2`."""
+    dtype = promoted("nextafter", (x1, x2))
+    if not dtype.is_float:
+        raise TypeError(f"nextafter takes floats, not {dtype}; cast with astype")
+    operands = [operand_of(each, dtype, is_exact=True) for each in (x1, x2)]
+    return tape.derive(mapped("nextafter", _next_in(dtype), operands, dtype), (x1, _same))
+
+
+@cache
+def _next_in(dtype: kp.DType) -> Function:
+    def function(x: Any, toward: Any) -> Any:
+        return elements.next_after(dtype(x), dtype(toward))
+
+    return function
+
+
+def where(condition: Tensor, x1: Tensor | Number, x2: Tensor | Number, /) -> Tensor:
+    """`x1` where the condition holds, and `x2` elsewhere."""
+    require_tensors("where", condition)
+    dtype = promoted("where", (x1, x2))
+    operands = operand_of(condition, kp.bool), operand_of(x1, dtype), operand_of(x2, dtype)
+    out = mapped("where", kp.where, operands, dtype)
+    return tape.derive(
+        out, (x1, lambda g, holds: where(holds, g, 0), condition), (x2, lambda g, holds: where(holds, 0, g), condition)
+    )
+
+
+def clip(x: Tensor, /, min: Tensor | Number | None = None, max: Tensor | Number | None = None) -> Tensor:
+    """`x` held between the bounds, in its own dtype. On a bound, the gradient goes to `x`."""
+    require_tensors("clip", x)
+    if not x.dtype.is_float and promoted("clip", [x, *(each for each in (min, max) if each is not None)]).is_float:
+        raise TypeError(f"clip keeps the dtype {x.dtype}, so its bounds cannot be floats; cast with astype")
+    out = copy(x)
+    for bound, is_beyond in ((min, less), (max, greater)):
+        if isinstance(bound, Tensor):
+            out = where(is_beyond(out, bound) | isnan(bound), cast(bound, x.dtype), out)
+        elif bound is not None and x.dtype.is_float:
+            out = where(elementwise("clip", _IS_REPLACED[is_beyond], (out, bound), test=True), bound, out)
+        elif bound is not None and (bound > x.dtype.min if is_beyond is less else bound < x.dtype.max):
+            out = where(is_beyond(out, bound), bound, out)
+    return out
+
+
+_IS_REPLACED = {
+    less: lambda x, low: (x < low) | kp.isnan(low),
+    greater: lambda x, high: (x > high) | kp.isnan(high),
+}

@@ -1,0 +1,80 @@
+"""Views that rearrange axes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from tensor._core.tensor import Tensor, require_tensors
+from tensor._core.values import Shape, unchanged
+from tensor._core.views import view
+from tensor._core.windows import Window, as_shape, can_broadcast
+from tensor._ops import mapping
+
+
+def reshape(x: Tensor, /, shape: Any, *, copy: bool | None = None) -> Tensor:
+    """The elements in C order, with one length at most given as -1. It is a view if the strides allow."""
+    require_tensors("reshape", x)
+    before, after = x.shape, _resolved(shape, x.shape)
+    if copy:
+        x = mapping.copy(x)
+    if after == before:
+        return x
+    array = x._array()
+    try:
+        array = array.reshape(after)
+    except ValueError:
+        if copy is False:
+            raise ValueError(f"this view of shape {before} cannot take the shape {after} without a copy") from None
+        return reshape(mapping.copy(x), after)
+    return view(x, array, lambda grad: reshape(grad, before))
+
+
+def _resolved(given: Any, before: Shape) -> Shape:
+    shape = tuple(map(operator.index, given)) if isinstance(given, tuple | list) else (operator.index(given),)
+    size, known = math.prod(before), math.prod(shape)
+    if known < 0 and shape.count(-1) == 1 and size % known == 0:
+        shape, known = tuple([size // -known if length == -1 else length for length in shape]), size
+    if known != size or min(shape, default=0) < 0:
+        raise ValueError(f"cannot reshape a tensor of shape {before} to {given}")
+    return shape
+
+
+def permute_dims(x: Tensor, /, axes: tuple[int, ...]) -> Tensor:
+    """A view with the axes in this order."""
+    require_tensors("permute_dims", x)
+    order = normalize_axis_tuple(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ValueError(f"the axes {axes} are not an order of those of a tensor of shape {x.shape}")
+    array = x._array().transpose(order)
+    return view(x, array, lambda grad: permute_dims(grad, tuple(map(order.index, range(len(order))))))
+
+
+def matrix_transpose(x: Tensor, /) -> Tensor:
+    """A view with the last two axes swapped."""
+    require_tensors("matrix_transpose", x)
+    if (rank := x.ndim) < 2:
+        raise ValueError(f"a tensor of shape {x.shape} has no matrices to transpose")
+    return view(x, x._array().transpose((*range(rank - 2), rank - 1, rank - 2)), matrix_transpose)
+
+
+def broadcast_to(x: Tensor, /, shape: tuple[int, ...]) -> Tensor:
+    """A view that repeats the elements. It cannot be written."""
+    require_tensors("broadcast_to", x)
+    if (shape := as_shape(shape)) == x.shape:
+        return x
+    if not can_broadcast(x.shape, shape):
+        raise ValueError(f"cannot broadcast a tensor of shape {x.shape} to {shape}")
+    return view(x, Window.of(x._array()).broadcast(shape).onto(x._array()), unchanged)
+
+
+def squeeze(x: Tensor, /, axis: int | tuple[int, ...]) -> Tensor:
+    """A view without these axes, which have length 1."""
+    require_tensors("squeeze", x)
+    axes = normalize_axis_tuple(axis, x.ndim)
+    if any(x.shape[each] != 1 for each in axes):
+        raise ValueError(f"cannot squeeze axis {axis} of a tensor of shape {x.shape}, since its length is not 1")
+    return reshape(x, [length for each, length in enumerate(x.shape) if each not in axes])

@@ -1,0 +1,1 @@
+"""Functions of functions: gradients, recorded steps, and kernels as ops."""

@@ -1,0 +1,81 @@
+"""Gradients as functions, which nest."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensor as T
+from tensor._core import tape
+from tensor._core.backward import flow, history, seeded
+from tensor._core.modes import enable_grad, modes
+from tensor._core.tensor import Tensor
+from tensor._transforms import trees
+
+Positions = int | tuple[int, ...]
+
+
+def grad(f: Callable[..., Tensor], argnums: Positions = 0) -> Callable[..., Any]:
+    """The gradient of `f`, which gives one number, with respect to the arguments at these positions.
+
+    Each may be a tensor, or a tuple, list or dict of them, and its gradient has the same form. No `.grad` changes.
+    """
+    both = value_and_grad(f, argnums)
+    return functools.wraps(f, updated=())(lambda *args, **keywords: both(*args, **keywords)[1])
+
+
+def value_and_grad(f: Callable[..., Tensor], argnums: Positions = 0) -> Callable[..., tuple[Tensor, Any]]:
+    """As `grad`, but gives the value of `f` and then the gradient."""
+    positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+
+    @functools.wraps(f, updated=())
+    def both(*args: Any, **keywords: Any) -> tuple[Tensor, Any]:
+        if not all(-len(args) <= position < len(args) for position in positions):
+            raise TypeError(f"argnums is {argnums}, but the call has {len(args)} positional arguments")
+        given: list[Any] = []
+        form = trees.flatten(tuple(args[position] for position in positions), given)
+        variables, arguments = [variable(each) for each in given], list(args)
+        for position, argument in zip(positions, trees.rebuild(form, iter(variables)), strict=True):
+            arguments[position] = argument
+        with enable_grad():
+            value = f(*arguments, **keywords)
+        if not isinstance(value, Tensor) or value.size != 1 or not value.dtype.is_float:
+            shown = f"a tensor {value._description()}" if isinstance(value, Tensor) else type(value).__name__
+            raise TypeError(f"a gradient needs a function that gives one float in a tensor, but this gave {shown}")
+        is_nested = modes.tracks_gradients and _depends_on_others(value, variables)
+        gradients = trees.rebuild(form, iter(gradients_of(value, None, variables, create_graph=is_nested)))
+        return value if is_nested else value.detach(), gradients[0] if isinstance(argnums, int) else gradients
+
+    return both
+
+
+def variable(x: Any) -> Tensor:
+    """`x` with a place of its own on the tape, so that nested gradients are not confused."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"a gradient is taken with respect to tensors, not {type(x).__name__}; use T.asarray")
+    return x.clone() if tape.is_tracked(x) else x.detach().requires_grad_()
+
+
+def gradients_of(
+    value: Tensor, seed: Tensor | None, variables: Sequence[Tensor], *, create_graph: bool, retain_graph: bool = False
+) -> list[Tensor]:
+    """Zeros for each variable that `value` does not depend on."""
+    targets, found = [each._origin.step for each in variables if each._origin], {}
+    if value.requires_grad and targets:
+        origin, seed = seeded(value, seed)
+        steps = history(origin.step, since=min(step.time for step in targets))
+        found = dict(flow(origin, seed, steps, set(targets), retain_graph or create_graph, create_graph))
+    gradients = [found.get(step, [None])[0] for step in targets]
+    with T.enable_grad() if create_graph else T.no_grad():  # copies, since one gradient may reach several variables
+        return [T.zeros_like(x) if g is None else g.clone() for g, x in zip(gradients, variables, strict=True)]
+
+
+def _depends_on_others(value: Tensor, variables: Sequence[Tensor]) -> bool:
+    """Whether a gradient of the gradient may yet be asked for."""
+    own = {each._origin.step for each in variables if each._origin}
+    if value._origin is None or not own:
+        return False
+    steps = history(value._origin.step, since=min(step.time for step in own))
+    reached = {origin.step for step in steps for origin in step.inputs if origin} | {value._origin.step}
+    return not reached <= set(steps) or any(step.leaf is not None and step not in own for step in steps)

@@ -1,0 +1,99 @@
+"""Tells whether the Python state that a recorded step read is still as it was."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import kernelpy as kp
+from tensor._core.recording import Recording
+
+Read = Callable[[], object]
+
+_UNBOUND = object()
+
+
+def variables_of(f: object) -> list[tuple[str, Read, object]]:
+    """The globals and closure variables that `f` names, and those of the functions of its module that it names."""
+    found, functions = [], [each for each in [_plain(f)] if isinstance(each, FunctionType)]
+    for function in functions:
+        names = [name for name in dict.fromkeys(_names(function.__code__)) if name in function.__globals__]
+        reads: dict[str, Read] = {name: functools.partial(function.__globals__.get, name, _UNBOUND) for name in names}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            reads[name] = functools.partial(_contents, cell)
+        for name, read in reads.items():
+            found.append((name, read, value := read()))
+            if isinstance(value, list | dict):
+                found.append((name, functools.partial(_items, value), _items(value)))
+            inner = _plain(value)
+            if isinstance(inner, FunctionType) and inner.__globals__ is function.__globals__ and inner not in functions:
+                functions.append(inner)
+    return found
+
+
+class Guards:
+    def __init__(self, variables: list[tuple[str, Read, object]], recording: Recording) -> None:
+        self._variables = variables
+        self._attributes = list(recording.attributes.values())
+        self._grads = list(recording.grads_read.items())
+        self._memories = list(recording.read)
+
+    def change(self) -> str | None:
+        """What is no longer as it was, if anything."""
+        for name, read, before in self._variables:
+            if (now := read()) is not before and not _is_equal(now, before):
+                return f"the variable {name} changed"
+        for attributes, earlier in self._attributes:
+            if len(attributes) != len(earlier) or not all(map(operator.is_, attributes.values(), earlier.values())):
+                for name in attributes.keys() | earlier.keys():
+                    if not _is_equal(attributes.get(name, _UNBOUND), earlier.get(name, _UNBOUND)):
+                        return f"the attribute {name} changed"
+        for tensor, grad in self._grads:
+            if tensor._grad is not grad:
+                return "a .grad was replaced"
+        return None if self.are_tensors_alive() else "a tensor that it read was replaced"
+
+    def are_tensors_alive(self) -> bool:
+        return all(map(operator.call, self._memories))
+
+
+def has_state(holder: object) -> bool:
+    return hasattr(holder, "__dict__") and not isinstance(
+        holder, ModuleType | type | FunctionType | kp.Kernel | kp.Device
+    )
+
+
+def _items(container: list[Any] | dict[Any, Any]) -> tuple[Any, ...]:
+    return tuple(container.values() if isinstance(container, dict) else container)
+
+
+def _is_equal(a: object, b: object) -> bool:
+    if type(a) is tuple and type(b) is tuple:
+        return len(a) == len(b) and all(map(_is_equal, a, b))
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))
+
+
+def _plain(f: object) -> object:
+    while isinstance(f, functools.partial | MethodType) or (isinstance(f, FunctionType) and hasattr(f, "__wrapped__")):
+        f = f.func if isinstance(f, functools.partial) else f.__func__ if isinstance(f, MethodType) else f.__wrapped__
+    return f
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _contents(cell: Any) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _UNBOUND

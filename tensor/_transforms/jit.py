@@ -1,0 +1,101 @@
+"""`T.jit`: records a step once for each kind of call, and replays it."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Hashable
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+import kernelpy as kp
+import tensor as T
+from tensor._core.modes import DeviceLike, chosen_device, modes
+from tensor._core.tensor import Tensor, require_tensors
+from tensor._transforms import trees
+from tensor._transforms.replays import Replay, is_copied
+
+_MOST_KINDS = 32  # of call; each recording holds the memory of a step
+_MOST_VARIANTS = 3  # of one kind, as for a model in training and in evaluation
+_RECORDINGS_BEFORE_WARNING = 5
+
+
+class Jitted:
+    """A function under `T.jit`. `recordings` counts the calls that ran its Python."""
+
+    def __init__(self, f: Callable[..., Any], device: DeviceLike | None) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self.recordings = 0
+        self._f = f
+        self._device = None if device is None else kp.device(device)
+        self._replays: dict[Hashable, list[Replay]] = {}
+        self._misses = 0  # in a row
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        if modes.recording is not None:
+            return self._f(*args, **keywords)
+        arguments: list[Any] = []
+        form = trees.flatten((args, keywords), arguments)
+        device = self._device_of(arguments)
+        arguments = [T.asarray(x, device=device) if isinstance(x, np.ndarray) else x for x in arguments]
+        kind = form, device, modes.tracks_gradients, modes.fuses, *map(_kind, arguments)
+        variants, obstacle = self._replays.get(kind, []), "its arguments changed in shape, dtype or Python value"
+        for replay in reversed(variants):
+            if (found := replay.obstacle()) is None:
+                self._misses = 0
+                return replay.run(arguments)
+            obstacle = found
+        replay = Replay(self._f, form, arguments, device)
+        result = replay.finish(arguments)
+        self._remember(kind, [each for each in (replay, *variants) if each.can_recur()], obstacle)
+        return result
+
+    def _device_of(self, arguments: list[Any]) -> kp.Device:
+        if tensors := [x for x in arguments if isinstance(x, Tensor)]:
+            home = require_tensors("a function under T.jit", *tensors)
+            if self._device not in (None, home):
+                raise ValueError(f"T.jit was given the device {self._device}, but an argument is on {home}")
+            return home
+        return chosen_device(self._device)
+
+    def _remember(self, kind: Hashable, variants: list[Replay], obstacle: str) -> None:
+        self._replays.pop(kind, None)
+        self._replays[kind] = variants[:_MOST_VARIANTS]
+        if len(self._replays) > _MOST_KINDS:
+            del self._replays[next(iter(self._replays))]
+        self.recordings += 1
+        self._misses += 1
+        if self._misses == _RECORDINGS_BEFORE_WARNING:
+            warnings.warn(
+                f"T.jit has recorded {getattr(self, '__name__', self._f)} {self._misses} times in a row, because "
+                f"{obstacle}. Pass what changes as a tensor, and update state in place.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+
+def jit(f: Callable[..., Any] | None = None, /, *, device: DeviceLike | None = None) -> Any:
+    """Records the launches of `f`, backward pass and optimiser included, and replays them on later calls.
+
+    It runs on the device of its tensor arguments; `device` says where if it has none.
+    """
+    if f is None:
+        return functools.partial(jit, device=device)
+    if not callable(f):
+        raise TypeError(f"T.jit takes a function, not {type(f).__name__}")
+    return Jitted(f, device)
+
+
+def _kind(argument: Any) -> Hashable:
+    if is_copied(argument):
+        return argument.shape, argument.dtype
+    if isinstance(argument, Tensor) and not argument.is_leaf:
+        raise ValueError("no gradient flows out of T.jit, so an argument that requires one must be a leaf; detach it")
+    if isinstance(argument, int | float | str | np.generic):
+        return type(argument).__name__, repr(argument)  # 0.0 equals -0.0, and NaN equals nothing
+    return id(argument)

@@ -1,0 +1,123 @@
+"""One recording of a step, and all that a replay must do around its launches."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import kernelpy as kp
+from tensor._core import fusion
+from tensor._core.modes import setting
+from tensor._core.recording import Recording, watch
+from tensor._core.tensor import Tensor
+from tensor._core.values import Memory, Value, stored
+from tensor._transforms import trees
+from tensor._transforms.guards import Guards, has_state, variables_of
+
+
+def is_copied(argument: object) -> bool:
+    """Whether an argument is data for each replay, and not part of what was recorded."""
+    return isinstance(argument, Tensor) and not argument.requires_grad
+
+
+class Replay:
+    def __init__(self, f: Callable[..., Any], form: Any, arguments: Sequence[Any], device: kp.Device) -> None:
+        """Records a call, and runs none of it until `finish`."""
+        self._slots = [stored(kp.empty(x.shape, x.dtype, x.device)) for x in arguments if is_copied(x)]
+        self._others = [x for x in arguments if not is_copied(x)]  # so that no other object takes the id of one
+        self._load(arguments)
+        slots, variables = iter(self._slots), variables_of(f)
+        args, keywords = trees.rebuild(form, (Tensor(next(slots)) if is_copied(x) else x for x in arguments))
+        with kp.capture(device, reuse_memory=True) as self._graph:
+            recording = Recording(self._graph)
+            try:
+                with setting("recording", recording):
+                    for holder in (getattr(f, "__self__", f), *self._others, *(value for _, _, value in variables)):
+                        if has_state(holder):
+                            watch(holder)
+                    self._keep(f(*args, **keywords), recording)
+            except BaseException:
+                recording.abandon()
+                raise
+        del args, keywords
+        self._constants = recording.constants
+        self._written = [weakref.ref(memory) for memory in {*recording.written, *self._grad_memories()}]
+        self._written_slots = [at for at, slot in enumerate(self._slots) if slot.memory in recording.written]
+        self._touched = weakref.WeakSet(filter(None, (memory() for memory in recording.read)))
+        self._guards = Guards(variables, recording)
+        self._leaves_tensors = self._has_survivors(recording)
+        try:
+            self._refuse_aliases(arguments)
+        except ValueError:
+            recording.abandon()
+            raise
+
+    def _keep(self, result: Any, recording: Recording) -> None:
+        leaves: list[Any] = []
+        self._result_form = trees.flatten(result, leaves)
+        # Bare arrays, so that a result's memory survives only if the function has kept it somewhere.
+        self._results = [(True, x._array()) if isinstance(x, Tensor) else (False, x) for x in leaves]
+        self._grads = [(tensor, tensor._grad) for tensor in recording.grads_before]
+        for _, grad in self._grads:
+            if grad is not None:
+                grad._array()
+
+    def _grad_memories(self) -> set[Memory]:
+        return {grad._value.memory for _, grad in self._grads if grad is not None}
+
+    def _has_survivors(self, recording: Recording) -> bool:
+        """A tensor that the step made and kept is state, perhaps, and a replay would make it afresh."""
+        if set(recording.made) <= self._grad_memories():
+            return False
+        gc.collect()
+        return not set(recording.made) <= self._grad_memories()
+
+    def obstacle(self) -> str | None:
+        """Why the function might now do something else."""
+        return "it keeps a tensor that it made" if self._leaves_tensors else self._guards.change()
+
+    def can_recur(self) -> bool:
+        return not self._leaves_tensors and self._guards.are_tensors_alive()
+
+    def run(self, arguments: Sequence[Any]) -> Any:
+        self._refuse_aliases(arguments)
+        self._load(arguments)
+        for written in self._written:
+            if (memory := written()) is not None and memory.readers:
+                fusion.prepare_to_write(memory)
+        return self.finish(arguments)
+
+    def _load(self, arguments: Sequence[Any]) -> None:
+        for slot, value in zip(self._slots, _inputs(arguments), strict=True):
+            fusion.write(slot, value)
+
+    def finish(self, arguments: Sequence[Any]) -> Any:
+        self._graph.replay()
+        for at in self._written_slots:
+            fusion.write(_inputs(arguments)[at], self._slots[at])
+        for tensor, grad in self._grads:
+            tensor._grad = grad
+        return trees.rebuild(self._result_form, (_copy(x) if is_array else x for is_array, x in self._results))
+
+    def _refuse_aliases(self, arguments: Sequence[Any]) -> None:
+        """The step works on copies of its arguments, which would not see each other's writes."""
+        inputs = _inputs(arguments)
+        for at, value in enumerate(inputs):
+            memory, is_written = value.memory, at in self._written_slots
+            is_repeated = is_written and sum(other.memory is memory for other in inputs) > 1
+            if is_repeated or (memory in self._touched and (is_written or weakref.ref(memory) in self._written)):
+                raise ValueError(
+                    "T.jit cannot pass a tensor that the step writes and also reaches another way; clone it"
+                )
+
+
+def _inputs(arguments: Sequence[Any]) -> list[Value]:
+    return [x._value for x in arguments if is_copied(x)]
+
+
+def _copy(array: kp.Array) -> Tensor:
+    copy = stored(kp.empty(array.shape, array.dtype, array.device))
+    fusion.write(copy, stored(array))
+    return Tensor(copy)

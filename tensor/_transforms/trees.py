@@ -1,0 +1,28 @@
+"""Arguments and results that are nested tuples, lists and dicts."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+
+def flatten(tree: Any, leaves: list[Any]) -> Hashable:
+    """Appends the leaves, and gives the form that `rebuild` takes."""
+    if isinstance(tree, dict):
+        return type(tree), tuple(tree), tuple([flatten(item, leaves) for item in tree.values()])
+    if isinstance(tree, tuple | list):
+        return type(tree), None, tuple([flatten(item, leaves) for item in tree])
+    leaves.append(tree)
+    return None
+
+
+def rebuild(form: Any, leaves: Iterator[Any]) -> Any:
+    if form is None:
+        return next(leaves)
+    kind, keys, forms = form
+    items = [rebuild(each, leaves) for each in forms]
+    if keys is not None:
+        mapping = kind()
+        mapping.update(dict(zip(keys, items, strict=True)))
+        return mapping
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
