@@ -185,7 +185,8 @@ def _read(tensor: _Tensor) -> tuple[DType, View]:
         raise BufferError(f"this memory is not aligned for {dtype}; copy it with kp.asarray")
     if not tensor.strides:
         return dtype, View.contiguous(address, shape, dtype.itemsize)
-    strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
+    # CuPy divides a negative stride as if it were unsigned, which a product that wraps undoes.
+    strides = tuple(c_int64(stride * dtype.itemsize).value for stride in tensor.strides[: tensor.ndim])
     return dtype, View(address, shape, strides, dtype.itemsize).normalised()
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import kernelpy as kp
+from kernelpy.runtime import dlpack
 from tests.support.devices import only_on
 from tests.support.running import run_python
 from tests.support.values import DTYPES, assert_same, counting, for_dtypes, small_numbers
@@ -70,6 +71,14 @@ def test_each_side_sees_what_the_other_writes(device):
     increment[3](ours[1::2], kp.from_dlpack(theirs[::-2]))
     assert theirs.tolist() == [0, 16, 0, 14, 0, 12]
     assert kp.from_dlpack(xp.broadcast_to(theirs[:2], (2, 2))).numpy().tolist() == [[0, 16]] * 2
+
+
+def test_a_negative_stride_that_was_divided_as_unsigned():
+    producer = Legacy(counting(3)[::-1])
+    capsule = producer.__dlpack__()
+    dlpack._opened(capsule).tensor.strides[0] = (2**64 - 4) // 4
+    producer.__dlpack__ = lambda stream: capsule
+    assert_same(kp.from_dlpack(producer), [2, 1, 0])
 
 
 def test_an_import_keeps_its_producer_until_its_last_view_goes():
