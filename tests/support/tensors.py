@@ -1,0 +1,87 @@
+"""Holds a function of tensors to the same function in PyTorch: its values and gradients, fused and unfused."""
+
+import numpy as np
+import torch
+
+import tensor as T
+
+torch.set_num_threads(1)  # its pool would spin against ours
+
+_TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-11}
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
+
+
+def assert_close(actual, expected, tolerance=None):
+    """Floats may differ by a fraction of the largest expected element. NaNs and infinities must match."""
+    actual = actual.numpy() if isinstance(actual, T.Tensor) else np.asarray(actual)
+    expected = expected.detach().numpy() if isinstance(expected, torch.Tensor) else np.asarray(expected)
+    assert actual.shape == expected.shape
+    if not _is_float(actual):
+        return np.testing.assert_array_equal(actual, expected)
+    tolerance = tolerance or _TOLERANCES[actual.dtype.name]
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance * max(scale, 1e-2))
+
+
+def check_against_torch(device, ours, theirs, *inputs, order=1, unfused=True, tolerance=None):
+    """`inputs` are NumPy arrays. PyTorch computes in f64. `order` is 0 for values alone, or 2 for second derivatives."""
+    expected = _derivatives(theirs, [_in_torch(x, order) for x in inputs], order, _Torch)
+    fused = _ours(device, ours, inputs, order)
+    for actual, wanted in zip(fused, expected, strict=True):
+        assert_close(actual, wanted, tolerance)
+    if unfused:
+        with T.fusion(False):
+            separate = _ours(device, ours, inputs, order)
+        for one, other, wanted in zip(fused, separate, expected, strict=True):
+            assert_close(other, wanted, tolerance)
+            if device != "webgpu":
+                np.testing.assert_array_equal(one.astype(np.float64), other.astype(np.float64))
+
+
+def _is_float(array):
+    return array.dtype.name in _TOLERANCES
+
+
+def _in_torch(x, order):
+    return torch.tensor(x.astype(np.float64), requires_grad=order > 0) if _is_float(x) else torch.tensor(x).long()
+
+
+def _ours(device, function, inputs, order):
+    tensors = [T.asarray(x, device=device, requires_grad=order > 0 and _is_float(x)) for x in inputs]
+    results = _derivatives(function, tensors, order, _Ours)
+    assert all(result.device is device for result in results)
+    return [result.numpy() for result in results]
+
+
+def _derivatives(function, inputs, order, library):
+    """The result; the gradients of a weighted sum of it; the gradients of a weighted sum of those."""
+    results = latest = [function(*inputs)]
+    variables = [x for x in inputs if x.requires_grad]
+    for level in range(order):
+        for x in variables:
+            x.grad = None
+        terms = [(y * library.like(_weights(y.shape, level), y)).sum() for y in latest if y.requires_grad]
+        if terms:
+            sum(terms[1:], terms[0]).backward(create_graph=level + 1 < order)
+        latest = [library.like(np.zeros(x.shape), x) if x.grad is None else x.grad for x in variables]
+        results = results + latest
+    return results
+
+
+def _weights(shape, seed):
+    return np.random.default_rng(seed).integers(-8, 9, size=tuple(shape)) / 8  # exact in every dtype
+
+
+class _Torch:
+    @staticmethod
+    def like(host, other):
+        return torch.tensor(host, dtype=other.dtype)
+
+
+class _Ours:
+    @staticmethod
+    def like(host, other):
+        return T.asarray(host, dtype=other.dtype, device=other.device)
