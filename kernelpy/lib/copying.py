@@ -14,6 +14,7 @@ from kernelpy.lib.teams import GROUP_THREADS, PACK_BYTES, ceil_div, next_power_o
 
 _GPU_TILE_ELEMENTS = 4096
 _GPU_TILE_WIDTH = 64
+_GPU_TALL_WIDTH = 32
 _SECTOR_BYTES = 32  # a GPU reads one from memory before it writes a part of it
 _CPU_TILE_ELEMENTS = 32768
 _CPU_TILE_WIDTH = 128
@@ -69,7 +70,14 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, is_cp
         run = run if height % run == width % run == rows % run == columns % run == 0 else 1
         threads = min(GROUP_THREADS, rows * columns // run)
         kernel, sector = _through_shared_memory(rows, columns, threads, run), _SECTOR_BYTES // itemsize
-        if run == 1 and height % sector and height > rows >= 4 * sector and columns * sector >= threads:
+        tall = rows * columns // _GPU_TALL_WIDTH  # such a tile reads fewer of its neighbour's rows
+        if (
+            run == 1
+            and height % sector
+            and width >= _GPU_TALL_WIDTH
+            and height > tall >= max(4 * sector, kp.subgroup_size())
+        ):
+            rows, columns = tall, _GPU_TALL_WIDTH
             pitches = tuple(math.prod(shape[axis + 1 :]) % sector for axis in (*batch, densest))
             kernel, height = _in_whole_sectors(rows, columns, threads, sector, pitches), height + sector - 1
     grid = math.prod(shape[axis] for axis in batch), ceil_div(height, rows), ceil_div(width, columns) * threads
@@ -168,6 +176,7 @@ def _through_shared_memory(rows: int, columns: int, threads: int, run: int) -> k
 @cache
 def _in_whole_sectors(rows: int, columns: int, threads: int, sector: int, pitches: tuple[int, ...]) -> kp.Kernel:
     """For target rows that start anywhere: each column of a tile is moved up to where a sector starts."""
+    lanes = kp.subgroup_size()
 
     @kp.kernel(workgroup=(1, 1, threads), checked=False)
     def transpose(source: Any, target: Any) -> None:
@@ -180,11 +189,12 @@ def _in_whole_sectors(rows: int, columns: int, threads: int, sector: int, pitche
             # Past an edge, another element will do, and loads without a branch are all in flight at once.
             tile[row, column] = source[(*matrix, min(top + row, height - 1), min(left + column, width - 1))]
         kp.barrier()
-        for first in kp.unroll(range(0, rows * columns, threads)):
-            column, place = divmod(thread + first, rows)
-            line = *matrix, left + column
-            row = place + sector - sum(index * pitch for index, pitch in zip(line, pitches, strict=True)) % sector
-            if top + row < height and left + column < width:
-                target[(*line, top + row)] = tile[row, column]
+        own, lane = divmod(thread, lanes)
+        for first in kp.unroll(range(0, columns, threads // lanes)):
+            alike = *matrix, left + own + first % sector  # it starts as far into a sector, and is often the same
+            start = lane + sector - sum(index * pitch for index, pitch in zip(alike, pitches, strict=True)) % sector
+            for row in [start + place for place in range(0, rows, lanes)]:
+                if (top + row < height) & (left + own + first < width):
+                    target[(*matrix, left + own + first, top + row)] = tile[row, own + first]
 
     return transpose

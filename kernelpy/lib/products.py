@@ -105,7 +105,7 @@ def _plan(
     turns = left.is_turned != is_swapped, right.is_turned != is_swapped
 
     job = Job(place, batch, m, n, a_shape[-1], dtype, tf32 and m > MAX_VECTORS)
-    realigns = tuple(job.has_tensor_cores and has_awkward_rows(x.stored, dtype) for x in factors[::order])
+    realigns = tuple(job.wants_aligned_rows and has_awkward_rows(x.stored, dtype) for x in factors[::order])
     is_sweep = m <= MAX_VECTORS and not place.is_cpu
     method: Method = sweeps.best(job, *turns) if is_sweep else tilings.best(job, *turns)
     parts, share = multiplying.split(job, method)

@@ -16,9 +16,9 @@ from kernelpy.lib.teams import PACK_BYTES, ceil_div, next_power_of_two, unsigned
 from kernelpy.lib.tilings import Job
 
 _LANES = kp.subgroup_size()
-_MOST_THREADS = 512
+_MOST_THREADS = 1024
 _BUSY_THREADS = 1 << 17
-_LOADS_IN_FLIGHT = 8
+_LOADS_IN_FLIGHT = 4
 _TURNED_COLUMNS = 4  # they share each load of a vector
 _LEAST_PART_BYTES = 256 << 10
 
@@ -98,7 +98,12 @@ def best(job: Job, a_is_turned: bool, b_is_turned: bool) -> Sweep:
         across = next((lanes for lanes in (8, 4) if job.batch * job.n >= lanes * columns * job.at_once), 2)
     groups = job.batch * ceil_div(job.n, across * columns)
     wanted = min(next_power_of_two(max(1, job.k // depth)) * across, next_power_of_two(_BUSY_THREADS // groups or 1))
-    threads = max(_LANES, min(wanted, _MOST_THREADS, job.place.device.info["limits"]["workgroup_threads"]))
+    limits, partial_bytes = (
+        job.place.device.info["limits"],
+        job.m * across * columns * working_dtype(job.dtype).itemsize,
+    )
+    room = limits["shared_bytes"] // 2 // partial_bytes  # the rest is for shuffles, on a device without its own
+    subgroups = max(1, min(room, min(wanted, _MOST_THREADS, limits["workgroup_threads"]) // _LANES))
     least_share = _LEAST_PART_BYTES // (across * columns * job.dtype.itemsize)
     is_whole = job.n % columns == 0 and not b_is_turned
-    return Sweep(job.m, columns, across, threads // _LANES, depth, is_whole, least_share, a_is_turned, b_is_turned)
+    return Sweep(job.m, columns, across, subgroups, depth, is_whole, least_share, a_is_turned, b_is_turned)

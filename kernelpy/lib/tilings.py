@@ -17,10 +17,12 @@ from kernelpy.lib.teams import ceil_div
 MAX_VECTORS = 4  # with more rows than this, arithmetic matters as well as memory
 # So many that one of them deals a product out evenly, whatever the number of cores.
 _CPU_SHAPES = [(512, 512), (256, 512), (256, 256), (128, 256), (128, 128), (64, 128), (64, 64), (24, 64), (12, 16)]
+_GPU_SHAPES = [(128, 128), (128, 64), (64, 64), (32, 32), (16, 16)]
 _GPU_THREADS = 128  # of the grid, to give each processor work
 _CPU_SKINNY = 48, 2048, 32  # reading the matrix takes most of the time, and long rows stream
 _CPU_LEAST_SHARE = 256
 _GPU_LEAST_SHARE = 1024
+_MOST_UNALIGNED_DEPTH = 2048
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,12 @@ class Job(NamedTuple):
         """The threads of the grid that keep the device busy."""
         return int(self.place.device.info["limits"]["threads"]) if self.place.is_cpu else _GPU_THREADS
 
+    @property
+    def wants_aligned_rows(self) -> bool:
+        """One wave of the smallest tiles fetches any rows in less time than the host takes to launch a copy."""
+        tiles = self.batch * ceil_div(self.m, 64) * ceil_div(self.n, 64)
+        return self.has_tensor_cores and (tiles > self.at_once or self.k > _MOST_UNALIGNED_DEPTH)
+
 
 def best(job: Job, a_is_turned: bool, b_is_turned: bool) -> Tiling:
     is_skinny = job.m <= _CPU_SKINNY[0] and 2 * job.n >= _CPU_SKINNY[1] and not b_is_turned
@@ -94,7 +102,7 @@ def _for_matrices(job: Job) -> tuple[int, int, int]:
         largest = (128, 256) if dtype.is_half else (256, 128)  # for TF32, each warp loads all the columns itself
         shapes, depth, traffic = [largest, (128, 128), (64, 128), (64, 64)], 128 // dtype.itemsize, 64
     else:
-        shapes, depth, traffic = [(128, 128), (64, 64), (32, 32)][dtype is kp.f64 :], 1024, 16
+        shapes, depth, traffic = _GPU_SHAPES[2 * (dtype is kp.f64) :], 1024 if k > 32 else 32, 16
 
     def time(shape: tuple[int, int]) -> float:
         waves = ceil_div(batch * ceil_div(m, shape[0]) * ceil_div(n, shape[1]), job.at_once)

@@ -312,10 +312,14 @@ def test_the_producer_waits_for_its_copies_however_it_ends():
 
 def test_the_lowering_for_gpus_has_no_race():
     x, across, down = small_numbers((20, 37), np.float32), np.zeros((3, 20)), np.zeros((3, 37))
-    q = small_numbers((1, 40, 8), np.float32, below=2)
+    q, deep = small_numbers((1, 40, 8), np.float32, below=2), small_numbers((20, 300), np.float32)
     for launch, name in [
         (bind(statistics, 1, (x, across, down, (20, 37)), None), "down"),
         (bind(attention.causal_attention, (1, 2), (q, q, q, q.copy(), 8, 24, 20), None), "out"),
+        (
+            bind(product, (1, 2), (deep, deep, np.zeros((20, 20), np.float32), (32, 16, 256), (False, True)), None),
+            "out",
+        ),
     ]:
         trial = Trial(launch)
         trial.run_checker(math.inf)

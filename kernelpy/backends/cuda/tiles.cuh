@@ -48,21 +48,27 @@ struct __align__(64) kp_Map { u64 descriptor[16]; u32 is_valid; };
 // Any matrix, as unsigned integers, with its strides in elements.
 template <class T> struct kp_Matrix { const T* at; int rows, columns; i64 down, across; };
 
-template <int Rows, int Columns, class T>
+// A warp takes one row of a panel at a time, with a word for each lane. A thread waits for up to InFlight words at once.
+template <int Rows, int Columns, int InFlight, class T>
 __device__ __noinline__ void kp_copy_slowly(u32 box, kp_Matrix<T> matrix, int top, int left, T fill) {
-    constexpr int run = 16 / sizeof(T), in_word = run / 4;
-    #pragma unroll 2
-    for (int piece = threadIdx.x % 128; piece < Rows * Columns / run; piece += 128) {
-        const int row = piece / (Columns / run), column = piece % (Columns / run) * run;
-        const u32 i = (u32)top + row, j = (u32)left + column;
-        const T* from = matrix.at + (int)i * matrix.down + (int)j * matrix.across;
-        u32 words[4] = {};
-        #pragma unroll
-        for (int k = 0; k < run; k++)
-            words[k / in_word] |= u32(i < matrix.rows && j + k < matrix.columns ? from[k * matrix.across] : fill) << k % in_word * 16;
-        asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};"
-            :: "r"(kp_place<Rows, T>(box, row, column)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
-    }
+    constexpr int in_word = 4 / sizeof(T), batch = Rows % (4 * InFlight) ? 4 : InFlight;
+    #pragma unroll 1
+    for (int column = threadIdx.x % 32 * in_word; column < Columns; column += 32 * in_word)
+        #pragma unroll 1
+        for (int row = threadIdx.x % 128 / 32; row < Rows; row += 4 * batch) {
+            const u32 i = (u32)top + row, j = (u32)left + column;
+            const T* from = matrix.at + (int)i * matrix.down + (int)j * matrix.across;
+            u32 words[batch] = {};
+            #pragma unroll
+            for (int w = 0; w < batch; w++, from += 4 * matrix.down)
+                #pragma unroll
+                for (int k = 0; k < in_word; k++)
+                    words[w] |= u32(i + 4 * w < matrix.rows && j + k < matrix.columns ? __ldg(from + k * matrix.across) : fill) << 16 * k;
+            #pragma unroll
+            for (int w = 0; w < batch; w++)
+                asm volatile("st.shared.u32 [%0], %1;"
+                    :: "r"(kp_place<Rows, T>(box, row + w % 2 * 4, column) + w / 2 * 1024), "r"(words[w]) : "memory");
+        }
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -80,11 +86,11 @@ template <int Rank> __device__ void kp_copy_panel(u32 to, const kp_Map& map, u32
 
 // The 128 threads of the producer fill a box, and each arrives at `signal` once its part is there. The
 // map is valid only if the rows are contiguous and aligned. `batch` is the indices before the row, last first.
-template <int Rows, int Columns, class T, class... Batch>
+template <int Rows, int Columns, int InFlight, class T, class... Batch>
 __device__ void kp_fetch(u32 box, u32 signal, const kp_Map& map, kp_Matrix<T> matrix, T fill, int top, int left, Batch... batch) {
     constexpr int size = sizeof(T), run = 16 / size;
     if (!map.is_valid || fill || left % run) {
-        kp_copy_slowly<Rows, Columns>(box, matrix, top, left, fill);
+        kp_copy_slowly<Rows, Columns, InFlight>(box, matrix, top, left, fill);
         return kp_arrive(signal);
     }
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

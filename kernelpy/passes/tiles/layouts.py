@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from kernelpy.passes.tiles.indices import power_of_two
+from kernelpy.passes.tiles.indices import Index, power_of_two
 
 _THREADS = 256
+_PAIR = 2
 _RUN = 4  # neighbouring elements, which one wide access moves
 
 
@@ -22,6 +23,7 @@ class Axis(NamedTuple):
     run: int
     band: int
     repeats: int = 1
+    lanes: int = 1  # neighbouring threads that differ along this axis alone; see `coordinates`
 
     @property
     def period(self) -> int:
@@ -36,12 +38,24 @@ class Axis(NamedTuple):
 Layout = tuple[Axis, Axis]  # of the rows, and of the columns
 
 
-def blocked(shape: tuple[int, ...]) -> Layout:
-    """A squarish block for each thread, since a product loads along a block's sides and computes over its area."""
+def coordinates(thread: Index, across: int, lanes_down: int) -> tuple[Index, Index]:
+    """A thread's row and column in the grid. It goes down `lanes_down` rows before it moves to the next column.
+
+    With two, neighbouring lanes share both factors of a product in pairs, and shared memory serves a pair as one.
+    """
+    number = thread // lanes_down
+    return number // across * lanes_down + thread % lanes_down, number % across
+
+
+def blocked(shape: tuple[int, ...], *, is_full: bool = False) -> Layout:
+    """A squarish block for each thread, since a product loads along a block's sides and computes over its area.
+
+    A small tile takes few threads, unless the workgroup `is_full`.
+    """
     height, width = map(power_of_two, shape)
-    threads = min(_THREADS, max(32, height * width // _RUN))
+    threads = _THREADS if is_full else min(_THREADS, max(32, height * width // _RUN))
     down = min(height, max(power_of_two(math.isqrt(threads)), threads * _RUN // width), threads)
-    return _even(down, height), _even(threads // down, width)
+    return _even(down, height)._replace(lanes=min(down, _PAIR)), _even(threads // down, width)
 
 
 def scattered(shape: tuple[int, ...]) -> Layout:

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Container
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -26,7 +27,10 @@ _RUN = 4  # elements that one wide access moves. A stage's rows have that many s
 
 
 def to_registers(program: Program) -> Program:
-    return MultiplyingTiles(program, layouts.blocked(max(shapes(program), key=math.prod))).run()
+    loads, products = factor_loads(program), (x for x in instructions(program.body) if x.op is ops.TILE_DOT)
+    sliced = {product for product in products if Slices.suit(product) and loads.issuperset(product.args[3:5])}
+    layout = layouts.blocked(max(shapes(program), key=math.prod), is_full=bool(sliced))
+    return MultiplyingTiles(program, layout, sliced).run()
 
 
 def to_elements(program: Program) -> Program:
@@ -42,9 +46,10 @@ def factor_loads(program: Program) -> set[Value]:
 
 
 class MultiplyingTiles(RegisterTiles):
-    def __init__(self, program: Program, layout: Layout) -> None:
+    def __init__(self, program: Program, layout: Layout, sliced: Container[Instr] = ()) -> None:
         super().__init__(program, layout)
         self.factor_loads = factor_loads(program)
+        self.sliced = sliced
         self.windows: dict[Value, Window] = {}
 
     def is_elementwise(self, statement: object) -> bool:
@@ -59,7 +64,7 @@ class MultiplyingTiles(RegisterTiles):
             super().tile_instr(instr, args)
 
     def product(self, instr: Instr, args: tuple[Value, ...]) -> Fragment:
-        if not (Slices.suit(self, instr) and all(factor in self.windows for factor in args[3:5])):
+        if instr not in self.sliced:
             (depth,) = constants(args[2:3])
             steps = max(n for n in range(1, _STAGED_BYTES // instr.dtype.itemsize + 1) if depth % n == 0)
             return self.accumulate(instr, args, self.fragment(args[5], instr.shape), steps)

@@ -25,7 +25,7 @@ from kernelpy.ir.nodes import (
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.types import DType
 from kernelpy.passes.tiles.indices import Index, power_of_two
-from kernelpy.passes.tiles.layouts import Layout
+from kernelpy.passes.tiles.layouts import Layout, coordinates
 from kernelpy.passes.tiles.spreading import Spreading, identity
 from kernelpy.passes.tiles.window import Window
 
@@ -46,7 +46,7 @@ class RegisterTiles(Spreading):
 
     def coordinate(self, axis: int) -> Index:
         """Of this thread, in the grid of threads."""
-        return self.thread % self.layout[1].threads if axis else self.thread // self.layout[1].threads
+        return coordinates(self.thread, self.layout[1].threads, self.layout[0].lanes)[axis]
 
     def place(self, axis: int, length: int, own: int) -> Index:
         """One of this thread's rows or columns. Unless the length is a whole number of periods, it may lie past it."""

@@ -11,38 +11,33 @@ import itertools
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Value, constants
 from kernelpy.passes.tiles.indices import Index
+from kernelpy.passes.tiles.layouts import coordinates
 from kernelpy.passes.tiles.registers import Fragment, RegisterTiles
 
 _BLOCK = 8, 4  # a thread's rows and columns
 _RUN = 4
-_STEPS = 64  # staged at a time, if they are of 32 bits
-_LEAST_DEPTH = 256  # a shorter product does not pay for adding the totals
-_MOST_SIDE = 32
+_SIDES = 16, 32
+_STAGED_BYTES = 16 << 10  # of both factors
+_DEPTH_UNIT = 256  # a shorter product does not pay for adding the totals
 _PARTIAL_BYTES = 8 << 10
 
 
 class Slices:
     def __init__(self, tiles: RegisterTiles, product: Instr) -> None:
         self.tiles, self.product = tiles, product
-        self.threads = [length // side for length, side in zip(product.shape, _BLOCK, strict=True)]
-        self.number, within = tiles.thread // self.size, tiles.thread % self.size
-        self.count, self.steps = tiles.threads // self.size, _STEPS * 4 // product.dtype.itemsize
+        down, across = grid = [length // side for length, side in zip(product.shape, _BLOCK, strict=True)]
+        self.number, self.count = tiles.thread // (down * across), tiles.threads // (down * across)
+        self.steps = _STAGED_BYTES // (2 * max(product.shape) * product.dtype.itemsize)
+        own = coordinates(tiles.thread % (down * across), across, tiles.layout[0].lanes)
         self.places = [
             [coordinate * _RUN + (k // _RUN * threads * _RUN + k % _RUN) for k in range(side)]
-            for coordinate, threads, side in zip(
-                (within // self.threads[1], within % self.threads[1]), self.threads, _BLOCK, strict=True
-            )
+            for coordinate, threads, side in zip(own, grid, _BLOCK, strict=True)
         ]
 
     @staticmethod
-    def suit(tiles: RegisterTiles, product: Instr) -> bool:
+    def suit(product: Instr) -> bool:
         height, width, depth = constants(product.args[:3])
-        is_small = all(length in (_MOST_SIDE // 2, _MOST_SIDE) for length in (height, width))
-        return is_small and tiles.threads * _RUN == height * width and depth >= _LEAST_DEPTH and depth % _STEPS == 0
-
-    @property
-    def size(self) -> int:
-        return self.threads[0] * self.threads[1]
+        return height in _SIDES and width in _SIDES and depth % _DEPTH_UNIT == 0
 
     def added(self, totals: Fragment, addend: Value) -> Fragment:
         """The slices' totals plus `addend`, as a tile. They take turns at as many planes as there is room for."""

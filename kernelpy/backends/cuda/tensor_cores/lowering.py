@@ -103,7 +103,7 @@ def _both_sides(consumer: Consumer) -> Program:
         run(consumer)
     with b.inside(sides.otherwise):
         step(b, "kp_Copier kp_copier")
-        run(Producer(program, b))
+        run(Producer(program, b, has_few_registers=consumer.groups in _REGISTERS))
     grid = (*program.grid, const(i32, threads))
     return replace(program, body=b.block, grid=grid, workgroup=(threads,), hardware_threads=threads)
 

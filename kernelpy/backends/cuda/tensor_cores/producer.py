@@ -5,8 +5,10 @@ from __future__ import annotations
 from kernelpy.backends.cuda.tensor_cores.native import step
 from kernelpy.backends.cuda.tensor_cores.rings import Cursor
 from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import (
     Instr,
+    Program,
     Value,
     const,
 )
@@ -19,6 +21,10 @@ from kernelpy.passes.tiles.window import Window
 
 class Producer(Rewriter):
     cursors: dict[Value, Cursor]
+
+    def __init__(self, program: Program, b: Builder, *, has_few_registers: bool) -> None:
+        super().__init__(program, b)
+        self.words_in_flight = 4 if has_few_registers else 16
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr in self.cursors:
@@ -43,5 +49,6 @@ class Producer(Rewriter):
         )
         holes = [f"{{{number}}}" for number in range(8 + len(places))]
         matrix = f"kp_Matrix<{bits}>{{(const {bits}*){holes[-1]} + {', '.join(holes[2:7])}}}"
-        call = f"kp_fetch<{ring.rows}, {ring.columns}>({', '.join([*holes[:2], ring.map_name, matrix, *holes[7:-1]])})"
+        sizes = f"{ring.rows}, {ring.columns}, {self.words_in_flight}"
+        call = f"kp_fetch<{sizes}>({', '.join([*holes[:2], ring.map_name, matrix, *holes[7:-1]])})"
         step(b, call, box, signal, start, *array.shape[-2:], down, across, *places, buffers=(array,))
