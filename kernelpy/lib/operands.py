@@ -27,8 +27,13 @@ class Place(NamedTuple):
     @staticmethod
     def of(device: DeviceOption, *operands: object) -> Place:
         """`device`, else where the device arrays live, else the CPU."""
-        if device is None and len(operands) == 1:
-            return _at(operands[0].device if isinstance(operands[0], kp.Array) else None)
+        if device is None and operands:
+            home = operands[0].device if isinstance(operands[0], kp.Array) else None
+            for other in operands[1:]:
+                if isinstance(other, kp.Array) and other.device is not home:
+                    break
+            else:
+                return _at(home)
         return Place.among(device, [operand.device for operand in operands if isinstance(operand, kp.Array)])
 
     @staticmethod

@@ -14,7 +14,7 @@ from kernelpy.lib import multiplying, sweeps, tilings
 from kernelpy.lib.folds import working_dtype
 from kernelpy.lib.matrices import Form, Geometry, batch_of, has_awkward_rows, realigned
 from kernelpy.lib.multiplying import Epilogue, Method
-from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype, dtype_of
+from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype
 from kernelpy.lib.tilings import MAX_VECTORS, Job
 
 _NUMBERS = (np.generic, bool, int, float)
@@ -36,7 +36,7 @@ def matmul(
     """
     place = Place.of(device, a, b, *operands)
     a, b = place.take(a), place.take(b)
-    plan = _plan(place, a.shape, a.strides, dtype_of(a), b.shape, b.strides, dtype_of(b), bool(tf32), epilogue)
+    plan = _plan(place, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, bool(tf32), epilogue)
     if len(operands):
         if epilogue is None:
             raise TypeError("matmul takes operands only for an epilogue; pass epilogue= too")
@@ -44,18 +44,10 @@ def matmul(
             x if isinstance(x, _NUMBERS) else plan.out.of(_broadcast(place.take(x), plan.shape)) for x in operands
         ]
     result = place.empty(plan.shape, plan.dtype if dtype is None else as_dtype(dtype))
-    if plan.multiply is None:
-        return place.give(result)
-    left, right = (plan.left.of(b), plan.right.of(a)) if plan.is_swapped else (plan.left.of(a), plan.right.of(b))
-    if any(plan.realigns):
-        left, right = realigned(place, (left, right), plan.realigns)
-    out = plan.out.of(result)
-    if plan.add_parts is None:
-        plan.multiply(left, right, out, plan.share, *operands, device=place.device)
-    else:
-        totals = kp.empty((plan.parts, *out.shape), working_dtype(plan.dtype), place.device)
-        plan.multiply(left, right, totals, plan.share, device=place.device)
-        plan.add_parts(totals, out, *operands, device=place.device)
+    if plan.is_direct:
+        plan.multiply(a, b, result, plan.share, *operands, device=place.device)
+    elif plan.multiply is not None:
+        _multiply(place, plan, a, b, plan.out.of(result), operands)
     return place.give(result)
 
 
@@ -71,6 +63,19 @@ class _Plan(NamedTuple):
     share: int = 0  # the depth of each
     multiply: Any = None  # kernels with their grids
     add_parts: Any = None
+    is_direct: bool = False  # one launch, on the arrays as they are
+
+
+def _multiply(place: Place, plan: _Plan, a: Operand, b: Operand, out: Operand, operands: Sequence[Any]) -> None:
+    left, right = (plan.left.of(b), plan.right.of(a)) if plan.is_swapped else (plan.left.of(a), plan.right.of(b))
+    if any(plan.realigns):
+        left, right = realigned(place, (left, right), plan.realigns)
+    if plan.parts == 1:
+        plan.multiply(left, right, out, plan.share, *operands, device=place.device)
+    else:
+        totals = kp.empty((plan.parts, *out.shape), working_dtype(plan.dtype), place.device)
+        plan.multiply(left, right, totals, plan.share, device=place.device)
+        plan.add_parts(totals, out, *operands, device=place.device)
 
 
 @lru_cache(1024)
@@ -78,13 +83,14 @@ def _plan(
     place: Place,
     a_shape: tuple[int, ...],
     a_strides: tuple[int, ...],
-    dtype: kp.DType,
+    a_dtype: Any,
     b_shape: tuple[int, ...],
     b_strides: tuple[int, ...],
-    b_dtype: kp.DType,
+    b_dtype: Any,
     tf32: bool,
     epilogue: Epilogue | None,
 ) -> _Plan:
+    dtype, b_dtype = as_dtype(a_dtype), as_dtype(b_dtype)
     if b_dtype is not dtype or not dtype.is_float:
         raise TypeError(f"matmul takes floats of one dtype, but got {dtype} and {b_dtype}; cast them")
     if tf32 and dtype is not kp.f32:
@@ -113,7 +119,8 @@ def _plan(
     grid = parts * batch, down, across * math.prod(method.workgroup or ())
     multiply = multiplying.multiplier(method, parts > 1, None if parts > 1 else epilogue)[grid]
     add_parts = multiplying.adder(dtype, epilogue)[batch, m, n] if parts > 1 else None
-    return _Plan(shape, dtype, out, left, right, is_swapped, realigns, parts, share, multiply, add_parts)
+    is_direct = out == left == right == Form() and parts == 1 and not any(realigns)
+    return _Plan(shape, dtype, out, left, right, is_swapped, realigns, parts, share, multiply, add_parts, is_direct)
 
 
 def _shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
