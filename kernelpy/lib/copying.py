@@ -64,7 +64,7 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, is_cp
         rows, columns, threads = *_tile_shape(height, width, _CPU_TILE_ELEMENTS, _CPU_TILE_WIDTH), 1
         kernel = _by_elements(rows, columns)
     else:
-        most = next_power_of_two(shared_bytes // itemsize + 1) // 4  # with room for padding
+        most = next_power_of_two(shared_bytes // itemsize + 1) // 8  # so that several workgroups fit at once
         rows, columns = _tile_shape(height, width, min(_GPU_TILE_ELEMENTS, most), _GPU_TILE_WIDTH)
         run = PACK_BYTES // itemsize
         run = run if height % run == width % run == rows % run == columns % run == 0 else 1
@@ -77,7 +77,7 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, is_cp
             and width >= _GPU_TALL_WIDTH
             and height > tall >= max(4 * sector, kp.subgroup_size())
         ):
-            rows, columns = tall, _GPU_TALL_WIDTH
+            rows, columns, threads = tall, _GPU_TALL_WIDTH, min(threads, _GPU_TALL_WIDTH * sector)
             pitches = tuple(math.prod(shape[axis + 1 :]) % sector for axis in (*batch, densest))
             kernel, height = _in_whole_sectors(rows, columns, threads, sector, pitches), height + sector - 1
     grid = math.prod(shape[axis] for axis in batch), ceil_div(height, rows), ceil_div(width, columns) * threads

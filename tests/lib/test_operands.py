@@ -44,7 +44,7 @@ def test_transpose(device, shape, axes):
 
 @pytest.mark.parametrize(
     ("shape", "axes", "dtype"),
-    [((255, 70), (1, 0), np.int32), ((131, 3, 67), (2, 1, 0), np.int32), ((2, 255, 33), (0, 2, 1), np.int16)],
+    [((255, 70), (1, 0), np.int32), ((131, 3, 67), (2, 1, 0), np.int64), ((2, 255, 33), (0, 2, 1), np.int16)],
     ids=str,
 )
 def test_transpose_to_rows_that_start_anywhere(device, shape, axes, dtype):

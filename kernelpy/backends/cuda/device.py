@@ -8,6 +8,7 @@ import struct
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 import numpy as np
 
@@ -35,6 +36,7 @@ except ImportError as error:
 _LOCAL_BYTES = 32 << 10  # the driver reserves this much for every thread that the GPU can hold
 _LAUNCH = struct.Struct("<QII")  # a kp_Launch
 _MAX_DROPPED_GRAPHS = 64
+_RECENT_LAUNCHES = 64
 _DEFAULT_STREAM, _NO_WAIT = 1, -1  # as DLPack numbers streams
 _fork_guard = ForkGuard("cuda")
 
@@ -239,11 +241,16 @@ class CudaDevice(GpuDevice):
         make_maps = map_maker(rings, has_engine=self._architecture == "sm_90a")
         most_at_once = self._processors if source.pipeline.is_persistent else most_groups
 
-        def run_with_maps(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+        @lru_cache(_RECENT_LAUNCHES)
+        def with_maps(block: bytes, grid: tuple[int, ...]) -> tuple[bytes, tuple[int, ...]]:
             if current_context() != context:  # the driver makes maps only in a context
                 with self._current():
-                    return run_with_maps(block, grid, storages)
-            run(block + make_maps(block), (min(count_groups(grid), most_at_once),), storages)
+                    return with_maps(block, grid)
+            return block + make_maps(block), (min(count_groups(grid), most_at_once),)
+
+        def run_with_maps(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+            block, grid = with_maps(block, grid)
+            run(block, grid, storages)
 
         return run_with_maps
 
