@@ -2,6 +2,7 @@
 
 from kernelpy.lib.copying import transpose
 from kernelpy.lib.flash import attention
+from kernelpy.lib.flash_gradients import attention_gradients
 from kernelpy.lib.mapped import Mapped
 from kernelpy.lib.mapping import map
 from kernelpy.lib.normalising import layer_norm, log_softmax, softmax
@@ -16,6 +17,7 @@ __all__ = [
     "argmin",
     "argsort",
     "attention",
+    "attention_gradients",
     "cumprod",
     "cumsum",
     "layer_norm",
