@@ -91,10 +91,23 @@ from tensor._ops.elementwise import (
     trunc,
     where,
 )
-from tensor._ops.joining import concat
+from tensor._ops.gathering import take, take_along_axis
+from tensor._ops.joining import concat, stack, unstack
 from tensor._ops.products import matmul
+from tensor._ops.ranges import arange, eye, linspace, meshgrid, tril, triu
 from tensor._ops.reductions import all, any, argmax, argmin, count_nonzero, max, mean, min, prod, std, sum, var
-from tensor._ops.shaping import broadcast_to, matrix_transpose, permute_dims, reshape, squeeze
+from tensor._ops.searching import nonzero, searchsorted
+from tensor._ops.shaping import (
+    broadcast_arrays,
+    broadcast_to,
+    expand_dims,
+    flip,
+    matrix_transpose,
+    moveaxis,
+    permute_dims,
+    reshape,
+    squeeze,
+)
 from tensor._transforms.custom import custom_op
 from tensor._transforms.gradcheck import gradcheck
 from tensor._transforms.gradients import grad, value_and_grad

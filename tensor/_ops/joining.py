@@ -12,7 +12,7 @@ from tensor._core.dtypes import common_dtype
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.creation import empty
 from tensor._ops.mapping import cast
-from tensor._ops.shaping import reshape
+from tensor._ops.shaping import expand_dims, moveaxis, reshape
 
 
 def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
@@ -30,3 +30,17 @@ def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
         fusion.write(out[key]._value, cast(x, dtype)._value)
     tape.record(out, parts, lambda grad, _: [grad[key] for key in keys])
     return out
+
+
+def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
+    """Joins tensors of one shape along a new axis."""
+    require_tensors("stack", *arrays)
+    if len({x.shape for x in arrays}) > 1:
+        raise ValueError(f"stack takes tensors of one shape, not {', '.join(str(x.shape) for x in arrays)}")
+    return concat([expand_dims(x, axis) for x in arrays], axis=axis)
+
+
+def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """A view for each position along an axis."""
+    require_tensors("unstack", x)
+    return tuple(moveaxis(x, axis, 0))

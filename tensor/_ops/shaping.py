@@ -6,12 +6,12 @@ import math
 import operator
 from typing import Any
 
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape, unchanged
 from tensor._core.views import view
-from tensor._core.windows import Window, as_shape, can_broadcast
+from tensor._core.windows import Window, as_shape, broadcast_shapes, can_broadcast
 from tensor._ops import mapping
 
 
@@ -78,3 +78,36 @@ def squeeze(x: Tensor, /, axis: int | tuple[int, ...]) -> Tensor:
     if any(x.shape[each] != 1 for each in axes):
         raise ValueError(f"cannot squeeze axis {axis} of a tensor of shape {x.shape}, since its length is not 1")
     return reshape(x, [length for each, length in enumerate(x.shape) if each not in axes])
+
+
+def expand_dims(x: Tensor, /, axis: int = 0) -> Tensor:
+    """A view with a new axis of length 1, which is at this position in the result."""
+    require_tensors("expand_dims", x)
+    at = normalize_axis_index(axis, x.ndim + 1)
+    return reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
+
+
+def moveaxis(x: Tensor, source: int | tuple[int, ...], destination: int | tuple[int, ...], /) -> Tensor:
+    """A view with these axes at new positions, and the others in their order."""
+    require_tensors("moveaxis", x)
+    moved, places = normalize_axis_tuple(source, x.ndim), normalize_axis_tuple(destination, x.ndim)
+    if len(moved) != len(places):
+        raise ValueError(f"moveaxis needs a destination for each source, but got {destination} for {source}")
+    others = (axis for axis in range(x.ndim) if axis not in moved)
+    return permute_dims(x, tuple(moved[places.index(at)] if at in places else next(others) for at in range(x.ndim)))
+
+
+def flip(x: Tensor, /, *, axis: int | tuple[int, ...] | None = None) -> Tensor:
+    """A view with the elements in reverse along these axes, or along all."""
+    require_tensors("flip", x)
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    key = tuple(slice(None, None, -1 if each in axes else 1) for each in range(x.ndim))
+    return view(x, x._array()[key], lambda grad: flip(grad, axis=axis))
+
+
+def broadcast_arrays(*arrays: Tensor) -> list[Tensor]:
+    """Views of one shape."""
+    if arrays:
+        require_tensors("broadcast_arrays", *arrays)
+    shape = broadcast_shapes(*(x.shape for x in arrays))
+    return [broadcast_to(x, shape) for x in arrays]

@@ -1,0 +1,142 @@
+"""Tensors that follow from positions: ranges, grids, the identity and triangles."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, Literal
+
+import numpy as np
+
+import kernelpy as kp
+from tensor._core.dtypes import DEFAULT_FLOAT, as_dtype, common_dtype, index_dtype, scalar, working_dtype
+from tensor._core.modes import DeviceLike, chosen_device
+from tensor._core.tensor import Tensor, require_tensors
+from tensor._core.values import stored
+from tensor._core.windows import as_shape
+from tensor._ops.elementwise import where
+from tensor._ops.mapping import cast
+from tensor._ops.shaping import broadcast_arrays, reshape
+
+
+def arange(
+    start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None, device: DeviceLike | None = None
+) -> Tensor:
+    """From `start` up to but without `stop`, or from 0 up to the only number; of i32, or f32 if any is a float."""
+    start, stop, step = _numbers("arange", *((0, start) if stop is None else (start, stop)), step)
+    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+        raise ValueError(f"arange cannot go from {start} to {stop} in steps of {step}")
+    natural = common_dtype((kp.i32,), (start, stop, step))
+    count = max(0, math.ceil(_over(start, stop, step)) if natural.is_float else -int((start - stop) // step))
+    dtype, last = natural if dtype is None else as_dtype(dtype), start + (count - 1) * step
+    if dtype.is_float:
+        return _spaced(start, step, last, count, count, dtype, device)
+    if dtype is kp.bool or start % 1 or step % 1:
+        raise TypeError(f"a range from {start} in steps of {step} cannot be of {dtype}")
+    if count and not dtype.min <= min(start, last) <= max(start, last) <= dtype.max:
+        raise OverflowError(f"a range from {start} to {last} does not fit {dtype}; give a wider dtype")
+    out = kp.empty(count, dtype, chosen_device(device))
+    _count[count](out, *[np.uint64(int(each) % 2**64).astype(dtype.dtype) for each in (start, step)])
+    return Tensor(stored(out))
+
+
+@kp.kernel
+def _count(out: Any, start: Any, step: Any) -> None:
+    out[kp.global_id()] = start + out.dtype(kp.global_id()) * step
+
+
+def linspace(
+    start: float,
+    stop: float,
+    /,
+    num: int,
+    *,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced floats, by default f32. The first is exactly `start`, and an `endpoint` is exactly `stop`."""
+    (count,), (start, stop) = as_shape(num), _numbers("linspace", start, stop)
+    dtype = DEFAULT_FLOAT if dtype is None else as_dtype(dtype)
+    if not dtype.is_float:
+        raise TypeError(f"linspace makes floats, not {dtype}; cast with astype, or use arange")
+    step = _over(start, stop, max(1, count - bool(endpoint)))
+    return _spaced(start, step, stop, count, (count + 1) // 2 if endpoint else count, dtype, device)
+
+
+def _over(start: float, stop: float, divisor: float) -> float:
+    return (stop - start) / divisor if math.isfinite(stop - start) else stop / divisor - start / divisor
+
+
+def _spaced(
+    first: float, step: float, last: float, count: int, middle: int, dtype: kp.DType, device: DeviceLike | None
+) -> Tensor:
+    out = kp.empty(count, dtype, chosen_device(device))
+    _space[count](out, *[scalar(each, working_dtype(dtype)) for each in (first, step, last)], middle)
+    return Tensor(stored(out))
+
+
+@kp.kernel
+def _space(out: Any, first: Any, step: Any, last: Any, middle: Any) -> None:
+    """From `middle` on, it counts back from the last."""
+    i = kp.global_id()
+    end, steps = (first, i) if i < middle else (last, i + 1 - len(out))
+    out[i] = kp.fma(step.dtype(steps), step, end) if steps else end  # the step may have overflowed
+
+
+def _numbers(name: str, *given: Any) -> list[float]:
+    numbers = [each.item() if isinstance(each, np.generic) else each for each in given]
+    for each in numbers:
+        if not isinstance(each, int | float):
+            raise TypeError(f"{name} takes Python numbers, not {type(each).__name__}")
+    return numbers
+
+
+def meshgrid(*arrays: Tensor, indexing: Literal["xy", "ij"] = "xy") -> list[Tensor]:
+    """Views that repeat each vector along the axes of the others. With "xy", the first two axes are swapped."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"indexing is 'xy' or 'ij', not {indexing!r}")
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    lines = []
+    for axis, x in zip(axes, arrays, strict=True):
+        require_tensors("meshgrid", x)
+        if x.ndim != 1:
+            raise ValueError(f"meshgrid takes tensors with one axis, not one of shape {x.shape}")
+        lines.append(reshape(x, x.shape + (1,) * (len(arrays) - 1 - axis)))
+    return broadcast_arrays(*lines)
+
+
+def eye(
+    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: Any = None, device: DeviceLike | None = None
+) -> Tensor:
+    """Ones on the diagonal `k` above the main one, and zeros elsewhere; by default of f32."""
+    rows, columns = as_shape((n_rows, n_rows if n_cols is None else n_cols))
+    diagonal, column = _diagonal(rows, columns, k, chosen_device(device))
+    return cast(column == diagonal, DEFAULT_FLOAT if dtype is None else as_dtype(dtype))
+
+
+def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
+    """Each matrix with zeros above the diagonal `k`, which counts up from the main one."""
+    diagonal, column = _diagonal_of("tril", x, k)
+    return where(column <= diagonal, x, False)
+
+
+def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
+    """Each matrix with zeros below the diagonal `k`, which counts up from the main one."""
+    diagonal, column = _diagonal_of("triu", x, k)
+    return where(column >= diagonal, x, False)
+
+
+def _diagonal_of(name: str, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    device = require_tensors(name, x)
+    if x.ndim < 2:
+        raise ValueError(f"{name} takes matrices, not a tensor of shape {x.shape}")
+    return _diagonal(x.shape[-2], x.shape[-1], k, device)
+
+
+def _diagonal(rows: int, columns: int, k: int, device: kp.Device) -> tuple[Tensor, Tensor]:
+    """The column in which each row meets the diagonal, and that of each element."""
+    positions = arange(max(rows, columns), dtype=index_dtype(rows + columns), device=device)
+    return positions[:rows, None] + max(-rows, min(operator.index(k), columns)), positions[:columns]
