@@ -28,13 +28,13 @@ class Place(NamedTuple):
     def of(device: DeviceOption, *operands: object) -> Place:
         """`device`, else where the device arrays live, else the CPU."""
         if device is None and operands:
-            home = operands[0].device if isinstance(operands[0], kp.Array) else None
+            home = _home(operands[0])
             for other in operands[1:]:
-                if isinstance(other, kp.Array) and other.device is not home:
+                if (other_home := _home(other)) is not home and other_home is not None:
                     break
             else:
                 return _at(home)
-        return Place.among(device, [operand.device for operand in operands if isinstance(operand, kp.Array)])
+        return Place.among(device, [home for home in map(_home, operands) if home is not None])
 
     @staticmethod
     def among(device: DeviceOption, homes: list[kp.Device]) -> Place:
@@ -68,6 +68,12 @@ class Place(NamedTuple):
             return result
         host = result.numpy() if isinstance(result, kp.Array) else result
         return host if host.ndim else host[()]
+
+
+def _home(operand: Any) -> kp.Device | None:
+    if isinstance(operand, kp.Array):
+        return operand.device
+    return kp.asarray(operand).device if hasattr(operand, "__kernelpy_array__") else None
 
 
 @cache

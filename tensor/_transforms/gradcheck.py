@@ -34,10 +34,11 @@ def gradcheck(
     if any(x.dtype.is_half for x in checked.values()):
         raise TypeError("finite differences of f16 or bf16 are mostly rounding; cast the inputs to f64 or f32")
     variables = {at: x.detach().clone().requires_grad_() for at, x in checked.items()}
+    origins = [x._origin for x in variables.values() if x._origin]
     with T.enable_grad():
         outputs = _outputs(f, arguments, variables)
         rows = [
-            gradients_of(outputs, seed, list(variables.values()), create_graph=False, retain_graph=True)
+            gradients_of(outputs, seed, list(variables.values()), origins, create_graph=False, retain_graph=True)
             for seed in T.asarray(np.eye(outputs.size), dtype=outputs.dtype, device=outputs.device)
         ]
     for number, (at, x) in enumerate(checked.items()):

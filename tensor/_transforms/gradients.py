@@ -10,6 +10,7 @@ import tensor as T
 from tensor._core import tape
 from tensor._core.backward import flow, history, seeded
 from tensor._core.modes import enable_grad, modes
+from tensor._core.tape import Origin
 from tensor._core.tensor import Tensor
 from tensor._transforms import trees
 
@@ -35,7 +36,8 @@ def value_and_grad(f: Callable[..., Tensor], argnums: Positions = 0) -> Callable
             raise TypeError(f"argnums is {argnums}, but the call has {len(args)} positional arguments")
         given: list[Any] = []
         form = trees.flatten(tuple(args[position] for position in positions), given)
-        variables, arguments = [variable(each) for each in given], list(args)
+        variables, arguments = [_variable(each) for each in given], list(args)
+        targets = [each._origin for each in variables if each._origin]  # now, since `f` may write to them
         for position, argument in zip(positions, trees.rebuild(form, iter(variables)), strict=True):
             arguments[position] = argument
         with enable_grad():
@@ -43,14 +45,14 @@ def value_and_grad(f: Callable[..., Tensor], argnums: Positions = 0) -> Callable
         if not isinstance(value, Tensor) or value.size != 1 or not value.dtype.is_float:
             shown = f"a tensor {value._description()}" if isinstance(value, Tensor) else type(value).__name__
             raise TypeError(f"a gradient needs a function that gives one float in a tensor, but this gave {shown}")
-        is_nested = modes.tracks_gradients and _depends_on_others(value, variables)
-        gradients = trees.rebuild(form, iter(gradients_of(value, None, variables, create_graph=is_nested)))
+        is_nested = modes.tracks_gradients and _depends_on_others(value, targets)
+        gradients = trees.rebuild(form, iter(gradients_of(value, None, variables, targets, create_graph=is_nested)))
         return value if is_nested else value.detach(), gradients[0] if isinstance(argnums, int) else gradients
 
     return both
 
 
-def variable(x: Any) -> Tensor:
+def _variable(x: Any) -> Tensor:
     """`x` with a place of its own on the tape, so that nested gradients are not confused."""
     if not isinstance(x, Tensor):
         raise TypeError(f"a gradient is taken with respect to tensors, not {type(x).__name__}; use T.asarray")
@@ -58,10 +60,16 @@ def variable(x: Any) -> Tensor:
 
 
 def gradients_of(
-    value: Tensor, seed: Tensor | None, variables: Sequence[Tensor], *, create_graph: bool, retain_graph: bool = False
+    value: Tensor,
+    seed: Tensor | None,
+    variables: Sequence[Tensor],
+    origins: Sequence[Origin],
+    *,
+    create_graph: bool,
+    retain_graph: bool = False,
 ) -> list[Tensor]:
     """Zeros for each variable that `value` does not depend on."""
-    targets, found = [each._origin.step for each in variables if each._origin], {}
+    targets, found = [origin.step for origin in origins], {}
     if value.requires_grad and targets:
         origin, seed = seeded(value, seed)
         steps = history(origin.step, since=min(step.time for step in targets))
@@ -71,9 +79,9 @@ def gradients_of(
         return [T.zeros_like(x) if g is None else g.clone() for g, x in zip(gradients, variables, strict=True)]
 
 
-def _depends_on_others(value: Tensor, variables: Sequence[Tensor]) -> bool:
+def _depends_on_others(value: Tensor, origins: Sequence[Origin]) -> bool:
     """Whether a gradient of the gradient may yet be asked for."""
-    own = {each._origin.step for each in variables if each._origin}
+    own = {origin.step for origin in origins}
     if value._origin is None or not own:
         return False
     steps = history(value._origin.step, since=min(step.time for step in own))

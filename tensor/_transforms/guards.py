@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import kernelpy as kp
 from tensor._core.recording import Recording
+from tensor._core.tensor import Tensor
 
 Read = Callable[[], object]
 
 _UNBOUND = object()
+_MOST_SEARCHED = 1000
 
 
 def variables_of(f: object) -> list[tuple[str, Read, object]]:
     """The globals and closure variables that `f` names, and those of the functions of its module that it names."""
     found, functions = [], [each for each in [_plain(f)] if isinstance(each, FunctionType)]
     for function in functions:
-        names = [name for name in dict.fromkeys(_names(function.__code__)) if name in function.__globals__]
+        names = [name for name in _global_names(function.__code__) if name in function.__globals__]
         reads: dict[str, Read] = {name: functools.partial(function.__globals__.get, name, _UNBOUND) for name in names}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             reads[name] = functools.partial(_contents, cell)
@@ -33,6 +36,17 @@ def variables_of(f: object) -> list[tuple[str, Read, object]]:
             if isinstance(inner, FunctionType) and inner.__globals__ is function.__globals__ and inner not in functions:
                 functions.append(inner)
     return found
+
+
+def reachable_device(f: object, arguments: Sequence[object]) -> kp.Device | None:
+    """That of the nearest tensor or device array among the arguments, the variables of `f`, and what they hold."""
+    queue = [*arguments, getattr(f, "__self__", f), *(value for _, _, value in variables_of(f))]
+    for item in itertools.islice(queue, _MOST_SEARCHED):
+        if isinstance(item, Tensor | kp.Array):
+            return item.device
+        if isinstance(item, tuple | list | dict) or has_state(item):
+            queue += _items(item if isinstance(item, tuple | list | dict) else vars(item))[:_MOST_SEARCHED]
+    return None
 
 
 class Guards:
@@ -67,7 +81,7 @@ def has_state(holder: object) -> bool:
     )
 
 
-def _items(container: list[Any] | dict[Any, Any]) -> tuple[Any, ...]:
+def _items(container: Sequence[Any] | dict[Any, Any]) -> tuple[Any, ...]:
     return tuple(container.values() if isinstance(container, dict) else container)
 
 
@@ -83,13 +97,11 @@ def _plain(f: object) -> object:
     return f
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            yield instruction.argval
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+@functools.lru_cache(1024)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    own = [instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL"]
+    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _global_names(each)]
+    return tuple(dict.fromkeys(own + inner))
 
 
 def _contents(cell: Any) -> object:

@@ -15,6 +15,7 @@ import tensor as T
 from tensor._core.modes import DeviceLike, chosen_device, modes
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._transforms import trees
+from tensor._transforms.guards import reachable_device
 from tensor._transforms.replays import Replay, is_copied
 
 _MOST_KINDS = 32  # of call; each recording holds the memory of a step
@@ -61,7 +62,7 @@ class Jitted:
             if self._device not in (None, home):
                 raise ValueError(f"T.jit was given the device {self._device}, but an argument is on {home}")
             return home
-        return chosen_device(self._device)
+        return self._device or reachable_device(self._f, arguments) or chosen_device(None)
 
     def _remember(self, kind: Hashable, variants: list[Replay], obstacle: str) -> None:
         self._replays.pop(kind, None)
@@ -82,7 +83,7 @@ class Jitted:
 def jit(f: Callable[..., Any] | None = None, /, *, device: DeviceLike | None = None) -> Any:
     """Records the launches of `f`, backward pass and optimiser included, and replays them on later calls.
 
-    It runs on the device of its tensor arguments; `device` says where if it has none.
+    It runs where its tensor arguments are; or else on `device`; or else where the tensors that it names are.
     """
     if f is None:
         return functools.partial(jit, device=device)

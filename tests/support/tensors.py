@@ -27,7 +27,7 @@ def assert_close(actual, expected, tolerance=None):
 
 
 def check_against_torch(device, ours, theirs, *inputs, order=1, unfused=True, tolerance=None):
-    """`inputs` are NumPy arrays. PyTorch computes in f64. `order` is 0 for values alone, or 2 for second derivatives."""
+    """`inputs` are NumPy arrays. PyTorch computes in f64. `order` is that of the highest derivative to check."""
     expected = _derivatives(theirs, [_in_torch(x, order) for x in inputs], order, _Torch)
     fused = _ours(device, ours, inputs, order)
     for actual, wanted in zip(fused, expected, strict=True):
