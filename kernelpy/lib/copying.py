@@ -184,10 +184,12 @@ def _in_whole_sectors(rows: int, columns: int, threads: int, sector: int, pitche
         matrix, thread = _leading_index(source, kp.group_id(0)), unsigned(kp.local_id(2))
         top, left = unsigned(kp.group_id(1) * rows - sector), unsigned(kp.group_id(2) * columns)
         height, width = unsigned(source.shape[-2]), unsigned(source.shape[-1])
-        for first in kp.unroll(range(0, (rows + sector) * columns, threads)):
-            row, column = divmod(thread + first, columns)
-            # Past an edge, another element will do, and loads without a branch are all in flight at once.
-            tile[row, column] = source[(*matrix, min(top + row, height - 1), min(left + column, width - 1))]
+        highest, column = divmod(thread, columns)
+        fetched = [highest + first for first in range(0, rows + sector, threads // columns)]
+        # Past an edge, another element will do, and loads without a branch are all in flight at once.
+        values = [source[(*matrix, min(top + row, height - 1), min(left + column, width - 1))] for row in fetched]
+        for k in kp.unroll(range(len(fetched))):
+            tile[fetched[k], column] = values[k]
         kp.barrier()
         own, lane = divmod(thread, lanes)
         for first in kp.unroll(range(0, columns, threads // lanes)):
