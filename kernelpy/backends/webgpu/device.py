@@ -6,7 +6,7 @@ import re
 import struct
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -22,7 +22,9 @@ from kernelpy.backends.pool import Block, Pool
 from kernelpy.backends.stopwatch import Stopwatch
 from kernelpy.backends.webgpu import adapters, timestamps
 from kernelpy.backends.webgpu.batch import MAX_ARGUMENT_BYTES, Batch
-from kernelpy.backends.webgpu.emitter import FIRST_ARRAY_BINDING, HEADER, Dialect, WgslSource, emit
+from kernelpy.backends.webgpu.emitter import HEADER, Dialect, WgslSource, emit, emit_windowed
+from kernelpy.backends.webgpu.pipeline import Pipeline
+from kernelpy.backends.webgpu.windows import ALIGNMENT, Window, cover
 from kernelpy.errors import DeviceError
 from kernelpy.ir.nodes import Program, instructions
 from kernelpy.ir.ops import Effect
@@ -68,7 +70,7 @@ class WebGpuDevice(GpuDevice):
             "shared_bytes": limits["max-compute-workgroup-storage-size"],
             "local_bytes": _LAVAPIPE_LOCAL_BYTES if is_lavapipe else _LOCAL_BYTES,
             "buffer_bytes": largest,
-            "binding_bytes": min(largest, limits["max-storage-buffer-binding-size"] // PACK_BYTES * PACK_BYTES),
+            "binding_bytes": min(largest, limits["max-storage-buffer-binding-size"] // ALIGNMENT * ALIGNMENT),
             "arrays": limits["max-storage-buffers-per-shader-stage"] - 1,  # the log takes one
             "argument_bytes": MAX_ARGUMENT_BYTES,
             "nesting": _LAVAPIPE_NESTING if is_lavapipe else _NESTING,
@@ -188,9 +190,7 @@ class WebGpuDevice(GpuDevice):
         self._require(f"the shared memory of {program.name} in bytes", source.shared_bytes, "shared_bytes")
         self._require(f"the number of arrays in {program.name}", len(source.bindings), "arrays")
         self._require(f"the size in bytes of the arguments of {program.name}", argument_bytes, "argument_bytes")
-        with self._lock:
-            layout, pipeline = self._create_pipeline(source)
-        return self._launcher(source, layout, pipeline, argument_bytes)
+        return self._launcher(source, argument_bytes)
 
     def _require_features(self, program: Program) -> None:
         for instr in instructions(program.body):
@@ -202,49 +202,47 @@ class WebGpuDevice(GpuDevice):
                         f"kernel {program.name} needs {dtype}{' atomics' * is_atomic}, which {self!r} lacks{where}"
                     )
 
-    def _create_pipeline(self, source: WgslSource) -> tuple[Any, Any]:
-        buffers: dict[int, dict[str, Any]] = {0: {"type": "uniform", "has_dynamic_offset": True}}
-        if source.has_log:
-            buffers[1] = {"type": "storage"}
-        for number, is_writable in enumerate(source.bindings.values(), FIRST_ARRAY_BINDING):
-            buffers[number] = {"type": "storage" if is_writable else "read-only-storage"}
-        entries = [
-            {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": b} for number, b in buffers.items()
-        ]
+    def _create_pipeline(self, source: WgslSource, argument_bytes: int) -> Pipeline:
+        arguments, log = Window(self._batch.uniform, 0, argument_bytes), Window(self._log, 0, LOG_BYTES)
         try:
-            layout = self._device.create_bind_group_layout(entries=entries)
-            stage = {
-                "module": self._device.create_shader_module(code=source.printed.text),
-                "entry_point": source.printed.entry,
-            }
-            pipeline_layout = self._device.create_pipeline_layout(bind_group_layouts=[layout])
-            return layout, self._device.create_compute_pipeline(layout=pipeline_layout, compute=stage)
+            with self._lock:
+                return Pipeline(self._device, source, arguments, log)
         except wgpu.GPUError as error:
             raise DeviceError(f"{self!r} could not compile kernel {source.printed.program.name}: {error}") from error
 
-    def _launcher(self, source: WgslSource, layout: Any, pipeline: Any, argument_bytes: int) -> Executable:
+    def _bind(self, key: tuple[Any, ...], pipeline: Pipeline, windows: Iterable[Window]) -> Any:
+        if len(self._bind_groups) == _MAX_BIND_GROUPS:
+            self._bind_groups.clear()
+        return self._bind_groups.setdefault(key, pipeline.bind(windows))
+
+    def _launcher(self, source: WgslSource, argument_bytes: int) -> Executable:
         program, limits = source.printed.program, self.info["limits"]
         count_groups, most_groups, most_bytes = group_counter(program), limits["workgroups"], limits["binding_bytes"]
+        plain = self._create_pipeline(source, argument_bytes)
         number, entry = self._register(source.printed)
         unheard = self._unheard if source.has_log else {}
-        positions = [program.arrays.index(array) for array in source.bindings]
+        arrays = [binding.array for binding in source.bindings]
+        positions = list(map(program.arrays.index, arrays))
         pack = struct.Struct(f"{HEADER.format}{argument_bytes - HEADER.size}s").pack
         bind_groups, serials, add = self._bind_groups, self._serial_numbers, self._batch.add
+        whole = partial(Window.at, offset=0, most_bytes=most_bytes)
+        variants = {(1,) * len(arrays): plain}  # by the number of windows of each array
 
-        def bind(buffers: list[Any]) -> Any:
-            resources = {0: (self._batch.uniform, argument_bytes)} | (
-                {1: (self._log, LOG_BYTES)} if source.has_log else {}
-            )
-            resources |= {
-                n: (buffer, min(buffer.size, most_bytes)) for n, buffer in enumerate(buffers, FIRST_ARRAY_BINDING)
-            }
-            entries = [
-                {"binding": n, "resource": {"buffer": b, "offset": 0, "size": size}}
-                for n, (b, size) in resources.items()
-            ]
-            if len(bind_groups) == _MAX_BIND_GROUPS:
-                bind_groups.clear()
-            return self._device.create_bind_group(layout=layout, entries=entries)
+        def variant(counts: tuple[int, ...]) -> Pipeline:
+            what = f"the number of arrays in {program.name}, counting one for each {most_bytes} bytes that they span,"
+            self._require(what, sum(counts), "arrays")
+            windowed = emit_windowed(source, self._dialect, dict(zip(arrays, counts, strict=True)), most_bytes)
+            return variants.setdefault(counts, self._create_pipeline(windowed, argument_bytes))
+
+        def run_in_windows(block: bytearray, groups: int, storages: tuple[Storage, ...]) -> None:
+            covers = [cover(program.arrays[at], storages[at].memory, block, most_bytes) for at in positions]
+            counts, windows = tuple(map(len, covers)), [window for some in covers for window in some]
+            pipeline = variants.get(counts) or variant(counts)
+            key = number, counts, *windows
+            with self._lock:
+                bind_group = bind_groups.get(key) or self._bind(key, pipeline, windows)
+                unheard[number] = entry
+                add(pipeline.compiled, bind_group, pack(number, next(serials), block), groups)
 
         def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
             groups, buffers = count_groups(grid), []
@@ -254,13 +252,12 @@ class WebGpuDevice(GpuDevice):
                 storage = storages[position]
                 buffers.append(storage.memory)
                 if storage.nbytes > most_bytes:
-                    what = f"the size in bytes of the memory behind {program.arrays[position].name} in {program.name}"
-                    self._require(what, storage.nbytes, "binding_bytes")
+                    return run_in_windows(bytearray(block), groups, storages)
             key = number, *buffers
             with self._lock:
-                bind_group = bind_groups.get(key) or bind_groups.setdefault(key, bind(buffers))
+                bind_group = bind_groups.get(key) or self._bind(key, plain, map(whole, buffers))
                 unheard[number] = entry
-                add(pipeline, bind_group, pack(number, next(serials), block), groups)
+                add(plain.compiled, bind_group, pack(number, next(serials), block), groups)
 
         weakref.finalize(run, bind_groups.clear).atexit = False
         return run

@@ -1,16 +1,18 @@
 """Writes a kernel as WGSL.
 
 Binding 0 is a uniform: a header of `HEADER`, then the argument block. Binding 1 is the log, if the
-kernel reports anything. The arrays that it uses follow, each bound from the start of its storage.
+kernel reports anything. The arrays that it uses follow, each with one binding or with several windows.
 """
 
 from __future__ import annotations
 
 import struct
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelpy.analysis.effects import buffers, spans_a_barrier, written_arrays
 from kernelpy.backends.device import SLOT_BYTES, Translation
@@ -21,6 +23,7 @@ from kernelpy.backends.webgpu import memory, spellings
 from kernelpy.backends.webgpu.keywords import KEYWORDS
 from kernelpy.backends.webgpu.memory import Memory
 from kernelpy.backends.webgpu.spellings import from_word, held_as, to_bits
+from kernelpy.backends.webgpu.windows import WindowedMemory
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Position, Program, Space, Value, instructions
 from kernelpy.ir.types import DType, PackType, bool_, pack, u32
@@ -49,11 +52,16 @@ class Dialect:
     shuffle_width: int = 1  # the size of its subgroups, if that is certain
 
 
+class Binding(NamedTuple):
+    array: Buffer
+    is_writable: bool
+
+
 @dataclass(frozen=True)
 class WgslSource:
     printed: Printed
     has_log: bool
-    bindings: dict[Buffer, bool]  # each array that is bound, and whether for writing
+    bindings: list[Binding]
     shared_bytes: int
 
 
@@ -63,7 +71,12 @@ def source(translation: Translation) -> str:
 
 def emit(translation: Translation, dialect: Dialect) -> WgslSource:
     target = _target(dialect.shuffle_width)
-    return _WgslPrinter(lower(translation.optimised, target, translation.library), dialect).module()
+    return _WgslPrinter(lower(translation.optimised, target, translation.library), dialect, {}, 0).module()
+
+
+def emit_windowed(plain: WgslSource, dialect: Dialect, windows: Mapping[Buffer, int], window_bytes: int) -> WgslSource:
+    """The same kernel, with the same sites, for arrays that have so many windows each."""
+    return _WgslPrinter(plain.printed.program, dialect, windows, window_bytes).module()
 
 
 @cache
@@ -74,7 +87,7 @@ def _target(shuffle_width: int) -> Target:
 class _WgslPrinter(Printer):
     FOREVER = "loop"
 
-    def __init__(self, program: Program, dialect: Dialect) -> None:
+    def __init__(self, program: Program, dialect: Dialect, windows: Mapping[Buffer, int], window_bytes: int) -> None:
         super().__init__(program, _RESERVED)
         self.dialect = dialect
         self.helpers: dict[str, str] = {}
@@ -82,10 +95,15 @@ class _WgslPrinter(Printer):
         for instr in instructions(program.body):
             if isinstance(instr.target, Buffer):
                 accesses[instr.target].append(instr)
-        self.memories = {}
+        self.memories: dict[Buffer, Memory] = {}
+        self.windowed: dict[Buffer, WindowedMemory] = {}
         for buffer, instrs in accesses.items():
             packs = next(filter(None, map(_pack_moved, instrs)), None)
-            self.memories[buffer] = Memory(buffer, self.name(buffer), instrs, packs, dialect.has_float_atomics)
+            name, form = self.name(buffer), (instrs, packs, dialect.has_float_atomics)
+            self.memories[buffer] = Memory(buffer, name, *form)
+            if windows.get(buffer, 1) > 1:
+                parts = [Memory(buffer, f"kp_window{k}_{name}", *form) for k in range(windows[buffer])]
+                self.windowed[buffer] = WindowedMemory(parts, window_bytes)
         # Ordering storage makes a barrier slow, and matters only to an array that is written and accessed across one.
         self.orders_storage = any(spans_a_barrier(program.body, array) for array in written_arrays(program.body))
 
@@ -95,8 +113,8 @@ class _WgslPrinter(Printer):
         for local in map(self.memories.__getitem__, buffers(program.body, Space.LOCAL)):
             self.line(f"var {local.name}: array<{local.element_type}, {local.words}>;")
         self.block(program.body)
-        for array_memory in self.memories.values():
-            self.helpers |= array_memory.helpers
+        for accessor in (self.memories | self.windowed).values():
+            self.helpers |= accessor.helpers
         functions = "\n\n".join([*self.helpers.values(), self.entry_point()])
         functions = f"{_PRELUDE.needed_by(functions)}\n\n{functions}".lstrip()
 
@@ -106,11 +124,11 @@ class _WgslPrinter(Printer):
             "@group(0) @binding(0) var<uniform> kp_args: kp_Arguments;",
         ]
         declarations += ["@group(0) @binding(1) var<storage, read_write> kp_log: array<atomic<u32>>;"] * has_log
-        # wgpu refuses one buffer that is bound both for reading only and for writing.
-        bindings = {a: self.memories[a].is_written or bool(a.type and a.type.shares_storage) for a in arrays}
-        for number, (array, is_writable) in enumerate(bindings.items(), FIRST_ARRAY_BINDING):
-            variable = f"var<storage, {'read_write' if is_writable else 'read'}> {self.name(array)}"
-            declarations.append(f"@group(0) @binding({number}) {variable}: array<{self.memories[array].element_type}>;")
+        bound = [m for a in arrays for m in (self.windowed[a].windows if a in self.windowed else [self.memories[a]])]
+        for number, m in enumerate(bound, FIRST_ARRAY_BINDING):
+            variable = f"var<storage, {'read_write' if m.is_writable else 'read'}> {m.name}"
+            declarations.append(f"@group(0) @binding({number}) {variable}: array<{m.element_type}>;")
+        bindings = [Binding(m.buffer, m.is_writable) for m in bound]
         shared = [self.memories[array] for array in buffers(program.body, Space.SHARED)]
         declarations += [f"var<workgroup> {m.name}: array<{m.element_type}, {m.length}>;" for m in shared]
         text = "\n".join(declarations) + f"\n\n{functions}\n"
@@ -197,7 +215,8 @@ class _WgslPrinter(Printer):
     def operation(self, instr: Instr, args: list[str]) -> str:
         op, dtype = instr.op, instr.dtype
         if isinstance(instr.target, Buffer):
-            return self.memories[instr.target].access(op, self.index(instr.target, instr.args[0]), args[1:])
+            accessor = self.windowed.get(instr.target) or self.memories[instr.target]
+            return accessor.access(op, self.index(instr.target, instr.args[0]), args[1:])
         if op is ops.UNPACK:
             packed, position = instr.args
             assert isinstance(packed.dtype, PackType)

@@ -50,10 +50,12 @@ class Memory:
         self.buffer, self.name, self.dtype, self.pack = buffer, name, buffer.dtype, pack
         self.helpers: dict[str, str] = {}
         atomics = {instr.op for instr in accesses if instr.op.effect is Effect.ATOMIC}
-        self.is_written = bool(atomics) or any(instr.op.effect is Effect.STORE for instr in accesses)
+        is_written = bool(atomics) or any(instr.op.effect is Effect.STORE for instr in accesses)
+        # wgpu refuses one buffer that is bound both for reading only and for writing.
+        self.is_writable = is_written or bool(buffer.type and buffer.type.shares_storage)
         self.is_narrow = self.dtype.bits < 32 and buffer.space is not Space.LOCAL
         # A written array with packs has each of its words written by one thread.
-        self.is_atomic = bool(atomics) or (self.is_narrow and self.is_written and pack is None)
+        self.is_atomic = bool(atomics) or (self.is_narrow and is_written and pack is None)
         adds_floats = (
             has_float_atomics and self.dtype.bits == 32 and buffer.space is Space.GLOBAL and atomics == {ops.ATOMIC_ADD}
         )

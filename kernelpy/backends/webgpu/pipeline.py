@@ -1,0 +1,35 @@
+"""A shader as the driver has compiled it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import wgpu
+
+from kernelpy.backends.webgpu.emitter import FIRST_ARRAY_BINDING, WgslSource
+from kernelpy.backends.webgpu.windows import Window
+
+
+class Pipeline:
+    def __init__(self, device: Any, source: WgslSource, arguments: Window, log: Window) -> None:
+        self._device = device
+        self._fixed = {0: arguments} | ({1: log} if source.has_log else {})
+        buffers: dict[int, dict[str, Any]] = {0: {"type": "uniform", "has_dynamic_offset": True}}
+        if source.has_log:
+            buffers[1] = {"type": "storage"}
+        for number, binding in enumerate(source.bindings, FIRST_ARRAY_BINDING):
+            buffers[number] = {"type": "storage" if binding.is_writable else "read-only-storage"}
+        entries = [
+            {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": b} for number, b in buffers.items()
+        ]
+        self._layout = device.create_bind_group_layout(entries=entries)
+        stage = {"module": device.create_shader_module(code=source.printed.text), "entry_point": source.printed.entry}
+        layout = device.create_pipeline_layout(bind_group_layouts=[self._layout])
+        self.compiled = device.create_compute_pipeline(layout=layout, compute=stage)
+
+    def bind(self, windows: Iterable[Window]) -> Any:
+        """A bind group, from a window for each of the source's bindings."""
+        resources = self._fixed | dict(enumerate(windows, FIRST_ARRAY_BINDING))
+        entries = [{"binding": number, "resource": window._asdict()} for number, window in resources.items()]
+        return self._device.create_bind_group(layout=self._layout, entries=entries)
