@@ -18,6 +18,7 @@ from kernelpy import u64 as uint64
 from tensor._core.modes import default_device, enable_grad, fusion, is_grad_enabled, no_grad
 from tensor._core.tensor import Tensor
 from tensor._ops import indexing as _indexing
+from tensor._ops.contractions import einsum, tensordot, vecdot
 from tensor._ops.conversion import asarray, astype, evaluate, from_dlpack
 from tensor._ops.creation import empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
 from tensor._ops.elementwise import (
@@ -52,6 +53,7 @@ from tensor._ops.elementwise import (
     greater,
     greater_equal,
     hypot,
+    imag,
     isfinite,
     isinf,
     isnan,
@@ -92,10 +94,13 @@ from tensor._ops.elementwise import (
     where,
 )
 from tensor._ops.gathering import take, take_along_axis
-from tensor._ops.joining import concat, stack, unstack
+from tensor._ops.inspection import __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type
+from tensor._ops.joining import concat, roll, stack, unstack
 from tensor._ops.products import matmul
 from tensor._ops.ranges import arange, eye, linspace, meshgrid, tril, triu
 from tensor._ops.reductions import all, any, argmax, argmin, count_nonzero, max, mean, min, prod, std, sum, var
+from tensor._ops.repeating import repeat, tile
+from tensor._ops.scans import cumulative_prod, cumulative_sum, diff
 from tensor._ops.searching import nonzero, searchsorted
 from tensor._ops.shaping import (
     broadcast_arrays,
@@ -108,6 +113,7 @@ from tensor._ops.shaping import (
     reshape,
     squeeze,
 )
+from tensor._ops.sorting import argsort, sort, unique_all, unique_counts, unique_inverse, unique_values
 from tensor._transforms.custom import custom_op
 from tensor._transforms.gradcheck import gradcheck
 from tensor._transforms.gradients import grad, value_and_grad

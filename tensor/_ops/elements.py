@@ -8,6 +8,10 @@ from typing import Any
 import kernelpy as kp
 
 
+def zero(_: Any) -> Any:
+    return 0
+
+
 def square(x: Any) -> Any:
     return x * x
 

@@ -64,6 +64,7 @@ minimum = binary(
 negative = unary("negative", operator.neg, NUMBERS, lambda g: -g)
 positive = unary("positive", unchanged, NUMBERS, _same)
 real = unary("real", unchanged, NUMBERS, _same)
+imag = unary("imag", elements.zero, NUMBERS, _flat)
 conj = unary("conj", unchanged, NUMBERS, _same)
 abs = unary("abs", kp.abs, NUMBERS, lambda g, x: g * sign(x))
 sign: Unary = unary("sign", kp.sign, NUMBERS, _flat)

@@ -45,7 +45,7 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
     view = selection.view
     if not selection.arrays:
         return assign(view, _trimmed(values, view.ndim))
-    if (mask := selection.only_mask) is not None and [selection.start] == list(selection.arrays):
+    if (mask := selection.only_mask) is not None and mask.size and [selection.start] == list(selection.arrays):
         after = view.shape[selection.start + mask.ndim :]
         if can_broadcast(values.shape, (1, *after)):  # the same for each position, so they need no counting
             mask = reshape(mask, mask.shape + (1,) * len(after))
@@ -101,7 +101,8 @@ def _select(x: Tensor, key: Any) -> _Selection:
         return _Selection(windowed(x, lambda window: window.indexed(basic)), arrays)
     view = x if all(item == _ALL for item in basic) else windowed(x, lambda window: window.indexed(basic))
     for axis, array in arrays.items():
-        if array.dtype is kp.bool and array.shape != (lengths := view.shape[axis : axis + array.ndim]):
+        lengths = view.shape[axis : axis + array.ndim]
+        if array.dtype is kp.bool and any(own not in (0, n) for own, n in zip(array.shape, lengths, strict=True)):
             raise IndexError(f"a mask of shape {array.shape} does not match the axes that it indexes, {lengths}")
     places = [place for place, item in enumerate(items) if isinstance(item, Tensor | int)]
     are_adjacent = places[-1] - places[0] < len(places)

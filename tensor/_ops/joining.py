@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tensor._core import fusion, tape
 from tensor._core.dtypes import common_dtype
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.creation import empty
-from tensor._ops.mapping import cast
-from tensor._ops.shaping import expand_dims, moveaxis, reshape
+from tensor._ops.mapping import cast, copy
+from tensor._ops.shaping import expand_dims, moveaxis, reshape, sliced
 
 
 def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
@@ -44,3 +45,19 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """A view for each position along an axis."""
     require_tensors("unstack", x)
     return tuple(moveaxis(x, axis, 0))
+
+
+def roll(x: Tensor, /, shift: int | tuple[int, ...], *, axis: int | tuple[int, ...] | None = None) -> Tensor:
+    """A copy with the elements moved on along these axes, or in C order. Those that leave come in at the start."""
+    require_tensors("roll", x)
+    if axis is None:
+        return reshape(roll(reshape(x, -1), shift, axis=0), x.shape)
+    axes = normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
+    shifts = shift if isinstance(shift, Sequence) else (shift,) * len(axes)
+    if len(shifts) != len(axes):
+        raise ValueError(f"roll needs an axis for each shift, but got {axis} for {shift}")
+    out = x
+    for along, places in zip(axes, shifts, strict=True):
+        if cut := -operator.index(places) % max(1, x.shape[along]):
+            out = concat([sliced(out, along, cut, None), sliced(out, along, 0, cut)], axis=along)
+    return copy(x) if out is x else out

@@ -27,10 +27,10 @@ def arange(
     if step == 0 or not all(map(math.isfinite, (start, stop, step))):
         raise ValueError(f"arange cannot go from {start} to {stop} in steps of {step}")
     natural = common_dtype((kp.i32,), (start, stop, step))
-    count = max(0, math.ceil(_over(start, stop, step)) if natural.is_float else -int((start - stop) // step))
+    count = math.ceil(max(0, _over(start, stop, step) if natural.is_float else -((start - stop) // step)))
     dtype, last = natural if dtype is None else as_dtype(dtype), start + (count - 1) * step
     if dtype.is_float:
-        return _spaced(start, step, last, count, count, dtype, device)
+        return _spaced(count, (start, step, last), max(1, count - 1), dtype, device)
     if dtype is kp.bool or start % 1 or step % 1:
         raise TypeError(f"a range from {start} in steps of {step} cannot be of {dtype}")
     if count and not dtype.min <= min(start, last) <= max(start, last) <= dtype.max:
@@ -60,27 +60,25 @@ def linspace(
     dtype = DEFAULT_FLOAT if dtype is None else as_dtype(dtype)
     if not dtype.is_float:
         raise TypeError(f"linspace makes floats, not {dtype}; cast with astype, or use arange")
-    step = _over(start, stop, max(1, count - bool(endpoint)))
-    return _spaced(start, step, stop, count, (count + 1) // 2 if endpoint else count, dtype, device)
+    intervals = max(1, count - bool(endpoint))
+    return _spaced(count, (start, _over(start, stop, intervals), stop), intervals, dtype, device)
 
 
 def _over(start: float, stop: float, divisor: float) -> float:
     return (stop - start) / divisor if math.isfinite(stop - start) else stop / divisor - start / divisor
 
 
-def _spaced(
-    first: float, step: float, last: float, count: int, middle: int, dtype: kp.DType, device: DeviceLike | None
-) -> Tensor:
+def _spaced(count: int, line: tuple[float, ...], intervals: int, dtype: kp.DType, device: DeviceLike | None) -> Tensor:
     out = kp.empty(count, dtype, chosen_device(device))
-    _space[count](out, *[scalar(each, working_dtype(dtype)) for each in (first, step, last)], middle)
+    _space[count](out, *[scalar(each, working_dtype(dtype)) for each in line], intervals)
     return Tensor(stored(out))
 
 
 @kp.kernel
-def _space(out: Any, first: Any, step: Any, last: Any, middle: Any) -> None:
-    """From `middle` on, it counts back from the last."""
+def _space(out: Any, first: Any, step: Any, last: Any, intervals: Any) -> None:
+    """It counts from the nearer end, so that both are exact."""
     i = kp.global_id()
-    end, steps = (first, i) if i < middle else (last, i + 1 - len(out))
+    end, steps = (first, i) if i <= intervals // 2 else (last, i - intervals)
     out[i] = kp.fma(step.dtype(steps), step, end) if steps else end  # the step may have overflowed
 
 

@@ -27,20 +27,21 @@ Axes = int | tuple[int, ...] | None
 def sum(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum, added as a tree. That of bools or narrow integers is 32 bits wide."""
     axes = axes_of("sum", x, axis)
-    x, options = _accumulating(x, dtype)
-    out, shape = _reduced(lib.sum, x, axes, keepdims, **options), x.shape
+    x = accumulating(x, dtype)
+    out, shape = _reduced(lib.sum, x, axes, keepdims, dtype=None if dtype is None else x.dtype), x.shape
     return tape.derive(out, (x, lambda grad: copy(aligned(grad, shape, axes), shape=shape)))
 
 
 def prod(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The product. That of bools or narrow integers is 32 bits wide."""
     axes = axes_of("prod", x, axis)
-    x, options = _accumulating(x, dtype)
+    x = accumulating(x, dtype)
 
     def gradient(grad: Tensor, x: Tensor) -> Tensor:
         return aligned(grad, x.shape, axes) * _product_of_others(x, axes)
 
-    return tape.derive(_reduced(lib.prod, x, axes, keepdims, **options), (x, gradient, x))
+    out = _reduced(lib.prod, x, axes, keepdims, dtype=None if dtype is None else x.dtype)
+    return tape.derive(out, (x, gradient, x))
 
 
 def _product_of_others(x: Tensor, axes: Shape) -> Tensor:
@@ -52,8 +53,11 @@ def _product_of_others(x: Tensor, axes: Shape) -> Tensor:
     return prod(nonzero, axis=axes, keepdims=True) / nonzero * factor
 
 
-def _accumulating(x: Tensor, dtype: Any) -> tuple[Tensor, dict[str, kp.DType]]:
-    return (x, {}) if dtype is None else (cast(x, as_dtype(dtype)), {"dtype": as_dtype(dtype)})
+def accumulating(x: Tensor, dtype: Any) -> Tensor:
+    """`x` in the dtype that a sum or a product was asked for, if any."""
+    if dtype is not None and as_dtype(dtype) is kp.bool:
+        raise TypeError("a sum or a product cannot be of bool; use any or all")
+    return x if dtype is None else cast(x, as_dtype(dtype))
 
 
 def max(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:

@@ -105,6 +105,10 @@ def flip(x: Tensor, /, *, axis: int | tuple[int, ...] | None = None) -> Tensor:
     return view(x, x._array()[key], lambda grad: flip(grad, axis=axis))
 
 
+def sliced(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:
+    return x[(*[slice(None)] * axis, slice(start, stop))]
+
+
 def broadcast_arrays(*arrays: Tensor) -> list[Tensor]:
     """Views of one shape."""
     if arrays:

@@ -1,0 +1,103 @@
+"""Sorts, and the sets that are found by sorting."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from numpy.lib.array_utils import normalize_axis_index
+
+import kernelpy as kp
+from kernelpy import lib
+from tensor._core import tape
+from tensor._core.tensor import Tensor, require_tensors
+from tensor._core.values import stored
+from tensor._ops.creation import empty_like, full, ones
+from tensor._ops.gathering import scatter, take, take_along_axis
+from tensor._ops.joining import concat
+from tensor._ops.mapping import copy
+from tensor._ops.picking import Picking
+from tensor._ops.scans import cumulative_sum, diff
+from tensor._ops.searching import true_positions
+from tensor._ops.shaping import flip, reshape
+
+
+def argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """The positions that sort each line along an axis. Equals always keep their order, and NaN is the greatest."""
+    require_tensors("argsort", x)
+    along = normalize_axis_index(axis, x.ndim)
+    if descending:
+        return x.shape[along] - 1 - flip(argsort(flip(x.detach(), axis=along), axis=along), axis=along)
+    return Tensor(stored(lib.argsort(x._array(), along)))
+
+
+def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """The elements in the order of `argsort`."""
+    require_tensors("sort", x)
+    along = normalize_axis_index(axis, x.ndim)
+    if tape.is_tracked(x):
+        return take_along_axis(x, argsort(x, axis=along, descending=descending), axis=along)
+    if descending:
+        return copy(flip(sort(flip(x, axis=along), axis=along), axis=along))
+    return Tensor(stored(lib.sort(x._array(), along)))
+
+
+class UniqueAll(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCounts(NamedTuple):
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverse(NamedTuple):
+    values: Tensor
+    inverse_indices: Tensor
+
+
+def unique_values(x: Tensor, /) -> Tensor:
+    """The distinct elements, ascending. Each NaN is distinct, and the zeros are not. It reads their number back."""
+    return _Runs("unique_values", x).values()
+
+
+def unique_counts(x: Tensor, /) -> UniqueCounts:
+    """`unique_values`, and how often each occurs."""
+    runs = _Runs("unique_counts", x)
+    return UniqueCounts(runs.values(), runs.lengths())
+
+
+def unique_inverse(x: Tensor, /) -> UniqueInverse:
+    """`unique_values`, and the position among them of each element."""
+    runs = _Runs("unique_inverse", x)
+    return UniqueInverse(runs.values(), runs.of_each_element())
+
+
+def unique_all(x: Tensor, /) -> UniqueAll:
+    """`unique_values`, where each first occurs in the flattened tensor, `unique_inverse`, and the counts."""
+    runs = _Runs("unique_all", x)
+    return UniqueAll(runs.values(), take(runs.order, runs.starts), runs.of_each_element(), runs.lengths())
+
+
+class _Runs:
+    """The runs of equal elements in a tensor that is flattened and sorted."""
+
+    def __init__(self, name: str, x: Tensor) -> None:
+        device, flat = require_tensors(name, x), reshape(x, -1)
+        self.shape, self.order = x.shape, argsort(flat)
+        self.ordered = ordered = take(flat, self.order)
+        self.is_start = concat([ones(min(1, x.size), dtype=kp.bool, device=device), ordered[1:] != ordered[:-1]])
+        (self.starts,) = true_positions(name, self.is_start)
+
+    def values(self) -> Tensor:
+        return take(self.ordered, self.starts)
+
+    def lengths(self) -> Tensor:
+        return diff(self.starts, append=full(1, self.order.size, dtype=self.starts.dtype, device=self.starts.device))
+
+    def of_each_element(self) -> Tensor:
+        out, picking = empty_like(self.order), Picking.of(self.order.shape, (0,), 0, self.order.shape)
+        scatter(out, (self.order,), picking, cumulative_sum(self.is_start) - 1, are_distinct=True)
+        return reshape(out, self.shape)
