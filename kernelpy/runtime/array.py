@@ -243,7 +243,7 @@ def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | N
             return data
     refuse_in_capture("an upload", "make the array before the capture, and pass only device arrays")
     refuse_masked(data)
-    host = np.asarray(data)
+    host = np.asarray(data) if hasattr(data, "dtype") else _from_numbers(data)
     if dtype is None:
         dtype = host.dtype if hasattr(data, "dtype") else _default_dtype(host)
     dtype = as_dtype(dtype)
@@ -272,7 +272,19 @@ def refuse_masked(data: object) -> None:
         raise TypeError("kernels would ignore the mask of a masked array; pass its .filled() or its .data")
 
 
+def _from_numbers(data: Any) -> NDArray[Any]:
+    """Ints that no i64 holds stay Python's. Among smaller ones, NumPy would round them to floats."""
+    host = np.asarray(data)
+    if host.dtype.kind == "O" or (host.dtype == np.float64 and (host >= 2.0**63).any()):
+        exact = np.asarray(data, object)
+        if all(isinstance(n, int | float) for n in exact.flat):
+            return exact if all(isinstance(n, int) for n in exact.flat) else exact.astype(np.float64)
+    return host
+
+
 def _default_dtype(host: NDArray[Any]) -> Any:
+    if host.dtype.kind == "O" and all(isinstance(n, int) for n in host.flat):
+        return np.uint64  # if that holds them
     if host.dtype.kind == "i" and i32.min <= host.min(initial=0) and host.max(initial=0) <= i32.max:
         return i32
     return f32 if host.dtype.kind == "f" else host.dtype

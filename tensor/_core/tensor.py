@@ -147,9 +147,18 @@ class Tensor(Methods):
             raise ValueError("np.asarray copies a tensor; np.from_dlpack shares its memory")
         return np.asarray(self.numpy(), dtype)
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
         refuse_under_jit("sharing a tensor with another library", "return it and share it outside")
-        if options.get("copy"):
+        options: dict[str, Any] = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
+        if copy:
             return self._array().__dlpack__(**options)
         capsule = self.__kernelpy_array__(written=True).__dlpack__(**options)
         self._value.memory.is_foreign = True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from tensor._core.recording import refuse_under_jit
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops import mapping
+from tensor._ops.inspection import result_type
+from tensor._ops.joining import stack
 
 
 def asarray(
@@ -25,7 +29,7 @@ def asarray(
     copy: bool | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A tensor of numbers, nested sequences or an array. Foreign data is copied, unless `copy=False`.
+    """A tensor of numbers, nested sequences, an array or a buffer. Foreign data is copied, unless `copy=False`.
 
     Arrays keep their dtype; Python floats become f32, and Python ints i32, or i64 if they do not fit.
     """
@@ -33,13 +37,68 @@ def asarray(
     if isinstance(obj, Tensor):
         result = _converted(obj, dtype, device, copy)
         result = result.detach() if result is obj and requires_grad and not obj.requires_grad else result
-    elif copy is False and not hasattr(obj, "__dlpack__"):
-        raise ValueError(f"a tensor cannot share the memory of {type(obj).__name__}, so copy=False is impossible")
-    elif copy is False or (hasattr(obj, "__dlpack__") and not isinstance(obj, np.ndarray)):
-        result = _converted(from_dlpack(obj), dtype, device, copy is not False)
+    elif copy is False:
+        result = _converted(_shared(obj), dtype, device, copy)
+    elif not isinstance(obj, list | tuple):
+        result = _copied(obj, dtype, device)
+    elif tensors := _tensors_in(obj):
+        where = require_tensors("asarray", *tensors) if device is None else kp.device(device)
+        result = _stacked(obj, dtype or result_type(*_leaves(obj)), where)
     else:
         result = _uploaded(obj, dtype, chosen_device(device))
     return result.requires_grad_() if requires_grad else result
+
+
+def _shared(obj: Any) -> Tensor:
+    refusal = f"a tensor cannot share the memory of this {type(obj).__name__}, so copy=False is impossible"
+    array = _as_array(obj)
+    if not hasattr(array, "__dlpack__") or isinstance(array, np.generic):
+        raise ValueError(refusal)
+    try:
+        return from_dlpack(array)
+    except BufferError as error:
+        raise ValueError(f"{refusal}: {error}") from None
+
+
+def _copied(obj: Any, dtype: kp.DType | None, device: DeviceLike | None) -> Tensor:
+    """What is on the host goes to the default device, and what is on a GPU stays there."""
+    array = _as_array(obj)
+    if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray | np.generic):
+        try:
+            shared = from_dlpack(array)
+        except BufferError:
+            if not hasattr(array, "__array__"):
+                raise
+            return _uploaded(np.asarray(array), dtype, chosen_device(device))
+        return _converted(shared, dtype, chosen_device(device) if shared.device == "cpu" else device, True)
+    return _uploaded(array, dtype, chosen_device(device))
+
+
+def _as_array(obj: Any) -> Any:
+    """A buffer, or an object with `__array__` alone, as a NumPy array of its own dtype."""
+    if isinstance(obj, int | float | np.generic) or hasattr(obj, "__dlpack__"):
+        return obj
+    try:
+        return np.asarray(obj if hasattr(obj, "__array__") else memoryview(obj))
+    except TypeError:
+        return obj
+
+
+def _tensors_in(items: Sequence[Any]) -> list[Tensor]:
+    if {*map(type, items)} <= {bool, int, float}:  # the usual case, with no loop in Python
+        return []
+    inner = [_tensors_in(item) for item in items if isinstance(item, list | tuple)]
+    return [item for item in itertools.chain(items, *inner) if isinstance(item, Tensor)]
+
+
+def _leaves(obj: Any) -> list[Any]:
+    return [leaf for item in obj for leaf in _leaves(item)] if isinstance(obj, list | tuple) else [obj]
+
+
+def _stacked(obj: Any, dtype: kp.DType, device: kp.Device) -> Tensor:
+    if isinstance(obj, list | tuple) and _tensors_in(obj):
+        return stack([_stacked(item, dtype, device) for item in obj])
+    return asarray(obj, dtype=dtype, device=device)
 
 
 def from_dlpack(x: Any, /, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:

@@ -87,7 +87,7 @@ def result_type(*arrays_and_dtypes: Any) -> kp.DType:
 
 
 def _dtype_of(given: Any) -> kp.DType:
-    return given.dtype if isinstance(given, Tensor) else as_dtype(given)
+    return as_dtype(given.dtype if isinstance(given, Tensor | np.ndarray) else given)
 
 
 class NamespaceInfo:
