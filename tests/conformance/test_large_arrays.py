@@ -6,7 +6,7 @@ import pytest
 import kernelpy as kp
 from kernelpy import kernel
 from tests.support.devices import only_on
-from tests.support.values import assert_same, for_dtypes
+from tests.support.values import assert_same
 
 pytestmark = only_on("webgpu")
 WINDOW_BYTES = 256
@@ -18,18 +18,17 @@ def small_windows(device, monkeypatch):
     monkeypatch.setitem(device.info["limits"], "binding_bytes", WINDOW_BYTES)
 
 
-@for_dtypes(kp.u8, kp.f32)
-def test_views_are_read_and_written_across_windows(device, small_windows, dtype):
+def test_narrow_views_are_read_and_written_across_windows(device, small_windows):
     @kernel
     def increment(x, out):
         out[kp.global_id(0)] = x[kp.global_id(0)] + 1
 
-    edge = WINDOW_BYTES // dtype.itemsize
-    host = (np.arange(3 * edge) % 251).astype(dtype.dtype)
+    edge = WINDOW_BYTES // 2
+    host = np.arange(3 * edge, dtype=np.int16)
     x = kp.asarray(host, device=device)
     whole, backwards, one_over = slice(None), slice(-2, 0, -2), slice(edge, 2 * edge + 1)
     for part in (whole, backwards, one_over, slice(2 * edge + 16, None)):  # the last needs only one window
-        out, expected = kp.zeros(len(host), dtype, device), np.zeros_like(host)
+        out, expected = kp.zeros(len(host), kp.i16, device), np.zeros_like(host)
         increment[len(host[part])](x[part], out[part])
         expected[part] = host[part] + 1
         assert_same(out.numpy(), expected)

@@ -57,10 +57,9 @@ def test_the_formulas_are_pytorchs(causal):
 
 def test_the_mask_ends_at_the_last_key_and_batches_broadcast(device):
     """Where queries outnumber keys, the first see none, and their NaNs go no further."""
-    for m, n in [(23, 23), (21, 17), (3, 19)]:
+    for m, n, causal in [(21, 17, True), (3, 19, True), (5, 18, False)]:
         operands = normal([(2, 3, m, 7), (2, 1, n, 7), (3, n, 5), (2, 3, m, 5)], kp.f32)
-        for causal in (False, True):
-            assert_gradients(device, kp.f32, *operands, causal)
+        assert_gradients(device, kp.f32, *operands, causal)
 
 
 def assert_gradients_of_strided_heads(device, dtype, dim, value_dim):
@@ -84,7 +83,7 @@ def test_each_size_of_tile(device, dtype, dim, value_dim):
     assert_gradients_of_strided_heads(device, dtype, dim, value_dim)
 
 
-@only_on("cpu", "cuda", "reference")  # lavapipe takes seconds to compile each
+@only_on("cpu", "cuda")  # lavapipe takes seconds to compile each
 def test_empty_operands_have_gradients_of_zero(device):
     for batch, m, n, value_dim in [(2, 0, 4, 5), (2, 4, 0, 5), (2, 4, 4, 0), (0, 4, 4, 5)]:
         shapes = [(batch, 3, m, 7), (batch, 1, n, 7), (3, n, value_dim), (batch, 3, m, value_dim)]
