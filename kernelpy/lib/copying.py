@@ -140,16 +140,17 @@ def _by_elements(rows: int, columns: int) -> kp.Kernel:
 
 @cache
 def _through_shared_memory(rows: int, columns: int, threads: int, run: int) -> kp.Kernel:
-    def each(visit: Any, width: int, rows_left: Any, columns_left: Any) -> None:
-        """Calls `visit(row, column)` for this thread's part of a tile that is `width` wide."""
+    def move(read: Any, write: Any, width: int, rows_left: Any, columns_left: Any) -> None:
+        """This thread's runs of a tile that is `width` wide. Some compilers start no load until the store before it."""
         places = [divmod(kp.local_id(2) * run + first, width) for first in range(0, rows * columns, threads * run)]
         if rows_left >= rows * columns // width and columns_left >= width:
-            for row, column in places:
-                visit(row, column)
+            runs = [read(row, column) for row, column in places]
+            for k in kp.unroll(range(len(places))):
+                write(*places[k], runs[k])
         else:
             for row, column in places:
                 if row < rows_left and column < columns_left:
-                    visit(row, column)
+                    write(row, column, read(row, column))
 
     @kp.kernel(workgroup=(1, 1, threads), checked=False)
     def transpose(source: Any, target: Any) -> None:
@@ -158,17 +159,20 @@ def _through_shared_memory(rows: int, columns: int, threads: int, run: int) -> k
         top, left = kp.group_id(1) * rows, kp.group_id(2) * columns
         height, width = source.shape[-2] - top, source.shape[-1] - left
 
-        def fetch(row: Any, column: Any) -> None:
-            for k in kp.unroll(range(run)):
-                tile[row, column + k] = source[(*matrix, unsigned(top + row), unsigned(left + column + k))]
+        def fetch(row: Any, column: Any) -> Any:
+            return [source[(*matrix, unsigned(top + row), unsigned(left + column + k))] for k in range(run)]
 
-        def put(column: Any, row: Any) -> None:
+        def keep(row: Any, column: Any, values: Any) -> None:
             for k in kp.unroll(range(run)):
-                target[(*matrix, unsigned(left + column), unsigned(top + row + k))] = tile[row + k, column]
+                tile[row, column + k] = values[k]
 
-        each(fetch, columns, height, width)
+        def put(column: Any, row: Any, values: Any) -> None:
+            for k in kp.unroll(range(run)):
+                target[(*matrix, unsigned(left + column), unsigned(top + row + k))] = values[k]
+
+        move(fetch, keep, columns, height, width)
         kp.barrier()
-        each(put, rows, width, height)
+        move(lambda column, row: [tile[row + k, column] for k in range(run)], put, rows, width, height)
 
     return transpose
 
@@ -196,7 +200,8 @@ def _in_whole_sectors(rows: int, columns: int, threads: int, sector: int, pitche
             alike = *matrix, left + own + first % sector  # it starts as far into a sector, and is often the same
             start = lane + sector - sum(index * pitch for index, pitch in zip(alike, pitches, strict=True)) % sector
             for row in [start + place for place in range(0, rows, lanes)]:
+                value = tile[row, own + first]
                 if (top + row < height) & (left + own + first < width):
-                    target[(*matrix, left + own + first, top + row)] = tile[row, own + first]
+                    target[(*matrix, left + own + first, top + row)] = value
 
     return transpose

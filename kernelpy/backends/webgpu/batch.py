@@ -11,7 +11,8 @@ from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 MAX_ARGUMENT_BYTES = 16 << 10
 _RING_BYTES = 128 << 10
-_MAX_DISPATCHES = 256
+_MAX_DISPATCHES = 64  # the GPU idles while the first are gathered
+_MAX_HELD_COMMANDS = 256
 _MAX_GROUPS = 1 << 17  # with this much to do, the GPU had better start
 
 Command = Callable[[Any], None]  # adds itself to a command encoder
@@ -54,7 +55,7 @@ class Batch:
 
     def start(self) -> None:
         """Submits, unless the batch is held and has room."""
-        if not self.is_held or len(self._arguments) > _RING_BYTES or len(self._commands) > _MAX_DISPATCHES:
+        if not self.is_held or len(self._arguments) > _RING_BYTES or len(self._commands) > _MAX_HELD_COMMANDS:
             self.submit()
 
     def submit(self) -> None:
