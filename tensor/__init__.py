@@ -15,6 +15,7 @@ from kernelpy import u8 as uint8
 from kernelpy import u16 as uint16
 from kernelpy import u32 as uint32
 from kernelpy import u64 as uint64
+from tensor import nn, optim, random
 from tensor._core.modes import default_device, enable_grad, fusion, is_grad_enabled, no_grad
 from tensor._core.tensor import Tensor
 from tensor._ops import indexing as _indexing
@@ -114,10 +115,14 @@ from tensor._ops.shaping import (
     squeeze,
 )
 from tensor._ops.sorting import argsort, sort, unique_all, unique_counts, unique_inverse, unique_values
+from tensor._saving import load, save
 from tensor._transforms.custom import custom_op
 from tensor._transforms.gradcheck import gradcheck
 from tensor._transforms.gradients import grad, value_and_grad
 from tensor._transforms.jit import jit
+from tensor.random import permutation as randperm
+from tensor.random import rand, randint, randn
+from tensor.random import seed as manual_seed
 
 __array_api_version__ = "2024.12"
 newaxis = None

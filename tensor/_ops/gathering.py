@@ -52,10 +52,10 @@ def _require_indices(name: str, x: Tensor, indices: Tensor) -> None:
 def gather(x: Tensor, indices: Indices, picking: Picking) -> Tensor:
     out = kp.empty(picking.picked_shape, x.dtype, x.device)
     kernels.gather[grid_over(out.shape)](out, x._array(), picking.route, *_arrays(indices))
-    return tape.derive(Tensor(stored(out)), (x, _added_back, indices, picking))
+    return tape.derive(Tensor(stored(out)), (x, added_back, indices, picking))
 
 
-def _added_back(values: Tensor, indices: Indices, picking: Picking) -> Tensor:
+def added_back(values: Tensor, indices: Indices, picking: Picking) -> Tensor:
     """Zeros, with `values` added where they would be gathered from."""
     sums = kp.zeros(picking.shape, working_dtype(values.dtype), values.device)
     arguments = values._array(), sums, picking.route, *_arrays(indices)

@@ -17,7 +17,7 @@ def normal(*shape, seed=0, dtype=np.float32):
 def assert_close(actual, expected, tolerance=None):
     """Floats may differ by a fraction of the largest expected element. NaNs and infinities must match."""
     actual = actual.numpy() if isinstance(actual, T.Tensor) else np.asarray(actual)
-    expected = expected.detach().numpy() if isinstance(expected, torch.Tensor) else np.asarray(expected)
+    expected = expected.numpy(force=True) if isinstance(expected, torch.Tensor) else np.asarray(expected)
     assert actual.shape == expected.shape
     if not _is_float(actual):
         return np.testing.assert_array_equal(actual, expected)

@@ -1,0 +1,112 @@
+"""Named tensors in safetensors files."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+import kernelpy as kp
+from tensor._core.dtypes import FLOATS, SIGNED, UNSIGNED
+from tensor._core.modes import DeviceLike, chosen_device
+from tensor._core.recording import refuse_under_jit
+from tensor._core.tensor import Tensor
+from tensor._core.values import stored
+
+_DTYPES = {str(dtype).upper(): dtype for dtype in (kp.bool, *SIGNED, *UNSIGNED, *FLOATS)}
+_METADATA = "__metadata__"
+_ZIP_SIGNATURE = b"PK\x03\x04"
+
+
+def save(mapping: Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
+    """Writes a safetensors file. If anything fails, what was at `path` is still there."""
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"save takes a mapping of names to tensors, such as a state_dict, not {type(mapping).__name__}")
+    for name, tensor in mapping.items():
+        if not isinstance(name, str) or name == _METADATA:
+            raise ValueError(f"{name!r} cannot name a saved tensor; use a string other than {_METADATA!r}")
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"save takes a flat mapping of tensors, but {name!r} is {type(tensor).__name__}")
+    arrays = {name: np.asarray(tensor.numpy(), order="C") for name, tensor in mapping.items()}
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot save to {path}, which is not a regular file")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {path}, since there is no folder {target.parent}")
+    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+    partial.touch(exist_ok=False)
+    try:
+        mode = stat.S_IMODE((target if target.exists() else partial).stat().st_mode)
+        safetensors.numpy.save_file(arrays, partial)
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.chmod(mode)
+        partial.replace(target)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot save to {path}: {error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], *, device: DeviceLike | None = None) -> dict[str, Tensor]:
+    """The tensors of a safetensors file, by name."""
+    refuse_under_jit("loading a file", "load it before the step")
+    where, tensors = chosen_device(device), {}
+    with open(path, "rb") as file:
+        entries = _entries(path, file)
+        start = file.tell()
+        # The largest go first, so that a copy on its way to the device adds least to the peak.
+        for name in sorted(entries, key=lambda name: -math.prod(entries[name]["shape"])):
+            entry = entries[name]
+            if (dtype := _DTYPES.get(entry["dtype"])) is None:
+                raise ValueError(f"{name!r} in {path} has the dtype {entry['dtype']}, which tensors lack")
+            if not where.supports(dtype):
+                raise kp.DeviceError(f"{name!r} in {path} has the dtype {dtype}, which {where} lacks; load it on cpu")
+            file.seek(start + entry["data_offsets"][0])
+            tensors[name] = Tensor(stored(_read(file, tuple(entry["shape"]), dtype, where)))
+    return {name: tensors[name] for name in entries}
+
+
+def _entries(path: str | os.PathLike[str], file: io.BufferedReader) -> dict[str, Any]:
+    """The header, once the library has checked it. Its own reader would hold the file and a copy in memory."""
+    prefix = file.read(8)
+    try:
+        with safetensors.safe_open(path, "numpy"):  # type: ignore[no-untyped-call, unused-ignore]
+            header: dict[str, Any] = json.loads(file.read(int.from_bytes(prefix, "little")))
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"cannot load {path}: {_diagnosis(prefix, file.read(1))} ({error})") from None
+    header.pop(_METADATA, None)
+    return header
+
+
+def _diagnosis(prefix: bytes, first_of_header: bytes) -> str:
+    if prefix.startswith(_ZIP_SIGNATURE):
+        return "it is a zip archive, as torch.save and numpy.savez write, and not a safetensors file"
+    return "it is truncated or damaged" if first_of_header in (b"{", b"") else "it is not a safetensors file"
+
+
+def _read(file: io.BufferedReader, shape: tuple[int, ...], dtype: kp.DType, device: kp.Device) -> kp.Array:
+    if device == "cpu" and dtype is not kp.bf16:  # which NumPy cannot share
+        array = kp.empty(shape, dtype, device)
+        if (shared := np.from_dlpack(array)).flags.writeable:
+            _fill(shared, file)
+            return array
+    _fill(host := np.empty(shape, dtype.dtype), file)
+    return kp.asarray(host, device=device)
+
+
+def _fill(host: np.ndarray[Any, Any], file: io.BufferedReader) -> None:
+    raw = host.reshape(-1).view(np.uint8)
+    if file.readinto(raw.data) != raw.size:
+        raise ValueError(f"cannot load {file.name}: it was truncated while it was being read")
+    if host.dtype == bool and raw.max(initial=0) > 1:
+        raise ValueError(f"cannot load {file.name}: it is damaged, since a bool is neither 0 nor 1")

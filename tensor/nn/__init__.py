@@ -1,0 +1,35 @@
+"""Neural networks: functions and modules, with PyTorch's defaults, layouts and parameter names."""
+
+from tensor._ops.elementwise import sigmoid, tanh
+from tensor.nn._activations import gelu, leaky_relu, log_softmax, relu, silu, softmax, softplus
+from tensor.nn._attention import attention
+from tensor.nn._containers import ModuleList, Sequential
+from tensor.nn._cross_entropy import cross_entropy
+from tensor.nn._gradients import clip_grad_norm_, clip_grad_value_
+from tensor.nn._image_layers import AvgPool2d, Conv2d, MaxPool2d
+from tensor.nn._images import avg_pool2d, conv2d, max_pool2d
+from tensor.nn._layers import Embedding, Linear
+from tensor.nn._linear import dropout, embedding, linear
+from tensor.nn._losses import binary_cross_entropy_with_logits, l1_loss, mse_loss
+from tensor.nn._module import Module, Parameter
+from tensor.nn._multihead import MultiheadAttention
+from tensor.nn._norm_layers import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from tensor.nn._norms import batch_norm, layer_norm, rms_norm
+from tensor.nn._plain_layers import (
+    GELU,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    Dropout,
+    Flatten,
+    Identity,
+    L1Loss,
+    LeakyReLU,
+    LogSoftmax,
+    MSELoss,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)

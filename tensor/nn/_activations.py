@@ -1,0 +1,103 @@
+"""Activations. Each elementwise one, and its gradient, fuses with the ops around it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import kernelpy as kp
+import tensor as T
+from kernelpy import lib
+from tensor._core import tape
+from tensor._core.tensor import Tensor, require_tensors
+from tensor._core.values import stored
+from tensor._ops import elements
+from tensor._ops.elementwise import sigmoid
+from tensor._ops.mapping import FLOATS, NUMBERS, unary
+from tensor.nn._operands import widened
+
+# (1 + tanh(u)) / 2 is sigmoid(2 * u), which cancels nothing. Here 2 * u is x * (_LINEAR + _CUBIC * x**2).
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+_FLAT_BEYOND = 40  # where the slope of GELU is 0 or 1, even in f64
+
+
+def _relu(x: Any) -> Any:
+    return kp.max(x, 0)
+
+
+def _silu(x: Any) -> Any:
+    return x * elements.sigmoid(x)
+
+
+def _softplus(x: Any) -> Any:
+    return kp.max(x, 0) + kp.log1p(kp.exp(-abs(x)))
+
+
+def _gelu(x: Any) -> Any:
+    return x * (0.5 * kp.erfc(x * -math.sqrt(0.5)))
+
+
+def _tanh_gelu(x: Any) -> Any:
+    return x * elements.sigmoid(x * (_LINEAR + _CUBIC * x * x))
+
+
+def _silu_slope(x: Tensor) -> Tensor:
+    share = sigmoid(x)
+    return share * (1 + x * (1 - share))
+
+
+def _gelu_slope(x: Tensor) -> Tensor:
+    return 0.5 + 0.5 * T.erf(x * math.sqrt(0.5)) + x * T.exp(-0.5 * T.square(x)) * math.sqrt(0.5 / math.pi)
+
+
+def _tanh_gelu_slope(x: Tensor) -> Tensor:
+    x = T.where(abs(x) > _FLAT_BEYOND, T.sign(x) * _FLAT_BEYOND, x)  # or its cube could overflow
+    square = T.square(x)
+    share = sigmoid(x * (_LINEAR + _CUBIC * square))
+    return share * (1 + (1 - share) * x * (_LINEAR + 3 * _CUBIC * square))
+
+
+# Only its result is saved, so the product before it is never stored.
+relu = unary("relu", _relu, NUMBERS, lambda g, out: T.where(out <= 0, 0, g))
+silu = unary("silu", _silu, FLOATS, lambda g, x: g * _silu_slope(widened(x)))
+softplus = unary("softplus", _softplus, FLOATS, lambda g, x: g * sigmoid(widened(x)))
+_GELUS = {
+    "none": unary("gelu", _gelu, FLOATS, lambda g, x: g * _gelu_slope(widened(x))),
+    "tanh": unary("gelu", _tanh_gelu, FLOATS, lambda g, x: g * _tanh_gelu_slope(widened(x))),
+}
+
+
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """`x` times the normal distribution function of `x`, or with "tanh" the approximation that GPT-2 uses."""
+    if approximate not in _GELUS:
+        raise ValueError(f"approximate is 'none' or 'tanh', not {approximate!r}")
+    return _GELUS[approximate](x)
+
+
+def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    require_tensors("leaky_relu", x)
+    return T.where(x > 0, x, x * negative_slope)
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
+    require_tensors("softmax", x)
+    out = Tensor(stored(lib.softmax(x._array(), axis)))
+    return tape.derive(out, (x, _softmax_gradient, out, axis))
+
+
+def _softmax_gradient(grad: Tensor, out: Tensor, axis: int) -> Tensor:
+    return out * (grad - T.sum(widened(grad) * out, axis=axis, keepdims=True))
+
+
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """The logarithm of `softmax`, which does not underflow."""
+    require_tensors("log_softmax", x)
+    out = Tensor(stored(lib.log_softmax(x._array(), axis)))
+    return tape.derive(out, (x, _log_softmax_gradient, out, axis))
+
+
+def _log_softmax_gradient(grad: Tensor, out: Tensor, axis: int) -> Tensor:
+    return grad - T.exp(widened(out)) * T.sum(widened(grad), axis=axis, keepdims=True)

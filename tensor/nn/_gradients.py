@@ -1,0 +1,58 @@
+"""Changes the gradients of parameters in place."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+
+import tensor as T
+from tensor._core.dtypes import working_dtype
+from tensor._core.tensor import Tensor, require_tensors
+from tensor._core.views import assign
+from tensor._ops.mapping import cast
+
+
+def clear(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    for parameter in parameters:
+        if set_to_none:
+            parameter.grad = None
+        elif parameter.grad is not None:
+            parameter.grad.detach()[...] = 0
+
+
+def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """Scales the gradients down until their joint norm is at most `max_norm`. Gives the norm that they had."""
+    if not (max_norm >= 0 and norm_type > 0):
+        raise ValueError(f"clip_grad_norm_ needs max_norm >= 0 and norm_type > 0, but got {max_norm} and {norm_type}")
+    grads = _gradients("clip_grad_norm_", parameters)
+    if not grads:
+        return T.zeros(())
+    with T.no_grad():
+        sizes = (T.abs(cast(grad, working_dtype(grad.dtype))) for grad in grads if grad.size)
+        zero = T.zeros((), device=grads[0].device)
+        if norm_type == math.inf:
+            norm = functools.reduce(T.maximum, map(T.max, sizes), zero)
+        else:
+            norm = functools.reduce(operator.add, (T.sum(size**norm_type) for size in sizes), zero) ** (1 / norm_type)
+        T.evaluate(norm, scale := T.minimum(max_norm / (norm + 1e-6), 1))
+        for grad in grads:
+            grad *= scale
+    return norm
+
+
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+    """Holds each element of the gradients between `-clip_value` and `clip_value`."""
+    if not clip_value >= 0:
+        raise ValueError(f"clip_grad_value_ needs clip_value >= 0, but got {clip_value}")
+    with T.no_grad():
+        for grad in _gradients("clip_grad_value_", parameters):
+            assign(grad, T.clip(grad, -clip_value, clip_value), is_spent=True)
+
+
+def _gradients(name: str, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    distinct = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
+    for parameter in distinct:
+        require_tensors(name, parameter)
+    return [parameter.grad for parameter in distinct if parameter.grad is not None]

@@ -1,0 +1,66 @@
+"""Layers for images."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensor._core.modes import DeviceLike
+from tensor._core.tensor import Tensor
+from tensor.nn._images import avg_pool2d, conv2d, max_pool2d
+from tensor.nn._layers import weight_and_bias
+from tensor.nn._module import Module
+from tensor.nn._patches import PairLike, pair
+
+
+class Conv2d(Module):
+    """`conv2d` with a weight and a bias of its own."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PairLike,
+        stride: PairLike = 1,
+        padding: PairLike | str = 0,
+        dilation: PairLike = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        device: DeviceLike | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(f"groups={groups} must divide in_channels={in_channels} and out_channels={out_channels}")
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size, self.stride, self.padding = pair("kernel_size", kernel_size), pair("stride", stride), padding
+        self.dilation, self.groups = pair("dilation", dilation), groups
+        shape = out_channels, in_channels // groups, *self.kernel_size
+        self.weight, self.bias = weight_and_bias(shape, bias, device=device, dtype=dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+class MaxPool2d(Module):
+    """`max_pool2d`. The stride defaults to the window's size."""
+
+    def __init__(
+        self, kernel_size: PairLike, stride: PairLike | None = None, padding: PairLike = 0, dilation: PairLike = 1
+    ) -> None:
+        super().__init__()
+        self.kernel_size, self.stride, self.padding, self.dilation = kernel_size, stride, padding, dilation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation)
+
+
+class AvgPool2d(Module):
+    """`avg_pool2d`. The stride defaults to the window's size."""
+
+    def __init__(self, kernel_size: PairLike, stride: PairLike | None = None, padding: PairLike = 0) -> None:
+        super().__init__()
+        self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
+
+    def forward(self, x: Tensor) -> Tensor:
+        return avg_pool2d(x, self.kernel_size, self.stride, self.padding)

@@ -1,0 +1,89 @@
+"""The functions of `Linear`, `Embedding` and `Dropout`."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import kernelpy as kp
+import tensor as T
+from tensor import random
+from tensor._core import fusion, tape
+from tensor._core.tensor import Tensor, require_tensors
+from tensor._core.values import product, stored
+from tensor._ops.gathering import added_back
+from tensor._ops.picking import Picking
+from tensor.nn._operands import require_floats, require_one_dtype, require_shape
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, for a weight of shape `(outputs, inputs)`."""
+    device = require_floats("linear", x, weight, bias)
+    require_one_dtype("linear", x, weight, bias)
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"linear cannot apply a weight of shape {weight.shape} to an input of shape {x.shape}")
+    require_shape("linear", weight.shape[:1], bias=bias)
+    shape = (*x.shape[:-1], weight.shape[0])
+    fusion.evaluate(x._value)
+    value = fusion.defer(product, (x._value, stored(weight._array().T, weight._value.memory)), shape, x.dtype, device)
+    if bias is not None:
+        value = fusion.defer(operator.add, (value, bias._value), shape, x.dtype, device)
+    out = Tensor(value)
+    if tape.is_tracked(x, weight, bias):
+        saved = x if weight.requires_grad else None, weight if x.requires_grad else None
+        tape.record(out, (x, weight, bias), _linear_backward, *saved)
+    return out
+
+
+def _linear_backward(grad: Tensor, wanted: Sequence[bool], x: Tensor, weight: Tensor) -> list[Tensor | None]:
+    """The weight's gradient comes in the weight's own layout, so it becomes `.grad` with no copy."""
+    T.evaluate(grad)
+    of_weight = _as_rows(grad).mT @ _as_rows(x) if wanted[1] else None
+    return [grad @ weight if wanted[0] else None, of_weight, grad]
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return T.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def embedding(indices: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` at `indices`, none of which may be negative. Row `padding_idx` gets no gradient."""
+    device = require_tensors("embedding", indices, weight)
+    if not indices.dtype.is_integer:
+        raise TypeError(f"embedding takes integer indices, not {indices.dtype}; cast with astype")
+    if weight.ndim != 2:
+        raise ValueError(f"the weight of embedding is a matrix, but has shape {weight.shape}")
+    if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
+        raise ValueError(f"padding_idx is {padding_idx}, but the embedding has {len(weight)} rows")
+    flat, (count, width) = T.reshape(indices, -1), weight.shape
+    rows = kp.empty((flat.size, width), weight.dtype, device)
+    _look_up[rows.shape](flat, weight, rows)
+
+    def gradient(grad: Tensor, flat: Tensor) -> Tensor:
+        total = added_back(_as_rows(grad), (flat,), Picking.of((count, width), (0,), 0, flat.shape))
+        if padding_idx is not None:
+            total[padding_idx] = 0
+        return total
+
+    return tape.derive(Tensor(stored(rows.reshape((*indices.shape, width)))), (weight, gradient, flat))
+
+
+@kp.kernel
+def _look_up(indices: Any, weight: Any, rows: Any) -> None:
+    i, j = kp.global_id(0), kp.global_id(1)
+    index = indices[i]
+    assert index >= 0, f"the index {index} of an embedding is negative"
+    rows[i, j] = weight[index, j]
+
+
+def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, generator: random.Generator | None = None) -> Tensor:
+    """Zeroes each element with probability `p`, and scales the others to keep the mean."""
+    device = require_floats("dropout", x)
+    if not 0 <= p <= 1:
+        raise ValueError(f"the probability of dropout is from 0 to 1, but got {p}")
+    if not training or p == 0:
+        return x
+    is_dropped = random.bernoulli(x.shape, p, device=device, generator=generator)
+    return T.where(is_dropped, 0, x * (1 / (1 - p) if p < 1 else 0))

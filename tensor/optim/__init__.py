@@ -1,0 +1,7 @@
+"""Optimisers, with PyTorch's formulas and defaults."""
+
+from tensor.optim._adam import Adam, AdamW
+from tensor.optim._optimizer import Optimizer
+from tensor.optim._sgd import SGD
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]

@@ -1,0 +1,147 @@
+"""What the optimisers share: groups, state, and saving both."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import kernelpy as kp
+import tensor as T
+from tensor._core.dtypes import working_dtype
+from tensor._core.recording import refuse_under_jit, unrecorded, watch
+from tensor._core.tensor import Tensor
+from tensor._states import Slot, checked, require_keys
+from tensor.optim._groups import Group
+
+Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+
+
+class Optimizer(ABC):
+    """Takes parameters; or groups of them, each a dict with "params" and the settings that differ."""
+
+    def __init__(self, params: Params, **defaults: Any) -> None:
+        self.defaults = defaults
+        self.param_groups: tuple[Group, ...] = ()
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        if isinstance(params, Tensor):
+            raise TypeError("an optimiser takes an iterable of tensors, not one tensor; put it in a list")
+        given: list[Any] = list(params)
+        if not given:
+            raise ValueError("the optimiser got no parameters")
+        for group in given if isinstance(given[0], Mapping) else [{"params": given}]:
+            self.add_param_group(group)
+
+    @abstractmethod
+    def _check(self, settings: SimpleNamespace) -> None:
+        """Raises if they are out of range."""
+
+    @abstractmethod
+    def _slots(self, param: Tensor) -> dict[str, Slot]:
+        """The state that a parameter may have. It starts at zero."""
+
+    @abstractmethod
+    def _update(self, params: list[Tensor], rate: Tensor, settings: SimpleNamespace) -> None:
+        """The parameters come largest first. They have gradients, and one device and dtype."""
+
+    def add_param_group(self, group: Mapping[str, Any]) -> None:
+        settings = self.defaults | dict(group)
+        given = settings.pop("params")
+        params, seen = (given,) if isinstance(given, Tensor) else tuple(given), set(self._params())
+        for param in params:
+            if not isinstance(param, Tensor) or not param.dtype.is_float:
+                kind = f"a tensor of {param.dtype}" if isinstance(param, Tensor) else type(param).__name__
+                raise TypeError(f"an optimiser takes tensors of floats, not {kind}")
+            if not param.is_leaf:
+                raise ValueError("an optimiser takes leaves, since only they get a .grad; detach this result first")
+            if param in seen:
+                raise ValueError(f"a parameter of shape {param.shape} was given to the optimiser twice")
+            seen.add(param)
+        self.param_groups += (Group(params, settings, self._check),)
+
+    @property
+    def lr(self) -> Any:
+        """The learning rate of the first group. Setting it sets that of all."""
+        return self.param_groups[0]["lr"]
+
+    @lr.setter
+    def lr(self, lr: float | Tensor) -> None:
+        for group in self.param_groups:
+            group["lr"] = lr
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        watch(self)
+        T.nn._gradients.clear(self._params(), set_to_none)
+
+    def step(self) -> None:
+        """Updates, in place, each parameter that has a gradient."""
+        watch(self)
+        with T.no_grad():
+            for group in self.param_groups:
+                watch(group.settings)
+                alike: dict[tuple[kp.Device, kp.DType], list[Tensor]] = {}
+                for param in sorted(group.params, key=lambda param: -param.size):
+                    if param.grad is not None:
+                        alike.setdefault((param.device, param.dtype), []).append(param)
+                for (device, dtype), params in alike.items():
+                    self._update(params, group.rate(device, working_dtype(dtype)), group.settings)
+
+    def _state_of(self, param: Tensor) -> dict[str, Tensor]:
+        """It is made when first needed, and follows a parameter that has been moved or cast."""
+        state, wide = self.state.get(param, {}), working_dtype(param.dtype)
+        if not state or any(x.device is not param.device or x.dtype not in (wide, kp.i32) for x in state.values()):
+            with unrecorded():
+                state = self.state[param] = {
+                    name: slot.copy_of(state[name]) if state else slot.zeros()
+                    for name, slot in self._slots(param).items()
+                }
+        return state
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The settings, as f64 on the CPU, and views of the state. `T.save` takes it as it is."""
+        found = {}
+        for number, group in enumerate(self.param_groups):
+            for name in self.defaults:
+                found[f"param_groups.{number}.{name}"] = T.asarray(group[name], dtype=kp.f64, device="cpu")
+            found[f"param_groups.{number}.size"] = T.asarray(len(group.params), device="cpu")
+        for number, param in enumerate(self._params()):
+            found |= {f"state.{number}.{name}": x.detach() for name, x in self.state.get(param, {}).items()}
+        return found
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Takes a copy of what `state_dict` gave. If anything does not fit, it changes nothing."""
+        refuse_under_jit("load_state_dict", "load before the step")
+        slots = {name: Slot.of(x) for name, x in self.state_dict().items() if name.startswith("param_groups.")}
+        names = {}
+        for number, param in enumerate(self._params()):
+            own = self._slots(param)
+            if any(f"state.{number}.{name}" in state for name in own):  # else it had not been updated yet
+                names[param] = {name: f"state.{number}.{name}" for name in own}
+                slots |= {key: own[name] for name, key in names[param].items()}
+        require_keys(self, [key for key in slots if key not in state], [key for key in state if key not in slots])
+        given = checked(self, state, slots)
+        settings = [self._settings_in(given, number) for number in range(len(self.param_groups))]
+        self.state = {
+            param: {name: slots[key].copy_of(given[key]) for name, key in keys.items()} for param, keys in names.items()
+        }
+        for group, loaded in zip(self.param_groups, settings, strict=True):
+            group["lr"] = loaded.pop("lr")
+            vars(group.settings).update(loaded)
+
+    def _settings_in(self, state: Mapping[str, Tensor], number: int) -> dict[str, Any]:
+        prefix, params = f"param_groups.{number}.", self.param_groups[number].params
+        if (size := state[prefix + "size"].item()) != len(params):
+            raise ValueError(f"group {number} has {len(params)} parameters, but the state is for {size}")
+        settings = {name: state[prefix + name].tolist() for name in self.defaults}
+        for name, value in settings.items():
+            if isinstance(value, list) or isinstance(self.defaults[name], bool):
+                settings[name] = tuple(value) if isinstance(value, list) else bool(value)
+        Group(params, settings, self._check)  # which checks them
+        return settings
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group.params]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.param_groups))})"

@@ -1,0 +1,195 @@
+"""Seeded random tensors. The state lives on the device, so each replay of `T.jit` draws new numbers."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import operator
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import kernelpy as kp
+import tensor as T
+from kernelpy import lib
+from tensor._core.dtypes import DEFAULT_FLOAT, DEFAULT_INT, as_dtype, index_dtype, scalar, working_dtype
+from tensor._core.modes import DeviceLike, chosen_device
+from tensor._core.recording import refuse_under_jit, unrecorded
+from tensor._core.tensor import Tensor, require_tensors
+from tensor._core.values import stored
+from tensor._core.windows import as_shape
+from tensor._ops import distributions
+from tensor._ops.creation import ShapeLike
+from tensor._ops.mapping import cast
+
+__all__ = ["Generator", "bernoulli", "categorical", "normal", "permutation", "randint", "seed", "uniform"]
+
+_MOST_SHUFFLED_ONCE = 1024  # among more, two 32-bit keys are too likely to tie
+
+
+class Generator:
+    """A stream of random numbers, which each device follows by itself. Without a seed, the system gives one."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._start = _hashed(int.from_bytes(os.urandom(8)) if seed is None else seed)
+        self._states: dict[kp.Device, Tensor] = {}
+
+    def seed(self, seed: int) -> Generator:
+        """Starts again on every device, in steps that `T.jit` has recorded too."""
+        refuse_under_jit("seeding", "seed before the step")
+        self._start = _hashed(seed)
+        for device, state in self._states.items():
+            state[...] = T.asarray(self._start, device=device)
+        return self
+
+    def _state(self, device: kp.Device) -> Tensor:
+        if device not in self._states:
+            with unrecorded():
+                self._states.setdefault(device, T.asarray(self._start, device=device))
+        return self._states[device]
+
+
+def _hashed(seed: int) -> np.ndarray[Any, Any]:
+    """So that neighbouring seeds start far apart."""
+    return np.frombuffer(hashlib.sha256(b"%d" % operator.index(seed)).digest(), "<u4", 2)
+
+
+_default = Generator()
+
+
+def seed(seed: int) -> None:
+    """Seeds the generator that is used unless another is given, as by dropout and by new modules."""
+    _default.seed(seed)
+
+
+def uniform(
+    shape: ShapeLike = (),
+    low: float = 0.0,
+    high: float = 1.0,
+    *,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+    generator: Generator | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Floats from `low` up to, but not including, `high`."""
+    dtype = _float_dtype("uniform", dtype)
+    if not (-dtype.max <= low <= high <= dtype.max and high - low <= working_dtype(dtype).max):
+        raise ValueError(f"uniform needs low <= high, within the range of {dtype}, but got {low} and {high}")
+    bounds = (scalar(bound, working_dtype(dtype)) for bound in (low, high))
+    return _drawn(distributions.uniform, shape, dtype, device, generator, *bounds).requires_grad_(requires_grad)
+
+
+def normal(
+    shape: ShapeLike = (),
+    mean: float = 0.0,
+    std: float = 1.0,
+    *,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+    generator: Generator | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Floats from a normal distribution."""
+    dtype = _float_dtype("normal", dtype)
+    if not std >= 0:
+        raise ValueError(f"normal needs std >= 0, but got {std}")
+    moments = (scalar(moment, working_dtype(dtype)) for moment in (mean, std))
+    return _drawn(distributions.normal, shape, dtype, device, generator, *moments).requires_grad_(requires_grad)
+
+
+def rand(*shape: Any, **options: Any) -> Tensor:
+    """`uniform` in [0, 1). It takes the lengths, or one sequence of them."""
+    return uniform(shape[0] if len(shape) == 1 else shape, **options)
+
+
+def randn(*shape: Any, **options: Any) -> Tensor:
+    """The standard `normal`. It takes the lengths, or one sequence of them."""
+    return normal(shape[0] if len(shape) == 1 else shape, **options)
+
+
+def randint(
+    low: int,
+    high: int,
+    shape: ShapeLike = (),
+    *,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Integers from `low` up to, but not including, `high`. `randint(high, shape)`, with a tuple, starts at 0."""
+    if isinstance(high, tuple | list):
+        low, high, shape = 0, low, high
+    low, high, dtype = operator.index(low), operator.index(high), as_dtype(DEFAULT_INT if dtype is None else dtype)
+    if not dtype.is_integer:
+        raise TypeError(f"randint gives integers, not {dtype}")
+    if not dtype.min <= low < high <= dtype.max + 1:
+        raise ValueError(f"randint needs low < high, within the range of {dtype}, but got {low} and {high}")
+    most = scalar(high - low - 1, kp.u32 if high - low <= 2**32 else kp.u64)
+    return _drawn(distributions.integer, shape, dtype, device, generator, scalar(low, dtype), most)
+
+
+def bernoulli(
+    shape: ShapeLike = (), p: float = 0.5, *, device: DeviceLike | None = None, generator: Generator | None = None
+) -> Tensor:
+    """Bools, each true with probability `p`."""
+    if not 0 <= p <= 1:
+        raise ValueError(f"a probability is from 0 to 1, but got {p}")
+    return _drawn(distributions.bernoulli, shape, kp.bool, device, generator, np.float32(p))
+
+
+def permutation(
+    n: int, *, dtype: Any = None, device: DeviceLike | None = None, generator: Generator | None = None
+) -> Tensor:
+    """The integers below `n`, in a random order."""
+    dtype = index_dtype(operator.index(n)) if dtype is None else as_dtype(dtype)
+    if not dtype.is_integer or n - 1 > dtype.max:
+        raise TypeError(f"permutation needs an integer dtype that holds {n - 1}, not {dtype}")
+
+    def shuffled() -> Tensor:
+        return Tensor(stored(lib.argsort(_drawn(distributions.word, n, kp.u32, device, generator)._array())))
+
+    return cast(shuffled() if n <= _MOST_SHUFFLED_ONCE else shuffled()[shuffled()], dtype)
+
+
+def categorical(logits: Tensor, axis: int = -1, *, generator: Generator | None = None) -> Tensor:
+    """A position along `axis`, drawn with the probabilities `softmax(logits)`."""
+    device = require_tensors("categorical", logits)
+    with T.no_grad():
+        logits = cast(logits, working_dtype(_float_dtype("categorical", logits.dtype)))
+        greatest = T.max(logits, axis=axis, keepdims=True)
+        _require_finite[greatest.size](greatest.reshape(-1))
+        noise = _drawn(distributions.gumbel, logits.shape, kp.f32, device, generator)
+        return T.argmax(logits - greatest + noise, axis=axis)
+
+
+@kp.kernel
+def _require_finite(greatest: Any) -> None:
+    line = kp.global_id()
+    assert kp.isfinite(greatest[line]), f"line {line} of the logits has NaN or infinity, or only -inf"
+
+
+def _float_dtype(name: str, given: Any) -> kp.DType:
+    dtype = as_dtype(DEFAULT_FLOAT if given is None else given)
+    if not dtype.is_float:
+        raise TypeError(f"{name} works with floats, not {dtype}")
+    return dtype
+
+
+def _drawn(
+    distribution: Callable[..., Any],
+    shape: ShapeLike,
+    dtype: kp.DType,
+    device: DeviceLike | None,
+    generator: Generator | None,
+    *parameters: Any,
+) -> Tensor:
+    if not isinstance(generator, Generator | None):
+        raise TypeError(f"a generator is a T.random.Generator, not {type(generator).__name__}")
+    shape, device = as_shape(shape), chosen_device(device)
+    out, state = kp.empty(math.prod(shape), dtype, device), (generator or _default)._state(device)
+    distributions.draw[out.size](distribution, state, out, *parameters)
+    distributions.advance[1](state)
+    return Tensor(stored(out.reshape(shape)))
