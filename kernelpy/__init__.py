@@ -105,6 +105,7 @@ from kernelpy.runtime.capture import Graph, capture
 from kernelpy.runtime.devices import device, devices
 from kernelpy.runtime.kernel import Kernel, kernel, kernel_from_source
 from kernelpy.runtime.profiler import Profile, profile
+from kernelpy.runtime.raw import RawKernel, raw_kernel
 from kernelpy.runtime.timing import Timing, benchmark
 
 if TYPE_CHECKING:  # it annotates values of every type

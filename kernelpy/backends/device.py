@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelpy.analysis.effects import memory_bytes
+from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import HostStopwatch, Stopwatch
 from kernelpy.backends.watching import refuse_in_capture
 from kernelpy.errors import DeviceError
@@ -127,6 +128,9 @@ class Device(ABC):
 
     @abstractmethod
     def _compile(self, translation: Translation) -> Executable: ...
+
+    def _compile_raw(self, raw: RawSource) -> Executable:
+        raise DeviceError(f"{self} runs no hand-written source")
 
     @abstractmethod
     def _allocate(self, nbytes: int) -> Storage: ...

@@ -65,6 +65,8 @@ class _Call(Statements):
         if isinstance(function, functools.partial):
             return self.call(function.func, [*function.args, *args], self.keywords(function.keywords) | keywords)
         if isinstance(getattr(function, "python_function", None), FunctionType):  # another kernel, as a helper
+            if getattr(function, "is_raw", False):
+                raise CompileError(f"{function.__name__} is a raw kernel, which has no Python to inline", "Launch it.")
             return self.call(function.python_function, args, keywords)
         if callable(function) and isinstance(type(function).__call__, FunctionType) and not isinstance(function, type):
             return self.call(self.frame.observe(getattr, type(function), "__call__"), [function, *args], keywords)

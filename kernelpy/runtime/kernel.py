@@ -39,6 +39,7 @@ class Kernel:
     """A Python function that runs once for each thread of a grid: `kernel[grid](arguments)`."""
 
     __name__: str
+    is_raw = False  # whether its source is written by hand, so that its function has no body
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class Kernel:
         source.remember(function)
         self.python_function = function
         self._workgroup = None if workgroup is None else grids.as_lengths(workgroup, "workgroup", 1)
-        self._options = {"checked": bool(checked), "fast_math": bool(fast_math)}
+        self._options: dict[str, Any] = {"checked": bool(checked), "fast_math": bool(fast_math)}
         self._specialisations: dict[Signature, list[Specialisation]] = {}
         self._launch: Launch = self._launch_any
         self._signature = signature_of(function)
@@ -152,11 +153,14 @@ class Kernel:
         for variant in self._specialisations.get(signature, ()):
             if variant.is_current():
                 return variant
-        variant = Specialisation(self.python_function, self._parameters, signature, **self._options)
+        variant = self._compile(signature)
         with exclusively():
             others = self._specialisations.pop(signature, [])
             remember(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
         return variant
+
+    def _compile(self, signature: Signature) -> Specialisation:
+        return Specialisation(self.python_function, self._parameters, signature, **self._options)
 
 
 class _Recorder:

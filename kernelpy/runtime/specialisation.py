@@ -61,6 +61,10 @@ class Specialisation:
     def is_current(self) -> bool:
         return all(guard.holds() for guard in self.guards)
 
+    def identity(self) -> str:
+        """Text that differs wherever the work does."""
+        return self.source("ir")
+
     def source(self, target: str) -> str:
         with compiling(self.translation.written.name):
             if target == "ir":

@@ -90,7 +90,7 @@ class Contest:
             if isinstance(trace, _Traced):
                 parts += [type for type in trace.arguments.signature.arguments if isinstance(type, ArrayType)]
                 parts += [size_class(array.view.shape) for array in trace.arguments.arrays]
-                parts.append(trace.specialisation.source("ir"))
+                parts.append(trace.specialisation.identity())
         return "\n".join(map(str, parts))
 
     def _hold(self, traces: Sequence[_Traced | CompileError]) -> int:

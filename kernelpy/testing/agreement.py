@@ -14,7 +14,7 @@ from kernelpy.ir.nodes import Program, instructions
 from kernelpy.ir.numerics import Array, is_float
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import DType
-from kernelpy.testing.bounds.accuracy import IEEE, Accuracy, promised_by
+from kernelpy.testing.bounds.accuracy import IEEE, Accuracy
 from kernelpy.testing.bounds.intervals import Interval, contains, exactly, flushed, is_loose
 from kernelpy.testing.coverage import Coverage
 from kernelpy.testing.findings import Finding, describe, first
@@ -28,7 +28,7 @@ def compare_devices(trial: Trial, devices: Sequence[Device], coverage: Coverage)
         for name in trial.outputs:
             _compare(trial, device, name, arrays[name], coverage)
     if _has_one_result(trial.program):
-        _compare_bits(trial, {device.name: results[device] for device in devices if promised_by(device) is IEEE})
+        _compare_bits(trial, {device.name: results[device] for device in devices if trial.accuracy_on(device) is IEEE})
 
 
 def same_bits(a: Array, b: Array) -> Array:
@@ -51,7 +51,7 @@ def _compare(trial: Trial, device: Device, name: str, actual: Array, coverage: C
     coverage.add_equal(device.name, name, same & is_written)
     if same.all():
         return
-    accuracy = promised_by(device)
+    accuracy = trial.accuracy_on(device)
     bounds = _allowed(trial.bounds(name, accuracy), trial.arrays[name].dtype, accuracy, trial.program)
     wrong = ~same & ~(is_loose(bounds) & contains(bounds, exactly(actual)[0])).reshape(same.shape)
     if wrong.any():

@@ -14,10 +14,12 @@ from kernelpy.runtime import devices as registry
 from kernelpy.runtime.array import unwrapped
 from kernelpy.runtime.grids import as_lengths
 from kernelpy.runtime.kernel import Kernel
+from kernelpy.runtime.raw import RawKernel
 from kernelpy.testing.agreement import compare_devices
 from kernelpy.testing.coverage import Coverage
 from kernelpy.testing.expectation import Expectation, Reference
 from kernelpy.testing.findings import Finding, ParityError
+from kernelpy.testing.raw import RawTrial
 from kernelpy.testing.snippets import snippet
 from kernelpy.testing.trial import Launch, Trial
 
@@ -35,8 +37,9 @@ def check_parity(
 ) -> dict[str, int]:
     """Runs one launch on each device, and raises `ParityError` unless each agrees with the interpreter.
 
-    `reference` is a NumPy function of the inputs that returns the outputs. The arguments are left as they
-    were. Returns how many elements were compared for each device, and for `reference=`.
+    `reference` is a NumPy function of the inputs that returns the outputs; for a raw kernel, it is the `@kernel` that
+    the interpreter runs. The arguments are left as they were. Returns how many elements were compared for each
+    device, and for `reference=`.
     """
     __tracebackhide__ = True
     comparison, launch = Comparison(devices, reference), bind(kernel, grid, args, workgroup)
@@ -85,19 +88,31 @@ class Comparison:
     def check(self, launch: Launch, max_trips: float = np.inf, *, may_be_undefined: bool = False) -> None:
         """If `may_be_undefined`, a launch whose arguments `reference` refuses is passed over."""
         with np.errstate(all="ignore"):
-            trial = Trial(launch)
-            expectation = None if self.reference is None else Expectation(trial, self.reference)
+            trial, expectation = self._trial(launch)
             if expectation and may_be_undefined and not expectation.is_defined():
                 return
             trial.run_checker(max_trips)
             if expectation:
                 expectation.compare(self.coverage)
-            compare_devices(trial, self._able(trial), self.coverage)
+            compare_devices(trial, self._able(trial, launch.kernel), self.coverage)
 
-    def _able(self, trial: Trial) -> list[Device]:
+    def _trial(self, launch: Launch) -> tuple[Trial, Expectation | None]:
+        if not launch.kernel.is_raw:
+            trial = Trial(launch)
+            return trial, None if self.reference is None else Expectation(trial, self.reference)
+        if not isinstance(self.reference, Kernel) or self.reference.is_raw:
+            raise TypeError(
+                f"the interpreter cannot run raw kernel {launch.kernel.__name__}; "
+                "give it a @kernel that does the same work, as reference="
+            )
+        return RawTrial(launch, self.reference), None
+
+    def _able(self, trial: Trial, kernel: Kernel) -> list[Device]:
         """A device that was asked for by name stays, and refuses the launch itself."""
         able = []
         for device in self.devices:
+            if isinstance(kernel, RawKernel) and not (kernel._runs_on(device) or self.are_chosen):
+                continue
             lacking = [dtype for dtype in trial.dtypes() if not device.supports(dtype)]
             if lacking and not self.are_chosen:
                 warnings.warn(
@@ -115,6 +130,6 @@ class Comparison:
             arguments,
             workgroup=None if workgroup == kernel._workgroup else as_lengths(workgroup, "workgroup", 1),
             devices=finding.devices,
-            reference=self.reference if finding.needs_reference else None,
+            reference=self.reference if finding.needs_reference or kernel.is_raw else None,
         )
         return ParityError(f"{finding}\n\nTo reproduce:\n\n{code}")

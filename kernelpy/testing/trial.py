@@ -24,7 +24,7 @@ from kernelpy.runtime import devices
 from kernelpy.runtime.array import Array, refuse_masked
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Parameter
-from kernelpy.testing.bounds.accuracy import Accuracy
+from kernelpy.testing.bounds.accuracy import Accuracy, promised_by
 from kernelpy.testing.bounds.interpreter import BoundedInterpreter
 from kernelpy.testing.bounds.intervals import Interval, exactly
 from kernelpy.testing.copies import Copies
@@ -50,7 +50,7 @@ class Trial:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.declared = {name: value for name, value in launch.arguments.items() if isinstance(value, Output)}
-        self.given = Copies(_on_host(launch.arguments))
+        self.given = Copies(on_host(launch.arguments))
         self.start = Copies(self.given.values)  # the same, with poison
         self.grid, arguments = self._read(self.start)
         self.specialisation = launch.kernel._specialise(arguments.signature)
@@ -97,6 +97,9 @@ class Trial:
 
         self.specialisation.launch(devices.device("reference"), *self._read(copies), run)
         return made[0] if made else make(self.program, b"", self.grid), copies.values
+
+    def accuracy_on(self, device: Device) -> Accuracy:
+        return promised_by(device)
 
     def run_on(self, device: Device) -> dict[str, Any]:
         """The arguments as the device left them."""
@@ -181,7 +184,7 @@ class _Watchful(Checker):
         return super().trip(loop, mask)
 
 
-def _on_host(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def on_host(arguments: Mapping[str, Any]) -> dict[str, Any]:
     values = dict(arguments)
     downloaded: dict[int, NumpyArray] = {}  # one device array that is passed twice stays one array
     for name, value in arguments.items():

@@ -55,13 +55,13 @@ def _compile(source, fast_math, architectures):
     emitter = importlib.import_module("kernelpy.backends.cuda.emitter")
     for architecture in architectures:
         flags = f"--gpu-architecture={architecture}", *emitter.options(fast_math)
-        while (log := _complaint(source, flags)) is not None:
+        while (log := complaint(source, flags)) is not None:
             if not (flags := emitter.options_after_failure(flags, log)):
                 pytest.fail(f"NVRTC refuses this for {architecture}:\n{source}\n{log}", pytrace=False)
     _compiled.add(digest)
 
 
-def _complaint(source, flags):
+def complaint(source, flags):
     nvrtc = importlib.import_module("cuda.bindings.nvrtc")
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])

@@ -13,13 +13,15 @@ from functools import lru_cache
 import numpy as np
 
 from kernelpy.backends.cache import cached
+from kernelpy.backends.cuda import raw as raw_text
 from kernelpy.backends.cuda.emitter import CudaSource, emit, options, options_after_failure
 from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
 from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Replay, Storage, Translation, Usage
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LOG_BYTES
+from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import Stopwatch
-from kernelpy.errors import DeviceError
+from kernelpy.errors import CompileError, DeviceError
 from kernelpy.passes.linear_grid import group_counter
 
 _INSTALL = 'pip install ".[cuda13]" in the kernelpy folder, or ".[cuda12]" for a CUDA 12 driver'
@@ -74,6 +76,7 @@ class CudaDevice(GpuDevice):
         self._dropped_graphs: list[int] = []
         self._architecture = _architecture(adapter, 10 * properties["major"] + properties["minor"])
         self._tensor_core_shared_bytes = limits["shared_bytes"] if properties["major"] >= 8 else 0
+        self._most_along_axes = tuple(properties["maxThreadsDim"]), tuple(properties["maxGridSize"])
         self._processors = properties["multiProcessorCount"]
         with cupy.cuda.Device(index):
             runtime.free(0)  # creates the context
@@ -178,11 +181,14 @@ class CudaDevice(GpuDevice):
             runtime.memsetAsync(self._log.address, 0, nbytes, stream)
             runtime.streamSynchronize(stream)
 
+    def _cubin(self, text: str, fast_math: bool) -> bytes:
+        flags = *options(fast_math), f"-arch={self._architecture}"
+        return cached(f"{self._toolchain} {flags}", text, lambda: _compile_cubin(text, flags))
+
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.written)
         source = emit(translation, self._tensor_core_shared_bytes)
-        text, flags = source.printed.text, (*options(translation.written.fast_math), f"-arch={self._architecture}")
-        cubin = cached(f"{self._toolchain} {flags}", text, lambda: _compile_cubin(text, flags))
+        cubin = self._cubin(source.printed.text, translation.written.fast_math)
         with self._current():
             module = driver.moduleLoadData(cubin)
             function = driver.moduleGetFunction(module, source.printed.entry)
@@ -253,6 +259,36 @@ class CudaDevice(GpuDevice):
             run(block, grid, storages)
 
         return run_with_maps
+
+    def _compile_raw(self, raw: RawSource) -> Executable:
+        most_threads, most_groups = self._most_along_axes
+        self._require_along_axes(f"the workgroup of {raw.name}", raw.workgroup, most_threads)
+        try:
+            cubin = self._cubin(raw_text.source(raw), raw.fast_math)
+        except DeviceError as error:
+            raise CompileError(f"in raw kernel {raw.name}, {error}") from None
+        with self._current():
+            module = driver.moduleLoadData(cubin)
+            try:
+                function = driver.moduleGetFunction(module, raw.entry)
+            except driver.CUDADriverError:
+                driver.moduleUnload(module)
+                hint = f'Declare it as extern "C" __global__ void {raw.entry}(...).'
+                raise CompileError(f"the CUDA of {raw.name} exports no kernel {raw.entry}", hint) from None
+        block_bytes = SLOT_BYTES * raw.slots
+        staging = ctypes.create_string_buffer(block_bytes)
+        places = [ctypes.addressof(staging) + SLOT_BYTES * parameter.slot for parameter in raw.parameters]
+        table = (ctypes.c_void_p * len(places))(*places)
+
+        def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+            groups = raw.count_groups(grid)
+            self._require_along_axes(f"the number of workgroups for {raw.name}", groups, most_groups)
+            with self._current() as stream:
+                ctypes.memmove(staging, block, block_bytes)
+                driver.launchKernel(function, *groups, *raw.workgroup, 0, stream, ctypes.addressof(table), 0)
+
+        weakref.finalize(run, self._dropped_modules.append, module)
+        return run
 
     def _translated(self, error: Exception) -> Exception:
         return (MemoryError if "out of memory" in str(error) else DeviceError)(f"{self} failed: {error}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 import threading
 from abc import abstractmethod
@@ -91,6 +92,10 @@ class GpuDevice(Device):
         if number % _KERNELS_BETWEEN_WAITS == 0:
             self._let_go_of_kernels()
         return number, (printed.program.name, printed.sites)
+
+    def _require_along_axes(self, what: str, needed: tuple[int, ...], most: tuple[int, ...]) -> None:
+        if any(map(operator.gt, needed, most)):
+            raise DeviceError(f"{what} is {needed} along x, y and z, but the limit on {self} is {most}")
 
     def _let_go_of_kernels(self) -> None:
         """Frees what is kept for launches that may still be running, in a program that never waits for them."""

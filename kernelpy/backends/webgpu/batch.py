@@ -16,7 +16,8 @@ _MAX_HELD_COMMANDS = 256
 _MAX_GROUPS = 1 << 17  # with this much to do, the GPU had better start
 
 Command = Callable[[Any], None]  # adds itself to a command encoder
-_Dispatch = tuple[Any, Any, int, int]  # a pipeline, a bind group, the offset of its arguments, and its workgroups
+# A pipeline, a bind group, the offset of its arguments, its workgroups, and perhaps their counts along x, y and z.
+_Dispatch = tuple[Any, Any, int, int, tuple[int, ...]]
 
 
 class Batch:
@@ -39,8 +40,10 @@ class Batch:
         """The size to which a dispatch's arguments must be padded."""
         return int(-(-nbytes // self._alignment) * self._alignment)
 
-    def add(self, pipeline: Any, bind_group: Any, arguments: bytes, groups: int) -> None:
-        self._dispatches.append((pipeline, bind_group, len(self._arguments), groups))
+    def add(
+        self, pipeline: Any, bind_group: Any, arguments: bytes, groups: int, along_axes: tuple[int, ...] = ()
+    ) -> None:
+        self._dispatches.append((pipeline, bind_group, len(self._arguments), groups, along_axes))
         self._arguments += arguments
         self._groups += groups
         if len(self._dispatches) == _MAX_DISPATCHES or self._groups > _MAX_GROUPS or len(self._arguments) > _RING_BYTES:
@@ -100,10 +103,10 @@ class Batch:
         compute, current = encoder.begin_compute_pass(), None
         # wgpu's Python wrappers would double the cost of a dispatch. Errors are reported by `finish` either way.
         handle, offsets = compute._internal, ffi.new("uint32_t[1]")
-        for pipeline, bind_group, offsets[0], groups in dispatches:
+        for pipeline, bind_group, offsets[0], groups, along_axes in dispatches:
             if pipeline is not current:
                 lib.wgpuComputePassEncoderSetPipeline(handle, (current := pipeline)._internal)
             lib.wgpuComputePassEncoderSetBindGroup(handle, 0, bind_group._internal, 1, offsets)
             rows = -(-groups // self._widest)
-            lib.wgpuComputePassEncoderDispatchWorkgroups(handle, -(-groups // rows), rows, 1)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(handle, *along_axes or (-(-groups // rows), rows, 1))
         compute.end()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import struct
 import warnings
@@ -19,13 +20,15 @@ from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Replay, Stor
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LOG_BYTES
 from kernelpy.backends.pool import Block, Pool
+from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import Stopwatch
 from kernelpy.backends.webgpu import adapters, timestamps
+from kernelpy.backends.webgpu import raw as raw_text
 from kernelpy.backends.webgpu.batch import MAX_ARGUMENT_BYTES, Batch
 from kernelpy.backends.webgpu.emitter import HEADER, Dialect, WgslSource, emit, emit_windowed
 from kernelpy.backends.webgpu.pipeline import Pipeline
 from kernelpy.backends.webgpu.windows import ALIGNMENT, Window, cover
-from kernelpy.errors import DeviceError
+from kernelpy.errors import CompileError, DeviceError
 from kernelpy.ir.nodes import Program, instructions
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import PACK_BYTES, as_dtype, f64, i64, u64
@@ -204,9 +207,10 @@ class WebGpuDevice(GpuDevice):
 
     def _create_pipeline(self, source: WgslSource, argument_bytes: int) -> Pipeline:
         arguments, log = Window(self._batch.uniform, 0, argument_bytes), Window(self._log, 0, LOG_BYTES)
+        shader = source.printed.text, source.printed.entry, [binding.is_writable for binding in source.bindings]
         try:
             with self._lock:
-                return Pipeline(self._device, source, arguments, log)
+                return Pipeline(self._device, *shader, arguments, log if source.has_log else None)
         except wgpu.GPUError as error:
             raise DeviceError(f"{self!r} could not compile kernel {source.printed.program.name}: {error}") from error
 
@@ -260,6 +264,33 @@ class WebGpuDevice(GpuDevice):
                 add(plain.compiled, bind_group, pack(number, next(serials), block), groups)
 
         weakref.finalize(run, bind_groups.clear).atexit = False
+        return run
+
+    def _compile_raw(self, raw: RawSource) -> Executable:
+        arrays, argument_bytes = raw_text.arrays(raw), self._batch.padded(SLOT_BYTES * raw.slots)
+        self._require(f"the number of arrays in {raw.name}", len(arrays), "arrays")
+        self._require(f"the size in bytes of the arguments of {raw.name}", argument_bytes, "argument_bytes")
+        shader = raw_text.source(raw), raw.entry, [raw_text.is_writable(raw, array) for array in arrays]
+        try:
+            with self._lock:
+                pipeline = Pipeline(self._device, *shader, Window(self._batch.uniform, 0, argument_bytes), None)
+        except wgpu.GPUError as error:
+            raise CompileError(f"in raw kernel {raw.name}, {self} could not compile the WGSL:\n{error}") from None
+        most_groups = (self._device.limits["max-compute-workgroups-per-dimension"],) * 3
+
+        def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+            groups = raw.count_groups(grid)
+            self._require_along_axes(f"the number of workgroups for {raw.name}", groups, most_groups)
+            windows = [raw_text.window(raw, array, storages[array.storage].memory, block) for array in arrays]
+            self._require("the array's size in bytes", max(window.size for window in windows), "binding_bytes")
+            key = pipeline, *windows
+            with self._lock:
+                bind_group = self._bind_groups.get(key) or self._bind(key, pipeline, windows)
+                self._batch.add(
+                    pipeline.compiled, bind_group, block.ljust(argument_bytes, b"\0"), math.prod(groups), groups
+                )
+
+        weakref.finalize(run, self._bind_groups.clear).atexit = False
         return run
 
 

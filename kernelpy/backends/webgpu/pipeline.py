@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import wgpu
 
-from kernelpy.backends.webgpu.emitter import FIRST_ARRAY_BINDING, WgslSource
+from kernelpy.backends.webgpu.emitter import FIRST_ARRAY_BINDING
 from kernelpy.backends.webgpu.windows import Window
 
 
 class Pipeline:
-    def __init__(self, device: Any, source: WgslSource, arguments: Window, log: Window) -> None:
+    def __init__(
+        self, device: Any, text: str, entry: str, are_writable: Sequence[bool], arguments: Window, log: Window | None
+    ) -> None:
         self._device = device
-        self._fixed = {0: arguments} | ({1: log} if source.has_log else {})
+        self._fixed = {0: arguments} | ({1: log} if log else {})
         buffers: dict[int, dict[str, Any]] = {0: {"type": "uniform", "has_dynamic_offset": True}}
-        if source.has_log:
+        if log:
             buffers[1] = {"type": "storage"}
-        for number, binding in enumerate(source.bindings, FIRST_ARRAY_BINDING):
-            buffers[number] = {"type": "storage" if binding.is_writable else "read-only-storage"}
+        for number, is_writable in enumerate(are_writable, FIRST_ARRAY_BINDING):
+            buffers[number] = {"type": "storage" if is_writable else "read-only-storage"}
         entries = [
             {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": b} for number, b in buffers.items()
         ]
         self._layout = device.create_bind_group_layout(entries=entries)
-        stage = {"module": device.create_shader_module(code=source.printed.text), "entry_point": source.printed.entry}
+        stage = {"module": device.create_shader_module(code=text), "entry_point": entry}
         layout = device.create_pipeline_layout(bind_group_layouts=[self._layout])
         self.compiled = device.create_compute_pipeline(layout=layout, compute=stage)
 
