@@ -5,7 +5,7 @@ import sys
 import traceback
 
 from benchmarks import machine
-from benchmarks.rows import ROWS, Row
+from benchmarks.rows import ROWS, AtMost, Reported, Row
 from benchmarks.timing import Times
 
 _CASE_COLUMNS = "{:<19}{:<16}{:<16}"
@@ -40,10 +40,17 @@ def main() -> None:
 def _result(row: Row, times: Times) -> str:
     if machine.cores() < row.cores_for_target:
         verdict = f"needs {row.cores_for_target} cores"
+    elif isinstance(row.target, Reported):
+        verdict = ""
     else:
         verdict = "yes" if row.target.is_met(times) else "NO"
     ratio = f"{row.target.ratio(times):.2f}x"
-    return _RESULT_COLUMNS.format(_duration(times.ours), _duration(times.peer), ratio, str(row.target), verdict)
+    shown = _megabytes if isinstance(row.target, AtMost) and row.target.of == "memory" else _duration
+    return _RESULT_COLUMNS.format(*map(shown, times), ratio, str(row.target), verdict)
+
+
+def _megabytes(nbytes: float) -> str:
+    return f"{nbytes / 1e6:.1f} MB"
 
 
 def _duration(seconds: float) -> str:

@@ -5,7 +5,20 @@ from dataclasses import dataclass
 from functools import partial
 
 import kernelpy as kp
-from benchmarks import compile_time, cpu, first_result, gpu, machine, products, replay, scaling, streaming
+from benchmarks import (
+    compile_time,
+    cpu,
+    decoding,
+    first_result,
+    gpu,
+    machine,
+    products,
+    replay,
+    scaling,
+    streaming,
+    tensors,
+    training,
+)
 from benchmarks.timing import Times
 
 M = 2**20
@@ -35,6 +48,7 @@ class AtMost:
     """Our time over the peer's is at most this."""
 
     factor: float
+    of: str = "time"  # or memory, in which case the two figures are bytes
 
     def ratio(self, times: Times) -> float:
         return times.ours / times.peer
@@ -43,7 +57,18 @@ class AtMost:
         return self.ratio(times) <= self.factor
 
     def __str__(self) -> str:
-        return f"<= {self.factor:g}x time"
+        return f"<= {self.factor:g}x {self.of}"
+
+
+@dataclass(frozen=True)
+class Reported:
+    """The peer's time over ours, with no target."""
+
+    def ratio(self, times: Times) -> float:
+        return times.peer / times.ours
+
+    def __str__(self) -> str:
+        return "none"
 
 
 @dataclass(frozen=True)
@@ -51,7 +76,7 @@ class Row:
     name: str
     device: str
     peer: str
-    target: Faster | AtMost
+    target: Faster | AtMost | Reported
     cases: Cases
     cores_for_target: int = 1
 
@@ -111,6 +136,29 @@ def _streaming_rows() -> list[Row]:
     return [*rows, Row("cuda-softmax", "cuda", "Triton", Faster(0.95), _shapes(measure, on_gpu[2][0]))]
 
 
+def _tensor_rows() -> list[Row]:
+    def chain(device: str, *lengths: int) -> Cases:
+        return _lengths(partial(tensors.fused_chain, device), *lengths)
+
+    def step(measure: Callable[[str, int], Times], device: str) -> Cases:
+        return _lengths(partial(measure, device), 256)
+
+    eager, compiled = training.against_eager, training.against_compiled
+    return [
+        Row("chain", "cpu", "PyTorch", Faster(2.5), chain("cpu", 16 * M, 16_000_057)),
+        Row("cuda-chain", "cuda", "torch.compile", Faster(0.95), chain("cuda", 128 * M, 128_000_003)),
+        Row("webgpu-chain", "webgpu", "torch.compile", Reported(), chain("webgpu", 128 * M)),
+        Row("eager-op", "cpu", "PyTorch", Reported(), _lengths(partial(tensors.eager_op, "cpu"), 61)),
+        Row("cuda-eager-op", "cuda", "PyTorch", Reported(), _lengths(partial(tensors.eager_op, "cuda"), 61)),
+        Row("mlp", "cpu", "PyTorch", Faster(1.2), step(eager, "cpu")),
+        Row("cuda-mlp", "cuda", "PyTorch", Faster(8), step(eager, "cuda")),
+        Row("cuda-mlp-compiled", "cuda", "torch.compile", Reported(), step(compiled, "cuda")),
+        Row("webgpu-mlp", "webgpu", "PyTorch", Reported(), step(eager, "webgpu")),
+        Row("cuda-mlp-memory", "cuda", "PyTorch", AtMost(1.25, "memory"), _lengths(training.peak_memory, 256, 8192)),
+        Row("gpt2", "cpu", "transformers", Faster(1), _lengths(decoding.against_transformers, 32)),
+    ]
+
+
 _THREADS = min(machine.cores(), SCALING_CORES)
 _NUMBA = "Numba parallel"
 
@@ -159,4 +207,5 @@ ROWS = [
     ),
     *_streaming_rows(),
     *_product_rows(),
+    *_tensor_rows(),
 ]
