@@ -107,8 +107,7 @@ class GPT(nn.Module):
             with T.no_grad():
                 states = self.states(T.asarray([history[cached:]], device=device), cached, caches)
                 logits = self.logits(states[0, -1])
-                if temperature:  # the greatest, after Gumbel noise, is a sample of the softmax
-                    logits = logits / temperature - T.log(-T.log(T.rand(logits.shape, device=device)))
-                cached = len(history)
-                history.append(logits.argmax().item())
+                token = T.random.categorical(logits / temperature) if temperature else logits.argmax()
+            cached = len(history)
+            history.append(token.item())
             yield history[-1]
