@@ -99,7 +99,7 @@ from kernelpy.lang.threads import (
     num_groups,
     shared,
 )
-from kernelpy.runtime.array import Array, asarray, empty, from_dlpack, zeros
+from kernelpy.runtime.array import Array, asarray, borrow, empty, from_dlpack, zeros
 from kernelpy.runtime.autotune import TunedKernel, autotune
 from kernelpy.runtime.capture import Graph, capture
 from kernelpy.runtime.devices import device, devices

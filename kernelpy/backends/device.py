@@ -168,6 +168,13 @@ class Device(ABC):
     def _hand_over(self, stream: int | None) -> None:  # noqa: B027
         """Makes another library's stream, as DLPack numbers it, wait for the launches so far."""
 
+    def _wait_for(self, stream: int) -> None:  # noqa: B027
+        """Makes later launches wait for what another library has sent to its stream."""
+
+    def _on_stream(self, run: Executable, stream: Callable[[], int], is_alone: bool) -> Executable:
+        """`run` on whichever stream another library is using, and unless it `is_alone`, in order with ours too."""
+        return run
+
     def _stopwatch(self) -> Stopwatch:
         return HostStopwatch(self.synchronize)
 

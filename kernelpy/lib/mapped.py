@@ -11,7 +11,7 @@ import kernelpy as kp
 from kernelpy.lib import broadcasting
 from kernelpy.lib.broadcasting import Arrangement, Form, Indexing, Shape, elements, indices
 from kernelpy.lib.lines import Lines
-from kernelpy.lib.operands import Place, as_dtype
+from kernelpy.lib.operands import Place, as_dtype, borrowed
 
 
 class Mapped:
@@ -23,7 +23,7 @@ class Mapped:
         if isinstance(operands, kp.Array) or hasattr(operands, "dtype"):
             raise TypeError("Mapped takes a tuple of operands, not one array")
         self.function = function
-        self.operands = tuple(operands)
+        self.operands = borrowed(tuple(operands))
         self.shape = tuple(map(operator.index, shape))
         self.dtype = as_dtype(dtype)
         if self.shape and min(self.shape) < 0:

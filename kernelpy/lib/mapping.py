@@ -11,7 +11,7 @@ import numpy as np
 import kernelpy as kp
 from kernelpy.lib import broadcasting
 from kernelpy.lib.broadcasting import Arrangement, Axis, Form, Indexing, Shape, elements, form_of, indices
-from kernelpy.lib.operands import DeviceOption, Place, as_dtype, contiguous_strides
+from kernelpy.lib.operands import DeviceOption, Place, as_dtype, borrowed, contiguous_strides
 from kernelpy.lib.teams import PACK_BYTES
 
 _GRID_AXES = 3
@@ -25,9 +25,11 @@ def map(
     function: Callable[..., Any], *operands: Any, dtype: Any = None, out: Any = None, device: DeviceOption = None
 ) -> Any:
     """`function(*elements)` over the broadcast operands, converted to `dtype` in a new array, or written to `out`."""
-    out_form = None if out is None else form_of(out)
+    operands = borrowed(operands)
+    target = out if out is None or type(out) is kp.Array else kp.borrow(out, written=True)
+    out_form = None if out is None else form_of(target)
     place, shape, dtype, arrangement, kernel = _plan(function, dtype, device, out_form, *[form_of(x) for x in operands])
-    result = place.empty(shape, dtype) if out is None else out
+    result: Any = place.empty(shape, dtype) if out is None else target
     if arrangement is not None:
         if arrangement.views or arrangement.divisors:
             kernel[arrangement.lengths](*arrangement.arguments((result, *operands)), device=place.device)

@@ -54,6 +54,8 @@ class Place(NamedTuple):
             return operand
         if self.is_cpu and isinstance(operand, np.memmap):
             return self.take(np.asarray(operand))
+        if (borrowed := kp.borrow(operand)) is not operand:
+            return self.take(borrowed)
         return kp.asarray(operand, device=self.device)
 
     def empty(self, shape: tuple[int, ...], dtype: kp.DType) -> Operand:
@@ -73,12 +75,22 @@ class Place(NamedTuple):
 def _home(operand: Any) -> kp.Device | None:
     if isinstance(operand, kp.Array):
         return operand.device
+    if type(operand) is not np.ndarray and isinstance(borrowed := kp.borrow(operand), kp.Array):
+        return borrowed.device
     return kp.asarray(operand).device if hasattr(operand, "__kernelpy_array__") else None
 
 
 @cache
 def _at(home: kp.Device | None) -> Place:
     return Place.among(None, [home] if home else [])
+
+
+def borrowed(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """With a view in place of each array of another library."""
+    for operand in operands:
+        if type(operand) is not kp.Array:
+            return tuple(map(kp.borrow, operands))
+    return operands
 
 
 def dtype_of(x: Operand) -> kp.DType:

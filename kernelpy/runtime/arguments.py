@@ -14,6 +14,7 @@ from kernelpy.ir.types import ArrayType, DType, Layout, as_dtype, bool_, f32, f6
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.array import Array, ArrayAnnotation, refuse_masked, unwrapped
 from kernelpy.runtime.forms import check_shape
+from kernelpy.runtime.lenders import Lender, lender_of, why_read_only
 from kernelpy.runtime.parameters import Const, Parameter
 from kernelpy.runtime.signature import Alias, ArgumentType, Constant, Signature, index_type, size_limit
 from kernelpy.runtime.views import View
@@ -37,6 +38,10 @@ class ArrayArgument:
             return ArrayArgument(name, array, array.dtype, array._view, memory)
         refuse_masked(array)
         return ArrayArgument(name, array, as_dtype(array.dtype), View.of(array), None)
+
+    @property
+    def lender(self) -> Lender | None:
+        return self.array._form.lender if isinstance(self.array, Array) else None
 
     def is_same(self, other: ArrayArgument) -> bool:
         return self.memory is other.memory and self.view == other.view and self.array.dtype == other.array.dtype
@@ -78,7 +83,7 @@ class Arguments:
         in_host_memory: bool,
     ) -> None:
         self.kernel = kernel
-        originals, given = given, list(map(unwrapped, given))
+        originals, given = given, seen_by(kernel, parameters, given)
         self._wrappers = {p.name: a for p, a, b in zip(parameters, originals, given, strict=True) if a is not b}
         pairs = list(zip(parameters, given, strict=True))
         shapes = [grid, *(value.shape for value in given if isinstance(value, Array | np.ndarray))]
@@ -162,12 +167,28 @@ class Arguments:
                 if other is not argument and other.memory is argument.memory and other.view.overlaps(argument.view):
                     raise ValueError(f"{subject} overlaps {other.name} without being the same array; copy one of them")
         if refused := self._read_only & written_names:
-            raise ValueError(f"kernel {self.kernel} writes {min(refused)}, which is read-only; pass a copy")
+            name = min(refused)
+            raise ValueError(f"kernel {self.kernel} writes {name}, which {why_read_only(self._wrappers.get(name))}")
 
     def announce_writes(self, written_names: Set[str]) -> None:
         for name, wrapper in self._wrappers.items():
-            if name in written_names:
+            if name not in written_names:
+                continue
+            if lender := lender_of(type(wrapper)):
+                lender.announce_write(wrapper)
+            else:
                 wrapper.__kernelpy_array__(True)
+
+
+def seen_by(kernel: str, parameters: Sequence[Parameter], given: Sequence[Any]) -> list[Any]:
+    """The arguments, with the array behind each that stands for one."""
+    values = []
+    for parameter, value in zip(parameters, given, strict=True):
+        try:
+            values.append(unwrapped(value))
+        except BufferError as error:
+            raise BufferError(f"argument {parameter.name} of kernel {kernel}: {error}") from None
+    return values
 
 
 def _is_read_only(value: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,8 @@ from kernelpy.backends.watching import refuse_in_capture, watcher
 from kernelpy.ir.types import PACK_BYTES, DType, as_dtype, f32, i32
 from kernelpy.runtime import devices, dlpack, forms
 from kernelpy.runtime.forms import Access, Form
-from kernelpy.runtime.views import View
+from kernelpy.runtime.lenders import lender_of
+from kernelpy.runtime.views import View, described
 
 
 @dataclass(frozen=True)
@@ -196,10 +198,31 @@ def viewing(device: Device, storage: Storage, dtype: DType, view: View, access: 
     return Array(forms.form_of(device, dtype, view, access), storage, view.address)
 
 
+def borrow(x: Any, /, *, written: bool = False) -> Any:
+    """Another library's array as a launch sees it: a NumPy view on the host, and a `kp.Array` on a GPU.
+
+    Anything else is returned as it is. `written` says that the caller is about to write to it.
+    """
+    if (lender := lender_of(type(x))) is None:
+        return x
+    array = Array(*lender.lend(x))
+    if written:
+        if not array.writeable:
+            raise ValueError(f"cannot write to this array, which {lender.why_read_only(x)}")
+        lender.announce_write(x)
+    if not array.device._in_host_memory:
+        return array
+    bits = f"u{array.dtype.itemsize}"
+    host = described(array._view, bits, array) if array.size else np.empty(array.shape, bits)
+    if not array.writeable:
+        host.flags.writeable = False
+    return host.view(array.dtype.dtype)
+
+
 def unwrapped(value: Any) -> Any:
-    """The array behind an object whose type has `__kernelpy_array__`. Anything else stands for itself."""
+    """The array behind an object that has `__kernelpy_array__` or DLPack. Anything else stands for itself."""
     if not hasattr(value, "__kernelpy_array__") or not hasattr(type(value), "__kernelpy_array__"):
-        return value
+        return borrow(value)
     array = value.__kernelpy_array__(False)
     if not isinstance(array, Array):
         raise TypeError(f"{type(value).__name__}.__kernelpy_array__ gave {type(array).__name__}, not a kp.Array")
@@ -237,7 +260,9 @@ def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | N
 
     Arrays keep their dtype. Python floats become f32 and Python ints i32, or i64 if they do not fit.
     """
-    if isinstance(data := unwrapped(data), Array):
+    with suppress(*[BufferError] * hasattr(data, "__array__")):  # what cannot be viewed may still be copied
+        data = unwrapped(data)
+    if isinstance(data, Array):
         device = data.device if device is None else devices.device(device)
         if device is data.device and (dtype is None or as_dtype(dtype) is data.dtype):
             return data

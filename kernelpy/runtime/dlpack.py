@@ -117,6 +117,8 @@ def export(array: Array, stream: int | None, max_version: Any, dl_device: Place 
     if not copy and place == here:
         if not (array.writeable or is_versioned):
             raise BufferError("a legacy capsule cannot say that it is read-only; pass max_version=(1, 0) or copy=True")
+        if array._form.lender:
+            array._form.lender.catch_up(device)
         device._hand_over(stream)
         return _capsule(array, array._view, array.dtype, here, is_versioned, _READ_ONLY * (not array.writeable))
     owner: Any = array.numpy()

@@ -6,7 +6,7 @@ import enum
 import math
 import struct
 from functools import cache, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelpy import limits
 from kernelpy.backends.device import Device
@@ -15,6 +15,9 @@ from kernelpy.ir.types import PACK_BYTES, DType, as_dtype, i64
 from kernelpy.runtime import devices
 from kernelpy.runtime.signature import size_limit
 from kernelpy.runtime.views import View, strides_nest
+
+if TYPE_CHECKING:
+    from kernelpy.runtime.lenders import Lender
 
 _REMEMBERED = 4096
 
@@ -28,8 +31,9 @@ class Access(enum.Enum):
 class Form:
     """`view` has the array's address modulo `PACK_BYTES`. `start` and `stop` are its span, from the first element."""
 
-    def __init__(self, device: Device, dtype: DType, view: View, access: Access) -> None:
+    def __init__(self, device: Device, dtype: DType, view: View, access: Access, lender: Lender | None) -> None:
         self.device, self.dtype, self.view, self.access = device, dtype, view, access
+        self.lender = lender  # the library with whose work every launch on the array is ordered
         self.shape, self.strides = view.shape, view.strides
         self.size = math.prod(view.shape)
         self.nbytes = self.size * dtype.itemsize
@@ -37,11 +41,11 @@ class Form:
         self.is_plain_to_write = access is not Access.READ_ONLY and strides_nest(*view[1:])
         type = view.array_type(dtype, alignment_matters=not device._in_host_memory)
         # A shortcut tests the kind, and copies the words: the array's slots after its address.
-        self.kind = _kind(device.name, type, size_limit([view.shape]), access, self.is_plain_to_write)
+        self.kind = _kind(device.name, type, size_limit([view.shape]), access, lender, self.is_plain_to_write)
         self.words = struct.pack(f"<{2 * len(view.shape)}q", *view.words()[1:])
 
     def viewing(self, view: View) -> Form:
-        return form_of(self.device, self.dtype, view, self.access)
+        return form_of(self.device, self.dtype, view, self.access, self.lender)
 
 
 @cache
@@ -53,8 +57,10 @@ def _kind(*traits: object) -> object:
 _shared = lru_cache(_REMEMBERED)(Form)
 
 
-def form_of(device: Device, dtype: DType, view: View, access: Access = Access.OWN) -> Form:
-    return _shared(device, dtype, view.at(view.address % PACK_BYTES), access)
+def form_of(
+    device: Device, dtype: DType, view: View, access: Access = Access.OWN, lender: Lender | None = None
+) -> Form:
+    return _shared(device, dtype, view.at(view.address % PACK_BYTES), access, lender)
 
 
 def require_dtype(device: Device, dtype: DType, user: str) -> None:

@@ -21,8 +21,8 @@ from kernelpy.backends.lock import exclusively
 from kernelpy.errors import CompileError, Location
 from kernelpy.lang import source
 from kernelpy.runtime import devices, grids
-from kernelpy.runtime.arguments import Arguments
-from kernelpy.runtime.array import Array, unwrapped
+from kernelpy.runtime.arguments import Arguments, seen_by
+from kernelpy.runtime.array import Array
 from kernelpy.runtime.launcher import Launch, forwarder, shortcut, with_signature
 from kernelpy.runtime.parameters import Parameters, signature_of
 from kernelpy.runtime.shortcuts import Shortcuts, remember
@@ -128,7 +128,8 @@ class Kernel:
                     self._enter_by(new(self._forward))
 
     def _place(self, option: Any, given: tuple[Any, ...]) -> Device:
-        pairs = zip(self._parameters.taking(len(given)), map(unwrapped, given), strict=True)
+        parameters = self._parameters.taking(len(given))
+        pairs = zip(parameters, seen_by(self.__name__, parameters, given), strict=True)
         residents = [(parameter.name, value.device) for parameter, value in pairs if isinstance(value, Array)]
         where = (
             devices.device(option) if option is not None else residents[0][1] if residents else devices.device("cpu")

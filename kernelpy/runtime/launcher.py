@@ -8,6 +8,7 @@ to the general path, so it only has to be right about the plain cases.
 from __future__ import annotations
 
 import ctypes
+import functools
 import inspect
 import itertools
 import operator
@@ -26,6 +27,7 @@ from kernelpy.ir.types import ArrayType, DType, Layout, i32, i64
 from kernelpy.lang.guards import Guard, constant_key
 from kernelpy.runtime.array import Array, unwrapped
 from kernelpy.runtime.forms import Access, overlap
+from kernelpy.runtime.lenders import Lender, in_order, lender_of
 from kernelpy.runtime.parameters import OPTIONS, split
 from kernelpy.runtime.signature import USUAL_SIZE_LIMIT, Alias, Constant
 from kernelpy.runtime.specialisation import Specialisation
@@ -86,6 +88,14 @@ def shortcut(
     return writer.finish(options, len(given)) if writer.describe(given) else None
 
 
+def lent(lender: Lender, value: object) -> Array | None:
+    """A shortcut sees another library's array as one of ours, even on the host. The general path explains a None."""
+    try:
+        return Array(*lender.lend(value))
+    except BufferError:
+        return None
+
+
 def _can_be_written(attribute: str) -> bool:
     """Python would normalise a name outside ASCII, perhaps into that of another attribute."""
     return type(attribute) is str and attribute.isascii() and attribute.isidentifier() and not iskeyword(attribute)
@@ -141,15 +151,24 @@ class _Writer:
         self.test_pairs()
         for position, is_written in enumerate(self.specialisation.written_parameters):
             if is_written and arguments[position][1] is not given[position]:
-                self.announcements.append(f"a{position}.__kernelpy_array__(True)")
+                self.announce(f"a{position}", given[position])
         return signature.size_limit == USUAL_SIZE_LIMIT
 
     def unwrap(self, name: str, value: Any) -> tuple[str, Any]:
-        if (array := unwrapped(value)) is value:
+        if lender := lender_of(type(value)):
+            array, read = lent(lender, value), f"{self.bind(functools.partial(lent, lender))}({name})"
+        elif (array := unwrapped(value)) is value:
             return name, value
-        self.tests.append(f"type({name}) is {self.bind(type(value))}")
-        self.tests.append(f"({name}_array := {name}.__kernelpy_array__(False)) is not None")
+        else:
+            read = f"{name}.__kernelpy_array__(False)"
+        self.tests += [f"type({name}) is {self.bind(type(value))}", f"({name}_array := {read}) is not None"]
         return f"{name}_array", array
+
+    def announce(self, name: str, value: Any) -> None:
+        lender = lender_of(type(value))
+        self.announcements.append(
+            f"{self.bind(lender.announce_write)}({name})" if lender else f"{name}.__kernelpy_array__(True)"
+        )
 
     def alias(self, name: str, value: Any, earlier_name: str, earlier: Any) -> bool:
         if not (isinstance(value, Array) and isinstance(earlier, Array)):
@@ -215,7 +234,8 @@ class _Writer:
         self.slots += [("q", f"{name}._address"), (f"{len(form.words)}s", f"{name}._form.words")]
         self.storages.append(f"{name}._storage")
         self.spans[name] = f"{name}._address + {name}._form.start", f"{name}._address + {name}._form.stop"
-        return form.is_plain_to_write or not is_written
+        needs_upload = form.device._in_host_memory and not self.device._in_host_memory
+        return (form.is_plain_to_write or not is_written) and not needs_upload
 
     def numpy_array(self, name: str, type: ArrayType, value: Any, is_written: bool) -> bool:
         self.tests += [f"type({name}) is ndarray", f"{name}.dtype is {self.bind(type.dtype.dtype)}"]
@@ -278,7 +298,8 @@ class _Writer:
         guards = " and ".join(map(self.guard, self.specialisation.guards)) or "True"
         formats, slots = zip(*self.slots, strict=True)
         self.namespace |= {"pack": struct.Struct("<" + "".join(formats)).pack, "where": self.device}
-        self.namespace["run"] = self.specialisation.executable(self.device)
+        lenders = [a.value._form.lender if isinstance(a.value, Array) else None for a in self.arrays]
+        self.namespace["run"] = in_order(self.specialisation.executable(self.device), self.device, lenders)
         parameters = ", ".join(_parameters(count))
         lengths = "".join(f"g{axis}, " for axis in range(self.specialisation.signature.grid_rank))
         source = f"""

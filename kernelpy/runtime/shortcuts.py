@@ -6,7 +6,8 @@ from collections.abc import Hashable
 from typing import Any
 
 from kernelpy.runtime.array import Array, unwrapped
-from kernelpy.runtime.launcher import Launch, Shortcut
+from kernelpy.runtime.launcher import Launch, Shortcut, lent
+from kernelpy.runtime.lenders import lender_of
 from kernelpy.runtime.parameters import Const, Parameter, Parameters
 
 _MAX_ROUTES = 512
@@ -53,8 +54,9 @@ def _turn(parameter: Parameter, name: str) -> str:
 
 
 def _kind(argument: object) -> object:
-    array = unwrapped(argument)
-    return type(argument) if array is argument else array._form.kind
+    lender = lender_of(type(argument))
+    array = lent(lender, argument) if lender else unwrapped(argument)
+    return type(argument) if array is argument or array is None else array._form.kind
 
 
 def _hashed(constant: object) -> int:

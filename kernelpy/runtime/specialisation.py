@@ -25,6 +25,7 @@ from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.array import Array, asarray
 from kernelpy.runtime.compiling import compiling
 from kernelpy.runtime.forms import require_dtype
+from kernelpy.runtime.lenders import in_order
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Signature, declare
 
@@ -89,8 +90,10 @@ class Specialisation:
         """`run` stands in for the device's own executable, as when the parity tools watch the interpreter."""
         arguments.check_writes(self.written, self._written_names)
         if current := watcher():
-            _refuse_numpy_in_capture(arguments)
-        run = run or self.executable(device)
+            _refuse_strangers_in_capture(arguments)
+        # A profile times the device's own stream, as if one of the arrays were ours.
+        lenders = [array.lender for array in arguments.arrays] + [None] * bool(current)
+        run = in_order(run or self.executable(device), device, lenders)
         arguments.announce_writes(self._written_names)
         if 0 in grid:
             return
@@ -125,11 +128,14 @@ class Specialisation:
         )
 
 
-def _refuse_numpy_in_capture(arguments: Arguments) -> None:
+def _refuse_strangers_in_capture(arguments: Arguments) -> None:
     for argument in arguments.arrays:
         if not isinstance(argument.array, Array):
             what = f"a launch of {arguments.kernel}, whose argument {argument.name} is a NumPy array"
             refuse_in_capture(what, "copy it to the device with kp.asarray before the capture")
+        elif argument.lender:
+            what = f"a launch of {arguments.kernel}, whose argument {argument.name} follows another library's stream"
+            refuse_in_capture(what, "import it with kp.from_dlpack before the capture")
 
 
 def _copy_to(device: Device, argument: ArrayArgument) -> Array:

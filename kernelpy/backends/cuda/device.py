@@ -8,7 +8,7 @@ import struct
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -18,9 +18,10 @@ from kernelpy.backends.cuda.emitter import CudaSource, emit, options, options_af
 from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
 from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Replay, Storage, Translation, Usage
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
-from kernelpy.backends.gpu.log import LOG_BYTES
+from kernelpy.backends.gpu.log import LAYOUT, LOG_BYTES
 from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import Stopwatch
+from kernelpy.backends.watching import CaptureError
 from kernelpy.errors import CompileError, DeviceError
 from kernelpy.passes.linear_grid import group_counter
 
@@ -72,6 +73,8 @@ class CudaDevice(GpuDevice):
         description = f"CUDA {version // 1000}.{version % 1000 // 10}, {self._toolchain}"
         super().__init__(name, adapter, description, limits, _fork_guard, is_software=False)
         self._index = index
+        self._guest_stream = 0  # while the lock is held for a launch on another library's stream
+        self._captured: set[Executable] = set()  # in graphs of another library, whose end we cannot see
         self._dropped_modules: list[int] = []
         self._dropped_graphs: list[int] = []
         self._architecture = _architecture(adapter, 10 * properties["major"] + properties["minor"])
@@ -81,6 +84,7 @@ class CudaDevice(GpuDevice):
         with cupy.cuda.Device(index):
             runtime.free(0)  # creates the context
             self._context = driver.ctxGetCurrent()
+            self._event = cupy.cuda.Event(disable_timing=True)
             self._log = _Allocation(cupy.cuda.alloc(LOG_BYTES), LOG_BYTES, Usage())
         self._clear_log(LOG_BYTES)
 
@@ -91,7 +95,7 @@ class CudaDevice(GpuDevice):
             previous = driver.ctxGetCurrent()
             driver.ctxSetCurrent(self._context)
             try:
-                yield cupy.cuda.get_current_stream(self._index).ptr
+                yield self._guest_stream or cupy.cuda.get_current_stream(self._index).ptr
             except (driver.CUDADriverError, runtime.CUDARuntimeError) as error:
                 raise self._translated(error) from error
             finally:
@@ -162,9 +166,51 @@ class CudaDevice(GpuDevice):
             raise ValueError(f"stream must be a CUDA stream's handle, 1, 2, -1 or None, not {stream!r}")
         if stream not in (_NO_WAIT, self._stream()):
             with self._current() as ours:
-                event = cupy.cuda.Event(disable_timing=True)
-                runtime.eventRecord(event.ptr, ours)
-                runtime.streamWaitEvent(stream, event.ptr)
+                self._order(ours, stream)
+
+    def _wait_for(self, stream: int) -> None:
+        with self._current() as ours:
+            self._order(stream, ours)
+
+    def _order(self, earlier: int, later: int) -> None:
+        """A wait is for the event's latest record at the time, so one event serves them all."""
+        runtime.eventRecord(self._event.ptr, earlier)
+        runtime.streamWaitEvent(later, self._event.ptr)
+
+    def _on_stream(self, run: Executable, stream: Callable[[], int], is_alone: bool) -> Executable:
+        current_stream, index = cupy.cuda.get_current_stream, self._index
+
+        def run_as_guest(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+            theirs = stream()
+            if not theirs and not current_stream(index).ptr:
+                return run(block, grid, storages)
+            with self._current() as ours:
+                self._guest_stream = theirs or _DEFAULT_STREAM
+                try:
+                    if theirs and runtime.streamIsCapturing(theirs):
+                        self._join_capture(run, partial(run, block, grid, storages), is_alone)
+                    elif is_alone or theirs == ours:
+                        run(block, grid, storages)
+                    else:
+                        self._order(ours, theirs)
+                        run(block, grid, storages)
+                        self._order(theirs, ours)
+                finally:
+                    self._guest_stream = 0
+
+        return run_as_guest
+
+    def _join_capture(self, run: Executable, launch: Callable[[], None], is_alone: bool) -> None:
+        """Records a launch in another library's graph, as `_link` does in ours."""
+        if not is_alone:
+            raise CaptureError(
+                "another library's graph can record a launch only if all of the arrays are that library's, "
+                "since it would not keep ours alive; allocate them with it, or use kp.capture"
+            )
+        launch()
+        self._captured.add(run)
+        self._unwatched.update(self._unheard)
+        runtime.memsetAsync(self._log.address + 4 * LAYOUT["KP_FAULTED_LAUNCH"], 0, 4, self._guest_stream)
 
     def _stopwatch(self) -> Stopwatch:
         return EventStopwatch(self._current)
@@ -236,7 +282,8 @@ class CudaDevice(GpuDevice):
                         return run(block, grid, storages)
                 pack_into(staging, 0, log, number, next(serials), block)
                 unheard[number] = entry
-                launch(function, groups, 1, 1, threads, 1, 1, shared, current_stream(index).ptr, table, 0)
+                stream = self._guest_stream or current_stream(index).ptr
+                launch(function, groups, 1, 1, threads, 1, 1, shared, stream, table, 0)
             except driver.CUDADriverError as error:
                 raise self._translated(error) from error
             finally:

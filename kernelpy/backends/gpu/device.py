@@ -49,6 +49,7 @@ class GpuDevice(Device):
         self._kernel_numbers = itertools.count(1)
         self._serial_numbers = itertools.chain.from_iterable(itertools.repeat(range(1, 2**32)))
         self._unheard: dict[int, tuple[str, Sequence[Site]]] = {}  # kernels that may have written to the log
+        self._unwatched: dict[int, tuple[str, Sequence[Site]]] = {}  # those that another library's graph replays
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", guard))
 
@@ -56,7 +57,7 @@ class GpuDevice(Device):
         super().synchronize()
         with self._lock:
             self._finish()
-            unheard = self._unheard.copy()
+            unheard = self._unheard | self._unwatched
             self._unheard.clear()
             if unheard:
                 log.drain(self._read_log, self._clear_log, unheard)

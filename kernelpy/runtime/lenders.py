@@ -1,0 +1,161 @@
+"""The libraries whose arrays a launch takes as they are. None is imported: whoever has its array has done so."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from kernelpy.backends.device import Device, Executable, Storage
+from kernelpy.ir.types import DTYPES, PACK_BYTES, DType, as_dtype
+from kernelpy.runtime import devices, dlpack
+from kernelpy.runtime.forms import Access, Form, check_shape, form_of
+from kernelpy.runtime.views import View
+
+Loan = tuple[Form, Storage, int]  # the parts of an array
+
+_REMEMBERED = 4096
+_READ_ONLY = "is read-only; pass a copy"
+
+
+class Lender:
+    """Any library that has DLPack."""
+
+    def lend(self, array: Any) -> Loan:
+        """Or a `BufferError`, which says why the array cannot be viewed."""
+        form, storage, address = dlpack.take(array)
+        access = Access.READ_ONLY if _is_of_jax(array) else form.access  # its capsules do not say so
+        return form_of(form.device, form.dtype, form.view, access, self), storage, address
+
+    def why_read_only(self, array: Any) -> str:
+        return "is a JAX array, and so immutable; write to another kind of array" if _is_of_jax(array) else _READ_ONLY
+
+    def announce_write(self, array: Any) -> None:
+        pass
+
+    def ordered(self, run: Executable, device: Device, is_alone: bool) -> Executable:
+        """`run`, in order with the library's own work on a GPU. `is_alone` if all of the arrays are the library's."""
+
+        def run_and_wait(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+            run(block, grid, storages)
+            device.synchronize()  # DLPack makes us wait for the lender, but has no way to make it wait for us
+
+        return run_and_wait
+
+    def catch_up(self, device: Device) -> None:
+        """Makes the device's own stream wait for the library's."""
+
+
+class _CuPy(Lender):
+    """Its stream is ours already, so its arrays need not remember whose they are."""
+
+    def lend(self, array: Any) -> Loan:
+        address = (data := array.data).ptr
+        form = _cupy_form(array.shape, array.strides, array.dtype, data.device_id, address % PACK_BYTES)
+        return form, Storage(array, address + form.start, form.stop - form.start), address
+
+
+class _Torch(Lender):
+    """Reads a tensor's own attributes, which takes a fraction of the time of its `__dlpack__`."""
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._form = lru_cache(_REMEMBERED)(self._form_of)
+
+    def lend(self, array: Any) -> Loan:
+        try:
+            address, shape, strides = array.data_ptr(), array.shape, array.stride()
+        except RuntimeError as error:
+            raise BufferError(f"this tensor is not a strided view of memory ({error})") from None
+        form = self._form(shape, strides, array.dtype, array.device, address % PACK_BYTES, array.requires_grad)
+        if array.is_neg():
+            raise BufferError("this tensor is negated lazily; pass its .resolve_neg()")
+        if not address and form.size:
+            raise BufferError(f"this {type(array).__name__} has no memory of its own")
+        return form, Storage(array, address + form.start, form.stop - form.start), address
+
+    def _form_of(self, shape: Any, strides: Any, kind: Any, place: Any, shift: int, requires_grad: bool) -> Form:
+        if place.type not in ("cpu", "cuda"):
+            raise BufferError(f"this tensor is on {place}; move it to cpu or cuda")
+        dtype = _dtype(str(kind).removeprefix("torch."))
+        view = View(shift, tuple(shape), tuple(stride * dtype.itemsize for stride in strides), dtype.itemsize)
+        name = "cpu" if place.type == "cpu" else f"cuda:{place.index}"
+        return _checked_form(name, dtype, view, Access.READ_ONLY if requires_grad else Access.IMPORTED, self)
+
+    def why_read_only(self, array: Any) -> str:
+        return "requires grad, and autograd cannot follow a kernel; pass its .detach(), or make the kernel an op"
+
+    def announce_write(self, array: Any) -> None:
+        """So that autograd refuses a backward pass that had saved the old contents."""
+        self._torch.autograd.graph.increment_version(array)
+
+    def ordered(self, run: Executable, device: Device, is_alone: bool) -> Executable:
+        return device._on_stream(run, self._stream_on(device), is_alone)
+
+    def catch_up(self, device: Device) -> None:
+        device._wait_for(self._stream_on(device)())
+
+    def _stream_on(self, device: Device) -> partial[int]:
+        # `torch.cuda.current_stream` gives the same, in the time of a whole launch.
+        return partial(self._torch._C._cuda_getCurrentRawStream, dlpack.place_of(device)[1])
+
+
+_ANY, _CUPY = Lender(), _CuPy()
+_torch_lender = lru_cache(1)(_Torch)
+
+
+def _lender_of(kind: type) -> Lender | None:
+    """None unless `kind` is the array of another library, other than NumPy."""
+    if not hasattr(kind, "__dlpack__") or hasattr(kind, "__kernelpy_array__"):
+        return None
+    if issubclass(kind, np.ndarray) or any(base.__module__ == "kernelpy.runtime.array" for base in kind.__mro__):
+        return None
+    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+        return _torch_lender(torch)
+    return _CUPY if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray) else _ANY
+
+
+lender_of: Callable[[type], Lender | None] = lru_cache(256)(_lender_of)
+
+
+def why_read_only(array: object) -> str:
+    """Follows "which" in a message."""
+    lender = lender_of(type(array))
+    return lender.why_read_only(array) if lender else _READ_ONLY
+
+
+def in_order(run: Executable, device: Device, lenders: list[Lender | None]) -> Executable:
+    """`run`, ordered with the lender of each of its arrays."""
+    distinct = dict.fromkeys(() if device._in_host_memory else lenders)
+    for lender in filter(None, distinct):
+        run = lender.ordered(run, device, len(distinct) == 1)
+    return run
+
+
+def _is_of_jax(array: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(array, jax.Array)
+
+
+@lru_cache(_REMEMBERED)
+def _cupy_form(shape: tuple[int, ...], strides: tuple[int, ...], kind: Any, index: int, shift: int) -> Form:
+    dtype = _dtype(kind.name)
+    return _checked_form(f"cuda:{index}", dtype, View(shift, shape, strides, dtype.itemsize), Access.IMPORTED, None)
+
+
+def _dtype(name: str) -> DType:
+    try:
+        return as_dtype("bf16" if name == "bfloat16" else name)
+    except TypeError:
+        raise BufferError(f"kernels have no dtype {name}; the dtypes are {', '.join(map(str, DTYPES))}") from None
+
+
+def _checked_form(device: str, dtype: DType, view: View, access: Access, lender: Lender | None) -> Form:
+    check_shape(view.shape)
+    view = view.normalised()
+    if 0 not in view.shape and any(n % dtype.itemsize for n in (view.address, *view.strides)):
+        raise BufferError(f"this memory is not aligned for {dtype}; pass a copy")
+    return form_of(devices.device(device), dtype, view, access, lender)

@@ -1,0 +1,168 @@
+"""Arrays of PyTorch, CuPy, JAX and other DLPack libraries as arguments."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import kernelpy as kp
+from tests.support.devices import only_on
+from tests.support.values import assert_same
+
+
+@kp.kernel
+def double(x, out):
+    i, j = kp.global_id(0), kp.global_id(1)
+    out[i, j] = 2 * x[i, j]
+
+
+class Stranger:
+    """An array of a library that we do not know."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **keywords):
+        return self.array.__dlpack__(**keywords)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+@pytest.fixture
+def place(device):
+    """Where tensors live. Those on the host are uploaded to any other device."""
+    return "cuda" if device == "cuda" and torch.cuda.is_available() else "cpu"
+
+
+def counting(place="cpu", dtype=torch.float32):
+    return torch.arange(48, device=place).reshape(6, 8).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("wrap", [lambda x: x, Stranger], ids=["torch", "stranger"])
+def test_views_are_read_and_written_in_place(device, place, dtype, wrap):
+    for view in [lambda x: x, lambda x: x[:4], lambda x: x.T, lambda x: x[1::2, 1::3], lambda x: x[:0]] * 2:
+        x, out, expected = counting(place, dtype), counting(place, dtype), counting(place, dtype)
+        double[view(x).shape](wrap(view(x)), wrap(view(out)), device=device)
+        view(expected).mul_(2)
+        assert torch.equal(out, expected)
+
+
+def test_a_launch_runs_where_the_tensor_lives(place):
+    x, where = counting(place), kp.device(place)
+    before = where.launches
+    for _ in range(3):
+        double[6, 8](x, x)
+    assert where.launches == before + 3
+    assert torch.equal(x, 8 * counting(place))
+
+
+def test_a_repeated_launch_takes_the_shortcut(place, monkeypatch):
+    double[6, 8](counting(place), counting(place))
+    monkeypatch.setattr(double, "_read", None)
+    out = counting(place)[:3]
+    double[3, 8](counting(place), out)
+    assert torch.equal(out, 2 * counting(place)[:3])
+
+
+def test_a_tensor_that_requires_grad_is_only_read(device, place):
+    x, out = torch.nn.Parameter(counting(place)), counting(place)
+    for _ in range(2):
+        double[6, 8](x, out, device=device)
+        with pytest.raises(ValueError, match="writes out, which requires grad"):
+            double[6, 8](x, counting(place).requires_grad_(), device=device)
+    assert torch.equal(out, 2 * x)
+    with pytest.raises(ValueError, match="requires grad"):
+        kp.lib.map(abs, out, out=x, device=device)
+
+
+def test_autograd_notices_that_a_saved_tensor_was_written(place):
+    for _ in range(2):
+        saved = counting(place)
+        loss = (counting(place).requires_grad_() * saved).sum()
+        double[6, 8](counting(place), saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with torch.inference_mode():
+        out = counting(place)
+        double[6, 8](out, out)
+    assert torch.equal(out, 2 * counting(place))
+
+
+def test_jax_arrays_are_read_and_never_written(device):
+    jnp = pytest.importorskip("jax.numpy")
+    x, out = jnp.arange(48.0).reshape(6, 8), np.zeros((6, 8), np.float32)
+    for _ in range(2):
+        double[6, 8](x, out, device=device)
+        with pytest.raises(ValueError, match="writes out, which is a JAX array"):
+            double[6, 8](out, x, device=device)
+    assert_same(out, 2 * np.asarray(x))
+    assert_same(kp.asarray(x.astype("bfloat16"), device=device), kp.bf16(out / 2))
+
+
+def test_overlap_is_seen_across_libraries():
+    x = counting()
+    double[5, 8](counting()[1:], x[:5])
+    for first in (x[1:], x.numpy()[1:], Stranger(x[1:])):
+        with pytest.raises(ValueError, match="overlaps x"):
+            double[5, 8](first, x[:5])
+    with pytest.raises(ValueError, match="more than once"):
+        double[6, 8](counting(), x[0].expand(6, 8))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda x: x.to_sparse(), "not a strided view"),
+        (lambda x: x.to("meta"), "is on meta"),
+        (lambda x: x.to(torch.complex64), "no dtype complex64"),
+        (lambda x: x.to(torch.complex64).conj().imag, "negated lazily"),
+        (lambda x: torch.frombuffer(bytearray(200), dtype=x.dtype, offset=1, count=48).view(6, 8), "not aligned"),
+    ],
+)
+def test_a_tensor_that_is_not_plain_memory_is_refused(make, message):
+    double[6, 8](counting(), counting())
+    with pytest.raises(BufferError, match=f"argument x of kernel double: .*{message}"):
+        double[6, 8](make(counting()), counting())
+
+
+def test_the_library_and_asarray_take_tensors(device, place):
+    x, out = counting(place).requires_grad_(), counting(place)
+    expected = counting().numpy()
+    assert_same(kp.lib.sum(x, 1, device=device), expected.sum(1))
+    assert kp.lib.map(lambda a, b: a + b, x, x[0], out=out, device=device) is out
+    assert_same(out.cpu().numpy(), expected + expected[0])
+    assert_same(kp.asarray(x.bfloat16().T, device=device), kp.bf16(expected.T))
+
+
+def test_the_host_is_borrowed_without_a_copy_and_asarray_copies_it():
+    x = counting()
+    view, copy = kp.borrow(x), kp.asarray(x)
+    x += 1
+    assert_same(view, copy.numpy() + 1)
+
+
+def test_no_other_library_is_imported():
+    code = "import sys, kernelpy as kp; kp.lib.sum(kp.asarray([1]), device='cpu'); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "kernelpy.runtime.lenders" in loaded
+    assert not {"torch", "jax", "cupy"} & set(loaded)
+
+
+@only_on("cuda")
+@pytest.mark.parametrize("wrap", [lambda x: x, Stranger], ids=["cupy", "stranger"])
+def test_cupy_views_are_read_and_written_in_place(device, wrap):
+    import cupy
+
+    for view in [lambda x: x, lambda x: x.T, lambda x: x[::-1, 1::3], lambda x: x[:0]] * 2:
+        expected = counting().numpy()
+        x, out = cupy.asarray(expected), cupy.asarray(expected)
+        double[view(x).shape](wrap(view(x)), wrap(view(out)))
+        view(expected)[...] *= 2
+        assert_same(out.get(), expected)
+    assert_same(kp.lib.sum(wrap(x), 1), counting().numpy().sum(1))
+    with pytest.raises(ValueError, match="is on cuda"):
+        double[6, 8](x, out, device="cpu")
