@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import importlib
 import itertools
 import re
@@ -65,4 +66,5 @@ def _open(kind: str, index: int) -> Device:
         package = str(error.name).partition(".")[0]
         raise DeviceError(f"{kind} needs {package}: pip install {package}") from error
     opened: Device = backend.open_device(index)
+    copyreg.pickle(type(opened), lambda each: (device, (each.name,)))
     return opened

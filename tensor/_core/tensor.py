@@ -193,7 +193,7 @@ class Tensor(Methods):
         return (self[position] for position in range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self.numpy(), self.device.name, self.requires_grad)
+        return _restored, (self.numpy(), self.device.name, self.requires_grad), (None, {"_grad": self._grad})
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)

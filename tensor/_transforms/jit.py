@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Hashable
 from types import MethodType
@@ -36,6 +37,12 @@ class Jitted:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A copy records afresh, since replays use the original's memory. A decorated function goes by its name."""
+        name = getattr(self, "__qualname__", "")
+        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_named else (Jitted, (self._f, self._device))
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if modes.recording is not None:

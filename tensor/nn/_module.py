@@ -26,7 +26,7 @@ class Parameter(Tensor):
         self.requires_grad = requires_grad
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.detach(), self.requires_grad)
+        return type(self), (self.detach(), self.requires_grad), (getattr(self, "__dict__", None), {"_grad": self._grad})
 
 
 class UnmatchedKeys(NamedTuple):

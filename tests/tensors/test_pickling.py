@@ -49,6 +49,30 @@ def test_a_copy_of_a_model_and_its_optimiser_trains_on_alike_and_apart(device, c
     assert twins[0].count.device is device
 
 
+class Scaler(T.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.factor, self.step = T.nn.Parameter(T.asarray(2.0), requires_grad=False), T.jit(self.forward)
+
+    def forward(self, x):
+        return x * self.factor
+
+
+@T.jit
+def doubled(x):
+    return x * 2
+
+
+@copiers
+def test_a_copy_of_a_recorded_step_uses_the_copied_parameters(copied):
+    original, x = Scaler(), T.asarray(3.0)
+    assert original.step(x).item() == 6
+    other = copied(original)
+    other.factor[...] = 5
+    assert (other.step(x).item(), original.step(x).item()) == (15, 6)
+    assert copied(doubled) is doubled
+
+
 @copiers
 def test_layers_and_optimisers_keep_their_state(copied):
     nn = T.nn
