@@ -11,6 +11,7 @@ from kernelpy.backends.watching import CaptureError
 from kernelpy.errors import CompileError, DeviceError, RaceError
 from kernelpy.ir.types import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from kernelpy.ir.types import bool_ as bool
+from kernelpy.lang.derivatives import derivative, detach
 from kernelpy.lang.iterables import unroll
 from kernelpy.lang.maths import (
     abs,
@@ -107,6 +108,7 @@ from kernelpy.runtime.kernel import Kernel, kernel, kernel_from_source
 from kernelpy.runtime.profiler import Profile, profile
 from kernelpy.runtime.raw import RawKernel, raw_kernel
 from kernelpy.runtime.timing import Timing, benchmark
+from kernelpy.runtime.vjp import Backward, vjp
 
 if TYPE_CHECKING:  # it annotates values of every type
     Const: TypeAlias = Any

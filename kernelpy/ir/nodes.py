@@ -222,6 +222,7 @@ class Program:
     flat: bool = False  # memory ops take one offset, in elements, where they took an index for each axis
     threads_merged: int = 1  # how many of the user's threads along the last axis each thread stands for
     hardware_threads: int = 0  # in each workgroup of a GPU, once the grid is linear
+    marks_derivatives: bool = False  # it is for `passes.vjp`, and may have `detach` and `with_slope`
     is_lockstep: bool = False  # the workgroup is one vector of a CPU
 
     def whole_grid(self, launched: Sequence[int]) -> tuple[int, ...]:

@@ -1,7 +1,10 @@
-"""The op table: each primitive's type rule, effect, evaluation and accuracy.
+"""The op table: each primitive's type rule, effect, evaluation, derivative and accuracy.
 
-The verifier, the constant folder and the interpreter read these rows. A backend spells the ops
-that it has; `passes.expand` replaces the rest with their definitions from the maths library.
+The verifier, the constant folder, the interpreter and `passes.vjp` read these rows. A backend spells the
+ops that it has; `passes.expand` replaces the rest with their definitions from the maths library.
+
+A derivative takes the gradient `g` of the result, the result `y` and the operands, and gives the gradient of each
+operand. It is written `g * slope` or `g / divisor`, which are 0 wherever `g` is, even if the slope is infinite.
 """
 
 from __future__ import annotations
@@ -17,11 +20,14 @@ import numpy as np
 from kernelpy.ir import numerics
 from kernelpy.ir.numerics import elementwise, halves_in_single, in_double
 
+Derivative = Callable[..., Any]
+
 
 class Rule(enum.Enum):
     """How an op's operands and result are typed."""
 
     SAME = enum.auto()  # operands and result have one type
+    MARK = enum.auto()  # as SAME, for an op that no backend sees
     TEST = enum.auto()  # operands have one type; the result is a bool
     SELECT = enum.auto()  # a bool, then two operands of the result's type
     SHUFFLE = enum.auto()  # an operand of the result's type, then an i32
@@ -53,6 +59,11 @@ class Op:
     cost: int = 1  # roughly, in additions
     partial: bool = False  # undefined for some operands, so it must stay behind its guards
     combine: Op | None = None  # what an atomic or a group operation applies
+    derivative: Derivative | None = None  # on floats
+
+    def __call__(self, *terms: Any) -> Any:
+        """Applies the op within a derivative, where some operands may be Python numbers."""
+        return next(term for term in terms if not isinstance(term, int | float)).apply(self, *terms)
 
     def __repr__(self) -> str:
         return self.name
@@ -66,38 +77,91 @@ def _row(name: str, *fields: Any, **options: Any) -> Op:
     return TABLE[name]
 
 
-def _function(name: str, evaluate: Callable[..., Any], arity: int = 1) -> Op:
-    return _row(name, Rule.SAME, "f", arity, in_double(evaluate), exact=False, cost=25)
+def _function(name: str, evaluate: Callable[..., Any], derivative: Derivative, arity: int = 1) -> Op:
+    return _row(name, Rule.SAME, "f", arity, in_double(evaluate), exact=False, cost=25, derivative=derivative)
 
 
 def _atomic(name: str, kinds: str, combine: Op | None = None) -> Op:
     return _row(f"atomic_{name}", Rule.READ, kinds, effect=Effect.ATOMIC, cost=20, combine=combine)
 
 
-def _collective(name: str, combine: Op | None) -> Op:
-    return _row(name, Rule.SAME, "biuf", 1, effect=Effect.COLLECTIVE, exact=False, cost=20, combine=combine)
+def _collective(name: str, combine: Op | None, derivative: Derivative | None = None) -> Op:
+    options = {"effect": Effect.COLLECTIVE, "combine": combine, "derivative": derivative}
+    return _row(name, Rule.SAME, "biuf", 1, exact=False, cost=20, **options)
 
 
-ADD = _row("add", Rule.SAME, "iuf", 2, np.add)
-SUB = _row("sub", Rule.SAME, "iuf", 2, np.subtract)
-MUL = _row("mul", Rule.SAME, "iuf", 2, np.multiply)
-DIV = _row("div", Rule.SAME, "f", 2, np.divide, cost=8)
-FLOORDIV = _row("floordiv", Rule.SAME, "iuf", 2, halves_in_single(np.floor_divide), cost=25)
-MOD = _row("mod", Rule.SAME, "iuf", 2, halves_in_single(np.remainder), cost=25)
-FMOD = _row("fmod", Rule.SAME, "iuf", 2, halves_in_single(np.fmod), cost=25)
-POW = _row("pow", Rule.SAME, "iuf", 2, numerics.power, exact=False, cost=50)
-NEG = _row("neg", Rule.SAME, "iuf", 1, np.negative)
-ABS = _row("abs", Rule.SAME, "iuf", 1, np.abs)
-MIN = _row("min", Rule.SAME, "iuf", 2, numerics.minimum)
-MAX = _row("max", Rule.SAME, "iuf", 2, numerics.maximum)
-FMA = _row("fma", Rule.SAME, "f", 3, numerics.fma)
-SQRT = _row("sqrt", Rule.SAME, "f", 1, np.sqrt, cost=8)
-FLOOR = _row("floor", Rule.SAME, "f", 1, np.floor)
-CEIL = _row("ceil", Rule.SAME, "f", 1, np.ceil)
-TRUNC = _row("trunc", Rule.SAME, "f", 1, np.trunc)
-RINT = _row("rint", Rule.SAME, "f", 1, np.rint)
+def flat(g: Any, y: Any, *operands: Any) -> tuple[None, ...]:
+    """The derivative of a step function."""
+    return (None,) * len(operands)
+
+
+def _unchanged(g: Any, y: Any, x: Any) -> Any:
+    return g
+
+
+def _of_select(g: Any, y: Any, condition: Any, a: Any, b: Any) -> Any:
+    return None, SELECT(condition, g, 0), SELECT(condition, 0, g)
+
+
+def _of_minimum(g: Any, y: Any, a: Any, b: Any) -> Any:
+    share = SELECT(EQ(a, b), g * 0.5, g)
+    return SELECT(LT(b, a), 0, share), SELECT(LT(a, b), 0, share)
+
+
+def _of_maximum(g: Any, y: Any, a: Any, b: Any) -> Any:
+    return _of_minimum(g, y, b, a)
+
+
+def _among_ties(total: Op, g: Any, y: Any, x: Any) -> Any:
+    is_chosen = OR(EQ(x, y), ISNAN(x))
+    return SELECT(is_chosen, total(g) / total(is_chosen.like(g)), 0)
+
+
+def _signed(g: Any, x: Any) -> Any:
+    return SELECT(EQ(x, 0), 0, SELECT(LT(x, 0), -g, g))
+
+
+def _of_copysign(g: Any, y: Any, a: Any, b: Any) -> Any:
+    return _signed(g, a) * COPYSIGN(1, b), None
+
+
+def _of_remainder(g: Any, y: Any, a: Any, b: Any) -> Any:
+    return g, g * RINT((y - a) / b)
+
+
+def _of_power(g: Any, y: Any, a: Any, b: Any) -> Any:
+    return SELECT(EQ(b, 0), 0, g * (b * POW(a, b - 1))), SELECT(AND(EQ(a, 0), LE(0, b)), 0, g * (y * LOG(a)))
+
+
+def _of_angle(g: Any, y: Any, a: Any, b: Any) -> Any:
+    radius = HYPOT(a, b)
+    return g * (b / radius / radius), g * (-a / radius / radius)
+
+
+def _of_length(g: Any, y: Any, a: Any, b: Any) -> Any:
+    return SELECT(EQ(y, 0), 0, g * (a / y)), SELECT(EQ(y, 0), 0, g * (b / y))
+
+
+ADD = _row("add", Rule.SAME, "iuf", 2, np.add, derivative=lambda g, y, a, b: (g, g))
+SUB = _row("sub", Rule.SAME, "iuf", 2, np.subtract, derivative=lambda g, y, a, b: (g, -g))
+MUL = _row("mul", Rule.SAME, "iuf", 2, np.multiply, derivative=lambda g, y, a, b: (g * b, g * a))
+DIV = _row("div", Rule.SAME, "f", 2, np.divide, cost=8, derivative=lambda g, y, a, b: (g / b, g * (-y / b)))
+FLOORDIV = _row("floordiv", Rule.SAME, "iuf", 2, halves_in_single(np.floor_divide), cost=25, derivative=flat)
+MOD = _row("mod", Rule.SAME, "iuf", 2, halves_in_single(np.remainder), cost=25, derivative=_of_remainder)
+FMOD = _row("fmod", Rule.SAME, "iuf", 2, halves_in_single(np.fmod), cost=25, derivative=_of_remainder)
+POW = _row("pow", Rule.SAME, "iuf", 2, numerics.power, exact=False, cost=50, derivative=_of_power)
+NEG = _row("neg", Rule.SAME, "iuf", 1, np.negative, derivative=lambda g, y, x: -g)
+ABS = _row("abs", Rule.SAME, "iuf", 1, np.abs, derivative=lambda g, y, x: _signed(g, x))
+MIN = _row("min", Rule.SAME, "iuf", 2, numerics.minimum, derivative=_of_minimum)
+MAX = _row("max", Rule.SAME, "iuf", 2, numerics.maximum, derivative=_of_maximum)
+FMA = _row("fma", Rule.SAME, "f", 3, numerics.fma, derivative=lambda g, y, a, b, c: (g * b, g * a, g))
+SQRT = _row("sqrt", Rule.SAME, "f", 1, np.sqrt, cost=8, derivative=lambda g, y, x: g / (y + y))
+FLOOR = _row("floor", Rule.SAME, "f", 1, np.floor, derivative=flat)
+CEIL = _row("ceil", Rule.SAME, "f", 1, np.ceil, derivative=flat)
+TRUNC = _row("trunc", Rule.SAME, "f", 1, np.trunc, derivative=flat)
+RINT = _row("rint", Rule.SAME, "f", 1, np.rint, derivative=flat)
 TF32 = _row("tf32", Rule.SAME, "f", 1, in_double(numerics.tf32))  # rounds to 11 significant bits, ties to even
-COPYSIGN = _row("copysign", Rule.SAME, "f", 2, np.copysign)
+COPYSIGN = _row("copysign", Rule.SAME, "f", 2, np.copysign, derivative=_of_copysign)
 
 AND = _row("and", Rule.SAME, "biu", 2, np.bitwise_and)
 OR = _row("or", Rule.SAME, "biu", 2, np.bitwise_or)
@@ -114,38 +178,39 @@ NE = _row("ne", Rule.TEST, "biuf", 2, np.not_equal)
 LT = _row("lt", Rule.TEST, "iuf", 2, np.less)
 LE = _row("le", Rule.TEST, "iuf", 2, np.less_equal)
 ISNAN = _row("isnan", Rule.TEST, "f", 1, np.isnan)
-SELECT = _row("select", Rule.SELECT, "biuf", 3, np.where)
-CAST = _row("cast", Rule.CONVERT, "biuf", 1, numerics.cast)
+SELECT = _row("select", Rule.SELECT, "biuf", 3, np.where, derivative=_of_select)
+CAST = _row("cast", Rule.CONVERT, "biuf", 1, numerics.cast, derivative=_unchanged)
 BITCAST = _row("bitcast", Rule.CONVERT, "iuf", 1, np.ndarray.view)
 
 # Indexing, of (index, length).
 WRAP = _row("wrap", Rule.SAME, "i", 2, lambda index, length: np.where(index < 0, index + length, index))
 IN_RANGE = _row("in_range", Rule.TEST, "iu", 2, lambda index, length: (index >= 0) & (index < length))
 
-EXP = _function("exp", np.exp)
-EXP2 = _function("exp2", np.exp2)
-EXPM1 = _function("expm1", np.expm1)
-LOG = _function("log", np.log)
-LOG2 = _function("log2", np.log2)
-LOG10 = _function("log10", np.log10)
-LOG1P = _function("log1p", np.log1p)
-SIN = _function("sin", np.sin)
-COS = _function("cos", np.cos)
-TAN = _function("tan", np.tan)
-ASIN = _function("asin", np.arcsin)
-ACOS = _function("acos", np.arccos)
-ATAN = _function("atan", np.arctan)
-ATAN2 = _function("atan2", np.arctan2, 2)
-SINH = _function("sinh", np.sinh)
-COSH = _function("cosh", np.cosh)
-TANH = _function("tanh", np.tanh)
-ASINH = _function("asinh", np.arcsinh)
-ACOSH = _function("acosh", np.arccosh)
-ATANH = _function("atanh", np.arctanh)
-ERF = _function("erf", elementwise(math.erf))
-ERFC = _function("erfc", elementwise(math.erfc))
-CBRT = _function("cbrt", np.cbrt)
-HYPOT = _function("hypot", np.hypot, 2)
+_LN2, _ERF_SLOPE = math.log(2), 2 / math.sqrt(math.pi)
+EXP = _function("exp", np.exp, lambda g, y, x: g * y)
+EXP2 = _function("exp2", np.exp2, lambda g, y, x: g * (y * _LN2))
+EXPM1 = _function("expm1", np.expm1, lambda g, y, x: g * EXP(x))
+LOG = _function("log", np.log, lambda g, y, x: g / x)
+LOG2 = _function("log2", np.log2, lambda g, y, x: g / (x * _LN2))
+LOG10 = _function("log10", np.log10, lambda g, y, x: g / (x * math.log(10)))
+LOG1P = _function("log1p", np.log1p, lambda g, y, x: g / (x + 1))
+SIN = _function("sin", np.sin, lambda g, y, x: g * COS(x))
+COS: Op = _function("cos", np.cos, lambda g, y, x: g * -SIN(x))
+TAN = _function("tan", np.tan, lambda g, y, x: g * (y * y + 1))
+ASIN = _function("asin", np.arcsin, lambda g, y, x: g / SQRT((1 - x) * (x + 1)))
+ACOS = _function("acos", np.arccos, lambda g, y, x: g / -SQRT((1 - x) * (x + 1)))
+ATAN = _function("atan", np.arctan, lambda g, y, x: g / (x * x + 1))
+ATAN2 = _function("atan2", np.arctan2, _of_angle, 2)
+SINH = _function("sinh", np.sinh, lambda g, y, x: g * COSH(x))
+COSH: Op = _function("cosh", np.cosh, lambda g, y, x: g * SINH(x))
+TANH = _function("tanh", np.tanh, lambda g, y, x: g * ((1 - y) * (y + 1)))
+ASINH = _function("asinh", np.arcsinh, lambda g, y, x: g / HYPOT(x, 1))
+ACOSH = _function("acosh", np.arccosh, lambda g, y, x: g / (SQRT(x - 1) * SQRT(x + 1)))
+ATANH = _function("atanh", np.arctanh, lambda g, y, x: g / ((1 - x) * (x + 1)))
+ERF = _function("erf", elementwise(math.erf), lambda g, y, x: g * (EXP(-x * x) * _ERF_SLOPE))
+ERFC = _function("erfc", elementwise(math.erfc), lambda g, y, x: g * (EXP(-x * x) * -_ERF_SLOPE))
+CBRT = _function("cbrt", np.cbrt, lambda g, y, x: g / (y * y * 3))
+HYPOT: Op = _function("hypot", np.hypot, _of_length, 2)
 
 # What hardware offers. The maths library builds the total ops above from these.
 QUOT = _row("quot", Rule.SAME, "iu", 2, numerics.quotient, cost=20, partial=True)  # divisor not 0 or -1
@@ -154,6 +219,10 @@ SHR_WRAPPING = _row("shr_wrapping", Rule.SAME, "iu", 2, lambda x, count: x >> (c
 TO_INTEGER = _row("to_integer", Rule.CONVERT, "f", 1, numerics.cast)  # any integer if the float does not fit
 FMA_EXACT = _row("fma_exact", Rule.SAME, "f", 3, numerics.fma)  # fused even where a driver splits `fma`
 FENCE = _row("fence", Rule.SAME, "if", 1, np.copy)  # its operand, hidden from a driver that rearranges arithmetic
+
+# Each is its first operand, and differs only in its derivative. Only `passes.vjp` meets them.
+DETACH = _row("detach", Rule.MARK, "f", 1, derivative=flat)
+WITH_SLOPE = _row("with_slope", Rule.MARK, "f", 3, derivative=lambda g, y, value, x, slope: (g, g * slope, None))
 
 # Cells. `declare` opens the cell's scope and gives its first value.
 DECLARE = _row("declare", Rule.VOID, arity=1, effect=Effect.CELL, cost=0)
@@ -177,17 +246,17 @@ ATOMIC_CAS = _atomic("cas", "iuf")  # compares bits
 
 BARRIER = _row("barrier", Rule.VOID, arity=0, effect=Effect.COLLECTIVE)
 SHARED_BARRIER = _row("shared_barrier", Rule.VOID, arity=0, effect=Effect.COLLECTIVE)  # need not order global memory
-GROUP_SUM = _collective("group_sum", ADD)
-GROUP_MIN = _collective("group_min", MIN)
-GROUP_MAX = _collective("group_max", MAX)
+GROUP_SUM: Op = _collective("group_sum", ADD, lambda g, y, x: GROUP_SUM(g))
+GROUP_MIN = _collective("group_min", MIN, lambda g, y, x: _among_ties(GROUP_SUM, g, y, x))
+GROUP_MAX = _collective("group_max", MAX, lambda g, y, x: _among_ties(GROUP_SUM, g, y, x))
 GROUP_SCAN = _collective("group_scan", ADD)
 GROUP_FIRST = _collective("group_first", None)  # the first thread's operand
 
 # A subgroup is this many consecutive threads of a workgroup, in C order. The last one may be cut short.
 SUBGROUP_SIZE = 32
-SUBGROUP_SUM = _collective("subgroup_sum", ADD)
-SUBGROUP_MIN = _collective("subgroup_min", MIN)
-SUBGROUP_MAX = _collective("subgroup_max", MAX)
+SUBGROUP_SUM: Op = _collective("subgroup_sum", ADD, lambda g, y, x: SUBGROUP_SUM(g))
+SUBGROUP_MIN = _collective("subgroup_min", MIN, lambda g, y, x: _among_ties(SUBGROUP_SUM, g, y, x))
+SUBGROUP_MAX = _collective("subgroup_max", MAX, lambda g, y, x: _among_ties(SUBGROUP_SUM, g, y, x))
 SUBGROUP_SCAN = _collective("subgroup_scan", ADD)
 # (value, lane). The lane wraps, and one that the subgroup lacks gives 0.
 SUBGROUP_SHUFFLE = _row("subgroup_shuffle", Rule.SHUFFLE, arity=2, effect=Effect.COLLECTIVE, cost=4)

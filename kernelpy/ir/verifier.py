@@ -88,7 +88,7 @@ def _is_well_typed(instr: Instr, flat: bool) -> bool:
         return types == [bool_, instr.dtype, instr.dtype]
     if op.rule is Rule.SHUFFLE:
         return types == [instr.dtype, i32]
-    if op.rule in (Rule.SAME, Rule.TEST):
+    if op.rule in (Rule.SAME, Rule.MARK, Rule.TEST):
         result = bool_ if op.rule is Rule.TEST else types[0]
         return instr.dtype is result and types[0].kind in op.kinds and all(dtype is types[0] for dtype in types)
     if op is ops.BITCAST and types[0].bits != instr.dtype.bits:

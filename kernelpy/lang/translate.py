@@ -13,6 +13,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Program, Value
 from kernelpy.ir.types import DType
 from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.derivatives import declared_derivative, with_derivative
 from kernelpy.lang.frames import Closure, Frame, uncaptured
 from kernelpy.lang.guards import Guard
 from kernelpy.lang.known_functions import meaning
@@ -91,7 +92,11 @@ class _Call(Statements):
             frame.observe(getattr, function, "__defaults__")
         if function.__kwdefaults__:
             self.keywords(frame.observe(getattr, function, "__kwdefaults__"))
-        return self._inline(frame, inspect.signature(function, follow_wrapped=False), args, keywords)
+        signature = inspect.signature(function, follow_wrapped=False)
+        inline = functools.partial(self._inline, frame, signature)
+        if self.b.program.marks_derivatives and (slopes := frame.observe(declared_derivative, function)):
+            return with_derivative(function, inline, functools.partial(self.call, slopes), args, keywords)
+        return inline(args, keywords)
 
     def _inline(self, frame: Frame, signature: inspect.Signature, args: list[Any], keywords: dict[str, Any]) -> Any:
         name = frame.source.name

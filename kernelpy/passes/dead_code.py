@@ -5,20 +5,51 @@ from __future__ import annotations
 from collections import defaultdict
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Break, Cell, For, Instr, Loop, Program, Statement, Value, blocks, operands
+from kernelpy.ir.nodes import Block, Break, Buffer, For, Instr, Loop, Program, Space, Statement, blocks, operands, walk
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.types import void
 
 _REMOVABLE = (Effect.NONE, Effect.CELL, Effect.LOAD)
 
+Needs = defaultdict[object, list[object]]
+
 
 def remove_dead_code(program: Program) -> Program:
-    return _Sweep(program, _live(program.body)).run()
+    return _keeping(program, [s for s in walk(program.body) if _matters(s)], _needs(program.body))
 
 
-def _live(body: Block) -> set[object]:
-    needs: defaultdict[object, list[Statement | Value | Cell]] = defaultdict(list)
-    pending: list[object] = []
+def remove_unused_work(program: Program) -> Program:
+    """For code that repeats what has already run, and so is known to end and to pass its assertions.
+
+    This also drops whole loops, group operations, and writes to shared and local arrays that nothing reads.
+    """
+    needs = _needs(program.body)
+    roots: list[Statement] = []
+    for statement in walk(program.body):
+        if isinstance(statement, Loop):  # in case an assertion is its way out
+            needs[statement] += [inner for inner in walk(statement.body) if _is_assertion(inner)]
+        elif isinstance(statement, Instr):
+            if isinstance(buffer := statement.target, Buffer) and buffer.space is not Space.GLOBAL:
+                if statement.op is not ops.STORE:
+                    needs[statement].append(buffer)
+                if statement.op is not ops.LOAD:
+                    needs[buffer].append(statement)
+            elif (_matters(statement) and statement.dtype is void) or statement.op.effect is Effect.ATOMIC:
+                roots += [] if _is_assertion(statement) else [statement]
+    return _keeping(program, roots, needs)
+
+
+def _matters(statement: Statement) -> bool:
+    return statement.op.effect not in _REMOVABLE if isinstance(statement, Instr) else isinstance(statement, Loop)
+
+
+def _is_assertion(statement: Statement) -> bool:
+    return isinstance(statement, Instr) and statement.op is ops.CHECK and statement.message.error is AssertionError
+
+
+def _needs(body: Block) -> Needs:
+    needs: Needs = defaultdict(list)
 
     def connect(block: Block, parent: Statement | None) -> None:
         for statement in block:
@@ -28,25 +59,26 @@ def _live(body: Block) -> set[object]:
                     needs[statement].append(statement.cell)
                 elif statement.op.effect is Effect.CELL:
                     needs[statement.cell].append(statement)
-                elif statement.op.effect not in _REMOVABLE:
-                    pending.append(statement)
             elif isinstance(statement, Break):
                 needs[statement.target].append(statement)
-            elif isinstance(statement, Loop):
-                pending.append(statement)
             elif isinstance(statement, For):
                 needs[statement.index].append(statement)
             for inner in blocks(statement):
                 connect(inner, statement)
 
     connect(body, None)
+    return needs
+
+
+def _keeping(program: Program, roots: list[Statement], needs: Needs) -> Program:
+    pending: list[object] = [*roots]
     live = set(pending)
     while pending:
         for needed in needs[pending.pop()]:
             if needed not in live:
                 live.add(needed)
                 pending.append(needed)
-    return live
+    return _Sweep(program, live).run()
 
 
 class _Sweep(Rewriter):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Breakable, For, Program, Value, is_const
 from kernelpy.ir.rewriter import Rewriter
 
@@ -17,18 +18,20 @@ class _UnitSteps(Rewriter):
             return super().region(old)
         b = self.b
         start, stop, step = map(self.value, (old.start, old.stop, old.step))
-        with b.counting(self.trips(start, stop, step), "trip") as loop:
+        with b.counting(count_trips(b, start, stop, step), "trip") as loop:
             self.targets[old] = loop
             index = b.emit(ops.ADD, start, b.emit(ops.MUL, b.cast(loop.index, start.dtype), step))
             index.name = old.index.name
             self.values[old.index] = index
             self.block(old.body)
 
-    def trips(self, start: Value, stop: Value, step: Value) -> Value:
-        b, unsigned = self.b, start.dtype.unsigned
-        rises, moves = b.emit(ops.LT, 0, step), b.emit(ops.NE, step, 0)
-        low, high = b.emit(ops.SELECT, rises, start, stop), b.emit(ops.SELECT, rises, stop, start)
-        stride = b.cast(b.emit(ops.SELECT, rises, step, b.emit(ops.SUB, 0, step)), unsigned)
-        last = b.cast(b.emit(ops.SUB, b.emit(ops.SUB, high, low), 1), unsigned)
-        trips = b.emit(ops.ADD, b.emit(ops.QUOT, last, b.emit(ops.SELECT, moves, stride, 1)), 1)
-        return b.emit(ops.SELECT, b.all_of([moves, b.emit(ops.LT, low, high)]), trips, 0)
+
+def count_trips(b: Builder, start: Value, stop: Value, step: Value) -> Value:
+    """The length of a range, which always fits in the unsigned type."""
+    unsigned = start.dtype.unsigned
+    rises, moves = b.emit(ops.LT, 0, step), b.emit(ops.NE, step, 0)
+    low, high = b.emit(ops.SELECT, rises, start, stop), b.emit(ops.SELECT, rises, stop, start)
+    stride = b.cast(b.emit(ops.SELECT, rises, step, b.emit(ops.SUB, 0, step)), unsigned)
+    last = b.cast(b.emit(ops.SUB, b.emit(ops.SUB, high, low), 1), unsigned)
+    trips = b.emit(ops.ADD, b.emit(ops.QUOT, last, b.emit(ops.SELECT, moves, stride, 1)), 1)
+    return b.emit(ops.SELECT, b.all_of([moves, b.emit(ops.LT, low, high)]), trips, 0)

@@ -149,6 +149,8 @@ class _Writer:
                 if not (self.device_array if isinstance(value, Array) else self.numpy_array)(*array):
                     return False
         self.test_pairs()
+        for pair in self.specialisation.same_shapes:
+            self.tests.append(" == ".join(f"{arguments[position][0]}.shape" for position in pair))
         for position, is_written in enumerate(self.specialisation.written_parameters):
             if is_written and arguments[position][1] is not given[position]:
                 self.announce(f"a{position}", given[position])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 import struct
+from collections.abc import Sequence
 from functools import cached_property
 from types import FunctionType
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Launch, Translation
 from kernelpy.backends.watching import refuse_in_capture, watcher
-from kernelpy.ir.nodes import Buffer, Space
+from kernelpy.ir.nodes import Buffer, Program, Space
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.printer import format_program
 from kernelpy.lang.arrays import ArrayView, Handle
@@ -33,6 +34,8 @@ EMITTERS = {"llvm": "cpu", "cuda": "cuda", "wgsl": "webgpu"}
 
 
 class Specialisation:
+    same_shapes: Sequence[tuple[int, int]] = ()  # the positions of arguments that a launch requires to match
+
     def __init__(
         self, function: FunctionType, parameters: Parameters, signature: Signature, *, checked: bool, fast_math: bool
     ) -> None:
@@ -40,17 +43,23 @@ class Specialisation:
         names = [parameter.name for parameter in parameters.taking(len(signature.arguments))]
         program, arguments = declare(function.__name__, signature, names)
         program.checked, program.fast_math = checked, fast_math
-        handles = {name: Handle(name) for name, value in arguments.items() if isinstance(value, Buffer)}
-        arguments |= {name: ArrayView(arguments[name], handle=handle) for name, handle in handles.items()}
-        variables = parameters.gathered(list(arguments.values()))
         with compiling(program.name):
-            self.guards = translate(function, variables, program, signature.default_int, signature.default_float)
+            program, self._written_names = self._translate(function, parameters, program, arguments)
             self.translation = Translation(program, optimise(program), definition)
         written = written_arrays(program.body)
         self.written = tuple(array in written for array in program.arrays)
-        self._written_names = {name for name, handle in handles.items() if handle.is_written}
         self.written_parameters = tuple(name in self._written_names for name in names)
         self._executables: dict[Device, Executable] = {}
+
+    def _translate(
+        self, function: FunctionType, parameters: Parameters, program: Program, arguments: dict[str, Any]
+    ) -> tuple[Program, set[str]]:
+        """The program with its body, and the parameters that it writes."""
+        handles = {name: Handle(name) for name, value in arguments.items() if isinstance(value, Buffer)}
+        arguments = arguments | {name: ArrayView(arguments[name], handle=handle) for name, handle in handles.items()}
+        variables, signature = parameters.gathered(list(arguments.values())), self.signature
+        self.guards = translate(function, variables, program, signature.default_int, signature.default_float)
+        return program, {name for name, handle in handles.items() if handle.is_written}
 
     @cached_property
     def read(self) -> tuple[bool, ...]:

@@ -1,0 +1,115 @@
+"""What a kernel says about its own gradient. None of it changes the forward kernel."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+from kernelpy.errors import CompileError
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import instructions
+from kernelpy.ir.types import f32, f64
+from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.scalars import Scalar, as_number, convert, describe, is_number
+from kernelpy.lang.tracer import F, current, intrinsic, is_tracing
+
+Call = Callable[[list[Any], dict[str, Any]], Any]
+
+
+def derivative(slopes: Callable[..., Any]) -> Callable[[F], F]:
+    """Declares the derivative of a helper, which `kp.vjp` then uses in place of that of its body.
+
+    `slopes(result, *arguments)` gives the partial derivative of the result by each argument, or None for one that
+    has none. For a tuple of results it gives such a row for each.
+    """
+
+    def declare(helper: F) -> F:
+        if not isinstance(helper, FunctionType) or not callable(slopes):
+            raise TypeError("write @kp.derivative(slopes) above a plain Python function, where slopes is another")
+        helper.__dict__["kernelpy_derivative"] = slopes
+        return helper
+
+    return declare
+
+
+def declared_derivative(helper: FunctionType) -> Any:
+    # `functools.wraps` copies the attribute to a wrapper, which may compute something else.
+    slopes = helper.__dict__.get("kernelpy_derivative")
+    return None if slopes is getattr(getattr(helper, "__wrapped__", None), "kernelpy_derivative", None) else slopes
+
+
+@intrinsic
+def detach(x: Any) -> Any:
+    """`x`, through which no gradient passes."""
+    if not (is_tracing() and current().program.marks_derivatives):
+        return x
+    return _map(lambda number: Scalar(current().emit(ops.DETACH, number.value), number.provisional), x)
+
+
+def with_derivative(helper: FunctionType, body: Call, slopes: Call, args: list[Any], keywords: dict[str, Any]) -> Any:
+    """Inlines a helper, and ties its result to its arguments by the declared slopes alone."""
+    b, name = current(), helper.__name__
+    where, start = b.where, len(b.block)
+    result = body(list(map(detach, args)), {key: detach(value) for key, value in keywords.items()})
+    bound = inspect.signature(helper, follow_wrapped=False).bind(*args, **keywords)
+    bound.apply_defaults()
+    given = (*bound.args, *bound.kwargs.values())
+    rows = slopes([detach(result), *map(detach, bound.args)], {k: detach(v) for k, v in bound.kwargs.items()})
+    b.where = where
+    arrays = {item.buffer for item in _leaves(given) if isinstance(item, ArrayView)}
+    for instr in instructions(b.block[start:]):
+        if instr.target in arrays and instr.op is not ops.LOAD:
+            reason = f"{name}() declares its derivative, so it cannot write {instr.buffer.name}"
+            raise CompileError(reason, "Return the value, and store it in the caller.", instr.where)
+
+    def tied(number: Scalar, row: Any) -> Scalar:
+        is_bare = len(given) == 1 and not (isinstance(row, tuple) and len(row) == 1)
+        for x, slope in _pairs(given, (row,) if is_bare else row, f"the derivative of {name}()"):
+            wide = f64 if f64 in (number.dtype, x.dtype) else f32
+            operands = (convert(as_number(each), wide) for each in (number, x, slope))
+            number = Scalar(b.cast(b.emit(ops.WITH_SLOPE, *operands), number.dtype))
+        return number
+
+    rows_in_order = iter([row for _, row in _pairs(result, rows, f"the derivative of {name}()", are_rows=True)])
+    return _map(lambda number: tied(number, next(rows_in_order)), result)
+
+
+def _is_float(thing: object) -> bool:
+    return isinstance(thing, Scalar) and thing.dtype.is_float
+
+
+def _map(function: Callable[[Scalar], Scalar], thing: Any) -> Any:
+    """`thing`, with each run-time float in it replaced."""
+    if isinstance(thing, tuple) and any(map(_is_float, _leaves(thing))):
+        return getattr(type(thing), "_make", tuple)(_map(function, item) for item in thing)
+    return function(thing) if _is_float(thing) else thing
+
+
+def _leaves(thing: Any) -> Iterator[Any]:
+    if isinstance(thing, tuple):
+        for item in thing:
+            yield from _leaves(item)
+    else:
+        yield thing
+
+
+def _pairs(values: Any, slopes: Any, subject: str, are_rows: bool = False) -> Iterator[tuple[Scalar, Any]]:
+    """Each run-time float in `values`, with what stands in its place in `slopes`."""
+    if slopes is None and not are_rows:
+        return
+    if isinstance(values, tuple):
+        if not isinstance(slopes, tuple) or len(slopes) != len(values):
+            found = len(slopes) if isinstance(slopes, tuple) else describe(slopes)
+            reason = f"{subject} must give {len(values)} {'rows' if are_rows else 'slopes'} here, but gives {found}"
+            raise CompileError(reason, "Give one for each argument, or None, and a row of them for each result.")
+        for pair in zip(values, slopes, strict=True):
+            yield from _pairs(*pair, subject, are_rows)
+    elif isinstance(values, ArrayView) and not are_rows:
+        reason = f"{subject} gives a slope for the array {values.name}"
+        raise CompileError(reason, "Give None: the gradient of an array is derived from the helper's body.")
+    elif _is_float(values):
+        if not (are_rows or is_number(slopes)):
+            raise CompileError(f"{subject} must give a number as a slope, but gives {describe(slopes)}")
+        yield values, slopes

@@ -1,0 +1,78 @@
+"""Finds what carries a gradient: whatever lies on a smooth path from an input that has one to an output that has one.
+
+An integer is on such a path only if it holds the bits of a float, and then the kernel is refused.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from kernelpy.errors import CompileError
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Space, Value, instructions
+from kernelpy.ir.ops import Effect, Rule
+from kernelpy.passes.vjp.request import Request
+
+Node = Value | Cell | Buffer
+DECLARE_IT = "Put it in a helper that declares its derivative with @kp.derivative, or cut it off with kp.detach()."
+
+
+def find_active(program: Program, request: Request) -> set[Node]:
+    forward: defaultdict[Node, list[Node]] = defaultdict(list)
+    backward: defaultdict[Node, list[Node]] = defaultdict(list)
+    for source, destination in _flows(program):
+        forward[source].append(destination)
+        backward[destination].append(source)
+    active = _reach([*request.inputs, *request.outputs], forward) & _reach(request.outputs, backward)
+    for instr in instructions(program.body):
+        _check(instr, active)
+    return active
+
+
+def _flows(program: Program) -> Iterator[tuple[Node, Node]]:
+    names: defaultdict[int, set[Buffer]] = defaultdict(set)  # of each argument's memory
+    for instr in instructions(program.body):
+        target = instr.target
+        if isinstance(target, Cell | Buffer):
+            values = instr.args[len(target.shape) :]
+            yield from ((value, target) for value in values)
+            if instr.op.rule is Rule.READ:
+                yield target, instr
+            if isinstance(target, Buffer) and target.space is Space.GLOBAL and values:
+                names[target.slot].add(target)
+        elif _is_smooth(instr):
+            yield from ((arg, instr) for arg in instr.args)
+    for instr in instructions(program.body):
+        if isinstance(instr.target, Buffer) and instr.op.rule is Rule.READ:
+            yield from ((written, instr) for written in names[instr.target.slot])
+
+
+def _is_smooth(instr: Instr) -> bool:
+    if instr.op is ops.CAST and instr.args[0].dtype.is_float:
+        return instr.dtype.is_float
+    return instr.dtype.kind in "iuf" and not (instr.dtype.is_float and instr.op.derivative is ops.flat)
+
+
+def _reach(starts: Iterable[Node], edges: defaultdict[Node, list[Node]]) -> set[Node]:
+    pending = list(starts)
+    reached = set(pending)
+    while pending:
+        for node in edges[pending.pop()]:
+            if node not in reached:
+                reached.add(node)
+                pending.append(node)
+    return reached
+
+
+def _check(instr: Instr, active: set[Node]) -> None:
+    op, where = instr.op, instr.where
+    if op.effect is Effect.ATOMIC and instr.buffer in active and op is not ops.ATOMIC_ADD:
+        way_out = "Find the winning thread in one kernel, and gather its value in another."
+        raise CompileError(f"kp.{op}() on {instr.buffer.name} has no derivative", way_out, where)
+    if instr not in active:
+        return
+    if not instr.dtype.is_float and op is ops.BITCAST:
+        raise CompileError("the gradient would be lost in the bits of this float", DECLARE_IT, where)
+    if op.effect is Effect.COLLECTIVE and op.derivative is None and op is not ops.GROUP_SCAN:
+        raise CompileError(f"kp.{op}() has no derivative", "Pass the values through a shared array instead.", where)

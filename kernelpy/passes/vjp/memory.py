@@ -1,0 +1,117 @@
+"""The derivatives of loads, stores and atomic additions."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from functools import partial
+
+from kernelpy.analysis.collisions import Collisions
+from kernelpy.analysis.effects import buffers
+from kernelpy.errors import CompileError, RaceError
+from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import Buffer, Id, Instr, Message, Param, Program, Space, Value, const, instructions, position
+from kernelpy.ir.types import i32, u32
+from kernelpy.passes.vjp.replay import for_each_element
+from kernelpy.passes.vjp.request import NeedsClaims, Request
+from kernelpy.passes.vjp.terms import gradient_type
+
+_RACE = "two threads store one element of {}, so no gradient is right; give each its own, or use kp.atomic_add"
+
+
+class Memory:
+    def __init__(self, b: Builder, program: Program, request: Request, active: Container[object]) -> None:
+        """Emits the zeroing of the gradients of shared and local arrays."""
+        self.b, self.program, self.request = b, program, request
+        self._has_barriers = any(instr.op is ops.BARRIER for instr in instructions(program.body))
+        self._plan(active)
+        arrays = (*buffers(program.body, Space.LOCAL), *buffers(program.body, Space.SHARED))
+        self._gradients = {
+            array: replace(array, dtype=gradient_type(array.dtype), name=f"d_{array.name}")
+            for array in arrays
+            if array in active
+        }
+        for gradient in self._gradients.values():
+            self._clear(gradient)
+        self.needs_barriers = bool(self._claimed) or any(array.space is Space.SHARED for array in self._gradients)
+
+    def _plan(self, active: Container[object]) -> None:
+        request, collisions = self.request, Collisions(self.program)
+        reads: defaultdict[Buffer, list[Instr]] = defaultdict(list)  # by gradient, which two inputs may share
+        writes: defaultdict[Buffer, list[Instr]] = defaultdict(list)
+        for instr in instructions(self.program.body):
+            if isinstance(instr.target, Buffer):
+                if instr.op is ops.LOAD and instr.target in request.inputs and instr in active:
+                    reads[request.inputs[instr.target]].append(instr)
+                elif instr.op is not ops.LOAD and instr.target in request.outputs:
+                    writes[instr.target].append(instr)
+        of_scalars = [gradient for source, gradient in request.inputs.items() if isinstance(source, Param)]
+        self._private = {g for g, loads in reads.items() if g not in of_scalars and collisions.are_private(loads)}
+        for gradient, loads in reads.items():
+            if gradient.dtype.is_half and (gradient in of_scalars or not collisions.are_single(loads)):
+                raise CompileError(
+                    f"an element of {loads[0].buffer.name} may be read more than once, "
+                    f"and {gradient.dtype} is too narrow to sum its gradient",
+                    "Give it a gradient of f32.",
+                    loads[0].where,
+                )
+        self._claimed = [array for array in writes if not collisions.are_single(writes[array], ops.ATOMIC_ADD)]
+        if missing := [array.name for array in self._claimed if array not in request.claims]:
+            raise NeedsClaims(missing)
+
+    def _clear(self, gradient: Buffer) -> None:
+        b, zero = self.b, const(gradient.dtype, 0)
+        if gradient.space is Space.LOCAL:
+            return for_each_element(b, gradient.shape, lambda *at: b.emit(ops.STORE, *at, zero, target=gradient))
+        threads = math.prod(self.program.workgroup or ())
+        with b.counting(const(i32, -(-gradient.size // threads)), "part") as loop:
+            element = b.emit(ops.ADD, b.emit(ops.MUL, loop.index, threads), b.cast(self.number(Id.LOCAL), i32))
+            with b.when(b.emit(ops.LT, element, gradient.size)):
+                to_i32 = partial(b.cast, dtype=i32)
+                axes = zip(map(to_i32, gradient.strides), map(to_i32, gradient.shape), strict=True)
+                index = [b.emit(ops.MOD, b.emit(ops.FLOORDIV, element, stride), length) for stride, length in axes]
+                b.emit(ops.STORE, *index, zero, target=gradient)
+        b.emit(ops.BARRIER)
+
+    def number(self, id: Id) -> Value:
+        """The thread's or the workgroup's, counted in C order. A workgroup's leaves gaps."""
+        b, grid, workgroup = self.b, self.program.grid, self.program.workgroup
+        number: Value = const(grid[0].dtype, 0)
+        lengths: Sequence[Value | int] = workgroup if id is Id.LOCAL and workgroup else grid
+        for axis, length in enumerate(lengths):
+            number = b.emit(ops.ADD, b.emit(ops.MUL, number, length), position(id, axis, number.dtype, workgroup))
+        return number
+
+    def add(self, source: Buffer | Param, index: Sequence[Value], amount: Value) -> None:
+        """Adds to the gradient of an element that was read."""
+        b = self.b
+        gradient = self._gradients[source] if source in self._gradients else self.request.inputs[source]
+        if gradient.space is Space.LOCAL or gradient in self._private:
+            total = b.emit(ops.ADD, b.cast(b.emit(ops.LOAD, *index, target=gradient), amount.dtype), amount)
+            b.emit(ops.STORE, *index, b.cast(total, gradient.dtype), target=gradient)
+        else:
+            with b.when(b.emit(ops.NE, amount, 0)):
+                b.emit(ops.ATOMIC_ADD, *index, amount, target=gradient)
+
+    def take(self, write: Instr, index: Sequence[Value]) -> Value:
+        """The gradient of what was stored or added. A store leaves none for the writes before it."""
+        b, array = self.b, write.buffer
+        gradient = self._gradients.get(array) or self.request.outputs[array]
+        amount = b.cast(b.emit(ops.LOAD, *index, target=gradient), gradient_type(array.dtype))
+        if array in self._gradients and write.op is ops.STORE:
+            b.emit(ops.STORE, *index, const(amount.dtype, 0), target=gradient)
+        if array not in self._claimed:
+            return amount
+        claims = self.request.claims[array]
+        if write.op is not ops.STORE:
+            return b.emit(ops.SELECT, b.emit(ops.EQ, b.emit(ops.LOAD, *index, target=claims), 0), amount, 0)
+        # Barriers may order the stores of a workgroup's threads, and nothing orders those of others.
+        tag = b.emit(ops.ADD, b.cast(self.number(Id.GROUP if self._has_barriers else Id.GLOBAL), u32), 1)
+        owner = b.emit(ops.ATOMIC_EXCHANGE, *index, tag, target=claims)
+        is_last = b.emit(ops.EQ, owner, 0)
+        is_sound = b.emit(ops.OR, is_last, b.emit(ops.EQ, owner, tag))
+        b.emit(ops.CHECK, is_sound, target=Message(_RACE.format(array.name), RaceError))
+        return b.emit(ops.SELECT, is_last, amount, 0)

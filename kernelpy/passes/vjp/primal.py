@@ -1,0 +1,69 @@
+"""Prepares a kernel's program to be differentiated."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from kernelpy.analysis.effects import use_counts, written_arrays
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Block, Instr, Program, Space, Value, all_blocks, const
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.types import bool_
+from kernelpy.passes.dead_code import remove_dead_code
+from kernelpy.passes.jumps import remove_scopes
+from kernelpy.passes.simplify import simplify
+
+
+def prepare(program: Program) -> Program:
+    """Drops scopes, prints and bounds checks, and spells `out[i] += v` as the atomic, which reads nothing."""
+    written = {array.slot for array in written_arrays(program.body)}
+    # `simplify` takes an array that is listed, and not written under that name, to be constant.
+    program = replace(program, arrays=tuple(array for array in program.arrays if array.slot not in written))
+    program = remove_dead_code(simplify(_Quiet(remove_scopes(program)).run()))
+    uses = use_counts(program.body)
+    for block in all_blocks(program.body):
+        _find_sums(block, uses)
+    return remove_dead_code(program)
+
+
+class _Quiet(Rewriter):
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        if instr.op.effect is Effect.REPORT and instr.message.error is not AssertionError:
+            return const(bool_, True)
+        return super().instr(instr, args)
+
+
+def _find_sums(block: Block, uses: Counter[Value]) -> None:
+    loads: set[Instr] = set()  # of elements that nothing has written since
+    for statement in block:
+        if isinstance(statement, Instr):
+            if statement.op is ops.LOAD and statement.buffer.space is Space.GLOBAL:
+                loads.add(statement)
+            elif statement.op is ops.STORE and (found := _sum_stored_by(statement, loads, uses)):
+                load, total = found
+                # The sum now starts from 0, so that the load is left unused.
+                total.args = tuple(const(x.dtype, 0) if _uncast(x, uses) is load else x for x in total.args)
+                statement.op, statement.dtype = ops.ATOMIC_ADD, statement.buffer.dtype
+        if slots := {array.slot for array in written_arrays([statement])}:
+            loads = {load for load in loads if load.buffer.slot not in slots}
+
+
+def _sum_stored_by(store: Instr, loads: set[Instr], uses: Counter[Value]) -> tuple[Instr, Instr] | None:
+    total = _uncast(store.args[-1], uses)
+    if isinstance(total, Instr) and total.op in (ops.ADD, ops.SUB) and total.dtype.is_float and uses[total] == 1:
+        for operand in total.args if total.op is ops.ADD else total.args[:1]:
+            load = _uncast(operand, uses)
+            if load in loads and isinstance(load, Instr) and uses[load] == 1 and _element(load) == _element(store):
+                return load, total
+    return None
+
+
+def _element(access: Instr) -> tuple[object, ...]:
+    return access.buffer, *access.args[: len(access.buffer.shape)]
+
+
+def _uncast(value: Value, uses: Counter[Value]) -> Value:
+    is_cast = isinstance(value, Instr) and value.op is ops.CAST and uses[value] == 1
+    return value.args[0] if is_cast and isinstance(value, Instr) and value.args[0].dtype.is_float else value

@@ -1,0 +1,24 @@
+"""Which gradients a backward kernel is to read and write."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kernelpy.ir.nodes import Buffer, Param
+
+
+class Request(NamedTuple):
+    """Each parameter of the kernel has a buffer of its own. Those of an array that is passed twice share a slot."""
+
+    inputs: Mapping[Buffer | Param, Buffer]  # with the gradient to add to
+    outputs: Mapping[Buffer, Buffer]  # with the gradient to read
+    claims: Mapping[Buffer, Buffer]  # for some outputs, as many u32 zeros, in which to mark the last stores
+
+
+class NeedsClaims(Exception):
+    """These outputs may have an element stored twice, and the request has no claims for them."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(names)
+        self.names = names

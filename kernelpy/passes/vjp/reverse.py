@@ -1,0 +1,147 @@
+"""Emits the derivative of a block: a replay of it, and then each statement's derivative, from last to first.
+
+A branch or a loop is reversed from the state that the replay saved before it, so it is replayed once more for each
+level that it is nested.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from kernelpy.analysis.effects import use_counts
+from kernelpy.analysis.uniformity import within_workgroup
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import (
+    Block,
+    Breakable,
+    Buffer,
+    Cell,
+    For,
+    Id,
+    If,
+    Instr,
+    Loop,
+    Param,
+    Program,
+    Space,
+    Statement,
+    Value,
+    const,
+    fixed_buffer,
+    instructions,
+)
+from kernelpy.passes.vjp.activity import Node
+from kernelpy.passes.vjp.checkpoints import Rewind
+from kernelpy.passes.vjp.exits import Record
+from kernelpy.passes.vjp.memory import Memory
+from kernelpy.passes.vjp.replay import Replay, State, stored_arrays
+from kernelpy.passes.vjp.request import Request
+from kernelpy.passes.vjp.terms import gradient_type, pull_back
+
+
+class Reverse:
+    def __init__(
+        self, replay: Replay, request: Request, active: set[Node], records: Mapping[Breakable, Record]
+    ) -> None:
+        self.program: Program = replay.program
+        self.replay, self.b, self.request, self.active, self.records = replay, replay.b, request, active, records
+        self.varying = within_workgroup(self.program)
+        self.memory = Memory(self.b, self.program, request, active)
+        self.sums: dict[Value, Value] = {}  # the gradient so far of a value that only its own block uses
+        self.cells: dict[Node, Cell] = {}  # that of a cell, or of any other value
+
+    def run(self) -> Block:
+        scalars = [source for source in self.request.inputs if isinstance(source, Param) and source in self.active]
+        for scalar in scalars:
+            self.declare(scalar)
+        self.block(self.program.body)
+        for scalar in scalars:
+            self.memory.add(scalar, (), self.b.read(self.cells[scalar]))
+        return self.b.block
+
+    def block(self, block: Block) -> None:
+        replay = self.replay
+        states: dict[Statement, State] = {}
+        rewinds: dict[Statement, Rewind] = {}
+        last_store = {array: at for at, statement in enumerate(block) for array in stored_arrays([statement])}
+        for at, statement in enumerate(block):
+            if not isinstance(statement, Instr) and any(map(self.has_derivative, instructions([statement]))):
+                states[statement] = replay.save(statement, [array for array, last in last_store.items() if last >= at])
+            replay.statement(statement)
+            if statement in states and isinstance(statement, For | Loop):
+                rewinds[statement] = Rewind(replay, statement, self.records[statement])
+        replay.is_first_run = False
+
+        used_within = use_counts(list(states))
+        for instr in (statement for statement in block if isinstance(statement, Instr)):
+            if instr.op is ops.DECLARE and instr.cell in self.active:
+                self.declare(instr.cell)
+            elif instr in used_within and instr in self.active:
+                self.declare(instr)
+        for statement in reversed(block):
+            self.b.where = statement.where or self.b.where
+            if isinstance(statement, Instr):
+                self.b.fast = statement.fast
+                self.instr(statement)
+            elif statement in rewinds:
+                rewinds[statement].run(states[statement], self.varying, self.block)
+            elif isinstance(statement, If) and statement in states:
+                self.branch(statement, states[statement])
+
+    def branch(self, old: If, before: State) -> None:
+        new = self.b.add(If(self.replay.value(old.condition)))
+        for source, destination in ((old.then, new.then), (old.otherwise, new.otherwise)):
+            with self.b.inside(destination):
+                self.replay.restore(before)
+                self.block(source)
+
+    def has_derivative(self, instr: Instr) -> bool:
+        is_needed_barrier = instr.op is ops.BARRIER and self.memory.needs_barriers
+        return instr in self.active or instr.target in self.active or is_needed_barrier
+
+    def instr(self, instr: Instr) -> None:
+        if not self.has_derivative(instr):
+            return
+        b, op, target = self.b, instr.op, instr.target
+        args = list(map(self.replay.value, instr.args))
+        if op is ops.BARRIER:
+            b.emit(op)
+        elif isinstance(target, Cell) and op is not ops.READ:
+            self.add(instr.args[0], b.read(self.cells[target]))
+            b.write(self.cells[target], 0)
+        elif isinstance(target, Buffer) and op is not ops.LOAD:
+            self.add(instr.args[-1], self.memory.take(instr, args[:-1]))
+        elif (gradient := b.read(self.cells[instr]) if instr in self.cells else self.sums.pop(instr, None)) is None:
+            return
+        elif isinstance(target, Buffer):
+            self.memory.add(target, args, gradient)
+        elif isinstance(target, Cell):
+            self.add(target, gradient)
+        elif op is ops.GROUP_SCAN:
+            self.add(instr.args[0], self.mirrored(b.emit(op, self.mirrored(gradient))))
+        else:
+            for arg, share in zip(instr.args, pull_back(b, op, gradient, self.replay.value(instr), args), strict=True):
+                if share is not None:
+                    self.add(arg, share)
+
+    def declare(self, node: Node) -> None:
+        self.cells[node] = self.b.declare(f"d_{node.name}", const(gradient_type(node.dtype), 0))
+
+    def add(self, node: Node, amount: Value) -> None:
+        b = self.b
+        if node in self.cells:
+            b.write(self.cells[node], b.emit(ops.ADD, b.read(self.cells[node]), amount))
+        elif isinstance(node, Value) and node in self.active:
+            total = self.sums[node] = b.emit(ops.ADD, self.sums[node], amount) if node in self.sums else amount
+            if node.name and isinstance(total, Instr) and not total.name:
+                total.name = f"d_{node.name}"
+
+    def mirrored(self, value: Value) -> Value:
+        """The value of the thread that is as far from the other end of the workgroup."""
+        b, number, threads = self.b, self.memory.number(Id.LOCAL), math.prod(self.program.workgroup or ())
+        mirror = fixed_buffer(value.dtype, "mirror", Space.SHARED, (threads,), number.dtype)
+        b.emit(ops.BARRIER)
+        b.emit(ops.STORE, number, value, target=mirror)
+        b.emit(ops.BARRIER)
+        return b.emit(ops.LOAD, b.emit(ops.SUB, threads - 1, number), target=mirror)
