@@ -5,7 +5,7 @@ import pytest
 from kernelpy.backends.cpu import emitter as cpu
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cuda import emitter as cuda
-from kernelpy.backends.webgpu import emitter as webgpu
+from kernelpy.backends.webgpu.shader import lowering as webgpu
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Param, Program, instructions

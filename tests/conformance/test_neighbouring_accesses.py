@@ -5,7 +5,7 @@ import pytest
 
 import kernelpy as kp
 from kernelpy.backends.cuda import emitter as cuda
-from kernelpy.backends.webgpu import emitter as webgpu
+from kernelpy.backends.webgpu.shader import lowering as webgpu
 from kernelpy.ir import ops
 from kernelpy.passes.pipeline import lower
 from tests.support.compiling import count, translation

@@ -16,8 +16,8 @@ from kernelpy.backends.cpu import atomics as cpu_atomics
 from kernelpy.backends.cpu import lanes as cpu_lanes
 from kernelpy.backends.cpu import spellings as llvm
 from kernelpy.backends.cuda import spellings as cuda
-from kernelpy.backends.webgpu import memory as wgsl_memory
 from kernelpy.backends.webgpu import spellings as wgsl
+from kernelpy.backends.webgpu.shader import words
 from kernelpy.ir import ops
 from kernelpy.lang import operators, promotion
 from kernelpy.passes import jumps, merge_threads, unit_steps
@@ -85,9 +85,9 @@ def test_a_progression_that_is_trusted_past_a_clamp(monkeypatch, expect_found):
 @pytest.mark.parametrize(
     ("table", "op", "spelling", "clue"),
     [
-        pytest.param(wgsl._FLOAT, ops.FLOOR, "trunc({0})", r"kp\.floor", id="floor truncates"),
-        pytest.param(wgsl._WORD, ops.CLZ, "firstLeadingBit({0})", r"kp\.clz", id="clz counts from the wrong end"),
-        pytest.param(wgsl_memory._ATOMICS, ops.ATOMIC_XOR, "atomicOr", r"atomic_xor\(own", id="atomic xor is or"),
+        pytest.param(wgsl._OPS, ops.FLOOR, "trunc({0})", r"kp\.floor", id="floor truncates"),
+        pytest.param(wgsl._OPS, ops.CLZ, "firstLeadingBit({0})", r"kp\.clz", id="clz counts from the wrong end"),
+        pytest.param(wgsl.ATOMICS, ops.ATOMIC_XOR, "atomicOr", r"atomic_xor\(own", id="atomic xor is or"),
     ],
 )
 def test_a_fault_in_a_wgsl_table(monkeypatch, expect_found, table, op, spelling, clue):
@@ -96,8 +96,8 @@ def test_a_fault_in_a_wgsl_table(monkeypatch, expect_found, table, op, spelling,
 
 
 @only_on("webgpu")
-def test_narrow_integers_that_do_not_wrap_in_wgsl(monkeypatch, expect_found):
-    monkeypatch.setattr(wgsl, "_MAY_OVERFLOW", (ops.CAST, ops.BITCAST))
+def test_narrow_integers_that_do_not_wrap_in_a_shader(monkeypatch, expect_found):
+    monkeypatch.setattr(words, "_MAY_OVERFLOW", (ops.CAST, ops.BITCAST))
     expect_found(r"= .*kp\.[iu](8|16)\(\w+\) [*+-] ")
 
 

@@ -254,7 +254,7 @@ class CudaDevice(GpuDevice):
         program, shared = source.printed.program, source.dynamic_shared_bytes
         threads, count_groups = program.hardware_threads, group_counter(program)
         most_groups = self.info["limits"]["workgroups"]
-        number, entry = self._register(source.printed)
+        number, entry = self._register(program.name, source.printed.sites)
         unheard = self._unheard if source.printed.sites else {}
 
         # `staging` holds a kp_Launch, the argument block, any maps, and a table of where each parameter is in those.

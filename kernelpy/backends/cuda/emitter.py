@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kernelpy.analysis.effects import buffers, has_effect, memory_bytes, written_arrays
 from kernelpy.backends.cuda import spellings
+from kernelpy.backends.cuda.prelude import Prelude
 from kernelpy.backends.cuda.spellings import stored_name, type_name
 from kernelpy.backends.cuda.tensor_cores.lowering import Pipeline, lower_for_tensor_cores
 from kernelpy.backends.device import Translation
-from kernelpy.backends.gpu.prelude import Prelude
-from kernelpy.backends.gpu.printer import Printed, Printer, Reserved, fill
-from kernelpy.backends.reports import Site
+from kernelpy.backends.gpu.printer import Printer, Reserved, fill
+from kernelpy.backends.reports import Site, reported
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Native, Position, Program, Space, Value
 from kernelpy.ir.ops import Effect
@@ -60,6 +61,14 @@ _RESERVED = _Reserved(_KEYWORDS, spellings.WORDS)
 
 
 @dataclass(frozen=True)
+class Printed:
+    text: str
+    entry: str
+    program: Program
+    sites: Sequence[Site]
+
+
+@dataclass(frozen=True)
 class CudaSource:
     printed: Printed
     slots: tuple[int, ...]  # of the kernel's parameters, after the `kp_Launch`
@@ -97,6 +106,7 @@ class _CudaPrinter(Printer):
     def __init__(self, program: Program, pipeline: Pipeline | None) -> None:
         super().__init__(program, _RESERVED)
         self.pipeline = pipeline
+        self.sites: dict[Site, int] = {}
 
     def module(self) -> CudaSource:
         program = self.program
@@ -126,7 +136,8 @@ class _CudaPrinter(Printer):
                 "}\n",
             ]
         )
-        return CudaSource(self.printed(f"{_PRELUDE.needed_by(kernel)}\n\n{kernel}"), slots, dynamic_bytes, pipeline)
+        printed = Printed(f"{_PRELUDE.needed_by(kernel)}\n\n{kernel}", self.entry, program, list(self.sites))
+        return CudaSource(printed, slots, dynamic_bytes, pipeline)
 
     def declare_arrays(self) -> int:
         """Declares the shared and local arrays, and returns the dynamic shared memory that they need."""
@@ -155,7 +166,19 @@ class _CudaPrinter(Printer):
     def declaration(self, name: str, dtype: DType, *, mutable: bool) -> str:
         return f"{'const ' * (not mutable)}{type_name(dtype)} {name}"
 
-    def report(self, site: Site, number: int, values: list[str]) -> str:
+    def instr(self, instr: Instr) -> None:
+        if instr.op is ops.EXIT:
+            self.line("return;")
+        elif instr.op is ops.CHECK:
+            self.line(f"if ({fill('!{0}', self.value(instr.args[0]))}) {{ {self.report(instr)}; return; }}")
+        elif instr.op is ops.REPORT:
+            self.line(f"{self.report(instr)};")
+        else:
+            super().instr(instr)
+
+    def report(self, instr: Instr) -> str:
+        site = Site.of(self.program.name, instr)
+        number, values = self.sites.setdefault(site, len(self.sites)), map(self.value, reported(instr))
         return f"{'kp_fault' if site.message.error else 'kp_print'}({', '.join(['kp_launch', str(number), *values])})"
 
     def operation(self, instr: Instr, args: list[str]) -> str:

@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from kernelpy.backends.device import Bytes, Device, Replay, Step
 from kernelpy.backends.gpu import log
-from kernelpy.backends.gpu.printer import Printed
 from kernelpy.backends.reports import Site
 from kernelpy.errors import DeviceError
 
@@ -87,12 +86,12 @@ class GpuDevice(Device):
 
         return replay
 
-    def _register(self, printed: Printed) -> tuple[int, tuple[str, Sequence[Site]]]:
+    def _register(self, name: str, sites: Sequence[Site]) -> tuple[int, tuple[str, Sequence[Site]]]:
         """A number by which the kernel signs its records, and its entry in `_unheard`."""
         number = next(self._kernel_numbers)
         if number % _KERNELS_BETWEEN_WAITS == 0:
             self._let_go_of_kernels()
-        return number, (printed.program.name, printed.sites)
+        return number, (name, sites)
 
     def _require_along_axes(self, what: str, needed: tuple[int, ...], most: tuple[int, ...]) -> None:
         if any(map(operator.gt, needed, most)):

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 
 from kernelpy.backends.gpu.inlining import inlined_values
-from kernelpy.backends.reports import Site, reported
 from kernelpy.ir import ops
 from kernelpy.ir.names import Names
 from kernelpy.ir.nodes import Block, Break, Buffer, Cell, Const, For, If, Instr, Param, Program, Value, operands, walk
@@ -62,14 +60,6 @@ class Reserved:
         return name in self.words
 
 
-@dataclass(frozen=True)
-class Printed:
-    text: str
-    entry: str
-    program: Program
-    sites: Sequence[Site]
-
-
 class Printer(ABC):
     FOREVER: str  # the head of an endless loop
 
@@ -79,7 +69,6 @@ class Printer(ABC):
         self.entry = self.names.fresh(_apart_from_helpers(f"{program.name}_kernel"))
         self.inlined = inlined_values(program)
         self.expressions: dict[Value, str] = {}
-        self.sites: dict[Site, int] = {}
         self.lines: list[str] = []
         self.depth = 1
         used = (value for statement in walk(program.body) for value in operands(statement))
@@ -96,10 +85,7 @@ class Printer(ABC):
 
     @abstractmethod
     def operation(self, instr: Instr, args: list[str]) -> str:
-        """An expression for any instruction but those on cells and reports; or a statement, if it has no value."""
-
-    @abstractmethod
-    def report(self, site: Site, number: int, values: list[str]) -> str: ...
+        """An expression for any instruction but those on cells; or a statement, if it has no value."""
 
     def name(self, thing: Value | Cell | Buffer) -> str:
         return self.names.of(thing, _apart_from_helpers(thing.name))
@@ -150,12 +136,6 @@ class Printer(ABC):
             self.line(f"{self.declaration(self.name(instr.cell), instr.cell.dtype, mutable=True)} = {args[0]};")
         elif op is ops.WRITE:
             self.line(f"{self.name(instr.cell)} = {args[0]};")
-        elif op is ops.EXIT:
-            self.line("return;")
-        elif op is ops.CHECK:
-            self.line(f"if ({fill('!{0}', args[0])}) {{ {self.reporting(instr)}; return; }}")
-        elif op is ops.REPORT:
-            self.line(f"{self.reporting(instr)};")
         else:
             text = self.name(instr.cell) if op.effect is Effect.CELL else self.operation(instr, args)
             if instr in self.inlined:
@@ -164,10 +144,3 @@ class Printer(ABC):
                 self.line(f"{text};")
             else:
                 self.line(f"{self.declaration(self.name(instr), instr.dtype, mutable=False)} = {text};")
-
-    def reporting(self, instr: Instr) -> str:
-        site = Site.of(self.program.name, instr)
-        return self.report(site, self.sites.setdefault(site, len(self.sites)), list(map(self.value, reported(instr))))
-
-    def printed(self, text: str) -> Printed:
-        return Printed(text, self.entry, self.program, list(self.sites))

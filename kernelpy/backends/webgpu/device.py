@@ -22,11 +22,12 @@ from kernelpy.backends.gpu.log import LOG_BYTES
 from kernelpy.backends.pool import Block, Pool
 from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import Stopwatch
-from kernelpy.backends.webgpu import adapters, timestamps
+from kernelpy.backends.webgpu import adapters, emitter, timestamps
 from kernelpy.backends.webgpu import raw as raw_text
 from kernelpy.backends.webgpu.batch import MAX_ARGUMENT_BYTES, Batch
-from kernelpy.backends.webgpu.emitter import HEADER, Dialect, WgslSource, emit, emit_windowed
 from kernelpy.backends.webgpu.pipeline import Pipeline
+from kernelpy.backends.webgpu.shader.form import HEADER, Dialect, Module, Shader
+from kernelpy.backends.webgpu.shader.lowering import to_shader, windowed
 from kernelpy.backends.webgpu.windows import ALIGNMENT, Window, cover
 from kernelpy.errors import CompileError, DeviceError
 from kernelpy.ir.nodes import Program, instructions
@@ -185,15 +186,15 @@ class WebGpuDevice(GpuDevice):
 
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.written)
-        source = emit(translation, self._dialect)
-        program = source.printed.program
+        shader = to_shader(translation, self._dialect)
+        program = shader.program
         argument_bytes = self._batch.padded(HEADER.size + SLOT_BYTES * program.slots)
         self._require_features(program)
         self._require(f"the depth of branches and loops in {program.name}", nesting_depth(program.body), "nesting")
-        self._require(f"the shared memory of {program.name} in bytes", source.shared_bytes, "shared_bytes")
-        self._require(f"the number of arrays in {program.name}", len(source.bindings), "arrays")
+        self._require(f"the shared memory of {program.name} in bytes", shader.shared_bytes, "shared_bytes")
+        self._require(f"the number of arrays in {program.name}", len(shader.bindings), "arrays")
         self._require(f"the size in bytes of the arguments of {program.name}", argument_bytes, "argument_bytes")
-        return self._launcher(source, argument_bytes)
+        return self._launcher(shader, argument_bytes)
 
     def _require_features(self, program: Program) -> None:
         for instr in instructions(program.body):
@@ -205,27 +206,30 @@ class WebGpuDevice(GpuDevice):
                         f"kernel {program.name} needs {dtype}{' atomics' * is_atomic}, which {self!r} lacks{where}"
                     )
 
-    def _create_pipeline(self, source: WgslSource, argument_bytes: int) -> Pipeline:
+    def _emit(self, shader: Shader) -> Module:
+        return emitter.emit(shader)
+
+    def _create_pipeline(self, shader: Shader, argument_bytes: int) -> Pipeline:
         arguments, log = Window(self._batch.uniform, 0, argument_bytes), Window(self._log, 0, LOG_BYTES)
-        shader = source.printed.text, source.printed.entry, [binding.is_writable for binding in source.bindings]
+        module, are_writable = self._emit(shader), [binding.is_writable for binding in shader.bindings]
         try:
             with self._lock:
-                return Pipeline(self._device, *shader, arguments, log if source.has_log else None)
+                return Pipeline(self._device, *module, are_writable, arguments, log if shader.has_log else None)
         except wgpu.GPUError as error:
-            raise DeviceError(f"{self!r} could not compile kernel {source.printed.program.name}: {error}") from error
+            raise DeviceError(f"{self!r} could not compile kernel {shader.program.name}: {error}") from error
 
     def _bind(self, key: tuple[Any, ...], pipeline: Pipeline, windows: Iterable[Window]) -> Any:
         if len(self._bind_groups) == _MAX_BIND_GROUPS:
             self._bind_groups.clear()
         return self._bind_groups.setdefault(key, pipeline.bind(windows))
 
-    def _launcher(self, source: WgslSource, argument_bytes: int) -> Executable:
-        program, limits = source.printed.program, self.info["limits"]
+    def _launcher(self, shader: Shader, argument_bytes: int) -> Executable:
+        program, limits = shader.program, self.info["limits"]
         count_groups, most_groups, most_bytes = group_counter(program), limits["workgroups"], limits["binding_bytes"]
-        plain = self._create_pipeline(source, argument_bytes)
-        number, entry = self._register(source.printed)
-        unheard = self._unheard if source.has_log else {}
-        arrays = [binding.array for binding in source.bindings]
+        plain = self._create_pipeline(shader, argument_bytes)
+        number, entry = self._register(program.name, shader.sites)
+        unheard = self._unheard if shader.has_log else {}
+        arrays = [binding.array for binding in shader.bindings]
         positions = list(map(program.arrays.index, arrays))
         pack = struct.Struct(f"{HEADER.format}{argument_bytes - HEADER.size}s").pack
         bind_groups, serials, add = self._bind_groups, self._serial_numbers, self._batch.add
@@ -235,8 +239,8 @@ class WebGpuDevice(GpuDevice):
         def variant(counts: tuple[int, ...]) -> Pipeline:
             what = f"the number of arrays in {program.name}, counting one for each {most_bytes} bytes that they span,"
             self._require(what, sum(counts), "arrays")
-            windowed = emit_windowed(source, self._dialect, dict(zip(arrays, counts, strict=True)), most_bytes)
-            return variants.setdefault(counts, self._create_pipeline(windowed, argument_bytes))
+            split = windowed(shader, self._dialect, dict(zip(arrays, counts, strict=True)), most_bytes)
+            return variants.setdefault(counts, self._create_pipeline(split, argument_bytes))
 
         def run_in_windows(block: bytearray, groups: int, storages: tuple[Storage, ...]) -> None:
             covers = [cover(program.arrays[at], storages[at].memory, block, most_bytes) for at in positions]

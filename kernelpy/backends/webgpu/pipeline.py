@@ -7,13 +7,19 @@ from typing import Any
 
 import wgpu
 
-from kernelpy.backends.webgpu.emitter import FIRST_ARRAY_BINDING
+from kernelpy.backends.webgpu.shader.form import FIRST_ARRAY_BINDING
 from kernelpy.backends.webgpu.windows import Window
 
 
 class Pipeline:
     def __init__(
-        self, device: Any, text: str, entry: str, are_writable: Sequence[bool], arguments: Window, log: Window | None
+        self,
+        device: Any,
+        code: str | bytes,
+        entry: str,
+        are_writable: Sequence[bool],
+        arguments: Window,
+        log: Window | None,
     ) -> None:
         self._device = device
         self._fixed = {0: arguments} | ({1: log} if log else {})
@@ -26,7 +32,7 @@ class Pipeline:
             {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": b} for number, b in buffers.items()
         ]
         self._layout = device.create_bind_group_layout(entries=entries)
-        stage = {"module": device.create_shader_module(code=text), "entry_point": entry}
+        stage = {"module": device.create_shader_module(code=code), "entry_point": entry}
         layout = device.create_pipeline_layout(bind_group_layouts=[self._layout])
         self.compiled = device.create_compute_pipeline(layout=layout, compute=stage)
 

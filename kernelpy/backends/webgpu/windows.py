@@ -7,15 +7,10 @@ its index. Windows are a multiple of 256 bytes apart, so no word or vector lies 
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kernelpy.backends.device import SLOT_BYTES
-from kernelpy.backends.webgpu.memory import Memory
-from kernelpy.backends.webgpu.spellings import held_as
-from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer
-from kernelpy.ir.ops import Effect, Op
 
 ALIGNMENT = 256  # the most that an adapter may ask of a binding's offset
 
@@ -42,35 +37,3 @@ def cover(array: Buffer, buffer: Any, block: bytearray, window_bytes: int) -> li
     start = first - first % ALIGNMENT
     struct.pack_into("<q", block, place, address - start)
     return [Window.at(buffer, offset, window_bytes) for offset in range(start, last + 1, window_bytes)]
-
-
-class WindowedMemory:
-    """Accesses an array through the `Memory` of each of its windows."""
-
-    def __init__(self, windows: Sequence[Memory], window_bytes: int) -> None:
-        self.windows = windows
-        self.length = window_bytes // windows[0].dtype.itemsize
-        self.helpers: dict[str, str] = {}
-
-    def access(self, op: Op, index: str, values: Sequence[str]) -> str:
-        name = f"kp_windowed{self.windows[0].buffer.slot}_{op}"
-        if name not in self.helpers:
-            self.helpers[name] = self._helper(name, op, [f"kp_value{k}" for k in range(len(values))])
-            for window in self.windows:
-                self.helpers |= window.helpers
-        return f"{name}({', '.join([index, *values])})"
-
-    def _helper(self, name: str, op: Op, operands: Sequence[str]) -> str:
-        first, has_result = self.windows[0], op.effect is not Effect.STORE
-        element = held_as(first.dtype)
-        result = first.element_type if op is ops.LOAD_PACK else element.name
-        parameters = ", ".join(["kp_index: u32", *(f"{operand}: {element}" for operand in operands)])
-        body = [f"let kp_window = kp_index / {self.length}u;", f"let kp_at = kp_index % {self.length}u;"]
-        # The branches follow one another, so the depth of nesting does not grow with the array.
-        body += [
-            f"if (kp_window == {number}u) {{ {'kp_result = ' * has_result}{window.access(op, 'kp_at', operands)}; }}"
-            for number, window in enumerate(self.windows)
-        ]
-        if has_result:
-            body = [f"var kp_result: {result};", *body, "return kp_result;"]
-        return "\n    ".join([f"fn {name}({parameters}) {f'-> {result} ' * has_result}{{", *body]) + "\n}"

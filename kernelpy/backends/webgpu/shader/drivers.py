@@ -1,0 +1,81 @@
+"""Works round what drivers get wrong.
+
+A driver cannot know that the header's `ZERO` is 0, so it cannot fold, reorder or reject what is mixed with it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from kernelpy.backends.gpu.log import LAYOUT
+from kernelpy.backends.webgpu.shader.bits import reinterpret
+from kernelpy.backends.webgpu.shader.form import KERNEL, LOG, ZERO
+from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import Break, Const, For, Id, Instr, Loop, Program, Value, const, is_const, position, walk
+from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.types import u32
+
+_ARITHMETIC = (ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.FMA)
+
+
+def hide_from_drivers(program: Program) -> Program:
+    return _Hide(program).run()
+
+
+class _Hide(Rewriter):
+    def fence(self, value: Value) -> Value:
+        b, dtype = self.b, value.dtype
+        bits = reinterpret(b, value, dtype.unsigned) if dtype.is_float else value
+        return reinterpret(b, b.emit(ops.XOR, bits, b.cast(ZERO, bits.dtype)), dtype)
+
+    def value(self, old: Value) -> Value:
+        return self.fence(old) if isinstance(old, Const) and _is_fragile(old) else super().value(old)
+
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        b, op, dtype = self.b, instr.op, instr.dtype
+        if op is ops.FENCE:
+            return self.fence(args[0])
+        if op is ops.CAST and args[0].dtype.kind == "i" and dtype.is_integer and args[0].dtype.bits < dtype.bits == 64:
+            # Mesa 22 gets it wrong when it sees an i32 widened and then compared with a constant.
+            return self.fence(super().instr(instr, args))
+        if args and args[0].dtype.is_float:
+            if op is ops.NE:  # which is false for NaN on some drivers
+                return b.emit(ops.NOT, b.emit(ops.EQ, *args))
+            if op in _ARITHMETIC:
+                # Drivers fold `x * 0` to 0 and `x / 0` to x, whatever x is.
+                args = tuple(self.fence(arg) if is_const(arg, 0) else arg for arg in args)
+            elif op in (ops.LT, ops.LE):
+                # Drivers turn `a if a < b else b` into a `min` that drops NaN, unless they lose sight of an operand.
+                x, y = args
+                args = (x, self.fence(y)) if isinstance(instr.args[0], Const) else (self.fence(x), y)
+        return super().instr(instr, args)
+
+
+def _is_fragile(constant: Const) -> bool:
+    """wgpu takes no literal for infinity or NaN, and drivers lose the sign of a literal zero."""
+    dtype, number = constant.dtype, constant.value
+    if not dtype.is_float or dtype.is_half:
+        return False
+    return not abs(number) < dtype.max or (number == 0 and math.copysign(1, number) < 0)
+
+
+def watch_loops(program: Program) -> Program:
+    """Old lavapipe ends every loop after one trip, once a thread has made 65535 in all. A last loop notices that."""
+    if not any(isinstance(statement, For | Loop) for statement in walk(program.body)):
+        return program
+    b, threads = Builder(), program.hardware_threads
+    # It also runs the lanes that pad a workgroup, which read zeros and so may stay in a loop for ever.
+    with b.when(b.emit(ops.LT, position(Id.LOCAL, 0, u32, (threads,)), b.emit(ops.ADD, ZERO, threads))):
+        b.block += program.body
+        trips = b.declare("trips", const(u32, 0))
+        loop = b.add(Loop())
+        with b.inside(loop.body):
+            count = b.read(trips)
+            with b.when(b.emit(ops.LE, b.emit(ops.ADD, ZERO, 2), count)):
+                b.add(Break(loop))
+            b.write(trips, b.emit(ops.ADD, count, b.emit(ops.ADD, b.emit(ops.AND, count, ZERO), 1)))
+        with b.when(b.emit(ops.LT, b.read(trips), 2)):
+            b.emit(ops.STORE, LAYOUT["KP_TRUNCATED"], KERNEL, target=LOG)
+    return replace(program, body=b.block)

@@ -1,0 +1,69 @@
+"""Turns each report into a call of a routine that writes its record to the log. `gpu/log.py` has the format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from kernelpy.backends.gpu.log import LAYOUT
+from kernelpy.backends.reports import Site
+from kernelpy.backends.webgpu.shader.bits import halves, to_bits
+from kernelpy.backends.webgpu.shader.form import CALL, KERNEL, LOG, SERIAL, Routine
+from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import Instr, Native, Program, Value, const
+from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.types import DType, u32
+
+_HAS_FAULT, _FAULTED_LAUNCH, _PRINTED, _FAULT, _LINES, _LINE_WORDS = (
+    const(u32, LAYOUT[f"KP_{name}"])
+    for name in ("HAS_FAULT", "FAULTED_LAUNCH", "PRINTED", "FAULT", "LINES", "LINE_WORDS")
+)
+
+
+class Reports(Rewriter):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.sites: dict[Site, int] = {}
+        self.routines: dict[tuple[object, ...], Routine] = {}
+
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        b = self.b
+        if instr.op is ops.FAULTED:
+            return b.emit(ops.EQ, b.emit(ops.LOAD, _FAULTED_LAUNCH, target=LOG), SERIAL)
+        if instr.op is not ops.REPORT:
+            return super().instr(instr, args)
+        site = self.sites.setdefault(Site.of(self.program.name, instr), len(self.sites))
+        values = [to_bits(b, arg) for arg in args]
+        kind, dtypes = "fault" if instr.message.error else "print", [value.dtype for value in values]
+        key = kind, *dtypes
+        if key not in self.routines:
+            self.routines[key] = _recorder(f"kp_{kind}{len(self.routines)}", dtypes, is_fault=kind == "fault")
+        return b.emit(CALL, const(u32, site), *values, target=Native(self.routines[key].program.name, (LOG,)))
+
+
+def _recorder(name: str, dtypes: Sequence[DType], *, is_fault: bool) -> Routine:
+    b, site, values = Builder(), Value(u32, name="site"), [Value(dtype, name="value") for dtype in dtypes]
+    with _claim_fault(b) if is_fault else _claim_line(b, 2 + 2 * len(values)) as start:
+        for position, words in enumerate([[KERNEL, site], *(halves(b, value) for value in values)]):
+            for at, word in enumerate(words, 2 * position):
+                b.emit(ops.STORE, b.emit(ops.ADD, start, at), word, target=LOG)
+    return Routine([site, *values], Program(name, b.block))
+
+
+@contextmanager
+def _claim_fault(b: Builder) -> Iterator[Value]:
+    """Gives the place of the record, in a branch that only the first thread to fail takes."""
+    b.emit(ops.STORE, _FAULTED_LAUNCH, SERIAL, target=LOG)
+    with b.when(b.emit(ops.EQ, b.emit(ops.LOAD, _HAS_FAULT, target=LOG), 0)):
+        with b.when(b.emit(ops.EQ, b.emit(ops.ATOMIC_EXCHANGE, _HAS_FAULT, 1, target=LOG), 0)):
+            yield _FAULT
+
+
+@contextmanager
+def _claim_line(b: Builder, words: int) -> Iterator[Value]:
+    """Gives the place of the record, in a branch that is taken if it fits."""
+    with b.when(b.emit(ops.LE, b.emit(ops.LOAD, _PRINTED, target=LOG), _LINE_WORDS)):
+        at = b.emit(ops.ATOMIC_ADD, _PRINTED, words, target=LOG)
+        with b.when(b.emit(ops.LE, b.emit(ops.ADD, at, words), _LINE_WORDS)):
+            yield b.emit(ops.ADD, _LINES, at)
