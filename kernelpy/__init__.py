@@ -122,11 +122,11 @@ arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh = asin, acos, atan, a
 minimum, maximum, power, absolute = min, max, pow, abs
 
 if typing.TYPE_CHECKING:
-    from kernelpy import lib
+    from kernelpy import interop, lib
 else:
 
     def __getattr__(name: str) -> object:
-        """`kp.lib` is imported when it is first used."""
-        if name != "lib":
+        """`kp.lib` and `kp.interop` are imported when they are first used."""
+        if name not in ("lib", "interop"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module("kernelpy.lib")
+        return importlib.import_module(f"kernelpy.{name}")

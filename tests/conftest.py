@@ -11,6 +11,7 @@ pytest_plugins = ["pytester", "pytest_kernelpy", "tests.support.devices", "tests
 
 
 def pytest_configure(config):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of a GPU's memory
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable
         cache = os.environ["KERNELPY_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernelpy-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))

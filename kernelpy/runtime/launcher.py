@@ -205,7 +205,7 @@ class _Writer:
 
     def grid(self, rank: int, workgroup: tuple[int, ...] | None) -> None:
         lengths = [f"g{axis}" for axis in range(rank)]
-        is_tuple = f"type(grid) is tuple and len(grid) == {rank}"
+        is_tuple = f"isinstance(grid, tuple) and len(grid) == {rank}"  # torch.Size is a subclass
         if rank == 1:
             self.tests.append(f"(type(g0 := grid) is int or {is_tuple} and type(g0 := grid[0]) is int)")
         else:

@@ -35,6 +35,14 @@ def test_an_op_with_its_backward_to_the_second_derivative(device):
     )
 
 
+def test_an_op_without_a_backward_derives_its_first_derivative_only(device):
+    cube, x = cube_op(None), T.asarray([1.0, -2.0], device=device)
+    gradient = T.grad(lambda x: cube(x + 1, 2.0).sum())
+    assert gradient(x).tolist() == [24, 6]
+    with pytest.raises(RuntimeError, match="second derivative"):
+        T.grad(lambda x: gradient(x).sum())(x)
+
+
 def test_several_outputs_start_at_zero_and_need_not_all_be_used(device):
     op = T.custom_op(
         moments,
@@ -63,7 +71,6 @@ def test_a_backward_that_is_a_plain_launch_refuses_a_second_derivative():
 @pytest.mark.parametrize(
     ("backward", "message"),
     [
-        (None, "has no gradient"),
         (lambda grad, *_: grad, "1 gradients for 2 inputs"),
         (lambda grad, *_: (grad[:1], None), r"shape \(1,\) for input 0"),
     ],

@@ -1,0 +1,23 @@
+"""Makes a kernel an op of PyTorch or JAX. Neither is imported until its op is asked for."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kernelpy.interop.op import KernelOp
+
+__all__ = ["KernelOp", "jax_op", "torch_op"]
+
+if TYPE_CHECKING:
+    from kernelpy.interop.jax_ops import jax_op
+    from kernelpy.interop.torch_ops import torch_op
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("jax_op", "torch_op"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    library = name.removesuffix("_op")
+    try:
+        importlib.import_module(library)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{name} needs {library}: pip install {library}", name=error.name) from error
+    return getattr(importlib.import_module(f"{__name__}.{name}s"), name)

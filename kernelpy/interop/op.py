@@ -1,0 +1,141 @@
+"""A kernel as a function from inputs to new arrays, whichever library those belong to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from kernelpy.runtime.array import Array, unwrapped
+from kernelpy.runtime.autotune import TunedKernel
+from kernelpy.runtime.kernel import Kernel
+from kernelpy.runtime.lenders import lender_of
+from kernelpy.runtime.parameters import Parameter
+from kernelpy.runtime.vjp import vjp
+
+Outputs = Callable[..., Mapping[str, tuple[Any, Any]]]
+
+
+class KernelOp:
+    """What `T.custom_op`, `torch_op` and `jax_op` share. The inputs are the kernel's parameters but for its outputs."""
+
+    def __init__(
+        self,
+        kernel: Kernel | TunedKernel,
+        outputs: Outputs,
+        grid: Callable[..., Any],
+        backward: Callable[..., Any] | None = None,
+    ) -> None:
+        if not isinstance(kernel, Kernel | TunedKernel):
+            raise TypeError(f"an op takes a @kernel, not {type(kernel).__name__}")
+        for name, function in {"outputs": outputs, "grid": grid, "backward": backward or callable}.items():
+            if not callable(function):
+                raise TypeError(f"{name}= is a function of the inputs, not {function!r}")
+        self.name, self.grid, self.backward = kernel.__name__, grid, backward
+        self._kernel, self._outputs = kernel, outputs
+        self._plain = kernel.kernel if isinstance(kernel, TunedKernel) else kernel
+        tuned = kernel._tuned if isinstance(kernel, TunedKernel) else ()
+        self._parameters = [p for p in self._plain._parameters.declared if p.name not in tuned]
+        self._rest = self._plain._parameters.rest
+
+    def outputs(self, inputs: Sequence[Any]) -> Mapping[str, tuple[Any, Any]]:
+        """The shape and the dtype of each output, by name."""
+        wanted, names = self._outputs(*inputs), [p.name for p in self._parameters if p is not self._rest]
+        if not isinstance(wanted, Mapping):
+            raise TypeError(f"outputs= of {self.name} must give {{name: (shape, dtype)}}, not {type(wanted).__name__}")
+        if not wanted or any(name not in names for name in wanted):
+            raise ValueError(f"the outputs are {list(wanted)}, but the parameters of {self.name} are {names}")
+        return wanted
+
+    def parameters(self, count: int, outputs: Mapping[str, Any]) -> list[Parameter]:
+        """The one that each of so many inputs is for."""
+        found: list[Parameter] = []
+        for parameter in self._parameters:
+            if parameter is self._rest:
+                found += [parameter._replace(name=f"{parameter.name}[{n}]") for n in range(count - len(found))]
+            elif parameter.name not in outputs:
+                found.append(parameter)
+        if count > len(found):
+            raise TypeError(f"the op {self.name} takes {', '.join(p.name for p in found)}, but got {count} inputs")
+        return found[:count]
+
+    def launch(self, grid: Any, inputs: Sequence[Any], results: Mapping[str, Any]) -> None:
+        """Writes to `results`, which the caller has zeroed."""
+        guarded = [_Input(x, self.name, at) if _is_array(x) else x for at, x in enumerate(inputs)]
+        positional, named = self._arguments(guarded, results)
+        self._kernel[grid](*positional, **named)
+
+    def launch_vjp(
+        self,
+        grid: Any,
+        inputs: Sequence[Any],
+        results: Mapping[str, Any],
+        seeds: Mapping[str, Any],
+        sums: Mapping[int, Any],
+    ) -> None:
+        """Reads `seeds`, the gradients of results, and adds those of the inputs at some positions into `sums`."""
+        if self._plain.is_raw:
+            raise RuntimeError(f"the op {self.name} has no gradient, since it is a raw kernel; give it a backward=")
+        positional, named = self._arguments(inputs, results)
+        parameters = self.parameters(len(inputs), results)
+        if isinstance(self._kernel, TunedKernel):
+            settings = self._kernel.choice or self._kernel._settings[0]
+            grid = grid(SimpleNamespace(**settings)) if callable(grid) else grid
+            positional, named = self._arguments(inputs, {**results, **settings}, self._plain._parameters.declared)
+        grads = {**seeds, **{parameters[at].name: grad for at, grad in sums.items()}}
+        vjp(self._plain)[grid](*positional, **named, grads=grads)
+
+    def run_backward(self, grads: Sequence[Any], results: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+        """What `backward` gives for each input: None, or something of the input's shape."""
+        assert self.backward is not None
+        first = (grads[0], results[0]) if len(results) == 1 else (tuple(grads), tuple(results))
+        given = self.backward(*first, *inputs)
+        gradients = given if isinstance(given, tuple | list) else (given,)
+        if len(gradients) != len(inputs):
+            raise ValueError(f"the backward of {self.name} gave {len(gradients)} gradients for {len(inputs)} inputs")
+        for position, (gradient, x) in enumerate(zip(gradients, inputs, strict=True)):
+            if hasattr(gradient, "shape") and hasattr(x, "shape") and gradient.shape != x.shape:
+                raise ValueError(
+                    f"the backward of {self.name} gave a gradient of shape {tuple(gradient.shape)} "
+                    f"for input {position}, which has shape {tuple(x.shape)}"
+                )
+        return gradients
+
+    def _arguments(
+        self, inputs: Sequence[Any], others: Mapping[str, Any], parameters: Sequence[Parameter] = ()
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """By position as far as possible, and then by name."""
+        positional: list[Any] = []
+        named, pending = dict(others), list(inputs)
+        declared = self._plain._signature.parameters
+        for parameter in parameters or self._parameters:
+            is_keyword = declared[parameter.name].kind is declared[parameter.name].KEYWORD_ONLY
+            if parameter is self._rest:
+                positional, pending = positional + pending, []
+            elif parameter.name in others:
+                positional += [] if is_keyword else [named.pop(parameter.name)]
+            elif not pending:
+                break
+            elif is_keyword:
+                named[parameter.name] = pending.pop(0)
+            else:
+                positional.append(pending.pop(0))
+        return positional + pending, named
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, Array) or hasattr(type(value), "__kernelpy_array__") or bool(lender_of(type(value)))
+
+
+class _Input:
+    """A kernel argument that refuses to be written, since the library that differentiates would not know."""
+
+    def __init__(self, array: Any, op: str, position: int) -> None:
+        lender = lender_of(type(array))
+        self._array: Array = Array(*lender.lend(array)) if lender else unwrapped(array)
+        self._op, self._position = op, position
+
+    def __kernelpy_array__(self, written: bool) -> Array:
+        if written:
+            raise ValueError(f"kernel {self._op} writes to input {self._position}; name that among the outputs")
+        return self._array
