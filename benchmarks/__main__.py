@@ -5,7 +5,7 @@ import sys
 import traceback
 
 from benchmarks import machine
-from benchmarks.rows import ROWS, AtMost, Reported, Row
+from benchmarks.rows import ROWS, Reported, Row
 from benchmarks.timing import Times
 
 _CASE_COLUMNS = "{:<19}{:<16}{:<16}"
@@ -45,7 +45,7 @@ def _result(row: Row, times: Times) -> str:
     else:
         verdict = "yes" if row.target.is_met(times) else "NO"
     ratio = f"{row.target.ratio(times):.2f}x"
-    shown = _megabytes if isinstance(row.target, AtMost) and row.target.of == "memory" else _duration
+    shown = {"time": _duration, "memory": _megabytes, "perplexity": "{:.2f}".format}[getattr(row.target, "of", "time")]
     return _RESULT_COLUMNS.format(*map(shown, times), ratio, str(row.target), verdict)
 
 

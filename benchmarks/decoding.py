@@ -1,31 +1,26 @@
-"""The row for greedy decoding with GPT-2, as `examples/gpt2.py` does it."""
+"""The rows for GPT-2, as `examples/gpt2.py` runs it: greedy decoding, and what quantised weights change."""
 
+import math
 import sys
 from pathlib import Path
+from typing import Any
 
+import tensor as T
 from benchmarks.machine import UnavailableError, require_device, require_module
 from benchmarks.timing import Times, compare, wall_clock
 
 _MODEL = "distilbert/distilgpt2"
 _PROMPT = "The best way to write a fast program is"
+_TEXT = Path("/usr/share/common-licenses/GPL-3")
+_WINDOW, _WINDOWS = 512, 8  # of tokens; about seven pages in all
 
 
 def against_transformers(tokens: int) -> Times:
     """The time for each token, the prompt's pass included."""
     torch, transformers = require_module("torch"), require_module("transformers")
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    gpt2 = require_module("gpt2")
-    try:
-        folder = gpt2.find(_MODEL)
-    except ValueError as error:
-        raise UnavailableError(f"{_MODEL}: {error}") from None
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    our_model, their_model = (
-        gpt2.load(folder, require_device("cpu")),
-        transformers.GPT2LMHeadModel.from_pretrained(folder),
-    )
-    prompt = gpt2.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(_PROMPT).ids
+    our_model, their_model, prompt = _model(), transformers.GPT2LMHeadModel.from_pretrained(_folder()), _tokens(_PROMPT)
 
     def ours() -> list[int]:
         return list(our_model.generate(prompt, tokens))
@@ -38,3 +33,59 @@ def against_transformers(tokens: int) -> Times:
         raise AssertionError(f"the tokens differ: {ours()} and {theirs()}")
     times = compare(wall_clock(ours), wall_clock(theirs))
     return Times(times.ours / tokens, times.peer / tokens)
+
+
+def quantized_speed(format: str, tokens: int) -> Times:
+    prompt = _tokens(_PROMPT)
+    timers = [wall_clock(lambda m=model: list(m.generate(prompt, tokens))) for model in (_model(format), _model())]
+    for timer in timers:
+        timer()
+    times = compare(*timers)
+    return Times(times.ours / tokens, times.peer / tokens)
+
+
+def quantized_memory(format: str) -> Times:
+    def held(format: str | None) -> int:
+        before = device.memory_used
+        model = _model(format)
+        T.evaluate(*model.parameters())
+        return device.memory_used - before
+
+    device = require_device("cpu")
+    return Times(held(format), held(None))
+
+
+def quantized_perplexity(format: str) -> Times:
+    if not _TEXT.is_file():
+        raise UnavailableError(f"there is no {_TEXT}")
+    # Its line breaks and indents would be a third of the tokens.
+    tokens = _tokens(" ".join(_TEXT.read_text(encoding="utf-8").split()))
+    windows = T.asarray(tokens[: _WINDOWS * _WINDOW]).reshape(_WINDOWS, _WINDOW)
+
+    @T.no_grad()
+    def perplexity(model: Any) -> float:
+        losses = [T.nn.cross_entropy(model(window[None, :-1])[0], window[1:]).item() for window in windows]
+        return math.exp(sum(losses) / len(losses))
+
+    return Times(perplexity(_model(format)), perplexity(_model()))
+
+
+def _example() -> Any:
+    if (examples := str(Path(__file__).parents[1] / "examples")) not in sys.path:
+        sys.path.append(examples)
+    return require_module("gpt2")
+
+
+def _folder() -> Path:
+    try:
+        return _example().find(_MODEL)
+    except ValueError as error:
+        raise UnavailableError(f"{_MODEL}: {error}") from None
+
+
+def _model(format: str | None = None) -> Any:
+    return _example().load(_folder(), require_device("cpu"), format)
+
+
+def _tokens(text: str) -> list[int]:
+    return _example().Tokenizer.from_file(str(_folder() / "tokenizer.json")).encode(text).ids

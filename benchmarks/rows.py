@@ -48,7 +48,7 @@ class AtMost:
     """Our time over the peer's is at most this."""
 
     factor: float
-    of: str = "time"  # or memory, in which case the two figures are bytes
+    of: str = "time"  # or memory, in which case the two figures are bytes; or perplexity
 
     def ratio(self, times: Times) -> float:
         return times.ours / times.peer
@@ -159,6 +159,17 @@ def _tensor_rows() -> list[Row]:
     ]
 
 
+def _quantized_rows() -> list[Row]:
+    def cases(measure: Callable[..., Times], *arguments: int) -> Cases:
+        return {format: partial(measure, format, *arguments) for format in ("int8", "int4")}
+
+    return [
+        Row("gpt2-quantized", "cpu", "f32", Faster(1.8), cases(decoding.quantized_speed, 32)),
+        Row("gpt2-memory", "cpu", "f32", AtMost(0.3, "memory"), cases(decoding.quantized_memory)),
+        Row("gpt2-perplexity", "cpu", "f32", AtMost(1.02, "perplexity"), cases(decoding.quantized_perplexity)),
+    ]
+
+
 _THREADS = min(machine.cores(), SCALING_CORES)
 _NUMBA = "Numba parallel"
 
@@ -208,4 +219,5 @@ ROWS = [
     *_streaming_rows(),
     *_product_rows(),
     *_tensor_rows(),
+    *_quantized_rows(),
 ]

@@ -1,7 +1,7 @@
 """GPT-2's architecture, with its parameter names and layouts, and decoding with a cache of keys and values."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import tensor as T
 from tensor import nn
@@ -20,6 +20,8 @@ class Config(NamedTuple):
 
 class Projection(nn.Module):
     """A linear layer whose weight is (inputs, outputs)."""
+
+    quantizable: ClassVar = {"weight": 0}
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -87,7 +89,7 @@ class GPT(nn.Module):
 
     def states(self, tokens: T.Tensor, start: int = 0, caches: Sequence[T.Tensor] = ()) -> T.Tensor:
         end = start + tokens.shape[1]
-        x = self.wte(tokens) + self.wpe.weight[start:end]
+        x = self.wte(tokens) + self.wpe(T.arange(start, end, device=tokens.device))
         for layer, block in enumerate(self.h):
             x = block(x, caches[layer][..., :end, :] if caches else None)
         return x

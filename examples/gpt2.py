@@ -44,7 +44,7 @@ def find(model: str) -> Path:
     return folder
 
 
-def load(folder: Path, device: kp.Device) -> GPT:
+def load(folder: Path, device: kp.Device, quantize: str | None = None) -> GPT:
     settings = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     for name, value in FIXED.items():
         if settings.get(name, value) != value:
@@ -54,6 +54,8 @@ def load(folder: Path, device: kp.Device) -> GPT:
     stored = T.load(folder / "model.safetensors", device=device)
     weights = {name.removeprefix("transformer."): tensor for name, tensor in stored.items()}
     model.load_state_dict({name: tensor for name, tensor in weights.items() if not NOT_WEIGHTS.fullmatch(name)})
+    if quantize:  # the embedding also makes the logits, and in 4 bits it triples the perplexity
+        T.nn.quantize(model, lambda name: quantize if name.startswith("h.") else "int8")
     return model.eval()
 
 
@@ -64,10 +66,14 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--tokens", type=options.at_least(0), default=20, help="the most to add (default: %(default)s)")
     parser.add_argument("--temperature", type=options.at_least(0, float), default=0, help="0, the default, is greedy")
     parser.add_argument("--seed", type=int, default=0, help="for a temperature above 0")
+    parser.add_argument("--quantize", choices=("int8", "int4"), help="the weights' format; embeddings get int8")
     given = parser.parse_args(arguments)
     try:
         folder = find(given.model)
-        model, tokenizer = load(folder, given.device), Tokenizer.from_file(str(folder / "tokenizer.json"))
+        model, tokenizer = (
+            load(folder, given.device, given.quantize),
+            Tokenizer.from_file(str(folder / "tokenizer.json")),
+        )
     except (OSError, ValueError, TypeError, SafetensorError) as error:
         sys.exit(f"cannot load {given.model}: {error}")
 

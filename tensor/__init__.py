@@ -98,6 +98,7 @@ from tensor._ops.gathering import take, take_along_axis
 from tensor._ops.inspection import __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type
 from tensor._ops.joining import concat, roll, stack, unstack
 from tensor._ops.products import matmul
+from tensor._ops.quantized import QuantizedTensor, quantize
 from tensor._ops.ranges import arange, eye, linspace, meshgrid, tril, triu
 from tensor._ops.reductions import all, any, argmax, argmin, count_nonzero, max, mean, min, prod, std, sum, var
 from tensor._ops.repeating import repeat, tile

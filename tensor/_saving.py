@@ -21,22 +21,26 @@ from tensor._core.modes import DeviceLike, chosen_device
 from tensor._core.recording import refuse_under_jit
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored
+from tensor._ops.quantized import QuantizedTensor
 
 _DTYPES = {str(dtype).upper(): dtype for dtype in (kp.bool, *SIGNED, *UNSIGNED, *FLOATS)}
 _METADATA = "__metadata__"
+_QUANTIZED, _QUANTIZED_VERSION = "kernelpy.quantized", 1  # a key of the metadata, and the layout of the data
 _ZIP_SIGNATURE = b"PK\x03\x04"
 
 
-def save(mapping: Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
+def save(mapping: Mapping[str, Tensor | QuantizedTensor], path: str | os.PathLike[str]) -> None:
     """Writes a safetensors file. If anything fails, what was at `path` is still there."""
     if not isinstance(mapping, Mapping):
         raise TypeError(f"save takes a mapping of names to tensors, such as a state_dict, not {type(mapping).__name__}")
     for name, tensor in mapping.items():
         if not isinstance(name, str) or name == _METADATA:
             raise ValueError(f"{name!r} cannot name a saved tensor; use a string other than {_METADATA!r}")
-        if not isinstance(tensor, Tensor):
+        if not isinstance(tensor, Tensor | QuantizedTensor):
             raise TypeError(f"save takes a flat mapping of tensors, but {name!r} is {type(tensor).__name__}")
-    arrays = {name: np.asarray(tensor.numpy(), order="C") for name, tensor in mapping.items()}
+    plain = {name: x.data if isinstance(x, QuantizedTensor) else x for name, x in mapping.items()}
+    arrays = {name: np.asarray(tensor.numpy(), order="C") for name, tensor in plain.items()}
+    layouts = {name: _layout(x) for name, x in mapping.items() if isinstance(x, QuantizedTensor)}
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot save to {path}, which is not a regular file")
@@ -46,7 +50,7 @@ def save(mapping: Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
     partial.touch(exist_ok=False)
     try:
         mode = stat.S_IMODE((target if target.exists() else partial).stat().st_mode)
-        safetensors.numpy.save_file(arrays, partial)
+        safetensors.numpy.save_file(arrays, partial, {_QUANTIZED: json.dumps(layouts)} if layouts else None)
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.chmod(mode)
@@ -57,13 +61,13 @@ def save(mapping: Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def load(path: str | os.PathLike[str], *, device: DeviceLike | None = None) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, by name."""
+def load(path: str | os.PathLike[str], *, device: DeviceLike | None = None) -> dict[str, Any]:
+    """The tensors of a safetensors file, by name. Those that were saved quantised are so again."""
     refuse_under_jit("loading a file", "load it before the step")
     where, tensors = chosen_device(device), {}
     with open(path, "rb") as file:
         entries = _entries(path, file)
-        start = file.tell()
+        metadata, start = entries.pop(_METADATA, None) or {}, file.tell()
         # The largest go first, so that a copy on its way to the device adds least to the peak.
         for name in sorted(entries, key=lambda name: -math.prod(entries[name]["shape"])):
             entry = entries[name]
@@ -73,7 +77,26 @@ def load(path: str | os.PathLike[str], *, device: DeviceLike | None = None) -> d
                 raise kp.DeviceError(f"{name!r} in {path} has the dtype {dtype}, which {where} lacks; load it on cpu")
             file.seek(start + entry["data_offsets"][0])
             tensors[name] = Tensor(stored(_read(file, tuple(entry["shape"]), dtype, where)))
-    return {name: tensors[name] for name in entries}
+    return {name: tensors[name] for name in entries} | _quantized(path, metadata.get(_QUANTIZED, "{}"), tensors)
+
+
+def _layout(x: QuantizedTensor) -> dict[str, Any]:
+    dtype = str(x.dtype).upper()
+    return {"version": _QUANTIZED_VERSION, "format": x.format, "shape": x.shape, "axis": x.axis, "dtype": dtype}
+
+
+def _quantized(path: str | os.PathLike[str], layouts: str, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    found = {}
+    try:
+        for name, layout in json.loads(layouts).items():
+            if layout["version"] != _QUANTIZED_VERSION:
+                raise ValueError(f"{name!r} has version {layout['version']!r} of the layout; upgrade kernelpy")
+            described = tuple(layout["shape"]), layout["format"], layout["axis"], _DTYPES[layout["dtype"]]
+            found[name] = QuantizedTensor(tensors[name], *described)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"cannot load the quantised tensors of {path}: {reason}") from None
+    return found
 
 
 def _entries(path: str | os.PathLike[str], file: io.BufferedReader) -> dict[str, Any]:
@@ -84,7 +107,6 @@ def _entries(path: str | os.PathLike[str], file: io.BufferedReader) -> dict[str,
             header: dict[str, Any] = json.loads(file.read(int.from_bytes(prefix, "little")))
     except safetensors.SafetensorError as error:
         raise ValueError(f"cannot load {path}: {_diagnosis(prefix, file.read(1))} ({error})") from None
-    header.pop(_METADATA, None)
     return header
 
 

@@ -9,6 +9,7 @@ import kernelpy as kp
 import tensor as T
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape
+from tensor._ops.quantized import QuantizedTensor
 
 _MOST_NAMED = 8
 
@@ -37,6 +38,25 @@ def require_keys(owner: object, missing: Sequence[str], unexpected: Sequence[str
     faults = [f"{fault} {_listed(keys)}" for fault, keys in (("missing", missing), ("unexpected", unexpected)) if keys]
     if faults:
         raise ValueError(f"the state does not fit this {type(owner).__name__}: {'; '.join(faults)}")
+
+
+def packed_alike(
+    owner: object, own: Mapping[str, Any], state: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Both, with each quantised tensor as its data. Those of one name must be quantised in one way."""
+
+    def layout(x: object) -> str:
+        return f"quantised {x._layout()}" if isinstance(x, QuantizedTensor) else "not quantised"
+
+    def unwrapped(entries: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: x.data if isinstance(x, QuantizedTensor) else x for key, x in entries.items()}
+
+    layouts = [(key, layout(state[key]), layout(x)) for key, x in own.items() if key in state]
+    if faults := [
+        f"{key} is {given} in the state, but {wanted} here" for key, given, wanted in layouts if given != wanted
+    ]:
+        raise ValueError(f"the state does not fit this {type(owner).__name__}: {_listed(faults)}")
+    return unwrapped(own), unwrapped(state)
 
 
 def checked(owner: object, state: Mapping[str, Any], slots: Mapping[str, Slot]) -> dict[str, Tensor]:

@@ -7,12 +7,14 @@ from kernelpy.lib.mapped import Mapped
 from kernelpy.lib.mapping import map
 from kernelpy.lib.normalising import layer_norm, log_softmax, softmax
 from kernelpy.lib.products import matmul
+from kernelpy.lib.quantized import Quantized, dequantize, quantize
 from kernelpy.lib.reductions import argmax, argmin, max, min, prod, sum
 from kernelpy.lib.scans import cumprod, cumsum
 from kernelpy.lib.sorting import argsort, sort
 
 __all__ = [
     "Mapped",
+    "Quantized",
     "argmax",
     "argmin",
     "argsort",
@@ -20,6 +22,7 @@ __all__ = [
     "attention_gradients",
     "cumprod",
     "cumsum",
+    "dequantize",
     "layer_norm",
     "log_softmax",
     "map",
@@ -27,6 +30,7 @@ __all__ = [
     "max",
     "min",
     "prod",
+    "quantize",
     "softmax",
     "sort",
     "sum",

@@ -10,7 +10,7 @@ import kernelpy as kp
 from kernelpy import tile
 from kernelpy.lib.matrices import entry
 from kernelpy.lib.teams import ceil_div
-from kernelpy.lib.tilings import Job
+from kernelpy.lib.tilings import Job, Tiling
 
 Epilogue = Callable[..., Any]
 
@@ -49,7 +49,7 @@ def split(job: Job, method: Method) -> tuple[int, int]:
 def multiplier(method: Method, is_split: bool, epilogue: Epilogue | None) -> kp.Kernel:
     multiply = method.multiply
 
-    @kp.kernel(workgroup=method.workgroup, checked=method.workgroup is None)
+    @kp.kernel(workgroup=method.workgroup, checked=isinstance(method, Tiling))
     def matmul(a: Any, b: Any, totals: Any, share: int, *operands: Any) -> None:
         """The first axis of the grid counts the parts of the depth, and within each the batch."""
         part, number = divmod(kp.global_id(0), kp.grid_size(0) // len(totals)) if is_split else (0, kp.global_id(0))

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelpy as kp
-from kernelpy.lib import multiplying, sweeps, tilings
+from kernelpy.lib import multiplying, sweeps, tilings, unpacking
 from kernelpy.lib.folds import working_dtype
 from kernelpy.lib.matrices import Form, Geometry, batch_of, has_awkward_rows, realigned
 from kernelpy.lib.multiplying import Epilogue, Method
 from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype
+from kernelpy.lib.quantized import Quantized, by_panel
 from kernelpy.lib.tilings import MAX_VECTORS, Job
 
 _NUMBERS = (np.generic, bool, int, float)
@@ -33,10 +34,18 @@ def matmul(
     """`a @ b` as in NumPy, for floats of one dtype. Halves accumulate in f32; `tf32` is as in `tile.dot`.
 
     Each element is rounded to that dtype, goes through `epilogue(element, *operands)`, and is stored as `dtype`.
+    `b` may be `Quantized`.
     """
-    place = Place.of(device, a, b, *operands)
-    a, b = place.take(a), place.take(b)
-    plan = _plan(place, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, bool(tf32), epilogue)
+    if isinstance(b, Quantized):
+        place = Place.of(device, a, b.data, *operands)
+        a, layout, b = place.take(a), (b.shape, b.bits, b.axis), by_panel(place.take(b.data))
+        plan = _quantized_plan(place, a.shape, a.dtype, *layout, bool(tf32), epilogue)
+    elif isinstance(a, Quantized):
+        raise TypeError("only the right factor of matmul can be quantised; transpose the product")
+    else:
+        place = Place.of(device, a, b, *operands)
+        a, b = place.take(a), place.take(b)
+        plan = _plan(place, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, bool(tf32), epilogue)
     if len(operands):
         if epilogue is None:
             raise TypeError("matmul takes operands only for an epilogue; pass epilogue= too")
@@ -114,13 +123,43 @@ def _plan(
     realigns = tuple(job.wants_aligned_rows and has_awkward_rows(x.stored, dtype) for x in factors[::order])
     is_sweep = m <= MAX_VECTORS and not place.is_cpu
     method: Method = sweeps.best(job, *turns) if is_sweep else tilings.best(job, *turns)
+    return _with_kernels(_Plan(shape, dtype, out, left, right, is_swapped, realigns), job, method, epilogue)
+
+
+@lru_cache(1024)
+def _quantized_plan(
+    place: Place,
+    a_shape: tuple[int, ...],
+    a_dtype: Any,
+    b_shape: tuple[int, int],
+    bits: int,
+    axis: int,
+    tf32: bool,
+    epilogue: Epilogue | None,
+) -> _Plan:
+    if not (dtype := as_dtype(a_dtype)).is_float:
+        raise TypeError(f"a quantised matrix multiplies floats, not {dtype}; cast them")
+    if tf32:
+        raise TypeError("tf32 is for products of f32, but this one has a quantised factor")
+    shape, as_matrices = _shapes(a_shape, b_shape)
+    if 0 in shape:
+        return _Plan(shape, dtype, Form())
+    out, left = (Form(as_matrices), Form((1, *a_shape))) if len(a_shape) == 1 else (Form(), Form())
+    job = Job(place, math.prod(as_matrices[:-2]), as_matrices[-2], shape[-1], a_shape[-1], dtype, False)
+    return _with_kernels(_Plan(shape, dtype, out, left), job, unpacking.best(job, bits, axis), epilogue)
+
+
+def _with_kernels(plan: _Plan, job: Job, method: Method, epilogue: Epilogue | None) -> _Plan:
     parts, share = multiplying.split(job, method)
-    down, across = method.blocks(m, n)
-    grid = parts * batch, down, across * math.prod(method.workgroup or ())
-    multiply = multiplying.multiplier(method, parts > 1, None if parts > 1 else epilogue)[grid]
-    add_parts = multiplying.adder(dtype, epilogue)[batch, m, n] if parts > 1 else None
-    is_direct = out == left == right == Form() and parts == 1 and not any(realigns)
-    return _Plan(shape, dtype, out, left, right, is_swapped, realigns, parts, share, multiply, add_parts, is_direct)
+    down, across = method.blocks(job.m, job.n)
+    grid = parts * job.batch, down, across * math.prod(method.workgroup or ())
+    return plan._replace(
+        parts=parts,
+        share=share,
+        multiply=multiplying.multiplier(method, parts > 1, None if parts > 1 else epilogue)[grid],
+        add_parts=multiplying.adder(job.dtype, epilogue)[job.batch, job.m, job.n] if parts > 1 else None,
+        is_direct=plan.out == plan.left == plan.right == Form() and parts == 1 and not any(plan.realigns),
+    )
 
 
 def _shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:

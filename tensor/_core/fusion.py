@@ -142,7 +142,7 @@ def _multiply(factors: Value, root: Value) -> kp.Array:
     if factors is not root:
         expression = Expression(root, first_leaf=factors)
         epilogue = {"epilogue": expression.function, "operands": _arguments(expression.leaves[1:]), "dtype": root.dtype}
-    result: kp.Array = lib.matmul(*_arguments(factors.operands), **epilogue)
+    result: kp.Array = lib.matmul(*_arguments(factors.operands)[:2], **epilogue)
     return result
 
 

@@ -220,7 +220,8 @@ def require_tensors(name: str, *tensors: object) -> kp.Device:
     device = None
     for each in tensors:
         if not isinstance(each, Tensor):
-            raise TypeError(f"{name} takes tensors, not {type(each).__name__}; make one with T.asarray")
+            way_out = "call its .dequantize()" if isinstance(each, T.QuantizedTensor) else "make one with T.asarray"
+            raise TypeError(f"{name} takes tensors, not {type(each).__name__}; {way_out}")
         if device is not None and each.device is not device:
             raise ValueError(f"{name} got tensors on both {device} and {each.device}; move one with .to(device)")
         device = each.device

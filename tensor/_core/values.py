@@ -74,5 +74,8 @@ def unchanged(element: Any) -> Any:
 
 
 def product(*_: Any) -> Any:
-    """Stands as the function of a pending matrix product, whose two operands are stored."""
+    """Stands as the function of a pending matrix product, whose factors are stored.
+
+    They are its first two operands. A third is the value that holds a quantised factor's data.
+    """
     raise AssertionError("a product is not computed element by element")

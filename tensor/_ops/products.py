@@ -10,13 +10,17 @@ from tensor._core.dtypes import promote
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape, product
 from tensor._core.windows import broadcast_shapes
+from tensor._ops import quantized
 from tensor._ops.mapping import cast
+from tensor._ops.quantized import QuantizedTensor
 from tensor._ops.reductions import sum
 from tensor._ops.shaping import reshape
 
 
-def matmul(x1: Tensor, x2: Tensor, /) -> Tensor:
+def matmul(x1: Tensor | QuantizedTensor, x2: Tensor | QuantizedTensor, /) -> Tensor:
     """`x1 @ x2`, with NumPy's vectors and broadcast batches. Halves accumulate in f32."""
+    if isinstance(x1, QuantizedTensor) or isinstance(x2, QuantizedTensor):
+        return quantized.multiply(x1, x2)
     device = require_tensors("matmul", x1, x2)
     shape, dtype = _result_shape(x1.shape, x2.shape), promote(x1.dtype, x2.dtype)
     a, b = cast(x1, dtype), cast(x2, dtype)

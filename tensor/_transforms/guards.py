@@ -13,6 +13,7 @@ from typing import Any
 import kernelpy as kp
 from tensor._core.recording import Recording
 from tensor._core.tensor import Tensor
+from tensor._ops.quantized import QuantizedTensor
 
 Read = Callable[[], object]
 
@@ -42,7 +43,7 @@ def reachable_device(f: object, arguments: Sequence[object]) -> kp.Device | None
     """That of the nearest tensor or device array among the arguments, the variables of `f`, and what they hold."""
     queue = [*arguments, getattr(f, "__self__", f), *(value for _, _, value in variables_of(f))]
     for item in itertools.islice(queue, _MOST_SEARCHED):
-        if isinstance(item, Tensor | kp.Array):
+        if isinstance(item, Tensor | QuantizedTensor | kp.Array):
             return item.device
         if isinstance(item, tuple | list | dict) or has_state(item):
             queue += _items(item if isinstance(item, tuple | list | dict) else vars(item))[:_MOST_SEARCHED]

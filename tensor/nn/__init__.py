@@ -33,3 +33,4 @@ from tensor.nn._plain_layers import (
     Softplus,
     Tanh,
 )
+from tensor.nn._quantizing import quantize

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import tensor as T
 from tensor import random
@@ -24,6 +24,8 @@ def weight_and_bias(shape: Shape, has_bias: bool, **options: Any) -> tuple[Param
 class Linear(Module):
     """`x @ weight.T + bias`."""
 
+    quantizable: ClassVar = {"weight": 1}
+
     def __init__(
         self,
         in_features: int,
@@ -43,6 +45,8 @@ class Linear(Module):
 
 class Embedding(Module):
     """A table of vectors, looked up by index. Row `padding_idx` starts at zero and gets no gradient."""
+
+    quantizable: ClassVar = {"weight": 1}
 
     def __init__(
         self,

@@ -15,16 +15,20 @@ from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import product, stored
 from tensor._ops.gathering import added_back
 from tensor._ops.picking import Picking
+from tensor._ops.quantized import QuantizedTensor, rows_of
 from tensor.nn._operands import require_floats, require_one_dtype, require_shape
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for a weight of shape `(outputs, inputs)`."""
-    device = require_floats("linear", x, weight, bias)
-    require_one_dtype("linear", x, weight, bias)
+    plain = None if isinstance(weight, QuantizedTensor) else weight
+    device = require_floats("linear", x, plain, bias)
+    require_one_dtype("linear", x, plain, bias)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"linear cannot apply a weight of shape {weight.shape} to an input of shape {x.shape}")
     require_shape("linear", weight.shape[:1], bias=bias)
+    if isinstance(weight, QuantizedTensor):
+        return x @ weight.mT if bias is None else x @ weight.mT + bias
     shape = (*x.shape[:-1], weight.shape[0])
     fusion.evaluate(x._value)
     value = fusion.defer(product, (x._value, stored(weight._array().T, weight._value.memory)), shape, x.dtype, device)
@@ -48,15 +52,17 @@ def _as_rows(x: Tensor) -> Tensor:
     return T.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def embedding(indices: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+def embedding(indices: Tensor, weight: Tensor | QuantizedTensor, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` at `indices`, none of which may be negative. Row `padding_idx` gets no gradient."""
-    device = require_tensors("embedding", indices, weight)
+    device = require_tensors("embedding", indices, weight.data if isinstance(weight, QuantizedTensor) else weight)
     if not indices.dtype.is_integer:
         raise TypeError(f"embedding takes integer indices, not {indices.dtype}; cast with astype")
     if weight.ndim != 2:
         raise ValueError(f"the weight of embedding is a matrix, but has shape {weight.shape}")
     if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
         raise ValueError(f"padding_idx is {padding_idx}, but the embedding has {len(weight)} rows")
+    if isinstance(weight, QuantizedTensor):
+        return rows_of(weight, indices)
     flat, (count, width) = T.reshape(indices, -1), weight.shape
     rows = kp.empty((flat.size, width), weight.dtype, device)
     _look_up[rows.shape](flat, weight, rows)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import kernelpy as kp
 import tensor as T
@@ -11,7 +11,8 @@ from tensor._core.dtypes import as_dtype
 from tensor._core.modes import DeviceLike
 from tensor._core.recording import refuse_under_jit, watch
 from tensor._core.tensor import Tensor, require_tensors
-from tensor._states import Slot, checked, require_keys
+from tensor._ops.quantized import QuantizedTensor
+from tensor._states import Slot, checked, packed_alike, require_keys
 from tensor.nn import _gradients
 
 
@@ -38,6 +39,9 @@ class Module:
     """Subclass it, and define `forward`. Its attributes, and lists and dicts there, hold its parameters and modules."""
 
     training = True
+    quantizable: ClassVar[
+        Mapping[str, int]
+    ] = {}  # the weights for `nn.quantize`, and the axis that each is summed along
     _buffers: Mapping[str, bool] = {}  # whether each is saved
 
     def __init__(self) -> None:
@@ -51,7 +55,7 @@ class Module:
         return self.forward(*args, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
+        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | QuantizedTensor | None):
             raise TypeError(f"{name} is a parameter; assign a T.nn.Parameter, or write into it under T.no_grad()")
         super().__setattr__(name, value)
 
@@ -96,7 +100,8 @@ class Module:
             yield from _within(name, value, kind)
 
     def _own_buffers(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, buffer) for name in self._buffers if (buffer := getattr(self, name, None)) is not None)
+        yield from ((name, buffer) for name in self._buffers if (buffer := getattr(self, name, None)) is not None)
+        yield from ((name, weight.data) for name, weight in self._members(QuantizedTensor))
 
     def _walk(self, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
         """Each module under each of its names. A reference back to one above is not followed."""
@@ -157,7 +162,12 @@ class Module:
             was_required = x.requires_grad
             Tensor.__init__(x, copy._value)
             x.requires_grad, x.grad = was_required, grad
-        return self._changed() if copies else self
+        recast = [
+            x for each in self.modules() for _, x in each._members(QuantizedTensor) if dtype not in (None, x.dtype)
+        ]
+        for weight in recast:
+            weight.dtype = dtype
+        return self._changed() if copies or recast else self
 
     def _buffer_dtype(self, of_parameters: kp.DType) -> kp.DType:
         return of_parameters
@@ -170,18 +180,18 @@ class Module:
 
     # Saving
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Any]:
         """Detached views of the parameters and buffers, by PyTorch's names."""
         return {name: x.detach() for name, x in self._state().items()}
 
-    def load_state_dict(self, state: Mapping[str, Tensor], strict: bool = True) -> UnmatchedKeys:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
         """Copies `state` in, moved and cast. If anything does not fit, it changes nothing.
 
         Tied parameters need only one of their names.
         """
         if not isinstance(state, Mapping):
             raise TypeError(f"load_state_dict takes a mapping, such as T.load gives, not {type(state).__name__}")
-        own = self._state()
+        own, state = packed_alike(self, self._state(), state)
         names = {x: name for name, x in own.items() if name in state}
         missing = [name for name, x in own.items() if x not in names]
         unmatched = UnmatchedKeys(missing, [name for name in state if name not in own])
@@ -197,11 +207,12 @@ class Module:
                 x[...] = source if source.device is x.device else Slot.of(x).copy_of(source)
         return unmatched
 
-    def _state(self) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
+    def _state(self) -> dict[str, Tensor | QuantizedTensor]:
+        found: dict[str, Tensor | QuantizedTensor] = {}
         for prefix, module in self._walk():
             found |= {prefix + name: x for name, x in module._members(Parameter)}
-            found |= {prefix + name: x for name, x in module._own_buffers() if module._buffers[name]}
+            found |= {prefix + name: x for name, x in module._own_buffers() if module._buffers.get(name)}
+            found |= {prefix + name: x for name, x in module._members(QuantizedTensor)}
         return found
 
     def __repr__(self) -> str:

@@ -79,6 +79,16 @@ def test_gpt2_from_a_folder_matches_transformers(device, tiny_gpt2):
     assert_same_model(gpt2.load(folder, device), theirs, device, 12)
 
 
+@pytest.mark.parametrize(("format", "tolerance"), [("int8", 0.05), ("int4", 0.6)])
+def test_gpt2_with_quantised_weights(tiny_gpt2, format, tolerance):
+    plain, packed = (gpt2.load(tiny_gpt2[0], kp.device("cpu"), each) for each in (None, format))
+    assert [x.ndim for x in packed.parameters()] == [1] * 18
+    assert (packed.wte.weight.format, packed.h[1].mlp.c_fc.weight.format) == ("int8", format)
+    exact, rough = (model(T.asarray([PROMPT])).numpy() for model in (plain, packed))
+    assert 0 < np.linalg.norm(rough - exact) < tolerance * np.linalg.norm(exact)
+    assert next(packed.generate(PROMPT, 1)) == rough[0, -1].argmax()
+
+
 def test_gpt2_from_the_hub_matches_transformers():
     from transformers import GPT2LMHeadModel
 

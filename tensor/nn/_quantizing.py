@@ -1,0 +1,41 @@
+"""Replaces the weights of a module with quantised ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from tensor._core.recording import refuse_under_jit
+from tensor._ops import quantized
+from tensor.nn._module import Module, Parameter
+
+M = TypeVar("M", bound=Module)
+
+
+def quantize(module: M, format: str | Callable[[str], str | None] = "int8") -> M:
+    """Quantises, in place, each weight that a layer lists in `quantizable`. Tied weights stay tied.
+
+    `format` may be a function of the weight's name, which gives None to leave it as it is.
+    """
+    refuse_under_jit("nn.quantize", "quantise the module before the step")
+    if not isinstance(module, Module):
+        raise TypeError(f"nn.quantize takes a module, not {type(module).__name__}; T.quantize takes a tensor")
+    axes: dict[Parameter, int] = {}
+    for layer in module.modules():
+        for name, axis in layer.quantizable.items():
+            if isinstance(weight := getattr(layer, name), Parameter):
+                axes.setdefault(weight, axis)
+    if not axes:
+        raise ValueError(
+            f"this {type(module).__name__} has no weight left to quantise; a layer lists its own in `quantizable`"
+        )
+    # All are made before any is replaced, so that a failure changes nothing.
+    made = {
+        weight: quantized.quantize(weight, chosen, axis=axes[weight])
+        for name, weight in module.named_parameters()
+        if weight in axes and (chosen := format(name) if callable(format) else format) is not None
+    }
+    for layer in module.modules():
+        held = vars(layer).items()
+        vars(layer).update({name: made[x] for name, x in held if isinstance(x, Parameter) and x in made})
+    return module._changed()
