@@ -11,6 +11,7 @@ from benchmarks import (
     decoding,
     first_result,
     gpu,
+    gradients,
     machine,
     products,
     replay,
@@ -170,6 +171,19 @@ def _quantized_rows() -> list[Row]:
     ]
 
 
+def _gradient_rows() -> list[Row]:
+    rows, on_cpu = [], (16 * M, 16_000_057)
+    for name in gradients.WORKS:
+        rows.append(
+            Row(f"vjp-{name}", "cpu", "Warp", Faster(3), _lengths(partial(gradients.against_warp, name), *on_cpu))
+        )
+        for device in ("cpu", "cuda", "webgpu"):
+            lengths = on_cpu if device == "cpu" else (64 * M, 64_000_003)
+            cases = _lengths(partial(gradients.against_forward, device, name), *lengths)
+            rows.append(Row(f"{device}-vjp-{name}".removeprefix("cpu-"), device, "its forward", AtMost(4), cases))
+    return rows
+
+
 _THREADS = min(machine.cores(), SCALING_CORES)
 _NUMBA = "Numba parallel"
 
@@ -220,4 +234,5 @@ ROWS = [
     *_product_rows(),
     *_tensor_rows(),
     *_quantized_rows(),
+    *_gradient_rows(),
 ]

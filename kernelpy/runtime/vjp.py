@@ -14,6 +14,8 @@ from dataclasses import replace
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kernelpy.backends.device import Device, Executable
 from kernelpy.errors import CompileError
 from kernelpy.ir.nodes import Buffer, Param, Program, instructions
@@ -72,13 +74,19 @@ class Backward:
 
     def source(self, target: str, /, *args: Any, grads: Any = None, **keywords: Any) -> str:
         """As `Kernel.source`."""
+        kernel, extras = self._plain(grads, lambda kernel, extras: kernel.source(target, *extras, *args, **keywords))
+        return kernel.source(target, *extras, *args, **keywords)
+
+    def _plain(self, grads: Any, compile: Callable[[Any, list[Any]], object]) -> tuple[Kernel, list[Any]]:
+        """The ordinary kernel that serves a call, and its first arguments, with any claims in host memory."""
         kernel = self._kernel_for(grads)
+        extras = [*grads.values(), *(np.zeros(_shape(grads[name]), np.uint32) for name in kernel.extras.claimed)]
         try:
-            claims = [zeros(unwrapped(grads[name]).shape, u32) for name in kernel.extras.claimed]
-            return kernel.source(target, *grads.values(), *claims, *args, **keywords)
+            compile(kernel, extras)
         except NeedsClaims as need:
             self._add_claims(kernel, need)
-        return self.source(target, *args, grads=grads, **keywords)
+            return self._plain(grads, compile)
+        return kernel, extras
 
     def _launch(self, grid: Lengths, /, *args: Any, grads: Any = None, **keywords: Any) -> None:
         kernel = (type(grads) is dict and self._kernels.get(tuple(grads))) or self._kernel_for(grads)
@@ -100,6 +108,10 @@ class Backward:
     def _add_claims(self, kernel: _BackwardKernel, need: NeedsClaims) -> None:
         names, claimed = kernel.extras
         self._kernels[names] = _BackwardKernel(self._forward, _Extras(names, (*claimed, *need.names)))
+
+
+def _shape(gradient: Any) -> Any:
+    return getattr(unwrapped(gradient), "shape", ())
 
 
 class _Extras(NamedTuple):
@@ -128,7 +140,7 @@ class _BackwardKernel(Kernel):
     def new_claims(self, grads: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
         given, _ = self.forward._bound(args, keywords)
         where = self._place(keywords.get("device"), (*grads.values(), *self.extras.claimed, *given))
-        return [zeros(getattr(unwrapped(grads[name]), "shape", ()), u32, where) for name in self.extras.claimed]
+        return [zeros(_shape(grads[name]), u32, where) for name in self.extras.claimed]
 
     def _compile(self, signature: Signature) -> Specialisation:
         return _BackwardSpecialisation(self, signature)

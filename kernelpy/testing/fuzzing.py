@@ -42,6 +42,7 @@ def fuzz(
     sizes: Mapping[str, Any] | None = None,
     workgroup: Any = None,
     seed: int | None = 0,
+    gradients: bool = False,
 ) -> dict[str, int]:
     """Runs `check_parity` on drawn sizes, layouts and values, and shrinks a failure.
 
@@ -50,9 +51,8 @@ def fuzz(
     __tracebackhide__ = True
     if max_examples < 1:
         raise ValueError(f"max_examples must be at least 1, not {max_examples}")
-    search = _Search(
-        bind(kernel, specs.as_text(grid), args, workgroup), Comparison(devices, reference), sizes or {}, seed
-    )
+    described = bind(kernel, specs.as_text(grid), args, workgroup)
+    search = _Search(described, Comparison(devices, reference, gradients), sizes or {}, seed)
     search.run(max_examples, {})
     for name in search.dimensions:
         for size in KEY_SIZES if name not in search.sizes else ():

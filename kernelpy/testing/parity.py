@@ -19,6 +19,7 @@ from kernelpy.testing.agreement import compare_devices
 from kernelpy.testing.coverage import Coverage
 from kernelpy.testing.expectation import Expectation, Reference
 from kernelpy.testing.findings import Finding, ParityError
+from kernelpy.testing.gradients import Gradients
 from kernelpy.testing.raw import RawTrial
 from kernelpy.testing.snippets import snippet
 from kernelpy.testing.trial import Launch, Trial
@@ -34,15 +35,17 @@ def check_parity(
     devices: Devices = None,
     reference: Reference | None = None,
     workgroup: Any = None,
+    gradients: bool = False,
 ) -> dict[str, int]:
     """Runs one launch on each device, and raises `ParityError` unless each agrees with the interpreter.
 
     `reference` is a NumPy function of the inputs that returns the outputs; for a raw kernel, it is the `@kernel` that
     the interpreter runs. The arguments are left as they were. Returns how many elements were compared for each
-    device, and for `reference=`.
+    device, and for `reference=`. `gradients` checks `kp.vjp(kernel)` too, against finite differences in f64 and
+    then on each device.
     """
     __tracebackhide__ = True
-    comparison, launch = Comparison(devices, reference), bind(kernel, grid, args, workgroup)
+    comparison, launch = Comparison(devices, reference, gradients), bind(kernel, grid, args, workgroup)
     try:
         comparison.check(launch)
     except Finding as finding:
@@ -78,11 +81,12 @@ def bind(kernel: Kernel, grid: Any, args: Sequence[Any] | Mapping[str, Any], wor
 class Comparison:
     """What launches are compared with, and how many elements have been so far."""
 
-    def __init__(self, devices: Devices, reference: Reference | None) -> None:
+    def __init__(self, devices: Devices, reference: Reference | None, gradients: bool = False) -> None:
         self.are_chosen = devices is not None
         named = [devices] if isinstance(devices, str | Device) else registry.devices() if devices is None else devices
         self.devices = [device for device in dict.fromkeys(map(registry.device, named)) if device != "reference"]
         self.reference = reference
+        self.gradients = gradients
         self.coverage = Coverage()
 
     def check(self, launch: Launch, max_trips: float = np.inf, *, may_be_undefined: bool = False) -> None:
@@ -95,6 +99,11 @@ class Comparison:
             if expectation:
                 expectation.compare(self.coverage)
             compare_devices(trial, self._able(trial, launch.kernel), self.coverage)
+            if self.gradients:
+                gradients = Gradients(trial, max_trips)
+                gradients.compare(self.coverage)
+                gradients.backward.run_checker(max_trips)
+                compare_devices(gradients.backward, self._able(gradients.backward, launch.kernel), self.coverage)
 
     def _trial(self, launch: Launch) -> tuple[Trial, Expectation | None]:
         if not launch.kernel.is_raw:
@@ -131,5 +140,6 @@ class Comparison:
             workgroup=None if workgroup == kernel._workgroup else as_lengths(workgroup, "workgroup", 1),
             devices=finding.devices,
             reference=self.reference if finding.needs_reference or kernel.is_raw else None,
+            gradients=self.gradients,
         )
         return ParityError(f"{finding}\n\nTo reproduce:\n\n{code}")

@@ -52,7 +52,7 @@ class Trial:
         self.declared = {name: value for name, value in launch.arguments.items() if isinstance(value, Output)}
         self.given = Copies(on_host(launch.arguments))
         self.start = Copies(self.given.values)  # the same, with poison
-        self.grid, arguments = self._read(self.start)
+        self.grid, arguments = self.read_arguments(self.start)
         self.specialisation = launch.kernel._specialise(arguments.signature)
         self.program = interpretable(self.specialisation.translation.written)
         self.arrays = {buffer.name: buffer for buffer in self.program.arrays}
@@ -66,7 +66,7 @@ class Trial:
         """Raises what the interpreter finds by itself, or leaves its arrays in `results`."""
         poisoned = [name for name, output in self.declared.items() if output.fill is None]
         uninitialised = [self.arrays[name] for name in poisoned]
-        self._checker, self.results = self.interpret(partial(_Watchful, uninitialised=uninitialised, limit=max_trips))
+        self._checker, self.results = self.interpret(partial(Watchful, uninitialised=uninitialised, limit=max_trips))
         self._contended = self._checker.contended
         self.stamps = {name: self._last_writes(name) for name in self.outputs}
         for name in poisoned:
@@ -79,7 +79,7 @@ class Trial:
             if name in poisoned or name not in self.read:
                 self._poison(name)
 
-    def _read(self, copies: Copies) -> tuple[tuple[int, ...], Any]:
+    def read_arguments(self, copies: Copies) -> tuple[tuple[int, ...], Any]:
         kernel, grid, workgroup, _ = self.launch
         return kernel._read(grid, workgroup, tuple(copies.values.values()), in_host_memory=True)
 
@@ -95,7 +95,7 @@ class Trial:
             except FAULTS as fault:
                 raise Finding(f"{type(fault).__name__} on reference, {fault}") from fault
 
-        self.specialisation.launch(devices.device("reference"), *self._read(copies), run)
+        self.specialisation.launch(devices.device("reference"), *self.read_arguments(copies), run)
         return made[0] if made else make(self.program, b"", self.grid), copies.values
 
     def accuracy_on(self, device: Device) -> Accuracy:
@@ -161,7 +161,7 @@ class Trial:
             np.copyto(self.start.values[name], poison, where=is_written)
 
 
-class _Watchful(Checker):
+class Watchful(Checker):
     """Drawn values can keep a loop going for ever."""
 
     def __init__(self, program: Program, block: bytes, grid: tuple[int, ...], uninitialised: Any, limit: float) -> None:

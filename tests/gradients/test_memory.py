@@ -75,6 +75,7 @@ def stencil(x, out):
 
 def test_a_stencil(device):
     assert_gradients(stencil, (5, 6), device, x=values(5, 8), out=blank(5, 6))
+    assert_gradients(stencil, (3, 4), device, x=values(5, 8), out=blank(5, 6))
 
 
 @kernel(workgroup=8)

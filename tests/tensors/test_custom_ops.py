@@ -43,6 +43,31 @@ def test_an_op_without_a_backward_derives_its_first_derivative_only(device):
         T.grad(lambda x: gradient(x).sum())(x)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_an_op_without_a_backward_derives_it(device, dtype):
+    x = T.asarray(np.array([0.5, -1, 2], dtype), device=device, requires_grad=True)
+    result = cube_op(None)(x, 2.0)
+    result += 1
+    result.sum().backward()
+    assert (x.grad.dtype, x.grad.tolist()) == (x.dtype, [1.5, 6, 24])
+
+
+def test_a_derived_gradient_with_an_unused_output_and_an_input_given_twice(device):
+    @kp.kernel
+    def both(total, squares, *xs):
+        i = kp.global_id()
+        kp.atomic_add(total, 0, xs[0][i])
+        squares[i] = xs[0][i] * xs[1][i] * xs[2][i]
+
+    op = T.custom_op(
+        both, outputs=lambda x, *_: {"squares": (x.shape, x.dtype), "total": (1, x.dtype)}, grid=lambda x, *_: len(x)
+    )
+    x, constant = T.asarray([1.0, 2.0], device=device), T.asarray([3.0, 5.0], device=device)
+    assert T.grad(lambda x: op(x, x, constant)[0].sum())(x).tolist() == [6, 20]
+    with pytest.raises(RuntimeError, match="second derivative"):
+        T.grad(lambda x: T.grad(lambda x: op(x, x, constant)[0].sum())(x).sum())(x)
+
+
 def test_several_outputs_start_at_zero_and_need_not_all_be_used(device):
     op = T.custom_op(
         moments,

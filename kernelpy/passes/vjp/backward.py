@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from kernelpy.analysis.effects import buffers
 from kernelpy.analysis.uniformity import check_collectives
@@ -20,6 +21,7 @@ from kernelpy.passes.vjp.primal import prepare
 from kernelpy.passes.vjp.replay import Replay
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.reverse import Reverse
+from kernelpy.passes.vjp.stencils import gather_stencils
 
 
 def differentiate(forward: Program, request: Request) -> Program:
@@ -42,7 +44,7 @@ def differentiate(forward: Program, request: Request) -> Program:
     for instr in instructions(backward.body):
         if instr.target in replay.lost:
             raise _lost(replay.lost[instr.buffer])
-    return _Finish(replace(backward, arrays=forward.arrays, marks_derivatives=False)).run()
+    return _Finish(replace(gather_stencils(backward), arrays=forward.arrays, marks_derivatives=False)).run()
 
 
 def _lost(read: Instr) -> CompileError:
@@ -60,7 +62,7 @@ def _lost(read: Instr) -> CompileError:
 
 
 class _Finish(Rewriter):
-    """Checks the accesses that are left, and gives an array that was passed twice a single buffer again."""
+    """Checks the accesses that are left, skips atomics that add 0, and gives each array a single buffer again."""
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
@@ -76,4 +78,8 @@ class _Finish(Rewriter):
             text = f"index {{}} is out of range for axis {axis} of {buffer.name}, whose shape is ({holes})"
             is_inside = b.emit(ops.IN_RANGE, offset, b.cast(length, offset.dtype))
             b.emit(ops.CHECK, is_inside, index, *buffer.shape, target=Message(text, IndexError))
-        return b.instruction(instr.op, args, instr.dtype, self.arrays.get(buffer.slot, buffer))
+        access = partial(b.instruction, instr.op, args, instr.dtype, self.arrays.get(buffer.slot, buffer))
+        if instr.op is not ops.ATOMIC_ADD or not instr.dtype.is_float:
+            return access()
+        with b.when(b.emit(ops.NE, args[-1], 0)):
+            return access()

@@ -93,8 +93,7 @@ class Memory:
             total = b.emit(ops.ADD, b.cast(b.emit(ops.LOAD, *index, target=gradient), amount.dtype), amount)
             b.emit(ops.STORE, *index, b.cast(total, gradient.dtype), target=gradient)
         else:
-            with b.when(b.emit(ops.NE, amount, 0)):
-                b.emit(ops.ATOMIC_ADD, *index, amount, target=gradient)
+            b.emit(ops.ATOMIC_ADD, *index, amount, target=gradient)
 
     def take(self, write: Instr, index: Sequence[Value]) -> Value:
         """The gradient of what was stored or added. A store leaves none for the writes before it."""

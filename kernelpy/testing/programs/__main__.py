@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--programs", type=_positive, default=1000, metavar="N", help="how many to try")
     add("--seed", type=int, default=0, help="each seed has its own series of programs")
     add("--length", type=_positive, default=Campaign.length, help="the most statements in a body; fewer run faster")
+    add("--gradients", action="store_true", help="check kp.vjp of smooth programs, against finite differences")
     add("--jobs", type=_positive, default=1, help="how many processes run them")
     add("--replay", type=int, metavar="NUMBER", help="show this program of the series, and try it alone")
     add("--time-limit", type=float, default=float("inf"), metavar="SECONDS", help="stop after this long")
@@ -50,11 +51,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     numbers: Sequence[int] = range(options.programs)
     if options.replay is not None:
         numbers = [options.replay]
-        print(draft(options.seed, options.replay, options.length).program(), file=sys.stderr)
+        print(draft(options.seed, options.replay, options.length, options.gradients).program(), file=sys.stderr)
     devices = options.devices
-    campaign = Campaign(
-        options.seed, devices, options.jobs, options.shrinks, options.patience, options.time_limit, options.length
-    )
+    limits = options.patience, options.time_limit, options.length
+    campaign = Campaign(options.seed, devices, options.jobs, options.shrinks, *limits, options.gradients)
     findings = Findings({device: set() for device in devices})
     started = shown = time.monotonic()
     for failure in campaign.run(numbers, findings):
@@ -67,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     seconds, failed = time.monotonic() - started, [failure.number for failure in findings.failures]
     print(f"# Seed {options.seed}: {findings.tried:,} programs in {seconds:.0f} s, {len(failed)} failed", *failed)
     for device, fingerprints in findings.compared.items():
-        oracle = "CPython" if device == "reference" else "reference"
+        oracle = "reference" if device != "reference" else "finite differences" if options.gradients else "CPython"
         refused = f"; {findings.refused[device]:,} need a 64-bit feature that it lacks" * bool(findings.refused[device])
         adapter = kp.device(device).info["adapter"]
         print(f"# {device} ({adapter}): {len(fingerprints):,} distinct programs ran and agreed with {oracle}{refused}")

@@ -32,6 +32,7 @@ class Campaign:
     patience: float = 120  # seconds of silence after which a worker counts as hung
     time_limit: float = float("inf")
     length: int = LONGEST
+    gradients: bool = False
     serve: Callable[..., None] = serve
 
     def run(self, numbers: Iterable[int], findings: Findings) -> Iterator[Failure | None]:
@@ -72,7 +73,15 @@ class _Worker:
         context = multiprocessing.get_context("spawn")  # a GPU does not survive a fork
         self.campaign = campaign
         self.connection, theirs = context.Pipe()
-        arguments = theirs, campaign.seed, campaign.length, campaign.devices, campaign.shrinks, cache
+        arguments = (
+            theirs,
+            campaign.seed,
+            campaign.length,
+            campaign.devices,
+            campaign.shrinks,
+            cache,
+            campaign.gradients,
+        )
         self.process = context.Process(target=campaign.serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
@@ -111,7 +120,7 @@ class _Worker:
 
     def _give_up(self, reason: str) -> None:
         self.stop()
-        program = draft(self.campaign.seed, self.number, self.campaign.length).program()
+        program = draft(self.campaign.seed, self.number, self.campaign.length, self.campaign.gradients).program()
         self.failure = self.failure or Failure(self.number, program, [self.device], reason)
 
     def stop(self) -> None:

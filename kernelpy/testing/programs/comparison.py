@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -10,7 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kernelpy as kp
-from kernelpy.testing import NothingCompared, check_parity
+from kernelpy.testing import NothingCompared, check_parity, trial
+from kernelpy.testing.agreement import compare_devices
+from kernelpy.testing.coverage import Coverage
+from kernelpy.testing.findings import Finding
+from kernelpy.testing.gradients import Gradients
+from kernelpy.testing.parity import bind
 from kernelpy.testing.programs.cpython import run_in_cpython
 from kernelpy.testing.programs.program import Grade, Program
 
@@ -34,9 +41,12 @@ class Trial:
     def check(self, device: str | kp.Device) -> bool:
         """Raises what it finds, and returns whether any result could be compared.
 
-        "reference" is compared with CPython, and any other device with "reference".
+        "reference" is compared with CPython, or for a gradient with finite differences, and any other device with
+        "reference".
         """
         device = kp.device(device)
+        if self.program.is_smooth:
+            return self._check_gradients(device)
         exact = _EXACT_UP_TO.get(device.name.partition(":")[0], Grade.PORTABLE)
         grades = {data.grade for data in self.program.arrays.values() if data.grade is not None}
         if device == "reference":
@@ -54,6 +64,29 @@ class Trial:
     @cached_property
     def _interpreted(self) -> Blocks:
         return results_on("reference", self.program)
+
+    @cached_property
+    def _gradients(self) -> Gradients:
+        program = self.program
+        launch = bind(program.kernel, program.grid, program.bound_to(program.blocks()), None)
+        gradients = Gradients(trial.Trial(launch), math.inf)
+        gradients.backward.run_checker(math.inf)
+        return gradients
+
+    def _check_gradients(self, device: kp.Device) -> bool:
+        coverage = Coverage()
+        try:
+            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                if device == "reference":
+                    self._gradients.compare(coverage)
+                else:
+                    compare_devices(self._gradients.backward, [device], coverage)
+                coverage.totals("generated")
+        except Finding as finding:
+            raise Mismatch(str(finding)) from None
+        except NothingCompared:
+            return False
+        return True
 
     def _in_cpython(self) -> Blocks:
         blocks = self.program.blocks()
@@ -85,9 +118,9 @@ class Trial:
 
 def check(program: Program, *devices: str | kp.Device) -> None:
     """Raises `Mismatch` or `ParityError` if a device gets `program` wrong."""
-    trial = Trial(program)
+    tried = Trial(program)
     for device in devices:
-        trial.check(device)
+        tried.check(device)
 
 
 def results_on(device: str | kp.Device, program: Program) -> Blocks:

@@ -9,6 +9,7 @@ from random import Random
 import numpy as np
 
 from kernelpy.ir.types import DTYPES, f32, f64, i32, u32
+from kernelpy.testing.programs import smooth
 from kernelpy.testing.programs.blocks import block
 from kernelpy.testing.programs.cooperation import ATOMIC_TYPES, commuting_atomics
 from kernelpy.testing.programs.drafts import Draft, lines, optional, suite
@@ -33,8 +34,10 @@ _WORKGROUPS: dict[int, list[tuple[int, ...]]] = {
 LONGEST = 18  # statements, apart from those that set up and store the results
 
 
-def draft(seed: int, number: int, length: int = LONGEST) -> Draft:
+def draft(seed: int, number: int, length: int = LONGEST, gradients: bool = False) -> Draft:
     """The same on every machine, and with every version of hypothesis."""
+    if gradients:
+        return smooth.draft(seed, number, length)
     random = Random(f"{seed}/{number}")
     grid = random.choice(_GRIDS)
     plan = _plan(random, grid, length)

@@ -33,6 +33,7 @@ class Grade(enum.IntEnum):
 
 class Fill(enum.Enum):
     SMALL = enum.auto()  # whole numbers that any type adds exactly
+    SMOOTH = enum.auto()  # floats near 1, and small integers
     VARIED = enum.auto()
     AWKWARD = enum.auto()  # with the ends of the type, zeros, infinities and NaN
     SUBNORMAL = enum.auto()  # with subnormals too
@@ -78,6 +79,7 @@ class Program:
     workgroup: tuple[int, ...] | None
     checked: bool
     arguments: Mapping[str, Any]  # `Data` and numbers
+    is_smooth: bool = False  # so its gradient is what is checked
 
     @cached_property
     def kernel(self) -> kp.Kernel:
@@ -101,6 +103,7 @@ class Program:
     def __repr__(self) -> str:
         arguments = "".join(f"        {name}={value!r},\n" for name, value in self.arguments.items())
         launch = f"grid={self.grid}, workgroup={self.workgroup}, checked={self.checked}"
+        launch += ", is_smooth=True" * self.is_smooth
         return (
             f'Program(\n    """\n{self.source.strip()}\n""",\n    {launch},\n    arguments=dict(\n{arguments}    ),\n)'
         )
@@ -118,7 +121,9 @@ def awkward_numbers(dtype: DType) -> list[Any]:
 
 def _numbers(dtype: DType, count: int, fill: Fill, random: np.random.RandomState) -> NDArray[Any]:
     numbers: NDArray[Any] = random.randint(0, 2 if dtype is bool_ else 16, count).astype(dtype.dtype)
-    if fill is Fill.SMALL or dtype is bool_:
+    if fill is Fill.SMOOTH and dtype.is_float:
+        return np.asarray((random.uniform(0.25, 1.5, count) * random.choice([1, 1, -1], count)).astype(dtype.dtype))
+    if fill in (Fill.SMALL, Fill.SMOOTH) or dtype is bool_:
         return numbers
     if dtype.is_float:
         sizes = random.uniform(0.25, 2, count) * random.choice([1, -1, 3, -3, 20, -0.2], count)

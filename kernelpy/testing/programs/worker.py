@@ -56,7 +56,13 @@ class Outcome:
 
 
 def serve(
-    connection: Connection, seed: int, length: int, devices: Sequence[str], shrinks: bool, cache_folder: str
+    connection: Connection,
+    seed: int,
+    length: int,
+    devices: Sequence[str],
+    shrinks: bool,
+    cache_folder: str,
+    gradients: bool,
 ) -> None:
     """Tries each program whose number arrives, until the connection closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the campaign ends its workers
@@ -67,7 +73,7 @@ def serve(
     with suppress(EOFError, ConnectionError):
         while True:
             number = connection.recv()
-            connection.send(_try(connection, number, draft(seed, number, length), devices, shrinks))
+            connection.send(_try(connection, number, draft(seed, number, length, gradients), devices, shrinks))
 
 
 def _try(connection: Connection, number: int, whole: Draft, devices: Sequence[str], shrinks: bool) -> Outcome:

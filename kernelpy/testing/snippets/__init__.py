@@ -23,6 +23,7 @@ def snippet(
     workgroup: tuple[int, ...] | None,
     devices: Sequence[str],
     reference: Callable[..., Any] | None,
+    gradients: bool = False,
 ) -> str:
     """Python that repeats this check wherever it is pasted. A large array is saved in the temporary folder."""
     script = Script(compiled=Script(main=kernel))
@@ -58,6 +59,7 @@ def snippet(
         parts.append(f"reference={script.expression(reference, 'reference')}")
     if workgroup is not None:
         parts.append(f"workgroup={script.expression(workgroup, 'workgroup')}")
+    parts += ["gradients=True"] * gradients
     call = f"{check}({', '.join(parts)})"
     if len(call) > WIDTH:
         call = "".join([f"{check}(\n", *(f"    {part},\n" for part in parts), ")"])

@@ -1,0 +1,89 @@
+"""Interprets a launch with every float widened to f64, so that finite differences of it mean something."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kernelpy.backends.reference.interpreter import Interpreter
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Buffer, Cell, Const, Instr, Param, Program, Value, const
+from kernelpy.ir.numerics import Array
+from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.types import DType, f64
+from kernelpy.runtime import devices
+from kernelpy.runtime.signature import declare
+from kernelpy.testing.trial import Trial, Watchful
+
+
+class Doubles:
+    def __init__(self, trial: Trial, max_trips: float) -> None:
+        self._program, self._max_trips = _Widen(trial.program).run(), max_trips
+        declared = declare("", trial.specialisation.signature, list(trial.given.values))[1]
+        self.slots = {name: each.slot for name, each in declared.items() if isinstance(each, Buffer | Param)}
+        self.dtypes: dict[str, DType] = {name: declared[name].dtype for name in self.slots}
+        self.values = {
+            slot: np.array(trial.given.values[name], _wide(self.dtypes[name]).dtype)
+            for name, slot in self.slots.items()
+        }
+        self._launches: list[tuple[bytes, tuple[int, ...]]] = []  # none, for an empty grid
+
+        def note(block: bytes, grid: tuple[int, ...], storages: object) -> None:
+            self._launches.append((block, grid))
+
+        trial.specialisation.launch(devices.device("reference"), *trial.read_arguments(trial.given), note)
+
+    def run(self, changes: Mapping[int, Array]) -> dict[int, Array]:
+        """The arguments after a launch in which these have changed, all by slot."""
+        values = {slot: np.array(value) for slot, value in {**self.values, **changes}.items()}
+        for block, grid in self._launches:
+            with redirect_stdout(io.StringIO()):
+                _OnValues(self._program, block, grid, values, self._max_trips).run()
+        return values
+
+
+class _OnValues(Watchful):
+    def __init__(
+        self, program: Program, block: bytes, grid: tuple[int, ...], values: Mapping[int, Array], max_trips: float
+    ) -> None:
+        super().__init__(program, block, grid, (), max_trips)
+        self.by_slot = values
+
+    access = Interpreter.access  # races are looked for in the launch as it was given
+
+    def argument(self, buffer: Buffer, shape: tuple[int, ...]) -> Array:
+        return self.by_slot[buffer.slot]
+
+    def free_value(self, value: Value) -> Any:
+        is_widened = isinstance(value, Param) and value.dtype is f64
+        return self.by_slot[value.slot] if is_widened and isinstance(value, Param) else super().free_value(value)
+
+
+def _wide(dtype: DType) -> DType:
+    return f64 if dtype.is_float else dtype
+
+
+class _Widen(Rewriter):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.buffers: dict[Buffer, Buffer] = {}
+
+    def value(self, old: Value) -> Value:
+        if old.dtype.is_float and isinstance(old, Const):
+            return const(f64, old.value)
+        return replace(old, dtype=f64) if old.dtype.is_float and isinstance(old, Param) else super().value(old)
+
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        b, target = self.b, instr.target
+        if instr.op is ops.BITCAST:
+            return b.cast(b.emit(instr.op, b.cast(args[0], instr.args[0].dtype), dtype=instr.dtype), _wide(instr.dtype))
+        if isinstance(target, Cell):
+            target = self.cells.setdefault(target, Cell(_wide(target.dtype), target.name))
+        elif isinstance(target, Buffer):
+            target = self.buffers.setdefault(target, replace(target, dtype=_wide(target.dtype)))
+        return b.instruction(instr.op, args, _wide(instr.dtype), target)

@@ -1,0 +1,129 @@
+"""Checks the backward kernel of a launch against finite differences of the forward kernel, both in f64.
+
+All the inputs move at once, along a random direction. Outputs that do not change smoothly along it get a gradient of
+0, and the others a random one. The weighted sum of their changes must then be what the inputs' gradients predict.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from kernelpy.ir.numerics import Array
+from kernelpy.ir.types import f32
+from kernelpy.runtime.kernel import Kernel
+from kernelpy.runtime.vjp import vjp
+from kernelpy.testing.coverage import Coverage
+from kernelpy.testing.doubles import Doubles
+from kernelpy.testing.findings import Finding, Runaway, element, first
+from kernelpy.testing.trial import FAULTS, Launch, Trial
+
+LABEL = "finite differences"
+_STEP = 1e-5  # relative to an input, or to `_SMALL` if that is more
+_SMALL, _LARGE = 1e-2, 1e4  # beside larger inputs, a step in a small one could be rounded away
+_TOLERANCE, _ROUNDING = 1e-6, 1e-14
+
+Direction = Mapping[int, Array]  # by slot
+
+
+class Gradients:
+    """`backward` is the launch of the backward kernel, with a gradient for every float."""
+
+    def __init__(self, forward: Trial, max_trips: float) -> None:
+        self._forward, self._random = Doubles(forward, max_trips), np.random.default_rng(0)
+        slots, dtypes = self._forward.slots, self._forward.dtypes
+        floats = [name for name in slots if dtypes[name].is_float]
+        written = dict(zip(forward.given.values, forward.specialisation.written_parameters, strict=True))
+        self._outputs = {slots[name]: name for name in floats if written[name]}
+        self._inputs = {slots[name]: name for name in reversed(floats) if slots[name] not in self._outputs}
+        if not (self._outputs and self._inputs):
+            raise ValueError(f"kernel {forward.program.name} has no gradient to check: it must read and write floats")
+        by_slot = {
+            slot: self._weights(slot).astype(f32.dtype if dtypes[name].is_half else dtypes[name].dtype)
+            for slot, name in (self._inputs | self._outputs).items()
+        }
+        grads = {name: by_slot[slots[name]] for name in floats if written[name] or slots[name] in self._inputs}
+        kernel, grid, workgroup, _ = forward.launch
+        given = tuple(forward.given.values.values())
+
+        def compile(plain: Kernel, extras: list[Array]) -> None:
+            plain._specialise(plain._read(grid, workgroup, (*extras, *given), in_host_memory=True)[1].signature)
+
+        plain, extras = vjp(kernel)._plain(grads, compile)
+        names = [parameter.name for parameter in plain._parameters.taking(len(extras) + len(given))]
+        self.backward = Trial(Launch(plain, grid, workgroup, dict(zip(names, (*extras, *given), strict=True))))
+        self._backward = Doubles(self.backward, max_trips)
+        self._gradient_slots = {slots[of]: self._backward.slots[name] for of, name in zip(grads, names, strict=False)}
+
+    def _weights(self, slot: int) -> Array:
+        shape = self._forward.values[slot].shape
+        return np.asarray(self._random.uniform(0.5, 1.5, shape) * self._random.choice([-1, 1], shape))
+
+    def compare(self, coverage: Coverage) -> None:
+        coverage.expect(LABEL)
+        direction = {}
+        for slot, name in self._inputs.items():
+            x = self._forward.values[slot]
+            x = np.where(np.abs(x) > _LARGE, np.sign(x) * np.log(np.abs(x)), x)
+            self._forward.values[slot] = self._backward.values[self._backward.slots[name]] = x
+            direction[slot] = np.where(np.isfinite(x), _STEP * np.maximum(np.abs(x), _SMALL) * self._weights(slot), 0)
+        try:
+            self._centre = self._forward.run({})
+            shorter = {slot: v / 7 for slot, v in direction.items()}  # kinks may cancel for one length of step
+            if self._mismatch(direction, coverage) and self._mismatch(shorter):
+                raise self._blame(direction)
+        except (*FAULTS, Runaway):  # the inputs have moved out of the kernel's domain
+            return
+
+    def _mismatch(self, direction: Direction, coverage: Coverage | None = None) -> tuple[float, float] | None:
+        """The change that the backward kernel predicts, and the one that is found, if they differ."""
+        start = self._forward.values
+        moved = [self._forward.run({s: start[s] + steps * v for s, v in direction.items()}) for steps in (-2, -1, 1, 2)]
+        seeds = {self._gradient_slots[slot]: np.zeros(start[slot].shape) for slot in self._inputs}
+        found = slack = 0.0
+        for slot, name in self._outputs.items():
+            centre = self._centre[slot]
+            far_left, left, right, far_right = (values[slot] - centre for values in moved)
+            near, far = (right - left) / 2, (far_right - far_left) / 4
+            change = (4 * near - far) / 3
+            # The second term shows a kink at the centre, where the central differences agree.
+            error = np.abs(near - far) + np.abs(far_right + far_left - 4 * (right + left))
+            scale = np.abs(change) + _STEP * np.where(change == 0, np.maximum(np.abs(centre), 1), np.abs(centre))
+            is_smooth = (
+                (error <= _TOLERANCE * np.abs(change) + _ROUNDING * np.abs(centre)) & (scale > 1e-100) & (scale < 1e100)
+            )
+            seed = seeds[self._gradient_slots[slot]] = np.where(is_smooth, self._weights(slot) / scale, 0)
+            found += np.sum(seed * change, where=is_smooth)
+            slack += np.sum(np.abs(seed) * (4 * error + _TOLERANCE * scale), where=is_smooth)
+            if coverage:
+                coverage.add_equal(LABEL, name, is_smooth & (change != 0))
+        gradients = self._backward.run(seeds)
+        terms = [np.where(v == 0, 0, gradients[self._gradient_slots[slot]] * v) for slot, v in direction.items()]
+        predicted = float(sum(term.sum() for term in terms))
+        slack += _TOLERANCE * sum(np.abs(term).sum() for term in terms)
+        return None if abs(predicted - found) <= slack < np.inf else (predicted, float(found))
+
+    def _blame(self, direction: Direction) -> Finding:
+        """Halves the elements that move, for as long as the mismatch stays."""
+        moving = [(slot, at) for slot, v in direction.items() for at in np.flatnonzero(v)]
+
+        def along(elements: list[tuple[int, np.intp]]) -> Direction:
+            part = {slot: np.zeros(v.shape) for slot, v in direction.items()}
+            for slot, at in elements:
+                part[slot].flat[at] = direction[slot].flat[at]
+            return part
+
+        mismatch = self._mismatch(direction) or (np.nan, np.nan)
+        while len(moving) > 1:
+            halves = moving[: len(moving) // 2], moving[len(moving) // 2 :]
+            failing = next(((half, found) for half in halves if (found := self._mismatch(along(half)))), None)
+            if failing is None:
+                break
+            moving, mismatch = failing
+        slot, v = next((slot, v) for slot, v in along(moving).items() if v.any())
+        place = element(self._inputs[slot], first(v != 0)) + f" and {len(moving) - 1} more" * (len(moving) > 1)
+        return Finding(
+            f"the gradient of {place} is not what {LABEL} give. For a step there, a random sum of the outputs changes"
+            f"\n  by kp.vjp              {mismatch[0]:.7g}\n  by {LABEL}  {mismatch[1]:.7g}"
+        )
