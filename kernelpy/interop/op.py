@@ -120,7 +120,9 @@ class KernelOp:
                 named[parameter.name] = pending.pop(0)
             else:
                 positional.append(pending.pop(0))
-        return positional + pending, named
+        if pending:
+            self.parameters(len(inputs), others)  # which says that they are too many
+        return positional, named
 
 
 def _is_array(value: object) -> bool:
