@@ -13,6 +13,7 @@ from kernelpy.ir.types import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u8,
 from kernelpy.ir.types import bool_ as bool
 from kernelpy.lang.derivatives import derivative, detach
 from kernelpy.lang.iterables import unroll
+from kernelpy.lang.linear_algebra import cross, determinant, diag, dot, inverse, norm, normalize, outer, trace
 from kernelpy.lang.maths import (
     abs,
     acos,
@@ -100,6 +101,21 @@ from kernelpy.lang.threads import (
     num_groups,
     shared,
 )
+from kernelpy.lang.vector_types import (
+    mat2,
+    mat2x3,
+    mat2x4,
+    mat3,
+    mat3x2,
+    mat3x4,
+    mat4,
+    mat4x2,
+    mat4x3,
+    vec2,
+    vec3,
+    vec4,
+)
+from kernelpy.lang.vectors import Matrix, Vector
 from kernelpy.runtime.array import Array, asarray, borrow, empty, from_dlpack, zeros
 from kernelpy.runtime.autotune import TunedKernel, autotune
 from kernelpy.runtime.capture import Graph, capture

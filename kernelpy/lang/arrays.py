@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ from typing import Any
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Const, Message, Value
+from kernelpy.ir.nodes import Buffer, Const, Message, Value, const
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType, bool_
 from kernelpy.lang.promotion import common_type
 from kernelpy.lang.scalars import Number, Scalar, as_number, convert, describe, select, typed, unify
+from kernelpy.lang.structs import are_alike, like
 from kernelpy.lang.tracer import current
 
 
@@ -29,7 +31,7 @@ class ArrayView:
     """An array, or the part of one that its leading indices pick, as in `x[i]` of a matrix."""
 
     DESCRIPTION = "an array"
-    HINT = "A kernel works on single elements: index it, as in x[i]."
+    HINT = "A kernel works on single elements: index it, as in x[i], or load a row, as in kp.vec3(x[i])."
     ATTRIBUTES = ("shape", "ndim", "size", "dtype")
 
     def __init__(self, buffer: Buffer, leading: tuple[Value, ...] = (), handle: Handle | None = None) -> None:
@@ -74,12 +76,39 @@ class ArrayView:
     def __bool__(self) -> bool:
         raise CompileError("an array is neither true nor false", self.HINT)
 
+    def part(self, index: object) -> ArrayView:
+        """What `index` picks, without reading it. It has no axes if that is an element."""
+        return ArrayView(self.buffer, self._indices(index), self.handle)
+
     def element(self, index: object) -> tuple[Value, ...]:
         """Checked indices, one for every axis of the buffer."""
         indices = self._indices(index)
         if len(indices) < len(self.buffer.shape):
             raise self._rank_error(len(indices))
         return indices
+
+    def elements(self, shape: tuple[int, ...], subject: str) -> list[tuple[Value, ...]]:
+        """All of them in C order, after a check that this view has the shape of `subject`, a vector or a matrix."""
+        lengths, b = self.buffer.shape[len(self.leading) :], current()
+        if len(lengths) != len(shape):
+            raise CompileError(
+                f"{subject} lies along the last {'axis' if len(shape) == 1 else 'two axes'} of an array, but "
+                f"{self.name} has {len(self.buffer.shape)} and is indexed along {len(self.leading)}",
+                "Index each of the others.",
+            )
+        needed = ", ".join(map(str, shape))
+        problem = f"{self.name} has the shape {self._holes()}, but for {subject} it must end in {needed}"
+        for length, wanted in zip(lengths, shape, strict=True):
+            if not isinstance(length, Const):
+                b.emit(
+                    ops.CHECK, b.emit(ops.EQ, length, wanted), *self.buffer.shape, target=Message(problem, IndexError)
+                )
+            elif length.value != wanted:
+                raise CompileError(problem.format(*(getattr(each, "value", "?") for each in self.buffer.shape)))
+        axes = (
+            [const(length.dtype, at) for at in range(wanted)] for length, wanted in zip(lengths, shape, strict=True)
+        )
+        return [self.leading + indices for indices in itertools.product(*axes)]
 
     def load(self, element: tuple[Value, ...]) -> Scalar:
         return Scalar(current().emit(ops.LOAD, *element, target=self.buffer))
@@ -107,31 +136,37 @@ class ArrayView:
         if len(given) > self.ndim:
             raise self._rank_error(len(self.leading) + len(given))
         buffer = self.buffer
-        holes = ", ".join("{}" for _ in buffer.shape) + "," * (len(buffer.shape) == 1)
         return self.leading + tuple(
-            _checked(item, buffer.shape[axis], f"axis {axis} of {self.name}, whose shape is ({holes})", buffer.shape)
+            _checked(
+                item, buffer.shape[axis], f"axis {axis} of {self.name}, whose shape is {self._holes()}", buffer.shape
+            )
             for axis, item in enumerate(given, len(self.leading))
         )
+
+    def _holes(self) -> str:
+        """The shape, in a message."""
+        rank = len(self.buffer.shape)
+        return f"({', '.join(['{}'] * rank)}{',' * (rank == 1)})"
 
     def _rank_error(self, given: int) -> CompileError:
         rank = len(self.buffer.shape)
         return CompileError(
             f"{self.name} has {rank} {'axis' if rank == 1 else 'axes'}, but is indexed along {given}",
-            "Give one index for each axis.",
+            "Give one index for each axis. A whole row can be assigned only a vector.",
         )
 
 
-def pick(items: Sequence[Any], index: Scalar) -> Any:
+def pick(items: Sequence[Any], index: Scalar, subject: str = "a tuple") -> Any:
     """`items[index]` for a tuple of numbers, or of such tuples, and an index that is not known yet."""
     length = typed(len(items))
     if not items:
         raise CompileError("an empty tuple cannot be indexed")
-    return _select_item(items, Scalar(_checked(index, length, "a tuple of length {}", (length,))))
+    return _select_item(items, Scalar(_checked(index, length, f"{subject} of length {{}}", (length,))))
 
 
 def _select_item(items: Sequence[Any], index: Scalar) -> Any:
-    if all(isinstance(item, tuple) and len(item) == len(items[0]) for item in items):
-        return tuple(_select_item(column, index) for column in zip(*items, strict=True))
+    if are_alike(items, items[0]):
+        return like(items[0], [_select_item(column, index) for column in zip(*items, strict=True)])
     numbers = [as_number(item) for item in items]
     dtype, _ = unify(numbers)
     result: Number = Scalar(convert(numbers[-1], dtype))

@@ -53,7 +53,7 @@ class Budget:
             if isinstance(thing, tuple | list | str):
                 items += len(thing)
                 limits.ITEMS.check(items)
-                pending += () if isinstance(thing, str) else thing
+                pending.extend(() if isinstance(thing, str) else thing)
         self.spend_on_items(items)
 
     def open_loop(self) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from inspect import Parameter, Signature
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir.nodes import Const, If, Instr, Space, Value
-from kernelpy.lang import joins, messages, tiles
+from kernelpy.lang import joins, messages, tiles, vectors
 from kernelpy.lang.arrays import ArrayView, pick
 from kernelpy.lang.frames import UNASSIGNED, Closure, Frame, readable, uncaptured
 from kernelpy.lang.iterables import items_of
@@ -24,13 +25,20 @@ from kernelpy.lang.maths import to_bool
 from kernelpy.lang.operators import BINARY, UNARY, binary, compare, is_traced
 from kernelpy.lang.scalars import Scalar, as_number, describe, truth
 from kernelpy.lang.source import FunctionNode, assigned_names
+from kernelpy.lang.structs import is_struct
 from kernelpy.lang.tracer import current
+from kernelpy.lang.vectors import Compound, Matrix, Vector
 
 RESULT = "result "  # the variable that holds a conditional's value or a call's; no Python name has a space
 Path = Callable[[], bool]  # translates one side of a branch, and says whether threads reach its end
 
 # What Python raises when a compile-time operation is the user's mistake.
 _MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+_METHODS: dict[type[ast.AST], str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
+    **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and"},
+    **{ast.BitOr: "or", ast.BitXor: "xor", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
+}
 
 
 def unsupported(what: str, hint: str = "") -> CompileError:
@@ -131,21 +139,36 @@ class Expressions(ABC):
             for part, item in zip(target.elts, _shares(target.elts, items_of(value)), strict=True):
                 self.assign(part.value if isinstance(part, ast.Starred) else part, item)
         else:
-            array, element = self.place(target)
-            array.store(element, value)
+            self.store(target, self.place(target), value)
 
-    def place(self, target: ast.expr) -> tuple[ArrayView, tuple[Value, ...]]:
-        """The array element that `target` names."""
+    def place(self, target: ast.expr) -> ArrayView:
+        """The element of an array that `target` names, or the row that takes a vector."""
+        owner = self.visit(target.value) if isinstance(target, ast.Subscript | ast.Attribute) else None
+        if isinstance(owner, Compound) or is_struct(type(owner)):
+            hint = "Make a new one, as in v = v._replace(x=0), or keep it in kp.local(shape, dtype)."
+            raise CompileError(f"{describe(owner)} cannot be changed in place", hint)
         if not isinstance(target, ast.Subscript):
             raise unsupported("this assignment", "Assign to a name or to an element of an array.")
-        array = self.visit(target.value)
-        if not isinstance(array, ArrayView):
-            raise CompileError(f"cannot assign to an item of {describe(array)}", "Use kp.local(shape, dtype).")
+        if not isinstance(owner, ArrayView):
+            raise CompileError(f"cannot assign to an item of {describe(owner)}", "Use kp.local(shape, dtype).")
         index = self.visit(target.slice)
-        outer, self.b.where = self.b.where, self.frame.locate(target)
-        element = array.element(index)
+        with self._at(target):
+            return owner.part(index)
+
+    def store(self, target: ast.expr, place: ArrayView, value: Any) -> None:
+        with self._at(target):
+            if isinstance(value, Compound):
+                elements, numbers = place.elements(value.shape, describe(value)), value.flat
+            else:
+                elements, numbers = [place.element(())], (value,)
+        for element, number in zip(elements, numbers, strict=True):
+            place.store(element, number)
+
+    @contextmanager
+    def _at(self, node: ast.expr) -> Iterator[None]:
+        outer, self.b.where = self.b.where, self.frame.locate(node)
+        yield
         self.b.where = outer
-        return array, element
 
     def closure(self, node: FunctionNode) -> Closure:
         arguments = node.args
@@ -222,7 +245,11 @@ class Expressions(ABC):
         owner = self.visit(node.value)
         if isinstance(owner, np.generic):
             owner = as_number(owner)
-        if not isinstance(owner, Scalar | ArrayView):
+        if is_struct(type(owner)) and is_traced(owner):
+            return self._member(owner, node.attr)
+        if isinstance(owner, Vector) and node.attr not in owner.ATTRIBUTES and not node.attr.strip("xyzw"):
+            return getattr(owner, node.attr)
+        if not isinstance(owner, Scalar | ArrayView | Compound):
             return uncaptured(self.frame.observe(getattr, owner, node.attr), node.attr)
         if node.attr not in owner.ATTRIBUTES:
             raise CompileError(
@@ -230,11 +257,28 @@ class Expressions(ABC):
             )
         return getattr(owner, node.attr)
 
+    def _member(self, struct: Any, name: str) -> Any:
+        """Only the class can be guarded, and a property is inlined as a method is."""
+        if not hasattr(type(struct), name):
+            raise CompileError(f"{describe(struct)} has no .{name}", f"Its fields are {', '.join(struct._fields)}.")
+        if name not in struct._fields:
+            member = self.frame.observe(getattr, type(struct), name)
+            if isinstance(member, property):
+                return self.call(member.fget, [struct], {})
+        return uncaptured(getattr(struct, name), name)
+
     def visit_Slice(self, node: ast.Slice) -> slice:
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
-        owner, index = self.visit(node.value), self.visit(node.slice)
+        return self._item(self.visit(node.value), self.visit(node.slice))
+
+    def _item(self, owner: Any, index: Any) -> Any:
+        if isinstance(owner, Matrix) and isinstance(index, tuple) and len(index) == 2 and is_traced(index):
+            row, column = index
+            if isinstance(row, slice):
+                return self._item(owner.T, column)[row]
+            return self._item(self._item(owner, row), column)
         if isinstance(owner, ArrayView):
             return owner[index]
         if isinstance(owner, Scalar):
@@ -242,7 +286,7 @@ class Expressions(ABC):
         if isinstance(index, Scalar) and isinstance(index.value, Const):
             index = index.value.value
         if isinstance(index, Scalar) and isinstance(owner, tuple | list | range):
-            return pick(items_of(owner), index)
+            return pick(items_of(owner), index, describe(owner if isinstance(owner, Compound) else ()))
         if is_traced(index):
             raise CompileError(f"{describe(owner)} cannot be indexed at run time", "Use a tuple or an array.")
         if isinstance(index, slice):
@@ -255,7 +299,15 @@ class Expressions(ABC):
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
             return self.condition(node)
-        return UNARY[type(node.op)](self.visit(node.operand))
+        operand = self.visit(node.operand)
+        if method := self._overload(operand, _METHODS[type(node.op)]):
+            return self.call(method, [operand], {})
+        return UNARY[type(node.op)](operand)
+
+    def _overload(self, operand: Any, name: str) -> FunctionType | None:
+        """The method by which a struct defines an operator."""
+        method = self.frame.observe(getattr, type(operand), f"__{name}__", None) if is_struct(type(operand)) else None
+        return method if isinstance(method, FunctionType) else None
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         # A long sum leans left; walking down that side in a loop spares Python's stack.
@@ -268,9 +320,15 @@ class Expressions(ABC):
             result = self.operate(link.op, result, self.visit(link.right))
         return result
 
-    def operate(self, operator: ast.operator, left: Any, right: Any) -> Any:
+    def operate(self, operator: ast.operator, left: Any, right: Any, *, in_place: bool = False) -> Any:
+        name = _METHODS[type(operator)]
+        if method := (in_place and self._overload(left, f"i{name}")) or self._overload(left, name):
+            return self.call(method, [left, right], {})
+        if method := self._overload(right, f"r{name}"):
+            return self.call(method, [right, left], {})
         if type(operator) not in BINARY:
-            return tiles.dot(left, right)
+            has_vector = isinstance(left, Compound) or isinstance(right, Compound)
+            return vectors.product(left, right) if has_vector else tiles.dot(left, right)
         result = binary(BINARY[type(operator)], left, right)
         self.b.budget.weigh(result)
         return result

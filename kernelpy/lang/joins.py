@@ -20,6 +20,7 @@ from kernelpy.lang.guards import constant_key
 from kernelpy.lang.iterables import Counted
 from kernelpy.lang.promotion import joined_type, literal_const
 from kernelpy.lang.scalars import Scalar, as_number, convert, describe, is_number, unify
+from kernelpy.lang.structs import are_alike, like
 from kernelpy.lang.tracer import current
 
 
@@ -32,7 +33,7 @@ class Edge:
 
 @dataclass
 class Slot:
-    """The plan for a number. The plan for a tuple is a tuple of plans; anything else is its own plan."""
+    """The plan for a number. The plan for a tuple is one of its kind, of plans; anything else is its own plan."""
 
     cell: Cell
     provisional: bool
@@ -46,9 +47,9 @@ def plan(name: str, values: Sequence[Any], before: Any = UNASSIGNED) -> Any:
     for value in values:
         if isinstance(value, Unreadable):
             return value
-    if all(isinstance(value, tuple) and len(value) == len(first) for value in values) and not _alike(values):
-        parts = tuple(plan(name, column) for column in zip(*values, strict=True))
-        return next((part for part in parts if isinstance(part, Unreadable)), parts)
+    if are_alike(values, first) and not _alike(values):
+        earlier = before if are_alike([before], first) else [UNASSIGNED] * len(first)
+        return _gathered(first, [plan(name, column, old) for old, *column in zip(earlier, *values, strict=True)])
     if _alike(values):
         return first
     if all(map(is_number, values)):
@@ -65,14 +66,14 @@ def plan(name: str, values: Sequence[Any], before: Any = UNASSIGNED) -> Any:
     kinds = list(dict.fromkeys(map(describe, values)))
     return Unreadable(
         f"is {' or '.join(kinds)} chosen at run time",
-        "Only numbers, and tuples of one length, can differ between paths. Use each inside its own branch.",
+        "Only numbers, and tuples of one kind and length, can differ between paths. Use each inside its own branch.",
     )
 
 
 def plan_loop_entry(name: str, value: Any) -> Any:
     """A first guess at how to carry a variable round a loop, from the value that it enters with."""
     if isinstance(value, tuple):
-        return tuple(plan_loop_entry(name, item) for item in value)
+        return _gathered(value, [plan_loop_entry(name, item) for item in value])
     if not is_number(value):
         return value
     number = as_number(value)
@@ -83,9 +84,8 @@ def plan_loop_entry(name: str, value: Any) -> Any:
 
 def replan(name: str, old: Any, values: Sequence[Any]) -> Any:
     """A plan that has cells wherever `old` has, widened to carry `values`."""
-    if isinstance(old, tuple) and all(isinstance(value, tuple) and len(value) == len(old) for value in values):
-        parts = tuple(replan(name, *pair) for pair in zip(old, zip(*values, strict=True), strict=True))
-        return next((part for part in parts if isinstance(part, Unreadable)), parts)
+    if are_alike(values, old):
+        return _gathered(old, [replan(name, part, column) for part, *column in zip(old, *values, strict=True)])
     if isinstance(old, Unreadable):
         return old
     new = plan(name, values, old)
@@ -97,6 +97,11 @@ def replan(name: str, old: Any, values: Sequence[Any]) -> Any:
     return new
 
 
+def _gathered(model: tuple[Any, ...], parts: list[Any]) -> Any:
+    kind = type(model) if hasattr(model, "_make") else tuple
+    return next((part for part in parts if isinstance(part, Unreadable)), tuple.__new__(kind, parts))
+
+
 def layout(of: Any) -> Any:
     """Equal for plans that carry a variable in the same way."""
     if isinstance(of, tuple):
@@ -104,12 +109,12 @@ def layout(of: Any) -> Any:
     return (of.cell.dtype, of.cell.shape) if isinstance(of, Slot) else isinstance(of, Unreadable)
 
 
-def settle(of: Any, like: Any) -> None:
+def settle(of: Any, model: Any) -> None:
     """Copies from a plan of the same layout which cells are still provisional."""
     if isinstance(of, Slot):
-        of.provisional = like.provisional
+        of.provisional = model.provisional
     elif isinstance(of, tuple):
-        for pair in zip(of, like, strict=True):
+        for pair in zip(of, model, strict=True):
             settle(*pair)
 
 
@@ -136,7 +141,7 @@ def read(of: Any) -> Any:
         value = current().read(of.cell)
         value.name = of.cell.name
         return Scalar(value, of.provisional)
-    return tuple(map(read, of)) if _has_cells(of) else of
+    return like(of, map(read, of)) if _has_cells(of) else of
 
 
 def open_join(edges: Sequence[Edge], before: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,9 @@ from kernelpy.lang import iterables, maths, messages, scalars
 from kernelpy.lang.costly_calls import check_call
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import ORDERINGS, PYTHON_OPERATORS, UNARY, binary, compare, is_traced
+from kernelpy.lang.structs import is_struct, makes_struct
 from kernelpy.lang.tracer import current
+from kernelpy.lang.vectors import Compound, componentwise, each
 
 Function = Callable[..., Any]
 
@@ -32,11 +34,15 @@ _SAME_NAME = """
 
 
 def _cast(dtype: DType, x: Any = 0) -> Any:
-    return scalars.cast(x, dtype)
+    return each(partial(scalars.cast, dtype=dtype), x)
 
 
 def _fold(op: ops.Op, items: Any, start: Any) -> Any:
     return reduce(partial(binary, op), items_of(items), start)
+
+
+def _truths(items: Any) -> tuple[Any, ...]:
+    return tuple(map(maths.to_bool, items_of(items)))
 
 
 def _round(x: Any, ndigits: Any = None) -> Any:
@@ -102,8 +108,8 @@ _MEANINGS: dict[Any, Function] = {
     tuple: items_of,
     list: items_of,
     sum: lambda items, start=0: _fold(ops.ADD, items, start),
-    all: lambda items: _fold(ops.AND, tuple(map(maths.to_bool, items_of(items))), True),
-    any: lambda items: _fold(ops.OR, tuple(map(maths.to_bool, items_of(items))), False),
+    all: lambda items: _fold(ops.AND, _truths(items), True),
+    any: lambda items: _fold(ops.OR, _truths(items), False),
     math.prod: lambda items, start=1: _fold(ops.MUL, items, start),
     math.fabs: lambda x: maths.abs(maths.as_float(x)),
     math.pow: lambda base, exponent: maths.pow(maths.as_float(base), exponent),
@@ -144,10 +150,12 @@ def meaning(function: Any) -> Function | None:
     """What calling `function` does in a kernel, if it is one that we know."""
     if isinstance(function, DType) or (isinstance(function, type) and issubclass(function, np.generic)):
         return partial(_cast, as_dtype(function))
+    if (isinstance(function, type) and issubclass(function, Compound)) or makes_struct(function):
+        return function  # type: ignore[no-any-return]
     if type(function).__hash__ is None:
         return None
     if function in _MEANINGS:
-        return _MEANINGS[function]
+        return componentwise(_MEANINGS[function]) if isinstance(function, np.ufunc) else _MEANINGS[function]
     return partial(_at_compile_time, function) if _is_pure(function) else None
 
 
@@ -166,6 +174,8 @@ def _is_pure(function: Any) -> bool:
 
 def _at_compile_time(function: Any, *args: Any) -> Any:
     owner = getattr(function, "__self__", None)
+    if function in (isinstance, type) and args and _is_of_known_class(args):
+        return function(*args)
     if is_traced((owner, args)):
         raise CompileError(
             f"{function.__name__}() takes only compile-time constants in a kernel",
@@ -177,6 +187,17 @@ def _at_compile_time(function: Any, *args: Any) -> Any:
     result = current().guards.observe(function, *args)
     stays_literal = isinstance(function, np.ufunc) and not any(isinstance(arg, np.generic) for arg in args)
     return result.item() if stays_literal else result
+
+
+def _is_of_known_class(args: tuple[Any, ...]) -> bool:
+    """A vector or a struct has the class that it would have in Python. A number or an array is at least neither."""
+
+    def is_aggregate(kind: Any) -> bool:
+        return isinstance(kind, type) and (issubclass(kind, Compound) or is_struct(kind))
+
+    thing, *wanted = args
+    kinds = wanted[0] if wanted and isinstance(wanted[0], tuple) else wanted
+    return is_aggregate(type(thing)) or (bool(kinds) and all(map(is_aggregate, kinds)))
 
 
 def _ask_dict(owner: dict[Any, Any], method: str, *args: Any) -> Any:

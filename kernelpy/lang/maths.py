@@ -1,4 +1,4 @@
-"""The maths functions that kernels call. They work on NumPy values outside kernels too.
+"""The maths functions that kernels call. They work on vectors, and on NumPy values outside kernels too.
 
 On literals alone they compute in double precision, as Python would, and the result is a literal.
 """
@@ -23,6 +23,7 @@ from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import binary
 from kernelpy.lang.scalars import Scalar, as_number, typed
 from kernelpy.lang.tracer import current, intrinsic, is_tracing
+from kernelpy.lang.vectors import Compound, componentwise, each
 
 Function = Callable[..., Any]
 
@@ -64,7 +65,7 @@ def _function(op: Op, doc: str = "") -> Function:
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = doc or f"`{op}` as in Python's `math`, in the type of its argument; it never raises."
-    return intrinsic(function)
+    return intrinsic(componentwise(function))
 
 
 def _rounding(op: Op) -> Function:
@@ -73,7 +74,7 @@ def _rounding(op: Op) -> Function:
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = f"`{op}` as in NumPy: a float stays a float."
-    return intrinsic(function)
+    return intrinsic(componentwise(function))
 
 
 sqrt, cbrt, exp, exp2, expm1 = map(_function, (ops.SQRT, ops.CBRT, ops.EXP, ops.EXP2, ops.EXPM1))
@@ -90,7 +91,12 @@ ctz = _function(ops.CTZ, "The number of zero bits below the lowest set bit.")
 
 
 def _extremum(op: Op, values: tuple[Any, ...]) -> Any:
-    values = items_of(values[0]) if len(values) == 1 else values
+    if len(values) == 1:
+        values = values[0].flat if isinstance(values[0], Compound) else items_of(values[0])
+    return each(functools.partial(_extreme_number, op), *values)
+
+
+def _extreme_number(op: Op, *values: Any) -> Any:
     if is_tracing() and all(isinstance(x, bool) or (isinstance(x, Scalar) and x.dtype is bool_) for x in values):
         return functools.reduce(lambda a, b: a & b if op is ops.MIN else a | b, values)
     return functools.reduce(lambda a, b: _apply(op, a, b), values)
@@ -109,78 +115,91 @@ def max(*values: Any) -> Any:
 
 
 @intrinsic
+@componentwise
 def clip(x: Any, low: Any, high: Any) -> Any:
     """`x` held between `low` and `high`."""
     return min(max(x, low), high)
 
 
 @intrinsic
+@componentwise
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     """One of two values. Unlike `if_true if condition else if_false`, both are evaluated."""
     return (scalars.select if is_tracing() else np.where)(condition, if_true, if_false)
 
 
 @intrinsic
+@componentwise
 def rsqrt(x: Any) -> Any:
     """`1 / sqrt(x)`."""
     return _apply(ops.DIV, 1, sqrt(x))
 
 
 @intrinsic
+@componentwise
 def log(x: Any, base: Any = None) -> Any:
     """The logarithm, natural unless `base` is given."""
     return _apply(ops.LOG, x) if base is None else _apply(ops.DIV, log(x), log(base))
 
 
 @intrinsic
+@componentwise
 def hypot(first: Any, *rest: Any) -> Any:
     """The length of a vector, without overflow on the way."""
     return functools.reduce(lambda a, b: _apply(ops.HYPOT, a, b), rest or (0,), first)
 
 
 @intrinsic
+@componentwise
 def pow(base: Any, exponent: Any) -> Any:
     """`base ** exponent`."""
     return binary(ops.POW, base, exponent) if is_tracing() else np.power(base, exponent)
 
 
 @intrinsic
+@componentwise
 def divmod(a: Any, b: Any) -> tuple[Any, Any]:
     """`(a // b, a % b)`."""
     return (binary(ops.FLOORDIV, a, b), binary(ops.MOD, a, b)) if is_tracing() else np.divmod(a, b)
 
 
 @intrinsic
+@componentwise
 def round(x: Any) -> Any:
     """The nearest integer, as an integer. Halves go to the even one."""
     return to_int(rint(x)) if is_tracing() else builtins.round(x)
 
 
 @intrinsic
+@componentwise
 def isnan(x: Any) -> Any:
     """Whether `x` is NaN."""
     return _apply(ops.ISNAN, x) if _is_float(x) else _throughout(x, False)
 
 
 @intrinsic
+@componentwise
 def isinf(x: Any) -> Any:
     """Whether `x` is infinite, of either sign."""
     return abs(x) == math.inf if _is_float(x) else _throughout(x, False)
 
 
 @intrinsic
+@componentwise
 def isfinite(x: Any) -> Any:
     """Whether `x` is neither infinite nor NaN."""
     return abs(x) < math.inf if _is_float(x) else _throughout(x, True)
 
 
 @intrinsic
+@componentwise
 def signbit(x: Any) -> Any:
     """Whether the sign bit is set, as it is for -0."""
     return (copysign(1, x) if _is_float(x) else x) < 0
 
 
 @intrinsic
+@componentwise
 def sign(x: Any) -> Any:
     """-1, 0 or 1 in the type of `x`, or NaN."""
     if _is_float(x):
@@ -189,12 +208,14 @@ def sign(x: Any) -> Any:
 
 
 @intrinsic
+@componentwise
 def degrees(x: Any) -> Any:
     """Radians as degrees."""
     return x * (180 / math.pi)
 
 
 @intrinsic
+@componentwise
 def radians(x: Any) -> Any:
     """Degrees as radians."""
     return x * (math.pi / 180)
@@ -204,6 +225,8 @@ def radians(x: Any) -> Any:
 def bitcast(x: Any, dtype: Any) -> Any:
     """The bits of `x` read as another type of the same width."""
     dtype = as_dtype(dtype)
+    if isinstance(x, Compound):
+        return each(lambda number: bitcast(number, dtype), x)
     if not is_tracing():
         return np.asarray(x).view(dtype)[()]
     is_integer_literal = _is_literal(x) and not _is_float(x)
@@ -241,5 +264,12 @@ def to_bool(x: Any = False) -> Any:
     return condition if isinstance(condition, bool) else Scalar(condition)
 
 
+@componentwise
 def as_float(x: Any) -> Any:
-    return x if _is_float(x) else to_float(x)
+    return x if _is_float(x) else to_float(x) if is_tracing() else float(x)
+
+
+@componentwise
+def divide(a: Any, b: Any) -> Any:
+    """`a / b`, which never raises, even outside a kernel."""
+    return _apply(ops.DIV, a, b)

@@ -12,7 +12,9 @@ from kernelpy.ir.nodes import Message, Value
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.costly_calls import check_format
 from kernelpy.lang.scalars import Scalar
+from kernelpy.lang.structs import is_struct
 from kernelpy.lang.tracer import current
+from kernelpy.lang.vectors import Compound
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +45,21 @@ def text_of(thing: Any, spec: str = "") -> Text:
             raise CompileError("a run-time number cannot be padded with braces", "Pad it with another character.")
         format(thing.dtype(0).item(), spec)  # a bad spec is better refused now than when it prints
         return Text(f"{{:{spec}}}" if spec else "{}", (thing.value,))
+    if isinstance(thing, Compound):
+        return _called(type(thing).__name__, [text_of(item, spec) for item in thing])
     if isinstance(thing, tuple):
-        items = join([text_of(repr(item) if isinstance(item, str) else item) for item in thing], ", ")
-        return join([Text("("), items, Text(",)" if len(thing) == 1 else ")")])
+        items = [text_of(repr(item) if isinstance(item, str) else item) for item in thing]
+        if is_struct(type(thing)):
+            fields = zip(thing._fields, items, strict=True)  # type: ignore[attr-defined]
+            return _called(type(thing).__name__, [join([Text(f"{name}="), item]) for name, item in fields])
+        return join([Text("("), join(items, ", "), Text(",)" if len(thing) == 1 else ")")])
     if isinstance(thing, ArrayView):
         raise CompileError("a kernel cannot print a whole array", thing.HINT)
     return Text(_escape(current().guards.observe(format, thing, spec)))
+
+
+def _called(name: str, arguments: list[Text]) -> Text:
+    return join([Text(f"{_escape(name)}("), join(arguments, ", "), Text(")")])
 
 
 def print_(*things: Any, sep: str = " ", end: str = "\n", flush: bool = False) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from kernelpy import limits
@@ -20,6 +20,7 @@ from kernelpy.lang.iterables import Counted, items_of
 from kernelpy.lang.messages import Text
 from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, describe, is_number, negate, power
 from kernelpy.lang.tracer import current
+from kernelpy.lang.vectors import Compound, componentwise, each
 
 BINARY: dict[type[ast.operator], Op] = {
     ast.Add: ops.ADD,
@@ -50,9 +51,9 @@ PYTHON_OPERATORS: dict[Op, Callable[[Any, Any], Any]] = {
     ops.XOR: operator.xor,
 }
 UNARY: dict[type[ast.unaryop], Callable[[Any], Any]] = {
-    ast.USub: lambda x: -as_number(x),
-    ast.UAdd: lambda x: +as_number(x),
-    ast.Invert: lambda x: not x if isinstance(x, bool) else ~as_number(x),  # type: ignore[operator]
+    ast.USub: componentwise(lambda x: -as_number(x)),
+    ast.UAdd: componentwise(lambda x: +as_number(x)),
+    ast.Invert: componentwise(lambda x: not x if isinstance(x, bool) else ~as_number(x)),  # type: ignore[operator]
     ast.Not: negate,
 }
 ORDERINGS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
@@ -66,11 +67,17 @@ ORDERINGS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
 
 
 def binary(op: Op, left: Any, right: Any) -> Any:
-    if op is ops.MUL and isinstance(left, tuple):
+    if isinstance(left, Compound) or isinstance(right, Compound):
+        return each(partial(binary, op), left, right)
+    if op is ops.MUL and isinstance(left, tuple) and type(left).__mul__ is tuple.__mul__:
         repeats = constant_int(right, "the number of repeats")
         limits.ITEMS.check(len(left) * repeats)
         return left * repeats
-    if op is ops.ADD and type(left) is type(right) and isinstance(left, tuple | str):
+    if (
+        op is ops.ADD
+        and type(left) is type(right)
+        and getattr(type(left), "__add__", None) in (tuple.__add__, str.__add__)
+    ):
         limits.ITEMS.check(len(left) + len(right))
         return left + right
     a, b = as_number(left), as_number(right)
@@ -110,6 +117,8 @@ def compare(kind: type[ast.cmpop], left: Any, right: Any) -> Any:
     if kind in (ast.In, ast.NotIn):
         found = _contains(right, left)
         return found if kind is ast.In else negate(found)
+    if isinstance(left, Compound) or isinstance(right, Compound):
+        return each(partial(compare, kind), left, right)
     if is_number(left) and is_number(right):
         return ORDERINGS[kind](as_number(left), as_number(right))
     if {type(left), type(right)} == {list, tuple}:  # a list that the kernel writes out is a tuple by now
@@ -117,10 +126,16 @@ def compare(kind: type[ast.cmpop], left: Any, right: Any) -> Any:
     if not (is_traced(left) or is_traced(right)):
         return current().guards.observe(ORDERINGS[kind], left, right)
     if kind in (ast.Eq, ast.NotEq) and isinstance(left, tuple) and isinstance(right, tuple):
-        pairs = (compare(ast.Eq, a, b) for a, b in zip(left, right, strict=False))
+        pairs = (_equal(a, b) for a, b in zip(left, right, strict=False))
         equal = reduce(operator.and_, pairs, True) if len(left) == len(right) else False
         return equal if kind is ast.Eq else negate(equal)
     raise CompileError(f"cannot compare {describe(left)} with {describe(right)}", "Compare single numbers.")
+
+
+def _equal(left: Any, right: Any) -> Any:
+    """As Python compares the items of a container: it takes the truth of the result, which a vector refuses."""
+    result = compare(ast.Eq, left, right)
+    return bool(result) if isinstance(result, Compound) else result
 
 
 def _contains(container: Any, item: Any) -> Any:
@@ -128,7 +143,7 @@ def _contains(container: Any, item: Any) -> Any:
         if type(item) is not int:  # Python would go through a range item by item
             check_range(container)
         return current().guards.observe(operator.contains, container, item)
-    return reduce(operator.or_, (compare(ast.Eq, item, other) for other in items_of(container)), False)
+    return reduce(operator.or_, (_equal(item, other) for other in items_of(container)), False)
 
 
 def is_traced(thing: object) -> bool:

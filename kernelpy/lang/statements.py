@@ -13,6 +13,7 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Break, Breakable, Const, For, Loop, Message, Scope, Value, instructions
 from kernelpy.lang import joins, messages
+from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.expressions import RESULT, Expressions, Path, unsupported
 from kernelpy.lang.frames import UNASSIGNED, Frame, Unreadable, readable
 from kernelpy.lang.iterables import Counted, as_counted, items_of
@@ -263,10 +264,14 @@ class Statements(Expressions):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> bool:
         if isinstance(node.target, ast.Name):
-            self.assign(node.target, self.operate(node.op, self.visit(node.target), self.visit(node.value)))
+            old = self.visit(node.target)
+            if isinstance(old, ArrayView):
+                raise CompileError(f"{node.target.id} is an array, and cannot be updated whole", old.HINT)
+            self.assign(node.target, self.operate(node.op, old, self.visit(node.value), in_place=True))
         else:
-            array, element = self.place(node.target)
-            array.store(element, self.operate(node.op, array.load(element), self.visit(node.value)))
+            place = self.place(node.target)
+            old = place[()]  # as in NumPy, a row is a view, and is read only once the other operand is known
+            self.store(node.target, place, self.operate(node.op, old, self.visit(node.value)))
         return True
 
     def visit_Assert(self, node: ast.Assert) -> bool:

@@ -10,6 +10,7 @@ from kernelpy.ir.types import bool_, i32, u32
 from kernelpy.lang.scalars import Scalar, describe, typed
 from kernelpy.lang.threads import collective, local_id, required_workgroup
 from kernelpy.lang.tracer import current, intrinsic
+from kernelpy.lang.vectors import Compound, each
 
 
 def subgroup_size() -> int:
@@ -54,6 +55,8 @@ def subgroup_scan(value: Any) -> Any:
 def subgroup_shuffle(value: Any, lane: Any) -> Any:
     """`value` as the thread at `lane % 32` has it; or 0, if the workgroup ends before that thread."""
     required_workgroup("subgroup_shuffle")
+    if isinstance(value, Compound):
+        return each(lambda component: subgroup_shuffle(component, lane), value)
     b, sent, source = current(), typed(value), typed(lane)
     if not source.dtype.is_integer:
         raise CompileError(f"a lane must be an integer, but this is {describe(lane)}", "Cast it with int(...).")

@@ -14,6 +14,7 @@ from kernelpy.ir.types import as_dtype, bool_, f32, i32
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.scalars import Scalar, constant_int, describe, typed
 from kernelpy.lang.tracer import current, intrinsic
+from kernelpy.lang.vectors import Compound, each
 
 
 def _axis(axis: int) -> int:
@@ -121,8 +122,10 @@ def barrier() -> None:
     current().emit(ops.BARRIER)
 
 
-def collective(op: Op, number: object) -> Scalar:
+def collective(op: Op, number: object) -> Any:
     required_workgroup(op.name)
+    if isinstance(number, Compound):
+        return each(lambda component: collective(op, component), number)
     b, value = current(), typed(number)
     dtype = value.dtype
     if dtype is bool_ and op.combine is ops.ADD:
@@ -156,7 +159,7 @@ def group_scan(value: Any) -> Any:
     return collective(ops.GROUP_SCAN, value)
 
 
-def _atomic(op: Op, array: Any, index: Any, *values: Any) -> Scalar:
+def _atomic(op: Op, array: Any, index: Any, *values: Any) -> Any:
     if not isinstance(array, ArrayView):
         raise CompileError(
             f"kp.{op}() needs an array, but this is {describe(array)}", f"Write kp.{op}(array, index, ...)."
@@ -166,7 +169,11 @@ def _atomic(op: Op, array: Any, index: Any, *values: Any) -> Scalar:
     if array.dtype.kind not in op.kinds or array.dtype.bits < 32:
         floats = ", f32 or f64" if "f" in op.kinds else ""
         raise CompileError(f"kp.{op}() does not take {array.dtype}", f"Use an array of i32, u32, i64, u64{floats}.")
-    return Scalar(array.write(op, array.element(index), *values))
+    model = next((value for value in values if isinstance(value, Compound)), None)
+    if model is None:
+        return Scalar(array.write(op, array.element(index), *values))
+    elements = iter(array.part(index).elements(model.shape, describe(model)))
+    return each(lambda *components: Scalar(array.write(op, next(elements), *components)), *values)
 
 
 @intrinsic

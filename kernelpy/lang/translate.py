@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType
 from typing import Any
@@ -20,6 +21,7 @@ from kernelpy.lang.known_functions import meaning
 from kernelpy.lang.scalars import Scalar, describe, typed
 from kernelpy.lang.source import source_of
 from kernelpy.lang.statements import Statements
+from kernelpy.lang.structs import like
 from kernelpy.lang.tracer import Tracer, is_intrinsic
 
 _OPERATIONS_PER_CALL = 8  # binding the arguments takes as long as that many
@@ -34,9 +36,10 @@ def translate(
     a grid is a library routine, and ends with its result.
     """
     tracer = Tracer(program, default_int, default_float)
-    frame = Frame(source_of(function), function, {name: _traced(value) for name, value in arguments.items()})
+    frame = Frame(source_of(function), function, {})
     tracer.where = frame.locate(frame.source.node)
     with tracer.active():
+        frame.variables = {name: _traced(value) for name, value in arguments.items()}
         result = _Call(frame).function_body()
         if not program.grid:
             tracer.emit(ops.RESULT, typed(result))
@@ -46,8 +49,9 @@ def translate(
 def _traced(argument: Any) -> Any:
     if isinstance(argument, Buffer):
         return ArrayView(argument)
-    if type(argument) is tuple and any(isinstance(item, Value) for item in argument):
-        return tuple(map(_traced, argument))
+    if isinstance(argument, tuple):
+        items = list(map(_traced, argument))
+        return argument if all(map(operator.is_, items, argument)) else like(argument, items)
     return Scalar(argument) if isinstance(argument, Value) else argument
 
 

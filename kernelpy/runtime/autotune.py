@@ -72,16 +72,21 @@ class TunedKernel:
         *untuned, device, workgroup = call
         if workgroup is not None and self._tunes_workgroup:
             raise TypeError(f"the workgroup of {self.__name__} is tuned; to set it, launch {self.__name__}.kernel")
-        candidate = functools.partial(self._candidate, grid, list(map(unwrapped, untuned)), workgroup)
-        first = candidate(0)
-        where = self.kernel._place(device, first.given)
-        key = where, self._kind(first)
+
+        def candidate(number: int) -> tuple[Kernel, Candidate]:
+            whole = self._candidate(grid, untuned, workgroup, number)
+            flat, leaves = self.kernel._flattened(whole.given)
+            return flat, Candidate(whole.label, whole.grid, tuple(map(unwrapped, leaves)), whole.workgroup)
+
+        flat, first = candidate(0)
+        where = flat._place(device, first.given)
+        key = flat, where, self._kind(flat, first)
         position, specialisation = self._choices.get(key, (0, None))
         if specialisation is None or not specialisation.is_current():
-            candidates = list(map(candidate, range(len(self._settings))))
-            parameters = self.kernel._parameters.taking(len(first.given))
+            candidates = [candidate(number)[1] for number in range(len(self._settings))]
+            parameters = flat._parameters.taking(len(first.given))
             shared = [position for position, p in enumerate(parameters) if p.name not in self._tuned]
-            contest = Contest(self.kernel, where, candidates, shared, self._expected, self._tolerance)
+            contest = Contest(flat, where, candidates, shared, self._expected_of(flat), self._tolerance)
             position, _ = winner = contest.winner()
             with exclusively():
                 remember(self._choices, key, winner, _MAX_CHOICES)
@@ -95,12 +100,24 @@ class TunedKernel:
         lengths = grid(SimpleNamespace(**settings)) if callable(grid) else grid
         return Candidate(self._labels[number], lengths, tuple(given), settings.get("workgroup", workgroup))
 
-    def _kind(self, call: Candidate) -> Hashable:
+    def _expected_of(self, flat: Kernel) -> Callable[..., object] | None:
+        """`expected`, as a function of the untuned arguments of `flat`."""
+        if (expected := self._expected) is None or flat is self.kernel:
+            return expected
+
+        def of_leaves(*untuned: Any) -> object:
+            others = iter(untuned)
+            leaves = [... if name in self._tuned else next(others) for name, _ in flat._parameters.declared]
+            return expected(*(value for value in flat._parameters.assembled(leaves).values() if value is not ...))
+
+        return of_leaves
+
+    def _kind(self, flat: Kernel, call: Candidate) -> Hashable:
         """Equal for calls that share a choice."""
         kind: list[object] = [size_class(grids.as_lengths(call.grid, "grid", 0))]
         kind.append(None if call.workgroup is None else grids.as_lengths(call.workgroup, "workgroup", 1))
         seen: dict[int, int] = {}  # an array that is passed twice makes another kernel
-        for parameter, value in zip(self.kernel._parameters.taking(len(call.given)), call.given, strict=True):
+        for parameter, value in zip(flat._parameters.taking(len(call.given)), call.given, strict=True):
             if isinstance(value, Array | np.ndarray):
                 layout = value._form.kind if isinstance(value, Array) else (value.dtype, value.flags.c_contiguous)
                 kind.append((layout, size_class(value.shape), seen.setdefault(id(value), len(seen))))

@@ -8,9 +8,9 @@ import inspect
 import math
 import operator
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
@@ -23,11 +23,12 @@ from kernelpy.lang import source
 from kernelpy.runtime import devices, grids
 from kernelpy.runtime.arguments import Arguments, seen_by
 from kernelpy.runtime.array import Array
-from kernelpy.runtime.launcher import Launch, forwarder, shortcut, with_signature
+from kernelpy.runtime.launcher import Launch, Shortcut, forwarder, shortcut, with_signature
 from kernelpy.runtime.parameters import Parameters, signature_of
 from kernelpy.runtime.shortcuts import Shortcuts, remember
 from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import EMITTERS, Specialisation
+from kernelpy.runtime.structures import Leaves, Structure, leaves_of, structure_of, unpacker
 
 Lengths = int | tuple[int, ...]
 
@@ -39,6 +40,7 @@ class Kernel:
     """A Python function that runs once for each thread of a grid: `kernel[grid](arguments)`."""
 
     __name__: str
+    _whole: Kernel | None = None  # the kernel whose structs this one takes as their leaves
     is_raw = False  # whether its source is written by hand, so that its function has no body
 
     def __init__(
@@ -56,9 +58,13 @@ class Kernel:
         self.python_function = function
         self._workgroup = None if workgroup is None else grids.as_lengths(workgroup, "workgroup", 1)
         self._options: dict[str, Any] = {"checked": bool(checked), "fast_math": bool(fast_math)}
+        self._start(signature_of(function))
+
+    def _start(self, signature: inspect.Signature) -> None:
         self._specialisations: dict[Signature, list[Specialisation]] = {}
+        self._flat_kernels: dict[Structure, Kernel] = {}
         self._launch: Launch = self._launch_any
-        self._signature = signature_of(function)
+        self._signature = signature
         self._forward = forwarder(self._signature, self)
         self._enter_by(self._forward)
 
@@ -92,8 +98,9 @@ class Kernel:
         given, workgroup = self._bound(args, keywords)
         if grid is None:
             grid = workgroup or 1
-        _, arguments = self._read(grid, workgroup, given, in_host_memory=target in ("ir", "llvm"))
-        return self._specialise(arguments.signature).source(target)
+        flat, given = self._flattened(given)
+        _, arguments = flat._read(grid, workgroup, given, in_host_memory=target in ("ir", "llvm"))
+        return flat._specialise(arguments.signature).source(target)
 
     def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The value of each parameter in a call, and its workgroup."""
@@ -111,21 +118,47 @@ class Kernel:
 
     def _launch_any(self, grid: Any, *call: Any) -> None:
         given, (device, workgroup) = call[:-2], call[-2:]
+        flat, leaves = self._flattened(given)
+        if flat is not self:
+            flat._launch(grid, *leaves, device, workgroup)
+            self._learn((grid, *call), flat, lambda: unpacker(flat))
+            return
         where = self._place(device, given)
         lengths, arguments = self._read(
             grid, self._workgroup if workgroup is None else workgroup, given, where._in_host_memory
         )
         specialisation = self._specialise(arguments.signature)
         specialisation.launch(where, lengths, arguments)
-        key, call = (specialisation, where, device is None, workgroup is None, *map(_manner, given)), (grid, *call)
-        if self._shortcuts.has(call, key) or isinstance(workgroup, list):
-            return
-        if new := shortcut(specialisation, where, (device, workgroup), given):
+        if not isinstance(workgroup, list):
+            key = specialisation, where, device is None, workgroup is None, *map(_manner, given)
+            self._learn((grid, *call), key, lambda: shortcut(specialisation, where, (device, workgroup), given))
+
+    def _learn(self, call: tuple[Any, ...], key: Hashable, make: Callable[[], Shortcut | None]) -> None:
+        if not self._shortcuts.has(call, key) and (new := make()):
             with exclusively():
                 self._shortcuts.add(call, key, new)
                 self._launch = self._shortcuts.launch
                 if self._parameters.rest is None:
                     self._enter_by(new(self._forward))
+
+    def _flattened(self, given: Sequence[Any]) -> tuple[Kernel, tuple[Any, ...]]:
+        """The same call without structs or vectors: a kernel that takes their leaves, and the leaves."""
+        structure = None if self.is_raw else structure_of(self.__name__, self._parameters.taking(len(given)), given)
+        if structure is None:
+            return self, tuple(given)
+        if (flat := self._flat_kernels.get(structure)) is None:
+            flat = self._flat_kernel(structure)
+            with exclusively():
+                remember(self._flat_kernels, structure, flat, _MAX_SIGNATURES)
+        return flat, leaves_of(given, structure)
+
+    def _flat_kernel(self, structure: Structure) -> Self:
+        flat = object.__new__(type(self))
+        vars(flat).update({name: value for name, value in vars(self).items() if name != "_shortcuts"})
+        flat._whole, flat._parameters = self._whole or self, Leaves(self._parameters, structure)
+        names = (f"a{position}" for position in range(len(flat._parameters.declared)))
+        flat._start(inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]))
+        return flat
 
     def _place(self, option: Any, given: tuple[Any, ...]) -> Device:
         parameters = self._parameters.taking(len(given))

@@ -12,6 +12,8 @@ import numpy as np
 
 from kernelpy import limits
 from kernelpy.ir.types import DType, as_dtype, bool_
+from kernelpy.lang.structs import is_struct
+from kernelpy.lang.vectors import Compound
 from kernelpy.runtime.array import Array, ArrayAnnotation
 
 OPTIONS = ("device", "workgroup", "grid", "grads")
@@ -26,7 +28,9 @@ class Const:
 
 class Parameter(NamedTuple):
     name: str
-    annotation: type | DType | ArrayAnnotation | None  # the types are Const, int and float
+    annotation: (
+        type | DType | ArrayAnnotation | None
+    )  # the types are Const, int, float, and those of vectors and structs
 
 
 def signature_of(function: FunctionType) -> inspect.Signature:
@@ -53,7 +57,7 @@ class Parameters:
     def __init__(self, function: FunctionType) -> None:
         signature = signature_of(function)
         self.declared = tuple(
-            Parameter(name, _meaning(_evaluated(parameter.annotation, function)))
+            Parameter(name, meaning(parameter.annotation, function.__globals__, _closure(function)))
             for name, parameter in signature.parameters.items()
         )
         self._rest_at = split(signature)[1]
@@ -68,6 +72,10 @@ class Parameters:
         rest = (Parameter(f"{name}[{n}]", annotation) for n in range(count + 1 - len(self.declared)))
         return *self.declared[:at], *rest, *self.declared[at + 1 :]
 
+    def assembled(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """Each argument as the caller gave it, by name."""
+        return {p.name: value for p, value in zip(self.taking(len(arguments)), arguments, strict=True)}
+
     def gathered(self, arguments: Sequence[Any]) -> dict[str, Any]:
         """The value of each declared parameter."""
         if (at := self._rest_at) is not None:
@@ -76,22 +84,32 @@ class Parameters:
         return {parameter.name: value for parameter, value in zip(self.declared, arguments, strict=True)}
 
 
-def _evaluated(annotation: Any, function: FunctionType) -> Any:
-    if not isinstance(annotation, str):
-        return annotation
+def _closure(function: FunctionType) -> dict[str, Any]:
     closure = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
             closure[name] = cell.cell_contents
+    return closure
+
+
+def _evaluated(annotation: Any, namespace: dict[str, Any], closure: dict[str, Any]) -> Any:
+    annotation = getattr(annotation, "__forward_arg__", annotation)  # as a NamedTuple keeps a string
+    if not isinstance(annotation, str):
+        return annotation
     try:
-        return eval(annotation, function.__globals__, closure)
+        return eval(annotation, namespace, closure)
     except SyntaxError:  # a remark, and not a type
         return None
     except NameError:  # a name that only a type checker imports, or a local that Python did not keep
         return Const if annotation.partition("[")[0].endswith("Const") else None
 
 
-def _meaning(annotation: Any) -> type | DType | ArrayAnnotation | None:
+def meaning(
+    annotation: Any, namespace: dict[str, Any], closure: dict[str, Any]
+) -> type | DType | ArrayAnnotation | None:
+    annotation = _evaluated(annotation, namespace, closure)
+    if is_struct(annotation) or (isinstance(annotation, type) and issubclass(annotation, Compound)):
+        return annotation  # type: ignore[no-any-return]
     if annotation is Array or annotation is np.ndarray:
         return ArrayAnnotation()
     if isinstance(annotation, ArrayAnnotation) or any(annotation is kind for kind in (Const, int, float)):

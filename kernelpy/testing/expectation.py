@@ -14,7 +14,7 @@ import numpy as np
 from kernelpy.backends.reference.interpreter import Interpreter
 from kernelpy.ir.numerics import Array, cast, is_float
 from kernelpy.ir.types import DType
-from kernelpy.runtime.parameters import Const
+from kernelpy.runtime.parameters import Const, Parameter
 from kernelpy.testing.agreement import reach
 from kernelpy.testing.bounds.accuracy import REAL, precision
 from kernelpy.testing.bounds.intervals import Interval, contains, exactly, is_loose
@@ -42,7 +42,10 @@ class Expectation:
     def expected(self, *, widen: bool) -> dict[str, Array]:
         if widen not in self._calls:
             values = Copies(self.trial.given.values).values
-            arguments = {name: _widened(values[name]) if widen else values[name] for name in self.inputs}
+            whole = self.trial.launch.kernel._parameters.assembled(
+                [_widened(x) if widen else x for x in values.values()]
+            )
+            arguments = {name: whole[name] for name in self.inputs}
             with np.errstate(all="ignore"), warnings.catch_warnings():
                 warnings.simplefilter("ignore", RuntimeWarning)
                 returned = self.function(**arguments) if self.by_name else self.function(*arguments.values())
@@ -127,7 +130,11 @@ class Expectation:
 
 def _inputs(trial: Trial, function: Reference) -> tuple[Sequence[str], bool]:
     """The parameters that the function takes, and whether it names them. If not, they are the first list that fits."""
-    parameters = [p for p in trial.launch.parameters if p.name not in trial.declared]
+    whole = trial.launch.kernel._parameters.assembled(trial.launch.parameters)
+    parameters = [
+        p if type(p) is Parameter else Parameter(name, None) for name, p in whole.items()
+    ]  # or it is a struct
+    parameters = [p for p in parameters if p.name not in trial.declared]
     choices = [
         [p.name for p in parameters if p.name not in left_out and (with_constants or p.annotation is not Const)]
         for left_out in (set(trial.outputs) - trial.read, set(trial.outputs), ())

@@ -72,8 +72,9 @@ def bind(kernel: Kernel, grid: Any, args: Sequence[Any] | Mapping[str, Any], wor
     values = [
         value for p in declared for value in (bound.arguments[p.name] if p is rest else [bound.arguments[p.name]])
     ]
+    kernel, leaves = kernel._flattened(values)
     arguments = {
-        p.name: unwrapped(value) for p, value in zip(kernel._parameters.taking(len(values)), values, strict=True)
+        p.name: unwrapped(value) for p, value in zip(kernel._parameters.taking(len(leaves)), leaves, strict=True)
     }
     return Launch(kernel, grid, kernel._workgroup if workgroup is None else workgroup, arguments)
 

@@ -26,6 +26,7 @@ def snippet(
     gradients: bool = False,
 ) -> str:
     """Python that repeats this check wherever it is pasted. A large array is saved in the temporary folder."""
+    parameters, kernel = kernel._parameters, kernel._whole or kernel
     script = Script(compiled=Script(main=kernel))
     script.imports += ["import numpy as np", "import kernelpy as kp"]
     check = script.reserve("check_parity")
@@ -37,7 +38,7 @@ def snippet(
     arrays: dict[int, tuple[str, np.ndarray[Any, Any]]] = {}
     for name, value in arguments.items():
         if is_writable(value) and id(value) not in arrays:
-            arrays[id(value)] = script.reserve(name), value
+            arrays[id(value)] = script.reserve(name.replace(".", "_")), value
     script.statements += write_arrays(dict(arrays.values()), script)
 
     def argument(name: str, value: object) -> str:
@@ -45,7 +46,13 @@ def snippet(
             return arrays[id(value)][0]
         return repr(value) if isinstance(value, Output) else script.for_compiler(value, name)
 
-    texts = {name: argument(name, value) for name, value in arguments.items()}
+    def written(part: Any) -> str:
+        if isinstance(part, str):
+            return part
+        return f"{script.for_compiler(type(part), type(part).__name__)}({', '.join(map(written, part))})"
+
+    whole = parameters.assembled([argument(name, value) for name, value in arguments.items()])
+    texts = {name: written(part) for name, part in whole.items()}
     if rest := kernel._parameters.rest:
         texts = kernel._parameters.gathered(list(texts.values()))
         texts[rest.name] = f"[{', '.join(texts[rest.name])}]"

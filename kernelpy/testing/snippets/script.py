@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import kernelpy
+from kernelpy.lang.vectors import Compound
 from kernelpy.runtime.array import ArrayAnnotation
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.testing.snippets import functions
@@ -110,6 +111,8 @@ class Script:
         match value:
             case tuple() if hasattr(value, "_fields"):
                 return f"{call(namedtuple, type(value).__name__, value._fields)}({', '.join(items(value))})"
+            case Compound():
+                return call(type(value), *value.flat)
             case tuple():
                 return f"({', '.join(items(value))}{',' * (len(value) == 1)})"
             case list():

@@ -1,0 +1,297 @@
+"""Vectors and matrices: tuples whose operators work on each component.
+
+In a kernel the components are traced one by one, so the IR never sees a vector. Outside, they are Python's or NumPy's
+numbers, and the same code serves.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+
+from kernelpy.errors import CompileError
+from kernelpy.ir.types import DType, as_dtype
+from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.scalars import Scalar, as_number, cast, convert, describe, is_number, unify
+from kernelpy.lang.tracer import current, intrinsic, is_tracing
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NAMES = "xyzw"
+_BY_SHAPE: dict[tuple[int, ...], type[Compound]] = {}
+
+
+def mistake(reason: str, hint: str = "") -> Exception:
+    return CompileError(reason, hint) if is_tracing() else TypeError(f"{reason}. {hint}".removesuffix(". "))
+
+
+def _operators(function: Callable[[Any, Any], Any]) -> tuple[Callable[[Any, Any], Any], ...]:
+    return (lambda a, b: each(function, a, b)), (lambda a, b: each(function, b, a))
+
+
+class Compound(tuple[Any, ...]):
+    """A vector, or a matrix as a tuple of its rows. The components have one type, and cannot be assigned."""
+
+    __slots__ = ()
+    shape: ClassVar[tuple[int, ...]]
+    ndim: ClassVar[int]
+    DESCRIPTION: ClassVar[str]
+    ATTRIBUTES: ClassVar[tuple[str, ...]]
+    HINT = "Take one component, as in v.x or m[0, 1]."
+
+    def __init_subclass__(cls, shape: tuple[int, ...] = ()) -> None:
+        if shape:
+            cls.shape, cls.ndim, cls.DESCRIPTION = shape, len(shape), f"a {cls.__name__}"
+            _BY_SHAPE[shape] = cls
+
+    def __new__(cls, *parts: Any, dtype: Any = None) -> Self:
+        """From all of the components, in any grouping; from one number for them all; or from an array of this shape."""
+        count = math.prod(cls.shape)
+        if len(parts) == 1 and isinstance(parts[0], ArrayView | np.ndarray | Compound) and parts[0].ndim:
+            numbers = _components(parts[0], cls)
+        elif len(numbers := list(_flattened(parts or (0.0,), cls))) == 1:
+            numbers *= count
+        if len(numbers) != count:
+            raise mistake(f"{cls.DESCRIPTION} has {count} components, but is given {len(numbers)}")
+        if cls.ndim == 2 and any(isinstance(part, Vector) and len(part) != cls.shape[1] for part in parts):
+            raise mistake(f"the rows of {cls.DESCRIPTION} have {cls.shape[1]} components")
+        made = cls._of(numbers)
+        return made if dtype is None else made.astype(dtype)
+
+    @classmethod
+    def _of(cls, numbers: Sequence[Any]) -> Self:
+        """From the components in C order."""
+        numbers = _of_one_type(numbers)
+        if cls.ndim == 1:
+            return tuple.__new__(cls, numbers)
+        width = cls.shape[1]
+        rows = (numbers[at : at + width] for at in range(0, len(numbers), width))
+        return tuple.__new__(cls, [tuple.__new__(_BY_SHAPE[width,], row) for row in rows])
+
+    @classmethod
+    def _make(cls, items: Iterable[Any]) -> Self:
+        """From its items, as a `NamedTuple` is."""
+        return cls._of([*items] if cls.ndim == 1 else [number for row in items for number in row])
+
+    @property
+    def flat(self) -> tuple[Any, ...]:
+        return tuple(self) if self.ndim == 1 else tuple(number for row in self for number in row)
+
+    @property
+    def dtype(self) -> DType:
+        first = self.flat[0]
+        if is_tracing():
+            return unify([as_number(first)])[0]
+        return as_dtype(getattr(first, "dtype", None) or type(first))
+
+    @intrinsic
+    def astype(self, dtype: Any) -> Self:
+        dtype = as_dtype(dtype)
+        return self._of([cast(number, dtype) if is_tracing() else dtype(number) for number in self.flat])
+
+    __add__, __radd__ = _operators(operator.add)
+    __sub__, __rsub__ = _operators(operator.sub)
+    __mul__, __rmul__ = _operators(operator.mul)
+    __truediv__, __rtruediv__ = _operators(operator.truediv)
+    __floordiv__, __rfloordiv__ = _operators(operator.floordiv)
+    __mod__, __rmod__ = _operators(operator.mod)
+    __pow__, __rpow__ = _operators(operator.pow)
+    __and__, __rand__ = _operators(operator.and_)
+    __or__, __ror__ = _operators(operator.or_)
+    __xor__, __rxor__ = _operators(operator.xor)
+    __lshift__, __rlshift__ = _operators(operator.lshift)
+    __rshift__, __rrshift__ = _operators(operator.rshift)
+    __lt__, __gt__ = _operators(operator.lt)
+    __le__, __ge__ = _operators(operator.le)
+    __eq__, __ne__ = _operators(operator.eq)[0], _operators(operator.ne)[0]
+    __hash__ = None  # type: ignore[assignment]
+
+    def __neg__(self) -> Any:
+        return each(operator.neg, self)
+
+    def __pos__(self) -> Any:
+        return each(operator.pos, self)
+
+    def __abs__(self) -> Any:
+        return each(abs, self)
+
+    def __invert__(self) -> Any:
+        return each(lambda number: not number if isinstance(number, bool) else ~number, self)
+
+    def __matmul__(self, other: Any) -> Any:
+        return product(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return product(other, self)
+
+    def __bool__(self) -> bool:
+        raise mistake(f"{self.DESCRIPTION} is neither true nor false", "Use any(...), all(...) or kp.where(...).")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
+        """NumPy's scalars and functions give what they give in a kernel. With larger arrays, it is an array."""
+        if method == "__call__" and not keywords:
+            if ufunc is np.matmul and any(type(x) is np.ndarray and x.shape in _BY_SHAPE for x in operands):
+                return product(*operands)
+            if not ufunc.signature and all(getattr(x, "shape", ()) in ((), self.shape) for x in operands):
+                return each(ufunc, *operands)
+        return getattr(ufunc, method)(*(np.array(x) if isinstance(x, Compound) else x for x in operands), **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.flat
+
+    def __format__(self, spec: str) -> str:
+        return f"{type(self).__name__}({', '.join(format(item, spec) if spec else str(item) for item in self)})"
+
+    def __repr__(self) -> str:
+        return format(self)
+
+
+class Vector(Compound):
+    __slots__ = ()
+    ATTRIBUTES = ("shape", "ndim", "dtype", "astype", "flat", "_replace")
+
+    def __getattr__(self, name: str) -> Any:
+        """`v.x`, or several components, as in `v.zyx`."""
+        if not 1 <= len(name) <= len(_NAMES) or name.strip(names := _NAMES[: len(self)]):
+            raise AttributeError(
+                f"{self.DESCRIPTION} has no .{name}; its components are {', '.join(_NAMES[: len(self)])}"
+            )
+        picked = [self[names.index(letter)] for letter in name]
+        return picked[0] if len(picked) == 1 else of_shape(len(picked))._of(picked)
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        return of_shape(len(item))._of(item) if isinstance(index, slice) and len(item) > 1 else item
+
+    @intrinsic
+    def _replace(self, **components: Any) -> Self:
+        names = tuple(_NAMES[: len(self)])
+        if unknown := components.keys() - names:
+            raise mistake(f"{self.DESCRIPTION} has no component {min(unknown)}")
+        return self._of([components.get(name, old) for name, old in zip(names, self, strict=True)])
+
+
+class Matrix(Compound):
+    __slots__ = ()
+    ATTRIBUTES = ("shape", "ndim", "dtype", "astype", "flat", "T")
+
+    @classmethod
+    @intrinsic
+    def identity(cls, dtype: Any = None) -> Self:
+        height, width = cls.shape
+        return cls(*(float(row == column) for row in range(height) for column in range(width)), dtype=dtype)
+
+    @property
+    def T(self) -> Any:
+        return of_shape(*self.shape[::-1])._make(zip(*self, strict=True))
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, tuple):
+            return super().__getitem__(index)
+        if len(index) != 2:
+            raise IndexError(f"{self.DESCRIPTION} has 2 axes, but is indexed along {len(index)}")
+        row, column = index
+        if not isinstance(row, slice):
+            return self[row][column]
+        picked = [each_row[column] for each_row in self[row]]
+        shape = len(picked), *(map(len, picked[:1]) if isinstance(column, slice) else ())
+        return of_shape(*shape)._make(picked)
+
+
+def of_shape(*shape: int) -> type[Compound]:
+    if shape not in _BY_SHAPE:
+        raise mistake(f"no vector or matrix has the shape {shape}", "Each length must be 2, 3 or 4.")
+    return _BY_SHAPE[shape]
+
+
+def each(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function` of each component. A number serves them all, and an array of the same shape is read as one."""
+    kind = next((type(operand) for operand in operands if isinstance(operand, Compound)), None)
+    if kind is None:
+        return function(*operands)
+    count = math.prod(kind.shape)
+    columns = [[x] * count if _is_single(x) else _components(x, kind) for x in operands]
+    results = [function(*numbers) for numbers in zip(*columns, strict=True)]
+    return tuple(map(kind._of, zip(*results, strict=True))) if type(results[0]) is tuple else kind._of(results)
+
+
+def componentwise(function: F) -> F:
+    """Extends a function of numbers to vectors and matrices."""
+
+    @functools.wraps(function)
+    def extended(*operands: Any, **named: Any) -> Any:
+        def of_numbers(*numbers: Any) -> Any:
+            return function(*numbers[: len(operands)], **dict(zip(named, numbers[len(operands) :], strict=True)))
+
+        return each(of_numbers, *operands, *named.values())
+
+    return extended  # type: ignore[return-value]
+
+
+def product(left: Any, right: Any) -> Any:
+    """`left @ right`, as in NumPy. Each sum is taken in order."""
+    left, right = _factor(left, right), _factor(right, left)
+    if left.shape[-1] != right.shape[0]:
+        raise mistake(f"cannot multiply {describe(left)} by {describe(right)}", "The inner lengths must be equal.")
+    rows, columns = left if left.ndim == 2 else [left], right.T if right.ndim == 2 else [right]
+    sums = [functools.reduce(operator.add, map(operator.mul, row, column)) for row in rows for column in columns]
+    shape = *left.shape[:-1], *right.shape[1:]
+    return of_shape(*shape)._of(sums) if shape else sums[0]
+
+
+def _factor(given: Any, other: Any) -> Any:
+    if isinstance(given, np.ndarray):
+        return of_shape(*given.shape)(given)
+    if not isinstance(given, Compound):
+        hint = "Use * for a number, and load an array first, as in kp.vec3(x[i])."
+        raise mistake(f"@ cannot combine {describe(given)} with {describe(other)}", hint)
+    return given._of(given.flat)  # a constant from outside the kernel takes the kernel's arithmetic
+
+
+def _is_single(operand: Any) -> bool:
+    return is_number(operand) or (isinstance(operand, np.ndarray) and not operand.ndim)
+
+
+def _components(given: Any, kind: type[Compound]) -> list[Any]:
+    if isinstance(given, ArrayView):
+        return [given.load(element) for element in given.elements(kind.shape, kind.DESCRIPTION)]
+    if isinstance(given, Compound | np.ndarray) and given.shape == kind.shape:
+        return list(given.flat)
+    found = f"an array of shape {given.shape}" if isinstance(given, np.ndarray) else describe(given)
+    raise mistake(f"{found} does not match {kind.DESCRIPTION}", "The shapes must be equal; only a number is broadcast.")
+
+
+def _flattened(parts: Iterable[Any], kind: type[Compound]) -> Iterable[Any]:
+    for part in parts:
+        if isinstance(part, list) and is_tracing():
+            part = current().guards.observe(tuple, part)
+        if isinstance(part, ArrayView) and kind.ndim == 2:
+            yield from of_shape(kind.shape[1])(part)
+        elif isinstance(part, tuple | list) or (isinstance(part, np.ndarray) and part.ndim):
+            yield from _flattened(part, kind)
+        else:
+            yield part
+
+
+def _of_one_type(given: Sequence[Any]) -> list[Any]:
+    """Literals alone stay literals, and so take the type of whatever they meet."""
+    numbers: list[Any] = [
+        number[()] if isinstance(number, np.ndarray) and not number.ndim else number for number in given
+    ]
+    for number in numbers:
+        if not is_number(number):
+            hint = "Load an array by itself, as in kp.vec4(kp.vec3(x[i]), 1)." * isinstance(number, ArrayView)
+            raise mistake(f"a component must be a number, but this is {describe(number)}", hint)
+    if not any(isinstance(number, Scalar | np.generic) for number in numbers):
+        kind = next((kind for kind in (bool, int) if all(isinstance(number, kind) for number in numbers)), float)
+        return list(map(kind, numbers))
+    if not is_tracing():
+        return list(map(np.result_type(*numbers).type, numbers))
+    numbers = list(map(as_number, numbers))
+    dtype, provisional = unify(numbers)
+    return [Scalar(convert(number, dtype), provisional) for number in numbers]
