@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from inspect import Parameter, Signature
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from kernelpy.lang.maths import to_bool
 from kernelpy.lang.operators import BINARY, UNARY, binary, compare, is_traced
 from kernelpy.lang.scalars import Scalar, as_number, describe, truth
 from kernelpy.lang.source import FunctionNode, assigned_names
-from kernelpy.lang.structs import is_struct
+from kernelpy.lang.structs import is_struct, overload
 from kernelpy.lang.tracer import current
 from kernelpy.lang.vectors import Compound, Matrix, Vector
 
@@ -34,11 +33,6 @@ Path = Callable[[], bool]  # translates one side of a branch, and says whether t
 
 # What Python raises when a compile-time operation is the user's mistake.
 _MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
-_METHODS: dict[type[ast.AST], str] = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
-    **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and"},
-    **{ast.BitOr: "or", ast.BitXor: "xor", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
-}
 
 
 def unsupported(what: str, hint: str = "") -> CompileError:
@@ -300,14 +294,9 @@ class Expressions(ABC):
         if isinstance(node.op, ast.Not):
             return self.condition(node)
         operand = self.visit(node.operand)
-        if method := self._overload(operand, _METHODS[type(node.op)]):
+        if method := overload(operand, node.op):
             return self.call(method, [operand], {})
         return UNARY[type(node.op)](operand)
-
-    def _overload(self, operand: Any, name: str) -> FunctionType | None:
-        """The method by which a struct defines an operator."""
-        method = self.frame.observe(getattr, type(operand), f"__{name}__", None) if is_struct(type(operand)) else None
-        return method if isinstance(method, FunctionType) else None
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         # A long sum leans left; walking down that side in a loop spares Python's stack.
@@ -321,10 +310,9 @@ class Expressions(ABC):
         return result
 
     def operate(self, operator: ast.operator, left: Any, right: Any, *, in_place: bool = False) -> Any:
-        name = _METHODS[type(operator)]
-        if method := (in_place and self._overload(left, f"i{name}")) or self._overload(left, name):
+        if method := (in_place and overload(left, operator, "i")) or overload(left, operator):
             return self.call(method, [left, right], {})
-        if method := self._overload(right, f"r{name}"):
+        if method := overload(right, operator, "r"):
             return self.call(method, [right, left], {})
         if type(operator) not in BINARY:
             has_vector = isinstance(left, Compound) or isinstance(right, Compound)

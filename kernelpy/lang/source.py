@@ -23,6 +23,8 @@ FunctionNode = ast.FunctionDef | ast.Lambda
 TEXT_KEY = "__kernel_source__"  # a namespace that was filled from a string keeps the string here
 
 _remembered: WeakKeyDictionary[FunctionType, list[str]] = WeakKeyDictionary()
+_received: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
+_latest_received: dict[str, str] = {}  # by file, for the functions that come without a kernel
 _found: WeakKeyDictionary[FunctionType, tuple[CodeType, Source]] = WeakKeyDictionary()
 _assigned: WeakKeyDictionary[ast.AST, tuple[str, ...]] = WeakKeyDictionary()
 _OPAQUE = (ast.Name, ast.FunctionDef, ast.Lambda, ast.comprehension)  # nothing within binds a variable outside
@@ -50,6 +52,11 @@ class Source:
 def remember(function: FunctionType) -> None:
     """Keeps the text as it is now, so that editing the file does not disturb a running program."""
     _remembered[function] = linecache.getlines(function.__code__.co_filename, function.__globals__)
+
+
+def receive(function: FunctionType, text: str) -> None:
+    """Keeps the text that came with a function from another process."""
+    _received[function] = _latest_received[function.__code__.co_filename] = text
 
 
 def source_of(function: FunctionType) -> Source:
@@ -100,6 +107,7 @@ def _bound_by(node: ast.AST) -> tuple[str, ...]:
 
 def _candidate_texts(function: FunctionType) -> Iterator[str]:
     file = function.__code__.co_filename
+    yield _received.get(function, "")
     yield function.__globals__.get(TEXT_KEY, "")
     yield "".join(_remembered.get(function, ()))
     yield "".join(linecache.getlines(file, function.__globals__))
@@ -107,6 +115,7 @@ def _candidate_texts(function: FunctionType) -> Iterator[str]:
     yield "".join(linecache.getlines(file, function.__globals__))
     if file == "<string>" and sys.argv[:1] == ["-c"]:
         yield sys.orig_argv[-len(sys.argv)].removeprefix("-c")
+    yield _latest_received.get(file, "")
 
 
 @lru_cache(maxsize=32)

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from kernelpy.errors import CompileError
+from kernelpy.lang.tracer import current
 
 # A kernel takes a struct apart as a plain tuple, so it would pass these over.
 _FIXED = """
     __new__ __init__ __getattribute__ __getitem__ __iter__ __len__ __bool__ __contains__
     __eq__ __ne__ __lt__ __le__ __gt__ __ge__ _make _replace
 """
+_METHODS: dict[type[ast.AST], str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
+    **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and"},
+    **{ast.BitOr: "or", ast.BitXor: "xor", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
+}
 
 
 def is_struct(kind: object) -> bool:
@@ -39,6 +46,14 @@ def makes_struct(function: object) -> bool:
         return False
     check_struct(function)  # type: ignore[arg-type]
     return True
+
+
+def overload(operand: object, operator: ast.AST, prefix: str = "") -> FunctionType | None:
+    """The method by which a struct defines an operator. The prefix is "r" for reflected, and "i" for in place."""
+    if not is_struct(type(operand)):
+        return None
+    method = current().guards.observe(getattr, type(operand), f"__{prefix}{_METHODS[type(operator)]}__", None)
+    return method if isinstance(method, FunctionType) else None
 
 
 def like(model: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:

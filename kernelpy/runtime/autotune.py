@@ -19,6 +19,7 @@ from kernelpy.runtime.array import Array, unwrapped
 from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.launcher import forwarder, with_signature
 from kernelpy.runtime.parameters import Const
+from kernelpy.runtime.pickling import Parts, Picklable
 from kernelpy.runtime.shortcuts import remember
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.tuning import Candidate, Contest, size_class
@@ -28,7 +29,7 @@ Grid = Lengths | Callable[[Any], Lengths]  # the function is given a candidate, 
 _MAX_CHOICES = 512
 
 
-class TunedKernel:
+class TunedKernel(Picklable):
     """Launched like its kernel, without the tuned arguments. `choice` has the settings of the latest launch."""
 
     __name__: str
@@ -67,6 +68,12 @@ class TunedKernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}, tuned over {len(self._settings)} candidates>"
+
+    def _parts(self) -> Parts:
+        return self.kernel, self._settings, self._expected, self._tolerance
+
+    def _assemble(self, parts: Parts) -> None:
+        TunedKernel.__init__(self, *parts)
 
     def _launch(self, grid: Grid, *call: Any) -> None:
         *untuned, device, workgroup = call

@@ -25,6 +25,7 @@ from kernelpy.runtime.arguments import Arguments, seen_by
 from kernelpy.runtime.array import Array
 from kernelpy.runtime.launcher import Launch, Shortcut, forwarder, shortcut, with_signature
 from kernelpy.runtime.parameters import Parameters, signature_of
+from kernelpy.runtime.pickling import Parts, Picklable
 from kernelpy.runtime.shortcuts import Shortcuts, remember
 from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import EMITTERS, Specialisation
@@ -36,7 +37,7 @@ _MAX_SIGNATURES = 512
 _MAX_VARIANTS = 16  # of one signature, for different values of the globals that it reads
 
 
-class Kernel:
+class Kernel(Picklable):
     """A Python function that runs once for each thread of a grid: `kernel[grid](arguments)`."""
 
     __name__: str
@@ -90,6 +91,14 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"
+
+    def _parts(self) -> Parts:
+        # An annotation that is a string may name a global that the function's code does not, and which stays behind.
+        return self.python_function, {"workgroup": self._workgroup, **self._options}, self._parameters
+
+    def _assemble(self, parts: Parts) -> None:
+        function, options, self._parameters = parts
+        type(self).__init__(self, function, **options)
 
     def source(self, target: str, /, *args: Any, grid: Lengths | None = None, **keywords: Any) -> str:
         """The code that these arguments compile to, for "ir", "llvm", "cuda" or "wgsl". It needs no device."""

@@ -8,6 +8,9 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
+import kernelpy
 from kernelpy import limits
 from kernelpy.lang.structs import check_struct, is_struct
 from kernelpy.lang.vectors import Compound, Matrix
@@ -53,7 +56,8 @@ def _parts(name: str, kind: Any) -> tuple[Parameter, ...]:
         return tuple(Parameter(f"{name}.{letter}", None) for letter in "xyzw"[: kind.shape[0]])
     declaring = next(base for base in kind.__mro__ if "_fields" in vars(base))
     annotations = inspect.get_annotations(declaring)
-    namespace = getattr(sys.modules.get(declaring.__module__), "__dict__", {})
+    # A class that was pickled by value has left its module behind.
+    namespace = {"kp": kernelpy, "np": np} | getattr(sys.modules.get(declaring.__module__), "__dict__", {})
     return tuple(Parameter(f"{name}.{key}", meaning(annotations.get(key), namespace, {})) for key in kind._fields)
 
 

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Alias, Signature
 from kernelpy.runtime.specialisation import Specialisation
+from kernelpy.runtime.structures import Structure
 
 
 def vjp(kernel: Kernel) -> Backward:
@@ -139,8 +140,17 @@ class _BackwardKernel(Kernel):
 
     def new_claims(self, grads: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
         given, _ = self.forward._bound(args, keywords)
-        where = self._place(keywords.get("device"), (*grads.values(), *self.extras.claimed, *given))
+        flat, leaves = self._flattened((*grads.values(), *self.extras.claimed, *given))
+        where = flat._place(keywords.get("device"), leaves)
         return [zeros(_shape(grads[name]), u32, where) for name in self.extras.claimed]
+
+    def _flat_kernel(self, structure: Structure) -> Self:
+        for name, branch in zip(self.extras.gradients, structure, strict=False):
+            if branch:
+                raise TypeError(f"grads[{name!r}] must be an array; name each field, as in grads={{'{name}.x': ...}}")
+        flat = super()._flat_kernel(structure)
+        flat.forward = self.forward._flat_kernel(structure[sum(map(len, self.extras)) :])
+        return flat
 
     def _compile(self, signature: Signature) -> Specialisation:
         return _BackwardSpecialisation(self, signature)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 import kernelpy as kp
 from kernelpy.testing import ParityError, array, check_parity, fuzz
@@ -171,8 +172,9 @@ def test_a_struct_prints_as_in_python(device, capsys):
 
 def test_the_parity_tools_take_structs(device):
     assert check_parity(step, 5, (some_bodies(),), devices=device, reference=stepped)["reference="] == 15
-    described = some_bodies()._replace(position=array(kp.f32, "n, 3"), velocity=array(kp.f32, "n, 3"))
-    assert fuzz(step, grid="n", args=(described,), devices=device, sizes={"n": [3]}, max_examples=2)
+    rows = array(kp.f32, "n, 3", st.integers(-9, 9))
+    described = some_bodies()._replace(position=rows, velocity=rows)
+    assert fuzz(step, grid="n", args=(described,), devices=device, reference=stepped, sizes={"n": [3]}, max_examples=2)
 
 
 def test_a_parity_failure_names_the_field_and_can_be_repeated():
@@ -190,3 +192,57 @@ def test_a_tuned_kernel_takes_structs():
     result = stepped(bodies)
     tuned[5](bodies)
     assert_same(bodies.position, result)
+
+
+class Springs(NamedTuple):
+    ends: kp.Array
+    shapes: kp.Array
+    pull: kp.vec3
+
+
+class State(NamedTuple):
+    at: kp.vec3
+    work: float
+
+
+def work_of(springs, i):
+    shape, state = kp.mat3(springs.shapes[i]), State(kp.vec3(springs.ends[i]), 0.0)
+    for step in range(2 + i % 2):
+        force = kp.inverse(shape) @ kp.cross(kp.normalize(state.at), springs.pull)
+        if force[step] > 0:
+            state = state._replace(work=state.work + kp.dot(force, state.at) * kp.trace(shape))
+        state = state._replace(at=state.at + kp.tanh(force))
+    return state.work * state.at + kp.determinant(kp.outer(state.at.xy, state.at.zx) + kp.mat2.identity())
+
+
+@kp.kernel
+def stretch(springs, out, total):
+    i = kp.global_id()
+    out[i] = v = work_of(springs, i)
+    kp.atomic_add(total, (), v)
+
+
+def test_gradients_flow_through_vectors_matrices_and_structs(device):
+    random = np.random.default_rng(0).standard_normal
+    inputs, d_out, d_total = [random((4, 3)), random((4, 3, 3)) + 4 * np.eye(3), random(3)], random((4, 3)), random(3)
+
+    def loss():
+        return sum(work_of(Springs(*inputs[:2], kp.vec3(inputs[2])), i) @ (d_out[i] + d_total) for i in range(4))
+
+    def slope(x, index, step=1e-6):
+        middle, sides = x[index], []
+        for x[index] in (middle + step, middle - step, middle):
+            sides.append(loss())
+        return (sides[0] - sides[1]) / (2 * step)
+
+    ends, shapes, pull, d_out, d_total = (x.astype(np.float32) for x in (*inputs, d_out, d_total))
+    grads = {"springs.ends": 0 * ends, "springs.shapes": 0 * shapes, "springs.pull.y": np.zeros((), np.float32)}
+    for _ in range(2):  # they add up
+        arguments = Springs(ends, shapes, kp.vec3(pull)), 0 * d_out, 0 * d_total
+        kp.vjp(stretch)[4](*arguments, grads=grads | {"out": d_out, "total": d_total}, device=device)
+    expected = [np.reshape([slope(x, index) for index in np.ndindex(x.shape)], x.shape) for x in inputs]
+    for actual, slopes in zip(grads.values(), [*expected[:2], expected[2][1]], strict=True):
+        assert np.all(slopes)
+        np.testing.assert_allclose(actual / 2, slopes, rtol=1e-3, atol=1e-4)
+    with pytest.raises(TypeError, match="name each field"):
+        kp.vjp(stretch)[4](*arguments, grads={"springs": arguments[0], "out": d_out}, device=device)

@@ -21,11 +21,10 @@ def numbers_of(results):
 
 @kp.kernel
 def tabulate(function: kp.Const, kinds: kp.Const, out, *operands):
-    i, at = kp.global_id(), 0
+    i, j, numbers = kp.global_id(0), kp.global_id(1), ()
     for result in function(*[kind(x[i]) for kind, x in zip(kinds, operands, strict=True)]):
-        for number in result.flat if isinstance(result, (kp.Vector, kp.Matrix)) else (result,):
-            out[i, at] = number
-            at += 1
+        numbers += result.flat if isinstance(result, (kp.Vector, kp.Matrix)) else (result,)
+    out[i, j] = numbers[j]
 
 
 def assert_agrees(device, function, with_numpy, *pairs, tolerance=0):
@@ -34,7 +33,7 @@ def assert_agrees(device, function, with_numpy, *pairs, tolerance=0):
     expected = np.array([numbers_of(with_numpy(*row)) for row in rows])
     in_python = [numbers_of(function(*(kind(x) for kind, x in zip(kinds, row, strict=True)))) for row in rows]
     out = np.full_like(expected, np.nan)
-    tabulate[COUNT](function, kinds, out, *operands, device=device)
+    tabulate[out.shape](function, kinds, out, *operands, device=device)
     np.testing.assert_allclose(out, expected, tolerance, tolerance, equal_nan=False)
     np.testing.assert_allclose(in_python, expected, tolerance, tolerance, equal_nan=False)
 

@@ -27,7 +27,7 @@ def pytest_configure(config):
 
     def compile_for_cuda(kernel, grid, *call):
         *given, device, workgroup = call
-        if kernel._place(device, given) != "reference":
+        if kernel._flattened(given)[0] is not kernel or kernel._place(device, given) != "reference":
             return
         _, arguments = kernel._read(grid, workgroup or kernel._workgroup, given, in_host_memory=False)
         specialisation = kernel._specialise(arguments.signature)

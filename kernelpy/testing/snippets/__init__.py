@@ -26,7 +26,7 @@ def snippet(
     gradients: bool = False,
 ) -> str:
     """Python that repeats this check wherever it is pasted. A large array is saved in the temporary folder."""
-    parameters, kernel = kernel._parameters, kernel._whole or kernel
+    flat, kernel = kernel, kernel._whole or kernel
     script = Script(compiled=Script(main=kernel))
     script.imports += ["import numpy as np", "import kernelpy as kp"]
     check = script.reserve("check_parity")
@@ -51,8 +51,9 @@ def snippet(
             return part
         return f"{script.for_compiler(type(part), type(part).__name__)}({', '.join(map(written, part))})"
 
-    whole = parameters.assembled([argument(name, value) for name, value in arguments.items()])
-    texts = {name: written(part) for name, part in whole.items()}
+    texts = {name: argument(name, value) for name, value in arguments.items()}
+    if flat is not kernel:
+        texts = {name: written(part) for name, part in flat._parameters.assembled(list(texts.values())).items()}
     if rest := kernel._parameters.rest:
         texts = kernel._parameters.gathered(list(texts.values()))
         texts[rest.name] = f"[{', '.join(texts[rest.name])}]"
