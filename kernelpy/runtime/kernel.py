@@ -33,6 +33,7 @@ from kernelpy.runtime.structures import Leaves, Structure, leaves_of, structure_
 
 Lengths = int | tuple[int, ...]
 
+_DERIVED = ("_shortcuts", "_backward")  # attributes that depend on a kernel's parameters
 _MAX_SIGNATURES = 512
 _MAX_VARIANTS = 16  # of one signature, for different values of the globals that it reads
 
@@ -163,7 +164,7 @@ class Kernel(Picklable):
 
     def _flat_kernel(self, structure: Structure) -> Self:
         flat = object.__new__(type(self))
-        vars(flat).update({name: value for name, value in vars(self).items() if name != "_shortcuts"})
+        vars(flat).update({name: value for name, value in vars(self).items() if name not in _DERIVED})
         flat._whole, flat._parameters = self._whole or self, Leaves(self._parameters, structure)
         names = (f"a{position}" for position in range(len(flat._parameters.declared)))
         flat._start(inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]))

@@ -137,6 +137,8 @@ class _BackwardKernel(Kernel):
         twin.__name__ = f"{function.__name__}_vjp"
         twin.__dict__["__signature__"] = forward._signature.replace(parameters=[*added, *own.values()])
         super().__init__(twin, workgroup=forward._workgroup, **forward._options)
+        # Those of a kernel that takes the leaves of structs have names and annotations that no signature holds.
+        self._parameters.declared = *self._parameters.declared[: len(added)], *forward._parameters.declared
 
     def new_claims(self, grads: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
         given, _ = self.forward._bound(args, keywords)

@@ -177,6 +177,16 @@ def test_the_parity_tools_take_structs(device):
     assert fuzz(step, grid="n", args=(described,), devices=device, reference=stepped, sizes={"n": [3]}, max_examples=2)
 
 
+def test_gradients_of_struct_arguments_are_checked():
+    def kernel(bodies, out):
+        out[kp.global_id()] = bodies.world.turn @ kp.cross(
+            kp.vec3(bodies.velocity[kp.global_id()]), bodies.world.gravity
+        )
+
+    arguments = some_bodies(), np.zeros((5, 3), np.float32)
+    assert all(check_parity(kp.kernel(kernel), 5, arguments, devices="cpu", gradients=True).values())
+
+
 def test_a_parity_failure_names_the_field_and_can_be_repeated():
     with pytest.raises(ParityError, match=r"bodies\.position\[0, 0\]") as caught:
         check_parity(step, 5, (some_bodies(),), devices="cpu", reference=lambda bodies: bodies.position)
