@@ -19,7 +19,7 @@ import pytest
 if TYPE_CHECKING:
     from kernelpy import Device
 
-NAMES = ("reference", "cpu", "cuda", "webgpu")
+NAMES = ("reference", "cpu", "cuda", "webgpu", "vulkan")
 
 
 def device_names(text: str) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ _TRITON_BLOCK = 1024
 def cuda_add(n: int) -> Times:
     torch = require_torch()
     host_x, host_y = random(n), random(n)
-    ours = _our_add(require_device("cuda"), host_x, host_y, LARGE_BATCH)
+    ours = our_add(require_device("cuda"), host_x, host_y, LARGE_BATCH)
     x, y = torch.from_numpy(host_x).cuda(), torch.from_numpy(host_y).cuda()
     out = torch.full_like(x, POISON)
     peer = torch_timer(torch, lambda: torch.add(x, y, out=out), LARGE_BATCH)
@@ -34,7 +34,7 @@ def cuda_add(n: int) -> Times:
 
 def webgpu_add(n: int) -> Times:
     device, torch = require_torchs_card("webgpu"), require_torch()
-    ours = _our_add(device, random(n), random(n), LARGE_BATCH)
+    ours = our_add(device, random(n), random(n), LARGE_BATCH)
     # An add moves three elements for a copy's two, so the copy is longer, to move the same bytes.
     source = torch.rand(n * 3 // 2, device="cuda")
     copy = torch.full_like(source, POISON)
@@ -47,7 +47,7 @@ def webgpu_add(n: int) -> Times:
 def cuda_launch(n: int) -> Times:
     torch, triton_add = require_torch(), require_module("benchmarks.triton_kernels").add
     host_x, host_y = random(n), random(n)
-    ours = _our_add(require_device("cuda"), host_x, host_y, _TINY_BATCH)
+    ours = our_add(require_device("cuda"), host_x, host_y, _TINY_BATCH)
     x, y = torch.from_numpy(host_x).cuda(), torch.from_numpy(host_y).cuda()
     out, grid = torch.full_like(x, POISON), (-(-n // _TRITON_BLOCK),)
     peer = torch_timer(torch, lambda: triton_add[grid](x, y, out, n, _TRITON_BLOCK), _TINY_BATCH)
@@ -57,14 +57,14 @@ def cuda_launch(n: int) -> Times:
 
 def webgpu_launch(n: int) -> Times:
     device, x, y = require_device("webgpu"), random(n), random(n)
-    ours = _our_add(device, x, y, _TINY_BATCH)
+    ours = our_add(device, x, y, _TINY_BATCH)
     by_hand = require_module("benchmarks.wgpu_add").HandWrittenAdd(device.info["adapter"], x, y, poisoned(n))
     by_hand.launch()
     check(by_hand.result(), x + y)
     return compare(ours, wall_clock(by_hand.launch, _TINY_BATCH, by_hand.result))
 
 
-def _our_add(device: kp.Device, host_x: NDArray[np.float32], host_y: NDArray[np.float32], batch: int) -> Timer:
+def our_add(device: kp.Device, host_x: NDArray[np.float32], host_y: NDArray[np.float32], batch: int) -> Timer:
     n, add = len(host_x), kernels.add
     x, y, out = (kp.asarray(array, device=device) for array in (host_x, host_y, poisoned(n)))
     add[n](x, y, out)

@@ -16,6 +16,7 @@ from benchmarks import (
     products,
     replay,
     scaling,
+    spirv,
     streaming,
     tensors,
     training,
@@ -184,6 +185,16 @@ def _gradient_rows() -> list[Row]:
     return rows
 
 
+def _spirv_rows() -> list[Row]:
+    cases = {
+        "add": _lengths(spirv.add, 128 * M, 128_000_003),
+        "softmax": _shapes(spirv.softmax, (32768, 4096), (32003, 4001)),
+        "matmul": _shapes(spirv.matmul, (4096, 4096, 4096), (1000, 777, 333)),
+        "compile": {f"{lines} lines": partial(spirv.compilation, lines) for lines in (10, 200)},
+    }
+    return [Row(f"vulkan-{name}", "vulkan", "our WGSL", Reported(), sizes) for name, sizes in cases.items()]
+
+
 _THREADS = min(machine.cores(), SCALING_CORES)
 _NUMBA = "Numba parallel"
 
@@ -232,6 +243,7 @@ ROWS = [
     ),
     *_streaming_rows(),
     *_product_rows(),
+    *_spirv_rows(),
     *_tensor_rows(),
     *_quantized_rows(),
     *_gradient_rows(),

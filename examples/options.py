@@ -8,7 +8,7 @@ import kernelpy as kp
 
 def parser_with_device(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--device", type=device, default="cpu", help="cpu (the default), cuda or webgpu")
+    parser.add_argument("--device", type=device, default="cpu", help="cpu (the default), cuda, webgpu or vulkan")
     return parser
 
 

@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["pytester", "pytest_kernelpy", "tests.support.devices", "tests.support.nvrtc"]
+pytest_plugins = ["pytester", "pytest_kernelpy", "tests.support.devices", "tests.support.nvrtc", "tests.support.spirv"]
 
 
 def pytest_configure(config):

@@ -102,6 +102,11 @@ class Device(ABC):
         self._usage = Usage()
 
     @property
+    def family(self) -> str:
+        """The kind of device whose arithmetic and limits it has: its own, or "webgpu" for `vulkan`."""
+        return self.name.partition(":")[0]
+
+    @property
     def memory_used(self) -> int:
         """The bytes that live arrays and graphs hold. Idle blocks of a pool and imported memory do not count."""
         return self._usage.nbytes

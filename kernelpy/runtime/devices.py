@@ -13,8 +13,8 @@ from kernelpy.backends.device import Device
 from kernelpy.backends.lock import exclusively
 from kernelpy.errors import DeviceError
 
-_KINDS = ("cpu", "cuda", "webgpu", "reference")
-_NUMBERED = ("cuda", "webgpu")
+_KINDS = ("cpu", "cuda", "webgpu", "vulkan", "reference")
+_NUMBERED = ("cuda", "webgpu", "vulkan")
 _opened: dict[tuple[str, int], Device] = {}
 
 

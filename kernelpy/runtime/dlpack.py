@@ -36,7 +36,7 @@ Place = tuple[int, int]  # a type of device, and its index
 
 _VERSION = 1, 0
 _HOST = 1, 0
-_DEVICE_TYPES = {"cpu": 1, "reference": 1, "cuda": 2, "webgpu": 15}
+_DEVICE_TYPES = {"cpu": 1, "reference": 1, "cuda": 2, "vulkan": 7, "webgpu": 15}
 _IMPORTED_TO = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned memory, and 13 is managed
 _CODES = {dtype: (4 if dtype is bf16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind], dtype.bits) for dtype in DTYPES}
 _BY_CODE = {code: dtype for dtype, code in _CODES.items()}

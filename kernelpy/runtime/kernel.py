@@ -101,8 +101,8 @@ class Kernel(Picklable):
         function, options, self._parameters = parts
         type(self).__init__(self, function, **options)
 
-    def source(self, target: str, /, *args: Any, grid: Lengths | None = None, **keywords: Any) -> str:
-        """The code that these arguments compile to, for "ir", "llvm", "cuda" or "wgsl". It needs no device."""
+    def source(self, target: str, /, *args: Any, grid: Lengths | None = None, **keywords: Any) -> Any:
+        """What these arguments compile to, with no device: text for "ir", "llvm", "cuda" or "wgsl"; "spirv" bytes."""
         if target != "ir" and target not in EMITTERS:
             raise ValueError(f"there is no target {target!r}; the targets are ir, {', '.join(EMITTERS)}")
         given, workgroup = self._bound(args, keywords)

@@ -153,7 +153,7 @@ class _RawSpecialisation(Specialisation):
 
 
 def _language(device: Device) -> str:
-    return _LANGUAGES.get(device.name.partition(":")[0], "")
+    return _LANGUAGES.get(device.family, "")
 
 
 def _shares_storage(array: Buffer) -> bool:

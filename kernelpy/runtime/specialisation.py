@@ -30,7 +30,7 @@ from kernelpy.runtime.lenders import in_order
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Signature, declare
 
-EMITTERS = {"llvm": "cpu", "cuda": "cuda", "wgsl": "webgpu"}
+EMITTERS = {"llvm": "cpu", "cuda": "cuda", "wgsl": "webgpu", "spirv": "vulkan"}
 
 
 class Specialisation:
@@ -73,15 +73,13 @@ class Specialisation:
 
     def identity(self) -> str:
         """Text that differs wherever the work does."""
-        return self.source("ir")
+        return str(self.source("ir"))
 
-    def source(self, target: str) -> str:
+    def source(self, target: str) -> Any:
         with compiling(self.translation.written.name):
             if target == "ir":
                 return format_program(self.translation.optimised)
-            return str(
-                importlib.import_module(f"kernelpy.backends.{EMITTERS[target]}.emitter").source(self.translation)
-            )
+            return importlib.import_module(f"kernelpy.backends.{EMITTERS[target]}.emitter").source(self.translation)
 
     def executable(self, device: Device) -> Executable:
         if device not in self._executables:

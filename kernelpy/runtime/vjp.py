@@ -73,7 +73,7 @@ class Backward:
     def __reduce__(self) -> tuple[Any, ...]:
         return vjp, (self._forward,)
 
-    def source(self, target: str, /, *args: Any, grads: Any = None, **keywords: Any) -> str:
+    def source(self, target: str, /, *args: Any, grads: Any = None, **keywords: Any) -> Any:
         """As `Kernel.source`."""
         kernel, extras = self._plain(grads, lambda kernel, extras: kernel.source(target, *extras, *args, **keywords))
         return kernel.source(target, *extras, *args, **keywords)

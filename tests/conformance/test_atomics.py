@@ -33,7 +33,7 @@ def atomics_of(device, dtype):
     try:
         yield
     except kp.DeviceError as error:
-        assert device == "webgpu" and dtype.itemsize == 8
+        assert device.family == "webgpu" and dtype.itemsize == 8
         assert "atomic" in str(error)
 
 

@@ -77,7 +77,7 @@ def exact_cast(x, dtype):
 def test_every_cast_from(device, dtype):
     require(device, dtype)
     x = inputs(dtype)
-    if device == "webgpu" and dtype in FLOATS:
+    if device.family == "webgpu" and dtype in FLOATS:
         x = x[~is_subnormal(x)]
     targets = [target if device.supports(target) else kp.i32 for target in DTYPES]
     outputs = [np.ones((2, len(x)), target) for target in targets]
@@ -111,7 +111,7 @@ def test_a_narrowed_value_stays_narrow_when_it_is_widened_again(device):
 def test_bitcast_in_both_directions(device, dtype):
     unsigned = getattr(kp, f"u{dtype.bits}")
     require(device, dtype, unsigned)
-    x = edge_values(dtype, subnormals=device != "webgpu")[:-1]  # a NaN's bits are not promised
+    x = edge_values(dtype, subnormals=device.family != "webgpu")[:-1]  # a NaN's bits are not promised
     bits = x.view(unsigned)
     assert_same(tabulate(device, lambda x: (kp.bitcast(x, unsigned),), 1, unsigned, x)[0], bits)
     assert_same(tabulate(device, lambda n: (kp.bitcast(n, dtype),), 1, dtype, bits)[0], x)

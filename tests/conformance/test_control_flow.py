@@ -277,7 +277,7 @@ def test_a_long_loop_finishes_or_says_that_it_could_not(device):
     try:
         count[1](100_000, out, device=device)
     except kp.DeviceError:  # older versions of lavapipe cut loops short
-        assert device == "webgpu" and device.is_software
+        assert device.family == "webgpu" and device.is_software
     else:
         assert_same(out, [100_000, state])
 

@@ -19,7 +19,7 @@ def test_a_device_describes_itself(device):
     assert device.info["adapter"] and isinstance(device.info["driver"], str)
     assert device.info["limits"]["workgroup_threads"] >= 256
     assert not device.supports(np.complex64)
-    assert all(device.supports(dtype) for dtype in DTYPES if device != "webgpu" or dtype.itemsize < 8)
+    assert all(device.supports(dtype) for dtype in DTYPES if device.family != "webgpu" or dtype.itemsize < 8)
 
 
 def test_a_software_adapter_says_that_it_is_one(device):
@@ -114,7 +114,7 @@ def test_too_much_memory_is_refused_with_the_figure_and_the_limit(device, space)
 
 
 def test_an_allocation_that_cannot_succeed_leaves_the_device_usable(device):
-    with pytest.raises((MemoryError, kp.DeviceError) if device == "webgpu" else MemoryError):
+    with pytest.raises((MemoryError, kp.DeviceError) if device.family == "webgpu" else MemoryError):
         kp.empty(2**55, kp.f32, device)
     assert_same(kp.zeros(2, kp.f32, device), [0, 0])
 

@@ -39,7 +39,9 @@ def operands(device, dtype):
     require(device, dtype)
     ordinary = (np.random.default_rng(0).normal(size=(2, 500)) * 10).astype(dtype)
     pairs = np.hstack([all_pairs(edge_values(dtype)), random_bits(1000, dtype).reshape(2, -1), ordinary])
-    return tuple(np.ascontiguousarray(pairs[:, ~is_subnormal(pairs).any(axis=0)]) if device == "webgpu" else pairs)
+    return tuple(
+        np.ascontiguousarray(pairs[:, ~is_subnormal(pairs).any(axis=0)]) if device.family == "webgpu" else pairs
+    )
 
 
 def widened(x):
@@ -82,7 +84,7 @@ def test_exact_operations(device, dtype):
 @for_dtypes(*FLOATS)
 def test_division_and_square_root(device, dtype):
     a, b = operands(device, dtype)
-    if device == "webgpu":  # WGSL bounds the error only where a reciprocal stays normal
+    if device.family == "webgpu":  # WGSL bounds the error only where a reciprocal stays normal
         tiny, wide = float(ml_dtypes.finfo(a.dtype).tiny), np.abs(np.array([a, b, a / b]).astype(np.float64))
         is_bounded = ((wide >= 4 * tiny) & (wide <= 1 / (4 * tiny))).all(axis=0)
         a, b = a[is_bounded], b[is_bounded]
@@ -140,7 +142,7 @@ def test_signs(device, dtype):
 def test_floor_division_and_remainder_take_the_sign_of_the_divisor(device, dtype):
     require(device, dtype)
     a, b = all_pairs(np.array([-9, -7.5, -4, -2, -0.75, 0.25, 1, 2, 3, 7, 9, 100]).astype(dtype))
-    if device != "webgpu":
+    if device.family != "webgpu":
         a, b = np.hstack([(a, b), operands(device, dtype)])
     assert_like_numpy(device, lambda a, b: (a // b, a % b, np.fmod(a, b)), a, b)
 

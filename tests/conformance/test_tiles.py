@@ -166,7 +166,7 @@ def test_tf32_rounds_a_computed_factor_and_keeps_nan(device):
     x.view(np.uint32)[0, 0], x.view(np.uint32)[1, 5] = 0x7F800001, 0xFFFFFFFF
     rounded[1](x, np.eye(16, dtype=np.float32), out, device=device)
     assert_same(out[:, 2:], [to_tf32(-x[2:]), -x[2:]])
-    assert device == "webgpu" or np.isnan(out[0, :2]).all()
+    assert device.family == "webgpu" or np.isnan(out[0, :2]).all()
 
 
 @only_on("cpu", "cuda", "webgpu")

@@ -11,7 +11,7 @@ COUNTS = {"reference": 30, "cpu": 16, "cuda": 16, "webgpu": 6}
 
 def test_a_device_agrees_with_its_oracle(device):
     agreed = 0
-    for number in range(COUNTS[device.name]):
+    for number in range(COUNTS[device.family]):
         try:
             check(draft(0, number).program(), device)
             agreed += 1

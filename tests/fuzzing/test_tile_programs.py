@@ -21,7 +21,7 @@ CUDA_COPIES = 100  # of each kind of thread, so that a workgroup stays to run se
 
 
 def numbers(device):
-    return range(*map(int, os.environ.get("KERNELPY_TILE_PROGRAMS", str(COUNTS[device.name])).split(":")))
+    return range(*map(int, os.environ.get("KERNELPY_TILE_PROGRAMS", str(COUNTS[device.family])).split(":")))
 
 
 def exact_program(number, most_characters=math.inf):
@@ -34,7 +34,7 @@ def exact_program(number, most_characters=math.inf):
 
 
 def check(number, device):
-    program, expected = exact_program(number, WEBGPU_CHARACTERS if device == "webgpu" else math.inf)
+    program, expected = exact_program(number, WEBGPU_CHARACTERS if device.family == "webgpu" else math.inf)
     copies = CUDA_COPIES if device == "cuda" else 1
     outputs = [np.concatenate([x] * copies) for x in program.outputs]
     try:
@@ -54,7 +54,7 @@ def test_a_device_agrees_with_numpy(device):
         try:
             check(number, device)
         except kp.DeviceError as error:
-            if device != "webgpu" or "(shared_bytes)" not in str(error):
+            if device.family != "webgpu" or "(shared_bytes)" not in str(error):
                 raise
             too_large.append(number)
     assert len(too_large) <= len(numbers(device)) // 4, "too many programs need more shared memory than the adapter has"

@@ -114,7 +114,7 @@ class Function:
     def worst_error(self, device, dtype, count):
         """The worst error among the inputs that the device's bound covers, and the operands that gave it."""
         operands = self.inputs(dtype, count)
-        if device == "webgpu":
+        if device.family == "webgpu":
             covered = is_moderate(operands, dtype).all(axis=0) & is_moderate(self.in_double(operands), dtype)
             operands = operands[:, covered]
         errors = self.errors(operands, self.on(device, operands))

@@ -24,7 +24,7 @@ every_float = pytest.mark.parametrize("dtype", SAMPLES)
 def test_error_is_within_the_bound(device, dtype, function):
     require(device, np.dtype(dtype))
     error, operands = function.worst_error(device, dtype, SAMPLES[dtype])
-    assert error <= (WEBGPU_BOUND if device == "webgpu" else BOUND), f"at {operands}"
+    assert error <= (WEBGPU_BOUND if device.family == "webgpu" else BOUND), f"at {operands}"
 
 
 @every_function

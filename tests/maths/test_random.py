@@ -66,7 +66,7 @@ def test_every_bit_of_the_seed_and_the_counter_counts(device):
 @pytest.mark.parametrize("function", [random.bits, random.uniform, random.normal], ids=lambda f: f.__name__)
 def test_every_device_draws_the_same(device, function):
     results, expected = (draw(function, where, count=5000) for where in (device, "reference"))
-    if device == "webgpu" and function is random.normal:
+    if device.family == "webgpu" and function is random.normal:
         np.testing.assert_array_max_ulp(results, expected, 8)
     else:
         assert results.tobytes() == expected.tobytes()

@@ -147,7 +147,7 @@ def test_dropped_cuda_arrays_go_back_to_the_pool(device):
 @on_linux
 @only_on("reference", "cpu", "webgpu")
 def test_a_device_whose_memory_is_full_raises_and_recovers(device):
-    if device == "webgpu" and not device.is_software:
+    if device.family == "webgpu" and not device.is_software:
         pytest.skip("only a software adapter can be given little memory")
     script = f"""{PRELUDE}
         data, held = np.ones(100 * MiB, np.uint8), []

@@ -24,9 +24,9 @@ def fill(value, out):
 
 
 def clock_of(device):
-    if device == "webgpu" and "timestamp-query" not in device._features:
+    if device.family == "webgpu" and "timestamp-query" not in device._features:
         pytest.skip("the adapter has no timestamp queries")
-    return {"cuda": "CUDA events", "webgpu": "WebGPU timestamp queries"}.get(device.name, "the host's clock")
+    return {"cuda": "CUDA events", "webgpu": "WebGPU timestamp queries"}.get(device.family, "the host's clock")
 
 
 def test_benchmark_finds_the_device_and_names_its_clock(device):

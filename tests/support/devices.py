@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from pytest_kernelpy import device_names
+from pytest_kernelpy import NAMES, device_names
 
 
 def pytest_addoption(parser):
@@ -16,12 +16,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not config.option.kernelpy_devices:  # vulkan shares all but its emitter with webgpu, so it runs on request
+        required = config.option.kernelpy_require_devices or ()
+        config.option.kernelpy_devices = tuple(name for name in NAMES if name != "vulkan" or name in required)
     if config.option.cpu_model:
         os.environ["KERNELPY_CPU_MODEL"] = config.option.cpu_model
 
 
 def only_on(*names):
-    """Marks a test whose subject exists on these devices alone."""
+    """Marks a test whose subject exists on these families of device alone."""
+    names += ("vulkan",) * ("webgpu" in names)
     return pytest.mark.parametrize("device", names, indirect=True)
 
 

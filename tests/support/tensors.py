@@ -37,7 +37,7 @@ def check_against_torch(device, ours, theirs, *inputs, order=1, unfused=True, to
             separate = _ours(device, ours, inputs, order)
         for one, other, wanted in zip(fused, separate, expected, strict=True):
             assert_close(other, wanted, tolerance)
-            if device != "webgpu":
+            if device.family != "webgpu":
                 np.testing.assert_array_equal(one.astype(np.float64), other.astype(np.float64))
 
 

@@ -98,7 +98,7 @@ def assert_same(actual, expected, label="", operands=()):
 def assert_floats(device, actual, expected, label="", operands=(), webgpu_ulps=0):
     """The same bits, except that WebGPU may flush subnormals, lose the sign of zero, and be `webgpu_ulps` off."""
     expected = expected if isinstance(expected, np.ndarray) else np.array(expected, actual.dtype)
-    if device != "webgpu":
+    if device.family != "webgpu":
         return assert_same(actual, expected, label, operands)
     with np.errstate(all="ignore"):
         a, e = actual.astype(np.float64), expected.astype(np.float64)

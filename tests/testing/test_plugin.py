@@ -10,7 +10,7 @@ WITHOUT_GPUS = """
 import kernelpy as kp
 
 def open_device(name, real=kp.device):
-    if name in ("cuda", "webgpu"):
+    if name in ("cuda", "webgpu", "vulkan"):
         raise kp.DeviceError(f"{name} needs a driver")
     return real(name)
 
@@ -60,7 +60,7 @@ def project(pytester):
 @pytest.mark.parametrize("options", [(), ("-p", "xdist.plugin", "-n1")], ids=["alone", "xdist"])
 def test_it_runs_on_each_device_and_says_why_not(project, run, options):
     result = run(*options)
-    result.assert_outcomes(passed=2, skipped=2)
+    result.assert_outcomes(passed=2, skipped=3)
     result.stdout.fnmatch_lines(
         ["reference  ran on *", "cpu        ran on *", "cuda       SKIPPED: cuda needs a driver"]
     )
@@ -68,7 +68,7 @@ def test_it_runs_on_each_device_and_says_why_not(project, run, options):
 
 def test_devices_can_be_left_out(project, run):
     result = run("--kernelpy-devices=reference,cuda", "--kernelpy-require-devices=reference")
-    result.assert_outcomes(passed=1, skipped=1, deselected=2)
+    result.assert_outcomes(passed=1, skipped=1, deselected=3)
     result.stdout.fnmatch_lines(["cpu        left out by --kernelpy-devices"])
 
 
@@ -137,4 +137,4 @@ def test_it_imports_nothing_until_it_is_used(pytester, run):
 def test_installing_kernelpy_is_enough(project, pytester):
     if not any("site-packages" in str(d.locate_file("")) for d in importlib.metadata.distributions(name="kernelpy")):
         pytest.skip("kernelpy is not installed")
-    pytester.runpytest_subprocess().assert_outcomes(passed=2, skipped=2)
+    pytester.runpytest_subprocess().assert_outcomes(passed=2, skipped=3)

@@ -39,12 +39,12 @@ def _adapters() -> list[Any]:
     return [adapter for adapter in found if adapter.info["backend_type"] == best_api[adapter.info["device"]]]
 
 
-def adapter(index: int) -> Any:
-    adapters = _adapters()
+def adapter(index: int, kind: str, api: str | None) -> Any:
+    adapters = [each for each in _adapters() if api in (None, each.info["backend_type"])]
     if not adapters:
-        raise DeviceError(f"webgpu found no adapter: {_INSTALL}")
+        raise DeviceError(f"{kind} found no adapter: {_INSTALL}")
     if index >= len(adapters):
-        raise DeviceError(f"there is no webgpu:{index}; the adapters are {[each.info['device'] for each in adapters]}")
+        raise DeviceError(f"there is no {kind}:{index}; the adapters are {[each.info['device'] for each in adapters]}")
     return adapters[index]
 
 

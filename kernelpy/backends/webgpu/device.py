@@ -54,11 +54,13 @@ _MAX_BIND_GROUPS = 4096
 _STAGING_BYTES = 8 << 20
 _STAGING_OVERHEAD = 16 << 10
 _HEADROOM_BYTES = 3 * _STAGING_BYTES
-_fork_guard = ForkGuard("webgpu")
+_fork_guard = ForkGuard("webgpu or vulkan")
 
 
 class WebGpuDevice(GpuDevice):
     _has_pointers = False
+    _kind = "webgpu"
+    _api: str | None = None  # the only graphics API that it runs on, if any
 
     def __init__(self, index: int, adapter: Any) -> None:
         self._features = {_INT64, _F64, _ATOMIC64, _ATOMIC_F32, _SUBGROUPS, timestamps.FEATURE} & set(adapter.features)
@@ -79,7 +81,8 @@ class WebGpuDevice(GpuDevice):
             "argument_bytes": MAX_ARGUMENT_BYTES,
             "nesting": _LAVAPIPE_NESTING if is_lavapipe else _NESTING,
         }
-        name, driver = f"webgpu:{index}" if index else "webgpu", f"{info['backend_type']}, {info['description']}"
+        name = f"{self._kind}:{index}" if index else self._kind
+        driver = f"{info['backend_type']}, {info['description']}"
         super().__init__(
             name, info["device"], driver, our_limits, _fork_guard, is_software=info["adapter_type"] == "CPU"
         )
@@ -90,6 +93,19 @@ class WebGpuDevice(GpuDevice):
         self._pool = Pool(self._create_buffer, largest, on_evict=self._bind_groups.clear)
         self._staged_bytes = 0
         self._log = self._create_buffer(LOG_BYTES)[0]
+
+    @classmethod
+    def _open(cls, index: int) -> WebGpuDevice:
+        _fork_guard.check()
+        adapter = adapters.adapter(index, cls._kind, cls._api)
+        try:
+            return cls(index, adapter)
+        except (wgpu.GPUError, RuntimeError) as error:
+            raise DeviceError(f"{adapter.info['device']} could not start: {_one_line(error)}") from error
+
+    @property
+    def family(self) -> str:
+        return "webgpu"
 
     def supports(self, dtype: object) -> bool:
         return super().supports(dtype) and _NEEDS.get(as_dtype(dtype), set()) <= self._features
@@ -302,10 +318,4 @@ def _one_line(error: Exception) -> str:
     return re.sub(r"\s+", " ", str(error)).strip()
 
 
-def open_device(index: int) -> WebGpuDevice:
-    _fork_guard.check()
-    adapter = adapters.adapter(index)
-    try:
-        return WebGpuDevice(index, adapter)
-    except (wgpu.GPUError, RuntimeError) as error:
-        raise DeviceError(f"{adapter.info['device']} could not start: {_one_line(error)}") from error
+open_device = WebGpuDevice._open

@@ -45,7 +45,7 @@ ROUNDED = (ops.ADD, ops.SUB, ops.MUL, ops.FMA, ops.MOD, ops.FLOORDIV, ops.CAST, 
 
 
 def promised_by(device: Device) -> Accuracy:
-    return WEBGPU if device.name.startswith("webgpu") else IEEE
+    return WEBGPU if device.family == "webgpu" else IEEE
 
 
 class Precision(NamedTuple):

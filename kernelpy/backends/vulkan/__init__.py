@@ -1,0 +1,1 @@
+"""A second compiler for the WebGPU runtime, which writes its shaders as SPIR-V."""

@@ -1,0 +1,18 @@
+"""The `vulkan` devices."""
+
+from __future__ import annotations
+
+from kernelpy.backends.vulkan import emitter
+from kernelpy.backends.webgpu.device import WebGpuDevice
+from kernelpy.backends.webgpu.shader.form import Module, Shader
+
+
+class VulkanDevice(WebGpuDevice):
+    _kind = "vulkan"
+    _api = "Vulkan"
+
+    def _emit(self, shader: Shader) -> Module:
+        return emitter.emit(shader) if emitter.suits_wgpu(shader) else super()._emit(shader)
+
+
+open_device = VulkanDevice._open
