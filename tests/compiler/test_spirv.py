@@ -8,7 +8,7 @@ import pytest
 import kernelpy as kp
 from kernelpy.testing.programs import check
 from kernelpy.testing.programs.generator import draft
-from tests.support import spirv
+from tests.support import spirv, vulkan_host
 from tests.support.devices import require
 from tests.support.running import assert_as_in_python, combinations
 from tests.support.values import assert_same, floats, ints
@@ -44,26 +44,49 @@ def test_the_validator_takes_a_module_and_refuses_a_damaged_one():
     assert "OpFunctionEnd" in spirv.complaint(binary[:-4])
 
 
+@pytest.fixture
+def application(vulkan):
+    """Runs a module by the rules in docs/vulkan.md, as kernel 7, and gives its log."""
+    if not vulkan_host.LOADER:
+        pytest.skip("the Vulkan loader was not found")
+
+    def run(binary, slots, arrays, workgroups):
+        uniform, log = np.frombuffer(bytearray(struct.pack("<III4x", 7, 1, 0) + slots)), np.zeros(256, np.uint32)
+        vulkan_host.dispatch(vulkan.info["adapter"], binary, dict(enumerate([uniform, log, *arrays])), workgroups)
+        return log
+
+    return run
+
+
 @pytest.mark.parametrize("length", [100, 99], ids=["sound", "faulty"])
-def test_an_application_can_run_the_binary_as_documented(vulkan, length):
-    wgpu, gpu = pytest.importorskip("wgpu"), vulkan._device
-    x = np.arange(100, dtype=np.float32)
-    module = gpu.create_shader_module(code=scale.source("spirv", 2.0, x, x.copy()))
-    pipeline = gpu.create_compute_pipeline(layout="auto", compute={"module": module, "entry_point": "main"})
-    uniform = struct.pack("<III4x q f4x 3q 3q", 7, 1, 0, 128, 2.0, 0, length, 1, 0, 100, 1)
-    usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC
-    buffers = [gpu.create_buffer_with_data(data=data, usage=usage) for data in (uniform, bytes(1024), x, bytes(400))]
-    entries = [{"binding": number, "resource": {"buffer": buffer}} for number, buffer in enumerate(buffers)]
-    encoder = gpu.create_command_encoder()
-    compute = encoder.begin_compute_pass()
-    compute.set_pipeline(pipeline)
-    compute.set_bind_group(0, gpu.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries))
-    compute.dispatch_workgroups(2)
-    compute.end()
-    gpu.queue.submit([encoder.finish()])
-    log, out = np.frombuffer(gpu.queue.read_buffer(buffers[1]), np.uint32), gpu.queue.read_buffer(buffers[3])
-    assert_same(np.frombuffer(out, np.float32), np.where(x < length, 2 * x, 0))
+def test_an_application_can_run_the_binary_as_documented(application, length):
+    x, out = np.arange(100, dtype=np.float32), np.zeros(100, np.float32)
+    slots = struct.pack("<q f4x 3q 3q", 128, 2.0, 0, length, 1, 0, 100, 1)
+    log = application(scale.source("spirv", 2.0, x, out), slots, [x, out], 2)
+    assert_same(out, np.where(x < length, 2 * x, 0))
     assert log[:10].tolist() == ([0] * 10 if length == 100 else [1, 1, 0, 0, 7, 0, 99, 0, 99, 0])
+
+
+def test_an_application_can_run_the_atomics_that_wgpu_cannot_read(application):
+    @kp.kernel(workgroup=64)
+    def contend(x, cells, owner, seen):
+        i, part = kp.global_id(), kp.shared(1, kp.f32)
+        if kp.local_id() == 0:
+            part[0] = 0
+        kp.barrier()
+        kp.atomic_add(part, 0, x[i])
+        kp.atomic_min(cells, 1, x[i])
+        kp.atomic_max(cells, 2, x[i])
+        seen[i] = kp.atomic_cas(owner, 0, -1, i)
+        kp.barrier()
+        if kp.local_id() == 0:
+            kp.atomic_add(cells, 0, part[0])
+
+    arrays = x, cells, owner, seen = np.arange(-60, 68, dtype=np.float32), floats(0, 0, 0), ints(-1), ints(*[0] * 128)
+    slots = struct.pack("<13q", 128, *(word for array in arrays for word in (0, len(array), 1)))
+    assert not application(contend.source("spirv", *arrays), slots, arrays, 2).any()
+    assert_same(cells, [x.sum(), -60, 67])
+    assert_same(seen, np.where(np.arange(128) == owner[0], -1, owner[0]))
 
 
 def test_it_is_listed_and_keeps_its_arrays_apart_from_those_of_webgpu(vulkan):
