@@ -103,7 +103,7 @@ def test_a_project_can_narrow_it_and_build_on_it(pytester, run):
             def test_wrapped(self, device):
                 assert device in (["reference"], ["cpu"])
     """)
-    run().assert_outcomes(passed=3, skipped=2)
+    run().assert_outcomes(passed=3, skipped=3)
 
 
 @pytest.mark.parametrize(
