@@ -48,6 +48,8 @@ class Optimizer(ABC):
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         settings = self.defaults | dict(group)
         given = settings.pop("params")
+        if unknown := [name for name in settings if name not in (*self.defaults, "name")]:
+            raise ValueError(f"{type(self).__name__} has no setting {unknown[0]!r}, only {', '.join(self.defaults)}")
         params, seen = (given,) if isinstance(given, Tensor) else tuple(given), set(self._params())
         for param in params:
             if not isinstance(param, Tensor) or not param.dtype.is_float:

@@ -1,0 +1,111 @@
+import math
+
+import numpy as np
+import pytest
+
+import kernelpy as kp
+import tensor as T
+from tensor.random import Generator
+from tests.support.tensors import assert_close
+
+COUNT = 20_000
+
+
+def assert_follows(samples, distribution):
+    """Kolmogorov and Smirnov's test, at a level of one in a thousand."""
+    ordered = np.sort(samples.numpy().astype(np.float64))
+    distance = np.abs(np.vectorize(distribution)(ordered) - (np.arange(len(ordered)) + 0.5) / len(ordered)).max()
+    assert distance < 1.95 / math.sqrt(len(ordered))
+
+
+def test_a_seed_gives_the_same_numbers_on_every_device(device):
+    def draws(device):
+        options = {"device": device, "generator": Generator(2**70)}
+        return [
+            T.rand(3, 5, **options),
+            T.randint(-5, 2**31, (9,), **options),
+            T.random.bernoulli(9, **options),
+            T.randperm(9, **options),
+            T.random.categorical(T.asarray(np.zeros((9, 5), np.float32), device=device), generator=Generator(1)),
+            T.randn(9, **options),
+        ]
+
+    (*exact, gaussian), (*expected, expected_gaussian) = draws(device), draws("cpu")
+    assert [x.tolist() for x in exact] == [x.tolist() for x in expected]
+    assert_close(gaussian, expected_gaussian.numpy(), 1e-5 if device == "webgpu" else 1e-30)
+
+
+def test_replays_draw_what_eager_calls_would_and_follow_a_new_seed(device):
+    def draw():
+        return T.rand(4, device=device) + T.rand(4, device=device)
+
+    runs, step = [], T.jit(draw, device=device)
+    for function in (draw, step, step):
+        T.manual_seed(3)
+        runs.append([function().tolist() for _ in range(3)])
+    assert runs[0] == runs[1] == runs[2] and step.recordings == 1
+    assert len({number for numbers in runs[0] for number in numbers}) == 12
+    with pytest.raises(kp.CaptureError, match="seeding"):
+        T.jit(lambda: T.manual_seed(0))()
+
+
+def test_draws_and_seeds_are_independent():
+    first, second = Generator(0), Generator(1)
+    rows = [T.randn(COUNT, generator=each).numpy() for each in (first, first, second, second, Generator())]
+    assert np.abs(np.corrcoef(rows) - np.eye(5)).max() < 0.05
+
+
+@pytest.mark.parametrize("dtype", [T.float32, T.float64])
+def test_distributions_of_floats(dtype):
+    options = {"dtype": dtype, "generator": Generator(0)}
+    assert_follows(uniform := T.random.uniform(COUNT, -1, 3, **options), lambda x: (x + 1) / 4)
+    assert_follows(T.random.normal(COUNT, 5, 2, **options), lambda x: (1 + math.erf((x - 5) / 2 / math.sqrt(2))) / 2)
+    assert (uniform.numpy().astype(np.float32) != uniform.numpy()).any() == (dtype is T.float64)
+
+
+def test_rounding_never_reaches_the_upper_bound():
+    assert T.rand(COUNT, dtype=T.bfloat16, generator=Generator(0)).numpy().max() < 1
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"),
+    [(-128, 128, T.int8), (0, 3 * 2**30, T.uint32), (0, 2**32, T.uint32), (-(2**63), 2**62, T.int64)],
+)
+def test_integers_are_even_over_wide_ranges(low, high, dtype):
+    drawn = [number - low for number in T.randint(low, high, COUNT, dtype=dtype, generator=Generator(0)).tolist()]
+    assert 0 <= min(drawn) and max(drawn) < high - low
+    for parts in ([number * 4 // (high - low) for number in drawn], [number % 3 for number in drawn]):
+        assert np.ptp(np.bincount(parts)) < 400 and max(parts) >= 2
+
+
+@pytest.mark.parametrize("n", [0, 1, 2000])
+def test_permutations(n):
+    order = T.randperm(n, generator=Generator(0)).numpy()
+    assert sorted(order) == list(range(n))
+    assert n < 2 or abs(np.corrcoef(order, np.arange(n))[0, 1]) < 0.08
+
+
+def test_categorical():
+    logits = np.float32([[0, math.log(3), -math.inf, math.log(4)]] * COUNT) + 1000
+    counts = np.bincount(T.random.categorical(T.asarray(logits), generator=Generator(0)).numpy())
+    assert_close(counts / COUNT, [1 / 8, 3 / 8, 0, 1 / 2], 0.025)
+    assert counts[2] == 0
+
+
+@pytest.mark.parametrize(
+    ("draw", "error", "message"),
+    [
+        (lambda: T.rand(2, dtype=T.int32), TypeError, "floats, not i32"),
+        (lambda: T.rand(-1), ValueError, "shape"),
+        (lambda: T.rand(2, generator=0), TypeError, "Generator"),
+        (lambda: T.random.uniform(2, 1, 0), ValueError, "low <= high"),
+        (lambda: T.random.normal(2, std=-1), ValueError, "std >= 0"),
+        (lambda: T.randint(3, 3), ValueError, "low < high"),
+        (lambda: T.randint(300, (2,), dtype=T.uint8), ValueError, "range of u8"),
+        (lambda: T.random.categorical(T.asarray([[0, 1], [0, math.nan]])), AssertionError, "line 1 of the logits"),
+        (lambda: T.manual_seed(0.5), TypeError, "integer"),
+    ],
+)
+def test_bad_arguments(draw, error, message):
+    with pytest.raises(error, match=message):
+        draw()
