@@ -11,12 +11,16 @@ import kernelpy as kp
 import tensor as T
 from tensor import random
 from tensor._core import fusion, tape
+from tensor._core.dtypes import working_dtype
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import product, stored
 from tensor._ops.gathering import added_back
 from tensor._ops.picking import Picking
 from tensor._ops.quantized import QuantizedTensor, rows_of
 from tensor.nn._operands import require_floats, require_one_dtype, require_shape
+
+_GROUP = 32, 8  # threads down a column, and columns
+_MOST_ROWS_FOR_ONE_GROUP = 32 * _GROUP[0]
 
 
 def linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None = None) -> Tensor:
@@ -44,8 +48,34 @@ def linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None = No
 def _linear_backward(grad: Tensor, wanted: Sequence[bool], x: Tensor, weight: Tensor) -> list[Tensor | None]:
     """The weight's gradient comes in the weight's own layout, so it becomes `.grad` with no copy."""
     T.evaluate(grad)
-    of_weight = _as_rows(grad).mT @ _as_rows(x) if wanted[1] else None
-    return [grad @ weight if wanted[0] else None, of_weight, grad]
+    rows = _as_rows(grad)
+    return [
+        grad @ weight if wanted[0] else None,
+        rows.mT @ _as_rows(x) if wanted[1] else None,
+        _column_sums(rows) if wanted[2] else None,
+    ]
+
+
+def _column_sums(rows: Tensor) -> Tensor:
+    """On a GPU, `sum` takes two launches for all but the smallest batch, and the launches are most of its cost."""
+    if rows.device == "cpu" or len(rows) > _MOST_ROWS_FOR_ONE_GROUP or T.is_grad_enabled():
+        return T.sum(rows, axis=0)
+    sums = kp.empty(rows.shape[1], rows.dtype, rows.device)
+    _add_columns[_GROUP[0], sums.size](rows, sums)
+    return Tensor(stored(sums))
+
+
+@kp.kernel(workgroup=_GROUP)
+def _add_columns(rows: Any, sums: Any) -> None:
+    parts = kp.shared(_GROUP, working_dtype(rows.dtype))
+    share, lane, column, total = kp.local_id(0), kp.local_id(1), kp.global_id(1), parts.dtype(0)
+    if column < len(sums):
+        for row in range(share, len(rows), _GROUP[0]):
+            total += rows[row, column]
+    parts[share, lane] = total
+    kp.barrier()
+    if share == 0 and column < len(sums):
+        sums[column] = sum(parts[each, lane] for each in range(_GROUP[0]))
 
 
 def _as_rows(x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from kernelpy import lib
 from tensor._core import tape
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape, stored
+from tensor._core.views import assign
 from tensor._ops.mapping import cast
 from tensor.nn._operands import require_floats, require_shape, widened
 
@@ -80,7 +81,7 @@ def batch_norm(
         with T.no_grad():
             for running, latest in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
                 if running is not None:
-                    running[...] = (1 - momentum) * widened(running) + momentum * latest
+                    assign(running, (1 - momentum) * widened(running) + momentum * latest, is_spent=True)
     elif running_mean is None or running_var is None:
         raise ValueError("batch_norm needs running_mean and running_var, unless training=True")
     else:

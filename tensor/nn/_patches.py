@@ -59,17 +59,16 @@ def _added_back(windows: Tensor, sweep: Sweep, shape: Shape) -> Tensor:
 
 
 def _grid(out: kp.Array) -> Shape:
-    """A thread for each element. The last two axes are merged, since a row may be shorter than a vector."""
-    return *out.shape[:2], out.shape[2] * out.shape[3]
+    return out.shape[0] * out.shape[1], *out.shape[2:]
 
 
 @kp.kernel
 def _copy_out(images: Any, windows: Any, fill: Any, sweep: kp.Const) -> None:
     (height, width), stride, padding, dilation = sweep
-    element, image, (row, column) = kp.global_id(0), kp.global_id(1), divmod(kp.global_id(2), windows.shape[3])
-    y = row * stride[0] - padding[0] + element // width % height * dilation[0]
-    x = column * stride[1] - padding[1] + element % width * dilation[1]
-    is_inside = (y >= 0) & (y < images.shape[2]) & (x >= 0) & (x < images.shape[3])
+    (element, image), row, column = divmod(kp.global_id(0), windows.shape[1]), kp.global_id(1), kp.global_id(2)
+    y = _unsigned(row * stride[0] - padding[0] + element // width % height * dilation[0])
+    x = _unsigned(column * stride[1] - padding[1] + element % width * dilation[1])
+    is_inside = (y < _unsigned(images.shape[2])) & (x < _unsigned(images.shape[3]))
     windows[element, image, row, column] = images[image, element // (height * width), y, x] if is_inside else fill
 
 
@@ -77,13 +76,23 @@ def _copy_out(images: Any, windows: Any, fill: Any, sweep: kp.Const) -> None:
 def _add_back(windows: Any, images: Any, sweep: kp.Const) -> None:
     """Each pixel visits the windows that cover it, so the sums need no atomics and repeat exactly."""
     (height, width), stride, padding, dilation = sweep
-    image, channel, (y, x) = kp.global_id(0), kp.global_id(1), divmod(kp.global_id(2), images.shape[3])
+    (image, channel), y, x = divmod(kp.global_id(0), images.shape[1]), kp.global_id(1), kp.global_id(2)
     total = working_dtype(images.dtype)(0)
     for i in range(height):
-        row, row_miss = divmod(y + padding[0] - i * dilation[0], stride[0])
+        row, is_in_row = _stop_at(y + padding[0] - i * dilation[0], stride[0], windows.shape[2])
         for j in range(width):
-            column, column_miss = divmod(x + padding[1] - j * dilation[1], stride[1])
-            is_inside = (row >= 0) & (row < windows.shape[2]) & (column >= 0) & (column < windows.shape[3])
-            if is_inside & (row_miss == 0) & (column_miss == 0):
+            column, is_in_column = _stop_at(x + padding[1] - j * dilation[1], stride[1], windows.shape[3])
+            if is_in_row & is_in_column:
                 total += windows[(channel * height + i) * width + j, image, row, column]
     images[image, channel, y, x] = total
+
+
+def _stop_at(start: Any, stride: int, stops: Any) -> Any:
+    """Which window starts there, and whether any does."""
+    stop, miss = (start, 0) if stride == 1 else divmod(start, stride)
+    return _unsigned(stop), (miss == 0) & (_unsigned(stop) < _unsigned(stops))
+
+
+def _unsigned(index: Any) -> Any:
+    """A negative index becomes too large, and does not count from the end, which would make each load a gather."""
+    return index.dtype.unsigned(index)

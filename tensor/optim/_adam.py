@@ -16,6 +16,7 @@ from tensor.optim._groups import require_non_negative
 from tensor.optim._optimizer import Optimizer, Params
 from tensor.optim._updates import batches, update
 
+_MOST_COUNTED = 32  # in one launch
 _LOG_OF_ZERO = -1e3  # finite, since WebGPU leaves arithmetic on infinities to the driver
 
 
@@ -48,7 +49,7 @@ class Adam(Optimizer):
         states, (first, second) = [self._state_of(param) for param in params], settings.betas
         factors = kp.empty((len(params), 3), rate.dtype, rate.device)
         logs = [scalar(math.log(beta) if beta else _LOG_OF_ZERO, rate.dtype) for beta in settings.betas]
-        for batch in batches(len(params), 1, 2, rate.device):
+        for batch in batches(len(params), _MOST_COUNTED, 1, 2, rate.device):
             steps = [state["step"] for state in states[batch]]
             _count_step[len(steps)](rate, *logs, factors[batch], *steps)
         rows = [(param, state["exp_avg"], state["exp_avg_sq"]) for param, state in zip(params, states, strict=True)]

@@ -9,12 +9,13 @@ import kernelpy as kp
 from tensor._core.tensor import Tensor
 from tensor._core.windows import is_contiguous
 
-_MOST_ARRAYS = 33  # in one launch; the code for each parameter is compiled separately
+_MOST_UPDATES = 8  # in one launch; each has code of its own, which takes time to compile
 
 
-def batches(count: int, arrays_each: int, others: int, device: kp.Device) -> Iterator[slice]:
+def batches(count: int, most: int, arrays_each: int, others: int, device: kp.Device) -> Iterator[slice]:
     """Divides `count` parameters between as few launches as can take their arrays."""
-    most = (min(_MOST_ARRAYS, device.info["limits"].get("arrays", _MOST_ARRAYS)) - others) // arrays_each
+    if (limit := device.info["limits"].get("arrays")) is not None:
+        most = min(most, (limit - others) // arrays_each)
     return (slice(start, min(start + most, count)) for start in range(0, count, most))
 
 
@@ -24,7 +25,7 @@ def update(rule: Callable[..., Any], rows: Sequence[Sequence[Tensor]], factors: 
     `rule(factors, numbers, grad, value, *state)` takes one element of each, and gives the new value and state.
     """
     width = 1 + len(rows[0])
-    for batch in batches(len(rows), width, 1, factors.device):
+    for batch in batches(len(rows), _MOST_UPDATES, width, 1, factors.device):
         arrays: list[kp.Array] = []
         copies = []
         for param, *state in rows[batch]:
