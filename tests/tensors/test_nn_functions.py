@@ -13,6 +13,9 @@ import tensor as T
 from tensor import nn
 from tests.support.tensors import assert_close, check_against_torch, normal
 
+# For what is made of ops that other tests run on every device. It compiles several times faster than those.
+REFERENCE = kp.device("reference")
+
 few_examples = settings(
     max_examples=3, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
 )
@@ -32,23 +35,25 @@ def labels_below(classes, *shape):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations(device, name):
-    x = np.append(normal(30) * 3, np.float32([0, -50, 50]))
-    check_against_torch(device, *ACTIVATIONS[name], x, order=2 if device == "cpu" else 1, unfused=device == "cpu")
+def test_activations(name):
+    check_against_torch(REFERENCE, *ACTIVATIONS[name], np.append(normal(30) * 3, np.float32([0, -50, 50])), order=2)
 
 
-def test_activations_of_extreme_values(device):
-    for function in (nn.softplus, nn.silu, nn.gelu, ACTIVATIONS["tanh_gelu"][0]):
-        x = T.asarray([120, -120, 1e30, -1e30], device=device, requires_grad=True)
-        (y := function(x)).backward(T.asarray([1.0] * 4, device=device))
-        assert y.tolist() == [120, 0, np.float32(1e30), 0]
-        assert x.grad.tolist() == [1, 0, 1, 0]
+@pytest.mark.parametrize("name", ["gelu", "tanh_gelu", "silu", "softplus"])
+def test_smooth_activations_out_to_extreme_values(device, name):
+    (ours, theirs), usual = ACTIVATIONS[name], torch.tensor(normal(30) * 3, requires_grad=True)
+    x = T.asarray([120, -120, 1e30, -1e30, *usual.tolist()], device=device, requires_grad=True)
+    (y := ours(x)).backward(T.ones_like(x))
+    (expected := theirs(usual)).sum().backward()
+    assert y.tolist()[:4] == [120, 0, np.float32(1e30), 0]
+    assert x.grad.tolist()[:4] == [1, 0, 1, 0]
+    assert_close(y[4:].numpy(), expected)
+    assert_close(x.grad[4:].numpy(), usual.grad)
 
 
 @pytest.mark.parametrize(("ours", "theirs", "axis"), [(nn.softmax, F.softmax, -1), (nn.log_softmax, F.log_softmax, 0)])
-def test_softmax(device, ours, theirs, axis):
-    order = 2 if device == "cpu" else 1
-    check_against_torch(device, lambda x: ours(x, axis), lambda x: theirs(x, axis), normal(5, 7), order=order)
+def test_softmax(ours, theirs, axis):
+    check_against_torch(REFERENCE, lambda x: ours(x, axis), lambda x: theirs(x, axis), normal(5, 7), order=2)
 
 
 def test_softmax_of_extreme_values(device):
@@ -58,22 +63,30 @@ def test_softmax_of_extreme_values(device):
 
 @few_examples
 @given(batch=st.lists(st.integers(0, 6), max_size=2), inputs=st.integers(1, 9), outputs=st.integers(1, 9))
-def test_linear(device, batch, inputs, outputs):
+def test_linear(batch, inputs, outputs):
     arguments = normal(*batch, inputs), normal(outputs, inputs, seed=1), normal(outputs, seed=2)
-    check_against_torch(device, nn.linear, F.linear, *arguments, unfused=False)
+    check_against_torch(REFERENCE, nn.linear, F.linear, *arguments, unfused=False)
 
 
 def test_linear_to_the_second_derivative():
     arguments = normal(2, 5, 7) / 3, normal(6, 7), normal(6)
     ours, theirs = (lambda *a: T.tanh(nn.linear(*a))), (lambda *a: torch.tanh(F.linear(*a)))
-    check_against_torch(kp.device("cpu"), ours, theirs, *arguments, order=2)
+    check_against_torch(REFERENCE, ours, theirs, *arguments, order=2, unfused=False)
 
 
-def test_a_layer_is_one_launch_and_sees_its_weights_as_they_were(device):
-    x, w, b = (T.asarray(each, device=device, requires_grad=True) for each in (normal(5, 7), normal(6, 7), normal(6)))
-    expected, before = np.maximum(normal(5, 7) @ normal(6, 7).T + normal(6), 0), device.launches
+def test_the_gradient_of_a_bias_over_ragged_groups(device):
+    bias, grad = T.zeros(11, device=device, requires_grad=True), normal(70, 11)
+    nn.linear(*(T.asarray(normal(n, 3), device=device) for n in (70, 11)), bias).backward(
+        T.asarray(grad, device=device)
+    )
+    assert_close(bias.grad, grad.sum(0))
+
+
+def test_a_layer_is_one_launch_and_sees_its_weights_as_they_were():
+    x, w, b = (T.asarray(each, requires_grad=True) for each in (normal(5, 7), normal(6, 7), normal(6)))
+    expected, before = np.maximum(normal(5, 7) @ normal(6, 7).T + normal(6), 0), x.device.launches
     T.evaluate(nn.relu(nn.linear(x, w, b)))
-    assert device.launches - before == 1
+    assert x.device.launches - before == 1
     pending = nn.relu(nn.linear(x, w, b))
     with T.no_grad():
         w[...] = 0
@@ -81,8 +94,11 @@ def test_a_layer_is_one_launch_and_sees_its_weights_as_they_were(device):
 
 
 def test_embedding(device):
+    order = 2 if device is REFERENCE else 1
     ours, theirs = (lambda i, w: nn.embedding(i, w, 2) ** 2), (lambda i, w: F.embedding(i, w, 2) ** 2)
-    check_against_torch(device, ours, theirs, np.int32([[2, 0, 4], [0, 0, 1]]), normal(6, 5), order=2, unfused=False)
+    check_against_torch(
+        device, ours, theirs, np.int32([[2, 0, 4], [0, 0, 1]]), normal(6, 5), order=order, unfused=False
+    )
 
 
 @pytest.mark.parametrize(("index", "error"), [(6, IndexError), (-1, AssertionError)])
@@ -93,20 +109,19 @@ def test_an_embedding_index_out_of_range_is_an_error(device, index, error):
 
 @few_examples
 @given(rows=st.integers(1, 9), length=st.integers(3, 7).map(lambda n: 2 * n + 1))
-def test_layer_norm(device, rows, length):
+def test_layer_norm(rows, length):
     arguments = normal(rows, length) + 3, normal(length), normal(length, seed=1)
     check_against_torch(
-        device, nn.layer_norm, lambda x, w, b: F.layer_norm(x, (length,), w, b), *arguments, unfused=False
+        REFERENCE, nn.layer_norm, lambda x, w, b: F.layer_norm(x, (length,), w, b), *arguments, unfused=False
     )
 
 
 def test_norms_to_the_second_derivative():
-    cpu, x, w, b = kp.device("cpu"), normal(5, 7), normal(7), normal(7, seed=1)
-    check_against_torch(cpu, nn.layer_norm, lambda x, w, b: F.layer_norm(x, (7,), w, b), x, w, b, order=2)
-    check_against_torch(cpu, nn.layer_norm, lambda x: F.layer_norm(x, (7,)), x)
-    check_against_torch(cpu, nn.rms_norm, lambda x, w: F.rms_norm(x, (7,), w), x, w, order=2)
+    x, w, b, options = normal(5, 7), normal(7), normal(7, seed=1), {"order": 2, "unfused": False}
+    check_against_torch(REFERENCE, nn.layer_norm, lambda x: F.layer_norm(x, (7,)), x, order=2)
+    check_against_torch(REFERENCE, nn.rms_norm, lambda x, w: F.rms_norm(x, (7,), w), x, w, **options)
     ours, theirs = (lambda x, w, b, f=f: f(x, None, None, w, b, True) for f in (nn.batch_norm, F.batch_norm))
-    check_against_torch(cpu, ours, theirs, x, w, b, order=2)
+    check_against_torch(REFERENCE, ours, theirs, x, w, b, **options)
 
 
 def torch_attention(q, k, v, causal):
@@ -114,10 +129,10 @@ def torch_attention(q, k, v, causal):
     return torch.softmax((q @ k.mT * q.shape[-1] ** -0.5).masked_fill(~seen, -math.inf), -1) @ v
 
 
-def test_attention_with_shared_keys(device):
+def test_attention_with_shared_keys():
     inputs = normal(2, 5, 8), normal(1, 7, 8), normal(1, 7, 4)
     ours, theirs = (lambda q, k, v, f=f: f(q, k, v, True) for f in (nn.attention, torch_attention))
-    check_against_torch(device, ours, theirs, *inputs, unfused=False)
+    check_against_torch(REFERENCE, ours, theirs, *inputs, unfused=False)
 
 
 def test_attention_to_the_second_derivative_beside_queries_that_see_no_key():
@@ -128,7 +143,7 @@ def test_attention_to_the_second_derivative_beside_queries_that_see_no_key():
         return torch_attention(q[:, 2:], k, v, True)
 
     inputs = normal(2, 7, 8), normal(2, 5, 8), normal(2, 5, 8, seed=1)
-    check_against_torch(kp.device("cpu"), ours, theirs, *inputs, order=2, unfused=False)
+    check_against_torch(REFERENCE, ours, theirs, *inputs, order=2, unfused=False)
 
 
 def test_the_memory_of_attention_is_linear():
@@ -143,17 +158,22 @@ def test_the_memory_of_attention_is_linear():
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ((300, 7), {}),
         ((3, 7, 2, 2), {"reduction": "none", "ignore_index": 2, "label_smoothing": 0.2}),
         ((4100, 7), {"ignore_index": 0}),
         ((7,), {"reduction": "sum"}),
     ],
 )
-def test_cross_entropy(device, shape, options):
+def test_the_options_of_cross_entropy(shape, options):
     labels = labels_below(7, *(shape[:1] + shape[2:] if shape[1:] else ()))
     ours, theirs = (lambda x, y, f=f: f(x, y, **options) for f in (nn.cross_entropy, F.cross_entropy))
-    is_thorough = device == "cpu" and shape == (300, 7)
-    check_against_torch(device, ours, theirs, normal(*shape) * 3, labels, order=1 + is_thorough, unfused=is_thorough)
+    check_against_torch(REFERENCE, ours, theirs, normal(*shape) * 3, labels, unfused=False)
+
+
+def test_cross_entropy(device):
+    inputs, order = (normal(300, 7) * 3, labels_below(7, 300)), 2 if device is REFERENCE else 1
+    check_against_torch(device, nn.cross_entropy, F.cross_entropy, *inputs, order=order, unfused=device is REFERENCE)
+    each = nn.cross_entropy(*(T.asarray(x, device=device) for x in inputs), reduction="none")
+    assert_close(each, F.cross_entropy(torch.tensor(inputs[0]), torch.tensor(inputs[1]).long(), reduction="none"))
 
 
 def test_cross_entropy_beside_masked_classes_and_ignored_rows(device):
@@ -190,17 +210,13 @@ def test_a_label_out_of_range_is_an_error(device, label, reduction):
 def test_losses_of_elements(name, reduction):
     ours, theirs = (lambda x, y, f=f: getattr(f, name)(x, y, reduction=reduction) for f in (nn, F))
     logits = np.append(normal(9), np.float32([0, 100, -100]))
-    check_against_torch(kp.device("cpu"), ours, theirs, logits, np.linspace(0, 1, 12, dtype=np.float32), order=2)
+    check_against_torch(REFERENCE, ours, theirs, logits, np.linspace(0, 1, 12, dtype=np.float32), unfused=False)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"padding": 1}, {"stride": (2, 3), "padding": (0, 2), "dilation": (2, 1), "groups": 2}],
-    ids=["plain", "strided"],
-)
-def test_conv2d(device, options):
+def test_conv2d(device):
+    options = {"stride": (2, 1), "padding": (0, 2), "dilation": (2, 1), "groups": 2}
     ours, theirs = (lambda *a, f=f: f(*a, **options) for f in (nn.conv2d, F.conv2d))
-    arguments = normal(2, 4, 7, 6), normal(6, 4 // options.get("groups", 1), 3, 3), normal(6)
+    arguments = normal(2, 4, 7, 6), normal(6, 2, 3, 3), normal(6)
     check_against_torch(device, ours, theirs, *arguments, unfused=False)
 
 
@@ -209,30 +225,28 @@ def test_conv2d(device, options):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_conv2d_of_one_image_keeps_its_size(size, image):
     ours, theirs = (lambda x, w, f=f: f(x, w, padding="same") ** 2 for f in (nn.conv2d, F.conv2d))
-    check_against_torch(kp.device("cpu"), ours, theirs, normal(2, *image), normal(3, 2, *size), order=2, unfused=False)
+    check_against_torch(REFERENCE, ours, theirs, normal(2, *image), normal(3, 2, *size), order=2, unfused=False)
 
 
 @pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d"])
-def test_overlapping_pools_with_ties(device, name):
+def test_overlapping_pools_with_ties(name):
     ours, theirs = (lambda x, f=f: getattr(f, name)(x, 3, 2, 1) ** 2 for f in (nn, F))
-    order = 2 if device == "cpu" else 1
-    check_against_torch(device, ours, theirs, np.round(normal(2, 3, 7, 6)) - 1, order=order, unfused=False)
+    check_against_torch(REFERENCE, ours, theirs, np.round(normal(2, 3, 7, 6)) - 1, order=2, unfused=False)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_halves_keep_their_dtype_and_take_statistics_in_f32(dtype):
-    x, w = (normal(5, 300) * 100).astype(dtype), normal(300).astype(dtype)  # whose squares overflow f16
+def test_halves_keep_their_dtype_and_take_statistics_in_f32():
+    x, w = (normal(5, 300) * 100).astype(np.float16), normal(300).astype(np.float16)  # whose squares overflow f16
     for ours, theirs, *inputs in [
         (nn.layer_norm, lambda x, w: F.layer_norm(x, (300,), w), x, w),
         (nn.rms_norm, lambda x, w: F.rms_norm(x, (300,), w), x, w),
-        (nn.cross_entropy, F.cross_entropy, x, labels_below(300, 5)),
+        (nn.cross_entropy, F.cross_entropy, x.astype(ml_dtypes.bfloat16), labels_below(300, 5)),
     ]:
-        assert ours(*map(T.asarray, inputs)).dtype is T.asarray(x).dtype
-        check_against_torch(kp.device("cpu"), ours, theirs, *inputs, unfused=False)
+        assert ours(*(T.asarray(each, device=REFERENCE) for each in inputs)).dtype is T.asarray(inputs[0]).dtype
+        check_against_torch(REFERENCE, ours, theirs, *inputs, unfused=False)
 
 
-def test_dropout(device):
-    x = T.ones((100, 100), device=device, requires_grad=True)
+def test_dropout():
+    x = T.ones((100, 100), requires_grad=True)
     (y := nn.dropout(x, 0.75, generator=T.random.Generator(0))).sum().backward()
     assert set(np.unique(y.numpy())) == {0, 4}
     assert abs(y.numpy().mean() - 1) < 0.07

@@ -10,6 +10,12 @@ from tensor import nn
 from tests.support.tensors import assert_close, normal
 
 
+@pytest.fixture(autouse=True)
+def on_the_device_that_compiles_fastest():
+    with T.default_device("reference"):
+        yield
+
+
 def convnet(lib):
     return lib.Sequential(
         lib.Conv2d(4, 6, 3, padding=1),

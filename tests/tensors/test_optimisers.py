@@ -103,11 +103,11 @@ def test_groups_and_parameters_that_miss_steps():
 
 
 def test_many_parameters_share_launches(device):
-    optimiser, ours, oracle, theirs = both("SGD", device, [(n,) for n in range(1, 33)], lr=0.1)
+    optimiser, ours, oracle, theirs = both("SGD", device, [(n,) for n in range(2, 11)], lr=0.1)
     follow(optimiser, ours, oracle, theirs, steps=1)
     before = device.launches
     optimiser.step()
-    assert device.launches - before <= 11  # WebGPU's least limit allows three in each
+    assert device.launches - before <= (2 if device != "webgpu" else 3)  # whose least limit allows three in each
 
 
 def test_a_strided_parameter_is_updated_where_it_lies_after_its_readers():
