@@ -24,22 +24,23 @@ def update(rule: Callable[..., Any], rows: Sequence[Sequence[Tensor]], factors: 
 
     `rule(factors, numbers, grad, value, *state)` takes one element of each, and gives the new value and state.
     """
-    width = 1 + len(rows[0])
-    for batch in batches(len(rows), _MOST_UPDATES, width, 1, factors.device):
-        arrays: list[kp.Array] = []
-        copies = []
-        for param, *state in rows[batch]:
-            target = param
-            if not is_contiguous(param._array()):
-                copies.append((param, target := param.clone()))
-            grad = param.grad
-            assert grad is not None
-            grad = grad if is_contiguous(grad._array()) else grad.clone()
-            arrays += grad._array(), *(each.__kernelpy_array__(written=True) for each in (target, *state))
-        flat = [array if array.ndim == 1 else array.reshape(array.size) for array in arrays]
-        _update[flat[0].size](rule, len(numbers), width, factors[batch], *numbers, *flat)
-        for param, copy in copies:
+    for batch in batches(len(rows), _MOST_UPDATES, 1 + len(rows[0]), 1, factors.device):
+        if all(is_contiguous(row[0]._array()) for row in rows[batch]):
+            _launch(rule, [(row[0].grad, *row) for row in rows[batch]], factors[batch], numbers)
+            continue
+        for number in range(batch.start, batch.stop):  # one at a time, since they may be views of the same memory
+            param, *state = rows[number]
+            _launch(rule, [(param.grad, copy := param.clone(), *state)], factors[number : number + 1], numbers)
             param[...] = copy
+
+
+def _launch(rule: Callable[..., Any], rows: Sequence[Sequence[Any]], factors: kp.Array, numbers: Sequence[Any]) -> None:
+    arrays: list[kp.Array] = []
+    for grad, *targets in rows:
+        arrays.append((grad if is_contiguous(grad._array()) else grad.clone())._array())
+        arrays += [target.__kernelpy_array__(written=True) for target in targets]
+    flat = [array if array.ndim == 1 else array.reshape(array.size) for array in arrays]
+    _update[flat[0].size](rule, len(numbers), len(rows[0]), factors, *numbers, *flat)
 
 
 @kp.kernel

@@ -110,12 +110,12 @@ def test_many_parameters_share_launches(device):
     assert device.launches - before <= (2 if device != "webgpu" else 3)  # whose least limit allows three in each
 
 
-def test_a_strided_parameter_is_updated_where_it_lies_after_its_readers():
+def test_views_of_one_memory_are_each_updated_there_after_its_readers():
     base = T.asarray(normal(5, 7))
-    view = nn.Parameter(base.mT)
+    views = [nn.Parameter(base), nn.Parameter(base.mT)]
     pending = base + 0
-    descend(T.optim.SGD([view], lr=0.25), [view])
-    assert_close(base, normal(5, 7) * 0.75)
+    descend(T.optim.SGD(views, lr=0.25), views)
+    assert_close(base, normal(5, 7) * 0.5)
     assert_close(pending, normal(5, 7))
 
 
