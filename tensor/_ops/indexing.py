@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelpy as kp
-from tensor._core.dtypes import Number, index_dtype
+from tensor._core.dtypes import Number
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.views import assign, windowed
 from tensor._core.windows import broadcast_shapes, can_broadcast
 from tensor._ops.conversion import asarray
 from tensor._ops.creation import full
 from tensor._ops.elementwise import where
-from tensor._ops.gathering import Indices, gather, scatter
+from tensor._ops.gathering import Indices, gather, scatter, take
 from tensor._ops.mapping import cast
 from tensor._ops.picking import Picking
 from tensor._ops.searching import true_positions
@@ -36,6 +36,8 @@ class _Selection(NamedTuple):
 
 
 def get_item(x: Tensor, key: Any) -> Tensor:
+    if type(key) is Tensor and key.dtype.is_integer and x.ndim:  # an embedding's rows, with less work on the host
+        return take(x, key, axis=0)
     selection = _select(x, key)
     return gather(selection.view, *_picked(selection)) if selection.arrays else selection.view
 
@@ -134,8 +136,8 @@ def _uploaded(item: Any, x: Tensor) -> Tensor:
         return array if array.size else cast(array, kp.i32)
     if item.dtype.kind not in "biu":
         raise IndexError(f"an index array holds integers or bools, not {item.dtype}")
-    farthest = max(int(item.max(initial=0)), -int(item.min(initial=0)))
-    return asarray(item, dtype=kp.bool if item.dtype.kind == "b" else index_dtype(farthest), device=x.device)
+    narrows = item.itemsize == 8 and kp.i32.min <= item.min(initial=0) and item.max(initial=0) <= kp.i32.max
+    return asarray(item, dtype=kp.i32 if narrows else None, device=x.device)
 
 
 def _axes_taken(item: Any) -> int:

@@ -23,7 +23,7 @@ _KINDS = {
     "numeric": "iuf",
 }
 _FRACTION_BITS = {kp.f16: 10, kp.bf16: 7, kp.f32: 23, kp.f64: 52}
-_MOST_AXES = 64  # NumPy's, through which every tensor is read
+_MOST_AXES = 32  # of an array that a kernel takes
 
 
 class FloatInfo(NamedTuple):

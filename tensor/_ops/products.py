@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from functools import lru_cache
 
+import kernelpy as kp
 from tensor._core import fusion, tape
 from tensor._core.dtypes import promote
 from tensor._core.tensor import Tensor, require_tensors
@@ -23,6 +24,8 @@ def matmul(x1: Tensor | QuantizedTensor, x2: Tensor | QuantizedTensor, /) -> Ten
         return quantized.multiply(x1, x2)
     device = require_tensors("matmul", x1, x2)
     shape, dtype = _result_shape(x1.shape, x2.shape), promote(x1.dtype, x2.dtype)
+    if dtype is kp.bool:
+        raise TypeError("matmul takes numbers, not bool; cast with astype")
     a, b = cast(x1, dtype), cast(x2, dtype)
     if not dtype.is_float:
         return reshape(sum(_as_rows(a)[..., None] * _as_columns(b)[..., None, :, :], axis=-2, dtype=dtype), shape)

@@ -98,6 +98,8 @@ def test_pickling(device):
     [
         ([1, 2], kp.i32),
         ([1, 2**31], kp.i64),
+        ([1, 2**63 + 1], kp.u64),
+        ([2**70, 0.5], kp.f32),
         ([[1, 2.5]], kp.f32),
         ([True], kp.bool),
         ([], kp.f32),
@@ -126,6 +128,7 @@ def test_the_defaults_are_f32_on_the_cpu():
         (np.ma.array([1], mask=[True]), None, TypeError),
         ([1], "complex64", TypeError),
         ([300], kp.u8, OverflowError),
+        ([-1, 2**63], None, OverflowError),
         ([[1], [1, 2]], None, ValueError),
     ],
     ids=str,

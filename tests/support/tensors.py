@@ -2,11 +2,13 @@
 
 import numpy as np
 import torch
+from hypothesis import HealthCheck, settings
 
 import tensor as T
 
 torch.set_num_threads(1)  # its pool would spin against ours
 
+SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-11}
 
 
@@ -52,7 +54,7 @@ def _in_torch(x, order):
 def _ours(device, function, inputs, order):
     tensors = [T.asarray(x, device=device, requires_grad=order > 0 and _is_float(x)) for x in inputs]
     results = _derivatives(function, tensors, order, _Ours)
-    assert all(result.device is device for result in results)
+    assert all(result.device == device for result in results)
     return [result.numpy() for result in results]
 
 
