@@ -34,6 +34,12 @@ def stencil(x, y, out):
         out[i] = y[i] * (x[i - 1] - 2 * x[i] + x[i + 1])
 
 
+@kp.kernel
+def gather(x, y, out):
+    i = kp.global_id()
+    out[i] = y[i] * x[i // 2]
+
+
 def _of_maths(x, y, d_out):
     root = 2 * np.sqrt(x * y + 1)
     return d_out * (np.cos(x) * np.exp(-y) + y / root), d_out * (x / root - np.sin(x) * np.exp(-y))
@@ -42,6 +48,11 @@ def _of_maths(x, y, d_out):
 def _of_stencil(x, y, d_out):
     inner = np.concatenate([[0], d_out[1:]])
     return np.convolve(inner * y, [1, -2, 1], "same"), inner * np.convolve(x, [1, -2, 1], "same")
+
+
+def _of_gather(x, y, d_out):
+    halves = np.arange(len(x)) // 2
+    return np.bincount(halves, d_out * y), d_out * x[halves]
 
 
 class Work(NamedTuple):
@@ -53,6 +64,7 @@ WORKS = {
     "product": Work(product, lambda x, y, d_out: (d_out * y, d_out * x)),
     "maths": Work(maths, _of_maths),
     "stencil": Work(stencil, _of_stencil),
+    "gather": Work(gather, _of_gather),
 }
 
 
@@ -83,5 +95,5 @@ def _launches(device: kp.Device, work: Work, inputs: Any) -> tuple[Callable[[], 
 
 
 def _check(work: Work, inputs: Any, gradients: Any) -> None:
-    for actual, expected in zip(gradients, work.gradients(*inputs[:, : _SAMPLE + 1].astype(np.float64)), strict=True):
+    for actual, expected in zip(gradients, work.gradients(*inputs[:, : 2 * _SAMPLE].astype(np.float64)), strict=True):
         check(actual[:_SAMPLE], expected[:_SAMPLE], _TOLERANCE)

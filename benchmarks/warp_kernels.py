@@ -3,7 +3,7 @@
 import numpy as np
 import warp as wp
 
-wp.config.quiet = True
+wp.config.log_level = wp.LOG_ERROR
 Floats = wp.array(dtype=float)
 
 
@@ -26,9 +26,15 @@ def stencil(x: Floats, y: Floats, out: Floats):
         out[i] = y[i] * (x[i - 1] - 2.0 * x[i] + x[i + 1])
 
 
+@wp.kernel
+def gather(x: Floats, y: Floats, out: Floats):
+    i = wp.tid()
+    out[i] = y[i] * x[i // 2]
+
+
 def backward(name, x, y, d_out):
     """The launch of a backward kernel, and the gradients that it adds to."""
-    kernel = {"product": product, "maths": maths, "stencil": stencil}[name]
+    kernel = {"product": product, "maths": maths, "stencil": stencil, "gather": gather}[name]
     gradients = np.zeros_like(x), np.zeros_like(y)
     arrays = [wp.array(array, device="cpu") for array in (x, y, np.zeros_like(x))]
     adjoints = [wp.array(array, device="cpu", copy=False) for array in (*gradients, d_out.copy())]

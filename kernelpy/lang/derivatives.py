@@ -45,6 +45,12 @@ def detach(x: Any) -> Any:
     """`x`, through which no gradient passes."""
     if not (is_tracing() and current().program.marks_derivatives):
         return x
+    if any(isinstance(item, ArrayView) for item in _leaves(x)):
+        raise CompileError("kp.detach() takes numbers, and not arrays", "Detach each element, as in kp.detach(x[i]).")
+    return _detached(x)
+
+
+def _detached(x: Any) -> Any:
     return _map(lambda number: Scalar(current().emit(ops.DETACH, number.value), number.provisional), x)
 
 
@@ -52,11 +58,11 @@ def with_derivative(helper: FunctionType, body: Call, slopes: Call, args: list[A
     """Inlines a helper, and ties its result to its arguments by the declared slopes alone."""
     b, name = current(), helper.__name__
     where, start = b.where, len(b.block)
-    result = body(list(map(detach, args)), {key: detach(value) for key, value in keywords.items()})
+    result = body(list(map(_detached, args)), {key: _detached(value) for key, value in keywords.items()})
     bound = inspect.signature(helper, follow_wrapped=False).bind(*args, **keywords)
     bound.apply_defaults()
     given = (*bound.args, *bound.kwargs.values())
-    rows = slopes([detach(result), *map(detach, bound.args)], {k: detach(v) for k, v in bound.kwargs.items()})
+    rows = slopes(list(map(_detached, (result, *bound.args))), {k: _detached(v) for k, v in bound.kwargs.items()})
     b.where = where
     arrays = {item.buffer for item in _leaves(given) if isinstance(item, ArrayView)}
     for instr in instructions(b.block[start:]):

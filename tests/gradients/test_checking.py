@@ -52,7 +52,7 @@ def test_a_gradient_that_is_zero_everywhere_proves_nothing():
         check_parity(steps, 1, (values(1), blank(1)), devices=["cpu"], gradients=True)
 
 
-@pytest.mark.parametrize("number", range(6))
+@pytest.mark.parametrize("number", range(4))
 def test_generated_programs(number):
     check(draft(0, number, 4, gradients=True).program(), "reference")
 

@@ -90,6 +90,27 @@ def polar(r, angle, table):
     return exact * kp.cos(angle), exact * kp.sin(angle)
 
 
+@kp.derivative(lambda length, v: (v / max(length, 1e-30),))
+def length(v):
+    return kp.norm(v)
+
+
+@kp.derivative(lambda result, v: kp.mat2.identity())
+def snapped(v):
+    return kp.rint(v)
+
+
+def test_vectors_in_declared_derivatives(device):
+    @kernel
+    def lengths(x, out):
+        v = kp.vec2(x[kp.global_id()])
+        out[kp.global_id()] = length(v) + kp.dot(snapped(v), kp.detach(v))
+
+    x = np.float32([[0, 0], [3, 4]])
+    found = gradients(lengths, 2, device, {"out": np.float32([1, 1])}, ["x"], x=x, out=blank(2))
+    np.testing.assert_allclose(found["x"], [[0, 0], [3.6, 4.8]], rtol=1e-6)
+
+
 def test_a_helper_declares_its_derivative(device):
     @kernel
     def declared(x, table, out):

@@ -100,6 +100,7 @@ def test_a_wrong_gradient_is_named(grads, error, message):
         ("out[i] = kp.bitcast(kp.bitcast(x[i], kp.i32) >> 1, kp.f32)", "lost in the bits", "kp.bitcast(x[i], kp.i32)"),
         ("out[i] = kp.subgroup_shuffle(x[i], 1)", "no derivative", "kp.subgroup_shuffle(x[i], 1)"),
         ("s = kp.shared(4, kp.f32); s[i] = x[i]; out[i] = s[i] ** 2; s[i] = 0", "shared array s", "s[i]"),
+        ("out[i] = kp.detach(x)[i]", "not arrays", "kp.detach(x)"),
         ("out[i] = kp.group_sum(x[i]) if i else 0", "may skip", "kp.group_sum(x[i])"),
     ],
 )

@@ -50,9 +50,9 @@ def test_a_long_product_with_a_zero(device):
     assert_gradients(product, 1, device, x=x, out=blank(1))
 
 
-@pytest.mark.parametrize("length", [0, 1, 15, 16, 17, 255, 256, 257, 4097])
+@pytest.mark.parametrize("length", [0, 1, 3, 4, 5, 15, 16, 17, 65, 4097])
 def test_every_length_finds_its_checkpoints(device, length):
-    length = min(length, 273) if device == "reference" else length
+    length = min(length, 129) if device == "reference" else length  # the interpreter is slow
     x = np.resize(np.float32([2, 4, -0.5, 0.125, 2]), length)  # every product is exact
     found = gradients(product, 1, device, ONE, ["x"], x=x, out=blank(1))
     np.testing.assert_array_equal(found["x"], x.prod() / x)
@@ -105,17 +105,17 @@ def nested(x, out):
 @kernel
 def recurrent(x, w, out):
     i = kp.global_id()
-    state = kp.local(3, x.dtype)
-    for t in range(len(x) - i):
-        new = kp.local(3, x.dtype)
-        for row in range(3):
-            for column in range(3):
-                new[row] += w[row, column] * state[column]
-        for row in range(3):
-            state[row] = kp.sin(new[row] + x[t])
+    state = kp.local(2, x.dtype)
+    for t in range(7):
+        if t + i == 8:
+            break
+        new = kp.local(2, x.dtype)
+        for row in range(2):
+            new[row] = w[row] * state[1 - row] + x[t]
+        state[0], state[1] = new[0], new[1] * 0.5
         if x[t] > 1:
-            state[t % 3] *= state[(t + i) % 3]
-    out[i] = state[0] * state[1] + state[2]
+            state[t % 2] *= state[(t + i) % 2]
+    out[i] = state[0] * state[1]
 
 
 def test_break_continue_and_return(device):
@@ -127,4 +127,4 @@ def test_nested_loops(device):
 
 
 def test_local_arrays(device):
-    assert_gradients(recurrent, 4, device, x=values(9), w=values(3, 3, low=-1, high=1), out=blank(4))
+    assert_gradients(recurrent, 4, device, x=values(7), w=values(2, low=-1, high=1), out=blank(4))

@@ -78,6 +78,12 @@ def test_a_stencil(device):
     assert_gradients(stencil, (3, 4), device, x=values(5, 8), out=blank(5, 6))
 
 
+def test_a_stencil_adds_atomically_only_beyond_its_grid():
+    arrays = values(5, 8), blank(5, 6)
+    source = kp.vjp(stencil).source("ir", *arrays, grid=(5, 6), grads={"x": blank(5, 8), "out": blank(5, 6)})
+    assert source.count("store @d_x") == 1
+
+
 @kernel(workgroup=8)
 def group_operations(x, out, out_total):
     i = kp.global_id()

@@ -22,7 +22,7 @@ from kernelpy.passes.vjp.exits import NO_BREAK, Record
 from kernelpy.passes.vjp.replay import Replay, State, copy, stored_arrays
 from kernelpy.passes.vjp.terms import gradient_type
 
-_DIGIT_BITS = 4  # with only numbers to keep. With arrays, memory counts for more than time, and the base is 2.
+_DIGIT_BITS = 2  # with only numbers to keep. With arrays, memory counts for more than time, and the base is 2.
 _TOO_LONG = Message(
     "a while loop made over 4,294,967,294 trips, which is too many to reverse; write it as a for loop", OverflowError
 )

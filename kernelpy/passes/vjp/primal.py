@@ -13,6 +13,7 @@ from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import bool_
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.jumps import remove_scopes
+from kernelpy.passes.selects import branches_to_selects
 from kernelpy.passes.simplify import simplify
 
 
@@ -21,7 +22,7 @@ def prepare(program: Program) -> Program:
     written = {array.slot for array in written_arrays(program.body)}
     # `simplify` takes an array that is listed, and not written under that name, to be constant.
     program = replace(program, arrays=tuple(array for array in program.arrays if array.slot not in written))
-    program = remove_dead_code(simplify(_Quiet(remove_scopes(program)).run()))
+    program = remove_dead_code(simplify(branches_to_selects(_Quiet(remove_scopes(program)).run())))
     uses = use_counts(program.body)
     for block in all_blocks(program.body):
         _find_sums(block, uses)
