@@ -123,6 +123,7 @@ from kernelpy.runtime.devices import device, devices
 from kernelpy.runtime.kernel import Kernel, kernel, kernel_from_source
 from kernelpy.runtime.profiler import Profile, profile
 from kernelpy.runtime.raw import RawKernel, raw_kernel
+from kernelpy.runtime.sharing import from_wgpu, to_wgpu
 from kernelpy.runtime.timing import Timing, benchmark
 from kernelpy.runtime.vjp import Backward, vjp
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -26,7 +27,7 @@ SLOT_BYTES = 8
 class Storage:
     """One allocation. A kernel's argument block holds `address` plus a view's offset in bytes."""
 
-    __slots__ = ("address", "memory", "nbytes")
+    __slots__ = ("__weakref__", "address", "memory", "nbytes")
 
     def __init__(self, memory: Any, address: int, nbytes: int) -> None:
         self.memory = memory
@@ -37,10 +38,20 @@ class Storage:
 class Usage:
     """The bytes in a device's live storages. Each takes its own off as it goes."""
 
-    __slots__ = ("nbytes", "peak")
+    __slots__ = ("limit", "nbytes", "peak")
 
     def __init__(self) -> None:
         self.nbytes = self.peak = 0
+        self.limit: int | None = None
+
+    def spare(self, nbytes: int) -> int:
+        """What the limit leaves for idle memory after this allocation, or a `MemoryError`."""
+        assert self.limit is not None
+        if self.nbytes + nbytes > self.limit:
+            raise MemoryError(
+                f"cannot allocate {nbytes} bytes: {self.nbytes} are in use, and the memory_limit is {self.limit}"
+            )
+        return self.limit - self.nbytes - nbytes
 
     def add(self, nbytes: int) -> None:
         self.nbytes += nbytes
@@ -118,6 +129,31 @@ class Device(ABC):
 
     def reset_peak_memory(self) -> None:
         self._usage.peak = self._usage.nbytes
+
+    @property
+    def memory_idle(self) -> int:
+        """The bytes that the pool keeps for later arrays."""
+        return 0
+
+    @property
+    def memory_limit(self) -> int | None:
+        """The most for `memory_used` and `memory_idle` together, or None. Past it, an allocation is a `MemoryError`."""
+        return self._usage.limit
+
+    @memory_limit.setter
+    def memory_limit(self, nbytes: int | None) -> None:
+        if nbytes is not None:
+            if (nbytes := operator.index(nbytes)) < self.memory_used:
+                raise ValueError(f"the memory_limit of {self} cannot be {nbytes}: {self.memory_used} bytes are in use")
+            self._trim(nbytes - self.memory_used)
+        self._usage.limit = nbytes
+
+    def release_memory(self) -> None:
+        """Gives the pool's idle memory back to the driver or the system."""
+        self._trim(0)
+
+    def _trim(self, most_idle: int) -> None:  # noqa: B027
+        """Frees idle memory until no more than these bytes are left."""
 
     def supports(self, dtype: object) -> bool:
         """Whether kernels on this device can use `dtype`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -22,16 +23,24 @@ def _create(nbytes: int) -> Block:
     return aligned, aligned.ctypes.data
 
 
-_pool = Pool(_create, largest=sys.maxsize)
-
-
 class HostDevice(Device):
     """A launch on it has finished when it returns."""
 
     _in_host_memory = True
 
+    def __init__(self, name: str, adapter: str, driver: str, limits: Mapping[str, int], *, is_software: bool) -> None:
+        super().__init__(name, adapter, driver, limits, is_software=is_software)
+        self._blocks = Pool(_create, largest=sys.maxsize)
+
+    @property
+    def memory_idle(self) -> int:
+        return self._blocks.idle_bytes
+
+    def _trim(self, most_idle: int) -> None:
+        self._blocks.trim(most_idle)
+
     def _allocate(self, nbytes: int) -> Storage:
-        return _pool.allocate(nbytes, self._usage)
+        return self._blocks.allocate(nbytes, self._usage)
 
     def _write(self, storage: Storage, data: Bytes) -> None:
         storage.memory[: len(data)] = data

@@ -30,22 +30,24 @@ class Pool:
         self._largest = largest
         self._on_evict = on_evict
         self._idle: defaultdict[int, list[_Held]] = defaultdict(list)  # by size class, oldest first
-        self._idle_bytes = self._idle_blocks = 0
+        self.idle_bytes = self._idle_blocks = 0
         self._clock = itertools.count()
         # If a lent block were part of a garbage cycle, the collector would run the finaliser of the backend's
         # memory too, and the pool would get back a block that is already freed.
         self._all: set[_Held] = set()
 
     def allocate(self, nbytes: int, usage: Usage) -> Storage:
+        spare = None if usage.limit is None else usage.spare(nbytes)
         try:
             held = self._idle[_size_class(nbytes)].pop()
         except IndexError:
             held = None
         if held:
-            self._idle_bytes -= held.size
+            self.idle_bytes -= held.size
             self._idle_blocks -= 1
-        else:
-            held = self._new(_size_class(nbytes))
+        if spare is not None:
+            self.trim(spare)
+        held = held or self._new(_size_class(nbytes))
         usage.add(nbytes)
         return _Pooled(self, held, nbytes, usage)
 
@@ -58,23 +60,33 @@ class Pool:
         self._all.add(held := _Held(*block, size))
         return held
 
+    def trim(self, most_bytes: int) -> None:
+        if self.idle_bytes > most_bytes:
+            self._evict(most_bytes, _MAX_IDLE_BLOCKS)
+
+    def disown(self, memory: Any) -> None:
+        """This lent block will not come back, since someone else may go on using it."""
+        self._all.difference_update([held for held in self._all.copy() if held.memory is memory])
+
     def release(self, held: _Held) -> None:
+        if held not in self._all:
+            return
         held.idle_since = next(self._clock)
-        self._idle_bytes += held.size
+        self.idle_bytes += held.size
         self._idle_blocks += 1
         self._idle[held.size].append(held)
-        if self._idle_bytes > _MAX_IDLE_BYTES or self._idle_blocks > _MAX_IDLE_BLOCKS:
+        if self.idle_bytes > _MAX_IDLE_BYTES or self._idle_blocks > _MAX_IDLE_BLOCKS:
             self._evict(_MAX_IDLE_BYTES, _MAX_IDLE_BLOCKS * 3 // 4)
 
     def _evict(self, most_bytes: int, most_blocks: int) -> None:
         """Frees the oldest blocks until no more than these are idle."""
         idle = [held for alike in self._idle.copy().values() for held in alike]
         for held in sorted(idle, key=lambda held: held.idle_since):
-            if self._idle_bytes <= most_bytes and self._idle_blocks <= most_blocks:
+            if self.idle_bytes <= most_bytes and self._idle_blocks <= most_blocks:
                 break
             with suppress(ValueError):  # another thread was first
                 self._idle[held.size].remove(held)
-                self._idle_bytes -= held.size
+                self.idle_bytes -= held.size
                 self._idle_blocks -= 1
                 self._all.remove(held)
         self._on_evict()

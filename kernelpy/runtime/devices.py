@@ -6,8 +6,10 @@ import copyreg
 import importlib
 import itertools
 import re
+import sys
 from collections.abc import Iterator
 from functools import lru_cache
+from types import ModuleType
 
 from kernelpy.backends.device import Device
 from kernelpy.backends.lock import exclusively
@@ -18,11 +20,18 @@ _NUMBERED = ("cuda", "webgpu", "vulkan")
 _opened: dict[tuple[str, int], Device] = {}
 
 
-def device(name: str | Device = "cpu") -> Device:
-    """The device with this name, or a `DeviceError` that says what it needs."""
+def device(name: str | Device = "cpu", *, api: str | None = None, adapter: str | None = None) -> Device:
+    """The device with this name, or a `DeviceError` that says what it needs. It adopts a `wgpu.GPUDevice`.
+
+    For `webgpu` and `vulkan`, `api` names a graphics API, and `adapter` is a part of an adapter's name.
+    """
+    if api is not None or adapter is not None:
+        return _chosen(name, api, adapter)
     if isinstance(name, Device):
         return name
     if not isinstance(name, str):
+        if is_of_wgpu(name, "GPUDevice"):
+            return _adopted(name)
         raise TypeError(f"a device is a name such as 'cpu' or 'cuda:1', not {name!r}")
     key = _kind_and_index(name)
     if key not in _opened:
@@ -30,6 +39,29 @@ def device(name: str | Device = "cpu") -> Device:
             if key not in _opened:
                 _opened[key] = _open(*key)
     return _opened[key]
+
+
+def is_of_wgpu(x: object, class_name: str) -> bool:
+    return isinstance(x, getattr(sys.modules.get("wgpu"), class_name, ()))
+
+
+def _chosen(kind: object, api: str | None, adapter: str | None) -> Device:
+    if not isinstance(kind, str) or kind not in ("webgpu", "vulkan"):
+        raise ValueError(f"api= and adapter= choose among the devices of 'webgpu' or 'vulkan', not of {kind!r}")
+    if not (isinstance(api, str | None) and isinstance(adapter, str | None)):
+        raise TypeError(f"api= and adapter= are names, not {api!r} and {adapter!r}; a number goes in '{kind}:1'")
+    with exclusively():
+        index = _backend(kind).roster().choose(api, adapter)
+    return device(f"{kind}:{index}")
+
+
+def _adopted(foreign: object) -> Device:
+    with exclusively():
+        for opened in _opened.values():
+            if getattr(opened, "_device", None) is foreign:
+                return opened
+        index = _backend("webgpu").roster().number(foreign)
+    return device(f"webgpu:{index}")
 
 
 @lru_cache
@@ -59,12 +91,15 @@ def survey() -> Iterator[tuple[str, Device | DeviceError]]:
             yield found.name, found
 
 
-def _open(kind: str, index: int) -> Device:
+def _backend(kind: str) -> ModuleType:
     try:
-        backend = importlib.import_module(f"kernelpy.backends.{kind}.device")
+        return importlib.import_module(f"kernelpy.backends.{kind}.device")
     except ModuleNotFoundError as error:
         package = str(error.name).partition(".")[0]
         raise DeviceError(f"{kind} needs {package}: pip install {package}") from error
-    opened: Device = backend.open_device(index)
+
+
+def _open(kind: str, index: int) -> Device:
+    opened: Device = _backend(kind).open_device(index)
     copyreg.pickle(type(opened), lambda each: (device, (each.name,)))
     return opened

@@ -110,12 +110,26 @@ class CudaDevice(GpuDevice):
             if driver.ctxGetCurrent() != self._context:
                 with self._current():
                     return self._allocate(nbytes)
+            spare = None if self._usage.limit is None else self._usage.spare(nbytes)
             memory = cupy.cuda.alloc(nbytes)
+            if spare is not None:
+                self._trim(spare)
         except (driver.CUDADriverError, runtime.CUDARuntimeError) as error:
             raise self._translated(error) from error
         finally:
             self._lock.release()
         return _Allocation(memory, nbytes, self._usage)
+
+    @property
+    def memory_idle(self) -> int:
+        with self._lock, cupy.cuda.Device(self._index):
+            return int(cupy.get_default_memory_pool().free_bytes())
+
+    def _trim(self, most_idle: int) -> None:
+        """CuPy frees all of its idle blocks or none."""
+        if self.memory_idle > most_idle:
+            with self._lock, cupy.cuda.Device(self._index):
+                cupy.get_default_memory_pool().free_all_blocks()
 
     def _write(self, storage: Storage, data: Bytes) -> None:
         with self._current() as stream:

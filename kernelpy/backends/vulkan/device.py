@@ -15,4 +15,4 @@ class VulkanDevice(WebGpuDevice):
         return emitter.emit(shader) if emitter.suits_wgpu(shader) else super()._emit(shader)
 
 
-open_device = VulkanDevice._open
+open_device, roster = VulkanDevice._open, VulkanDevice._roster

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import wgpu
 from wgpu.backends.wgpu_native._ffi import ffi, lib
@@ -34,6 +35,7 @@ class Batch:
         self._dispatches: list[_Dispatch] = []  # these follow the commands
         self._groups = 0
         self.is_held = False  # until the next submission, which then starts only when it must
+        self.urgent: WeakSet[Any] = WeakSet()  # bind groups with a buffer that others may use at any moment
         self._recording: list[Command] | None = None
 
     def padded(self, nbytes: int) -> int:
@@ -46,7 +48,11 @@ class Batch:
         self._dispatches.append((pipeline, bind_group, len(self._arguments), groups, along_axes))
         self._arguments += arguments
         self._groups += groups
-        if len(self._dispatches) == _MAX_DISPATCHES or self._groups > _MAX_GROUPS or len(self._arguments) > _RING_BYTES:
+        if bind_group in self.urgent:
+            self.submit()
+        elif (
+            len(self._dispatches) == _MAX_DISPATCHES or self._groups > _MAX_GROUPS or len(self._arguments) > _RING_BYTES
+        ):
             self.start()
 
     def enqueue(self, *commands: Command) -> None:

@@ -22,7 +22,7 @@ from kernelpy.backends.gpu.log import LOG_BYTES
 from kernelpy.backends.pool import Block, Pool
 from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import Stopwatch
-from kernelpy.backends.webgpu import adapters, emitter, timestamps
+from kernelpy.backends.webgpu import adapters, emitter, sharing, timestamps
 from kernelpy.backends.webgpu import raw as raw_text
 from kernelpy.backends.webgpu.batch import MAX_ARGUMENT_BYTES, Batch
 from kernelpy.backends.webgpu.pipeline import Pipeline
@@ -62,9 +62,12 @@ class WebGpuDevice(GpuDevice):
     _kind = "webgpu"
     _api: str | None = None  # the only graphics API that it runs on, if any
 
-    def __init__(self, index: int, adapter: Any) -> None:
-        self._features = {_INT64, _F64, _ATOMIC64, _ATOMIC_F32, _SUBGROUPS, timestamps.FEATURE} & set(adapter.features)
-        self._device = adapter.request_device_sync(required_features=sorted(self._features))
+    def __init__(self, index: int, source: Any) -> None:
+        """`source` is an adapter, or a device of wgpu's to adopt with the features and limits that it has."""
+        self._features = {_INT64, _F64, _ATOMIC64, _ATOMIC_F32, _SUBGROUPS, timestamps.FEATURE} & set(source.features)
+        is_open = isinstance(source, wgpu.GPUDevice)
+        self._device = source if is_open else source.request_device_sync(required_features=sorted(self._features))
+        adapter = self._device.adapter
         info, limits = adapter.info, self._device.limits
         is_lavapipe = "llvmpipe" in info["device"]
         largest = min(limits["max-buffer-size"], 2**32) // PACK_BYTES * PACK_BYTES
@@ -91,17 +94,22 @@ class WebGpuDevice(GpuDevice):
         self._batch = Batch(self._device)
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
         self._pool = Pool(self._create_buffer, largest, on_evict=self._bind_groups.clear)
+        self._shared = sharing.SharedBuffers()
         self._staged_bytes = 0
         self._log = self._create_buffer(LOG_BYTES)[0]
 
     @classmethod
-    def _open(cls, index: int) -> WebGpuDevice:
+    def _roster(cls) -> adapters.Roster:
         _fork_guard.check()
-        adapter = adapters.adapter(index, cls._kind, cls._api)
+        return adapters.roster(cls._kind, cls._api)
+
+    @classmethod
+    def _open(cls, index: int) -> WebGpuDevice:
+        source = cls._roster().source(index)
         try:
-            return cls(index, adapter)
+            return cls(index, source)
         except (wgpu.GPUError, RuntimeError) as error:
-            raise DeviceError(f"{adapter.info['device']} could not start: {_one_line(error)}") from error
+            raise DeviceError(f"{adapters.listed([source])} could not start: {_one_line(error)}") from error
 
     @property
     def family(self) -> str:
@@ -111,9 +119,8 @@ class WebGpuDevice(GpuDevice):
         return super().supports(dtype) and _NEEDS.get(as_dtype(dtype), set()) <= self._features
 
     def _create_buffer(self, nbytes: int) -> Block:
-        usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
         with self._allocating(nbytes):
-            buffer = self._device.create_buffer(size=nbytes, usage=usage)
+            buffer = self._device.create_buffer(size=nbytes, usage=sharing.USAGE)
             try:
                 self._device.create_buffer(size=_HEADROOM_BYTES, usage=wgpu.BufferUsage.MAP_WRITE).destroy()
             except wgpu.GPUError:
@@ -134,6 +141,30 @@ class WebGpuDevice(GpuDevice):
         self._require("the array's size in bytes", nbytes, "buffer_bytes")
         with self._lock:
             return self._pool.allocate(nbytes, self._usage)
+
+    @property
+    def memory_idle(self) -> int:
+        return self._pool.idle_bytes
+
+    def _trim(self, most_idle: int) -> None:
+        with self._lock:
+            self._pool.trim(most_idle)
+            self._wait()  # wgpu frees a buffer only once it sees that the work on it is done
+
+    def _share(self, storage: Storage) -> Any:
+        """Its buffer, which no other array will ever get, with the launches so far submitted."""
+        with self._lock:
+            if storage.memory not in self._shared:
+                self._pool.disown(storage.memory)
+                self._shared.add(storage)
+                self._bind_groups.clear()
+            self._batch.submit()
+        return storage.memory
+
+    def _adopt(self, buffer: Any) -> Storage:
+        self._require("the buffer's size in bytes", buffer.size, "buffer_bytes")
+        with self._lock:
+            return self._shared.storage(buffer)
 
     def _write(self, storage: Storage, data: Bytes) -> None:
         with self._lock:
@@ -237,7 +268,15 @@ class WebGpuDevice(GpuDevice):
     def _bind(self, key: tuple[Any, ...], pipeline: Pipeline, windows: Iterable[Window]) -> Any:
         if len(self._bind_groups) == _MAX_BIND_GROUPS:
             self._bind_groups.clear()
-        return self._bind_groups.setdefault(key, pipeline.bind(windows))
+        windows = list(windows)
+        if not any(window.buffer in self._shared for window in windows):
+            return self._bind_groups.setdefault(key, pipeline.bind(windows))
+        # It is made for each launch, which finds a buffer that was destroyed. Submitting one would abort the process.
+        try:
+            self._batch.urgent.add(bind_group := pipeline.bind(windows))
+        except wgpu.GPUError as error:
+            raise DeviceError(f"{self} cannot use a shared buffer: {_one_line(error)}") from None
+        return bind_group
 
     def _launcher(self, shader: Shader, argument_bytes: int) -> Executable:
         program, limits = shader.program, self.info["limits"]
@@ -318,4 +357,4 @@ def _one_line(error: Exception) -> str:
     return re.sub(r"\s+", " ", str(error)).strip()
 
 
-open_device = WebGpuDevice._open
+open_device, roster = WebGpuDevice._open, WebGpuDevice._roster

@@ -1,0 +1,45 @@
+"""The buffers that a device shares with other users of wgpu."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import wgpu
+
+from kernelpy.backends.device import Storage
+from kernelpy.ir.types import PACK_BYTES
+
+USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+USAGE |= wgpu.BufferUsage.VERTEX | wgpu.BufferUsage.INDEX  # so that any array can be drawn
+
+
+class SharedBuffers:
+    """Each has one storage at a time, by which a launch sees that two arrays overlap."""
+
+    def __init__(self) -> None:
+        self._storages: weakref.WeakValueDictionary[Any, Storage] = weakref.WeakValueDictionary()
+        self._buffers: weakref.WeakSet[Any] = weakref.WeakSet()  # a graph may use one whose storage is gone
+
+    def __contains__(self, buffer: Any) -> bool:
+        return buffer in self._buffers
+
+    def add(self, storage: Storage) -> None:
+        self._storages[storage.memory] = storage
+        self._buffers.add(storage.memory)
+
+    def storage(self, buffer: Any) -> Storage:
+        if (storage := self._storages.get(buffer)) is None:
+            self._check(buffer)
+            # A kernel may read 16 bytes at once, and WebGPU gives nothing for a vector that runs past the end.
+            self.add(storage := Storage(buffer, 0, buffer.size - buffer.size % PACK_BYTES))
+        return storage
+
+    def _check(self, buffer: Any) -> None:
+        needed = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC
+        if buffer.usage & needed != needed:
+            raise ValueError("this buffer cannot hold an array; create it with the usages STORAGE and COPY_SRC")
+        if buffer.size < PACK_BYTES or buffer.size % 4:
+            raise ValueError(f"this buffer has {buffer.size} bytes; round that up to a multiple of {PACK_BYTES}")
+        if buffer.map_state != "unmapped":
+            raise ValueError("this buffer is mapped; unmap it first")
