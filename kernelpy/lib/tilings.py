@@ -90,7 +90,7 @@ def best(job: Job, a_is_turned: bool, b_is_turned: bool) -> Tiling:
 def _for_vectors(job: Job, is_turned: bool) -> tuple[int, int, int]:
     """For a CPU: long along the matrix's rows in memory, so that it streams."""
     along = fitting(job.k if is_turned else job.n, (64, 1024, 4096))
-    return (job.m, 64, along) if is_turned else (job.m, along, 64)
+    return (job.m, 64, along) if is_turned else (job.m, along, 256 if along == 1024 else 64)
 
 
 def _for_matrices(job: Job) -> tuple[int, int, int]:

@@ -112,7 +112,7 @@ class _Product:
                 for row in (group * count + offset for offset in range(count)):
                     put(row, vector, load(row, vector * tiles.threads + tiles.thread))
 
-            self.along_memory(window, group * count, count, reach[1], move)
+            self.along_memory(window, group * count + (count - 1), reach[1], move)
 
     def pack_turned(self, window: Window, reach: tuple[Index, Index], put: _Put) -> None:
         """By way of a small panel: a gather from the array would fetch a cache line again for each element."""
@@ -126,20 +126,18 @@ class _Product:
                     for lane in (group * count + offset for offset in range(count)):
                         tiles.store(stage.buffer, (lane, row), load(row, strip * lanes + lane))
 
-                self.along_memory(window, strip * lanes + group * count, count, reach[0], move)
+                self.along_memory(window, strip * lanes + group * count + (count - 1), reach[0], move)
             with tiles.each(reach[0], "row") as row:
                 put(row, strip, tiles.load(stage.buffer, tiles.thread, row))
 
-    def along_memory(
-        self, window: Window, first: Index, count: int, reach: Index, visit: Callable[[Index, _Load], None]
-    ) -> None:
-        """Visits each vector of `count` rows of the array, with a way to load. Only those at an edge need masks."""
+    def along_memory(self, window: Window, last: Index, reach: Index, visit: Callable[[Index, _Load], None]) -> None:
+        """Visits each vector of some rows of the array, up to `last`, with a way to load. Only an edge needs masks."""
         tiles, along = self.tiles, int(not window.is_transposed)
 
         def load(row: Index, column: Index, *, is_inside: bool) -> Value:
             return tiles.as_factor(self.instr, window.load(row, column, is_inside=is_inside))
 
-        has_rows = first + (count - 1) < window.inside(1 - along)
+        has_rows = last < window.inside(1 - along)
         whole = tiles.index(self.b.emit(ops.SELECT, has_rows, (window.inside(along) // tiles.threads).value, 0))
         with tiles.each(whole, "vector") as vector:
             visit(vector, partial(load, is_inside=True))
@@ -167,7 +165,7 @@ class _Product:
 
             with tiles.each(self.rows.ceil_div(block_rows), "block") as block:
                 rows = [block * block_rows + offset for offset in range(block_rows)]
-                self.add_to_block(left, rows, strip, tiles.index(0), self.steps, right, used)
+                self.add_to_block(left, rows, strip, self.steps, lambda step: step, right, used)
 
         with tiles.each(tiles.vectors(self.columns), "strip") as strip, ExitStack() as otherwise:
             # The last strip may leave whole registers idle, and a constant mask lets LLVM drop their work.
@@ -179,24 +177,24 @@ class _Product:
             multiply_strip(strip, lanes)
 
     def along_rows(self, left: Panel, window: Window) -> None:
-        """A few steps at a time, across the whole width."""
+        """A few steps at a time, across the whole width. They lie far apart, so that each goes on into the next row."""
         tiles, count = self.tiles, math.gcd(self.depth, _STREAMS)
         rows = [tiles.index(row) for row in range(self.height)]
-        with tiles.each(self.steps.ceil_div(count), "steps") as group:
+        with tiles.each(groups := self.steps.ceil_div(count), "steps") as group:
 
             def add(strip: Index, load: _Load) -> None:
                 column = strip * tiles.threads + tiles.thread
-                self.add_to_block(left, rows, strip, group * count, count, lambda step: load(step, column))
+                self.add_to_block(left, rows, strip, count, lambda n: group + n * groups, lambda k: load(k, column))
 
-            self.along_memory(window, group * count, count, self.columns, add)
+            self.along_memory(window, group + groups * (count - 1), self.columns, add)
 
     def add_to_block(
         self,
         left: Panel,
         rows: Sequence[Index],
         strip: Index,
-        first_step: Index,
         steps: Index | int,
+        nth_step: Callable[[Index], Index],
         right: Callable[[Index], Value],
         used_lanes: int = _MAX_LANES,
     ) -> None:
@@ -205,12 +203,12 @@ class _Product:
         with b.when(column < 1) if self.width == 1 else nullcontext():
             totals = [b.declare("total", tiles.element_of(result, row, column)) for row in rows]
             with (
-                tiles.each(steps, "step") as step,
+                tiles.each(steps, "step") as number,
                 b.when(tiles.thread < used_lanes) if used_lanes < tiles.threads else nullcontext(),
             ):
-                y = right(first_step + step)
+                y = right(step := nth_step(number))
                 for row, total in zip(rows, totals, strict=True):
-                    x = tiles.element_of(left, row, first_step + step)
+                    x = tiles.element_of(left, row, step)
                     b.write(total, tiles.multiply_add(x, y, b.read(total)))
             for row, total in zip(rows, totals, strict=True):
                 tiles.store(result.buffer, result.indices(row, column), b.read(total))
@@ -220,8 +218,8 @@ class _Product:
         tiles, b, lanes, zero = self.tiles, self.b, self.tiles.threads, const(self.instr.dtype, 0)
         count = min(self.width, _STREAMS, power_of_two(tiles.block_rows // self.height + 1) // 2)
         rows = [tiles.index(row) for row in range(self.height)]
-        with tiles.each(self.columns.ceil_div(count), "group") as group:
-            columns = [group * count + offset for offset in range(count)]
+        with tiles.each(groups := self.columns.ceil_div(count), "group") as group:
+            columns = [group + groups * offset for offset in range(count)]
             totals = [[b.declare("total", zero) for _ in rows] for _ in columns]
 
             def add(vector: Index, load: _Load) -> None:
@@ -233,7 +231,7 @@ class _Product:
                         for x, total in zip(xs, cells, strict=True):
                             b.write(total, tiles.multiply_add(x, y, b.read(total)))
 
-            self.along_memory(window, columns[0], count, self.steps, add)
+            self.along_memory(window, columns[-1], self.steps, add)
             for column, cells in zip(columns, totals, strict=True):
                 for row, cell in zip(rows, cells, strict=True):
                     total = b.emit(ops.GROUP_SUM, b.read(cell))
