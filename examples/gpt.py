@@ -1,5 +1,6 @@
 """GPT-2's architecture, with its parameter names and layouts, and decoding with a cache of keys and values."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
@@ -7,6 +8,7 @@ import tensor as T
 from tensor import nn
 
 INITIAL_SCALE = 0.02
+CACHE_STEP = 64  # attention sees a multiple of this many positions, so one recording serves as many tokens
 
 
 class Config(NamedTuple):
@@ -16,6 +18,19 @@ class Config(NamedTuple):
     n_head: int
     n_layer: int
     layer_norm_epsilon: float = 1e-5
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values, and where those of the new tokens go."""
+
+    context: T.Tensor
+    positions: T.Tensor
+
+    def attend(self, queries: T.Tensor, context: T.Tensor) -> T.Tensor:
+        self.context[..., self.positions, :] = context
+        scores = queries @ self.context[0].mT * queries.shape[-1] ** -0.5
+        is_seen = T.arange(scores.shape[-1], device=scores.device) <= self.positions[:, None]
+        return nn.softmax(T.where(is_seen, scores, -math.inf)) @ self.context[1]
 
 
 class Projection(nn.Module):
@@ -39,15 +54,11 @@ class Attention(nn.Module):
         self.c_attn = Projection(config.n_embd, 3 * config.n_embd)
         self.c_proj = Projection(config.n_embd, config.n_embd)
 
-    def forward(self, x: T.Tensor, cache: T.Tensor | None) -> T.Tensor:
-        """`cache` has the keys and values so far, and room at its end for those of `x`."""
+    def forward(self, x: T.Tensor, cache: Cache | None) -> T.Tensor:
         batch, length, width = x.shape
         parts = self.c_attn(x).reshape(batch, length, 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
         queries, context = parts[0], parts[1:]
-        if cache is not None:
-            cache[..., -length:, :] = context
-            context = cache
-        attended = nn.attention(queries, context[0], context[1], causal=True)
+        attended = cache.attend(queries, context) if cache else nn.attention(queries, *context, causal=True)
         return self.c_proj(attended.transpose(0, 2, 1, 3).reshape(batch, length, width))
 
 
@@ -66,7 +77,7 @@ class Block(nn.Module):
         self.ln_1, self.attn = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon), Attention(config)
         self.ln_2, self.mlp = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon), MLP(config.n_embd)
 
-    def forward(self, x: T.Tensor, cache: T.Tensor | None) -> T.Tensor:
+    def forward(self, x: T.Tensor, cache: Cache | None) -> T.Tensor:
         x = x + self.attn(self.ln_1(x), cache)
         return x + self.mlp(self.ln_2(x))
 
@@ -85,13 +96,12 @@ class GPT(nn.Module):
 
     def forward(self, tokens: T.Tensor) -> T.Tensor:
         """The logits of what follows each of a (batch, length) of tokens."""
-        return self.logits(self.states(tokens))
+        return self.logits(self.states(tokens, T.arange(tokens.shape[1], device=tokens.device)))
 
-    def states(self, tokens: T.Tensor, start: int = 0, caches: Sequence[T.Tensor] = ()) -> T.Tensor:
-        end = start + tokens.shape[1]
-        x = self.wte(tokens) + self.wpe(T.arange(start, end, device=tokens.device))
+    def states(self, tokens: T.Tensor, positions: T.Tensor, contexts: Sequence[T.Tensor] = ()) -> T.Tensor:
+        x = self.wte(tokens) + self.wpe(positions)
         for layer, block in enumerate(self.h):
-            x = block(x, caches[layer][..., :end, :] if caches else None)
+            x = block(x, Cache(contexts[layer], positions) if contexts else None)
         return x
 
     def logits(self, states: T.Tensor) -> T.Tensor:
@@ -102,14 +112,23 @@ class GPT(nn.Module):
         config, device, history, cached = self.config, self.wte.weight.device, list(prompt), 0
         room = min(config.n_positions, len(prompt) + count)
         shape = 2, 1, config.n_head, room, config.n_embd // config.n_head
-        caches = [T.empty(shape, device=device) for _ in self.h]
+        T.evaluate(*(contexts := [T.zeros(shape, device=device) for _ in self.h]))
+
+        @T.no_grad()
+        def next_token(tokens: T.Tensor, positions: T.Tensor, seen: int) -> T.Tensor:
+            logits = self.logits(self.states(tokens, positions, [x[..., :seen, :] for x in contexts])[0, -1])
+            return T.random.categorical(logits / temperature) if temperature else logits.argmax()
+
+        replayed = T.jit(next_token)
         for _ in range(count):
             if len(history) > room:
                 history, cached = history[-room // 2 :], 0
-            with T.no_grad():
-                states = self.states(T.asarray([history[cached:]], device=device), cached, caches)
-                logits = self.logits(states[0, -1])
-                token = T.random.categorical(logits / temperature) if temperature else logits.argmax()
+            tokens, positions = (
+                T.asarray([history[cached:]], device=device),
+                T.arange(cached, len(history), device=device),
+            )
+            seen = math.ceil(len(history) / CACHE_STEP) * CACHE_STEP
+            token = (replayed if cached else next_token)(tokens, positions, seen)
             cached = len(history)
             history.append(token.item())
             yield history[-1]
