@@ -57,6 +57,22 @@ def test_the_environment_chooses_the_adapter(device):
     assert chosen == name
 
 
+@on_webgpu
+def test_opengl_runs_kernels_on_request(device):
+    script = """
+        import numpy as np, kernelpy as kp
+        try:
+            device = kp.device("webgpu", api="opengl")
+        except kp.DeviceError:
+            raise SystemExit(0)
+        x = kp.asarray(np.arange(9, dtype=np.int32), device=device)
+        print(device.info["driver"][:6], kp.lib.sum(x[1::3]).numpy())
+    """
+    if not (printed := run_python(script, KERNELPY_WEBGPU_API="")):
+        pytest.skip("there is no OpenGL driver")
+    assert printed == "OpenGL 12"
+
+
 @only_on("webgpu")
 def test_launches_on_a_shared_buffer_are_in_order_with_the_queue(device):
     gpu, x, out = kp.to_wgpu(device), kp.zeros(3, kp.f32, device), kp.zeros(3, kp.f32, device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ class Pipeline:
             {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": b} for number, b in buffers.items()
         ]
         self._layout = device.create_bind_group_layout(entries=entries)
+        if isinstance(code, str) and device.adapter.info["backend_type"] == "OpenGL":
+            code = _with_padding_spelled(code)
         stage = {"module": device.create_shader_module(code=code), "entry_point": entry}
         layout = device.create_pipeline_layout(bind_group_layouts=[self._layout])
         self.compiled = device.create_compute_pipeline(layout=layout, compute=stage)
@@ -41,3 +44,15 @@ class Pipeline:
         resources = self._fixed | dict(enumerate(windows, FIRST_ARRAY_BINDING))
         entries = [{"binding": number, "resource": window._asdict()} for number, window in resources.items()]
         return self._device.create_bind_group(layout=self._layout, entries=entries)
+
+
+def _with_padding_spelled(wgsl: str) -> str:
+    """wgpu drops `@size` on its way to GLSL, which would move the arguments. OpenGL has only 32-bit ones."""
+
+    def padded(field: re.Match[str]) -> str:
+        return field[2] + "".join(f" kp_pad{field.start()}_{word}: u32," for word in range(int(field[1]) // 4 - 1))
+
+    def struct(match: re.Match[str]) -> str:
+        return re.sub(r"@size\((\d+)\) (\w+: \w+,)", padded, match[0])
+
+    return re.sub(r"struct kp_Arguments \{[^}]*\}", struct, wgsl)
