@@ -17,6 +17,13 @@ BATCH = 64
 PEAK_RATE = 1e-2
 
 
+def dataset() -> list[T.Tensor]:
+    """The images to train on and those held out, then the labels of each."""
+    digits = load_digits()
+    data = (digits.images[:, None] / 16).astype(np.float32), digits.target.astype(np.int32)
+    return [T.asarray(part) for part in train_test_split(*data, random_state=0)]
+
+
 def network() -> nn.Module:
     return nn.Sequential(
         nn.Conv2d(1, 16, 3, padding=1),
@@ -63,11 +70,9 @@ def main(arguments: list[str] | None = None) -> float:
     parser.add_argument("--output", default="loss.png", help="the plot (default: %(default)s)")
     given = parser.parse_args(arguments)
 
-    digits = load_digits()
-    data = (digits.images[:, None] / 16).astype(np.float32), digits.target.astype(np.int32)
     T.manual_seed(0)
     with T.default_device(given.device):
-        images, held_images, labels, held_labels = map(T.asarray, train_test_split(*data, random_state=0))
+        images, held_images, labels, held_labels = dataset()
         model = network()
         losses = train(model, images, labels, given.steps)
     with T.no_grad():

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kernelpy import random, tile
 from kernelpy.backends.device import Device
-from kernelpy.backends.watching import CaptureError
+from kernelpy.backends.watching import CaptureError, export_target
+from kernelpy.bundles.export import Entry, export
 from kernelpy.errors import CompileError, DeviceError, RaceError
 from kernelpy.ir.types import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from kernelpy.ir.types import bool_ as bool

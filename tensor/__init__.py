@@ -118,6 +118,7 @@ from tensor._ops.shaping import (
 from tensor._ops.sorting import argsort, sort, unique_all, unique_counts, unique_inverse, unique_values
 from tensor._saving import load, save
 from tensor._transforms.custom import custom_op
+from tensor._transforms.export import export
 from tensor._transforms.gradcheck import gradcheck
 from tensor._transforms.gradients import grad, value_and_grad
 from tensor._transforms.jit import jit

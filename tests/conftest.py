@@ -7,7 +7,14 @@ import tempfile
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["pytester", "pytest_kernelpy", "tests.support.devices", "tests.support.nvrtc", "tests.support.spirv"]
+pytest_plugins = [
+    "pytester",
+    "pytest_kernelpy",
+    "tests.support.devices",
+    "tests.support.nvrtc",
+    "tests.support.spirv",
+    "tests.support.tint",
+]
 
 
 def pytest_configure(config):

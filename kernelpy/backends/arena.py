@@ -44,6 +44,11 @@ class Arena:
         self.is_open = False
 
 
+def allocation(storage: Storage) -> Storage:
+    """The block that `storage` is the start of, or itself."""
+    return storage.block if isinstance(storage, _Part) else storage
+
+
 class _Part(Storage):
     """The start of a block."""
 

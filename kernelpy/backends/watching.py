@@ -18,6 +18,7 @@ class CaptureError(RuntimeError):
 
 class Watcher(ABC):
     only_records = False
+    target: Device | None = None  # what launches are compiled for, if not their own device
 
     @abstractmethod
     def take(self, device: Device, step: Step) -> None:
@@ -37,6 +38,11 @@ anywhere: list[Watcher | None] = []  # those of all threads: testing this is all
 
 def watcher() -> Watcher | None:
     return _this_thread.watcher
+
+
+def export_target() -> Device | None:
+    """In a capture for export, the device whose limits launches must fit, wherever their arrays are. Otherwise None."""
+    return current.target if anywhere and (current := _this_thread.watcher) else None
 
 
 @contextmanager

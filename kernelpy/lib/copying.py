@@ -34,7 +34,7 @@ def transpose(x: Any, axes: tuple[int, ...] | None = None, *, device: DeviceOpti
 def contiguous_copy(place: Place, x: Operand) -> Operand:
     out = place.empty(x.shape, dtype_of(x))
     if x.size:
-        plan = _plan(x.shape, x.strides, x.dtype.itemsize, place.is_cpu, place.device.info["limits"]["shared_bytes"])
+        plan = _plan(x.shape, x.strides, x.dtype.itemsize, place.is_cpu, place.target.info["limits"]["shared_bytes"])
         source, target = x.reshape(plan.shape), out.reshape(plan.shape)
         if plan.orders:
             source, target = source.transpose(plan.orders[0]), target.transpose(plan.orders[1])

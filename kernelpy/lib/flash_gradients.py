@@ -71,7 +71,7 @@ def _tile(place: Place, dtype: kp.DType, own: int, others: int, dim: int) -> tup
         return fitting(own, (24, 96, 192)), fitting(others, (64, 128))
     if has_tensor_cores(place, dtype):
         return 128 if own > 64 and dim <= 128 else 64, 64 if dim <= 64 else 32
-    if max(own, others) <= (256 if place.device.is_software else 32):  # lavapipe is slow to compile larger tiles
+    if max(own, others) <= (256 if place.target.is_software else 32):  # lavapipe is slow to compile larger tiles
         return 16, 16
     return 64 if own > 16 and dim <= 128 else 16, 64
 

@@ -28,7 +28,8 @@ def map(
     operands = borrowed(operands)
     target = out if out is None or type(out) is kp.Array else kp.borrow(out, written=True)
     out_form = None if out is None else form_of(target)
-    place, shape, dtype, arrangement, kernel = _plan(function, dtype, device, out_form, *[form_of(x) for x in operands])
+    forms = [form_of(x) for x in operands]
+    place, shape, dtype, arrangement, kernel = _plan(function, dtype, device, kp.export_target(), out_form, *forms)
     result: Any = place.empty(shape, dtype) if out is None else target
     if arrangement is not None:
         if arrangement.views or arrangement.divisors:
@@ -47,7 +48,14 @@ class _Plan(NamedTuple):
 
 
 @lru_cache(4096, typed=True)
-def _plan(function: Callable[..., Any], dtype: Any, device: DeviceOption, out: Form | None, *operands: Form) -> _Plan:
+def _plan(
+    function: Callable[..., Any],
+    dtype: Any,
+    device: DeviceOption,
+    target: kp.Device | None,
+    out: Form | None,
+    *operands: Form,
+) -> _Plan:
     if isinstance(out, type):
         raise TypeError(f"out must be a NumPy array or a kp.Array, not a {out.__name__}")
     if out is None and dtype is None:

@@ -23,6 +23,7 @@ class Place(NamedTuple):
     device: kp.Device
     returns_numpy: bool
     is_cpu: bool
+    target: kp.Device  # what to choose a schedule for: `device`, except in a capture for export
 
     @staticmethod
     def of(device: DeviceOption, *operands: object) -> Place:
@@ -33,7 +34,7 @@ class Place(NamedTuple):
                 if (other_home := _home(other)) is not home and other_home is not None:
                     break
             else:
-                return _at(home)
+                return _at(home, kp.export_target())
         return Place.among(device, [home for home in map(_home, operands) if home is not None])
 
     @staticmethod
@@ -46,7 +47,8 @@ class Place(NamedTuple):
                     f"an array is on {home}, but the call runs on {where}; "
                     f"move it with kp.asarray(x, device={where.name!r})"
                 )
-        return Place(where, not homes, where.name == "cpu")
+        target = kp.export_target() or where
+        return Place(where, not homes, target.name == "cpu", target)
 
     def take(self, operand: Any) -> Operand:
         """An array that launches can use again and again without a copy."""
@@ -81,7 +83,8 @@ def _home(operand: Any) -> kp.Device | None:
 
 
 @cache
-def _at(home: kp.Device | None) -> Place:
+def _at(home: kp.Device | None, target: kp.Device | None) -> Place:
+    """`target` only keys the cache, as it does for each plan that finds its own place."""
     return Place.among(None, [home] if home else [])
 
 

@@ -52,7 +52,9 @@ def _reduce(name: str, x: Any, axis: Axes, keepdims: bool, device: DeviceOption,
     axis, keepdims = hashable(axis), bool(keepdims)
     if isinstance(x, Mapped):
         forms = [form_of(operand) for operand in x.operands]
-        place, plan, mapped = _mapped_plan(name, axis, keepdims, dtype, device, x.function, x.shape, x.dtype, *forms)
+        place, plan, mapped = _mapped_plan(
+            name, axis, keepdims, dtype, device, kp.export_target(), x.function, x.shape, x.dtype, *forms
+        )
     else:
         place = Place.of(device, x)
         x = place.take(x)
@@ -94,6 +96,7 @@ def _mapped_plan(
     keepdims: bool,
     wanted: Any,
     device: DeviceOption,
+    target: kp.Device | None,
     function: Function,
     shape: Shape,
     given: kp.DType,

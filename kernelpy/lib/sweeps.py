@@ -99,7 +99,7 @@ def best(job: Job, a_is_turned: bool, b_is_turned: bool) -> Sweep:
     groups = job.batch * ceil_div(job.n, across * columns)
     wanted = min(next_power_of_two(max(1, job.k // depth)) * across, next_power_of_two(_BUSY_THREADS // groups or 1))
     limits, partial_bytes = (
-        job.place.device.info["limits"],
+        job.place.target.info["limits"],
         job.m * across * columns * working_dtype(job.dtype).itemsize,
     )
     room = limits["shared_bytes"] // 2 // partial_bytes  # the rest is for shuffles, on a device without its own

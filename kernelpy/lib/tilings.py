@@ -63,12 +63,12 @@ class Job(NamedTuple):
 
     @property
     def has_tensor_cores(self) -> bool:
-        return self.place.device.name.startswith("cuda") and (self.dtype.is_half or self.tf32) and self.m > MAX_VECTORS
+        return self.place.target.name.startswith("cuda") and (self.dtype.is_half or self.tf32) and self.m > MAX_VECTORS
 
     @property
     def at_once(self) -> int:
         """The threads of the grid that keep the device busy."""
-        return int(self.place.device.info["limits"]["threads"]) if self.place.is_cpu else _GPU_THREADS
+        return int(self.place.target.info["limits"]["threads"]) if self.place.is_cpu else _GPU_THREADS
 
     @property
     def wants_aligned_rows(self) -> bool:

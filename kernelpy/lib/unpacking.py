@@ -145,7 +145,7 @@ class ByTiles:
 
 
 def best(job: Job, bits: int, axis: int) -> Method:
-    packing, limits = Packing(bits), job.place.device.info["limits"]
+    packing, limits = Packing(bits), job.place.target.info["limits"]
     if job.m > (_CPU_MOST_ROWS if job.place.is_cpu else _GPU_MOST_ROWS)[axis]:
         return ByTiles(packing, *(_CPU_TILE if job.place.is_cpu else _GPU_TILE), axis)
     if axis:

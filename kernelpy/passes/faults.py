@@ -27,14 +27,15 @@ from kernelpy.ir.nodes import (
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import bool_, u32
-from kernelpy.passes.target import Stopping
+from kernelpy.passes.target import Stopping, Target
 
 _TRIPS_BETWEEN_LOOKS = 1024
 
 
-def contain_faults(program: Program, stopping: Stopping) -> Program:
+def contain_faults(program: Program, target: Target) -> Program:
     if not any(instr.op is ops.CHECK for instr in instructions(program.body)):
-        return program
+        return _AgreeOnBarriers(program).run() if target.proves_uniformity else program
+    stopping = target.stopping
     outlives_its_group = program.workgroup is not None and stopping is not Stopping.WORKGROUP
     cooperates = outlives_its_group or bool(buffers(program.body, Space.GLOBAL, Effect.ATOMIC))
     if stopping is Stopping.NOTHING:

@@ -15,12 +15,12 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Const, Id, Program, Value, const, position
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.passes.target import Target
 
 _THREADS = 256  # in a workgroup whose size is ours to choose
 
 
-def linearise_grid(program: Program, guard_groups: bool) -> Program:
-    """`guard_groups` allows for more workgroups being launched than `group_counter` asks for."""
+def linearise_grid(program: Program, target: Target) -> Program:
     copy, dtype = Rewriter(program), program.grid[0].dtype
     b, unsigned = copy.b, dtype.unsigned
     hardware = (math.prod(program.workgroup or (_THREADS,)),)
@@ -47,11 +47,13 @@ def linearise_grid(program: Program, guard_groups: bool) -> Program:
         for axis, (outer, inner) in enumerate(
             zip(_unravel(b, group, lengths), _unravel(b, thread, sizes), strict=True)
         ):
+            if target.proves_uniformity and program.workgroup[axis] == 1:  # it would not see that the quotient is 0
+                inner = const(unsigned, 0)
             define(Id.GROUP, axis, program.workgroup, outer)
             define(Id.LOCAL, axis, program.workgroup, inner)
             define(Id.GLOBAL, axis, program.workgroup, b.emit(ops.ADD, b.emit(ops.MUL, outer, sizes[axis]), inner))
 
-    if program.workgroup is None or guard_groups:
+    if program.workgroup is None or target.launches_spare_groups:  # more than `group_counter` asks for
         total = lengths[0]
         for length in lengths[1:]:
             total = b.emit(ops.MUL, total, length)

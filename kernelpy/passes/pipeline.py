@@ -52,9 +52,9 @@ def lower(program: Program, target: Target, library: Library) -> Program:
         program = merge_accesses(simplify(merge_threads(program)), target.mixes_access_widths)
     program = _tidy(expand(program, target, library))
     program = flatten_indices(to_unit_steps(program))
-    program = contain_faults(program, target.stopping)
+    program = contain_faults(program, target)
     if target.is_gpu and not program.hardware_threads:
-        program = linearise_grid(program, target.launches_spare_groups)
+        program = linearise_grid(program, target)
     program = remove_dead_code(simplify(program))
     if target.is_gpu:
         program = hide_absolutes(program)

@@ -32,4 +32,5 @@ class Target:
     lower_tiles: Callable[[Program], Program] = to_registers
     shuffle_width: int = 1  # how many consecutive threads can exchange values without memory; it divides 32
     launches_spare_groups: bool = False
+    proves_uniformity: bool = False  # whether it refuses a barrier under a condition that was read from memory
     mixes_access_widths: bool = False  # whether single elements can be written to an array that moves in packs

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kernelpy.backends.device import Storage
+from kernelpy.backends.watching import export_target
 from kernelpy.ir.types import ArrayType, DType, Layout, as_dtype, bool_, f32, f64, i32, i64
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.array import Array, ArrayAnnotation, refuse_masked, unwrapped
@@ -49,7 +50,9 @@ class ArrayArgument:
     def binding(self) -> Storage | None:
         """What a GPU without pointers would bind. An array on the host may stand for one of its, to show the source."""
         array = self.array
-        return array._storage if isinstance(array, Array) and self.memory is not array.device else None
+        if isinstance(array, Array) and (self.memory is not array.device or export_target()):
+            return array._storage
+        return None
 
     def needs_copy(self, in_host_memory: bool) -> bool:
         array = self.array

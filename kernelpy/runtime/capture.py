@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kernelpy.backends import watching
-from kernelpy.backends.arena import Arena
+from kernelpy.backends.arena import Arena, allocation
 from kernelpy.backends.device import Device, Launch, Replay, Step, Storage
 from kernelpy.backends.watching import CaptureError, Watcher, refuse_in_capture, watched_by
 from kernelpy.runtime import devices
@@ -22,10 +22,11 @@ class Graph:
         self._steps: list[Step] = []
         self._replay: Replay = _unfinished
         self._recorder: _Recorder | None = None  # while the capture is open
+        self._temporaries: set[Storage] | None = None  # what it allocated, once a capture for export has finished
 
     def replay(self) -> None:
         """Runs the launches on what their arrays hold now. On a GPU it returns before they have run."""
-        if watching.anywhere and (watcher := watching.watcher()) and self._replay is not _unfinished:
+        if watching.anywhere and (watcher := watching.watcher()) and self._replay not in (_unfinished, _foreign):
             refuse_in_capture("the replay of a graph", "make its launches again instead")
             for step in self._steps:
                 watcher.take(self.device, step)
@@ -47,8 +48,12 @@ class Graph:
     def __repr__(self) -> str:
         return f"<graph of {self.launches} launches on {self.device}>"
 
-    def _finish(self, steps: list[Step]) -> None:
-        self._replay = self.device._link(steps) if steps else lambda: None
+    def _finish(self, recorder: _Recorder) -> None:
+        steps = recorder.steps
+        if recorder.target:
+            self._replay, self._temporaries = _foreign, recorder.temporaries
+        else:
+            self._replay = self.device._link(steps) if steps else lambda: None
         self._steps, self.launches = steps, sum(isinstance(step, Launch) for step in steps)
 
 
@@ -56,12 +61,18 @@ def _unfinished() -> None:
     raise CaptureError("this graph cannot be replayed, because its capture is still open or ended with an error")
 
 
+def _foreign() -> None:
+    raise CaptureError("this graph was captured for export, so only a browser can run it; pass it to kp.export")
+
+
 class _Recorder(Watcher):
     only_records = True
 
-    def __init__(self, device: Device, arena: Arena | None) -> None:
+    def __init__(self, device: Device, arena: Arena | None, target: Device | None) -> None:
         self._device = device
         self._arena = arena
+        self.target = target
+        self.temporaries: set[Storage] = set()
         self.steps: list[Step] = []
         self.thread, self.outer = threading.get_ident(), watching.watcher()
 
@@ -71,23 +82,28 @@ class _Recorder(Watcher):
         self.steps.append(self._arena.detached(step) if self._arena else step)
 
     def allocate(self, device: Device, nbytes: int) -> Storage:
-        return self._arena.allocate(nbytes) if self._arena and device is self._device else device._allocate(nbytes)
+        storage = self._arena.allocate(nbytes) if self._arena and device is self._device else device._allocate(nbytes)
+        if self.target:
+            self.temporaries.add(allocation(storage))
+        return storage
 
 
 @contextmanager
-def capture(device: str | Device = "cpu", reuse_memory: bool = False) -> Iterator[Graph]:
+def capture(device: str | Device = "cpu", reuse_memory: bool = False, *, for_export: bool = False) -> Iterator[Graph]:
     """Records this thread's launches on device arrays, and its `kp.zeros`, without running them.
 
     With `reuse_memory`, arrays that are made in the capture take the memory of those made and dropped before them.
+    With `for_export`, kernels are compiled for a browser, and the graph is for `kp.export` alone.
     """
     refuse_in_capture("another capture", "end the first before starting the second")
     graph = Graph(devices.device(device))
     arena = Arena(graph.device)
-    graph._recorder = recorder = _Recorder(graph.device, arena if reuse_memory else None)
+    target = devices.browser() if for_export else None
+    graph._recorder = recorder = _Recorder(graph.device, arena if reuse_memory else None, target)
     try:
         with watched_by(recorder):
             yield graph
     finally:
         graph._recorder = None
         arena.close()
-    graph._finish(recorder.steps)
+    graph._finish(recorder)

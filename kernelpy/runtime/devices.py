@@ -73,6 +73,12 @@ def _kind_and_index(name: str) -> tuple[str, int]:
     return kind, index
 
 
+def browser() -> Device:
+    """What a capture for export compiles for. It has no name that `device` takes, since it runs nothing."""
+    target: Device = importlib.import_module("kernelpy.backends.webgpu.browser").BROWSER
+    return target
+
+
 def devices() -> list[Device]:
     """The devices that are available on this machine."""
     return [found for _, found in survey() if isinstance(found, Device)]

@@ -18,6 +18,7 @@ import kernelpy
 from kernelpy import limits
 from kernelpy.backends.device import Device
 from kernelpy.backends.lock import exclusively
+from kernelpy.backends.watching import export_target
 from kernelpy.errors import CompileError, Location
 from kernelpy.lang import source
 from kernelpy.runtime import devices, grids
@@ -133,13 +134,13 @@ class Kernel(Picklable):
             flat._launch(grid, *leaves, device, workgroup)
             self._learn((grid, *call), flat, lambda: unpacker(flat))
             return
-        where = self._place(device, given)
+        where, target = self._place(device, given), export_target()
         lengths, arguments = self._read(
-            grid, self._workgroup if workgroup is None else workgroup, given, where._in_host_memory
+            grid, self._workgroup if workgroup is None else workgroup, given, (target or where)._in_host_memory
         )
         specialisation = self._specialise(arguments.signature)
         specialisation.launch(where, lengths, arguments)
-        if not isinstance(workgroup, list):
+        if not (target or isinstance(workgroup, list)):
             key = specialisation, where, device is None, workgroup is None, *map(_manner, given)
             self._learn((grid, *call), key, lambda: shortcut(specialisation, where, (device, workgroup), given))
 

@@ -100,7 +100,8 @@ class Specialisation:
             _refuse_strangers_in_capture(arguments)
         # A profile times the device's own stream, as if one of the arrays were ours.
         lenders = [array.lender for array in arguments.arrays] + [None] * bool(current)
-        run = in_order(run or self.executable(device), device, lenders)
+        target = current.target if current else None
+        run = self.executable(target) if target else in_order(run or self.executable(device), device, lenders)
         arguments.announce_writes(self._written_names)
         if 0 in grid:
             return

@@ -28,8 +28,8 @@ def next_cut(expression: Expression, root: Value, takes_product: bool) -> Value 
             return products[0]
         if shared := _first_shared(expression, products[0]):
             return shared
-    if len(arrays) > _most_arrays(root.device):
-        return _largest_part(expression, _most_arrays(root.device))
+    if len(arrays) > (most := _most_arrays(kp.export_target() or root.device)):
+        return _largest_part(expression, most)
     return None
 
 

@@ -6,7 +6,7 @@ import dis
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -23,17 +23,17 @@ _MOST_SEARCHED = 1000
 
 def variables_of(f: object) -> list[tuple[str, Read, object]]:
     """The globals and closure variables that `f` names, and those of the functions of its module that it names."""
-    found, functions = [], [each for each in [_plain(f)] if isinstance(each, FunctionType)]
+    found, functions = [], [each for each in [plain(f)] if isinstance(each, FunctionType)]
     for function in functions:
-        names = [name for name in _global_names(function.__code__) if name in function.__globals__]
+        names = [name for name in global_names(function.__code__) if name in function.__globals__]
         reads: dict[str, Read] = {name: functools.partial(function.__globals__.get, name, _UNBOUND) for name in names}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            reads[name] = functools.partial(_contents, cell)
+            reads[name] = functools.partial(cell_contents, cell)
         for name, read in reads.items():
             found.append((name, read, value := read()))
             if isinstance(value, list | dict):
                 found.append((name, functools.partial(_items, value), _items(value)))
-            inner = _plain(value)
+            inner = plain(value)
             if isinstance(inner, FunctionType) and inner.__globals__ is function.__globals__ and inner not in functions:
                 functions.append(inner)
     return found
@@ -57,15 +57,16 @@ class Guards:
         self._grads = list(recording.grads_read.items())
         self._memories = list(recording.read)
 
-    def change(self) -> str | None:
-        """What is no longer as it was, if anything."""
+    def change(self, ignoring: Container[str] = ()) -> str | None:
+        """What is no longer as it was, if anything but the attributes in `ignoring`."""
         for name, read, before in self._variables:
             if (now := read()) is not before and not _is_equal(now, before):
                 return f"the variable {name} changed"
         for attributes, earlier in self._attributes:
             if len(attributes) != len(earlier) or not all(map(operator.is_, attributes.values(), earlier.values())):
                 for name in attributes.keys() | earlier.keys():
-                    if not _is_equal(attributes.get(name, _UNBOUND), earlier.get(name, _UNBOUND)):
+                    now, before = attributes.get(name, _UNBOUND), earlier.get(name, _UNBOUND)
+                    if name not in ignoring and not _is_equal(now, before):
                         return f"the attribute {name} changed"
         for tensor, grad in self._grads:
             if tensor._grad is not grad:
@@ -92,20 +93,20 @@ def _is_equal(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))
 
 
-def _plain(f: object) -> object:
+def plain(f: object) -> object:
     while isinstance(f, functools.partial | MethodType) or (isinstance(f, FunctionType) and hasattr(f, "__wrapped__")):
         f = f.func if isinstance(f, functools.partial) else f.__func__ if isinstance(f, MethodType) else f.__wrapped__
     return f
 
 
 @functools.lru_cache(1024)
-def _global_names(code: CodeType) -> tuple[str, ...]:
+def global_names(code: CodeType) -> tuple[str, ...]:
     own = [instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL"]
-    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _global_names(each)]
+    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in global_names(each)]
     return tuple(dict.fromkeys(own + inner))
 
 
-def _contents(cell: Any) -> object:
+def cell_contents(cell: Any) -> object:
     try:
         return cell.cell_contents
     except ValueError:

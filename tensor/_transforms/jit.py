@@ -51,7 +51,7 @@ class Jitted:
         form = trees.flatten((args, keywords), arguments)
         device = self._device_of(arguments)
         arguments = [T.asarray(x, device=device) if isinstance(x, np.ndarray) else x for x in arguments]
-        kind = form, device, modes.tracks_gradients, modes.fuses, *map(_kind, arguments)
+        kind = form, device, modes.tracks_gradients, modes.fuses, *map(kind_of, arguments)
         variants, obstacle = self._replays.get(kind, []), "its arguments changed in shape, dtype or Python value"
         for replay in reversed(variants):
             if (found := replay.obstacle()) is None:
@@ -99,7 +99,7 @@ def jit(f: Callable[..., Any] | None = None, /, *, device: DeviceLike | None = N
     return Jitted(f, device)
 
 
-def _kind(argument: Any) -> Hashable:
+def kind_of(argument: Any) -> Hashable:
     if is_copied(argument):
         return argument.shape, argument.dtype
     if isinstance(argument, Tensor) and not argument.is_leaf:

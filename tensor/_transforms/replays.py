@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
 
 import kernelpy as kp
 from tensor._core import fusion
@@ -22,15 +22,25 @@ def is_copied(argument: object) -> bool:
     return isinstance(argument, Tensor) and not argument.requires_grad
 
 
+class Exported(NamedTuple):
+    graph: kp.Graph
+    inputs: list[kp.Array]
+    results: Any  # with an array in place of each tensor
+    touched: set[Memory]
+    obstacle: str | None  # why a second call would differ from the first
+
+
 class Replay:
-    def __init__(self, f: Callable[..., Any], form: Any, arguments: Sequence[Any], device: kp.Device) -> None:
+    def __init__(
+        self, f: Callable[..., Any], form: Any, arguments: Sequence[Any], device: kp.Device, *, for_export: bool = False
+    ) -> None:
         """Records a call, and runs none of it until `finish`."""
         self._slots = [stored(kp.empty(x.shape, x.dtype, x.device)) for x in arguments if is_copied(x)]
         self._others = [x for x in arguments if not is_copied(x)]  # so that no other object takes the id of one
         self._load(arguments)
         slots, variables = iter(self._slots), variables_of(f)
         args, keywords = trees.rebuild(form, (Tensor(next(slots)) if is_copied(x) else x for x in arguments))
-        with kp.capture(device, reuse_memory=True) as self._graph:
+        with kp.capture(device, reuse_memory=True, for_export=for_export) as self._graph:
             recording = Recording(self._graph)
             try:
                 with setting("recording", recording):
@@ -53,6 +63,16 @@ class Replay:
         except ValueError:
             recording.abandon()
             raise
+        if for_export:
+            # A function that switches its model to training, or from it, does the same again.
+            self._lasting_change = self.obstacle(ignoring={"training"})
+            recording.abandon()
+
+    def exported(self) -> Exported:
+        """What was recorded `for_export`."""
+        results = trees.rebuild(self._result_form, (result for _, result in self._results))
+        slots = [fusion.evaluate(slot) for slot in self._slots]
+        return Exported(self._graph, slots, results, set(self._touched), self._lasting_change)
 
     def _keep(self, result: Any, recording: Recording) -> None:
         leaves: list[Any] = []
@@ -74,9 +94,9 @@ class Replay:
         gc.collect()
         return not set(recording.made) <= self._grad_memories()
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, ignoring: Container[str] = ()) -> str | None:
         """Why the function might now do something else."""
-        return "it keeps a tensor that it made" if self._leaves_tensors else self._guards.change()
+        return "it keeps a tensor that it made" if self._leaves_tensors else self._guards.change(ignoring)
 
     def can_recur(self) -> bool:
         return not self._leaves_tensors and self._guards.are_tensors_alive()

@@ -5,7 +5,7 @@ import importlib
 
 import pytest
 
-import kernelpy as kp
+from tests.support.launches import on_each_specialisation
 
 _compiled = set()  # hashes of source texts
 
@@ -21,31 +21,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if not config.option.nvrtc:
-        return
-    launch, seen = kp.Kernel._launch_any, set()
+    def compile_for_cuda(kernel, specialisation):
+        _compile(specialisation.source("cuda"), kernel._options["fast_math"], config.option.nvrtc)
 
-    def compile_for_cuda(kernel, grid, *call):
-        *given, device, workgroup = call
-        if kernel._flattened(given)[0] is not kernel or kernel._place(device, given) != "reference":
-            return
-        _, arguments = kernel._read(grid, workgroup or kernel._workgroup, given, in_host_memory=False)
-        specialisation = kernel._specialise(arguments.signature)
-        if specialisation not in seen:
-            _compile(specialisation.source("cuda"), kernel._options["fast_math"], config.option.nvrtc)
-            seen.add(specialisation)
-
-    def launch_and_compile(kernel, *call):
-        try:
-            launch(kernel, *call)
-        except (IndexError, AssertionError):  # the kernel ran
-            compile_for_cuda(kernel, *call)
-            raise
-        compile_for_cuda(kernel, *call)
-
-    patch = pytest.MonkeyPatch()
-    patch.setattr(kp.Kernel, "_launch_any", launch_and_compile)
-    config.add_cleanup(patch.undo)
+    if config.option.nvrtc:
+        on_each_specialisation(config, compile_for_cuda)
 
 
 def _compile(source, fast_math, architectures):

@@ -90,7 +90,13 @@ class WebGpuDevice(GpuDevice):
             name, info["device"], driver, our_limits, _fork_guard, is_software=info["adapter_type"] == "CPU"
         )
         shuffle_width = adapters.subgroup_size(adapter) if _SUBGROUPS in self._features else 1
-        self._dialect = Dialect(_ATOMIC_F32 in self._features, is_lavapipe, shuffle_width)
+        self._dialect = Dialect(
+            _ATOMIC_F32 in self._features,
+            is_lavapipe,
+            shuffle_width,
+            our_limits["shared_bytes"],
+            proves_uniformity=False,
+        )
         self._batch = Batch(self._device)
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
         self._pool = Pool(self._create_buffer, largest, on_evict=self._bind_groups.clear)

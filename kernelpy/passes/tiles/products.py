@@ -10,9 +10,9 @@ from collections.abc import Container
 from contextlib import nullcontext
 from dataclasses import replace
 
-from kernelpy.analysis.effects import use_counts, written_arrays
+from kernelpy.analysis.effects import memory_bytes, use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Value, const, constants, instructions
+from kernelpy.ir.nodes import Instr, Program, Space, Value, const, constants, instructions
 from kernelpy.passes.tiles import layouts
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.layouts import Layout
@@ -22,15 +22,25 @@ from kernelpy.passes.tiles.spreading import shapes
 from kernelpy.passes.tiles.window import Window
 
 _STAGED_BYTES = 64  # of each row of the left factor, at a time
+_THRIFTS = 1, 2, 4, 8
 _MAX_UNROLLED_PRODUCTS = 1024
 _RUN = 4  # elements that one wide access moves. A stage's rows have that many spare, to lie in different banks.
 
 
-def to_registers(program: Program) -> Program:
+def to_registers(program: Program, shared_bytes: float = math.inf) -> Program:
+    """Stages less at a time until it fits in `shared_bytes`, if it can."""
+    for thrift in _THRIFTS:
+        lowered = _in_registers(program, thrift)
+        if memory_bytes(lowered.body, Space.SHARED) <= shared_bytes:
+            break
+    return lowered
+
+
+def _in_registers(program: Program, thrift: int) -> Program:
     loads, products = factor_loads(program), (x for x in instructions(program.body) if x.op is ops.TILE_DOT)
-    sliced = {product for product in products if Slices.suit(product) and loads.issuperset(product.args[3:5])}
+    sliced = {product for product in products if Slices.suit(product, thrift) and loads.issuperset(product.args[3:5])}
     layout = layouts.blocked(max(shapes(program), key=math.prod), is_full=bool(sliced))
-    return MultiplyingTiles(program, layout, sliced).run()
+    return MultiplyingTiles(program, layout, sliced, thrift).run()
 
 
 def to_elements(program: Program) -> Program:
@@ -46,8 +56,8 @@ def factor_loads(program: Program) -> set[Value]:
 
 
 class MultiplyingTiles(RegisterTiles):
-    def __init__(self, program: Program, layout: Layout, sliced: Container[Instr] = ()) -> None:
-        super().__init__(program, layout)
+    def __init__(self, program: Program, layout: Layout, sliced: Container[Instr] = (), thrift: int = 1) -> None:
+        super().__init__(program, layout, thrift)
         self.factor_loads = factor_loads(program)
         self.sliced = sliced
         self.windows: dict[Value, Window] = {}
@@ -66,7 +76,8 @@ class MultiplyingTiles(RegisterTiles):
     def product(self, instr: Instr, args: tuple[Value, ...]) -> Fragment:
         if instr not in self.sliced:
             (depth,) = constants(args[2:3])
-            steps = max(n for n in range(1, _STAGED_BYTES // instr.dtype.itemsize + 1) if depth % n == 0)
+            most = _STAGED_BYTES // self.thrift // instr.dtype.itemsize
+            steps = max(n for n in range(1, most + 1) if depth % n == 0)
             return self.accumulate(instr, args, self.fragment(args[5], instr.shape), steps)
         slices = Slices(self, instr)
         zeros: Fragment = [[const(instr.dtype, 0) for _ in slices.places[1]] for _ in slices.places[0]]

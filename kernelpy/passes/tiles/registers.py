@@ -35,9 +35,10 @@ _MAX_PARTIAL_BYTES = 32 << 10  # all the shared memory that many WebGPU adapters
 
 
 class RegisterTiles(Spreading):
-    def __init__(self, program: Program, layout: Layout) -> None:
+    def __init__(self, program: Program, layout: Layout, thrift: int) -> None:
         super().__init__(program, layout[0].threads * layout[1].threads)
         self.layout = layout
+        self.thrift = thrift  # divides the shared memory that each step would like
         self.fragments: dict[Value, Fragment] = {}
         self.cell_fragments: dict[Cell, list[list[Cell]]] = {}
         self.scratch: dict[tuple[str, DType, Shape], Buffer] = {}
@@ -244,7 +245,7 @@ class RegisterTiles(Spreading):
     def across_threads(self, combine: ops.Op, values: list[Value], axis: int) -> list[Value]:
         """Each of `values`, combined over the threads that lie along `axis` from this one."""
         dtype = values[0].dtype
-        at_once = min(len(values), max(1, _MAX_PARTIAL_BYTES // (self.threads * max(dtype.itemsize, 4))))
+        at_once = min(len(values), max(1, _MAX_PARTIAL_BYTES // self.thrift // (self.threads * max(dtype.itemsize, 4))))
         partials = self.shared("partials", dtype, (at_once, self.layout[1 - axis].threads, self.layout[axis].threads))
         rounds = (values[first : first + at_once] for first in range(0, len(values), at_once))
         return flat([self.through_partials(partials, combine, some, axis) for some in rounds])

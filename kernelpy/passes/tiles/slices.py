@@ -20,6 +20,7 @@ _SIDES = 16, 32
 _STAGED_BYTES = 16 << 10  # of both factors
 _DEPTH_UNIT = 256  # a shorter product does not pay for adding the totals
 _PARTIAL_BYTES = 8 << 10
+_MOST_THRIFT = 2  # with more, a stage may lack a step for each slice
 
 
 class Slices:
@@ -27,7 +28,7 @@ class Slices:
         self.tiles, self.product = tiles, product
         down, across = grid = [length // side for length, side in zip(product.shape, _BLOCK, strict=True)]
         self.number, self.count = tiles.thread // (down * across), tiles.threads // (down * across)
-        self.steps = _STAGED_BYTES // (2 * max(product.shape) * product.dtype.itemsize)
+        self.steps = _STAGED_BYTES // tiles.thrift // (2 * max(product.shape) * product.dtype.itemsize)
         own = coordinates(tiles.thread % (down * across), across, tiles.layout[0].lanes)
         self.places = [
             [coordinate * _RUN + (k // _RUN * threads * _RUN + k % _RUN) for k in range(side)]
@@ -35,14 +36,14 @@ class Slices:
         ]
 
     @staticmethod
-    def suit(product: Instr) -> bool:
+    def suit(product: Instr, thrift: int) -> bool:
         height, width, depth = constants(product.args[:3])
-        return height in _SIDES and width in _SIDES and depth % _DEPTH_UNIT == 0
+        return height in _SIDES and width in _SIDES and depth % _DEPTH_UNIT == 0 and thrift <= _MOST_THRIFT
 
     def added(self, totals: Fragment, addend: Value) -> Fragment:
         """The slices' totals plus `addend`, as a tile. They take turns at as many planes as there is room for."""
         tiles, b, (height, width), dtype = self.tiles, self.tiles.b, self.product.shape, self.product.dtype
-        planes = min(self.count, max(1, _PARTIAL_BYTES // (height * width * dtype.itemsize)))
+        planes = min(self.count, max(1, _PARTIAL_BYTES // tiles.thrift // (height * width * dtype.itemsize)))
         partials, plane = tiles.shared("slices", dtype, (planes, height, width)), self.number % planes
         places = list(itertools.product(*self.places))
         for turn in range(self.count // planes):

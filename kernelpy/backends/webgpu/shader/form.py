@@ -42,6 +42,8 @@ class Dialect:
     has_float_atomics: bool = False
     is_lavapipe: bool = False  # whose loops need watching
     shuffle_width: int = 1  # the size of its subgroups, if that is certain
+    shared_bytes: int = 16 << 10
+    proves_uniformity: bool = True  # whether its compiler refuses a barrier that some threads might skip
 
 
 class Binding(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from kernelpy.analysis.effects import buffers, memory_bytes
 from kernelpy.backends.device import Translation
@@ -20,6 +20,7 @@ from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType, f32
 from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Stopping, Target
+from kernelpy.passes.tiles.products import to_registers
 
 _ANY = {ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.EQ, ops.NE, ops.LT, ops.LE, ops.SELECT, ops.BITCAST, ops.FENCE}
 _LOGICAL = {ops.AND, ops.OR, ops.XOR, ops.NOT}
@@ -44,12 +45,17 @@ TARGET = Target(_spells, Stopping.NOTHING, is_gpu=True, launches_spare_groups=Tr
 
 
 @cache
-def _target(shuffle_width: int) -> Target:
-    return replace(TARGET, shuffle_width=shuffle_width)
+def _target(dialect: Dialect) -> Target:
+    return replace(
+        TARGET,
+        lower_tiles=partial(to_registers, shared_bytes=dialect.shared_bytes),
+        shuffle_width=dialect.shuffle_width,
+        proves_uniformity=dialect.proves_uniformity,
+    )
 
 
 def to_shader(translation: Translation, dialect: Dialect) -> Shader:
-    return _shader(lower(translation.optimised, _target(dialect.shuffle_width), translation.library), dialect, {}, 0)
+    return _shader(lower(translation.optimised, _target(dialect), translation.library), dialect, {}, 0)
 
 
 def windowed(plain: Shader, dialect: Dialect, windows: Mapping[Buffer, int], window_bytes: int) -> Shader:

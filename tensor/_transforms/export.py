@@ -1,0 +1,137 @@
+"""`T.export`: records functions as `T.jit` would, but for a browser, and hands them to `kp.export`."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import kernelpy as kp
+import tensor as T
+from tensor._core.recording import refuse_under_jit
+from tensor._core.tensor import Tensor
+from tensor._core.values import Memory
+from tensor._transforms import trees
+from tensor._transforms.jit import Jitted, kind_of
+from tensor._transforms.replays import Replay, is_copied
+from tensor._transforms.surroundings import Named, Surroundings
+
+
+class _Call(NamedTuple):
+    f: Callable[..., Any]
+    examples: tuple[Any, ...]
+    device: kp.Device
+    leaves: list[Named]  # of the examples
+
+
+def export(
+    f: Callable[..., Any] | Mapping[str, Any],
+    /,
+    *examples: Any,
+    to: str | os.PathLike[str],
+    state: Mapping[str, Any] | None = None,
+) -> Path:
+    """Writes `f`, for arguments like `examples`, as a bundle that browsers run. None of it runs here.
+
+    For several functions over the same tensors, pass `{name: (f, *examples)}`. A page can read and set the tensors
+    that they use, under the names of their variables, or under those that `state` gives to tensors, modules and
+    optimisers. Returns the folder.
+    """
+    refuse_under_jit("an export", "export outside the step")
+    if isinstance(f, Mapping) and examples:
+        raise TypeError("with several functions, give each its examples, as in {name: (f, *examples)}")
+    if not isinstance(state, Mapping | None):
+        raise TypeError(f"state is a dict of names to tensors, modules and optimisers, not {type(state).__name__}")
+    calls = {name: _call(given) for name, given in (f if isinstance(f, Mapping) else {"main": (f, *examples)}).items()}
+    surroundings = Surroundings(
+        [
+            *(state or {}).items(),
+            *(leaf for call in calls.values() for leaf in call.leaves if not is_copied(leaf[1])),
+            *(("", call.f) for call in calls.values()),
+            ("random", T.random._default),
+        ]
+    )
+    entries, touched = {}, set[Memory]()
+    try:
+        for name, call in calls.items():
+            entries[name] = _record(name, call, touched)
+            surroundings.restore(keep_optimiser_states=True)
+        touched |= {x._value.memory for _, x in Surroundings((state or {}).items()).tensors()}
+        used = [(name, x) for name, x in surroundings.tensors() if x._value.memory in touched]
+        return kp.export(entries, to=to, state=_distinct(used))
+    finally:
+        surroundings.restore()
+
+
+def _call(given: Any) -> _Call:
+    f, *examples = given if isinstance(given, tuple) and given else (given,)
+    if not callable(f):
+        raise TypeError(f"T.export takes a function, or a dict of them, not {type(f).__name__}")
+    jitted = f if isinstance(f, Jitted) else Jitted(f, None)
+    f, names = jitted._f, _parameter_names(jitted._f, len(examples))
+    leaves = [leaf for pair in zip(names, examples, strict=True) for leaf in _leaves(*pair)]
+    device = jitted._device_of([x for _, x in leaves])
+    leaves = [(name, T.asarray(x, device=device) if isinstance(x, np.ndarray) else x) for name, x in leaves]
+    for _, x in leaves:
+        kind_of(x)  # which refuses what cannot be an argument
+    return _Call(f, tuple(examples), device, leaves)
+
+
+def _parameter_names(f: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = inspect.signature(f.forward if isinstance(f, T.nn.Module) else f).parameters.values()
+    except ValueError:  # it is built in
+        return [f"args.{number}" for number in range(count)]
+    names = []
+    for each in parameters:
+        names += [f"{each.name}.{n}" for n in range(count)] if each.kind is each.VAR_POSITIONAL else [each.name]
+    if len(names) < count:
+        raise TypeError(f"the function takes {len(names)} arguments, but there are {count} examples")
+    return names[:count]
+
+
+def _leaves(name: str, tree: Any) -> Iterator[Named]:
+    """In the order of `trees.flatten`."""
+    if isinstance(tree, dict | tuple | list):
+        keys = tree if isinstance(tree, dict) else getattr(tree, "_fields", range(len(tree)))
+        for key, item in zip(keys, tree.values() if isinstance(tree, dict) else tree, strict=True):
+            yield from _leaves(f"{name}.{key}" if name else str(key), item)
+    else:
+        yield name, tree
+
+
+def _record(name: str, call: _Call, touched: set[Memory]) -> kp.Entry:
+    form, arguments = trees.flatten((call.examples, {}), []), [x for _, x in call.leaves]
+    found = Replay(call.f, form, arguments, call.device, for_export=True).exported()
+    if found.obstacle is not None:
+        raise kp.CaptureError(
+            f"cannot export {name!r}, since a page runs no Python, and a second call would differ from the first: "
+            f"{found.obstacle}. Keep what changes in tensors, update them in place, and clear gradients before backward"
+        )
+    outputs = [(key or "output", x) for key, x in _leaves("", found.results) if x is not None]
+    for key, x in outputs:
+        if not isinstance(x, kp.Array):
+            raise TypeError(f"an exported function returns tensors, but {key!r} of {name!r} is {type(x).__name__}")
+    touched |= found.touched
+    inputs = list(zip((key for key, x in call.leaves if is_copied(x)), found.inputs, strict=True))
+    return kp.Entry(found.graph, _numbered(inputs), _numbered(outputs))
+
+
+def _distinct(named: Sequence[tuple[str, Tensor]]) -> dict[str, Any]:
+    """Each tensor once, under its first name."""
+    firsts = {x: name for name, x in reversed(named)}
+    return _numbered([(firsts[x], x) for x in dict.fromkeys(x for _, x in named)])
+
+
+def _numbered(named: Sequence[Named]) -> dict[str, Any]:
+    """A name that repeats gets a number."""
+    found: dict[str, Any] = {}
+    for name, item in named:
+        choices = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        found[next(choice for choice in choices if choice not in found)] = item
+    return found

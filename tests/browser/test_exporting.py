@@ -1,0 +1,184 @@
+"""What an export writes, refuses and leaves alone. None of it needs a browser."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import kernelpy as kp
+import tensor as T
+from tensor import nn
+from tests.support.devices import only_on
+
+on_cpu = only_on("cpu")
+pytestmark = pytest.mark.usefixtures("device")
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def manifest_of(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def export_training(device, folder):
+    with T.default_device(device):
+        weight, generator = T.asarray([1.0, 2.0, 3.0], requires_grad=True), T.random.Generator(1)
+    optimiser, dropout = T.optim.Adam([weight]), nn.Dropout().eval()
+
+    def step(x):
+        dropout.train()
+        optimiser.zero_grad()
+        (weight * x * T.rand(3, device=device, generator=generator)).sum().backward()
+        optimiser.step()
+
+    T.export(step, T.ones(3, device=device), to=folder)
+    return weight, optimiser, dropout, generator
+
+
+def test_every_device_gives_the_same_bundle_and_keeps_its_model(device, tmp_path):
+    weight, optimiser, dropout, generator = export_training(device, tmp_path / "own")
+    export_training("cpu", tmp_path / "cpu")
+    assert contents(tmp_path / "own") == contents(tmp_path / "cpu")
+    assert (weight.tolist(), weight.grad, optimiser.state, dropout.training) == ([1, 2, 3], None, {}, False)
+    drawn, fresh = (T.rand(3, device=device, generator=each).tolist() for each in (generator, T.random.Generator(1)))
+    assert drawn == fresh
+    weights = T.load(tmp_path / "own/weights.safetensors")
+    assert weights["weight"].tolist() == [1, 2, 3]
+    assert {"optimiser.lr", "optimiser.state.0.exp_avg", "generator.state"} <= weights.keys()
+
+
+@on_cpu
+def test_names_of_inputs_outputs_and_state(tmp_path):
+    scale, unused = T.asarray([2.0]), nn.Linear(1, 1)
+    T.export(
+        lambda pair, by: (pair[0] * scale, {"b": pair[1] * by}, None),
+        [T.ones(1), np.ones(1, np.float32)],
+        3.0,
+        to=tmp_path,
+        state={"net": unused},
+    )
+    manifest = manifest_of(tmp_path)
+    (function,) = manifest["functions"]
+    names = [[view["name"] for view in views] for views in (function["inputs"], function["outputs"], manifest["state"])]
+    assert names == [["pair.0", "pair.1"], ["0", "1.b"], ["net.weight", "net.bias", "scale"]]
+
+
+@on_cpu
+def test_it_needs_no_adapter(tmp_path):
+    script = (
+        "import sys; sys.modules['wgpu'] = None; import tensor as T; T.export(T.negative, T.ones(3), to=sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=os.path.dirname(kp.__path__[0]))
+    assert [step["op"] for step in manifest_of(tmp_path)["functions"][0]["steps"]] == ["dispatch"]
+
+
+@on_cpu
+def test_large_products_and_attention_fit_a_browser(tmp_path):
+    a, q = kp.empty((2048, 2048)), kp.empty((512, 64))
+    with kp.capture(for_export=True) as graph:
+        kp.lib.matmul(kp.empty(a.shape), kp.empty(a.shape))
+        kp.lib.attention(q, q, q)
+    kp.export(graph, to=tmp_path)
+    for path in (tmp_path / "shaders").iterdir():
+        arrays = re.findall(r"var<workgroup> \w+: array<(vec4)?.*, (\d+)>", path.read_text())
+        assert 0 < sum(int(length) * (16 if is_packed else 4) for is_packed, length in arrays) <= 16384
+
+
+@on_cpu
+def test_tensor_functions_that_cannot_be_exported(tmp_path):
+    x, weight, total, seen = T.ones(2), T.ones(2, requires_grad=True), T.zeros(2), []
+
+    def keeps(x):
+        nonlocal total
+        total = total + x
+
+    for f, error, message in [
+        (lambda x: x.sum().item(), kp.CaptureError, "reading a value"),
+        (lambda x: x.astype(T.int64) + 1, kp.DeviceError, "needs i64, which <device browser"),
+        (lambda x: (x, 3), TypeError, "'1' of 'main' is int"),
+        (keeps, kp.CaptureError, "keeps a tensor that it made"),
+        (lambda x: seen.append(1), kp.CaptureError, "the variable seen changed"),
+        (lambda x: (weight * x).sum().backward(), kp.CaptureError, "clear gradients before backward"),
+        (lambda: x, TypeError, "takes 0 arguments, but there are 1 examples"),
+        (3, TypeError, "takes a function"),
+    ]:
+        with pytest.raises(error, match=message):
+            T.export(f, x, to=tmp_path / "bundle")
+    assert (total.tolist(), seen, weight.grad, contents(tmp_path)) == ([0, 0], [], None, {})
+
+
+def fill(*arrays):
+    for array in arrays:
+        array[kp.global_id()] = 1
+
+
+@on_cpu
+def test_graphs_that_cannot_be_exported(tmp_path):
+    def export(work, **roles):
+        with kp.capture(for_export=True) as graph:
+            made = work()
+        kp.export(graph, to=tmp_path, **{role: {"x": made} for role in roles})
+
+    x, many, host = kp.zeros(512), [kp.zeros(1) for _ in range(9)], np.zeros(4, np.float32)
+    imports = kp.from_dlpack(host), kp.from_dlpack(host[2:])
+    for work, roles, error, message in [
+        (lambda: kp.kernel(fill, workgroup=512)[512](x), {}, kp.DeviceError, "is 512, but the limit on browser is 256"),
+        (lambda: kp.kernel(fill)[1](*many), {}, kp.DeviceError, "arrays in fill is 9, but the limit on browser"),
+        (lambda: kp.empty(2**26 + 1), {"outputs": 1}, kp.DeviceError, "size in bytes is 268435460"),
+        (lambda: kp.empty(1), {"inputs": 1}, ValueError, "'x' was made in the capture"),
+        (lambda: host, {"state": 1}, TypeError, "'x' is ndarray"),
+        (lambda: [kp.kernel(fill)[1](each) for each in imports], {}, ValueError, "imported separately"),
+    ]:
+        with pytest.raises(error, match=message):
+            export(work, **roles)
+    with kp.capture() as plain:
+        pass
+    with pytest.raises(ValueError, match="for_export=True"):
+        kp.export(plain, to=tmp_path)
+    with kp.capture(for_export=True) as foreign:
+        pass
+    with pytest.raises(kp.CaptureError, match="captured for export"):
+        foreign.replay()
+    assert not contents(tmp_path)
+
+
+@on_cpu
+def test_a_second_export_replaces_only_its_own_files(tmp_path):
+    T.export(lambda x: (x + 1, x.sum()), T.ones(2), to=tmp_path)
+    own = {"index.html": b"mine", "notes.txt": b"mine too", "shaders/mine.wgsl": b"and this"}
+    for name, data in own.items():
+        (tmp_path / name).write_bytes(data)
+    T.export(lambda x: x + 1, T.ones(2), to=tmp_path)
+    after = contents(tmp_path)
+    assert own.items() <= after.items()
+    assert after.keys() == {"manifest.json", "shaders", *own, *manifest_of(tmp_path)["files"]}
+
+    (tmp_path / "weights.safetensors").write_bytes(b"edited")
+    with pytest.raises(FileExistsError, match=r"weights\.safetensors there is not from an export"):
+        T.export(lambda x: x + 1, T.ones(2), to=tmp_path)
+    assert contents(tmp_path) == after | {"weights.safetensors": b"edited"}
+
+
+@on_cpu
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+def test_a_failure_at_any_point_leaves_the_earlier_bundle(tmp_path, monkeypatch, call):
+    T.export(lambda x: x + 1, T.ones(2), to=tmp_path)
+    before, real = contents(tmp_path), getattr(os, call)
+    for failing in range(len(before) - 1 if call == "fsync" else 2 * len(before) - 2):
+        calls = iter(range(1000))
+
+        def flaky(*arguments, calls=calls, failing=failing):
+            if next(calls) == failing:
+                raise OSError("no space left")
+            return real(*arguments)
+
+        monkeypatch.setattr(os, call, flaky)
+        with pytest.raises(OSError, match="no space left"):
+            T.export(lambda x: x + 1, T.ones(3), to=tmp_path)
+        assert contents(tmp_path) == before

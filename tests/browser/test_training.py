@@ -1,0 +1,57 @@
+"""Exported tensor functions, in Chromium, against the same functions on the CPU."""
+
+import numpy as np
+import pytest
+
+import tensor as T
+from tensor import nn
+from tests.support.chromium import PageError
+from tests.support.devices import only_on
+
+pytestmark = [only_on("cpu"), pytest.mark.usefixtures("device")]
+
+
+def test_an_mlp_computes_and_learns_as_in_python(page):
+    T.manual_seed(0)
+    model = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Dropout(0.1), nn.Linear(16, 8))
+    optimiser = T.optim.Adam(model.parameters(), lr=0.5)
+    data = np.random.default_rng(0).standard_normal((16, 12), np.float32)
+    batch = {"x": data, "labels": data[:, :8].argmax(axis=1).astype(np.int32)}
+    x, labels = map(T.asarray, batch.values())
+
+    def gradients(x, labels):
+        model.eval().zero_grad()
+        loss = nn.cross_entropy(output := model(x), labels)
+        loss.backward()
+        return {"output": output, "loss": loss, **{name: each.grad for name, each in model.named_parameters()}}
+
+    @T.jit
+    def train(x, labels):
+        optimiser.zero_grad()
+        loss = nn.cross_entropy(model.train()(x), labels)
+        loss.backward()
+        optimiser.step()
+        return loss
+
+    def assert_the_same_gradients(tolerance):
+        found, expected = page.run("gradients", **batch), gradients(x, labels)
+        assert list(found) == ["output", "loss", "0.weight", "0.bias", "3.weight", "3.bias"]
+        for name, array in found.items():
+            np.testing.assert_allclose(array, expected[name].numpy(), rtol=0, atol=tolerance)
+
+    T.export({"gradients": (gradients, x * 0, labels), "train": (train, x * 0, labels)}, to=page.folder)
+    assert_the_same_gradients(1e-4)
+
+    optimiser.lr = 0.01
+    script = """
+        await bundle.set("optimiser.lr", 0.01);
+        const steps = await Promise.all(Array.from({ length: 200 }, () => bundle.run("train", batch)));
+        return steps.map(({ output }) => output.data[0]);"""
+    losses = page(script, batch=batch)
+    np.testing.assert_allclose(losses, [train(x, labels).item() for _ in range(200)], rtol=0, atol=1e-4)
+    assert losses[-1] < losses[0] / 10
+    np.testing.assert_allclose(page.get("model.0.weight"), model[0].weight.numpy(), rtol=0, atol=1e-3)
+    assert page.get("optimiser.state.0.step") == 200
+    assert_the_same_gradients(1e-3)
+    with pytest.raises(PageError, match=r"(IndexError|AssertionError): .*\b8\b"):
+        page.run("train", x=data, labels=[8] * 16)

@@ -1,0 +1,32 @@
+"""Shows another compiler the kernels that the suite runs on `reference`."""
+
+import pytest
+
+import kernelpy as kp
+
+
+def on_each_specialisation(config, visit):
+    """Calls `visit(kernel, specialisation)` once for each that a GPU would have compiled, after the launch."""
+    launch, seen = kp.Kernel._launch_any, set()
+
+    def specialise(kernel, grid, *call):
+        *given, device, workgroup = call
+        if kernel._flattened(given)[0] is not kernel or kernel._place(device, given) != "reference":
+            return
+        _, arguments = kernel._read(grid, workgroup or kernel._workgroup, given, in_host_memory=False)
+        specialisation = kernel._specialise(arguments.signature)
+        if specialisation not in seen:
+            visit(kernel, specialisation)
+            seen.add(specialisation)
+
+    def launch_and_visit(kernel, *call):
+        try:
+            launch(kernel, *call)
+        except (IndexError, AssertionError):  # the kernel ran
+            specialise(kernel, *call)
+            raise
+        specialise(kernel, *call)
+
+    patch = pytest.MonkeyPatch()
+    patch.setattr(kp.Kernel, "_launch_any", launch_and_visit)
+    config.add_cleanup(patch.undo)
