@@ -164,7 +164,7 @@ def test_a_copy_on_the_host(device):
 @only_on("cuda", "webgpu")
 def test_a_gpu_array_reaches_the_host_only_as_a_copy(device):
     ours = kp.asarray(counting(3), device=device)
-    assert ours.__dlpack_device__() == (2 if device == "cuda" else 15, 0)
+    assert ours.__dlpack_device__() == ({"cuda": 2, "vulkan": 7, "webgpu": 15}[device.name], 0)
     assert_same(np.from_dlpack(ours, device="cpu"), [0, 1, 2])
     with pytest.raises(BufferError, match="only as a copy"):
         np.from_dlpack(ours, device="cpu", copy=False)
