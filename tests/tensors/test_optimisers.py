@@ -107,7 +107,7 @@ def test_many_parameters_share_launches(device):
     follow(optimiser, ours, oracle, theirs, steps=1)
     before = device.launches
     optimiser.step()
-    assert device.launches - before <= (2 if device != "webgpu" else 3)  # whose least limit allows three in each
+    assert device.launches - before <= (2 if device.family != "webgpu" else 3)  # its least limit allows 3 in each
 
 
 def test_views_of_one_memory_are_each_updated_there_after_its_readers():
@@ -223,4 +223,4 @@ def test_a_recorded_network_trains_as_in_pytorch_in_few_launches(device):
         expected = train(theirs, oracle, torch.nn.CrossEntropyLoss(), torch.tensor(x), torch.tensor(labels).long())
         assert_close(step(x, labels), expected)
     assert step.recordings == 1
-    assert device.launches - before <= (15 if device != "webgpu" else 18)  # which may bind one parameter at a time
+    assert device.launches - before <= (15 if device.family != "webgpu" else 18)  # it may bind parameters singly

@@ -32,7 +32,7 @@ def test_a_seed_gives_the_same_numbers_on_every_device(device):
 
     (*exact, gaussian), (*expected, expected_gaussian) = draws(device), draws("cpu")
     assert [x.tolist() for x in exact] == [x.tolist() for x in expected]
-    assert_close(gaussian, expected_gaussian.numpy(), 1e-5 if device == "webgpu" else 1e-30)
+    assert_close(gaussian, expected_gaussian.numpy(), 1e-5 if device.family == "webgpu" else 1e-30)
 
 
 def test_replays_draw_what_eager_calls_would_and_follow_a_new_seed(device):
