@@ -9,7 +9,7 @@ from benchmarks.rows import ROWS, Reported, Row
 from benchmarks.timing import Times
 
 _CASE_COLUMNS = "{:<19}{:<16}{:<16}"
-_RESULT_COLUMNS = "{:>10}{:>13}{:>9}  {:<16}{}"
+_RESULT_COLUMNS = "{:>10}{:>13}{:>9}  {:<21}{}"
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from tensor._core.tensor import Tensor
+from tensor._ops.quantized import QuantizedTensor
 from tensor._transforms.guards import cell_contents, global_names, has_state, plain
 from tensor._transforms.jit import Jitted
 from tensor.nn import Module
@@ -45,6 +46,8 @@ class Surroundings:
         """Notes how to restore `item`, and gives what it leads to."""
         if isinstance(item, Tensor | Module | Optimizer | Generator):
             self._holders.append((name, item))
+        if isinstance(item, QuantizedTensor):
+            return [(name, item.data)]
         if isinstance(item, Jitted):
             return [(name, item._f)]
         if isinstance(item, MethodType):
