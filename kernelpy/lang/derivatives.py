@@ -50,6 +50,14 @@ def detach(x: Any) -> Any:
     return _detached(x)
 
 
+def flat_at_zero(x: Any) -> Any:
+    """`x`, through which no gradient passes where it is 0."""
+    if not (_is_float(x) and current().program.marks_derivatives):
+        return x
+    b = current()
+    return Scalar(b.emit(ops.SELECT, b.emit(ops.EQ, x.value, 0), _detached(x).value, x.value), x.provisional)
+
+
 def _detached(x: Any) -> Any:
     return _map(lambda number: Scalar(current().emit(ops.DETACH, number.value), number.provisional), x)
 
@@ -70,15 +78,25 @@ def with_derivative(helper: FunctionType, body: Call, slopes: Call, args: list[A
             reason = f"{name}() declares its derivative, so it cannot write {instr.buffer.name}"
             raise CompileError(reason, "Return the value, and store it in the caller.", instr.where)
 
-    def tied(number: Scalar, row: Any) -> Scalar:
+    subject = f"the derivative of {name}()"
+
+    def slopes_in(row: Any) -> list[tuple[Scalar, Any]]:
         is_bare = len(given) == 1 and not (isinstance(row, tuple) and len(row) == 1)
-        for x, slope in _pairs(given, (row,) if is_bare else row, f"the derivative of {name}()"):
+        return list(_pairs(given, (row,) if is_bare else row, subject))
+
+    def tied(number: Scalar, row: Any) -> Scalar:
+        for x, slope in slopes_in(row):
             wide = f64 if f64 in (number.dtype, x.dtype) else f32
             operands = (convert(as_number(each), wide) for each in (number, x, slope))
             number = Scalar(b.cast(b.emit(ops.WITH_SLOPE, *operands), number.dtype))
         return number
 
-    rows_in_order = iter([row for _, row in _pairs(result, rows, f"the derivative of {name}()", are_rows=True)])
+    parts = list(_pairs(result, rows, subject, are_rows=True))
+    for part, row in parts:
+        if not _is_float(part) and slopes_in(row):
+            reason = f"{subject} gives a slope for {describe(part)}, but only a run-time float carries a gradient"
+            raise CompileError(reason, "Return a float, as in kp.rint(x) or float(x > 0), or give None as its row.")
+    rows_in_order = iter([row for part, row in parts if _is_float(part)])
     return _map(lambda number: tied(number, next(rows_in_order)), result)
 
 
@@ -101,8 +119,8 @@ def _leaves(thing: Any) -> Iterator[Any]:
         yield thing
 
 
-def _pairs(values: Any, slopes: Any, subject: str, are_rows: bool = False) -> Iterator[tuple[Scalar, Any]]:
-    """Each run-time float in `values`, with what stands in its place in `slopes`."""
+def _pairs(values: Any, slopes: Any, subject: str, are_rows: bool = False) -> Iterator[tuple[Any, Any]]:
+    """Each run-time float in `values`, or each part for rows, with what stands in its place in `slopes`."""
     if slopes is None and not are_rows:
         return
     if isinstance(values, tuple):
@@ -112,10 +130,12 @@ def _pairs(values: Any, slopes: Any, subject: str, are_rows: bool = False) -> It
             raise CompileError(reason, "Give one for each argument, or None, and a row of them for each result.")
         for pair in zip(values, slopes, strict=True):
             yield from _pairs(*pair, subject, are_rows)
-    elif isinstance(values, ArrayView) and not are_rows:
+    elif are_rows:
+        yield values, slopes
+    elif isinstance(values, ArrayView):
         reason = f"{subject} gives a slope for the array {values.name}"
         raise CompileError(reason, "Give None: the gradient of an array is derived from the helper's body.")
     elif _is_float(values):
-        if not (are_rows or is_number(slopes)):
+        if not is_number(slopes):
             raise CompileError(f"{subject} must give a number as a slope, but gives {describe(slopes)}")
         yield values, slopes

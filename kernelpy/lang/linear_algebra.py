@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelpy.lang import maths
+from kernelpy.lang.derivatives import flat_at_zero
 from kernelpy.lang.scalars import describe
 from kernelpy.lang.tracer import intrinsic
 from kernelpy.lang.vector_types import vec3
@@ -57,7 +58,7 @@ def outer(a: Any, b: Any) -> Any:
 def norm(x: Any) -> Any:
     """The root of the sum of the squares of the components. Unlike `kp.hypot(*x)`, it overflows where they do."""
     components = map(maths.as_float, _taken("norm", x, Compound).flat)
-    return maths.sqrt(functools.reduce(operator.add, (number * number for number in components)))
+    return flat_at_zero(maths.sqrt(functools.reduce(operator.add, (number * number for number in components))))
 
 
 @intrinsic

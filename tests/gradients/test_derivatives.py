@@ -122,3 +122,25 @@ def test_a_helper_declares_its_derivative(device):
     along, across = np.cos(0.5) + 2 * np.sin(0.5), 2 * np.cos(0.5) - np.sin(0.5)
     np.testing.assert_allclose(found["x"], [along, 2 * across, 6, 5], rtol=1e-4)
     np.testing.assert_allclose(found["table"], [2 * along, 0], rtol=1e-4)
+
+
+@pytest.mark.parametrize("step", [lambda x: round(x), lambda x: x > 0, lambda x: 1 if x > 0 else 0, lambda x: 0.0])
+def test_a_slope_is_refused_for_a_result_that_would_drop_it(step):
+    step = kp.derivative(lambda result, x: 1)(step)
+
+    @kernel
+    def spikes(x, out):
+        out[0] = 2.0 * step(x[0])
+
+    with pytest.raises(kp.CompileError, match="only a run-time float carries a gradient"):
+        gradients(spikes, 1, "reference", {"out": values(1)}, ["x"], x=values(1), out=blank(1))
+
+
+@kernel
+def lengths(x, out):
+    out[kp.global_id()] = kp.norm(kp.vec2(x[kp.global_id()]))
+
+
+def test_the_norm_of_a_zero_vector_has_a_gradient_of_zero(device):
+    x, seeds = np.float32([[0, 0], [0, -4]]), {"out": np.ones(2, np.float32)}
+    assert gradients(lengths, 2, device, seeds, ["x"], x=x, out=blank(2))["x"].tolist() == [[0, 0], [0, -1]]

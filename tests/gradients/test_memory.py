@@ -146,3 +146,25 @@ def test_threads_that_provably_read_their_own_elements_need_no_atomics(body, is_
     source = kp.vjp(reads).source("ir", x, blank(8), grads={"out": blank(8), "x": blank(26, 2)})
     assert ("atomic" not in source) == is_private
     gradients(reads, 8, "reference", {"out": values(8)}, ["x"], x=x, out=blank(8))  # which looks for races
+
+
+@kernel
+def sums_rows(x, out):
+    i = kp.global_id()
+    for j in range(len(x)):
+        out[i] += kp.vec3(x[j]) * x[i, 0]
+
+
+def test_vectors_are_summed_into_a_row(device):
+    assert_gradients(sums_rows, 2, device, x=values(2, 3), out=blank(2, 3))
+
+
+@kernel
+def stencil_with_a_local(x, out):
+    i, weight = kp.global_id(), kp.local((), x.dtype)
+    weight[()] = i
+    out[i] = weight[()] * x[i + 1] + x[i]
+
+
+def test_a_stencil_does_not_take_its_own_local_array_for_its_neighbours():
+    assert_gradients(stencil_with_a_local, 4, "reference", x=values(5), out=blank(4))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernelpy.analysis.effects import use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Instr, Program, Space, Value, all_blocks, const
+from kernelpy.ir.nodes import Block, Const, Instr, Program, Space, Statement, Value, all_blocks, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import bool_
@@ -48,7 +48,19 @@ def _find_sums(block: Block, uses: Counter[Value]) -> None:
                 total.args = tuple(const(x.dtype, 0) if _uncast(x, uses) is load else x for x in total.args)
                 statement.op, statement.dtype = ops.ATOMIC_ADD, statement.buffer.dtype
         if slots := {array.slot for array in written_arrays([statement])}:
-            loads = {load for load in loads if load.buffer.slot not in slots}
+            loads = {load for load in loads if load.buffer.slot not in slots or _are_apart(load, statement)}
+
+
+def _are_apart(load: Instr, write: Statement) -> bool:
+    """As the components of a row are: `out[i] += v` loads them all before it stores any."""
+    return (
+        isinstance(write, Instr)
+        and write.target is load.buffer
+        and any(
+            isinstance(a, Const) and isinstance(b, Const) and a.value != b.value
+            for a, b in zip(load.args, write.args, strict=False)
+        )
+    )
 
 
 def _sum_stored_by(store: Instr, loads: set[Instr], uses: Counter[Value]) -> tuple[Instr, Instr] | None:

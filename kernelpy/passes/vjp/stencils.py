@@ -11,9 +11,24 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from kernelpy.analysis.effects import buffers
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Buffer, Const, For, Id, Instr, Loop, Program, Value, const, instructions, position, walk
+from kernelpy.ir.nodes import (
+    Buffer,
+    Const,
+    For,
+    Id,
+    Instr,
+    Loop,
+    Program,
+    Space,
+    Value,
+    const,
+    instructions,
+    position,
+    walk,
+)
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.passes.dead_code import remove_unused_work
@@ -28,7 +43,8 @@ Element = tuple[Buffer, tuple[Value, ...]]  # indexed by the thread's own positi
 def gather_stencils(program: Program) -> Program:
     body = list(instructions(program.body))
     has_loops = any(isinstance(statement, For | Loop) for statement in walk(program.body))
-    if program.workgroup or has_loops or any(instr.op is ops.ATOMIC_EXCHANGE for instr in body):
+    has_state = buffers(program.body, Space.LOCAL) or any(instr.op is ops.ATOMIC_EXCHANGE for instr in body)
+    if program.workgroup or has_loops or has_state:
         return program
     own: list[Value] = [position(Id.GLOBAL, axis, length.dtype, None) for axis, length in enumerate(program.grid)]
     adds = _shifted_adds(body, own)
