@@ -36,7 +36,8 @@ def jax_op(
     """As `T.custom_op`, on JAX's arrays. It works under `jax.jit`, `jax.grad` and `jax.vmap`."""
     shared = KernelOp(kernel, outputs, grid, backward)
 
-    def op(*inputs: Any) -> Any:
+    def op(*given: Any) -> Any:
+        inputs = shared.flattened(given)
         arrays = {at: x for at, x in enumerate(inputs) if isinstance(x, jax.Array | np.ndarray)}
         others = {at: x for at, x in enumerate(inputs) if at not in arrays}
         key = len(inputs), *((at, constant_key(x)) for at, x in others.items())
@@ -66,9 +67,9 @@ class _Launches:
 
     def __init__(self, call: _Call, arrays: Sequence[jax.Array]) -> None:
         self._call, self._op, inputs = call, call.op, call.inputs(arrays)
-        self._grid = self._op.grid(*inputs)
+        self._grid = self._op.grid(inputs)
         self._results = {name: self._described(name, *each) for name, each in self._op.outputs(inputs).items()}
-        parameters = self._op.parameters(len(inputs), self._results)
+        parameters = self._op.parameters(inputs, self._results)
         is_double = any(x.dtype == np.float64 and not x.weak_type for x in (*arrays, *self._results.values()))
         self._arrays, self._are_numbers = [], []
         for x, (name, annotation) in zip(arrays, map(parameters.__getitem__, call.positions), strict=True):

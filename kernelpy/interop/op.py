@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from kernelpy.interop.flat import assembled, flat_gradients, flat_parameters, flattened
+from kernelpy.lang.structs import is_struct, like
 from kernelpy.runtime.array import Array, unwrapped
 from kernelpy.runtime.autotune import TunedKernel
 from kernelpy.runtime.kernel import Kernel
@@ -17,7 +19,12 @@ Outputs = Callable[..., Mapping[str, tuple[Any, Any]]]
 
 
 class KernelOp:
-    """What `T.custom_op`, `torch_op` and `jax_op` share. The inputs are the kernel's parameters but for its outputs."""
+    """What `T.custom_op`, `torch_op` and `jax_op` share.
+
+    The inputs are the kernel's parameters but for its outputs. Each method takes them as `flattened` gives them.
+    """
+
+    flattened = staticmethod(flattened)
 
     def __init__(
         self,
@@ -31,24 +38,28 @@ class KernelOp:
         for name, function in {"outputs": outputs, "grid": grid, "backward": backward or callable}.items():
             if not callable(function):
                 raise TypeError(f"{name}= is a function of the inputs, not {function!r}")
-        self.name, self.grid, self.backward = kernel.__name__, grid, backward
+        self.name, self._grid, self.backward = kernel.__name__, grid, backward
         self._kernel, self._outputs = kernel, outputs
         self._plain = kernel.kernel if isinstance(kernel, TunedKernel) else kernel
         tuned = kernel._tuned if isinstance(kernel, TunedKernel) else ()
         self._parameters = [p for p in self._plain._parameters.declared if p.name not in tuned]
         self._rest = self._plain._parameters.rest
 
+    def grid(self, inputs: Sequence[Any]) -> Any:
+        return self._grid(*assembled(inputs))
+
     def outputs(self, inputs: Sequence[Any]) -> Mapping[str, tuple[Any, Any]]:
         """The shape and the dtype of each output, by name."""
-        wanted, names = self._outputs(*inputs), [p.name for p in self._parameters if p is not self._rest]
+        wanted, names = self._outputs(*assembled(inputs)), [p.name for p in self._parameters if p is not self._rest]
         if not isinstance(wanted, Mapping):
             raise TypeError(f"outputs= of {self.name} must give {{name: (shape, dtype)}}, not {type(wanted).__name__}")
         if not wanted or any(name not in names for name in wanted):
             raise ValueError(f"the outputs are {list(wanted)}, but the parameters of {self.name} are {names}")
         return wanted
 
-    def parameters(self, count: int, outputs: Mapping[str, Any]) -> list[Parameter]:
-        """The one that each of so many inputs is for."""
+    def parameters(self, inputs: Sequence[Any], outputs: Mapping[str, Any]) -> list[Parameter]:
+        """The one that each input is for."""
+        count = len(whole := assembled(inputs))
         found: list[Parameter] = []
         for parameter in self._parameters:
             if parameter is self._rest:
@@ -57,11 +68,11 @@ class KernelOp:
                 found.append(parameter)
         if count > len(found):
             raise TypeError(f"the op {self.name} takes {', '.join(p.name for p in found)}, but got {count} inputs")
-        return found[:count]
+        return list(flat_parameters(found, whole))
 
     def launch(self, grid: Any, inputs: Sequence[Any], results: Mapping[str, Any]) -> None:
         """Writes to `results`, which the caller has zeroed."""
-        guarded = [_Input(x, self.name, at) if _is_array(x) else x for at, x in enumerate(inputs)]
+        guarded = [_guarded(x, self.name, at) for at, x in enumerate(assembled(inputs))]
         positional, named = self._arguments(guarded, results)
         self._kernel[grid](*positional, **named)
 
@@ -76,12 +87,12 @@ class KernelOp:
         """Reads `seeds`, the gradients of results, and adds those of the inputs at some positions into `sums`."""
         if self._plain.is_raw:
             raise RuntimeError(f"the op {self.name} has no gradient, since it is a raw kernel; give it a backward=")
-        positional, named = self._arguments(inputs, results)
-        parameters = self.parameters(len(inputs), results)
+        positional, named = self._arguments(whole := assembled(inputs), results)
+        parameters = self.parameters(inputs, results)
         if isinstance(self._kernel, TunedKernel):
             settings = self._kernel.choice or self._kernel._settings[0]
             grid = grid(SimpleNamespace(**settings)) if callable(grid) else grid
-            positional, named = self._arguments(inputs, {**results, **settings}, self._plain._parameters.declared)
+            positional, named = self._arguments(whole, {**results, **settings}, self._plain._parameters.declared)
         grads = {**seeds, **{parameters[at].name: grad for at, grad in sums.items()}}
         vjp(self._plain)[grid](*positional, **named, grads=grads)
 
@@ -89,17 +100,9 @@ class KernelOp:
         """What `backward` gives for each input: None, or something of the input's shape."""
         assert self.backward is not None
         first = (grads[0], results[0]) if len(results) == 1 else (tuple(grads), tuple(results))
-        given = self.backward(*first, *inputs)
-        gradients = given if isinstance(given, tuple | list) else (given,)
-        if len(gradients) != len(inputs):
-            raise ValueError(f"the backward of {self.name} gave {len(gradients)} gradients for {len(inputs)} inputs")
-        for position, (gradient, x) in enumerate(zip(gradients, inputs, strict=True)):
-            if hasattr(gradient, "shape") and hasattr(x, "shape") and gradient.shape != x.shape:
-                raise ValueError(
-                    f"the backward of {self.name} gave a gradient of shape {tuple(gradient.shape)} "
-                    f"for input {position}, which has shape {tuple(x.shape)}"
-                )
-        return gradients
+        whole = assembled(inputs)
+        given = self.backward(*first, *whole)
+        return list(flat_gradients(self.name, [given] if len(whole) == 1 and is_struct(type(given)) else given, whole))
 
     def _arguments(
         self, inputs: Sequence[Any], others: Mapping[str, Any], parameters: Sequence[Parameter] = ()
@@ -121,12 +124,14 @@ class KernelOp:
             else:
                 positional.append(pending.pop(0))
         if pending:
-            self.parameters(len(inputs), others)  # which says that they are too many
+            self.parameters(inputs, others)  # which says that they are too many
         return positional, named
 
 
-def _is_array(value: object) -> bool:
-    return isinstance(value, Array) or hasattr(type(value), "__kernelpy_array__") or bool(lender_of(type(value)))
+def _guarded(value: Any, op: str, position: int) -> Any:
+    if isinstance(value, Array) or hasattr(type(value), "__kernelpy_array__") or lender_of(type(value)):
+        return _Input(value, op, position)
+    return like(value, (_guarded(field, op, position) for field in value)) if is_struct(type(value)) else value
 
 
 class _Input:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from kernelpy.interop.flat import flattened
 from kernelpy.interop.op import KernelOp, Outputs
 from kernelpy.ir.types import as_dtype
 from kernelpy.lang.guards import constant_key
@@ -43,7 +44,9 @@ def torch_op(
     operator = _Operators(KernelOp(kernel, outputs, grid, backward), _fingerprint(outputs)).forward
 
     def op(*inputs: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):  # PyTorch would drop it silently
+        if forward_ad._current_level >= 0 and any(
+            map(_has_tangent, flattened(inputs))
+        ):  # PyTorch would drop it silently
             raise RuntimeError(f"the op {op.__name__} has no forward-mode derivative; use reverse mode")
         results = operator(*_packed(inputs))
         return results[0] if len(results) == 1 else tuple(results)
@@ -82,7 +85,7 @@ class _Operators:
     def _launch(self, tensors: list[Tensor], *others: Any) -> list[Tensor]:
         inputs = _unpacked(_detached(tensors), *others)
         results = self._results(inputs, torch.zeros)
-        self._op.launch(self._op.grid(*inputs), inputs, results)
+        self._op.launch(self._op.grid(inputs), inputs, results)
         return [*results.values()]
 
     def _differentiate(self, context: Any, grads: list[Tensor]) -> tuple[Any, ...]:
@@ -122,7 +125,7 @@ class _Operators:
         chosen = {positions[at]: tensors[at] for at in wanted}
         sums = {at: x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for at, x in chosen.items()}
         seeds = {name: grad for name, grad in zip(names, grads, strict=True) if grad.is_floating_point()}
-        self._op.launch_vjp(self._op.grid(*inputs), inputs, dict(zip(names, results, strict=True)), seeds, sums)
+        self._op.launch_vjp(self._op.grid(inputs), inputs, dict(zip(names, results, strict=True)), seeds, sums)
         return [sums[at].to(x.dtype) for at, x in chosen.items()]
 
     def _given(
@@ -169,7 +172,7 @@ def _packed(inputs: Sequence[Any]) -> tuple[list[Tensor], list[int], list[float]
     ints: list[Any] = []
     floats: list[Any] = []
     tensors, kinds = [], []
-    for value in inputs:
+    for value in flattened(inputs):
         if isinstance(value, Tensor):
             tensors.append(value)
             kinds.append("tensor")

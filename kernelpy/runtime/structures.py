@@ -44,12 +44,12 @@ def _branch(kernel: str, parameter: Parameter, value: Any) -> Branch | None:
     # By name, since a notebook that runs a cell again, or a pickle, makes another class.
     if wanted is not None and expected not in (base.__name__ for base in kind.__mro__):
         raise TypeError(f"argument {parameter.name} of kernel {kernel}: expected {expected}, but got {kind.__name__}")
-    parts = zip(_parts(parameter.name, kind), value, strict=True)
+    parts = zip(parts_of(parameter.name, kind), value, strict=True)
     return Branch(kind, tuple(_branch(kernel, *pair) for pair in parts))
 
 
 @lru_cache(1024)
-def _parts(name: str, kind: Any) -> tuple[Parameter, ...]:
+def parts_of(name: str, kind: Any) -> tuple[Parameter, ...]:
     if issubclass(kind, Matrix):
         return tuple(Parameter(f"{name}[{row}]", None) for row in range(kind.shape[0]))
     if issubclass(kind, Compound):
@@ -118,7 +118,7 @@ def chain(otherwise):
 
 def _leaf_parameters(parameters: Sequence[Parameter], structure: Structure) -> Iterator[Parameter]:
     for parameter, branch in zip(parameters, structure, strict=True):
-        yield from _leaf_parameters(_parts(parameter.name, branch.kind), branch.parts) if branch else [parameter]
+        yield from _leaf_parameters(parts_of(parameter.name, branch.kind), branch.parts) if branch else [parameter]
 
 
 def _assembled(leaves: Iterator[Any], structure: Structure) -> list[Any]:

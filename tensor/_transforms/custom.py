@@ -28,14 +28,17 @@ def custom_op(
     shared = kp.interop.KernelOp(kernel, outputs, grid, backward)
     name = shared.name
 
-    def op(*inputs: Any) -> Any:
+    def op(*given: Any) -> Any:
+        inputs = shared.flattened(given)
         device = require_tensors(name, *(each for each in inputs if isinstance(each, Tensor)))
         made = {
             key: T.zeros(shape, dtype=dtype, device=device) for key, (shape, dtype) in shared.outputs(inputs).items()
         }
-        shared.launch(grid(*inputs), inputs, made)
+        shared.launch(shared.grid(inputs), inputs, made)
         results = tuple(made.values())
-        tape.record(results, inputs, run_backward, tuple(made), results, inputs)
+        if tape.is_tracked(*inputs):  # the tape keeps only tensors as they are now
+            saved = tuple(T.asarray(x, device=device) if _is_foreign(x) else x for x in inputs)
+            tape.record(results, inputs, run_backward, tuple(made), results, saved)
         return results[0] if len(results) == 1 else results
 
     def run_backward(
@@ -52,12 +55,16 @@ def custom_op(
     return op
 
 
+def _is_foreign(x: object) -> bool:
+    return hasattr(type(x), "__dlpack__") and not isinstance(x, Tensor)
+
+
 def _derived(
     op: kp.interop.KernelOp, grads: Mapping[str, Tensor | None], wanted: Sequence[bool], results: Any, inputs: Any
 ) -> Sequence[Tensor | None]:
     sums = {at: T.zeros_like(x, dtype=working_dtype(x.dtype)) for at, x in enumerate(inputs) if wanted[at]}
     seeds = {name: grad for name, grad in grads.items() if grad is not None}
-    op.launch_vjp(op.grid(*inputs), inputs, dict(zip(grads, results, strict=True)), seeds, sums)
+    op.launch_vjp(op.grid(inputs), inputs, dict(zip(grads, results, strict=True)), seeds, sums)
     return [sums.get(at) for at in range(len(inputs))]
 
 

@@ -1,5 +1,7 @@
 """The kernels that the tests make ops of."""
 
+from typing import NamedTuple
+
 import kernelpy as kp
 from kernelpy import kernel
 
@@ -42,3 +44,23 @@ def spoil(x, out):
 
 
 UNARY = dict(outputs=lambda x: {"out": (x.shape, x.dtype)}, grid=lambda x: x.shape)
+
+
+class Pair(NamedTuple):
+    first: object
+    second: object
+
+
+@kernel
+def nested(pair, out):
+    i = kp.global_id()
+    a, x = pair.first
+    out[i] = a * x[i] * pair.second[i]
+
+
+NESTED = dict(outputs=lambda p: {"out": (p.second.shape, p.second.dtype)}, grid=lambda p: p.second.shape)
+
+
+def nested_backward(grad, result, pair):
+    (a, x), y = pair
+    return Pair(Pair(None, a * y * grad), a * x * grad)

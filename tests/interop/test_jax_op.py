@@ -5,7 +5,7 @@ import pytest
 
 import kernelpy as kp
 from tests.interop import kernels
-from tests.interop.kernels import BLEND, SCATTER, UNARY, twice
+from tests.interop.kernels import BLEND, NESTED, SCATTER, UNARY, Pair, twice
 from tests.support.devices import only_on
 
 jax = pytest.importorskip("jax")
@@ -66,6 +66,12 @@ def test_several_outputs_start_at_zero_and_constants_arrive():
     step = jax.jit(jax.grad(total, has_aux=True))
     for _ in range(2):  # the second may be given the memory of the first
         assert_same(step(X[0]), (np.float32(-2 * (np.arange(8) % 3)), np.int32([3, 3, 2])))
+
+
+def test_the_fields_of_a_struct_have_gradients():
+    op, x, y = kp.interop.jax_op(kernels.nested, **NESTED), X[0], Y[0]
+    found = jax.grad(lambda pair: op(pair).sum())(Pair(Pair(2.0, x), y))
+    assert_same(found, Pair(Pair(x @ y, 2 * y), 2 * x))
 
 
 def test_the_kernel_works_on_the_arrays_own_memory(monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 
 import kernelpy as kp
 from tests.interop import kernels
-from tests.interop.kernels import BLEND, SCATTER, UNARY, twice
+from tests.interop.kernels import BLEND, NESTED, SCATTER, UNARY, Pair, twice
 from tests.support.devices import only_on
 
 torch = pytest.importorskip("torch")
@@ -62,6 +62,17 @@ def test_several_outputs_start_at_zero_and_constants_arrive(floats):
     assert_alike(
         lambda x: scatter(x, bins, 3, twice, True)[0], lambda x: x.new_zeros(3).index_add(0, bins % 3, -2 * x), x
     )
+
+
+@pytest.mark.parametrize("backward", [None, kernels.nested_backward])
+def test_the_tensors_in_a_struct_have_gradients(floats, backward):
+    op = kp.interop.torch_op(kernels.nested, **NESTED, backward=backward)
+
+    def ours(x, y):
+        return op(Pair(Pair(2.0, x), y))
+
+    for f in (ours, torch.compile(ours, fullgraph=True, backend="eager")):
+        assert_alike(f, lambda x, y: 2 * x * y, floats(4), floats(4))
 
 
 def test_the_kernel_works_on_the_tensors_own_memory(floats, device, monkeypatch):

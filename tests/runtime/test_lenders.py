@@ -93,8 +93,9 @@ def test_autograd_notices_that_a_saved_tensor_was_written(place):
 
 
 def test_jax_arrays_are_read_and_never_written(device):
-    jnp = pytest.importorskip("jax.numpy")
-    x, out = jnp.arange(48.0).reshape(6, 8), np.zeros((6, 8), np.float32)
+    jax = pytest.importorskip("jax")
+    x = jax.device_put(counting().numpy(), jax.devices(None if device == "cuda" else "cpu")[0])
+    out = np.zeros((6, 8), np.float32)
     for _ in range(2):
         double[6, 8](x, out, device=device)
         with pytest.raises(ValueError, match="writes out, which is a JAX array"):

@@ -3,6 +3,7 @@ import pytest
 
 import kernelpy as kp
 import tensor as T
+from tests.interop import kernels
 from tests.support.tensors import check_against_torch, normal
 
 
@@ -130,3 +131,12 @@ def test_gradcheck_fails_where_it_could_check_nothing():
     for f in (lambda x: x.detach() * 2, lambda x: T.sqrt(x - 2)):
         with pytest.raises(AssertionError):
             T.gradcheck(f, T.ones(1))
+
+
+@pytest.mark.parametrize("backward", [None, kernels.nested_backward])
+def test_a_struct_has_gradients_and_a_numpy_array_is_saved_as_it_was(device, backward):
+    x, y = T.asarray([1.0, 2.0], device=device, requires_grad=True), np.float32([3, 4])
+    out = T.custom_op(kernels.nested, **kernels.NESTED, backward=backward)(kernels.Pair(kernels.Pair(2.0, x), y))
+    y[:] = 0
+    (out + x).sum().backward()
+    assert x.grad.numpy().tolist() == [7, 9]
