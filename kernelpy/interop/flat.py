@@ -39,8 +39,9 @@ def _values(flat: Iterator[Any]) -> Iterator[Any]:
 def flat_parameters(parameters: Sequence[Parameter], inputs: Sequence[Any]) -> Iterator[Parameter]:
     for parameter, value in zip(parameters, inputs, strict=False):
         yield parameter
-        if is_struct(type(value)):
-            yield from flat_parameters(parts_of(parameter.name, type(value)), value)
+        kind: Any = type(value)
+        if is_struct(kind):
+            yield from flat_parameters(parts_of(parameter.name, kind), value)
 
 
 def flat_gradients(op: str, gradients: Any, inputs: Sequence[Any], position: str = "") -> Iterator[Any]:

@@ -139,6 +139,7 @@ class _BackwardKernel(Kernel):
         super().__init__(twin, workgroup=forward._workgroup, **forward._options)
         # Those of a kernel that takes the leaves of structs have names and annotations that no signature holds.
         self._parameters.declared = *self._parameters.declared[: len(added)], *forward._parameters.declared
+        self._parameters.rest = forward._parameters.rest
 
     def new_claims(self, grads: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
         given, _ = self.forward._bound(args, keywords)
