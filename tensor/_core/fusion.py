@@ -46,6 +46,8 @@ def _pending(function: Function, operands: tuple[Operand, ...], shape: Shape, dt
     steps, can_wait = 1, True
     for operand in operands:
         if isinstance(operand, Value):
+            if operand.memory.recording is not None:
+                _refuse_abandoned(operand)
             steps += operand.steps
             operand.memory.add_reader(value)
             can_wait &= not operand.memory.is_foreign
@@ -69,13 +71,18 @@ def evaluate(value: Value) -> kp.Array:
         if value.array is None:
             with recording.paused():  # it was asked for once, and not at each replay
                 evaluate(value)
-    if value.memory.recording is not None and value.memory.recording.is_abandoned:
-        raise kp.CaptureError("this tensor was never computed, because the call under T.jit that made it failed")
+    if value.memory.recording is not None:
+        _refuse_abandoned(value)
     while value.array is None:
         expression = _cut_down(value, takes_product=True)
         if value.array is None:
             value.settle(_compute(expression, value))
     return value.array
+
+
+def _refuse_abandoned(value: Value) -> None:
+    if value.memory.is_abandoned:
+        raise kp.CaptureError("this tensor was never computed, because the call under T.jit that made it failed")
 
 
 def reduce(reduction: Callable[..., kp.Array], value: Value, **options: Any) -> Value:
@@ -111,7 +118,7 @@ def prepare_to_write(memory: Memory, sparing: Value | None = None) -> None:
     """Runs the pending readers, so that each sees its operands as they were when it was asked for."""
     if memory.readers:
         for reader in memory.pending_readers():
-            if reader is not sparing:
+            if reader is not sparing and not reader.memory.is_abandoned:
                 evaluate(reader)
         memory.readers = []
     if (recording := modes.recording) is not None:
@@ -120,6 +127,7 @@ def prepare_to_write(memory: Memory, sparing: Value | None = None) -> None:
 
 def _cut_down(root: Value, takes_product: bool) -> Expression:
     """Computes parts of `root`, or all of it, until one kernel can do the rest."""
+    _refuse_abandoned(root)
     while True:
         expression = Expression(root)
         is_plain_product = takes_product and root.function is product

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import kernelpy as kp
+import tensor as T
 from tensor._core.modes import modes, setting
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Token:
-    """Marks the memory made in one recording, without keeping the graph alive."""
+    """Marks the memory and the tensors made in one recording, without keeping the graph alive."""
 
     is_abandoned = False
 
@@ -30,6 +31,7 @@ class Recording:
         self.written: weakref.WeakSet[Memory] = weakref.WeakSet()
         self.constants: list[Memory] = []
         self.attributes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # each as it is, and as it was
+        self.required: dict[int, tuple[weakref.ref[Tensor], bool]] = {}  # whether each required gradients, by its id
         self.grads_read: dict[Tensor, Tensor | None] = {}  # as they were, where that mattered
         self.grads_before: dict[Tensor, Tensor | None] = {}  # of those that it set
 
@@ -43,12 +45,16 @@ class Recording:
     def note_write(self, memory: Memory) -> None:
         self.written.add(memory)
 
+    def note_origin_read(self, tensor: Tensor) -> None:
+        if tensor._recording is not self.token:
+            self.required.setdefault(id(tensor), (weakref.ref(tensor), tensor._own_origin is not None))
+
     def note_grad_read(self, tensor: Tensor) -> None:
-        if tensor not in self.grads_before and tensor._value.memory.recording is not self.token:
+        if tensor not in self.grads_before and tensor._recording is not self.token:
             self.grads_read.setdefault(tensor, tensor._grad)
 
     def note_grad_set(self, tensor: Tensor) -> None:
-        if tensor._value.memory.recording is not self.token:
+        if tensor._recording is not self.token:
             self.grads_before.setdefault(tensor, tensor._grad)
 
     def abandon(self) -> None:
@@ -69,9 +75,15 @@ def unrecorded() -> AbstractContextManager[None]:
 
 
 def watch(holder: object) -> None:
-    """Under `T.jit`: the step is recorded again when an attribute of `holder` is no longer what it is now."""
+    """Under `T.jit`: the step is recorded again when an attribute of `holder` is no longer what it is now.
+
+    So it is for the modules within a module, which the step may use without calling them.
+    """
     if modes.recording is not None and id(vars(holder)) not in modes.recording.attributes:
         modes.recording.attributes[id(vars(holder))] = vars(holder), dict(vars(holder))
+        if isinstance(holder, T.nn.Module):
+            for child in holder.children():
+                watch(child)
 
 
 def refuse_under_jit(action: str, way_out: str) -> None:

@@ -27,7 +27,7 @@ _EDGE_ITEMS, _MOST_SHOWN = 3, 1000
 class Tensor(Methods):
     """An array on one device, with gradients. Make one with `T.asarray`, `T.zeros` and the like."""
 
-    __slots__ = ("__weakref__", "_base", "_base_origin", "_grad", "_own_origin", "_value")
+    __slots__ = ("__weakref__", "_base", "_base_origin", "_grad", "_own_origin", "_recording", "_value")
 
     def __init__(self, value: Value, *, is_alias: bool = False) -> None:
         """An alias borrows the value of another tensor."""
@@ -38,6 +38,7 @@ class Tensor(Methods):
         self._grad: Tensor | None = None
         self._base: Tensor | None = None  # for a view: the tensor that owns the memory
         self._base_origin: Origin | None = None  # and what its origin was when this one's was set
+        self._recording = None if (recording := modes.recording) is None else recording.token  # in which it was made
         if value.array is None and not is_alias:
             value.owner = weakref.ref(self)
 
@@ -73,6 +74,8 @@ class Tensor(Methods):
     def _origin(self) -> Origin | None:
         if self._base is not None and self._base._own_origin is not self._base_origin:
             T._core.views.follow_base(self)
+        if modes.recording is not None:
+            modes.recording.note_origin_read(self)
         return self._own_origin
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ Shape = tuple[int, ...]
 Function = Callable[..., Any]
 
 _FEWEST_TO_SWEEP = 16
+_sweeping = threading.Lock()
 
 
 class Memory:
@@ -32,11 +34,22 @@ class Memory:
     def add_reader(self, reader: Value) -> None:
         self.readers.append(weakref.ref(reader))
         if len(self.readers) > self._sweep_at:
-            self.readers = [weakref.ref(value) for value in self.pending_readers()]
+            with _sweeping:  # and in place, since other threads may be appending
+                seen = self.readers[:]
+                self.readers[: len(seen)] = [weakref.ref(value) for value in _pending_among(seen)]
             self._sweep_at = _FEWEST_TO_SWEEP + 2 * len(self.readers)
 
     def pending_readers(self) -> list[Value]:
-        return [value for reader in self.readers if (value := reader()) is not None and value.array is None]
+        return _pending_among(self.readers)
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether it was made in a recording that will never run."""
+        return self.recording is not None and self.recording.is_abandoned
+
+
+def _pending_among(readers: list[weakref.ref[Value]]) -> list[Value]:
+    return [value for reader in readers if (value := reader()) is not None and value.array is None]
 
 
 class Value:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import itertools
 import operator
-from collections.abc import Callable, Container, Sequence
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Container, Iterator, Sequence
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import kernelpy as kp
@@ -16,27 +17,58 @@ from tensor._core.tensor import Tensor
 from tensor._ops.quantized import QuantizedTensor
 
 Read = Callable[[], object]
+Reading = tuple[str, Read, object]  # a name, how to read it, and what it was
 
 _UNBOUND = object()
 _MOST_SEARCHED = 1000
 
 
-def variables_of(f: object) -> list[tuple[str, Read, object]]:
+def variables_of(f: object) -> list[Reading]:
     """The globals and closure variables that `f` names, and those of the functions of its module that it names."""
-    found, functions = [], [each for each in [plain(f)] if isinstance(each, FunctionType)]
+    return [each for function in _functions_of(f) for name, read in _reads(function) for each in _readings(name, read)]
+
+
+def attributes_named_by(f: object, holders: Sequence[object]) -> list[Reading]:
+    """What the names in the code of `f` lead to from `holders`, at any depth, as in `config.model.scale`."""
+    names = {name for function in _functions_of(f) for name in _all_names(function.__code__)}
+    found: list[Reading] = []
+    queue, seen = list(holders), set()
+    for holder in itertools.islice(queue, _MOST_SEARCHED):
+        if id(holder) not in seen and not isinstance(holder, Tensor | kp.Array | kp.Kernel | kp.Device | kp.DType):
+            seen.add(id(holder))
+            for name in (name for name in names if _is_data(holder, name)):
+                found += _readings(name, functools.partial(getattr, holder, name, _UNBOUND))
+                queue.append(getattr(holder, name, _UNBOUND))
+    return found
+
+
+def _functions_of(f: object) -> list[FunctionType]:
+    functions = [each for each in [plain(f)] if isinstance(each, FunctionType)]
     for function in functions:
-        names = [name for name in global_names(function.__code__) if name in function.__globals__]
-        reads: dict[str, Read] = {name: functools.partial(function.__globals__.get, name, _UNBOUND) for name in names}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            reads[name] = functools.partial(cell_contents, cell)
-        for name, read in reads.items():
-            found.append((name, read, value := read()))
-            if isinstance(value, list | dict):
-                found.append((name, functools.partial(_items, value), _items(value)))
-            inner = plain(value)
+        for inner in (plain(read()) for _, read in _reads(function)):
             if isinstance(inner, FunctionType) and inner.__globals__ is function.__globals__ and inner not in functions:
                 functions.append(inner)
-    return found
+    return functions
+
+
+def _reads(function: FunctionType) -> Iterator[tuple[str, Read]]:
+    for name in global_names(function.__code__):
+        if name in function.__globals__:
+            yield name, functools.partial(function.__globals__.get, name, _UNBOUND)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        yield name, functools.partial(cell_contents, cell)
+
+
+def _readings(name: str, read: Read) -> Iterator[Reading]:
+    yield name, read, (value := read())
+    if isinstance(value, list | dict):
+        yield name, functools.partial(_items, value), _items(value)
+
+
+def _is_data(holder: object, name: str) -> bool:
+    """Whether it has this attribute, and reading it runs no code."""
+    found = inspect.getattr_static(holder, name, _UNBOUND)
+    return found is not _UNBOUND and (isinstance(found, MemberDescriptorType) or not hasattr(type(found), "__get__"))
 
 
 def reachable_device(f: object, arguments: Sequence[object]) -> kp.Device | None:
@@ -51,29 +83,46 @@ def reachable_device(f: object, arguments: Sequence[object]) -> kp.Device | None
 
 
 class Guards:
-    def __init__(self, variables: list[tuple[str, Read, object]], recording: Recording) -> None:
+    def __init__(self, variables: list[Reading], named: list[Reading], recording: Recording) -> None:
         self._variables = variables
+        self._named = named
+        self._required = list(recording.required.values())
         self._attributes = list(recording.attributes.values())
         self._grads = list(recording.grads_read.items())
         self._memories = list(recording.read)
+        self._has_side_effects = self._python_change() is not None  # which a replay would not repeat
+
+    def can_hold(self) -> bool:
+        return not self._has_side_effects and self._are_tensors_alive()
 
     def change(self, ignoring: Container[str] = ()) -> str | None:
         """What is no longer as it was, if anything but the attributes in `ignoring`."""
+        if change := self._python_change(ignoring):
+            return change
+        for tensor, grad in self._grads:
+            if tensor._grad is not grad:
+                return "a .grad was replaced"
+        return None if self._are_tensors_alive() else "a tensor that it read was replaced"
+
+    def _python_change(self, ignoring: Container[str] = ()) -> str | None:
         for name, read, before in self._variables:
             if (now := read()) is not before and not _is_equal(now, before):
                 return f"the variable {name} changed"
+        for name, read, before in self._named:
+            if (now := read()) is not before and not _is_equal(now, before) and name not in ignoring:
+                return f"the attribute {name} changed"
         for attributes, earlier in self._attributes:
             if len(attributes) != len(earlier) or not all(map(operator.is_, attributes.values(), earlier.values())):
                 for name in attributes.keys() | earlier.keys():
                     now, before = attributes.get(name, _UNBOUND), earlier.get(name, _UNBOUND)
                     if name not in ignoring and not _is_equal(now, before):
                         return f"the attribute {name} changed"
-        for tensor, grad in self._grads:
-            if tensor._grad is not grad:
-                return "a .grad was replaced"
-        return None if self.are_tensors_alive() else "a tensor that it read was replaced"
+        for reference, was_required in self._required:
+            if (tensor := reference()) is not None and tensor.requires_grad is not was_required:
+                return "the requires_grad of a tensor changed"
+        return None
 
-    def are_tensors_alive(self) -> bool:
+    def _are_tensors_alive(self) -> bool:
         return all(map(operator.call, self._memories))
 
 
@@ -94,9 +143,15 @@ def _is_equal(a: object, b: object) -> bool:
 
 
 def plain(f: object) -> object:
-    while isinstance(f, functools.partial | MethodType) or (isinstance(f, FunctionType) and hasattr(f, "__wrapped__")):
-        f = f.func if isinstance(f, functools.partial) else f.__func__ if isinstance(f, MethodType) else f.__wrapped__
-    return f
+    """The function within partials, methods and decorators."""
+    if isinstance(f, functools.partial | MethodType):
+        return plain(f.func if isinstance(f, functools.partial) else f.__func__)
+    wrapped = getattr(f, "__dict__", {}).get("__wrapped__") if callable(f) else None
+    return f if wrapped is None else plain(wrapped)
+
+
+def _all_names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_all_names(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 @functools.lru_cache(1024)

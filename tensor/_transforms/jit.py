@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Hashable
 from types import MethodType
@@ -34,6 +35,7 @@ class Jitted:
         self._device = None if device is None else kp.device(device)
         self._replays: dict[Hashable, list[Replay]] = {}
         self._misses = 0  # in a row
+        self._lock = threading.RLock()  # calls share the memory of a recording
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -52,6 +54,10 @@ class Jitted:
         device = self._device_of(arguments)
         arguments = [T.asarray(x, device=device) if isinstance(x, np.ndarray) else x for x in arguments]
         kind = form, device, modes.tracks_gradients, modes.fuses, *map(kind_of, arguments)
+        with self._lock:
+            return self._run(kind, form, arguments, device)
+
+    def _run(self, kind: Hashable, form: Hashable, arguments: list[Any], device: kp.Device) -> Any:
         variants, obstacle = self._replays.get(kind, []), "its arguments changed in shape, dtype or Python value"
         for replay in reversed(variants):
             if (found := replay.obstacle()) is None:
@@ -60,6 +66,8 @@ class Jitted:
             obstacle = found
         replay = Replay(self._f, form, arguments, device)
         result = replay.finish(arguments)
+        if not replay.can_recur():
+            obstacle = replay.obstacle() or obstacle
         self._remember(kind, [each for each in (replay, *variants) if each.can_recur()], obstacle)
         return result
 
@@ -83,7 +91,7 @@ class Jitted:
                 f"T.jit has recorded {getattr(self, '__name__', self._f)} {self._misses} times in a row, because "
                 f"{obstacle}. Pass what changes as a tensor, and update state in place.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
 

@@ -14,7 +14,7 @@ from tensor._core.recording import Recording, watch
 from tensor._core.tensor import Tensor
 from tensor._core.values import Memory, Value, stored
 from tensor._transforms import trees
-from tensor._transforms.guards import Guards, has_state, variables_of
+from tensor._transforms.guards import Guards, attributes_named_by, has_state, variables_of
 
 
 def is_copied(argument: object) -> bool:
@@ -38,25 +38,24 @@ class Replay:
         self._slots = [stored(kp.empty(x.shape, x.dtype, x.device)) for x in arguments if is_copied(x)]
         self._others = [x for x in arguments if not is_copied(x)]  # so that no other object takes the id of one
         self._load(arguments)
-        slots, variables = iter(self._slots), variables_of(f)
-        args, keywords = trees.rebuild(form, (Tensor(next(slots)) if is_copied(x) else x for x in arguments))
+        variables = variables_of(f)
+        holders = [getattr(f, "__self__", f), *self._others, *(value for _, _, value in variables)]
+        named = attributes_named_by(f, holders)
         with kp.capture(device, reuse_memory=True, for_export=for_export) as self._graph:
             recording = Recording(self._graph)
             try:
                 with setting("recording", recording):
-                    for holder in (getattr(f, "__self__", f), *self._others, *(value for _, _, value in variables)):
-                        if has_state(holder):
-                            watch(holder)
-                    self._keep(f(*args, **keywords), recording)
+                    for holder in filter(has_state, holders):
+                        watch(holder)
+                    self._keep(self._call(f, form, arguments), recording)
             except BaseException:
                 recording.abandon()
                 raise
-        del args, keywords
         self._constants = recording.constants
         self._written = [weakref.ref(memory) for memory in {*recording.written, *self._grad_memories()}]
         self._written_slots = [at for at, slot in enumerate(self._slots) if slot.memory in recording.written]
         self._touched = weakref.WeakSet(filter(None, (memory() for memory in recording.read)))
-        self._guards = Guards(variables, recording)
+        self._guards = Guards(variables, named, recording)
         self._leaves_tensors = self._has_survivors(recording)
         try:
             self._refuse_aliases(arguments)
@@ -73,6 +72,11 @@ class Replay:
         results = trees.rebuild(self._result_form, (result for _, result in self._results))
         slots = [fusion.evaluate(slot) for slot in self._slots]
         return Exported(self._graph, slots, results, set(self._touched), self._lasting_change)
+
+    def _call(self, f: Callable[..., Any], form: Any, arguments: Sequence[Any]) -> Any:
+        slots = iter(self._slots)
+        args, keywords = trees.rebuild(form, (Tensor(next(slots)) if is_copied(x) else x for x in arguments))
+        return f(*args, **keywords)
 
     def _keep(self, result: Any, recording: Recording) -> None:
         leaves: list[Any] = []
@@ -99,7 +103,7 @@ class Replay:
         return "it keeps a tensor that it made" if self._leaves_tensors else self._guards.change(ignoring)
 
     def can_recur(self) -> bool:
-        return not self._leaves_tensors and self._guards.are_tensors_alive()
+        return not self._leaves_tensors and self._guards.can_hold()
 
     def run(self, arguments: Sequence[Any]) -> Any:
         self._refuse_aliases(arguments)

@@ -132,7 +132,7 @@ class Module:
     def requires_grad_(self, required: bool = True) -> Self:
         for parameter in self.parameters():
             parameter.requires_grad = required
-        return self._changed()
+        return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         _gradients.clear(self.parameters(), set_to_none)

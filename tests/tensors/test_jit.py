@@ -1,4 +1,5 @@
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -199,3 +200,93 @@ def test_jit_nests_and_takes_gradients():
     assert outer.recordings == 1
     with pytest.raises(ValueError, match="no gradient flows out"):
         T.grad(lambda x: inner(x * 2).sum())(T.ones(1))
+
+
+def test_freezing_a_parameter_records_again():
+    a, b = T.ones(1, requires_grad=True), T.ones(1, requires_grad=True)
+
+    @T.jit
+    def step(x):
+        a.grad = b.grad = None
+        (a * x + b * x).backward()
+
+    for is_trained in (True, False, True, False):
+        b.requires_grad = is_trained
+        step(T.ones(1))
+        assert (b.grad is not None) == is_trained
+    assert step.recordings == 2
+
+
+def test_a_step_may_take_the_gradient_of_its_argument():
+    @T.jit
+    def slope(x):
+        (x.requires_grad_() * x).backward()
+        return x.grad
+
+    assert ([slope(T.asarray([n])).item() for n in (1.0, 3.0)], slope.recordings) == ([2, 6], 1)
+
+
+def test_a_call_that_changes_python_state_is_not_replayed():
+    cursor = types.SimpleNamespace(position=0)
+
+    @T.jit
+    def advance(x):
+        cursor.position += 1
+        return x * cursor.position
+
+    for _ in range(2):
+        cursor.position = 0
+        assert [advance(T.ones(())).item() for _ in range(2)] == [1, 2]
+
+
+def test_a_call_that_restores_its_model_is_replayed():
+    model = T.nn.Sequential(T.nn.Dropout(), T.nn.LayerNorm(1))
+
+    @T.jit
+    def validate(x):
+        result = model.eval().requires_grad_(False)[0](x)
+        model.train().requires_grad_()
+        return result
+
+    assert ([validate(T.ones(())).item() for _ in range(3)], validate.recordings) == ([1, 1, 1], 1)
+
+
+@pytest.mark.parametrize("kind", ["class", "module", "slots", "nested"])
+def test_an_attribute_that_the_step_names_is_guarded(kind):
+    inner = {
+        "class": type("Settings", (), {}),
+        "module": types.ModuleType("settings"),
+        "slots": type("Settings", (), {"__slots__": ("scale",)})(),
+        "nested": types.SimpleNamespace(),
+    }[kind]
+    outer = types.SimpleNamespace(inner=inner)
+    step = T.jit(lambda x: x * outer.inner.scale)
+    for inner.scale in (2, 3, 2):
+        assert step(T.ones(())).item() == inner.scale
+    assert step.recordings == 2
+
+
+def test_the_variables_of_an_inner_step_are_guarded():
+    scale = 2
+    inner = T.jit(lambda x: x * scale)
+    outer = T.jit(lambda x: inner(x))
+    assert outer(T.ones(())).item() == 2
+    scale = 3
+    assert outer(T.ones(())).item() == 3
+
+
+def test_a_failed_call_does_not_hinder_later_writes():
+    w, kept = T.asarray([1.0]), []
+    with pytest.raises(kp.CaptureError):
+        T.jit(lambda x: (kept.append(w * x), x.item()))(T.ones(1))
+    w += 1  # as while a debugger or a notebook holds the traceback
+    assert w.item() == 2
+    for use in (T.sum, T.negative, lambda x: w.__setitem__(..., x)):
+        with pytest.raises(kp.CaptureError, match="never computed"):
+            use(kept[0])
+
+
+def test_threads_may_share_a_step():
+    step = T.jit(lambda x: x * 2)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda n: step(T.full(2**16, n))[0].item(), range(200))) == list(range(0, 400, 2))
