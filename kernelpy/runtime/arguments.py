@@ -16,7 +16,7 @@ from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.array import Array, ArrayAnnotation, refuse_masked, unwrapped
 from kernelpy.runtime.forms import check_shape
 from kernelpy.runtime.lenders import Lender, lender_of, why_read_only
-from kernelpy.runtime.parameters import Const, Parameter
+from kernelpy.runtime.parameters import Const, Gradient, Parameter
 from kernelpy.runtime.signature import Alias, ArgumentType, Constant, Signature, index_type, size_limit
 from kernelpy.runtime.views import View
 
@@ -202,7 +202,7 @@ def _is_read_only(value: object) -> bool:
 
 def _is_double(parameter: Parameter, value: Any) -> bool:
     if isinstance(value, Array | np.ndarray | np.generic):
-        return value.dtype.kind == "f" and value.dtype.itemsize == 8
+        return value.dtype.kind == "f" and value.dtype.itemsize == 8 and not isinstance(parameter, Gradient)
     return parameter.annotation is f64
 
 

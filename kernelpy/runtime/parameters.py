@@ -33,6 +33,10 @@ class Parameter(NamedTuple):
     )  # the types are Const, int, float, and those of vectors and structs
 
 
+class Gradient(Parameter):
+    """One that a backward kernel adds. It has no say in the default float, which must be the forward kernel's."""
+
+
 def signature_of(function: FunctionType) -> inspect.Signature:
     signature = inspect.signature(function, follow_wrapped=False)
     limits.PARAMETERS.check(len(signature.parameters))

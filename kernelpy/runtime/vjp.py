@@ -27,7 +27,7 @@ from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.array import unwrapped, zeros
 from kernelpy.runtime.autotune import TunedKernel
 from kernelpy.runtime.kernel import Kernel, Lengths
-from kernelpy.runtime.parameters import Parameters
+from kernelpy.runtime.parameters import Gradient, Parameters
 from kernelpy.runtime.signature import Alias, Signature
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.structures import Structure
@@ -138,7 +138,7 @@ class _BackwardKernel(Kernel):
         twin.__dict__["__signature__"] = forward._signature.replace(parameters=[*added, *own.values()])
         super().__init__(twin, workgroup=forward._workgroup, **forward._options)
         # Those of a kernel that takes the leaves of structs have names and annotations that no signature holds.
-        self._parameters.declared = *self._parameters.declared[: len(added)], *forward._parameters.declared
+        self._parameters.declared = *(Gradient(name, None) for name in names), *forward._parameters.declared
         self._parameters.rest = forward._parameters.rest
 
     def new_claims(self, grads: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:

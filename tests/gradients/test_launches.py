@@ -135,3 +135,12 @@ def test_a_half_gradient_is_not_summed_in_half():
         kp.vjp(spread)[5000](x, out, grads={"out": out, "x": x.copy()})
     kp.vjp(spread)[5000](x, out, grads={"out": out, "x": d_x})
     assert d_x[0] == 5000
+
+
+def test_a_gradient_in_f64_does_not_widen_a_float_and_so_change_the_path():
+    @kernel
+    def gate(a, x, out):
+        out[0] = a * x[0] if x[0] <= a else 0
+
+    with pytest.raises(TypeError, match=r"grads\['a'\] holds f64, but must hold f32"):
+        kp.vjp(gate)[1](0.1, np.float32([0.1]), blank(1), grads={"out": values(1), "a": np.zeros(())})
