@@ -1,5 +1,6 @@
 """Keeps the run out of the user's cache, and loads the plugins, whether or not kernelpy is installed."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -22,3 +23,9 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the variable
         cache = os.environ["KERNELPY_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernelpy-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def pytest_collection_finish():
+    # Compiling makes many small objects, and each full collection would walk all of PyTorch and JAX.
+    gc.freeze()
+    gc.set_threshold(20_000)

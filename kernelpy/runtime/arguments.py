@@ -45,7 +45,9 @@ class ArrayArgument:
         return self.array._form.lender if isinstance(self.array, Array) else None
 
     def is_same(self, other: ArrayArgument) -> bool:
-        return self.memory is other.memory and self.view == other.view and self.array.dtype == other.array.dtype
+        """Empty arrays never are, though on a GPU they all have the same null address."""
+        is_alike = self.memory is other.memory and self.view == other.view and self.array.dtype == other.array.dtype
+        return is_alike and 0 not in self.view.shape
 
     def binding(self) -> Storage | None:
         """What a GPU without pointers would bind. An array on the host may stand for one of its, to show the source."""

@@ -144,3 +144,10 @@ def test_a_gradient_in_f64_does_not_widen_a_float_and_so_change_the_path():
 
     with pytest.raises(TypeError, match=r"grads\['a'\] holds f64, but must hold f32"):
         kp.vjp(gate)[1](0.1, np.float32([0.1]), blank(1), grads={"out": values(1), "a": np.zeros(())})
+
+
+def test_empty_arrays_are_not_one_array(device):
+    x, count = kp.empty(0, kp.f32, device), kp.empty(0, kp.i32, device)
+    before = device.launches
+    kp.vjp(square)[0](x, x, count, grads={"out": x, "x": x})
+    assert device.launches == before
