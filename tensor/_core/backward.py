@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 import tensor as T
 from tensor._core import fusion
-from tensor._core.modes import modes, setting
+from tensor._core.modes import Setting, modes
 from tensor._core.tape import Origin, Step
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored
@@ -21,8 +21,8 @@ def backward(root: Tensor, gradient: Tensor | None, retain_graph: bool, create_g
     steps = history(origin.step)
     leaves = {step for step in steps if step.leaf is not None and step.leaf() is not None}
     for step, box in flow(origin, seed, steps, leaves, retain_graph, create_graph):
-        if step.leaf and (leaf := step.leaf()) is not None and leaf._own_origin and leaf._own_origin.step is step:
-            with setting("tracks_gradients", create_graph):
+        if step.leaf and (leaf := step.leaf()) is not None and leaf.requires_grad and leaf.is_leaf:
+            with Setting("tracks_gradients", create_graph):
                 _accumulate(leaf, box)
 
 
@@ -73,7 +73,7 @@ def flow(
         if step in targets or any(origin is not None and origin.step in wanted for origin in step.inputs):
             wanted.add(step)
     gradients: _Gradients = {}
-    with setting("tracks_gradients", create_graph):
+    with Setting("tracks_gradients", create_graph):
         _add(gradients, root, seed)
     for step in reversed(steps):
         if step in targets:
@@ -81,7 +81,7 @@ def flow(
                 yield step, gradients.pop(step)
         elif step in wanted:
             if step in gradients:
-                with setting("tracks_gradients", create_graph):
+                with Setting("tracks_gradients", create_graph):
                     _pass_on(gradients, step, wanted)
             if not retain_graph:
                 step.free()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 import kernelpy as kp
@@ -27,24 +28,52 @@ class _Modes(threading.local):
 modes = _Modes()
 
 
-@contextmanager
-def setting(name: str, value: object) -> Iterator[None]:
-    before = getattr(modes, name)
-    setattr(modes, name, value)
-    try:
-        yield
-    finally:
-        setattr(modes, name, before)
+class Setting:
+    """A block, or a decorator, within which a mode has this value."""
+
+    def __init__(self, name: str, value: object) -> None:
+        self._name, self._value = name, value
+        self._before: list[object] = []  # one for each block that it is in
+
+    def __enter__(self) -> None:
+        self._before.append(getattr(modes, self._name))
+        setattr(modes, self._name, self._value)
+
+    def __exit__(self, *_: object) -> None:
+        setattr(modes, self._name, self._before.pop())
+
+    def __call__(self, f: Callable[..., Any]) -> Any:
+        def call(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+            with Setting(self._name, self._value):
+                return function(*args, **keywords)
+
+        def generate(*args: Any, **keywords: Any) -> Generator[Any, Any, Any]:
+            """The mode holds while the generator runs, and not between its items."""
+            generator = f(*args, **keywords)
+            resume, given = generator.send, None
+            while True:
+                try:
+                    item = call(resume, given)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, given = generator.send, (yield item)
+                except BaseException as error:
+                    resume, given = generator.throw, error
+
+        if inspect.isgeneratorfunction(f):
+            return functools.wraps(f)(generate)
+        return functools.wraps(f)(lambda *args, **keywords: call(f, *args, **keywords))
 
 
 def no_grad() -> Any:
     """A block, or a decorator, within which results do not require gradients."""
-    return setting("tracks_gradients", False)
+    return Setting("tracks_gradients", False)
 
 
 def enable_grad() -> Any:
     """Undoes `no_grad` within a block."""
-    return setting("tracks_gradients", True)
+    return Setting("tracks_gradients", True)
 
 
 def is_grad_enabled() -> bool:
@@ -54,12 +83,12 @@ def is_grad_enabled() -> bool:
 
 def fusion(enabled: bool) -> Any:
     """A block within which ops are fused, or else each is launched as it is called."""
-    return setting("fuses", bool(enabled))
+    return Setting("fuses", bool(enabled))
 
 
 def default_device(device: DeviceLike) -> Any:
     """A block within which new tensors and modules are made on this device, unless they name another."""
-    return setting("device", kp.device(device))
+    return Setting("device", kp.device(device))
 
 
 def chosen_device(device: DeviceLike | None) -> kp.Device:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import kernelpy as kp
 import tensor as T
-from tensor._core.modes import modes, setting
+from tensor._core.modes import Setting, modes
 
 if TYPE_CHECKING:
     from tensor._core.tensor import Tensor
@@ -31,6 +31,7 @@ class Recording:
         self.written: weakref.WeakSet[Memory] = weakref.WeakSet()
         self.constants: list[Memory] = []
         self.attributes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # each as it is, and as it was
+        self.collections: list[tuple[str, Any, tuple[Any, ...]]] = []  # in modules: a name, the object, its items
         self.required: dict[int, tuple[weakref.ref[Tensor], bool]] = {}  # whether each required gradients, by its id
         self.grads_read: dict[Tensor, Tensor | None] = {}  # as they were, where that mattered
         self.grads_before: dict[Tensor, Tensor | None] = {}  # of those that it set
@@ -65,7 +66,7 @@ class Recording:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        with self.graph.paused(), setting("recording", None):
+        with self.graph.paused(), Setting("recording", None):
             yield
 
 
@@ -82,8 +83,16 @@ def watch(holder: object) -> None:
     if modes.recording is not None and id(vars(holder)) not in modes.recording.attributes:
         modes.recording.attributes[id(vars(holder))] = vars(holder), dict(vars(holder))
         if isinstance(holder, T.nn.Module):
+            for name, value in vars(holder).items():
+                items = items_of(value) if isinstance(value, list | dict) else ()
+                if any(isinstance(item, T.nn.Module | T.Tensor) for item in items):
+                    modes.recording.collections.append((name, value, items))
             for child in holder.children():
                 watch(child)
+
+
+def items_of(container: Sequence[Any] | dict[Any, Any]) -> tuple[Any, ...]:
+    return tuple(container.values() if isinstance(container, dict) else container)
 
 
 def refuse_under_jit(action: str, way_out: str) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import kernelpy as kp
 import tensor as T
 from tensor._core import fusion, tape
-from tensor._core.modes import modes, setting
+from tensor._core.modes import Setting, modes
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored, unchanged
 from tensor._core.windows import Window, can_broadcast
@@ -21,8 +21,6 @@ def view(x: Tensor, array: kp.Array, gradient: Callable[[Tensor], Tensor]) -> Te
     """The tensor of `array`, which is a view of that of `x`."""
     result, base = Tensor(stored(array, x._value.memory)), x if x._base is None else x._base
     if x._origin is not None:
-        if not modes.tracks_gradients:
-            return result
         tape.derive(result, (x, gradient))
     result._base, result._base_origin = base, base._own_origin
     return result
@@ -34,13 +32,20 @@ def windowed(x: Tensor, move: Callable[[Window], Window]) -> Tensor:
     return view(x, move(Window.of(array)).onto(array), lambda grad: _moved(grad, move(whole), whole))
 
 
+def _is_untaped(x: Tensor) -> bool:
+    """Whether it is a view, made under `no_grad`, of a tensor that required gradients."""
+    return x._base is not None and x._own_origin is None and x._base_origin is not None
+
+
 def follow_base(x: Tensor) -> None:
     """Gives a view a new origin, after its base has got one."""
     base = x._base
     assert base is not None
+    if _is_untaped(x):
+        return
     x._base_origin, x._own_origin = base._own_origin, None
     own, whole = Window.of(x._array()), Window.of(base._array())
-    with setting("tracks_gradients", True):
+    with Setting("tracks_gradients", True):
         tape.derive(x, (base, lambda grad: _moved(grad, own, whole)))
 
 
@@ -53,6 +58,8 @@ def assign(target: Tensor, source: Tensor, *, is_spent: bool = False) -> None:
     base = target if target._base is None else target._base
     if modes.tracks_gradients and base._own_origin is not None and base.is_leaf:
         raise RuntimeError("a leaf that requires gradients cannot be written in place, except under T.no_grad()")
+    if modes.tracks_gradients and base._own_origin is not None and _is_untaped(target):
+        raise RuntimeError("a view made under T.no_grad() can be written only there, since gradients would miss it")
     old, new = target._value, source._value
     if new.dtype is not old.dtype:
         new = fusion.defer(unchanged, (new,), new.shape, old.dtype, new.device)

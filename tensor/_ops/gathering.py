@@ -69,7 +69,7 @@ def added_back(values: Tensor, indices: Indices, picking: Picking) -> Tensor:
 def scatter(x: Tensor, indices: Indices, picking: Picking, values: Tensor, *, are_distinct: bool) -> None:
     """Writes `values`, which have the dtype of `x` and broadcast. Where an index repeats, the last wins."""
     wins = None if are_distinct or math.prod(picking.lengths) <= 1 else _last_uses(indices, picking)
-    if tape.is_tracked(x, values) and x.dtype.is_float:
+    if tape.is_tracked(x, x._base, values) and x.dtype.is_float:
         assign(x, _replaced(x, indices, picking, values, wins))
     else:
         _write(x, tuple(_apart(index, x) for index in indices), picking, _apart(values, x), wins)

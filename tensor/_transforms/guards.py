@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, MemberDescriptorType, MethodType, Modu
 from typing import Any
 
 import kernelpy as kp
-from tensor._core.recording import Recording
+from tensor._core.recording import Recording, items_of
 from tensor._core.tensor import Tensor
 from tensor._ops.quantized import QuantizedTensor
 
@@ -62,7 +62,7 @@ def _reads(function: FunctionType) -> Iterator[tuple[str, Read]]:
 def _readings(name: str, read: Read) -> Iterator[Reading]:
     yield name, read, (value := read())
     if isinstance(value, list | dict):
-        yield name, functools.partial(_items, value), _items(value)
+        yield name, functools.partial(items_of, value), items_of(value)
 
 
 def _is_data(holder: object, name: str) -> bool:
@@ -78,14 +78,14 @@ def reachable_device(f: object, arguments: Sequence[object]) -> kp.Device | None
         if isinstance(item, Tensor | QuantizedTensor | kp.Array):
             return item.device
         if isinstance(item, tuple | list | dict) or has_state(item):
-            queue += _items(item if isinstance(item, tuple | list | dict) else vars(item))[:_MOST_SEARCHED]
+            queue += items_of(item if isinstance(item, tuple | list | dict) else vars(item))[:_MOST_SEARCHED]
     return None
 
 
 class Guards:
     def __init__(self, variables: list[Reading], named: list[Reading], recording: Recording) -> None:
         self._variables = variables
-        self._named = named
+        self._named = named + [(name, functools.partial(items_of, x), was) for name, x, was in recording.collections]
         self._required = list(recording.required.values())
         self._attributes = list(recording.attributes.values())
         self._grads = list(recording.grads_read.items())
@@ -130,10 +130,6 @@ def has_state(holder: object) -> bool:
     return hasattr(holder, "__dict__") and not isinstance(
         holder, ModuleType | type | FunctionType | kp.Kernel | kp.Device
     )
-
-
-def _items(container: Sequence[Any] | dict[Any, Any]) -> tuple[Any, ...]:
-    return tuple(container.values() if isinstance(container, dict) else container)
 
 
 def _is_equal(a: object, b: object) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import gc
+import operator
 import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import kernelpy as kp
 from tensor._core import fusion
-from tensor._core.modes import setting
+from tensor._core.modes import Setting
 from tensor._core.recording import Recording, watch
 from tensor._core.tensor import Tensor
 from tensor._core.values import Memory, Value, stored
@@ -44,7 +45,7 @@ class Replay:
         with kp.capture(device, reuse_memory=True, for_export=for_export) as self._graph:
             recording = Recording(self._graph)
             try:
-                with setting("recording", recording):
+                with Setting("recording", recording):
                     for holder in filter(has_state, holders):
                         watch(holder)
                     self._keep(self._call(f, form, arguments), recording)
@@ -75,8 +76,16 @@ class Replay:
 
     def _call(self, f: Callable[..., Any], form: Any, arguments: Sequence[Any]) -> Any:
         slots = iter(self._slots)
-        args, keywords = trees.rebuild(form, (Tensor(next(slots)) if is_copied(x) else x for x in arguments))
-        return f(*args, **keywords)
+        given = [Tensor(next(slots)) if is_copied(x) else x for x in arguments]
+        args, keywords = trees.rebuild(form, iter(given))
+        result = f(*args, **keywords)
+        left: list[Any] = []
+        if trees.flatten((args, keywords), left) != form or any(map(operator.is_not, left, given)):
+            raise kp.CaptureError(
+                "T.jit cannot record a change to a list or a dict among the arguments, since the step gets a copy; "
+                "update its tensors in place, or return the new ones"
+            )
+        return result
 
     def _keep(self, result: Any, recording: Recording) -> None:
         leaves: list[Any] = []

@@ -161,3 +161,25 @@ def test_grad_of_a_function_that_writes_to_its_argument():
 def test_grad_under_no_grad():
     with T.no_grad():
         assert T.grad(T.square)(leaf(3.0)).item() == 6
+
+
+def test_a_leaf_that_was_frozen_for_a_while_gets_its_gradient():
+    w = T.ones(1, requires_grad=True)
+    before = w * 2
+    meanwhile = w.requires_grad_(False) * 4
+    (before + meanwhile + w.requires_grad_() * 8).backward()
+    assert w.grad.item() == 10
+
+
+def test_no_grad_covers_a_generator_and_not_its_caller():
+    @T.no_grad()
+    def generate():
+        try:
+            yield (yield T.is_grad_enabled())
+        finally:
+            seen.append(T.is_grad_enabled())
+
+    seen, items = [], generate()
+    assert (next(items), T.is_grad_enabled(), items.send(5)) == (False, True, 5)
+    items.close()
+    assert seen == [False]

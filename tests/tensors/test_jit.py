@@ -290,3 +290,21 @@ def test_threads_may_share_a_step():
     step = T.jit(lambda x: x * 2)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda n: step(T.full(2**16, n))[0].item(), range(200))) == list(range(0, 400, 2))
+
+
+def test_a_list_of_layers_is_guarded():
+    class Stack(T.nn.Module):
+        def forward(self, x):
+            return self.layers[0](x)
+
+    model = Stack()
+    model.layers, step = [T.nn.ReLU()], T.jit(model)
+    assert step(T.asarray(-1.0)).item() == 0
+    model.layers[0] = T.nn.Sequential()
+    assert step(T.asarray(-1.0)).item() == -1
+
+
+@pytest.mark.parametrize("change", [lambda cache: cache.update(h=cache["h"] + 1), dict.clear])
+def test_changing_a_dict_among_the_arguments_is_an_error(change):
+    with pytest.raises(kp.CaptureError, match="a list or a dict among the arguments"):
+        T.jit(change)({"h": T.ones(1)})

@@ -142,3 +142,14 @@ def test_bad_writes_change_nothing():
         with pytest.raises(RuntimeError, match="no_grad"):
             target *= 2
     assert (x.tolist(), leaf.tolist()) == ([1, 2], [1, 1])
+
+
+@pytest.mark.parametrize("key", [..., [0], [True, False]])
+def test_a_view_made_without_gradients_cannot_be_written_with_them(key):
+    y = T.ones(2, requires_grad=True) * 2
+    with T.no_grad():
+        view = y[:]
+    with pytest.raises(RuntimeError, match=r"a view made under T\.no_grad"):
+        view[key] = 0
+    y += 1
+    assert (view.tolist(), view.requires_grad) == ([3, 3], False)
