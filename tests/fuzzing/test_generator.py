@@ -43,6 +43,7 @@ def test_a_batch_has_every_op_that_the_front_end_names(emitted):
     names = {node.attr for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     wanted = {op for op in ops.TABLE.values() if op.name.upper() in names} - {ops.RESULT}  # the maths library's
     wanted -= {op for op in wanted if op.rule is ops.Rule.TILE or op in ops.IN_SUBGROUP}  # as docs/testing.md says
+    wanted -= {op for op in wanted if op.rule is ops.Rule.MARK}  # no forward kernel has them
     assert len(wanted) > 70
     assert wanted - {instr.op for instr in emitted} == set()
 
