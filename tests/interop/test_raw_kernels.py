@@ -124,6 +124,13 @@ def test_it_is_captured_profiled_and_tuned(device):
 
 
 @on_gpus
+def test_it_is_pickled_with_its_source(device):
+    cloudpickle, out = pytest.importorskip("cloudpickle"), np.zeros_like(X)
+    cloudpickle.loads(cloudpickle.dumps(saxpy))[100](2.0, X, Y, out, 100, device=device)
+    assert np.array_equal(out, 2 * X + Y)
+
+
+@on_gpus
 def test_bad_arguments_are_refused_before_the_launch(device):
     x, y, out, ints, wide = on(device, X, Y, 0 * X, X.astype(np.int32), np.zeros((10, 20), np.float32))
     saxpy[100](1.0, wide[:5], y, kp.empty(100, device=device), 100)  # whose shortcut takes any aligned rows
