@@ -6,6 +6,9 @@ import re
 
 import pytest
 
+from kernelpy.analysis.effects import memory_bytes, nesting_depth
+from kernelpy.backends.webgpu.browser import LIMITS
+from kernelpy.ir.nodes import Space
 from tests.support import chromium
 from tests.support.launches import on_each_specialisation
 
@@ -37,6 +40,10 @@ def pytest_configure(config):
 
 
 def _collect(kernel, specialisation):
+    body = specialisation.translation.optimised.body
+    is_too_large = any(memory_bytes(body, x) > LIMITS[f"{x.value}_bytes"] for x in (Space.SHARED, Space.LOCAL))
+    if is_too_large or nesting_depth(body) > LIMITS["nesting"]:
+        return
     if not _NOT_PORTABLE.search(source := specialisation.source("wgsl")):
         _sources.setdefault(source, os.environ.get("PYTEST_CURRENT_TEST"))
 
