@@ -44,7 +44,7 @@ def seeded(root: Tensor, gradient: Tensor | None) -> tuple[Origin, Tensor]:
             f"the gradient has shape {gradient.shape} on {gradient.device}, "
             f"but the tensor has shape {root.shape} on {root.device}"
         )
-    return root._origin, gradient
+    return root._origin, gradient.clone()  # it may be a `.grad` that this pass adds to
 
 
 def history(last: Step, since: int = 0) -> list[Step]:

@@ -85,6 +85,13 @@ def test_each_leaf_has_a_gradient_of_its_own():
     assert (a.grad.item(), b.grad.item()) == (5, 1)
 
 
+def test_the_seed_may_be_a_gradient_that_the_pass_adds_to():
+    a, b = leaf([1.0]), leaf([2.0])
+    b.grad = T.asarray([3.0])
+    (a + b).backward(b.grad)
+    assert (a.grad.item(), b.grad.item()) == (3, 6)
+
+
 def test_a_gradient_has_the_dtype_and_device_of_its_leaf(device):
     x = T.asarray([1.0, 2.0], dtype=T.float16, requires_grad=True)
     (x.to(device) * T.asarray([3.0, 4.0], device=device)).sum().backward()
