@@ -115,9 +115,14 @@ def test_a_foreign_buffer_is_an_array(device):
     ]:
         with pytest.raises(error, match=message):
             call()
+    with kp.capture(device) as graph:
+        add_one[3](second, first)
+    graph.replay()
     buffer.destroy()
-    with pytest.raises(kp.DeviceError, match="destroyed"):
-        add_one[3](first, second)
+    for use in (lambda: add_one[3](first, second), first.numpy, graph.replay):
+        with pytest.raises(kp.DeviceError, match="destroyed"):
+            use()
+    assert not kp.zeros(3, kp.f32, device).numpy().any()
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("pygfx"), reason="pygfx is not installed")

@@ -7,7 +7,7 @@ import re
 import struct
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 import wgpu
 
 from kernelpy.analysis.effects import nesting_depth
-from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Replay, Storage, Translation
+from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Launch, Replay, Step, Storage, Translation
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LOG_BYTES
 from kernelpy.backends.pool import Block, Pool
@@ -100,7 +100,7 @@ class WebGpuDevice(GpuDevice):
         self._batch = Batch(self._device)
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
         self._pool = Pool(self._create_buffer, largest, on_evict=self._bind_groups.clear)
-        self._shared = sharing.SharedBuffers()
+        self._shared = sharing.SharedBuffers(self._device)
         self._staged_bytes = 0
         self._log = self._create_buffer(LOG_BYTES)[0]
 
@@ -185,6 +185,7 @@ class WebGpuDevice(GpuDevice):
 
     def _read(self, storage: Storage, start: int, stop: int) -> Bytes:
         with self._lock:
+            self._shared.refuse_destroyed([storage.memory])
             if self._unheard:
                 self.synchronize()
             self._batch.submit()
@@ -203,12 +204,25 @@ class WebGpuDevice(GpuDevice):
         self._read_log(0, 4)
 
     def _zero(self, storage: Storage) -> None:
-        self._clear(storage.memory, 0, storage.memory.size)
+        with self._lock:
+            self._shared.refuse_destroyed([storage.memory])
+            self._clear(storage.memory, 0, storage.memory.size)
 
     def _clear(self, buffer: Any, offset: int, nbytes: int) -> None:
         with self._lock:
             self._batch.enqueue(lambda encoder: encoder.clear_buffer(buffer, offset, nbytes))
             self._batch.start()
+
+    def _link(self, steps: Sequence[Step]) -> Replay:
+        submit = super()._link(steps)
+        used = {x.memory for step in steps for x in (step.storages if isinstance(step, Launch) else [step.storage])}
+
+        def replay() -> None:
+            with self._lock:
+                self._shared.refuse_destroyed(used)
+                submit()
+
+        return replay
 
     def _record(self, work: Callable[[], None]) -> Replay:
         try:

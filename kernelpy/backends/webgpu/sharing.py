@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Container
 from typing import Any
 
 import wgpu
 
 from kernelpy.backends.device import Storage
+from kernelpy.errors import DeviceError
 from kernelpy.ir.types import PACK_BYTES
 
 USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
@@ -17,7 +19,10 @@ USAGE |= wgpu.BufferUsage.VERTEX | wgpu.BufferUsage.INDEX  # so that any array c
 class SharedBuffers:
     """Each has one storage at a time, by which a launch sees that two arrays overlap."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        entry = {"binding": 0, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": "storage"}}
+        self._layout = device.create_bind_group_layout(entries=[entry])
         self._storages: weakref.WeakValueDictionary[Any, Storage] = weakref.WeakValueDictionary()
         self._buffers: weakref.WeakSet[Any] = weakref.WeakSet()  # a graph may use one whose storage is gone
 
@@ -34,6 +39,15 @@ class SharedBuffers:
             # A kernel may read 16 bytes at once, and WebGPU gives nothing for a vector that runs past the end.
             self.add(storage := Storage(buffer, 0, buffer.size - buffer.size % PACK_BYTES))
         return storage
+
+    def refuse_destroyed(self, used: Container[Any]) -> None:
+        """wgpu aborts the process if such a buffer is submitted, and tells of it beforehand only when it is bound."""
+        for buffer in [buffer for buffer in self._buffers if buffer in used]:
+            entry = {"binding": 0, "resource": {"buffer": buffer, "offset": 0, "size": PACK_BYTES}}
+            try:
+                self._device.create_bind_group(layout=self._layout, entries=[entry])
+            except wgpu.GPUError as error:
+                raise DeviceError("an array's buffer, which is shared with wgpu, has been destroyed") from error
 
     def _check(self, buffer: Any) -> None:
         needed = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC
