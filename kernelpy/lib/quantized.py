@@ -17,6 +17,8 @@ PANEL = 64  # lines whose words lie side by side, so that a thread for each line
 
 # The codes that a block's extreme may get. With so few, the rest of the block often fits another one better.
 _EXTREMES = {8: (127.0,), 4: (-8.0, -8.6, -8.3, -7.7, -7.4, -7.0, -6.6, 7.0, 7.4)}
+# A fit may overshoot the extreme, but not these, which leave room to round within each type.
+_LARGEST = {kp.f16: 65504.0, kp.bf16: 3.39e38, kp.f32: 3.40282e38}
 _NAN_BITS = 0x7FC00000
 
 
@@ -94,12 +96,13 @@ def quantize(x: Any, bits: int = 8, axis: int = -1, *, device: DeviceOption = No
         raise TypeError(f"quantize takes floats, not {dtype_of(x)}; cast them")
     axis += 2 * (axis in (-2, -1))
     data = place.empty(_data_shape(x.shape, bits, axis), kp.i32)
-    _quantize[(*data.shape[:2], PANEL)](x if axis else x.T, data, Packing(bits), device=place.device)
+    largest = _LARGEST.get(dtype_of(x), _LARGEST[kp.f32])
+    _quantize[(*data.shape[:2], PANEL)](x if axis else x.T, data, largest, Packing(bits), device=place.device)
     return Quantized(place.give(data), x.shape, bits, axis)
 
 
 @kernel
-def _quantize(lines: Any, data: Any, packing: Const) -> None:
+def _quantize(lines: Any, data: Any, largest: float, packing: Const) -> None:
     panel, block, lane, bits = kp.global_id(0), kp.global_id(1), kp.global_id(2), packing.bits
     values, extreme, is_finite = kp.local(BLOCK, kp.f32), kp.f32(0), True
     if (line := panel * PANEL + lane) < len(lines):
@@ -110,10 +113,14 @@ def _quantize(lines: Any, data: Any, packing: Const) -> None:
     for k in range(BLOCK):
         values[k] = values[k] / extreme if is_finite and extreme != 0 else 0
     top, step = _best_fit(values, bits)
+    peak = kp.i32(1)
     for number in range(packing.block_words):
         codes = [kp.i32(_rounded(values[number * packing.per_word + k], top, bits)) for k in range(packing.per_word)]
         data[panel, block, number, lane] = sum([(code & (2**bits - 1)) << (k * bits) for k, code in enumerate(codes)])
-    data[panel, block, packing.block_words, lane] = kp.bitcast(extreme * step, kp.i32) if is_finite else _NAN_BITS
+        peak = max(peak, *[abs(code) for code in codes])
+    most = kp.f32(largest) / kp.f32(peak)
+    scale = kp.clip(extreme * step, -most, most)
+    data[panel, block, packing.block_words, lane] = kp.bitcast(scale, kp.i32) if is_finite else _NAN_BITS
 
 
 def _rounded(value: Any, top: Any, bits: int) -> Any:

@@ -45,6 +45,16 @@ def test_what_is_not_finite_makes_its_own_block_nan(device):
     np.testing.assert_array_equal(is_nan, [np.arange(40) < 32, np.zeros(40), np.arange(40) >= 32])
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_the_largest_floats_stay_finite(device, dtype):
+    x = normal(66, 40)
+    x /= abs(x).max(axis=1, keepdims=True)
+    largest = float(np.finfo(dtype).max)
+    back = decoded(lib.quantize((x * largest).astype(dtype), 4, device=device))
+    np.testing.assert_allclose(back / largest, x, atol=0.2)
+    assert np.isfinite(back.astype(dtype)).all()
+
+
 @pytest.mark.parametrize(
     ("left", "n", "bits", "axis"),
     [((64,), 65, 8, 0), ((2, 5, 135), 3, 4, 0), ((2, 70), 35, 8, 1), ((97, 37), 66, 8, 0), ((9, 70), 35, 4, 1)],
