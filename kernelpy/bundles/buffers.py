@@ -73,6 +73,9 @@ class Buffers:
             self._lasting(f"the input {name!r}", array)
             if array._view.overlaps_itself():
                 raise ValueError(f"the input {name!r} holds some elements more than once, as a broadcast array does")
+        for (name, array), (other_name, other) in itertools.combinations(inputs.items(), 2):
+            if array._storage is other._storage and array._view.overlaps(other._view):
+                raise ValueError(f"the inputs {name!r} and {other_name!r} overlap, so one would overwrite the other")
         self._inputs = {array._storage for array in inputs.values() if _is_whole(array)}
         return [self.view(*item) for item in inputs.items()]
 
@@ -81,7 +84,7 @@ class Buffers:
             raise ValueError(f"{name!r} cannot name state, since the weights file reserves names that start with __")
         self._lasting(f"the state {name!r}", array)
         view, buffer = self.view(name, array), self.of(array.device, array._storage)
-        self._weights[name] = array.numpy()
+        self._weights[name], buffer.needs_contents = array.numpy(), True
         if _is_whole(array):
             buffer.tensor = name
         return view

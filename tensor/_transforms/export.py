@@ -15,10 +15,9 @@ import kernelpy as kp
 import tensor as T
 from tensor._core.recording import refuse_under_jit
 from tensor._core.tensor import Tensor
-from tensor._core.values import Memory
 from tensor._transforms import trees
 from tensor._transforms.jit import Jitted, kind_of
-from tensor._transforms.replays import Replay, is_copied
+from tensor._transforms.replays import Exported, Replay, is_copied
 from tensor._transforms.surroundings import Named, Surroundings
 
 
@@ -56,11 +55,14 @@ def export(
             ("random", T.random._default),
         ]
     )
-    entries, touched = {}, set[Memory]()
+    recorded = {}
     try:
         for name, call in calls.items():
-            entries[name] = _record(name, call, touched)
+            recorded[name] = _record(name, call)
             surroundings.restore(keep_optimiser_states=True)
+        _refuse_passed_gradients(recorded)
+        entries = {name: _entry(name, calls[name], found) for name, found in recorded.items()}
+        touched = {memory for found in recorded.values() for memory in found.touched}
         touched |= {x._value.memory for _, x in Surroundings((state or {}).items()).tensors()}
         used = [(name, x) for name, x in surroundings.tensors() if x._value.memory in touched]
         return kp.export(entries, to=to, state=_distinct(used))
@@ -105,7 +107,7 @@ def _leaves(name: str, tree: Any) -> Iterator[Named]:
         yield name, tree
 
 
-def _record(name: str, call: _Call, touched: set[Memory]) -> kp.Entry:
+def _record(name: str, call: _Call) -> Exported:
     form, arguments = trees.flatten((call.examples, {}), []), [x for _, x in call.leaves]
     found = Replay(call.f, form, arguments, call.device, for_export=True).exported()
     if found.obstacle is not None:
@@ -113,11 +115,23 @@ def _record(name: str, call: _Call, touched: set[Memory]) -> kp.Entry:
             f"cannot export {name!r}, since a page runs no Python, and a second call would differ from the first: "
             f"{found.obstacle}. Keep what changes in tensors, update them in place, and clear gradients before backward"
         )
+    return found
+
+
+def _refuse_passed_gradients(recorded: Mapping[str, Exported]) -> None:
+    for (giver, given), (taker, taken) in itertools.permutations(recorded.items(), 2):
+        if given.grads_replaced & taken.grads_read:
+            raise kp.CaptureError(
+                f"cannot export {taker!r}, since it uses a .grad that {giver!r} replaces, which it would not see in a "
+                "page. Clear the gradients, go backward and use them in one function"
+            )
+
+
+def _entry(name: str, call: _Call, found: Exported) -> kp.Entry:
     outputs = [(key or "output", x) for key, x in _leaves("", found.results) if x is not None]
     for key, x in outputs:
         if not isinstance(x, kp.Array):
             raise TypeError(f"an exported function returns tensors, but {key!r} of {name!r} is {type(x).__name__}")
-    touched |= found.touched
     inputs = list(zip((key for key, x in call.leaves if is_copied(x)), found.inputs, strict=True))
     return kp.Entry(found.graph, _numbered(inputs), _numbered(outputs))
 

@@ -28,6 +28,8 @@ class Exported(NamedTuple):
     inputs: list[kp.Array]
     results: Any  # with an array in place of each tensor
     touched: set[Memory]
+    grads_read: set[Tensor]  # those whose `.grad` it uses as it finds it
+    grads_replaced: set[Tensor]
     obstacle: str | None  # why a second call would differ from the first
 
 
@@ -66,13 +68,15 @@ class Replay:
         if for_export:
             # A function that switches its model to training, or from it, does the same again.
             self._lasting_change = self.obstacle(ignoring={"training"})
+            replaced = {x for x, before in recording.grads_before.items() if x._grad is not before}
+            self._grad_uses = set(recording.grads_read), replaced
             recording.abandon()
 
     def exported(self) -> Exported:
         """What was recorded `for_export`."""
         results = trees.rebuild(self._result_form, (result for _, result in self._results))
         slots = [fusion.evaluate(slot) for slot in self._slots]
-        return Exported(self._graph, slots, results, set(self._touched), self._lasting_change)
+        return Exported(self._graph, slots, results, set(self._touched), *self._grad_uses, self._lasting_change)
 
     def _call(self, f: Callable[..., Any], form: Any, arguments: Sequence[Any]) -> Any:
         slots = iter(self._slots)

@@ -113,6 +113,33 @@ def test_tensor_functions_that_cannot_be_exported(tmp_path):
     assert (total.tolist(), seen, weight.grad, contents(tmp_path)) == ([0, 0], [], None, {})
 
 
+@on_cpu
+@pytest.mark.parametrize("stale", [None, [5.0, 5.0]])
+def test_a_gradient_does_not_pass_between_functions(tmp_path, stale):
+    weight = T.ones(2, requires_grad=True)
+    optimiser, weight.grad = T.optim.SGD([weight], lr=0.1), stale and T.asarray(stale)
+
+    def backward():
+        optimiser.zero_grad()
+        weight.sum().backward()
+
+    with pytest.raises(kp.CaptureError, match=r"'update', since it uses a \.grad that 'backward' replaces"):
+        T.export({"update": optimiser.step, "backward": backward}, to=tmp_path)
+
+
+@on_cpu
+def test_an_input_may_overlap_state_but_no_other_input(tmp_path):
+    x = kp.asarray([1.0, 2.0, 3.0])
+    with kp.capture(for_export=True) as graph:
+        pass
+    with pytest.raises(ValueError, match="'a' and 'b' overlap"):
+        kp.export(graph, to=tmp_path, inputs={"a": x[:2], "b": x[1:]})
+    kp.export(graph, to=tmp_path, inputs={"a": x[::2], "b": x[1:2]})
+    kp.export(graph, to=tmp_path, inputs={"x": x}, state={"tail": x[1:]})
+    (buffer,) = manifest_of(tmp_path)["buffers"]
+    assert T.load(tmp_path / "weights.safetensors")[buffer["tensor"]].numpy().tobytes() == x.numpy().tobytes()
+
+
 def fill(*arrays):
     for array in arrays:
         array[kp.global_id()] = 1
