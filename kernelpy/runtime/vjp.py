@@ -10,27 +10,25 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from types import FunctionType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
-from kernelpy.backends.device import Device, Executable
-from kernelpy.errors import CompileError
-from kernelpy.ir.nodes import Buffer, Param, Program, instructions
-from kernelpy.ir.ops import Effect
-from kernelpy.ir.types import f32, u32
-from kernelpy.passes.vjp.backward import differentiate
-from kernelpy.passes.vjp.request import NeedsClaims, Request
-from kernelpy.runtime.arguments import Arguments, ArrayArgument
-from kernelpy.runtime.array import unwrapped, zeros
+from kernelpy.backends.device import Device
+from kernelpy.backends.watching import export_target
+from kernelpy.ir.types import DType, u32
+from kernelpy.passes.vjp.request import NeedsClaims
+from kernelpy.runtime import devices
+from kernelpy.runtime.array import Array, unwrapped, zeros
 from kernelpy.runtime.autotune import TunedKernel
 from kernelpy.runtime.kernel import Kernel, Lengths
-from kernelpy.runtime.parameters import Gradient, Parameters
-from kernelpy.runtime.signature import Alias, Signature
+from kernelpy.runtime.parameters import Gradient
+from kernelpy.runtime.partial_sums import add_partial_sums, are_many, is_small, partial_sums_type, thread_count
+from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.structures import Structure
+from kernelpy.runtime.vjp_specialisation import BackwardSpecialisation, Extras, Names, NotAddedTo
 
 
 def vjp(kernel: Kernel) -> Backward:
@@ -57,7 +55,8 @@ class Backward:
     def __init__(self, forward: Kernel) -> None:
         self.__name__ = f"{forward.__name__}_vjp"
         self._forward = forward
-        self._kernels: dict[tuple[str, ...], _BackwardKernel] = {}
+        self._kernels: dict[tuple[Names, Names], _BackwardKernel] = {}  # by `gradients` and `summed`
+        self._outputs: dict[Names, Names] = {}  # those of the gradients that are known to be only read
 
     def __getitem__(self, grid: Lengths) -> Callable[..., None]:
         return functools.partial(self._launch, grid)
@@ -75,59 +74,69 @@ class Backward:
 
     def source(self, target: str, /, *args: Any, grads: Any = None, **keywords: Any) -> Any:
         """As `Kernel.source`."""
-        kernel, extras = self._plain(grads, lambda kernel, extras: kernel.source(target, *extras, *args, **keywords))
-        return kernel.source(target, *extras, *args, **keywords)
 
-    def _plain(self, grads: Any, compile: Callable[[Any, list[Any]], object]) -> tuple[Kernel, list[Any]]:
-        """The ordinary kernel that serves a call, and its first arguments, with any claims in host memory."""
-        kernel = self._kernel_for(grads)
-        extras = [*grads.values(), *(np.zeros(_shape(grads[name]), np.uint32) for name in kernel.extras.claimed)]
+        def compile(kernel: Kernel, extras: list[Any]) -> Any:
+            return kernel.source(target, *extras, *args, **keywords)
+
+        return compile(*self._plain(grads, compile, thread_count(keywords.get("grid")), target in ("ir", "llvm")))
+
+    def _plain(
+        self, grads: Any, compile: Callable[[Any, list[Any]], object], threads: int = 1, is_cpu: bool = True
+    ) -> tuple[Kernel, list[Any]]:
+        """The ordinary kernel that serves a call, and its first arguments, with any temporaries in host memory."""
+        kernel = self._kernel_for(grads, threads)
+        temporaries = kernel.temporaries(grads, threads, is_cpu)
+        extras = [*grads.values(), *(np.zeros(shape, dtype.dtype) for shape, dtype in temporaries)]
         try:
             compile(kernel, extras)
-        except NeedsClaims as need:
-            self._add_claims(kernel, need)
-            return self._plain(grads, compile)
+        except (NeedsClaims, NotAddedTo) as lesson:
+            self._learn(kernel, lesson)
+            return self._plain(grads, compile, threads, is_cpu)
         return kernel, extras
 
     def _launch(self, grid: Lengths, /, *args: Any, grads: Any = None, **keywords: Any) -> None:
-        kernel = (type(grads) is dict and self._kernels.get(tuple(grads))) or self._kernel_for(grads)
+        threads = grid if type(grid) is int else thread_count(grid)
+        is_simple = type(grads) is dict and not are_many(threads)
+        kernel = (is_simple and self._kernels.get((tuple(grads), ()))) or self._kernel_for(grads, threads)
         try:
-            claims = kernel.new_claims(grads, args, keywords) if kernel.extras.claimed else ()
-            return kernel._bind(grid, *grads.values(), *claims, *args, **keywords)
-        except NeedsClaims as need:
-            self._add_claims(kernel, need)
+            if kernel.extras.claimed or kernel.extras.summed:
+                return kernel.launch_with_temporaries(grid, threads, grads, args, keywords)
+            return kernel._bind(grid, *grads.values(), *args, **keywords)
+        except (NeedsClaims, NotAddedTo) as lesson:
+            self._learn(kernel, lesson)
         self._launch(grid, *args, grads=grads, **keywords)
 
-    def _kernel_for(self, grads: object) -> _BackwardKernel:
+    def _kernel_for(self, grads: object, threads: int) -> _BackwardKernel:
         if not isinstance(grads, Mapping) or not all(isinstance(name, str) for name in grads):
             raise TypeError(f'{self.__name__} needs gradients by name, as in grads={{"out": d_out, "x": d_x}}')
         names = tuple(grads)
-        if names not in self._kernels:
-            self._kernels[names] = _BackwardKernel(self._forward, _Extras(names, ()))
-        return self._kernels[names]
+        outputs = self._outputs.get(names, ())
+        summed = tuple(name for name in names if are_many(threads) and name not in outputs and is_small(grads[name]))
+        if (names, summed) not in self._kernels:
+            self._kernels[names, summed] = _BackwardKernel(self._forward, Extras(names, (), summed))
+        return self._kernels[names, summed]
 
-    def _add_claims(self, kernel: _BackwardKernel, need: NeedsClaims) -> None:
-        names, claimed = kernel.extras
-        self._kernels[names] = _BackwardKernel(self._forward, _Extras(names, (*claimed, *need.names)))
+    def _learn(self, kernel: _BackwardKernel, lesson: NeedsClaims | NotAddedTo) -> None:
+        names, claimed, summed = kernel.extras
+        if isinstance(lesson, NeedsClaims):
+            extras = Extras(names, (*claimed, *lesson.names), summed)
+            self._kernels[names, summed] = _BackwardKernel(self._forward, extras)
+        else:
+            self._outputs[names] = *self._outputs.get(names, ()), *lesson.args
 
 
 def _shape(gradient: Any) -> Any:
     return getattr(unwrapped(gradient), "shape", ())
 
 
-class _Extras(NamedTuple):
-    """The parameters that come before the forward kernel's, by the names of the arguments that they are for."""
-
-    gradients: tuple[str, ...]
-    claimed: tuple[str, ...]
-
-
 class _BackwardKernel(Kernel):
-    def __init__(self, forward: Kernel, extras: _Extras) -> None:
+    def __init__(self, forward: Kernel, extras: Extras) -> None:
         self.forward, self.extras = forward, extras
         function, own = forward.python_function, forward._signature.parameters
         names: list[str] = []
-        for name in [f"d_{name}" for name in extras.gradients] + [f"claims_{name}" for name in extras.claimed]:
+        for name in (
+            f"{stem}_{of}" for stem, group in zip(("d", "claims", "sums"), extras, strict=True) for of in group
+        ):
             name = re.sub(r"\W+", "_", name).rstrip("_")
             while name in own or name in names:
                 name += "_"
@@ -141,11 +150,31 @@ class _BackwardKernel(Kernel):
         self._parameters.declared = *(Gradient(name, None) for name in names), *forward._parameters.declared
         self._parameters.rest = forward._parameters.rest
 
-    def new_claims(self, grads: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
-        given, _ = self.forward._bound(args, keywords)
-        flat, leaves = self._flattened((*grads.values(), *self.extras.claimed, *given))
-        where = flat._place(keywords.get("device"), leaves)
-        return [zeros(_shape(grads[name]), u32, where) for name in self.extras.claimed]
+    def temporaries(self, grads: Mapping[str, Any], threads: int, is_cpu: bool) -> list[tuple[Any, DType]]:
+        """The shape and the dtype of each array of zeros that follows the gradients."""
+        claims = [(_shape(grads[name]), u32) for name in self.extras.claimed]
+        return claims + [partial_sums_type(grads[name], threads, is_cpu) for name in self.extras.summed]
+
+    def launch_with_temporaries(
+        self, grid: Lengths, threads: int, grads: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> None:
+        _, claimed, summed = self.extras
+        where = self._device_of(grads, args, keywords)
+        is_cpu = (export_target() or where).family == "cpu"
+        temporaries = [zeros(shape, dtype, where) for shape, dtype in self.temporaries(grads, threads, is_cpu)]
+        self._bind(grid, *grads.values(), *temporaries, *args, **keywords)
+        for name, sums in zip(summed, temporaries[len(claimed) :], strict=True):
+            add_partial_sums(sums, grads[name])
+
+    def _device_of(self, grads: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Device:
+        if (option := keywords.get("device")) is not None:
+            return devices.device(option)
+        given = *grads.values(), *args, *keywords.values()
+        if resident := next((value.device for value in given if type(value) is Array), None):
+            return resident  # the launch refuses any array that is elsewhere
+        _, claimed, summed = self.extras
+        flat, leaves = self._flattened((*grads.values(), *claimed, *summed, *self.forward._bound(args, keywords)[0]))
+        return flat._place(None, leaves)
 
     def _flat_kernel(self, structure: Structure) -> Self:
         for name, branch in zip(self.extras.gradients, structure, strict=False):
@@ -156,86 +185,4 @@ class _BackwardKernel(Kernel):
         return flat
 
     def _compile(self, signature: Signature) -> Specialisation:
-        return _BackwardSpecialisation(self, signature)
-
-
-class _BackwardSpecialisation(Specialisation):
-    def __init__(self, kernel: _BackwardKernel, signature: Signature) -> None:
-        self._forward, self._extras = kernel.forward, kernel.extras
-        super().__init__(kernel.python_function, kernel._parameters, signature, **kernel._options)
-
-    def _translate(
-        self, function: FunctionType, parameters: Parameters, program: Program, arguments: dict[str, Any]
-    ) -> tuple[Program, set[str]]:
-        (of_gradients, of_claims), forward = self._extras, self._forward
-        names, values = list(arguments), list(arguments.values())
-        first = len(of_gradients) + len(of_claims)
-        gradients = dict(zip(of_gradients, values, strict=False))
-        # An array that is passed twice has a gradient under each of its names.
-        own = {n: replace(v, name=n) if isinstance(v, Buffer) else v for n, v in list(arguments.items())[first:]}
-        for name, gradient in gradients.items():
-            _check_gradient(forward.__name__, name, gradient, own)
-        self._names = names
-        self.same_shapes = [(at, names.index(n)) for at, n in enumerate(of_gradients) if isinstance(own[n], Buffer)]
-        program.marks_derivatives = True
-        _, written = super()._translate(forward.python_function, forward._parameters, program, own)
-        inputs = {name: gradient for name, gradient in gradients.items() if name not in written}
-        _check_roles(program, own, gradients, written)
-        request = Request(
-            {own[name]: gradient for name, gradient in inputs.items()},
-            {own[name]: gradient for name, gradient in gradients.items() if name in written},
-            {own[name]: claims for name, claims in zip(of_claims, values[len(of_gradients) :], strict=False)},
-        )
-        added_to = {name for name, of in zip(names, of_gradients, strict=False) if of in inputs}
-        return differentiate(program, request), added_to
-
-    def launch(
-        self, device: Device, grid: tuple[int, ...], arguments: Arguments, run: Executable | None = None
-    ) -> None:
-        def shape(position: int) -> tuple[int, ...]:
-            type = self.signature.arguments[position]
-            array = arguments.values[type.position if isinstance(type, Alias) else position]
-            assert isinstance(array, ArrayArgument)
-            return array.array.shape
-
-        for gradient, array in self.same_shapes:
-            if shape(gradient) != shape(array):
-                name = self._names[array]
-                raise ValueError(f"grads[{name!r}] has shape {shape(gradient)}, but {name} has shape {shape(array)}")
-        super().launch(device, grid, arguments, run)
-
-
-def _check_gradient(kernel: str, name: str, gradient: object, arguments: Mapping[str, Any]) -> None:
-    subject = f"grads[{name!r}]"
-    if name not in arguments:
-        raise ValueError(f"{subject} is for no parameter of {kernel}, which has {', '.join(arguments)}")
-    value = arguments[name]
-    if not isinstance(value, Buffer | Param) or not value.dtype.is_float:
-        kind = value.dtype if isinstance(value, Buffer | Param) else "a kp.Const"
-        raise TypeError(f"{subject} is for {name}, which is {kind}; only floats have gradients")
-    if not isinstance(gradient, Buffer):
-        raise TypeError(f"{subject} must be an array")
-    allowed = [value.dtype] if not value.dtype.is_half else [f32] if isinstance(value, Param) else [value.dtype, f32]
-    if gradient.dtype not in allowed:
-        raise TypeError(f"{subject} holds {gradient.dtype}, but must hold {' or '.join(map(str, allowed))}")
-    if len(gradient.shape) != len(value.shape):
-        raise ValueError(f"{subject} has {len(gradient.shape)} axes, but {name} has {len(value.shape)}")
-
-
-def _check_roles(program: Program, own: Mapping[str, Any], gradients: Mapping[str, Buffer], written: set[str]) -> None:
-    if written.isdisjoint(gradients):
-        outputs = ", ".join(sorted(written)) or "nothing"
-        raise ValueError(f"grads= has no gradient for {program.name} to start from; the kernel writes {outputs}")
-    read = {f"the argument {name}": value for name, value in own.items() if isinstance(value, Buffer)}
-    read |= {f"grads[{name!r}]": gradient for name, gradient in gradients.items() if name in written}
-    for name in gradients.keys() - written:
-        for other, array in read.items():
-            if array.slot == gradients[name].slot:
-                raise ValueError(f"grads[{name!r}] is added to, so it cannot also be {other}; give it its own array")
-    outputs_by_slot = {own[name].slot: own[name] for name in written & gradients.keys()}
-    for instr in instructions(program.body):
-        if instr.op.effect in (Effect.STORE, Effect.ATOMIC):
-            output = outputs_by_slot.get(instr.buffer.slot, instr.buffer)
-            if output is not instr.buffer:
-                reason = f"{instr.buffer.name} and {output.name} are one array, which is written under both names"
-                raise CompileError(reason, "Pass two arrays, or write it under one name.", instr.where)
+        return BackwardSpecialisation(self, self.forward, self.extras, signature)

@@ -71,7 +71,9 @@ class Plan:
         if any(instr.op in EXCHANGES for instr in instructions(body)):
             return ops.SUBGROUP_SIZE
         varying = [instr for instr in instructions(body) if instr in self.divergence]
-        native = self.machine.vector_bits // (64 if any(instr.dtype is f64 for instr in varying) else 32)
+        # A float that is widened only to be added atomically is not worth half the lanes.
+        has_doubles = any(instr.dtype is f64 and instr.op not in (ops.CAST, ops.ATOMIC_ADD) for instr in varying)
+        native = self.machine.vector_bits // (64 if has_doubles else 32)
         carried = max((_cells_carried(s, self.divergence) for s in walk(body) if isinstance(s, For | Loop)), default=0)
         # A loop waits on its own last trip, so it gains most, while its cells still fit the registers.
         vectors = 4 if 0 < 4 * carried <= self.machine.vector_registers // 2 else 2

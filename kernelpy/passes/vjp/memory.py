@@ -92,6 +92,10 @@ class Memory:
         if gradient.space is Space.LOCAL or gradient in self._private:
             total = b.emit(ops.ADD, b.cast(b.emit(ops.LOAD, *index, target=gradient), amount.dtype), amount)
             b.emit(ops.STORE, *index, b.cast(total, gradient.dtype), target=gradient)
+        elif sums := self.request.partial_sums.get(source):
+            if len(sums.shape) > len(index):  # the element has a row, whose length is a power of two
+                index = *index, b.emit(ops.AND, self.number(Id.GLOBAL), b.emit(ops.SUB, sums.shape[-1], 1))
+            b.emit(ops.ATOMIC_ADD, *index, b.cast(amount, sums.dtype), target=sums)
         else:
             b.emit(ops.ATOMIC_ADD, *index, amount, target=gradient)
 

@@ -1,0 +1,120 @@
+"""A backward kernel compiled for one signature, and the checks of its gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from kernelpy.backends.device import Device, Executable
+from kernelpy.errors import CompileError
+from kernelpy.ir.nodes import Buffer, Param, Program, instructions
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.types import f32
+from kernelpy.passes.vjp.backward import differentiate
+from kernelpy.passes.vjp.request import Request
+from kernelpy.runtime.arguments import Arguments, ArrayArgument
+from kernelpy.runtime.kernel import Kernel
+from kernelpy.runtime.parameters import Parameters
+from kernelpy.runtime.signature import Alias, Signature
+from kernelpy.runtime.specialisation import Specialisation
+
+Names = tuple[str, ...]
+
+
+class Extras(NamedTuple):
+    """The parameters that come before the forward kernel's, by the names of the arguments that they are for."""
+
+    gradients: Names
+    claimed: Names
+    summed: Names  # in two stages
+
+
+class NotAddedTo(Exception):
+    """The arguments name outputs, whose gradients were given partial sums."""
+
+
+class BackwardSpecialisation(Specialisation):
+    def __init__(self, kernel: Kernel, forward: Kernel, extras: Extras, signature: Signature) -> None:
+        self._forward, self._extras = forward, extras
+        super().__init__(kernel.python_function, kernel._parameters, signature, **kernel._options)
+
+    def _translate(
+        self, function: FunctionType, parameters: Parameters, program: Program, arguments: dict[str, Any]
+    ) -> tuple[Program, set[str]]:
+        (of_gradients, of_claims, of_sums), forward = self._extras, self._forward
+        names, values = list(arguments), list(arguments.values())
+        first = sum(map(len, self._extras))
+        gradients = dict(zip(of_gradients, values, strict=False))
+        # An array that is passed twice has a gradient under each of its names.
+        own = {n: replace(v, name=n) if isinstance(v, Buffer) else v for n, v in list(arguments.items())[first:]}
+        for name, gradient in gradients.items():
+            _check_gradient(forward.__name__, name, gradient, own)
+        self._names = names
+        self.same_shapes = [(at, names.index(n)) for at, n in enumerate(of_gradients) if isinstance(own[n], Buffer)]
+        program.marks_derivatives = True
+        _, written = super()._translate(forward.python_function, forward._parameters, program, own)
+        inputs = {name: gradient for name, gradient in gradients.items() if name not in written}
+        _check_roles(program, own, gradients, written)
+        if not written.isdisjoint(of_sums):
+            raise NotAddedTo(*written.intersection(of_gradients))
+        request = Request(
+            {own[name]: gradient for name, gradient in inputs.items()},
+            {own[name]: gradient for name, gradient in gradients.items() if name in written},
+            {own[name]: claims for name, claims in zip(of_claims, values[len(of_gradients) :], strict=False)},
+            {own[name]: sums for name, sums in zip(of_sums, values[first - len(of_sums) :], strict=False)},
+        )
+        added_to = {name for name, of in zip(names, of_gradients, strict=False) if of in inputs}
+        return differentiate(program, request), added_to
+
+    def launch(
+        self, device: Device, grid: tuple[int, ...], arguments: Arguments, run: Executable | None = None
+    ) -> None:
+        def shape(position: int) -> tuple[int, ...]:
+            type = self.signature.arguments[position]
+            array = arguments.values[type.position if isinstance(type, Alias) else position]
+            assert isinstance(array, ArrayArgument)
+            return array.array.shape
+
+        for gradient, array in self.same_shapes:
+            if shape(gradient) != shape(array):
+                name = self._names[array]
+                raise ValueError(f"grads[{name!r}] has shape {shape(gradient)}, but {name} has shape {shape(array)}")
+        super().launch(device, grid, arguments, run)
+
+
+def _check_gradient(kernel: str, name: str, gradient: object, arguments: Mapping[str, Any]) -> None:
+    subject = f"grads[{name!r}]"
+    if name not in arguments:
+        raise ValueError(f"{subject} is for no parameter of {kernel}, which has {', '.join(arguments)}")
+    value = arguments[name]
+    if not isinstance(value, Buffer | Param) or not value.dtype.is_float:
+        kind = value.dtype if isinstance(value, Buffer | Param) else "a kp.Const"
+        raise TypeError(f"{subject} is for {name}, which is {kind}; only floats have gradients")
+    if not isinstance(gradient, Buffer):
+        raise TypeError(f"{subject} must be an array")
+    allowed = [value.dtype] if not value.dtype.is_half else [f32] if isinstance(value, Param) else [value.dtype, f32]
+    if gradient.dtype not in allowed:
+        raise TypeError(f"{subject} holds {gradient.dtype}, but must hold {' or '.join(map(str, allowed))}")
+    if len(gradient.shape) != len(value.shape):
+        raise ValueError(f"{subject} has {len(gradient.shape)} axes, but {name} has {len(value.shape)}")
+
+
+def _check_roles(program: Program, own: Mapping[str, Any], gradients: Mapping[str, Buffer], written: set[str]) -> None:
+    if written.isdisjoint(gradients):
+        outputs = ", ".join(sorted(written)) or "nothing"
+        raise ValueError(f"grads= has no gradient for {program.name} to start from; the kernel writes {outputs}")
+    read = {f"the argument {name}": value for name, value in own.items() if isinstance(value, Buffer)}
+    read |= {f"grads[{name!r}]": gradient for name, gradient in gradients.items() if name in written}
+    for name in gradients.keys() - written:
+        for other, array in read.items():
+            if array.slot == gradients[name].slot:
+                raise ValueError(f"grads[{name!r}] is added to, so it cannot also be {other}; give it its own array")
+    outputs_by_slot = {own[name].slot: own[name] for name in written & gradients.keys()}
+    for instr in instructions(program.body):
+        if instr.op.effect in (Effect.STORE, Effect.ATOMIC):
+            output = outputs_by_slot.get(instr.buffer.slot, instr.buffer)
+            if output is not instr.buffer:
+                reason = f"{instr.buffer.name} and {output.name} are one array, which is written under both names"
+                raise CompileError(reason, "Pass two arrays, or write it under one name.", instr.where)
