@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from kernelpy.backends.cpu.assembly import I1, I32, Operand, Type
+from kernelpy.backends.cpu.assembly import I1, I32, VOID, Operand, Type
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.spellings import constant, element, spell
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Instr, Space, const
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType
+
+_FOR_WRITING_SOON = 1, 3, 1  # the arguments of a prefetch: to write, into the nearest cache, data
 
 
 class Atomics:
@@ -24,11 +26,40 @@ class Atomics:
         if args[0].is_uniform and combine is not None and not is_used:
             total = self._reduce(combine, self.lanes.vector(args[1]), mask, instr.dtype)
             return Lanes.uniform(self._update(instr, args[0].scalar, total))
+        if combine is not None and not is_used and instr.buffer.space is Space.GLOBAL:
+            self._update_in_runs(instr, combine, args, mask)
+            return Lanes(Operand(type, "zeroinitializer"))
         olds = f.slot(type, "olds")
         f.store(Operand(type, "zeroinitializer"), olds)
         with self.lanes.each_lane(args, mask) as (lane, scalars):
             f.store(self._update(instr, *scalars), f.offset(olds, type.scalar, lane))
         return Lanes(f.load(type, olds))
+
+    def _update_in_runs(self, instr: Instr, combine: Op, args: Sequence[Lanes], mask: Operand | None) -> None:
+        """Neighbouring lanes with one address share an atomic, which costs more than all the rest."""
+        f, dtype, type = self.f, instr.dtype, Type(element(instr.dtype))
+        offset_type = self.lanes.vector(args[0]).type.scalar
+        is_open, place, total = f.slot(I1, "in_run"), f.slot(offset_type, "place"), f.slot(type, "total")
+
+        def close() -> None:
+            with f.when(f.load(I1, is_open)):
+                self._update(instr, f.load(offset_type, place), f.load(type, total))
+
+        with self.lanes.each_lane(args[:1], mask) as (_, (offset,)):  # an atomic waits alone for its cache line
+            address = f.offset(self.addresses[instr.buffer], type, offset)
+            f.call(VOID, "llvm.prefetch.p0", address, *map(I32.constant, _FOR_WRITING_SOON))
+        f.store(I1.constant(0), is_open)
+        f.store(offset_type.constant(0), place)
+        nothing = constant(const(dtype, _identity(combine, dtype)))
+        f.store(nothing, total)
+        with self.lanes.each_lane(args, mask) as (_, (offset, value)):
+            with f.when(f.binary("icmp ne", offset, f.load(offset_type, place))):
+                close()
+                f.store(nothing, total)
+            f.store(spell(f, combine, (f.load(type, total), value), dtype, dtype), total)
+            f.store(offset, place)
+            f.store(I1.constant(1), is_open)
+        close()
 
     def _reduce(self, combine: Op, vector: Operand, mask: Operand | None, dtype: DType) -> Operand:
         f = self.f
