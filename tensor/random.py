@@ -100,14 +100,28 @@ def normal(
     return _drawn(distributions.normal, shape, dtype, device, generator, *moments).requires_grad_(requires_grad)
 
 
-def rand(*shape: Any, **options: Any) -> Tensor:
+def rand(
+    *shape: Any,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+    generator: Generator | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """`uniform` in [0, 1). It takes the lengths, or one sequence of them."""
-    return uniform(shape[0] if len(shape) == 1 else shape, **options)
+    lengths = shape[0] if len(shape) == 1 else shape
+    return uniform(lengths, dtype=dtype, device=device, generator=generator, requires_grad=requires_grad)
 
 
-def randn(*shape: Any, **options: Any) -> Tensor:
+def randn(
+    *shape: Any,
+    dtype: Any = None,
+    device: DeviceLike | None = None,
+    generator: Generator | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """The standard `normal`. It takes the lengths, or one sequence of them."""
-    return normal(shape[0] if len(shape) == 1 else shape, **options)
+    lengths = shape[0] if len(shape) == 1 else shape
+    return normal(lengths, dtype=dtype, device=device, generator=generator, requires_grad=requires_grad)
 
 
 def randint(

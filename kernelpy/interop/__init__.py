@@ -3,9 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kernelpy.interop.op import KernelOp
-
-__all__ = ["KernelOp", "jax_op", "torch_op"]
+__all__ = ["jax_op", "torch_op"]
 
 if TYPE_CHECKING:
     from kernelpy.interop.jax_ops import jax_op

@@ -85,7 +85,7 @@ class KernelOp:
         sums: Mapping[int, Any],
     ) -> None:
         """Reads `seeds`, the gradients of results, and adds those of the inputs at some positions into `sums`."""
-        if self._plain.is_raw:
+        if self._plain._is_raw:
             raise RuntimeError(f"the op {self.name} has no gradient, since it is a raw kernel; give it a backward=")
         positional, named = self._arguments(whole := assembled(inputs), results)
         parameters = self.parameters(inputs, results)

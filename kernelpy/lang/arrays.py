@@ -30,9 +30,9 @@ class Handle:
 class ArrayView:
     """An array, or the part of one that its leading indices pick, as in `x[i]` of a matrix."""
 
-    DESCRIPTION = "an array"
-    HINT = "A kernel works on single elements: index it, as in x[i], or load a row, as in kp.vec3(x[i])."
-    ATTRIBUTES = ("shape", "ndim", "size", "dtype")
+    _DESCRIPTION = "an array"
+    _HINT = "A kernel works on single elements: index it, as in x[i], or load a row, as in kp.vec3(x[i])."
+    _ATTRIBUTES = ("shape", "ndim", "size", "dtype")
 
     def __init__(self, buffer: Buffer, leading: tuple[Value, ...] = (), handle: Handle | None = None) -> None:
         self.buffer = buffer
@@ -74,7 +74,7 @@ class ArrayView:
         self.store(self.element(index), value)
 
     def __bool__(self) -> bool:
-        raise CompileError("an array is neither true nor false", self.HINT)
+        raise CompileError("an array is neither true nor false", self._HINT)
 
     def part(self, index: object) -> ArrayView:
         """What `index` picks, without reading it. It has no axes if that is an element."""

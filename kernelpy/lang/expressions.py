@@ -241,13 +241,13 @@ class Expressions(ABC):
             owner = as_number(owner)
         if is_struct(type(owner)) and is_traced(owner):
             return self._member(owner, node.attr)
-        if isinstance(owner, Vector) and node.attr not in owner.ATTRIBUTES and not node.attr.strip("xyzw"):
+        if isinstance(owner, Vector) and node.attr not in owner._ATTRIBUTES and not node.attr.strip("xyzw"):
             return getattr(owner, node.attr)
         if not isinstance(owner, Scalar | ArrayView | Compound):
             return uncaptured(self.frame.observe(getattr, owner, node.attr), node.attr)
-        if node.attr not in owner.ATTRIBUTES:
+        if node.attr not in owner._ATTRIBUTES:
             raise CompileError(
-                f"{describe(owner)} has no .{node.attr} in a kernel", f"It has .{', .'.join(owner.ATTRIBUTES)}."
+                f"{describe(owner)} has no .{node.attr} in a kernel", f"It has .{', .'.join(owner._ATTRIBUTES)}."
             )
         return getattr(owner, node.attr)
 

@@ -35,7 +35,7 @@ UNASSIGNED = Unreadable("may be unassigned here", "Give it a value on every path
 class Closure:
     """A function that the kernel itself defines."""
 
-    DESCRIPTION = "a function"
+    _DESCRIPTION = "a function"
 
     source: Source
     signature: Signature

@@ -22,7 +22,7 @@ from kernelpy.lang.tracer import current, intrinsic
 class Counted:
     """`item(index)` for each index in `range(start, stop, step)`."""
 
-    DESCRIPTION = "a run-time range"
+    _DESCRIPTION = "a run-time range"
 
     start: Any
     stop: Any
@@ -30,7 +30,7 @@ class Counted:
     item: Callable[[Scalar], Any] = lambda index: index
 
     def __bool__(self) -> bool:
-        raise CompileError(f"{self.DESCRIPTION} is neither true nor false", "Compare its bounds.")
+        raise CompileError(f"{self._DESCRIPTION} is neither true nor false", "Compare its bounds.")
 
     def bounds(self) -> list[Value]:
         numbers = [as_number(bound) for bound in (self.start, self.stop, self.step)]

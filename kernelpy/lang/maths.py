@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -65,6 +66,8 @@ def _function(op: Op, doc: str = "") -> Function:
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = doc or f"`{op}` as in Python's `math`, in the type of its argument; it never raises."
+    operands = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in "xyz"[: op.arity]]
+    function.__signature__ = inspect.Signature(operands)  # type: ignore[attr-defined]
     return intrinsic(componentwise(function))
 
 
@@ -84,7 +87,7 @@ sinh, cosh, tanh, asinh, acosh, atanh = map(_function, (ops.SINH, ops.COSH, ops.
 atan2, erf, erfc, fmod, copysign = map(_function, (ops.ATAN2, ops.ERF, ops.ERFC, ops.FMOD, ops.COPYSIGN))
 floor, ceil, trunc, rint = map(_rounding, (ops.FLOOR, ops.CEIL, ops.TRUNC, ops.RINT))
 abs = _function(ops.ABS, "The absolute value.")
-fma = _function(ops.FMA, "`a * b + c`, rounded once.")
+fma = _function(ops.FMA, "`x * y + z`, rounded once.")
 popcount = _function(ops.POPCOUNT, "The number of bits that are set.")
 clz = _function(ops.CLZ, "The number of zero bits above the highest set bit.")
 ctz = _function(ops.CTZ, "The number of zero bits below the lowest set bit.")

@@ -21,7 +21,7 @@ from kernelpy.lang.vectors import Compound
 class Text:
     """A `str.format` template, and the values for its holes."""
 
-    DESCRIPTION = "a formatted string"
+    _DESCRIPTION = "a formatted string"
 
     template: str = ""
     values: tuple[Value, ...] = ()
@@ -54,7 +54,7 @@ def text_of(thing: Any, spec: str = "") -> Text:
             return _called(type(thing).__name__, [join([Text(f"{name}="), item]) for name, item in fields])
         return join([Text("("), join(items, ", "), Text(",)" if len(thing) == 1 else ")")])
     if isinstance(thing, ArrayView):
-        raise CompileError("a kernel cannot print a whole array", thing.HINT)
+        raise CompileError("a kernel cannot print a whole array", thing._HINT)
     return Text(_escape(current().guards.observe(format, thing, spec)))
 
 

@@ -35,7 +35,7 @@ class Scalar:
 
     __slots__ = ("provisional", "value")
     __array_ufunc__ = None  # NumPy scalars defer to the reflected operators
-    ATTRIBUTES = ("dtype", "astype", "shape", "ndim", "T")
+    _ATTRIBUTES = ("dtype", "astype", "shape", "ndim", "T")
 
     def __init__(self, value: Value, provisional: bool = False) -> None:
         self.value = value
@@ -106,7 +106,7 @@ Number = Scalar | Literal
 def describe(thing: object) -> str:
     if isinstance(thing, Scalar):
         return f"a {thing.shape} tile of {thing.dtype}" if thing.shape else f"a value of type {thing.dtype}"
-    return "None" if thing is None else getattr(type(thing), "DESCRIPTION", f"a {type(thing).__name__}")
+    return "None" if thing is None else getattr(type(thing), "_DESCRIPTION", f"a {type(thing).__name__}")
 
 
 def is_number(thing: object) -> bool:
@@ -119,7 +119,7 @@ def as_number(thing: object) -> Number:
         return Scalar(const(as_dtype(thing.dtype), thing))
     if isinstance(thing, Scalar | int | float):
         return thing
-    raise CompileError(f"expected a number, but this is {describe(thing)}", getattr(type(thing), "HINT", ""))
+    raise CompileError(f"expected a number, but this is {describe(thing)}", getattr(type(thing), "_HINT", ""))
 
 
 def constant(thing: Any, what: str) -> Any:

@@ -266,7 +266,7 @@ class Statements(Expressions):
         if isinstance(node.target, ast.Name):
             old = self.visit(node.target)
             if isinstance(old, ArrayView):
-                raise CompileError(f"{node.target.id} is an array, and cannot be updated whole", old.HINT)
+                raise CompileError(f"{node.target.id} is an array, and cannot be updated whole", old._HINT)
             self.assign(node.target, self.operate(node.op, old, self.visit(node.value), in_place=True))
         else:
             place = self.place(node.target)

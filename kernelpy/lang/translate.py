@@ -70,7 +70,7 @@ class _Call(Statements):
         if isinstance(function, functools.partial):
             return self.call(function.func, [*function.args, *args], self.keywords(function.keywords) | keywords)
         if isinstance(getattr(function, "python_function", None), FunctionType):  # another kernel, as a helper
-            if getattr(function, "is_raw", False):
+            if getattr(function, "_is_raw", False):
                 raise CompileError(f"{function.__name__} is a raw kernel, which has no Python to inline", "Launch it.")
             return self.call(function.python_function, args, keywords)
         if callable(function) and isinstance(type(function).__call__, FunctionType) and not isinstance(function, type):

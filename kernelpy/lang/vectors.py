@@ -40,13 +40,13 @@ class Compound(tuple[Any, ...]):
     __slots__ = ()
     shape: ClassVar[tuple[int, ...]]
     ndim: ClassVar[int]
-    DESCRIPTION: ClassVar[str]
-    ATTRIBUTES: ClassVar[tuple[str, ...]]
-    HINT = "Take one component, as in v.x or m[0, 1]."
+    _DESCRIPTION: ClassVar[str]
+    _ATTRIBUTES: ClassVar[tuple[str, ...]]
+    _HINT = "Take one component, as in v.x or m[0, 1]."
 
     def __init_subclass__(cls, shape: tuple[int, ...] = ()) -> None:
         if shape:
-            cls.shape, cls.ndim, cls.DESCRIPTION = shape, len(shape), f"a {cls.__name__}"
+            cls.shape, cls.ndim, cls._DESCRIPTION = shape, len(shape), f"a {cls.__name__}"
             _BY_SHAPE[shape] = cls
 
     def __new__(cls, *parts: Any, dtype: Any = None) -> Self:
@@ -57,9 +57,9 @@ class Compound(tuple[Any, ...]):
         elif len(numbers := list(_flattened(parts or (0.0,), cls))) == 1:
             numbers *= count
         if len(numbers) != count:
-            raise mistake(f"{cls.DESCRIPTION} has {count} components, but is given {len(numbers)}")
+            raise mistake(f"{cls._DESCRIPTION} has {count} components, but is given {len(numbers)}")
         if cls.ndim == 2 and any(isinstance(part, Vector) and len(part) != cls.shape[1] for part in parts):
-            raise mistake(f"the rows of {cls.DESCRIPTION} have {cls.shape[1]} components")
+            raise mistake(f"the rows of {cls._DESCRIPTION} have {cls.shape[1]} components")
         made = cls._of(numbers)
         return made if dtype is None else made.astype(dtype)
 
@@ -130,7 +130,7 @@ class Compound(tuple[Any, ...]):
         return product(other, self)
 
     def __bool__(self) -> bool:
-        raise mistake(f"{self.DESCRIPTION} is neither true nor false", "Use any(...), all(...) or kp.where(...).")
+        raise mistake(f"{self._DESCRIPTION} is neither true nor false", "Use any(...), all(...) or kp.where(...).")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
         """NumPy's scalars and functions give what they give in a kernel. With larger arrays, it is an array."""
@@ -153,13 +153,13 @@ class Compound(tuple[Any, ...]):
 
 class Vector(Compound):
     __slots__ = ()
-    ATTRIBUTES = ("shape", "ndim", "dtype", "astype", "flat", "_replace")
+    _ATTRIBUTES = ("shape", "ndim", "dtype", "astype", "flat", "_replace")
 
     def __getattr__(self, name: str) -> Any:
         """`v.x`, or several components, as in `v.zyx`."""
         if not 1 <= len(name) <= len(_NAMES) or name.strip(names := _NAMES[: len(self)]):
             raise AttributeError(
-                f"{self.DESCRIPTION} has no .{name}; its components are {', '.join(_NAMES[: len(self)])}"
+                f"{self._DESCRIPTION} has no .{name}; its components are {', '.join(_NAMES[: len(self)])}"
             )
         picked = [self[names.index(letter)] for letter in name]
         return picked[0] if len(picked) == 1 else of_shape(len(picked))._of(picked)
@@ -172,13 +172,13 @@ class Vector(Compound):
     def _replace(self, **components: Any) -> Self:
         names = tuple(_NAMES[: len(self)])
         if unknown := components.keys() - names:
-            raise mistake(f"{self.DESCRIPTION} has no component {min(unknown)}")
+            raise mistake(f"{self._DESCRIPTION} has no component {min(unknown)}")
         return self._of([components.get(name, old) for name, old in zip(names, self, strict=True)])
 
 
 class Matrix(Compound):
     __slots__ = ()
-    ATTRIBUTES = ("shape", "ndim", "dtype", "astype", "flat", "T")
+    _ATTRIBUTES = ("shape", "ndim", "dtype", "astype", "flat", "T")
 
     @classmethod
     @intrinsic
@@ -194,7 +194,7 @@ class Matrix(Compound):
         if not isinstance(index, tuple):
             return super().__getitem__(index)
         if len(index) != 2:
-            raise IndexError(f"{self.DESCRIPTION} has 2 axes, but is indexed along {len(index)}")
+            raise IndexError(f"{self._DESCRIPTION} has 2 axes, but is indexed along {len(index)}")
         row, column = index
         if not isinstance(row, slice):
             return self[row][column]
@@ -259,11 +259,13 @@ def _is_single(operand: Any) -> bool:
 
 def _components(given: Any, kind: type[Compound]) -> list[Any]:
     if isinstance(given, ArrayView):
-        return [given.load(element) for element in given.elements(kind.shape, kind.DESCRIPTION)]
+        return [given.load(element) for element in given.elements(kind.shape, kind._DESCRIPTION)]
     if isinstance(given, Compound | np.ndarray) and given.shape == kind.shape:
         return list(given.flat)
     found = f"an array of shape {given.shape}" if isinstance(given, np.ndarray) else describe(given)
-    raise mistake(f"{found} does not match {kind.DESCRIPTION}", "The shapes must be equal; only a number is broadcast.")
+    raise mistake(
+        f"{found} does not match {kind._DESCRIPTION}", "The shapes must be equal; only a number is broadcast."
+    )
 
 
 def _flattened(parts: Iterable[Any], kind: type[Compound]) -> Iterable[Any]:

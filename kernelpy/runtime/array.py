@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -124,6 +124,16 @@ class Array:
     def __bool__(self) -> bool:
         return bool(self.numpy())
 
+    # The class also annotates a kernel's parameter, and there an element is a number, which can be assigned.
+    if TYPE_CHECKING:
+
+        def __setitem__(self, index: Any, value: Any) -> None: ...
+        def __iter__(self) -> Iterator[Any]: ...
+
+    @overload
+    def __getitem__(self, index: int | tuple[int, ...]) -> Any: ...
+    @overload
+    def __getitem__(self, index: object) -> Array: ...
     def __getitem__(self, index: Any) -> Array:
         """A view, by NumPy's basic slicing. Integers for every axis give a 0-d array."""
         items = tuple(map(_hashable, index)) if isinstance(index, tuple) else (_hashable(index),)

@@ -89,7 +89,7 @@ class _Recorder(Watcher):
 
 
 @contextmanager
-def capture(device: str | Device = "cpu", reuse_memory: bool = False, *, for_export: bool = False) -> Iterator[Graph]:
+def capture(device: str | Device = "cpu", *, reuse_memory: bool = False, for_export: bool = False) -> Iterator[Graph]:
     """Records this thread's launches on device arrays, and its `kp.zeros`, without running them.
 
     With `reuse_memory`, arrays that are made in the capture take the memory of those made and dropped before them.

@@ -44,7 +44,7 @@ class Kernel(Picklable):
 
     __name__: str
     _whole: Kernel | None = None  # the kernel whose structs this one takes as their leaves
-    is_raw = False  # whether its source is written by hand, so that its function has no body
+    _is_raw = False  # whether its source is written by hand, so that its function has no body
 
     def __init__(
         self,
@@ -154,7 +154,7 @@ class Kernel(Picklable):
 
     def _flattened(self, given: Sequence[Any]) -> tuple[Kernel, tuple[Any, ...]]:
         """The same call without structs or vectors: a kernel that takes their leaves, and the leaves."""
-        structure = None if self.is_raw else structure_of(self.__name__, self._parameters.taking(len(given)), given)
+        structure = None if self._is_raw else structure_of(self.__name__, self._parameters.taking(len(given)), given)
         if structure is None:
             return self, tuple(given)
         if (flat := self._flat_kernels.get(structure)) is None:

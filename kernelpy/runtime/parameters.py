@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Sequence
 from contextlib import suppress
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 import numpy as np
 
@@ -112,6 +112,9 @@ def meaning(
     annotation: Any, namespace: dict[str, Any], closure: dict[str, Any]
 ) -> type | DType | ArrayAnnotation | None:
     annotation = _evaluated(annotation, namespace, closure)
+    if get_origin(annotation) is Annotated:  # which hides from a type checker what it cannot read, such as `kp.f32`
+        parts = (meaning(part, namespace, closure) for part in reversed(get_args(annotation)))
+        return next((part for part in parts if part is not None), None)
     if is_struct(annotation) or (isinstance(annotation, type) and issubclass(annotation, Compound)):
         return annotation  # type: ignore[no-any-return]
     if annotation is Array or annotation is np.ndarray:

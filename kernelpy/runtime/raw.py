@@ -35,7 +35,7 @@ _RECENT_LAUNCHES = 64
 class RawKernel(Kernel):
     """Launched like any kernel. Its Python function only declares the parameters."""
 
-    is_raw = True
+    _is_raw = True
 
     def __init__(
         self,

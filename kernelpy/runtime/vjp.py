@@ -41,7 +41,7 @@ def vjp(kernel: Kernel) -> Backward:
         raise TypeError(f"{kernel.__name__} is tuned; differentiate {kernel.__name__}.kernel, and pass its settings")
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kp.vjp takes a @kernel, not {kernel!r}")
-    if kernel.is_raw:
+    if kernel._is_raw:
         raise TypeError(f"{kernel.__name__} is a raw kernel, which has no Python to differentiate")
     backward: Backward = kernel.__dict__.get("_backward") or kernel.__dict__.setdefault("_backward", Backward(kernel))
     return backward

@@ -107,10 +107,10 @@ class Comparison:
                 compare_devices(gradients.backward, self._able(gradients.backward, launch.kernel), self.coverage)
 
     def _trial(self, launch: Launch) -> tuple[Trial, Expectation | None]:
-        if not launch.kernel.is_raw:
+        if not launch.kernel._is_raw:
             trial = Trial(launch)
             return trial, None if self.reference is None else Expectation(trial, self.reference)
-        if not isinstance(self.reference, Kernel) or self.reference.is_raw:
+        if not isinstance(self.reference, Kernel) or self.reference._is_raw:
             raise TypeError(
                 f"the interpreter cannot run raw kernel {launch.kernel.__name__}; "
                 "give it a @kernel that does the same work, as reference="
@@ -140,7 +140,7 @@ class Comparison:
             arguments,
             workgroup=None if workgroup == kernel._workgroup else as_lengths(workgroup, "workgroup", 1),
             devices=finding.devices,
-            reference=self.reference if finding.needs_reference or kernel.is_raw else None,
+            reference=self.reference if finding.needs_reference or kernel._is_raw else None,
             gradients=self.gradients,
         )
         return ParityError(f"{finding}\n\nTo reproduce:\n\n{code}")

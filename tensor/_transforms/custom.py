@@ -7,6 +7,7 @@ from typing import Any
 
 import kernelpy as kp
 import tensor as T
+from kernelpy.interop.op import KernelOp
 from tensor._core import tape
 from tensor._core.dtypes import working_dtype
 from tensor._core.tensor import Tensor, require_tensors
@@ -25,7 +26,7 @@ def custom_op(
     `backward(grad, result, *inputs)` gives a gradient, or None, for each input. With several outputs, the result and
     its gradient are tuples. Without `backward`, `kp.vjp` derives the gradient.
     """
-    shared = kp.interop.KernelOp(kernel, outputs, grid, backward)
+    shared = KernelOp(kernel, outputs, grid, backward)
     name = shared.name
 
     def op(*given: Any) -> Any:
@@ -60,7 +61,7 @@ def _is_foreign(x: object) -> bool:
 
 
 def _derived(
-    op: kp.interop.KernelOp, grads: Mapping[str, Tensor | None], wanted: Sequence[bool], results: Any, inputs: Any
+    op: KernelOp, grads: Mapping[str, Tensor | None], wanted: Sequence[bool], results: Any, inputs: Any
 ) -> Sequence[Tensor | None]:
     sums = {at: T.zeros_like(x, dtype=working_dtype(x.dtype)) for at, x in enumerate(inputs) if wanted[at]}
     seeds = {name: grad for name, grad in grads.items() if grad is not None}

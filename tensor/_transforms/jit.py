@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable
 from types import MethodType
-from typing import Any
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 
@@ -20,15 +20,17 @@ from tensor._transforms import trees
 from tensor._transforms.guards import reachable_device
 from tensor._transforms.replays import Replay, is_copied
 
+R = TypeVar("R")
+
 _MOST_KINDS = 32  # of call; each recording holds the memory of a step
 _MOST_VARIANTS = 3  # of one kind, as for a model in training and in evaluation
 _RECORDINGS_BEFORE_WARNING = 5
 
 
-class Jitted:
+class Jitted(Generic[R]):
     """A function under `T.jit`. `recordings` counts the calls that ran its Python."""
 
-    def __init__(self, f: Callable[..., Any], device: DeviceLike | None) -> None:
+    def __init__(self, f: Callable[..., R], device: DeviceLike | None) -> None:
         functools.update_wrapper(self, f, updated=())
         self.recordings = 0
         self._f = f
@@ -46,7 +48,7 @@ class Jitted:
         is_named = getattr(sys.modules.get(self.__module__), name, None) is self
         return name if is_named else (Jitted, (self._f, self._device))
 
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
+    def __call__(self, *args: Any, **keywords: Any) -> R:
         if modes.recording is not None:
             return self._f(*args, **keywords)
         arguments: list[Any] = []
@@ -55,7 +57,7 @@ class Jitted:
         arguments = [T.asarray(x, device=device) if isinstance(x, np.ndarray) else x for x in arguments]
         kind = form, device, modes.tracks_gradients, modes.fuses, *map(kind_of, arguments)
         with self._lock:
-            return self._run(kind, form, arguments, device)
+            return self._run(kind, form, arguments, device)  # type: ignore[no-any-return]
 
     def _run(self, kind: Hashable, form: Hashable, arguments: list[Any], device: kp.Device) -> Any:
         variants, obstacle = self._replays.get(kind, []), "its arguments changed in shape, dtype or Python value"
@@ -95,6 +97,10 @@ class Jitted:
             )
 
 
+@overload
+def jit(f: Callable[..., R], /, *, device: DeviceLike | None = ...) -> Jitted[R]: ...
+@overload
+def jit(*, device: DeviceLike | None = ...) -> Callable[[Callable[..., R]], Jitted[R]]: ...
 def jit(f: Callable[..., Any] | None = None, /, *, device: DeviceLike | None = None) -> Any:
     """Records the launches of `f`, backward pass and optimiser included, and replays them on later calls.
 

@@ -34,3 +34,13 @@ from tensor.nn._plain_layers import (
     Tanh,
 )
 from tensor.nn._quantizing import quantize
+
+__all__ = [
+    "GELU", "AvgPool2d", "BCEWithLogitsLoss", "BatchNorm1d", "BatchNorm2d", "Conv2d", "CrossEntropyLoss", "Dropout",
+    "Embedding", "Flatten", "Identity", "L1Loss", "LayerNorm", "LeakyReLU", "Linear", "LogSoftmax", "MSELoss",
+    "MaxPool2d", "Module", "ModuleList", "MultiheadAttention", "Parameter", "RMSNorm", "ReLU", "Sequential", "SiLU",
+    "Sigmoid", "Softmax", "Softplus", "Tanh", "attention", "avg_pool2d", "batch_norm",
+    "binary_cross_entropy_with_logits", "clip_grad_norm_", "clip_grad_value_", "conv2d", "cross_entropy", "dropout",
+    "embedding", "gelu", "l1_loss", "layer_norm", "leaky_relu", "linear", "log_softmax", "max_pool2d", "mse_loss",
+    "quantize", "relu", "rms_norm", "sigmoid", "silu", "softmax", "softplus", "tanh",
+]  # fmt: skip

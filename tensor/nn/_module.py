@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, ParamSpec, Protocol, Self, TypeVar
 
 import kernelpy as kp
 import tensor as T
@@ -14,6 +14,9 @@ from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.quantized import QuantizedTensor
 from tensor._states import Slot, checked, packed_alike, require_keys
 from tensor.nn import _gradients
+
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
 
 
 class Parameter(Tensor):
@@ -35,13 +38,18 @@ class UnmatchedKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
+class _HasForward(Protocol[P, R_co]):
+    """Tells a type checker that calling a module takes and gives what its `forward` does."""
+
+    def forward(self, *args: P.args, **options: P.kwargs) -> R_co: ...
+
+
 class Module:
     """Subclass it, and define `forward`. Its attributes, and lists and dicts there, hold its parameters and modules."""
 
     training = True
-    quantizable: ClassVar[
-        Mapping[str, int]
-    ] = {}  # the weights for `nn.quantize`, and the axis that each is summed along
+    # The weights for `nn.quantize`, and the axis that each is summed along.
+    quantizable: ClassVar[Mapping[str, int]] = {}
     _buffers: Mapping[str, bool] = {}  # whether each is saved
 
     def __init__(self) -> None:
@@ -50,7 +58,7 @@ class Module:
     def forward(self, *args: Any, **options: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def __call__(self: _HasForward[P, R_co], *args: P.args, **options: P.kwargs) -> R_co:
         watch(self)
         return self.forward(*args, **options)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from kernelpy.interop import KernelOp
+from kernelpy.interop.op import KernelOp
 
 X = np.arange(4, dtype=np.float32)
 

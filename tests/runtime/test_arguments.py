@@ -1,5 +1,7 @@
 """How a call's arguments, annotations and options are read."""
 
+from typing import Annotated
+
 import numpy as np
 import pytest
 
@@ -71,6 +73,19 @@ def test_a_number_too_large_is_refused_and_not_wrapped(value):
 @kp.kernel
 def annotated(x: kp.Array[kp.f32, 2], n: kp.u8, a: "kp.f32", out: kp.Array[np.int32]):
     out[0] = (n + 200) + int(a * x[0, 0])
+
+
+@kp.kernel
+def for_type_checkers(x: Annotated[kp.Array, kp.Array[kp.f32, 2]], n: Annotated[int, kp.u8, "a remark"], out):
+    out[0] = (n + 200) + int(x[0, 0])
+
+
+def test_an_annotation_may_be_wrapped_in_annotated():
+    out = ints(0)
+    for_type_checkers[1](np.ones((1, 1), np.float32), 100, out, device="reference")
+    assert_same(out, [44 + 1])
+    with pytest.raises(TypeError, match=r"argument x .*2-D"):
+        for_type_checkers[1](floats(1), 100, out, device="reference")
 
 
 def test_annotations_give_python_numbers_their_type():

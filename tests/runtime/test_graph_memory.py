@@ -46,7 +46,7 @@ def test_memory_used_and_its_peak(device, used):
 @pytest.mark.parametrize(("reuse_memory", "arrays"), [(False, 11), (True, 4)])
 def test_a_graph_holds_its_peak_or_its_sum(device, used, reuse_memory, arrays):
     x = kp.asarray(counting(LENGTH), device=device)
-    with kp.capture(device, reuse_memory) as graph:
+    with kp.capture(device, reuse_memory=reuse_memory) as graph:
         last = successor(x)
         kept = last[1:]  # a view keeps its array's memory from the later ones
         for _ in range(9):

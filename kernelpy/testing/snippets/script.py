@@ -172,7 +172,7 @@ class Script:
         given = {"workgroup": kernel._workgroup, **kernel._options}
         usual = {"workgroup": None, "checked": True, "fast_math": False}
         options = ", ".join(f"{option}={value!r}" for option, value in given.items() if value != usual.get(option))
-        decorator = ("kp.raw_kernel" if kernel.is_raw else "kp.kernel") + f"({options})" * bool(options)
+        decorator = ("kp.raw_kernel" if kernel._is_raw else "kp.kernel") + f"({options})" * bool(options)
         # kernel_from_source returns the last `def` that is a kernel, so only the main one is decorated.
         node = self._definition(name if kernel is self._main else self.reserve(name), kernel.python_function)
         parameters = [*node.args.posonlyargs, *node.args.args, node.args.vararg, *node.args.kwonlyargs]
