@@ -3,6 +3,8 @@
 #   make demo [IMAGE=photo.jpg]
 #   make test [PYTEST_ARGS="-k atomics"]
 #   make lint
+#   make api              rewrites the listing of public names, tests/release/api.txt
+#   make check-install    installs a wheel and a git URL into clean environments, and uses them
 #   make bench [ROWS="mandelbrot saxpy"]
 
 PYTHON ?= python3
@@ -17,7 +19,7 @@ CUDA_MAJOR ?= $(if $(filter-out 10 11,$(DRIVER)),$(if $(filter 12,$(DRIVER))$(OL
 # The stamp files of these extras, and of the GPU's.
 extras = $(addprefix .venv/installed-,$(1) $(addprefix cuda,$(CUDA_MAJOR)))
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint api check-install bench
 .NOTPARALLEL:
 
 # The shell reads IMAGE, so that spaces and quotes in a file name survive.
@@ -32,6 +34,12 @@ lint: $(call extras,dev)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+api: $(call extras,dev)
+	$(BIN)/python -m tests.release.api tests/release/api.txt
+
+check-install: $(call extras,dev)
+	$(BIN)/python -m tests.release.installing
 
 bench: $(call extras,benchmarks)
 	$(BIN)/python -m benchmarks $(or $(ROWS),cpu gpu)
