@@ -83,6 +83,17 @@ class Launch(NamedTuple):
     storages: tuple[Storage, ...]
 
 
+class HotCall(NamedTuple):
+    """A launch that is made often, as the Python that tests and packs it, and one example of its arguments."""
+
+    run: Executable
+    steps: str  # assertions and assignments
+    slots: Sequence[tuple[str, str]]  # of the block: a `struct` format and an expression
+    threads: str  # an expression
+    namespace: Mapping[str, Any]
+    arguments: Mapping[str, Any]
+
+
 class Zeroing(NamedTuple):
     storage: Storage
     name: str = "kp.zeros"
@@ -197,6 +208,10 @@ class Device(ABC):
                 step.run(step.block, step.grid, step.storages)
             else:
                 self._zero(step.storage)
+
+    def _compile_call(self, call: HotCall) -> Callable[..., bool] | None:
+        """A faster function of the same arguments, if there is one. It launches, or returns False and does nothing."""
+        return None
 
     def _link(self, steps: Sequence[Step]) -> Replay:
         """A function that runs these steps, of which there is at least one. The caller keeps them alive."""

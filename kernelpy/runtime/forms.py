@@ -31,6 +31,12 @@ class Access(enum.Enum):
 class Form:
     """`view` has the array's address modulo `PACK_BYTES`. `start` and `stop` are its span, from the first element."""
 
+    # Slots, which a compiled shortcut can read in place.
+    __slots__ = (
+        *("access", "device", "dtype", "is_plain_to_write", "kind", "lender", "nbytes"),
+        *("shape", "size", "start", "stop", "strides", "view", "words"),
+    )
+
     def __init__(self, device: Device, dtype: DType, view: View, access: Access, lender: Lender | None) -> None:
         self.device, self.dtype, self.view, self.access = device, dtype, view, access
         self.lender = lender  # the library with whose work every launch on the array is ordered

@@ -2,7 +2,8 @@
 
 A *shortcut* is a function for one specialisation on one device. It tests that a call is like the one
 that it was made from, packs the argument block and runs it. It passes any other call on, in the end
-to the general path, so it only has to be right about the plain cases.
+to the general path, so it only has to be right about the plain cases. Once it is hot, the device may
+compile the same text to machine code.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelpy.backends import watching
-from kernelpy.backends.device import Device
+from kernelpy.backends.device import Device, HotCall
 from kernelpy.ir.types import ArrayType, DType, Layout, i32, i64
 from kernelpy.lang.guards import Guard, constant_key
 from kernelpy.runtime.array import Array, unwrapped
@@ -35,6 +36,9 @@ from kernelpy.runtime.views import MAX_NEAR_OFFSET, strides_nest
 
 Launch = Callable[..., None]  # takes the grid, every argument, then the device and workgroup options, by position
 Shortcut = Callable[[Launch], Launch]  # given where to pass other calls
+
+HOT_LAUNCHES = 500  # compiling takes some milliseconds, a tenth of what the kernel took
+_BACKOFF = 16  # for calls that cannot be compiled, or that take different ways through the tests
 
 # NumPy's C ABI puts an array's address right after the object header. Reading it there takes a
 # twentieth of the time of `array.ctypes.data`.
@@ -99,6 +103,26 @@ def lent(lender: Lender, value: object) -> Array | None:
 def _can_be_written(attribute: str) -> bool:
     """Python would normalise a name outside ASCII, perhaps into that of another attribute."""
     return type(attribute) is str and attribute.isascii() and attribute.isidentifier() and not iskeyword(attribute)
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
+class _Tier:
+    """Counts the launches that a shortcut makes in Python, and has the device compile it for the latest of many."""
+
+    __slots__ = ("_call", "_device", "_parameters", "_patience", "compiled", "countdown")
+
+    def __init__(self, device: Device, call: HotCall, parameters: list[str]) -> None:
+        self._device, self._call, self._parameters = device, call, parameters
+        self.countdown = self._patience = HOT_LAUNCHES
+        self.compiled: Callable[..., bool] | None = None
+
+    def compile(self, *arguments: Any) -> None:
+        self.countdown = self._patience = _BACKOFF * self._patience
+        call = self._call._replace(arguments=dict(zip(self._parameters, arguments, strict=True)))
+        self.compiled = self._device._compile_call(call) or self.compiled
 
 
 class _Operand(NamedTuple):
@@ -190,12 +214,12 @@ class _Writer:
                 self.late_tests.append(f"({self.are_apart(a, b)})")
         for a in self.arrays:
             if a.type.shares_storage:
-                others = "".join(f"{b.name}._storage, " for b in self.arrays if b is not a)
-                self.tests.append(f"{a.name}._storage in ({others})")
+                others = [f"{b.name}._storage" for b in self.arrays if b is not a]
+                self.tests.append(f"{a.name}._storage in {_tuple(others)}")
 
     def are_apart(self, a: _Operand, b: _Operand) -> str:
         (a_start, a_stop), (b_start, b_stop) = self.spans[a.name], self.spans[b.name]
-        ways = [f"{a_stop} <= {b_start}", f"{b_stop} <= {a_start}"]
+        ways = [f"({a_stop} <= {b_start}) | ({b_stop} <= {a_start})"]  # no branch, so one trace serves either order
         if isinstance(a.value, Array) and isinstance(b.value, Array):
             if a.value._form.access is b.value._form.access is Access.OWN:
                 ways.insert(0, f"{a.name}._storage is not {b.name}._storage")
@@ -303,20 +327,30 @@ class _Writer:
         lenders = [a.value._form.lender if isinstance(a.value, Array) else None for a in self.arrays]
         self.namespace["run"] = in_order(self.specialisation.executable(self.device), self.device, lenders)
         parameters = ", ".join(_parameters(count))
-        lengths = "".join(f"g{axis}, " for axis in range(self.specialisation.signature.grid_rank))
+        lengths = [f"g{axis}" for axis in range(self.specialisation.signature.grid_rank)]
+        tests, reads, late_tests = " and ".join(self.tests), "; ".join(self.reads), " and ".join(self.late_tests)
+        steps = f"assert {tests}\n{reads}\nassert {guards} and {late_tests}"
+        call = HotCall(self.namespace["run"], steps, self.slots, " * ".join(lengths), self.namespace, {})
+        self.namespace["tier"] = _Tier(self.device, call, _parameters(count))
         source = f"""
 def chain(otherwise):
     def launch({parameters}):
-        if {" and ".join(self.tests)}:
-            {"; ".join(self.reads)}
+        if tier.compiled and tier.compiled({parameters}):
+            where.launches += 1
+            return
+        if {tests}:
+            {reads}
             try:
                 is_current = {guards}
             except Exception:
                 is_current = False
-            if is_current and {" and ".join(self.late_tests)}:
+            if is_current and {late_tests}:
                 {"; ".join(self.announcements)}
-                run(pack({", ".join(slots)}), ({lengths}), ({"".join(f"{storage}, " for storage in self.storages)}))
+                run(pack({", ".join(slots)}), {_tuple(lengths)}, {_tuple(self.storages)})
                 where.launches += 1
+                tier.countdown -= 1
+                if tier.countdown < 0:
+                    tier.compile({parameters})
                 return
         otherwise({parameters})
     return launch

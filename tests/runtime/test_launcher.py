@@ -8,6 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import kernelpy as kp
+from kernelpy.runtime import launcher
 from tests.support.devices import only_on, require
 from tests.support.values import DTYPES, assert_same, counting, floats, ints
 
@@ -15,6 +16,12 @@ from tests.support.values import DTYPES, assert_same, counting, floats, ints
 def add(n, x, out):
     i = kp.global_id()
     out[i] = x[i] + n
+
+
+@pytest.fixture(autouse=True)
+def always_hot(monkeypatch):
+    """On the CPU, each call that a shortcut takes in Python is compiled, so the next one meets the machine code."""
+    monkeypatch.setattr(launcher, "HOT_LAUNCHES", 0)
 
 
 @pytest.fixture

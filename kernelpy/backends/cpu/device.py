@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int32, c_void_p
+from typing import NoReturn
 from weakref import WeakKeyDictionary
 
-from kernelpy.backends.cpu import commands, jit
+from kernelpy.backends.cpu import commands, hot, jit
 from kernelpy.backends.cpu.chunks import REPORT_SYMBOL
 from kernelpy.backends.cpu.emitter import Emitted, Status, emit
 from kernelpy.backends.cpu.machine import host
 from kernelpy.backends.cpu.pool import Pool, thread_count
-from kernelpy.backends.device import SLOT_BYTES, Executable, Launch, Replay, Step, Storage, Translation
+from kernelpy.backends.device import SLOT_BYTES, Executable, HotCall, Launch, Replay, Step, Storage, Translation
 from kernelpy.backends.host import LIMITS, HostDevice
 from kernelpy.backends.reports import Site
 
@@ -41,6 +43,9 @@ class CpuDevice(HostDevice):
         self._compiled[run] = compiled
         return run
 
+    def _compile_call(self, call: HotCall) -> Callable[..., bool] | None:
+        return hot.compile_shortcut(call, self._compiled[call.run].small_launch(), self._machine)
+
     def _link(self, steps: Sequence[Step]) -> Replay:
         listed = [
             self._compiled[step.run].command(step.block, step.grid)
@@ -52,7 +57,7 @@ class CpuDevice(HostDevice):
         def error(position: int, status: int) -> BaseException:
             step = steps[position]
             assert isinstance(step, Launch)
-            return self._compiled[step.run].reports.error(step.block, status)
+            return self._compiled[step.run].reports.error(_address(step.block), status)
 
         return commands.link(self._machine, self._pool, listed, error)
 
@@ -66,7 +71,7 @@ class _Compiled:
         self._units = emitted.units
         work, unit_threads = max(1.0, emitted.work_per_thread), math.prod(emitted.unit)
         most_alone = max(unit_threads, _MIN_SHARED_WORK // min(work, _MIN_SHARED_WORK))
-        self._most_alone = math.inf if threads == 1 else most_alone
+        self._most_alone = sys.maxsize if threads == 1 else int(most_alone)
         self._least_grain = max(1, int(_MIN_GRAIN_WORK / (work * unit_threads)))
         self._most_grains = threads * _GRAINS_PER_THREAD
 
@@ -81,9 +86,12 @@ class _Compiled:
                 units = self._units(grid)
                 status = pool.launch(self._library["run_units"], block, units, self._grain(units))
             if status:
-                raise self.reports.error(block, status)
+                self.reports.fail(_address(block), status)
 
         return run
+
+    def small_launch(self) -> hot.SmallLaunch:
+        return hot.SmallLaunch(self._library, self._most_alone, self.reports.fail)
 
     def command(self, block: bytes, grid: tuple[int, ...]) -> commands.Command:
         units = self._units(grid)
@@ -116,8 +124,11 @@ class _Reports:
         self._callback = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_void_p)(hear)
         self.address = ctypes.cast(self._callback, c_void_p).value or 0
 
-    def error(self, block: bytes, status: int) -> BaseException:
-        error = self._errors.pop(_address(block), None)
+    def fail(self, launch: int, status: int) -> NoReturn:
+        raise self.error(launch, status)
+
+    def error(self, launch: int, status: int) -> BaseException:
+        error = self._errors.pop(launch, None)
         if status & Status.OUT_OF_MEMORY:
             return MemoryError("there is no memory for the kernel's shared and local arrays")
         return error or RuntimeError("a check in the kernel failed, and its report was interrupted")

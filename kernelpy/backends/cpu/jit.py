@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
@@ -75,6 +76,11 @@ def object_code(text: str, machine: Machine) -> bytes:
             return bytes(_target_machine(machine).emit_object(module))
 
     return cached(f"{VERSION} {machine}", text, build)
+
+
+def of_cpython(names: Iterable[str]) -> dict[str, int]:
+    """Imports for `load`. Not every platform lets a linker find the interpreter's functions by itself."""
+    return {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in names}
 
 
 def load(text: str, machine: Machine, imports: Mapping[str, int], exports: Sequence[str]) -> Library:

@@ -98,8 +98,7 @@ def source(machine: Machine) -> str:
 
 @cache
 def _library(machine: Machine) -> Any:
-    imports = {name: ctypes.cast(getattr(ctypes.pythonapi, name), c_void_p).value or 0 for name in _IMPORTS}
-    return _forever(jit.load(source(machine), machine, imports, ("launch", "worker")))
+    return _forever(jit.load(source(machine), machine, jit.of_cpython(_IMPORTS), ("launch", "worker")))
 
 
 def _start(machine: Machine, threads: int) -> Started:
