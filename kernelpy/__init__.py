@@ -116,16 +116,16 @@ from kernelpy.lang.vector_types import (
     vec4,
 )
 from kernelpy.lang.vectors import Matrix, Vector
-from kernelpy.runtime.array import Array, asarray, borrow, empty, from_dlpack, zeros
-from kernelpy.runtime.autotune import TunedKernel, autotune
+from kernelpy.runtime.arrays.array import Array, asarray, borrow, empty, from_dlpack, zeros
+from kernelpy.runtime.arrays.wgpu_buffers import from_wgpu, to_wgpu
 from kernelpy.runtime.capture import Graph, capture
 from kernelpy.runtime.devices import device, devices
 from kernelpy.runtime.kernel import Kernel, kernel, kernel_from_source
-from kernelpy.runtime.profiler import Profile, profile
 from kernelpy.runtime.raw import RawKernel, raw_kernel
-from kernelpy.runtime.sharing import from_wgpu, to_wgpu
-from kernelpy.runtime.timing import Timing, benchmark
-from kernelpy.runtime.vjp import Backward, vjp
+from kernelpy.runtime.tuning.autotune import TunedKernel, autotune
+from kernelpy.runtime.tuning.profiler import Profile, profile
+from kernelpy.runtime.tuning.timing import Timing, benchmark
+from kernelpy.runtime.vjp.backward import Backward, vjp
 
 if TYPE_CHECKING:  # it annotates values of every type
     Const: TypeAlias = Any

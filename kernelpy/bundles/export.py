@@ -11,7 +11,7 @@ from typing import Any
 
 import kernelpy
 from kernelpy.backends.watching import refuse_in_capture
-from kernelpy.runtime.array import Array, unwrapped
+from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.capture import Graph
 
 VERSION = 1  # of the manifest; docs/browser.md says what may change without a new one

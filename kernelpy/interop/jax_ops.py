@@ -18,12 +18,12 @@ from kernelpy.backends.watching import watched_by
 from kernelpy.interop.op import KernelOp, Outputs
 from kernelpy.ir.types import DType, as_dtype
 from kernelpy.lang.guards import constant_key
-from kernelpy.runtime import dlpack
-from kernelpy.runtime.array import Array, ArrayAnnotation, viewing
-from kernelpy.runtime.autotune import TunedKernel
-from kernelpy.runtime.forms import Access
+from kernelpy.runtime.arrays import dlpack
+from kernelpy.runtime.arrays.array import Array, ArrayAnnotation, viewing
+from kernelpy.runtime.arrays.forms import Access
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Const
+from kernelpy.runtime.tuning.autotune import TunedKernel
 
 
 def jax_op(

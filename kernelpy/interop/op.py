@@ -8,12 +8,12 @@ from typing import Any
 
 from kernelpy.interop.flat import assembled, flat_gradients, flat_parameters, flattened
 from kernelpy.lang.structs import is_struct, like
-from kernelpy.runtime.array import Array, unwrapped
-from kernelpy.runtime.autotune import TunedKernel
+from kernelpy.runtime.arrays.array import Array, unwrapped
+from kernelpy.runtime.arrays.lenders import lender_of
 from kernelpy.runtime.kernel import Kernel
-from kernelpy.runtime.lenders import lender_of
 from kernelpy.runtime.parameters import Parameter
-from kernelpy.runtime.vjp import vjp
+from kernelpy.runtime.tuning.autotune import TunedKernel
+from kernelpy.runtime.vjp.backward import vjp
 
 Outputs = Callable[..., Mapping[str, tuple[Any, Any]]]
 

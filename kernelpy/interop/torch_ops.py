@@ -24,8 +24,8 @@ from kernelpy.interop.flat import flattened
 from kernelpy.interop.op import KernelOp, Outputs
 from kernelpy.ir.types import as_dtype
 from kernelpy.lang.guards import constant_key
-from kernelpy.runtime.autotune import TunedKernel
 from kernelpy.runtime.kernel import Kernel
+from kernelpy.runtime.tuning.autotune import TunedKernel
 
 _INPUTS = "Tensor[] tensors, SymInt[] ints, float[] floats, str kinds"
 _taken: Counter[str] = Counter()

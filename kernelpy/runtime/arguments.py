@@ -13,12 +13,12 @@ from kernelpy.backends.device import Storage
 from kernelpy.backends.watching import export_target
 from kernelpy.ir.types import ArrayType, DType, Layout, as_dtype, bool_, f32, f64, i32, i64
 from kernelpy.lang.guards import constant_key
-from kernelpy.runtime.array import Array, ArrayAnnotation, refuse_masked, unwrapped
-from kernelpy.runtime.forms import check_shape
-from kernelpy.runtime.lenders import Lender, lender_of, why_read_only
+from kernelpy.runtime.arrays.array import Array, ArrayAnnotation, refuse_masked, unwrapped
+from kernelpy.runtime.arrays.forms import check_shape
+from kernelpy.runtime.arrays.lenders import Lender, lender_of, why_read_only
+from kernelpy.runtime.arrays.views import View
 from kernelpy.runtime.parameters import Const, Gradient, Parameter
 from kernelpy.runtime.signature import Alias, ArgumentType, Constant, Signature, index_type, size_limit
-from kernelpy.runtime.views import View
 
 _CONST_HINT = "; annotate it kp.Const to pass a compile-time constant"
 

@@ -23,7 +23,7 @@ from kernelpy.errors import CompileError, Location
 from kernelpy.lang import source
 from kernelpy.runtime import devices, grids
 from kernelpy.runtime.arguments import Arguments, seen_by
-from kernelpy.runtime.array import Array
+from kernelpy.runtime.arrays.array import Array
 from kernelpy.runtime.launcher import Launch, Shortcut, forwarder, shortcut, with_signature
 from kernelpy.runtime.parameters import Parameters, signature_of
 from kernelpy.runtime.pickling import Parts, Picklable

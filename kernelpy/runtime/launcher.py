@@ -26,13 +26,13 @@ from kernelpy.backends import watching
 from kernelpy.backends.device import Device, HotCall
 from kernelpy.ir.types import ArrayType, DType, Layout, i32, i64
 from kernelpy.lang.guards import Guard, constant_key
-from kernelpy.runtime.array import Array, unwrapped
-from kernelpy.runtime.forms import Access, overlap
-from kernelpy.runtime.lenders import Lender, in_order, lender_of
+from kernelpy.runtime.arrays.array import Array, unwrapped
+from kernelpy.runtime.arrays.forms import Access, overlap
+from kernelpy.runtime.arrays.lenders import Lender, in_order, lender_of
+from kernelpy.runtime.arrays.views import MAX_NEAR_OFFSET, strides_nest
 from kernelpy.runtime.parameters import OPTIONS, split
 from kernelpy.runtime.signature import USUAL_SIZE_LIMIT, Alias, Constant
 from kernelpy.runtime.specialisation import Specialisation
-from kernelpy.runtime.views import MAX_NEAR_OFFSET, strides_nest
 
 Launch = Callable[..., None]  # takes the grid, every argument, then the device and workgroup options, by position
 Shortcut = Callable[[Launch], Launch]  # given where to pass other calls

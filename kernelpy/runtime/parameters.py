@@ -14,7 +14,7 @@ from kernelpy import limits
 from kernelpy.ir.types import DType, as_dtype, bool_
 from kernelpy.lang.structs import is_struct
 from kernelpy.lang.vectors import Compound
-from kernelpy.runtime.array import Array, ArrayAnnotation
+from kernelpy.runtime.arrays.array import Array, ArrayAnnotation
 
 OPTIONS = ("device", "workgroup", "grid", "grads")
 

@@ -21,7 +21,7 @@ from typing import Any, Self
 from kernelpy.backends.device import Device
 from kernelpy.errors import CompileError
 from kernelpy.lang import source
-from kernelpy.runtime.array import Array
+from kernelpy.runtime.arrays.array import Array
 
 Parts = tuple[Any, ...]
 

@@ -19,12 +19,12 @@ from kernelpy.backends.raw import Constant, RawParameter, RawSource, as_xyz
 from kernelpy.errors import DeviceError
 from kernelpy.ir.nodes import Buffer, Param
 from kernelpy.ir.types import as_dtype
+from kernelpy.runtime.arrays.forms import require_dtype
+from kernelpy.runtime.arrays.views import View
 from kernelpy.runtime.compiling import compiling
-from kernelpy.runtime.forms import require_dtype
 from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.signature import Signature, declare
 from kernelpy.runtime.specialisation import EMITTERS, Specialisation
-from kernelpy.runtime.views import View
 
 Names = str | Iterable[str]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from kernelpy.runtime.array import Array, unwrapped
+from kernelpy.runtime.arrays.array import Array, unwrapped
+from kernelpy.runtime.arrays.lenders import lender_of
 from kernelpy.runtime.launcher import Launch, Shortcut, lent
-from kernelpy.runtime.lenders import lender_of
 from kernelpy.runtime.parameters import Const, Parameter, Parameters
 
 _MAX_ROUTES = 512

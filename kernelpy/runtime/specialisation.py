@@ -23,10 +23,10 @@ from kernelpy.lang.translate import translate
 from kernelpy.mathlib.library import definition
 from kernelpy.passes.pipeline import optimise
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
-from kernelpy.runtime.array import Array, asarray
+from kernelpy.runtime.arrays.array import Array, asarray
+from kernelpy.runtime.arrays.forms import require_dtype
+from kernelpy.runtime.arrays.lenders import in_order
 from kernelpy.runtime.compiling import compiling
-from kernelpy.runtime.forms import require_dtype
-from kernelpy.runtime.lenders import in_order
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Signature, declare
 

@@ -12,8 +12,8 @@ from numpy.lib.array_utils import byte_bounds
 from kernelpy.backends.device import Device
 from kernelpy.ir.numerics import Array as NumpyArray
 from kernelpy.ir.types import as_dtype
-from kernelpy.runtime.array import Array, asarray, viewing
-from kernelpy.runtime.views import View
+from kernelpy.runtime.arrays.array import Array, asarray, viewing
+from kernelpy.runtime.arrays.views import View
 
 _MARGIN = 64  # bytes on each side, which show a write past the ends; also the alignment that is kept
 _MARGIN_BYTE = 0x5A

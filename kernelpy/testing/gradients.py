@@ -13,7 +13,7 @@ import numpy as np
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.types import f32
 from kernelpy.runtime.kernel import Kernel
-from kernelpy.runtime.vjp import vjp
+from kernelpy.runtime.vjp.backward import vjp
 from kernelpy.testing.coverage import Coverage
 from kernelpy.testing.doubles import Doubles
 from kernelpy.testing.findings import Finding, Runaway, element, first

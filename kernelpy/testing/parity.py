@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelpy.backends.device import Device
 from kernelpy.runtime import devices as registry
-from kernelpy.runtime.array import unwrapped
+from kernelpy.runtime.arrays.array import unwrapped
 from kernelpy.runtime.grids import as_lengths
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.raw import RawKernel

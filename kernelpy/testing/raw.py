@@ -10,9 +10,9 @@ import numpy as np
 from kernelpy.backends.device import Device
 from kernelpy.ir.numerics import Array as NumpyArray
 from kernelpy.ir.types import as_dtype
-from kernelpy.runtime.array import asarray, viewing
+from kernelpy.runtime.arrays.array import asarray, viewing
+from kernelpy.runtime.arrays.views import View
 from kernelpy.runtime.kernel import Kernel
-from kernelpy.runtime.views import View
 from kernelpy.testing.bounds.accuracy import IEEE, WEBGPU, Accuracy, promised_by
 from kernelpy.testing.findings import Finding
 from kernelpy.testing.trial import Launch, Trial, on_host

@@ -21,7 +21,7 @@ from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import DType
 from kernelpy.passes.pipeline import interpretable
 from kernelpy.runtime import devices
-from kernelpy.runtime.array import Array, refuse_masked
+from kernelpy.runtime.arrays.array import Array, refuse_masked
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Parameter
 from kernelpy.testing.bounds.accuracy import Accuracy, promised_by

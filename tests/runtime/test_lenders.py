@@ -149,7 +149,7 @@ def test_the_host_is_borrowed_without_a_copy_and_asarray_copies_it():
 def test_no_other_library_is_imported():
     code = "import sys, kernelpy as kp; kp.lib.sum(kp.asarray([1]), device='cpu'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "kernelpy.runtime.lenders" in loaded
+    assert "kernelpy.runtime.arrays.lenders" in loaded
     assert not {"torch", "jax", "cupy"} & set(loaded)
 
 

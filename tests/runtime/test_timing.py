@@ -40,7 +40,7 @@ def test_benchmark_finds_the_device_and_names_its_clock(device):
 
 def test_benchmark_gives_the_time_of_one_call_without_its_setup(monkeypatch):
     clock = types.SimpleNamespace(ticks=0, perf_counter=lambda: clock.ticks / 2**20)
-    for module in ("kernelpy.runtime.timing", "kernelpy.backends.stopwatch"):
+    for module in ("kernelpy.runtime.tuning.timing", "kernelpy.backends.stopwatch"):
         monkeypatch.setattr(f"{module}.time", clock)
 
     def spend(ticks):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelpy.runtime.array import Array
+from kernelpy.runtime.arrays.array import Array
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.testing.snippets.arrays import is_writable, write_arrays
 from kernelpy.testing.snippets.literals import WIDTH

@@ -19,7 +19,7 @@ import numpy as np
 
 import kernelpy
 from kernelpy.lang.vectors import Compound
-from kernelpy.runtime.array import ArrayAnnotation
+from kernelpy.runtime.arrays.array import ArrayAnnotation
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.testing.snippets import functions
 from kernelpy.testing.snippets.arrays import is_writable, write_arrays

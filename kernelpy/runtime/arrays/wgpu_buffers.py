@@ -9,8 +9,9 @@ from typing import Any
 from kernelpy.backends.device import Device
 from kernelpy.backends.watching import refuse_in_capture
 from kernelpy.ir.types import PACK_BYTES
-from kernelpy.runtime import devices, forms
-from kernelpy.runtime.array import Array
+from kernelpy.runtime import devices
+from kernelpy.runtime.arrays import forms
+from kernelpy.runtime.arrays.array import Array
 
 
 def to_wgpu(x: Array | Device, /) -> Any:

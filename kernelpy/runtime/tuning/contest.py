@@ -17,9 +17,9 @@ from kernelpy.ir.types import ArrayType
 from kernelpy.runtime import grids
 from kernelpy.runtime.arguments import Arguments
 from kernelpy.runtime.kernel import Kernel
-from kernelpy.runtime.rehearsal import Rehearsal, Results
 from kernelpy.runtime.specialisation import Specialisation
-from kernelpy.runtime.timing import benchmark, duration
+from kernelpy.runtime.tuning.rehearsal import Rehearsal, Results
+from kernelpy.runtime.tuning.timing import benchmark, duration
 
 _SECONDS_PER_CANDIDATE = 0.05
 

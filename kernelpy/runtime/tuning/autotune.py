@@ -15,14 +15,14 @@ import numpy as np
 from kernelpy.backends.lock import exclusively
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime import grids
-from kernelpy.runtime.array import Array, unwrapped
+from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.launcher import forwarder, with_signature
 from kernelpy.runtime.parameters import Const
 from kernelpy.runtime.pickling import Parts, Picklable
 from kernelpy.runtime.shortcuts import remember
 from kernelpy.runtime.specialisation import Specialisation
-from kernelpy.runtime.tuning import Candidate, Contest, size_class
+from kernelpy.runtime.tuning.contest import Candidate, Contest, size_class
 
 Grid = Lengths | Callable[[Any], Lengths]  # the function is given a candidate, whose settings are its attributes
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from kernelpy.backends.device import Device, Executable, Storage
 from kernelpy.ir.types import DTYPES, PACK_BYTES, DType, as_dtype
-from kernelpy.runtime import devices, dlpack
-from kernelpy.runtime.forms import Access, Form, check_shape, form_of
-from kernelpy.runtime.views import View
+from kernelpy.runtime import devices
+from kernelpy.runtime.arrays import dlpack
+from kernelpy.runtime.arrays.forms import Access, Form, check_shape, form_of
+from kernelpy.runtime.arrays.views import View
 
 Loan = tuple[Form, Storage, int]  # the parts of an array
 
@@ -111,7 +112,7 @@ def _lender_of(kind: type) -> Lender | None:
     """None unless `kind` is the array of another library, other than NumPy."""
     if not hasattr(kind, "__dlpack__") or hasattr(kind, "__kernelpy_array__"):
         return None
-    if issubclass(kind, np.ndarray) or any(base.__module__ == "kernelpy.runtime.array" for base in kind.__mro__):
+    if issubclass(kind, np.ndarray) or any(base.__module__ == "kernelpy.runtime.arrays.array" for base in kind.__mro__):
         return None
     if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
         return _torch_lender(torch)

@@ -15,7 +15,7 @@ import numpy as np
 
 import kernelpy as kp
 from kernelpy.ir.types import DType, as_dtype, f32, f64
-from kernelpy.runtime.array import Array, unwrapped
+from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.kernel import kernel
 
 _FEW_THREADS = 4096  # lose little in one word, and take less time than a second launch

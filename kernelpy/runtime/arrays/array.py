@@ -15,10 +15,11 @@ from kernelpy.backends import watching
 from kernelpy.backends.device import Device, Storage, Zeroing
 from kernelpy.backends.watching import refuse_in_capture, watcher
 from kernelpy.ir.types import PACK_BYTES, DType, as_dtype, f32, i32
-from kernelpy.runtime import devices, dlpack, forms
-from kernelpy.runtime.forms import Access, Form
-from kernelpy.runtime.lenders import lender_of
-from kernelpy.runtime.views import View, described
+from kernelpy.runtime import devices
+from kernelpy.runtime.arrays import dlpack, forms
+from kernelpy.runtime.arrays.forms import Access, Form
+from kernelpy.runtime.arrays.lenders import lender_of
+from kernelpy.runtime.arrays.views import View, described
 
 
 @dataclass(frozen=True)

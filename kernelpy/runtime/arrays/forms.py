@@ -13,11 +13,11 @@ from kernelpy.backends.device import Device
 from kernelpy.errors import DeviceError
 from kernelpy.ir.types import PACK_BYTES, DType, as_dtype, i64
 from kernelpy.runtime import devices
+from kernelpy.runtime.arrays.views import View, strides_nest
 from kernelpy.runtime.signature import size_limit
-from kernelpy.runtime.views import View, strides_nest
 
 if TYPE_CHECKING:
-    from kernelpy.runtime.lenders import Lender
+    from kernelpy.runtime.arrays.lenders import Lender
 
 _REMEMBERED = 4096
 

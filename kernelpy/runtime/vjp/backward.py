@@ -20,15 +20,15 @@ from kernelpy.backends.watching import export_target
 from kernelpy.ir.types import DType, u32
 from kernelpy.passes.vjp.request import NeedsClaims
 from kernelpy.runtime import devices
-from kernelpy.runtime.array import Array, unwrapped, zeros
-from kernelpy.runtime.autotune import TunedKernel
+from kernelpy.runtime.arrays.array import Array, unwrapped, zeros
 from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.parameters import Gradient
-from kernelpy.runtime.partial_sums import add_partial_sums, are_many, is_small, partial_sums_type, thread_count
 from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.structures import Structure
-from kernelpy.runtime.vjp_specialisation import BackwardSpecialisation, Extras, Names, NotAddedTo
+from kernelpy.runtime.tuning.autotune import TunedKernel
+from kernelpy.runtime.vjp.partial_sums import add_partial_sums, are_many, is_small, partial_sums_type, thread_count
+from kernelpy.runtime.vjp.specialisation import BackwardSpecialisation, Extras, Names, NotAddedTo
 
 
 def vjp(kernel: Kernel) -> Backward:

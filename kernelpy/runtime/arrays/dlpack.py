@@ -26,11 +26,11 @@ from kernelpy.backends.device import Device, Storage
 from kernelpy.backends.watching import refuse_in_capture
 from kernelpy.ir.types import DTYPES, DType, bf16
 from kernelpy.runtime import devices
-from kernelpy.runtime.forms import Access, Form, check_shape, form_of
-from kernelpy.runtime.views import View, described
+from kernelpy.runtime.arrays.forms import Access, Form, check_shape, form_of
+from kernelpy.runtime.arrays.views import View, described
 
 if TYPE_CHECKING:
-    from kernelpy.runtime.array import Array
+    from kernelpy.runtime.arrays.array import Array
 
 Place = tuple[int, int]  # a type of device, and its index
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kernelpy.backends.device import Device, Step
 from kernelpy.backends.watching import Watcher, refuse_in_capture, watched_by
-from kernelpy.runtime.timing import duration
+from kernelpy.runtime.tuning.timing import duration
 
 
 class Event(NamedTuple):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kernelpy.backends.device import Device
 from kernelpy.ir.types import PACK_BYTES, DType, bf16, bool_, f16, f32, f64
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
-from kernelpy.runtime.array import Array, viewing
+from kernelpy.runtime.arrays.array import Array, viewing
 from kernelpy.runtime.signature import Alias
 
 # Room for sums in another order: half the digits, or a few roundings of a half.

@@ -1,0 +1,1 @@
+"""Backward kernels as users launch them. `passes/vjp` derives their programs."""
