@@ -1,16 +1,16 @@
 """Ready-made kernels, written in the public language."""
 
-from kernelpy.lib.copying import transpose
-from kernelpy.lib.flash import attention
-from kernelpy.lib.flash_gradients import attention_gradients
-from kernelpy.lib.mapped import Mapped
-from kernelpy.lib.mapping import map
-from kernelpy.lib.normalising import layer_norm, log_softmax, softmax
-from kernelpy.lib.products import matmul
-from kernelpy.lib.quantized import Quantized, dequantize, quantize
-from kernelpy.lib.reductions import argmax, argmin, max, min, prod, sum
-from kernelpy.lib.scans import cumprod, cumsum
-from kernelpy.lib.sorting import argsort, sort
+from kernelpy.lib.along_axes.mapped import Mapped
+from kernelpy.lib.along_axes.normalising import layer_norm, log_softmax, softmax
+from kernelpy.lib.along_axes.reductions import argmax, argmin, max, min, prod, sum
+from kernelpy.lib.along_axes.scans import cumprod, cumsum
+from kernelpy.lib.along_axes.sorting import argsort, sort
+from kernelpy.lib.elementwise.copying import transpose
+from kernelpy.lib.elementwise.mapping import map
+from kernelpy.lib.products.flash import attention
+from kernelpy.lib.products.flash_gradients import attention_gradients
+from kernelpy.lib.products.matmul import matmul
+from kernelpy.lib.products.quantized import Quantized, dequantize, quantize
 
 __all__ = [
     "Mapped",

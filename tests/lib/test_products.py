@@ -8,8 +8,8 @@ import pytest
 
 import kernelpy as kp
 from kernelpy import lib
-from kernelpy.lib.matrices import realigned
 from kernelpy.lib.operands import Place
+from kernelpy.lib.products.matrices import realigned
 from tests.support.devices import only_on, require
 from tests.support.values import assert_same, for_dtypes, small_numbers
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from kernelpy.lib import single_pass
+from kernelpy.lib.along_axes import single_pass
 from kernelpy.lib.operands import Place
 from tests.support.devices import only_on, require
 from tests.support.values import assert_same, random_bits, small_numbers

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import kernelpy as kp
 from kernelpy.lib import teams
+from kernelpy.lib.along_axes.lines import with_length
 from kernelpy.lib.folds import Fold, Function, unchanged
-from kernelpy.lib.lines import with_length
 from kernelpy.lib.operands import Operand, Place, contiguous_strides
 from kernelpy.lib.teams import Schedule, Team
 

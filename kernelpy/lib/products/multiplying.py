@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import kernelpy as kp
 from kernelpy import tile
-from kernelpy.lib.matrices import entry
+from kernelpy.lib.products.matrices import entry
+from kernelpy.lib.products.tilings import Job, Tiling
 from kernelpy.lib.teams import ceil_div
-from kernelpy.lib.tilings import Job, Tiling
 
 Epilogue = Callable[..., Any]
 

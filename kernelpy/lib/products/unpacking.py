@@ -9,10 +9,10 @@ from typing import Any
 import kernelpy as kp
 from kernelpy import tile
 from kernelpy.lib.folds import working_dtype
-from kernelpy.lib.multiplying import Method
-from kernelpy.lib.quantized import BLOCK, PANEL, Packing
+from kernelpy.lib.products.multiplying import Method
+from kernelpy.lib.products.quantized import BLOCK, PANEL, Packing
+from kernelpy.lib.products.tilings import MAX_VECTORS, Job
 from kernelpy.lib.teams import ceil_div, unsigned
-from kernelpy.lib.tilings import MAX_VECTORS, Job
 
 Put = Callable[[Any, Any], None]
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelpy as kp
-from kernelpy.lib import multiplying, sweeps, tilings, unpacking
 from kernelpy.lib.folds import working_dtype
-from kernelpy.lib.matrices import Form, Geometry, batch_of, has_awkward_rows, realigned
-from kernelpy.lib.multiplying import Epilogue, Method
 from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype
-from kernelpy.lib.quantized import Quantized, by_panel
-from kernelpy.lib.tilings import MAX_VECTORS, Job
+from kernelpy.lib.products import multiplying, sweeps, tilings, unpacking
+from kernelpy.lib.products.matrices import Form, Geometry, batch_of, has_awkward_rows, realigned
+from kernelpy.lib.products.multiplying import Epilogue, Method
+from kernelpy.lib.products.quantized import Quantized, by_panel
+from kernelpy.lib.products.tilings import MAX_VECTORS, Job
 
 _NUMBERS = (np.generic, bool, int, float)
 

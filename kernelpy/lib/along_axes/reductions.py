@@ -8,14 +8,16 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import kernelpy as kp
-from kernelpy.lib import broadcasting, folding, folds, mapping
-from kernelpy.lib.broadcasting import Form, Shape, form_of
-from kernelpy.lib.folding import Stage
+from kernelpy.lib import folds
+from kernelpy.lib.along_axes import folding
+from kernelpy.lib.along_axes.folding import Stage
+from kernelpy.lib.along_axes.lines import Axes, Lines, Restoring, hashable, with_length
+from kernelpy.lib.along_axes.mapped import Mapped, MappedLines
+from kernelpy.lib.along_axes.ordering import reversed_key, sort_key
+from kernelpy.lib.elementwise import broadcasting, mapping
+from kernelpy.lib.elementwise.broadcasting import Form, Shape, form_of
 from kernelpy.lib.folds import Fold, Function
-from kernelpy.lib.lines import Axes, Lines, Restoring, hashable, with_length
-from kernelpy.lib.mapped import Mapped, MappedLines
 from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype, contiguous_strides
-from kernelpy.lib.ordering import reversed_key, sort_key
 
 
 def sum(x: Any, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False, device: DeviceOption = None) -> Any:

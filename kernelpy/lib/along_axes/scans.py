@@ -11,11 +11,12 @@ from functools import cache, lru_cache
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib import folding, prefixes, single_pass, teams
+from kernelpy.lib import teams
+from kernelpy.lib.along_axes import folding, prefixes, single_pass
+from kernelpy.lib.along_axes.lines import Lines, flattened
+from kernelpy.lib.along_axes.prefixes import Scan
 from kernelpy.lib.folds import sum_dtype, working_dtype
-from kernelpy.lib.lines import Lines, flattened
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
-from kernelpy.lib.prefixes import Scan
 from kernelpy.lib.teams import Schedule, Team
 
 _GPU_SHORT_ROW = 8  # up to this, a row has one thread

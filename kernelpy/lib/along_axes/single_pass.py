@@ -11,7 +11,8 @@ from functools import cache
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib import prefixes, teams
+from kernelpy.lib import teams
+from kernelpy.lib.along_axes import prefixes
 from kernelpy.lib.operands import Operand, Place
 from kernelpy.lib.teams import GROUP_THREADS, Team, ceil_div, unsigned
 

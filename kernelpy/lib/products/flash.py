@@ -8,8 +8,8 @@ from typing import Any
 import kernelpy as kp
 from kernelpy import Const, tile
 from kernelpy.lib.folds import working_dtype
-from kernelpy.lib.matrices import Geometry, batch_of, entry, fitting, has_awkward_rows, realigned
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
+from kernelpy.lib.products.matrices import Geometry, batch_of, entry, fitting, has_awkward_rows, realigned
 from kernelpy.lib.teams import ceil_div
 
 _MAX_DIM = 256

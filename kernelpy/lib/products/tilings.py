@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import kernelpy as kp
 from kernelpy import tile
 from kernelpy.lib.folds import working_dtype
-from kernelpy.lib.matrices import fitting, window
 from kernelpy.lib.operands import Place
+from kernelpy.lib.products.matrices import fitting, window
 from kernelpy.lib.teams import ceil_div
 
 MAX_VECTORS = 4  # with more rows than this, arithmetic matters as well as memory

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelpy as kp
-from kernelpy.lib import broadcasting
-from kernelpy.lib.broadcasting import Arrangement, Axis, Form, Indexing, Shape, elements, form_of, indices
+from kernelpy.lib.elementwise import broadcasting
+from kernelpy.lib.elementwise.broadcasting import Arrangement, Axis, Form, Indexing, Shape, elements, form_of, indices
 from kernelpy.lib.operands import DeviceOption, Place, as_dtype, borrowed, contiguous_strides
 from kernelpy.lib.teams import PACK_BYTES
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import kernelpy as kp
 from kernelpy import Const, tile
-from kernelpy.lib.flash import check_operands, has_tensor_cores, padded_dims, weigh, with_aligned_rows
 from kernelpy.lib.folds import working_dtype
-from kernelpy.lib.matrices import entry, fitting
 from kernelpy.lib.operands import DeviceOption, Place, dtype_of
+from kernelpy.lib.products.flash import check_operands, has_tensor_cores, padded_dims, weigh, with_aligned_rows
+from kernelpy.lib.products.matrices import entry, fitting
 from kernelpy.lib.teams import ceil_div
 
 _MAX_JOINT_COLUMNS = 256  # of d_k and d_v together, that a GPU's registers and shared memory have room for

@@ -12,8 +12,8 @@ from typing import Any
 
 import kernelpy as kp
 from kernelpy.lib.folds import working_dtype
+from kernelpy.lib.products.tilings import Job
 from kernelpy.lib.teams import PACK_BYTES, ceil_div, next_power_of_two, unsigned
-from kernelpy.lib.tilings import Job
 
 _LANES = kp.subgroup_size()
 _MOST_THREADS = 1024

@@ -9,11 +9,11 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 import kernelpy as kp
-from kernelpy.lib.copying import contiguous_copy
-from kernelpy.lib.lines import Lines, flattened
+from kernelpy.lib.along_axes.lines import Lines, flattened
+from kernelpy.lib.along_axes.ordering import sort_key
+from kernelpy.lib.along_axes.scans import scan_lines
+from kernelpy.lib.elementwise.copying import contiguous_copy
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of, index_dtype
-from kernelpy.lib.ordering import sort_key
-from kernelpy.lib.scans import scan_lines
 from kernelpy.lib.teams import ceil_div, unsigned
 
 _DIGIT_BITS = 8

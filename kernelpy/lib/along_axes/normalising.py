@@ -6,11 +6,12 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import kernelpy as kp
-from kernelpy.lib import folding, folds, formulas, teams
-from kernelpy.lib.folding import Stage, fold_segment, over_team, pairwise
+from kernelpy.lib import folds, teams
+from kernelpy.lib.along_axes import folding, formulas
+from kernelpy.lib.along_axes.folding import Stage, fold_segment, over_team, pairwise
+from kernelpy.lib.along_axes.formulas import Formula, several_sums
+from kernelpy.lib.along_axes.lines import Axes, Lines, Restoring, hashable
 from kernelpy.lib.folds import Function
-from kernelpy.lib.formulas import Formula, several_sums
-from kernelpy.lib.lines import Axes, Lines, Restoring, hashable
 from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype
 from kernelpy.lib.teams import Schedule, Team
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from kernelpy.lib.copying import contiguous_copy
+from kernelpy.lib.elementwise.copying import contiguous_copy
 from kernelpy.lib.operands import Operand, Place, contiguous_strides
 from kernelpy.lib.teams import run_length
 

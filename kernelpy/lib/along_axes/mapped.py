@@ -8,9 +8,9 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import kernelpy as kp
-from kernelpy.lib import broadcasting
-from kernelpy.lib.broadcasting import Arrangement, Form, Indexing, Shape, elements, indices
-from kernelpy.lib.lines import Lines
+from kernelpy.lib.along_axes.lines import Lines
+from kernelpy.lib.elementwise import broadcasting
+from kernelpy.lib.elementwise.broadcasting import Arrangement, Form, Indexing, Shape, elements, indices
 from kernelpy.lib.operands import Place, as_dtype, borrowed
 
 
