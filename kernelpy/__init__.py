@@ -11,10 +11,19 @@ from kernelpy.bundles.export import Entry, export
 from kernelpy.errors import CompileError, DeviceError, RaceError
 from kernelpy.ir.types import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from kernelpy.ir.types import bool_ as bool
-from kernelpy.lang.derivatives import derivative, detach
-from kernelpy.lang.iterables import unroll
-from kernelpy.lang.linear_algebra import cross, determinant, diag, dot, inverse, norm, normalize, outer, trace
-from kernelpy.lang.maths import (
+from kernelpy.lang.intrinsics.derivatives import derivative, detach
+from kernelpy.lang.intrinsics.linear_algebra import (
+    cross,
+    determinant,
+    diag,
+    dot,
+    inverse,
+    norm,
+    normalize,
+    outer,
+    trace,
+)
+from kernelpy.lang.intrinsics.maths import (
     abs,
     acos,
     acosh,
@@ -68,7 +77,7 @@ from kernelpy.lang.maths import (
     trunc,
     where,
 )
-from kernelpy.lang.subgroups import (
+from kernelpy.lang.intrinsics.subgroups import (
     subgroup_ballot,
     subgroup_lane,
     subgroup_max,
@@ -78,7 +87,7 @@ from kernelpy.lang.subgroups import (
     subgroup_size,
     subgroup_sum,
 )
-from kernelpy.lang.threads import (
+from kernelpy.lang.intrinsics.threads import (
     atomic_add,
     atomic_and,
     atomic_cas,
@@ -101,6 +110,7 @@ from kernelpy.lang.threads import (
     num_groups,
     shared,
 )
+from kernelpy.lang.iterables import unroll
 from kernelpy.lang.vector_types import (
     mat2,
     mat2x3,

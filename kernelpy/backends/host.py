@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelpy import limits
 from kernelpy.backends.device import Bytes, Device, Storage
-from kernelpy.backends.pool import Block, Pool
+from kernelpy.backends.memory_pool import Block, Pool
 
 _CACHE_LINE = 64
 LIMITS = {"workgroup_threads": 1024, "shared_bytes": limits.SHARED_BYTES.most, "local_bytes": limits.LOCAL_BYTES.most}

@@ -16,11 +16,12 @@ import numpy as np
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir.nodes import Const, If, Instr, Space, Value
-from kernelpy.lang import joins, messages, tiles, vectors
+from kernelpy.lang import joins, messages, vectors
 from kernelpy.lang.arrays import ArrayView, pick
 from kernelpy.lang.frames import UNASSIGNED, Closure, Frame, readable, uncaptured
+from kernelpy.lang.intrinsics import tiles
+from kernelpy.lang.intrinsics.maths import to_bool
 from kernelpy.lang.iterables import items_of
-from kernelpy.lang.maths import to_bool
 from kernelpy.lang.operators import BINARY, UNARY, binary, compare, is_traced
 from kernelpy.lang.scalars import Scalar, as_number, describe, truth
 from kernelpy.lang.source import FunctionNode, assigned_names

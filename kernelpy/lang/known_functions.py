@@ -17,8 +17,9 @@ from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.types import DType, as_dtype
-from kernelpy.lang import iterables, maths, messages, scalars
+from kernelpy.lang import iterables, messages, scalars
 from kernelpy.lang.costly_calls import check_call
+from kernelpy.lang.intrinsics import maths
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import ORDERINGS, PYTHON_OPERATORS, UNARY, binary, compare, is_traced
 from kernelpy.lang.structs import is_struct, makes_struct

@@ -14,9 +14,9 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Program, Value
 from kernelpy.ir.types import DType
 from kernelpy.lang.arrays import ArrayView
-from kernelpy.lang.derivatives import declared_derivative, with_derivative
 from kernelpy.lang.frames import Closure, Frame, uncaptured
 from kernelpy.lang.guards import Guard
+from kernelpy.lang.intrinsics.derivatives import declared_derivative, with_derivative
 from kernelpy.lang.known_functions import meaning
 from kernelpy.lang.scalars import Scalar, describe, typed
 from kernelpy.lang.source import source_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from kernelpy.lang.maths import bitcast, fmod, where
+from kernelpy.lang.intrinsics.maths import bitcast, fmod, where
 from kernelpy.mathlib import primitives
 from kernelpy.mathlib.floats import FRACTION_BITS
 from kernelpy.mathlib.primitives import Num, quot, shl_wrapping, shr_wrapping

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernelpy.ir.types import u32
-from kernelpy.lang import maths
+from kernelpy.lang.intrinsics import maths
 from kernelpy.mathlib.primitives import Num
 
 

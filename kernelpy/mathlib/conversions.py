@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from kernelpy.ir.types import DType, bf16, bool_, f16, f32, f64, i32, u16, u32
-from kernelpy.lang import maths
-from kernelpy.lang.maths import bitcast, clz, where
+from kernelpy.lang.intrinsics import maths
+from kernelpy.lang.intrinsics.maths import bitcast, clz, where
 from kernelpy.mathlib.primitives import Num, fence, to_integer
 
 _F16_REBIAS = (127 - 15) << 23

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from kernelpy.ir.types import f32, f64
-from kernelpy.lang.maths import fma, where
+from kernelpy.lang.intrinsics.maths import fma, where
 from kernelpy.mathlib.exponential import exp_of_pair, moderate_expm1
 from kernelpy.mathlib.pairs import exact_product
 from kernelpy.mathlib.polynomials import horner

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernelpy.ir.types import DType, f32, f64
-from kernelpy.lang.maths import bitcast, fma
+from kernelpy.lang.intrinsics.maths import bitcast, fma
 from kernelpy.mathlib.primitives import Num, fence
 
 FRACTION_BITS = {f32: 23, f64: 52}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from kernelpy.ir.types import f32, f64
-from kernelpy.lang.maths import fma, where
+from kernelpy.lang.intrinsics.maths import fma, where
 from kernelpy.mathlib.exponential import LN2, moderate_expm1, scaled_exp
 from kernelpy.mathlib.floats import FRACTION_BITS
 from kernelpy.mathlib.logarithm import log1p

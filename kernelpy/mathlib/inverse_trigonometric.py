@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from kernelpy.ir.types import f32, f64
-from kernelpy.lang.maths import fma, where
+from kernelpy.lang.intrinsics.maths import fma, where
 from kernelpy.mathlib.floats import sign_bit
 from kernelpy.mathlib.polynomials import odd_series
 from kernelpy.mathlib.primitives import Num, fence

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from kernelpy.ir.types import f32, f64, i32
-from kernelpy.lang.maths import bitcast, fma, where
+from kernelpy.lang.intrinsics.maths import bitcast, fma, where
 from kernelpy.mathlib.exponential import LN2
 from kernelpy.mathlib.floats import BIAS, FRACTION_BITS, SMALLEST_NORMAL
 from kernelpy.mathlib.polynomials import horner

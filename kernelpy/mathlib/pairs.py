@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernelpy.lang.maths import fma
+from kernelpy.lang.intrinsics.maths import fma
 from kernelpy.mathlib.primitives import Num, fence, fma_exact
 
 Pair = tuple[Num, Num]

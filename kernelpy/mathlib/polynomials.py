@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from kernelpy.ir.types import DType
-from kernelpy.lang.maths import fma
+from kernelpy.lang.intrinsics.maths import fma
 from kernelpy.mathlib.primitives import Num
 
 Polynomial = Mapping[DType, tuple[float, ...]]  # the coefficients for each float type, the constant term first

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from kernelpy.ir.types import f32, f64
-from kernelpy.lang.maths import fma, where
+from kernelpy.lang.intrinsics.maths import fma, where
 from kernelpy.mathlib import pairs
 from kernelpy.mathlib.exponential import LN2_PARTS, exp_of_pair
 from kernelpy.mathlib.floats import BIAS, flip_sign, power_of_two, round_product, sign_bit

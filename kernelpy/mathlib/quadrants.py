@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from kernelpy.ir.types import DType, f32, f64
-from kernelpy.lang.maths import fma, where
+from kernelpy.lang.intrinsics.maths import fma, where
 from kernelpy.mathlib.floats import BIAS, FRACTION_BITS, round_product, significand_and_exponent
 from kernelpy.mathlib.pairs import exact_ordered_sum
 from kernelpy.mathlib.primitives import Num, fence, fma_exact, shl_wrapping, shr_wrapping

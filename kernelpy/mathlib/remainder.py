@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from kernelpy.lang.maths import rint, where
+from kernelpy.lang.intrinsics.maths import rint, where
 from kernelpy.mathlib.floats import BIAS, FRACTION_BITS, SMALLEST_NORMAL, scale, significand_and_exponent
 from kernelpy.mathlib.primitives import Num, fma_exact, quot
 

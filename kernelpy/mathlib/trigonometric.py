@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernelpy.ir.types import f32, f64
-from kernelpy.lang.maths import fma, where
+from kernelpy.lang.intrinsics.maths import fma, where
 from kernelpy.mathlib.floats import flip_sign, sign_bit
 from kernelpy.mathlib.polynomials import horner, odd_series
 from kernelpy.mathlib.primitives import Num

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from kernelpy.backends import pool
+from kernelpy.backends import memory_pool
 from kernelpy.backends.device import Usage
 from tests.support.values import assert_same, counting
 
@@ -108,9 +108,9 @@ def test_only_the_capturing_thread_can_pause_and_only_inside():
 
 
 def test_a_pool_frees_its_oldest_idle_blocks(monkeypatch):
-    monkeypatch.setattr(pool, "_MAX_IDLE_BYTES", 3000)
+    monkeypatch.setattr(memory_pool, "_MAX_IDLE_BYTES", 3000)
     created = []
-    blocks = pool.Pool(lambda size: (created.append(size), 0), largest=4096)
+    blocks = memory_pool.Pool(lambda size: (created.append(size), 0), largest=4096)
     for nbytes in (1024, 512, 1024, 1280, 768, 1024, 1280, 512):
         blocks.allocate(nbytes, Usage())
     assert created == [1024, 512, 1280, 768, 1024, 1280, 512]

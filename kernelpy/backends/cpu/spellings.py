@@ -5,9 +5,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
+from kernelpy.backends.casts import is_plain_cast
 from kernelpy.backends.cpu.assembly import I1, Function, Operand, Type
 from kernelpy.backends.cpu.machine import Machine
-from kernelpy.backends.hardware import is_plain_cast
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const
 from kernelpy.ir.ops import Op

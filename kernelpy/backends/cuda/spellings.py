@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from kernelpy.backends.casts import is_plain_cast
 from kernelpy.backends.gpu.printer import decimal
-from kernelpy.backends.hardware import is_plain_cast
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const
 from kernelpy.ir.ops import Op

@@ -19,7 +19,7 @@ from kernelpy.analysis.effects import nesting_depth
 from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Launch, Replay, Step, Storage, Translation
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LOG_BYTES
-from kernelpy.backends.pool import Block, Pool
+from kernelpy.backends.memory_pool import Block, Pool
 from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import Stopwatch
 from kernelpy.backends.webgpu import adapters, emitter, sharing, timestamps

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cache, partial
 
 from kernelpy.analysis.effects import buffers, memory_bytes
+from kernelpy.backends.casts import is_plain_cast
 from kernelpy.backends.device import Translation
-from kernelpy.backends.hardware import is_plain_cast
 from kernelpy.backends.webgpu.shader.drivers import hide_from_drivers, watch_loops
 from kernelpy.backends.webgpu.shader.form import LOG, Dialect, Shader
 from kernelpy.backends.webgpu.shader.memory import Accesses

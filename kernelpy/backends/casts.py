@@ -1,4 +1,4 @@
-"""What all the compiled backends have in common."""
+"""The casts that every compiled backend leaves to the hardware."""
 
 from __future__ import annotations
 

@@ -7,8 +7,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from kernelpy.lang import maths
-from kernelpy.lang.derivatives import flat_at_zero
+from kernelpy.lang.intrinsics import maths
+from kernelpy.lang.intrinsics.derivatives import flat_at_zero
 from kernelpy.lang.scalars import describe
 from kernelpy.lang.tracer import intrinsic
 from kernelpy.lang.vector_types import vec3

@@ -7,8 +7,8 @@ from typing import Any
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.types import bool_, i32, u32
+from kernelpy.lang.intrinsics.threads import collective, local_id, required_workgroup
 from kernelpy.lang.scalars import Scalar, describe, typed
-from kernelpy.lang.threads import collective, local_id, required_workgroup
 from kernelpy.lang.tracer import current, intrinsic
 from kernelpy.lang.vectors import Compound, each
 

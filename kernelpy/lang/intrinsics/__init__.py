@@ -1,0 +1,1 @@
+"""The functions that kernels call by the names `kp.*` and `kp.tile.*`."""
