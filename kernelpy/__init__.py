@@ -130,7 +130,8 @@ from kernelpy.runtime.arrays.array import Array, asarray, borrow, empty, from_dl
 from kernelpy.runtime.arrays.wgpu_buffers import from_wgpu, to_wgpu
 from kernelpy.runtime.capture import Graph, capture
 from kernelpy.runtime.devices import device, devices
-from kernelpy.runtime.kernel import Kernel, kernel, kernel_from_source
+from kernelpy.runtime.from_source import kernel_from_source
+from kernelpy.runtime.kernel import Kernel, kernel
 from kernelpy.runtime.raw import RawKernel, raw_kernel
 from kernelpy.runtime.tuning.autotune import TunedKernel, autotune
 from kernelpy.runtime.tuning.profiler import Profile, profile

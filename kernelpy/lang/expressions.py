@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from inspect import Parameter, Signature
@@ -15,99 +14,23 @@ import numpy as np
 
 from kernelpy import limits
 from kernelpy.errors import CompileError
-from kernelpy.ir.nodes import Const, If, Instr, Space, Value
-from kernelpy.lang import joins, messages, vectors
+from kernelpy.ir.nodes import Const
+from kernelpy.lang import messages, vectors
 from kernelpy.lang.arrays import ArrayView, pick
-from kernelpy.lang.frames import UNASSIGNED, Closure, Frame, readable, uncaptured
+from kernelpy.lang.assignments import Assignments
+from kernelpy.lang.frames import Closure, uncaptured
 from kernelpy.lang.intrinsics import tiles
 from kernelpy.lang.intrinsics.maths import to_bool
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import BINARY, UNARY, binary, compare, is_traced
-from kernelpy.lang.scalars import Scalar, as_number, describe, truth
-from kernelpy.lang.source import FunctionNode, assigned_names
+from kernelpy.lang.scalars import Scalar, as_number, describe
+from kernelpy.lang.source import FunctionNode
 from kernelpy.lang.structs import is_struct, overload
-from kernelpy.lang.tracer import current
 from kernelpy.lang.vectors import Compound, Matrix, Vector
-
-RESULT = "result "  # the variable that holds a conditional's value or a call's; no Python name has a space
-Path = Callable[[], bool]  # translates one side of a branch, and says whether threads reach its end
-
-# What Python raises when a compile-time operation is the user's mistake.
-_MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+from kernelpy.lang.visitor import unsupported
 
 
-def unsupported(what: str, hint: str = "") -> CompileError:
-    return CompileError(f"{what} is not supported in a kernel", hint or "Do this outside the kernel.")
-
-
-class Expressions(ABC):
-    def __init__(self, frame: Frame) -> None:
-        self.frame = frame
-        self.b = current()
-
-    @abstractmethod
-    def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any: ...
-
-    def visit(self, node: ast.expr | ast.stmt) -> Any:
-        """Translates `node`, and pins any error in it to its place in the source."""
-        outer = self.b.where
-        self.b.where = where = self.frame.locate(node)
-        try:
-            self.b.budget.enter(is_statement=isinstance(node, ast.stmt))
-            return getattr(self, f"visit_{type(node).__name__}", self.refuse)(node)
-        except CompileError as error:
-            error.where = error.where or where
-            raise
-        except _MISTAKES as error:
-            raise CompileError(f"{type(error).__name__}: {error}", where=where) from error
-        finally:
-            self.b.where = outer
-            self.b.budget.leave()
-
-    def refuse(self, node: ast.AST) -> Any:
-        names = {"Dict": "a dict", "DictComp": "a dict", "Set": "a set", "SetComp": "a set", "Starred": "this `*`"}
-        keywords = {"ClassDef": "class", "AsyncFunctionDef": "async def", "TryStar": "try", "TypeAlias": "type"}
-        kind = type(node).__name__
-        if kind in names:
-            raise unsupported(names[kind], "Use a tuple, or kp.local(shape, dtype) for an array.")
-        raise unsupported(f"`{keywords.get(kind, kind.lower().removesuffix('from'))}`")
-
-    def branch(self, condition: Value, names: Sequence[str], then: Path, otherwise: Path) -> bool:
-        """Translates both sides of a run-time branch and joins `names`. Says whether threads get past it."""
-        variables, before = self.frame.variables, self.frame.snapshot(names)
-        statement = If(condition)
-        edges = []
-        for path, block in ((then, statement.then), (otherwise, statement.otherwise)):
-            variables.update(before)
-            with self.b.inside(block):
-                if path():
-                    edges.append(joins.Edge(block, self.frame.snapshot(names)))
-        if len(edges) == 2:
-            plans = joins.open_join(edges, before)
-            self.b.add(statement)
-            variables.update({name: joins.read(plan) for name, plan in plans.items()})
-            return True
-        self.b.add(statement)
-        for edge in edges:  # the other side always leaves, so this one can follow the branch, with no join
-            self.b.block.extend(edge.block)
-            edge.block.clear()
-            variables.update(edge.variables)
-        return bool(edges)
-
-    def choose(self, node: ast.expr, test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        """`then() if test else otherwise()`, evaluating only the side that each thread takes."""
-        condition = truth(test)
-        if isinstance(condition, bool):
-            return then() if condition else otherwise()
-        variables = self.frame.variables
-
-        def path(side: Callable[[], Any]) -> Path:
-            return lambda: operator.setitem(variables, RESULT, side()) is None
-
-        variables[RESULT] = UNASSIGNED
-        self.branch(condition, (*assigned_names(node), RESULT), path(then), path(otherwise))
-        return readable(variables.pop(RESULT), "this value")
-
+class Expressions(Assignments):
     def condition(self, node: ast.expr) -> Any:
         """`bool(node)`. The operands of `and` and `or` need no common type here."""
         if isinstance(node, ast.BoolOp):
@@ -125,45 +48,6 @@ class Expressions(ABC):
             sides = (lambda: evaluate(operand), lambda: result)  # noqa: B023
             result = self.choose(operand, result, *(sides if isinstance(node.op, ast.And) else sides[::-1]))
         return result
-
-    def assign(self, target: ast.expr, value: Any) -> None:
-        if isinstance(target, ast.Name):
-            _christen(value, target.id)
-            self.frame.variables[target.id] = value
-        elif isinstance(target, ast.Tuple | ast.List):
-            for part, item in zip(target.elts, _shares(target.elts, items_of(value)), strict=True):
-                self.assign(part.value if isinstance(part, ast.Starred) else part, item)
-        else:
-            self.store(target, self.place(target), value)
-
-    def place(self, target: ast.expr) -> ArrayView:
-        """The element of an array that `target` names, or the row that takes a vector."""
-        owner = self.visit(target.value) if isinstance(target, ast.Subscript | ast.Attribute) else None
-        if isinstance(owner, Compound) or is_struct(type(owner)):
-            hint = "Make a new one, as in v = v._replace(x=0), or keep it in kp.local(shape, dtype)."
-            raise CompileError(f"{describe(owner)} cannot be changed in place", hint)
-        if not isinstance(target, ast.Subscript):
-            raise unsupported("this assignment", "Assign to a name or to an element of an array.")
-        if not isinstance(owner, ArrayView):
-            raise CompileError(f"cannot assign to an item of {describe(owner)}", "Use kp.local(shape, dtype).")
-        index = self.visit(target.slice)
-        with self._at(target):
-            return owner.part(index)
-
-    def store(self, target: ast.expr, place: ArrayView, value: Any) -> None:
-        with self._at(target):
-            if isinstance(value, Compound):
-                elements, numbers = place.elements(value.shape, describe(value)), value.flat
-            else:
-                elements, numbers = [place.element(())], (value,)
-        for element, number in zip(elements, numbers, strict=True):
-            place.store(element, number)
-
-    @contextmanager
-    def _at(self, node: ast.expr) -> Iterator[None]:
-        outer, self.b.where = self.b.where, self.frame.locate(node)
-        yield
-        self.b.where = outer
 
     def closure(self, node: FunctionNode) -> Closure:
         arguments = node.args
@@ -378,26 +262,5 @@ class Expressions(ABC):
         return messages.text_of(value, self.visit(node.format_spec) if node.format_spec else "")
 
 
-def _shares(targets: Sequence[ast.expr], items: tuple[Any, ...]) -> tuple[Any, ...]:
-    """What each target of an unpacking gets. A starred one gets a tuple of the items left over."""
-    spare = len(items) - len(targets) + 1
-    for position, target in enumerate(targets):
-        if isinstance(target, ast.Starred) and spare >= 0:
-            return *items[:position], items[position : position + spare], *items[position + spare :]
-    if len(items) != len(targets):
-        raise CompileError(f"cannot unpack {len(items)} values into {len(targets)}", "Give each a name.")
-    return items
-
-
 def _dict_items(mapping: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
     return tuple(mapping.items())
-
-
-def _christen(value: Any, name: str) -> None:
-    """Lets generated source and error messages use the first name that the user gives to a thing."""
-    if isinstance(value, Scalar) and isinstance(value.value, Instr) and value.value.name in ("", RESULT):
-        value.value.name = name
-    elif isinstance(value, ArrayView):
-        buffer = value.buffer
-        if buffer.space is not Space.GLOBAL and buffer.name == buffer.space.value:
-            buffer.name = name

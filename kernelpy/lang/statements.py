@@ -14,11 +14,12 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Break, Breakable, Const, For, Loop, Message, Scope, Value, instructions
 from kernelpy.lang import joins, messages
 from kernelpy.lang.arrays import ArrayView
-from kernelpy.lang.expressions import RESULT, Expressions, Path, unsupported
+from kernelpy.lang.expressions import Expressions
 from kernelpy.lang.frames import UNASSIGNED, Frame, Unreadable, readable
 from kernelpy.lang.iterables import Counted, as_counted, items_of
 from kernelpy.lang.scalars import Scalar, negate, truth, typed
 from kernelpy.lang.source import assigned_names
+from kernelpy.lang.visitor import RESULT, Path, unsupported
 
 
 @dataclass

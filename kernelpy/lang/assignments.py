@@ -1,0 +1,79 @@
+"""Assigns to names, to tuples of them, and to the elements of arrays."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from kernelpy.errors import CompileError
+from kernelpy.ir.nodes import Instr, Space
+from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.iterables import items_of
+from kernelpy.lang.scalars import Scalar, describe
+from kernelpy.lang.structs import is_struct
+from kernelpy.lang.vectors import Compound
+from kernelpy.lang.visitor import RESULT, Visitor, unsupported
+
+
+class Assignments(Visitor):
+    def assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            _christen(value, target.id)
+            self.frame.variables[target.id] = value
+        elif isinstance(target, ast.Tuple | ast.List):
+            for part, item in zip(target.elts, _shares(target.elts, items_of(value)), strict=True):
+                self.assign(part.value if isinstance(part, ast.Starred) else part, item)
+        else:
+            self.store(target, self.place(target), value)
+
+    def place(self, target: ast.expr) -> ArrayView:
+        """The element of an array that `target` names, or the row that takes a vector."""
+        owner = self.visit(target.value) if isinstance(target, ast.Subscript | ast.Attribute) else None
+        if isinstance(owner, Compound) or is_struct(type(owner)):
+            hint = "Make a new one, as in v = v._replace(x=0), or keep it in kp.local(shape, dtype)."
+            raise CompileError(f"{describe(owner)} cannot be changed in place", hint)
+        if not isinstance(target, ast.Subscript):
+            raise unsupported("this assignment", "Assign to a name or to an element of an array.")
+        if not isinstance(owner, ArrayView):
+            raise CompileError(f"cannot assign to an item of {describe(owner)}", "Use kp.local(shape, dtype).")
+        index = self.visit(target.slice)
+        with self._at(target):
+            return owner.part(index)
+
+    def store(self, target: ast.expr, place: ArrayView, value: Any) -> None:
+        with self._at(target):
+            if isinstance(value, Compound):
+                elements, numbers = place.elements(value.shape, describe(value)), value.flat
+            else:
+                elements, numbers = [place.element(())], (value,)
+        for element, number in zip(elements, numbers, strict=True):
+            place.store(element, number)
+
+    @contextmanager
+    def _at(self, node: ast.expr) -> Iterator[None]:
+        outer, self.b.where = self.b.where, self.frame.locate(node)
+        yield
+        self.b.where = outer
+
+
+def _shares(targets: Sequence[ast.expr], items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What each target of an unpacking gets. A starred one gets a tuple of the items left over."""
+    spare = len(items) - len(targets) + 1
+    for position, target in enumerate(targets):
+        if isinstance(target, ast.Starred) and spare >= 0:
+            return *items[:position], items[position : position + spare], *items[position + spare :]
+    if len(items) != len(targets):
+        raise CompileError(f"cannot unpack {len(items)} values into {len(targets)}", "Give each a name.")
+    return items
+
+
+def _christen(value: Any, name: str) -> None:
+    """Lets generated source and error messages use the first name that the user gives to a thing."""
+    if isinstance(value, Scalar) and isinstance(value.value, Instr) and value.value.name in ("", RESULT):
+        value.value.name = name
+    elif isinstance(value, ArrayView):
+        buffer = value.buffer
+        if buffer.space is not Space.GLOBAL and buffer.name == buffer.space.value:
+            buffer.name = name
