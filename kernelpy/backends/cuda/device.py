@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
-import struct
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
-from kernelpy.backends.cache import cached
 from kernelpy.backends.cuda import raw as raw_text
-from kernelpy.backends.cuda.emitter import CudaSource, emit, options, options_after_failure
-from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
-from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Replay, Storage, Translation, Usage
+from kernelpy.backends.cuda.emitter import emit
+from kernelpy.backends.device import Bytes, Executable, Replay, Storage, Translation, Usage
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LAYOUT, LOG_BYTES
 from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import Stopwatch
 from kernelpy.backends.watching import CaptureError
 from kernelpy.errors import CompileError, DeviceError
-from kernelpy.passes.linear_grid import group_counter
 
 _INSTALL = 'pip install ".[cuda13]" in the kernelpy folder, or ".[cuda12]" for a CUDA 12 driver'
 try:
     import cupy
-    from cupy.cuda import driver, nvrtc, runtime
+    from cupy.cuda import driver, runtime
 
+    from kernelpy.backends.cuda.compiler import Compiler
+    from kernelpy.backends.cuda.launchers import launcher, raw_launcher
     from kernelpy.backends.cuda.streams import EventStopwatch, record_graph
 except ImportError as error:
     raise DeviceError(
@@ -37,9 +33,7 @@ except ImportError as error:
     ) from error
 
 _LOCAL_BYTES = 32 << 10  # the driver reserves this much for every thread that the GPU can hold
-_LAUNCH = struct.Struct("<QII")  # a kp_Launch
 _MAX_DROPPED_GRAPHS = 64
-_RECENT_LAUNCHES = 64
 _DEFAULT_STREAM, _NO_WAIT = 1, -1  # as DLPack numbers streams
 _fork_guard = ForkGuard("cuda")
 
@@ -68,18 +62,18 @@ class CudaDevice(GpuDevice):
             "local_bytes": _LOCAL_BYTES,
             "memory_bytes": properties["totalGlobalMem"],
         }
-        self._toolchain = "NVRTC {}.{}".format(*nvrtc.getVersion())
         name, adapter = f"cuda:{index}" if index else "cuda", properties["name"].decode()
-        description = f"CUDA {version // 1000}.{version % 1000 // 10}, {self._toolchain}"
+        self._compiler = Compiler(adapter, 10 * properties["major"] + properties["minor"])
+        description = f"CUDA {version // 1000}.{version % 1000 // 10}, {self._compiler.version}"
         super().__init__(name, adapter, description, limits, _fork_guard, is_software=False)
         self._index = index
         self._guest_stream = 0  # while the lock is held for a launch on another library's stream
         self._captured: set[Executable] = set()  # in graphs of another library, whose end we cannot see
         self._dropped_modules: list[int] = []
         self._dropped_graphs: list[int] = []
-        self._architecture = _architecture(adapter, 10 * properties["major"] + properties["minor"])
         self._tensor_core_shared_bytes = limits["shared_bytes"] if properties["major"] >= 8 else 0
-        self._most_along_axes = tuple(properties["maxThreadsDim"]), tuple(properties["maxGridSize"])
+        self._most_threads_along_axes = tuple(properties["maxThreadsDim"])
+        self._most_groups_along_axes = tuple(properties["maxGridSize"])
         self._processors = properties["multiProcessorCount"]
         with cupy.cuda.Device(index):
             runtime.free(0)  # creates the context
@@ -241,14 +235,10 @@ class CudaDevice(GpuDevice):
             runtime.memsetAsync(self._log.address, 0, nbytes, stream)
             runtime.streamSynchronize(stream)
 
-    def _cubin(self, text: str, fast_math: bool) -> bytes:
-        flags = *options(fast_math), f"-arch={self._architecture}"
-        return cached(f"{self._toolchain} {flags}", text, lambda: _compile_cubin(text, flags))
-
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.written)
         source = emit(translation, self._tensor_core_shared_bytes)
-        cubin = self._cubin(source.printed.text, translation.written.fast_math)
+        cubin = self._compiler.cubin(source.printed.text, translation.written.fast_math)
         with self._current():
             module = driver.moduleLoadData(cubin)
             function = driver.moduleGetFunction(module, source.printed.entry)
@@ -260,72 +250,14 @@ class CudaDevice(GpuDevice):
                 driver.funcSetAttribute(
                     function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.dynamic_shared_bytes
                 )
-        run = self._launcher(source, function)
+        run = launcher(self, source, function)
         weakref.finalize(run, self._dropped_modules.append, module)
         return run
 
-    def _launcher(self, source: CudaSource, function: int) -> Executable:
-        program, shared = source.printed.program, source.dynamic_shared_bytes
-        threads, count_groups = program.hardware_threads, group_counter(program)
-        most_groups = self.info["limits"]["workgroups"]
-        number, entry = self._register(program.name, source.printed.sites)
-        unheard = self._unheard if source.printed.sites else {}
-
-        # `staging` holds a kp_Launch, the argument block, any maps, and a table of where each parameter is in those.
-        rings, block_bytes = source.pipeline.rings if source.pipeline else (), SLOT_BYTES * program.slots
-        layout = struct.Struct(f"{_LAUNCH.format}{block_bytes + MAP_BYTES * len(rings)}s")
-        offsets = [0, *(_LAUNCH.size + SLOT_BYTES * slot for slot in source.slots)]
-        offsets += [_LAUNCH.size + block_bytes + MAP_BYTES * ring.number for ring in rings]
-        staging = ctypes.create_string_buffer(layout.size + 8 * len(offsets))
-        start = ctypes.addressof(staging)
-        struct.pack_into(f"{len(offsets)}Q", staging, layout.size, *(start + offset for offset in offsets))
-        table, pack_into = start + layout.size, layout.pack_into
-
-        log, serials, context, index = self._log.address, self._serial_numbers, self._context, self._index
-        launch, current_context = driver.launchKernel, driver.ctxGetCurrent
-        current_stream = cupy.cuda.get_current_stream
-
-        def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
-            groups = count_groups(grid)
-            if groups > most_groups:
-                self._require(f"the number of workgroups for {program.name}", groups, "workgroups")
-            self._lock.acquire()  # `with` would take twice as long
-            try:
-                if current_context() != context:
-                    with self._current():
-                        return run(block, grid, storages)
-                pack_into(staging, 0, log, number, next(serials), block)
-                unheard[number] = entry
-                stream = self._guest_stream or current_stream(index).ptr
-                launch(function, groups, 1, 1, threads, 1, 1, shared, stream, table, 0)
-            except driver.CUDADriverError as error:
-                raise self._translated(error) from error
-            finally:
-                self._lock.release()
-
-        if source.pipeline is None:
-            return run
-        make_maps = map_maker(rings, has_engine=self._architecture == "sm_90a")
-        most_at_once = self._processors if source.pipeline.is_persistent else most_groups
-
-        @lru_cache(_RECENT_LAUNCHES)
-        def with_maps(block: bytes, grid: tuple[int, ...]) -> tuple[bytes, tuple[int, ...]]:
-            if current_context() != context:  # the driver makes maps only in a context
-                with self._current():
-                    return with_maps(block, grid)
-            return block + make_maps(block), (min(count_groups(grid), most_at_once),)
-
-        def run_with_maps(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
-            block, grid = with_maps(block, grid)
-            run(block, grid, storages)
-
-        return run_with_maps
-
     def _compile_raw(self, raw: RawSource) -> Executable:
-        most_threads, most_groups = self._most_along_axes
-        self._require_along_axes(f"the workgroup of {raw.name}", raw.workgroup, most_threads)
+        self._require_along_axes(f"the workgroup of {raw.name}", raw.workgroup, self._most_threads_along_axes)
         try:
-            cubin = self._cubin(raw_text.source(raw), raw.fast_math)
+            cubin = self._compiler.cubin(raw_text.source(raw), raw.fast_math)
         except DeviceError as error:
             raise CompileError(f"in raw kernel {raw.name}, {error}") from None
         with self._current():
@@ -336,52 +268,12 @@ class CudaDevice(GpuDevice):
                 driver.moduleUnload(module)
                 hint = f'Declare it as extern "C" __global__ void {raw.entry}(...).'
                 raise CompileError(f"the CUDA of {raw.name} exports no kernel {raw.entry}", hint) from None
-        block_bytes = SLOT_BYTES * raw.slots
-        staging = ctypes.create_string_buffer(block_bytes)
-        places = [ctypes.addressof(staging) + SLOT_BYTES * parameter.slot for parameter in raw.parameters]
-        table = (ctypes.c_void_p * len(places))(*places)
-
-        def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
-            groups = raw.count_groups(grid)
-            self._require_along_axes(f"the number of workgroups for {raw.name}", groups, most_groups)
-            with self._current() as stream:
-                ctypes.memmove(staging, block, block_bytes)
-                driver.launchKernel(function, *groups, *raw.workgroup, 0, stream, ctypes.addressof(table), 0)
-
+        run = raw_launcher(self, raw, function)
         weakref.finalize(run, self._dropped_modules.append, module)
         return run
 
     def _translated(self, error: Exception) -> Exception:
         return (MemoryError if "out of memory" in str(error) else DeviceError)(f"{self} failed: {error}")
-
-
-def _architecture(adapter: str, capability: int) -> str:
-    supported = nvrtc.getSupportedArchs()
-    if capability not in supported:
-        raise DeviceError(
-            f"{adapter} has compute capability {capability}, but this NVRTC compiles for {supported}; "
-            "CUDA 12 supports older GPUs than CUDA 13"
-        )
-    runnable = ["sm_90a", "sm_90"] if capability == 90 else [f"sm_{capability}"]
-    chosen = os.environ.get("KERNELPY_CUDA_ARCH") or runnable[0]
-    if chosen not in runnable:
-        raise DeviceError(f"KERNELPY_CUDA_ARCH is {chosen!r}, but {adapter} runs {' or '.join(runnable)}")
-    return chosen
-
-
-def _compile_cubin(text: str, flags: tuple[str, ...]) -> bytes:
-    """Calls NVRTC directly, because CuPy's own wrapper would flush subnormals."""
-    program = nvrtc.createProgram(text, "kernel.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, list(flags))
-        return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy drops the last byte, taking it for a terminator
-    except nvrtc.NVRTCError as error:
-        log = nvrtc.getProgramLog(program)
-        if others := options_after_failure(flags, log):
-            return _compile_cubin(text, others)
-        raise DeviceError(f"NVRTC could not compile the kernel:\n{log}") from error
-    finally:
-        nvrtc.destroyProgram(program)
 
 
 def open_device(index: int) -> CudaDevice:

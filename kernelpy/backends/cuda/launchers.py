@@ -1,0 +1,98 @@
+"""Makes an executable of a function that the driver has loaded."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import cupy
+from cupy.cuda import driver
+
+from kernelpy.backends.cuda.emitter import CudaSource
+from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
+from kernelpy.backends.device import SLOT_BYTES, Executable, Storage
+from kernelpy.backends.raw import RawSource
+from kernelpy.passes.linear_grid import group_counter
+
+if TYPE_CHECKING:
+    from kernelpy.backends.cuda.device import CudaDevice
+
+_LAUNCH = struct.Struct("<QII")  # a kp_Launch
+_RECENT_LAUNCHES = 64
+
+
+def launcher(device: CudaDevice, source: CudaSource, function: int) -> Executable:
+    program, shared = source.printed.program, source.dynamic_shared_bytes
+    threads, count_groups = program.hardware_threads, group_counter(program)
+    most_groups = device.info["limits"]["workgroups"]
+    number, entry = device._register(program.name, source.printed.sites)
+    unheard = device._unheard if source.printed.sites else {}
+
+    # `staging` holds a kp_Launch, the argument block, any maps, and a table of where each parameter is in those.
+    rings, block_bytes = source.pipeline.rings if source.pipeline else (), SLOT_BYTES * program.slots
+    layout = struct.Struct(f"{_LAUNCH.format}{block_bytes + MAP_BYTES * len(rings)}s")
+    offsets = [0, *(_LAUNCH.size + SLOT_BYTES * slot for slot in source.slots)]
+    offsets += [_LAUNCH.size + block_bytes + MAP_BYTES * ring.number for ring in rings]
+    staging = ctypes.create_string_buffer(layout.size + 8 * len(offsets))
+    start = ctypes.addressof(staging)
+    struct.pack_into(f"{len(offsets)}Q", staging, layout.size, *(start + offset for offset in offsets))
+    table, pack_into = start + layout.size, layout.pack_into
+
+    log, serials, context, index = device._log.address, device._serial_numbers, device._context, device._index
+    launch, current_context = driver.launchKernel, driver.ctxGetCurrent
+    current_stream = cupy.cuda.get_current_stream
+
+    def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+        groups = count_groups(grid)
+        if groups > most_groups:
+            device._require(f"the number of workgroups for {program.name}", groups, "workgroups")
+        device._lock.acquire()  # `with` would take twice as long
+        try:
+            if current_context() != context:
+                with device._current():
+                    return run(block, grid, storages)
+            pack_into(staging, 0, log, number, next(serials), block)
+            unheard[number] = entry
+            stream = device._guest_stream or current_stream(index).ptr
+            launch(function, groups, 1, 1, threads, 1, 1, shared, stream, table, 0)
+        except driver.CUDADriverError as error:
+            raise device._translated(error) from error
+        finally:
+            device._lock.release()
+
+    if source.pipeline is None:
+        return run
+    make_maps = map_maker(rings, has_engine=device._compiler.architecture == "sm_90a")
+    most_at_once = device._processors if source.pipeline.is_persistent else most_groups
+
+    @lru_cache(_RECENT_LAUNCHES)
+    def with_maps(block: bytes, grid: tuple[int, ...]) -> tuple[bytes, tuple[int, ...]]:
+        if current_context() != context:  # the driver makes maps only in a context
+            with device._current():
+                return with_maps(block, grid)
+        return block + make_maps(block), (min(count_groups(grid), most_at_once),)
+
+    def run_with_maps(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+        block, grid = with_maps(block, grid)
+        run(block, grid, storages)
+
+    return run_with_maps
+
+
+def raw_launcher(device: CudaDevice, raw: RawSource, function: int) -> Executable:
+    most_groups = device._most_groups_along_axes
+    block_bytes = SLOT_BYTES * raw.slots
+    staging = ctypes.create_string_buffer(block_bytes)
+    places = [ctypes.addressof(staging) + SLOT_BYTES * parameter.slot for parameter in raw.parameters]
+    table = (ctypes.c_void_p * len(places))(*places)
+
+    def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+        groups = raw.count_groups(grid)
+        device._require_along_axes(f"the number of workgroups for {raw.name}", groups, most_groups)
+        with device._current() as stream:
+            ctypes.memmove(staging, block, block_bytes)
+            driver.launchKernel(function, *groups, *raw.workgroup, 0, stream, ctypes.addressof(table), 0)
+
+    return run
