@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -17,7 +16,6 @@ _TYPES = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _APIS = ("Metal", "Vulkan", "D3D12", "OpenGL")
 _API_NAMES = {"vulkan": "Vulkan", "metal": "Metal", "dx12": "D3D12", "d3d12": "D3D12", "opengl": "OpenGL"}
 _API_VARIABLE, _ADAPTER_VARIABLE = "KERNELPY_WEBGPU_API", "KERNELPY_WEBGPU_ADAPTER"
-_NVIDIA = 0x10DE
 _INSTALL = (
     "install a Vulkan driver; without a GPU, lavapipe will do (on Debian: apt install mesa-vulkan-drivers libvulkan1)"
     if sys.platform == "linux"
@@ -97,11 +95,3 @@ class Roster:
 @cache
 def roster(kind: str, only_api: str | None) -> Roster:
     return Roster(kind, only_api)
-
-
-def subgroup_size(adapter: Any) -> int:
-    """How many consecutive threads make a hardware subgroup; or 1, where a driver may choose anew for each kernel."""
-    if adapter.info["vendor_id"] == _NVIDIA:
-        return 32
-    vectors = re.fullmatch(r"llvmpipe .*, (\d+) bits\)", adapter.info["device"])
-    return int(vectors[1]) // 32 if vectors else 1

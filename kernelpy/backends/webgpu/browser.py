@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from kernelpy.analysis.effects import nesting_depth
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Translation
+from kernelpy.backends.webgpu.requirements import require_fit
 from kernelpy.backends.webgpu.shader.form import HEADER, Dialect, Shader
 from kernelpy.backends.webgpu.shader.lowering import to_shader, windowed
 from kernelpy.errors import DeviceError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Instr, Param, Program, Value, instructions
+from kernelpy.ir.nodes import Buffer, Instr, Param, Program, Value
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.types import DType, as_dtype, i32
+from kernelpy.ir.types import as_dtype, i32
 
 WIDEST_DISPATCH = 65535
 _DIALECT = Dialect()
@@ -43,16 +43,7 @@ class Browser(Device):
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.written)
         shader = to_shader(translation, _DIALECT)
-        program, name = shader.program, shader.program.name
-        for instr in instructions(program.body):
-            for dtype in (value.dtype for value in (instr, *instr.args)):
-                if isinstance(dtype, DType) and dtype.bits == 64:
-                    where = f"\n{instr.where.quote()}" if instr.where else ""
-                    raise DeviceError(f"kernel {name} needs {dtype}, which {self!r} lacks{where}")
-        self._require(f"the depth of branches and loops in {name}", nesting_depth(program.body), "nesting")
-        self._require(f"the shared memory of {name} in bytes", shader.shared_bytes, "shared_bytes")
-        argument_bytes = HEADER.size + SLOT_BYTES * program.slots
-        self._require(f"the size in bytes of the arguments of {name}", argument_bytes, "argument_bytes")
+        require_fit(self, shader, HEADER.size + SLOT_BYTES * shader.program.slots, has_wide_atomics=False)
         return Portable(shader)
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:

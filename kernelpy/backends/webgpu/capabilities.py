@@ -1,0 +1,59 @@
+"""What a device of wgpu's offers: the features that we use, our limits on it, and its dialect."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Set
+from typing import Any
+
+from kernelpy.backends.webgpu import timestamps
+from kernelpy.backends.webgpu.batch import MAX_ARGUMENT_BYTES
+from kernelpy.backends.webgpu.shader.form import Dialect
+from kernelpy.backends.webgpu.windows import ALIGNMENT
+from kernelpy.ir.types import PACK_BYTES, f64, i64, u64
+
+INT64, F64, ATOMIC64 = "shader-int64", "shader-f64", "shader-int64-atomic-all-ops"
+ATOMIC_F32, SUBGROUPS = "shader-float32-atomic", "subgroup"
+FEATURES = {INT64, F64, ATOMIC64, ATOMIC_F32, SUBGROUPS, timestamps.FEATURE}  # asking for all that it lists can fail
+NEEDED_FOR = {i64: {INT64}, u64: {INT64}, f64: {INT64, F64}}  # the maths library reads an f64's bits
+
+_LOCAL_BYTES = 8 << 10  # what WGSL guarantees
+_LAVAPIPE_LOCAL_BYTES = 2 << 10  # it takes seconds to compile this much, and many minutes for 8 KiB
+_NESTING = 120  # WGSL allows 127 levels of braces
+_LAVAPIPE_NESTING = 64  # past 80 it ignores conditions, and our helpers add a few levels
+_NVIDIA = 0x10DE
+
+
+def limits_of(device: Any) -> dict[str, int]:
+    limits, is_lavapipe = device.limits, _is_lavapipe(device.adapter)
+    largest = min(limits["max-buffer-size"], 2**32) // PACK_BYTES * PACK_BYTES
+    return {
+        "workgroup_threads": min(
+            limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
+        ),
+        "workgroups": min(limits["max-compute-workgroups-per-dimension"], 65535) ** 2,
+        "shared_bytes": limits["max-compute-workgroup-storage-size"],
+        "local_bytes": _LAVAPIPE_LOCAL_BYTES if is_lavapipe else _LOCAL_BYTES,
+        "buffer_bytes": largest,
+        "binding_bytes": min(largest, limits["max-storage-buffer-binding-size"] // ALIGNMENT * ALIGNMENT),
+        "arrays": limits["max-storage-buffers-per-shader-stage"] - 1,  # the log takes one
+        "argument_bytes": MAX_ARGUMENT_BYTES,
+        "nesting": _LAVAPIPE_NESTING if is_lavapipe else _NESTING,
+    }
+
+
+def dialect_of(adapter: Any, features: Set[str], shared_bytes: int) -> Dialect:
+    shuffle_width = _subgroup_size(adapter) if SUBGROUPS in features else 1
+    return Dialect(ATOMIC_F32 in features, _is_lavapipe(adapter), shuffle_width, shared_bytes, proves_uniformity=False)
+
+
+def _is_lavapipe(adapter: Any) -> bool:
+    return "llvmpipe" in adapter.info["device"]
+
+
+def _subgroup_size(adapter: Any) -> int:
+    """How many consecutive threads make a hardware subgroup; or 1, where a driver may choose anew for each kernel."""
+    if adapter.info["vendor_id"] == _NVIDIA:
+        return 32
+    vectors = re.fullmatch(r"llvmpipe .*, (\d+) bits\)", adapter.info["device"])
+    return int(vectors[1]) // 32 if vectors else 1

@@ -1,0 +1,111 @@
+"""Makes an executable of a shader: its pipeline, and for each launch its bindings and its dispatch."""
+
+from __future__ import annotations
+
+import math
+import struct
+import weakref
+from functools import partial
+from typing import TYPE_CHECKING
+
+import wgpu
+
+from kernelpy.backends.device import SLOT_BYTES, Executable, Storage
+from kernelpy.backends.gpu.log import LOG_BYTES
+from kernelpy.backends.raw import RawSource
+from kernelpy.backends.webgpu import raw as raw_text
+from kernelpy.backends.webgpu.pipeline import Pipeline
+from kernelpy.backends.webgpu.shader.form import HEADER, Shader
+from kernelpy.backends.webgpu.shader.lowering import windowed
+from kernelpy.backends.webgpu.windows import Window, cover
+from kernelpy.errors import CompileError, DeviceError
+from kernelpy.passes.linear_grid import group_counter
+
+if TYPE_CHECKING:
+    from kernelpy.backends.webgpu.device import WebGpuDevice
+
+
+def launcher(device: WebGpuDevice, shader: Shader, argument_bytes: int) -> Executable:
+    program, limits = shader.program, device.info["limits"]
+    count_groups, most_groups, most_bytes = group_counter(program), limits["workgroups"], limits["binding_bytes"]
+    plain = _create_pipeline(device, shader, argument_bytes)
+    number, entry = device._register(program.name, shader.sites)
+    unheard = device._unheard if shader.has_log else {}
+    arrays = [binding.array for binding in shader.bindings]
+    positions = list(map(program.arrays.index, arrays))
+    pack = struct.Struct(f"{HEADER.format}{argument_bytes - HEADER.size}s").pack
+    bind_groups, serials, add = device._bind_groups, device._serial_numbers, device._batch.add
+    whole = partial(Window.at, offset=0, most_bytes=most_bytes)
+    variants = {(1,) * len(arrays): plain}  # by the number of windows of each array
+
+    def variant(counts: tuple[int, ...]) -> Pipeline:
+        what = f"the number of arrays in {program.name}, counting one for each {most_bytes} bytes that they span,"
+        device._require(what, sum(counts), "arrays")
+        split = windowed(shader, device._dialect, dict(zip(arrays, counts, strict=True)), most_bytes)
+        return variants.setdefault(counts, _create_pipeline(device, split, argument_bytes))
+
+    def run_in_windows(block: bytearray, groups: int, storages: tuple[Storage, ...]) -> None:
+        covers = [cover(program.arrays[at], storages[at].memory, block, most_bytes) for at in positions]
+        counts, windows = tuple(map(len, covers)), [window for some in covers for window in some]
+        pipeline = variants.get(counts) or variant(counts)
+        key = number, counts, *windows
+        with device._lock:
+            bind_group = bind_groups.get(key) or device._bind(key, pipeline, windows)
+            unheard[number] = entry
+            add(pipeline.compiled, bind_group, pack(number, next(serials), block), groups)
+
+    def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+        groups, buffers = count_groups(grid), []
+        if groups > most_groups:
+            device._require(f"the number of workgroups for {program.name}", groups, "workgroups")
+        for position in positions:
+            storage = storages[position]
+            buffers.append(storage.memory)
+            if storage.nbytes > most_bytes:
+                return run_in_windows(bytearray(block), groups, storages)
+        key = number, *buffers
+        with device._lock:
+            bind_group = bind_groups.get(key) or device._bind(key, plain, map(whole, buffers))
+            unheard[number] = entry
+            add(plain.compiled, bind_group, pack(number, next(serials), block), groups)
+
+    weakref.finalize(run, bind_groups.clear).atexit = False
+    return run
+
+
+def _create_pipeline(device: WebGpuDevice, shader: Shader, argument_bytes: int) -> Pipeline:
+    arguments, log = Window(device._batch.uniform, 0, argument_bytes), Window(device._log, 0, LOG_BYTES)
+    module, are_writable = device._emit(shader), [binding.is_writable for binding in shader.bindings]
+    try:
+        with device._lock:
+            return Pipeline(device._device, *module, are_writable, arguments, log if shader.has_log else None)
+    except wgpu.GPUError as error:
+        raise DeviceError(f"{device!r} could not compile kernel {shader.program.name}: {error}") from error
+
+
+def raw_launcher(device: WebGpuDevice, raw: RawSource) -> Executable:
+    arrays, argument_bytes = raw_text.arrays(raw), device._batch.padded(SLOT_BYTES * raw.slots)
+    device._require(f"the number of arrays in {raw.name}", len(arrays), "arrays")
+    device._require(f"the size in bytes of the arguments of {raw.name}", argument_bytes, "argument_bytes")
+    shader = raw_text.source(raw), raw.entry, [raw_text.is_writable(raw, array) for array in arrays]
+    try:
+        with device._lock:
+            pipeline = Pipeline(device._device, *shader, Window(device._batch.uniform, 0, argument_bytes), None)
+    except wgpu.GPUError as error:
+        raise CompileError(f"in raw kernel {raw.name}, {device} could not compile the WGSL:\n{error}") from None
+    most_groups = (device._device.limits["max-compute-workgroups-per-dimension"],) * 3
+
+    def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+        groups = raw.count_groups(grid)
+        device._require_along_axes(f"the number of workgroups for {raw.name}", groups, most_groups)
+        windows = [raw_text.window(raw, array, storages[array.storage].memory, block) for array in arrays]
+        device._require("the array's size in bytes", max(window.size for window in windows), "binding_bytes")
+        key = pipeline, *windows
+        with device._lock:
+            bind_group = device._bind_groups.get(key) or device._bind(key, pipeline, windows)
+            device._batch.add(
+                pipeline.compiled, bind_group, block.ljust(argument_bytes, b"\0"), math.prod(groups), groups
+            )
+
+    weakref.finalize(run, device._bind_groups.clear).atexit = False
+    return run
