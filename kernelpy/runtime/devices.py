@@ -12,11 +12,10 @@ from functools import lru_cache
 from types import ModuleType
 
 from kernelpy.backends.device import Device
+from kernelpy.backends.kinds import KINDS
 from kernelpy.backends.lock import exclusively
 from kernelpy.errors import DeviceError
 
-_KINDS = ("cpu", "cuda", "webgpu", "vulkan", "reference")
-_NUMBERED = ("cuda", "webgpu", "vulkan")
 _opened: dict[tuple[str, int], Device] = {}
 
 
@@ -68,8 +67,8 @@ def _adopted(foreign: object) -> Device:
 def _kind_and_index(name: str) -> tuple[str, int]:
     match = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", name)
     kind, index = (match[1], int(match[2] or 0)) if match else ("", 0)
-    if kind not in (_NUMBERED if index else _KINDS):
-        raise DeviceError(f"there is no device {name!r}; the names are {', '.join(_KINDS)}, cuda:1, webgpu:1 and so on")
+    if kind not in KINDS or (index and not KINDS[kind].is_numbered):
+        raise DeviceError(f"there is no device {name!r}; the names are {', '.join(KINDS)}, cuda:1, webgpu:1 and so on")
     return kind, index
 
 
@@ -86,8 +85,8 @@ def devices() -> list[Device]:
 
 def survey() -> Iterator[tuple[str, Device | DeviceError]]:
     """Each device by name, and for each kind that has none, the reason."""
-    for kind in _KINDS:
-        for index in itertools.count() if kind in _NUMBERED else [0]:
+    for kind in KINDS:
+        for index in itertools.count() if KINDS[kind].is_numbered else [0]:
             try:
                 found = device(f"{kind}:{index}")
             except DeviceError as error:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import numpy as np
 
 from kernelpy.backends.device import Device
+from kernelpy.backends.kinds import EMITTERS, HOST_TARGETS
 from kernelpy.backends.lock import exclusively
 from kernelpy.backends.watching import export_target
 from kernelpy.lang import source
@@ -23,7 +24,7 @@ from kernelpy.runtime.parameters import Parameters, signature_of
 from kernelpy.runtime.pickling import Parts, Picklable
 from kernelpy.runtime.shortcuts import Shortcuts, remember
 from kernelpy.runtime.signature import Signature
-from kernelpy.runtime.specialisation import EMITTERS, Specialisation
+from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.structures import Leaves, Structure, leaves_of, structure_of, unpacker
 
 Lengths = int | tuple[int, ...]
@@ -104,7 +105,7 @@ class Kernel(Picklable):
         if grid is None:
             grid = workgroup or 1
         flat, given = self._flattened(given)
-        _, arguments = flat._read(grid, workgroup, given, in_host_memory=target in ("ir", "llvm"))
+        _, arguments = flat._read(grid, workgroup, given, in_host_memory=target in HOST_TARGETS)
         return flat._specialise(arguments.signature).source(target)
 
     def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any]:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Storage
+from kernelpy.backends.kinds import EMITTERS
 from kernelpy.backends.lock import exclusively
 from kernelpy.backends.raw import Constant, RawParameter, RawSource, as_xyz
 from kernelpy.errors import DeviceError
@@ -24,7 +25,7 @@ from kernelpy.runtime.arrays.views import View
 from kernelpy.runtime.compiling import compiling
 from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.signature import Signature, declare
-from kernelpy.runtime.specialisation import EMITTERS, Specialisation
+from kernelpy.runtime.specialisation import Specialisation
 
 Names = str | Iterable[str]
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Launch, Translation
+from kernelpy.backends.kinds import EMITTERS
 from kernelpy.backends.watching import refuse_in_capture, watcher
 from kernelpy.ir.nodes import Buffer, Program, Space
 from kernelpy.ir.ops import Effect
@@ -29,8 +30,6 @@ from kernelpy.runtime.arrays.lenders import in_order
 from kernelpy.runtime.compiling import compiling
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Signature, declare
-
-EMITTERS = {"llvm": "cpu", "cuda": "cuda", "wgsl": "webgpu", "spirv": "vulkan"}
 
 
 class Specialisation:

@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernelpy.backends.device import Device, Storage
+from kernelpy.backends.kinds import KINDS
 from kernelpy.backends.watching import refuse_in_capture
 from kernelpy.ir.types import DTYPES, DType, bf16
 from kernelpy.runtime import devices
@@ -36,7 +37,6 @@ Place = tuple[int, int]  # a type of device, and its index
 
 _VERSION = 1, 0
 _HOST = 1, 0
-_DEVICE_TYPES = {"cpu": 1, "reference": 1, "cuda": 2, "vulkan": 7, "webgpu": 15}
 _IMPORTED_TO = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned memory, and 13 is managed
 _CODES = {dtype: (4 if dtype is bf16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind], dtype.bits) for dtype in DTYPES}
 _BY_CODE = {code: dtype for dtype, code in _CODES.items()}
@@ -96,7 +96,7 @@ def _opened(capsule: object) -> _Legacy | _Versioned:
 
 def place_of(device: Device) -> Place:
     kind, _, index = device.name.partition(":")
-    return _DEVICE_TYPES[kind], int(index or 0)
+    return KINDS[kind].dlpack_type, int(index or 0)
 
 
 def export(array: Array, stream: int | None, max_version: Any, dl_device: Place | None, copy: bool | None) -> object:

@@ -16,6 +16,7 @@ from typing import Any, Self
 import numpy as np
 
 from kernelpy.backends.device import Device
+from kernelpy.backends.kinds import HOST_TARGETS
 from kernelpy.backends.watching import export_target
 from kernelpy.ir.types import DType, u32
 from kernelpy.passes.vjp.request import NeedsClaims
@@ -78,7 +79,7 @@ class Backward:
         def compile(kernel: Kernel, extras: list[Any]) -> Any:
             return kernel.source(target, *extras, *args, **keywords)
 
-        return compile(*self._plain(grads, compile, thread_count(keywords.get("grid")), target in ("ir", "llvm")))
+        return compile(*self._plain(grads, compile, thread_count(keywords.get("grid")), target in HOST_TARGETS))
 
     def _plain(
         self, grads: Any, compile: Callable[[Any, list[Any]], object], threads: int = 1, is_cpu: bool = True
