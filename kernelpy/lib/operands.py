@@ -50,6 +50,10 @@ class Place(NamedTuple):
         target = kp.export_target() or where
         return Place(where, not homes, target.name == "cpu", target)
 
+    @property
+    def is_cuda(self) -> bool:
+        return self.target.family == "cuda"
+
     def take(self, operand: Any) -> Operand:
         """An array that launches can use again and again without a copy."""
         if isinstance(operand, kp.Array) or (self.is_cpu and type(operand) is np.ndarray and operand.dtype.isnative):
@@ -111,6 +115,6 @@ def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def index_dtype(x: Operand) -> kp.DType:
-    """The type of positions in a kernel that takes `x`."""
-    return kp.i32 if x.size <= kp.i32.max else kp.i64
+def index_dtype(size: int) -> kp.DType:
+    """The type of positions in a kernel that takes an array of this size."""
+    return kp.i32 if size <= kp.i32.max else kp.i64

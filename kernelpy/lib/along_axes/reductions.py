@@ -17,7 +17,7 @@ from kernelpy.lib.along_axes.ordering import reversed_key, sort_key
 from kernelpy.lib.elementwise import broadcasting, mapping
 from kernelpy.lib.elementwise.broadcasting import Form, Shape, form_of
 from kernelpy.lib.folds import Fold, Function
-from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype, contiguous_strides
+from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype, contiguous_strides, index_dtype
 
 
 def sum(x: Any, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False, device: DeviceOption = None) -> Any:
@@ -128,7 +128,7 @@ def _fold(name: str, given: kp.DType, wanted: Any, size: int) -> tuple[Fold, kp.
     if name in ("max", "min"):
         return folds.extreme(name == "max", given), given
     if name in ("argmax", "argmin"):
-        index = kp.i32 if size <= kp.i32.max else kp.i64
+        index = index_dtype(size)
         return folds.first_with_greatest(sort_key if name == "argmax" else reversed_key, given, index), index
     dtype = folds.sum_dtype(given) if wanted is None else as_dtype(wanted)
     if dtype is kp.bool:

@@ -26,7 +26,7 @@ _POSTED = 1 << 32  # beside a total's bits, so that one atomic carries both
 def suits(place: Place, lines: Operand, working: kp.DType) -> bool:
     is_long = lines.ndim == 2 and lines.shape[1] >= _MIN_BLOCKS * _BLOCK
     fits_i32 = lines.size < kp.i32.max - _BLOCK
-    return place.target.name.startswith("cuda") and working.bits == 32 and is_long and fits_i32
+    return place.is_cuda and working.bits == 32 and is_long and fits_i32
 
 
 def scan(place: Place, lines: Operand, working: kp.DType, dtype: kp.DType) -> Operand:

@@ -39,7 +39,7 @@ def _sort(x: Any, axis: int | None, device: DeviceOption, wants_positions: bool)
     if axis is None:
         x, axis = flattened(place, x), 0
     lines = Lines.of(x, normalize_axis_index(operator.index(axis), x.ndim))
-    dtype = index_dtype(x) if wants_positions else dtype_of(x)
+    dtype = index_dtype(x.size) if wants_positions else dtype_of(x)
     if 0 in x.shape:
         return place.give(place.empty(x.shape, dtype))
     taken, (outer, length, *inner) = lines.take(place, x), lines.shape
@@ -65,7 +65,7 @@ def _rank(rows: Any, out: Any, wants_positions: kp.Const) -> None:
 
 
 def _radix_sort(place: Place, rows: Operand, wants_positions: bool) -> Operand:
-    (count, length), dtype, index = rows.shape, dtype_of(rows), index_dtype(rows)
+    (count, length), dtype, index = rows.shape, dtype_of(rows), index_dtype(rows.size)
     threads, span = (1, _CPU_SEGMENT) if place.is_cpu else (kp.subgroup_size(), _GPU_SEGMENT)
     segments = ceil_div(length, span)
     grid, positions = (count, segments * threads), rows

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -59,11 +59,12 @@ class Axis(NamedTuple):
 
 
 def axes_of(shape: Shape, forms: Sequence[Form]) -> list[Axis]:
-    columns = [_broadcast_strides(*form[:2], shape) if isinstance(form, tuple) else (0,) * len(shape) for form in forms]
+    columns = [broadcast_strides(*form[:2], shape) if isinstance(form, tuple) else (0,) * len(shape) for form in forms]
     return [Axis(length, tuple(column[axis] for column in columns)) for axis, length in enumerate(shape)]
 
 
-def _broadcast_strides(own: Shape, strides: Shape, shape: Shape) -> Shape:
+@lru_cache(1024)
+def broadcast_strides(own: Shape, strides: Shape, shape: Shape) -> Shape:
     missing = len(shape) - len(own)
     if missing < 0 or any(n not in (1, wanted) for n, wanted in zip(own, shape[missing:], strict=True)):
         raise ValueError(f"an operand of shape {own} does not broadcast to the shape {shape}")

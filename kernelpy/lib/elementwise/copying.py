@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import kernelpy as kp
+from kernelpy.lib.elementwise.broadcasting import Axis, merged
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
 from kernelpy.lib.teams import GROUP_THREADS, PACK_BYTES, ceil_div, next_power_of_two, unsigned
 
@@ -85,16 +86,9 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, is_cp
 
 
 def _fewest_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    lengths: list[int] = []
-    steps: list[int] = []
-    for length, stride in zip(shape, strides, strict=True):
-        if lengths and steps[-1] == length * stride:
-            lengths[-1], steps[-1] = lengths[-1] * length, stride
-        elif length > 1:
-            lengths.append(length)
-            steps.append(stride)
-    missing = max(0, 3 - len(lengths))
-    return (*[1] * missing, *lengths), (*[0] * missing, *steps)
+    axes = merged(Axis(length, (stride,)) for length, stride in zip(shape, strides, strict=True))
+    axes = [Axis(1, (0,))] * (3 - len(axes)) + axes
+    return tuple(axis.length for axis in axes), tuple(axis.strides[0] for axis in axes)
 
 
 def _tile_shape(height: int, width: int, elements: int, usual_width: int) -> tuple[int, int]:

@@ -61,7 +61,7 @@ def padded_dims(q: Operand, v: Operand) -> tuple[int, int]:
 
 
 def has_tensor_cores(place: Place, dtype: kp.DType) -> bool:
-    return place.target.name.startswith("cuda") and dtype.is_half
+    return place.is_cuda and dtype.is_half
 
 
 def with_aligned_rows(place: Place, *arrays: Operand) -> list[Operand]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelpy as kp
+from kernelpy.lib.elementwise.broadcasting import broadcast_strides
 from kernelpy.lib.folds import working_dtype
 from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype
 from kernelpy.lib.products import multiplying, sweeps, tilings, unpacking
@@ -173,13 +174,5 @@ def _shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], tu
 def _broadcast(x: Operand, shape: tuple[int, ...]) -> Operand:
     if x.shape == shape:
         return x
-    strides = _broadcast_strides(x.shape, x.strides, shape)
+    strides = broadcast_strides(x.shape, x.strides, shape)
     return x.as_strided(shape, strides) if isinstance(x, kp.Array) else np.broadcast_to(x, shape)
-
-
-@lru_cache(1024)
-def _broadcast_strides(own: tuple[int, ...], strides: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
-    missing = len(shape) - len(own)
-    if missing < 0 or any(length not in (1, wanted) for length, wanted in zip(own, shape[missing:], strict=True)):
-        raise ValueError(f"matmul cannot broadcast an operand of shape {own} to the result's, {shape}")
-    return *[0] * missing, *(stride * (length > 1) for length, stride in zip(own, strides, strict=True))

@@ -63,7 +63,7 @@ class Job(NamedTuple):
 
     @property
     def has_tensor_cores(self) -> bool:
-        return self.place.target.name.startswith("cuda") and (self.dtype.is_half or self.tf32) and self.m > MAX_VECTORS
+        return self.place.is_cuda and (self.dtype.is_half or self.tf32) and self.m > MAX_VECTORS
 
     @property
     def at_once(self) -> int:
