@@ -20,7 +20,8 @@ def backward(root: Tensor, gradient: Tensor | None, retain_graph: bool, create_g
     origin, seed = seeded(root, gradient)
     steps = history(origin.step)
     leaves = {step for step in steps if step.leaf is not None and step.leaf() is not None}
-    for step, box in flow(origin, seed, steps, leaves, retain_graph, create_graph):
+    # The whole pass comes first, so that an op whose gradient fails leaves each `.grad` as it was.
+    for step, box in list(flow(origin, seed, steps, leaves, retain_graph, create_graph)):
         if step.leaf and (leaf := step.leaf()) is not None and leaf.requires_grad and leaf.is_leaf:
             with Setting("tracks_gradients", create_graph):
                 _accumulate(leaf, box)

@@ -140,3 +140,16 @@ def test_a_struct_has_gradients_and_a_numpy_array_is_saved_as_it_was(device, bac
     y[:] = 0
     (out + x).sum().backward()
     assert x.grad.numpy().tolist() == [7, 9]
+
+
+def test_a_backward_pass_that_fails_changes_no_gradient():
+    def refuse(*_):
+        raise RuntimeError("no gradient today")
+
+    early = cube_op(refuse)(T.ones(2, requires_grad=True), 1.0)
+    fresh, used = T.ones(2, requires_grad=True), T.ones(2, requires_grad=True)  # the pass reaches these first
+    used.grad = T.ones(2)
+    with pytest.raises(RuntimeError, match="no gradient today"):
+        (early + fresh + used).sum().backward()
+    assert fresh.grad is None
+    assert used.grad.tolist() == [1, 1]
