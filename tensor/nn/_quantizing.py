@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from tensor._core.recording import refuse_under_jit
 from tensor._ops import quantized
@@ -36,6 +37,20 @@ def quantize(module: M, format: str | Callable[[str], str | None] = "int8") -> M
         if weight in axes and (chosen := format(name) if callable(format) else format) is not None
     }
     for layer in module.modules():
-        held = vars(layer).items()
-        vars(layer).update({name: made[x] for name, x in held if isinstance(x, Parameter) and x in made})
+        _replaced(vars(layer), made)
     return module._changed()
+
+
+def _replaced(held: Any, made: Mapping[Parameter, object]) -> Any:
+    """Wherever a module may hold a weight. Lists and dicts change in place, and a tuple is made again."""
+    if isinstance(held, Parameter):
+        return made.get(held, held)
+    if isinstance(held, list | dict):
+        for key, item in list(held.items() if isinstance(held, dict) else enumerate(held)):
+            if (new := _replaced(item, made)) is not item:
+                held[key] = new
+    elif isinstance(held, tuple):
+        items = [_replaced(item, made) for item in held]
+        if any(map(operator.is_not, items, held)):
+            return tuple.__new__(type(held), items)
+    return held

@@ -95,3 +95,13 @@ def test_what_is_refused():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_a_weight_stays_tied_within_lists_tuples_and_dicts():
+    layer = nn.Linear(32, 4, bias=False)
+    layer.listed, layer.nested = [layer.weight], {"pair": (1, layer.weight)}
+    nn.quantize(layer)
+    assert isinstance(layer.weight, T.QuantizedTensor)
+    assert layer.listed[0] is layer.weight
+    assert layer.nested == {"pair": (1, layer.weight)}
+    assert not list(layer.parameters())
