@@ -17,7 +17,7 @@ import tensor as T
 from tensor._core.modes import DeviceLike, chosen_device, modes
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._transforms import trees
-from tensor._transforms.guards import reachable_device
+from tensor._transforms.reach import reachable_device
 from tensor._transforms.replays import Replay, is_copied
 
 R = TypeVar("R")

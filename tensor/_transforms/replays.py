@@ -15,7 +15,8 @@ from tensor._core.recording import Recording, watch
 from tensor._core.tensor import Tensor
 from tensor._core.values import Memory, Value, stored
 from tensor._transforms import trees
-from tensor._transforms.guards import Guards, attributes_named_by, has_state, variables_of
+from tensor._transforms.guards import Guards
+from tensor._transforms.reach import attributes_named_by, has_state, variables_of
 
 
 def is_copied(argument: object) -> bool:

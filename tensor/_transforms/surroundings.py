@@ -10,8 +10,8 @@ from typing import Any
 
 from tensor._core.tensor import Tensor
 from tensor._ops.quantized import QuantizedTensor
-from tensor._transforms.guards import cell_contents, global_names, has_state, plain
 from tensor._transforms.jit import Jitted
+from tensor._transforms.reach import cell_contents, global_names, has_state, plain
 from tensor.nn import Module
 from tensor.optim import Optimizer
 from tensor.random import Generator
