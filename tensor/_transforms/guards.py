@@ -7,13 +7,14 @@ import operator
 from collections.abc import Container
 
 from tensor._core.recording import Recording, items_of
-from tensor._transforms.reach import UNBOUND, Reading
+from tensor._transforms.reach import UNBOUND, State
 
 
 class Guards:
-    def __init__(self, variables: list[Reading], named: list[Reading], recording: Recording) -> None:
-        self._variables = variables
-        self._named = named + [(name, functools.partial(items_of, x), was) for name, x, was in recording.collections]
+    def __init__(self, state: State, recording: Recording) -> None:
+        self._variables = state.variables
+        collections = [(name, functools.partial(items_of, x), was) for name, x, was in recording.collections]
+        self._named = state.attributes + collections
         self._required = list(recording.required.values())
         self._attributes = list(recording.attributes.values())
         self._grads = list(recording.grads_read.items())

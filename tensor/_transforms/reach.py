@@ -6,11 +6,13 @@ import dis
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import kernelpy as kp
+import tensor as T
 from tensor._core.recording import items_of
 from tensor._core.tensor import Tensor
 from tensor._ops.quantized import QuantizedTensor
@@ -20,16 +22,38 @@ Reading = tuple[str, Read, object]  # a name, how to read it, and what it was
 
 UNBOUND = object()
 _MOST_SEARCHED = 1000
+_NOT_THE_USERS = {"tensor", "kernelpy", *sys.stdlib_module_names}
 
 
-def variables_of(f: object) -> list[Reading]:
-    """The globals and closure variables that `f` names, and those of the functions of its module that it names."""
-    return [each for function in _functions_of(f) for name, read in _reads(function) for each in _readings(name, read)]
+class State(NamedTuple):
+    variables: list[Reading]
+    attributes: list[Reading]
+    holders: list[object]  # whose own attributes may be read
 
 
-def attributes_named_by(f: object, holders: Sequence[object]) -> list[Reading]:
-    """What the names in the code of `f` lead to from `holders`, at any depth, as in `config.model.scale`."""
-    names = {name for function in _functions_of(f) for name in _all_names(function.__code__)}
+def state_of(f: object, arguments: Sequence[object]) -> State:
+    """What a call may read, in the code of `f` and in that of the methods that it names."""
+    functions, owners = _functions_of(f), [getattr(f, "__self__", f), *arguments]
+    own = _variables_in(functions)
+    methods = _methods_named_by(functions, [*owners, *_values(own)])
+    further = _variables_in(methods)
+    # What a method reads from `self` is left out: `watch` guards the attributes of a module in less time.
+    named = _attributes_named_by(functions, [*owners, *_values(own)]) + _attributes_named_by(methods, _values(further))
+    return State(own + further, named, [*owners, *_values(own + further)])
+
+
+def _variables_in(functions: Sequence[FunctionType]) -> list[Reading]:
+    """The globals and closure variables that they name."""
+    return [each for function in functions for name, read in _reads(function) for each in _readings(name, read)]
+
+
+def _values(readings: Sequence[Reading]) -> list[object]:
+    return [value for _, _, value in readings]
+
+
+def _attributes_named_by(functions: Sequence[FunctionType], holders: Sequence[object]) -> list[Reading]:
+    """What the names in their code lead to from `holders`, at any depth, as in `config.model.scale`."""
+    names = {name for function in functions for name in _all_names(function.__code__)}
     found: list[Reading] = []
     queue, seen = list(holders), set()
     for holder in itertools.islice(queue, _MOST_SEARCHED):
@@ -41,7 +65,44 @@ def attributes_named_by(f: object, holders: Sequence[object]) -> list[Reading]:
     return found
 
 
+def _methods_named_by(functions: Sequence[FunctionType], roots: Sequence[object]) -> list[FunctionType]:
+    """Those of the user's objects within `roots` that they may call, and all that these may call in turn."""
+    found, members = list(functions), _members_within(roots)
+    pending = [*members.pop("__call__", ()), *members.pop("forward", ())]
+    pending += [member for each in functions for name in _all_names(each.__code__) for member in members.pop(name, ())]
+    for member in pending:
+        for function in _functions_of(member.fget if isinstance(member, property) else member):
+            if function not in found:
+                found.append(function)
+                pending += [each for name in _all_names(function.__code__) for each in members.pop(name, ())]
+    return found[len(functions) :]
+
+
+def _members_within(roots: Sequence[object]) -> dict[str, list[object]]:
+    """The members of each class that is neither ours nor Python's, by name."""
+    members: dict[str, list[object]] = {}
+    layers = [layer for root in roots if isinstance(root, T.nn.Module) for layer in root.modules()]  # however many
+    classes = (item if isinstance(item, type) else type(item) for item in itertools.chain(layers, _within(roots)))
+    for base in dict.fromkeys(base for each in classes for base in each.__mro__):
+        if str(base.__module__).partition(".")[0] not in _NOT_THE_USERS:
+            for name, member in vars(base).items():
+                members.setdefault(name, []).append(member)
+    return members
+
+
+def _within(roots: Sequence[object]) -> Iterator[object]:
+    """They and the objects that they hold, nearest first."""
+    queue, seen = list(roots), set()
+    for item in queue:
+        yield item
+        is_container = isinstance(item, tuple | list | dict)
+        if id(item) not in seen and len(seen) < _MOST_SEARCHED and (is_container or has_state(item)):
+            seen.add(id(item))
+            queue += items_of(item if isinstance(item, tuple | list | dict) else vars(item))[:_MOST_SEARCHED]
+
+
 def _functions_of(f: object) -> list[FunctionType]:
+    """Its own, and the functions of its module that it names."""
     functions = [each for each in [plain(f)] if isinstance(each, FunctionType)]
     for function in functions:
         for inner in (plain(read()) for _, read in _reads(function)):
@@ -72,13 +133,9 @@ def _is_data(holder: object, name: str) -> bool:
 
 def reachable_device(f: object, arguments: Sequence[object]) -> kp.Device | None:
     """That of the nearest tensor or device array among the arguments, the variables of `f`, and what they hold."""
-    queue = [*arguments, getattr(f, "__self__", f), *(value for _, _, value in variables_of(f))]
-    for item in itertools.islice(queue, _MOST_SEARCHED):
-        if isinstance(item, Tensor | QuantizedTensor | kp.Array):
-            return item.device
-        if isinstance(item, tuple | list | dict) or has_state(item):
-            queue += items_of(item if isinstance(item, tuple | list | dict) else vars(item))[:_MOST_SEARCHED]
-    return None
+    held = _within([*arguments, getattr(f, "__self__", f), *_values(_variables_in(_functions_of(f)))])
+    nearest = itertools.islice(held, _MOST_SEARCHED)
+    return next((item.device for item in nearest if isinstance(item, Tensor | QuantizedTensor | kp.Array)), None)
 
 
 def has_state(holder: object) -> bool:
@@ -89,7 +146,7 @@ def has_state(holder: object) -> bool:
 
 def plain(f: object) -> object:
     """The function within partials, methods and decorators."""
-    if isinstance(f, functools.partial | MethodType):
+    if isinstance(f, functools.partial | MethodType | staticmethod | classmethod):
         return plain(f.func if isinstance(f, functools.partial) else f.__func__)
     wrapped = getattr(f, "__dict__", {}).get("__wrapped__") if callable(f) else None
     return f if wrapped is None else plain(wrapped)

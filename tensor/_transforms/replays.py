@@ -16,7 +16,7 @@ from tensor._core.tensor import Tensor
 from tensor._core.values import Memory, Value, stored
 from tensor._transforms import trees
 from tensor._transforms.guards import Guards
-from tensor._transforms.reach import attributes_named_by, has_state, variables_of
+from tensor._transforms.reach import has_state, state_of
 
 
 def is_copied(argument: object) -> bool:
@@ -42,14 +42,12 @@ class Replay:
         self._slots = [stored(kp.empty(x.shape, x.dtype, x.device)) for x in arguments if is_copied(x)]
         self._others = [x for x in arguments if not is_copied(x)]  # so that no other object takes the id of one
         self._load(arguments)
-        variables = variables_of(f)
-        holders = [getattr(f, "__self__", f), *self._others, *(value for _, _, value in variables)]
-        named = attributes_named_by(f, holders)
+        state = state_of(f, self._others)
         with kp.capture(device, reuse_memory=True, for_export=for_export) as self._graph:
             recording = Recording(self._graph)
             try:
                 with Setting("recording", recording):
-                    for holder in filter(has_state, holders):
+                    for holder in filter(has_state, state.holders):
                         watch(holder)
                     self._keep(self._call(f, form, arguments), recording)
             except BaseException:
@@ -59,7 +57,7 @@ class Replay:
         self._written = [weakref.ref(memory) for memory in {*recording.written, *self._grad_memories()}]
         self._written_slots = [at for at, slot in enumerate(self._slots) if slot.memory in recording.written]
         self._touched = weakref.WeakSet(filter(None, (memory() for memory in recording.read)))
-        self._guards = Guards(variables, named, recording)
+        self._guards = Guards(state, recording)
         self._leaves_tensors = self._has_survivors(recording)
         try:
             self._refuse_aliases(arguments)

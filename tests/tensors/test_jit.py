@@ -308,3 +308,34 @@ def test_a_list_of_layers_is_guarded():
 def test_changing_a_dict_among_the_arguments_is_an_error(change):
     with pytest.raises(kp.CaptureError, match="a list or a dict among the arguments"):
         T.jit(change)({"h": T.ones(1)})
+
+
+GAIN, SETTINGS = 2, types.SimpleNamespace(inner=types.SimpleNamespace(shift=0))
+
+
+class Shifter:
+    @staticmethod
+    def shifted(x):
+        return x + SETTINGS.inner.shift
+
+
+class Gain(T.nn.Module):
+    def __init__(self):
+        self.helper = Shifter()
+
+    @property
+    def gain(self):
+        return GAIN
+
+    def forward(self, x):
+        return self.helper.shifted(x * self.gain)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda x: model(x)], ids=["module", "function"])
+def test_the_globals_that_only_methods_name_are_guarded(wrap, monkeypatch):
+    step, one = T.jit(wrap(T.nn.Sequential(T.nn.ReLU(), Gain()))), T.ones(())
+    assert [step(one).item(), step(one).item(), step.recordings] == [2, 2, 1]
+    monkeypatch.setitem(globals(), "GAIN", 3)
+    assert step(one).item() == 3
+    monkeypatch.setattr(SETTINGS.inner, "shift", 10)
+    assert [step(one).item(), step(one).item(), step.recordings] == [13, 13, 3]
