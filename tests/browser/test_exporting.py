@@ -209,3 +209,9 @@ def test_a_failure_at_any_point_leaves_the_earlier_bundle(tmp_path, monkeypatch,
         with pytest.raises(OSError, match="no space left"):
             T.export(lambda x: x + 1, T.ones(3), to=tmp_path)
         assert contents(tmp_path) == before
+
+
+@on_cpu
+def test_four_halves_that_move_together_are_no_64_bit_type(tmp_path):
+    folder = T.export(lambda x: T.astype(x, T.float16), T.ones(64), to=tmp_path / "bundle")
+    assert any("vec2<u32>" in shader.read_text() for shader in folder.rglob("*.wgsl"))
