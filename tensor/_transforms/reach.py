@@ -92,7 +92,7 @@ def _members_within(roots: Sequence[object]) -> dict[str, list[object]]:
 
 def _within(roots: Sequence[object]) -> Iterator[object]:
     """They and the objects that they hold, nearest first."""
-    queue, seen = list(roots), set()
+    queue, seen = list(roots), set[int]()
     for item in queue:
         yield item
         is_container = isinstance(item, tuple | list | dict)
