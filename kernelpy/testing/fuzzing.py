@@ -28,7 +28,7 @@ from kernelpy.testing.trial import Launch
 _MAX_VOLUME = 1 << 16  # of all the dimensions together, which stands for the work of a launch
 _SPARE_TRIPS = 10_000
 _MAX_CLEARINGS = 48
-_TRIES_AT_A_MISSED_SIZE = 12
+_TRIES_AT_A_MISS = 12
 
 
 def fuzz(
@@ -57,7 +57,10 @@ def fuzz(
     for name in search.dimensions:
         for size in KEY_SIZES if name not in search.sizes else ():
             if search.failure is None and size not in search.seen[name]:
-                search.run(_TRIES_AT_A_MISSED_SIZE, {name: size})
+                search.run(_TRIES_AT_A_MISS, {name: size})
+    for layout in LAYOUTS:
+        if search.failure is None and search.untried[layout]:
+            search.run(_TRIES_AT_A_MISS, {}, layout)
     if search.failure is not None:
         search.clear_what_does_not_matter()
         raise search.comparison.error(*search.failure)
@@ -82,6 +85,10 @@ class _Search:
         if unknown := sizes.keys() - self.dimensions:
             raise ValueError(f"sizes= names {min(unknown)}, but the dimensions are: {', '.join(self.dimensions)}")
         self.seen: defaultdict[str, set[int]] = defaultdict(set)
+        self.free_layouts = [
+            name for name, spec in described.arguments.items() if isinstance(spec, Input | Output) and not spec.layout
+        ]
+        self.untried = {layout: set(self.free_layouts) for layout in LAYOUTS}  # the arrays that have not had it
         self.failure: tuple[Launch, Finding] | None = None  # the latest, which Hypothesis makes the smallest
 
     def shape_of(self, name: str, spec: Any) -> Shape:
@@ -90,7 +97,7 @@ class _Search:
             return spec.shape
         return spec if isinstance(spec, str) and name not in self.constants else ()
 
-    def run(self, examples: int, pinned: Dimensions) -> None:
+    def run(self, examples: int, pinned: Dimensions, layout: str | None = None) -> None:
         @hypothesis.settings(
             max_examples=examples,
             database=None,
@@ -104,13 +111,20 @@ class _Search:
         @hypothesis.given(st.data())
         def check(data: st.DataObject) -> None:
             dimensions = self.draw_dimensions(data.draw, pinned)
-            launch = self.draw_launch(data.draw, dimensions)
-            if self.failure or not pinned or any(size not in self.seen[name] for name, size in pinned.items()):
+            layouts = self.draw_layouts(data.draw, layout)
+            launch = self.draw_launch(data.draw, dimensions, layouts)
+            if self.failure or not self.has_tried(pinned, layout):
                 self.check(launch, dimensions)
+                self.note(launch, dimensions, layouts)
 
         # A device that fails only now and then has still failed. If every size is passed over, nothing is compared.
         with suppress(_Failed, _Abandoned, hypothesis.errors.Flaky, hypothesis.errors.Unsatisfiable):
             (check if self.seed is None else hypothesis.seed(self.seed)(check))()
+
+    def has_tried(self, pinned: Dimensions, layout: str | None) -> bool:
+        if layout is not None:
+            return not self.untried[layout]
+        return bool(pinned) and all(size in self.seen[name] for name, size in pinned.items())
 
     def check(self, launch: Launch, dimensions: Dimensions) -> None:
         volume = math.prod(max(1, size) for size in dimensions.values())
@@ -119,7 +133,7 @@ class _Search:
         except Finding as finding:
             self.failure = launch, finding
         else:
-            return self.note(launch, dimensions)
+            return
         raise _Abandoned if isinstance(self.failure[1], Runaway) else _Failed
 
     def clear_what_does_not_matter(self) -> None:
@@ -146,13 +160,16 @@ class _Search:
                 return True
         return False
 
-    def note(self, launch: Launch, dimensions: Dimensions) -> None:
-        """A size counts as tried only if the rest of the example gave a fault the chance to show."""
+    def note(self, launch: Launch, dimensions: Dimensions, layouts: Mapping[str, str]) -> None:
+        """A size or layout counts as tried only if the rest of the example gave a fault the chance to show."""
         arrays = [value for value in launch.arguments.values() if isinstance(value, np.ndarray) and value.size]
         if all(any(array.tobytes()) for array in arrays):
             for name, size in dimensions.items():
                 if size == 0 or 0 not in dimensions.values():
                     self.seen[name].add(size)
+            if all(size > 1 or name in self.sizes for name, size in dimensions.items()):
+                for name, layout in layouts.items():
+                    self.untried[layout].discard(name)
 
     def draw_dimensions(self, draw: Draw, pinned: Dimensions) -> Dimensions:
         given = {**self.sizes, **{name: strategies.sizes([size]) for name, size in pinned.items()}}
@@ -163,8 +180,12 @@ class _Search:
             dimensions[name] = draw(strategies.sizes(strategies.boundaries(workgroup, max(room, 3))))
         return {name: dimensions[name] for name in self.dimensions}
 
-    def draw_launch(self, draw: Draw, dimensions: Dimensions) -> Launch:
-        is_mild, is_contiguous = draw(st.booleans()), not draw(st.booleans())
+    def draw_layouts(self, draw: Draw, pinned: str | None) -> dict[str, str]:
+        choices = (pinned,) if pinned else LAYOUTS if draw(st.booleans()) else LAYOUTS[:1]
+        return {name: draw(st.sampled_from(choices)) for name in self.free_layouts}
+
+    def draw_launch(self, draw: Draw, dimensions: Dimensions, layouts: Mapping[str, str]) -> Launch:
+        is_mild = draw(st.booleans())
 
         def argument(name: str, spec: Any) -> Any:
             if isinstance(spec, st.SearchStrategy):
@@ -175,7 +196,7 @@ class _Search:
             elements = None if isinstance(spec, Output) or 0 in shape else _elements(spec.elements, dimensions)
             if isinstance(spec, Scalar):
                 return strategies.draw_array(draw, spec.dtype, (), elements, is_mild=is_mild)[()]
-            layout = spec.layout or draw(st.sampled_from(LAYOUTS[:1] if is_contiguous else LAYOUTS))
+            layout = spec.layout or layouts[name]
             if isinstance(spec, Output):
                 return replace(spec, shape=shape, layout=layout)
             return specs.laid_out(strategies.draw_array(draw, spec.dtype, shape, elements, is_mild=is_mild), layout)
