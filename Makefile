@@ -5,7 +5,7 @@
 #   make lint
 #   make api              rewrites the listing of public names, tests/release/api.txt
 #   make check-install    installs a wheel and a git URL into clean environments, and uses them
-#   make bench [ROWS="mandelbrot saxpy"]
+#   make bench [ROWS="mandelbrot saxpy"]   prints a table, and draws benchmarks.png
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -42,7 +42,7 @@ check-install: $(call extras,dev)
 	$(BIN)/python -m tests.release.installing
 
 bench: $(call extras,benchmarks)
-	$(BIN)/python -m benchmarks $(or $(ROWS),cpu gpu)
+	$(BIN)/python -m benchmarks --chart benchmarks.png $(or $(ROWS),cpu gpu)
 
 .venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'

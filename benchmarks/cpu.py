@@ -53,8 +53,8 @@ def tree_sum(n: int) -> Times:
     return compare(wall_clock(ours), wall_clock(lambda: np.sum(x)))
 
 
-def launch(n: int) -> Times:
-    ours, peer = kernels.saxpy, require_module("benchmarks.numba_kernels").saxpy
+def launch(peer_name: str, n: int) -> Times:
+    ours, peer = kernels.saxpy, getattr(require_module("benchmarks.numba_kernels"), peer_name)
     x, y, out, expected = random(n), random(n), poisoned(n), poisoned(n)
     # A Python float is what users pass, and it is the fastest thing for Numba to unbox.
     ours[n](2.0, x, y, out)

@@ -57,3 +57,6 @@ def stencil(x, out):
 def saxpy(a, x, y, out):
     for i in prange(len(out)):
         out[i] = a * x[i] + y[i]
+
+
+serial_saxpy = njit(error_model="numpy")(saxpy.py_func)

@@ -44,7 +44,7 @@ def cpu_attention(*shape: int) -> Times:
     return compare(wall_clock(lambda: lib.attention(*ours, causal=True)), wall_clock(attend))
 
 
-def cuda_attention(*shape: int) -> Times:
+def cuda_attention(backend: str, *shape: int) -> Times:
     torch, where = require_torch(), require_device("cuda")
     ours, theirs = zip(*(_on_both(where, kp.bf16, shape) for _ in "qkv"), strict=True)
     choice = require_module("torch.nn.attention")
@@ -52,7 +52,7 @@ def cuda_attention(*shape: int) -> Times:
     def attend() -> object:
         return torch.nn.functional.scaled_dot_product_attention(*theirs, is_causal=True)
 
-    with choice.sdpa_kernel(choice.SDPBackend.FLASH_ATTENTION):
+    with choice.sdpa_kernel(getattr(choice.SDPBackend, backend)):
         _check(lib.attention(*ours, causal=True).numpy(), attend().float().cpu().numpy(), kp.bf16)
         batch = _batch(4 * np.prod(shape) * shape[2])
         return compare(

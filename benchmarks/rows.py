@@ -21,56 +21,13 @@ from benchmarks import (
     tensors,
     training,
 )
+from benchmarks.targets import AtMost, Faster, Reported
 from benchmarks.timing import Times
 
 M = 2**20
 SCALING_CORES = 16
 
 Cases = dict[str, Callable[[], Times]]
-
-
-@dataclass(frozen=True)
-class Faster:
-    """The peer's time over ours is at least this."""
-
-    factor: float
-
-    def ratio(self, times: Times) -> float:
-        return times.peer / times.ours
-
-    def is_met(self, times: Times) -> bool:
-        return self.ratio(times) >= self.factor
-
-    def __str__(self) -> str:
-        return f">= {self.factor:g}x speed"
-
-
-@dataclass(frozen=True)
-class AtMost:
-    """Our time over the peer's is at most this."""
-
-    factor: float
-    of: str = "time"  # or memory, in which case the two figures are bytes; or perplexity
-
-    def ratio(self, times: Times) -> float:
-        return times.ours / times.peer
-
-    def is_met(self, times: Times) -> bool:
-        return self.ratio(times) <= self.factor
-
-    def __str__(self) -> str:
-        return f"<= {self.factor:g}x {self.of}"
-
-
-@dataclass(frozen=True)
-class Reported:
-    """The peer's time over ours, with no target."""
-
-    def ratio(self, times: Times) -> float:
-        return times.peer / times.ours
-
-    def __str__(self) -> str:
-        return "none"
 
 
 @dataclass(frozen=True)
@@ -113,8 +70,10 @@ def _product_rows() -> list[Row]:
     ]:
         measure = partial(products.gpu_matmul, device, dtype, peer)
         rows.append(Row(f"{device}-matmul-{dtype}", device, peer, Faster(target), _shapes(measure, *shapes)))
-    flash = _shapes(products.cuda_attention, (4, 16, 4096, 64), (3, 7, 3001, 128))
-    return [*rows, Row("cuda-attention", "cuda", "PyTorch flash", Faster(1), flash)]
+    for peer, backend in [("PyTorch flash", "FLASH_ATTENTION"), ("cuDNN", "CUDNN_ATTENTION")]:
+        cases = _shapes(partial(products.cuda_attention, backend), (4, 16, 4096, 64), (3, 7, 3001, 128))
+        rows.append(Row("cuda-attention", "cuda", peer, Faster(1), cases))
+    return rows
 
 
 def _streaming_rows() -> list[Row]:
@@ -206,7 +165,8 @@ ROWS = [
     Row("stencil", "cpu", _NUMBA, Faster(0.95), _shapes(cpu.stencil, (4096, 4096), (4001, 4099))),
     Row("saxpy", "cpu", _NUMBA, Faster(0.95), _lengths(cpu.saxpy, 32 * M, 32_000_011)),
     Row("tree-sum", "cpu", "np.sum", Faster(0.25), _lengths(cpu.tree_sum, 16 * M, 16_000_057)),
-    Row("launch", "cpu", _NUMBA, AtMost(2), _lengths(cpu.launch, 61)),
+    Row("launch", "cpu", _NUMBA, AtMost(2), _lengths(partial(cpu.launch, "saxpy"), 61)),
+    Row("launch", "cpu", "Numba serial", AtMost(1), _lengths(partial(cpu.launch, "serial_saxpy"), 61)),
     Row("first-result", "cpu", _NUMBA, Faster(2.5), {"saxpy": partial(first_result.against_numba, parallel=True)}),
     Row(
         "first-result",
