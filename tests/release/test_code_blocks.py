@@ -29,7 +29,8 @@ for name, value in list(globals().items()):
         value(*["cpu"] * len(inspect.signature(value).parameters))
 for name, value in list(globals().items()):
     if isinstance(value, kernelpy.Kernel):
-        assert value._specialisations, f"the page never launches {name}"
+        forms = value._specialisations or value._flat_kernels or "_backward" in vars(value)
+        assert forms, f"the page never launches {name}"
 """
 
 

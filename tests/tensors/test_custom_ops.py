@@ -146,7 +146,8 @@ def test_a_backward_pass_that_fails_changes_no_gradient():
     def refuse(*_):
         raise RuntimeError("no gradient today")
 
-    early = cube_op(refuse)(T.ones(2, requires_grad=True), 1.0)
+    x = T.ones(2, requires_grad=True)  # the pass skips an op whose leaves are gone
+    early = cube_op(refuse)(x, 1.0)
     fresh, used = T.ones(2, requires_grad=True), T.ones(2, requires_grad=True)  # the pass reaches these first
     used.grad = T.ones(2)
     with pytest.raises(RuntimeError, match="no gradient today"):

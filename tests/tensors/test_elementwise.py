@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import kernelpy as kp
 import tensor as T
 from tests.support.tensors import check_against_torch, normal
 
@@ -39,7 +40,7 @@ def test_gradients_at_ties_and_zeros():
         return lambda x, y: m.maximum(x, y) + 2 * m.minimum(x, y) + m.abs(x) + x**y + m.clip(x, 1, 2)
 
     x, y = np.array([[0, 0, 0, 1, 2, 3], [0, 1, 2, 1, 0, 3]], np.float32)
-    check_against_torch("cpu", function(T), function(torch), x, y, unfused=False)
+    check_against_torch(kp.device("cpu"), function(T), function(torch), x, y, unfused=False)
 
 
 SPECIAL = [math.nan, *(sign * each for each in (0.0, 1e-40, 0.5, 1, 2, 2.5, 3, 3e38, math.inf) for sign in (1, -1))]

@@ -49,7 +49,7 @@ PAIRS = {
 def test_two_derivatives_with_zeros_and_ties(name):
     """The square gives a linear function a second derivative."""
     ours, theirs = (lambda x, function=function: (function(x) + 1) ** 2 for function in PAIRS[name])
-    check_against_torch("cpu", ours, theirs, WITH_ZEROS, order=2)
+    check_against_torch(kp.device("cpu"), ours, theirs, WITH_ZEROS, order=2)
 
 
 @pytest.mark.parametrize("name", ["extremes", "cumulative_sum", "sort"])
