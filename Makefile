@@ -44,8 +44,10 @@ check-install: $(call extras,dev)
 bench: $(call extras,benchmarks)
 	$(BIN)/python -m benchmarks --chart benchmarks.png $(or $(ROWS),cpu gpu)
 
+# pip leaves an editable install without bytecode, and under PYTHONDONTWRITEBYTECODE each new process would pay for that.
 .venv/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@$(BIN)/python -m compileall -q kernelpy tensor tests/support
 	@touch $@
 
 $(BIN)/pip:

@@ -13,7 +13,7 @@ import numpy as np
 
 from kernelpy.backends.reference.interpreter import Interpreter
 from kernelpy.ir.numerics import Array, cast, is_float
-from kernelpy.ir.types import DType
+from kernelpy.ir.types import DType, f64
 from kernelpy.runtime.parameters import Const, Parameter
 from kernelpy.testing.agreement import reach
 from kernelpy.testing.bounds.accuracy import REAL, precision
@@ -25,6 +25,8 @@ from kernelpy.testing.findings import Finding, describe, first
 from kernelpy.testing.trial import Trial
 
 Reference = Callable[..., Any]
+
+_ERROR_OF_HUGE_TERMS = 2.0 ** (1024 - 32 - 53)  # the rounding of a term that is so large that 2^32 of them overflow
 
 
 class Expectation:
@@ -38,6 +40,7 @@ class Expectation:
         self.function = function
         self.inputs, self.by_name = _inputs(trial, function)
         self._calls: dict[bool, dict[str, Array]] = {}
+        self._overflows: list[object] = []  # that NumPy reported in those calls
 
     def expected(self, *, widen: bool) -> dict[str, Array]:
         if widen not in self._calls:
@@ -46,7 +49,8 @@ class Expectation:
                 [_widened(x) if widen else x for x in values.values()]
             )
             arguments = {name: whole[name] for name in self.inputs}
-            with np.errstate(all="ignore"), warnings.catch_warnings():
+            noting = np.errstate(all="ignore", over="call", call=lambda *report: self._overflows.append(report))
+            with noting, warnings.catch_warnings():
                 warnings.simplefilter("ignore", RuntimeWarning)
                 returned = self.function(**arguments) if self.by_name else self.function(*arguments.values())
             self._calls[widen] = self.by_output(returned)
@@ -105,16 +109,23 @@ class Expectation:
         if not close.all():
             bounds = _with_slack(self.trial.bounds(name, REAL), dtype)
             is_within = [is_loose(bounds) & contains(bounds, exactly(candidate)[0]) for candidate in candidates]
-            wrong = ~close & ~np.any(is_within, axis=0).reshape(actual.shape)
+            differs = ~close & ~self.may_have_overflowed(expected, actual, bounds) if dtype is f64 else ~close
+            wrong = differs & ~np.any(is_within, axis=0).reshape(actual.shape)
             if wrong.any():
                 self.fail(name, wrong, expected, reach(bounds, actual, expected, wrong))
-            coverage.add_bounded(LABEL, name, ~close, (actual, expected), bounds, dtype)
+            coverage.add_bounded(LABEL, name, differs, (actual, expected), bounds, dtype)
         if dtype.is_float and (overflowed := ~np.isfinite(actual) & np.isfinite(cast(expected, dtype.dtype))).any():
             # Where the function overflows in the same way, only a maths function is to blame.
             wrong = overflowed & ~close & ~self.is_finite(name, ForgivingSums, if_lost=True)
             wrong |= overflowed & close & self.is_finite(name, ForgivingFunctions, if_lost=False)
             if wrong.any():
                 self.fail(name, wrong, expected, 0, "The true result is finite: some step overflows, or is undefined.")
+
+    def may_have_overflowed(self, expected: Array, actual: Array, bounds: Interval) -> Array:
+        """Where the function, which has no wider type than f64, may have summed huge terms in a worse order."""
+        has_huge_terms = (bounds[-1] - bounds[0] > _ERROR_OF_HUGE_TERMS).reshape(actual.shape)
+        met_an_infinite_term = np.isinf(actual) & np.isnan(expected) & bool(self._overflows)
+        return np.asarray(has_huge_terms & np.isfinite(actual) & ~np.isfinite(expected) | met_an_infinite_term)
 
     def is_finite(self, name: str, interpreter: type[Interpreter], *, if_lost: bool) -> Array:
         try:

@@ -9,6 +9,7 @@ import atexit
 import hashlib
 import itertools
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -23,6 +24,7 @@ except (ImportError, RuntimeError) as error:  # the second is for a missing MPI 
 Comm = MPI.Intracomm
 
 _ANSWER = np.dtype([("has_left", "?"), ("plan", "S32"), ("weight", "f8")])
+_FORWARDING_SECONDS = 1.0  # an abort drops whatever output mpiexec has not yet passed on
 _groups: list[Group] = []
 
 
@@ -105,6 +107,7 @@ def _abort(*exception: Any, report: Any = sys.excepthook) -> NoReturn:
         report(*exception)
         sys.stdout.flush()
         sys.stderr.flush()
+        time.sleep(_FORWARDING_SECONDS)
     finally:
         MPI.COMM_WORLD.Abort(1)
 

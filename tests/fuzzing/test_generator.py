@@ -39,7 +39,7 @@ def emitted(translations):
 
 
 def test_a_batch_has_every_op_that_the_front_end_names(emitted):
-    trees = [ast.parse(file.read_text()) for file in Path(kernelpy.lang.__file__).parent.glob("*.py")]
+    trees = [ast.parse(file.read_text()) for file in Path(kernelpy.lang.__file__).parent.rglob("*.py")]
     names = {node.attr for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     wanted = {op for op in ops.TABLE.values() if op.name.upper() in names} - {ops.RESULT}  # the maths library's
     wanted -= {op for op in wanted if op.rule is ops.Rule.TILE or op in ops.IN_SUBGROUP}  # as docs/testing.md says

@@ -124,10 +124,8 @@ def test_merged_threads_that_store_in_reverse(monkeypatch, expect_found):
 
 @only_on("cpu")
 def test_a_loop_that_makes_an_even_number_of_trips(monkeypatch, expect_found):
-    trips = unit_steps._UnitSteps.trips
-    monkeypatch.setattr(
-        unit_steps._UnitSteps, "trips", lambda self, *bounds: self.b.emit(ops.AND, trips(self, *bounds), 6)
-    )
+    trips = unit_steps.count_trips
+    monkeypatch.setattr(unit_steps, "count_trips", lambda b, *bounds: b.emit(ops.AND, trips(b, *bounds), 6))
     expect_found(r", -2, -2\)")
 
 

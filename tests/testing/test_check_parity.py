@@ -156,6 +156,15 @@ def test_a_sum_may_overflow_on_its_way_to_a_finite_result():
         check_parity(row_means, 1, (abs(x), floats(0)), devices=[], reference=lambda x: -1e38)
 
 
+@pytest.mark.parametrize("huge", [np.finfo(np.float64).max, 1e308])
+def test_a_reference_in_f64_may_overflow_where_the_kernel_does_not(huge):
+    x, out = np.array([[huge, -huge, -huge], [1, 2, 3], [np.inf, -huge, -huge]]), np.zeros(3)
+    backwards = lambda x: x[:, ::-1].cumsum(1)[:, -1] / 3  # noqa: E731
+    assert check_parity(row_means, 3, (x, out), devices=[], reference=backwards) == {"reference=": 1}
+    with pytest.raises(ParityError, match=r"differ at out\[1\] \(2 of 3"):
+        check_parity(row_means, 3, (x, out), devices=[], reference=lambda x: np.full(3, np.nan))
+
+
 def test_outputs_may_be_described_and_inputs_may_not():
     assert check_parity(grow, 2, dict(x=floats(1, 2), out=output(kp.f32, 2)), devices="cpu") == {"cpu": 2}
     with pytest.raises(ParityError, match=r"out\[2\] is left unwritten"):
