@@ -178,7 +178,8 @@ def _select_item(items: Sequence[Any], index: Scalar) -> Any:
 def _checked(item: object, length: Value, subject: str, details: tuple[Value, ...]) -> Value:
     """`item` as an offset from the start of an axis, in the type of `length`."""
     if isinstance(item, slice) or item is None or item is Ellipsis:
-        raise CompileError("a kernel cannot slice an array", "Index one element, or slice it before the launch.")
+        hint = "Loop over range(start, stop) and index each element, or slice the array before the launch."
+        raise CompileError("a kernel cannot slice an array", hint)
     number = as_number(item)
     given = number.dtype if isinstance(number, Scalar) else common_type([], [number])
     if given is bool_ or given.is_float:

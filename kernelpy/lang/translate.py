@@ -63,6 +63,11 @@ class _Call(Statements):
         if isinstance(function, Closure):
             frame = Frame(function.source, function.enclosing.function, {}, function.enclosing)
             return self._inline(frame, function.signature, args, keywords)
+        if str(getattr(function, "__module__", "")).partition(".")[0] == "numpy":
+            raise CompileError(
+                f"np.{getattr(function, '__name__', type(function).__name__)}() cannot be called in a kernel",
+                "Of NumPy, a kernel has the elementwise functions. Reduce in a loop; make an array with kp.local.",
+            )
         if isinstance(function, FunctionType):
             return (self._weighed if is_intrinsic(function) else self._helper)(function, args, keywords)
         if isinstance(function, MethodType):
@@ -88,8 +93,6 @@ class _Call(Statements):
         return result
 
     def _helper(self, function: FunctionType, args: list[Any], keywords: dict[str, Any]) -> Any:
-        if str(function.__module__).partition(".")[0] == "numpy":
-            raise CompileError(f"np.{function.__name__}() cannot be called in a kernel", "Use kp.* or a loop.")
         frame = Frame(source_of(function), function, {})
         frame.observe(getattr, function, "__code__")  # notebooks reload a module by replacing these
         if function.__defaults__:

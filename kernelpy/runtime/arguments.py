@@ -144,7 +144,7 @@ class Arguments:
             integer = self.default_int if i32.min <= value <= i32.max else i64
             natural = self.default_float if isinstance(value, float) else integer if is_weak else bool_
         else:
-            hint = "; convert it with np.asarray" if isinstance(value, list) or hasattr(value, "shape") else _CONST_HINT
+            hint = _hint_for(value)
             raise TypeError(f"expected a NumPy array, a kp.Array or a number, but got {type(value).__name__}{hint}")
         if annotation is float and not natural.is_float and is_weak:
             return self.default_float
@@ -229,3 +229,9 @@ def _allows(annotation: object, actual: ArrayAnnotation) -> bool:
 
 def _show(annotation: object) -> str:
     return annotation.__name__ if isinstance(annotation, type) else str(annotation)
+
+
+def _hint_for(unusable: object) -> str:
+    if hasattr(unusable, "nnz"):  # np.asarray would give one object
+        return "; pass the arrays of a sparse matrix, such as .indptr, .indices and .data"
+    return "; convert it with np.asarray" if isinstance(unusable, list) or hasattr(unusable, "shape") else _CONST_HINT
