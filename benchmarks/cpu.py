@@ -41,6 +41,13 @@ def saxpy(n: int) -> Times:
     return _against_numba("saxpy", [np.float32(1.7), random(n), random(n)], poisoned(n))
 
 
+def sparse_product(rows: int, mean_length: int) -> Times:
+    generator = np.random.default_rng(0)
+    starts = np.cumsum([0, *generator.geometric(1 / mean_length, rows)], dtype=np.int32)
+    columns = generator.integers(0, rows, starts[-1], np.int32)
+    return _against_numba("sparse_product", [starts, columns, random(len(columns)), random(rows)], poisoned(rows))
+
+
 def tree_sum(n: int) -> Times:
     x, sums = random(n), poisoned(math.ceil(n / kernels.BLOCK))
 

@@ -74,3 +74,12 @@ def block_sums(x, out):
         step //= 2
     if t == 0:
         out[kp.group_id()] = part[0]
+
+
+@kernel
+def sparse_product(starts, columns, values, x, out):
+    row = kp.global_id()
+    total = 0
+    for k in range(starts[row], starts[row + 1]):
+        total += values[k] * x[columns[k]]
+    out[row] = total

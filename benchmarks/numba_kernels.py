@@ -60,3 +60,12 @@ def saxpy(a, x, y, out):
 
 
 serial_saxpy = njit(error_model="numpy")(saxpy.py_func)
+
+
+@parallel
+def sparse_product(starts, columns, values, x, out):
+    for row in prange(len(out)):
+        total = f32(0)
+        for k in range(starts[row], starts[row + 1]):
+            total += values[k] * x[columns[k]]
+        out[row] = total

@@ -74,3 +74,26 @@ def test_barriers_gathers_and_atomics_compile_without_half_helpers(machine):
 def test_the_thread_pool_compiles(machine, pause):
     with jit.optimised(pool.source(machine), machine) as module:
         assert pause in jit._target_machine(machine).emit_assembly(module)
+
+
+@kp.kernel
+def list_sums(starts, where, x, out, term: kp.Const):
+    i, total = kp.global_id(), 0
+    for k in range(starts[i], starts[i + 1]):
+        total += term(x[where[k]])
+    out[i] = total
+
+
+@pytest.mark.parametrize(("term", "has_lanes"), [(abs, False), (math.sin, True)])
+def test_ragged_lists_have_lanes_only_for_arithmetic(term, has_lanes):
+    indices = np.zeros((2, 4), np.int32)
+    text = assembly(list_sums, AVX512, indices[0].copy(), indices[1].copy(), floats(), floats(), term)
+    assert ("vaddps" in text) == has_lanes
+
+
+def test_scalar_code_wraps_and_checks_its_indices():
+    starts, x, out = np.int32([0, 2, 2, 3]), np.float32([1, -2, 4]), np.full(3, np.nan, np.float32)
+    list_sums[3](starts, np.int32([0, -2, -1]), x, out, abs)
+    assert out.tolist() == [3, 0, 4]
+    with pytest.raises(IndexError, match="index 3 is out of range for axis 0 of x"):
+        list_sums[3](starts, np.int32([0, 1, 3]), x, out, abs)

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from kernelpy.analysis.effects import trip_count, use_counts
+from kernelpy.analysis.effects import buffers, trip_count, use_counts
 from kernelpy.analysis.uniformity import Divergence, is_private
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.subgroups import EXCHANGES
@@ -34,6 +34,7 @@ from kernelpy.ir.types import f64
 
 _MAX_WIDTH = 64  # a mask fits one integer register
 _MAX_STREAMS = 8  # more rows than this, walked together, evict each other from the first-level cache
+_MAX_COST_PER_GATHER = 2  # with more arithmetic than this, lanes pay
 # A longer body is compiled once, with masks, and outside the loop over units: what LLVM spends on a
 # loop grows faster than the loop does, and a call for each unit is cheap beside such a body.
 _MAX_SHORT_COST = 600
@@ -47,9 +48,12 @@ class Plan:
     def __init__(self, program: Program, machine: Machine) -> None:
         self.program = program
         self.machine = machine
-        self.divergence = Divergence(program, self._differs_between_lanes)
         self.uses = use_counts(program.body)
         self.indices = _feeding_addresses(program.body)
+        self.divergence = Divergence(program, self._differs_between_lanes)
+        self.is_scalar = self._only_gathers_ragged_lists()
+        if self.is_scalar:
+            self.divergence = Divergence(program, lambda _: False)
         self.unmasked_writes = set(_writes_that_only_the_loop_reads(program.body))
         self.due = {check: values for block in all_blocks(program.body) for check, values in _due_at_checks(block)}
         self.width = self._choose_width()
@@ -63,8 +67,27 @@ class Plan:
     def _differs_between_lanes(self, value: Value) -> bool:
         return self.runs_along_lanes(value) if isinstance(value, Position) else is_private(value)
 
+    def _only_gathers_ragged_lists(self) -> bool:
+        """As a sparse product does. A gather is no faster than its loads, and lanes would wait for the longest list."""
+        body = self.program.body
+        if self.program.workgroup or buffers(body, Space.LOCAL) or any(map(is_private, instructions(body))):
+            return False
+        loops = [s for s in walk(body) if isinstance(s, For | Loop)]
+        if not loops or not all(isinstance(s, For) and self._is_gathered(s.start) for s in loops):
+            return False
+        gathers = {instr for loop in loops for instr in instructions(loop.body) if self._is_gathered(instr)}
+        arithmetic = (i for i in instructions(body) if i.op.effect is Effect.NONE and i not in self.indices)
+        return sum(instr.op.cost for instr in arithmetic) <= _MAX_COST_PER_GATHER * len(gathers)
+
+    def _is_gathered(self, value: Value) -> bool:
+        while isinstance(value, Instr) and value.op is ops.CAST:
+            value = value.args[0]
+        return isinstance(value, Instr) and value.op is ops.LOAD and value in self.divergence
+
     def _choose_width(self) -> int:
         """Several hardware vectors at once, so that the processor has independent work while it waits."""
+        if self.is_scalar:
+            return 1
         if self.program.is_lockstep:
             return math.prod(self.program.workgroup or ())
         body = self.program.body

@@ -26,8 +26,10 @@ class RowEmitter(ChunkEmitter):
         column = f.binary("mul nuw nsw", indices[-1], self.plan.width)
         for axis, index in enumerate([*indices[:-1], column]):
             id = position(Id.GLOBAL, axis, dtype, None)
-            self.values[id] = Lanes(None, f.convert("trunc nuw nsw", index, element(dtype)), int(index is column))
-        self.mask = self.lanes.leading_mask(f.binary("sub", self.row_length, column)) if masked else None
+            stride = int(index is column and not self.plan.is_scalar)
+            self.values[id] = Lanes(None, f.convert("trunc nuw nsw", index, element(dtype)), stride)
+        is_ragged = masked and not self.plan.is_scalar
+        self.mask = self.lanes.leading_mask(f.binary("sub", self.row_length, column)) if is_ragged else None
         self.block(self.plan.program.body)
 
     def run_units(self, first: Operand, last: Operand, counts: Sequence[Operand]) -> None:
