@@ -81,7 +81,7 @@ def _search(function: FunctionType) -> Source:
         )
     raise CompileError(
         f"Python kept no source text for {function.__name__}()",
-        "Define it in a file or a notebook, or pass its text to kp.kernel_from_source(text).",
+        "Define it in a file or a notebook cell without %%time, or pass its text to kp.kernel_from_source(text).",
     )
 
 
