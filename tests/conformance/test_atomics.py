@@ -127,6 +127,25 @@ def test_many_workgroups_add_to_the_same_elements(device):
     assert (np.abs(sums - np.bincount(x, weights)) <= 1e-5 * np.bincount(x, np.abs(weights))).all()
 
 
+@pytest.mark.parametrize("share", [1, 0.8])
+def test_runs_of_threads_with_one_element_some_of_which_skip_it(device, share):
+    @kp.kernel
+    def gathered(at, x, takes_part, sums, least):
+        i = kp.global_id()
+        if takes_part[i]:
+            kp.atomic_add(sums, at[i], x[i])
+            kp.atomic_min(least, at[i], int(x[i]))
+
+    random = np.random.default_rng(0)
+    at = np.repeat(np.arange(170, dtype=np.int32) % 50, [*range(70), *[1] * 100])
+    x, takes_part = random.integers(1, 1000, len(at)).astype(np.float32), random.random(len(at)) < share
+    sums, (least, expected) = np.zeros(50, np.float32), np.full((2, 50), 1000, np.int32)
+    gathered[len(at)](at, x, takes_part, sums, least, device=device)
+    np.minimum.at(expected, at[takes_part], x[takes_part].astype(np.int32))
+    assert_same(sums, np.bincount(at, x * takes_part).tolist())
+    assert_same(least, expected.tolist())
+
+
 def test_a_histogram_through_shared_memory(device):
     @kp.kernel(workgroup=256)
     def histogram(x, counts):

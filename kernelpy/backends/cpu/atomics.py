@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from kernelpy.backends.cpu.assembly import I1, I32, VOID, Operand, Type
+from kernelpy.backends.cpu.assembly import I1, I32, VOID, Operand, Type, sequence
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.spellings import constant, element, spell
 from kernelpy.ir import ops
@@ -37,29 +37,32 @@ class Atomics:
 
     def _update_in_runs(self, instr: Instr, combine: Op, args: Sequence[Lanes], mask: Operand | None) -> None:
         """Neighbouring lanes with one address share an atomic, which costs more than all the rest."""
-        f, dtype, type = self.f, instr.dtype, Type(element(instr.dtype))
-        offset_type = self.lanes.vector(args[0]).type.scalar
-        is_open, place, total = f.slot(I1, "in_run"), f.slot(offset_type, "place"), f.slot(type, "total")
+        f, (offsets, totals) = self.f, map(self.lanes.vector, args)
 
-        def close() -> None:
-            with f.when(f.load(I1, is_open)):
-                self._update(instr, f.load(offset_type, place), f.load(type, total))
+        def earlier(vector: Operand, distance: int) -> Operand:
+            return f.shuffle(vector, [max(lane - distance, 0) for lane in range(self.width)])
 
-        with self.lanes.each_lane(args[:1], mask) as (_, (offset,)):  # an atomic waits alone for its cache line
-            address = f.offset(self.addresses[instr.buffer], type, offset)
-            f.call(VOID, "llvm.prefetch.p0", address, *map(I32.constant, _FOR_WRITING_SOON))
-        f.store(I1.constant(0), is_open)
-        f.store(offset_type.constant(0), place)
-        nothing = constant(const(dtype, _identity(combine, dtype)))
-        f.store(nothing, total)
-        with self.lanes.each_lane(args, mask) as (_, (offset, value)):
-            with f.when(f.binary("icmp ne", offset, f.load(offset_type, place))):
-                close()
-                f.store(nothing, total)
-            f.store(spell(f, combine, (f.load(type, total), value), dtype, dtype), total)
-            f.store(offset, place)
-            f.store(I1.constant(1), is_open)
-        close()
+        # Whether each lane is in the run of the lane before it.
+        joins = f.binary("icmp ne", sequence("i32", range(self.width)), 0)
+        joins = f.binary("and", joins, f.binary("icmp eq", offsets, earlier(offsets, 1)))
+        if mask is not None:
+            joins = f.binary("and", joins, f.binary("and", mask, earlier(mask, 1)))
+        has_runs = f.any(joins)
+        with f.when(f.invert(has_runs)):
+            self._update_each(instr, offsets, totals, mask)
+        with f.when(has_runs):
+            is_last = f.both(mask, f.invert(f.shuffle(joins, [*range(1, self.width), 0])))
+            for distance in (1 << step for step in range((self.width - 1).bit_length())):  # a scan within each run
+                combined = spell(f, combine, (earlier(totals, distance), totals), instr.dtype, instr.dtype)
+                totals, joins = f.select(joins, combined, totals), f.binary("and", joins, earlier(joins, distance))
+            self._update_each(instr, offsets, totals, is_last)
+
+    def _update_each(self, instr: Instr, offsets: Operand, values: Operand, mask: Operand | None) -> None:
+        with self.lanes.each_lane([Lanes(offsets)], mask) as (_, (offset,)):  # an atomic waits alone for its cache line
+            address = self.f.offset(self.addresses[instr.buffer], values.type.scalar, offset)
+            self.f.call(VOID, "llvm.prefetch.p0", address, *map(I32.constant, _FOR_WRITING_SOON))
+        with self.lanes.each_lane([Lanes(offsets), Lanes(values)], mask) as (_, scalars):
+            self._update(instr, *scalars)
 
     def _reduce(self, combine: Op, vector: Operand, mask: Operand | None, dtype: DType) -> Operand:
         f = self.f

@@ -8,7 +8,7 @@ into one scalar test, even for an index that is wrapped, clamped or divided on t
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from kernelpy.backends.cpu.assembly import I1, I32, I64, Function, Operand, sequence
@@ -78,7 +78,6 @@ class LaneArithmetic:
         """A loop over the lanes that are on, giving each one's number and values."""
         f = self.f
         columns = [value if value.is_uniform else Lanes(self.vector(value)) for value in values]
-        bits = mask and f.convert("zext", f.mask_bits(mask), "i64")
         spilled = {}
         for column in columns:
             if column.vector is not None and column.vector.type.element != "i1":
@@ -90,9 +89,21 @@ class LaneArithmetic:
                 return self.lane(column, lane)
             return f.load(column.vector.type.scalar, f.offset(spilled[column], column.vector.type.scalar, lane))
 
-        with f.repeat(I64.constant(0), I64.constant(self.width), "lane") as lane:
-            with f.when(f.convert("trunc", f.binary("lshr", bits, lane), "i1")) if bits else nullcontext():
-                yield lane, [scalar(column, lane) for column in columns]
+        with self._each_set_bit(mask) if mask else f.repeat(I64.constant(0), I64.constant(self.width), "lane") as lane:
+            yield lane, [scalar(column, lane) for column in columns]
+
+    @contextmanager
+    def _each_set_bit(self, mask: Operand) -> Iterator[Operand]:
+        f = self.f
+        left, top, end = f.slot(I64, "lanes_left"), f.label("each_lane"), f.label("end_lane")
+        f.store(f.convert("zext", f.mask_bits(mask), "i64"), left)
+        f.start(top)
+        bits = f.load(I64, left)
+        f.leave_unless(f.binary("icmp ne", bits, 0), end)
+        f.store(f.binary("and", bits, f.binary("sub", bits, 1)), left)
+        yield f.intrinsic("cttz", bits, I1.constant("true"))
+        f.jump(top)
+        f.start(end)
 
     def shifted(self, x: Lanes, amount: Operand) -> Lanes:
         """`x` plus the same integer in every lane."""
