@@ -1,7 +1,7 @@
 # Each target installs what it needs into .venv the first time, and again when pyproject.toml changes.
 #
 #   make demo [IMAGE=photo.jpg]
-#   make test [PYTEST_ARGS="-k atomics"]
+#   make test [SLOW=1] [PYTEST_ARGS="-k atomics"]
 #   make lint
 #   make api              rewrites the listing of public names, tests/release/api.txt
 #   make check-install    installs a wheel and a git URL into clean environments, and uses them
@@ -27,7 +27,7 @@ demo: $(call extras,demo)
 	@$(BIN)/python examples/denoise.py $(if $(IMAGE),-- "$$IMAGE")
 
 test: $(call extras,dev nvrtc$(or $(CUDA_MAJOR),13))
-	$(BIN)/python -m pytest -n auto $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n auto $(if $(SLOW),,-m "not slow") $(PYTEST_ARGS)
 
 lint: $(call extras,dev)
 	$(BIN)/ruff check

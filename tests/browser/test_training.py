@@ -11,6 +11,7 @@ from tests.support.devices import only_on
 pytestmark = [only_on("cpu"), pytest.mark.usefixtures("device")]
 
 
+@pytest.mark.slow
 def test_an_mlp_computes_and_learns_as_in_python(page):
     T.manual_seed(0)
     model = nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Dropout(0.1), nn.Linear(16, 8))

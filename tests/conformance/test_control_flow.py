@@ -1,6 +1,7 @@
 """Threads that take different paths get what Python gives each of them."""
 
 import numpy as np
+import pytest
 
 import kernelpy as kp
 from tests.support.devices import require
@@ -282,6 +283,7 @@ def test_a_long_loop_finishes_or_says_that_it_could_not(device):
         assert_same(out, [100_000, state])
 
 
+@pytest.mark.slow
 def test_a_long_elif_chain(device):
     branches = 150  # WGSL nests braces 127 deep at most
     chain = "".join(f"    elif i == {n}:\n        out[i] = {n * n}\n" for n in range(1, branches))

@@ -329,6 +329,7 @@ def test_the_lowering_for_gpus_has_no_race():
 
 
 @only_on("cpu", "cuda", "webgpu")
+@pytest.mark.slow
 def test_the_examples_survive_the_fuzzer(device):
     options = dict(devices=[device], max_examples=6)
     a, b = array(kp.f16, "m, k", layout="contiguous"), array(kp.f16, "k, n", layout="offset")

@@ -20,6 +20,8 @@ from kernelpy.testing.programs.generator import draft
 from kernelpy.testing.programs.shrinking import smaller_failures
 from tests.support.compiling import translation
 
+pytestmark = pytest.mark.slow
+
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
 

@@ -27,6 +27,8 @@ from kernelpy.testing.programs.comparison import is_refusal
 from kernelpy.testing.programs.generator import draft
 from tests.support.devices import only_on
 
+pytestmark = pytest.mark.slow
+
 MAX_TRIES = 25
 
 

@@ -44,6 +44,7 @@ def test_two_ranks_match_one_process_and_their_disagreements_are_errors(device):
 
 
 @only_on("webgpu")
+@pytest.mark.slow
 def test_tensors_are_staged_through_the_host(device):
     succeed(device, "exchanging")
 

@@ -201,6 +201,7 @@ def test_the_most_parameters_and_the_longest_message(device, capsys):
         kernel[1](x, *range(1, len(names) + 1), device=device)
 
 
+@pytest.mark.slow
 def test_the_highest_rank(device):
     x = np.zeros((1,) * (limits.RANK.most - 1) + (3,), np.int32)
     kernel_of("x[(0,) * (x.ndim - 1) + (kp.global_id(),)] = x.ndim")[3](x, device=device)

@@ -55,6 +55,7 @@ def test_the_formulas_are_pytorchs(causal):
         np.testing.assert_allclose(ours, theirs.detach().numpy(), 0, 1e-14)
 
 
+@pytest.mark.slow
 def test_the_mask_ends_at_the_last_key_and_batches_broadcast(device):
     """Where queries outnumber keys, the first see none, and their NaNs go no further."""
     for m, n, causal in [(21, 17, True), (3, 19, True), (5, 18, False)]:

@@ -10,6 +10,8 @@ import kernelpy as kp
 from tests.release.pages import MANUAL, README, ROOT, python_blocks
 from tests.support.running import output_of, start_python
 
+pytestmark = pytest.mark.slow
+
 # A block that imports one of these is left out where its package is absent, so no later block may build on it.
 OPTIONAL = {
     "import jax": "jax",

@@ -16,6 +16,8 @@ import kernelpy as kp
 import tensor as T
 from tests.support.devices import only_on
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [5, 30, 7, 7, 12]
 
 

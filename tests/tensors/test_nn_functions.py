@@ -116,6 +116,7 @@ def test_layer_norm(rows, length):
     )
 
 
+@pytest.mark.slow
 def test_norms_to_the_second_derivative():
     x, w, b, options = normal(5, 7), normal(7), normal(7, seed=1), {"order": 2, "unfused": False}
     check_against_torch(REFERENCE, nn.layer_norm, lambda x: F.layer_norm(x, (7,)), x, order=2)

@@ -46,6 +46,7 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.slow
 def test_two_derivatives_with_zeros_and_ties(name):
     """The square gives a linear function a second derivative."""
     ours, theirs = (lambda x, function=function: (function(x) + 1) ** 2 for function in PAIRS[name])

@@ -105,6 +105,7 @@ def _perform(actions, tensors, is_torch):
 
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(st.lists(_ACTIONS, max_size=6))
+@pytest.mark.slow
 def test_any_sequence_of_writes_and_its_gradient(actions):
     inputs = [normal(6, seed=seed, dtype=np.float64) for seed in range(3)]
     ours, theirs = (lambda *x, t=is_torch: _perform(actions, x, t) for is_torch in (False, True))

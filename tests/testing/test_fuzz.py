@@ -17,6 +17,7 @@ PLANTED = {}
 
 @only_on("cpu", "cuda", "webgpu")
 @pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.slow
 def test_a_right_kernel_raises_no_alarm(device, name):
     case = RIGHT[name]
     require(device, *(spec.dtype for spec in case["args"].values() if hasattr(spec, "dtype")))
@@ -231,6 +232,7 @@ def test_a_wrong_call_says_what_is_wrong(change, error, message):
         fuzz(**RIGHT["saxpy"] | dict(devices=[]) | change)
 
 
+@pytest.mark.slow
 def test_the_example_shrinks_a_missing_barrier_to_one_element_past_a_tile():
     with pytest.raises(ParityError, match=r"(?s)race on [ab]_tile.*reads it here.*writes it here.*\(1, 9\).*\(9, 1\)"):
         missing_barrier.check(waits_to_refill=False)
