@@ -9,7 +9,7 @@ from typing import Any
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, Message, Value
+from kernelpy.ir.nodes import Message, Value
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.costly_calls import check_range
 from kernelpy.lang.frames import uncaptured
@@ -55,13 +55,9 @@ def items_of(iterable: Any) -> tuple[Any, ...]:
     """The items of something that is unrolled or unpacked."""
     counted = as_counted(iterable)
     if counted is not None:
-        bounds = counted.start, counted.stop, counted.step
-        if any(isinstance(bound, Scalar) and not isinstance(bound.value, Const) for bound in bounds):
-            raise CompileError(
-                f"this unrolls {describe(iterable)}, whose length must then be known at compile time",
-                "Write a plain `for` loop, or take the length from a literal, a global or a kp.Const parameter.",
-            )
-        indices = range(*(constant_int(bound, "the bound of a range") for bound in bounds))
+        what = f"this unrolls {describe(iterable)}, whose length"
+        hint = "Write a plain `for` loop, or take the length from a literal, a global or a kp.Const parameter."
+        indices = range(*(constant_int(bound, what, hint) for bound in (counted.start, counted.stop, counted.step)))
         check_range(indices)
         current().budget.spend_on_items(len(indices))
         return tuple(map(counted.item, indices))  # type: ignore[arg-type]

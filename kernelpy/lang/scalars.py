@@ -122,19 +122,20 @@ def as_number(thing: object) -> Number:
     raise CompileError(f"expected a number, but this is {describe(thing)}", getattr(type(thing), "_HINT", ""))
 
 
-def constant(thing: Any, what: str) -> Any:
+_WAYS_TO_A_CONSTANT = "Use a literal, a global, or a parameter annotated kp.Const."
+
+
+def constant(thing: Any, what: str, hint: str = _WAYS_TO_A_CONSTANT) -> Any:
     """The Python value of something that must be known at compile time."""
     if not isinstance(thing, Scalar):
         return thing
     if isinstance(thing.value, Const):
         return thing.value.value
-    raise CompileError(
-        f"{what} must be known at compile time", "Use a literal, a global, or a parameter annotated kp.Const."
-    )
+    raise CompileError(f"{what} must be known at compile time", hint)
 
 
-def constant_int(thing: Any, what: str) -> int:
-    number = constant(thing, what)
+def constant_int(thing: Any, what: str, hint: str = _WAYS_TO_A_CONSTANT) -> int:
+    number = constant(thing, what, hint)
     if not isinstance(number, int | np.integer):
         raise CompileError(f"{what} must be an integer, but it is {describe(thing)}")
     return int(number)

@@ -210,7 +210,11 @@ def test_attention_takes_huge_scores(device):
         (lambda x: lib.matmul(x, x.T.astype(np.float16)), TypeError, "f32 and f16"),
         (lambda x: lib.matmul(x.astype(int), x.T.astype(int)), TypeError, "floats"),
         (lambda x: lib.matmul(x, x.T, operands=[x]), TypeError, "only for an epilogue"),
-        (lambda x: lib.matmul(x, x.T, epilogue=max, operands=[x]), ValueError, r"shape \(2, 3\) .* to .* \(2, 2\)"),
+        (
+            lambda x: lib.matmul(x, x.T, epilogue=max, operands=[x]),
+            ValueError,
+            r"shape \(2, 3\) does not broadcast to the shape \(2, 2\)",
+        ),
         (lambda x: lib.attention(x, x.T, x), ValueError, "shapes"),
         (lambda x: lib.attention(x, x, x.astype(float)), TypeError, "one dtype"),
         (lambda x: lib.attention(x, x, whole((2, 300))), ValueError, "from 1 to 256"),

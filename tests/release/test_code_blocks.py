@@ -31,7 +31,8 @@ for name, value in list(globals().items()):
         value(*["cpu"] * len(inspect.signature(value).parameters))
 for name, value in list(globals().items()):
     if isinstance(value, kernelpy.Kernel):
-        forms = value._specialisations or value._flat_kernels or "_backward" in vars(value)
+        backward = vars(value).get("_backward")
+        forms = value._specialisations or value._flat_kernels or (backward and backward._kernels)
         assert forms, f"the page never launches {name}"
 """
 

@@ -4,16 +4,8 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
+from benchmarks.kernels import sparse_product
 from tests.support.devices import only_on
-
-
-@kp.kernel
-def sparse_product(indptr, indices, data, x, out):
-    row = kp.global_id()
-    total = 0
-    for k in range(indptr[row], indptr[row + 1]):
-        total += data[k] * x[indices[k]]
-    out[row] = total
 
 
 def test_a_csr_matrix_times_a_vector(device):

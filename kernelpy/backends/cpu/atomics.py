@@ -36,7 +36,7 @@ class Atomics:
         return Lanes(f.load(type, olds))
 
     def _update_in_runs(self, instr: Instr, combine: Op, args: Sequence[Lanes], mask: Operand | None) -> None:
-        """Neighbouring lanes with one address share an atomic, which costs more than all the rest."""
+        """Neighbouring lanes with one address share an atomic."""
         f, (offsets, totals) = self.f, map(self.lanes.vector, args)
 
         def earlier(vector: Operand, distance: int) -> Operand:
