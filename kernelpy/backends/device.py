@@ -86,12 +86,20 @@ class Launch(NamedTuple):
 class HotCall(NamedTuple):
     """A launch that is made often, as the Python that tests and packs it, and one example of its arguments."""
 
+    device: Device
     run: Executable
     steps: str  # assertions and assignments
     slots: Sequence[tuple[str, str]]  # of the block: a `struct` format and an expression
-    threads: str  # an expression
+    lengths: Sequence[str]  # expressions
+    storages: Sequence[str]
     namespace: Mapping[str, Any]
     arguments: Mapping[str, Any]
+
+
+class HotShortcut(NamedTuple):
+    attempt: Callable[..., bool]  # takes a `HotCall`'s arguments, and launches; or returns False and does nothing
+    # Given what takes the grid and the arguments of other calls, a function from a grid to its launch.
+    entry: Callable[[Callable[..., None]], Callable[[Any], Callable[..., None]]]
 
 
 class Zeroing(NamedTuple):
@@ -209,8 +217,8 @@ class Device(ABC):
             else:
                 self._zero(step.storage)
 
-    def _compile_call(self, call: HotCall) -> Callable[..., bool] | None:
-        """A faster function of the same arguments, if there is one. It launches, or returns False and does nothing."""
+    def _compile_call(self, call: HotCall) -> HotShortcut | None:
+        """The same in machine code, if this device can make that for the host."""
         return None
 
     def _link(self, steps: Sequence[Step]) -> Replay:

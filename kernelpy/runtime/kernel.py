@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
-from kernelpy.backends.device import Device
+from kernelpy.backends.device import Device, HotShortcut
 from kernelpy.backends.kinds import EMITTERS, HOST_TARGETS
 from kernelpy.backends.lock import exclusively
 from kernelpy.backends.watching import export_target
@@ -76,7 +76,12 @@ class Kernel(Picklable):
 
     def _enter_by(self, launch: Launch) -> None:
         self._bind = with_signature(launch, self.__name__, self._signature)
-        self._with_grid = functools.partial(functools.partial, self._bind)
+        self._with_grid: Callable[[Any], Launch] = functools.partial(functools.partial, self._bind)
+
+    def _enter_natively(self, hot: HotShortcut) -> None:
+        """Python's binding is not needed where each argument's position is that of its parameter."""
+        if all(parameter.kind < parameter.VAR_POSITIONAL for parameter in self._signature.parameters.values()):
+            self._with_grid = hot.entry(self._bind)
 
     __iter__ = None  # or Python would iterate by subscripting, for ever
 
@@ -137,7 +142,8 @@ class Kernel(Picklable):
         specialisation.launch(where, lengths, arguments)
         if not (target or isinstance(workgroup, list)):
             key = specialisation, where, device is None, workgroup is None, *map(_manner, given)
-            self._learn((grid, *call), key, lambda: shortcut(specialisation, where, (device, workgroup), given))
+            make = functools.partial(shortcut, specialisation, where, (device, workgroup), given, self._enter_natively)
+            self._learn((grid, *call), key, make)
 
     def _learn(self, call: tuple[Any, ...], key: Hashable, make: Callable[[], Shortcut | None]) -> None:
         if not self._shortcuts.has(call, key) and (new := make()):

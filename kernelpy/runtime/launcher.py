@@ -2,8 +2,8 @@
 
 A *shortcut* is a function for one specialisation on one device. It tests that a call is like the one
 that it was made from, packs the argument block and runs it. It passes any other call on, in the end
-to the general path, so it only has to be right about the plain cases. Once it is hot, the device may
-compile the same text to machine code.
+to the general path, so it only has to be right about the plain cases. Once it is hot, the same text
+is compiled to machine code.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelpy.backends import watching
-from kernelpy.backends.device import Device, HotCall
+from kernelpy.backends.device import Device, HotCall, HotShortcut
 from kernelpy.ir.types import ArrayType, DType, Layout, i32, i64
 from kernelpy.lang.guards import Guard, constant_key
 from kernelpy.runtime.arrays.array import Array, unwrapped
@@ -33,12 +33,11 @@ from kernelpy.runtime.arrays.views import MAX_NEAR_OFFSET, strides_nest
 from kernelpy.runtime.parameters import OPTIONS, split
 from kernelpy.runtime.signature import USUAL_SIZE_LIMIT, Alias, Constant
 from kernelpy.runtime.specialisation import Specialisation
+from kernelpy.runtime.tiers import Tier
 
 Launch = Callable[..., None]  # takes the grid, every argument, then the device and workgroup options, by position
 Shortcut = Callable[[Launch], Launch]  # given where to pass other calls
-
-HOT_LAUNCHES = 500  # compiling takes some milliseconds, a tenth of what the kernel took
-_BACKOFF = 16  # for calls that cannot be compiled, or that take different ways through the tests
+OnHot = Callable[[HotShortcut], None]
 
 # NumPy's C ABI puts an array's address right after the object header. Reading it there takes a
 # twentieth of the time of `array.ctypes.data`.
@@ -85,11 +84,11 @@ def _parameters(count: int) -> list[str]:
 
 
 def shortcut(
-    specialisation: Specialisation, device: Device, options: tuple[Any, Any], given: Sequence[Any]
+    specialisation: Specialisation, device: Device, options: tuple[Any, Any], given: Sequence[Any], on_hot: OnHot
 ) -> Shortcut | None:
     """A shortcut for calls like this one, unless it is of a kind that needs the general path."""
     writer = _Writer(specialisation, device)
-    return writer.finish(options, len(given)) if writer.describe(given) else None
+    return writer.finish(options, len(given), on_hot) if writer.describe(given) else None
 
 
 def lent(lender: Lender, value: object) -> Array | None:
@@ -107,22 +106,6 @@ def _can_be_written(attribute: str) -> bool:
 
 def _tuple(items: Sequence[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items)})"
-
-
-class _Tier:
-    """Counts the launches that a shortcut makes in Python, and has the device compile it for the latest of many."""
-
-    __slots__ = ("_call", "_device", "_parameters", "_patience", "compiled", "countdown")
-
-    def __init__(self, device: Device, call: HotCall, parameters: list[str]) -> None:
-        self._device, self._call, self._parameters = device, call, parameters
-        self.countdown = self._patience = HOT_LAUNCHES
-        self.compiled: Callable[..., bool] | None = None
-
-    def compile(self, *arguments: Any) -> None:
-        self.countdown = self._patience = _BACKOFF * self._patience
-        call = self._call._replace(arguments=dict(zip(self._parameters, arguments, strict=True)))
-        self.compiled = self._device._compile_call(call) or self.compiled
 
 
 class _Operand(NamedTuple):
@@ -315,7 +298,7 @@ class _Writer:
             return f"{self.bind(guard)}.holds()"
         return f"({read} is {self.bind(guard.expected)} or {self.bind(guard)}.holds())"
 
-    def finish(self, options: tuple[Any, Any], count: int) -> Shortcut:
+    def finish(self, options: tuple[Any, Any], count: int, on_hot: OnHot) -> Shortcut:
         device, workgroup = options
         self.tests.insert(0, "device is None" if device is None else f"device == {self.bind(device)}")
         self.tests.insert(0, "workgroup is None" if workgroup is None else self.is_alike("workgroup", workgroup))
@@ -330,13 +313,14 @@ class _Writer:
         lengths = [f"g{axis}" for axis in range(self.specialisation.signature.grid_rank)]
         tests, reads, late_tests = " and ".join(self.tests), "; ".join(self.reads), " and ".join(self.late_tests)
         steps = f"assert {tests}\n{reads}\nassert {guards} and {late_tests}"
-        call = HotCall(self.namespace["run"], steps, self.slots, " * ".join(lengths), self.namespace, {})
-        self.namespace["tier"] = _Tier(self.device, call, _parameters(count))
+        call = HotCall(
+            self.device, self.namespace["run"], steps, self.slots, lengths, self.storages, self.namespace, {}
+        )
+        self.namespace["tier"] = Tier(call, _parameters(count), on_hot)
         source = f"""
 def chain(otherwise):
     def launch({parameters}):
         if tier.compiled and tier.compiled({parameters}):
-            where.launches += 1
             return
         if {tests}:
             {reads}

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from kernelpy.runtime import launcher
 from tests.support.devices import only_on
+from tests.support.heating import heat, is_native, python_calls, tier
 from tests.support.values import assert_same, counting, floats, ints
 
 pytestmark = [only_on("cpu"), pytest.mark.usefixtures("device")]
@@ -21,26 +21,6 @@ pytestmark = [only_on("cpu"), pytest.mark.usefixtures("device")]
 def add(n, x, out):
     i = kp.global_id()
     out[i] = x[i] + n
-
-
-def tier(kernel):
-    return kernel._bind.__globals__["tier"]
-
-
-def heat(kernel, grid, *arguments, **options):
-    for _ in range(launcher.HOT_LAUNCHES + 2):
-        kernel[grid](*arguments, **options)
-    assert is_native(kernel, grid, *arguments, **options)
-    return kernel
-
-
-def is_native(kernel, grid, *arguments, **options):
-    """Launches, and says whether no Python made the launch."""
-    before, launches = tier(kernel), kp.device("cpu").launches
-    countdown = before.countdown
-    kernel[grid](*arguments, **options)
-    assert kp.device("cpu").launches == launches + 1
-    return tier(kernel) is before and before.compiled is not None and before.countdown == countdown
 
 
 @pytest.mark.parametrize("make", [np.asarray, kp.asarray])
@@ -105,9 +85,35 @@ def test_a_grid_whose_size_wraps_is_refused():
 
 def test_a_large_grid_goes_to_the_thread_pool():
     kernel, n = heat(kp.kernel(add), 4, 1, counting(4), counting(4)), 2_000_000
-    out = counting(n)
-    assert is_native(kernel, n, 1, counting(n), out) == (kp.device("cpu").info["limits"]["threads"] == 1)
+    x, out = counting(n), counting(n)
+    assert ("run" in python_calls(lambda: kernel[n](1, x, out))) == (kp.device("cpu").info["limits"]["threads"] > 1)
     assert_same(out, counting(n) + 1)
+
+
+def test_a_call_by_position_runs_no_python_and_any_other_is_bound_as_before():
+    x, out = counting(4), counting(4)
+    kernel = heat(kp.kernel(add), 4, 1, x, out)
+    assert python_calls(lambda: kernel[4](2, x, out)) == []
+    assert_same(out, x + 2)
+    kernel[4](3, out=out, x=x)
+    assert_same(out, x + 3)
+    kernel[4](np.int8(4), x, out)
+    assert_same(out, x + 4)
+    for arguments, cause in [((1, x), "missing .* 'out'"), ((1, x, out, None), "positional")]:
+        with pytest.raises(TypeError, match=cause):
+            kernel[4](*arguments)
+    with pytest.raises(TypeError, match="grid"):
+        kernel[None](1, x, out)
+
+
+def test_a_keyword_is_not_taken_by_position():
+    @kp.kernel
+    def fill(out, *, value):
+        out[0] = value
+
+    heat(fill, 1, out := ints(0), value=1)
+    with pytest.raises(TypeError, match="positional"):
+        fill[1](out, 2)
 
 
 @pytest.mark.parametrize("change", ["A = 8", "settings.a = 8", "items[0] = 8", "abs = eight"])

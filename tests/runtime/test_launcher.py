@@ -8,7 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import kernelpy as kp
-from kernelpy.runtime import launcher
+from kernelpy.runtime import tiers
 from tests.support.devices import only_on, require
 from tests.support.values import DTYPES, assert_same, counting, floats, ints
 
@@ -21,7 +21,7 @@ def add(n, x, out):
 @pytest.fixture(autouse=True)
 def always_hot(monkeypatch):
     """On the CPU, each call that a shortcut takes in Python is compiled, so the next one meets the machine code."""
-    monkeypatch.setattr(launcher, "HOT_LAUNCHES", 0)
+    monkeypatch.setattr(tiers, "HOT_LAUNCHES", 0)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import c_char_p, c_int32, c_void_p
 from typing import NoReturn
 from weakref import WeakKeyDictionary
@@ -15,7 +15,17 @@ from kernelpy.backends.cpu.chunks import REPORT_SYMBOL
 from kernelpy.backends.cpu.emitter import Emitted, Status, emit
 from kernelpy.backends.cpu.machine import host
 from kernelpy.backends.cpu.pool import Pool, thread_count
-from kernelpy.backends.device import SLOT_BYTES, Executable, HotCall, Launch, Replay, Step, Storage, Translation
+from kernelpy.backends.device import (
+    SLOT_BYTES,
+    Executable,
+    HotCall,
+    HotShortcut,
+    Launch,
+    Replay,
+    Step,
+    Storage,
+    Translation,
+)
 from kernelpy.backends.host import LIMITS, HostDevice
 from kernelpy.backends.reports import Site
 
@@ -43,8 +53,9 @@ class CpuDevice(HostDevice):
         self._compiled[run] = compiled
         return run
 
-    def _compile_call(self, call: HotCall) -> Callable[..., bool] | None:
-        return hot.compile_shortcut(call, self._compiled[call.run].small_launch(), self._machine)
+    def _compile_call(self, call: HotCall) -> HotShortcut | None:
+        small = self._compiled[call.run].small_launch() if call.device is self else None
+        return hot.compile_shortcut(call, small, self._machine)
 
     def _link(self, steps: Sequence[Step]) -> Replay:
         listed = [

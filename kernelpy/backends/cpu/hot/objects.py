@@ -67,6 +67,31 @@ class Objects:
     def require(self, condition: Operand) -> None:
         self.f.leave_unless(condition, self._miss)
 
+    def raise_if_null(self, result: Operand) -> None:
+        with self.f.unless(self.f.binary("icmp ne", result, NULL)):
+            self.f.end(f"ret {NULL}")
+
+    def call(self, function: Value, types: str, *operands: Operand) -> Operand:
+        """Drops the result, and passes on an error. `types` is as `Py_BuildValue` takes it."""
+        f, name = self.f, "PyObject_CallFunction"
+        f.module.definitions[name] = f"declare ptr @{name}(ptr, ptr, ...)"
+        text = f.slot(f"[{len(types) + 1} x i8]", "types")
+        f.do(f'store [{len(types) + 1} x i8] c"{types}\\00", {text}')
+        result = f.emit(
+            PTR, f"call ptr (ptr, ptr, ...) @{name}({', '.join(map(str, (function.code, text, *operands)))})"
+        )
+        self.raise_if_null(result)
+        return f.call(VOID, "Py_DecRef", result)
+
+    def increment(self, owner: object, name: str) -> None:
+        f, (at, key, one) = self.f, (self.constant(thing).code for thing in (owner, sys.intern(name), 1))
+        self.raise_if_null(old := f.call(PTR, "PyObject_GetAttr", at, key))
+        new = f.call(PTR, "PyNumber_Add", old, one)
+        f.call(VOID, "Py_DecRef", old)
+        self.raise_if_null(new)
+        f.call(I32, "PyObject_SetAttr", at, key, new)
+        f.call(VOID, "Py_DecRef", new)
+
     def checked(self, operation: str, a: Operand, b: Operand) -> Operand:
         """Python's integers do not wrap."""
         pair = self.f.call(Type("{i64, i1}"), f"llvm.s{operation}.with.overflow.i64", a, b)

@@ -2,58 +2,45 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
 import sys
 from collections.abc import Callable
-from ctypes import c_char_p, c_void_p, py_object
-from functools import lru_cache
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 from kernelpy.backends.cpu import jit
 from kernelpy.backends.cpu.assembly import I1, I8, I32, I64, PTR, VOID, Function, Module, Operand
+from kernelpy.backends.cpu.hot.entry import entry
+from kernelpy.backends.cpu.hot.functions import Convention, compiled
 from kernelpy.backends.cpu.hot.objects import Objects, UntraceableError, Value
 from kernelpy.backends.cpu.hot.tracing import Tracer
 from kernelpy.backends.cpu.machine import Machine
-from kernelpy.backends.device import HotCall
-from kernelpy.backends.lock import exclusively
+from kernelpy.backends.device import HotCall, HotShortcut
 
-_NAME = ctypes.create_string_buffer(b"launch")
-_FASTCALL = 0x80
 _INFINITY = "0x7FF0000000000000"
-_SHARED_LIBRARIES = 256  # kernels with arguments of the same kinds have the same text
-
-_new_builtin = ctypes.PYFUNCTYPE(py_object, c_char_p, py_object, c_void_p)(("PyCFunction_NewEx", ctypes.pythonapi))
+_OPTIONS = 2  # the last arguments of a shortcut
 
 
 class SmallLaunch(NamedTuple):
-    """How to run a kernel in the caller's thread."""
+    """How to run a CPU's kernel in the caller's thread."""
 
     library: jit.Library
     most_threads: int
     fail: Callable[[int, int], NoReturn]  # given the block's address and the status
 
 
-def compile_shortcut(call: HotCall, kernel: SmallLaunch, machine: Machine) -> Callable[..., bool] | None:
+def compile_shortcut(call: HotCall, small: SmallLaunch | None, machine: Machine) -> HotShortcut | None:
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         return None
     try:
-        module, constants = _emit(call, kernel)
+        module, constants = _emit(call, small)
     except UntraceableError:
         return None
-    with exclusively():
-        library = _load(str(module), tuple(name for name in module.definitions if name.startswith("Py")), machine)
-    # A PyMethodDef. It is bytes because the garbage collector may clear a ctypes object while the function lives.
-    definition = struct.pack("PPiP", ctypes.addressof(_NAME), library["launch"], _FASTCALL, 0)
-    return _new_builtin(definition, (*constants, kernel, library, definition), None)  # type: ignore[no-any-return]
+    attempt = compiled(module, Convention.ARRAY, [*constants, small], machine)
+    return HotShortcut(attempt, partial(entry, attempt, len(call.arguments) - _OPTIONS, machine=machine))
 
 
-@lru_cache(_SHARED_LIBRARIES)
-def _load(text: str, imports: tuple[str, ...], machine: Machine) -> jit.Library:
-    return jit.load(text, machine, jit.of_cpython(imports), ("launch",))
-
-
-def _emit(call: HotCall, kernel: SmallLaunch) -> tuple[Module, list[object]]:
+def _emit(call: HotCall, small: SmallLaunch | None) -> tuple[Module, list[object]]:
     f = Function(Module())
     constants, given, count = f.parameter(PTR, "constants"), f.parameter(PTR, "given"), f.parameter(I64, "count")
     miss = f.label("miss")
@@ -63,9 +50,10 @@ def _emit(call: HotCall, kernel: SmallLaunch) -> tuple[Module, list[object]]:
         name: Value(f.load(PTR, f.offset(given, PTR, I64.constant(position))), example)
         for position, (name, example) in enumerate(call.arguments.items())
     }
-    tracer = Tracer(objects, arguments, {**call.namespace, "most_threads": kernel.most_threads})
-    tracer.run(f"{call.steps}\nassert {call.threads} <= most_threads")
-    _run(objects, kernel, _packed(tracer, objects, call))
+    tracer = Tracer(objects, arguments, {**call.namespace, "most_threads": small and small.most_threads})
+    tracer.run(call.steps)
+    _launch(tracer, objects, call, small)
+    objects.increment(call.device, "launches")
     f.end(f"ret {f.call(PTR, 'PyBool_FromLong', I64.constant(1))}")
     f.start(miss)
     f.end(f"ret {f.call(PTR, 'PyBool_FromLong', I64.constant(0))}")
@@ -73,8 +61,25 @@ def _emit(call: HotCall, kernel: SmallLaunch) -> tuple[Module, list[object]]:
     return f.module, objects.constants
 
 
-def _packed(tracer: Tracer, objects: Objects, call: HotCall) -> Operand:
-    """The argument block, on the stack."""
+def _launch(tracer: Tracer, objects: Objects, call: HotCall, small: SmallLaunch | None) -> None:
+    f, (block, size) = objects.f, _packed(tracer, objects, call)
+    lengths = [tracer.integer(tracer.evaluate(length)) for length in call.lengths]
+    storages = [tracer.evaluate(storage).code for storage in call.storages]
+    run, types = objects.constant(call.run), f"N({'L' * len(lengths)})({'O' * len(storages)})"
+
+    def through_python() -> Operand:
+        packed = f.call(PTR, "PyBytes_FromStringAndSize", block, I64.constant(size))
+        return objects.call(run, types, packed, *lengths, *storages)
+
+    if small is None:
+        through_python()
+    else:
+        is_small = objects.truth(tracer.evaluate(f"{' * '.join(call.lengths)} <= most_threads"))
+        f.either(is_small, _runner(objects, small, block), through_python)
+
+
+def _packed(tracer: Tracer, objects: Objects, call: HotCall) -> tuple[Operand, int]:
+    """The argument block, on the stack, and its size."""
     f, sizes = objects.f, [struct.calcsize(format) for format, _ in call.slots]
     block, offset = f.slot(f"[{sum(sizes)} x i8]", "block"), 0
     for (format, expression), size in zip(call.slots, sizes, strict=True):
@@ -85,7 +90,7 @@ def _packed(tracer: Tracer, objects: Objects, call: HotCall) -> Operand:
         else:
             f.store(_word(tracer, objects, format[0], value), address)
         offset += size
-    return block
+    return block, offset
 
 
 def _word(tracer: Tracer, objects: Objects, code: str, value: Value) -> Operand:
@@ -105,15 +110,16 @@ def _word(tracer: Tracer, objects: Objects, code: str, value: Value) -> Operand:
     return number
 
 
-def _run(objects: Objects, kernel: SmallLaunch, block: Operand) -> None:
-    f = objects.f
-    run_all = f.convert("inttoptr", objects.number(objects.constant(kernel.library["run_all"])), "ptr")
-    thread = f.call(PTR, "PyEval_SaveThread")
-    status = f.emit(I32, f"call i32 {run_all.text}({block})")
-    f.call(VOID, "PyEval_RestoreThread", thread)
-    with f.unless(f.binary("icmp eq", status, 0)):
-        f.module.definitions["PyObject_CallFunction"] = "declare ptr @PyObject_CallFunction(ptr, ptr, ...)"
-        types = f.call(PTR, "PyBytes_AsString", objects.constant(b"Li").code)
-        operands = objects.constant(kernel.fail).code, types, f.convert("ptrtoint", block, "i64"), status
-        raised = f.emit(PTR, f"call ptr (ptr, ptr, ...) @PyObject_CallFunction({', '.join(map(str, operands))})")
-        f.end(f"ret {raised}")
+def _runner(objects: Objects, small: SmallLaunch, block: Operand) -> Callable[[], Operand]:
+    f, fail = objects.f, objects.constant(small.fail)
+    run_all = f.convert("inttoptr", objects.number(objects.constant(small.library["run_all"])), "ptr")
+
+    def run() -> Operand:
+        thread = f.call(PTR, "PyEval_SaveThread")
+        status = f.emit(I32, f"call i32 {run_all.text}({block})")
+        restored = f.call(VOID, "PyEval_RestoreThread", thread)
+        with f.unless(f.binary("icmp eq", status, 0)):
+            objects.call(fail, "Li", f.convert("ptrtoint", block, "i64"), status)
+        return restored
+
+    return run
