@@ -218,6 +218,8 @@ SHL_WRAPPING = _row("shl_wrapping", Rule.SAME, "iu", 2, lambda x, count: x << (c
 SHR_WRAPPING = _row("shr_wrapping", Rule.SAME, "iu", 2, lambda x, count: x >> (count & (8 * x.itemsize - 1)))
 TO_INTEGER = _row("to_integer", Rule.CONVERT, "f", 1, numerics.cast)  # any integer if the float does not fit
 FMA_EXACT = _row("fma_exact", Rule.SAME, "f", 3, numerics.fma)  # fused even where a driver splits `fma`
+# `div`, for a divisor from 2**-30 to 2**30 and a dividend below that, which is tiny only if the quotient is exact.
+DIV_MODERATE = _row("div_moderate", Rule.SAME, "f", 2, np.divide, cost=8)
 FENCE = _row("fence", Rule.SAME, "if", 1, np.copy)  # its operand, hidden from a driver that rearranges arithmetic
 
 # Each is its first operand, and differs only in its derivative. Only `passes.vjp` meets them.

@@ -39,6 +39,10 @@ def _float_floordiv(a: Num, b: Num) -> Num:
     return where(b == 0, a / b, where(near == 0, math.copysign(0, a / b), quotient))
 
 
+def div_moderate(a: Num, b: Num) -> Num:
+    return a / b
+
+
 def shl(x: Num, count: Num) -> Num:
     return where(x.dtype.unsigned(count) < x.dtype.bits, shl_wrapping(x, count), 0)
 

@@ -10,7 +10,7 @@ from kernelpy.mathlib.exponential import LN2, moderate_expm1, scaled_exp
 from kernelpy.mathlib.floats import FRACTION_BITS
 from kernelpy.mathlib.logarithm import log1p
 from kernelpy.mathlib.polynomials import odd_series
-from kernelpy.mathlib.primitives import Num, fence
+from kernelpy.mathlib.primitives import Num, div_moderate, fence
 
 _TANH_IS_ONE = {f32: 9.02, f64: 19.07}
 
@@ -36,7 +36,7 @@ def cosh(x: Num) -> Num:
 def tanh(x: Num) -> Num:
     size = abs(x)
     growth = moderate_expm1(2 * size)
-    return math.copysign(where(size > _TANH_IS_ONE[x.dtype], 1, growth / (growth + 2)), x)
+    return math.copysign(where(size > _TANH_IS_ONE[x.dtype], 1, div_moderate(growth, growth + 2)), x)
 
 
 def asinh(x: Num) -> Num:

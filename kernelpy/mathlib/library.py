@@ -13,7 +13,7 @@ from kernelpy.lang.translate import translate
 
 # Each module defines a function with the name of each op; `_` follows a name that is a builtin's.
 _MODULES = {
-    "arithmetic": "floordiv mod shl shr abs min max rint trunc copysign isnan wrap in_range fence",
+    "arithmetic": "floordiv mod div_moderate shl shr abs min max rint trunc copysign isnan wrap in_range fence",
     "bits": "popcount clz ctz",
     "conversions": "cast fma tf32",
     "exact": "fma_exact",

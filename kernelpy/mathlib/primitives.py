@@ -19,6 +19,12 @@ def quot(a: Num, b: Num) -> Num:
 
 
 @intrinsic
+def div_moderate(a: Num, b: Num) -> Num:
+    """`a / b`, where no step of Newton's method can overflow or underflow. CUDA then spares a test and a branch."""
+    return apply(ops.DIV_MODERATE, a, b)
+
+
+@intrinsic
 def shl_wrapping(x: Num, count: Num) -> Num:
     """`x << (count % width)`."""
     return apply(ops.SHL_WRAPPING, x, count)

@@ -32,7 +32,7 @@ def test_each_function_has_the_slope_of_its_differences(device):
 
 
 def test_every_float_op_that_a_kernel_can_write_has_a_derivative():
-    internal = {ops.FENCE, ops.FMA_EXACT, ops.TF32}
+    internal = {ops.FENCE, ops.FMA_EXACT, ops.DIV_MODERATE, ops.TF32}
     arithmetic = [op for op in ops.TABLE.values() if op.rule is ops.Rule.SAME and op.effect is ops.Effect.NONE]
     assert {op for op in arithmetic if "f" in op.kinds and op.derivative is None} == internal
 

@@ -18,7 +18,8 @@ from tests.support.values import edge_values, floats, ints
 
 COUNT = 3000
 PURE = [op for op in ops.TABLE.values() if op.evaluate is not None and op is not ops.SELECT and not op.partial]
-PURE = [op for op in PURE if op not in (ops.FENCE, ops.FMA_EXACT, ops.TO_INTEGER)]  # no kernel can write these
+INTERNAL = ops.FENCE, ops.FMA_EXACT, ops.DIV_MODERATE, ops.TO_INTEGER  # no kernel can write these
+PURE = [op for op in PURE if op not in INTERNAL]
 
 
 def results_of(op, dtype):

@@ -41,6 +41,15 @@ template <> __device__ f32 kp_max(f32 a, f32 b) { asm("max.NaN.f32 %0, %0, %1;" 
 // It flushes a subnormal result, for which `exp2f` would spend three more instructions.
 __device__ f32 kp_exp2(f32 x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 
+// Correctly rounded, if nothing on the way overflows or underflows.
+__device__ f32 kp_divide(f32 a, f32 b) {
+    f32 inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+    inverse = fmaf(inverse, fmaf(-b, inverse, 1), inverse);
+    const f32 near = __fmul_rn(a, inverse);
+    return fmaf(inverse, fmaf(-b, near, a), near);
+}
+
 __device__ f32 kp_widen(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
 
 __device__ f16 kp_narrow(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }

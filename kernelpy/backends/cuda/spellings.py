@@ -52,6 +52,7 @@ _FLOAT = _ARITHMETIC | {
     ops.COPYSIGN: "copysign$f({0}, {1})",
     ops.ISNAN: "isnan({0})",
 }
+_F32 = {ops.DIV_MODERATE: "kp_divide({0}, {1})"}
 # The library's arithmetic must stay exact in a kernel that is compiled with fast maths.
 _UNFUSED = {
     ops.ADD: "__$padd_rn({0}, {1})",
@@ -138,7 +139,7 @@ def _template(op: Op, operand: DType, result: DType, fast: bool, unfused: bool) 
             [_ARITHMETIC] * (operand.kind == "u" and operand.bits >= 32) + [_WORD] * (operand.bits == 32) + [_INTEGER]
         )
     else:
-        tables = [_UNFUSED] * unfused + [_APPROXIMATE_F32] * (fast and operand is f32) + [_FLOAT]
+        tables = [_UNFUSED] * unfused + ([_APPROXIMATE_F32] * fast + [_F32]) * (operand is f32) + [_FLOAT]
     return next((table[op] for table in (*tables, _ANY) if op in table), None)
 
 
