@@ -12,10 +12,17 @@ template <int Threads> __device__ void kp_barrier() { asm volatile("bar.sync 1, 
 // A signal is an mbarrier. It completes a phase each time that all its arrivals have come.
 __device__ void kp_open_signal(u32 signal, u32 arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(signal), "r"(arrivals) : "memory");
+}
+
+// The copy engine must see that they are open. A fence over all memory, or one for each, would take microseconds.
+__device__ void kp_publish_signals() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    asm volatile("fence.proxy.async;" ::: "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
+
+// The shuffle tells the compiler that the lanes agree, so it keeps what follows from this in uniform registers.
+__device__ u32 kp_find_warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
 __device__ void kp_arrive(u32 signal) {
     asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" :: "r"(signal) : "memory");
@@ -130,9 +137,10 @@ template <int Rows, bool IsAcross> struct kp_Box {
         return IsAcross ? kp_place<Rows>(at, step, place) : kp_place<Rows>(at, place, step);
     }
     // The start, the bytes between panels, the bytes between groups of 8 rows, and the 128-byte swizzle.
+    // As a sum, it takes one instruction for each step.
     __device__ u64 descriptor(int place, int step) const {
-        const u32 start = at + (IsAcross ? place / 64 * Rows * 128 + step * 128 : step / 64 * Rows * 128 + place * 128 + step % 64 * 2);
-        return (start & 0x3ffff) >> 4 | (u64)(IsAcross ? Rows * 8 : 1) << 16 | 64ull << 32 | 1ull << 62;
+        const u32 offset = IsAcross ? place / 64 * Rows * 128 + step * 128 : step / 64 * Rows * 128 + place * 128 + step % 64 * 2;
+        return u32((at & 0x3ffff) / 16 + offset / 16 + ((IsAcross ? Rows * 8 : 1) << 16)) | 64ull << 32 | 1ull << 62;
     }
     // Four 8 by 8 blocks. Each lane names a row of one, given that block's first place and step.
     __device__ void load(u32* to, int place, int step) const {
@@ -157,12 +165,14 @@ template <int Unfinished, int Count> __device__ void kp_finish_products(f32* tot
 }
 
 // The accumulators of one block of 16 rows are in fours: two columns of one row, and of the row 8 below.
-// Wgmma is a generated class whose `step` adds 16 steps for the 4 warps of a warpgroup.
+// Wgmma is a generated class whose `step` adds 16 steps for the 4 warps of a warpgroup. If AreZero, so are the totals.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-template <class Wgmma, int Blocks, int Warps, int Width, int Depth, int Unfinished, class Left, class Right>
-__device__ void kp_multiply(f32* totals, Left left, Right right) {
+template <class Wgmma, int Blocks, int Warps, int Width, int Depth, int Unfinished, bool AreZero, class Left, class Right>
+__device__ void kp_multiply(f32* totals, Left left, Right right, u32 warpgroup) {
     #pragma unroll
-    for (int k = 0; k < Blocks * Width / 2; k++) asm volatile("" : "+f"(totals[k]) :: "memory");
+    for (int k = 0; k < Blocks * Width / 2; k++)
+        if (AreZero) asm volatile("" : "=f"(totals[k]) :: "memory");
+        else asm volatile("" : "+f"(totals[k]) :: "memory");
     if constexpr (Wgmma::is_held)
         #pragma unroll
         for (int k = 0; k < Blocks * Depth / 4; k++) asm volatile("" : "+r"(left.pairs[k]) :: "memory");
@@ -172,15 +182,16 @@ __device__ void kp_multiply(f32* totals, Left left, Right right) {
         #pragma unroll
         for (int step = 0; step < Depth; step += 16) {
             f32* into = totals + block * Width / 2;
-            if constexpr (Wgmma::is_held) Wgmma::step(into, left.pairs + (block * Depth + step) / 4, right.descriptor(0, step));
-            else Wgmma::step(into, left.descriptor((block * Warps + threadIdx.x / 128 * 4) * 16, step), right.descriptor(0, step));
+            const bool adds = step || !AreZero;
+            if constexpr (Wgmma::is_held) Wgmma::step(into, left.pairs + (block * Depth + step) / 4, right.descriptor(0, step), adds);
+            else Wgmma::step(into, left.descriptor((block * Warps + warpgroup * 4) * 16, step), right.descriptor(0, step), adds);
         }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     kp_finish_products<Unfinished, Blocks * Width / 2>(totals);
 }
 #else
-template <class Wgmma, int Blocks, int Warps, int Width, int Depth, int Unfinished, class Left, class Right>
-__device__ void kp_multiply(f32* totals, Left left, Right right) {
+template <class Wgmma, int Blocks, int Warps, int Width, int Depth, int Unfinished, bool AreZero, class Left, class Right>
+__device__ void kp_multiply(f32* totals, Left left, Right right, u32) {
     const int quarter = threadIdx.x % 32 / 8;
     #pragma unroll
     for (int step = 0; step < Depth; step += 16) {

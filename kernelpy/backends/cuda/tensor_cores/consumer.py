@@ -25,6 +25,7 @@ from kernelpy.ir.nodes import (
     constants,
     fixed_buffer,
     instructions,
+    is_const,
     position,
 )
 from kernelpy.ir.types import Layout, bf16, f32, i32, u16, u32
@@ -105,12 +106,13 @@ class Consumer(MultiplyingTiles):
         (height, width, depth), (left, right) = constants(product.args[:3]), map(self.value, product.args[3:5])
         is_held, sizes = left not in self.rings, f"{self.blocks(height)}, {4 * self.groups}, {width}, {depth}"
         if is_tf32(product):
-            head, box = f"kp_multiply_tf32<{sizes}, {is_held:d}>", "kp_Words"
+            head, box, tail = f"kp_multiply_tf32<{sizes}, {is_held:d}>", "kp_Words", ""
         else:
             wgmma = Wgmma(left.dtype, width, None if is_held else self.is_across(left, 0), self.is_across(right, 1))
             self.instructions[wgmma] = None
-            head, box = f"kp_multiply<{wgmma.name}, {sizes}, {unfinished}>", "kp_Box"
-        right_box, right_at = f"{box}<{self.box_form(right, 1)}>{{{{0}}}}", self.boxes[right][0]
+            head = f"kp_multiply<{wgmma.name}, {sizes}, {unfinished}, {is_const(product.args[5], 0):d}>"
+            box, tail = "kp_Box", ", kp_warpgroup"
+        right_box, right_at = f"{box}<{self.box_form(right, 1)}>{{{{0}}}}{tail}", self.boxes[right][0]
         if is_held:
             held, operand = self.held_factor(product, self.whole_blocks(left, (height, depth)))
             step(self.b, f"{head}({{1}}, {operand}, {right_box})", right_at, buffers=(totals, held))

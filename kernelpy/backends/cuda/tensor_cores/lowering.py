@@ -90,6 +90,7 @@ def _both_sides(consumer: Consumer) -> Program:
             for offset in range(ring.signals, ring.signals + 16 * ring.stages, 16):
                 step(b, f"kp_open_signal({{0}}, {_WARPGROUP})", base + offset)
                 step(b, f"kp_open_signal({{0}}, {4 * consumer.groups})", base + (offset + 8))
+        step(b, "kp_publish_signals()")
     b.emit(ops.BARRIER)
 
     def run(side: Consumer | Producer) -> None:
@@ -100,6 +101,7 @@ def _both_sides(consumer: Consumer) -> Program:
             side.block(program.body)
 
     with b.when(thread < consumer.threads) as sides:
+        step(b, "const u32 kp_warpgroup = kp_find_warpgroup()")
         run(consumer)
     with b.inside(sides.otherwise):
         step(b, "kp_Copier kp_copier")

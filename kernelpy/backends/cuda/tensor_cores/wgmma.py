@@ -21,13 +21,14 @@ class Wgmma(NamedTuple):
     def definition(self) -> str:
         count, is_held = self.width // 2, self.left_is_across is None
         inputs = [*(f'"r"(a[{k}])' for k in range(4)), '"l"(b)'] if is_held else ['"l"(a)', '"l"(b)']
-        *left, right = (f"%{count + k}" for k in range(len(inputs)))
+        inputs.append('"r"((u32)adds)')
+        *left, right, adds = (f"%{count + k}" for k in range(len(inputs)))
         transposes = [self.right_is_across] if is_held else [self.left_is_across, self.right_is_across]
         operands = [
             _braced([f"%{k}" for k in range(count)]),
             _braced(left) if is_held else left[0],
             right,
-            "1, 1, 1",  # add to the accumulators, and negate neither factor
+            "adds, 1, 1",  # negates neither factor
             *(f"{flag:d}" for flag in transposes),
         ]
         instruction = f"wgmma.mma_async.sync.aligned.m64n{self.width}k16.f32.{self.dtype}.{self.dtype}"
@@ -35,9 +36,9 @@ class Wgmma(NamedTuple):
         return f"""\
 struct {self.name} {{
     static constexpr bool is_held = {is_held:d}, is_brain = {self.dtype is bf16:d};
-    static __device__ __forceinline__ void step(f32* d, {"const u32*" if is_held else "u64"} a, u64 b) {{
+    static __device__ __forceinline__ void step(f32* d, {"const u32*" if is_held else "u64"} a, u64 b, bool adds) {{
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-        asm volatile("{instruction} {", ".join(operands)};"
+        asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, {adds}, 0; {instruction} {", ".join(operands)}; }}"
             : {outputs}
             : {", ".join(inputs)});
 #endif
