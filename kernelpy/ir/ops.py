@@ -265,6 +265,8 @@ SUBGROUP_SHUFFLE = _row("subgroup_shuffle", Rule.SHUFFLE, arity=2, effect=Effect
 SUBGROUP_BALLOT = _row("subgroup_ballot", Rule.CONVERT, "b", 1, effect=Effect.COLLECTIVE, cost=4)  # to u32
 IN_SUBGROUP = (SUBGROUP_SUM, SUBGROUP_MIN, SUBGROUP_MAX, SUBGROUP_SCAN, SUBGROUP_SHUFFLE, SUBGROUP_BALLOT)
 SCANS = (GROUP_SCAN, SUBGROUP_SCAN)
+# (a, b, constant lane), where the workgroup is one vector: the lanes of `a` and `b` in turn, from that one on.
+INTERLEAVE = _row("interleave", Rule.CONVERT, arity=3, effect=Effect.COLLECTIVE)
 
 # Tiles. After the rows and the columns of the result come the operands shown, each broadcast as it needs.
 TILE_FILL = _row("tile_fill", Rule.TILE)  # (value)

@@ -16,18 +16,7 @@ from kernelpy.testing import ParityError, array, fuzz, output
 from kernelpy.testing.parity import bind
 from kernelpy.testing.trial import Trial
 from tests.support.devices import only_on, require
-from tests.support.values import assert_same, counting, for_dtypes, small_numbers
-
-
-def padded(x, origin, shape, fill=0):
-    """What `tile.load` gives."""
-    margin = 300
-    whole = np.pad(x, margin, constant_values=fill)
-    return whole[tuple(slice(margin + start, margin + start + n) for start, n in zip(origin, shape, strict=True))]
-
-
-def signed(shape, dtype, seed=0):
-    return (small_numbers(shape, below=5, seed=seed) - 2).astype(dtype)
+from tests.support.values import assert_same, counting, for_dtypes, padded, signed, small_numbers
 
 
 @kp.kernel

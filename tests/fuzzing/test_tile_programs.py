@@ -11,8 +11,10 @@ import os
 import numpy as np
 
 import kernelpy as kp
+from kernelpy.passes.tiles import panel_products, turning
 from tests.fuzzing.tile_oracle import outputs_of
 from tests.fuzzing.tile_programs import KINDS, draw
+from tests.support.devices import only_on
 from tests.support.values import assert_same
 
 COUNTS = {"reference": 4, "cpu": 4, "cuda": 2, "webgpu": 2}
@@ -58,3 +60,11 @@ def test_a_device_agrees_with_numpy(device):
                 raise
             too_large.append(number)
     assert len(too_large) <= len(numbers(device)) // 4, "too many programs need more shared memory than the adapter has"
+
+
+@only_on("cpu")
+def test_a_turned_program_agrees_with_numpy(device, monkeypatch):
+    """Few random programs would gain by it, so all are turned."""
+    monkeypatch.setattr(panel_products, "turn_if_faster", lambda program, lanes: turning.turn(program))
+    for number in numbers(device):
+        check(number, device)

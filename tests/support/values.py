@@ -115,3 +115,14 @@ def _assert_all(agrees, actual, expected, label, operands):
         for at in wrong[:8]
     ]
     assert not wrong, "\n".join([f"{label} differs in {len(wrong)} of {actual.size}", *lines])
+
+
+def padded(x, origin, shape, fill=0):
+    """What `tile.load` gives."""
+    margin = 300
+    whole = np.pad(x, margin, constant_values=fill)
+    return whole[tuple(slice(margin + start, margin + start + n) for start, n in zip(origin, shape, strict=True))]
+
+
+def signed(shape, dtype, seed=0):
+    return (small_numbers(shape, below=5, seed=seed) - 2).astype(dtype)

@@ -167,19 +167,18 @@ class Function:
             return type.constant(x.text)
         return self.shuffle(self.emit(type, f"insertelement {type} poison, {x}, i32 0"), [0] * width)
 
-    def shuffle(self, vector: Operand, lanes: Sequence[int]) -> Operand:
+    def shuffle(self, vector: Operand, lanes: Sequence[int], second: Operand | None = None) -> Operand:
+        """The lanes of `second` are numbered after those of `vector`."""
         order = sequence("i32", lanes) if any(lanes) else f"<{len(lanes)} x i32> zeroinitializer"
-        return self.emit(
-            Type(vector.type.element, len(lanes)), f"shufflevector {vector}, {vector.type} poison, {order}"
-        )
+        second = second or Operand(vector.type, "poison")
+        return self.emit(Type(vector.type.element, len(lanes)), f"shufflevector {vector}, {second}, {order}")
 
     def concatenate(self, vectors: Sequence[Operand]) -> Operand:
         """One vector from a power of two of them."""
         if len(vectors) == 1:
             return vectors[0]
         low, high = self.concatenate(vectors[: len(vectors) // 2]), self.concatenate(vectors[len(vectors) // 2 :])
-        type = Type(low.type.element, 2 * low.type.width)
-        return self.emit(type, f"shufflevector {low}, {high}, {sequence('i32', range(type.width))}")
+        return self.shuffle(low, range(2 * low.type.width), high)
 
     def extract(self, vector: Operand, lane: Operand) -> Operand:
         return self.emit(vector.type.scalar, f"extractelement {vector}, {lane}")

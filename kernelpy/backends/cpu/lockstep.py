@@ -11,7 +11,8 @@ from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
 from kernelpy.backends.cpu.spellings import element, spell
-from kernelpy.ir.nodes import Id, Instr, Space, position
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Const, Id, If, Instr, Position, Space, constants, position
 from kernelpy.ir.ops import Effect
 
 
@@ -36,12 +37,34 @@ class LockstepEmitter(ChunkEmitter):
         self.values[lane] = Lanes(None, Type(element(dtype)).constant(0), stride=1)
         self.block(program.body)
 
+    def branch(self, branch: If) -> None:
+        """The first few lanes, if their number is constant, reach memory without a mask."""
+        test = branch.condition
+        if isinstance(test, Instr) and test.op is ops.LT and self.mask is None and not branch.otherwise:
+            lane, count = test.args
+            if isinstance(lane, Position) and lane.id is Id.LOCAL and isinstance(count, Const) and count.value > 0:
+                self.mask = self.memory.first_lanes(count.value)
+                self.block(branch.then)
+                self.mask = None
+                return
+        super().branch(branch)
+
     def instr(self, instr: Instr) -> None:
-        if instr.op.effect is not Effect.COLLECTIVE:
-            return super().instr(instr)
+        if instr.op is ops.INTERLEAVE:
+            self.values[instr] = Lanes(self.interleaved(instr))
+        elif instr.op.effect is Effect.COLLECTIVE:
+            self.values[instr] = Lanes.uniform(self.reduced(instr))
+        else:
+            super().instr(instr)
+
+    def interleaved(self, instr: Instr) -> Operand:
+        (a, b), (start,), width = map(self.vector, instr.args[:2]), constants(instr.args[2:]), self.plan.width
+        return self.f.shuffle(a, [start + lane // 2 + lane % 2 * width for lane in range(width)], b)
+
+    def reduced(self, instr: Instr) -> Operand:
         assert instr.op.combine is not None
         f, vector = self.f, self.vector(instr.args[0])
         while (half := vector.type.width // 2) > 0:
             halves = f.shuffle(vector, range(half)), f.shuffle(vector, range(half, 2 * half))
             vector = spell(f, instr.op.combine, halves, instr.dtype, instr.dtype)
-        self.values[instr] = Lanes.uniform(f.extract(vector, Type("i32").constant(0)))
+        return f.extract(vector, Type("i32").constant(0))

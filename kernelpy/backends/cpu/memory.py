@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernelpy.backends.cpu.assembly import I32, PTR, VOID, Function, Operand, Type
+from kernelpy.backends.cpu.assembly import I32, PTR, VOID, Function, Operand, Type, sequence
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.spellings import stored_element
@@ -35,6 +35,13 @@ class Memory:
         self.f, self.lanes, self.width = lanes.f, lanes, lanes.width
         self.machine = machine
         self.addresses: dict[Buffer, Operand] = {}
+        self._counts: dict[Operand, int] = {}  # of the lanes that are on, in the masks from `first_lanes`
+
+    def first_lanes(self, count: int) -> Operand:
+        """A constant mask, under which a contiguous access is that of a narrower vector."""
+        mask = sequence("i1", [int(lane < count) for lane in range(self.width)])
+        self._counts[mask] = min(count, self.width)
+        return mask
 
     def load(self, buffer: Buffer, offset: Lanes, mask: Operand | None) -> Lanes:
         f, type = self.f, Type(stored_element(buffer.dtype), self.width)
@@ -107,6 +114,12 @@ class Memory:
         if mask is None:
             return whole()
         mask = self._ordered(offset, mask)
+        if count := self._counts.get(mask):
+            if new is not None:
+                return f.store(f.shuffle(new, range(count)), address)
+            narrow = f.load(Type(type.element, count), address)
+            zeros = Operand(narrow.type, "zeroinitializer")
+            return f.shuffle(narrow, [min(lane, count) for lane in range(self.width)], zeros)
         if buffer.space is Space.LOCAL:  # all of it is ours, and LLVM can keep plain accesses in registers
             new = new and f.select(mask, new, f.load(type, address))
             return whole()

@@ -32,9 +32,9 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOpt
             queries = 64 if length <= 64 else 192 if length > 1024 and max(dims) <= 64 else 128
             keys = 128 if max(dims) <= 128 else 64
         elif place.is_cpu:
-            # Up to six rows multiply the keys where they lie, which pays for reading them a few times.
-            queries = fitting(length, (1, 6) if length <= 24 else (96, 192))
-            keys = fitting(k.shape[-2], (64, 128, 256))
+            # A vector has a lane for each query, so the keys and values are read where they lie.
+            queries = fitting(length, (1, 6, 16, 32, 64))
+            keys = fitting(k.shape[-2], (64, 128, 256) if queries <= 6 else (32, 64))
         else:
             queries, keys = 64 if length > 16 and max(dims) <= 128 else 16, 64
         plan = bool(causal), queries, keys, *dims
@@ -87,7 +87,8 @@ def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const)
     is_causal, queries, keys, dim, value_dim = plan
     batch, number = out.shape[:-2], kp.global_id(0)
     q, k, v, out = (entry(x, batch, number) for x in (q, k, v, out))
-    first = (kp.grid_size(1) - 1 - kp.global_id(1)) * queries  # the longest go first, so that none is left to the end
+    # The longest go first, so that none is left to the end. A ragged tile, whose padding is wasted, is the shortest.
+    first = (max(len(q), queries) if is_causal else kp.grid_size(1) * queries) - (kp.global_id(1) + 1) * queries
     ahead = len(k) - len(q) if is_causal else len(k)  # how far past its own place a query sees
     wide, scale = working_dtype(q.dtype), scale * math.log2(math.e)
 

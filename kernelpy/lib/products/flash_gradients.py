@@ -68,7 +68,7 @@ def attention_gradients(
 def _tile(place: Place, dtype: kp.DType, own: int, others: int, dim: int) -> tuple[int, int]:
     """A plan's `own` and `step`, for these lengths."""
     if place.is_cpu:
-        return fitting(own, (24, 96, 192)), fitting(others, (64, 128))
+        return fitting(own, (32, 64)), fitting(others, (32, 64))
     if has_tensor_cores(place, dtype):
         return 128 if own > 64 and dim <= 128 else 64, 64 if dim <= 64 else 32
     if max(own, others) <= (256 if place.target.is_software else 32):  # lavapipe is slow to compile larger tiles

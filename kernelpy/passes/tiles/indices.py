@@ -7,6 +7,7 @@ from collections.abc import Callable
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Const, Instr, Value
+from kernelpy.ir.types import i64
 
 
 def _operator(op: ops.Op) -> Callable[[Index, Index | int], Index]:
@@ -35,6 +36,11 @@ class Index:
             if isinstance(last, Const):
                 return Index(self.b, rest) + other + last.value  # type: ignore[no-any-return]
         return _operator(ops.ADD)(self, other)
+
+    @property
+    def wide(self) -> Index:
+        """In 64 bits, which on a CPU makes the whole offset so. LLVM can then step a pointer, as no sum wraps."""
+        return Index(self.b, self.b.cast(self.value, i64))
 
     def ceil_div(self, step: int) -> Index:
         return (self + (step - 1)) // step

@@ -1,26 +1,39 @@
 """Matrix products on a CPU, which keep a few rows of the result in registers while they run through the depth.
 
-In general both factors are packed first. With so few rows that one block holds them all, the right factor is
-used only once, and so is read where it lies, in the order of memory.
+In general both factors are packed first, unless they are already in panels. One that is used only once is read where
+it lies: the left, if one vector spans the columns, and the right, if one block holds all the rows.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Shape, Space, Value, const, constants, fixed_buffer, instructions
-from kernelpy.passes.tiles.indices import Index, power_of_two
-from kernelpy.passes.tiles.panels import Panel, PanelTiles
+from kernelpy.ir.nodes import (
+    Cell,
+    Instr,
+    Program,
+    Shape,
+    Space,
+    Value,
+    const,
+    constants,
+    fixed_buffer,
+    instructions,
+    is_const,
+)
+from kernelpy.passes.tiles.indices import Index, power_of_two, round_up
+from kernelpy.passes.tiles.panels import Panel, PanelTiles, Put
 from kernelpy.passes.tiles.spreading import is_tf32, shapes
+from kernelpy.passes.tiles.turning import turn_if_faster
 from kernelpy.passes.tiles.window import Window
 
 _Load = Callable[[Index, Index], Value]
-_Put = Callable[[Index, Index, Value], None]
+_Totals = Sequence[tuple[Index, Cell]]  # each with its row
 
 _MAX_LANES = 64
 _FEWEST_LANES = 16  # that are worth code of their own
@@ -31,11 +44,12 @@ _STREAMS = 4  # rows of an array that are read side by side. More may evict each
 def to_panels(program: Program, vector_bytes: int, registers: int) -> Program:
     products = [instr.dtype.itemsize for instr in instructions(program.body) if instr.op is ops.TILE_DOT]
     native = vector_bytes // max(products, default=4)
+    program = turn_if_faster(program, native)
     length = (min if products else max)(width if width > 1 else height for height, width in shapes(program))
     vectors = max(1, min(registers // 8, power_of_two(length) // native, _MAX_LANES // native))
     # Beside the block, the registers hold one row of the right factor and one element of the left.
     block_rows = min(_MAX_BLOCK_ROWS, (registers - 1) // vectors - 1)
-    return replace(_MultiplyingPanels(program, vectors * native, block_rows).run(), is_lockstep=True)
+    return replace(_MultiplyingPanels(program, vectors * native, native, block_rows).run(), is_lockstep=True)
 
 
 class _MultiplyingPanels(PanelTiles):
@@ -52,7 +66,7 @@ class _Product:
         (self.height, self.width, self.depth), (self.left, self.right, self.addend) = constants(args[:3]), args[3:6]
         # Where a factor hangs over the edge of its array it is zero, and adds nothing.
         self.rows, self.columns = self.reach(self.left, 0, self.height), self.reach(self.right, 1, self.width)
-        self.steps = self.reach(self.left, 1, self.depth).max(self.reach(self.right, 0, self.depth))
+        self.steps = self.reach(self.left, 1, self.depth).min(self.reach(self.right, 0, self.depth))
 
     def window(self, factor: Value) -> Window | None:
         instr, args = self.tiles.recipes.get(factor, (None, ()))
@@ -63,9 +77,10 @@ class _Product:
         return window.reach(axis) if window else self.tiles.index(length)
 
     def multiply(self) -> None:
-        left, right = self.packed_left(), self.window(self.right)
+        right = self.window(self.right)
         if right is None or self.height > self.tiles.block_rows:
-            return self.from_strips(left)
+            return self.from_strips()
+        left = self.packed_left(may_turn=False)
         self.tiles.copy(self.addend, self.result)
         if right.is_transposed:
             self.along_depth(left, right)
@@ -74,27 +89,60 @@ class _Product:
 
     # Packing
 
-    def packed_left(self) -> Panel:
-        tiles, shape, dtype = self.tiles, (self.height, self.depth), self.instr.dtype
-        panel = tiles.panels.get(self.left) if self.left.dtype is dtype and not is_tf32(self.instr) else None
-        if panel is not None and panel is not self.result and panel.shape == shape:
-            return panel
-        packed, block_rows = tiles.new_panel("left", dtype, shape), tiles.block_rows
+    def is_ready(self, factor: Value) -> bool:
+        return factor.dtype is self.instr.dtype and not is_tf32(self.instr)
+
+    def in_place(self, factor: Value, shape: Shape) -> Panel | None:
+        """The factor's panel, if the product can read that."""
+        panel = self.tiles.panels.get(factor) if self.is_ready(factor) else None
+        return panel if panel is not None and panel is not self.result and panel.shape == shape else None
+
+    def packed_left(self, *, may_turn: bool) -> _Load:
+        """A factor whose elements are read singly may be packed as it lies in its array."""
+        tiles, shape, window = self.tiles, (self.height, self.depth), self.window(self.left)
+        if panel := self.in_place(self.left, shape):
+            return partial(tiles.element_of, panel)
+        is_turned = may_turn and window is not None and window.is_transposed and 1 not in shape
+        # The last block of rows may be ragged, which a turned panel must allow for in its width.
+        room = (self.depth, round_up(self.height, tiles.block_rows)) if is_turned else shape
+        packed = tiles.new_panel("left", self.instr.dtype, room)
 
         def put(row: Index, vector: Index, value: Value) -> None:
             with self.b.when(tiles.thread < 1) if self.depth == 1 else nullcontext():
                 tiles.store(packed.buffer, packed.indices(row, vector * tiles.threads + tiles.thread), value)
 
         # Rows are used in whole blocks, of which there may be one for no rows, and steps in whole groups.
-        rows, steps = self.rows.max(1).round_up(block_rows), self.steps.round_up(_STREAMS)
-        self.pack(self.left, shape, (rows.min(self.height), steps.min(self.depth)), put)
-        return packed
+        rows = self.rows.max(1).round_up(tiles.block_rows).min(self.height)
+        steps = self.steps.round_up(_STREAMS).min(self.depth)
+        if window is not None and is_turned:
+            self.pack_rows(window.stored, (steps, rows), put)
+            return lambda row, step: tiles.element_of(packed, step, row)
+        self.pack(self.left, shape, (rows, steps), put)
+        return partial(tiles.element_of, packed)
 
-    def pack(self, factor: Value, shape: Shape, reach: tuple[Index, Index], put: _Put) -> None:
+    def packed_right(self) -> _Load:
+        tiles, lanes, shape = self.tiles, self.tiles.threads, (self.depth, self.width)
+        if panel := self.in_place(self.right, shape):
+            return lambda step, strip: tiles.element_of(panel, step, strip * lanes + tiles.thread)
+        # The spare step keeps the strips from competing for the same sets of the cache.
+        lengths = -(-self.width // lanes), round_up(self.depth, tiles.register_lanes) + 1, lanes
+        strips = fixed_buffer(self.instr.dtype, "right", Space.SHARED, lengths, tiles.index_type)
+
+        def put(step: Index, strip: Index, lane: Index, value: Value) -> None:
+            tiles.store(strips, (strip, step, lane), value)
+
+        window, reach = self.window(self.right), (self.steps, self.columns)
+        if window is not None and window.is_transposed and 1 not in shape:
+            self.pack_turned(window, put)
+        else:
+            self.pack(self.right, shape, reach, lambda step, strip, value: put(step, strip, tiles.thread, value))
+        return lambda step, strip: tiles.load(strips, strip, step, tiles.thread)
+
+    def pack(self, factor: Value, shape: Shape, reach: tuple[Index, Index], put: Put) -> None:
         """Gives `put` each row, the number of each vector along it, and the factor there."""
         tiles, lanes, window = self.tiles, self.tiles.threads, self.window(factor)
-        if window is not None and 1 not in shape:
-            return (self.pack_turned if window.is_transposed else self.pack_rows)(window, reach, put)
+        if window is not None and not window.is_transposed and 1 not in shape:
+            return self.pack_rows(window, reach, put)
 
         def write_sweep() -> None:
             with tiles.each(reach[0], "row") as row, tiles.each(tiles.vectors(reach[1]), "vector") as vector:
@@ -104,31 +152,29 @@ class _Product:
 
         tiles.with_and_without_edges(tiles.windows(factor), write_sweep)
 
-    def pack_rows(self, window: Window, reach: tuple[Index, Index], put: _Put) -> None:
+    def pack_rows(self, window: Window, reach: tuple[Index, Index], put: Put, first: Index | int = 0) -> None:
+        """The rows that `put` is given count from `first`."""
         tiles, count = self.tiles, math.gcd(window.shape[0], _STREAMS)
         with tiles.each(reach[0].ceil_div(count), "rows") as group:
 
             def move(vector: Index, load: _Load) -> None:
                 for row in (group * count + offset for offset in range(count)):
-                    put(row, vector, load(row, vector * tiles.threads + tiles.thread))
+                    put(row, vector, load(row + first, vector * tiles.threads + tiles.thread))
 
-            self.along_memory(window, group * count + (count - 1), reach[1], move)
+            self.along_memory(window, group * count + (count - 1) + first, reach[1], move)
 
-    def pack_turned(self, window: Window, reach: tuple[Index, Index], put: _Put) -> None:
-        """By way of a small panel: a gather from the array would fetch a cache line again for each element."""
+    def pack_turned(self, window: Window, put: Callable[[Index, Index, Index, Value], None]) -> None:
+        """A strip at a time, by way of a small panel."""
         tiles, lanes = self.tiles, self.tiles.threads
-        stage, count = tiles.new_panel("stage", self.instr.dtype, (lanes, window.shape[0])), min(lanes, _STREAMS)
-        with tiles.each(tiles.vectors(reach[1]), "strip") as strip:
-            with tiles.each(lanes // count, "columns") as group:
+        stage = tiles.new_panel("stage", self.instr.dtype, (lanes, self.depth))
+        reach = tiles.index(lanes), self.steps
 
-                def move(vector: Index, load: _Load) -> None:
-                    row = vector * lanes + tiles.thread
-                    for lane in (group * count + offset for offset in range(count)):
-                        tiles.store(stage.buffer, (lane, row), load(row, strip * lanes + lane))
+        def keep(row: Index, vector: Index, value: Value) -> None:
+            tiles.store(stage.buffer, (row, vector * lanes + tiles.thread), value)
 
-                self.along_memory(window, strip * lanes + group * count + (count - 1), reach[0], move)
-            with tiles.each(reach[0], "row") as row:
-                put(row, strip, tiles.load(stage.buffer, tiles.thread, row))
+        with tiles.each(tiles.vectors(self.columns), "strip") as strip:
+            self.pack_rows(window.stored, reach, keep, strip * lanes)
+            tiles.transpose(stage, reach, lambda step, lane, value: put(step, strip, lane, value))
 
     def along_memory(self, window: Window, last: Index, reach: Index, visit: Callable[[Index, _Load], None]) -> None:
         """Visits each vector of some rows of the array, up to `last`, with a way to load. Only an edge needs masks."""
@@ -146,26 +192,31 @@ class _Product:
 
     # Multiplying
 
-    def from_strips(self, left: Panel) -> None:
-        tiles, lanes = self.tiles, self.tiles.threads
-        # The spare step keeps the strips from competing for the same sets of the cache.
-        lengths = -(-self.width // lanes), self.depth + 1, lanes
-        strips = fixed_buffer(self.instr.dtype, "right", Space.SHARED, lengths, tiles.index_type)
-
-        def put(step: Index, strip: Index, value: Value) -> None:
-            tiles.store(strips, (strip, step, tiles.thread), value)
-
-        self.pack(self.right, (self.depth, self.width), (self.steps, self.columns), put)
-        tiles.copy(self.addend, self.result)
-        block_rows = min(tiles.block_rows, self.height)
+    def from_strips(self) -> None:
+        tiles, lanes, zero = self.tiles, self.tiles.threads, self.tiles.index(0)
+        block_rows, window = min(tiles.block_rows, self.height), self.window(self.left)
+        # With one strip, each element of the left is used once, and its load hides behind the arithmetic.
+        if window and self.width <= lanes and self.is_ready(self.left) and is_const(window.fill, 0):
+            left: _Load = partial(window.wide.load, is_inside=True)
+            first_row, first_step, last_row = window.start(0), window.start(1), self.rows - 1
+            covered = (self.rows - first_row).max(0)
+        else:
+            left, first_row, first_step, last_row = self.packed_left(may_turn=True), zero, zero, None
+            covered = self.rows.round_up(block_rows)
+        packed, start = self.packed_right(), self.starting_totals(first_row, covered)
 
         def multiply_strip(strip: Index, used: int) -> None:
-            def right(step: Index) -> Value:
-                return tiles.load(strips, strip, step, tiles.thread)
-
-            with tiles.each(self.rows.ceil_div(block_rows), "block") as block:
-                rows = [block * block_rows + offset for offset in range(block_rows)]
-                self.add_to_block(left, rows, strip, self.steps, lambda step: step, right, used)
+            with tiles.each(covered.ceil_div(block_rows), "block") as block:
+                rows = [block * block_rows + first_row + offset for offset in range(block_rows)]
+                if last_row:  # an array has no spare rows, so a ragged block repeats its last
+                    rows = [row.min(last_row) for row in rows]
+                with (
+                    self.block(rows, strip, start) as totals,
+                    tiles.each((self.steps - first_step).wide, "step") as number,
+                    self.b.when(tiles.thread < used) if used < lanes else nullcontext(),
+                ):
+                    step = number + first_step.wide
+                    self.add_step(totals, left, step, packed(step, strip))
 
         with tiles.each(tiles.vectors(self.columns), "strip") as strip, ExitStack() as otherwise:
             # The last strip may leave whole registers idle, and a constant mask lets LLVM drop their work.
@@ -176,44 +227,48 @@ class _Product:
                     otherwise.enter_context(self.b.inside(branch.otherwise))
             multiply_strip(strip, lanes)
 
-    def along_rows(self, left: Panel, window: Window) -> None:
+    def starting_totals(self, first_row: Index, covered: Index) -> _Load:
+        """Gives the addend to the part of the result that no block covers, and says where the blocks find it."""
+        tiles, result = self.tiles, self.result
+        if tiles.panels.get(self.addend) is result or self.window(self.right) or tiles.windows(self.addend):
+            tiles.copy(self.addend, result)
+            return partial(tiles.element_of, result)
+        with tiles.each(tiles.index(self.height) - covered, "row") as number:
+            row = number + tiles.index(self.b.emit(ops.SELECT, number < first_row, 0, covered.value))
+            with tiles.along(self.width, "columns") as column:
+                tiles.store(result.buffer, result.indices(row, column), tiles.element(self.addend, row, column))
+        return partial(tiles.element, self.addend)
+
+    def along_rows(self, left: _Load, window: Window) -> None:
         """A few steps at a time, across the whole width. They lie far apart, so that each goes on into the next row."""
         tiles, count = self.tiles, math.gcd(self.depth, _STREAMS)
         rows = [tiles.index(row) for row in range(self.height)]
         with tiles.each(groups := self.steps.ceil_div(count), "steps") as group:
 
             def add(strip: Index, load: _Load) -> None:
-                column = strip * tiles.threads + tiles.thread
-                self.add_to_block(left, rows, strip, count, lambda n: group + n * groups, lambda k: load(k, column))
+                with self.block(rows, strip, partial(tiles.element_of, self.result)) as totals:
+                    with tiles.each(count, "step") as number:
+                        step = group + number * groups
+                        self.add_step(totals, left, step, load(step, strip * tiles.threads + tiles.thread))
 
             self.along_memory(window, group + groups * (count - 1), self.columns, add)
 
-    def add_to_block(
-        self,
-        left: Panel,
-        rows: Sequence[Index],
-        strip: Index,
-        steps: Index | int,
-        nth_step: Callable[[Index], Index],
-        right: Callable[[Index], Value],
-        used_lanes: int = _MAX_LANES,
-    ) -> None:
+    @contextmanager
+    def block(self, rows: Sequence[Index], strip: Index, start: _Load) -> Iterator[_Totals]:
+        """Holds these rows of a strip of the result in registers."""
         tiles, b, result = self.tiles, self.b, self.result
         column = strip * tiles.threads + tiles.thread
         with b.when(column < 1) if self.width == 1 else nullcontext():
-            totals = [b.declare("total", tiles.element_of(result, row, column)) for row in rows]
-            with (
-                tiles.each(steps, "step") as number,
-                b.when(tiles.thread < used_lanes) if used_lanes < tiles.threads else nullcontext(),
-            ):
-                y = right(step := nth_step(number))
-                for row, total in zip(rows, totals, strict=True):
-                    x = tiles.element_of(left, row, step)
-                    b.write(total, tiles.multiply_add(x, y, b.read(total)))
-            for row, total in zip(rows, totals, strict=True):
+            totals = [(row, b.declare("total", start(row, column))) for row in rows]
+            yield totals
+            for row, total in totals:
                 tiles.store(result.buffer, result.indices(row, column), b.read(total))
 
-    def along_depth(self, left: Panel, window: Window) -> None:
+    def add_step(self, totals: _Totals, left: _Load, step: Index, y: Value) -> None:
+        for row, total in totals:
+            self.b.write(total, self.tiles.multiply_add(left(row.wide, step), y, self.b.read(total)))
+
+    def along_depth(self, left: _Load, window: Window) -> None:
         """The lanes share the depth, of a few columns at a time."""
         tiles, b, lanes, zero = self.tiles, self.b, self.tiles.threads, const(self.instr.dtype, 0)
         count = min(self.width, _STREAMS, power_of_two(tiles.block_rows // self.height + 1) // 2)
@@ -225,7 +280,7 @@ class _Product:
             def add(vector: Index, load: _Load) -> None:
                 step = vector * lanes + tiles.thread
                 with b.when(step < self.depth) if self.depth % lanes else nullcontext():
-                    xs = [tiles.element_of(left, row, step) for row in rows]
+                    xs = [left(row, step) for row in rows]
                     for column, cells in zip(columns, totals, strict=True):
                         y = load(step, column)
                         for x, total in zip(xs, cells, strict=True):

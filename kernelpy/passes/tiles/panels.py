@@ -25,11 +25,12 @@ from kernelpy.ir.nodes import (
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import DType, void
 from kernelpy.passes.tiles.indices import Index, round_up
-from kernelpy.passes.tiles.residence import Residence
+from kernelpy.passes.tiles.residence import Residence, is_turned
 from kernelpy.passes.tiles.spreading import Spreading, identity
 from kernelpy.passes.tiles.window import Window
 
 Reach = tuple[Index | None, Index | None]  # the rows and the columns that matter, if not all
+Put = Callable[[Index, Index, Value], None]
 
 _CACHE_LINE = 64
 _GROUP_OPS = {ops.ADD: ops.GROUP_SUM, ops.MIN: ops.GROUP_MIN, ops.MAX: ops.GROUP_MAX}
@@ -37,7 +38,7 @@ _GROUP_OPS = {ops.ADD: ops.GROUP_SUM, ops.MIN: ops.GROUP_MIN, ops.MAX: ops.GROUP
 
 @dataclass(frozen=True)
 class Panel:
-    """A tile in C order. Its rows are padded to whole vectors, and their number to whole blocks."""
+    """A tile in C order. Its rows are padded to whole vectors, and their number to whole blocks and squares."""
 
     buffer: Buffer
     shape: Shape
@@ -48,8 +49,9 @@ class Panel:
 
 
 class PanelTiles(Spreading):
-    def __init__(self, program: Program, lanes: int, block_rows: int) -> None:
+    def __init__(self, program: Program, lanes: int, register_lanes: int, block_rows: int) -> None:
         super().__init__(program, lanes)
+        self.register_lanes = register_lanes
         self.block_rows = block_rows
         self.residence = Residence(program)
         self.panels: dict[Value | Cell, Panel] = {}
@@ -62,7 +64,8 @@ class PanelTiles(Spreading):
     def new_panel(self, name: str, dtype: DType, shape: Shape) -> Panel:
         height, width = shape
         # A spare cache line keeps the rows from competing for the same few sets of the cache.
-        padded = [round_up(height, self.block_rows), round_up(width, self.threads) + _CACHE_LINE // dtype.itemsize]
+        rows = max(round_up(height, self.block_rows), round_up(height, self.register_lanes))
+        padded = [rows, round_up(width, self.threads) + _CACHE_LINE // dtype.itemsize]
         lengths = padded if 1 not in shape else [height * width + max(self.threads, self.block_rows)]
         return Panel(fixed_buffer(dtype, name or "tile", Space.SHARED, lengths, self.index_type), shape)
 
@@ -102,6 +105,13 @@ class PanelTiles(Spreading):
     def copy(self, tile: Value, panel: Panel) -> None:
         if self.panels.get(tile) is not panel:
             self.with_and_without_edges(self.windows(tile), lambda: self.fill(panel, partial(self.element, tile)))
+
+    def held(self, tile: Value) -> Panel:
+        """Its own panel, or a new one with a copy."""
+        if tile in self.panels:
+            return self.panels[tile]
+        self.copy(tile, panel := self.new_panel("stage", tile.dtype, tile.shape))
+        return panel
 
     def windows(self, *tiles: Value) -> list[Window]:
         """Those that are read on the way to an element of these tiles."""
@@ -148,6 +158,33 @@ class PanelTiles(Spreading):
     def element_of(self, panel: Panel, row: Index, column: Index) -> Value:
         return self.load(panel.buffer, *panel.indices(row, column))
 
+    # Transposing
+
+    def transpose(self, source: Panel, reach: tuple[Index, Index], put: Put) -> None:
+        """Gives `put` each element with its row and its column swapped, up to the end of the squares in `reach`.
+
+        A square is as wide as a register, and is turned in registers: a gather would load each element alone.
+        """
+        b, side = self.b, self.register_lanes
+        with (
+            self.each(reach[1].ceil_div(side), "across") as across,
+            self.each(reach[0].ceil_div(side), "down") as down,
+            b.when(self.thread < side) if side < self.threads else nullcontext(),
+        ):
+            lines = [self.element_of(source, down * side + row, across * side + self.thread) for row in range(side)]
+            for _ in range(side.bit_length() - 1):
+                lines = [
+                    b.instruction(ops.INTERLEAVE, (*pair, self.index(start).value), source.buffer.dtype)
+                    for pair in zip(lines[: side // 2], lines[side // 2 :], strict=True)
+                    for start in (0, side // 2)
+                ]
+            for column, line in enumerate(lines):
+                put(across * side + column, down * side + self.thread, line)
+
+    def transpose_into(self, source: Panel, result: Panel) -> None:
+        height, width = map(self.index, source.shape)
+        self.transpose(source, (height, width), lambda row, column, x: self.store(result.buffer, (row, column), x))
+
     # Instructions
 
     def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
@@ -159,7 +196,19 @@ class PanelTiles(Spreading):
         elif op is ops.READ and instr in self.residence.in_cell:
             self.panel_for(instr)
         elif op is ops.TILE_STORE:
-            self.store_tile(Window.of(self.b, instr, args), args[3])
+            window = Window.of(self.b, instr, args)
+            if is_turned(instr) and args[3].shape == instr.shape:
+                self.store_turned(window, args[3])
+            else:
+                self.store_tile(window, partial(self.element, args[3]), self.windows(args[3]))
+        elif op is ops.TILE_LOAD and is_turned(instr):
+            stage = self.new_panel("stage", instr.dtype, instr.shape[::-1])
+            self.load_tile(Window.of(self.b, instr, args).stored, stage)
+            self.transpose_into(stage, self.panel_for(instr))
+        elif op is ops.TILE_LOAD:
+            self.load_tile(Window.of(self.b, instr, args), self.panel_for(instr))
+        elif op is ops.TILE_TRANSPOSE and 1 not in instr.shape and args[2].shape == instr.shape[::-1]:
+            self.transpose_into(self.held(args[2]), self.panel_for(instr))
         elif op.rule is ops.Rule.TILE and op.combine is not None:
             reduce = partial(self.reduce, op.combine, args[4], constants(args[2:4]), self.panel_for(instr))
             self.with_and_without_edges(self.windows(args[4]), reduce)
@@ -168,16 +217,23 @@ class PanelTiles(Spreading):
                 self.compute(instr, args, row, column)
         else:
             element = partial(self.compute, instr, args)
-            windows = [Window.of(self.b, instr, args)] if op is ops.TILE_LOAD else self.windows(*args)
-            self.with_and_without_edges(windows, lambda: self.fill(self.panel_for(instr), element))
+            self.with_and_without_edges(self.windows(*args), lambda: self.fill(self.panel_for(instr), element))
 
-    def store_tile(self, window: Window, tile: Value) -> None:
+    def load_tile(self, window: Window, panel: Panel) -> None:
+        self.with_and_without_edges([window], lambda: self.fill(panel, partial(window.load, is_inside=self.is_inside)))
+
+    def store_turned(self, window: Window, tile: Value) -> None:
+        stage = self.new_panel("stage", tile.dtype, window.extent)
+        self.transpose_into(self.held(tile), stage)
+        self.store_tile(window.stored, partial(self.element_of, stage), [])
+
+    def store_tile(self, window: Window, element: Callable[[Index, Index], Value], reads: Sequence[Window]) -> None:
         def write_sweep() -> None:
             reach = (None, None) if self.is_inside else (window.overlap(0), window.overlap(1))
             with self.sweep(window.shape, reach) as (row, column):
-                window.store(row, column, self.element(tile, row, column), is_inside=self.is_inside)
+                window.store(row, column, element(row, column), is_inside=self.is_inside)
 
-        self.with_and_without_edges([window, *self.windows(tile)], write_sweep)
+        self.with_and_without_edges([window, *reads], write_sweep)
 
     def reduce(self, combine: ops.Op, tile: Value, shape: Shape, result: Panel) -> None:
         b, (height, width) = self.b, shape

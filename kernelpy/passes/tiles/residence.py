@@ -9,11 +9,16 @@ from collections import defaultdict
 
 from kernelpy.analysis.effects import escapes, mentions, use_counts, written_arrays, written_cells
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Cell, Instr, Program, Value, all_blocks, operands, walk
+from kernelpy.ir.nodes import Block, Cell, Instr, Program, Value, all_blocks, is_const, operands, walk
 from kernelpy.ir.ops import Effect, Rule
 
 _FREE = (ops.TILE_FILL, ops.TILE_INDEX)
 _MAX_CHAIN = 50  # of tiles that are nowhere, each of which takes a few of Python's frames
+
+
+def is_turned(access: Instr) -> bool:
+    """Whether the rows of a loaded or stored matrix run across those of its array."""
+    return is_const(access.args[2], True) and 1 not in access.shape
 
 
 class Residence:
@@ -45,7 +50,8 @@ class Residence:
     def _is_local(self, tile: Instr, user: Instr) -> bool:
         """Whether each element follows from the same element of others, and is wanted once."""
         if tile.op is ops.TILE_LOAD:
-            return tile.buffer not in self._written
+            is_factor = user.op is ops.TILE_DOT and tile in user.args[3:5]
+            return tile.buffer not in self._written and (is_factor or not is_turned(tile))
         is_broadcast = user.op.rule is not Rule.TILE and user.shape != tile.shape
         return tile.op.effect is Effect.NONE and tile.op.rule is not Rule.TILE and not is_broadcast
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
@@ -29,6 +29,16 @@ class Window:
     def extent(self) -> tuple[int, ...]:
         """The tile's lengths in the order of the array's axes."""
         return self.shape[::-1] if self.is_transposed else self.shape
+
+    @property
+    def stored(self) -> Window:
+        """The same elements, as they lie in the array."""
+        return replace(self, shape=self.extent, is_transposed=False)
+
+    @property
+    def wide(self) -> Window:
+        """For loads that are known to be inside, with wide indices."""
+        return replace(self, origin=tuple(Index(self.b, index).wide.value for index in self.origin))
 
     def indices(self, row: Index, column: Index) -> list[Value]:
         """Of the element that is at this place in the tile."""
@@ -58,6 +68,12 @@ class Window:
         length, start = (Index(self.b, values[axis]) for values in (self.buffer.shape, self.origin))
         after, before = (length - start.max(0)).min(extent), start.min(0).max(-extent)  # apart, so that none overflows
         return (after - before).min(extent).max(0)
+
+    def start(self, tile_axis: int) -> Index:
+        """How far along an axis of the tile the array begins."""
+        axis, extent = (tile_axis ^ self.is_transposed) - 2, self.shape[tile_axis]
+        zero = Index(self.b, const(self.origin[0].dtype, 0))
+        return zero - Index(self.b, self.origin[axis]).min(0).max(-extent) if axis in self._axes() else zero
 
     def inside(self, tile_axis: int) -> Index:
         """How far along an axis of the tile, from its start, everything is in the array."""

@@ -1,0 +1,41 @@
+"""The CPU turns tiles in registers, and reads a left factor where it lies. Both must stop at an array's edges."""
+
+import numpy as np
+import pytest
+
+import kernelpy as kp
+from kernelpy import tile
+from tests.support.devices import only_on
+from tests.support.values import assert_same, for_dtypes, padded, signed
+
+pytestmark = only_on("cpu")
+
+
+@for_dtypes(kp.bool, kp.i8, kp.f16, kp.f32, kp.f64)
+def test_a_transpose_of_ragged_squares(device, dtype):
+    @kp.kernel
+    def turn(x, out):
+        tile.store(out, (0, 0), tile.load(x, (-1, 2), (37, 70)).T)
+
+    x, out = signed((40, 60), dtype), np.ones((70, 37), dtype)
+    turn[1](x, out, device=device)
+    assert_same(out, padded(x, (-1, 2), (37, 70)).T)
+
+
+@pytest.mark.parametrize("origin", [(0, 0), (-7, -3), (30, 15), (-40, 0), (50, 0), (0, -30), (0, 25)], ids=str)
+def test_a_held_factor_times_a_streamed_one(device, origin):
+    """Attention's shape, which is turned."""
+
+    @kp.kernel
+    def scores(a, b, out, row, column):
+        held, total = tile.load(a, (0, 0), (32, 24)), tile.full((32, 29), 3, kp.f32)
+        for _ in range(len(a) // 16):
+            total = total * 2 + held @ tile.load(b, (row, column), (29, 24)).T
+        tile.store(out, (0, 0), total)
+
+    a, out = signed((32, 24), kp.f32), np.zeros((32, 29), np.float32)
+    surroundings = np.full((145, 120), np.nan, np.float32)
+    b = surroundings[50:95, 50:70]
+    b[:] = signed(b.shape, kp.f32, seed=1)
+    scores[1](a, b, out, *origin, device=device)
+    assert_same(out, 12 + 3 * (a @ padded(b, origin, (29, 24)).T))
