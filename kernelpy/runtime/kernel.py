@@ -79,7 +79,8 @@ class Kernel(Picklable):
         self._with_grid: Callable[[Any], Launch] = functools.partial(functools.partial, self._bind)
 
     def _enter_natively(self, hot: HotShortcut) -> None:
-        """Python's binding is not needed where each argument's position is that of its parameter."""
+        self._shortcuts.prefer(hot.attempt)
+        # Python's binding is not needed where each argument's position is that of its parameter.
         if all(parameter.kind < parameter.VAR_POSITIONAL for parameter in self._signature.parameters.values()):
             self._with_grid = hot.entry(self._bind)
 

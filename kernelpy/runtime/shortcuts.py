@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from kernelpy.runtime.arrays.array import Array, unwrapped
@@ -25,11 +25,16 @@ class Shortcuts:
         unpack = f"[grid, {''.join(f'{name}, ' for name in names.values())}device, workgroup] = call"
         route = f"({''.join(f'{_turn(parameter, name)}, ' for parameter, name in names.items())})"
         scope: dict[str, Any] = {"Array": Array, "kind": _kind, "hashed": _hashed}
-        scope |= {"chains": self._chains, "general": general}
+        scope |= {"chains": self._chains, "general": general, "hottest": None}
         exec(f"def route(call): {unpack}; return {route}", scope)
-        exec(f"def launch(*call): {unpack}; chains.get({route}, general)(*call)", scope)
-        self._route = scope["route"]
+        routed = f"{unpack}; chains.get({route}, general)(*call)"
+        exec(f"def launch(*call):\n if not (hottest and hottest(*call)): {routed}", scope)
+        self._scope, self._route = scope, scope["route"]
         self.launch: Launch = scope["launch"]
+
+    def prefer(self, attempt: Callable[..., bool]) -> None:
+        """Trying a compiled shortcut takes a tenth of the time of finding a route."""
+        self._scope["hottest"] = attempt
 
     def has(self, call: tuple[Any, ...], key: Hashable) -> bool:
         return key in self._routes.get(self._route(call), ())

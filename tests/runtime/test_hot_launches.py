@@ -106,6 +106,16 @@ def test_a_call_by_position_runs_no_python_and_any_other_is_bound_as_before():
         kernel[None](1, x, out)
 
 
+def test_a_launch_that_was_bound_early_finds_no_route():
+    x, out = counting(4), counting(4)
+    early = (kernel := kp.kernel(add))[4]
+    heat(kernel, 4, 1, x, out)
+    assert "_kind" not in python_calls(lambda: early(2, x, out))
+    assert_same(out, x + 2)
+    assert "_kind" in python_calls(lambda: early(np.int8(3), x, out))
+    assert_same(out, x + 3)
+
+
 def test_a_keyword_is_not_taken_by_position():
     @kp.kernel
     def fill(out, *, value):
