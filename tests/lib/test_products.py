@@ -196,6 +196,12 @@ def test_attention_over_many_tiles(device, dtype, dim):
         assert_attends(device, dtype, [(2, 333, dim), (2, 401, dim), (2, 401, dim)], causal)
 
 
+@only_on("cpu", "cuda")
+@pytest.mark.parametrize("shape", [(35, 200, 32), (1, 1100, 32)], ids=["ragged bands of heads", "tallest tiles"])
+def test_causal_attention_whose_first_tile_hangs_over(device, shape):
+    assert_attends(device, kp.bf16, [shape] * 3, True)
+
+
 def test_attention_takes_huge_scores(device):
     q, k, v = np.float32([[1e6]]), np.float32([[1.1e6], [0.3e6]]), np.float32([[3], [5]])
     assert lib.attention(q, k, v, device=device).tolist() == [[3]]

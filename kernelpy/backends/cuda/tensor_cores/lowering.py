@@ -34,6 +34,7 @@ from kernelpy.passes.tiles.spreading import shapes
 
 _WARPGROUP = 128
 _BAND = 8  # rows of the grid that run together, so that their factors meet in the second-level cache
+_UNEVEN_BAND = 16  # at least, so that the last has enough short threads to run beside its longest
 _REGISTERS = {2: (224, 56), 3: (160, 32)}  # of a consumer and of the producer, for this many warpgroups of consumers
 
 
@@ -63,11 +64,13 @@ def lower_for_tensor_cores(program: Program, shared_bytes: int) -> tuple[Program
         return None
     consumer = Consumer(program, groups, rings)
     lowered = _both_sides(consumer)
-    loops = [loop for loop in walk(program.body) if isinstance(loop, For | Loop)]
-    varying = Divergence(program, lambda value: isinstance(value, Position))
     # Threads of uneven length are better dealt out by the hardware.
-    is_even = not any(loop in varying for loop in loops)
-    return lowered, Pipeline(list(rings.values()), box_bytes, list(consumer.instructions), is_even)
+    return lowered, Pipeline(list(rings.values()), box_bytes, list(consumer.instructions), _is_even(program))
+
+
+def _is_even(program: Program) -> bool:
+    varying = Divergence(program, lambda value: isinstance(value, Position))
+    return not any(loop in varying for loop in walk(program.body) if isinstance(loop, For | Loop))
 
 
 def _may_split(program: Program) -> bool:
@@ -121,8 +124,9 @@ def _each_thread_of_the_grid(copy: Rewriter) -> Iterator[None]:
         number, indices = Index(b, loop.index) * stride + first, []
         if len(grid) > 1:
             number, within = number // (grid[-2] * grid[-1]), number % (grid[-2] * grid[-1])
-            top, within = within // (grid[-1] * _BAND) * _BAND, within % (grid[-1] * _BAND)
-            height = (grid[-2] - top).min(_BAND)
+            band = _BAND if _is_even(program) else (grid[-2] - 1) // (grid[-2] // _UNEVEN_BAND).max(1) + 1
+            top, within = within // (grid[-1] * band) * band, within % (grid[-1] * band)
+            height = (grid[-2] - top).min(band)
             indices = [top + within % height, within // height]
         for axis, index in enumerate([number, *indices][-len(grid) :]):
             copy.values[position(Id.GLOBAL, axis, i32, None)] = b.cast(index.value, i32)
