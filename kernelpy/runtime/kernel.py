@@ -64,6 +64,7 @@ class Kernel(Picklable):
         self._launch: Launch = self._launch_any
         self._signature = signature
         self._forward = forwarder(self._signature, self)
+        self._hottest: HotShortcut | None = None
         self._enter_by(self._forward)
 
     if TYPE_CHECKING:
@@ -76,13 +77,18 @@ class Kernel(Picklable):
 
     def _enter_by(self, launch: Launch) -> None:
         self._bind = with_signature(launch, self.__name__, self._signature)
-        self._with_grid: Callable[[Any], Launch] = functools.partial(functools.partial, self._bind)
+        self._with_grid = self._grid_binder()
 
-    def _enter_natively(self, hot: HotShortcut) -> None:
+    def _prefer(self, hot: HotShortcut) -> None:
+        self._hottest = hot
         self._shortcuts.prefer(hot.attempt)
-        # Python's binding is not needed where each argument's position is that of its parameter.
-        if all(parameter.kind < parameter.VAR_POSITIONAL for parameter in self._signature.parameters.values()):
-            self._with_grid = hot.entry(self._bind)
+        self._with_grid = self._grid_binder()
+
+    def _grid_binder(self) -> Callable[[Any], Launch]:
+        """A compiled shortcut can do without Python's binding, if each argument's position is that of its parameter."""
+        if self._hottest and all(p.kind < p.VAR_POSITIONAL for p in self._signature.parameters.values()):
+            return self._hottest.entry(self._bind)
+        return functools.partial(functools.partial, self._bind)
 
     __iter__ = None  # or Python would iterate by subscripting, for ever
 
@@ -143,7 +149,7 @@ class Kernel(Picklable):
         specialisation.launch(where, lengths, arguments)
         if not (target or isinstance(workgroup, list)):
             key = specialisation, where, device is None, workgroup is None, *map(_manner, given)
-            make = functools.partial(shortcut, specialisation, where, (device, workgroup), given, self._enter_natively)
+            make = functools.partial(shortcut, specialisation, where, (device, workgroup), given, self._prefer)
             self._learn((grid, *call), key, make)
 
     def _learn(self, call: tuple[Any, ...], key: Hashable, make: Callable[[], Shortcut | None]) -> None:

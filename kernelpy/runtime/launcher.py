@@ -129,6 +129,7 @@ class _Writer:
         self.spans: dict[str, tuple[str, str]] = {}  # where each array starts and stops
         self.arrays: list[_Operand] = []
         self.announcements: list[str] = []  # of writes, to the wrappers of arrays
+        self.has_wrappers = False
 
     def bind(self, thing: object) -> str:
         name = f"k{len(self.namespace)}"
@@ -170,6 +171,7 @@ class _Writer:
             return name, value
         else:
             read = f"{name}.__kernelpy_array__(False)"
+        self.has_wrappers = True
         self.tests += [f"type({name}) is {self.bind(type(value))}", f"({name}_array := {read}) is not None"]
         return f"{name}_array", array
 
@@ -316,7 +318,7 @@ class _Writer:
         call = HotCall(
             self.device, self.namespace["run"], steps, self.slots, lengths, self.storages, self.namespace, {}
         )
-        self.namespace["tier"] = Tier(call, _parameters(count), on_hot)
+        self.namespace["tier"] = Tier(call, _parameters(count), on_hot, needs_python=self.has_wrappers)
         source = f"""
 def chain(otherwise):
     def launch({parameters}):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,11 @@ class Tier:
 
     __slots__ = ("_call", "_on_compiled", "_parameters", "_patience", "compiled", "countdown")
 
-    def __init__(self, call: HotCall, parameters: list[str], on_compiled: Callable[[HotShortcut], None]) -> None:
+    def __init__(
+        self, call: HotCall, parameters: list[str], on_compiled: Callable[[HotShortcut], None], *, needs_python: bool
+    ) -> None:
         self._call, self._parameters, self._on_compiled = call, parameters, on_compiled
-        self.countdown = self._patience = HOT_LAUNCHES
+        self.countdown = self._patience = sys.maxsize if needs_python else HOT_LAUNCHES
         self.compiled: Callable[..., bool] | None = None
 
     def compile(self, *arguments: Any) -> None:

@@ -39,3 +39,20 @@ def test_a_held_factor_times_a_streamed_one(device, origin):
     b[:] = signed(b.shape, kp.f32, seed=1)
     scores[1](a, b, out, *origin, device=device)
     assert_same(out, 12 + 3 * (a @ padded(b, origin, (29, 24)).T))
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_factors_of_different_depths(device, rows, is_turned):
+    """Only so much of the shallower is packed, and the first launch leaves large numbers beyond that."""
+
+    @kp.kernel
+    def multiply(a, b, out):
+        right = tile.load(b, (0, 0), (128, 128))
+        tile.store(out, (0, 0), tile.load(a, (0, 0), (rows, 128)) @ (right.T if is_turned else right))
+
+    out = np.zeros((rows, 128), np.float32)
+    for left, right in [(128, 128), (5, 128), (128, 5)]:
+        a, b = np.full((rows, left), left, np.float32), np.ones((right, 128), np.float32)
+        multiply[1](a, b.T.copy() if is_turned else b, out, device=device)
+        assert_same(out, np.full_like(out, left * min(left, right)))

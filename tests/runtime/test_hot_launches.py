@@ -99,6 +99,7 @@ def test_a_call_by_position_runs_no_python_and_any_other_is_bound_as_before():
     assert_same(out, x + 3)
     kernel[4](np.int8(4), x, out)
     assert_same(out, x + 4)
+    assert python_calls(lambda: kernel[4](2, x, out)) == []
     for arguments, cause in [((1, x), "missing .* 'out'"), ((1, x, out, None), "positional")]:
         with pytest.raises(TypeError, match=cause):
             kernel[4](*arguments)

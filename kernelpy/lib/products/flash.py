@@ -32,8 +32,8 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOpt
             queries = 64 if length <= 64 else 192 if length > 1024 and max(dims) <= 64 else 128
             keys = 128 if max(dims) <= 128 else 64
         elif place.is_cpu:
-            # A vector has a lane for each query, so the keys and values are read where they lie.
-            queries = fitting(length, (1, 6, 16, 32, 64))
+            # The keys and values are read where they lie: by up to six rows, or by a vector with a lane for each query.
+            queries = fitting(length, (1, 6) if dtype is kp.f64 and length <= 24 else (1, 6, 16, 32, 64))
             keys = fitting(k.shape[-2], (64, 128, 256) if queries <= 6 else (32, 64))
         else:
             queries, keys = 64 if length > 16 and max(dims) <= 128 else 16, 64

@@ -184,7 +184,8 @@ class _Product:
             return tiles.as_factor(self.instr, window.load(row, column, is_inside=is_inside))
 
         has_rows = last < window.inside(1 - along)
-        whole = tiles.index(self.b.emit(ops.SELECT, has_rows, (window.inside(along) // tiles.threads).value, 0))
+        inside = (window.inside(along) // tiles.threads).min(tiles.vectors(reach))
+        whole = tiles.index(self.b.emit(ops.SELECT, has_rows, inside.value, 0))
         with tiles.each(whole, "vector") as vector:
             visit(vector, partial(load, is_inside=True))
         with tiles.each(tiles.vectors(reach) - whole, "vector") as vector:
