@@ -91,6 +91,11 @@ def test_division_and_square_root(device, dtype):
     assert_like_numpy(device, lambda a, b: (a / b, np.sqrt(abs(a)), 1 / b, a / 3, a / 4), a, b, webgpu_ulps=3)
 
 
+def test_division_by_a_number_whose_reciprocal_is_subnormal(device):
+    a, b = all_pairs(floats(3.4e38, -2e38, 2.0**126, 8.6e37, 1e30, -5))
+    assert_like_numpy(device, lambda a, b: (a / b, a / 3e38), a, b, webgpu_ulps=3)
+
+
 @for_dtypes(*FLOATS)
 def test_comparisons_and_classification(device, dtype):
     def tests(a, b):

@@ -15,9 +15,10 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Break, Const, For, Id, Instr, Loop, Program, Value, const, is_const, position, walk
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.types import u32
+from kernelpy.ir.types import f32, u32
 
 _ARITHMETIC = (ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.FMA)
+_LARGEST_DIVISOR = 2.0**126  # whose reciprocal is a normal f32
 
 
 def hide_from_drivers(program: Program) -> Program:
@@ -46,11 +47,22 @@ class _Hide(Rewriter):
             if op in _ARITHMETIC:
                 # Drivers fold `x * 0` to 0 and `x / 0` to x, whatever x is.
                 args = tuple(self.fence(arg) if is_const(arg, 0) else arg for arg in args)
+                if op is ops.DIV and dtype is f32 and not instr.fast:
+                    args = self.with_normal_reciprocal(*args)
             elif op in (ops.LT, ops.LE):
                 # Drivers turn `a if a < b else b` into a `min` that drops NaN, unless they lose sight of an operand.
                 x, y = args
                 args = (x, self.fence(y)) if isinstance(instr.args[0], Const) else (self.fence(x), y)
         return super().instr(instr, args)
+
+    def with_normal_reciprocal(self, dividend: Value, divisor: Value) -> tuple[Value, Value]:
+        """A GPU multiplies by the reciprocal, which it flushes to zero for the largest divisors."""
+        if isinstance(divisor, Const) and abs(divisor.value) <= _LARGEST_DIVISOR:
+            return dividend, divisor
+        b = self.b
+        is_huge = b.emit(ops.LT, _LARGEST_DIVISOR, b.emit(ops.ABS, divisor))
+        scale = b.emit(ops.SELECT, is_huge, const(f32, 0.25), const(f32, 1))
+        return self.fence(b.emit(ops.MUL, dividend, scale)), b.emit(ops.MUL, divisor, scale)
 
 
 def _is_fragile(constant: Const) -> bool:
