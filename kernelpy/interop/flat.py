@@ -17,10 +17,10 @@ _MARK = "the fields of"
 
 
 def flattened(inputs: Sequence[Any]) -> list[Any]:
-    """Dynamo traces this."""
+    """Dynamo traces this, and in PyTorch 2.11 cannot follow `is_struct`."""
     flat: list[Any] = []
     for value in inputs:
-        is_split = isinstance(value, tuple) and is_struct(type(value))
+        is_split = isinstance(value, tuple) and hasattr(value, "_fields")
         flat += [(_MARK, type(value)), *flattened(value)] if is_split else [value]
     return flat
 
