@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import hypothesis
 import numpy as np
@@ -22,13 +22,14 @@ from kernelpy.testing.expectation import Reference
 from kernelpy.testing.findings import Finding, Runaway
 from kernelpy.testing.parity import Comparison, Devices, bind
 from kernelpy.testing.specs import LAYOUTS, Dimensions, Input, Output, Scalar, Shape
-from kernelpy.testing.strategies import KEY_SIZES, Draw
+from kernelpy.testing.strategies import EVERY_AWKWARD, KEY_SIZES, MILD, WILD, Draw
 from kernelpy.testing.trial import Launch
 
 _MAX_VOLUME = 1 << 16  # of all the dimensions together, which stands for the work of a launch
 _SPARE_TRIPS = 10_000
 _MAX_CLEARINGS = 48
 _TRIES_AT_A_MISS = 12
+_ROOM_FOR_AWKWARD = 65  # elements, which is more than any dtype has awkward values
 
 
 def fuzz(
@@ -53,18 +54,22 @@ def fuzz(
         raise ValueError(f"max_examples must be at least 1, not {max_examples}")
     described = bind(kernel, specs.as_text(grid), args, workgroup)
     search = _Search(described, Comparison(devices, reference, gradients), sizes or {}, seed)
-    search.run(max_examples, {})
-    for name in search.dimensions:
-        for size in KEY_SIZES if name not in search.sizes else ():
-            if search.failure is None and size not in search.seen[name]:
-                search.run(_TRIES_AT_A_MISS, {name: size})
-    for layout in LAYOUTS:
-        if search.failure is None and search.untried[layout]:
-            search.run(_TRIES_AT_A_MISS, {}, layout)
+    search.run(max_examples, _Aim({}))
+    for aim in search.aims():
+        if search.failure is None and not search.has_tried(aim):
+            search.run(_TRIES_AT_A_MISS, aim)
     if search.failure is not None:
         search.clear_what_does_not_matter()
         raise search.comparison.error(*search.failure)
     return search.comparison.coverage.totals(kernel.__name__)
+
+
+class _Aim(NamedTuple):
+    """What every example of a run has."""
+
+    sizes: Dimensions
+    layout: str | None = None
+    is_awkward: bool = False
 
 
 class _Search:
@@ -89,6 +94,7 @@ class _Search:
             name for name, spec in described.arguments.items() if isinstance(spec, Input | Output) and not spec.layout
         ]
         self.untried = {layout: set(self.free_layouts) for layout in LAYOUTS}  # the arrays that have not had it
+        self.has_tried_awkward = False
         self.failure: tuple[Launch, Finding] | None = None  # the latest, which Hypothesis makes the smallest
 
     def shape_of(self, name: str, spec: Any) -> Shape:
@@ -97,7 +103,16 @@ class _Search:
             return spec.shape
         return spec if isinstance(spec, str) and name not in self.constants else ()
 
-    def run(self, examples: int, pinned: Dimensions, layout: str | None = None) -> None:
+    def aims(self) -> list[_Aim]:
+        """What must not be left to chance."""
+        free = [name for name in self.dimensions if name not in self.sizes]
+        return [
+            *(_Aim({name: size}) for name in free for size in KEY_SIZES),
+            *(_Aim({}, layout) for layout in LAYOUTS),
+            _Aim(dict.fromkeys(free[:2], _ROOM_FOR_AWKWARD), is_awkward=True),
+        ]
+
+    def run(self, examples: int, aim: _Aim) -> None:
         @hypothesis.settings(
             max_examples=examples,
             database=None,
@@ -110,21 +125,23 @@ class _Search:
         )
         @hypothesis.given(st.data())
         def check(data: st.DataObject) -> None:
-            dimensions = self.draw_dimensions(data.draw, pinned)
-            layouts = self.draw_layouts(data.draw, layout)
-            launch = self.draw_launch(data.draw, dimensions, layouts)
-            if self.failure or not self.has_tried(pinned, layout):
+            dimensions = self.draw_dimensions(data.draw, aim.sizes)
+            layouts = self.draw_layouts(data.draw, aim.layout)
+            launch = self.draw_launch(data.draw, dimensions, layouts, is_awkward=aim.is_awkward)
+            if self.failure or not self.has_tried(aim):
                 self.check(launch, dimensions)
-                self.note(launch, dimensions, layouts)
+                self.note(launch, dimensions, layouts, is_awkward=aim.is_awkward)
 
         # A device that fails only now and then has still failed. If every size is passed over, nothing is compared.
         with suppress(_Failed, _Abandoned, hypothesis.errors.Flaky, hypothesis.errors.Unsatisfiable):
             (check if self.seed is None else hypothesis.seed(self.seed)(check))()
 
-    def has_tried(self, pinned: Dimensions, layout: str | None) -> bool:
-        if layout is not None:
-            return not self.untried[layout]
-        return bool(pinned) and all(size in self.seen[name] for name, size in pinned.items())
+    def has_tried(self, aim: _Aim) -> bool:
+        if aim.is_awkward:
+            return self.has_tried_awkward
+        if aim.layout is not None:
+            return not self.untried[aim.layout]
+        return bool(aim.sizes) and all(size in self.seen[name] for name, size in aim.sizes.items())
 
     def check(self, launch: Launch, dimensions: Dimensions) -> None:
         volume = math.prod(max(1, size) for size in dimensions.values())
@@ -160,14 +177,15 @@ class _Search:
                 return True
         return False
 
-    def note(self, launch: Launch, dimensions: Dimensions, layouts: Mapping[str, str]) -> None:
-        """A size or layout counts as tried only if the rest of the example gave a fault the chance to show."""
+    def note(self, launch: Launch, dimensions: Dimensions, layouts: Mapping[str, str], *, is_awkward: bool) -> None:
+        """An aim counts as tried only if the rest of the example gave a fault the chance to show."""
         arrays = [value for value in launch.arguments.values() if isinstance(value, np.ndarray) and value.size]
         if all(any(array.tobytes()) for array in arrays):
             for name, size in dimensions.items():
                 if size == 0 or 0 not in dimensions.values():
                     self.seen[name].add(size)
             if all(size > 1 or name in self.sizes for name, size in dimensions.items()):
+                self.has_tried_awkward |= is_awkward
                 for name, layout in layouts.items():
                     self.untried[layout].discard(name)
 
@@ -184,8 +202,10 @@ class _Search:
         choices = (pinned,) if pinned else LAYOUTS if draw(st.booleans()) else LAYOUTS[:1]
         return {name: draw(st.sampled_from(choices)) for name in self.free_layouts}
 
-    def draw_launch(self, draw: Draw, dimensions: Dimensions, layouts: Mapping[str, str]) -> Launch:
-        is_mild = draw(st.booleans())
+    def draw_launch(
+        self, draw: Draw, dimensions: Dimensions, layouts: Mapping[str, str], *, is_awkward: bool
+    ) -> Launch:
+        kinds = EVERY_AWKWARD if is_awkward else MILD if draw(st.booleans()) else WILD
 
         def argument(name: str, spec: Any) -> Any:
             if isinstance(spec, st.SearchStrategy):
@@ -195,11 +215,11 @@ class _Search:
             shape = () if isinstance(spec, Scalar) else _lengths(spec.shape, dimensions)
             elements = None if isinstance(spec, Output) or 0 in shape else _elements(spec.elements, dimensions)
             if isinstance(spec, Scalar):
-                return strategies.draw_array(draw, spec.dtype, (), elements, is_mild=is_mild)[()]
+                return strategies.draw_array(draw, spec.dtype, (), elements, MILD if is_awkward else kinds)[()]
             layout = spec.layout or layouts[name]
             if isinstance(spec, Output):
                 return replace(spec, shape=shape, layout=layout)
-            return specs.laid_out(strategies.draw_array(draw, spec.dtype, shape, elements, is_mild=is_mild), layout)
+            return specs.laid_out(strategies.draw_array(draw, spec.dtype, shape, elements, kinds), layout)
 
         arguments = {name: argument(name, spec) for name, spec in self.described.arguments.items()}
         return self.described._replace(grid=_lengths(self.described.grid, dimensions), arguments=arguments)

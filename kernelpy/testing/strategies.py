@@ -19,6 +19,7 @@ from kernelpy.ir.types import DType, bool_
 from kernelpy.testing.bounds.accuracy import precision
 
 Draw = Callable[[st.SearchStrategy[Any]], Any]
+Backgrounds = Sequence[Callable[[np.random.Generator, int, DType], Array]]
 
 KEY_SIZES = (0, 1, 255, 256, 257, 1025)
 _BOUNDARIES = (*KEY_SIZES, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 513)
@@ -66,16 +67,17 @@ def converted(number: Any, dtype: DType) -> Any:
     return dtype(int(number) if dtype.is_integer else number)
 
 
-def draw_array(draw: Draw, dtype: DType, shape: tuple[int, ...], elements: Any, *, is_mild: bool) -> Array:
-    """A mild array has no value that would turn a whole result into NaN, and so hide the rest."""
+def draw_array(draw: Draw, dtype: DType, shape: tuple[int, ...], elements: Any, kinds: Backgrounds) -> Array:
     count, rng = math.prod(shape), np.random.default_rng(draw(st.integers(0, 255)))
     if elements is not None:
         palette = draw(st.lists(elements, min_size=1, max_size=_MAX_PALETTE))
         values = rng.choice(np.array([converted(number, dtype) for number in palette], dtype.dtype), count)
     else:
-        values = cast(draw(st.sampled_from(_MILD if is_mild else _WILD))(rng, count, dtype), dtype.dtype)
+        values = cast(draw(st.sampled_from(kinds))(rng, count, dtype), dtype.dtype)
     patches = st.tuples(st.integers(0, _MAX_CAP), numbers(dtype) if elements is None else elements)
-    for position, number in draw(st.lists(patches, max_size=0 if is_mild and elements is None else _MAX_PATCHES)):
+    for position, number in draw(
+        st.lists(patches, max_size=0 if kinds is not WILD and elements is None else _MAX_PATCHES)
+    ):
         if count:
             values[position % count] = converted(number, dtype)
     return values.reshape(shape)
@@ -116,5 +118,11 @@ def _sprinkled(rng: np.random.Generator, count: int, dtype: DType) -> Array:
     return np.where(rng.random(count) < 0.25, rng.choice(awkward(dtype), count), ordinary)
 
 
-_MILD = (_zeros, _counting, _ordinary, _positive, _nearly_equal)
-_WILD = (_zeros, _ordinary, _awkward, _sprinkled, _any_bits)
+def _every_awkward(rng: np.random.Generator, count: int, dtype: DType) -> Array:
+    return rng.permutation(np.resize(rng.permutation(awkward(dtype)), count))
+
+
+# A mild array has no value that would turn a whole result into NaN, and so hide the rest.
+MILD = (_zeros, _counting, _ordinary, _positive, _nearly_equal)
+WILD = (_zeros, _ordinary, _awkward, _sprinkled, _any_bits)
+EVERY_AWKWARD = (_every_awkward,)

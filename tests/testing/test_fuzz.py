@@ -182,8 +182,6 @@ def test_it_draws_every_key_size_and_layout_and_awkward_values():
     fuzz(**watched, devices=[], max_examples=1)
     assert {x.strides for x in seen} >= {(4,), (8,), (-4,)}
     assert any(x.ctypes.data % 16 and x.strides == (4,) for x in seen if x.size)
-
-    fuzz(**watched, devices=[], max_examples=100)
     values = np.concatenate(seen)
     assert np.isnan(values).any() and np.isinf(values).any() and ((values > 0) & (values < 1e-38)).any()
 
