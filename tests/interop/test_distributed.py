@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.devices import only_on
+from tests.support.running import search_path
 
 MPIEXEC = shutil.which("mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
 pytestmark = pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpiexec")
@@ -25,7 +26,7 @@ OPEN_MPI = {
 
 def run(device, *scenarios):
     command = [MPIEXEC, "-n", "2", sys.executable, str(Path(__file__).with_name("ranks.py")), str(device), *scenarios]
-    paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    paths = search_path(Path(__file__).parents[2])
     environment = {**os.environ, **OPEN_MPI, "PYTHONPATH": paths, "MPIEXEC_TIMEOUT": "200"}
     return subprocess.run(
         command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=240

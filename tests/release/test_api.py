@@ -2,14 +2,14 @@ import difflib
 import re
 from pathlib import Path
 
-from tests.support.running import output_of, start_python
+from tests.support.running import output_of, search_path, start_python
 
 HERE = Path(__file__).parent
 PINNED = (HERE / "api.txt").read_text("utf-8")
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones(tmp_path):
-    output_of(start_python(HERE / "api.py", tmp_path / "api.txt", PYTHONPATH=HERE.parents[1]))
+    output_of(start_python(HERE / "api.py", tmp_path / "api.txt", PYTHONPATH=search_path(HERE.parents[1])))
     found = (tmp_path / "api.txt").read_text("utf-8")
     changes = "\n".join(difflib.unified_diff(PINNED.splitlines(), found.splitlines(), "pinned", "found", lineterm=""))
     assert not changes, f"If docs/compatibility.md allows this change, run `make api`.\n{changes}"

@@ -8,7 +8,7 @@ import pytest
 
 import kernelpy as kp
 from tests.release.pages import MANUAL, README, ROOT, python_blocks
-from tests.support.running import output_of, start_python
+from tests.support.running import output_of, search_path, start_python
 
 pytestmark = pytest.mark.slow
 
@@ -57,6 +57,6 @@ def test_the_blocks_run(page, tmp_path):
     path = tmp_path / f"{page.stem}_page.py"
     path.write_text(script + EPILOGUE, "utf-8")
     with chdir(tmp_path):
-        output_of(start_python(path, PYTHONPATH=ROOT))
+        output_of(start_python(path, PYTHONPATH=search_path(ROOT)))
     if absent:
         pytest.skip(f"ran all but the blocks that need {', '.join(absent)}")

@@ -40,6 +40,11 @@ def combinations(*choices):
     return tuple(np.array(column, np.int32) for column in zip(*itertools.product(*choices), strict=True))
 
 
+def search_path(folder):
+    """A PYTHONPATH that starts with `folder`, and keeps what this process may need to find its packages."""
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
 def start_python(*arguments, **environment):
     command = [sys.executable, *map(str, arguments)]
     environment = os.environ | {name: str(value) for name, value in environment.items()}
