@@ -130,7 +130,7 @@ class _Search:
             launch = self.draw_launch(data.draw, dimensions, layouts, is_awkward=aim.is_awkward)
             if self.failure or not self.has_tried(aim):
                 self.check(launch, dimensions)
-                self.note(launch, dimensions, layouts, is_awkward=aim.is_awkward)
+                self.note(launch, dimensions, layouts, aim)
 
         # A device that fails only now and then has still failed. If every size is passed over, nothing is compared.
         with suppress(_Failed, _Abandoned, hypothesis.errors.Flaky, hypothesis.errors.Unsatisfiable):
@@ -177,7 +177,7 @@ class _Search:
                 return True
         return False
 
-    def note(self, launch: Launch, dimensions: Dimensions, layouts: Mapping[str, str], *, is_awkward: bool) -> None:
+    def note(self, launch: Launch, dimensions: Dimensions, layouts: Mapping[str, str], aim: _Aim) -> None:
         """An aim counts as tried only if the rest of the example gave a fault the chance to show."""
         arrays = [value for value in launch.arguments.values() if isinstance(value, np.ndarray) and value.size]
         if all(any(array.tobytes()) for array in arrays):
@@ -185,7 +185,7 @@ class _Search:
                 if size == 0 or 0 not in dimensions.values():
                     self.seen[name].add(size)
             if all(size > 1 or name in self.sizes for name, size in dimensions.items()):
-                self.has_tried_awkward |= is_awkward
+                self.has_tried_awkward |= aim.is_awkward and aim.sizes.items() <= dimensions.items()
                 for name, layout in layouts.items():
                     self.untried[layout].discard(name)
 
