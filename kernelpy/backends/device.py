@@ -6,7 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,6 +94,19 @@ class HotCall(NamedTuple):
     storages: Sequence[str]
     namespace: Mapping[str, Any]
     arguments: Mapping[str, Any]
+
+
+class DriverLaunch(NamedTuple):
+    """An executable as one call of a C function, which takes words and returns a status of 0 if all is well."""
+
+    function: int  # its address
+    arguments: Sequence[int | Literal["groups", "stream"]]
+    block_address: int  # where the argument block must be during the call
+    group_count: Callable[[Sequence[str]], str]  # Python in the grid's lengths
+    most_groups: int
+    begin: Callable[[], int | None]  # gives the stream; or None, and then only the executable can launch
+    end: Callable[[], None]  # is owed once `begin` has given a stream
+    fail: Callable[[int], NoReturn]  # given the status
 
 
 class HotShortcut(NamedTuple):
@@ -219,6 +232,10 @@ class Device(ABC):
 
     def _compile_call(self, call: HotCall) -> HotShortcut | None:
         """The same in machine code, if this device can make that for the host."""
+        return None
+
+    def _driver_launch(self, run: Executable) -> DriverLaunch | None:
+        """How machine code can do what `run` does, if it can."""
         return None
 
     def _link(self, steps: Sequence[Step]) -> Replay:

@@ -64,15 +64,18 @@ def linearise_grid(program: Program, target: Target) -> Program:
     return replace(program, body=b.block, hardware_threads=hardware[0])
 
 
-def group_counter(program: Program) -> Callable[[Sequence[int]], int]:
-    """A function from a launch's grid to the number of workgroups that the linearised program needs."""
-    merged, threads = program.threads_merged, program.hardware_threads
+def group_count(program: Program, lengths: Sequence[str]) -> str:
+    """The number of workgroups that the linearised program needs, as Python in the lengths of a launch's grid."""
     if isinstance(program.grid[-1], Const):  # each thread that is launched has a workgroup for its tiles
-        return math.prod
-    if len(program.grid) == 1:
-        per_group = merged * threads
-        return lambda grid: -(-grid[0] // per_group)
-    return lambda grid: -(math.prod(grid[:-1]) * (-grid[-1] // merged) // threads)
+        return " * ".join(lengths)
+    factors = [*lengths[:-1], f"(-{lengths[-1]} // {program.threads_merged})"]
+    return f"-({' * '.join(factors)} // {program.hardware_threads})"
+
+
+def group_counter(program: Program) -> Callable[[Sequence[int]], int]:
+    """`group_count` as a function of the grid."""
+    lengths = [f"grid[{axis}]" for axis, length in enumerate(program.grid) if not isinstance(length, Const)]
+    return eval(f"lambda grid: {group_count(program, lengths)}")  # type: ignore[no-any-return]
 
 
 def _unravel(b: Builder, number: Value, lengths: Sequence[Value]) -> list[Value]:

@@ -54,8 +54,10 @@ class CpuDevice(HostDevice):
         return run
 
     def _compile_call(self, call: HotCall) -> HotShortcut | None:
-        small = self._compiled[call.run].small_launch() if call.device is self else None
-        return hot.compile_shortcut(call, small, self._machine)
+        direct = (
+            self._compiled[call.run].small_launch() if call.device is self else call.device._driver_launch(call.run)
+        )
+        return hot.compile_shortcut(call, direct, self._machine)
 
     def _link(self, steps: Sequence[Step]) -> Replay:
         listed = [

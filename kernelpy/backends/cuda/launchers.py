@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from functools import lru_cache
-from typing import TYPE_CHECKING
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, NoReturn
 
 import cupy
 from cupy.cuda import driver
 
+from kernelpy.backends.cuda import libcuda
 from kernelpy.backends.cuda.emitter import CudaSource
 from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
-from kernelpy.backends.device import SLOT_BYTES, Executable, Storage
+from kernelpy.backends.device import SLOT_BYTES, DriverLaunch, Executable, Storage
 from kernelpy.backends.raw import RawSource
-from kernelpy.passes.linear_grid import group_counter
+from kernelpy.passes.linear_grid import group_count, group_counter
 
 if TYPE_CHECKING:
     from kernelpy.backends.cuda.device import CudaDevice
 
 _LAUNCH = struct.Struct("<QII")  # a kp_Launch
+_SERIAL = _LAUNCH.size - 4  # where its last field is
 _RECENT_LAUNCHES = 64
 
 
@@ -32,37 +34,63 @@ def launcher(device: CudaDevice, source: CudaSource, function: int) -> Executabl
 
     # `staging` holds a kp_Launch, the argument block, any maps, and a table of where each parameter is in those.
     rings, block_bytes = source.pipeline.rings if source.pipeline else (), SLOT_BYTES * program.slots
-    layout = struct.Struct(f"{_LAUNCH.format}{block_bytes + MAP_BYTES * len(rings)}s")
+    table_offset = _LAUNCH.size + block_bytes + MAP_BYTES * len(rings)
     offsets = [0, *(_LAUNCH.size + SLOT_BYTES * slot for slot in source.slots)]
     offsets += [_LAUNCH.size + block_bytes + MAP_BYTES * ring.number for ring in rings]
-    staging = ctypes.create_string_buffer(layout.size + 8 * len(offsets))
+    staging = ctypes.create_string_buffer(table_offset + 8 * len(offsets))
     start = ctypes.addressof(staging)
-    struct.pack_into(f"{len(offsets)}Q", staging, layout.size, *(start + offset for offset in offsets))
-    table, pack_into = start + layout.size, layout.pack_into
+    _LAUNCH.pack_into(staging, 0, device._log.address, number, 0)
+    struct.pack_into(f"{len(offsets)}Q", staging, table_offset, *(start + offset for offset in offsets))
+    table, view = start + table_offset, memoryview(staging).cast("B")
+    serial, staged = view[_SERIAL : _LAUNCH.size].cast("I"), view[_LAUNCH.size : table_offset]
 
-    log, serials, context, index = device._log.address, device._serial_numbers, device._context, device._index
+    serials, context, index = device._serial_numbers, device._context, device._index
     launch, current_context = driver.launchKernel, driver.ctxGetCurrent
-    current_stream = cupy.cuda.get_current_stream
+    current_stream, end = cupy.cuda.get_current_stream, device._lock.release
+
+    def begin() -> int | None:
+        """Takes the lock and gives the stream, if the device is current."""
+        device._lock.acquire()  # `with` would take twice as long
+        try:
+            if current_context() == context:
+                serial[0], unheard[number] = next(serials), entry
+                return device._guest_stream or current_stream(index).ptr
+        except BaseException:
+            end()
+            raise
+        end()
+        return None
+
+    def fail(status: int) -> NoReturn:
+        error = driver.CUDADriverError(status)
+        raise device._translated(error) from error
 
     def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
         groups = count_groups(grid)
         if groups > most_groups:
             device._require(f"the number of workgroups for {program.name}", groups, "workgroups")
-        device._lock.acquire()  # `with` would take twice as long
+        if (stream := begin()) is None:
+            with device._current():
+                return run(block, grid, storages)
         try:
-            if current_context() != context:
-                with device._current():
-                    return run(block, grid, storages)
-            pack_into(staging, 0, log, number, next(serials), block)
-            unheard[number] = entry
-            stream = device._guest_stream or current_stream(index).ptr
+            staged[:] = block
             launch(function, groups, 1, 1, threads, 1, 1, shared, stream, table, 0)
         except driver.CUDADriverError as error:
-            raise device._translated(error) from error
+            fail(error.status)
         finally:
-            device._lock.release()
+            end()
 
     if source.pipeline is None:
+        device._driver_launches[run] = DriverLaunch(
+            libcuda.address_of("cuLaunchKernel"),
+            (function, "groups", 1, 1, threads, 1, 1, shared, "stream", table, 0),
+            start + _LAUNCH.size,
+            partial(group_count, program),
+            most_groups,
+            begin,
+            end,
+            fail,
+        )
         return run
     make_maps = map_maker(rings, has_engine=device._compiler.architecture == "sm_90a")
     most_at_once = device._processors if source.pipeline.is_persistent else most_groups

@@ -64,6 +64,10 @@ class Objects:
             self.constants.append(thing)
         return self._constants[id(thing)]
 
+    def word(self, number: int) -> Operand:
+        """One that differs between kernels or processes, such as an address."""
+        return self.number(self.constant(number))
+
     def require(self, condition: Operand) -> None:
         self.f.leave_unless(condition, self._miss)
 

@@ -15,7 +15,7 @@ from kernelpy.backends.cpu.hot.functions import Convention, compiled
 from kernelpy.backends.cpu.hot.objects import Objects, UntraceableError, Value
 from kernelpy.backends.cpu.hot.tracing import Tracer
 from kernelpy.backends.cpu.machine import Machine
-from kernelpy.backends.device import HotCall, HotShortcut
+from kernelpy.backends.device import DriverLaunch, HotCall, HotShortcut
 
 _INFINITY = "0x7FF0000000000000"
 _OPTIONS = 2  # the last arguments of a shortcut
@@ -29,18 +29,21 @@ class SmallLaunch(NamedTuple):
     fail: Callable[[int, int], NoReturn]  # given the block's address and the status
 
 
-def compile_shortcut(call: HotCall, small: SmallLaunch | None, machine: Machine) -> HotShortcut | None:
+Direct = SmallLaunch | DriverLaunch | None  # a way round the executable, which is Python
+
+
+def compile_shortcut(call: HotCall, direct: Direct, machine: Machine) -> HotShortcut | None:
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         return None
     try:
-        module, constants = _emit(call, small)
+        module, constants = _emit(call, direct)
     except UntraceableError:
         return None
-    attempt = compiled(module, Convention.ARRAY, [*constants, small], machine)
+    attempt = compiled(module, Convention.ARRAY, [*constants, direct], machine)
     return HotShortcut(attempt, partial(entry, attempt, len(call.arguments) - _OPTIONS, machine=machine))
 
 
-def _emit(call: HotCall, small: SmallLaunch | None) -> tuple[Module, list[object]]:
+def _emit(call: HotCall, direct: Direct) -> tuple[Module, list[object]]:
     f = Function(Module())
     constants, given, count = f.parameter(PTR, "constants"), f.parameter(PTR, "given"), f.parameter(I64, "count")
     miss = f.label("miss")
@@ -50,9 +53,9 @@ def _emit(call: HotCall, small: SmallLaunch | None) -> tuple[Module, list[object
         name: Value(f.load(PTR, f.offset(given, PTR, I64.constant(position))), example)
         for position, (name, example) in enumerate(call.arguments.items())
     }
-    tracer = Tracer(objects, arguments, {**call.namespace, "most_threads": small and small.most_threads})
+    tracer = Tracer(objects, arguments, call.namespace)
     tracer.run(call.steps)
-    _launch(tracer, objects, call, small)
+    _launch(tracer, objects, call, direct)
     objects.increment(call.device, "launches")
     f.end(f"ret {f.call(PTR, 'PyBool_FromLong', I64.constant(1))}")
     f.start(miss)
@@ -61,7 +64,7 @@ def _emit(call: HotCall, small: SmallLaunch | None) -> tuple[Module, list[object
     return f.module, objects.constants
 
 
-def _launch(tracer: Tracer, objects: Objects, call: HotCall, small: SmallLaunch | None) -> None:
+def _launch(tracer: Tracer, objects: Objects, call: HotCall, direct: Direct) -> None:
     f, (block, size) = objects.f, _packed(tracer, objects, call)
     lengths = [tracer.integer(tracer.evaluate(length)) for length in call.lengths]
     storages = [tracer.evaluate(storage).code for storage in call.storages]
@@ -71,11 +74,16 @@ def _launch(tracer: Tracer, objects: Objects, call: HotCall, small: SmallLaunch 
         packed = f.call(PTR, "PyBytes_FromStringAndSize", block, I64.constant(size))
         return objects.call(run, types, packed, *lengths, *storages)
 
-    if small is None:
-        through_python()
-    else:
-        is_small = objects.truth(tracer.evaluate(f"{' * '.join(call.lengths)} <= most_threads"))
-        f.either(is_small, _runner(objects, small, block), through_python)
+    match direct:
+        case None:
+            through_python()
+        case SmallLaunch():
+            threads = tracer.integer(tracer.evaluate(" * ".join(call.lengths)))
+            is_small = f.binary("icmp sle", threads, objects.word(direct.most_threads))
+            f.either(is_small, _runner(objects, direct, block), through_python)
+        case DriverLaunch():
+            groups = tracer.integer(tracer.evaluate(direct.group_count(call.lengths)))
+            _through_driver(objects, direct, groups, block, size, through_python)
 
 
 def _packed(tracer: Tracer, objects: Objects, call: HotCall) -> tuple[Operand, int]:
@@ -85,8 +93,7 @@ def _packed(tracer: Tracer, objects: Objects, call: HotCall) -> tuple[Operand, i
     for (format, expression), size in zip(call.slots, sizes, strict=True):
         value, address = tracer.evaluate(expression), f.offset(block, I8, I64.constant(offset))
         if format.endswith("s"):
-            length, is_volatile = I64.constant(len(value.example)), I1.constant("false")
-            f.call(VOID, "llvm.memcpy.p0.p0.i64", address, objects.contents(value), length, is_volatile)
+            _copy(f, address, objects.contents(value), len(value.example))
         else:
             f.store(_word(tracer, objects, format[0], value), address)
         offset += size
@@ -111,15 +118,52 @@ def _word(tracer: Tracer, objects: Objects, code: str, value: Value) -> Operand:
 
 
 def _runner(objects: Objects, small: SmallLaunch, block: Operand) -> Callable[[], Operand]:
-    f, fail = objects.f, objects.constant(small.fail)
-    run_all = f.convert("inttoptr", objects.number(objects.constant(small.library["run_all"])), "ptr")
+    f, fail, run_all = objects.f, objects.constant(small.fail), objects.word(small.library["run_all"])
 
     def run() -> Operand:
-        thread = f.call(PTR, "PyEval_SaveThread")
-        status = f.emit(I32, f"call i32 {run_all.text}({block})")
-        restored = f.call(VOID, "PyEval_RestoreThread", thread)
+        status = _without_the_gil(f, run_all, block)
         with f.unless(f.binary("icmp eq", status, 0)):
             objects.call(fail, "Li", f.convert("ptrtoint", block, "i64"), status)
-        return restored
+        return Operand(VOID, "")
 
     return run
+
+
+def _through_driver(
+    objects: Objects, driver: DriverLaunch, groups: Operand, block: Operand, size: int, otherwise: Callable[[], Operand]
+) -> None:
+    f = objects.f
+    objects.require(f.binary("icmp sle", groups, objects.word(driver.most_groups)))
+    # All that can fail or leave comes before `begin`.
+    words: dict[int | str, Operand] = {n: objects.word(n) for n in driver.arguments if isinstance(n, int)}
+    function, staging = objects.word(driver.function), f.convert("inttoptr", objects.word(driver.block_address), "ptr")
+    begin, end, fail, none = map(objects.constant, (driver.begin, driver.end, driver.fail, None))
+    objects.raise_if_null(stream := f.call(PTR, "PyObject_CallNoArgs", begin.code))
+
+    def launch() -> Operand:
+        known = words | {"groups": groups, "stream": f.call(I64, "PyLong_AsUnsignedLongLongMask", stream)}
+        f.call(VOID, "Py_DecRef", stream)
+        _copy(f, staging, block, size)
+        status = _without_the_gil(f, function, *(known[argument] for argument in driver.arguments))
+        objects.call(end, "")
+        with f.unless(f.binary("icmp eq", status, 0)):
+            objects.call(fail, "i", status)
+        return Operand(VOID, "")
+
+    def decline() -> Operand:
+        f.call(VOID, "Py_DecRef", stream)
+        return otherwise()
+
+    f.either(f.binary("icmp ne", stream, none.code), launch, decline)
+
+
+def _without_the_gil(f: Function, address: Operand, *arguments: Operand) -> Operand:
+    """The status that a C function returns."""
+    function, thread = f.convert("inttoptr", address, "ptr"), f.call(PTR, "PyEval_SaveThread")
+    status = f.emit(I32, f"call i32 {function.text}({', '.join(map(str, arguments))})")
+    f.call(VOID, "PyEval_RestoreThread", thread)
+    return status
+
+
+def _copy(f: Function, target: Operand, source: Operand, size: int) -> None:
+    f.call(VOID, "llvm.memcpy.p0.p0.i64", target, source, I64.constant(size), I1.constant("false"))

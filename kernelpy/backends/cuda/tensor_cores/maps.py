@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-import sys
 from collections.abc import Callable, Sequence
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from functools import cache, lru_cache, partial
 from typing import Any
 
+from kernelpy.backends.cuda import libcuda
 from kernelpy.backends.cuda.tensor_cores.rings import PANEL_BYTES, Ring
 from kernelpy.backends.device import SLOT_BYTES
 from kernelpy.ir.types import PACK_BYTES
@@ -63,6 +63,6 @@ def _encode(address: int, lengths: Sequence[int], strides: Sequence[int], box_ro
 @cache
 def _encoder() -> Any:
     """CuPy does not wrap it."""
-    function = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuTensorMapEncodeTiled
+    function = libcuda.library().cuTensorMapEncodeTiled
     function.argtypes = [c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4]
     return function

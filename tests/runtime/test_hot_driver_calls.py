@@ -1,0 +1,139 @@
+"""A hot shortcut calls a driver itself, if its device says how."""
+
+import ctypes
+import struct
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import kernelpy as kp
+from kernelpy.backends.device import DriverLaunch
+from tests.support.devices import only_on
+from tests.support.heating import heat, is_native, python_calls
+from tests.support.values import assert_same, counting
+
+
+def add(n, x):
+    x[kp.global_id()] += n
+
+
+class Driver:
+    """Records what it is asked, and runs nothing."""
+
+    def __init__(self):
+        self.events, self.stream, self.status = [], 2**40 + 1, 0
+        self.block = ctypes.create_string_buffer(256)
+        self.function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 8)(self.call)
+
+    def call(self, *words):
+        self.events.append((*words, *struct.unpack_from("2q", self.block)))
+        return self.status
+
+    def begin(self):
+        self.events.append("begin")
+        if isinstance(self.stream, Exception):
+            raise self.stream
+        return self.stream
+
+    def fail(self, status):
+        raise kp.DeviceError(f"status {status}")
+
+    def described(self, run):
+        return DriverLaunch(
+            ctypes.cast(self.function, ctypes.c_void_p).value,
+            (2**50, "groups", 1, 1, 0, 7, "stream", 9),
+            ctypes.addressof(self.block),
+            lambda lengths: f"-(-{lengths[0]} // 4)",
+            3,
+            self.begin,
+            lambda: self.events.append("end"),
+            self.fail,
+        )
+
+
+@pytest.fixture
+def hot(monkeypatch):
+    driver, x = Driver(), kp.zeros(16, kp.i32, "reference")
+    monkeypatch.setattr(x.device, "_driver_launch", driver.described)
+    kernel = heat(kp.kernel(add), 4, 0, x)
+    driver.events.clear()
+    return driver, kernel, x
+
+
+def test_the_driver_gets_its_words_and_the_block(hot):
+    driver, kernel, x = hot
+    references = sys.getrefcount(driver.stream)
+    assert is_native(kernel, 9, -5, x)
+    assert driver.events == ["begin", (2**50, 3, 1, 1, 0, 7, 2**40 + 1, 9, 9, -5), "end"]
+    afterwards = sys.getrefcount(driver.stream)
+    assert afterwards == references
+    assert not x.numpy().any()
+
+
+def test_the_executable_takes_what_the_driver_cannot(hot):
+    driver, kernel, x = hot
+    kernel[13](1, x)
+    assert driver.events == []
+    driver.stream = None
+    kernel[2](10, x)
+    assert driver.events == ["begin"]
+    assert x.numpy().tolist() == [11] * 2 + [1] * 11 + [0] * 3
+
+
+def test_only_what_began_is_ended_after_an_error(hot):
+    driver, kernel, x = hot
+    driver.status = 719
+    with pytest.raises(kp.DeviceError, match="status 719"):
+        kernel[4](1, x)
+    driver.stream = LookupError("no stream")
+    with pytest.raises(LookupError, match="no stream"):
+        kernel[4](1, x)
+    assert [event for event in driver.events if isinstance(event, str)] == ["begin", "end", "begin"]
+
+
+@only_on("cuda")
+def test_cuda_runs_one_python_function_and_follows_the_current_stream(device):
+    import cupy
+
+    x = kp.zeros(3000, kp.i32, device)
+    kernel = heat(kp.kernel(add), 3000, 0, x)
+    assert python_calls(lambda: kernel[3000](0, x)) == ["begin"]
+    device.synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        assert is_native(kernel, 2000, 7, x)
+        graph = stream.end_capture()
+        assert not x.numpy().any()
+        graph.launch(stream)
+        assert x.numpy().tolist() == [7] * 2000 + [0] * 1000
+
+
+@only_on("cuda")
+def test_cuda_launches_from_new_threads(device):
+    xs = [kp.asarray(counting(3000), device=device) for _ in range(4)]
+    kernel = heat(kp.kernel(add), 3000, 0, xs[0])
+
+    def work(n):
+        for _ in range(2000):
+            kernel[3000](n, xs[n])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    for n, x in enumerate(xs):
+        assert_same(x, counting(3000) + 2000 * n)
+
+
+@only_on("cuda")
+def test_a_launch_that_cuda_refuses_is_an_error_and_frees_the_device(device, monkeypatch):
+    def with_too_many_threads(run):
+        launch = device._driver_launches[run]
+        return launch._replace(arguments=(*launch.arguments[:4], 4096, *launch.arguments[5:]))
+
+    monkeypatch.setattr(device, "_driver_launch", with_too_many_threads)
+    x = kp.zeros(8, kp.i32, device)
+    with pytest.raises(kp.DeviceError, match="cuda failed: CUDA_ERROR_INVALID"):
+        heat(kp.kernel(add), 8, 0, x)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(kp.kernel(add)[8], 1, x).result(timeout=60)
+    assert x.numpy().tolist() == [1] * 8
