@@ -66,7 +66,7 @@ def linearise_grid(program: Program, target: Target) -> Program:
 
 def group_count(program: Program, lengths: Sequence[str]) -> str:
     """The number of workgroups that the linearised program needs, as Python in the lengths of a launch's grid."""
-    if isinstance(program.grid[-1], Const):  # each thread that is launched has a workgroup for its tiles
+    if _has_a_group_for_each_thread(program):
         return " * ".join(lengths)
     factors = [*lengths[:-1], f"(-{lengths[-1]} // {program.threads_merged})"]
     return f"-({' * '.join(factors)} // {program.hardware_threads})"
@@ -74,8 +74,15 @@ def group_count(program: Program, lengths: Sequence[str]) -> str:
 
 def group_counter(program: Program) -> Callable[[Sequence[int]], int]:
     """`group_count` as a function of the grid."""
-    lengths = [f"grid[{axis}]" for axis, length in enumerate(program.grid) if not isinstance(length, Const)]
+    if _has_a_group_for_each_thread(program):
+        return math.prod  # of any rank, since a persistent launch has a grid of its own
+    lengths = [f"grid[{axis}]" for axis in range(len(program.grid))]
     return eval(f"lambda grid: {group_count(program, lengths)}")  # type: ignore[no-any-return]
+
+
+def _has_a_group_for_each_thread(program: Program) -> bool:
+    """As a kernel with tiles does."""
+    return isinstance(program.grid[-1], Const)
 
 
 def _unravel(b: Builder, number: Value, lengths: Sequence[Value]) -> list[Value]:
