@@ -3,6 +3,7 @@
 import ctypes
 import struct
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -102,8 +103,10 @@ def test_cuda_runs_one_python_function_and_follows_the_current_stream(device):
     device.synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
-        assert is_native(kernel, 2000, 7, x)
-        graph = stream.end_capture()
+        try:
+            assert is_native(kernel, 2000, 7, x)
+        finally:
+            graph = stream.end_capture()
         assert not x.numpy().any()
         graph.launch(stream)
         assert x.numpy().tolist() == [7] * 2000 + [0] * 1000
@@ -134,6 +137,7 @@ def test_a_launch_that_cuda_refuses_is_an_error_and_frees_the_device(device, mon
     x = kp.zeros(8, kp.i32, device)
     with pytest.raises(kp.DeviceError, match="cuda failed: CUDA_ERROR_INVALID"):
         heat(kp.kernel(add), 8, 0, x)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(kp.kernel(add)[8], 1, x).result(timeout=60)
+    other = threading.Thread(target=kp.kernel(add)[8], args=(1, x), daemon=True)
+    other.start()
+    other.join(60)
     assert x.numpy().tolist() == [1] * 8

@@ -100,19 +100,17 @@ class CudaDevice(GpuDevice):
         capacity = self.info["limits"]["memory_bytes"]
         if nbytes > capacity:
             raise MemoryError(f"cannot allocate {nbytes} bytes on {self}, which has {capacity}")
-        self._lock.acquire()  # as in a launch, `with` would take most of the time
         try:
-            if driver.ctxGetCurrent() != self._context:
-                with self._current():
-                    return self._allocate(nbytes)
-            spare = None if self._usage.limit is None else self._usage.spare(nbytes)
-            memory = cupy.cuda.alloc(nbytes)
-            if spare is not None:
-                self._trim(spare)
+            with self._lock:
+                if driver.ctxGetCurrent() != self._context:
+                    with self._current():
+                        return self._allocate(nbytes)
+                spare = None if self._usage.limit is None else self._usage.spare(nbytes)
+                memory = cupy.cuda.alloc(nbytes)
+                if spare is not None:
+                    self._trim(spare)
         except (driver.CUDADriverError, runtime.CUDARuntimeError) as error:
             raise self._translated(error) from error
-        finally:
-            self._lock.release()
         return _Allocation(memory, nbytes, self._usage)
 
     @property

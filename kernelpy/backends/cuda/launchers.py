@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NoReturn
 
@@ -50,13 +51,14 @@ def launcher(device: CudaDevice, source: CudaSource, function: int) -> Executabl
 
     def begin() -> int | None:
         """Takes the lock and gives the stream, if the device is current."""
-        device._lock.acquire()  # `with` would take twice as long
         try:
+            device._lock.acquire()  # Ctrl-C may strike just after this
             if current_context() == context:
                 serial[0], unheard[number] = next(serials), entry
                 return device._guest_stream or current_stream(index).ptr
         except BaseException:
-            end()
+            with suppress(RuntimeError):  # or before
+                end()
             raise
         end()
         return None
