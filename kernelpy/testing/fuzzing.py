@@ -214,12 +214,13 @@ class _Search:
                 return specs.lengths(spec, dimensions)[0] if self.shape_of(name, spec) else spec
             shape = () if isinstance(spec, Scalar) else _lengths(spec.shape, dimensions)
             elements = None if isinstance(spec, Output) or 0 in shape else _elements(spec.elements, dimensions)
+            salt = list(self.described.arguments).index(name) if is_awkward else 0
             if isinstance(spec, Scalar):
-                return strategies.draw_array(draw, spec.dtype, (), elements, MILD if is_awkward else kinds)[()]
+                return strategies.draw_array(draw, spec.dtype, (), elements, kinds, salt)[()]
             layout = spec.layout or layouts[name]
             if isinstance(spec, Output):
                 return replace(spec, shape=shape, layout=layout)
-            return specs.laid_out(strategies.draw_array(draw, spec.dtype, shape, elements, kinds), layout)
+            return specs.laid_out(strategies.draw_array(draw, spec.dtype, shape, elements, kinds, salt), layout)
 
         arguments = {name: argument(name, spec) for name, spec in self.described.arguments.items()}
         return self.described._replace(grid=_lengths(self.described.grid, dimensions), arguments=arguments)

@@ -26,6 +26,7 @@ _BOUNDARIES = (*KEY_SIZES, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 
 _MAX_CAP = 1 << 14
 _MAX_PATCHES = 4
 _MAX_PALETTE = 12
+_SEEDS = 256
 
 
 def boundaries(workgroup: Iterable[int], most: int) -> list[int]:
@@ -67,17 +68,17 @@ def converted(number: Any, dtype: DType) -> Any:
     return dtype(int(number) if dtype.is_integer else number)
 
 
-def draw_array(draw: Draw, dtype: DType, shape: tuple[int, ...], elements: Any, kinds: Backgrounds) -> Array:
-    count, rng = math.prod(shape), np.random.default_rng(draw(st.integers(0, 255)))
+def draw_array(draw: Draw, dtype: DType, shape: tuple[int, ...], elements: Any, kinds: Backgrounds, salt: int) -> Array:
+    """Arrays with different salts differ even in the simplest example."""
+    count, rng = math.prod(shape), np.random.default_rng(_SEEDS * salt + draw(st.integers(0, _SEEDS - 1)))
     if elements is not None:
         palette = draw(st.lists(elements, min_size=1, max_size=_MAX_PALETTE))
         values = rng.choice(np.array([converted(number, dtype) for number in palette], dtype.dtype), count)
     else:
         values = cast(draw(st.sampled_from(kinds))(rng, count, dtype), dtype.dtype)
     patches = st.tuples(st.integers(0, _MAX_CAP), numbers(dtype) if elements is None else elements)
-    for position, number in draw(
-        st.lists(patches, max_size=0 if kinds is not WILD and elements is None else _MAX_PATCHES)
-    ):
+    most_patches = _MAX_PATCHES if kinds is WILD or elements is not None else 0
+    for position, number in draw(st.lists(patches, max_size=most_patches)):
         if count:
             values[position % count] = converted(number, dtype)
     return values.reshape(shape)
@@ -119,6 +120,9 @@ def _sprinkled(rng: np.random.Generator, count: int, dtype: DType) -> Array:
 
 
 def _every_awkward(rng: np.random.Generator, count: int, dtype: DType) -> Array:
+    """A lone number is ordinary, since it would swamp the arrays."""
+    if count == 1:
+        return _ordinary(rng, count, dtype)
     return rng.permutation(np.resize(rng.permutation(awkward(dtype)), count))
 
 

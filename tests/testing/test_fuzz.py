@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import kernelpy as kp
 import missing_barrier
 from kernelpy.testing import NothingCompared, ParityError, array, check_parity, fuzz, output, scalar
+from kernelpy.testing.strategies import awkward
 from tests.support.devices import only_on, require
 from tests.testing.kernels import MATRIX, RESULT, RIGHT, VECTOR, saxpy, stable_softmax
 
@@ -184,6 +185,21 @@ def test_it_draws_every_key_size_and_layout_and_awkward_values():
     assert any(x.ctypes.data % 16 and x.strides == (4,) for x in seen if x.size)
     values = np.concatenate(seen)
     assert np.isnan(values).any() and np.isinf(values).any() and ((values > 0) & (values < 1e-38)).any()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_example_pairs_each_awkward_value_with_others(seed):
+    seen = []
+
+    def record(a, x, y):
+        seen.append((a, x, y))
+        return a * x + y
+
+    fuzz(**RIGHT["saxpy"] | dict(reference=record), devices=[], max_examples=1, seed=seed)
+    a, x, y = seen[-1]
+    assert a != 0 and np.isfinite(a)
+    assert len(set(map(repr, x))) == len(set(map(repr, y))) == len(awkward(kp.f32))
+    assert (np.isnan(x) & ~np.isnan(y)).any()
 
 
 def test_sizes_strategies_and_plain_values_stand_for_arguments():
