@@ -96,6 +96,19 @@ def test_division_by_a_number_whose_reciprocal_is_subnormal(device):
     assert_like_numpy(device, lambda a, b: (a / b, a / 3e38), a, b, webgpu_ulps=3)
 
 
+@pytest.mark.parametrize(
+    ("fast_math", "divisor", "is_scaled"), [(False, 3e38, True), (False, 3.0, False), (True, 3e38, False)]
+)
+def test_wgsl_scales_only_a_divisor_that_needs_it(fast_math, divisor, is_scaled):
+    """A software adapter divides exactly, so only the text can show this without a GPU."""
+
+    @kp.kernel(fast_math=fast_math)
+    def divide(x):
+        x[0] /= divisor
+
+    assert ("0.25" in divide.source("wgsl", floats(1))) == is_scaled
+
+
 @for_dtypes(*FLOATS)
 def test_comparisons_and_classification(device, dtype):
     def tests(a, b):
