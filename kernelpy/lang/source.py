@@ -29,8 +29,9 @@ _found: WeakKeyDictionary[FunctionType, tuple[CodeType, Source]] = WeakKeyDictio
 _assigned: WeakKeyDictionary[ast.AST, tuple[str, ...]] = WeakKeyDictionary()
 _OPAQUE = (ast.Name, ast.FunctionDef, ast.Lambda, ast.comprehension)  # nothing within binds a variable outside
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
-_WITH_OPERAND = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare}
-_OPERATORS = ("UNARY_", "BINARY_", "STORE_SUBSCR", "IS_OP", "CONTAINS_OP", "RETURN_VALUE")
+_NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
+# Any other instruction counts, so one that a later Python adds cannot hide a change.
+_WITHOUT_MEANING = ("PUSH_NULL", "NOP", "EXTENDED_ARG")
 
 
 @dataclass(frozen=True)
@@ -173,24 +174,22 @@ def _has_rewritten_asserts(code: CodeType) -> bool:
 
 
 def _fingerprint(code: CodeType) -> list[Any]:
-    """The names, constants, operators and jumps in order. The bytecode of calls varies with the rest of the module."""
+    """What the instructions mean. The way that `a.b(c)` is called varies with the rest of the module."""
     return [list(_steps(inner)) for inner in _nested_codes(code)]
 
 
 def _steps(code: CodeType) -> Iterator[Any]:
-    steps = [
-        step
-        for step in dis.get_instructions(code)
-        if step.opcode in _WITH_OPERAND or step.opcode in _JUMPS or step.opname.startswith(_OPERATORS)
-    ]
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _WITHOUT_MEANING]
     offsets = [step.offset for step in steps]
     for step in steps:
         if step.opcode in _JUMPS:
             yield step.opname, bisect_left(offsets, step.argval)
-        elif step.opcode not in _WITH_OPERAND:
+        elif step.opcode in _NAMING:
+            yield step.opname.replace("METHOD", "ATTR"), step.argval
+        elif step.opcode not in dis.hasconst:
             yield step.opname, step.arg
-        elif not isinstance(step.argval, CodeType):
-            yield sorted(map(repr, step.argval)) if isinstance(step.argval, frozenset) else repr(step.argval)
+        elif not isinstance(constant := code.co_consts[step.arg or 0], CodeType):
+            yield step.opname, sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
 
 
 def _holds(node: FunctionNode, code: CodeType) -> bool:

@@ -103,12 +103,15 @@ def test_editing_a_file_does_not_change_a_kernel_that_is_loaded(tmp_path):
         ("if n", "if not n"),
         ("    n *=", "n *="),
         ("def", "\ndef"),
+        ("min(n, 4), 3)", "min(n, 4, 3))"),
+        ("a_min=0, a_max=9", "a_max=0, a_min=9"),
     ],
-    ids=["constant", "operator", "sign", "condition", "indentation", "moved"],
+    ids=["constant", "operator", "sign", "condition", "indentation", "moved", "brackets", "keywords"],
 )
 def test_a_helper_whose_file_has_changed_is_refused_and_not_misread(tmp_path, edit):
     path = tmp_path / "helpers.py"
-    text = "def helper(n):\n    if n:\n        n += 1\n        n *= 2\n    return n\n"
+    text = "def helper(n):\n    if n:\n        n += 1\n        n *= 2\n"
+    text += "    n = max(min(n, 4), 3) + clip(n, a_min=0, a_max=9)\n    return n\nfrom numpy import clip\n"
     path.write_text(text)
     helper = load(path).helper
     path.write_text(text.replace(*edit))
