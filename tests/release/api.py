@@ -31,7 +31,10 @@ NOT_CONSTRUCTED = """
 """.split()
 # Special methods that a program calls with arguments of its own, and those that only say how a class is built.
 PROTOCOLS = "array array_namespace call dlpack kernelpy_array".split()
-PLUMBING = "copy deepcopy delattr getnewargs hash init new post_init reduce reduce_ex repr setattr setstate".split()
+PLUMBING = """
+    annotate_func copy deepcopy delattr getnewargs hash init new post_init reduce reduce_ex replace
+    repr setattr setstate
+""".split()
 
 
 def parameters(function, skip=0):
