@@ -1,15 +1,15 @@
 """Flash attention from tiles. No more than one tile of the scores ever exists.
 
-python examples/attention.py [device]
+python examples/attention.py [--device cuda]
 """
 
 import math
-import sys
 
 import numpy as np
 
 import kernelpy as kp
 from kernelpy import kernel, tile
+from options import parser_with_device
 
 
 @kernel
@@ -36,7 +36,8 @@ def expected(q, k, v):
     return chances / chances.sum(axis=2, keepdims=True) @ v
 
 
-def main(device: str = "cpu") -> None:
+def main(argv: list[str] | None = None) -> None:
+    device = parser_with_device(__doc__).parse_args(argv).device
     heads, length, dim = 2, 300, 64
     q, k, v = np.random.default_rng(0).standard_normal((3, heads, length, dim)).astype(np.float16)
     out = np.empty(q.shape, np.float32)
@@ -45,4 +46,4 @@ def main(device: str = "cpu") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

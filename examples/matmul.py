@@ -1,15 +1,15 @@
 """A matrix product with a bias and an activation fused in, from tiles.
 
-python examples/matmul.py [device]
+python examples/matmul.py [--device cuda]
 """
 
 import math
-import sys
 
 import numpy as np
 
 import kernelpy as kp
 from kernelpy import kernel, tile
+from options import parser_with_device
 
 
 def gelu(x):
@@ -29,7 +29,8 @@ def expected(a, b, bias):
     return np.vectorize(gelu, otypes=[float])(a.astype(float) @ b.astype(float) + bias)
 
 
-def main(device: str = "cpu") -> None:
+def main(argv: list[str] | None = None) -> None:
+    device = parser_with_device(__doc__).parse_args(argv).device
     m, k, n = 300, 200, 100
     rng = np.random.default_rng(0)
     a, b, bias = (rng.standard_normal(shape).astype(np.float16) for shape in ((m, k), (k, n), n))
@@ -39,4 +40,4 @@ def main(device: str = "cpu") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
