@@ -12,6 +12,7 @@ from benchmarks import (
     first_result,
     gpu,
     gradients,
+    growth,
     machine,
     products,
     replay,
@@ -144,6 +145,15 @@ def _gradient_rows() -> list[Row]:
     return rows
 
 
+def _growth_rows() -> list[Row]:
+    tenth = "a tenth of it"
+    return [
+        Row("growth", "cpu", tenth, AtMost(11), _lengths(growth.add_time, 200_000_033)),
+        Row("chain-memory", "cpu", "its result", AtMost(1, "memory"), _lengths(growth.chain_memory, 16 * M)),
+        Row("attention-memory", "cpu", tenth, AtMost(11, "memory"), _lengths(growth.attention_memory, 10_010)),
+    ]
+
+
 def _spirv_rows() -> list[Row]:
     cases = {
         "add": _lengths(spirv.add, 128 * M, 128_000_003),
@@ -208,4 +218,5 @@ ROWS = [
     *_tensor_rows(),
     *_quantized_rows(),
     *_gradient_rows(),
+    *_growth_rows(),
 ]
