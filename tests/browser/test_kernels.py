@@ -1,6 +1,7 @@
 """Bundles of plain kernels, in Chromium."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -181,3 +182,15 @@ def test_the_tint_option_notices_what_chromium_refuses(browser):
     accepted, refused = tint.complaints(browser, [text % "true", text % "i == 0"])
     assert accepted is None
     assert "uniform control flow" in refused
+
+
+def test_the_declarations_name_what_the_module_has(page):
+    export_pick(page.folder)
+    exports, members = page(
+        """const methods = Object.getOwnPropertyNames(Object.getPrototypeOf(bundle));
+        return [Object.keys(await import(url + 'kernelpy.js')), [...Object.keys(bundle), ...methods]];"""
+    )
+    text = (page.folder / "kernelpy.d.ts").read_text()
+    interface = re.search(r"^export interface Bundle \{(.*?)^\}", text, re.S | re.M)[1]
+    assert set(re.findall(r"^export (?:class|function) (\w+)", text, re.M)) == set(exports)
+    assert set(re.findall(r"^  (?:readonly )?(\w+)", interface, re.M)) == set(members) - {"constructor"}

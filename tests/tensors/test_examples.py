@@ -91,14 +91,17 @@ def test_gpt2_with_quantised_weights(tiny_gpt2, format, tolerance):
     assert next(packed.generate(PROMPT, 1)) == rough[0, -1].argmax()
 
 
-def test_gpt2_from_the_hub_matches_transformers():
+@only_on("cpu", "webgpu")
+@pytest.mark.slow
+def test_gpt2_from_the_hub_matches_transformers(device):
+    """Its embedding is larger than one of lavapipe's bindings."""
     from transformers import GPT2LMHeadModel
 
     try:
         folder = gpt2.find("distilbert/distilgpt2")
     except ValueError as error:
         pytest.skip(str(error))
-    assert_same_model(gpt2.load(folder, kp.device("cpu")), GPT2LMHeadModel.from_pretrained(folder), "cpu", 5)
+    assert_same_model(gpt2.load(folder, device), GPT2LMHeadModel.from_pretrained(folder), device, 5)
 
 
 def test_gpt2_prints_the_prompt_and_its_continuation(tiny_gpt2, capsys):
