@@ -20,6 +20,7 @@ from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
 from kernelpy.lib.teams import Schedule, Team
 
 _GPU_SHORT_ROW = 8  # up to this, a row has one thread
+_GPU_SEGMENT_TRIPS = 3  # for a row that is cut anyway; longer segments are up to a tenth slower
 
 
 def cumsum(x: Any, axis: int | None = None, *, device: DeviceOption = None) -> Any:
@@ -72,7 +73,9 @@ def _gpu_rows(shape: tuple[int, ...], run: int) -> Schedule:
         return teams.gpu_schedule(teams.gpu_team(shape, run, most_threads=1), shape)
     run = run if length >= threads * run else 1
     runs = min(8 if run == 1 else max(2, 16 // run), teams.next_power_of_two(teams.ceil_div(length, threads * run)))
-    return teams.gpu_schedule(Team(threads, run, runs, teams.GROUP_THREADS // threads), shape)
+    team = Team(threads, run, runs, teams.GROUP_THREADS // threads)
+    schedule = teams.gpu_schedule(team, shape)
+    return schedule if schedule.segments == 1 else Schedule.of(team, length, _GPU_SEGMENT_TRIPS)
 
 
 @cache
