@@ -60,7 +60,7 @@ def on_gpu(
 ) -> Times:
     device, torch = require_torchs_card(device_name), require_torch()
     theirs = torch_timer(torch, peer(torch, work, torch.rand(shape, device="cuda")), LARGE_BATCH)
-    return compare(our_timer(device, work, shape), theirs, rounds=1)  # a GPU's times hardly vary
+    return compare(our_timer(device, work, shape), theirs)
 
 
 def pytorch(torch: ModuleType, work: Work, x: Any) -> Callable[[], Any]:
