@@ -84,6 +84,10 @@ class Plan:
             value = value.args[0]
         return isinstance(value, Instr) and value.op is ops.LOAD and value in self.divergence
 
+    def _streams_rows_in_a_workgroup(self) -> bool:
+        accesses = _global_accesses_in_loops(self.program.body)
+        return bool(self.program.workgroup) and any(i.op is ops.LOAD and i in self.divergence for i in accesses)
+
     def _choose_width(self) -> int:
         """Several hardware vectors at once, so that the processor has independent work while it waits."""
         if self.is_scalar:
@@ -100,6 +104,9 @@ class Plan:
         carried = max((_cells_carried(s, self.divergence) for s in walk(body) if isinstance(s, For | Loop)), default=0)
         # A loop waits on its own last trip, so it gains most, while its cells still fit the registers.
         vectors = 4 if 0 < 4 * carried <= self.machine.vector_registers // 2 else 2
+        # Each vector of a workgroup makes its own pass over the rows, and only the first pass overlaps their fetching.
+        if self._streams_rows_in_a_workgroup() and 0 < carried < self.machine.vector_registers // (2 * vectors):
+            vectors *= 2
         width = min(_MAX_WIDTH, native * vectors)
         if _loops_over_scattered_memory(body, self.divergence):
             width = min(width, _MAX_STREAMS)
@@ -158,11 +165,12 @@ def _loops_over_scattered_memory(body: Block, divergence: Divergence) -> bool:
             is_scaled = statement.op is ops.MUL and not isinstance(statement.args[1], Const)
             if is_scaled or statement.op is ops.LOAD or not far_apart.isdisjoint(statement.args):
                 far_apart.add(statement)
+    return any(instr.args[0] in far_apart for instr in _global_accesses_in_loops(body))
+
+
+def _global_accesses_in_loops(body: Block) -> Iterator[Instr]:
     looped = (instr for loop in walk(body) if isinstance(loop, For | Loop) for instr in instructions(loop.body))
-    return any(
-        isinstance(instr.target, Buffer) and instr.target.space is Space.GLOBAL and instr.args[0] in far_apart
-        for instr in looped
-    )
+    return (instr for instr in looped if isinstance(instr.target, Buffer) and instr.target.space is Space.GLOBAL)
 
 
 def _feeding_addresses(body: Block) -> set[Value]:
