@@ -20,6 +20,7 @@ _CPU_SHAPES = [(512, 512), (256, 512), (256, 256), (128, 256), (128, 128), (64, 
 _GPU_SHAPES = [(128, 128), (128, 64), (64, 64), (32, 32), (16, 16)]
 _GPU_THREADS = 128  # of the grid, to give each processor work
 _CPU_SKINNY = 48, 2048, 32  # reading the matrix takes most of the time, and long rows stream
+_CPU_TURNED_DEPTH = 128  # each step of a transposed left factor is another row, and fewer of them stay in the cache
 _CPU_LEAST_SHARE = 256
 _GPU_LEAST_SHARE = 1024
 _MOST_UNALIGNED_DEPTH = 2048
@@ -83,6 +84,8 @@ def best(job: Job, a_is_turned: bool, b_is_turned: bool) -> Tiling:
         rows, columns, depth = _for_vectors(job, b_is_turned)
     else:
         rows, columns, depth = _CPU_SKINNY if job.place.is_cpu and is_skinny else _for_matrices(job)
+        if job.place.is_cpu and a_is_turned:
+            depth = min(depth, _CPU_TURNED_DEPTH)
     least_share = max(depth, _CPU_LEAST_SHARE if job.place.is_cpu else _GPU_LEAST_SHARE)
     return Tiling(rows, columns, depth, least_share, a_is_turned, b_is_turned, job.tf32)
 
