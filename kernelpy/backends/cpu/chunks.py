@@ -201,7 +201,7 @@ class ChunkEmitter:
     def compute(self, instr: Instr, args: Sequence[Lanes]) -> Lanes:
         radicand = estimates.radicand(instr, self.plan.machine, self.plan.width)
         if radicand is not None and args[0].is_uniform and not args[1].is_uniform:
-            return estimates.over_sqrt(self.lanes, args[0].scalar, self.value(radicand))
+            return estimates.over_sqrt(self.plan.machine, self.lanes, args[0].scalar, self.value(radicand))
         return self.lanes.apply(instr, args, self.mask, is_index=instr in self.plan.indices)
 
     def cell_type(self, cell: Cell) -> Type:
