@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 import kernelpy as kp
 import tensor as T
 from kernelpy.interop.op import KernelOp
@@ -57,7 +59,7 @@ def custom_op(
 
 
 def _is_foreign(x: object) -> bool:
-    return hasattr(type(x), "__dlpack__") and not isinstance(x, Tensor)
+    return hasattr(type(x), "__dlpack__") and not isinstance(x, Tensor | np.generic)
 
 
 def _derived(

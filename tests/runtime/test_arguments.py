@@ -186,3 +186,20 @@ def test_arrays_on_another_device_are_refused_and_not_moved(device):
         affine[1](here, there)
     with pytest.raises(ValueError, match=r"kp\.asarray"):
         affine[1](here, here, device="reference")
+
+
+def test_a_numpy_scalar_with_dlpack_is_still_a_number(device):
+    class Exported(np.float32):  # as every scalar is from NumPy 2.6 on
+        def __dlpack__(self, **options):
+            return np.asarray(self).__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return 1, 0
+
+    @kp.kernel
+    def double(value, out):
+        out[0] = 2 * value
+
+    out = np.zeros(1, np.float32)
+    double[1](Exported(1.5), out, device=device)
+    assert out[0] == 3

@@ -112,7 +112,9 @@ def _lender_of(kind: type) -> Lender | None:
     """None unless `kind` is the array of another library, other than NumPy."""
     if not hasattr(kind, "__dlpack__") or hasattr(kind, "__kernelpy_array__"):
         return None
-    if issubclass(kind, np.ndarray) or any(base.__module__ == "kernelpy.runtime.arrays.array" for base in kind.__mro__):
+    if issubclass(kind, np.ndarray | np.generic):  # scalars have DLPack too, from NumPy 2.6 on
+        return None
+    if any(base.__module__ == "kernelpy.runtime.arrays.array" for base in kind.__mro__):
         return None
     if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
         return _torch_lender(torch)
