@@ -1,4 +1,5 @@
 # Each target installs what it needs into .venv the first time, and again when pyproject.toml changes.
+# PYTHON=python3.13 names the interpreter for a new environment, and VENV= another folder for it.
 #
 #   make demo [IMAGE=photo.jpg]
 #   make test [SLOW=1] [PYTEST_ARGS="-k atomics"]
@@ -8,7 +9,8 @@
 #   make bench [ROWS="mandelbrot saxpy"]   prints a table, and draws benchmarks.png
 
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 
 # The wheels to use, 12 or 13, or nothing without a usable NVIDIA GPU. CUDA 13 dropped the cards
 # before compute capability 7.5, whatever their driver.
@@ -17,7 +19,7 @@ OLD_CARD = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/d
 CUDA_MAJOR ?= $(if $(filter-out 10 11,$(DRIVER)),$(if $(filter 12,$(DRIVER))$(OLD_CARD),12,13))
 
 # The stamp files of these extras, and of the GPU's.
-extras = $(addprefix .venv/installed-,$(1) $(addprefix cuda,$(CUDA_MAJOR)))
+extras = $(addprefix $(VENV)/installed-,$(1) $(addprefix cuda,$(CUDA_MAJOR)))
 
 .PHONY: demo test lint api check-install bench
 .NOTPARALLEL:
@@ -45,11 +47,11 @@ bench: $(call extras,benchmarks)
 	$(BIN)/python -m benchmarks --chart benchmarks.png $(or $(ROWS),cpu gpu)
 
 # pip leaves an editable install without bytecode, and under PYTHONDONTWRITEBYTECODE each new process would pay for that.
-.venv/installed-%: pyproject.toml | $(BIN)/pip
+$(VENV)/installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
 	@$(BIN)/python -m compileall -q kernelpy tensor tests/support
 	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kernelpy needs Python 3.11 or newer: name one, as in make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)

@@ -13,6 +13,7 @@ pytest_plugins = [
     "pytest_kernelpy",
     "tests.support.devices",
     "tests.support.nvrtc",
+    "tests.support.pytorch",
     "tests.support.spirv",
     "tests.support.tint",
 ]

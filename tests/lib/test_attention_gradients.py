@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 import pytest
-import torch
 
 import kernelpy as kp
 from kernelpy import lib
 from tests.support.devices import only_on
+from tests.support.pytorch import torch
 
 EPSILON = {kp.f16: 2**-10, kp.bf16: 2**-7, kp.f32: 2**-23, kp.f64: 2**-52}
 

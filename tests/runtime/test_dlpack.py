@@ -5,11 +5,11 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 
 import kernelpy as kp
 from kernelpy.runtime.arrays import dlpack
 from tests.support.devices import only_on
+from tests.support.pytorch import torch
 from tests.support.running import run_python
 from tests.support.values import DTYPES, assert_same, counting, for_dtypes, small_numbers
 

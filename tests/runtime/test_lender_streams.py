@@ -6,12 +6,12 @@ first, and the later ones take the launcher's shortcut.
 
 import numpy as np
 import pytest
-import torch
 
 import kernelpy as kp
 from tests.runtime.test_lenders import Stranger
 from tests.runtime.test_streams import LENGTH, STEPS, write_slowly, written
 from tests.support.devices import only_on
+from tests.support.pytorch import torch
 from tests.support.values import assert_same
 
 pytestmark = only_on("cuda")

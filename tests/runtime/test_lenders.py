@@ -5,10 +5,10 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 import kernelpy as kp
 from tests.support.devices import only_on
+from tests.support.pytorch import torch
 from tests.support.values import assert_same
 
 
@@ -37,11 +37,11 @@ def place(device):
     return "cuda" if device == "cuda" and torch.cuda.is_available() else "cpu"
 
 
-def counting(place="cpu", dtype=torch.float32):
-    return torch.arange(48, device=place).reshape(6, 8).to(dtype)
+def counting(place="cpu", dtype="float32"):
+    return torch.arange(48, device=place).reshape(6, 8).to(getattr(torch, dtype))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("wrap", [lambda x: x, Stranger], ids=["torch", "stranger"])
 def test_views_are_read_and_written_in_place(device, place, dtype, wrap):
     for view in [lambda x: x, lambda x: x[:4], lambda x: x.T, lambda x: x[1::2, 1::3], lambda x: x[:0]] * 2:

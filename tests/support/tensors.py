@@ -1,12 +1,10 @@
 """Holds a function of tensors to the same function in PyTorch: its values and gradients, fused and unfused."""
 
 import numpy as np
-import torch
 from hypothesis import HealthCheck, settings
 
 import tensor as T
-
-torch.set_num_threads(1)  # its pool would spin against ours
+from tests.support.pytorch import torch
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-11}
@@ -19,7 +17,7 @@ def normal(*shape, seed=0, dtype=np.float32):
 def assert_close(actual, expected, tolerance=None):
     """Floats may differ by a fraction of the largest expected element. NaNs and infinities must match."""
     actual = actual.numpy() if isinstance(actual, T.Tensor) else np.asarray(actual)
-    expected = expected.numpy(force=True) if isinstance(expected, torch.Tensor) else np.asarray(expected)
+    expected = expected.numpy(force=True) if hasattr(expected, "grad_fn") else np.asarray(expected)
     assert actual.shape == expected.shape
     if not _is_float(actual):
         return np.testing.assert_array_equal(actual, expected)

@@ -6,10 +6,10 @@ import math
 import array_api_strict as strict
 import numpy as np
 import pytest
-import torch
 
 import kernelpy as kp
 import tensor as T
+from tests.support.pytorch import torch
 from tests.support.tensors import check_against_torch, normal
 
 # Each takes x in (0.1, 0.9), and y of either sign.

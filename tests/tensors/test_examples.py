@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -15,6 +14,7 @@ import gpt2
 import kernelpy as kp
 import tensor as T
 from tests.support.devices import only_on
+from tests.support.pytorch import torch
 
 pytestmark = pytest.mark.slow
 
@@ -54,9 +54,9 @@ def test_a_bad_text_file_is_named(tmp_path, data, message):
 @pytest.fixture(scope="module")
 def tiny_gpt2(tmp_path_factory):
     """A folder as `transformers` saves it, and their model."""
+    torch.manual_seed(0)
     from transformers import GPT2Config, GPT2LMHeadModel  # slow to import, so not in every worker
 
-    torch.manual_seed(0)
     folder, alphabet = tmp_path_factory.mktemp("gpt2"), ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     sizes = dict(vocab_size=len(alphabet), n_positions=32, n_embd=32, n_head=2, n_layer=2)
     model = GPT2LMHeadModel(GPT2Config(**sizes, initializer_range=0.5, bos_token_id=0, eos_token_id=0)).eval()
@@ -95,6 +95,7 @@ def test_gpt2_with_quantised_weights(tiny_gpt2, format, tolerance):
 @pytest.mark.slow
 def test_gpt2_from_the_hub_matches_transformers(device):
     """Its embedding is larger than one of lavapipe's bindings."""
+    pytest.importorskip("torch")
     from transformers import GPT2LMHeadModel
 
     try:

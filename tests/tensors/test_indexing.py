@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelpy as kp
 import tensor as T
+from tests.support.pytorch import torch
 from tests.support.tensors import SEEDED, check_against_torch, normal
 
 SHAPE = 3, 4, 2, 5

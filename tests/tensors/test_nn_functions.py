@@ -3,14 +3,13 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import kernelpy as kp
 import tensor as T
 from tensor import nn
+from tests.support.pytorch import F, torch
 from tests.support.tensors import assert_close, check_against_torch, normal
 
 # For what is made of ops that other tests run on every device. It compiles several times faster than those.
@@ -21,12 +20,12 @@ few_examples = settings(
 )
 
 ACTIVATIONS = {
-    "relu": (nn.relu, F.relu),
-    "leaky_relu": (nn.leaky_relu, F.leaky_relu),
-    "gelu": (nn.gelu, F.gelu),
+    "relu": (nn.relu, lambda x: F.relu(x)),
+    "leaky_relu": (nn.leaky_relu, lambda x: F.leaky_relu(x)),
+    "gelu": (nn.gelu, lambda x: F.gelu(x)),
     "tanh_gelu": (lambda x: nn.gelu(x, "tanh"), lambda x: F.gelu(x, approximate="tanh")),
-    "silu": (nn.silu, F.silu),
-    "softplus": (nn.softplus, F.softplus),
+    "silu": (nn.silu, lambda x: F.silu(x)),
+    "softplus": (nn.softplus, lambda x: F.softplus(x)),
 }
 
 
@@ -51,9 +50,10 @@ def test_smooth_activations_out_to_extreme_values(device, name):
     assert_close(x.grad[4:].numpy(), usual.grad)
 
 
-@pytest.mark.parametrize(("ours", "theirs", "axis"), [(nn.softmax, F.softmax, -1), (nn.log_softmax, F.log_softmax, 0)])
-def test_softmax(ours, theirs, axis):
-    check_against_torch(REFERENCE, lambda x: ours(x, axis), lambda x: theirs(x, axis), normal(5, 7), order=2)
+@pytest.mark.parametrize(("name", "axis"), [("softmax", -1), ("log_softmax", 0)])
+def test_softmax(name, axis):
+    ours, theirs = (lambda x, f=f: getattr(f, name)(x, axis) for f in (nn, F))
+    check_against_torch(REFERENCE, ours, theirs, normal(5, 7), order=2)
 
 
 def test_softmax_of_extreme_values(device):

@@ -2,11 +2,10 @@ import copy
 
 import numpy as np
 import pytest
-import safetensors.torch
-import torch
 
 import tensor as T
 from tensor import nn
+from tests.support.pytorch import safetensors_torch, torch
 from tests.support.tensors import assert_close, normal
 
 
@@ -35,7 +34,7 @@ def loaded_from(theirs, ours, folder):
     with torch.no_grad():
         for number, parameter in enumerate(theirs.parameters()):
             parameter.copy_(torch.tensor(normal(*parameter.shape, seed=number) / 2))
-    safetensors.torch.save_file(theirs.state_dict(), folder / "model.safetensors")
+    safetensors_torch.save_file(theirs.state_dict(), folder / "model.safetensors")
     assert ours.load_state_dict(T.load(folder / "model.safetensors")) == ([], [])
     return ours
 

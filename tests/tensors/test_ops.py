@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelpy as kp
 import tensor as T
+from tests.support.pytorch import torch
 from tests.support.tensors import SEEDED, assert_close, check_against_torch, normal
 
 nan, inf = math.nan, math.inf

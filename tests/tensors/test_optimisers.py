@@ -2,11 +2,11 @@ import math
 
 import numpy as np
 import pytest
-import torch
 
 import kernelpy as kp
 import tensor as T
 from tensor import nn
+from tests.support.pytorch import torch
 from tests.support.tensors import assert_close, normal
 
 SHAPES = [(5, 7), (300,)]

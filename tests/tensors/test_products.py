@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-import torch
 
 import tensor as T
+from tests.support.pytorch import torch
 from tests.support.tensors import check_against_torch, normal
 
 

@@ -4,11 +4,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import safetensors.torch
-import torch
 
 import kernelpy as kp
 import tensor as T
+from tests.support.pytorch import safetensors_torch, torch
 
 NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64".split()
 
@@ -37,11 +36,11 @@ def test_every_dtype_and_layout_comes_back(device, path):
 
 def test_files_pass_to_and_from_pytorch(path):
     theirs = {name: torch.arange(3).to(getattr(torch, name)) for name in NAMES}
-    safetensors.torch.save_file(theirs, path, metadata={"format": "pt"})
+    safetensors_torch.save_file(theirs, path, metadata={"format": "pt"})
     ours = T.load(path)
     assert all(ours[name].dtype is getattr(T, name) for name in NAMES)
     T.save(ours, path)
-    for name, x in safetensors.torch.load_file(path).items():
+    for name, x in safetensors_torch.load_file(path).items():
         assert (x.dtype, x.tolist()) == (theirs[name].dtype, theirs[name].tolist())
 
 
@@ -72,7 +71,7 @@ def test_a_truncated_file(path, kept):
         (lambda path: torch.save({}, path), ValueError, "as torch.save"),
         (lambda path: path.write_text("<html>Not found</html>"), ValueError, "not a safetensors file"),
         (
-            lambda path: safetensors.torch.save_file({"x": torch.zeros(2, dtype=torch.float8_e5m2)}, path),
+            lambda path: safetensors_torch.save_file({"x": torch.zeros(2, dtype=torch.float8_e5m2)}, path),
             ValueError,
             "'x' in .* has the dtype F8_E5M2",
         ),
