@@ -5,12 +5,14 @@ import __future__
 
 import ast
 import dis
+import inspect
 import linecache
 import sys
 import warnings
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FunctionType
@@ -18,6 +20,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from kernelpy.errors import CompileError, Location
+from kernelpy.lang.notebooks import texts_of_magics
 
 FunctionNode = ast.FunctionDef | ast.Lambda
 TEXT_KEY = "__kernel_source__"  # a namespace that was filled from a string keeps the string here
@@ -69,20 +72,20 @@ def source_of(function: FunctionType) -> Source:
 
 def _search(function: FunctionType) -> Source:
     code = function.__code__
-    has_text = False
+    has_file = False
     for text in filter(None, _candidate_texts(function)):
-        has_text = has_text or code.co_filename != "<string>"
+        has_file = not code.co_filename.startswith("<")
         source = _find(code, code.co_filename, text)
         if source is not None:
             return source
-    if has_text:
+    if has_file:
         raise CompileError(
             f"the text of {function.__name__}() in {code.co_filename} is not the code that Python loaded",
             "The file has probably changed since it was imported: reload the module or restart Python.",
         )
     raise CompileError(
         f"Python kept no source text for {function.__name__}()",
-        "Define it in a file or a notebook cell without %%time, or pass its text to kp.kernel_from_source(text).",
+        "Define it in a file or a notebook cell, or pass its text to kp.kernel_from_source(text).",
     )
 
 
@@ -114,6 +117,10 @@ def _candidate_texts(function: FunctionType) -> Iterator[str]:
     yield "".join(linecache.getlines(file, function.__globals__))
     linecache.checkcache(file)
     yield "".join(linecache.getlines(file, function.__globals__))
+    with suppress(OSError):
+        yield "".join(inspect.findsource(function)[0])  # from 3.13 on, this has what was typed at the prompt
+    if file.startswith("<"):
+        yield from texts_of_magics(function.__globals__)
     if file == "<string>" and sys.argv[:1] == ["-c"]:
         yield sys.orig_argv[-len(sys.argv)].removeprefix("-c")
     yield _latest_received.get(file, "")
@@ -127,8 +134,12 @@ def _find(code: CodeType, file: str, text: str) -> Source | None:
         return None
     key = code.co_name, code.co_firstlineno
     codes = module.codes.get(key, [])
-    if not (code in codes or _has_rewritten_asserts(code) or _fingerprint(code) in map(_fingerprint, codes)):
-        return None
+    if code not in codes and not _has_rewritten_asserts(code):
+        # The columns may have moved, so go on with the text's own code.
+        fingerprint = _fingerprint(code)
+        if (alike := next((each for each in codes if _fingerprint(each) == fingerprint), None)) is None:
+            return None
+        code = alike
     nodes = module.nodes.get(key, [])
     if len(nodes) > 1:  # several lambdas on one line: the innermost that holds all of the code
         nodes = [node for node in nodes if _holds(node, code)]

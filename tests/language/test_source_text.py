@@ -76,6 +76,34 @@ def test_notebook_cells(monkeypatch):
     assert bumped(scope["bump"]) == 15
 
 
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="the prompt keeps no text")
+def test_the_prompt():
+    typed = MODULE + "\nx = kp.zeros(1, kp.i32, 'reference'); bump[1](x); print(x.numpy()[0])\n"
+    assert output_of(start_python("-i"), stdin=typed) == "1"
+
+
+def test_ipython_magics(tmp_path):
+    pytest.importorskip("IPython")
+    cells = [
+        f"%%time\n{MODULE}",
+        "x = kp.zeros(1, kp.i32, 'reference'); bump[1](x)",
+        "%%capture\n%%time\n\n%pwd\ndef step():\n    return 10",
+        "%%time\nbump[1](x)\nx",
+        "%time up, down = (lambda n: n + 100),            (lambda n: n - 100)",
+        "%time later = (lambda n: n - 100), (lambda n: n + 100)",
+        "%%prun -q\n@kp.kernel\ndef twice(x):\n    x[0] = up(up(x[0]))\ntwice[1](x)",
+        "print(x.numpy()[0])",
+    ]
+    script = """
+        import sys
+        from IPython import InteractiveShell
+
+        for cell in sys.argv[1:]:
+            InteractiveShell.instance().run_cell(cell, store_history=True).raise_error()
+    """
+    assert run_python(script, *cells, IPYTHONDIR=tmp_path).split()[-1] == "211"
+
+
 def test_a_module_in_a_zip_file(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "bundle.zip", "w") as bundle:
         bundle.writestr("zipped_kernels.py", MODULE)
@@ -141,6 +169,19 @@ def test_several_lambdas_on_one_line():
         x[0] = third(second(first(x[0])))
 
     assert bumped(k) == 19
+
+
+def test_lambdas_that_have_changed_places_on_their_line_are_not_confused(tmp_path):
+    path = tmp_path / "swapped.py"
+    path.write_text("up, down = (lambda n: n + 1), (lambda n: n - 1)\n")
+    up = load(path).up
+    path.write_text("down, up = (lambda n: n - 1), (lambda n: n + 1)\n")
+
+    @kp.kernel
+    def k(x):
+        x[0] = up(x[0])
+
+    assert bumped(k) == 11
 
 
 def test_kernel_from_source_takes_a_decorated_kernel_or_a_plain_function():
