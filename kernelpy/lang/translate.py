@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
+from kernelpy import reflection
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Program, Value
@@ -99,7 +100,7 @@ class _Call(Statements):
             frame.observe(getattr, function, "__defaults__")
         if function.__kwdefaults__:
             self.keywords(frame.observe(getattr, function, "__kwdefaults__"))
-        signature = inspect.signature(function, follow_wrapped=False)
+        signature = reflection.signature(function, follow_wrapped=False)
         inline = functools.partial(self._inline, frame, signature)
         if self.b.program.marks_derivatives and (slopes := frame.observe(declared_derivative, function)):
             return with_derivative(function, inline, functools.partial(self.call, slopes), args, keywords)

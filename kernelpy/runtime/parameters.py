@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 import numpy as np
 
-from kernelpy import limits
+from kernelpy import limits, reflection
 from kernelpy.ir.types import DType, as_dtype, bool_
 from kernelpy.lang.structs import is_struct
 from kernelpy.lang.vectors import Compound
@@ -38,7 +38,7 @@ class Gradient(Parameter):
 
 
 def signature_of(function: FunctionType) -> inspect.Signature:
-    signature = inspect.signature(function, follow_wrapped=False)
+    signature = reflection.signature(function, follow_wrapped=False)
     limits.PARAMETERS.check(len(signature.parameters))
     for parameter in signature.parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelpy
-from kernelpy import limits
+from kernelpy import limits, reflection
 from kernelpy.lang.structs import check_struct, is_struct
 from kernelpy.lang.vectors import Compound, Matrix
 from kernelpy.runtime.launcher import Shortcut
@@ -55,7 +54,7 @@ def parts_of(name: str, kind: Any) -> tuple[Parameter, ...]:
     if issubclass(kind, Compound):
         return tuple(Parameter(f"{name}.{letter}", None) for letter in "xyzw"[: kind.shape[0]])
     declaring = next(base for base in kind.__mro__ if "_fields" in vars(base))
-    annotations = inspect.get_annotations(declaring)
+    annotations = reflection.annotations_of(declaring)
     # A class that was pickled by value has left its module behind.
     namespace = {"kp": kernelpy, "np": np} | getattr(sys.modules.get(declaring.__module__), "__dict__", {})
     return tuple(Parameter(f"{name}.{key}", meaning(annotations.get(key), namespace, {})) for key in kind._fields)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelpy import reflection
 from kernelpy.backends.reference.interpreter import Interpreter
 from kernelpy.ir.numerics import Array, cast, is_float
 from kernelpy.ir.types import DType, f64
@@ -154,7 +154,7 @@ def _inputs(trial: Trial, function: Reference) -> tuple[Sequence[str], bool]:
     if isinstance(function, np.ufunc):
         return next((choice for choice in choices if len(choice) == function.nin), choices[0]), False
     try:
-        signature = inspect.signature(function)
+        signature = reflection.signature(function)
     except ValueError:
         return choices[0], False
     required = [name for name, p in signature.parameters.items() if p.default is p.empty]

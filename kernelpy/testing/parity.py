@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from kernelpy import reflection
 from kernelpy.backends.device import Device
 from kernelpy.runtime import devices as registry
 from kernelpy.runtime.arrays.array import unwrapped
@@ -58,7 +58,7 @@ def bind(kernel: Kernel, grid: Any, args: Sequence[Any] | Mapping[str, Any], wor
         raise TypeError(f"expected a @kernel, but got {kernel!r}")
     if not isinstance(args, Mapping | tuple | list):
         raise TypeError(f"args is a tuple or a dict of the kernel's arguments, not {type(args).__name__}")
-    signature = inspect.signature(kernel.python_function, follow_wrapped=False)
+    signature = reflection.signature(kernel.python_function, follow_wrapped=False)
     declared, rest = kernel._parameters.declared, kernel._parameters.rest
     try:
         if isinstance(args, Mapping) and rest and rest.name in args:

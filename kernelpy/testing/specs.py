@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelpy import reflection
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.types import DType, as_dtype
 
@@ -109,12 +109,12 @@ def names_in(shape: Shape) -> list[str]:
         return [node.id for node in ast.walk(_parsed(shape)) if isinstance(node, ast.Name)]
     if not callable(shape):
         return []
-    parameters = inspect.signature(shape).parameters.values()
+    parameters = reflection.signature(shape).parameters.values()
     return [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
 
 def applied(function: Callable[..., Any], dimensions: Dimensions) -> Any:
-    parameters = inspect.signature(function).parameters
+    parameters = reflection.signature(function).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return function(**{name: size for name, size in dimensions.items() if takes_all or name in parameters})
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 
 import kernelpy as kp
 import tensor as T
+from kernelpy import reflection
 from tensor._core.recording import refuse_under_jit
 from tensor._core.tensor import Tensor
 from tensor._transforms import trees
@@ -86,7 +86,7 @@ def _call(given: Any) -> _Call:
 
 def _parameter_names(f: Callable[..., Any], count: int) -> list[str]:
     try:
-        parameters = inspect.signature(f.forward if isinstance(f, T.nn.Module) else f).parameters.values()
+        parameters = reflection.signature(f.forward if isinstance(f, T.nn.Module) else f).parameters.values()
     except ValueError:  # it is built in
         return [f"args.{number}" for number in range(count)]
     names = []

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
+from kernelpy import reflection
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import instructions
@@ -67,7 +67,7 @@ def with_derivative(helper: FunctionType, body: Call, slopes: Call, args: list[A
     b, name = current(), helper.__name__
     where, start = b.where, len(b.block)
     result = body(list(map(_detached, args)), {key: _detached(value) for key, value in keywords.items()})
-    bound = inspect.signature(helper, follow_wrapped=False).bind(*args, **keywords)
+    bound = reflection.signature(helper, follow_wrapped=False).bind(*args, **keywords)
     bound.apply_defaults()
     given = (*bound.args, *bound.kwargs.values())
     rows = slopes(list(map(_detached, (result, *bound.args))), {k: _detached(v) for k, v in bound.kwargs.items()})
