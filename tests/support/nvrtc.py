@@ -1,7 +1,12 @@
-"""`--nvrtc=sm_80,sm_90a` also compiles, for CUDA, every kernel that runs on `reference`. It needs no GPU."""
+"""`--nvrtc=sm_80,sm_90a` also compiles, for CUDA, every kernel that runs on `reference`. It needs no GPU.
+
+It fails a kernel that NVRTC refuses, or whose PTX could read stale data.
+"""
 
 import hashlib
 import importlib
+import re
+from collections import defaultdict
 
 import pytest
 
@@ -35,20 +40,59 @@ def _compile(source, fast_math, architectures):
     emitter = importlib.import_module("kernelpy.backends.cuda.emitter")
     for architecture in architectures:
         flags = f"--gpu-architecture={architecture}", *emitter.options(fast_math)
-        while (log := complaint(source, flags)) is not None:
+        ptx, log = run_nvrtc(source, flags)
+        while ptx is None:
             if not (flags := emitter.options_after_failure(flags, log)):
                 pytest.fail(f"NVRTC refuses this for {architecture}:\n{source}\n{log}", pytrace=False)
+            ptx, log = run_nvrtc(source, flags)
+        if stale := read_non_coherently(source, ptx) & written(source):
+            pytest.fail(f"NVRTC reads {stale} with ld.global.nc, though this writes it:\n{source}", pytrace=False)
     _compiled.add(digest)
 
 
 def complaint(source, flags):
+    ptx, log = run_nvrtc(source, flags)
+    return log if ptx is None else None
+
+
+def run_nvrtc(source, flags):
+    """The PTX, or None if it does not compile; and the log."""
     nvrtc = importlib.import_module("cuda.bindings.nvrtc")
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
     log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
+    ptx = None
+    if status == nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+        nvrtc.nvrtcGetPTX(program, ptx)
     nvrtc.nvrtcDestroyProgram(program)
-    return None if status == nvrtc.nvrtcResult.NVRTC_SUCCESS else log[:-1].decode()
+    return ptx and ptx[:-1].decode(), log[:-1].decode()
+
+
+def _parameters(source):
+    """Those of a generated kernel, which has one on each line."""
+    return re.findall(r"^    (.*?) (\w+),?$", source.rpartition("__global__")[2].partition("\n) {")[0], re.MULTILINE)
+
+
+def written(source):
+    return {name for type, name in _parameters(source) if "*" in type and not type.startswith("const")}
+
+
+def read_non_coherently(source, ptx):
+    """The parameters from which the address of some `ld.global.nc` is computed."""
+    kernel, inputs, pending = ptx.partition(".entry")[2].partition(".func")[0], defaultdict(set), []
+    for op, operands in re.findall(r"^\s*(?:@\S+\s+)?([a-z][\w.]*)\s+(.*);", kernel, re.MULTILINE):
+        names = re.findall(r"%rd\d+|(?<=_param_)\d+", operands)  # 64-bit registers, and numbers of parameters
+        if op.startswith("ld.global.nc"):
+            pending.append(names[-1])
+        elif operands.startswith("%rd") and (op.startswith("ld.param") or "[" not in operands):
+            inputs[names[0]].update(names[1:])
+    reached = set()
+    while pending:
+        reached.add(name := pending.pop())
+        pending += inputs[name] - reached
+    return {name for number, (_, name) in enumerate(_parameters(source)) if str(number) in reached}
 
 
 def pytest_sessionfinish(session):

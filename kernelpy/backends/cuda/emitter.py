@@ -110,15 +110,8 @@ class _CudaPrinter(Printer):
 
     def module(self) -> CudaSource:
         program = self.program
-        written = written_arrays(program.body)
-        cooperates = has_effect(program.body, Effect.COLLECTIVE, Effect.ATOMIC)
         parameters = {param.slot: f"{type_name(param.dtype)} {self.name(param)}" for param in self.params}
-        for array in buffers(program.body, Space.GLOBAL):
-            # `__restrict__` would let the compiler move an access across a barrier.
-            restrict = "" if array in written and cooperates else "__restrict__ "
-            parameters[array.slot] = (
-                f"{'const ' * (array not in written)}{stored_name(array.dtype)}* {restrict}{self.name(array)}"
-            )
+        parameters |= self.declare_pointers()
         dynamic_bytes = self.declare_arrays()
         self.block(program.body)
         slots = tuple(sorted(parameters))
@@ -138,6 +131,26 @@ class _CudaPrinter(Printer):
         )
         printed = Printed(f"{_PRELUDE.needed_by(kernel)}\n\n{kernel}", self.entry, program, list(self.sites))
         return CudaSource(printed, slots, dynamic_bytes, pipeline)
+
+    def declare_pointers(self) -> dict[int, str]:
+        """The parameter of each global array, by slot. It is `__restrict__` wherever that is sound.
+
+        NVRTC turns `c ? x[i] : y[j]` into one load through a choice of pointers. If either is `__restrict__` and never
+        written, it makes that load non-coherent (ld.global.nc), which may then move past a store to the other. So a
+        kernel that loads from an array that it writes must have no such pointer.
+        """
+        body, parameters = self.program.body, {}
+        written = written_arrays(body)
+        loads_written = any(array in written for array in buffers(body, Space.GLOBAL, Effect.LOAD))
+        # `__restrict__` would also let an access to a written array move across a barrier or an atomic.
+        cooperates = has_effect(body, Effect.COLLECTIVE, Effect.ATOMIC)
+        for array in buffers(body, Space.GLOBAL):
+            is_restrict = not (cooperates if array in written else loads_written)
+            type = f"{'const ' * (array not in written)}{stored_name(array.dtype)}*{' __restrict__' * is_restrict}"
+            parameters[array.slot] = f"{type} {self.name(array)}"
+            if is_restrict and loads_written:
+                self.line(f"kp_escape({self.name(array)});")
+        return parameters
 
     def declare_arrays(self) -> int:
         """Declares the shared and local arrays, and returns the dynamic shared memory that they need."""

@@ -27,6 +27,9 @@ template <class T> __device__ T kp_fence(T x) {
     return word;
 }
 
+// The compiler must now assume that the array is written, even if it finds every store to it needless.
+__device__ void kp_escape(void* array) { asm volatile("" :: "l"(array)); }
+
 // NaN wins, and -0 is below +0.
 template <class T> __device__ T kp_min(T a, T b) { return a != a ? a : b != b ? b : (T)min(a, b); }
 #if __CUDA_ARCH__ >= 800

@@ -26,9 +26,10 @@ def _statement(plan: Plan, scope: Scope) -> str:
         statements.assignment: 5,
         statements.observation: 2,
         statements.store: 2,
+        statements.load_from_either: 0.8 * _has_room(plan, 2),
         statements.join: 1,
         statements.swap: 0.4,
-        statements.report: 0.3,
+        statements.report: 0.6,
         statements.jump: 3 * bool(scope.jumps),
         cooperation.contended_atomic: 1.5 * len(scope.tallies),
         cooperation.global_atomics: 0.5 * _has_room(plan),
@@ -36,7 +37,7 @@ def _statement(plan: Plan, scope: Scope) -> str:
     }
     cooperates = scope.is_converged and plan.workgroup is not None
     if cooperates:
-        weights |= {cooperation.group_operation: 4, cooperation.tree_reduction: 1, cooperation.shared_atomics: 1}
+        weights |= {cooperation.group_operation: 4, cooperation.tree_reduction: 1, cooperation.shared_atomics: 1.5}
     if scope.depth > 0 and plan.statements_left > 0:
         weights |= {_branch: 5, _helper: 2, _unrolled_loop: 0.7}
         if not plan.is_elementwise:
@@ -46,8 +47,8 @@ def _statement(plan: Plan, scope: Scope) -> str:
     return plan.weighted(weights)(plan, scope)
 
 
-def _has_room(plan: Plan) -> bool:
-    return len(plan.arguments) < _MAX_ARRAYS
+def _has_room(plan: Plan, arrays: int = 1) -> bool:
+    return len(plan.arguments) + arrays <= _MAX_ARRAYS
 
 
 def _nested(plan: Plan, scope: Scope) -> tuple[Scope, Expressions]:

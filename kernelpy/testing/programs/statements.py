@@ -8,7 +8,7 @@ from dataclasses import replace
 from kernelpy.ir.types import DType, bool_
 from kernelpy.testing.programs.drafts import lines, optional, suite
 from kernelpy.testing.programs.expressions import Expressions, converts_exactly
-from kernelpy.testing.programs.program import Grade
+from kernelpy.testing.programs.program import Fill, Grade
 from kernelpy.testing.programs.promotion import INTEGERS, joined_with_integer_literal
 from kernelpy.testing.programs.scopes import Plan, Scope, Table, Variable
 
@@ -55,6 +55,23 @@ def store(plan: Plan, scope: Scope) -> str:
         if table.grade > Grade.PORTABLE or converts_exactly(source, table.dtype):
             return f"{write.element(table)} = {write.value(source, table.grade if table.dtype.is_float else None)}"
     return update(plan, scope, write.element(table), table, write.value(table.dtype, table.grade))
+
+
+def load_from_either(plan: Plan, scope: Scope) -> str:
+    """Loads from one of two arrays, and then stores to one. A compiler may merge the loads, and forget the store."""
+    name, write, dtype = plan.name("loaded"), Expressions(plan, scope, 1), plan.argument_type()
+    stored = Table(plan.array("out", dtype, plan.grid, Fill.VARIED, plan.deciding), dtype, plan.deciding, plan.position)
+    others = [table for table in (*scope.tables, *scope.owned) if table.dtype is dtype and table.grade <= plan.deciding]
+    if not others or plan.chance(0.5):
+        others = [Table(plan.array("x", dtype, (37,), Fill.VARIED), dtype, plan.deciding, (), ("37",))]
+    first, second = plan.random.sample([write.element(stored), write.element(plan.pick(*others))], 2)
+    condition = write.condition()
+    ways = [
+        f"{name} = {first} if {condition} else {second}",
+        lines(suite(f"if {condition}", f"{name} = {first}"), suite("else", f"{name} = {second}")),
+    ]
+    overwrite = f"{write.element(stored)} = {write.value(dtype)}"
+    return lines(plan.pick(*ways), optional(overwrite), traced(plan, scope, name, dtype))
 
 
 def join(plan: Plan, scope: Scope) -> str:
