@@ -160,6 +160,11 @@ class Expressions(Assignments):
             return self._item(self._item(owner, row), column)
         if isinstance(owner, ArrayView):
             return owner[index]
+        if isinstance(owner, Scalar) and owner.shape:
+            raise CompileError(
+                f"{describe(owner)} cannot be indexed or sliced",
+                "Load that part by itself with kp.tile.load, or mask it, as in kp.where(kp.tile.rows(m) < 2, t, 0).",
+            )
         if isinstance(owner, Scalar):
             raise CompileError(f"{describe(owner)} cannot be indexed", "Pass an array for this parameter.")
         if isinstance(index, Scalar) and isinstance(index.value, Const):

@@ -19,19 +19,15 @@ from kernelpy.ir import ops
 from kernelpy.ir.types import DType, as_dtype
 from kernelpy.lang import iterables, messages, scalars
 from kernelpy.lang.costly_calls import check_call
-from kernelpy.lang.intrinsics import maths
+from kernelpy.lang.intrinsics import linear_algebra, maths
 from kernelpy.lang.iterables import items_of
+from kernelpy.lang.missing_functions import SAME_NAME, name_of, way_out
 from kernelpy.lang.operators import ORDERINGS, PYTHON_OPERATORS, UNARY, binary, compare, is_traced
 from kernelpy.lang.structs import is_struct, makes_struct
 from kernelpy.lang.tracer import current
-from kernelpy.lang.vectors import Compound, componentwise, each
+from kernelpy.lang.vectors import Compound, Vector, componentwise, each, product
 
 Function = Callable[..., Any]
-
-_SAME_NAME = """
-    sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
-    erf erfc hypot fmod copysign floor ceil trunc rint fma isnan isinf isfinite signbit sign degrees radians clip where
-"""
 
 
 def _cast(dtype: DType, x: Any = 0) -> Any:
@@ -88,7 +84,7 @@ _MEANINGS: dict[Any, Function] = {
     **{
         getattr(module, name): getattr(maths, name)
         for module in (math, np)
-        for name in _SAME_NAME.split()
+        for name in SAME_NAME.split()
         if hasattr(module, name)
     },
     **{getattr(builtins, name): getattr(maths, name) for name in ("abs", "min", "max", "pow", "divmod")},
@@ -141,6 +137,14 @@ _MEANINGS: dict[Any, Function] = {
     np.logical_not: scalars.negate,
 }
 
+# These take vectors or matrices whole. Each has the class of its two operands, and its meaning.
+_PRODUCTS: dict[Any, tuple[type, Function]] = {
+    np.dot: (Compound, product),
+    np.matmul: (Compound, product),
+    np.cross: (Vector, linear_algebra.cross),
+    np.outer: (Vector, linear_algebra.outer),
+}
+
 # These give the same answer for the same arguments, so on constants Python can answer for them.
 _PURE = {isinstance, issubclass, callable, getattr, hasattr, type, str, np.dtype, np.finfo, np.iinfo}
 _PURE |= {np.issubdtype, np.result_type}
@@ -155,9 +159,20 @@ def meaning(function: Any) -> Function | None:
         return function  # type: ignore[no-any-return]
     if type(function).__hash__ is None:
         return None
+    if function in _PRODUCTS:
+        return partial(_product, function)
     if function in _MEANINGS:
         return componentwise(_MEANINGS[function]) if isinstance(function, np.ufunc) else _MEANINGS[function]
     return partial(_at_compile_time, function) if _is_pure(function) else None
+
+
+def _product(function: Any, *operands: Any, **options: Any) -> Any:
+    kind, multiply = _PRODUCTS[function]
+    if options or [isinstance(operand, kind) for operand in operands] != [True, True]:
+        wanted = "vectors" if kind is Vector else "vectors or matrices"
+        hint = "Load a short row with kp.vec3(x[i]), and loop over a long one. For tiles, write a @ b."
+        raise CompileError(f"{name_of(function)}() takes only two {wanted} in a kernel", hint)
+    return multiply(*operands)
 
 
 def _is_pure(function: Any) -> bool:
@@ -178,16 +193,19 @@ def _at_compile_time(function: Any, *args: Any) -> Any:
     if function in (isinstance, type) and args and _is_of_known_class(args):
         return function(*args)
     if is_traced((owner, args)):
-        raise CompileError(
-            f"{function.__name__}() takes only compile-time constants in a kernel",
-            "Write it from the functions that kernels have, or compute it before the launch.",
-        )
+        raise CompileError(f"{name_of(function)}() takes only compile-time constants in a kernel", way_out(function))
     if isinstance(owner, dict):
         return current().guards.observe(_ask_dict, owner, function.__name__, *args)
     check_call(function, args)
     result = current().guards.observe(function, *args)
     stays_literal = isinstance(function, np.ufunc) and not any(isinstance(arg, np.generic) for arg in args)
-    return result.item() if stays_literal else result
+    return _literal(result) if stays_literal else result
+
+
+def _literal(result: Any) -> Any:
+    if type(result) is tuple:
+        return tuple(map(_literal, result))
+    return result.item() if isinstance(result, np.generic) else result
 
 
 def _is_of_known_class(args: tuple[Any, ...]) -> bool:

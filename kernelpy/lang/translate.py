@@ -19,7 +19,8 @@ from kernelpy.lang.frames import Closure, Frame, uncaptured
 from kernelpy.lang.guards import Guard
 from kernelpy.lang.intrinsics.derivatives import declared_derivative, with_derivative
 from kernelpy.lang.known_functions import meaning
-from kernelpy.lang.scalars import Scalar, describe, typed
+from kernelpy.lang.missing_functions import cannot_call, check_arguments, inlining
+from kernelpy.lang.scalars import Scalar, typed
 from kernelpy.lang.source import source_of
 from kernelpy.lang.statements import Statements
 from kernelpy.lang.structs import like
@@ -60,17 +61,15 @@ class _Call(Statements):
     def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
         known = meaning(function)
         if known is not None:
-            return self._weighed(known, args, keywords)
+            return self._known(function, known, args, keywords)
         if isinstance(function, Closure):
             frame = Frame(function.source, function.enclosing.function, {}, function.enclosing)
             return self._inline(frame, function.signature, args, keywords)
         if str(getattr(function, "__module__", "")).partition(".")[0] == "numpy":
-            raise CompileError(
-                f"np.{getattr(function, '__name__', type(function).__name__)}() cannot be called in a kernel",
-                "Of NumPy, a kernel has the elementwise functions. Reduce in a loop; make an array with kp.local.",
-            )
+            raise cannot_call(function)
         if isinstance(function, FunctionType):
-            return (self._weighed if is_intrinsic(function) else self._helper)(function, args, keywords)
+            with inlining(function):
+                return (self._weighed if is_intrinsic(function) else self._helper)(function, args, keywords)
         if isinstance(function, MethodType):
             return self.call(function.__func__, [function.__self__, *args], keywords)
         if isinstance(function, functools.partial):
@@ -81,11 +80,14 @@ class _Call(Statements):
             return self.call(function.python_function, args, keywords)
         if callable(function) and isinstance(type(function).__call__, FunctionType) and not isinstance(function, type):
             return self.call(self.frame.observe(getattr, type(function), "__call__"), [function, *args], keywords)
-        name = getattr(function, "__name__", None)
-        raise CompileError(
-            f"{f'{name}()' if name else describe(function)} cannot be called in a kernel",
-            "A kernel calls plain Python functions, kp.*, math.* and NumPy's elementwise functions.",
-        )
+        raise cannot_call(function)
+
+    def _known(self, function: Any, known: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
+        try:
+            return self._weighed(known, args, keywords)
+        except TypeError:
+            check_arguments(function, known, args, keywords)
+            raise
 
     def _weighed(self, function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
         self.b.budget.weigh(*args, *keywords.values())

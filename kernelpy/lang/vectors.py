@@ -51,7 +51,7 @@ class Compound(tuple[Any, ...]):
 
     def __new__(cls, *parts: Any, dtype: Any = None) -> Self:
         """From all of the components, in any grouping; from one number for them all; or from an array of this shape."""
-        count = math.prod(cls.shape)
+        count = math.prod(cls._fixed_shape())
         if len(parts) == 1 and isinstance(parts[0], ArrayView | np.ndarray | Compound) and parts[0].ndim:
             numbers = _components(parts[0], cls)
         elif len(numbers := list(_flattened(parts or (0.0,), cls))) == 1:
@@ -62,6 +62,15 @@ class Compound(tuple[Any, ...]):
             raise mistake(f"the rows of {cls._DESCRIPTION} have {cls.shape[1]} components")
         made = cls._of(numbers)
         return made if dtype is None else made.astype(dtype)
+
+    @classmethod
+    def _fixed_shape(cls) -> tuple[int, ...]:
+        if not hasattr(cls, "shape"):
+            sized = (
+                "kp.vec2, kp.vec3 or kp.vec4" if issubclass(cls, Vector) else "kp.mat2, kp.mat3, kp.mat3x4 or the like"
+            )
+            raise mistake(f"kp.{cls.__name__} is a base class, which has no size", f"Use {sized}.")
+        return cls.shape
 
     @classmethod
     def _of(cls, numbers: Sequence[Any]) -> Self:
@@ -183,7 +192,7 @@ class Matrix(Compound):
     @classmethod
     @intrinsic
     def identity(cls, dtype: Any = None) -> Self:
-        height, width = cls.shape
+        height, width = cls._fixed_shape()
         return cls(*(float(row == column) for row in range(height) for column in range(width)), dtype=dtype)
 
     @property
