@@ -185,7 +185,8 @@ def _is_pure(function: Any) -> bool:
     owner = function.__self__
     if isinstance(owner, dict):
         return function.__name__ in ("get", *_VIEWS)
-    return owner is math or isinstance(owner, int | float | str | tuple)
+    is_maths = getattr(math, function.__name__, None) is function  # from 3.15 on, `math.integer` owns some
+    return is_maths or isinstance(owner, int | float | str | tuple)
 
 
 def _at_compile_time(function: Any, *args: Any) -> Any:
