@@ -1,6 +1,7 @@
 """A kernel language in Python: one function runs on the CPU, on CUDA and on WebGPU, with the same answer."""
 
 import importlib
+import sys
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -144,6 +145,10 @@ else:
     from kernelpy.runtime.parameters import Const
 
 __version__ = "0.1.0"
+
+# The runtime's caches, and the compiled launchers that read Python's objects in place, count on the GIL.
+if sys.version_info >= (3, 13) and not sys._is_gil_enabled():
+    raise ImportError("kernelpy needs the GIL: start this free-threaded Python with PYTHON_GIL=1, or use a regular one")
 
 # NumPy's names for the same functions.
 arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh = asin, acos, atan, atan2, asinh, acosh, atanh
