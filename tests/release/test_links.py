@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.release.pages import MANUAL, README, prose
+from tests.release.pages import MANUAL, README, ROOT, prose
 
 
 def links(text):
@@ -21,7 +21,7 @@ def resolves(link, page):
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
-@pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [README, ROOT / "CHANGELOG.md", *MANUAL], ids=lambda page: page.stem)
 def test_relative_links_resolve(page):
     assert [link for link in links(prose(page)) if "://" not in link and not resolves(link, page)] == []
 
