@@ -1,53 +1,38 @@
 """Proves that accesses to an array cannot fall on the same element.
 
-Suppose that two do. Each axis then gives a linear equation between their indices, which either has no solution or
-*pins* some values: shows them to be the same at both accesses. If the thread's position is pinned, one thread made
-both. Needs a simplified program without scopes.
+Suppose that two do. If that is impossible, or if it follows that both have the same position in the grid, then no two
+threads collide. Needs a simplified program without scopes.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 
+from kernelpy.analysis.meetings import Meeting
+from kernelpy.analysis.phases import Phases, are_in_step
+from kernelpy.analysis.survey import Survey
+from kernelpy.analysis.uniformity import Divergence, within_workgroup
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    Block,
-    Const,
-    For,
-    Id,
-    If,
-    Instr,
-    Param,
-    Position,
-    Program,
-    Statement,
-    Value,
-    blocks,
-    position,
-)
-from kernelpy.ir.ops import Effect
+from kernelpy.ir.nodes import Const, For, Id, If, Instr, Loop, Position, Program, Space, Statement, Value, position
 
-_MAX_ACCESSES = 128  # to one array; they are compared in pairs
-
-Path = tuple[tuple[Statement, int], ...]  # each branch or loop around an access, and which of its blocks
-Sum = tuple[dict[Value, int], int]  # the coefficient of each term, and a constant
+# Accesses are compared in pairs. Past these limits, which bound the time that it takes, they are taken to collide.
+_MAX_ACCESSES = 512  # to one array
+_MAX_MEETINGS = 512
 
 
 class Collisions:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._paths: dict[Instr, Path] = {}
-        self._loops: dict[Value, For] = {}
-        self._sums: dict[Value, Sum] = {}
-        self._common: set[Value] = set()  # computed from the arguments alone
-        self._survey(program.body, ())
+        self._survey = Survey(program)
+        self._meetings = 0
 
     def are_private(self, accesses: Sequence[Instr]) -> bool:
         """Whether no element is touched by two threads."""
         pairs = itertools.combinations_with_replacement(accesses, 2)
-        return len(accesses) <= _MAX_ACCESSES and all(self._in_one_thread(self._pinned(a, b)) for a, b in pairs)
+        return len(accesses) <= _MAX_ACCESSES and all(self._meet_only_within(Id.GLOBAL, a, b) for a, b in pairs)
 
     def are_single(self, accesses: Sequence[Instr], but_for: ops.Op | None = None) -> bool:
         """Whether no element is touched again, in a whole launch, except by the op `but_for`. They are in order."""
@@ -56,123 +41,125 @@ class Collisions:
             len(accesses) <= _MAX_ACCESSES and not any(self._may_repeat(a, b, b.op is but_for) for a, b in pairs)
         )
 
-    def _may_repeat(self, first: Instr, second: Instr, may_follow: bool) -> bool:
-        if may_follow and first.op is second.op:
+    def racing(self, some: Sequence[Instr], accesses: Sequence[Instr]) -> set[Instr]:
+        """Those of `some` whose element another thread may touch, by one of `accesses`, with no barrier between.
+
+        The elements of a tile count as threads.
+        """
+        owner = Id.LOCAL if accesses[0].buffer.space is Space.SHARED else Id.GLOBAL
+        if self._are_indexed_by(owner, accesses) and not any(access.shape for access in accesses):
+            return set()
+        # Of the accesses to one element in one block and one phase, the first stands for all.
+        firsts: dict[Hashable, Instr] = {}
+        first = {
+            a: firsts.setdefault((indices(a), self._survey.paths[a], self._phases.openers(a)), a) for a in accesses
+        }
+        if len(firsts) > _MAX_ACCESSES:
+            return set(some)
+        cleared = {a for a in dict.fromkeys(first[access] for access in some) if not self._may_race(a, a)}
+        for pair in itertools.combinations(firsts.values(), 2):
+            if not cleared.isdisjoint(pair) and self._may_race(*pair):
+                cleared -= set(pair)
+        return {access for access in some if first[access] not in cleared}
+
+    def _may_race(self, a: Instr, b: Instr) -> bool:
+        if self._are_apart(a, b):
             return False
-        pinned = self._pinned(first, second)
-        if pinned is None or not self._in_one_thread(pinned):
-            return pinned is not None
-        for (control, side), (other, other_side) in zip(self._paths[first], self._paths[second], strict=False):
+        if a is b and a.shape and not Meeting(self._survey, a, b).is_in_one_element_of_a_tile(a.shape):
+            return True
+        if self._program.workgroup is None:
+            return not self._meet_only_within(Id.GLOBAL, a, b)
+        if a.buffer.space is Space.GLOBAL and not self._meet_only_within(Id.GROUP, a, b):
+            return True
+        if not self._phases.may_overlap(a, b) or self._are_indexed_by(Id.LOCAL, (a, b)):
+            return False
+        return not self._prove_the_same(Id.LOCAL, a, b, self._shared_in_a_phase(a, b))
+
+    def _may_repeat(self, first: Instr, second: Instr, may_follow: bool) -> bool:
+        if (may_follow and first.op is second.op) or self._are_apart(first, second):
+            return False
+        if not self._meet_only_within(Id.GLOBAL, first, second):
+            return True
+        paths = self._survey.paths
+        if first is second and all(isinstance(control, If) for control, _ in paths[first]):
+            return False
+        if not self._can_afford_a_meeting():
+            return True
+        meeting = Meeting(self._survey, first, second)
+        if meeting.is_impossible():
+            return False
+        for (control, side), (other, other_side) in zip(paths[first], paths[second], strict=False):
             if control is not other:
                 break
             if side != other_side:
                 return False
-            if not isinstance(control, If) and not (isinstance(control, For) and control.index in pinned):
+            if not isinstance(control, If) and not (isinstance(control, For) and meeting.has_the_same([control.index])):
                 return True
         return first is not second and not may_follow
 
-    def _survey(self, block: Block, path: Path) -> None:
-        for statement in block:
-            if isinstance(statement, Instr):
-                self._paths[statement] = path
-                if statement.op.effect is Effect.NONE and all(map(self._is_common, statement.args)):
-                    self._common.add(statement)
-            elif isinstance(statement, For):
-                self._loops[statement.index] = statement
-            for side, inner in enumerate(blocks(statement)):
-                self._survey(inner, (*path, (statement, side)))
+    def _positions(self, id: Id) -> list[Position]:
+        grid, workgroup = self._program.grid, self._program.workgroup
+        return [position(id, axis, length.dtype, workgroup) for axis, length in enumerate(grid)]
 
-    def _is_common(self, value: Value) -> bool:
-        return isinstance(value, Const | Param) or value in self._common
+    def _meet_only_within(self, id: Id, a: Instr, b: Instr) -> bool:
+        return self._are_apart(a, b) or self._are_indexed_by(id, (a, b)) or self._prove_the_same(id, a, b)
 
-    def _positions(self, axis: int) -> list[Position]:
-        return [position(id, axis, self._program.grid[0].dtype, self._program.workgroup) for id in Id]
+    def _are_indexed_by(self, id: Id, accesses: Sequence[Instr]) -> bool:
+        """The usual case, as in `out[i, j]`, needs no algebra."""
+        alike = {column[0] for column in zip(*map(indices, accesses), strict=True) if len(set(column)) == 1}
+        return not any(map(alike.isdisjoint, zip(self._positions(id), self._positions(Id.GLOBAL), strict=True)))
 
-    def _in_one_thread(self, pinned: set[Value] | None) -> bool:
-        return pinned is None or all(self._positions(axis)[0] in pinned for axis in range(len(self._program.grid)))
+    def _are_apart(self, a: Instr, b: Instr) -> bool:
+        """As `2 * i` and `2 * i + 1` are, in any threads."""
+        pairs = zip(*(map(self._survey.remainder, indices(access)) for access in (a, b)), strict=True)
+        return any((r - s) % math.gcd(m, n) if m or n else r != s for (r, m), (s, n) in pairs)
 
-    def _pinned(self, a: Instr, b: Instr) -> set[Value] | None:
-        """The values that are the same at both accesses if they meet; or None if they cannot."""
-        pinned = {value for value, _ in set(self._equalities(a)) & set(self._equalities(b))}
-        rank = len(a.buffer.shape)
-        axes = [(self._sum(x), self._sum(y), x.dtype.bits) for x, y in zip(a.args[:rank], b.args, strict=False)]
-        while True:
-            self._infer(pinned)
-            count = len(pinned)
-            for (terms, offset), (other_terms, other_offset), bits in axes:
-                if terms == other_terms:
-                    free = {term: abs(n) for term, n in terms.items() if not (term in pinned or self._is_common(term))}
-                    if (solved := self._solve(free, abs(offset - other_offset), bits)) is None:
-                        return None
-                    pinned.update(solved)
-            if len(pinned) == count:
-                return pinned
+    def _prove_the_same(self, id: Id, a: Instr, b: Instr, is_shared: Callable[[Value], bool] | None = None) -> bool:
+        return self._can_afford_a_meeting() and Meeting(self._survey, a, b, is_shared).has_the_same(self._positions(id))
 
-    def _solve(self, terms: dict[Value, int], gap: int, bits: int) -> list[Value] | None:
-        """The terms that cannot differ, if the differences times their coefficients add up to `gap`."""
-        reach, are_digits = 0, True
-        for term, coefficient in sorted(terms.items(), key=lambda item: item[1]):
-            are_digits &= coefficient > reach
-            reach += coefficient * self._span(term)
-        if reach + gap >= 2**bits:
-            return []
-        if gap > reach or (gap and gap % math.gcd(*terms.values())):
-            return None
-        return list(terms) if are_digits and not gap else []
+    def _can_afford_a_meeting(self) -> bool:
+        self._meetings += 1
+        return self._meetings <= _MAX_MEETINGS
 
-    def _span(self, value: Value) -> int:
-        """The most by which two instances of a value differ."""
-        if isinstance(value, Position):
-            return value.count(self._program.size_limit) - 1
-        loop = self._loops.get(value)
-        if loop and isinstance(loop.start, Const):
-            if isinstance(loop.stop, Const):
-                return max(0, abs(int(loop.stop.value - loop.start.value)) - 1)
-            if isinstance(loop.stop, Param) and loop.stop.is_size:
-                return self._program.size_limit + abs(int(loop.start.value))
-        return int(2**value.dtype.bits) - 1
+    def _shared_in_a_phase(self, a: Instr, b: Instr) -> Callable[[Value], bool]:
+        """Two threads of one workgroup agree on a uniform value, unless it is from different iterations of a loop."""
+        survey, in_step = self._survey, self._loops_in_step(a, b)
 
-    def _infer(self, pinned: set[Value]) -> None:
-        for loop in [self._loops[value] for value in pinned if value in self._loops]:
-            start, step = loop.start, loop.step
-            if isinstance(start, Position):  # as in range(t, n, 256), where each thread has its own remainder
-                is_grid = start.id is Id.GLOBAL and step is self._program.grid[start.axis]
-                if is_grid or (isinstance(step, Const) and step.value > self._span(start)):
-                    pinned.add(start)
-        for axis, size in enumerate(self._program.workgroup or ()):
-            whole, local, group = self._positions(axis)
-            if whole in pinned or (group in pinned and (local in pinned or size == 1)):
-                pinned.update((whole, local, group))
+        def is_shared(value: Value) -> bool:
+            if isinstance(value, Position):
+                return value.id is Id.GROUP
+            if survey.is_common(value):
+                return True
+            loops = (control for control, _ in survey.paths[value] if not isinstance(control, If))
+            return value not in self._divergence and in_step.issuperset(loops)
 
-    def _equalities(self, access: Instr) -> Iterator[tuple[Value, Value]]:
-        """The values that the branches around an access fix, each with what it equals."""
-        pending = [(control.condition, side == 0) for control, side in self._paths[access] if isinstance(control, If)]
-        while pending:
-            condition, holds = pending.pop()
-            if not isinstance(condition, Instr):
-                continue
-            if condition.op is (ops.AND if holds else ops.OR):
-                pending += [(arg, holds) for arg in condition.args]
-            elif condition.op is (ops.EQ if holds else ops.NE):
-                yield from ((x, y) for x, y in itertools.permutations(condition.args) if self._is_common(y))
+        return is_shared
 
-    def _sum(self, value: Value) -> Sum:
-        if value not in self._sums:
-            self._sums[value] = self._expand(value)
-        return self._sums[value]
+    def _loops_in_step(self, a: Instr, b: Instr) -> set[Statement]:
+        first, second = ([*(control for control, _ in self._survey.paths[each]), each] for each in (a, b))
+        loops: set[Statement] = set()
+        for (control, inner), (other, other_inner) in zip(*map(itertools.pairwise, (first, second)), strict=False):
+            if control is not other:
+                break
+            if isinstance(control, For | Loop):
+                if not are_in_step(control, inner, other_inner):
+                    break
+                loops.add(control)
+        return loops
 
-    def _expand(self, value: Value) -> Sum:
-        if isinstance(value, Const):
-            return {}, value.value
-        parts: list[tuple[Value, int]] = []
-        if isinstance(value, Instr) and value.op in (ops.ADD, ops.SUB):
-            parts = [(value.args[0], 1), (value.args[1], 1 if value.op is ops.ADD else -1)]
-        elif isinstance(value, Instr) and value.op is ops.MUL and isinstance(value.args[1], Const):
-            parts = [(value.args[0], value.args[1].value)]
-        terms, offset = ({} if parts else {value: 1}), 0
-        for part, factor in parts:
-            inner, constant = self._sum(part)
-            offset += factor * constant
-            for term, coefficient in inner.items():
-                terms[term] = terms.get(term, 0) + factor * coefficient
-        return {term: coefficient for term, coefficient in terms.items() if coefficient}, offset
+    @cached_property
+    def _phases(self) -> Phases:
+        return Phases(self._program)
+
+    @cached_property
+    def _divergence(self) -> Divergence:
+        return within_workgroup(self._program)
+
+
+def indices(access: Instr) -> tuple[Value, ...]:
+    return access.args[: len(access.buffer.shape)]
+
+
+def differ_in_a_constant(a: Instr, b: Instr) -> bool:
+    pairs = zip(indices(a), indices(b), strict=True)
+    return any(isinstance(x, Const) and isinstance(y, Const) and x.value != y.value for x, y in pairs)

@@ -234,10 +234,13 @@ WRITE = _row("write", Rule.VOID, arity=1, effect=Effect.CELL, cost=0)
 # Memory. Operands are one index for each axis of the buffer, then the values.
 LOAD = _row("load", Rule.READ, effect=Effect.LOAD, cost=2)
 STORE = _row("store", Rule.VOID, effect=Effect.STORE, cost=2)
+# (old, new): the store that ends an augmented assignment, with its load. Only `passes.updates` meets it.
+UPDATE = _row("update", Rule.VOID, effect=Effect.STORE, cost=2)
 LOAD_PACK = _row("load_pack", Rule.CONVERT, effect=Effect.LOAD, cost=2)
 STORE_PACK = _row("store_pack", Rule.VOID, effect=Effect.STORE, cost=2)
 UNPACK = _row("unpack", Rule.CONVERT, "V", 2)  # (pack, constant position)
 ATOMIC_ADD = _atomic("add", "iuf", ADD)
+ATOMIC_ADD_EXACT = _atomic("add_exact", "f", ADD)  # keeps subnormals even where the hardware's atomic flushes them
 ATOMIC_MIN = _atomic("min", "iuf", MIN)
 ATOMIC_MAX = _atomic("max", "iuf", MAX)
 ATOMIC_AND = _atomic("and", "iu", AND)
@@ -245,6 +248,7 @@ ATOMIC_OR = _atomic("or", "iu", OR)
 ATOMIC_XOR = _atomic("xor", "iu", XOR)
 ATOMIC_EXCHANGE = _atomic("exchange", "iuf")
 ATOMIC_CAS = _atomic("cas", "iuf")  # compares bits
+ATOMICS = (ATOMIC_ADD, ATOMIC_MIN, ATOMIC_MAX, ATOMIC_AND, ATOMIC_OR, ATOMIC_XOR, ATOMIC_EXCHANGE, ATOMIC_CAS)
 
 BARRIER = _row("barrier", Rule.VOID, arity=0, effect=Effect.COLLECTIVE)
 SHARED_BARRIER = _row("shared_barrier", Rule.VOID, arity=0, effect=Effect.COLLECTIVE)  # need not order global memory

@@ -21,6 +21,7 @@ from kernelpy.ir.nodes import (
 )
 from kernelpy.ir.ops import Rule
 from kernelpy.ir.types import bool_, i32, void
+from kernelpy.ir.updates import AtomicUpdate
 
 
 class InvalidProgram(Exception):
@@ -80,6 +81,8 @@ def _is_well_typed(instr: Instr, flat: bool) -> bool:
         return False
     if isinstance(instr.target, Cell | Buffer):
         rank = 0 if isinstance(instr.target, Cell) else 1 if flat else len(instr.target.shape)
+        if isinstance(op, AtomicUpdate):
+            return [instr.dtype, *types[rank:]] == [value.dtype for value in op.inputs]
         indices, values = types[:rank], [*types[rank:], *([instr.dtype] if op.rule is Rule.READ else [])]
         return all(index.is_integer for index in indices) and all(value is instr.target.dtype for value in values)
     if op is ops.CHECK:

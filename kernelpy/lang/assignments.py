@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from kernelpy.errors import CompileError
+from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Space
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.iterables import items_of
@@ -42,14 +43,19 @@ class Assignments(Visitor):
         with self._at(target):
             return owner.part(index)
 
-    def store(self, target: ast.expr, place: ArrayView, value: Any) -> None:
+    def store(self, target: ast.expr, place: ArrayView, value: Any, reads: Sequence[object] = ()) -> None:
+        """If `reads` has the load of an element, its store ends an augmented assignment."""
         with self._at(target):
             if isinstance(value, Compound):
                 elements, numbers = place.elements(value.shape, describe(value)), value.flat
             else:
                 elements, numbers = [place.element(())], (value,)
+        loads = {x.args: x for x in reads if isinstance(x, Instr) and x.op is ops.LOAD and x.target is place.buffer}
         for element, number in zip(elements, numbers, strict=True):
-            place.store(element, number)
+            if element in loads and place.buffer.space is not Space.LOCAL:
+                place.write(ops.UPDATE, element, Scalar(loads[element]), number)
+            else:
+                place.store(element, number)
 
     @contextmanager
     def _at(self, node: ast.expr) -> Iterator[None]:

@@ -272,7 +272,11 @@ class Statements(Expressions):
         else:
             place = self.place(node.target)
             old = place[()]  # as in NumPy, a row is a view, and is read only once the other operand is known
-            self.store(node.target, place, self.operate(node.op, old, self.visit(node.value)))
+            operand, start = self.visit(node.value), len(self.b.block)
+            new = self.operate(node.op, old, operand)
+            reads = [old.value] if isinstance(old, Scalar) else self.b.block[start:]
+            # Each component of `row @= matrix` needs all the others, so that is no update of single elements.
+            self.store(node.target, place, new, () if isinstance(node.op, ast.MatMult) else reads)
         return True
 
     def visit_Assert(self, node: ast.Assert) -> bool:

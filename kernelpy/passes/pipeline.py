@@ -6,6 +6,7 @@ from kernelpy.analysis.uniformity import check_collectives
 from kernelpy.ir.nodes import Program
 from kernelpy.ir.verifier import verify
 from kernelpy.passes.absolutes import hide_absolutes
+from kernelpy.passes.atomics import lower_atomics
 from kernelpy.passes.collectives import lower_collectives
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.expand import expand
@@ -50,7 +51,7 @@ def lower(program: Program, target: Target, library: Library) -> Program:
     program = lower_collectives(program, target.shuffle_width) if not program.is_lockstep else program
     if target.is_gpu:
         program = merge_accesses(simplify(merge_threads(program)), target.mixes_access_widths)
-    program = _tidy(expand(program, target, library))
+    program = _tidy(expand(lower_atomics(program, target), target, library))
     program = flatten_indices(to_unit_steps(program))
     program = contain_faults(program, target)
     if target.is_gpu and not program.hardware_threads:

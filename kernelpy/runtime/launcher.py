@@ -227,6 +227,8 @@ class _Writer:
                 self.late_tests.append(f"({length} := -(-{length} // {size}) * {size})")
             self.slots.append(("q", length))
         self.late_tests.append(f"{' * '.join(lengths)} <= {USUAL_SIZE_LIMIT}")
+        # The general path decides whether a larger grid is refused.
+        self.late_tests += sorted({f"g{lost.axis} <= {lost.distance}" for lost in self.specialisation.lost_updates})
 
     def scalar(self, name: str, dtype: DType, value: Any) -> None:
         self.tests.append(f"type({name}) is {self.bind(type(value))}")

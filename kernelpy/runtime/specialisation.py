@@ -6,23 +6,25 @@ import importlib
 import math
 import struct
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from kernelpy.analysis.effects import buffers, written_arrays
+from kernelpy.analysis.lost_updates import LostUpdate, find_lost_updates
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Launch, Translation
 from kernelpy.backends.kinds import EMITTERS
 from kernelpy.backends.watching import refuse_in_capture, watcher
-from kernelpy.ir.nodes import Buffer, Program, Space
+from kernelpy.ir.nodes import Buffer, Const, Param, Program, Space, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.printer import format_program
 from kernelpy.lang.arrays import ArrayView, Handle
 from kernelpy.lang.translate import translate
 from kernelpy.mathlib.library import definition
 from kernelpy.passes.pipeline import optimise
+from kernelpy.passes.updates import resolve_updates
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.arrays.array import Array, asarray
 from kernelpy.runtime.arrays.forms import require_dtype
@@ -34,6 +36,7 @@ from kernelpy.runtime.signature import Signature, declare
 
 class Specialisation:
     same_shapes: Sequence[tuple[int, int]] = ()  # the positions of arguments that a launch requires to match
+    lost_updates: Sequence[LostUpdate] = ()  # a launch in which one happens is refused
 
     def __init__(
         self, function: FunctionType, parameters: Parameters, signature: Signature, *, checked: bool, fast_math: bool
@@ -45,6 +48,7 @@ class Specialisation:
         with compiling(program.name):
             program, self._written_names = self._translate(function, parameters, program, arguments)
             self.translation = Translation(program, optimise(program), definition)
+            self.lost_updates = find_lost_updates(self.translation.optimised)
         written = written_arrays(program.body)
         self.written = tuple(array in written for array in program.arrays)
         self.written_parameters = tuple(name in self._written_names for name in names)
@@ -58,6 +62,7 @@ class Specialisation:
         arguments = arguments | {name: ArrayView(arguments[name], handle=handle) for name, handle in handles.items()}
         variables, signature = parameters.gathered(list(arguments.values())), self.signature
         self.guards = translate(function, variables, program, signature.default_int, signature.default_float)
+        program.body = resolve_updates(program).body
         return program, {name for name, handle in handles.items() if handle.is_written}
 
     @cached_property
@@ -114,6 +119,9 @@ class Specialisation:
                 block += struct.pack(f"<{len(words)}q", *words)
             elif value is not None:
                 block += value.tobytes().ljust(SLOT_BYTES, b"\0")
+        for update in self.lost_updates:
+            if update.happens(grid, partial(_argument, block)):
+                raise update.error(grid)
         resident: list[Any] = [copies.get(array, array.array) for array in arguments.arrays]
         storages = tuple(array._storage for array in resident if isinstance(array, Array))
         if current:
@@ -133,6 +141,10 @@ class Specialisation:
             math.prod(array.uploaded_shape()) * array.dtype.itemsize * (is_read + is_written)
             for array, is_read, is_written in zip(arguments.arrays, self.read, self.written, strict=True)
         )
+
+
+def _argument(block: bytes, param: Param) -> Const:
+    return const(param.dtype, np.frombuffer(block, param.dtype.dtype, 1, SLOT_BYTES * param.slot)[0])
 
 
 def _refuse_strangers_in_capture(arguments: Arguments) -> None:

@@ -20,8 +20,9 @@ def draw(distribution: kp.Const, state: Any, out: Any, *parameters: Any) -> None
 
 @kp.kernel
 def advance(state: Any) -> None:
-    state[0] += _KEYS_PER_DRAW
-    state[1] += _COUNTER_STEP
+    if kp.global_id() == 0:  # it is the only thread, which spares the updates from being atomic
+        state[0] += _KEYS_PER_DRAW
+        state[1] += _COUNTER_STEP
 
 
 def word(key: Any, counter: Any, dtype: kp.DType) -> Any:

@@ -108,7 +108,8 @@ def add_in_order(picked: Any, tensor: Any, route: kp.Const, *indices: Any) -> No
         count *= length
     for number in range(count):
         here = (*own[:start], *unravelled(number, lengths), *own[start:])
-        tensor[_located(here, route, indices)] += tensor.dtype(picked[here])
+        element = _located(here, route, indices)
+        tensor[element] = tensor[element] + tensor.dtype(picked[here])  # `+=` would be atomic
 
 
 @kp.kernel

@@ -1,14 +1,15 @@
 """Atomics on global and shared arrays: the final values, and the old values that they return."""
 
 import math
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 import kernelpy as kp
-from tests.support.devices import require
+from tests.support.atomics import atomics_of, in_both_memories, mostly_slow, on_cells
 from tests.support.values import (
+    FLOATS,
+    INTEGERS,
     assert_same,
     counting,
     edge_values,
@@ -19,43 +20,13 @@ from tests.support.values import (
     small_numbers,
 )
 
-ATOMIC_TYPES = (kp.i32, kp.u32, kp.f32, kp.i64, kp.u64, kp.f64)
+QUICK = (kp.i32, kp.u32, kp.f32, kp.i64, kp.u64, kp.f64, kp.u8, kp.f16)
 ARITHMETIC = ((kp.atomic_add, np.add), (kp.atomic_min, np.minimum), (kp.atomic_max, np.maximum))
 BITWISE = ((kp.atomic_and, np.bitwise_and), (kp.atomic_or, np.bitwise_or), (kp.atomic_xor, np.bitwise_xor))
 
-in_both_memories = pytest.mark.parametrize("is_shared", [False, True], ids=["global", "shared"])
-
-
-@contextmanager
-def atomics_of(device, dtype):
-    """WGSL has 64-bit atomics only in part, and a device must say so."""
-    require(device, dtype)
-    try:
-        yield
-    except kp.DeviceError as error:
-        assert device.family == "webgpu" and dtype.itemsize == 8
-        assert "atomic" in str(error)
-
-
-@kp.kernel(workgroup=200)
-def on_cells(work: kp.Const, shared_shape: kp.Const, cells, values, old):
-    """One workgroup does `work` on `cells`, or on a shared copy of them."""
-    t = kp.local_id()
-    if shared_shape is None:
-        work(t, cells, values, old)
-    else:
-        copy, columns = kp.shared(shared_shape, cells.dtype), shared_shape[1]
-        for k in range(t, cells.size, 200):
-            copy[divmod(k, columns)] = cells[divmod(k, columns)]
-        kp.barrier()
-        work(t, copy, values, old)
-        kp.barrier()
-        for k in range(t, cells.size, 200):
-            cells[divmod(k, columns)] = copy[divmod(k, columns)]
-
 
 @in_both_memories
-@for_dtypes(*ATOMIC_TYPES)
+@for_dtypes(*mostly_slow((*INTEGERS, *FLOATS), QUICK))
 def test_every_operation_with_and_without_contention(device, dtype, is_shared):
     atomics, ufuncs = zip(*ARITHMETIC, *(() if dtype.is_float else BITWISE), strict=True)
 
@@ -66,7 +37,9 @@ def test_every_operation_with_and_without_contention(device, dtype, is_shared):
             if t % 3:
                 atomic(cells[row], -1 - t % 7, values[t])
 
-    numbers = (small_numbers(1500) - 50).astype(dtype) if dtype.is_float else random_bits(1500, dtype)
+    most = 1 if dtype.is_half else 50  # so that every sum is exact
+    whole = small_numbers(1500, below=2 * most + 1) - most
+    numbers = whole.astype(dtype) if dtype.is_float else random_bits(1500, dtype)
     cells, values, t = numbers[: 208 * len(atomics)].reshape(-1, 208), numbers[-200:], np.arange(200)
     before, expected, old = cells.copy(), cells.copy(), np.zeros((len(atomics), 200), dtype)
     for row, ufunc in zip(expected, ufuncs, strict=True):
@@ -79,7 +52,7 @@ def test_every_operation_with_and_without_contention(device, dtype, is_shared):
 
 
 @in_both_memories
-@for_dtypes(*ATOMIC_TYPES)
+@for_dtypes(*mostly_slow([dtype for dtype in (*INTEGERS, *FLOATS) if dtype.max > 200], QUICK))
 def test_contending_threads_see_one_order(device, dtype, is_shared):
     def work(t, cells, values, old):
         old[0, t] = kp.atomic_add(cells, (0, 0), 1)
@@ -98,7 +71,8 @@ def test_contending_threads_see_one_order(device, dtype, is_shared):
 
 
 @in_both_memories
-def test_float_extremes_treat_nan_and_zeros_as_min_and_max_do(device, is_shared):
+@for_dtypes(kp.f16, kp.bf16, kp.f32)
+def test_float_extremes_treat_nan_and_zeros_as_min_and_max_do(device, dtype, is_shared):
     def work(t, cells, values, old):
         if t < len(values):
             old[0, t] = kp.atomic_min(cells, (0, t), values[t])
@@ -106,10 +80,10 @@ def test_float_extremes_treat_nan_and_zeros_as_min_and_max_do(device, is_shared)
 
     nan, inf = math.nan, math.inf
     start, values = floats(nan, 1, -nan, 1, 0.0, -0.0, -1, -inf, -2), floats(1, nan, 1, -nan, -0.0, 0.0, -2, inf, 3)
-    cells, old = np.array([start, start]), np.zeros((2, 9), np.float32)
+    cells, values, old = np.array([start, start], dtype), values.astype(dtype), np.zeros((2, 9), dtype)
     on_cells[200](work, cells.shape if is_shared else None, cells, values, old, device=device)
     assert_same(cells, [[nan] * 4 + [-0.0, -0.0, -2, -inf, -2], [nan] * 4 + [0.0, 0.0, -1, inf, 3]])
-    assert_same(old, [start, start])
+    assert_same(old, np.array([start, start], dtype))
 
 
 def test_many_workgroups_add_to_the_same_elements(device):

@@ -5,6 +5,7 @@ import pytest
 
 import kernelpy as kp
 from kernelpy import kernel
+from tests.support.devices import require
 from tests.support.gradients import assert_gradients, blank, gradients, values
 
 
@@ -168,3 +169,51 @@ def stencil_with_a_local(x, out):
 
 def test_a_stencil_does_not_take_its_own_local_array_for_its_neighbours():
     assert_gradients(stencil_with_a_local, 4, "reference", x=values(5), out=blank(4))
+
+
+@kernel
+def scatter_add(x, index, out, out_wide):
+    i = kp.global_id()
+    out[index[i]] += x[i] ** 2
+    out[0] -= kp.sin(x[i])
+    out_wide[index[i]] += kp.f64(x[i]) * 3
+
+
+def test_updates_from_many_threads_are_differentiated(device):
+    require(device, kp.f64)
+    assert_gradients(
+        scatter_add, 5, device, x=values(5), index=np.int32([2, 0, 2, 2, 1]), out=blank(3), out_wide=blank(3)
+    )
+
+
+@kernel(workgroup=6)
+def shared_updates(x, index, out):
+    t, bins = kp.local_id(), kp.shared(3, x.dtype)
+    if t < 3:
+        bins[t] = x[t]
+    kp.barrier()
+    bins[index[t]] += x[t] ** 2
+    bins[index[t]] -= x[t] / 4
+    kp.barrier()
+    bins[index[t]] *= t + 1
+    bins[index[5 - t]] /= 2
+    kp.barrier()
+    bins[index[t]] %= 100
+    kp.barrier()
+    if t < 3:
+        out[t] = bins[t]
+
+
+def test_updates_of_a_shared_array_that_need_no_old_value_are_differentiated(device):
+    assert_gradients(shared_updates, 6, device, x=values(6), index=np.int32([2, 0, 2, 2, 1, 0]), out=blank(3))
+
+
+@pytest.mark.parametrize("update", ["out[t // 2] *= x[t]", "out[t // 2] *= 2", "s[t // 2] *= x[t]", "s[t // 2] **= 2"])
+def test_other_updates_from_many_threads_are_refused(update):
+    body = ["t, s = kp.local_id(), kp.shared(4, kp.f32)", "s[t] = x[t]", "kp.barrier()", update, "kp.barrier()"]
+    text = "def scales(x, out):\n" + "".join(f"    {line}\n" for line in [*body, "out[t] += s[t]"])
+    with pytest.raises(kp.CompileError, match="the gradient of this update needs what") as caught:
+        gradients(
+            kp.kernel_from_source(text, workgroup=4), 4, "cpu", {"out": values(4)}, ["x"], x=values(4), out=blank(4)
+        )
+    assert update in str(caught.value)

@@ -134,9 +134,10 @@ def last_element_not_summed(x, total):
     kp.atomic_add(total, 0, x[i] if i < len(x) - 1 else 0)
 
 
-@planted(r"race on total\[0\]", x=VECTOR, total=output(kp.f32, 1, fill=0))
-def sum_without_atomics(x, total):
-    total[0] += x[kp.global_id()]
+@planted(r"race on most\[0\]", x=VECTOR, most=output(kp.f32, 1, fill=0))
+def maximum_without_atomics(x, most):
+    if x[kp.global_id()] > most[0]:
+        most[0] = x[kp.global_id()]
 
 
 @planted("uninitialised.*\n(.*\n)*.*fill=", x=VECTOR, out=RESULT)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from kernelpy.backends.cpu.assembly import I1, I32, VOID, Operand, Type, sequence
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
-from kernelpy.backends.cpu.spellings import constant, element, spell
+from kernelpy.backends.cpu.spellings import constant, spell, stored_element
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Instr, Space, const
 from kernelpy.ir.ops import Op
-from kernelpy.ir.types import DType
+from kernelpy.ir.types import DType, bool_
 
 _FOR_WRITING_SOON = 1, 3, 1  # the arguments of a prefetch: to write, into the nearest cache, data
 
@@ -22,7 +22,7 @@ class Atomics:
         self.addresses = addresses
 
     def apply(self, instr: Instr, args: Sequence[Lanes], mask: Operand | None, *, is_used: bool) -> Lanes:
-        f, type, combine = self.f, Type(element(instr.dtype), self.width), instr.op.combine
+        f, type, combine = self.f, Type(stored_element(instr.dtype), self.width), instr.op.combine
         if args[0].is_uniform and combine is not None and not is_used:
             total = self._reduce(combine, self.lanes.vector(args[1]), mask, instr.dtype)
             return Lanes.uniform(self._update(instr, args[0].scalar, total))
@@ -33,7 +33,8 @@ class Atomics:
         f.store(Operand(type, "zeroinitializer"), olds)
         with self.lanes.each_lane(args, mask) as (lane, scalars):
             f.store(self._update(instr, *scalars), f.offset(olds, type.scalar, lane))
-        return Lanes(f.load(type, olds))
+        found = f.load(type, olds)
+        return Lanes(f.binary("icmp ne", found, 0) if instr.dtype is bool_ else found)
 
     def _update_in_runs(self, instr: Instr, combine: Op, args: Sequence[Lanes], mask: Operand | None) -> None:
         """Neighbouring lanes with one address share an atomic."""
@@ -74,15 +75,18 @@ class Atomics:
         return f.extract(vector, I32.constant(0))
 
     def _update(self, instr: Instr, offset: Operand, *operands: Operand) -> Operand:
-        """One thread's atomic. It returns the old element."""
+        """One thread's atomic. It returns the old element, as memory holds it."""
         f, op, dtype = self.f, instr.op, instr.dtype
-        type, bits = Type(element(dtype)), Type(f"i{dtype.bits}")
+        type, bits = Type(stored_element(dtype)), Type(f"i{dtype.bits}")
         address = f.offset(self.addresses[instr.buffer], type, offset)
 
         def as_bits(x: Operand) -> Operand:
             return f.convert("bitcast", x, bits.element)
 
         def updated(old: Operand) -> Operand:
+            if dtype is bool_:  # it has only compare-and-swap, and any byte but 0 is true
+                is_expected = f.binary("icmp eq", f.binary("icmp ne", old, 0), operands[0])
+                return f.select(is_expected, f.convert("zext", operands[1], type.element), old)
             if op is ops.ATOMIC_CAS:
                 return f.select(f.binary("icmp eq", as_bits(old), as_bits(operands[0])), operands[1], old)
             return spell(f, op.combine, (old, operands[0]), dtype, dtype) if op.combine else operands[0]

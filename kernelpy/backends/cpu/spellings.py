@@ -58,6 +58,8 @@ def _spelling(op: Op, dtype: DType) -> str:
 def spells(machine: Machine, op: Op, operand: DType, result: DType, fast: bool) -> bool:
     if op is ops.CAST:
         return is_plain_cast(operand, result) or (machine.converts_f16 and {operand, result} == {f16, f32})
+    if op in ops.ATOMICS:
+        return operand.is_integer
     return op is ops.TO_INTEGER or bool(_spelling(op, operand))
 
 

@@ -35,7 +35,7 @@ TARGET = Target(
     shuffle_width=_WARP,
     mixes_access_widths=True,
 )
-_HEADERS = "prelude.cuh", "tiles.cuh", "tf32.cuh"
+_HEADERS = "prelude.cuh", "atomics.cuh", "tiles.cuh", "tf32.cuh"
 _PRELUDE = Prelude("constexpr unsigned {} = {};", *map(Path(__file__).with_name, _HEADERS))
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl

@@ -66,19 +66,6 @@ __device__ bf16 kp_narrow_brain(f32 x) {
 #endif
 }
 
-template <class T> __device__ T kp_cas(T* at, T expected, T x) {
-    typedef typename kp_Word<sizeof(T)>::type Word;
-    return kp_bits<T>(atomicCAS((Word*)at, kp_bits<Word>(expected), kp_bits<Word>(x)));
-}
-
-template <class T, class F> __device__ T kp_update(T* at, T x, F combine) {
-    for (T old = *(volatile T*)at;;) {
-        const T seen = kp_cas(at, old, combine(old, x));
-        if (kp_bits<u64>(seen) == kp_bits<u64>(old)) return old;
-        old = seen;
-    }
-}
-
 struct kp_Launch { u32* log; u32 kernel, serial; };
 
 template <class... T> __device__ void kp_record(u32* at, u32 kernel, u32 site, T... values) {

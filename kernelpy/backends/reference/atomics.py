@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from kernelpy.ir import ops
@@ -9,6 +11,7 @@ from kernelpy.ir.builder import evaluate
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import as_dtype
+from kernelpy.ir.updates import AtomicUpdate
 
 
 def apply_atomics(op: Op, memory: Array, index: tuple[Array, ...], operands: list[Array]) -> Array:
@@ -20,6 +23,10 @@ def apply_atomics(op: Op, memory: Array, index: tuple[Array, ...], operands: lis
     initial = memory[index]
     if op is ops.ATOMIC_CAS:
         after = _compare_and_swap(initial, is_first, *operands)
+    elif isinstance(op, AtomicUpdate):
+        after = _in_turn(op.compute, initial, is_first, operands)
+    elif op.combine is ops.ADD and (dtype := as_dtype(initial.dtype)).is_half:  # a tree would hide how the sum stalls
+        after = _in_turn(lambda *pair: evaluate(ops.ADD, pair, dtype), initial, is_first, operands)
     else:
         after = operands[0] if op.combine is None else _running(op.combine, initial, is_first, operands[0])
     is_last = np.roll(is_first, -1)
@@ -29,10 +36,23 @@ def apply_atomics(op: Op, memory: Array, index: tuple[Array, ...], operands: lis
     return seen
 
 
+def _ranks(is_first: Array) -> Array:
+    """How many threads with the same address come before each."""
+    threads = np.arange(len(is_first))
+    return threads - np.maximum.accumulate(np.where(is_first, threads, 0))
+
+
+def _in_turn(function: Callable[..., Array], initial: Array, is_first: Array, operands: list[Array]) -> Array:
+    """Applies a function that need not be associative: in the first thread at every address, then in the second."""
+    rank, after = _ranks(is_first), initial.copy()
+    for turn, threads in enumerate(np.split(np.argsort(rank, kind="stable"), np.bincount(rank).cumsum()[:-1])):
+        after[threads] = function(after[threads - bool(turn)], *(operand[threads] for operand in operands))
+    return after
+
+
 def _running(combine: Op, initial: Array, is_first: Array, values: Array) -> Array:
     """A prefix combination within each run of threads that share an address, in log2 steps."""
-    dtype, threads = as_dtype(values.dtype), np.arange(len(values))
-    rank = threads - np.maximum.accumulate(np.where(is_first, threads, 0))
+    dtype, rank = as_dtype(values.dtype), _ranks(is_first)
     values = np.where(is_first, evaluate(combine, [initial, values], dtype), values)
     for step in (1 << power for power in range(int(rank.max()).bit_length())):
         values = np.where(rank >= step, evaluate(combine, [np.roll(values, step), values], dtype), values)

@@ -166,9 +166,9 @@ def _atomic(op: Op, array: Any, index: Any, *values: Any) -> Any:
         )
     if array.buffer.space is Space.LOCAL:
         raise CompileError(f"kp.{op}() needs a global or shared array", "A local array is private: assign to it.")
-    if array.dtype.kind not in op.kinds or array.dtype.bits < 32:
-        floats = ", f32 or f64" if "f" in op.kinds else ""
-        raise CompileError(f"kp.{op}() does not take {array.dtype}", f"Use an array of i32, u32, i64, u64{floats}.")
+    if array.dtype.kind not in op.kinds:
+        hint = "Write x[i] |= v, which is atomic too." if array.dtype is bool_ else "Use an array of integers."
+        raise CompileError(f"kp.{op}() does not take {array.dtype}", hint)
     model = next((value for value in values if isinstance(value, Compound)), None)
     if model is None:
         return Scalar(array.write(op, array.element(index), *values))

@@ -12,6 +12,7 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Space, Value, instructions
 from kernelpy.ir.ops import Effect, Rule
+from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.vjp.request import Request
 
 Node = Value | Cell | Buffer
@@ -65,9 +66,20 @@ def _reach(starts: Iterable[Node], edges: defaultdict[Node, list[Node]]) -> set[
     return reached
 
 
+def _needs_no_old_value(update: Instr, active: set[Node]) -> bool:
+    """The gradient of a global array is only read, so an update cannot scale it for the writes that came before."""
+    combine = update.op.combine
+    is_linear = combine in (ops.MUL, ops.DIV, ops.MOD) and update.args[-1] not in active
+    return update.buffer.space is Space.SHARED and (is_linear or combine in (ops.ADD, ops.SUB))
+
+
 def _check(instr: Instr, active: set[Node]) -> None:
     op, where = instr.op, instr.where
-    if op.effect is Effect.ATOMIC and instr.buffer in active and op is not ops.ATOMIC_ADD:
+    if isinstance(op, AtomicUpdate):
+        if instr.buffer in active and not _needs_no_old_value(instr, active):
+            reason = f"the gradient of this update needs what {instr.buffer.name} held before it, which is gone"
+            raise CompileError(reason, "Keep the value in a variable, or read one array and write another.", where)
+    elif op.effect is Effect.ATOMIC and instr.buffer in active and op is not ops.ATOMIC_ADD:
         way_out = "Find the winning thread in one kernel, and gather its value in another."
         raise CompileError(f"kp.{op}() on {instr.buffer.name} has no derivative", way_out, where)
     if instr not in active:

@@ -15,6 +15,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Buffer, Id, Instr, Message, Param, Program, Space, Value, const, instructions, position
 from kernelpy.ir.types import i32, u32
+from kernelpy.ir.updates import atomic_update
 from kernelpy.passes.vjp.replay import for_each_element
 from kernelpy.passes.vjp.request import NeedsClaims, Request
 from kernelpy.passes.vjp.terms import gradient_type
@@ -98,6 +99,14 @@ class Memory:
             b.emit(ops.ATOMIC_ADD, *index, b.cast(amount, sums.dtype), target=sums)
         else:
             b.emit(ops.ATOMIC_ADD, *index, amount, target=gradient)
+
+    def scale(self, array: Buffer, index: Sequence[Value], op: ops.Op, factor: Value) -> None:
+        """Multiplies or divides the gradient of a shared element, which other threads may be scaling too."""
+        gradient = self._gradients[array]
+        old = Value(gradient.dtype)
+        new = Instr(gradient.dtype, op, (old, self.b.cast(factor, gradient.dtype)))
+        atomic, operands = atomic_update(old, [new], new)
+        self.b.emit(atomic, *index, *operands, target=gradient)
 
     def take(self, write: Instr, index: Sequence[Value]) -> Value:
         """The gradient of what was stored or added. A store leaves none for the writes before it."""

@@ -11,6 +11,7 @@ from kernelpy.ir.nodes import Block, Const, Instr, Program, Space, Statement, Va
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import bool_
+from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.jumps import remove_scopes
 from kernelpy.passes.selects import branches_to_selects
@@ -22,7 +23,8 @@ def prepare(program: Program) -> Program:
     written = {array.slot for array in written_arrays(program.body)}
     # `simplify` takes an array that is listed, and not written under that name, to be constant.
     program = replace(program, arrays=tuple(array for array in program.arrays if array.slot not in written))
-    program = remove_dead_code(simplify(branches_to_selects(_Quiet(remove_scopes(program)).run())))
+    program = _PlainUpdates(_Quiet(remove_scopes(program)).run()).run()
+    program = remove_dead_code(simplify(branches_to_selects(program)))
     uses = use_counts(program.body)
     for block in all_blocks(program.body):
         _find_sums(block, uses)
@@ -33,6 +35,23 @@ class _Quiet(Rewriter):
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr.op.effect is Effect.REPORT and instr.message.error is not AssertionError:
             return const(bool_, True)
+        return super().instr(instr, args)
+
+
+class _PlainUpdates(Rewriter):
+    """Spells an atomic update of a float as an access that has the same derivative, where there is one."""
+
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        b, op = self.b, instr.op
+        if op is ops.ATOMIC_ADD_EXACT:
+            return b.emit(ops.ATOMIC_ADD, *args, target=instr.buffer)
+        if isinstance(op, AtomicUpdate) and instr.dtype.is_float:
+            if op.combine in (ops.ADD, ops.SUB) and instr.buffer.space is Space.GLOBAL:
+                amount = op.emit(b, const(instr.dtype, 0), args[-1])
+                return b.emit(ops.ATOMIC_ADD, *args[:-1], amount, target=instr.buffer)
+            if op.combine is ops.FLOORDIV:
+                old = b.emit(ops.LOAD, *args[:-1], target=instr.buffer)
+                return b.emit(ops.STORE, *args[:-1], op.emit(b, old, args[-1]), target=instr.buffer)
         return super().instr(instr, args)
 
 

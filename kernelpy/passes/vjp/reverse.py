@@ -31,6 +31,7 @@ from kernelpy.ir.nodes import (
     fixed_buffer,
     instructions,
 )
+from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.vjp.activity import Node
 from kernelpy.passes.vjp.checkpoints import Rewind
 from kernelpy.passes.vjp.exits import Record
@@ -110,6 +111,8 @@ class Reverse:
         elif isinstance(target, Cell) and op is not ops.READ:
             self.add(instr.args[0], b.read(self.cells[target]))
             b.write(self.cells[target], 0)
+        elif isinstance(op, AtomicUpdate):
+            self.update(instr, args)
         elif isinstance(target, Buffer) and op is not ops.LOAD:
             self.add(instr.args[-1], self.memory.take(instr, args[:-1]))
         elif (gradient := b.read(self.cells[instr]) if instr in self.cells else self.sums.pop(instr, None)) is None:
@@ -124,6 +127,15 @@ class Reverse:
             for arg, share in zip(instr.args, pull_back(b, op, gradient, self.replay.value(instr), args), strict=True):
                 if share is not None:
                     self.add(arg, share)
+
+    def update(self, instr: Instr, args: list[Value]) -> None:
+        """Of a shared array. `x[j] %= v` leaves the gradient as it is."""
+        combine, (*index, operand) = instr.op.combine, args
+        if combine in (ops.MUL, ops.DIV):
+            self.memory.scale(instr.buffer, index, combine, operand)
+        elif combine in (ops.ADD, ops.SUB):
+            amount = self.b.cast(self.memory.take(instr, index), gradient_type(operand.dtype))
+            self.add(instr.args[-1], amount if combine is ops.ADD else self.b.emit(ops.NEG, amount))
 
     def declare(self, node: Node) -> None:
         self.cells[node] = self.b.declare(f"d_{node.name}", const(gradient_type(node.dtype), 0))

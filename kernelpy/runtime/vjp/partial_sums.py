@@ -74,7 +74,8 @@ def _index(number: Any, shape: Any) -> Any:
 @kernel(checked=False)
 def _add_words(rows: Any, gradient: Any) -> None:
     element = kp.global_id()
-    gradient[_index(element, gradient.shape)] += gradient.dtype(rows[element, 0])
+    index = _index(element, gradient.shape)
+    gradient[index] = gradient[index] + gradient.dtype(rows[element, 0])  # `+=` would be atomic
 
 
 @kernel(workgroup=_WORKGROUP, checked=False)

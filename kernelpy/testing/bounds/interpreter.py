@@ -12,13 +12,30 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from kernelpy.analysis.collisions import indices
 from kernelpy.analysis.effects import written_cells
 from kernelpy.backends.reference.collectives import shuffled
 from kernelpy.backends.reference.interpreter import Index, Interpreter, Mask, either, of_arguments, split
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Cell, Const, For, If, Instr, Loop, Param, Program, Value, instructions, operands
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import (
+    Block,
+    Buffer,
+    Cell,
+    Const,
+    For,
+    If,
+    Instr,
+    Loop,
+    Param,
+    Program,
+    Value,
+    instructions,
+    operands,
+)
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.testing.bounds.accuracy import Accuracy, precision
 from kernelpy.testing.bounds.intervals import ANYTHING, Interval, between, exactly, hull, is_loose
 from kernelpy.testing.bounds.memory import BoundedMemory, collective
@@ -39,6 +56,7 @@ class BoundedInterpreter(Interpreter):
         self.accuracy = accuracy
         self.bounded: dict[Buffer, BoundedMemory] = {}
         self.unsettled: set[Buffer] = set()  # written by a loop that is being given up on
+        self.spelled_out: dict[Instr, Block] = {}
 
     def start_batch(self, first_group: int, groups: int) -> None:
         super().start_batch(first_group, groups)
@@ -199,6 +217,10 @@ class BoundedInterpreter(Interpreter):
             self.loose[instr] = None
             return super().access(instr, mask, index)
 
+        is_alone = buffer not in self.contended and buffer not in self.unsettled
+        if isinstance(instr.op, AtomicUpdate) and is_alone and not (has_loose_index or self.has_ever_doubted):
+            return self.update_alone(instr, instr.op, mask)
+
         memory = self.bounded_memory(buffer)
         super().access(instr, mask, index)
         running, elements, counts = self.candidates(instr, mask, index)
@@ -208,7 +230,7 @@ class BoundedInterpreter(Interpreter):
         if effect is Effect.LOAD:
             return
         doubt = self.in_doubt(mask)[threads] | (counts[running] > 1)
-        operand = self.for_all(self.interval(instr.args[-1]))[:, threads]
+        operand = self.for_all(self.interval(instr.args[-1]) if instr.args else ANYTHING)[:, threads]
         if effect is Effect.STORE:
             memory.store(elements, operand, doubt)
         else:
@@ -219,6 +241,15 @@ class BoundedInterpreter(Interpreter):
             if buffer in self.contended or self.has_ever_doubted or has_loose_index:
                 self.set(instr, ANYTHING)  # it depends on which threads came first
         memory.forget(np.unique(index[0][counts == 0]))
+
+    def update_alone(self, instr: Instr, op: AtomicUpdate, mask: Array) -> None:
+        """Where no two threads' atomics meet, an update is as good as a load, its arithmetic and a store."""
+        if instr not in self.spelled_out:
+            b, element = Builder(), indices(instr)
+            new = op.emit(b, b.emit(ops.LOAD, *element, target=instr.buffer), *instr.args[len(element) :])
+            b.emit(ops.STORE, *element, new, target=instr.buffer)
+            self.spelled_out[instr] = b.block
+        self.block(self.spelled_out[instr], mask)
 
     def candidates(self, instr: Instr, mask: Array, index: Index) -> tuple[Array, Array, Array]:
         """Pairs of a running thread and an element that it may mean, and how many each has: 0 for too many."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -9,12 +10,14 @@ import numpy as np
 from kernelpy.ir import ops
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.ops import Op
-from kernelpy.ir.types import DType
+from kernelpy.ir.types import DType, bool_
+from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.testing.bounds.accuracy import Accuracy, precision
 from kernelpy.testing.bounds.intervals import ANYTHING, Interval, between, exactly, is_anything, is_loose, magnitude
 
 _COMBINE = {ops.ADD: np.add, ops.MIN: np.minimum, ops.MAX: np.maximum}
-_ATOMICS = [op for op in ops.TABLE.values() if op.effect is ops.Effect.ATOMIC]
+# Updates of one kind give one result in any order, but for rounding.
+_KINDS = [ops.ADD, ops.MUL, ops.MIN, ops.MAX, ops.AND, ops.OR, ops.XOR, ops.SHL, ops.SHR, ops.FLOORDIV, None]
 
 
 def summation_error(terms: Array, mass: Array, dtype: DType, accuracy: Accuracy) -> Array:
@@ -34,7 +37,10 @@ class BoundedMemory:
 
     @cached_property
     def _tally(self) -> Array:
-        """Of the atomics since each element's last store: their number, the sum of magnitudes, and the last op."""
+        """Of the atomics since each element's last store: their number, their mass, and the last one's kind.
+
+        The mass of a sum is the sum of its terms' magnitudes. That of a product is the same for their logarithms.
+        """
         return np.zeros((3, self.values.size))
 
     def store(self, elements: Array, stored: Interval, in_doubt: Array) -> None:
@@ -55,34 +61,79 @@ class BoundedMemory:
     def atomic(self, op: Op, elements: Array, operand: Interval, in_doubt: Array, accuracy: Accuracy) -> None:
         """Call it once the interpreter has applied the atomic to `values`."""
         touched, slots = np.unique(elements, return_inverse=True)
-        before, (count, mass, last_op) = self.intervals[:, touched], self._tally[:, touched]
-        new_count = count + np.bincount(slots)
+        before, (count, mass, last_kind) = self.intervals[:, touched], self._tally[:, touched]
+        new_count, kind = count + np.bincount(slots), _kind(op, operand, self.dtype)
+        if op.combine is ops.SUB:
+            operand = -operand[::-1]
 
         def in_any(flags: Array) -> Array:
             return np.bincount(slots, flags) > 0
 
         is_exact = ~is_loose(before) & ~in_any(is_loose(operand) | in_doubt)
         # Order matters between two kinds of atomic, and between any two exchanges.
-        is_lost = (new_count > 1) if op.combine is None else (count > 0) & (last_op != _ATOMICS.index(op))
+        is_lost = (new_count > 1) if kind is None else (count > 0) & (last_kind != _KINDS.index(kind))
         low, high = before.copy()
-        if op.combine in _COMBINE:
-            nothing = 0 if op is ops.ATOMIC_ADD else np.inf if op is ops.ATOMIC_MIN else -np.inf
-            _COMBINE[op.combine].at(low, slots, np.where(in_doubt, np.minimum(operand[0], nothing), operand[0]))
-            _COMBINE[op.combine].at(high, slots, np.where(in_doubt, np.maximum(operand[-1], nothing), operand[-1]))
+        if kind in _COMBINE and self.dtype is not bool_:
+            nothing = 0 if kind is ops.ADD else np.inf if kind is ops.MIN else -np.inf
+            _COMBINE[kind].at(low, slots, np.where(in_doubt, np.minimum(operand[0], nothing), operand[0]))
+            _COMBINE[kind].at(high, slots, np.where(in_doubt, np.maximum(operand[-1], nothing), operand[-1]))
             is_lost |= is_anything(before) | in_any(is_anything(operand))
+        elif kind is ops.MUL and self.dtype.is_float:
+            factors = 1 / operand[::-1] if op.combine is ops.DIV else operand
+            factors = np.where(in_doubt, [np.minimum(factors[0], 1), np.maximum(factors[-1], 1)], factors)
+            mass = np.where(count > 0, mass, _orders(before)) + np.bincount(slots, _orders(factors))
+            low, high = _product(before, factors, slots, self.dtype, accuracy)
+            is_lost |= ~(mass < _safe_orders(self.dtype))
+            is_exact[:] = False
         else:
-            is_lost |= ~is_exact
-        if op is ops.ATOMIC_ADD and self.dtype.is_float:
+            is_lost |= ~is_exact | (isinstance(op, AtomicUpdate) and any(step.dtype.is_float for step in op.steps))
+        if kind is ops.ADD and self.dtype.is_float:
+            roundings = 2 if isinstance(op, AtomicUpdate) else 1  # one in the operand's type, and one in the array's
             new_mass = np.where(count > 0, mass, magnitude(before)) + np.bincount(slots, magnitude(operand))
             growth = summation_error(new_count, new_mass, self.dtype, accuracy)
-            growth -= summation_error(count, mass, self.dtype, accuracy)
+            growth = roundings * (growth - summation_error(count, mass, self.dtype, accuracy))
             low, high, mass = low - growth, high + growth, new_mass
             is_exact[:] = False
 
         exact = exactly(self.values[np.unravel_index(touched, self.values.shape)])
         after = np.where(is_exact, exact, between(low, high, self.dtype))
         self.intervals[:, touched] = np.where(is_lost, ANYTHING, after)
-        self._tally[:, touched] = new_count, mass, np.full(len(touched), _ATOMICS.index(op))
+        self._tally[:, touched] = new_count, mass, np.full(len(touched), _KINDS.index(kind))
+
+
+def _kind(op: Op, operand: Interval, dtype: DType) -> Op | None:
+    """None for an atomic whose result may depend on the order."""
+    combine = op.combine
+    if not isinstance(op, AtomicUpdate) or combine is None:
+        return combine
+    if dtype.is_float:
+        return {ops.ADD: ops.ADD, ops.SUB: ops.ADD, ops.MUL: ops.MUL, ops.DIV: ops.MUL}.get(combine)
+    if op.inputs[-1].dtype.is_float or (combine is ops.XOR and op.inputs[-1].dtype is not bool_):
+        return None
+    is_in_order = combine in (ops.ADD, ops.FLOORDIV) and (operand < 0).any()
+    return combine if combine in _KINDS and not is_in_order else None
+
+
+def _orders(factors: Interval) -> Array:
+    """By how many powers of two each can scale a product, up or down; not finite if it can be 0."""
+    orders: Array = np.abs(np.log2(np.abs(factors))).max(axis=0)
+    return np.where(np.sign(factors[0]) == np.sign(factors[-1]), orders, np.inf)
+
+
+def _safe_orders(dtype: DType) -> float:
+    """A product that stays within so many powers of two of 1, in any order, neither overflows nor is subnormal."""
+    epsilon, least, *_ = precision(dtype)
+    return -math.log2(least / epsilon) - 1
+
+
+def _product(before: Interval, factors: Interval, slots: Array, dtype: DType, accuracy: Accuracy) -> Interval:
+    """Each factor adds a few ULP of relative error, whatever the order."""
+    error = (3 if accuracy.is_lax else 1) * precision(dtype).epsilon + 2 * np.finfo(np.float64).eps
+    (least, most), sizes = np.sort(np.abs(before), axis=0), np.sort(np.abs(factors), axis=0)
+    signs = np.sign(before[0])
+    for total, each in ((least, sizes[0] * (1 - error)), (most, sizes[-1] * (1 + error)), (signs, np.sign(factors[0]))):
+        np.multiply.at(total, slots, each)
+    return np.sort([signs * least, signs * most], axis=0)
 
 
 def collective(op: Op, rows: Interval, dtype: DType, accuracy: Accuracy) -> Interval:

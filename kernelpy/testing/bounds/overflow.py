@@ -51,7 +51,7 @@ class ForgivingSums(Interpreter):
             self.values[instr] = _forgiven(self.values[instr], is_finite)
 
     def access(self, instr: Instr, mask: Array, index: Index) -> None:
-        if instr.op is not ops.ATOMIC_ADD or not instr.dtype.is_float:
+        if instr.op.combine not in (ops.ADD, ops.SUB) or not instr.dtype.is_float:
             return super().access(instr, mask, index)
         memory = self.memory(instr.buffer)
         elements = np.ravel_multi_index(index, memory.shape)

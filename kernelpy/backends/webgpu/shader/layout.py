@@ -37,7 +37,7 @@ class Layout:
             has_float_atomics and self.dtype.bits == 32 and array.space is Space.GLOBAL and updates == {ops.ATOMIC_ADD}
         )
         self.word: DType = u32 if self.dtype.bits < 32 else self.dtype
-        if updates and self.dtype.is_float and not adds_floats:
+        if updates and self.dtype.is_float and self.per_word == 1 and not adds_floats:
             self.word = self.dtype.unsigned
         self.per_vector = self.pack.itemsize // self.word.itemsize if self.pack else 1
         self.element = pack(self.word, self.per_vector) if self.per_vector > 1 else self.word
@@ -62,11 +62,13 @@ class Layout:
             if op is ops.LOAD_PACK:
                 return b.emit(ops.LOAD, row, target=words)
             return b.emit(ops.STORE, row, self._packed(values), target=words)
-        if op.effect is Effect.ATOMIC:
+        if op.effect is Effect.ATOMIC and self.per_word == 1:
             return atomics.update(b, words, op, index, values)
         place = self._place(divide(b, index, self.per_word))
         if self.per_word > 1:
             shift = b.emit(ops.MUL, b.emit(ops.AND, index, self.per_word - 1), self.dtype.bits)
+            if op is ops.ATOMIC_CAS:
+                return atomics.swap_field(b, words, place[0], shift, *values)
             if op is ops.STORE:
                 return self._store_field(words, place, shift, values[0])
             return from_bits(b, b.emit(ops.SHR_WRAPPING, self._load(words, place), shift), self.dtype)
