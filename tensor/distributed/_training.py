@@ -78,9 +78,7 @@ class _Bucket:
 
     def packed(self) -> Host:
         flat = T.astype(T.concat(self.tensors, axis=None), self.dtype, copy=False)
-        if flat.device != "cpu" or flat.dtype is kp.bf16:
-            return flat.numpy()
-        return np.require(np.from_dlpack(flat), requirements="W")  # before 2.2.5, NumPy gives a read-only array
+        return np.from_dlpack(flat) if flat.device == "cpu" and flat.dtype is not kp.bf16 else flat.numpy()
 
     def unpack(self, host: Host) -> None:
         device, start = self.tensors[0].device, 0

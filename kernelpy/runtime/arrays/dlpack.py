@@ -137,7 +137,7 @@ def _capsule(owner: object, view: View, dtype: DType, place: Place, is_versioned
 
     So its deleter is native. One in Python could not run while an exception is in flight, or after the interpreter.
     """
-    capsule = view.stand_in(owner, f"u{dtype.itemsize}").__dlpack__(max_version=_VERSION if is_versioned else None)
+    capsule = view.stand_in(owner).__dlpack__(max_version=_VERSION if is_versioned else None)
     managed = _opened(capsule)
     tensor = managed.tensor
     tensor.data, tensor.byte_offset = view.address, 0

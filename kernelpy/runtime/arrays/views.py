@@ -73,9 +73,9 @@ class View(NamedTuple):
         start, stop = self.span()
         return ArrayType(dtype, len(self.shape), layout, far=(stop - start) // self.itemsize > MAX_NEAR_OFFSET)
 
-    def stand_in(self, owner: object = None, dtype: str = "") -> _StandIn:
+    def stand_in(self, owner: object = None) -> _StandIn:
         """A NumPy array with this geometry and no memory, so that NumPy can slice it and test it for overlap."""
-        return described(self.at(self.address + _STAND_IN_BASE), dtype or f"V{self.itemsize}", owner).view(_StandIn)
+        return described(self.at(self.address + _STAND_IN_BASE), f"u{self.itemsize}", owner).view(_StandIn)
 
     @staticmethod
     def of_stand_in(array: np.ndarray[Any, Any]) -> View:
