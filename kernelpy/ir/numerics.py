@@ -112,9 +112,9 @@ def _float_power(base: Array, exponent: Array) -> Array:
     # Full arrays keep NumPy off its shortcuts for a scalar exponent, which differ at -0 and -inf.
     shape = np.broadcast_shapes(base.shape, exponent.shape)
     base, exponent = (np.broadcast_to(x, shape).flatten() for x in (base, exponent))
-    return np.where(exponent == 0.5, np.where(base == -np.inf, np.inf, np.sqrt(base) + 0.0), base**exponent).reshape(
-        shape
-    )
+    root = np.where(base == -np.inf, np.inf, np.sqrt(base) + 0.0)
+    power: Array = np.where(exponent == 0.5, root, base**exponent)
+    return power.reshape(shape)
 
 
 def fma(a: Array, b: Array, c: Array) -> Array:

@@ -76,7 +76,8 @@ class Checker(Interpreter):
 
         def is_ordered(earlier: Array) -> Array:
             is_in_group = (earlier >> _MOMENT_BITS) // self.size == threads // self.size
-            return (earlier == 0) | is_in_group & (earlier & _MOMENT <= last_barrier)  # type: ignore[no-any-return]
+            ordered: Array = (earlier == 0) | is_in_group & (earlier & _MOMENT <= last_barrier)
+            return ordered
 
         starts_empty = buffer.space is Space.SHARED or buffer in self.uninitialised
         if starts_empty and instr.op not in (ops.STORE, ops.ATOMIC_EXCHANGE):

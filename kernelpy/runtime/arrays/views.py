@@ -86,7 +86,7 @@ class View(NamedTuple):
         if start >= other_stop or other_start >= stop or start == stop or other_start == other_stop:
             return False
         try:
-            return bool(np.shares_memory(self.stand_in(), other.stand_in(), max_work=_MAX_OVERLAP_WORK))  # type: ignore[arg-type]
+            return bool(np.shares_memory(self.stand_in(), other.stand_in(), max_work=_MAX_OVERLAP_WORK))  # type: ignore[arg-type, unused-ignore]
         except np.exceptions.TooHardError:
             return True
 

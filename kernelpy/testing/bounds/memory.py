@@ -24,7 +24,8 @@ def summation_error(terms: Array, mass: Array, dtype: DType, accuracy: Accuracy)
     """The most that a sum can be off in any order, given the sum of its magnitudes; infinite if it can overflow."""
     epsilon, _, tiny, huge = precision(dtype)
     each = (epsilon / 2 + np.finfo(np.float64).eps) * mass + tiny * accuracy.is_lax
-    return np.where(mass <= huge, terms * each, np.inf)
+    error: Array = np.where(mass <= huge, terms * each, np.inf)
+    return error
 
 
 class BoundedMemory:
