@@ -38,7 +38,9 @@ class Assignments(Visitor):
         if not isinstance(target, ast.Subscript):
             raise unsupported("this assignment", "Assign to a name or to an element of an array.")
         if not isinstance(owner, ArrayView):
-            raise CompileError(f"cannot assign to an item of {describe(owner)}", "Use kp.local(shape, dtype).")
+            is_tile = isinstance(owner, Scalar) and owner.shape
+            hint = "Make a new one with kp.where(mask, value, t)." if is_tile else "Use kp.local(shape, dtype)."
+            raise CompileError(f"cannot assign to an item of {describe(owner)}", hint)
         index = self.visit(target.slice)
         with self._at(target):
             return owner.part(index)

@@ -60,7 +60,7 @@ def test_scipy(call, way_out):
     assert error.reason.startswith(call.partition("(")[0]) and way_out in error.hint
 
 
-@pytest.mark.parametrize("line", ["t[:2]", "t[:2, 1:]", "t[0, 0]"])
+@pytest.mark.parametrize("line", ["t[:2]", "t[:2, 1:]", "t[0, 0]", "t[:2] = 0", "t[0, 0] += 1"])
 def test_a_part_of_a_tile(line):
     assert re.search(r"tile of f32.*kp\.where", str(refusal(line)), re.DOTALL)
 
