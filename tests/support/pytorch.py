@@ -43,9 +43,7 @@ def pytest_configure(config):
 def pytest_terminal_summary(terminalreporter, config):
     skipped = [report for report in terminalreporter.stats.get("skipped", ()) if "torch" in report.longrepr[2].lower()]
     if config.option.list_torch_skips:
-        # The ids of parameters may differ from one environment to another, so a function stands for all its cases.
-        functions = sorted({report.nodeid.partition("[")[0] for report in skipped})
-        config.option.list_torch_skips.write_text("".join(f"{name}\n" for name in functions), "utf-8")
+        config.option.list_torch_skips.write_text("\n".join(sorted({report.nodeid for report in skipped})), "utf-8")
     if skipped and not IS_INSTALLED:
         terminalreporter.section("PyTorch")
         terminalreporter.line(f"{len(skipped)} tests or files were SKIPPED without it: pip install torch", yellow=True)
