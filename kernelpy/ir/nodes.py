@@ -114,6 +114,7 @@ class Message:
 
     template: str
     error: type[Exception] | None = None  # None prints
+    is_explicit: bool = False  # from an `assert` or a `raise`, and not added by the compiler
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,8 @@ from kernelpy.lang.scalars import Scalar, negate, truth, typed
 from kernelpy.lang.source import assigned_names
 from kernelpy.lang.visitor import RESULT, Path, unsupported
 
+_RAISED = (ValueError, OverflowError, IndexError, AssertionError)
+
 
 @dataclass
 class _Exit:
@@ -286,7 +288,7 @@ class Statements(Expressions):
 
         def check(condition: Any) -> bool:
             text = messages.text_of(self.visit(node.msg) if node.msg else f"assert {ast.unparse(node.test)}")
-            self.b.emit(ops.CHECK, typed(condition), *text.values, target=Message(text.template, AssertionError))
+            self.b.emit(ops.CHECK, typed(condition), *text.values, target=Message(text.template, AssertionError, True))
             return True
 
         if holds is False or node.msg is None or isinstance(node.msg, ast.Constant):
@@ -315,7 +317,15 @@ class Statements(Expressions):
         return True
 
     def visit_Raise(self, node: ast.Raise) -> bool:
-        raise unsupported("`raise`", "Use `assert condition, message`.")
+        """It is a check that fails. So for the compiler, as after `assert False`, the next statement follows."""
+        match node:
+            case ast.Raise(exc=ast.Call(func=kind, args=[message], keywords=[]), cause=None):
+                if (error := self.visit(kind)) in _RAISED:
+                    text = messages.text_of(self.visit(message))
+                    self.b.emit(ops.CHECK, typed(False), *text.values, target=Message(text.template, error, True))
+                    return True
+        names = ", ".join(error.__name__ for error in _RAISED)
+        raise unsupported("this form of `raise`", f"Write `raise ValueError(message)`, with one of {names}.")
 
     def visit_Nonlocal(self, node: ast.Nonlocal | ast.Global) -> bool:
         raise unsupported(f"`{type(node).__name__.lower()}`", "Return the value, or store it in an array.")
@@ -324,7 +334,7 @@ class Statements(Expressions):
 
 
 def _asserts(block: Block) -> bool:
-    return any(instr.op is ops.CHECK and instr.message.error is AssertionError for instr in instructions(block))
+    return any(instr.op is ops.CHECK and instr.message.is_explicit for instr in instructions(block))
 
 
 def _refuse_else(node: ast.For | ast.While) -> None:

@@ -45,7 +45,7 @@ def _matters(statement: Statement) -> bool:
 
 
 def _is_assertion(statement: Statement) -> bool:
-    return isinstance(statement, Instr) and statement.op is ops.CHECK and statement.message.error is AssertionError
+    return isinstance(statement, Instr) and statement.op is ops.CHECK and statement.message.is_explicit
 
 
 def _needs(body: Block) -> Needs:

@@ -23,6 +23,7 @@ from kernelpy.ir.nodes import (
     For,
     If,
     Instr,
+    Message,
     Program,
     Subject,
     Value,
@@ -66,7 +67,8 @@ class _SimplifyingBuilder(Builder):
         if isinstance(target, Cell):
             return self.access_cell(op, args, dtype, target)
         if op is ops.CHECK:
-            if self.checked and not self.is_certain(args[0]):
+            assert isinstance(target, Message)
+            if (self.checked or target.is_explicit) and not self.is_certain(args[0]):
                 super().instruction(op, args, dtype, target)
             self.ranges.assume(args[0], True)
             return _NOTHING

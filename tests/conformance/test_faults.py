@@ -28,6 +28,23 @@ def assert_usable(device):
     assert_same(out, [3])
 
 
+@pytest.mark.parametrize("checked", [True, False])
+def test_raise_gives_its_error_even_in_an_unchecked_kernel(device, checked):
+    @kp.kernel(checked=checked, workgroup=2)
+    def total(x, out):
+        value = x[kp.global_id()]
+        if value < 0:
+            raise ValueError(f"{value} is negative")
+        out[kp.global_id()] = kp.group_sum(value)
+
+    out = ints(0, 0)
+    total[2](ints(3, 4), out, device=device)
+    assert_same(out, [7, 7])
+    with pytest.raises(ValueError, match="in kernel total: -4 is negative"):
+        total[2](ints(3, -4), out, device=device)
+    assert_usable(device)
+
+
 def test_the_error_names_the_kernel_line_array_index_and_shape(device):
     with pytest.raises(IndexError) as caught:
         pick[1](ints(1, 2, 3), 3, ints(0), device=device)

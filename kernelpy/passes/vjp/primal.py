@@ -33,7 +33,7 @@ def prepare(program: Program) -> Program:
 
 class _Quiet(Rewriter):
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        if instr.op.effect is Effect.REPORT and instr.message.error is not AssertionError:
+        if instr.op.effect is Effect.REPORT and not instr.message.is_explicit:
             return const(bool_, True)
         return super().instr(instr, args)
 

@@ -101,8 +101,8 @@ def jump(plan: Plan, scope: Scope) -> str:
 
 
 def report(plan: Plan, scope: Scope) -> str:
-    """An assertion that holds, or a print that no thread reaches."""
+    """An assertion that holds, or a print or a `raise` that no thread reaches."""
     write = Expressions(plan, scope, 1)
     if plan.chance(0.7):
         return f"assert {write.condition()} or n > 0"
-    return suite("if n < 0", f"print('never', {write.value(plan.dtype())})")
+    return suite("if n < 0", plan.pick(f"print('never', {write.value(plan.dtype())})", "raise ValueError('never')"))
