@@ -28,15 +28,24 @@ class Fold:
     result: Function = unchanged  # of a state
     resume: Function = unchanged  # the state for a partial result, given the state at each position
     rereads: bool = False  # whether `resume` asks for such a state
+    second: kp.DType | None = None  # if so, a partial result is a pair of a `dtype` and one of these
+    finish: Function = unchanged  # turns the whole result into what the caller gets
+    fits: Function | None = None  # whether `finish` is exact for that result; if not, it is an `OverflowError`
+
+
+def require_fit(fold: Fold, results: tuple[Any, ...], dtype: kp.DType) -> None:
+    """In a kernel."""
+    if fold.fits is not None:
+        all_fit = fold.fits(results[0])
+        for result in results[1:]:
+            all_fit &= fold.fits(result)
+        if not all_fit:
+            raise OverflowError(f"the result does not fit in {dtype}; pass a wider dtype=, or {dtype} to let it wrap")
 
 
 def working_dtype(dtype: kp.DType) -> kp.DType:
     """At least 32 bits wide."""
     return dtype if dtype.bits >= 32 else kp.f32 if dtype.is_float else kp.u32 if dtype.kind == "u" else kp.i32
-
-
-def sum_dtype(dtype: kp.DType) -> kp.DType:
-    return dtype if dtype.is_float else working_dtype(dtype)
 
 
 @cache
@@ -97,9 +106,17 @@ def first_with_greatest(key: Function, dtype: kp.DType, index: kp.DType) -> Fold
 
 
 @cache
+def of_partial_results(fold: Fold) -> Fold:
+    """The same sum or product, over states rather than elements, and left unfinished."""
+    return replace(fold, state=unchanged, finish=unchanged, fits=None)
+
+
+@cache
 def in_bits(fold: Fold) -> Fold:
-    """The same sum or product, with results that are held as unsigned integers."""
+    """The same sum, with results that are held as unsigned integers."""
     working, word = fold.dtype, fold.dtype.unsigned
-    return replace(
-        fold, dtype=word, result=lambda state: kp.bitcast(state, word), resume=lambda bits, _: kp.bitcast(bits, working)
-    )
+
+    def from_bits(bits: Any, *_: Any) -> Any:
+        return kp.bitcast(bits, working)
+
+    return replace(fold, dtype=word, result=lambda state: kp.bitcast(state, word), resume=from_bits, finish=from_bits)

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 import kernelpy as kp
 from kernelpy import lib
 from tensor._core import fusion, tape
-from tensor._core.dtypes import DEFAULT_FLOAT, as_dtype, index_dtype, working_dtype
+from tensor._core.dtypes import DEFAULT_FLOAT, DEFAULT_INT, as_dtype, index_dtype, working_dtype
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
 from tensor._ops.creation import full
@@ -25,22 +25,25 @@ Axes = int | tuple[int, ...] | None
 
 
 def sum(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
-    """The sum, added as a tree. That of bools or narrow integers is 32 bits wide."""
+    """The sum, added as a tree. That of bools or narrow integers is 32 bits wide.
+
+    A sum of integers that does not fit raises `OverflowError`, unless `dtype` is given; then it wraps.
+    """
     axes = axes_of("sum", x, axis)
-    x = accumulating(x, dtype)
-    out, shape = _reduced(lib.sum, x, axes, keepdims, dtype=None if dtype is None else x.dtype), x.shape
+    x, options = accumulating(x, dtype)
+    out, shape = _reduced(lib.sum, x, axes, keepdims, **options), x.shape
     return tape.derive(out, (x, lambda grad: copy(aligned(grad, shape, axes), shape=shape)))
 
 
 def prod(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
-    """The product. That of bools or narrow integers is 32 bits wide."""
+    """The product, with the dtype and the `OverflowError` of `sum`."""
     axes = axes_of("prod", x, axis)
-    x = accumulating(x, dtype)
+    x, options = accumulating(x, dtype)
 
     def gradient(grad: Tensor, x: Tensor) -> Tensor:
         return aligned(grad, x.shape, axes) * _product_of_others(x, axes)
 
-    out = _reduced(lib.prod, x, axes, keepdims, dtype=None if dtype is None else x.dtype)
+    out = _reduced(lib.prod, x, axes, keepdims, **options)
     return tape.derive(out, (x, gradient, x))
 
 
@@ -53,11 +56,15 @@ def _product_of_others(x: Tensor, axes: Shape) -> Tensor:
     return prod(nonzero, axis=axes, keepdims=True) / nonzero * factor
 
 
-def accumulating(x: Tensor, dtype: Any) -> Tensor:
-    """`x` in the dtype that a sum or a product was asked for, if any."""
-    if dtype is not None and as_dtype(dtype) is kp.bool:
+def accumulating(x: Tensor, dtype: Any) -> tuple[Tensor, dict[str, Any]]:
+    """`x` in the dtype that a sum or a product was asked for, if any, and the options for `kp.lib`."""
+    if dtype is None:
+        is_narrow = not x.dtype.is_float and x.dtype.bits < DEFAULT_INT.bits
+        default = DEFAULT_INT.unsigned if x.dtype.kind == "u" else DEFAULT_INT
+        return x, {"dtype": default if is_narrow else x.dtype, "checked": True}
+    if (wanted := as_dtype(dtype)) is kp.bool:
         raise TypeError("a sum or a product cannot be of bool; use any or all")
-    return x if dtype is None else cast(x, as_dtype(dtype))
+    return cast(x, wanted), {"dtype": wanted}
 
 
 def max(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:

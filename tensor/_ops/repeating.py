@@ -57,7 +57,7 @@ def _sources(repeats: Tensor, length: int) -> Tensor:
     if repeats.shape not in ((), (1,), (length,)):
         raise ValueError(f"repeat needs one count or {length}, not a tensor of shape {repeats.shape}")
     counts = broadcast_to(cast(repeats, kp.i64 if repeats.dtype.bits == 64 else kp.i32), (length,))
-    ends = cumulative_sum(counts)
+    ends = cumulative_sum(counts, dtype=counts.dtype)
     total = int(where(((counts < 0) | (ends < 0)).any(), -1, ends[-1])) if length else 0
     if total < 0:
         raise ValueError(f"the counts of repeat cannot be negative, and their sum must fit {counts.dtype}")

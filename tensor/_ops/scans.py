@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-import kernelpy as kp
 from kernelpy import lib
 from tensor._core import tape
 from tensor._core.dtypes import working_dtype
@@ -25,8 +23,9 @@ def cumulative_sum(
     x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
     """The sum of each prefix along an axis, with the dtype of `sum`; from the empty one, with `include_initial`."""
-    along, x = _axis_of("cumulative_sum", x, axis), accumulating(x, dtype)
-    out = tape.derive(_scanned(lib.cumsum, x, along, dtype), (x, _gradient_of_sums, along))
+    along = _axis_of("cumulative_sum", x, axis)
+    x, options = accumulating(x, dtype)
+    out = tape.derive(Tensor(stored(lib.cumsum(x._array(), along, **options))), (x, _gradient_of_sums, along))
     return _preceded(out, 0, along) if include_initial else out
 
 
@@ -34,8 +33,9 @@ def cumulative_prod(
     x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
     """The product of each prefix along an axis, as in `cumulative_sum`."""
-    along, x = _axis_of("cumulative_prod", x, axis), accumulating(x, dtype)
-    out = tape.derive(_scanned(lib.cumprod, x, along, dtype), (x, _gradient_of_products, x, along))
+    along = _axis_of("cumulative_prod", x, axis)
+    x, options = accumulating(x, dtype)
+    out = tape.derive(Tensor(stored(lib.cumprod(x._array(), along, **options))), (x, _gradient_of_products, x, along))
     return _preceded(out, 1, along) if include_initial else out
 
 
@@ -44,11 +44,6 @@ def _axis_of(name: str, x: Tensor, axis: int | None) -> int:
     if axis is None and x.ndim != 1:
         raise ValueError(f"{name} needs an axis for a tensor of shape {x.shape}")
     return normalize_axis_index(axis or 0, x.ndim)
-
-
-def _scanned(scan: Callable[..., kp.Array], x: Tensor, axis: int, dtype: Any) -> Tensor:
-    out = Tensor(stored(scan(x._array(), axis)))
-    return out if dtype is None else cast(out, x.dtype)
 
 
 def _preceded(x: Tensor, first: int, axis: int) -> Tensor:

@@ -27,7 +27,7 @@ def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
 def true_positions(name: str, mask: Tensor) -> tuple[Tensor, ...]:
     refuse_under_jit(f"{name}, whose result's size depends on the data", "keep the shape, and choose with T.where")
     dtype = index_dtype(mask.size)
-    counts = lib.cumsum((mask if dtype is kp.i32 else cast(mask, dtype))._array())
+    counts = lib.cumsum(mask._array(), dtype=dtype)
     found = int(counts[-1].numpy()) if mask.size else 0
     positions = [kp.empty(found, dtype, mask.device) for _ in mask.shape]
     _compact[mask.size](mask._array(), counts, *positions)

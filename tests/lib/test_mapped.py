@@ -51,7 +51,7 @@ def test_any_axes(device):
     a, b = small_numbers((4, 3, 2)).T, small_numbers((3, 1))
     mapped, x = Mapped(affine, (a, b, 2), (2, 1, 2, 3, 4), kp.i32), np.broadcast_to(affine(a, b, 2), (2, 1, 2, 3, 4))
     for axis in (None, 0, 1, -2, (0, -1), (2, 3), ()):
-        assert_same(kp.lib.sum(mapped, axis, keepdims=True, device=device), x.sum(axis, np.int32, keepdims=True))
+        assert_same(kp.lib.sum(mapped, axis, keepdims=True, device=device), x.sum(axis, np.int64, keepdims=True))
     assert kp.lib.argmax(mapped, device=device) == x.argmax()
 
 

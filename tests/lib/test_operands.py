@@ -22,10 +22,10 @@ def test_any_layout_and_axes(device, view):
     x = VIEWS[view](small_numbers((2, 3, 4)))
     for axis in (None, 0, -2, (0, -1), ()):
         for keepdims in (False, True):
-            expected = np.asarray(x.sum(axis, np.int32, keepdims=keepdims))
+            expected = np.asarray(x.sum(axis, np.int64, keepdims=keepdims))
             assert_same(kp.lib.sum(x, axis, keepdims=keepdims, device=device), expected)
     for axis in (None, 1):
-        assert_same(kp.lib.cumsum(x, axis, device=device), x.cumsum(axis, np.int32))
+        assert_same(kp.lib.cumsum(x, axis, device=device), x.cumsum(axis, np.int64))
         expected = x.argmin(axis, keepdims=True).astype(np.int32)
         assert_same(kp.lib.argmin(x, axis, keepdims=True, device=device), expected)
 
@@ -58,13 +58,13 @@ def test_device_arrays_stay_on_their_device_and_nothing_waits(device, monkeypatc
     with monkeypatch.context() as patch:
         for name in ("synchronize", "_read", "_write"):
             patch.setattr(device, name, None)
-        result = kp.lib.sum(x, 1)
+        result = kp.lib.sum(x, 1, dtype=kp.i32, checked=True)
     assert result.device is device
     assert_same(result.numpy(), data.sum(0, np.int32))
 
 
 def test_a_whole_sum_of_a_numpy_array_is_a_scalar():
-    assert repr(kp.lib.sum(np.int32([1, 2]))) == repr(np.int32(3))
+    assert repr(kp.lib.sum(np.int32([1, 2]))) == repr(np.int64(3))
 
 
 def test_an_axis_is_an_integer_whatever_was_called_before():

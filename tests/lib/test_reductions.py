@@ -7,6 +7,7 @@ import pytest
 
 import kernelpy as kp
 from kernelpy.lib.along_axes import single_pass
+from kernelpy.lib.folds import summing
 from kernelpy.lib.operands import Place
 from tests.support.devices import only_on, require
 from tests.support.values import assert_same, random_bits, small_numbers
@@ -18,8 +19,8 @@ SHAPES = [((70, 3), 1), ((9, 200), 1), ((20_001,), 0), ((2, 150, 67), 1)]
 @pytest.mark.parametrize(("shape", "axis"), SHAPES, ids=str)
 def test_every_schedule(device, shape, axis):
     x = small_numbers(shape, below=3000) - 1500
-    assert_same(kp.lib.sum(x, axis, keepdims=True, device=device), x.sum(axis, np.int32, keepdims=True))
-    assert_same(kp.lib.cumsum(x, axis, device=device), x.cumsum(axis, np.int32))
+    assert_same(kp.lib.sum(x, axis, dtype=kp.i32, keepdims=True, device=device), x.sum(axis, np.int32, keepdims=True))
+    assert_same(kp.lib.cumsum(x, axis, dtype=kp.i32, device=device), x.cumsum(axis, np.int32))
     assert_same(kp.lib.argmax(x // 500, axis, device=device), np.asarray((x // 500).argmax(axis), np.int32))
 
 
@@ -42,9 +43,9 @@ def test_the_least_float_of_several_segments(device):
     assert_same(kp.lib.min(x, 0, device=device), x.min(0))
 
 
-@pytest.mark.parametrize(("dtype", "wide"), [(kp.bool, kp.i32), (kp.u8, kp.u32), (kp.i64, kp.i64)], ids=str)
-def test_integer_sums_are_at_least_32_bits_wide(device, dtype, wide):
-    require(device, dtype)
+@pytest.mark.parametrize(("dtype", "wide"), [(kp.bool, kp.i64), (kp.u8, kp.u64), (kp.i64, kp.i64)], ids=str)
+def test_integer_sums_are_64_bits_wide(device, dtype, wide):
+    require(device, wide)
     x = (small_numbers(20) % 3 == 0 if dtype == kp.bool else random_bits(20, dtype)).reshape(5, 4)
     assert_same(kp.lib.sum(x, 1, device=device), x.sum(1, wide.dtype))
     assert_same(kp.lib.max(x, 1, device=device), x.max(1))
@@ -59,8 +60,8 @@ def test_halves_are_rounded_once(device):
 @pytest.mark.parametrize(("shape", "axis"), [((9, 200), 1), ((20_001,), 0)], ids=str)
 def test_products(device, shape, axis):
     x = 2 * small_numbers(shape, below=50) + 1  # odd, so that no product wraps to 0
-    assert_same(kp.lib.prod(x, axis, keepdims=True, device=device), x.prod(axis, np.int32, keepdims=True))
-    assert_same(kp.lib.cumprod(x, axis, device=device), x.cumprod(axis, np.int32))
+    assert_same(kp.lib.prod(x, axis, dtype=kp.i32, keepdims=True, device=device), x.prod(axis, np.int32, keepdims=True))
+    assert_same(kp.lib.cumprod(x, axis, dtype=kp.i32, device=device), x.cumprod(axis, np.int32))
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,7 @@ def test_a_sum_in_another_dtype(device, values, given, dtype):
     require(device, dtype)
     x = np.array([values], given)
     assert_same(kp.lib.sum(x, 1, dtype=dtype, device=device), x.sum(1, dtype.dtype))
+    assert_same(kp.lib.cumsum(x, 1, dtype=dtype, device=device), x.cumsum(1, dtype.dtype))
 
 
 def test_a_sum_cannot_give_bools():
@@ -95,7 +97,7 @@ def test_empty_arrays(device):
 def test_a_single_pass_through_three_levels(device, shape, monkeypatch):
     monkeypatch.setattr(single_pass, "_FAN", 2 if shape[0] > 1 else 3)
     x, place = small_numbers(shape, below=3000) - 1500, Place.of(device)
-    sums = single_pass.scan(place, place.take(x), kp.i32, kp.i32)
+    sums = single_pass.scan(place, place.take(x), summing(kp.i32), kp.i32)
     assert_same(place.give(sums), x.cumsum(1, np.int32))
 
 

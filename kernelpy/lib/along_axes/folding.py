@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import kernelpy as kp
-from kernelpy.lib import teams
+from kernelpy.lib import pairs, teams
 from kernelpy.lib.along_axes.lines import with_length
-from kernelpy.lib.folds import Fold, Function, unchanged
+from kernelpy.lib.folds import Fold, Function, require_fit, unchanged
 from kernelpy.lib.operands import Operand, Place, contiguous_strides
 from kernelpy.lib.teams import Schedule, Team
 
@@ -23,11 +23,12 @@ class Stage(NamedTuple):
     trips: int
     shape: tuple[int, ...]  # of what it writes
     dtype: kp.DType
+    second: kp.DType | None  # if it writes pairs
     reads_elements: bool
 
 
 def _stored(lines: Any, index: Any, _: Any) -> Any:
-    return lines[index]
+    return pairs.load(lines, index)
 
 
 def stages(
@@ -48,9 +49,10 @@ def stages(
         is_first, is_last = not planned, segments == 1 and len(planned) + 1 >= fewest
         reads = is_first or fold.rereads
         source = (element, prologue) if reads else (_stored, unchanged)
-        kernel = _kernel(team, fold, *source, epilogue if is_last else unchanged, is_first)
+        kernel = _kernel(team, fold, *source, epilogue if is_last else None, is_first)
         grid, shape = team.grid(shape, segments), with_length(shape, segments)
-        planned.append(Stage(kernel, grid, segments, trips, shape, dtype if is_last else fold.dtype, reads))
+        dtypes = (dtype, None) if is_last else (fold.dtype, fold.second)
+        planned.append(Stage(kernel, grid, segments, trips, shape, *dtypes, reads))
         if is_last:
             return tuple(planned)
         run = teams.run_length(shape, contiguous_strides(shape, fold.dtype.itemsize), fold.dtype.itemsize)
@@ -61,35 +63,45 @@ def run(
 ) -> Operand:
     """`parameters` has one element for each line, and `operands` are for the plan's `element`."""
     partials, parameters = lines, lines if parameters is None else parameters
-    for kernel, grid, segments, trips, shape, dtype, reads_elements in plan:
-        out, rest = place.empty(shape, dtype), operands if reads_elements else ()
+    for kernel, grid, segments, trips, shape, dtype, second, reads_elements in plan:
+        out, rest = pairs.empty(place, shape, dtype, second), operands if reads_elements else ()
         kernel[grid](partials, lines, parameters, out, segments, trips, *rest, device=place.device)
         partials = out
     return partials
 
 
-def fold_segments(place: Place, lines: Operand, fold: Fold, schedule: Schedule) -> Operand:
-    out = place.empty(with_length(lines.shape, schedule.segments), fold.dtype)
-    schedule.launch(_kernel(schedule.team, fold, _stored, unchanged, unchanged, True), place, lines, lines, lines, out)
+def fold_segments(place: Place, lines: Any, fold: Fold, schedule: Schedule) -> Any:
+    """The partial result of each segment."""
+    team, segments, trips = schedule
+    one = pairs.leading(lines)
+    out = pairs.empty(place, with_length(one.shape, segments), fold.dtype, fold.second)
+    kernel = _kernel(team, fold, _stored, unchanged, None, True)
+    kernel[team.grid(one.shape, segments)](one, lines, one, out, segments, trips, device=place.device)
     return out
 
 
 @lru_cache(1024)
 def _kernel(
-    team: Team, fold: Fold, element: Function, prologue: Function, epilogue: Function, is_first: bool
+    team: Team, fold: Fold, element: Function, prologue: Function, epilogue: Function | None, is_first: bool
 ) -> kp.Kernel:
+    """Without an epilogue, it writes partial results."""
+
     def reduce(partials: Any, lines: Any, parameters: Any, out: Any, segments: Any, trips: Any, *operands: Any) -> None:
-        at, segment, start, left = team.locate(partials, segments, trips)
+        at, segment, start, left = team.locate(pairs.leading(partials), segments, trips)
 
         def state_at(j: Any) -> Any:
             return fold.state(prologue(element(lines, at(j), operands), parameters[at(0)]), j)
 
         def read(j: Any, _: int) -> Any:
-            return state_at(j) if is_first else fold.resume(partials[at(j)], state_at)
+            return state_at(j) if is_first else fold.resume(pairs.load(partials, at(j)), state_at)
 
         state = fold_segment(team, fold, read, start, left, trips)
         if team.thread() == 0 and left > 0:
-            out[at(segment)] = epilogue(fold.result(state), lines.shape[1])
+            if epilogue is None:
+                pairs.store(out, at(segment), fold.result(state))
+            else:
+                require_fit(fold, (state,), out.dtype)
+                out[at(segment)] = epilogue(fold.finish(fold.result(state)), lines.shape[1])
 
     return team.kernel(reduce)
 
@@ -126,11 +138,12 @@ def over_team(team: Team, fold: Fold, state: Any) -> Any:
     if fold.over_group is not None:
         return fold.over_group(state)
     count = team.threads // kp.subgroup_size()
-    states, state = kp.shared(count, state.dtype), _over_lanes(kp.subgroup_size(), fold, state)
+    states = pairs.each(lambda part: kp.shared(count, part.dtype), state)
+    state = _over_lanes(kp.subgroup_size(), fold, state)
     if kp.subgroup_lane() == 0:
-        states[team.thread() // kp.subgroup_size()] = state
+        pairs.store(states, team.thread() // kp.subgroup_size(), state)
     kp.barrier()
-    return pairwise(fold, tuple(states[subgroup] for subgroup in range(count)))
+    return pairwise(fold, tuple(pairs.load(states, subgroup) for subgroup in range(count)))
 
 
 def _over_lanes(lanes: int, fold: Fold, state: Any) -> Any:

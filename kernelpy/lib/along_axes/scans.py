@@ -6,16 +6,14 @@ No workgroup waits for another, which WebGPU would not allow. Where one may, `si
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib import teams
+from kernelpy.lib import accumulators, folds, pairs, teams
 from kernelpy.lib.along_axes import folding, prefixes, single_pass
 from kernelpy.lib.along_axes.lines import Lines, flattened
-from kernelpy.lib.along_axes.prefixes import Scan
-from kernelpy.lib.folds import sum_dtype, working_dtype
+from kernelpy.lib.folds import Fold, Function
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
 from kernelpy.lib.teams import Schedule, Team
 
@@ -23,39 +21,46 @@ _GPU_SHORT_ROW = 8  # up to this, a row has one thread
 _GPU_SEGMENT_TRIPS = 3  # for a row that is cut anyway; longer segments are up to a tenth slower
 
 
-def cumsum(x: Any, axis: int | None = None, *, device: DeviceOption = None) -> Any:
+def cumsum(
+    x: Any, axis: int | None = None, *, dtype: Any = None, checked: bool = False, device: DeviceOption = None
+) -> Any:
     """The inclusive prefix sums along `axis`, or of the flattened array. Their dtype is that of `sum`."""
-    return _scan(prefixes.sums, x, axis, device)
+    return _scan(False, x, axis, dtype, checked, device)
 
 
-def cumprod(x: Any, axis: int | None = None, *, device: DeviceOption = None) -> Any:
+def cumprod(
+    x: Any, axis: int | None = None, *, dtype: Any = None, checked: bool = False, device: DeviceOption = None
+) -> Any:
     """The same for products."""
-    return _scan(prefixes.products, x, axis, device)
+    return _scan(True, x, axis, dtype, checked, device)
 
 
-def _scan(kind: Callable[[kp.DType], Scan], x: Any, axis: int | None, device: DeviceOption) -> Any:
+def _scan(is_product: bool, x: Any, axis: int | None, wanted: Any, checked: bool, device: DeviceOption) -> Any:
     place = Place.of(device, x)
     x = place.take(x)
     if axis is None:
         x, axis = flattened(place, x), 0
-    lines, dtype = Lines.of(x, operator.index(axis)), sum_dtype(dtype_of(x))
+    lines = Lines.of(x, operator.index(axis))
+    fold, dtype = accumulators.choose(place, is_product, dtype_of(x), lines.shape[1], wanted, checked)
     if 0 in x.shape:
         return place.give(place.empty(x.shape, dtype))
-    return place.give(lines.restore(scan_lines(place, lines.take(place, x), dtype, kind), x.shape))
+    return place.give(lines.restore(scan_lines(place, lines.take(place, x), fold, dtype), x.shape))
 
 
-def scan_lines(
-    place: Place, lines: Operand, dtype: kp.DType, kind: Callable[[kp.DType], Scan] = prefixes.sums
-) -> Operand:
-    working = working_dtype(dtype)
-    if kind is prefixes.sums and single_pass.suits(place, lines, working):
-        return single_pass.scan(place, lines, working, dtype)
-    scan, schedule = kind(working), _schedule(place, lines)
+def scan_lines(place: Place, lines: Any, fold: Fold, dtype: kp.DType, second: kp.DType | None = None) -> Any:
+    """The prefixes are of `dtype`, or are pairs if there is a `second`."""
+    one = pairs.leading(lines)
+    if single_pass.suits(place, one, fold):
+        return single_pass.scan(place, lines, fold, dtype)
+    team, segments, trips = schedule = _schedule(place, one)
     ends = lines
-    if schedule.segments > 1:
-        ends = scan_lines(place, folding.fold_segments(place, lines, scan.fold, schedule), working, kind)
-    out = place.empty(lines.shape, dtype)
-    schedule.launch(_kernel(schedule.team, scan), place, lines, ends, out)
+    if segments > 1:
+        totals = folding.fold_segments(place, lines, fold, schedule)
+        ends = scan_lines(place, totals, folds.of_partial_results(fold), fold.dtype, fold.second)
+    elif fold.second is not None:  # never read, but it must have the type of a state
+        ends = pairs.empty(place, (1,) * one.ndim, fold.dtype, fold.second)
+    out = pairs.empty(place, one.shape, dtype, second)
+    _kernel(team, fold)[team.grid(one.shape, segments)](lines, ends, out, segments, trips, device=place.device)
     return out
 
 
@@ -79,18 +84,27 @@ def _gpu_rows(shape: tuple[int, ...], run: int) -> Schedule:
 
 
 @cache
-def _kernel(team: Team, scan: Scan) -> kp.Kernel:
-    working, nothing, combine = scan.fold.dtype, scan.nothing, scan.fold.combine
+def _kernel(team: Team, fold: Fold) -> kp.Kernel:
+    nothing, combine = prefixes.nothing_of(fold), fold.combine
+
+    def as_state(end: Any) -> Any:
+        return end if fold.second is not None else fold.dtype(end)
 
     def scan_segments(lines: Any, ends: Any, out: Any, segments: Any, trips: Any) -> None:
-        at, segment, start, left = team.locate(lines, segments, trips)
-        base = working(ends[at(segment - 1)]) if segment > 0 and left > 0 else nothing
+        at, segment, start, left = team.locate(pairs.leading(lines), segments, trips)
+        base = as_state(pairs.load(ends, at(segment - 1))) if segment > 0 and left > 0 else nothing
         carry = nothing
         for trip in range(trips):
             done = trip * team.tile
-            values = team.each(lambda j, _: working(lines[at(j)]), start + done, left - done, nothing)
-            own, total = prefixes.scan_tile(team, scan, values)
-            team.store(out, at, tuple(combine(base, combine(carry, value)) for value in own), start + done, left - done)
+            values = team.each(lambda j, _: fold.state(pairs.load(lines, at(j)), j), start + done, left - done, nothing)
+            own, total = prefixes.scan_tile(team, fold, nothing, values)
+            results = tuple(combine(base, combine(carry, value)) for value in own)
+            folds.require_fit(fold, results, pairs.leading(out).dtype)
+            team.each(_writer(fold, out, at, results), start + done, left - done)
             carry = combine(carry, total)
 
     return team.kernel(scan_segments)
+
+
+def _writer(fold: Fold, out: Any, at: Function, results: tuple[Any, ...]) -> Function:
+    return lambda j, slot: pairs.store(out, at(j), fold.finish(results[slot]))

@@ -13,6 +13,7 @@ from typing import Any
 import kernelpy as kp
 from kernelpy.lib import teams
 from kernelpy.lib.along_axes import prefixes
+from kernelpy.lib.folds import Fold
 from kernelpy.lib.operands import Operand, Place
 from kernelpy.lib.teams import GROUP_THREADS, Team, ceil_div, unsigned
 
@@ -23,25 +24,24 @@ _FAN = GROUP_THREADS  # a thread fetches one sibling
 _POSTED = 1 << 32  # beside a total's bits, so that one atomic carries both
 
 
-def suits(place: Place, lines: Operand, working: kp.DType) -> bool:
+def suits(place: Place, lines: Operand, fold: Fold) -> bool:
     is_long = lines.ndim == 2 and lines.shape[1] >= _MIN_BLOCKS * _BLOCK
     fits_i32 = lines.size < kp.i32.max - _BLOCK
-    return place.is_cuda and working.bits == 32 and is_long and fits_i32
+    return place.is_cuda and prefixes.is_plain_sum(fold) and fold.dtype.bits == 32 and is_long and fits_i32
 
 
-def scan(place: Place, lines: Operand, working: kp.DType, dtype: kp.DType) -> Operand:
+def scan(place: Place, lines: Operand, fold: Fold, dtype: kp.DType) -> Operand:
     rows, blocks, run = len(lines), ceil_div(lines.shape[1], _BLOCK), teams.run_of(lines)
     levels = next(count for count in range(1, 4) if _FAN**count >= blocks)
     team = Team(kp.subgroup_size(), run, _THREAD_ELEMENTS // run, GROUP_THREADS // kp.subgroup_size())
     posts, out = kp.zeros((rows, levels + 1, blocks), kp.u64, place.device), place.empty(lines.shape, dtype)
-    _kernel(team, working, levels)[rows * blocks * team.per_group, team.threads](lines, posts, out, device=place.device)
+    _kernel(team, fold, levels)[rows * blocks * team.per_group, team.threads](lines, posts, out, device=place.device)
     return out
 
 
 @cache
-def _kernel(team: Team, working: kp.DType, levels: int) -> kp.Kernel:
-    adding = prefixes.sums(working)
-    nothing = adding.nothing
+def _kernel(team: Team, fold: Fold, levels: int) -> kp.Kernel:
+    working, nothing = fold.dtype, prefixes.nothing_of(fold)
 
     def fetch(posts: Any, index: Any) -> Any:
         word = kp.u64(0)
@@ -72,8 +72,8 @@ def _kernel(team: Team, working: kp.DType, levels: int) -> kp.Kernel:
         def at(j: Any) -> Any:
             return row, unsigned(j)
 
-        values = team.each(lambda j, _: working(lines[at(j)]), start, left, nothing)
-        sums, total = prefixes.scan_tile(team, adding, values)
+        values = team.each(lambda j, _: fold.state(lines[at(j)], j), start, left, nothing)
+        sums, total = prefixes.scan_tile(team, fold, nothing, values)
         if team.thread() == 0:
             totals[part] = total
         kp.barrier()

@@ -13,6 +13,7 @@ from kernelpy.lib.along_axes.lines import Lines, flattened
 from kernelpy.lib.along_axes.ordering import sort_key
 from kernelpy.lib.along_axes.scans import scan_lines
 from kernelpy.lib.elementwise.copying import contiguous_copy
+from kernelpy.lib.folds import summing
 from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of, index_dtype
 from kernelpy.lib.teams import ceil_div, unsigned
 
@@ -72,7 +73,7 @@ def _radix_sort(place: Place, rows: Operand, wants_positions: bool) -> Operand:
     counts = place.empty((count, _DIGITS * segments), index)
     for shift in range(0, dtype.bits, _DIGIT_BITS):
         _counting(threads, span)[grid](rows, shift, counts, device=place.device)
-        ends = scan_lines(place, counts, index)
+        ends = scan_lines(place, counts, summing(index), index)
         moved = place.empty(rows.shape, dtype)
         origins = place.empty(rows.shape, index) if wants_positions else moved
         kernel = _scattering(threads, span, wants_positions, shift == 0)
