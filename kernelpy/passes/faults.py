@@ -35,10 +35,10 @@ _TRIPS_BETWEEN_LOOKS = 1024
 def contain_faults(program: Program, target: Target) -> Program:
     if not any(instr.op is ops.CHECK for instr in instructions(program.body)):
         return _AgreeOnBarriers(program).run() if target.proves_uniformity else program
-    stopping = target.stopping
-    outlives_its_group = program.workgroup is not None and stopping is not Stopping.WORKGROUP
-    cooperates = outlives_its_group or bool(buffers(program.body, Space.GLOBAL, Effect.ATOMIC))
-    if stopping is Stopping.NOTHING:
+    if target.stopping is Stopping.WORKGROUP:  # the CPU's long loops poll, which finds a fault too
+        return program
+    cooperates = program.workgroup is not None or bool(buffers(program.body, Space.GLOBAL, Effect.ATOMIC))
+    if target.stopping is Stopping.NOTHING:
         return _AgreeOnBarriers(_CarryOn(program, cooperates).run()).run()
     return _Watch(program).run() if cooperates else program
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from kernelpy.backends.cpu import jit, pool
+from kernelpy.backends.cpu import interrupts, jit, pool
 from kernelpy.backends.cpu.emitter import emit
 from kernelpy.backends.cpu.machine import Machine
 from tests.support.compiling import translation
@@ -74,6 +74,53 @@ def test_barriers_gathers_and_atomics_compile_without_half_helpers(machine):
 def test_the_thread_pool_compiles(machine, pause):
     with jit.optimised(pool.source(machine), machine) as module:
         assert pause in jit._target_machine(machine).emit_assembly(module)
+
+
+@pytest.mark.parametrize(
+    ("machine", "registers"),
+    [(SSE2, ["xmm15"]), (AVX2, ["ymm0", "ymm15"]), (AVX512, ["zmm0", "zmm31", "k7"]), (ARM_MAC, [])],
+    ids=lambda value: getattr(value, "model", ""),
+)
+def test_a_poll_restores_every_register_on_x86(machine, registers):
+    with jit.optimised(interrupts.source(machine), machine) as module:
+        text = jit._target_machine(machine).emit_assembly(module)
+    poll = text[text.index("kernelpy_poll:") : text.index("kernelpy_report:")]
+    assert "PyErr_CheckSignals" in poll
+    assert "vzeroupper" not in poll
+    assert all(re.search(rf"\(%r[sb]p\), %{register}\b", poll) for register in registers)
+
+
+@kp.kernel
+def powers(x, out, count: kp.Const):
+    factor, product = x[kp.global_id()], 1.0
+    for _ in range(count(len(x))):
+        product *= factor
+    out[kp.global_id()] = product
+
+
+@pytest.mark.parametrize("machine", [AVX2, AVX512], ids=lambda machine: machine.model)
+def test_an_innermost_for_polls_outside_its_body(machine):
+    text = assembly(powers, machine, floats(), floats(), abs)
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t[^j].*\n)*)\tjne\t\1$", text, re.MULTILINE)
+    tight = [body for _, body in loops if "vmulps" in body and "vblend" not in body]
+    assert "kernelpy_poll" in text
+    assert tight
+    assert not any("call" in body or "rsp" in body for body in tight)
+
+
+def test_a_loop_that_ranges_prove_short_does_not_poll():
+    assert "kernelpy_poll" not in assembly(powers, AVX2, floats(), floats(), lambda n: min(n, 100))
+
+
+def test_a_workgroup_of_one_can_loop_on_an_atomic():
+    @kp.kernel(workgroup=1)
+    def count_up(x):
+        while kp.atomic_add(x, 0, 1) < 5:
+            pass
+
+    x = np.zeros(1, np.int32)
+    count_up[1](x)
+    assert x[0] == 6
 
 
 @kp.kernel

@@ -208,6 +208,8 @@ class Function:
         return self.emit(index.type.of("ptr"), f"getelementptr {type}, {address}, {index}")
 
     def load(self, type: Type, address: Operand) -> Operand:
+        if type.width == 1 and type.element != "i1":  # LLVM 22 aborts if it was stored as a scalar
+            return self.emit(type, f"insertelement {type} poison, {self.load(type.scalar, address)}, i32 0")
         return self.emit(type, f"load {type}, {address}, align {type.element_bytes}")
 
     def store(self, x: Operand, address: Operand) -> Operand:

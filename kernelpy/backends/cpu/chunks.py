@@ -10,11 +10,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 from kernelpy.analysis.effects import escapes
-from kernelpy.backends.cpu import estimates
-from kernelpy.backends.cpu.assembly import I1, I32, I64, VOID, Function, Operand, Type
+from kernelpy.backends.cpu import estimates, fuel
+from kernelpy.backends.cpu.assembly import I1, I32, I64, PTR, VOID, Function, Operand, Type
 from kernelpy.backends.cpu.atomics import Atomics
+from kernelpy.backends.cpu.interrupts import REPORT, Status
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.memory import Memory
 from kernelpy.backends.cpu.plan import Plan, parts_of
@@ -27,8 +29,16 @@ from kernelpy.ir.nodes import Block, Break, Breakable, Cell, Const, For, If, Ins
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import bool_
 
-REPORT_SYMBOL = "kernelpy_report"  # (argument block, site, values)
+LISTENER = "kernelpy_listener"  # the Python object that hears this kernel's reports
 _MAX_UNSKIPPED_COST = 8
+
+
+class Context(NamedTuple):
+    """The addresses that the code of every kernel is given."""
+
+    arguments: Operand
+    status: Operand  # of the launch
+    fuel: Operand  # of the system thread
 
 
 @dataclass
@@ -38,11 +48,11 @@ class _Loop:
 
 
 class ChunkEmitter:
-    def __init__(self, f: Function, plan: Plan, arguments: Operand, faulted: Operand) -> None:
+    def __init__(self, f: Function, plan: Plan, context: Context) -> None:
         self.f = f
         self.plan = plan
-        self.arguments = arguments
-        self.faulted = faulted
+        self.arguments, self.status = context.arguments, context.status
+        self.fuel = fuel.Fuel(f, context.fuel, context.arguments, context.status)
         self.lanes = LaneArithmetic(f, plan.width)
         self.memory = Memory(self.lanes, plan.machine)
         self.atomics = Atomics(self.lanes, self.memory.addresses)
@@ -52,6 +62,7 @@ class ChunkEmitter:
         self.whole_mask: dict[Cell, Operand | None] = {}  # the lanes that can ever read each cell
         self.first_stride: dict[Cell, int] = {}
         self.loops: dict[Breakable, _Loop] = {}
+        self.burns_after: dict[If, Breakable] = {}
         self.sites: dict[Site, int] = {}
 
     def value(self, value: Value) -> Lanes:
@@ -97,6 +108,8 @@ class ChunkEmitter:
                         self.mask = f.binary("and", self.mask_vector(), f.load(Type("i1", self.plan.width), running))
                         end = end or f.label("end_block")
                         f.leave_unless(f.any(self.mask), end)
+                if statement in self.burns_after:
+                    self.fuel.burn(self.work_per_iteration(self.burns_after[statement]))
             elif isinstance(statement, Break):
                 self.leave(self.loops[statement.target])
             else:
@@ -138,6 +151,8 @@ class ChunkEmitter:
         )
         if state.running is not None:
             f.store(self.mask_vector(), state.running)
+        elif isinstance(loop, For) and loop in self.plan.long_loops and fuel.is_innermost(loop):
+            return self.strip_mined(loop, state.end)
         if isinstance(loop, For):
             zero = Type(element(loop.index.dtype)).constant(0)
             counter = f.slot(zero.type, "trips")
@@ -152,10 +167,36 @@ class ChunkEmitter:
             self.stop_at_end(loop, state)
         elif state.running is not None:
             f.leave_unless(f.any(self.mask_vector()), state.end)
+        if loop in self.plan.long_loops:
+            if test := fuel.exit_test(loop):
+                self.burns_after[test] = loop
+            else:
+                self.fuel.burn(self.work_per_iteration(loop))
         self.block(loop.body)
         f.jump(top)
         f.start(state.end)
         self.mask = outer
+
+    def strip_mined(self, loop: For, end: str) -> None:
+        f, dtype, start, stop = self.f, loop.index.dtype, self.value(loop.start).scalar, self.value(loop.stop).scalar
+        counter, strip, top, end_strip = f.slot(start.type, "index"), *map(f.label, ("strip", "loop", "end_strip"))
+        f.store(start, counter)
+        f.leave_unless(spell(f, ops.LT, (start, stop), dtype, bool_), end)
+        f.start(strip)
+        limit = self.fuel.strip(f.load(start.type, counter), stop, self.work_per_iteration(loop))
+        f.start(top)
+        index = f.load(start.type, counter)
+        self.values[loop.index] = Lanes.uniform(index)
+        self.block(loop.body)
+        following = f.binary("add nsw" if dtype.kind == "i" else "add nuw", index, 1)
+        f.store(following, counter)
+        f.branch(f.binary("icmp ne", following, limit), top, end_strip)
+        f.start(end_strip)
+        f.branch(f.binary("icmp eq", limit, stop), end, strip, likely=True)
+        f.start(end)
+
+    def work_per_iteration(self, loop: Breakable) -> int:
+        return self.plan.width * self.plan.long_loops.work_per_iteration[loop]
 
     def stop_at_end(self, loop: For, state: _Loop) -> None:
         f, dtype = self.f, loop.index.dtype
@@ -188,15 +229,10 @@ class ChunkEmitter:
             self.values[instr] = Lanes(exchange(self.f, op, *map(self.lanes.vector, args)))
         elif op is ops.CHECK:
             self.check(instr, args[0], args[1:])
-        elif op is ops.REPORT:
+        else:
+            assert op is ops.REPORT
             with self.lanes.each_lane(args, self.mask) as (_, scalars):
                 self.report(instr, scalars)
-        elif op is ops.FAULTED:
-            flag = self.f.emit(I32, f"load atomic i32, {self.faulted} monotonic, align 4")
-            self.values[instr] = Lanes.uniform(self.f.binary("icmp ne", flag, 0))
-        else:
-            assert op is ops.EXIT
-            self.f.end("ret void")
 
     def compute(self, instr: Instr, args: Sequence[Lanes]) -> Lanes:
         radicand = estimates.radicand(instr, self.plan.machine, self.plan.width)
@@ -234,7 +270,6 @@ class ChunkEmitter:
 
         def fail(scalars: Sequence[Operand]) -> None:
             self.report(instr, scalars)
-            f.do(f"store atomic i32 1, {self.faulted} monotonic, align 4")
             f.end("ret void")
 
         for value in map(self.values.__getitem__, self.due_at(instr)):
@@ -254,22 +289,23 @@ class ChunkEmitter:
         for value, scalar in zip(reported(instr), scalars, strict=True):
             bits = f.convert("bitcast", scalar, f"i{value.dtype.bits}") if value.dtype.is_float else scalar
             words.append(f.convert("zext", bits, "i64"))
-        f.call(VOID, _reporter(f, len(words)), self.arguments, I32.constant(site), *words)
+        reporter = _reporter(f, len(words), is_fault=instr.op is ops.CHECK)
+        f.call(VOID, reporter, self.arguments, self.status, I32.constant(site), *words)
 
 
-def _reporter(caller: Function, count: int) -> str:
+def _reporter(caller: Function, count: int, *, is_fault: bool) -> str:
     """The name of a function that passes `count` values to the host, which keeps each check's code short."""
-    name = f"report.{count}"
+    name = f"{'fault' if is_fault else 'report'}.{count}"
     if name not in caller.module.definitions:
         f = Function(caller.module)
-        block, site, words = (
-            f.parameter(Type("ptr"), "arguments"),
-            f.parameter(I32, "site"),
-            f.slot(f"[{count + 1} x i64]"),
-        )
+        block, status, site = f.parameter(PTR, "arguments"), f.parameter(PTR, "status"), f.parameter(I32, "site")
+        words = f.slot(f"[{count + 1} x i64]")
         for position in range(count):
             f.store(f.parameter(I64, "value"), f.offset(words, I64, I32.constant(position)))
-        f.call(VOID, REPORT_SYMBOL, block, site, words)
+        f.module.definitions[LISTENER] = f"@{LISTENER} = external global i8"
+        f.call(VOID, REPORT, Operand(PTR, f"@{LISTENER}"), block, status, site, words)
+        if is_fault:
+            f.emit(I32, f"atomicrmw or {status}, i32 {Status.FAULTED.value} monotonic")
         f.end("ret void")
         f.define("internal void", name, "cold noinline nomerge")
     return name

@@ -2,6 +2,8 @@
 
 %Command = type { ptr, ptr, i64, i64 }  ; run_units, arguments, units, grain (0 to run in this thread)
 
+declare void @kernelpy_poll(ptr, ptr)
+
 ; Returns the status of the first command that fails, and its position in `failed`. The list is not empty.
 define i32 @run_commands(ptr %commands, i64 %count, ptr %launch, ptr %pool, ptr %failed) {
 entry:
@@ -22,14 +24,23 @@ fetch:
 
 alone:
   %status.alone = call i32 %run_units(ptr %arguments, ptr %own_status, i64 0, i64 %units)
-  br label %check
+  %since_poll = urem i64 %position, 32
+  %is_due = icmp eq i64 %since_poll, 31
+  br i1 %is_due, label %poll, label %check
 
 together:
   %status.together = call i32 %launch(ptr %pool, ptr %run_units, ptr %arguments, i64 %units, i64 %grain)
+  br label %poll
+
+poll:  ; a launch may be too short to poll for itself, and yet the list be long
+  %status.own = phi i32 [%status.alone, %alone], [%status.together, %together]
+  store i32 %status.own, ptr %own_status
+  call void @kernelpy_poll(ptr %arguments, ptr %own_status)
+  %status.polled = load i32, ptr %own_status
   br label %check
 
 check:
-  %status = phi i32 [%status.alone, %alone], [%status.together, %together]
+  %status = phi i32 [%status.alone, %alone], [%status.polled, %poll]
   %is_fine = icmp eq i32 %status, 0
   br i1 %is_fine, label %move_on, label %fail
 

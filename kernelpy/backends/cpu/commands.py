@@ -10,7 +10,7 @@ from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from functools import cache
 from typing import NamedTuple
 
-from kernelpy.backends.cpu import jit
+from kernelpy.backends.cpu import interrupts, jit
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.pool import Pool
 from kernelpy.backends.device import Replay, Storage
@@ -57,4 +57,4 @@ def _library(machine: Machine) -> jit.Library:
 @cache
 def _load(machine: Machine) -> jit.Library:
     with open(os.path.join(os.path.dirname(__file__), "commands.ll"), encoding="ascii") as file:
-        return jit.load(file.read(), machine, {}, ("run_commands", "zero_bytes"))
+        return jit.load(file.read(), machine, interrupts.imports(machine), ("run_commands", "zero_bytes"))

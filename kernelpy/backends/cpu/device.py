@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import math
-import sys
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int32, c_void_p
 from typing import NoReturn
 from weakref import WeakKeyDictionary
 
-from kernelpy.backends.cpu import commands, hot, jit
-from kernelpy.backends.cpu.chunks import REPORT_SYMBOL
-from kernelpy.backends.cpu.emitter import Emitted, Status, emit
+from kernelpy.backends.cpu import commands, hot, interrupts, jit
+from kernelpy.backends.cpu.chunks import LISTENER
+from kernelpy.backends.cpu.emitter import Emitted, emit
+from kernelpy.backends.cpu.fuel import WORK_BETWEEN_POLLS
+from kernelpy.backends.cpu.interrupts import Status
 from kernelpy.backends.cpu.machine import host
-from kernelpy.backends.cpu.pool import Pool, thread_count
+from kernelpy.backends.cpu.pool import GRAINS_BETWEEN_POLLS, Pool, thread_count
 from kernelpy.backends.device import (
     SLOT_BYTES,
     Executable,
@@ -47,7 +48,8 @@ class CpuDevice(HostDevice):
         self._require_room(translation.written)
         emitted = emit(translation, self._machine)
         reports = _Reports(emitted.sites)
-        library = jit.load(emitted.text, self._machine, {REPORT_SYMBOL: reports.address}, ("run_all", "run_units"))
+        imports = interrupts.imports(self._machine) | {LISTENER: id(reports.listener)}
+        library = jit.load(emitted.text, self._machine, imports, ("run_all", "run_units"))
         compiled = _Compiled(emitted, library, reports, self._threads)
         run = compiled.launcher(self._pool)
         self._compiled[run] = compiled
@@ -68,9 +70,10 @@ class CpuDevice(HostDevice):
         ]
 
         def error(position: int, status: int) -> BaseException:
-            step = steps[position]
-            assert isinstance(step, Launch)
-            return self._compiled[step.run].reports.error(_address(step.block), status)
+            step, launch = steps[position], listed[position].arguments
+            if not isinstance(step, Launch):  # only a signal can stop the list here
+                return interrupts.raised.pop(launch)
+            return self._compiled[step.run].reports.error(launch, status)
 
         return commands.link(self._machine, self._pool, listed, error)
 
@@ -84,7 +87,11 @@ class _Compiled:
         self._units = emitted.units
         work, unit_threads = max(1.0, emitted.work_per_thread), math.prod(emitted.unit)
         most_alone = max(unit_threads, _MIN_SHARED_WORK // min(work, _MIN_SHARED_WORK))
-        self._most_alone = sys.maxsize if threads == 1 else int(most_alone)
+        # The pool polls between grains, so even a lone thread needs it for a grid that takes long.
+        self._largest_grain = max(1, WORK_BETWEEN_POLLS // emitted.unpolled_work_per_unit)
+        self._most_alone = (
+            GRAINS_BETWEEN_POLLS * self._largest_grain * unit_threads if threads == 1 else int(most_alone)
+        )
         self._least_grain = max(1, int(_MIN_GRAIN_WORK / (work * unit_threads)))
         self._most_grains = threads * _GRAINS_PER_THREAD
 
@@ -112,7 +119,7 @@ class _Compiled:
         return commands.Command(self._library["run_units"], _address(block), units, grain)
 
     def _grain(self, units: int) -> int:
-        return max(self._least_grain, units // self._most_grains)
+        return min(max(self._least_grain, units // self._most_grains), self._largest_grain)
 
 
 def _address(block: bytes) -> int:
@@ -134,17 +141,18 @@ class _Reports:
                 errors.setdefault(launch, site.error(values))
 
         self._errors = errors
-        self._callback = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_void_p)(hear)
-        self.address = ctypes.cast(self._callback, c_void_p).value or 0
+        self.listener = hear
 
     def fail(self, launch: int, status: int) -> NoReturn:
         raise self.error(launch, status)
 
     def error(self, launch: int, status: int) -> BaseException:
         error = self._errors.pop(launch, None)
+        if status & Status.RAISED:
+            return interrupts.raised.pop(launch)
         if status & Status.OUT_OF_MEMORY:
             return MemoryError("there is no memory for the kernel's shared and local arrays")
-        return error or RuntimeError("a check in the kernel failed, and its report was interrupted")
+        return error or RuntimeError("a check in the kernel failed, and another replay of its graph took the report")
 
 
 def open_device(index: int) -> CpuDevice:

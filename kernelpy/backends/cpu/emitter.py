@@ -1,13 +1,12 @@
 """Writes a kernel as an LLVM module.
 
 The grid is cut into *units*: workgroups, or else the chunks of each row. The module exports
-`i32 run_units(arguments, faulted, first, last)` for the thread pool, and `i32 run_all(arguments)`.
+`i32 run_units(arguments, status, first, last)` for the thread pool, and `i32 run_all(arguments)`.
 Both return a `Status`.
 """
 
 from __future__ import annotations
 
-import enum
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -15,8 +14,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from kernelpy.analysis.effects import written_arrays
-from kernelpy.backends.cpu import spellings, subgroups
+from kernelpy.backends.cpu import fuel, spellings, subgroups
 from kernelpy.backends.cpu.assembly import I32, I64, PTR, VOID, Function, Module, Operand, Type
+from kernelpy.backends.cpu.chunks import Context
+from kernelpy.backends.cpu.interrupts import Status
 from kernelpy.backends.cpu.lockstep import LockstepEmitter
 from kernelpy.backends.cpu.machine import Machine, host
 from kernelpy.backends.cpu.memory import CACHE_LINE, Scratch
@@ -33,18 +34,13 @@ from kernelpy.passes.target import Stopping, Target
 from kernelpy.passes.tiles.panel_products import to_panels
 
 
-class Status(enum.IntEnum):
-    DONE = 0
-    FAULTED = 1
-    OUT_OF_MEMORY = 2
-
-
 @dataclass(frozen=True)
 class Emitted:
     text: str
     sites: Sequence[Site]
     unit: tuple[int, ...]  # threads along each axis
     work_per_thread: float
+    unpolled_work_per_unit: int
 
     def units(self, grid: Sequence[int]) -> int:
         return math.prod(-(-length // size) for length, size in zip(grid, self.unit, strict=True))
@@ -70,7 +66,8 @@ def emit(translation: Translation, machine: Machine) -> Emitted:
     sites, heap_bytes = _define_body(module, plan, unit)
     _define_run_units(module, plan, heap_bytes)
     _define_run_all(module, unit)
-    return Emitted(str(module), sites, unit, work_per_thread(program.body))
+    unpolled = math.prod(program.workgroup or unit) * plan.long_loops.work_outside
+    return Emitted(str(module), sites, unit, work_per_thread(program.body), unpolled)
 
 
 def _slot(f: Function, arguments: Operand, slot: int, type: Type) -> Operand:
@@ -90,11 +87,12 @@ def _define_body(module: Module, plan: Plan, unit: Sequence[int]) -> tuple[list[
     Taking the arrays as parameters lets us tell LLVM that they do not alias.
     """
     f, program = Function(module), plan.program
-    arguments, faulted = f.parameter(PTR, "arguments", "noalias"), f.parameter(PTR, "faulted")
+    arguments = f.parameter(PTR, "arguments", "noalias")
+    context = Context(arguments, f.parameter(PTR, "status"), f.parameter(PTR, "fuel", "noalias"))
     first, last = f.parameter(I64, "first"), f.parameter(I64, "last")
     scratch = Scratch(f, f.parameter(PTR, "heap", "noalias"))
     kind = LockstepEmitter if program.is_lockstep else WorkgroupEmitter if program.workgroup else RowEmitter
-    emitter = kind(f, plan, arguments, faulted, scratch)
+    emitter = kind(f, plan, context, scratch)
     written = written_arrays(program.body)
     for array in program.arrays:
         emitter.memory.addresses[array] = f.parameter(PTR, array.name, "noalias" + " readonly" * (array not in written))
@@ -115,7 +113,7 @@ def _body_name(program: Program) -> str:
 
 def _define_run_units(module: Module, plan: Plan, heap_bytes: int) -> None:
     f, program = Function(module), plan.program
-    arguments, faulted = f.parameter(PTR, "arguments"), f.parameter(PTR, "faulted")
+    arguments, status_at = f.parameter(PTR, "arguments"), f.parameter(PTR, "status")
     first, last = f.parameter(I64, "first"), f.parameter(I64, "last")
     heap = f.call(PTR, "malloc", I64.constant(heap_bytes + CACHE_LINE)) if heap_bytes else PTR.constant("null")
     if heap_bytes:
@@ -124,10 +122,11 @@ def _define_run_units(module: Module, plan: Plan, heap_bytes: int) -> None:
     gap = f.binary("and", f.binary("sub", I64.constant(0), f.convert("ptrtoint", heap, "i64")), CACHE_LINE - 1)
     aligned = f.offset(heap, Type("i8"), gap)
     arrays = [_slot(f, arguments, array.slot, PTR) for array in program.arrays]
-    done = f.label("done")
+    fuel_at, done = f.slot(I64, "fuel"), f.label("done")
+    f.store(I64.constant(fuel.WORK_BETWEEN_POLLS), fuel_at)
     with f.repeat(first, last, "unit") if plan.is_long else nullcontext(first) as unit:
-        f.call(VOID, _body_name(program), arguments, faulted, unit, last, aligned, *arrays)
-        status = f.emit(I32, f"load atomic i32, {faulted} monotonic, align 4")
+        f.call(VOID, _body_name(program), arguments, status_at, fuel_at, unit, last, aligned, *arrays)
+        status = f.emit(I32, f"load atomic i32, {status_at} monotonic, align 4")
         f.leave_unless(f.binary("icmp eq", status, Status.DONE.value), done)
     f.start(done)
     if heap_bytes:
@@ -138,9 +137,9 @@ def _define_run_units(module: Module, plan: Plan, heap_bytes: int) -> None:
 
 def _define_run_all(module: Module, unit: Sequence[int]) -> None:
     f = Function(module)
-    arguments, faulted, total = f.parameter(PTR, "arguments"), f.slot(I32, "faulted"), I64.constant(1)
-    f.store(I32.constant(0), faulted)
+    arguments, status, total = f.parameter(PTR, "arguments"), f.slot(I32, "status"), I64.constant(1)
+    f.store(I32.constant(Status.DONE.value), status)
     for count in _units_along(f, arguments, unit):
         total = f.binary("mul", total, count)
-    f.end(f"ret {f.call(I32, 'run_units', arguments, faulted, I64.constant(0), total)}")
+    f.end(f"ret {f.call(I32, 'run_units', arguments, status, I64.constant(0), total)}")
     f.define("i32", "run_all")

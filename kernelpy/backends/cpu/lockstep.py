@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kernelpy.analysis.effects import buffers
 from kernelpy.backends.cpu.assembly import Function, Operand, Type
-from kernelpy.backends.cpu.chunks import ChunkEmitter
+from kernelpy.backends.cpu.chunks import ChunkEmitter, Context
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
@@ -17,8 +17,8 @@ from kernelpy.ir.ops import Effect
 
 
 class LockstepEmitter(ChunkEmitter):
-    def __init__(self, f: Function, plan: Plan, arguments: Operand, faulted: Operand, scratch: Scratch) -> None:
-        super().__init__(f, plan, arguments, faulted)
+    def __init__(self, f: Function, plan: Plan, context: Context, scratch: Scratch) -> None:
+        super().__init__(f, plan, context)
         for array in buffers(plan.program.body, Space.SHARED):
             self.memory.addresses[array] = scratch.reserve(array.size * array.dtype.itemsize, array.name)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from kernelpy.analysis.effects import buffers, trip_count, use_counts
 from kernelpy.analysis.uniformity import Divergence, is_private
+from kernelpy.backends.cpu.fuel import LongLoops
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.subgroups import EXCHANGES
 from kernelpy.ir import ops
@@ -57,6 +58,7 @@ class Plan:
         self.unmasked_writes = set(_writes_that_only_the_loop_reads(program.body))
         self.due = {check: values for block in all_blocks(program.body) for check, values in _due_at_checks(block)}
         self.width = self._choose_width()
+        self.long_loops = LongLoops(program)
         self.is_long = _compile_cost(program.body) > _MAX_SHORT_COST
 
     def runs_along_lanes(self, position: Position) -> bool:

@@ -3,11 +3,13 @@
 ; Each thread has a share of the units, which keeps its data in its own cache from one launch to the
 ; next. It takes them a grain at a time, and then helps with the others' shares. An idle worker spins
 ; for a while before it sleeps. Threads and locks are CPython's, which are portable and need no GIL.
+;
+; The caller polls for signals after every few grains, and while it waits for the workers.
 
 ; One cache line each. The fields that Python sets are mirrored in pool.py.
 %Share = type { i64, i64, i32, ptr, ptr, i64, [2 x i64] }  ; next, stop, is_asleep, lock, pool, number
 %Pool = type {
-  i64, ptr, ptr, i32, [4 x i64],       ; threads, shares, a lock that is never released, is_busy
+  i64, ptr, i32, [5 x i64],            ; threads, shares, is_busy
   i64, i32, [6 x i64],                 ; launches so far, is_open
   ptr, ptr, i64, i32, [4 x i64],       ; run_units, arguments, grain, status
   i32                                  ; workers inside
@@ -16,26 +18,25 @@
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare i32 @PyThread_acquire_lock_timed(ptr, i64, i32)
 declare void @PyThread_release_lock(ptr)
+declare void @kernelpy_poll(ptr, ptr)
 
 define i32 @launch(ptr %pool, ptr %run_units, ptr %arguments, i64 %units, i64 %grain) {
 entry:
-  %own_status = alloca i32
-  %is_busy = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %is_busy = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %was_busy = atomicrmw xchg ptr %is_busy, i32 1 acquire
   %is_ours = icmp eq i32 %was_busy, 0
   br i1 %is_ours, label %describe, label %alone
 
 alone:
-  store i32 0, ptr %own_status
-  %result = call i32 %run_units(ptr %arguments, ptr %own_status, i64 0, i64 %units)
+  %result = call i32 @alone(ptr %run_units, ptr %arguments, i64 %units, i64 %grain)
   ret i32 %result
 
 describe:
   %threads = load i64, ptr %pool
-  %run_units.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
-  %arguments.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
-  %grain.at = getelementptr %Pool, ptr %pool, i64 0, i32 10
-  %status.at = getelementptr %Pool, ptr %pool, i64 0, i32 11
+  %run_units.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  %arguments.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  %grain.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
+  %status.at = getelementptr %Pool, ptr %pool, i64 0, i32 10
   store ptr %run_units, ptr %run_units.at
   store ptr %arguments, ptr %arguments.at
   store i64 %grain, ptr %grain.at
@@ -59,17 +60,17 @@ deal:
   br i1 %more, label %deal, label %open
 
 open:
-  %launches = getelementptr %Pool, ptr %pool, i64 0, i32 5
-  %is_open = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %launches = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %is_open = getelementptr %Pool, ptr %pool, i64 0, i32 5
   store atomic i32 1, ptr %is_open seq_cst, align 4
   atomicrmw add ptr %launches, i64 1 seq_cst
   call void @work(ptr %pool, i64 0)
   store atomic i32 0, ptr %is_open seq_cst, align 4
-  %inside.at = getelementptr %Pool, ptr %pool, i64 0, i32 13
+  %inside.at = getelementptr %Pool, ptr %pool, i64 0, i32 12
   br label %wait
 
 wait:
-  %spins = phi i64 [0, %open], [%spins.next, %rest], [%spins.next, %doze]
+  %spins = phi i64 [0, %open], [%spins.next, %rest], [%spins.next, %poll]
   %inside = load atomic i32, ptr %inside.at seq_cst, align 4
   %is_empty = icmp eq i32 %inside, 0
   br i1 %is_empty, label %done, label %rest
@@ -81,15 +82,71 @@ rest:
   br i1 %is_patient, label %wait, label %doze
 
 doze:  ; the last worker may need this core
-  %never.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
-  %never = load ptr, ptr %never.at
-  call i32 @PyThread_acquire_lock_timed(ptr %never, i64 20, i32 0)
+  call void @await_workers(ptr %pool, ptr %inside.at)
+  br label %poll
+
+poll:
+  call void @kernelpy_poll(ptr %arguments, ptr %status.at)
   br label %wait
 
 done:
   %status = load i32, ptr %status.at
   store atomic i32 0, ptr %is_busy release, align 4
   ret i32 %status
+}
+
+define internal i32 @alone(ptr %run_units, ptr %arguments, i64 %units, i64 %grain) noinline {
+entry:
+  %status.at = alloca i32
+  store i32 0, ptr %status.at
+  br label %run
+
+run:
+  %runs = phi i64 [1, %entry], [%runs.next, %move_on]
+  %first = phi i64 [0, %entry], [%last, %move_on]
+  %status = call i32 @run_grain(
+    ptr %run_units, ptr %arguments, ptr %status.at, i64 %first, i64 %grain, i64 %units, i64 %runs)
+  %is_fine = icmp eq i32 %status, 0
+  br i1 %is_fine, label %move_on, label %done
+
+move_on:
+  %runs.next = add i64 %runs, 1
+  %last = add i64 %first, %grain
+  %more = icmp slt i64 %last, %units
+  br i1 %more, label %run, label %done
+
+done:
+  ret i32 %status
+}
+
+; Sleeps until the last worker leaves, or it is time to poll. Short sleeps would not do: on Windows they last 15 ms.
+define internal void @await_workers(ptr %pool, ptr %inside.at) noinline {
+entry:
+  %share = call ptr @share(ptr %pool, i64 0)
+  %is_asleep = getelementptr %Share, ptr %share, i64 0, i32 2
+  %lock.at = getelementptr %Share, ptr %share, i64 0, i32 3
+  %lock = load ptr, ptr %lock.at
+  store atomic i32 1, ptr %is_asleep seq_cst, align 4
+  %inside = load atomic i32, ptr %inside.at seq_cst, align 4
+  %is_empty = icmp eq i32 %inside, 0
+  br i1 %is_empty, label %reconsider, label %sleep
+
+sleep:
+  %acquired = call i32 @PyThread_acquire_lock_timed(ptr %lock, i64 TIMEOUT, i32 0)
+  %is_woken = icmp eq i32 %acquired, 1
+  br i1 %is_woken, label %done, label %reconsider
+
+reconsider:  ; as for a worker, whoever else has cleared is_asleep owes one release of the lock
+  %was_asleep = atomicrmw xchg ptr %is_asleep, i32 0 seq_cst
+  %is_owed = icmp eq i32 %was_asleep, 0
+  br i1 %is_owed, label %collect, label %done
+
+collect:
+  call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
+  br label %done
+
+done:
+  ret void
 }
 
 define void @worker(ptr %share) {
@@ -101,14 +158,14 @@ entry:
   %lock = load ptr, ptr %lock.at
   %pool = load ptr, ptr %pool.at
   %number = load i64, ptr %number.at
-  %launches.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
-  %is_open.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  %inside = getelementptr %Pool, ptr %pool, i64 0, i32 13
+  %launches.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %is_open.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  %inside = getelementptr %Pool, ptr %pool, i64 0, i32 12
   br label %watch
 
 watch:
-  %seen = phi i64 [0, %entry], [%seen, %rest], [%seen, %reconsider], [%seen, %sleep], [%launches, %leave]
-  %spins = phi i64 [0, %entry], [%spins.next, %rest], [0, %reconsider], [0, %sleep], [0, %leave]
+  %seen = phi i64 [0, %entry], [%seen, %rest], [%seen, %reconsider], [%seen, %sleep], [%launches, %left]
+  %spins = phi i64 [0, %entry], [%spins.next, %rest], [0, %reconsider], [0, %sleep], [0, %left]
   %launches = load atomic i64, ptr %launches.at seq_cst, align 8
   %is_new = icmp ne i64 %launches, %seen
   br i1 %is_new, label %enter, label %rest
@@ -145,7 +202,15 @@ help:
   br label %leave
 
 leave:
-  atomicrmw sub ptr %inside, i32 1 seq_cst
+  %were_inside = atomicrmw sub ptr %inside, i32 1 seq_cst
+  %is_last = icmp eq i32 %were_inside, 1
+  br i1 %is_last, label %wake_caller, label %left
+
+wake_caller:
+  call void @wake(ptr %pool, i64 0)
+  br label %left
+
+left:
   br label %watch
 }
 
@@ -153,10 +218,10 @@ leave:
 define internal void @work(ptr %pool, i64 %number) noinline {
 entry:
   %threads = load i64, ptr %pool
-  %run_units.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
-  %arguments.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
-  %grain.at = getelementptr %Pool, ptr %pool, i64 0, i32 10
-  %status.at = getelementptr %Pool, ptr %pool, i64 0, i32 11
+  %run_units.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  %arguments.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  %grain.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
+  %status.at = getelementptr %Pool, ptr %pool, i64 0, i32 10
   %run_units = load ptr, ptr %run_units.at
   %arguments = load ptr, ptr %arguments.at
   %grain = load i64, ptr %grain.at
@@ -169,6 +234,7 @@ entry:
 
 visit:
   %visited = phi i64 [0, %entry], [%visited.next, %move_on]
+  %runs.before = phi i64 [1, %entry], [%runs, %move_on]
   %ahead = add i64 %number, %visited
   %owner = urem i64 %ahead, %threads
   %share = call ptr @share(ptr %pool, i64 %owner)
@@ -177,6 +243,7 @@ visit:
   br label %look
 
 look:
+  %runs = phi i64 [%runs.before, %visit], [%runs.next, %run]
   %next = load atomic i64, ptr %share monotonic, align 8
   %has_more = icmp slt i64 %next, %stop
   br i1 %has_more, label %claim, label %move_on
@@ -187,9 +254,9 @@ claim:
   br i1 %is_won, label %run, label %move_on
 
 run:
-  %last.whole = add i64 %first, %grain
-  %last = call i64 @llvm.smin.i64(i64 %last.whole, i64 %stop)
-  %status = call i32 %run_units(ptr %arguments, ptr %status.at, i64 %first, i64 %last)
+  %status = call i32 @run_grain(
+    ptr %run_units, ptr %arguments, ptr %status.at, i64 %first, i64 %grain, i64 %stop, i64 %runs)
+  %runs.next = add i64 %runs, 1
   %is_fine = icmp eq i32 %status, 0
   br i1 %is_fine, label %look, label %fail
 
@@ -206,15 +273,43 @@ done:
   ret void
 }
 
+; Returns the status. `runs` counts this thread's grains.
+define internal i32 @run_grain(
+  ptr %run_units, ptr %arguments, ptr %status.at, i64 %first, i64 %grain, i64 %stop, i64 %runs
+) alwaysinline {
+entry:
+  %last.whole = add i64 %first, %grain
+  %last = call i64 @llvm.smin.i64(i64 %last.whole, i64 %stop)
+  %status = call i32 %run_units(ptr %arguments, ptr %status.at, i64 %first, i64 %last)
+  %since_poll = urem i64 %runs, GRAINS
+  %is_time = icmp eq i64 %since_poll, 0
+  %is_fine = icmp eq i32 %status, 0
+  %is_due = and i1 %is_time, %is_fine
+  br i1 %is_due, label %poll, label %done
+
+poll:
+  call void @kernelpy_poll(ptr %arguments, ptr %status.at)
+  %polled = load atomic i32, ptr %status.at monotonic, align 4
+  ret i32 %polled
+
+done:
+  ret i32 %status
+}
+
 define internal void @wake(ptr %pool, i64 %number) noinline {
 entry:
   %threads = load i64, ptr %pool
   %exists = icmp slt i64 %number, %threads
-  br i1 %exists, label %knock, label %done
+  br i1 %exists, label %look, label %done
 
-knock:
+look:  ; an exchange would take the cache line from a thread that is at work
   %share = call ptr @share(ptr %pool, i64 %number)
   %is_asleep = getelementptr %Share, ptr %share, i64 0, i32 2
+  %seen = load atomic i32, ptr %is_asleep seq_cst, align 4
+  %seems_awake = icmp eq i32 %seen, 0
+  br i1 %seems_awake, label %done, label %knock
+
+knock:
   %was_asleep = atomicrmw xchg ptr %is_asleep, i32 0 seq_cst
   %is_awake = icmp eq i32 %was_asleep, 0
   br i1 %is_awake, label %done, label %release

@@ -9,14 +9,16 @@ from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from kernelpy.backends.cpu import jit
+from kernelpy.backends.cpu import interrupts, jit
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.lock import exclusively
 from kernelpy.errors import DeviceError
 
+GRAINS_BETWEEN_POLLS = 8
 _CACHE_LINE = 64
 _POOL_LINES = 4
 _SPINS = 10_000  # a few hundred microseconds, which outlasts the Python between two launches
+_WAIT_MICROSECONDS = 50_000  # between the polls of a caller that waits for the workers
 _MAX_THREADS = 1024
 _IMPORTS = ("PyThread_acquire_lock", "PyThread_acquire_lock_timed", "PyThread_release_lock")
 
@@ -31,7 +33,7 @@ class Started(NamedTuple):
 
 
 class _Pool(ctypes.Structure):
-    _fields_ = (("threads", c_int64), ("shares", c_void_p), ("never_released", c_void_p))
+    _fields_ = (("threads", c_int64), ("shares", c_void_p))
 
 
 class _Share(ctypes.Structure):
@@ -93,12 +95,15 @@ def source(machine: Machine) -> str:
     with open(os.path.join(os.path.dirname(__file__), "pool.ll"), encoding="ascii") as file:
         text = file.read()
     relax = "call void @llvm.aarch64.isb(i32 15)" if machine.is_arm else "call void @llvm.x86.sse2.pause()"
-    return text.replace("SPINS", str(_SPINS)).replace("RELAX", relax)
+    for name, value in {"SPINS": _SPINS, "TIMEOUT": _WAIT_MICROSECONDS, "GRAINS": GRAINS_BETWEEN_POLLS}.items():
+        text = text.replace(name, str(value))
+    return text.replace("RELAX", relax)
 
 
 @cache
 def _library(machine: Machine) -> Any:
-    return _forever(jit.load(source(machine), machine, jit.of_cpython(_IMPORTS), ("launch", "worker")))
+    imports = jit.of_cpython(_IMPORTS) | interrupts.imports(machine)
+    return _forever(jit.load(source(machine), machine, imports, ("launch", "worker")))
 
 
 def _start(machine: Machine, threads: int) -> Started:
@@ -106,10 +111,11 @@ def _start(machine: Machine, threads: int) -> Started:
     memory = _forever(ctypes.create_string_buffer(_CACHE_LINE * (1 + _POOL_LINES + threads)))
     address = -(-ctypes.addressof(memory) // _CACHE_LINE) * _CACHE_LINE
     pool = _Pool.from_address(address)
-    pool.threads, pool.shares, pool.never_released = threads, address + _CACHE_LINE * _POOL_LINES, _held_lock()
+    pool.threads, pool.shares = threads, address + _CACHE_LINE * _POOL_LINES
     start_thread = _python("PyThread_start_new_thread", ctypes.c_ulong, c_void_p, c_void_p)
-    for number in range(1, threads):  # if one fails to start, the others take its share
+    for number in range(threads):
         share = _Share.from_address(pool.shares + _CACHE_LINE * number)
         share.lock, share.pool, share.number = _held_lock(), address, number
-        start_thread(library["worker"], ctypes.addressof(share))
+        if number:  # the first share is the caller's; and if a worker fails to start, the others take its share
+            start_thread(library["worker"], ctypes.addressof(share))
     return Started(library["launch"], address)

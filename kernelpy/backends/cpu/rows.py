@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kernelpy.analysis.effects import buffers
 from kernelpy.backends.cpu.assembly import I64, Function, Operand
-from kernelpy.backends.cpu.chunks import ChunkEmitter
+from kernelpy.backends.cpu.chunks import ChunkEmitter, Context
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
@@ -15,8 +15,8 @@ from kernelpy.ir.nodes import Id, Space, position
 
 
 class RowEmitter(ChunkEmitter):
-    def __init__(self, f: Function, plan: Plan, arguments: Operand, faulted: Operand, scratch: Scratch) -> None:
-        super().__init__(f, plan, arguments, faulted)
+    def __init__(self, f: Function, plan: Plan, context: Context, scratch: Scratch) -> None:
+        super().__init__(f, plan, context)
         self.row_length = f.convert("zext", self.value(plan.program.grid[-1]).scalar, "i64")
         for array in buffers(plan.program.body, Space.LOCAL):
             self.memory.addresses[array] = scratch.reserve(plan.width * array.size * array.dtype.itemsize, array.name)

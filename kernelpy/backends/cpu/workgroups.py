@@ -14,19 +14,19 @@ from collections.abc import Container, Sequence
 from kernelpy.analysis.effects import buffers, escapes, made_by, mentions, written_cells
 from kernelpy.analysis.uniformity import within_workgroup
 from kernelpy.backends.cpu.assembly import I8, I32, Function, Operand, Type
-from kernelpy.backends.cpu.chunks import ChunkEmitter
+from kernelpy.backends.cpu.chunks import ChunkEmitter, Context
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
 from kernelpy.backends.cpu.spellings import element
 from kernelpy.backends.cpu.subgroups import EXCHANGES
-from kernelpy.ir.nodes import Block, Cell, Id, Instr, Space, Statement, Value, instructions, position
+from kernelpy.ir.nodes import Block, Breakable, Cell, Id, Instr, Space, Statement, Value, instructions, position
 from kernelpy.ir.ops import Effect
 
 
 class WorkgroupEmitter(ChunkEmitter):
-    def __init__(self, f: Function, plan: Plan, arguments: Operand, faulted: Operand, scratch: Scratch) -> None:
-        super().__init__(f, plan, arguments, faulted)
+    def __init__(self, f: Function, plan: Plan, context: Context, scratch: Scratch) -> None:
+        super().__init__(f, plan, context)
         assert plan.program.workgroup is not None
         self.workgroup = plan.program.workgroup
         self.scratch = scratch
@@ -95,6 +95,9 @@ class WorkgroupEmitter(ChunkEmitter):
                 if thing in self.per_thread:
                     self.keep(thing, chunk)
         self.mask = None
+
+    def work_per_iteration(self, loop: Breakable) -> int:
+        return super().work_per_iteration(loop) * (1 if self.in_phase else self.chunks)
 
     def due_at(self, check: Instr) -> list[Instr]:
         return [value for value in super().due_at(check) if value in self.at_hand]
