@@ -11,8 +11,9 @@ from hypothesis import HealthCheck, Phase, find, given, settings
 import kernelpy.lang
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Space, instructions
-from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import DTYPES
+from kernelpy.ir.updates import AtomicUpdate
+from kernelpy.lang.operators import BINARY
 from kernelpy.passes.merge_threads import merge_threads
 from kernelpy.testing.programs import check, programs
 from kernelpy.testing.programs.comparison import results_on
@@ -46,6 +47,7 @@ def test_a_batch_has_every_op_that_the_front_end_names(emitted):
     wanted = {op for op in ops.TABLE.values() if op.name.upper() in names} - {ops.RESULT}  # the maths library's
     wanted -= {op for op in wanted if op.rule is ops.Rule.TILE or op in ops.IN_SUBGROUP}  # as docs/testing.md says
     wanted -= {op for op in wanted if op.rule is ops.Rule.MARK}  # no forward kernel has them
+    wanted -= {ops.UPDATE}  # each is a store or an atomic by now
     assert len(wanted) > 70
     assert wanted - {instr.op for instr in emitted} == set()
 
@@ -63,8 +65,14 @@ def test_a_batch_casts_from_and_to_every_dtype(emitted):
 
 def test_a_batch_has_every_atomic_on_global_and_shared_memory(emitted):
     found = {(instr.op, instr.target.space) for instr in emitted if isinstance(instr.target, Buffer)}
-    atomics = [op for op in ops.TABLE.values() if op.effect is Effect.ATOMIC]
-    assert {(op, space) for op in atomics for space in (Space.GLOBAL, Space.SHARED)} - found == set()
+    assert {(op, space) for op in ops.ATOMICS for space in (Space.GLOBAL, Space.SHARED)} - found == set()
+
+
+def test_a_batch_has_atomics_of_every_dtype_and_the_updates_that_hardware_lacks(emitted):
+    updates = [instr for instr in emitted if isinstance(instr.op, AtomicUpdate)]
+    assert {instr.dtype for instr in emitted if instr.op.effect is ops.Effect.ATOMIC} == set(DTYPES)
+    assert {instr.buffer.space for instr in updates} == {Space.GLOBAL, Space.SHARED}
+    assert {instr.op.combine for instr in updates} >= set(BINARY.values()) - {ops.SUB, ops.AND, ops.OR, ops.XOR}
 
 
 def test_a_batch_has_every_kind_of_statement_within_every_other(batch):

@@ -20,7 +20,7 @@ from kernelpy.backends.webgpu import spellings as wgsl
 from kernelpy.backends.webgpu.shader import words
 from kernelpy.ir import ops
 from kernelpy.lang import operators, promotion
-from kernelpy.passes import jumps, merge_threads, unit_steps
+from kernelpy.passes import atomics, jumps, merge_threads, unit_steps
 from kernelpy.testing import ParityError
 from kernelpy.testing.programs import Mismatch, check
 from kernelpy.testing.programs.comparison import is_refusal
@@ -75,6 +75,17 @@ def test_a_fault_in_the_llvm_table(monkeypatch, expect_found, op, spellings, clu
 def test_idle_lanes_that_take_part_in_an_atomic(monkeypatch, expect_found):
     monkeypatch.setattr(cpu_atomics, "_identity", lambda combine, dtype: 1)
     expect_found(r"atomic_add\(tally")
+
+
+@only_on("cpu")
+def test_an_update_that_does_not_try_again(monkeypatch, expect_found):
+    same = atomics._LowerAtomics.have_same_bits
+    monkeypatch.setattr(
+        atomics._LowerAtomics,
+        "have_same_bits",
+        lambda self, x, y: same(self, x, x if getattr(x, "op", None) is ops.ATOMIC_CAS else y),
+    )
+    expect_found(r"tally\d+\[.*\] \*= ")
 
 
 @only_on("cpu")

@@ -1,5 +1,7 @@
 """The intervals hold every value that they should, and few others."""
 
+import functools
+import itertools
 import math
 
 import numpy as np
@@ -106,6 +108,14 @@ def test_doubt_spreads_only_to_what_depends_on_it(body, x, expected):
         ("kp.atomic_exchange(out, i, 1)", True),
         ("kp.atomic_exchange(out, 0, i)", False),
         ("kp.atomic_add(out, 0, 1); kp.atomic_max(out, 0, i)", False),
+        ("out[0] += i; out[0] -= 2", True),
+        ("out[0] *= i + 2", True),
+        ("out[0] <<= i", True),
+        ("out[0] //= i + 1", True),
+        ("out[0] //= i - 7", False),
+        ("out[0] %= i + 2", False),
+        ("out[x[i] - 1] %= i + 2", True),
+        ("out[0] += 1; out[0] *= 2", False),
         ("out[i] = kp.group_scan(i)", True),
     ],
 )
@@ -113,3 +123,22 @@ def test_only_results_that_depend_on_order_are_unknown(body, is_known):
     bounds = bounds_of(body, ints(1, 2, 3), IEEE, np.int32, size=3, workgroup=3)
     assert is_anything(bounds)[0] != is_known
     assert is_loose(bounds)[0] != is_known
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("sign", ["+", "-", "*", "/"])
+def test_the_bounds_of_float_updates_hold_every_order_and_little_else(dtype, sign):
+    x, apply = floats(1.1, -0.7, 3.3, 0.9, 1.7), {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}[sign]
+    body = f"if i == 0: out[0] = 1.5; kp.barrier(); out[0] {sign}= x[i]"
+    (low,), (high,) = bounds_of(body, x, IEEE, dtype, size=1, workgroup=5)
+    results = {
+        float(functools.reduce(lambda old, v: dtype(apply(np.float32(old), v)), order, 1.5))
+        for order in itertools.permutations(x)
+    }
+    assert len(results) > 1
+    assert low <= min(results) and max(results) <= high < low + 200 * np.finfo(dtype).eps
+
+
+def test_a_product_that_overflows_in_some_order_is_unknown():
+    body = "if i == 0: out[0] = 1; kp.barrier(); out[0] *= x[i]"
+    assert is_anything(bounds_of(body, floats(1e30, 1e-30, 1e30), IEEE, np.float32, size=1, workgroup=3))[0]

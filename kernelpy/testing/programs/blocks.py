@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from kernelpy.ir.types import i16, i32, i64, u32
-from kernelpy.testing.programs import cooperation, statements
+from kernelpy.testing.programs import cooperation, statements, updates
 from kernelpy.testing.programs.drafts import lines, optional, suite
 from kernelpy.testing.programs.expressions import Expressions
 from kernelpy.testing.programs.program import Fill
@@ -33,11 +33,13 @@ def _statement(plan: Plan, scope: Scope) -> str:
         statements.jump: 3 * bool(scope.jumps),
         cooperation.contended_atomic: 1.5 * len(scope.tallies),
         cooperation.global_atomics: 0.5 * _has_room(plan),
+        updates.global_updates: 1.5 * _has_room(plan),
         cooperation.tickets: 0.15 * _has_room(plan),
     }
     cooperates = scope.is_converged and plan.workgroup is not None
     if cooperates:
         weights |= {cooperation.group_operation: 4, cooperation.tree_reduction: 1, cooperation.shared_atomics: 1.5}
+        weights |= {updates.shared_updates: 1.5}
     if scope.depth > 0 and plan.statements_left > 0:
         weights |= {_branch: 5, _helper: 2, _unrolled_loop: 0.7}
         if not plan.is_elementwise:
@@ -167,9 +169,9 @@ def _exchange(plan: Plan, scope: Scope) -> str:
 
 
 def _shared_tally(plan: Plan, scope: Scope) -> str:
-    dtype, length = plan.dtype(cooperation.ATOMIC_TYPES), min(plan.pick(1, 3, 8), plan.group_threads)
+    dtype, length = plan.dtype(), min(plan.pick(1, 3, 8), plan.group_threads)
     table = Table(plan.shared(dtype, length), dtype, plan.deciding, (), (str(length),))
-    tally, write = Tally(table, plan.pick(*cooperation.commuting_atomics(dtype))), Expressions(plan, scope, 1)
+    tally, write = Tally(table, cooperation.commuting(plan, dtype, may_round=False)), Expressions(plan, scope, 1)
     inner = replace(_between_barriers(scope), tallies=(tally,))
     return lines(
         suite(f"if t < {length}", f"{table.name}[t] = {write.small(dtype) if dtype.is_float else write.value(dtype)}"),

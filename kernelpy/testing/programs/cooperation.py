@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from kernelpy.ir.types import DType, bool_, f32, f64, i32, i64, u32, u64
+from kernelpy.ir.types import DType, bool_, i32, i64, u32
 from kernelpy.testing.programs.drafts import lines, optional, suite
 from kernelpy.testing.programs.expressions import Expressions
 from kernelpy.testing.programs.program import Fill, Grade
-from kernelpy.testing.programs.promotion import INTEGERS
+from kernelpy.testing.programs.promotion import FLOATS, INTEGERS
 from kernelpy.testing.programs.scopes import Plan, Scope, Tally
 from kernelpy.testing.programs.statements import traced, update
+from kernelpy.testing.programs.updates import commuting_operators, contended_update
 
-ATOMIC_TYPES = (i32, u32, i64, u64, f32, f64)
+ATOMIC_TYPES = (*INTEGERS, *FLOATS)
+SUMS = ("add", "+=")
 
 
 def commuting_atomics(dtype: DType) -> tuple[str, ...]:
     return ("add", "add", "min", "max", *("and", "or", "xor") * dtype.is_integer)
+
+
+def commuting(plan: Plan, dtype: DType, *, may_round: bool) -> str:
+    """An atomic function or an operator for a tally. A sum of many halves is never exact."""
+    options = commuting_operators(dtype) if dtype is bool_ or plan.chance(0.5) else commuting_atomics(dtype)
+    return plan.pick(*(each for each in options if may_round or not (dtype.is_half and each in SUMS)))
 
 
 def _tally_operand(plan: Plan, scope: Scope, tally: Tally) -> str:
@@ -32,6 +40,8 @@ def _tally_operand(plan: Plan, scope: Scope, tally: Tally) -> str:
 
 def contended_atomic(plan: Plan, scope: Scope) -> str:
     tally = plan.pick(*scope.tallies)
+    if tally.atomic.endswith("="):
+        return contended_update(plan, scope, tally.table, tally.atomic)
     place = f"{tally.table.name}, ({Expressions(plan, scope).indices(tally.table)})"
     return f"kp.atomic_{tally.atomic}({place}, {_tally_operand(plan, scope, tally)})"
 

@@ -120,6 +120,14 @@ def _as_generators(source: str) -> ast.Module:
                 return ast.Yield(ast.Tuple([ast.Constant(node.func.attr), *node.args], ast.Load()))
             return ast.YieldFrom(node) if getattr(node.func, "id", None) in functions else node
 
+        def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST | list[ast.AST]:
+            """An update is atomic, so other threads must not run between its load and its store."""
+            self.generic_visit(node)
+            if not any(isinstance(inner, ast.Yield) for inner in ast.walk(node.value)):
+                return node
+            operand = ast.Assign([ast.Name("_operand", ast.Store())], node.value)
+            return [operand, ast.AugAssign(node.target, node.op, ast.Name("_operand", ast.Load()))]
+
         def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
             assert node.value is not None
             return ast.Assign([node.target], ast.Call(node.annotation, [self.visit(node.value)], []))

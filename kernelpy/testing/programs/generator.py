@@ -11,7 +11,7 @@ import numpy as np
 from kernelpy.ir.types import DTYPES, f32, f64, i32, u32
 from kernelpy.testing.programs import smooth
 from kernelpy.testing.programs.blocks import block
-from kernelpy.testing.programs.cooperation import ATOMIC_TYPES, commuting_atomics
+from kernelpy.testing.programs.cooperation import SUMS, commuting
 from kernelpy.testing.programs.drafts import Draft, lines, optional, suite
 from kernelpy.testing.programs.expressions import HELPERS, Expressions
 from kernelpy.testing.programs.program import Fill, Grade, Program
@@ -130,9 +130,10 @@ def _declare_outputs(plan: Plan, scope: Scope) -> tuple[Scope, list[str]]:
 def _tallies(plan: Plan) -> tuple[Tally, ...]:
     if plan.chance(0.85 if plan.is_elementwise else 0.5):
         return ()
-    dtype, shape = plan.argument_type(ATOMIC_TYPES), plan.pick((1,), (7,), (40,), (3, 5))
-    atomic = plan.pick(*commuting_atomics(dtype))
-    grade = Grade.BOUNDED if dtype.is_float and atomic == "add" and plan.chance(0.5) else plan.deciding
+    dtype, shape = plan.argument_type(), plan.pick((1,), (7,), (40,), (3, 5))
+    may_round = dtype.is_float and plan.chance(0.5)
+    atomic = commuting(plan, dtype, may_round=may_round)
+    grade = Grade.BOUNDED if may_round and atomic in (*SUMS, "*=") else plan.deciding
     name = plan.array("tally", dtype, shape, Fill.SMALL if dtype.is_float else Fill.VARIED, grade)
     return (Tally(Table(name, dtype, grade, (), tuple(map(str, shape))), atomic),)
 

@@ -44,7 +44,7 @@ class Tally:
     """A table that threads contend for. All apply one atomic, so that their order does not matter."""
 
     table: Table
-    atomic: str
+    atomic: str  # such as "add" or "+="
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,8 @@ class _Writer:
 
     def store(self, scope: _Scope) -> str:
         slot, value = self.pick("0", "1", self.below(scope, _SLOTS)), self.value(scope, 1)
-        atomic = f"kp.atomic_add(bins, {self.below(scope, 4)}, {value})"
+        place = self.below(scope, 4)
+        atomic = self.pick(f"kp.atomic_add(bins, {place}, {value})", f"bins[{place}] {self.pick('+=', '-=')} {value}")
         return str(self.pick(atomic, *(f"out[me, {slot}] {sign} {value}" for sign in ("=", "=", "+=", "-="))))
 
     def jump(self, scope: _Scope) -> str:
@@ -166,7 +167,8 @@ class _Writer:
         if operation:
             return f"{target} = 0.5 * {target} + squash(0.2 * kp.{operation}({value}))"
         name, threads = self.name("mail"), math.prod(self.workgroup)
-        send = f"{name}[t] = {value}", "kp.barrier()", f"kp.atomic_add({name}, t // 2, {target})", "kp.barrier()"
+        add = self.pick(f"kp.atomic_add({name}, t // 2, {target})", f"{name}[t // 2] += {target}")
+        send = f"{name}[t] = {value}", "kp.barrier()", add, "kp.barrier()"
         receive = f"out[me, 2] += {name}[{self.below(scope, threads)}]"
         return lines(f"{name} = kp.shared({threads}, T)", *send, receive, "kp.barrier()")
 
