@@ -13,11 +13,9 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    """Only `fuzz` needs Hypothesis, which is an extra."""
+    """Only `fuzz` needs Hypothesis, which is slow to import."""
     if name != "fuzz":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        from kernelpy.testing.fuzzing import fuzz
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("fuzz needs Hypothesis: pip install hypothesis", name=error.name) from error
+    from kernelpy.testing.fuzzing import fuzz
+
     return fuzz

@@ -22,7 +22,7 @@ MODULES = """
     tensor tensor.distributed tensor.nn tensor.optim tensor.random
 """.split()
 COMMANDS = ["kernelpy", "kernelpy.testing.programs"]
-OPTIONAL = ["hypothesis", "jax", "mpi4py", "torch"]
+OPTIONAL = ["jax", "mpi4py", "torch"]
 
 # Only the library makes these, so their constructors are not public.
 NOT_CONSTRUCTED = """

@@ -12,7 +12,8 @@ import tempfile
 import venv
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.release.pages import README, ROOT, python_blocks
+
 PROGRAM = Path(__file__).with_name("user_program.py")
 INSTALLED = ("kernelpy", "tensor", "pytest_kernelpy.py")
 
@@ -62,6 +63,8 @@ def check(route, folder):
     if missing := [name for name in {*files, *markers} if not Path(packages, name).exists()]:
         sys.exit(f"{route}: these were not installed: {', '.join(sorted(missing))}")
 
+    (folder / "readme.py").write_text("".join(python_blocks(README).values()), "utf-8")
+    run(python, "readme.py", cwd=folder)
     shutil.copy(PROGRAM, folder)
     run(python, "-m", "kernelpy", cwd=folder)
     for line in run(python, PROGRAM.name, "cpu", "webgpu", cwd=folder):

@@ -218,14 +218,5 @@ def test_a_device_that_lacks_a_type_is_passed_over_aloud_unless_it_was_named(mon
         check_parity(grow, 1, args, devices=[narrow])
 
 
-def test_only_fuzz_needs_hypothesis():
-    text = """
-        import sys
-        sys.modules["hypothesis"] = None
-        from kernelpy.testing import check_parity
-        try:
-            from kernelpy.testing import fuzz
-        except ImportError as error:
-            print(error)
-    """
-    assert run_python(text) == "fuzz needs Hypothesis: pip install hypothesis"
+def test_only_fuzz_imports_hypothesis():
+    assert run_python("import sys, kernelpy.testing; print('hypothesis' in sys.modules)") == "False"
