@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
+from tests.support.devices import require
 from tests.support.values import assert_same, counting, ints, small_numbers
 
 COUNT = 37
@@ -181,3 +182,25 @@ def test_an_integer_vector_indexes_an_array_and_prints(device, capsys):
     assert capsys.readouterr().out == expected == f"{v} 5 {kp.diag(v / 2):.1f}\n"
     with pytest.raises(IndexError, match="index 2 is out of range for a vec2"):
         kernel[1](2 * counting(2, 3), ints(1, 2), device=device)
+
+
+def lengths_and_inverse(m):
+    return kp.norm(m[0]), *kp.normalize(m[0]), *kp.inverse(m).flat
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(kp.f16, 200), (kp.f32, 1e30), (kp.f64, 1e200)], ids=str)
+def test_squares_and_determinants_beyond_the_type_do_not_spoil_a_result_within_it(device, dtype, size):
+    @kp.kernel
+    def apply(matrices, out):
+        i = kp.global_id()
+        for k, value in enumerate(lengths_and_inverse(kp.mat3(matrices[i]))):
+            out[i, k] = value
+
+    require(device, dtype)
+    m, sizes = np.array([[3, 4, 12], [1, 7, 2], [5, 1, 1]]), [size, 1, 1 / size]
+    matrices, out = np.array([m * s for s in sizes], dtype.dtype), np.zeros((3, 13), dtype.dtype)
+    expected = [[13 * s, *m[0] / 13, *np.linalg.inv(m).flat / np.float64(s)] for s in sizes]
+    apply[3](matrices, out, device=device)
+    tolerance = 8 * np.finfo(dtype.dtype).eps
+    np.testing.assert_allclose(out, expected, tolerance)
+    np.testing.assert_allclose([lengths_and_inverse(kp.mat3(each)) for each in matrices], expected, tolerance)

@@ -7,12 +7,15 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from kernelpy.ir.types import f32
 from kernelpy.lang.intrinsics import maths
-from kernelpy.lang.intrinsics.derivatives import flat_at_zero
-from kernelpy.lang.scalars import describe
-from kernelpy.lang.tracer import intrinsic
+from kernelpy.lang.intrinsics.derivatives import detach, flat_at_zero
+from kernelpy.lang.scalars import Scalar, cast, describe
+from kernelpy.lang.tracer import intrinsic, is_tracing
 from kernelpy.lang.vector_types import vec3
-from kernelpy.lang.vectors import Compound, Matrix, Vector, mistake, of_shape, product
+from kernelpy.lang.vectors import Compound, Matrix, Vector, each, mistake, of_shape, product
 
 Rows = Sequence[Sequence[Any]]
 
@@ -56,15 +59,20 @@ def outer(a: Any, b: Any) -> Any:
 
 @intrinsic
 def norm(x: Any) -> Any:
-    """The root of the sum of the squares of the components. Unlike `kp.hypot(*x)`, it overflows where they do."""
-    components = map(maths.as_float, _taken("norm", x, Compound).flat)
-    return flat_at_zero(maths.sqrt(functools.reduce(operator.add, (number * number for number in components))))
+    """The root of the sum of the squares of the components. It overflows or underflows only if the result does."""
+    x = maths.as_float(_taken("norm", x, Compound))
+    wide = _widened(x)
+    down, up = _scales(wide)
+    return _like(x, flat_at_zero(_length(wide * down) * up))
 
 
 @intrinsic
 def normalize(v: Any) -> Any:
     """`v / norm(v)`."""
-    return maths.divide(_taken("normalize", v, Vector), norm(v))
+    v = maths.as_float(_taken("normalize", v, Vector))
+    wide = _widened(v)
+    scaled = wide * _scales(wide)[0]
+    return _like(v, maths.divide(scaled, flat_at_zero(_length(scaled))))
 
 
 @intrinsic
@@ -83,15 +91,50 @@ def trace(m: Any) -> Any:
 @intrinsic
 def determinant(m: Any) -> Any:
     """By cofactors along the first row."""
-    return _determinant(_square("determinant", m))
+    m = _square("determinant", m)
+    return _like(m, _determinant(_widened(m)))
 
 
 @intrinsic
 def inverse(m: Any) -> Any:
-    """By cofactors, without pivoting, so the determinant must be within the range of the type."""
+    """By cofactors, without pivoting. If the determinant is near the ends of the type, each row is scaled first."""
     m = maths.as_float(_square("inverse", m))
-    adjugate = m._make([[_cofactor(m, row, column) for row in range(len(m))] for column in range(len(m))])
-    return maths.divide(adjugate, product(m[0], adjugate[:, 0]))
+    wide = _widened(m)
+    with np.errstate(all="ignore"):
+        size = maths.abs(_determinant(wide))
+    least = wide.dtype.max**-0.75
+    is_safe = (least < size) & (size < 1 / least)
+    scales = [1 if is_safe is True else maths.where(is_safe, 1, _scales(row)[0]) for row in wide]
+    scaled = wide._make([row * scale for row, scale in zip(wide, scales, strict=True)])
+    adjugate = m._make([[_cofactor(scaled, row, column) for row in range(len(m))] for column in range(len(m))])
+    rows = maths.divide(adjugate, product(scaled[0], adjugate[:, 0]))
+    return _like(m, m._make([row * row._make(scales) for row in rows]))
+
+
+def _widened(x: Any) -> Any:
+    return x.astype(f32) if x.dtype.is_half else x
+
+
+def _like(x: Any, result: Any) -> Any:
+    """Rounds what was computed from `_widened(x)`."""
+    return (
+        each(functools.partial(cast, dtype=x.dtype) if is_tracing() else x.dtype, result) if x.dtype.is_half else result
+    )
+
+
+def _length(x: Any) -> Any:
+    return maths.sqrt(functools.reduce(operator.add, (number * number for number in x.flat)))
+
+
+def _scales(x: Any) -> tuple[Any, Any]:
+    """A power of two that brings the largest component near 1, and its reciprocal. Scaling by them is exact."""
+    if not isinstance(x.flat[0], Scalar | np.generic):
+        return 1, 1  # literals are computed in double precision
+    dtype, word = x.dtype, x.dtype.signed
+    one, infinity, least = (int(dtype(n).view(word.dtype)) for n in (1, np.inf, np.finfo(dtype.dtype).tiny))
+    exponents = (maths.bitcast(number, word) & infinity for number in detach(x.flat))
+    exponent = maths.clip(maths.max(*exponents), least, 2 * one - least)
+    return maths.bitcast(2 * one - exponent, dtype), maths.bitcast(exponent, dtype)
 
 
 def _determinant(rows: Rows) -> Any:
