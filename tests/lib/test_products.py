@@ -229,3 +229,12 @@ def test_attention_takes_huge_scores(device):
 def test_bad_operands_are_refused(call, error, message):
     with pytest.raises(error, match=message):
         call(whole((2, 3)))
+
+
+@only_on("cpu", "cuda")
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_product_over_millions_of_terms_keeps_its_digits(device, rows):
+    """Equal terms are the worst case. Summed in one sequence, these would be wrong by several percent."""
+    depth = 4_000_000
+    a, b = np.full((rows, depth), 0.1, np.float32), np.ones((depth, 5), np.float32)
+    np.testing.assert_allclose(kp.lib.matmul(a, b, device=device), depth / 10, 5e-4)

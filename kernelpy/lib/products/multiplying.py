@@ -15,6 +15,7 @@ from kernelpy.lib.teams import ceil_div
 Epilogue = Callable[..., Any]
 
 _MOST_KERNELS = 256
+_MOST_SHARE = 1 << 15  # a part is summed in sequence, so this bounds the rounding error
 
 
 class Method(Protocol):
@@ -38,9 +39,11 @@ class Method(Protocol):
 
 
 def split(job: Job, method: Method) -> tuple[int, int]:
-    """The parts of the depth, and the length of each. Too few blocks to fill the device need several."""
+    """The parts of the depth, and the length of each. A long depth needs several, as do too few blocks."""
     down, across = method.blocks(job.m, job.n)
     parts = max(1, min(job.at_once // (job.batch * down * across), job.k // method.least_share))
+    if job.dtype is not kp.f64:
+        parts = max(parts, ceil_div(job.k, _MOST_SHARE))
     share = max(1, ceil_div(ceil_div(job.k, parts), method.depth)) * method.depth
     return max(1, ceil_div(job.k, share)), share
 
