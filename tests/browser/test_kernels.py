@@ -45,6 +45,22 @@ def test_a_page_runs_kernels_and_keeps_their_state(page):
     assert page(in_order) == [8, 7, 12, 0, 3]
 
 
+def test_updates_from_many_threads_are_atomic(page):
+    @kp.kernel
+    def tally(x, counts, products):
+        value = x[kp.global_id()]
+        counts[value] += 1
+        products[value] *= -1
+
+    x = kp.zeros(301, kp.i32)
+    with kp.capture(for_export=True) as graph:
+        counts, products = kp.zeros(3, kp.u8), kp.lib.map(lambda zero: zero + 1, kp.zeros(3), dtype=kp.f32)
+        tally[301](x, counts, products)
+    kp.export(graph, to=page.folder, inputs={"x": x}, outputs={"counts": counts, "products": products})
+    results = page.run(x=[k % 3 for k in range(301)])
+    assert (results["counts"].tolist(), results["products"].tolist()) == ([101, 100, 100], [-1, 1, 1])
+
+
 def test_mistakes_have_clear_messages(page):
     export_pick(page.folder)
     for call, message in [

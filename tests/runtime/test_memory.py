@@ -179,7 +179,8 @@ def test_a_cpu_launch_with_no_memory_for_its_local_arrays_raises(device):
         def greedy(x):
             own = kp.local(1 << 16, kp.i32)
             own[x[0]] = 1
-            x[1] = own[x[1]]
+            if kp.global_id() == 0:
+                x[1] = own[x[1]]
 
         x = np.zeros(2, np.int32)
         greedy[0](x)
