@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import operator
 import os
+import sys
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from kernelpy.backends.device import Bytes, Device, Replay, Step
 from kernelpy.backends.gpu import log
@@ -49,8 +52,18 @@ class GpuDevice(Device):
         self._serial_numbers = itertools.chain.from_iterable(itertools.repeat(range(1, 2**32)))
         self._unheard: dict[int, tuple[str, Sequence[Site]]] = {}  # kernels that may have written to the log
         self._unwatched: dict[int, tuple[str, Sequence[Site]]] = {}  # those that another library's graph replays
+        atexit.register(self._report_unread)
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", guard))
+            os.register_at_fork(after_in_child=lambda: self._disown(guard))
+
+    def _disown(self, guard: Any) -> None:
+        self._lock = guard
+        atexit.unregister(self._report_unread)
+
+    def _report_unread(self) -> None:
+        """Python prints what this raises. After Ctrl-C it does not wait, since a kernel may be what was stuck."""
+        if (self._unheard or self._unwatched) and not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            self.synchronize()
 
     def synchronize(self) -> None:
         super().synchronize()
