@@ -1,6 +1,7 @@
 """`--nvrtc=sm_80,sm_90a` also compiles, for CUDA, every kernel that runs on `reference`. It needs no GPU.
 
-It fails a kernel that NVRTC refuses, or whose PTX could read stale data.
+It fails a kernel that NVRTC refuses, whose PTX could read stale data, or whose tiles need more shared memory than that
+architecture has.
 """
 
 import hashlib
@@ -10,9 +11,12 @@ from collections import defaultdict
 
 import pytest
 
+from kernelpy.backends.cuda import emitter
 from tests.support.launches import on_each_specialisation
 
-_compiled = set()  # hashes of source texts
+_compiled = set()  # hashes of architectures with source texts
+# The most that a workgroup can have, by compute capability, from the CUDA programming guide.
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 
 
 def pytest_addoption(parser):
@@ -27,26 +31,35 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     def compile_for_cuda(kernel, specialisation):
-        _compile(specialisation.source("cuda"), kernel._options["fast_math"], config.option.nvrtc)
+        for architecture in config.option.nvrtc:
+            _compile(source_for(specialisation.translation, architecture), kernel._options["fast_math"], architecture)
 
     if config.option.nvrtc:
         on_each_specialisation(config, compile_for_cuda)
 
 
-def _compile(source, fast_math, architectures):
-    digest = hashlib.sha256(source.encode()).hexdigest()
+def source_for(translation, architecture):
+    """What a GPU of this architecture would be given."""
+    capability = int(re.sub(r"\D", "", architecture))
+    room = SHARED_KIB[capability] << 10
+    source = emitter.emit(translation, room if capability >= 80 else 0)
+    if source.pipeline and source.dynamic_shared_bytes > room:
+        pytest.fail(f"{architecture} has {room} bytes of shared memory, too few for:\n{source.printed.text}")
+    return source.printed.text
+
+
+def _compile(source, fast_math, architecture):
+    digest = hashlib.sha256(f"{architecture} {source}".encode()).hexdigest()
     if digest in _compiled:
         return
-    emitter = importlib.import_module("kernelpy.backends.cuda.emitter")
-    for architecture in architectures:
-        flags = f"--gpu-architecture={architecture}", *emitter.options(fast_math)
+    flags = f"--gpu-architecture={architecture}", *emitter.options(fast_math)
+    ptx, log = run_nvrtc(source, flags)
+    while ptx is None:
+        if not (flags := emitter.options_after_failure(flags, log)):
+            pytest.fail(f"NVRTC refuses this for {architecture}:\n{source}\n{log}", pytrace=False)
         ptx, log = run_nvrtc(source, flags)
-        while ptx is None:
-            if not (flags := emitter.options_after_failure(flags, log)):
-                pytest.fail(f"NVRTC refuses this for {architecture}:\n{source}\n{log}", pytrace=False)
-            ptx, log = run_nvrtc(source, flags)
-        if stale := read_non_coherently(source, ptx) & written(source):
-            pytest.fail(f"NVRTC reads {stale} with ld.global.nc, though this writes it:\n{source}", pytrace=False)
+    if stale := read_non_coherently(source, ptx) & written(source):
+        pytest.fail(f"NVRTC reads {stale} with ld.global.nc, though this writes it:\n{source}", pytrace=False)
     _compiled.add(digest)
 
 
@@ -108,4 +121,4 @@ def pytest_testnodedown(node):
 def pytest_terminal_summary(terminalreporter, config):
     if config.option.nvrtc:
         terminalreporter.section("NVRTC")
-        terminalreporter.line(f"compiled {len(_compiled)} kernels for {', '.join(config.option.nvrtc)}")
+        terminalreporter.line(f"compiled {len(_compiled)} kernels in all, for {', '.join(config.option.nvrtc)}")
