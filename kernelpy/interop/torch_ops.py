@@ -13,6 +13,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from kernelpy.interop.flat import flattened
 from kernelpy.interop.op import KernelOp, Outputs
 from kernelpy.ir.types import as_dtype
 from kernelpy.lang.guards import constant_key
+from kernelpy.runtime.arrays.lenders import DroppedGradientError
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.tuning.autotune import TunedKernel
 
@@ -92,12 +94,12 @@ class _Operators:
         saved, (ints, floats, kinds) = list(context.saved_tensors), context.others
         results, tensors = saved[: len(grads)], saved[len(grads) :]
         wanted = [at for at, is_needed in enumerate(context.needs_input_grad[0]) if is_needed]
+        found = None
         if self._op.backward and torch.is_grad_enabled():  # so that autograd follows it, for a second derivative
-            given = self._given(grads, results, wanted, tensors, ints, floats, kinds)
-            found = [
-                grad if grad.requires_grad else _Final.apply(grad, self._op.name, *tensors, *grads) for grad in given
-            ]
-        else:
+            with suppress(DroppedGradientError):  # it makes plain launches, so it has none
+                given = self._given(grads, results, wanted, tensors, ints, floats, kinds)
+                found = [x if x.requires_grad else _Final.apply(x, self._op.name, *tensors, *grads) for x in given]
+        if found is None:
             found = self._backward(grads, results, wanted, tensors, ints, floats, kinds)
         gradients = dict(zip(wanted, found, strict=True))
         return [gradients.get(at) for at in range(len(tensors))], *context.nothing

@@ -166,3 +166,18 @@ def test_reshaped_and_transposed_views_are_numpys(device, view):
 def test_a_view_that_cannot_exist_is_refused(view):
     with pytest.raises(ValueError):
         view(kp.zeros((2, 3)))
+
+
+def test_comparisons_and_conversions_have_numpy_s_meaning(device):
+    x, same = (kp.asarray([[0.0, 2.5, np.nan]], device=device) for _ in range(2))
+    assert_same(x == same, [[True, True, False]])
+    assert_same(x != x, [[False, False, True]])
+    assert_same(np.float32(2.5) == x, [[False, True, False]])
+    assert_same(x != [0, 1, 2], [[False, True, True]])
+    assert kp.lib.max(x[0, :1]) == 0
+    assert (bool(x[0, 0]), bool(x[0, 1]), int(x[0, 1]), float(x[0, 1])) == (False, True, 2, 2.5)
+    assert 2.5 in x[0]
+    for convert, error in ((bool, ValueError), (int, TypeError), (float, TypeError)):
+        with pytest.raises(error):
+            convert(x)
+    assert {x: 1, same: 2}[same] == 2

@@ -70,13 +70,48 @@ def test_a_repeated_launch_takes_the_shortcut(place, monkeypatch):
 
 def test_a_tensor_that_requires_grad_is_only_read(device, place):
     x, out = torch.nn.Parameter(counting(place)), counting(place)
-    for _ in range(2):
-        double[6, 8](x, out, device=device)
-        with pytest.raises(ValueError, match="writes out, which requires grad"):
-            double[6, 8](x, counting(place).requires_grad_(), device=device)
+    with torch.no_grad():
+        for _ in range(2):
+            double[6, 8](x, out, device=device)
+            with pytest.raises(ValueError, match="writes out, which requires grad"):
+                double[6, 8](x, counting(place).requires_grad_(), device=device)
+        with pytest.raises(ValueError, match="requires grad"):
+            kp.lib.map(abs, out, out=x, device=device)
     assert torch.equal(out, 2 * x)
-    with pytest.raises(ValueError, match="requires grad"):
-        kp.lib.map(abs, out, out=x, device=device)
+
+
+def test_a_launch_that_would_drop_a_gradient_is_refused_on_every_path(device, place):
+    x, out, gradient = torch.nn.Parameter(counting(place)), counting(place), counting(place)
+    kernel = kp.kernel(double.python_function)
+    tuned = kp.autotune(workgroup=[(1, 1)])(kp.kernel(double.python_function))
+    launches = [
+        lambda x: kernel[6, 8](x, out, device=device),
+        lambda x: tuned[6, 8](x, out, device=device),
+        lambda x: kp.vjp(kernel)[6, 8](x, out, grads={"out": counting(place), "x": gradient}, device=device),
+        lambda x: kp.lib.sum(x, device=device),
+        lambda x: kp.lib.map(abs, x, out=out, device=device),
+    ]
+    for launch in launches:
+        for _ in range(2):  # the second time, there is a shortcut for this very tensor
+            with pytest.raises(ValueError, match=r"requires grad.*torch_op.*detach\(\).*no_grad\(\)"):
+                launch(x)
+            launch(x.detach())
+            with torch.no_grad():
+                launch(x)
+
+
+def test_the_body_of_an_autograd_function_may_launch(place):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            double[6, 8](x, out := torch.empty_like(x))
+            return out
+
+        backward = forward
+
+    x = counting(place).requires_grad_()
+    (Double.apply(x) * x).sum().backward()
+    assert torch.equal(x.grad, 4 * x)
 
 
 def test_autograd_notices_that_a_saved_tensor_was_written(place):
@@ -131,12 +166,12 @@ def test_a_tensor_that_is_not_plain_memory_is_refused(make, message):
 
 
 def test_the_library_and_asarray_take_tensors(device, place):
-    x, out = counting(place).requires_grad_(), counting(place)
+    x, out = counting(place), counting(place)
     expected = counting().numpy()
     assert_same(kp.lib.sum(x, 1, device=device), expected.sum(1))
     assert kp.lib.map(lambda a, b: a + b, x, x[0], out=out, device=device) is out
     assert_same(out.cpu().numpy(), expected + expected[0])
-    assert_same(kp.asarray(x.bfloat16().T, device=device), kp.bf16(expected.T))
+    assert_same(kp.asarray(x.requires_grad_().bfloat16().T, device=device), kp.bf16(expected.T))
 
 
 def test_the_host_is_borrowed_without_a_copy_and_asarray_copies_it():

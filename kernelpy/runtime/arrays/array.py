@@ -122,8 +122,24 @@ class Array:
             raise TypeError("a 0-d array has no length")
         return self.shape[0]
 
+    # These have NumPy's meaning, so they wait for the device and copy the elements to the host.
+
     def __bool__(self) -> bool:
         return bool(self.numpy())
+
+    def __int__(self) -> int:
+        return int(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy())
+
+    def __eq__(self, other: object) -> Any:
+        return self.numpy() == other
+
+    def __ne__(self, other: object) -> Any:
+        return self.numpy() != other
+
+    __hash__ = object.__hash__  # so that an array can key a dict, as a tensor of PyTorch can
 
     # The class also annotates a kernel's parameter, and there an element is a number, which can be assigned.
     if TYPE_CHECKING:
@@ -271,6 +287,8 @@ def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | N
 
     Arrays keep their dtype. Python floats become f32 and Python ints i32, or i64 if they do not fit.
     """
+    if lender := lender_of(type(data)):
+        data = lender.detached(data)
     with suppress(*[BufferError] * hasattr(data, "__array__")):  # what cannot be viewed may still be copied
         data = unwrapped(data)
     if isinstance(data, Array):

@@ -22,6 +22,10 @@ _REMEMBERED = 4096
 _READ_ONLY = "is read-only; pass a copy"
 
 
+class DroppedGradientError(ValueError):
+    """Autograd would not see the launch."""
+
+
 class Lender:
     """Any library that has DLPack."""
 
@@ -33,6 +37,10 @@ class Lender:
 
     def why_read_only(self, array: Any) -> str:
         return "is a JAX array, and so immutable; write to another kind of array" if _is_of_jax(array) else _READ_ONLY
+
+    def detached(self, array: Any) -> Any:
+        """The same memory, with no gradient to lose."""
+        return array
 
     def announce_write(self, array: Any) -> None:
         pass
@@ -71,7 +79,12 @@ class _Torch(Lender):
             address, shape, strides = array.data_ptr(), array.shape, array.stride()
         except RuntimeError as error:
             raise BufferError(f"this tensor is not a strided view of memory ({error})") from None
-        form = self._form(shape, strides, array.dtype, array.device, address % PACK_BYTES, array.requires_grad)
+        if (requires_grad := array.requires_grad) and self._torch.is_grad_enabled():
+            raise DroppedGradientError(
+                "this tensor requires grad, and autograd cannot follow a plain launch; make the kernel an op with "
+                "kp.interop.torch_op, or else pass the tensor's detach() or launch under torch.no_grad()"
+            )
+        form = self._form(shape, strides, array.dtype, array.device, address % PACK_BYTES, requires_grad)
         if array.is_neg():
             raise BufferError("this tensor is negated lazily; pass its .resolve_neg()")
         if not address and form.size:
@@ -88,6 +101,9 @@ class _Torch(Lender):
 
     def why_read_only(self, array: Any) -> str:
         return "requires grad, and autograd cannot follow a kernel; pass its .detach(), or make the kernel an op"
+
+    def detached(self, array: Any) -> Any:
+        return array.detach() if array.requires_grad else array
 
     def announce_write(self, array: Any) -> None:
         """So that autograd refuses a backward pass that had saved the old contents."""
