@@ -139,7 +139,8 @@ class Device(ABC):
 
     def __init__(self, name: str, adapter: str, driver: str, limits: Mapping[str, int], *, is_software: bool) -> None:
         self.name = name
-        self.info = {"adapter": adapter, "driver": driver, "limits": dict(limits)}
+        guaranteed = {"guaranteed_workgroup_threads": limits["workgroup_threads"]}  # whatever the kernel
+        self.info = {"adapter": adapter, "driver": driver, "limits": guaranteed | dict(limits)}
         self.is_software = is_software
         self.launches = 0
         self._usage = Usage()

@@ -102,6 +102,8 @@ def _backend(kind: str) -> ModuleType:
     except ModuleNotFoundError as error:
         package = str(error.name).partition(".")[0]
         raise DeviceError(f"{kind} needs {package}: pip install {package}") from error
+    except (ImportError, OSError, RuntimeError) as error:  # as when a native library is missing or damaged
+        raise DeviceError(f"{kind} could not load a library that it needs: {error}") from error
 
 
 def _open(kind: str, index: int) -> Device:

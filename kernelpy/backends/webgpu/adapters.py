@@ -31,7 +31,11 @@ def _all() -> list[Any]:
         type = adapter.info["adapter_type"]
         return _TYPES.index(type if type in _TYPES else "Unknown"), _APIS.index(adapter.info["backend_type"])
 
-    return sorted((each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["backend_type"] in _APIS), key=rank)
+    try:
+        found = wgpu.gpu.enumerate_adapters_sync()
+    except (OSError, RuntimeError) as error:
+        raise DeviceError(f"wgpu could not list the adapters ({error}); {_INSTALL}") from error
+    return sorted((each for each in found if each.info["backend_type"] in _APIS), key=rank)
 
 
 def _matching(kind: str, only_api: str | None, api: str | None = None, name: str | None = None) -> list[Any]:

@@ -10,6 +10,8 @@ from weakref import WeakSet
 import wgpu
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+from kernelpy.backends.webgpu import failures
+
 MAX_ARGUMENT_BYTES = 16 << 10
 _RING_BYTES = 128 << 10
 _MAX_DISPATCHES = 64  # the GPU idles while the first are gathered
@@ -24,8 +26,8 @@ _Dispatch = tuple[Any, Any, int, int, tuple[int, ...]]
 class Batch:
     """Each dispatch finds its arguments at its own offset in one uniform buffer."""
 
-    def __init__(self, device: Any) -> None:
-        self._device = device
+    def __init__(self, device: Any, name: str) -> None:
+        self._device, self._name = device, name
         self._alignment = device.limits["min-uniform-buffer-offset-alignment"]
         self._widest = device.limits["max-compute-workgroups-per-dimension"]
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
@@ -76,12 +78,15 @@ class Batch:
         if self._recording is not None:
             self._recording += [self._restoring(arguments), *commands] if arguments else commands
             return
-        encoder = self._device.create_command_encoder()
-        for command in commands:
-            command(encoder)
-        if arguments:
-            self._device.queue.write_buffer(self.uniform, 0, arguments)
-        self._device.queue.submit([encoder.finish()])
+        try:
+            encoder = self._device.create_command_encoder()
+            for command in commands:
+                command(encoder)
+            if arguments:
+                self._device.queue.write_buffer(self.uniform, 0, arguments)
+            self._device.queue.submit([encoder.finish()])
+        except wgpu.GPUError as error:
+            raise failures.translated(self._name, "submit its launches", error) from error
 
     def record(self, work: Callable[[], None]) -> Sequence[Command]:
         """What `work` would have submitted, for `replay`."""

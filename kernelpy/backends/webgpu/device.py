@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +16,7 @@ from kernelpy.backends.gpu.log import LOG_BYTES
 from kernelpy.backends.memory_pool import Block, Pool
 from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import Stopwatch
-from kernelpy.backends.webgpu import adapters, capabilities, emitter, sharing, timestamps
+from kernelpy.backends.webgpu import adapters, capabilities, emitter, failures, sharing, timestamps
 from kernelpy.backends.webgpu.batch import Batch
 from kernelpy.backends.webgpu.launchers import launcher, raw_launcher
 from kernelpy.backends.webgpu.pipeline import Pipeline
@@ -53,7 +51,7 @@ class WebGpuDevice(GpuDevice):
         driver = f"{info['backend_type']}, {info['description']}"
         super().__init__(name, info["device"], driver, limits, _fork_guard, is_software=info["adapter_type"] == "CPU")
         self._dialect = capabilities.dialect_of(self._device.adapter, self._features, limits["shared_bytes"])
-        self._batch = Batch(self._device)
+        self._batch = Batch(self._device, name)
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
         self._pool = Pool(self._create_buffer, limits["buffer_bytes"], on_evict=self._bind_groups.clear)
         self._shared = sharing.SharedBuffers(self._device)
@@ -70,8 +68,8 @@ class WebGpuDevice(GpuDevice):
         source = cls._roster().source(index)
         try:
             return cls(index, source)
-        except (wgpu.GPUError, RuntimeError) as error:
-            raise DeviceError(f"{adapters.listed([source])} could not start: {_one_line(error)}") from error
+        except failures.ERRORS as error:
+            raise DeviceError(f"{adapters.listed([source])} could not start: {failures.one_line(error)}") from error
 
     @property
     def family(self) -> str:
@@ -81,7 +79,7 @@ class WebGpuDevice(GpuDevice):
         return super().supports(dtype) and capabilities.NEEDED_FOR.get(as_dtype(dtype), set()) <= self._features
 
     def _create_buffer(self, nbytes: int) -> Block:
-        with self._allocating(nbytes):
+        with failures.translating(self.name, f"allocate {nbytes} bytes"):
             buffer = self._device.create_buffer(size=nbytes, usage=sharing.USAGE)
             try:
                 self._device.create_buffer(size=_HEADROOM_BYTES, usage=wgpu.BufferUsage.MAP_WRITE).destroy()
@@ -89,15 +87,6 @@ class WebGpuDevice(GpuDevice):
                 buffer.destroy()
                 raise
         return buffer, 0
-
-    @contextmanager
-    def _allocating(self, nbytes: int) -> Iterator[None]:
-        try:
-            yield
-        except wgpu.GPUError as error:
-            if "memory" not in str(error).lower():
-                raise DeviceError(f"{self} failed: {_one_line(error)}") from error
-            raise MemoryError(f"cannot allocate {nbytes} bytes on {self}: {_one_line(error)}") from error
 
     def _allocate(self, nbytes: int) -> Storage:
         self._require("the array's size in bytes", nbytes, "buffer_bytes")
@@ -129,7 +118,7 @@ class WebGpuDevice(GpuDevice):
             return self._shared.storage(buffer)
 
     def _write(self, storage: Storage, data: Bytes) -> None:
-        with self._lock:
+        with self._lock, failures.translating(self.name, "write an array"):
             self._batch.submit()
             for start in range(0, len(data), _STAGING_BYTES):
                 part = data[start : start + _STAGING_BYTES]
@@ -150,7 +139,7 @@ class WebGpuDevice(GpuDevice):
     def _copy_out(self, buffer: Any, start: int, stop: int) -> Bytes:
         """Waits for all that was submitted."""
         first, last = start - start % 4, stop + -stop % 4
-        with self._allocating(last - first):
+        with failures.translating(self.name, f"read {last - first} bytes"):
             words = self._device.queue.read_buffer(buffer, first, last - first)
         self._staged_bytes = 0
         return np.frombuffer(words, np.uint8)[start - first : stop - first]
@@ -181,14 +170,12 @@ class WebGpuDevice(GpuDevice):
         return replay
 
     def _record(self, work: Callable[[], None]) -> Replay:
-        try:
+        with failures.translating(self.name, "record a graph"):
             return partial(self._batch.replay, self._batch.record(work))
-        except wgpu.GPUError as error:
-            raise DeviceError(f"{self} could not record a graph: {_one_line(error)}") from error
 
     def _stopwatch(self) -> Stopwatch:
         if timestamps.FEATURE in self._features:
-            return timestamps.QueryStopwatch(self._device, self._batch, lambda: self._lock)
+            return timestamps.QueryStopwatch(self.name, self._device, self._batch, lambda: self._lock)
         message = f"{self!r} has no timestamp queries, so it is timed by the host's clock, which includes the waits"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return super()._stopwatch()
@@ -226,17 +213,14 @@ class WebGpuDevice(GpuDevice):
             self._bind_groups.clear()
         windows = list(windows)
         if not any(window.buffer in self._shared for window in windows):
-            return self._bind_groups.setdefault(key, pipeline.bind(windows))
+            with failures.translating(self.name, "bind a kernel's arrays"):
+                return self._bind_groups.setdefault(key, pipeline.bind(windows))
         # It is made for each launch, which finds a buffer that was destroyed. Submitting one would abort the process.
         try:
             self._batch.urgent.add(bind_group := pipeline.bind(windows))
         except wgpu.GPUError as error:
-            raise DeviceError(f"{self} cannot use a shared buffer: {_one_line(error)}") from None
+            raise DeviceError(f"{self} cannot use a shared buffer: {failures.one_line(error)}") from None
         return bind_group
-
-
-def _one_line(error: Exception) -> str:
-    return re.sub(r"\s+", " ", str(error)).strip()
 
 
 open_device, roster = WebGpuDevice._open, WebGpuDevice._roster

@@ -6,13 +6,14 @@ import math
 import struct
 import weakref
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import wgpu
 
 from kernelpy.backends.device import SLOT_BYTES, Executable, Storage
 from kernelpy.backends.gpu.log import LOG_BYTES
 from kernelpy.backends.raw import RawSource
+from kernelpy.backends.webgpu import failures
 from kernelpy.backends.webgpu import raw as raw_text
 from kernelpy.backends.webgpu.pipeline import Pipeline
 from kernelpy.backends.webgpu.shader.form import HEADER, Shader
@@ -77,10 +78,23 @@ def _create_pipeline(device: WebGpuDevice, shader: Shader, argument_bytes: int) 
     arguments, log = Window(device._batch.uniform, 0, argument_bytes), Window(device._log, 0, LOG_BYTES)
     module, are_writable = device._emit(shader), [binding.is_writable for binding in shader.bindings]
     try:
-        with device._lock:
-            return Pipeline(device._device, *module, are_writable, arguments, log if shader.has_log else None)
+        name, threads = shader.program.name, shader.program.hardware_threads
+        return _runnable(device, name, threads, *module, are_writable, arguments, log if shader.has_log else None)
     except wgpu.GPUError as error:
         raise DeviceError(f"{device!r} could not compile kernel {shader.program.name}: {error}") from error
+
+
+def _runnable(device: WebGpuDevice, name: str, threads: int, *parts: Any) -> Pipeline:
+    """A pipeline of these parts, which the driver will not skip."""
+    guaranteed = device.info["limits"]["guaranteed_workgroup_threads"]
+    with device._lock:
+        pipeline = Pipeline(device._device, *parts, has_probe=threads > guaranteed)
+        if threads > guaranteed and not pipeline.is_dispatched():
+            raise DeviceError(
+                f"kernel {name} needs too many registers for {device!r} to run it in workgroups of {threads} threads; "
+                f"use a workgroup of {guaranteed} or fewer"
+            )
+    return pipeline
 
 
 def raw_launcher(device: WebGpuDevice, raw: RawSource) -> Executable:
@@ -89,9 +103,11 @@ def raw_launcher(device: WebGpuDevice, raw: RawSource) -> Executable:
     device._require(f"the size in bytes of the arguments of {raw.name}", argument_bytes, "argument_bytes")
     shader = raw_text.source(raw), raw.entry, [raw_text.is_writable(raw, array) for array in arrays]
     try:
-        with device._lock:
-            pipeline = Pipeline(device._device, *shader, Window(device._batch.uniform, 0, argument_bytes), None)
+        arguments = Window(device._batch.uniform, 0, argument_bytes)
+        pipeline = _runnable(device, raw.name, math.prod(raw.workgroup), *shader, arguments, None)
     except wgpu.GPUError as error:
+        if failures.is_loss(error):
+            raise failures.translated(device.name, f"compile {raw.name}", error) from error
         raise CompileError(f"in raw kernel {raw.name}, {device} could not compile the WGSL:\n{error}") from None
     most_groups = (device._device.limits["max-compute-workgroups-per-dimension"],) * 3
 

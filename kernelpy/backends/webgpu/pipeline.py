@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import wgpu
 
+from kernelpy.backends.webgpu import probing
 from kernelpy.backends.webgpu.shader.form import FIRST_ARRAY_BINDING
 from kernelpy.backends.webgpu.windows import Window
 
@@ -21,6 +22,8 @@ class Pipeline:
         are_writable: Sequence[bool],
         arguments: Window,
         log: Window | None,
+        *,
+        has_probe: bool,
     ) -> None:
         self._device = device
         self._fixed = {0: arguments} | ({1: log} if log else {})
@@ -29,6 +32,11 @@ class Pipeline:
             buffers[1] = {"type": "storage"}
         for number, is_writable in enumerate(are_writable, FIRST_ARRAY_BINDING):
             buffers[number] = {"type": "storage" if is_writable else "read-only-storage"}
+        self._probe_binding = FIRST_ARRAY_BINDING + len(are_writable)
+        if has_probe:
+            code = probing.with_probe(str(code), entry, self._probe_binding)
+            buffers[self._probe_binding] = {"type": "storage"}
+            self._fixed[self._probe_binding] = probing.flag(device, 0)
         entries = [
             {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": b} for number, b in buffers.items()
         ]
@@ -41,7 +49,15 @@ class Pipeline:
 
     def bind(self, windows: Iterable[Window]) -> Any:
         """A bind group, from a window for each of the source's bindings."""
-        resources = self._fixed | dict(enumerate(windows, FIRST_ARRAY_BINDING))
+        return self._bind_group(self._fixed | dict(enumerate(windows, FIRST_ARRAY_BINDING)))
+
+    def is_dispatched(self) -> bool:
+        """Whether the driver runs a pipeline that has a probe, or skips it."""
+        flags = {n: probing.flag(self._device, 1) for n in range(FIRST_ARRAY_BINDING, self._probe_binding + 1)}
+        bind_group = self._bind_group(self._fixed | flags)  # the arrays are never reached, so any buffer will do
+        return probing.is_answered(self._device, self.compiled, bind_group, flags[self._probe_binding])
+
+    def _bind_group(self, resources: Mapping[int, Window]) -> Any:
         entries = [{"binding": number, "resource": window._asdict()} for number, window in resources.items()]
         return self._device.create_bind_group(layout=self._layout, entries=entries)
 

@@ -19,7 +19,7 @@ _COMMENTS = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 
 def source(raw: RawSource) -> str:
     """The declarations come last, as WGSL allows, so that the driver counts the lines as their author does."""
-    code = _COMMENTS.sub("", raw.text)
+    code = without_comments(raw.text)
     if "@workgroup_size" in code:
         raise CompileError(f"the WGSL of {raw.name} has a @workgroup_size", "Leave it out: workgroup= sets it.")
     lines = [raw.text.replace("@compute", f"@compute @workgroup_size{raw.workgroup}")]
@@ -38,6 +38,11 @@ def source(raw: RawSource) -> str:
         access = "read_write" if is_writable(raw, array) else "read"
         lines.append(f"@group(0) @binding({number}) var<storage, {access}> {array.name}: array<{element}>;")
     return "\n".join(lines)
+
+
+def without_comments(wgsl: str) -> str:
+    """It has the same lines."""
+    return _COMMENTS.sub(lambda comment: " " + "\n" * comment[0].count("\n"), wgsl)
 
 
 def arrays(raw: RawSource) -> list[RawParameter]:

@@ -109,7 +109,7 @@ def _whole_lines(place: Place, lines: Lines, working: kp.DType) -> Schedule | No
         is_cached = length <= (_CACHED_COLUMN if are_columns else _CPU_CACHED_ROW)
         team = teams.streaming(place.is_cpu, lines.shape, lines.run).team
         return Schedule.of(team, length, most_trips=length) if is_cached else None
-    most_threads = place.target.info["limits"]["workgroup_threads"]
+    most_threads = place.target.info["limits"]["guaranteed_workgroup_threads"]
     return _held_rows(length, lines.run, most_threads, _HELD_BYTES // working.itemsize)
 
 

@@ -103,7 +103,7 @@ def best(job: Job, a_is_turned: bool, b_is_turned: bool) -> Sweep:
         job.m * across * columns * working_dtype(job.dtype).itemsize,
     )
     room = limits["shared_bytes"] // 2 // partial_bytes  # the rest is for shuffles, on a device without its own
-    subgroups = max(1, min(room, min(wanted, _MOST_THREADS, limits["workgroup_threads"]) // _LANES))
+    subgroups = max(1, min(room, min(wanted, _MOST_THREADS, limits["guaranteed_workgroup_threads"]) // _LANES))
     least_share = _LEAST_PART_BYTES // (across * columns * job.dtype.itemsize)
     is_whole = job.n % columns == 0 and not b_is_turned
     return Sweep(job.m, columns, across, subgroups, depth, is_whole, least_share, a_is_turned, b_is_turned)

@@ -152,5 +152,7 @@ def best(job: Job, bits: int, axis: int) -> Method:
         return AcrossBlocks(packing)
     rows = ceil_div(job.m, ceil_div(job.m, MAX_VECTORS))
     room = limits["shared_bytes"] // (rows * PANEL * working_dtype(job.dtype).itemsize)
-    slices = min(_MOST_SLICES, room, limits["workgroup_threads"] // PANEL, 1 << (job.k // (4 * BLOCK)).bit_length())
+    slices = min(
+        _MOST_SLICES, room, limits["guaranteed_workgroup_threads"] // PANEL, 1 << (job.k // (4 * BLOCK)).bit_length()
+    )
     return AlongBlocks(packing, rows, 1 if job.place.is_cpu else slices, job.k % BLOCK == 0)

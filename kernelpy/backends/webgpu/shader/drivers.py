@@ -42,6 +42,9 @@ class _Hide(Rewriter):
             # Mesa 22 gets it wrong when it sees an i32 widened and then compared with a constant.
             return self.fence(super().instr(instr, args))
         if args and args[0].dtype.is_float:
+            if op in (ops.EQ, ops.NE) and _look_alike(*instr.args):  # Metal's fast maths takes it that x == x
+                differ = b.emit(ops.OR, self.is_nan(args[0]), b.emit(ops.NOT, b.emit(ops.EQ, *args)))
+                return differ if op is ops.NE else b.emit(ops.NOT, differ)
             if op is ops.NE:  # which is false for NaN on some drivers
                 return b.emit(ops.NOT, b.emit(ops.EQ, *args))
             if op in _ARITHMETIC:
@@ -55,6 +58,11 @@ class _Hide(Rewriter):
                 args = (x, self.fence(y)) if isinstance(instr.args[0], Const) else (self.fence(x), y)
         return super().instr(instr, args)
 
+    def is_nan(self, x: Value) -> Value:
+        b, bits = self.b, x.dtype.unsigned
+        infinity = const(bits, x.dtype(math.inf).view(bits.dtype))
+        return b.emit(ops.LT, infinity, b.emit(ops.AND, reinterpret(b, x, bits), bits.max >> 1))
+
     def with_normal_reciprocal(self, dividend: Value, divisor: Value) -> tuple[Value, Value]:
         """A GPU multiplies by the reciprocal, which it flushes to zero for the largest divisors."""
         if isinstance(divisor, Const) and abs(divisor.value) <= _LARGEST_DIVISOR:
@@ -63,6 +71,14 @@ class _Hide(Rewriter):
         is_huge = b.emit(ops.LT, _LARGEST_DIVISOR, b.emit(ops.ABS, divisor))
         scale = b.emit(ops.SELECT, is_huge, const(f32, 0.25), const(f32, 1))
         return self.fence(b.emit(ops.MUL, dividend, scale)), b.emit(ops.MUL, divisor, scale)
+
+
+def _look_alike(x: Value, y: Value, depth: int = 12) -> bool:
+    """Whether a driver may find them to be one value, as it does two loads of one element."""
+    if not (isinstance(x, Instr) and isinstance(y, Instr)) or x is y:
+        return x is y
+    is_same_op = x.op is y.op and x.target is y.target and len(x.args) == len(y.args)
+    return is_same_op and (not depth or all(_look_alike(*pair, depth - 1) for pair in zip(x.args, y.args, strict=True)))
 
 
 def _is_fragile(constant: Const) -> bool:
