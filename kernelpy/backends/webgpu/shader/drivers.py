@@ -42,7 +42,8 @@ class _Hide(Rewriter):
             # Mesa 22 gets it wrong when it sees an i32 widened and then compared with a constant.
             return self.fence(super().instr(instr, args))
         if args and args[0].dtype.is_float:
-            if op in (ops.EQ, ops.NE) and _look_alike(*instr.args):  # Metal's fast maths takes it that x == x
+            if op in (ops.EQ, ops.NE) and _look_alike(instr.args[0], instr.args[1]):
+                # Metal's fast maths takes it that x == x.
                 differ = b.emit(ops.OR, self.is_nan(args[0]), b.emit(ops.NOT, b.emit(ops.EQ, *args)))
                 return differ if op is ops.NE else b.emit(ops.NOT, differ)
             if op is ops.NE:  # which is false for NaN on some drivers
@@ -78,7 +79,7 @@ def _look_alike(x: Value, y: Value, depth: int = 12) -> bool:
     if not (isinstance(x, Instr) and isinstance(y, Instr)) or x is y:
         return x is y
     is_same_op = x.op is y.op and x.target is y.target and len(x.args) == len(y.args)
-    return is_same_op and (not depth or all(_look_alike(*pair, depth - 1) for pair in zip(x.args, y.args, strict=True)))
+    return is_same_op and (not depth or all(_look_alike(a, b, depth - 1) for a, b in zip(x.args, y.args, strict=True)))
 
 
 def _is_fragile(constant: Const) -> bool:
