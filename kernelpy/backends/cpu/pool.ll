@@ -4,7 +4,7 @@
 ; next. It takes them a grain at a time, and then helps with the others' shares. An idle worker spins
 ; for a while before it sleeps. Threads and locks are CPython's, which are portable and need no GIL.
 ;
-; The caller polls for signals after every few grains, and while it waits for the workers.
+; The caller polls for signals after every so many grains, and while it waits for the workers.
 
 ; One cache line each. The fields that Python sets are mirrored in pool.py.
 %Share = type { i64, i64, i32, ptr, ptr, i64, [2 x i64] }  ; next, stop, is_asleep, lock, pool, number

@@ -14,7 +14,7 @@ from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.lock import exclusively
 from kernelpy.errors import DeviceError
 
-GRAINS_BETWEEN_POLLS = 8
+GRAINS_BETWEEN_POLLS = 32
 _CACHE_LINE = 64
 _POOL_LINES = 4
 _SPINS = 10_000  # a few hundred microseconds, which outlasts the Python between two launches
