@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
+from tests.support.devices import require
 from tests.support.values import assert_same
 
 
@@ -72,6 +73,19 @@ def test_layer_norm_keeps_a_small_variance_beside_a_large_mean(device):
 def test_layer_norm_of_a_constant_is_zero_though_its_mean_rounds(device, length):
     x = np.full((2, length), [[1000.1], [-3.3]], np.float32)
     np.testing.assert_allclose(kp.lib.layer_norm(x, device=device), 0, atol=1e-7)
+
+
+def test_layer_norm_is_nan_and_not_zero_if_the_variance_overflows(device):
+    assert np.isnan(kp.lib.layer_norm(np.float32([[1e20, -1e20, 0, 0]]), device=device)).all()
+
+
+@pytest.mark.parametrize("dtype", [kp.i32, kp.u64], ids=str)
+def test_integers_keep_differences_that_f32_would_round_away(device, dtype):
+    require(device, dtype)
+    small = np.array([[0, 1, 2, 5]], dtype.dtype)
+    x = small + dtype(dtype.max - 9)
+    np.testing.assert_allclose(kp.lib.softmax(x, device=device), softmax(small, 1), rtol=2e-6)
+    np.testing.assert_allclose(kp.lib.layer_norm(x, device=device), standardised(small, 1e-5), rtol=1e-6, atol=1e-7)
 
 
 def test_a_weight_must_match_the_last_axis():

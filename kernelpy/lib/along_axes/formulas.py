@@ -63,6 +63,7 @@ def _to_unit_variance(sums: Any, mean: Any, length: Any, eps: Any) -> Function:
     """The deviations' own mean is the rounding error of `mean`, which a small variance would magnify."""
     error, mean_square = (total / length for total in sums)
     scale = kp.rsqrt(kp.max(mean_square - error * error, 0) + eps)
+    scale = kp.where(kp.isfinite(mean_square), scale, kp.nan)  # or squares that overflowed would give plausible zeros
     return lambda deviation: (deviation - error) * scale
 
 

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import kernelpy as kp
 from kernelpy.lib import folds, teams
 from kernelpy.lib.along_axes import folding, formulas
+from kernelpy.lib.along_axes import reductions as reducing
 from kernelpy.lib.along_axes.folding import Stage, fold_segment, over_team, pairwise
 from kernelpy.lib.along_axes.formulas import Formula, several_sums
 from kernelpy.lib.along_axes.lines import Axes, Lines, Restoring, hashable
+from kernelpy.lib.elementwise import mapping
 from kernelpy.lib.folds import Function
 from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype
 from kernelpy.lib.teams import Schedule, Team
@@ -53,6 +55,11 @@ def _normalise(
     dtype, plan = _plan(place, formula, x.shape, x.strides, x.dtype, axis, weight is not None, bias is not None)
     if plan is None:
         return place.give(place.empty(x.shape, dtype))
+    if x.dtype.kind in "iu" and x.dtype.itemsize >= 4:
+        # Every formula ignores a common offset, and f32 would round away small differences between large integers.
+        greatest = reducing.max(x, axis, keepdims=True, device=place.device)
+        x = mapping.map(_difference, x, greatest, out=place.empty(x.shape, kp.f32), device=place.device)
+        return _normalise(place, formula, x, axis, weight, bias, eps)
     lines, out = plan.lines.take(place, x), place.empty(plan.lines.shape, dtype)
     arguments = [lines, lines if weight is None else weight, lines if bias is None else bias, eps, out]
     if plan.reductions:
@@ -61,6 +68,10 @@ def _normalise(
         arguments += centres, totals[0], totals[-1]
     plan.kernel[plan.grid](*arguments, plan.segments, plan.trips, device=place.device)
     return place.give(plan.restoring.of(out))
+
+
+def _difference(value: Any, greatest: Any) -> Any:
+    return -kp.f32(teams.unsigned(greatest) - teams.unsigned(value))
 
 
 class _Plan(NamedTuple):
