@@ -181,3 +181,10 @@ def test_comparisons_and_conversions_have_numpy_s_meaning(device):
         with pytest.raises(error):
             convert(x)
     assert {x: 1, same: 2}[same] == 2
+
+
+def test_a_python_float_beyond_f32_does_not_become_infinite():
+    with pytest.raises(OverflowError, match=r"1e\+300 is too large for f32.*kp.f64"):
+        kp.asarray([1.0, 1e300])
+    assert kp.asarray([1e300], kp.f64).numpy() == 1e300
+    assert kp.asarray([float("inf")]).numpy() == np.inf

@@ -341,4 +341,8 @@ def _default_dtype(host: NDArray[Any]) -> Any:
         return np.uint64  # if that holds them
     if host.dtype.kind == "i" and i32.min <= host.min(initial=0) and host.max(initial=0) <= i32.max:
         return i32
-    return f32 if host.dtype.kind == "f" else host.dtype
+    if host.dtype.kind != "f":
+        return host.dtype
+    if (too_large := host[np.isfinite(host) & np.isinf(f32(host))]).size:
+        raise OverflowError(f"{too_large[0]} is too large for f32, the default; pass dtype=kp.f64")
+    return f32
