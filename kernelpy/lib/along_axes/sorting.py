@@ -103,10 +103,7 @@ def _counting(threads: int, span: int) -> kp.Kernel:
         kp.barrier()
         for offset in range(thread, min(span, rows.shape[1] - start), threads):
             found = _digit(rows[row, unsigned(start + offset)], shift)
-            if threads == 1:
-                tally[found] += 1
-            else:
-                kp.atomic_add(tally, found, 1)
+            tally[found] += 1
         kp.barrier()
         for digit in range(thread, _DIGITS, threads):
             counts[row, _slot(digit)] = tally[digit]
