@@ -160,13 +160,16 @@ def test_a_row_takes_a_vector(device):
 
 def test_a_tile_of_indices_may_repeat(device):
     @kp.kernel
-    def tally(x, counts, signs):
+    def tally(x, counts, signs, total):
         values = tile.load(x, kp.global_id() * 16, 16)
         counts[values] += 1
         signs[values] *= -1
+        total[0] += tile.sum(values)
+        total[1] -= 1
 
     x, counts, signs = small_numbers(160, below=5), np.zeros(5, np.int32), np.ones(5, np.int32)
-    tally[10](x, counts, signs, device=device)
+    tally[10](x, counts, signs, total := ints(0, 0), device=device)
+    assert total.tolist() == [x.sum(), -10]
     assert (counts.tolist(), signs.tolist()) == (np.bincount(x).tolist(), ((-1) ** np.bincount(x)).tolist())
 
 
