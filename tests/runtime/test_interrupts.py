@@ -319,6 +319,18 @@ def test_polls_leave_a_long_loop_s_values_as_they_were(device, dtype):
     assert_same(out, totals ^ np.uint32([np.bitwise_xor.reduce(np.arange(i, 1_000_000)) for i in lanes]))
 
 
+def test_a_long_loop_may_leave_at_once(device):
+    @kp.kernel
+    def first(start, stop, out):
+        for k in range(start, stop):
+            out[kp.global_id()] = k
+            break
+
+    out = np.zeros(4, np.int32)
+    first[4](7, ENDLESS, out, device=device)
+    assert_same(out, [7] * 4)
+
+
 @only_on("cpu")
 def test_the_last_worker_wakes_the_caller_without_a_timer(device):
     """A timer's shortest sleep is 15 ms on Windows. Here it is made an hour."""

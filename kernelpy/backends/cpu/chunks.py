@@ -151,7 +151,7 @@ class ChunkEmitter:
         )
         if state.running is not None:
             f.store(self.mask_vector(), state.running)
-        elif isinstance(loop, For) and loop in self.plan.long_loops and fuel.is_innermost(loop):
+        elif isinstance(loop, For) and loop in self.plan.long_loops and fuel.suits_strips(loop):
             return self.strip_mined(loop, state.end)
         if isinstance(loop, For):
             zero = Type(element(loop.index.dtype)).constant(0)

@@ -19,7 +19,7 @@ from kernelpy.analysis.effects import escapes
 from kernelpy.analysis.ranges import Ranges
 from kernelpy.backends.cpu.assembly import I32, I64, VOID, Function, Operand
 from kernelpy.backends.cpu.interrupts import POLL, SAVES_REGISTERS, Status
-from kernelpy.ir.nodes import Block, Breakable, For, If, Instr, Program, Statement, blocks, walk
+from kernelpy.ir.nodes import Block, Break, Breakable, For, If, Instr, Program, Statement, blocks, walk
 
 # Work is counted in additions, as an op's cost is.
 WORK_BETWEEN_POLLS = 1 << 22  # from tens of microseconds in wide vectors, to tens of milliseconds in cache misses
@@ -59,8 +59,10 @@ class LongLoops:
         return work  # a loop that leaves early has not paid for its last iteration
 
 
-def is_innermost(loop: For) -> bool:
-    return not any(isinstance(statement, Breakable) for statement in walk(loop.body))
+def suits_strips(loop: For) -> bool:
+    """Whether it is an innermost loop, and can reach its second iteration."""
+    always_leaves = any(isinstance(statement, Break) for statement in loop.body)
+    return not always_leaves and not any(isinstance(statement, Breakable) for statement in walk(loop.body))
 
 
 def exit_test(loop: Breakable) -> If | None:
