@@ -164,7 +164,7 @@ def test_a_tile_of_indices_may_repeat(device):
         values = tile.load(x, kp.global_id() * 16, 16)
         counts[values] += 1
         signs[values] *= -1
-        total[0] += tile.sum(values)
+        total[0] += tile.sum(values, 1)
         total[1] -= 1
 
     x, counts, signs = small_numbers(160, below=5), np.zeros(5, np.int32), np.ones(5, np.int32)
