@@ -44,7 +44,14 @@ def limits_of(device: Any) -> dict[str, int]:
 
 def dialect_of(adapter: Any, features: Set[str], shared_bytes: int) -> Dialect:
     shuffle_width = _subgroup_size(adapter) if SUBGROUPS in features else 1
-    return Dialect(ATOMIC_F32 in features, _is_lavapipe(adapter), shuffle_width, shared_bytes, proves_uniformity=False)
+    return Dialect(
+        ATOMIC_F32 in features,
+        _is_lavapipe(adapter),
+        shuffle_width,
+        shared_bytes,
+        proves_uniformity=False,
+        has_int64=INT64 in features,
+    )
 
 
 def _is_lavapipe(adapter: Any) -> bool:

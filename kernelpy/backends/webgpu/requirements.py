@@ -17,7 +17,7 @@ _WITHOUT_ATOMICS = (
 
 def require_fit(device: Device, shader: Shader, argument_bytes: int, *, has_wide_atomics: bool) -> None:
     program, name = shader.program, shader.program.name
-    for instr in instructions(program.body):
+    for instr in instructions([] if shader.has_pairs else program.body):
         for dtype in (value.dtype for value in (instr, *instr.args) if value.dtype in (i64, u64, f64)):
             is_atomic = instr.op.effect is Effect.ATOMIC and dtype is instr.dtype
             if not device.supports(dtype) or (is_atomic and not has_wide_atomics):

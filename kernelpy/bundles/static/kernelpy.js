@@ -405,7 +405,7 @@ function fromNumbers(name, dtype, numbers) {
 function report(log, shaders) {
   const record = (at) => {
     const shader = shaders[log[at] - 1], site = shader.sites[log[at + 1]];
-    const values = site.dtypes.map((dtype, k) => shown(dtype, log[at + 2 + 2 * k]));
+    const values = site.dtypes.map((dtype, k) => shown(dtype, log[at + 2 + 2 * k], log[at + 3 + 2 * k]));
     const text = site.texts.map((text, k) => text + (values[k] ?? "")).join("");
     return { shader, site, text, end: at + 2 + 2 * values.length };
   };
@@ -422,7 +422,8 @@ function report(log, shaders) {
   }
 }
 
-function shown(dtype, bits) {
+function shown(dtype, bits, high) {
+  if (dtype.endsWith("64")) return BigInt(dtype === "i64" ? high | 0 : high) << 32n | BigInt(bits);
   if (dtype === "bool") return bits ? "True" : "False";
   if (dtype === "f16") {
     const exponent = bits >> 10 & 31, fraction = (bits & 1023) / 1024, sign = bits & 0x8000 ? -1 : 1;

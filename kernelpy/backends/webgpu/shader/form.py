@@ -44,6 +44,7 @@ class Dialect:
     shuffle_width: int = 1  # the size of its subgroups, if that is certain
     shared_bytes: int = 16 << 10
     proves_uniformity: bool = True  # whether its compiler refuses a barrier that some threads might skip
+    has_int64: bool = False
 
 
 class Binding(NamedTuple):
@@ -67,6 +68,7 @@ class Shader:
     sites: Sequence[Site]
     has_log: bool
     shared_bytes: int
+    has_pairs: bool  # in place of all the 64-bit integers of `program`
 
 
 class Module(NamedTuple):

@@ -12,6 +12,7 @@ from kernelpy.backends.device import Translation
 from kernelpy.backends.webgpu.shader.drivers import hide_from_drivers, watch_loops
 from kernelpy.backends.webgpu.shader.form import LOG, Dialect, Shader
 from kernelpy.backends.webgpu.shader.memory import Accesses
+from kernelpy.backends.webgpu.shader.pairs import needs_only_pairs, to_pairs
 from kernelpy.backends.webgpu.shader.reports import Reports
 from kernelpy.backends.webgpu.shader.words import to_words
 from kernelpy.ir import ops
@@ -68,6 +69,8 @@ def _shader(program: Program, dialect: Dialect, windows: Mapping[Buffer, int], w
     reports = Reports(accesses.run())
     main = hide_from_drivers(reports.run())
     main = to_words(watch_loops(main) if dialect.is_lavapipe else main, dialect.shuffle_width)
+    if has_pairs := not dialect.has_int64 and needs_only_pairs(program):
+        main = to_pairs(main)
     return Shader(
         program,
         main,
@@ -77,4 +80,5 @@ def _shader(program: Program, dialect: Dialect, windows: Mapping[Buffer, int], w
         list(reports.sites),
         has_log=LOG in buffers(main.body, Space.GLOBAL),
         shared_bytes=memory_bytes(main.body, Space.SHARED),
+        has_pairs=has_pairs,
     )

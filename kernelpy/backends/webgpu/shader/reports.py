@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 from kernelpy.backends.gpu.log import LAYOUT
 from kernelpy.backends.reports import Site
@@ -13,7 +14,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Instr, Native, Program, Value, const
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.types import DType, u32
+from kernelpy.ir.types import u32
 
 _HAS_FAULT, _FAULTED_LAUNCH, _PRINTED, _FAULT, _LINES, _LINE_WORDS = (
     const(u32, LAYOUT[f"KP_{name}"])
@@ -34,21 +35,24 @@ class Reports(Rewriter):
         if instr.op is not ops.REPORT:
             return super().instr(instr, args)
         site = self.sites.setdefault(Site.of(self.program.name, instr), len(self.sites))
-        values = [to_bits(b, arg) for arg in args]
-        kind, dtypes = "fault" if instr.message.error else "print", [value.dtype for value in values]
-        key = kind, *dtypes
+        values = [halves(b, to_bits(b, arg)) for arg in args]
+        kind, lengths = "fault" if instr.message.error else "print", [len(words) for words in values]
+        key = kind, *lengths
         if key not in self.routines:
-            self.routines[key] = _recorder(f"kp_{kind}{len(self.routines)}", dtypes, is_fault=kind == "fault")
-        return b.emit(CALL, const(u32, site), *values, target=Native(self.routines[key].program.name, (LOG,)))
+            self.routines[key] = _recorder(f"kp_{kind}{len(self.routines)}", lengths, is_fault=kind == "fault")
+        routine = Native(self.routines[key].program.name, (LOG,))
+        return b.emit(CALL, const(u32, site), *chain(*values), target=routine)
 
 
-def _recorder(name: str, dtypes: Sequence[DType], *, is_fault: bool) -> Routine:
-    b, site, values = Builder(), Value(u32, name="site"), [Value(dtype, name="value") for dtype in dtypes]
+def _recorder(name: str, lengths: Sequence[int], *, is_fault: bool) -> Routine:
+    """It takes the site, and then each value as so many words."""
+    b, site = Builder(), Value(u32, name="site")
+    values = [[Value(u32, name="value") for _ in range(length)] for length in lengths]
     with _claim_fault(b) if is_fault else _claim_line(b, 2 + 2 * len(values)) as start:
-        for position, words in enumerate([[KERNEL, site], *(halves(b, value) for value in values)]):
+        for position, words in enumerate([[KERNEL, site], *values]):
             for at, word in enumerate(words, 2 * position):
                 b.emit(ops.STORE, b.emit(ops.ADD, start, at), word, target=LOG)
-    return Routine([site, *values], Program(name, b.block))
+    return Routine([site, *chain(*values)], Program(name, b.block))
 
 
 @contextmanager
