@@ -68,6 +68,6 @@ def _words(integer: Num, role: str) -> tuple[Num, Num]:
         raise CompileError(
             f"the {role} must be an integer, but it is {describe(number)}", "Cast it with int(...) or kp.bitcast."
         )
-    if number.dtype.bits == 64:
+    if number.value.dtype.bits == 64:  # as a Python integer may
         return cast(number, u32), cast(number >> 32, u32)
     return cast(number, u32), cast(cast(number, i32) >> 31 if number.dtype.kind == "i" else 0, u32)

@@ -9,18 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from kernelpy.analysis.intervals import Interval, result_interval
 from kernelpy.analysis.scoped import Scoped
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const, For, Instr, Param, Position, Program, Value
 
-Interval = tuple[int, int]  # both ends included
 _SEARCH_DEPTH = 3
 
 
 class Ranges:
     def __init__(self, program: Program) -> None:
         self._size_limit = program.size_limit
-        self._intervals: Scoped[Value, Interval] = Scoped()
+        self._intervals: Scoped[Value, tuple[int, int]] = Scoped()
         self._gaps: Scoped[tuple[Value, Value], int] = Scoped()  # (a, b): c means a - b <= c
         self._truths: Scoped[Value, bool] = Scoped()
         self._offsets: dict[Value, tuple[Value, int]] = {}  # a: (b, c) means a == b + c, without overflow
@@ -30,7 +30,7 @@ class Ranges:
         with self._intervals.scope(), self._gaps.scope(), self._truths.scope():
             yield
 
-    def interval(self, value: Value) -> Interval:
+    def interval(self, value: Value) -> tuple[int, int]:
         if isinstance(value, Const):
             return int(value.value), int(value.value)
         base, offset = self._split(value)
@@ -40,8 +40,8 @@ class Ranges:
     def define(self, instr: Instr) -> None:
         if not instr.dtype.is_integer or not all(arg.dtype.kind in "biu" for arg in instr.args):
             return
-        interval = _result_interval(instr, [self.interval(arg) for arg in instr.args])
-        if interval is None or interval[0] < instr.dtype.min or interval[1] > instr.dtype.max:
+        interval = result_interval(instr.op, [Interval(*self.interval(arg)) for arg in instr.args], instr.dtype.bits)
+        if interval is None or not interval.lies_within(instr.dtype.min, instr.dtype.max):
             return
         op, args = instr.op, instr.args
         if op in (ops.ADD, ops.SUB) and isinstance(args[1], Const):
@@ -50,7 +50,7 @@ class Ranges:
         elif op is ops.CAST:
             self._offsets[instr] = self._split(args[0])
         else:
-            self._intervals.set(instr, interval)
+            self._intervals.set(instr, interval.at_any_launch())
             if op is ops.MOD and self.interval(args[1])[0] > 0:
                 self._assume_gap(instr, args[1], -1)
 
@@ -140,52 +140,9 @@ class Ranges:
             self._intervals.set(base, (low, high))
 
 
-def _declared_interval(value: Value, size_limit: int) -> Interval:
+def _declared_interval(value: Value, size_limit: int) -> tuple[int, int]:
     if isinstance(value, Position):
         return 0, value.count(size_limit) - 1
     if isinstance(value, Param) and value.is_size:
         return 0, min(size_limit, value.dtype.max)
     return value.dtype.min, value.dtype.max
-
-
-def _result_interval(instr: Instr, intervals: list[Interval]) -> Interval | None:
-    """Where the result would lie if nothing overflowed."""
-    op = instr.op
-    if op is ops.CAST:
-        return intervals[0]
-    if op in (ops.POPCOUNT, ops.CLZ, ops.CTZ):
-        return 0, instr.dtype.bits
-    if op is ops.SELECT:
-        return min(intervals[1][0], intervals[2][0]), max(intervals[1][1], intervals[2][1])
-    if op in (ops.NEG, ops.ABS):
-        low, high = intervals[0]
-        return (-high, -low) if op is ops.NEG else (0, max(-low, high))
-    if op.arity != 2:
-        return None
-    (a_low, a_high), (b_low, b_high) = intervals
-    if op is ops.ADD:
-        return a_low + b_low, a_high + b_high
-    if op is ops.SUB:
-        return a_low - b_high, a_high - b_low
-    if op is ops.MUL:
-        corners = [a * b for a in intervals[0] for b in intervals[1]]
-        return min(corners), max(corners)
-    if op in (ops.MIN, ops.MAX):
-        pick = min if op is ops.MIN else max
-        return pick(a_low, b_low), pick(a_high, b_high)
-    if op is ops.AND and (a_low >= 0 or b_low >= 0):
-        return 0, min(high for low, high in intervals if low >= 0)
-    if op is ops.MOD and b_low >= 0:
-        return 0, max(0, b_high - 1)
-    if a_low < 0 or b_low < 0:
-        return None
-    if op in (ops.OR, ops.XOR):
-        return 0, 2 ** max(a_high, b_high).bit_length() - 1
-    if op in (ops.FLOORDIV, ops.QUOT):
-        return 0, a_high // max(1, b_low)
-    if b_high < instr.dtype.bits:
-        if op in (ops.SHR, ops.SHR_WRAPPING):
-            return a_low >> b_high, a_high >> b_low
-        if op in (ops.SHL, ops.SHL_WRAPPING):
-            return a_low << b_low, a_high << b_high
-    return None

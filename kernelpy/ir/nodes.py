@@ -53,6 +53,7 @@ class Param(Value):
 
     slot: int
     is_size: bool = False
+    is_python: bool = False  # a Python int or float, which the kernel sees as a `PythonType`
 
 
 class Id(enum.Enum):

@@ -289,6 +289,8 @@ NATIVE_STEP = _row("native_step", Rule.VOID, effect=Effect.COLLECTIVE)
 
 # Reports. Operands after a check's condition fill the holes in the instruction's message.
 CHECK = _row("check", Rule.VOID, effect=Effect.REPORT)  # reports and ends the thread unless the condition holds
+# (Python integer, least, most). `passes.python_integers` makes it a `check`, unless that is sure to pass.
+CHECK_RANGE = _row("check_range", Rule.VOID, arity=3, effect=Effect.REPORT)
 REPORT = _row("report", Rule.VOID, effect=Effect.REPORT, cost=20)  # prints, or reports a fault and goes on
 FAULTED = _row("faulted", Rule.CONVERT, arity=0, effect=Effect.REPORT)  # whether any thread has reported a fault
 EXIT = _row("exit", Rule.VOID, arity=0, effect=Effect.REPORT)  # ends the thread of a launch that has failed

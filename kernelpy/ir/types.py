@@ -95,6 +95,16 @@ class PackType(DType):
     count: int
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class PythonType(DType):
+    """Python's int or float, whose width is the compiler's to choose. It promotes as `usual` does.
+
+    Only the front end writes these. `passes.pipeline.fix_widths` leaves none.
+    """
+
+    usual: DType
+
+
 bool_ = DType("bool", "b", 1)
 i8 = DType("i8", "i", 1)
 u8 = DType("u8", "u", 1)
@@ -111,12 +121,27 @@ f64 = DType("f64", "f", 8)
 void = DType("void", "V", 0)
 
 DTYPES = (bool_, i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64)
+python_float = PythonType("float", "f", 8, f32)
+_PYTHON_INTS = {usual: PythonType(f"int_{usual}", "i", 8, usual) for usual in (i32, u32, i64, u64)}
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 _BY_NUMPY = {dtype.dtype: dtype for dtype in DTYPES if dtype is not bf16}
 
 
 def integer(kind: str, bits: int) -> DType:
     return _BY_NAME[f"{kind}{bits}"]
+
+
+def python_int(usual: DType) -> DType:
+    return _PYTHON_INTS[usual]
+
+
+def is_python_int(dtype: DType) -> bool:
+    return isinstance(dtype, PythonType) and dtype.is_integer
+
+
+def fixed(dtype: DType) -> DType:
+    """The type of a fixed width that stands for `dtype`: to users, and wherever a Python number is not allowed."""
+    return dtype.usual if isinstance(dtype, PythonType) else dtype
 
 
 @cache

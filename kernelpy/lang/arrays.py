@@ -12,9 +12,21 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Const, Message, Value, const
 from kernelpy.ir.ops import Op
-from kernelpy.ir.types import DType, bool_
+from kernelpy.ir.types import DType, bool_, fixed, i32, is_python_int
 from kernelpy.lang.promotion import common_type
-from kernelpy.lang.scalars import Number, Scalar, as_number, convert, describe, select, typed, unify
+from kernelpy.lang.scalars import (
+    Number,
+    Scalar,
+    as_number,
+    as_python,
+    cast,
+    convert,
+    describe,
+    require_range,
+    select,
+    typed,
+    unify,
+)
 from kernelpy.lang.structs import are_alike, like
 from kernelpy.lang.tracer import current
 
@@ -50,7 +62,7 @@ class ArrayView:
     @property
     def shape(self) -> tuple[Number, ...]:
         lengths = self.buffer.shape[len(self.leading) :]
-        return tuple(length.value if isinstance(length, Const) else Scalar(length) for length in lengths)
+        return tuple(length.value if isinstance(length, Const) else as_python(length) for length in lengths)
 
     @property
     def ndim(self) -> int:
@@ -129,7 +141,10 @@ class ArrayView:
                 f"storing a float in {self.name}, which holds {self.dtype}, needs a cast",
                 f"Write kp.{self.dtype}(...) to truncate it, or round(...) to round it.",
             )
-        return convert(number, self.dtype)
+        if self.dtype.is_integer:  # as `astype` does, a store wraps what has no more than 32 bits
+            held = self.dtype if self.dtype.bits >= 32 else i32
+            require_range(number, held.signed.min, held.max, f"for {self.name}, which holds {self.dtype}", held)
+        return cast(number, self.dtype).value
 
     def _indices(self, index: object) -> tuple[Value, ...]:
         given = index if isinstance(index, tuple) else (index,)
@@ -181,11 +196,13 @@ def _checked(item: object, length: Value, subject: str, details: tuple[Value, ..
         hint = "Loop over range(start, stop) and index each element, or slice the array before the launch."
         raise CompileError("a kernel cannot slice an array", hint)
     number = as_number(item)
-    given = number.dtype if isinstance(number, Scalar) else common_type([], [number])
+    given = number.value.dtype if isinstance(number, Scalar) else fixed(common_type([], [number]))
     if given is bool_ or given.is_float:
         raise CompileError(f"an index must be an integer, but this is {describe(item)}", "Cast it with int(...).")
     b = current()
-    wide = length.dtype if given.bits < length.dtype.bits else given
+    wide = length.dtype if fixed(given).bits < length.dtype.bits else given
+    if is_python_int(given):
+        wide = b.python_type(fixed(wide))
     index, limit = convert(number, wide), b.cast(length, wide)
     if wide.kind == "u" or (isinstance(index, Const) and index.value >= 0):
         offset = index

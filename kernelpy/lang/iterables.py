@@ -10,6 +10,7 @@ from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Message, Value
+from kernelpy.ir.types import fixed
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.costly_calls import check_range
 from kernelpy.lang.frames import uncaptured
@@ -36,8 +37,8 @@ class Counted:
         numbers = [as_number(bound) for bound in (self.start, self.stop, self.step)]
         dtype, _ = unify([*numbers, 0], joined_type)
         if not dtype.is_integer:
-            raise CompileError(f"range() needs integers, but one of these is {dtype}", "Cast it with int(...).")
-        values = [convert(number, dtype) for number in numbers]
+            raise CompileError(f"range() needs integers, but one of these is {fixed(dtype)}", "Cast it with int(...).")
+        values = [convert(number, current().python_type(fixed(dtype))) for number in numbers]
         message = Message("the step of range() is zero", ValueError)
         current().emit(ops.CHECK, current().emit(ops.NE, values[2], 0), target=message)
         return values

@@ -13,7 +13,7 @@ from typing import Any
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Break, Cell, Const, broadcast, const
-from kernelpy.ir.types import DType
+from kernelpy.ir.types import DType, f32, fixed, python_float
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.frames import UNASSIGNED, Closure, Unreadable
 from kernelpy.lang.guards import constant_key
@@ -79,7 +79,8 @@ def plan_loop_entry(name: str, value: Any) -> Any:
     number = as_number(value)
     dtype, provisional = unify([number], joined_type)
     shape = number.value.shape if isinstance(number, Scalar) else ()
-    return Slot(Cell(dtype, name, shape), provisional or not isinstance(number, Scalar | bool))
+    provisional |= not isinstance(number, Scalar | bool)
+    return Slot(Cell(fixed(dtype) if provisional and dtype.is_float else dtype, name, shape), provisional)
 
 
 def replan(name: str, old: Any, values: Sequence[Any]) -> Any:
@@ -93,7 +94,10 @@ def replan(name: str, old: Any, values: Sequence[Any]) -> Any:
         return Slot(Cell(old.cell.dtype, name), provisional=False)
     if isinstance(old, Slot) and isinstance(new, Slot):
         # The loop's own guess says nothing about whether an enclosing loop is still guessing.
-        new.provisional &= isinstance(values[0], Scalar) and values[0].provisional
+        is_guess_outside = isinstance(values[0], Scalar) and values[0].provisional
+        if new.provisional and new.cell.dtype is f32 and not is_guess_outside:  # it met nothing but Python's numbers
+            new.cell.dtype = python_float
+        new.provisional &= is_guess_outside
     return new
 
 

@@ -1,4 +1,8 @@
-"""Which type an operation on mixed operands has: NumPy 2's rules, but nothing becomes 64-bit unasked."""
+"""Which type an operation on mixed operands has: NumPy 2's rules, but nothing becomes 64-bit unasked.
+
+A type that comes from one of the user's is fixed. One that the compiler picks, as for `i + 1` or `pixel * 0.5`, is a
+`PythonType`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from functools import reduce
 
 from kernelpy.errors import CompileError
 from kernelpy.ir.nodes import Const, const
-from kernelpy.ir.types import DType, bool_, f32, f64, i32, i64, integer, u64
+from kernelpy.ir.types import DType, PythonType, bool_, f32, f64, fixed, i32, i64, integer, python_int, u64
 from kernelpy.lang.tracer import current
 
 Literal = bool | int | float
@@ -19,6 +23,8 @@ def promote(a: DType, b: DType) -> DType:
         return a
     if a is bool_:
         return b
+    if isinstance(a, PythonType) or isinstance(b, PythonType):
+        return _promote_python(*sorted((a, b), key=lambda dtype: (isinstance(dtype, PythonType), dtype.is_float)))
     if a.is_float != b.is_float:
         return a if a.is_float else b
     if a.kind == b.kind:
@@ -34,15 +40,31 @@ def promote(a: DType, b: DType) -> DType:
     )
 
 
+def _promote_python(other: DType, python: DType) -> DType:
+    if python.is_float:
+        return promote(other, f32) if other.is_float else float_for(other)
+    if isinstance(other, PythonType):
+        return python_int(i64)
+    dtype = promote(other, fixed(python))
+    return python_int(dtype) if other.is_integer and other.bits < dtype.bits else dtype
+
+
+def float_for(dtype: DType) -> DType:
+    """The type of `x / 2` or `x * 0.5`, where `x` is an integer or a bool. A position is never 64-bit by choice."""
+    b = current()
+    is_wide = fixed(dtype).bits == 64 and dtype is not b.python_type(b.default_int)
+    return f64 if is_wide and b.program.grid else b.python_type(b.default_float)
+
+
 def common_type(dtypes: Sequence[DType], literals: Sequence[Literal] = ()) -> DType:
     """A literal takes the type of the other operands, if that is of its kind or a higher one."""
     dtype = reduce(promote, dtypes, bool_)
     if not dtype.is_float and any(isinstance(literal, float) for literal in literals):
-        return current().default_float
+        return float_for(dtype)
     integers = [literal for literal in literals if not isinstance(literal, bool)]
     if dtype is bool_ and integers:
         fitting = (t for t in (current().default_int, i64) if all(t.min <= n <= t.max for n in integers))
-        return next(fitting, u64)
+        return current().python_type(next(fitting, u64)) if max(integers) <= i64.max else u64
     return dtype
 
 
@@ -50,7 +72,7 @@ def joined_type(dtypes: Sequence[DType], literals: Sequence[Literal]) -> DType:
     """The type of a variable that was assigned all of these. A number among them makes it 32 bits or more."""
     dtype = common_type(dtypes, literals)
     if dtype.bits < 32 and not all(isinstance(literal, bool) for literal in literals):
-        return f32 if dtype.is_float else i32
+        return f32 if dtype.is_float else current().python_type(i32)
     return dtype
 
 
@@ -66,8 +88,10 @@ def literal_const(literal: Literal, dtype: DType) -> Const:
     elif isinstance(literal, float) or abs(literal) <= f64.max:
         is_exact = isinstance(literal, int) and i64.min <= literal <= u64.max
         result = const(dtype, int(literal) if is_exact else float(literal))
-        if math.isfinite(result.value) or not math.isfinite(literal):
+        if math.isfinite(const(fixed(dtype), result.value).value) or not math.isfinite(literal):
             return result
+    if isinstance(dtype, PythonType):
+        dtype = f32 if dtype.is_float else i64
     shown = literal if isinstance(literal, float) or abs(literal) < 10**40 else f"of {int(literal).bit_length()} bits"
     raise CompileError(
         f"the literal {shown} is out of range for {dtype}",

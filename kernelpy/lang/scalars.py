@@ -9,12 +9,13 @@ import numpy as np
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Const, Value, const
+from kernelpy.ir.nodes import Buffer, Const, Message, Value, const
 from kernelpy.ir.ops import Op
-from kernelpy.ir.types import DType, as_dtype, bool_, i32
-from kernelpy.lang.promotion import Literal, common_type, joined_type, literal_const
+from kernelpy.ir.types import DType, as_dtype, bool_, f32, fixed, i32, is_python_int, python_float, u64
+from kernelpy.lang.promotion import Literal, common_type, float_for, joined_type, literal_const
 from kernelpy.lang.tracer import current, intrinsic
 
+_OF_BITS = (ops.POPCOUNT, ops.CLZ, ops.CTZ)  # their results depend on the width
 _MAX_MULTIPLIED_POWER = 4  # beyond it, rounding errors could pass the bound that `pow` keeps
 
 
@@ -43,7 +44,7 @@ class Scalar:
 
     @property
     def dtype(self) -> DType:
-        return self.value.dtype
+        return fixed(self.value.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,7 +56,7 @@ class Scalar:
 
     @property
     def T(self) -> Scalar:
-        return tile_op(ops.TILE_TRANSPOSE, self.shape[::-1], self.dtype, self.value) if self.shape else self
+        return tile_op(ops.TILE_TRANSPOSE, self.shape[::-1], self.value.dtype, self.value) if self.shape else self
 
     @intrinsic
     def astype(self, dtype: object) -> Scalar:
@@ -88,7 +89,7 @@ class Scalar:
         return apply(ops.NEG, self)
 
     def __pos__(self) -> Scalar:
-        return cast(self, operation_type(ops.NEG, self.dtype))
+        return cast(self, operation_type(ops.NEG, self.value.dtype))
 
     def __invert__(self) -> Scalar:
         return apply(ops.NOT, self)
@@ -142,31 +143,62 @@ def constant_int(thing: Any, what: str, hint: str = _WAYS_TO_A_CONSTANT) -> int:
 
 
 def convert(number: Number, dtype: DType) -> Value:
-    return current().cast(number.value, dtype) if isinstance(number, Scalar) else literal_const(number, dtype)
+    """`number` in a type to which it promotes. A Python integer must fit that, as it must in NumPy."""
+    if dtype.is_integer and not is_python_int(dtype):
+        require_range(number, dtype.min, dtype.max, f"for {dtype}, which the operation takes", dtype)
+    return cast(number, dtype).value
+
+
+def require_range(number: Number, least: int, most: int, purpose: str, dtype: DType) -> None:
+    """If `number` is a Python integer, checks that it lies between these."""
+    if not (isinstance(number, Scalar) and is_python_int(number.value.dtype)):
+        return
+    if not (isinstance(number.value, Const) and least <= number.value.value <= most):
+        text = f"the Python integer {{}} is out of range {purpose}. To wrap it, as a hash does, cast: kp.{dtype}(...)."
+        limits = const(dtype.signed if least < 0 else dtype, least), const(dtype, most)
+        current().emit(ops.CHECK_RANGE, number.value, *limits, target=Message(text, OverflowError))
 
 
 def cast(thing: object, dtype: DType) -> Scalar:
-    return Scalar(convert(as_number(thing), dtype))
+    number = as_number(thing)
+    if not isinstance(number, Scalar):
+        return Scalar(literal_const(number, dtype))
+    if number.value.dtype is python_float and dtype.is_integer:  # a constant has more digits than it would at run time
+        return Scalar(current().cast(current().cast(number.value, f32), dtype))
+    return Scalar(current().cast(number.value, dtype))
+
+
+def as_python(value: Value) -> Scalar:
+    """A position, a length or the like, as one of Python's numbers."""
+    return Scalar(current().cast(value, current().python_type(value.dtype)))
+
+
+def value_of(thing: object) -> Value:
+    """A number's value. A literal on its own is a Python number."""
+    number = as_number(thing)
+    return number.value if isinstance(number, Scalar) else literal_const(number, common_type([], [number]))
 
 
 def typed(thing: object) -> Value:
-    """A number's value. A literal on its own has the default type of its kind."""
-    number = as_number(thing)
-    return number.value if isinstance(number, Scalar) else literal_const(number, common_type([], [number]))
+    """A number's value, in a type of a fixed width."""
+    value = value_of(thing)
+    return convert(Scalar(value), fixed(value.dtype))
 
 
 def unify(numbers: Sequence[Number], rule: Callable[..., DType] = common_type) -> tuple[DType, bool]:
     """The type that `rule` gives these numbers together, and whether it is still provisional."""
     literals = [number for number in numbers if not isinstance(number, Scalar)]
     scalars = [number for number in numbers if isinstance(number, Scalar)]
-    dtypes = [scalar.dtype for scalar in scalars]
+    dtypes = [scalar.value.dtype for scalar in scalars]
     stand_ins = [0.0 if scalar.dtype.is_float else 0 for scalar in scalars if scalar.provisional]
     if not (stand_ins and current().loops_guessing):
         return rule(dtypes, literals), False
-    settled = [scalar.dtype for scalar in scalars if not scalar.provisional]
+    settled = [scalar.value.dtype for scalar in scalars if not scalar.provisional]
     # A float needs no help from a guess, and a guess that widened a half could not be taken back.
     has_float = any(dtype.is_float for dtype in settled)
     dtype = rule(settled, literals) if has_float else joined_type(settled, literals + stand_ins)
+    if dtype is python_float and not has_float:  # most such variables end up as f32, and a right guess saves a reading
+        dtype = f32
     try:
         current().guesses_overruled += rule(dtypes, literals) is not dtype
     except CompileError:
@@ -174,19 +206,32 @@ def unify(numbers: Sequence[Number], rule: Callable[..., DType] = common_type) -
     return dtype, not has_float and dtype not in settled
 
 
+def updating(dtype: DType, operand: Any) -> Any:
+    """The right side of an augmented assignment to an element. The result wraps in the array's type in any case."""
+    if not (isinstance(operand, Scalar) and is_python_int(operand.value.dtype)):
+        return operand
+    return Scalar(convert(operand, fixed(unify([Scalar(const(dtype, 0)), operand])[0])))
+
+
 def operation_type(op: Op, dtype: DType) -> DType:
     """The type in which `op` works on operands of `dtype`."""
     if dtype.kind in op.kinds:
         return dtype
     if dtype.is_float:
-        raise CompileError(f"bit operations need integers, but this is {dtype}", "Cast with int(...) or kp.bitcast.")
-    return current().default_int if "i" in op.kinds else current().default_float
+        hint = "Cast with int(...) or kp.bitcast."
+        raise CompileError(f"bit operations need integers, but this is {fixed(dtype)}", hint)
+    return current().python_type(current().default_int) if "i" in op.kinds else float_for(dtype)
 
 
 def apply(op: Op, *operands: object) -> Scalar:
     numbers = [as_number(operand) for operand in operands]
     dtype, provisional = unify(numbers)
     dtype = operation_type(op, dtype)
+    if op in _OF_BITS:
+        dtype = fixed(dtype)
+    elif op.rule is ops.Rule.TEST and dtype.is_integer and dtype is not u64:  # a comparison needs no common width
+        dtypes = (number.value.dtype for number in numbers if isinstance(number, Scalar))
+        dtype = current().python_type(fixed(dtype)) if any(map(is_python_int, dtypes)) else dtype
     result = current().emit(op, *(convert(number, dtype) for number in numbers))
     return Scalar(result, provisional and result.dtype is dtype)
 

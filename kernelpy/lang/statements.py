@@ -17,8 +17,9 @@ from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.expressions import Expressions
 from kernelpy.lang.frames import UNASSIGNED, Frame, Unreadable, readable
 from kernelpy.lang.iterables import Counted, as_counted, items_of
-from kernelpy.lang.scalars import Scalar, negate, truth, typed
+from kernelpy.lang.scalars import Scalar, negate, truth, typed, updating
 from kernelpy.lang.source import assigned_names
+from kernelpy.lang.vectors import each
 from kernelpy.lang.visitor import RESULT, Path, unsupported
 
 _RAISED = (ValueError, OverflowError, IndexError, AssertionError)
@@ -274,7 +275,8 @@ class Statements(Expressions):
         else:
             place = self.place(node.target)
             old = place[()]  # as in NumPy, a row is a view, and is read only once the other operand is known
-            operand, start = self.visit(node.value), len(self.b.block)
+            operand = each(partial(updating, place.dtype), self.visit(node.value))
+            start = len(self.b.block)
             new = self.operate(node.op, old, operand)
             reads = [old.value] if isinstance(old, Scalar) else self.b.block[start:]
             # Each component of `row @= matrix` needs all the others, so that is no update of single elements.

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder, S
-from kernelpy.ir.nodes import Program
-from kernelpy.ir.types import DType
+from kernelpy.ir.nodes import Const, Instr, Program, Subject, Value, constants
+from kernelpy.ir.ops import Op
+from kernelpy.ir.types import DType, f32, f64, is_python_int, python_float, python_int
 from kernelpy.lang.budget import Budget
 from kernelpy.lang.guards import Guards
 
@@ -36,6 +38,17 @@ class Tracer(Builder):
         self.budget.spend(1)
         return super().add(statement)
 
+    def instruction(self, op: Op, args: tuple[Value, ...], dtype: DType, target: Subject | None = None) -> Value:
+        if is_python_int(dtype) and _may_wrap(op, args):  # folding would hide that
+            return self.add(Instr(dtype, op, args, target))
+        return super().instruction(op, args, dtype, target)
+
+    def python_type(self, usual: DType) -> DType:
+        """The type of a Python number that is usually held as `usual`. The maths library picks its own widths."""
+        if not self.program.grid or usual is f64:
+            return usual
+        return python_float if usual is f32 else python_int(usual)
+
     @contextmanager
     def active(self) -> Iterator[None]:
         token = _current.set(self)
@@ -43,6 +56,15 @@ class Tracer(Builder):
             yield
         finally:
             _current.reset(token)
+
+
+def _may_wrap(op: Op, args: tuple[Value, ...]) -> bool:
+    """Whether these are constants, of which the result may not fit 64 bits."""
+    if not (args and all(isinstance(arg, Const) for arg in args)):
+        return False
+    first, last = (abs(int(number)).bit_length() for number in constants((args[0], args[-1])))
+    count = min(2**last, 64)
+    return {ops.MUL: first + last, ops.SHL: first + count, ops.POW: first * count}.get(op, max(first, last) + 1) > 63
 
 
 def is_tracing() -> bool:

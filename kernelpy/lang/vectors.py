@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from kernelpy.errors import CompileError
-from kernelpy.ir.types import DType, as_dtype
+from kernelpy.ir.types import DType, as_dtype, fixed
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.scalars import Scalar, as_number, cast, convert, describe, is_number, unify
 from kernelpy.lang.tracer import current, intrinsic, is_tracing
@@ -95,7 +95,7 @@ class Compound(tuple[Any, ...]):
     def dtype(self) -> DType:
         first = self.flat[0]
         if is_tracing():
-            return unify([as_number(first)])[0]
+            return fixed(unify([as_number(first)])[0])
         return as_dtype(getattr(first, "dtype", None) or type(first))
 
     @intrinsic

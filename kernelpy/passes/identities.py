@@ -97,6 +97,8 @@ def _by_range(b: Builder, ranges: Ranges, op: Op, x: Value, y: Value) -> Value |
         return x if low >= 0 else b.emit(ops.ADD, y, x) if high < 0 else None
     if op in _WRAPPING:
         low, high = ranges.interval(y)
+        if op is ops.SHR and low >= x.dtype.bits:
+            return b.emit(ops.SHR_WRAPPING, x, x.dtype.bits - 1) if x.dtype.kind == "i" else const(x.dtype, 0)
         return b.emit(_WRAPPING[op], x, y) if low >= 0 and high < x.dtype.bits else None
     if op in (ops.MIN, ops.MAX):
         for low_value, high_value in ((x, y), (y, x)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.uniformity import check_collectives
 from kernelpy.ir.nodes import Program
 from kernelpy.ir.verifier import verify
@@ -16,6 +17,8 @@ from kernelpy.passes.linear_grid import linearise_grid
 from kernelpy.passes.merge_accesses import merge_accesses
 from kernelpy.passes.merge_threads import merge_threads
 from kernelpy.passes.offsets import flatten_indices
+from kernelpy.passes.python_floats import fix_float_widths
+from kernelpy.passes.python_integers import fix_integer_widths
 from kernelpy.passes.selects import branches_to_selects
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.target import Library, Target
@@ -24,6 +27,11 @@ from kernelpy.passes.tiles.products import to_elements
 from kernelpy.passes.tiles.rules import check_tiles, has_tiles
 from kernelpy.passes.unit_steps import to_unit_steps
 from kernelpy.passes.unroll import unroll_barrier_loops
+
+
+def fix_widths(program: Program, assumptions: Assumptions) -> Program:
+    """Gives Python's numbers fixed types. All that follows the front end starts from this program."""
+    return fix_float_widths(fix_integer_widths(program, assumptions))
 
 
 def optimise(program: Program) -> Program:

@@ -11,7 +11,20 @@ import numpy as np
 
 from kernelpy.backends.device import Storage
 from kernelpy.backends.watching import export_target
-from kernelpy.ir.types import ArrayType, DType, Layout, as_dtype, bool_, f32, f64, i32, i64
+from kernelpy.ir.types import (
+    ArrayType,
+    DType,
+    Layout,
+    as_dtype,
+    bool_,
+    f32,
+    f64,
+    fixed,
+    i32,
+    i64,
+    python_float,
+    python_int,
+)
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.arrays.array import Array, ArrayAnnotation, refuse_masked, unwrapped
 from kernelpy.runtime.arrays.forms import check_shape
@@ -87,7 +100,7 @@ class Arguments:
         workgroup: tuple[int, ...] | None,
         in_host_memory: bool,
     ) -> None:
-        self.kernel = kernel
+        self.kernel, self.grid = kernel, grid
         originals, given = given, seen_by(kernel, parameters, given)
         self._wrappers = {p.name: a for p, a, b in zip(parameters, originals, given, strict=True) if a is not b}
         pairs = list(zip(parameters, given, strict=True))
@@ -146,12 +159,12 @@ class Arguments:
         else:
             hint = _hint_for(value)
             raise TypeError(f"expected a NumPy array, a kp.Array or a number, but got {type(value).__name__}{hint}")
-        if annotation is float and not natural.is_float and is_weak:
-            return self.default_float
+        if annotation is float and is_weak:
+            natural = self.default_float
         if isinstance(annotation, DType) and is_weak and annotation.kind in ("f" if natural.is_float else "iuf"):
             return annotation
         if annotation is None or annotation is natural or annotation is (float if natural.is_float else int):
-            return natural
+            return natural if not is_weak or natural is f64 else python_float if natural is f32 else python_int(natural)
         raise TypeError(f"expected {_show(annotation)}, but got {natural} ({value!r})")
 
     def _mark_sharing(self, type: ArgumentType, value: object) -> ArgumentType:
@@ -159,6 +172,16 @@ class Arguments:
         if isinstance(type, ArrayType) and bound and sum(other.binding() is bound for other in self.arrays) > 1:
             return type._replace(layout=min(type.layout, Layout.ROWS), shares_storage=True)
         return type
+
+    def integers(self) -> dict[int, int]:
+        """The lengths and the integer arguments, by their slots in the argument block."""
+        slots: list[object] = [*self.grid]
+        for value in self.values:
+            if isinstance(value, ArrayArgument):
+                slots += [None, *value.view.shape, *[None] * len(value.view.shape)]
+            elif value is not None:
+                slots.append(value.item())
+        return {slot: number for slot, number in enumerate(slots) if isinstance(number, int)}
 
     def check_writes(self, written: Sequence[bool], written_names: Set[str]) -> None:
         """Refuses a launch whose result would depend on the order of its threads. `written` follows `arrays`."""
@@ -211,12 +234,13 @@ def _is_double(parameter: Parameter, value: Any) -> bool:
 def _as_scalar(value: Any, dtype: DType) -> np.generic:
     if isinstance(value, np.generic):
         return value
-    if not dtype.is_float and not dtype.min <= value <= dtype.max:
-        raise OverflowError(f"{value} is out of range for {dtype}")
-    scalar: np.generic = dtype(float(value) if dtype.is_float else int(value))
-    if math.isinf(scalar.item()) and not math.isinf(value):
-        raise OverflowError(f"{value} is out of range for {dtype}; pass np.float64({value}) to compute in f64")
-    return scalar
+    passed = fixed(dtype)
+    if not passed.is_float and not passed.min <= value <= passed.max:
+        raise OverflowError(f"{value} is out of range for {passed}")
+    scalar: np.generic = passed(float(value) if passed.is_float else int(value))
+    if (math.isinf(scalar.item()) and not math.isinf(value)) or (passed is f32 and value and not scalar):
+        raise OverflowError(f"{value} is out of range for {passed}; pass np.float64({value}) to compute in f64")
+    return np.float64(value) if dtype is python_float else scalar  # the kernel may want all of its digits
 
 
 def _allows(annotation: object, actual: ArrayAnnotation) -> bool:

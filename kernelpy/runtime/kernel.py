@@ -31,7 +31,7 @@ Lengths = int | tuple[int, ...]
 
 _DERIVED = ("_shortcuts", "_backward")  # attributes that depend on a kernel's parameters
 _MAX_SIGNATURES = 512
-_MAX_VARIANTS = 16  # of one signature, for different values of the globals that it reads
+_MAX_VARIANTS = 16  # of one signature, for different values of the globals that it reads, and for huge integers
 
 
 class Kernel(Picklable):
@@ -118,7 +118,9 @@ class Kernel(Picklable):
             grid = workgroup or 1
         flat, given = self._flattened(given)
         _, arguments = flat._read(grid, workgroup, given, in_host_memory=target in HOST_TARGETS)
-        return flat._specialise(arguments.signature).source(target)
+        if target == "spirv":  # an application launches it, with sizes that nothing tests
+            return flat._compile(arguments.signature, None).source(target)
+        return flat._specialise(arguments).source(target)
 
     def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The value of each parameter in a call, and its workgroup."""
@@ -145,7 +147,7 @@ class Kernel(Picklable):
         lengths, arguments = self._read(
             grid, self._workgroup if workgroup is None else workgroup, given, (target or where)._in_host_memory
         )
-        specialisation = self._specialise(arguments.signature)
+        specialisation = self._specialise(arguments)
         specialisation.launch(where, lengths, arguments)
         if not (target or isinstance(workgroup, list)):
             key = specialisation, where, device is None, workgroup is None, *map(_manner, given)
@@ -202,18 +204,19 @@ class Kernel(Picklable):
         parameters = self._parameters.taking(len(given))
         return lengths, Arguments(self.__name__, parameters, given, lengths, sizes, in_host_memory)
 
-    def _specialise(self, signature: Signature) -> Specialisation:
+    def _specialise(self, arguments: Arguments) -> Specialisation:
+        signature = arguments.signature
         for variant in self._specialisations.get(signature, ()):
-            if variant.is_current():
+            if variant.serves(arguments):
                 return variant
-        variant = self._compile(signature)
+        variant = self._compile(signature, arguments.integers())
         with exclusively():
             others = self._specialisations.pop(signature, [])
             remember(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
         return variant
 
-    def _compile(self, signature: Signature) -> Specialisation:
-        return Specialisation(self.python_function, self._parameters, signature, **self._options)
+    def _compile(self, signature: Signature, integers: Mapping[int, int] | None) -> Specialisation:
+        return Specialisation(self.python_function, self._parameters, signature, integers, **self._options)
 
 
 class _Recorder:

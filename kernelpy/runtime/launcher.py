@@ -22,9 +22,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelpy.analysis.symbolic import slots_in
 from kernelpy.backends import watching
 from kernelpy.backends.device import Device, HotCall, HotShortcut
-from kernelpy.ir.types import ArrayType, DType, Layout, i32, i64
+from kernelpy.ir.types import ArrayType, DType, Layout, f32, fixed, i32, i64
 from kernelpy.lang.guards import Guard, constant_key
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.arrays.forms import Access, overlap
@@ -43,6 +44,8 @@ OnHot = Callable[[HotShortcut], None]
 # twentieth of the time of `array.ctypes.data`.
 _ADDRESSES = memoryview((ctypes.c_char * (sys.maxsize - 15)).from_address(object.__basicsize__)).cast("B").cast("Q")
 _FORMATS = {"bool": "?7x", "f32": "f4x", "f64": "d", "u64": "Q"}
+_ROUNDS_TO_ZERO = 2.0**-150  # in f32
+_REMEMBERED_LAUNCHES = 256
 
 
 def forwarder(signature: inspect.Signature, owner: Any) -> Launch:
@@ -126,6 +129,7 @@ class _Writer:
         self.late_tests: list[str] = []  # of what was read
         self.slots: list[tuple[str, str]] = []  # a `struct` format and an expression
         self.storages: list[str] = []
+        self.integers: dict[int, str] = {}  # the expression for each slot that holds one
         self.spans: dict[str, tuple[str, str]] = {}  # where each array starts and stops
         self.arrays: list[_Operand] = []
         self.announcements: list[str] = []  # of writes, to the wrappers of arrays
@@ -144,18 +148,23 @@ class _Writer:
         self.grid(signature.grid_rank, signature.workgroup)
         arguments = [self.unwrap(f"a{position}", value) for position, value in enumerate(given)]
         written = iter(self.specialisation.written)
-        for type, (name, value) in zip(signature.arguments, arguments, strict=True):
+        declared = self.specialisation.declared
+        for type, seen, (name, value) in zip(signature.arguments, declared, arguments, strict=True):
             if isinstance(type, Constant):
                 self.tests.append(self.is_alike(name, value))
             elif isinstance(type, Alias):
                 if not self.alias(name, value, *arguments[type.position]):
                     return False
             elif isinstance(type, DType):
-                self.scalar(name, type, value)
+                self.scalar(name, fixed(type), seen.dtype, value)
+                self.integers[seen.slot] = name if isinstance(value, int) else f"int({name})"
             else:
                 self.arrays.append(array := _Operand(name, type, value, is_written=next(written)))
                 if not (self.device_array if isinstance(value, Array) else self.numpy_array)(*array):
                     return False
+                for axis, length in enumerate(seen.shape):
+                    is_ours = isinstance(value, Array)
+                    self.integers[length.slot] = f"{name}._form.shape[{axis}]" if is_ours else f"{name}_{axis}"
         self.test_pairs()
         for pair in self.specialisation.same_shapes:
             self.tests.append(" == ".join(f"{arguments[position][0]}.shape" for position in pair))
@@ -221,6 +230,7 @@ class _Writer:
             self.tests.append(is_tuple)
             self.reads.append(f"{', '.join(lengths)} = grid")
             self.late_tests += [f"type({length}) is int" for length in lengths]
+        self.integers |= enumerate(lengths)
         for length, size in zip(lengths, workgroup or (1,) * rank, strict=True):
             self.late_tests.append(f"{length} > 0")
             if size > 1:
@@ -230,16 +240,18 @@ class _Writer:
         # The general path decides whether a larger grid is refused.
         self.late_tests += sorted({f"g{lost.axis} <= {lost.distance}" for lost in self.specialisation.lost_updates})
 
-    def scalar(self, name: str, dtype: DType, value: Any) -> None:
+    def scalar(self, name: str, dtype: DType, passed: DType, value: Any) -> None:
         self.tests.append(f"type({name}) is {self.bind(type(value))}")
         if not isinstance(value, np.generic | bool):
             self.tests.append(f"{dtype.min!r} <= {name} <= {dtype.max!r}")
+            if dtype is f32 and isinstance(value, float):
+                self.tests.append(f"({name} > {_ROUNDS_TO_ZERO} or {name} < -{_ROUNDS_TO_ZERO} or 0 <= {name} <= 0)")
             if dtype is i64 and not i32.min <= value <= i32.max:
                 self.tests.append(f"not {i32.min} <= {name} <= {i32.max}")
         if dtype.is_half:
             self.slots.append(("8s", f"{self.bind(dtype)}({name}).tobytes()"))
         else:
-            self.slots.append((_FORMATS.get(dtype.name, "q"), name))
+            self.slots.append((_FORMATS.get(passed.name, "q"), name))
 
     def device_array(self, name: str, type: ArrayType, value: Any, is_written: bool) -> bool:
         form = value._form
@@ -302,6 +314,19 @@ class _Writer:
             return f"{self.bind(guard)}.holds()"
         return f"({read} is {self.bind(guard.expected)} or {self.bind(guard)}.holds())"
 
+    def remembered_assumptions(self) -> str | None:
+        """In Python, looking up the answer for the same integers is quicker than any but the shortest test."""
+        assumptions = self.specialisation.assumptions
+        if all(each.expression.size == 1 for each in assumptions):
+            return None
+        slots = sorted({slot for each in assumptions for slot in slots_in(each.expression)})
+
+        @functools.lru_cache(_REMEMBERED_LAUNCHES)
+        def hold(*integers: int) -> bool:
+            return all(each.holds(dict(zip(slots, integers, strict=True))) for each in assumptions)
+
+        return f"{self.bind(hold)}({', '.join(self.integers[slot] for slot in slots)})"
+
     def finish(self, options: tuple[Any, Any], count: int, on_hot: OnHot) -> Shortcut:
         device, workgroup = options
         self.tests.insert(0, "device is None" if device is None else f"device == {self.bind(device)}")
@@ -316,7 +341,8 @@ class _Writer:
         parameters = ", ".join(_parameters(count))
         lengths = [f"g{axis}" for axis in range(self.specialisation.signature.grid_rank)]
         tests, reads, late_tests = " and ".join(self.tests), "; ".join(self.reads), " and ".join(self.late_tests)
-        steps = f"assert {tests}\n{reads}\nassert {guards} and {late_tests}"
+        assumed = " and ".join(each.in_python(self.integers) for each in self.specialisation.assumptions) or "True"
+        steps = f"assert {tests}\n{reads}\nassert {guards} and {late_tests} and {assumed}"
         call = HotCall(
             self.device, self.namespace["run"], steps, self.slots, lengths, self.storages, self.namespace, {}
         )
@@ -332,7 +358,7 @@ def chain(otherwise):
                 is_current = {guards}
             except Exception:
                 is_current = False
-            if is_current and {late_tests}:
+            if is_current and {late_tests} and {self.remembered_assumptions() or assumed}:
                 {"; ".join(self.announcements)}
                 run(pack({", ".join(slots)}), {_tuple(lengths)}, {_tuple(self.storages)})
                 where.launches += 1

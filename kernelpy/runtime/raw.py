@@ -74,7 +74,7 @@ class RawKernel(Kernel):
     def _runs_on(self, device: Device) -> bool:
         return _language(device) in self._texts
 
-    def _compile(self, signature: Signature) -> Specialisation:
+    def _compile(self, signature: Signature, integers: Mapping[int, int] | None) -> Specialisation:
         return _RawSpecialisation(self, signature)
 
 
@@ -88,6 +88,7 @@ class _RawSpecialisation(Specialisation):
         names = [parameter.name for parameter in kernel._parameters.declared]
         program, arguments = declare(name, signature, names)
         self.signature, self.guards, self._executables, self._texts = signature, (), {}, kernel._texts
+        self.declared = tuple(arguments.values())
         self._written_names = {*options["writes"], *options["updates"]}
         self.written_parameters = tuple(key in self._written_names for key in names)
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kernelpy.ir.nodes import Buffer, Param, Program, Space, Value, const
-from kernelpy.ir.types import ArrayType, DType, Layout, i32, i64
+from kernelpy.ir.types import ArrayType, DType, Layout, PythonType, fixed, i32, i64
 
 USUAL_SIZE_LIMIT = 2**29  # it leaves room to prove that an index such as `2 * i + 1` does not overflow
 
@@ -78,9 +78,10 @@ def declare(name: str, signature: Signature, names: Sequence[str]) -> tuple[Prog
             arguments[parameter] = arguments[names[type.position]]
         elif isinstance(type, Constant):
             arguments[parameter] = type.value
+        elif isinstance(type, DType):
+            is_python = isinstance(type, PythonType)
+            arguments[parameter] = Param(fixed(type), next(slots), is_python=is_python, name=parameter)
         else:
-            arguments[parameter] = (
-                Param(type, next(slots), name=parameter) if isinstance(type, DType) else array(parameter, type)
-            )
+            arguments[parameter] = array(parameter, type)
     arrays = tuple(dict.fromkeys(value for value in arguments.values() if isinstance(value, Buffer)))
     return Program(name, [], grid, signature.workgroup, arrays, next(slots), signature.size_limit), arguments

@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
+from kernelpy.analysis.assumptions import Assumption, Assumptions
 from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.analysis.lost_updates import LostUpdate, find_lost_updates
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Launch, Translation
@@ -23,7 +24,7 @@ from kernelpy.ir.printer import format_program
 from kernelpy.lang.arrays import ArrayView, Handle
 from kernelpy.lang.translate import translate
 from kernelpy.mathlib.library import definition
-from kernelpy.passes.pipeline import optimise
+from kernelpy.passes.pipeline import fix_widths, optimise
 from kernelpy.passes.updates import resolve_updates
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.arrays.array import Array, asarray
@@ -37,11 +38,20 @@ from kernelpy.runtime.signature import Signature, declare
 class Specialisation:
     same_shapes: Sequence[tuple[int, int]] = ()  # the positions of arguments that a launch requires to match
     lost_updates: Sequence[LostUpdate] = ()  # a launch in which one happens is refused
+    assumptions: Sequence[Assumption] = ()  # a launch that breaks one needs another specialisation
 
     def __init__(
-        self, function: FunctionType, parameters: Parameters, signature: Signature, *, checked: bool, fast_math: bool
+        self,
+        function: FunctionType,
+        parameters: Parameters,
+        signature: Signature,
+        integers: Mapping[int, int] | None,
+        *,
+        checked: bool,
+        fast_math: bool,
     ) -> None:
-        self.signature = signature
+        """`integers` are those of one launch, by slot. Without them, the code serves any."""
+        self.signature, self._assumed = signature, Assumptions(integers)
         names = [parameter.name for parameter in parameters.taking(len(signature.arguments))]
         program, arguments = declare(function.__name__, signature, names)
         program.checked, program.fast_math = checked, fast_math
@@ -49,6 +59,7 @@ class Specialisation:
             program, self._written_names = self._translate(function, parameters, program, arguments)
             self.translation = Translation(program, optimise(program), definition)
             self.lost_updates = find_lost_updates(self.translation.optimised)
+        self.declared, self.assumptions = tuple(arguments.values()), self._assumed.recorded()
         written = written_arrays(program.body)
         self.written = tuple(array in written for array in program.arrays)
         self.written_parameters = tuple(name in self._written_names for name in names)
@@ -62,7 +73,7 @@ class Specialisation:
         arguments = arguments | {name: ArrayView(arguments[name], handle=handle) for name, handle in handles.items()}
         variables, signature = parameters.gathered(list(arguments.values())), self.signature
         self.guards = translate(function, variables, program, signature.default_int, signature.default_float)
-        program.body = resolve_updates(program).body
+        program = resolve_updates(fix_widths(program, self._assumed))
         return program, {name for name, handle in handles.items() if handle.is_written}
 
     @cached_property
@@ -74,6 +85,11 @@ class Specialisation:
 
     def is_current(self) -> bool:
         return all(guard.holds() for guard in self.guards)
+
+    def serves(self, arguments: Arguments) -> bool:
+        """Whether it is right for these arguments, which have its signature."""
+        integers = arguments.integers() if self.assumptions else {}
+        return self.is_current() and all(each.holds(integers) for each in self.assumptions)
 
     def identity(self) -> str:
         """Text that differs wherever the work does."""
@@ -113,12 +129,12 @@ class Specialisation:
             array: _copy_to(device, array) for array in arguments.arrays if array.needs_copy(device._in_host_memory)
         }
         block = struct.pack(f"<{len(grid)}q", *grid)
-        for value in arguments.values:
+        for value, declared in zip(arguments.values, self.declared, strict=True):
             if isinstance(value, ArrayArgument):
                 words = (value.copied_view(copies[value]._address) if value in copies else value.view).words()
                 block += struct.pack(f"<{len(words)}q", *words)
             elif value is not None:
-                block += value.tobytes().ljust(SLOT_BYTES, b"\0")
+                block += value.astype(declared.dtype.dtype).tobytes().ljust(SLOT_BYTES, b"\0")
         for update in self.lost_updates:
             if update.happens(grid, partial(_argument, block)):
                 raise update.error(grid)

@@ -53,7 +53,7 @@ class Trial:
         self.given = Copies(on_host(launch.arguments))
         self.start = Copies(self.given.values)  # the same, with poison
         self.grid, arguments = self.read_arguments(self.start)
-        self.specialisation = launch.kernel._specialise(arguments.signature)
+        self.specialisation = launch.kernel._specialise(arguments)
         self.program = interpretable(self.specialisation.translation.written)
         self.arrays = {buffer.name: buffer for buffer in self.program.arrays}
         written = written_arrays(self.program.body)

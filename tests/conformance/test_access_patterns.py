@@ -163,7 +163,7 @@ def test_indices_of_each_integer_type_wrap_as_that_type(device, dtype):
 
 def test_positions_that_overflow_within_a_vector(device):
     @kp.kernel
-    def near_the_top(base, x, out):
+    def near_the_top(base: kp.i32, x, out):
         i = kp.global_id()
         n = base + i
         out[0, i] = x[n % 10]

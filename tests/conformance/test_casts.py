@@ -91,11 +91,10 @@ def test_every_cast_from(device, dtype):
                 assert_same(actual, expected, label, (x,))
 
 
-def test_int_truncates_and_saturates(device):
+def test_a_cast_to_an_integer_truncates_and_saturates(device):
     x = floats(math.nan, math.inf, 3e9, -3e9, -2.7)
-    assert_same(
-        tabulate(device, lambda x: (int(x), round(x)), 2, kp.i32, x), [[0, MAX, MAX, MIN, -2], [0, MAX, MAX, MIN, -3]]
-    )
+    results = tabulate(device, lambda x: (kp.i32(x), kp.i32(kp.rint(x))), 2, kp.i32, x)
+    assert_same(results, [[0, MAX, MAX, MIN, -2], [0, MAX, MAX, MIN, -3]])
 
 
 def test_a_narrowed_value_stays_narrow_when_it_is_widened_again(device):

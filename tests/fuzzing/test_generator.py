@@ -48,6 +48,7 @@ def test_a_batch_has_every_op_that_the_front_end_names(emitted):
     wanted -= {op for op in wanted if op.rule is ops.Rule.TILE or op in ops.IN_SUBGROUP}  # as docs/testing.md says
     wanted -= {op for op in wanted if op.rule is ops.Rule.MARK}  # no forward kernel has them
     wanted -= {ops.UPDATE}  # each is a store or an atomic by now
+    wanted -= {ops.CHECK_RANGE}  # it ends as a `check`, or as nothing
     assert len(wanted) > 70
     assert wanted - {instr.op for instr in emitted} == set()
 

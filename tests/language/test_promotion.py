@@ -53,7 +53,7 @@ def test_every_pair_of_number_types(left, right):
         with pytest.raises(kp.CompileError, match="Cast"):
             types_of(results, left(1), right(1))
     else:
-        quotient = expected if expected in FLOATS else default_float
+        quotient = expected if expected in FLOATS else kp.f64 if expected.itemsize == 8 else default_float
         assert types_of(results, left(1), right(1)) == [*[expected] * 5, quotient, kp.bool]
 
 
@@ -62,7 +62,7 @@ def test_literals_and_bools_take_the_other_type(dtype):
     def results(a, flag):
         return a + 1, 1 - a, a * True, a + flag, max(a, 1), a**2, -a, abs(a), a + 0.5, math.sqrt(a), math.floor(a)
 
-    as_float = dtype if dtype in FLOATS else kp.f32
+    as_float = dtype if dtype in FLOATS else kp.f64 if dtype.itemsize == 8 else kp.f32
     assert types_of(results, dtype(1), True) == [*[dtype] * 8, as_float, as_float, dtype]
 
 

@@ -115,13 +115,14 @@ def test_scalars_are_packed_alike_on_both_paths(device):
         out[0] = value
 
     numpy_scalars = [np.array(-1.5 if dtype.is_float else -2).astype(dtype)[()] for dtype in DTYPES]
-    for value in [0.1, -0.0, math.inf, math.nan, 1e-45, 1e-60, 3.4028235e38, *numpy_scalars]:
+    for value in [0.1, -0.0, math.inf, math.nan, 1e-45, 3.4028235e38, *numpy_scalars]:
         for _ in range(3):
             out = np.zeros(1, getattr(value, "dtype", np.float32))
             store[1](value, out, device=device)
             assert_same(out, [value], repr(value))
-    with pytest.raises(OverflowError):
-        store[1](1e39, floats(0), device=device)
+    for value in (1e39, 1e-60):
+        with pytest.raises(OverflowError):
+            store[1](value, floats(0), device=device)
 
 
 def test_passing_one_array_twice_and_then_two_arrays(device):

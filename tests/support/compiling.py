@@ -5,7 +5,7 @@ from kernelpy.ir.nodes import instructions
 
 def translation(kernel, *arguments, grid=1, for_gpu=False):
     _, read = kernel._read(grid, kernel._workgroup, arguments, in_host_memory=not for_gpu)
-    return kernel._specialise(read.signature).translation
+    return kernel._specialise(read).translation
 
 
 def count(program, op):

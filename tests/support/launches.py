@@ -14,7 +14,7 @@ def on_each_specialisation(config, visit):
         if kernel._flattened(given)[0] is not kernel or kernel._place(device, given) != "reference":
             return
         _, arguments = kernel._read(grid, workgroup or kernel._workgroup, given, in_host_memory=False)
-        specialisation = kernel._specialise(arguments.signature)
+        specialisation = kernel._specialise(arguments)
         if specialisation not in seen:
             visit(kernel, specialisation)
             seen.add(specialisation)
@@ -22,7 +22,7 @@ def on_each_specialisation(config, visit):
     def launch_and_visit(kernel, *call):
         try:
             launch(kernel, *call)
-        except (IndexError, AssertionError):  # the kernel ran
+        except (IndexError, AssertionError, OverflowError):  # the kernel ran
             specialise(kernel, *call)
             raise
         specialise(kernel, *call)

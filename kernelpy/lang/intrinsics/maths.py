@@ -17,11 +17,13 @@ import numpy as np
 from kernelpy.errors import CompileError
 from kernelpy.ir import numerics, ops
 from kernelpy.ir.builder import evaluate
+from kernelpy.ir.nodes import Const, Message, Value
 from kernelpy.ir.ops import Op
-from kernelpy.ir.types import as_dtype, bool_, f64
+from kernelpy.ir.types import as_dtype, bool_, f32, f64, fixed, i64, u64
 from kernelpy.lang import scalars
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import binary
+from kernelpy.lang.promotion import float_for
 from kernelpy.lang.scalars import Scalar, as_number, typed
 from kernelpy.lang.tracer import current, intrinsic, is_tracing
 from kernelpy.lang.vectors import Compound, componentwise, each
@@ -244,22 +246,38 @@ def bitcast(x: Any, dtype: Any) -> Any:
 
 
 def to_int(x: Any = 0) -> Any:
-    """`int(x)`: an integer of at least 32 bits."""
-    number = as_number(x)
-    if not isinstance(number, Scalar):
-        return (
-            int(number) if isinstance(number, int) or math.isfinite(number) else scalars.cast(x, current().default_int)
-        )
-    is_wide = number.dtype.is_integer and number.dtype.bits >= 32
-    return number if is_wide else scalars.cast(number, current().default_int)
+    """`int(x)`: a Python integer."""
+    number, b = as_number(x), current()
+    if isinstance(number, int) or (isinstance(number, float) and math.isfinite(number)):
+        return int(number)
+    value = scalars.value_of(number)
+    if isinstance(value, Const) and value.dtype is u64:  # it may be too large for a constant that is a Python integer
+        return value.value
+    if value.dtype.is_float:
+        value = _truncated(b.cast(value, f64 if value.dtype is f64 else f32))
+    return scalars.cast(Scalar(value), b.python_type(fixed(value.dtype) if value.dtype.bits >= 32 else b.default_int))
+
+
+def _truncated(x: Value) -> Value:
+    b = current()
+    dtype = i64 if x.dtype is f64 else b.default_int
+    saturating = f"kp.{dtype}(...) saturates, and gives 0 for NaN."
+    not_a_number = Message(f"cannot convert NaN to an integer. {saturating}", ValueError)
+    too_large = f"{{}} is too large for a Python integer of {dtype.bits} bits. {saturating}"
+    too_large += " kp.i64(...) holds more." * (dtype.bits < 64)
+    b.emit(ops.CHECK, b.emit(ops.NOT, b.emit(ops.ISNAN, x)), target=not_a_number)
+    b.emit(ops.CHECK, b.emit(ops.LT, b.emit(ops.ABS, x), -dtype.min), x, target=Message(too_large, OverflowError))
+    return b.emit(ops.TO_INTEGER, x, dtype=dtype)
 
 
 def to_float(x: Any = 0.0) -> Any:
     """`float(x)`: the default float, unless `x` is wider."""
     if isinstance(x, str) or _is_literal(x):
         return float(x)
-    number = typed(x)
-    return Scalar(number if number.dtype is f64 else current().cast(number, current().default_float))
+    value, b = scalars.value_of(x), current()
+    if value.dtype is f64:
+        return Scalar(value)
+    return scalars.cast(x, b.python_type(b.default_float) if value.dtype.is_float else float_for(value.dtype))
 
 
 def to_bool(x: Any = False) -> Any:

@@ -8,7 +8,7 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.types import bool_, i32, u32
 from kernelpy.lang.intrinsics.threads import collective, local_id, required_workgroup
-from kernelpy.lang.scalars import Scalar, describe, typed
+from kernelpy.lang.scalars import Scalar, describe, typed, value_of
 from kernelpy.lang.tracer import current, intrinsic
 from kernelpy.lang.vectors import Compound, each
 
@@ -57,7 +57,7 @@ def subgroup_shuffle(value: Any, lane: Any) -> Any:
     required_workgroup("subgroup_shuffle")
     if isinstance(value, Compound):
         return each(lambda component: subgroup_shuffle(component, lane), value)
-    b, sent, source = current(), typed(value), typed(lane)
+    b, sent, source = current(), value_of(value), value_of(lane)
     if not source.dtype.is_integer:
         raise CompileError(f"a lane must be an integer, but this is {describe(lane)}", "Cast it with int(...).")
     return Scalar(b.emit(ops.SUBGROUP_SHUFFLE, sent, b.cast(source, i32), dtype=sent.dtype))

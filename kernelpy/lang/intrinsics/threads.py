@@ -12,7 +12,7 @@ from kernelpy.ir.nodes import Id, Space, const, fixed_buffer, position
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import as_dtype, bool_, f32, i32
 from kernelpy.lang.arrays import ArrayView
-from kernelpy.lang.scalars import Scalar, constant_int, describe, typed
+from kernelpy.lang.scalars import Scalar, as_python, constant_int, describe, value_of
 from kernelpy.lang.tracer import current, intrinsic
 from kernelpy.lang.vectors import Compound, each
 
@@ -38,7 +38,7 @@ def required_workgroup(user: str) -> tuple[int, ...]:
 def _position(id: Id, axis: int) -> Scalar:
     tracer = current()
     workgroup = tracer.program.workgroup if id is Id.GLOBAL else required_workgroup(id.value)
-    return Scalar(position(id, _axis(axis), tracer.default_int, workgroup))
+    return as_python(position(id, _axis(axis), tracer.default_int, workgroup))
 
 
 @intrinsic
@@ -62,13 +62,13 @@ def group_id(axis: int = 0) -> Any:
 @intrinsic
 def group_size(axis: int = 0) -> Any:
     """The number of threads in a workgroup, as a compile-time constant."""
-    return Scalar(const(current().default_int, required_workgroup("group_size")[_axis(axis)]))
+    return as_python(const(current().default_int, required_workgroup("group_size")[_axis(axis)]))
 
 
 @intrinsic
 def grid_size(axis: int = 0) -> Any:
     """The number of threads that run, after any rounding up to whole workgroups."""
-    return Scalar(current().program.grid[_axis(axis)])
+    return as_python(current().program.grid[_axis(axis)])
 
 
 @intrinsic
@@ -126,10 +126,10 @@ def collective(op: Op, number: object) -> Any:
     required_workgroup(op.name)
     if isinstance(number, Compound):
         return each(lambda component: collective(op, component), number)
-    b, value = current(), typed(number)
+    b, value = current(), value_of(number)
     dtype = value.dtype
     if dtype is bool_ and op.combine is ops.ADD:
-        dtype = b.default_int
+        dtype = b.python_type(b.default_int)
     # Halves accumulate in f32 and are rounded once.
     working = f32 if dtype.is_half else i32 if dtype is bool_ else dtype
     return Scalar(b.cast(b.emit(op, b.cast(value, working)), dtype))

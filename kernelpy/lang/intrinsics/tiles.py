@@ -11,17 +11,17 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Shape, Value, const
 from kernelpy.ir.ops import Op
-from kernelpy.ir.types import DType, as_dtype, bool_, f32, void
+from kernelpy.ir.types import DType, as_dtype, bool_, f32, fixed, void
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.promotion import promote
-from kernelpy.lang.scalars import Scalar, as_number, constant_int, convert, describe, tile_op, typed
+from kernelpy.lang.scalars import Scalar, as_python, cast, constant_int, convert, describe, tile_op, typed, value_of
 from kernelpy.lang.tracer import current, intrinsic
 
 
 @intrinsic
 def full(shape: Any, value: Any, dtype: Any = None) -> Any:
     """A tile with `value` in every element."""
-    number = typed(value) if dtype is None else convert(as_number(value), as_dtype(dtype))
+    number = value_of(value) if dtype is None else cast(value, as_dtype(dtype)).value
     if number.shape:
         raise CompileError(f"expected one number to fill the tile with, but this is {describe(value)}")
     return tile_op(ops.TILE_FILL, _shape(shape), number.dtype, number)
@@ -36,13 +36,13 @@ def zeros(shape: Any, dtype: Any = None) -> Any:
 @intrinsic
 def rows(count: Any) -> Any:
     """The numbers of `count` rows, as a tile of one column."""
-    return tile_op(ops.TILE_INDEX, _shape((count, 1)), current().default_int)
+    return as_python(tile_op(ops.TILE_INDEX, _shape((count, 1)), current().default_int).value)
 
 
 @intrinsic
 def columns(count: Any) -> Any:
     """The numbers of `count` columns, as a tile of one row."""
-    return tile_op(ops.TILE_INDEX, _shape((1, count)), current().default_int)
+    return as_python(tile_op(ops.TILE_INDEX, _shape((1, count)), current().default_int).value)
 
 
 @intrinsic
@@ -70,7 +70,7 @@ def dot(a: Any, b: Any, tf32: Any = False) -> Any:
     if depth != other_depth:
         raise CompileError(f"cannot multiply {describe(a)} by {describe(b)}", "The inner lengths must be equal.")
     dtype = promote(a.dtype, b.dtype)
-    total, rounds = _accumulator(dtype), constant_int(tf32, "tf32") != 0
+    total, rounds = fixed(_accumulator(dtype)), constant_int(tf32, "tf32") != 0
     if rounds and dtype is not f32:
         raise CompileError(f"tf32 is for products of f32, but this is one of {dtype}", "Leave it out, or cast both.")
     factors = [convert(factor, dtype if dtype.is_float else total) for factor in (a, b)]
@@ -82,7 +82,7 @@ def dot(a: Any, b: Any, tf32: Any = False) -> Any:
 def sum(tile: Any, axis: Any) -> Any:
     """The sums along an axis, which keeps a length of 1. Narrow types are summed in 32 bits."""
     with _in_any_order():
-        return _reduce(ops.TILE_SUM, tile, axis, _accumulator(_tile(tile).dtype))
+        return _reduce(ops.TILE_SUM, tile, axis, _accumulator(_tile(tile).value.dtype))
 
 
 @intrinsic
@@ -98,7 +98,7 @@ def max(tile: Any, axis: Any) -> Any:
 
 
 def _extremum(op: Op, tile: Any, axis: Any) -> Any:
-    return _reduce(op, tile, axis, _accumulator(_tile(tile).dtype)).astype(tile.dtype)
+    return cast(_reduce(op, tile, axis, _accumulator(_tile(tile).value.dtype)), tile.value.dtype)
 
 
 def _reduce(op: Op, tile: Scalar, axis: Any, dtype: DType) -> Scalar:
@@ -110,7 +110,7 @@ def _reduce(op: Op, tile: Scalar, axis: Any, dtype: DType) -> Scalar:
 
 
 def _accumulator(dtype: DType) -> DType:
-    return dtype if dtype.bits >= 32 else f32 if dtype.is_float else current().default_int
+    return dtype if dtype.bits >= 32 else f32 if dtype.is_float else current().python_type(current().default_int)
 
 
 def _in_any_order() -> AbstractContextManager[None]:

@@ -50,7 +50,7 @@ def _flows(program: Program) -> Iterator[tuple[Node, Node]]:
 
 
 def _is_smooth(instr: Instr) -> bool:
-    if instr.op is ops.CAST and instr.args[0].dtype.is_float:
+    if instr.op in (ops.CAST, ops.TO_INTEGER) and instr.args[0].dtype.is_float:
         return instr.dtype.is_float
     return instr.dtype.kind in "iuf" and not (instr.dtype.is_float and instr.op.derivative is ops.flat)
 

@@ -77,7 +77,7 @@ class Contest:
         workgroup = self.kernel._workgroup if candidate.workgroup is None else candidate.workgroup
         _, arguments = self.kernel._read(candidate.grid, workgroup, candidate.given, self.device._in_host_memory)
         try:
-            return _Traced(arguments, self.kernel._specialise(arguments.signature))
+            return _Traced(arguments, self.kernel._specialise(arguments))
         except CompileError as error:
             return error
 

@@ -185,5 +185,5 @@ class _BackwardKernel(Kernel):
         flat.forward = self.forward._flat_kernel(structure[sum(map(len, self.extras)) :])
         return flat
 
-    def _compile(self, signature: Signature) -> Specialisation:
-        return BackwardSpecialisation(self, self.forward, self.extras, signature)
+    def _compile(self, signature: Signature, integers: Mapping[int, int] | None) -> Specialisation:
+        return BackwardSpecialisation(self, self.forward, self.extras, signature, integers)

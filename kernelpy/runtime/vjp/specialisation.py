@@ -36,9 +36,11 @@ class NotAddedTo(Exception):
 
 
 class BackwardSpecialisation(Specialisation):
-    def __init__(self, kernel: Kernel, forward: Kernel, extras: Extras, signature: Signature) -> None:
+    def __init__(
+        self, kernel: Kernel, forward: Kernel, extras: Extras, signature: Signature, integers: Mapping[int, int] | None
+    ) -> None:
         self._forward, self._extras = forward, extras
-        super().__init__(kernel.python_function, kernel._parameters, signature, **kernel._options)
+        super().__init__(kernel.python_function, kernel._parameters, signature, integers, **kernel._options)
 
     def _translate(
         self, function: FunctionType, parameters: Parameters, program: Program, arguments: dict[str, Any]
@@ -54,7 +56,7 @@ class BackwardSpecialisation(Specialisation):
         self._names = names
         self.same_shapes = [(at, names.index(n)) for at, n in enumerate(of_gradients) if isinstance(own[n], Buffer)]
         program.marks_derivatives = True
-        _, written = super()._translate(forward.python_function, forward._parameters, program, own)
+        program, written = super()._translate(forward.python_function, forward._parameters, program, own)
         inputs = {name: gradient for name, gradient in gradients.items() if name not in written}
         _check_roles(program, own, gradients, written)
         if not written.isdisjoint(of_sums):

@@ -154,7 +154,7 @@ def _evaluate(instr: Instr, operands: Sequence[Interval], accuracy: Accuracy) ->
     chosen = {arg: rows[choice] for (arg, rows), choice in zip(distinct.items(), choices, strict=True)}
     points = [chosen[arg] > 0 if arg.dtype is bool_ else chosen[arg] for arg in instr.args]
 
-    if op is ops.CAST:
+    if op in (ops.CAST, ops.TO_INTEGER):
         converts = dtype is bool_ or (dtype.is_integer and instr.args[0].dtype.is_float)
         results = cast(points[0], dtype.dtype) if converts else points[0]
     else:

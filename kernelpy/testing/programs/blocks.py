@@ -10,6 +10,7 @@ from kernelpy.testing.programs import cooperation, statements, updates
 from kernelpy.testing.programs.drafts import lines, optional, suite
 from kernelpy.testing.programs.expressions import Expressions
 from kernelpy.testing.programs.program import Fill
+from kernelpy.testing.programs.python_ints import python_ints
 from kernelpy.testing.programs.scopes import Plan, Scope, Table, Tally, Variable
 from kernelpy.testing.programs.statements import Writer, traced, update
 
@@ -28,6 +29,7 @@ def _statement(plan: Plan, scope: Scope) -> str:
         statements.store: 2,
         statements.load_from_either: 0.8 * _has_room(plan, 2),
         statements.join: 1,
+        python_ints: 1.5 * (not plan.is_elementwise),
         statements.swap: 0.4,
         statements.report: 0.6,
         statements.jump: 3 * bool(scope.jumps),
@@ -94,14 +96,16 @@ def _for_loop(plan: Plan, scope: Scope) -> str:
         constant = plan.pick("range(3)", "range(7, 0, -3)", "range(1)")
         items = plan.pick(f"range({count})", f"range({count}, -2, -2)", f"reversed(range(1, {count}))", constant)
     counter = Variable(name, dtype, plan.deciding, inner.is_converged)
-    return lines(*setup, suite(f"for {name} in {items}", _loop_body(plan, inner, counter)))
+    return lines(
+        *setup, suite(f"for {name} in {items}", f"{name} = kp.{dtype}({name})", _loop_body(plan, inner, counter))
+    )
 
 
 def _while_loop(plan: Plan, scope: Scope) -> str:
     inner, steering = _nested(plan, scope)
     name, dtype = plan.name("fuel"), plan.pick(i32, i32, i16, u32)
     if plan.chance(0.4):  # the compiler must guess the type of a counter that starts as a literal
-        body = _loop_body(plan, inner, Variable(name, i32, plan.deciding, inner.is_converged))
+        body = _loop_body(plan, inner, Variable(f"kp.i32({name})", i32, plan.deciding, inner.is_converged))
         return lines(f"{name}: kp.i32 = 0", suite(f"while {name} < {steering.below(5)}", f"{name} += 1", body))
     setup, burn = f"{name} = kp.{dtype}({steering.below(5)})", plan.pick(f"{name} -= 1", f"{name} >>= 1")
     body = _loop_body(plan, inner, Variable(name, dtype, plan.deciding, inner.is_converged))

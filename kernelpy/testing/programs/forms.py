@@ -74,7 +74,8 @@ _INTEGER = (
     "kp.bitcast({bits}, {T})",
     "{T}({float})",
 )
-_DEFAULT_INT = ("{bool} + {bool}", "{bool} * 5 - {bool}", "-{bool}", "int({float})", "round({float})", "int({short})")
+_PYTHON_INT = ("{bool} + {bool}", "{bool} * 5 - {bool}", "-{bool}", "int(tame({float}))", "round(tame({float}))")
+_DEFAULT_INT = tuple(f"kp.i32({form})" for form in _PYTHON_INT)
 _EXACT_FLOAT = (
     *(f"kp.{name}({{x}})" for name in ("floor", "ceil", "trunc", "rint", "sign")),
     "-{x}",
@@ -96,7 +97,7 @@ _ROUNDED = (
     "kp.rsqrt(abs({x}))",
     "kp.bitcast({bits}, {T})",
 )
-_DEFAULT_FLOAT = ("{short} / {short}", "{short} * 0.3", "kp.sqrt({int} % 1000)", "float({int})")
+_DEFAULT_FLOAT = ("{T}({short} / {short})", "{T}({short} * 0.3)", "{T}(kp.sqrt({int} % 1000))", "{T}(float({int}))")
 _FUNCTIONS = (
     *(f"kp.{name}({{x}})" for name in ("sin", "cos", "tan", "atan", "tanh", "asinh", "erf", "erfc", "cbrt")),
     *(f"kp.{name}(squash({{x}}) * 5)" for name in ("exp", "exp2", "expm1", "sinh", "cosh")),

@@ -8,14 +8,15 @@ from random import Random
 
 import numpy as np
 
-from kernelpy.ir.types import DTYPES, f32, f64, i32, u32
+from kernelpy.ir.types import DTYPES, f32, f64, i32, u8, u32
 from kernelpy.testing.programs import smooth
 from kernelpy.testing.programs.blocks import block
 from kernelpy.testing.programs.cooperation import SUMS, commuting
 from kernelpy.testing.programs.drafts import Draft, lines, optional, suite
 from kernelpy.testing.programs.expressions import HELPERS, Expressions
-from kernelpy.testing.programs.program import Fill, Grade, Program
+from kernelpy.testing.programs.program import Data, Fill, Grade, Program
 from kernelpy.testing.programs.promotion import FLOATS
+from kernelpy.testing.programs.python_ints import LONG_LENGTHS, python_ints
 from kernelpy.testing.programs.scopes import Plan, Scope, Table, Tally, Variable
 from kernelpy.testing.programs.statements import update
 
@@ -24,6 +25,8 @@ _GRIDS = [
     *((length,) for length in (1, 7, 16, 31, 33, 47, 64, 65, 70, 100, 129, 257)),
     *((1, 40), (3, 17), (5, 16), (2, 67), (19, 3), (33, 1), (9, 9), (2, 3, 11), (3, 1, 33), (4, 5, 4), (7, 3, 2)),
 ]
+_LARGE_GRIDS = [(47_001,), (2, 46_400)]
+_LARGE_EVERY = 100  # programs
 _WORKGROUPS: dict[int, list[tuple[int, ...]]] = {
     1: [(1,), (5,), (8,), (20,), (32,), (33,), (48,), (64,), (96,), (128,)],
     2: [(1, 32), (2, 16), (4, 4), (3, 5), (8, 8), (6, 1)],
@@ -39,6 +42,8 @@ def draft(seed: int, number: int, length: int = LONGEST, gradients: bool = False
     if gradients:
         return smooth.draft(seed, number, length)
     random = Random(f"{seed}/{number}")
+    if number % _LARGE_EVERY == _LARGE_EVERY - 1:
+        return _large(random, length)
     grid = random.choice(_GRIDS)
     plan = _plan(random, grid, length)
     scope = _read_arguments(plan)
@@ -46,6 +51,17 @@ def draft(seed: int, number: int, length: int = LONGEST, gradients: bool = False
     body = _body(plan, scope, finish)
     source = HELPERS + suite("def generated(...)", *plan.preamble, body) + "\n"
     return Draft(Program(source, grid, plan.workgroup, plan.chance(0.85), plan.arguments))
+
+
+def _large(random: Random, length: int) -> Draft:
+    """So many threads that a product of two positions passes 32 bits. CPython has time only for its own integers."""
+    plan = Plan(random, random.choice(_LARGE_GRIDS), None, False, Grade.PORTABLE, f32, [i32], length)
+    _add_positions(plan)
+    traces = plan.array("traces", u32, plan.grid, Fill.VARIED, plan.deciding)
+    statements = [optional(python_ints(plan, Scope())) for _ in range(min(length, 2))]
+    body = "trace = kp.u32(0)", *statements, f"{traces}[{', '.join(plan.position)}] = trace"
+    source = HELPERS + suite("def generated(...)", *plan.preamble, *body) + "\n"
+    return Draft(Program(source, plan.grid, None, plan.chance(0.85), plan.arguments))
 
 
 def _plan(random: Random, grid: tuple[int, ...], length: int) -> Plan:
@@ -67,18 +83,26 @@ def _flat(function: str, count: str, rank: int) -> str:
     return text
 
 
+def _add_positions(plan: Plan) -> None:
+    """Adds them and the integer arguments. Most of a program wraps freely, so it casts each Python integer."""
+    random = plan.random
+    plan.arguments["n"] = np.int32(random.randint(1, 40))
+    plan.arguments["large"] = plan.pick(1, -1) * random.randrange(2 ** plan.pick(8, 17, 24, 31))
+    plan.arguments["long"] = Data(u8, (plan.pick(*LONG_LENGTHS),), (1,), False, 0, Fill.VARIED, 0, None)
+    plan.preamble += [f"{name} = kp.i32(kp.global_id({axis}))" for axis, name in enumerate(plan.position)]
+    plan.preamble.append(f"me = kp.i32({_flat('global_id', 'grid_size', len(plan.grid))})")
+
+
 def _read_arguments(plan: Plan) -> Scope:
     """Adds the arguments that the program only reads, and the thread's positions."""
     rank, grade = len(plan.grid), plan.deciding
-    plan.arguments["n"] = plan.random.randint(1, 40)
-    plan.arguments["scale"] = (np.float64 if plan.default_float is f64 else float)(plan.pick(0.1, -2.5, 7.3))
-    plan.preamble += [f"{name} = kp.global_id({axis})" for axis, name in enumerate(plan.position)]
-    plan.preamble.append(f"me = {_flat('global_id', 'grid_size', rank)}")
+    _add_positions(plan)
+    plan.arguments["scale"] = plan.default_float(plan.pick(0.1, -2.5, 7.3))
     variables = [Variable("n", i32, grade, True), Variable("scale", plan.default_float, grade, True)]
     variables += [Variable(name, i32, grade) for name in (plan.position[-1], "me")]
     if plan.workgroup:
-        plan.preamble.append(f"t = {_flat('local_id', 'group_size', rank)}")
-        plan.preamble.append(f"group = {_flat('group_id', 'num_groups', rank)}")
+        plan.preamble.append(f"t = kp.i32({_flat('local_id', 'group_size', rank)})")
+        plan.preamble.append(f"group = kp.i32({_flat('group_id', 'num_groups', rank)})")
         variables += [Variable("t", i32, grade), Variable("group", i32, grade, True)]
     tables: list[Table] = []
     for _ in range(plan.pick(2, 3, 3)):

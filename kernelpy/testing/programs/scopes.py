@@ -1,7 +1,8 @@
 """What the generator knows of the whole program, and of the place where it is writing.
 
-Every program has `n`, a positive i32 argument; `me`, which numbers the threads; and `trace`, a u32 hash of what
-a thread has computed. In a workgroup it also has `t` and `group`, the flat positions in it and of it.
+Every program has `n`, a positive i32 argument; `large`, a Python integer; `long`, a long array; `me`, which numbers the
+threads; and `trace`, a u32 hash of what a thread has computed. In a workgroup it also has `t` and `group`, the flat
+positions in it and of it.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelpy.ir.types import DTYPES, DType, bool_, f64, i32
+from kernelpy.ir.types import DTYPES, DType, bool_, f64, i64
 from kernelpy.testing.programs.arithmetic import from_bits, to_bits
 from kernelpy.testing.programs.promotion import joined_with_integer_literal
 from kernelpy.testing.programs.scalars import OPERATIONS, Array, Scalar, common_type, default_float, operation
@@ -28,7 +29,14 @@ def zeros(shape: Any, cast: Cast) -> Array:
     return Array(np.zeros(shape, cast.dtype.dtype))
 
 
-def _extremum(name: str, *values: Any) -> Scalar:
+def _are_plain(*values: Any) -> bool:
+    """Whether these are Python's own numbers, which `int` gives."""
+    return not any(isinstance(value, Scalar) for value in values)
+
+
+def _extremum(name: str, *values: Any) -> Any:
+    if _are_plain(*values):
+        return getattr(builtins, name)(values)
     return Scalar(common_type(*values), reduce(operation(name), values))
 
 
@@ -43,12 +51,8 @@ def _swap_if_same(old: Scalar, expected: Scalar, new: Scalar) -> Scalar:
 
 
 def _range(*bounds: Any) -> Iterator[Scalar]:
-    dtype = joined_with_integer_literal(common_type(Scalar(bool_, False), *bounds))
+    dtype = i64 if _are_plain(*bounds) else joined_with_integer_literal(common_type(*bounds))
     return (Scalar(dtype, index) for index in range(*bounds))
-
-
-def _int(x: Scalar) -> Scalar:
-    return x if x.dtype.is_integer and x.dtype.bits >= 32 else Scalar(i32, x)
 
 
 _COMBINERS: dict[str, Callable[..., Any]] = {
@@ -74,12 +78,12 @@ FUNCTIONS: dict[str, Any] = {
     "nan": math.nan,
 }
 BUILTINS: dict[str, Any] = {
-    "abs": operation("abs"),
+    "abs": lambda x: abs(x) if _are_plain(x) else operation("abs")(x),
     "min": partial(_extremum, "min"),
     "max": partial(_extremum, "max"),
     "divmod": lambda a, b: (a // b, a % b),
-    "round": lambda x: _int(operation("rint")(x)),
-    "int": _int,
+    "round": lambda x: round(x.number),
+    "int": lambda x: x if _are_plain(x) else int(x.number),
     "float": lambda x: x if x.dtype is f64 else Scalar(default_float.get(), x),
     "len": lambda array: array.shape[0],
     "range": _range,

@@ -22,7 +22,8 @@ _ARITHMETIC: _Spellings = {
     ast.Sub: (operator.sub, "sub"),
     ast.Mult: (operator.mul, "mul"),
 }
-_ORDERS: _Spellings = {ast.Lt: (operator.lt, "lt"), ast.LtE: (operator.le, "le"), ast.Gt: (operator.gt, "gt")}
+_ORDERS: _Spellings = {ast.Lt: (operator.lt, "lt"), ast.LtE: (operator.le, "le")}
+_ORDERS |= {ast.Gt: (operator.gt, "gt"), ast.GtE: (operator.ge, "ge")}
 _BUILTINS = {"tuple": tuple, "int": int}
 
 
@@ -96,6 +97,9 @@ class Tracer:
             case ast.Compare(left, ops, others):
                 pairs = pairwise([trace(operand) for operand in (left, *others)])
                 return self._all([self._compare(op, *pair) for op, pair in zip(ops, pairs, strict=True)])
+            case ast.Call(ast.Name("int"), [operand], []):
+                scalar = trace(operand)
+                return Value(self.integer(scalar), int(scalar.example))
             case ast.Call(ast.Name(name), [first, *rest], []) if name not in self._globals:
                 return self._call(name, trace(first), *map(trace, rest))
         raise UntraceableError
@@ -107,6 +111,9 @@ class Tracer:
             return whole(len(self._objects.items(value)))
         if name == "id" and value.is_object:
             return Value(self._f.convert("ptrtoint", value.code, "i64"), id(value.example))
+        if name in ("min", "max"):
+            code = self._f.intrinsic(f"s{name}", self.integer(value), self.integer(rest[0]))
+            return Value(code, (min if name == "min" else max)(value.example, rest[0].example))
         if name == "isinstance":
             self._objects.fix_type(value)
             return self._objects.constant(isinstance(value.example, rest[0].example))
@@ -121,7 +128,11 @@ class Tracer:
             return Value(f.binary("or", a, b), left.example | right.example)
         if b.text.isdecimal() and isinstance(op, ast.RShift):
             return Value(f.binary("ashr", a, b), left.example >> right.example)
-        if b.text.isdecimal() and isinstance(op, ast.FloorDiv):
+        if isinstance(op, ast.Pow) and a.text == "2" and right.example < 63:
+            self._objects.require(f.binary("icmp ult", b, 63))
+            return Value(f.binary("shl", I64.constant(1), b), 2**right.example)
+        if isinstance(op, ast.FloorDiv) and right.example > 0:
+            self._objects.require(f.binary("icmp sgt", b, 0))
             rounded_up = f.binary("ashr", f.binary("srem", a, b), 63)
             return Value(f.binary("add", f.binary("sdiv", a, b), rounded_up), left.example // right.example)
         raise UntraceableError

@@ -1,0 +1,175 @@
+"""Interval arithmetic: where the result of an integer op lies if nothing wraps, given where its operands do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from kernelpy.analysis import symbolic
+from kernelpy.analysis.symbolic import BEYOND, Term, add, floor_divide, high, low, maximum, minimum, multiply, negate
+from kernelpy.ir import ops
+from kernelpy.ir.ops import Op
+from kernelpy.ir.types import DType
+
+_MAX_NODES = 64  # in one end; a larger expression would be slow to test at a launch
+
+
+class Interval(NamedTuple):
+    """Both ends are included. If they cross, the code that has the value does not run."""
+
+    low: Term
+    high: Term
+
+    @staticmethod
+    def of(dtype: DType) -> Interval:
+        return Interval(dtype.min, dtype.max)
+
+    @property
+    def is_natural(self) -> bool:
+        return low(self.low) >= 0
+
+    def at_any_launch(self) -> tuple[int, int]:
+        return low(self.low), high(self.high)
+
+    def lies_within(self, least: int, most: int) -> bool:
+        return least <= low(self.low) and high(self.high) <= most
+
+
+def hull(intervals: Iterable[Interval]) -> Interval:
+    return reduce(lambda a, b: _compact(minimum(a.low, b.low), maximum(a.high, b.high)), intervals)
+
+
+def result_interval(op: Op, operands: Sequence[Interval], bits: int) -> Interval | None:
+    """None for an op that has no rule. A count for a shift is out of range from `bits` on."""
+    if op in (ops.SHL_WRAPPING, ops.SHR_WRAPPING):
+        if not operands[1].lies_within(0, bits - 1):
+            return None
+        op = ops.SHL if op is ops.SHL_WRAPPING else ops.SHR
+    if op in (ops.POPCOUNT, ops.CLZ, ops.CTZ):
+        return Interval(0, bits)
+    if op is ops.QUOT:
+        return _floor_quotient(*operands) if all(x.is_natural for x in operands) else None
+    return _compact(*_RULES[op](*operands)) if op in _RULES else None
+
+
+def _compact(least: Term, most: Term) -> Interval:
+    def compact(end: Term, constant: int) -> Term:
+        if isinstance(end, int) or end.size > _MAX_NODES:
+            return (
+                symbolic.unknown(end, depth) if (depth := symbolic.depth(end)) else max(-BEYOND, min(constant, BEYOND))
+            )
+        return end
+
+    return Interval(compact(least, low(least)), compact(most, high(most)))
+
+
+def _spanning(terms: Iterable[Term]) -> Interval:
+    distinct = list(dict.fromkeys(terms))
+    return Interval(reduce(minimum, distinct), reduce(maximum, distinct))
+
+
+def _sum(a: Interval, b: Interval) -> Interval:
+    return Interval(add(a.low, b.low), add(a.high, b.high))
+
+
+def _negation(a: Interval) -> Interval:
+    return Interval(negate(a.high), negate(a.low))
+
+
+def _magnitude(a: Interval) -> Interval:
+    return a if a.is_natural else Interval(0, maximum(negate(a.low), a.high))
+
+
+def product(a: Interval, b: Interval) -> Interval:
+    if not a.is_natural:
+        a, b = b, a
+    if not a.is_natural:
+        return _spanning(multiply(x, y) for x in a for y in b)
+
+    def scaled(end: Term, extreme: Callable[[Term, Term], Term], if_positive: Term, if_negative: Term) -> Term:
+        if low(end) >= 0 or high(end) <= 0:
+            return multiply(if_positive if low(end) >= 0 else if_negative, end)
+        return extreme(multiply(a.low, end), multiply(a.high, end))
+
+    if b.is_natural:
+        return Interval(multiply(a.low, b.low), multiply(a.high, b.high))
+    return Interval(scaled(b.low, minimum, a.low, a.high), scaled(b.high, maximum, a.high, a.low))
+
+
+def _floor_quotient(a: Interval, b: Interval) -> Interval:
+    if b.low == b.high:
+        ends = [floor_divide(end, b.low) for end in a]
+        return Interval(*ends) if b.is_natural else _spanning(ends)
+    if b.is_natural:
+        least = maximum(b.low, 1)
+        return Interval(floor_divide(minimum(a.low, 0), least), floor_divide(maximum(a.high, 0), least))
+    most = _magnitude(a).high
+    return Interval(negate(most), most)
+
+
+def _remainder(a: Interval, b: Interval) -> Interval:
+    most = maximum(add(b.high, -1), 0)
+    is_shorter = a.is_natural and high(a.high) < high(most)
+    return Interval(minimum(add(b.low, 1), 0), minimum(most, a.high) if is_shorter else most)
+
+
+def _towards_zero(a: Interval, *_: Interval) -> Interval:
+    return Interval(minimum(a.low, 0), maximum(a.high, 0))
+
+
+def _conjunction(a: Interval, b: Interval) -> Interval:
+    naturals = [x.high for x in (a, b) if x.is_natural]
+    return Interval(0, min(naturals, key=high)) if naturals else _bitwise(a, b)
+
+
+def _bitwise(a: Interval, b: Interval) -> Interval:
+    """The result has no more bits than the longer operand."""
+    both = hull((a, b))
+    most = maximum(both.high, add(negate(both.low), -1))
+    ones = 2 ** most.bit_length() - 1 if isinstance(most, int) else multiply(most, 2)
+    return Interval(0 if both.is_natural else add(negate(ones), -1), ones)
+
+
+def _left_shift(a: Interval, count: Interval) -> Interval:
+    least = symbolic.power(2, count.low) if count.is_natural else 0  # a negative count gives 0
+    return product(a, Interval(least, symbolic.power(2, count.high)))
+
+
+def _right_shift(a: Interval, count: Interval) -> Interval:
+    if isinstance(count.low, int) and 0 <= count.low < 64:
+        shifted = Interval(*(floor_divide(end, 1 << count.low) for end in a))
+        return shifted if count.low == count.high else _towards_zero(shifted)
+    return _towards_zero(a)
+
+
+def _power(base: Interval, exponent: Interval) -> Interval:
+    size = maximum(_magnitude(base).high, 1)
+    if isinstance(exponent.high, int) and 1 <= exponent.high <= 8:
+        most = reduce(multiply, [size] * exponent.high)
+    else:
+        most = symbolic.power(min(high(size), BEYOND), exponent.high)
+    return Interval(0 if base.is_natural else negate(most), most)
+
+
+_RULES: dict[Op, Callable[..., Interval]] = {
+    ops.ADD: _sum,
+    ops.SUB: lambda a, b: _sum(a, _negation(b)),
+    ops.MUL: product,
+    ops.NEG: _negation,
+    ops.ABS: _magnitude,
+    ops.NOT: lambda a: _sum(_negation(a), Interval(-1, -1)),
+    ops.FLOORDIV: _floor_quotient,
+    ops.MOD: _remainder,
+    ops.FMOD: _towards_zero,
+    ops.POW: _power,
+    ops.MIN: lambda a, b: Interval(minimum(a.low, b.low), minimum(a.high, b.high)),
+    ops.MAX: lambda a, b: Interval(maximum(a.low, b.low), maximum(a.high, b.high)),
+    ops.AND: _conjunction,
+    ops.OR: _bitwise,
+    ops.XOR: _bitwise,
+    ops.SHL: _left_shift,
+    ops.SHR: _right_shift,
+    ops.SELECT: lambda condition, a, b: hull((a, b)),
+    ops.CAST: lambda a: a,
+}
