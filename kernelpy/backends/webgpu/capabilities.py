@@ -22,15 +22,17 @@ _LAVAPIPE_LOCAL_BYTES = 2 << 10  # it takes seconds to compile this much, and ma
 _NESTING = 120  # WGSL allows 127 levels of braces
 _LAVAPIPE_NESTING = 64  # past 80 it ignores conditions, and our helpers add a few levels
 _NVIDIA = 0x10DE
+_METAL_THREADS = 256  # what WebGPU guarantees; past it, Metal's limit depends on the kernel
 
 
 def limits_of(device: Any) -> dict[str, int]:
     limits, is_lavapipe = device.limits, _is_lavapipe(device.adapter)
     largest = min(limits["max-buffer-size"], 2**32) // PACK_BYTES * PACK_BYTES
+    threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
+    is_metal = device.adapter.info["backend_type"] == "Metal"
     return {
-        "workgroup_threads": min(
-            limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
-        ),
+        "workgroup_threads": threads,
+        "guaranteed_workgroup_threads": min(threads, _METAL_THREADS) if is_metal else threads,
         "workgroups": min(limits["max-compute-workgroups-per-dimension"], 65535) ** 2,
         "shared_bytes": limits["max-compute-workgroup-storage-size"],
         "local_bytes": _LAVAPIPE_LOCAL_BYTES if is_lavapipe else _LOCAL_BYTES,
@@ -49,7 +51,7 @@ def dialect_of(adapter: Any, features: Set[str], shared_bytes: int) -> Dialect:
         _is_lavapipe(adapter),
         shuffle_width,
         shared_bytes,
-        proves_uniformity=False,
+        proves_uniformity=adapter.info["backend_type"] == "D3D12",  # FXC, its default compiler, demands the proof
         has_int64=INT64 in features,
     )
 
