@@ -56,11 +56,21 @@ def test_the_fastest_wins_and_one_that_is_refused_is_passed_over_aloud(device, t
 
 @pytest.mark.parametrize("dtype", [np.int32, np.float32])
 def test_a_candidate_that_skips_work_loses_though_the_output_was_right_already(device, timed, capsys, dtype):
-    tuned = kp.autotune(per_thread=[4], skips=[False, True])(scale)
+    tuned = kp.autotune(per_thread=[4], skips=[False, True], expected=lambda x, out: np.copyto(out, 2 * x))(scale)
     x, out = (kp.asarray(factor * counting(40, dtype=dtype), device=device) for factor in (1, 2))
     tuned[10](x, out)
     assert tuned.choice["skips"] is False
     assert "passed over: its result is wrong: out[3] is" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("skips", [[True, False], [False, True]])
+def test_candidates_that_disagree_are_an_error_that_names_both(device, timed, skips):
+    tuned = kp.autotune(workgroup=[1 << 20, 2], per_thread=[4], skips=skips)(scale)
+    out, (first, second) = np.zeros(40, np.int32), (rf"\(workgroup=2, per_thread=4, skips={each}\)" for each in skips)
+    for _ in range(2):  # no choice is remembered
+        with pytest.raises(ValueError, match=rf"disagree.*{second}, out\[3\] is .* {first}.*expected=.*tolerance="):
+            tuned[10](counting(40), out, device=device)
+    assert not out.any()
 
 
 def test_expected_overrules_the_first_candidate(device, timed):
@@ -82,10 +92,11 @@ def test_sums_in_another_order_agree_unless_the_tolerance_is_zero(device, timed)
 
     x = np.random.default_rng(0).standard_normal((32, 50), np.float32)
     x[0] -= x[0].mean()  # this sum is all rounding error
-    for tolerance, backwards in ((None, True), (0, False)):
-        tuned = kp.autotune(backwards=[False, True], tolerance=tolerance)(row_sums)
-        tuned[32](x, np.zeros(32, np.float32), device=device)
-        assert tuned.choice == {"backwards": backwards}
+    tuned = kp.autotune(backwards=[False, True])(row_sums)
+    tuned[32](x, np.zeros(32, np.float32), device=device)
+    assert tuned.choice == {"backwards": True}
+    with pytest.raises(ValueError, match="disagree"):
+        kp.autotune(backwards=[False, True], tolerance=0)(row_sums)[32](x, np.zeros(32, np.float32), device=device)
 
 
 def test_one_huge_element_does_not_excuse_the_others(device, timed):
@@ -97,9 +108,8 @@ def test_one_huge_element_does_not_excuse_the_others(device, timed):
             total += x[i, j]
         out[i] = total if i > 0 else -1e30
 
-    out = np.zeros(16, np.float32)
-    masked_sums[16](np.ones((16, 8), np.float32), out, device=device)
-    assert_same(out, [-1e30, *[8] * 15])
+    with pytest.raises(ValueError, match=r"out\[1\] is 1.0, not 8.0"):
+        masked_sums[16](np.ones((16, 8), np.float32), np.zeros(16, np.float32), device=device)
 
 
 def test_arguments_that_change_in_place_change_once(device, capsys, monkeypatch):

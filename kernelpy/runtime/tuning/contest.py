@@ -84,7 +84,7 @@ class Contest:
     def _identity(self, traces: Sequence[_Traced | CompileError]) -> str:
         """The IR covers the kernel's helpers, globals and constants as well as its text."""
         grid = size_class(grids.as_lengths(self.candidates[0].grid, "grid", 0))
-        parts: list[object] = [self.kernel._options, self.tolerance, self.expected is None, grid]
+        parts: list[object] = [self.kernel._options, self.tolerance, "expected" if self.expected else "unanimous", grid]
         for candidate, trace in zip(self.candidates, traces, strict=True):
             parts.append(candidate.label)
             if isinstance(trace, _Traced):
@@ -105,7 +105,8 @@ class Contest:
             truth = self.expected and rehearsal.results_of(self.expected, self.untuned)
             for position, candidate in enumerate(self.candidates):
                 try:
-                    times[position], truth = self._try(candidate, rehearsal, truth)
+                    first = self.candidates[min(times)] if times and not self.expected else None
+                    times[position], truth = self._try(candidate, rehearsal, truth, first)
                     outcome = duration(times[position])
                 except _REFUSALS as error:
                     refusals.append(error)
@@ -124,8 +125,10 @@ class Contest:
         written = {name for trace in traced for name in trace.names(trace.specialisation.written)}
         return Rehearsal(self.device, traced[0].arguments, self.candidates[0].given, read, written)
 
-    def _try(self, candidate: Candidate, rehearsal: Rehearsal, truth: Results | None) -> tuple[float, Results]:
-        """Its time, and the truth, which it sets if there is none yet."""
+    def _try(
+        self, candidate: Candidate, rehearsal: Rehearsal, truth: Results | None, first: Candidate | None
+    ) -> tuple[float, Results]:
+        """Its time, and the truth, which it sets if there is none yet. `first` is the candidate that set it."""
         given = list(candidate.given)
         for position in self.untuned:
             given[position] = rehearsal.given[position]
@@ -139,6 +142,12 @@ class Contest:
         if truth is None:
             truth = rehearsal.results()
         elif difference := rehearsal.difference(rehearsal.results(), truth, self.tolerance):
+            if first:
+                raise ValueError(
+                    f"the candidates of {self.kernel.__name__} disagree on {self.device}: with ({candidate.label}), "
+                    f"{difference} as with ({first.label}). Correct the one that is wrong, or give kp.autotune the "
+                    "right results with expected=. If that is only rounding, raise its tolerance=."
+                )
             raise _WrongResultError(f"its result is wrong: {difference}")
         setup = rehearsal.restore if rehearsal.is_in_place else None  # or each run would start from the last one's end
         return benchmark(launch, self.device, seconds=_SECONDS_PER_CANDIDATE, setup=setup).median, truth
