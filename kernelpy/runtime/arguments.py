@@ -215,7 +215,7 @@ def seen_by(kernel: str, parameters: Sequence[Parameter], given: Sequence[Any]) 
         try:
             values.append(unwrapped(value))
         except BufferError as error:
-            raise BufferError(f"argument {parameter.name} of kernel {kernel}: {error}") from None
+            raise type(error)(f"argument {parameter.name} of kernel {kernel}: {error}") from None
     return values
 
 

@@ -91,6 +91,8 @@ def test_a_launch_that_would_drop_a_gradient_is_refused_on_every_path(device, pl
         lambda x: kp.lib.sum(x, device=device),
         lambda x: kp.lib.map(abs, x, out=out, device=device),
     ]
+    with pytest.raises(ValueError, match="argument x of kernel double"):
+        launches[0](x)
     for launch in launches:
         for _ in range(2):  # the second time, there is a shortcut for this very tensor
             with pytest.raises(ValueError, match=r"requires grad.*torch_op.*detach\(\).*no_grad\(\)"):

@@ -22,8 +22,8 @@ _REMEMBERED = 4096
 _READ_ONLY = "is read-only; pass a copy"
 
 
-class DroppedGradientError(ValueError):
-    """Autograd would not see the launch."""
+class DroppedGradientError(BufferError, ValueError):
+    """Autograd would not see the launch. It is a `BufferError` too, as is every refusal to view an array."""
 
 
 class Lender:
