@@ -16,7 +16,7 @@ from kernelpy.backends.kinds import EMITTERS, HOST_TARGETS
 from kernelpy.backends.lock import exclusively
 from kernelpy.backends.watching import export_target
 from kernelpy.lang import source
-from kernelpy.runtime import devices, grids
+from kernelpy.runtime import devices, dynamo, grids
 from kernelpy.runtime.arguments import Arguments, seen_by
 from kernelpy.runtime.arrays.array import Array
 from kernelpy.runtime.launcher import Launch, Shortcut, forwarder, shortcut, with_signature
@@ -136,6 +136,7 @@ class Kernel(Picklable):
     def _shortcuts(self) -> Shortcuts:
         return Shortcuts(self._parameters, self._launch_any)
 
+    @dynamo.untraced
     def _launch_any(self, grid: Any, *call: Any) -> None:
         given, (device, workgroup) = call[:-2], call[-2:]
         flat, leaves = self._flattened(given)

@@ -27,6 +27,7 @@ from kernelpy.backends import watching
 from kernelpy.backends.device import Device, HotCall, HotShortcut
 from kernelpy.ir.types import ArrayType, DType, Layout, f32, fixed, i32, i64
 from kernelpy.lang.guards import Guard, constant_key
+from kernelpy.runtime import dynamo
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.arrays.forms import Access, overlap
 from kernelpy.runtime.arrays.lenders import Lender, in_order, lender_of
@@ -122,7 +123,7 @@ class _Writer:
     def __init__(self, specialisation: Specialisation, device: Device) -> None:
         self.specialisation = specialisation
         self.device = device
-        self.namespace: dict[str, Any] = {"ndarray": np.ndarray, "Array": Array}
+        self.namespace: dict[str, Any] = {"ndarray": np.ndarray, "Array": Array, **dynamo.NAMES}
         self.namespace |= {"addresses": _ADDRESSES, "key": constant_key}
         self.tests: list[str] = []
         self.reads: list[str] = []  # safe once the tests pass
@@ -352,6 +353,8 @@ def chain(otherwise):
     def launch({parameters}):
         if tier.compiled and tier.compiled({parameters}):
             return
+        if {dynamo.IS_TRACING}:
+            return untraced_call()(otherwise, {parameters})
         if {tests}:
             {reads}
             try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from kernelpy.runtime import dynamo
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.arrays.lenders import lender_of
 from kernelpy.runtime.launcher import Launch, Shortcut, lent
@@ -24,11 +25,19 @@ class Shortcuts:
         names = {p: f"{'*' * (p is parameters.rest)}a{position}" for position, p in enumerate(parameters.declared)}
         unpack = f"[grid, {''.join(f'{name}, ' for name in names.values())}device, workgroup] = call"
         route = f"({''.join(f'{_turn(parameter, name)}, ' for parameter, name in names.items())})"
-        scope: dict[str, Any] = {"Array": Array, "kind": _kind, "hashed": _hashed}
+        scope: dict[str, Any] = {"Array": Array, "kind": _kind, "hashed": _hashed, **dynamo.NAMES}
         scope |= {"chains": self._chains, "general": general, "hottest": None}
         exec(f"def route(call): {unpack}; return {route}", scope)
-        routed = f"{unpack}; chains.get({route}, general)(*call)"
-        exec(f"def launch(*call):\n if not (hottest and hottest(*call)): {routed}", scope)
+        launch = f"""
+def launch(*call):
+    if hottest and hottest(*call):
+        return
+    if {dynamo.IS_TRACING}:
+        return untraced_call()(launch, *call)
+    {unpack}
+    chains.get({route}, general)(*call)
+"""
+        exec(launch, scope)
         self._scope, self._route = scope, scope["route"]
         self.launch: Launch = scope["launch"]
 

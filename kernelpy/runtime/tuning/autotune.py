@@ -14,7 +14,7 @@ import numpy as np
 
 from kernelpy.backends.lock import exclusively
 from kernelpy.lang.guards import constant_key
-from kernelpy.runtime import grids
+from kernelpy.runtime import dynamo, grids
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.launcher import forwarder, with_signature
@@ -75,6 +75,7 @@ class TunedKernel(Picklable):
     def _assemble(self, parts: Parts) -> None:
         TunedKernel.__init__(self, *parts)
 
+    @dynamo.untraced
     def _launch(self, grid: Grid, *call: Any) -> None:
         *untuned, device, workgroup = call
         if workgroup is not None and self._tunes_workgroup:
@@ -151,7 +152,7 @@ def autotune(
     """Tries each of `candidates` with every combination of `values`, for kp.Const parameters and `workgroup`.
 
     A candidate must agree with `expected`, a function that does the kernel's work on NumPy copies of its
-    arguments; or else with the first candidate that runs. `tolerance` is relative, and applies to floats.
+    arguments. Without it, candidates that disagree are a `ValueError`. `tolerance` is relative, and applies to floats.
     """
     if callable(candidates):
         raise TypeError("say what to tune, as in @kp.autotune(workgroup=[64, 256])")
