@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 # For generated code, with `NAMES` in its globals. It is written in line, since a call would cost more than the test.
 IS_TRACING = '"torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()'
