@@ -40,7 +40,7 @@ class Meeting:
             for side, index in ((first, x), (second, y)):
                 known.assume_at_most(0, side.number(index))
                 known.assume_at_most(side.number(index), side.number(length) - 1)
-            while (inner := _before_the_same_xor(x, y, is_shared)) is not None:
+            while (inner := _before_the_same_xor(survey.uncast(x), survey.uncast(y), is_shared)) is not None:
                 x, y = inner
             known.assume_zero(first.number(x) - second.number(y))
         for given, wraps in (*first.wraps, *second.wraps):
@@ -207,7 +207,7 @@ class _Side:
         declaration, *writes = self.survey.assignments[read.cell]
         total = writes[0].args[0] if len(writes) == 1 else None
         if isinstance(total, Instr) and total.op is ops.ADD and self.survey.never_wraps(total) and not read.shape:
-            for old, step in itertools.permutations(total.args):
+            for old, step in itertools.permutations(map(self.survey.uncast, total.args)):
                 is_own = isinstance(old, Instr) and old.op is ops.READ and old.cell is read.cell
                 if is_own and self.survey.comes_before(step, declaration):
                     return self.steps(read, declaration.args[0], step)

@@ -12,6 +12,7 @@ from kernelpy.analysis.ranges import Ranges
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Break, Cell, Const, For, If, Instr, Param, Program, Statement, Value, always_breaks
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.types import is_python_int
 
 Path = tuple[tuple[Statement, int], ...]  # each branch or loop around a statement, and which of its blocks
 
@@ -49,10 +50,20 @@ class Survey:
 
     def never_wraps(self, instr: Instr) -> bool:
         """Whether integer arithmetic, or a cast between integers, gives the value that Python's integers would."""
+        if is_python_int(instr.dtype):
+            return True
         low, high = self.interval(instr.args[0])
         if instr.op is ops.CAST and instr.dtype.min <= low and high <= instr.dtype.max:
             return True
         return self.interval(instr) != (instr.dtype.min, instr.dtype.max)  # `Ranges` knows nothing of one that may
+
+    def uncast(self, value: Value) -> Value:
+        """An integer, from before the casts that keep its value."""
+        while isinstance(value, Instr) and value.op is ops.CAST and value.args[0].dtype.is_integer:
+            if not self.never_wraps(value):
+                break
+            value = value.args[0]
+        return value
 
     def remainder(self, value: Value) -> tuple[int, int]:
         """`(r, m)` such that an integer is `r` plus a multiple of `m`."""

@@ -1,7 +1,8 @@
 """Turns each augmented assignment to an element into a plain store, if no other thread can update it, or an atomic.
 
-The front end writes `x[j] += v` as a load, the arithmetic, and an `update`. This pass comes straight after it, so that
-the interpreter runs what was decided here: a wrong proof would show as a race.
+The front end writes `x[j] += v` as a load, the arithmetic, and an `update`. The proof comes while Python's integers are
+still known not to wrap, and the atomics once every type is fixed. The interpreter runs what was decided here, so a wrong
+proof would show as a race.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from kernelpy.ir.types import bool_, f32
 from kernelpy.ir.updates import AtomicUpdate, atomic_update
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.jumps import remove_scopes
+from kernelpy.passes.python_floats import fix_float_widths
 from kernelpy.passes.selects import branches_to_selects
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.unroll import unroll_barrier_loops
@@ -44,9 +46,17 @@ class _Update:
     has_barrier_between: bool = False
 
 
-def resolve_updates(program: Program) -> Program:
+def store_private_updates(program: Program) -> None:
+    """Changes the program in place."""
     updates = _find(program)
-    return _Resolve(program, _contended(program, updates)).run() if updates else program
+    contended = _contended(program, updates) if updates else set()
+    for store in (update.store for update in updates if update not in contended):
+        store.op, store.args = ops.STORE, (*indices(store), store.args[-1])
+
+
+def make_updates_atomic(program: Program) -> Program:
+    updates = _find(program)
+    return _MakeAtomic(program, updates).run() if updates else program
 
 
 def _find(program: Program) -> list[_Update]:
@@ -75,12 +85,13 @@ def _find(program: Program) -> list[_Update]:
     return list(updates.values())
 
 
-def _contended(program: Program, updates: list[_Update]) -> list[_Update]:
+def _contended(program: Program, updates: list[_Update]) -> set[_Update]:
     """The proof needs a simplified program. There each update is an op of its own, by which its copies are known."""
     probes = {update: Op("probe", Rule.VOID, effect=Effect.ATOMIC) for update in updates}
     places = {update.store: op for update, op in probes.items()}
     places |= {update.load: op for update, op in probes.items() if update.has_barrier_between}
-    probed = _tidy(remove_scopes(_Probe(replace(program, checked=True), places).run()))
+    probed = _Probe(replace(program, checked=True), places).run()
+    probed = _tidy(remove_scopes(fix_float_widths(probed)))
     if program.workgroup:
         probed = _tidy(unroll_barrier_loops(probed))
     accesses: defaultdict[Buffer, list[Instr]] = defaultdict(list)
@@ -91,7 +102,7 @@ def _contended(program: Program, updates: list[_Update]) -> list[_Update]:
     racing = {
         instr.op for some in accesses.values() for instr in collisions.racing([i for i in some if i.op in own], some)
     }
-    return [update for update, op in probes.items() if op in racing and _has_an_index_for_each(update.store)]
+    return {update for update, op in probes.items() if op in racing and _has_an_index_for_each(update.store)}
 
 
 def _tidy(program: Program) -> Program:
@@ -114,7 +125,7 @@ class _Probe(Rewriter):
         return instr if instr.op is ops.UPDATE else super().instr(instr, args)
 
 
-class _Resolve(Rewriter):
+class _MakeAtomic(Rewriter):
     def __init__(self, program: Program, contended: list[_Update]) -> None:
         super().__init__(program)
         self.updates = {instr: update for update in contended for instr in (update.load, *update.steps, update.store)}
@@ -135,8 +146,6 @@ class _Resolve(Rewriter):
         for outer in self.interrupted.get(instr, ()):
             self.save_if_overwritten(outer, args)
         if update is None:
-            if instr.op is ops.UPDATE:
-                return b.emit(ops.STORE, *args[:-2], args[-1], target=instr.buffer)
             return super().instr(instr, args)
         if instr is update.store:
             self.finish(update, args[:-2])

@@ -25,7 +25,7 @@ from kernelpy.lang.arrays import ArrayView, Handle
 from kernelpy.lang.translate import translate
 from kernelpy.mathlib.library import definition
 from kernelpy.passes.pipeline import fix_widths, optimise
-from kernelpy.passes.updates import resolve_updates
+from kernelpy.passes.updates import make_updates_atomic, store_private_updates
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.arrays.array import Array, asarray
 from kernelpy.runtime.arrays.forms import require_dtype
@@ -73,7 +73,8 @@ class Specialisation:
         arguments = arguments | {name: ArrayView(arguments[name], handle=handle) for name, handle in handles.items()}
         variables, signature = parameters.gathered(list(arguments.values())), self.signature
         self.guards = translate(function, variables, program, signature.default_int, signature.default_float)
-        program = resolve_updates(fix_widths(program, self._assumed))
+        store_private_updates(program)
+        program = make_updates_atomic(fix_widths(program, self._assumed))
         return program, {name for name, handle in handles.items() if handle.is_written}
 
     @cached_property

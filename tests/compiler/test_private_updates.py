@@ -25,6 +25,15 @@ PRIVATE = {
         "out[(i << 2) + 3] += 1",
         "for k in range(5): out[5 * i + k] += 1",
         "for k in range(0, 6, 2): out[6 * i + k] += 1;     out[6 * i + k + 1] += 1",
+        "for k in range(n): out[i * n + k] += 1",
+        "start = i * (n + 1); for k in range(n + 1): out[start + k] += 1",
+        "for k in range(len(x)): out[i * len(x) + k] += 1",
+        "for k in range(n): for m in range(2): out[(i * n + k) * 2 + m] += 1",
+        "for k in range(n): for m in range(n): out[(i * n + k) * n + m] += 1",
+        "for k in range(n): out[k * kp.grid_size() + i] += 1",
+        "for k in range(i * n, min((i + 1) * n, len(out))): out[k] += 1",
+        "if i < n: for k in range(3): out[k * n + i] += 1",
+        "out[i * 64] += 1",
         "out[-1 - i] += 1",
         "out[i ^ 5] += 1",
         "out[kp.i64(i)] += 1",
@@ -71,6 +80,9 @@ PRIVATE = {
         "for k in range(n): rows[j, i] += x[k]",
         "if j == 0: out[i] += 1",
         "if j < 4: out[4 * i + j] += 1",
+        "if j < n: out[i * n + j] += 1",
+        "out[i * kp.grid_size(1) + j] += 1",
+        "out[i * rows.shape[1] + j] += rows[i, j]",
         "if i == j: out[i] += 1",
     ],
 }
@@ -126,7 +138,7 @@ def make(header, body):
 
 
 def arguments():
-    out, rows, x = np.ones(200, np.float32), np.ones((20, 20), np.float32), np.ones(32, np.float32)
+    out, rows, x = np.ones(1000, np.float32), np.ones((20, 20), np.float32), np.ones(32, np.float32)
     return out, rows, x, np.arange(32, dtype=np.int32) // 8, 5, np.int32(5)
 
 
@@ -179,7 +191,7 @@ def test_only_the_updates_that_need_it_become_atomic():
 
 
 def test_many_unrolled_updates_stay_private():
-    source = make(ALONE, "for k in kp.unroll(range(100)): out[2 * i + k % 2] += 1").source("ir", *arguments())
+    source = make(ALONE, "for k in kp.unroll(range(100)): out[100 * i + k] += 1").source("ir", *arguments())
     assert source.count("store") == 100
 
 
