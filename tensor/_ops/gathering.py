@@ -22,6 +22,8 @@ from tensor._ops.shaping import broadcast_to, reshape
 
 Indices = tuple[Tensor, ...]
 
+_FEW_TERMS = 4096  # a sum of more, in one f32, would lose digits
+
 
 def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
     """The elements at these positions along an axis, which gives way to those of `indices`."""
@@ -57,12 +59,16 @@ def gather(x: Tensor, indices: Indices, picking: Picking) -> Tensor:
 
 def added_back(values: Tensor, indices: Indices, picking: Picking) -> Tensor:
     """Zeros, with `values` added where they would be gathered from."""
-    sums = kp.zeros(picking.shape, working_dtype(values.dtype), values.device)
-    arguments = values._array(), sums, picking.route, *_arrays(indices)
-    if values.device == "cpu":  # where one atomic takes longer than a whole vector's sum
-        kernels.add_in_order[grid_over(picking.kept_shape)](*arguments)
+    is_cpu, are_many = values.device == "cpu", math.prod(picking.lengths) > _FEW_TERMS
+    sums = kp.zeros(picking.shape, kp.f64 if is_cpu and are_many else working_dtype(values.dtype), values.device)
+    picked, grid, rest = values._array(), grid_over(picking.picked_shape), (picking.route, *_arrays(indices))
+    if is_cpu:  # where one atomic takes longer than a whole vector's sum
+        kernels.add_in_order[grid_over(picking.kept_shape)](picked, sums, *rest)
+    elif are_many:  # a derived gradient stays accurate without f64
+        unread = kp.empty((), values.dtype, values.device).as_strided(picking.shape, (0,) * len(picking.shape))
+        kp.vjp(kernels.gather)[grid](picked, unread, *rest, grads={"picked": picked, "tensor": sums})
     else:
-        kernels.add_atomically[grid_over(picking.picked_shape)](*arguments)
+        kernels.add_atomically[grid](picked, sums, *rest)
     return cast(tape.derive(Tensor(stored(sums)), (values, gather, indices, picking)), values.dtype)
 
 

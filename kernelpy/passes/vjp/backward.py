@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -22,10 +23,14 @@ from kernelpy.passes.vjp.replay import Replay
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.reverse import Reverse
 from kernelpy.passes.vjp.stencils import gather_stencils
+from kernelpy.passes.vjp.sums import add_to_partial_sums
 
 
-def differentiate(forward: Program, request: Request) -> Program:
-    """The backward program has the grid and the arrays of `forward`, which must include those of the request."""
+def differentiate(forward: Program, request: Request) -> tuple[Program, Mapping[Buffer, float]]:
+    """The backward program, and for each gradient the most threads with which it needs no partial sums.
+
+    The program has the grid and the arrays of `forward`, which must include those of the request.
+    """
     for instr in instructions(forward.body):
         if instr.shape:
             way_out = "Write the backward kernel yourself, or use loops over elements."
@@ -39,12 +44,14 @@ def differentiate(forward: Program, request: Request) -> Program:
         is_global_load = instr.op is ops.LOAD and instr.buffer.space is Space.GLOBAL
         if instr in active and (instr.op.effect is Effect.ATOMIC or (is_global_load and replay.is_lost(instr))):
             raise _lost(instr)
-    body = Reverse(replay, request, active, records).run()
+    reverse = Reverse(replay, request, active, records)
+    body = reverse.run()
     backward = remove_unused_work(simplify(remove_unused_work(replace(primal, body=body))))
     for instr in instructions(backward.body):
         if instr.target in replay.lost:
             raise _lost(replay.lost[instr.buffer])
-    return _Finish(replace(gather_stencils(backward), arrays=forward.arrays, marks_derivatives=False)).run()
+    backward = add_to_partial_sums(gather_stencils(backward), request.partial_sums, reverse.memory.private)
+    return _Finish(replace(backward, arrays=forward.arrays, marks_derivatives=False)).run(), reverse.memory.most_threads
 
 
 def _lost(read: Instr) -> CompileError:

@@ -16,11 +16,22 @@ from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Buffer, Id, Instr, Message, Param, Program, Space, Value, const, instructions, position
 from kernelpy.ir.types import i32, u32
 from kernelpy.ir.updates import atomic_update
+from kernelpy.passes.vjp.fan_in import FEW_TERMS, FanIn
 from kernelpy.passes.vjp.replay import for_each_element
 from kernelpy.passes.vjp.request import NeedsClaims, Request
 from kernelpy.passes.vjp.terms import gradient_type
 
 _RACE = "two threads store one element of {}, so no gradient is right; give each its own, or use kp.atomic_add"
+
+
+def number(b: Builder, program: Program, id: Id) -> Value:
+    """The thread's or the workgroup's, counted in C order. A workgroup's leaves gaps."""
+    grid, workgroup = program.grid, program.workgroup
+    total: Value = const(grid[0].dtype, 0)
+    lengths: Sequence[Value | int] = workgroup if id is Id.LOCAL and workgroup else grid
+    for axis, length in enumerate(lengths):
+        total = b.emit(ops.ADD, b.emit(ops.MUL, total, length), position(id, axis, total.dtype, workgroup))
+    return total
 
 
 class Memory:
@@ -50,7 +61,11 @@ class Memory:
                 elif instr.op is not ops.LOAD and instr.target in request.outputs:
                     writes[instr.target].append(instr)
         of_scalars = [gradient for source, gradient in request.inputs.items() if isinstance(source, Param)]
-        self._private = {g for g, loads in reads.items() if g not in of_scalars and collisions.are_private(loads)}
+        self.private = {g for g, loads in reads.items() if g not in of_scalars and collisions.are_private(loads)}
+        fan_in = FanIn(self.program, collisions)
+        self.most_threads = {gradient: fan_in.most_threads(loads) for gradient, loads in reads.items()}
+        for gradient in of_scalars:  # each thread adds once
+            self.most_threads[gradient] = min(FEW_TERMS, self.most_threads.get(gradient, FEW_TERMS))
         for gradient, loads in reads.items():
             if gradient.dtype.is_half and (gradient in of_scalars or not collisions.are_single(loads)):
                 raise CompileError(
@@ -69,7 +84,9 @@ class Memory:
             return for_each_element(b, gradient.shape, lambda *at: b.emit(ops.STORE, *at, zero, target=gradient))
         threads = math.prod(self.program.workgroup or ())
         with b.counting(const(i32, -(-gradient.size // threads)), "part") as loop:
-            element = b.emit(ops.ADD, b.emit(ops.MUL, loop.index, threads), b.cast(self.number(Id.LOCAL), i32))
+            element = b.emit(
+                ops.ADD, b.emit(ops.MUL, loop.index, threads), b.cast(number(b, self.program, Id.LOCAL), i32)
+            )
             with b.when(b.emit(ops.LT, element, gradient.size)):
                 to_i32 = partial(b.cast, dtype=i32)
                 axes = zip(map(to_i32, gradient.strides), map(to_i32, gradient.shape), strict=True)
@@ -77,26 +94,13 @@ class Memory:
                 b.emit(ops.STORE, *index, zero, target=gradient)
         b.emit(ops.BARRIER)
 
-    def number(self, id: Id) -> Value:
-        """The thread's or the workgroup's, counted in C order. A workgroup's leaves gaps."""
-        b, grid, workgroup = self.b, self.program.grid, self.program.workgroup
-        number: Value = const(grid[0].dtype, 0)
-        lengths: Sequence[Value | int] = workgroup if id is Id.LOCAL and workgroup else grid
-        for axis, length in enumerate(lengths):
-            number = b.emit(ops.ADD, b.emit(ops.MUL, number, length), position(id, axis, number.dtype, workgroup))
-        return number
-
     def add(self, source: Buffer | Param, index: Sequence[Value], amount: Value) -> None:
         """Adds to the gradient of an element that was read."""
         b = self.b
         gradient = self._gradients[source] if source in self._gradients else self.request.inputs[source]
-        if gradient.space is Space.LOCAL or gradient in self._private:
+        if gradient.space is Space.LOCAL or (gradient in self.private and gradient not in self.request.partial_sums):
             total = b.emit(ops.ADD, b.cast(b.emit(ops.LOAD, *index, target=gradient), amount.dtype), amount)
             b.emit(ops.STORE, *index, b.cast(total, gradient.dtype), target=gradient)
-        elif sums := self.request.partial_sums.get(source):
-            if len(sums.shape) > len(index):  # the element has a row, whose length is a power of two
-                index = *index, b.emit(ops.AND, self.number(Id.GLOBAL), b.emit(ops.SUB, sums.shape[-1], 1))
-            b.emit(ops.ATOMIC_ADD, *index, b.cast(amount, sums.dtype), target=sums)
         else:
             b.emit(ops.ATOMIC_ADD, *index, amount, target=gradient)
 
@@ -121,7 +125,7 @@ class Memory:
         if write.op is not ops.STORE:
             return b.emit(ops.SELECT, b.emit(ops.EQ, b.emit(ops.LOAD, *index, target=claims), 0), amount, 0)
         # Barriers may order the stores of a workgroup's threads, and nothing orders those of others.
-        tag = b.emit(ops.ADD, b.cast(self.number(Id.GROUP if self._has_barriers else Id.GLOBAL), u32), 1)
+        tag = b.emit(ops.ADD, b.cast(number(b, self.program, Id.GROUP if self._has_barriers else Id.GLOBAL), u32), 1)
         owner = b.emit(ops.ATOMIC_EXCHANGE, *index, tag, target=claims)
         is_last = b.emit(ops.EQ, owner, 0)
         is_sound = b.emit(ops.OR, is_last, b.emit(ops.EQ, owner, tag))

@@ -14,7 +14,7 @@ class Request(NamedTuple):
     inputs: Mapping[Buffer | Param, Buffer]  # with the gradient to add to
     outputs: Mapping[Buffer, Buffer]  # with the gradient to read
     claims: Mapping[Buffer, Buffer]  # for some outputs, as many u32 zeros, in which to mark the last stores
-    partial_sums: Mapping[Buffer | Param, Buffer]  # for some inputs, zeros that take the gradient's atomic additions
+    partial_sums: Mapping[Buffer, Buffer]  # for the gradients of some inputs, zeros that take their additions
 
 
 class NeedsClaims(Exception):

@@ -31,13 +31,16 @@ from kernelpy.ir.nodes import (
     fixed_buffer,
     instructions,
 )
+from kernelpy.ir.types import f32, f64
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.vjp.activity import Node
 from kernelpy.passes.vjp.checkpoints import Rewind
 from kernelpy.passes.vjp.exits import Record
-from kernelpy.passes.vjp.memory import Memory
+from kernelpy.passes.vjp.fan_in import FEW_TERMS, Loops, most_iterations, with_loops
+from kernelpy.passes.vjp.memory import Memory, number
 from kernelpy.passes.vjp.replay import Replay, State, stored_arrays
 from kernelpy.passes.vjp.request import Request
+from kernelpy.passes.vjp.sums import add_compensated
 from kernelpy.passes.vjp.terms import gradient_type, pull_back
 
 
@@ -51,6 +54,8 @@ class Reverse:
         self.memory = Memory(self.b, self.program, request, active)
         self.sums: dict[Value, Value] = {}  # the gradient so far of a value that only its own block uses
         self.cells: dict[Node, Cell] = {}  # that of a cell, or of any other value
+        self.errors: dict[Node, Cell] = {}  # the rounding error in such a cell, if a long loop adds to it
+        self.long_sums = _used_in_long_loops(self.program)
 
     def run(self) -> Block:
         scalars = [source for source in self.request.inputs if isinstance(source, Param) and source in self.active]
@@ -139,10 +144,18 @@ class Reverse:
 
     def declare(self, node: Node) -> None:
         self.cells[node] = self.b.declare(f"d_{node.name}", const(gradient_type(node.dtype), 0))
+        if node in self.long_sums and node.dtype is not f64:
+            self.errors[node] = self.b.declare(f"error_{node.name}", const(f32, 0))
 
     def add(self, node: Node, amount: Value) -> None:
         b = self.b
-        if node in self.cells:
+        if node in self.errors:
+            total, error = self.cells[node], self.errors[node]
+            for cell, value in zip(
+                (total, error), add_compensated(b, b.read(total), b.read(error), amount), strict=True
+            ):
+                b.write(cell, value)
+        elif node in self.cells:
             b.write(self.cells[node], b.emit(ops.ADD, b.read(self.cells[node]), amount))
         elif isinstance(node, Value) and node in self.active:
             total = self.sums[node] = b.emit(ops.ADD, self.sums[node], amount) if node in self.sums else amount
@@ -151,9 +164,20 @@ class Reverse:
 
     def mirrored(self, value: Value) -> Value:
         """The value of the thread that is as far from the other end of the workgroup."""
-        b, number, threads = self.b, self.memory.number(Id.LOCAL), math.prod(self.program.workgroup or ())
-        mirror = fixed_buffer(value.dtype, "mirror", Space.SHARED, (threads,), number.dtype)
+        b, own, threads = self.b, number(self.b, self.program, Id.LOCAL), math.prod(self.program.workgroup or ())
+        mirror = fixed_buffer(value.dtype, "mirror", Space.SHARED, (threads,), own.dtype)
         b.emit(ops.BARRIER)
-        b.emit(ops.STORE, number, value, target=mirror)
+        b.emit(ops.STORE, own, value, target=mirror)
         b.emit(ops.BARRIER)
-        return b.emit(ops.LOAD, b.emit(ops.SUB, threads - 1, number), target=mirror)
+        return b.emit(ops.LOAD, b.emit(ops.SUB, threads - 1, own), target=mirror)
+
+
+def _used_in_long_loops(program: Program) -> set[Value]:
+    """The values that a thread may use very many times, for each time that it computes them."""
+    around: dict[Value, Loops] = dict(with_loops(program.body))
+    return {
+        value
+        for instr, loops in with_loops(program.body)
+        for value in instr.args
+        if math.prod(map(most_iterations, loops[len(around.get(value, ())) :])) > FEW_TERMS
+    }

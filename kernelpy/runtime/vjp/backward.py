@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
@@ -28,8 +29,8 @@ from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.structures import Structure
 from kernelpy.runtime.tuning.autotune import TunedKernel
-from kernelpy.runtime.vjp.partial_sums import add_partial_sums, are_many, is_small, partial_sums_type, thread_count
-from kernelpy.runtime.vjp.specialisation import BackwardSpecialisation, Extras, Names, NotAddedTo
+from kernelpy.runtime.vjp.partial_sums import add_partial_sums, gains_from_partial_sums, partial_sums_type, thread_count
+from kernelpy.runtime.vjp.specialisation import BackwardSpecialisation, Extras, Names, NewLimits
 
 
 def vjp(kernel: Kernel) -> Backward:
@@ -57,7 +58,7 @@ class Backward:
         self.__name__ = f"{forward.__name__}_vjp"
         self._forward = forward
         self._kernels: dict[tuple[Names, Names], _BackwardKernel] = {}  # by `gradients` and `summed`
-        self._outputs: dict[Names, Names] = {}  # those of the gradients that are known to be only read
+        self._most_threads: dict[Names, dict[str, float]] = {}  # beyond which each gradient needs partial sums
 
     def __getitem__(self, grid: Lengths) -> Callable[..., None]:
         return functools.partial(self._launch, grid)
@@ -82,7 +83,7 @@ class Backward:
         return compile(*self._plain(grads, compile, thread_count(keywords.get("grid")), target in HOST_TARGETS))
 
     def _plain(
-        self, grads: Any, compile: Callable[[Any, list[Any]], object], threads: int = 1, is_cpu: bool = True
+        self, grads: Any, compile: Callable[[Any, list[Any]], object], threads: int = 0, is_cpu: bool = True
     ) -> tuple[Kernel, list[Any]]:
         """The ordinary kernel that serves a call, and its first arguments, with any temporaries in host memory."""
         kernel = self._kernel_for(grads, threads)
@@ -90,20 +91,21 @@ class Backward:
         extras = [*grads.values(), *(np.zeros(shape, dtype.dtype) for shape, dtype in temporaries)]
         try:
             compile(kernel, extras)
-        except (NeedsClaims, NotAddedTo) as lesson:
+        except (NeedsClaims, NewLimits) as lesson:
             self._learn(kernel, lesson)
             return self._plain(grads, compile, threads, is_cpu)
         return kernel, extras
 
     def _launch(self, grid: Lengths, /, *args: Any, grads: Any = None, **keywords: Any) -> None:
         threads = grid if type(grid) is int else thread_count(grid)
-        is_simple = type(grads) is dict and not are_many(threads)
-        kernel = (is_simple and self._kernels.get((tuple(grads), ()))) or self._kernel_for(grads, threads)
+        kernel = self._kernels.get((tuple(grads), ())) if type(grads) is dict else None
+        if kernel is None or (kernel.most_threads and threads > min(kernel.most_threads.values())):
+            kernel = self._kernel_for(grads, threads)
         try:
             if kernel.extras.claimed or kernel.extras.summed:
                 return kernel.launch_with_temporaries(grid, threads, grads, args, keywords)
             return kernel._bind(grid, *grads.values(), *args, **keywords)
-        except (NeedsClaims, NotAddedTo) as lesson:
+        except (NeedsClaims, NewLimits) as lesson:
             self._learn(kernel, lesson)
         self._launch(grid, *args, grads=grads, **keywords)
 
@@ -111,19 +113,19 @@ class Backward:
         if not isinstance(grads, Mapping) or not all(isinstance(name, str) for name in grads):
             raise TypeError(f'{self.__name__} needs gradients by name, as in grads={{"out": d_out, "x": d_x}}')
         names = tuple(grads)
-        outputs = self._outputs.get(names, ())
-        summed = tuple(name for name in names if are_many(threads) and name not in outputs and is_small(grads[name]))
+        limits = self._most_threads.setdefault(names, {})
+        summed = tuple(n for n in names if threads > limits.get(n, math.inf) and gains_from_partial_sums(grads[n]))
         if (names, summed) not in self._kernels:
-            self._kernels[names, summed] = _BackwardKernel(self._forward, Extras(names, (), summed))
+            self._kernels[names, summed] = _BackwardKernel(self._forward, Extras(names, (), summed), limits)
         return self._kernels[names, summed]
 
-    def _learn(self, kernel: _BackwardKernel, lesson: NeedsClaims | NotAddedTo) -> None:
+    def _learn(self, kernel: _BackwardKernel, lesson: NeedsClaims | NewLimits) -> None:
         names, claimed, summed = kernel.extras
         if isinstance(lesson, NeedsClaims):
             extras = Extras(names, (*claimed, *lesson.names), summed)
-            self._kernels[names, summed] = _BackwardKernel(self._forward, extras)
+            self._kernels[names, summed] = _BackwardKernel(self._forward, extras, kernel.most_threads)
         else:
-            self._outputs[names] = *self._outputs.get(names, ()), *lesson.args
+            kernel.most_threads.update(lesson.most_threads)
 
 
 def _shape(gradient: Any) -> Any:
@@ -131,8 +133,8 @@ def _shape(gradient: Any) -> Any:
 
 
 class _BackwardKernel(Kernel):
-    def __init__(self, forward: Kernel, extras: Extras) -> None:
-        self.forward, self.extras = forward, extras
+    def __init__(self, forward: Kernel, extras: Extras, most_threads: dict[str, float]) -> None:
+        self.forward, self.extras, self.most_threads = forward, extras, most_threads
         function, own = forward.python_function, forward._signature.parameters
         names: list[str] = []
         for name in (
@@ -186,4 +188,4 @@ class _BackwardKernel(Kernel):
         return flat
 
     def _compile(self, signature: Signature, integers: Mapping[int, int] | None) -> Specialisation:
-        return BackwardSpecialisation(self, self.forward, self.extras, signature, integers)
+        return BackwardSpecialisation(self, self.forward, self.extras, self.most_threads, signature, integers)

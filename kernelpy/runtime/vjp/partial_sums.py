@@ -1,8 +1,6 @@
-"""Two-stage sums, for a small gradient that many threads add to.
+"""The temporary that takes a gradient's many terms, and the launch that then adds it to the gradient.
 
-In one f32 word, such a sum loses digits and a GPU's threads queue. So the backward kernel adds to a temporary, and
-`add_partial_sums` adds that to the gradient. On a GPU each element has a row of words there, among which the threads
-take turns. On the CPU it has one f64, since a vector of threads adds to one address in a single step.
+`passes/vjp/sums.py` describes its two forms.
 """
 
 from __future__ import annotations
@@ -15,13 +13,13 @@ import numpy as np
 
 import kernelpy as kp
 from kernelpy.ir.types import DType, as_dtype, f32, f64
+from kernelpy.passes.vjp.sums import LEVELS
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.kernel import kernel
 
-_FEW_THREADS = 4096  # lose little in one word, and take less time than a second launch
-_MAX_ELEMENTS = 256
-_MAX_WORDS = 2**24
-_THREADS_PER_WORD = 512
+_SMALL = 256  # elements, at which threads would queue
+_MAX_COLUMNS = 2**20  # of all the elements together, unless that leaves an element none
+_THREADS_PER_COLUMN = 512
 _WORKGROUP, _WORDS_PER_THREAD = 256, 64  # of the second stage
 
 
@@ -33,32 +31,31 @@ def thread_count(grid: Any) -> int:
         return 0
 
 
-def are_many(threads: int) -> bool:
-    return threads > _FEW_THREADS
-
-
-def is_small(gradient: Any) -> bool:
+def gains_from_partial_sums(gradient: Any) -> bool:
+    """An f64 has digits to spare, so it gains only speed, and only if it is small."""
     try:
         array = unwrapped(gradient)
-        is_array = isinstance(array, Array | np.ndarray)
-        return is_array and 0 < array.size <= _MAX_ELEMENTS and as_dtype(array.dtype) in (f32, f64)
+        if not isinstance(array, Array | np.ndarray) or not array.size:
+            return False
+        dtype = as_dtype(array.dtype)
     except (BufferError, TypeError):  # the launch says which argument is wrong
         return False
+    return dtype is f32 or (dtype is f64 and array.size <= _SMALL)
 
 
 def partial_sums_type(gradient: Any, threads: int, is_cpu: bool) -> tuple[tuple[int, ...], DType]:
-    """The shape and the dtype of the temporary. The length of a row is a power of two."""
+    """The shape and the dtype of the temporary."""
     array = unwrapped(gradient)
     if is_cpu:
         return array.shape, f64
-    wanted, room = (threads - 1) // _THREADS_PER_WORD, _MAX_WORDS // array.size
-    return (*array.shape, 1 << min(wanted.bit_length(), room.bit_length() - 1)), as_dtype(array.dtype)
+    wanted, room = (threads - 1) // _THREADS_PER_COLUMN, max(_MAX_COLUMNS // array.size, 1)
+    return (*array.shape, LEVELS, 1 << min(wanted.bit_length(), room.bit_length() - 1)), as_dtype(array.dtype)
 
 
 def add_partial_sums(sums: Array, gradient: Any) -> None:
     rows = sums.reshape(unwrapped(gradient).size, -1)
     elements, words = rows.shape
-    if words == 1:
+    if words <= _WORDS_PER_THREAD:
         _add_words[elements](rows, gradient)
     else:
         _add_rows[elements, -(-words // _WORDS_PER_THREAD)](rows, gradient)
@@ -73,9 +70,12 @@ def _index(number: Any, shape: Any) -> Any:
 
 @kernel(checked=False)
 def _add_words(rows: Any, gradient: Any) -> None:
-    element = kp.global_id()
-    index = _index(element, gradient.shape)
-    gradient[index] = gradient[index] + gradient.dtype(rows[element, 0])  # `+=` would be atomic
+    element, total = kp.global_id(), rows.dtype(0)
+    for word in rows[element]:
+        total += word
+    if total != 0:
+        index = _index(element, gradient.shape)
+        gradient[index] = gradient.dtype(gradient[index] + total)  # `+=` would be atomic
 
 
 @kernel(workgroup=_WORKGROUP, checked=False)

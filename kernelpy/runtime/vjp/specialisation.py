@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from types import FunctionType
@@ -31,15 +32,25 @@ class Extras(NamedTuple):
     summed: Names  # in two stages
 
 
-class NotAddedTo(Exception):
-    """The arguments name outputs, whose gradients were given partial sums."""
+class NewLimits(Exception):
+    """Other gradients need partial sums than the caller thought."""
+
+    def __init__(self, most_threads: Mapping[str, float]) -> None:
+        super().__init__(most_threads)
+        self.most_threads = most_threads
 
 
 class BackwardSpecialisation(Specialisation):
     def __init__(
-        self, kernel: Kernel, forward: Kernel, extras: Extras, signature: Signature, integers: Mapping[int, int] | None
+        self,
+        kernel: Kernel,
+        forward: Kernel,
+        extras: Extras,
+        most_threads: Mapping[str, float],
+        signature: Signature,
+        integers: Mapping[int, int] | None,
     ) -> None:
-        self._forward, self._extras = forward, extras
+        self._forward, self._extras, self._most_threads = forward, extras, most_threads
         super().__init__(kernel.python_function, kernel._parameters, signature, integers, **kernel._options)
 
     def _translate(
@@ -60,15 +71,18 @@ class BackwardSpecialisation(Specialisation):
         inputs = {name: gradient for name, gradient in gradients.items() if name not in written}
         _check_roles(program, own, gradients, written)
         if not written.isdisjoint(of_sums):
-            raise NotAddedTo(*written.intersection(of_gradients))
+            raise NewLimits(dict.fromkeys(written.intersection(of_sums), math.inf))
         request = Request(
             {own[name]: gradient for name, gradient in inputs.items()},
             {own[name]: gradient for name, gradient in gradients.items() if name in written},
             {own[name]: claims for name, claims in zip(of_claims, values[len(of_gradients) :], strict=False)},
-            {own[name]: sums for name, sums in zip(of_sums, values[first - len(of_sums) :], strict=False)},
+            {gradients[name]: sums for name, sums in zip(of_sums, values[first - len(of_sums) :], strict=False)},
         )
-        added_to = {name for name, of in zip(names, of_gradients, strict=False) if of in inputs}
-        return differentiate(program, request), added_to
+        backward, most_threads = differentiate(program, request)
+        limits = {name: most_threads.get(gradient, math.inf) for name, gradient in inputs.items()}
+        if lower := {name: limit for name, limit in limits.items() if limit < self._most_threads.get(name, math.inf)}:
+            raise NewLimits(lower)
+        return backward, {name for name, of in zip(names, of_gradients, strict=False) if of in inputs}
 
     def launch(
         self, device: Device, grid: tuple[int, ...], arguments: Arguments, run: Executable | None = None

@@ -33,9 +33,8 @@ class Layout:
         self.per_word = 32 // self.dtype.bits if self.dtype.bits < 32 and array.space is not Space.LOCAL else 1
         # A written array with packs has each of its words written by one thread.
         self.is_atomic = bool(updates) or (self.per_word > 1 and is_written and self.pack is None)
-        adds_floats = (
-            has_float_atomics and self.dtype.bits == 32 and array.space is Space.GLOBAL and updates == {ops.ATOMIC_ADD}
-        )
+        only_adds = updates - {ops.ATOMIC_EXCHANGE} == {ops.ATOMIC_ADD}  # an atomic float can also be exchanged
+        adds_floats = has_float_atomics and self.dtype.bits == 32 and array.space is Space.GLOBAL and only_adds
         self.word: DType = u32 if self.dtype.bits < 32 else self.dtype
         if updates and self.dtype.is_float and self.per_word == 1 and not adds_floats:
             self.word = self.dtype.unsigned

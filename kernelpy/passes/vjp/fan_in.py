@@ -1,0 +1,92 @@
+"""Bounds the number of terms in the gradient of one element, which is the number of times that it is read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from kernelpy.analysis.collisions import Collisions
+from kernelpy.analysis.effects import trip_count
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Block, Const, For, Id, Instr, Loop, Param, Program, Value, blocks, position
+from kernelpy.ir.ops import Effect
+
+FEW_TERMS = 4096  # a sum of so many in f32 errs by 6e-5 at worst, and usually by 1e-6
+_SHORT_LOOP = 64  # its counter is taken for a constant shift, as in `x[i + k]`
+
+Loops = tuple[For | Loop, ...]
+
+
+def with_loops(block: Block, loops: Loops = ()) -> Iterator[tuple[Instr, Loops]]:
+    """Each instruction, with the loops around it."""
+    for statement in block:
+        if isinstance(statement, Instr):
+            yield statement, loops
+        for inner in blocks(statement):
+            yield from with_loops(inner, (*loops, statement) if isinstance(statement, For | Loop) else loops)
+
+
+def most_iterations(loop: For | Loop) -> float:
+    count = trip_count(loop)
+    return math.inf if count is None else max(count, 1)
+
+
+class FanIn:
+    def __init__(self, program: Program, collisions: Collisions) -> None:
+        self._collisions = collisions
+        self._loops = dict(with_loops(program.body))
+        grid, workgroup = program.grid, program.workgroup
+        self._positions = [position(Id.GLOBAL, axis, length.dtype, workgroup) for axis, length in enumerate(grid)]
+        self._fixed: set[Value] = set()  # computed from the arguments and the counters of short loops
+        for instr, loops in self._loops.items():
+            self._fixed.update(x.index for x in loops if isinstance(x, For) and most_iterations(x) <= _SHORT_LOOP)
+            if instr.op.effect is Effect.NONE and all(map(self._is_fixed, instr.args)):
+                self._fixed.add(instr)
+
+    def most_threads(self, loads: Sequence[Instr]) -> float:
+        """The largest grid on which these loads surely read each element only a few times."""
+        in_a_thread, threads = zip(*map(self._reads, loads), strict=True)
+        if self._collisions.are_private(loads):
+            return math.inf if sum(in_a_thread) <= FEW_TERMS else 0
+        if sum(a * b for a, b in zip(in_a_thread, threads, strict=True)) <= FEW_TERMS:
+            return math.inf
+        return int(FEW_TERMS / sum(in_a_thread))
+
+    def _reads(self, load: Instr) -> tuple[float, float]:
+        """How often one thread may read an element here, and how many threads may."""
+        if self._collisions.are_single([load]):
+            return 1, 1
+        choices = dict(map(self._source, load.args))
+        in_a_thread = math.prod(
+            min(most_iterations(loop), choices.get(loop.index, math.inf) if isinstance(loop, For) else math.inf)
+            for loop in self._loops[load]
+        )
+        return in_a_thread, math.prod(choices.get(each, math.inf) for each in self._positions)
+
+    def _is_fixed(self, value: Value) -> bool:
+        return isinstance(value, Const | Param) or value in self._fixed
+
+    def _source(self, index: Value) -> tuple[Value, float]:
+        """The value that an index follows, and how many of its values give one index: `(i, 2)` for `i // 2 + 1`."""
+        varying = [arg for arg in index.args if not self._is_fixed(arg)] if isinstance(index, Instr) else []
+        if not isinstance(index, Instr) or len(varying) != 1:
+            return index, 1
+        source, choices = self._source(varying[0])
+        return source, choices * _inputs_for_a_result(index)
+
+
+def _inputs_for_a_result(instr: Instr) -> float:
+    """Of an instruction with one operand that varies."""
+    op, first, last = instr.op, instr.args[0], instr.args[-1]
+    constant = abs(last.value) if isinstance(last, Const) else 0
+    if op in (ops.ADD, ops.SUB, ops.NEG) or (op is ops.MUL and constant):
+        return 1
+    if op is ops.CAST and first.dtype.is_integer and instr.dtype.bits >= 32:
+        return 1
+    if op is ops.WRAP:
+        return 2
+    if op in (ops.FLOORDIV, ops.QUOT) and constant:
+        return 2 * constant  # a quotient that truncates gives 0 from both sides
+    if op in (ops.SHR, ops.SHR_WRAPPING) and 0 < constant < 32:
+        return float(2**constant)
+    return math.inf
