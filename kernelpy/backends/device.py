@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelpy.analysis.effects import memory_bytes
+from kernelpy.backends.capabilities import Capabilities
 from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import HostStopwatch, Stopwatch
 from kernelpy.backends.watching import refuse_in_capture
@@ -133,14 +134,22 @@ class Device(ABC):
 
     name: str
     info: Mapping[str, Any]  # `adapter`, `driver` and `limits`
+    capabilities: Capabilities  # a backend replaces the fields in which it differs from a portable GPU
     is_software: bool  # whether it only imitates the kind of device that it stands for
     _in_host_memory = False
     _has_pointers = True  # or else each storage is bound by itself, and has its own addresses
 
     def __init__(self, name: str, adapter: str, driver: str, limits: Mapping[str, int], *, is_software: bool) -> None:
         self.name = name
-        guaranteed = {"guaranteed_workgroup_threads": limits["workgroup_threads"]}  # whatever the kernel
-        self.info = {"adapter": adapter, "driver": driver, "limits": guaranteed | dict(limits)}
+        threads = limits.get("guaranteed_workgroup_threads", limits["workgroup_threads"])  # whatever the kernel
+        self.info = {
+            "adapter": adapter,
+            "driver": driver,
+            "limits": {"guaranteed_workgroup_threads": threads, **limits},
+        }
+        self.capabilities = Capabilities(
+            workgroup_threads=threads, shared_bytes=limits["shared_bytes"], max_arrays=limits.get("arrays")
+        )
         self.is_software = is_software
         self.launches = 0
         self._usage = Usage()

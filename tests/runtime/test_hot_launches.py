@@ -86,7 +86,7 @@ def test_a_grid_whose_size_wraps_is_refused():
 def test_a_large_grid_goes_to_the_thread_pool():
     kernel, n = heat(kp.kernel(add), 4, 1, counting(4), counting(4)), 2_000_000
     x, out = counting(n), counting(n)
-    assert ("run" in python_calls(lambda: kernel[n](1, x, out))) == (kp.device("cpu").info["limits"]["threads"] > 1)
+    assert ("run" in python_calls(lambda: kernel[n](1, x, out))) == (kp.device("cpu").capabilities.cores > 1)
     assert_same(out, counting(n) + 1)
 
 

@@ -221,7 +221,7 @@ def test_ctrl_c_stops_the_workers_while_the_caller_waits(device):
         while kp.atomic_add(started, 0, 0) == 0:  # so the second group is another thread's
             pass
 
-    if kp.device(device).info["limits"]["threads"] == 1:
+    if kp.device(device).capabilities.cores == 1:
         pytest.skip("there are no workers")
     started, _ = arrays()
     interrupt(lambda: last_group_spins[2](started), started)

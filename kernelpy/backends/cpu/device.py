@@ -6,6 +6,7 @@ import ctypes
 import math
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int32, c_void_p
+from dataclasses import replace
 from typing import NoReturn
 from weakref import WeakKeyDictionary
 
@@ -40,7 +41,18 @@ class CpuDevice(HostDevice):
     def __init__(self) -> None:
         self._machine, self._threads = host(), thread_count()
         adapter = f"{self._machine.model}, {self._machine.vector_bits}-bit vectors, {self._threads} threads"
-        super().__init__("cpu", adapter, jit.VERSION, LIMITS | {"threads": self._threads}, is_software=False)
+        super().__init__("cpu", adapter, jit.VERSION, LIMITS, is_software=False)
+        self.capabilities = replace(
+            self.capabilities,
+            cores=self._threads,
+            vector_bits=self._machine.vector_bits,
+            hides_latency=False,
+            on_chip_shared_memory=False,
+            tiles_in_registers=False,
+            fast_atomics=False,
+            fast_exp_keeps_nan=True,
+            host_memory=True,
+        )
         self._pool = Pool(self._machine, self._threads)
         self._compiled: WeakKeyDictionary[Executable, _Compiled] = WeakKeyDictionary()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +19,7 @@ from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import Stopwatch
 from kernelpy.backends.watching import CaptureError
 from kernelpy.errors import CompileError, DeviceError
+from kernelpy.ir.types import bf16, f16, f32
 
 _INSTALL = 'pip install ".[cuda13]" in the kernelpy folder, or ".[cuda12]" for a CUDA 12 driver'
 try:
@@ -66,6 +68,12 @@ class CudaDevice(GpuDevice):
         self._compiler = Compiler(adapter, 10 * properties["major"] + properties["minor"])
         description = f"CUDA {version // 1000}.{version % 1000 // 10}, {self._compiler.version}"
         super().__init__(name, adapter, description, limits, _fork_guard, is_software=False)
+        self.capabilities = replace(
+            self.capabilities,
+            cores=properties["multiProcessorCount"],
+            matrix_dtypes=frozenset({f16, bf16, f32}),
+            forward_progress=True,
+        )
         self._index = index
         self._guest_stream = 0  # while the lock is held for a launch on another library's stream
         self._captured: set[Executable] = set()  # in graphs of another library, whose end we cannot see

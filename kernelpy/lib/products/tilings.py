@@ -69,7 +69,7 @@ class Job(NamedTuple):
     @property
     def at_once(self) -> int:
         """The threads of the grid that keep the device busy."""
-        return int(self.place.target.info["limits"]["threads"]) if self.place.is_cpu else _GPU_THREADS
+        return (self.place.target.capabilities.cores or 1) if self.place.is_cpu else _GPU_THREADS
 
     @property
     def wants_aligned_rows(self) -> bool:
