@@ -1,8 +1,8 @@
 """Turns each augmented assignment to an element into a plain store, if no other thread can update it, or an atomic.
 
 The front end writes `x[j] += v` as a load, the arithmetic, and an `update`. The proof comes while Python's integers are
-still known not to wrap, and the atomics once every type is fixed. The interpreter runs what was decided here, so a wrong
-proof would show as a race.
+still known not to wrap, and the atomics once every type is fixed. The interpreter runs what was decided here, so a
+wrong proof would show as a race.
 """
 
 from __future__ import annotations
