@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, For, Instr, Program, Value, walk
+from kernelpy.ir.nodes import Const, For, Instr, Program, Value
+from kernelpy.ir.traversal import walk
 
 _MOST = 256  # every integer type wraps at a multiple of it
 

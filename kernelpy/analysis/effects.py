@@ -20,13 +20,9 @@ from kernelpy.ir.nodes import (
     Space,
     Statement,
     Value,
-    always_breaks,
-    blocks,
-    instructions,
-    operands,
-    walk,
 )
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import always_breaks, blocks, instructions, operands, walk
 
 
 def has_effect(block: Block, *effects: Effect) -> bool:
@@ -68,7 +64,7 @@ def use_counts(block: Block) -> Counter[Value]:
     return Counter(value for statement in walk(block) for value in operands(statement))
 
 
-def mentions(block: Block) -> Counter[Value | Cell]:
+def reference_counts(block: Block) -> Counter[Value | Cell]:
     """How often each value and cell appears, counting its definition."""
     counts: Counter[Value | Cell] = Counter()
     for statement in walk(block):
@@ -78,7 +74,7 @@ def mentions(block: Block) -> Counter[Value | Cell]:
     return counts
 
 
-def made_by(block: Block) -> list[Value | Cell]:
+def definitions(block: Block) -> list[Value | Cell]:
     """The values and cells that are still in scope at the end of `block`."""
     return [s.cell if s.op is ops.DECLARE else s for s in block if isinstance(s, Instr)]
 
@@ -93,7 +89,7 @@ def nesting_depth(block: Block) -> int:
     return deepest
 
 
-def escapes(statement: Statement) -> list[Breakable]:
+def exited_regions(statement: Statement) -> list[Breakable]:
     """The regions around `statement` that a break within it leaves."""
     inner = list(walk([statement]))
     own = set(inner)

@@ -15,7 +15,7 @@ from kernelpy.analysis import symbolic
 from kernelpy.analysis.effects import written_cells
 from kernelpy.analysis.intervals import Interval, hull, product, result_interval
 from kernelpy.analysis.loop_bounds import loop_bound
-from kernelpy.analysis.scoped import Scoped
+from kernelpy.analysis.scoped import ScopedDict
 from kernelpy.analysis.symbolic import Term, add, floor_divide, high, low, maximum, minimum, negate
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
@@ -33,12 +33,11 @@ from kernelpy.ir.nodes import (
     Program,
     Scope,
     Value,
-    always_breaks,
     constants,
-    instructions,
     is_const,
 )
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import always_breaks, instructions
 from kernelpy.ir.types import bool_, f32, is_python_int
 
 State = dict[Cell, Interval]
@@ -56,9 +55,9 @@ class IntegerBounds(ABC):
     def __init__(self, program: Program) -> None:
         self.program = program
         self._defined: dict[Value, Interval] = {}
-        self._narrowed: Scoped[Value, Interval] = Scoped()
+        self._narrowed: ScopedDict[Value, Interval] = ScopedDict()
         self._same: dict[Value, Value] = {}  # a cast that changes nothing, or a read of a bool: its source
-        self._contents: Scoped[Cell, Value] = Scoped()
+        self._contents: ScopedDict[Cell, Value] = ScopedDict()
         self._exits: dict[Breakable, tuple[list[Cell], list[State]]] = {}  # what a region writes, and each way out
         self._probes = 0  # how many of the loops around are being walked with unknowns
 

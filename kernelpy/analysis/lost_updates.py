@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass, replace
 
-from kernelpy.analysis.collisions import indices
-from kernelpy.analysis.effects import escapes, written_arrays
+from kernelpy.analysis.dependences import indices
+from kernelpy.analysis.effects import exited_regions, written_arrays
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder, fold
@@ -116,7 +116,7 @@ def _reads_then_stores(
         elif isinstance(statement, If):
             for holds, side in ((True, statement.then), (False, statement.otherwise)):
                 yield from _reads_then_stores(side, loads, (*conditions, (statement.condition, holds)), loops)
-            if escapes(statement):
+            if exited_regions(statement):
                 return
         elif isinstance(statement, For):
             b, start, stop, step = Builder(), statement.start, statement.stop, statement.step

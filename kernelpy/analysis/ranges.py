@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kernelpy.analysis.intervals import Interval, result_interval
-from kernelpy.analysis.scoped import Scoped
+from kernelpy.analysis.scoped import ScopedDict
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const, For, Instr, Param, Position, Program, Value
 
@@ -20,9 +20,9 @@ _SEARCH_DEPTH = 3
 class Ranges:
     def __init__(self, program: Program) -> None:
         self._size_limit = program.size_limit
-        self._intervals: Scoped[Value, tuple[int, int]] = Scoped()
-        self._gaps: Scoped[tuple[Value, Value], int] = Scoped()  # (a, b): c means a - b <= c
-        self._truths: Scoped[Value, bool] = Scoped()
+        self._intervals: ScopedDict[Value, tuple[int, int]] = ScopedDict()
+        self._gaps: ScopedDict[tuple[Value, Value], int] = ScopedDict()  # (a, b): c means a - b <= c
+        self._truths: ScopedDict[Value, bool] = ScopedDict()
         self._offsets: dict[Value, tuple[Value, int]] = {}  # a: (b, c) means a == b + c, without overflow
 
     @contextmanager

@@ -10,7 +10,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Scoped(Generic[K, V]):
+class ScopedDict(Generic[K, V]):
     """Undoes the changes made within a scope when it ends, in time that grows only with their number."""
 
     def __init__(self) -> None:

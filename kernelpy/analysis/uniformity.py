@@ -12,24 +12,9 @@ from collections.abc import Callable, Container, Iterator
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    Block,
-    Break,
-    Cell,
-    For,
-    Id,
-    If,
-    Instr,
-    Loop,
-    Position,
-    Program,
-    Scope,
-    Space,
-    Value,
-    blocks,
-    operands,
-)
+from kernelpy.ir.nodes import Block, Break, Cell, For, Id, If, Instr, Loop, Position, Program, Scope, Space, Value
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import blocks, operands
 
 Control = If | For | Loop | Scope
 Node = Value | Cell | Control

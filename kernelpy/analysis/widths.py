@@ -14,7 +14,8 @@ from kernelpy.analysis.integer_bounds import SUMS, Ends, IntegerBounds
 from kernelpy.analysis.intervals import Interval
 from kernelpy.analysis.symbolic import maximum, minimum
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Cell, Const, For, Instr, Program, Value, constants, operands
+from kernelpy.ir.nodes import Cell, Const, For, Instr, Program, Value, constants
+from kernelpy.ir.traversal import operands
 from kernelpy.ir.types import DType, fixed, i32, i64, is_python_int
 
 _SMALL_STEP = 1 << 16

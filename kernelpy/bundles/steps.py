@@ -12,7 +12,7 @@ from kernelpy.backends.device import SLOT_BYTES, Device, Launch, Step
 from kernelpy.backends.reports import Site
 from kernelpy.backends.webgpu import emitter
 from kernelpy.backends.webgpu.browser import BROWSER, LIMITS, WIDEST_DISPATCH, Portable
-from kernelpy.backends.webgpu.shader.form import Shader
+from kernelpy.backends.webgpu.shader.shader_ir import Shader
 from kernelpy.bundles.buffers import Buffers, GpuBuffer, Json
 from kernelpy.ir.nodes import Buffer
 from kernelpy.passes.linear_grid import group_counter

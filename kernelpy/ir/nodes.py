@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
@@ -222,7 +222,7 @@ class Program:
     checked: bool = True
     fast_math: bool = False
     flat: bool = False  # memory ops take one offset, in elements, where they took an index for each axis
-    threads_merged: int = 1  # how many of the user's threads along the last axis each thread stands for
+    coarsening: int = 1  # how many of the user's threads along the last axis each thread stands for
     hardware_threads: int = 0  # in each workgroup of a GPU, once the grid is linear
     marks_derivatives: bool = False  # it is for `passes.vjp`, and may have `detach` and `with_slope`
     is_lockstep: bool = False  # the workgroup is one vector of a CPU
@@ -289,42 +289,3 @@ def fixed_buffer(dtype: DType, name: str, space: Space, shape: Sequence[int], in
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     lengths, steps = (tuple(const(index_type, n) for n in numbers) for numbers in (shape, strides))
     return Buffer(dtype, name, space, lengths, steps)
-
-
-def blocks(statement: Statement) -> tuple[Block, ...]:
-    if isinstance(statement, Instr | Break):
-        return ()
-    return (statement.then, statement.otherwise) if isinstance(statement, If) else (statement.body,)
-
-
-def operands(statement: Statement) -> tuple[Value, ...]:
-    if isinstance(statement, Instr):
-        return statement.args
-    if isinstance(statement, If):
-        return (statement.condition,)
-    return (statement.start, statement.stop, statement.step) if isinstance(statement, For) else ()
-
-
-def walk(block: Block) -> Iterator[Statement]:
-    """Every statement in `block`, at any depth, in program order."""
-    pending = block[::-1]
-    while pending:
-        statement = pending.pop()
-        yield statement
-        if type(statement) is not Instr:
-            for inner in reversed(blocks(statement)):
-                pending.extend(reversed(inner))
-
-
-def all_blocks(body: Block) -> list[Block]:
-    return [body, *(inner for statement in walk(body) for inner in blocks(statement))]
-
-
-def instructions(block: Block) -> Iterator[Instr]:
-    return (statement for statement in walk(block) if isinstance(statement, Instr))
-
-
-def always_breaks(block: Block) -> bool:
-    """Whether no thread reaches the end of `block`."""
-    last = block[-1] if block else None
-    return isinstance(last, Break) or (isinstance(last, If) and all(map(always_breaks, blocks(last))))

@@ -20,8 +20,8 @@ from kernelpy.ir.nodes import (
     Scope,
     Subject,
     Value,
-    instructions,
 )
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import void
 
 

@@ -3,23 +3,9 @@
 from __future__ import annotations
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    Block,
-    Break,
-    Buffer,
-    Cell,
-    Const,
-    For,
-    If,
-    Instr,
-    Param,
-    Position,
-    Program,
-    Statement,
-    blocks,
-    operands,
-)
+from kernelpy.ir.nodes import Block, Break, Buffer, Cell, Const, For, If, Instr, Param, Position, Program, Statement
 from kernelpy.ir.ops import Rule
+from kernelpy.ir.traversal import blocks, operands
 from kernelpy.ir.types import bool_, i32, void
 from kernelpy.ir.updates import AtomicUpdate
 

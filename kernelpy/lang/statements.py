@@ -11,7 +11,8 @@ from typing import Any
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Break, Breakable, Const, For, Loop, Message, Scope, Value, instructions
+from kernelpy.ir.nodes import Block, Break, Breakable, Const, For, Loop, Message, Scope, Value
+from kernelpy.ir.traversal import instructions
 from kernelpy.lang import joins, messages
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.expressions import Expressions

@@ -6,8 +6,8 @@ import math
 
 from kernelpy.ir.types import f32, f64
 from kernelpy.lang.intrinsics.maths import fma, where
+from kernelpy.mathlib.double_word import exact_product
 from kernelpy.mathlib.exponential import exp_of_pair, moderate_expm1
-from kernelpy.mathlib.pairs import exact_product
 from kernelpy.mathlib.polynomials import horner
 from kernelpy.mathlib.primitives import Num, fence
 

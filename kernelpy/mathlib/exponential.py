@@ -6,8 +6,8 @@ import math
 
 from kernelpy.ir.types import f32, f64
 from kernelpy.lang.intrinsics.maths import fma, where
+from kernelpy.mathlib.double_word import Pair, exact_ordered_sum
 from kernelpy.mathlib.floats import BIAS, FRACTION_BITS, power_of_two, round_product, scale
-from kernelpy.mathlib.pairs import Pair, exact_ordered_sum
 from kernelpy.mathlib.polynomials import horner
 from kernelpy.mathlib.primitives import Num, fence
 

@@ -16,7 +16,7 @@ _MODULES = {
     "arithmetic": "floordiv mod div_moderate shl shr abs min max rint trunc copysign isnan wrap in_range fence",
     "bits": "popcount clz ctz",
     "conversions": "cast fma tf32",
-    "exact": "fma_exact",
+    "software_fma": "fma_exact",
     "remainder": "fmod",
     "exponential": "exp exp2 expm1",
     "logarithm": "log log2 log10 log1p",

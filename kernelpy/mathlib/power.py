@@ -6,11 +6,11 @@ import math
 
 from kernelpy.ir.types import f32, f64
 from kernelpy.lang.intrinsics.maths import fma, where
-from kernelpy.mathlib import pairs
+from kernelpy.mathlib import double_word
+from kernelpy.mathlib.double_word import Pair
 from kernelpy.mathlib.exponential import LN2_PARTS, exp_of_pair
 from kernelpy.mathlib.floats import BIAS, flip_sign, power_of_two, round_product, sign_bit
 from kernelpy.mathlib.logarithm import decompose
-from kernelpy.mathlib.pairs import Pair
 from kernelpy.mathlib.polynomials import horner
 from kernelpy.mathlib.primitives import Num, fence
 
@@ -71,7 +71,7 @@ def _integer_power(base: Num, exponent: Num) -> Num:
 
 def _float_power(x: Num, y: Num) -> Num:
     log_high, log_low = _log_as_pair(abs(x))
-    high, error = pairs.exact_product(y, log_high)
+    high, error = double_word.exact_product(y, log_high)
     size = where((y == 0) | (x == 1) | ((x == -1) & math.isinf(y)), 1, exp_of_pair((high, fma(y, log_low, error))))
     is_whole = math.floor(y) == y
     is_odd = is_whole & (math.floor(0.5 * y) != 0.5 * y)
@@ -83,13 +83,13 @@ def _log_as_pair(x: Num) -> Pair:
     """`log(x)` with about 10 bits to spare, which `exp` uses up when the power is near overflow or underflow."""
     m, e = decompose(x)
     f = fence(m - 1)
-    u = pairs.quotient(2 * f, pairs.exact_ordered_sum(2, f))  # log(m) = 2 * atanh(u / 2)
-    square = pairs.product(u, u)
+    u = double_word.quotient(2 * f, double_word.exact_ordered_sum(2, f))  # log(m) = 2 * atanh(u / 2)
+    square = double_word.product(u, u)
     twelfth_high, twelfth_low = _TWELFTH[x.dtype]
-    series = pairs.exact_ordered_sum(twelfth_high, fence(fma(square[0], horner(square[0], _ATANH), twelfth_low)))
-    log_m = pairs.ordered_sum(u, pairs.product(pairs.product(u, square), series))
+    series = double_word.exact_ordered_sum(twelfth_high, fence(fma(square[0], horner(square[0], _ATANH), twelfth_low)))
+    log_m = double_word.ordered_sum(u, double_word.product(double_word.product(u, square), series))
     ln2_high, ln2_low = LN2_PARTS[x.dtype]
-    high, low = pairs.exact_ordered_sum(*pairs.ordered_sum((e * ln2_high, e * ln2_low), log_m))
+    high, low = double_word.exact_ordered_sum(*double_word.ordered_sum((e * ln2_high, e * ln2_low), log_m))
     return where(math.isfinite(e), high, e), low
 
 

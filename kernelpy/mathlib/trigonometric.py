@@ -7,7 +7,7 @@ from kernelpy.lang.intrinsics.maths import fma, where
 from kernelpy.mathlib.floats import flip_sign, sign_bit
 from kernelpy.mathlib.polynomials import horner, odd_series
 from kernelpy.mathlib.primitives import Num
-from kernelpy.mathlib.quadrants import reduce_angle
+from kernelpy.mathlib.range_reduction import reduce_angle
 
 # (sin(r) - r) / r**3 in terms of r**2, for abs(r) <= pi/4 + 0.02
 _SIN = {

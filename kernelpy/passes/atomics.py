@@ -22,7 +22,7 @@ class _LowerAtomics(Rewriter):
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         op, dtype = instr.op, instr.dtype
-        if op.effect is not Effect.ATOMIC or op is ops.ATOMIC_CAS or self.target.spells(op, dtype, dtype, False):
+        if op.effect is not Effect.ATOMIC or op is ops.ATOMIC_CAS or self.target.is_legal(op, dtype, dtype, False):
             return super().instr(instr, args)
         if isinstance(op, AtomicUpdate) or dtype.bits < 32:
             return self.retry(instr, args)

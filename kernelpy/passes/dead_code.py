@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Break, Buffer, For, Instr, Loop, Program, Space, Statement, blocks, operands, walk
+from kernelpy.ir.nodes import Block, Break, Buffer, For, Instr, Loop, Program, Space, Statement
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import blocks, operands, walk
 from kernelpy.ir.types import void
 
 _REMOVABLE = (Effect.NONE, Effect.CELL, Effect.LOAD)

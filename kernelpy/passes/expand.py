@@ -6,13 +6,14 @@ from functools import cache
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder, fold
-from kernelpy.ir.nodes import Const, Instr, Param, Program, Value, walk
+from kernelpy.ir.nodes import Const, Instr, Param, Program, Value
 from kernelpy.ir.ops import Effect, Op, Rule
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import walk
 from kernelpy.ir.types import DType, f32
 from kernelpy.passes.dead_code import remove_dead_code
+from kernelpy.passes.if_conversion import if_convert
 from kernelpy.passes.jumps import remove_scopes
-from kernelpy.passes.selects import branches_to_selects
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.target import Library, Target
 
@@ -48,7 +49,7 @@ class _Expand(Rewriter):
             return self.emit(ops.CAST, (self.emit(op, widened, f32),), dtype)
         # A shader compiler would evaluate an approximation of constants itself, and reject an overflow.
         may_approximate = self.b.fast and not all(isinstance(arg, Const) for arg in args)
-        if self.target.spells(op, operand_type, dtype, may_approximate):
+        if self.target.is_legal(op, operand_type, dtype, may_approximate):
             return self.b.instruction(op, args, dtype)
         return self.inline(op, args, dtype)
 
@@ -62,7 +63,7 @@ class _Expand(Rewriter):
 
 @cache
 def _routine(target: Target, library: Library, op: Op, operand_type: DType, result_type: DType) -> Program:
-    routine = simplify(branches_to_selects(remove_scopes(library(op, operand_type, result_type))))
+    routine = simplify(if_convert(remove_scopes(library(op, operand_type, result_type))))
     routine = remove_dead_code(expand(remove_dead_code(routine), target, library))
     for statement in walk(routine.body):
         statement.where = None  # so that each copy takes the position of the op that it replaces

@@ -7,25 +7,13 @@ writing anything, and its workgroup takes each decision that leads to a barrier 
 
 from __future__ import annotations
 
-from kernelpy.analysis.effects import buffers, escapes, has_effect, trip_count
+from kernelpy.analysis.effects import buffers, exited_regions, has_effect, trip_count
 from kernelpy.analysis.uniformity import within_workgroup
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    Break,
-    Breakable,
-    For,
-    If,
-    Instr,
-    Program,
-    Space,
-    Statement,
-    Value,
-    const,
-    instructions,
-    walk,
-)
+from kernelpy.ir.nodes import Break, Breakable, For, If, Instr, Program, Space, Statement, Value, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions, walk
 from kernelpy.ir.types import bool_, u32
 from kernelpy.passes.target import Stopping, Target
 
@@ -124,7 +112,7 @@ class _AgreeOnBarriers(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         leading = {control for _, around in within_workgroup(program).collectives for control in around}
-        leaving = {s for s in walk(program.body) if isinstance(s, If) and not leading.isdisjoint(escapes(s))}
+        leaving = {s for s in walk(program.body) if isinstance(s, If) and not leading.isdisjoint(exited_regions(s))}
         self.decisive: set[object] = {*leading, *leaving}
         self.divergence = within_workgroup(program, also=_may_differ_after_fault, agreed=self.decisive)
 

@@ -9,23 +9,11 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from kernelpy.analysis.effects import escapes, made_by, mentions
+from kernelpy.analysis.effects import definitions, exited_regions, reference_counts
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    Block,
-    Break,
-    Breakable,
-    Cell,
-    If,
-    Instr,
-    Program,
-    Scope,
-    Statement,
-    Value,
-    always_breaks,
-    const,
-)
+from kernelpy.ir.nodes import Block, Break, Breakable, Cell, If, Instr, Program, Scope, Statement, Value, const
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import always_breaks
 from kernelpy.ir.types import bool_
 
 _MAX_NESTED_EXITS = 12  # each exit nests the rest one level deeper, and drivers limit the depth
@@ -44,7 +32,11 @@ class _RemoveScopes(Rewriter):
         self.hoisted: dict[Value | Cell, Cell] = {}  # what one stretch of a block leaves to the next
 
     def scopes_left_by(self, statement: Statement) -> list[Breakable]:
-        return [] if isinstance(statement, Instr) else [scope for scope in escapes(statement) if scope in self.scopes]
+        return (
+            []
+            if isinstance(statement, Instr)
+            else [scope for scope in exited_regions(statement) if scope in self.scopes]
+        )
 
     def block(self, block: Block) -> None:
         """A block with many exits is cut into stretches, which follow one another where they would have nested."""
@@ -53,17 +45,17 @@ class _RemoveScopes(Rewriter):
         if not cuts:
             return self.nest(block)
         first, *others = stretches = [block[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(block)])]
-        total = mentions(block)
+        total = reference_counts(block)
         for stretch in stretches:
-            own = mentions(stretch)
-            for thing in made_by(stretch):
+            own = reference_counts(stretch)
+            for thing in definitions(stretch):
                 if own[thing] < total[thing]:
                     self.hoisted[thing] = self.b.declare(thing.name, const(thing.dtype, 0), thing.shape)
         scopes = list(dict.fromkeys(scope for position in exits for scope in self.scopes_left_by(block[position])))
         self.nest(first)
         for stretch in others:
             with self.b.inside(self.b.add(If(self.any_flag(scopes))).otherwise):
-                for thing in mentions(stretch):
+                for thing in reference_counts(stretch):
                     if isinstance(thing, Value) and thing in self.hoisted:
                         self.values[thing] = self.b.read(self.hoisted[thing])
                 self.nest(stretch)
@@ -108,7 +100,7 @@ class _RemoveScopes(Rewriter):
         self.loop, self.scopes = old, []
         super().region(old)
         self.loop, self.scopes = outer
-        further = [target for target in escapes(old) if target not in self.scopes]
+        further = [target for target in exited_regions(old) if target not in self.scopes]
         if further:
             with self.b.when(self.any_flag(further)):
                 self.leave_loop()

@@ -33,7 +33,7 @@ def linearise_grid(program: Program, target: Target) -> Program:
         new.name = new.name or old.name
 
     if program.workgroup is None:
-        merged = program.threads_merged
+        merged = program.coarsening
         grid[-1] = b.emit(ops.QUOT, b.emit(ops.ADD, grid[-1], merged - 1), merged)
         number, lengths = b.emit(ops.ADD, b.emit(ops.MUL, group, _THREADS), thread), grid
         for axis, index in enumerate(_unravel(b, number, grid)):
@@ -68,7 +68,7 @@ def group_count(program: Program, lengths: Sequence[str]) -> str:
     """The number of workgroups that the linearised program needs, as Python in the lengths of a launch's grid."""
     if _has_a_group_for_each_thread(program):
         return " * ".join(lengths)
-    factors = [*lengths[:-1], f"(-{lengths[-1]} // {program.threads_merged})"]
+    factors = [*lengths[:-1], f"(-{lengths[-1]} // {program.coarsening})"]
     return f"-({' * '.join(factors)} // {program.hardware_threads})"
 
 

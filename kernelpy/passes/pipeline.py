@@ -6,27 +6,27 @@ from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.uniformity import check_collectives
 from kernelpy.ir.nodes import Program
 from kernelpy.ir.verifier import verify
-from kernelpy.passes.absolutes import hide_absolutes
 from kernelpy.passes.atomics import lower_atomics
+from kernelpy.passes.coarsening import coarsen_threads
 from kernelpy.passes.collectives import lower_collectives
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.expand import expand
 from kernelpy.passes.faults import contain_faults
+from kernelpy.passes.fence_abs import fence_abs
+from kernelpy.passes.if_conversion import if_convert
 from kernelpy.passes.jumps import remove_scopes
 from kernelpy.passes.linear_grid import linearise_grid
-from kernelpy.passes.merge_accesses import merge_accesses
-from kernelpy.passes.merge_threads import merge_threads
+from kernelpy.passes.normalise_loops import normalise_loops
 from kernelpy.passes.offsets import flatten_indices
 from kernelpy.passes.python_floats import fix_float_widths
 from kernelpy.passes.python_integers import fix_integer_widths
-from kernelpy.passes.selects import branches_to_selects
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.target import Library, Target
 from kernelpy.passes.tiles.fusion import fuse_tiles
 from kernelpy.passes.tiles.products import to_elements
 from kernelpy.passes.tiles.rules import check_tiles, has_tiles
-from kernelpy.passes.unit_steps import to_unit_steps
 from kernelpy.passes.unroll import unroll_barrier_loops
+from kernelpy.passes.vectorise_accesses import vectorise_accesses
 
 
 def fix_widths(program: Program, assumptions: Assumptions) -> Program:
@@ -58,18 +58,18 @@ def lower(program: Program, target: Target, library: Library) -> Program:
         program = _tidy(target.lower_tiles(program))
     program = lower_collectives(program, target.shuffle_width) if not program.is_lockstep else program
     if target.is_gpu:
-        program = merge_accesses(simplify(merge_threads(program)), target.mixes_access_widths)
+        program = vectorise_accesses(simplify(coarsen_threads(program)), target.mixes_access_widths)
     program = _tidy(expand(lower_atomics(program, target), target, library))
-    program = flatten_indices(to_unit_steps(program))
+    program = flatten_indices(normalise_loops(program))
     program = contain_faults(program, target)
     if target.is_gpu and not program.hardware_threads:
         program = linearise_grid(program, target)
     program = remove_dead_code(simplify(program))
     if target.is_gpu:
-        program = hide_absolutes(program)
+        program = fence_abs(program)
     verify(program)
     return program
 
 
 def _tidy(program: Program) -> Program:
-    return remove_dead_code(simplify(branches_to_selects(program)))
+    return remove_dead_code(simplify(if_convert(program)))

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Cell, Const, Instr, Param, Program, Value, const, instructions
+from kernelpy.ir.nodes import Cell, Const, Instr, Param, Program, Value, const
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DType, f32, f64, python_float
 
 

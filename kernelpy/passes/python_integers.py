@@ -9,8 +9,9 @@ from __future__ import annotations
 from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.widths import Limits, Widths
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Breakable, Cell, Const, For, Instr, Message, Program, Value, const, operands
+from kernelpy.ir.nodes import Breakable, Cell, Const, For, Instr, Message, Program, Value, const
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import operands
 from kernelpy.ir.types import DType, fixed, i64, is_python_int
 from kernelpy.passes.overflow import check_result, way_out
 

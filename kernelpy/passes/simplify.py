@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from kernelpy.analysis.effects import trip_count, written_arrays, written_cells
 from kernelpy.analysis.ranges import Ranges
-from kernelpy.analysis.scoped import Scoped
+from kernelpy.analysis.scoped import ScopedDict
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder, fold
 from kernelpy.ir.nodes import (
@@ -27,15 +27,15 @@ from kernelpy.ir.nodes import (
     Program,
     Subject,
     Value,
-    always_breaks,
     broadcast,
     const,
     is_const,
 )
 from kernelpy.ir.ops import Effect, Op, Rule
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import always_breaks
 from kernelpy.ir.types import DType, bool_, void
-from kernelpy.passes.identities import rewrite
+from kernelpy.passes.peephole import rewrite
 
 _NOTHING = Value(void)
 
@@ -50,8 +50,8 @@ class _SimplifyingBuilder(Builder):
         self.checked = program.checked
         self.constant_arrays = set(program.arrays) - set(written_arrays(program.body))
         self.ranges = Ranges(program)
-        self.computed: Scoped[Hashable, Value] = Scoped()
-        self.contents: Scoped[Cell, Value] = Scoped()
+        self.computed: ScopedDict[Hashable, Value] = ScopedDict()
+        self.contents: ScopedDict[Cell, Value] = ScopedDict()
 
     @contextmanager
     def scope(self) -> Iterator[None]:

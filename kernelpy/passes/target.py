@@ -26,7 +26,7 @@ class Stopping(enum.Enum):
 @dataclass(frozen=True, eq=False)
 class Target:
     # Whether the backend spells (op, operand type, result type, fast maths allowed) itself.
-    spells: Callable[[Op, DType, DType, bool], bool]
+    is_legal: Callable[[Op, DType, DType, bool], bool]
     stopping: Stopping
     is_gpu: bool
     lower_tiles: Callable[[Program], Program] = to_registers

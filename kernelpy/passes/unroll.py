@@ -6,12 +6,13 @@ in range, and nothing has to watch that it ends.
 
 from __future__ import annotations
 
-from kernelpy.analysis.effects import escapes, has_effect, written_cells
+from kernelpy.analysis.effects import exited_regions, has_effect, written_cells
 from kernelpy.ir import ops
 from kernelpy.ir.builder import fold
-from kernelpy.ir.nodes import Block, Break, Cell, Const, If, Instr, Loop, Program, Statement, Value, is_const, walk
+from kernelpy.ir.nodes import Block, Break, Cell, Const, If, Instr, Loop, Program, Statement, Value, is_const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import walk
 
 _MAX_STATEMENTS = 400
 
@@ -54,14 +55,14 @@ def _path_through(loop: Loop, constants: dict[Value | Cell, Value]) -> Block | N
     path: Block = []
     for _ in range(_MAX_STATEMENTS // sum(1 for _ in walk(loop.body))):
         for statement in loop.body:
-            if not escapes(statement):
+            if not exited_regions(statement):
                 _follow(statement, constants)
                 path.append(statement)
                 continue
             if not isinstance(statement, If) or statement.otherwise or statement.condition not in constants:
                 return None
             *before, last = statement.then
-            if not isinstance(last, Break) or any(map(escapes, before)):
+            if not isinstance(last, Break) or any(map(exited_regions, before)):
                 return None
             if is_const(constants[statement.condition], True):
                 return path + before

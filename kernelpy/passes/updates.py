@@ -1,8 +1,11 @@
-"""Turns each augmented assignment to an element into a plain store, if no other thread can update it, or an atomic.
+"""Turns each augmented assignment to an element into a plain store if that is safe, and into an atomic if not.
 
-The front end writes `x[j] += v` as a load, the arithmetic, and an `update`. The proof comes while Python's integers are
-still known not to wrap, and the atomics once every type is fixed. The interpreter runs what was decided here, so a
-wrong proof would show as a race.
+    out[i] += v       ->  out[i] = out[i] + v         no other thread has this `i`
+    bins[x[i]] += 1   ->  atomic_add(bins, x[i], 1)
+
+The front end writes a load, the arithmetic, and an `update`. `store_private_updates` runs before `fix_widths`, while
+Python's integers are known not to wrap, and `make_updates_atomic` runs after it. The interpreter runs what was decided
+here, so it would report a wrong proof as a race.
 """
 
 from __future__ import annotations
@@ -11,19 +14,20 @@ import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from kernelpy.analysis.collisions import Collisions, differ_in_a_constant, indices
+from kernelpy.analysis.dependences import Dependences, differ_in_a_constant, indices
 from kernelpy.analysis.effects import use_counts
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Space, Value, broadcast, const, instructions
+from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Space, Value, broadcast, const
 from kernelpy.ir.ops import Effect, Op, Rule
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import bool_, f32
 from kernelpy.ir.updates import AtomicUpdate, atomic_update
 from kernelpy.passes.dead_code import remove_dead_code
+from kernelpy.passes.if_conversion import if_convert
 from kernelpy.passes.jumps import remove_scopes
 from kernelpy.passes.python_floats import fix_float_widths
-from kernelpy.passes.selects import branches_to_selects
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.unroll import unroll_barrier_loops
 
@@ -98,15 +102,15 @@ def _contended(program: Program, updates: list[_Update]) -> set[_Update]:
     for instr in instructions(probed.body):
         if instr.op.effect is Effect.ATOMIC:
             accesses[instr.buffer].append(instr)
-    collisions, own = Collisions(probed), set(probes.values())
+    dependences, own = Dependences(probed), set(probes.values())
     racing = {
-        instr.op for some in accesses.values() for instr in collisions.racing([i for i in some if i.op in own], some)
+        instr.op for some in accesses.values() for instr in dependences.racing([i for i in some if i.op in own], some)
     }
     return {update for update, op in probes.items() if op in racing and _has_an_index_for_each(update.store)}
 
 
 def _tidy(program: Program) -> Program:
-    return remove_dead_code(simplify(branches_to_selects(program)))
+    return remove_dead_code(simplify(if_convert(program)))
 
 
 def _has_an_index_for_each(store: Instr) -> bool:

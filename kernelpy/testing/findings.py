@@ -30,7 +30,7 @@ class Finding(Exception):
         self.needs_reference = needs_reference
 
 
-class Runaway(Finding):
+class EndlessLoop(Finding):
     """A loop that seems not to end. It takes too long to see for shrinking to look again."""
 
 

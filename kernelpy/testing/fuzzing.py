@@ -18,12 +18,12 @@ from kernelpy.runtime.grids import as_lengths
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Const
 from kernelpy.testing import specs, strategies
-from kernelpy.testing.expectation import Reference
-from kernelpy.testing.findings import Finding, Runaway
+from kernelpy.testing.findings import EndlessLoop, Finding
+from kernelpy.testing.launch_case import Launch
 from kernelpy.testing.parity import Comparison, Devices, bind
+from kernelpy.testing.reference_function import Reference
 from kernelpy.testing.specs import LAYOUTS, Dimensions, Input, Output, Scalar, Shape
 from kernelpy.testing.strategies import EVERY_AWKWARD, KEY_SIZES, MILD, WILD, Draw
-from kernelpy.testing.trial import Launch
 
 _MAX_VOLUME = 1 << 16  # of all the dimensions together, which stands for the work of a launch
 _SPARE_TRIPS = 10_000
@@ -151,7 +151,7 @@ class _Search:
             self.failure = launch, finding
         else:
             return
-        raise _Abandoned if isinstance(self.failure[1], Runaway) else _Failed
+        raise _Abandoned if isinstance(self.failure[1], EndlessLoop) else _Failed
 
     def clear_what_does_not_matter(self) -> None:
         """Hypothesis cannot reach into a background, so this zeroes it by halves while the failure stays alike."""
@@ -160,7 +160,7 @@ class _Search:
         free = [
             name for name, spec in self.described.arguments.items() if isinstance(spec, Input) and spec.elements is None
         ]
-        pending = [(name, 0, launch.arguments[name].size) for name in free if not isinstance(finding, Runaway)]
+        pending = [(name, 0, launch.arguments[name].size) for name in free if not isinstance(finding, EndlessLoop)]
         for name, start, stop in itertools.islice(pending, _MAX_CLEARINGS):  # it grows on the way
             flat = launch.arguments[name].flat
             kept, flat[start:stop] = flat[start:stop], 0

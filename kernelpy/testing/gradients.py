@@ -15,9 +15,9 @@ from kernelpy.ir.types import f32
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.vjp.backward import vjp
 from kernelpy.testing.coverage import Coverage
-from kernelpy.testing.doubles import Doubles
-from kernelpy.testing.findings import Finding, Runaway, element, first
-from kernelpy.testing.trial import FAULTS, Launch, Trial
+from kernelpy.testing.f64_launch import F64Launch
+from kernelpy.testing.findings import EndlessLoop, Finding, element, first
+from kernelpy.testing.launch_case import FAULTS, Launch, LaunchCase
 
 LABEL = "finite differences"
 _STEP = 1e-5  # relative to an input, or to `_SMALL` if that is more
@@ -30,8 +30,8 @@ Direction = Mapping[int, Array]  # by slot
 class Gradients:
     """`backward` is the launch of the backward kernel, with a gradient for every float."""
 
-    def __init__(self, forward: Trial, max_trips: float) -> None:
-        self._forward, self._random = Doubles(forward, max_trips), np.random.default_rng(0)
+    def __init__(self, forward: LaunchCase, max_trips: float) -> None:
+        self._forward, self._random = F64Launch(forward, max_trips), np.random.default_rng(0)
         slots, dtypes = self._forward.slots, self._forward.dtypes
         floats = [name for name in slots if dtypes[name].is_float]
         written = dict(zip(forward.given.values, forward.specialisation.written_parameters, strict=True))
@@ -52,8 +52,8 @@ class Gradients:
 
         plain, extras = vjp(kernel)._plain(grads, compile)
         names = [parameter.name for parameter in plain._parameters.taking(len(extras) + len(given))]
-        self.backward = Trial(Launch(plain, grid, workgroup, dict(zip(names, (*extras, *given), strict=True))))
-        self._backward = Doubles(self.backward, max_trips)
+        self.backward = LaunchCase(Launch(plain, grid, workgroup, dict(zip(names, (*extras, *given), strict=True))))
+        self._backward = F64Launch(self.backward, max_trips)
         self._gradient_slots = {slots[of]: self._backward.slots[name] for of, name in zip(grads, names, strict=False)}
 
     def _weights(self, slot: int) -> Array:
@@ -73,7 +73,7 @@ class Gradients:
             shorter = {slot: v / 7 for slot, v in direction.items()}  # kinks may cancel for one length of step
             if self._mismatch(direction, coverage) and self._mismatch(shorter):
                 raise self._blame(direction)
-        except (*FAULTS, Runaway):  # the inputs have moved out of the kernel's domain
+        except (*FAULTS, EndlessLoop):  # the inputs have moved out of the kernel's domain
             return
 
     def _mismatch(self, direction: Direction, coverage: Coverage | None = None) -> tuple[float, float] | None:

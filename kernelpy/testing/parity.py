@@ -15,14 +15,14 @@ from kernelpy.runtime.arrays.array import unwrapped
 from kernelpy.runtime.grids import as_lengths
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.raw import RawKernel
-from kernelpy.testing.agreement import compare_devices
 from kernelpy.testing.coverage import Coverage
-from kernelpy.testing.expectation import Expectation, Reference
+from kernelpy.testing.device_comparison import compare_devices
 from kernelpy.testing.findings import Finding, ParityError
 from kernelpy.testing.gradients import Gradients
-from kernelpy.testing.raw import RawTrial
+from kernelpy.testing.launch_case import Launch, LaunchCase
+from kernelpy.testing.raw import RawLaunchCase
+from kernelpy.testing.reference_function import Reference, ReferenceFunction
 from kernelpy.testing.snippets import snippet
-from kernelpy.testing.trial import Launch, Trial
 
 Devices = Iterable[str | Device] | str | Device | None
 
@@ -93,41 +93,39 @@ class Comparison:
     def check(self, launch: Launch, max_trips: float = np.inf, *, may_be_undefined: bool = False) -> None:
         """If `may_be_undefined`, a launch whose arguments `reference` refuses is passed over."""
         with np.errstate(all="ignore"):
-            trial, expectation = self._trial(launch)
+            case, expectation = self._case(launch)
             if expectation and may_be_undefined and not expectation.is_defined():
                 return
-            trial.run_checker(max_trips)
+            case.run_checker(max_trips)
             if expectation:
                 expectation.compare(self.coverage)
-            compare_devices(trial, self._able(trial, launch.kernel), self.coverage)
+            compare_devices(case, self._able(case, launch.kernel), self.coverage)
             if self.gradients:
-                gradients = Gradients(trial, max_trips)
+                gradients = Gradients(case, max_trips)
                 gradients.compare(self.coverage)
                 gradients.backward.run_checker(max_trips)
                 compare_devices(gradients.backward, self._able(gradients.backward, launch.kernel), self.coverage)
 
-    def _trial(self, launch: Launch) -> tuple[Trial, Expectation | None]:
+    def _case(self, launch: Launch) -> tuple[LaunchCase, ReferenceFunction | None]:
         if not launch.kernel._is_raw:
-            trial = Trial(launch)
-            return trial, None if self.reference is None else Expectation(trial, self.reference)
+            case = LaunchCase(launch)
+            return case, None if self.reference is None else ReferenceFunction(case, self.reference)
         if not isinstance(self.reference, Kernel) or self.reference._is_raw:
             raise TypeError(
                 f"the interpreter cannot run raw kernel {launch.kernel.__name__}; "
                 "give it a @kernel that does the same work, as reference="
             )
-        return RawTrial(launch, self.reference), None
+        return RawLaunchCase(launch, self.reference), None
 
-    def _able(self, trial: Trial, kernel: Kernel) -> list[Device]:
+    def _able(self, case: LaunchCase, kernel: Kernel) -> list[Device]:
         """A device that was asked for by name stays, and refuses the launch itself."""
         able = []
         for device in self.devices:
             if isinstance(kernel, RawKernel) and not (kernel._runs_on(device) or self.are_chosen):
                 continue
-            lacking = [dtype for dtype in trial.dtypes() if not device.supports(dtype)]
+            lacking = [dtype for dtype in case.dtypes() if not device.supports(dtype)]
             if lacking and not self.are_chosen:
-                warnings.warn(
-                    f"{trial.program.name} is not checked on {device}, which lacks {lacking[0]}", stacklevel=2
-                )
+                warnings.warn(f"{case.program.name} is not checked on {device}, which lacks {lacking[0]}", stacklevel=2)
             else:
                 able.append(device)
         return able

@@ -15,12 +15,12 @@ from kernelpy.runtime.arrays.views import View
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.testing.bounds.accuracy import IEEE, WEBGPU, Accuracy, promised_by
 from kernelpy.testing.findings import Finding
-from kernelpy.testing.trial import Launch, Trial, on_host
+from kernelpy.testing.launch_case import Launch, LaunchCase, on_host
 
 _MARGIN = np.full(256, 0x5A, np.uint8)  # WebGPU binds at multiples of this size
 
 
-class RawTrial(Trial):
+class RawLaunchCase(LaunchCase):
     """The interpreter runs the twin, and devices run the raw kernel, on contiguous copies."""
 
     def __init__(self, launch: Launch, twin: Kernel) -> None:

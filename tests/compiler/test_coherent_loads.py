@@ -7,7 +7,7 @@ import pytest
 
 import kernelpy as kp
 from kernelpy.backends.cuda.emitter import options
-from kernelpy.testing.programs.generator import draft
+from kernelpy.testing.programs.generator import generate
 from tests.support.devices import require
 from tests.support.nvrtc import read_non_coherently, run_nvrtc, written
 
@@ -84,7 +84,7 @@ def test_a_kernel_that_loads_nothing_that_it_writes_reads_non_coherently():
 
 
 def test_the_fuzzer_soon_writes_code_whose_loads_nvrtc_merges():
-    programs = (draft(0, number).program() for number in range(30))
+    programs = (generate(0, number).program() for number in range(30))
     sources = (p.kernel.source("cuda", *p.bound_to(p.blocks()), grid=p.grid) for p in programs)
     source = next(text for text in sources if non_coherent_reads(restricting_what_is_read_only(text)) & written(text))
     assert not non_coherent_reads(source) & written(source)

@@ -6,7 +6,7 @@ import pytest
 import kernelpy as kp
 from kernelpy import tile
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import instructions
+from kernelpy.ir.traversal import instructions
 from tests.support.compiling import translation
 from tests.support.heating import heat, is_native
 

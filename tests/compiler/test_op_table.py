@@ -8,8 +8,9 @@ from kernelpy.backends.cuda import emitter as cuda
 from kernelpy.backends.webgpu.shader import lowering as webgpu
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Param, Program, instructions
+from kernelpy.ir.nodes import Param, Program
 from kernelpy.ir.ops import Effect, Rule
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DTYPES
 from kernelpy.ir.verifier import verify
 from kernelpy.mathlib.library import definition
@@ -26,7 +27,7 @@ def assert_expands(target, op, operand, result=None):
     verify(program)
     for instr in instructions(program.body):
         if instr.op.effect is Effect.NONE and instr.op not in (ops.SELECT, ops.BITCAST):
-            assert target.spells(instr.op, instr.args[0].dtype, instr.dtype, False), (op, operand, instr.op)
+            assert target.is_legal(instr.op, instr.args[0].dtype, instr.dtype, False), (op, operand, instr.op)
         else:
             assert instr.op is not ops.CHECK, (op, operand)
 

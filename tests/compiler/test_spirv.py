@@ -7,7 +7,7 @@ import pytest
 
 import kernelpy as kp
 from kernelpy.testing.programs import check
-from kernelpy.testing.programs.generator import draft
+from kernelpy.testing.programs.generator import generate
 from tests.support import spirv, vulkan_host
 from tests.support.devices import require
 from tests.support.running import assert_as_in_python, combinations
@@ -141,4 +141,4 @@ def test_prints_and_a_fault_between_barriers(vulkan, capsys):
 @pytest.mark.parametrize("number", range(2))
 def test_a_generated_program(vulkan, number):
     require(vulkan, kp.i64, kp.f64)
-    check(draft(0, number).program(), vulkan)
+    check(generate(0, number).program(), vulkan)

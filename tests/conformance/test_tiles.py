@@ -10,11 +10,11 @@ import attention
 import kernelpy as kp
 import matmul
 from kernelpy import tile
-from kernelpy.backends.reference.races import Checker
+from kernelpy.backends.reference.races import RaceChecker
 from kernelpy.passes.tiles.products import to_registers
 from kernelpy.testing import ParityError, array, fuzz, output
+from kernelpy.testing.launch_case import LaunchCase
 from kernelpy.testing.parity import bind
-from kernelpy.testing.trial import Trial
 from tests.support.devices import only_on, require
 from tests.support.values import assert_same, counting, for_dtypes, padded, signed, small_numbers
 
@@ -310,11 +310,11 @@ def test_the_lowering_for_gpus_has_no_race():
             "out",
         ),
     ]:
-        trial = Trial(launch)
-        trial.run_checker(math.inf)
-        program = to_registers(trial.specialisation.translation.optimised)
-        _, results = trial.interpret(lambda _, *launch, program=program: Checker(program, *launch))
-        np.testing.assert_allclose(results[name], trial.results[name], rtol=1e-5)
+        case = LaunchCase(launch)
+        case.run_checker(math.inf)
+        program = to_registers(case.specialisation.translation.optimised)
+        _, results = case.interpret(lambda _, *launch, program=program: RaceChecker(program, *launch))
+        np.testing.assert_allclose(results[name], case.results[name], rtol=1e-5)
 
 
 @only_on("cpu", "cuda", "webgpu")

@@ -12,8 +12,8 @@ from kernelpy.testing.programs import worker
 
 
 def crash_on_program_1(*arguments):
-    draft = worker.draft
-    worker.draft = lambda seed, number, *rest: os._exit(9) if number == 1 else draft(seed, number, *rest)
+    generate = worker.generate
+    worker.generate = lambda seed, number, *rest: os._exit(9) if number == 1 else generate(seed, number, *rest)
     worker.serve(*arguments)
 
 

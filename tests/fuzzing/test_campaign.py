@@ -8,7 +8,7 @@ import pytest
 from kernelpy.testing.programs import Mismatch
 from kernelpy.testing.programs.__main__ import main
 from kernelpy.testing.programs.campaign import Campaign, Findings
-from kernelpy.testing.programs.generator import draft
+from kernelpy.testing.programs.generator import generate
 from tests.fuzzing import faulty_workers
 
 
@@ -30,7 +30,7 @@ def test_the_command_counts_what_ran_and_leaves_the_cache_alone(capsys, monkeypa
 
 def test_a_replay_shows_its_program(capsys):
     assert main(["--devices", "reference", "--seed", "5", "--replay", "7"]) == 0
-    assert draft(5, 7).program().source.strip() in capsys.readouterr().err
+    assert generate(5, 7).program().source.strip() in capsys.readouterr().err
 
 
 def test_a_campaign_that_compared_nothing_fails(capsys):
@@ -52,9 +52,9 @@ def test_a_campaign_gives_up_on_a_hung_worker():
 
 
 def test_a_failure_shrinks_to_a_script_that_reproduces_it(monkeypatch):
-    number = next(n for n in itertools.count() if re.search(r"\n    out.* \^= v", draft(0, n).program().source))
+    number = next(n for n in itertools.count() if re.search(r"\n    out.* \^= v", generate(0, n).program().source))
     (failure,) = run(Campaign(0, ["reference"], serve=faulty_workers.misread_xor), [number]).failures
-    assert len(failure.program.source) < len(draft(0, number).program().source) / 3
+    assert len(failure.program.source) < len(generate(0, number).program().source) / 3
     exec(failure.reproduction(), {})
     faulty_workers.plant_misread_xor(monkeypatch)
     with pytest.raises(Mismatch, match=r"on reference, but .* on CPython"):

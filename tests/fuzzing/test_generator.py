@@ -10,14 +10,15 @@ from hypothesis import HealthCheck, Phase, find, given, settings
 
 import kernelpy.lang
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Space, instructions
+from kernelpy.ir.nodes import Buffer, Space
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DTYPES
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.lang.operators import BINARY
-from kernelpy.passes.merge_threads import merge_threads
+from kernelpy.passes.coarsening import coarsen_threads
 from kernelpy.testing.programs import check, programs
 from kernelpy.testing.programs.comparison import results_on
-from kernelpy.testing.programs.generator import draft
+from kernelpy.testing.programs.generator import generate
 from kernelpy.testing.programs.shrinking import smaller_failures
 from tests.support.compiling import translation
 
@@ -28,7 +29,7 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_healt
 
 @pytest.fixture(scope="module")
 def batch():
-    return [draft(0, number).program() for number in range(200)]
+    return [generate(0, number).program() for number in range(200)]
 
 
 @pytest.fixture(scope="module")
@@ -97,13 +98,13 @@ def test_a_batch_has_every_kind_of_statement_within_every_other(batch):
 def test_a_batch_has_every_kind_of_launch(batch, translations):
     launches = {(len(program.grid), bool(program.workgroup)) for program in batch}
     assert launches == {(rank, has_workgroup) for rank in (1, 2, 3) for has_workgroup in (False, True)}
-    assert sum(merge_threads(each.optimised).threads_merged > 1 for each in translations) >= 5
+    assert sum(coarsen_threads(each.optimised).coarsening > 1 for each in translations) >= 5
 
 
 def test_most_statements_reach_an_output_and_few_outputs_collapse():
     choose, noticed, outputs = random.Random(0).choice, [], []
     for number in range(20):
-        whole = draft(0, number)
+        whole = generate(0, number)
         program = whole.program()
         results = results_on("reference", program)
         outputs += [results[name].ravel() for name, data in program.arrays.items() if name.startswith("out")]
@@ -128,6 +129,6 @@ def test_hypothesis_shrinks_a_program():
 
 
 def test_a_known_failure_shrinks_to_the_statement_that_causes_it():
-    whole = next(d for number in range(100) if "        kp.atomic_max(" in (d := draft(0, number)).program().source)
+    whole = next(d for number in range(100) if "        kp.atomic_max(" in (d := generate(0, number)).program().source)
     *_, smallest = smaller_failures(whole, lambda program: "kp.atomic_max(" in program.source)
     assert smallest.source.count("\n") < 12 < whole.program().source.count("\n")

@@ -4,7 +4,7 @@ import pytest
 
 from kernelpy.testing.programs import check
 from kernelpy.testing.programs.comparison import is_refusal
-from kernelpy.testing.programs.generator import draft
+from kernelpy.testing.programs.generator import generate
 
 COUNTS = {"reference": 30, "cpu": 16, "cuda": 16, "webgpu": 6}
 
@@ -13,7 +13,7 @@ def test_a_device_agrees_with_its_oracle(device):
     agreed = 0
     for number in range(COUNTS[device.family]):
         try:
-            check(draft(0, number).program(), device)
+            check(generate(0, number).program(), device)
             agreed += 1
         except Exception as error:
             error.add_note(f"python -m kernelpy.testing.programs --devices {device.name} --replay {number}")

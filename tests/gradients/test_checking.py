@@ -7,7 +7,7 @@ from kernelpy import kernel
 from kernelpy.ir import ops
 from kernelpy.testing import NothingCompared, ParityError, array, check_parity, fuzz, output, scalar
 from kernelpy.testing.programs import Mismatch, check
-from kernelpy.testing.programs.generator import draft
+from kernelpy.testing.programs.generator import generate
 from tests.support.gradients import blank, values
 
 
@@ -54,10 +54,10 @@ def test_a_gradient_that_is_zero_everywhere_proves_nothing():
 
 @pytest.mark.parametrize("number", range(4))
 def test_generated_programs(number):
-    check(draft(0, number, 4, gradients=True).program(), "reference")
+    check(generate(0, number, 4, gradients=True).program(), "reference")
 
 
 def test_the_program_fuzzer_finds_a_wrong_rule(monkeypatch):
     monkeypatch.setitem(vars(ops.ABS), "derivative", lambda g, y, x: g)
     with pytest.raises(Mismatch, match="finite differences"):
-        check(draft(0, 0, 4, gradients=True).program(), "reference")
+        check(generate(0, 0, 4, gradients=True).program(), "reference")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from kernelpy.mathlib import exact, primitives
+from kernelpy.mathlib import primitives, software_fma
 from tests.maths.functions import every_binade, run
 from tests.maths.test_special_values import special_values
 from tests.support.devices import only_on, require
@@ -85,7 +85,7 @@ def test_integer_fmod_has_the_sign_of_the_dividend_and_never_traps(device, dtype
     np.testing.assert_array_equal(run(kp.fmod, device, x, y), wrapped(remainders, dtype))
 
 
-@pytest.mark.parametrize("fma", [primitives.fma_exact, exact.fma_exact], ids=["op", "definition"])
+@pytest.mark.parametrize("fma", [primitives.fma_exact, software_fma.fma_exact], ids=["op", "definition"])
 @every_float
 def test_fma_exact_finds_the_rounding_error_of_a_product(device, dtype, fma):
     require(device, np.dtype(dtype))

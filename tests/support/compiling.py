@@ -1,6 +1,6 @@
 """Ways to get at a kernel's IR."""
 
-from kernelpy.ir.nodes import instructions
+from kernelpy.ir.traversal import instructions
 
 
 def translation(kernel, *arguments, grid=1, for_gpu=False):

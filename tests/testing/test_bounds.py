@@ -14,8 +14,8 @@ from kernelpy.ir.nodes import Instr, Value
 from kernelpy.testing.bounds.accuracy import IEEE, REAL, WEBGPU
 from kernelpy.testing.bounds.intervals import contains, exactly, is_anything, is_loose
 from kernelpy.testing.bounds.propagation import propagate
+from kernelpy.testing.launch_case import LaunchCase
 from kernelpy.testing.parity import bind
-from kernelpy.testing.trial import Trial
 from tests.support.values import edge_values, floats, ints
 
 COUNT = 3000
@@ -65,8 +65,8 @@ def bounds_of(body, x, accuracy=WEBGPU, dtype=np.float32, size=1, workgroup=None
     lines = ["def example(x, out):", "i = kp.global_id()", "third = x[i] / 3", *body.split("; ")]
     kernel = kp.kernel_from_source("\n    ".join(lines), workgroup=workgroup)
     with np.errstate(all="ignore"):
-        trial = Trial(bind(kernel, len(x), (x, np.zeros(size, dtype)), None))
-        return trial.bounds("out", accuracy)
+        case = LaunchCase(bind(kernel, len(x), (x, np.zeros(size, dtype)), None))
+        return case.bounds("out", accuracy)
 
 
 def test_ieee_arithmetic_has_no_slack_at_all():

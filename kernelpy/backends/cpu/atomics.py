@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from kernelpy.backends.cpu.assembly import I1, I32, VOID, Operand, Type, sequence
+from kernelpy.backends.cpu.instruction_set import constant, emit_op, stored_element
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
-from kernelpy.backends.cpu.spellings import constant, spell, stored_element
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Instr, Space, const
 from kernelpy.ir.ops import Op
@@ -54,7 +54,7 @@ class Atomics:
         with f.when(has_runs):
             is_last = f.both(mask, f.invert(f.shuffle(joins, [*range(1, self.width), 0])))
             for distance in (1 << step for step in range((self.width - 1).bit_length())):  # a scan within each run
-                combined = spell(f, combine, (earlier(totals, distance), totals), instr.dtype, instr.dtype)
+                combined = emit_op(f, combine, (earlier(totals, distance), totals), instr.dtype, instr.dtype)
                 totals, joins = f.select(joins, combined, totals), f.binary("and", joins, earlier(joins, distance))
             self._update_each(instr, offsets, totals, is_last)
 
@@ -71,7 +71,7 @@ class Atomics:
             vector = f.select(mask, vector, f.splat(constant(const(dtype, _identity(combine, dtype))), self.width))
         while (width := vector.type.width) > 1:
             halves = [f.shuffle(vector, range(start, start + width // 2)) for start in (0, width // 2)]
-            vector = spell(f, combine, halves, dtype, dtype)
+            vector = emit_op(f, combine, halves, dtype, dtype)
         return f.extract(vector, I32.constant(0))
 
     def _update(self, instr: Instr, offset: Operand, *operands: Operand) -> Operand:
@@ -89,7 +89,7 @@ class Atomics:
                 return f.select(is_expected, f.convert("zext", operands[1], type.element), old)
             if op is ops.ATOMIC_CAS:
                 return f.select(f.binary("icmp eq", as_bits(old), as_bits(operands[0])), operands[1], old)
-            return spell(f, op.combine, (old, operands[0]), dtype, dtype) if op.combine else operands[0]
+            return emit_op(f, op.combine, (old, operands[0]), dtype, dtype) if op.combine else operands[0]
 
         if instr.buffer.space is Space.SHARED:  # one system thread runs the whole workgroup
             old = f.load(type, address)

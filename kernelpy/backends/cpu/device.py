@@ -11,12 +11,12 @@ from typing import NoReturn
 from weakref import WeakKeyDictionary
 
 from kernelpy.backends.cpu import commands, hot, interrupts, jit
-from kernelpy.backends.cpu.chunks import LISTENER
 from kernelpy.backends.cpu.emitter import Emitted, emit
-from kernelpy.backends.cpu.fuel import WORK_BETWEEN_POLLS
 from kernelpy.backends.cpu.interrupts import Status
 from kernelpy.backends.cpu.machine import host
+from kernelpy.backends.cpu.polling import WORK_BETWEEN_POLLS
 from kernelpy.backends.cpu.pool import GRAINS_BETWEEN_POLLS, Pool, thread_count
+from kernelpy.backends.cpu.vectoriser import LISTENER
 from kernelpy.backends.device import (
     SLOT_BYTES,
     Executable,

@@ -14,9 +14,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from kernelpy.analysis.effects import written_arrays
-from kernelpy.backends.cpu import fuel, spellings, subgroups
+from kernelpy.backends.cpu import instruction_set, polling, subgroups
 from kernelpy.backends.cpu.assembly import I32, I64, PTR, VOID, Function, Module, Operand, Type
-from kernelpy.backends.cpu.chunks import Context
 from kernelpy.backends.cpu.interrupts import Status
 from kernelpy.backends.cpu.lockstep import LockstepEmitter
 from kernelpy.backends.cpu.machine import Machine, host
@@ -24,6 +23,7 @@ from kernelpy.backends.cpu.memory import CACHE_LINE, Scratch
 from kernelpy.backends.cpu.outlining import outline
 from kernelpy.backends.cpu.plan import Plan, work_per_thread
 from kernelpy.backends.cpu.rows import RowEmitter
+from kernelpy.backends.cpu.vectoriser import Context
 from kernelpy.backends.cpu.workgroups import WorkgroupEmitter
 from kernelpy.backends.device import SLOT_BYTES, Translation
 from kernelpy.backends.reports import Site
@@ -53,7 +53,7 @@ def source(translation: Translation) -> str:
 @cache
 def target(machine: Machine, shuffle_width: int = 1) -> Target:
     lower_tiles = partial(to_panels, vector_bytes=machine.vector_bits // 8, registers=machine.vector_registers)
-    return Target(partial(spellings.spells, machine), Stopping.WORKGROUP, False, lower_tiles, shuffle_width)
+    return Target(partial(instruction_set.is_legal, machine), Stopping.WORKGROUP, False, lower_tiles, shuffle_width)
 
 
 def emit(translation: Translation, machine: Machine) -> Emitted:
@@ -123,7 +123,7 @@ def _define_run_units(module: Module, plan: Plan, heap_bytes: int) -> None:
     aligned = f.offset(heap, Type("i8"), gap)
     arrays = [_slot(f, arguments, array.slot, PTR) for array in program.arrays]
     fuel_at, done = f.slot(I64, "fuel"), f.label("done")
-    f.store(I64.constant(fuel.WORK_BETWEEN_POLLS), fuel_at)
+    f.store(I64.constant(polling.WORK_BETWEEN_POLLS), fuel_at)
     with f.repeat(first, last, "unit") if plan.is_long else nullcontext(first) as unit:
         f.call(VOID, _body_name(program), arguments, status_at, fuel_at, unit, last, aligned, *arrays)
         status = f.emit(I32, f"load atomic i32, {status_at} monotonic, align 4")

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from kernelpy.backends.cpu.assembly import I1, I32, I64, Function, Operand, sequence
-from kernelpy.backends.cpu.spellings import spell
+from kernelpy.backends.cpu.instruction_set import emit_op
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const, Instr
 from kernelpy.ir.ops import Op
@@ -122,16 +122,16 @@ class LaneArithmetic:
         """The result of a pure instruction. Only an index is worth a guard."""
         f, op, operand = self.f, instr.op, instr.args[-1].dtype
         if all(arg.is_uniform for arg in args):
-            return Lanes.uniform(spell(f, op, [arg.scalar for arg in args], operand, instr.dtype, instr.fast))
+            return Lanes.uniform(emit_op(f, op, [arg.scalar for arg in args], operand, instr.dtype, instr.fast))
         has_bases = all(arg.base is not None for arg in args) and _is_tracked(operand) and _is_tracked(instr.dtype)
         stride = _linear_stride(instr, args) if has_bases else None
         if stride is not None and all(arg.vector is None for arg in args):
-            return Lanes(None, spell(f, op, [arg.scalar for arg in args], operand, instr.dtype), stride)
+            return Lanes(None, emit_op(f, op, [arg.scalar for arg in args], operand, instr.dtype), stride)
 
         vectors = [self.vector(arg) for arg in args]
         if instr.op.partial and mask is not None and not args[1].is_uniform:
             vectors[1] = f.select(mask, vectors[1], vectors[1].type.constant(1))
-        vector = spell(f, op, vectors, operand, instr.dtype, instr.fast)
+        vector = emit_op(f, op, vectors, operand, instr.dtype, instr.fast)
         if not (has_bases and is_index) or (op.partial and not args[1].is_uniform):
             return Lanes(vector)
         stride, guard = (stride, None) if stride is not None else self._guarded_stride(instr, args)
@@ -139,7 +139,7 @@ class LaneArithmetic:
             return Lanes(vector)
         for arg in args:
             guard = f.both(guard, arg.guard)
-        return Lanes(vector, spell(f, op, [arg.scalar for arg in args], operand, instr.dtype), stride, guard)
+        return Lanes(vector, emit_op(f, op, [arg.scalar for arg in args], operand, instr.dtype), stride, guard)
 
     def _guarded_stride(self, instr: Instr, args: Sequence[Lanes]) -> tuple[int | None, Operand | None]:
         """The stride of the result, and the condition for it, given that the operands are progressions."""
@@ -155,7 +155,7 @@ class LaneArithmetic:
             return 0, f.both(apart, f.binary("icmp ne", x.scalar, args[1].scalar))
         if op in (ops.MIN, ops.MAX):
             low, high = args if op is ops.MIN else reversed(args)
-            stride, guard = self._chosen(spell(f, ops.LE, (low.scalar, high.scalar), dtype, bool_), *args)
+            stride, guard = self._chosen(emit_op(f, ops.LE, (low.scalar, high.scalar), dtype, bool_), *args)
             return stride, f.both(guard, self._agree(ops.LE, low, high, dtype))
         if op in (ops.QUOT, ops.SHR_WRAPPING) and args[1].stride == 0:
             return 0, self._agree(op, x, args[1], dtype)
@@ -181,13 +181,13 @@ class LaneArithmetic:
         if x.stride == 0:
             return x.scalar, None
         last = self.f.binary("add", x.scalar, x.stride * (self.width - 1))
-        return last, spell(self.f, ops.LE, (x.scalar, last) if x.stride > 0 else (last, x.scalar), dtype, bool_)
+        return last, emit_op(self.f, ops.LE, (x.scalar, last) if x.stride > 0 else (last, x.scalar), dtype, bool_)
 
     def _agree(self, op: Op, a: Lanes, b: Lanes, dtype: DType) -> Operand | None:
         """Whether a monotonic op gives the same in every lane, which it does if it does at both ends."""
         f = self.f
         (a_last, a_fits), (b_last, b_fits) = self._last(a, dtype), self._last(b, dtype)
-        ends = (spell(f, op, pair, dtype, dtype) for pair in ((a.scalar, b.scalar), (a_last, b_last)))
+        ends = (emit_op(f, op, pair, dtype, dtype) for pair in ((a.scalar, b.scalar), (a_last, b_last)))
         return f.both(f.both(a_fits, b_fits), f.binary("icmp eq", *ends))
 
 

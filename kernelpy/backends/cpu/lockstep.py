@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 from kernelpy.analysis.effects import buffers
 from kernelpy.backends.cpu.assembly import Function, Operand, Type
-from kernelpy.backends.cpu.chunks import ChunkEmitter, Context
+from kernelpy.backends.cpu.instruction_set import element, emit_op
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
-from kernelpy.backends.cpu.spellings import element, spell
+from kernelpy.backends.cpu.vectoriser import Context, Vectoriser
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const, Id, If, Instr, Position, Space, constants, position
 from kernelpy.ir.ops import Effect
 
 
-class LockstepEmitter(ChunkEmitter):
+class LockstepEmitter(Vectoriser):
     def __init__(self, f: Function, plan: Plan, context: Context, scratch: Scratch) -> None:
         super().__init__(f, plan, context)
         for array in buffers(plan.program.body, Space.SHARED):
@@ -66,5 +66,5 @@ class LockstepEmitter(ChunkEmitter):
         f, vector = self.f, self.vector(instr.args[0])
         while (half := vector.type.width // 2) > 0:
             halves = f.shuffle(vector, range(half)), f.shuffle(vector, range(half, 2 * half))
-            vector = spell(f, instr.op.combine, halves, instr.dtype, instr.dtype)
+            vector = emit_op(f, instr.op.combine, halves, instr.dtype, instr.dtype)
         return f.extract(vector, Type("i32").constant(0))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from kernelpy.backends.cpu.assembly import I32, PTR, VOID, Function, Operand, Type, sequence
+from kernelpy.backends.cpu.instruction_set import stored_element
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.machine import Machine
-from kernelpy.backends.cpu.spellings import stored_element
 from kernelpy.ir.nodes import Buffer, Space
 from kernelpy.ir.types import bool_
 

@@ -8,29 +8,13 @@ from collections.abc import Iterator
 
 from kernelpy.analysis.effects import buffers, trip_count, use_counts
 from kernelpy.analysis.uniformity import Divergence, is_private
-from kernelpy.backends.cpu.fuel import LongLoops
 from kernelpy.backends.cpu.machine import Machine
+from kernelpy.backends.cpu.polling import LongLoops
 from kernelpy.backends.cpu.subgroups import EXCHANGES
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    Block,
-    Buffer,
-    Const,
-    For,
-    Id,
-    Instr,
-    Loop,
-    Position,
-    Program,
-    Space,
-    Value,
-    all_blocks,
-    blocks,
-    instructions,
-    operands,
-    walk,
-)
+from kernelpy.ir.nodes import Block, Buffer, Const, For, Id, Instr, Loop, Position, Program, Space, Value
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import all_blocks, blocks, instructions, operands, walk
 from kernelpy.ir.types import f64
 
 _MAX_WIDTH = 64  # a mask fits one integer register

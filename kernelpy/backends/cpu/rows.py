@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from kernelpy.analysis.effects import buffers
 from kernelpy.backends.cpu.assembly import I64, Function, Operand
-from kernelpy.backends.cpu.chunks import ChunkEmitter, Context
+from kernelpy.backends.cpu.instruction_set import element
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
-from kernelpy.backends.cpu.spellings import element
+from kernelpy.backends.cpu.vectoriser import Context, Vectoriser
 from kernelpy.ir.nodes import Id, Space, position
 
 
-class RowEmitter(ChunkEmitter):
+class RowEmitter(Vectoriser):
     def __init__(self, f: Function, plan: Plan, context: Context, scratch: Scratch) -> None:
         super().__init__(f, plan, context)
         self.row_length = f.convert("zext", self.value(plan.program.grid[-1]).scalar, "i64")

@@ -11,27 +11,28 @@ import itertools
 import math
 from collections.abc import Container, Sequence
 
-from kernelpy.analysis.effects import buffers, escapes, made_by, mentions, written_cells
+from kernelpy.analysis.effects import buffers, definitions, exited_regions, reference_counts, written_cells
 from kernelpy.analysis.uniformity import within_workgroup
 from kernelpy.backends.cpu.assembly import I8, I32, Function, Operand, Type
-from kernelpy.backends.cpu.chunks import ChunkEmitter, Context
+from kernelpy.backends.cpu.instruction_set import element
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
-from kernelpy.backends.cpu.spellings import element
 from kernelpy.backends.cpu.subgroups import EXCHANGES
-from kernelpy.ir.nodes import Block, Breakable, Cell, Id, Instr, Space, Statement, Value, instructions, position
+from kernelpy.backends.cpu.vectoriser import Context, Vectoriser
+from kernelpy.ir.nodes import Block, Breakable, Cell, Id, Instr, Space, Statement, Value, position
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import instructions
 
 
-class WorkgroupEmitter(ChunkEmitter):
+class WorkgroupEmitter(Vectoriser):
     def __init__(self, f: Function, plan: Plan, context: Context, scratch: Scratch) -> None:
         super().__init__(f, plan, context)
         assert plan.program.workgroup is not None
         self.workgroup = plan.program.workgroup
         self.scratch = scratch
         self.per_thread = within_workgroup(plan.program)
-        self.mentions = mentions(plan.program.body)
+        self.reference_counts = reference_counts(plan.program.body)
         self.chunks_along = (*self.workgroup[:-1], -(-self.workgroup[-1] // plan.width))
         self.chunks = math.prod(self.chunks_along)
         self.group: Sequence[Operand] = ()
@@ -72,11 +73,11 @@ class WorkgroupEmitter(ChunkEmitter):
                     self.phase(list(statements))
 
     def phase(self, block: Block) -> None:
-        f, mentioned = self.f, mentions(block)
-        made, written = set(made_by(block)), written_cells(block)
+        f, mentioned = self.f, reference_counts(block)
+        made, written = set(definitions(block)), written_cells(block)
         inherited = [thing for thing in mentioned if thing not in made and thing in self.rows]
         passed_on = [t for t in mentioned if t in self.rows and t in written] + [
-            thing for thing in mentioned if thing in made and mentioned[thing] < self.mentions[thing]
+            thing for thing in mentioned if thing in made and mentioned[thing] < self.reference_counts[thing]
         ]
         # Every chunk changes a cell that the threads agree on in the same way, from the same start.
         agreed = [cell for cell in mentioned if cell in written and cell in self.cells and cell not in self.per_thread]
@@ -150,4 +151,4 @@ def _involves_whole_group(statement: Statement) -> bool:
     waits = any(
         instr.op.effect is Effect.COLLECTIVE and instr.op not in EXCHANGES for instr in instructions([statement])
     )
-    return waits or bool(escapes(statement))
+    return waits or bool(exited_regions(statement))

@@ -48,7 +48,7 @@ __device__ bf16 kp_atomic_add_bf16(bf16* at, bf16 x) {
 #else
     for (bf16 old = *(volatile bf16*)at;;) {
         const f32 sum = __fadd_rn(__uint_as_float((u32)old << 16), __uint_as_float((u32)x << 16));
-        const bf16 seen = kp_narrow_cas<bf16>(at, old, kp_narrow_brain(sum));
+        const bf16 seen = kp_narrow_cas<bf16>(at, old, kp_narrow_bf16(sum));
         if (seen == old) return old;
         old = seen;
     }

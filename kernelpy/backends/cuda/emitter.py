@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelpy.analysis.effects import buffers, has_effect, memory_bytes, written_arrays
-from kernelpy.backends.cuda import spellings
+from kernelpy.backends.cuda import instruction_set
+from kernelpy.backends.cuda.instruction_set import stored_name, type_name
 from kernelpy.backends.cuda.prelude import Prelude
-from kernelpy.backends.cuda.spellings import stored_name, type_name
 from kernelpy.backends.cuda.tensor_cores.lowering import Pipeline, lower_for_tensor_cores
 from kernelpy.backends.device import Translation
 from kernelpy.backends.gpu.printer import Printer, Reserved, fill
@@ -29,7 +29,7 @@ _HOPPER_SHARED_BYTES = 227 << 10
 _MAX_STATIC_SHARED_BYTES = 40 << 10  # of 48 KiB, leaving room for alignment
 
 TARGET = Target(
-    lambda op, operand, result, fast: spellings.spelling(op, operand, result, fast) is not None,
+    lambda op, operand, result, fast: instruction_set.op_template(op, operand, result, fast) is not None,
     Stopping.THREAD,
     is_gpu=True,
     shuffle_width=_WARP,
@@ -57,7 +57,7 @@ class _Reserved(Reserved):
         return super().__contains__(name) or (may_be_macro and not re.search(r"(?<!_SM)_\d+$", name))
 
 
-_RESERVED = _Reserved(_KEYWORDS, spellings.WORDS)
+_RESERVED = _Reserved(_KEYWORDS, instruction_set.WORDS)
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ class _CudaPrinter(Printer):
         return super().value(value)
 
     def constant(self, value: Const) -> str:
-        return spellings.constant(value)
+        return instruction_set.constant(value)
 
     def declaration(self, name: str, dtype: DType, *, mutable: bool) -> str:
         return f"{'const ' * (not mutable)}{type_name(dtype)} {name}"
@@ -211,7 +211,7 @@ class _CudaPrinter(Printer):
         if op is ops.SUBGROUP_BALLOT:
             return f"__ballot_sync(~0u, {args[0]})"
         unfused = self.program.fast_math and not instr.fast
-        template = spellings.spelling(op, instr.args[-1].dtype, dtype, instr.fast, unfused=unfused)
+        template = instruction_set.op_template(op, instr.args[-1].dtype, dtype, instr.fast, unfused=unfused)
         assert template is not None
         return fill(template, *args)
 
@@ -225,7 +225,7 @@ class _CudaPrinter(Printer):
             return f"*(const {type_name(instr.dtype)}*)&{element}"
         if op is ops.STORE_PACK:
             return f"*({type_name(pack(dtype, len(values)))}*)&{element} = {{{', '.join(values)}}}"
-        return fill(spellings.atomic(op, dtype), f"&{element}", *values)
+        return fill(instruction_set.atomic(op, dtype), f"&{element}", *values)
 
 
 def _loaded(element: str, dtype: DType) -> str:

@@ -57,7 +57,7 @@ __device__ f32 kp_widen(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h
 
 __device__ f16 kp_narrow(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 
-__device__ bf16 kp_narrow_brain(f32 x) {
+__device__ bf16 kp_narrow_bf16(f32 x) {
 #if __CUDA_ARCH__ >= 800
     bf16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
 #else

@@ -122,9 +122,9 @@ __device__ void kp_fetch(u32 box, u32 signal, const kp_Map& map, kp_Matrix<T> ma
 // A thread must outlast its copies, whose arrivals others wait for, even if a failed check makes it return early.
 struct kp_Copier { __device__ ~kp_Copier() { asm volatile("cp.async.wait_all;" ::: "memory"); } };
 
-template <bool IsBrain> __device__ u32 kp_pair(f32 low, f32 high) {
+template <bool IsBf16> __device__ u32 kp_pair(f32 low, f32 high) {
     u32 pair;
-    if (IsBrain) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    if (IsBf16) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
     else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
     return pair;
 }
@@ -209,7 +209,7 @@ __device__ void kp_multiply(f32* totals, Left left, Right right, u32) {
                 #define MMA(type) asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
                     : "r"(a[k / 2][0]), "r"(a[k / 2][1]), "r"(a[k / 2][2]), "r"(a[k / 2][3]), "r"(b[k % 2 * 2]), "r"(b[k % 2 * 2 + 1]))
-                if (Wgmma::is_brain) MMA("bf16"); else MMA("f16");
+                if (Wgmma::is_bf16) MMA("bf16"); else MMA("f16");
                 #undef MMA
             }
         }

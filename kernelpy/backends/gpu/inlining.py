@@ -7,8 +7,9 @@ from collections import defaultdict
 
 from kernelpy.analysis.effects import use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Cell, If, Instr, Program, Value, all_blocks, operands, walk
+from kernelpy.ir.nodes import Block, Cell, If, Instr, Program, Value
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import all_blocks, operands, walk
 from kernelpy.ir.types import PackType
 
 _MAX_DEPTH = 5

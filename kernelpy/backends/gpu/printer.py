@@ -12,8 +12,9 @@ import numpy as np
 from kernelpy.backends.gpu.inlining import inlined_values
 from kernelpy.ir import ops
 from kernelpy.ir.names import Names
-from kernelpy.ir.nodes import Block, Break, Buffer, Cell, Const, For, If, Instr, Param, Program, Value, operands, walk
+from kernelpy.ir.nodes import Block, Break, Buffer, Cell, Const, For, If, Instr, Param, Program, Value
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import operands, walk
 from kernelpy.ir.types import DType, void
 
 _HOLE = re.compile(r"\{(\d+)\}")

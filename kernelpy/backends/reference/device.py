@@ -6,7 +6,7 @@ import numpy as np
 
 from kernelpy.backends.device import Executable, Translation
 from kernelpy.backends.host import LIMITS, HostDevice
-from kernelpy.backends.reference.races import Checker
+from kernelpy.backends.reference.races import RaceChecker
 from kernelpy.passes.pipeline import interpretable
 
 
@@ -18,7 +18,7 @@ class ReferenceDevice(HostDevice):
         # It runs what the front end wrote, so that it checks the passes too.
         self._require_room(translation.written)
         program = interpretable(translation.written)
-        return lambda block, grid, storages: Checker(program, block, grid).run()
+        return lambda block, grid, storages: RaceChecker(program, block, grid).run()
 
 
 def open_device(index: int) -> ReferenceDevice:

@@ -41,7 +41,7 @@ class _Witnesses:
         self.highest = np.zeros(elements, np.int64)
 
 
-class Checker(Interpreter):
+class RaceChecker(Interpreter):
     def __init__(
         self, program: Program, block: bytes, grid: tuple[int, ...], uninitialised: Collection[Buffer] = ()
     ) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kernelpy.backends.vulkan import emitter
 from kernelpy.backends.webgpu.device import WebGpuDevice
-from kernelpy.backends.webgpu.shader.form import Module, Shader
+from kernelpy.backends.webgpu.shader.shader_ir import Module, Shader
 
 
 class VulkanDevice(WebGpuDevice):

@@ -8,28 +8,16 @@ from kernelpy.analysis.effects import buffers
 from kernelpy.backends.device import Translation
 from kernelpy.backends.vulkan.assembler import ENTRY, Assembler
 from kernelpy.backends.vulkan.functions import Function
+from kernelpy.backends.vulkan.instruction_set import opcode
 from kernelpy.backends.vulkan.numbers import BuiltIn, Capability, Code, Decoration, Glsl, Scope, Semantics, Storage
 from kernelpy.backends.vulkan.resources import Resources, fixed_array_type
-from kernelpy.backends.vulkan.spellings import spelling
-from kernelpy.backends.webgpu.shader import form
-from kernelpy.backends.webgpu.shader.form import Dialect, Module, Shader
+from kernelpy.backends.webgpu.shader import shader_ir
 from kernelpy.backends.webgpu.shader.lowering import to_shader
+from kernelpy.backends.webgpu.shader.shader_ir import Dialect, Module, Shader
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    Buffer,
-    Const,
-    Id,
-    Instr,
-    Native,
-    Position,
-    Program,
-    Space,
-    Value,
-    const,
-    constants,
-    instructions,
-)
+from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Native, Position, Program, Space, Value, const, constants
 from kernelpy.ir.ops import Effect, Op
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DType, bool_, pack, u32, void
 
 _STORAGE = {Space.GLOBAL: Storage.StorageBuffer, Space.SHARED: Storage.Workgroup, Space.LOCAL: Storage.Function}
@@ -41,7 +29,7 @@ def source(translation: Translation) -> str | bytes:
 
 def suits_wgpu(shader: Shader) -> bool:
     """wgpu 29 loses the result of `OpAtomicCompareExchange`, and then refuses the module or aborts."""
-    return all(instr.op is not form.TRY_EXCHANGE for instr in instructions(shader.main.body))
+    return all(instr.op is not shader_ir.TRY_EXCHANGE for instr in instructions(shader.main.body))
 
 
 def emit(shader: Shader) -> Module:
@@ -88,7 +76,7 @@ class _Writer(Function):
         return inputs
 
     def write(self) -> int:
-        for argument in form.arguments_read(self.program.body):
+        for argument in shader_ir.arguments_read(self.program.body):
             member = self.module.word(self.resources.members[argument])
             place = self.address(Storage.Uniform, argument.dtype, self.resources.uniform, member)
             self.ids[argument] = self.module.name(self.compute(Code.Load, argument.dtype, place), argument.name)
@@ -111,16 +99,16 @@ class _Writer(Function):
         first = instr.args[0]
         if op is ops.UNPACK:
             return self.compute(Code.CompositeExtract, dtype, args[0], *constants(instr.args[1:]))
-        if op is form.FOUND:
+        if op is shader_ir.FOUND:
             return args[0]
-        if op is form.EXCHANGED:  # it never fails for no reason here
+        if op is shader_ir.EXCHANGED:  # it never fails for no reason here
             assert isinstance(first, Instr)
             return self.compute(Code.IEqual, bool_, args[0], self.value(first.args[1]))
         if op is ops.CAST and first.dtype is bool_:
             return self.compute(Code.Select, dtype, args[0], self.value(const(dtype, 1)), self.value(const(dtype, 0)))
         if op in (ops.CLZ, ops.CTZ):
             return self.count_zeros(op, dtype, args[0])
-        return self.compute(spelling(op, first.dtype, dtype), dtype, *args)
+        return self.compute(opcode(op, first.dtype, dtype), dtype, *args)
 
     def count_zeros(self, op: Op, dtype: DType, number: int) -> int:
         """Each search gives all ones for 0."""
@@ -133,7 +121,7 @@ class _Writer(Function):
 
     def access(self, instr: Instr, args: list[int]) -> int | None:
         module, op, array = self.module, instr.op, instr.buffer
-        count = 0 if op is ops.LOAD else 2 if op is form.TRY_EXCHANGE else 1
+        count = 0 if op is ops.LOAD else 2 if op is shader_ir.TRY_EXCHANGE else 1
         indices, values = args[: len(args) - count], args[len(args) - count :]
         dtype = instr.args[-1].dtype if values else instr.dtype
         if array.space is Space.GLOBAL:
@@ -159,9 +147,9 @@ class _Writer(Function):
         if op is ops.STORE:
             self.do(Code.AtomicStore, place, scope, relaxed, *values)
             return None
-        if op is form.TRY_EXCHANGE:
+        if op is shader_ir.TRY_EXCHANGE:
             return self.compute(Code.AtomicCompareExchange, dtype, place, scope, relaxed, relaxed, *reversed(values))
-        code = Code.AtomicLoad if op is ops.LOAD else spelling(op, dtype, dtype)
+        code = Code.AtomicLoad if op is ops.LOAD else opcode(op, dtype, dtype)
         return self.compute(code, dtype, place, scope, relaxed, *values)
 
     def collective(self, instr: Instr, args: list[int]) -> int | None:

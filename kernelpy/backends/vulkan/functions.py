@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kernelpy.backends.vulkan.assembler import Assembler, Words, encode
+from kernelpy.backends.vulkan.instruction_set import opcode
 from kernelpy.backends.vulkan.numbers import NO_CONTROL, Code, Glsl, Storage
-from kernelpy.backends.vulkan.spellings import spelling
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Break, Cell, Const, For, If, Instr, Value, const
 from kernelpy.ir.ops import Effect
@@ -150,7 +150,7 @@ class Function(ABC):
         self.do(Code.Store, counter, self.value(loop.start))
         with self._loop() as again:
             index = self.ids[loop.index] = self.compute(Code.Load, dtype, counter)
-            goes_on = self.compute(spelling(ops.LT, dtype, bool_), bool_, index, self.value(loop.stop))
+            goes_on = self.compute(opcode(ops.LT, dtype, bool_), bool_, index, self.value(loop.stop))
             with self.when(goes_on, holds=False):
                 self._jump(self._loop_ends[-1])
             self.block(loop.body)

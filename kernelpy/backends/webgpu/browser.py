@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Translation
 from kernelpy.backends.webgpu.requirements import require_fit
-from kernelpy.backends.webgpu.shader.form import HEADER, Dialect, Shader
 from kernelpy.backends.webgpu.shader.lowering import to_shader, windowed
+from kernelpy.backends.webgpu.shader.shader_ir import HEADER, Dialect, Shader
 from kernelpy.errors import DeviceError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Instr, Param, Program, Value

@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelpy.backends.webgpu import timestamps
 from kernelpy.backends.webgpu.batch import MAX_ARGUMENT_BYTES
-from kernelpy.backends.webgpu.shader.form import Dialect
+from kernelpy.backends.webgpu.shader.shader_ir import Dialect
 from kernelpy.backends.webgpu.windows import ALIGNMENT
 from kernelpy.ir.types import PACK_BYTES, f64, i64, u64
 

@@ -21,8 +21,8 @@ from kernelpy.backends.webgpu.batch import Batch
 from kernelpy.backends.webgpu.launchers import launcher, raw_launcher
 from kernelpy.backends.webgpu.pipeline import Pipeline
 from kernelpy.backends.webgpu.requirements import require_fit
-from kernelpy.backends.webgpu.shader.form import HEADER, Module, Shader
 from kernelpy.backends.webgpu.shader.lowering import to_shader
+from kernelpy.backends.webgpu.shader.shader_ir import HEADER, Module, Shader
 from kernelpy.backends.webgpu.windows import Window
 from kernelpy.errors import DeviceError
 from kernelpy.ir.types import as_dtype

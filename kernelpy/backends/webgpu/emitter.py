@@ -5,18 +5,18 @@ from __future__ import annotations
 from kernelpy.analysis.effects import buffers
 from kernelpy.backends.device import SLOT_BYTES, Translation
 from kernelpy.backends.gpu.printer import Printer, Reserved, fill
-from kernelpy.backends.webgpu import spellings
+from kernelpy.backends.webgpu import instruction_set
+from kernelpy.backends.webgpu.instruction_set import type_name
 from kernelpy.backends.webgpu.keywords import KEYWORDS
-from kernelpy.backends.webgpu.shader import form
-from kernelpy.backends.webgpu.shader.form import Dialect, Module, Routine, Shader
+from kernelpy.backends.webgpu.shader import shader_ir
 from kernelpy.backends.webgpu.shader.lowering import to_shader
-from kernelpy.backends.webgpu.spellings import type_name
+from kernelpy.backends.webgpu.shader.shader_ir import Dialect, Module, Routine, Shader
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Cell, Const, Id, Instr, Native, Position, Program, Space, Value
 from kernelpy.ir.types import DType
 
-_RESERVED = Reserved(KEYWORDS, spellings.WORDS)
-_FIXED_NAMES: dict[object, str] = {form.LOG: "kp_log"} | {x: f"kp_args.{x.name}" for x in form.HEADER_FIELDS}
+_RESERVED = Reserved(KEYWORDS, instruction_set.WORDS)
+_FIXED_NAMES: dict[object, str] = {shader_ir.LOG: "kp_log"} | {x: f"kp_args.{x.name}" for x in shader_ir.HEADER_FIELDS}
 
 
 def source(translation: Translation) -> str:
@@ -43,8 +43,10 @@ class _WgslPrinter(Printer):
     def declarations(self) -> str:
         lines = ["struct kp_Arguments {", *(f"    {member}," for member in self.members()), "}"]
         lines.append("@group(0) @binding(0) var<uniform> kp_args: kp_Arguments;")
-        bound = [(form.LOG_BINDING, form.LOG, True)] * self.shader.has_log
-        bound += [(n, b.words, b.is_writable) for n, b in enumerate(self.shader.bindings, form.FIRST_ARRAY_BINDING)]
+        bound = [(shader_ir.LOG_BINDING, shader_ir.LOG, True)] * self.shader.has_log
+        bound += [
+            (n, b.words, b.is_writable) for n, b in enumerate(self.shader.bindings, shader_ir.FIRST_ARRAY_BINDING)
+        ]
         for number, array, is_writable in bound:
             access = "read_write" if is_writable else "read"
             lines.append(f"@group(0) @binding({number}) var<storage, {access}> {self.variable(array)};")
@@ -53,7 +55,7 @@ class _WgslPrinter(Printer):
 
     def members(self) -> list[str]:
         """The fields of the uniform. Each is padded up to the next, so that it lies on its slot."""
-        starts = list(map(form.offset_of, [form.ZERO, *self.arguments]))
+        starts = list(map(shader_ir.offset_of, [shader_ir.ZERO, *self.arguments]))
         fields = ["zero: u32", *(f"kp_{self.name(param)}: {param.dtype}" for param in self.arguments)]
         places = zip(fields, starts, [*starts[1:], starts[-1] + SLOT_BYTES], strict=True)
         return ["kernel: u32", "serial: u32", *(f"@size({end - start}) {field}" for field, start, end in places)]
@@ -90,7 +92,7 @@ class _WgslPrinter(Printer):
         return _FIXED_NAMES.get(thing) or super().name(thing)
 
     def constant(self, value: Const) -> str:
-        return spellings.constant(value)
+        return instruction_set.constant(value)
 
     def declaration(self, name: str, dtype: DType, *, mutable: bool) -> str:
         return f"var {name}: {type_name(dtype)}" if mutable else f"let {name}"
@@ -99,16 +101,16 @@ class _WgslPrinter(Printer):
         op, target = instr.op, instr.target
         if isinstance(target, Buffer):
             if target in self.shader.atomic_arrays:
-                return f"{spellings.ATOMICS[op]}({', '.join([f'&{self.name(target)}[{args[0]}]', *args[1:]])})"
+                return f"{instruction_set.ATOMICS[op]}({', '.join([f'&{self.name(target)}[{args[0]}]', *args[1:]])})"
             assignment = f" = {args.pop()}" if op is ops.STORE else ""
             return self.name(target) + "".join(f"[{index}]" for index in args) + assignment
         if isinstance(target, Native):
             return f"{target.template}({', '.join(args)})"
-        if op is form.COMPOSE:
+        if op is shader_ir.COMPOSE:
             return f"{type_name(instr.dtype)}({', '.join(args)})"
         if op is ops.GROUP_FIRST:
             return f"{self.first_helper(instr.dtype)}(kp_thread, {args[0]})"
-        return fill(spellings.spelling(op, instr.dtype), *args)
+        return fill(instruction_set.op_template(op, instr.dtype), *args)
 
     def first_helper(self, dtype: DType) -> str:
         name = f"kp_first_{dtype}"

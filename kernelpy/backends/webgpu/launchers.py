@@ -16,8 +16,8 @@ from kernelpy.backends.raw import RawSource
 from kernelpy.backends.webgpu import failures
 from kernelpy.backends.webgpu import raw as raw_text
 from kernelpy.backends.webgpu.pipeline import Pipeline
-from kernelpy.backends.webgpu.shader.form import HEADER, Shader
 from kernelpy.backends.webgpu.shader.lowering import windowed
+from kernelpy.backends.webgpu.shader.shader_ir import HEADER, Shader
 from kernelpy.backends.webgpu.windows import Window, cover
 from kernelpy.errors import CompileError, DeviceError
 from kernelpy.passes.linear_grid import group_counter

@@ -9,7 +9,7 @@ from typing import Any
 import wgpu
 
 from kernelpy.backends.webgpu import probing
-from kernelpy.backends.webgpu.shader.form import FIRST_ARRAY_BINDING
+from kernelpy.backends.webgpu.shader.shader_ir import FIRST_ARRAY_BINDING
 from kernelpy.backends.webgpu.windows import Window
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelpy.backends.device import SLOT_BYTES
 from kernelpy.backends.raw import Constant, RawParameter, RawSource
-from kernelpy.backends.webgpu.shader.form import FIRST_ARRAY_BINDING
+from kernelpy.backends.webgpu.shader.shader_ir import FIRST_ARRAY_BINDING
 from kernelpy.backends.webgpu.windows import ALIGNMENT, Window
 from kernelpy.errors import CompileError
 from kernelpy.ir.types import DType, u32

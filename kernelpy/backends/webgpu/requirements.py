@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from kernelpy.analysis.effects import nesting_depth
 from kernelpy.backends.device import Device
-from kernelpy.backends.webgpu.shader.form import Shader
+from kernelpy.backends.webgpu.shader.shader_ir import Shader
 from kernelpy.errors import DeviceError
-from kernelpy.ir.nodes import instructions
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import f64, i64, u64
 
 _WITHOUT_ATOMICS = (
@@ -17,7 +17,7 @@ _WITHOUT_ATOMICS = (
 
 def require_fit(device: Device, shader: Shader, argument_bytes: int, *, has_wide_atomics: bool) -> None:
     program, name = shader.program, shader.program.name
-    for instr in instructions([] if shader.has_pairs else program.body):
+    for instr in instructions([] if shader.has_split_int64 else program.body):
         for dtype in (value.dtype for value in (instr, *instr.args) if value.dtype in (i64, u64, f64)):
             is_atomic = instr.op.effect is Effect.ATOMIC and dtype is instr.dtype
             if not device.supports(dtype) or (is_atomic and not has_wide_atomics):

@@ -9,7 +9,7 @@ from typing import Any
 from kernelpy import reflection
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import instructions
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import f32, f64
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.scalars import Scalar, as_number, convert, describe, is_number

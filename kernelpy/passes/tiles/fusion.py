@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from kernelpy.analysis.effects import use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Value, all_blocks, const, constants, instructions, is_const
+from kernelpy.ir.nodes import Instr, Program, Value, const, constants, is_const
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import all_blocks, instructions
 from kernelpy.ir.types import bool_
 from kernelpy.passes.dead_code import remove_dead_code
 

@@ -13,19 +13,8 @@ from dataclasses import replace
 from functools import partial
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    Cell,
-    Instr,
-    Program,
-    Shape,
-    Space,
-    Value,
-    const,
-    constants,
-    fixed_buffer,
-    instructions,
-    is_const,
-)
+from kernelpy.ir.nodes import Cell, Instr, Program, Shape, Space, Value, const, constants, fixed_buffer, is_const
+from kernelpy.ir.traversal import instructions
 from kernelpy.passes.tiles.indices import Index, power_of_two, round_up
 from kernelpy.passes.tiles.panels import Panel, PanelTiles, Put
 from kernelpy.passes.tiles.spreading import is_tf32, shapes

@@ -11,17 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    Buffer,
-    Cell,
-    Instr,
-    Program,
-    Shape,
-    Space,
-    Value,
-    constants,
-    fixed_buffer,
-)
+from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Shape, Space, Value, constants, fixed_buffer
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import DType, void
 from kernelpy.passes.tiles.indices import Index, round_up

@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from kernelpy.analysis.effects import memory_bytes, use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Space, Value, const, constants, instructions
+from kernelpy.ir.nodes import Instr, Program, Space, Value, const, constants
+from kernelpy.ir.traversal import instructions
 from kernelpy.passes.tiles import layouts
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.layouts import Layout

@@ -9,19 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    Block,
-    Buffer,
-    Cell,
-    Instr,
-    Program,
-    Shape,
-    Space,
-    Value,
-    const,
-    constants,
-    fixed_buffer,
-)
+from kernelpy.ir.nodes import Block, Buffer, Cell, Instr, Program, Shape, Space, Value, const, constants, fixed_buffer
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.types import DType
 from kernelpy.passes.tiles.indices import Index, power_of_two

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from kernelpy.analysis.effects import escapes, mentions, use_counts, written_arrays, written_cells
+from kernelpy.analysis.effects import exited_regions, reference_counts, use_counts, written_arrays, written_cells
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Cell, Instr, Program, Value, all_blocks, is_const, operands, walk
+from kernelpy.ir.nodes import Block, Cell, Instr, Program, Value, is_const
 from kernelpy.ir.ops import Effect, Rule
+from kernelpy.ir.traversal import all_blocks, operands, walk
 
 _FREE = (ops.TILE_FILL, ops.TILE_INDEX)
 _MAX_CHAIN = 50  # of tiles that are nowhere, each of which takes a few of Python's frames
@@ -69,7 +70,7 @@ class Residence:
             elif write and write.shape == tile.shape and tile.op is not ops.TILE_TRANSPOSE:
                 cell, start = write.cell, times[write]
                 between = block[time + 1 : start]
-                if busy_until[cell] > time or cell in mentions(between) or any(map(escapes, between)):
+                if busy_until[cell] > time or cell in reference_counts(between) or any(map(exited_regions, between)):
                     continue
             else:
                 continue

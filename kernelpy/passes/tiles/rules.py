@@ -5,8 +5,9 @@ from __future__ import annotations
 from kernelpy.analysis.effects import use_counts
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, For, If, Instr, Program, Space, Statement, broadcast, instructions, operands, walk
+from kernelpy.ir.nodes import Buffer, For, If, Instr, Program, Space, Statement, broadcast
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import instructions, operands, walk
 
 
 def has_tiles(program: Program) -> bool:

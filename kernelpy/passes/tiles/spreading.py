@@ -11,22 +11,10 @@ from dataclasses import replace
 
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    Buffer,
-    For,
-    Id,
-    Instr,
-    Loop,
-    Program,
-    Value,
-    const,
-    instructions,
-    is_const,
-    position,
-    walk,
-)
+from kernelpy.ir.nodes import Buffer, For, Id, Instr, Loop, Program, Value, const, is_const, position
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions, walk
 from kernelpy.ir.types import DType
 from kernelpy.passes.tiles.indices import Index
 

@@ -8,8 +8,9 @@ is written the other way round. Turning it also makes its sums along rows run do
 from __future__ import annotations
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Value, const, constants, instructions
+from kernelpy.ir.nodes import Instr, Program, Value, const, constants
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import bool_
 from kernelpy.passes.tiles.residence import Residence
 

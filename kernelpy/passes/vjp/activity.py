@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Space, Value, instructions
+from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Space, Value
 from kernelpy.ir.ops import Effect, Rule
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.vjp.request import Request
 

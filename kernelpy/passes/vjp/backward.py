@@ -10,9 +10,10 @@ from kernelpy.analysis.effects import buffers
 from kernelpy.analysis.uniformity import check_collectives
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Instr, Message, Program, Space, Value, instructions
+from kernelpy.ir.nodes import Buffer, Instr, Message, Program, Space, Value
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions
 from kernelpy.passes.dead_code import remove_unused_work
 from kernelpy.passes.jumps import remove_scopes
 from kernelpy.passes.simplify import simplify

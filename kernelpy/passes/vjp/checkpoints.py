@@ -17,7 +17,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Buffer, For, Loop, Message, Space, Value, const, constants, fixed_buffer
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import bool_, i32
-from kernelpy.passes.unit_steps import count_trips
+from kernelpy.passes.normalise_loops import emit_trip_count
 from kernelpy.passes.vjp.exits import NO_BREAK, Record
 from kernelpy.passes.vjp.replay import Replay, State, copy, stored_arrays
 from kernelpy.passes.vjp.terms import gradient_type
@@ -37,7 +37,7 @@ class Rewind:
         if record.trips:
             self.trips = self.b.read(replay.cells[record.trips])
         elif isinstance(loop, For):
-            self.trips = count_trips(self.b, *map(replay.value, (loop.start, loop.stop, loop.step)))
+            self.trips = emit_trip_count(self.b, *map(replay.value, (loop.start, loop.stop, loop.step)))
         else:  # only a failed assertion ends it
             self.trips = const(i32.unsigned, 0)
 

@@ -9,25 +9,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from kernelpy.analysis.effects import escapes
+from kernelpy.analysis.effects import exited_regions
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    Block,
-    Break,
-    Breakable,
-    Cell,
-    For,
-    If,
-    Instr,
-    Program,
-    Statement,
-    Value,
-    always_breaks,
-    blocks,
-    const,
-    walk,
-)
+from kernelpy.ir.nodes import Block, Break, Breakable, Cell, For, If, Instr, Program, Statement, Value, const
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import always_breaks, blocks, walk
 from kernelpy.ir.types import i32, u32
 
 NO_BREAK = const(i32, i32.max)
@@ -77,7 +63,7 @@ class _SingleExits(Rewriter):
         b, outer = self.b, self.b.block
         for statement in block:
             self.statement(statement)
-            if statement is not block[-1] and isinstance(statement, If) and escapes(statement):
+            if statement is not block[-1] and isinstance(statement, If) and exited_regions(statement):
                 goes_on = b.emit(ops.LT, self.last_break([statement]), b.read(self.reaches[-1]))
                 b.block = b.add(If(goes_on)).then
         b.block = outer
@@ -111,7 +97,7 @@ def _steady_steps(loop: Breakable) -> list[tuple[Cell, ops.Op, Value]]:
             if isinstance(statement, Instr) and statement.op in (ops.DECLARE, ops.WRITE):
                 writes.setdefault(statement.cell, []).append(statement)
             for inner in blocks(statement):
-                if not (always_breaks(inner) and loop in escapes(statement)):
+                if not (always_breaks(inner) and loop in exited_regions(statement)):
                     note_writes(inner)
 
     note_writes(loop.body)

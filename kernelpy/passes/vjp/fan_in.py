@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from kernelpy.analysis.collisions import Collisions
+from kernelpy.analysis.dependences import Dependences
 from kernelpy.analysis.effects import trip_count
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Const, For, Id, Instr, Loop, Param, Program, Value, blocks, position
+from kernelpy.ir.nodes import Block, Const, For, Id, Instr, Loop, Param, Program, Value, position
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import blocks
 
 FEW_TERMS = 4096  # a sum of so many in f32 errs by 6e-5 at worst, and usually by 1e-6
 _SHORT_LOOP = 64  # its counter is taken for a constant shift, as in `x[i + k]`
@@ -32,8 +33,8 @@ def most_iterations(loop: For | Loop) -> float:
 
 
 class FanIn:
-    def __init__(self, program: Program, collisions: Collisions) -> None:
-        self._collisions = collisions
+    def __init__(self, program: Program, dependences: Dependences) -> None:
+        self._dependences = dependences
         self._loops = dict(with_loops(program.body))
         grid, workgroup = program.grid, program.workgroup
         self._positions = [position(Id.GLOBAL, axis, length.dtype, workgroup) for axis, length in enumerate(grid)]
@@ -46,7 +47,7 @@ class FanIn:
     def most_threads(self, loads: Sequence[Instr]) -> float:
         """The largest grid on which these loads surely read each element only a few times."""
         in_a_thread, threads = zip(*map(self._reads, loads), strict=True)
-        if self._collisions.are_private(loads):
+        if self._dependences.are_private(loads):
             return math.inf if sum(in_a_thread) <= FEW_TERMS else 0
         if sum(a * b for a, b in zip(in_a_thread, threads, strict=True)) <= FEW_TERMS:
             return math.inf
@@ -54,7 +55,7 @@ class FanIn:
 
     def _reads(self, load: Instr) -> tuple[float, float]:
         """How often one thread may read an element here, and how many threads may."""
-        if self._collisions.are_single([load]):
+        if self._dependences.are_single([load]):
             return 1, 1
         choices = dict(map(self._source, load.args))
         in_a_thread = math.prod(

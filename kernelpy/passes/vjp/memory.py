@@ -8,12 +8,13 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 
-from kernelpy.analysis.collisions import Collisions
+from kernelpy.analysis.dependences import Dependences
 from kernelpy.analysis.effects import buffers
 from kernelpy.errors import CompileError, RaceError
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Buffer, Id, Instr, Message, Param, Program, Space, Value, const, instructions, position
+from kernelpy.ir.nodes import Buffer, Id, Instr, Message, Param, Program, Space, Value, const, position
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import i32, u32
 from kernelpy.ir.updates import atomic_update
 from kernelpy.passes.vjp.fan_in import FEW_TERMS, FanIn
@@ -51,7 +52,7 @@ class Memory:
         self.needs_barriers = bool(self._claimed) or any(array.space is Space.SHARED for array in self._gradients)
 
     def _plan(self, active: Container[object]) -> None:
-        request, collisions = self.request, Collisions(self.program)
+        request, dependences = self.request, Dependences(self.program)
         reads: defaultdict[Buffer, list[Instr]] = defaultdict(list)  # by gradient, which two inputs may share
         writes: defaultdict[Buffer, list[Instr]] = defaultdict(list)
         for instr in instructions(self.program.body):
@@ -61,20 +62,20 @@ class Memory:
                 elif instr.op is not ops.LOAD and instr.target in request.outputs:
                     writes[instr.target].append(instr)
         of_scalars = [gradient for source, gradient in request.inputs.items() if isinstance(source, Param)]
-        self.private = {g for g, loads in reads.items() if g not in of_scalars and collisions.are_private(loads)}
-        fan_in = FanIn(self.program, collisions)
+        self.private = {g for g, loads in reads.items() if g not in of_scalars and dependences.are_private(loads)}
+        fan_in = FanIn(self.program, dependences)
         self.most_threads = {gradient: fan_in.most_threads(loads) for gradient, loads in reads.items()}
         for gradient in of_scalars:  # each thread adds once
             self.most_threads[gradient] = min(FEW_TERMS, self.most_threads.get(gradient, FEW_TERMS))
         for gradient, loads in reads.items():
-            if gradient.dtype.is_half and (gradient in of_scalars or not collisions.are_single(loads)):
+            if gradient.dtype.is_half and (gradient in of_scalars or not dependences.are_single(loads)):
                 raise CompileError(
                     f"an element of {loads[0].buffer.name} may be read more than once, "
                     f"and {gradient.dtype} is too narrow to sum its gradient",
                     "Give it a gradient of f32.",
                     loads[0].where,
                 )
-        self._claimed = [array for array in writes if not collisions.are_single(writes[array], ops.ATOMIC_ADD)]
+        self._claimed = [array for array in writes if not dependences.are_single(writes[array], ops.ATOMIC_ADD)]
         if missing := [array.name for array in self._claimed if array not in request.claims]:
             raise NeedsClaims(missing)
 

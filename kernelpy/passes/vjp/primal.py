@@ -7,14 +7,15 @@ from dataclasses import replace
 
 from kernelpy.analysis.effects import use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Const, Instr, Program, Space, Statement, Value, all_blocks, const
+from kernelpy.ir.nodes import Block, Const, Instr, Program, Space, Statement, Value, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import all_blocks
 from kernelpy.ir.types import bool_
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.dead_code import remove_dead_code
+from kernelpy.passes.if_conversion import if_convert
 from kernelpy.passes.jumps import remove_scopes
-from kernelpy.passes.selects import branches_to_selects
 from kernelpy.passes.simplify import simplify
 
 
@@ -24,7 +25,7 @@ def prepare(program: Program) -> Program:
     # `simplify` takes an array that is listed, and not written under that name, to be constant.
     program = replace(program, arrays=tuple(array for array in program.arrays if array.slot not in written))
     program = _PlainUpdates(_Quiet(remove_scopes(program)).run()).run()
-    program = remove_dead_code(simplify(branches_to_selects(program)))
+    program = remove_dead_code(simplify(if_convert(program)))
     uses = use_counts(program.body)
     for block in all_blocks(program.body):
         _find_sums(block, uses)

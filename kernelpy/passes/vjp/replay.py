@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Buffer, Cell, If, Instr, Program, Space, Statement, Value, blocks, instructions
+from kernelpy.ir.nodes import Buffer, Cell, If, Instr, Program, Space, Statement, Value
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import blocks, instructions
 
 
 @dataclass

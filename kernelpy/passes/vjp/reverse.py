@@ -29,8 +29,8 @@ from kernelpy.ir.nodes import (
     Value,
     const,
     fixed_buffer,
-    instructions,
 )
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import f32, f64
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.vjp.activity import Node
@@ -150,11 +150,9 @@ class Reverse:
     def add(self, node: Node, amount: Value) -> None:
         b = self.b
         if node in self.errors:
-            total, error = self.cells[node], self.errors[node]
-            for cell, value in zip(
-                (total, error), add_compensated(b, b.read(total), b.read(error), amount), strict=True
-            ):
-                b.write(cell, value)
+            new_total, new_error = add_compensated(b, b.read(self.cells[node]), b.read(self.errors[node]), amount)
+            b.write(self.cells[node], new_total)
+            b.write(self.errors[node], new_error)
         elif node in self.cells:
             b.write(self.cells[node], b.emit(ops.ADD, b.read(self.cells[node]), amount))
         elif isinstance(node, Value) and node in self.active:

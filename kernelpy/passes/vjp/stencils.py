@@ -14,23 +14,10 @@ from functools import partial
 from kernelpy.analysis.effects import buffers
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import (
-    Buffer,
-    Const,
-    For,
-    Id,
-    Instr,
-    Loop,
-    Program,
-    Space,
-    Value,
-    const,
-    instructions,
-    position,
-    walk,
-)
+from kernelpy.ir.nodes import Buffer, Const, For, Id, Instr, Loop, Program, Space, Value, const, position
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions, walk
 from kernelpy.passes.dead_code import remove_unused_work
 from kernelpy.passes.simplify import simplify
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from kernelpy.backends.device import Device, Executable
 from kernelpy.errors import CompileError
-from kernelpy.ir.nodes import Buffer, Param, Program, instructions
+from kernelpy.ir.nodes import Buffer, Param, Program
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import f32
 from kernelpy.passes.vjp.backward import differentiate
 from kernelpy.passes.vjp.request import Request

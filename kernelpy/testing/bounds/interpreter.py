@@ -12,29 +12,16 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from kernelpy.analysis.collisions import indices
+from kernelpy.analysis.dependences import indices
 from kernelpy.analysis.effects import written_cells
 from kernelpy.backends.reference.collectives import shuffled
 from kernelpy.backends.reference.interpreter import Index, Interpreter, Mask, either, of_arguments, split
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import (
-    Block,
-    Buffer,
-    Cell,
-    Const,
-    For,
-    If,
-    Instr,
-    Loop,
-    Param,
-    Program,
-    Value,
-    instructions,
-    operands,
-)
+from kernelpy.ir.nodes import Block, Buffer, Cell, Const, For, If, Instr, Loop, Param, Program, Value
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import instructions, operands
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.testing.bounds.accuracy import Accuracy, precision
 from kernelpy.testing.bounds.intervals import ANYTHING, Interval, between, exactly, hull, is_loose

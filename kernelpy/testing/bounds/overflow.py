@@ -8,9 +8,10 @@ import numpy as np
 
 from kernelpy.backends.reference.interpreter import Index, Interpreter
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Value, instructions
+from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Value
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import instructions
 
 _SUMS = (ops.ADD, ops.SUB, ops.GROUP_SUM, ops.GROUP_SCAN, ops.SUBGROUP_SUM, ops.SUBGROUP_SCAN)
 _GROWING = (ops.EXP, ops.EXP2, ops.EXPM1, ops.SINH, ops.COSH, ops.POW)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import kernelpy as kp
 from kernelpy.testing.programs.campaign import Campaign, Findings
-from kernelpy.testing.programs.generator import draft
+from kernelpy.testing.programs.generator import generate
 
 _PROGRESS_SECONDS = 5
 
@@ -51,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     numbers: Sequence[int] = range(options.programs)
     if options.replay is not None:
         numbers = [options.replay]
-        print(draft(options.seed, options.replay, options.length, options.gradients).program(), file=sys.stderr)
+        print(generate(options.seed, options.replay, options.length, options.gradients).program(), file=sys.stderr)
     devices = options.devices
     limits = options.patience, options.time_limit, options.length
     campaign = Campaign(options.seed, devices, options.jobs, options.shrinks, *limits, options.gradients)

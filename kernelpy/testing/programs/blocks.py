@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from kernelpy.ir.types import i16, i32, i64, u32
 from kernelpy.testing.programs import cooperation, statements, updates
-from kernelpy.testing.programs.drafts import lines, optional, suite
 from kernelpy.testing.programs.expressions import Expressions
 from kernelpy.testing.programs.program import Fill
 from kernelpy.testing.programs.python_ints import python_ints
+from kernelpy.testing.programs.reducible import lines, optional, suite
 from kernelpy.testing.programs.scopes import Plan, Scope, Table, Tally, Variable
 from kernelpy.testing.programs.statements import Writer, traced, update
 

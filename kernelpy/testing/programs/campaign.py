@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
-from kernelpy.testing.programs.generator import LONGEST, draft
+from kernelpy.testing.programs.generator import LONGEST, generate
 from kernelpy.testing.programs.worker import Failure, Outcome, serve
 
 
@@ -120,7 +120,7 @@ class _Worker:
 
     def _give_up(self, reason: str) -> None:
         self.stop()
-        program = draft(self.campaign.seed, self.number, self.campaign.length, self.campaign.gradients).program()
+        program = generate(self.campaign.seed, self.number, self.campaign.length, self.campaign.gradients).program()
         self.failure = self.failure or Failure(self.number, program, [self.device], reason)
 
     def stop(self) -> None:

@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kernelpy as kp
-from kernelpy.testing import NothingCompared, check_parity, trial
-from kernelpy.testing.agreement import compare_devices
+from kernelpy.testing import NothingCompared, check_parity
 from kernelpy.testing.coverage import Coverage
+from kernelpy.testing.device_comparison import compare_devices
 from kernelpy.testing.findings import Finding
 from kernelpy.testing.gradients import Gradients
+from kernelpy.testing.launch_case import LaunchCase
 from kernelpy.testing.parity import bind
 from kernelpy.testing.programs.cpython import run_in_cpython
 from kernelpy.testing.programs.program import Grade, Program
@@ -31,7 +32,7 @@ class Mismatch(AssertionError):
     """Two ways to run a program gave different bits where they must not."""
 
 
-class Trial:
+class Comparison:
     """One program, and what it has given so far."""
 
     def __init__(self, program: Program) -> None:
@@ -69,7 +70,7 @@ class Trial:
     def _gradients(self) -> Gradients:
         program = self.program
         launch = bind(program.kernel, program.grid, program.bound_to(program.blocks()), None)
-        gradients = Gradients(trial.Trial(launch), math.inf)
+        gradients = Gradients(LaunchCase(launch), math.inf)
         gradients.backward.run_checker(math.inf)
         return gradients
 
@@ -118,9 +119,9 @@ class Trial:
 
 def check(program: Program, *devices: str | kp.Device) -> None:
     """Raises `Mismatch` or `ParityError` if a device gets `program` wrong."""
-    tried = Trial(program)
+    comparison = Comparison(program)
     for device in devices:
-        tried.check(device)
+        comparison.check(device)
 
 
 def results_on(device: str | kp.Device, program: Program) -> Blocks:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from kernelpy.ir.types import DType, bool_, i32, i64, u32
-from kernelpy.testing.programs.drafts import lines, optional, suite
 from kernelpy.testing.programs.expressions import Expressions
 from kernelpy.testing.programs.program import Fill, Grade
 from kernelpy.testing.programs.promotion import FLOATS, INTEGERS
+from kernelpy.testing.programs.reducible import lines, optional, suite
 from kernelpy.testing.programs.scopes import Plan, Scope, Tally
 from kernelpy.testing.programs.statements import traced, update
 from kernelpy.testing.programs.updates import commuting_operators, contended_update

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from kernelpy.ir.types import as_dtype, bool_, f32, f64, i32
+from kernelpy.testing.programs.kernel_functions import BUILTINS, FUNCTIONS, Cast, zeros
 from kernelpy.testing.programs.program import Program
 from kernelpy.testing.programs.scalars import Array, Scalar, default_float
-from kernelpy.testing.programs.vocabulary import BUILTINS, FUNCTIONS, Cast, zeros
 
 _COLLECTIVES = ("barrier", "group_sum", "group_scan", "group_min", "group_max")
 

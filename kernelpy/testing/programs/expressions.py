@@ -10,10 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kernelpy.ir.types import DTYPES, DType, bool_, f32, i32
-from kernelpy.testing.programs import forms
-from kernelpy.testing.programs.drafts import optional
+from kernelpy.testing.programs import grammar
 from kernelpy.testing.programs.program import Grade, awkward_numbers
 from kernelpy.testing.programs.promotion import FLOATS, INTEGERS, pairs_promoting_to
+from kernelpy.testing.programs.reducible import optional
 from kernelpy.testing.programs.scopes import Plan, Scope, Table, Variable
 
 _HOLE = re.compile(r"\{(\w+)\}")
@@ -63,7 +63,7 @@ class Expressions:
         """Something of which only the truth matters."""
         inner = replace(self, depth=self.depth - 1)
         if self.depth > 0 and self.plan.chance(0.3):
-            text = inner._fill(self.plan.pick(*forms.LOGIC), bool_, self.plan.deciding)
+            text = inner._fill(self.plan.pick(*grammar.LOGIC), bool_, self.plan.deciding)
         else:
             text = inner._test()
         return optional(text, "(n > 0)")
@@ -158,11 +158,11 @@ class Expressions:
         if plan.chance(0.15):
             source = plan.pick(*DTYPES)
             return self._cast(self.value(source, grade), source, dtype, grade)
-        choices = forms.of(dtype, grade, plan.default_float)
+        choices = grammar.of(dtype, grade, plan.default_float)
         return self._fill(plan.pick(*plan.pick(*choices)), dtype, grade)
 
     def _fill(self, form: str, dtype: DType, grade: Grade) -> str:
-        """Fills the holes that `forms` describes."""
+        """Fills the holes that `grammar` describes."""
         plan = self.plan
         left, right = (dtype, dtype) if plan.chance(0.6) else self.operand_types(dtype, grade)
         has_literal = left is dtype and plan.chance(0.3)
@@ -207,7 +207,7 @@ class Expressions:
             return f"({self._progression()} {plan.pick(*_COMPARISONS)} {other})"
         dtype = plan.dtype() if plan.chance(0.6) else plan.pick(i32, f32)
         if plan.chance(0.4):
-            tests = forms.FLOAT_TESTS if dtype.is_float else forms.INTEGER_TESTS if dtype.is_integer else ("{x}",)
+            tests = grammar.FLOAT_TESTS if dtype.is_float else grammar.INTEGER_TESTS if dtype.is_integer else ("{x}",)
             return self._fill(plan.pick(*tests), dtype, plan.deciding)
         operands = ("{x}", "{x}", "{x}") if plan.chance(0.1) else ("{a}", "{b}")
         chain = operands[0] + "".join(f" {plan.pick(*_COMPARISONS)} {operand}" for operand in operands[1:])
@@ -218,7 +218,7 @@ class Expressions:
         positions = (*plan.position, *plan.position[-1:] * 2, "me", *["t"] * bool(plan.workgroup))
         text = plan.pick(*positions)
         for _ in range(plan.pick(0, 1, 1, 2, 3)):
-            form = plan.pick(*forms.PROGRESSIONS)
+            form = plan.pick(*grammar.PROGRESSIONS)
             text = f"({form.format(i=text, j=plan.pick(*positions), c=plan.pick(1, 2, 3, 5, 16, 31))})"
         return text
 
@@ -235,4 +235,4 @@ class Expressions:
         plan = self.plan
         is_gather = self.scope.is_uniform or plan.chance(0.4)
         start = self._shallow().value(i32) if is_gather else self._progression()
-        return optional(plan.pick(*forms.INDICES).format(i=start, length=length), "0")
+        return optional(plan.pick(*grammar.INDICES).format(i=start, length=length), "0")

@@ -9,14 +9,14 @@ from random import Random
 import numpy as np
 
 from kernelpy.ir.types import DTYPES, f32, f64, i32, u8, u32
-from kernelpy.testing.programs import smooth
+from kernelpy.testing.programs import differentiable
 from kernelpy.testing.programs.blocks import block
 from kernelpy.testing.programs.cooperation import SUMS, commuting
-from kernelpy.testing.programs.drafts import Draft, lines, optional, suite
 from kernelpy.testing.programs.expressions import HELPERS, Expressions
 from kernelpy.testing.programs.program import Data, Fill, Grade, Program
 from kernelpy.testing.programs.promotion import FLOATS
 from kernelpy.testing.programs.python_ints import LONG_LENGTHS, python_ints
+from kernelpy.testing.programs.reducible import ReducibleProgram, lines, optional, suite
 from kernelpy.testing.programs.scopes import Plan, Scope, Table, Tally, Variable
 from kernelpy.testing.programs.statements import update
 
@@ -37,10 +37,10 @@ _WORKGROUPS: dict[int, list[tuple[int, ...]]] = {
 LONGEST = 18  # statements, apart from those that set up and store the results
 
 
-def draft(seed: int, number: int, length: int = LONGEST, gradients: bool = False) -> Draft:
+def generate(seed: int, number: int, length: int = LONGEST, gradients: bool = False) -> ReducibleProgram:
     """The same on every machine, and with every version of hypothesis."""
     if gradients:
-        return smooth.draft(seed, number, length)
+        return differentiable.generate(seed, number, length)
     random = Random(f"{seed}/{number}")
     if number % _LARGE_EVERY == _LARGE_EVERY - 1:
         return _large(random, length)
@@ -50,10 +50,10 @@ def draft(seed: int, number: int, length: int = LONGEST, gradients: bool = False
     scope, finish = _declare_outputs(plan, scope)
     body = _body(plan, scope, finish)
     source = HELPERS + suite("def generated(...)", *plan.preamble, body) + "\n"
-    return Draft(Program(source, grid, plan.workgroup, plan.chance(0.85), plan.arguments))
+    return ReducibleProgram(Program(source, grid, plan.workgroup, plan.chance(0.85), plan.arguments))
 
 
-def _large(random: Random, length: int) -> Draft:
+def _large(random: Random, length: int) -> ReducibleProgram:
     """So many threads that a product of two positions passes 32 bits. CPython has time only for its own integers."""
     plan = Plan(random, random.choice(_LARGE_GRIDS), None, False, Grade.PORTABLE, f32, [i32], length)
     _add_positions(plan)
@@ -61,7 +61,7 @@ def _large(random: Random, length: int) -> Draft:
     statements = [optional(python_ints(plan, Scope())) for _ in range(min(length, 2))]
     body = "trace = kp.u32(0)", *statements, f"{traces}[{', '.join(plan.position)}] = trace"
     source = HELPERS + suite("def generated(...)", *plan.preamble, *body) + "\n"
-    return Draft(Program(source, plan.grid, None, plan.chance(0.85), plan.arguments))
+    return ReducibleProgram(Program(source, plan.grid, None, plan.chance(0.85), plan.arguments))
 
 
 def _plan(random: Random, grid: tuple[int, ...], length: int) -> Plan:

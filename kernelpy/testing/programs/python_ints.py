@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kernelpy.ir.types import i8, i16, i32, u8, u16, u32
-from kernelpy.testing.programs.drafts import lines, optional, suite
 from kernelpy.testing.programs.expressions import Expressions
+from kernelpy.testing.programs.reducible import lines, optional, suite
 from kernelpy.testing.programs.scopes import Plan, Scope
 
 LONG_LENGTHS = (46_349, 100_003, 300_007)  # of the array `long`; each squared is past 32 bits

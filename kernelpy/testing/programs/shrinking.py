@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 from hypothesis import strategies as st
 
-from kernelpy.testing.programs.drafts import Draft
-from kernelpy.testing.programs.generator import draft
+from kernelpy.testing.programs.generator import generate
 from kernelpy.testing.programs.program import Program
+from kernelpy.testing.programs.reducible import ReducibleProgram
 
 _MOSTLY_TRUE = st.sampled_from([False] + [True] * 31)
 
@@ -17,7 +17,7 @@ _MOSTLY_TRUE = st.sampled_from([False] + [True] * 31)
 @st.composite
 def programs(draw: st.DrawFn) -> Program:
     """Whole programs. A failure shrinks by losing statements and expressions."""
-    whole = draft(0, draw(st.integers(0, 2**32)))
+    whole = generate(0, draw(st.integers(0, 2**32)))
     dropped, reached = [], 0
     for part in whole.parts():
         if not draw(_MOSTLY_TRUE) and part.start >= reached:
@@ -28,7 +28,7 @@ def programs(draw: st.DrawFn) -> Program:
     return whole.program()
 
 
-def smaller_failures(failing: Draft, fails: Callable[[Program], bool]) -> Iterator[Program]:
+def smaller_failures(failing: ReducibleProgram, fails: Callable[[Program], bool]) -> Iterator[Program]:
     """Ever smaller programs that still fail. Hypothesis cannot be handed a failure that it did not draw."""
     has_shrunk = True
     while has_shrunk:

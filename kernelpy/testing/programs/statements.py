@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kernelpy.ir.types import DType, bool_
-from kernelpy.testing.programs.drafts import lines, optional, suite
 from kernelpy.testing.programs.expressions import Expressions, converts_exactly
 from kernelpy.testing.programs.program import Fill, Grade
 from kernelpy.testing.programs.promotion import INTEGERS, joined_with_integer_literal
+from kernelpy.testing.programs.reducible import lines, optional, suite
 from kernelpy.testing.programs.scopes import Plan, Scope, Table, Variable
 
 Writer = Callable[[Plan, Scope], str]

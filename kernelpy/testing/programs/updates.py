@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from kernelpy.ir.types import DTYPES, DType, bool_
-from kernelpy.testing.programs.drafts import lines, optional
 from kernelpy.testing.programs.expressions import Expressions
 from kernelpy.testing.programs.program import Fill, Grade
 from kernelpy.testing.programs.promotion import promoted
+from kernelpy.testing.programs.reducible import lines, optional
 from kernelpy.testing.programs.scopes import Plan, Scope, Table
 from kernelpy.testing.programs.statements import traced
 

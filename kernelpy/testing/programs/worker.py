@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 
 import kernelpy as kp
-from kernelpy.testing.programs.comparison import Trial, check, is_refusal
-from kernelpy.testing.programs.drafts import Draft
-from kernelpy.testing.programs.generator import draft
+from kernelpy.testing.programs.comparison import Comparison, check, is_refusal
+from kernelpy.testing.programs.generator import generate
 from kernelpy.testing.programs.program import Program
+from kernelpy.testing.programs.reducible import ReducibleProgram
 from kernelpy.testing.programs.shrinking import smaller_failures
 
 _SHRINK_SECONDS = 60
@@ -73,16 +73,18 @@ def serve(
     with suppress(EOFError, ConnectionError):
         while True:
             number = connection.recv()
-            connection.send(_try(connection, number, draft(seed, number, length, gradients), devices, shrinks))
+            connection.send(_try(connection, number, generate(seed, number, length, gradients), devices, shrinks))
 
 
-def _try(connection: Connection, number: int, whole: Draft, devices: Sequence[str], shrinks: bool) -> Outcome:
+def _try(
+    connection: Connection, number: int, whole: ReducibleProgram, devices: Sequence[str], shrinks: bool
+) -> Outcome:
     program = whole.program()
-    trial, outcome = Trial(program), Outcome(hashlib.sha256(program.source.encode()).digest())
+    comparison, outcome = Comparison(program), Outcome(hashlib.sha256(program.source.encode()).digest())
     for device in devices:
         connection.send(device)
         try:
-            if trial.check(device):
+            if comparison.check(device):
                 outcome.compared.append(device)
         except Exception as error:
             if is_refusal(error):
@@ -96,7 +98,9 @@ def _try(connection: Connection, number: int, whole: Draft, devices: Sequence[st
     return outcome
 
 
-def _shrink(connection: Connection, number: int, whole: Draft, devices: list[str], kind: type[Exception]) -> None:
+def _shrink(
+    connection: Connection, number: int, whole: ReducibleProgram, devices: list[str], kind: type[Exception]
+) -> None:
     deadline = time.monotonic() + _SHRINK_SECONDS
     reasons: dict[str, str] = {}
 

@@ -20,14 +20,13 @@ from kernelpy.ir.nodes import (
     Space,
     Statement,
     Value,
-    all_blocks,
     const,
     constants,
     fixed_buffer,
-    instructions,
     is_const,
     position,
 )
+from kernelpy.ir.traversal import all_blocks, instructions
 from kernelpy.ir.types import Layout, bf16, f32, i32, u16, u32
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.layouts import Axis

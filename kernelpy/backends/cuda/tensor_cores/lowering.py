@@ -15,19 +15,9 @@ from kernelpy.backends.cuda.tensor_cores.producer import Producer
 from kernelpy.backends.cuda.tensor_cores.rings import BOX_ALIGNMENT, MAX_SIDE, Cursor, Ring, allot, find_rings
 from kernelpy.backends.cuda.tensor_cores.wgmma import Wgmma
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import (
-    For,
-    Id,
-    Loop,
-    Position,
-    Program,
-    Space,
-    const,
-    instructions,
-    position,
-    walk,
-)
+from kernelpy.ir.nodes import For, Id, Loop, Position, Program, Space, const, position
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions, walk
 from kernelpy.ir.types import i32, u32
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.spreading import shapes

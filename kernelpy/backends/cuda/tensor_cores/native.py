@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import (
-    Buffer,
-    Native,
-    Value,
-)
+from kernelpy.ir.nodes import Buffer, Native, Value
 from kernelpy.ir.types import DType
 from kernelpy.passes.tiles.indices import Index
 

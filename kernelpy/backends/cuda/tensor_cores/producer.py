@@ -6,12 +6,7 @@ from kernelpy.backends.cuda.tensor_cores.native import step
 from kernelpy.backends.cuda.tensor_cores.rings import Cursor
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import (
-    Instr,
-    Program,
-    Value,
-    const,
-)
+from kernelpy.ir.nodes import Instr, Program, Value, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import i64, u16, u32

@@ -5,26 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelpy.analysis.effects import escapes, use_counts
+from kernelpy.analysis.effects import exited_regions, use_counts
 from kernelpy.backends.cuda.tensor_cores.native import step, value_of
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import (
-    Block,
-    Buffer,
-    For,
-    Instr,
-    Loop,
-    Program,
-    Statement,
-    Value,
-    all_blocks,
-    const,
-    constants,
-    instructions,
-    operands,
-    walk,
-)
+from kernelpy.ir.nodes import Block, Buffer, For, Instr, Loop, Program, Statement, Value, const, constants
+from kernelpy.ir.traversal import all_blocks, instructions, operands, walk
 from kernelpy.ir.types import u32
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.products import factor_loads
@@ -95,7 +81,7 @@ def find_rings(program: Program, period: int) -> dict[Value, Ring]:
             return False
         block = homes[load]
         held = block[block.index(load) : block.index(last_use(block, load)) + 1]
-        return uses[load] == 1 and not any(map(escapes, held))  # a break would skip its release
+        return uses[load] == 1 and not any(map(exited_regions, held))  # a break would skip its release
 
     rings: dict[Value, Ring] = {}
     for product in (instr for instr in instructions(program.body) if instr.op is ops.TILE_DOT):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kernelpy.analysis.effects import escapes
+from kernelpy.analysis.effects import exited_regions
 from kernelpy.backends.cuda.tensor_cores.rings import Ring
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Breakable, For, Instr, Value, instructions
+from kernelpy.ir.nodes import Breakable, For, Instr, Value
+from kernelpy.ir.traversal import instructions
 
 
 class Stream(NamedTuple):
@@ -25,6 +26,6 @@ def stream_in(loop: Breakable, rings: Mapping[Value, Ring]) -> Stream | None:
         return None
     read, product, write = others
     is_chained = product.args[3:6] == (*loads, read) and write.args == (product,) and write.cell is read.cell
-    can_leave = any(map(escapes, loop.body)) or any(instr.op is ops.CHECK for instr in instrs)
+    can_leave = any(map(exited_regions, loop.body)) or any(instr.op is ops.CHECK for instr in instrs)
     is_flat = all(instr in loop.body for instr in (*loads, *others))
     return Stream(*others) if is_chained and is_flat and read.shape == product.shape and not can_leave else None

@@ -35,7 +35,7 @@ class Wgmma(NamedTuple):
         outputs = ", ".join(f'"+f"(d[{k}])' for k in range(count))
         return f"""\
 struct {self.name} {{
-    static constexpr bool is_held = {is_held:d}, is_brain = {self.dtype is bf16:d};
+    static constexpr bool is_held = {is_held:d}, is_bf16 = {self.dtype is bf16:d};
     static __device__ __forceinline__ void step(f32* d, {"const u32*" if is_held else "u64"} a, u64 b, bool adds) {{
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
         asm volatile("{{ .reg .pred adds; setp.ne.b32 adds, {adds}, 0; {instruction} {", ".join(operands)}; }}"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from kernelpy.backends.webgpu.shader.bits import from_bits, reinterpret, to_bits
-from kernelpy.backends.webgpu.shader.form import EXCHANGED, FOUND, TRY_EXCHANGE
+from kernelpy.backends.webgpu.shader.shader_ir import EXCHANGED, FOUND, TRY_EXCHANGE
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Break, Buffer, Loop, Value
@@ -16,7 +16,7 @@ OfWord = Callable[[Value], Value]
 
 
 def update(b: Builder, words: Buffer, op: Op, index: Value, values: Sequence[Value]) -> Value:
-    """An atomic on an array whose `words` are its elements, or their bits."""
+    """An atomic on an array whose `legalise_types` are its elements, or their bits."""
     dtype = values[0].dtype
     operands = [reinterpret(b, value, words.dtype) for value in values]
     if op is ops.ATOMIC_CAS:

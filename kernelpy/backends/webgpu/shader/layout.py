@@ -12,7 +12,7 @@ from functools import partial, reduce
 
 from kernelpy.backends.webgpu.shader import atomics
 from kernelpy.backends.webgpu.shader.bits import divide, from_bits, reinterpret, to_bits
-from kernelpy.backends.webgpu.shader.form import COMPOSE
+from kernelpy.backends.webgpu.shader.shader_ir import COMPOSE
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Buffer, Instr, Space, Value, const, fixed_buffer
@@ -21,7 +21,7 @@ from kernelpy.ir.types import DType, PackType, pack, u32
 
 
 class Layout:
-    """An `index` below is a u32 that counts the array's own elements from the start of `words`."""
+    """An `index` below is a u32 that counts the array's own elements from the start of `legalise_types`."""
 
     def __init__(self, b: Builder, array: Buffer, accesses: Sequence[Instr], has_float_atomics: bool) -> None:
         self.b, self.array, self.dtype = b, array, array.dtype

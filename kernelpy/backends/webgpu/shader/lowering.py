@@ -9,12 +9,12 @@ from functools import cache, partial
 from kernelpy.analysis.effects import buffers, memory_bytes
 from kernelpy.backends.casts import is_plain_cast
 from kernelpy.backends.device import Translation
-from kernelpy.backends.webgpu.shader.drivers import hide_from_drivers, watch_loops
-from kernelpy.backends.webgpu.shader.form import LOG, Dialect, Shader
+from kernelpy.backends.webgpu.shader.legalise_types import legalise_types
 from kernelpy.backends.webgpu.shader.memory import Accesses
-from kernelpy.backends.webgpu.shader.pairs import needs_only_pairs, to_pairs
 from kernelpy.backends.webgpu.shader.reports import Reports
-from kernelpy.backends.webgpu.shader.words import to_words
+from kernelpy.backends.webgpu.shader.shader_ir import LOG, Dialect, Shader
+from kernelpy.backends.webgpu.shader.split_int64 import can_split_int64, split_int64
+from kernelpy.backends.webgpu.shader.workarounds import apply_workarounds, watch_loops
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Program, Space
 from kernelpy.ir.ops import Op
@@ -32,7 +32,7 @@ _F32 = {ops.TRUNC, ops.RINT}  # without AVX-512, lavapipe gets these wrong in f6
 _APPROXIMATE_F32 = {ops.EXP, ops.EXP2, ops.LOG, ops.LOG2, ops.SIN, ops.COS}
 
 
-def _spells(op: Op, operand: DType, result: DType, fast: bool) -> bool:
+def _is_legal(op: Op, operand: DType, result: DType, fast: bool) -> bool:
     if op is ops.CAST:
         return is_plain_cast(operand, result)
     if op in _ANY or op in _LOGICAL:
@@ -42,7 +42,7 @@ def _spells(op: Op, operand: DType, result: DType, fast: bool) -> bool:
     return op in _FLOAT or (operand is f32 and (op in _F32 or (fast and op in _APPROXIMATE_F32)))
 
 
-TARGET = Target(_spells, Stopping.NOTHING, is_gpu=True, launches_spare_groups=True)
+TARGET = Target(_is_legal, Stopping.NOTHING, is_gpu=True, launches_spare_groups=True)
 
 
 @cache
@@ -67,18 +67,18 @@ def windowed(plain: Shader, dialect: Dialect, windows: Mapping[Buffer, int], win
 def _shader(program: Program, dialect: Dialect, windows: Mapping[Buffer, int], window_bytes: int) -> Shader:
     accesses = Accesses(program, dialect.has_float_atomics, windows, window_bytes)
     reports = Reports(accesses.run())
-    main = hide_from_drivers(reports.run())
-    main = to_words(watch_loops(main) if dialect.is_lavapipe else main, dialect.shuffle_width)
-    if has_pairs := not dialect.has_int64 and needs_only_pairs(program):
-        main = to_pairs(main)
+    main = apply_workarounds(reports.run())
+    main = legalise_types(watch_loops(main) if dialect.is_lavapipe else main, dialect.shuffle_width)
+    if has_split_int64 := not dialect.has_int64 and can_split_int64(program):
+        main = split_int64(main)
     return Shader(
         program,
         main,
-        [routine._replace(program=to_words(routine.program, 1)) for routine in reports.routines.values()],
+        [routine._replace(program=legalise_types(routine.program, 1)) for routine in reports.routines.values()],
         accesses.bindings,
         {LOG, *accesses.atomic_arrays},
         list(reports.sites),
         has_log=LOG in buffers(main.body, Space.GLOBAL),
         shared_bytes=memory_bytes(main.body, Space.SHARED),
-        has_pairs=has_pairs,
+        has_split_int64=has_split_int64,
     )

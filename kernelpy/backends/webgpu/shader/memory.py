@@ -8,12 +8,13 @@ from dataclasses import replace
 
 from kernelpy.analysis.effects import spans_a_barrier, written_arrays
 from kernelpy.backends.webgpu.shader.bits import divide
-from kernelpy.backends.webgpu.shader.form import Binding
 from kernelpy.backends.webgpu.shader.layout import Layout, unpack
+from kernelpy.backends.webgpu.shader.shader_ir import Binding
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Const, Instr, Param, Program, Space, Value, const, constants, instructions
+from kernelpy.ir.nodes import Buffer, Const, Instr, Param, Program, Space, Value, const, constants
 from kernelpy.ir.ops import Effect, Op
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import u32
 
 

@@ -9,7 +9,7 @@ from itertools import chain
 from kernelpy.backends.gpu.log import LAYOUT
 from kernelpy.backends.reports import Site
 from kernelpy.backends.webgpu.shader.bits import halves, to_bits
-from kernelpy.backends.webgpu.shader.form import CALL, KERNEL, LOG, SERIAL, Routine
+from kernelpy.backends.webgpu.shader.shader_ir import CALL, KERNEL, LOG, SERIAL, Routine
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Instr, Native, Program, Value, const

@@ -7,11 +7,12 @@ wraps round to itself. Each way of writing one holds a negation or a sign mask, 
 from __future__ import annotations
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Value, instructions, is_const
+from kernelpy.ir.nodes import Instr, Program, Value, is_const
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions
 
 
-def hide_absolutes(program: Program) -> Program:
+def fence_abs(program: Program) -> Program:
     return _Hide(program).run()
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from kernelpy.backends.cpu.assembly import Function, Operand, Type
+from kernelpy.backends.cpu.instruction_set import constant, emit_op
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.machine import Machine
-from kernelpy.backends.cpu.spellings import constant, spell
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Value, const
 from kernelpy.ir.types import f32
@@ -31,7 +31,7 @@ def over_sqrt(machine: Machine, lanes: LaneArithmetic, numerator: Operand, x: La
     three = f.splat(constant(const(f32, -3)), lanes.width)
     correction = f.intrinsic("fma", f.binary("fmul", vector, estimate), estimate, three)
     scale = f.splat(f.binary("fmul", numerator, constant(const(f32, -0.5))), lanes.width)
-    return Lanes(spell(f, ops.MUL, (f.binary("fmul", estimate, correction), scale), f32, f32, fast=True))
+    return Lanes(emit_op(f, ops.MUL, (f.binary("fmul", estimate, correction), scale), f32, f32, fast=True))
 
 
 def _estimate(f: Function, x: Operand) -> Operand:

@@ -10,25 +10,26 @@ import numpy as np
 
 from kernelpy.backends.device import Device
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Program, instructions
+from kernelpy.ir.nodes import Program
 from kernelpy.ir.numerics import Array, is_float
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DType
 from kernelpy.testing.bounds.accuracy import IEEE, Accuracy
 from kernelpy.testing.bounds.intervals import Interval, contains, exactly, flushed, is_loose
 from kernelpy.testing.coverage import Coverage
 from kernelpy.testing.findings import Finding, describe, first
-from kernelpy.testing.trial import Trial
+from kernelpy.testing.launch_case import LaunchCase
 
 
-def compare_devices(trial: Trial, devices: Sequence[Device], coverage: Coverage) -> None:
-    results = {device: trial.run_on(device) for device in devices}
+def compare_devices(case: LaunchCase, devices: Sequence[Device], coverage: Coverage) -> None:
+    results = {device: case.run_on(device) for device in devices}
     for device, arrays in results.items():
         coverage.expect(device.name)
-        for name in trial.outputs:
-            _compare(trial, device, name, arrays[name], coverage)
-    if _has_one_result(trial.program):
-        _compare_bits(trial, {device.name: results[device] for device in devices if trial.accuracy_on(device) is IEEE})
+        for name in case.outputs:
+            _compare(case, device, name, arrays[name], coverage)
+    if _has_one_result(case.program):
+        _compare_bits(case, {device.name: results[device] for device in devices if case.accuracy_on(device) is IEEE})
 
 
 def same_bits(a: Array, b: Array) -> Array:
@@ -45,24 +46,24 @@ def reach(bounds: Interval, values: Array, towards: Array, wrong: Array) -> floa
     return float(np.nan_to_num(abs(end - float(values[index])), posinf=np.inf))
 
 
-def _compare(trial: Trial, device: Device, name: str, actual: Array, coverage: Coverage) -> None:
-    expected, is_written = trial.results[name], trial.stamps[name] != 0
+def _compare(case: LaunchCase, device: Device, name: str, actual: Array, coverage: Coverage) -> None:
+    expected, is_written = case.results[name], case.stamps[name] != 0
     same = same_bits(actual, expected)
     coverage.add_equal(device.name, name, same & is_written)
     if same.all():
         return
-    accuracy = trial.accuracy_on(device)
-    bounds = _allowed(trial.bounds(name, accuracy), trial.arrays[name].dtype, accuracy, trial.program)
+    accuracy = case.accuracy_on(device)
+    bounds = _allowed(case.bounds(name, accuracy), case.arrays[name].dtype, accuracy, case.program)
     wrong = ~same & ~(is_loose(bounds) & contains(bounds, exactly(actual)[0])).reshape(same.shape)
     if wrong.any():
         index = first(wrong)
         lines = [
             describe(name, wrong, {device.name: actual, "reference": expected}, reach(bounds, expected, actual, wrong))
         ]
-        if is_written[index] and same_bits(actual, trial.start.values[name])[index]:
+        if is_written[index] and same_bits(actual, case.start.values[name])[index]:
             lines.append(f"It held that value before the launch, so {device} may never have written it.")
-        raise Finding("\n".join([*lines, trial.origin(name, index)]), (device.name,))
-    coverage.add_bounded(device.name, name, ~same & is_written, (actual, expected), bounds, trial.arrays[name].dtype)
+        raise Finding("\n".join([*lines, case.origin(name, index)]), (device.name,))
+    coverage.add_bounded(device.name, name, ~same & is_written, (actual, expected), bounds, case.arrays[name].dtype)
 
 
 def _allowed(bounds: Interval, dtype: DType, accuracy: Accuracy, program: Program) -> Interval:
@@ -80,8 +81,8 @@ def _has_one_result(program: Program) -> bool:
     )
 
 
-def _compare_bits(trial: Trial, results: Mapping[str, Mapping[str, Any]]) -> None:
-    for pair, name in itertools.product(itertools.pairwise(results), trial.outputs):
+def _compare_bits(case: LaunchCase, results: Mapping[str, Mapping[str, Any]]) -> None:
+    for pair, name in itertools.product(itertools.pairwise(results), case.outputs):
         values = {device: results[device][name] for device in pair}
         if (wrong := ~same_bits(*values.values())).any():
-            raise Finding(f"{describe(name, wrong, values, 0)}\n{trial.origin(name, first(wrong))}", pair)
+            raise Finding(f"{describe(name, wrong, values, 0)}\n{case.origin(name, first(wrong))}", pair)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernelpy.backends.vulkan.numbers import Code, Glsl
-from kernelpy.backends.webgpu.shader.form import COMPOSE
+from kernelpy.backends.webgpu.shader.shader_ir import COMPOSE
 from kernelpy.ir import ops
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType
@@ -99,7 +99,7 @@ _CONVERSIONS = {
 }
 
 
-def spelling(op: Op, operand: DType, result: DType) -> Code | Glsl:
+def opcode(op: Op, operand: DType, result: DType) -> Code | Glsl:
     if op in (ops.CAST, ops.TO_INTEGER):
         return _CONVERSIONS[operand.kind + result.kind]
     return _BY_KIND[operand.kind][op]

@@ -14,9 +14,10 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable
 
 from kernelpy.analysis.constraints import Constraints, Polynomial
-from kernelpy.analysis.survey import Survey
+from kernelpy.analysis.program_info import ProgramInfo
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, For, Id, Instr, Loop, Position, Value, constants, is_const, operands, position
+from kernelpy.ir.nodes import Const, For, Id, Instr, Loop, Position, Value, constants, is_const, position
+from kernelpy.ir.traversal import operands
 
 # These bound the time that a proof takes.
 _MAX_DEPTH = 16
@@ -27,20 +28,20 @@ _MAX_CHECKS = 6
 _DIVISIONS = (ops.FLOORDIV, ops.MOD, ops.SHR_WRAPPING, ops.AND)
 
 
-class Meeting:
-    def __init__(self, survey: Survey, a: Instr, b: Instr, is_shared: Callable[[Value], bool] | None = None) -> None:
+class DependenceSystem:
+    def __init__(self, info: ProgramInfo, a: Instr, b: Instr, is_shared: Callable[[Value], bool] | None = None) -> None:
         """`is_shared` tells which values are the same on both sides, if more are than the launch has in common."""
-        is_shared = is_shared or survey.is_common
+        is_shared = is_shared or info.is_common
         self._known = known = Constraints()
         variables: dict[Hashable, Polynomial] = {}
-        self._sides = first, second = [_Side(survey, known, variables, is_shared) for _ in range(2)]
+        self._sides = first, second = [_Side(info, known, variables, is_shared) for _ in range(2)]
         first.reach(a)
         second.reach(b)
         for x, y, length in zip(a.args, b.args, a.buffer.shape, strict=False):
             for side, index in ((first, x), (second, y)):
                 known.assume_at_most(0, side.number(index))
                 known.assume_at_most(side.number(index), side.number(length) - 1)
-            while (inner := _before_the_same_xor(survey.uncast(x), survey.uncast(y), is_shared)) is not None:
+            while (inner := _before_the_same_xor(info.uncast(x), info.uncast(y), is_shared)) is not None:
                 x, y = inner
             known.assume_zero(first.number(x) - second.number(y))
         for given, wraps in (*first.wraps, *second.wraps):
@@ -73,12 +74,12 @@ def _before_the_same_xor(x: Value, y: Value, is_shared: Callable[[Value], bool])
 class _Side:
     def __init__(
         self,
-        survey: Survey,
+        info: ProgramInfo,
         known: Constraints,
         variables: dict[Hashable, Polynomial],
         is_shared: Callable[[Value], bool],
     ) -> None:
-        self.survey, self.known, self.variables, self.is_shared = survey, known, variables, is_shared
+        self.info, self.known, self.variables, self.is_shared = info, known, variables, is_shared
         self.numbers: dict[Value, Polynomial] = {}
         self.wraps: list[tuple[Polynomial, Polynomial]] = []  # an index, and 1 if it counts from the end or else 0
         self.depth = 0
@@ -105,7 +106,7 @@ class _Side:
         """Assumes what must hold for a thread to get to `access`."""
         for length in access.buffer.shape:
             self.known.assume_at_most(1, self.number(length))
-        facts = list(self.survey.facts(access))
+        facts = list(self.info.facts(access))
         branches = [fact for fact in facts if not fact.is_check][:_MAX_BRANCHES]
         checks = [fact for fact in facts if fact.is_check][:_MAX_CHECKS]
         for fact in reversed(checks + branches):
@@ -125,11 +126,11 @@ class _Side:
 
     def assume_of_cell(self, read: Instr, holds: bool, depth: int) -> None:
         """`a and b` is a cell that is false, unless a branch on `a` writes `b` to it."""
-        assignments = self.survey.assignments[read.cell]
+        assignments = self.info.assignments[read.cell]
         possible = [each for each in assignments if not is_const(each.args[0], not holds)]
         if len(possible) == 1:
-            outer = len(self.survey.paths[assignments[0]])
-            controls = self.survey.paths[possible[0]][outer:]
+            outer = len(self.info.paths[assignments[0]])
+            controls = self.info.paths[possible[0]][outer:]
             if not any(isinstance(control, For | Loop) for control, _ in controls):
                 for control, side in controls:
                     self.assume(operands(control)[0], side == 0, depth)
@@ -157,7 +158,7 @@ class _Side:
             self.depth -= 1
             if found is None or len(found.terms) > _MAX_TERMS:
                 found = self.variable(value, value)
-            low, high = self.survey.interval(value)
+            low, high = self.info.interval(value)
             self.numbers[value] = self.between(low, found, high)
         return self.numbers[value]
 
@@ -168,17 +169,17 @@ class _Side:
         return self.between(number, self.variable(("stride", value), value), number) if is_stride else number
 
     def formula(self, value: Value) -> Polynomial | None:
-        program = self.survey.program
+        program = self.info.program
         if isinstance(value, Position):
             return self.position(value)
         if program.workgroup and value in program.grid:
             return self.variable(("groups", value), value) * program.workgroup[program.grid.index(value)]
-        if loop := self.survey.loops.get(value):
+        if loop := self.info.loops.get(value):
             return self.counter(loop)
         return self.result(value) if isinstance(value, Instr) else None
 
     def position(self, value: Position) -> Polynomial | None:
-        program = self.survey.program
+        program = self.info.program
         if value.id is Id.LOCAL:
             return None
         size, length = program.workgroup[value.axis] if program.workgroup else 1, self.number(program.grid[value.axis])
@@ -195,7 +196,7 @@ class _Side:
         return self.number(start) + self.factor(step) * count
 
     def counter(self, loop: For) -> Polynomial:
-        index, (lowest, highest) = self.steps(loop.index, loop.start, loop.step), self.survey.interval(loop.step)
+        index, (lowest, highest) = self.steps(loop.index, loop.start, loop.step), self.info.interval(loop.step)
         if lowest >= 0:
             self.between(self.number(loop.start), index, self.number(loop.stop) - 1)
         elif highest <= 0:
@@ -204,12 +205,12 @@ class _Side:
 
     def induction_variable(self, read: Instr) -> Polynomial | None:
         """A cell to which one step is added again and again, as by `i += kp.grid_size()`."""
-        declaration, *writes = self.survey.assignments[read.cell]
+        declaration, *writes = self.info.assignments[read.cell]
         total = writes[0].args[0] if len(writes) == 1 else None
-        if isinstance(total, Instr) and total.op is ops.ADD and self.survey.never_wraps(total) and not read.shape:
-            for old, step in itertools.permutations(map(self.survey.uncast, total.args)):
+        if isinstance(total, Instr) and total.op is ops.ADD and self.info.never_wraps(total) and not read.shape:
+            for old, step in itertools.permutations(map(self.info.uncast, total.args)):
                 is_own = isinstance(old, Instr) and old.op is ops.READ and old.cell is read.cell
-                if is_own and self.survey.comes_before(step, declaration):
+                if is_own and self.info.comes_before(step, declaration):
                     return self.steps(read, declaration.args[0], step)
         return None
 
@@ -234,7 +235,7 @@ class _Side:
                 self.known.assume_at_most(*((own, arg) if op is ops.MIN else (arg, own)))
             return own
         exact = self.exact_result(instr)
-        if exact is None or op in _DIVISIONS or self.survey.never_wraps(instr):
+        if exact is None or op in _DIVISIONS or self.info.never_wraps(instr):
             return exact
         modulus = 1 << instr.dtype.bits  # one carry stands for those of the operands too
         rest = Polynomial(term for term in exact.terms.items() if term[1] % modulus)
@@ -262,7 +263,7 @@ class _Side:
     def divisor(self, op: ops.Op, operand: Value) -> Polynomial | None:
         if op in (ops.FLOORDIV, ops.MOD):
             divisor = self.factor(operand)
-            return divisor if self.survey.interval(operand)[0] > 0 or self.known.prove_at_most(1, divisor) else None
+            return divisor if self.info.interval(operand)[0] > 0 or self.known.prove_at_most(1, divisor) else None
         if not isinstance(operand, Const):
             return None
         if op is ops.SHR_WRAPPING:

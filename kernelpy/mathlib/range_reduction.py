@@ -6,8 +6,8 @@ import math
 
 from kernelpy.ir.types import DType, f32, f64
 from kernelpy.lang.intrinsics.maths import fma, where
+from kernelpy.mathlib.double_word import exact_ordered_sum
 from kernelpy.mathlib.floats import BIAS, FRACTION_BITS, round_product, significand_and_exponent
-from kernelpy.mathlib.pairs import exact_ordered_sum
 from kernelpy.mathlib.primitives import Num, fence, fma_exact, shl_wrapping, shr_wrapping
 
 _HALF_PI_PARTS = {

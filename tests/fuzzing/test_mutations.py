@@ -13,18 +13,18 @@ import pytest
 
 from kernelpy.analysis import ranges
 from kernelpy.backends.cpu import atomics as cpu_atomics
+from kernelpy.backends.cpu import instruction_set as llvm
 from kernelpy.backends.cpu import lanes as cpu_lanes
-from kernelpy.backends.cpu import spellings as llvm
-from kernelpy.backends.cuda import spellings as cuda
-from kernelpy.backends.webgpu import spellings as wgsl
-from kernelpy.backends.webgpu.shader import words
+from kernelpy.backends.cuda import instruction_set as cuda
+from kernelpy.backends.webgpu import instruction_set as wgsl
+from kernelpy.backends.webgpu.shader import legalise_types
 from kernelpy.ir import ops
 from kernelpy.lang import operators, promotion
-from kernelpy.passes import atomics, jumps, merge_threads, unit_steps
+from kernelpy.passes import atomics, coarsening, jumps, normalise_loops
 from kernelpy.testing import ParityError
 from kernelpy.testing.programs import Mismatch, check
 from kernelpy.testing.programs.comparison import is_refusal
-from kernelpy.testing.programs.generator import draft
+from kernelpy.testing.programs.generator import generate
 from tests.support.devices import only_on
 
 pytestmark = pytest.mark.slow
@@ -34,7 +34,7 @@ MAX_TRIES = 25
 
 @functools.cache
 def shortest_first():
-    return sorted((draft(0, number).program() for number in range(400)), key=lambda program: len(program.source))
+    return sorted((generate(0, number).program() for number in range(400)), key=lambda program: len(program.source))
 
 
 @pytest.fixture
@@ -59,15 +59,15 @@ def expect_found(device, monkeypatch):
 
 @only_on("cpu")
 @pytest.mark.parametrize(
-    ("op", "spellings", "clue"),
+    ("op", "opcodes", "clue"),
     [
         pytest.param(ops.SHR_WRAPPING, ("lshr", "lshr", ""), r" >> 2\)", id="shift loses the sign"),
         pytest.param(ops.MAX, ("@smax", "@smax", "@maximum"), r"max\(kp\.u", id="unsigned max is signed"),
         pytest.param(ops.RINT, ("", "", "@round"), r"rint|round", id="halves round away from zero"),
     ],
 )
-def test_a_fault_in_the_llvm_table(monkeypatch, expect_found, op, spellings, clue):
-    monkeypatch.setitem(llvm._SPELLINGS, op, spellings)
+def test_a_fault_in_the_llvm_table(monkeypatch, expect_found, op, opcodes, clue):
+    monkeypatch.setitem(llvm._OPCODES, op, opcodes)
     expect_found(clue)
 
 
@@ -96,49 +96,49 @@ def test_a_progression_that_is_trusted_past_a_clamp(monkeypatch, expect_found):
 
 @only_on("webgpu")
 @pytest.mark.parametrize(
-    ("table", "op", "spelling", "clue"),
+    ("table", "op", "template", "clue"),
     [
         pytest.param(wgsl._OPS, ops.FLOOR, "trunc({0})", r"kp\.floor", id="floor truncates"),
         pytest.param(wgsl._OPS, ops.CLZ, "firstLeadingBit({0})", r"kp\.clz", id="clz counts from the wrong end"),
         pytest.param(wgsl.ATOMICS, ops.ATOMIC_XOR, "atomicOr", r"atomic_xor\(own", id="atomic xor is or"),
     ],
 )
-def test_a_fault_in_a_wgsl_table(monkeypatch, expect_found, table, op, spelling, clue):
-    monkeypatch.setitem(table, op, spelling)
+def test_a_fault_in_a_wgsl_table(monkeypatch, expect_found, table, op, template, clue):
+    monkeypatch.setitem(table, op, template)
     expect_found(clue)
 
 
 @only_on("webgpu")
 def test_narrow_integers_that_do_not_wrap_in_a_shader(monkeypatch, expect_found):
-    monkeypatch.setattr(words, "_MAY_OVERFLOW", (ops.CAST, ops.BITCAST))
+    monkeypatch.setattr(legalise_types, "_MAY_OVERFLOW", (ops.CAST, ops.BITCAST))
     expect_found(r"= .*kp\.[iu](8|16)\(\w+\) [*+-] ")
 
 
 @only_on("cuda")
 @pytest.mark.parametrize(
-    ("table", "op", "spelling", "clue"),
+    ("table", "op", "template", "clue"),
     [
         pytest.param(cuda._FLOAT, ops.CEIL, "trunc$f({0})", r"kp\.ceil", id="ceil truncates"),
         pytest.param(cuda._WORD, ops.CTZ, "$T(__ffs({0}))", r"kp\.ctz", id="ctz counts from 1"),
         pytest.param(cuda._ATOMICS, ops.ATOMIC_XOR, "atomicOr", r"atomic_xor\(own", id="atomic xor is or"),
     ],
 )
-def test_a_fault_in_a_cuda_table(monkeypatch, expect_found, table, op, spelling, clue):
-    monkeypatch.setitem(table, op, spelling)
+def test_a_fault_in_a_cuda_table(monkeypatch, expect_found, table, op, template, clue):
+    monkeypatch.setitem(table, op, template)
     expect_found(clue)
 
 
 @only_on("cuda", "webgpu")
 def test_merged_threads_that_store_in_reverse(monkeypatch, expect_found):
-    write_back = merge_threads._write_back
-    monkeypatch.setattr(merge_threads, "_write_back", lambda *args: write_back(*args[:-1], args[-1][::-1]))
+    write_back = coarsening._write_back
+    monkeypatch.setattr(coarsening, "_write_back", lambda *args: write_back(*args[:-1], args[-1][::-1]))
     expect_found(r"(?s)\A(?!.*(for |while |kp\.local|kp\.group))")
 
 
 @only_on("cpu")
 def test_a_loop_that_makes_an_even_number_of_trips(monkeypatch, expect_found):
-    trips = unit_steps.count_trips
-    monkeypatch.setattr(unit_steps, "count_trips", lambda b, *bounds: b.emit(ops.AND, trips(b, *bounds), 6))
+    trips = normalise_loops.emit_trip_count
+    monkeypatch.setattr(normalise_loops, "count_trips", lambda b, *bounds: b.emit(ops.AND, trips(b, *bounds), 6))
     expect_found(r", -2, -2\)")
 
 

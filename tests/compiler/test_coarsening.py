@@ -31,14 +31,14 @@ def lowered(kernel, *arguments, grid=1):
 @pytest.mark.parametrize("dtype", [kp.u8, kp.f16, kp.f32, kp.i64], ids=str)
 def test_a_plain_kernel_moves_16_bytes(dtype):
     program = lowered(double, np.zeros(5, dtype), np.zeros(5, dtype))
-    assert program.threads_merged * dtype.itemsize == 16
+    assert program.coarsening * dtype.itemsize == 16
     assert count(program, ops.LOAD_PACK) == count(program, ops.STORE_PACK) == 1
 
 
 @pytest.mark.parametrize(("width", "merged"), [(8, 4), (7, 1)])
 def test_rows_are_merged_only_if_each_is_aligned(width, merged):
     x, out = np.zeros((2, 3, width), np.float32)
-    assert lowered(double_rows, x, out, grid=x.shape).threads_merged == merged
+    assert lowered(double_rows, x, out, grid=x.shape).coarsening == merged
 
 
 def test_a_misaligned_view_is_not_read_in_packs():

@@ -28,12 +28,11 @@ from kernelpy.ir.nodes import (
     Space,
     Value,
     const,
-    instructions,
     position,
-    walk,
 )
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions, walk
 from kernelpy.ir.types import PACK_BYTES, Layout, bool_, i32, pack
 
 _MAX_MERGED_COST = 2000  # beyond this a kernel is bound by arithmetic, and copies only cost compile time
@@ -42,7 +41,7 @@ _SMALLEST_PACK_BYTES = 4
 Row = tuple[Buffer, tuple[Value, ...]]  # an array, and the indices before the last
 
 
-def merge_threads(program: Program) -> Program:
+def coarsen_threads(program: Program) -> Program:
     if program.workgroup is not None or any(isinstance(s, For | Loop) for s in walk(program.body)):
         return program
     lane_id = position(Id.GLOBAL, len(program.grid) - 1, program.grid[0].dtype, None)
@@ -129,7 +128,7 @@ def _merge(program: Program, lane_id: Position, in_line: dict[Instr, Row], count
             original = Rewriter(program, b)
             original.values[lane_id] = b.emit(ops.ADD, first, loop.index)
             original.block(program.body)
-    return replace(program, body=b.block, threads_merged=count)
+    return replace(program, body=b.block, coarsening=count)
 
 
 def _hold(b: Builder, buffer: Buffer, start: tuple[Value, ...], count: int, load: bool) -> list[_Element]:

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from kernelpy.analysis.alignment import Alignment
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Buffer, Const, Instr, Program, Space, Value, all_blocks, const, instructions
+from kernelpy.ir.nodes import Block, Buffer, Const, Instr, Program, Space, Value, const
 from kernelpy.ir.ops import Effect, Op
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import all_blocks, instructions
 from kernelpy.ir.types import PACK_BYTES, Layout, i32, pack
 
 
@@ -32,7 +33,7 @@ class _Place(NamedTuple):
 Run = dict[int, Instr]  # the access to each element of a pack, in program order
 
 
-def merge_accesses(program: Program, mixes_widths: bool) -> Program:
+def vectorise_accesses(program: Program, mixes_widths: bool) -> Program:
     """Unless the target `mixes_widths`, an array is written either only in packs, or has none."""
     alignment = Alignment(program)
     runs = [run for block in all_blocks(program.body) for run in _whole_runs(block, alignment)]

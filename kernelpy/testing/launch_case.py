@@ -13,11 +13,12 @@ import numpy as np
 from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.backends.device import Device
 from kernelpy.backends.reference.interpreter import Interpreter, Mask
-from kernelpy.backends.reference.races import Checker
+from kernelpy.backends.reference.races import RaceChecker
 from kernelpy.errors import RaceError
-from kernelpy.ir.nodes import Buffer, For, Loop, Program, Space, instructions
+from kernelpy.ir.nodes import Buffer, For, Loop, Program, Space
 from kernelpy.ir.numerics import Array as NumpyArray
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DType
 from kernelpy.passes.pipeline import interpretable
 from kernelpy.runtime import devices
@@ -28,7 +29,7 @@ from kernelpy.testing.bounds.accuracy import Accuracy, promised_by
 from kernelpy.testing.bounds.interpreter import BoundedInterpreter
 from kernelpy.testing.bounds.intervals import Interval, exactly
 from kernelpy.testing.copies import Copies
-from kernelpy.testing.findings import Finding, Runaway, element, first, share
+from kernelpy.testing.findings import EndlessLoop, Finding, element, first, share
 from kernelpy.testing.specs import Input, Output, Scalar
 
 FAULTS = (IndexError, AssertionError, ValueError, RaceError)  # what a running kernel can raise
@@ -46,7 +47,7 @@ class Launch(NamedTuple):
         return self.kernel._parameters.taking(len(self.arguments))
 
 
-class Trial:
+class LaunchCase:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.declared = {name: value for name, value in launch.arguments.items() if isinstance(value, Output)}
@@ -66,7 +67,9 @@ class Trial:
         """Raises what the interpreter finds by itself, or leaves its arrays in `results`."""
         poisoned = [name for name, output in self.declared.items() if output.fill is None]
         uninitialised = [self.arrays[name] for name in poisoned]
-        self._checker, self.results = self.interpret(partial(Watchful, uninitialised=uninitialised, limit=max_trips))
+        self._checker, self.results = self.interpret(
+            partial(LoopLimitedChecker, uninitialised=uninitialised, limit=max_trips)
+        )
         self._contended = self._checker.contended
         self.stamps = {name: self._last_writes(name) for name in self.outputs}
         for name in poisoned:
@@ -161,7 +164,7 @@ class Trial:
             np.copyto(self.start.values[name], poison, where=is_written)
 
 
-class Watchful(Checker):
+class LoopLimitedChecker(RaceChecker):
     """Drawn values can keep a loop going for ever."""
 
     def __init__(self, program: Program, block: bytes, grid: tuple[int, ...], uninitialised: Any, limit: float) -> None:
@@ -177,7 +180,7 @@ class Watchful(Checker):
         self.trips[loop] += 1
         if self.trips[loop] > self.limit:
             assert loop.where is not None
-            raise Runaway(
+            raise EndlessLoop(
                 f"this loop is still running after {self.limit} trips\n{loop.where.quote()}\n"
                 "If the kernel is not meant for these values, narrow them with elements=."
             )

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.analysis.ranges import Ranges
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Break, Cell, Const, For, If, Instr, Param, Program, Statement, Value, always_breaks
+from kernelpy.ir.nodes import Block, Break, Cell, Const, For, If, Instr, Param, Program, Statement, Value
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import always_breaks
 from kernelpy.ir.types import is_python_int
 
 Path = tuple[tuple[Statement, int], ...]  # each branch or loop around a statement, and which of its blocks
@@ -26,7 +27,7 @@ class Fact(NamedTuple):
     earlier: Fact | None
 
 
-class Survey:
+class ProgramInfo:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.paths: dict[Value, Path] = {}  # of each instruction and each loop's index

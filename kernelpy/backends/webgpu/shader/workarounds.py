@@ -10,18 +10,19 @@ from dataclasses import replace
 
 from kernelpy.backends.gpu.log import LAYOUT
 from kernelpy.backends.webgpu.shader.bits import reinterpret
-from kernelpy.backends.webgpu.shader.form import KERNEL, LOG, ZERO
+from kernelpy.backends.webgpu.shader.shader_ir import KERNEL, LOG, ZERO
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Break, Const, For, Id, Instr, Loop, Program, Value, const, is_const, position, walk
+from kernelpy.ir.nodes import Break, Const, For, Id, Instr, Loop, Program, Value, const, is_const, position
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import walk
 from kernelpy.ir.types import f32, u32
 
 _ARITHMETIC = (ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.FMA)
 _LARGEST_DIVISOR = 2.0**126  # whose reciprocal is a normal f32
 
 
-def hide_from_drivers(program: Program) -> Program:
+def apply_workarounds(program: Program) -> Program:
     return _Hide(program).run()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernelpy.backends.gpu.printer import decimal
-from kernelpy.backends.webgpu.shader.form import EXCHANGED, FOUND, TRY_EXCHANGE
+from kernelpy.backends.webgpu.shader.shader_ir import EXCHANGED, FOUND, TRY_EXCHANGE
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const
 from kernelpy.ir.ops import Op
@@ -78,5 +78,5 @@ def constant(value: Const) -> str:
     return f"{number + 1}{suffix} - 1{suffix}" if number == dtype.min < 0 else f"{number}{suffix}"
 
 
-def spelling(op: Op, result: DType) -> str:
+def op_template(op: Op, result: DType) -> str:
     return (_BOOL[op] if result is bool_ and op in _BOOL else _OPS[op]).replace("$T", result.name)

@@ -39,7 +39,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draft:
+class ReducibleProgram:
     """A program with marks in its source, and `...` for its parameters."""
 
     marked: Program
@@ -63,10 +63,10 @@ class Draft:
                 parts.append(Part(opening.start(), mark.end(), opening[1]))
         return sorted(parts)
 
-    def without(self, part: Part) -> Draft:
+    def without(self, part: Part) -> ReducibleProgram:
         return self._replacing(part, part.stand_in)
 
-    def hoisting(self, part: Part) -> Iterator[Draft]:
+    def hoisting(self, part: Part) -> Iterator[ReducibleProgram]:
         """Drafts in which `part` gives way to one of its kind that it holds. They may be ill formed."""
         source, reached = self.marked.source, part.start + 1
         for inner in self.parts():
@@ -75,9 +75,9 @@ class Draft:
                 old, new = ("\n" + " " * _indentation(source, start) for start in (inner.start, part.start))
                 yield self._replacing(part, source[inner.start : inner.stop].replace(old, new))
 
-    def _replacing(self, part: Part, text: str) -> Draft:
+    def _replacing(self, part: Part, text: str) -> ReducibleProgram:
         source = self.marked.source
-        return Draft(replace(self.marked, source=source[: part.start] + text + source[part.stop :]))
+        return ReducibleProgram(replace(self.marked, source=source[: part.start] + text + source[part.stop :]))
 
 
 def _indentation(source: str, position: int) -> int:

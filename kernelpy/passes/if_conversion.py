@@ -10,7 +10,7 @@ from kernelpy.ir.rewriter import Rewriter
 _MAX_COST = 16
 
 
-def branches_to_selects(program: Program) -> Program:
+def if_convert(program: Program) -> Program:
     return _Selects(program).run()
 
 

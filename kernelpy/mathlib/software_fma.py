@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from kernelpy.lang.intrinsics.maths import bitcast, where
+from kernelpy.mathlib.double_word import Pair, exact_sum
 from kernelpy.mathlib.floats import FRACTION_BITS, bits_of
-from kernelpy.mathlib.pairs import Pair, exact_sum
 from kernelpy.mathlib.primitives import Num, fence
 
 

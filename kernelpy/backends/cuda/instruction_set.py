@@ -118,7 +118,7 @@ def constant(value: Const) -> str:
     return f"{number + 1}{suffix} - 1" if number == dtype.min < 0 else f"{number}{suffix}"
 
 
-def spelling(op: Op, operand: DType, result: DType, fast: bool = False, *, unfused: bool = False) -> str | None:
+def op_template(op: Op, operand: DType, result: DType, fast: bool = False, *, unfused: bool = False) -> str | None:
     template = _template(op, operand, result, fast, unfused)
     if template is None:
         return None
@@ -133,7 +133,7 @@ def _template(op: Op, operand: DType, result: DType, fast: bool, unfused: bool) 
         if {operand, result} == {f16, f32}:
             return "kp_widen({0})" if operand is f16 else "kp_narrow({0})"
         if (operand, result) == (f32, bf16):
-            return "kp_narrow_brain({0})"
+            return "kp_narrow_bf16({0})"
         return "$T({0})" if is_plain_cast(operand, result) else None
     if op.effect is Effect.ATOMIC:
         return _OWN_ADDITIONS.get((op, operand))
@@ -152,7 +152,7 @@ def _template(op: Op, operand: DType, result: DType, fast: bool, unfused: bool) 
 
 def combiner(op: Op, dtype: DType) -> str:
     """A lambda that applies a binary op."""
-    template = spelling(op, dtype, dtype)
+    template = op_template(op, dtype, dtype)
     assert template is not None
     return f"[]({dtype} a, {dtype} b) {{ return {template.format('a', 'b')}; }}"
 

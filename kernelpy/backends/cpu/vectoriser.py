@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
-from kernelpy.analysis.effects import escapes
-from kernelpy.backends.cpu import estimates, fuel
+from kernelpy.analysis.effects import exited_regions
+from kernelpy.backends.cpu import polling, rsqrt
 from kernelpy.backends.cpu.assembly import I1, I32, I64, PTR, VOID, Function, Operand, Type
 from kernelpy.backends.cpu.atomics import Atomics
+from kernelpy.backends.cpu.instruction_set import constant, element, emit_op, stored_element
 from kernelpy.backends.cpu.interrupts import REPORT, Status
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.memory import Memory
 from kernelpy.backends.cpu.plan import Plan, parts_of
-from kernelpy.backends.cpu.spellings import constant, element, spell, stored_element
 from kernelpy.backends.cpu.subgroups import EXCHANGES, exchange
 from kernelpy.backends.device import SLOT_BYTES
 from kernelpy.backends.reports import Site, reported
@@ -47,12 +47,12 @@ class _Loop:
     running: Operand | None  # where the mask of lanes that are still in it is kept; None if they leave together
 
 
-class ChunkEmitter:
+class Vectoriser:
     def __init__(self, f: Function, plan: Plan, context: Context) -> None:
         self.f = f
         self.plan = plan
         self.arguments, self.status = context.arguments, context.status
-        self.fuel = fuel.Fuel(f, context.fuel, context.arguments, context.status)
+        self.fuel = polling.Fuel(f, context.fuel, context.arguments, context.status)
         self.lanes = LaneArithmetic(f, plan.width)
         self.memory = Memory(self.lanes, plan.machine)
         self.atomics = Atomics(self.lanes, self.memory.addresses)
@@ -103,7 +103,7 @@ class ChunkEmitter:
                 f.hint = ""
             elif isinstance(statement, If):
                 self.branch(statement)
-                for running in (self.loops[loop].running for loop in escapes(statement)):
+                for running in (self.loops[loop].running for loop in exited_regions(statement)):
                     if running is not None and statement is not block[-1]:
                         self.mask = f.binary("and", self.mask_vector(), f.load(Type("i1", self.plan.width), running))
                         end = end or f.label("end_block")
@@ -151,7 +151,7 @@ class ChunkEmitter:
         )
         if state.running is not None:
             f.store(self.mask_vector(), state.running)
-        elif isinstance(loop, For) and loop in self.plan.long_loops and fuel.suits_strips(loop):
+        elif isinstance(loop, For) and loop in self.plan.long_loops and polling.suits_strips(loop):
             return self.strip_mined(loop, state.end)
         if isinstance(loop, For):
             zero = Type(element(loop.index.dtype)).constant(0)
@@ -168,7 +168,7 @@ class ChunkEmitter:
         elif state.running is not None:
             f.leave_unless(f.any(self.mask_vector()), state.end)
         if loop in self.plan.long_loops:
-            if test := fuel.exit_test(loop):
+            if test := polling.exit_test(loop):
                 self.burns_after[test] = loop
             else:
                 self.fuel.burn(self.work_per_iteration(loop))
@@ -181,7 +181,7 @@ class ChunkEmitter:
         f, dtype, start, stop = self.f, loop.index.dtype, self.value(loop.start).scalar, self.value(loop.stop).scalar
         counter, strip, top, end_strip = f.slot(start.type, "index"), *map(f.label, ("strip", "loop", "end_strip"))
         f.store(start, counter)
-        f.leave_unless(spell(f, ops.LT, (start, stop), dtype, bool_), end)
+        f.leave_unless(emit_op(f, ops.LT, (start, stop), dtype, bool_), end)
         f.start(strip)
         limit = self.fuel.strip(f.load(start.type, counter), stop, self.work_per_iteration(loop))
         f.start(top)
@@ -202,9 +202,9 @@ class ChunkEmitter:
         f, dtype = self.f, loop.index.dtype
         if state.running is None:
             ends = self.value(loop.index).scalar, self.value(loop.stop).scalar
-            f.leave_unless(spell(f, ops.LT, ends, dtype, bool_), state.end)
+            f.leave_unless(emit_op(f, ops.LT, ends, dtype, bool_), state.end)
             return
-        is_inside = spell(f, ops.LT, (self.vector(loop.index), self.vector(loop.stop)), dtype, bool_)
+        is_inside = emit_op(f, ops.LT, (self.vector(loop.index), self.vector(loop.stop)), dtype, bool_)
         self.mask = f.binary("and", self.mask_vector(), is_inside)
         f.store(self.mask, state.running)
         f.leave_unless(f.any(self.mask), state.end)
@@ -235,9 +235,9 @@ class ChunkEmitter:
                 self.report(instr, scalars)
 
     def compute(self, instr: Instr, args: Sequence[Lanes]) -> Lanes:
-        radicand = estimates.radicand(instr, self.plan.machine, self.plan.width)
+        radicand = rsqrt.radicand(instr, self.plan.machine, self.plan.width)
         if radicand is not None and args[0].is_uniform and not args[1].is_uniform:
-            return estimates.over_sqrt(self.plan.machine, self.lanes, args[0].scalar, self.value(radicand))
+            return rsqrt.over_sqrt(self.plan.machine, self.lanes, args[0].scalar, self.value(radicand))
         return self.lanes.apply(instr, args, self.mask, is_index=instr in self.plan.indices)
 
     def cell_type(self, cell: Cell) -> Type:

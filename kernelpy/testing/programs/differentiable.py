@@ -10,8 +10,8 @@ from random import Random
 from typing import Any
 
 from kernelpy.ir.types import bf16, f16, f32, f64, i32
-from kernelpy.testing.programs.drafts import Draft, lines, optional, suite
 from kernelpy.testing.programs.program import Data, Fill, Program
+from kernelpy.testing.programs.reducible import ReducibleProgram, lines, optional, suite
 
 _FORMS = (
     *("{} + {}", "{} - {}", "{} * {}", "{} * {}", "{} / (2 + abs({}))", "-{} * 0.7", "kp.fma({}, {}, {})"),
@@ -47,8 +47,8 @@ class _Scope:
     is_converged: bool = False  # it is in a workgroup, all of which comes here together
 
 
-def draft(seed: int, number: int, length: int) -> Draft:
-    return _Writer(Random(f"smooth/{seed}/{number}"), length).draft()
+def generate(seed: int, number: int, length: int) -> ReducibleProgram:
+    return _Writer(Random(f"smooth/{seed}/{number}"), length).generate()
 
 
 class _Writer:
@@ -68,7 +68,7 @@ class _Writer:
     def name(self, stem: str) -> str:
         return f"{stem}{next(self.names)}"
 
-    def draft(self) -> Draft:
+    def generate(self) -> ReducibleProgram:
         threads, dtype = math.prod(self.grid), self.pick(f32, f32, f32, f32, f64)
         shapes = {"x": (threads + 2, _SLOTS), "table": (7,), "out": (threads, _SLOTS), "last": (threads,), "bins": (4,)}
         arguments: dict[str, Any] = {"n": self.random.randint(1, 6), "scale": 0.8125}
@@ -90,7 +90,9 @@ class _Writer:
         leave = f"last[me] = a * b + {self.value(scope, 1)}; return"
         apart = self.block(replace(scope, is_converged=False, jumps=(leave,)), self.pick(1, 2))
         body = suite("def generated(...)", *start, together, apart, "last[me] = a * b + c")
-        return Draft(Program(f"{_HELPERS}{body}\n", self.grid, self.workgroup, True, arguments, is_smooth=True))
+        return ReducibleProgram(
+            Program(f"{_HELPERS}{body}\n", self.grid, self.workgroup, True, arguments, is_smooth=True)
+        )
 
     # Expressions
 

@@ -18,25 +18,24 @@ from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import DType, f64
 from kernelpy.runtime import devices
 from kernelpy.runtime.signature import declare
-from kernelpy.testing.trial import Trial, Watchful
+from kernelpy.testing.launch_case import LaunchCase, LoopLimitedChecker
 
 
-class Doubles:
-    def __init__(self, trial: Trial, max_trips: float) -> None:
-        self._program, self._max_trips = _Widen(trial.program).run(), max_trips
-        declared = declare("", trial.specialisation.signature, list(trial.given.values))[1]
+class F64Launch:
+    def __init__(self, case: LaunchCase, max_trips: float) -> None:
+        self._program, self._max_trips = _Widen(case.program).run(), max_trips
+        declared = declare("", case.specialisation.signature, list(case.given.values))[1]
         self.slots = {name: each.slot for name, each in declared.items() if isinstance(each, Buffer | Param)}
         self.dtypes: dict[str, DType] = {name: declared[name].dtype for name in self.slots}
         self.values = {
-            slot: np.array(trial.given.values[name], _wide(self.dtypes[name]).dtype)
-            for name, slot in self.slots.items()
+            slot: np.array(case.given.values[name], _wide(self.dtypes[name]).dtype) for name, slot in self.slots.items()
         }
         self._launches: list[tuple[bytes, tuple[int, ...]]] = []  # none, for an empty grid
 
         def note(block: bytes, grid: tuple[int, ...], storages: object) -> None:
             self._launches.append((block, grid))
 
-        trial.specialisation.launch(devices.device("reference"), *trial.read_arguments(trial.given), note)
+        case.specialisation.launch(devices.device("reference"), *case.read_arguments(case.given), note)
 
     def run(self, changes: Mapping[int, Array]) -> dict[int, Array]:
         """The arguments after a launch in which these have changed, all by slot."""
@@ -47,7 +46,7 @@ class Doubles:
         return values
 
 
-class _OnValues(Watchful):
+class _OnValues(LoopLimitedChecker):
     def __init__(
         self, program: Program, block: bytes, grid: tuple[int, ...], values: Mapping[int, Array], max_trips: float
     ) -> None:

@@ -15,37 +15,37 @@ from kernelpy.backends.reference.interpreter import Interpreter
 from kernelpy.ir.numerics import Array, cast, is_float
 from kernelpy.ir.types import DType, f64
 from kernelpy.runtime.parameters import Const, Parameter
-from kernelpy.testing.agreement import reach
 from kernelpy.testing.bounds.accuracy import REAL, precision
 from kernelpy.testing.bounds.intervals import Interval, contains, exactly, is_loose
 from kernelpy.testing.bounds.overflow import ForgivingFunctions, ForgivingSums
 from kernelpy.testing.copies import Copies
 from kernelpy.testing.coverage import LABEL, Coverage
+from kernelpy.testing.device_comparison import reach
 from kernelpy.testing.findings import Finding, describe, first
-from kernelpy.testing.trial import Trial
+from kernelpy.testing.launch_case import LaunchCase
 
 Reference = Callable[..., Any]
 
 _ERROR_OF_HUGE_TERMS = 2.0 ** (1024 - 32 - 53)  # the rounding of a term that is so large that 2^32 of them overflow
 
 
-class Expectation:
+class ReferenceFunction:
     """The function is given its floats as f64, so that its own errors are small.
 
     A function that needs the real dtypes, or overflows as the kernel does, gets a second call with them.
     """
 
-    def __init__(self, trial: Trial, function: Reference) -> None:
-        self.trial = trial
+    def __init__(self, case: LaunchCase, function: Reference) -> None:
+        self.case = case
         self.function = function
-        self.inputs, self.by_name = _inputs(trial, function)
+        self.inputs, self.by_name = _inputs(case, function)
         self._calls: dict[bool, dict[str, Array]] = {}
         self._overflows: list[object] = []  # that NumPy reported in those calls
 
     def expected(self, *, widen: bool) -> dict[str, Array]:
         if widen not in self._calls:
-            values = Copies(self.trial.given.values).values
-            whole = self.trial.launch.kernel._parameters.assembled(
+            values = Copies(self.case.given.values).values
+            whole = self.case.launch.kernel._parameters.assembled(
                 [_widened(x) if widen else x for x in values.values()]
             )
             arguments = {name: whole[name] for name in self.inputs}
@@ -57,7 +57,7 @@ class Expectation:
         return self._calls[widen]
 
     def by_output(self, returned: Any) -> dict[str, Array]:
-        names = self.trial.outputs
+        names = self.case.outputs
         if not isinstance(returned, Mapping):
             is_several = isinstance(returned, tuple) or (isinstance(returned, list) and len(names) > 1)
             items = [] if returned is None else returned if is_several else [returned]
@@ -72,7 +72,7 @@ class Expectation:
         return {name: self.shaped(name, np.asarray(value)) for name, value in returned.items()}
 
     def shaped(self, name: str, expected: Array) -> Array:
-        shape = self.trial.given.values[name].shape
+        shape = self.case.given.values[name].shape
         if expected.ndim and [n for n in expected.shape if n != 1] != [n for n in shape if n != 1]:
             raise Finding(
                 f"reference= gives {name} the shape {expected.shape}, but it has the shape {shape}",
@@ -99,7 +99,7 @@ class Expectation:
             self.compare_output(name, expected, coverage)
 
     def compare_output(self, name: str, expected: Array, coverage: Coverage) -> None:
-        actual, dtype = self.trial.results[name], self.trial.arrays[name].dtype
+        actual, dtype = self.case.results[name], self.case.arrays[name].dtype
         candidates, close = [expected], _is_close(actual, expected, dtype)
         if not close.all():
             with suppress(Exception):
@@ -107,7 +107,7 @@ class Expectation:
             close = close | _is_close(actual, candidates[-1], dtype)
         coverage.add_equal(LABEL, name, close)
         if not close.all():
-            bounds = _with_slack(self.trial.bounds(name, REAL), dtype)
+            bounds = _with_slack(self.case.bounds(name, REAL), dtype)
             is_within = [is_loose(bounds) & contains(bounds, exactly(candidate)[0]) for candidate in candidates]
             differs = ~close & ~self.may_have_overflowed(expected, actual, bounds) if dtype is f64 else ~close
             wrong = differs & ~np.any(is_within, axis=0).reshape(actual.shape)
@@ -129,26 +129,26 @@ class Expectation:
 
     def is_finite(self, name: str, interpreter: type[Interpreter], *, if_lost: bool) -> Array:
         try:
-            return np.asarray(np.isfinite(self.trial.interpret(interpreter)[1][name]))
+            return np.asarray(np.isfinite(self.case.interpret(interpreter)[1][name]))
         except Finding:  # the stand-in for an overflow has led it astray
             return np.asarray(if_lost)
 
     def fail(self, name: str, wrong: Array, expected: Array, bound: float, *notes: str) -> None:
-        values = {"the kernel": self.trial.results[name], LABEL: expected}
-        lines = [describe(name, wrong, values, bound), *notes, self.trial.origin(name, first(wrong))]
+        values = {"the kernel": self.case.results[name], LABEL: expected}
+        lines = [describe(name, wrong, values, bound), *notes, self.case.origin(name, first(wrong))]
         raise Finding("\n".join(lines), needs_reference=True)
 
 
-def _inputs(trial: Trial, function: Reference) -> tuple[Sequence[str], bool]:
+def _inputs(case: LaunchCase, function: Reference) -> tuple[Sequence[str], bool]:
     """The parameters that the function takes, and whether it names them. If not, they are the first list that fits."""
-    whole = trial.launch.kernel._parameters.assembled(trial.launch.parameters)
+    whole = case.launch.kernel._parameters.assembled(case.launch.parameters)
     parameters = [
         p if type(p) is Parameter else Parameter(name, None) for name, p in whole.items()
     ]  # or it is a struct
-    parameters = [p for p in parameters if p.name not in trial.declared]
+    parameters = [p for p in parameters if p.name not in case.declared]
     choices = [
         [p.name for p in parameters if p.name not in left_out and (with_constants or p.annotation is not Const)]
-        for left_out in (set(trial.outputs) - trial.read, set(trial.outputs), ())
+        for left_out in (set(case.outputs) - case.read, set(case.outputs), ())
         for with_constants in (True, False)
     ]
     if isinstance(function, np.ufunc):

@@ -15,11 +15,12 @@ which leaves its body as it was:
 
 from __future__ import annotations
 
-from kernelpy.analysis.effects import escapes
+from kernelpy.analysis.effects import exited_regions
 from kernelpy.analysis.ranges import Ranges
 from kernelpy.backends.cpu.assembly import I32, I64, VOID, Function, Operand
 from kernelpy.backends.cpu.interrupts import POLL, SAVES_REGISTERS, Status
-from kernelpy.ir.nodes import Block, Break, Breakable, For, If, Instr, Program, Statement, blocks, walk
+from kernelpy.ir.nodes import Block, Break, Breakable, For, If, Instr, Program, Statement
+from kernelpy.ir.traversal import blocks, walk
 
 # Work is counted in additions, as an op's cost is.
 WORK_BETWEEN_POLLS = 1 << 22  # from tens of microseconds in wide vectors, to tens of milliseconds in cache misses
@@ -67,7 +68,7 @@ def suits_strips(loop: For) -> bool:
 
 def exit_test(loop: Breakable) -> If | None:
     """The test of a `while`, after which it pays. Anywhere else, that would keep LLVM from rotating the loop."""
-    return next((s for s in loop.body[:-1] if isinstance(s, If) and loop in escapes(s)), None)
+    return next((s for s in loop.body[:-1] if isinstance(s, If) and loop in exited_regions(s)), None)
 
 
 class Fuel:

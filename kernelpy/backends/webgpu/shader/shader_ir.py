@@ -18,8 +18,9 @@ from typing import NamedTuple
 
 from kernelpy.backends.device import SLOT_BYTES
 from kernelpy.backends.reports import Site
-from kernelpy.ir.nodes import Block, Buffer, Param, Program, Space, Value, operands, walk
+from kernelpy.ir.nodes import Block, Buffer, Param, Program, Space, Value
 from kernelpy.ir.ops import Effect, Op, Rule
+from kernelpy.ir.traversal import operands, walk
 from kernelpy.ir.types import u32
 
 HEADER = struct.Struct("<II8x")  # the kernel's number, the launch's serial number, and a zero
@@ -68,7 +69,7 @@ class Shader:
     sites: Sequence[Site]
     has_log: bool
     shared_bytes: int
-    has_pairs: bool  # in place of all the 64-bit integers of `program`
+    has_split_int64: bool  # in place of all the 64-bit integers of `program`
 
 
 class Module(NamedTuple):

@@ -8,7 +8,7 @@ from kernelpy.ir.nodes import Breakable, For, Program, Value, is_const
 from kernelpy.ir.rewriter import Rewriter
 
 
-def to_unit_steps(program: Program) -> Program:
+def normalise_loops(program: Program) -> Program:
     return _UnitSteps(program).run()
 
 
@@ -18,7 +18,7 @@ class _UnitSteps(Rewriter):
             return super().region(old)
         b = self.b
         start, stop, step = map(self.value, (old.start, old.stop, old.step))
-        with b.counting(count_trips(b, start, stop, step), "trip") as loop:
+        with b.counting(emit_trip_count(b, start, stop, step), "trip") as loop:
             self.targets[old] = loop
             index = b.emit(ops.ADD, start, b.emit(ops.MUL, b.cast(loop.index, start.dtype), step))
             index.name = old.index.name
@@ -26,7 +26,7 @@ class _UnitSteps(Rewriter):
             self.block(old.body)
 
 
-def count_trips(b: Builder, start: Value, stop: Value, step: Value) -> Value:
+def emit_trip_count(b: Builder, start: Value, stop: Value, step: Value) -> Value:
     """The length of a range, which always fits in the unsigned type."""
     unsigned = start.dtype.unsigned
     rises, moves = b.emit(ops.LT, 0, step), b.emit(ops.NE, step, 0)

@@ -11,23 +11,23 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 
-from kernelpy.analysis.meetings import Meeting
+from kernelpy.analysis.dependence_system import DependenceSystem
 from kernelpy.analysis.phases import Phases, are_in_step
-from kernelpy.analysis.survey import Survey
+from kernelpy.analysis.program_info import ProgramInfo
 from kernelpy.analysis.uniformity import Divergence, within_workgroup
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const, For, Id, If, Instr, Loop, Position, Program, Space, Statement, Value, position
 
 # Accesses are compared in pairs. Past these limits, which bound the time that it takes, they are taken to collide.
 _MAX_ACCESSES = 512  # to one array
-_MAX_MEETINGS = 512
+_MAX_SYSTEMS = 512
 
 
-class Collisions:
+class Dependences:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._survey = Survey(program)
-        self._meetings = 0
+        self._info = ProgramInfo(program)
+        self._systems = 0
 
     def are_private(self, accesses: Sequence[Instr]) -> bool:
         """Whether no element is touched by two threads."""
@@ -51,9 +51,7 @@ class Collisions:
             return set()
         # Of the accesses to one element in one block and one phase, the first stands for all.
         firsts: dict[Hashable, Instr] = {}
-        first = {
-            a: firsts.setdefault((indices(a), self._survey.paths[a], self._phases.openers(a)), a) for a in accesses
-        }
+        first = {a: firsts.setdefault((indices(a), self._info.paths[a], self._phases.openers(a)), a) for a in accesses}
         if len(firsts) > _MAX_ACCESSES:
             return set(some)
         cleared = {a for a in dict.fromkeys(first[access] for access in some) if not self._may_race(a, a)}
@@ -65,7 +63,7 @@ class Collisions:
     def _may_race(self, a: Instr, b: Instr) -> bool:
         if self._are_apart(a, b):
             return False
-        if a is b and a.shape and not Meeting(self._survey, a, b).is_in_one_element_of_a_tile(a.shape):
+        if a is b and a.shape and not DependenceSystem(self._info, a, b).is_in_one_element_of_a_tile(a.shape):
             return True
         if self._program.workgroup is None:
             return not self._meet_only_within(Id.GLOBAL, a, b)
@@ -80,20 +78,20 @@ class Collisions:
             return False
         if not self._meet_only_within(Id.GLOBAL, first, second):
             return True
-        paths = self._survey.paths
+        paths = self._info.paths
         if first is second and all(isinstance(control, If) for control, _ in paths[first]):
             return False
-        if not self._can_afford_a_meeting():
+        if not self._may_solve_another():
             return True
-        meeting = Meeting(self._survey, first, second)
-        if meeting.is_impossible():
+        system = DependenceSystem(self._info, first, second)
+        if system.is_impossible():
             return False
         for (control, side), (other, other_side) in zip(paths[first], paths[second], strict=False):
             if control is not other:
                 break
             if side != other_side:
                 return False
-            if not isinstance(control, If) and not (isinstance(control, For) and meeting.has_the_same([control.index])):
+            if not isinstance(control, If) and not (isinstance(control, For) and system.has_the_same([control.index])):
                 return True
         return first is not second and not may_follow
 
@@ -111,32 +109,34 @@ class Collisions:
 
     def _are_apart(self, a: Instr, b: Instr) -> bool:
         """As `2 * i` and `2 * i + 1` are, in any threads."""
-        pairs = zip(*(map(self._survey.remainder, indices(access)) for access in (a, b)), strict=True)
+        pairs = zip(*(map(self._info.remainder, indices(access)) for access in (a, b)), strict=True)
         return any((r - s) % math.gcd(m, n) if m or n else r != s for (r, m), (s, n) in pairs)
 
     def _prove_the_same(self, id: Id, a: Instr, b: Instr, is_shared: Callable[[Value], bool] | None = None) -> bool:
-        return self._can_afford_a_meeting() and Meeting(self._survey, a, b, is_shared).has_the_same(self._positions(id))
+        return self._may_solve_another() and DependenceSystem(self._info, a, b, is_shared).has_the_same(
+            self._positions(id)
+        )
 
-    def _can_afford_a_meeting(self) -> bool:
-        self._meetings += 1
-        return self._meetings <= _MAX_MEETINGS
+    def _may_solve_another(self) -> bool:
+        self._systems += 1
+        return self._systems <= _MAX_SYSTEMS
 
     def _shared_in_a_phase(self, a: Instr, b: Instr) -> Callable[[Value], bool]:
         """Two threads of one workgroup agree on a uniform value, unless it is from different iterations of a loop."""
-        survey, in_step = self._survey, self._loops_in_step(a, b)
+        info, in_step = self._info, self._loops_in_step(a, b)
 
         def is_shared(value: Value) -> bool:
             if isinstance(value, Position):
                 return value.id is Id.GROUP
-            if survey.is_common(value):
+            if info.is_common(value):
                 return True
-            loops = (control for control, _ in survey.paths[value] if not isinstance(control, If))
+            loops = (control for control, _ in info.paths[value] if not isinstance(control, If))
             return value not in self._divergence and in_step.issuperset(loops)
 
         return is_shared
 
     def _loops_in_step(self, a: Instr, b: Instr) -> set[Statement]:
-        first, second = ([*(control for control, _ in self._survey.paths[each]), each] for each in (a, b))
+        first, second = ([*(control for control, _ in self._info.paths[each]), each] for each in (a, b))
         loops: set[Statement] = set()
         for (control, inner), (other, other_inner) in zip(*map(itertools.pairwise, (first, second)), strict=False):
             if control is not other:

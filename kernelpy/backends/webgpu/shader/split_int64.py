@@ -5,7 +5,7 @@ The compiler widens a Python integer that may not fit 32 bits, so a kernel that 
 
 from __future__ import annotations
 
-from kernelpy.backends.webgpu.shader.pair_arithmetic import Pair, PairArithmetic
+from kernelpy.backends.webgpu.shader.int64_arithmetic import Int64Arithmetic, Pair
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
     Break,
@@ -22,15 +22,14 @@ from kernelpy.ir.nodes import (
     Space,
     Value,
     fixed_buffer,
-    operands,
-    walk,
 )
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import operands, walk
 from kernelpy.ir.types import DType, f64, i64, u32, u64
 
 
-def needs_only_pairs(program: Program) -> bool:
+def can_split_int64(program: Program) -> bool:
     """Whether it has 64-bit integers, and all are its own variables: no argument, atomic or f64 is among them."""
     values = [value for each in walk(program.body) for value in (each, *operands(each)) if isinstance(value, Value)]
     wide = [value for value in values if value.dtype in (i64, u64, f64)]
@@ -42,19 +41,19 @@ def _can_be_split(value: Value) -> bool:
     return not (value.dtype is f64 or is_atomic or isinstance(value, Param | Position))
 
 
-def to_pairs(program: Program) -> Program:
-    """Takes what `to_words` gives."""
-    return _ToPairs(program).run()
+def split_int64(program: Program) -> Program:
+    """Takes what `legalise_types` gives."""
+    return _SplitInt64(program).run()
 
 
 def _is_long(dtype: DType) -> bool:
     return dtype is i64 or dtype is u64
 
 
-class _ToPairs(Rewriter):
+class _SplitInt64(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self.arithmetic = PairArithmetic(self.b)
+        self.arithmetic = Int64Arithmetic(self.b)
         self.pairs: dict[Value, Pair] = {}
         self.halves: dict[Cell | Buffer, list[Cell | Buffer]] = {}
 

@@ -15,15 +15,15 @@ from kernelpy.ir.types import DType, bool_, i32, integer, u32, u64
 _MAY_OVERFLOW = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.NOT, ops.SHL_WRAPPING, ops.CAST, ops.BITCAST)
 
 
-def to_words(program: Program, shuffle_width: int) -> Program:
-    return _ToWords(program, shuffle_width).run()
+def legalise_types(program: Program, shuffle_width: int) -> Program:
+    return _LegaliseTypes(program, shuffle_width).run()
 
 
 def _held_as(dtype: DType) -> DType:
     return dtype if dtype.bits >= 32 or dtype.kind in "bV" else i32 if dtype.kind == "i" else u32
 
 
-class _ToWords(Rewriter):
+class _LegaliseTypes(Rewriter):
     def __init__(self, program: Program, shuffle_width: int) -> None:
         super().__init__(program)
         self.shuffle_width = shuffle_width

@@ -24,7 +24,7 @@ class Pair(NamedTuple):
         return Pair(const(u32, number & u32.max), const(u32, number >> 32 & u32.max))
 
 
-class PairArithmetic:
+class Int64Arithmetic:
     def __init__(self, b: Builder) -> None:
         self.b = b
 

@@ -16,7 +16,7 @@ from kernelpy.ir.types import DType, bool_, f16, f32, f64
 _FAST = "reassoc contract afn arcp nsz "  # not nnan or ninf, which would make a NaN poison
 
 # For signed, unsigned and float operands. A leading `@` marks an intrinsic.
-_SPELLINGS: dict[Op, tuple[str, str, str]] = {
+_OPCODES: dict[Op, tuple[str, str, str]] = {
     ops.ADD: ("add", "add", "fadd"),
     ops.SUB: ("sub", "sub", "fsub"),
     ops.MUL: ("mul", "mul", "fmul"),
@@ -51,16 +51,16 @@ _SPELLINGS: dict[Op, tuple[str, str, str]] = {
 }
 
 
-def _spelling(op: Op, dtype: DType) -> str:
-    return _SPELLINGS.get(op, ("", "", ""))[2 if dtype.is_float else dtype.kind != "i"]
+def _opcode(op: Op, dtype: DType) -> str:
+    return _OPCODES.get(op, ("", "", ""))[2 if dtype.is_float else dtype.kind != "i"]
 
 
-def spells(machine: Machine, op: Op, operand: DType, result: DType, fast: bool) -> bool:
+def is_legal(machine: Machine, op: Op, operand: DType, result: DType, fast: bool) -> bool:
     if op is ops.CAST:
         return is_plain_cast(operand, result) or (machine.converts_f16 and {operand, result} == {f16, f32})
     if op in ops.ATOMICS:
         return operand.is_integer
-    return op is ops.TO_INTEGER or bool(_spelling(op, operand))
+    return op is ops.TO_INTEGER or bool(_opcode(op, operand))
 
 
 def element(dtype: DType) -> str:
@@ -80,7 +80,7 @@ def constant(value: Const) -> Operand:
     return type.constant(value.scalar.view(value.dtype.signed.dtype))
 
 
-def spell(f: Function, op: Op, args: Sequence[Operand], operand: DType, result: DType, fast: bool = False) -> Operand:
+def emit_op(f: Function, op: Op, args: Sequence[Operand], operand: DType, result: DType, fast: bool = False) -> Operand:
     """Nothing here yields poison, which would spread from a lane that is switched off to the masks."""
     x = args[0]
     if op is ops.SELECT:
@@ -91,7 +91,7 @@ def spell(f: Function, op: Op, args: Sequence[Operand], operand: DType, result: 
         return _cast(f, x, operand, result)
     if op is ops.TO_INTEGER:
         return _to_integer(f, x, result)
-    text, flags = _spelling(op, operand), _FAST if fast and result.is_float else ""
+    text, flags = _opcode(op, operand), _FAST if fast and result.is_float else ""
     if op in (ops.CLZ, ops.CTZ):
         return f.intrinsic(text[1:], x, I1.constant("false"))
     if text.startswith("@"):

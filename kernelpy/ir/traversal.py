@@ -1,0 +1,46 @@
+"""Walks over the statements of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kernelpy.ir.nodes import Block, Break, For, If, Instr, Statement, Value
+
+
+def blocks(statement: Statement) -> tuple[Block, ...]:
+    if isinstance(statement, Instr | Break):
+        return ()
+    return (statement.then, statement.otherwise) if isinstance(statement, If) else (statement.body,)
+
+
+def operands(statement: Statement) -> tuple[Value, ...]:
+    if isinstance(statement, Instr):
+        return statement.args
+    if isinstance(statement, If):
+        return (statement.condition,)
+    return (statement.start, statement.stop, statement.step) if isinstance(statement, For) else ()
+
+
+def walk(block: Block) -> Iterator[Statement]:
+    """Every statement in `block`, at any depth, in program order."""
+    pending = block[::-1]
+    while pending:
+        statement = pending.pop()
+        yield statement
+        if type(statement) is not Instr:
+            for inner in reversed(blocks(statement)):
+                pending.extend(reversed(inner))
+
+
+def all_blocks(body: Block) -> list[Block]:
+    return [body, *(inner for statement in walk(body) for inner in blocks(statement))]
+
+
+def instructions(block: Block) -> Iterator[Instr]:
+    return (statement for statement in walk(block) if isinstance(statement, Instr))
+
+
+def always_breaks(block: Block) -> bool:
+    """Whether no thread reaches the end of `block`."""
+    last = block[-1] if block else None
+    return isinstance(last, Break) or (isinstance(last, If) and all(map(always_breaks, blocks(last))))
