@@ -51,7 +51,7 @@ class Dependences:
             return set()
         # Of the accesses to one element in one block and one phase, the first stands for all.
         firsts: dict[Hashable, Instr] = {}
-        first = {a: firsts.setdefault((indices(a), self._info.paths[a], self._phases.openers(a)), a) for a in accesses}
+        first = {a: firsts.setdefault((a.indices, self._info.paths[a], self._phases.openers(a)), a) for a in accesses}
         if len(firsts) > _MAX_ACCESSES:
             return set(some)
         cleared = {a for a in dict.fromkeys(first[access] for access in some) if not self._may_race(a, a)}
@@ -104,12 +104,14 @@ class Dependences:
 
     def _are_indexed_by(self, id: Id, accesses: Sequence[Instr]) -> bool:
         """The usual case, as in `out[i, j]`, needs no algebra."""
-        alike = {column[0] for column in zip(*map(indices, accesses), strict=True) if len(set(column)) == 1}
+        alike = {
+            column[0] for column in zip(*(access.indices for access in accesses), strict=True) if len(set(column)) == 1
+        }
         return not any(map(alike.isdisjoint, zip(self._positions(id), self._positions(Id.GLOBAL), strict=True)))
 
     def _are_apart(self, a: Instr, b: Instr) -> bool:
         """As `2 * i` and `2 * i + 1` are, in any threads."""
-        pairs = zip(*(map(self._info.remainder, indices(access)) for access in (a, b)), strict=True)
+        pairs = zip(*(map(self._info.remainder, access.indices) for access in (a, b)), strict=True)
         return any((r - s) % math.gcd(m, n) if m or n else r != s for (r, m), (s, n) in pairs)
 
     def _prove_the_same(self, id: Id, a: Instr, b: Instr, is_shared: Callable[[Value], bool] | None = None) -> bool:
@@ -156,10 +158,6 @@ class Dependences:
         return within_workgroup(self._program)
 
 
-def indices(access: Instr) -> tuple[Value, ...]:
-    return access.args[: len(access.buffer.shape)]
-
-
 def differ_in_a_constant(a: Instr, b: Instr) -> bool:
-    pairs = zip(indices(a), indices(b), strict=True)
+    pairs = zip(a.indices, b.indices, strict=True)
     return any(isinstance(x, Const) and isinstance(y, Const) and x.value != y.value for x, y in pairs)

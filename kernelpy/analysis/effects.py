@@ -17,6 +17,8 @@ from kernelpy.ir.nodes import (
     Instr,
     Loop,
     Native,
+    Param,
+    Program,
     Space,
     Statement,
     Value,
@@ -38,6 +40,10 @@ def buffers(block: Block, space: Space, *effects: Effect) -> list[Buffer]:
 
 def written_arrays(block: Block) -> list[Buffer]:
     return buffers(block, Space.GLOBAL, Effect.STORE, Effect.ATOMIC)
+
+
+def read_only_arrays(program: Program) -> set[Buffer]:
+    return set(program.arrays) - set(written_arrays(program.body))
 
 
 def spans_a_barrier(block: Block, buffer: Buffer) -> bool:
@@ -62,6 +68,10 @@ def written_cells(block: Block) -> set[Cell]:
 
 def use_counts(block: Block) -> Counter[Value]:
     return Counter(value for statement in walk(block) for value in operands(statement))
+
+
+def params_used(block: Block) -> list[Param]:
+    return [value for value in use_counts(block) if isinstance(value, Param)]
 
 
 def reference_counts(block: Block) -> Counter[Value | Cell]:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from kernelpy.analysis import symbolic
 from kernelpy.analysis.effects import written_cells
-from kernelpy.analysis.intervals import Interval, hull, product, result_interval
+from kernelpy.analysis.intervals import Interval, hull, implied_gaps, product, result_interval
 from kernelpy.analysis.loop_bounds import loop_bound
 from kernelpy.analysis.scoped import ScopedDict
 from kernelpy.analysis.symbolic import Term, add, floor_divide, high, low, maximum, minimum, negate
@@ -202,22 +202,15 @@ class IntegerBounds(ABC):
                 self._assume_comparison(op, *args, holds=holds)
 
     def _assume_comparison(self, op: ops.Op, a: Value, b: Value, *, holds: bool) -> None:
-        if op in (ops.LT, ops.LE):
-            gap = int((op is ops.LT) == holds)
-            self._assume_gap(*((a, b) if holds else (b, a)), gap)
-        elif op is (ops.EQ if holds else ops.NE):
-            self._assume_gap(a, b, 0)
-            self._assume_gap(b, a, 0)
-        elif op is ops.IN_RANGE and holds:
+        for x, y, gap in implied_gaps(op, a, b, holds):
+            least, most = self.interval(x).low, self.interval(y).high
+            self.narrow(x, None, add(most, gap))
+            self.narrow(y, add(least, -gap), None)
+        if op is ops.IN_RANGE and holds:
             length = self.interval(b).high
             self.narrow(a, 0, add(length, -1))
             if isinstance(a, Instr) and a.op is ops.WRAP:
                 self.narrow(a.args[0], negate(length), add(length, -1))
-
-    def _assume_gap(self, smaller: Value, larger: Value, gap: int) -> None:
-        least, most = self.interval(smaller).low, self.interval(larger).high
-        self.narrow(smaller, None, add(most, -gap))
-        self.narrow(larger, add(least, gap), None)
 
     # Control flow
 

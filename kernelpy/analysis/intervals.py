@@ -9,6 +9,7 @@ from typing import NamedTuple
 from kernelpy.analysis import symbolic
 from kernelpy.analysis.symbolic import BEYOND, Term, add, floor_divide, high, low, maximum, minimum, multiply, negate
 from kernelpy.ir import ops
+from kernelpy.ir.nodes import Value
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType
 
@@ -51,6 +52,14 @@ def result_interval(op: Op, operands: Sequence[Interval], bits: int) -> Interval
     if op is ops.QUOT:
         return _floor_quotient(*operands) if all(x.is_natural for x in operands) else None
     return _compact(*_RULES[op](*operands)) if op in _RULES else None
+
+
+def implied_gaps(op: Op, a: Value, b: Value, holds: bool) -> list[tuple[Value, Value, int]]:
+    """What the outcome of a comparison shows. Each `(x, y, gap)` says that `x - y <= gap`."""
+    if op in (ops.LT, ops.LE):
+        gap = -1 if (op is ops.LT) == holds else 0
+        return [(a, b, gap) if holds else (b, a, gap)]
+    return [(a, b, 0), (b, a, 0)] if op is (ops.EQ if holds else ops.NE) else []
 
 
 def _compact(least: Term, most: Term) -> Interval:

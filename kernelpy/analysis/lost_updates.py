@@ -10,8 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass, replace
 
-from kernelpy.analysis.dependences import indices
-from kernelpy.analysis.effects import exited_regions, written_arrays
+from kernelpy.analysis.effects import exited_regions, read_only_arrays
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder, fold
@@ -84,12 +83,12 @@ def _uncast(value: Value) -> Value:
 
 def find_lost_updates(program: Program) -> list[LostUpdate]:
     found: dict[Hashable, LostUpdate] = {}
-    constant_arrays = set(program.arrays) - set(written_arrays(program.body))
+    constant_arrays = read_only_arrays(program)
     for load, store, conditions, loops in _reads_then_stores(program.body, {}, (), ()):
         for axis, distance in _partners(program, store):
             made: dict[Hashable, Value] = {}
             pair = [_thread(axis, steps, loops, made, constant_arrays) for steps in (0, distance)]
-            first, second = ([thread.of(index) for index in indices(store)] for thread in pair)
+            first, second = ([thread.of(index) for index in store.indices] for thread in pair)
             if first != second or None in first:
                 continue
             left = [(thread.of(condition), holds) for thread in pair for condition, holds in conditions]
@@ -108,7 +107,7 @@ def _reads_then_stores(
     for statement in block:
         if isinstance(statement, Instr):
             if statement.op in (ops.LOAD, ops.STORE) and statement.buffer.space is not Space.LOCAL:
-                element = statement.buffer, indices(statement)
+                element = statement.buffer, statement.indices
                 if statement.op is ops.LOAD:
                     loads[element] = statement
                 elif element in loads and not statement.shape:
@@ -129,7 +128,7 @@ def _reads_then_stores(
 
 def _partners(program: Program, store: Instr) -> Iterator[tuple[int, int]]:
     """The neighbour, the first thread of the next workgroup, and those that an index such as `i % 4` points to."""
-    remainders = (index for index in indices(store) if isinstance(index, Instr) and index.op in (ops.MOD, ops.AND))
+    remainders = (index for index in store.indices if isinstance(index, Instr) and index.op in (ops.MOD, ops.AND))
     periods = [x.args[1].value + (x.op is ops.AND) for x in remainders if isinstance(x.args[1], Const)]
     for axis, size in enumerate(program.workgroup or (1,) * len(program.grid)):
         for distance in sorted({1, size, *periods}):

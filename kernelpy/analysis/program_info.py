@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelpy.analysis.effects import written_arrays
+from kernelpy.analysis.effects import read_only_arrays
 from kernelpy.analysis.ranges import Ranges
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Break, Cell, Const, For, If, Instr, Param, Program, Statement, Value
@@ -38,7 +38,7 @@ class ProgramInfo:
         self._intervals: dict[Value, tuple[int, int]] = {}
         self._remainders: dict[Value, tuple[int, int]] = {}
         self._common: set[Value] = set()
-        self._constant_arrays = set(program.arrays) - set(written_arrays(program.body))
+        self._constant_arrays = read_only_arrays(program)
         self._ranges = Ranges(program)
         self._block(program.body, (), None)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kernelpy.analysis.intervals import Interval, result_interval
+from kernelpy.analysis.intervals import Interval, implied_gaps, result_interval
 from kernelpy.analysis.scoped import ScopedDict
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const, For, Instr, Param, Position, Program, Value
@@ -109,13 +109,9 @@ class Ranges:
         return self._offsets.get(value) or (value, 0)
 
     def _assume_comparison(self, op: ops.Op, a: Value, b: Value, *, holds: bool) -> None:
-        if op in (ops.LT, ops.LE):
-            gap = -1 if op is ops.LT else 0
-            self._assume_gap(*((a, b, gap) if holds else (b, a, -gap - 1)))
-        elif op is (ops.EQ if holds else ops.NE):
-            self._assume_gap(a, b, 0)
-            self._assume_gap(b, a, 0)
-        elif op in (ops.EQ, ops.NE):
+        for gap in implied_gaps(op, a, b, holds):
+            self._assume_gap(*gap)
+        if op is (ops.NE if holds else ops.EQ):
             for low, high in ((a, b), (b, a)):
                 if self.at_most(low, high, 0):
                     self._assume_gap(low, high, -1)

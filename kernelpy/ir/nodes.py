@@ -28,7 +28,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from kernelpy.errors import CompileError, Location
-from kernelpy.ir.ops import Op, Rule
+from kernelpy.ir.ops import ADD, SUB, Op, Rule
 from kernelpy.ir.types import ArrayType, DType
 
 Shape = tuple[int, ...]  # rows and columns, or nothing
@@ -158,6 +158,11 @@ class Instr(Value):
         return self.target
 
     @property
+    def indices(self) -> tuple[Value, ...]:
+        """The operands of a memory access that pick the element."""
+        return self.args[: len(self.buffer.shape)]
+
+    @property
     def message(self) -> Message:
         assert isinstance(self.target, Message)
         return self.target
@@ -258,6 +263,13 @@ def _const_from_bytes(dtype: DType, data: bytes) -> Const:
 
 def is_const(value: Value, number: float) -> bool:
     return isinstance(value, Const) and value.value == number
+
+
+def base_and_offset(index: Value) -> tuple[Value, int]:
+    """Splits `i + 3` into `(i, 3)`."""
+    if isinstance(index, Instr) and index.op in (ADD, SUB) and isinstance(step := index.args[1], Const):
+        return index.args[0], step.value if index.op is ADD else -step.value
+    return index, 0
 
 
 def constants(values: Sequence[Value]) -> tuple[Any, ...]:

@@ -1,10 +1,13 @@
-"""Walks over the statements of a program."""
+"""Walks over the statements of a program, and over graphs that are built from them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
 
-from kernelpy.ir.nodes import Block, Break, For, If, Instr, Statement, Value
+from kernelpy.ir.nodes import Block, Break, For, If, Instr, Loop, Statement, Value
+
+T = TypeVar("T")
 
 
 def blocks(statement: Statement) -> tuple[Block, ...]:
@@ -38,6 +41,21 @@ def all_blocks(body: Block) -> list[Block]:
 
 def instructions(block: Block) -> Iterator[Instr]:
     return (statement for statement in walk(block) if isinstance(statement, Instr))
+
+
+def loops(block: Block) -> list[For | Loop]:
+    return [statement for statement in walk(block) if isinstance(statement, For | Loop)]
+
+
+def reachable(starts: Iterable[T], edges: Mapping[T, Iterable[T]]) -> set[T]:
+    pending = list(starts)
+    reached = set(pending)
+    while pending:
+        for node in edges.get(pending.pop(), ()):
+            if node not in reached:
+                reached.add(node)
+                pending.append(node)
+    return reached
 
 
 def always_breaks(block: Block) -> bool:

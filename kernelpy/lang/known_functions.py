@@ -22,7 +22,7 @@ from kernelpy.lang.costly_calls import check_call
 from kernelpy.lang.intrinsics import linear_algebra, maths
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.missing_functions import SAME_NAME, name_of, way_out
-from kernelpy.lang.operators import ORDERINGS, PYTHON_OPERATORS, UNARY, binary, compare, is_traced
+from kernelpy.lang.operators import NUMPY_OPERATORS, ORDERINGS, PYTHON_OPERATORS, UNARY, binary, compare, is_traced
 from kernelpy.lang.structs import is_struct, makes_struct
 from kernelpy.lang.tracer import current
 from kernelpy.lang.vectors import Compound, Vector, componentwise, each, product
@@ -64,20 +64,6 @@ def _logical(op: ops.Op, a: Any, b: Any) -> Any:
     return binary(op, maths.to_bool(a), maths.to_bool(b))
 
 
-_NUMPY_OPERATORS = {
-    np.add: ops.ADD,
-    np.subtract: ops.SUB,
-    np.multiply: ops.MUL,
-    np.divide: ops.DIV,
-    np.floor_divide: ops.FLOORDIV,
-    np.remainder: ops.MOD,
-    np.power: ops.POW,
-    np.left_shift: ops.SHL,
-    np.right_shift: ops.SHR,
-    np.bitwise_and: ops.AND,
-    np.bitwise_or: ops.OR,
-    np.bitwise_xor: ops.XOR,
-}
 _NUMPY_ORDERINGS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
 _MEANINGS: dict[Any, Function] = {
@@ -89,7 +75,7 @@ _MEANINGS: dict[Any, Function] = {
     },
     **{getattr(builtins, name): getattr(maths, name) for name in ("abs", "min", "max", "pow", "divmod")},
     **{function: partial(binary, op) for op, function in PYTHON_OPERATORS.items()},
-    **{function: partial(binary, op) for function, op in _NUMPY_OPERATORS.items()},
+    **{function: partial(binary, op) for op, function in NUMPY_OPERATORS.items()},
     **{function: partial(compare, kind) for kind, function in ORDERINGS.items()},
     **{function: partial(compare, kind) for kind, function in zip(ORDERINGS, _NUMPY_ORDERINGS, strict=True)},
     int: maths.to_int,

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
+
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
@@ -22,34 +24,23 @@ from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, descri
 from kernelpy.lang.tracer import current
 from kernelpy.lang.vectors import Compound, componentwise, each
 
-BINARY: dict[type[ast.operator], Op] = {
-    ast.Add: ops.ADD,
-    ast.Sub: ops.SUB,
-    ast.Mult: ops.MUL,
-    ast.Div: ops.DIV,
-    ast.FloorDiv: ops.FLOORDIV,
-    ast.Mod: ops.MOD,
-    ast.Pow: ops.POW,
-    ast.LShift: ops.SHL,
-    ast.RShift: ops.SHR,
-    ast.BitAnd: ops.AND,
-    ast.BitOr: ops.OR,
-    ast.BitXor: ops.XOR,
-}
-PYTHON_OPERATORS: dict[Op, Callable[[Any, Any], Any]] = {
-    ops.ADD: operator.add,
-    ops.SUB: operator.sub,
-    ops.MUL: operator.mul,
-    ops.DIV: operator.truediv,
-    ops.FLOORDIV: operator.floordiv,
-    ops.MOD: operator.mod,
-    ops.POW: operator.pow,
-    ops.SHL: operator.lshift,
-    ops.SHR: operator.rshift,
-    ops.AND: operator.and_,
-    ops.OR: operator.or_,
-    ops.XOR: operator.xor,
-}
+_OPERATORS: list[tuple[type[ast.operator], Op, Callable[[Any, Any], Any], np.ufunc]] = [
+    (ast.Add, ops.ADD, operator.add, np.add),
+    (ast.Sub, ops.SUB, operator.sub, np.subtract),
+    (ast.Mult, ops.MUL, operator.mul, np.multiply),
+    (ast.Div, ops.DIV, operator.truediv, np.divide),
+    (ast.FloorDiv, ops.FLOORDIV, operator.floordiv, np.floor_divide),
+    (ast.Mod, ops.MOD, operator.mod, np.remainder),
+    (ast.Pow, ops.POW, operator.pow, np.power),
+    (ast.LShift, ops.SHL, operator.lshift, np.left_shift),
+    (ast.RShift, ops.SHR, operator.rshift, np.right_shift),
+    (ast.BitAnd, ops.AND, operator.and_, np.bitwise_and),
+    (ast.BitOr, ops.OR, operator.or_, np.bitwise_or),
+    (ast.BitXor, ops.XOR, operator.xor, np.bitwise_xor),
+]
+BINARY = {node: op for node, op, _, _ in _OPERATORS}
+PYTHON_OPERATORS = {op: function for _, op, function, _ in _OPERATORS}
+NUMPY_OPERATORS = {op: ufunc for _, op, _, ufunc in _OPERATORS}
 UNARY: dict[type[ast.unaryop], Callable[[Any], Any]] = {
     ast.USub: componentwise(lambda x: -as_number(x)),
     ast.UAdd: componentwise(lambda x: +as_number(x)),

@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -18,9 +18,7 @@ from kernelpy.errors import CompileError
 from kernelpy.ir.types import DType, as_dtype, fixed
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.scalars import Scalar, as_number, cast, convert, describe, is_number, unify
-from kernelpy.lang.tracer import current, intrinsic, is_tracing
-
-F = TypeVar("F", bound=Callable[..., Any])
+from kernelpy.lang.tracer import F, current, intrinsic, is_tracing
 
 _NAMES = "xyzw"
 _BY_SHAPE: dict[tuple[int, ...], type[Compound]] = {}

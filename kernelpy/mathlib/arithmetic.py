@@ -6,7 +6,7 @@ import math
 
 from kernelpy.lang.intrinsics.maths import bitcast, fmod, where
 from kernelpy.mathlib import primitives
-from kernelpy.mathlib.floats import FRACTION_BITS
+from kernelpy.mathlib.floats import FRACTION_BITS, bits_of
 from kernelpy.mathlib.primitives import Num, quot, shl_wrapping, shr_wrapping
 
 
@@ -58,12 +58,12 @@ def abs_(x: Num) -> Num:
 
 def min_(a: Num, b: Num) -> Num:
     # Equal floats differ at most in the sign of zero.
-    tie = bitcast(_bits(a) | _bits(b), a.dtype)
+    tie = bitcast(bits_of(a) | bits_of(b), a.dtype)
     return where(a == b, tie, where((a < b) | math.isnan(a), a, b))
 
 
 def max_(a: Num, b: Num) -> Num:
-    tie = bitcast(_bits(a) & _bits(b), a.dtype)
+    tie = bitcast(bits_of(a) & bits_of(b), a.dtype)
     return where(a == b, tie, where((b < a) | math.isnan(a), a, b))
 
 
@@ -78,12 +78,12 @@ def trunc(x: Num) -> Num:
 
 
 def copysign(x: Num, sign: Num) -> Num:
-    return bitcast(_magnitude_bits(x) | (_bits(sign) & (1 << (x.dtype.bits - 1))), x.dtype)
+    return bitcast(_magnitude_bits(x) | (bits_of(sign) & (1 << (x.dtype.bits - 1))), x.dtype)
 
 
 def isnan(x: Num) -> Num:
     """By bits, since a driver may assume that `x == x`."""
-    return _magnitude_bits(x) > _bits(x.dtype(math.inf))
+    return _magnitude_bits(x) > bits_of(x.dtype(math.inf))
 
 
 def wrap(index: Num, length: Num) -> Num:
@@ -98,9 +98,5 @@ def fence(x: Num) -> Num:
     return x
 
 
-def _bits(x: Num) -> Num:
-    return bitcast(x, x.dtype.unsigned)
-
-
 def _magnitude_bits(x: Num) -> Num:
-    return _bits(x) & x.dtype.signed.max
+    return bits_of(x) & x.dtype.signed.max

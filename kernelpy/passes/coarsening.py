@@ -14,25 +14,10 @@ from dataclasses import dataclass, replace
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import (
-    Buffer,
-    Cell,
-    Const,
-    For,
-    Id,
-    Instr,
-    Loop,
-    Param,
-    Position,
-    Program,
-    Space,
-    Value,
-    const,
-    position,
-)
+from kernelpy.ir.nodes import Buffer, Cell, Const, Id, Instr, Param, Position, Program, Space, Value, const, position
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.traversal import instructions, walk
+from kernelpy.ir.traversal import instructions, loops
 from kernelpy.ir.types import PACK_BYTES, Layout, bool_, i32, pack
 
 _MAX_MERGED_COST = 2000  # beyond this a kernel is bound by arithmetic, and copies only cost compile time
@@ -42,7 +27,7 @@ Row = tuple[Buffer, tuple[Value, ...]]  # an array, and the indices before the l
 
 
 def coarsen_threads(program: Program) -> Program:
-    if program.workgroup is not None or any(isinstance(s, For | Loop) for s in walk(program.body)):
+    if program.workgroup is not None or loops(program.body):
         return program
     lane_id = position(Id.GLOBAL, len(program.grid) - 1, program.grid[0].dtype, None)
     in_line, common = _in_line_accesses(program, lane_id)

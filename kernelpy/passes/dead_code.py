@@ -8,7 +8,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Break, Buffer, For, Instr, Loop, Program, Space, Statement
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.traversal import blocks, operands, walk
+from kernelpy.ir.traversal import blocks, operands, reachable, walk
 from kernelpy.ir.types import void
 
 _REMOVABLE = (Effect.NONE, Effect.CELL, Effect.LOAD)
@@ -72,17 +72,10 @@ def _needs(body: Block) -> Needs:
 
 
 def _keeping(program: Program, roots: list[Statement], needs: Needs) -> Program:
-    pending: list[object] = [*roots]
-    live = set(pending)
-    while pending:
-        for needed in needs[pending.pop()]:
-            if needed not in live:
-                live.add(needed)
-                pending.append(needed)
-    return _Sweep(program, live).run()
+    return _KeepLive(program, reachable(roots, needs)).run()
 
 
-class _Sweep(Rewriter):
+class _KeepLive(Rewriter):
     def __init__(self, program: Program, live: set[object]) -> None:
         super().__init__(program)
         self.live = live

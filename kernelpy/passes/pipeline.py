@@ -13,14 +13,13 @@ from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.expand import expand
 from kernelpy.passes.faults import contain_faults
 from kernelpy.passes.fence_abs import fence_abs
-from kernelpy.passes.if_conversion import if_convert
 from kernelpy.passes.jumps import remove_scopes
 from kernelpy.passes.linear_grid import linearise_grid
 from kernelpy.passes.normalise_loops import normalise_loops
 from kernelpy.passes.offsets import flatten_indices
 from kernelpy.passes.python_floats import fix_float_widths
 from kernelpy.passes.python_integers import fix_integer_widths
-from kernelpy.passes.simplify import simplify
+from kernelpy.passes.simplify import clean_up, simplify
 from kernelpy.passes.target import Library, Target
 from kernelpy.passes.tiles.fusion import fuse_tiles
 from kernelpy.passes.tiles.products import to_elements
@@ -40,11 +39,11 @@ def optimise(program: Program) -> Program:
     program = remove_scopes(program)
     if has_tiles(program):
         check_tiles(program)
-        return fuse_tiles(_tidy(program))
+        return fuse_tiles(clean_up(program))
     if program.workgroup is not None:
         check_collectives(program)
-        program = unroll_barrier_loops(_tidy(program))
-    return _tidy(program)
+        program = unroll_barrier_loops(clean_up(program))
+    return clean_up(program)
 
 
 def interpretable(program: Program) -> Program:
@@ -55,11 +54,11 @@ def interpretable(program: Program) -> Program:
 def lower(program: Program, target: Target, library: Library) -> Program:
     """Takes an optimised program to one that `target` can print statement by statement."""
     if has_tiles(program):
-        program = _tidy(target.lower_tiles(program))
+        program = clean_up(target.lower_tiles(program))
     program = lower_collectives(program, target.shuffle_width) if not program.is_lockstep else program
     if target.is_gpu:
         program = vectorise_accesses(simplify(coarsen_threads(program)), target.mixes_access_widths)
-    program = _tidy(expand(lower_atomics(program, target), target, library))
+    program = clean_up(expand(lower_atomics(program, target), target, library))
     program = flatten_indices(normalise_loops(program))
     program = contain_faults(program, target)
     if target.is_gpu and not program.hardware_threads:
@@ -69,7 +68,3 @@ def lower(program: Program, target: Target, library: Library) -> Program:
         program = fence_abs(program)
     verify(program)
     return program
-
-
-def _tidy(program: Program) -> Program:
-    return remove_dead_code(simplify(if_convert(program)))

@@ -11,7 +11,7 @@ from collections import defaultdict
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Cell, Const, Instr, Param, Program, Value, const
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.traversal import instructions
+from kernelpy.ir.traversal import instructions, reachable
 from kernelpy.ir.types import DType, f32, f64, python_float
 
 
@@ -36,12 +36,7 @@ def _wanted_in_double(program: Program) -> set[Value | Cell]:
             sources[instr] += [instr.cell] if instr.op is ops.READ else instr.args
         elif instr.op is ops.CAST and instr.dtype is f64 and instr.args[0].dtype is python_float:
             pending += instr.args
-    found = set(pending)
-    while pending:
-        new = set(sources[pending.pop()]) - found
-        found |= new
-        pending += new
-    return found
+    return reachable(pending, sources)
 
 
 class _FixWidths(Rewriter):

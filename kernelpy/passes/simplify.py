@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from kernelpy.analysis.effects import trip_count, written_arrays, written_cells
+from kernelpy.analysis.effects import read_only_arrays, trip_count, written_cells
 from kernelpy.analysis.ranges import Ranges
 from kernelpy.analysis.scoped import ScopedDict
 from kernelpy.ir import ops
@@ -35,6 +35,8 @@ from kernelpy.ir.ops import Effect, Op, Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import always_breaks
 from kernelpy.ir.types import DType, bool_, void
+from kernelpy.passes.dead_code import remove_dead_code
+from kernelpy.passes.if_conversion import if_convert
 from kernelpy.passes.peephole import rewrite
 
 _NOTHING = Value(void)
@@ -44,11 +46,16 @@ def simplify(program: Program) -> Program:
     return _Simplify(program).run()
 
 
+def clean_up(program: Program) -> Program:
+    """The three passes that follow most others."""
+    return remove_dead_code(simplify(if_convert(program)))
+
+
 class _SimplifyingBuilder(Builder):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self.checked = program.checked
-        self.constant_arrays = set(program.arrays) - set(written_arrays(program.body))
+        self.constant_arrays = read_only_arrays(program)
         self.ranges = Ranges(program)
         self.computed: ScopedDict[Hashable, Value] = ScopedDict()
         self.contents: ScopedDict[Cell, Value] = ScopedDict()

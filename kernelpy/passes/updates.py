@@ -14,7 +14,7 @@ import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from kernelpy.analysis.dependences import Dependences, differ_in_a_constant, indices
+from kernelpy.analysis.dependences import Dependences, differ_in_a_constant
 from kernelpy.analysis.effects import use_counts
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
@@ -24,11 +24,9 @@ from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import bool_, f32
 from kernelpy.ir.updates import AtomicUpdate, atomic_update
-from kernelpy.passes.dead_code import remove_dead_code
-from kernelpy.passes.if_conversion import if_convert
 from kernelpy.passes.jumps import remove_scopes
 from kernelpy.passes.python_floats import fix_float_widths
-from kernelpy.passes.simplify import simplify
+from kernelpy.passes.simplify import clean_up
 from kernelpy.passes.unroll import unroll_barrier_loops
 
 _ATOMICS = {
@@ -55,7 +53,7 @@ def store_private_updates(program: Program) -> None:
     updates = _find(program)
     contended = _contended(program, updates) if updates else set()
     for store in (update.store for update in updates if update not in contended):
-        store.op, store.args = ops.STORE, (*indices(store), store.args[-1])
+        store.op, store.args = ops.STORE, (*store.indices, store.args[-1])
 
 
 def make_updates_atomic(program: Program) -> Program:
@@ -95,9 +93,9 @@ def _contended(program: Program, updates: list[_Update]) -> set[_Update]:
     places = {update.store: op for update, op in probes.items()}
     places |= {update.load: op for update, op in probes.items() if update.has_barrier_between}
     probed = _Probe(replace(program, checked=True), places).run()
-    probed = _tidy(remove_scopes(fix_float_widths(probed)))
+    probed = clean_up(remove_scopes(fix_float_widths(probed)))
     if program.workgroup:
-        probed = _tidy(unroll_barrier_loops(probed))
+        probed = clean_up(unroll_barrier_loops(probed))
     accesses: defaultdict[Buffer, list[Instr]] = defaultdict(list)
     for instr in instructions(probed.body):
         if instr.op.effect is Effect.ATOMIC:
@@ -109,13 +107,9 @@ def _contended(program: Program, updates: list[_Update]) -> set[_Update]:
     return {update for update, op in probes.items() if op in racing and _has_an_index_for_each(update.store)}
 
 
-def _tidy(program: Program) -> Program:
-    return remove_dead_code(simplify(if_convert(program)))
-
-
 def _has_an_index_for_each(store: Instr) -> bool:
     """A tile that does not fit its indices stays a store, which `tiles.rules` refuses."""
-    return not store.shape or store.shape == broadcast((1, 1), *(index.shape for index in indices(store)))
+    return not store.shape or store.shape == broadcast((1, 1), *(index.shape for index in store.indices))
 
 
 class _Probe(Rewriter):

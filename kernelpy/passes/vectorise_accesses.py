@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from kernelpy.analysis.alignment import Alignment
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Buffer, Const, Instr, Program, Space, Value, const
+from kernelpy.ir.nodes import Block, Buffer, Const, Instr, Program, Space, Value, base_and_offset, const
 from kernelpy.ir.ops import Effect, Op
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import all_blocks, instructions
@@ -75,8 +75,9 @@ def _locate(access: Instr, alignment: Alignment) -> tuple[_Place | None, int]:
     buffer = access.buffer
     if not _has_aligned_rows(buffer):
         return None, 0
-    *leading, last = access.args[: len(buffer.shape)]
-    count, (base, offset) = PACK_BYTES // buffer.dtype.itemsize, _split(last)
+    *leading, last = access.indices
+    count = PACK_BYTES // buffer.dtype.itemsize
+    base, offset = (None, last.value) if isinstance(last, Const) else base_and_offset(last)
     if base is not None and alignment.of(base) < count:
         return None, 0
     return _Place(access.op, buffer, tuple(leading), base, offset - offset % count), offset % count
@@ -87,14 +88,6 @@ def _has_aligned_rows(buffer: Buffer) -> bool:
         length = buffer.shape[-1]
         return isinstance(length, Const) and length.value * buffer.dtype.itemsize % PACK_BYTES == 0
     return buffer.type is not None and buffer.type.layout is Layout.ALIGNED and buffer.type.ndim > 0
-
-
-def _split(index: Value) -> tuple[Value | None, int]:
-    if isinstance(index, Const):
-        return None, index.value
-    if isinstance(index, Instr) and index.op in (ops.ADD, ops.SUB) and isinstance(index.args[1], Const):
-        return index.args[0], index.args[1].value * (1 if index.op is ops.ADD else -1)
-    return index, 0
 
 
 class _Merge(Rewriter):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from kernelpy.backends.cpu.assembly import I1, I32, VOID, Operand, Type, sequence
-from kernelpy.backends.cpu.instruction_set import constant, emit_op, stored_element
+from kernelpy.backends.cpu.instruction_set import constant, emit_op, emit_reduction, stored_element
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Instr, Space, const
@@ -69,10 +69,7 @@ class Atomics:
         f = self.f
         if mask is not None:
             vector = f.select(mask, vector, f.splat(constant(const(dtype, _identity(combine, dtype))), self.width))
-        while (width := vector.type.width) > 1:
-            halves = [f.shuffle(vector, range(start, start + width // 2)) for start in (0, width // 2)]
-            vector = emit_op(f, combine, halves, dtype, dtype)
-        return f.extract(vector, I32.constant(0))
+        return emit_reduction(f, combine, vector, dtype)
 
     def _update(self, instr: Instr, offset: Operand, *operands: Operand) -> Operand:
         """One thread's atomic. It returns the old element, as memory holds it."""

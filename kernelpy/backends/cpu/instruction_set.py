@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 
 from kernelpy.backends.casts import is_plain_cast
-from kernelpy.backends.cpu.assembly import I1, Function, Operand, Type
+from kernelpy.backends.cpu.assembly import I1, I32, Function, Operand, Type
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const
@@ -106,6 +106,13 @@ def emit_op(f: Function, op: Op, args: Sequence[Operand], operand: DType, result
         # No vector unit divides integers, but a quotient of doubles truncates to the right one.
         return _to_integer(f, f.binary("fdiv", *(_cast(f, arg, operand, f64) for arg in args)), result)
     return f.binary(f"{text} {flags}".rstrip(), x, args[1])
+
+
+def emit_reduction(f: Function, op: Op, vector: Operand, dtype: DType) -> Operand:
+    """Combines the lanes of a vector in a tree."""
+    while half := vector.type.width // 2:
+        vector = emit_op(f, op, [f.shuffle(vector, range(start, start + half)) for start in (0, half)], dtype, dtype)
+    return f.extract(vector, I32.constant(0))
 
 
 def _to_integer(f: Function, x: Operand, dtype: DType) -> Operand:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kernelpy.analysis.effects import buffers
 from kernelpy.backends.cpu.assembly import Function, Operand, Type
-from kernelpy.backends.cpu.instruction_set import element, emit_op
+from kernelpy.backends.cpu.instruction_set import element, emit_reduction
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
@@ -21,10 +21,6 @@ class LockstepEmitter(Vectoriser):
         super().__init__(f, plan, context)
         for array in buffers(plan.program.body, Space.SHARED):
             self.memory.addresses[array] = scratch.reserve(array.size * array.dtype.itemsize, array.name)
-
-    def run_units(self, first: Operand, last: Operand, counts: Sequence[Operand]) -> None:
-        with self.f.repeat(first, last, "group") as group:
-            self.run_unit(self.f.unravel(group, counts))
 
     def run_unit(self, indices: Sequence[Operand]) -> None:
         program = self.plan.program
@@ -53,18 +49,12 @@ class LockstepEmitter(Vectoriser):
         if instr.op is ops.INTERLEAVE:
             self.values[instr] = Lanes(self.interleaved(instr))
         elif instr.op.effect is Effect.COLLECTIVE:
-            self.values[instr] = Lanes.uniform(self.reduced(instr))
+            assert instr.op.combine is not None
+            total = emit_reduction(self.f, instr.op.combine, self.vector(instr.args[0]), instr.dtype)
+            self.values[instr] = Lanes.uniform(total)
         else:
             super().instr(instr)
 
     def interleaved(self, instr: Instr) -> Operand:
         (a, b), (start,), width = map(self.vector, instr.args[:2]), constants(instr.args[2:]), self.plan.width
         return self.f.shuffle(a, [start + lane // 2 + lane % 2 * width for lane in range(width)], b)
-
-    def reduced(self, instr: Instr) -> Operand:
-        assert instr.op.combine is not None
-        f, vector = self.f, self.vector(instr.args[0])
-        while (half := vector.type.width // 2) > 0:
-            halves = f.shuffle(vector, range(half)), f.shuffle(vector, range(half, 2 * half))
-            vector = emit_op(f, instr.op.combine, halves, instr.dtype, instr.dtype)
-        return f.extract(vector, Type("i32").constant(0))

@@ -14,7 +14,7 @@ from kernelpy.backends.cpu.subgroups import EXCHANGES
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Buffer, Const, For, Id, Instr, Loop, Position, Program, Space, Value
 from kernelpy.ir.ops import Effect
-from kernelpy.ir.traversal import all_blocks, blocks, instructions, operands, walk
+from kernelpy.ir.traversal import all_blocks, blocks, instructions, loops, operands, walk
 from kernelpy.ir.types import f64
 
 _MAX_WIDTH = 64  # a mask fits one integer register
@@ -58,10 +58,9 @@ class Plan:
         body = self.program.body
         if self.program.workgroup or buffers(body, Space.LOCAL) or any(map(is_private, instructions(body))):
             return False
-        loops = [s for s in walk(body) if isinstance(s, For | Loop)]
-        if not loops or not all(isinstance(s, For) and self._is_gathered(s.start) for s in loops):
+        if not loops(body) or not all(isinstance(s, For) and self._is_gathered(s.start) for s in loops(body)):
             return False
-        gathers = {instr for loop in loops for instr in instructions(loop.body) if self._is_gathered(instr)}
+        gathers = {instr for loop in loops(body) for instr in instructions(loop.body) if self._is_gathered(instr)}
         arithmetic = (i for i in instructions(body) if i.op.effect is Effect.NONE and i not in self.indices)
         return sum(instr.op.cost for instr in arithmetic) <= _MAX_COST_PER_GATHER * len(gathers)
 
@@ -87,7 +86,7 @@ class Plan:
         # A float that is widened only to be added atomically is not worth half the lanes.
         has_doubles = any(instr.dtype is f64 and instr.op not in (ops.CAST, ops.ATOMIC_ADD) for instr in varying)
         native = self.machine.vector_bits // (64 if has_doubles else 32)
-        carried = max((_cells_carried(s, self.divergence) for s in walk(body) if isinstance(s, For | Loop)), default=0)
+        carried = max((_cells_carried(s, self.divergence) for s in loops(body)), default=0)
         # A loop waits on its own last trip, so it gains most, while its cells still fit the registers.
         vectors = 4 if 0 < 4 * carried <= self.machine.vector_registers // 2 else 2
         # Each vector of a workgroup makes its own pass over the rows, and only the first pass overlaps their fetching.
@@ -155,7 +154,7 @@ def _loops_over_scattered_memory(body: Block, divergence: Divergence) -> bool:
 
 
 def _global_accesses_in_loops(body: Block) -> Iterator[Instr]:
-    looped = (instr for loop in walk(body) if isinstance(loop, For | Loop) for instr in instructions(loop.body))
+    looped = (instr for loop in loops(body) for instr in instructions(loop.body))
     return (instr for instr in looped if isinstance(instr.target, Buffer) and instr.target.space is Space.GLOBAL)
 
 

@@ -6,6 +6,7 @@ masks. Code is skipped when its mask is empty, so a scalar access always stands 
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -47,7 +48,7 @@ class _Loop:
     running: Operand | None  # where the mask of lanes that are still in it is kept; None if they leave together
 
 
-class Vectoriser:
+class Vectoriser(ABC):
     def __init__(self, f: Function, plan: Plan, context: Context) -> None:
         self.f = f
         self.plan = plan
@@ -64,6 +65,13 @@ class Vectoriser:
         self.loops: dict[Breakable, _Loop] = {}
         self.burns_after: dict[If, Breakable] = {}
         self.sites: dict[Site, int] = {}
+
+    @abstractmethod
+    def run_unit(self, indices: Sequence[Operand]) -> None: ...
+
+    def run_units(self, first: Operand, last: Operand, counts: Sequence[Operand]) -> None:
+        with self.f.repeat(first, last, "group") as group:
+            self.run_unit(self.f.unravel(group, counts))
 
     def value(self, value: Value) -> Lanes:
         if isinstance(value, Const):

@@ -46,10 +46,6 @@ class WorkgroupEmitter(Vectoriser):
         for array in buffers(plan.program.body, Space.SHARED):
             self.memory.addresses[array] = scratch.reserve(array.size * array.dtype.itemsize, array.name)
 
-    def run_units(self, first: Operand, last: Operand, counts: Sequence[Operand]) -> None:
-        with self.f.repeat(first, last, "group") as group:
-            self.run_unit(self.f.unravel(group, counts))
-
     def run_unit(self, indices: Sequence[Operand]) -> None:
         self.group = [self.f.convert("trunc", index, element(self.plan.program.grid[0].dtype)) for index in indices]
         for axis, index in enumerate(self.group):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import defaultdict
 
-from kernelpy.analysis.effects import use_counts, written_arrays
+from kernelpy.analysis.effects import read_only_arrays, use_counts
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Cell, If, Instr, Program, Value
 from kernelpy.ir.ops import Effect
@@ -18,7 +18,7 @@ _MAX_DEPTH = 5
 def inlined_values(program: Program) -> set[Value]:
     """Unnamed pure values with one use in their own block, and reads of cells that stay unchanged while in use."""
     uses = use_counts(program.body)
-    constant = set(program.arrays) - set(written_arrays(program.body))
+    constant = read_only_arrays(program)
     inlined: set[Value] = set()
 
     def is_movable(instr: Instr) -> bool:

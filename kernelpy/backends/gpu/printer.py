@@ -9,12 +9,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from kernelpy.analysis.effects import params_used
 from kernelpy.backends.gpu.inlining import inlined_values
 from kernelpy.ir import ops
 from kernelpy.ir.names import Names
-from kernelpy.ir.nodes import Block, Break, Buffer, Cell, Const, For, If, Instr, Param, Program, Value
+from kernelpy.ir.nodes import Block, Break, Buffer, Cell, Const, For, If, Instr, Program, Value
 from kernelpy.ir.ops import Effect
-from kernelpy.ir.traversal import operands, walk
 from kernelpy.ir.types import DType, void
 
 _HOLE = re.compile(r"\{(\d+)\}")
@@ -72,8 +72,7 @@ class Printer(ABC):
         self.expressions: dict[Value, str] = {}
         self.lines: list[str] = []
         self.depth = 1
-        used = (value for statement in walk(program.body) for value in operands(statement))
-        self.params = sorted({value for value in used if isinstance(value, Param)}, key=lambda param: param.slot)
+        self.params = sorted(params_used(program.body), key=lambda param: param.slot)
         arguments: list[Buffer | Value] = [*program.arrays, *self.params]
         for argument in arguments:  # they have first claim on their names
             self.name(argument)

@@ -6,13 +6,13 @@ An integer is on such a path only if it holds the bits of a float, and then the 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Space, Value
 from kernelpy.ir.ops import Effect, Rule
-from kernelpy.ir.traversal import instructions
+from kernelpy.ir.traversal import instructions, reachable
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.vjp.request import Request
 
@@ -26,7 +26,7 @@ def find_active(program: Program, request: Request) -> set[Node]:
     for source, destination in _flows(program):
         forward[source].append(destination)
         backward[destination].append(source)
-    active = _reach([*request.inputs, *request.outputs], forward) & _reach(request.outputs, backward)
+    active = reachable([*request.inputs, *request.outputs], forward) & reachable(request.outputs, backward)
     for instr in instructions(program.body):
         _check(instr, active)
     return active
@@ -54,17 +54,6 @@ def _is_smooth(instr: Instr) -> bool:
     if instr.op in (ops.CAST, ops.TO_INTEGER) and instr.args[0].dtype.is_float:
         return instr.dtype.is_float
     return instr.dtype.kind in "iuf" and not (instr.dtype.is_float and instr.op.derivative is ops.flat)
-
-
-def _reach(starts: Iterable[Node], edges: defaultdict[Node, list[Node]]) -> set[Node]:
-    pending = list(starts)
-    reached = set(pending)
-    while pending:
-        for node in edges[pending.pop()]:
-            if node not in reached:
-                reached.add(node)
-                pending.append(node)
-    return reached
 
 
 def _needs_no_old_value(update: Instr, active: set[Node]) -> bool:

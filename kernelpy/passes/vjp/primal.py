@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
+from kernelpy.analysis.dependences import differ_in_a_constant
 from kernelpy.analysis.effects import use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Const, Instr, Program, Space, Statement, Value, const
+from kernelpy.ir.nodes import Block, Instr, Program, Space, Statement, Value, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import all_blocks
 from kernelpy.ir.types import bool_
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.dead_code import remove_dead_code
-from kernelpy.passes.if_conversion import if_convert
 from kernelpy.passes.jumps import remove_scopes
-from kernelpy.passes.simplify import simplify
+from kernelpy.passes.simplify import clean_up
 
 
 def prepare(program: Program) -> Program:
@@ -25,7 +25,7 @@ def prepare(program: Program) -> Program:
     # `simplify` takes an array that is listed, and not written under that name, to be constant.
     program = replace(program, arrays=tuple(array for array in program.arrays if array.slot not in written))
     program = _PlainUpdates(_Quiet(remove_scopes(program)).run()).run()
-    program = remove_dead_code(simplify(if_convert(program)))
+    program = clean_up(program)
     uses = use_counts(program.body)
     for block in all_blocks(program.body):
         _find_sums(block, uses)
@@ -73,14 +73,7 @@ def _find_sums(block: Block, uses: Counter[Value]) -> None:
 
 def _are_apart(load: Instr, write: Statement) -> bool:
     """As the components of a row are: `out[i] += v` loads them all before it stores any."""
-    return (
-        isinstance(write, Instr)
-        and write.target is load.buffer
-        and any(
-            isinstance(a, Const) and isinstance(b, Const) and a.value != b.value
-            for a, b in zip(load.args, write.args, strict=False)
-        )
-    )
+    return isinstance(write, Instr) and write.target is load.buffer and differ_in_a_constant(load, write)
 
 
 def _sum_stored_by(store: Instr, loads: set[Instr], uses: Counter[Value]) -> tuple[Instr, Instr] | None:
@@ -88,13 +81,10 @@ def _sum_stored_by(store: Instr, loads: set[Instr], uses: Counter[Value]) -> tup
     if isinstance(total, Instr) and total.op in (ops.ADD, ops.SUB) and total.dtype.is_float and uses[total] == 1:
         for operand in total.args if total.op is ops.ADD else total.args[:1]:
             load = _uncast(operand, uses)
-            if load in loads and isinstance(load, Instr) and uses[load] == 1 and _element(load) == _element(store):
+            is_own = isinstance(load, Instr) and load.target is store.buffer and load.indices == store.indices
+            if isinstance(load, Instr) and is_own and load in loads and uses[load] == 1:
                 return load, total
     return None
-
-
-def _element(access: Instr) -> tuple[object, ...]:
-    return access.buffer, *access.args[: len(access.buffer.shape)]
 
 
 def _uncast(value: Value, uses: Counter[Value]) -> Value:

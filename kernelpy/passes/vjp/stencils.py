@@ -14,10 +14,10 @@ from functools import partial
 from kernelpy.analysis.effects import buffers
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Buffer, Const, For, Id, Instr, Loop, Program, Space, Value, const, position
+from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Program, Space, Value, base_and_offset, const, position
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.traversal import instructions, walk
+from kernelpy.ir.traversal import instructions, loops
 from kernelpy.passes.dead_code import remove_unused_work
 from kernelpy.passes.simplify import simplify
 
@@ -29,9 +29,8 @@ Element = tuple[Buffer, tuple[Value, ...]]  # indexed by the thread's own positi
 
 def gather_stencils(program: Program) -> Program:
     body = list(instructions(program.body))
-    has_loops = any(isinstance(statement, For | Loop) for statement in walk(program.body))
     has_state = buffers(program.body, Space.LOCAL) or any(instr.op is ops.ATOMIC_EXCHANGE for instr in body)
-    if program.workgroup or has_loops or has_state:
+    if program.workgroup or loops(program.body) or has_state:
         return program
     own: list[Value] = [position(Id.GLOBAL, axis, length.dtype, None) for axis, length in enumerate(program.grid)]
     adds = _shifted_adds(body, own)
@@ -81,7 +80,7 @@ def _shifted_adds(body: list[Instr], own: list[Value]) -> dict[Instr, tuple[Elem
     """The additions to each gradient whose elements all have one owner."""
     by_gradient: defaultdict[Buffer, dict[Instr, tuple[Element, Shift]]] = defaultdict(dict)
     for add in (instr for instr in body if instr.op is ops.ATOMIC_ADD):
-        parts = list(map(_split, add.args[:-1]))
+        parts = list(map(base_and_offset, add.args[:-1]))
         shift = tuple(next((step for base, step in parts if base is at), 0) for at in own)
         by_gradient[add.buffer][add] = (add.buffer, tuple(base for base, _ in parts)), shift
     found: dict[Instr, tuple[Element, Shift]] = {}
@@ -91,12 +90,6 @@ def _shifted_adds(body: list[Instr], own: list[Value]) -> dict[Instr, tuple[Elem
         if not layouts and len(varying) == len(own) and set(varying) == set(own):
             found |= adds
     return found
-
-
-def _split(index: Value) -> tuple[Value, int]:
-    if isinstance(index, Instr) and index.op in (ops.ADD, ops.SUB) and isinstance(step := index.args[1], Const):
-        return index.args[0], step.value if index.op is ops.ADD else -step.value
-    return index, 0
 
 
 class _Copy(Rewriter):

@@ -12,7 +12,6 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from kernelpy.analysis.dependences import indices
 from kernelpy.analysis.effects import written_cells
 from kernelpy.backends.reference.collectives import shuffled
 from kernelpy.backends.reference.interpreter import Index, Interpreter, Mask, either, of_arguments, split
@@ -232,7 +231,7 @@ class BoundedInterpreter(Interpreter):
     def update_alone(self, instr: Instr, op: AtomicUpdate, mask: Array) -> None:
         """Where no two threads' atomics meet, an update is as good as a load, its arithmetic and a store."""
         if instr not in self.spelled_out:
-            b, element = Builder(), indices(instr)
+            b, element = Builder(), instr.indices
             new = op.emit(b, b.emit(ops.LOAD, *element, target=instr.buffer), *instr.args[len(element) :])
             b.emit(ops.STORE, *element, new, target=instr.buffer)
             self.spelled_out[instr] = b.block

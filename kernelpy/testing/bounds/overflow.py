@@ -11,7 +11,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Value
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.ops import Effect
-from kernelpy.ir.traversal import instructions
+from kernelpy.ir.traversal import instructions, reachable
 
 _SUMS = (ops.ADD, ops.SUB, ops.GROUP_SUM, ops.GROUP_SCAN, ops.SUBGROUP_SUM, ops.SUBGROUP_SCAN)
 _GROWING = (ops.EXP, ops.EXP2, ops.EXPM1, ops.SINH, ops.COSH, ops.POW)
@@ -78,10 +78,5 @@ def _computed_with(program: Program) -> set[Value | Cell | Buffer]:
             pending += instr.args[:2] if instr.op is ops.FMA else ()
         elif instr.dtype.is_float:
             pending += instr.args
-    reached = set()
-    while pending:
-        node = pending.pop()
-        if node not in reached and node.dtype.is_float:
-            reached.add(node)
-            pending += sources[node]
-    return reached
+    floats = {node: [source for source in some if source.dtype.is_float] for node, some in sources.items()}
+    return reachable((node for node in pending if node.dtype.is_float), floats)

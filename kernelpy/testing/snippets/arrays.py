@@ -9,7 +9,7 @@ import tempfile
 import textwrap
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, TypeGuard
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -17,19 +17,23 @@ from numpy.lib.array_utils import byte_bounds
 from kernelpy.ir.types import PACK_BYTES
 from kernelpy.testing.snippets.literals import WIDTH, Values, bits, dtype_name, has_odd_nan, is_real, number
 
-if TYPE_CHECKING:
-    from kernelpy.testing.snippets.script import Script
-
 _MAX_LISTED = 64
 _MAX_ASSIGNED = 12
 _MAX_PACKED_BYTES = 8192
+
+
+class Names(Protocol):
+    """The script that the statements go into."""
+
+    def reserve(self, hint: str) -> str: ...
+    def expression(self, value: Any, hint: str) -> str: ...
 
 
 def is_writable(value: object) -> TypeGuard[Values]:
     return isinstance(value, np.ndarray) and is_real(value.dtype)
 
 
-def write_arrays(arrays: Mapping[str, Values], script: Script) -> Iterator[str]:
+def write_arrays(arrays: Mapping[str, Values], script: Names) -> Iterator[str]:
     """Binds these names to arrays with the same elements, strides, alignment and overlaps."""
     for group in _overlapping(arrays):
         if len(group) == 1 and (statements := _alone(group[0], np.asarray(arrays[group[0]]), script)):
@@ -47,7 +51,7 @@ def _overlapping(arrays: Mapping[str, Values]) -> list[list[str]]:
     return groups
 
 
-def _alone(name: str, array: Values, script: Script) -> list[str] | None:
+def _alone(name: str, array: Values, script: Names) -> list[str] | None:
     """The array by ordinary slicing, transposing and broadcasting, if those can make it."""
     dtype, core = dtype_name(array.dtype), _unbroadcast(array)
     layout = _slicing(core)
@@ -65,7 +69,7 @@ def _alone(name: str, array: Values, script: Script) -> list[str] | None:
     return [*map(_wrapped, statements), *patches, *broadcast]
 
 
-def _in_one_buffer(arrays: Mapping[str, Values], script: Script) -> Iterator[str]:
+def _in_one_buffer(arrays: Mapping[str, Values], script: Names) -> Iterator[str]:
     lows, highs = zip(*map(byte_bounds, arrays.values()), strict=True)
     start = min(lows) - min(lows) % PACK_BYTES
     memory = script.reserve("memory")
@@ -107,7 +111,7 @@ def _slicing(array: Values) -> tuple[tuple[int, ...], str] | None:
     return tuple(shape), text
 
 
-def _elements(name: str, array: Values, script: Script) -> list[str]:
+def _elements(name: str, array: Values, script: Names) -> list[str]:
     """An expression that broadcasts to the array, then statements that set the elements which differ from it."""
     if not array.size:
         return ["0"]
@@ -127,7 +131,7 @@ def _listed(array: Values) -> str:
     return f"[{', '.join(map(_listed, array))}]" if array.ndim else number(array)
 
 
-def _packed(array: Values, script: Script) -> str:
+def _packed(array: Values, script: Names) -> str:
     dtype, data = dtype_name(array.dtype), zlib.compress(array.tobytes())
     if len(data) > _MAX_PACKED_BYTES:
         with tempfile.NamedTemporaryFile(prefix="kernelpy-", suffix=".npy", delete=False) as file:

@@ -16,11 +16,11 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kernelpy.analysis.effects import params_used
 from kernelpy.backends.device import SLOT_BYTES
 from kernelpy.backends.reports import Site
 from kernelpy.ir.nodes import Block, Buffer, Param, Program, Space, Value
 from kernelpy.ir.ops import Effect, Op, Rule
-from kernelpy.ir.traversal import operands, walk
 from kernelpy.ir.types import u32
 
 HEADER = struct.Struct("<II8x")  # the kernel's number, the launch's serial number, and a zero
@@ -81,8 +81,7 @@ class Module(NamedTuple):
 
 def arguments_read(block: Block) -> list[Param]:
     """In the order in which they lie in the uniform."""
-    used = (value for statement in walk(block) for value in operands(statement))
-    return sorted({value for value in used if isinstance(value, Param)}, key=offset_of)
+    return sorted(params_used(block), key=offset_of)
 
 
 def offset_of(argument: Param) -> int:

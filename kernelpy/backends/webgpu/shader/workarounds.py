@@ -13,9 +13,9 @@ from kernelpy.backends.webgpu.shader.bits import reinterpret
 from kernelpy.backends.webgpu.shader.shader_ir import KERNEL, LOG, ZERO
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Break, Const, For, Id, Instr, Loop, Program, Value, const, is_const, position
+from kernelpy.ir.nodes import Break, Const, Id, Instr, Loop, Program, Value, const, is_const, position
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.traversal import walk
+from kernelpy.ir.traversal import loops
 from kernelpy.ir.types import f32, u32
 
 _ARITHMETIC = (ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.FMA)
@@ -93,7 +93,7 @@ def _is_fragile(constant: Const) -> bool:
 
 def watch_loops(program: Program) -> Program:
     """Old lavapipe ends every loop after one trip, once a thread has made 65535 in all. A last loop notices that."""
-    if not any(isinstance(statement, For | Loop) for statement in walk(program.body)):
+    if not loops(program.body):
         return program
     b, threads = Builder(), program.hardware_threads
     # It also runs the lanes that pad a workgroup, which read zeros and so may stay in a loop for ever.
