@@ -51,8 +51,8 @@ def _of_stencil(x, y, d_out):
 
 
 def _of_gather(x, y, d_out):
-    halves = np.arange(len(x)) // 2
-    return np.bincount(halves, d_out * y), d_out * x[halves]
+    sources = np.arange(len(x)) // 2
+    return np.bincount(sources, d_out * y), d_out * x[sources]
 
 
 class Work(NamedTuple):

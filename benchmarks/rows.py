@@ -54,7 +54,7 @@ def _shapes(measure: Callable[..., Times], *shapes: tuple[int, ...]) -> Cases:
 
 
 def _product_rows() -> list[Row]:
-    """A product's size is rows, depth and columns; that of attention is batch, heads, length and dim."""
+    """A product's size is M, K and N; that of attention is batch, heads, length and dim."""
     large, odd = [(4096, 4096, 4096)], [(1000, 777, 333), (1, 4096, 4096), (256, 256, 256)]
     on_cpu = _shapes(products.cpu_matmul, *((n, n, n) for n in (2048, 1024, 512)), *odd)
     attending = _shapes(products.cpu_attention, (1, 16, 1024, 64), (3, 7, 301, 128))

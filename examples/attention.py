@@ -16,24 +16,25 @@ from options import parser_with_device
 def causal_attention(q, k, v, out, dim: kp.Const, queries: kp.Const = 128, keys: kp.Const = 64):
     head, first = kp.global_id(0), kp.global_id(1) * queries
     query = tile.load(q[head], (first, 0), (queries, dim))
-    top, weight, total = tile.full((queries, 1), -math.inf), tile.zeros((queries, 1)), tile.zeros((queries, dim))
+    row_max, row_sum = tile.full((queries, 1), -math.inf), tile.zeros((queries, 1))
+    acc = tile.zeros((queries, dim))
     for start in range(0, min(first + queries, k.shape[1]), keys):
         scores = query @ tile.load(k[head], (start, 0), (keys, dim)).T * dim**-0.5
         if start + keys > first:  # only a tile on the diagonal has keys from the future
             scores = kp.where(start + tile.columns(keys) <= first + tile.rows(queries), scores, -math.inf)
-        new_top = max(top, tile.max(scores, axis=1))
-        chances, shrink = math.exp(scores - new_top), math.exp(top - new_top)
-        weight = weight * shrink + tile.sum(chances, axis=1)
-        total = total * shrink + chances.astype(v.dtype) @ tile.load(v[head], (start, 0), (keys, dim))
-        top = new_top
-    tile.store(out[head], (first, 0), total / weight)
+        new_max = max(row_max, tile.max(scores, axis=1))
+        probs, correction = math.exp(scores - new_max), math.exp(row_max - new_max)
+        row_sum = row_sum * correction + tile.sum(probs, axis=1)
+        acc = acc * correction + probs.astype(v.dtype) @ tile.load(v[head], (start, 0), (keys, dim))
+        row_max = new_max
+    tile.store(out[head], (first, 0), acc / row_sum)
 
 
 def expected(q, k, v):
     q, k, v = (x.astype(float) for x in (q, k, v))
     scores = np.where(np.tri(q.shape[1], dtype=bool), q @ k.swapaxes(1, 2) / math.sqrt(q.shape[2]), -np.inf)
-    chances = np.exp(scores - scores.max(axis=2, keepdims=True))
-    return chances / chances.sum(axis=2, keepdims=True) @ v
+    probs = np.exp(scores - scores.max(axis=2, keepdims=True))
+    return probs / probs.sum(axis=2, keepdims=True) @ v
 
 
 def main(argv: list[str] | None = None) -> None:

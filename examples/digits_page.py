@@ -35,7 +35,7 @@ def export(folder: Path) -> None:
 
     @T.no_grad()
     def classify(image: T.Tensor) -> dict[str, T.Tensor]:
-        return {"chances": nn.softmax(model.eval()(image[None, None])[0])}
+        return {"probabilities": nn.softmax(model.eval()(image[None, None])[0])}
 
     T.export({"train": train, "score": score, "classify": (classify, held_images[0, 0])}, to=folder / "model")
     shutil.copyfile(PAGE, folder / PAGE.name)

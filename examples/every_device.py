@@ -14,14 +14,14 @@ TOLERANCE = 1e-5  # of the largest element
 
 def attend(x: T.Tensor, w: T.Tensor) -> dict[str, T.Tensor]:
     scores = x @ w
-    chances = T.nn.softmax(scores)
-    return {"matmul": scores, "softmax": chances, "sum": T.sum(chances * scores, axis=0)}
+    probs = T.nn.softmax(scores)
+    return {"matmul": scores, "softmax": probs, "sum": T.sum(probs * scores, axis=0)}
 
 
 def in_numpy(x: np.ndarray, w: np.ndarray) -> dict[str, np.ndarray]:
     scores = x.astype(np.float64) @ w
-    chances = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
-    return {"matmul": scores, "softmax": chances, "sum": (chances * scores).sum(0)}
+    probs = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+    return {"matmul": scores, "softmax": probs, "sum": (probs * scores).sum(0)}
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -17,12 +17,12 @@ def gelu(x):
 
 
 @kernel
-def linear_gelu(a, b, bias, out, rows: kp.Const = 128, columns: kp.Const = 128, depth: kp.Const = 64):
-    i, j = kp.global_id(0) * rows, kp.global_id(1) * columns
-    total = tile.zeros((rows, columns))
-    for k in range(0, a.shape[1], depth):
-        total += tile.load(a, (i, k), (rows, depth)) @ tile.load(b, (k, j), (depth, columns))
-    tile.store(out, (i, j), gelu(total + tile.load(bias, j, columns)))
+def linear_gelu(a, b, bias, out, block_m: kp.Const = 128, block_n: kp.Const = 128, block_k: kp.Const = 64):
+    i, j = kp.global_id(0) * block_m, kp.global_id(1) * block_n
+    acc = tile.zeros((block_m, block_n))
+    for k in range(0, a.shape[1], block_k):
+        acc += tile.load(a, (i, k), (block_m, block_k)) @ tile.load(b, (k, j), (block_k, block_n))
+    tile.store(out, (i, j), gelu(acc + tile.load(bias, j, block_n)))
 
 
 def expected(a, b, bias):

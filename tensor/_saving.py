@@ -117,7 +117,7 @@ def _diagnosis(prefix: bytes, first_of_header: bytes) -> str:
 
 
 def _read(file: io.BufferedReader, shape: tuple[int, ...], dtype: kp.DType, device: kp.Device) -> kp.Array:
-    if device == "cpu" and dtype is not kp.bf16:  # which NumPy cannot share
+    if device.capabilities.host_memory and dtype is not kp.bf16:  # which NumPy cannot share
         _fill(np.from_dlpack(array := kp.empty(shape, dtype, device)), file)
         return array
     _fill(host := np.empty(shape, dtype.dtype), file)

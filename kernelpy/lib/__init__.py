@@ -1,4 +1,8 @@
-"""Ready-made kernels, written in the public language."""
+"""Ready-made kernels: maps, reductions, scans, sorts, norms, matrix products and attention.
+
+Each function takes NumPy or device arrays, and returns the same kind. It chooses a schedule from their shapes and
+strides and from `device.capabilities`, caches that plan, and launches kernels that are written in the public language.
+"""
 
 from kernelpy.lib.along_axes.mapped import Mapped
 from kernelpy.lib.along_axes.normalising import layer_norm, log_softmax, softmax

@@ -1,6 +1,6 @@
-"""The dtype of a sum or a product, and the fold that reaches it with no overflow on the way.
+"""The dtype of a sum or a product, and the reducer that computes it with no overflow on the way.
 
-One word is enough for a sum of floats, and for integers that are meant to wrap. The other folds carry a second word.
+One word is enough for a sum of floats, and for integers that are meant to wrap. The others carry a second word.
 """
 
 from __future__ import annotations
@@ -9,16 +9,15 @@ from functools import cache
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib import folds
-from kernelpy.lib.folds import Fold, working_dtype
 from kernelpy.lib.operands import Place, as_dtype
 from kernelpy.lib.pairs import Pair
+from kernelpy.lib.reducers import Reducer, multiplying, summing, working_dtype
 
 
 def choose(
     place: Place, is_product: bool, given: kp.DType, length: int, wanted: Any, checked: bool
-) -> tuple[Fold, kp.DType]:
-    """The fold for `length` elements of the dtype `given`, and the dtype of its result."""
+) -> tuple[Reducer, kp.DType]:
+    """The reducer for `length` elements of the dtype `given`, and the dtype of its result."""
     if wanted is not None:
         dtype = as_dtype(wanted)
     elif given.is_float:
@@ -30,10 +29,10 @@ def choose(
     if dtype is kp.bool:
         raise TypeError("a sum or a product cannot give bools; max and min of bools are any and all")
     if dtype.is_float:
-        return (_scaled_product if is_product else folds.summing)(dtype), dtype
+        return (_scaled_product if is_product else summing)(dtype), dtype
     if checked and not _always_fits(is_product, given, length, dtype):
         return (_checked_product if is_product else _checked_sum)(dtype), dtype
-    return (folds.multiplying if is_product else folds.summing)(dtype), dtype
+    return (multiplying if is_product else summing)(dtype), dtype
 
 
 def _always_fits(is_product: bool, given: kp.DType, length: int, dtype: kp.DType) -> bool:
@@ -43,7 +42,7 @@ def _always_fits(is_product: bool, given: kp.DType, length: int, dtype: kp.DType
 
 
 @cache
-def _checked_sum(dtype: kp.DType) -> Fold:
+def _checked_sum(dtype: kp.DType) -> Reducer:
     """The state is an integer of twice the width, as its low word and its high word."""
     working = working_dtype(dtype)
     low, high = working.unsigned, working.signed
@@ -52,19 +51,19 @@ def _checked_sum(dtype: kp.DType) -> Fold:
         return Pair(low(dtype(value)), -high(dtype(value) < 0))
 
     def combine(a: Any, b: Any) -> Any:
-        total = a[0] + b[0]
-        return Pair(total, a[1] + b[1] + high(total < a[0]))
+        acc = a[0] + b[0]
+        return Pair(acc, a[1] + b[1] + high(acc < a[0]))
 
-    def fits(total: Any) -> Any:
-        wrapped = state(total[0], None)
-        return (wrapped[0] == total[0]) & (wrapped[1] == total[1])
+    def fits(acc: Any) -> Any:
+        wrapped = state(acc[0], None)
+        return (wrapped[0] == acc[0]) & (wrapped[1] == acc[1])
 
     identity = Pair(low(0), high(0))
-    return Fold(low, identity, combine, None, state, second=high, finish=lambda total: dtype(total[0]), fits=fits)
+    return Reducer(low, identity, combine, None, state, second=high, finish=lambda acc: dtype(acc[0]), fits=fits)
 
 
 @cache
-def _checked_product(dtype: kp.DType) -> Fold:
+def _checked_product(dtype: kp.DType) -> Reducer:
     """The state is the product that wraps, and an estimate in f32. They are far apart if it has wrapped."""
     working, modulus = working_dtype(dtype), kp.f32(2.0**dtype.bits)
     most = 4 * modulus  # the estimate stops here, since infinity times 0 would be NaN
@@ -75,15 +74,15 @@ def _checked_product(dtype: kp.DType) -> Fold:
     def combine(a: Any, b: Any) -> Any:
         return Pair(a[0] * b[0], kp.clip(a[1] * b[1], -most, most))
 
-    def fits(total: Any) -> Any:
-        return abs(kp.f32(dtype(total[0])) - total[1]) < modulus / 2
+    def fits(acc: Any) -> Any:
+        return abs(kp.f32(dtype(acc[0])) - acc[1]) < modulus / 2
 
     identity = Pair(working(1), kp.f32(1))
-    return Fold(working, identity, combine, None, state, second=kp.f32, finish=lambda total: dtype(total[0]), fits=fits)
+    return Reducer(working, identity, combine, None, state, second=kp.f32, finish=lambda acc: dtype(acc[0]), fits=fits)
 
 
 @cache
-def _scaled_product(dtype: kp.DType) -> Fold:
+def _scaled_product(dtype: kp.DType) -> Reducer:
     """The state `(x, n)` stands for `x * radix**n`, so a part cannot overflow where the whole would not.
 
     The radix is a power of two, so scaling by it is exact. `x` is held as its bits, because an f64 array of partial
@@ -111,11 +110,11 @@ def _scaled_product(dtype: kp.DType) -> Fold:
     def combine(a: Any, b: Any) -> Any:
         return packed(kp.bitcast(a[0], working) * kp.bitcast(b[0], working), a[1] + b[1])
 
-    def finish(total: Any) -> Any:
-        x, n = kp.bitcast(total[0], working), total[1]
+    def finish(acc: Any) -> Any:
+        x, n = kp.bitcast(acc[0], working), acc[1]
         for step in kp.unroll(range(3)):  # enough to reach 0 or infinity
             x = scaled(x, n > step, n < -step)
         return x
 
     identity = Pair(working(1).view(word.dtype), kp.i32(0))
-    return Fold(word, identity, combine, None, state, second=kp.i32, finish=finish)
+    return Reducer(word, identity, combine, None, state, second=kp.i32, finish=finish)

@@ -1,4 +1,4 @@
-"""Lets a function take NumPy or device arrays, and return the kind that it was given."""
+"""Lets a function to_device NumPy or device arrays, and return the kind that it was given."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 import kernelpy as kp
 
 Operand = kp.Array | np.ndarray[Any, Any]
+Shape = tuple[int, ...]
 DeviceOption = str | kp.Device | None
 
 _DTYPES = (kp.bool, kp.i8, kp.u8, kp.i16, kp.u16, kp.i32, kp.u32, kp.i64, kp.u64, kp.f16, kp.f32, kp.f64)
@@ -18,24 +19,24 @@ _BY_NUMPY_TYPE = {dtype.dtype.type: dtype for dtype in _DTYPES}
 
 
 class Place(NamedTuple):
-    """Where one call runs. Launch with `device=place.device`."""
+    """Where one call runs, and whether its results go back to NumPy."""
 
     device: kp.Device
     returns_numpy: bool
-    is_cpu: bool
     target: kp.Device  # what to choose a schedule for: `device`, except in a capture for export
+    capabilities: kp.Capabilities  # of the target
 
     @staticmethod
     def of(device: DeviceOption, *operands: object) -> Place:
         """`device`, else where the device arrays live, else the CPU."""
         if device is None and operands:
-            home = _home(operands[0])
+            home = _device_of(operands[0])
             for other in operands[1:]:
-                if (other_home := _home(other)) is not home and other_home is not None:
+                if (other_home := _device_of(other)) is not home and other_home is not None:
                     break
             else:
-                return _at(home, kp.export_target())
-        return Place.among(device, [home for home in map(_home, operands) if home is not None])
+                return _place_on(home, kp.export_target())
+        return Place.among(device, [home for home in map(_device_of, operands) if home is not None])
 
     @staticmethod
     def among(device: DeviceOption, homes: list[kp.Device]) -> Place:
@@ -48,29 +49,25 @@ class Place(NamedTuple):
                     f"move it with kp.asarray(x, device={where.name!r})"
                 )
         target = kp.export_target() or where
-        return Place(where, not homes, target.name == "cpu", target)
+        return Place(where, not homes, target, target.capabilities)
 
-    @property
-    def is_cuda(self) -> bool:
-        return self.target.family == "cuda"
-
-    def take(self, operand: Any) -> Operand:
+    def to_device(self, operand: Any) -> Operand:
         """An array that launches can use again and again without a copy."""
-        if isinstance(operand, kp.Array) or (self.is_cpu and type(operand) is np.ndarray and operand.dtype.isnative):
+        on_host = self.capabilities.host_memory
+        if isinstance(operand, kp.Array) or (on_host and type(operand) is np.ndarray and operand.dtype.isnative):
             return operand
-        if self.is_cpu and isinstance(operand, np.memmap):
-            return self.take(np.asarray(operand))
+        if on_host and isinstance(operand, np.memmap):
+            return self.to_device(np.asarray(operand))
         if (borrowed := kp.borrow(operand)) is not operand:
-            return self.take(borrowed)
+            return self.to_device(borrowed)
         return kp.asarray(operand, device=self.device)
 
-    def empty(self, shape: tuple[int, ...], dtype: kp.DType) -> Operand:
-        """Room for a result."""
-        if self.is_cpu and self.returns_numpy:
+    def empty(self, shape: Shape, dtype: kp.DType) -> Operand:
+        if self.returns_numpy and self.capabilities.host_memory:
             return np.empty(shape, dtype.dtype)
         return kp.empty(shape, dtype, self.device)
 
-    def give(self, result: Operand) -> Any:
+    def to_caller(self, result: Operand) -> Any:
         """`result` as the caller expects it. As in NumPy, a NumPy result without axes is a scalar."""
         if not self.returns_numpy:
             return result
@@ -78,7 +75,7 @@ class Place(NamedTuple):
         return host if host.ndim else host[()]
 
 
-def _home(operand: Any) -> kp.Device | None:
+def _device_of(operand: Any) -> kp.Device | None:
     if isinstance(operand, kp.Array):
         return operand.device
     if type(operand) is not np.ndarray and isinstance(borrowed := kp.borrow(operand), kp.Array):
@@ -87,13 +84,13 @@ def _home(operand: Any) -> kp.Device | None:
 
 
 @cache
-def _at(home: kp.Device | None, target: kp.Device | None) -> Place:
+def _place_on(home: kp.Device | None, target: kp.Device | None) -> Place:
     """`target` only keys the cache, as it does for each plan that finds its own place."""
     return Place.among(None, [home] if home else [])
 
 
 def borrowed(operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    """With a view in place of each array of another library."""
+    """The operands, with a `kp.Array` view in place of each foreign array."""
     for operand in operands:
         if type(operand) is not kp.Array:
             return tuple(map(kp.borrow, operands))
@@ -107,11 +104,11 @@ def dtype_of(x: Operand) -> kp.DType:
 
 
 def as_dtype(spec: Any) -> kp.DType:
-    """Ours, for whatever `kp.empty` takes as a dtype."""
+    """Takes whatever `kp.empty` takes as a dtype."""
     return spec if isinstance(spec, kp.DType) else kp.empty(0, spec).dtype
 
 
-def contiguous_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+def contiguous_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

@@ -1,12 +1,12 @@
-"""Lets a kernel treat a fold's state alike, whether it is a number or a pair of them."""
+"""Lets a kernel treat the state of a reduction alike, whether it is a number or a pair of them."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 import kernelpy as kp
-from kernelpy.lib.folds import Function
-from kernelpy.lib.operands import Place
+from kernelpy.lib.operands import Place, Shape
+from kernelpy.lib.reducers import Function
 
 
 class Pair(NamedTuple):
@@ -16,13 +16,12 @@ class Pair(NamedTuple):
     second: Any
 
 
-def empty(place: Place, shape: tuple[int, ...], dtype: kp.DType, second: kp.DType | None) -> Any:
+def empty(place: Place, shape: Shape, dtype: kp.DType, second: kp.DType | None) -> Any:
     first = place.empty(shape, dtype)
     return first if second is None else Pair(first, place.empty(shape, second))
 
 
-def leading(arrays: Any) -> Any:
-    """An array that has their shape."""
+def first(arrays: Any) -> Any:
     return arrays.first if isinstance(arrays, Pair) else arrays
 
 
@@ -30,7 +29,7 @@ def leading(arrays: Any) -> Any:
 
 
 def each(function: Function, *states: Any) -> Any:
-    """`function` of numbers, or of the matching halves of pairs."""
+    """`function` of numbers, or of the matching members of pairs."""
     if isinstance(states[0], Pair):
         return Pair(*(function(*parts) for parts in zip(*states, strict=True)))
     return function(*states)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 import kernelpy as kp
 from tensor._core.expressions import Expression
 from tensor._core.modes import modes
@@ -28,9 +26,8 @@ def next_cut(expression: Expression, root: Value, takes_product: bool) -> Value 
             return products[0]
         if shared := _first_shared(expression, products[0]):
             return shared
-    if len(arrays) > (most := _most_arrays(kp.export_target() or root.device)):
-        return _largest_part(expression, most)
-    return None
+    most = ((kp.export_target() or root.device).capabilities.max_arrays or 3 * MOST_STEPS) - _SKELETON_ARRAYS
+    return _largest_part(expression, most) if len(arrays) > most else None
 
 
 def _first_shared(expression: Expression, product: Value) -> Value | None:
@@ -52,8 +49,3 @@ def _largest_part(expression: Expression, most_arrays: int) -> Value | None:
         reads[value] = set().union(*(reads.get(each, {each}) for each in value.operands if isinstance(each, Value)))
     fitting = [value for value in reversed(reads) if len(reads[value]) <= most_arrays]
     return max(fitting, key=lambda value: len(reads[value]), default=None)
-
-
-@cache
-def _most_arrays(device: kp.Device) -> int:
-    return int(device.info["limits"].get("arrays", 3 * MOST_STEPS)) - _SKELETON_ARRAYS

@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 
 DeviceLike = str | kp.Device
 
+DEFAULT_DEVICE = "cpu"
+
 
 class _Modes(threading.local):
     def __init__(self) -> None:
         self.tracks_gradients = True
         self.fuses = os.environ.get("KERNELPY_FUSION") != "0"
-        self.device: DeviceLike = "cpu"
+        self.device: DeviceLike = DEFAULT_DEVICE
         self.recording: Recording | None = None
 
 

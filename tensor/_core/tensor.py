@@ -14,7 +14,7 @@ import kernelpy as kp
 import tensor as T
 from tensor._core import fusion
 from tensor._core.methods import Methods
-from tensor._core.modes import modes
+from tensor._core.modes import DEFAULT_DEVICE, modes
 from tensor._core.recording import refuse_under_jit
 from tensor._core.values import Shape, Value
 
@@ -207,7 +207,8 @@ class Tensor(Methods):
         host = self.numpy().astype(np.float32) if self.dtype is kp.bf16 else self.numpy()
         shown = np.array2string(host, separator=", ", prefix="tensor(", threshold=_MOST_SHOWN, edgeitems=_EDGE_ITEMS)
         notes = [f"shape={self.shape}"] * (not 0 < self.size <= _MOST_SHOWN) + [f"dtype={self.dtype}"]
-        notes += [f"device='{self.device}'"] * (self.device != "cpu") + ["requires_grad=True"] * self.requires_grad
+        notes += [f"device='{self.device}'"] * (self.device != DEFAULT_DEVICE)
+        notes += ["requires_grad=True"] * self.requires_grad
         return f"tensor({shown}, {', '.join(notes)})"
 
     def _description(self) -> str:

@@ -70,7 +70,9 @@ def _copied(obj: Any, dtype: kp.DType | None, device: DeviceLike | None) -> Tens
             if not hasattr(array, "__array__"):
                 raise
             return _uploaded(np.asarray(array), dtype, chosen_device(device))
-        return _converted(shared, dtype, chosen_device(device) if shared.device == "cpu" else device, True)
+        return _converted(
+            shared, dtype, chosen_device(device) if shared.device.capabilities.host_memory else device, True
+        )
     return _uploaded(array, dtype, chosen_device(device))
 
 

@@ -59,10 +59,11 @@ def gather(x: Tensor, indices: Indices, picking: Picking) -> Tensor:
 
 def added_back(values: Tensor, indices: Indices, picking: Picking) -> Tensor:
     """Zeros, with `values` added where they would be gathered from."""
-    is_cpu, are_many = values.device == "cpu", math.prod(picking.lengths) > _FEW_TERMS
-    sums = kp.zeros(picking.shape, kp.f64 if is_cpu and are_many else working_dtype(values.dtype), values.device)
+    device, are_many = values.device, math.prod(picking.lengths) > _FEW_TERMS
+    is_serial = not device.capabilities.fast_atomics and device.supports(kp.f64)
+    sums = kp.zeros(picking.shape, kp.f64 if is_serial and are_many else working_dtype(values.dtype), device)
     picked, grid, rest = values._array(), grid_over(picking.picked_shape), (picking.route, *_arrays(indices))
-    if is_cpu:  # where one atomic takes longer than a whole vector's sum
+    if is_serial:
         kernels.add_in_order[grid_over(picking.kept_shape)](picked, sums, *rest)
     elif are_many:  # a derived gradient stays accurate without f64
         unread = kp.empty((), values.dtype, values.device).as_strided(picking.shape, (0,) * len(picking.shape))

@@ -69,8 +69,9 @@ def _start_average(comm: Comm, share: float, host: Host) -> list[MPI.Request]:
 class _Bucket:
     """Tensors of one dtype on one device, which travel as one array of `dtype`."""
 
-    def __init__(self, first: str, dtype: kp.DType) -> None:
-        self.first, self.dtype, self.nbytes = first, dtype, 0
+    def __init__(self, first: str, dtype: kp.DType, device: kp.Device) -> None:
+        self.first, self.dtype, self.device, self.nbytes = first, dtype, device, 0
+        self.is_shared = device.capabilities.host_memory and dtype is not kp.bf16  # NumPy's DLPack has no bf16
         self.tensors: list[Tensor] = []
 
     def __str__(self) -> str:
@@ -78,12 +79,10 @@ class _Bucket:
 
     def packed(self) -> Host:
         flat = T.astype(T.concat(self.tensors, axis=None), self.dtype, copy=False)
-        return np.from_dlpack(flat) if flat.device == "cpu" and flat.dtype is not kp.bf16 else flat.numpy()
+        return np.from_dlpack(flat) if self.is_shared else flat.numpy()
 
     def unpack(self, host: Host) -> None:
-        device, start = self.tensors[0].device, 0
-        is_shared = device == "cpu" and self.dtype is not kp.bf16  # NumPy's DLPack has no bf16
-        flat = T.from_dlpack(host) if is_shared else T.asarray(host, device=device)
+        flat, start = T.from_dlpack(host) if self.is_shared else T.asarray(host, device=self.device), 0
         for x in self.tensors:
             x[...] = T.astype(T.reshape(flat[start : start + x.size], x.shape), x.dtype, copy=False)
             start += x.size
@@ -99,7 +98,7 @@ def _buckets(named: Mapping[str, Tensor], most_bytes: int, sent_as: Callable[[kp
         if nbytes := x.size * sent_as(x.dtype).itemsize:
             bucket = latest.get((x.device, x.dtype))
             if bucket is None or bucket.nbytes + nbytes > most_bytes:
-                buckets.append(bucket := _Bucket(name, sent_as(x.dtype)))
+                buckets.append(bucket := _Bucket(name, sent_as(x.dtype), x.device))
                 latest[x.device, x.dtype] = bucket
             bucket.tensors.append(x)
             bucket.nbytes += nbytes

@@ -20,7 +20,7 @@ from tensor._ops.quantized import QuantizedTensor, rows_of
 from tensor.nn._operands import require_floats, require_one_dtype, require_shape
 
 _GROUP = 32, 8  # threads down a column, and columns
-_MOST_ROWS_FOR_ONE_GROUP = 32 * _GROUP[0]
+_MAX_ROWS = 32 * _GROUP[0]  # for one workgroup
 
 
 def linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None = None) -> Tensor:
@@ -58,7 +58,7 @@ def _linear_backward(grad: Tensor, wanted: Sequence[bool], x: Tensor, weight: Te
 
 def _column_sums(rows: Tensor) -> Tensor:
     """On a GPU, `sum` takes two launches for all but the smallest batch, and the launches are most of its cost."""
-    if rows.device == "cpu" or len(rows) > _MOST_ROWS_FOR_ONE_GROUP or T.is_grad_enabled():
+    if not rows.device.capabilities.on_chip_shared_memory or len(rows) > _MAX_ROWS or T.is_grad_enabled():
         return T.sum(rows, axis=0)
     sums = kp.empty(rows.shape[1], rows.dtype, rows.device)
     _add_columns[_GROUP[0], sums.size](rows, sums)

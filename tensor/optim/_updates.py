@@ -14,7 +14,7 @@ _MOST_UPDATES = 8  # in one launch; each has code of its own, which takes time t
 
 def batches(count: int, most: int, arrays_each: int, others: int, device: kp.Device) -> Iterator[slice]:
     """Divides `count` parameters between as few launches as can take their arrays."""
-    if (limit := (kp.export_target() or device).info["limits"].get("arrays")) is not None:
+    if (limit := (kp.export_target() or device).capabilities.max_arrays) is not None:
         most = min(most, (limit - others) // arrays_each)
     return (slice(start, min(start + most, count)) for start in range(0, count, most))
 

@@ -27,12 +27,12 @@ def by_the_book(q, k, v, d_out, causal):
     """The result and the three gradients."""
     q, k, v, d_out = (x.astype(float) for x in (q, k, v, d_out))
     scale, is_seen = 1 / math.sqrt(q.shape[-1]), mask(q, k, causal)
-    chances = np.exp(q @ k.swapaxes(-1, -2) * scale) * is_seen
-    chances /= np.maximum(chances.sum(axis=-1, keepdims=True), 1e-300)
-    out = chances @ v
-    d_scores = chances * (d_out @ v.swapaxes(-1, -2) - (out * d_out).sum(axis=-1, keepdims=True)) * scale
+    probs = np.exp(q @ k.swapaxes(-1, -2) * scale) * is_seen
+    probs /= np.maximum(probs.sum(axis=-1, keepdims=True), 1e-300)
+    out = probs @ v
+    d_scores = probs * (d_out @ v.swapaxes(-1, -2) - (out * d_out).sum(axis=-1, keepdims=True)) * scale
     out = np.where(is_seen.any(axis=-1, keepdims=True), out, np.nan)
-    return out, d_scores @ k, d_scores.swapaxes(-1, -2) @ q, chances.swapaxes(-1, -2) @ d_out
+    return out, d_scores @ k, d_scores.swapaxes(-1, -2) @ q, probs.swapaxes(-1, -2) @ d_out
 
 
 def assert_gradients(device, dtype, q, k, v, d_out, causal):

@@ -112,7 +112,7 @@ def test_new_shapes_and_scalars_take_one_launch_and_no_compilation(device, monke
     ],
     ids=str,
 )
-def test_a_gpu_moves_whole_packs(device, shapes, loads, monkeypatch):
+def test_a_gpu_moves_whole_vectors(device, shapes, loads, monkeypatch):
     sources = []
 
     def subscript(kernel, grid):

@@ -31,7 +31,7 @@ def test_softmax(device, shape, axis):
     np.testing.assert_allclose(kp.lib.softmax(x, axis, device=device), softmax(x, axis), rtol=2e-6)
 
 
-def test_softmax_of_awkward_rows(device):
+def test_softmax_of_extreme_rows(device):
     inf, nan = math.inf, math.nan
     x = np.float32([[-inf, 0, 0], [1.1e12, 0.3e12, 0], [-inf, -inf, -inf], [nan, 1, 2], [2, 1, nan], [0, inf, 0]])
     assert_same(kp.lib.softmax(x, device=device), [[0, 0.5, 0.5], [1, 0, 0], *[[nan] * 3] * 4])
@@ -44,13 +44,13 @@ def test_log_softmax_beside_a_large_offset(device, shape, axis):
     np.testing.assert_allclose(kp.lib.log_softmax(x, axis, device=device), expected, rtol=1e-6, atol=1e-6)
 
 
-def test_log_softmax_of_awkward_rows(device):
+def test_log_softmax_of_extreme_rows(device):
     inf, nan = math.inf, math.nan
     x = np.float32([[-inf, 0, -500], [-inf, -inf, -inf], [nan, 1, 2], [2, 1, nan], [0, inf, 0]])
     assert_same(kp.lib.log_softmax(x, device=device), [[-inf, 0, -500], *[[nan] * 3] * 4])
 
 
-def test_softmax_of_halves_is_rounded_once(device):
+def test_softmax_of_16_bit_floats_is_rounded_once(device):
     x = normal(20, 7).astype(np.float16)
     result = kp.lib.softmax(x, 0, device=device)
     assert result.dtype == np.float16

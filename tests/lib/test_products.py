@@ -148,14 +148,14 @@ def test_an_epilogue_may_give_any_dtype_or_ignore_the_product(device):
 
 @only_on("cuda", "webgpu", "reference")
 @pytest.mark.parametrize(("m", "k", "n"), [(4, 77, 24), (2, 300, 19), (1, 140_001, 3)])
-def test_vectors_sweep_a_matrix_in_either_layout(device, m, k, n):
+def test_gemv_takes_a_matrix_in_either_layout(device, m, k, n):
     a, b = whole((m, k)), whole((k, n), seed=1)
-    turned = kp.asarray(b.T.copy(), device=device).T
+    transposed = kp.asarray(b.T.copy(), device=device).T
     assert_same(lib.matmul(a, b, device=device), exact_product(a, b))
-    assert_same(lib.matmul(a, turned).numpy(), exact_product(a, b))
+    assert_same(lib.matmul(a, transposed).numpy(), exact_product(a, b))
 
 
-def test_awkward_rows_are_realigned_in_one_launch(device):
+def test_unaligned_rows_are_realigned_in_one_launch(device):
     hosts = whole((2, 5, 13), np.float16), whole((3, 3), np.float16), whole((7, 9), np.float16)[:, ::-1]
     arrays, before = [kp.asarray(x, device=device) for x in hosts], device.launches
     copies = realigned(Place.of(device), arrays, (True, False, True))
@@ -169,8 +169,8 @@ def attended(q, k, v, causal):
     (m, dim), n = q.shape[-2:], k.shape[-2]
     scores = np.where(np.tri(m, n, n - m if causal else n), q @ k.swapaxes(-1, -2) / math.sqrt(dim), -np.inf)
     with np.errstate(invalid="ignore"):
-        chances = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return chances / chances.sum(axis=-1, keepdims=True) @ v
+        probs = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return probs / probs.sum(axis=-1, keepdims=True) @ v
 
 
 def assert_attends(device, dtype, shapes, causal):
@@ -197,7 +197,7 @@ def test_attention_over_many_tiles(device, dtype, dim):
 
 
 @only_on("cpu", "cuda")
-@pytest.mark.parametrize("shape", [(35, 200, 32), (1, 1100, 32)], ids=["ragged bands of heads", "tallest tiles"])
+@pytest.mark.parametrize("shape", [(35, 200, 32), (1, 1100, 32)], ids=["partial bands of heads", "tallest tiles"])
 def test_causal_attention_whose_first_tile_hangs_over(device, shape):
     assert_attends(device, kp.bf16, [shape] * 3, True)
 
@@ -235,6 +235,6 @@ def test_bad_operands_are_refused(call, error, message):
 @pytest.mark.parametrize("rows", [1, 8])
 def test_a_product_over_millions_of_terms_keeps_its_digits(device, rows):
     """Equal terms are the worst case. Summed in one sequence, these would be wrong by several percent."""
-    depth = 4_000_000
-    a, b = np.full((rows, depth), 0.1, np.float32), np.ones((depth, 5), np.float32)
-    np.testing.assert_allclose(kp.lib.matmul(a, b, device=device), depth / 10, 5e-4)
+    k = 4_000_000
+    a, b = np.full((rows, k), 0.1, np.float32), np.ones((k, 5), np.float32)
+    np.testing.assert_allclose(kp.lib.matmul(a, b, device=device), k / 10, 5e-4)

@@ -15,8 +15,8 @@ def decoded(q):
     shifts = 32 - q.bits * np.arange(1, 32 // q.bits + 1, dtype=np.int32)
     codes = data[:, :, :-1, None] << shifts[:, None] >> (32 - q.bits)
     blocks = codes.reshape(*data.shape[:2], 32, 64).astype(np.float32) * data[:, :, -1:].view(np.float32)
-    lines = blocks.transpose(0, 3, 1, 2).reshape(64 * len(data), -1)
-    return (lines if q.axis else lines.T)[: q.shape[0], : q.shape[1]]
+    channels = blocks.transpose(0, 3, 1, 2).reshape(64 * len(data), -1)
+    return (channels if q.axis else channels.T)[: q.shape[0], : q.shape[1]]
 
 
 def assert_product(actual, x, q, tolerance=1e-6):
@@ -68,7 +68,7 @@ def shifted(product, bias):
     return product + bias
 
 
-def test_a_deep_product_of_halves_with_an_epilogue(device):
+def test_a_long_product_of_16_bit_floats_with_an_epilogue(device):
     x, q = normal(2100, 1).astype(np.float16).T, lib.quantize(normal(2100, 3), 8, 0)
     bias = np.float32([100, 200, 300])
     actual = lib.matmul(x, q, epilogue=shifted, operands=[bias], dtype=kp.f32, device=device)
@@ -100,7 +100,7 @@ def test_what_is_refused():
         (ValueError, "needs i32 data of shape", lambda: lib.Quantized(q.data, (4, 40), 8, 1)),
         (ValueError, "cannot multiply the shapes", lambda: lib.matmul(x[:, :3], q)),
         (TypeError, "multiplies floats", lambda: lib.matmul(x.astype(np.int32), q)),
-        (TypeError, "only the right factor", lambda: lib.matmul(q, x)),
+        (TypeError, "only the right operand", lambda: lib.matmul(q, x)),
         (TypeError, "vector of integers", lambda: lib.dequantize(q, x[0])),
         (AssertionError, f"no row {2**32}", lambda: lib.dequantize(q, np.int64([2**32]))),
     ]:

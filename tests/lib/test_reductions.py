@@ -7,12 +7,12 @@ import pytest
 
 import kernelpy as kp
 from kernelpy.lib.along_axes import single_pass
-from kernelpy.lib.folds import summing
 from kernelpy.lib.operands import Place
+from kernelpy.lib.reducers import summing
 from tests.support.devices import only_on, require
 from tests.support.values import assert_same, random_bits, small_numbers
 
-# Short rows, rows of whole packs, a row of several ragged segments, and columns of several segments.
+# Short rows, rows of whole vectors, a row of several uneven segments, and columns of several segments.
 SHAPES = [((70, 3), 1), ((9, 200), 1), ((20_001,), 0), ((2, 150, 67), 1)]
 
 
@@ -51,7 +51,7 @@ def test_integer_sums_are_64_bits_wide(device, dtype, wide):
     assert_same(kp.lib.max(x, 1, device=device), x.max(1))
 
 
-def test_halves_are_rounded_once(device):
+def test_16_bit_floats_are_rounded_once(device):
     x = np.array([[256, 1, 1, 1]], kp.bf16)
     assert_same(kp.lib.sum(x, 1, device=device), [260])
     assert_same(kp.lib.cumsum(x, 1, device=device), x.astype(np.float32).cumsum(1).astype(kp.bf16))
@@ -95,10 +95,10 @@ def test_empty_arrays(device):
 @only_on("reference", "cpu", "cuda")
 @pytest.mark.parametrize("shape", [(1, 90_001), (2, 41_000)], ids=str)
 def test_a_single_pass_through_three_levels(device, shape, monkeypatch):
-    monkeypatch.setattr(single_pass, "_FAN", 2 if shape[0] > 1 else 3)
+    monkeypatch.setattr(single_pass, "_FAN_OUT", 2 if shape[0] > 1 else 3)
     x, place = small_numbers(shape, below=3000) - 1500, Place.of(device)
-    sums = single_pass.scan(place, place.take(x), summing(kp.i32), kp.i32)
-    assert_same(place.give(sums), x.cumsum(1, np.int32))
+    sums = single_pass.scan(place, place.to_device(x), summing(kp.i32), kp.i32)
+    assert_same(place.to_caller(sums), x.cumsum(1, np.int32))
 
 
 @only_on("cuda")

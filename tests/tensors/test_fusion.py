@@ -52,7 +52,7 @@ def test_a_backward_chain_is_one_kernel(device):
         total.backward()
 
 
-def test_a_chain_folds_into_a_reduction_and_into_a_product(device):
+def test_a_chain_fuses_into_a_reduction_and_into_a_product(device):
     a, b, c = normal(9, 7), normal(7, 6), normal(6)
     x, w, bias = (T.asarray(each, device=device) for each in (a, b, c))
     with launching(device, 1):
@@ -132,12 +132,12 @@ def test_fusing_changes_no_bit(device):
     )
     def check(steps, end, dtype, shape, is_product):
         hosts = normal(*shape), normal(shape[1]), normal(*shape[::-1]), normal(shape[1], shape[1])
-        full, row, turned, square = (T.asarray(host, dtype=dtype, device=device) for host in hosts)
+        full, row, transposed, square = (T.asarray(host, dtype=dtype, device=device) for host in hosts)
 
         def compute():
             x = full @ square if is_product else full
             for step, operand in steps:
-                x = step(x, (full, row, turned.T)[operand])
+                x = step(x, (full, row, transposed.T)[operand])
             return end(x).numpy().astype(np.float32)
 
         with T.fusion(False):

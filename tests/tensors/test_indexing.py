@@ -69,7 +69,7 @@ def test_repeated_indices_add_their_gradients(device):
     assert x.grad.tolist() == [1, 0, 3]
 
 
-def test_halves_add_their_gradients_in_f32(device):
+def test_16_bit_floats_add_their_gradients_in_f32(device):
     x = T.ones(3, dtype=T.float16, device=device, requires_grad=True)
     x[T.zeros(3000, dtype=T.int32, device=device)].backward(T.ones(3000, dtype=T.float16, device=device))
     assert x.grad.tolist() == [3000, 0, 0]  # in f16, the count would stop at 2048

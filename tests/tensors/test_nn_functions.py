@@ -74,7 +74,7 @@ def test_linear_to_the_second_derivative():
     check_against_torch(REFERENCE, ours, theirs, *arguments, order=2, unfused=False)
 
 
-def test_the_gradient_of_a_bias_over_ragged_groups(device):
+def test_the_gradient_of_a_bias_over_partial_workgroups(device):
     bias, grad = T.zeros(11, device=device, requires_grad=True), normal(70, 11)
     nn.linear(*(T.asarray(normal(n, 3), device=device) for n in (70, 11)), bias).backward(
         T.asarray(grad, device=device)
@@ -235,7 +235,7 @@ def test_overlapping_pools_with_ties(name):
     check_against_torch(REFERENCE, ours, theirs, np.round(normal(2, 3, 7, 6)) - 1, order=2, unfused=False)
 
 
-def test_halves_keep_their_dtype_and_take_statistics_in_f32():
+def test_16_bit_floats_keep_their_dtype_and_take_statistics_in_f32():
     x, w = (normal(5, 300) * 100).astype(np.float16), normal(300).astype(np.float16)  # whose squares overflow f16
     for ours, theirs, *inputs in [
         (nn.layer_norm, lambda x, w: F.layer_norm(x, (300,), w), x, w),

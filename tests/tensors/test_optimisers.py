@@ -119,7 +119,7 @@ def test_views_of_one_memory_are_each_updated_there_after_its_readers():
     assert_close(pending, normal(5, 7))
 
 
-def test_halves_have_state_in_f32():
+def test_16_bit_floats_have_state_in_f32():
     optimiser, ours, *oracle = both("Adam", shapes=SHAPES[:1], dtype=np.float16, lr=0.1)
     follow(optimiser, ours, *oracle)
     assert (ours[0].dtype, optimiser.state[ours[0]]["exp_avg_sq"].dtype) == (T.float16, T.float32)

@@ -26,7 +26,7 @@ def test_a_product_of_integers_is_exact_and_wraps(device):
     np.testing.assert_array_equal(result.numpy(), a @ b, strict=True)
 
 
-def test_a_product_without_depth_is_zero(device):
+def test_a_product_with_k_of_0_is_zero(device):
     assert (T.ones((2, 0), device=device) @ T.ones((0, 3), device=device) + 1).tolist() == [[1] * 3] * 2
 
 

@@ -1,4 +1,9 @@
-"""What softmax and layer norm compute. Each finds a line's centre, adds up terms of the deviations, and scales them."""
+"""What softmax and layer norm compute, apart from their schedule. Both take three steps along a row:
+
+             centre      deviation d       sums of       result
+softmax      max(x)      exp(x - centre)   d             d / sum(d)
+layer norm   mean(x)     x - centre        d and d**2    d / sqrt(variance + eps)
+"""
 
 from __future__ import annotations
 
@@ -7,14 +12,13 @@ from functools import cache
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib import folds
-from kernelpy.lib.folds import Fold, Function
+from kernelpy.lib.reducers import Function, Reducer, summing, unchanged
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    fold: Function  # of a dtype: what finds the centre
-    centre: Function  # of that fold's result, and the line's length
+    reducer: Function  # given a dtype, the reduction that finds the centre
+    centre: Function  # of that reducer's result, and the row's length
     deviation: Function  # of an element and the centre
     terms: tuple[Function, ...]  # one or two, each of a deviation
     scaling: Function  # of the sums of the terms, the centre, the length and eps: gives a function of a deviation
@@ -23,39 +27,39 @@ class Formula:
 
 
 @cache
-def _greatest(working: kp.DType) -> Fold:
-    return Fold(working, working(-kp.inf), kp.max, kp.group_max, lambda value, _: working(value))
+def _maximum(working: kp.DType) -> Reducer:
+    return Reducer(working, working(-kp.inf), kp.max, kp.group_max, lambda value, _: working(value))
 
 
 @cache
-def _greatest_or_any_beside_nan(working: kp.DType) -> Fold:
-    return replace(_greatest(working), combine=lambda a, b: kp.where(a > b, a, b))
+def _maximum_ignoring_nan(working: kp.DType) -> Reducer:
+    return replace(_maximum(working), combine=lambda a, b: kp.where(a > b, a, b))
 
 
 @cache
-def several_sums(working: kp.DType, count: int) -> Fold:
+def several_sums(working: kp.DType, count: int) -> Reducer:
     def combine(these: Any, those: Any) -> Any:
         return tuple(a + b for a, b in zip(these, those, strict=True))
 
     def over_group(sums: Any) -> Any:
         return tuple(kp.group_sum(each) for each in sums)
 
-    return Fold(working, (working(0),) * count, combine, over_group, folds.unchanged)
+    return Reducer(working, (working(0),) * count, combine, over_group, unchanged)
 
 
 @cache
-def on_cpu(formula: Formula) -> Formula:
-    """There `exp` passes NaN on, so one instruction can find the greatest."""
-    return replace(formula, fold=_greatest_or_any_beside_nan) if formula.fold is _greatest else formula
+def with_cheap_max(formula: Formula) -> Formula:
+    """For a device whose `exp` passes NaN on. There the maximum may miss a NaN, and takes one instruction."""
+    return replace(formula, reducer=_maximum_ignoring_nan) if formula.reducer is _maximum else formula
 
 
-def _to_shares(sums: Any, greatest: Any, length: Any, eps: Any) -> Function:
-    scale = kp.where(kp.isfinite(greatest), 1 / sums[0], kp.nan)  # a GPU's `exp` need not pass NaN on
+def _to_probabilities(sums: Any, maximum: Any, length: Any, eps: Any) -> Function:
+    scale = kp.where(kp.isfinite(maximum), 1 / sums[0], kp.nan)  # a GPU's `exp` need not pass NaN on
     return lambda deviation: deviation * scale
 
 
-def _to_log_shares(sums: Any, greatest: Any, length: Any, eps: Any) -> Function:
-    shift = kp.where(kp.isfinite(greatest), kp.log(sums[0]), kp.nan)
+def _to_log_probabilities(sums: Any, maximum: Any, length: Any, eps: Any) -> Function:
+    shift = kp.where(kp.isfinite(maximum), kp.log(sums[0]), kp.nan)
     return lambda deviation: deviation - shift
 
 
@@ -68,27 +72,27 @@ def _to_unit_variance(sums: Any, mean: Any, length: Any, eps: Any) -> Function:
 
 
 SOFTMAX = Formula(
-    _greatest,
-    centre=folds.unchanged,
-    deviation=lambda value, greatest: kp.exp(value - greatest),
-    terms=(folds.unchanged,),
-    scaling=_to_shares,
+    _maximum,
+    centre=unchanged,
+    deviation=lambda value, maximum: kp.exp(value - maximum),
+    terms=(unchanged,),
+    scaling=_to_probabilities,
     fast_math=True,  # a GPU's `exp` errs by about as much as the subtraction before it
 )
 LOG_SOFTMAX = Formula(
-    _greatest,
-    centre=folds.unchanged,
-    deviation=lambda value, greatest: value - greatest,
+    _maximum,
+    centre=unchanged,
+    deviation=lambda value, maximum: value - maximum,
     terms=(kp.exp,),
-    scaling=_to_log_shares,
+    scaling=_to_log_probabilities,
     fast_math=False,  # the two subtractions must keep their order
     padding=-kp.inf,
 )
 LAYER_NORM = Formula(
-    folds.summing,
+    summing,
     centre=lambda total, length: total / length,
     deviation=lambda value, mean: value - mean,
-    terms=(folds.unchanged, lambda deviation: deviation * deviation),
+    terms=(unchanged, lambda deviation: deviation * deviation),
     scaling=_to_unit_variance,
     fast_math=False,
 )

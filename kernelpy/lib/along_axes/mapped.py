@@ -1,4 +1,4 @@
-"""A map that is not carried out, but computed by the reduction that reads it."""
+"""A lazy map, which the reduction that reads it computes on the fly."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import kernelpy as kp
-from kernelpy.lib.along_axes.lines import Lines
+from kernelpy.lib.along_axes.rows import RowLayout
 from kernelpy.lib.elementwise import broadcasting
-from kernelpy.lib.elementwise.broadcasting import Arrangement, Form, Indexing, Shape, elements, indices
-from kernelpy.lib.operands import Place, as_dtype, borrowed
+from kernelpy.lib.elementwise.broadcasting import Descriptor, Indexing, IterationSpace, elements, indices
+from kernelpy.lib.operands import Place, Shape, as_dtype, borrowed
+from kernelpy.lib.reducers import Function
 
 
 class Mapped:
@@ -33,22 +34,22 @@ class Mapped:
         raise TypeError("only a reduction takes a Mapped; compute it with kp.lib.map")
 
 
-class MappedLines(NamedTuple):
-    """How a kernel computes the elements of a `Mapped`, seen as lines."""
+class MappedRows(NamedTuple):
+    """How a kernel computes the elements of a `Mapped`, seen as rows."""
 
-    stand_in: kp.Array  # never read: it gives the kernel the shape, the dtype and the default types
-    element: Callable[..., Any]  # of the stand-in, an index in it, and the arrangement's arguments
-    arrangement: Arrangement
+    placeholder: kp.Array  # never read: it gives the kernel the shape, the dtype and the default types
+    element: Function  # of the placeholder, an index in it, and the iteration space's arguments
+    space: IterationSpace
 
     @staticmethod
     def of(
-        place: Place, function: Callable[..., Any], forms: Sequence[Form], shape: Shape, dtype: kp.DType, lines: Lines
-    ) -> MappedLines:
-        axes = broadcasting.axes_of(shape, forms)
-        groups = [broadcasting.merged(axes[axis] for axis in part) for part in lines.parts]
-        arrangement = Arrangement.of(groups, forms, upload=place)
-        stand_in = _one_element(place.device, dtype).as_strided(lines.shape, (0,) * len(lines.shape))
-        return MappedLines(stand_in, _element(function, arrangement.indexing, broadcasting.types(forms)), arrangement)
+        place: Place, function: Function, inputs: Sequence[Descriptor], shape: Shape, dtype: kp.DType, layout: RowLayout
+    ) -> MappedRows:
+        axes = broadcasting.axes_of(shape, inputs)
+        groups = [broadcasting.merged(axes[axis] for axis in part) for part in layout.parts]
+        space = IterationSpace.of(groups, inputs, upload=place)
+        placeholder = _one_element(place.device, dtype).as_strided(layout.shape, (0,) * len(layout.shape))
+        return MappedRows(placeholder, _element(function, space.indexing, broadcasting.types(inputs)), space)
 
 
 @cache
@@ -57,8 +58,8 @@ def _one_element(device: kp.Device, dtype: kp.DType) -> kp.Array:
 
 
 @lru_cache(1024)
-def _element(function: Callable[..., Any], indexing: Indexing, types: Hashable) -> Callable[..., Any]:
-    def element(lines: Any, index: Any, arguments: Any) -> Any:
-        return lines.dtype(function(*elements(arguments, indices(indexing, index, arguments))))
+def _element(function: Function, indexing: Indexing, types: Hashable) -> Function:
+    def element(rows: Any, index: Any, arguments: Any) -> Any:
+        return rows.dtype(function(*elements(arguments, indices(indexing, index, arguments))))
 
     return element

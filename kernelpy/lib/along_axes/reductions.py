@@ -8,16 +8,18 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import kernelpy as kp
-from kernelpy.lib import accumulators, folds
-from kernelpy.lib.along_axes import folding
-from kernelpy.lib.along_axes.folding import Stage
-from kernelpy.lib.along_axes.lines import Axes, Lines, Restoring, hashable, with_length
-from kernelpy.lib.along_axes.mapped import Mapped, MappedLines
+from kernelpy.lib import accumulators, reducers
+from kernelpy.lib.along_axes import reduce_kernel
+from kernelpy.lib.along_axes.mapped import Mapped, MappedRows
 from kernelpy.lib.along_axes.ordering import reversed_key, sort_key
+from kernelpy.lib.along_axes.reduce_kernel import Stage
+from kernelpy.lib.along_axes.rows import Axes, ResultLayout, RowLayout, hashable, with_length
 from kernelpy.lib.elementwise import broadcasting, mapping
-from kernelpy.lib.elementwise.broadcasting import Form, Shape, form_of
-from kernelpy.lib.folds import Fold, Function
-from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype, contiguous_strides, index_dtype
+from kernelpy.lib.elementwise.broadcasting import Descriptor, describe
+from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, as_dtype, contiguous_strides, index_dtype
+from kernelpy.lib.reducers import Function, Reducer
+
+_Request = tuple[str, Axes, bool, Any, bool]  # the name of the reduction, its axis, keepdims, dtype and checked
 
 
 def sum(
@@ -72,97 +74,81 @@ def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False, device: D
 def _reduce(
     name: str, x: Any, axis: Axes, keepdims: bool, device: DeviceOption, dtype: Any = None, checked: bool = False
 ) -> Any:
-    axis, keepdims = hashable(axis), bool(keepdims)
+    request = name, hashable(axis), bool(keepdims), dtype, checked
     if isinstance(x, Mapped):
-        forms = [form_of(operand) for operand in x.operands]
-        place, plan, mapped = _mapped_plan(
-            name, axis, keepdims, dtype, checked, device, kp.export_target(), x.function, x.shape, x.dtype, *forms
-        )
+        inputs = [describe(operand) for operand in x.operands]
+        place, plan, mapped = _mapped_plan(request, device, kp.export_target(), x.function, x.shape, x.dtype, *inputs)
     else:
         place = Place.of(device, x)
-        x = place.take(x)
-        plan = _plan(name, axis, keepdims, dtype, checked, place, x.shape, x.strides, x.dtype)
+        x = place.to_device(x)
+        plan = _plan(request, place, x.shape, x.strides, x.dtype)
     if not plan.stages:
-        result = _of_nothing(place, plan, 1 if name == "prod" else 0)
+        result = _of_no_elements(place, plan, 1 if name == "prod" else 0)
     elif isinstance(x, Mapped):
-        result = folding.run(place, plan.stages, mapped.stand_in, operands=mapped.arrangement.arguments(x.operands))
+        result = reduce_kernel.launch(place, plan.stages, mapped.placeholder, None, mapped.space.arguments(x.operands))
     else:
-        result = folding.run(place, plan.stages, plan.lines.take(place, x))
-    return place.give(plan.restoring.of(result))
+        result = reduce_kernel.launch(place, plan.stages, plan.layout.view(place, x))
+    return place.to_caller(plan.result_layout.restore(result))
 
 
 class _Plan(NamedTuple):
-    lines: Lines
-    restoring: Restoring
-    fold: Fold
+    layout: RowLayout
+    result_layout: ResultLayout
+    reducer: Reducer
     dtype: kp.DType
     stages: tuple[Stage, ...]  # none if there are no elements
 
 
 @lru_cache(4096)
-def _plan(
-    name: str,
-    axis: Axes,
-    keepdims: bool,
-    wanted: Any,
-    checked: bool,
-    place: Place,
-    shape: Shape,
-    strides: Shape,
-    given: Any,
-) -> _Plan:
-    given = as_dtype(given)
-    lines = Lines.plan(shape, strides, given.itemsize, axis, in_c_order=axis is None and name.startswith("arg"))
+def _plan(request: _Request, place: Place, shape: Shape, strides: Shape, given: Any) -> _Plan:
+    (name, axis, keepdims, wanted, checked), given = request, as_dtype(given)
+    layout = RowLayout.of(shape, strides, given.itemsize, axis, in_c_order=axis is None and name.startswith("arg"))
     if name in ("sum", "prod"):
-        fold, dtype = accumulators.choose(place, name == "prod", given, lines.shape[1], wanted, checked)
-    elif lines.shape[1]:
-        fold, dtype = _extreme(name, given, math.prod(shape))
+        reducer, dtype = accumulators.choose(place, name == "prod", given, layout.shape[1], wanted, checked)
+    elif layout.shape[1]:
+        reducer, dtype = _extreme(name, given, math.prod(shape))
     else:
         raise ValueError(f"{name} has no elements to choose from, in an array of shape {shape} with axis={axis}")
-    stages = () if 0 in shape else folding.stages(place.is_cpu, lines.shape, lines.run, fold, dtype)
-    return _Plan(lines, lines.restoring(shape, lines.axes, keepdims), fold, dtype, stages)
+    stages = () if 0 in shape else reduce_kernel.stages(place.capabilities, layout.shape, layout.width, reducer, dtype)
+    return _Plan(layout, layout.result_layout(shape, layout.axes, keepdims), reducer, dtype, stages)
 
 
 @lru_cache(4096, typed=True)
 def _mapped_plan(
-    name: str,
-    axis: Axes,
-    keepdims: bool,
-    wanted: Any,
-    checked: bool,
+    request: _Request,
     device: DeviceOption,
     target: kp.Device | None,
     function: Function,
     shape: Shape,
     given: kp.DType,
-    *forms: Form,
-) -> tuple[Place, _Plan, MappedLines]:
+    *inputs: Descriptor,
+) -> tuple[Place, _Plan, MappedRows]:
     """The schedule is that of the array which it stands for, so the result has the same bits."""
-    place = broadcasting.place_of(device, forms)
-    plan = _plan(name, axis, keepdims, wanted, checked, place, shape, contiguous_strides(shape, given.itemsize), given)
-    mapped = MappedLines.of(place, function, forms, shape, given, plan.lines)
+    place = broadcasting.place_of(device, inputs)
+    plan = _plan(request, place, shape, contiguous_strides(shape, given.itemsize), given)
+    mapped = MappedRows.of(place, function, inputs, shape, given, plan.layout)
     if not plan.stages:
         return place, plan, mapped
-    schedule = place.is_cpu, plan.lines.shape, plan.lines.run
+    geometry = place.capabilities, plan.layout.shape, plan.layout.width
     if plan.dtype is kp.f64 and given is not kp.f64:
         # An f64 array would change the function's default float, so the launch that calls it writes only bits.
-        fold = folds.in_bits(plan.fold) if plan.fold.dtype is kp.f64 else plan.fold
-        stages = folding.stages(*schedule, fold, kp.f64, mapped.element, fewest=2)
+        reducer = reducers.in_bits(plan.reducer) if plan.reducer.dtype is kp.f64 else plan.reducer
+        stages = reduce_kernel.stages(*geometry, reducer, kp.f64, mapped.element, min_stages=2)
     else:
-        stages = folding.stages(*schedule, plan.fold, plan.dtype, mapped.element)
+        stages = reduce_kernel.stages(*geometry, plan.reducer, plan.dtype, mapped.element)
     return place, plan._replace(stages=stages), mapped
 
 
-def _extreme(name: str, given: kp.DType, size: int) -> tuple[Fold, kp.DType]:
-    """With the dtype of the result."""
+def _extreme(name: str, given: kp.DType, size: int) -> tuple[Reducer, kp.DType]:
+    """The reducer, and the dtype of the result."""
     if name in ("max", "min"):
-        return folds.extreme(name == "max", given), given
+        return reducers.extreme(name == "max", given), given
     index = index_dtype(size)
-    return folds.first_with_greatest(sort_key if name == "argmax" else reversed_key, given, index), index
+    return reducers.first_with_greatest(sort_key if name == "argmax" else reversed_key, given, index), index
 
 
-def _of_nothing(place: Place, plan: _Plan, value: int) -> Operand:
-    out = place.empty(with_length(plan.lines.shape, 1), plan.dtype)
+def _of_no_elements(place: Place, plan: _Plan, value: int) -> Operand:
+    out = place.empty(with_length(plan.layout.shape, 1), plan.dtype)
     if out.size:
-        mapping.map(folds.unchanged, value, out=out, device=place.device)
+        mapping.map(reducers.unchanged, value, out=out, device=place.device)
     return out

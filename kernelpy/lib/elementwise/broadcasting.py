@@ -1,8 +1,8 @@
 """How a kernel finds each operand's element, for a position in the shape that they all broadcast to.
 
-Axes are merged wherever every operand allows, and then put in *groups*. A position has one number for each group.
-An operand that steps evenly through a group is indexed by that number, and one that is constant there by nothing.
-For any other, division splits the number into *digits*, one for each axis.
+Axes are merged wherever every operand allows, and then put in *groups*, one for each axis of the grid. Suppose that
+two axes `(4, 3)` descriptor one group, whose grid index is `i`. A contiguous operand is then read as `x[i]`, one of the
+shape `(3,)` as `x[i % 3]`, and one that is constant as `x[()]`.
 """
 
 from __future__ import annotations
@@ -17,17 +17,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelpy as kp
-from kernelpy.lib.operands import Operand, Place
-from kernelpy.lib.teams import unsigned
+from kernelpy.lib.operands import Operand, Place, Shape
+from kernelpy.lib.schedules import unsigned
 
-Shape = tuple[int, ...]
 View = Callable[[Any], Operand]
+Subscripts = tuple[tuple[int, int], ...]  # each is a group, and 0 for its grid index or `n` for its nth axis
 
-# An array's shape, strides, dtype and device (None for NumPy); or a scalar's type. It is all that a plan depends on.
-Form = tuple[Shape, Shape, Any, str | None] | type
+ArrayDescriptor = tuple[Shape, Shape, Any, str | None]  # shape, strides, dtype, and device or None for NumPy
+Descriptor = ArrayDescriptor | type  # all that a plan knows of an operand; for a scalar, its type
 
 
-def form_of(operand: Any) -> Form:
+def describe(operand: Any) -> Descriptor:
     if type(operand) is kp.Array:
         return operand.shape, operand.strides, operand.dtype.name, operand.device.name
     if isinstance(operand, np.ndarray):
@@ -35,17 +35,17 @@ def form_of(operand: Any) -> Form:
     return type(operand)
 
 
-def types(forms: Sequence[Form]) -> Hashable:
-    """A kernel for each of these launches faster than one that must tell them apart."""
-    return tuple(form if isinstance(form, type) else form[2:] for form in forms)
+def types(descriptors: Sequence[Descriptor]) -> Hashable:
+    """A key for a cache of kernels, since a kernel that sees only one signature launches faster."""
+    return tuple(descriptor if isinstance(descriptor, type) else descriptor[2:] for descriptor in descriptors)
 
 
-def place_of(device: str | kp.Device | None, forms: Sequence[Form]) -> Place:
+def place_of(device: str | kp.Device | None, descriptors: Sequence[Descriptor]) -> Place:
     """Without any array, a `kp.Device` asks for a `kp.Array`."""
-    for form in forms:
-        if isinstance(form, type) and not issubclass(form, int | float | np.generic):
-            raise TypeError(f"an operand must be a NumPy array, a kp.Array or a number, not a {form.__name__}")
-    homes = [form[3] for form in forms if isinstance(form, tuple)]
+    for x in descriptors:
+        if isinstance(x, type) and not issubclass(x, int | float | np.generic):
+            raise TypeError(f"an operand must be a NumPy array, a kp.Array or a number, not a {x.__name__}")
+    homes = [descriptor[3] for descriptor in descriptors if isinstance(descriptor, tuple)]
     place = Place.among(device, [kp.device(home) for home in homes if home])
     return place._replace(returns_numpy=False) if isinstance(device, kp.Device) and not homes else place
 
@@ -58,8 +58,8 @@ class Axis(NamedTuple):
         return outer.strides == tuple(stride * self.length for stride in self.strides)
 
 
-def axes_of(shape: Shape, forms: Sequence[Form]) -> list[Axis]:
-    columns = [broadcast_strides(*form[:2], shape) if isinstance(form, tuple) else (0,) * len(shape) for form in forms]
+def axes_of(shape: Shape, descriptors: Sequence[Descriptor]) -> list[Axis]:
+    columns = [broadcast_strides(*x[:2], shape) if isinstance(x, tuple) else (0,) * len(shape) for x in descriptors]
     return [Axis(length, tuple(column[axis] for column in columns)) for axis, length in enumerate(shape)]
 
 
@@ -73,71 +73,75 @@ def broadcast_strides(own: Shape, strides: Shape, shape: Shape) -> Shape:
 
 def merged(axes: Iterable[Axis]) -> list[Axis]:
     """As few axes as walk the same elements in the same order."""
-    fewest: list[Axis] = []
+    result: list[Axis] = []
     for axis in axes:
-        if fewest and axis.length != 1 and axis.continues(fewest[-1]):
-            fewest[-1] = Axis(fewest[-1].length * axis.length, axis.strides)
+        if result and axis.length != 1 and axis.continues(result[-1]):
+            result[-1] = Axis(result[-1].length * axis.length, axis.strides)
         elif axis.length != 1:
-            fewest.append(axis)
-    return fewest
+            result.append(axis)
+    return result
+
+
+def merged_axes(shape: Shape, strides: Shape) -> list[Axis]:
+    return merged(Axis(length, (stride,)) for length, stride in zip(shape, strides, strict=True))
 
 
 class Indexing(NamedTuple):
     """What a kernel is compiled for. Its arguments are the operands, and then the divisors."""
 
     divisions: tuple[int, ...]  # in each group
-    picks: tuple[tuple[tuple[int, int], ...] | None, ...]  # an array's indices: each a group, and 0 or a digit from 1
+    subscripts: tuple[Subscripts | None, ...]  # for each operand; None for a scalar
 
 
 def indices(indexing: Indexing, position: Any, arguments: Any) -> tuple[Any, ...]:
     """In a kernel: each operand's index, or None for a scalar."""
-    divisions, picks = indexing
-    divisors = arguments[len(picks) :]
+    divisions, subscripts = indexing
+    divisors = arguments[len(subscripts) :]
     numbers: tuple[Any, ...] = ()
     for number, count in zip(position, divisions, strict=True):
-        rest, digits = unsigned(number), ()
+        rest, inner = unsigned(number), ()
         for divisor in reversed(divisors[:count]):
-            rest, digits = rest // rest.dtype(divisor), (rest % rest.dtype(divisor), *digits)  # type: ignore[assignment]
-        numbers, divisors = (*numbers, (number, rest, *digits)), divisors[count:]
-    return tuple(None if own is None else tuple(numbers[group][part] for group, part in own) for own in picks)
+            rest, inner = rest // rest.dtype(divisor), (rest % rest.dtype(divisor), *inner)  # type: ignore[assignment]
+        numbers, divisors = (*numbers, (number, rest, *inner)), divisors[count:]
+    return tuple(None if own is None else tuple(numbers[group][part] for group, part in own) for own in subscripts)
 
 
-def elements(operands: Any, own_indices: Any) -> tuple[Any, ...]:
+def elements(operands: Any, index_tuples: Any) -> tuple[Any, ...]:
     """In a kernel: what the operands hold at those indices."""
-    return tuple(x if index is None else x[index] for x, index in zip(operands, own_indices, strict=False))
+    return tuple(x if index is None else x[index] for x, index in zip(operands, index_tuples, strict=False))
 
 
-class Arrangement(NamedTuple):
+class IterationSpace(NamedTuple):
     indexing: Indexing
     lengths: Shape  # of the groups
     divisors: Shape
     views: tuple[tuple[int, View], ...]  # for each operand that needs one: its position, and what makes it
 
     @staticmethod
-    def of(groups: Sequence[Sequence[Axis]], forms: Sequence[Form], upload: Place | None) -> Arrangement:
+    def of(groups: Sequence[Sequence[Axis]], descriptors: Sequence[Descriptor], upload: Place | None) -> IterationSpace:
         """NumPy arrays are moved to `upload`, so that a launch need not wait to copy them."""
-        picks: list[tuple[tuple[int, int], ...] | None] = []
+        subscripts: list[Subscripts | None] = []
         views = []
-        for position, form in enumerate(forms):
-            if isinstance(form, type):
-                picks.append(None)
+        for position, descriptor in enumerate(descriptors):
+            if isinstance(descriptor, type):
+                subscripts.append(None)
                 continue
-            own = [found for number, group in enumerate(groups) for found in _own_axes(number, group, position)]
-            picks.append(tuple(pick for pick, _, _ in own))
-            view = _view(form, tuple(length for _, length, _ in own), tuple(stride for _, _, stride in own))
-            if upload and not upload.is_cpu and not form[3]:
+            own = [found for number, group in enumerate(groups) for found in _operand_axes(number, group, position)]
+            subscripts.append(tuple(subscript for subscript, _, _ in own))
+            view = _view(descriptor, tuple(length for _, length, _ in own), tuple(stride for _, _, stride in own))
+            if upload and not upload.capabilities.host_memory and not descriptor[3]:
                 view = partial(_uploaded, upload, view)
             if view:
                 views.append((position, view))
-        return Arrangement(
-            Indexing(tuple(len(group[1:]) for group in groups), tuple(picks)),
+        return IterationSpace(
+            Indexing(tuple(len(group[1:]) for group in groups), tuple(subscripts)),
             tuple(math.prod(axis.length for axis in group) for group in groups),
             tuple(axis.length for group in groups for axis in group[1:]),
             tuple(views),
         )
 
     def arguments(self, operands: Sequence[Any]) -> list[Any]:
-        """An array that is given twice is viewed once, which keeps a launch on its short path."""
+        """An array that is given twice is viewed once, which keeps a launch on its fast path."""
         arguments, seen = [*operands, *self.divisors], {}
         for position, view in self.views:
             key = id(operands[position])
@@ -147,21 +151,18 @@ class Arrangement(NamedTuple):
         return arguments
 
 
-def _own_axes(number: int, group: Sequence[Axis], operand: int) -> list[tuple[tuple[int, int], int, int]]:
-    """The pick, length and stride of each axis that an operand has in this group."""
+def _operand_axes(number: int, group: Sequence[Axis], operand: int) -> list[tuple[tuple[int, int], int, int]]:
+    """The subscript, length and stride of each axis that an operand has in this group."""
     own = [(length, strides[operand]) for length, strides in group]
     if own and own[-1][1] and all(outer == length * stride for (_, outer), (length, stride) in pairwise(own)):
         return [((number, 0), math.prod(length for length, _ in own), own[-1][1])]
-    return [((number, digit), length, stride) for digit, (length, stride) in enumerate(own, 1) if stride]
+    return [((number, axis), length, stride) for axis, (length, stride) in enumerate(own, 1) if stride]
 
 
-def _view(form: tuple[Shape, Shape, Any, str | None], shape: Shape, strides: Shape) -> View | None:
-    def walk(shape: Shape, strides: Shape) -> list[Axis]:
-        return merged(Axis(length, (stride,)) for length, stride in zip(shape, strides, strict=True))
-
-    if walk(*form[:2]) == walk(shape, strides):
-        return None if shape == form[0] else methodcaller("reshape", shape)
-    if form[3]:
+def _view(descriptor: ArrayDescriptor, shape: Shape, strides: Shape) -> View | None:
+    if merged_axes(*descriptor[:2]) == merged_axes(shape, strides):
+        return None if shape == descriptor[0] else methodcaller("reshape", shape)
+    if descriptor[3]:
         return methodcaller("as_strided", shape, strides)
     return partial(_numpy_view, shape, strides)
 
@@ -172,4 +173,4 @@ def _numpy_view(shape: Shape, strides: Shape, x: Any) -> Operand:
 
 
 def _uploaded(place: Place, view: View | None, x: Any) -> Operand:
-    return place.take(view(x) if view else x)
+    return place.to_device(view(x) if view else x)

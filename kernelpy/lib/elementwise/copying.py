@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import kernelpy as kp
-from kernelpy.lib.elementwise.broadcasting import Axis, merged
-from kernelpy.lib.operands import DeviceOption, Operand, Place, dtype_of
-from kernelpy.lib.teams import GROUP_THREADS, PACK_BYTES, ceil_div, next_power_of_two, unsigned
+from kernelpy.lib.elementwise.broadcasting import Axis, merged_axes
+from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, dtype_of
+from kernelpy.lib.schedules import VECTOR_BYTES, WORKGROUP_THREADS, ceil_div, next_power_of_two, unsigned
 
 _GPU_TILE_ELEMENTS = 4096
 _GPU_TILE_WIDTH = 64
@@ -25,17 +25,17 @@ _CPU_ROWS_AT_ONCE = 8  # more may evict each other from the cache
 def transpose(x: Any, axes: tuple[int, ...] | None = None, *, device: DeviceOption = None) -> Any:
     """A C-contiguous copy of `x` with its axes in this order, or reversed."""
     place = Place.of(device, x)
-    x = place.take(x)
+    x = place.to_device(x)
     order = tuple(reversed(range(x.ndim))) if axes is None else normalize_axis_tuple(axes, x.ndim)
     if len(order) != x.ndim:
         raise ValueError(f"axes {axes} don't match an array of shape {x.shape}")
-    return place.give(contiguous_copy(place, x.transpose(order)))
+    return place.to_caller(contiguous_copy(place, x.transpose(order)))
 
 
 def contiguous_copy(place: Place, x: Operand) -> Operand:
     out = place.empty(x.shape, dtype_of(x))
     if x.size:
-        plan = _plan(x.shape, x.strides, x.dtype.itemsize, place.is_cpu, place.target.info["limits"]["shared_bytes"])
+        plan = _plan(x.shape, x.strides, x.dtype.itemsize, place.capabilities)
         source, target = x.reshape(plan.shape), out.reshape(plan.shape)
         if plan.orders:
             source, target = source.transpose(plan.orders[0]), target.transpose(plan.orders[1])
@@ -45,13 +45,13 @@ def contiguous_copy(place: Place, x: Operand) -> Operand:
 
 class _Plan(NamedTuple):
     kernel: kp.Kernel
-    grid: tuple[int, ...]
-    shape: tuple[int, ...]  # with as few axes as the strides allow, but at least three
-    orders: tuple[tuple[int, ...], ...] = ()  # of the source's axes and the target's, as the kernel takes them
+    grid: Shape
+    shape: Shape  # with as few axes as the strides allow, but at least three
+    orders: tuple[Shape, ...] = ()  # of the source's axes and the target's, as the kernel takes them
 
 
 @lru_cache(1024)
-def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, is_cpu: bool, shared_bytes: int) -> _Plan:
+def _plan(shape: Shape, strides: Shape, itemsize: int, capabilities: kp.Capabilities) -> _Plan:
     shape, strides = _fewest_axes(shape, strides)
     last = len(shape) - 1
     densest = min(range(last, -1, -1), key=lambda axis: abs(strides[axis]) or math.inf)
@@ -61,23 +61,19 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, is_cp
     # Each side is accessed along its own densest axis, so the work is to transpose matrices, a tile at a time.
     batch = [axis for axis in range(last) if axis != densest]
     height, width = shape[last], shape[densest]
-    if is_cpu:
+    if not capabilities.on_chip_shared_memory:
         rows, columns, threads = *_tile_shape(height, width, _CPU_TILE_ELEMENTS, _CPU_TILE_WIDTH), 1
         kernel = _by_elements(rows, columns)
     else:
-        most = next_power_of_two(shared_bytes // itemsize + 1) // 8  # so that several workgroups fit at once
-        rows, columns = _tile_shape(height, width, min(_GPU_TILE_ELEMENTS, most), _GPU_TILE_WIDTH)
-        run = PACK_BYTES // itemsize
-        run = run if height % run == width % run == rows % run == columns % run == 0 else 1
-        threads = min(GROUP_THREADS, rows * columns // run)
-        kernel, sector = _through_shared_memory(rows, columns, threads, run), _SECTOR_BYTES // itemsize
+        max_elements = next_power_of_two(capabilities.shared_bytes // itemsize + 1) // 8  # several workgroups must fit
+        rows, columns = _tile_shape(height, width, min(_GPU_TILE_ELEMENTS, max_elements), _GPU_TILE_WIDTH)
+        vector = VECTOR_BYTES // itemsize
+        vector = vector if height % vector == width % vector == rows % vector == columns % vector == 0 else 1
+        threads = min(WORKGROUP_THREADS, rows * columns // vector)
+        kernel, sector = _through_shared_memory(rows, columns, threads, vector), _SECTOR_BYTES // itemsize
         tall = rows * columns // _GPU_TALL_WIDTH  # such a tile reads fewer of its neighbour's rows
-        if (
-            run == 1
-            and height % sector
-            and width >= _GPU_TALL_WIDTH
-            and height > tall >= max(4 * sector, kp.subgroup_size())
-        ):
+        fits_tall = width >= _GPU_TALL_WIDTH and height > tall >= max(4 * sector, kp.subgroup_size())
+        if vector == 1 and height % sector and fits_tall:
             rows, columns, threads = tall, _GPU_TALL_WIDTH, min(threads, _GPU_TALL_WIDTH * sector)
             pitches = tuple(math.prod(shape[axis + 1 :]) % sector for axis in (*batch, densest))
             kernel, height = _in_whole_sectors(rows, columns, threads, sector, pitches), height + sector - 1
@@ -85,8 +81,8 @@ def _plan(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, is_cp
     return _Plan(kernel, grid, shape, ((*batch, last, densest), (*batch, densest, last)))
 
 
-def _fewest_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    axes = merged(Axis(length, (stride,)) for length, stride in zip(shape, strides, strict=True))
+def _fewest_axes(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    axes = merged_axes(shape, strides)
     axes = [Axis(1, (0,))] * (3 - len(axes)) + axes
     return tuple(axis.length for axis in axes), tuple(axis.strides[0] for axis in axes)
 
@@ -99,7 +95,7 @@ def _tile_shape(height: int, width: int, elements: int, usual_width: int) -> tup
 
 
 def _leading_index(array: Any, number: Any) -> tuple[Any, ...]:
-    """Along all but the last two axes, of the matrix with this number."""
+    """The index, along all but the last two axes, of the matrix with this number."""
     index: tuple[Any, ...] = ()
     number = unsigned(number)
     for length in reversed(array.shape[1:-2]):
@@ -133,16 +129,16 @@ def _by_elements(rows: int, columns: int) -> kp.Kernel:
 
 
 @cache
-def _through_shared_memory(rows: int, columns: int, threads: int, run: int) -> kp.Kernel:
+def _through_shared_memory(rows: int, columns: int, threads: int, vector: int) -> kp.Kernel:
     def move(read: Any, write: Any, width: int, rows_left: Any, columns_left: Any) -> None:
-        """This thread's runs of a tile that is `width` wide. Some compilers start no load until the store before it."""
-        places = [divmod(kp.local_id(2) * run + first, width) for first in range(0, rows * columns, threads * run)]
+        """Copies this thread's part of a tile. The loads come first, since some compilers move none past a store."""
+        positions = [divmod(kp.local_id(2) * vector + k, width) for k in range(0, rows * columns, threads * vector)]
         if rows_left >= rows * columns // width and columns_left >= width:
-            runs = [read(row, column) for row, column in places]
-            for k in kp.unroll(range(len(places))):
-                write(*places[k], runs[k])
+            vectors = [read(row, column) for row, column in positions]
+            for k in kp.unroll(range(len(positions))):
+                write(*positions[k], vectors[k])
         else:
-            for row, column in places:
+            for row, column in positions:
                 if row < rows_left and column < columns_left:
                     write(row, column, read(row, column))
 
@@ -154,26 +150,26 @@ def _through_shared_memory(rows: int, columns: int, threads: int, run: int) -> k
         height, width = source.shape[-2] - top, source.shape[-1] - left
 
         def fetch(row: Any, column: Any) -> Any:
-            return [source[(*matrix, unsigned(top + row), unsigned(left + column + k))] for k in range(run)]
+            return [source[(*matrix, unsigned(top + row), unsigned(left + column + k))] for k in range(vector)]
 
-        def keep(row: Any, column: Any, values: Any) -> None:
-            for k in kp.unroll(range(run)):
+        def stage(row: Any, column: Any, values: Any) -> None:
+            for k in kp.unroll(range(vector)):
                 tile[row, column + k] = values[k]
 
-        def put(column: Any, row: Any, values: Any) -> None:
-            for k in kp.unroll(range(run)):
+        def store(column: Any, row: Any, values: Any) -> None:
+            for k in kp.unroll(range(vector)):
                 target[(*matrix, unsigned(left + column), unsigned(top + row + k))] = values[k]
 
-        move(fetch, keep, columns, height, width)
+        move(fetch, stage, columns, height, width)
         kp.barrier()
-        move(lambda column, row: [tile[row + k, column] for k in range(run)], put, rows, width, height)
+        move(lambda column, row: [tile[row + k, column] for k in range(vector)], store, rows, width, height)
 
     return transpose
 
 
 @cache
-def _in_whole_sectors(rows: int, columns: int, threads: int, sector: int, pitches: tuple[int, ...]) -> kp.Kernel:
-    """For target rows that start anywhere: each column of a tile is moved up to where a sector starts."""
+def _in_whole_sectors(rows: int, columns: int, threads: int, sector: int, pitches: Shape) -> kp.Kernel:
+    """For unaligned target rows. Each column of a tile is shifted up, so that its stores cover whole sectors."""
     lanes = kp.subgroup_size()
 
     @kp.kernel(workgroup=(1, 1, threads), checked=False)
@@ -189,13 +185,13 @@ def _in_whole_sectors(rows: int, columns: int, threads: int, sector: int, pitche
         for k in kp.unroll(range(len(fetched))):
             tile[fetched[k], column] = values[k]
         kp.barrier()
-        own, lane = divmod(thread, lanes)
+        subgroup, lane = divmod(thread, lanes)
         for first in kp.unroll(range(0, columns, threads // lanes)):
-            alike = *matrix, left + own + first % sector  # it starts as far into a sector, and is often the same
-            start = lane + sector - sum(index * pitch for index, pitch in zip(alike, pitches, strict=True)) % sector
-            for row in [start + place for place in range(0, rows, lanes)]:
-                value = tile[row, own + first]
-                if (top + row < height) & (left + own + first < width):
-                    target[(*matrix, left + own + first, top + row)] = value
+            same = *matrix, left + subgroup + first % sector  # a row with the same alignment, which repeats
+            start = lane + sector - sum(index * pitch for index, pitch in zip(same, pitches, strict=True)) % sector
+            for row in [start + offset for offset in range(0, rows, lanes)]:
+                value = tile[row, subgroup + first]
+                if (top + row < height) & (left + subgroup + first < width):
+                    target[(*matrix, left + subgroup + first, top + row)] = value
 
     return transpose

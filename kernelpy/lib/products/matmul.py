@@ -11,15 +11,16 @@ import numpy as np
 
 import kernelpy as kp
 from kernelpy.lib.elementwise.broadcasting import broadcast_strides
-from kernelpy.lib.folds import working_dtype
-from kernelpy.lib.operands import DeviceOption, Operand, Place, as_dtype
-from kernelpy.lib.products import multiplying, sweeps, tilings, unpacking
-from kernelpy.lib.products.matrices import Form, Geometry, batch_of, has_awkward_rows, realigned
-from kernelpy.lib.products.multiplying import Epilogue, Method
+from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, as_dtype
+from kernelpy.lib.products import gemm, gemv, quantized_matmul
+from kernelpy.lib.products.gemm import MAX_VECTORS, Problem
+from kernelpy.lib.products.matmul_kernels import Epilogue, MainLoop, add_splits_kernel, matmul_kernel, plan_splits
+from kernelpy.lib.products.matrices import Geometry, MatrixView, batch_of, has_unaligned_rows, realigned
 from kernelpy.lib.products.quantized import Quantized, by_panel
-from kernelpy.lib.products.tilings import MAX_VECTORS, Job
+from kernelpy.lib.reducers import working_dtype
 
 _NUMBERS = (np.generic, bool, int, float)
+_Described = tuple[Shape, Shape, Any]  # the shape, strides and dtype of an operand
 
 
 def matmul(
@@ -32,47 +33,45 @@ def matmul(
     tf32: bool = False,
     device: DeviceOption = None,
 ) -> Any:
-    """`a @ b` as in NumPy, for floats of one dtype. Halves accumulate in f32; `tf32` is as in `tile.dot`.
+    """`a @ b` as in NumPy, for floats of one dtype. 16-bit floats accumulate in f32; `tf32` is as in `tile.dot`.
 
     Each element is rounded to that dtype, goes through `epilogue(element, *operands)`, and is stored as `dtype`.
     `b` may be `Quantized`.
     """
     if isinstance(b, Quantized):
         place = Place.of(device, a, b.data, *operands)
-        a, layout, b = place.take(a), (b.shape, b.bits, b.axis), by_panel(place.take(b.data))
-        plan = _quantized_plan(place, a.shape, a.dtype, *layout, bool(tf32), epilogue)
+        a, layout, b = place.to_device(a), (b.shape, b.bits, b.axis), by_panel(place.to_device(b.data))
+        plan = _quantized_plan(place, a.shape, a.dtype, layout, bool(tf32), epilogue)
     elif isinstance(a, Quantized):
-        raise TypeError("only the right factor of matmul can be quantised; transpose the product")
+        raise TypeError("only the right operand of matmul can be quantised; transpose the product")
     else:
         place = Place.of(device, a, b, *operands)
-        a, b = place.take(a), place.take(b)
-        plan = _plan(place, a.shape, a.strides, a.dtype, b.shape, b.strides, b.dtype, bool(tf32), epilogue)
+        a, b = place.to_device(a), place.to_device(b)
+        plan = _plan(place, (a.shape, a.strides, a.dtype), (b.shape, b.strides, b.dtype), bool(tf32), epilogue)
     if len(operands):
         if epilogue is None:
             raise TypeError("matmul takes operands only for an epilogue; pass epilogue= too")
-        operands = [
-            x if isinstance(x, _NUMBERS) else plan.out.of(_broadcast(place.take(x), plan.shape)) for x in operands
-        ]
+        operands = [x if isinstance(x, _NUMBERS) else _broadcast(place.to_device(x), plan) for x in operands]
     result = place.empty(plan.shape, plan.dtype if dtype is None else as_dtype(dtype))
     if plan.is_direct:
-        plan.multiply(a, b, result, plan.share, *operands, device=place.device)
+        plan.multiply(a, b, result, plan.split_k, *operands, device=place.device)
     elif plan.multiply is not None:
         _multiply(place, plan, a, b, plan.out.of(result), operands)
-    return place.give(result)
+    return place.to_caller(result)
 
 
 class _Plan(NamedTuple):
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: kp.DType
-    out: Form
-    left: Form = Form()
-    right: Form = Form()
+    out: MatrixView = MatrixView()
+    left: MatrixView = MatrixView()
+    right: MatrixView = MatrixView()
     is_swapped: bool = False  # it computes the transpose, so that any few vectors are on the left
     realigns: tuple[bool, ...] = ()
-    parts: int = 1  # of the depth
-    share: int = 0  # the depth of each
+    splits: int = 1  # of K
+    split_k: int = 0  # the length of each
     multiply: Any = None  # kernels with their grids
-    add_parts: Any = None
+    add_splits: Any = None
     is_direct: bool = False  # one launch, on the arrays as they are
 
 
@@ -80,26 +79,17 @@ def _multiply(place: Place, plan: _Plan, a: Operand, b: Operand, out: Operand, o
     left, right = (plan.left.of(b), plan.right.of(a)) if plan.is_swapped else (plan.left.of(a), plan.right.of(b))
     if any(plan.realigns):
         left, right = realigned(place, (left, right), plan.realigns)
-    if plan.parts == 1:
-        plan.multiply(left, right, out, plan.share, *operands, device=place.device)
+    if plan.splits == 1:
+        plan.multiply(left, right, out, plan.split_k, *operands, device=place.device)
     else:
-        totals = kp.empty((plan.parts, *out.shape), working_dtype(plan.dtype), place.device)
-        plan.multiply(left, right, totals, plan.share, device=place.device)
-        plan.add_parts(totals, out, *operands, device=place.device)
+        partials = kp.empty((plan.splits, *out.shape), working_dtype(plan.dtype), place.device)
+        plan.multiply(left, right, partials, plan.split_k, device=place.device)
+        plan.add_splits(partials, out, *operands, device=place.device)
 
 
 @lru_cache(1024)
-def _plan(
-    place: Place,
-    a_shape: tuple[int, ...],
-    a_strides: tuple[int, ...],
-    a_dtype: Any,
-    b_shape: tuple[int, ...],
-    b_strides: tuple[int, ...],
-    b_dtype: Any,
-    tf32: bool,
-    epilogue: Epilogue | None,
-) -> _Plan:
+def _plan(place: Place, a: _Described, b: _Described, tf32: bool, epilogue: Epilogue | None) -> _Plan:
+    (a_shape, a_strides, a_dtype), (b_shape, b_strides, b_dtype) = a, b
     dtype, b_dtype = as_dtype(a_dtype), as_dtype(b_dtype)
     if b_dtype is not dtype or not dtype.is_float:
         raise TypeError(f"matmul takes floats of one dtype, but got {dtype} and {b_dtype}; cast them")
@@ -107,72 +97,64 @@ def _plan(
         raise TypeError(f"tf32 is for products of f32, but this is one of {dtype}")
     shape, as_matrices = _shapes(a_shape, b_shape)
     if 0 in shape:
-        return _Plan(shape, dtype, Form())
-    factors = [Geometry(a_shape, a_strides).as_matrices(0), Geometry(b_shape, b_strides).as_matrices(1)]
+        return _Plan(shape, dtype)
+    matrices = [Geometry(a_shape, a_strides).as_matrices(0), Geometry(b_shape, b_strides).as_matrices(1)]
     batch, (m, n) = math.prod(as_matrices[:-2]), as_matrices[-2:]
     is_swapped = n < m and n <= MAX_VECTORS
     order = -1 if is_swapped else 1
-    out = Form(None if shape == as_matrices else as_matrices, is_swapped)
-    forms = [
-        Form(None if len(given) > 1 else x.shape, x.is_turned)
-        for given, x in zip((a_shape, b_shape), factors, strict=True)
-    ]
-    (left, right), (m, n) = forms[::order], (m, n)[::order]
-    turns = left.is_turned != is_swapped, right.is_turned != is_swapped
+    out = MatrixView(None if shape == as_matrices else as_matrices, is_swapped)
+    given = zip((a_shape, b_shape), matrices, strict=True)
+    views = [MatrixView(None if len(own) > 1 else x.shape, x.is_transposed) for own, x in given]
+    (left, right), (m, n) = views[::order], (m, n)[::order]
+    transposes = left.is_transposed != is_swapped, right.is_transposed != is_swapped
 
-    job = Job(place, batch, m, n, a_shape[-1], dtype, tf32 and m > MAX_VECTORS)
-    realigns = tuple(job.wants_aligned_rows and has_awkward_rows(x.stored, dtype) for x in factors[::order])
-    is_sweep = m <= MAX_VECTORS and not place.is_cpu
-    method: Method = sweeps.best(job, *turns) if is_sweep else tilings.best(job, *turns)
-    return _with_kernels(_Plan(shape, dtype, out, left, right, is_swapped, realigns), job, method, epilogue)
+    problem = Problem(place, batch, m, n, a_shape[-1], dtype, tf32 and m > MAX_VECTORS)
+    realigns = tuple(problem.wants_aligned_rows and has_unaligned_rows(x.stored, dtype) for x in matrices[::order])
+    is_gemv = m <= MAX_VECTORS and place.capabilities.tiles_in_registers  # where a thin tile would idle most threads
+    main_loop: MainLoop = gemv.best(problem, *transposes) if is_gemv else gemm.best(problem, *transposes)
+    return _with_kernels(_Plan(shape, dtype, out, left, right, is_swapped, realigns), problem, main_loop, epilogue)
 
 
 @lru_cache(1024)
-def _quantized_plan(
-    place: Place,
-    a_shape: tuple[int, ...],
-    a_dtype: Any,
-    b_shape: tuple[int, int],
-    bits: int,
-    axis: int,
-    tf32: bool,
-    epilogue: Epilogue | None,
-) -> _Plan:
+def _quantized_plan(place: Place, a_shape: Shape, a_dtype: Any, b: Any, tf32: bool, epilogue: Epilogue | None) -> _Plan:
+    b_shape, bits, axis = b
     if not (dtype := as_dtype(a_dtype)).is_float:
         raise TypeError(f"a quantised matrix multiplies floats, not {dtype}; cast them")
     if tf32:
-        raise TypeError("tf32 is for products of f32, but this one has a quantised factor")
+        raise TypeError("tf32 is for products of f32, but this one has a quantised operand")
     shape, as_matrices = _shapes(a_shape, b_shape)
     if 0 in shape:
-        return _Plan(shape, dtype, Form())
-    out, left = (Form(as_matrices), Form((1, *a_shape))) if len(a_shape) == 1 else (Form(), Form())
-    job = Job(place, math.prod(as_matrices[:-2]), as_matrices[-2], shape[-1], a_shape[-1], dtype, False)
-    return _with_kernels(_Plan(shape, dtype, out, left), job, unpacking.best(job, bits, axis), epilogue)
+        return _Plan(shape, dtype)
+    out, left = map(MatrixView, (as_matrices, (1, *a_shape)) if len(a_shape) == 1 else (None, None))
+    problem = Problem(place, math.prod(as_matrices[:-2]), as_matrices[-2], shape[-1], a_shape[-1], dtype, False)
+    return _with_kernels(_Plan(shape, dtype, out, left), problem, quantized_matmul.best(problem, bits, axis), epilogue)
 
 
-def _with_kernels(plan: _Plan, job: Job, method: Method, epilogue: Epilogue | None) -> _Plan:
-    parts, share = multiplying.split(job, method)
-    down, across = method.blocks(job.m, job.n)
-    grid = parts * job.batch, down, across * math.prod(method.workgroup or ())
+def _with_kernels(plan: _Plan, problem: Problem, main_loop: MainLoop, epilogue: Epilogue | None) -> _Plan:
+    splits, split_k = plan_splits(problem, main_loop)
+    batch, m, n = problem.batch, problem.m, problem.n
+    down, across = main_loop.blocks(m, n)
+    grid = splits * batch, down, across * math.prod(main_loop.workgroup or ())
     return plan._replace(
-        parts=parts,
-        share=share,
-        multiply=multiplying.multiplier(method, parts > 1, None if parts > 1 else epilogue)[grid],
-        add_parts=multiplying.adder(job.dtype, epilogue)[job.batch, job.m, job.n] if parts > 1 else None,
-        is_direct=plan.out == plan.left == plan.right == Form() and parts == 1 and not any(plan.realigns),
+        splits=splits,
+        split_k=split_k,
+        multiply=matmul_kernel(main_loop, splits > 1, None if splits > 1 else epilogue)[grid],
+        add_splits=add_splits_kernel(problem.dtype, epilogue)[batch, m, n] if splits > 1 else None,
+        is_direct=plan.out == plan.left == plan.right == MatrixView() and splits == 1 and not any(plan.realigns),
     )
 
 
-def _shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The result's, and what that would be if vectors were matrices."""
+def _shapes(a: Shape, b: Shape) -> tuple[Shape, Shape]:
+    """The result's shape, and what that would be if vectors were matrices."""
     if not (a and b) or a[-1] != b[-min(2, len(b))]:
         raise ValueError(f"matmul cannot multiply the shapes {a} and {b}")
     batch, rows, columns = batch_of("matmul", a, b), a[-2:-1], b[-1:] * (len(b) > 1)
     return (*batch, *rows, *columns), (*batch, *(rows or (1,)), *(columns or (1,)))
 
 
-def _broadcast(x: Operand, shape: tuple[int, ...]) -> Operand:
-    if x.shape == shape:
-        return x
-    strides = broadcast_strides(x.shape, x.strides, shape)
-    return x.as_strided(shape, strides) if isinstance(x, kp.Array) else np.broadcast_to(x, shape)
+def _broadcast(x: Operand, plan: _Plan) -> Operand:
+    """An operand of the epilogue, viewed as the kernel views the result."""
+    if x.shape != plan.shape:
+        strides = broadcast_strides(x.shape, x.strides, plan.shape)
+        x = x.as_strided(plan.shape, strides) if isinstance(x, kp.Array) else np.broadcast_to(x, plan.shape)
+    return plan.out.of(x)

@@ -1,4 +1,4 @@
-"""Batches of matrices, as the products and attention take them: broadcast, transposed, or with awkward rows."""
+"""Batches of matrices, as the products and attention take them: broadcast, transposed, or with unaligned rows."""
 
 from __future__ import annotations
 
@@ -10,26 +10,26 @@ import numpy as np
 
 import kernelpy as kp
 from kernelpy import kernel, tile
-from kernelpy.lib.operands import Operand, Place, dtype_of
-from kernelpy.lib.teams import ceil_div, unsigned
+from kernelpy.lib.operands import Operand, Place, Shape, dtype_of
+from kernelpy.lib.schedules import ceil_div, unsigned
 
-_ROW_BYTES = 16  # the copy engine of a GPU needs each row to start on a multiple of this
+_ROW_BYTES = 16  # TMA needs each row to start on a multiple of this
 _MIN_REALIGNED = 1 << 14  # fewer elements are fetched slowly in less time than another launch takes
 
 
 class Geometry(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: Shape
+    strides: Shape
 
     def as_matrices(self, new_axis: int) -> Geometry:
-        """A vector gets an axis of length 1 at this place."""
+        """A vector gets an axis of length 1 at this position."""
         if len(self.shape) > 1:
             return self
         order = -1 if new_axis else 1
         return Geometry((1, *self.shape)[::order], (0, *self.strides)[::order])
 
     @property
-    def is_turned(self) -> bool:
+    def is_transposed(self) -> bool:
         """Whether the columns are the contiguous ones."""
         (height, width), (down, across) = self.shape[-2:], self.strides[-2:]
         return height > 1 and (width == 1 or abs(down) < abs(across))
@@ -37,26 +37,26 @@ class Geometry(NamedTuple):
     @property
     def stored(self) -> Geometry:
         """With the contiguous axis last."""
-        return Geometry(*((*x[:-2], x[-1], x[-2]) for x in self)) if self.is_turned else self
+        return Geometry(*((*x[:-2], x[-1], x[-2]) for x in self)) if self.is_transposed else self
 
 
-class Form(NamedTuple):
+class MatrixView(NamedTuple):
     """The view of an array that a kernel takes: perhaps with more axes, and then perhaps with the last two swapped."""
 
-    shape: tuple[int, ...] | None = None
-    is_turned: bool = False
+    shape: Shape | None = None
+    is_transposed: bool = False
 
     def of(self, x: Operand) -> Operand:
         x = x if self.shape is None else x.reshape(self.shape)
-        return x.transpose(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2) if self.is_turned else x
+        return x.transpose(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2) if self.is_transposed else x
 
 
-def fitting(length: int, sizes: tuple[int, ...]) -> int:
+def fitting(length: int, sizes: Shape) -> int:
     """The first size that holds `length`, or else the last."""
     return next((size for size in sizes if size >= length), sizes[-1])
 
 
-def has_awkward_rows(geometry: Geometry, dtype: kp.DType) -> bool:
+def has_unaligned_rows(geometry: Geometry, dtype: kp.DType) -> bool:
     """Whether tensor cores get these matrices sooner from a copy with aligned rows."""
     shape, strides = geometry
     is_aligned = strides[-1] == dtype.itemsize and not math.gcd(*strides[:-1]) % _ROW_BYTES
@@ -65,35 +65,35 @@ def has_awkward_rows(geometry: Geometry, dtype: kp.DType) -> bool:
 
 def realigned(place: Place, arrays: Sequence[Operand], which: Sequence[bool]) -> list[Operand]:
     """The arrays, with some replaced by copies whose rows are aligned. One launch makes them all."""
-    results, most = list(arrays), 0
+    results, threads = list(arrays), 0
     pairs: list[Operand] = []
     for number, x in enumerate(arrays):
         if which[number]:
             dtype, (*leading, width) = dtype_of(x), x.shape
-            run = _ROW_BYTES // dtype.itemsize
-            padded = kp.empty((*leading, ceil_div(width, run) * run), dtype, place.device)
-            results[number], most = padded.as_strided(x.shape, padded.strides), max(most, padded.size // run)
+            vector = _ROW_BYTES // dtype.itemsize
+            padded = kp.empty((*leading, ceil_div(width, vector) * vector), dtype, place.device)
+            results[number], threads = padded.as_strided(x.shape, padded.strides), max(threads, padded.size // vector)
             pairs += x, padded
     if pairs:
-        _pad[most](*pairs)
+        _pad[threads](*pairs)
     return results
 
 
 @kernel(checked=False)
 def _pad(*pairs: Any) -> None:
-    """Each thread writes one aligned run of each copy. A row's last element fills it up."""
+    """Each thread writes one aligned vector of each copy. Copies of a row's last element pad it."""
     for k in kp.unroll(range(0, len(pairs), 2)):
         x, out = pairs[k : k + 2]
-        run = _ROW_BYTES // x.dtype.itemsize
-        if kp.global_id() < out.size // run:
-            line, column = divmod(unsigned(kp.global_id()), unsigned(out.shape[-1] // run))
-            number, row = divmod(line, unsigned(x.shape[-2]))
-            source, target = (entry(y, x.shape[:-2], x.shape[0].dtype(number))[row] for y in (x, out))
-            for j in kp.unroll(range(run)):
-                target[column * run + j] = source[min(column * run + j, unsigned(len(source) - 1))]
+        vector = _ROW_BYTES // x.dtype.itemsize
+        if kp.global_id() < out.size // vector:
+            flat_row, column = divmod(unsigned(kp.global_id()), unsigned(out.shape[-1] // vector))
+            number, row = divmod(flat_row, unsigned(x.shape[-2]))
+            source, target = (matrix_at(y, x.shape[:-2], x.shape[0].dtype(number))[row] for y in (x, out))
+            for j in kp.unroll(range(vector)):
+                target[column * vector + j] = source[min(column * vector + j, unsigned(len(source) - 1))]
 
 
-def batch_of(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+def batch_of(name: str, *shapes: Shape) -> Shape:
     """The leading axes of arrays of matrices, broadcast together."""
     try:
         return np.broadcast_shapes(*(shape[:-2] for shape in shapes))
@@ -103,13 +103,13 @@ def batch_of(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
         ) from None
 
 
-def entry(x: Any, batch: tuple[Any, ...], number: Any) -> Any:
-    """In a kernel: the matrix of `x` that is broadcast to this place, in C order, in a batch."""
+def matrix_at(x: Any, batch: tuple[Any, ...], number: Any) -> Any:
+    """In a kernel: the matrix of `x` that is broadcast to this position, in C order, in a batch."""
     for axis in kp.unroll(range(len(batch) + 2 - x.ndim, len(batch))):
         x = x[min(number // math.prod(batch[axis + 1 :]) % batch[axis], len(x) - 1)]
     return x
 
 
-def window(x: Any, is_turned: bool, origin: tuple[Any, Any], shape: tuple[int, int]) -> Any:
+def load_tile(x: Any, is_transposed: bool, origin: tuple[Any, Any], shape: tuple[int, int]) -> Any:
     """In a kernel: a tile of the matrix that `x` holds."""
-    return tile.load(x, origin[::-1], shape[::-1]).T if is_turned else tile.load(x, origin, shape)
+    return tile.load(x, origin[::-1], shape[::-1]).T if is_transposed else tile.load(x, origin, shape)

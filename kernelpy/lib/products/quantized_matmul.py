@@ -1,0 +1,160 @@
+"""The main loops of a product whose right operand is quantised. Each dequantises the codes as it multiplies them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import kernelpy as kp
+from kernelpy import tile
+from kernelpy.lib.products.gemm import MAX_VECTORS, Problem, Store
+from kernelpy.lib.products.matmul_kernels import MainLoop
+from kernelpy.lib.products.quantized import BLOCK, PANEL, Packing
+from kernelpy.lib.reducers import working_dtype
+from kernelpy.lib.schedules import ceil_div, unsigned
+
+_CPU_MAX_ROWS, _GPU_MAX_ROWS = (96, 8), (16, 4)  # of A without tiles, for each axis of the blocks
+_CPU_TILE, _GPU_TILE = (256, 256), (64, BLOCK)
+_MAX_SLICES = 16
+_MIN_SPLIT_K = 1024
+
+
+@dataclass(frozen=True)
+class AlongBlocks:
+    """A few vectors, summed along the blocks. A workgroup streams one panel, and each thread has a channel of it."""
+
+    packing: Packing
+    rows: int
+    slices: int  # of the workgroup, which divide K
+    is_whole: bool  # whether K is a multiple of the block
+
+    block_k = BLOCK
+    min_split_k = _MIN_SPLIT_K
+
+    @property
+    def workgroup(self) -> tuple[int, ...]:
+        return 1, 1, self.slices * PANEL
+
+    def blocks(self, m: int, n: int) -> tuple[int, int]:
+        return ceil_div(m, self.rows), ceil_div(n, PANEL)
+
+    def multiply(self, a: Any, words: Any, start: Any, split_k: Any, shape: Any, store: Store) -> None:
+        k_slice, lane = divmod(kp.local_id(2), PANEL) if self.slices > 1 else (0, kp.local_id(2))
+        panel, working = kp.group_id(2), working_dtype(a.dtype)
+        rows = [kp.group_id(1) * self.rows + row for row in range(self.rows)]
+        vectors, accs = [a[min(row, len(a) - 1)] for row in rows], [working(0) for _ in rows]
+        stop = (start + min(split_k, a.shape[1] - start) + (BLOCK - 1)) // BLOCK
+        for block in range(start // BLOCK + k_slice, stop, self.slices):
+            sums = self._block_sums(vectors, words, panel, block, lane)
+            scale = working(self.packing.scale(words, panel, block, lane))
+            accs = [kp.fma(sums[row], scale, accs[row]) for row in range(self.rows)]
+        if self.slices > 1:
+            partials = kp.shared((self.rows, self.slices, PANEL), working)
+            for row in kp.unroll(range(self.rows)):
+                partials[row, k_slice, lane] = accs[row]
+            kp.barrier()
+            accs = [sum([partials[row, s, lane] for s in range(self.slices)]) for row in range(self.rows)]
+        for row in kp.unroll(range(self.rows)):
+            if k_slice == 0 and rows[row] < shape[0] and panel * PANEL + lane < shape[1]:
+                store((rows[row], panel * PANEL + lane), accs[row])
+
+    def _block_sums(self, vectors: Any, words: Any, panel: Any, block: Any, lane: Any) -> Any:
+        packing, working = self.packing, working_dtype(vectors[0].dtype)
+        sums = [working(0) for _ in vectors]
+        for number in range(packing.block_words):
+            word = packing.word(words, panel, block, number, lane)
+            for field in kp.unroll(range(packing.per_word)):
+                step, code = block * BLOCK + number * packing.per_word + field, working(packing.code(word, field))
+                xs = [working(x[unsigned(step)]) if self.is_whole or step < len(x) else working(0) for x in vectors]
+                sums = [kp.fma(xs[row], code, sums[row]) for row in range(self.rows)]
+        return sums
+
+
+@dataclass(frozen=True)
+class AcrossBlocks:
+    """One vector at a time, summed across the blocks. A workgroup has one block of every channel."""
+
+    packing: Packing
+
+    block_k = PANEL
+    min_split_k = _MIN_SPLIT_K
+    workgroup = 1, 1, PANEL
+
+    def blocks(self, m: int, n: int) -> tuple[int, int]:
+        return m, ceil_div(n, BLOCK)
+
+    def multiply(self, a: Any, words: Any, start: Any, split_k: Any, shape: Any, store: Store) -> None:
+        row, block, lane = kp.group_id(1), kp.group_id(2), kp.local_id(2)
+        packing, working = self.packing, working_dtype(a.dtype)
+        accs = [working(0) for _ in range(BLOCK)]
+        for panel in range(start // PANEL, min((start + split_k) // PANEL, len(words))):
+            channel = panel * PANEL + lane
+            x = (
+                working(a[row, channel]) * packing.scale(words, panel, block, lane)
+                if channel < a.shape[1]
+                else working(0)
+            )
+            own = [packing.word(words, panel, block, number, lane) for number in range(packing.block_words)]
+            codes = [packing.code(word, field) for word in own for field in range(packing.per_word)]
+            accs = [kp.fma(x, working(codes[k]), accs[k]) for k in range(BLOCK)]
+        partials = kp.shared((PANEL, BLOCK + 1), working)  # the spare column spreads a GPU's writes over its banks
+        for k in kp.unroll(range(BLOCK)):
+            partials[lane, k] = accs[k]
+        kp.barrier()
+        if lane < BLOCK and block * BLOCK + lane < shape[1]:
+            acc = working(0)
+            for other in range(PANEL):
+                acc += partials[other, lane]
+            store((row, block * BLOCK + lane), acc)
+
+
+@dataclass(frozen=True)
+class ByTiles:
+    """Many rows, which share each unpacked tile. A tile has the channels of one panel."""
+
+    packing: Packing
+    rows: int
+    steps: int  # along those channels
+    axis: int
+
+    min_split_k = _MIN_SPLIT_K
+    workgroup = None
+
+    @property
+    def columns(self) -> int:
+        return self.steps if self.axis else PANEL
+
+    @property
+    def block_k(self) -> int:
+        return PANEL if self.axis else self.steps
+
+    def blocks(self, m: int, n: int) -> tuple[int, int]:
+        return ceil_div(m, self.rows), ceil_div(n, self.columns)
+
+    def multiply(self, a: Any, words: Any, start: Any, split_k: Any, shape: Any, store: Store) -> None:
+        i, j, working = kp.global_id(1) * self.rows, kp.global_id(2) * self.columns, working_dtype(a.dtype)
+        acc = tile.zeros((self.rows, self.columns), working)
+        for k in range(start, start + min(split_k, a.shape[1] - start), self.block_k):
+            right = self._unpacked(words, k, j, shape[1]).T if self.axis else self._unpacked(words, j, k, a.shape[1])
+            acc += tile.load(a, (i, k), (self.rows, self.block_k)).astype(working) @ right.astype(working)
+        store((i, j), acc)
+
+    def _unpacked(self, words: Any, channel: Any, first: Any, length: Any) -> Any:
+        """Past the end of the channels it repeats their last elements, which meet zeros or are not stored."""
+        steps = min(first + tile.rows(self.steps), length - 1)
+        return self.packing.element(words, unsigned(channel) // PANEL, unsigned(tile.columns(PANEL)), unsigned(steps))
+
+
+def best(problem: Problem, bits: int, axis: int) -> MainLoop:
+    packing, capabilities = Packing(bits), problem.place.capabilities
+    max_rows, tile_shape = (_GPU_MAX_ROWS, _GPU_TILE) if capabilities.tiles_in_registers else (_CPU_MAX_ROWS, _CPU_TILE)
+    if problem.m > max_rows[axis]:
+        return ByTiles(packing, *tile_shape, axis)
+    if axis:
+        return AcrossBlocks(packing)
+    rows = ceil_div(problem.m, ceil_div(problem.m, MAX_VECTORS))
+    room = capabilities.shared_bytes // (rows * PANEL * working_dtype(problem.dtype).itemsize)
+    slices = min(
+        _MAX_SLICES, room, capabilities.workgroup_threads // PANEL, 1 << (problem.k // BLOCK // 4).bit_length()
+    )
+    return AlongBlocks(packing, rows, slices if capabilities.hides_latency else 1, problem.k % BLOCK == 0)
