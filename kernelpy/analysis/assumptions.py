@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from kernelpy.analysis.symbolic import Expression, Term, evaluate, high, in_python, low, split_offset, typical
+from kernelpy.analysis.symbolic import Expression, Term, evaluate, high, low, split_offset, typical
 
 
 class Assumption(NamedTuple):
@@ -21,10 +21,6 @@ class Assumption(NamedTuple):
 
     def holds(self, arguments: Mapping[int, int]) -> bool:
         return self.sign * evaluate(self.expression, arguments) <= self.limit
-
-    def in_python(self, names: Mapping[int, str]) -> str:
-        """The same test as source text, given that for the argument in each slot."""
-        return f"{in_python(self.expression, names)} {'<=' if self.sign > 0 else '>='} {self.sign * self.limit}"
 
 
 class Assumptions:

@@ -69,24 +69,6 @@ def evaluate(term: Term, arguments: Mapping[int, int]) -> int:
     return OPERATORS[term.op](*(evaluate(operand, arguments) for operand in term.operands))
 
 
-def slots_in(term: Term) -> set[int]:
-    if isinstance(term, int):
-        return set()
-    return {low(term.operands[0])} if term.op == "argument" else set().union(*map(slots_in, term.operands))
-
-
-def in_python(term: Term, names: Mapping[int, str]) -> str:
-    """An expression for the same, given one for the argument in each slot."""
-    if isinstance(term, int):
-        return str(term)
-    if term.op == "argument":
-        return names[low(term.operands[0])]
-    a, b = (in_python(operand, names) for operand in term.operands)
-    if term.op == "//" and low(term.operands[1]) <= 0 <= high(term.operands[1]):
-        return f"(0 if {b} == 0 else {a} // {b})"
-    return f"{term.op}({a}, {b})" if term.op.isalpha() else f"({a} {term.op} {b})"
-
-
 def split_offset(term: Term) -> tuple[Term, int]:
     """`x + 3` as `(x, 3)`."""
     if isinstance(term, int):

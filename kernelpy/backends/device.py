@@ -5,8 +5,10 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from ctypes import c_int64
 from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,36 +86,28 @@ class Launch(NamedTuple):
     storages: tuple[Storage, ...]
 
 
-class HotCall(NamedTuple):
-    """A launch that is made often, as the Python that tests and packs it, and one example of its arguments."""
+class DriverCall(NamedTuple):
+    """What a GPU's driver needs around a `NativeCall`."""
 
-    device: Device
-    run: Executable
-    steps: str  # assertions and assignments
-    slots: Sequence[tuple[str, str]]  # of the block: a `struct` format and an expression
-    lengths: Sequence[str]  # expressions
-    storages: Sequence[str]
-    namespace: Mapping[str, Any]
-    arguments: Mapping[str, Any]
-
-
-class DriverLaunch(NamedTuple):
-    """An executable as one call of a C function, which takes words and returns a status of 0 if all is well."""
-
-    function: int  # its address
-    arguments: Sequence[int | Literal["groups", "stream"]]
-    block_address: int  # where the argument block must be during the call
-    group_count: Callable[[Sequence[str]], str]  # Python in the grid's lengths
-    most_groups: int
     begin: Callable[[], int | None]  # gives the stream; or None, and then only the executable can launch
     end: Callable[[], None]  # is owed once `begin` has given a stream
-    fail: Callable[[int], NoReturn]  # given the status
+    block_address: int  # where the argument block must be during the call
 
 
-class HotShortcut(NamedTuple):
-    attempt: Callable[..., bool]  # takes a `HotCall`'s arguments, and launches; or returns False and does nothing
-    # Given what takes the grid and the arguments of other calls, a function from a grid to its launch.
-    entry: Callable[[Callable[..., None]], Callable[[Any], Callable[..., None]]]
+class NativeCall(NamedTuple):
+    """An executable as one call of a C function, which a native launcher can make without Python.
+
+    The function takes 64-bit words, and returns a status of 0 if all is well. "block" stands for the address of the
+    argument block, and "groups" for the number of workgroups, which `linear_grid.group_counter` also gives.
+    """
+
+    function: int  # its address
+    arguments: Sequence[int | Literal["block", "groups", "stream"]]
+    fail: Callable[[int, int], NoReturn]  # given the block's address and the status
+    most_groups: int  # a larger launch is left to the executable
+    coarsening: int = 1
+    group_threads: int = 1
+    driver: DriverCall | None = None
 
 
 class Zeroing(NamedTuple):
@@ -151,13 +145,19 @@ class Device(ABC):
             workgroup_threads=threads, shared_bytes=limits["shared_bytes"], max_arrays=limits.get("arrays")
         )
         self.is_software = is_software
-        self.launches = 0
+        self._launches = c_int64()  # which machine code can add to
+        self._native_calls = WeakKeyDictionary[Executable, NativeCall]()
         self._usage = Usage()
 
     @property
     def family(self) -> str:
         """The kind of device whose arithmetic and limits it has: its own, or "webgpu" for `vulkan`."""
         return self.name.partition(":")[0]
+
+    @property
+    def launches(self) -> int:
+        """How many kernels it has been given to run."""
+        return self._launches.value
 
     @property
     def memory_used(self) -> int:
@@ -231,7 +231,7 @@ class Device(ABC):
 
     def _perform(self, step: Step) -> None:
         self._send([step])
-        self.launches += isinstance(step, Launch)
+        self._launches.value += isinstance(step, Launch)
 
     def _send(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -239,14 +239,6 @@ class Device(ABC):
                 step.run(step.block, step.grid, step.storages)
             else:
                 self._zero(step.storage)
-
-    def _compile_call(self, call: HotCall) -> HotShortcut | None:
-        """The same in machine code, if this device can make that for the host."""
-        return None
-
-    def _driver_launch(self, run: Executable) -> DriverLaunch | None:
-        """How machine code can do what `run` does, if it can."""
-        return None
 
     def _link(self, steps: Sequence[Step]) -> Replay:
         """A function that runs these steps, of which there is at least one. The caller keeps them alive."""

@@ -64,25 +64,20 @@ def linearise_grid(program: Program, target: Target) -> Program:
     return replace(program, body=b.block, hardware_threads=hardware[0])
 
 
-def group_count(program: Program, lengths: Sequence[str]) -> str:
-    """The number of workgroups that the linearised program needs, as Python in the lengths of a launch's grid."""
-    if _has_a_group_for_each_thread(program):
-        return " * ".join(lengths)
-    factors = [*lengths[:-1], f"(-{lengths[-1]} // {program.coarsening})"]
-    return f"-({' * '.join(factors)} // {program.hardware_threads})"
+def group_divisors(program: Program) -> tuple[int, int]:
+    """How many of the kernel's threads one of the hardware's runs, and how many of those make a workgroup."""
+    has_a_group_for_each_thread = isinstance(program.grid[-1], Const)  # as a kernel with tiles does
+    return (1, 1) if has_a_group_for_each_thread else (program.coarsening, program.hardware_threads)
 
 
 def group_counter(program: Program) -> Callable[[Sequence[int]], int]:
-    """`group_count` as a function of the grid."""
-    if _has_a_group_for_each_thread(program):
-        return math.prod  # of any rank, since a persistent launch has a grid of its own
-    lengths = [f"grid[{axis}]" for axis in range(len(program.grid))]
-    return eval(f"lambda grid: {group_count(program, lengths)}")  # type: ignore[no-any-return]
-
-
-def _has_a_group_for_each_thread(program: Program) -> bool:
-    """As a kernel with tiles does."""
-    return isinstance(program.grid[-1], Const)
+    """The number of workgroups that the linearised program needs, as a function of a launch's grid."""
+    coarsening, threads = group_divisors(program)
+    if coarsening == threads == 1:
+        return math.prod
+    if len(program.grid) == 1:
+        return lambda grid: -(-grid[0] // (coarsening * threads))
+    return lambda grid: -(math.prod(grid[:-1]) * (-grid[-1] // coarsening) // threads)
 
 
 def _unravel(b: Builder, number: Value, lengths: Sequence[Value]) -> list[Value]:

@@ -32,7 +32,7 @@ class Graph:
                 watcher.take(self.device, step)
         else:
             self._replay()
-            self.device.launches += self.launches
+            self.device._launches.value += self.launches
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -5,31 +5,29 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, cast, overload
 
-import numpy as np
-
-from kernelpy.backends.device import Device, HotShortcut
+from kernelpy.backends.device import Device
 from kernelpy.backends.kinds import EMITTERS, HOST_TARGETS
 from kernelpy.backends.lock import exclusively
 from kernelpy.backends.watching import export_target
 from kernelpy.lang import source
-from kernelpy.runtime import devices, dynamo, grids
+from kernelpy.runtime import devices, grids
 from kernelpy.runtime.arguments import Arguments, seen_by
 from kernelpy.runtime.arrays.array import Array
-from kernelpy.runtime.launcher import Launch, Shortcut, forwarder, shortcut, with_signature
+from kernelpy.runtime.launch.binding import binder
+from kernelpy.runtime.launch.dispatch import Dispatcher, remember
+from kernelpy.runtime.launch.planner import Example
 from kernelpy.runtime.parameters import Parameters, signature_of
 from kernelpy.runtime.pickling import Parts, Picklable
-from kernelpy.runtime.shortcuts import Shortcuts, remember
 from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import Specialisation
-from kernelpy.runtime.structures import Leaves, Structure, leaves_of, structure_of, unpacker
+from kernelpy.runtime.structures import Leaves, Structure, leaves_of, structure_of
 
 Lengths = int | tuple[int, ...]
 
-_DERIVED = ("_shortcuts", "_backward")  # attributes that depend on a kernel's parameters
 _MAX_SIGNATURES = 512
 _MAX_VARIANTS = 16  # of one signature, for different values of the globals that it reads, and for huge integers
 
@@ -61,11 +59,8 @@ class Kernel(Picklable):
     def _start(self, signature: inspect.Signature) -> None:
         self._specialisations: dict[Signature, list[Specialisation]] = {}
         self._flat_kernels: dict[Structure, Kernel] = {}
-        self._launch: Launch = self._launch_any
         self._signature = signature
-        self._forward = forwarder(self._signature, self)
-        self._hottest: HotShortcut | None = None
-        self._enter_by(self._forward)
+        self._dispatcher = Dispatcher(self.__name__, signature, self._launch_any)
 
     if TYPE_CHECKING:
 
@@ -73,22 +68,7 @@ class Kernel(Picklable):
             """The launch of this many threads. Call it with the arguments, and `device=` or `workgroup=`."""
 
     else:  # the same without running any Python, which would take a tenth of a launch
-        __getitem__ = property(operator.attrgetter("_with_grid"))
-
-    def _enter_by(self, launch: Launch) -> None:
-        self._bind = with_signature(launch, self.__name__, self._signature)
-        self._with_grid = self._grid_binder()
-
-    def _prefer(self, hot: HotShortcut) -> None:
-        self._hottest = hot
-        self._shortcuts.prefer(hot.attempt)
-        self._with_grid = self._grid_binder()
-
-    def _grid_binder(self) -> Callable[[Any], Launch]:
-        """A compiled shortcut can do without Python's binding, if each argument's position is that of its parameter."""
-        if self._hottest and all(p.kind < p.VAR_POSITIONAL for p in self._signature.parameters.values()):
-            return self._hottest.entry(self._bind)
-        return functools.partial(functools.partial, self._bind)
+        __getitem__ = property(operator.attrgetter("_dispatcher.with_grid"))
 
     __iter__ = None  # or Python would iterate by subscripting, for ever
 
@@ -96,7 +76,7 @@ class Kernel(Picklable):
         """`kernel(arguments, grid=n)` is `kernel[n](arguments)`."""
         if grid is None:
             raise TypeError(f"kernel {self.__name__} needs a grid: launch it as {self.__name__}[n](...)")
-        self._bind(grid, *args, **keywords)
+        self._dispatcher.bind(grid, *args, **keywords)
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"
@@ -124,44 +104,27 @@ class Kernel(Picklable):
 
     def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The value of each parameter in a call, and its workgroup."""
-        call = _Recorder()
-        with_signature(forwarder(self._signature, call), self.__name__, self._signature)(None, *args, **keywords)
-        return call.given, self._workgroup if call.workgroup is None else call.workgroup
+        _, *given, _, workgroup = binder(self.__name__, self._signature, lambda *call: call)(None, *args, **keywords)
+        return tuple(given), self._workgroup if workgroup is None else workgroup
 
     @functools.cached_property
     def _parameters(self) -> Parameters:
         return Parameters(self.python_function)
 
-    @functools.cached_property
-    def _shortcuts(self) -> Shortcuts:
-        return Shortcuts(self._parameters, self._launch_any)
-
-    @dynamo.untraced
-    def _launch_any(self, grid: Any, *call: Any) -> None:
-        given, (device, workgroup) = call[:-2], call[-2:]
-        flat, leaves = self._flattened(given)
-        if flat is not self:
-            flat._launch(grid, *leaves, device, workgroup)
-            self._learn((grid, *call), flat, lambda: unpacker(flat))
-            return
-        where, target = self._place(device, given), export_target()
-        lengths, arguments = self._read(
+    def _launch_any(self, *call: Any) -> Example | None:
+        """The general path, which launches any bound call. A plan for like calls can be made of what it returns."""
+        grid, *arguments, device, workgroup = call
+        flat, given = self._flattened(arguments)
+        where, target = flat._place(device, given), export_target()
+        lengths, read = flat._read(
             grid, self._workgroup if workgroup is None else workgroup, given, (target or where)._in_host_memory
         )
-        specialisation = self._specialise(arguments)
-        specialisation.launch(where, lengths, arguments)
-        if not (target or isinstance(workgroup, list)):
-            key = specialisation, where, device is None, workgroup is None, *map(_manner, given)
-            make = functools.partial(shortcut, specialisation, where, (device, workgroup), given, self._prefer)
-            self._learn((grid, *call), key, make)
-
-    def _learn(self, call: tuple[Any, ...], key: Hashable, make: Callable[[], Shortcut | None]) -> None:
-        if not self._shortcuts.has(call, key) and (new := make()):
-            with exclusively():
-                self._shortcuts.add(call, key, new)
-                self._launch = self._shortcuts.launch
-                if self._parameters.rest is None:
-                    self._enter_by(new(self._forward))
+        specialisation = flat._specialise(read)
+        specialisation.launch(where, lengths, read)
+        if target or isinstance(workgroup, list):
+            return None
+        structure = (None,) * len(given) if flat is self else cast(Leaves, flat._parameters).structure
+        return Example(call, self._parameters, structure, specialisation, where)
 
     def _flattened(self, given: Sequence[Any]) -> tuple[Kernel, tuple[Any, ...]]:
         """The same call without structs or vectors: a kernel that takes their leaves, and the leaves."""
@@ -176,7 +139,7 @@ class Kernel(Picklable):
 
     def _flat_kernel(self, structure: Structure) -> Self:
         flat = object.__new__(type(self))
-        vars(flat).update({name: value for name, value in vars(self).items() if name not in _DERIVED})
+        vars(flat).update({name: value for name, value in vars(self).items() if name != "_backward"})
         flat._whole, flat._parameters = self._whole or self, Leaves(self._parameters, structure)
         names = (f"a{position}" for position in range(len(flat._parameters.declared)))
         flat._start(inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]))
@@ -218,18 +181,6 @@ class Kernel(Picklable):
 
     def _compile(self, signature: Signature, integers: Mapping[int, int] | None) -> Specialisation:
         return Specialisation(self.python_function, self._parameters, signature, integers, **self._options)
-
-
-class _Recorder:
-    """Takes a call in place of a kernel."""
-
-    def _launch(self, grid: Any, *call: Any) -> None:
-        self.given, self.workgroup = call[:-2], call[-1]
-
-
-def _manner(argument: object) -> tuple[type, bool]:
-    """What a shortcut tests of an argument, beyond its signature and its route."""
-    return type(argument), isinstance(argument, np.ndarray) and argument.flags.c_contiguous
 
 
 @overload

@@ -145,7 +145,7 @@ class Specialisation:
             current.take(device, Launch(arguments.kernel, self._traffic(arguments), run, block, grid, storages))
         else:
             run(block, grid, storages)
-            device.launches += 1
+            device._launches.value += 1
         if copies:
             device.synchronize()
         for array, is_written in zip(arguments.arrays, self.written, strict=True):

@@ -13,7 +13,6 @@ import kernelpy
 from kernelpy import limits, reflection
 from kernelpy.lang.structs import check_struct, is_struct
 from kernelpy.lang.vectors import Compound, Matrix
-from kernelpy.runtime.launcher import Shortcut
 from kernelpy.runtime.parameters import Const, Parameter, Parameters, meaning
 
 
@@ -79,40 +78,6 @@ class Leaves(Parameters):
 def leaves_of(values: Sequence[Any], structure: Structure) -> tuple[Any, ...]:
     pairs = zip(values, structure, strict=True)
     return tuple(leaf for value, branch in pairs for leaf in (leaves_of(value, branch.parts) if branch else [value]))
-
-
-def unpacker(flat: Any) -> Shortcut:
-    """A shortcut that takes apart a call of the right structure, and passes the leaves to the kernel `flat`."""
-    namespace: dict[str, Any] = {"flat": flat}
-    tests: list[str] = []
-
-    def unpack(expression: str, branch: Branch | None) -> list[str]:
-        if branch is None:
-            return [expression]
-        name = f"s{len(namespace)}"
-        namespace[f"{name}_kind"] = branch.kind
-        tests.append(f"type({name} := {expression}) is {name}_kind")
-        if not any(branch.parts):
-            return [f"*{name}"]
-        if issubclass(branch.kind, Matrix):
-            return [f"*{name}.flat"]
-        return [leaf for at, part in enumerate(branch.parts) for leaf in unpack(f"{name}[{at}]", part)]
-
-    structure = flat._parameters.structure
-    names = [f"a{position}" for position in range(len(structure))]
-    leaves = "".join(f"{leaf}, " for pair in zip(names, structure, strict=True) for leaf in unpack(*pair))
-    parameters = f"grid, {', '.join(names)}, device, workgroup"
-    source = f"""
-def chain(otherwise):
-    def launch({parameters}):
-        if {" and ".join(tests)}:
-            flat._bind(grid, {leaves}device=device, workgroup=workgroup)
-        else:
-            otherwise({parameters})
-    return launch
-"""
-    exec(compile(source, "<kernelpy launcher>", "exec"), namespace)
-    return namespace["chain"]  # type: ignore[no-any-return]
 
 
 def _leaf_parameters(parameters: Sequence[Parameter], structure: Structure) -> Iterator[Parameter]:

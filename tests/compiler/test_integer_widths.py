@@ -8,7 +8,7 @@ from kernelpy import tile
 from kernelpy.ir import ops
 from kernelpy.ir.traversal import instructions
 from tests.support.compiling import translation
-from tests.support.heating import heat, is_native
+from tests.support.launchers import is_native, warm_up
 
 X, BYTES, OFFSETS = np.zeros(100_000, np.float32), np.zeros(100_000, np.uint8), np.zeros(100, np.int32)
 
@@ -140,7 +140,7 @@ def test_a_native_launcher_tests_the_same_ranges(make):
             out[0] = min(len(x) // n, 900) * n * k
 
     x, out = make(X[:1000]), make(np.zeros(1, np.float32))
-    heat(last, 1, x, 2, np.int32(3), out)
+    warm_up(last, 1, x, 2, np.int32(3), out)
     assert is_native(last, 1, make(X[:5000]), 5, np.int32(4), out)
     assert np.array(out)[0] == 900 * 5 * 3
     assert not is_native(last, 1, make(X), 100, np.int32(100_001), out)

@@ -9,7 +9,7 @@ import kernelpy as kp
 from kernelpy import tile
 from tests.support.atomics import atomics_of, in_both_memories, mostly_slow, on_cells
 from tests.support.devices import require
-from tests.support.heating import heat
+from tests.support.launchers import warm_up
 from tests.support.values import (
     DTYPES,
     assert_floats,
@@ -264,7 +264,7 @@ def test_a_launch_in_which_one_thread_has_the_element_runs(device, body, grid, w
 
 def test_the_fast_paths_refuse_it_too():
     kernel, x, out = racy("out[0] = out[0] + x[i]"), np.ones(8, np.float32), floats(0)
-    heat(kernel, 1, x, out, 0)
+    warm_up(kernel, 1, x, out, 0)
     before = out.item()
     with pytest.raises(kp.CompileError, match="an update would be lost"):
         kernel[2](x, out, 0)

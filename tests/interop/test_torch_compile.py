@@ -5,7 +5,7 @@ import pytest
 
 import kernelpy as kp
 from tests.support.devices import only_on
-from tests.support.heating import heat
+from tests.support.launchers import warm_up
 from tests.support.pytorch import torch
 
 pytestmark = only_on("cpu", "cuda")
@@ -56,6 +56,12 @@ def test_a_kernel_runs_whether_or_not_it_has_been_compiled(device, check, is_war
     check(function)
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace the builtin")
+def test_a_kernel_with_a_native_launcher_runs(device, check):
+    x = torch.ones(3, device=str(device))
+    check(launching(warm_up(kp.kernel(scale), 3, 2.0, x, torch.empty_like(x))))
+
+
 @pytest.mark.slow
 def test_a_tuned_kernel_runs(device, check):
     check(launching(kp.autotune(workgroup=[1])(kp.kernel(scale))))
@@ -79,7 +85,7 @@ def test_a_derived_gradient_runs(device, check):
 def test_a_launch_on_other_arrays_runs(device, check, is_hot):
     kernel, ones, out = kp.kernel(scale), np.ones(1, np.float32), np.zeros(1, np.float32)
     if is_hot:
-        heat(kernel, 1, 0.0, ones, out)
+        warm_up(kernel, 1, 0.0, ones, out)
 
     def function(x):
         kernel[1](2.0, ones, out)

@@ -14,7 +14,7 @@ import pytest
 import kernelpy as kp
 from kernelpy import tile
 from tests.support.devices import only_on
-from tests.support.heating import heat
+from tests.support.launchers import warm_up
 from tests.support.running import run_python, start_python
 from tests.support.values import assert_same, counting
 
@@ -140,7 +140,7 @@ def test_ctrl_c_stops_a_launch_on_every_path(device, tier):
     if tier == "generated":
         kernel[8](0, started, out)
     elif tier == "native":
-        heat(kernel, 8, 0, started, out)
+        warm_up(kernel, 8, 0, started, out)
     elif tier == "graph":
         with kp.capture() as graph:
             kernel[8](ENDLESS, started, out)

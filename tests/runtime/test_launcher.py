@@ -1,4 +1,4 @@
-"""A repeated launch takes a shortcut, which must make every check that the first launch does."""
+"""A repeated launch takes the fast path, which must make every check that the first launch does."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import kernelpy as kp
-from kernelpy.runtime import tiers
+from kernelpy.runtime.launch import dispatch
 from tests.support.devices import only_on, require
 from tests.support.values import DTYPES, assert_same, counting, floats, ints
 
@@ -18,15 +18,17 @@ def add(n, x, out):
     out[i] = x[i] + n
 
 
-@pytest.fixture(autouse=True)
-def always_hot(monkeypatch):
-    """On the CPU, each call that a shortcut takes in Python is compiled, so the next one meets the machine code."""
-    monkeypatch.setattr(tiers, "HOT_LAUNCHES", 0)
+@pytest.fixture(autouse=True, params=["python", "native"])
+def launcher(request, monkeypatch):
+    """For "native", each plan is compiled after one launch, so that the next call meets the machine code."""
+    if request.param == "native":
+        monkeypatch.setattr(dispatch, "COMPILE_AFTER", 1)
+        monkeypatch.setattr(dispatch.Dispatcher, "_start_compiling", dispatch.Dispatcher._compile)
 
 
 @pytest.fixture
 def warm(device):
-    """A kernel whose shortcuts for plain calls on host and device arrays are in place."""
+    """A kernel whose launchers for plain calls on host and device arrays are in place."""
     kernel = kp.kernel(add)
     for _ in range(2):
         kernel[4](1, counting(4), counting(4), device=device)
@@ -167,7 +169,7 @@ def test_a_plain_repeated_call_skips_the_general_path(device, warm, monkeypatch)
     assert_same(out, [5] * 9)
 
 
-def test_more_kinds_of_call_than_there_are_shortcuts():
+def test_more_kinds_of_call_than_there_are_launchers():
     @kp.kernel
     def store(value: kp.Const, out):
         out[0] = value

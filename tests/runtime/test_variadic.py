@@ -58,8 +58,9 @@ def test_tuning():
     @kp.autotune(step=[1, 2])
     @kp.kernel
     def add(step: kp.Const, out, *terms):
-        for i in range(0, 2, step):
-            out[i] = sum(term[i] for term in terms)
+        for first in range(0, 2, step):
+            for i in range(first, first + step):
+                out[i] = sum(term[i] for term in terms)
 
     out = ints(0, 0)
     add[1](out, ints(1, 2), ints(3, 4))

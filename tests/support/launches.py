@@ -11,7 +11,8 @@ def on_each_specialisation(config, visit):
 
     def specialise(kernel, grid, *call):
         *given, device, workgroup = call
-        if kernel._flattened(given)[0] is not kernel or kernel._place(device, given) != "reference":
+        kernel, given = kernel._flattened(given)
+        if kernel._place(device, given) != "reference":
             return
         _, arguments = kernel._read(grid, workgroup or kernel._workgroup, given, in_host_memory=False)
         specialisation = kernel._specialise(arguments)
@@ -21,11 +22,12 @@ def on_each_specialisation(config, visit):
 
     def launch_and_visit(kernel, *call):
         try:
-            launch(kernel, *call)
+            example = launch(kernel, *call)
         except (IndexError, AssertionError, OverflowError):  # the kernel ran
             specialise(kernel, *call)
             raise
         specialise(kernel, *call)
+        return example
 
     patch = pytest.MonkeyPatch()
     patch.setattr(kp.Kernel, "_launch_any", launch_and_visit)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NoReturn
 from weakref import WeakKeyDictionary
 
-from kernelpy.backends.cpu import commands, hot, interrupts, jit
+from kernelpy.backends.cpu import commands, interrupts, jit
 from kernelpy.backends.cpu.emitter import Emitted, emit
 from kernelpy.backends.cpu.interrupts import Status
 from kernelpy.backends.cpu.machine import host
@@ -20,9 +20,8 @@ from kernelpy.backends.cpu.vectoriser import LISTENER
 from kernelpy.backends.device import (
     SLOT_BYTES,
     Executable,
-    HotCall,
-    HotShortcut,
     Launch,
+    NativeCall,
     Replay,
     Step,
     Storage,
@@ -64,14 +63,8 @@ class CpuDevice(HostDevice):
         library = jit.load(emitted.text, self._machine, imports, ("run_all", "run_units"))
         compiled = _Compiled(emitted, library, reports, self._threads)
         run = compiled.launcher(self._pool)
-        self._compiled[run] = compiled
+        self._compiled[run], self._native_calls[run] = compiled, compiled.native_call()
         return run
-
-    def _compile_call(self, call: HotCall) -> HotShortcut | None:
-        direct = (
-            self._compiled[call.run].small_launch() if call.device is self else call.device._driver_launch(call.run)
-        )
-        return hot.compile_shortcut(call, direct, self._machine)
 
     def _link(self, steps: Sequence[Step]) -> Replay:
         listed = [
@@ -122,8 +115,9 @@ class _Compiled:
 
         return run
 
-    def small_launch(self) -> hot.SmallLaunch:
-        return hot.SmallLaunch(self._library, self._most_alone, self.reports.fail)
+    def native_call(self) -> NativeCall:
+        """A small grid runs in the caller's thread."""
+        return NativeCall(self._library["run_all"], ["block"], self.reports.fail, self._most_alone)
 
     def command(self, block: bytes, grid: tuple[int, ...]) -> commands.Command:
         units = self._units(grid)

@@ -12,7 +12,7 @@ import numpy as np
 
 from kernelpy.backends.cuda import raw as raw_text
 from kernelpy.backends.cuda.emitter import emit
-from kernelpy.backends.device import Bytes, DriverLaunch, Executable, Replay, Storage, Translation, Usage
+from kernelpy.backends.device import Bytes, Executable, Replay, Storage, Translation, Usage
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LAYOUT, LOG_BYTES
 from kernelpy.backends.raw import RawSource
@@ -77,7 +77,6 @@ class CudaDevice(GpuDevice):
         self._index = index
         self._guest_stream = 0  # while the lock is held for a launch on another library's stream
         self._captured: set[Executable] = set()  # in graphs of another library, whose end we cannot see
-        self._driver_launches = weakref.WeakKeyDictionary[Executable, DriverLaunch]()
         self._dropped_modules: list[int] = []
         self._dropped_graphs: list[int] = []
         self._tensor_core_shared_bytes = limits["shared_bytes"] if properties["major"] >= 8 else 0
@@ -213,6 +212,15 @@ class CudaDevice(GpuDevice):
                 finally:
                     self._guest_stream = 0
 
+        if (native := self._native_calls.get(run)) and (driver_call := native.driver):
+            begin = driver_call.begin
+
+            def begin_on_default_stream() -> int | None:
+                return None if stream() or current_stream(index).ptr else begin()
+
+            self._native_calls[run_as_guest] = native._replace(
+                driver=driver_call._replace(begin=begin_on_default_stream)
+            )
         return run_as_guest
 
     def _join_capture(self, run: Executable, launch: Callable[[], None], is_alone: bool) -> None:
@@ -260,9 +268,6 @@ class CudaDevice(GpuDevice):
         run = launcher(self, source, function)
         weakref.finalize(run, self._dropped_modules.append, module)
         return run
-
-    def _driver_launch(self, run: Executable) -> DriverLaunch | None:
-        return self._driver_launches.get(run)
 
     def _compile_raw(self, raw: RawSource) -> Executable:
         self._require_along_axes(f"the workgroup of {raw.name}", raw.workgroup, self._most_threads_along_axes)

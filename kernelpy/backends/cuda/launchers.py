@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import TYPE_CHECKING, NoReturn
 
 import cupy
@@ -14,9 +14,9 @@ from cupy.cuda import driver
 from kernelpy.backends.cuda import libcuda
 from kernelpy.backends.cuda.emitter import CudaSource
 from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
-from kernelpy.backends.device import SLOT_BYTES, DriverLaunch, Executable, Storage
+from kernelpy.backends.device import SLOT_BYTES, DriverCall, Executable, NativeCall, Storage
 from kernelpy.backends.raw import RawSource
-from kernelpy.passes.linear_grid import group_count, group_counter
+from kernelpy.passes.linear_grid import group_counter, group_divisors
 
 if TYPE_CHECKING:
     from kernelpy.backends.cuda.device import CudaDevice
@@ -63,7 +63,7 @@ def launcher(device: CudaDevice, source: CudaSource, function: int) -> Executabl
         end()
         return None
 
-    def fail(status: int) -> NoReturn:
+    def fail(block: int, status: int) -> NoReturn:
         error = driver.CUDADriverError(status)
         raise device._translated(error) from error
 
@@ -78,20 +78,18 @@ def launcher(device: CudaDevice, source: CudaSource, function: int) -> Executabl
             staged[:] = block
             launch(function, groups, 1, 1, threads, 1, 1, shared, stream, table, 0)
         except driver.CUDADriverError as error:
-            fail(error.status)
+            fail(0, error.status)
         finally:
             end()
 
     if source.pipeline is None:
-        device._driver_launches[run] = DriverLaunch(
+        device._native_calls[run] = NativeCall(
             libcuda.address_of("cuLaunchKernel"),
             (function, "groups", 1, 1, threads, 1, 1, shared, "stream", table, 0),
-            start + _LAUNCH.size,
-            partial(group_count, program),
-            most_groups,
-            begin,
-            end,
             fail,
+            most_groups,
+            *group_divisors(program),
+            DriverCall(begin, end, start + _LAUNCH.size),
         )
         return run
     make_maps = map_maker(rings, has_engine=device._compiler.architecture == "sm_90a")

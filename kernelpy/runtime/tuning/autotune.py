@@ -17,10 +17,10 @@ from kernelpy.lang.guards import constant_key
 from kernelpy.runtime import dynamo, grids
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.kernel import Kernel, Lengths
-from kernelpy.runtime.launcher import forwarder, with_signature
+from kernelpy.runtime.launch.binding import binder
+from kernelpy.runtime.launch.dispatch import remember
 from kernelpy.runtime.parameters import Const
 from kernelpy.runtime.pickling import Parts, Picklable
-from kernelpy.runtime.shortcuts import remember
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.tuning.contest import Candidate, Contest, size_class
 
@@ -55,7 +55,7 @@ class TunedKernel(Picklable):
         self._tuned = tuned
         parameters = kernel._signature.parameters.values()
         signature = kernel._signature.replace(parameters=[p for p in parameters if p.name not in tuned])
-        self._bind = with_signature(forwarder(signature, self), self.__name__, signature)
+        self._bind = binder(self.__name__, signature, self._launch)
         self._choices: dict[Hashable, tuple[int, Specialisation]] = {}
 
     def __getitem__(self, grid: Grid) -> Callable[..., None]:
@@ -99,7 +99,7 @@ class TunedKernel(Picklable):
             with exclusively():
                 remember(self._choices, key, winner, _MAX_CHOICES)
         self.choice, chosen = self._settings[position], self._candidate(grid, untuned, workgroup, position)
-        self.kernel._launch(chosen.grid, *chosen.given, device, chosen.workgroup)
+        self.kernel._dispatcher.launch(chosen.grid, *chosen.given, device, chosen.workgroup)
 
     def _candidate(self, grid: Grid, untuned: Sequence[Any], workgroup: Any, number: int) -> Candidate:
         settings, others = self._settings[number], iter(untuned)

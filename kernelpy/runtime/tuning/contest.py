@@ -134,7 +134,7 @@ class Contest:
             given[position] = rehearsal.given[position]
 
         def launch() -> None:
-            self.kernel._launch(candidate.grid, *given, self.device, candidate.workgroup)
+            self.kernel._dispatcher.launch(candidate.grid, *given, self.device, candidate.workgroup)
 
         rehearsal.restore()
         launch()

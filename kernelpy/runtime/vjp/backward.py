@@ -104,7 +104,7 @@ class Backward:
         try:
             if kernel.extras.claimed or kernel.extras.summed:
                 return kernel.launch_with_temporaries(grid, threads, grads, args, keywords)
-            return kernel._bind(grid, *grads.values(), *args, **keywords)
+            return kernel._dispatcher.bind(grid, *grads.values(), *args, **keywords)
         except (NeedsClaims, NewLimits) as lesson:
             self._learn(kernel, lesson)
         self._launch(grid, *args, grads=grads, **keywords)
@@ -165,7 +165,7 @@ class _BackwardKernel(Kernel):
         where = self._device_of(grads, args, keywords)
         is_cpu = (export_target() or where).family == "cpu"
         temporaries = [zeros(shape, dtype, where) for shape, dtype in self.temporaries(grads, threads, is_cpu)]
-        self._bind(grid, *grads.values(), *temporaries, *args, **keywords)
+        self._dispatcher.bind(grid, *grads.values(), *temporaries, *args, **keywords)
         for name, sums in zip(summed, temporaries[len(claimed) :], strict=True):
             add_partial_sums(sums, grads[name])
 

@@ -1,7 +1,8 @@
-"""A hot shortcut calls a driver itself, if its device says how."""
+"""A native launcher calls a driver itself, if its device says how."""
 
 import ctypes
 import struct
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kernelpy as kp
-from kernelpy.backends.device import DriverLaunch
+from kernelpy.backends.device import DriverCall, NativeCall
 from tests.support.devices import only_on
-from tests.support.heating import heat, is_native, python_calls
+from tests.support.launchers import is_native, python_calls, warm_up
 from tests.support.values import assert_same, counting
 
 
@@ -37,27 +38,27 @@ class Driver:
             raise self.stream
         return self.stream
 
-    def fail(self, status):
+    def fail(self, block, status):
         raise kp.DeviceError(f"status {status}")
 
-    def described(self, run):
-        return DriverLaunch(
+    def get(self, run):
+        """Stands in for a device's table of native calls."""
+        return NativeCall(
             ctypes.cast(self.function, ctypes.c_void_p).value,
             (2**50, "groups", 1, 1, 0, 7, "stream", 9),
-            ctypes.addressof(self.block),
-            lambda lengths: f"-(-{lengths[0]} // 4)",
-            3,
-            self.begin,
-            lambda: self.events.append("end"),
             self.fail,
+            most_groups=3,
+            coarsening=2,
+            group_threads=2,
+            driver=DriverCall(self.begin, lambda: self.events.append("end"), ctypes.addressof(self.block)),
         )
 
 
 @pytest.fixture
 def hot(monkeypatch):
     driver, x = Driver(), kp.zeros(16, kp.i32, "reference")
-    monkeypatch.setattr(x.device, "_driver_launch", driver.described)
-    kernel = heat(kp.kernel(add), 4, 0, x)
+    monkeypatch.setattr(x.device, "_native_calls", driver)
+    kernel = warm_up(kp.kernel(add), 4, 0, x)
     driver.events.clear()
     return driver, kernel, x
 
@@ -93,12 +94,19 @@ def test_only_what_began_is_ended_after_an_error(hot):
     assert [event for event in driver.events if isinstance(event, str)] == ["begin", "end", "begin"]
 
 
+def test_both_launchers_ask_the_same_of_a_mock_of_cuda(request):
+    command = [sys.executable, "-m", "tests.runtime.fake_cuda"]
+    result = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.count("the number of workgroups for add") == 4
+
+
 @only_on("cuda")
 def test_cuda_runs_one_python_function_and_follows_the_current_stream(device):
     import cupy
 
     x = kp.zeros(3000, kp.i32, device)
-    kernel = heat(kp.kernel(add), 3000, 0, x)
+    kernel = warm_up(kp.kernel(add), 3000, 0, x)
     assert python_calls(lambda: kernel[3000](0, x)) == ["begin"]
     device.synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -115,7 +123,7 @@ def test_cuda_runs_one_python_function_and_follows_the_current_stream(device):
 @only_on("cuda")
 def test_cuda_launches_from_new_threads(device):
     xs = [kp.asarray(counting(3000), device=device) for _ in range(4)]
-    kernel = heat(kp.kernel(add), 3000, 0, xs[0])
+    kernel = warm_up(kp.kernel(add), 3000, 0, xs[0])
 
     def work(n):
         for _ in range(2000):
@@ -129,14 +137,15 @@ def test_cuda_launches_from_new_threads(device):
 
 @only_on("cuda")
 def test_a_launch_that_cuda_refuses_is_an_error_and_frees_the_device(device, monkeypatch):
-    def with_too_many_threads(run):
-        launch = device._driver_launches[run]
-        return launch._replace(arguments=(*launch.arguments[:4], 4096, *launch.arguments[5:]))
+    class TooManyThreads(dict):
+        def get(self, run):
+            call = self[run]
+            return call._replace(arguments=(*call.arguments[:4], 4096, *call.arguments[5:]))
 
-    monkeypatch.setattr(device, "_driver_launch", with_too_many_threads)
+    monkeypatch.setattr(device, "_native_calls", TooManyThreads())
     x = kp.zeros(8, kp.i32, device)
     with pytest.raises(kp.DeviceError, match="cuda failed: CUDA_ERROR_INVALID"):
-        heat(kp.kernel(add), 8, 0, x)
+        warm_up(kp.kernel(add), 8, 0, x)
     other = threading.Thread(target=kp.kernel(add)[8], args=(1, x), daemon=True)
     other.start()
     other.join(60)

@@ -1,0 +1,172 @@
+"""Finds the launcher for a call, and makes new launchers."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from kernelpy import limits
+from kernelpy.backends.lock import exclusively
+from kernelpy.errors import DeviceError
+from kernelpy.lang.structs import is_struct
+from kernelpy.runtime import dynamo
+from kernelpy.runtime.arrays.array import Array, unwrapped
+from kernelpy.runtime.arrays.lenders import lender_of
+from kernelpy.runtime.launch.binding import binder
+from kernelpy.runtime.launch.layouts import layouts
+from kernelpy.runtime.launch.plan import LaunchPlan
+from kernelpy.runtime.launch.planner import Example, plan_launch, view_or_none
+from kernelpy.runtime.launch.python_launcher import python_launcher
+from kernelpy.runtime.parameters import Const, Parameter, Parameters, split
+from kernelpy.runtime.structures import parts_of
+
+COMPILE_AFTER = 500  # launches; compiling takes some milliseconds, a tenth of what the kernel took
+_PREFER_AFTER = 16  # searches; where calls of two kinds take turns, preferring the last would always be wrong
+_MAX_KEYS = 512
+_MAX_LAUNCHERS = 8  # under one key
+
+
+class Launcher:
+    """A plan's Python launcher, and once that has been used often, its native one."""
+
+    def __init__(self, plan: LaunchPlan, when_hot: Callable[[Launcher], None]) -> None:
+        self.plan, self._when_hot = plan, when_hot
+        self._python = python_launcher(plan)
+        self.native: Callable[..., bool] | None = None
+        self.python_launches = self.times_found = 0
+
+    def attempt(self, *call: Any) -> bool:
+        """Launches a bound call if it passes the guards."""
+        if self.native and self.native(*call):
+            return True
+        if len(call) != self.plan.inputs or not self._python(*call):
+            return False
+        self.python_launches += 1
+        if self.python_launches == COMPILE_AFTER:
+            self._when_hot(self)
+        return True
+
+
+class Dispatcher:
+    """The launchers of one kernel.
+
+    A call first tries one launcher, which has been busy lately. Then it tries the few under its *dispatch key*, which
+    has the type or the layout of each argument, and the hash of each constant. Then it takes the general path.
+    """
+
+    def __init__(self, name: str, signature: inspect.Signature, general: Callable[..., Example | None]) -> None:
+        self._signature, self._general = signature, general
+        self._launchers: dict[Hashable, dict[Hashable, Launcher]] = {}  # by dispatch key, and by `Example.key`
+        self._key: Callable[..., Hashable] | None = None
+        self._preferred: list[
+            Callable[..., bool]
+        ] = []  # one at most, in a list so that machine code can follow changes
+        self.bind: Callable[..., None] = binder(name, signature, self._search, self._preferred)
+        self.with_grid: Callable[[Any], Callable[..., None]] = partial(partial, self.bind)
+
+    def launch(self, *call: Any) -> None:
+        """For a call that is bound already."""
+        if not (self._preferred and self._preferred[0](*call)):
+            self._search(*call)
+
+    def _search(self, *call: Any) -> None:
+        for launcher in self._launchers.get(self._key(*call), {}).values() if self._key else ():
+            if launcher.attempt(*call):
+                launcher.times_found += 1
+                if launcher.times_found % _PREFER_AFTER == 0:
+                    self._prefer(launcher)
+                return
+        self._launch_and_plan(call)
+
+    @dynamo.untraced
+    def _launch_and_plan(self, call: tuple[Any, ...]) -> None:
+        if (example := self._general(*call)) is None:
+            return
+        self._key = self._key or _key_function(example.parameters)
+        key, own_key = self._key(*call), example.key()
+        if own_key not in self._launchers.get(key, ()) and (plan := plan_launch(example)):
+            launcher = Launcher(plan, self._start_compiling)
+            with exclusively():  # other threads may be reading the old dictionary
+                newest_first = [(own_key, launcher), *self._launchers.get(key, {}).items()]
+                remember(self._launchers, key, dict(newest_first[:_MAX_LAUNCHERS]), _MAX_KEYS)
+            if not self._preferred:
+                self._prefer(launcher)
+
+    def _prefer(self, launcher: Launcher) -> None:
+        self._preferred[:] = [launcher.native or launcher.attempt]
+
+    @dynamo.untraced
+    def _start_compiling(self, launcher: Launcher) -> None:
+        """A program that has not used the CPU has yet to load LLVM, which its launches are not to wait for.
+
+        Python waits for the thread at exit, and a fork waits for its lock.
+        """
+        if launcher.plan.device.family == "cpu":
+            self._compile(launcher)
+        elif threading.main_thread().is_alive():
+            with suppress(RuntimeError):  # the system has no thread to spare
+                threading.Thread(target=self._compile, args=(launcher,), name="kernelpy launcher", daemon=False).start()
+
+    def _compile(self, launcher: Launcher) -> None:
+        if not (found := layouts()) or not getattr(sys, "_is_gil_enabled", lambda: True)():
+            return
+        # A program that never asked for the CPU is not to fail for want of LLVM.
+        with exclusively(), suppress(ImportError, OSError, DeviceError):
+            from kernelpy.runtime.launch.native_launcher import native_binding, native_launcher
+
+            launcher.native = native_launcher(launcher.plan, found)
+            self._prefer(launcher)
+            if isinstance(self.with_grid, partial) and (counts := _positional_counts(self._signature)):
+                self.with_grid = native_binding(counts, self._preferred, self._search, self.bind)
+
+
+def _positional_counts(signature: inspect.Signature) -> range:
+    """How many objects, with the grid, a call may have if they are all positional and none is left to its default."""
+    named, rest_at = split(signature)
+    if any(parameter.kind is parameter.KEYWORD_ONLY for parameter in named):
+        return range(0)
+    return range(1 + len(named), 2 + (len(named) if rest_at is None else limits.PARAMETERS.most))
+
+
+def _key_function(parameters: Parameters) -> Callable[..., Hashable]:
+    """A function from a bound call to its dispatch key. It is generated, since a loop would double its time."""
+    names, parts = [], []
+    for position, parameter in enumerate(parameters.declared):
+        part = "hashed({0})" if parameter.annotation is Const else "{0}._form.kind if type({0}) is Array else kind({0})"
+        is_rest, name = parameter is parameters.rest, f"a{position}"
+        names.append(f"*{name}, " if is_rest else f"{name}, ")
+        parts.append(f"*[{part.format('each')} for each in {name}], " if is_rest else f"{part.format(name)}, ")
+    scope: dict[str, Any] = {"Array": Array, "kind": _kind, "hashed": _hashed}
+    exec(f"def key(*call): _, {''.join(names)}_, _ = call; return ({''.join(parts)})", scope)
+    return scope["key"]  # type: ignore[no-any-return]
+
+
+def _kind(argument: Any) -> Hashable:
+    if isinstance(argument, tuple) and is_struct(type(argument)):
+        return type(argument), *map(_field_key, parts_of("", type(argument)), argument)
+    lender = lender_of(type(argument))
+    array = view_or_none(lender, argument) if lender else unwrapped(argument)
+    return array._form.kind if isinstance(array, Array) else type(argument)
+
+
+def _field_key(field: Parameter, value: object) -> Hashable:
+    return _hashed(value) if field.annotation is Const else _kind(value)
+
+
+def _hashed(constant: object) -> int:
+    try:
+        return hash(constant)
+    except Exception:  # a constant may be anything
+        return 0
+
+
+def remember(recent: dict[Any, Any], key: Hashable, value: object, limit: int) -> None:
+    """Adds an entry, and drops the oldest if there are too many."""
+    recent[key] = value
+    if len(recent) > limit:
+        del recent[next(iter(recent))]
