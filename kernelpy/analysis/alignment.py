@@ -1,4 +1,4 @@
-"""Finds a power of two that divides each integer. Wrapping keeps that true."""
+"""Finds a power of two that divides each integer, such as 4 for `4 * i + 8`. It still does if the arithmetic wraps."""
 
 from __future__ import annotations
 

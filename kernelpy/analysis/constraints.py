@@ -1,10 +1,9 @@
 """Draws conclusions from equations and inequalities between polynomials over the integers.
 
-The method is Fourier-Motzkin elimination, with each bound rounded to an integer. It takes a product of variables for
-one more variable, so two rules come first. An equation such as `x = y` is substituted into the products. And
-`n * q + r = 0`, where `-n < r < n`, splits into `q = 0` and `r = 0`, which undoes an index such as `i * n + k`.
-
-Whatever is proved is true. Much that is true is not proved.
+The method is Fourier-Motzkin elimination, with each bound rounded to an integer. It treats a product of variables as
+a new variable, so two rules come first. An equation such as `x = y` is substituted into the products. And
+`n * q + r = 0`, where `-n < r < n`, splits into `q = 0` and `r = 0`, which delinearises an index such as `i * n + k`.
+The solver is sound, but not complete.
 """
 
 from __future__ import annotations
@@ -96,7 +95,7 @@ class Constraints:
         return self.prove_at_most(polynomial, 0) and self.prove_at_most(0, polynomial)
 
     def find_signs(self, polynomial: Polynomial) -> None:
-        """Notes that each of its products is at least 0, if all the factors are."""
+        """Records that each product in `polynomial` is at least 0, if all its factors are."""
         for monomial in polynomial.substituted(self._solved).terms:
             if len(monomial) > 1 and all(self.prove_at_most(0, Polynomial([((x,), 1)])) for x in set(monomial)):
                 self.assume_at_most(0, Polynomial([(monomial, 1)]))

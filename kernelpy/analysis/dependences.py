@@ -1,7 +1,7 @@
-"""Proves that accesses to an array cannot fall on the same element.
+"""Dependence analysis: proves that accesses to an array cannot touch the same element.
 
-Suppose that two do. If that is impossible, or if it follows that both have the same position in the grid, then no two
-threads collide. Needs a simplified program without scopes.
+It supposes that two do (`dependence_system`). If that is impossible, or implies that both come from the same position
+in the grid, then no two threads conflict. Needs a simplified program without scopes.
 """
 
 from __future__ import annotations
@@ -12,33 +12,33 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 
 from kernelpy.analysis.dependence_system import DependenceSystem
-from kernelpy.analysis.phases import Phases, are_in_step
+from kernelpy.analysis.phases import Phases, are_in_same_iteration
 from kernelpy.analysis.program_info import ProgramInfo
 from kernelpy.analysis.uniformity import Divergence, within_workgroup
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, For, Id, If, Instr, Loop, Position, Program, Space, Statement, Value, position
+from kernelpy.ir.nodes import Const, For, Id, If, Instr, Loop, Position, Program, Space, Statement, Value
 
-# Accesses are compared in pairs. Past these limits, which bound the time that it takes, they are taken to collide.
+# Accesses are compared in pairs. These limits bound the time taken: past them, accesses are assumed to conflict.
 _MAX_ACCESSES = 512  # to one array
 _MAX_SYSTEMS = 512
 
 
 class Dependences:
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self._program, self._positions = program, program.positions
         self._info = ProgramInfo(program)
         self._systems = 0
 
     def are_private(self, accesses: Sequence[Instr]) -> bool:
         """Whether no element is touched by two threads."""
         pairs = itertools.combinations_with_replacement(accesses, 2)
-        return len(accesses) <= _MAX_ACCESSES and all(self._meet_only_within(Id.GLOBAL, a, b) for a, b in pairs)
+        return len(accesses) <= _MAX_ACCESSES and all(self._alias_only_within(Id.GLOBAL, a, b) for a, b in pairs)
 
-    def are_single(self, accesses: Sequence[Instr], but_for: ops.Op | None = None) -> bool:
-        """Whether no element is touched again, in a whole launch, except by the op `but_for`. They are in order."""
+    def are_accessed_once(self, accesses: Sequence[Instr], except_for: ops.Op | None = None) -> bool:
+        """Whether a launch touches no element twice, except by the op `except_for`. `accesses` is in program order."""
         pairs = itertools.combinations_with_replacement(accesses, 2)
-        return all(a.op is but_for for a in accesses) or (
-            len(accesses) <= _MAX_ACCESSES and not any(self._may_repeat(a, b, b.op is but_for) for a, b in pairs)
+        return all(a.op is except_for for a in accesses) or (
+            len(accesses) <= _MAX_ACCESSES and not any(self._may_repeat(a, b, b.op is except_for) for a, b in pairs)
         )
 
     def racing(self, some: Sequence[Instr], accesses: Sequence[Instr]) -> set[Instr]:
@@ -51,7 +51,9 @@ class Dependences:
             return set()
         # Of the accesses to one element in one block and one phase, the first stands for all.
         firsts: dict[Hashable, Instr] = {}
-        first = {a: firsts.setdefault((a.indices, self._info.paths[a], self._phases.openers(a)), a) for a in accesses}
+        first = {
+            a: firsts.setdefault((a.indices, self._info.paths[a], self._phases.last_barriers(a)), a) for a in accesses
+        }
         if len(firsts) > _MAX_ACCESSES:
             return set(some)
         cleared = {a for a in dict.fromkeys(first[access] for access in some) if not self._may_race(a, a)}
@@ -61,22 +63,22 @@ class Dependences:
         return {access for access in some if first[access] not in cleared}
 
     def _may_race(self, a: Instr, b: Instr) -> bool:
-        if self._are_apart(a, b):
+        if self._are_disjoint(a, b):
             return False
         if a is b and a.shape and not DependenceSystem(self._info, a, b).is_in_one_element_of_a_tile(a.shape):
             return True
         if self._program.workgroup is None:
-            return not self._meet_only_within(Id.GLOBAL, a, b)
-        if a.buffer.space is Space.GLOBAL and not self._meet_only_within(Id.GROUP, a, b):
+            return not self._alias_only_within(Id.GLOBAL, a, b)
+        if a.buffer.space is Space.GLOBAL and not self._alias_only_within(Id.GROUP, a, b):
             return True
         if not self._phases.may_overlap(a, b) or self._are_indexed_by(Id.LOCAL, (a, b)):
             return False
         return not self._prove_the_same(Id.LOCAL, a, b, self._shared_in_a_phase(a, b))
 
     def _may_repeat(self, first: Instr, second: Instr, may_follow: bool) -> bool:
-        if (may_follow and first.op is second.op) or self._are_apart(first, second):
+        if (may_follow and first.op is second.op) or self._are_disjoint(first, second):
             return False
-        if not self._meet_only_within(Id.GLOBAL, first, second):
+        if not self._alias_only_within(Id.GLOBAL, first, second):
             return True
         paths = self._info.paths
         if first is second and all(isinstance(control, If) for control, _ in paths[first]):
@@ -95,12 +97,8 @@ class Dependences:
                 return True
         return first is not second and not may_follow
 
-    def _positions(self, id: Id) -> list[Position]:
-        grid, workgroup = self._program.grid, self._program.workgroup
-        return [position(id, axis, length.dtype, workgroup) for axis, length in enumerate(grid)]
-
-    def _meet_only_within(self, id: Id, a: Instr, b: Instr) -> bool:
-        return self._are_apart(a, b) or self._are_indexed_by(id, (a, b)) or self._prove_the_same(id, a, b)
+    def _alias_only_within(self, id: Id, a: Instr, b: Instr) -> bool:
+        return self._are_disjoint(a, b) or self._are_indexed_by(id, (a, b)) or self._prove_the_same(id, a, b)
 
     def _are_indexed_by(self, id: Id, accesses: Sequence[Instr]) -> bool:
         """The usual case, as in `out[i, j]`, needs no algebra."""
@@ -109,8 +107,8 @@ class Dependences:
         }
         return not any(map(alike.isdisjoint, zip(self._positions(id), self._positions(Id.GLOBAL), strict=True)))
 
-    def _are_apart(self, a: Instr, b: Instr) -> bool:
-        """As `2 * i` and `2 * i + 1` are, in any threads."""
+    def _are_disjoint(self, a: Instr, b: Instr) -> bool:
+        """The GCD test: `2 * i` and `2 * j + 1` differ, whatever `i` and `j` are."""
         pairs = zip(*(map(self._info.remainder, access.indices) for access in (a, b)), strict=True)
         return any((r - s) % math.gcd(m, n) if m or n else r != s for (r, m), (s, n) in pairs)
 
@@ -125,26 +123,26 @@ class Dependences:
 
     def _shared_in_a_phase(self, a: Instr, b: Instr) -> Callable[[Value], bool]:
         """Two threads of one workgroup agree on a uniform value, unless it is from different iterations of a loop."""
-        info, in_step = self._info, self._loops_in_step(a, b)
+        info, synchronised = self._info, self._loops_in_same_iteration(a, b)
 
         def is_shared(value: Value) -> bool:
             if isinstance(value, Position):
                 return value.id is Id.GROUP
-            if info.is_common(value):
+            if info.is_invariant(value):
                 return True
             loops = (control for control, _ in info.paths[value] if not isinstance(control, If))
-            return value not in self._divergence and in_step.issuperset(loops)
+            return value not in self._divergence and synchronised.issuperset(loops)
 
         return is_shared
 
-    def _loops_in_step(self, a: Instr, b: Instr) -> set[Statement]:
+    def _loops_in_same_iteration(self, a: Instr, b: Instr) -> set[Statement]:
         first, second = ([*(control for control, _ in self._info.paths[each]), each] for each in (a, b))
         loops: set[Statement] = set()
         for (control, inner), (other, other_inner) in zip(*map(itertools.pairwise, (first, second)), strict=False):
             if control is not other:
                 break
             if isinstance(control, For | Loop):
-                if not are_in_step(control, inner, other_inner):
+                if not are_in_same_iteration(control, inner, other_inner):
                     break
                 loops.add(control)
         return loops

@@ -38,6 +38,14 @@ def buffers(block: Block, space: Space, *effects: Effect) -> list[Buffer]:
     return list(dict.fromkeys(each for each in touched if isinstance(each, Buffer) and each.space is space))
 
 
+def accesses_by_buffer(block: Block, *effects: Effect) -> dict[Buffer, list[Instr]]:
+    accesses: dict[Buffer, list[Instr]] = {}
+    for instr in instructions(block):
+        if isinstance(instr.target, Buffer) and (not effects or instr.op.effect in effects):
+            accesses.setdefault(instr.target, []).append(instr)
+    return accesses
+
+
 def written_arrays(block: Block) -> list[Buffer]:
     return buffers(block, Space.GLOBAL, Effect.STORE, Effect.ATOMIC)
 
@@ -50,7 +58,7 @@ def spans_a_barrier(block: Block, buffer: Buffer) -> bool:
     """Whether a thread may access `buffer` both before and after some barrier."""
     events = ""
     for statement in walk(block):
-        # What a loop does may follow anything else that it does.
+        # A loop's body is listed twice, since any access in it may follow any other.
         repeated = [*instructions(statement.body)] * 2 if isinstance(statement, For | Loop) else []
         for instr in [statement] if isinstance(statement, Instr) else repeated:
             events += "a" * (instr.target is buffer) + "|" * (instr.op is ops.BARRIER)

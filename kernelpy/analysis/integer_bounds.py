@@ -45,7 +45,7 @@ Ends = tuple[Term | None, Term | None]  # None where no bound was found
 
 _SMALL = 16  # each argument of a typical small launch, and its number of workgroups
 SUMS = (ops.GROUP_SUM, ops.GROUP_SCAN, ops.SUBGROUP_SUM, ops.SUBGROUP_SCAN, ops.TILE_SUM)
-_CHOICES = (ops.GROUP_MIN, ops.GROUP_MAX, ops.SUBGROUP_MIN, ops.SUBGROUP_MAX, ops.TILE_MIN, ops.TILE_MAX)
+_EXTREMA = (ops.GROUP_MIN, ops.GROUP_MAX, ops.SUBGROUP_MIN, ops.SUBGROUP_MAX, ops.TILE_MIN, ops.TILE_MAX)
 _MOVES = (ops.TILE_FILL, ops.TILE_TRANSPOSE)
 
 
@@ -59,7 +59,7 @@ class IntegerBounds(ABC):
         self._same: dict[Value, Value] = {}  # a cast that changes nothing, or a read of a bool: its source
         self._contents: ScopedDict[Cell, Value] = ScopedDict()
         self._exits: dict[Breakable, tuple[list[Cell], list[State]]] = {}  # what a region writes, and each way out
-        self._probes = 0  # how many of the loops around are being walked with unknowns
+        self._probes = 0  # how many enclosing loops are being walked with unknown bounds
 
     @abstractmethod
     def visit(self, instr: Instr, result: Interval | None) -> Interval | None:
@@ -82,9 +82,9 @@ class IntegerBounds(ABC):
         return found
 
     def narrow(self, value: Value, least: Term | None, most: Term | None) -> None:
-        """An end that depends on the launch stays as it is, so that the test of it is short."""
+        """Tightens an interval. An end that depends on the launch is kept, so that each launch's test stays short."""
 
-        def is_worth(old: Term, new: Term | None) -> bool:
+        def is_useful(old: Term, new: Term | None) -> bool:
             is_fixed = isinstance(old, int) or isinstance(new, int)
             return new is not None and (is_fixed or symbolic.depth(old) > 0)
 
@@ -94,8 +94,8 @@ class IntegerBounds(ABC):
         self._narrowed.set(
             self._same.get(value, value),
             Interval(
-                maximum(old.low, least) if least is not None and is_worth(old.low, least) else old.low,
-                minimum(old.high, most) if most is not None and is_worth(old.high, most) else old.high,
+                maximum(old.low, least) if least is not None and is_useful(old.low, least) else old.low,
+                minimum(old.high, most) if most is not None and is_useful(old.high, most) else old.high,
             ),
         )
 
@@ -160,13 +160,13 @@ class IntegerBounds(ABC):
             result = Interval(-most, most)
         elif op in SUMS:
             result = product(self.interval(args[-1]), Interval(1, self.terms_in(instr)))
-        elif op in _CHOICES or op in _MOVES:
+        elif op in _EXTREMA or op in _MOVES:
             result = self.interval(args[-1])
         elif op is ops.SUBGROUP_SHUFFLE:
             result = hull((self.interval(args[0]), Interval(0, 0)))
         elif op is ops.WRAP:
             index, length = map(self.interval, args)
-            result = index if index.is_natural else hull((index, length))
+            result = index if index.is_non_negative else hull((index, length))
         elif op.effect is Effect.NONE and all(arg.dtype.kind in "biu" for arg in args):
             result = result_interval(op, [self.interval(arg) for arg in args], dtype.bits)
         is_exact = result is not None and (is_python_int(dtype) or result.lies_within(dtype.min, dtype.max))
@@ -226,8 +226,8 @@ class IntegerBounds(ABC):
 
     def _hold(self, state: State) -> None:
         for cell, interval in state.items():
-            self._contents.set(cell, stand_in := Value(cell.dtype))
-            self._defined[stand_in] = interval
+            self._contents.set(cell, placeholder := Value(cell.dtype))
+            self._defined[placeholder] = interval
 
     def _join(self, cells: list[Cell], states: list[State]) -> None:
         self._hold({cell: hull(state[cell] for state in states) for cell in cells if states})
@@ -270,7 +270,7 @@ class IntegerBounds(ABC):
         count = self._enter(region) if isinstance(region, For) else None
         read = {instr.cell for instr in instructions(region.body) if instr.op is ops.READ}
         carried = [cell for cell in integers if cell in read]
-        if self._probes:  # one walk is enough for the loop around, and two would double the time at each level
+        if self._probes:  # an enclosing loop is being solved; a second walk would double the time at each level
             ends, states = self._probe(region, integers, carried, count)
             self._join(integers, [entry, *states])
             return self._hold({cell: self._or_unknown(cell, ends[cell]) for cell in carried})
@@ -297,7 +297,7 @@ class IntegerBounds(ABC):
         """Bounds the counter, and gives the most iterations."""
         start, stop, step = map(self.interval, (loop.start, loop.stop, loop.step))
         rising, falling = Interval(start.low, add(stop.high, -1)), Interval(add(stop.low, 1), start.high)
-        index = rising if step.is_natural else falling if high(step.high) <= 0 else hull((rising, falling))
+        index = rising if step.is_non_negative else falling if high(step.high) <= 0 else hull((rising, falling))
         self._defined[loop.index] = index
         if not self._probes:
             self.visit_range(loop)
@@ -307,7 +307,7 @@ class IntegerBounds(ABC):
     def _probe(
         self, loop: Breakable, cells: list[Cell], carried: list[Cell], count: Term | None
     ) -> tuple[dict[Cell, Ends], list[State]]:
-        """Walks the loop with unknown bounds for what it carries, and solves for them."""
+        """Walks the loop with unknown bounds for its loop-carried variables, and solves for them."""
         self._probes += 1
         unknowns = {cell: [symbolic.unknown((cell, sign), self._probes) for sign in (-1, 1)] for cell in carried}
         states = self._walk(loop, cells, {cell: Interval(*pair) for cell, pair in unknowns.items()})
@@ -320,5 +320,5 @@ class IntegerBounds(ABC):
         return {cell: (solved(cell, 0), solved(cell, 1)) for cell in carried}, states
 
     def _or_unknown(self, cell: Cell, ends: Ends) -> Interval:
-        never_solved = (symbolic.unknown((cell, end), len(self._exits) + 1) for end in ("least", "most"))
-        return Interval(*(other if end is None else end for end, other in zip(ends, never_solved, strict=True)))
+        unsolved = (symbolic.unknown((cell, end), len(self._exits) + 1) for end in ("least", "most"))
+        return Interval(*(other if end is None else end for end, other in zip(ends, unsolved, strict=True)))

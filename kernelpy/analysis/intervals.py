@@ -7,13 +7,13 @@ from functools import reduce
 from typing import NamedTuple
 
 from kernelpy.analysis import symbolic
-from kernelpy.analysis.symbolic import BEYOND, Term, add, floor_divide, high, low, maximum, minimum, multiply, negate
+from kernelpy.analysis.symbolic import INFINITY, Term, add, floor_divide, high, low, maximum, minimum, multiply, negate
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Value
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType
 
-_MAX_NODES = 64  # in one end; a larger expression would be slow to test at a launch
+_MAX_NODES = 64  # in the expression for one end; a larger expression would be slow to test at a launch
 
 
 class Interval(NamedTuple):
@@ -27,7 +27,7 @@ class Interval(NamedTuple):
         return Interval(dtype.min, dtype.max)
 
     @property
-    def is_natural(self) -> bool:
+    def is_non_negative(self) -> bool:
         return low(self.low) >= 0
 
     def at_any_launch(self) -> tuple[int, int]:
@@ -42,7 +42,7 @@ def hull(intervals: Iterable[Interval]) -> Interval:
 
 
 def result_interval(op: Op, operands: Sequence[Interval], bits: int) -> Interval | None:
-    """None for an op that has no rule. A count for a shift is out of range from `bits` on."""
+    """Returns None for an op that has no rule. `bits` is the result's width, which limits the count of a shift."""
     if op in (ops.SHL_WRAPPING, ops.SHR_WRAPPING):
         if not operands[1].lies_within(0, bits - 1):
             return None
@@ -50,7 +50,7 @@ def result_interval(op: Op, operands: Sequence[Interval], bits: int) -> Interval
     if op in (ops.POPCOUNT, ops.CLZ, ops.CTZ):
         return Interval(0, bits)
     if op is ops.QUOT:
-        return _floor_quotient(*operands) if all(x.is_natural for x in operands) else None
+        return _floor_quotient(*operands) if all(x.is_non_negative for x in operands) else None
     return _compact(*_RULES[op](*operands)) if op in _RULES else None
 
 
@@ -66,7 +66,9 @@ def _compact(least: Term, most: Term) -> Interval:
     def compact(end: Term, constant: int) -> Term:
         if isinstance(end, int) or end.size > _MAX_NODES:
             return (
-                symbolic.unknown(end, depth) if (depth := symbolic.depth(end)) else max(-BEYOND, min(constant, BEYOND))
+                symbolic.unknown(end, depth)
+                if (depth := symbolic.depth(end))
+                else max(-INFINITY, min(constant, INFINITY))
             )
         return end
 
@@ -87,13 +89,13 @@ def _negation(a: Interval) -> Interval:
 
 
 def _magnitude(a: Interval) -> Interval:
-    return a if a.is_natural else Interval(0, maximum(negate(a.low), a.high))
+    return a if a.is_non_negative else Interval(0, maximum(negate(a.low), a.high))
 
 
 def product(a: Interval, b: Interval) -> Interval:
-    if not a.is_natural:
+    if not a.is_non_negative:
         a, b = b, a
-    if not a.is_natural:
+    if not a.is_non_negative:
         return _spanning(multiply(x, y) for x in a for y in b)
 
     def scaled(end: Term, extreme: Callable[[Term, Term], Term], if_positive: Term, if_negative: Term) -> Term:
@@ -101,7 +103,7 @@ def product(a: Interval, b: Interval) -> Interval:
             return multiply(if_positive if low(end) >= 0 else if_negative, end)
         return extreme(multiply(a.low, end), multiply(a.high, end))
 
-    if b.is_natural:
+    if b.is_non_negative:
         return Interval(multiply(a.low, b.low), multiply(a.high, b.high))
     return Interval(scaled(b.low, minimum, a.low, a.high), scaled(b.high, maximum, a.high, a.low))
 
@@ -109,8 +111,8 @@ def product(a: Interval, b: Interval) -> Interval:
 def _floor_quotient(a: Interval, b: Interval) -> Interval:
     if b.low == b.high:
         ends = [floor_divide(end, b.low) for end in a]
-        return Interval(*ends) if b.is_natural else _spanning(ends)
-    if b.is_natural:
+        return Interval(*ends) if b.is_non_negative else _spanning(ends)
+    if b.is_non_negative:
         least = maximum(b.low, 1)
         return Interval(floor_divide(minimum(a.low, 0), least), floor_divide(maximum(a.high, 0), least))
     most = _magnitude(a).high
@@ -119,7 +121,7 @@ def _floor_quotient(a: Interval, b: Interval) -> Interval:
 
 def _remainder(a: Interval, b: Interval) -> Interval:
     most = maximum(add(b.high, -1), 0)
-    is_shorter = a.is_natural and high(a.high) < high(most)
+    is_shorter = a.is_non_negative and high(a.high) < high(most)
     return Interval(minimum(add(b.low, 1), 0), minimum(most, a.high) if is_shorter else most)
 
 
@@ -128,8 +130,8 @@ def _towards_zero(a: Interval, *_: Interval) -> Interval:
 
 
 def _conjunction(a: Interval, b: Interval) -> Interval:
-    naturals = [x.high for x in (a, b) if x.is_natural]
-    return Interval(0, min(naturals, key=high)) if naturals else _bitwise(a, b)
+    non_negative = [x.high for x in (a, b) if x.is_non_negative]
+    return Interval(0, min(non_negative, key=high)) if non_negative else _bitwise(a, b)
 
 
 def _bitwise(a: Interval, b: Interval) -> Interval:
@@ -137,11 +139,11 @@ def _bitwise(a: Interval, b: Interval) -> Interval:
     both = hull((a, b))
     most = maximum(both.high, add(negate(both.low), -1))
     ones = 2 ** most.bit_length() - 1 if isinstance(most, int) else multiply(most, 2)
-    return Interval(0 if both.is_natural else add(negate(ones), -1), ones)
+    return Interval(0 if both.is_non_negative else add(negate(ones), -1), ones)
 
 
 def _left_shift(a: Interval, count: Interval) -> Interval:
-    least = symbolic.power(2, count.low) if count.is_natural else 0  # a negative count gives 0
+    least = symbolic.power(2, count.low) if count.is_non_negative else 0  # a negative count gives 0
     return product(a, Interval(least, symbolic.power(2, count.high)))
 
 
@@ -157,8 +159,8 @@ def _power(base: Interval, exponent: Interval) -> Interval:
     if isinstance(exponent.high, int) and 1 <= exponent.high <= 8:
         most = reduce(multiply, [size] * exponent.high)
     else:
-        most = symbolic.power(min(high(size), BEYOND), exponent.high)
-    return Interval(0 if base.is_natural else negate(most), most)
+        most = symbolic.power(min(high(size), INFINITY), exponent.high)
+    return Interval(0 if base.is_non_negative else negate(most), most)
 
 
 _RULES: dict[Op, Callable[..., Interval]] = {

@@ -15,7 +15,7 @@ from kernelpy.analysis.symbolic import Expression, Term, add, depth, high, low, 
 
 
 class _Growth(NamedTuple):
-    """A bound that is within one of `caps`, or within the unknown plus one of `steps`."""
+    """After one iteration, the variable is at most one of `caps`, or at most the unknown plus one of `steps`."""
 
     caps: tuple[Term, ...] = ()
     steps: tuple[Term, ...] = ()

@@ -37,7 +37,7 @@ _ATOMICS = {op.combine: op for op in ops.ATOMICS}
 _SYMBOLS = {ops.ADD: "+", ops.SUB: "-", ops.MUL: "*", ops.DIV: "/", ops.FLOORDIV: "//", ops.MOD: "%", ops.POW: "**"}
 _SYMBOLS |= {ops.AND: "&", ops.OR: "|", ops.XOR: "^", ops.SHL: "<<", ops.SHR: ">>"}
 
-Condition = tuple[Value, bool]  # and what it must be
+Condition = tuple[Value, bool]  # a bool, and the value that it must have
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class LostUpdate:
     store: Instr
     axis: int
     distance: int  # between the two threads
-    conditions: tuple[Condition, ...]  # of the arguments alone
+    conditions: tuple[Condition, ...]  # these depend only on the arguments
 
     def happens(self, grid: tuple[int, ...], argument: Callable[[Param], Const]) -> bool:
         launch = _Evaluation(lambda value: argument(value) if isinstance(value, Param) else None, {})
@@ -63,13 +63,13 @@ class LostUpdate:
         threads = " and ".join(str(tuple(at) if len(at) > 1 else at[0]) for at in (first, second))
         return CompileError(
             f"threads {threads} both read this element of {name} and then store it, so an update would be lost",
-            f"{self._way_out(name)}, or give each thread an element of its own.",
+            f"{self._hint(name)}, or give each thread an element of its own.",
             self.store.where,
         )
 
-    def _way_out(self, name: str) -> str:
-        value = _uncast(self.store.args[-1])
-        is_direct = isinstance(value, Instr) and self.load in map(_uncast, value.args)
+    def _hint(self, name: str) -> str:
+        value = _without_cast(self.store.args[-1])
+        is_direct = isinstance(value, Instr) and self.load in map(_without_cast, value.args)
         op = value.op if isinstance(value, Instr) and is_direct else None
         ways = [f"kp.{_ATOMICS[op]}({name}, index, value)"] if op and op in _ATOMICS else []
         ways += [f"{name}[index] {_SYMBOLS[op]}= value"] if op in _SYMBOLS else []
@@ -77,7 +77,7 @@ class LostUpdate:
         return f"Update it in one step with {' or '.join(ways)}"
 
 
-def _uncast(value: Value) -> Value:
+def _without_cast(value: Value) -> Value:
     return value.args[0] if isinstance(value, Instr) and value.op is ops.CAST else value
 
 
@@ -85,7 +85,7 @@ def find_lost_updates(program: Program) -> list[LostUpdate]:
     found: dict[Hashable, LostUpdate] = {}
     constant_arrays = read_only_arrays(program)
     for load, store, conditions, loops in _reads_then_stores(program.body, {}, (), ()):
-        for axis, distance in _partners(program, store):
+        for axis, distance in _second_threads(program, store):
             made: dict[Hashable, Value] = {}
             pair = [_thread(axis, steps, loops, made, constant_arrays) for steps in (0, distance)]
             first, second = ([thread.of(index) for index in store.indices] for thread in pair)
@@ -94,8 +94,8 @@ def find_lost_updates(program: Program) -> list[LostUpdate]:
             left = [(thread.of(condition), holds) for thread in pair for condition, holds in conditions]
             known = [(value, holds) for value, holds in left if value is not None]
             if len(known) == len(left) and not any(is_const(value, not holds) for value, holds in known):
-                open_ = tuple(each for each in known if not isinstance(each[0], Const))
-                found.setdefault((axis, distance, open_), LostUpdate(load, store, axis, distance, open_))
+                remaining = tuple(each for each in known if not isinstance(each[0], Const))
+                found.setdefault((axis, distance, remaining), LostUpdate(load, store, axis, distance, remaining))
     return list(found.values())
 
 
@@ -126,8 +126,8 @@ def _reads_then_stores(
             yield from _reads_then_stores(statement.body, loads, conditions, loops)
 
 
-def _partners(program: Program, store: Instr) -> Iterator[tuple[int, int]]:
-    """The neighbour, the first thread of the next workgroup, and those that an index such as `i % 4` points to."""
+def _second_threads(program: Program, store: Instr) -> Iterator[tuple[int, int]]:
+    """The threads to try, as (axis, distance): the next, one a workgroup on, and one a period on for `i % 4`."""
     remainders = (index for index in store.indices if isinstance(index, Instr) and index.op in (ops.MOD, ops.AND))
     periods = [x.args[1].value + (x.op is ops.AND) for x in remainders if isinstance(x.args[1], Const)]
     for axis, size in enumerate(program.workgroup or (1,) * len(program.grid)):

@@ -10,43 +10,45 @@ from collections import defaultdict
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Break, Breakable, If, Instr, Program, Statement
 
-Openers = frozenset[Instr | None]  # the barriers that may have been the last; None is the kernel's start
+LastBarriers = frozenset[Instr | None]  # the barriers that may have been the last; None is the kernel's start
 
 
 class Phases:
     def __init__(self, program: Program) -> None:
-        self._openers: defaultdict[Statement, Openers] = defaultdict(frozenset)
-        self._at_end: dict[Breakable, Openers] = {}
-        self._at_breaks: defaultdict[Breakable, Openers] = defaultdict(frozenset)
+        self._last_barriers: defaultdict[Statement, LastBarriers] = defaultdict(frozenset)
+        self._at_end: dict[Breakable, LastBarriers] = {}
+        self._at_breaks: defaultdict[Breakable, LastBarriers] = defaultdict(frozenset)
         self._follow(program.body, frozenset([None]))
 
     def may_overlap(self, a: Instr, b: Instr) -> bool:
-        """Every thread passes the same barriers, so those in one phase have the same one behind them."""
-        return not self._openers[a].isdisjoint(self._openers[b])
+        """Every thread passes the same barriers, so two accesses in one phase follow the same barrier."""
+        return not self._last_barriers[a].isdisjoint(self._last_barriers[b])
 
-    def openers(self, access: Instr) -> Openers:
-        return self._openers[access]
+    def last_barriers(self, access: Instr) -> LastBarriers:
+        return self._last_barriers[access]
 
-    def _follow(self, block: Block, openers: Openers) -> Openers:
+    def _follow(self, block: Block, last_barriers: LastBarriers) -> LastBarriers:
         for statement in block:
             if isinstance(statement, Instr):
-                self._openers[statement] |= openers
-                openers = frozenset([statement]) if statement.op is ops.BARRIER else openers
+                self._last_barriers[statement] |= last_barriers
+                last_barriers = frozenset([statement]) if statement.op is ops.BARRIER else last_barriers
             elif isinstance(statement, If):
-                openers = self._follow(statement.then, openers) | self._follow(statement.otherwise, openers)
+                last_barriers = self._follow(statement.then, last_barriers) | self._follow(
+                    statement.otherwise, last_barriers
+                )
             elif isinstance(statement, Break):
-                self._at_breaks[statement.target] |= openers
+                self._at_breaks[statement.target] |= last_barriers
                 return frozenset()
             else:
                 if statement not in self._at_end:
                     self._at_end[statement] = self._follow(statement.body, frozenset())
-                openers |= self._at_end[statement]
-                self._follow(statement.body, openers)
-                openers |= self._at_breaks[statement]
-        return openers
+                last_barriers |= self._at_end[statement]
+                self._follow(statement.body, last_barriers)
+                last_barriers |= self._at_breaks[statement]
+        return last_barriers
 
 
-def are_in_step(loop: Breakable, a: Statement, b: Statement) -> bool:
+def are_in_same_iteration(loop: Breakable, a: Statement, b: Statement) -> bool:
     """Whether threads that run two statements of a loop's body in one phase are in the same iteration."""
     first, last = sorted(map(loop.body.index, (a, b)))
     barriers = [at for at, each in enumerate(loop.body) if isinstance(each, Instr) and each.op is ops.BARRIER]

@@ -1,4 +1,4 @@
-"""Records where each statement of a program stands, and what is known there. Needs a program without scopes."""
+"""Records each instruction's enclosing loops and branches, and the facts that hold there. Needs no scopes."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from kernelpy.ir.types import is_python_int
 Path = tuple[tuple[Statement, int], ...]  # each branch or loop around a statement, and which of its blocks
 
 
-class Fact(NamedTuple):
-    """What a branch or a check has settled, linked to the facts that were known before it."""
+class PathCondition(NamedTuple):
+    """The outcome of a branch or a check on the way to an instruction, in a list that links to earlier ones."""
 
     condition: Value
     holds: bool
     is_check: bool
-    earlier: Fact | None
+    earlier: PathCondition | None
 
 
 class ProgramInfo:
@@ -33,18 +33,18 @@ class ProgramInfo:
         self.paths: dict[Value, Path] = {}  # of each instruction and each loop's index
         self.loops: dict[Value, For] = {}  # by index
         self.assignments: defaultdict[Cell, list[Instr]] = defaultdict(list)  # the declaration comes first
-        self._facts: dict[Instr, Fact | None] = {}
+        self._conditions: dict[Instr, PathCondition | None] = {}
         self._order: dict[Value, int] = {}
         self._intervals: dict[Value, tuple[int, int]] = {}
         self._remainders: dict[Value, tuple[int, int]] = {}
-        self._common: set[Value] = set()
+        self._invariants: set[Value] = set()
         self._constant_arrays = read_only_arrays(program)
         self._ranges = Ranges(program)
         self._block(program.body, (), None)
 
-    def is_common(self, value: Value) -> bool:
+    def is_invariant(self, value: Value) -> bool:
         """Whether it follows from the arguments alone, and so is the same throughout a launch."""
-        return isinstance(value, Const | Param) or value in self._common
+        return isinstance(value, Const | Param) or value in self._invariants
 
     def interval(self, value: Value) -> tuple[int, int]:
         return self._intervals.get(value) or self._ranges.interval(value)
@@ -56,10 +56,10 @@ class ProgramInfo:
         low, high = self.interval(instr.args[0])
         if instr.op is ops.CAST and instr.dtype.min <= low and high <= instr.dtype.max:
             return True
-        return self.interval(instr) != (instr.dtype.min, instr.dtype.max)  # `Ranges` knows nothing of one that may
+        return self.interval(instr) != (instr.dtype.min, instr.dtype.max)  # the full range means that it may wrap
 
-    def uncast(self, value: Value) -> Value:
-        """An integer, from before the casts that keep its value."""
+    def without_casts(self, value: Value) -> Value:
+        """Strips the integer casts that cannot change the value."""
         while isinstance(value, Instr) and value.op is ops.CAST and value.args[0].dtype.is_integer:
             if not self.never_wraps(value):
                 break
@@ -70,23 +70,23 @@ class ProgramInfo:
         """`(r, m)` such that an integer is `r` plus a multiple of `m`."""
         return (int(value.value), 0) if isinstance(value, Const) else self._remainders.get(value, (0, 1))
 
-    def facts(self, instr: Instr) -> Iterator[Fact]:
-        """The latest comes first."""
-        fact = self._facts[instr]
-        while fact is not None:
-            yield fact
-            fact = fact.earlier
+    def conditions(self, instr: Instr) -> Iterator[PathCondition]:
+        """The conditions that hold at `instr`, latest first."""
+        guard = self._conditions[instr]
+        while guard is not None:
+            yield guard
+            guard = guard.earlier
 
     def comes_before(self, value: Value, instr: Instr) -> bool:
         return self._order.get(value, -1) < self._order[instr]
 
-    def _block(self, block: Block, path: Path, known: Fact | None) -> None:
+    def _block(self, block: Block, path: Path, known: PathCondition | None) -> None:
         with self._ranges.scope():
             for statement in block:
                 if isinstance(statement, Instr):
                     self._instr(statement, path, known)
                     if statement.op is ops.CHECK and not statement.shape:
-                        known = self._assume(Fact(statement.args[0], True, True, known))
+                        known = self._assume(PathCondition(statement.args[0], True, True, known))
                 elif isinstance(statement, If):
                     known = self._branch(statement, path, known)
                 elif not isinstance(statement, Break):
@@ -97,30 +97,30 @@ class ProgramInfo:
                             self._define(statement.index, (*path, (statement, 0)))
                         self._block(statement.body, (*path, (statement, 0)), known)
 
-    def _branch(self, branch: If, path: Path, known: Fact | None) -> Fact | None:
+    def _branch(self, branch: If, path: Path, known: PathCondition | None) -> PathCondition | None:
         sides = branch.then, branch.otherwise
         for side, block in enumerate(sides):
             with self._ranges.scope():
-                fact = self._assume(Fact(branch.condition, side == 0, False, known))
-                self._block(block, (*path, (branch, side)), fact)
+                guard = self._assume(PathCondition(branch.condition, side == 0, False, known))
+                self._block(block, (*path, (branch, side)), guard)
         for side, block in enumerate(sides):
             if always_breaks(block):
-                return self._assume(Fact(branch.condition, side != 0, False, known))
+                return self._assume(PathCondition(branch.condition, side != 0, False, known))
         return known
 
-    def _assume(self, fact: Fact) -> Fact:
-        self._ranges.assume(fact.condition, fact.holds)
-        return fact
+    def _assume(self, guard: PathCondition) -> PathCondition:
+        self._ranges.assume(guard.condition, guard.holds)
+        return guard
 
-    def _instr(self, instr: Instr, path: Path, known: Fact | None) -> None:
+    def _instr(self, instr: Instr, path: Path, known: PathCondition | None) -> None:
         op = instr.op
         if op.effect is Effect.NONE or (op is ops.LOAD and instr.target in self._constant_arrays):
             self._ranges.define(instr)
-            if not instr.shape and all(map(self.is_common, instr.args)):
-                self._common.add(instr)
+            if not instr.shape and all(map(self.is_invariant, instr.args)):
+                self._invariants.add(instr)
         elif op in (ops.DECLARE, ops.WRITE):
             self.assignments[instr.cell].append(instr)
-        self._facts[instr] = known
+        self._conditions[instr] = known
         self._define(instr, path)
         if op in (ops.ADD, ops.SUB, ops.MUL, ops.CAST) and instr.dtype.is_integer and instr.args[0].dtype.is_integer:
             self._remainders[instr] = self._remainder_of(instr)

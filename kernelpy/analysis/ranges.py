@@ -1,7 +1,11 @@
-"""What is known of integers at one point in a program: an interval for each, and gaps between pairs.
+"""Value-range analysis: an interval for each integer, and bounds on differences, at one point in a program.
 
-The caller walks the program in order, announcing each value and each condition that holds.
-Arithmetic wraps, so a result that might overflow is unknown.
+    for i in range(n):       i - n <= -1
+        if i > 0:            1 <= i
+            x[i - 1]         so 0 <= i - 1 < n
+
+The caller walks the program in order, and passes in each instruction and each condition that holds. Arithmetic wraps,
+so nothing is known of a result that might overflow.
 """
 
 from __future__ import annotations

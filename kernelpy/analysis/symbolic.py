@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
-BEYOND = 2**64  # no integer in a kernel is as large
+INFINITY = 2**64  # no integer in a kernel is as large
 
 
 class Expression(NamedTuple):
@@ -41,7 +41,7 @@ def argument(slot: int, low: int, high: int, typical: int) -> Expression:
 
 def unknown(name: Hashable, depth: int) -> Expression:
     """A bound of a variable that is yet to be found, for the loop that is nested `depth` deep."""
-    return Expression("unknown", (hash(name),), -BEYOND, BEYOND, 0, depth=depth)
+    return Expression("unknown", (hash(name),), -INFINITY, INFINITY, 0, depth=depth)
 
 
 def low(term: Term) -> int:

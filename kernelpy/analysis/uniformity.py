@@ -23,8 +23,10 @@ Node = Value | Cell | Control
 class Divergence:
     """`node in divergence` holds for a value or cell that varies, and for a branch or loop that splits threads."""
 
-    def __init__(self, program: Program, is_source: Callable[[Value], bool], agreed: Container[object] = ()) -> None:
-        """Threads are known to go the same way at the branches and loops in `agreed`."""
+    def __init__(
+        self, program: Program, is_source: Callable[[Value], bool], known_uniform: Container[object] = ()
+    ) -> None:
+        """All threads go the same way at the branches and loops in `known_uniform`."""
         self._dependants: defaultdict[Node, list[Node]] = defaultdict(list)
         self._depth_of: dict[Cell | Control, int] = {}
         self.collectives: list[tuple[Instr, tuple[Control, ...]]] = []  # each with the control flow around it
@@ -36,7 +38,7 @@ class Divergence:
         while pending:
             node = pending.popleft()
             for dependant in self._dependants[node]:
-                if dependant not in self._cause and dependant not in agreed:
+                if dependant not in self._cause and dependant not in known_uniform:
                     self._cause[dependant] = node
                     pending.append(dependant)
 
@@ -92,14 +94,14 @@ def is_private(value: Value) -> bool:
 
 
 def within_workgroup(
-    program: Program, also: Callable[[Value], bool] = lambda value: False, agreed: Container[object] = ()
+    program: Program, also: Callable[[Value], bool] = lambda value: False, known_uniform: Container[object] = ()
 ) -> Divergence:
     def is_source(value: Value) -> bool:
         if isinstance(value, Position):
             return value.id is not Id.GROUP and (program.workgroup is None or program.workgroup[value.axis] > 1)
         return is_private(value) or also(value)
 
-    return Divergence(program, is_source, agreed)
+    return Divergence(program, is_source, known_uniform)
 
 
 def check_collectives(program: Program) -> None:
@@ -117,7 +119,7 @@ def check_collectives(program: Program) -> None:
 
 
 def _explain(causes: list[Node]) -> str:
-    # The last branch in the chain is the user's; any before it stand for a `return` or `continue`.
+    # The last branch in the chain is the user's. Any before it were made from a `return` or `continue`.
     split = [node for node in causes if isinstance(node, If | For)][-1]
     source = causes[-1]
     if isinstance(source, Position):

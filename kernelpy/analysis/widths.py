@@ -37,8 +37,8 @@ class Widths(IntegerBounds):
         super().__init__(program)
         self._assumptions = assumptions
         self._fixed_cells: set[Cell] = set()
-        self._counters: set[Value | Cell] = set()  # what loops carry or count with, and small steps from that
-        # The type that holds a value or a cell; and in which an instruction or a loop takes its Python integers.
+        self._counters: set[Value | Cell] = set()  # loop counters, loop-carried variables, and small steps from them
+        # The type of each value and cell. For an instruction or a loop, it is also that of its Python integer operands.
         self.types: dict[Value | Cell | For, DType] = {}
         self.operand_limits: dict[tuple[Instr | For, Value], Limits] = {}
         self.result_limits: dict[Instr, Limits] = {}
@@ -67,13 +67,13 @@ class Widths(IntegerBounds):
     def visit_carried(self, cell: Cell, ends: Ends) -> Interval:
         least, most = ends
         bounds = Interval(0 if least is None else least, 0 if most is None else most)
-        if self.types[cell].bits < 64 and self._excess(bounds, self.types[cell]):
+        if self.types[cell].bits < 64 and self._overflow_limits(bounds, self.types[cell]):
             self.types[cell] = i64
         self._fixed_cells.add(cell)
         self._counters.add(cell)
         dtype = self.types[cell]
         found = Interval(dtype.min if least is None else least, dtype.max if most is None else most)
-        return _clamped(found, self._excess(found, dtype))
+        return _clamped(found, self._overflow_limits(found, dtype))
 
     def _access(self, instr: Instr, cell: Cell) -> None:
         if instr.op is ops.DECLARE:
@@ -96,7 +96,7 @@ class Widths(IntegerBounds):
         if self._is_small_step(instr):
             self._counters.add(instr)
         dtype = self.types[instr] = self._type_for(instr, integers, None if instr in self._counters else grown)
-        if grown is None or not (limits := self._excess(grown, dtype)):
+        if grown is None or not (limits := self._overflow_limits(grown, dtype)):
             return result
         if instr.op in SUMS:
             terms = self.terms_in(instr)
@@ -106,7 +106,7 @@ class Widths(IntegerBounds):
         return _clamped(grown, limits)
 
     def _is_small_step(self, instr: Instr) -> bool:
-        """Whether it adds a small number to a loop's variable of which the launch says nothing, as `count += 1` may."""
+        """Whether `instr` adds a small number to a loop's variable that has no symbolic bound, as `count += 1` may."""
         if instr.op not in (ops.ADD, ops.SUB) or fixed(instr.dtype) is not i32:
             return False
         return any(
@@ -118,7 +118,9 @@ class Widths(IntegerBounds):
 
     def _type_for(self, user: Instr | For, integers: list[Value], result: Interval | None) -> DType:
         usual = fixed(integers[0].dtype)
-        if all(self._fits(value, usual) for value in integers) and not (result and self._excess(result, usual)):
+        if all(self._fits(value, usual) for value in integers) and not (
+            result and self._overflow_limits(result, usual)
+        ):
             return usual
         for value in integers:
             self._require(user, value, i64.min, i64.max)
@@ -137,12 +139,12 @@ class Widths(IntegerBounds):
         if not isinstance(value, Const):
             held = self.types[value]
             bounds = Interval(least if held.min >= least else bounds.low, most if held.max <= most else bounds.high)
-        return self._beyond(bounds, least, most)
+        return self._unproved_limits(bounds, least, most)
 
-    def _excess(self, bounds: Interval, dtype: DType) -> Limits:
-        return self._beyond(bounds, dtype.min, dtype.max)
+    def _overflow_limits(self, bounds: Interval, dtype: DType) -> Limits:
+        return self._unproved_limits(bounds, dtype.min, dtype.max)
 
-    def _beyond(self, bounds: Interval, least: int, most: int) -> Limits:
+    def _unproved_limits(self, bounds: Interval, least: int, most: int) -> Limits:
         return Limits(
             None if self._assumptions.is_at_least(bounds.low, least) else least,
             None if self._assumptions.is_at_most(bounds.high, most) else most,

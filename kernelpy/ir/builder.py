@@ -45,7 +45,7 @@ class Builder:
         return statement
 
     def emit(self, op: Op, *operands: Operand, dtype: DType | None = None, target: Subject | None = None) -> Value:
-        """Appends an instruction. A Python number takes the type of the last operand that has one."""
+        """Appends an instruction. An operand that is a Python number takes the type of the last typed operand."""
         typed = next((x.dtype for x in reversed(operands) if isinstance(x, Value)), dtype or void)
         args = tuple(x if isinstance(x, Value) else const(typed, x) for x in operands)
         if dtype is None:

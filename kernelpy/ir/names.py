@@ -1,4 +1,4 @@
-"""Gives each thing in generated source a distinct identifier that recalls the user's name."""
+"""Gives each value in generated source a unique identifier that is based on the user's name for it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _MAX_LENGTH = 100  # LLVM refuses a name of over 1,024 characters
 
 
 def _ascii(character: re.Match[str]) -> str:
-    """A spelling such as `theta` for a character outside ASCII."""
+    """A name such as `theta` for a character outside ASCII."""
     return unicodedata.name(character[0], "u").split()[-1].lower() if ord(character[0]) > 127 else "_"
 
 

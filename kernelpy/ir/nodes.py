@@ -4,8 +4,8 @@ A program is what one thread does. Its body is a block: statements that run in o
 
 - A value never changes. An instruction's value is in scope from the instruction to the end of its
   block. Constants, parameters and positions stand in no block and are in scope everywhere.
-- A cell is a mutable scalar of one thread, in scope from its `declare` to the end of that block.
-  Cells are the only way out of a block for a value: there are no phis.
+- A cell is a mutable variable of one thread, like an `alloca` in LLVM. It is in scope from its `declare` to the end
+  of that block. There are no phis, so a value can leave a block only through a cell.
 - Control flow is structured. `Break` leaves the loop or `Scope` that it names, and is last in its
   block. After `passes.jumps` there are no scopes, and a `Break` leaves the innermost loop.
 - Operands are never converted implicitly, and memory accesses are never checked implicitly: casts
@@ -64,7 +64,7 @@ class Id(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Position(Value):
-    """Where the thread stands along one axis. A GPU's own positions are unsigned."""
+    """The thread's index along one axis, like CUDA's `threadIdx.x`. A GPU's own indices are unsigned."""
 
     id: Id
     axis: int
@@ -120,7 +120,7 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Native:
-    """A template with a hole for each operand, and then one for the name of each of `buffers`."""
+    """Backend source text, like inline assembly. It has a hole for each operand, and then for each of `buffers`."""
 
     template: str
     buffers: tuple[Buffer, ...] = ()
@@ -232,8 +232,11 @@ class Program:
     marks_derivatives: bool = False  # it is for `passes.vjp`, and may have `detach` and `with_slope`
     is_lockstep: bool = False  # the workgroup is one vector of a CPU
 
+    def positions(self, id: Id) -> list[Position]:
+        return [position(id, axis, length.dtype, self.workgroup) for axis, length in enumerate(self.grid)]
+
     def whole_grid(self, launched: Sequence[int]) -> tuple[int, ...]:
-        """Spreading tiles over a workgroup gives the grid a last axis that the launch knows nothing of."""
+        """The grid of a launch, plus the last axis that lowering tiles adds for the threads of a workgroup."""
         return (*launched, *constants(self.grid[len(launched) :]))
 
 
@@ -263,6 +266,12 @@ def _const_from_bytes(dtype: DType, data: bytes) -> Const:
 
 def is_const(value: Value, number: float) -> bool:
     return isinstance(value, Const) and value.value == number
+
+
+def low_bit_mask(value: Value) -> int | None:
+    """`n`, if `value` is the integer constant `2**n - 1`."""
+    is_mask = isinstance(value, Const) and value.value >= 0 and value.value & (value.value + 1) == 0
+    return value.value.bit_length() if is_mask and isinstance(value, Const) else None
 
 
 def base_and_offset(index: Value) -> tuple[Value, int]:

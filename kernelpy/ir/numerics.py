@@ -68,7 +68,7 @@ def elementwise(function: Callable[..., float]) -> Callable[..., Array]:
     return np.vectorize(function, otypes=[np.float64])
 
 
-def halves_in_single(function: Callable[..., Array]) -> Callable[..., Array]:
+def computed_in_f32(function: Callable[..., Array]) -> Callable[..., Array]:
     """`function`, with f16 and bf16 evaluated in f32 and rounded."""
 
     def evaluate(*xs: Array) -> Array:
@@ -109,7 +109,7 @@ def power(base: Array, exponent: Array) -> Array:
 
 
 def _float_power(base: Array, exponent: Array) -> Array:
-    # Full arrays keep NumPy off its shortcuts for a scalar exponent, which differ at -0 and -inf.
+    # Full arrays keep NumPy off its fast paths for a scalar exponent, which differ at -0 and -inf.
     shape = np.broadcast_shapes(base.shape, exponent.shape)
     base, exponent = (np.broadcast_to(x, shape).flatten() for x in (base, exponent))
     root = np.where(base == -np.inf, np.inf, np.sqrt(base) + 0.0)

@@ -1,7 +1,7 @@
 """The op table: each primitive's type rule, effect, evaluation, derivative and accuracy.
 
-The verifier, the constant folder, the interpreter and `passes.vjp` read these rows. A backend spells the
-ops that it has; `passes.expand` replaces the rest with their definitions from the maths library.
+The verifier, the constant folder, the interpreter and `passes.vjp` read these rows. An op is *legal* for a
+backend that can emit it directly. `passes.expand` replaces any other with its definition from the maths library.
 
 A derivative takes the gradient `g` of the result, the result `y` and the operands, and gives the gradient of each
 operand. It is written `g * slope` or `g / divisor`, which are 0 wherever `g` is, even if the slope is infinite.
@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from kernelpy.ir import numerics
-from kernelpy.ir.numerics import elementwise, halves_in_single, in_double
+from kernelpy.ir.numerics import computed_in_f32, elementwise, in_double
 
 Derivative = Callable[..., Any]
 
@@ -27,7 +27,7 @@ class Rule(enum.Enum):
     """How an op's operands and result are typed."""
 
     SAME = enum.auto()  # operands and result have one type
-    MARK = enum.auto()  # as SAME, for an op that no backend sees
+    MARK = enum.auto()  # as SAME, for an annotation that is removed before any backend sees it
     TEST = enum.auto()  # operands have one type; the result is a bool
     SELECT = enum.auto()  # a bool, then two operands of the result's type
     SHUFFLE = enum.auto()  # an operand of the result's type, then an i32
@@ -44,7 +44,7 @@ class Effect(enum.Enum):
     STORE = enum.auto()
     ATOMIC = enum.auto()
     COLLECTIVE = enum.auto()  # every thread of the workgroup takes part
-    REPORT = enum.auto()  # talks to the host, or ends the thread
+    REPORT = enum.auto()  # reports to the host, or ends the thread
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,7 +57,7 @@ class Op:
     effect: Effect = Effect.NONE
     exact: bool = True  # on floats, every IEEE device gives the bits of `evaluate`
     cost: int = 1  # roughly, in additions
-    partial: bool = False  # undefined for some operands, so it must stay behind its guards
+    partial: bool = False  # undefined for some operands, so it must not be speculated
     combine: Op | None = None  # what an atomic or a group operation applies
     derivative: Derivative | None = None  # on floats
 
@@ -90,7 +90,7 @@ def _collective(name: str, combine: Op | None, derivative: Derivative | None = N
     return _row(name, Rule.SAME, "biuf", 1, exact=False, cost=20, **options)
 
 
-def flat(g: Any, y: Any, *operands: Any) -> tuple[None, ...]:
+def zero_derivative(g: Any, y: Any, *operands: Any) -> tuple[None, ...]:
     """The derivative of a step function."""
     return (None,) * len(operands)
 
@@ -112,7 +112,7 @@ def _of_maximum(g: Any, y: Any, a: Any, b: Any) -> Any:
     return _of_minimum(g, y, b, a)
 
 
-def _among_ties(total: Op, g: Any, y: Any, x: Any) -> Any:
+def _split_among_ties(total: Op, g: Any, y: Any, x: Any) -> Any:
     is_chosen = OR(EQ(x, y), ISNAN(x))
     return SELECT(is_chosen, total(g) / total(is_chosen.like(g)), 0)
 
@@ -133,12 +133,12 @@ def _of_power(g: Any, y: Any, a: Any, b: Any) -> Any:
     return SELECT(EQ(b, 0), 0, g * (b * POW(a, b - 1))), SELECT(AND(EQ(a, 0), LE(0, b)), 0, g * (y * LOG(a)))
 
 
-def _of_angle(g: Any, y: Any, a: Any, b: Any) -> Any:
+def _of_atan2(g: Any, y: Any, a: Any, b: Any) -> Any:
     radius = HYPOT(a, b)
     return g * (b / radius / radius), g * (-a / radius / radius)
 
 
-def _of_length(g: Any, y: Any, a: Any, b: Any) -> Any:
+def _of_hypot(g: Any, y: Any, a: Any, b: Any) -> Any:
     return SELECT(EQ(y, 0), 0, g * (a / y)), SELECT(EQ(y, 0), 0, g * (b / y))
 
 
@@ -146,9 +146,9 @@ ADD = _row("add", Rule.SAME, "iuf", 2, np.add, derivative=lambda g, y, a, b: (g,
 SUB = _row("sub", Rule.SAME, "iuf", 2, np.subtract, derivative=lambda g, y, a, b: (g, -g))
 MUL = _row("mul", Rule.SAME, "iuf", 2, np.multiply, derivative=lambda g, y, a, b: (g * b, g * a))
 DIV = _row("div", Rule.SAME, "f", 2, np.divide, cost=8, derivative=lambda g, y, a, b: (g / b, g * (-y / b)))
-FLOORDIV = _row("floordiv", Rule.SAME, "iuf", 2, halves_in_single(np.floor_divide), cost=25, derivative=flat)
-MOD = _row("mod", Rule.SAME, "iuf", 2, halves_in_single(np.remainder), cost=25, derivative=_of_remainder)
-FMOD = _row("fmod", Rule.SAME, "iuf", 2, halves_in_single(np.fmod), cost=25, derivative=_of_remainder)
+FLOORDIV = _row("floordiv", Rule.SAME, "iuf", 2, computed_in_f32(np.floor_divide), cost=25, derivative=zero_derivative)
+MOD = _row("mod", Rule.SAME, "iuf", 2, computed_in_f32(np.remainder), cost=25, derivative=_of_remainder)
+FMOD = _row("fmod", Rule.SAME, "iuf", 2, computed_in_f32(np.fmod), cost=25, derivative=_of_remainder)
 POW = _row("pow", Rule.SAME, "iuf", 2, numerics.power, exact=False, cost=50, derivative=_of_power)
 NEG = _row("neg", Rule.SAME, "iuf", 1, np.negative, derivative=lambda g, y, x: -g)
 ABS = _row("abs", Rule.SAME, "iuf", 1, np.abs, derivative=lambda g, y, x: _signed(g, x))
@@ -156,10 +156,10 @@ MIN = _row("min", Rule.SAME, "iuf", 2, numerics.minimum, derivative=_of_minimum)
 MAX = _row("max", Rule.SAME, "iuf", 2, numerics.maximum, derivative=_of_maximum)
 FMA = _row("fma", Rule.SAME, "f", 3, numerics.fma, derivative=lambda g, y, a, b, c: (g * b, g * a, g))
 SQRT = _row("sqrt", Rule.SAME, "f", 1, np.sqrt, cost=8, derivative=lambda g, y, x: g / (y + y))
-FLOOR = _row("floor", Rule.SAME, "f", 1, np.floor, derivative=flat)
-CEIL = _row("ceil", Rule.SAME, "f", 1, np.ceil, derivative=flat)
-TRUNC = _row("trunc", Rule.SAME, "f", 1, np.trunc, derivative=flat)
-RINT = _row("rint", Rule.SAME, "f", 1, np.rint, derivative=flat)
+FLOOR = _row("floor", Rule.SAME, "f", 1, np.floor, derivative=zero_derivative)
+CEIL = _row("ceil", Rule.SAME, "f", 1, np.ceil, derivative=zero_derivative)
+TRUNC = _row("trunc", Rule.SAME, "f", 1, np.trunc, derivative=zero_derivative)
+RINT = _row("rint", Rule.SAME, "f", 1, np.rint, derivative=zero_derivative)
 TF32 = _row("tf32", Rule.SAME, "f", 1, in_double(numerics.tf32))  # rounds to 11 significant bits, ties to even
 COPYSIGN = _row("copysign", Rule.SAME, "f", 2, np.copysign, derivative=_of_copysign)
 
@@ -200,7 +200,7 @@ TAN = _function("tan", np.tan, lambda g, y, x: g * (y * y + 1))
 ASIN = _function("asin", np.arcsin, lambda g, y, x: g / SQRT((1 - x) * (x + 1)))
 ACOS = _function("acos", np.arccos, lambda g, y, x: g / -SQRT((1 - x) * (x + 1)))
 ATAN = _function("atan", np.arctan, lambda g, y, x: g / (x * x + 1))
-ATAN2 = _function("atan2", np.arctan2, _of_angle, 2)
+ATAN2 = _function("atan2", np.arctan2, _of_atan2, 2)
 SINH = _function("sinh", np.sinh, lambda g, y, x: g * COSH(x))
 COSH: Op = _function("cosh", np.cosh, lambda g, y, x: g * SINH(x))
 TANH = _function("tanh", np.tanh, lambda g, y, x: g * ((1 - y) * (y + 1)))
@@ -210,7 +210,7 @@ ATANH = _function("atanh", np.arctanh, lambda g, y, x: g / ((1 - x) * (x + 1)))
 ERF = _function("erf", elementwise(math.erf), lambda g, y, x: g * (EXP(-x * x) * _ERF_SLOPE))
 ERFC = _function("erfc", elementwise(math.erfc), lambda g, y, x: g * (EXP(-x * x) * -_ERF_SLOPE))
 CBRT = _function("cbrt", np.cbrt, lambda g, y, x: g / (y * y * 3))
-HYPOT: Op = _function("hypot", np.hypot, _of_length, 2)
+HYPOT: Op = _function("hypot", np.hypot, _of_hypot, 2)
 
 # What hardware offers. The maths library builds the total ops above from these.
 QUOT = _row("quot", Rule.SAME, "iu", 2, numerics.quotient, cost=20, partial=True)  # divisor not 0 or -1
@@ -223,7 +223,7 @@ DIV_MODERATE = _row("div_moderate", Rule.SAME, "f", 2, np.divide, cost=8)
 FENCE = _row("fence", Rule.SAME, "if", 1, np.copy)  # its operand, hidden from a driver that rearranges arithmetic
 
 # Each is its first operand, and differs only in its derivative. Only `passes.vjp` meets them.
-DETACH = _row("detach", Rule.MARK, "f", 1, derivative=flat)
+DETACH = _row("detach", Rule.MARK, "f", 1, derivative=zero_derivative)
 WITH_SLOPE = _row("with_slope", Rule.MARK, "f", 3, derivative=lambda g, y, value, x, slope: (g, g * slope, None))
 
 # Cells. `declare` opens the cell's scope and gives its first value.
@@ -253,37 +253,37 @@ ATOMICS = (ATOMIC_ADD, ATOMIC_MIN, ATOMIC_MAX, ATOMIC_AND, ATOMIC_OR, ATOMIC_XOR
 BARRIER = _row("barrier", Rule.VOID, arity=0, effect=Effect.COLLECTIVE)
 SHARED_BARRIER = _row("shared_barrier", Rule.VOID, arity=0, effect=Effect.COLLECTIVE)  # need not order global memory
 GROUP_SUM: Op = _collective("group_sum", ADD, lambda g, y, x: GROUP_SUM(g))
-GROUP_MIN = _collective("group_min", MIN, lambda g, y, x: _among_ties(GROUP_SUM, g, y, x))
-GROUP_MAX = _collective("group_max", MAX, lambda g, y, x: _among_ties(GROUP_SUM, g, y, x))
+GROUP_MIN = _collective("group_min", MIN, lambda g, y, x: _split_among_ties(GROUP_SUM, g, y, x))
+GROUP_MAX = _collective("group_max", MAX, lambda g, y, x: _split_among_ties(GROUP_SUM, g, y, x))
 GROUP_SCAN = _collective("group_scan", ADD)
 GROUP_FIRST = _collective("group_first", None)  # the first thread's operand
 
 # A subgroup is this many consecutive threads of a workgroup, in C order. The last one may be cut short.
 SUBGROUP_SIZE = 32
 SUBGROUP_SUM: Op = _collective("subgroup_sum", ADD, lambda g, y, x: SUBGROUP_SUM(g))
-SUBGROUP_MIN = _collective("subgroup_min", MIN, lambda g, y, x: _among_ties(SUBGROUP_SUM, g, y, x))
-SUBGROUP_MAX = _collective("subgroup_max", MAX, lambda g, y, x: _among_ties(SUBGROUP_SUM, g, y, x))
+SUBGROUP_MIN = _collective("subgroup_min", MIN, lambda g, y, x: _split_among_ties(SUBGROUP_SUM, g, y, x))
+SUBGROUP_MAX = _collective("subgroup_max", MAX, lambda g, y, x: _split_among_ties(SUBGROUP_SUM, g, y, x))
 SUBGROUP_SCAN = _collective("subgroup_scan", ADD)
 # (value, lane). The lane wraps, and one that the subgroup lacks gives 0.
 SUBGROUP_SHUFFLE = _row("subgroup_shuffle", Rule.SHUFFLE, arity=2, effect=Effect.COLLECTIVE, cost=4)
 SUBGROUP_BALLOT = _row("subgroup_ballot", Rule.CONVERT, "b", 1, effect=Effect.COLLECTIVE, cost=4)  # to u32
 IN_SUBGROUP = (SUBGROUP_SUM, SUBGROUP_MIN, SUBGROUP_MAX, SUBGROUP_SCAN, SUBGROUP_SHUFFLE, SUBGROUP_BALLOT)
 SCANS = (GROUP_SCAN, SUBGROUP_SCAN)
-# (a, b, constant lane), where the workgroup is one vector: the lanes of `a` and `b` in turn, from that one on.
+# (a, b, constant lane), where the workgroup is one vector: alternate lanes of `a` and `b`, from that lane on.
 INTERLEAVE = _row("interleave", Rule.CONVERT, arity=3, effect=Effect.COLLECTIVE)
 
 # Tiles. After the rows and the columns of the result come the operands shown, each broadcast as it needs.
 TILE_FILL = _row("tile_fill", Rule.TILE)  # (value)
 TILE_INDEX = _row("tile_index", Rule.TILE)  # (): each element's row plus its column
 TILE_TRANSPOSE = _row("tile_transpose", Rule.TILE)  # (tile)
-TILE_DOT = _row("tile_dot", Rule.TILE)  # (depth, a, b, addend, whether a and b are rounded to TF32)
+TILE_DOT = _row("tile_dot", Rule.TILE)  # (K, a, b, addend, whether a and b are rounded to TF32)
 TILE_SUM = _row("tile_sum", Rule.TILE, combine=ADD)  # (its rows, its columns, tile)
 TILE_MIN = _row("tile_min", Rule.TILE, combine=MIN)
 TILE_MAX = _row("tile_max", Rule.TILE, combine=MAX)
 TILE_LOAD = _row("tile_load", Rule.TILE, effect=Effect.LOAD)  # (is transposed, fill, an index for each axis)
 TILE_STORE = _row("tile_store", Rule.TILE, effect=Effect.STORE)  # (is transposed, tile, an index for each axis)
 
-# What a backend's own lowering says in its own language. The instruction's `Native` has the text.
+# Source text that a backend's own lowering has written. The instruction's `Native` holds it.
 NATIVE_VALUE = _row("native_value", Rule.CONVERT)
 NATIVE_STEP = _row("native_step", Rule.VOID, effect=Effect.COLLECTIVE)
 

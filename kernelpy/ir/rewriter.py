@@ -49,7 +49,7 @@ class Rewriter:
             self.region(statement)
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        """Emits what stands for `instr`, given its new operands, and returns its value."""
+        """Emits the replacement for `instr`, given its new operands, and returns its value."""
         target = instr.target
         if isinstance(target, Cell):
             if instr.op is ops.DECLARE:

@@ -89,7 +89,7 @@ class DType:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PackType(DType):
-    """Neighbouring elements that one wide memory access moves."""
+    """A short vector, like CUDA's `float4`: the neighbouring elements that one wide load or store moves."""
 
     element: DType
     count: int
@@ -140,7 +140,7 @@ def is_python_int(dtype: DType) -> bool:
 
 
 def fixed(dtype: DType) -> DType:
-    """The type of a fixed width that stands for `dtype`: to users, and wherever a Python number is not allowed."""
+    """The fixed-width type that users see for `dtype`, and that replaces it where a Python number is not allowed."""
     return dtype.usual if isinstance(dtype, PythonType) else dtype
 
 

@@ -15,7 +15,7 @@ from kernelpy.ir.rewriter import Rewriter
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class AtomicUpdate(Op):
-    """It has a `combine` if all that it does, apart from casts, is `combine(element, operand)`."""
+    """`combine` is set only if the function, apart from casts, is the single op `combine(element, operand)`."""
 
     inputs: tuple[Value, ...]  # stand for the old element, and then for each operand after the indices
     steps: tuple[Instr, ...]

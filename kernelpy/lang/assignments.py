@@ -21,10 +21,10 @@ from kernelpy.lang.visitor import RESULT, Visitor, unsupported
 class Assignments(Visitor):
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
-            _christen(value, target.id)
+            _name_after_variable(value, target.id)
             self.frame.variables[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
-            for part, item in zip(target.elts, _shares(target.elts, items_of(value)), strict=True):
+            for part, item in zip(target.elts, _unpacked(target.elts, items_of(value)), strict=True):
                 self.assign(part.value if isinstance(part, ast.Starred) else part, item)
         else:
             self.store(target, self.place(target), value)
@@ -66,7 +66,7 @@ class Assignments(Visitor):
         self.b.where = outer
 
 
-def _shares(targets: Sequence[ast.expr], items: tuple[Any, ...]) -> tuple[Any, ...]:
+def _unpacked(targets: Sequence[ast.expr], items: tuple[Any, ...]) -> tuple[Any, ...]:
     """What each target of an unpacking gets. A starred one gets a tuple of the items left over."""
     spare = len(items) - len(targets) + 1
     for position, target in enumerate(targets):
@@ -77,7 +77,7 @@ def _shares(targets: Sequence[ast.expr], items: tuple[Any, ...]) -> tuple[Any, .
     return items
 
 
-def _christen(value: Any, name: str) -> None:
+def _name_after_variable(value: Any, name: str) -> None:
     """Lets generated source and error messages use the first name that the user gives to a thing."""
     if isinstance(value, Scalar) and isinstance(value.value, Instr) and value.value.name in ("", RESULT):
         value.value.name = name

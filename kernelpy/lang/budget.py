@@ -11,7 +11,7 @@ _ITEMS_PER_OPERATION = 8  # looking at an item of a tuple is that much quicker t
 
 @dataclass
 class _Readings:
-    """How often the readings of one open loop have read the innermost loop within it."""
+    """A loop is read again until its types settle. This counts the readings of the innermost loop inside one."""
 
     statements_before: int
     operations_before: int
@@ -45,8 +45,8 @@ class Budget:
     def spend_on_items(self, count: int) -> None:
         self.spend(count // _ITEMS_PER_OPERATION)
 
-    def weigh(self, *things: object) -> None:
-        """Counts the items in these at every depth: a tuple of tuples may be vast, though it took no time to make."""
+    def spend_on_contents(self, *things: object) -> None:
+        """Counts their items at every depth: a tuple of tuples may be vast, though it took no time to make."""
         items, pending = 0, list(things)
         while pending:
             thing = pending.pop()

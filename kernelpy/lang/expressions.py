@@ -18,7 +18,7 @@ from kernelpy.ir.nodes import Const
 from kernelpy.lang import messages, vectors
 from kernelpy.lang.arrays import ArrayView, pick
 from kernelpy.lang.assignments import Assignments
-from kernelpy.lang.frames import Closure, uncaptured
+from kernelpy.lang.frames import Closure, unless_captured_array
 from kernelpy.lang.intrinsics import tiles
 from kernelpy.lang.intrinsics.maths import to_bool
 from kernelpy.lang.iterables import items_of
@@ -72,7 +72,7 @@ class Expressions(Assignments):
 
     def visit_Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
         items = tuple(self._spread(node.elts))
-        self.b.budget.weigh(items)
+        self.b.budget.spend_on_contents(items)
         return items
 
     visit_List = visit_Tuple
@@ -85,12 +85,12 @@ class Expressions(Assignments):
         """A comprehension is unrolled into a tuple."""
         with self._own_variables():
             items = tuple(self.visit(node.elt) for _ in self._iterations(node.generators))
-        self.b.budget.weigh(items)
+        self.b.budget.spend_on_contents(items)
         return items
 
     visit_GeneratorExp = visit_ListComp
 
-    def _quantify(self, function: Callable[..., bool], node: ast.GeneratorExp) -> Any:
+    def _all_or_any(self, function: Callable[..., bool], node: ast.GeneratorExp) -> Any:
         """`all` or `any` of a generator, which evaluates no item after the one that decides."""
         result: Any = function is all
         sides = (lambda: self.condition(node.elt), lambda: result)
@@ -129,7 +129,7 @@ class Expressions(Assignments):
         if isinstance(owner, Vector) and node.attr not in owner._ATTRIBUTES and not node.attr.strip("xyzw"):
             return getattr(owner, node.attr)
         if not isinstance(owner, Scalar | ArrayView | Compound):
-            return uncaptured(self.frame.observe(getattr, owner, node.attr), node.attr)
+            return unless_captured_array(self.frame.observe(getattr, owner, node.attr), node.attr)
         if node.attr not in owner._ATTRIBUTES:
             raise CompileError(
                 f"{describe(owner)} has no .{node.attr} in a kernel", f"It has .{', .'.join(owner._ATTRIBUTES)}."
@@ -144,7 +144,7 @@ class Expressions(Assignments):
             member = self.frame.observe(getattr, type(struct), name)
             if isinstance(member, property):
                 return self.call(member.fget, [struct], {})
-        return uncaptured(getattr(struct, name), name)
+        return unless_captured_array(getattr(struct, name), name)
 
     def visit_Slice(self, node: ast.Slice) -> slice:
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
@@ -175,10 +175,10 @@ class Expressions(Assignments):
             raise CompileError(f"{describe(owner)} cannot be indexed at run time", "Use a tuple or an array.")
         if isinstance(index, slice):
             part = items_of(owner)[index] if isinstance(owner, list) else owner[index]
-            self.b.budget.weigh(part)
+            self.b.budget.spend_on_contents(part)
             return part
         item = owner[index] if isinstance(owner, tuple) else self.frame.observe(operator.getitem, owner, index)
-        return uncaptured(item, "this item")
+        return unless_captured_array(item, "this item")
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
@@ -208,7 +208,7 @@ class Expressions(Assignments):
             has_vector = isinstance(left, Compound) or isinstance(right, Compound)
             return vectors.product(left, right) if has_vector else tiles.dot(left, right)
         result = binary(BINARY[type(operator)], left, right)
-        self.b.budget.weigh(result)
+        self.b.budget.spend_on_contents(result)
         return result
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
@@ -218,7 +218,7 @@ class Expressions(Assignments):
         def chain(left: Any, link: int) -> Any:
             limits.NESTING.check(self.b.budget.nesting + link)
             right = self.visit(node.comparators[link])
-            self.b.budget.weigh(left, right)
+            self.b.budget.spend_on_contents(left, right)
             result = compare(type(node.ops[link]), left, right)
             if link + 1 == len(node.ops):
                 return result
@@ -244,7 +244,7 @@ class Expressions(Assignments):
         function = self.visit(node.func)
         match node:
             case ast.Call(args=[ast.GeneratorExp() as items], keywords=[]) if function is all or function is any:
-                return self._quantify(function, items)
+                return self._all_or_any(function, items)
         args = list(self._spread(node.args))
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:

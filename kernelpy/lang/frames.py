@@ -63,7 +63,7 @@ class Frame:
                 self.variables.setdefault(name, UNASSIGNED)
 
     def identity(self) -> tuple[object, ...]:
-        """Which function this is. Two that one factory made share their text, and may call each other."""
+        """Identifies the function, to detect recursion. Two closures may share their text and still call each other."""
         return self.source.node, self.function, self.enclosing
 
     def locate(self, node: ast.stmt | ast.expr) -> Location:
@@ -85,7 +85,7 @@ class Frame:
             if name in frame.variables:
                 return readable(frame.variables[name], name)
             frame = frame.enclosing
-        return uncaptured(self._lookup_outside(name), name)
+        return unless_captured_array(self._lookup_outside(name), name)
 
     def _lookup_outside(self, name: str) -> Any:
         free = self.function.__code__.co_freevars
@@ -106,7 +106,7 @@ def readable(value: Any, subject: str) -> Any:
     return value
 
 
-def uncaptured(value: Any, subject: str) -> Any:
+def unless_captured_array(value: Any, subject: str) -> Any:
     """Refuses an array from outside the kernel, whose contents no guard could follow."""
     if not isinstance(value, np.generic) and any(hasattr(type(value), name) for name in _ARRAY_METHODS):
         raise CompileError(f"{subject} is an array that the kernel captures", "Pass it as an argument instead.")

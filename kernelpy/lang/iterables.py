@@ -13,14 +13,14 @@ from kernelpy.ir.nodes import Message, Value
 from kernelpy.ir.types import fixed
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.costly_calls import check_range
-from kernelpy.lang.frames import uncaptured
+from kernelpy.lang.frames import unless_captured_array
 from kernelpy.lang.promotion import joined_type
 from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, convert, describe, is_number, unify
 from kernelpy.lang.tracer import current, intrinsic
 
 
 @dataclass(frozen=True, eq=False)
-class Counted:
+class RuntimeRange:
     """`item(index)` for each index in `range(start, stop, step)`."""
 
     _DESCRIPTION = "a run-time range"
@@ -44,17 +44,17 @@ class Counted:
         return values
 
 
-def as_counted(iterable: Any) -> Counted | None:
+def as_runtime_range(iterable: Any) -> RuntimeRange | None:
     if isinstance(iterable, range):
-        return Counted(iterable.start, iterable.stop, iterable.step)
+        return RuntimeRange(iterable.start, iterable.stop, iterable.step)
     if isinstance(iterable, ArrayView):
-        return Counted(0, iterable.length(), item=iterable.__getitem__)
-    return iterable if isinstance(iterable, Counted) else None
+        return RuntimeRange(0, iterable.length(), item=iterable.__getitem__)
+    return iterable if isinstance(iterable, RuntimeRange) else None
 
 
 def items_of(iterable: Any) -> tuple[Any, ...]:
     """The items of something that is unrolled or unpacked."""
-    counted = as_counted(iterable)
+    counted = as_runtime_range(iterable)
     if counted is not None:
         what = f"this unrolls {describe(iterable)}, whose length"
         hint = "Write a plain `for` loop, or take the length from a literal, a global or a kp.Const parameter."
@@ -67,7 +67,7 @@ def items_of(iterable: Any) -> tuple[Any, ...]:
     limits.ITEMS.check(len(iterable))
     current().budget.spend_on_items(len(iterable))
     items = iterable if isinstance(iterable, tuple) else current().guards.observe(tuple, iterable)
-    return tuple(uncaptured(item, "an item") for item in items)
+    return tuple(unless_captured_array(item, "an item") for item in items)
 
 
 @intrinsic
@@ -76,32 +76,32 @@ def unroll(iterable: Iterable[Any]) -> tuple[Any, ...]:
     return items_of(iterable)
 
 
-def range_(*bounds: Any) -> range | Counted:
+def range_(*bounds: Any) -> range | RuntimeRange:
     if not any(isinstance(as_number(bound), Scalar) for bound in bounds):
         return range(*bounds)
     if len(bounds) > 3:
         raise TypeError("range() takes at most 3 arguments")
-    return Counted(0, bounds[0]) if len(bounds) == 1 else Counted(*bounds)
+    return RuntimeRange(0, bounds[0]) if len(bounds) == 1 else RuntimeRange(*bounds)
 
 
 def reversed_(iterable: Any) -> Any:
     if isinstance(iterable, range):
         return iterable[::-1]
-    counted = as_counted(iterable)
+    counted = as_runtime_range(iterable)
     if counted is None:
         return items_of(iterable)[::-1]
     if constant_int(counted.step, "the step of a reversed range") != 1:
         raise CompileError("reversed() needs a range with a step of 1", "Write the range with a negative step.")
     first, stop = counted.start, counted.stop
-    return Counted(first, stop, item=lambda index: counted.item(stop - 1 - (index - first)))
+    return RuntimeRange(first, stop, item=lambda index: counted.item(stop - 1 - (index - first)))
 
 
 def enumerate_(iterable: Any, start: Any = 0) -> Any:
-    counted = as_counted(iterable)
+    counted = as_runtime_range(iterable)
     if counted is None:
         return tuple((start + position, item) for position, item in enumerate(items_of(iterable)))
     first, step = counted.start, counted.step
-    return Counted(first, counted.stop, step, lambda index: (start + (index - first) // step, counted.item(index)))
+    return RuntimeRange(first, counted.stop, step, lambda index: (start + (index - first) // step, counted.item(index)))
 
 
 def zip_(*iterables: Any, strict: bool = False) -> Any:
@@ -110,12 +110,12 @@ def zip_(*iterables: Any, strict: bool = False) -> Any:
     count = iterables[0].length()
     for array in iterables[1:]:
         count = apply(ops.MIN, count, array.length())
-    return Counted(0, count, item=lambda index: tuple(array[index] for array in iterables))
+    return RuntimeRange(0, count, item=lambda index: tuple(array[index] for array in iterables))
 
 
 def length(sized: Any) -> Any:
     if isinstance(sized, ArrayView):
         return sized.length()
-    if is_number(sized) or isinstance(sized, Counted):
+    if is_number(sized) or isinstance(sized, RuntimeRange):
         raise CompileError(f"{describe(sized)} has no length")
     return len(sized) if isinstance(sized, tuple) else current().guards.observe(len, sized)

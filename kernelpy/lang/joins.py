@@ -1,7 +1,11 @@
-"""Carries variables across the points where control flow joins.
+"""Carries variables across the points where control flow joins. It does the job of phi nodes, with cells.
 
-Each path into a join is an `Edge`. A variable whose value differs between the edges gets a *plan*:
-cells that every edge writes, and that are read after the join.
+    if c: y = 1         declare $y: f32
+    else: y = x[i]  ->  if c: write $y, 1.0; else: write $y, x[i]
+    f(y)                f(read $y)
+
+Each path into a join is an `Edge`. A variable gets a *plan*, which has a cell for each number that differs between the
+edges. The cell's type is the promotion of the values on them all.
 """
 
 from __future__ import annotations
@@ -17,7 +21,7 @@ from kernelpy.ir.types import DType, f32, fixed, python_float
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.frames import UNASSIGNED, Closure, Unreadable
 from kernelpy.lang.guards import constant_key
-from kernelpy.lang.iterables import Counted
+from kernelpy.lang.iterables import RuntimeRange
 from kernelpy.lang.promotion import joined_type, literal_const
 from kernelpy.lang.scalars import Scalar, as_number, convert, describe, is_number, unify
 from kernelpy.lang.structs import are_alike, like
@@ -33,14 +37,14 @@ class Edge:
 
 @dataclass
 class Slot:
-    """The plan for a number. The plan for a tuple is one of its kind, of plans; anything else is its own plan."""
+    """The plan for a number. A tuple's plan is a tuple of plans, and a value that needs no cell is its own plan."""
 
     cell: Cell
     provisional: bool
 
 
 def plan(name: str, values: Sequence[Any], before: Any = UNASSIGNED) -> Any:
-    """How to carry a variable that has these values on the edges, and had `before` ahead of them all."""
+    """How to carry a variable that has these `values` on the edges, and had the value `before` where they split."""
     first = values[0]
     if all(value is before for value in values):
         return before
@@ -176,16 +180,16 @@ def _has_cells(of: Any) -> bool:
 
 def _alike(values: Sequence[Any]) -> bool:
     """Whether these are all the same thing, and one that means the same outside the block that made it."""
-    return all(map(_is_scopeless, values)) and len({_identity(value) for value in values}) == 1
+    return all(map(_is_scope_independent, values)) and len({_identity(value) for value in values}) == 1
 
 
 def _identity(value: Any) -> Any:
     return value.value if isinstance(value, Scalar) else constant_key(value)
 
 
-def _is_scopeless(value: Any) -> bool:
+def _is_scope_independent(value: Any) -> bool:
     if isinstance(value, tuple):
-        return all(map(_is_scopeless, value))
+        return all(map(_is_scope_independent, value))
     if isinstance(value, Scalar):
         return isinstance(value.value, Const)
-    return not value.leading if isinstance(value, ArrayView) else not isinstance(value, Closure | Counted)
+    return not value.leading if isinstance(value, ArrayView) else not isinstance(value, Closure | RuntimeRange)

@@ -21,7 +21,7 @@ from kernelpy.lang import iterables, messages, scalars
 from kernelpy.lang.costly_calls import check_call
 from kernelpy.lang.intrinsics import linear_algebra, maths
 from kernelpy.lang.iterables import items_of
-from kernelpy.lang.missing_functions import SAME_NAME, name_of, way_out
+from kernelpy.lang.missing_functions import SAME_NAME, hint_for, name_of
 from kernelpy.lang.operators import NUMPY_OPERATORS, ORDERINGS, PYTHON_OPERATORS, UNARY, binary, compare, is_traced
 from kernelpy.lang.structs import is_struct, makes_struct
 from kernelpy.lang.tracer import current
@@ -66,7 +66,7 @@ def _logical(op: ops.Op, a: Any, b: Any) -> Any:
 
 _NUMPY_ORDERINGS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
-_MEANINGS: dict[Any, Function] = {
+_IMPLEMENTATIONS: dict[Any, Function] = {
     **{
         getattr(module, name): getattr(maths, name)
         for module in (math, np)
@@ -123,7 +123,7 @@ _MEANINGS: dict[Any, Function] = {
     np.logical_not: scalars.negate,
 }
 
-# These take vectors or matrices whole. Each has the class of its two operands, and its meaning.
+# These take vectors or matrices whole. Each has the class of its two operands, and its implementation.
 _PRODUCTS: dict[Any, tuple[type, Function]] = {
     np.dot: (Compound, product),
     np.matmul: (Compound, product),
@@ -137,7 +137,7 @@ _PURE |= {np.issubdtype, np.result_type}
 _VIEWS = ("keys", "values", "items")
 
 
-def meaning(function: Any) -> Function | None:
+def implementation(function: Any) -> Function | None:
     """What calling `function` does in a kernel, if it is one that we know."""
     if isinstance(function, DType) or (isinstance(function, type) and issubclass(function, np.generic)):
         return partial(_cast, as_dtype(function))
@@ -147,8 +147,10 @@ def meaning(function: Any) -> Function | None:
         return None
     if function in _PRODUCTS:
         return partial(_product, function)
-    if function in _MEANINGS:
-        return componentwise(_MEANINGS[function]) if isinstance(function, np.ufunc) else _MEANINGS[function]
+    if function in _IMPLEMENTATIONS:
+        return (
+            componentwise(_IMPLEMENTATIONS[function]) if isinstance(function, np.ufunc) else _IMPLEMENTATIONS[function]
+        )
     return partial(_at_compile_time, function) if _is_pure(function) else None
 
 
@@ -180,7 +182,7 @@ def _at_compile_time(function: Any, *args: Any) -> Any:
     if function in (isinstance, type) and args and _is_of_known_class(args):
         return function(*args)
     if is_traced((owner, args)):
-        raise CompileError(f"{name_of(function)}() takes only compile-time constants in a kernel", way_out(function))
+        raise CompileError(f"{name_of(function)}() takes only compile-time constants in a kernel", hint_for(function))
     if isinstance(owner, dict):
         return current().guards.observe(_ask_dict, owner, function.__name__, *args)
     check_call(function, args)
@@ -196,7 +198,7 @@ def _literal(result: Any) -> Any:
 
 
 def _is_of_known_class(args: tuple[Any, ...]) -> bool:
-    """A vector or a struct has the class that it would have in Python. A number or an array is at least neither."""
+    """Whether `isinstance` or `type` can be answered now: the value or the class is a vector, matrix or struct."""
 
     def is_aggregate(kind: Any) -> bool:
         return isinstance(kind, type) and (issubclass(kind, Compound) or is_struct(kind))

@@ -26,7 +26,7 @@ _HOST_PACKAGES = ("scipy", "torch", "jax", "cupy", "random", "statistics")
 _OUR_HOST_MODULES = ("kernelpy.runtime.", "kernelpy.lib.", "tensor")
 
 _ON_VECTORS = "It takes vectors and matrices: load one with kp.vec3(x[i]) or kp.mat3(x[i])."
-_WAYS_OUT = {
+_HINTS_BY_NAMES = {
     "dot vdot inner vecdot matmul matvec vecmat tensordot einsum": (
         "Write a @ b, on tiles, matrices or vectors such as kp.vec3(x[i]). Sum over a longer row in a loop."
     ),
@@ -41,35 +41,37 @@ _WAYS_OUT = {
     "det": f"Use kp.determinant(). {_ON_VECTORS}",
     "inv solve": f"Use kp.inverse(). {_ON_VECTORS}",
 }
-_WAY_OUT = {name: way for names, way in _WAYS_OUT.items() for name in names.split()}
-_LAST_RESORT = "Call it outside the kernel, or write it as a plain Python function of numbers, which a kernel inlines."
+_HINTS = {name: hint for names, hint in _HINTS_BY_NAMES.items() for name in names.split()}
+_DEFAULT_HINT = "Call it outside the kernel, or write it as a plain Python function of numbers, which a kernel inlines."
 
 
 def cannot_call(function: Any) -> CompileError:
     called = f"{name_of(function)}()" if hasattr(function, "__name__") else describe(function)
-    return CompileError(f"{called} cannot be called in a kernel", way_out(function))
+    return CompileError(f"{called} cannot be called in a kernel", hint_for(function))
 
 
-def check_arguments(function: Any, meaning: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> None:
+def check_arguments(
+    function: Any, implementation: Callable[..., Any], args: list[Any], keywords: dict[str, Any]
+) -> None:
     """Refuses the options that NumPy's functions have outside kernels only, such as `out=`."""
     try:
         if name_of(function).startswith("np."):
-            inspect.signature(meaning).bind(*args, **keywords)
+            inspect.signature(implementation).bind(*args, **keywords)
     except TypeError as error:
         hint = "It takes its operands by position, and no options."
         raise CompileError(f"{name_of(function)}() in a kernel: {error}", hint) from None
 
 
-def way_out(function: Any) -> str:
+def hint_for(function: Any) -> str:
     *owners, name = name_of(function).split(".")
     if "random" in owners or "Random" in owners:
         return "Draw random numbers with kp.random."
-    return _WAY_OUT.get(name, _LAST_RESORT)
+    return _HINTS.get(name, _DEFAULT_HINT)
 
 
 @contextmanager
 def inlining(function: FunctionType) -> Iterator[None]:
-    """What fails deep inside a library for whole arrays would tell a user nothing, so the call itself is refused."""
+    """If a host function such as SciPy's fails to inline, blames the call, and not a line deep in that library."""
     try:
         yield
     except CompileError as error:
@@ -86,7 +88,7 @@ def _is_for_the_host(function: FunctionType) -> bool:
 
 
 def name_of(function: Any) -> str:
-    """Such as `np.linalg.svd`."""
+    """The name that a user would write, such as `np.linalg.svd`."""
     if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
         return f"{name_of(owner)}.{function.__name__}"
     if (module := _exporter(function)) in ("", "builtins"):

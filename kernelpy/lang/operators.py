@@ -18,7 +18,7 @@ from kernelpy.ir.ops import Op
 from kernelpy.ir.types import f64
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.costly_calls import check_range
-from kernelpy.lang.iterables import Counted, items_of
+from kernelpy.lang.iterables import RuntimeRange, items_of
 from kernelpy.lang.messages import Text
 from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, describe, is_number, negate, power
 from kernelpy.lang.tracer import current
@@ -141,4 +141,4 @@ def is_traced(thing: object) -> bool:
     """Whether `thing` is, or holds, something of which Python cannot know the value."""
     if isinstance(thing, tuple):
         return any(map(is_traced, thing))
-    return isinstance(thing, Scalar | ArrayView | Counted | Text)
+    return isinstance(thing, Scalar | ArrayView | RuntimeRange | Text)

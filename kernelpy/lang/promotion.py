@@ -50,7 +50,7 @@ def _promote_python(other: DType, python: DType) -> DType:
 
 
 def float_for(dtype: DType) -> DType:
-    """The type of `x / 2` or `x * 0.5`, where `x` is an integer or a bool. A position is never 64-bit by choice."""
+    """The type of `x / 2` or `x * 0.5`, where `x` is an integer or a bool. A 64-bit position does not count as wide."""
     b = current()
     is_wide = fixed(dtype).bits == 64 and dtype is not b.python_type(b.default_int)
     return f64 if is_wide and b.program.grid else b.python_type(b.default_float)

@@ -31,7 +31,7 @@ class Scalar:
     """A typed number in a kernel, or a tile of them.
 
     A variable that enters a loop as a literal is *provisional* the first time that the loop is read:
-    its type is a guess, which gives way to the types that it meets.
+    its type is a guess, which gives way to the types that it meets. So `total = 0` becomes f32 at `total += x[i]`.
     """
 
     __slots__ = ("provisional", "value")
@@ -123,10 +123,10 @@ def as_number(thing: object) -> Number:
     raise CompileError(f"expected a number, but this is {describe(thing)}", getattr(type(thing), "_HINT", ""))
 
 
-_WAYS_TO_A_CONSTANT = "Use a literal, a global, or a parameter annotated kp.Const."
+_CONSTANT_HINT = "Use a literal, a global, or a parameter annotated kp.Const."
 
 
-def constant(thing: Any, what: str, hint: str = _WAYS_TO_A_CONSTANT) -> Any:
+def constant(thing: Any, what: str, hint: str = _CONSTANT_HINT) -> Any:
     """The Python value of something that must be known at compile time."""
     if not isinstance(thing, Scalar):
         return thing
@@ -135,7 +135,7 @@ def constant(thing: Any, what: str, hint: str = _WAYS_TO_A_CONSTANT) -> Any:
     raise CompileError(f"{what} must be known at compile time", hint)
 
 
-def constant_int(thing: Any, what: str, hint: str = _WAYS_TO_A_CONSTANT) -> int:
+def constant_int(thing: Any, what: str, hint: str = _CONSTANT_HINT) -> int:
     number = constant(thing, what, hint)
     if not isinstance(number, int | np.integer):
         raise CompileError(f"{what} must be an integer, but it is {describe(thing)}")
@@ -190,13 +190,13 @@ def unify(numbers: Sequence[Number], rule: Callable[..., DType] = common_type) -
     literals = [number for number in numbers if not isinstance(number, Scalar)]
     scalars = [number for number in numbers if isinstance(number, Scalar)]
     dtypes = [scalar.value.dtype for scalar in scalars]
-    stand_ins = [0.0 if scalar.dtype.is_float else 0 for scalar in scalars if scalar.provisional]
-    if not (stand_ins and current().loops_guessing):
+    guesses = [0.0 if scalar.dtype.is_float else 0 for scalar in scalars if scalar.provisional]
+    if not (guesses and current().loops_guessing):
         return rule(dtypes, literals), False
     settled = [scalar.value.dtype for scalar in scalars if not scalar.provisional]
-    # A float needs no help from a guess, and a guess that widened a half could not be taken back.
+    # A float needs no help from a guess, and a guess that widened a 16-bit float could not be taken back.
     has_float = any(dtype.is_float for dtype in settled)
-    dtype = rule(settled, literals) if has_float else joined_type(settled, literals + stand_ins)
+    dtype = rule(settled, literals) if has_float else joined_type(settled, literals + guesses)
     if dtype is python_float and not has_float:  # most such variables end up as f32, and a right guess saves a reading
         dtype = f32
     try:

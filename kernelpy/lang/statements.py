@@ -17,7 +17,7 @@ from kernelpy.lang import joins, messages
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.expressions import Expressions
 from kernelpy.lang.frames import UNASSIGNED, Frame, Unreadable, readable
-from kernelpy.lang.iterables import Counted, as_counted, items_of
+from kernelpy.lang.iterables import RuntimeRange, as_runtime_range, items_of
 from kernelpy.lang.scalars import Scalar, negate, truth, typed, updating
 from kernelpy.lang.source import assigned_names
 from kernelpy.lang.vectors import each
@@ -159,12 +159,12 @@ class Statements(Expressions):
     def visit_For(self, node: ast.For) -> bool:
         _refuse_else(node)
         iterable = self.visit(node.iter)
-        counted = as_counted(iterable)
+        counted = as_runtime_range(iterable)
         if counted is None:
             return self.unrolled(node, items_of(iterable))
         return self.counted(node, counted)
 
-    def counted(self, node: ast.For, counted: Counted) -> bool:
+    def counted(self, node: ast.For, counted: RuntimeRange) -> bool:
         start, stop, step = counted.bounds()
         known = [bound.value for bound in (start, stop, step) if isinstance(bound, Const)]
         always_runs = len(known) == 3 and known[2] != 0 and bool(range(*known))
@@ -320,7 +320,7 @@ class Statements(Expressions):
         return True
 
     def visit_Raise(self, node: ast.Raise) -> bool:
-        """It is a check that fails. So for the compiler, as after `assert False`, the next statement follows."""
+        """A `raise` is a check that fails. As after `assert False`, the next statement counts as reachable."""
         match node:
             case ast.Raise(exc=ast.Call(func=kind, args=[message], keywords=[]), cause=None):
                 if (error := self.visit(kind)) in _RAISED:

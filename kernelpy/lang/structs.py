@@ -10,7 +10,7 @@ from typing import Any
 from kernelpy.errors import CompileError
 from kernelpy.lang.tracer import current
 
-# A kernel takes a struct apart as a plain tuple, so it would pass these over.
+# A kernel treats a struct as a plain tuple, so it would ignore an override of any of these.
 _FIXED = """
     __new__ __init__ __getattribute__ __getitem__ __iter__ __len__ __bool__ __contains__
     __eq__ __ne__ __lt__ __le__ __gt__ __ge__ _make _replace

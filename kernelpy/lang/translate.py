@@ -15,10 +15,10 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Param, Program, Value
 from kernelpy.ir.types import DType
 from kernelpy.lang.arrays import ArrayView
-from kernelpy.lang.frames import Closure, Frame, uncaptured
+from kernelpy.lang.frames import Closure, Frame, unless_captured_array
 from kernelpy.lang.guards import Guard
 from kernelpy.lang.intrinsics.derivatives import declared_derivative, with_derivative
-from kernelpy.lang.known_functions import meaning
+from kernelpy.lang.known_functions import implementation
 from kernelpy.lang.missing_functions import cannot_call, check_arguments, inlining
 from kernelpy.lang.scalars import Scalar, as_python, typed
 from kernelpy.lang.source import source_of
@@ -61,7 +61,7 @@ def _traced(argument: Any) -> Any:
 
 class _Call(Statements):
     def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
-        known = meaning(function)
+        known = implementation(function)
         if known is not None:
             return self._known(function, known, args, keywords)
         if isinstance(function, Closure):
@@ -71,7 +71,7 @@ class _Call(Statements):
             raise cannot_call(function)
         if isinstance(function, FunctionType):
             with inlining(function):
-                return (self._weighed if is_intrinsic(function) else self._helper)(function, args, keywords)
+                return (self._with_budget if is_intrinsic(function) else self._helper)(function, args, keywords)
         if isinstance(function, MethodType):
             return self.call(function.__func__, [function.__self__, *args], keywords)
         if isinstance(function, functools.partial):
@@ -86,15 +86,15 @@ class _Call(Statements):
 
     def _known(self, function: Any, known: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
         try:
-            return self._weighed(known, args, keywords)
+            return self._with_budget(known, args, keywords)
         except TypeError:
             check_arguments(function, known, args, keywords)
             raise
 
-    def _weighed(self, function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
-        self.b.budget.weigh(*args, *keywords.values())
+    def _with_budget(self, function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
+        self.b.budget.spend_on_contents(*args, *keywords.values())
         result = function(*args, **keywords)
-        self.b.budget.weigh(result)
+        self.b.budget.spend_on_contents(result)
         return result
 
     def _helper(self, function: FunctionType, args: list[Any], keywords: dict[str, Any]) -> Any:
@@ -124,8 +124,8 @@ class _Call(Statements):
         bound.apply_defaults()
         for parameter in signature.parameters.values():
             if parameter.kind is parameter.VAR_POSITIONAL:
-                self.b.budget.weigh(bound.arguments[parameter.name])
-        frame.variables = {key: uncaptured(value, key) for key, value in bound.arguments.items()}
+                self.b.budget.spend_on_contents(bound.arguments[parameter.name])
+        frame.variables = {key: unless_captured_array(value, key) for key, value in bound.arguments.items()}
         frame.caller, frame.call_site = self.frame, self.b.where
         self.b.budget.spend(_OPERATIONS_PER_CALL)
         return _Call(frame).function_body()

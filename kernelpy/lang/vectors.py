@@ -24,7 +24,7 @@ _NAMES = "xyzw"
 _BY_SHAPE: dict[tuple[int, ...], type[Compound]] = {}
 
 
-def mistake(reason: str, hint: str = "") -> Exception:
+def usage_error(reason: str, hint: str = "") -> Exception:
     return CompileError(reason, hint) if is_tracing() else TypeError(f"{reason}. {hint}".removesuffix(". "))
 
 
@@ -55,9 +55,9 @@ class Compound(tuple[Any, ...]):
         elif len(numbers := list(_flattened(parts or (0.0,), cls))) == 1:
             numbers *= count
         if len(numbers) != count:
-            raise mistake(f"{cls._DESCRIPTION} has {count} components, but is given {len(numbers)}")
+            raise usage_error(f"{cls._DESCRIPTION} has {count} components, but is given {len(numbers)}")
         if cls.ndim == 2 and any(isinstance(part, Vector) and len(part) != cls.shape[1] for part in parts):
-            raise mistake(f"the rows of {cls._DESCRIPTION} have {cls.shape[1]} components")
+            raise usage_error(f"the rows of {cls._DESCRIPTION} have {cls.shape[1]} components")
         made = cls._of(numbers)
         return made if dtype is None else made.astype(dtype)
 
@@ -67,7 +67,7 @@ class Compound(tuple[Any, ...]):
             sized = (
                 "kp.vec2, kp.vec3 or kp.vec4" if issubclass(cls, Vector) else "kp.mat2, kp.mat3, kp.mat3x4 or the like"
             )
-            raise mistake(f"kp.{cls.__name__} is a base class, which has no size", f"Use {sized}.")
+            raise usage_error(f"kp.{cls.__name__} is a base class, which has no size", f"Use {sized}.")
         return cls.shape
 
     @classmethod
@@ -137,7 +137,7 @@ class Compound(tuple[Any, ...]):
         return product(other, self)
 
     def __bool__(self) -> bool:
-        raise mistake(f"{self._DESCRIPTION} is neither true nor false", "Use any(...), all(...) or kp.where(...).")
+        raise usage_error(f"{self._DESCRIPTION} is neither true nor false", "Use any(...), all(...) or kp.where(...).")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
         """NumPy's scalars and functions give what they give in a kernel. With larger arrays, it is an array."""
@@ -179,7 +179,7 @@ class Vector(Compound):
     def _replace(self, **components: Any) -> Self:
         names = tuple(_NAMES[: len(self)])
         if unknown := components.keys() - names:
-            raise mistake(f"{self._DESCRIPTION} has no component {min(unknown)}")
+            raise usage_error(f"{self._DESCRIPTION} has no component {min(unknown)}")
         return self._of([components.get(name, old) for name, old in zip(names, self, strict=True)])
 
 
@@ -212,12 +212,12 @@ class Matrix(Compound):
 
 def of_shape(*shape: int) -> type[Compound]:
     if shape not in _BY_SHAPE:
-        raise mistake(f"no vector or matrix has the shape {shape}", "Each length must be 2, 3 or 4.")
+        raise usage_error(f"no vector or matrix has the shape {shape}", "Each length must be 2, 3 or 4.")
     return _BY_SHAPE[shape]
 
 
 def each(function: Callable[..., Any], *operands: Any) -> Any:
-    """`function` of each component. A number serves them all, and an array of the same shape is read as one."""
+    """`function` of each component. A number is broadcast, and an array of the same shape is read as one."""
     kind = next((type(operand) for operand in operands if isinstance(operand, Compound)), None)
     if kind is None:
         return function(*operands)
@@ -242,21 +242,21 @@ def componentwise(function: F) -> F:
 
 def product(left: Any, right: Any) -> Any:
     """`left @ right`, as in NumPy. Each sum is taken in order."""
-    left, right = _factor(left, right), _factor(right, left)
+    left, right = _matmul_operand(left, right), _matmul_operand(right, left)
     if left.shape[-1] != right.shape[0]:
-        raise mistake(f"cannot multiply {describe(left)} by {describe(right)}", "The inner lengths must be equal.")
+        raise usage_error(f"cannot multiply {describe(left)} by {describe(right)}", "The inner lengths must be equal.")
     rows, columns = left if left.ndim == 2 else [left], right.T if right.ndim == 2 else [right]
     sums = [functools.reduce(operator.add, map(operator.mul, row, column)) for row in rows for column in columns]
     shape = *left.shape[:-1], *right.shape[1:]
     return of_shape(*shape)._of(sums) if shape else sums[0]
 
 
-def _factor(given: Any, other: Any) -> Any:
+def _matmul_operand(given: Any, other: Any) -> Any:
     if isinstance(given, np.ndarray):
         return of_shape(*given.shape)(given)
     if not isinstance(given, Compound):
         hint = "Use * for a number, and load an array first, as in kp.vec3(x[i])."
-        raise mistake(f"@ cannot combine {describe(given)} with {describe(other)}", hint)
+        raise usage_error(f"@ cannot combine {describe(given)} with {describe(other)}", hint)
     return given._of(given.flat)  # a constant from outside the kernel takes the kernel's arithmetic
 
 
@@ -270,7 +270,7 @@ def _components(given: Any, kind: type[Compound]) -> list[Any]:
     if isinstance(given, Compound | np.ndarray) and given.shape == kind.shape:
         return list(given.flat)
     found = f"an array of shape {given.shape}" if isinstance(given, np.ndarray) else describe(given)
-    raise mistake(
+    raise usage_error(
         f"{found} does not match {kind._DESCRIPTION}", "The shapes must be equal; only a number is broadcast."
     )
 
@@ -295,7 +295,7 @@ def _of_one_type(given: Sequence[Any]) -> list[Any]:
     for number in numbers:
         if not is_number(number):
             hint = "Load an array by itself, as in kp.vec4(kp.vec3(x[i]), 1)." * isinstance(number, ArrayView)
-            raise mistake(f"a component must be a number, but this is {describe(number)}", hint)
+            raise usage_error(f"a component must be a number, but this is {describe(number)}", hint)
     if not any(isinstance(number, Scalar | np.generic) for number in numbers):
         kind = next((kind for kind in (bool, int) if all(isinstance(number, kind) for number in numbers)), float)
         return list(map(kind, numbers))

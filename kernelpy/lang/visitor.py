@@ -20,7 +20,7 @@ RESULT = "result "  # the variable that holds a conditional's value or a call's;
 Path = Callable[[], bool]  # translates one side of a branch, and says whether threads reach its end
 
 # What Python raises when a compile-time operation is the user's mistake.
-_MISTAKES = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+_USER_ERRORS = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
 
 def unsupported(what: str, hint: str = "") -> CompileError:
@@ -45,7 +45,7 @@ class Visitor(ABC):
         except CompileError as error:
             error.where = error.where or where
             raise
-        except _MISTAKES as error:
+        except _USER_ERRORS as error:
             raise CompileError(f"{type(error).__name__}: {error}", where=where) from error
         finally:
             self.b.where = outer

@@ -1,4 +1,4 @@
-"""The casts that hardware lacks or leaves undefined at the edges, and the rounding of halves."""
+"""The casts that hardware lacks or leaves undefined at the edges, and the rounding of 16-bit floats."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def cast(x: Num, dtype: DType) -> Num:
 
 
 def fma(a: Num, b: Num, c: Num) -> Num:
-    """Of halves: in f32, with the last bit set if that was inexact, so that the second rounding is right."""
+    """For 16-bit floats. It computes in f32 and rounds to odd, so that the second rounding is right."""
     x, y, z = f32(a), f32(b), f32(c)
     total = fence(maths.fma(x, y, z))
     lost = where(abs(x * y) >= abs(z), fence(maths.fma(x, y, -total)) + z, maths.fma(x, y, fence(z - total)))
@@ -52,7 +52,7 @@ def _saturate(x: Num, dtype: DType) -> Num:
 
 
 def _to_odd_f32(x: Num) -> Num:
-    """Truncates, and sets the last bit if that lost anything, so that rounding again to a half is right."""
+    """Truncates, and sets the last bit if that lost anything, so that rounding again to 16 bits is right."""
     if x.dtype is f64:
         nearest = f32(x)
         wide = f64(fence(nearest))

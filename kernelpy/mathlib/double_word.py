@@ -1,4 +1,4 @@
-"""Numbers of twice the precision, held as a float and a far smaller correction to it."""
+"""Double-word arithmetic: twice the precision, from a float and a far smaller correction to it."""
 
 from __future__ import annotations
 
@@ -8,31 +8,31 @@ from kernelpy.mathlib.primitives import Num, fence, fma_exact
 Pair = tuple[Num, Num]
 
 
-def exact_sum(a: Num, b: Num) -> Pair:
+def two_sum(a: Num, b: Num) -> Pair:
     total = fence(a + b)
     from_b = fence(total - a)
     from_a = fence(total - from_b)
     return total, fence(fence(a - from_a) + fence(b - from_b))
 
 
-def exact_ordered_sum(large: Num, small: Num) -> Pair:
-    """`exact_sum` in half the work, if `abs(large) >= abs(small)` or `large` is 0."""
+def fast_two_sum(large: Num, small: Num) -> Pair:
+    """`two_sum` in half the work, if `abs(large) >= abs(small)` or `large` is 0."""
     total = fence(large + small)
     return total, fence(small - fence(total - large))
 
 
-def exact_product(a: Num, b: Num) -> Pair:
+def two_product(a: Num, b: Num) -> Pair:
     product = fence(a * b)
     return product, fma_exact(a, b, -product)
 
 
 def ordered_sum(large: Pair, small: Pair) -> Pair:
-    total, error = exact_ordered_sum(large[0], small[0])
+    total, error = fast_two_sum(large[0], small[0])
     return total, fence(error + (large[1] + small[1]))
 
 
 def product(a: Pair, b: Pair) -> Pair:
-    rounded, error = exact_product(a[0], b[0])
+    rounded, error = two_product(a[0], b[0])
     return rounded, fence(fma(a[0], b[1], fma(a[1], b[0], error)))
 
 

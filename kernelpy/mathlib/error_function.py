@@ -6,7 +6,7 @@ import math
 
 from kernelpy.ir.types import f32, f64
 from kernelpy.lang.intrinsics.maths import fma, where
-from kernelpy.mathlib.double_word import exact_product
+from kernelpy.mathlib.double_word import two_product
 from kernelpy.mathlib.exponential import exp_of_pair, moderate_expm1
 from kernelpy.mathlib.polynomials import horner
 from kernelpy.mathlib.primitives import Num, fence
@@ -54,7 +54,7 @@ def erf(x: Num) -> Num:
 
 def erfc(x: Num) -> Num:
     size = _size_up_to(x, _ERFC_IS_ZERO[x.dtype])
-    gaussian = exp_of_pair(exact_product(size, -size))
+    gaussian = exp_of_pair(two_product(size, -size))
     t = size / (size + _PIVOT[x.dtype])
     excess = t * horner(fence(fma(t, 2, -1)), _SCALED_ERFC)
     tail = fma(gaussian, excess, gaussian) / fma(size, 2, 1)

@@ -6,7 +6,7 @@ import math
 
 from kernelpy.ir.types import f32, f64
 from kernelpy.lang.intrinsics.maths import fma, where
-from kernelpy.mathlib.double_word import Pair, exact_ordered_sum
+from kernelpy.mathlib.double_word import Pair, fast_two_sum
 from kernelpy.mathlib.floats import BIAS, FRACTION_BITS, power_of_two, round_product, scale
 from kernelpy.mathlib.polynomials import horner
 from kernelpy.mathlib.primitives import Num, fence
@@ -66,7 +66,7 @@ def exp_of_pair(x: Pair) -> Num:
     r_high = fence(fma(whole, -ln2_high, clamped))
     r_low = fence(fma(whole, -ln2_low, where(abs(high) < limit, low, 0)))
     r = fence(r_high + r_low)
-    leading, error = exact_ordered_sum(1, r_high)
+    leading, error = fast_two_sum(1, r_high)
     return scale(fence(leading + fence(fma(r * r, horner(r, _EXP), error + r_low))), n)
 
 

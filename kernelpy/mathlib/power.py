@@ -71,7 +71,7 @@ def _integer_power(base: Num, exponent: Num) -> Num:
 
 def _float_power(x: Num, y: Num) -> Num:
     log_high, log_low = _log_as_pair(abs(x))
-    high, error = double_word.exact_product(y, log_high)
+    high, error = double_word.two_product(y, log_high)
     size = where((y == 0) | (x == 1) | ((x == -1) & math.isinf(y)), 1, exp_of_pair((high, fma(y, log_low, error))))
     is_whole = math.floor(y) == y
     is_odd = is_whole & (math.floor(0.5 * y) != 0.5 * y)
@@ -83,13 +83,13 @@ def _log_as_pair(x: Num) -> Pair:
     """`log(x)` with about 10 bits to spare, which `exp` uses up when the power is near overflow or underflow."""
     m, e = decompose(x)
     f = fence(m - 1)
-    u = double_word.quotient(2 * f, double_word.exact_ordered_sum(2, f))  # log(m) = 2 * atanh(u / 2)
+    u = double_word.quotient(2 * f, double_word.fast_two_sum(2, f))  # log(m) = 2 * atanh(u / 2)
     square = double_word.product(u, u)
     twelfth_high, twelfth_low = _TWELFTH[x.dtype]
-    series = double_word.exact_ordered_sum(twelfth_high, fence(fma(square[0], horner(square[0], _ATANH), twelfth_low)))
+    series = double_word.fast_two_sum(twelfth_high, fence(fma(square[0], horner(square[0], _ATANH), twelfth_low)))
     log_m = double_word.ordered_sum(u, double_word.product(double_word.product(u, square), series))
     ln2_high, ln2_low = LN2_PARTS[x.dtype]
-    high, low = double_word.exact_ordered_sum(*double_word.ordered_sum((e * ln2_high, e * ln2_low), log_m))
+    high, low = double_word.fast_two_sum(*double_word.ordered_sum((e * ln2_high, e * ln2_low), log_m))
     return where(math.isfinite(e), high, e), low
 
 

@@ -6,7 +6,7 @@ import math
 
 from kernelpy.ir.types import DType, f32, f64
 from kernelpy.lang.intrinsics.maths import fma, where
-from kernelpy.mathlib.double_word import exact_ordered_sum
+from kernelpy.mathlib.double_word import fast_two_sum
 from kernelpy.mathlib.floats import BIAS, FRACTION_BITS, round_product, significand_and_exponent
 from kernelpy.mathlib.primitives import Num, fence, fma_exact, shl_wrapping, shr_wrapping
 
@@ -94,6 +94,6 @@ def _radians(high: Num, low: Num, dtype: DType) -> Num:
     top = dtype(dtype.signed(_word_at(high, low, 2)) >> spare) * 2.0**-digits
     middle = dtype(_word_at(high, low, 2 + digits) >> spare) * 2.0 ** (-2 * digits)
     bottom = dtype(low & (2 ** (2 * spare - 2) - 1)) * 2.0 ** (2 - 2 * dtype.bits)
-    turn, error = exact_ordered_sum(fence(top), fence(middle))
+    turn, error = fast_two_sum(fence(top), fence(middle))
     half_pi, half_pi_error, _ = _HALF_PI_PARTS[dtype]
     return fence(fma(turn, half_pi, fence(fma(turn, half_pi_error, (error + bottom) * half_pi))))

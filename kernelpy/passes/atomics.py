@@ -1,4 +1,7 @@
-"""Builds the atomics that a backend lacks from compare-and-swap, which every backend has for every dtype."""
+"""Builds the atomics that a backend lacks from compare-and-swap, which every backend has for every dtype.
+
+x[i] *= v   ->   old = x[i]; repeat old = atomic_cas(x, i, old, old * v) until it finds `old` unchanged
+"""
 
 from __future__ import annotations
 

@@ -1,17 +1,17 @@
-"""Lets one GPU thread do the work of several neighbours, so that it can move 16 bytes at a time.
+"""Thread coarsening: one GPU thread does the work of several neighbours, so that it can move 16 bytes at a time.
 
-An access is *in line* if its last index is the thread's position along the last axis, and its other
-indices are the same for the neighbours. A merged thread whose in-line accesses are all in range
-loads them as packs, runs a copy of the body for each neighbour, and stores packs. Any other runs the
-original body in a loop, so edges and errors behave as before.
+    out[i] = f(x[i])   ->   if i to i + 3 are all in range: p = load_pack(x, i); store_pack(out, i, f(p[0]), ...)
+                            else: run the original body for each of them, so that edges and errors behave as before
+
+An access is *contiguous* if its last index is the thread's position along the last axis, and its other indices are the
+same for the neighbours. Only those become packs.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from kernelpy.analysis.effects import written_arrays
+from kernelpy.analysis.effects import accesses_by_buffer, written_arrays
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Buffer, Cell, Const, Id, Instr, Param, Position, Program, Space, Value, const, position
@@ -20,7 +20,7 @@ from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import instructions, loops
 from kernelpy.ir.types import PACK_BYTES, Layout, bool_, i32, pack
 
-_MAX_MERGED_COST = 2000  # beyond this a kernel is bound by arithmetic, and copies only cost compile time
+_MAX_COST = 2000  # beyond this a kernel is bound by arithmetic, and copies only cost compile time
 _SMALLEST_PACK_BYTES = 4
 
 Row = tuple[Buffer, tuple[Value, ...]]  # an array, and the indices before the last
@@ -30,33 +30,33 @@ def coarsen_threads(program: Program) -> Program:
     if program.workgroup is not None or loops(program.body):
         return program
     lane_id = position(Id.GLOBAL, len(program.grid) - 1, program.grid[0].dtype, None)
-    in_line, common = _in_line_accesses(program, lane_id)
-    count = PACK_BYTES // max((row[0].dtype.itemsize for row in in_line.values()), default=PACK_BYTES)
-    in_line = {instr: row for instr, row in in_line.items() if row[0].dtype.itemsize * count >= _SMALLEST_PACK_BYTES}
+    contiguous, common = _contiguous_accesses(program, lane_id)
+    count = PACK_BYTES // max((row[0].dtype.itemsize for row in contiguous.values()), default=PACK_BYTES)
+    contiguous = {
+        instr: row for instr, row in contiguous.items() if row[0].dtype.itemsize * count >= _SMALLEST_PACK_BYTES
+    }
     accesses = sum(isinstance(instr.target, Buffer) for instr in instructions(program.body)) - common
     cost = sum(instr.op.cost for instr in instructions(program.body))
-    # Accesses that are not in line coalesce worse once threads are merged.
-    if not in_line or 2 * len(in_line) < accesses or cost * count > _MAX_MERGED_COST:
+    # Accesses that are not contiguous coalesce worse after coarsening.
+    if not contiguous or 2 * len(contiguous) < accesses or cost * count > _MAX_COST:
         return program
-    return _merge(program, lane_id, in_line, count)
+    return _coarsen(program, lane_id, contiguous, count)
 
 
-def _in_line_accesses(program: Program, lane_id: Position) -> tuple[dict[Instr, Row], int]:
-    """Also counts the loads of an element that the neighbours have in common."""
+def _contiguous_accesses(program: Program, lane_id: Position) -> tuple[dict[Instr, Row], int]:
+    """The row of each contiguous access, and the number of loads that read one element for all the neighbours."""
     own_row = tuple(position(Id.GLOBAL, axis, lane_id.dtype, None) for axis in range(lane_id.axis))
     same_for_neighbours: set[Value] = set()
 
     def is_same(value: Value) -> bool:
         return value in same_for_neighbours or (isinstance(value, Const | Param | Position) and value is not lane_id)
 
-    accesses: defaultdict[Buffer, list[Instr]] = defaultdict(list)
     for instr in instructions(program.body):
         if instr.op.effect is Effect.NONE and not instr.op.partial and all(map(is_same, instr.args)):
             same_for_neighbours.add(instr)
-        elif isinstance(instr.target, Buffer) and instr.target.space is Space.GLOBAL:
-            accesses[instr.target].append(instr)
+    accesses = {array: some for array, some in accesses_by_buffer(program.body).items() if array.space is Space.GLOBAL}
 
-    in_line: dict[Instr, Row] = {}
+    contiguous: dict[Instr, Row] = {}
     written = written_arrays(program.body)
     for buffer, instrs in accesses.items():
         if buffer.type is None or buffer.type.layout < Layout.ALIGNED or not buffer.shape:
@@ -70,9 +70,9 @@ def _in_line_accesses(program: Program, lane_id: Position) -> tuple[dict[Instr, 
         }
         # A written array is held in registers, so no other access and no other thread may touch those elements.
         if buffer not in written or (len(rows) == len(instrs) and set(rows.values()) == {(buffer, own_row)}):
-            in_line |= rows
+            contiguous |= rows
     loads = (instr for instrs in accesses.values() for instr in instrs if instr.op is ops.LOAD)
-    return in_line, sum(all(map(is_same, load.args)) for load in loads)
+    return contiguous, sum(all(map(is_same, load.args)) for load in loads)
 
 
 @dataclass
@@ -83,13 +83,13 @@ class _Element:
     is_written: Cell
 
 
-def _merge(program: Program, lane_id: Position, in_line: dict[Instr, Row], count: int) -> Program:
+def _coarsen(program: Program, lane_id: Position, contiguous: dict[Instr, Row], count: int) -> Program:
     b, dtype = Builder(), lane_id.dtype
-    merged_id = position(Id.GROUP, lane_id.axis, dtype, (count,) * len(program.grid))
-    first = b.emit(ops.MUL, merged_id, count)
+    coarse_id = position(Id.GROUP, lane_id.axis, dtype, (count,) * len(program.grid))
+    first = b.emit(ops.MUL, coarse_id, count)
     first.name = "first"
     hoist = _Hoist(program, b)
-    indices = {row: tuple(map(hoist.value, row[1])) for row in in_line.values()}
+    indices = {row: tuple(map(hoist.value, row[1])) for row in contiguous.values()}
 
     lengths = [program.grid[-1], *(buffer.shape[-1] for buffer, _ in indices)]
     fits = [b.emit(ops.LT, first, b.emit(ops.SUB, length, count - 1)) for length in lengths]
@@ -97,11 +97,13 @@ def _merge(program: Program, lane_id: Position, in_line: dict[Instr, Row], count
         fits += [b.emit(ops.IN_RANGE, *pair) for pair in zip(outer, buffer.shape, strict=False)]
 
     with b.when(b.all_of(fits)) as branch:
-        loaded = {row for instr, row in in_line.items() if instr.op is ops.LOAD}
-        stored = {row for instr, row in in_line.items() if instr.op is ops.STORE}
-        elements = {row: _hold(b, row[0], (*outer, first), count, row in loaded) for row, outer in indices.items()}
+        loaded = {row for instr, row in contiguous.items() if instr.op is ops.LOAD}
+        stored = {row for instr, row in contiguous.items() if instr.op is ops.STORE}
+        elements = {
+            row: _into_registers(b, row[0], (*outer, first), count, row in loaded) for row, outer in indices.items()
+        }
         for lane in range(count):
-            copy = _Neighbour(program, b, {instr: elements[row][lane] for instr, row in in_line.items()})
+            copy = _Neighbour(program, b, {instr: elements[row][lane] for instr, row in contiguous.items()})
             copy.values[lane_id] = b.emit(ops.ADD, first, lane)
             copy.block(program.body)
         for row, outer in indices.items():
@@ -116,7 +118,7 @@ def _merge(program: Program, lane_id: Position, in_line: dict[Instr, Row], count
     return replace(program, body=b.block, coarsening=count)
 
 
-def _hold(b: Builder, buffer: Buffer, start: tuple[Value, ...], count: int, load: bool) -> list[_Element]:
+def _into_registers(b: Builder, buffer: Buffer, start: tuple[Value, ...], count: int, load: bool) -> list[_Element]:
     values: list[Value] = [const(buffer.dtype, 0)] * count
     if load:
         packed = b.emit(ops.LOAD_PACK, *start, dtype=pack(buffer.dtype, count), target=buffer)

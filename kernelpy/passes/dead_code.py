@@ -1,4 +1,4 @@
-"""Removes what has no bearing on memory, on a report or on whether the thread ends."""
+"""Removes code that cannot affect memory, a report, or whether the thread ends."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ def remove_dead_code(program: Program) -> Program:
 
 
 def remove_unused_work(program: Program) -> Program:
-    """For code that repeats what has already run, and so is known to end and to pass its assertions.
+    """A stronger form for recomputed code, which has already run and so is known to end and to pass its assertions.
 
     This also drops whole loops, group operations, and writes to shared and local arrays that nothing reads.
     """
     needs = _needs(program.body)
     roots: list[Statement] = []
     for statement in walk(program.body):
-        if isinstance(statement, Loop):  # in case an assertion is its way out
+        if isinstance(statement, Loop):  # an assertion may be its only exit
             needs[statement] += [inner for inner in walk(statement.body) if _is_assertion(inner)]
         elif isinstance(statement, Instr):
             if isinstance(buffer := statement.target, Buffer) and buffer.space is not Space.GLOBAL:

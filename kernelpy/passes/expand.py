@@ -1,4 +1,8 @@
-"""Replaces each op that the backend does not spell with its definition from the maths library."""
+"""Legalises ops: inlines the maths library's definition of each op that the backend cannot emit.
+
+exp(x)              ->  the range reduction and polynomial of `mathlib/exponential.py`
+add(a, b) in f16    ->  f16(add(f32(a), f32(b)))
+"""
 
 from __future__ import annotations
 
@@ -42,7 +46,7 @@ class _Expand(Rewriter):
         if operand_type.is_half and op is ops.FMA:
             return self.inline(op, args, dtype)
         if operand_type.is_half and op is not ops.CAST:
-            # f32 has over twice the precision, so rounding its result again gives the right half.
+            # f32 has over twice the precision, so rounding its result again gives the right 16-bit float.
             widened = tuple(self.emit(ops.CAST, (arg,), f32) for arg in args)
             if op.rule is not Rule.SAME:
                 return self.emit(op, widened, dtype)

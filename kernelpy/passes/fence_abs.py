@@ -1,7 +1,7 @@
 """Keeps a GPU's compiler from recognising the absolute value of a signed integer.
 
 NVIDIA's takes one to be at least 0, and drops later tests of its sign. But that of the lowest integer
-wraps round to itself. Each way of writing one holds a negation or a sign mask, so those are fenced.
+wraps round to itself. Every way to write `abs` has a negation or a sign mask, so `-x` becomes `fence(-x)`.
 """
 
 from __future__ import annotations
@@ -13,19 +13,19 @@ from kernelpy.ir.traversal import instructions
 
 
 def fence_abs(program: Program) -> Program:
-    return _Hide(program).run()
+    return _FenceAbs(program).run()
 
 
-class _Hide(Rewriter):
+class _FenceAbs(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.differences = {instr.args for instr in instructions(program.body) if instr.op is ops.SUB}
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         value = super().instr(instr, args)
-        return self.b.emit(ops.FENCE, value) if instr.dtype.kind == "i" and self.is_telling(instr) else value
+        return self.b.emit(ops.FENCE, value) if instr.dtype.kind == "i" and self.may_be_part_of_abs(instr) else value
 
-    def is_telling(self, instr: Instr) -> bool:
+    def may_be_part_of_abs(self, instr: Instr) -> bool:
         op, args = instr.op, instr.args
         if op is ops.SUB:
             return is_const(args[0], 0) or args[::-1] in self.differences

@@ -1,4 +1,7 @@
-"""Replaces a branch that only does a little arithmetic with selects."""
+"""If-conversion: replaces a branch that only does a little arithmetic with selects.
+
+if c: y = x + 1   ->   y = select(c, x + 1, y)
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,10 @@ _MAX_COST = 16
 
 
 def if_convert(program: Program) -> Program:
-    return _Selects(program).run()
+    return _IfConvert(program).run()
 
 
-class _Selects(Rewriter):
+class _IfConvert(Rewriter):
     def branch(self, old: If) -> None:
         new = If(self.value(old.condition))
         self.block_into(old.then, new.then)

@@ -1,7 +1,10 @@
 """Removes scopes, so that the only jump left is a break from the innermost loop.
 
-What follows a possible jump moves into the branch that does not jump. Where there is no such
-branch, or the jump crosses a loop, a flag records it.
+The front end writes `return` and `continue` as breaks from a scope. The code after one moves into the other branch:
+
+    scope: (if c: break scope); f()   ->   if c: pass; else: f()
+
+Where there is no such branch, or the break crosses a loop, a flag records it, and the code after it tests the flag.
 """
 
 from __future__ import annotations
@@ -29,7 +32,7 @@ class _RemoveScopes(Rewriter):
         self.flags: dict[Breakable, Cell] = {}
         self.loop: Breakable | None = None  # the innermost
         self.scopes: list[Breakable] = []  # the scopes within it
-        self.hoisted: dict[Value | Cell, Cell] = {}  # what one stretch of a block leaves to the next
+        self.hoisted: dict[Value | Cell, Cell] = {}  # values that cross from one segment of a block to the next
 
     def scopes_left_by(self, statement: Statement) -> list[Breakable]:
         return (
@@ -39,26 +42,26 @@ class _RemoveScopes(Rewriter):
         )
 
     def block(self, block: Block) -> None:
-        """A block with many exits is cut into stretches, which follow one another where they would have nested."""
+        """A block with many exits is cut into segments that follow one another, so that the nesting stays shallow."""
         exits = [position for position, statement in enumerate(block[:-1]) if self.scopes_left_by(statement)]
         cuts = [position + 1 for position in exits[_MAX_NESTED_EXITS - 1 :: _MAX_NESTED_EXITS]]
         if not cuts:
             return self.nest(block)
-        first, *others = stretches = [block[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(block)])]
+        first, *others = segments = [block[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(block)])]
         total = reference_counts(block)
-        for stretch in stretches:
-            own = reference_counts(stretch)
-            for thing in definitions(stretch):
+        for segment in segments:
+            own = reference_counts(segment)
+            for thing in definitions(segment):
                 if own[thing] < total[thing]:
                     self.hoisted[thing] = self.b.declare(thing.name, const(thing.dtype, 0), thing.shape)
         scopes = list(dict.fromkeys(scope for position in exits for scope in self.scopes_left_by(block[position])))
         self.nest(first)
-        for stretch in others:
+        for segment in others:
             with self.b.inside(self.b.add(If(self.any_flag(scopes))).otherwise):
-                for thing in reference_counts(stretch):
+                for thing in reference_counts(segment):
                     if isinstance(thing, Value) and thing in self.hoisted:
                         self.values[thing] = self.b.read(self.hoisted[thing])
-                self.nest(stretch)
+                self.nest(segment)
 
     def nest(self, block: Block) -> None:
         for position, statement in enumerate(block):

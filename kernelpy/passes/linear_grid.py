@@ -2,7 +2,9 @@
 
 Threads are numbered in C order, so that every shape fills the hardware and none meets its limits on
 the second and third dimensions. Afterwards the only positions are the unsigned `local_id` and
-`group_id` of axis 0.
+`group_id` of axis 0. For a grid of `(h, w)` without workgroups:
+
+    n = group_id * 256 + local_id;  if n < h * w: the body, with global_id = (n // w, n % w)
 """
 
 from __future__ import annotations
@@ -33,12 +35,12 @@ def linearise_grid(program: Program, target: Target) -> Program:
         new.name = new.name or old.name
 
     if program.workgroup is None:
-        merged = program.coarsening
-        grid[-1] = b.emit(ops.QUOT, b.emit(ops.ADD, grid[-1], merged - 1), merged)
+        coarsening = program.coarsening
+        grid[-1] = b.emit(ops.QUOT, b.emit(ops.ADD, grid[-1], coarsening - 1), coarsening)
         number, lengths = b.emit(ops.ADD, b.emit(ops.MUL, group, _THREADS), thread), grid
         for axis, index in enumerate(_unravel(b, number, grid)):
-            if merged > 1 and axis == len(grid) - 1:
-                define(Id.GROUP, axis, (merged,) * len(grid), index)
+            if coarsening > 1 and axis == len(grid) - 1:
+                define(Id.GROUP, axis, (coarsening,) * len(grid), index)
             else:
                 define(Id.GLOBAL, axis, None, index)
     else:
@@ -47,7 +49,7 @@ def linearise_grid(program: Program, target: Target) -> Program:
         for axis, (outer, inner) in enumerate(
             zip(_unravel(b, group, lengths), _unravel(b, thread, sizes), strict=True)
         ):
-            if target.proves_uniformity and program.workgroup[axis] == 1:  # it would not see that the quotient is 0
+            if target.proves_uniformity and program.workgroup[axis] == 1:  # its compiler would not see that this is 0
                 inner = const(unsigned, 0)
             define(Id.GROUP, axis, program.workgroup, outer)
             define(Id.LOCAL, axis, program.workgroup, inner)

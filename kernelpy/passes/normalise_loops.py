@@ -1,4 +1,7 @@
-"""Gives every `For` a step of 1. Counting the trips first means that no index can overflow."""
+"""Gives every `For` a step of 1. The trip count is computed first, so that no index can overflow.
+
+for i in range(a, b, s): ...   ->   for k in range(trip_count(a, b, s)): i = a + k * s; ...
+"""
 
 from __future__ import annotations
 
@@ -9,16 +12,16 @@ from kernelpy.ir.rewriter import Rewriter
 
 
 def normalise_loops(program: Program) -> Program:
-    return _UnitSteps(program).run()
+    return _Normalise(program).run()
 
 
-class _UnitSteps(Rewriter):
+class _Normalise(Rewriter):
     def region(self, old: Breakable) -> None:
         if not isinstance(old, For) or is_const(old.step, 1):
             return super().region(old)
         b = self.b
         start, stop, step = map(self.value, (old.start, old.stop, old.step))
-        with b.counting(emit_trip_count(b, start, stop, step), "trip") as loop:
+        with b.counting(emit_trip_count(b, start, stop, step), "iteration") as loop:
             self.targets[old] = loop
             index = b.emit(ops.ADD, start, b.emit(ops.MUL, b.cast(loop.index, start.dtype), step))
             index.name = old.index.name
@@ -33,5 +36,5 @@ def emit_trip_count(b: Builder, start: Value, stop: Value, step: Value) -> Value
     low, high = b.emit(ops.SELECT, rises, start, stop), b.emit(ops.SELECT, rises, stop, start)
     stride = b.cast(b.emit(ops.SELECT, rises, step, b.emit(ops.SUB, 0, step)), unsigned)
     last = b.cast(b.emit(ops.SUB, b.emit(ops.SUB, high, low), 1), unsigned)
-    trips = b.emit(ops.ADD, b.emit(ops.QUOT, last, b.emit(ops.SELECT, moves, stride, 1)), 1)
-    return b.emit(ops.SELECT, b.all_of([moves, b.emit(ops.LT, low, high)]), trips, 0)
+    iterations = b.emit(ops.ADD, b.emit(ops.QUOT, last, b.emit(ops.SELECT, moves, stride, 1)), 1)
+    return b.emit(ops.SELECT, b.all_of([moves, b.emit(ops.LT, low, high)]), iterations, 0)

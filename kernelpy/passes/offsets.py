@@ -1,4 +1,4 @@
-"""Turns the indices of each memory access into one offset."""
+"""Turns the indices of each memory access into one offset: `x[i, j]` becomes `x[i * stride0 + j * stride1]`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Checks that a signed operation did not wrap. No test branches, so that they serve tiles too."""
+"""Emits the check that a signed operation did not wrap. The tests have no branches, so they work on tiles too."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ _SHOWN = {
 }
 
 
-def way_out(dtype: DType) -> str:
+def overflow_hint(dtype: DType) -> str:
     wider = " Cast to kp.i64 for more room." * (dtype.bits < 64)
     return f"This Python integer has {dtype.bits} bits.{wider} To wrap, as a hash does, cast first: kp.u32(i)."
 
 
 def check_result(b: Builder, op: Op, args: Sequence[Value], result: Value, limits: Limits) -> None:
-    message = Message(f"{_SHOWN[op]} is too large. {way_out(result.dtype)}", OverflowError)
+    message = Message(f"{_SHOWN[op]} is too large. {overflow_hint(result.dtype)}", OverflowError)
     b.emit(ops.CHECK, _is_exact(b, op, args, result, limits), *args, target=message)
 
 
 def _is_exact(b: Builder, op: Op, args: Sequence[Value], result: Value, limits: Limits) -> Value:
     x, y, dtype = args[0], args[-1], result.dtype
     if op in (ops.ADD, ops.SUB):
-        # The limit moves instead of `x`. It cannot wrap, and is worked out once if `y` is a constant.
+        # `x + y <= most` is tested as `x <= most - max(y, 0)`, which cannot wrap, and folds if `y` is a constant.
         undo, (lowering, raising) = (ops.SUB, (ops.MIN, ops.MAX)) if op is ops.ADD else (ops.ADD, (ops.MAX, ops.MIN))
         tests = []
         if limits.least is not None:
@@ -54,7 +54,7 @@ def _is_exact(b: Builder, op: Op, args: Sequence[Value], result: Value, limits: 
 
 
 def _is_exact_product(b: Builder, op: Op, x: Value, y: Value, result: Value) -> Value:
-    """A rough product in f32 shows that the true one is at most a bit too long. If it is, the sign has flipped."""
+    """An estimate in f32 catches an overflow of more than one bit. An overflow of one bit flips the result's sign."""
     size, count = (b.emit(ops.ABS, b.cast(operand, f32)) for operand in (x, y))
     if op is ops.MUL:
         rough = b.emit(ops.MUL, size, count)

@@ -1,4 +1,7 @@
-"""The algebra behind `simplify`: cheaper ways to get exactly the value of one instruction."""
+"""The peephole rules of `simplify`: cheaper ways to get exactly the value of one instruction.
+
+i % 8  ->  i & 7        (i + 1) + 2  ->  i + 3        wrap(i, n)  ->  i, if `i` is never negative
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ _WRAPPING = {ops.SHL: ops.SHL_WRAPPING, ops.SHR: ops.SHR_WRAPPING}
 
 
 def rewrite(b: Builder, ranges: Ranges, op: Op, args: tuple[Value, ...], dtype: DType) -> Value | None:
-    """What can stand for `op(*args)`, or None if nothing is simpler."""
+    """A simpler value that equals `op(*args)`, or None."""
     if op is ops.SELECT:
         return _select(b, *args)
     if op is ops.CAST:

@@ -29,12 +29,12 @@ from kernelpy.passes.vectorise_accesses import vectorise_accesses
 
 
 def fix_widths(program: Program, assumptions: Assumptions) -> Program:
-    """Gives Python's numbers fixed types. All that follows the front end starts from this program."""
+    """Gives Python's numbers fixed types. Every later stage, and the interpreter, starts from the result."""
     return fix_float_widths(fix_integer_widths(program, assumptions))
 
 
 def optimise(program: Program) -> Program:
-    """The steps that are the same for every device. They include the last that can refuse a kernel."""
+    """The steps that are the same for every device. No later pass raises a `CompileError`."""
     verify(program)
     program = remove_scopes(program)
     if has_tiles(program):

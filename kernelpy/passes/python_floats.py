@@ -1,7 +1,6 @@
 """Computes each Python float in f32, and again in f64 if it is converted to that.
 
-So `x[i] * scale` works in f32 for an f32 array, while `times[i] > start + 0.5` has all the digits of `start` for an i64
-one.
+So `x[i] * scale` works in f32 for an f32 array, while `times[i] > start + 0.5` keeps every digit for an i64 one.
 """
 
 from __future__ import annotations
@@ -19,14 +18,14 @@ def fix_float_widths(program: Program) -> Program:
     """An argument that is wanted in f64 has its `Param` changed in place."""
     if all(value.dtype is not python_float for instr in instructions(program.body) for value in (instr, *instr.args)):
         return program
-    doubled = _wanted_in_double(program)
-    for argument in doubled:
+    needs_f64 = _needed_in_f64(program)
+    for argument in needs_f64:
         if isinstance(argument, Param) and argument.is_python and argument.dtype is f32:
             argument.dtype = f64
-    return _FixWidths(program, doubled).run()
+    return _FixWidths(program, needs_f64).run()
 
 
-def _wanted_in_double(program: Program) -> set[Value | Cell]:
+def _needed_in_f64(program: Program) -> set[Value | Cell]:
     sources: defaultdict[Value | Cell, list[Value | Cell]] = defaultdict(list)
     pending: list[Value | Cell] = []
     for instr in instructions(program.body):
@@ -40,10 +39,10 @@ def _wanted_in_double(program: Program) -> set[Value | Cell]:
 
 
 class _FixWidths(Rewriter):
-    def __init__(self, program: Program, doubled: set[Value | Cell]) -> None:
+    def __init__(self, program: Program, needs_f64: set[Value | Cell]) -> None:
         super().__init__(program)
-        self.doubled = doubled
-        self.doubles: dict[Value, Value] = {}
+        self.needs_f64 = needs_f64
+        self.in_f64: dict[Value, Value] = {}
         self.typed_cells: dict[tuple[Cell, DType], Cell] = {}
 
     def operand(self, old: Value, dtype: DType) -> Value:
@@ -51,14 +50,14 @@ class _FixWidths(Rewriter):
             return self.value(old)
         if isinstance(old, Const):
             return const(dtype, old.value)
-        return self.doubles[old] if dtype is f64 else self.value(old)
+        return self.in_f64[old] if dtype is f64 else self.value(old)
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr.dtype is not python_float and all(arg.dtype is not python_float for arg in instr.args):
             return super().instr(instr, args)
         is_number = instr.dtype is python_float
-        if (instr in self.doubled and is_number) or instr.target in self.doubled:
-            self.doubles[instr] = self.copy(instr, f64)
+        if (instr in self.needs_f64 and is_number) or instr.target in self.needs_f64:
+            self.in_f64[instr] = self.copy(instr, f64)
         return self.copy(instr, f64 if instr.dtype is f64 else f32)
 
     def copy(self, instr: Instr, precision: DType) -> Value:

@@ -13,7 +13,7 @@ from kernelpy.ir.nodes import Breakable, Cell, Const, For, Instr, Message, Progr
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import operands
 from kernelpy.ir.types import DType, fixed, i64, is_python_int
-from kernelpy.passes.overflow import check_result, way_out
+from kernelpy.passes.overflow import check_result, overflow_hint
 
 
 def fix_integer_widths(program: Program, assumptions: Assumptions) -> Program:
@@ -35,7 +35,9 @@ class _FixWidths(Rewriter):
         if not is_python_int(old.dtype):
             return self.value(old)
         if limits := self.widths.operand_limits.get((user, old)):
-            self.check(self.value(old), limits, Message(f"{{}} is too large here. {way_out(dtype)}", OverflowError))
+            self.check(
+                self.value(old), limits, Message(f"{{}} is too large here. {overflow_hint(dtype)}", OverflowError)
+            )
         return self.b.cast(self.value(old), dtype)
 
     def check(self, value: Value, limits: Limits, message: Message) -> None:

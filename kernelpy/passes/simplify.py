@@ -1,7 +1,8 @@
-"""Folds constants, shares repeated work, forwards cells, and drops each check that ranges prove.
+"""Folds constants, eliminates common subexpressions, forwards writes of cells to reads, and drops proved checks.
 
-One walk in program order. Float arithmetic is never rearranged, and a tile keeps its shape. Needs a program
-without scopes.
+    for i in range(len(x)): check(0 <= i < len(x)); y = x[i] * x[i]   ->   for i in ...: t = x[i]; y = t * t
+
+It is one walk in program order. Float arithmetic is never rearranged. Needs a program without scopes.
 """
 
 from __future__ import annotations
@@ -90,7 +91,7 @@ class _SimplifyingBuilder(Builder):
         return result
 
     def simpler(self, op: Op, args: tuple[Value, ...], dtype: DType) -> Value | None:
-        """`tile * 0` is not 0: a product, a transpose or an atomic that took it would count the wrong elements."""
+        """Applies a peephole rule, unless that would change a shape: `tile * 0` must stay a tile."""
         result, shapes = rewrite(self, self.ranges, op, args, dtype), [arg.shape for arg in args if arg.shape]
         return None if result and shapes and result.shape != broadcast(*shapes) else result
 

@@ -25,7 +25,7 @@ class Stopping(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    # Whether the backend spells (op, operand type, result type, fast maths allowed) itself.
+    # Whether the backend can emit (op, operand type, result type, fast maths allowed) without the maths library.
     is_legal: Callable[[Op, DType, DType, bool], bool]
     stopping: Stopping
     is_gpu: bool

@@ -1,7 +1,9 @@
-"""Unrolls a short `while` loop around a barrier, when constants alone decide its trips.
+"""Unrolls a short `while` loop around a barrier, when constants alone decide its trip count.
+
+    step = 2; while step: barrier(); f(step); step //= 2   ->   barrier(); f(2); barrier(); f(1)
 
 This is the loop of a tree reduction. With its step a constant in each copy, its indices are proved
-in range, and nothing has to watch that it ends.
+in range, and it need not poll for faults.
 """
 
 from __future__ import annotations

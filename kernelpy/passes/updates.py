@@ -15,7 +15,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from kernelpy.analysis.dependences import Dependences, differ_in_a_constant
-from kernelpy.analysis.effects import use_counts
+from kernelpy.analysis.effects import accesses_by_buffer, use_counts
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Space, Value, broadcast, const
@@ -88,7 +88,7 @@ def _find(program: Program) -> list[_Update]:
 
 
 def _contended(program: Program, updates: list[_Update]) -> set[_Update]:
-    """The proof needs a simplified program. There each update is an op of its own, by which its copies are known."""
+    """The proof runs on a simplified copy. Each update is marked there by a unique op, which survives unrolling."""
     probes = {update: Op("probe", Rule.VOID, effect=Effect.ATOMIC) for update in updates}
     places = {update.store: op for update, op in probes.items()}
     places |= {update.load: op for update, op in probes.items() if update.has_barrier_between}
@@ -96,10 +96,7 @@ def _contended(program: Program, updates: list[_Update]) -> set[_Update]:
     probed = clean_up(remove_scopes(fix_float_widths(probed)))
     if program.workgroup:
         probed = clean_up(unroll_barrier_loops(probed))
-    accesses: defaultdict[Buffer, list[Instr]] = defaultdict(list)
-    for instr in instructions(probed.body):
-        if instr.op.effect is Effect.ATOMIC:
-            accesses[instr.buffer].append(instr)
+    accesses = accesses_by_buffer(probed.body, Effect.ATOMIC)
     dependences, own = Dependences(probed), set(probes.values())
     racing = {
         instr.op for some in accesses.values() for instr in dependences.racing([i for i in some if i.op in own], some)

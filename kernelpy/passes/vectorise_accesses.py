@@ -1,8 +1,10 @@
-"""Merges a GPU thread's accesses to neighbouring elements, as in `x[row, 4 * t + k]`, into 16-byte ones.
+"""Merges a GPU thread's accesses to neighbouring elements into 16-byte ones, like LLVM's load-store vectoriser.
 
-The accesses must stand in one block, cover a whole pack whose alignment is certain, and have no barrier or
-rival access between them. Loads merge at the first and stores at the last. Either may pass a bounds check:
-no allocation ends within a pack, and what a failed launch wrote is unspecified.
+    x[4 * t], x[4 * t + 1], x[4 * t + 2], x[4 * t + 3]   ->   p = load_pack(x, 4 * t); p[0], p[1], p[2], p[3]
+
+The accesses must be in one block, cover a whole pack whose alignment is certain, and have no barrier or aliasing access
+between them. Loads merge at the first and stores at the last. Either may move across a bounds check: no allocation
+ends within a pack, and what a failed launch wrote is unspecified.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from kernelpy.ir.traversal import all_blocks, instructions
 from kernelpy.ir.types import PACK_BYTES, Layout, i32, pack
 
 
-class _Place(NamedTuple):
+class _PackAddress(NamedTuple):
     """A pack that is loaded or stored. Its last index starts at `base + start`."""
 
     op: Op
@@ -30,47 +32,51 @@ class _Place(NamedTuple):
     start: int
 
 
-Run = dict[int, Instr]  # the access to each element of a pack, in program order
+Chain = dict[int, Instr]  # the access to each element of a pack, in program order
 
 
 def vectorise_accesses(program: Program, mixes_widths: bool) -> Program:
     """Unless the target `mixes_widths`, an array is written either only in packs, or has none."""
     alignment = Alignment(program)
-    runs = [run for block in all_blocks(program.body) for run in _whole_runs(block, alignment)]
-    merged = {access for run in runs for access in run.values()}
-    unsuited = {
+    chains = [chain for block in all_blocks(program.body) for chain in _complete_chains(block, alignment)]
+    merged = {access for chain in chains for access in chain.values()}
+    excluded = {
         instr.target
         for instr in instructions(program.body)
         if instr.op in (ops.LOAD_PACK, ops.STORE_PACK)
         or (not mixes_widths and instr.op.effect in (Effect.STORE, Effect.ATOMIC) and instr not in merged)
     }
-    runs = [run for run in runs if run[0].buffer not in unsuited]
-    return _Merge(program, runs).run() if runs else program
+    chains = [chain for chain in chains if chain[0].buffer not in excluded]
+    return _Vectorise(program, chains).run() if chains else program
 
 
-def _whole_runs(block: Block, alignment: Alignment) -> Iterator[Run]:
-    pending: defaultdict[Buffer, dict[_Place, Run]] = defaultdict(dict)
+def _complete_chains(block: Block, alignment: Alignment) -> Iterator[Chain]:
+    pending: defaultdict[Buffer, dict[_PackAddress, Chain]] = defaultdict(dict)
     for statement in block:
-        if not isinstance(statement, Instr) or not _can_be_passed(statement.op):
+        if not isinstance(statement, Instr) or not _can_move_across(statement.op):
             pending.clear()
         elif isinstance(statement.target, Buffer):
-            buffer, (place, element) = statement.target, _locate(statement, alignment)
+            buffer, (address, element) = statement.target, _locate(statement, alignment)
             if statement.op is ops.LOAD:
-                runs = {other: run for other, run in pending[buffer].items() if other.op is ops.LOAD}
+                chains = {other: chain for other, chain in pending[buffer].items() if other.op is ops.LOAD}
             else:
-                runs = {other: run for other, run in pending[buffer].items() if other == place and element not in run}
-            pending[buffer] = runs
-            if place is not None:
-                runs.setdefault(place, {}).setdefault(element, statement)
-                if len(runs[place]) * buffer.dtype.itemsize == PACK_BYTES:
-                    yield runs.pop(place)
+                chains = {
+                    other: chain
+                    for other, chain in pending[buffer].items()
+                    if other == address and element not in chain
+                }
+            pending[buffer] = chains
+            if address is not None:
+                chains.setdefault(address, {}).setdefault(element, statement)
+                if len(chains[address]) * buffer.dtype.itemsize == PACK_BYTES:
+                    yield chains.pop(address)
 
 
-def _can_be_passed(op: Op) -> bool:
+def _can_move_across(op: Op) -> bool:
     return op.effect in (Effect.NONE, Effect.CELL) or op in (ops.LOAD, ops.STORE, ops.CHECK)
 
 
-def _locate(access: Instr, alignment: Alignment) -> tuple[_Place | None, int]:
+def _locate(access: Instr, alignment: Alignment) -> tuple[_PackAddress | None, int]:
     """The pack that an access falls in, if that is certain, and its position there."""
     buffer = access.buffer
     if not _has_aligned_rows(buffer):
@@ -80,7 +86,7 @@ def _locate(access: Instr, alignment: Alignment) -> tuple[_Place | None, int]:
     base, offset = (None, last.value) if isinstance(last, Const) else base_and_offset(last)
     if base is not None and alignment.of(base) < count:
         return None, 0
-    return _Place(access.op, buffer, tuple(leading), base, offset - offset % count), offset % count
+    return _PackAddress(access.op, buffer, tuple(leading), base, offset - offset % count), offset % count
 
 
 def _has_aligned_rows(buffer: Buffer) -> bool:
@@ -90,25 +96,25 @@ def _has_aligned_rows(buffer: Buffer) -> bool:
     return buffer.type is not None and buffer.type.layout is Layout.ALIGNED and buffer.type.ndim > 0
 
 
-class _Merge(Rewriter):
-    def __init__(self, program: Program, runs: list[Run]) -> None:
+class _Vectorise(Rewriter):
+    def __init__(self, program: Program, chains: list[Chain]) -> None:
         super().__init__(program)
-        self.places = {access: (run, element) for run in runs for element, access in run.items()}
+        self.chain_of = {access: (chain, element) for chain in chains for element, access in chain.items()}
         self.packs: dict[Instr, Value] = {}  # by the load of their first element
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        if instr not in self.places:
+        if instr not in self.chain_of:
             return super().instr(instr, args)
-        b, buffer, (run, element) = self.b, instr.buffer, self.places[instr]
+        b, buffer, (chain, element) = self.b, instr.buffer, self.chain_of[instr]
         *leading, last = args[: len(buffer.shape)]
-        in_order = list(run.values())
+        in_order = list(chain.values())
         if instr.op is ops.STORE:
             if instr is not in_order[-1]:
                 return instr  # nothing uses a store's value
-            values = [self.value(run[position].args[-1]) for position in range(len(run))]
+            values = [self.value(chain[position].args[-1]) for position in range(len(chain))]
             return b.emit(ops.STORE_PACK, *leading, b.emit(ops.SUB, last, element), *values, target=buffer)
         if instr is in_order[0]:
-            start, dtype = b.emit(ops.SUB, last, element), pack(buffer.dtype, len(run))
-            self.packs[run[0]] = b.emit(ops.LOAD_PACK, *leading, start, dtype=dtype, target=buffer)
-            self.packs[run[0]].name = f"{buffer.name}_pack"
-        return b.emit(ops.UNPACK, self.packs[run[0]], const(i32, element), dtype=buffer.dtype)
+            start, dtype = b.emit(ops.SUB, last, element), pack(buffer.dtype, len(chain))
+            self.packs[chain[0]] = b.emit(ops.LOAD_PACK, *leading, start, dtype=dtype, target=buffer)
+            self.packs[chain[0]].name = f"{buffer.name}_pack"
+        return b.emit(ops.UNPACK, self.packs[chain[0]], const(i32, element), dtype=buffer.dtype)

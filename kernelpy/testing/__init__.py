@@ -1,4 +1,9 @@
-"""Checks that a kernel gives the same answer on every device, and the answer that NumPy gives."""
+"""Checks that a kernel gives the same answer on every device, and the answer that NumPy gives.
+
+`check_parity` takes a kernel and its arguments, and `fuzz` draws the arguments too. The interpreter runs the launch
+first, and finds races. Each device is then compared with it, within tolerances that `bounds` derives from the kernel.
+A failure raises `ParityError`, with a script from `snippets` that reproduces it. `programs` tests the compiler itself.
+"""
 
 from typing import TYPE_CHECKING, Any
 

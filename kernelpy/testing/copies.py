@@ -49,7 +49,7 @@ class Copies:
         for region in self._regions:
             region.download()
 
-    def damaged(self, before: Copies, written: list[str]) -> str | None:
+    def corrupted(self, before: Copies, written: list[str]) -> str | None:
         """An array in or beside which some byte has changed that is no element of the `written` ones."""
         for region, original in zip(self._regions, before._regions, strict=True):
             restored = region.bytes.copy()

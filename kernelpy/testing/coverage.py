@@ -1,4 +1,4 @@
-"""Counts how many elements a check has really held to something, so that it cannot pass by default."""
+"""Counts how many elements a check has really compared, so that it cannot pass vacuously."""
 
 from __future__ import annotations
 

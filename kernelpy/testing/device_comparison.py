@@ -16,7 +16,7 @@ from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DType
 from kernelpy.testing.bounds.accuracy import IEEE, Accuracy
-from kernelpy.testing.bounds.intervals import Interval, contains, exactly, flushed, is_loose
+from kernelpy.testing.bounds.intervals import Interval, contains, exactly, flushed, is_inexact
 from kernelpy.testing.coverage import Coverage
 from kernelpy.testing.findings import Finding, describe, first
 from kernelpy.testing.launch_case import LaunchCase
@@ -39,7 +39,7 @@ def same_bits(a: Array, b: Array) -> Array:
     return np.asarray(same | np.isnan(a) & np.isnan(b)) if is_float(a.dtype) else same
 
 
-def reach(bounds: Interval, values: Array, towards: Array, wrong: Array) -> float:
+def allowed_distance(bounds: Interval, values: Array, towards: Array, wrong: Array) -> float:
     """How far the interval of the first wrong element reaches from its value, on the side of the other value."""
     index = first(wrong)
     end = bounds[0 if towards[index] < values[index] else -1, np.argmax(wrong)]
@@ -54,11 +54,16 @@ def _compare(case: LaunchCase, device: Device, name: str, actual: Array, coverag
         return
     accuracy = case.accuracy_on(device)
     bounds = _allowed(case.bounds(name, accuracy), case.arrays[name].dtype, accuracy, case.program)
-    wrong = ~same & ~(is_loose(bounds) & contains(bounds, exactly(actual)[0])).reshape(same.shape)
+    wrong = ~same & ~(is_inexact(bounds) & contains(bounds, exactly(actual)[0])).reshape(same.shape)
     if wrong.any():
         index = first(wrong)
         lines = [
-            describe(name, wrong, {device.name: actual, "reference": expected}, reach(bounds, expected, actual, wrong))
+            describe(
+                name,
+                wrong,
+                {device.name: actual, "reference": expected},
+                allowed_distance(bounds, expected, actual, wrong),
+            )
         ]
         if is_written[index] and same_bits(actual, case.start.values[name])[index]:
             lines.append(f"It held that value before the launch, so {device} may never have written it.")
@@ -67,7 +72,7 @@ def _compare(case: LaunchCase, device: Device, name: str, actual: Array, coverag
 
 
 def _allowed(bounds: Interval, dtype: DType, accuracy: Accuracy, program: Program) -> Interval:
-    return flushed(bounds, dtype) if dtype.is_float and (accuracy.is_lax or program.fast_math) else bounds
+    return flushed(bounds, dtype) if dtype.is_float and (accuracy.is_relaxed or program.fast_math) else bounds
 
 
 def _has_one_result(program: Program) -> bool:

@@ -22,8 +22,8 @@ from kernelpy.testing.launch_case import LaunchCase, LoopLimitedChecker
 
 
 class F64Launch:
-    def __init__(self, case: LaunchCase, max_trips: float) -> None:
-        self._program, self._max_trips = _Widen(case.program).run(), max_trips
+    def __init__(self, case: LaunchCase, max_iterations: float) -> None:
+        self._program, self._max_iterations = _Widen(case.program).run(), max_iterations
         declared = declare("", case.specialisation.signature, list(case.given.values))[1]
         self.slots = {name: each.slot for name, each in declared.items() if isinstance(each, Buffer | Param)}
         self.dtypes: dict[str, DType] = {name: declared[name].dtype for name in self.slots}
@@ -42,15 +42,15 @@ class F64Launch:
         values = {slot: np.array(value) for slot, value in {**self.values, **changes}.items()}
         for block, grid in self._launches:
             with redirect_stdout(io.StringIO()):
-                _OnValues(self._program, block, grid, values, self._max_trips).run()
+                _OnValues(self._program, block, grid, values, self._max_iterations).run()
         return values
 
 
 class _OnValues(LoopLimitedChecker):
     def __init__(
-        self, program: Program, block: bytes, grid: tuple[int, ...], values: Mapping[int, Array], max_trips: float
+        self, program: Program, block: bytes, grid: tuple[int, ...], values: Mapping[int, Array], max_iterations: float
     ) -> None:
-        super().__init__(program, block, grid, (), max_trips)
+        super().__init__(program, block, grid, (), max_iterations)
         self.by_slot = values
 
     access = Interpreter.access  # races are looked for in the launch as it was given

@@ -31,7 +31,7 @@ class Finding(Exception):
 
 
 class EndlessLoop(Finding):
-    """A loop that seems not to end. It takes too long to see for shrinking to look again."""
+    """A loop that seems not to end. It is too slow to reproduce, so it is not shrunk."""
 
 
 def first(wrong: Array) -> tuple[int, ...]:
@@ -47,7 +47,7 @@ def share(flags: Array) -> str:
 
 
 def describe(name: str, wrong: Array, values: Mapping[str, Array], bound: Any) -> str:
-    """Of the first wrong element: the two values, and their distance against `bound`."""
+    """Describes the first wrong element: its two values, and their distance compared with `bound`."""
     index = first(wrong)
     (one, a), (other, b) = ((source, array[index]) for source, array in values.items())
     with np.errstate(all="ignore"):

@@ -23,13 +23,13 @@ from kernelpy.testing.launch_case import Launch
 from kernelpy.testing.parity import Comparison, Devices, bind
 from kernelpy.testing.reference_function import Reference
 from kernelpy.testing.specs import LAYOUTS, Dimensions, Input, Output, Scalar, Shape
-from kernelpy.testing.strategies import EVERY_AWKWARD, KEY_SIZES, MILD, WILD, Draw
+from kernelpy.testing.strategies import EVERY_EDGE_CASE, EXTREME, KEY_SIZES, WELL_BEHAVED, Draw
 
 _MAX_VOLUME = 1 << 16  # of all the dimensions together, which stands for the work of a launch
-_SPARE_TRIPS = 10_000
+_SPARE_ITERATIONS = 10_000
 _MAX_CLEARINGS = 48
-_TRIES_AT_A_MISS = 12
-_ROOM_FOR_AWKWARD = 65  # elements, which is more than any dtype has awkward values
+_TRIES_PER_GOAL = 12
+_ROOM_FOR_EDGE_CASES = 65  # elements, which is more than any dtype has edge cases
 
 
 def fuzz(
@@ -54,22 +54,22 @@ def fuzz(
         raise ValueError(f"max_examples must be at least 1, not {max_examples}")
     described = bind(kernel, specs.as_text(grid), args, workgroup)
     search = _Search(described, Comparison(devices, reference, gradients), sizes or {}, seed)
-    search.run(max_examples, _Aim({}))
-    for aim in search.aims():
-        if search.failure is None and not search.has_tried(aim):
-            search.run(_TRIES_AT_A_MISS, aim)
+    search.run(max_examples, _Goal({}))
+    for goal in search.goals():
+        if search.failure is None and not search.has_tried(goal):
+            search.run(_TRIES_PER_GOAL, goal)
     if search.failure is not None:
         search.clear_what_does_not_matter()
         raise search.comparison.error(*search.failure)
     return search.comparison.coverage.totals(kernel.__name__)
 
 
-class _Aim(NamedTuple):
-    """What every example of a run has."""
+class _Goal(NamedTuple):
+    """A size, a layout or a kind of values that the fuzzer must try. Every example of one run has it."""
 
     sizes: Dimensions
     layout: str | None = None
-    is_awkward: bool = False
+    has_edge_cases: bool = False
 
 
 class _Search:
@@ -83,7 +83,7 @@ class _Search:
         self.constants = {p.name for p in described.parameters if p.annotation is Const}
         shapes = [self.shape_of(*argument) for argument in described.arguments.items()]
         texts = [shape for shape in shapes if isinstance(shape, str)]
-        if isinstance(described.grid, str) and not any(map(specs.names_in, texts)):  # or a new name there is a slip
+        if isinstance(described.grid, str) and not any(map(specs.names_in, texts)):  # otherwise a new name is a typo
             texts.append(described.grid)
         texts += [name for name in specs.names_in(described.grid) if name in sizes]
         self.dimensions = list(dict.fromkeys(name for text in texts for name in specs.names_in(text)))
@@ -94,7 +94,7 @@ class _Search:
             name for name, spec in described.arguments.items() if isinstance(spec, Input | Output) and not spec.layout
         ]
         self.untried = {layout: set(self.free_layouts) for layout in LAYOUTS}  # the arrays that have not had it
-        self.has_tried_awkward = False
+        self.has_tried_edge_cases = False
         self.failure: tuple[Launch, Finding] | None = None  # the latest, which Hypothesis makes the smallest
 
     def shape_of(self, name: str, spec: Any) -> Shape:
@@ -103,16 +103,16 @@ class _Search:
             return spec.shape
         return spec if isinstance(spec, str) and name not in self.constants else ()
 
-    def aims(self) -> list[_Aim]:
-        """What must not be left to chance."""
+    def goals(self) -> list[_Goal]:
+        """The cases that are too important to be left to chance."""
         free = [name for name in self.dimensions if name not in self.sizes]
         return [
-            *(_Aim({name: size}) for name in free for size in KEY_SIZES),
-            *(_Aim({}, layout) for layout in LAYOUTS),
-            _Aim(dict.fromkeys(free[:2], _ROOM_FOR_AWKWARD), is_awkward=True),
+            *(_Goal({name: size}) for name in free for size in KEY_SIZES),
+            *(_Goal({}, layout) for layout in LAYOUTS),
+            _Goal(dict.fromkeys(free[:2], _ROOM_FOR_EDGE_CASES), has_edge_cases=True),
         ]
 
-    def run(self, examples: int, aim: _Aim) -> None:
+    def run(self, examples: int, goal: _Goal) -> None:
         @hypothesis.settings(
             max_examples=examples,
             database=None,
@@ -125,28 +125,28 @@ class _Search:
         )
         @hypothesis.given(st.data())
         def check(data: st.DataObject) -> None:
-            dimensions = self.draw_dimensions(data.draw, aim.sizes)
-            layouts = self.draw_layouts(data.draw, aim.layout)
-            launch = self.draw_launch(data.draw, dimensions, layouts, is_awkward=aim.is_awkward)
-            if self.failure or not self.has_tried(aim):
+            dimensions = self.draw_dimensions(data.draw, goal.sizes)
+            layouts = self.draw_layouts(data.draw, goal.layout)
+            launch = self.draw_launch(data.draw, dimensions, layouts, has_edge_cases=goal.has_edge_cases)
+            if self.failure or not self.has_tried(goal):
                 self.check(launch, dimensions)
-                self.note(launch, dimensions, layouts, aim)
+                self.note(launch, dimensions, layouts, goal)
 
         # A device that fails only now and then has still failed. If every size is passed over, nothing is compared.
         with suppress(_Failed, _Abandoned, hypothesis.errors.Flaky, hypothesis.errors.Unsatisfiable):
             (check if self.seed is None else hypothesis.seed(self.seed)(check))()
 
-    def has_tried(self, aim: _Aim) -> bool:
-        if aim.is_awkward:
-            return self.has_tried_awkward
-        if aim.layout is not None:
-            return not self.untried[aim.layout]
-        return bool(aim.sizes) and all(size in self.seen[name] for name, size in aim.sizes.items())
+    def has_tried(self, goal: _Goal) -> bool:
+        if goal.has_edge_cases:
+            return self.has_tried_edge_cases
+        if goal.layout is not None:
+            return not self.untried[goal.layout]
+        return bool(goal.sizes) and all(size in self.seen[name] for name, size in goal.sizes.items())
 
     def check(self, launch: Launch, dimensions: Dimensions) -> None:
         volume = math.prod(max(1, size) for size in dimensions.values())
         try:
-            self.comparison.check(launch, _SPARE_TRIPS + volume, may_be_undefined=0 in dimensions.values())
+            self.comparison.check(launch, _SPARE_ITERATIONS + volume, may_be_undefined=0 in dimensions.values())
         except Finding as finding:
             self.failure = launch, finding
         else:
@@ -154,7 +154,7 @@ class _Search:
         raise _Abandoned if isinstance(self.failure[1], EndlessLoop) else _Failed
 
     def clear_what_does_not_matter(self) -> None:
-        """Hypothesis cannot reach into a background, so this zeroes it by halves while the failure stays alike."""
+        """Hypothesis cannot shrink seeded elements, so this zeroes them by bisection while the failure stays alike."""
         assert self.failure is not None
         launch, finding = self.failure
         free = [
@@ -170,22 +170,22 @@ class _Search:
 
     def fails_alike(self, launch: Launch, finding: Finding) -> bool:
         try:
-            self.comparison.check(launch, _SPARE_TRIPS + _MAX_VOLUME)
+            self.comparison.check(launch, _SPARE_ITERATIONS + _MAX_VOLUME)
         except Finding as found:
             if str(found).split()[:4] == str(finding).split()[:4]:
                 self.failure = launch, found
                 return True
         return False
 
-    def note(self, launch: Launch, dimensions: Dimensions, layouts: Mapping[str, str], aim: _Aim) -> None:
-        """An aim counts as tried only if the rest of the example gave a fault the chance to show."""
+    def note(self, launch: Launch, dimensions: Dimensions, layouts: Mapping[str, str], goal: _Goal) -> None:
+        """A goal counts as tried only if the rest of the example gave a fault the chance to show."""
         arrays = [value for value in launch.arguments.values() if isinstance(value, np.ndarray) and value.size]
         if all(any(array.tobytes()) for array in arrays):
             for name, size in dimensions.items():
                 if size == 0 or 0 not in dimensions.values():
                     self.seen[name].add(size)
             if all(size > 1 or name in self.sizes for name, size in dimensions.items()):
-                self.has_tried_awkward |= aim.is_awkward and aim.sizes.items() <= dimensions.items()
+                self.has_tried_edge_cases |= goal.has_edge_cases and goal.sizes.items() <= dimensions.items()
                 for name, layout in layouts.items():
                     self.untried[layout].discard(name)
 
@@ -203,9 +203,9 @@ class _Search:
         return {name: draw(st.sampled_from(choices)) for name in self.free_layouts}
 
     def draw_launch(
-        self, draw: Draw, dimensions: Dimensions, layouts: Mapping[str, str], *, is_awkward: bool
+        self, draw: Draw, dimensions: Dimensions, layouts: Mapping[str, str], *, has_edge_cases: bool
     ) -> Launch:
-        kinds = EVERY_AWKWARD if is_awkward else MILD if draw(st.booleans()) else WILD
+        kinds = EVERY_EDGE_CASE if has_edge_cases else WELL_BEHAVED if draw(st.booleans()) else EXTREME
 
         def argument(name: str, spec: Any) -> Any:
             if isinstance(spec, st.SearchStrategy):
@@ -214,7 +214,7 @@ class _Search:
                 return specs.lengths(spec, dimensions)[0] if self.shape_of(name, spec) else spec
             shape = () if isinstance(spec, Scalar) else _lengths(spec.shape, dimensions)
             elements = None if isinstance(spec, Output) or 0 in shape else _elements(spec.elements, dimensions)
-            salt = list(self.described.arguments).index(name) if is_awkward else 0
+            salt = list(self.described.arguments).index(name) if has_edge_cases else 0
             if isinstance(spec, Scalar):
                 return strategies.draw_array(draw, spec.dtype, (), elements, kinds, salt)[()]
             layout = spec.layout or layouts[name]

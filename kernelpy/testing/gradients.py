@@ -30,8 +30,8 @@ Direction = Mapping[int, Array]  # by slot
 class Gradients:
     """`backward` is the launch of the backward kernel, with a gradient for every float."""
 
-    def __init__(self, forward: LaunchCase, max_trips: float) -> None:
-        self._forward, self._random = F64Launch(forward, max_trips), np.random.default_rng(0)
+    def __init__(self, forward: LaunchCase, max_iterations: float) -> None:
+        self._forward, self._random = F64Launch(forward, max_iterations), np.random.default_rng(0)
         slots, dtypes = self._forward.slots, self._forward.dtypes
         floats = [name for name in slots if dtypes[name].is_float]
         written = dict(zip(forward.given.values, forward.specialisation.written_parameters, strict=True))
@@ -53,7 +53,7 @@ class Gradients:
         plain, extras = vjp(kernel)._plain(grads, compile)
         names = [parameter.name for parameter in plain._parameters.taking(len(extras) + len(given))]
         self.backward = LaunchCase(Launch(plain, grid, workgroup, dict(zip(names, (*extras, *given), strict=True))))
-        self._backward = F64Launch(self.backward, max_trips)
+        self._backward = F64Launch(self.backward, max_iterations)
         self._gradient_slots = {slots[of]: self._backward.slots[name] for of, name in zip(grads, names, strict=False)}
 
     def _weights(self, slot: int) -> Array:

@@ -63,12 +63,12 @@ class LaunchCase:
         self._contended: Collection[Buffer] = self.program.arrays  # until the checker has seen which are
         self._bounds: dict[Accuracy, dict[str, Interval]] = {}
 
-    def run_checker(self, max_trips: float) -> None:
+    def run_checker(self, max_iterations: float) -> None:
         """Raises what the interpreter finds by itself, or leaves its arrays in `results`."""
         poisoned = [name for name, output in self.declared.items() if output.fill is None]
         uninitialised = [self.arrays[name] for name in poisoned]
         self._checker, self.results = self.interpret(
-            partial(LoopLimitedChecker, uninitialised=uninitialised, limit=max_trips)
+            partial(LoopLimitedChecker, uninitialised=uninitialised, limit=max_iterations)
         )
         self._contended = self._checker.contended
         self.stamps = {name: self._last_writes(name) for name in self.outputs}
@@ -118,7 +118,7 @@ class LaunchCase:
                 f"{type(fault).__name__} on {device} but not on reference, {fault}", (device.name,)
             ) from fault
         copies.download()
-        if name := copies.damaged(self.start, self.outputs):
+        if name := copies.corrupted(self.start, self.outputs):
             raise Finding(
                 f"{device} changed memory in or beside {name} that is no element of an output", (device.name,)
             )
@@ -138,12 +138,9 @@ class LaunchCase:
         return self._bounds[accuracy][name]
 
     def dtypes(self) -> list[DType]:
-        values = (
-            value for instr in instructions(self.specialisation.translation.optimised.body) for value in instr.args
-        )
-        return list(
-            dict.fromkeys([*(array.dtype for array in self.program.arrays), *(value.dtype for value in values)])
-        )
+        body = self.specialisation.translation.optimised.body
+        dtypes = [value.dtype for instr in instructions(body) for value in instr.args]
+        return list(dict.fromkeys([*(array.dtype for array in self.program.arrays), *dtypes]))
 
     def origin(self, name: str, index: tuple[int, ...]) -> str:
         """The line that last wrote an element."""
@@ -165,26 +162,26 @@ class LaunchCase:
 
 
 class LoopLimitedChecker(RaceChecker):
-    """Drawn values can keep a loop going for ever."""
+    """Limits the iterations of each loop, since drawn values can keep one going for ever."""
 
     def __init__(self, program: Program, block: bytes, grid: tuple[int, ...], uninitialised: Any, limit: float) -> None:
         super().__init__(program, block, grid, uninitialised)
         self.limit = limit
-        self.trips: dict[For | Loop, int] = {}
+        self.iterations: dict[For | Loop, int] = {}
 
     def region(self, region: Any, mask: Mask) -> Mask:
-        self.trips[region] = 0
+        self.iterations[region] = 0
         return super().region(region, mask)
 
-    def trip(self, loop: For | Loop, mask: Mask) -> Mask:
-        self.trips[loop] += 1
-        if self.trips[loop] > self.limit:
+    def iteration(self, loop: For | Loop, mask: Mask) -> Mask:
+        self.iterations[loop] += 1
+        if self.iterations[loop] > self.limit:
             assert loop.where is not None
             raise EndlessLoop(
-                f"this loop is still running after {self.limit} trips\n{loop.where.quote()}\n"
+                f"this loop is still running after {self.limit} iterations\n{loop.where.quote()}\n"
                 "If the kernel is not meant for these values, narrow them with elements=."
             )
-        return super().trip(loop, mask)
+        return super().iteration(loop, mask)
 
 
 def on_host(arguments: Mapping[str, Any]) -> dict[str, Any]:

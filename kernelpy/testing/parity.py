@@ -90,21 +90,23 @@ class Comparison:
         self.gradients = gradients
         self.coverage = Coverage()
 
-    def check(self, launch: Launch, max_trips: float = np.inf, *, may_be_undefined: bool = False) -> None:
+    def check(self, launch: Launch, max_iterations: float = np.inf, *, may_be_undefined: bool = False) -> None:
         """If `may_be_undefined`, a launch whose arguments `reference` refuses is passed over."""
         with np.errstate(all="ignore"):
-            case, expectation = self._case(launch)
-            if expectation and may_be_undefined and not expectation.is_defined():
+            case, function = self._case(launch)
+            if function and may_be_undefined and not function.is_defined():
                 return
-            case.run_checker(max_trips)
-            if expectation:
-                expectation.compare(self.coverage)
-            compare_devices(case, self._able(case, launch.kernel), self.coverage)
+            case.run_checker(max_iterations)
+            if function:
+                function.compare(self.coverage)
+            compare_devices(case, self._capable_devices(case, launch.kernel), self.coverage)
             if self.gradients:
-                gradients = Gradients(case, max_trips)
+                gradients = Gradients(case, max_iterations)
                 gradients.compare(self.coverage)
-                gradients.backward.run_checker(max_trips)
-                compare_devices(gradients.backward, self._able(gradients.backward, launch.kernel), self.coverage)
+                gradients.backward.run_checker(max_iterations)
+                compare_devices(
+                    gradients.backward, self._capable_devices(gradients.backward, launch.kernel), self.coverage
+                )
 
     def _case(self, launch: Launch) -> tuple[LaunchCase, ReferenceFunction | None]:
         if not launch.kernel._is_raw:
@@ -117,9 +119,9 @@ class Comparison:
             )
         return RawLaunchCase(launch, self.reference), None
 
-    def _able(self, case: LaunchCase, kernel: Kernel) -> list[Device]:
+    def _capable_devices(self, case: LaunchCase, kernel: Kernel) -> list[Device]:
         """A device that was asked for by name stays, and refuses the launch itself."""
-        able = []
+        capable = []
         for device in self.devices:
             if isinstance(kernel, RawKernel) and not (kernel._runs_on(device) or self.are_chosen):
                 continue
@@ -127,8 +129,8 @@ class Comparison:
             if lacking and not self.are_chosen:
                 warnings.warn(f"{case.program.name} is not checked on {device}, which lacks {lacking[0]}", stacklevel=2)
             else:
-                able.append(device)
-        return able
+                capable.append(device)
+        return capable
 
     def error(self, launch: Launch, finding: Finding) -> ParityError:
         kernel, grid, workgroup, arguments = launch

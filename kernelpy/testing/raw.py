@@ -1,4 +1,4 @@
-"""Holds a raw kernel to a `@kernel` that does the same work."""
+"""Compares a raw kernel with a `@kernel` that does the same work."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _MARGIN = np.full(256, 0x5A, np.uint8)  # WebGPU binds at multiples of this size
 
 
 class RawLaunchCase(LaunchCase):
-    """The interpreter runs the twin, and devices run the raw kernel, on contiguous copies."""
+    """The interpreter runs the `@kernel`, and devices run the raw kernel, on contiguous copies."""
 
-    def __init__(self, launch: Launch, twin: Kernel) -> None:
-        names = [parameter.name for parameter in twin._parameters.declared]
-        if strangers := [name for name in names if name not in launch.arguments]:
-            raise TypeError(f"reference= takes {strangers[0]}, which is no parameter of {launch.kernel.__name__}")
+    def __init__(self, launch: Launch, reference: Kernel) -> None:
+        names = [parameter.name for parameter in reference._parameters.declared]
+        if unknown := [name for name in names if name not in launch.arguments]:
+            raise TypeError(f"reference= takes {unknown[0]}, which is no parameter of {launch.kernel.__name__}")
         arguments = {name: launch.arguments[name] for name in names}
-        super().__init__(Launch(twin, launch.grid, twin._workgroup, arguments))
+        super().__init__(Launch(reference, launch.grid, reference._workgroup, arguments))
         self._raw = launch
         changed = {*launch.kernel._options["writes"], *launch.kernel._options["updates"]}
         if unchecked := changed - set(names):
@@ -51,7 +51,7 @@ class RawLaunchCase(LaunchCase):
         kernel._launch_any(grid, *arguments.values(), device, workgroup)
         outputs = [guarded[name] for name in self.outputs]
         for name, each in guarded.items():
-            if each.is_damaged(may_change=each in outputs):
+            if each.is_corrupted(may_change=each in outputs):
                 raise Finding(
                     f"{device} changed memory in or beside {name} that is no element of an output", (device.name,)
                 )
@@ -69,7 +69,7 @@ class _Guarded:
         view = View.contiguous(self._bytes._address + len(_MARGIN), array.shape, dtype.itemsize)
         self.array = viewing(device, self._bytes._storage, dtype, view)
 
-    def is_damaged(self, *, may_change: bool) -> bool:
+    def is_corrupted(self, *, may_change: bool) -> bool:
         changed = self._bytes.numpy() != self._before
         if may_change:
             changed[len(_MARGIN) : -len(_MARGIN)] = False

@@ -16,11 +16,11 @@ from kernelpy.ir.numerics import Array, cast, is_float
 from kernelpy.ir.types import DType, f64
 from kernelpy.runtime.parameters import Const, Parameter
 from kernelpy.testing.bounds.accuracy import REAL, precision
-from kernelpy.testing.bounds.intervals import Interval, contains, exactly, is_loose
-from kernelpy.testing.bounds.overflow import ForgivingFunctions, ForgivingSums
+from kernelpy.testing.bounds.intervals import Interval, contains, exactly, is_inexact
+from kernelpy.testing.bounds.overflow import FunctionOverflowMasker, SumOverflowMasker
 from kernelpy.testing.copies import Copies
 from kernelpy.testing.coverage import LABEL, Coverage
-from kernelpy.testing.device_comparison import reach
+from kernelpy.testing.device_comparison import allowed_distance
 from kernelpy.testing.findings import Finding, describe, first
 from kernelpy.testing.launch_case import LaunchCase
 
@@ -108,16 +108,16 @@ class ReferenceFunction:
         coverage.add_equal(LABEL, name, close)
         if not close.all():
             bounds = _with_slack(self.case.bounds(name, REAL), dtype)
-            is_within = [is_loose(bounds) & contains(bounds, exactly(candidate)[0]) for candidate in candidates]
+            is_within = [is_inexact(bounds) & contains(bounds, exactly(candidate)[0]) for candidate in candidates]
             differs = ~close & ~self.may_have_overflowed(expected, actual, bounds) if dtype is f64 else ~close
             wrong = differs & ~np.any(is_within, axis=0).reshape(actual.shape)
             if wrong.any():
-                self.fail(name, wrong, expected, reach(bounds, actual, expected, wrong))
+                self.fail(name, wrong, expected, allowed_distance(bounds, actual, expected, wrong))
             coverage.add_bounded(LABEL, name, differs, (actual, expected), bounds, dtype)
         if dtype.is_float and (overflowed := ~np.isfinite(actual) & np.isfinite(cast(expected, dtype.dtype))).any():
             # Where the function overflows in the same way, only a maths function is to blame.
-            wrong = overflowed & ~close & ~self.is_finite(name, ForgivingSums, if_lost=True)
-            wrong |= overflowed & close & self.is_finite(name, ForgivingFunctions, if_lost=False)
+            wrong = overflowed & ~close & ~self.is_finite(name, SumOverflowMasker, if_lost=True)
+            wrong |= overflowed & close & self.is_finite(name, FunctionOverflowMasker, if_lost=False)
             if wrong.any():
                 self.fail(name, wrong, expected, 0, "The true result is finite: some step overflows, or is undefined.")
 
@@ -130,7 +130,7 @@ class ReferenceFunction:
     def is_finite(self, name: str, interpreter: type[Interpreter], *, if_lost: bool) -> Array:
         try:
             return np.asarray(np.isfinite(self.case.interpret(interpreter)[1][name]))
-        except Finding:  # the stand-in for an overflow has led it astray
+        except Finding:  # replacing the overflow has made the kernel fail
             return np.asarray(if_lost)
 
     def fail(self, name: str, wrong: Array, expected: Array, bound: float, *notes: str) -> None:
@@ -142,9 +142,8 @@ class ReferenceFunction:
 def _inputs(case: LaunchCase, function: Reference) -> tuple[Sequence[str], bool]:
     """The parameters that the function takes, and whether it names them. If not, they are the first list that fits."""
     whole = case.launch.kernel._parameters.assembled(case.launch.parameters)
-    parameters = [
-        p if type(p) is Parameter else Parameter(name, None) for name, p in whole.items()
-    ]  # or it is a struct
+    # A struct has a `Parameter` for each of its fields, and none of its own.
+    parameters = [p if type(p) is Parameter else Parameter(name, None) for name, p in whole.items()]
     parameters = [p for p in parameters if p.name not in case.declared]
     choices = [
         [p.name for p in parameters if p.name not in left_out and (with_constants or p.annotation is not Const)]

@@ -45,11 +45,8 @@ class Output:
     layout: str | None
 
     def __repr__(self) -> str:
-        fill = (
-            []
-            if self.fill is None
-            else [f"fill={self.fill}" if np.isfinite(self.fill) else f"fill=float('{self.fill}')"]
-        )
+        number = self.fill if self.fill is None or np.isfinite(self.fill) else f"float('{self.fill}')"
+        fill = [] if number is None else [f"fill={number}"]
         layout = [] if self.layout in (None, LAYOUTS[0]) else [f"layout={self.layout!r}"]
         return f"output({', '.join([f'kp.{self.dtype}', repr(self.shape), *fill, *layout])})"
 

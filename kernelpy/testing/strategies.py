@@ -41,8 +41,8 @@ def sizes(choices: Sequence[int]) -> st.SearchStrategy[int]:
 
 
 @cache
-def awkward(dtype: DType) -> Array:
-    """Simplest first."""
+def edge_cases(dtype: DType) -> Array:
+    """The values at which operations are most often wrong, simplest first."""
     if dtype is bool_:
         return np.array([False, True])
     if dtype.is_integer:
@@ -59,7 +59,7 @@ def numbers(dtype: DType) -> st.SearchStrategy[Any]:
     if dtype is bool_:
         return st.booleans()
     ordinary = st.floats(-4, 4) if dtype.is_float else st.integers(max(dtype.min, -9), 9)
-    return ordinary | st.sampled_from(awkward(dtype).tolist())
+    return ordinary | st.sampled_from(edge_cases(dtype).tolist())
 
 
 def converted(number: Any, dtype: DType) -> Any:
@@ -77,7 +77,7 @@ def draw_array(draw: Draw, dtype: DType, shape: tuple[int, ...], elements: Any, 
     else:
         values = cast(draw(st.sampled_from(kinds))(rng, count, dtype), dtype.dtype)
     patches = st.tuples(st.integers(0, _MAX_CAP), numbers(dtype) if elements is None else elements)
-    most_patches = _MAX_PATCHES if kinds is WILD or elements is not None else 0
+    most_patches = _MAX_PATCHES if kinds is EXTREME or elements is not None else 0
     for position, number in draw(st.lists(patches, max_size=most_patches)):
         if count:
             values[position % count] = converted(number, dtype)
@@ -110,23 +110,23 @@ def _any_bits(rng: np.random.Generator, count: int, dtype: DType) -> Array:
     return rng.integers(0, 2 if dtype is bool_ else 256, count * dtype.itemsize, np.uint8).view(dtype.dtype)
 
 
-def _awkward(rng: np.random.Generator, count: int, dtype: DType) -> Array:
-    return rng.choice(rng.choice(awkward(dtype), rng.integers(1, _MAX_PALETTE)), count)
+def _edge_cases(rng: np.random.Generator, count: int, dtype: DType) -> Array:
+    return rng.choice(rng.choice(edge_cases(dtype), rng.integers(1, _MAX_PALETTE)), count)
 
 
 def _sprinkled(rng: np.random.Generator, count: int, dtype: DType) -> Array:
     ordinary = cast(_ordinary(rng, count, dtype), dtype.dtype)
-    return np.where(rng.random(count) < 0.25, rng.choice(awkward(dtype), count), ordinary)
+    return np.where(rng.random(count) < 0.25, rng.choice(edge_cases(dtype), count), ordinary)
 
 
-def _every_awkward(rng: np.random.Generator, count: int, dtype: DType) -> Array:
+def _every_edge_case(rng: np.random.Generator, count: int, dtype: DType) -> Array:
     """A lone number is ordinary, since it would swamp the arrays."""
     if count == 1:
         return _ordinary(rng, count, dtype)
-    return rng.permutation(np.resize(rng.permutation(awkward(dtype)), count))
+    return rng.permutation(np.resize(rng.permutation(edge_cases(dtype)), count))
 
 
-# A mild array has no value that would turn a whole result into NaN, and so hide the rest.
-MILD = (_zeros, _counting, _ordinary, _positive, _nearly_equal)
-WILD = (_zeros, _ordinary, _awkward, _sprinkled, _any_bits)
-EVERY_AWKWARD = (_every_awkward,)
+# A well-behaved array has no value that would turn a whole result into NaN, and so hide the rest.
+WELL_BEHAVED = (_zeros, _counting, _ordinary, _positive, _nearly_equal)
+EXTREME = (_zeros, _ordinary, _edge_cases, _sprinkled, _any_bits)
+EVERY_EDGE_CASE = (_every_edge_case,)

@@ -35,10 +35,10 @@ def test_a_plain_kernel_moves_16_bytes(dtype):
     assert count(program, ops.LOAD_PACK) == count(program, ops.STORE_PACK) == 1
 
 
-@pytest.mark.parametrize(("width", "merged"), [(8, 4), (7, 1)])
-def test_rows_are_merged_only_if_each_is_aligned(width, merged):
+@pytest.mark.parametrize(("width", "factor"), [(8, 4), (7, 1)])
+def test_rows_are_coarsened_only_if_each_is_aligned(width, factor):
     x, out = np.zeros((2, 3, width), np.float32)
-    assert lowered(double_rows, x, out, grid=x.shape).coarsening == merged
+    assert lowered(double_rows, x, out, grid=x.shape).coarsening == factor
 
 
 def test_a_misaligned_view_is_not_read_in_packs():

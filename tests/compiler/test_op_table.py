@@ -1,4 +1,4 @@
-"""Every backend can do every op on every type, by its own spelling or through the library."""
+"""Every backend can do every op on every type, directly or through the library."""
 
 import pytest
 
@@ -34,14 +34,14 @@ def assert_expands(target, op, operand, result=None):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("op", ARITHMETIC, ids=str)
-def test_arithmetic_ends_in_ops_that_the_backend_spells(target, op):
+def test_arithmetic_ends_in_ops_that_are_legal(target, op):
     for dtype in DTYPES:
         if dtype.kind in op.kinds:
             assert_expands(TARGETS[target], op, dtype)
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_casts_end_in_ops_that_the_backend_spells(target):
+def test_casts_end_in_ops_that_are_legal(target):
     for source in DTYPES:
         for dtype in set(DTYPES) - {source}:
             assert_expands(TARGETS[target], ops.CAST, source, dtype)

@@ -45,7 +45,7 @@ def operands(device, dtype):
 
 
 def widened(x):
-    """NumPy computes on halves in f32."""
+    """NumPy computes on 16-bit floats in f32."""
     return x.astype(np.float32) if x.itemsize == 2 else x
 
 
@@ -235,7 +235,7 @@ def test_true_division_of_integers(device):
     assert_floats(device, out[0], [3.5, -0.25], webgpu_ulps=3)
 
 
-def test_halves_round_to_even(device):
+def test_ties_round_to_even(device):
     x = floats(0.5, 1.5, 2.5, -2.5, -3.5, 0.49999997, 2.7, 8388609)
     out = tabulate(device, lambda x: (round(x), int(kp.rint(x))), 2, kp.i32, x)
     assert_same(out, [[0, 2, 2, -2, -4, 0, 3, 8388609]] * 2)

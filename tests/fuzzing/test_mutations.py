@@ -63,7 +63,7 @@ def expect_found(device, monkeypatch):
     [
         pytest.param(ops.SHR_WRAPPING, ("lshr", "lshr", ""), r" >> 2\)", id="shift loses the sign"),
         pytest.param(ops.MAX, ("@smax", "@smax", "@maximum"), r"max\(kp\.u", id="unsigned max is signed"),
-        pytest.param(ops.RINT, ("", "", "@round"), r"rint|round", id="halves round away from zero"),
+        pytest.param(ops.RINT, ("", "", "@round"), r"rint|round", id="ties round away from zero"),
     ],
 )
 def test_a_fault_in_the_llvm_table(monkeypatch, expect_found, op, opcodes, clue):
@@ -89,8 +89,8 @@ def test_an_update_that_does_not_try_again(monkeypatch, expect_found):
 
 
 @only_on("cpu")
-def test_a_progression_that_is_trusted_past_a_clamp(monkeypatch, expect_found):
-    monkeypatch.setattr(cpu_lanes.LaneArithmetic, "_agree", lambda *_: None)
+def test_an_affine_index_that_is_trusted_past_a_clamp(monkeypatch, expect_found):
+    monkeypatch.setattr(cpu_lanes.LaneArithmetic, "_same_in_all_lanes", lambda *_: None)
     expect_found(r"min\(max\(\(*(i|me)\b")
 
 
@@ -129,16 +129,18 @@ def test_a_fault_in_a_cuda_table(monkeypatch, expect_found, table, op, template,
 
 
 @only_on("cuda", "webgpu")
-def test_merged_threads_that_store_in_reverse(monkeypatch, expect_found):
+def test_coarsened_threads_that_store_in_reverse(monkeypatch, expect_found):
     write_back = coarsening._write_back
     monkeypatch.setattr(coarsening, "_write_back", lambda *args: write_back(*args[:-1], args[-1][::-1]))
     expect_found(r"(?s)\A(?!.*(for |while |kp\.local|kp\.group))")
 
 
 @only_on("cpu")
-def test_a_loop_that_makes_an_even_number_of_trips(monkeypatch, expect_found):
-    trips = normalise_loops.emit_trip_count
-    monkeypatch.setattr(normalise_loops, "count_trips", lambda b, *bounds: b.emit(ops.AND, trips(b, *bounds), 6))
+def test_a_loop_that_makes_an_even_number_of_iterations(monkeypatch, expect_found):
+    iterations = normalise_loops.emit_trip_count
+    monkeypatch.setattr(
+        normalise_loops, "emit_trip_count", lambda b, *bounds: b.emit(ops.AND, iterations(b, *bounds), 6)
+    )
     expect_found(r", -2, -2\)")
 
 

@@ -8,12 +8,12 @@ from kernelpy import kernel, tile
 from kernelpy.testing.programs import Data, Fill, Grade, Program, check
 from tests.support.devices import only_on, require
 
-HALVES = pytest.mark.parametrize("half", [kp.f16, kp.bf16], ids=str)
+FLOATS_OF_16_BITS = pytest.mark.parametrize("half", [kp.f16, kp.bf16], ids=str)
 
 
-@HALVES
+@FLOATS_OF_16_BITS
 @pytest.mark.parametrize("start", [0, 0.0], ids=repr)
-def test_a_sum_of_halves_is_f32_whatever_the_default_float(device, half, start):
+def test_a_sum_of_16_bit_floats_is_f32_whatever_the_default_float(device, half, start):
     @kernel
     def total(x, out):
         acc = start
@@ -27,7 +27,7 @@ def test_a_sum_of_halves_is_f32_whatever_the_default_float(device, half, start):
     assert out[0] == 2**15
 
 
-@HALVES
+@FLOATS_OF_16_BITS
 def test_a_counter_that_starts_as_a_literal_does_not_widen_a_half(device, half):
     @kernel
     def add_counts(x, out):
@@ -115,7 +115,7 @@ def generated(n, scale, x, y, half, traces, out):
         scale=7.3,
         x=Data(kp.i32, (33,), (1,), False, 0, Fill.VARIED, 789, None),
         y=Data(kp.i32, (33,), (1,), False, 0, Fill.VARIED, 735, None),
-        half=Data(kp.f16, (33,), (1,), False, 0, Fill.AWKWARD, 354, None),
+        half=Data(kp.f16, (33,), (1,), False, 0, Fill.EDGE_CASES, 354, None),
         traces=Data(kp.u32, (33,), (-3,), True, 3, Fill.VARIED, 979, Grade.PORTABLE),
         out=Data(kp.i32, (33,), (2,), False, 0, Fill.VARIED, 560, Grade.PORTABLE),
     )

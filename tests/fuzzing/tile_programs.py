@@ -73,7 +73,7 @@ class _Writer:
         return Program("\n".join(lines), inputs, outputs)
 
     def sides(self):
-        """A multiple of 8 makes the rows of halves fit the fast copies."""
+        """A multiple of 8 makes the rows of 16-bit floats fit the fast copies."""
         longest = max(self.lengths)
         return [(longest + 8) // 8 * 8 if self.chance(0.6) else self.rng.randint(1, longest + 9) for _ in range(2)]
 
@@ -131,13 +131,13 @@ class _Writer:
         return [f"if {self.condition()}:", *_indented([self.rng.choice(("break", "continue", "continue", "return"))])]
 
     def loop(self, depth):
-        counter, trips = self.name("k"), self.rng.choice(("kind", "kind + 1", "3 - kind", "2", "2 * kind + 1"))
+        counter, iterations = self.name("k"), self.rng.choice(("kind", "kind + 1", "3 - kind", "2", "2 * kind + 1"))
         self.counters.append(counter)
         body = self.inner_block(depth)
         self.counters.pop()
         if self.chance(0.8):
-            return [f"for {counter} in range({trips}):", *body]
-        return [f"{counter} = 0", f"while {counter} < {trips}:", f"    {counter} += 1", *body]
+            return [f"for {counter} in range({iterations}):", *body]
+        return [f"{counter} = 0", f"while {counter} < {iterations}:", f"    {counter} += 1", *body]
 
     def branch(self, depth):
         lines = [f"if {self.condition()}:", *self.inner_block(depth)]
@@ -267,7 +267,7 @@ def _converted(text, source, dtype):
 
 
 def _fitted(text, dtype):
-    """Back within `SMALL`, if the type is narrow. Halves come from f32, as they do in real kernels."""
+    """Back within `SMALL`, if the type is narrow. 16-bit floats come from f32, as they do in real kernels."""
     if dtype in _WIDE:
         return text
     return f"(({text}.astype(kp.i32) & {2 * SMALL - 1}) - {SMALL}).astype(kp.{_total_of(dtype)}).astype(kp.{dtype})"

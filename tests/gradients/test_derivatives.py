@@ -63,7 +63,7 @@ def scaled(a, x, out):
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(kp.f16, 2e-3), (kp.bf16, 2e-2), (kp.f64, 1e-14)])
-def test_halves_and_doubles(device, dtype, bound):
+def test_16_and_64_bit_floats(device, dtype, bound):
     if not kp.device(device).supports(dtype):
         pytest.skip(f"{device} has no {dtype}")
     x = np.linspace(-3, 3, 37).astype(dtype)

@@ -1,4 +1,4 @@
-"""What cannot be compiled is refused with the line, the reason and the way out."""
+"""What cannot be compiled is refused with the line, the reason and a hint."""
 
 import inspect
 import re
@@ -34,7 +34,7 @@ def assert_refused(body, pattern, **options):
     assert len(message.split("\n")) <= 12, message
 
 
-def test_the_message_has_the_file_the_line_a_caret_and_the_way_out():
+def test_the_message_has_the_file_the_line_a_caret_and_the_hint():
     @kp.kernel
     def k(x):
         θ = x[0] + x[0.5]

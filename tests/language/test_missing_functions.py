@@ -1,4 +1,4 @@
-"""A function that kernels lack is refused at the user's own line, by the name that they know, with a way out."""
+"""A function that kernels lack is refused at the user's own line, by the name that they know, with a hint."""
 
 import random
 import re
@@ -19,7 +19,7 @@ def refusal(line, **names):
 
 
 @pytest.mark.parametrize(
-    ("call", "way_out"),
+    ("call", "hint"),
     [
         ("np.linalg.svd(x)", "outside the kernel"),
         ("np.linalg.inv(x)", "kp.inverse"),
@@ -42,22 +42,22 @@ def refusal(line, **names):
         ("kp.Matrix(s, s, s, s)", "kp.mat2"),
     ],
 )
-def test_a_call(call, way_out):
+def test_a_call(call, hint):
     error = refusal(call, T=T, random=random)
-    assert error.reason.startswith(call.partition("(")[0]) and way_out in error.hint
+    assert error.reason.startswith(call.partition("(")[0]) and hint in error.hint
 
 
 @pytest.mark.parametrize(
-    ("call", "way_out"),
+    ("call", "hint"),
     [
         ("scipy.special.erf(s)", "kp.erf"),
         ("scipy.special.logsumexp(v)", "outside the kernel"),
         ("scipy.linalg.det(x)", "kp.determinant"),
     ],
 )
-def test_scipy(call, way_out):
+def test_scipy(call, hint):
     error = refusal(call, scipy=pytest.importorskip("scipy"))
-    assert error.reason.startswith(call.partition("(")[0]) and way_out in error.hint
+    assert error.reason.startswith(call.partition("(")[0]) and hint in error.hint
 
 
 @pytest.mark.parametrize("line", ["t[:2]", "t[:2, 1:]", "t[0, 0]", "t[:2] = 0", "t[0, 0] += 1"])

@@ -49,12 +49,12 @@ def test_python_dash_c():
     assert run_python(SCRIPT, "an", "argument") == "1"
 
 
-def test_a_script_on_standard_input_names_the_way_out():
+def test_a_script_on_standard_input_names_the_hint():
     printed = output_of(start_python("-"), stdin=SCRIPT)
     assert "kp.kernel_from_source(text)" in printed
 
 
-def test_code_from_exec_names_the_way_out():
+def test_code_from_exec_names_the_hint():
     scope = {}
     exec(MODULE, scope)
     with pytest.raises(kp.CompileError, match=r"kp\.kernel_from_source\(text\)"):

@@ -1,4 +1,4 @@
-"""Awkward inputs, exact answers from plain Python, and comparisons."""
+"""Edge-case inputs, exact answers from plain Python, and comparisons."""
 
 import itertools
 import math

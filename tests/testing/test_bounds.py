@@ -12,7 +12,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import evaluate
 from kernelpy.ir.nodes import Instr, Value
 from kernelpy.testing.bounds.accuracy import IEEE, REAL, WEBGPU
-from kernelpy.testing.bounds.intervals import contains, exactly, is_anything, is_loose
+from kernelpy.testing.bounds.intervals import contains, exactly, is_anything, is_inexact
 from kernelpy.testing.bounds.propagation import propagate
 from kernelpy.testing.launch_case import LaunchCase
 from kernelpy.testing.parity import bind
@@ -70,7 +70,7 @@ def bounds_of(body, x, accuracy=WEBGPU, dtype=np.float32, size=1, workgroup=None
 
 
 def test_ieee_arithmetic_has_no_slack_at_all():
-    assert not is_loose(bounds_of("out[0] = math.sqrt(third * 0.1 + 1)", floats(5), IEEE)).any()
+    assert not is_inexact(bounds_of("out[0] = math.sqrt(third * 0.1 + 1)", floats(5), IEEE)).any()
 
 
 def test_the_bound_grows_with_cancellation_and_not_without_it():
@@ -122,7 +122,7 @@ def test_doubt_spreads_only_to_what_depends_on_it(body, x, expected):
 def test_only_results_that_depend_on_order_are_unknown(body, is_known):
     bounds = bounds_of(body, ints(1, 2, 3), IEEE, np.int32, size=3, workgroup=3)
     assert is_anything(bounds)[0] != is_known
-    assert is_loose(bounds)[0] != is_known
+    assert is_inexact(bounds)[0] != is_known
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import kernelpy as kp
 import missing_barrier
 from kernelpy.testing import NothingCompared, ParityError, array, check_parity, fuzz, output, scalar
-from kernelpy.testing.strategies import awkward
+from kernelpy.testing.strategies import edge_cases
 from tests.support.devices import only_on, require
 from tests.testing.kernels import MATRIX, RESULT, RIGHT, VECTOR, saxpy, stable_softmax
 
@@ -164,7 +164,7 @@ def test_a_planted_fault_is_found_and_its_snippet_reproduces_it(name):
         assert str(again.value).splitlines()[0] == report.splitlines()[0]
 
 
-def test_it_draws_every_key_size_and_layout_and_awkward_values():
+def test_it_draws_every_key_size_and_layout_and_edge_case_values():
     seen = []
 
     def record(a, x, y):
@@ -189,7 +189,7 @@ def test_it_draws_every_key_size_and_layout_and_awkward_values():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_one_example_pairs_each_awkward_value_with_others(seed):
+def test_one_example_pairs_each_edge_case_value_with_others(seed):
     seen = []
 
     def record(a, x, y):
@@ -199,7 +199,7 @@ def test_one_example_pairs_each_awkward_value_with_others(seed):
     fuzz(**RIGHT["saxpy"] | dict(reference=record), devices=[], max_examples=1, seed=seed)
     a, x, y = seen[-1]
     assert a != 0 and np.isfinite(a)
-    assert len(set(map(repr, x))) == len(set(map(repr, y))) == len(awkward(kp.f32))
+    assert len(set(map(repr, x))) == len(set(map(repr, y))) == len(edge_cases(kp.f32))
     assert (np.isnan(x) & ~np.isnan(y)).any()
 
 

@@ -1,4 +1,4 @@
-"""Atomics for a vector of threads, one lane at a time."""
+"""Atomics for a vector of threads, one lane at a time. If the result is unused, lanes with one address are combined."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Atomics:
             total = self._reduce(combine, self.lanes.vector(args[1]), mask, instr.dtype)
             return Lanes.uniform(self._update(instr, args[0].scalar, total))
         if combine is not None and not is_used and instr.buffer.space is Space.GLOBAL:
-            self._update_in_runs(instr, combine, args, mask)
+            self._update_combining_neighbours(instr, combine, args, mask)
             return Lanes(Operand(type, "zeroinitializer"))
         olds = f.slot(type, "olds")
         f.store(Operand(type, "zeroinitializer"), olds)
@@ -36,30 +36,32 @@ class Atomics:
         found = f.load(type, olds)
         return Lanes(f.binary("icmp ne", found, 0) if instr.dtype is bool_ else found)
 
-    def _update_in_runs(self, instr: Instr, combine: Op, args: Sequence[Lanes], mask: Operand | None) -> None:
-        """Neighbouring lanes with one address share an atomic."""
+    def _update_combining_neighbours(
+        self, instr: Instr, combine: Op, args: Sequence[Lanes], mask: Operand | None
+    ) -> None:
+        """Neighbouring lanes with one address share an atomic: adding 1 at [3, 3, 3, 7] adds 3 at 3, and 1 at 7."""
         f, (offsets, totals) = self.f, map(self.lanes.vector, args)
 
         def earlier(vector: Operand, distance: int) -> Operand:
             return f.shuffle(vector, [max(lane - distance, 0) for lane in range(self.width)])
 
-        # Whether each lane is in the run of the lane before it.
+        # Whether each lane has the address of the lane before it.
         joins = f.binary("icmp ne", sequence("i32", range(self.width)), 0)
         joins = f.binary("and", joins, f.binary("icmp eq", offsets, earlier(offsets, 1)))
         if mask is not None:
             joins = f.binary("and", joins, f.binary("and", mask, earlier(mask, 1)))
-        has_runs = f.any(joins)
-        with f.when(f.invert(has_runs)):
+        has_duplicates = f.any(joins)
+        with f.when(f.invert(has_duplicates)):
             self._update_each(instr, offsets, totals, mask)
-        with f.when(has_runs):
+        with f.when(has_duplicates):
             is_last = f.both(mask, f.invert(f.shuffle(joins, [*range(1, self.width), 0])))
-            for distance in (1 << step for step in range((self.width - 1).bit_length())):  # a scan within each run
+            for distance in (1 << step for step in range((self.width - 1).bit_length())):  # a segmented scan
                 combined = emit_op(f, combine, (earlier(totals, distance), totals), instr.dtype, instr.dtype)
                 totals, joins = f.select(joins, combined, totals), f.binary("and", joins, earlier(joins, distance))
             self._update_each(instr, offsets, totals, is_last)
 
     def _update_each(self, instr: Instr, offsets: Operand, values: Operand, mask: Operand | None) -> None:
-        with self.lanes.each_lane([Lanes(offsets)], mask) as (_, (offset,)):  # an atomic waits alone for its cache line
+        with self.lanes.each_lane([Lanes(offsets)], mask) as (_, (offset,)):  # prefetches overlap; atomics do not
             address = self.f.offset(self.addresses[instr.buffer], values.type.scalar, offset)
             self.f.call(VOID, "llvm.prefetch.p0", address, *map(I32.constant, _FOR_WRITING_SOON))
         with self.lanes.each_lane([Lanes(offsets), Lanes(values)], mask) as (_, scalars):

@@ -1,6 +1,6 @@
 """Writes a kernel as an LLVM module.
 
-The grid is cut into *units*: workgroups, or else the chunks of each row. The module exports
+The grid is cut into *units* of work: workgroups if it has them, and otherwise chunks of a row. The module exports
 `i32 run_units(arguments, status, first, last)` for the thread pool, and `i32 run_all(arguments)`.
 Both return a `Status`.
 """
@@ -88,7 +88,7 @@ def _define_body(module: Module, plan: Plan, unit: Sequence[int]) -> tuple[list[
     """
     f, program = Function(module), plan.program
     arguments = f.parameter(PTR, "arguments", "noalias")
-    context = Context(arguments, f.parameter(PTR, "status"), f.parameter(PTR, "fuel", "noalias"))
+    context = Context(arguments, f.parameter(PTR, "status"), f.parameter(PTR, "budget", "noalias"))
     first, last = f.parameter(I64, "first"), f.parameter(I64, "last")
     scratch = Scratch(f, f.parameter(PTR, "heap", "noalias"))
     kind = LockstepEmitter if program.is_lockstep else WorkgroupEmitter if program.workgroup else RowEmitter
@@ -122,10 +122,10 @@ def _define_run_units(module: Module, plan: Plan, heap_bytes: int) -> None:
     gap = f.binary("and", f.binary("sub", I64.constant(0), f.convert("ptrtoint", heap, "i64")), CACHE_LINE - 1)
     aligned = f.offset(heap, Type("i8"), gap)
     arrays = [_slot(f, arguments, array.slot, PTR) for array in program.arrays]
-    fuel_at, done = f.slot(I64, "fuel"), f.label("done")
-    f.store(I64.constant(polling.WORK_BETWEEN_POLLS), fuel_at)
+    budget_at, done = f.slot(I64, "budget"), f.label("done")
+    f.store(I64.constant(polling.WORK_BETWEEN_POLLS), budget_at)
     with f.repeat(first, last, "unit") if plan.is_long else nullcontext(first) as unit:
-        f.call(VOID, _body_name(program), arguments, status_at, fuel_at, unit, last, aligned, *arrays)
+        f.call(VOID, _body_name(program), arguments, status_at, budget_at, unit, last, aligned, *arrays)
         status = f.emit(I32, f"load atomic i32, {status_at} monotonic, align 4")
         f.leave_unless(f.binary("icmp eq", status, Status.DONE.value), done)
     f.start(done)

@@ -1,4 +1,4 @@
-"""Each op in LLVM IR, for scalars and vectors alike. Halves are held as their bits."""
+"""Each op in LLVM IR, for scalars and vectors alike. A 16-bit float is held as its bits."""
 
 from __future__ import annotations
 

@@ -1,8 +1,11 @@
 """The value of an instruction across the lanes of a vector.
 
-Besides its vector, a value may have a *progression*: lane `k` holds `base + k * stride`, perhaps only
-when a scalar `guard` is true. That is what turns a gather into one load, and a vector of bounds checks
-into one scalar test, even for an index that is wrapped, clamped or divided on the way.
+Besides its vector, an integer may be known as an *affine index*: lane `k` holds `base + k * stride`. That turns a
+gather into one load, and a vector of bounds checks into a scalar test. The form may hold only under a scalar `guard`,
+so that it survives wrapping, clamping and division:
+
+    i + 1            base + 1, stride 1
+    max(i - 1, 0)    max(base - 1, 0), stride 1, if no lane is clamped; otherwise the access gathers
 """
 
 from __future__ import annotations
@@ -14,15 +17,15 @@ from typing import NamedTuple
 from kernelpy.backends.cpu.assembly import I1, I32, I64, Function, Operand, sequence
 from kernelpy.backends.cpu.instruction_set import emit_op
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, Instr
+from kernelpy.ir.nodes import Const, Instr, low_bit_mask
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType, bool_
 
-_MAX_STRIDE = 1 << 16  # so that a progression of 32-bit lanes wraps at most once
+_MAX_STRIDE = 1 << 16  # so that an affine index of 32-bit lanes wraps at most once
 
 
 class Lanes(NamedTuple):
-    vector: Operand | None  # None if the progression always holds
+    vector: Operand | None  # None if the affine form always holds
     base: Operand | None = None
     stride: int = 0
     guard: Operand | None = None
@@ -111,8 +114,8 @@ class LaneArithmetic:
         vector = x.vector and f.binary("add", x.vector, f.splat(amount, self.width))
         return x._replace(vector=vector, base=x.base and f.binary("add", x.base, amount))
 
-    def guessed(self, vector: Operand, stride: int) -> Lanes:
-        """`vector`, with a test at run time for whether it is a progression."""
+    def speculated(self, vector: Operand, stride: int) -> Lanes:
+        """`vector`, with a test at run time for whether it is an affine index."""
         base = self.f.extract(vector, I32.constant(0))
         return Lanes(
             vector, base, stride, self.f.all(self.f.binary("icmp eq", vector, self.vector(Lanes(None, base, stride))))
@@ -123,7 +126,9 @@ class LaneArithmetic:
         f, op, operand = self.f, instr.op, instr.args[-1].dtype
         if all(arg.is_uniform for arg in args):
             return Lanes.uniform(emit_op(f, op, [arg.scalar for arg in args], operand, instr.dtype, instr.fast))
-        has_bases = all(arg.base is not None for arg in args) and _is_tracked(operand) and _is_tracked(instr.dtype)
+        has_bases = (
+            all(arg.base is not None for arg in args) and _can_be_affine(operand) and _can_be_affine(instr.dtype)
+        )
         stride = _linear_stride(instr, args) if has_bases else None
         if stride is not None and all(arg.vector is None for arg in args):
             return Lanes(None, emit_op(f, op, [arg.scalar for arg in args], operand, instr.dtype), stride)
@@ -142,48 +147,44 @@ class LaneArithmetic:
         return Lanes(vector, emit_op(f, op, [arg.scalar for arg in args], operand, instr.dtype), stride, guard)
 
     def _guarded_stride(self, instr: Instr, args: Sequence[Lanes]) -> tuple[int | None, Operand | None]:
-        """The stride of the result, and the condition for it, given that the operands are progressions."""
+        """The stride of the result, and the condition for it, given that the operands are affine indices."""
         f, op, dtype, x = self.f, instr.op, instr.args[-1].dtype, args[0]
         if op is ops.SELECT:
             return self._chosen(x.scalar, args[1], args[2])
         if op is ops.CAST:
             return x.stride, self._last(x, dtype)[1]
         if op in (ops.LT, ops.LE):
-            return 0, self._agree(op, x, args[1], dtype)
+            return 0, self._same_in_all_lanes(op, x, args[1], dtype)
         if op in (ops.EQ, ops.NE):  # no lane is equal
-            apart = f.both(self._agree(ops.LT, x, args[1], dtype), self._agree(ops.LE, x, args[1], dtype))
+            apart = f.both(
+                self._same_in_all_lanes(ops.LT, x, args[1], dtype), self._same_in_all_lanes(ops.LE, x, args[1], dtype)
+            )
             return 0, f.both(apart, f.binary("icmp ne", x.scalar, args[1].scalar))
         if op in (ops.MIN, ops.MAX):
             low, high = args if op is ops.MIN else reversed(args)
             stride, guard = self._chosen(emit_op(f, ops.LE, (low.scalar, high.scalar), dtype, bool_), *args)
-            return stride, f.both(guard, self._agree(ops.LE, low, high, dtype))
+            return stride, f.both(guard, self._same_in_all_lanes(ops.LE, low, high, dtype))
         if op in (ops.QUOT, ops.SHR_WRAPPING) and args[1].stride == 0:
-            return 0, self._agree(op, x, args[1], dtype)
-        low_bits = instr.args[-1]
-        if (
-            op is ops.AND
-            and isinstance(low_bits, Const)
-            and low_bits.value > 0
-            and not low_bits.value & (low_bits.value + 1)
-        ):
-            above = Lanes.uniform(x.scalar.type.constant(low_bits.value.bit_length() % dtype.bits))
-            return x.stride, self._agree(ops.SHR_WRAPPING, x, above, dtype)
+            return 0, self._same_in_all_lanes(op, x, args[1], dtype)
+        if op is ops.AND and (bits := low_bit_mask(instr.args[-1])):
+            above = Lanes.uniform(x.scalar.type.constant(bits % dtype.bits))
+            return x.stride, self._same_in_all_lanes(ops.SHR_WRAPPING, x, above, dtype)
         return None, None
 
     def _chosen(self, takes_first: Operand, first: Lanes, second: Lanes) -> tuple[int, Operand | None]:
-        """Of two progressions with different strides, bets on the one that moves."""
+        """The stride and guard of a choice. If the two strides differ, it speculates on one that is not 0."""
         if first.stride == second.stride:
             return first.stride, None
         return (first.stride, takes_first) if first.stride else (second.stride, self.f.invert(takes_first))
 
     def _last(self, x: Lanes, dtype: DType) -> tuple[Operand, Operand | None]:
-        """The last lane, and whether the progression gets there without wrapping."""
+        """The last lane, and whether the affine form gets there without wrapping."""
         if x.stride == 0:
             return x.scalar, None
         last = self.f.binary("add", x.scalar, x.stride * (self.width - 1))
         return last, emit_op(self.f, ops.LE, (x.scalar, last) if x.stride > 0 else (last, x.scalar), dtype, bool_)
 
-    def _agree(self, op: Op, a: Lanes, b: Lanes, dtype: DType) -> Operand | None:
+    def _same_in_all_lanes(self, op: Op, a: Lanes, b: Lanes, dtype: DType) -> Operand | None:
         """Whether a monotonic op gives the same in every lane, which it does if it does at both ends."""
         f = self.f
         (a_last, a_fits), (b_last, b_fits) = self._last(a, dtype), self._last(b, dtype)
@@ -191,12 +192,12 @@ class LaneArithmetic:
         return f.both(f.both(a_fits, b_fits), f.binary("icmp eq", *ends))
 
 
-def _is_tracked(dtype: DType) -> bool:
+def _can_be_affine(dtype: DType) -> bool:
     return dtype is bool_ or (dtype.is_integer and dtype.bits >= 32)
 
 
 def _linear_stride(instr: Instr, args: Sequence[Lanes]) -> int | None:
-    """The stride of the result, if progressions in always give a progression out."""
+    """The stride of the result, if affine operands always give an affine result."""
     op, strides, last = instr.op, [arg.stride for arg in args], instr.args[-1]
     stride = None
     if not any(strides):

@@ -34,7 +34,7 @@ class LockstepEmitter(Vectoriser):
         self.block(program.body)
 
     def branch(self, branch: If) -> None:
-        """The first few lanes, if their number is constant, reach memory without a mask."""
+        """Under `if lane < constant`, accesses use a narrower vector instead of a mask."""
         test = branch.condition
         if isinstance(test, Instr) and test.op is ops.LT and self.mask is None and not branch.otherwise:
             lane, count = test.args

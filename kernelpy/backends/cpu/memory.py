@@ -50,7 +50,7 @@ class Memory:
         def gather() -> Operand:
             return self._masked("gather", type, self._addresses(buffer, offset), mask)
 
-        def run() -> Operand:
+        def contiguous() -> Operand:
             if offset.stride == 0:
                 return f.splat(f.load(type.scalar, self._start(buffer, offset)), self.width)
             return self._ordered(offset, self._move(buffer, type, offset, mask))
@@ -58,7 +58,7 @@ class Memory:
         if offset.is_uniform:
             loaded = f.load(type.scalar, self._start(buffer, offset))
         else:
-            loaded = f.either(offset.guard, run, gather) if offset.base and abs(offset.stride) <= 1 else gather()
+            loaded = f.either(offset.guard, contiguous, gather) if offset.base and abs(offset.stride) <= 1 else gather()
         value = f.binary("icmp ne", loaded, 0) if buffer.dtype is bool_ else loaded
         return Lanes.uniform(value) if offset.is_uniform else Lanes(value)
 
@@ -74,11 +74,11 @@ class Memory:
         def scatter() -> Operand:
             return self._masked("scatter", vector.type, self._addresses(buffer, offset), mask, vector)
 
-        def run() -> Operand:
+        def contiguous() -> Operand:
             return self._move(buffer, vector.type, offset, mask, self._ordered(offset, vector))
 
         if offset.base and abs(offset.stride) == 1:
-            f.either(offset.guard, run, scatter)
+            f.either(offset.guard, contiguous, scatter)
         else:
             scatter()
 
@@ -92,7 +92,7 @@ class Memory:
         return Lanes(self.f.binary("add", rows, self.lanes.vector(Lanes(None, rows.type.scalar.constant(0), 1))))
 
     def _start(self, buffer: Buffer, offset: Lanes) -> Operand:
-        """The lowest address of a progression."""
+        """The lowest address of an affine index."""
         lowest = self.f.binary("sub", offset.scalar, self.width - 1) if offset.stride < 0 else offset.scalar
         return self.f.offset(self.addresses[buffer], Type(stored_element(buffer.dtype)), lowest)
 
@@ -120,7 +120,7 @@ class Memory:
             narrow = f.load(Type(type.element, count), address)
             zeros = Operand(narrow.type, "zeroinitializer")
             return f.shuffle(narrow, [min(lane, count) for lane in range(self.width)], zeros)
-        if buffer.space is Space.LOCAL:  # all of it is ours, and LLVM can keep plain accesses in registers
+        if buffer.space is Space.LOCAL:  # no other thread uses it, and LLVM can keep plain accesses in registers
             new = new and f.select(mask, new, f.load(type, address))
             return whole()
 

@@ -6,6 +6,8 @@ hundred times as much as for 200. Parts of a bounded size make it linear.
 The values and stack slots that several parts use move into one *frame* in memory. A part takes the
 frame, and whatever else the entry block defines, as parameters. It returns the number of the label at
 which its caller goes on.
+
+    a = f(); g(a)   ->   part1(frame): frame.a = f()      part2(frame): g(frame.a)
 """
 
 from __future__ import annotations
@@ -88,7 +90,7 @@ class _Outliner:
             if isinstance(line, Part):
                 inner = set(_nested(line))
                 call, dispatch = self.define(line)
-                lines += [call, *self.fetch([name for name in foreign if self.home[name] in inner]), dispatch]
+                lines += [call, *self.reload([name for name in foreign if self.home[name] in inner]), dispatch]
                 foreign = [name for name in foreign if self.home[name] not in inner]
                 mentioned |= dict.fromkeys(_NAME.findall(call + dispatch))
             elif line == _RETURN:
@@ -96,8 +98,8 @@ class _Outliner:
                 mentioned[self.leave] = None
             else:
                 name = _defined_by(line)
-                lines += [line, *self.keep(name)] if name in self.values else [line]
-        return [*self.fetch(foreign), *lines], mentioned
+                lines += [line, *self.spill(name)] if name in self.values else [line]
+        return [*self.reload(foreign), *lines], mentioned
 
     def define(self, part: Part) -> tuple[str, str]:
         """Defines a function for `part`. Returns its call, and the jump that follows the call."""
@@ -115,8 +117,11 @@ class _Outliner:
 
         arguments = ", ".join(f"{f.types[name]} {name}" for name in passed)
         cases = " ".join(f"i32 {number}, label {label}" for number, label in enumerate(exits) if number)
-        way_on = f"%.{part.label}"
-        return f"  {way_on} = call i32 @{symbol}({arguments})", f"  switch i32 {way_on}, label {end} [{cases}]"
+        exit_number = f"%.{part.label}"
+        return (
+            f"  {exit_number} = call i32 @{symbol}({arguments})",
+            f"  switch i32 {exit_number}, label {end} [{cases}]",
+        )
 
     def parameter(self, name: str) -> str:
         """Every pointer that the entry block defines is to memory of its own."""
@@ -126,11 +131,11 @@ class _Outliner:
     def locate(self, name: str, pointer: str) -> str:
         return f"  {pointer} = getelementptr i8, ptr {self.frame}, i64 {self.offsets[name]}"
 
-    def keep(self, name: str) -> Iterator[str]:
+    def spill(self, name: str) -> Iterator[str]:
         yield self.locate(name, f"{name}.at")
         yield f"  store {self.values[name]} {name}, ptr {name}.at, align 1"
 
-    def fetch(self, names: list[str]) -> Iterator[str]:
+    def reload(self, names: list[str]) -> Iterator[str]:
         for name in names:
             yield self.locate(name, f"{name}.at")
             yield f"  {name} = load {self.values[name]}, ptr {name}.at, align 1"

@@ -1,4 +1,4 @@
-"""What is decided about a kernel before any of it is emitted."""
+"""Decides how to vectorise a kernel before any of it is emitted: what is uniform, and how many lanes to use."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from kernelpy.ir.types import f64
 
 _MAX_WIDTH = 64  # a mask fits one integer register
 _MAX_STREAMS = 8  # more rows than this, walked together, evict each other from the first-level cache
-_MAX_COST_PER_GATHER = 2  # with more arithmetic than this, lanes pay
+_MAX_COST_PER_GATHER = 2  # with more arithmetic than this, vectors are faster than scalar code
 # A longer body is compiled once, with masks, and outside the loop over units: what LLVM spends on a
 # loop grows faster than the loop does, and a call for each unit is cheap beside such a body.
 _MAX_SHORT_COST = 600
-# A block that is longer still is cut into functions, which costs a trip through memory for what they share.
+# A block that is longer still is cut into functions, which pass the values that they share through memory.
 _MAX_WHOLE_COST = 5000
 _PART_COST = 400
 _ACCESS_COST = 4  # of an access, a check, a branch or a loop, where arithmetic costs 1
@@ -36,11 +36,13 @@ class Plan:
         self.uses = use_counts(program.body)
         self.indices = _feeding_addresses(program.body)
         self.divergence = Divergence(program, self._differs_between_lanes)
-        self.is_scalar = self._only_gathers_ragged_lists()
+        self.is_scalar = self._is_gather_bound()
         if self.is_scalar:
             self.divergence = Divergence(program, lambda _: False)
         self.unmasked_writes = set(_writes_that_only_the_loop_reads(program.body))
-        self.due = {check: values for block in all_blocks(program.body) for check, values in _due_at_checks(block)}
+        self.needed_before = {
+            check: values for block in all_blocks(program.body) for check, values in _needed_before_checks(block)
+        }
         self.width = self._choose_width()
         self.long_loops = LongLoops(program)
         self.is_long = _compile_cost(program.body) > _MAX_SHORT_COST
@@ -53,8 +55,8 @@ class Plan:
     def _differs_between_lanes(self, value: Value) -> bool:
         return self.runs_along_lanes(value) if isinstance(value, Position) else is_private(value)
 
-    def _only_gathers_ragged_lists(self) -> bool:
-        """As a sparse product does. A gather is no faster than its loads, and lanes would wait for the longest list."""
+    def _is_gather_bound(self) -> bool:
+        """Whether it is like a sparse product. A gather is no faster than its loads, and lanes wait for long rows."""
         body = self.program.body
         if self.program.workgroup or buffers(body, Space.LOCAL) or any(map(is_private, instructions(body))):
             return False
@@ -84,10 +86,10 @@ class Plan:
             return ops.SUBGROUP_SIZE
         varying = [instr for instr in instructions(body) if instr in self.divergence]
         # A float that is widened only to be added atomically is not worth half the lanes.
-        has_doubles = any(instr.dtype is f64 and instr.op not in (ops.CAST, ops.ATOMIC_ADD) for instr in varying)
-        native = self.machine.vector_bits // (64 if has_doubles else 32)
+        has_f64 = any(instr.dtype is f64 and instr.op not in (ops.CAST, ops.ATOMIC_ADD) for instr in varying)
+        native = self.machine.vector_bits // (64 if has_f64 else 32)
         carried = max((_cells_carried(s, self.divergence) for s in loops(body)), default=0)
-        # A loop waits on its own last trip, so it gains most, while its cells still fit the registers.
+        # A loop-carried dependence gains most from more vectors, as long as its cells still fit the registers.
         vectors = 4 if 0 < 4 * carried <= self.machine.vector_registers // 2 else 2
         # Each vector of a workgroup makes its own pass over the rows, and only the first pass overlaps their fetching.
         if self._streams_rows_in_a_workgroup() and 0 < carried < self.machine.vector_registers // (2 * vectors):
@@ -107,8 +109,8 @@ def work_per_thread(block: Block) -> float:
         if isinstance(statement, Instr):
             total += statement.op.cost
         else:
-            trips = trip_count(statement) if isinstance(statement, For | Loop) else 1
-            total += math.inf if trips is None else trips * sum(map(work_per_thread, blocks(statement)))
+            iterations = trip_count(statement) if isinstance(statement, For | Loop) else 1
+            total += math.inf if iterations is None else iterations * sum(map(work_per_thread, blocks(statement)))
     return total
 
 
@@ -173,7 +175,7 @@ def _feeding_addresses(body: Block) -> set[Value]:
 
 
 def _writes_that_only_the_loop_reads(body: Block) -> list[Instr]:
-    """A lane that has left a loop needs no protection from these, which keeps the mask off the critical path."""
+    """These writes need no mask, since a lane that has left the loop never reads them. That shortens its latency."""
     reads = _reads(body)
     found = []
     for block in all_blocks(body):
@@ -185,7 +187,7 @@ def _writes_that_only_the_loop_reads(body: Block) -> list[Instr]:
     return found
 
 
-def _due_at_checks(block: Block) -> Iterator[tuple[Instr, list[Instr]]]:
+def _needed_before_checks(block: Block) -> Iterator[tuple[Instr, list[Instr]]]:
     """For each check, the values that were computed since the last one and are used after it.
 
     The path that fails does not need them, so LLVM would put off all arithmetic until the last check,

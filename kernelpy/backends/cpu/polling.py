@@ -1,13 +1,12 @@
 """Makes long loops poll, so that a signal, or a check that fails in another thread, can stop them.
 
-A loop takes the work that it does from a count of *fuel*, and polls when that runs out. Most loops pay
-for each iteration, with one subtraction and a branch. An innermost `for` is strip-mined instead,
-which leaves its body as it was:
+A loop subtracts the work that it does from a *budget*, and polls when that runs out. Most loops do so at each
+iteration, with one subtraction and a branch. An innermost `for` is strip-mined instead, which leaves its body alone:
 
     while i < stop:
         limit = stop
-        fuel -= (stop - i) * work
-        if fuel < 0:
+        budget -= (stop - i) * work
+        if budget < 0:
             poll()
             limit = min(stop, i + most)
         for i in range(i, limit): ...
@@ -32,7 +31,7 @@ class LongLoops:
 
     def __init__(self, program: Program) -> None:
         self._ranges = Ranges(program)
-        self.work_per_iteration: dict[Statement, int] = {}  # but for the long loops within
+        self.work_per_iteration: dict[Statement, int] = {}  # not counting the long loops inside it
         self.work_outside = self._work(program.body)
 
     def __contains__(self, loop: Statement) -> bool:
@@ -60,24 +59,24 @@ class LongLoops:
         return work  # a loop that leaves early has not paid for its last iteration
 
 
-def suits_strips(loop: For) -> bool:
+def can_strip_mine(loop: For) -> bool:
     """Whether it is an innermost loop, and can reach its second iteration."""
     always_leaves = any(isinstance(statement, Break) for statement in loop.body)
     return not always_leaves and not any(isinstance(statement, Breakable) for statement in walk(loop.body))
 
 
 def exit_test(loop: Breakable) -> If | None:
-    """The test of a `while`, after which it pays. Anywhere else, that would keep LLVM from rotating the loop."""
+    """The exit test of a `while`. The budget is charged after it, or LLVM could not rotate the loop."""
     return next((s for s in loop.body[:-1] if isinstance(s, If) and loop in exited_regions(s)), None)
 
 
-class Fuel:
-    """The count of one system thread. It is at `address`, which LLVM turns into a register."""
+class PollBudget:
+    """The budget of one system thread. It is at `address`, which LLVM turns into a register."""
 
     def __init__(self, f: Function, address: Operand, arguments: Operand, status: Operand) -> None:
         self._f, self._address, self._arguments, self._status = f, address, arguments, status
 
-    def burn(self, work: int) -> None:
+    def charge(self, work: int) -> None:
         """Pays for one iteration."""
         with self._f.unless(self._take(I64.constant(work))):
             self._poll()
@@ -97,13 +96,13 @@ class Fuel:
         return f.either(self._take(f.binary("mul", bounded, min(work, WORK_BETWEEN_POLLS))), lambda: stop, part)
 
     def _take(self, work: Operand) -> Operand:
-        """Whether there was enough."""
+        """Subtracts `work`, and returns whether the budget covered it."""
         left = self._f.binary("sub", self._f.load(I64, self._address), work)
         self._f.store(left, self._address)
         return self._f.binary("icmp sge", left, 0)
 
     def _poll(self) -> None:
-        """Refills the count, and leaves the kernel if the launch is to stop."""
+        """Refills the budget, and leaves the kernel if the launch is to stop."""
         f = self._f
         f.store(I64.constant(WORK_BETWEEN_POLLS), self._address)
         f.module.definitions[POLL] = f"declare void @{POLL}(ptr, ptr) cold nounwind {SAVES_REGISTERS}"

@@ -1,4 +1,4 @@
-"""Hardware approximations, for kernels that allow fast maths."""
+"""Computes `a / sqrt(x)` from x86's reciprocal square root estimate, in kernels that allow fast maths."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def radicand(instr: Instr, machine: Machine, width: int) -> Value | None:
 
 
 def over_sqrt(machine: Machine, lanes: LaneArithmetic, numerator: Operand, x: Lanes) -> Lanes:
-    """An estimate and one Newton step. Its factor of -1/2 goes on the scalar numerator; LLVM's is on each vector."""
+    """An estimate and one Newton step. Unlike LLVM, it folds the step's factor of -1/2 into the scalar numerator."""
     f, vector = lanes.f, lanes.vector(x)
     step = machine.vector_bits // 32
     parts = [f.shuffle(vector, range(start, start + step)) for start in range(0, lanes.width, step)]
@@ -35,7 +35,7 @@ def over_sqrt(machine: Machine, lanes: LaneArithmetic, numerator: Operand, x: La
 
 
 def _estimate(f: Function, x: Operand) -> Operand:
-    """Of `1 / sqrt(x)`, for one hardware vector."""
+    """An estimate of `1 / sqrt(x)`, for one hardware vector."""
     if x.type == _AVX2:
         return f.call(_AVX2, "llvm.x86.avx.rsqrt.ps.256", x)
     unmasked = Operand(_AVX512, "zeroinitializer"), Type("i16").constant(-1)

@@ -1,7 +1,10 @@
-"""Runs a block for one chunk: as many neighbouring threads as a vector has lanes.
+"""Emits a block for one chunk: as many neighbouring threads as a vector has lanes.
 
-What the lanes agree on stays scalar, branches included. Where they disagree, both sides run under
-masks. Code is skipped when its mask is empty, so a scalar access always stands for some real thread.
+Uniform values and branches stay scalar. Both sides of a divergent branch run, under masks:
+
+    if x[i] > 0: y[i] = 1   ->   mask = load <16 x float> > 0; if any(mask): masked store
+
+Code is skipped when its mask is empty, so a scalar access always belongs to some real thread.
 """
 
 from __future__ import annotations
@@ -30,7 +33,7 @@ from kernelpy.ir.nodes import Block, Break, Breakable, Cell, Const, For, If, Ins
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import bool_
 
-LISTENER = "kernelpy_listener"  # the Python object that hears this kernel's reports
+LISTENER = "kernelpy_listener"  # the Python object that receives this kernel's reports
 _MAX_UNSKIPPED_COST = 8
 
 
@@ -39,7 +42,7 @@ class Context(NamedTuple):
 
     arguments: Operand
     status: Operand  # of the launch
-    fuel: Operand  # of the system thread
+    budget: Operand  # of the system thread
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Vectoriser(ABC):
         self.f = f
         self.plan = plan
         self.arguments, self.status = context.arguments, context.status
-        self.fuel = polling.Fuel(f, context.fuel, context.arguments, context.status)
+        self.budget = polling.PollBudget(f, context.budget, context.arguments, context.status)
         self.lanes = LaneArithmetic(f, plan.width)
         self.memory = Memory(self.lanes, plan.machine)
         self.atomics = Atomics(self.lanes, self.memory.addresses)
@@ -63,7 +66,7 @@ class Vectoriser(ABC):
         self.whole_mask: dict[Cell, Operand | None] = {}  # the lanes that can ever read each cell
         self.first_stride: dict[Cell, int] = {}
         self.loops: dict[Breakable, _Loop] = {}
-        self.burns_after: dict[If, Breakable] = {}
+        self.charges_after: dict[If, Breakable] = {}
         self.sites: dict[Site, int] = {}
 
     @abstractmethod
@@ -116,8 +119,8 @@ class Vectoriser(ABC):
                         self.mask = f.binary("and", self.mask_vector(), f.load(Type("i1", self.plan.width), running))
                         end = end or f.label("end_block")
                         f.leave_unless(f.any(self.mask), end)
-                if statement in self.burns_after:
-                    self.fuel.burn(self.work_per_iteration(self.burns_after[statement]))
+                if statement in self.charges_after:
+                    self.budget.charge(self.work_per_iteration(self.charges_after[statement]))
             elif isinstance(statement, Break):
                 self.leave(self.loops[statement.target])
             else:
@@ -159,27 +162,27 @@ class Vectoriser(ABC):
         )
         if state.running is not None:
             f.store(self.mask_vector(), state.running)
-        elif isinstance(loop, For) and loop in self.plan.long_loops and polling.suits_strips(loop):
+        elif isinstance(loop, For) and loop in self.plan.long_loops and polling.can_strip_mine(loop):
             return self.strip_mined(loop, state.end)
         if isinstance(loop, For):
             zero = Type(element(loop.index.dtype)).constant(0)
-            counter = f.slot(zero.type, "trips")
+            counter = f.slot(zero.type, "iterations")
             f.store(zero, counter)
         f.start(top)
         if state.running is not None:
             self.mask = f.load(masks, state.running)
         if isinstance(loop, For):
-            trips = f.load(zero.type, counter)  # the lanes share this, even if they start apart
-            f.store(f.binary("add", trips, 1), counter)
-            self.values[loop.index] = self.lanes.shifted(self.value(loop.start), trips)
+            iterations = f.load(zero.type, counter)  # the lanes share this, even if they start apart
+            f.store(f.binary("add", iterations, 1), counter)
+            self.values[loop.index] = self.lanes.shifted(self.value(loop.start), iterations)
             self.stop_at_end(loop, state)
         elif state.running is not None:
             f.leave_unless(f.any(self.mask_vector()), state.end)
         if loop in self.plan.long_loops:
             if test := polling.exit_test(loop):
-                self.burns_after[test] = loop
+                self.charges_after[test] = loop
             else:
-                self.fuel.burn(self.work_per_iteration(loop))
+                self.budget.charge(self.work_per_iteration(loop))
         self.block(loop.body)
         f.jump(top)
         f.start(state.end)
@@ -191,7 +194,7 @@ class Vectoriser(ABC):
         f.store(start, counter)
         f.leave_unless(emit_op(f, ops.LT, (start, stop), dtype, bool_), end)
         f.start(strip)
-        limit = self.fuel.strip(f.load(start.type, counter), stop, self.work_per_iteration(loop))
+        limit = self.budget.strip(f.load(start.type, counter), stop, self.work_per_iteration(loop))
         f.start(top)
         index = f.load(start.type, counter)
         self.values[loop.index] = Lanes.uniform(index)
@@ -255,9 +258,9 @@ class Vectoriser(ABC):
         held = self.f.load(self.cell_type(instr.cell), self.cells[instr.cell])
         if not held.type.width:
             return Lanes.uniform(held)
-        # An index that starts as a progression, as in a grid-stride loop, usually stays one.
-        is_promising = instr in self.plan.indices and self.first_stride.get(instr.cell) == 1
-        return self.lanes.guessed(held, 1) if is_promising else Lanes(held)
+        # An index that starts as an affine index, as in a grid-stride loop, usually stays one.
+        is_likely_affine = instr in self.plan.indices and self.first_stride.get(instr.cell) == 1
+        return self.lanes.speculated(held, 1) if is_likely_affine else Lanes(held)
 
     def write(self, instr: Instr, value: Lanes) -> None:
         f, cell = self.f, instr.cell
@@ -270,8 +273,8 @@ class Vectoriser(ABC):
             new = f.select(self.mask, new, f.load(type, self.cells[cell]))
         f.store(new, self.cells[cell])
 
-    def due_at(self, check: Instr) -> list[Instr]:
-        return self.plan.due[check]
+    def needed_before(self, check: Instr) -> list[Instr]:
+        return self.plan.needed_before[check]
 
     def check(self, instr: Instr, holds: Lanes, details: Sequence[Lanes]) -> None:
         f = self.f
@@ -280,7 +283,7 @@ class Vectoriser(ABC):
             self.report(instr, scalars)
             f.end("ret void")
 
-        for value in map(self.values.__getitem__, self.due_at(instr)):
+        for value in map(self.values.__getitem__, self.needed_before(instr)):
             if value.base is None and value.vector is not None and value.vector.type.element != "i1":
                 f.keep_alive(value.vector)
         surely = holds.base and f.both(holds.guard, holds.base)

@@ -1,8 +1,11 @@
 """Runs a workgroup on one system thread, by splitting the kernel at its barriers.
 
-The code between two barriers is a *phase*, and runs for each chunk of the workgroup in turn. Branches
-and loops that hold a barrier are the same for every thread, and stay outside as scalar code. What
-one phase leaves to another waits in a row with a place for each chunk.
+The code between two barriers is a *phase*, and runs for each chunk of the workgroup in turn:
+
+    a = f(); barrier(); g(a)   ->   for chunk: row[chunk] = f()      for chunk: g(row[chunk])
+
+A value that is live across a barrier is spilled to a row with a slot for each chunk. Branches and loops that hold a
+barrier are uniform, and stay outside the phases as scalar code.
 """
 
 from __future__ import annotations
@@ -37,7 +40,7 @@ class WorkgroupEmitter(Vectoriser):
         self.chunks = math.prod(self.chunks_along)
         self.group: Sequence[Operand] = ()
         self.in_phase = False
-        self.at_hand: Container[Value | Cell] = ()  # what the phase computes or has fetched
+        self.available: Container[Value | Cell] = ()  # what the phase computes or has reloaded
         self.rows: dict[Value | Cell, list[tuple[Type, Operand] | None]] = {}
         self.local_rows = {
             array: scratch.reserve(self.chunks * plan.width * array.size * array.dtype.itemsize, array.name)
@@ -71,33 +74,37 @@ class WorkgroupEmitter(Vectoriser):
     def phase(self, block: Block) -> None:
         f, mentioned = self.f, reference_counts(block)
         made, written = set(definitions(block)), written_cells(block)
-        inherited = [thing for thing in mentioned if thing not in made and thing in self.rows]
-        passed_on = [t for t in mentioned if t in self.rows and t in written] + [
+        live_in = [thing for thing in mentioned if thing not in made and thing in self.rows]
+        live_out = [t for t in mentioned if t in self.rows and t in written] + [
             thing for thing in mentioned if thing in made and mentioned[thing] < self.reference_counts[thing]
         ]
         # Every chunk changes a cell that the threads agree on in the same way, from the same start.
-        agreed = [cell for cell in mentioned if cell in written and cell in self.cells and cell not in self.per_thread]
-        starts = {cell: f.load(self.cell_type(cell), self.cells[cell]) for cell in agreed if isinstance(cell, Cell)}
+        uniform_cells = [
+            cell for cell in mentioned if cell in written and cell in self.cells and cell not in self.per_thread
+        ]
+        starts = {
+            cell: f.load(self.cell_type(cell), self.cells[cell]) for cell in uniform_cells if isinstance(cell, Cell)
+        }
 
         with f.repeat(I32.constant(0), I32.constant(self.chunks), "chunk") as chunk:
             self.enter_chunk(chunk)
             for cell, start in starts.items():
                 f.store(start, self.cells[cell])
-            for thing in inherited:
-                self.fetch(thing, chunk)
-            self.in_phase, self.at_hand = True, mentioned
+            for thing in live_in:
+                self.reload(thing, chunk)
+            self.in_phase, self.available = True, mentioned
             super().block(block)
             self.in_phase = False
-            for thing in passed_on:
+            for thing in live_out:
                 if thing in self.per_thread:
-                    self.keep(thing, chunk)
+                    self.spill(thing, chunk)
         self.mask = None
 
     def work_per_iteration(self, loop: Breakable) -> int:
         return super().work_per_iteration(loop) * (1 if self.in_phase else self.chunks)
 
-    def due_at(self, check: Instr) -> list[Instr]:
-        return [value for value in super().due_at(check) if value in self.at_hand]
+    def needed_before(self, check: Instr) -> list[Instr]:
+        return [value for value in super().needed_before(check) if value in self.available]
 
     def enter_chunk(self, chunk: Operand) -> None:
         f, width = self.f, self.plan.width
@@ -117,7 +124,7 @@ class WorkgroupEmitter(Vectoriser):
             first = f.binary("add nuw nsw", f.binary("mul nuw nsw", group, size), local)
             self.values[self.position(Id.GLOBAL, axis)] = Lanes(None, first, stride)
 
-    def keep(self, thing: Value | Cell, chunk: Operand) -> None:
+    def spill(self, thing: Value | Cell, chunk: Operand) -> None:
         f = self.f
         if isinstance(thing, Cell):
             parts: list[Operand | None] = [f.load(self.cell_type(thing), self.cells[thing])]
@@ -132,7 +139,7 @@ class WorkgroupEmitter(Vectoriser):
     def reserve_row(self, type: Type, name: str) -> Operand:
         return self.scratch.reserve(self.chunks * max(1, type.width) * type.element_bytes, name)
 
-    def fetch(self, thing: Value | Cell, chunk: Operand) -> None:
+    def reload(self, thing: Value | Cell, chunk: Operand) -> None:
         f = self.f
         parts = [row and f.load(row[0], f.offset(row[1], row[0], chunk)) for row in self.rows[thing]]
         if isinstance(thing, Cell):

@@ -87,13 +87,13 @@ def options(fast_math: bool) -> tuple[str, ...]:
 
 
 def options_after_failure(tried: tuple[str, ...], log: str) -> tuple[str, ...] | None:
-    """For a second try. ptxas fails to place some kernels whose warpgroups trade registers, though they need few."""
+    """The options for a retry. ptxas fails on some kernels that use `setmaxnreg`, though they need few registers."""
     keep = "-DKP_KEEP_REGISTERS"
     return (*tried, keep) if "Register allocation failed" in log and keep not in tried else None
 
 
 def emit(translation: Translation, tensor_core_shared_bytes: int) -> CudaSource:
-    """The figure is how much shared memory a workgroup can have, or 0 if the GPU has no tensor cores for us."""
+    """`tensor_core_shared_bytes` is a workgroup's shared memory, or 0 if we cannot use the GPU's tensor cores."""
     program, pipeline = translation.optimised, None
     if tensor_core_shared_bytes and has_tiles(program):
         program, pipeline = lower_for_tensor_cores(program, tensor_core_shared_bytes) or (program, None)

@@ -80,7 +80,7 @@ _ATOMICS = {
     ops.ATOMIC_XOR: "atomicXor",
     ops.ATOMIC_EXCHANGE: "atomicExch",
 }
-_OWN_ADDITIONS = {
+_EMULATED_ATOMIC_ADDS = {
     (ops.ATOMIC_ADD_EXACT, f32): "kp_atomic_add_exact({0}, {1})",
     (ops.ATOMIC_ADD, f16): "kp_atomic_add_f16({0}, {1})",
     (ops.ATOMIC_ADD, bf16): "kp_atomic_add_bf16({0}, {1})",
@@ -136,7 +136,7 @@ def _template(op: Op, operand: DType, result: DType, fast: bool, unfused: bool) 
             return "kp_narrow_bf16({0})"
         return "$T({0})" if is_plain_cast(operand, result) else None
     if op.effect is Effect.ATOMIC:
-        return _OWN_ADDITIONS.get((op, operand))
+        return _EMULATED_ATOMIC_ADDS.get((op, operand))
     if op is ops.TO_INTEGER:
         return f"__{'float' if operand is f32 else 'double'}2{_INTEGER_NAMES[result.name]}_rz({{0}})"
     if operand is bool_:
@@ -161,8 +161,8 @@ def atomic(op: Op, dtype: DType) -> str:
     """A template of an address, then the operands."""
     if op is ops.ATOMIC_CAS:
         return "kp_cas({0}, {1}, {2})" if dtype.bits >= 32 else f"kp_narrow_cas<{dtype}>({{0}}, {{1}}, {{2}})"
-    if (op, dtype) in _OWN_ADDITIONS:
-        return _OWN_ADDITIONS[op, dtype]
+    if (op, dtype) in _EMULATED_ATOMIC_ADDS:
+        return _EMULATED_ATOMIC_ADDS[op, dtype]
     is_extremum = op in (ops.ATOMIC_MIN, ops.ATOMIC_MAX)
     if is_extremum and dtype.is_float:
         assert op.combine is not None

@@ -11,7 +11,7 @@ _HELPER = re.compile(r"\b(?:kp|KP)_\w+")
 
 
 class Prelude:
-    """Each paragraph of the files defines the first helper that it names, from those above it."""
+    """Each paragraph of the files defines the first helper that it names, and may use the helpers above it."""
 
     def __init__(self, constant: str, *paths: Path) -> None:
         self._paragraphs = [constant.format(name, number) for name, number in LAYOUT.items()]

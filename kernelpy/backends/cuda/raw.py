@@ -15,7 +15,7 @@ _TYPES = {
     "u16": "unsigned short",
     "u32": "unsigned int",
     "u64": "unsigned long long",
-    "f16": "unsigned short",  # NVRTC has no type for either half
+    "f16": "unsigned short",  # NVRTC has no built-in type for either 16-bit float
     "bf16": "unsigned short",
     "f32": "float",
     "f64": "double",

@@ -1,4 +1,7 @@
-"""Decides which values are printed where they are used, so that generated source reads like the user's."""
+"""Decides which values are printed where they are used, so that generated source reads like the user's.
+
+t = load x, i; u = mul a, t; store out, i, u   ->   out[i] = a * x[i];
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Prints a lowered program in a language with C's statements. A subclass supplies the words."""
+"""Prints a lowered program in a language with C's statements. A subclass supplies the expressions."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def decimal(value: Const) -> str:
     return text if value.dtype(float(text)) == value.scalar else repr(value.value)
 
 
-def _apart_from_helpers(name: str) -> str:
+def _without_reserved_prefix(name: str) -> str:
     """A leading `kp` or `KP` would invite a clash with a helper that is generated later."""
     return re.sub(r"^_*(kp|KP)(?=_|$)", r"my_\1", name)
 
@@ -67,7 +67,7 @@ class Printer(ABC):
     def __init__(self, program: Program, reserved: Container[str]) -> None:
         self.program = program
         self.names = Names(reserved)
-        self.entry = self.names.fresh(_apart_from_helpers(f"{program.name}_kernel"))
+        self.entry = self.names.fresh(_without_reserved_prefix(f"{program.name}_kernel"))
         self.inlined = inlined_values(program)
         self.expressions: dict[Value, str] = {}
         self.lines: list[str] = []
@@ -88,7 +88,7 @@ class Printer(ABC):
         """An expression for any instruction but those on cells; or a statement, if it has no value."""
 
     def name(self, thing: Value | Cell | Buffer) -> str:
-        return self.names.of(thing, _apart_from_helpers(thing.name))
+        return self.names.of(thing, _without_reserved_prefix(thing.name))
 
     def value(self, value: Value) -> str:
         return self.constant(value) if isinstance(value, Const) else self.expressions.get(value) or self.name(value)

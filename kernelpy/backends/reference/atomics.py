@@ -24,11 +24,11 @@ def apply_atomics(op: Op, memory: Array, index: tuple[Array, ...], operands: lis
     if op is ops.ATOMIC_CAS:
         after = _compare_and_swap(initial, is_first, *operands)
     elif isinstance(op, AtomicUpdate):
-        after = _in_turn(op.compute, initial, is_first, operands)
+        after = _sequentially(op.compute, initial, is_first, operands)
     elif op.combine is ops.ADD and (dtype := as_dtype(initial.dtype)).is_half:  # a tree would hide how the sum stalls
-        after = _in_turn(lambda *pair: evaluate(ops.ADD, pair, dtype), initial, is_first, operands)
+        after = _sequentially(lambda *pair: evaluate(ops.ADD, pair, dtype), initial, is_first, operands)
     else:
-        after = operands[0] if op.combine is None else _running(op.combine, initial, is_first, operands[0])
+        after = operands[0] if op.combine is None else _segmented_scan(op.combine, initial, is_first, operands[0])
     is_last = np.roll(is_first, -1)
     memory[tuple(axis[is_last] for axis in index)] = after[is_last]
     seen = np.empty_like(after)
@@ -42,7 +42,7 @@ def _ranks(is_first: Array) -> Array:
     return threads - np.maximum.accumulate(np.where(is_first, threads, 0))
 
 
-def _in_turn(function: Callable[..., Array], initial: Array, is_first: Array, operands: list[Array]) -> Array:
+def _sequentially(function: Callable[..., Array], initial: Array, is_first: Array, operands: list[Array]) -> Array:
     """Applies a function that need not be associative: in the first thread at every address, then in the second."""
     rank, after = _ranks(is_first), initial.copy()
     for turn, threads in enumerate(np.split(np.argsort(rank, kind="stable"), np.bincount(rank).cumsum()[:-1])):
@@ -50,8 +50,8 @@ def _in_turn(function: Callable[..., Array], initial: Array, is_first: Array, op
     return after
 
 
-def _running(combine: Op, initial: Array, is_first: Array, values: Array) -> Array:
-    """A prefix combination within each run of threads that share an address, in log2 steps."""
+def _segmented_scan(combine: Op, initial: Array, is_first: Array, values: Array) -> Array:
+    """An inclusive scan within each segment of threads that share an address, in log2 steps."""
     dtype, rank = as_dtype(values.dtype), _ranks(is_first)
     values = np.where(is_first, evaluate(combine, [initial, values], dtype), values)
     for step in (1 << power for power in range(int(rank.max()).bit_length())):

@@ -127,7 +127,7 @@ class Interpreter:
             mask = self.count(region, mask)
         elif isinstance(region, Loop):
             while mask is not None:
-                mask = self.trip(region, mask)
+                mask = self.iteration(region, mask)
         else:
             mask = self.block(region.body, mask)
         return either(mask, self.left.pop(region))
@@ -141,12 +141,12 @@ class Interpreter:
             mask, done = split(mask, continues)
             finished = either(finished, done)
             self.values[loop.index] = index
-            mask = self.trip(loop, mask)
+            mask = self.iteration(loop, mask)
             last, index = index, np.asarray(index + step)
             continues = rises & (last < index) & (index < stop) | falls & (last > index) & (index > stop)
         return finished
 
-    def trip(self, loop: For | Loop, mask: Mask) -> Mask:
+    def iteration(self, loop: For | Loop, mask: Mask) -> Mask:
         return self.block(loop.body, mask)
 
     # Instructions
@@ -168,7 +168,7 @@ class Interpreter:
         elif op.effect is not Effect.COLLECTIVE:
             self.access(instr, mask, self.element(instr, mask))
         elif instr.args:
-            self.values[instr] = self.by_team(op, partial(apply_collective, op), *map(self.value, instr.args))
+            self.values[instr] = self.by_group(op, partial(apply_collective, op), *map(self.value, instr.args))
 
     def element(self, instr: Instr, mask: Array) -> Index:
         """Where in `memory` each running thread's access falls."""
@@ -200,21 +200,21 @@ class Interpreter:
         itemsize = buffer.dtype.itemsize
         address = int(np.frombuffer(self.arguments, np.uint64, 1, SLOT_BYTES * buffer.slot)[0])
         strides = [int(self.value(stride)) * itemsize for stride in buffer.strides]
-        reach = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-        below, above = sum(min(0, n) for n in reach), sum(max(0, n) for n in reach)
+        extents = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+        below, above = sum(min(0, n) for n in extents), sum(max(0, n) for n in extents)
         span = (ctypes.c_char * (above - below + itemsize)).from_address(address + below)
         return np.ndarray(shape, buffer.dtype.dtype, memoryview(span), -below, strides)
 
-    def by_team(self, op: Op, function: Callable[..., Array], *operands: Array) -> Array:
+    def by_group(self, op: Op, function: Callable[..., Array], *operands: Array) -> Array:
         """Calls `function` with a row for each workgroup or subgroup. Threads are the last axis of all else."""
-        teams = self.threads.reshape(-1, self.size)
-        parts = np.hsplit(teams, range(SUBGROUP_SIZE, self.size, SUBGROUP_SIZE)) if op in ops.IN_SUBGROUP else [teams]
+        groups = self.threads.reshape(-1, self.size)
+        parts = np.hsplit(groups, range(SUBGROUP_SIZE, self.size, SUBGROUP_SIZE)) if op in ops.IN_SUBGROUP else [groups]
         spread = [np.broadcast_to(x, (*x.shape[:-1], len(self.threads))) for x in operands]
         rows = np.concatenate([function(*(x[..., part] for x in spread)) for part in parts], axis=-1)
         return rows.reshape(*rows.shape[:-2], -1)
 
-    def in_any_teammate(self, op: Op, holds: Array) -> Array:
-        return self.by_team(op, lambda rows: np.broadcast_to(rows.any(axis=1, keepdims=True), rows.shape), holds)
+    def anywhere_in_group(self, op: Op, holds: Array) -> Array:
+        return self.by_group(op, lambda rows: np.broadcast_to(rows.any(axis=1, keepdims=True), rows.shape), holds)
 
     def report(self, instr: Instr, mask: Array) -> None:
         reporting = split(mask, self.value(instr.args[0]))[1] if instr.op is ops.CHECK else mask

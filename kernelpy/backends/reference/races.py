@@ -5,7 +5,7 @@ atomics, and no barrier of a workgroup that holds both threads stands between th
 depend on the order in which threads happen to run, so one run in lockstep finds it.
 
 An access is remembered as a *stamp*: the thread's number in the high half, and in the low half the
-*moment*, which counts the accesses that the interpreter has made. 0 is no access.
+*time*, which counts the accesses that the interpreter has made. 0 is no access.
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ from kernelpy.ir.nodes import Buffer, Id, Instr, Program, Space
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.ops import Effect
 
-_MOMENT_BITS = 32
-_MOMENT = (1 << _MOMENT_BITS) - 1
+_TIME_BITS = 32
+_TIME = (1 << _TIME_BITS) - 1
 _WRITES = (Effect.STORE, Effect.ATOMIC)
 _RACES_WITH = {Effect.LOAD: _WRITES, Effect.ATOMIC: (Effect.STORE, Effect.LOAD), Effect.STORE: (*_WRITES, Effect.LOAD)}
 _VERBS = {Effect.LOAD: "reads", Effect.STORE: "writes", Effect.ATOMIC: "atomically updates"}
 
 
-class _Witnesses:
+class _ShadowMemory:
     """Two accesses of one kind for each element: if any races with a later access, so does one of these.
 
     They are by the lowest and the highest thread, forgetting what a thread's workgroup did before its last barrier.
@@ -49,18 +49,18 @@ class RaceChecker(Interpreter):
         super().__init__(program, block, grid)
         self.uninitialised = uninitialised
         self.watched = {*written_arrays(program.body), *uninitialised}
-        self.witnesses: dict[Buffer, dict[Effect, _Witnesses]] = {}
-        self.moments: list[Instr | None] = [None]
-        self.contended: set[Buffer] = set()  # where the order of two threads' atomics is open
+        self.shadows: dict[Buffer, dict[Effect, _ShadowMemory]] = {}
+        self.accesses: list[Instr | None] = [None]
+        self.contended: set[Buffer] = set()  # arrays in which two threads' atomics may run in either order
 
     def start_batch(self, first_group: int, groups: int) -> None:
         super().start_batch(first_group, groups)
-        self.witnesses = of_arguments(self.witnesses)
-        self.last_barrier = np.zeros(len(self.threads), np.int64)  # the moment before it, for each thread
+        self.shadows = of_arguments(self.shadows)
+        self.last_barrier = np.zeros(len(self.threads), np.int64)  # its time, for each thread
 
     def instr(self, instr: Instr, mask: Array) -> None:
         if instr.op is ops.BARRIER:
-            self.last_barrier[mask] = len(self.moments) - 1
+            self.last_barrier[mask] = len(self.accesses) - 1
         super().instr(instr, mask)
 
     def access(self, instr: Instr, mask: Array, index: Index) -> None:
@@ -71,12 +71,12 @@ class RaceChecker(Interpreter):
     def check(self, instr: Instr, mask: Array, elements: Array) -> None:
         buffer, effect = instr.buffer, instr.op.effect
         threads, last_barrier = self.first_thread + self.threads[mask], self.last_barrier[mask]
-        stamps = threads << _MOMENT_BITS | len(self.moments)
-        self.moments.append(instr)
+        stamps = threads << _TIME_BITS | len(self.accesses)
+        self.accesses.append(instr)
 
         def is_ordered(earlier: Array) -> Array:
-            is_in_group = (earlier >> _MOMENT_BITS) // self.size == threads // self.size
-            ordered: Array = (earlier == 0) | is_in_group & (earlier & _MOMENT <= last_barrier)
+            is_in_group = (earlier >> _TIME_BITS) // self.size == threads // self.size
+            ordered: Array = (earlier == 0) | is_in_group & (earlier & _TIME <= last_barrier)
             return ordered
 
         starts_empty = buffer.space is Space.SHARED or buffer in self.uninitialised
@@ -84,41 +84,41 @@ class RaceChecker(Interpreter):
             for at in np.flatnonzero(self.last_writes(buffer, elements) == 0)[:1]:
                 raise self.uninitialised_read(buffer, elements[at], stamps[at])
 
-        kinds = self.witnesses.setdefault(buffer, {})
+        kinds = self.shadows.setdefault(buffer, {})
         if effect not in kinds:
-            kinds[effect] = _Witnesses(self.memory(buffer).size)
+            kinds[effect] = _ShadowMemory(self.memory(buffer).size)
         # Threads are in rising order, and the last of several assignments to one element stays.
         lowest, highest = kinds[effect].lowest, kinds[effect].highest
-        replaces = (threads <= lowest[elements] >> _MOMENT_BITS) | is_ordered(lowest[elements])
+        replaces = (threads <= lowest[elements] >> _TIME_BITS) | is_ordered(lowest[elements])
         lowest[elements[replaces][::-1]] = stamps[replaces][::-1]
         replaces = (stamps > highest[elements]) | is_ordered(highest[elements])
         highest[elements[replaces]] = stamps[replaces]
 
-        if effect is Effect.ATOMIC and ((lowest[elements] ^ highest[elements]) >> _MOMENT_BITS).any():
+        if effect is Effect.ATOMIC and ((lowest[elements] ^ highest[elements]) >> _TIME_BITS).any():
             self.contended.add(buffer)
-        for rivals in (kinds[other] for other in _RACES_WITH[effect] if other in kinds):
-            for earlier in (rivals.lowest[elements], rivals.highest[elements]):
-                for at in np.flatnonzero((earlier >> _MOMENT_BITS != threads) & ~is_ordered(earlier))[:1]:
+        for conflicting in (kinds[other] for other in _RACES_WITH[effect] if other in kinds):
+            for earlier in (conflicting.lowest[elements], conflicting.highest[elements]):
+                for at in np.flatnonzero((earlier >> _TIME_BITS != threads) & ~is_ordered(earlier))[:1]:
                     raise self.race(buffer, elements[at], earlier[at], stamps[at])
 
     def last_writes(self, buffer: Buffer, elements: Array) -> Array:
         """The stamp of the last write to each of these elements, which are counted in C order."""
         last = np.zeros(len(elements), np.int64)
-        for effect, witnesses in self.witnesses.get(buffer, {}).items():
+        for effect, shadow in self.shadows.get(buffer, {}).items():
             if effect in _WRITES:
-                stamps = witnesses.highest[elements]
-                last = np.where(stamps & _MOMENT > last & _MOMENT, stamps, last)
+                stamps = shadow.highest[elements]
+                last = np.where(stamps & _TIME > last & _TIME, stamps, last)
         return last
 
     # Reports
 
     def thread_of(self, stamp: Any) -> str:
         axes = range(len(self.groups))
-        position = tuple(int(self.position(Id.GLOBAL, axis, stamp >> _MOMENT_BITS)) for axis in axes)
+        position = tuple(int(self.position(Id.GLOBAL, axis, stamp >> _TIME_BITS)) for axis in axes)
         return f"thread {position if len(position) > 1 else position[0]}"
 
     def instr_of(self, stamp: Any) -> Instr:
-        instr = self.moments[int(stamp & _MOMENT)]
+        instr = self.accesses[int(stamp & _TIME)]
         assert instr is not None
         return instr
 
@@ -133,7 +133,7 @@ class RaceChecker(Interpreter):
 
     def race(self, buffer: Buffer, element: int, earlier: Any, later: Any) -> RaceError:
         effects = [self.instr_of(stamp).op.effect for stamp in (earlier, later)]
-        if (earlier >> _MOMENT_BITS) // self.size == (later >> _MOMENT_BITS) // self.size:
+        if (earlier >> _TIME_BITS) // self.size == (later >> _TIME_BITS) // self.size:
             hint = "No barrier stands between them. Put kp.barrier() there, or give each thread its own element."
         else:
             hint = (

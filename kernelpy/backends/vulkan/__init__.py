@@ -1,1 +1,4 @@
-"""A second compiler for the WebGPU runtime, which writes its shaders as SPIR-V."""
+"""The `vulkan` device: takes the shader that `webgpu.shader` makes, and writes it as SPIR-V instead of WGSL.
+
+Everything else, from buffers to launches, is the WebGPU device's.
+"""

@@ -61,7 +61,7 @@ class _Writer(Function):
         self.clamps = any(site.message.error for site in shader.sites)
 
     def read_position(self) -> list[int]:
-        """Returns the variables that it reads."""
+        """Loads the thread's position, and returns the input variables that the entry point must list."""
         module, triple = self.module, pack(u32, 3)
         types = {BuiltIn.LocalInvocationIndex: u32, BuiltIn.WorkgroupId: triple, BuiltIn.NumWorkgroups: triple}
         inputs, loaded = [], []
@@ -101,7 +101,7 @@ class _Writer(Function):
             return self.compute(Code.CompositeExtract, dtype, args[0], *constants(instr.args[1:]))
         if op is shader_ir.FOUND:
             return args[0]
-        if op is shader_ir.EXCHANGED:  # it never fails for no reason here
+        if op is shader_ir.EXCHANGED:  # SPIR-V's compare-and-exchange never fails spuriously
             assert isinstance(first, Instr)
             return self.compute(Code.IEqual, bool_, args[0], self.value(first.args[1]))
         if op is ops.CAST and first.dtype is bool_:
@@ -111,7 +111,7 @@ class _Writer(Function):
         return self.compute(opcode(op, first.dtype, dtype), dtype, *args)
 
     def count_zeros(self, op: Op, dtype: DType, number: int) -> int:
-        """Each search gives all ones for 0."""
+        """`FindUMsb` and `FindILsb` give all ones for 0, which this turns into 32."""
         bits = number if dtype is u32 else self.compute(Code.Bitcast, u32, number)
         if op is ops.CLZ:
             count = self.compute(Code.ISub, u32, self.module.word(31), self.compute(Glsl.FindUMsb, u32, bits))
@@ -168,9 +168,9 @@ class _Writer(Function):
         self.barrier()
         return None
 
-    def barrier(self, reach: Scope = Scope.Workgroup, memory: Semantics = Semantics.WorkgroupMemory) -> None:
+    def barrier(self, scope: Scope = Scope.Workgroup, memory: Semantics = Semantics.WorkgroupMemory) -> None:
         self.do(
-            Code.ControlBarrier, *map(self.module.word, (Scope.Workgroup, reach, Semantics.AcquireRelease | memory))
+            Code.ControlBarrier, *map(self.module.word, (Scope.Workgroup, scope, Semantics.AcquireRelease | memory))
         )
 
     def first(self, dtype: DType, value: int) -> int:

@@ -133,7 +133,7 @@ class Function(ABC):
 
     @contextmanager
     def _loop(self) -> Iterator[int]:
-        """Gives the label of the block that leads to the next trip, which the caller starts after the body."""
+        """Gives the label of the block that leads to the next iteration, which the caller starts after the body."""
         head, body, again, end = (self.module.new_id() for _ in range(4))
         self._start(head)
         self.do(Code.LoopMerge, end, again, NO_CONTROL)

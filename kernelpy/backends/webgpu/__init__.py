@@ -1,1 +1,4 @@
-"""The WebGPU backend: WGSL, run through wgpu."""
+"""The WebGPU backend: takes an optimised program, prints WGSL, and runs it through wgpu.
+
+`shader` lowers the program to what a shading language can express, and `emitter` prints that.
+"""

@@ -69,14 +69,14 @@ class Portable:
 
         The slot of such a guest holds its distance from its host, in elements.
         """
-        shader = replace(self.shader, program=_Hosting(self.shader.program, hosts).run())
+        shader = replace(self.shader, program=_ShareBindings(self.shader.program, hosts).run())
         shader = windowed(shader, _DIALECT, windows, LIMITS["binding_bytes"])
         if len(shader.bindings) + shader.has_log > LIMITS["arrays"] + 1:
             BROWSER._require(f"the number of arrays in {shader.program.name}", len(shader.bindings), "arrays")
         return shader
 
 
-class _Hosting(Rewriter):
+class _ShareBindings(Rewriter):
     """A browser refuses bindings that overlap, if any of them is writable."""
 
     def __init__(self, program: Program, hosts: Mapping[Buffer, Buffer]) -> None:

@@ -42,7 +42,7 @@ class Pipeline:
         ]
         self._layout = device.create_bind_group_layout(entries=entries)
         if isinstance(code, str) and device.adapter.info["backend_type"] == "OpenGL":
-            code = _with_padding_spelled(code)
+            code = _with_explicit_padding(code)
         stage = {"module": device.create_shader_module(code=code), "entry_point": entry}
         layout = device.create_pipeline_layout(bind_group_layouts=[self._layout])
         self.compiled = device.create_compute_pipeline(layout=layout, compute=stage)
@@ -62,7 +62,7 @@ class Pipeline:
         return self._device.create_bind_group(layout=self._layout, entries=entries)
 
 
-def _with_padding_spelled(wgsl: str) -> str:
+def _with_explicit_padding(wgsl: str) -> str:
     """wgpu drops `@size` on its way to GLSL, which would move the arguments. OpenGL has only 32-bit ones."""
 
     def padded(field: re.Match[str]) -> str:

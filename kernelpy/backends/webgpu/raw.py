@@ -41,7 +41,7 @@ def source(raw: RawSource) -> str:
 
 
 def without_comments(wgsl: str) -> str:
-    """It has the same lines."""
+    """Every line keeps its number."""
     return _COMMENTS.sub(lambda comment: " " + "\n" * comment[0].count("\n"), wgsl)
 
 

@@ -32,8 +32,8 @@ def cover(array: Buffer, buffer: Any, block: bytearray, window_bytes: int) -> li
     shape, strides = geometry[:rank], geometry[rank:]
     if 0 in shape:
         return [Window.at(buffer, 0, window_bytes)]
-    reaches = [(length - 1) * stride * itemsize for length, stride in zip(shape, strides, strict=True)]
-    first, last = (address + sum(side(reach, 0) for reach in reaches) for side in (min, max))
+    extents = [(length - 1) * stride * itemsize for length, stride in zip(shape, strides, strict=True)]
+    first, last = (address + sum(side(extent, 0) for extent in extents) for side in (min, max))
     start = first - first % ALIGNMENT
     struct.pack_into("<q", block, place, address - start)
     return [Window.at(buffer, offset, window_bytes) for offset in range(start, last + 1, window_bytes)]

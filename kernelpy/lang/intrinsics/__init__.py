@@ -1,1 +1,4 @@
-"""The functions that kernels call by the names `kp.*` and `kp.tile.*`."""
+"""The functions that kernels call as `kp.*` and `kp.tile.*`.
+
+The front end calls an intrinsic with traced values, instead of inlining its text, and the intrinsic emits IR itself.
+"""

@@ -15,37 +15,39 @@ from kernelpy.lang.intrinsics.derivatives import detach, flat_at_zero
 from kernelpy.lang.scalars import Scalar, cast, describe
 from kernelpy.lang.tracer import intrinsic, is_tracing
 from kernelpy.lang.vector_types import vec3
-from kernelpy.lang.vectors import Compound, Matrix, Vector, each, mistake, of_shape, product
+from kernelpy.lang.vectors import Compound, Matrix, Vector, each, of_shape, product, usage_error
 
 Rows = Sequence[Sequence[Any]]
 
 
-def _taken(user: str, given: Any, kind: type[Compound]) -> Any:
+def _argument_of_kind(user: str, given: Any, kind: type[Compound]) -> Any:
     if not isinstance(given, kind):
         wanted, example = ("a matrix", "mat3") if kind is Matrix else ("a vector", "vec3")
-        raise mistake(f"kp.{user}() needs {wanted}, but this is {describe(given)}", f"Make one with kp.{example}(...).")
+        raise usage_error(
+            f"kp.{user}() needs {wanted}, but this is {describe(given)}", f"Make one with kp.{example}(...)."
+        )
     return given._of(given.flat)  # a constant from outside the kernel takes the kernel's arithmetic
 
 
 def _square(user: str, given: Any) -> Any:
-    matrix = _taken(user, given, Matrix)
+    matrix = _argument_of_kind(user, given, Matrix)
     if matrix.shape[0] != matrix.shape[1]:
-        raise mistake(f"kp.{user}() needs a square matrix, but this is {describe(matrix)}")
+        raise usage_error(f"kp.{user}() needs a square matrix, but this is {describe(matrix)}")
     return matrix
 
 
 @intrinsic
 def dot(a: Any, b: Any) -> Any:
     """The sum of the products of the components of two vectors."""
-    return product(_taken("dot", a, Vector), _taken("dot", b, Vector))
+    return product(_argument_of_kind("dot", a, Vector), _argument_of_kind("dot", b, Vector))
 
 
 @intrinsic
 def cross(a: Any, b: Any) -> Any:
     """The cross product. That of two `vec2` is a number: the z that it would have."""
-    a, b = _taken("cross", a, Vector), _taken("cross", b, Vector)
+    a, b = _argument_of_kind("cross", a, Vector), _argument_of_kind("cross", b, Vector)
     if len(a) != len(b) or len(a) == 4:
-        raise mistake(f"kp.cross() takes two vec3 or two vec2, but these are {describe(a)} and {describe(b)}")
+        raise usage_error(f"kp.cross() takes two vec3 or two vec2, but these are {describe(a)} and {describe(b)}")
     z = a.x * b.y - a.y * b.x
     return z if len(a) == 2 else vec3(a.y * b.z - a.z * b.y, a.z * b.x - a.x * b.z, z)
 
@@ -53,14 +55,14 @@ def cross(a: Any, b: Any) -> Any:
 @intrinsic
 def outer(a: Any, b: Any) -> Any:
     """The matrix of `a[i] * b[j]`."""
-    a, b = _taken("outer", a, Vector), _taken("outer", b, Vector)
+    a, b = _argument_of_kind("outer", a, Vector), _argument_of_kind("outer", b, Vector)
     return of_shape(len(a), len(b))._of([x * y for x in a for y in b])
 
 
 @intrinsic
 def norm(x: Any) -> Any:
     """The root of the sum of the squares of the components. It overflows or underflows only if the result does."""
-    x = maths.as_float(_taken("norm", x, Compound))
+    x = maths.as_float(_argument_of_kind("norm", x, Compound))
     wide = _widened(x)
     down, up = _scales(wide)
     return _like(x, flat_at_zero(_length(wide * down) * up))
@@ -69,7 +71,7 @@ def norm(x: Any) -> Any:
 @intrinsic
 def normalize(v: Any) -> Any:
     """`v / norm(v)`."""
-    v = maths.as_float(_taken("normalize", v, Vector))
+    v = maths.as_float(_argument_of_kind("normalize", v, Vector))
     wide = _widened(v)
     scaled = wide * _scales(wide)[0]
     return _like(v, maths.divide(scaled, flat_at_zero(_length(scaled))))
@@ -78,7 +80,7 @@ def normalize(v: Any) -> Any:
 @intrinsic
 def diag(v: Any) -> Any:
     """The matrix with `v` on its diagonal."""
-    size = len(v := _taken("diag", v, Vector))
+    size = len(v := _argument_of_kind("diag", v, Vector))
     return of_shape(size, size)._of([v[row] if row == column else 0 for row in range(size) for column in range(size)])
 
 
@@ -90,14 +92,14 @@ def trace(m: Any) -> Any:
 
 @intrinsic
 def determinant(m: Any) -> Any:
-    """By cofactors along the first row."""
+    """The determinant, by cofactors along the first row."""
     m = _square("determinant", m)
     return _like(m, _determinant(_widened(m)))
 
 
 @intrinsic
 def inverse(m: Any) -> Any:
-    """By cofactors, without pivoting. If the determinant is near the ends of the type, each row is scaled first."""
+    """The inverse, by cofactors and without pivoting. Rows are scaled first if the determinant is extreme."""
     m = maths.as_float(_square("inverse", m))
     wide = _widened(m)
     with np.errstate(all="ignore"):

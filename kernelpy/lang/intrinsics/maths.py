@@ -39,8 +39,8 @@ def _is_float(x: Any) -> bool:
     return x.dtype.is_float if isinstance(x, Scalar) else isinstance(x, float) or numerics.is_float(np.asarray(x).dtype)
 
 
-def _throughout(x: Any, answer: bool) -> Any:
-    """For each element, if `x` is a tile."""
+def _constant_like(x: Any, answer: bool) -> Any:
+    """`answer`, or a tile of it if `x` is a tile."""
     is_tile = isinstance(x, Scalar) and x.shape
     return scalars.tile_op(ops.TILE_FILL, x.shape, bool_, scalars.convert(answer, bool_)) if is_tile else answer
 
@@ -171,7 +171,7 @@ def divmod(a: Any, b: Any) -> tuple[Any, Any]:
 @intrinsic
 @componentwise
 def round(x: Any) -> Any:
-    """The nearest integer, as an integer. Halves go to the even one."""
+    """The nearest integer, as an integer. Ties go to the even one."""
     return to_int(rint(x)) if is_tracing() else builtins.round(x)
 
 
@@ -179,21 +179,21 @@ def round(x: Any) -> Any:
 @componentwise
 def isnan(x: Any) -> Any:
     """Whether `x` is NaN."""
-    return _apply(ops.ISNAN, x) if _is_float(x) else _throughout(x, False)
+    return _apply(ops.ISNAN, x) if _is_float(x) else _constant_like(x, False)
 
 
 @intrinsic
 @componentwise
 def isinf(x: Any) -> Any:
     """Whether `x` is infinite, of either sign."""
-    return abs(x) == math.inf if _is_float(x) else _throughout(x, False)
+    return abs(x) == math.inf if _is_float(x) else _constant_like(x, False)
 
 
 @intrinsic
 @componentwise
 def isfinite(x: Any) -> Any:
     """Whether `x` is neither infinite nor NaN."""
-    return abs(x) < math.inf if _is_float(x) else _throughout(x, True)
+    return abs(x) < math.inf if _is_float(x) else _constant_like(x, True)
 
 
 @intrinsic

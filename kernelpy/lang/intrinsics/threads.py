@@ -130,7 +130,7 @@ def collective(op: Op, number: object) -> Any:
     dtype = value.dtype
     if dtype is bool_ and op.combine is ops.ADD:
         dtype = b.python_type(b.default_int)
-    # Halves accumulate in f32 and are rounded once.
+    # 16-bit floats accumulate in f32 and are rounded once.
     working = f32 if dtype.is_half else i32 if dtype is bool_ else dtype
     return Scalar(b.cast(b.emit(op, b.cast(value, working)), dtype))
 

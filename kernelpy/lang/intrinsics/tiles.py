@@ -52,7 +52,7 @@ def load(array: Any, origin: Any, shape: Any, fill: Any = 0) -> Any:
     outside = array.storable(fill)
     if outside.shape:
         raise CompileError(f"expected one number to fill the tile with, but this is {describe(fill)}")
-    return tile_op(ops.TILE_LOAD, shape, array.dtype, _is_across(array, shape), outside, *indices, target=array.buffer)
+    return tile_op(ops.TILE_LOAD, shape, array.dtype, _is_column(array, shape), outside, *indices, target=array.buffer)
 
 
 @intrinsic
@@ -60,28 +60,30 @@ def store(array: Any, origin: Any, tile: Any) -> None:
     """Writes the elements of `tile` that fall inside the array, converted as in any store."""
     indices, shape = _origin(array, origin), _tile(tile).shape
     array.handle.is_written = True
-    tile_op(ops.TILE_STORE, shape, void, _is_across(array, shape), array.storable(tile), *indices, target=array.buffer)
+    tile_op(ops.TILE_STORE, shape, void, _is_column(array, shape), array.storable(tile), *indices, target=array.buffer)
 
 
 @intrinsic
 def dot(a: Any, b: Any, tf32: Any = False) -> Any:
-    """`a @ b`. Halves accumulate in f32. `tf32` first rounds f32 factors to 11 bits, which tensor cores can take."""
-    (height, depth), (other_depth, width) = _tile(a).shape, _tile(b).shape
-    if depth != other_depth:
+    """`a @ b`. 16-bit floats accumulate in f32. `tf32` first rounds f32 operands to 11 bits, for tensor cores."""
+    (height, k), (other_k, width) = _tile(a).shape, _tile(b).shape
+    if k != other_k:
         raise CompileError(f"cannot multiply {describe(a)} by {describe(b)}", "The inner lengths must be equal.")
     dtype = promote(a.dtype, b.dtype)
-    total, rounds = fixed(_accumulator(dtype)), constant_int(tf32, "tf32") != 0
+    accumulator, rounds = fixed(_accumulator(dtype)), constant_int(tf32, "tf32") != 0
     if rounds and dtype is not f32:
         raise CompileError(f"tf32 is for products of f32, but this is one of {dtype}", "Leave it out, or cast both.")
-    factors = [convert(factor, dtype if dtype.is_float else total) for factor in (a, b)]
-    with _in_any_order():
-        return tile_op(ops.TILE_DOT, _shape((height, width)), total, depth, *factors, const(total, 0), int(rounds))
+    operands = [convert(operand, dtype if dtype.is_float else accumulator) for operand in (a, b)]
+    with _reassociating():
+        return tile_op(
+            ops.TILE_DOT, _shape((height, width)), accumulator, k, *operands, const(accumulator, 0), int(rounds)
+        )
 
 
 @intrinsic
 def sum(tile: Any, axis: Any) -> Any:
     """The sums along an axis, which keeps a length of 1. Narrow types are summed in 32 bits."""
-    with _in_any_order():
+    with _reassociating():
         return _reduce(ops.TILE_SUM, tile, axis, _accumulator(_tile(tile).value.dtype))
 
 
@@ -113,7 +115,7 @@ def _accumulator(dtype: DType) -> DType:
     return dtype if dtype.bits >= 32 else f32 if dtype.is_float else current().python_type(current().default_int)
 
 
-def _in_any_order() -> AbstractContextManager[None]:
+def _reassociating() -> AbstractContextManager[None]:
     return current().fast_math(True)
 
 
@@ -146,7 +148,7 @@ def _origin(array: Any, origin: Any) -> tuple[Value, ...]:
     return tuple(current().cast(index, position) for index in indices)
 
 
-def _is_across(array: ArrayView, shape: Shape) -> Value:
+def _is_column(array: ArrayView, shape: Shape) -> Value:
     """Whether the tile is a column, which lies across the one row of a vector."""
     if array.ndim == 1 and 1 not in shape:
         raise CompileError(f"{array.name} is a vector, so it has no tile of shape {shape}")

@@ -1,6 +1,7 @@
-"""Turns a program with tiles into one without, in which a workgroup stands for each of its threads.
+"""Lowers tiles: takes a program whose values may be small matrices, and returns one that has only scalars.
 
-`rules` refuses what no lowering could do, and `fusion` prepares the rest. Then a GPU holds each tile in
-the `registers` of a workgroup, which does its `products` through shared memory, small ones in `slices`,
-and a CPU in `panels` of memory. Both reach arrays through a `window`.
+Each thread of the launch becomes a whole workgroup, which shares out the elements of its tiles. `rules` first refuses
+what cannot be lowered, and `fusion` folds additions into matrix products. For a GPU, `registers` then keeps each tile
+in the workgroup's registers, and `products` multiplies through shared memory. For the CPU, `panels` keeps it in a
+scratch buffer. Both load and store through `window`, which masks the elements that lie outside an array.
 """

@@ -1,6 +1,8 @@
-"""Reverse-mode differentiation: from a kernel's program to that of its backward kernel.
+"""Reverse-mode differentiation: takes a kernel's program and a `Request` for gradients, and returns a backward kernel.
+
+    out[i] = x[i] * x[i]   ->   g = d_out[i]; d_x[i] += g * x[i] + g * x[i]
 
 The backward kernel keeps no tape from the forward launch. Each thread computes again what it needs, from the same
-arguments, and then runs the derivatives of its statements from last to first. The steps here emit far more than is
-needed, such as checkpoints of every variable in every loop, and leave it to `remove_unused_work` to find what is.
+arguments, and then runs the derivatives of its statements from last to first. `backward` lists the steps. They emit
+far more than is needed, such as checkpoints of every variable in every loop, and `remove_unused_work` drops the rest.
 """

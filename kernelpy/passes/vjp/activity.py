@@ -1,4 +1,4 @@
-"""Finds what carries a gradient: whatever lies on a smooth path from an input that has one to an output that has one.
+"""Activity analysis: finds the values on a differentiable path from an input with a gradient to an output with one.
 
 An integer is on such a path only if it holds the bits of a float, and then the kernel is refused.
 """
@@ -17,13 +17,15 @@ from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.vjp.request import Request
 
 Node = Value | Cell | Buffer
-DECLARE_IT = "Put it in a helper that declares its derivative with @kp.derivative, or cut it off with kp.detach()."
+_DECLARE_A_DERIVATIVE = (
+    "Put it in a helper that declares its derivative with @kp.derivative, or cut it off with kp.detach()."
+)
 
 
 def find_active(program: Program, request: Request) -> set[Node]:
     forward: defaultdict[Node, list[Node]] = defaultdict(list)
     backward: defaultdict[Node, list[Node]] = defaultdict(list)
-    for source, destination in _flows(program):
+    for source, destination in _data_flow_edges(program):
         forward[source].append(destination)
         backward[destination].append(source)
     active = reachable([*request.inputs, *request.outputs], forward) & reachable(request.outputs, backward)
@@ -32,8 +34,8 @@ def find_active(program: Program, request: Request) -> set[Node]:
     return active
 
 
-def _flows(program: Program) -> Iterator[tuple[Node, Node]]:
-    names: defaultdict[int, set[Buffer]] = defaultdict(set)  # of each argument's memory
+def _data_flow_edges(program: Program) -> Iterator[tuple[Node, Node]]:
+    names: defaultdict[int, set[Buffer]] = defaultdict(set)  # the buffers that share each argument's memory
     for instr in instructions(program.body):
         target = instr.target
         if isinstance(target, Cell | Buffer):
@@ -43,17 +45,17 @@ def _flows(program: Program) -> Iterator[tuple[Node, Node]]:
                 yield target, instr
             if isinstance(target, Buffer) and target.space is Space.GLOBAL and values:
                 names[target.slot].add(target)
-        elif _is_smooth(instr):
+        elif _is_differentiable(instr):
             yield from ((arg, instr) for arg in instr.args)
     for instr in instructions(program.body):
         if isinstance(instr.target, Buffer) and instr.op.rule is Rule.READ:
             yield from ((written, instr) for written in names[instr.target.slot])
 
 
-def _is_smooth(instr: Instr) -> bool:
+def _is_differentiable(instr: Instr) -> bool:
     if instr.op in (ops.CAST, ops.TO_INTEGER) and instr.args[0].dtype.is_float:
         return instr.dtype.is_float
-    return instr.dtype.kind in "iuf" and not (instr.dtype.is_float and instr.op.derivative is ops.flat)
+    return instr.dtype.kind in "iuf" and not (instr.dtype.is_float and instr.op.derivative is ops.zero_derivative)
 
 
 def _needs_no_old_value(update: Instr, active: set[Node]) -> bool:
@@ -70,11 +72,11 @@ def _check(instr: Instr, active: set[Node]) -> None:
             reason = f"the gradient of this update needs what {instr.buffer.name} held before it, which is gone"
             raise CompileError(reason, "Keep the value in a variable, or read one array and write another.", where)
     elif op.effect is Effect.ATOMIC and instr.buffer in active and op is not ops.ATOMIC_ADD:
-        way_out = "Find the winning thread in one kernel, and gather its value in another."
-        raise CompileError(f"kp.{op}() on {instr.buffer.name} has no derivative", way_out, where)
+        hint = "Find the winning thread in one kernel, and gather its value in another."
+        raise CompileError(f"kp.{op}() on {instr.buffer.name} has no derivative", hint, where)
     if instr not in active:
         return
     if not instr.dtype.is_float and op is ops.BITCAST:
-        raise CompileError("the gradient would be lost in the bits of this float", DECLARE_IT, where)
+        raise CompileError("the gradient would be lost in the bits of this float", _DECLARE_A_DERIVATIVE, where)
     if op.effect is Effect.COLLECTIVE and op.derivative is None and op is not ops.GROUP_SCAN:
         raise CompileError(f"kp.{op}() has no derivative", "Pass the values through a shared array instead.", where)

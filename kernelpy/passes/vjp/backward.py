@@ -28,14 +28,14 @@ from kernelpy.passes.vjp.sums import add_to_partial_sums
 
 
 def differentiate(forward: Program, request: Request) -> tuple[Program, Mapping[Buffer, float]]:
-    """The backward program, and for each gradient the most threads with which it needs no partial sums.
+    """The backward program, and for each gradient the largest grid for which it needs no partial sums.
 
     The program has the grid and the arrays of `forward`, which must include those of the request.
     """
     for instr in instructions(forward.body):
         if instr.shape:
-            way_out = "Write the backward kernel yourself, or use loops over elements."
-            raise CompileError("kp.vjp cannot differentiate tiles", way_out, instr.where)
+            hint = "Write the backward kernel yourself, or use loops over elements."
+            raise CompileError("kp.vjp cannot differentiate tiles", hint, instr.where)
     if forward.workgroup is not None:
         check_collectives(remove_scopes(forward))
     parameters = buffers(forward.body, Space.GLOBAL)
@@ -62,11 +62,11 @@ def _lost(read: Instr) -> CompileError:
         return CompileError(reason, "Store that in an array, and use it in a second kernel.", read.where)
     if read.buffer.space is Space.SHARED:
         reason = f"the gradient needs this element of the shared array {name}, which is written again later"
-        way_out = "Write each shared array before any read of it, or use group operations or a local array."
+        hint = "Write each shared array before any read of it, or use group operations or a local array."
     else:
         reason = f"{name} is both read and written, so the backward kernel cannot know what was read here"
-        way_out = "Keep the value in a variable, or read one array and write another."
-    return CompileError(reason, way_out, read.where)
+        hint = "Keep the value in a variable, or read one array and write another."
+    return CompileError(reason, hint, read.where)
 
 
 class _Finish(Rewriter):

@@ -1,8 +1,9 @@
 """Gives each loop one exit, at the end of its body, and has it record how it ended.
 
-The breaks of a loop are numbered in order. A break lowers the loop's `reach` to its number, and what follows runs
-only if `reach` is higher. Once the trips are counted, the last one can be repeated from its `reach` alone, without
-the values that decided to break.
+    loop: a(); if c: break; b()   ->   loop: a(); if c: k = 0; if k > 0: b(); if k != NO_BREAK: break
+
+Here `k` is the `break_number`: the breaks of a loop are numbered in order. With it and the count of iterations, the
+last iteration can be replayed without the values that decided to break.
 """
 
 from __future__ import annotations
@@ -20,15 +21,15 @@ NO_BREAK = const(i32, i32.max)
 
 
 @dataclass
-class Record:
+class LoopExit:
     """What is known of a loop after it has run."""
 
-    reach: Cell | None = None  # these two are only for a loop that may break
-    trips: Cell | None = None
-    steps: dict[Cell, tuple[ops.Op, Value]] = field(default_factory=dict)  # of integers that each trip moves alike
+    break_number: Cell | None = None  # these two are only for a loop that may break
+    iterations: Cell | None = None
+    steps: dict[Cell, tuple[ops.Op, Value]] = field(default_factory=dict)  # of its induction variables
 
 
-def single_exits(program: Program) -> tuple[Program, dict[Breakable, Record]]:
+def single_exits(program: Program) -> tuple[Program, dict[Breakable, LoopExit]]:
     rewriter = _SingleExits(program)
     return rewriter.run(), rewriter.records
 
@@ -36,27 +37,29 @@ def single_exits(program: Program) -> tuple[Program, dict[Breakable, Record]]:
 class _SingleExits(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self.records: dict[Breakable, Record] = {}
-        self.reaches: list[Cell] = []
+        self.records: dict[Breakable, LoopExit] = {}
+        self.break_numbers: list[Cell] = []
         self.numbers: dict[Statement, int] = {}  # of the last break within each statement of a loop
 
     def region(self, old: Breakable) -> None:
-        b, record = self.b, Record()
+        b, record = self.b, LoopExit()
         if breaks := [s for s in walk(old.body) if isinstance(s, Break) and s.target is old]:
             self.numbers |= {jump: number for number, jump in enumerate(breaks)}
-            record.reach = b.declare("reach", NO_BREAK)
-            record.trips = b.declare("trips", const(old.index.dtype.unsigned if isinstance(old, For) else u32, 0))
-        record.steps = {self.cells[cell]: (op, self.value(step)) for cell, op, step in _steady_steps(old)}
+            record.break_number = b.declare("break_number", NO_BREAK)
+            record.iterations = b.declare(
+                "iterations", const(old.index.dtype.unsigned if isinstance(old, For) else u32, 0)
+            )
+        record.steps = {self.cells[cell]: (op, self.value(step)) for cell, op, step in _induction_variables(old)}
         new = self.open_region(old)
         self.records[new] = record
         with b.inside(new.body):
-            if not (record.reach and record.trips):
+            if not (record.break_number and record.iterations):
                 return self.block(old.body)
-            below_overflow = b.emit(ops.MIN, b.read(record.trips), record.trips.dtype.max - 1)
-            b.write(record.trips, b.emit(ops.ADD, below_overflow, 1))
-            self.reaches.append(record.reach)
+            below_overflow = b.emit(ops.MIN, b.read(record.iterations), record.iterations.dtype.max - 1)
+            b.write(record.iterations, b.emit(ops.ADD, below_overflow, 1))
+            self.break_numbers.append(record.break_number)
             self.block(old.body)
-            with b.when(b.emit(ops.NE, b.read(self.reaches.pop()), NO_BREAK)):
+            with b.when(b.emit(ops.NE, b.read(self.break_numbers.pop()), NO_BREAK)):
                 b.add(Break(new))
 
     def block(self, block: Block) -> None:
@@ -64,30 +67,30 @@ class _SingleExits(Rewriter):
         for statement in block:
             self.statement(statement)
             if statement is not block[-1] and isinstance(statement, If) and exited_regions(statement):
-                goes_on = b.emit(ops.LT, self.last_break([statement]), b.read(self.reaches[-1]))
+                goes_on = b.emit(ops.LT, self.last_break([statement]), b.read(self.break_numbers[-1]))
                 b.block = b.add(If(goes_on)).then
         b.block = outer
 
     def branch(self, old: If) -> None:
         if not always_breaks(old.then):
             return super().branch(old)
-        b, reach, number = self.b, self.reaches[-1], self.last_break(old.then)
+        b, break_number, number = self.b, self.break_numbers[-1], self.last_break(old.then)
         with b.when(self.value(old.condition)):
-            b.write(reach, number)
-        new = b.add(If(b.emit(ops.LE, b.read(reach), number)))
+            b.write(break_number, number)
+        new = b.add(If(b.emit(ops.LE, b.read(break_number), number)))
         self.block_into(old.then, new.then)
         self.block_into(old.otherwise, new.otherwise)
 
     def jump(self, old: Break) -> None:
-        self.b.write(self.reaches[-1], self.numbers[old])
+        self.b.write(self.break_numbers[-1], self.numbers[old])
 
     def last_break(self, block: Block) -> int:
         own = set(walk(block))
         return max(self.numbers[s] for s in own if isinstance(s, Break) and s.target not in own)
 
 
-def _steady_steps(loop: Breakable) -> list[tuple[Cell, ops.Op, Value]]:
-    """The integers, such as the `j` of `j += 2`, that every whole trip changes by the same amount."""
+def _induction_variables(loop: Breakable) -> list[tuple[Cell, ops.Op, Value]]:
+    """The integers, such as the `j` of `j += 2`, that every whole iteration changes by the same amount."""
     inside = list(walk(loop.body))
     varying = {*inside, *(s.index for s in [loop, *inside] if isinstance(s, For))}
     writes: dict[Cell, list[Instr]] = {}

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from kernelpy.analysis.dependences import Dependences
 from kernelpy.analysis.effects import trip_count
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Const, For, Id, Instr, Loop, Param, Program, Value, position
+from kernelpy.ir.nodes import Block, Const, For, Id, Instr, Loop, Param, Program, Value
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import blocks
 
 FEW_TERMS = 4096  # a sum of so many in f32 errs by 6e-5 at worst, and usually by 1e-6
-_SHORT_LOOP = 64  # its counter is taken for a constant shift, as in `x[i + k]`
+_SHORT_LOOP = 64  # the counter of such a loop is treated as a constant offset, as `k` is in `x[i + k]`
 
 Loops = tuple[For | Loop, ...]
 
@@ -36,8 +36,7 @@ class FanIn:
     def __init__(self, program: Program, dependences: Dependences) -> None:
         self._dependences = dependences
         self._loops = dict(with_loops(program.body))
-        grid, workgroup = program.grid, program.workgroup
-        self._positions = [position(Id.GLOBAL, axis, length.dtype, workgroup) for axis, length in enumerate(grid)]
+        self._positions = program.positions(Id.GLOBAL)
         self._fixed: set[Value] = set()  # computed from the arguments and the counters of short loops
         for instr, loops in self._loops.items():
             self._fixed.update(x.index for x in loops if isinstance(x, For) and most_iterations(x) <= _SHORT_LOOP)
@@ -55,7 +54,7 @@ class FanIn:
 
     def _reads(self, load: Instr) -> tuple[float, float]:
         """How often one thread may read an element here, and how many threads may."""
-        if self._dependences.are_single([load]):
+        if self._dependences.are_accessed_once([load]):
             return 1, 1
         choices = dict(map(self._source, load.args))
         in_a_thread = math.prod(
@@ -77,7 +76,7 @@ class FanIn:
 
 
 def _inputs_for_a_result(instr: Instr) -> float:
-    """Of an instruction with one operand that varies."""
+    """How many values of an instruction's one varying operand can give the same result."""
     op, first, last = instr.op, instr.args[0], instr.args[-1]
     constant = abs(last.value) if isinstance(last, Const) else 0
     if op in (ops.ADD, ops.SUB, ops.NEG) or (op is ops.MUL and constant):

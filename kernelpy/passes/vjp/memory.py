@@ -1,4 +1,9 @@
-"""The derivatives of loads, stores and atomic additions."""
+"""The derivatives of loads, stores and atomic additions.
+
+A load adds to its array's gradient, atomically unless no other thread reads that element. A store reads its array's
+gradient. If an element may be stored twice, only the last store may take the gradient. The backward kernel meets that
+store first, and *claims* the element in a temporary array, so that the earlier ones get 0.
+"""
 
 from __future__ import annotations
 
@@ -25,8 +30,8 @@ from kernelpy.passes.vjp.terms import gradient_type
 _RACE = "two threads store one element of {}, so no gradient is right; give each its own, or use kp.atomic_add"
 
 
-def number(b: Builder, program: Program, id: Id) -> Value:
-    """The thread's or the workgroup's, counted in C order. A workgroup's leaves gaps."""
+def linear_id(b: Builder, program: Program, id: Id) -> Value:
+    """A unique number for the thread or the workgroup, in C order. The numbers of workgroups have gaps."""
     grid, workgroup = program.grid, program.workgroup
     total: Value = const(grid[0].dtype, 0)
     lengths: Sequence[Value | int] = workgroup if id is Id.LOCAL and workgroup else grid
@@ -68,14 +73,14 @@ class Memory:
         for gradient in of_scalars:  # each thread adds once
             self.most_threads[gradient] = min(FEW_TERMS, self.most_threads.get(gradient, FEW_TERMS))
         for gradient, loads in reads.items():
-            if gradient.dtype.is_half and (gradient in of_scalars or not dependences.are_single(loads)):
+            if gradient.dtype.is_half and (gradient in of_scalars or not dependences.are_accessed_once(loads)):
                 raise CompileError(
                     f"an element of {loads[0].buffer.name} may be read more than once, "
                     f"and {gradient.dtype} is too narrow to sum its gradient",
                     "Give it a gradient of f32.",
                     loads[0].where,
                 )
-        self._claimed = [array for array in writes if not dependences.are_single(writes[array], ops.ATOMIC_ADD)]
+        self._claimed = [array for array in writes if not dependences.are_accessed_once(writes[array], ops.ATOMIC_ADD)]
         if missing := [array.name for array in self._claimed if array not in request.claims]:
             raise NeedsClaims(missing)
 
@@ -86,7 +91,7 @@ class Memory:
         threads = math.prod(self.program.workgroup or ())
         with b.counting(const(i32, -(-gradient.size // threads)), "part") as loop:
             element = b.emit(
-                ops.ADD, b.emit(ops.MUL, loop.index, threads), b.cast(number(b, self.program, Id.LOCAL), i32)
+                ops.ADD, b.emit(ops.MUL, loop.index, threads), b.cast(linear_id(b, self.program, Id.LOCAL), i32)
             )
             with b.when(b.emit(ops.LT, element, gradient.size)):
                 to_i32 = partial(b.cast, dtype=i32)
@@ -126,7 +131,7 @@ class Memory:
         if write.op is not ops.STORE:
             return b.emit(ops.SELECT, b.emit(ops.EQ, b.emit(ops.LOAD, *index, target=claims), 0), amount, 0)
         # Barriers may order the stores of a workgroup's threads, and nothing orders those of others.
-        tag = b.emit(ops.ADD, b.cast(number(b, self.program, Id.GROUP if self._has_barriers else Id.GLOBAL), u32), 1)
+        tag = b.emit(ops.ADD, b.cast(linear_id(b, self.program, Id.GROUP if self._has_barriers else Id.GLOBAL), u32), 1)
         owner = b.emit(ops.ATOMIC_EXCHANGE, *index, tag, target=claims)
         is_last = b.emit(ops.EQ, owner, 0)
         is_sound = b.emit(ops.OR, is_last, b.emit(ops.EQ, owner, tag))

@@ -20,11 +20,11 @@ from kernelpy.passes.simplify import clean_up
 
 
 def prepare(program: Program) -> Program:
-    """Drops scopes, prints and bounds checks, and spells `out[i] += v` as the atomic, which reads nothing."""
+    """Drops scopes, prints and bounds checks, and turns `out[i] += v` into an atomic, which needs no old value."""
     written = {array.slot for array in written_arrays(program.body)}
     # `simplify` takes an array that is listed, and not written under that name, to be constant.
     program = replace(program, arrays=tuple(array for array in program.arrays if array.slot not in written))
-    program = _PlainUpdates(_Quiet(remove_scopes(program)).run()).run()
+    program = _PlainUpdates(_DropReports(remove_scopes(program)).run()).run()
     program = clean_up(program)
     uses = use_counts(program.body)
     for block in all_blocks(program.body):
@@ -32,7 +32,7 @@ def prepare(program: Program) -> Program:
     return remove_dead_code(program)
 
 
-class _Quiet(Rewriter):
+class _DropReports(Rewriter):
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr.op.effect is Effect.REPORT and not instr.message.is_explicit:
             return const(bool_, True)
@@ -40,7 +40,7 @@ class _Quiet(Rewriter):
 
 
 class _PlainUpdates(Rewriter):
-    """Spells an atomic update of a float as an access that has the same derivative, where there is one."""
+    """Replaces an atomic update of a float with an access that has the same derivative, where there is one."""
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         b, op = self.b, instr.op
@@ -68,11 +68,11 @@ def _find_sums(block: Block, uses: Counter[Value]) -> None:
                 total.args = tuple(const(x.dtype, 0) if _uncast(x, uses) is load else x for x in total.args)
                 statement.op, statement.dtype = ops.ATOMIC_ADD, statement.buffer.dtype
         if slots := {array.slot for array in written_arrays([statement])}:
-            loads = {load for load in loads if load.buffer.slot not in slots or _are_apart(load, statement)}
+            loads = {load for load in loads if load.buffer.slot not in slots or _are_disjoint(load, statement)}
 
 
-def _are_apart(load: Instr, write: Statement) -> bool:
-    """As the components of a row are: `out[i] += v` loads them all before it stores any."""
+def _are_disjoint(load: Instr, write: Statement) -> bool:
+    """For a vector `v`, `out[i] += v` loads all the components before it stores any, and they do not alias."""
     return isinstance(write, Instr) and write.target is load.buffer and differ_in_a_constant(load, write)
 
 

@@ -27,19 +27,19 @@ class Replay(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.arrays: dict[Buffer, Buffer] = {}  # where each local array is for now
-        self.frozen: set[Cell] = set()  # whose last value is known from the start
+        self.frozen: set[Cell] = set()  # their final value is already known, so writes to them are skipped
         self.is_first_run = True  # only then is shared memory written
-        self.lost: dict[Buffer, Instr] = {}  # stand-ins for what cannot be read again, each with the forward read
+        self.lost: dict[Buffer, Instr] = {}  # placeholders for reads that cannot be repeated; using one is an error
         self._accesses = Counter(instr.target for instr in instructions(program.body))
         self._written_slots = {array.slot for array in written_arrays(program.body)}
-        self._settled = [array for array in buffers(program.body, Space.SHARED) if _is_settled(program, array)]
+        self._write_once = [array for array in buffers(program.body, Space.SHARED) if _is_write_once(program, array)]
 
     def is_lost(self, read: Instr) -> bool:
-        """Whether what the forward launch found in memory may be gone."""
+        """Whether the value that the forward launch read here may have been overwritten."""
         buffer = read.buffer
         if buffer.space is Space.GLOBAL:
             return buffer.slot in self._written_slots
-        return buffer.space is Space.SHARED and not (read.op is ops.LOAD and buffer in self._settled)
+        return buffer.space is Space.SHARED and not (read.op is ops.LOAD and buffer in self._write_once)
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         op, target = instr.op, instr.target
@@ -51,15 +51,15 @@ class Replay(Rewriter):
             return super().instr(instr, args)
         if target.space is Space.LOCAL or (op is ops.LOAD and not self.is_lost(instr)):
             return self.b.instruction(op, args, instr.dtype, self.arrays.get(target, target))
-        if target in self._settled and self.is_first_run:
+        if target in self._write_once and self.is_first_run:
             super().instr(instr, args)
         if op is ops.STORE:
             return instr
-        self.lost[stand_in := replace(target)] = instr
-        return self.b.emit(ops.LOAD, *args[: len(target.shape)], target=stand_in)
+        self.lost[placeholder := replace(target)] = instr
+        return self.b.emit(ops.LOAD, *args[: len(target.shape)], target=placeholder)
 
     def _shares(self) -> bool:
-        return self.is_first_run and bool(self._settled)
+        return self.is_first_run and bool(self._write_once)
 
     def save(self, statement: Statement, overwritten: Collection[object]) -> State:
         """`overwritten` has the arrays that may change before the state is restored."""
@@ -108,7 +108,7 @@ def stored_arrays(statements: Iterable[Statement]) -> list[Buffer]:
     return buffers(list(statements), Space.LOCAL, Effect.STORE)
 
 
-def _is_settled(program: Program, array: Buffer) -> bool:
+def _is_write_once(program: Program, array: Buffer) -> bool:
     """Whether a shared array is never written after it has been read, so that it can be read again at any time."""
 
     def accesses(statement: Statement) -> str:

@@ -11,9 +11,9 @@ from kernelpy.ir.nodes import Buffer, Param
 class Request(NamedTuple):
     """Each parameter of the kernel has a buffer of its own. Those of an array that is passed twice share a slot."""
 
-    inputs: Mapping[Buffer | Param, Buffer]  # with the gradient to add to
-    outputs: Mapping[Buffer, Buffer]  # with the gradient to read
-    claims: Mapping[Buffer, Buffer]  # for some outputs, as many u32 zeros, in which to mark the last stores
+    inputs: Mapping[Buffer | Param, Buffer]  # each with the gradient to add to
+    outputs: Mapping[Buffer, Buffer]  # each with the gradient to read
+    claims: Mapping[Buffer, Buffer]  # for some outputs, zeros of u32 in which to mark each element's last store
     partial_sums: Mapping[Buffer, Buffer]  # for the gradients of some inputs, zeros that take their additions
 
 

@@ -34,10 +34,10 @@ from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import f32, f64
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.vjp.activity import Node
-from kernelpy.passes.vjp.checkpoints import Rewind
-from kernelpy.passes.vjp.exits import Record
+from kernelpy.passes.vjp.checkpoints import ReverseLoop
+from kernelpy.passes.vjp.exits import LoopExit
 from kernelpy.passes.vjp.fan_in import FEW_TERMS, Loops, most_iterations, with_loops
-from kernelpy.passes.vjp.memory import Memory, number
+from kernelpy.passes.vjp.memory import Memory, linear_id
 from kernelpy.passes.vjp.replay import Replay, State, stored_arrays
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.sums import add_compensated
@@ -46,14 +46,14 @@ from kernelpy.passes.vjp.terms import gradient_type, pull_back
 
 class Reverse:
     def __init__(
-        self, replay: Replay, request: Request, active: set[Node], records: Mapping[Breakable, Record]
+        self, replay: Replay, request: Request, active: set[Node], records: Mapping[Breakable, LoopExit]
     ) -> None:
         self.program: Program = replay.program
         self.replay, self.b, self.request, self.active, self.records = replay, replay.b, request, active, records
         self.varying = within_workgroup(self.program)
         self.memory = Memory(self.b, self.program, request, active)
         self.sums: dict[Value, Value] = {}  # the gradient so far of a value that only its own block uses
-        self.cells: dict[Node, Cell] = {}  # that of a cell, or of any other value
+        self.cells: dict[Node, Cell] = {}  # the gradient so far of a cell, or of a value that inner blocks use
         self.errors: dict[Node, Cell] = {}  # the rounding error in such a cell, if a long loop adds to it
         self.long_sums = _used_in_long_loops(self.program)
 
@@ -69,14 +69,14 @@ class Reverse:
     def block(self, block: Block) -> None:
         replay = self.replay
         states: dict[Statement, State] = {}
-        rewinds: dict[Statement, Rewind] = {}
+        reverse_loops: dict[Statement, ReverseLoop] = {}
         last_store = {array: at for at, statement in enumerate(block) for array in stored_arrays([statement])}
         for at, statement in enumerate(block):
             if not isinstance(statement, Instr) and any(map(self.has_derivative, instructions([statement]))):
                 states[statement] = replay.save(statement, [array for array, last in last_store.items() if last >= at])
             replay.statement(statement)
             if statement in states and isinstance(statement, For | Loop):
-                rewinds[statement] = Rewind(replay, statement, self.records[statement])
+                reverse_loops[statement] = ReverseLoop(replay, statement, self.records[statement])
         replay.is_first_run = False
 
         used_within = use_counts(list(states))
@@ -90,8 +90,8 @@ class Reverse:
             if isinstance(statement, Instr):
                 self.b.fast = statement.fast
                 self.instr(statement)
-            elif statement in rewinds:
-                rewinds[statement].run(states[statement], self.varying, self.block)
+            elif statement in reverse_loops:
+                reverse_loops[statement].run(states[statement], self.varying, self.block)
             elif isinstance(statement, If) and statement in states:
                 self.branch(statement, states[statement])
 
@@ -134,7 +134,7 @@ class Reverse:
                     self.add(arg, share)
 
     def update(self, instr: Instr, args: list[Value]) -> None:
-        """Of a shared array. `x[j] %= v` leaves the gradient as it is."""
+        """The derivative of an atomic update of a shared array. `x[j] %= v` leaves the gradient as it is."""
         combine, (*index, operand) = instr.op.combine, args
         if combine in (ops.MUL, ops.DIV):
             self.memory.scale(instr.buffer, index, combine, operand)
@@ -162,7 +162,7 @@ class Reverse:
 
     def mirrored(self, value: Value) -> Value:
         """The value of the thread that is as far from the other end of the workgroup."""
-        b, own, threads = self.b, number(self.b, self.program, Id.LOCAL), math.prod(self.program.workgroup or ())
+        b, own, threads = self.b, linear_id(self.b, self.program, Id.LOCAL), math.prod(self.program.workgroup or ())
         mirror = fixed_buffer(value.dtype, "mirror", Space.SHARED, (threads,), own.dtype)
         b.emit(ops.BARRIER)
         b.emit(ops.STORE, own, value, target=mirror)

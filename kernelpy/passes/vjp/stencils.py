@@ -1,7 +1,8 @@
-"""Turns the atomic additions of a stencil's backward kernel into a stencil.
+"""Turns the scatter in a stencil's backward kernel into a gather, which needs no atomics.
 
-Where each thread adds to the elements at fixed shifts from its position, it can instead repeat the work of the
-neighbours that add to its own element, and add their sum once. Only elements beyond the grid still need atomics.
+    atomic_add(d_x, i - 1, g(i)); atomic_add(d_x, i + 1, g(i))   ->   d_x[i] += g(i + 1) + g(i - 1)
+
+Each thread repeats the work of the neighbours that add to its own element. Only elements beyond the grid keep atomics.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from functools import partial
 from kernelpy.analysis.effects import buffers
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Program, Space, Value, base_and_offset, const, position
+from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Program, Space, Value, base_and_offset, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import instructions, loops
@@ -32,7 +33,7 @@ def gather_stencils(program: Program) -> Program:
     has_state = buffers(program.body, Space.LOCAL) or any(instr.op is ops.ATOMIC_EXCHANGE for instr in body)
     if program.workgroup or loops(program.body) or has_state:
         return program
-    own: list[Value] = [position(Id.GLOBAL, axis, length.dtype, None) for axis, length in enumerate(program.grid)]
+    own: list[Value] = [*program.positions(Id.GLOBAL)]
     adds = _shifted_adds(body, own)
     shifts = sorted({shift for _, shift in adds.values()})
     if not adds or len(shifts) * sum(instr.op.cost for instr in body) > _MAX_COST:
@@ -77,7 +78,7 @@ def gather_stencils(program: Program) -> Program:
 
 
 def _shifted_adds(body: list[Instr], own: list[Value]) -> dict[Instr, tuple[Element, Shift]]:
-    """The additions to each gradient whose elements all have one owner."""
+    """The atomic additions to those gradients that are only ever indexed at a constant shift from the thread."""
     by_gradient: defaultdict[Buffer, dict[Instr, tuple[Element, Shift]]] = defaultdict(dict)
     for add in (instr for instr in body if instr.op is ops.ATOMIC_ADD):
         parts = list(map(base_and_offset, add.args[:-1]))

@@ -7,7 +7,7 @@ of partial sums, which has one of two forms:
 - The gradient's shape and dtype, with two more axes: `LEVELS`, and a power of two of columns. A thread adds to
   level 0 of its column, and the columns keep a GPU's threads from queuing at one address. After one addition in 256,
   it also moves all of level 0 to level 1; and after one in 65,536, all of level 1 to level 2. So each level is a sum
-  of a few hundred terms, as in a tree, and no thread waits for another. If an element has only one thread, that
+  of a few hundred terms, as in a tree, and no thread waits for another. If only one thread adds to an element, it
   keeps a sum and its rounding error in the first two levels.
 """
 
@@ -20,7 +20,7 @@ from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Buffer, Id, Instr, Program, Value, const
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import u32
-from kernelpy.passes.vjp.memory import number
+from kernelpy.passes.vjp.memory import linear_id
 
 LEVELS = 3
 _BITS_PER_LEVEL = 8
@@ -39,7 +39,7 @@ class _Redirect(Rewriter):
     def __init__(self, program: Program, sums: Mapping[Buffer, Buffer], private: Container[Buffer]) -> None:
         super().__init__(program)
         self.sums, self.private = sums, private
-        self.thread = number(self.b, program, Id.GLOBAL)
+        self.thread = linear_id(self.b, program, Id.GLOBAL)
         self.phase = self.b.declare("phase", self.b.emit(ops.MUL, self.b.cast(self.thread, u32), _THREAD_STEP))
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
@@ -75,7 +75,7 @@ class _Redirect(Rewriter):
 
 
 def add_compensated(b: Builder, total: Value, error: Value, amount: Value) -> tuple[Value, Value]:
-    """A step of Kahan's summation, in which `error` keeps what `total` had no room for. Gives the new two."""
+    """A step of Kahan's summation, in which `error` keeps what `total` had no room for. Returns both anew."""
 
     def rounded(op: ops.Op, x: Value, y: Value) -> Value:
         return b.emit(ops.FENCE, b.emit(op, x, y))

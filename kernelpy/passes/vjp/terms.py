@@ -1,4 +1,4 @@
-"""The values that the derivatives in the op table compute with."""
+"""Evaluates the derivatives in the op table. They are Python expressions, whose operators here emit instructions."""
 
 from __future__ import annotations
 
@@ -38,8 +38,8 @@ class _Term:
     def apply(self, op: Op, *terms: _Term | float) -> _Term:
         value = self.b.emit(op, *(term.value if isinstance(term, _Term) else term for term in terms))
         is_gradient = any(isinstance(term, _Gradient) for term in terms)
-        if is_gradient and op in (ops.MUL, ops.DIV) and not _is_harmless(terms[1]):
-            # Otherwise the infinite slope of a value that nothing chose would make the sum NaN.
+        if is_gradient and op in (ops.MUL, ops.DIV) and not _is_finite_and_nonzero(terms[1]):
+            # Otherwise `0 * inf` from the untaken side of a select would make the sum NaN.
             value = self.b.emit(ops.SELECT, self.b.emit(ops.EQ, self.value, 0), self.value, value)
         return (_Gradient if is_gradient and op.effect is Effect.NONE else _Term)(self.b, value)
 
@@ -59,7 +59,7 @@ class _Gradient(_Term):
     """Where it is 0, so is its product with anything."""
 
 
-def _is_harmless(factor: _Term | float) -> bool:
+def _is_finite_and_nonzero(factor: _Term | float) -> bool:
     if not isinstance(factor, _Term):
         return True
     return isinstance(factor.value, Const) and math.isfinite(factor.value.value) and factor.value.value != 0

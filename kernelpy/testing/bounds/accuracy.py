@@ -17,7 +17,7 @@ from kernelpy.ir.types import DType, bf16, f32
 @dataclass(frozen=True)
 class Accuracy:
     is_ieee: bool = False  # `+ - * /`, `sqrt`, `fma` and casts give the interpreter's bits
-    is_lax: bool = False  # flushes subnormals, forgets the sign of zero, and promises nothing near overflow
+    is_relaxed: bool = False  # flushes subnormals, forgets the sign of zero, and promises nothing near overflow
     approximates: bool = False  # uses the hardware's `exp`, `log` and `sin`
     rounds_constants: bool = False  # takes a constant to stand for any number that rounds to it
     function_ulps: float = 4
@@ -33,11 +33,11 @@ class Accuracy:
             return 0
         if instr.dtype.is_half:  # computed in f32, and rounded once
             return 1
-        return self.function_ulps if not instr.op.exact else 3 if self.is_lax and instr.op in _ITERATIVE else 1
+        return self.function_ulps if not instr.op.exact else 3 if self.is_relaxed and instr.op in _ITERATIVE else 1
 
 
 IEEE = Accuracy(is_ieee=True)
-WEBGPU = Accuracy(is_lax=True, function_ulps=8)
+WEBGPU = Accuracy(is_relaxed=True, function_ulps=8)
 REAL = Accuracy(rounds_constants=True)  # spans the interpreter's result and that of arithmetic with no rounding
 
 _ITERATIVE = (ops.DIV, ops.SQRT)
@@ -52,7 +52,7 @@ class Precision(NamedTuple):
     epsilon: float  # the most that one ULP can be, as a fraction of the value
     least: float  # the smallest subnormal
     tiny: float  # anything smaller may be flushed
-    huge: float  # a lax device promises nothing about anything larger
+    huge: float  # a relaxed device promises nothing about anything larger
 
 
 @cache

@@ -26,7 +26,7 @@ def exactly(values: Any) -> Interval:
     return np.asarray(values).astype(np.float64).reshape(1, -1)
 
 
-def is_loose(interval: Interval) -> Array:
+def is_inexact(interval: Interval) -> Array:
     return interval[0].view(np.int64) != interval[-1].view(np.int64)  # type: ignore[no-any-return]
 
 

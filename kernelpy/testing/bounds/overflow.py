@@ -18,20 +18,20 @@ _GROWING = (ops.EXP, ops.EXP2, ops.EXPM1, ops.SINH, ops.COSH, ops.POW)
 _PASS_ON = (*_SUMS, ops.FMA, ops.NEG, ops.ABS, ops.MIN, ops.MAX, ops.SELECT, ops.CAST, ops.SUBGROUP_SHUFFLE)
 
 
-class ForgivingFunctions(Interpreter):
+class FunctionOverflowMasker(Interpreter):
     """Replaces each result of a maths function that overflows with 1. What is then finite had that cause."""
 
     def instr(self, instr: Instr, mask: Array) -> None:
         super().instr(instr, mask)
         if instr.op in _GROWING and instr.dtype.is_float:
             is_finite = np.all(np.broadcast_arrays(*(np.isfinite(self.value(arg)) for arg in instr.args)), axis=0)
-            self.values[instr] = _forgiven(self.values[instr], is_finite & np.isinf(self.values[instr]))
+            self.values[instr] = _masked(self.values[instr], is_finite & np.isinf(self.values[instr]))
 
 
-class ForgivingSums(Interpreter):
+class SumOverflowMasker(Interpreter):
     """Replaces each sum that overflows with 1. What is still not finite then has another cause.
 
-    So it does with a product that is only ever added up, since `fma` might not have overflowed.
+    It does the same with a product that is only ever added up, since `fma` might not have overflowed.
     """
 
     def __init__(self, program: Program, block: bytes, grid: tuple[int, ...]) -> None:
@@ -48,8 +48,8 @@ class ForgivingSums(Interpreter):
                 args.append(args[0] * args[1])
             is_finite = np.all(np.broadcast_arrays(*map(np.isfinite, args), mask)[:-1], axis=0)
             if op.effect is Effect.COLLECTIVE:
-                is_finite = ~self.in_any_teammate(op, ~is_finite)
-            self.values[instr] = _forgiven(self.values[instr], is_finite)
+                is_finite = ~self.anywhere_in_group(op, ~is_finite)
+            self.values[instr] = _masked(self.values[instr], is_finite)
 
     def access(self, instr: Instr, mask: Array, index: Index) -> None:
         if instr.op.combine not in (ops.ADD, ops.SUB) or not instr.dtype.is_float:
@@ -58,10 +58,10 @@ class ForgivingSums(Interpreter):
         elements = np.ravel_multi_index(index, memory.shape)
         is_finite = np.isfinite(memory[index]) & np.isfinite(self.of_running(instr.args[-1], mask))
         super().access(instr, mask, index)
-        memory[index] = _forgiven(memory[index], ~np.isin(elements, elements[~is_finite]))
+        memory[index] = _masked(memory[index], ~np.isin(elements, elements[~is_finite]))
 
 
-def _forgiven(results: Array, had_finite_terms: Array) -> Array:
+def _masked(results: Array, had_finite_terms: Array) -> Array:
     return np.where(had_finite_terms & ~np.isfinite(results), np.ones((), results.dtype), results)
 
 

@@ -27,14 +27,14 @@ from kernelpy.testing.bounds.intervals import (
     flushed,
     hull,
     is_anything,
-    is_loose,
+    is_inexact,
     magnitude,
     samples,
 )
 
 _OWN_ERROR = 2 * precision(f64).epsilon  # of evaluating in f64
 _SEE_NAN_BITS = (ops.BITCAST, ops.COPYSIGN)  # devices make NaNs with different signs and payloads
-_SAFE_WHEN_LAX = (ops.MIN, ops.MAX, ops.NEG, ops.ABS, *_SEE_NAN_BITS)
+_SAFE_WHEN_RELAXED = (ops.MIN, ops.MAX, ops.NEG, ops.ABS, *_SEE_NAN_BITS)
 _MONOTONIC_ON_INTEGERS = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.ABS, ops.MIN, ops.MAX, ops.CAST, ops.LT, ops.LE)
 _PRODUCTS = (ops.MUL, ops.DIV)
 
@@ -42,7 +42,7 @@ _PRODUCTS = (ops.MUL, ops.DIV)
 def is_exact(instr: Instr, accuracy: Accuracy) -> bool:
     """Whether exact operands always give the interpreter's result."""
     takes_floats = instr.args[0].dtype.is_float
-    if takes_floats and (accuracy.is_lax or instr.op in _SEE_NAN_BITS):
+    if takes_floats and (accuracy.is_relaxed or instr.op in _SEE_NAN_BITS):
         return False
     return not _rounds(instr, accuracy)
 
@@ -57,25 +57,25 @@ def propagate(instr: Instr, interval_of: Callable[[Value], Interval], value: Arr
     operands = [interval_of(arg) for arg in instr.args]
     if op is ops.SELECT:
         condition, a, b = operands
-        return np.where(is_loose(condition), hull(a, b, dtype), np.where(condition[0] > 0, a, b))
+        return np.where(is_inexact(condition), hull(a, b, dtype), np.where(condition[0] > 0, a, b))
 
     is_lost: Any = False
-    if accuracy.is_lax and operand_type.is_float:
-        is_lost = _is_beyond_lax(instr, operands, interval_of)
+    if accuracy.is_relaxed and operand_type.is_float:
+        is_lost = _is_outside_relaxed_range(instr, operands, interval_of)
         operands = [flushed(operand, operand_type) for operand in operands]
-    has_loose = _any(is_loose(operand) for operand in operands if len(operand) > 1)
-    if has_loose.any():
-        is_lost = is_lost | has_loose & _is_unruly(instr, operands)
+    has_inexact = _any(is_inexact(operand) for operand in operands if len(operand) > 1)
+    if has_inexact.any():
+        is_lost = is_lost | has_inexact & _is_non_monotonic(instr, operands)
     if op in _SEE_NAN_BITS:
         is_lost = is_lost | np.isnan(operands[-1][0])
 
     exact = exactly(value)
     results, error = _evaluate(instr, operands, accuracy) if _can_evaluate(instr) else (exact, 0.0)
     interval = between((results - error).min(0), (results + error).max(0), dtype)
-    if accuracy.is_lax and dtype.is_float and op not in _SAFE_WHEN_LAX:
+    if accuracy.is_relaxed and dtype.is_float and op not in _SAFE_WHEN_RELAXED:
         is_lost = is_lost | ~(np.abs(results).max(0) <= precision(dtype).huge)
 
-    is_certain = ~has_loose
+    is_certain = ~has_inexact
     if _rounds(instr, accuracy):
         is_certain = is_certain & (results == exact).all(0) & _cannot_round(instr, operands, exact[0], accuracy)
     return np.where(is_lost, ANYTHING, np.where(is_certain | np.isnan(results).all(0), exact, interval))
@@ -104,35 +104,37 @@ def _can_evaluate(instr: Instr) -> bool:
     return instr.op is not ops.BITCAST
 
 
-def _is_unruly(instr: Instr, operands: Sequence[Interval]) -> Any:
+def _is_non_monotonic(instr: Instr, operands: Sequence[Interval]) -> Any:
     """Where the results at the samples say nothing of those in between."""
     op, operand_type, a, b = instr.op, instr.args[0].dtype, operands[0], operands[-1]
     if not _can_evaluate(instr):
         return True
     if operand_type.is_float:
-        unruly = _any(map(is_anything, operands))
+        non_monotonic = _any(map(is_anything, operands))
     else:
-        unruly = _any(np.isfinite(size) & (size > EXACT_INTEGERS) for size in map(magnitude, operands))
+        non_monotonic = _any(np.isfinite(size) & (size > EXACT_INTEGERS) for size in map(magnitude, operands))
     if op in (ops.EQ, ops.NE):
-        return unruly | (a[0] <= b[-1]) & (b[0] <= a[-1]) & ((a[0] < a[-1]) | (b[0] < b[-1]))
+        return non_monotonic | (a[0] <= b[-1]) & (b[0] <= a[-1]) & ((a[0] < a[-1]) | (b[0] < b[-1]))
     if op is ops.WRAP:
-        return unruly | (a[0] < 0) & (a[-1] >= 0)
+        return non_monotonic | (a[0] < 0) & (a[-1] >= 0)
     if op is ops.FLOORDIV:
-        return unruly | (b[0] <= 0) & (b[-1] >= 0)
+        return non_monotonic | (b[0] <= 0) & (b[-1] >= 0)
     if op in (ops.MOD, ops.FMOD):
         turns = np.floor(a[:, None] / b[None] * np.reshape([1 - _OWN_ERROR, 1 + _OWN_ERROR], (2, 1, 1, 1)))
-        return unruly | (np.ptp(turns, axis=(0, 1, 2)) != 0)
+        return non_monotonic | (np.ptp(turns, axis=(0, 1, 2)) != 0)
     if op is ops.TAN:
-        return unruly | ~((a[-1] - a[0] < 1) & (np.cos(a[0]) * np.cos(a[-1]) > 0))
+        return non_monotonic | ~((a[-1] - a[0] < 1) & (np.cos(a[0]) * np.cos(a[-1]) > 0))
     if op is ops.POW:
-        return unruly | (a[0] < 0) & (is_loose(b) | np.isinf(a[0]))
-    return unruly
+        return non_monotonic | (a[0] < 0) & (is_inexact(b) | np.isinf(a[0]))
+    return non_monotonic
 
 
-def _is_beyond_lax(instr: Instr, operands: Sequence[Interval], interval_of: Callable[[Value], Interval]) -> Any:
-    """Where a lax device promises nothing, whatever the result."""
+def _is_outside_relaxed_range(
+    instr: Instr, operands: Sequence[Interval], interval_of: Callable[[Value], Interval]
+) -> Any:
+    """Where a relaxed device promises nothing, whatever the result."""
     op = instr.op
-    if not instr.dtype.is_float or op in _SAFE_WHEN_LAX:
+    if not instr.dtype.is_float or op in _SAFE_WHEN_RELAXED:
         return False
     _, _, tiny, huge = precision(instr.args[0].dtype)
     if op.exact and op not in (ops.MOD, ops.FMOD, ops.FLOORDIV):
@@ -185,7 +187,7 @@ def _error(instr: Instr, points: Sequence[Array], results: Array, accuracy: Accu
         return np.where(size * epsilon < 1 / 8, 0, 1 + 2 * error)
     elif accuracy.approximates and instr.dtype is not f64:
         error = error + _hardware_error(op, np.abs(points[0]), size)
-    return error + max(ulps * least, tiny * accuracy.is_lax)
+    return error + max(ulps * least, tiny * accuracy.is_relaxed)
 
 
 def _hardware_error(op: ops.Op, operand: Array, result: Array) -> Any:

@@ -1,4 +1,7 @@
-"""A fuzzer for the compiler itself. It writes whole programs, and runs them on every device and in CPython.
+"""A fuzzer for the compiler itself. It takes a seed, and reports the programs that some device gets wrong.
+
+`generator` writes a random kernel that has one right answer. `comparison` runs it on each device, in the interpreter,
+and in CPython (`cpython`), which shares no code with the compiler. `shrinking` reduces a program that fails.
 
 `python -m kernelpy.testing.programs` runs a campaign.
 """

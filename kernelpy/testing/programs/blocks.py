@@ -11,7 +11,7 @@ from kernelpy.testing.programs.expressions import Expressions
 from kernelpy.testing.programs.program import Fill
 from kernelpy.testing.programs.python_ints import python_ints
 from kernelpy.testing.programs.reducible import lines, optional, suite
-from kernelpy.testing.programs.scopes import Plan, Scope, Table, Tally, Variable
+from kernelpy.testing.programs.scopes import Accumulator, Plan, Scope, Table, Variable
 from kernelpy.testing.programs.statements import Writer, traced, update
 
 _MAX_ARRAYS = 14  # a WebGPU adapter binds few
@@ -33,7 +33,7 @@ def _statement(plan: Plan, scope: Scope) -> str:
         statements.swap: 0.4,
         statements.report: 0.6,
         statements.jump: 3 * bool(scope.jumps),
-        cooperation.contended_atomic: 1.5 * len(scope.tallies),
+        cooperation.contended_atomic: 1.5 * len(scope.accumulators),
         cooperation.global_atomics: 0.5 * _has_room(plan),
         updates.global_updates: 1.5 * _has_room(plan),
         cooperation.tickets: 0.15 * _has_room(plan),
@@ -47,7 +47,7 @@ def _statement(plan: Plan, scope: Scope) -> str:
         if not plan.is_elementwise:
             weights |= {_for_loop: 4, _while_loop: 2}
         if cooperates:
-            weights |= {_exchange: 4, _shared_tally: 2}
+            weights |= {_exchange: 4, _shared_accumulator: 2}
     return plan.weighted(weights)(plan, scope)
 
 
@@ -60,13 +60,13 @@ def _nested(plan: Plan, scope: Scope) -> tuple[Scope, Expressions]:
     converged = scope.is_converged and plan.chance(0.6 if plan.workgroup else 0.4)
     # Threads that part ways here may not jump past a barrier that comes later.
     jumps = () if scope.is_converged and not converged else scope.jumps
-    steering = Expressions(plan, replace(scope, is_uniform=converged or plan.chance(0.1)))
-    return replace(scope, depth=scope.depth - 1, is_converged=converged, jumps=jumps), steering
+    control = Expressions(plan, replace(scope, is_uniform=converged or plan.chance(0.1)))
+    return replace(scope, depth=scope.depth - 1, is_converged=converged, jumps=jumps), control
 
 
 def _branch(plan: Plan, scope: Scope) -> str:
-    inner, steering = _nested(plan, scope)
-    headers = [f"{keyword} {steering.condition()}" for keyword in ["if", *["elif"] * plan.pick(0, 0, 0, 1, 2)]]
+    inner, control = _nested(plan, scope)
+    headers = [f"{keyword} {control.condition()}" for keyword in ["if", *["elif"] * plan.pick(0, 0, 0, 1, 2)]]
     arms: list[str] = []
     for header in headers + ["else"] * plan.chance(0.5):
         body = block(plan, inner)
@@ -82,17 +82,17 @@ def _loop_body(plan: Plan, inner: Scope, counter: Variable) -> str:
 
 
 def _for_loop(plan: Plan, scope: Scope) -> str:
-    inner, steering = _nested(plan, scope)
+    inner, control = _nested(plan, scope)
     name, dtype, setup = plan.name("index"), i32, []
     if plan.chance(0.4):  # from anywhere in the type; if the end wraps, the range is empty
         dtype = plan.pick(i32, i32, i64, u32)
-        sign = "1" if dtype is u32 else plan.pick("1", "-1", f"(1 - {steering.below(2)} * 2)")
+        sign = "1" if dtype is u32 else plan.pick("1", "-1", f"(1 - {control.below(2)} * 2)")
         start, direction = f"{name}_start", f"{name}_sign"
-        setup = [f"{start}, {direction} = {steering.value(dtype)}, {sign}"]
-        span, step = (f"{direction} * kp.{dtype}({size})" for size in (steering.below(7), f"{steering.below(3)} + 1"))
+        setup = [f"{start}, {direction} = {control.value(dtype)}, {sign}"]
+        span, step = (f"{direction} * kp.{dtype}({size})" for size in (control.below(7), f"{control.below(3)} + 1"))
         items = f"range({start}, {start} + {span}, {step})"
     else:
-        count = steering.below(5)
+        count = control.below(5)
         constant = plan.pick("range(3)", "range(7, 0, -3)", "range(1)")
         items = plan.pick(f"range({count})", f"range({count}, -2, -2)", f"reversed(range(1, {count}))", constant)
     counter = Variable(name, dtype, plan.deciding, inner.is_converged)
@@ -102,17 +102,17 @@ def _for_loop(plan: Plan, scope: Scope) -> str:
 
 
 def _while_loop(plan: Plan, scope: Scope) -> str:
-    inner, steering = _nested(plan, scope)
+    inner, control = _nested(plan, scope)
     name, dtype = plan.name("fuel"), plan.pick(i32, i32, i16, u32)
     if plan.chance(0.4):  # the compiler must guess the type of a counter that starts as a literal
         body = _loop_body(plan, inner, Variable(f"kp.i32({name})", i32, plan.deciding, inner.is_converged))
-        return lines(f"{name}: kp.i32 = 0", suite(f"while {name} < {steering.below(5)}", f"{name} += 1", body))
-    setup, burn = f"{name} = kp.{dtype}({steering.below(5)})", plan.pick(f"{name} -= 1", f"{name} >>= 1")
+        return lines(f"{name}: kp.i32 = 0", suite(f"while {name} < {control.below(5)}", f"{name} += 1", body))
+    setup, decrement = f"{name} = kp.{dtype}({control.below(5)})", plan.pick(f"{name} -= 1", f"{name} >>= 1")
     body = _loop_body(plan, inner, Variable(name, dtype, plan.deciding, inner.is_converged))
     if plan.chance(0.3):
-        return lines(setup, suite("while True", suite(f"if not {name}", "break"), burn, body))
-    also = f" and ({name} > 2 or {steering.condition()})" * plan.chance(0.4)
-    return lines(setup, suite(f"while {name} > 0{also}", burn, body))
+        return lines(setup, suite("while True", suite(f"if not {name}", "break"), decrement, body))
+    also = f" and ({name} > 2 or {control.condition()})" * plan.chance(0.4)
+    return lines(setup, suite(f"while {name} > 0{also}", decrement, body))
 
 
 def _unrolled_loop(plan: Plan, scope: Scope) -> str:
@@ -172,11 +172,14 @@ def _exchange(plan: Plan, scope: Scope) -> str:
     return lines(publish, "kp.barrier()", read, block(plan, inner, 1), "kp.barrier()")
 
 
-def _shared_tally(plan: Plan, scope: Scope) -> str:
+def _shared_accumulator(plan: Plan, scope: Scope) -> str:
     dtype, length = plan.dtype(), min(plan.pick(1, 3, 8), plan.group_threads)
     table = Table(plan.shared(dtype, length), dtype, plan.deciding, (), (str(length),))
-    tally, write = Tally(table, cooperation.commuting(plan, dtype, may_round=False)), Expressions(plan, scope, 1)
-    inner = replace(_between_barriers(scope), tallies=(tally,))
+    accumulator, write = (
+        Accumulator(table, cooperation.commuting(plan, dtype, may_round=False)),
+        Expressions(plan, scope, 1),
+    )
+    inner = replace(_between_barriers(scope), accumulators=(accumulator,))
     return lines(
         suite(f"if t < {length}", f"{table.name}[t] = {write.small(dtype) if dtype.is_float else write.value(dtype)}"),
         "kp.barrier()",

@@ -73,16 +73,8 @@ class _Worker:
         context = multiprocessing.get_context("spawn")  # a GPU does not survive a fork
         self.campaign = campaign
         self.connection, theirs = context.Pipe()
-        arguments = (
-            theirs,
-            campaign.seed,
-            campaign.length,
-            campaign.devices,
-            campaign.shrinks,
-            cache,
-            campaign.gradients,
-        )
-        self.process = context.Process(target=campaign.serve, args=arguments, daemon=True)
+        options = campaign.seed, campaign.length, campaign.gradients, campaign.devices, campaign.shrinks
+        self.process = context.Process(target=campaign.serve, args=(theirs, cache, *options), daemon=True)
         self.process.start()
         theirs.close()
         self.assign(number)

@@ -7,7 +7,7 @@ from kernelpy.testing.programs.expressions import Expressions
 from kernelpy.testing.programs.program import Fill, Grade
 from kernelpy.testing.programs.promotion import FLOATS, INTEGERS
 from kernelpy.testing.programs.reducible import lines, optional, suite
-from kernelpy.testing.programs.scopes import Plan, Scope, Tally
+from kernelpy.testing.programs.scopes import Accumulator, Plan, Scope
 from kernelpy.testing.programs.statements import traced, update
 from kernelpy.testing.programs.updates import commuting_operators, contended_update
 
@@ -20,30 +20,30 @@ def commuting_atomics(dtype: DType) -> tuple[str, ...]:
 
 
 def commuting(plan: Plan, dtype: DType, *, may_round: bool) -> str:
-    """An atomic function or an operator for a tally. A sum of many halves is never exact."""
+    """An atomic function or an operator for an accumulator. A sum of many 16-bit floats is never exact."""
     options = commuting_operators(dtype) if dtype is bool_ or plan.chance(0.5) else commuting_atomics(dtype)
     return plan.pick(*(each for each in options if may_round or not (dtype.is_half and each in SUMS)))
 
 
-def _tally_operand(plan: Plan, scope: Scope, tally: Tally) -> str:
-    write, table = Expressions(plan, scope), tally.table
-    if tally.atomic == "add" and table.dtype.is_float:
+def _accumulator_operand(plan: Plan, scope: Scope, accumulator: Accumulator) -> str:
+    write, table = Expressions(plan, scope), accumulator.table
+    if accumulator.atomic == "add" and table.dtype.is_float:
         return (
             f"tame({write.value(table.dtype, table.grade)})"
             if table.grade is Grade.BOUNDED
             else write.small(table.dtype)
         )
-    if tally.atomic in ("and", "or"):  # one bit at a time, or the element would soon be all zeros or all ones
-        return f"{'~' * (tally.atomic == 'and')}(kp.{table.dtype}(1) << kp.u8({write.below(table.dtype.bits)}))"
+    if accumulator.atomic in ("and", "or"):  # one bit at a time, or the element would soon be all zeros or all ones
+        return f"{'~' * (accumulator.atomic == 'and')}(kp.{table.dtype}(1) << kp.u8({write.below(table.dtype.bits)}))"
     return write.value(table.dtype)
 
 
 def contended_atomic(plan: Plan, scope: Scope) -> str:
-    tally = plan.pick(*scope.tallies)
-    if tally.atomic.endswith("="):
-        return contended_update(plan, scope, tally.table, tally.atomic)
-    place = f"{tally.table.name}, ({Expressions(plan, scope).indices(tally.table)})"
-    return f"kp.atomic_{tally.atomic}({place}, {_tally_operand(plan, scope, tally)})"
+    accumulator = plan.pick(*scope.accumulators)
+    if accumulator.atomic.endswith("="):
+        return contended_update(plan, scope, accumulator.table, accumulator.atomic)
+    place = f"{accumulator.table.name}, ({Expressions(plan, scope).indices(accumulator.table)})"
+    return f"kp.atomic_{accumulator.atomic}({place}, {_accumulator_operand(plan, scope, accumulator)})"
 
 
 def _uncontended_atomics(plan: Plan, scope: Scope, array: str, index: str, dtype: DType) -> str:
@@ -61,7 +61,7 @@ def _uncontended_atomics(plan: Plan, scope: Scope, array: str, index: str, dtype
 
 def global_atomics(plan: Plan, scope: Scope) -> str:
     dtype = plan.argument_type(ATOMIC_TYPES)
-    array = plan.array("own", dtype, plan.grid, Fill.SMALL if dtype.is_float else Fill.AWKWARD, plan.deciding)
+    array = plan.array("own", dtype, plan.grid, Fill.SMALL if dtype.is_float else Fill.EDGE_CASES, plan.deciding)
     return _uncontended_atomics(plan, scope, array, ", ".join(plan.position), dtype)
 
 

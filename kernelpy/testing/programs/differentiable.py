@@ -118,7 +118,7 @@ class _Writer:
             return f"{self.below(scope, self.pick(2, 3))} {self.pick('==', '!=')} 0"
         return f"{self.value(scope, min(depth, 1))} {self.pick('<', '>')} {self.pick(-0.4321, 0.1234, 0.8765)}"
 
-    def steering(self, scope: _Scope) -> str:
+    def control(self, scope: _Scope) -> str:
         if not scope.is_converged:
             return self.condition(scope)
         return str(self.pick(f"{self.below(scope, 2, True)} == 0", f"kp.group_max({self.value(scope, 0)}) > 0.8765"))
@@ -161,7 +161,7 @@ class _Writer:
 
     def jump(self, scope: _Scope) -> str:
         first = [optional(self.assignment(scope))] * self.pick(0, 1)
-        return suite(f"if {self.steering(scope)}", *first, self.pick(*scope.jumps))
+        return suite(f"if {self.control(scope)}", *first, self.pick(*scope.jumps))
 
     def cooperation(self, scope: _Scope) -> str:
         target, value = self.pick(*scope.floats), self.value(scope, 1)
@@ -182,7 +182,7 @@ class _Writer:
 
     def branch(self, scope: _Scope) -> str:
         inner = self.nested(scope)
-        headers = [f"{word} {self.steering(inner)}" for word in ["if", "elif"][: self.pick(1, 1, 2)]]
+        headers = [f"{word} {self.control(inner)}" for word in ["if", "elif"][: self.pick(1, 1, 2)]]
         return lines(*(suite(header, self.block(inner)) for header in headers + ["else"] * self.pick(0, 1)))
 
     def loop_body(self, scope: _Scope, counter: str) -> str:
@@ -190,7 +190,7 @@ class _Writer:
         jumps = (*scope.jumps, "break", "break", "continue")
         return self.block(replace(scope, integers=integers, uniforms=uniforms, jumps=jumps))
 
-    def trips(self, scope: _Scope) -> str:
+    def iterations(self, scope: _Scope) -> str:
         """The outermost loop sometimes passes the second digit of its checkpoints."""
         is_long = scope.depth == 2 and self.random.random() < 0.12
         return f"{self.below(scope, 4, scope.is_converged)} + {self.pick(15, 16) if is_long else self.pick(0, 1)}"
@@ -198,14 +198,15 @@ class _Writer:
     def for_loop(self, scope: _Scope) -> str:
         inner, name = self.nested(scope), self.name("j")
         items = self.pick("range({})", "range({})", "range(2 * ({}), 0, -2)", "range(n, n + ({}) * n, n)", "range(3)")
-        return suite(f"for {name} in {items.format(self.trips(inner))}", self.loop_body(inner, name))
+        return suite(f"for {name} in {items.format(self.iterations(inner))}", self.loop_body(inner, name))
 
     def while_loop(self, scope: _Scope) -> str:
         inner, name = self.nested(scope), self.name("fuel")
-        also = self.pick("", f" and ({name} > 2 or {self.steering(inner)})")
-        burn = self.pick(f"{name} -= 1", f"{name} -= 1", f"{name} = {name} * 7 // 8")
+        also = self.pick("", f" and ({name} > 2 or {self.control(inner)})")
+        decrement = self.pick(f"{name} -= 1", f"{name} -= 1", f"{name} = {name} * 7 // 8")
         return lines(
-            f"{name} = {self.trips(inner)}", suite(f"while {name} > 0{also}", burn, self.loop_body(inner, name))
+            f"{name} = {self.iterations(inner)}",
+            suite(f"while {name} > 0{also}", decrement, self.loop_body(inner, name)),
         )
 
     def helper(self, scope: _Scope) -> str:

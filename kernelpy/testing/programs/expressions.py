@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from kernelpy.ir.types import DTYPES, DType, bool_, f32, i32
 from kernelpy.testing.programs import grammar
-from kernelpy.testing.programs.program import Grade, awkward_numbers
+from kernelpy.testing.programs.program import Grade, edge_case_numbers
 from kernelpy.testing.programs.promotion import FLOATS, INTEGERS, pairs_promoting_to
 from kernelpy.testing.programs.reducible import optional
 from kernelpy.testing.programs.scopes import Plan, Scope, Table, Variable
@@ -103,7 +103,7 @@ class Expressions:
         if dtype is bool_:
             return self.plan.pick("True", "False")
         if self.plan.chance(0.15):
-            text = re.sub("inf|nan", r"kp.\g<0>", repr(self.plan.pick(*awkward_numbers(dtype))))
+            text = re.sub("inf|nan", r"kp.\g<0>", repr(self.plan.pick(*edge_case_numbers(dtype))))
         elif dtype.is_float:
             text = self.plan.pick("1", "2", "3", "-1", "0.5", "0.1", "-0.75", "1.0", "3.7", "10.0")
         else:
@@ -203,8 +203,8 @@ class Expressions:
     def _test(self) -> str:
         plan = self.plan
         if not self.scope.is_uniform and plan.chance(0.25):
-            other = plan.pick("n", "1", "4", "17", self._progression())
-            return f"({self._progression()} {plan.pick(*_COMPARISONS)} {other})"
+            other = plan.pick("n", "1", "4", "17", self._affine_index())
+            return f"({self._affine_index()} {plan.pick(*_COMPARISONS)} {other})"
         dtype = plan.dtype() if plan.chance(0.6) else plan.pick(i32, f32)
         if plan.chance(0.4):
             tests = grammar.FLOAT_TESTS if dtype.is_float else grammar.INTEGER_TESTS if dtype.is_integer else ("{x}",)
@@ -213,18 +213,18 @@ class Expressions:
         chain = operands[0] + "".join(f" {plan.pick(*_COMPARISONS)} {operand}" for operand in operands[1:])
         return self._fill(chain, dtype, plan.deciding)
 
-    def _progression(self) -> str:
+    def _affine_index(self) -> str:
         plan = self.plan
         positions = (*plan.position, *plan.position[-1:] * 2, "me", *["t"] * bool(plan.workgroup))
         text = plan.pick(*positions)
         for _ in range(plan.pick(0, 1, 1, 2, 3)):
-            form = plan.pick(*grammar.PROGRESSIONS)
+            form = plan.pick(*grammar.AFFINE_INDICES)
             text = f"({form.format(i=text, j=plan.pick(*positions), c=plan.pick(1, 2, 3, 5, 16, 31))})"
         return text
 
     def _guarded_load(self, table: Table) -> str:
         """A load that is in range only because of the test before it."""
-        index, (length,) = self._progression(), table.lengths
+        index, (length,) = self._affine_index(), table.lengths
         element, otherwise = f"{table.name}[{', '.join([*table.fixed, index])}]", self._shallow().value(table.dtype)
         return self.plan.pick(
             f"({element} if {self.plan.pick('0', f'-{length}')} <= {index} < {length} else {otherwise})",
@@ -234,5 +234,5 @@ class Expressions:
     def _index(self, length: str) -> str:
         plan = self.plan
         is_gather = self.scope.is_uniform or plan.chance(0.4)
-        start = self._shallow().value(i32) if is_gather else self._progression()
+        start = self._shallow().value(i32) if is_gather else self._affine_index()
         return optional(plan.pick(*grammar.INDICES).format(i=start, length=length), "0")

@@ -17,7 +17,7 @@ from kernelpy.testing.programs.program import Data, Fill, Grade, Program
 from kernelpy.testing.programs.promotion import FLOATS
 from kernelpy.testing.programs.python_ints import LONG_LENGTHS, python_ints
 from kernelpy.testing.programs.reducible import ReducibleProgram, lines, optional, suite
-from kernelpy.testing.programs.scopes import Plan, Scope, Table, Tally, Variable
+from kernelpy.testing.programs.scopes import Accumulator, Plan, Scope, Table, Variable
 from kernelpy.testing.programs.statements import update
 
 # Around the widths of vectors, packs and warps.
@@ -106,15 +106,15 @@ def _read_arguments(plan: Plan) -> Scope:
         variables += [Variable("t", i32, grade), Variable("group", i32, grade, True)]
     tables: list[Table] = []
     for _ in range(plan.pick(2, 3, 3)):
-        dtype, fill = plan.argument_type(), plan.pick(Fill.VARIED, Fill.AWKWARD)
-        if fill is Fill.AWKWARD and grade > Grade.PORTABLE:
+        dtype, fill = plan.argument_type(), plan.pick(Fill.VARIED, Fill.EDGE_CASES)
+        if fill is Fill.EDGE_CASES and grade > Grade.PORTABLE:
             fill = Fill.SUBNORMAL
-        is_in_line = not tables or plan.is_elementwise or plan.chance(0.5)
-        shape = plan.grid if is_in_line else plan.pick((1,), (16,), (37,), (5, 7), (2, 3, 4))
+        has_grid_shape = not tables or plan.is_elementwise or plan.chance(0.5)
+        shape = plan.grid if has_grid_shape else plan.pick((1,), (16,), (37,), (5, 7), (2, 3, 4))
         name = plan.array("x", dtype, shape, fill)
         lengths = (f"len({name})", *(f"{name}.shape[{axis}]" for axis in range(1, len(shape))))
         tables.append(Table(name, dtype, grade, (), lengths, is_uniform=True))
-        if is_in_line:
+        if has_grid_shape:
             tables += [Table(name, dtype, grade, plan.position)] * 2
             tables.append(Table(name, dtype, grade, plan.position[:-1], lengths[-1:]))
     return Scope(variables=tuple(variables), tables=tuple(tables))
@@ -146,12 +146,12 @@ def _declare_outputs(plan: Plan, scope: Scope) -> tuple[Scope, list[str]]:
         summary.append(suite(f"for element in {row}", f"trace = trace * 31 + {uniform.digest('element', dtype)}"))
     variables = (*scope.variables, *assignable * 2, Variable("trace", u32, plan.deciding))
     scope = replace(
-        scope, variables=variables, assignable=tuple(assignable), owned=tuple(owned), tallies=_tallies(plan)
+        scope, variables=variables, assignable=tuple(assignable), owned=tuple(owned), accumulators=_accumulators(plan)
     )
     return scope, list(map(optional, [*summary, *stores, f"{traces}[{own}] = trace"]))
 
 
-def _tallies(plan: Plan) -> tuple[Tally, ...]:
+def _accumulators(plan: Plan) -> tuple[Accumulator, ...]:
     if plan.chance(0.85 if plan.is_elementwise else 0.5):
         return ()
     dtype, shape = plan.argument_type(), plan.pick((1,), (7,), (40,), (3, 5))
@@ -159,7 +159,7 @@ def _tallies(plan: Plan) -> tuple[Tally, ...]:
     atomic = commuting(plan, dtype, may_round=may_round)
     grade = Grade.BOUNDED if may_round and atomic in (*SUMS, "*=") else plan.deciding
     name = plan.array("tally", dtype, shape, Fill.SMALL if dtype.is_float else Fill.VARIED, grade)
-    return (Tally(Table(name, dtype, grade, (), tuple(map(str, shape))), atomic),)
+    return (Accumulator(Table(name, dtype, grade, (), tuple(map(str, shape))), atomic),)
 
 
 def _body(plan: Plan, scope: Scope, finish: list[str]) -> str:

@@ -24,7 +24,7 @@ INTEGER_TESTS = ("{x} & 1", "{x} % 3", "{x} % 3 == 1", "{x} & 6 != 2", "{x} % 5 
 FLOAT_TESTS = ("kp.isnan({x})", "math.isinf({x})", "kp.isfinite({x})", "kp.signbit({settled})", "{x}")
 
 # Arithmetic on a position `i`, of which the compiler knows the range, and the CPU the stride between lanes.
-PROGRESSIONS = (
+AFFINE_INDICES = (
     *("{i} + {c}", "{i} - {c}", "{c} - {i}", "{i} + n") * 2,
     *("{i} * {c}", "{i} * {c} + {j}", "{i} << 2", "-{i}", "~{i}", "abs({i} - {c})", "{i} // {c}", "{i} >> 1"),
     *("{i} % {c}", "{i} & 15", "{i} | 3", "{i} ^ 1", "min({i}, {c})", "max({i} - {c}, 0)", "max({i}, {c} - {j})"),

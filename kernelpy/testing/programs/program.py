@@ -16,11 +16,11 @@ import kernelpy as kp
 from kernelpy.ir.types import PACK_BYTES, DType, bf16, bool_
 
 _AnyArray = TypeVar("_AnyArray", NDArray[Any], kp.Array)
-_AWKWARD_SHARE = 0.12
+_EDGE_CASE_SHARE = 0.12
 
 
 class Grade(enum.IntEnum):
-    """How widely a value has the same bits, if all NaNs count as equal."""
+    """How reproducible a value is: on which devices it has the same bits, if all NaNs count as equal."""
 
     PORTABLE = 0  # everywhere, but that WebGPU may lose the sign of a zero
     IEEE = 1  # everywhere but on WebGPU
@@ -35,7 +35,7 @@ class Fill(enum.Enum):
     SMALL = enum.auto()  # whole numbers that any type adds exactly
     SMOOTH = enum.auto()  # floats near 1, and small integers
     VARIED = enum.auto()
-    AWKWARD = enum.auto()  # with the ends of the type, zeros, infinities and NaN
+    EDGE_CASES = enum.auto()  # with the ends of the type, zeros, infinities and NaN
     SUBNORMAL = enum.auto()  # with subnormals too
 
     def __repr__(self) -> str:
@@ -109,8 +109,8 @@ class Program:
         )
 
 
-def awkward_numbers(dtype: DType) -> list[Any]:
-    """The values of a number type at which operations change their ways, short of subnormals."""
+def edge_case_numbers(dtype: DType) -> list[Any]:
+    """The values of a number type at which operations are most often wrong, apart from subnormals."""
     if dtype.is_integer:
         halfway = 1 << dtype.bits // 2
         edges = [dtype.min, dtype.min + 1, dtype.max, dtype.max - 1, dtype.max // 2 + 1, halfway, halfway - 1]
@@ -132,10 +132,10 @@ def _numbers(dtype: DType, count: int, fill: Fill, random: np.random.RandomState
         any_bits = np.frombuffer(random.bytes(count * dtype.itemsize), dtype.dtype)
         numbers = any_bits >> random.choice([0, 0, dtype.bits // 2, dtype.bits - 5], count).astype(dtype.dtype)
     if fill is not Fill.VARIED:
-        awkward = awkward_numbers(dtype)
+        edge_cases = edge_case_numbers(dtype)
         if fill is Fill.SUBNORMAL and dtype.is_float:
             least_normal = float(np.finfo(np.float32 if dtype is bf16 else dtype.dtype).tiny)
-            awkward += [least_normal * factor for factor in (1, -1.5, 0.75, -0.25, 2**-7)]
-        chosen = random.rand(count) < _AWKWARD_SHARE
-        numbers[chosen] = np.array(awkward, dtype.dtype)[random.randint(len(awkward), size=chosen.sum())]
+            edge_cases += [least_normal * factor for factor in (1, -1.5, 0.75, -0.25, 2**-7)]
+        chosen = random.rand(count) < _EDGE_CASE_SHARE
+        numbers[chosen] = np.array(edge_cases, dtype.dtype)[random.randint(len(edge_cases), size=chosen.sum())]
     return np.asarray(numbers)

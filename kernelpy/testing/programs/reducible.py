@@ -1,6 +1,6 @@
 """Source text in which parts are marked as optional, so that a program can shrink and stay well formed.
 
-`«stand-in¦part»` marks a part, and gives simpler text that may take its place. Marks nest.
+`«replacement¦part»` marks a part, and gives simpler text for it: `y = «0¦a * b»` can shrink to `y = 0`. Marks nest.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ _NAME = re.compile(r"\w+")
 _DEFINITION = re.compile(r"^ +(\w+) = .*\n|^def (?!generated)(\w+).*\n(?: .*\n)+\n", re.MULTILINE)
 
 
-def optional(text: str, stand_in: str = "pass") -> str:
-    return f"«{stand_in}¦{text}»"
+def optional(text: str, replacement: str = "pass") -> str:
+    return f"«{replacement}¦{text}»"
 
 
 def lines(*statements: str) -> str:
@@ -35,7 +35,7 @@ def suite(header: str, *statements: str) -> str:
 class Part(NamedTuple):
     start: int
     stop: int
-    stand_in: str
+    replacement: str
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,13 @@ class ReducibleProgram:
         return sorted(parts)
 
     def without(self, part: Part) -> ReducibleProgram:
-        return self._replacing(part, part.stand_in)
+        return self._replacing(part, part.replacement)
 
     def hoisting(self, part: Part) -> Iterator[ReducibleProgram]:
-        """Drafts in which `part` gives way to one of its kind that it holds. They may be ill formed."""
+        """The programs in which `part` is replaced by a part of the same kind within it. They may be ill formed."""
         source, reached = self.marked.source, part.start + 1
         for inner in self.parts():
-            if reached <= inner.start < part.stop and inner.stand_in == part.stand_in:
+            if reached <= inner.start < part.stop and inner.replacement == part.replacement:
                 reached = inner.stop
                 old, new = ("\n" + " " * _indentation(source, start) for start in (inner.start, part.start))
                 yield self._replacing(part, source[inner.start : inner.stop].replace(old, new))

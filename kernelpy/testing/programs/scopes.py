@@ -41,7 +41,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Tally:
+class Accumulator:
     """A table that threads contend for. All apply one atomic, so that their order does not matter."""
 
     table: Table
@@ -54,7 +54,7 @@ class Scope:
     assignable: tuple[Variable, ...] = ()
     tables: tuple[Table, ...] = ()  # that no thread is writing
     owned: tuple[Table, ...] = ()  # that no other thread touches
-    tallies: tuple[Tally, ...] = ()
+    accumulators: tuple[Accumulator, ...] = ()
     jumps: tuple[Callable[[Scope], str], ...] = ()  # each writes a way out
     depth: int = 0  # how much deeper statements may nest
     is_converged: bool = False  # all the threads of a workgroup come here together
@@ -67,7 +67,7 @@ class Plan:
     grid: tuple[int, ...]  # rounded up to whole workgroups
     workgroup: tuple[int, ...] | None
     is_elementwise: bool  # without loops, and mostly reading and writing at the thread's position
-    deciding: Grade  # the floats that may decide integers and branches; so nothing is of a better grade
+    deciding: Grade  # the worst grade of float that may decide an integer or a branch; no value has a better one
     default_float: DType
     palette: Sequence[DType]  # the types that it mostly uses
     statements_left: int

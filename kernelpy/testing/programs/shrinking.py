@@ -36,7 +36,7 @@ def smaller_failures(failing: ReducibleProgram, fails: Callable[[Program], bool]
         # Statements go first, since each takes its expressions with it.
         for is_statement in (True, False):
             position = 0
-            while position < len(parts := [p for p in failing.parts() if (p.stand_in == "pass") is is_statement]):
+            while position < len(parts := [p for p in failing.parts() if (p.replacement == "pass") is is_statement]):
                 candidates = itertools.chain([failing.without(parts[position])], failing.hoisting(parts[position]))
                 smaller = next((candidate for candidate in candidates if fails(candidate.program())), None)
                 if smaller is None:

@@ -56,18 +56,12 @@ class Outcome:
 
 
 def serve(
-    connection: Connection,
-    seed: int,
-    length: int,
-    devices: Sequence[str],
-    shrinks: bool,
-    cache_folder: str,
-    gradients: bool,
+    connection: Connection, cache: str, seed: int, length: int, gradients: bool, devices: Sequence[str], shrinks: bool
 ) -> None:
     """Tries each program whose number arrives, until the connection closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the campaign ends its workers
     # Nothing is compiled twice, so the user's caches, and the drivers', would fill up for nothing.
-    os.environ.update(KERNELPY_CACHE_DIR=cache_folder, CUPY_CACHE_DIR=cache_folder, CUDA_CACHE_DISABLE="1")
+    os.environ.update(KERNELPY_CACHE_DIR=cache, CUPY_CACHE_DIR=cache, CUDA_CACHE_DISABLE="1")
     os.environ.update(MESA_SHADER_CACHE_DISABLE="true", __GL_SHADER_DISK_CACHE="0")
     gc.set_threshold(50_000)  # compiling makes many objects and few cycles
     with suppress(EOFError, ConnectionError):

@@ -43,7 +43,7 @@ class Script:
         self._pending: deque[str] = deque()  # names that function bodies mention, which can be bound at any time
         self._missing: list[str] = []
         self._attributes: set[str] = set()  # all that function bodies mention
-        self._stand_ins: dict[str, set[str]] = {}  # the attributes that each has so far
+        self._namespaces: dict[str, set[str]] = {}  # the attributes that each has so far
         if compiled is not None and compiled._main is not None:
             self._kernel = self._claim(compiled.name(compiled._main, compiled._main.__name__), compiled._main)
 
@@ -163,7 +163,7 @@ class Script:
             self._add_function(self._definition(name, value))
         elif _is_record(value):
             self.statements.append(f"{name} = {self.expression(SimpleNamespace, 'SimpleNamespace')}()")
-            self._stand_ins[name] = set()
+            self._namespaces[name] = set()
         else:
             return False
         return True
@@ -203,10 +203,10 @@ class Script:
 
     def _finish(self) -> None:
         """Defines what the functions mention, which may be more functions."""
-        while self._pending or any(has != self._attributes for has in self._stand_ins.values()):
+        while self._pending or any(has != self._attributes for has in self._namespaces.values()):
             if self._pending and (name := self._pending.popleft()) != self._defined.get(id(self._values[name])):
                 self._define(name)
-            for name, has in list(self._stand_ins.items()):
+            for name, has in list(self._namespaces.items()):
                 for attribute in sorted(self._attributes - has):
                     has.add(attribute)
                     with suppress(Exception):  # most are attributes of something else

@@ -25,7 +25,7 @@ def from_bits(b: Builder, word: Value, dtype: DType) -> Value:
     return reinterpret(b, b.cast(word, dtype.unsigned), dtype) if dtype.is_float else b.cast(word, dtype)
 
 
-def halves(b: Builder, bits: Value) -> list[Value]:
+def split_words(b: Builder, bits: Value) -> list[Value]:
     """The u32 words of a u32 or a u64, lowest first."""
     return [bits] if bits.dtype is u32 else [b.cast(bits, u32), b.cast(b.emit(ops.SHR_WRAPPING, bits, 32), u32)]
 

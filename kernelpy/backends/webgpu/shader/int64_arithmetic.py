@@ -58,7 +58,7 @@ class Int64Arithmetic:
         return Pair(b.emit(ops.MUL, x.low, y.low), b.emit(ops.ADD, high, carry))
 
     def divide(self, x: Pair, y: Pair, is_signed: bool) -> Pair:
-        """Takes a little less than the quotient in f32 away from the dividend, until at most 1 is left of it."""
+        """Long division: each step underestimates the quotient in f32, and subtracts. At most 1 is then missing."""
         b = self.b
         if is_signed:
             is_negative = self._is_negative(self.each(ops.XOR, x, y))

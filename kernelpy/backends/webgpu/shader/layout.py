@@ -2,7 +2,7 @@
 
 A shader fixes in an array's type what C decides at each access: whether elements are atomic, and whether
 they come in vectors. Narrow elements are packed into words, which threads update with atomics so
-that neighbours do not disturb each other.
+that neighbours do not disturb each other. Element `i` of a u8 array is `words[i >> 2] >> (i & 3) * 8`.
 """
 
 from __future__ import annotations

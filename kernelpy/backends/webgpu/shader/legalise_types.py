@@ -1,6 +1,7 @@
 """Leaves only the types that every adapter takes, and the conversions that are one instruction.
 
-A narrow integer is held in 32 bits, extended by its sign or by zeros, and a half is held as its bits.
+A narrow integer is held in 32 bits, extended by its sign or by zeros, so `a + b` in u8 becomes `(a + b) & 0xFF`.
+A 16-bit float is held as its bits.
 """
 
 from __future__ import annotations

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from kernelpy.analysis.effects import spans_a_barrier, written_arrays
+from kernelpy.analysis.effects import accesses_by_buffer, spans_a_barrier, written_arrays
 from kernelpy.backends.webgpu.shader.bits import divide
 from kernelpy.backends.webgpu.shader.layout import Layout, unpack
 from kernelpy.backends.webgpu.shader.shader_ir import Binding
@@ -14,7 +13,6 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Const, Instr, Param, Program, Space, Value, const, constants
 from kernelpy.ir.ops import Effect, Op
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import u32
 
 
@@ -24,10 +22,7 @@ class Accesses(Rewriter):
     ) -> None:
         super().__init__(program)
         self.window_bytes = window_bytes
-        accesses: defaultdict[Buffer, list[Instr]] = defaultdict(list)
-        for instr in instructions(program.body):
-            if isinstance(instr.target, Buffer):
-                accesses[instr.target].append(instr)
+        accesses = accesses_by_buffer(program.body)
         self.layouts = {array: Layout(self.b, array, some, has_float_atomics) for array, some in accesses.items()}
         self.windows: dict[Buffer, list[Buffer]] = {}
         self.starts: dict[Buffer, Value] = {}

@@ -8,7 +8,7 @@ from itertools import chain
 
 from kernelpy.backends.gpu.log import LAYOUT
 from kernelpy.backends.reports import Site
-from kernelpy.backends.webgpu.shader.bits import halves, to_bits
+from kernelpy.backends.webgpu.shader.bits import split_words, to_bits
 from kernelpy.backends.webgpu.shader.shader_ir import CALL, KERNEL, LOG, SERIAL, Routine
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
@@ -35,7 +35,7 @@ class Reports(Rewriter):
         if instr.op is not ops.REPORT:
             return super().instr(instr, args)
         site = self.sites.setdefault(Site.of(self.program.name, instr), len(self.sites))
-        values = [halves(b, to_bits(b, arg)) for arg in args]
+        values = [split_words(b, to_bits(b, arg)) for arg in args]
         kind, lengths = "fault" if instr.message.error else "print", [len(words) for words in values]
         key = kind, *lengths
         if key not in self.routines:
@@ -45,7 +45,7 @@ class Reports(Rewriter):
 
 
 def _recorder(name: str, lengths: Sequence[int], *, is_fault: bool) -> Routine:
-    """It takes the site, and then each value as so many words."""
+    """A routine that writes one record. Its parameters are the site, and then `lengths[n]` words for value `n`."""
     b, site = Builder(), Value(u32, name="site")
     values = [[Value(u32, name="value") for _ in range(length)] for length in lengths]
     with _claim_fault(b) if is_fault else _claim_line(b, 2 + 2 * len(values)) as start:

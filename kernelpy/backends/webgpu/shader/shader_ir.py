@@ -30,7 +30,7 @@ LOG_BINDING, FIRST_ARRAY_BINDING = 1, 2
 
 CALL = Op("call", Rule.VOID, effect=Effect.REPORT)  # of the routine that its `Native` names
 COMPOSE = Op("compose", Rule.CONVERT)  # a pack of its operands
-# (index, expected, new). WGSL allows a compare-and-exchange to fail for no reason. The other two read its outcome.
+# (index, expected, new). WGSL's compare-and-exchange may fail spuriously. The other two read its outcome.
 TRY_EXCHANGE = Op("try_exchange", Rule.READ, effect=Effect.ATOMIC)
 FOUND = Op("found", Rule.SAME)
 EXCHANGED = Op("exchanged", Rule.TEST)
@@ -41,7 +41,7 @@ class Dialect:
     """What an adapter adds to standard WebGPU, or takes from it."""
 
     has_float_atomics: bool = False
-    is_lavapipe: bool = False  # whose loops need watching
+    is_lavapipe: bool = False  # old versions of it cut long loops short
     shuffle_width: int = 1  # the size of its subgroups, if that is certain
     shared_bytes: int = 16 << 10
     proves_uniformity: bool = True  # whether its compiler refuses a barrier that some threads might skip
@@ -69,7 +69,7 @@ class Shader:
     sites: Sequence[Site]
     has_log: bool
     shared_bytes: int
-    has_split_int64: bool  # in place of all the 64-bit integers of `program`
+    has_split_int64: bool  # whether `main` holds each 64-bit integer of `program` in two words
 
 
 class Module(NamedTuple):

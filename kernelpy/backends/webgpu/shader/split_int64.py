@@ -42,7 +42,7 @@ def _can_be_split(value: Value) -> bool:
 
 
 def split_int64(program: Program) -> Program:
-    """Takes what `legalise_types` gives."""
+    """It runs after `legalise_types`."""
     return _SplitInt64(program).run()
 
 
@@ -55,7 +55,7 @@ class _SplitInt64(Rewriter):
         super().__init__(program)
         self.arithmetic = Int64Arithmetic(self.b)
         self.pairs: dict[Value, Pair] = {}
-        self.halves: dict[Cell | Buffer, list[Cell | Buffer]] = {}
+        self.word_storage: dict[Cell | Buffer, list[Cell | Buffer]] = {}
 
     def pair(self, old: Value) -> Pair:
         return Pair.of(old.value) if isinstance(old, Const) else self.pairs[old]
@@ -88,15 +88,19 @@ class _SplitInt64(Rewriter):
     def word_by_word(self, instr: Instr, args: tuple[Value, ...]) -> Pair:
         whole, b = instr.target, self.b
         if isinstance(whole, Cell) and instr.op is ops.DECLARE:
-            self.halves[whole] = [Cell(u32, whole.name) for _ in Pair._fields]
-        elif isinstance(whole, Buffer) and whole not in self.halves:
+            self.word_storage[whole] = [Cell(u32, whole.name) for _ in Pair._fields]
+        elif isinstance(whole, Buffer) and whole not in self.word_storage:
             assert whole.space is not Space.GLOBAL
-            self.halves[whole] = [fixed_buffer(u32, whole.name, whole.space, [whole.size], u32) for _ in Pair._fields]
-        halves = self.halves[whole] if isinstance(whole, Cell | Buffer) else [None, None]
+            self.word_storage[whole] = [
+                fixed_buffer(u32, whole.name, whole.space, [whole.size], u32) for _ in Pair._fields
+            ]
+        word_storage = self.word_storage[whole] if isinstance(whole, Cell | Buffer) else [None, None]
         columns = [
             self.pair(old) if _is_long(old.dtype) else (new, new) for old, new in zip(instr.args, args, strict=True)
         ]
-        return Pair(*(b.emit(instr.op, *words, target=half) for half, *words in zip(halves, *columns, strict=True)))
+        return Pair(
+            *(b.emit(instr.op, *words, target=storage) for storage, *words in zip(word_storage, *columns, strict=True))
+        )
 
     def operation(self, instr: Instr, args: tuple[Value, ...]) -> Pair | Value:
         b, op, on = self.b, instr.op, self.arithmetic

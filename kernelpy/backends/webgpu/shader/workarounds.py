@@ -1,6 +1,6 @@
-"""Works round what drivers get wrong.
+"""Works around what drivers get wrong.
 
-A driver cannot know that the header's `ZERO` is 0, so it cannot fold, reorder or reject what is mixed with it.
+A driver cannot know that the header's `ZERO` is 0, so it cannot fold, reorder or reject `x ^ ZERO`, which is a *fence*.
 """
 
 from __future__ import annotations
@@ -23,17 +23,17 @@ _LARGEST_DIVISOR = 2.0**126  # whose reciprocal is a normal f32
 
 
 def apply_workarounds(program: Program) -> Program:
-    return _Hide(program).run()
+    return _Workarounds(program).run()
 
 
-class _Hide(Rewriter):
+class _Workarounds(Rewriter):
     def fence(self, value: Value) -> Value:
         b, dtype = self.b, value.dtype
         bits = reinterpret(b, value, dtype.unsigned) if dtype.is_float else value
         return reinterpret(b, b.emit(ops.XOR, bits, b.cast(ZERO, bits.dtype)), dtype)
 
     def value(self, old: Value) -> Value:
-        return self.fence(old) if isinstance(old, Const) and _is_fragile(old) else super().value(old)
+        return self.fence(old) if isinstance(old, Const) and _is_unsafe_literal(old) else super().value(old)
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         b, op, dtype = self.b, instr.op, instr.dtype
@@ -43,8 +43,8 @@ class _Hide(Rewriter):
             # Mesa 22 gets it wrong when it sees an i32 widened and then compared with a constant.
             return self.fence(super().instr(instr, args))
         if args and args[0].dtype.is_float:
-            if op in (ops.EQ, ops.NE) and _look_alike(instr.args[0], instr.args[1]):
-                # Metal's fast maths takes it that x == x.
+            if op in (ops.EQ, ops.NE) and _may_be_same_value(instr.args[0], instr.args[1]):
+                # Metal's fast maths assumes that x == x.
                 differ = b.emit(ops.OR, self.is_nan(args[0]), b.emit(ops.NOT, b.emit(ops.EQ, *args)))
                 return differ if op is ops.NE else b.emit(ops.NOT, differ)
             if op is ops.NE:  # which is false for NaN on some drivers
@@ -75,15 +75,17 @@ class _Hide(Rewriter):
         return self.fence(b.emit(ops.MUL, dividend, scale)), b.emit(ops.MUL, divisor, scale)
 
 
-def _look_alike(x: Value, y: Value, depth: int = 12) -> bool:
+def _may_be_same_value(x: Value, y: Value, depth: int = 12) -> bool:
     """Whether a driver may find them to be one value, as it does two loads of one element."""
     if not (isinstance(x, Instr) and isinstance(y, Instr)) or x is y:
         return x is y
     is_same_op = x.op is y.op and x.target is y.target and len(x.args) == len(y.args)
-    return is_same_op and (not depth or all(_look_alike(a, b, depth - 1) for a, b in zip(x.args, y.args, strict=True)))
+    return is_same_op and (
+        not depth or all(_may_be_same_value(a, b, depth - 1) for a, b in zip(x.args, y.args, strict=True))
+    )
 
 
-def _is_fragile(constant: Const) -> bool:
+def _is_unsafe_literal(constant: Const) -> bool:
     """wgpu takes no literal for infinity or NaN, and drivers lose the sign of a literal zero."""
     dtype, number = constant.dtype, constant.value
     if not dtype.is_float or dtype.is_half:
@@ -91,21 +93,21 @@ def _is_fragile(constant: Const) -> bool:
     return not abs(number) < dtype.max or (number == 0 and math.copysign(1, number) < 0)
 
 
-def watch_loops(program: Program) -> Program:
-    """Old lavapipe ends every loop after one trip, once a thread has made 65535 in all. A last loop notices that."""
+def detect_truncated_loops(program: Program) -> Program:
+    """Old lavapipe ends every loop after one iteration once a thread has run 65535. An added loop detects that."""
     if not loops(program.body):
         return program
     b, threads = Builder(), program.hardware_threads
     # It also runs the lanes that pad a workgroup, which read zeros and so may stay in a loop for ever.
     with b.when(b.emit(ops.LT, position(Id.LOCAL, 0, u32, (threads,)), b.emit(ops.ADD, ZERO, threads))):
         b.block += program.body
-        trips = b.declare("trips", const(u32, 0))
+        iterations = b.declare("iterations", const(u32, 0))
         loop = b.add(Loop())
         with b.inside(loop.body):
-            count = b.read(trips)
+            count = b.read(iterations)
             with b.when(b.emit(ops.LE, b.emit(ops.ADD, ZERO, 2), count)):
                 b.add(Break(loop))
-            b.write(trips, b.emit(ops.ADD, count, b.emit(ops.ADD, b.emit(ops.AND, count, ZERO), 1)))
-        with b.when(b.emit(ops.LT, b.read(trips), 2)):
+            b.write(iterations, b.emit(ops.ADD, count, b.emit(ops.ADD, b.emit(ops.AND, count, ZERO), 1)))
+        with b.when(b.emit(ops.LT, b.read(iterations), 2)):
             b.emit(ops.STORE, LAYOUT["KP_TRUNCATED"], KERNEL, target=LOG)
     return replace(program, body=b.block)
