@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from kernelpy import random, tile
 from kernelpy.backends.capabilities import Capabilities
 from kernelpy.backends.device import Device
-from kernelpy.backends.watching import CaptureError, export_target
+from kernelpy.backends.hooks import CaptureError, export_target
 from kernelpy.bundles.export import Entry, export
 from kernelpy.errors import CompileError, DeviceError, RaceError
 from kernelpy.ir.types import DType, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
@@ -139,15 +139,14 @@ from kernelpy.runtime.tuning.autotune import TunedKernel, autotune
 from kernelpy.runtime.tuning.profiler import Profile, profile
 from kernelpy.runtime.tuning.timing import Timing, benchmark
 from kernelpy.runtime.vjp.backward import Backward, vjp
+from kernelpy.version import __version__
 
 if TYPE_CHECKING:  # it annotates values of every type
     Const: TypeAlias = Any
 else:
     from kernelpy.runtime.parameters import Const
 
-__version__ = "0.1.0"
-
-# The runtime's caches, and the compiled launchers that read Python's objects in place, count on the GIL.
+# The runtime's caches, and the native launchers that read Python's objects in place, count on the GIL.
 if sys.version_info >= (3, 13) and not sys._is_gil_enabled():
     raise ImportError("kernelpy needs the GIL: start this free-threaded Python with PYTHON_GIL=1, or use a regular one")
 

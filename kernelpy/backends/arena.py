@@ -1,4 +1,4 @@
-"""Memory that the arrays of one capture take in turn."""
+"""Lets the arrays of one capture reuse the memory of those that it has dropped."""
 
 from __future__ import annotations
 
@@ -34,9 +34,8 @@ class Arena:
         return step._replace(storage=self._detached(step.storage))
 
     def _detached(self, storage: Storage) -> Storage:
-        return (
-            _Part(storage.block, storage.nbytes) if isinstance(storage, _Lease) and storage.arena is self else storage
-        )
+        is_leased = isinstance(storage, _Lease) and storage.arena is self
+        return _Part(allocation(storage), storage.nbytes) if is_leased else storage
 
     def close(self) -> None:
         """From now on, a block lasts only as long as the steps and the array that use it."""

@@ -17,7 +17,6 @@ from kernelpy.analysis.effects import memory_bytes
 from kernelpy.backends.capabilities import Capabilities
 from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import HostStopwatch, Stopwatch
-from kernelpy.backends.watching import refuse_in_capture
 from kernelpy.errors import DeviceError
 from kernelpy.ir.nodes import Program, Space
 from kernelpy.ir.types import as_dtype
@@ -39,7 +38,7 @@ class Storage:
 
 
 class Usage:
-    """The bytes in a device's live storages. Each takes its own off as it goes."""
+    """The bytes in a device's live storages. A storage subtracts its own when it is freed."""
 
     __slots__ = ("limit", "nbytes", "peak")
 
@@ -136,11 +135,8 @@ class Device(ABC):
     def __init__(self, name: str, adapter: str, driver: str, limits: Mapping[str, int], *, is_software: bool) -> None:
         self.name = name
         threads = limits.get("guaranteed_workgroup_threads", limits["workgroup_threads"])  # whatever the kernel
-        self.info = {
-            "adapter": adapter,
-            "driver": driver,
-            "limits": {"guaranteed_workgroup_threads": threads, **limits},
-        }
+        limits = {"guaranteed_workgroup_threads": threads, **limits}
+        self.info = {"adapter": adapter, "driver": driver, "limits": limits}
         self.capabilities = Capabilities(
             workgroup_threads=threads, shared_bytes=limits["shared_bytes"], max_arrays=limits.get("arrays")
         )
@@ -205,9 +201,9 @@ class Device(ABC):
             return False
         return True
 
+    @abstractmethod
     def synchronize(self) -> None:
         """Waits for all launches so far, and raises the first error that any of them met."""
-        refuse_in_capture("a wait for the device", "synchronize after the replay")
 
     @abstractmethod
     def _compile(self, translation: Translation) -> Executable: ...
@@ -255,7 +251,7 @@ class Device(ABC):
         """Makes later launches wait for what another library has sent to its stream."""
 
     def _on_stream(self, run: Executable, stream: Callable[[], int], is_alone: bool) -> Executable:
-        """`run` on whichever stream another library is using, and unless it `is_alone`, in order with ours too."""
+        """`run` on another library's stream. It is ordered with ours too, unless all its arrays are that library's."""
         return run
 
     def _stopwatch(self) -> Stopwatch:

@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelpy import limits
 from kernelpy.backends.device import Bytes, Device, Storage
+from kernelpy.backends.hooks import refuse_wait_in_capture
 from kernelpy.backends.memory_pool import Block, Pool
 
 _CACHE_LINE = 64
@@ -35,6 +36,9 @@ class HostDevice(Device):
     @property
     def memory_idle(self) -> int:
         return self._blocks.idle_bytes
+
+    def synchronize(self) -> None:
+        refuse_wait_in_capture()
 
     def _trim(self, most_idle: int) -> None:
         self._blocks.trim(most_idle)

@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -32,7 +33,7 @@ class Pool:
         self._idle: defaultdict[int, list[_Held]] = defaultdict(list)  # by size class, oldest first
         self.idle_bytes = self._idle_blocks = 0
         self._clock = itertools.count()
-        # If a lent block were part of a garbage cycle, the collector would run the finaliser of the backend's
+        # If a block in use were part of a garbage cycle, the collector would run the finaliser of the backend's
         # memory too, and the pool would get back a block that is already freed.
         self._all: set[_Held] = set()
 
@@ -65,7 +66,7 @@ class Pool:
             self._evict(most_bytes, _MAX_IDLE_BLOCKS)
 
     def disown(self, memory: Any) -> None:
-        """This lent block will not come back, since someone else may go on using it."""
+        """This block is in use, and will not come back, since someone else may go on using it."""
         self._all.difference_update([held for held in self._all.copy() if held.memory is memory])
 
     def release(self, held: _Held) -> None:
@@ -92,14 +93,12 @@ class Pool:
         self._on_evict()
 
 
+@dataclass(eq=False, slots=True)
 class _Held:
-    __slots__ = ("address", "idle_since", "memory", "size")
-
-    def __init__(self, memory: Any, address: int, size: int) -> None:
-        self.memory = memory
-        self.address = address
-        self.size = size
-        self.idle_since = 0
+    memory: Any
+    address: int
+    size: int
+    idle_since: int = 0
 
 
 class _Pooled(Storage):

@@ -1,1 +1,5 @@
-"""Writes captured kernels, and the arrays that they use, as a folder that a browser runs."""
+"""Exports captured graphs for a browser.
+
+In come the launches that `kp.capture(for_export=True)` recorded. Out goes a *bundle*: a folder with a WGSL shader for
+each kernel, the arrays' contents, a manifest of the steps, and the JavaScript in `static/` that replays them.
+"""

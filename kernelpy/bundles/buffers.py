@@ -14,7 +14,7 @@ from kernelpy.backends.device import Device, Storage
 from kernelpy.backends.webgpu.browser import BROWSER
 from kernelpy.ir.types import PACK_BYTES
 from kernelpy.runtime.arrays.array import Array
-from kernelpy.runtime.arrays.forms import require_dtype
+from kernelpy.runtime.arrays.descriptors import require_dtype
 from kernelpy.runtime.arrays.views import View
 
 Json = dict[str, Any]

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import kernelpy
-from kernelpy.backends.watching import refuse_in_capture
+from kernelpy.backends.hooks import refuse_in_capture
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.capture import Graph
+from kernelpy.version import __version__
 
 VERSION = 1  # of the manifest; docs/browser.md says what may change without a new one
 _WEIGHTS, _EXAMPLES = "weights.safetensors", "examples.safetensors"
@@ -72,7 +72,7 @@ def export(
     manifest = {
         "format": folders.FORMAT,
         "version": VERSION,
-        "generator": f"kernelpy {kernelpy.__version__}",
+        "generator": f"kernelpy {__version__}",
         "files": {name: folders.digest(data) for name, data in files.items()},
         "weights": _WEIGHTS,
         "examples": _EXAMPLES,

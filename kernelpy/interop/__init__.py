@@ -1,4 +1,8 @@
-"""Makes a kernel an op of PyTorch or JAX. Neither is imported until its op is asked for."""
+"""Makes a kernel a differentiable op of PyTorch or JAX. Neither is imported until its op is asked for.
+
+In come a kernel, and functions that give its outputs' shapes and its grid. Out comes a function from that library's
+arrays to new ones. `op.py` has all that does not depend on the library, and `T.custom_op` uses it too.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

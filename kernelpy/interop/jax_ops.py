@@ -14,13 +14,13 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from kernelpy.backends.device import Device
-from kernelpy.backends.watching import watched_by
+from kernelpy.backends.hooks import using_hook
 from kernelpy.interop.op import KernelOp, Outputs
 from kernelpy.ir.types import DType, as_dtype
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.arrays import dlpack
 from kernelpy.runtime.arrays.array import Array, ArrayAnnotation, viewing
-from kernelpy.runtime.arrays.forms import Access
+from kernelpy.runtime.arrays.descriptors import Access
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Const
 from kernelpy.runtime.tuning.autotune import TunedKernel
@@ -114,7 +114,7 @@ class _Launches:
 
         def callback(context: Any, *buffers: Any) -> None:
             made, arrays, *extras = jax.tree.map(_viewed, buffers)
-            with watched_by(None), _in_order(made[0].device, context):
+            with using_hook(None), _in_order(made[0].device, context):
                 for array in made:
                     if array.size:
                         array.device._zero(array._storage)
@@ -123,10 +123,8 @@ class _Launches:
                 ]
                 launch(call.inputs(values), made, *extras)
 
-        call, kinds = (
-            self._call,
-            [(is_number, x.weak_type) for is_number, x in zip(self._are_numbers, self._arrays, strict=True)],
-        )
+        call = self._call
+        kinds = [(is_number, x.weak_type) for is_number, x in zip(self._are_numbers, self._arrays, strict=True)]
         run = jax.custom_jvp(buffer_callback(callback, made, vmap_method="sequential"))
         run.defjvp(functools.partial(_refuse_second_derivative, self._op.name))
         return list(run(self._arrays, *extras))
@@ -134,8 +132,8 @@ class _Launches:
 
 def _viewed(buffer: Any) -> Array:
     """An input that a kernel writes is refused by the op, whose message is the more useful."""
-    form, storage, address = dlpack.take(buffer)
-    return viewing(form.device, storage, form.dtype, form.view.at(address), Access.IMPORTED)
+    descriptor, storage, address = dlpack.take(buffer)
+    return viewing(descriptor.device, storage, descriptor.dtype, descriptor.view.at(address), Access.IMPORTED)
 
 
 def _number(array: Array, is_weak: bool) -> Any:

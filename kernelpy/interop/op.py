@@ -9,7 +9,7 @@ from typing import Any
 from kernelpy.interop.flat import assembled, flat_gradients, flat_parameters, flattened
 from kernelpy.lang.structs import is_struct, like
 from kernelpy.runtime.arrays.array import Array, unwrapped
-from kernelpy.runtime.arrays.lenders import lender_of
+from kernelpy.runtime.arrays.foreign import producer_of
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Parameter
 from kernelpy.runtime.tuning.autotune import TunedKernel
@@ -129,7 +129,7 @@ class KernelOp:
 
 
 def _guarded(value: Any, op: str, position: int) -> Any:
-    if isinstance(value, Array) or hasattr(type(value), "__kernelpy_array__") or lender_of(type(value)):
+    if isinstance(value, Array) or hasattr(type(value), "__kernelpy_array__") or producer_of(type(value)):
         return _Input(value, op, position)
     return like(value, (_guarded(field, op, position) for field in value)) if is_struct(type(value)) else value
 
@@ -138,8 +138,8 @@ class _Input:
     """A kernel argument that refuses to be written, since the library that differentiates would not know."""
 
     def __init__(self, array: Any, op: str, position: int) -> None:
-        lender = lender_of(type(array))
-        self._array: Array = Array(*lender.lend(array)) if lender else unwrapped(array)
+        producer = producer_of(type(array))
+        self._array: Array = Array(*producer.view(array)) if producer else unwrapped(array)
         self._op, self._position = op, position
 
     def __kernelpy_array__(self, written: bool) -> Array:

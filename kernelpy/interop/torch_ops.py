@@ -1,7 +1,7 @@
 """`torch_op`: a kernel as an operator of `torch.library`.
 
 A kernel takes its types from each call, but an operator has one schema. So its inputs travel as a list for each
-kind, with a word for each in `kinds`, by which they are put back in order.
+kind, with a token for each in `kinds`, by which they are put back in order.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ from kernelpy.interop.flat import flattened
 from kernelpy.interop.op import KernelOp, Outputs
 from kernelpy.ir.types import as_dtype
 from kernelpy.lang.guards import constant_key
-from kernelpy.runtime.arrays.lenders import DroppedGradientError
+from kernelpy.runtime.arrays.foreign import DroppedGradientError
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.tuning.autotune import TunedKernel
 
 _INPUTS = "Tensor[] tensors, SymInt[] ints, float[] floats, str kinds"
 _taken: Counter[str] = Counter()
-_words: dict[Hashable, str] = {}
+_tokens: dict[Hashable, str] = {}
 _constants: dict[str, Any] = {}
 
 
@@ -46,9 +46,8 @@ def torch_op(
     operator = _Operators(KernelOp(kernel, outputs, grid, backward), _fingerprint(outputs)).forward
 
     def op(*inputs: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(
-            map(_has_tangent, flattened(inputs))
-        ):  # PyTorch would drop it silently
+        # PyTorch would drop a tangent silently.
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, flattened(inputs))):
             raise RuntimeError(f"the op {op.__name__} has no forward-mode derivative; use reverse mode")
         results = operator(*_packed(inputs))
         return results[0] if len(results) == 1 else tuple(results)
@@ -190,7 +189,7 @@ def _packed(inputs: Sequence[Any]) -> tuple[list[Tensor], list[int], list[float]
             floats.append(value)
             kinds.append("float")
         else:
-            kinds.append(_word_for(value))
+            kinds.append(_token_for(value))
     return tensors, ints, floats, " ".join(kinds)
 
 
@@ -208,14 +207,14 @@ def _unpacked(tensors: list[Tensor], ints: list[int], floats: list[float], kinds
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _word_for(constant: Any) -> str:
+def _token_for(constant: Any) -> str:
     """It shows the value, since compiled graphs are cached on disk by their text."""
     key = constant_key(constant)
-    if key not in _words:
+    if key not in _tokens:
         stem = re.sub(r"\W+", "_", repr(constant))
         candidates = (f"{stem}.{count}" for count in itertools.count())
-        _words[key] = next(word for word in candidates if _constants.setdefault(word, constant) is constant)
-    return _words[key]
+        _tokens[key] = next(token for token in candidates if _constants.setdefault(token, constant) is constant)
+    return _tokens[key]
 
 
 def _fingerprint(outputs: Outputs) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kernelpy.backends.device import Storage
-from kernelpy.backends.watching import export_target
+from kernelpy.backends.hooks import export_target
 from kernelpy.ir.types import (
     ArrayType,
     DType,
@@ -27,8 +27,8 @@ from kernelpy.ir.types import (
 )
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.arrays.array import Array, ArrayAnnotation, refuse_masked, unwrapped
-from kernelpy.runtime.arrays.forms import check_shape
-from kernelpy.runtime.arrays.lenders import Lender, lender_of, why_read_only
+from kernelpy.runtime.arrays.descriptors import StreamOwner, check_shape
+from kernelpy.runtime.arrays.foreign import producer_of, why_read_only
 from kernelpy.runtime.arrays.views import View
 from kernelpy.runtime.parameters import Const, Gradient, Parameter
 from kernelpy.runtime.signature import Alias, ArgumentType, Constant, Signature, index_type, size_limit
@@ -54,8 +54,8 @@ class ArrayArgument:
         return ArrayArgument(name, array, as_dtype(array.dtype), View.of(array), None)
 
     @property
-    def lender(self) -> Lender | None:
-        return self.array._form.lender if isinstance(self.array, Array) else None
+    def producer(self) -> StreamOwner | None:
+        return self.array._descriptor.producer if isinstance(self.array, Array) else None
 
     def is_same(self, other: ArrayArgument) -> bool:
         """Empty arrays never are, though on a GPU they all have the same null address."""
@@ -101,7 +101,7 @@ class Arguments:
         in_host_memory: bool,
     ) -> None:
         self.kernel, self.grid = kernel, grid
-        originals, given = given, seen_by(kernel, parameters, given)
+        originals, given = given, unwrap_all(kernel, parameters, given)
         self._wrappers = {p.name: a for p, a, b in zip(parameters, originals, given, strict=True) if a is not b}
         pairs = list(zip(parameters, given, strict=True))
         shapes = [grid, *(value.shape for value in given if isinstance(value, Array | np.ndarray))]
@@ -198,17 +198,17 @@ class Arguments:
             name = min(refused)
             raise ValueError(f"kernel {self.kernel} writes {name}, which {why_read_only(self._wrappers.get(name))}")
 
-    def announce_writes(self, written_names: Set[str]) -> None:
+    def mark_written(self, written_names: Set[str]) -> None:
         for name, wrapper in self._wrappers.items():
             if name not in written_names:
                 continue
-            if lender := lender_of(type(wrapper)):
-                lender.announce_write(wrapper)
+            if producer := producer_of(type(wrapper)):
+                producer.mark_written(wrapper)
             else:
                 wrapper.__kernelpy_array__(True)
 
 
-def seen_by(kernel: str, parameters: Sequence[Parameter], given: Sequence[Any]) -> list[Any]:
+def unwrap_all(kernel: str, parameters: Sequence[Parameter], given: Sequence[Any]) -> list[Any]:
     """The arguments, with the array behind each that stands for one."""
     values = []
     for parameter, value in zip(parameters, given, strict=True):
@@ -220,9 +220,9 @@ def seen_by(kernel: str, parameters: Sequence[Parameter], given: Sequence[Any]) 
 
 
 def _is_read_only(value: object) -> bool:
-    return (
-        not value.writeable if isinstance(value, Array) else isinstance(value, np.ndarray) and not value.flags.writeable
-    )
+    if isinstance(value, Array):
+        return not value.writeable
+    return isinstance(value, np.ndarray) and not value.flags.writeable
 
 
 def _is_double(parameter: Parameter, value: Any) -> bool:

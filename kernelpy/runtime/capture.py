@@ -6,10 +6,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kernelpy.backends import watching
+from kernelpy.backends import hooks
 from kernelpy.backends.arena import Arena, allocation
 from kernelpy.backends.device import Device, Launch, Replay, Step, Storage
-from kernelpy.backends.watching import CaptureError, Watcher, refuse_in_capture, watched_by
+from kernelpy.backends.hooks import CaptureError, LaunchHook, refuse_in_capture, using_hook
 from kernelpy.runtime import devices
 
 
@@ -26,10 +26,10 @@ class Graph:
 
     def replay(self) -> None:
         """Runs the launches on what their arrays hold now. On a GPU it returns before they have run."""
-        if watching.anywhere and (watcher := watching.watcher()) and self._replay not in (_unfinished, _foreign):
+        if hooks.active and (hook := hooks.current_hook()) and self._replay not in (_unfinished, _for_export):
             refuse_in_capture("the replay of a graph", "make its launches again instead")
             for step in self._steps:
-                watcher.take(self.device, step)
+                hook.take(self.device, step)
         else:
             self._replay()
             self.device._launches.value += self.launches
@@ -40,9 +40,9 @@ class Graph:
         recorder = self._recorder
         if recorder is None or recorder.thread != threading.get_ident():
             raise CaptureError("a graph can be paused only inside its capture, by the thread that captures")
-        if watching.watcher() is not recorder:
+        if hooks.current_hook() is not recorder:
             refuse_in_capture("a pause of another graph", "pause the innermost one")
-        with watched_by(recorder.outer):
+        with using_hook(recorder.outer):
             yield
 
     def __repr__(self) -> str:
@@ -51,7 +51,7 @@ class Graph:
     def _finish(self, recorder: _Recorder) -> None:
         steps = recorder.steps
         if recorder.target:
-            self._replay, self._temporaries = _foreign, recorder.temporaries
+            self._replay, self._temporaries = _for_export, recorder.temporaries
         else:
             self._replay = self.device._link(steps) if steps else lambda: None
         self._steps, self.launches = steps, sum(isinstance(step, Launch) for step in steps)
@@ -61,11 +61,11 @@ def _unfinished() -> None:
     raise CaptureError("this graph cannot be replayed, because its capture is still open or ended with an error")
 
 
-def _foreign() -> None:
+def _for_export() -> None:
     raise CaptureError("this graph was captured for export, so only a browser can run it; pass it to kp.export")
 
 
-class _Recorder(Watcher):
+class _Recorder(LaunchHook):
     only_records = True
 
     def __init__(self, device: Device, arena: Arena | None, target: Device | None) -> None:
@@ -74,7 +74,7 @@ class _Recorder(Watcher):
         self.target = target
         self.temporaries: set[Storage] = set()
         self.steps: list[Step] = []
-        self.thread, self.outer = threading.get_ident(), watching.watcher()
+        self.thread, self.outer = threading.get_ident(), hooks.current_hook()
 
     def take(self, device: Device, step: Step) -> None:
         if device is not self._device:
@@ -101,7 +101,7 @@ def capture(device: str | Device = "cpu", *, reuse_memory: bool = False, for_exp
     target = devices.browser() if for_export else None
     graph._recorder = recorder = _Recorder(graph.device, arena if reuse_memory else None, target)
     try:
-        with watched_by(recorder):
+        with using_hook(recorder):
             yield graph
     finally:
         graph._recorder = None

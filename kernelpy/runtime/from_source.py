@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 import math
+import sys
 import textwrap
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-import kernelpy
 from kernelpy import limits
 from kernelpy.errors import CompileError, Location
 from kernelpy.lang import source
@@ -31,7 +31,7 @@ def kernel_from_source(text: str, namespace: Mapping[str, Any] | None = None, **
         raise CompileError(f"this is not valid Python: {error.msg}", where=where) from None
     except (RecursionError, MemoryError):
         raise CompileError("the text nests too deeply for Python to parse", limits.NESTING.way_out) from None
-    scope = {"kp": kernelpy, "kernel": kernel, "np": np, "math": math, **(namespace or {})}
+    scope = {"kp": sys.modules["kernelpy"], "kernel": kernel, "np": np, "math": math, **(namespace or {})}
     scope |= {"__name__": "kernel_source", source.TEXT_KEY: text}
     exec(code, scope)
     defined = [scope.get(node.name) for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]

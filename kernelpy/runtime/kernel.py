@@ -10,12 +10,12 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self, cast, overload
 
 from kernelpy.backends.device import Device
+from kernelpy.backends.hooks import export_target
 from kernelpy.backends.kinds import EMITTERS, HOST_TARGETS
 from kernelpy.backends.lock import exclusively
-from kernelpy.backends.watching import export_target
 from kernelpy.lang import source
 from kernelpy.runtime import devices, grids
-from kernelpy.runtime.arguments import Arguments, seen_by
+from kernelpy.runtime.arguments import Arguments, unwrap_all
 from kernelpy.runtime.arrays.array import Array
 from kernelpy.runtime.launch.binding import binder
 from kernelpy.runtime.launch.dispatch import Dispatcher, remember
@@ -60,7 +60,7 @@ class Kernel(Picklable):
         self._specialisations: dict[Signature, list[Specialisation]] = {}
         self._flat_kernels: dict[Structure, Kernel] = {}
         self._signature = signature
-        self._dispatcher = Dispatcher(self.__name__, signature, self._launch_any)
+        self._dispatcher = Dispatcher(self.__name__, signature, self._launch_general)
 
     if TYPE_CHECKING:
 
@@ -111,11 +111,11 @@ class Kernel(Picklable):
     def _parameters(self) -> Parameters:
         return Parameters(self.python_function)
 
-    def _launch_any(self, *call: Any) -> Example | None:
+    def _launch_general(self, *call: Any) -> Example | None:
         """The general path, which launches any bound call. A plan for like calls can be made of what it returns."""
         grid, *arguments, device, workgroup = call
         flat, given = self._flattened(arguments)
-        where, target = flat._place(device, given), export_target()
+        where, target = flat._choose_device(device, given), export_target()
         lengths, read = flat._read(
             grid, self._workgroup if workgroup is None else workgroup, given, (target or where)._in_host_memory
         )
@@ -145,16 +145,14 @@ class Kernel(Picklable):
         flat._start(inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]))
         return flat
 
-    def _place(self, option: Any, given: tuple[Any, ...]) -> Device:
+    def _choose_device(self, option: Any, given: tuple[Any, ...]) -> Device:
         parameters = self._parameters.taking(len(given))
-        pairs = zip(parameters, seen_by(self.__name__, parameters, given), strict=True)
-        residents = [(parameter.name, value.device) for parameter, value in pairs if isinstance(value, Array)]
-        where = (
-            devices.device(option) if option is not None else residents[0][1] if residents else devices.device("cpu")
-        )
-        for name, other in residents:
+        pairs = zip(parameters, unwrap_all(self.__name__, parameters, given), strict=True)
+        located = [(parameter.name, value.device) for parameter, value in pairs if isinstance(value, Array)]
+        where = devices.device(option if option is not None else located[0][1] if located else "cpu")
+        for name, other in located:
             if other is not where:
-                cause = f"{residents[0][0]} is" if option is None else "it was sent to run"
+                cause = f"{located[0][0]} is" if option is None else "it was sent to run"
                 raise ValueError(
                     f"argument {name} of kernel {self.__name__} is on {other}, but {cause} on {where}; "
                     f"move it with kp.asarray({name}, device={where.name!r})"

@@ -1,7 +1,7 @@
 """Pickles a kernel as its function would be pickled: by name, or under cloudpickle by value, with its source text.
 
 An object is not told which pickler has it, but each pickler has its own rule for functions. So a kernel in `__main__`
-sends two empty functions that hang from it by name. `pickle` sends their names, by which the receiver finds its own
+sends two empty functions that are its attributes. `pickle` sends their names, by which the receiver finds its own
 kernel; cloudpickle sends them whole, with the kernel's parts attached to one.
 """
 
@@ -46,8 +46,8 @@ class Picklable(ABC):
         state: Any = parts, [*_texts(parts)]
         if name is None:
             return _blank, (type(self),), state
-        vars(self._parcel)["state"] = state
-        return _found_or_blank, (type(self), self._label), self._parcel
+        vars(self._payload)["state"] = state
+        return _found_or_blank, (type(self), self._label), self._payload
 
     def __setstate__(self, state: Any) -> None:
         """The parts come after the kernel, since they may refer to it."""
@@ -73,8 +73,8 @@ class Picklable(ABC):
         return self._empty_function("_label")
 
     @functools.cached_property
-    def _parcel(self) -> FunctionType:
-        return self._empty_function("_parcel")
+    def _payload(self) -> FunctionType:
+        return self._empty_function("_payload")
 
     def _empty_function(self, attribute: str) -> FunctionType:
         function = FunctionType((lambda: None).__code__, {"__name__": self.__module__})

@@ -20,7 +20,7 @@ from kernelpy.backends.raw import Constant, RawParameter, RawSource, as_xyz
 from kernelpy.errors import DeviceError
 from kernelpy.ir.nodes import Buffer, Param
 from kernelpy.ir.types import as_dtype
-from kernelpy.runtime.arrays.forms import require_dtype
+from kernelpy.runtime.arrays.descriptors import require_dtype
 from kernelpy.runtime.arrays.views import View
 from kernelpy.runtime.compiling import compiling
 from kernelpy.runtime.kernel import Kernel, Lengths
@@ -175,7 +175,7 @@ def _constant(value: Any, subject: str) -> Constant:
 
 
 def _refusing_gaps(raw: RawSource, run: Executable) -> Executable:
-    """The source is given no strides. They are tested in the block, since a shortcut passes on any rows."""
+    """The source is given no strides. They are tested in the block, since a launcher passes on any rows."""
 
     @functools.lru_cache(_RECENT_LAUNCHES)
     def check(block: bytes) -> None:

@@ -2,6 +2,8 @@
 
 The block is a row of 8-byte slots: the grid, then each argument in turn. A scalar takes one slot. An
 array takes its address, its shape, and its strides in elements. Constants and aliases take none.
+
+    scale[1000](2.0, x), where x has the shape (10, 100)   ->   1000 | 2.0 | address, 10, 100, 100, 1
 """
 
 from __future__ import annotations

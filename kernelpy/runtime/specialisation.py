@@ -16,8 +16,8 @@ from kernelpy.analysis.assumptions import Assumption, Assumptions
 from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.analysis.lost_updates import LostUpdate, find_lost_updates
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Launch, Translation
+from kernelpy.backends.hooks import current_hook, refuse_in_capture
 from kernelpy.backends.kinds import EMITTERS
-from kernelpy.backends.watching import refuse_in_capture, watcher
 from kernelpy.ir.nodes import Buffer, Const, Param, Program, Space, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.printer import format_program
@@ -28,8 +28,8 @@ from kernelpy.passes.pipeline import fix_widths, optimise
 from kernelpy.passes.updates import make_updates_atomic, store_private_updates
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.arrays.array import Array, asarray
-from kernelpy.runtime.arrays.forms import require_dtype
-from kernelpy.runtime.arrays.lenders import in_order
+from kernelpy.runtime.arrays.descriptors import require_dtype
+from kernelpy.runtime.arrays.foreign import in_order
 from kernelpy.runtime.compiling import compiling
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Signature, declare
@@ -117,13 +117,13 @@ class Specialisation:
     ) -> None:
         """`run` stands in for the device's own executable, as when the parity tools watch the interpreter."""
         arguments.check_writes(self.written, self._written_names)
-        if current := watcher():
-            _refuse_strangers_in_capture(arguments)
+        if current := current_hook():
+            _refuse_foreign_arrays_in_capture(arguments)
         # A profile times the device's own stream, as if one of the arrays were ours.
-        lenders = [array.lender for array in arguments.arrays] + [None] * bool(current)
+        producers = [array.producer for array in arguments.arrays] + [None] * bool(current)
         target = current.target if current else None
-        run = self.executable(target) if target else in_order(run or self.executable(device), device, lenders)
-        arguments.announce_writes(self._written_names)
+        run = self.executable(target) if target else in_order(run or self.executable(device), device, producers)
+        arguments.mark_written(self._written_names)
         if 0 in grid:
             return
         copies = {
@@ -164,12 +164,12 @@ def _argument(block: bytes, param: Param) -> Const:
     return const(param.dtype, np.frombuffer(block, param.dtype.dtype, 1, SLOT_BYTES * param.slot)[0])
 
 
-def _refuse_strangers_in_capture(arguments: Arguments) -> None:
+def _refuse_foreign_arrays_in_capture(arguments: Arguments) -> None:
     for argument in arguments.arrays:
         if not isinstance(argument.array, Array):
             what = f"a launch of {arguments.kernel}, whose argument {argument.name} is a NumPy array"
             refuse_in_capture(what, "copy it to the device with kp.asarray before the capture")
-        elif argument.lender:
+        elif argument.producer:
             what = f"a launch of {arguments.kernel}, whose argument {argument.name} follows another library's stream"
             refuse_in_capture(what, "import it with kp.from_dlpack before the capture")
 

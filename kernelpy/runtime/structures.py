@@ -1,4 +1,7 @@
-"""Takes the structs and vectors among a call's arguments apart, so that the rest of a launch sees only their leaves."""
+"""Takes the structs and vectors among a call's arguments apart, so that the rest of a launch sees only their leaves.
+
+step(Body(mass=2.0, at=kp.vec2(3.0, 4.0)), out)   ->   step(2.0, 3.0, 4.0, out)
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import kernelpy
 from kernelpy import limits, reflection
 from kernelpy.lang.structs import check_struct, is_struct
 from kernelpy.lang.vectors import Compound, Matrix
@@ -21,7 +23,7 @@ class Branch(NamedTuple):
     parts: Structure
 
 
-Structure = tuple[Branch | None, ...]  # None for a leaf
+Structure = tuple[Branch | None, ...]  # how some values are nested, with None for a leaf
 
 
 def structure_of(kernel: str, parameters: Sequence[Parameter], given: Sequence[Any]) -> Structure | None:
@@ -55,7 +57,9 @@ def parts_of(name: str, kind: Any) -> tuple[Parameter, ...]:
     declaring = next(base for base in kind.__mro__ if "_fields" in vars(base))
     annotations = reflection.annotations_of(declaring)
     # A class that was pickled by value has left its module behind.
-    namespace = {"kp": kernelpy, "np": np} | getattr(sys.modules.get(declaring.__module__), "__dict__", {})
+    namespace = {"kp": sys.modules["kernelpy"], "np": np} | getattr(
+        sys.modules.get(declaring.__module__), "__dict__", {}
+    )
     return tuple(Parameter(f"{name}.{key}", meaning(annotations.get(key), namespace, {})) for key in kind._fields)
 
 

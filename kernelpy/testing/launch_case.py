@@ -111,7 +111,7 @@ class LaunchCase:
         device.synchronize()  # an earlier launch's error is not this one's
         arguments = copies.upload(device)
         try:
-            kernel._launch_any(grid, *arguments.values(), device, workgroup)
+            kernel._launch_general(grid, *arguments.values(), device, workgroup)
             device.synchronize()
         except FAULTS as fault:
             raise Finding(

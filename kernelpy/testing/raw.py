@@ -48,7 +48,7 @@ class RawLaunchCase(LaunchCase):
         guarded = {name: by_view[View.of(array)] for name, array in arrays.items()}
         device.synchronize()  # an earlier launch's error is not this one's
         arguments = values | {name: each.array for name, each in guarded.items()}
-        kernel._launch_any(grid, *arguments.values(), device, workgroup)
+        kernel._launch_general(grid, *arguments.values(), device, workgroup)
         outputs = [guarded[name] for name in self.outputs]
         for name, each in guarded.items():
             if each.is_corrupted(may_change=each in outputs):

@@ -252,7 +252,7 @@ def test_a_python_float_keeps_its_digits_beside_an_i64(device):
 
     require(device, kp.f64)
     times, x = 1_700_000_000 + np.arange(3), floats(3, 7, 9)
-    for _ in range(2):  # the second launch takes the shortcut
+    for _ in range(2):  # the second launch takes the fast path
         later, scaled = np.zeros((6, 3), bool), np.zeros(3, "f4")
         compare[3](times, 1_700_000_000.5, 0.3, x, later, scaled, device=device)
         assert later.sum(1).tolist() == [2, 1, 2, 2, 2, 2]

@@ -83,7 +83,7 @@ def test_it_runs_on_numpy_arrays_device_arrays_and_tensors(device):
     saxpy[100](2, X, Y, out, 100, device=device)
     assert np.array_equal(out, 2 * X + Y)
     x, y, out = on(device, X, Y, out)
-    for a, sign in [(3.0, 1), (4.0, 1), (5.0, -1)]:  # the second takes the shortcut
+    for a, sign in [(3.0, 1), (4.0, 1), (5.0, -1)]:  # the second takes the fast path
         saxpy[100](a, x, y, out, 100, SIGN=sign)
         assert np.array_equal(out.numpy(), a * X + sign * Y)
     x, y = T.asarray(X, device=device), T.asarray(Y, device=device)
@@ -133,7 +133,7 @@ def test_it_is_pickled_with_its_source(device):
 @on_gpus
 def test_bad_arguments_are_refused_before_the_launch(device):
     x, y, out, ints, wide = on(device, X, Y, 0 * X, X.astype(np.int32), np.zeros((10, 20), np.float32))
-    saxpy[100](1.0, wide[:5], y, kp.empty(100, device=device), 100)  # whose shortcut takes any aligned rows
+    saxpy[100](1.0, wide[:5], y, kp.empty(100, device=device), 100)  # whose launcher takes any aligned rows
     for arguments, error, message in [
         ((1.0, x, y, out), TypeError, "missing 1 required"),
         ((1.0, ints, y, out, 100), TypeError, "x of kernel saxpy: expected an array of f32"),

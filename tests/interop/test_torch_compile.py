@@ -80,11 +80,11 @@ def test_a_derived_gradient_runs(device, check):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_hot", [False, True])
+@pytest.mark.parametrize("is_native", [False, True])
 @pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace the builtin")
-def test_a_launch_on_other_arrays_runs(device, check, is_hot):
+def test_a_launch_on_other_arrays_runs(device, check, is_native):
     kernel, ones, out = kp.kernel(scale), np.ones(1, np.float32), np.zeros(1, np.float32)
-    if is_hot:
+    if is_native:
         warm_up(kernel, 1, 0.0, ones, out)
 
     def function(x):

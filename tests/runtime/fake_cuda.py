@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import kernelpy as kp
-from kernelpy.runtime.arrays import lenders
+from kernelpy.runtime.arrays import foreign
 from kernelpy.runtime.launch import dispatch
 from tests.support.launchers import python_calls, warm_up
 
@@ -44,10 +44,14 @@ class Foreign:
     __dlpack__ = None
 
 
-class Producer(lenders._Torch):
-    def lend(self, tensor):
-        form = x._form
-        return lenders.form_of(device, form.dtype, form.view, lenders.Access.IMPORTED, self), x._storage, x._address
+class MockTorch(foreign._Torch):
+    def view(self, tensor):
+        descriptor = x._descriptor
+        return (
+            foreign.descriptor_of(device, descriptor.dtype, descriptor.view, foreign.Access.IMPORTED, self),
+            x._storage,
+            x._address,
+        )
 
 
 def add(n, x):
@@ -67,7 +71,7 @@ device._read_log = lambda start, stop: kp.zeros(stop - start, kp.u8).numpy()
 x = kp.zeros((70, 1028), kp.i32, device)
 torch = MagicMock()
 torch._C._cuda_getCurrentRawStream = lambda _: streams.torch
-lenders._ANY = Producer(torch)
+foreign._ANY = MockTorch(torch)
 
 for argument, workgroup in itertools.product([x, Foreign()], [None, (2, 32)]):
     kernel = kp.kernel(add, workgroup=workgroup)

@@ -37,7 +37,7 @@ def timed(monkeypatch):
         launches.append(launch)
         return types.SimpleNamespace(median=1 / len(launches))
 
-    monkeypatch.setattr("kernelpy.runtime.tuning.contest.benchmark", benchmark)
+    monkeypatch.setattr("kernelpy.runtime.tuning.search.benchmark", benchmark)
     return launches
 
 
@@ -113,7 +113,7 @@ def test_one_huge_element_does_not_excuse_the_others(device, timed):
 
 
 def test_arguments_that_change_in_place_change_once(device, capsys, monkeypatch):
-    monkeypatch.setattr("kernelpy.runtime.tuning.contest._SECONDS_PER_CANDIDATE", 0)
+    monkeypatch.setattr("kernelpy.runtime.tuning.search._SECONDS_PER_CANDIDATE", 0)
 
     @kp.autotune(workgroup=[2, 4])
     @kp.kernel

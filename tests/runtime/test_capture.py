@@ -42,7 +42,7 @@ def other_than(device):
 
 def test_nothing_runs_until_the_replay_and_then_in_order(device):
     x = kp.zeros(3, kp.i32, device)
-    for _ in range(2):  # the launcher has its shortcut by now
+    for _ in range(2):  # the kernel has a launcher by now
         append_digit[3](1, x)
     before = device.launches
     with kp.capture(device) as graph:

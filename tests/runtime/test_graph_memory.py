@@ -52,13 +52,13 @@ def test_a_graph_holds_its_peak_or_its_sum(device, used, reuse_memory, arrays):
         for _ in range(9):
             last = successor(last)
     assert used() == arrays * NBYTES
-    strangers = [kp.zeros(LENGTH, kp.i32, device) for _ in range(4)]
+    others = [kp.zeros(LENGTH, kp.i32, device) for _ in range(4)]
     for _ in range(2):
         graph.replay()
         assert_same(last, counting(LENGTH) + 10)
         assert_same(kept, counting(LENGTH)[1:] + 1)
-    assert not np.any(strangers)
-    del graph, strangers, x, kept
+    assert not np.any(others)
+    del graph, others, x, kept
     gc.collect()
     assert used() == NBYTES
 

@@ -42,7 +42,7 @@ def test_every_use_of_a_lost_device_is_a_device_error(device):
     for use in uses:
         with pytest.raises(kp.DeviceError, match="lost"):
             use()
-    lost._unheard.clear()  # or they would be reported again at exit
+    lost._unreported.clear()  # or they would be reported again at exit
 
 
 @only_on("webgpu")

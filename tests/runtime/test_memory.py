@@ -103,7 +103,7 @@ def test_a_gpu_lets_go_of_kernels_though_nobody_waits_for_it_and_loses_no_error(
     for amount in range(4):
         adding(amount)[3](x)
         gc.collect()
-    assert len(device._unheard) == 1
+    assert len(device._unreported) == 1
     assert len(device._dropped_modules) == 1 if device == "cuda" else not device._bind_groups
     assert_same(x, [6, 6, 6])
     adding(4)[4](x)

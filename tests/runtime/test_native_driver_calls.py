@@ -55,7 +55,7 @@ class Driver:
 
 
 @pytest.fixture
-def hot(monkeypatch):
+def warm(monkeypatch):
     driver, x = Driver(), kp.zeros(16, kp.i32, "reference")
     monkeypatch.setattr(x.device, "_native_calls", driver)
     kernel = warm_up(kp.kernel(add), 4, 0, x)
@@ -63,8 +63,8 @@ def hot(monkeypatch):
     return driver, kernel, x
 
 
-def test_the_driver_gets_its_words_and_the_block(hot):
-    driver, kernel, x = hot
+def test_the_driver_gets_its_words_and_the_block(warm):
+    driver, kernel, x = warm
     references = sys.getrefcount(driver.stream)
     assert is_native(kernel, 9, -5, x)
     assert driver.events == ["begin", (2**50, 3, 1, 1, 0, 7, 2**40 + 1, 9, 9, -5), "end"]
@@ -73,8 +73,8 @@ def test_the_driver_gets_its_words_and_the_block(hot):
     assert not x.numpy().any()
 
 
-def test_the_executable_takes_what_the_driver_cannot(hot):
-    driver, kernel, x = hot
+def test_the_executable_takes_what_the_driver_cannot(warm):
+    driver, kernel, x = warm
     kernel[13](1, x)
     assert driver.events == []
     driver.stream = None
@@ -83,8 +83,8 @@ def test_the_executable_takes_what_the_driver_cannot(hot):
     assert x.numpy().tolist() == [11] * 2 + [1] * 11 + [0] * 3
 
 
-def test_only_what_began_is_ended_after_an_error(hot):
-    driver, kernel, x = hot
+def test_only_what_began_is_ended_after_an_error(warm):
+    driver, kernel, x = warm
     driver.status = 719
     with pytest.raises(kp.DeviceError, match="status 719"):
         kernel[4](1, x)

@@ -142,11 +142,11 @@ RECEIVER = """
 
 def test_kernels_of_a_script_reach_a_process_that_has_no_source(tmp_path):
     pytest.importorskip("dask")
-    script, parcel = tmp_path / "sender.py", tmp_path / "kernels.pickle"
+    script, payload = tmp_path / "sender.py", tmp_path / "kernels.pickle"
     script.write_text(textwrap.dedent(SENDER))
-    assert output_of(start_python(script, parcel)) == "(True, [104.0, 106.0])"
+    assert output_of(start_python(script, payload)) == "(True, [104.0, 106.0])"
     script.unlink()
-    out, errors = start_python("-c", textwrap.dedent(RECEIVER), parcel).communicate(timeout=300)
+    out, errors = start_python("-c", textwrap.dedent(RECEIVER), payload).communicate(timeout=300)
     expected = [(104, 106), (104.5, 106.5), (12, 27), (5, 5), (6, 6), (-4, 9), (104, 106), (1004, 2009)]
     assert [tuple(map(float, line.split())) for line in out.splitlines()] == expected, errors
     assert "IndexError" in errors

@@ -45,7 +45,7 @@ def stream(device):
 def test_a_write_and_then_a_sum_on_a_non_blocking_stream(device, stream):
     start = np.arange(LENGTH, dtype=np.int32) % 1000
     expected = written(start)
-    for _ in range(3):  # the later rounds take the launcher's shortcut, and memory from the pool
+    for _ in range(3):  # the later rounds take the fast path, and memory from the pool
         x = kp.asarray(start, device=device)
         write_slowly[LENGTH](STEPS, x)
         total = kp.zeros(1, kp.i32, device)

@@ -1,4 +1,4 @@
-"""Views of one allocation, and objects that stand for arrays, on the general path and on shortcuts."""
+"""Views of one allocation, and objects that stand for arrays, on the general path and on the fast path."""
 
 import numpy as np
 import pytest

@@ -31,7 +31,7 @@ def is_native(kernel, grid, *arguments, **options):
     in_python, launches = [each.python_launches for each in launchers(kernel)], sum(d.launches for d in devices)
     calls = python_calls(lambda: kernel[grid](*arguments, **options))
     assert sum(device.launches for device in devices) == launches + 1
-    return "_launch_any" not in calls and [each.python_launches for each in launchers(kernel)] == in_python
+    return "_launch_general" not in calls and [each.python_launches for each in launchers(kernel)] == in_python
 
 
 def python_calls(launch):

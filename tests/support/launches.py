@@ -7,12 +7,12 @@ import kernelpy as kp
 
 def on_each_specialisation(config, visit):
     """Calls `visit(kernel, specialisation)` once for each that a GPU would have compiled, after the launch."""
-    launch, seen = kp.Kernel._launch_any, set()
+    launch, seen = kp.Kernel._launch_general, set()
 
     def specialise(kernel, grid, *call):
         *given, device, workgroup = call
         kernel, given = kernel._flattened(given)
-        if kernel._place(device, given) != "reference":
+        if kernel._choose_device(device, given) != "reference":
             return
         _, arguments = kernel._read(grid, workgroup or kernel._workgroup, given, in_host_memory=False)
         specialisation = kernel._specialise(arguments)
@@ -30,5 +30,5 @@ def on_each_specialisation(config, visit):
         return example
 
     patch = pytest.MonkeyPatch()
-    patch.setattr(kp.Kernel, "_launch_any", launch_and_visit)
+    patch.setattr(kp.Kernel, "_launch_general", launch_and_visit)
     config.add_cleanup(patch.undo)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import struct
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from kernelpy.backends.cpu import interrupts, jit
@@ -56,5 +56,5 @@ def _library(machine: Machine) -> jit.Library:
 
 @cache
 def _load(machine: Machine) -> jit.Library:
-    with open(os.path.join(os.path.dirname(__file__), "commands.ll"), encoding="ascii") as file:
-        return jit.load(file.read(), machine, interrupts.imports(machine), ("run_commands", "zero_bytes"))
+    text = Path(__file__).with_name("commands.ll").read_text("ascii")
+    return jit.load(text, machine, interrupts.imports(machine), ("run_commands", "zero_bytes"))

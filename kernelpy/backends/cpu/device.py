@@ -17,16 +17,7 @@ from kernelpy.backends.cpu.machine import host
 from kernelpy.backends.cpu.polling import WORK_BETWEEN_POLLS
 from kernelpy.backends.cpu.pool import GRAINS_BETWEEN_POLLS, Pool, thread_count
 from kernelpy.backends.cpu.vectoriser import LISTENER
-from kernelpy.backends.device import (
-    SLOT_BYTES,
-    Executable,
-    Launch,
-    NativeCall,
-    Replay,
-    Step,
-    Storage,
-    Translation,
-)
+from kernelpy.backends.device import SLOT_BYTES, Executable, Launch, NativeCall, Replay, Step, Storage, Translation
 from kernelpy.backends.host import LIMITS, HostDevice
 from kernelpy.backends.reports import Site
 
@@ -133,12 +124,12 @@ def _address(block: bytes) -> int:
 
 
 class _Reports:
-    """Hears from native code, which names its launch by the address of the argument block."""
+    """Takes failed checks and prints from native code, which names its launch by the argument block's address."""
 
     def __init__(self, sites: Sequence[Site]) -> None:
         errors: dict[int, Exception] = {}
 
-        def hear(launch: int, number: int, words: int) -> None:
+        def report(launch: int, number: int, words: int) -> None:
             site = sites[number]
             values = site.decode(ctypes.string_at(words, SLOT_BYTES * len(site.dtypes)))
             if site.message.error is None:
@@ -147,7 +138,7 @@ class _Reports:
                 errors.setdefault(launch, site.error(values))
 
         self._errors = errors
-        self.listener = hear
+        self.listener = report
 
     def fail(self, launch: int, status: int) -> NoReturn:
         raise self.error(launch, status)

@@ -1,4 +1,4 @@
-"""The bookkeeping of a device that runs launches later, and reports through a log."""
+"""What GPUs share: a launch returns before it runs, so its failed checks and prints are read later from a log."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any
 
 from kernelpy.backends.device import Bytes, Device, Replay, Step
 from kernelpy.backends.gpu import log
+from kernelpy.backends.hooks import refuse_wait_in_capture
 from kernelpy.backends.reports import Site
 from kernelpy.errors import DeviceError
 
@@ -50,8 +51,10 @@ class GpuDevice(Device):
         self._lock = threading.RLock()  # held for every use of the driver
         self._kernel_numbers = itertools.count(1)
         self._serial_numbers = itertools.chain.from_iterable(itertools.repeat(range(1, 2**32)))
-        self._unheard: dict[int, tuple[str, Sequence[Site]]] = {}  # kernels that may have written to the log
-        self._unwatched: dict[int, tuple[str, Sequence[Site]]] = {}  # those that another library's graph replays
+        self._unreported: dict[int, tuple[str, Sequence[Site]]] = {}  # kernels that may have written to the log
+        self._in_external_graphs: dict[
+            int, tuple[str, Sequence[Site]]
+        ] = {}  # those that another library's graph replays
         atexit.register(self._report_unread)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: self._disown(guard))
@@ -62,17 +65,19 @@ class GpuDevice(Device):
 
     def _report_unread(self) -> None:
         """Python prints what this raises. After Ctrl-C it does not wait, since a kernel may be what was stuck."""
-        if (self._unheard or self._unwatched) and not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        if (self._unreported or self._in_external_graphs) and not isinstance(
+            getattr(sys, "last_value", None), KeyboardInterrupt
+        ):
             self.synchronize()
 
     def synchronize(self) -> None:
-        super().synchronize()
+        refuse_wait_in_capture()
         with self._lock:
             self._finish()
-            unheard = self._unheard | self._unwatched
-            self._unheard.clear()
-            if unheard:
-                log.drain(self._read_log, self._clear_log, unheard)
+            unreported = self._unreported | self._in_external_graphs
+            self._unreported.clear()
+            if unreported:
+                log.drain(self._read_log, self._clear_log, unreported)
 
     def _link(self, steps: Sequence[Step]) -> Replay:
         """Records the steps by sending them as usual, while the backend holds them back."""
@@ -80,42 +85,42 @@ class GpuDevice(Device):
 
         def work() -> None:
             self._send(steps)
-            reporters.update(self._unheard)
+            reporters.update(self._unreported)
             if reporters:  # serial numbers repeat, so a kernel that failed would stop at once in the next replay
                 self._zero_log_word(4 * log.LAYOUT["KP_FAULTED_LAUNCH"])
 
         with self._lock:
-            earlier = self._unheard.copy()
-            self._unheard.clear()
+            earlier = self._unreported.copy()
+            self._unreported.clear()
             try:
                 submit = self._record(work)
             finally:
-                self._unheard.update(earlier)
+                self._unreported.update(earlier)
 
         def replay() -> None:
             with self._lock:
-                self._unheard.update(reporters)
+                self._unreported.update(reporters)
                 submit()
 
         return replay
 
     def _register(self, name: str, sites: Sequence[Site]) -> tuple[int, tuple[str, Sequence[Site]]]:
-        """A number by which the kernel signs its records, and its entry in `_unheard`."""
+        """The number that marks the kernel's records in the log, and its entry in `_unreported`."""
         number = next(self._kernel_numbers)
         if number % _KERNELS_BETWEEN_WAITS == 0:
-            self._let_go_of_kernels()
+            self._release_finished_kernels()
         return number, (name, sites)
 
     def _require_along_axes(self, what: str, needed: tuple[int, ...], most: tuple[int, ...]) -> None:
         if any(map(operator.gt, needed, most)):
             raise DeviceError(f"{what} is {needed} along x, y and z, but the limit on {self} is {most}")
 
-    def _let_go_of_kernels(self) -> None:
+    def _release_finished_kernels(self) -> None:
         """Frees what is kept for launches that may still be running, in a program that never waits for them."""
         with self._lock:
             self._finish()
             if log.is_empty(self._read_log):
-                self._unheard.clear()
+                self._unreported.clear()
 
     @abstractmethod
     def _finish(self) -> None:

@@ -49,7 +49,7 @@ class Browser(Device):
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise DeviceError("a browser holds no arrays here; keep them on the device of the capture")
 
-    _allocate = _write = _read = _zero = _refuse
+    _allocate = _write = _read = _zero = synchronize = _refuse
 
 
 BROWSER = Browser()

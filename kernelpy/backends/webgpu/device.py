@@ -1,66 +1,34 @@
-"""The `webgpu` devices."""
+"""The `webgpu` devices, which compile a kernel to a pipeline, and bind and dispatch it at each launch."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+import math
+import struct
+import weakref
 from functools import partial
 from typing import Any
 
-import numpy as np
 import wgpu
 
-from kernelpy.backends.device import SLOT_BYTES, Bytes, Executable, Launch, Replay, Step, Storage, Translation
-from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
+from kernelpy.backends.device import SLOT_BYTES, Executable, Storage, Translation
 from kernelpy.backends.gpu.log import LOG_BYTES
-from kernelpy.backends.memory_pool import Block, Pool
 from kernelpy.backends.raw import RawSource
-from kernelpy.backends.stopwatch import Stopwatch
-from kernelpy.backends.webgpu import adapters, capabilities, emitter, failures, sharing, timestamps
-from kernelpy.backends.webgpu.batch import Batch
-from kernelpy.backends.webgpu.launchers import launcher, raw_launcher
+from kernelpy.backends.webgpu import adapters, capabilities, emitter, failures
+from kernelpy.backends.webgpu import raw as raw_text
+from kernelpy.backends.webgpu.context import WebGpuContext, fork_guard
 from kernelpy.backends.webgpu.pipeline import Pipeline
 from kernelpy.backends.webgpu.requirements import require_fit
-from kernelpy.backends.webgpu.shader.lowering import to_shader
+from kernelpy.backends.webgpu.shader.lowering import to_shader, windowed
 from kernelpy.backends.webgpu.shader.shader_ir import HEADER, Module, Shader
-from kernelpy.backends.webgpu.windows import Window
-from kernelpy.errors import DeviceError
-from kernelpy.ir.types import as_dtype
-
-_MAX_BIND_GROUPS = 4096
-# wgpu passes each upload through a staging buffer, which it keeps until we wait. If it cannot
-# allocate one, the device is lost for good, so an array is refused unless it leaves room for them.
-_STAGING_BYTES = 8 << 20
-_STAGING_OVERHEAD = 16 << 10
-_HEADROOM_BYTES = 3 * _STAGING_BYTES
-_fork_guard = ForkGuard("webgpu or vulkan")
+from kernelpy.backends.webgpu.windows import Window, cover
+from kernelpy.errors import CompileError, DeviceError
+from kernelpy.passes.linear_grid import group_counter
 
 
-class WebGpuDevice(GpuDevice):
-    _has_pointers = False
-    _kind = "webgpu"
-    _api: str | None = None  # the only graphics API that it runs on, if any
-
-    def __init__(self, index: int, source: Any) -> None:
-        """`source` is an adapter, or a device of wgpu's to adopt with the features and limits that it has."""
-        self._features = capabilities.FEATURES & set(source.features)
-        is_open = isinstance(source, wgpu.GPUDevice)
-        self._device = source if is_open else source.request_device_sync(required_features=sorted(self._features))
-        info, limits = self._device.adapter.info, capabilities.limits_of(self._device)
-        name = f"{self._kind}:{index}" if index else self._kind
-        driver = f"{info['backend_type']}, {info['description']}"
-        super().__init__(name, info["device"], driver, limits, _fork_guard, is_software=info["adapter_type"] == "CPU")
-        self._dialect = capabilities.dialect_of(self._device.adapter, self._features, limits["shared_bytes"])
-        self._batch = Batch(self._device, name)
-        self._bind_groups: dict[tuple[Any, ...], Any] = {}
-        self._pool = Pool(self._create_buffer, limits["buffer_bytes"], on_evict=self._bind_groups.clear)
-        self._shared = sharing.SharedBuffers(self._device)
-        self._staged_bytes = 0
-        self._log = self._create_buffer(LOG_BYTES)[0]
-
+class WebGpuDevice(WebGpuContext):
     @classmethod
     def _roster(cls) -> adapters.Roster:
-        _fork_guard.check()
+        fork_guard.check()
         return adapters.roster(cls._kind, cls._api)
 
     @classmethod
@@ -71,156 +39,120 @@ class WebGpuDevice(GpuDevice):
         except failures.ERRORS as error:
             raise DeviceError(f"{adapters.listed([source])} could not start: {failures.one_line(error)}") from error
 
-    @property
-    def family(self) -> str:
-        return "webgpu"
-
-    def supports(self, dtype: object) -> bool:
-        return super().supports(dtype) and capabilities.NEEDED_FOR.get(as_dtype(dtype), set()) <= self._features
-
-    def _create_buffer(self, nbytes: int) -> Block:
-        with failures.translating(self.name, f"allocate {nbytes} bytes"):
-            buffer = self._device.create_buffer(size=nbytes, usage=sharing.USAGE)
-            try:
-                self._device.create_buffer(size=_HEADROOM_BYTES, usage=wgpu.BufferUsage.MAP_WRITE).destroy()
-            except wgpu.GPUError:
-                buffer.destroy()
-                raise
-        return buffer, 0
-
-    def _allocate(self, nbytes: int) -> Storage:
-        self._require("the array's size in bytes", nbytes, "buffer_bytes")
-        with self._lock:
-            return self._pool.allocate(nbytes, self._usage)
-
-    @property
-    def memory_idle(self) -> int:
-        return self._pool.idle_bytes
-
-    def _trim(self, most_idle: int) -> None:
-        with self._lock:
-            self._pool.trim(most_idle)
-            self._wait()  # wgpu frees a buffer only once it sees that the work on it is done
-
-    def _share(self, storage: Storage) -> Any:
-        """Its buffer, which no other array will ever get, with the launches so far submitted."""
-        with self._lock:
-            if storage.memory not in self._shared:
-                self._pool.disown(storage.memory)
-                self._shared.add(storage)
-                self._bind_groups.clear()
-            self._batch.submit()
-        return storage.memory
-
-    def _adopt(self, buffer: Any) -> Storage:
-        self._require("the buffer's size in bytes", buffer.size, "buffer_bytes")
-        with self._lock:
-            return self._shared.storage(buffer)
-
-    def _write(self, storage: Storage, data: Bytes) -> None:
-        with self._lock, failures.translating(self.name, "write an array"):
-            self._batch.submit()
-            for start in range(0, len(data), _STAGING_BYTES):
-                part = data[start : start + _STAGING_BYTES]
-                whole_words = np.pad(part, (0, -len(part) % 4)) if len(part) % 4 else part
-                if self._staged_bytes > _STAGING_BYTES:
-                    self._wait()
-                self._device.queue.write_buffer(storage.memory, start, whole_words)
-                self._staged_bytes += len(whole_words) + _STAGING_OVERHEAD
-
-    def _read(self, storage: Storage, start: int, stop: int) -> Bytes:
-        with self._lock:
-            self._shared.refuse_destroyed([storage.memory])
-            if self._unheard:
-                self.synchronize()
-            self._batch.submit()
-            return self._copy_out(storage.memory, start, stop)
-
-    def _copy_out(self, buffer: Any, start: int, stop: int) -> Bytes:
-        """Waits for all that was submitted."""
-        first, last = start - start % 4, stop + -stop % 4
-        with failures.translating(self.name, f"read {last - first} bytes"):
-            words = self._device.queue.read_buffer(buffer, first, last - first)
-        self._staged_bytes = 0
-        return np.frombuffer(words, np.uint8)[start - first : stop - first]
-
-    def _wait(self) -> None:
-        self._batch.submit()
-        self._read_log(0, 4)
-
-    def _zero(self, storage: Storage) -> None:
-        with self._lock:
-            self._shared.refuse_destroyed([storage.memory])
-            self._clear(storage.memory, 0, storage.memory.size)
-
-    def _clear(self, buffer: Any, offset: int, nbytes: int) -> None:
-        with self._lock:
-            self._batch.enqueue(lambda encoder: encoder.clear_buffer(buffer, offset, nbytes))
-            self._batch.start()
-
-    def _link(self, steps: Sequence[Step]) -> Replay:
-        submit = super()._link(steps)
-        used = {x.memory for step in steps for x in (step.storages if isinstance(step, Launch) else [step.storage])}
-
-        def replay() -> None:
-            with self._lock:
-                self._shared.refuse_destroyed(used)
-                submit()
-
-        return replay
-
-    def _record(self, work: Callable[[], None]) -> Replay:
-        with failures.translating(self.name, "record a graph"):
-            return partial(self._batch.replay, self._batch.record(work))
-
-    def _stopwatch(self) -> Stopwatch:
-        if timestamps.FEATURE in self._features:
-            return timestamps.QueryStopwatch(self.name, self._device, self._batch, lambda: self._lock)
-        message = f"{self!r} has no timestamp queries, so it is timed by the host's clock, which includes the waits"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return super()._stopwatch()
-
-    def _finish(self) -> None:
-        self._batch.submit()
-        if not self._unheard:  # otherwise, reading the log will wait
-            self._read_log(0, 4)
-
-    def _read_log(self, start: int, stop: int) -> Bytes:
-        return self._copy_out(self._log, start, stop)
-
-    def _clear_log(self, nbytes: int) -> None:
-        self._clear(self._log, 0, nbytes)
-
-    def _zero_log_word(self, offset: int) -> None:
-        self._clear(self._log, offset, 4)
-
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.written)
         shader = to_shader(translation, self._dialect)
         argument_bytes = self._batch.padded(HEADER.size + SLOT_BYTES * shader.program.slots)
         require_fit(self, shader, argument_bytes, has_wide_atomics=capabilities.ATOMIC64 in self._features)
         self._require(f"the number of arrays in {shader.program.name}", len(shader.bindings), "arrays")
-        return launcher(self, shader, argument_bytes)
+        return _executable(self, shader, argument_bytes)
 
     def _compile_raw(self, raw: RawSource) -> Executable:
-        return raw_launcher(self, raw)
+        return _raw_executable(self, raw)
 
     def _emit(self, shader: Shader) -> Module:
         return emitter.emit(shader)
 
-    def _bind(self, key: tuple[Any, ...], pipeline: Pipeline, windows: Iterable[Window]) -> Any:
-        if len(self._bind_groups) == _MAX_BIND_GROUPS:
-            self._bind_groups.clear()
-        windows = list(windows)
-        if not any(window.buffer in self._shared for window in windows):
-            with failures.translating(self.name, "bind a kernel's arrays"):
-                return self._bind_groups.setdefault(key, pipeline.bind(windows))
-        # It is made for each launch, which finds a buffer that was destroyed. Submitting one would abort the process.
-        try:
-            self._batch.urgent.add(bind_group := pipeline.bind(windows))
-        except wgpu.GPUError as error:
-            raise DeviceError(f"{self} cannot use a shared buffer: {failures.one_line(error)}") from None
-        return bind_group
+
+def _executable(device: WebGpuDevice, shader: Shader, argument_bytes: int) -> Executable:
+    program, limits = shader.program, device.info["limits"]
+    count_groups, most_groups, most_bytes = group_counter(program), limits["workgroups"], limits["binding_bytes"]
+    plain = _create_pipeline(device, shader, argument_bytes)
+    number, entry = device._register(program.name, shader.sites)
+    unreported = device._unreported if shader.has_log else {}
+    arrays = [binding.array for binding in shader.bindings]
+    positions = list(map(program.arrays.index, arrays))
+    pack = struct.Struct(f"{HEADER.format}{argument_bytes - HEADER.size}s").pack
+    bind_groups, serials, add = device._bind_groups, device._serial_numbers, device._batch.add
+    whole = partial(Window.at, offset=0, most_bytes=most_bytes)
+    variants = {(1,) * len(arrays): plain}  # by the number of windows of each array
+
+    def variant(counts: tuple[int, ...]) -> Pipeline:
+        what = f"the number of arrays in {program.name}, counting one for each {most_bytes} bytes that they span,"
+        device._require(what, sum(counts), "arrays")
+        split = windowed(shader, device._dialect, dict(zip(arrays, counts, strict=True)), most_bytes)
+        return variants.setdefault(counts, _create_pipeline(device, split, argument_bytes))
+
+    def run_in_windows(block: bytearray, groups: int, storages: tuple[Storage, ...]) -> None:
+        covers = [cover(program.arrays[at], storages[at].memory, block, most_bytes) for at in positions]
+        counts, windows = tuple(map(len, covers)), [window for some in covers for window in some]
+        pipeline = variants.get(counts) or variant(counts)
+        key = number, counts, *windows
+        with device._lock:
+            bind_group = bind_groups.get(key) or device._bind(key, pipeline, windows)
+            unreported[number] = entry
+            add(pipeline.compiled, bind_group, pack(number, next(serials), block), groups)
+
+    def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+        groups, buffers = count_groups(grid), []
+        if groups > most_groups:
+            device._require(f"the number of workgroups for {program.name}", groups, "workgroups")
+        for position in positions:
+            storage = storages[position]
+            buffers.append(storage.memory)
+            if storage.nbytes > most_bytes:
+                return run_in_windows(bytearray(block), groups, storages)
+        key = number, *buffers
+        with device._lock:
+            bind_group = bind_groups.get(key) or device._bind(key, plain, map(whole, buffers))
+            unreported[number] = entry
+            add(plain.compiled, bind_group, pack(number, next(serials), block), groups)
+
+    weakref.finalize(run, bind_groups.clear).atexit = False
+    return run
+
+
+def _create_pipeline(device: WebGpuDevice, shader: Shader, argument_bytes: int) -> Pipeline:
+    arguments, log = Window(device._batch.uniform, 0, argument_bytes), Window(device._log, 0, LOG_BYTES)
+    module, are_writable = device._emit(shader), [binding.is_writable for binding in shader.bindings]
+    try:
+        name, threads = shader.program.name, shader.program.hardware_threads
+        return _runnable(device, name, threads, *module, are_writable, arguments, log if shader.has_log else None)
+    except wgpu.GPUError as error:
+        raise DeviceError(f"{device!r} could not compile kernel {shader.program.name}: {error}") from error
+
+
+def _runnable(device: WebGpuDevice, name: str, threads: int, *parts: Any) -> Pipeline:
+    """A pipeline of these parts, which the driver will not skip."""
+    guaranteed = device.info["limits"]["guaranteed_workgroup_threads"]
+    with device._lock:
+        pipeline = Pipeline(device._device, *parts, has_probe=threads > guaranteed)
+        if threads > guaranteed and not pipeline.is_dispatched():
+            raise DeviceError(
+                f"kernel {name} needs too many registers for {device!r} to run it in workgroups of {threads} threads; "
+                f"use a workgroup of {guaranteed} or fewer"
+            )
+    return pipeline
+
+
+def _raw_executable(device: WebGpuDevice, raw: RawSource) -> Executable:
+    arrays, argument_bytes = raw_text.arrays(raw), device._batch.padded(SLOT_BYTES * raw.slots)
+    device._require(f"the number of arrays in {raw.name}", len(arrays), "arrays")
+    device._require(f"the size in bytes of the arguments of {raw.name}", argument_bytes, "argument_bytes")
+    shader = raw_text.source(raw), raw.entry, [raw_text.is_writable(raw, array) for array in arrays]
+    try:
+        arguments = Window(device._batch.uniform, 0, argument_bytes)
+        pipeline = _runnable(device, raw.name, math.prod(raw.workgroup), *shader, arguments, None)
+    except wgpu.GPUError as error:
+        if failures.is_loss(error):
+            raise failures.translated(device.name, f"compile {raw.name}", error) from error
+        raise CompileError(f"in raw kernel {raw.name}, {device} could not compile the WGSL:\n{error}") from None
+    most_groups = (device._device.limits["max-compute-workgroups-per-dimension"],) * 3
+
+    def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+        groups = raw.count_groups(grid)
+        device._require_along_axes(f"the number of workgroups for {raw.name}", groups, most_groups)
+        windows = [raw_text.window(raw, array, storages[array.storage].memory, block) for array in arrays]
+        device._require("the array's size in bytes", max(window.size for window in windows), "binding_bytes")
+        key = pipeline, *windows
+        with device._lock:
+            bind_group = device._bind_groups.get(key) or device._bind(key, pipeline, windows)
+            device._batch.add(
+                pipeline.compiled, bind_group, block.ljust(argument_bytes, b"\0"), math.prod(groups), groups
+            )
+
+    weakref.finalize(run, device._bind_groups.clear).atexit = False
+    return run
 
 
 open_device, roster = WebGpuDevice._open, WebGpuDevice._roster

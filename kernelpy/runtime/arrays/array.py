@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kernelpy.backends import watching
+from kernelpy.backends import hooks
 from kernelpy.backends.device import Device, Storage, Zeroing
-from kernelpy.backends.watching import refuse_in_capture, watcher
+from kernelpy.backends.hooks import current_hook, refuse_in_capture
 from kernelpy.ir.types import PACK_BYTES, DType, as_dtype, f32, i32
 from kernelpy.runtime import devices
-from kernelpy.runtime.arrays import dlpack, forms
-from kernelpy.runtime.arrays.forms import Access, Form
-from kernelpy.runtime.arrays.lenders import lender_of
+from kernelpy.runtime.arrays import descriptors, dlpack
+from kernelpy.runtime.arrays.descriptors import Access, ArrayDescriptor
+from kernelpy.runtime.arrays.foreign import producer_of
 from kernelpy.runtime.arrays.views import View, described
 
 
@@ -36,10 +36,10 @@ class ArrayAnnotation:
 class Array:
     """A strided view of memory on one device. It comes from `kp.asarray`, `empty`, `zeros` or `from_dlpack`."""
 
-    __slots__ = ("__weakref__", "_address", "_form", "_storage")
+    __slots__ = ("__weakref__", "_address", "_descriptor", "_storage")
 
-    def __init__(self, form: Form, storage: Storage, address: int) -> None:
-        self._form = form
+    def __init__(self, descriptor: ArrayDescriptor, storage: Storage, address: int) -> None:
+        self._descriptor = descriptor
         self._storage = storage
         self._address = address  # of the first element
 
@@ -49,20 +49,20 @@ class Array:
 
     @property
     def device(self) -> Device:
-        return self._form.device
+        return self._descriptor.device
 
     @property
     def dtype(self) -> DType:
-        return self._form.dtype
+        return self._descriptor.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._form.shape
+        return self._descriptor.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
         """In bytes, as in NumPy."""
-        return self._form.strides
+        return self._descriptor.strides
 
     @property
     def offset(self) -> int:
@@ -71,51 +71,51 @@ class Array:
 
     @property
     def ndim(self) -> int:
-        return len(self._form.shape)
+        return len(self._descriptor.shape)
 
     @property
     def size(self) -> int:
-        return self._form.size
+        return self._descriptor.size
 
     @property
     def nbytes(self) -> int:
-        return self._form.nbytes
+        return self._descriptor.nbytes
 
     @property
     def writeable(self) -> bool:
         """False only for an import of read-only memory, and its views."""
-        return self._form.access is not Access.READ_ONLY
+        return self._descriptor.access is not Access.READ_ONLY
 
     @property
     def _view(self) -> View:
-        return self._form.view.at(self._address)
+        return self._descriptor.view.at(self._address)
 
     @property
     def T(self) -> Array:
         """A view with the axes reversed."""
-        return Array(forms.transposed(self._form, ()), self._storage, self._address)
+        return Array(descriptors.transposed(self._descriptor, ()), self._storage, self._address)
 
     def transpose(self, *axes: Any) -> Array:
         """A view with the axes in this order, or reversed."""
         order = _integers(axes[0] if len(axes) == 1 else axes)
-        return Array(forms.transposed(self._form, order), self._storage, self._address)
+        return Array(descriptors.transposed(self._descriptor, order), self._storage, self._address)
 
     def reshape(self, *shape: Any) -> Array:
         """A view of the elements, in C order, with this shape. It never copies: that is a `ValueError`."""
         lengths = _integers(shape[0] if len(shape) == 1 else shape)
-        return Array(forms.reshaped(self._form, lengths), self._storage, self._address)
+        return Array(descriptors.reshaped(self._descriptor, lengths), self._storage, self._address)
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Array:
         """Any view of this array's allocation. `strides` are in bytes, as is `offset`, from the first element."""
         storage, offset = self._storage, operator.index(offset)
-        form = forms.strided(self._form, _integers(shape), _integers(strides), offset % PACK_BYTES)
+        descriptor = descriptors.strided(self._descriptor, _integers(shape), _integers(strides), offset % PACK_BYTES)
         first = self._address + offset - storage.address
-        if first + form.start < 0 or first + form.stop > storage.nbytes:
-            if not form.size:  # it has no element to lie outside
-                return Array(form, storage, self._address + offset % PACK_BYTES)
-            span = f"{first + form.start} to {first + form.stop}"
+        if first + descriptor.start < 0 or first + descriptor.stop > storage.nbytes:
+            if not descriptor.size:  # it has no element to lie outside
+                return Array(descriptor, storage, self._address + offset % PACK_BYTES)
+            span = f"{first + descriptor.start} to {first + descriptor.stop}"
             raise ValueError(f"this view covers bytes {span} of an allocation that has {storage.nbytes}")
-        return Array(form, storage, storage.address + first)
+        return Array(descriptor, storage, storage.address + first)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -154,8 +154,8 @@ class Array:
     def __getitem__(self, index: Any) -> Array:
         """A view, by NumPy's basic slicing. Integers for every axis give a 0-d array."""
         items = tuple(map(_hashable, index)) if isinstance(index, tuple) else (_hashable(index),)
-        form, offset = forms.indexed(self._form, items)
-        return Array(form, self._storage, self._address + offset)
+        descriptor, offset = descriptors.indexed(self._descriptor, items)
+        return Array(descriptor, self._storage, self._address + offset)
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. It waits for the device, and raises any error that a launch has met."""
@@ -181,7 +181,39 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return dlpack.export(self, stream, max_version, dl_device, copy)
+        refuse_in_capture("an export by DLPack", "export the array before the capture or after it")
+        device, here = self.device, dlpack.place_of(self.device)
+        place = here if dl_device is None else tuple(dl_device)
+        is_versioned = max_version is not None and max_version[0] >= dlpack.VERSION[0]
+        if place != dlpack.HOST and not (place == here and device._has_pointers):
+            raise BufferError(
+                f"an array on {device} cannot be exported to the DLPack device {place}; ask for a copy on the host, "
+                'with dl_device=(1, 0), np.from_dlpack(x, device="cpu") or x.numpy()'
+            )
+        if place != here and copy is False:
+            raise BufferError(f"an array on {device} reaches the host only as a copy; leave out copy=False")
+        if device._in_host_memory and stream is not None:
+            raise ValueError(f"{device} has no streams, so stream must be None, not {stream!r}")
+        if not copy and place == here:
+            if not (self.writeable or is_versioned):
+                raise BufferError(
+                    "a legacy capsule cannot say that it is read-only; pass max_version=(1, 0) or copy=True"
+                )
+            if self._descriptor.producer:
+                self._descriptor.producer.wait_for_stream(device)
+            device._hand_over(stream)
+            return dlpack.capsule(
+                self, self._view, self.dtype, here, is_versioned, dlpack.READ_ONLY * (not self.writeable)
+            )
+        owner: Any = self.numpy()
+        if place == dlpack.HOST:
+            return dlpack.capsule(owner, View.of(owner), self.dtype, dlpack.HOST, is_versioned, dlpack.IS_COPIED)
+        storage = device._allocate(self.nbytes)
+        if self.size:
+            device._write(storage, owner.reshape(-1).view(np.uint8))
+        device._hand_over(stream)
+        view = View.contiguous(storage.address, self.shape, self.dtype.itemsize)
+        return dlpack.capsule(storage, view, self.dtype, here, is_versioned, dlpack.IS_COPIED)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.place_of(self.device)
@@ -222,7 +254,7 @@ def _hashable(item: Any) -> object:
 
 
 def viewing(device: Device, storage: Storage, dtype: DType, view: View, access: Access = Access.OWN) -> Array:
-    return Array(forms.form_of(device, dtype, view, access), storage, view.address)
+    return Array(descriptors.descriptor_of(device, dtype, view, access), storage, view.address)
 
 
 def borrow(x: Any, /, *, written: bool = False) -> Any:
@@ -230,13 +262,13 @@ def borrow(x: Any, /, *, written: bool = False) -> Any:
 
     Anything else is returned as it is. `written` says that the caller is about to write to it.
     """
-    if (lender := lender_of(type(x))) is None:
+    if (producer := producer_of(type(x))) is None:
         return x
-    array = Array(*lender.lend(x))
+    array = Array(*producer.view(x))
     if written:
         if not array.writeable:
-            raise ValueError(f"cannot write to this array, which {lender.why_read_only(x)}")
-        lender.announce_write(x)
+            raise ValueError(f"cannot write to this array, which {producer.why_read_only(x)}")
+        producer.mark_written(x)
     if not array.device._in_host_memory:
         return array
     bits = f"u{array.dtype.itemsize}"
@@ -260,25 +292,25 @@ def empty(shape: int | Sequence[int], dtype: Any = f32, device: str | Device = "
     """An uninitialised array."""
     lengths = _integers(shape)
     try:
-        form = forms.contiguous(lengths, dtype, device)
+        descriptor = descriptors.contiguous(lengths, dtype, device)
     except TypeError:  # perhaps from hashing, which does not say what is wrong
-        form = forms.contiguous.__wrapped__(lengths, dtype, device)
-    if watching.anywhere and (current := watcher()):
-        storage = current.allocate(form.device, form.nbytes)
+        descriptor = descriptors.contiguous.__wrapped__(lengths, dtype, device)
+    if hooks.active and (current := current_hook()):
+        storage = current.allocate(descriptor.device, descriptor.nbytes)
     else:
-        storage = form.device._allocate(form.nbytes)
-    return Array(form, storage, storage.address)
+        storage = descriptor.device._allocate(descriptor.nbytes)
+    return Array(descriptor, storage, storage.address)
 
 
 def zeros(shape: int | Sequence[int], dtype: Any = f32, device: str | Device = "cpu") -> Array:
     """An array of zeros."""
     array = empty(shape, dtype, device)
-    if not array._form.size:
+    if not array._descriptor.size:
         return array
-    if current := watcher():
+    if current := current_hook():
         current.take(array.device, Zeroing(array._storage))
     else:
-        array._form.device._zero(array._storage)
+        array._descriptor.device._zero(array._storage)
     return array
 
 
@@ -287,8 +319,8 @@ def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | N
 
     Arrays keep their dtype. Python floats become f32 and Python ints i32, or i64 if they do not fit.
     """
-    if lender := lender_of(type(data)):
-        data = lender.detached(data)
+    if producer := producer_of(type(data)):
+        data = producer.detached(data)
     with suppress(*[BufferError] * hasattr(data, "__array__")):  # what cannot be viewed may still be copied
         data = unwrapped(data)
     if isinstance(data, Array):

@@ -5,42 +5,24 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable
-from ctypes import (
-    POINTER,
-    c_char_p,
-    c_int,
-    c_int32,
-    c_int64,
-    c_uint8,
-    c_uint16,
-    c_uint32,
-    c_uint64,
-    c_void_p,
-    py_object,
-)
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p, py_object
+from typing import Any
 
 from kernelpy.backends.device import Device, Storage
 from kernelpy.backends.kinds import KINDS
-from kernelpy.backends.watching import refuse_in_capture
 from kernelpy.ir.types import DTYPES, DType, bf16
 from kernelpy.runtime import devices
-from kernelpy.runtime.arrays.forms import Access, Form, check_shape, form_of
+from kernelpy.runtime.arrays.descriptors import Access, ArrayDescriptor, check_shape, descriptor_of
 from kernelpy.runtime.arrays.views import View, described
-
-if TYPE_CHECKING:
-    from kernelpy.runtime.arrays.array import Array
 
 Place = tuple[int, int]  # a type of device, and its index
 
-_VERSION = 1, 0
-_HOST = 1, 0
+VERSION = 1, 0
+HOST = 1, 0
 _IMPORTED_TO = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned memory, and 13 is managed
 _CODES = {dtype: (4 if dtype is bf16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind], dtype.bits) for dtype in DTYPES}
 _BY_CODE = {code: dtype for dtype, code in _CODES.items()}
-_READ_ONLY, _IS_COPIED = 1, 2
+READ_ONLY, IS_COPIED = 1, 2
 
 
 class _Tensor(ctypes.Structure):
@@ -64,7 +46,7 @@ _Deleter = ctypes.PYFUNCTYPE(None, c_void_p)
 class _Legacy(ctypes.Structure):
     _fields_ = ("tensor", _Tensor), ("context", c_void_p), ("deleter", _Deleter)
     NAME, USED_NAME = b"dltensor", b"used_dltensor"
-    major, flags = _VERSION[0], 0
+    major, flags = VERSION[0], 0
 
 
 class _Versioned(ctypes.Structure):
@@ -80,9 +62,9 @@ class _Versioned(ctypes.Structure):
 
 
 # Our own prototypes, since those in `ctypes.pythonapi` are shared with every other library.
-_is_valid = ctypes.PYFUNCTYPE(c_int, py_object, c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
+_is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, py_object, c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
 _pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
-_rename = ctypes.PYFUNCTYPE(c_int, py_object, c_char_p)(("PyCapsule_SetName", ctypes.pythonapi))
+_rename = ctypes.PYFUNCTYPE(ctypes.c_int, py_object, c_char_p)(("PyCapsule_SetName", ctypes.pythonapi))
 # A capsule does not own its name, and may outlive this module.
 ctypes.pythonapi.Py_IncRef(py_object((_Legacy.USED_NAME, _Versioned.USED_NAME)))
 
@@ -99,75 +81,42 @@ def place_of(device: Device) -> Place:
     return KINDS[kind].dlpack_type, int(index or 0)
 
 
-def export(array: Array, stream: int | None, max_version: Any, dl_device: Place | None, copy: bool | None) -> object:
-    """The capsule for `array.__dlpack__`."""
-    refuse_in_capture("an export by DLPack", "export the array before the capture or after it")
-    device, here = array.device, place_of(array.device)
-    place = here if dl_device is None else tuple(dl_device)
-    is_versioned = max_version is not None and max_version[0] >= _VERSION[0]
-    if place != _HOST and not (place == here and device._has_pointers):
-        raise BufferError(
-            f"an array on {device} cannot be exported to the DLPack device {place}; ask for a copy on the host, "
-            'with dl_device=(1, 0), np.from_dlpack(x, device="cpu") or x.numpy()'
-        )
-    if place != here and copy is False:
-        raise BufferError(f"an array on {device} reaches the host only as a copy; leave out copy=False")
-    if device._in_host_memory and stream is not None:
-        raise ValueError(f"{device} has no streams, so stream must be None, not {stream!r}")
-    if not copy and place == here:
-        if not (array.writeable or is_versioned):
-            raise BufferError("a legacy capsule cannot say that it is read-only; pass max_version=(1, 0) or copy=True")
-        if array._form.lender:
-            array._form.lender.catch_up(device)
-        device._hand_over(stream)
-        return _capsule(array, array._view, array.dtype, here, is_versioned, _READ_ONLY * (not array.writeable))
-    owner: Any = array.numpy()
-    if place == _HOST:
-        return _capsule(owner, View.of(owner), array.dtype, _HOST, is_versioned, _IS_COPIED)
-    storage = device._allocate(array.nbytes)
-    if array.size:
-        device._write(storage, owner.reshape(-1).view(np.uint8))
-    device._hand_over(stream)
-    view = View.contiguous(storage.address, array.shape, array.dtype.itemsize)
-    return _capsule(storage, view, array.dtype, here, is_versioned, _IS_COPIED)
-
-
-def _capsule(owner: object, view: View, dtype: DType, place: Place, is_versioned: bool, flags: int) -> object:
-    """NumPy makes it for a stand-in that keeps `owner`, and we fill in what the stand-in could not say.
+def capsule(owner: object, view: View, dtype: DType, place: Place, is_versioned: bool, flags: int) -> object:
+    """A capsule that keeps `owner` alive. NumPy makes it for a placeholder array, and we then correct its fields.
 
     So its deleter is native. One in Python could not run while an exception is in flight, or after the interpreter.
     """
-    capsule = view.stand_in(owner).__dlpack__(max_version=_VERSION if is_versioned else None)
-    managed = _opened(capsule)
+    made = view.placeholder(owner).__dlpack__(max_version=VERSION if is_versioned else None)
+    managed = _opened(made)
     tensor = managed.tensor
     tensor.data, tensor.byte_offset = view.address, 0
     tensor.device_type, tensor.device_id = place
     tensor.code, tensor.bits = _CODES[dtype]
     if is_versioned:
         managed.flags = flags
-    return capsule
+    return made
 
 
-def take(producer: Any) -> tuple[Form, Storage, int]:
+def take(producer: Any) -> tuple[ArrayDescriptor, Storage, int]:
     """The parts of an array that views the producer's memory."""
     if not (hasattr(producer, "__dlpack__") and hasattr(producer, "__dlpack_device__")):
         raise TypeError(f"{type(producer).__name__} does not support DLPack; copy it with kp.asarray")
     device = _device_at(*producer.__dlpack_device__())
     try:
-        capsule = producer.__dlpack__(stream=device._stream(), max_version=_VERSION, copy=False)
+        capsule = producer.__dlpack__(stream=device._stream(), max_version=VERSION, copy=False)
     except TypeError:  # it is older than these keywords
         capsule = producer.__dlpack__(stream=device._stream())
     managed = _opened(capsule)  # until it is renamed, an error leaves the capsule to free it
-    if managed.major != _VERSION[0]:
-        raise BufferError(f"this capsule is of DLPack {managed.major}, but kernelpy reads DLPack {_VERSION[0]}")
+    if managed.major != VERSION[0]:
+        raise BufferError(f"this capsule is of DLPack {managed.major}, but kernelpy reads DLPack {VERSION[0]}")
     if (actual := _device_at(managed.tensor.device_type, managed.tensor.device_id)) is not device:
         raise BufferError(f"__dlpack_device__ says {device}, but the capsule is for {actual}")
     dtype, view = _read(managed.tensor)
-    form = form_of(device, dtype, view, Access.READ_ONLY if managed.flags & _READ_ONLY else Access.IMPORTED)
-    start, nbytes = view.address + form.start, form.stop - form.start
+    descriptor = descriptor_of(device, dtype, view, Access.READ_ONLY if managed.flags & READ_ONLY else Access.IMPORTED)
+    start, nbytes = view.address + descriptor.start, descriptor.stop - descriptor.start
     memory = described(View(start, (nbytes,), (1,), 1), "u1") if device._in_host_memory and nbytes else None
     _rename(capsule, managed.USED_NAME)
-    return form, _Imported(memory, start, nbytes, managed), view.address
+    return descriptor, _Imported(memory, start, nbytes, managed), view.address
 
 
 def _device_at(device_type: int, index: int) -> Device:

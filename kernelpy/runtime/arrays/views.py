@@ -13,7 +13,7 @@ from kernelpy.ir.types import PACK_BYTES, ArrayType, DType, Layout, i32
 # Inactive vector lanes may point a little past an array's ends, and their offsets must not wrap.
 MAX_NEAR_OFFSET = i32.max - 4096
 _MAX_OVERLAP_WORK = 10_000_000
-_STAND_IN_BASE = 1 << 62  # NumPy refuses address 0, and a view may reach below its first element
+_PLACEHOLDER_BASE = 1 << 62  # NumPy refuses address 0, and a view may reach below its first element
 
 
 def strides_nest(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
@@ -57,10 +57,9 @@ class View(NamedTuple):
         """The lowest address of any element, and the address after the highest."""
         if 0 in self.shape:
             return self.address, self.address
-        reach = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
-        return self.address + sum(n for n in reach if n < 0), self.address + sum(
-            n for n in reach if n > 0
-        ) + self.itemsize
+        extents = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
+        below, above = sum(n for n in extents if n < 0), sum(n for n in extents if n > 0)
+        return self.address + below, self.address + above + self.itemsize
 
     def words(self) -> tuple[int, ...]:
         """Its slots in an argument block."""
@@ -73,20 +72,20 @@ class View(NamedTuple):
         start, stop = self.span()
         return ArrayType(dtype, len(self.shape), layout, far=(stop - start) // self.itemsize > MAX_NEAR_OFFSET)
 
-    def stand_in(self, owner: object = None) -> _StandIn:
+    def placeholder(self, owner: object = None) -> _Placeholder:
         """A NumPy array with this geometry and no memory, so that NumPy can slice it and test it for overlap."""
-        return described(self.at(self.address + _STAND_IN_BASE), f"u{self.itemsize}", owner).view(_StandIn)
+        return described(self.at(self.address + _PLACEHOLDER_BASE), f"u{self.itemsize}", owner).view(_Placeholder)
 
     @staticmethod
-    def of_stand_in(array: np.ndarray[Any, Any]) -> View:
-        return View(array.ctypes.data - _STAND_IN_BASE, array.shape, array.strides, array.itemsize).normalised()
+    def of_placeholder(array: np.ndarray[Any, Any]) -> View:
+        return View(array.ctypes.data - _PLACEHOLDER_BASE, array.shape, array.strides, array.itemsize).normalised()
 
     def overlaps(self, other: View) -> bool:
         (start, stop), (other_start, other_stop) = self.span(), other.span()
         if start >= other_stop or other_start >= stop or start == stop or other_start == other_stop:
             return False
         try:
-            return bool(np.shares_memory(self.stand_in(), other.stand_in(), max_work=_MAX_OVERLAP_WORK))  # type: ignore[arg-type, unused-ignore]
+            return bool(np.shares_memory(self.placeholder(), other.placeholder(), max_work=_MAX_OVERLAP_WORK))  # type: ignore[arg-type, unused-ignore]
         except np.exceptions.TooHardError:
             return True
 
@@ -109,9 +108,9 @@ def described(view: View, dtype: str, owner: object = None) -> np.ndarray[Any, A
     return np.asarray(SimpleNamespace(__array_interface__=interface | {"version": 3}, owner=owner))
 
 
-class _StandIn(np.ndarray[Any, Any]):
+class _Placeholder(np.ndarray[Any, Any]):
     def __repr__(self) -> str:
         """Shows no elements, since a debugger that read them would crash."""
-        return f"<stand-in of shape {self.shape}>"
+        return f"<placeholder of shape {self.shape}>"
 
     __str__ = __repr__

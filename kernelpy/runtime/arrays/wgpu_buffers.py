@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelpy.backends.device import Device
-from kernelpy.backends.watching import refuse_in_capture
+from kernelpy.backends.hooks import refuse_in_capture
 from kernelpy.ir.types import PACK_BYTES
 from kernelpy.runtime import devices
-from kernelpy.runtime.arrays import forms
+from kernelpy.runtime.arrays import descriptors
 from kernelpy.runtime.arrays.array import Array
 
 
@@ -33,11 +33,12 @@ def from_wgpu(buffer: Any, shape: int | Sequence[int], dtype: Any, offset: int =
         raise TypeError(f"from_wgpu takes a wgpu.GPUBuffer, not {type(buffer).__name__}")
     device: Any = devices.device(buffer._device)
     lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
-    form, offset, storage = forms.contiguous(lengths, dtype, device), operator.index(offset), device._adopt(buffer)
-    if not 0 <= offset <= storage.nbytes - form.nbytes:
-        is_in_tail = 0 <= offset <= buffer.size - form.nbytes and buffer.size % PACK_BYTES
+    whole = Array(descriptors.contiguous(lengths, dtype, device), storage := device._adopt(buffer), storage.address)
+    offset = operator.index(offset)
+    if not 0 <= offset <= storage.nbytes - whole.nbytes:
+        is_in_tail = 0 <= offset <= buffer.size - whole.nbytes and buffer.size % PACK_BYTES
         raise ValueError(
-            f"the array covers bytes {offset} to {offset + form.nbytes} of a buffer that has room for {storage.nbytes}"
+            f"the array covers bytes {offset} to {offset + whole.nbytes} of a buffer that has room for {storage.nbytes}"
             + f"; round its size up to a multiple of {PACK_BYTES}" * bool(is_in_tail)
         )
-    return Array(form, storage, storage.address).as_strided(form.shape, form.strides, offset)
+    return whole.as_strided(whole.shape, whole.strides, offset)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -16,7 +15,7 @@ from kernelpy.errors import DeviceError
 from kernelpy.lang.structs import is_struct
 from kernelpy.runtime import dynamo
 from kernelpy.runtime.arrays.array import Array, unwrapped
-from kernelpy.runtime.arrays.lenders import lender_of
+from kernelpy.runtime.arrays.foreign import producer_of
 from kernelpy.runtime.launch.binding import binder
 from kernelpy.runtime.launch.layouts import layouts
 from kernelpy.runtime.launch.plan import LaunchPlan
@@ -113,7 +112,7 @@ class Dispatcher:
                 threading.Thread(target=self._compile, args=(launcher,), name="kernelpy launcher", daemon=False).start()
 
     def _compile(self, launcher: Launcher) -> None:
-        if not (found := layouts()) or not getattr(sys, "_is_gil_enabled", lambda: True)():
+        if not (found := layouts()):
             return
         # A program that never asked for the CPU is not to fail for want of LLVM.
         with exclusively(), suppress(ImportError, OSError, DeviceError):
@@ -137,7 +136,11 @@ def _key_function(parameters: Parameters) -> Callable[..., Hashable]:
     """A function from a bound call to its dispatch key. It is generated, since a loop would double its time."""
     names, parts = [], []
     for position, parameter in enumerate(parameters.declared):
-        part = "hashed({0})" if parameter.annotation is Const else "{0}._form.kind if type({0}) is Array else kind({0})"
+        part = (
+            "hashed({0})"
+            if parameter.annotation is Const
+            else "{0}._descriptor.dispatch_key if type({0}) is Array else kind({0})"
+        )
         is_rest, name = parameter is parameters.rest, f"a{position}"
         names.append(f"*{name}, " if is_rest else f"{name}, ")
         parts.append(f"*[{part.format('each')} for each in {name}], " if is_rest else f"{part.format(name)}, ")
@@ -149,9 +152,9 @@ def _key_function(parameters: Parameters) -> Callable[..., Hashable]:
 def _kind(argument: Any) -> Hashable:
     if isinstance(argument, tuple) and is_struct(type(argument)):
         return type(argument), *map(_field_key, parts_of("", type(argument)), argument)
-    lender = lender_of(type(argument))
-    array = view_or_none(lender, argument) if lender else unwrapped(argument)
-    return array._form.kind if isinstance(array, Array) else type(argument)
+    producer = producer_of(type(argument))
+    array = view_or_none(producer, argument) if producer else unwrapped(argument)
+    return array._descriptor.dispatch_key if isinstance(array, Array) else type(argument)
 
 
 def _field_key(field: Parameter, value: object) -> Hashable:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelpy.runtime.arrays.array import Array
-from kernelpy.runtime.arrays.forms import Form
+from kernelpy.runtime.arrays.descriptors import ArrayDescriptor
 
 C_CONTIGUOUS, ALIGNED, WRITEABLE = 0x001, 0x100, 0x400  # bits of a NumPy array's flags
 
@@ -42,7 +42,7 @@ def layouts() -> Layouts | None:
     if not all(_is_laid_out(sample, numpy) for sample in samples):
         return None
     try:
-        return Layouts(_TYPE, numpy, _slot_offsets(Array) | _slot_offsets(Form))
+        return Layouts(_TYPE, numpy, _slot_offsets(Array) | _slot_offsets(ArrayDescriptor))
     except ValueError:
         return None
 

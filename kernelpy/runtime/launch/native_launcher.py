@@ -10,40 +10,23 @@ import operator
 import struct
 import sys
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from kernelpy.backends.cpu.assembly import I1, I8, I32, I64, PTR, VOID, Operand, Type
 from kernelpy.backends.device import NativeCall
 from kernelpy.ir.types import i64
-from kernelpy.lang import guards
+from kernelpy.runtime.launch import plan
 from kernelpy.runtime.launch.cpython import NULL, Builtin, first_argument_binder
 from kernelpy.runtime.launch.layouts import Layouts
-from kernelpy.runtime.launch.plan import (
-    AnyOf,
-    Arithmetic,
-    Call,
-    Compare,
-    Field,
-    FloatInRange,
-    Guard,
-    Input,
-    Item,
-    Known,
-    LaunchPlan,
-    NumPyField,
-    Slot,
-    Unchanged,
-    Value,
-)
 
 _DOUBLE = Type("double")
 _PREDICATES = {"is": "eq", "is not": "ne", "==": "eq", "!=": "ne", "<=": "sle"}
 _LOOKUPS = {operator.getitem: "PyObject_GetItem", getattr: "PyObject_GetAttr"}
 
 
-def native_launcher(plan: LaunchPlan, layouts: Layouts) -> Callable[..., bool]:
-    return _Emitter(layouts).compile(plan)
+def native_launcher(launch: plan.LaunchPlan, layouts: Layouts) -> Callable[..., bool]:
+    return _Emitter(layouts).compile(launch)
 
 
 def native_binding(
@@ -82,16 +65,16 @@ class _Emitter:
     def __init__(self, layouts: Layouts) -> None:
         self._f, self._layouts = Builtin(), layouts
         self._decline = self._f.label("decline")
-        self._computed: dict[tuple[Value, Type], Operand] = {}  # by this point
+        self._computed: dict[tuple[plan.Value, Type], Operand] = {}  # by this point
 
-    def compile(self, plan: LaunchPlan) -> Callable[..., bool]:
+    def compile(self, launch: plan.LaunchPlan) -> Callable[..., bool]:
         f = self._f
-        self._require(f.binary("icmp eq", f.count, plan.inputs))
-        for guard in plan.guards:
+        self._require(f.binary("icmp eq", f.count, launch.inputs))
+        for guard in launch.guards:
             self._guard(guard)
-        self._launch(plan)
-        f.known(plan.device)  # which owns the counter
-        counter = f.word(ctypes.addressof(plan.device._launches), PTR)
+        self._launch(launch)
+        f.known(launch.device)  # which owns the counter
+        counter = f.word(ctypes.addressof(launch.device._launches), PTR)
         f.store(f.binary("add", f.load(I64, counter), 1), counter)
         f.leave_with(True)
         f.start(self._decline)
@@ -103,12 +86,12 @@ class _Emitter:
 
     # Guards
 
-    def _guard(self, guard: Guard) -> None:
+    def _guard(self, guard: plan.Guard) -> None:
         f = self._f
         match guard:
-            case Compare():
+            case plan.Compare():
                 self._require(self._compare(guard))
-            case AnyOf(alternatives):
+            case plan.AnyOf(alternatives):
                 passed, certain = f.label("passed"), None
                 for alternative in alternatives:
                     f.leave_unless(f.invert(self._compare(alternative)), passed)
@@ -116,34 +99,30 @@ class _Emitter:
                 f.jump(self._decline)
                 f.start(passed)
                 self._computed = certain or {}
-            case FloatInRange(value, above, at_most):
+            case plan.FloatInRange(value, above, at_most):
                 size = f.intrinsic("fabs", self._as(_DOUBLE, value))
                 is_zero, is_large, is_small = (
                     f.binary(f"fcmp {predicate}", size, _DOUBLE.constant(f"{bound:.17e}"))
                     for predicate, bound in (("oeq", 0), ("ogt", above), ("ole", at_most))
                 )
                 self._require(f.binary("or", is_zero, f.binary("and", is_large, is_small)))
-            case Unchanged(observed):
-                with f.unless(self._is_same_object(observed)):
+            case plan.Unchanged(observed):
+                with f.unless(self._is_same_object(observed.read, observed.args, observed.expected)):
                     holds = f.checked(f.vectorcall(observed.holds, []))
                     f.call(VOID, "Py_DecRef", holds)
                     self._require(f.binary("icmp eq", holds, f.known(True)))
 
-    def _compare(self, guard: Compare) -> Operand:
+    def _compare(self, guard: plan.Compare) -> Operand:
         type = PTR if guard.op.startswith("is") else I64
         return self._f.binary(f"icmp {_PREDICATES[guard.op]}", self._as(type, guard.left), self._as(type, guard.right))
 
-    def _is_same_object(self, observed: guards.Guard) -> Operand:
+    def _is_same_object(self, read: Callable[..., Any], args: Sequence[Any], expected: object) -> Operand:
         """A quick test that the guard holds, for the commonest reads."""
-        f, (read, args, expected) = self._f, observed
-        if read is not operator.contains and read is not operator.getitem and read is not getattr:
+        if read not in (operator.contains, *_LOOKUPS):
             return I1.constant("false")
+        f, name = self._f, _LOOKUPS.get(read) if len(args) == 2 else None
         operands = [f.known(sys.intern(arg) if type(arg) is str else arg) for arg in args]
-        found = (
-            f.call(PTR, _LOOKUPS[read], *operands)
-            if read in _LOOKUPS and len(args) == 2
-            else f.vectorcall(read, operands)
-        )
+        found = f.call(PTR, name, *operands) if name else f.vectorcall(read, operands)
         with f.unless(f.binary("icmp ne", found, NULL)):
             f.call(VOID, "PyErr_Clear")  # the general path will meet the error again
         f.call(VOID, "Py_DecRef", found)
@@ -151,13 +130,13 @@ class _Emitter:
 
     # Values
 
-    def _as(self, type: Type, value: Value) -> Operand:
+    def _as(self, type: Type, value: plan.Value) -> Operand:
         """The value as an object, an i64 or a double."""
         if (value, type) not in self._computed:
             self._computed[value, type] = self._compute(value) if _type_of(value) == type else self._unbox(value, type)
         return self._computed[value, type]
 
-    def _unbox(self, value: Value, type: Type) -> Operand:
+    def _unbox(self, value: plan.Value, type: Type) -> Operand:
         f, boxed = self._f, self._as(PTR, value)
         if type == _DOUBLE:
             return f.call(_DOUBLE, "PyFloat_AsDouble", boxed)
@@ -166,33 +145,32 @@ class _Emitter:
         self._require(f.binary("icmp eq", f.load(I32, overflow), 0))
         return number
 
-    def _compute(self, value: Value) -> Operand:
+    def _compute(self, value: plan.Value) -> Operand:
         f, numpy = self._f, self._layouts.numpy
         match value:
             case int():
                 return I64.constant(value) if i64.min <= value <= i64.max else self._give_up()
-            case Input(position):
+            case plan.Input(position):
                 return f.field(f.arguments, 8 * position)
-            case Known():
+            case plan.Known():
                 return f.known(value.value)
-            case Field(owner, name):
-                self._require(
-                    f.binary("icmp ne", held := f.field(self._as(PTR, owner), self._layouts.slots[name]), NULL)
-                )
+            case plan.Field(owner, name):
+                held = f.field(self._as(PTR, owner), self._layouts.slots[name])
+                self._require(f.binary("icmp ne", held, NULL))
                 return held
-            case NumPyField(array, "ndim" | "flags" as name):
+            case plan.NumPyField(array, "ndim" | "flags" as name):
                 return f.convert("zext", f.field(self._as(PTR, array), numpy[name], I32), "i64")
-            case NumPyField(array, name):
+            case plan.NumPyField(array, name):
                 return f.field(self._as(PTR, array), numpy[name], _type_of(value))
-            case Item(NumPyField() as row, position):
+            case plan.Item(plan.NumPyField() as row, position):
                 return f.field(self._compute(row), 8 * position, I64)
-            case Item(of, position):
+            case plan.Item(of, position):
                 return f.checked(f.call(PTR, "PyTuple_GetItem", self._as(PTR, of), I64.constant(position)))
-            case Call(function, (argument,)) if function is type:
+            case plan.Call(function, (argument,)) if function is type:
                 return f.field(self._as(PTR, argument), self._layouts.type)
-            case Call(function, (argument,)) if function is len:
+            case plan.Call(function, (argument,)) if function is len:
                 return f.call(I64, "PyObject_Size", self._as(PTR, argument))
-            case Call(function, arguments):
+            case plan.Call(function, arguments):
                 return f.owned(f.vectorcall(function, [self._as(PTR, argument) for argument in arguments]))
         return self._arithmetic(value.op, self._as(I64, value.left), self._as(I64, value.right))
 
@@ -221,34 +199,27 @@ class _Emitter:
 
     # The launch
 
-    def _launch(self, plan: LaunchPlan) -> None:
-        f, native = self._f, plan.device._native_calls.get(plan.run)
-        block, size = self._pack(plan.slots)
-        grid = [self._as(I64, length) for length in plan.grid]
-        storages = [self._as(PTR, storage) for storage in plan.storages]
-        for notification in plan.notifications:  # after these, the call cannot be declined
+    def _launch(self, launch: plan.LaunchPlan) -> None:
+        f, native = self._f, launch.device._native_calls.get(launch.run)
+        block, size = self._pack(launch.slots)
+        grid = [self._as(I64, length) for length in launch.grid]
+        storages = [self._as(PTR, storage) for storage in launch.storages]
+        for notification in launch.notifications:  # after these, the call cannot be declined
             self._as(PTR, notification)
 
-        def through_python() -> Operand:
-            packed = f.call(PTR, "PyBytes_FromStringAndSize", block, size)
-            return f.call_with(plan.run, f"N({'L' * len(grid)})({'O' * len(storages)})", packed, *grid, *storages)
-
-        if native is None:
-            through_python()
-            return
-        rows, in_python, done = grid[:-1], f.label("in_python"), f.label("done")
-        threads = reduce(lambda a, b: f.binary("mul", a, b), rows, self._divide_up(grid[-1], native.coarsening))
-        groups = self._divide_up(threads, native.group_threads)
-        f.leave_unless(f.binary("icmp sle", groups, f.word(native.most_groups)), in_python)
-        self._call_natively(
-            native, {"groups": groups, "block": f.convert("ptrtoint", block, "i64")}, block, size, in_python
-        )
-        f.jump(done)
+        in_python, done = f.label("in_python"), f.label("done")
+        if native:
+            threads = reduce(partial(f.binary, "mul"), grid[:-1], self._divide_up(grid[-1], native.coarsening))
+            groups = self._divide_up(threads, native.group_threads)
+            f.leave_unless(f.binary("icmp sle", groups, f.word(native.most_groups)), in_python)
+            self._call_natively(native, groups, block, size, in_python)
+            f.jump(done)
         f.start(in_python)
-        through_python()
+        packed = f.call(PTR, "PyBytes_FromStringAndSize", block, size)
+        f.call_with(launch.run, f"N({'L' * len(grid)})({'O' * len(storages)})", packed, *grid, *storages)
         f.start(done)
 
-    def _pack(self, slots: Sequence[Slot]) -> tuple[Operand, Operand]:
+    def _pack(self, slots: Sequence[plan.Slot]) -> tuple[Operand, Operand]:
         """The argument block, on the stack, and its size."""
         f, sizes = self._f, [struct.calcsize(slot.format) for slot in slots]
         block, offset = f.slot(f"[{sum(sizes)} x i8]", "block"), 0
@@ -268,13 +239,13 @@ class _Emitter:
         f = self._f
         return number if divisor == 1 else f.binary("udiv", f.binary("add", number, divisor - 1), divisor)
 
-    def _call_natively(
-        self, native: NativeCall, named: dict[str, Operand], block: Operand, size: Operand, in_python: str
-    ) -> None:
+    def _call_natively(self, native: NativeCall, groups: Operand, block: Operand, size: Operand, other: str) -> None:
+        """It jumps to the label `other` if the driver declines."""
         f, driver = self._f, native.driver
+        named = {"groups": groups, "block": f.convert("ptrtoint", block, "i64")}
         if driver:
             stream = f.owned(f.vectorcall(driver.begin, []))
-            f.leave_unless(f.binary("icmp ne", stream, f.known(None)), in_python)
+            f.leave_unless(f.binary("icmp ne", stream, f.known(None)), other)
             named["stream"] = f.call(I64, "PyLong_AsUnsignedLongLongMask", stream)
             f.copy(f.word(driver.block_address, PTR), block, size)
         words = [named[argument] if isinstance(argument, str) else f.word(argument) for argument in native.arguments]
@@ -287,11 +258,11 @@ class _Emitter:
             f.call_with(native.fail, "Li", named["block"], status)
 
 
-def _type_of(value: Value) -> Type:
+def _type_of(value: plan.Value) -> Type:
     """Whether machine code finds the value as an i64, or as an object."""
     match value:
-        case int() | Arithmetic() | Item(NumPyField(), _) | NumPyField(_, "ndim" | "flags" | "data"):
+        case plan.Item(plan.NumPyField(), _) | plan.NumPyField(_, "ndim" | "flags" | "data"):
             return I64
-        case Call(function, _) if function is len:
-            return I64
-    return PTR
+        case plan.Call(function, _):
+            return I64 if function is len else PTR
+    return I64 if isinstance(value, int | plan.Arithmetic) else PTR

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelpy.analysis import symbolic
-from kernelpy.backends import watching
+from kernelpy.backends import hooks
 from kernelpy.backends.device import Device
 from kernelpy.ir.types import ArrayType, DType, Layout, f32, fixed, i32, i64
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.arrays.array import Array, unwrapped
-from kernelpy.runtime.arrays.forms import Access, overlap
-from kernelpy.runtime.arrays.lenders import Lender, in_order, lender_of
+from kernelpy.runtime.arrays.descriptors import Access, overlap
+from kernelpy.runtime.arrays.foreign import Producer, in_order, producer_of
 from kernelpy.runtime.arrays.views import MAX_NEAR_OFFSET, strides_nest
 from kernelpy.runtime.launch.layouts import ALIGNED, C_CONTIGUOUS, WRITEABLE
 from kernelpy.runtime.launch.plan import (
@@ -108,8 +108,8 @@ class _Planner:
         _give_up_unless(specialisation.signature.size_limit == USUAL_SIZE_LIMIT)
         grid, *arguments, device, workgroup = (_Argument(Input(at), value) for at, value in enumerate(call))
         # A capture or a profile sees its thread's launches on the general path.
-        is_unwatched = Compare("==", Call(len, (Known(watching.anywhere),)), 0)
-        self._guards.append(AnyOf((is_unwatched, _is(Call(watching.watcher), None))))
+        has_no_hooks = Compare("==", Call(len, (Known(hooks.active),)), 0)
+        self._guards.append(AnyOf((has_no_hooks, _is(Call(hooks.current_hook), None))))
         self._same_or(device, _is(Call(operator.eq, (device.source, Known(device.example))), True))
         self._constant(workgroup)
         lengths = self._grid(grid)
@@ -122,8 +122,8 @@ class _Planner:
 
         resident = [array for array in self._arrays if isinstance(array.example, Array)]
         storages = [_storage(array) for array in resident]
-        lenders = [array.example._form.lender for array in resident]
-        run = in_order(specialisation.executable(self._device), self._device, lenders)
+        producers = [array.example._descriptor.producer for array in resident]
+        run = in_order(specialisation.executable(self._device), self._device, producers)
         return LaunchPlan(
             len(call), self._guards, self._notifications, self._slots, lengths, storages, self._device, run
         )
@@ -198,9 +198,9 @@ class _Planner:
     def _unwrap(self, argument: _Argument, is_written: bool) -> _Argument:
         """The `kp.Array` behind a tensor or a foreign array. Anything else stands for itself."""
         source, example = argument
-        if lender := lender_of(type(example)):
-            array = _Argument(Call(view_or_none, (Known(lender), source)), view_or_none(lender, example))
-            notification = Call(lender.announce_write, (source,))
+        if producer := producer_of(type(example)):
+            array = _Argument(Call(view_or_none, (Known(producer), source)), view_or_none(producer, example))
+            notification = Call(producer.mark_written, (source,))
         elif (inner := unwrapped(example)) is not example:
             array = _Argument(Call("__kernelpy_array__", (source, Known(False))), inner)
             notification = Call("__kernelpy_array__", (source, Known(True)))
@@ -241,16 +241,16 @@ class _Planner:
 
     def _device_array(self, source: Value, example: Array, type: ArrayType, is_written: bool) -> list[Value]:
         """Guards the array and fills its slots. Returns its shape."""
-        known, form, address = example._form, Field(source, "_form"), Field(source, "_address")
-        _give_up_unless(known.is_plain_to_write or not is_written)
+        known, descriptor, address = example._descriptor, Field(source, "_descriptor"), Field(source, "_address")
+        _give_up_unless(known.is_safe_to_write or not is_written)
         _give_up_unless(self._device._in_host_memory or not known.device._in_host_memory)
         self._same_type(source, example)
-        self._same_type(form, known)
-        self._guards.append(_is(Field(form, "kind"), known.kind))
-        self._slots += [Slot("q", address), Slot(f"{len(known.words)}s", Field(form, "words"))]
-        start, stop = (_sum([address, Field(form, end)]) for end in ("start", "stop"))
+        self._same_type(descriptor, known)
+        self._guards.append(_is(Field(descriptor, "dispatch_key"), known.dispatch_key))
+        self._slots += [Slot("q", address), Slot(f"{len(known.slots)}s", Field(descriptor, "slots"))]
+        start, stop = (_sum([address, Field(descriptor, end)]) for end in ("start", "stop"))
         self._arrays.append(_Array(source, example, type, is_written, start, stop))
-        return [Item(Field(form, "shape"), axis) for axis in range(type.ndim)]
+        return [Item(Field(descriptor, "shape"), axis) for axis in range(type.ndim)]
 
     def _numpy_array(self, source: Value, example: Any, type: ArrayType, is_written: bool) -> list[Value]:
         """As `_device_array`. Here nothing has been worked out in advance, so the guards test the geometry itself."""
@@ -337,7 +337,7 @@ def _disjoint(a: _Array, b: _Array) -> Guard:
     """The quickest proofs come first."""
     proofs = [Compare("<=", a.stop, b.start), Compare("<=", b.stop, a.start)]
     if isinstance(a.example, Array) and isinstance(b.example, Array):
-        if a.example._form.access is b.example._form.access is Access.OWN:
+        if a.example._descriptor.access is b.example._descriptor.access is Access.OWN:
             proofs.insert(0, Compare("is not", _storage(a), _storage(b)))
         proofs.append(_is(Call(_share_elements, (a.source, b.source)), False))
     return AnyOf(tuple(proofs))
@@ -346,22 +346,26 @@ def _disjoint(a: _Array, b: _Array) -> Guard:
 # The functions that plans call.
 
 
-def view_or_none(lender: Lender, value: object) -> Array | None:
+def view_or_none(producer: Producer, value: object) -> Array | None:
     """A foreign array as a `kp.Array`, even on the host. If it cannot be one, the general path says why."""
     try:
-        return Array(*lender.lend(value))
+        return Array(*producer.view(value))
     except BufferError:
         return None
 
 
 def _is_same_view(a: object, b: Array) -> bool:
-    if type(a) is not Array or a._form.kind is not b._form.kind or a._form.words != b._form.words:
+    if (
+        type(a) is not Array
+        or a._descriptor.dispatch_key is not b._descriptor.dispatch_key
+        or a._descriptor.slots != b._descriptor.slots
+    ):
         return False
-    return a._address == b._address and (a._storage is b._storage or a._form.device._has_pointers)
+    return a._address == b._address and (a._storage is b._storage or a._descriptor.device._has_pointers)
 
 
 def _share_elements(a: Array, b: Array) -> bool:
-    return overlap(a._form, b._form, b._address - a._address)
+    return overlap(a._descriptor, b._descriptor, b._address - a._address)
 
 
 def _has_distinct_elements(array: np.ndarray[Any, Any]) -> bool:

@@ -22,7 +22,7 @@ from kernelpy.runtime.launch.dispatch import remember
 from kernelpy.runtime.parameters import Const
 from kernelpy.runtime.pickling import Parts, Picklable
 from kernelpy.runtime.specialisation import Specialisation
-from kernelpy.runtime.tuning.contest import Candidate, Contest, size_class
+from kernelpy.runtime.tuning.search import Candidate, Search, size_class
 
 Grid = Lengths | Callable[[Any], Lengths]  # the function is given a candidate, whose settings are its attributes
 
@@ -50,8 +50,8 @@ class TunedKernel(Picklable):
         self._tunes_workgroup = "workgroup" in settings[0]
         tuned = settings[0].keys() - {"workgroup"}
         named = [p for p in kernel._parameters.declared if p is not kernel._parameters.rest]
-        if strangers := tuned - {p.name for p in named if p.annotation is Const}:
-            raise TypeError(f"{min(strangers)} cannot be tuned: it is not a kp.Const parameter of {self.__name__}")
+        if unknown := tuned - {p.name for p in named if p.annotation is Const}:
+            raise TypeError(f"{min(unknown)} cannot be tuned: it is not a kp.Const parameter of {self.__name__}")
         self._tuned = tuned
         parameters = kernel._signature.parameters.values()
         signature = kernel._signature.replace(parameters=[p for p in parameters if p.name not in tuned])
@@ -87,17 +87,17 @@ class TunedKernel(Picklable):
             return flat, Candidate(whole.label, whole.grid, tuple(map(unwrapped, leaves)), whole.workgroup)
 
         flat, first = candidate(0)
-        where = flat._place(device, first.given)
+        where = flat._choose_device(device, first.given)
         key = flat, where, self._kind(flat, first)
         position, specialisation = self._choices.get(key, (0, None))
         if specialisation is None or not specialisation.is_current():
             candidates = [candidate(number)[1] for number in range(len(self._settings))]
             parameters = flat._parameters.taking(len(first.given))
             shared = [position for position, p in enumerate(parameters) if p.name not in self._tuned]
-            contest = Contest(flat, where, candidates, shared, self._expected_of(flat), self._tolerance)
-            position, _ = winner = contest.winner()
+            search = Search(flat, where, candidates, shared, self._expected_of(flat), self._tolerance)
+            position, _ = best = search.best()
             with exclusively():
-                remember(self._choices, key, winner, _MAX_CHOICES)
+                remember(self._choices, key, best, _MAX_CHOICES)
         self.choice, chosen = self._settings[position], self._candidate(grid, untuned, workgroup, position)
         self.kernel._dispatcher.launch(chosen.grid, *chosen.given, device, chosen.workgroup)
 
@@ -127,7 +127,11 @@ class TunedKernel(Picklable):
         seen: dict[int, int] = {}  # an array that is passed twice makes another kernel
         for parameter, value in zip(flat._parameters.taking(len(call.given)), call.given, strict=True):
             if isinstance(value, Array | np.ndarray):
-                layout = value._form.kind if isinstance(value, Array) else (value.dtype, value.flags.c_contiguous)
+                layout = (
+                    value._descriptor.dispatch_key
+                    if isinstance(value, Array)
+                    else (value.dtype, value.flags.c_contiguous)
+                )
                 kind.append((layout, size_class(value.shape), seen.setdefault(id(value), len(seen))))
             else:
                 kind.append(constant_key(value) if parameter.annotation is Const else type(value))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from kernelpy.backends.device import Device, Step
-from kernelpy.backends.watching import Watcher, refuse_in_capture, watched_by
+from kernelpy.backends.hooks import LaunchHook, refuse_in_capture, using_hook
 from kernelpy.runtime.tuning.timing import duration
 
 
@@ -88,7 +88,7 @@ class _Track:
             yield Event(name, self.device, self._start + lap.start, lap.seconds, nbytes)
 
 
-class _Timer(Watcher):
+class _Timer(LaunchHook):
     def __init__(self) -> None:
         self._origin = time.perf_counter()
         self.tracks: dict[Device, _Track] = {}
@@ -104,7 +104,7 @@ def profile(trace: str | os.PathLike[str] | None = None, *, quiet: bool = False)
     """Times this thread's launches on every device. Then it prints a table, and writes a Chrome trace to `trace`."""
     refuse_in_capture("kp.profile", "profile the graph's replay afterwards")
     result, timer = Profile(), _Timer()
-    with watched_by(timer):
+    with using_hook(timer):
         yield result
     events = [event for track in timer.tracks.values() for event in track.events()]
     result.events = sorted(events, key=lambda event: event.start)

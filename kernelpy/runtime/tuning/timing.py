@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelpy.backends.device import Device, Step
-from kernelpy.backends.watching import Watcher, refuse_in_capture, watched_by
+from kernelpy.backends.hooks import LaunchHook, refuse_in_capture, using_hook
 from kernelpy.runtime import devices
 
 _SAMPLE_SECONDS = 0.005  # long enough to hide the cost of reading a clock
@@ -57,12 +57,12 @@ def benchmark(
     refuse_in_capture("kp.benchmark", "time the graph's replay afterwards")
     if not 0 <= seconds < math.inf:
         raise ValueError(f"seconds must be finite and not negative, but is {seconds}")
-    prepare, scout = setup or (lambda: None), _Scout()
-    with watched_by(None):
+    prepare, finder = setup or (lambda: None), _DeviceFinder()
+    with using_hook(None):
         prepare()
-        with watched_by(scout):
+        with using_hook(finder):
             function()
-    where = scout.only_device() if device is None else devices.device(device)
+    where = finder.only_device() if device is None else devices.device(device)
     stopwatch = where._stopwatch()
 
     def take_samples(count: int, calls: int) -> float:
@@ -77,7 +77,7 @@ def benchmark(
         where.synchronize()
         return (time.perf_counter() - start) / count
 
-    with watched_by(None):
+    with using_hook(None):
         calls, each, trials = 1, take_samples(1, 1), 1
         while setup is None and each < min(_SAMPLE_SECONDS, seconds) / 2:
             calls *= math.ceil(_SAMPLE_SECONDS / max(each, _SAMPLE_SECONDS / 100))
@@ -86,7 +86,7 @@ def benchmark(
     return Timing(tuple(lap.seconds / calls for lap in stopwatch.laps()[trials:]), where, stopwatch.clock)
 
 
-class _Scout(Watcher):
+class _DeviceFinder(LaunchHook):
     """Notes where work goes."""
 
     def __init__(self) -> None:

@@ -1,1 +1,5 @@
-"""Backward kernels as users launch them. `passes/vjp` derives their programs."""
+"""Backward kernels as users launch them.
+
+In come a kernel and the names in `grads=`. Out comes an ordinary kernel that takes the gradients as its first
+arguments, and whose program `passes/vjp` derives. `partial_sums` allocates and sums the temporaries that it may need.
+"""

@@ -17,8 +17,8 @@ from typing import Any, Self
 import numpy as np
 
 from kernelpy.backends.device import Device
+from kernelpy.backends.hooks import export_target
 from kernelpy.backends.kinds import HOST_TARGETS
-from kernelpy.backends.watching import export_target
 from kernelpy.ir.types import DType, u32
 from kernelpy.passes.vjp.request import NeedsClaims
 from kernelpy.runtime import devices
@@ -83,17 +83,17 @@ class Backward:
         return compile(*self._plain(grads, compile, thread_count(keywords.get("grid")), target in HOST_TARGETS))
 
     def _plain(
-        self, grads: Any, compile: Callable[[Any, list[Any]], object], threads: int = 0, is_cpu: bool = True
+        self, grads: Any, compile: Callable[[Any, list[Any]], object], threads: int = 0, in_f64: bool = True
     ) -> tuple[Kernel, list[Any]]:
         """The ordinary kernel that serves a call, and its first arguments, with any temporaries in host memory."""
         kernel = self._kernel_for(grads, threads)
-        temporaries = kernel.temporaries(grads, threads, is_cpu)
+        temporaries = kernel.temporaries(grads, threads, in_f64)
         extras = [*grads.values(), *(np.zeros(shape, dtype.dtype) for shape, dtype in temporaries)]
         try:
             compile(kernel, extras)
-        except (NeedsClaims, NewLimits) as lesson:
-            self._learn(kernel, lesson)
-            return self._plain(grads, compile, threads, is_cpu)
+        except (NeedsClaims, NewLimits) as request:
+            self._learn(kernel, request)
+            return self._plain(grads, compile, threads, in_f64)
         return kernel, extras
 
     def _launch(self, grid: Lengths, /, *args: Any, grads: Any = None, **keywords: Any) -> None:
@@ -105,8 +105,8 @@ class Backward:
             if kernel.extras.claimed or kernel.extras.summed:
                 return kernel.launch_with_temporaries(grid, threads, grads, args, keywords)
             return kernel._dispatcher.bind(grid, *grads.values(), *args, **keywords)
-        except (NeedsClaims, NewLimits) as lesson:
-            self._learn(kernel, lesson)
+        except (NeedsClaims, NewLimits) as request:
+            self._learn(kernel, request)
         self._launch(grid, *args, grads=grads, **keywords)
 
     def _kernel_for(self, grads: object, threads: int) -> _BackwardKernel:
@@ -119,13 +119,13 @@ class Backward:
             self._kernels[names, summed] = _BackwardKernel(self._forward, Extras(names, (), summed), limits)
         return self._kernels[names, summed]
 
-    def _learn(self, kernel: _BackwardKernel, lesson: NeedsClaims | NewLimits) -> None:
+    def _learn(self, kernel: _BackwardKernel, request: NeedsClaims | NewLimits) -> None:
         names, claimed, summed = kernel.extras
-        if isinstance(lesson, NeedsClaims):
-            extras = Extras(names, (*claimed, *lesson.names), summed)
+        if isinstance(request, NeedsClaims):
+            extras = Extras(names, (*claimed, *request.names), summed)
             self._kernels[names, summed] = _BackwardKernel(self._forward, extras, kernel.most_threads)
         else:
-            kernel.most_threads.update(lesson.most_threads)
+            kernel.most_threads.update(request.most_threads)
 
 
 def _shape(gradient: Any) -> Any:
@@ -145,26 +145,26 @@ class _BackwardKernel(Kernel):
                 name += "_"
             names.append(name)
         added = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
-        twin = FunctionType(function.__code__, function.__globals__, None, None, function.__closure__)
-        twin.__name__ = f"{function.__name__}_vjp"
-        twin.__dict__["__signature__"] = forward._signature.replace(parameters=[*added, *own.values()])
-        super().__init__(twin, workgroup=forward._workgroup, **forward._options)
+        copy = FunctionType(function.__code__, function.__globals__, None, None, function.__closure__)
+        copy.__name__ = f"{function.__name__}_vjp"
+        copy.__dict__["__signature__"] = forward._signature.replace(parameters=[*added, *own.values()])
+        super().__init__(copy, workgroup=forward._workgroup, **forward._options)
         # Those of a kernel that takes the leaves of structs have names and annotations that no signature holds.
         self._parameters.declared = *(Gradient(name, None) for name in names), *forward._parameters.declared
         self._parameters.rest = forward._parameters.rest
 
-    def temporaries(self, grads: Mapping[str, Any], threads: int, is_cpu: bool) -> list[tuple[Any, DType]]:
+    def temporaries(self, grads: Mapping[str, Any], threads: int, in_f64: bool) -> list[tuple[Any, DType]]:
         """The shape and the dtype of each array of zeros that follows the gradients."""
         claims = [(_shape(grads[name]), u32) for name in self.extras.claimed]
-        return claims + [partial_sums_type(grads[name], threads, is_cpu) for name in self.extras.summed]
+        return claims + [partial_sums_type(grads[name], threads, in_f64) for name in self.extras.summed]
 
     def launch_with_temporaries(
         self, grid: Lengths, threads: int, grads: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> None:
         _, claimed, summed = self.extras
         where = self._device_of(grads, args, keywords)
-        is_cpu = (export_target() or where).family == "cpu"
-        temporaries = [zeros(shape, dtype, where) for shape, dtype in self.temporaries(grads, threads, is_cpu)]
+        in_f64 = not (export_target() or where).capabilities.fast_atomics
+        temporaries = [zeros(shape, dtype, where) for shape, dtype in self.temporaries(grads, threads, in_f64)]
         self._dispatcher.bind(grid, *grads.values(), *temporaries, *args, **keywords)
         for name, sums in zip(summed, temporaries[len(claimed) :], strict=True):
             add_partial_sums(sums, grads[name])
@@ -177,7 +177,7 @@ class _BackwardKernel(Kernel):
             return resident  # the launch refuses any array that is elsewhere
         _, claimed, summed = self.extras
         flat, leaves = self._flattened((*grads.values(), *claimed, *summed, *self.forward._bound(args, keywords)[0]))
-        return flat._place(None, leaves)
+        return flat._choose_device(None, leaves)
 
     def _flat_kernel(self, structure: Structure) -> Self:
         for name, branch in zip(self.extras.gradients, structure, strict=False):

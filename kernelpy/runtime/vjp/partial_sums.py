@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-import kernelpy as kp
 from kernelpy.ir.types import DType, as_dtype, f32, f64
+from kernelpy.lang.intrinsics.threads import atomic_add, global_id, grid_size, group_sum, local_id
 from kernelpy.passes.vjp.sums import LEVELS
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.kernel import kernel
@@ -43,10 +43,10 @@ def gains_from_partial_sums(gradient: Any) -> bool:
     return dtype is f32 or (dtype is f64 and array.size <= _SMALL)
 
 
-def partial_sums_type(gradient: Any, threads: int, is_cpu: bool) -> tuple[tuple[int, ...], DType]:
+def partial_sums_type(gradient: Any, threads: int, in_f64: bool) -> tuple[tuple[int, ...], DType]:
     """The shape and the dtype of the temporary."""
     array = unwrapped(gradient)
-    if is_cpu:
+    if in_f64:
         return array.shape, f64
     wanted, room = (threads - 1) // _THREADS_PER_COLUMN, max(_MAX_COLUMNS // array.size, 1)
     return (*array.shape, LEVELS, 1 << min(wanted.bit_length(), room.bit_length() - 1)), as_dtype(array.dtype)
@@ -70,7 +70,7 @@ def _index(number: Any, shape: Any) -> Any:
 
 @kernel(checked=False)
 def _add_words(rows: Any, gradient: Any) -> None:
-    element, total = kp.global_id(), rows.dtype(0)
+    element, total = global_id(), rows.dtype(0)
     for word in rows[element]:
         total += word
     if total != 0:
@@ -80,9 +80,9 @@ def _add_words(rows: Any, gradient: Any) -> None:
 
 @kernel(workgroup=_WORKGROUP, checked=False)
 def _add_rows(rows: Any, gradient: Any) -> None:
-    element, total = kp.global_id(0), rows.dtype(0)
-    for word in range(kp.global_id(1), rows.shape[1], kp.grid_size(1)):
+    element, total = global_id(0), rows.dtype(0)
+    for word in range(global_id(1), rows.shape[1], grid_size(1)):
         total += rows[element, word]
-    total = kp.group_sum(total)
-    if kp.local_id(1) == 0:
-        kp.atomic_add(gradient, _index(element, gradient.shape), total)
+    total = group_sum(total)
+    if local_id(1) == 0:
+        atomic_add(gradient, _index(element, gradient.shape), total)

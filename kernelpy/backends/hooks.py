@@ -1,4 +1,4 @@
-"""Lets a capture or a profile take over the work that one thread sends to devices."""
+"""Launch hooks, by which a capture or a profile takes over the work that one thread sends to devices."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from functools import partial
 
-if TYPE_CHECKING:
-    from kernelpy.backends.device import Device, Step, Storage
+from kernelpy.backends.device import Device, Step, Storage
 
 
 class CaptureError(RuntimeError):
     """Something that a graph cannot hold was asked for inside `kp.capture`."""
 
 
-class Watcher(ABC):
+class LaunchHook(ABC):
     only_records = False
     target: Device | None = None  # what launches are compiled for, if not their own device
 
@@ -29,34 +28,37 @@ class Watcher(ABC):
 
 
 class _ThisThread(threading.local):
-    watcher: Watcher | None = None
+    hook: LaunchHook | None = None
 
 
 _this_thread = _ThisThread()
-anywhere: list[Watcher | None] = []  # those of all threads: testing this is all that an ordinary launch pays
+active: list[LaunchHook | None] = []  # those of all threads: testing this is all that an ordinary launch pays
 
 
-def watcher() -> Watcher | None:
-    return _this_thread.watcher
+def current_hook() -> LaunchHook | None:
+    return _this_thread.hook
 
 
 def export_target() -> Device | None:
     """In a capture for export, the device whose limits launches must fit, wherever their arrays are. Otherwise None."""
-    return current.target if anywhere and (current := _this_thread.watcher) else None
+    return current.target if active and (current := _this_thread.hook) else None
 
 
 @contextmanager
-def watched_by(new: Watcher | None) -> Iterator[None]:
-    """The innermost watcher takes all the work, and None hides it from the outer ones."""
-    outer, _this_thread.watcher = _this_thread.watcher, new
-    anywhere.append(new)
+def using_hook(new: LaunchHook | None) -> Iterator[None]:
+    """The innermost hook takes all the work, and None hides it from the outer ones."""
+    outer, _this_thread.hook = _this_thread.hook, new
+    active.append(new)
     try:
         yield
     finally:
-        anywhere.remove(new)
-        _this_thread.watcher = outer
+        active.remove(new)
+        _this_thread.hook = outer
 
 
 def refuse_in_capture(what: str, way_out: str) -> None:
-    if anywhere and (current := watcher()) and current.only_records:
+    if active and (current := current_hook()) and current.only_records:
         raise CaptureError(f"a capture cannot record {what}; {way_out}")
+
+
+refuse_wait_in_capture = partial(refuse_in_capture, "a wait for the device", "synchronize after the replay")

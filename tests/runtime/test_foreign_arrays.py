@@ -18,7 +18,7 @@ def double(x, out):
     out[i, j] = 2 * x[i, j]
 
 
-class Stranger:
+class OtherArray:
     """An array of a library that we do not know."""
 
     def __init__(self, array):
@@ -42,7 +42,7 @@ def counting(place="cpu", dtype="float32"):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("wrap", [lambda x: x, Stranger], ids=["torch", "stranger"])
+@pytest.mark.parametrize("wrap", [lambda x: x, OtherArray], ids=["torch", "other"])
 def test_views_are_read_and_written_in_place(device, place, dtype, wrap):
     for view in [lambda x: x, lambda x: x[:4], lambda x: x.T, lambda x: x[1::2, 1::3], lambda x: x[:0]] * 2:
         x, out, expected = counting(place, dtype), counting(place, dtype), counting(place, dtype)
@@ -60,7 +60,7 @@ def test_a_launch_runs_where_the_tensor_lives(place):
     assert torch.equal(x, 8 * counting(place))
 
 
-def test_a_repeated_launch_takes_the_shortcut(place, monkeypatch):
+def test_a_repeated_launch_takes_the_fast_path(place, monkeypatch):
     double[6, 8](counting(place), counting(place))
     monkeypatch.setattr(double, "_read", None)
     out = counting(place)[:3]
@@ -94,7 +94,7 @@ def test_a_launch_that_would_drop_a_gradient_is_refused_on_every_path(device, pl
     with pytest.raises(ValueError, match="argument x of kernel double"):
         launches[0](x)
     for launch in launches:
-        for _ in range(2):  # the second time, there is a shortcut for this very tensor
+        for _ in range(2):  # the second time, there is a launcher for this very tensor
             with pytest.raises(ValueError, match=r"requires grad.*torch_op.*detach\(\).*no_grad\(\)"):
                 launch(x)
             launch(x.detach())
@@ -144,7 +144,7 @@ def test_jax_arrays_are_read_and_never_written(device):
 def test_overlap_is_seen_across_libraries():
     x = counting()
     double[5, 8](counting()[1:], x[:5])
-    for first in (x[1:], x.numpy()[1:], Stranger(x[1:])):
+    for first in (x[1:], x.numpy()[1:], OtherArray(x[1:])):
         with pytest.raises(ValueError, match="overlaps x"):
             double[5, 8](first, x[:5])
     with pytest.raises(ValueError, match="more than once"):
@@ -186,12 +186,12 @@ def test_the_host_is_borrowed_without_a_copy_and_asarray_copies_it():
 def test_no_other_library_is_imported():
     code = "import sys, kernelpy as kp; kp.lib.sum(kp.asarray([1]), device='cpu'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "kernelpy.runtime.arrays.lenders" in loaded
+    assert "kernelpy.runtime.arrays.foreign" in loaded
     assert not {"torch", "jax", "cupy"} & set(loaded)
 
 
 @only_on("cuda")
-@pytest.mark.parametrize("wrap", [lambda x: x, Stranger], ids=["cupy", "stranger"])
+@pytest.mark.parametrize("wrap", [lambda x: x, OtherArray], ids=["cupy", "other"])
 def test_cupy_views_are_read_and_written_in_place(device, wrap):
     import cupy
 

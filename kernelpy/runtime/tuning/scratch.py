@@ -1,4 +1,4 @@
-"""Stand-ins for the arguments of a call, on which candidates can run again and again and be compared."""
+"""Scratch copies of a call's arguments, on which candidates can run again and again and be compared."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.arrays.array import Array, viewing
 from kernelpy.runtime.signature import Alias
 
-# Room for sums in another order: half the digits, or a few roundings of a half.
+# Room for sums in another order: half the digits, or a few roundings of a 16-bit float.
 _TOLERANCES = {f64: 2**-26, f32: 2**-12, f16: 2**-8, bf16: 2**-5}
 
 Results = dict[str, NDArray[Any]]  # the written arrays, by name
@@ -44,7 +44,7 @@ def _poison(shape: tuple[int, ...], dtype: DType) -> Any:
     return np.nan if dtype.is_float else np.random.default_rng(0).integers(0, 2 if dtype is bool_ else 128, shape, "u1")
 
 
-class Rehearsal:
+class ScratchArguments:
     """`given` is the call, with a copy in place of each array that is written or is not on the device."""
 
     def __init__(

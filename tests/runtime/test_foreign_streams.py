@@ -1,14 +1,14 @@
 """Launches on another library's CUDA arrays are in order with its current stream.
 
 Every stream here is non-blocking, and every test has several rounds: compiling could hide a missing wait in the
-first, and the later ones take the launcher's shortcut.
+first, and the later ones take the fast path.
 """
 
 import numpy as np
 import pytest
 
 import kernelpy as kp
-from tests.runtime.test_lenders import Stranger
+from tests.runtime.test_foreign_arrays import OtherArray
 from tests.runtime.test_streams import LENGTH, STEPS, write_slowly, written
 from tests.support.devices import only_on
 from tests.support.pytorch import torch
@@ -54,7 +54,7 @@ def filled_slowly(value):
     return x.fill_(value)
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, kp.asarray, Stranger], ids=["tensor", "asarray", "stranger"])
+@pytest.mark.parametrize("wrap", [lambda x: x, kp.asarray, OtherArray], ids=["tensor", "asarray", "other"])
 def test_a_launch_falls_between_the_owners_earlier_and_later_work(device, side_streams, wrap):
     for value in ROUNDS:
         expected, x = written(value), filled_slowly(value)

@@ -1,4 +1,4 @@
-"""Finds the fastest right candidate for one call, or recalls it from the disk cache."""
+"""The autotune search: finds the fastest correct candidate for one call, or reads it from the disk cache."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import kernelpy
 from kernelpy.backends.cache import cached
 from kernelpy.backends.device import Device
-from kernelpy.backends.watching import refuse_in_capture, watched_by
+from kernelpy.backends.hooks import refuse_in_capture, using_hook
 from kernelpy.errors import CompileError, DeviceError, RaceError
 from kernelpy.ir.types import ArrayType
 from kernelpy.runtime import grids
 from kernelpy.runtime.arguments import Arguments
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.specialisation import Specialisation
-from kernelpy.runtime.tuning.rehearsal import Rehearsal, Results
+from kernelpy.runtime.tuning.scratch import Results, ScratchArguments
 from kernelpy.runtime.tuning.timing import benchmark, duration
+from kernelpy.version import __version__
 
 _SECONDS_PER_CANDIDATE = 0.05
 
@@ -28,7 +28,7 @@ class _WrongResultError(ValueError):
     pass
 
 
-_REFUSALS = (CompileError, DeviceError, MemoryError, IndexError, AssertionError, RaceError, _WrongResultError)
+_FAILURES = (CompileError, DeviceError, MemoryError, IndexError, AssertionError, RaceError, _WrongResultError)
 
 
 class Candidate(NamedTuple):
@@ -54,7 +54,7 @@ def size_class(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 @dataclass
-class Contest:
+class Search:
     kernel: Kernel
     device: Device
     candidates: Sequence[Candidate]
@@ -62,13 +62,13 @@ class Contest:
     expected: Callable[..., object] | None
     tolerance: float | None
 
-    def winner(self) -> tuple[int, Specialisation]:
-        """Its position among the candidates, and what it was traced to."""
+    def best(self) -> tuple[int, Specialisation]:
+        """The best candidate's position, and its specialisation."""
         traces = [self._trace(candidate) for candidate in self.candidates]
         if not any(isinstance(trace, _Traced) for trace in traces):
             raise next(trace for trace in traces if isinstance(trace, CompileError))
-        toolchain = f"autotune {kernelpy.__version__} {self.device.info}"
-        position = int(cached(toolchain, self._identity(traces), lambda: b"%d" % self._hold(traces)))
+        toolchain = f"autotune {__version__} {self.device.info}"
+        position = int(cached(toolchain, self._identity(traces), lambda: b"%d" % self._measure(traces)))
         trace = traces[position]
         assert isinstance(trace, _Traced)
         return position, trace.specialisation
@@ -93,55 +93,55 @@ class Contest:
                 parts.append(trace.specialisation.identity())
         return "\n".join(map(str, parts))
 
-    def _hold(self, traces: Sequence[_Traced | CompileError]) -> int:
+    def _measure(self, traces: Sequence[_Traced | CompileError]) -> int:
         name = self.kernel.__name__
         refuse_in_capture(f"the tuning of {name}", "call it once before the capture, on arrays of these sizes")
         self.device.synchronize()  # an earlier launch's error is not a candidate's
         _say(f"kernelpy: tuning {name} on {self.device}")
         times: dict[int, float] = {}
-        refusals: list[Exception] = []
-        with watched_by(None):
-            rehearsal = self._rehearsal(traces)
-            truth = self.expected and rehearsal.results_of(self.expected, self.untuned)
+        failures: list[Exception] = []
+        with using_hook(None):
+            scratch = self._scratch(traces)
+            reference = self.expected and scratch.results_of(self.expected, self.untuned)
             for position, candidate in enumerate(self.candidates):
                 try:
                     first = self.candidates[min(times)] if times and not self.expected else None
-                    times[position], truth = self._try(candidate, rehearsal, truth, first)
+                    times[position], reference = self._try(candidate, scratch, reference, first)
                     outcome = duration(times[position])
-                except _REFUSALS as error:
-                    refusals.append(error)
+                except _FAILURES as error:
+                    failures.append(error)
                     outcome = "passed over: " + str(error).partition("\n")[0]
                 _say(f"  [{position + 1}/{len(self.candidates)}] {candidate.label}: {outcome}")
         if not times:
-            refusals[0].add_note(f"No candidate of {name} works on {self.device}. This is the error of the first.")
-            raise refusals[0]
+            failures[0].add_note(f"No candidate of {name} works on {self.device}. This is the error of the first.")
+            raise failures[0]
         best = min(times, key=times.__getitem__)
         _say(f"  chose {self.candidates[best].label}")
         return best
 
-    def _rehearsal(self, traces: Sequence[_Traced | CompileError]) -> Rehearsal:
+    def _scratch(self, traces: Sequence[_Traced | CompileError]) -> ScratchArguments:
         traced = [trace for trace in traces if isinstance(trace, _Traced)]
         read = {name for trace in traced for name in trace.names(trace.specialisation.read)}
         written = {name for trace in traced for name in trace.names(trace.specialisation.written)}
-        return Rehearsal(self.device, traced[0].arguments, self.candidates[0].given, read, written)
+        return ScratchArguments(self.device, traced[0].arguments, self.candidates[0].given, read, written)
 
     def _try(
-        self, candidate: Candidate, rehearsal: Rehearsal, truth: Results | None, first: Candidate | None
+        self, candidate: Candidate, scratch: ScratchArguments, reference: Results | None, first: Candidate | None
     ) -> tuple[float, Results]:
-        """Its time, and the truth, which it sets if there is none yet. `first` is the candidate that set it."""
+        """Its time, and the reference results: its own, if there are none yet. `first` is whose they are."""
         given = list(candidate.given)
         for position in self.untuned:
-            given[position] = rehearsal.given[position]
+            given[position] = scratch.given[position]
 
         def launch() -> None:
             self.kernel._dispatcher.launch(candidate.grid, *given, self.device, candidate.workgroup)
 
-        rehearsal.restore()
+        scratch.restore()
         launch()
         self.device.synchronize()
-        if truth is None:
-            truth = rehearsal.results()
-        elif difference := rehearsal.difference(rehearsal.results(), truth, self.tolerance):
+        if reference is None:
+            reference = scratch.results()
+        elif difference := scratch.difference(scratch.results(), reference, self.tolerance):
             if first:
                 raise ValueError(
                     f"the candidates of {self.kernel.__name__} disagree on {self.device}: with ({candidate.label}), "
@@ -149,8 +149,8 @@ class Contest:
                     "right results with expected=. If that is only rounding, raise its tolerance=."
                 )
             raise _WrongResultError(f"its result is wrong: {difference}")
-        setup = rehearsal.restore if rehearsal.is_in_place else None  # or each run would start from the last one's end
-        return benchmark(launch, self.device, seconds=_SECONDS_PER_CANDIDATE, setup=setup).median, truth
+        setup = scratch.restore if scratch.is_in_place else None  # or each run would start from the last one's end
+        return benchmark(launch, self.device, seconds=_SECONDS_PER_CANDIDATE, setup=setup).median, reference
 
 
 def _say(line: str) -> None:
