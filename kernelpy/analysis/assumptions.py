@@ -35,6 +35,15 @@ class Assumptions:
     def is_at_least(self, term: Term, limit: int) -> bool:
         return self._ask(-1, term, -limit)
 
+    def could_assume_at_most(self, term: Term, limit: int) -> bool:
+        """Whether that holds at this launch. Nothing is recorded."""
+        return self._arguments is not None and evaluate(term, self._arguments) <= limit
+
+    def assume_at_most(self, term: Term, limit: int) -> None:
+        base, offset = split_offset(term)
+        assert isinstance(base, Expression) and self.could_assume_at_most(term, limit)
+        self._record(1, base, limit - offset)
+
     def recorded(self) -> tuple[Assumption, ...]:
         """Those that do not follow from the others."""
         every = [Assumption(sign, expression, limit) for (sign, expression), limit in self._limits.items()]
@@ -63,9 +72,11 @@ class Assumptions:
         if base.op == ("max" if sign > 0 else "min"):
             return all(self._ask(sign, operand, limit) for operand in base.operands)
         holds = Assumption(sign, base, limit).holds(self._arguments)
-        key, limit = ((sign, base), limit) if holds else ((-sign, base), -limit - 1)
-        self._limits[key] = min(limit, self._limits.get(key, limit))
+        self._record(*((sign, base, limit) if holds else (-sign, base, -limit - 1)))
         return holds
+
+    def _record(self, sign: int, expression: Expression, limit: int) -> None:
+        self._limits[sign, expression] = min(limit, self._limits.get((sign, expression), limit))
 
 
 def _consequences(assumption: Assumption) -> Iterator[Assumption]:

@@ -14,6 +14,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable
 
 from kernelpy.analysis.constraints import Constraints, Polynomial
+from kernelpy.analysis.launch_facts import Fact
 from kernelpy.analysis.program_info import ProgramInfo
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const, For, Id, Instr, Loop, Position, Value, constants, is_const, low_bit_mask, position
@@ -29,12 +30,21 @@ _DIVISIONS = (ops.FLOORDIV, ops.MOD, ops.SHR_WRAPPING, ops.AND)
 
 
 class DependenceSystem:
-    def __init__(self, info: ProgramInfo, a: Instr, b: Instr, is_shared: Callable[[Value], bool] | None = None) -> None:
+    def __init__(
+        self,
+        info: ProgramInfo,
+        a: Instr,
+        b: Instr,
+        is_shared: Callable[[Value], bool] | None = None,
+        facts: Iterable[Fact] = (),
+    ) -> None:
         """`is_shared` tells which values are the same in both threads. By default these are the launch's invariants."""
         is_shared = is_shared or info.is_invariant
         self._known = known = Constraints()
         variables: dict[Hashable, Polynomial] = {}
         self._threads = first, second = [_Thread(info, known, variables, is_shared) for _ in range(2)]
+        for lower, upper in facts:
+            known.assume_at_most(first.polynomial(lower), first.polynomial(upper))
         first.assume_path_to(a)
         second.assume_path_to(b)
         for x, y, length in zip(a.args, b.args, a.buffer.shape, strict=False):
@@ -49,6 +59,10 @@ class DependenceSystem:
             if known.prove_at_most(0, given):
                 known.assume_zero(wraps)
         known.split_equations()
+
+    def values(self) -> list[Value]:
+        """Those that the constraints speak of."""
+        return [value for thread in self._threads for value in thread.polynomials]
 
     def is_impossible(self) -> bool:
         return self._known.are_contradictory()

@@ -9,9 +9,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
+from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.dependence_system import DependenceSystem
+from kernelpy.analysis.launch_facts import Fact, LaunchFacts
 from kernelpy.analysis.phases import Phases, are_in_same_iteration
 from kernelpy.analysis.program_info import ProgramInfo
 from kernelpy.analysis.uniformity import Divergence, within_workgroup
@@ -24,9 +26,11 @@ _MAX_SYSTEMS = 512
 
 
 class Dependences:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, assumptions: Assumptions | None = None) -> None:
+        """With `assumptions`, a proof need hold only for launches that pass a test, which is recorded there."""
         self._program, self._positions = program, program.positions
         self._info = ProgramInfo(program)
+        self._facts = assumptions and LaunchFacts(self._info, assumptions)
         self._systems = 0
 
     def are_private(self, accesses: Sequence[Instr]) -> bool:
@@ -113,8 +117,15 @@ class Dependences:
         return any((r - s) % math.gcd(m, n) if m or n else r != s for (r, m), (s, n) in pairs)
 
     def _prove_the_same(self, id: Id, a: Instr, b: Instr, is_shared: Callable[[Value], bool] | None = None) -> bool:
-        return self._may_solve_another() and DependenceSystem(self._info, a, b, is_shared).has_the_same(
-            self._positions(id)
+        def proof(facts: Sequence[Fact]) -> bool:
+            return self._may_solve_another() and system(facts).has_the_same(self._positions(id))
+
+        system = partial(DependenceSystem, self._info, a, b, is_shared)
+        if not self._may_solve_another():
+            return False
+        general = system()
+        return general.has_the_same(self._positions(id)) or bool(
+            self._facts and self._facts.complete(proof, general.values())
         )
 
     def _may_solve_another(self) -> bool:

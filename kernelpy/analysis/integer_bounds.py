@@ -49,6 +49,16 @@ _EXTREMA = (ops.GROUP_MIN, ops.GROUP_MAX, ops.SUBGROUP_MIN, ops.SUBGROUP_MAX, op
 _MOVES = (ops.TILE_FILL, ops.TILE_TRANSPOSE)
 
 
+def argument_term(program: Program, param: Param) -> Term:
+    least, most, typical = param.dtype.min, param.dtype.max, _SMALL
+    if param.is_size:
+        least, most = 0, min(most, program.size_limit)
+    if param in program.grid:
+        least = program.workgroup[program.grid.index(param)] if program.workgroup else 1
+        typical *= least
+    return symbolic.argument(param.slot, least, most, typical)
+
+
 class IntegerBounds(ABC):
     """A subclass sees each statement once through the `visit` methods, and may narrow the bounds that they give."""
 
@@ -121,13 +131,7 @@ class IntegerBounds(ABC):
             return Interval(0, add(floor_divide(threads, value.group_size), -1))
         if not (isinstance(value, Param) and value.dtype.is_integer):
             return Interval.of(value.dtype)
-        least, most, typical = value.dtype.min, value.dtype.max, _SMALL
-        if value.is_size:
-            least, most = 0, min(most, program.size_limit)
-        if value in program.grid:
-            least = program.workgroup[program.grid.index(value)] if program.workgroup else 1
-            typical *= least
-        exactly = symbolic.argument(value.slot, least, most, typical)
+        exactly = argument_term(program, value)
         return Interval(exactly, exactly)
 
     def _instr(self, instr: Instr) -> None:

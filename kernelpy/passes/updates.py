@@ -14,6 +14,7 @@ import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
+from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.dependences import Dependences, differ_in_a_constant
 from kernelpy.analysis.effects import accesses_by_buffer, use_counts
 from kernelpy.errors import CompileError
@@ -48,10 +49,10 @@ class _Update:
     has_barrier_between: bool = False
 
 
-def store_private_updates(program: Program) -> None:
+def store_private_updates(program: Program, assumptions: Assumptions) -> None:
     """Changes the program in place."""
     updates = _find(program)
-    contended = _contended(program, updates) if updates else set()
+    contended = _contended(program, updates, assumptions) if updates else set()
     for store in (update.store for update in updates if update not in contended):
         store.op, store.args = ops.STORE, (*store.indices, store.args[-1])
 
@@ -87,7 +88,7 @@ def _find(program: Program) -> list[_Update]:
     return list(updates.values())
 
 
-def _contended(program: Program, updates: list[_Update]) -> set[_Update]:
+def _contended(program: Program, updates: list[_Update], assumptions: Assumptions) -> set[_Update]:
     """The proof runs on a simplified copy. Each update is marked there by a unique op, which survives unrolling."""
     probes = {update: Op("probe", Rule.VOID, effect=Effect.ATOMIC) for update in updates}
     places = {update.store: op for update, op in probes.items()}
@@ -97,7 +98,7 @@ def _contended(program: Program, updates: list[_Update]) -> set[_Update]:
     if program.workgroup:
         probed = clean_up(unroll_barrier_loops(probed))
     accesses = accesses_by_buffer(probed.body, Effect.ATOMIC)
-    dependences, own = Dependences(probed), set(probes.values())
+    dependences, own = Dependences(probed, assumptions), set(probes.values())
     racing = {
         instr.op for some in accesses.values() for instr in dependences.racing([i for i in some if i.op in own], some)
     }

@@ -29,6 +29,7 @@ from kernelpy.runtime.structures import Leaves, Structure, leaves_of, structure_
 Lengths = int | tuple[int, ...]
 
 _MAX_SIGNATURES = 512
+_SHOWN_WORKGROUPS = 64  # along each axis, for `source`; the code for one thread would need no atomics
 _MAX_VARIANTS = 16  # of one signature, for different values of the globals that it reads, and for huge integers
 
 
@@ -95,7 +96,7 @@ class Kernel(Picklable):
             raise ValueError(f"there is no target {target!r}; the targets are ir, {', '.join(EMITTERS)}")
         given, workgroup = self._bound(args, keywords)
         if grid is None:
-            grid = workgroup or 1
+            grid = tuple(_SHOWN_WORKGROUPS * size for size in grids.fit(workgroup or 1, workgroup)[0])
         flat, given = self._flattened(given)
         _, arguments = flat._read(grid, workgroup, given, in_host_memory=target in HOST_TARGETS)
         if target == "spirv":  # an application launches it, with sizes that nothing tests

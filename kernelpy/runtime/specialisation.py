@@ -73,7 +73,7 @@ class Specialisation:
         arguments = arguments | {name: ArrayView(arguments[name], handle=handle) for name, handle in handles.items()}
         variables, signature = parameters.gathered(list(arguments.values())), self.signature
         self.guards = translate(function, variables, program, signature.default_int, signature.default_float)
-        store_private_updates(program)
+        store_private_updates(program, self._assumed)
         program = make_updates_atomic(fix_widths(program, self._assumed))
         return program, {name for name, handle in handles.items() if handle.is_written}
 

@@ -92,8 +92,6 @@ SHARED = {
         "out[at[i]] += 1",
         "out[i // 2] += 1",
         "out[i % 4] += 1",
-        "out[i * n] += 1",  # n can be 0
-        "out[i - 1] += 1",  # the first thread's element is the last, which a longer grid reaches again
         "out[i] += 1; out[i + 1] += 1",
         "for k in range(6): out[5 * i + k] += 1",
         "for k in range(n + 1): out[i * n + k] += 1",
@@ -119,7 +117,7 @@ SHARED = {
         "for k in range(n): sh[(t + k) % 8] += 1;     if k % 2: kp.barrier()",
         "for k in range(n): if t == k: sh[0] += 1",
     ],
-    IN_A_PLANE: ["out[i] += 1", "out[4 * i + j] += 1", "rows[i, j] += 1; rows[j, i] += 1"],
+    IN_A_PLANE: ["out[i] += 1", "out[3 * i + j] += 1", "rows[i, j] += 1; rows[j, i] += 1"],
 }
 
 
@@ -185,6 +183,46 @@ def test_an_update_that_threads_may_share_is_atomic(header, body):
     kernel[grid](*arguments(), device="reference")
 
 
+# An update; a grid and an `n` with which it is private; and ones with which it is not. `out` has 1000 elements.
+AT_SOME_LAUNCHES = [
+    (ALONE, "out[i * n] += 1", (16, 5), (16, 0)),
+    (ALONE, "out[i + n] += 1", (16, 5), (1005, -5)),
+    (ALONE, "out[i - 1] += 1", (1000, 0), (1001, 0)),
+    (ALONE, "out[len(out) - 1 - i] += 1", (1000, 0), (1001, 0)),
+    (ALONE, "out[i] += 1; out[i + len(out) // 2] += 1", (500, 0), None),
+    (ALONE, "out[i] += 1; out[i + n] += 1", (16, 16), (17, 16)),
+    (ALONE, "for k in range(9): out[k * n + i] += 1", (16, 16), (16, 15)),
+    (ALONE, "for k in range(len(x)): out[i * n + k] += 1", (16, 32), (16, 31)),
+    (ALONE, "for k in range(32): out[at[k]] += 1", (1, 0), (2, 0)),
+    (IN_A_PLANE, "out[i * n + j] += 1", ((9, 70), 70), ((9, 70), 69)),
+    (IN_A_PLANE, "out[4 * i + j] += 1", ((70, 4), 0), ((70, 5), 0)),
+    (IN_A_PLANE, "out[(i * n + j) * 3 + kp.global_id(2)] += 1", ((4, 5, 3), 5), ((4, 6, 3), 5)),
+]
+
+
+@pytest.mark.parametrize(
+    ("header", "body", "private", "shared"), AT_SOME_LAUNCHES, ids=[x[1] for x in AT_SOME_LAUNCHES]
+)
+def test_a_launch_tests_what_the_proof_took_from_its_sizes(device, header, body, private, shared):
+    kernel, (_, rows, x, at, _, wide) = make(header, body), arguments()
+    code = compile("if True:\n" + "\n".join(lines(body.replace("kp.global_id(2)", "last"))), "", "exec")
+    for grid, n in [private] * 3 + [shared or private, private]:
+        out, right = kp.zeros(1000, kp.f32, device), np.zeros(1000, np.float32)
+        is_atomic = "atomic" in make(header, body).source("ir", right, rows, x, at, n, wide, grid=grid)
+        assert is_atomic == ((grid, n) == shared)
+        kernel[grid](out, *(kp.asarray(each, device=device) for each in (rows, x, at)), n, wide)
+        for position in np.ndindex(grid):
+            exec(code, dict(zip(("i", "j", "last"), position, strict=False), out=right, x=x, at=at, n=n))
+        assert out.numpy().tolist() == right.tolist()
+
+
+def test_a_proof_takes_no_more_from_the_launch_than_it_needs():
+    kernel, (out, *others, _, wide) = make(IN_A_PLANE, "out[i * n + j] += 1"), arguments()
+    for grid, n in [((1, 1), 7), ((9, 70), 70), ((70, 9), 9), ((30, 2), 30)]:
+        kernel[grid](out, *others, n, wide, device="reference")
+    assert sum(map(len, kernel._specialisations.values())) == 1
+
+
 def test_only_the_updates_that_need_it_become_atomic():
     source = make(ALONE, "rows[0, i] += 1; rows[1, at[i]] += 1; out[i] += 1").source("ir", *arguments())
     assert re.findall(r"(store|atomic)\w* @(\w+)", source) == [("store", "rows"), ("atomic", "rows"), ("store", "out")]
@@ -231,5 +269,7 @@ def test_no_proof_of_a_random_index_is_wrong(header):
             body += ";     kp.barrier()" * (header is IN_A_GROUP and "i" not in loop and rng.random() < 0.5)
         kernel = make(header, body)
         proved += "atomic" not in kernel.source("ir", *arguments())
-        kernel[rng.choice([16, 40]) if header is ALONE else 24](*arguments(), device="reference")
+        out, *others, _, wide = arguments()
+        for grid, n in [(2, 5), (5, 5), (16, 16), (40, 5), (40, -3)] if header is ALONE else [(8, 8), (24, 5)]:
+            kernel[grid](out[: rng.choice([30, 1000])], *others, n, wide, device="reference")
     assert proved > 5
