@@ -17,8 +17,7 @@ import safetensors.numpy
 
 import kernelpy as kp
 from tensor._core.dtypes import FLOATS, SIGNED, UNSIGNED
-from tensor._core.modes import DeviceLike, chosen_device
-from tensor._core.recording import refuse_under_jit
+from tensor._core.modes import DeviceLike, chosen_device, refuse_under_jit
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored
 from tensor._ops.quantized import QuantizedTensor

@@ -6,31 +6,31 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import kernelpy as kp
-import tensor as T
+from tensor import _ops as ops
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape
 from tensor._ops.quantized import QuantizedTensor
 
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
-class Slot(NamedTuple):
-    """What one tensor of a state is like."""
+class TensorSpec(NamedTuple):
+    """What a tensor in a state must be like."""
 
     shape: Shape
     dtype: kp.DType
     device: kp.Device
 
     @staticmethod
-    def of(x: Tensor) -> Slot:
-        return Slot(x.shape, x.dtype, x.device)
+    def of(x: Tensor) -> TensorSpec:
+        return TensorSpec(x.shape, x.dtype, x.device)
 
     def zeros(self) -> Tensor:
-        T.evaluate(zeros := T.zeros(self.shape, dtype=self.dtype, device=self.device))
+        ops.evaluate(zeros := ops.zeros(self.shape, dtype=self.dtype, device=self.device))
         return zeros
 
     def copy_of(self, x: Tensor) -> Tensor:
-        T.evaluate(copy := T.astype(x.detach(), self.dtype, device=self.device))
+        ops.evaluate(copy := ops.astype(x.detach(), self.dtype, device=self.device))
         return copy
 
 
@@ -59,16 +59,16 @@ def packed_alike(
     return unwrapped(own), unwrapped(state)
 
 
-def checked(owner: object, state: Mapping[str, Any], slots: Mapping[str, Slot]) -> dict[str, Tensor]:
-    """The entry for each slot, as a tensor that fits it but for a cast and a move."""
+def checked(owner: object, state: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> dict[str, Tensor]:
+    """The entry for each spec, as a tensor that fits it but for a cast and a move."""
     found, faults = {}, []
-    for key, slot in slots.items():
+    for key, spec in specs.items():
         if not isinstance(given := state[key], Tensor):
             raise TypeError(f"a state holds tensors, but {key!r} is {type(given).__name__}; use T.asarray")
-        if given.shape != slot.shape:
-            faults.append(f"{key} has shape {given.shape} instead of {slot.shape}")
-        elif given.dtype.is_float != slot.dtype.is_float and kp.bool not in (given.dtype, slot.dtype):
-            faults.append(f"{key} has dtype {given.dtype} instead of {slot.dtype}")
+        if given.shape != spec.shape:
+            faults.append(f"{key} has shape {given.shape} instead of {spec.shape}")
+        elif given.dtype.is_float != spec.dtype.is_float and kp.bool not in (given.dtype, spec.dtype):
+            faults.append(f"{key} has dtype {given.dtype} instead of {spec.dtype}")
         found[key] = given
     if faults:
         raise ValueError(f"the state does not fit this {type(owner).__name__}: {_listed(faults)}")
@@ -76,5 +76,5 @@ def checked(owner: object, state: Mapping[str, Any], slots: Mapping[str, Slot]) 
 
 
 def _listed(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    return ", ".join(map(str, items[:_MOST_NAMED])) + more
+    more = f" and {len(items) - _MAX_NAMED} more" if len(items) > _MAX_NAMED else ""
+    return ", ".join(map(str, items[:_MAX_NAMED])) + more

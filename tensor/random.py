@@ -12,21 +12,20 @@ from typing import Any
 import numpy as np
 
 import kernelpy as kp
-import tensor as T
 from kernelpy import lib
+from tensor import _ops as ops
 from tensor._core.dtypes import DEFAULT_FLOAT, DEFAULT_INT, as_dtype, index_dtype, scalar, working_dtype
-from tensor._core.modes import DeviceLike, chosen_device
-from tensor._core.recording import refuse_under_jit, unrecorded
+from tensor._core.layouts import as_shape
+from tensor._core.modes import DeviceLike, chosen_device, no_grad, refuse_under_jit, unrecorded
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
-from tensor._core.windows import as_shape
 from tensor._ops import distributions
 from tensor._ops.creation import ShapeLike
 from tensor._ops.mapping import cast
 
 __all__ = ["Generator", "bernoulli", "categorical", "normal", "permutation", "randint", "seed", "uniform"]
 
-_MOST_SHUFFLED_ONCE = 1024  # among more, two 32-bit keys are too likely to tie
+_MAX_SHUFFLED_ONCE = 1024  # among more, two 32-bit keys are too likely to tie
 
 
 class Generator:
@@ -41,13 +40,13 @@ class Generator:
         refuse_under_jit("seeding", "seed before the step")
         self._start = _hashed(seed)
         for device, state in self._states.items():
-            state[...] = T.asarray(self._start, device=device)
+            state[...] = ops.asarray(self._start, device=device)
         return self
 
     def _state(self, device: kp.Device) -> Tensor:
         if device not in self._states:
             with unrecorded():
-                self._states.setdefault(device, T.asarray(self._start, device=device))
+                self._states.setdefault(device, ops.asarray(self._start, device=device))
         return self._states[device]
 
 
@@ -165,24 +164,24 @@ def permutation(
     def shuffled() -> Tensor:
         return Tensor(stored(lib.argsort(_drawn(distributions.word, n, kp.u32, device, generator)._array())))
 
-    return cast(shuffled() if n <= _MOST_SHUFFLED_ONCE else shuffled()[shuffled()], dtype)
+    return cast(shuffled() if n <= _MAX_SHUFFLED_ONCE else shuffled()[shuffled()], dtype)
 
 
 def categorical(logits: Tensor, axis: int = -1, *, generator: Generator | None = None) -> Tensor:
     """A position along `axis`, drawn with the probabilities `softmax(logits)`."""
     device = require_tensors("categorical", logits)
-    with T.no_grad():
+    with no_grad():
         logits = cast(logits, working_dtype(_float_dtype("categorical", logits.dtype)))
-        greatest = T.max(logits, axis=axis, keepdims=True)
+        greatest = ops.max(logits, axis=axis, keepdims=True)
         _require_finite[greatest.size](greatest.reshape(-1))
         noise = _drawn(distributions.gumbel, logits.shape, kp.f32, device, generator)
-        return T.argmax(logits - greatest + noise, axis=axis)
+        return ops.argmax(logits - greatest + noise, axis=axis)
 
 
 @kp.kernel
 def _require_finite(greatest: Any) -> None:
-    line = kp.global_id()
-    assert kp.isfinite(greatest[line]), f"line {line} of the logits has NaN or infinity, or only -inf"
+    row = kp.global_id()
+    assert kp.isfinite(greatest[row]), f"row {row} of the logits has NaN or infinity, or only -inf"
 
 
 def _float_dtype(name: str, given: Any) -> kp.DType:

@@ -17,26 +17,7 @@ from kernelpy.lib.products.matmul import matmul
 from kernelpy.lib.products.quantized import Quantized, dequantize, quantize
 
 __all__ = [
-    "Mapped",
-    "Quantized",
-    "argmax",
-    "argmin",
-    "argsort",
-    "attention",
-    "attention_gradients",
-    "cumprod",
-    "cumsum",
-    "dequantize",
-    "layer_norm",
-    "log_softmax",
-    "map",
-    "matmul",
-    "max",
-    "min",
-    "prod",
-    "quantize",
-    "softmax",
-    "sort",
-    "sum",
-    "transpose",
-]
+    "Mapped", "Quantized", "argmax", "argmin", "argsort", "attention", "attention_gradients", "cumprod", "cumsum",
+    "dequantize", "layer_norm", "log_softmax", "map", "matmul", "max", "min", "prod", "quantize", "softmax", "sort",
+    "sum", "transpose",
+]  # fmt: skip

@@ -56,7 +56,7 @@ def common_dtype(dtypes: Iterable[kp.DType], numbers: Iterable[Number] = ()) -> 
 
 
 def working_dtype(dtype: kp.DType) -> kp.DType:
-    """Halves are computed in f32, and rounded once for each op."""
+    """16-bit floats are computed in f32, and rounded once for each op."""
     return kp.f32 if dtype.is_half else dtype
 
 

@@ -1,4 +1,7 @@
-"""Turns pending values into one function of elements, which a kernel inlines."""
+"""Turns pending values into one function of elements, which a kernel inlines.
+
+`exp(x * y) + x` has the leaves `x, y`, and the instructions `mul(0, 1)`, `exp(~0)` and `add(~1, 0)`.
+"""
 
 from __future__ import annotations
 
@@ -8,46 +11,46 @@ from typing import Any
 import kernelpy as kp
 from tensor._core.values import Function, Operand, Value, product
 
-# An argument is the position of a leaf, or the complement of that of an earlier step.
-Step = tuple[Function, kp.DType, tuple[int, ...]]
+# An argument is `n` for leaf `n`, or `~n` for the result of instruction `n`.
+_Instruction = tuple[Function, kp.DType, tuple[int, ...]]
 
 
 class Expression:
     """The elementwise values pending under `root`, each once and after its operands, and the leaves that they read."""
 
-    __slots__ = ("_places", "_steps", "leaves", "pending")
+    __slots__ = ("_indices", "_instructions", "leaves", "pending")
 
     def __init__(self, root: Value, first_leaf: Value | None = None) -> None:
         self.pending: list[Value] = []
         self.leaves: list[Operand] = []  # numbers, stored values and products
-        self._steps: list[Step] = []
-        self._places: dict[Value, int] = {}
+        self._instructions: list[_Instruction] = []
+        self._indices: dict[Value, int] = {}
         if first_leaf is not None:
-            self._place(first_leaf)
-        self._place(root)
+            self._index(first_leaf)
+        self._index(root)
 
     def __contains__(self, value: Value) -> bool:
-        return value in self._places
+        return value in self._indices
 
     @property
     def function(self) -> Function:
-        """It takes an element of each leaf. Expressions of one form share it, and so share their kernels."""
-        return _function(tuple(self._steps))
+        """It takes an element of each leaf. Expressions of one structure share it, and so share their kernels."""
+        return _function(tuple(self._instructions))
 
-    def _place(self, operand: Operand) -> int:
+    def _index(self, operand: Operand) -> int:
         if not isinstance(operand, Value):
             return self._add_leaf(operand)
-        place = self._places.get(operand)
-        if place is None:
-            operands = operand.operands  # before the test, since another thread may settle the value
+        index = self._indices.get(operand)
+        if index is None:
+            operands = operand.operands  # before the test, since another thread may materialise the value
             if operand.array is not None or operand.function is product:
-                place = self._add_leaf(operand)
+                index = self._add_leaf(operand)
             else:
-                self._steps.append((operand.function, operand.dtype, tuple(map(self._place, operands))))
-                place = ~len(self.pending)
+                self._instructions.append((operand.function, operand.dtype, tuple(map(self._index, operands))))
+                index = ~len(self.pending)
                 self.pending.append(operand)
-            self._places[operand] = place
-        return place
+            self._indices[operand] = index
+        return index
 
     def _add_leaf(self, leaf: Operand) -> int:
         self.leaves.append(leaf)
@@ -55,13 +58,13 @@ class Expression:
 
 
 @lru_cache(4096)
-def _function(steps: tuple[Step, ...]) -> Function:
+def _function(instructions: tuple[_Instruction, ...]) -> Function:
     def fused(*leaves: Any) -> Any:
         results: tuple[Any, ...] = ()
-        for function, dtype, places in steps:
-            arguments = [_widened(leaves[place] if place >= 0 else results[~place]) for place in places]
+        for function, dtype, indices in instructions:
+            arguments = [_widened(leaves[index] if index >= 0 else results[~index]) for index in indices]
             results += (dtype(function(*arguments)),)  # rounded as a store would, so that fusing changes no bit
-        return results[-1] if steps else leaves[0]
+        return results[-1] if instructions else leaves[0]
 
     return fused
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import kernelpy as kp
 from kernelpy import lib
-from tensor._core.cuts import MOST_STEPS, next_cut
 from tensor._core.expressions import Expression
-from tensor._core.modes import modes
+from tensor._core.layouts import Layout
+from tensor._core.modes import modes, unrecorded
+from tensor._core.partition import MAX_FUSED_OPS, next_to_materialise
 from tensor._core.values import Function, Memory, Operand, Shape, Value, product, stored, unchanged
-from tensor._core.windows import Window
 
 
 def defer(function: Function, operands: tuple[Operand, ...], shape: Shape, dtype: kp.DType, device: kp.Device) -> Value:
@@ -41,42 +42,41 @@ def recalled(snapshot: Value) -> Value:
 
 
 def _pending(function: Function, operands: tuple[Operand, ...], shape: Shape, dtype: kp.DType, on: kp.Device) -> Value:
-    value = Value(shape, dtype, on, Memory())
-    value.function, value.operands = function, operands
-    steps, can_wait = 1, True
+    value = Value(shape, dtype, on, Memory(), None, function, operands)
+    op_count, can_wait = 1, True
     for operand in operands:
         if isinstance(operand, Value):
             if operand.memory.recording is not None:
                 _refuse_abandoned(operand)
-            steps += operand.steps
+            op_count += operand.op_count
             operand.memory.add_reader(value)
             can_wait &= not operand.memory.is_foreign
-    value.steps = steps if steps < MOST_STEPS else _count_steps(value)
+    value.op_count = op_count if op_count < MAX_FUSED_OPS else _count_ops(value)
     if not can_wait:
         evaluate(value)
     return value
 
 
-def _count_steps(value: Value) -> int:
-    """Exactly, after making room if there are too many."""
-    while (steps := len(Expression(value).pending)) > MOST_STEPS:
-        evaluate(max((each for each in value.operands if isinstance(each, Value)), key=lambda each: each.steps))
-    return steps
+def _count_ops(value: Value) -> int:
+    """The exact count, after materialising the largest operands until it is within the limit."""
+    while (op_count := len(Expression(value).pending)) > MAX_FUSED_OPS:
+        evaluate(max((each for each in value.operands if isinstance(each, Value)), key=lambda each: each.op_count))
+    return op_count
 
 
 def evaluate(value: Value) -> kp.Array:
     """The array of `value`, to be read at once."""
     if (recording := modes.recording) is not None and value.memory.recording is not recording.token:
-        recording.note_read(value.memory)
+        recording.read.add(weakref.ref(value.memory))
         if value.array is None:
-            with recording.paused():  # it was asked for once, and not at each replay
+            with unrecorded():  # it was asked for once, and not at each replay
                 evaluate(value)
     if value.memory.recording is not None:
         _refuse_abandoned(value)
     while value.array is None:
-        expression = _cut_down(value, takes_product=True)
+        expression = _partition(value, takes_product=True)
         if value.array is None:
-            value.settle(_compute(expression, value))
+            value.materialise(_compute(expression, value))
     return value.array
 
 
@@ -88,29 +88,29 @@ def _refuse_abandoned(value: Value) -> None:
 def reduce(reduction: Callable[..., kp.Array], value: Value, **options: Any) -> Value:
     """A reduction of `kp.lib`, which computes a pending value as it reads it."""
     if value.array is None:
-        expression = _cut_down(value, takes_product=False)
+        expression = _partition(value, takes_product=False)
         if value.array is None:
             mapped = lib.Mapped(expression.function, _arguments(expression.leaves), value.shape, value.dtype)
             return stored(reduction(mapped, device=value.device, **options))
     return stored(reduction(evaluate(value), **options))
 
 
-def write(target: Value, source: Value, *, is_spent: bool = False) -> None:
-    """Stores `source`, broadcast. If it `is_spent`, nothing will ask for it again, so it may read what it replaces."""
+def write(target: Value, source: Value, *, is_last_use: bool = False) -> None:
+    """Stores `source`, broadcast. At its last use it need not be kept, so it may read the elements that it replaces."""
     array, memory = evaluate(target), target.memory
-    can_stream = is_spent and not source.memory.pending_readers()
+    can_run_in_place = is_last_use and not source.memory.pending_readers()
     if source.array is None:
-        expression = _cut_down(source, takes_product=False)
+        expression = _partition(source, takes_product=False)
         aliases = [leaf for leaf in expression.leaves if isinstance(leaf, Value) and leaf.memory is memory]
         is_inner = any(reader in expression and reader is not source for reader in memory.pending_readers())
-        if aliases and (is_inner or not can_stream or aliases != [target]):
+        if aliases and (is_inner or not can_run_in_place or aliases != [target]):
             evaluate(source)
     elif source.memory is memory or (source.memory.is_foreign and memory.is_foreign):
-        if source.memory is memory and Window.of(source.array) == Window.of(array):
+        if source.memory is memory and Layout.of(source.array) == Layout.of(array):
             return
         source = stored(_compute(Expression(source), source))
     prepare_to_write(memory, sparing=source)
-    expression = _cut_down(source, takes_product=False)
+    expression = _partition(source, takes_product=False)
     lib.map(expression.function, *_arguments(expression.leaves), out=array)
 
 
@@ -122,18 +122,18 @@ def prepare_to_write(memory: Memory, sparing: Value | None = None) -> None:
                 evaluate(reader)
         memory.readers = []
     if (recording := modes.recording) is not None:
-        recording.note_write(memory)
+        recording.written.add(memory)
 
 
-def _cut_down(root: Value, takes_product: bool) -> Expression:
+def _partition(root: Value, takes_product: bool) -> Expression:
     """Computes parts of `root`, or all of it, until one kernel can do the rest."""
     _refuse_abandoned(root)
     while True:
         expression = Expression(root)
-        is_plain_product = takes_product and root.function is product
-        if root.array is not None or is_plain_product or (cut := next_cut(expression, root, takes_product)) is None:
+        is_ready = root.array is not None or (takes_product and root.function is product)
+        if is_ready or (part := next_to_materialise(expression, root, takes_product)) is None:
             return expression
-        evaluate(cut)
+        evaluate(part)
 
 
 def _compute(expression: Expression, root: Value) -> kp.Array:
@@ -145,12 +145,12 @@ def _compute(expression: Expression, root: Value) -> kp.Array:
     return out
 
 
-def _multiply(factors: Value, root: Value) -> kp.Array:
+def _multiply(matmul: Value, root: Value) -> kp.Array:
     epilogue: dict[str, Any] = {}
-    if factors is not root:
-        expression = Expression(root, first_leaf=factors)
+    if matmul is not root:
+        expression = Expression(root, first_leaf=matmul)
         epilogue = {"epilogue": expression.function, "operands": _arguments(expression.leaves[1:]), "dtype": root.dtype}
-    result: kp.Array = lib.matmul(*_arguments(factors.operands)[:2], **epilogue)
+    result: kp.Array = lib.matmul(*_arguments(matmul.operands)[:2], **epilogue)
     return result
 
 

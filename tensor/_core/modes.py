@@ -6,13 +6,12 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import kernelpy as kp
-
-if TYPE_CHECKING:
-    from tensor._core.recording import Recording
+from tensor._core.recording import Recording
 
 DeviceLike = str | kp.Device
 
@@ -95,3 +94,15 @@ def default_device(device: DeviceLike) -> Any:
 
 def chosen_device(device: DeviceLike | None) -> kp.Device:
     return kp.device(modes.device if device is None else device)
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """A block that runs now and once, even under `T.jit`: for making state that later steps update in place."""
+    with nullcontext() if modes.recording is None else modes.recording.graph.paused(), Setting("recording", None):
+        yield
+
+
+def refuse_under_jit(action: str, way_out: str) -> None:
+    if modes.recording is not None:
+        raise kp.CaptureError(f"T.jit cannot record {action}, since a replay runs no Python; {way_out}")

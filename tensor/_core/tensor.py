@@ -1,43 +1,41 @@
-"""The tensor: a handle on a value, and on its place on the tape."""
+"""The tensor: a handle on a value, and on its edge in the autograd graph."""
 
 from __future__ import annotations
 
 import math
 import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import kernelpy as kp
-import tensor as T
 from tensor._core import fusion
-from tensor._core.methods import Methods
-from tensor._core.modes import DEFAULT_DEVICE, modes
-from tensor._core.recording import refuse_under_jit
-from tensor._core.values import Shape, Value
+from tensor._core.graph import Edge, Node
+from tensor._core.modes import DEFAULT_DEVICE, DeviceLike, modes, refuse_under_jit
+from tensor._core.values import Shape, Value, stored
 
-if TYPE_CHECKING:
-    from tensor._core.tape import Origin
-
-_EDGE_ITEMS, _MOST_SHOWN = 3, 1000
+_EDGE_ITEMS, _MAX_SHOWN = 3, 1000
 
 
-class Tensor(Methods):
+class Tensor:
     """An array on one device, with gradients. Make one with `T.asarray`, `T.zeros` and the like."""
 
-    __slots__ = ("__weakref__", "_base", "_base_origin", "_grad", "_own_origin", "_recording", "_value")
+    __slots__ = ("__weakref__", "_base", "_base_edge", "_grad", "_own_edge", "_rebase", "_recording", "_value")
+    __array_ufunc__ = None  # or NumPy would compute `array + tensor`, on the host
+    _rebase: Callable[[Tensor], None]  # for a view: renews its edge, after a write has changed that of its base
 
     def __init__(self, value: Value, *, is_alias: bool = False) -> None:
         """An alias borrows the value of another tensor."""
         if type(value) is not Value:
             raise TypeError("make a tensor with T.asarray(data)")
         self._value = value
-        self._own_origin: Origin | None = None
+        self._own_edge: Edge | None = None
         self._grad: Tensor | None = None
         self._base: Tensor | None = None  # for a view: the tensor that owns the memory
-        self._base_origin: Origin | None = None  # and what its origin was when this one's was set
+        self._base_edge: Edge | None = None  # and what its edge was when this one's was set
         self._recording = None if (recording := modes.recording) is None else recording.token  # in which it was made
         if value.array is None and not is_alias:
             value.owner = weakref.ref(self)
@@ -71,16 +69,16 @@ class Tensor(Methods):
     # Gradients
 
     @property
-    def _origin(self) -> Origin | None:
-        if self._base is not None and self._base._own_origin is not self._base_origin:
-            T._core.views.follow_base(self)
-        if modes.recording is not None:
-            modes.recording.note_origin_read(self)
-        return self._own_origin
+    def _edge(self) -> Edge | None:
+        if self._base is not None and self._base._own_edge is not self._base_edge:
+            self._rebase(self)
+        if (recording := modes.recording) is not None and self._recording is not recording.token:
+            recording.required.setdefault(id(self), (weakref.ref(self), self._own_edge is not None))
+        return self._own_edge
 
     @property
     def requires_grad(self) -> bool:
-        return self._origin is not None
+        return self._edge is not None
 
     @requires_grad.setter
     def requires_grad(self, required: bool) -> None:
@@ -90,7 +88,10 @@ class Tensor(Methods):
             raise RuntimeError("requires_grad can be changed only on a leaf; use .detach() for a result")
         if not self.dtype.is_float:
             raise TypeError(f"only floats can require gradients, and this is a tensor of {self.dtype}")
-        self._base, self._own_origin = None, T._core.tape.new_leaf(self) if required else None
+        self._base, self._own_edge = None, None
+        if required:
+            self._own_edge = Edge(Node((), None, None), 0, self.shape, self.dtype)
+            self._own_edge.node.leaf = weakref.ref(self)
 
     def requires_grad_(self, required: bool = True) -> Tensor:
         """Sets `requires_grad`, and returns this tensor."""
@@ -100,12 +101,13 @@ class Tensor(Methods):
     @property
     def is_leaf(self) -> bool:
         """Whether no taped op made it. `backward` gives `.grad` to leaves alone."""
-        return self._origin is None or self._origin.step.leaf is not None
+        return self._edge is None or self._edge.node.leaf is not None
 
     @property
     def grad(self) -> Tensor | None:
-        if modes.recording is not None:
-            modes.recording.note_grad_read(self)
+        recording = modes.recording
+        if recording is not None and self._recording is not recording.token and self not in recording.grads_before:
+            recording.grads_read.setdefault(self, self._grad)
         return self._grad
 
     @grad.setter
@@ -114,15 +116,9 @@ class Tensor(Methods):
             raise TypeError(f".grad is a tensor or None, not {type(grad).__name__}")
         if grad is not None and (grad.shape, grad.dtype, grad.device) != (self.shape, self.dtype, self.device):
             raise ValueError(f"a tensor {self._description()} cannot have a gradient {grad._description()}")
-        if modes.recording is not None:
-            modes.recording.note_grad_set(self)
+        if (recording := modes.recording) is not None and self._recording is not recording.token:
+            recording.grads_before.setdefault(self, self._grad)
         self._grad = grad
-
-    def backward(
-        self, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
-    ) -> None:
-        """Adds to the `.grad` of each leaf, and frees the graph. `create_graph` tapes the backward pass too."""
-        T._core.backward.backward(self, gradient, create_graph if retain_graph is None else retain_graph, create_graph)
 
     def detach(self) -> Tensor:
         """A view that requires no gradient."""
@@ -205,8 +201,8 @@ class Tensor(Methods):
         if modes.recording is not None:
             return f"<tensor {self._description()}, being recorded>"
         host = self.numpy().astype(np.float32) if self.dtype is kp.bf16 else self.numpy()
-        shown = np.array2string(host, separator=", ", prefix="tensor(", threshold=_MOST_SHOWN, edgeitems=_EDGE_ITEMS)
-        notes = [f"shape={self.shape}"] * (not 0 < self.size <= _MOST_SHOWN) + [f"dtype={self.dtype}"]
+        shown = np.array2string(host, separator=", ", prefix="tensor(", threshold=_MAX_SHOWN, edgeitems=_EDGE_ITEMS)
+        notes = [f"shape={self.shape}"] * (not 0 < self.size <= _MAX_SHOWN) + [f"dtype={self.dtype}"]
         notes += [f"device='{self.device}'"] * (self.device != DEFAULT_DEVICE)
         notes += ["requires_grad=True"] * self.requires_grad
         return f"tensor({shown}, {', '.join(notes)})"
@@ -214,9 +210,32 @@ class Tensor(Methods):
     def _description(self) -> str:
         return f"of {self.dtype} with shape {self.shape} on {self.device}"
 
+    if TYPE_CHECKING:  # these are ops, which are built on this class, so `tensor/_methods.py` attaches them
+
+        def __add__(self, other: Any, /) -> Tensor: ...
+        def __neg__(self) -> Tensor: ...
+        def __setitem__(self, key: Any, value: Any, /) -> None: ...
+        def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType: ...
+        def backward(self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False) -> None: ...
+        def sum(self, *args: Any, **options: Any) -> Tensor: ...
+        def to(self, device: DeviceLike) -> Tensor: ...
+
+        __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = __mul__ = __rmul__ = __imul__ = __add__
+        __truediv__ = __rtruediv__ = __itruediv__ = __floordiv__ = __rfloordiv__ = __ifloordiv__ = __add__
+        __mod__ = __rmod__ = __imod__ = __pow__ = __rpow__ = __ipow__ = __matmul__ = __rmatmul__ = __imatmul__ = __add__
+        __and__ = __rand__ = __iand__ = __or__ = __ror__ = __ior__ = __xor__ = __rxor__ = __ixor__ = __add__
+        __lshift__ = __rlshift__ = __ilshift__ = __rshift__ = __rrshift__ = __irshift__ = __getitem__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __add__  # type: ignore[assignment]
+        __pos__ = __abs__ = __invert__ = clone = __neg__
+        prod = mean = var = std = max = min = argmax = argmin = any = all = sum
+        astype = squeeze = clip = reshape = transpose = flatten = to_device = sum
+        T: Tensor
+        mT: Tensor
+
 
 def _restored(host: np.ndarray[Any, Any], device: str, requires_grad: bool) -> Tensor:
-    return T.asarray(host, device=device, requires_grad=requires_grad)
+    refuse_under_jit("unpickling a tensor", "load it before the step")
+    return Tensor(stored(kp.asarray(host, device=device))).requires_grad_(requires_grad)
 
 
 def require_tensors(name: str, *tensors: object) -> kp.Device:
@@ -224,7 +243,7 @@ def require_tensors(name: str, *tensors: object) -> kp.Device:
     device = None
     for each in tensors:
         if not isinstance(each, Tensor):
-            way_out = "call its .dequantize()" if isinstance(each, T.QuantizedTensor) else "make one with T.asarray"
+            way_out = getattr(type(each), "_conversion_hint", "make one with T.asarray")
             raise TypeError(f"{name} takes tensors, not {type(each).__name__}; {way_out}")
         if device is not None and each.device is not device:
             raise ValueError(f"{name} got tensors on both {device} and {each.device}; move one with .to(device)")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,29 +16,34 @@ from tensor._core.modes import modes
 Shape = tuple[int, ...]
 Function = Callable[..., Any]
 
-_FEWEST_TO_SWEEP = 16
-_sweeping = threading.Lock()
+_MIN_TO_PRUNE = 16
+_pruning = threading.Lock()
+
+
+def unchanged(element: Any) -> Any:
+    return element
 
 
 class Memory:
-    """What a value and its views have in common."""
+    """The storage that a value and its views share. Its pending readers must run before it is written."""
 
-    __slots__ = ("__weakref__", "_sweep_at", "is_foreign", "readers", "recording")
+    __slots__ = ("__weakref__", "_prune_at", "is_foreign", "readers", "recording")
 
     def __init__(self) -> None:
         self.readers: list[weakref.ref[Value]] = []  # some may have died or run since
         self.is_foreign = False  # whether another library can write to it, unseen
-        self._sweep_at = _FEWEST_TO_SWEEP
-        recording = modes.recording
-        self.recording = None if recording is None else recording.note_new(self)
+        self._prune_at = _MIN_TO_PRUNE
+        self.recording = None if (recording := modes.recording) is None else recording.token
+        if recording is not None:
+            recording.made.add(self)
 
     def add_reader(self, reader: Value) -> None:
         self.readers.append(weakref.ref(reader))
-        if len(self.readers) > self._sweep_at:
-            with _sweeping:  # and in place, since other threads may be appending
+        if len(self.readers) > self._prune_at:
+            with _pruning:  # and in place, since other threads may be appending
                 seen = self.readers[:]
                 self.readers[: len(seen)] = [weakref.ref(value) for value in _pending_among(seen)]
-            self._sweep_at = _FEWEST_TO_SWEEP + 2 * len(self.readers)
+            self._prune_at = _MIN_TO_PRUNE + 2 * len(self.readers)
 
     def pending_readers(self) -> list[Value]:
         return _pending_among(self.readers)
@@ -52,24 +58,22 @@ def _pending_among(readers: list[weakref.ref[Value]]) -> list[Value]:
     return [value for reader in readers if (value := reader()) is not None and value.array is None]
 
 
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Value:
     """While it has no `array`, its elements are `function` of those of its `operands`, broadcast to its shape."""
 
-    __slots__ = ("__weakref__", "array", "device", "dtype", "function", "memory", "operands", "owner", "shape", "steps")
+    shape: Shape
+    dtype: kp.DType
+    device: kp.Device
+    memory: Memory
+    array: kp.Array | None
+    function: Function = unchanged
+    operands: tuple[Operand, ...] = ()
+    op_count: int = 0  # an upper bound on the pending ops that it is made of
+    owner: weakref.ref[Any] | None = None  # the tensor, while this is pending
 
-    def __init__(self, shape: Shape, dtype: kp.DType, device: kp.Device, memory: Memory) -> None:
-        self.shape = shape
-        self.dtype = dtype
-        self.device = device
-        self.memory = memory
-        self.array: kp.Array | None = None
-        self.function: Function = unchanged
-        self.operands: tuple[Operand, ...] = ()
-        self.steps = 0  # no fewer than the pending values that it is made of
-        self.owner: weakref.ref[Any] | None = None  # the tensor, while this is pending
-
-    def settle(self, array: kp.Array) -> None:
-        self.array, self.operands, self.steps = array, (), 0
+    def materialise(self, array: kp.Array) -> None:
+        self.array, self.operands, self.op_count = array, (), 0
 
 
 Operand = Value | np.generic
@@ -77,18 +81,12 @@ Operand = Value | np.generic
 
 def stored(array: kp.Array, memory: Memory | None = None) -> Value:
     """Without `memory`, nothing else may have the array."""
-    value = Value(array.shape, array.dtype, array.device, memory or Memory())
-    value.array = array
-    return value
-
-
-def unchanged(element: Any) -> Any:
-    return element
+    return Value(array.shape, array.dtype, array.device, memory or Memory(), array)
 
 
 def product(*_: Any) -> Any:
-    """Stands as the function of a pending matrix product, whose factors are stored.
+    """Stands as the function of a pending matrix product, whose operands are stored.
 
-    They are its first two operands. A third is the value that holds a quantised factor's data.
+    A third operand, if there is one, is the value that holds a quantised matrix's data.
     """
     raise AssertionError("a product is not computed element by element")

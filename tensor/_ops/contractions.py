@@ -15,13 +15,13 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 import kernelpy as kp
 from tensor._core.dtypes import common_dtype, working_dtype
+from tensor._core.layouts import Layout
 from tensor._core.tensor import Tensor, require_tensors
-from tensor._core.views import windowed
-from tensor._core.windows import Window
 from tensor._ops.mapping import cast
 from tensor._ops.products import matmul
 from tensor._ops.reductions import sum
 from tensor._ops.shaping import moveaxis, permute_dims, reshape
+from tensor._ops.views import restrided
 
 Labels = tuple[Hashable, ...]  # letters; and the axes of an ellipsis, counted from its end
 
@@ -136,13 +136,13 @@ def _diagonal(x: Tensor, labels: Labels) -> _Term:
     if tuple(lengths[label] for label in labels) != x.shape:
         raise ValueError(f"axes with one label must have one length, unlike those of a tensor of shape {x.shape}")
 
-    def move(window: Window) -> Window:
+    def move(layout: Layout) -> Layout:
         strides = dict.fromkeys(distinct, 0)
-        for label, stride in zip(labels, window.strides, strict=True):
+        for label, stride in zip(labels, layout.strides, strict=True):
             strides[label] += stride
-        return Window(tuple(lengths.values()), tuple(strides.values()), window.offset)
+        return Layout(tuple(lengths.values()), tuple(strides.values()), layout.offset)
 
-    return _Term(windowed(x, move), distinct)
+    return _Term(restrided(x, move), distinct)
 
 
 def _lengths(terms: list[_Term]) -> dict[Hashable, int]:
@@ -172,12 +172,12 @@ def _contracted(a: _Term, b: _Term, needed: set[Hashable]) -> _Term:
     """The product, summed over the shared labels that are not needed."""
     rows, columns = ([label for label in x.labels if label not in y.labels] for x, y in ((a, b), (b, a)))
     batch = [label for label in a.labels if label in b.labels and label in needed]
-    depth = [label for label in a.labels if label in b.labels and label not in needed]
+    summed = [label for label in a.labels if label in b.labels and label not in needed]
     labels, lengths, batches = (*batch, *rows, *columns), a.lengths | b.lengths, [[label] for label in batch]
-    if not depth:
+    if not summed:
         out = operator.mul(*(term.arranged(*([label] for label in labels)) for term in (a, b)))
     elif rows or columns:
-        out = matmul(a.arranged(*batches, rows, depth), b.arranged(*batches, depth, columns))
+        out = matmul(a.arranged(*batches, rows, summed), b.arranged(*batches, summed, columns))
     else:
-        out = vecdot(a.arranged(*batches, depth), b.arranged(*batches, depth))
+        out = vecdot(a.arranged(*batches, summed), b.arranged(*batches, summed))
     return _Term(reshape(out, [lengths[label] for label in labels]), labels)

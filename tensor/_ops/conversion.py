@@ -11,8 +11,7 @@ import numpy as np
 import kernelpy as kp
 from tensor._core import tape
 from tensor._core.dtypes import as_dtype
-from tensor._core.modes import DeviceLike, chosen_device, modes
-from tensor._core.recording import refuse_under_jit
+from tensor._core.modes import DeviceLike, chosen_device, modes, refuse_under_jit, unrecorded
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops import mapping
@@ -143,7 +142,7 @@ def _uploaded(data: Any, dtype: kp.DType | None, device: kp.Device) -> Tensor:
         return Tensor(stored(kp.asarray(data, dtype, device)))
     if isinstance(data, np.ndarray):
         refuse_under_jit("the upload of a NumPy array", "pass it as an argument, or make the tensor beforehand")
-    with recording.paused():
+    with unrecorded():
         constant = _uploaded(data, dtype, device)
     recording.constants.append(constant._value.memory)
     return mapping.copy(constant)  # the step may write to it, and each replay must start afresh

@@ -9,10 +9,10 @@ import numpy as np
 import kernelpy as kp
 from tensor._core import fusion
 from tensor._core.dtypes import DEFAULT_FLOAT, Number, as_dtype, common_dtype, scalar
+from tensor._core.layouts import as_shape
 from tensor._core.modes import DeviceLike, chosen_device
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored, unchanged
-from tensor._core.windows import as_shape
 
 ShapeLike = int | tuple[int, ...]
 

@@ -8,18 +8,6 @@ from typing import Any
 import kernelpy as kp
 
 
-def zero(_: Any) -> Any:
-    return 0
-
-
-def square(x: Any) -> Any:
-    return x * x
-
-
-def reciprocal(x: Any) -> Any:
-    return 1 / x
-
-
 def invert(x: Any) -> Any:
     return x ^ True if x.dtype is kp.bool else ~x
 

@@ -34,48 +34,47 @@ from tensor._ops.mapping import (
 )
 
 
-def _flat(g: Tensor) -> Tensor:
-    """The gradient of a step function."""
-    return zeros_like(g)
-
-
-def _shared(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
+def _split_at_ties(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
     return where(ties, g * 0.5, where(wins, g, 0))
-
-
-def _same(g: Tensor) -> Tensor:
-    return g
 
 
 # Arithmetic
 
-add = binary("add", operator.add, ANY, _same, _same)
-subtract = binary("subtract", operator.sub, NUMBERS, _same, lambda g: -g)
+add = binary("add", operator.add, ANY, unchanged, unchanged)
+subtract = binary("subtract", operator.sub, NUMBERS, unchanged, lambda g: -g)
 multiply = binary("multiply", operator.mul, ANY, lambda g, y: g * y, lambda g, x: g * x)
 divide = binary("divide", operator.truediv, FLOATS, lambda g, y: g / y, lambda g, out, y: -g * (out / y))
-floor_divide = binary("floor_divide", elements.floor_divide, NUMBERS, _flat, _flat)
-remainder = binary("remainder", operator.mod, NUMBERS, _same, lambda g, x, y: -g * (x // y))
+floor_divide = binary("floor_divide", elements.floor_divide, NUMBERS, zeros_like, zeros_like)
+remainder = binary("remainder", operator.mod, NUMBERS, unchanged, lambda g, x, y: -g * (x // y))
 maximum = binary(
-    "maximum", kp.max, ANY, lambda g, x, y: _shared(g, ~(x < y), x == y), lambda g, x, y: _shared(g, ~(x > y), x == y)
+    "maximum",
+    kp.max,
+    ANY,
+    lambda g, x, y: _split_at_ties(g, ~(x < y), x == y),
+    lambda g, x, y: _split_at_ties(g, ~(x > y), x == y),
 )
 minimum = binary(
-    "minimum", kp.min, ANY, lambda g, x, y: _shared(g, ~(x > y), x == y), lambda g, x, y: _shared(g, ~(x < y), x == y)
+    "minimum",
+    kp.min,
+    ANY,
+    lambda g, x, y: _split_at_ties(g, ~(x > y), x == y),
+    lambda g, x, y: _split_at_ties(g, ~(x < y), x == y),
 )
 negative = unary("negative", operator.neg, NUMBERS, lambda g: -g)
-positive = unary("positive", unchanged, NUMBERS, _same)
-real = unary("real", unchanged, NUMBERS, _same)
-imag = unary("imag", elements.zero, NUMBERS, _flat)
-conj = unary("conj", unchanged, NUMBERS, _same)
+positive = unary("positive", unchanged, NUMBERS, unchanged)
+real = unary("real", unchanged, NUMBERS, unchanged)
+imag = unary("imag", lambda x: 0, NUMBERS, zeros_like)
+conj = unary("conj", unchanged, NUMBERS, unchanged)
 abs = unary("abs", kp.abs, NUMBERS, lambda g, x: g * sign(x))
-sign: Unary = unary("sign", kp.sign, NUMBERS, _flat)
-square = unary("square", elements.square, NUMBERS, lambda g, x: g * (2 * x))
-reciprocal = unary("reciprocal", elements.reciprocal, FLOATS, lambda g, out: -g * square(out))
+sign: Unary = unary("sign", kp.sign, NUMBERS, zeros_like)
+square = unary("square", lambda x: x * x, NUMBERS, lambda g, x: g * (2 * x))
+reciprocal = unary("reciprocal", lambda x: 1 / x, FLOATS, lambda g, out: -g * square(out))
 sqrt = unary("sqrt", kp.sqrt, FLOATS, lambda g, out: g / (2 * out))
 rsqrt = unary("rsqrt", kp.rsqrt, FLOATS, lambda g, out: g * -0.5 * square(out) * out)
 hypot = binary("hypot", kp.hypot, FLOATS, lambda g, x, out: g * (x / out), lambda g, y, out: g * (y / out))
-copysign = binary("copysign", kp.copysign, FLOATS, lambda g, x, out: g * sign(x) * sign(out), _flat)
-floor, ceil = unary("floor", kp.floor, NUMBERS, _flat), unary("ceil", kp.ceil, NUMBERS, _flat)
-trunc, round = unary("trunc", kp.trunc, NUMBERS, _flat), unary("round", kp.rint, NUMBERS, _flat)
+copysign = binary("copysign", kp.copysign, FLOATS, lambda g, x, out: g * sign(x) * sign(out), zeros_like)
+floor, ceil = unary("floor", kp.floor, NUMBERS, zeros_like), unary("ceil", kp.ceil, NUMBERS, zeros_like)
+trunc, round = unary("trunc", kp.trunc, NUMBERS, zeros_like), unary("round", kp.rint, NUMBERS, zeros_like)
 
 # Exponentials and logarithms
 
@@ -149,7 +148,7 @@ def nextafter(x1: Tensor | Number, x2: Tensor | Number, /) -> Tensor:
     if not dtype.is_float:
         raise TypeError(f"nextafter takes floats, not {dtype}; cast with astype")
     operands = [operand_of(each, dtype, is_exact=True) for each in (x1, x2)]
-    return tape.derive(mapped("nextafter", _next_in(dtype), operands, dtype), (x1, _same))
+    return tape.derive(mapped("nextafter", _next_in(dtype), operands, dtype), (x1, unchanged))
 
 
 @cache

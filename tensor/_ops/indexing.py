@@ -1,4 +1,4 @@
-"""`x[key]`, to read and to assign, as in NumPy: integers and slices make a view, from which arrays then pick."""
+"""`x[key]`, to read and to assign, as in NumPy: integers and slices make a view, from which arrays then gather."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ import numpy as np
 
 import kernelpy as kp
 from tensor._core.dtypes import Number
+from tensor._core.layouts import broadcast_shapes, can_broadcast
 from tensor._core.tensor import Tensor, require_tensors
-from tensor._core.views import assign, windowed
-from tensor._core.windows import broadcast_shapes, can_broadcast
 from tensor._ops.conversion import asarray
 from tensor._ops.creation import full
 from tensor._ops.elementwise import where
+from tensor._ops.gather_kernels import GatherSpec
 from tensor._ops.gathering import Indices, gather, scatter, take
 from tensor._ops.mapping import cast
-from tensor._ops.picking import Picking
 from tensor._ops.searching import true_positions
 from tensor._ops.shaping import broadcast_to, reshape
+from tensor._ops.views import assign, restrided
 
 _ALL = slice(None)
 
@@ -39,7 +39,7 @@ def get_item(x: Tensor, key: Any) -> Tensor:
     if type(key) is Tensor and key.dtype.is_integer and x.ndim:  # an embedding's rows, with less work on the host
         return take(x, key, axis=0)
     selection = _select(x, key)
-    return gather(selection.view, *_picked(selection)) if selection.arrays else selection.view
+    return gather(selection.view, *_gather_arguments(selection)) if selection.arrays else selection.view
 
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
@@ -51,12 +51,12 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
         after = view.shape[selection.start + mask.ndim :]
         if can_broadcast(values.shape, (1, *after)):  # the same for each position, so they need no counting
             mask = reshape(mask, mask.shape + (1,) * len(after))
-            return assign(view, where(mask, _trimmed(values, len(after)), view), is_spent=True)
-    indices, picking = _picked(selection)
-    values = _trimmed(values, len(picking.picked_shape))
-    if not can_broadcast(values.shape, picking.picked_shape):
-        raise ValueError(f"cannot write a tensor of shape {values.shape} into a selection of {picking.picked_shape}")
-    scatter(view, indices, picking, values, are_distinct=mask is not None)
+            return assign(view, where(mask, _trimmed(values, len(after)), view), is_last_use=True)
+    indices, spec = _gather_arguments(selection)
+    values = _trimmed(values, len(spec.gathered_shape))
+    if not can_broadcast(values.shape, spec.gathered_shape):
+        raise ValueError(f"cannot write a tensor of shape {values.shape} into a selection of {spec.gathered_shape}")
+    scatter(view, indices, spec, values, are_unique=mask is not None)
 
 
 def _as_values(value: Any, x: Tensor) -> Tensor:
@@ -100,8 +100,8 @@ def _select(x: Tensor, key: Any) -> _Selection:
         basic += spelled
         rank += 0 if type(item) is int else len(spelled)
     if not arrays:
-        return _Selection(windowed(x, lambda window: window.indexed(basic)), arrays)
-    view = x if all(item == _ALL for item in basic) else windowed(x, lambda window: window.indexed(basic))
+        return _Selection(restrided(x, lambda layout: layout.indexed(basic)), arrays)
+    view = x if all(item == _ALL for item in basic) else restrided(x, lambda layout: layout.indexed(basic))
     for axis, array in arrays.items():
         lengths = view.shape[axis : axis + array.ndim]
         if array.dtype is kp.bool and any(own not in (0, n) for own, n in zip(array.shape, lengths, strict=True)):
@@ -146,7 +146,7 @@ def _axes_taken(item: Any) -> int:
     return 0 if item is None or item is ... else 1
 
 
-def _picked(selection: _Selection) -> tuple[Indices, Picking]:
+def _gather_arguments(selection: _Selection) -> tuple[Indices, GatherSpec]:
     by_axis: dict[int, Tensor] = {}
     for axis, array in selection.arrays.items():
         by_axis.update(enumerate(true_positions("a mask", array) if array.dtype is kp.bool else (array,), axis))
@@ -156,4 +156,4 @@ def _picked(selection: _Selection) -> tuple[Indices, Picking]:
     except ValueError:
         raise IndexError(f"cannot broadcast indices of the shapes {' and '.join(map(str, shapes))}") from None
     indices = tuple([broadcast_to(index, lengths) for index in by_axis.values()])
-    return indices, Picking.of(selection.view.shape, tuple(by_axis), selection.start, lengths)
+    return indices, GatherSpec.of(selection.view.shape, tuple(by_axis), selection.start, lengths)

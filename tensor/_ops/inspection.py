@@ -23,7 +23,7 @@ _KINDS = {
     "numeric": "iuf",
 }
 _FRACTION_BITS = {kp.f16: 10, kp.bf16: 7, kp.f32: 23, kp.f64: 52}
-_MOST_AXES = 32  # of an array that a kernel takes
+_MAX_AXES = 32  # of an array that a kernel takes
 
 
 class FloatInfo(NamedTuple):
@@ -92,7 +92,7 @@ def _dtype_of(given: Any) -> kp.DType:
 
 class NamespaceInfo:
     def capabilities(self) -> dict[str, Any]:
-        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": _MOST_AXES}
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": _MAX_AXES}
 
     def devices(self) -> list[kp.Device]:
         return list(kp.devices())
@@ -106,7 +106,7 @@ class NamespaceInfo:
         return {"real floating": DEFAULT_FLOAT, "integral": DEFAULT_INT, "indexing": index_dtype(0)}
 
     def dtypes(self, *, device: DeviceLike | None = None, kind: Kind | None = None) -> dict[str, kp.DType]:
-        """Those of the standard that the device has, by name. The halves are not the standard's."""
+        """Those of the standard that the device has, by name. f16 and bf16 are not the standard's."""
         supported = filter(chosen_device(device).supports, (kp.bool, *SIGNED, *UNSIGNED, kp.f32, kp.f64))
         return {dtype.dtype.name: dtype for dtype in supported if kind is None or isdtype(dtype, kind)}
 

@@ -14,10 +14,10 @@ import numpy as np
 import kernelpy as kp
 from tensor._core import fusion, tape
 from tensor._core.dtypes import DEFAULT_FLOAT, Number, common_dtype, scalar, working_dtype
+from tensor._core.layouts import broadcast_shapes
 from tensor._core.modes import modes
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Function, Operand, Shape, unchanged
-from tensor._core.windows import broadcast_shapes
 
 Gradient = Callable[..., Tensor]
 
@@ -116,7 +116,7 @@ def promoted(name: str, operands: Sequence[Any]) -> kp.DType:
 
 
 def operand_of(operand: Any, dtype: kp.DType, *, is_exact: bool = False) -> Tensor | np.generic:
-    """Unless it `is_exact`, a number is not rounded to a half, in which it might overflow."""
+    """Unless it `is_exact`, a number is not rounded to 16 bits, in which it might overflow."""
     if not isinstance(operand, Tensor):
         number = operand.item() if isinstance(operand, np.generic) else operand
         return scalar(number, dtype if is_exact else working_dtype(dtype))  # type: ignore[no-any-return]
@@ -126,7 +126,7 @@ def operand_of(operand: Any, dtype: kp.DType, *, is_exact: bool = False) -> Tens
 def mapped(
     name: str, function: Function, operands: Sequence[Tensor | np.generic], dtype: kp.DType, shape: Shape | None = None
 ) -> Tensor:
-    """`function` of at most three operands, each in its own dtype, with halves widened. It is not taped.
+    """`function` of at most three operands, each in its own dtype, with 16-bit floats widened. It is not taped.
 
     `function` must be made once, since its kernels are cached by it. See `fusion.defer` for what it may do.
     """

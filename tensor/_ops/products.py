@@ -8,9 +8,9 @@ from functools import lru_cache
 import kernelpy as kp
 from tensor._core import fusion, tape
 from tensor._core.dtypes import promote
+from tensor._core.layouts import broadcast_shapes
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape, product
-from tensor._core.windows import broadcast_shapes
 from tensor._ops import quantized
 from tensor._ops.mapping import cast
 from tensor._ops.quantized import QuantizedTensor
@@ -19,7 +19,7 @@ from tensor._ops.shaping import reshape
 
 
 def matmul(x1: Tensor | QuantizedTensor, x2: Tensor | QuantizedTensor, /) -> Tensor:
-    """`x1 @ x2`, with NumPy's vectors and broadcast batches. Halves accumulate in f32."""
+    """`x1 @ x2`, with NumPy's vectors and broadcast batches. 16-bit floats accumulate in f32."""
     if isinstance(x1, QuantizedTensor) or isinstance(x2, QuantizedTensor):
         return quantized.multiply(x1, x2)
     device = require_tensors("matmul", x1, x2)
@@ -52,7 +52,7 @@ def _left_gradient(grad: Tensor, b: Tensor, a_shape: Shape) -> Tensor:
 
 def _right_gradient(grad: Tensor, a: Tensor, b_shape: Shape) -> Tensor:
     grad, a = _as_matrices(grad, a.ndim, len(b_shape)), _as_rows(a)
-    if len(b_shape) <= 2:  # one deep product, in place of a batch of them and their sum
+    if len(b_shape) <= 2:  # one product with a long K, in place of a batch of them and their sum
         grad, a = (reshape(each, (math.prod(each.shape[:-1]), each.shape[-1])) for each in (grad, a))
         return reshape(a.mT @ grad, b_shape)
     return a.mT @ grad

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import kernelpy as kp
-import tensor as T
 from kernelpy import lib
 from tensor._core import fusion, tape
 from tensor._core.dtypes import as_dtype
 from tensor._core.modes import DeviceLike
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import product, stored
+from tensor._ops.shaping import reshape
 
 _BITS = {"int8": 8, "int4": 4}
 
@@ -21,6 +21,7 @@ class QuantizedTensor:
 
     __slots__ = ("axis", "data", "dtype", "format", "shape")
     __array_ufunc__ = None
+    _conversion_hint = "call its .dequantize()"  # for the error of an op that takes only plain tensors
     ndim = 2
     requires_grad = False
 
@@ -89,10 +90,10 @@ def quantize(x: Tensor, /, format: str = "int8", *, axis: int = -1) -> Quantized
 
 
 def multiply(x: Tensor | QuantizedTensor, weight: Tensor | QuantizedTensor) -> Tensor:
-    """A product with one quantised factor. It has the dtype of the other, which alone gets a gradient."""
+    """A product with one quantised operand. It has the dtype of the other, which alone gets a gradient."""
     if isinstance(x, QuantizedTensor):
         if not isinstance(weight, Tensor):
-            raise TypeError("a quantised tensor multiplies a plain tensor; call .dequantize() on one factor")
+            raise TypeError("a quantised tensor multiplies a plain tensor; call .dequantize() on one operand")
         if weight.ndim == 0 or weight.shape[-min(2, weight.ndim)] != x.shape[1]:
             raise ValueError(f"matmul cannot multiply the shapes {x.shape} and {weight.shape}")
         return multiply(weight, x.mT) if weight.ndim == 1 else multiply(weight.mT, x.mT).mT
@@ -113,5 +114,5 @@ def _gradient(grad: Tensor, data: Tensor, shape: tuple[int, int], format: str, a
 
 
 def rows_of(weight: QuantizedTensor, indices: Tensor) -> Tensor:
-    rows = lib.dequantize(weight._matrix(), T.reshape(indices, -1)._array(), dtype=weight.dtype)
+    rows = lib.dequantize(weight._matrix(), reshape(indices, -1)._array(), dtype=weight.dtype)
     return Tensor(stored(rows.reshape((*indices.shape, weight.shape[1]))))

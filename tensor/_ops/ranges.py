@@ -10,10 +10,10 @@ import numpy as np
 
 import kernelpy as kp
 from tensor._core.dtypes import DEFAULT_FLOAT, as_dtype, common_dtype, index_dtype, scalar, working_dtype
+from tensor._core.layouts import as_shape
 from tensor._core.modes import DeviceLike, chosen_device
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
-from tensor._core.windows import as_shape
 from tensor._ops.elementwise import where
 from tensor._ops.mapping import cast
 from tensor._ops.shaping import broadcast_arrays, reshape
@@ -97,13 +97,13 @@ def meshgrid(*arrays: Tensor, indexing: Literal["xy", "ij"] = "xy") -> list[Tens
     axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = reversed(axes[:2])
-    lines = []
+    vectors = []
     for axis, x in zip(axes, arrays, strict=True):
         require_tensors("meshgrid", x)
         if x.ndim != 1:
             raise ValueError(f"meshgrid takes tensors with one axis, not one of shape {x.shape}")
-        lines.append(reshape(x, x.shape + (1,) * (len(arrays) - 1 - axis)))
-    return broadcast_arrays(*lines)
+        vectors.append(reshape(x, x.shape + (1,) * (len(arrays) - 1 - axis)))
+    return broadcast_arrays(*vectors)
 
 
 def eye(

@@ -8,10 +8,10 @@ import operator
 from numpy.lib.array_utils import normalize_axis_index
 
 import kernelpy as kp
-from tensor._core.recording import refuse_under_jit
+from tensor._core.layouts import as_shape
+from tensor._core.modes import refuse_under_jit
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
-from tensor._core.windows import as_shape
 from tensor._ops.elementwise import where
 from tensor._ops.gathering import take
 from tensor._ops.mapping import cast, copy

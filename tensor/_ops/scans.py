@@ -61,11 +61,11 @@ def _gradient_of_products(grad: Tensor, x: Tensor, axis: int) -> Tensor:
     The recurrence is solved by doubling. Nothing is divided, so zeros and underflow need no care.
     """
     after, x = (cast(each, working_dtype(x.dtype)) for each in (grad, x))
-    factors, reach = sliced(x, axis, 1, None), 1
-    while reach < x.shape[axis]:
-        reached = sliced(after, axis, 0, -reach) + factors * sliced(after, axis, reach, None)
-        after = concat([reached, sliced(after, axis, -reach, None)], axis=axis)
-        factors, reach = sliced(factors, axis, 0, -reach) * sliced(factors, axis, reach, None), 2 * reach
+    factors, distance = sliced(x, axis, 1, None), 1
+    while distance < x.shape[axis]:
+        combined = sliced(after, axis, 0, -distance) + factors * sliced(after, axis, distance, None)
+        after = concat([combined, sliced(after, axis, -distance, None)], axis=axis)
+        factors, distance = sliced(factors, axis, 0, -distance) * sliced(factors, axis, distance, None), 2 * distance
     return sliced(cumulative_prod(x, axis=axis, include_initial=True), axis, 0, -1) * after
 
 

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import kernelpy as kp
 from kernelpy import lib
 from tensor._core.dtypes import index_dtype, promote
-from tensor._core.recording import refuse_under_jit
+from tensor._core.modes import refuse_under_jit
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
+from tensor._ops.gather_kernels import unravelled
 from tensor._ops.gathering import take
 from tensor._ops.mapping import cast
-from tensor._ops.picking import unravelled
 from tensor._ops.shaping import reshape
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tensor._core.layouts import Layout, as_shape, broadcast_shapes, can_broadcast
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape, unchanged
-from tensor._core.views import view
-from tensor._core.windows import Window, as_shape, broadcast_shapes, can_broadcast
 from tensor._ops import mapping
+from tensor._ops.views import view
 
 
 def reshape(x: Tensor, /, shape: Any, *, copy: bool | None = None) -> Tensor:
@@ -68,7 +68,7 @@ def broadcast_to(x: Tensor, /, shape: tuple[int, ...]) -> Tensor:
         return x
     if not can_broadcast(x.shape, shape):
         raise ValueError(f"cannot broadcast a tensor of shape {x.shape} to {shape}")
-    return view(x, Window.of(x._array()).broadcast(shape).onto(x._array()), unchanged)
+    return view(x, Layout.of(x._array()).broadcast(shape).view_of(x._array()), unchanged)
 
 
 def squeeze(x: Tensor, /, axis: int | tuple[int, ...]) -> Tensor:

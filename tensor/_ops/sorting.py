@@ -12,17 +12,17 @@ from tensor._core import tape
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops.creation import empty_like, full, ones
+from tensor._ops.gather_kernels import GatherSpec
 from tensor._ops.gathering import scatter, take, take_along_axis
 from tensor._ops.joining import concat
 from tensor._ops.mapping import copy
-from tensor._ops.picking import Picking
 from tensor._ops.scans import cumulative_sum, diff
 from tensor._ops.searching import true_positions
 from tensor._ops.shaping import flip, reshape
 
 
 def argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
-    """The positions that sort each line along an axis. Equals always keep their order, and NaN is the greatest."""
+    """The positions that sort each row along an axis. Equals always keep their order, and NaN is the greatest."""
     require_tensors("argsort", x)
     along = normalize_axis_index(axis, x.ndim)
     if descending:
@@ -98,6 +98,6 @@ class _Runs:
         return diff(self.starts, append=full(1, self.order.size, dtype=self.starts.dtype, device=self.starts.device))
 
     def of_each_element(self) -> Tensor:
-        out, picking = empty_like(self.order), Picking.of(self.order.shape, (0,), 0, self.order.shape)
-        scatter(out, (self.order,), picking, cumulative_sum(self.is_start) - 1, are_distinct=True)
+        out, spec = empty_like(self.order), GatherSpec.of(self.order.shape, (0,), 0, self.order.shape)
+        scatter(out, (self.order,), spec, cumulative_sum(self.is_start) - 1, are_unique=True)
         return reshape(out, self.shape)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import kernelpy as kp
-import tensor as T
 from kernelpy.interop.op import KernelOp
+from tensor import _ops as ops
 from tensor._core import tape
 from tensor._core.dtypes import working_dtype
 from tensor._core.tensor import Tensor, require_tensors
@@ -35,12 +35,12 @@ def custom_op(
         inputs = shared.flattened(given)
         device = require_tensors(name, *(each for each in inputs if isinstance(each, Tensor)))
         made = {
-            key: T.zeros(shape, dtype=dtype, device=device) for key, (shape, dtype) in shared.outputs(inputs).items()
+            key: ops.zeros(shape, dtype=dtype, device=device) for key, (shape, dtype) in shared.outputs(inputs).items()
         }
         shared.launch(shared.grid(inputs), inputs, made)
         results = tuple(made.values())
         if tape.is_tracked(*inputs):  # the tape keeps only tensors as they are now
-            saved = tuple(T.asarray(x, device=device) if _is_foreign(x) else x for x in inputs)
+            saved = tuple(ops.asarray(x, device=device) if _is_foreign(x) else x for x in inputs)
             tape.record(results, inputs, run_backward, tuple(made), results, saved)
         return results[0] if len(results) == 1 else results
 
@@ -50,7 +50,7 @@ def custom_op(
         if backward is None:
             given = _derived(shared, dict(zip(names, grads, strict=True)), wanted, results, inputs)
         else:
-            full = [T.zeros_like(out) if grad is None else grad for grad, out in zip(grads, results, strict=True)]
+            full = [ops.zeros_like(out) if grad is None else grad for grad, out in zip(grads, results, strict=True)]
             given = shared.run_backward(full, results, inputs)
         return [_checked(name, gradient, x, [*inputs, *grads]) for gradient, x in zip(given, inputs, strict=True)]
 
@@ -65,7 +65,7 @@ def _is_foreign(x: object) -> bool:
 def _derived(
     op: KernelOp, grads: Mapping[str, Tensor | None], wanted: Sequence[bool], results: Any, inputs: Any
 ) -> Sequence[Tensor | None]:
-    sums = {at: T.zeros_like(x, dtype=working_dtype(x.dtype)) for at, x in enumerate(inputs) if wanted[at]}
+    sums = {at: ops.zeros_like(x, dtype=working_dtype(x.dtype)) for at, x in enumerate(inputs) if wanted[at]}
     seeds = {name: grad for name, grad in grads.items() if grad is not None}
     op.launch_vjp(op.grid(inputs), inputs, dict(zip(grads, results, strict=True)), seeds, sums)
     return [sums.get(at) for at in range(len(inputs))]

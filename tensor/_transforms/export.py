@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelpy as kp
-import tensor as T
 from kernelpy import reflection
-from tensor._core.recording import refuse_under_jit
+from tensor import _ops as ops
+from tensor import nn, random
+from tensor._core.modes import refuse_under_jit
 from tensor._core.tensor import Tensor
 from tensor._transforms import trees
-from tensor._transforms.jit import Jitted, kind_of
+from tensor._transforms.jit import Jitted, signature_of
 from tensor._transforms.replays import Exported, Replay, is_copied
 from tensor._transforms.surroundings import Named, Surroundings
 
@@ -52,7 +53,7 @@ def export(
             *(state or {}).items(),
             *(leaf for call in calls.values() for leaf in call.leaves if not is_copied(leaf[1])),
             *(("", call.f) for call in calls.values()),
-            ("random", T.random._default),
+            ("random", random._default),
         ]
     )
     recorded = {}
@@ -78,15 +79,15 @@ def _call(given: Any) -> _Call:
     f, names = jitted._f, _parameter_names(jitted._f, len(examples))
     leaves = [leaf for pair in zip(names, examples, strict=True) for leaf in _leaves(*pair)]
     device = jitted._device_of([x for _, x in leaves])
-    leaves = [(name, T.asarray(x, device=device) if isinstance(x, np.ndarray) else x) for name, x in leaves]
+    leaves = [(name, ops.asarray(x, device=device) if isinstance(x, np.ndarray) else x) for name, x in leaves]
     for _, x in leaves:
-        kind_of(x)  # which refuses what cannot be an argument
+        signature_of(x)  # which refuses what cannot be an argument
     return _Call(f, tuple(examples), device, leaves)
 
 
 def _parameter_names(f: Callable[..., Any], count: int) -> list[str]:
     try:
-        parameters = reflection.signature(f.forward if isinstance(f, T.nn.Module) else f).parameters.values()
+        parameters = reflection.signature(f.forward if isinstance(f, nn.Module) else f).parameters.values()
     except ValueError:  # it is built in
         return [f"args.{number}" for number in range(count)]
     names = []
@@ -108,12 +109,12 @@ def _leaves(name: str, tree: Any) -> Iterator[Named]:
 
 
 def _record(name: str, call: _Call) -> Exported:
-    form, arguments = trees.flatten((call.examples, {}), []), [x for _, x in call.leaves]
-    found = Replay(call.f, form, arguments, call.device, for_export=True).exported()
-    if found.obstacle is not None:
+    structure, arguments = trees.flatten((call.examples, {}), []), [x for _, x in call.leaves]
+    found = Replay(call.f, structure, arguments, call.device, for_export=True).exported()
+    if found.mismatch is not None:
         raise kp.CaptureError(
             f"cannot export {name!r}, since a page runs no Python, and a second call would differ from the first: "
-            f"{found.obstacle}. Keep what changes in tensors, update them in place, and clear gradients before backward"
+            f"{found.mismatch}. Keep what changes in tensors, update them in place, and clear gradients before backward"
         )
     return found
 

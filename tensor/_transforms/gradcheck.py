@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 import kernelpy as kp
-import tensor as T
+from tensor import _ops as ops
+from tensor._core.modes import enable_grad
 from tensor._core.tensor import Tensor
 from tensor._transforms import trees
 from tensor._transforms.gradients import gradients_of
@@ -34,12 +35,12 @@ def gradcheck(
     if any(x.dtype.is_half for x in checked.values()):
         raise TypeError("finite differences of f16 or bf16 are mostly rounding; cast the inputs to f64 or f32")
     variables = {at: x.detach().clone().requires_grad_() for at, x in checked.items()}
-    origins = [x._origin for x in variables.values() if x._origin]
-    with T.enable_grad():
+    edges = [x._edge for x in variables.values() if x._edge]
+    with enable_grad():
         outputs = _outputs(f, arguments, variables)
         rows = [
-            gradients_of(outputs, seed, list(variables.values()), origins, create_graph=False, retain_graph=True)
-            for seed in T.asarray(np.eye(outputs.size), dtype=outputs.dtype, device=outputs.device)
+            gradients_of(outputs, seed, list(variables.values()), edges, create_graph=False, retain_graph=True)
+            for seed in ops.asarray(np.eye(outputs.size), dtype=outputs.dtype, device=outputs.device)
         ]
     for number, (at, x) in enumerate(checked.items()):
         usual_step, usual_tolerance = _STEPS_AND_TOLERANCES[kp.f32 if outputs.dtype is not kp.f64 else x.dtype]
@@ -56,7 +57,7 @@ def _outputs(f: Callable[..., Any], arguments: list[Any], replaced: dict[int, Te
     floats = [each.reshape(-1) for each in leaves if isinstance(each, Tensor) and each.dtype.is_float and each.size]
     if not floats:
         raise ValueError("gradcheck has nothing to check: the function gives no tensor with floats in it")
-    return T.concat(floats)
+    return ops.concat(floats)
 
 
 def _differences(f: Callable[..., Any], arguments: list[Any], at: int, step: float) -> Host:
@@ -65,7 +66,7 @@ def _differences(f: Callable[..., Any], arguments: list[Any], at: int, step: flo
         above, below = host.copy(), host.copy()
         above[index] += step * max(1, abs(host[index]))
         below[index] -= step * max(1, abs(host[index]))
-        high, low = (_outputs(f, arguments, {at: T.asarray(x, device=device)}).numpy() for x in (above, below))
+        high, low = (_outputs(f, arguments, {at: ops.asarray(x, device=device)}).numpy() for x in (above, below))
         columns.append((high.astype(np.float64) - low) / (float(above[index]) - float(below[index])))
     return np.array(columns)
 

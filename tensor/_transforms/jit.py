@@ -1,4 +1,4 @@
-"""`T.jit`: records a step once for each kind of call, and replays it."""
+"""`T.jit`: records a step once for each signature, and replays it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar, overload
 import numpy as np
 
 import kernelpy as kp
-import tensor as T
+from tensor import _ops as ops
 from tensor._core.modes import DeviceLike, chosen_device, modes
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._transforms import trees
@@ -22,8 +22,8 @@ from tensor._transforms.replays import Replay, is_copied
 
 R = TypeVar("R")
 
-_MOST_KINDS = 32  # of call; each recording holds the memory of a step
-_MOST_VARIANTS = 3  # of one kind, as for a model in training and in evaluation
+_MAX_SIGNATURES = 32  # each recording holds the memory of a step
+_MAX_VARIANTS = 3  # of one signature, as for a model in training and in evaluation
 _RECORDINGS_BEFORE_WARNING = 5
 
 
@@ -52,25 +52,25 @@ class Jitted(Generic[R]):
         if modes.recording is not None:
             return self._f(*args, **keywords)
         arguments: list[Any] = []
-        form = trees.flatten((args, keywords), arguments)
+        structure = trees.flatten((args, keywords), arguments)
         device = self._device_of(arguments)
-        arguments = [T.asarray(x, device=device) if isinstance(x, np.ndarray) else x for x in arguments]
-        kind = form, device, modes.tracks_gradients, modes.fuses, *map(kind_of, arguments)
+        arguments = [ops.asarray(x, device=device) if isinstance(x, np.ndarray) else x for x in arguments]
+        signature = structure, device, modes.tracks_gradients, modes.fuses, *map(signature_of, arguments)
         with self._lock:
-            return self._run(kind, form, arguments, device)  # type: ignore[no-any-return]
+            return self._run(signature, structure, arguments, device)  # type: ignore[no-any-return]
 
-    def _run(self, kind: Hashable, form: Hashable, arguments: list[Any], device: kp.Device) -> Any:
-        variants, obstacle = self._replays.get(kind, []), "its arguments changed in shape, dtype or Python value"
+    def _run(self, signature: Hashable, structure: Hashable, arguments: list[Any], device: kp.Device) -> Any:
+        variants, mismatch = self._replays.get(signature, []), "its arguments changed in shape, dtype or Python value"
         for replay in reversed(variants):
-            if (found := replay.obstacle()) is None:
+            if (found := replay.mismatch()) is None:
                 self._misses = 0
                 return replay.run(arguments)
-            obstacle = found
-        replay = Replay(self._f, form, arguments, device)
+            mismatch = found
+        replay = Replay(self._f, structure, arguments, device)
         result = replay.finish(arguments)
         if not replay.can_recur():
-            obstacle = replay.obstacle() or obstacle
-        self._remember(kind, [each for each in (replay, *variants) if each.can_recur()], obstacle)
+            mismatch = replay.mismatch() or mismatch
+        self._remember(signature, [each for each in (replay, *variants) if each.can_recur()], mismatch)
         return result
 
     def _device_of(self, arguments: list[Any]) -> kp.Device:
@@ -81,17 +81,17 @@ class Jitted(Generic[R]):
             return home
         return self._device or reachable_device(self._f, arguments) or chosen_device(None)
 
-    def _remember(self, kind: Hashable, variants: list[Replay], obstacle: str) -> None:
-        self._replays.pop(kind, None)
-        self._replays[kind] = variants[:_MOST_VARIANTS]
-        if len(self._replays) > _MOST_KINDS:
+    def _remember(self, signature: Hashable, variants: list[Replay], mismatch: str) -> None:
+        self._replays.pop(signature, None)
+        self._replays[signature] = variants[:_MAX_VARIANTS]
+        if len(self._replays) > _MAX_SIGNATURES:
             del self._replays[next(iter(self._replays))]
         self.recordings += 1
         self._misses += 1
         if self._misses == _RECORDINGS_BEFORE_WARNING:
             warnings.warn(
                 f"T.jit has recorded {getattr(self, '__name__', self._f)} {self._misses} times in a row, because "
-                f"{obstacle}. Pass what changes as a tensor, and update state in place.",
+                f"{mismatch}. Pass what changes as a tensor, and update state in place.",
                 RuntimeWarning,
                 stacklevel=4,
             )
@@ -113,7 +113,7 @@ def jit(f: Callable[..., Any] | None = None, /, *, device: DeviceLike | None = N
     return Jitted(f, device)
 
 
-def kind_of(argument: Any) -> Hashable:
+def signature_of(argument: Any) -> Hashable:
     if is_copied(argument):
         return argument.shape, argument.dtype
     if isinstance(argument, Tensor) and not argument.is_leaf:

@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, MemberDescriptorType, MethodType, Modu
 from typing import Any, NamedTuple
 
 import kernelpy as kp
-import tensor as T
+from tensor import nn
 from tensor._core.recording import items_of
 from tensor._core.tensor import Tensor
 from tensor._ops.quantized import QuantizedTensor
@@ -81,7 +81,7 @@ def _methods_named_by(functions: Sequence[FunctionType], roots: Sequence[object]
 def _members_within(roots: Sequence[object]) -> dict[str, list[object]]:
     """The members of each class that is neither ours nor Python's, by name."""
     members: dict[str, list[object]] = {}
-    layers = [layer for root in roots if isinstance(root, T.nn.Module) for layer in root.modules()]  # however many
+    layers = [layer for root in roots if isinstance(root, nn.Module) for layer in root.modules()]  # however many
     classes = (item if isinstance(item, type) else type(item) for item in itertools.chain(layers, _within(roots)))
     for base in dict.fromkeys(base for each in classes for base in each.__mro__):
         if str(base.__module__).partition(".")[0] not in _NOT_THE_USERS:

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import kernelpy as kp
 from tensor._core import fusion
 from tensor._core.modes import Setting
-from tensor._core.recording import Recording, watch
+from tensor._core.recording import Recording
 from tensor._core.tensor import Tensor
 from tensor._core.values import Memory, Value, stored
 from tensor._transforms import trees
 from tensor._transforms.guards import Guards
 from tensor._transforms.reach import has_state, state_of
+from tensor.nn._module import watch
 
 
 def is_copied(argument: object) -> bool:
@@ -31,12 +32,18 @@ class Exported(NamedTuple):
     touched: set[Memory]
     grads_read: set[Tensor]  # those whose `.grad` it uses as it finds it
     grads_replaced: set[Tensor]
-    obstacle: str | None  # why a second call would differ from the first
+    mismatch: str | None  # why a second call would differ from the first
 
 
 class Replay:
     def __init__(
-        self, f: Callable[..., Any], form: Any, arguments: Sequence[Any], device: kp.Device, *, for_export: bool = False
+        self,
+        f: Callable[..., Any],
+        structure: Any,
+        arguments: Sequence[Any],
+        device: kp.Device,
+        *,
+        for_export: bool = False,
     ) -> None:
         """Records a call, and runs none of it until `finish`."""
         self._slots = [stored(kp.empty(x.shape, x.dtype, x.device)) for x in arguments if is_copied(x)]
@@ -49,9 +56,9 @@ class Replay:
                 with Setting("recording", recording):
                     for holder in filter(has_state, state.holders):
                         watch(holder)
-                    self._keep(self._call(f, form, arguments), recording)
+                    self._keep(self._call(f, structure, arguments), recording)
             except BaseException:
-                recording.abandon()
+                _abandon(recording)
                 raise
         self._constants = recording.constants
         self._written = [weakref.ref(memory) for memory in {*recording.written, *self._grad_memories()}]
@@ -62,28 +69,28 @@ class Replay:
         try:
             self._refuse_aliases(arguments)
         except ValueError:
-            recording.abandon()
+            _abandon(recording)
             raise
         if for_export:
             # A function that switches its model to training, or from it, does the same again.
-            self._lasting_change = self.obstacle(ignoring={"training"})
+            self._lasting_change = self.mismatch(ignoring={"training"})
             replaced = {x for x, before in recording.grads_before.items() if x._grad is not before}
             self._grad_uses = set(recording.grads_read), replaced
-            recording.abandon()
+            _abandon(recording)
 
     def exported(self) -> Exported:
         """What was recorded `for_export`."""
-        results = trees.rebuild(self._result_form, (result for _, result in self._results))
+        results = trees.rebuild(self._result_structure, (result for _, result in self._results))
         slots = [fusion.evaluate(slot) for slot in self._slots]
         return Exported(self._graph, slots, results, set(self._touched), *self._grad_uses, self._lasting_change)
 
-    def _call(self, f: Callable[..., Any], form: Any, arguments: Sequence[Any]) -> Any:
+    def _call(self, f: Callable[..., Any], structure: Any, arguments: Sequence[Any]) -> Any:
         slots = iter(self._slots)
         given = [Tensor(next(slots)) if is_copied(x) else x for x in arguments]
-        args, keywords = trees.rebuild(form, iter(given))
+        args, keywords = trees.rebuild(structure, iter(given))
         result = f(*args, **keywords)
         left: list[Any] = []
-        if trees.flatten((args, keywords), left) != form or any(map(operator.is_not, left, given)):
+        if trees.flatten((args, keywords), left) != structure or any(map(operator.is_not, left, given)):
             raise kp.CaptureError(
                 "T.jit cannot record a change to a list or a dict among the arguments, since the step gets a copy; "
                 "update its tensors in place, or return the new ones"
@@ -92,7 +99,7 @@ class Replay:
 
     def _keep(self, result: Any, recording: Recording) -> None:
         leaves: list[Any] = []
-        self._result_form = trees.flatten(result, leaves)
+        self._result_structure = trees.flatten(result, leaves)
         # Bare arrays, so that a result's memory survives only if the function has kept it somewhere.
         self._results = [(True, x._array()) if isinstance(x, Tensor) else (False, x) for x in leaves]
         self._grads = [(tensor, tensor._grad) for tensor in recording.grads_before]
@@ -110,7 +117,7 @@ class Replay:
         gc.collect()
         return not set(recording.made) <= self._grad_memories()
 
-    def obstacle(self, ignoring: Container[str] = ()) -> str | None:
+    def mismatch(self, ignoring: Container[str] = ()) -> str | None:
         """Why the function might now do something else."""
         return "it keeps a tensor that it made" if self._leaves_tensors else self._guards.change(ignoring)
 
@@ -135,7 +142,7 @@ class Replay:
             fusion.write(_inputs(arguments)[at], self._slots[at])
         for tensor, grad in self._grads:
             tensor._grad = grad
-        return trees.rebuild(self._result_form, (_copy(x) if is_array else x for is_array, x in self._results))
+        return trees.rebuild(self._result_structure, (_copy(x) if is_array else x for is_array, x in self._results))
 
     def _refuse_aliases(self, arguments: Sequence[Any]) -> None:
         """The step works on copies of its arguments, which would not see each other's writes."""
@@ -147,6 +154,13 @@ class Replay:
                 raise ValueError(
                     "T.jit cannot pass a tensor that the step writes and also reaches another way; clone it"
                 )
+
+
+def _abandon(recording: Recording) -> None:
+    """None of its launches will run."""
+    recording.token.is_abandoned = True
+    for tensor, grad in recording.grads_before.items():
+        tensor._grad = grad
 
 
 def _inputs(arguments: Sequence[Any]) -> list[Value]:

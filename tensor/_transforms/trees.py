@@ -7,7 +7,7 @@ from typing import Any
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Hashable:
-    """Appends the leaves, and gives the form that `rebuild` takes."""
+    """Appends the leaves, and gives the structure that `rebuild` takes."""
     if isinstance(tree, dict):
         return type(tree), tuple(tree), tuple([flatten(item, leaves) for item in tree.values()])
     if isinstance(tree, tuple | list):
@@ -16,11 +16,11 @@ def flatten(tree: Any, leaves: list[Any]) -> Hashable:
     return None
 
 
-def rebuild(form: Any, leaves: Iterator[Any]) -> Any:
-    if form is None:
+def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
+    if structure is None:
         return next(leaves)
-    kind, keys, forms = form
-    items = [rebuild(each, leaves) for each in forms]
+    kind, keys, structures = structure
+    items = [rebuild(each, leaves) for each in structures]
     if keys is not None:
         mapping = kind()
         mapping.update(dict(zip(keys, items, strict=True)))

@@ -1,6 +1,6 @@
 """Keeps ranks from waiting for ever on one that has failed, has left, or is doing something else.
 
-Every operation starts with a roll call of fixed size, which a rank that exits answers too.
+Every operation starts with a handshake of fixed size, which a rank that exits answers too.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ except (ImportError, RuntimeError) as error:  # the second is for a missing MPI 
 
 Comm = MPI.Intracomm
 
-_ANSWER = np.dtype([("has_left", "?"), ("plan", "S32"), ("weight", "f8")])
+_ANSWER = np.dtype([("has_exited", "?"), ("plan", "S32"), ("weight", "f8")])
 _FORWARDING_SECONDS = 1.0  # an abort drops whatever output mpiexec has not yet passed on
 _groups: list[Group] = []
 
@@ -33,17 +33,17 @@ class Group:
 
     def __init__(self, original: Comm) -> None:
         self.original, self.comm = original, original.Dup()
-        self.leavers: list[int] = []
+        self.exited: list[int] = []
 
     @contextmanager
     def agreed(self, plan: Sequence[str], weight: float = 1.0) -> Iterator[float]:
         """Gives the sum of the weights, or raises on every rank unless all have this plan."""
-        if not self.leavers:
-            request, answers = self.roll_call(False, hashlib.sha256(repr(plan).encode()).digest(), weight)
+        if not self.exited:
+            request, answers = self.handshake(False, hashlib.sha256(repr(plan).encode()).digest(), weight)
             request.Wait()
-            self.leavers = np.flatnonzero(answers["has_left"]).tolist()
-        if self.leavers:
-            raise RuntimeError(f"rank {self.leavers[0]} has exited, but rank {self.comm.rank} calls {plan[0]}")
+            self.exited = np.flatnonzero(answers["has_exited"]).tolist()
+        if self.exited:
+            raise RuntimeError(f"rank {self.exited[0]} has exited, but rank {self.comm.rank} calls {plan[0]}")
         if len(set(answers["plan"])) > 1:
             raise ValueError(_first_difference(self.comm.allgather(plan)))
         if not (total := float(answers["weight"].sum())):
@@ -55,9 +55,9 @@ class Group:
                 raise
             _abort(type(error), error, error.__traceback__)
 
-    def roll_call(self, has_left: bool, plan: bytes, weight: float) -> tuple[MPI.Request, np.ndarray[Any, Any]]:
+    def handshake(self, has_exited: bool, plan: bytes, weight: float) -> tuple[MPI.Request, np.ndarray[Any, Any]]:
         answers = np.zeros(self.comm.size, _ANSWER)
-        answers[self.comm.rank] = has_left, plan, weight
+        answers[self.comm.rank] = has_exited, plan, weight
         return self.comm.Iallgather(MPI.IN_PLACE, answers.view(np.uint8)), answers
 
 
@@ -96,7 +96,7 @@ def _first_difference(plans: Sequence[Sequence[str]]) -> str:
 def _leave() -> None:
     if not MPI.Is_finalized():
         group_of(None)  # the others may be about to make it
-        calls = [group.roll_call(True, b"", 0.0) for group in _groups if not group.leavers]
+        calls = [group.handshake(True, b"", 0.0) for group in _groups if not group.exited]
         MPI.Request.Waitall([request for request, _ in calls])
 
 

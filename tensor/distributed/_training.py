@@ -12,17 +12,18 @@ from typing import Any
 import numpy as np
 
 import kernelpy as kp
-import tensor as T
+from tensor import _ops as ops
+from tensor import nn
 from tensor._core.dtypes import working_dtype
-from tensor._core.recording import refuse_under_jit
+from tensor._core.modes import no_grad, refuse_under_jit
 from tensor._core.tensor import Tensor, require_tensors
 from tensor.distributed._ranks import MPI, Comm, group_of
 
-Model = T.nn.Module | Mapping[str, Tensor] | Iterable[Tensor]
+Model = nn.Module | Mapping[str, Tensor] | Iterable[Tensor]
 Host = np.ndarray[Any, Any]
 
 _BUCKET_BYTES = 16 << 20
-_MOST_IN_A_MESSAGE = 1 << 30  # before MPI 4, a count is a 32-bit integer
+_MAX_IN_A_MESSAGE = 1 << 30  # before MPI 4, a count is a 32-bit integer
 
 
 def broadcast_parameters(
@@ -30,7 +31,7 @@ def broadcast_parameters(
 ) -> None:
     """Overwrites the parameters and buffers of each rank with those of `root`."""
     named, group = _named("broadcast_parameters", model), group_of(comm)
-    if isinstance(model, T.nn.Module):
+    if isinstance(model, nn.Module):
         named |= dict(model.named_buffers())
     if not 0 <= operator.index(root) < group.comm.size:
         raise ValueError(f"root is {root}, but the ranks are 0 to {group.comm.size - 1}")
@@ -78,13 +79,13 @@ class _Bucket:
         return f"a bucket of {self.nbytes} bytes from {self.first}"
 
     def packed(self) -> Host:
-        flat = T.astype(T.concat(self.tensors, axis=None), self.dtype, copy=False)
+        flat = ops.astype(ops.concat(self.tensors, axis=None), self.dtype, copy=False)
         return np.from_dlpack(flat) if self.is_shared else flat.numpy()
 
     def unpack(self, host: Host) -> None:
-        flat, start = T.from_dlpack(host) if self.is_shared else T.asarray(host, device=self.device), 0
+        flat, start = ops.from_dlpack(host) if self.is_shared else ops.asarray(host, device=self.device), 0
         for x in self.tensors:
-            x[...] = T.astype(T.reshape(flat[start : start + x.size], x.shape), x.dtype, copy=False)
+            x[...] = ops.astype(ops.reshape(flat[start : start + x.size], x.shape), x.dtype, copy=False)
             start += x.size
 
 
@@ -102,7 +103,7 @@ def _buckets(named: Mapping[str, Tensor], most_bytes: int, sent_as: Callable[[kp
                 latest[x.device, x.dtype] = bucket
             bucket.tensors.append(x)
             bucket.nbytes += nbytes
-    T.evaluate(*named.values())
+    ops.evaluate(*named.values())
     for device in {device for device, _ in latest}:
         device.synchronize()
     return buckets
@@ -118,7 +119,7 @@ def _exchange(buckets: Iterable[_Bucket], start: Callable[[Host], list[MPI.Reque
             MPI.Request.Waitall(requests)
             bucket.unpack(host)
 
-    with T.no_grad():
+    with no_grad():
         for bucket in buckets:
             host = bucket.packed()
             travelling.append((bucket, host, start(host)))
@@ -127,12 +128,12 @@ def _exchange(buckets: Iterable[_Bucket], start: Callable[[Host], list[MPI.Reque
 
 
 def _messages(host: Host) -> Iterator[Host]:
-    return (host[start : start + _MOST_IN_A_MESSAGE] for start in range(0, len(host), _MOST_IN_A_MESSAGE))
+    return (host[start : start + _MAX_IN_A_MESSAGE] for start in range(0, len(host), _MAX_IN_A_MESSAGE))
 
 
 def _named(caller: str, model: Model) -> dict[str, Tensor]:
     refuse_under_jit(caller, "call it between two recorded functions")
-    if isinstance(model, T.nn.Module):
+    if isinstance(model, nn.Module):
         return dict(model.named_parameters())
     if isinstance(model, Tensor):
         raise TypeError(f"{caller} takes a module or a collection of tensors, not one tensor; put it in a list")

@@ -1,4 +1,7 @@
-"""Neural networks: functions and modules, with PyTorch's defaults, layouts and parameter names."""
+"""Neural networks: functions and modules, with PyTorch's defaults, layouts and parameter names.
+
+The functions take and return tensors. Most are made of ops, and a few have kernels and gradients of their own.
+"""
 
 from tensor._ops.elementwise import sigmoid, tanh
 from tensor.nn._activations import gelu, leaky_relu, log_softmax, relu, silu, softmax, softplus

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 import kernelpy as kp
-import tensor as T
 from kernelpy import lib
+from tensor import _ops as ops
 from tensor._core import tape
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
@@ -43,23 +43,23 @@ def _tanh_gelu(x: Any) -> Any:
 
 
 def _silu_slope(x: Tensor) -> Tensor:
-    share = sigmoid(x)
-    return share * (1 + x * (1 - share))
+    gate = sigmoid(x)
+    return gate * (1 + x * (1 - gate))
 
 
 def _gelu_slope(x: Tensor) -> Tensor:
-    return 0.5 + 0.5 * T.erf(x * math.sqrt(0.5)) + x * T.exp(-0.5 * T.square(x)) * math.sqrt(0.5 / math.pi)
+    return 0.5 + 0.5 * ops.erf(x * math.sqrt(0.5)) + x * ops.exp(-0.5 * ops.square(x)) * math.sqrt(0.5 / math.pi)
 
 
 def _tanh_gelu_slope(x: Tensor) -> Tensor:
-    x = T.where(abs(x) > _FLAT_BEYOND, T.sign(x) * _FLAT_BEYOND, x)  # or its cube could overflow
-    square = T.square(x)
-    share = sigmoid(x * (_LINEAR + _CUBIC * square))
-    return share * (1 + (1 - share) * x * (_LINEAR + 3 * _CUBIC * square))
+    x = ops.where(abs(x) > _FLAT_BEYOND, ops.sign(x) * _FLAT_BEYOND, x)  # or its cube could overflow
+    square = ops.square(x)
+    gate = sigmoid(x * (_LINEAR + _CUBIC * square))
+    return gate * (1 + (1 - gate) * x * (_LINEAR + 3 * _CUBIC * square))
 
 
 # Only its result is saved, so the product before it is never stored.
-relu = unary("relu", _relu, NUMBERS, lambda g, out: T.where(out <= 0, 0, g))
+relu = unary("relu", _relu, NUMBERS, lambda g, out: ops.where(out <= 0, 0, g))
 silu = unary("silu", _silu, FLOATS, lambda g, x: g * _silu_slope(widened(x)))
 softplus = unary("softplus", _softplus, FLOATS, lambda g, x: g * sigmoid(widened(x)))
 _GELUS = {
@@ -78,7 +78,7 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     require_tensors("leaky_relu", x)
-    return T.where(x > 0, x, x * negative_slope)
+    return ops.where(x > 0, x, x * negative_slope)
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
@@ -89,7 +89,7 @@ def softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def _softmax_gradient(grad: Tensor, out: Tensor, axis: int) -> Tensor:
-    return out * (grad - T.sum(widened(grad) * out, axis=axis, keepdims=True))
+    return out * (grad - ops.sum(widened(grad) * out, axis=axis, keepdims=True))
 
 
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
@@ -100,4 +100,4 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def _log_softmax_gradient(grad: Tensor, out: Tensor, axis: int) -> Tensor:
-    return grad - T.exp(widened(out)) * T.sum(widened(grad), axis=axis, keepdims=True)
+    return grad - ops.exp(widened(out)) * ops.sum(widened(grad), axis=axis, keepdims=True)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from tensor._core.recording import watch
-from tensor.nn._module import Module
+from tensor.nn._module import Module, watch
 
 
 class _Series(Module):

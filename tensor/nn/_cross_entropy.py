@@ -6,9 +6,10 @@ import operator
 from typing import Any, NamedTuple
 
 import kernelpy as kp
-import tensor as T
+from tensor import _ops as ops
 from tensor._core import tape
 from tensor._core.dtypes import scalar
+from tensor._core.modes import no_grad
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.mapping import cast
 from tensor.nn._activations import log_softmax
@@ -16,7 +17,7 @@ from tensor.nn._losses import require_reduction
 from tensor.nn._operands import positions, require_floats, widened
 
 _THREADS = 256
-_MOST_ROWS_FOR_ONE_GROUP = 16 * _THREADS
+_MAX_ROWS_FOR_ONE_GROUP = 16 * _THREADS
 
 
 class _Options(NamedTuple):
@@ -34,15 +35,15 @@ def cross_entropy(
     _check(logits, labels, reduction, label_smoothing)
     labels, index = cast(labels, kp.i32) if labels.dtype.bits < 32 else labels, operator.index(ignore_index)
     options = _Options(index if labels.dtype.min <= index <= labels.dtype.max else None, label_smoothing)
-    rows = logits if logits.ndim <= 2 else T.permute_dims(logits, (0, *range(2, logits.ndim), 1))
-    rows, flat = T.reshape(widened(rows), (labels.size, rows.shape[-1])), T.reshape(labels, labels.size)
-    if reduction != "none" and 0 < flat.size <= _MOST_ROWS_FOR_ONE_GROUP:
+    rows = logits if logits.ndim <= 2 else ops.permute_dims(logits, (0, *range(2, logits.ndim), 1))
+    rows, flat = ops.reshape(widened(rows), (labels.size, rows.shape[-1])), ops.reshape(labels, labels.size)
+    if reduction != "none" and 0 < flat.size <= _MAX_ROWS_FOR_ONE_GROUP:
         return cast(_losses(rows, flat, options, reduction), logits.dtype)
     losses = _losses(rows, flat, options, "none")
     if reduction == "none":
-        return cast(T.reshape(losses, labels.shape), logits.dtype)
-    count = 1 if reduction == "sum" else flat.size if options.ignored is None else T.sum(flat != options.ignored)
-    return cast(T.sum(losses) / count, logits.dtype)
+        return cast(ops.reshape(losses, labels.shape), logits.dtype)
+    count = 1 if reduction == "sum" else flat.size if options.ignored is None else ops.sum(flat != options.ignored)
+    return cast(ops.sum(losses) / count, logits.dtype)
 
 
 def _check(logits: Tensor, labels: Tensor, reduction: str, smoothing: float) -> None:
@@ -62,26 +63,26 @@ def _check(logits: Tensor, labels: Tensor, reduction: str, smoothing: float) -> 
 
 def _losses(logits: Tensor, labels: Tensor, options: _Options, reduction: str) -> Tensor:
     logs, (ignored, smoothing) = log_softmax(logits), options
-    with T.no_grad():
-        smoothed = (T.sum(logs, axis=1), scalar(smoothing, logs.dtype)) if smoothing else ()
+    with no_grad():
+        smoothed = (ops.sum(logs, axis=1), scalar(smoothing, logs.dtype)) if smoothing else ()
     given = logs, labels, ignored is not None, scalar(ignored or 0, labels.dtype), *smoothed
-    out, divisor = T.empty(labels.shape if reduction == "none" else (), dtype=logs.dtype, device=logs.device), None
+    out, divisor = ops.empty(labels.shape if reduction == "none" else (), dtype=logs.dtype, device=logs.device), None
     if reduction == "none":
         _each_loss[labels.size](out, *given)
     else:
-        divisor = T.empty_like(out)
+        divisor = ops.empty_like(out)
         _total_loss[_THREADS](out, divisor, reduction == "mean", *given)
     return tape.derive(out, (logits, _gradient, logs, labels, divisor, options))
 
 
 def _gradient(grad: Tensor, logs: Tensor, labels: Tensor, divisor: Tensor | None, options: _Options) -> Tensor:
     (ignored, smoothing), classes, labels = options, logs.shape[1], labels[:, None]
-    is_label, chances = positions(classes, labels.dtype, labels.device) == labels, T.exp(logs)
-    errors = T.where(is_label, chances - (1 - smoothing), chances)
+    is_label, probs = positions(classes, labels.dtype, labels.device) == labels, ops.exp(logs)
+    errors = ops.where(is_label, probs - (1 - smoothing), probs)
     if smoothing:
         errors = errors - smoothing / classes
     result = errors * (grad[:, None] if divisor is None else grad / divisor)
-    return result if ignored is None else T.where(labels == ignored, 0, result)
+    return result if ignored is None else ops.where(labels == ignored, 0, result)
 
 
 def _loss_at(row: Any, logs: Any, labels: Any, can_ignore: Any, ignored: Any, *smoothed: Any) -> Any:

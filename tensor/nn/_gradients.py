@@ -7,11 +7,12 @@ import math
 import operator
 from collections.abc import Iterable
 
-import tensor as T
+from tensor import _ops as ops
 from tensor._core.dtypes import working_dtype
+from tensor._core.modes import no_grad
 from tensor._core.tensor import Tensor, require_tensors
-from tensor._core.views import assign
 from tensor._ops.mapping import cast
+from tensor._ops.views import assign
 
 
 def clear(parameters: Iterable[Tensor], set_to_none: bool) -> None:
@@ -28,15 +29,15 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
         raise ValueError(f"clip_grad_norm_ needs max_norm >= 0 and norm_type > 0, but got {max_norm} and {norm_type}")
     grads = _gradients("clip_grad_norm_", parameters)
     if not grads:
-        return T.zeros(())
-    with T.no_grad():
-        sizes = (T.abs(cast(grad, working_dtype(grad.dtype))) for grad in grads if grad.size)
-        zero = T.zeros((), device=grads[0].device)
+        return ops.zeros(())
+    with no_grad():
+        sizes = (ops.abs(cast(grad, working_dtype(grad.dtype))) for grad in grads if grad.size)
+        zero = ops.zeros((), device=grads[0].device)
         if norm_type == math.inf:
-            norm = functools.reduce(T.maximum, map(T.max, sizes), zero)
+            norm = functools.reduce(ops.maximum, map(ops.max, sizes), zero)
         else:
-            norm = functools.reduce(operator.add, (T.sum(size**norm_type) for size in sizes), zero) ** (1 / norm_type)
-        T.evaluate(norm, scale := T.minimum(max_norm / (norm + 1e-6), 1))
+            norm = functools.reduce(operator.add, (ops.sum(size**norm_type) for size in sizes), zero) ** (1 / norm_type)
+        ops.evaluate(norm, scale := ops.minimum(max_norm / (norm + 1e-6), 1))
         for grad in grads:
             grad *= scale
     return norm
@@ -46,9 +47,9 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
     """Holds each element of the gradients between `-clip_value` and `clip_value`."""
     if not clip_value >= 0:
         raise ValueError(f"clip_grad_value_ needs clip_value >= 0, but got {clip_value}")
-    with T.no_grad():
+    with no_grad():
         for grad in _gradients("clip_grad_value_", parameters):
-            assign(grad, T.clip(grad, -clip_value, clip_value), is_spent=True)
+            assign(grad, ops.clip(grad, -clip_value, clip_value), is_last_use=True)
 
 
 def _gradients(name: str, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar
 
-import tensor as T
 from tensor import random
 from tensor._core.modes import DeviceLike
 from tensor._core.tensor import Tensor
@@ -59,7 +58,7 @@ class Embedding(Module):
     ) -> None:
         super().__init__()
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
-        table = T.randn(num_embeddings, embedding_dim, device=device, dtype=dtype)
+        table = random.randn(num_embeddings, embedding_dim, device=device, dtype=dtype)
         if padding_idx is not None:
             table[padding_idx] = 0
         self.weight = Parameter(table)

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import kernelpy as kp
-import tensor as T
+from tensor import _ops as ops
 from tensor import random
 from tensor._core import fusion, tape
 from tensor._core.dtypes import working_dtype
+from tensor._core.modes import is_grad_enabled
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import product, stored
-from tensor._ops.gathering import added_back
-from tensor._ops.picking import Picking
+from tensor._ops.gather_kernels import GatherSpec
+from tensor._ops.gathering import scatter_add
 from tensor._ops.quantized import QuantizedTensor, rows_of
 from tensor.nn._operands import require_floats, require_one_dtype, require_shape
 
@@ -47,7 +48,7 @@ def linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None = No
 
 def _linear_backward(grad: Tensor, wanted: Sequence[bool], x: Tensor, weight: Tensor) -> list[Tensor | None]:
     """The weight's gradient comes in the weight's own layout, so it becomes `.grad` with no copy."""
-    T.evaluate(grad)
+    ops.evaluate(grad)
     rows = _as_rows(grad)
     return [
         grad @ weight if wanted[0] else None,
@@ -58,8 +59,8 @@ def _linear_backward(grad: Tensor, wanted: Sequence[bool], x: Tensor, weight: Te
 
 def _column_sums(rows: Tensor) -> Tensor:
     """On a GPU, `sum` takes two launches for all but the smallest batch, and the launches are most of its cost."""
-    if not rows.device.capabilities.on_chip_shared_memory or len(rows) > _MAX_ROWS or T.is_grad_enabled():
-        return T.sum(rows, axis=0)
+    if not rows.device.capabilities.on_chip_shared_memory or len(rows) > _MAX_ROWS or is_grad_enabled():
+        return ops.sum(rows, axis=0)
     sums = kp.empty(rows.shape[1], rows.dtype, rows.device)
     _add_columns[_GROUP[0], sums.size](rows, sums)
     return Tensor(stored(sums))
@@ -68,18 +69,18 @@ def _column_sums(rows: Tensor) -> Tensor:
 @kp.kernel(workgroup=_GROUP)
 def _add_columns(rows: Any, sums: Any) -> None:
     parts = kp.shared(_GROUP, working_dtype(rows.dtype))
-    share, lane, column, total = kp.local_id(0), kp.local_id(1), kp.global_id(1), parts.dtype(0)
+    part, lane, column, total = kp.local_id(0), kp.local_id(1), kp.global_id(1), parts.dtype(0)
     if column < len(sums):
-        for row in range(share, len(rows), _GROUP[0]):
+        for row in range(part, len(rows), _GROUP[0]):
             total += rows[row, column]
-    parts[share, lane] = total
+    parts[part, lane] = total
     kp.barrier()
-    if share == 0 and column < len(sums):
+    if part == 0 and column < len(sums):
         sums[column] = sum(parts[each, lane] for each in range(_GROUP[0]))
 
 
 def _as_rows(x: Tensor) -> Tensor:
-    return T.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+    return ops.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def embedding(indices: Tensor, weight: Tensor | QuantizedTensor, padding_idx: int | None = None) -> Tensor:
@@ -93,12 +94,12 @@ def embedding(indices: Tensor, weight: Tensor | QuantizedTensor, padding_idx: in
         raise ValueError(f"padding_idx is {padding_idx}, but the embedding has {len(weight)} rows")
     if isinstance(weight, QuantizedTensor):
         return rows_of(weight, indices)
-    flat, (count, width) = T.reshape(indices, -1), weight.shape
+    flat, (count, width) = ops.reshape(indices, -1), weight.shape
     rows = kp.empty((flat.size, width), weight.dtype, device)
     _look_up[rows.shape](flat, weight, rows)
 
     def gradient(grad: Tensor, flat: Tensor) -> Tensor:
-        total = added_back(_as_rows(grad), (flat,), Picking.of((count, width), (0,), 0, flat.shape))
+        total = scatter_add(_as_rows(grad), (flat,), GatherSpec.of((count, width), (0,), 0, flat.shape))
         if padding_idx is not None:
             total[padding_idx] = 0
         return total
@@ -122,4 +123,4 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, generator: rand
     if not training or p == 0:
         return x
     is_dropped = random.bernoulli(x.shape, p, device=device, generator=generator)
-    return T.where(is_dropped, 0, x * (1 / (1 - p) if p < 1 else 0))
+    return ops.where(is_dropped, 0, x * (1 / (1 - p) if p < 1 else 0))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import tensor as T
+from tensor import _ops as ops
 from tensor._core.dtypes import promote
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.mapping import cast
@@ -13,21 +13,21 @@ from tensor.nn._operands import require_floats, require_shape, widened
 def mse_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The squared differences."""
     _check("mse_loss", x, target, reduction)
-    return _reduced(T.square(widened(x) - target), reduction, x, target)
+    return _reduced(ops.square(widened(x) - target), reduction, x, target)
 
 
 def l1_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The absolute differences."""
     _check("l1_loss", x, target, reduction)
-    return _reduced(T.abs(widened(x) - target), reduction, x, target)
+    return _reduced(ops.abs(widened(x) - target), reduction, x, target)
 
 
 def binary_cross_entropy_with_logits(logits: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The cross-entropy of `sigmoid(logits)` against probabilities, without overflow."""
     _check("binary_cross_entropy_with_logits", logits, target, reduction)
     wide = widened(logits)
-    chance = widened(target) if target.dtype.is_float else cast(target, wide.dtype)
-    return _reduced(chance * softplus(-wide) + (1 - chance) * softplus(wide), reduction, logits, target)
+    p = widened(target) if target.dtype.is_float else cast(target, wide.dtype)
+    return _reduced(p * softplus(-wide) + (1 - p) * softplus(wide), reduction, logits, target)
 
 
 def require_reduction(reduction: str) -> None:
@@ -44,5 +44,5 @@ def _check(name: str, x: Tensor, target: Tensor, reduction: str) -> None:
 
 
 def _reduced(losses: Tensor, reduction: str, x: Tensor, target: Tensor) -> Tensor:
-    reduced = losses if reduction == "none" else T.sum(losses) if reduction == "sum" else T.mean(losses)
+    reduced = losses if reduction == "none" else ops.sum(losses) if reduction == "sum" else ops.mean(losses)
     return cast(reduced, promote(x.dtype, target.dtype))

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, ParamSpec, Protocol, Self, TypeVar
 
 import kernelpy as kp
-import tensor as T
+from tensor import _ops as ops
 from tensor._core.dtypes import as_dtype
-from tensor._core.modes import DeviceLike
-from tensor._core.recording import refuse_under_jit, watch
+from tensor._core.modes import DeviceLike, modes, no_grad, refuse_under_jit
+from tensor._core.recording import items_of
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.quantized import QuantizedTensor
-from tensor._states import Slot, checked, packed_alike, require_keys
+from tensor._states import TensorSpec, checked, packed_alike, require_keys
 from tensor.nn import _gradients
 
 P = ParamSpec("P")
@@ -71,7 +71,7 @@ class Module:
         """Sets an attribute that moves with the module, and is saved if `persistent`, but is not trained."""
         if tensor is not None:
             require_tensors("register_buffer", tensor)
-            T.evaluate(tensor)
+            ops.evaluate(tensor)
         self._buffers = {**self._buffers, name: persistent}
         setattr(self, name, tensor)
 
@@ -153,18 +153,18 @@ class Module:
         where, dtype = None if device is None else kp.device(device), None if dtype is None else as_dtype(dtype)
         if dtype is not None and not dtype.is_float:
             raise TypeError(f"a module can be cast only to a float dtype, not to {dtype}")
-        slots: dict[Tensor, Slot] = {}
+        specs: dict[Tensor, TensorSpec] = {}
         for module in self.modules():
             for _, x in module._members(Parameter):
-                slots[x] = Slot(x.shape, dtype or x.dtype, where or x.device)
+                specs[x] = TensorSpec(x.shape, dtype or x.dtype, where or x.device)
             for _, x in module._own_buffers():
-                slots[x] = Slot(x.shape, module._buffer_dtype(dtype) if dtype else x.dtype, where or x.device)
-        slots = {x: slot if x.dtype.is_float else slot._replace(dtype=x.dtype) for x, slot in slots.items()}
+                specs[x] = TensorSpec(x.shape, module._buffer_dtype(dtype) if dtype else x.dtype, where or x.device)
+        specs = {x: spec if x.dtype.is_float else spec._replace(dtype=x.dtype) for x, spec in specs.items()}
         # All are copied before any is replaced, so that a failure changes nothing.
         copies = [
-            (x, slot.copy_of(x), None if x.grad is None else slot.copy_of(x.grad))
-            for x, slot in slots.items()
-            if slot != Slot.of(x)
+            (x, spec.copy_of(x), None if x.grad is None else spec.copy_of(x.grad))
+            for x, spec in specs.items()
+            if spec != TensorSpec.of(x)
         ]
         for x, copy, grad in copies:
             was_required = x.requires_grad
@@ -205,14 +205,14 @@ class Module:
         unmatched = UnmatchedKeys(missing, [name for name in state if name not in own])
         if strict:
             require_keys(self, *unmatched)
-        given = checked(self, state, {name: Slot.of(x) for name, x in own.items() if name in state})
-        with T.no_grad():
+        given = checked(self, state, {name: TensorSpec.of(x) for name, x in own.items() if name in state})
+        with no_grad():
             # Pending copies cost nothing, and keep their values if `state` has views of what is being written.
             sources = {
                 x: given[name].clone() if given[name].device is x.device else given[name] for x, name in names.items()
             }
             for x, source in sources.items():
-                x[...] = source if source.device is x.device else Slot.of(x).copy_of(source)
+                x[...] = source if source.device is x.device else TensorSpec.of(x).copy_of(source)
         return unmatched
 
     def _state(self) -> dict[str, Tensor | QuantizedTensor]:
@@ -228,6 +228,22 @@ class Module:
         settings = ", ".join(f"{name}={value!r}" for name, value in public.items() if _is_plain(value))
         children = "".join(f"\n({name}): {child!r}" for name, child in self._members(Module)).replace("\n", "\n  ")
         return f"{type(self).__name__}({settings}{children}" + ("\n)" if children else ")")
+
+
+def watch(holder: object) -> None:
+    """Under `T.jit`: the step is recorded again when an attribute of `holder` is no longer what it is now.
+
+    A module's children are watched too, since the step may use them without calling them.
+    """
+    if (recording := modes.recording) is not None and id(vars(holder)) not in recording.attributes:
+        recording.attributes[id(vars(holder))] = vars(holder), dict(vars(holder))
+        if isinstance(holder, Module):
+            for name, value in vars(holder).items():
+                items = items_of(value) if isinstance(value, list | dict) else ()
+                if any(isinstance(item, Module | Tensor) for item in items):
+                    recording.collections.append((name, value, items))
+            for child in holder.children():
+                watch(child)
 
 
 def _within(name: str, value: object, kind: type) -> Iterator[tuple[str, Any]]:

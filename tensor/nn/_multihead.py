@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import kernelpy as kp
-import tensor as T
+from tensor import _ops as ops
 from tensor import random
 from tensor._core.modes import DeviceLike
 from tensor._core.tensor import Tensor
@@ -41,9 +41,9 @@ class MultiheadAttention(Module):
         self.embed_dim, self.num_heads, self.dropout, self.batch_first = embed_dim, num_heads, dropout, batch_first
         bound, options = math.sqrt(6 / (4 * embed_dim)), {"device": device, "dtype": dtype}  # Glorot's
         self.in_proj_weight = Parameter(random.uniform((3 * embed_dim, embed_dim), -bound, bound, **options))
-        self.in_proj_bias = Parameter(T.zeros(3 * embed_dim, **options)) if bias else None
+        self.in_proj_bias = Parameter(ops.zeros(3 * embed_dim, **options)) if bias else None
         self.out_proj = Linear(embed_dim, embed_dim, bias, **options)
-        self.out_proj.bias = Parameter(T.zeros(embed_dim, **options)) if bias else None
+        self.out_proj.bias = Parameter(ops.zeros(embed_dim, **options)) if bias else None
 
     def forward(
         self,
@@ -59,14 +59,9 @@ class MultiheadAttention(Module):
         """A mask of bools hides where it is true, and one of floats is added to the scores."""
         require_floats("MultiheadAttention", query, key, value, key_padding_mask, attn_mask)
         self._check(query, key, value)
-        length_axis, by_head = (
-            query.ndim - 2 if self.batch_first else 0,
-            (self.num_heads, self.embed_dim // self.num_heads),
-        )
-        q, k, v = (
-            T.moveaxis(T.reshape(x, (*x.shape[:-1], *by_head)), length_axis, -2)
-            for x in self._projected(query, key, value)
-        )
+        length_axis, head_dim = query.ndim - 2 if self.batch_first else 0, self.embed_dim // self.num_heads
+        split = [ops.reshape(x, (*x.shape[:-1], self.num_heads, head_dim)) for x in self._projected(query, key, value)]
+        q, k, v = (ops.moveaxis(x, length_axis, -2) for x in split)
         biases, weights = _biases(q, k, key_padding_mask, attn_mask), None
         if need_weights or biases or (self.training and self.dropout):
             weights = attention_weights(q, k, is_causal and attn_mask is None, biases)
@@ -74,10 +69,10 @@ class MultiheadAttention(Module):
             heads = weights @ v
         else:
             heads = attention(q, k, v, is_causal)
-        out = self.out_proj(T.reshape(T.moveaxis(heads, -2, length_axis), query.shape))
+        out = self.out_proj(ops.reshape(ops.moveaxis(heads, -2, length_axis), query.shape))
         if weights is None or not need_weights:
             return out, None
-        return out, T.mean(weights, axis=-3) if average_attn_weights else weights
+        return out, ops.mean(weights, axis=-3) if average_attn_weights else weights
 
     def _check(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         batch_axis, axes = (0, "batch, length") if self.batch_first else (1, "length, batch")
@@ -112,7 +107,9 @@ def _biases(q: Tensor, k: Tensor, key_padding_mask: Tensor | None, attn_mask: Te
         is_shared = attn_mask.ndim != 3
         shape = lengths if is_shared else (math.prod(q.shape[:-2]), *lengths)
         require_shape("MultiheadAttention", shape, attn_mask=attn_mask)
-        masks.append(attn_mask if is_shared else T.reshape(attn_mask, (*q.shape[:-2], *lengths)))
+        masks.append(attn_mask if is_shared else ops.reshape(attn_mask, (*q.shape[:-2], *lengths)))
     if any(mask.dtype.is_integer for mask in masks):
         raise TypeError("a mask has bools or floats, not integers; cast with astype")
-    return [T.where(mask, -math.inf, T.zeros((), device=q.device)) if mask.dtype is kp.bool else mask for mask in masks]
+    return [
+        ops.where(mask, -math.inf, ops.zeros((), device=q.device)) if mask.dtype is kp.bool else mask for mask in masks
+    ]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import kernelpy as kp
-import tensor as T
+from tensor import _ops as ops
 from tensor._core.dtypes import DEFAULT_FLOAT, as_dtype, working_dtype
+from tensor._core.layouts import as_shape
 from tensor._core.modes import DeviceLike
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape
-from tensor._core.windows import as_shape
 from tensor.nn._module import Module, Parameter
 from tensor.nn._norms import batch_norm, layer_norm, rms_norm
 from tensor.nn._operands import require_floats
@@ -67,7 +67,7 @@ def _over_last_axes(
     if x.shape[-len(shape) :] != shape:
         raise ValueError(f"{norm.__name__} is over last axes of shape {shape} here, but got shape {x.shape}")
     vectors = [None if each is None else each.flatten() for each in affine]
-    return T.reshape(norm(x.flatten(-len(shape)), *vectors, eps), x.shape)
+    return ops.reshape(norm(x.flatten(-len(shape)), *vectors, eps), x.shape)
 
 
 class _BatchNorm(Module):
@@ -92,9 +92,9 @@ class _BatchNorm(Module):
         self.weight, self.bias = (_filled(affine, (num_features,), fill, device, dtype) for fill in (1, 0))
         wide = self._buffer_dtype(DEFAULT_FLOAT if dtype is None else as_dtype(dtype))
         for name, start in (
-            ("running_mean", T.zeros(num_features, dtype=wide, device=device)),
-            ("running_var", T.ones(num_features, dtype=wide, device=device)),
-            ("num_batches_tracked", T.zeros((), dtype=kp.i32, device=device)),
+            ("running_mean", ops.zeros(num_features, dtype=wide, device=device)),
+            ("running_var", ops.ones(num_features, dtype=wide, device=device)),
+            ("num_batches_tracked", ops.zeros((), dtype=kp.i32, device=device)),
         ):
             self.register_buffer(name, start if track_running_stats else None)
 
@@ -107,8 +107,8 @@ class _BatchNorm(Module):
             ranks = " or ".join(map(str, self._ranks))
             raise ValueError(f"this {name} takes {ranks} axes, with {self.num_features} on axis 1, but got {x.shape}")
         count, uses_batch = self.num_batches_tracked, self.training or self.running_mean is None
-        share = self.momentum if self.momentum is not None else 0.0 if count is None else 1 / (count + 1)
-        out = batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, uses_batch, share, self.eps)
+        momentum = self.momentum if self.momentum is not None else 0.0 if count is None else 1 / (count + 1)
+        out = batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, uses_batch, momentum, self.eps)
         if self.training and count is not None:
             count += 1
         return out
@@ -127,4 +127,4 @@ class BatchNorm2d(_BatchNorm):
 
 
 def _filled(is_wanted: bool, shape: Shape, fill: float, device: DeviceLike | None, dtype: Any) -> Parameter | None:
-    return Parameter(T.full(shape, float(fill), dtype=dtype, device=device)) if is_wanted else None
+    return Parameter(ops.full(shape, float(fill), dtype=dtype, device=device)) if is_wanted else None

@@ -1,4 +1,4 @@
-"""Normalisation. The statistics of halves are taken in f32."""
+"""Normalisation. The statistics of 16-bit floats are taken in f32."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-import tensor as T
 from kernelpy import lib
+from tensor import _ops as ops
 from tensor._core import tape
+from tensor._core.modes import no_grad
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape, stored
-from tensor._core.views import assign
 from tensor._ops.mapping import cast
+from tensor._ops.views import assign
 from tensor.nn._operands import require_floats, require_shape, widened
 
 
@@ -30,18 +31,18 @@ def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = No
 def _layer_norm_backward(
     grad: Tensor, wanted: Sequence[bool], x: Tensor, weight: Tensor | None, eps: float
 ) -> list[Tensor | None]:
-    T.evaluate(grad)
+    ops.evaluate(grad)
     grad, deviations = widened(grad), _centred(widened(x), -1)
-    scale = T.rsqrt(T.mean(T.square(deviations), axis=-1, keepdims=True) + eps)
+    scale = ops.rsqrt(ops.mean(ops.square(deviations), axis=-1, keepdims=True) + eps)
     standard, of_x = deviations * scale, None
     if wanted[0]:
         inner = grad if weight is None else grad * weight
-        of_x = scale * (_centred(inner, -1) - standard * T.mean(inner * standard, axis=-1, keepdims=True))
+        of_x = scale * (_centred(inner, -1) - standard * ops.mean(inner * standard, axis=-1, keepdims=True))
     return [of_x, grad * standard if wanted[1] else None, grad]
 
 
 def _centred(x: Tensor, axes: int | Shape) -> Tensor:
-    return x - T.mean(x, axis=axes, keepdims=True)
+    return x - ops.mean(x, axis=axes, keepdims=True)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
@@ -50,7 +51,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float | None = None) 
     require_shape("rms_norm", x.shape[-1:], weight=weight)
     wide = widened(x)
     eps = float(np.finfo(wide.dtype.dtype).eps) if eps is None else eps
-    out = wide * T.rsqrt(T.mean(T.square(wide), axis=-1, keepdims=True) + eps)
+    out = wide * ops.rsqrt(ops.mean(ops.square(wide), axis=-1, keepdims=True) + eps)
     return cast(out if weight is None else out * weight, x.dtype)
 
 
@@ -74,18 +75,18 @@ def batch_norm(
     if training:
         if (count := math.prod(x.shape[axis] for axis in axes)) < 2:
             raise ValueError(f"batch_norm needs several values for each channel in training, but got shape {x.shape}")
-        T.evaluate(x)
-        mean = T.mean(wide, axis=axes)
-        deviations = wide - T.reshape(mean, column)
-        variance = T.mean(T.square(deviations), axis=axes)
-        with T.no_grad():
+        ops.evaluate(x)
+        mean = ops.mean(wide, axis=axes)
+        deviations = wide - ops.reshape(mean, column)
+        variance = ops.mean(ops.square(deviations), axis=axes)
+        with no_grad():
             for running, latest in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
                 if running is not None:
-                    assign(running, (1 - momentum) * widened(running) + momentum * latest, is_spent=True)
+                    assign(running, (1 - momentum) * widened(running) + momentum * latest, is_last_use=True)
     elif running_mean is None or running_var is None:
         raise ValueError("batch_norm needs running_mean and running_var, unless training=True")
     else:
-        deviations, variance = wide - T.reshape(running_mean, column), widened(running_var)
-    scale = T.rsqrt(variance + eps)
-    out = deviations * T.reshape(scale if weight is None else scale * weight, column)
-    return cast(out if bias is None else out + T.reshape(bias, column), x.dtype)
+        deviations, variance = wide - ops.reshape(running_mean, column), widened(running_var)
+    scale = ops.rsqrt(variance + eps)
+    out = deviations * ops.reshape(scale if weight is None else scale * weight, column)
+    return cast(out if bias is None else out + ops.reshape(bias, column), x.dtype)

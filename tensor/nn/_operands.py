@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import lru_cache
 
 import kernelpy as kp
-import tensor as T
+from tensor import _ops as ops
 from tensor._core.dtypes import working_dtype
-from tensor._core.recording import unrecorded
+from tensor._core.modes import unrecorded
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
 from tensor._ops.mapping import cast
@@ -22,7 +22,7 @@ def require_floats(name: str, x: Tensor, *optional: Tensor | None) -> kp.Device:
 
 
 def require_one_dtype(name: str, x: Tensor, *others: Tensor | None) -> None:
-    """Promotion would let one stray f32 turn a model of halves into one of f32, unnoticed."""
+    """Promotion would let one stray f32 turn a 16-bit model into one of f32, unnoticed."""
     for other in others:
         if other is not None and other.dtype is not x.dtype:
             raise TypeError(f"{name} got both {x.dtype} and {other.dtype}; cast with astype, or the module with .to")
@@ -35,7 +35,7 @@ def require_shape(name: str, shape: Shape, **optional: Tensor | None) -> None:
 
 
 def widened(x: Tensor) -> Tensor:
-    """Halves as f32."""
+    """f16 and bf16 as f32."""
     return cast(x, working_dtype(x.dtype))
 
 
@@ -43,5 +43,5 @@ def widened(x: Tensor) -> Tensor:
 def positions(count: int, dtype: kp.DType, device: kp.Device) -> Tensor:
     """`arange`, made once so that it costs a step no launch. It must not be written."""
     with unrecorded():
-        T.evaluate(found := T.arange(count, dtype=dtype, device=device))
+        ops.evaluate(found := ops.arange(count, dtype=dtype, device=device))
     return found

@@ -1,4 +1,4 @@
-"""The windows of images, copied out. Copying them out and adding them back are each other's gradients."""
+"""im2col, which copies out the windows of images, and col2im, which adds them back. Each is the other's gradient."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tensor._core.values import Shape, stored
 PairLike = int | Sequence[int]
 
 
-class Sweep(NamedTuple):
+class Window(NamedTuple):
     """How a window moves over an image. Each field is for the height and the width."""
 
     size: Shape
@@ -23,8 +23,8 @@ class Sweep(NamedTuple):
     padding: Shape
     dilation: Shape
 
-    def stops(self, name: str, image: Shape) -> Shape:
-        """How many places the window takes along each axis."""
+    def counts(self, name: str, image: Shape) -> Shape:
+        """How many positions the window takes along each axis."""
         counts = tuple(
             (length + 2 * padding - dilation * (size - 1) - 1) // stride + 1
             for length, size, stride, padding, dilation in zip(image, *self, strict=True)
@@ -44,18 +44,18 @@ def pair(role: str, given: PairLike, least: int = 1) -> Shape:
     return both
 
 
-def patches(images: Tensor, sweep: Sweep, stops: Shape, fill: float = 0) -> Tensor:
-    """From `(batch, channels, height, width)`, gives `(channels * elements of a window, batch, *stops)`."""
+def im2col(images: Tensor, window: Window, counts: Shape, fill: float = 0) -> Tensor:
+    """From `(batch, channels, height, width)`, gives `(channels * elements of a window, batch, *counts)`."""
     shape = images.shape
-    out = kp.empty((shape[1] * sweep.size[0] * sweep.size[1], shape[0], *stops), images.dtype, images.device)
-    _copy_out[_grid(out)](images, out, scalar(fill, images.dtype), tuple(sweep))
-    return tape.derive(Tensor(stored(out)), (images, _added_back, sweep, shape))
+    out = kp.empty((shape[1] * window.size[0] * window.size[1], shape[0], *counts), images.dtype, images.device)
+    _im2col_kernel[_grid(out)](images, out, scalar(fill, images.dtype), tuple(window))
+    return tape.derive(Tensor(stored(out)), (images, _col2im, window, shape))
 
 
-def _added_back(windows: Tensor, sweep: Sweep, shape: Shape) -> Tensor:
+def _col2im(windows: Tensor, window: Window, shape: Shape) -> Tensor:
     out = kp.empty(shape, windows.dtype, windows.device)
-    _add_back[_grid(out)](windows, out, tuple(sweep))
-    return tape.derive(Tensor(stored(out)), (windows, patches, sweep, windows.shape[2:]))
+    _col2im_kernel[_grid(out)](windows, out, tuple(window))
+    return tape.derive(Tensor(stored(out)), (windows, im2col, window, windows.shape[2:]))
 
 
 def _grid(out: kp.Array) -> Shape:
@@ -63,8 +63,8 @@ def _grid(out: kp.Array) -> Shape:
 
 
 @kp.kernel
-def _copy_out(images: Any, windows: Any, fill: Any, sweep: kp.Const) -> None:
-    (height, width), stride, padding, dilation = sweep
+def _im2col_kernel(images: Any, windows: Any, fill: Any, window: kp.Const) -> None:
+    (height, width), stride, padding, dilation = window
     (element, image), row, column = divmod(kp.global_id(0), windows.shape[1]), kp.global_id(1), kp.global_id(2)
     y = _unsigned(row * stride[0] - padding[0] + element // width % height * dilation[0])
     x = _unsigned(column * stride[1] - padding[1] + element % width * dilation[1])
@@ -73,24 +73,24 @@ def _copy_out(images: Any, windows: Any, fill: Any, sweep: kp.Const) -> None:
 
 
 @kp.kernel
-def _add_back(windows: Any, images: Any, sweep: kp.Const) -> None:
+def _col2im_kernel(windows: Any, images: Any, window: kp.Const) -> None:
     """Each pixel visits the windows that cover it, so the sums need no atomics and repeat exactly."""
-    (height, width), stride, padding, dilation = sweep
+    (height, width), stride, padding, dilation = window
     (image, channel), y, x = divmod(kp.global_id(0), images.shape[1]), kp.global_id(1), kp.global_id(2)
     total = working_dtype(images.dtype)(0)
     for i in range(height):
-        row, is_in_row = _stop_at(y + padding[0] - i * dilation[0], stride[0], windows.shape[2])
+        row, is_in_row = _window_at(y + padding[0] - i * dilation[0], stride[0], windows.shape[2])
         for j in range(width):
-            column, is_in_column = _stop_at(x + padding[1] - j * dilation[1], stride[1], windows.shape[3])
+            column, is_in_column = _window_at(x + padding[1] - j * dilation[1], stride[1], windows.shape[3])
             if is_in_row & is_in_column:
                 total += windows[(channel * height + i) * width + j, image, row, column]
     images[image, channel, y, x] = total
 
 
-def _stop_at(start: Any, stride: int, stops: Any) -> Any:
+def _window_at(start: Any, stride: int, counts: Any) -> Any:
     """Which window starts there, and whether any does."""
-    stop, miss = (start, 0) if stride == 1 else divmod(start, stride)
-    return _unsigned(stop), (miss == 0) & (_unsigned(stop) < _unsigned(stops))
+    number, miss = (start, 0) if stride == 1 else divmod(start, stride)
+    return _unsigned(number), (miss == 0) & (_unsigned(number) < _unsigned(counts))
 
 
 def _unsigned(index: Any) -> Any:

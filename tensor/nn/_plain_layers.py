@@ -6,7 +6,7 @@ import math
 
 from numpy.lib.array_utils import normalize_axis_index
 
-import tensor as T
+from tensor import _ops as ops
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.elementwise import sigmoid
 from tensor.nn import _activations, _losses
@@ -34,7 +34,7 @@ class Flatten(Module):
         first, last = (normalize_axis_index(axis, x.ndim) for axis in (self.start_dim, self.end_dim))
         if first > last:
             raise ValueError(f"Flatten cannot start at axis {first} and end at axis {last} of shape {x.shape}")
-        return T.reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+        return ops.reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
 
 
 class Dropout(Module):
@@ -80,7 +80,7 @@ class Tanh(Module):
     """`tanh` of each element."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return T.tanh(x)
+        return ops.tanh(x)
 
 
 class LeakyReLU(Module):

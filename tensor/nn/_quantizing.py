@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from tensor._core.recording import refuse_under_jit
+from tensor._core.modes import refuse_under_jit
 from tensor._ops import quantized
 from tensor.nn._module import Module, Parameter
 

@@ -1,4 +1,7 @@
-"""Optimisers, with PyTorch's formulas and defaults."""
+"""Optimisers, with PyTorch's formulas and defaults.
+
+They read each parameter's `.grad`, and update several parameters and their state in place, in one launch.
+"""
 
 from tensor.optim._adam import Adam, AdamW
 from tensor.optim._optimizer import Optimizer

@@ -11,12 +11,12 @@ import kernelpy as kp
 from tensor._core.dtypes import scalar, working_dtype
 from tensor._core.tensor import Tensor
 from tensor._core.values import Function
-from tensor._states import Slot
+from tensor._states import TensorSpec
 from tensor.optim._groups import require_non_negative
 from tensor.optim._optimizer import Optimizer, Params
 from tensor.optim._updates import batches, update
 
-_MOST_COUNTED = 32  # in one launch
+_MAX_COUNTED = 32  # in one launch
 _LOG_OF_ZERO = -1e3  # finite, since WebGPU leaves arithmetic on infinities to the driver
 
 
@@ -41,15 +41,15 @@ class Adam(Optimizer):
         if len(settings.betas) != 2 or not all(0 <= beta < 1 for beta in settings.betas):
             raise ValueError(f"betas are two numbers, at least 0 and below 1, but got {settings.betas}")
 
-    def _slots(self, param: Tensor) -> dict[str, Slot]:
-        moment = Slot(param.shape, working_dtype(param.dtype), param.device)
-        return {"step": Slot((), kp.i32, param.device), "exp_avg": moment, "exp_avg_sq": moment}
+    def _state_specs(self, param: Tensor) -> dict[str, TensorSpec]:
+        moment = TensorSpec(param.shape, working_dtype(param.dtype), param.device)
+        return {"step": TensorSpec((), kp.i32, param.device), "exp_avg": moment, "exp_avg_sq": moment}
 
     def _update(self, params: list[Tensor], rate: Tensor, settings: SimpleNamespace) -> None:
         states, (first, second) = [self._state_of(param) for param in params], settings.betas
         factors = kp.empty((len(params), 3), rate.dtype, rate.device)
         logs = [scalar(math.log(beta) if beta else _LOG_OF_ZERO, rate.dtype) for beta in settings.betas]
-        for batch in batches(len(params), _MOST_COUNTED, 1, 2, rate.device):
+        for batch in batches(len(params), _MAX_COUNTED, 1, 2, rate.device):
             steps = [state["step"] for state in states[batch]]
             _count_step[len(steps)](rate, *logs, factors[batch], *steps)
         rows = [(param, state["exp_avg"], state["exp_avg_sq"]) for param, state in zip(params, states, strict=True)]

@@ -8,10 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import kernelpy as kp
-import tensor as T
+from tensor import _ops as ops
 from tensor._core.dtypes import working_dtype
-from tensor._core.modes import modes
-from tensor._core.recording import refuse_under_jit, unrecorded
+from tensor._core.modes import modes, no_grad, refuse_under_jit, unrecorded
 from tensor._core.tensor import Tensor
 
 
@@ -32,7 +31,7 @@ class Group(Mapping[str, Any]):
         """The learning rate, for kernels."""
         if (device, dtype) not in self._rates:
             with unrecorded():
-                self._rates[device, dtype] = T.asarray(self["lr"], dtype=dtype, device=device)
+                self._rates[device, dtype] = ops.asarray(self["lr"], dtype=dtype, device=device)
         return self._rates[device, dtype]
 
     def __getitem__(self, name: str) -> Any:
@@ -59,7 +58,7 @@ class Group(Mapping[str, Any]):
         if is_hidden := isinstance(lr, Tensor) or self._is_set_by_replays:
             for param in self.params:
                 self.rate(param.device, working_dtype(param.dtype))
-        with T.no_grad():
+        with no_grad():
             for rate in self._rates.values():
                 rate[...] = lr.to(rate.device) if isinstance(lr, Tensor) else float(lr)
         self._lr = None if is_hidden else float(lr)

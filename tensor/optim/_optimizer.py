@@ -8,11 +8,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import kernelpy as kp
-import tensor as T
+from tensor import _ops as ops
 from tensor._core.dtypes import working_dtype
-from tensor._core.recording import refuse_under_jit, unrecorded, watch
+from tensor._core.modes import no_grad, refuse_under_jit, unrecorded
 from tensor._core.tensor import Tensor
-from tensor._states import Slot, checked, require_keys
+from tensor._states import TensorSpec, checked, require_keys
+from tensor.nn._gradients import clear
+from tensor.nn._module import watch
 from tensor.optim._groups import Group
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
@@ -38,7 +40,7 @@ class Optimizer(ABC):
         """Raises if they are out of range."""
 
     @abstractmethod
-    def _slots(self, param: Tensor) -> dict[str, Slot]:
+    def _state_specs(self, param: Tensor) -> dict[str, TensorSpec]:
         """The state that a parameter may have. It starts at zero."""
 
     @abstractmethod
@@ -74,12 +76,12 @@ class Optimizer(ABC):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         watch(self)
-        T.nn._gradients.clear(self._params(), set_to_none)
+        clear(self._params(), set_to_none)
 
     def step(self) -> None:
         """Updates, in place, each parameter that has a gradient."""
         watch(self)
-        with T.no_grad():
+        with no_grad():
             for group in self.param_groups:
                 watch(group.settings)
                 alike: dict[tuple[kp.Device, kp.DType], list[Tensor]] = {}
@@ -95,8 +97,8 @@ class Optimizer(ABC):
         if not state or any(x.device is not param.device or x.dtype not in (wide, kp.i32) for x in state.values()):
             with unrecorded():
                 state = self.state[param] = {
-                    name: slot.copy_of(state[name]) if state else slot.zeros()
-                    for name, slot in self._slots(param).items()
+                    name: spec.copy_of(state[name]) if state else spec.zeros()
+                    for name, spec in self._state_specs(param).items()
                 }
         return state
 
@@ -105,8 +107,8 @@ class Optimizer(ABC):
         found = {}
         for number, group in enumerate(self.param_groups):
             for name in self.defaults:
-                found[f"param_groups.{number}.{name}"] = T.asarray(group[name], dtype=kp.f64, device="cpu")
-            found[f"param_groups.{number}.size"] = T.asarray(len(group.params), device="cpu")
+                found[f"param_groups.{number}.{name}"] = ops.asarray(group[name], dtype=kp.f64, device="cpu")
+            found[f"param_groups.{number}.size"] = ops.asarray(len(group.params), device="cpu")
         for number, param in enumerate(self._params()):
             found |= {f"state.{number}.{name}": x.detach() for name, x in self.state.get(param, {}).items()}
         return found
@@ -114,18 +116,18 @@ class Optimizer(ABC):
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Takes a copy of what `state_dict` gave. If anything does not fit, it changes nothing."""
         refuse_under_jit("load_state_dict", "load before the step")
-        slots = {name: Slot.of(x) for name, x in self.state_dict().items() if name.startswith("param_groups.")}
+        specs = {name: TensorSpec.of(x) for name, x in self.state_dict().items() if name.startswith("param_groups.")}
         names = {}
         for number, param in enumerate(self._params()):
-            own = self._slots(param)
+            own = self._state_specs(param)
             if any(f"state.{number}.{name}" in state for name in own):  # else it had not been updated yet
                 names[param] = {name: f"state.{number}.{name}" for name in own}
-                slots |= {key: own[name] for name, key in names[param].items()}
-        require_keys(self, [key for key in slots if key not in state], [key for key in state if key not in slots])
-        given = checked(self, state, slots)
+                specs |= {key: own[name] for name, key in names[param].items()}
+        require_keys(self, [key for key in specs if key not in state], [key for key in state if key not in specs])
+        given = checked(self, state, specs)
         settings = [self._settings_in(given, number) for number in range(len(self.param_groups))]
         self.state = {
-            param: {name: slots[key].copy_of(given[key]) for name, key in keys.items()} for param, keys in names.items()
+            param: {name: specs[key].copy_of(given[key]) for name, key in keys.items()} for param, keys in names.items()
         }
         for group, loaded in zip(self.param_groups, settings, strict=True):
             group["lr"] = loaded.pop("lr")

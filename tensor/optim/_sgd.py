@@ -9,7 +9,7 @@ from typing import Any
 from tensor._core.dtypes import scalar, working_dtype
 from tensor._core.tensor import Tensor
 from tensor._core.values import Function
-from tensor._states import Slot
+from tensor._states import TensorSpec
 from tensor.optim._groups import require_non_negative
 from tensor.optim._optimizer import Optimizer, Params
 from tensor.optim._updates import update
@@ -34,8 +34,8 @@ class SGD(Optimizer):
         if settings.nesterov and not settings.momentum:
             raise ValueError("nesterov needs a momentum above 0")
 
-    def _slots(self, param: Tensor) -> dict[str, Slot]:
-        return {"momentum_buffer": Slot(param.shape, working_dtype(param.dtype), param.device)}
+    def _state_specs(self, param: Tensor) -> dict[str, TensorSpec]:
+        return {"momentum_buffer": TensorSpec(param.shape, working_dtype(param.dtype), param.device)}
 
     def _update(self, params: list[Tensor], rate: Tensor, settings: SimpleNamespace) -> None:
         rows = [(param, *self._state_of(param).values()) if settings.momentum else (param,) for param in params]

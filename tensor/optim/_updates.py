@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import kernelpy as kp
+from tensor._core.layouts import is_contiguous
 from tensor._core.tensor import Tensor
-from tensor._core.windows import is_contiguous
 
-_MOST_UPDATES = 8  # in one launch; each has code of its own, which takes time to compile
+_MAX_UPDATES = 8  # in one launch; each has code of its own, which takes time to compile
 
 
 def batches(count: int, most: int, arrays_each: int, others: int, device: kp.Device) -> Iterator[slice]:
@@ -24,7 +24,7 @@ def update(rule: Callable[..., Any], rows: Sequence[Sequence[Tensor]], factors: 
 
     `rule(factors, numbers, grad, value, *state)` takes one element of each, and gives the new value and state.
     """
-    for batch in batches(len(rows), _MOST_UPDATES, 1 + len(rows[0]), 1, factors.device):
+    for batch in batches(len(rows), _MAX_UPDATES, 1 + len(rows[0]), 1, factors.device):
         if all(is_contiguous(row[0]._array()) for row in rows[batch]):
             _launch(rule, [(row[0].grad, *row) for row in rows[batch]], factors[batch], numbers)
             continue

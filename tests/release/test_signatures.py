@@ -54,7 +54,10 @@ def signature_of(call, page, heads_row):
         assert function or not (heads_row and owners), "there is no such function"
     if function is None or function is kp.Kernel or isinstance(function, kp.DType | property):
         return None
-    return inspect.Signature([each for each in inspect.signature(function).parameters.values() if each.name != "self"])
+    parameters = list(inspect.signature(function).parameters.values())
+    if found is T.Tensor:  # some of its methods are ops, whose first parameter is not called `self`
+        return inspect.Signature(parameters[1:])
+    return inspect.Signature([each for each in parameters if each.name != "self"])
 
 
 def value_of(node):

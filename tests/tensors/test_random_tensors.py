@@ -102,7 +102,7 @@ def test_categorical():
         (lambda: T.random.normal(2, std=-1), ValueError, "std >= 0"),
         (lambda: T.randint(3, 3), ValueError, "low < high"),
         (lambda: T.randint(300, (2,), dtype=T.uint8), ValueError, "range of u8"),
-        (lambda: T.random.categorical(T.asarray([[0, 1], [0, math.nan]])), AssertionError, "line 1 of the logits"),
+        (lambda: T.random.categorical(T.asarray([[0, 1], [0, math.nan]])), AssertionError, "row 1 of the logits"),
         (lambda: T.manual_seed(0.5), TypeError, "integer"),
     ],
 )

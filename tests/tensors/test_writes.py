@@ -154,3 +154,15 @@ def test_a_view_made_without_gradients_cannot_be_written_with_them(key):
         view[key] = 0
     y += 1
     assert (view.tolist(), view.requires_grad) == ([3, 3], False)
+
+
+def test_a_broadcast_view_of_a_tensor_that_is_written_later_has_two_derivatives(device):
+    def f(x):
+        y = x * 2
+        view = T.broadcast_to(y[1:], (4, 2))
+        y[2] = x[0] * x[1]
+        return T.sum(view * view)
+
+    x = T.asarray([1.0, 2.0, 3.0], device=device)  # f is 4 * (4 * b**2 + a**2 * b**2) for x = (a, b, c)
+    assert T.grad(f)(x).tolist() == [32, 80, 0]
+    assert T.grad(lambda x: T.sum(T.grad(f)(x)))(x).tolist() == [64, 72, 0]

@@ -88,12 +88,8 @@ class AcrossBlocks:
         packing, working = self.packing, working_dtype(a.dtype)
         accs = [working(0) for _ in range(BLOCK)]
         for panel in range(start // PANEL, min((start + split_k) // PANEL, len(words))):
-            channel = panel * PANEL + lane
-            x = (
-                working(a[row, channel]) * packing.scale(words, panel, block, lane)
-                if channel < a.shape[1]
-                else working(0)
-            )
+            j = panel * PANEL + lane
+            x = working(a[row, j]) * packing.scale(words, panel, block, lane) if j < a.shape[1] else working(0)
             own = [packing.word(words, panel, block, number, lane) for number in range(packing.block_words)]
             codes = [packing.code(word, field) for word in own for field in range(packing.per_word)]
             accs = [kp.fma(x, working(codes[k]), accs[k]) for k in range(BLOCK)]

@@ -1,4 +1,7 @@
-"""Decides where an expression is cut, when one kernel cannot or should not compute it all."""
+"""Splits an expression among kernels, when one cannot or should not compute it all.
+
+In `relu(a @ b) + c @ d`, only one product can have the rest as its epilogue, so `a @ b` is materialised first.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,12 @@ from tensor._core.expressions import Expression
 from tensor._core.modes import modes
 from tensor._core.values import Value
 
-MOST_STEPS = 40  # with at most three operands each, their leaves fit a kernel's parameters
-_MOST_EPILOGUE_STEPS = 16  # each is compiled for every element that a thread holds
-_SKELETON_ARRAYS = 4  # the most that a kernel takes beside the leaves
+MAX_FUSED_OPS = 40  # with at most three operands each, their leaves fit a kernel's parameters
+_MAX_EPILOGUE_OPS = 16  # each is compiled for every element that a thread holds
+_EXTRA_ARRAYS = 4  # the most that a kernel takes beside the leaves
 
 
-def next_cut(expression: Expression, root: Value, takes_product: bool) -> Value | None:
+def next_to_materialise(expression: Expression, root: Value, takes_product: bool) -> Value | None:
     """A pending value that must be computed before the rest, if there is one."""
     arrays = [leaf for leaf in expression.leaves if isinstance(leaf, Value)]
     if (recording := modes.recording) is not None:
@@ -22,12 +25,12 @@ def next_cut(expression: Expression, root: Value, takes_product: bool) -> Value 
     if products := [value for value in arrays if value.array is None]:
         if not takes_product:
             return root
-        if len(products) > 1 or products[0].shape != root.shape or len(expression.pending) > _MOST_EPILOGUE_STEPS:
+        if len(products) > 1 or products[0].shape != root.shape or len(expression.pending) > _MAX_EPILOGUE_OPS:
             return products[0]
         if shared := _first_shared(expression, products[0]):
             return shared
-    most = ((kp.export_target() or root.device).capabilities.max_arrays or 3 * MOST_STEPS) - _SKELETON_ARRAYS
-    return _largest_part(expression, most) if len(arrays) > most else None
+    max_arrays = ((kp.export_target() or root.device).capabilities.max_arrays or 3 * MAX_FUSED_OPS) - _EXTRA_ARRAYS
+    return _largest_part(expression, max_arrays) if len(arrays) > max_arrays else None
 
 
 def _first_shared(expression: Expression, product: Value) -> Value | None:
@@ -42,10 +45,10 @@ def _first_shared(expression: Expression, product: Value) -> Value | None:
     return None
 
 
-def _largest_part(expression: Expression, most_arrays: int) -> Value | None:
+def _largest_part(expression: Expression, max_arrays: int) -> Value | None:
     """The value that reads the most arrays, within the limit."""
     reads: dict[Value, set[Value]] = {}
     for value in expression.pending[:-1]:
         reads[value] = set().union(*(reads.get(each, {each}) for each in value.operands if isinstance(each, Value)))
-    fitting = [value for value in reversed(reads) if len(reads[value]) <= most_arrays]
+    fitting = [value for value in reversed(reads) if len(reads[value]) <= max_arrays]
     return max(fitting, key=lambda value: len(reads[value]), default=None)

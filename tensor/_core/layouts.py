@@ -1,4 +1,4 @@
-"""The geometry of views, counted in elements."""
+"""The layout of a view: its shape, and its strides and offset in elements."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ import kernelpy as kp
 from tensor._core.values import Shape
 
 
-class Window(NamedTuple):
+class Layout(NamedTuple):
     shape: Shape
     strides: Shape
     offset: int = 0
 
     @staticmethod
-    def of(array: kp.Array) -> Window:
+    def of(array: kp.Array) -> Layout:
         itemsize = array.dtype.itemsize
-        return Window(array.shape, tuple([stride // itemsize for stride in array.strides]), array.offset // itemsize)
+        return Layout(array.shape, tuple([stride // itemsize for stride in array.strides]), array.offset // itemsize)
 
     @staticmethod
     @lru_cache(1024)
-    def contiguous(shape: Shape) -> Window:
-        return Window(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    def contiguous(shape: Shape) -> Layout:
+        return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
-    def onto(self, array: kp.Array) -> kp.Array:
+    def view_of(self, array: kp.Array) -> kp.Array:
         """This view of the allocation that `array` lies in."""
         itemsize = array.dtype.itemsize
         offset = 0 if 0 in self.shape else self.offset * itemsize - array.offset
@@ -41,11 +41,11 @@ class Window(NamedTuple):
     def repeated_axes(self) -> Shape:
         return tuple(axis for axis, stride in enumerate(self.strides) if stride == 0 and self.shape[axis] > 1)
 
-    def broadcast(self, shape: Shape) -> Window:
+    def broadcast(self, shape: Shape) -> Layout:
         own = [0 if length == 1 else stride for length, stride in zip(self.shape, self.strides, strict=True)]
-        return Window(shape, (*[0] * (len(shape) - len(own)), *own), self.offset)
+        return Layout(shape, (*[0] * (len(shape) - len(own)), *own), self.offset)
 
-    def indexed(self, key: Sequence[Any]) -> Window:
+    def indexed(self, key: Sequence[Any]) -> Layout:
         """`key` has an integer or a slice for each axis, and None for each new one."""
         shape, strides, offset, axis = [], [], self.offset, 0
         for item in key:
@@ -55,20 +55,20 @@ class Window(NamedTuple):
                 continue
             length, stride = self.shape[axis], self.strides[axis]
             if isinstance(item, slice):
-                picked = range(length)[item]
-                shape.append(len(picked))
-                strides.append(stride * picked.step if len(picked) > 1 else stride)
-                offset += stride * picked.start
+                selected = range(length)[item]
+                shape.append(len(selected))
+                strides.append(stride * selected.step if len(selected) > 1 else stride)
+                offset += stride * selected.start
             elif -length <= item < length:
                 offset += stride * (item % length)
             else:
                 raise IndexError(f"index {item} is out of range for axis {axis} of a tensor of shape {self.shape}")
             axis += 1
-        return Window(tuple(shape), tuple(strides), offset)
+        return Layout(tuple(shape), tuple(strides), offset)
 
 
 def is_contiguous(array: kp.Array) -> bool:
-    rows = zip(array.shape, array.strides, Window.contiguous(array.shape).strides, strict=True)
+    rows = zip(array.shape, array.strides, Layout.contiguous(array.shape).strides, strict=True)
     return all(length <= 1 or stride == dense * array.dtype.itemsize for length, stride, dense in rows)
 
 
