@@ -7,24 +7,16 @@ import pytest
 
 import kernelpy as kp
 import tensor as T
+from tests.support.adapters import without_64_bits
 from tests.support.devices import only_on, require
 from tests.support.values import assert_same
 
 LARGEST = 2**31 - 1
 
 
-@pytest.fixture(scope="module")
-def narrow_devices():
-    return {}
-
-
 @pytest.fixture
-def without_i64(device, narrow_devices):
-    """The same adapter, opened with no optional feature."""
-    if device.name not in narrow_devices:
-        narrow_devices[device.name] = kp.device(kp.to_wgpu(device).adapter.request_device_sync())
-    assert not narrow_devices[device.name].supports(kp.i64)
-    return narrow_devices[device.name]
+def without_i64(device):
+    return without_64_bits(device)
 
 
 def test_integers_give_numpys_value_and_dtype(device):
