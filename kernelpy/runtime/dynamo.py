@@ -13,9 +13,6 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# For generated code, with `NAMES` in its globals. It is written in line, since a call would cost more than the test.
-IS_TRACING = '"torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()'
-
 _disabled: list[Callable[..., Any]] = []
 
 
@@ -28,9 +25,6 @@ def untraced_call() -> Callable[..., Any]:
 
 def _call(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
     return function(*args, **keywords)
-
-
-NAMES = {"modules": sys.modules, "untraced_call": untraced_call}
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:

@@ -16,6 +16,8 @@ from kernelpy.lang.structs import is_struct
 from kernelpy.lang.vectors import Compound
 from kernelpy.runtime.arrays.array import Array, ArrayAnnotation
 
+Annotation = type | DType | ArrayAnnotation | None  # the types are Const, int, float, vectors and structs
+
 OPTIONS = ("device", "workgroup", "grid", "grads")
 
 
@@ -28,9 +30,7 @@ class Const:
 
 class Parameter(NamedTuple):
     name: str
-    annotation: (
-        type | DType | ArrayAnnotation | None
-    )  # the types are Const, int, float, and those of vectors and structs
+    annotation: Annotation
 
 
 class Gradient(Parameter):
@@ -108,21 +108,18 @@ def _evaluated(annotation: Any, namespace: dict[str, Any], closure: dict[str, An
         return Const if annotation.partition("[")[0].endswith("Const") else None
 
 
-def meaning(
-    annotation: Any, namespace: dict[str, Any], closure: dict[str, Any]
-) -> type | DType | ArrayAnnotation | None:
+def meaning(annotation: Any, namespace: dict[str, Any], closure: dict[str, Any]) -> Annotation:
     annotation = _evaluated(annotation, namespace, closure)
     if get_origin(annotation) is Annotated:  # which hides from a type checker what it cannot read, such as `kp.f32`
         parts = (meaning(part, namespace, closure) for part in reversed(get_args(annotation)))
         return next((part for part in parts if part is not None), None)
-    if is_struct(annotation) or (isinstance(annotation, type) and issubclass(annotation, Compound)):
-        return annotation  # type: ignore[no-any-return]
+    kind = annotation if isinstance(annotation, type) else object
+    if is_struct(kind) or issubclass(kind, Compound):
+        return kind
     if annotation is Array or annotation is np.ndarray:
         return ArrayAnnotation()
     if isinstance(annotation, ArrayAnnotation) or any(annotation is kind for kind in (Const, int, float)):
         return annotation  # type: ignore[no-any-return]
-    if isinstance(annotation, DType | np.dtype) or (
-        isinstance(annotation, type) and issubclass(annotation, np.generic)
-    ):
+    if isinstance(annotation, DType | np.dtype) or issubclass(kind, np.generic):
         return as_dtype(annotation)
     return bool_ if annotation is bool else None

@@ -107,7 +107,7 @@ class _RawSpecialisation(Specialisation):
                 constants[key] = _constant(value, f"argument {key} of kernel {name}")
 
         uses = Counter(parameter.storage for parameter in parameters if parameter.ndim is not None)
-        shared = (at for at, array in enumerate(program.arrays) if uses[at] > 1 or _shares_storage(array))
+        shared = (at for at, x in enumerate(program.arrays) if uses[at] > 1 or (x.type and x.type.shares_storage))
         self._source = RawSource(
             name=name,
             entry=options["entry"],
@@ -156,10 +156,6 @@ class _RawSpecialisation(Specialisation):
 
 def _language(device: Device) -> str:
     return _LANGUAGES.get(device.family, "")
-
-
-def _shares_storage(array: Buffer) -> bool:
-    return array.type is not None and array.type.shares_storage
 
 
 def _constant(value: Any, subject: str) -> Constant:

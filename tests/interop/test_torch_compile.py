@@ -56,10 +56,17 @@ def test_a_kernel_runs_whether_or_not_it_has_been_compiled(device, check, is_war
     check(function)
 
 
-@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace the builtin")
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace the builtin")
 def test_a_kernel_with_a_native_launcher_runs(device, check):
     x = torch.ones(3, device=str(device))
     check(launching(warm_up(kp.kernel(scale), 3, 2.0, x, torch.empty_like(x))))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace the builtin")
+def test_machine_code_that_binds_other_arrays_hands_tensors_to_python(device, check):
+    x, kernel = torch.ones(3, device=str(device)), warm_up(kp.kernel(scale), 3, 2.0, kp.zeros(3), kp.zeros(3))
+    check(launching(warm_up(kernel, 3, 2.0, x, torch.empty_like(x))))
 
 
 @pytest.mark.slow

@@ -25,14 +25,8 @@ _loaded: dict[int, tuple[Any, Any]] = {}  # each library's code and linker, whic
 _dropped: list[int] = []
 
 
-class Library:
+class Library(dict[str, int]):
     """Maps each export to its address, which is valid for as long as this object lives."""
-
-    def __init__(self, addresses: Mapping[str, int]) -> None:
-        self._addresses = addresses
-
-    def __getitem__(self, name: str) -> int:
-        return self._addresses[name]
 
 
 @cache

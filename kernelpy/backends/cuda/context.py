@@ -70,7 +70,6 @@ class CudaContext(GpuDevice):
         self._tensor_core_shared_bytes = limits["shared_bytes"] if properties["major"] >= 8 else 0
         self._most_threads_along_axes = tuple(properties["maxThreadsDim"])
         self._most_groups_along_axes = tuple(properties["maxGridSize"])
-        self._processors = properties["multiProcessorCount"]
         with cupy.cuda.Device(index):
             runtime.free(0)  # creates the context
             self._context = driver.ctxGetCurrent()

@@ -139,7 +139,7 @@ def _executable(device: CudaDevice, source: CudaSource, function: int) -> Execut
         )
         return run
     make_maps = map_maker(rings, has_engine=device._compiler.architecture == "sm_90a")
-    most_at_once = device._processors if source.pipeline.is_persistent else most_groups
+    most_at_once = (source.pipeline.is_persistent and device.capabilities.cores) or most_groups
 
     @lru_cache(_RECENT_LAUNCHES)
     def with_maps(block: bytes, grid: tuple[int, ...]) -> tuple[bytes, tuple[int, ...]]:

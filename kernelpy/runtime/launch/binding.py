@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
-from kernelpy.runtime import dynamo
+from kernelpy.runtime.dynamo import untraced_call
 from kernelpy.runtime.parameters import OPTIONS, split
 
 
@@ -25,10 +26,11 @@ def binder(
     if rest_at is not None:
         taken.append("*rest")
         passed.insert(1 + rest_at, "*rest")
-    call, scope = ", ".join(passed), {"target": target, "first": first, **dynamo.NAMES}
+    call = ", ".join(passed)
+    scope: dict[str, Any] = {"target": target, "first": first, "modules": sys.modules, "untraced_call": untraced_call}
     source = f"""
 def bind({", ".join(taken)}):
-    if {dynamo.IS_TRACING}:
+    if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
         return untraced_call()(target, {call})
     if not (first and first[0]({call})):
         return target({call})

@@ -62,9 +62,7 @@ class Dispatcher:
         self._signature, self._general = signature, general
         self._launchers: dict[Hashable, dict[Hashable, Launcher]] = {}  # by dispatch key, and by `Example.key`
         self._key: Callable[..., Hashable] | None = None
-        self._preferred: list[
-            Callable[..., bool]
-        ] = []  # one at most, in a list so that machine code can follow changes
+        self._preferred: list[Callable[..., bool]] = []  # one at most; machine code holds the list and sees changes
         self.bind: Callable[..., None] = binder(name, signature, self._search, self._preferred)
         self.with_grid: Callable[[Any], Callable[..., None]] = partial(partial, self.bind)
 
@@ -116,11 +114,13 @@ class Dispatcher:
             return
         # A program that never asked for the CPU is not to fail for want of LLVM.
         with exclusively(), suppress(ImportError, OSError, DeviceError):
-            from kernelpy.runtime.launch.native_launcher import native_binding, native_launcher
+            from kernelpy.runtime.launch.native_launcher import Emitter, native_binding
 
-            launcher.native = native_launcher(launcher.plan, found)
+            launcher.native = Emitter(found).compile(launcher.plan)
             self._prefer(launcher)
-            if isinstance(self.with_grid, partial) and (counts := _positional_counts(self._signature)):
+            counts = _positional_counts(self._signature)
+            # `torch.compile` warns of a builtin that it does not know, so PyTorch's tensors keep Python's binding.
+            if counts and isinstance(self.with_grid, partial) and not launcher.plan.has_foreign_arrays:
                 self.with_grid = native_binding(counts, self._preferred, self._search, self.bind)
 
 
@@ -134,13 +134,9 @@ def _positional_counts(signature: inspect.Signature) -> range:
 
 def _key_function(parameters: Parameters) -> Callable[..., Hashable]:
     """A function from a bound call to its dispatch key. It is generated, since a loop would double its time."""
-    names, parts = [], []
+    names, parts, of_value = [], [], "{0}._descriptor.dispatch_key if type({0}) is Array else kind({0})"
     for position, parameter in enumerate(parameters.declared):
-        part = (
-            "hashed({0})"
-            if parameter.annotation is Const
-            else "{0}._descriptor.dispatch_key if type({0}) is Array else kind({0})"
-        )
+        part = "hashed({0})" if parameter.annotation is Const else of_value
         is_rest, name = parameter is parameters.rest, f"a{position}"
         names.append(f"*{name}, " if is_rest else f"{name}, ")
         parts.append(f"*[{part.format('each')} for each in {name}], " if is_rest else f"{part.format(name)}, ")

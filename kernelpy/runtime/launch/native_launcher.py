@@ -25,10 +25,6 @@ _PREDICATES = {"is": "eq", "is not": "ne", "==": "eq", "!=": "ne", "<=": "sle"}
 _LOOKUPS = {operator.getitem: "PyObject_GetItem", getattr: "PyObject_GetAttr"}
 
 
-def native_launcher(launch: plan.LaunchPlan, layouts: Layouts) -> Callable[..., bool]:
-    return _Emitter(layouts).compile(launch)
-
-
 def native_binding(
     counts: range, preferred: list[Callable[..., bool]], search: Callable[..., None], bind: Callable[..., None]
 ) -> Callable[[Any], Callable[..., None]]:
@@ -61,7 +57,7 @@ def native_binding(
     return first_argument_binder(f.finish())
 
 
-class _Emitter:
+class Emitter:
     def __init__(self, layouts: Layouts) -> None:
         self._f, self._layouts = Builtin(), layouts
         self._decline = self._f.label("decline")

@@ -121,3 +121,4 @@ class LaunchPlan(NamedTuple):
     storages: Sequence[Value]
     device: Device
     run: Executable
+    has_foreign_arrays: bool

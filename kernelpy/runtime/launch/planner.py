@@ -106,14 +106,14 @@ class _Planner:
     def plan(self, call: tuple[Any, ...], structure: Structure) -> LaunchPlan:
         specialisation = self._specialisation
         _give_up_unless(specialisation.signature.size_limit == USUAL_SIZE_LIMIT)
-        grid, *arguments, device, workgroup = (_Argument(Input(at), value) for at, value in enumerate(call))
+        grid, *arguments, option, workgroup = (_Argument(Input(at), value) for at, value in enumerate(call))
         # A capture or a profile sees its thread's launches on the general path.
         has_no_hooks = Compare("==", Call(len, (Known(hooks.active),)), 0)
         self._guards.append(AnyOf((has_no_hooks, _is(Call(hooks.current_hook), None))))
-        self._same_or(device, _is(Call(operator.eq, (device.source, Known(device.example))), True))
+        self._same_or(option, _is(Call(operator.eq, (option.source, Known(option.example))), True))
         self._constant(workgroup)
         lengths = self._grid(grid)
-        self._arguments(list(self._leaves(arguments, structure)))
+        self._arguments(leaves := list(self._leaves(arguments, structure)))
         self._overlaps()
         for sign, expression, limit in specialisation.assumptions:
             value = self._term(expression)
@@ -123,10 +123,10 @@ class _Planner:
         resident = [array for array in self._arrays if isinstance(array.example, Array)]
         storages = [_storage(array) for array in resident]
         producers = [array.example._descriptor.producer for array in resident]
-        run = in_order(specialisation.executable(self._device), self._device, producers)
-        return LaunchPlan(
-            len(call), self._guards, self._notifications, self._slots, lengths, storages, self._device, run
-        )
+        device, is_foreign = self._device, any(producer_of(type(leaf.example)) for leaf in leaves)
+        run = in_order(specialisation.executable(device), device, producers)
+        guards, notifications, slots = self._guards, self._notifications, self._slots
+        return LaunchPlan(len(call), guards, notifications, slots, lengths, storages, device, run, is_foreign)
 
     def _same_type(self, source: Value, example: object) -> None:
         self._guards.append(_is(Call(type, (source,)), type(example)))

@@ -128,10 +128,6 @@ class Backward:
             kernel.most_threads.update(request.most_threads)
 
 
-def _shape(gradient: Any) -> Any:
-    return getattr(unwrapped(gradient), "shape", ())
-
-
 class _BackwardKernel(Kernel):
     def __init__(self, forward: Kernel, extras: Extras, most_threads: dict[str, float]) -> None:
         self.forward, self.extras, self.most_threads = forward, extras, most_threads
@@ -155,7 +151,7 @@ class _BackwardKernel(Kernel):
 
     def temporaries(self, grads: Mapping[str, Any], threads: int, in_f64: bool) -> list[tuple[Any, DType]]:
         """The shape and the dtype of each array of zeros that follows the gradients."""
-        claims = [(_shape(grads[name]), u32) for name in self.extras.claimed]
+        claims = [(getattr(unwrapped(grads[name]), "shape", ()), u32) for name in self.extras.claimed]
         return claims + [partial_sums_type(grads[name], threads, in_f64) for name in self.extras.summed]
 
     def launch_with_temporaries(
