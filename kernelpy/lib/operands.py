@@ -1,4 +1,4 @@
-"""Lets a function to_device NumPy or device arrays, and return the kind that it was given."""
+"""Lets a function take NumPy or device arrays, and return the kind that it was given."""
 
 from __future__ import annotations
 

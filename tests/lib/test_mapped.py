@@ -22,7 +22,7 @@ def computed(mapped, device):
     return kp.lib.map(mapped.function, *mapped.operands, out=out, device=device)
 
 
-# Rows of whole packs; a row of several segments; columns; and axes that are apart.
+# Rows of whole vectors; a row of several segments; columns; and axes that are apart.
 CASES = [
     ((9, 200), (200,), 1, kp.f32),
     ((300, 71), (300, 1), None, kp.f32),

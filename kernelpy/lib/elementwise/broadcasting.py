@@ -1,7 +1,7 @@
 """How a kernel finds each operand's element, for a position in the shape that they all broadcast to.
 
 Axes are merged wherever every operand allows, and then put in *groups*, one for each axis of the grid. Suppose that
-two axes `(4, 3)` descriptor one group, whose grid index is `i`. A contiguous operand is then read as `x[i]`, one of the
+two axes `(4, 3)` form one group, whose grid index is `i`. A contiguous operand is then read as `x[i]`, one of the
 shape `(3,)` as `x[i % 3]`, and one that is constant as `x[()]`.
 """
 
