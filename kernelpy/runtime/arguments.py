@@ -28,7 +28,7 @@ from kernelpy.ir.types import (
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.arrays.array import Array, ArrayAnnotation, refuse_masked, unwrapped
 from kernelpy.runtime.arrays.descriptors import StreamOwner, check_shape
-from kernelpy.runtime.arrays.foreign import producer_of, why_read_only
+from kernelpy.runtime.arrays.foreign import READ_ONLY, producer_of
 from kernelpy.runtime.arrays.views import View
 from kernelpy.runtime.parameters import Const, Gradient, Parameter
 from kernelpy.runtime.signature import Alias, ArgumentType, Constant, Signature, index_type, size_limit
@@ -63,7 +63,7 @@ class ArrayArgument:
         return is_alike and 0 not in self.view.shape
 
     def binding(self) -> Storage | None:
-        """What a GPU without pointers would bind. An array on the host may stand for one of its, to show the source."""
+        """The storage that a GPU without pointers would bind. `Kernel.source` may be given host arrays for it."""
         array = self.array
         if isinstance(array, Array) and (self.memory is not array.device or export_target()):
             return array._storage
@@ -196,7 +196,9 @@ class Arguments:
                     raise ValueError(f"{subject} overlaps {other.name} without being the same array; copy one of them")
         if refused := self._read_only & written_names:
             name = min(refused)
-            raise ValueError(f"kernel {self.kernel} writes {name}, which {why_read_only(self._wrappers.get(name))}")
+            producer = producer_of(type(wrapper := self._wrappers.get(name)))
+            reason = producer.why_read_only(wrapper) if producer else READ_ONLY
+            raise ValueError(f"kernel {self.kernel} writes {name}, which {reason}")
 
     def mark_written(self, written_names: Set[str]) -> None:
         for name, wrapper in self._wrappers.items():
@@ -209,7 +211,7 @@ class Arguments:
 
 
 def unwrap_all(kernel: str, parameters: Sequence[Parameter], given: Sequence[Any]) -> list[Any]:
-    """The arguments, with the array behind each that stands for one."""
+    """The arguments, with each tensor or foreign array replaced by the array behind it."""
     values = []
     for parameter, value in zip(parameters, given, strict=True):
         try:

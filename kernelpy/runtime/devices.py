@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from types import ModuleType
 
+from kernelpy.backends.compiling import compiler_lock
 from kernelpy.backends.device import Device
 from kernelpy.backends.kinds import KINDS
-from kernelpy.backends.lock import exclusively
 from kernelpy.errors import DeviceError
 
 _opened: dict[tuple[str, int], Device] = {}
@@ -34,7 +34,7 @@ def device(name: str | Device = "cpu", *, api: str | None = None, adapter: str |
         raise TypeError(f"a device is a name such as 'cpu' or 'cuda:1', not {name!r}")
     key = _kind_and_index(name)
     if key not in _opened:
-        with exclusively():
+        with compiler_lock:
             if key not in _opened:
                 _opened[key] = _open(*key)
     return _opened[key]
@@ -49,13 +49,13 @@ def _chosen(kind: object, api: str | None, adapter: str | None) -> Device:
         raise ValueError(f"api= and adapter= choose among the devices of 'webgpu' or 'vulkan', not of {kind!r}")
     if not (isinstance(api, str | None) and isinstance(adapter, str | None)):
         raise TypeError(f"api= and adapter= are names, not {api!r} and {adapter!r}; a number goes in '{kind}:1'")
-    with exclusively():
+    with compiler_lock:
         index = _backend(kind).roster().choose(api, adapter)
     return device(f"{kind}:{index}")
 
 
 def _adopted(foreign: object) -> Device:
-    with exclusively():
+    with compiler_lock:
         for opened in _opened.values():
             if getattr(opened, "_device", None) is foreign:
                 return opened

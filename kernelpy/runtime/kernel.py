@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self, cast, overload
 
+from kernelpy.backends.compiling import compiler_lock
 from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import export_target
 from kernelpy.backends.kinds import EMITTERS, HOST_TARGETS
-from kernelpy.backends.lock import exclusively
 from kernelpy.lang import source
 from kernelpy.runtime import devices, grids
 from kernelpy.runtime.arguments import Arguments, unwrap_all
@@ -134,7 +134,7 @@ class Kernel(Picklable):
             return self, tuple(given)
         if (flat := self._flat_kernels.get(structure)) is None:
             flat = self._flat_kernel(structure)
-            with exclusively():
+            with compiler_lock:
                 remember(self._flat_kernels, structure, flat, _MAX_SIGNATURES)
         return flat, leaves_of(given, structure)
 
@@ -173,7 +173,7 @@ class Kernel(Picklable):
             if variant.serves(arguments):
                 return variant
         variant = self._compile(signature, arguments.integers())
-        with exclusively():
+        with compiler_lock:
             others = self._specialisations.pop(signature, [])
             remember(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
         return variant

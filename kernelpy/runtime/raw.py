@@ -13,16 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from kernelpy.backends.compiling import compiler_lock, compiling
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Storage
 from kernelpy.backends.kinds import EMITTERS
-from kernelpy.backends.lock import exclusively
 from kernelpy.backends.raw import Constant, RawParameter, RawSource, as_xyz
 from kernelpy.errors import DeviceError
 from kernelpy.ir.nodes import Buffer, Param
 from kernelpy.ir.types import as_dtype
 from kernelpy.runtime.arrays.descriptors import require_dtype
 from kernelpy.runtime.arrays.views import View
-from kernelpy.runtime.compiling import compiling
 from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.signature import Signature, declare
 from kernelpy.runtime.specialisation import Specialisation
@@ -135,7 +134,7 @@ class _RawSpecialisation(Specialisation):
         return str(backend.source(self._source._replace(text=self._texts[target])))
 
     def executable(self, device: Device) -> Executable:
-        with exclusively():
+        with compiler_lock:
             if device not in self._executables:
                 self._executables[device] = _refusing_gaps(self._source, self._compiled(device))
         return self._executables[device]

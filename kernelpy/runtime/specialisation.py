@@ -15,6 +15,7 @@ import numpy as np
 from kernelpy.analysis.assumptions import Assumption, Assumptions
 from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.analysis.lost_updates import LostUpdate, find_lost_updates
+from kernelpy.backends.compiling import compiling
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Launch, Translation
 from kernelpy.backends.hooks import current_hook, refuse_in_capture
 from kernelpy.backends.kinds import EMITTERS
@@ -30,7 +31,6 @@ from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.arrays.array import Array, asarray
 from kernelpy.runtime.arrays.descriptors import require_dtype
 from kernelpy.runtime.arrays.foreign import in_order
-from kernelpy.runtime.compiling import compiling
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Signature, declare
 

@@ -54,8 +54,8 @@ def test_derived_gradients_match_under_jit_and_vmap():
         return jax.jit(jax.vmap(each, (None, 1, None)))(1.5, X.T, Y[0])
 
     assert_same(gradients(blend), gradients(plain_blend))
-    halves = jnp.asarray(X[0], jnp.bfloat16)
-    assert_same(*(jax.grad(lambda x, f=f: f(2.0, x, x).sum())(halves) for f in (blend, plain_blend)))
+    narrow = jnp.asarray(X[0], jnp.bfloat16)
+    assert_same(*(jax.grad(lambda x, f=f: f(2.0, x, x).sum())(narrow) for f in (blend, plain_blend)))
 
 
 def test_several_outputs_start_at_zero_and_constants_arrive():

@@ -40,7 +40,7 @@ saxpy = make_saxpy()
 
 
 @kernel
-def twin(a, x, y, out):
+def python_saxpy(a, x, y, out):
     i = kp.global_id()
     out[i] = a * x[i] + y[i]
 
@@ -188,7 +188,7 @@ def test_a_bad_declaration_is_refused():
         with pytest.raises(TypeError, match=message):
             make_saxpy(**options)
     with pytest.raises(TypeError, match="would never run"):
-        kp.raw_kernel(wgsl=WGSL, writes="out")(twin.python_function)
+        kp.raw_kernel(wgsl=WGSL, writes="out")(python_saxpy.python_function)
     with pytest.raises(TypeError, match="writes n, so it must be an array"):
         make_saxpy(writes="n").source("cuda", 1.0, X, Y, X, 100)
     with pytest.raises(TypeError, match="needs a workgroup="):
@@ -224,21 +224,21 @@ DRAWN = dict(a=scalar(kp.f32), x=array(kp.f32, "n"), y=array(kp.f32, "n"), out=o
 @on_gpus
 def test_the_parity_tools_hold_it_to_a_kernel(device):
     arguments = 2.0, X, Y, output(kp.f32, 100), 100
-    assert check_parity(saxpy, 100, arguments, reference=twin, devices=device) == {device.name: 100}
-    assert fuzz(saxpy, grid="n", args=DRAWN, reference=twin, devices=device, max_examples=10)[device.name] > 0
+    assert check_parity(saxpy, 100, arguments, reference=python_saxpy, devices=device) == {device.name: 100}
+    assert fuzz(saxpy, grid="n", args=DRAWN, reference=python_saxpy, devices=device, max_examples=10)[device.name] > 0
     with pytest.raises(ParityError, match=r"differ at out\[0\]"):
-        check_parity(saxpy, 100, (*arguments, -1), reference=twin, devices=device)
+        check_parity(saxpy, 100, (*arguments, -1), reference=python_saxpy, devices=device)
     with pytest.raises(TypeError, match="give it a @kernel"):
         check_parity(saxpy, 100, arguments, reference=lambda a, x, y: a * x + y, devices=device)
     with pytest.raises(NothingCompared):
-        check_parity(saxpy, 100, arguments, reference=twin, devices="reference")
+        check_parity(saxpy, 100, arguments, reference=python_saxpy, devices="reference")
 
 
 @on_gpus
 def test_fuzz_finds_a_missed_tail_and_its_snippet_repeats_that(device):
     careless = make_saxpy(("< n)", "< n - 1)"), ("< args.n)", "< args.n - 1)"))
     with pytest.raises(ParityError, match="may never have written it") as found:
-        fuzz(careless, grid="n", args=DRAWN, reference=twin, devices=device, max_examples=10, sizes=dict(n=[3]))
+        fuzz(careless, grid="n", args=DRAWN, reference=python_saxpy, devices=device, max_examples=10, sizes=dict(n=[3]))
     with pytest.raises(ParityError, match="may never have written it"):
         exec(str(found.value).partition("To reproduce:")[2], {})
 
@@ -246,4 +246,4 @@ def test_fuzz_finds_a_missed_tail_and_its_snippet_repeats_that(device):
 @only_on("cuda")
 def test_parity_sees_a_write_past_the_end(device):
     with pytest.raises(ParityError, match="in or beside out"):
-        check_parity(saxpy, 100, (2.0, X, Y, output(kp.f32, 100), 101), reference=twin, devices=device)
+        check_parity(saxpy, 100, (2.0, X, Y, output(kp.f32, 100), 101), reference=python_saxpy, devices=device)

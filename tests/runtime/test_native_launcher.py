@@ -188,8 +188,8 @@ def test_it_keeps_no_argument_and_goes_with_its_kernel():
 
 def test_other_threads_run_during_a_launch():
     @kp.kernel
-    def wait_for(flag, trips):
-        for _ in range(trips):
+    def wait_for(flag, iterations):
+        for _ in range(iterations):
             if kp.atomic_add(flag, 0, 0):
                 flag[1] = 1
                 break

@@ -10,11 +10,11 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelpy.backends.compiling import compiler_lock
 from kernelpy.backends.cpu import interrupts, jit
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.pool import Pool
 from kernelpy.backends.device import Replay, Storage
-from kernelpy.backends.lock import exclusively
 
 ALONE = 0  # the grain of a command that does not use the thread pool
 _COMMAND = struct.Struct("<QQqq")
@@ -50,7 +50,7 @@ def link(
 
 
 def _library(machine: Machine) -> jit.Library:
-    with exclusively():
+    with compiler_lock:
         return _load(machine)
 
 

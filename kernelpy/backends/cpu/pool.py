@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from kernelpy.backends.compiling import compiler_lock
 from kernelpy.backends.cpu import interrupts, jit
 from kernelpy.backends.cpu.machine import Machine
-from kernelpy.backends.lock import exclusively
 from kernelpy.errors import DeviceError
 
 GRAINS_BETWEEN_POLLS = 32
@@ -65,7 +66,7 @@ class Pool:
 
     def started(self) -> Started:
         if self._started is None:
-            with exclusively():
+            with compiler_lock:
                 self._started = self._started or _start(self._machine, self._threads)
         return self._started
 
@@ -92,8 +93,7 @@ def _forever(thing: Any) -> Any:
 
 
 def source(machine: Machine) -> str:
-    with open(os.path.join(os.path.dirname(__file__), "pool.ll"), encoding="ascii") as file:
-        text = file.read()
+    text = Path(__file__).with_name("pool.ll").read_text("ascii")
     relax = "call void @llvm.aarch64.isb(i32 15)" if machine.is_arm else "call void @llvm.x86.sse2.pause()"
     for name, value in {"SPINS": _SPINS, "TIMEOUT": _WAIT_MICROSECONDS, "GRAINS": GRAINS_BETWEEN_POLLS}.items():
         text = text.replace(name, str(value))

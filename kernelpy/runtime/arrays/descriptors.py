@@ -118,20 +118,18 @@ def indexed(descriptor: ArrayDescriptor, items: tuple[Any, ...]) -> tuple[ArrayD
 
 
 @lru_cache(_REMEMBERED)
-def strided(
-    descriptor: ArrayDescriptor, shape: tuple[int, ...], strides: tuple[int, ...], shift: int
-) -> ArrayDescriptor:
+def strided(base: ArrayDescriptor, shape: tuple[int, ...], strides: tuple[int, ...], shift: int) -> ArrayDescriptor:
     """`shift` is the bytes by which the first element moves, modulo `PACK_BYTES`."""
-    itemsize = descriptor.dtype.itemsize
+    itemsize = base.dtype.itemsize
     if len(shape) != len(strides):
         raise ValueError(f"the shape {shape} and the strides {strides} differ in length")
     check_shape(shape)
     if any(n % itemsize for n in (shift, *strides)):
         raise ValueError(f"the offset and the strides {strides} are in bytes, and must be multiples of {itemsize}")
-    view = View(descriptor.view.address + shift, shape, strides, itemsize).normalised()
+    view = View(base.view.address + shift, shape, strides, itemsize).normalised()
     if any(abs(stride) > i64.max for stride in view.strides):
         raise ValueError(f"the strides {strides} lead outside any allocation")
-    return descriptor.viewing(view)
+    return base.viewing(view)
 
 
 @lru_cache(_REMEMBERED)

@@ -22,7 +22,7 @@ from kernelpy.runtime.arrays.views import View
 ArrayParts = tuple[ArrayDescriptor, Storage, int]
 
 _REMEMBERED = 4096
-_READ_ONLY = "is read-only; pass a copy"
+READ_ONLY = "is read-only; pass a copy"
 
 
 class DroppedGradientError(BufferError, ValueError):
@@ -39,7 +39,8 @@ class Producer:
         return descriptor_of(descriptor.device, descriptor.dtype, descriptor.view, access, self), storage, address
 
     def why_read_only(self, array: Any) -> str:
-        return "is a JAX array, and so immutable; write to another kind of array" if _is_of_jax(array) else _READ_ONLY
+        """It follows "which" in a message."""
+        return "is a JAX array, and so immutable; write to another kind of array" if _is_of_jax(array) else READ_ONLY
 
     def detached(self, array: Any) -> Any:
         """The same memory, with no gradient to lose."""
@@ -141,12 +142,6 @@ def _producer_of(kind: type) -> Producer | None:
 
 
 producer_of: Callable[[type], Producer | None] = lru_cache(256)(_producer_of)
-
-
-def why_read_only(array: object) -> str:
-    """Follows "which" in a message."""
-    producer = producer_of(type(array))
-    return producer.why_read_only(array) if producer else _READ_ONLY
 
 
 def in_order(run: Executable, device: Device, producers: Sequence[StreamOwner | None]) -> Executable:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from kernelpy import limits
-from kernelpy.backends.lock import exclusively
+from kernelpy.backends.compiling import compiler_lock
 from kernelpy.errors import DeviceError
 from kernelpy.lang.structs import is_struct
 from kernelpy.runtime import dynamo
@@ -88,7 +88,7 @@ class Dispatcher:
         key, own_key = self._key(*call), example.key()
         if own_key not in self._launchers.get(key, ()) and (plan := plan_launch(example)):
             launcher = Launcher(plan, self._start_compiling)
-            with exclusively():  # other threads may be reading the old dictionary
+            with compiler_lock:  # other threads may be reading the old dictionary
                 newest_first = [(own_key, launcher), *self._launchers.get(key, {}).items()]
                 remember(self._launchers, key, dict(newest_first[:_MAX_LAUNCHERS]), _MAX_KEYS)
             if not self._preferred:
@@ -113,7 +113,7 @@ class Dispatcher:
         if not (found := layouts()):
             return
         # A program that never asked for the CPU is not to fail for want of LLVM.
-        with exclusively(), suppress(ImportError, OSError, DeviceError):
+        with compiler_lock, suppress(ImportError, OSError, DeviceError):
             from kernelpy.runtime.launch.native_launcher import Emitter, native_binding
 
             launcher.native = Emitter(found).compile(launcher.plan)

@@ -92,6 +92,7 @@ class _Array(NamedTuple):
     is_written: bool
     start: Value  # the lowest address of any element
     stop: Value  # the address after the highest
+    storage: Value  # unless it is NumPy's
 
 
 class _Planner:
@@ -121,7 +122,7 @@ class _Planner:
         self._guards += map(Unchanged, specialisation.guards)
 
         resident = [array for array in self._arrays if isinstance(array.example, Array)]
-        storages = [_storage(array) for array in resident]
+        storages = [array.storage for array in resident]
         producers = [array.example._descriptor.producer for array in resident]
         device, is_foreign = self._device, any(producer_of(type(leaf.example)) for leaf in leaves)
         run = in_order(specialisation.executable(device), device, producers)
@@ -223,7 +224,7 @@ class _Planner:
         """`dtype` is what the value must fit. A Python float is `passed` as an f64 even where that is f32."""
         self._same_type(source, example)
         if isinstance(example, np.generic | bool):
-            pass
+            pass  # every value of its type fits
         elif isinstance(example, float):
             self._guards.append(FloatInRange(source, _ROUNDS_TO_ZERO if dtype is f32 else 0.0, float(dtype.max)))
         elif dtype.is_float:
@@ -249,7 +250,7 @@ class _Planner:
         self._guards.append(_is(Field(descriptor, "dispatch_key"), known.dispatch_key))
         self._slots += [Slot("q", address), Slot(f"{len(known.slots)}s", Field(descriptor, "slots"))]
         start, stop = (_sum([address, Field(descriptor, end)]) for end in ("start", "stop"))
-        self._arrays.append(_Array(source, example, type, is_written, start, stop))
+        self._arrays.append(_Array(source, example, type, is_written, start, stop, Field(source, "_storage")))
         return [Item(Field(descriptor, "shape"), axis) for axis in range(type.ndim)]
 
     def _numpy_array(self, source: Value, example: Any, type: ArrayType, is_written: bool) -> list[Value]:
@@ -265,11 +266,12 @@ class _Planner:
             Compare("==", Arithmetic("&", NumPyField(source, "flags"), flags), flags),
         ]
         address, axes = NumPyField(source, "data"), range(type.ndim)
+        start: Value
         shape: list[Value] = [Item(NumPyField(source, "shape"), axis) for axis in axes]
         self._between(1, _product(shape), USUAL_SIZE_LIMIT)
         if flags & C_CONTIGUOUS:
             strides = [_product(shape[axis + 1 :]) for axis in axes]
-            start, stop = _sum([address]), _sum([address, _product([*shape, itemsize])])
+            start, stop = address, _sum([address, _product([*shape, itemsize])])
         else:
             steps = [Item(NumPyField(source, "strides"), axis) for axis in axes]  # in bytes
             strides = [Arithmetic("//", step, itemsize) for step in steps]
@@ -284,20 +286,20 @@ class _Planner:
             if is_written:
                 self._guards.append(_is(Call(_has_distinct_elements, (source,)), True))
         self._slots += [Slot("q", value) for value in (address, *shape, *strides)]
-        self._arrays.append(_Array(source, example, type, is_written, start, stop))
+        self._arrays.append(_Array(source, example, type, is_written, start, stop, Field(source, "_storage")))
         return shape
 
     def _overlaps(self) -> None:
         """No written array overlaps another. On a device that binds storages, the same arrays share theirs."""
         for a, b in itertools.combinations(self._arrays, 2):
             if not self._device._has_pointers and not (a.type.shares_storage and b.type.shares_storage):
-                self._guards.append(Compare("is not", _storage(a), _storage(b)))
+                self._guards.append(Compare("is not", a.storage, b.storage))
             elif a.is_written or b.is_written:
                 self._guards.append(_disjoint(a, b))
         for a in self._arrays:
             if a.type.shares_storage:
                 others = (b for b in self._arrays if b is not a)
-                self._guards.append(AnyOf(tuple(Compare("is", _storage(a), _storage(b)) for b in others)))
+                self._guards.append(AnyOf(tuple(Compare("is", a.storage, b.storage) for b in others)))
 
     def _term(self, term: symbolic.Term) -> Value:
         if isinstance(term, int):
@@ -329,16 +331,12 @@ def _product(factors: Sequence[Value]) -> Value:
     return reduce(partial(Arithmetic, "*"), factors or [1])
 
 
-def _storage(array: _Array) -> Value:
-    return Field(array.source, "_storage")
-
-
 def _disjoint(a: _Array, b: _Array) -> Guard:
     """The quickest proofs come first."""
     proofs = [Compare("<=", a.stop, b.start), Compare("<=", b.stop, a.start)]
     if isinstance(a.example, Array) and isinstance(b.example, Array):
         if a.example._descriptor.access is b.example._descriptor.access is Access.OWN:
-            proofs.insert(0, Compare("is not", _storage(a), _storage(b)))
+            proofs.insert(0, Compare("is not", a.storage, b.storage))
         proofs.append(_is(Call(_share_elements, (a.source, b.source)), False))
     return AnyOf(tuple(proofs))
 

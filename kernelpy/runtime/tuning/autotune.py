@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelpy.backends.lock import exclusively
+from kernelpy.backends.compiling import compiler_lock
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime import dynamo, grids
 from kernelpy.runtime.arrays.array import Array, unwrapped
@@ -96,7 +96,7 @@ class TunedKernel(Picklable):
             shared = [position for position, p in enumerate(parameters) if p.name not in self._tuned]
             search = Search(flat, where, candidates, shared, self._expected_of(flat), self._tolerance)
             position, _ = best = search.best()
-            with exclusively():
+            with compiler_lock:
                 remember(self._choices, key, best, _MAX_CHOICES)
         self.choice, chosen = self._settings[position], self._candidate(grid, untuned, workgroup, position)
         self.kernel._dispatcher.launch(chosen.grid, *chosen.given, device, chosen.workgroup)

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kernelpy.backends.lock import exclusively
 from kernelpy.errors import CompileError
 
 _EXTRA_FRAMES = 3000  # enough for `limits.NESTING`
 
+compiler_lock = _lock = threading.RLock()  # held to compile, and to open a device
+if hasattr(os, "register_at_fork"):  # a child must not inherit half of a compilation
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
 
 @contextmanager
 def compiling(kernel: str) -> Iterator[None]:
-    with exclusively():
+    with compiler_lock:
         limit, was_collecting = sys.getrecursionlimit(), gc.isenabled()
         gc.disable()  # each collection would walk all the IR so far, and find nothing
         sys.setrecursionlimit(limit + _EXTRA_FRAMES)
