@@ -77,7 +77,7 @@ def test_the_fields_of_a_struct_have_gradients():
 def test_the_kernel_works_on_the_arrays_own_memory(monkeypatch):
     x, addresses = jnp.asarray(X[0]) + 1, []
     launch = lambda *arrays: addresses.extend(kp.asarray(each)._address for each in arrays)  # noqa: E731
-    monkeypatch.setattr(kernels.square, "_with_grid", lambda grid: launch)
+    monkeypatch.setattr(kernels.square._dispatcher, "with_grid", lambda grid: launch)
     out = kp.interop.jax_op(kernels.square, **UNARY)(x).block_until_ready()
     assert addresses == [x.unsafe_buffer_pointer(), out.unsafe_buffer_pointer()]
 

@@ -77,7 +77,9 @@ def test_the_tensors_in_a_struct_have_gradients(floats, backward):
 
 def test_the_kernel_works_on_the_tensors_own_memory(floats, device, monkeypatch):
     x, y, addresses = floats(9), floats(18)[::2], []
-    monkeypatch.setattr(kernels.blend, "_with_grid", lambda grid: lambda a, *arrays: addresses.extend(arrays))
+    monkeypatch.setattr(
+        kernels.blend._dispatcher, "with_grid", lambda grid: lambda a, *arrays: addresses.extend(arrays)
+    )
     out = blend(1.0, x, y)
     seen = [kp.asarray(each)._address for each in addresses[:2]] + [addresses[2].data_ptr()]
     assert seen == [x.data_ptr(), y.data_ptr(), out.data_ptr()]
