@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from kernelpy.analysis.effects import buffers
+from kernelpy.analysis.effects import buffers, use_counts
 from kernelpy.analysis.uniformity import check_collectives
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
@@ -75,6 +75,7 @@ class _Finish(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.arrays = {array.slot: array for array in program.arrays}
+        self.uses = use_counts(program.body)
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         b, buffer = self.b, instr.target
@@ -87,7 +88,7 @@ class _Finish(Rewriter):
             is_inside = b.emit(ops.IN_RANGE, offset, b.cast(length, offset.dtype))
             b.emit(ops.CHECK, is_inside, index, *buffer.shape, target=Message(text, IndexError))
         access = partial(b.instruction, instr.op, args, instr.dtype, self.arrays.get(buffer.slot, buffer))
-        if instr.op is not ops.ATOMIC_ADD or not instr.dtype.is_float:
+        if instr.op is not ops.ATOMIC_ADD or not instr.dtype.is_float or self.uses[instr]:
             return access()
         with b.when(b.emit(ops.NE, args[-1], 0)):
             return access()

@@ -4,11 +4,10 @@ In one f32, a term below 2**-24 of the total adds nothing. So the additions to s
 of partial sums, which has one of two forms:
 
 - The gradient's shape, in f64. The CPU uses this.
-- The gradient's shape and dtype, with two more axes: `LEVELS`, and a power of two of columns. A thread adds to
-  level 0 of its column, and the columns keep a GPU's threads from queuing at one address. After one addition in 256,
-  it also moves all of level 0 to level 1; and after one in 65,536, all of level 1 to level 2. So each level is a sum
-  of a few hundred terms, as in a tree, and no thread waits for another. If only one thread adds to an element, it
-  keeps a sum and its rounding error in the first two levels.
+- The gradient's shape and dtype, with two more axes: a *total* and a *pending* word, and a power of two of columns.
+  A thread adds to the pending word of its column, and the columns keep a GPU's threads from queuing at one address.
+  After one addition in 64, it also moves that word to the total, and puts back what the total had no room for. So
+  only short sums are rounded, and no thread waits for another.
 """
 
 from __future__ import annotations
@@ -22,8 +21,8 @@ from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import u32
 from kernelpy.passes.vjp.memory import linear_id
 
-LEVELS = 3
-_BITS_PER_LEVEL = 8
+WORDS = 2  # the total, and what is pending
+_PENDING_TERMS = 64
 # The fractions of the golden ratio and of sqrt(2). Their multiples spread evenly over any regular set of threads.
 _THREAD_STEP, _ADDITION_STEP = 0x9E3779B9, 0x6A09E667
 
@@ -47,11 +46,11 @@ class _Redirect(Rewriter):
             return super().instr(instr, args)
         b, sums, index = self.b, self.sums[instr.buffer], args[:-1]
         amount = b.cast(args[-1], sums.dtype)
-        has_levels, is_private = len(sums.shape) > len(index), instr.buffer in self.private
-        if has_levels:
+        has_columns, is_private = len(sums.shape) > len(index), instr.buffer in self.private
+        if has_columns:
             column = b.emit(ops.AND, self.thread, b.emit(ops.SUB, sums.shape[-1], 1))
-            words = [(*index, const(column.dtype, level), column) for level in range(LEVELS)]
-            (self.add_alone if is_private else self.add_in_levels)(sums, words, amount)
+            words = [(*index, const(column.dtype, word), column) for word in range(WORDS)]
+            (self.add_alone if is_private else self.add_atomically)(sums, words, amount)
         elif is_private:
             b.emit(ops.STORE, *index, b.emit(ops.ADD, b.emit(ops.LOAD, *index, target=sums), amount), target=sums)
         else:
@@ -59,19 +58,19 @@ class _Redirect(Rewriter):
         return instr
 
     def add_alone(self, sums: Buffer, words: Sequence[Index], amount: Value) -> None:
-        total, error = (self.b.emit(ops.LOAD, *word, target=sums) for word in words[:2])
-        for word, value in zip(words, add_compensated(self.b, total, error, amount), strict=False):
+        total, error = (self.b.emit(ops.LOAD, *word, target=sums) for word in words)
+        for word, value in zip(words, add_compensated(self.b, total, error, amount), strict=True):
             self.b.emit(ops.STORE, *word, value, target=sums)
 
-    def add_in_levels(self, sums: Buffer, words: Sequence[Index], amount: Value) -> None:
-        b = self.b
-        b.emit(ops.ATOMIC_ADD, *words[0], amount, target=sums)
+    def add_atomically(self, sums: Buffer, words: Sequence[Index], amount: Value) -> None:
+        b, (total, pending), zero = self.b, words, const(sums.dtype, 0)
+        b.emit(ops.ATOMIC_ADD, *pending, amount, target=sums)
         phase = b.emit(ops.ADD, b.read(self.phase), _ADDITION_STEP)
         b.write(self.phase, phase)
-        for level in range(1, LEVELS):
-            with b.when(b.emit(ops.LT, phase, 1 << (32 - level * _BITS_PER_LEVEL))):
-                taken = b.emit(ops.ATOMIC_EXCHANGE, *words[level - 1], const(sums.dtype, 0), target=sums)
-                b.emit(ops.ATOMIC_ADD, *words[level], taken, target=sums)
+        with b.when(b.emit(ops.LT, phase, 2**32 // _PENDING_TERMS)):
+            moved = b.emit(ops.ATOMIC_EXCHANGE, *pending, zero, target=sums)
+            old = b.emit(ops.ATOMIC_ADD, *total, moved, target=sums)
+            b.emit(ops.ATOMIC_ADD, *pending, add_compensated(b, old, zero, moved)[1], target=sums)
 
 
 def add_compensated(b: Builder, total: Value, error: Value, amount: Value) -> tuple[Value, Value]:

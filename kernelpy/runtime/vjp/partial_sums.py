@@ -13,7 +13,7 @@ import numpy as np
 
 from kernelpy.ir.types import DType, as_dtype, f32, f64
 from kernelpy.lang.intrinsics.threads import atomic_add, global_id, grid_size, group_sum, local_id
-from kernelpy.passes.vjp.sums import LEVELS
+from kernelpy.passes.vjp.sums import WORDS
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.kernel import kernel
 
@@ -49,7 +49,7 @@ def partial_sums_type(gradient: Any, threads: int, in_f64: bool) -> tuple[tuple[
     if in_f64:
         return array.shape, f64
     wanted, room = (threads - 1) // _THREADS_PER_COLUMN, max(_MAX_COLUMNS // array.size, 1)
-    return (*array.shape, LEVELS, 1 << min(wanted.bit_length(), room.bit_length() - 1)), as_dtype(array.dtype)
+    return (*array.shape, WORDS, 1 << min(wanted.bit_length(), room.bit_length() - 1)), as_dtype(array.dtype)
 
 
 def add_partial_sums(sums: Array, gradient: Any) -> None:
