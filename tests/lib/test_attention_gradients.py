@@ -45,6 +45,24 @@ def assert_gradients(device, dtype, q, k, v, d_out, causal):
         np.testing.assert_allclose(gradient.astype(float), exact, 0, bound, equal_nan=False)
 
 
+@pytest.mark.slow
+@only_on("cpu", "cuda", "webgpu")
+@pytest.mark.parametrize("dtype", [kp.f32, kp.f16], ids=str)
+@pytest.mark.parametrize("is_long_in_keys", [True, False], ids=["keys", "queries"])
+def test_a_million_equal_terms_keep_their_digits(device, dtype, is_long_in_keys):
+    if device.is_software and device != "cpu":
+        pytest.skip("lavapipe ends a thread's loops after 65,535 iterations")
+    m, n = (1, 1_000_000) if is_long_in_keys else (1_000_000, 2)
+    q, k, v, d_out = (np.full((length, 8), 0.1, dtype.dtype) for length in (m, n, n, m))
+    k[::2, 1], v[::2, 0] = -0.3, 0.7
+    d_out *= 1 if is_long_in_keys else 0.25
+    out = lib.attention(q, k, v, device=device)
+    found = out, *lib.attention_gradients(q, k, v, out, d_out, device=device)
+    for ours, exact in zip(found, by_the_book(q, k, v, d_out, False), strict=True):
+        bound = (4 * EPSILON[dtype] if dtype.is_half else 1e-4) * abs(exact).max() + 2**-23
+        np.testing.assert_allclose(ours.astype(float), exact, 0, bound)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_formulas_are_pytorchs(causal):
     *operands, d_out = normal([(2, 5, 7), (2, 9, 7), (2, 9, 3), (2, 5, 3)], kp.f64)

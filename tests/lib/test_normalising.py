@@ -64,6 +64,11 @@ def test_layer_norm(device, shape):
     np.testing.assert_allclose(kp.lib.layer_norm(x, weight, bias, 0.1, device=device), expected, rtol=1e-6, atol=1e-6)
 
 
+def test_layer_norm_takes_an_eps_that_f32_cannot_hold(device):
+    found = kp.lib.layer_norm(np.float32([[3, 3], [1, 5]]), eps=1e-50, device=device)
+    np.testing.assert_allclose(found, [[0, 0], [-1, 1]], rtol=1e-6)
+
+
 def test_layer_norm_keeps_a_small_variance_beside_a_large_mean(device):
     x = np.float32([[10_000, 10_001, 10_002, 10_005]])
     np.testing.assert_allclose(kp.lib.layer_norm(x, device=device), standardised(x, 1e-5), rtol=1e-6)

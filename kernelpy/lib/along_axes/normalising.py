@@ -19,6 +19,7 @@ from kernelpy.lib.schedules import Schedule, ThreadGroup
 _REGISTER_BYTES = 128  # of a row, in the registers of one GPU thread
 _CPU_CACHED_ROW = 1 << 16
 _CACHED_COLUMN = 64
+_LEAST_EPS = 2.0**-126  # a smaller one may be 0 in f32, and a constant row would then give NaN
 
 
 def softmax(x: Any, axis: Axes = -1, *, device: DeviceOption = None) -> Any:
@@ -38,6 +39,8 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, 
     place = Place.of(device, x, weight, bias)
     x = place.to_device(x)
     weight, bias = _vector(place, "weight", weight, x), _vector(place, "bias", bias, x)
+    if 0 < eps < _LEAST_EPS and as_dtype(x.dtype) is not kp.f64:
+        eps = _LEAST_EPS
     return _normalise(place, formulas.LAYER_NORM, x, -1, weight, bias, float(eps))
 
 

@@ -13,6 +13,9 @@ from kernelpy.lib.reducers import working_dtype
 from kernelpy.lib.schedules import ceil_div
 
 _MAX_DIM = 256
+_MAX_SEQUENCE = 1 << 15  # additions to one accumulator, which bounds the rounding error
+_PART = 1 << 12  # terms of a longer sum that are added up apart from the rest
+_TERMS_PER_ADDITION = 16  # on tensor cores
 
 
 def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOption = None) -> Any:
@@ -37,7 +40,7 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOpt
             keys = fitting(k.shape[-2], (64, 128, 256) if queries <= 6 else (32, 64))
         else:
             queries, keys = 64 if length > 16 and max(dims) <= 128 else 16, 64
-        plan = bool(causal), queries, keys, *dims
+        plan = bool(causal), queries, keys, *dims, is_long(place, dtype, k.shape[-2])
         launch = _attend_fast_math if dtype.is_half else _attend
         launch[math.prod(batch), ceil_div(length, queries)](q, k, v, out, dim**-0.5, plan, device=place.device)
     return place.to_caller(out)
@@ -64,6 +67,18 @@ def has_tensor_cores(place: Place, dtype: kp.DType) -> bool:
     return dtype.is_half and dtype in place.capabilities.matrix_dtypes
 
 
+def is_long(place: Place, dtype: kp.DType, terms: int) -> bool:
+    """Whether a sum needs a second accumulator."""
+    additions = terms // _TERMS_PER_ADDITION if has_tensor_cores(place, dtype) else terms
+    return dtype is not kp.f64 and additions > _MAX_SEQUENCE
+
+
+def in_parts(earlier: Any, recent: Any, start: Any, step: int) -> Any:
+    """In a kernel: the two accumulators of a long sum. At the end of each part, `recent` moves to `earlier`."""
+    is_due = start % _PART < step
+    return kp.where(is_due, earlier + recent, earlier), kp.where(is_due, 0, recent)
+
+
 def with_aligned_rows(place: Place, *arrays: Operand) -> list[Operand]:
     return realigned(place, arrays, [has_unaligned_rows(Geometry(x.shape, x.strides), dtype_of(x)) for x in arrays])
 
@@ -84,7 +99,7 @@ def online_softmax(scores: Any, row_max: Any, origin: Any, diagonal: Any, length
 
 
 def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const) -> None:
-    is_causal, queries, keys, dim, value_dim = plan
+    is_causal, queries, keys, dim, value_dim, has_parts = plan
     batch, number = out.shape[:-2], kp.global_id(0)
     q, k, v, out = (matrix_at(x, batch, number) for x in (q, k, v, out))
     # The longest go first, so that none is left to the end. A partial tile, whose padding is wasted, is the shortest.
@@ -95,11 +110,17 @@ def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const)
     query = tile.load(q, (first, 0), (queries, dim))
     row_max, row_sum = tile.full((queries, 1), -math.inf, working), tile.zeros((queries, 1), working)
     acc = tile.zeros((queries, value_dim), working)
+    earlier_sum, earlier = row_sum, acc
     for start in range(0, min(first + queries + diagonal, len(k)) if is_causal else len(k), keys):
         scores = query @ tile.load(k, (start, 0), (keys, dim)).T
         row_max, probs, correction = online_softmax(scores, row_max, (first, start), diagonal, len(k), scale)
         row_sum = row_sum * correction + tile.sum(probs, axis=1)
         acc = acc * correction + probs.astype(v.dtype) @ tile.load(v, (start, 0), (keys, value_dim))
+        if has_parts:
+            earlier_sum, row_sum = in_parts(earlier_sum * correction, row_sum, start, keys)
+            earlier, acc = in_parts(earlier * correction, acc, start, keys)
+    if has_parts:
+        row_sum, acc = row_sum + earlier_sum, acc + earlier
     tile.store(out, (first, 0), kp.where(row_sum > 0, acc * (1 / row_sum), math.nan))
 
 

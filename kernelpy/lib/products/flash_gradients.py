@@ -13,7 +13,15 @@ from typing import Any, NamedTuple
 import kernelpy as kp
 from kernelpy import Const, tile
 from kernelpy.lib.operands import DeviceOption, Place, dtype_of
-from kernelpy.lib.products.flash import check_operands, has_tensor_cores, online_softmax, padded_dims, with_aligned_rows
+from kernelpy.lib.products.flash import (
+    check_operands,
+    has_tensor_cores,
+    in_parts,
+    is_long,
+    online_softmax,
+    padded_dims,
+    with_aligned_rows,
+)
 from kernelpy.lib.products.matrices import fitting, matrix_at
 from kernelpy.lib.reducers import working_dtype
 from kernelpy.lib.schedules import ceil_div
@@ -26,6 +34,7 @@ class _Plan(NamedTuple):
     step: int  # how many of the others it takes at a time
     dim: int
     value_dim: int
+    has_parts: bool  # whether the sums over the others are long
     wants_d_k: bool = True
     wants_d_v: bool = True
 
@@ -56,11 +65,11 @@ def attention_gradients(
     given = q, k, v, d_out, statistics, diagonal, q.shape[-1] ** -0.5
     for_queries, for_keys = _KERNELS[dtype.is_half]
 
-    plan = _Plan(*_tile(place, dtype, queries, keys, max(dims)), *dims)
+    plan = _Plan(*_tile(place, dtype, queries, keys, max(dims)), *dims, is_long(place, dtype, keys))
     for_queries[count, ceil_div(queries, plan.block)](*given, out, d_q, plan, device=place.device)
     is_joint = not place.capabilities.tiles_in_registers or sum(dims) <= _MAX_JOINT_COLUMNS
     for wanted in [(True, True)] if is_joint else [(True, False), (False, True)]:
-        plan = _Plan(*_tile(place, dtype, keys, queries, max(dims)), *dims, *wanted)
+        plan = _Plan(*_tile(place, dtype, keys, queries, max(dims)), *dims, is_long(place, dtype, queries), *wanted)
         for_keys[count, ceil_div(keys, plan.block)](*given, d_k, d_v, plan, device=place.device)
     return place.to_caller(d_q), place.to_caller(d_k), place.to_caller(d_v)
 
@@ -80,7 +89,7 @@ def _for_queries(
     q: Any, k: Any, v: Any, d_out: Any, statistics: Any, diagonal: int, scale: float, out: Any, d_q: Any, plan: Const
 ) -> None:
     """The forward pass's online softmax, with the gradients of the scores in place of the probabilities."""
-    queries, keys, dim, value_dim = plan[:4]
+    queries, keys, dim, value_dim, has_parts = plan[:5]
     batch, number = d_q.shape[:-2], kp.global_id(0)
     q, k, v, out, d_out, d_q = (matrix_at(x, batch, number) for x in (q, k, v, out, d_out, d_q))
     first = (kp.grid_size(1) - 1 - kp.global_id(1)) * queries  # the longest go first, so that none is left to the end
@@ -93,12 +102,18 @@ def _for_queries(
     query, d_result = tile.load(q, (first, 0), (queries, dim)), tile.load(d_out, (first, 0), (queries, value_dim))
     row_max, row_sum = tile.full((queries, 1), -math.inf, working), tile.zeros((queries, 1), working)
     acc = tile.zeros((queries, dim), working)
+    earlier_sum, earlier = row_sum, acc
     for start in range(0, min(first + queries + diagonal, len(k)), keys):
         scores = query @ tile.load(k, (start, 0), (keys, dim)).T
         row_max, probs, correction = online_softmax(scores, row_max, (first, start), diagonal, len(k), log2_scale)
         row_sum = row_sum * correction + tile.sum(probs, axis=1)
         d_scores = probs * (d_result @ tile.load(v, (start, 0), (keys, value_dim)).T - mean)
         acc = acc * correction + d_scores.astype(k.dtype) @ tile.load(k, (start, 0), (keys, dim))
+        if has_parts:
+            earlier_sum, row_sum = in_parts(earlier_sum * correction, row_sum, start, keys)
+            earlier, acc = in_parts(earlier * correction, acc, start, keys)
+    if has_parts:
+        row_sum, acc = row_sum + earlier_sum, acc + earlier
     sees_a_key = min(tile.rows(queries) + (first + diagonal), len(k) - 1) >= 0
     tile.store(d_q, (first, 0), kp.where(sees_a_key, acc * (scale / row_sum), 0))
     for row, statistic in enumerate((row_max, 1 / row_sum, mean)):
@@ -109,7 +124,7 @@ def _for_keys(
     q: Any, k: Any, v: Any, d_out: Any, statistics: Any, diagonal: int, scale: float, d_k: Any, d_v: Any, plan: Const
 ) -> None:
     """Has a row of scores for each key, so that the right operand of every product comes straight from an array."""
-    keys, queries, dim, value_dim, wants_d_k, wants_d_v = plan
+    keys, queries, dim, value_dim, has_parts, wants_d_k, wants_d_v = plan
     batch, number = d_k.shape[:-2], kp.global_id(0)
     q, k, v, d_out, d_k, d_v = (matrix_at(x, batch, number) for x in (q, k, v, d_out, d_k, d_v))
     first = kp.global_id(1) * keys
@@ -118,6 +133,7 @@ def _for_keys(
 
     key, value = tile.load(k, (first, 0), (keys, dim)), tile.load(v, (first, 0), (keys, value_dim))
     d_key, d_value = tile.zeros((keys, dim), working), tile.zeros((keys, value_dim), working)
+    earlier_d_key, earlier_d_value = d_key, d_value
     for start in range(max(seen_from, 0), len(q), queries):
         scores = key @ tile.load(q, (start, 0), (queries, dim)).T
         if start < seen_from + keys:
@@ -129,6 +145,11 @@ def _for_keys(
         if wants_d_k:
             d_scores = probs * (value @ tile.load(d_out, (start, 0), (queries, value_dim)).T - mean)
             d_key += d_scores.astype(q.dtype) @ tile.load(q, (start, 0), (queries, dim))
+        if has_parts:
+            earlier_d_key, d_key = in_parts(earlier_d_key, d_key, start, queries)
+            earlier_d_value, d_value = in_parts(earlier_d_value, d_value, start, queries)
+    if has_parts:
+        d_key, d_value = d_key + earlier_d_key, d_value + earlier_d_value
     if wants_d_k:
         tile.store(d_k, (first, 0), d_key * scale)
     if wants_d_v:
