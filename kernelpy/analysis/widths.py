@@ -19,6 +19,7 @@ from kernelpy.ir.traversal import operands
 from kernelpy.ir.types import DType, fixed, i32, i64, is_python_int
 
 _SMALL_STEP = 1 << 16
+DIVISIONS = (ops.FLOORDIV, ops.MOD)
 _GROWING = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.ABS, ops.FLOORDIV, ops.SHL, ops.POW, *SUMS)
 
 
@@ -42,6 +43,7 @@ class Widths(IntegerBounds):
         self.types: dict[Value | Cell | For, DType] = {}
         self.operand_limits: dict[tuple[Instr | For, Value], Limits] = {}
         self.result_limits: dict[Instr, Limits] = {}
+        self.unproved_domains: set[Instr] = set()  # the divisor may be 0, or the count or the exponent negative
         self.block(program.body)
 
     def visit(self, instr: Instr, result: Interval | None) -> Interval | None:
@@ -90,6 +92,8 @@ class Widths(IntegerBounds):
         self._require(instr, value, self.types[cell].min, self.types[cell].max)
 
     def _operation(self, instr: Instr, integers: list[Value], result: Interval | None) -> Interval | None:
+        if is_python_int(instr.dtype) and not self._is_in_domain(instr):
+            self.unproved_domains.add(instr)
         usual = fixed(integers[0].dtype)
         may_grow = instr.op in _GROWING or (instr.op is ops.NOT and usual.kind == "u")
         grown = result if may_grow else None
@@ -104,6 +108,13 @@ class Widths(IntegerBounds):
         else:
             self.result_limits[instr] = limits
         return _clamped(grown, limits)
+
+    def _is_in_domain(self, instr: Instr) -> bool:
+        known = self._assumptions
+        if instr.op in DIVISIONS:
+            least, most = self.interval(instr.args[1])
+            return known.is_at_least(least, 1) or known.is_at_most(most, -1)
+        return instr.op not in (ops.SHL, ops.SHR, ops.POW) or known.is_at_least(self.interval(instr.args[1]).low, 0)
 
     def _is_small_step(self, instr: Instr) -> bool:
         """Whether `instr` adds a small number to a loop's variable that has no symbolic bound, as `count += 1` may."""

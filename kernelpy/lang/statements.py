@@ -23,7 +23,7 @@ from kernelpy.lang.source import assigned_names
 from kernelpy.lang.vectors import each
 from kernelpy.lang.visitor import RESULT, Path, unsupported
 
-_RAISED = (ValueError, OverflowError, IndexError, AssertionError)
+_RAISED = (ValueError, OverflowError, ZeroDivisionError, IndexError, AssertionError)
 
 
 @dataclass

@@ -1,10 +1,10 @@
-"""Emits the check that a signed operation did not wrap. The tests have no branches, so they work on tiles too."""
+"""Emits the checks that an integer operation gives Python's value. They have no branches, so they work on tiles too."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kernelpy.analysis.widths import Limits
+from kernelpy.analysis.widths import DIVISIONS, Limits
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Message, Value
@@ -16,7 +16,9 @@ _SHOWN = {
     ops.SUB: "{} - {}",
     ops.MUL: "{} * {}",
     ops.FLOORDIV: "{} // {}",
+    ops.MOD: "{} % {}",
     ops.SHL: "{} << {}",
+    ops.SHR: "{} >> {}",
     ops.POW: "{} ** {}",
     ops.NEG: "-({})",
     ops.ABS: "abs({})",
@@ -31,6 +33,16 @@ def overflow_hint(dtype: DType) -> str:
 def check_result(b: Builder, op: Op, args: Sequence[Value], result: Value, limits: Limits) -> None:
     message = Message(f"{_SHOWN[op]} is too large. {overflow_hint(result.dtype)}", OverflowError)
     b.emit(ops.CHECK, _is_exact(b, op, args, result, limits), *args, target=message)
+
+
+def check_domain(b: Builder, op: Op, x: Value, y: Value) -> None:
+    """Raises where Python would, or where its result would be no integer."""
+    if op in DIVISIONS:
+        holds, message = b.emit(ops.NE, y, 0), Message(f"{_SHOWN[op]} divides by zero", ZeroDivisionError)
+    else:
+        problem = "is not an integer. Make the base a float." if op is ops.POW else "has a negative count"
+        holds, message = b.emit(ops.LE, 0, y), Message(f"{_SHOWN[op]} {problem}", ValueError)
+    b.emit(ops.CHECK, holds, x, y, target=message)
 
 
 def _is_exact(b: Builder, op: Op, args: Sequence[Value], result: Value, limits: Limits) -> Value:
@@ -49,7 +61,7 @@ def _is_exact(b: Builder, op: Op, args: Sequence[Value], result: Value, limits: 
     if op is ops.FLOORDIV:
         return b.emit(ops.OR, b.emit(ops.NE, x, dtype.min), b.emit(ops.NE, y, -1))
     if op is ops.SHL:
-        return b.emit(ops.OR, b.emit(ops.EQ, b.emit(ops.SHR, result, y), x), b.emit(ops.LT, y, 0))
+        return b.emit(ops.EQ, b.emit(ops.SHR, result, y), x)
     return _is_exact_product(b, op, x, y, result)
 
 

@@ -13,7 +13,7 @@ from kernelpy.ir.nodes import Breakable, Cell, Const, For, Instr, Message, Progr
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import operands
 from kernelpy.ir.types import DType, fixed, i64, is_python_int
-from kernelpy.passes.overflow import check_result, overflow_hint
+from kernelpy.passes.overflow import check_domain, check_result, overflow_hint
 
 
 def fix_integer_widths(program: Program, assumptions: Assumptions) -> Program:
@@ -59,8 +59,6 @@ class _FixWidths(Rewriter):
             if limits := self.widths.operand_limits.get((instr, instr.args[0])):
                 self.check(args[0], limits, instr.message)
             return args[0]
-        if op is ops.TO_INTEGER and not self.program.checked:  # without its check, only a cast has one value
-            return b.cast(args[0], instr.dtype)
         if op is ops.CAST:
             return b.cast(args[0], types.get(instr, instr.dtype))
         if isinstance(cell := instr.target, Cell) and cell in types:
@@ -72,6 +70,8 @@ class _FixWidths(Rewriter):
         args = tuple(self.operand(instr, arg, dtype) for arg in instr.args)
         if op is ops.WRAP and dtype.kind == "u":
             return args[0]
+        if instr in self.widths.unproved_domains:
+            check_domain(b, op, *args)
         result = b.instruction(op, args, dtype if is_python_int(instr.dtype) else instr.dtype)
         if limits := self.widths.result_limits.get(instr):
             check_result(b, op, args, result, limits)

@@ -76,7 +76,8 @@ class _SimplifyingBuilder(Builder):
             return self.access_cell(op, args, dtype, target)
         if op is ops.CHECK:
             assert isinstance(target, Message)
-            if (self.checked or target.is_explicit) and not self.is_certain(args[0]):
+            is_of_an_index = target.error is IndexError and not target.is_explicit
+            if (self.checked or not is_of_an_index) and not self.is_certain(args[0]):
                 super().instruction(op, args, dtype, target)
             self.ranges.assume(args[0], True)
             return _NOTHING

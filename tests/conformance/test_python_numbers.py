@@ -187,6 +187,44 @@ def test_what_does_not_fit_is_an_overflow_error_that_says_how_to_wrap(device, na
             tabulate(each, OVERFLOWS[name], 1, kp.i32, ints(MAX - 2))
 
 
+@pytest.mark.parametrize("checked", [True, False])
+@pytest.mark.parametrize(
+    ("function", "bad", "error"),
+    [
+        (lambda i, n: 7 // n, 0, ZeroDivisionError),
+        (lambda i, n: 7 % (i - n), 2, ZeroDivisionError),
+        (lambda i, n: int(7 / n), 0, ZeroDivisionError),
+        (lambda i, n: 1 << n - i, 2, ValueError),
+        (lambda i, n: 99 >> n, -1, ValueError),
+        (lambda i, n: 10 ** (n - i), 2, ValueError),
+        (lambda i, n: n * n * n % 7, MAX, OverflowError),
+    ],
+)
+def test_what_has_no_integer_value_raises(device, function, bad, error, checked):
+    @kernel(checked=checked)
+    def compute(n, out):
+        out[kp.global_id()] = function(kp.global_id(), n)
+
+    out = np.zeros(4, "i4")
+    compute[4](5, out, device=device)
+    assert out.tolist() == [function(i, 5) for i in range(4)]
+    with pytest.raises(error, match="in kernel compute"):
+        compute[4](bad, out, device=device)
+
+
+def quotients(i, a, b):
+    n = a + i
+    return *(int(f(n / b)) for f in (math.floor, math.ceil, math.trunc)), int(n * i / 70_001), round(n / b), int(-n / 2)
+
+
+@pytest.mark.parametrize(("a", "b"), [(-20, 4), (-20, -6), (50_000_001, 2), (MAX - 40, -3), (MIN, 70_001)])
+def test_a_rounded_quotient_of_integers_is_exact(device, a, b):
+    for each in adapters(device):
+        assert results(each, quotients, a, b, 40) == [quotients(i, a, b) for i in range(40)]
+        found = tabulate(each, lambda x, y: (int(x / y),), 1, kp.i32, ints(a, a + 7), ints(b, b))
+        assert found.tolist() == [[int(a / b), int((a + 7) / b)]]
+
+
 def test_results_at_the_very_ends_of_64_bits_fit(device):
     def function(i, a, b):
         return a * a * b, (a * a - 1) * 2 + 1, b**63, b << 62, 3 ** (39 - i), (a + 1) * 3 * 1431655765

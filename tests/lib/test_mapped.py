@@ -47,6 +47,11 @@ def test_extremes_and_their_positions(device):
 
 
 @only_on("reference")
+def test_pythons_integers_are_checked_as_in_a_map(device):
+    with pytest.raises(OverflowError, match="too large for a Python integer"):
+        kp.lib.sum(Mapped(int, [np.float32([3e9, 1])], (2,), kp.i32), device=device)
+
+
 def test_any_axes(device):
     a, b = small_numbers((4, 3, 2)).T, small_numbers((3, 1))
     mapped, x = Mapped(affine, (a, b, 2), (2, 1, 2, 3, 4), kp.i32), np.broadcast_to(affine(a, b, 2), (2, 1, 2, 3, 4))

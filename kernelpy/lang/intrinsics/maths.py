@@ -21,6 +21,7 @@ from kernelpy.ir.nodes import Const, Message, Value
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import as_dtype, bool_, f32, f64, fixed, i64, u64
 from kernelpy.lang import scalars
+from kernelpy.lang.intrinsics.quotients import rounded_quotient
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import binary
 from kernelpy.lang.promotion import float_for
@@ -253,6 +254,8 @@ def to_int(x: Any = 0) -> Any:
     value = scalars.value_of(number)
     if isinstance(value, Const) and value.dtype is u64:  # it may be too large for a constant that is a Python integer
         return value.value
+    if (exact := rounded_quotient(value)) is not None:
+        return exact
     if value.dtype.is_float:
         value = _truncated(b.cast(value, f64 if value.dtype is f64 else f32))
     return scalars.cast(Scalar(value), b.python_type(fixed(value.dtype) if value.dtype.bits >= 32 else b.default_int))
