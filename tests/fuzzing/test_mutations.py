@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import pytest
 
-from kernelpy.analysis import ranges
+from kernelpy.analysis import intervals
 from kernelpy.backends.cpu import atomics as cpu_atomics
 from kernelpy.backends.cpu import instruction_set as llvm
 from kernelpy.backends.cpu import lanes as cpu_lanes
@@ -74,7 +74,7 @@ def test_a_fault_in_the_llvm_table(monkeypatch, expect_found, op, opcodes, clue)
 @only_on("cpu")
 def test_idle_lanes_that_take_part_in_an_atomic(monkeypatch, expect_found):
     monkeypatch.setattr(cpu_atomics, "_identity", lambda combine, dtype: 1)
-    expect_found(r"atomic_add\(tally")
+    expect_found(r"atomic_\w+\(tally|tally\d+\[.*\] [-+^]= ")
 
 
 @only_on("cpu")
@@ -155,10 +155,7 @@ def test_a_return_that_only_leaves_the_loop(monkeypatch, expect_found):
 
 @only_on("cpu")
 def test_ranges_that_take_every_remainder_for_smaller_than_it_is(monkeypatch, expect_found):
-    interval = ranges._result_interval
-    monkeypatch.setattr(
-        ranges, "_result_interval", lambda instr, args: (0, 1) if instr.op is ops.MOD else interval(instr, args)
-    )
+    monkeypatch.setitem(intervals._RULES, ops.MOD, lambda a, b: intervals.Interval(0, 1))
     expect_found(r" % 5 in ")
 
 
@@ -172,4 +169,4 @@ def test_a_front_end_that_reads_an_operator_wrongly(monkeypatch, expect_found):
 def test_a_front_end_that_promotes_to_the_left_operand(monkeypatch, expect_found):
     promote = promotion.promote
     monkeypatch.setattr(promotion, "promote", lambda a, b: a if a.kind == b.kind else promote(a, b))
-    expect_found("")
+    expect_found(r"\(kp\.[iu](8|16)\(.*\) [*+|&^-] ")
