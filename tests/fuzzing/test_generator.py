@@ -108,7 +108,7 @@ def test_most_statements_reach_an_output_and_few_outputs_collapse():
         program = whole.program()
         results = results_on("reference", program)
         outputs += [results[name].ravel() for name, data in program.arrays.items() if name.startswith("out")]
-        statement = choose([part for part in whole.parts() if part.stand_in == "pass"])
+        statement = choose([part for part in whole.parts() if part.replacement == "pass"])
         without = results_on("reference", whole.without(statement).program())
         noticed.append(any(block.tobytes() != results[name].tobytes() for name, block in without.items()))
     numbers = np.concatenate([output.astype(float) for output in outputs if output.dtype != bool])
