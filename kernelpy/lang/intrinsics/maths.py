@@ -131,7 +131,9 @@ def clip(x: Any, low: Any, high: Any) -> Any:
 @componentwise
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     """One of two values. Unlike `if_true if condition else if_false`, both are evaluated."""
-    return (scalars.select if is_tracing() else np.where)(condition, if_true, if_false)
+    if is_tracing():
+        return scalars.select(condition, if_true, if_false)
+    return np.where(condition, if_true, if_false)
 
 
 @intrinsic

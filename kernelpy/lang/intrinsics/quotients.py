@@ -38,8 +38,8 @@ def _integer(value: Value) -> Scalar | int | None:
     return as_python(source) if source.dtype.bits >= 32 else cast(Scalar(source), b.python_type(b.default_int))
 
 
-def _divide(rounding: Op, a: Any, b: Any) -> Scalar:
-    floor: Scalar = a // b
+def _divide(rounding: Op, a: Any, b: Any) -> Any:
+    floor = a // b
     if rounding is ops.FLOOR:
         return floor
     remainder = a % b
