@@ -1,6 +1,6 @@
 ; Runs a list of launches. A command is mirrored in commands.py.
 
-%Command = type { ptr, ptr, i64, i64 }  ; run_units, arguments, units, grain (0 to run in this thread)
+%Command = type { ptr, ptr, i64, i64, i64 }  ; run_units, arguments, units, grain (0 to run in this thread), work
 
 declare void @kernelpy_poll(ptr, ptr)
 
@@ -13,19 +13,21 @@ entry:
 
 fetch:
   %position = phi i64 [0, %entry], [%position.next, %move_on]
+  %budget = phi i64 [BUDGET, %entry], [%budget.next, %move_on]
   %command.at = getelementptr %Command, ptr %commands, i64 %position
   %command = load %Command, ptr %command.at
   %run_units = extractvalue %Command %command, 0
   %arguments = extractvalue %Command %command, 1
   %units = extractvalue %Command %command, 2
   %grain = extractvalue %Command %command, 3
+  %work = extractvalue %Command %command, 4
   %is_small = icmp eq i64 %grain, 0
   br i1 %is_small, label %alone, label %together
 
 alone:
   %status.alone = call i32 %run_units(ptr %arguments, ptr %own_status, i64 0, i64 %units)
-  %since_poll = urem i64 %position, 32
-  %is_due = icmp eq i64 %since_poll, 31
+  %budget.left = sub i64 %budget, %work
+  %is_due = icmp sle i64 %budget.left, 0
   br i1 %is_due, label %poll, label %check
 
 together:
@@ -41,6 +43,7 @@ poll:  ; a launch may be too short to poll for itself, and yet the list be long
 
 check:
   %status = phi i32 [%status.alone, %alone], [%status.polled, %poll]
+  %budget.next = phi i64 [%budget.left, %alone], [BUDGET, %poll]
   %is_fine = icmp eq i32 %status, 0
   br i1 %is_fine, label %move_on, label %fail
 

@@ -13,11 +13,12 @@ from typing import NamedTuple
 from kernelpy.backends.compiling import compiler_lock
 from kernelpy.backends.cpu import interrupts, jit
 from kernelpy.backends.cpu.machine import Machine
-from kernelpy.backends.cpu.pool import Pool
+from kernelpy.backends.cpu.polling import WORK_BETWEEN_POLLS
+from kernelpy.backends.cpu.pool import GRAINS_BETWEEN_POLLS, Pool
 from kernelpy.backends.device import Replay, Storage
 
 ALONE = 0  # the grain of a command that does not use the thread pool
-_COMMAND = struct.Struct("<QQqq")
+_COMMAND = struct.Struct("<QQqqq")
 _RunCommands = ctypes.CFUNCTYPE(c_int32, c_char_p, c_int64, c_void_p, c_void_p, ctypes.POINTER(c_int64))
 
 
@@ -26,10 +27,11 @@ class Command(NamedTuple):
     arguments: int
     units: int
     grain: int
+    work: int  # the most that it does between polls of its own, if it runs alone
 
 
 def zeroing(machine: Machine, storage: Storage) -> Command:
-    return Command(_library(machine)["zero_bytes"], storage.address, storage.nbytes, ALONE)
+    return Command(_library(machine)["zero_bytes"], storage.address, storage.nbytes, ALONE, storage.nbytes)
 
 
 def link(
@@ -57,4 +59,5 @@ def _library(machine: Machine) -> jit.Library:
 @cache
 def _load(machine: Machine) -> jit.Library:
     text = Path(__file__).with_name("commands.ll").read_text("ascii")
+    text = text.replace("BUDGET", str(GRAINS_BETWEEN_POLLS * WORK_BETWEEN_POLLS))
     return jit.load(text, machine, interrupts.imports(machine), ("run_commands", "zero_bytes"))

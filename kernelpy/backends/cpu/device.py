@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int32, c_void_p
 from dataclasses import replace
@@ -81,6 +82,7 @@ class _Compiled:
         self.reports = reports
         self._library = library
         self._units = emitted.units
+        self._work_per_unit, self._has_long_loops = emitted.unpolled_work_per_unit, emitted.has_long_loops
         work, unit_threads = max(1.0, emitted.work_per_thread), math.prod(emitted.unit)
         most_alone = max(unit_threads, _MIN_SHARED_WORK // min(work, _MIN_SHARED_WORK))
         # The pool polls between grains, so even a lone thread needs it for a grid that takes long.
@@ -113,7 +115,8 @@ class _Compiled:
     def command(self, block: bytes, grid: tuple[int, ...]) -> commands.Command:
         units = self._units(grid)
         grain = commands.ALONE if math.prod(grid) <= self._most_alone else self._grain(units)
-        return commands.Command(self._library["run_units"], _address(block), units, grain)
+        work = units * self._work_per_unit + WORK_BETWEEN_POLLS * self._has_long_loops
+        return commands.Command(self._library["run_units"], _address(block), units, grain, min(work, sys.maxsize))
 
     def _grain(self, units: int) -> int:
         return min(max(self._least_grain, units // self._most_grains), self._largest_grain)

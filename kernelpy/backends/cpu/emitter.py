@@ -41,6 +41,7 @@ class Emitted:
     unit: tuple[int, ...]  # threads along each axis
     work_per_thread: float
     unpolled_work_per_unit: int
+    has_long_loops: bool
 
     def units(self, grid: Sequence[int]) -> int:
         return math.prod(-(-length // size) for length, size in zip(grid, self.unit, strict=True))
@@ -67,7 +68,8 @@ def emit(translation: Translation, machine: Machine) -> Emitted:
     _define_run_units(module, plan, heap_bytes)
     _define_run_all(module, unit)
     unpolled = math.prod(program.workgroup or unit) * plan.long_loops.work_outside
-    return Emitted(str(module), sites, unit, work_per_thread(program.body), unpolled)
+    has_long_loops = bool(plan.long_loops.work_per_iteration)
+    return Emitted(str(module), sites, unit, work_per_thread(program.body), unpolled, has_long_loops)
 
 
 def _slot(f: Function, arguments: Operand, slot: int, type: Type) -> Operand:
