@@ -138,3 +138,22 @@ def test_products_that_ptxas_cannot_place_while_warpgroups_trade_registers(devic
     products[1](np.ones((2, 152, 152), np.float16), out, device=device)
     expected[0, :144, :16], expected[1, :16, :144] = 16, 16 + 16 * 16
     np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("dtype", [kp.f32, kp.bf16], ids=str)
+def test_a_select_of_constants_keeps_the_sign_of_zero(device, dtype):
+    @kernel
+    def choose(x, out):
+        i = kp.global_id()
+        is_set = x[i] > 0
+        out[0, i] = -dtype(is_set)
+        out[1, i] = -1.0 if is_set else -0.0
+        out[2, i] = 1.0 if is_set else -0.0
+        out[3, i] = (2.0 if is_set else 0.0) * -0.5
+        out[4, i] = -kp.f32((3 if is_set else 2) - 2)
+        out[5, i] = kp.bitcast(kp.u32(0xBF800000) if is_set else kp.u32(0x80000000), kp.f32)
+
+    out = np.zeros((6, 2), dtype.dtype)
+    choose[2](np.array([0, 1], np.float32), out, device=device)
+    assert out.astype(float).tolist() == [[0, -1], [0, -1], [0, 1], [0, -1], [0, -1], [0, -1]]
+    assert np.signbit(out[:, 0].astype(float)).all() or device.family == "webgpu"  # WGSL may drop the sign

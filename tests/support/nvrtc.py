@@ -60,7 +60,14 @@ def _compile(source, fast_math, architecture):
         ptx, log = run_nvrtc(source, flags)
     if stale := read_non_coherently(source, ptx) & written(source):
         pytest.fail(f"NVRTC reads {stale} with ld.global.nc, though this writes it:\n{source}", pytrace=False)
+    if loses_a_negative_zero(ptx):
+        pytest.fail(f"ptxas would turn a -0.0 in this into +0.0:\n{source}", pytrace=False)
     _compiled.add(digest)
+
+
+def loses_a_negative_zero(ptx):
+    one, zero = "0f[3B]F800000", "0f80000000"
+    return bool(re.search(rf"selp\.f32\s+\S+ ({one}, {zero}|{zero}, {one})", ptx))
 
 
 def complaint(source, flags):

@@ -12,6 +12,7 @@ from kernelpy.analysis.effects import buffers, has_effect, memory_bytes, written
 from kernelpy.backends.cuda import instruction_set
 from kernelpy.backends.cuda.instruction_set import stored_name, type_name
 from kernelpy.backends.cuda.prelude import Prelude
+from kernelpy.backends.cuda.signed_zeros import keep_signed_zeros
 from kernelpy.backends.cuda.tensor_cores.lowering import Pipeline, lower_for_tensor_cores
 from kernelpy.backends.device import Translation
 from kernelpy.backends.gpu.printer import Printer, Reserved, fill
@@ -97,7 +98,7 @@ def emit(translation: Translation, tensor_core_shared_bytes: int) -> CudaSource:
     program, pipeline = translation.optimised, None
     if tensor_core_shared_bytes and has_tiles(program):
         program, pipeline = lower_for_tensor_cores(program, tensor_core_shared_bytes) or (program, None)
-    return _CudaPrinter(lower(program, TARGET, translation.library), pipeline).module()
+    return _CudaPrinter(keep_signed_zeros(lower(program, TARGET, translation.library)), pipeline).module()
 
 
 class _CudaPrinter(Printer):
