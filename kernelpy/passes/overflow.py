@@ -16,9 +16,7 @@ _SHOWN = {
     ops.SUB: "{} - {}",
     ops.MUL: "{} * {}",
     ops.FLOORDIV: "{} // {}",
-    ops.MOD: "{} % {}",
     ops.SHL: "{} << {}",
-    ops.SHR: "{} >> {}",
     ops.POW: "{} ** {}",
     ops.NEG: "-({})",
     ops.ABS: "abs({})",
@@ -35,14 +33,16 @@ def check_result(b: Builder, op: Op, args: Sequence[Value], result: Value, limit
     b.emit(ops.CHECK, _is_exact(b, op, args, result, limits), *args, target=message)
 
 
-def check_domain(b: Builder, op: Op, x: Value, y: Value) -> None:
-    """Raises where Python would, or where its result would be no integer."""
+def check_domain(b: Builder, op: Op, right: Value) -> None:
+    """Raises where Python would, or where its result would be no integer.
+
+    The message leaves out the left operand, which in an atomic update is not known yet.
+    """
     if op in DIVISIONS:
-        holds, message = b.emit(ops.NE, y, 0), Message(f"{_SHOWN[op]} divides by zero", ZeroDivisionError)
-    else:
-        problem = "is not an integer. Make the base a float." if op is ops.POW else "has a negative count"
-        holds, message = b.emit(ops.LE, 0, y), Message(f"{_SHOWN[op]} {problem}", ValueError)
-    b.emit(ops.CHECK, holds, x, y, target=message)
+        b.emit(ops.CHECK, b.emit(ops.NE, right, 0), target=Message("an integer is divided by zero", ZeroDivisionError))
+        return
+    text = "a power of {} is not an integer. Make the base a float." if op is ops.POW else "a shift by {} is negative"
+    b.emit(ops.CHECK, b.emit(ops.LE, 0, right), right, target=Message(text, ValueError))
 
 
 def _is_exact(b: Builder, op: Op, args: Sequence[Value], result: Value, limits: Limits) -> Value:

@@ -71,7 +71,7 @@ class _FixWidths(Rewriter):
         if op is ops.WRAP and dtype.kind == "u":
             return args[0]
         if instr in self.widths.unproved_domains:
-            check_domain(b, op, *args)
+            check_domain(b, op, args[1])
         result = b.instruction(op, args, dtype if is_python_int(instr.dtype) else instr.dtype)
         if limits := self.widths.result_limits.get(instr):
             check_result(b, op, args, result, limits)

@@ -48,8 +48,9 @@ def every_operator(cells, values, at, is_gathered: kp.Const):
     cells[0, j] += v
     cells[1, j] -= v
     cells[2, j] *= v
-    cells[3, j] //= v
-    cells[4, j] %= v
+    divisor = v | True if values.dtype == kp.bool else v  # two bools divide as Python's do
+    cells[3, j] //= divisor
+    cells[4, j] %= divisor
     cells[5, j] **= v
     cells[6, j] **= 2
     if cells.dtype in (kp.f16, kp.bf16, kp.f32, kp.f64):
@@ -74,6 +75,15 @@ def test_an_atomic_update_promotes_and_rounds_as_a_private_one(device, dtype, ot
         for cells, is_gathered in ((atomic, True), (private, False)):
             every_operator[len(old)](cells, values, counting(len(old)), is_gathered, device=device)
         assert_floats(device, atomic, private) if dtype.is_float else assert_same(atomic, private)
+
+
+def test_an_atomic_division_by_false_raises(device):
+    @kp.kernel
+    def divide(x, at, by):
+        x[at[kp.global_id()]] //= by[kp.global_id()]
+
+    with pytest.raises(ZeroDivisionError, match="in kernel divide"):
+        divide[2](np.ones(2, bool), ints(1, 1), np.array([True, False]), device=device)
 
 
 @in_both_memories

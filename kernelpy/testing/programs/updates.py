@@ -71,8 +71,9 @@ def _private_updates(plan: Plan, scope: Scope, array: str, index: tuple[str, ...
         for _ in range(plan.pick(1, 2, 3)):
             operator = plan.pick(*(_ON_FLOATS if dtype.is_float else _ON_INTEGERS))
             other = _operand_type(plan, dtype, among_floats=dtype.is_float)
-            is_count = operator in ("**=", "<<=", ">>=")
-            updates.append(f"{operator} {f'kp.{other}({write.below(5)})' if is_count else write.value(other)}")
+            operand = f"kp.{other}({write.below(5)})" if operator in ("**=", "<<=", ">>=") else write.value(other)
+            may_raise = operator in ("//=", "%=") and dtype is other is bool_  # two bools divide as Python's do
+            updates.append(f"{operator} {operand}{' | True' * may_raise}")
     statements = (optional(f"{element} {update}") for update in updates)
     return lines(f"{element} = {first}", *statements, traced(plan, scope, element, dtype))
 
