@@ -3,11 +3,11 @@
 In one f32, a term below 2**-24 of the total adds nothing. So the additions to such a gradient go to a temporary
 of partial sums, which has one of two forms:
 
-- The gradient's shape, in f64. The CPU uses this.
+- The gradient's shape, in f64. The CPU and the interpreter use this.
 - The gradient's shape and dtype, with two more axes: a *total* and a *pending* word, and a power of two of columns.
   A thread adds to the pending word of its column, and the columns keep a GPU's threads from queuing at one address.
-  After one addition in 64, it also moves that word to the total, and puts back what the total had no room for. So
-  only short sums are rounded, and no thread waits for another.
+  If that word has grown so large that the addition lost digits, the thread moves it to the total, and then adds back
+  what both additions lost. No thread waits for another.
 """
 
 from __future__ import annotations
@@ -16,15 +16,14 @@ from collections.abc import Container, Mapping, Sequence
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Buffer, Id, Instr, Program, Value, const
+from kernelpy.ir.nodes import Break, Buffer, Id, Instr, Program, Value, const
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.types import u32
+from kernelpy.ir.types import f32, f64, i32
 from kernelpy.passes.vjp.memory import linear_id
 
 WORDS = 2  # the total, and what is pending
-_PENDING_TERMS = 64
-# The fractions of the golden ratio and of sqrt(2). Their multiples spread evenly over any regular set of threads.
-_THREAD_STEP, _ADDITION_STEP = 0x9E3779B9, 0x6A09E667
+_TOLERANCE = {f32: 2.0**-19, f64: 2.0**-48}  # the share of a term that may be lost
+_MAX_MOVES = 4  # other threads may refill the pending word after each
 
 Index = tuple[Value, ...]
 
@@ -39,7 +38,6 @@ class _Redirect(Rewriter):
         super().__init__(program)
         self.sums, self.private = sums, private
         self.thread = linear_id(self.b, program, Id.GLOBAL)
-        self.phase = self.b.declare("phase", self.b.emit(ops.MUL, self.b.cast(self.thread, u32), _THREAD_STEP))
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr.op is not ops.ATOMIC_ADD or instr.buffer not in self.sums:
@@ -62,15 +60,22 @@ class _Redirect(Rewriter):
         for word, value in zip(words, add_compensated(self.b, total, error, amount), strict=True):
             self.b.emit(ops.STORE, *word, value, target=sums)
 
-    def add_atomically(self, sums: Buffer, words: Sequence[Index], amount: Value) -> None:
+    def add_atomically(self, sums: Buffer, words: Sequence[Index], term: Value) -> None:
         b, (total, pending), zero = self.b, words, const(sums.dtype, 0)
-        b.emit(ops.ATOMIC_ADD, *pending, amount, target=sums)
-        phase = b.emit(ops.ADD, b.read(self.phase), _ADDITION_STEP)
-        b.write(self.phase, phase)
-        with b.when(b.emit(ops.LT, phase, 2**32 // _PENDING_TERMS)):
+
+        def add(word: Index, value: Value) -> Value:
+            """Returns what was lost to rounding."""
+            return add_compensated(b, b.emit(ops.ATOMIC_ADD, *word, value, target=sums), zero, value)[1]
+
+        amount = b.declare("amount", term)
+        with b.counting(const(i32, _MAX_MOVES + 1), "moves") as loop:
+            error = add(pending, b.read(amount))
+            size = b.emit(ops.ADD, b.emit(ops.ABS, term), b.emit(ops.ABS, b.read(amount)))
+            is_small = b.emit(ops.LE, b.emit(ops.ABS, error), b.emit(ops.MUL, size, _TOLERANCE[sums.dtype]))
+            with b.when(b.emit(ops.OR, is_small, b.emit(ops.EQ, loop.index, _MAX_MOVES))):
+                b.add(Break(loop))
             moved = b.emit(ops.ATOMIC_EXCHANGE, *pending, zero, target=sums)
-            old = b.emit(ops.ATOMIC_ADD, *total, moved, target=sums)
-            b.emit(ops.ATOMIC_ADD, *pending, add_compensated(b, old, zero, moved)[1], target=sums)
+            b.write(amount, b.emit(ops.ADD, error, add(total, moved)))
 
 
 def add_compensated(b: Builder, total: Value, error: Value, amount: Value) -> tuple[Value, Value]:

@@ -18,6 +18,7 @@ import numpy as np
 
 from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import export_target
+from kernelpy.backends.host import HostDevice
 from kernelpy.backends.kinds import HOST_TARGETS
 from kernelpy.ir.types import DType, u32
 from kernelpy.passes.vjp.request import NeedsClaims
@@ -159,7 +160,7 @@ class _BackwardKernel(Kernel):
     ) -> None:
         _, claimed, summed = self.extras
         where = self._device_of(grads, args, keywords)
-        in_f64 = not (export_target() or where).capabilities.fast_atomics
+        in_f64 = isinstance(export_target() or where, HostDevice)
         temporaries = [zeros(shape, dtype, where) for shape, dtype in self.temporaries(grads, threads, in_f64)]
         self._dispatcher.bind(grid, *grads.values(), *temporaries, *args, **keywords)
         for name, sums in zip(summed, temporaries[len(claimed) :], strict=True):
