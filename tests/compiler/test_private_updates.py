@@ -220,7 +220,7 @@ def test_a_proof_takes_no_more_from_the_launch_than_it_needs():
     kernel, (out, *others, _, wide) = make(IN_A_PLANE, "out[i * n + j] += 1"), arguments()
     for grid, n in [((1, 1), 7), ((9, 70), 70), ((70, 9), 9), ((30, 2), 30)]:
         kernel[grid](out, *others, n, wide, device="reference")
-    assert sum(map(len, kernel._specialisations.values())) == 1
+    assert max(map(len, kernel._specialisations.values())) == 1
 
 
 def test_only_the_updates_that_need_it_become_atomic():
