@@ -64,7 +64,7 @@ class Usage:
 class Translation(NamedTuple):
     """One specialisation of a kernel, before any device has seen it."""
 
-    written: Program  # as the front end wrote it
+    unoptimised: Program  # as the front end wrote it
     optimised: Program
     library: Library
 

@@ -32,6 +32,8 @@ _MODULE_OF = {name: module for module, names in _MODULES.items() for name in nam
 @cache
 def definition(op: Op, operand_type: DType, result_type: DType) -> Program:
     """A routine that computes `op`. A parameter after the operands is given the result's type."""
+    if op.name not in _MODULE_OF:
+        raise LookupError(f"the backend has no instruction for {op.name}, and mathlib/library.py lists no definition")
     module = vars(importlib.import_module(f"kernelpy.mathlib.{_MODULE_OF[op.name]}"))
     function = module.get(f"{op.name}_") or module[op.name]
     arguments = {

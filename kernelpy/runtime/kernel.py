@@ -17,9 +17,10 @@ from kernelpy.lang import source
 from kernelpy.runtime import devices, grids
 from kernelpy.runtime.arguments import Arguments, unwrap_all
 from kernelpy.runtime.arrays.array import Array
+from kernelpy.runtime.bounded import insert_bounded
 from kernelpy.runtime.launch.binding import binder
-from kernelpy.runtime.launch.dispatch import Dispatcher, remember
-from kernelpy.runtime.launch.planner import Example
+from kernelpy.runtime.launch.dispatch import Dispatcher
+from kernelpy.runtime.launch.planner import CompletedLaunch
 from kernelpy.runtime.parameters import Parameters, signature_of
 from kernelpy.runtime.pickling import Parts, Picklable
 from kernelpy.runtime.signature import Signature
@@ -98,26 +99,30 @@ class Kernel(Picklable):
         if grid is None:
             grid = tuple(_SHOWN_WORKGROUPS * size for size in grids.fit(workgroup or 1, workgroup)[0])
         flat, given = self._flattened(given)
-        _, arguments = flat._read(grid, workgroup, given, in_host_memory=target in HOST_TARGETS)
+        _, arguments = flat._read_arguments(grid, workgroup, given, in_host_memory=target in HOST_TARGETS)
         if target == "spirv":  # an application launches it, with sizes that nothing tests
             return flat._compile(arguments.signature, None).source(target)
         return flat._specialise(arguments).source(target)
 
     def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The value of each parameter in a call, and its workgroup."""
-        _, *given, _, workgroup = binder(self.__name__, self._signature, lambda *call: call)(None, *args, **keywords)
+        _, *given, _, workgroup = self._binder(None, *args, **keywords)
         return tuple(given), self._workgroup if workgroup is None else workgroup
+
+    @functools.cached_property
+    def _binder(self) -> Callable[..., Any]:
+        return binder(self.__name__, self._signature, lambda *call: call)
 
     @functools.cached_property
     def _parameters(self) -> Parameters:
         return Parameters(self.python_function)
 
-    def _launch_general(self, *call: Any) -> Example | None:
+    def _launch_general(self, *call: Any) -> CompletedLaunch | None:
         """The general path, which launches any bound call. A plan for like calls can be made of what it returns."""
         grid, *arguments, device, workgroup = call
         flat, given = self._flattened(arguments)
         where, target = flat._choose_device(device, given), export_target()
-        lengths, read = flat._read(
+        lengths, read = flat._read_arguments(
             grid, self._workgroup if workgroup is None else workgroup, given, (target or where)._in_host_memory
         )
         specialisation = flat._specialise(read)
@@ -125,7 +130,7 @@ class Kernel(Picklable):
         if target or isinstance(workgroup, list):
             return None
         structure = (None,) * len(given) if flat is self else cast(Leaves, flat._parameters).structure
-        return Example(call, self._parameters, structure, specialisation, where)
+        return CompletedLaunch(call, self._parameters, structure, specialisation, where)
 
     def _flattened(self, given: Sequence[Any]) -> tuple[Kernel, tuple[Any, ...]]:
         """The same call without structs or vectors: a kernel that takes their leaves, and the leaves."""
@@ -135,12 +140,12 @@ class Kernel(Picklable):
         if (flat := self._flat_kernels.get(structure)) is None:
             flat = self._flat_kernel(structure)
             with compiler_lock:
-                remember(self._flat_kernels, structure, flat, _MAX_SIGNATURES)
+                insert_bounded(self._flat_kernels, structure, flat, _MAX_SIGNATURES)
         return flat, leaves_of(given, structure)
 
     def _flat_kernel(self, structure: Structure) -> Self:
         flat = object.__new__(type(self))
-        vars(flat).update({name: value for name, value in vars(self).items() if name != "_backward"})
+        vars(flat).update({name: value for name, value in vars(self).items() if name not in ("_backward", "_binder")})
         flat._whole, flat._parameters = self._whole or self, Leaves(self._parameters, structure)
         names = (f"a{position}" for position in range(len(flat._parameters.declared)))
         flat._start(inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]))
@@ -160,7 +165,7 @@ class Kernel(Picklable):
                 )
         return where
 
-    def _read(
+    def _read_arguments(
         self, grid: Any, workgroup: Any, given: tuple[Any, ...], in_host_memory: bool
     ) -> tuple[tuple[int, ...], Arguments]:
         lengths, sizes = grids.fit(grid, workgroup)
@@ -175,7 +180,7 @@ class Kernel(Picklable):
         variant = self._compile(signature, arguments.integers())
         with compiler_lock:
             others = self._specialisations.pop(signature, [])
-            remember(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
+            insert_bounded(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
         return variant
 
     def _compile(self, signature: Signature, integers: Mapping[int, int] | None) -> Specialisation:

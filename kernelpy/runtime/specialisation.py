@@ -30,7 +30,7 @@ from kernelpy.passes.updates import make_updates_atomic, store_private_updates
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.arrays.array import Array, asarray
 from kernelpy.runtime.arrays.descriptors import require_dtype
-from kernelpy.runtime.arrays.foreign import in_order
+from kernelpy.runtime.arrays.foreign import with_stream_sync
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Signature, declare
 
@@ -80,7 +80,7 @@ class Specialisation:
     @cached_property
     def read(self) -> tuple[bool, ...]:
         """Like `written`, it follows the arrays."""
-        program = self.translation.written
+        program = self.translation.unoptimised
         read = buffers(program.body, Space.GLOBAL, Effect.LOAD, Effect.ATOMIC)
         return tuple(array in read for array in program.arrays)
 
@@ -97,14 +97,14 @@ class Specialisation:
         return str(self.source("ir"))
 
     def source(self, target: str) -> Any:
-        with compiling(self.translation.written.name):
+        with compiling(self.translation.unoptimised.name):
             if target == "ir":
                 return format_program(self.translation.optimised)
             return importlib.import_module(f"kernelpy.backends.{EMITTERS[target]}.emitter").source(self.translation)
 
     def executable(self, device: Device) -> Executable:
         if device not in self._executables:
-            program = self.translation.written
+            program = self.translation.unoptimised
             for array in program.arrays:
                 require_dtype(device, array.dtype, f"argument {array.name} of kernel {program.name}")
             with compiling(program.name):
@@ -122,7 +122,7 @@ class Specialisation:
         # A profile times the device's own stream, as if one of the arrays were ours.
         producers = [array.producer for array in arguments.arrays] + [None] * bool(current)
         target = current.target if current else None
-        run = self.executable(target) if target else in_order(run or self.executable(device), device, producers)
+        run = self.executable(target) if target else with_stream_sync(run or self.executable(device), device, producers)
         arguments.mark_written(self._written_names)
         if 0 in grid:
             return

@@ -48,7 +48,7 @@ class Gradients:
         given = tuple(forward.given.values.values())
 
         def compile(plain: Kernel, extras: list[Array]) -> None:
-            plain._specialise(plain._read(grid, workgroup, (*extras, *given), in_host_memory=True)[1])
+            plain._specialise(plain._read_arguments(grid, workgroup, (*extras, *given), in_host_memory=True)[1])
 
         plain, extras = vjp(kernel)._plain(grads, compile)
         names = [parameter.name for parameter in plain._parameters.taking(len(extras) + len(given))]

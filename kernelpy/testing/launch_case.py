@@ -55,7 +55,7 @@ class LaunchCase:
         self.start = Copies(self.given.values)  # the same, with poison
         self.grid, arguments = self.read_arguments(self.start)
         self.specialisation = launch.kernel._specialise(arguments)
-        self.program = interpretable(self.specialisation.translation.written)
+        self.program = interpretable(self.specialisation.translation.unoptimised)
         self.arrays = {buffer.name: buffer for buffer in self.program.arrays}
         written = written_arrays(self.program.body)
         self.outputs = [name for name, buffer in self.arrays.items() if buffer in written or name in self.declared]
@@ -84,7 +84,7 @@ class LaunchCase:
 
     def read_arguments(self, copies: Copies) -> tuple[tuple[int, ...], Any]:
         kernel, grid, workgroup, _ = self.launch
-        return kernel._read(grid, workgroup, tuple(copies.values.values()), in_host_memory=True)
+        return kernel._read_arguments(grid, workgroup, tuple(copies.values.values()), in_host_memory=True)
 
     def interpret(self, make: Callable[[Program, bytes, tuple[int, ...]], I]) -> tuple[I, dict[str, Any]]:
         """The interpreter once it has run, and the arguments as it left them."""

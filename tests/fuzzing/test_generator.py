@@ -39,7 +39,7 @@ def translations(batch):
 
 @pytest.fixture(scope="module")
 def emitted(translations):
-    return [instr for each in translations for instr in instructions(each.written.body)]
+    return [instr for each in translations for instr in instructions(each.unoptimised.body)]
 
 
 def test_a_batch_has_every_op_that_the_front_end_names(emitted):

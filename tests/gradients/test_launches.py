@@ -20,7 +20,7 @@ def test_repeated_launches_add_up_and_still_check_shapes(device, monkeypatch):
     count, d_x, backward = kp.zeros(3, kp.i32, device), kp.zeros(3, kp.f32, device), kp.vjp(square)
     backward[3](x, out, count, grads={"out": d_out, "x": d_x})
     with monkeypatch.context() as patch:
-        patch.delattr(kp.Kernel, "_read")  # which only the general path calls
+        patch.delattr(kp.Kernel, "_read_arguments")  # which only the general path calls
         backward[3](x, out=out, count=count, grads={"out": d_out, "x": d_x})
     with pytest.raises(ValueError, match=r"grads\['x'\] has shape \(4,\), but x has shape \(3,\)"):
         backward[3](x, out, count, grads={"out": d_out, "x": kp.zeros(4, kp.f32, device)})

@@ -62,7 +62,7 @@ def test_a_launch_runs_where_the_tensor_lives(place):
 
 def test_a_repeated_launch_takes_the_fast_path(place, monkeypatch):
     double[6, 8](counting(place), counting(place))
-    monkeypatch.setattr(double, "_read", None)
+    monkeypatch.setattr(double, "_read_arguments", None)
     out = counting(place)[:3]
     double[3, 8](counting(place), out)
     assert torch.equal(out, 2 * counting(place)[:3])

@@ -163,7 +163,7 @@ def test_one_specialisation_serves_every_size_and_value(device, monkeypatch):
 
 
 def test_a_plain_repeated_call_skips_the_general_path(device, warm, monkeypatch):
-    monkeypatch.setattr(warm, "_read", None)
+    monkeypatch.setattr(warm, "_read_arguments", None)
     out = kp.zeros(9, kp.i32, device)
     warm[9](5, kp.zeros(9, kp.i32, device), out, device=device)
     assert_same(out, [5] * 9)

@@ -76,7 +76,7 @@ def test_nothing_keeps_a_dropped_kernel(device):
     for _ in range(2):
         add[3](x)
     ((specialisation,),) = add._specialisations.values()
-    parts = add, add.python_function, specialisation.translation.written, specialisation.executable(device)
+    parts = add, add.python_function, specialisation.translation.unoptimised, specialisation.executable(device)
     references = list(map(weakref.ref, parts))
     del add, specialisation, parts
     gc.collect()

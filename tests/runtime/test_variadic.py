@@ -27,7 +27,7 @@ def test_each_number_of_arguments_gets_its_own_kernel_and_shortcut(device, monke
         for terms, expected in calls.items():
             total[2](out, *terms, scale=2)
             assert out.numpy().tolist() == expected
-        monkeypatch.setattr(kp.Kernel, "_read", None)  # only the general path needs it
+        monkeypatch.setattr(kp.Kernel, "_read_arguments", None)  # only the general path needs it
 
 
 def test_errors_name_the_argument():

@@ -14,7 +14,7 @@ def difference(a, b, out):
 
 
 def allow_only_shortcuts(monkeypatch):
-    monkeypatch.setattr(kp.Kernel, "_read", None)
+    monkeypatch.setattr(kp.Kernel, "_read_arguments", None)
 
 
 class Holder:

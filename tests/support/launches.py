@@ -14,7 +14,7 @@ def on_each_specialisation(config, visit):
         kernel, given = kernel._flattened(given)
         if kernel._choose_device(device, given) != "reference":
             return
-        _, arguments = kernel._read(grid, workgroup or kernel._workgroup, given, in_host_memory=False)
+        _, arguments = kernel._read_arguments(grid, workgroup or kernel._workgroup, given, in_host_memory=False)
         specialisation = kernel._specialise(arguments)
         if specialisation not in seen:
             visit(kernel, specialisation)

@@ -30,7 +30,7 @@ class Tampered(ReferenceDevice):
             def instr(self, instr, mask):
                 (device.change if instr.op is device.op else Interpreter.instr)(self, instr, mask)
 
-        return lambda block, grid, storages: Faulty(translation.written, block, grid).run()
+        return lambda block, grid, storages: Faulty(translation.unoptimised, block, grid).run()
 
 
 def off_by(ulps):

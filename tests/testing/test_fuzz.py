@@ -175,9 +175,9 @@ def test_it_draws_every_key_size_and_layout_and_edge_case_values():
     assert {len(x) for x in seen} >= {0, 1, 255, 256, 257, 1025}
 
     class Watched(kp.Kernel):
-        def _read(self, grid, workgroup, given, in_host_memory):
+        def _read_arguments(self, grid, workgroup, given, in_host_memory):
             seen.append(given[1])
-            return super()._read(grid, workgroup, given, in_host_memory)
+            return super()._read_arguments(grid, workgroup, given, in_host_memory)
 
     seen.clear()
     watched = RIGHT["saxpy"] | dict(kernel=Watched(saxpy.python_function))

@@ -48,13 +48,13 @@ class CpuDevice(HostDevice):
         self._compiled: WeakKeyDictionary[Executable, _Compiled] = WeakKeyDictionary()
 
     def _compile(self, translation: Translation) -> Executable:
-        self._require_room(translation.written)
+        self._require_room(translation.unoptimised)
         emitted = emit(translation, self._machine)
         reports = _Reports(emitted.sites)
         imports = interrupts.imports(self._machine) | {LISTENER: id(reports.listener)}
         library = jit.load(emitted.text, self._machine, imports, ("run_all", "run_units"))
         compiled = _Compiled(emitted, library, reports, self._threads)
-        run = compiled.launcher(self._pool)
+        run = compiled.executable(self._pool)
         self._compiled[run], self._native_calls[run] = compiled, compiled.native_call()
         return run
 
@@ -84,21 +84,21 @@ class _Compiled:
         self._units = emitted.units
         self._work_per_unit, self._has_long_loops = emitted.unpolled_work_per_unit, emitted.has_long_loops
         work, unit_threads = max(1.0, emitted.work_per_thread), math.prod(emitted.unit)
-        most_alone = max(unit_threads, _MIN_SHARED_WORK // min(work, _MIN_SHARED_WORK))
+        max_serial_threads = max(unit_threads, _MIN_SHARED_WORK // min(work, _MIN_SHARED_WORK))
         # The pool polls between grains, so even a lone thread needs it for a grid that takes long.
         self._largest_grain = max(1, WORK_BETWEEN_POLLS // emitted.unpolled_work_per_unit)
-        self._most_alone = (
-            GRAINS_BETWEEN_POLLS * self._largest_grain * unit_threads if threads == 1 else int(most_alone)
+        self._max_serial_threads = (
+            GRAINS_BETWEEN_POLLS * self._largest_grain * unit_threads if threads == 1 else int(max_serial_threads)
         )
         self._least_grain = max(1, int(_MIN_GRAIN_WORK / (work * unit_threads)))
         self._most_grains = threads * _GRAINS_PER_THREAD
 
-    def launcher(self, pool: Pool) -> Executable:
+    def executable(self, pool: Pool) -> Executable:
         run_all = ctypes.CFUNCTYPE(c_int32, c_char_p)(self._library["run_all"])
-        most_alone, prod = self._most_alone, math.prod
+        max_serial_threads, prod = self._max_serial_threads, math.prod
 
         def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
-            if prod(grid) <= most_alone:
+            if prod(grid) <= max_serial_threads:
                 status = run_all(block)
             else:
                 units = self._units(grid)
@@ -110,11 +110,11 @@ class _Compiled:
 
     def native_call(self) -> NativeCall:
         """A small grid runs in the caller's thread."""
-        return NativeCall(self._library["run_all"], ["block"], self.reports.fail, self._most_alone)
+        return NativeCall(self._library["run_all"], ["block"], self.reports.fail, self._max_serial_threads)
 
     def command(self, block: bytes, grid: tuple[int, ...]) -> commands.Command:
         units = self._units(grid)
-        grain = commands.ALONE if math.prod(grid) <= self._most_alone else self._grain(units)
+        grain = commands.ALONE if math.prod(grid) <= self._max_serial_threads else self._grain(units)
         work = units * self._work_per_unit + WORK_BETWEEN_POLLS * self._has_long_loops
         return commands.Command(self._library["run_units"], _address(block), units, grain, min(work, sys.maxsize))
 

@@ -35,9 +35,9 @@ _RECENT_LAUNCHES = 64
 
 class CudaDevice(CudaContext):
     def _compile(self, translation: Translation) -> Executable:
-        self._require_room(translation.written)
+        self._require_room(translation.unoptimised)
         source = emit(translation, self._tensor_core_shared_bytes)
-        cubin = self._compiler.cubin(source.printed.text, translation.written.fast_math)
+        cubin = self._compiler.cubin(source.printed.text, translation.unoptimised.fast_math)
         with self._current():
             module = driver.moduleLoadData(cubin)
             function = driver.moduleGetFunction(module, source.printed.entry)
@@ -45,7 +45,7 @@ class CudaDevice(CudaContext):
                 needed = source.dynamic_shared_bytes + driver.funcGetAttribute(
                     driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
                 )
-                self._require(f"the shared memory of {translation.written.name} in bytes", needed, "shared_bytes")
+                self._require(f"the shared memory of {translation.unoptimised.name} in bytes", needed, "shared_bytes")
                 driver.funcSetAttribute(
                     function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.dynamic_shared_bytes
                 )

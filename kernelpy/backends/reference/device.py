@@ -16,8 +16,8 @@ class ReferenceDevice(HostDevice):
 
     def _compile(self, translation: Translation) -> Executable:
         # It runs what the front end wrote, so that it checks the passes too.
-        self._require_room(translation.written)
-        program = interpretable(translation.written)
+        self._require_room(translation.unoptimised)
+        program = interpretable(translation.unoptimised)
         return lambda block, grid, storages: RaceChecker(program, block, grid).run()
 
 

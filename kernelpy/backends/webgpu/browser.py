@@ -41,7 +41,7 @@ class Browser(Device):
         return super().supports(dtype) and as_dtype(dtype).bits < 64
 
     def _compile(self, translation: Translation) -> Executable:
-        self._require_room(translation.written)
+        self._require_room(translation.unoptimised)
         shader = to_shader(translation, _DIALECT)
         require_fit(self, shader, HEADER.size + SLOT_BYTES * shader.program.slots, has_wide_atomics=False)
         return Portable(shader)

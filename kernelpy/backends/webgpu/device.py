@@ -40,7 +40,7 @@ class WebGpuDevice(WebGpuContext):
             raise DeviceError(f"{adapters.listed([source])} could not start: {failures.one_line(error)}") from error
 
     def _compile(self, translation: Translation) -> Executable:
-        self._require_room(translation.written)
+        self._require_room(translation.unoptimised)
         shader = to_shader(translation, self._dialect)
         argument_bytes = self._batch.padded(HEADER.size + SLOT_BYTES * shader.program.slots)
         require_fit(self, shader, argument_bytes, has_wide_atomics=capabilities.ATOMIC64 in self._features)

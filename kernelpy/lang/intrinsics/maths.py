@@ -63,7 +63,7 @@ def _apply(op: Op, *operands: Any) -> Any:
 _ON_PYTHON_INTS: dict[Op, Function] = {ops.ABS: builtins.abs, ops.MIN: builtins.min, ops.MAX: builtins.max}
 
 
-def _function(op: Op, doc: str = "") -> Function:
+def _intrinsic_for(op: Op, doc: str = "") -> Function:
     def function(*operands: Any) -> Any:
         return _apply(op, *operands)
 
@@ -83,17 +83,19 @@ def _rounding(op: Op) -> Function:
     return intrinsic(componentwise(function))
 
 
-sqrt, cbrt, exp, exp2, expm1 = map(_function, (ops.SQRT, ops.CBRT, ops.EXP, ops.EXP2, ops.EXPM1))
-log2, log10, log1p = map(_function, (ops.LOG2, ops.LOG10, ops.LOG1P))
-sin, cos, tan, asin, acos, atan = map(_function, (ops.SIN, ops.COS, ops.TAN, ops.ASIN, ops.ACOS, ops.ATAN))
-sinh, cosh, tanh, asinh, acosh, atanh = map(_function, (ops.SINH, ops.COSH, ops.TANH, ops.ASINH, ops.ACOSH, ops.ATANH))
-atan2, erf, erfc, fmod, copysign = map(_function, (ops.ATAN2, ops.ERF, ops.ERFC, ops.FMOD, ops.COPYSIGN))
+sqrt, cbrt, exp, exp2, expm1 = map(_intrinsic_for, (ops.SQRT, ops.CBRT, ops.EXP, ops.EXP2, ops.EXPM1))
+log2, log10, log1p = map(_intrinsic_for, (ops.LOG2, ops.LOG10, ops.LOG1P))
+sin, cos, tan, asin, acos, atan = map(_intrinsic_for, (ops.SIN, ops.COS, ops.TAN, ops.ASIN, ops.ACOS, ops.ATAN))
+sinh, cosh, tanh, asinh, acosh, atanh = map(
+    _intrinsic_for, (ops.SINH, ops.COSH, ops.TANH, ops.ASINH, ops.ACOSH, ops.ATANH)
+)
+atan2, erf, erfc, fmod, copysign = map(_intrinsic_for, (ops.ATAN2, ops.ERF, ops.ERFC, ops.FMOD, ops.COPYSIGN))
 floor, ceil, trunc, rint = map(_rounding, (ops.FLOOR, ops.CEIL, ops.TRUNC, ops.RINT))
-abs = _function(ops.ABS, "The absolute value.")
-fma = _function(ops.FMA, "`x * y + z`, rounded once.")
-popcount = _function(ops.POPCOUNT, "The number of bits that are set.")
-clz = _function(ops.CLZ, "The number of zero bits above the highest set bit.")
-ctz = _function(ops.CTZ, "The number of zero bits below the lowest set bit.")
+abs = _intrinsic_for(ops.ABS, "The absolute value.")
+fma = _intrinsic_for(ops.FMA, "`x * y + z`, rounded once.")
+popcount = _intrinsic_for(ops.POPCOUNT, "The number of bits that are set.")
+clz = _intrinsic_for(ops.CLZ, "The number of zero bits above the highest set bit.")
+ctz = _intrinsic_for(ops.CTZ, "The number of zero bits below the lowest set bit.")
 
 
 def _extremum(op: Op, values: tuple[Any, ...]) -> Any:

@@ -47,9 +47,13 @@ class _Term:
         return _Term(self.b, self.b.cast(self.value, other.value.dtype))
 
     __add__, __sub__, __mul__, __truediv__ = map(_operator, (ops.ADD, ops.SUB, ops.MUL, ops.DIV))
+    __radd__, __rmul__ = __add__, __mul__
 
     def __rsub__(self, other: float) -> _Term:
         return self.apply(ops.SUB, other, self)
+
+    def __rtruediv__(self, other: float) -> _Term:
+        return self.apply(ops.DIV, other, self)
 
     def __neg__(self) -> _Term:
         return self.apply(ops.NEG, self)

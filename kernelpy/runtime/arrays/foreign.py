@@ -144,7 +144,7 @@ def _producer_of(kind: type) -> Producer | None:
 producer_of: Callable[[type], Producer | None] = lru_cache(256)(_producer_of)
 
 
-def in_order(run: Executable, device: Device, producers: Sequence[StreamOwner | None]) -> Executable:
+def with_stream_sync(run: Executable, device: Device, producers: Sequence[StreamOwner | None]) -> Executable:
     """`run`, ordered with the producer of each of its arrays."""
     distinct = dict.fromkeys(() if device._in_host_memory else producers)
     for producer in filter(None, distinct):

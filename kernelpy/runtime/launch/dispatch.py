@@ -16,10 +16,11 @@ from kernelpy.lang.structs import is_struct
 from kernelpy.runtime import dynamo
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.arrays.foreign import producer_of
+from kernelpy.runtime.bounded import insert_bounded
 from kernelpy.runtime.launch.binding import binder
 from kernelpy.runtime.launch.layouts import layouts
 from kernelpy.runtime.launch.plan import LaunchPlan
-from kernelpy.runtime.launch.planner import Example, plan_launch, view_or_none
+from kernelpy.runtime.launch.planner import CompletedLaunch, plan_launch, view_or_none
 from kernelpy.runtime.launch.python_launcher import python_launcher
 from kernelpy.runtime.parameters import Const, Parameter, Parameters, split
 from kernelpy.runtime.structures import parts_of
@@ -58,9 +59,9 @@ class Dispatcher:
     has the type or the layout of each argument, and the hash of each constant. Then it takes the general path.
     """
 
-    def __init__(self, name: str, signature: inspect.Signature, general: Callable[..., Example | None]) -> None:
+    def __init__(self, name: str, signature: inspect.Signature, general: Callable[..., CompletedLaunch | None]) -> None:
         self._signature, self._general = signature, general
-        self._launchers: dict[Hashable, dict[Hashable, Launcher]] = {}  # by dispatch key, and by `Example.key`
+        self._launchers: dict[Hashable, dict[Hashable, Launcher]] = {}  # by dispatch key, and by `CompletedLaunch.key`
         self._key: Callable[..., Hashable] | None = None
         self._preferred: list[Callable[..., bool]] = []  # one at most; machine code holds the list and sees changes
         self.bind: Callable[..., None] = binder(name, signature, self._search, self._preferred)
@@ -90,7 +91,7 @@ class Dispatcher:
             launcher = Launcher(plan, self._start_compiling)
             with compiler_lock:  # other threads may be reading the old dictionary
                 newest_first = [(own_key, launcher), *self._launchers.get(key, {}).items()]
-                remember(self._launchers, key, dict(newest_first[:_MAX_LAUNCHERS]), _MAX_KEYS)
+                insert_bounded(self._launchers, key, dict(newest_first[:_MAX_LAUNCHERS]), _MAX_KEYS)
             if not self._preferred:
                 self._prefer(launcher)
 
@@ -162,10 +163,3 @@ def _hashed(constant: object) -> int:
         return hash(constant)
     except Exception:  # a constant may be anything
         return 0
-
-
-def remember(recent: dict[Any, Any], key: Hashable, value: object, limit: int) -> None:
-    """Adds an entry, and drops the oldest if there are too many."""
-    recent[key] = value
-    if len(recent) > limit:
-        del recent[next(iter(recent))]

@@ -21,7 +21,7 @@ from kernelpy.ir.types import ArrayType, DType, Layout, f32, fixed, i32, i64
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.arrays.descriptors import Access, overlap
-from kernelpy.runtime.arrays.foreign import Producer, in_order, producer_of
+from kernelpy.runtime.arrays.foreign import Producer, producer_of, with_stream_sync
 from kernelpy.runtime.arrays.views import MAX_NEAR_OFFSET, strides_nest
 from kernelpy.runtime.launch.layouts import ALIGNED, C_CONTIGUOUS, WRITEABLE
 from kernelpy.runtime.launch.plan import (
@@ -50,7 +50,7 @@ _ROUNDS_TO_ZERO = 2.0**-150  # in f32
 _EXACT_IN_A_DOUBLE = 2**53
 
 
-class Example(NamedTuple):
+class CompletedLaunch(NamedTuple):
     """A launch that the general path has made."""
 
     call: tuple[Any, ...]  # the grid, every argument, then `device=` and `workgroup=`
@@ -68,7 +68,7 @@ class Example(NamedTuple):
         return self.specialisation, self.device, type(grid), lengths, device is None, workgroup is None, *kinds
 
 
-def plan_launch(example: Example) -> LaunchPlan | None:
+def plan_launch(example: CompletedLaunch) -> LaunchPlan | None:
     """None for a launch that needs the general path every time, such as one that copies an array to the device."""
     try:
         return _Planner(example.specialisation, example.device).plan(example.call, example.structure)
@@ -125,7 +125,7 @@ class _Planner:
         storages = [array.storage for array in resident]
         producers = [array.example._descriptor.producer for array in resident]
         device, is_foreign = self._device, any(producer_of(type(leaf.example)) for leaf in leaves)
-        run = in_order(specialisation.executable(device), device, producers)
+        run = with_stream_sync(specialisation.executable(device), device, producers)
         guards, notifications, slots = self._guards, self._notifications, self._slots
         return LaunchPlan(len(call), guards, notifications, slots, lengths, storages, device, run, is_foreign)
 

@@ -16,9 +16,9 @@ from kernelpy.backends.compiling import compiler_lock
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime import dynamo, grids
 from kernelpy.runtime.arrays.array import Array, unwrapped
+from kernelpy.runtime.bounded import insert_bounded
 from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.launch.binding import binder
-from kernelpy.runtime.launch.dispatch import remember
 from kernelpy.runtime.parameters import Const
 from kernelpy.runtime.pickling import Parts, Picklable
 from kernelpy.runtime.specialisation import Specialisation
@@ -97,7 +97,7 @@ class TunedKernel(Picklable):
             search = Search(flat, where, candidates, shared, self._expected_of(flat), self._tolerance)
             position, _ = best = search.best()
             with compiler_lock:
-                remember(self._choices, key, best, _MAX_CHOICES)
+                insert_bounded(self._choices, key, best, _MAX_CHOICES)
         self.choice, chosen = self._settings[position], self._candidate(grid, untuned, workgroup, position)
         self.kernel._dispatcher.launch(chosen.grid, *chosen.given, device, chosen.workgroup)
 

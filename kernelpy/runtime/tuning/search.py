@@ -75,7 +75,9 @@ class Search:
 
     def _trace(self, candidate: Candidate) -> _Traced | CompileError:
         workgroup = self.kernel._workgroup if candidate.workgroup is None else candidate.workgroup
-        _, arguments = self.kernel._read(candidate.grid, workgroup, candidate.given, self.device._in_host_memory)
+        _, arguments = self.kernel._read_arguments(
+            candidate.grid, workgroup, candidate.given, self.device._in_host_memory
+        )
         try:
             return _Traced(arguments, self.kernel._specialise(arguments))
         except CompileError as error:
