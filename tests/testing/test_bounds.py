@@ -142,3 +142,9 @@ def test_the_bounds_of_float_updates_hold_every_order_and_little_else(dtype, sig
 def test_a_product_that_overflows_in_some_order_is_unknown():
     body = "if i == 0: out[0] = 1; kp.barrier(); out[0] *= x[i]"
     assert is_anything(bounds_of(body, floats(1e30, 1e-30, 1e30), IEEE, np.float32, size=1, workgroup=3))[0]
+
+
+def test_an_unknown_element_stays_unknown_under_more_updates():
+    updates = "; kp.barrier(); ".join(f"out[0] {sign}= x[i]" for sign in "+//")
+    bounds = bounds_of(updates, floats(1.1, -0.7, 3.3), IEEE, np.float32, size=1, workgroup=3)
+    assert is_anything(bounds)[0]

@@ -73,12 +73,13 @@ class BoundedMemory:
         is_exact = ~is_inexact(before) & ~in_any(is_inexact(operand) | is_speculative)
         # Order matters between two kinds of atomic, and between any two exchanges.
         is_lost = (new_count > 1) if kind is None else (count > 0) & (last_kind != _KINDS.index(kind))
+        is_lost |= is_anything(before)
         low, high = before.copy()
         if kind in _COMBINE and self.dtype is not bool_:
             nothing = 0 if kind is ops.ADD else np.inf if kind is ops.MIN else -np.inf
             _COMBINE[kind].at(low, slots, np.where(is_speculative, np.minimum(operand[0], nothing), operand[0]))
             _COMBINE[kind].at(high, slots, np.where(is_speculative, np.maximum(operand[-1], nothing), operand[-1]))
-            is_lost |= is_anything(before) | in_any(is_anything(operand))
+            is_lost |= in_any(is_anything(operand))
         elif kind is ops.MUL and self.dtype.is_float:
             factors = 1 / operand[::-1] if op.combine is ops.DIV else operand
             factors = np.where(is_speculative, [np.minimum(factors[0], 1), np.maximum(factors[-1], 1)], factors)
