@@ -260,10 +260,18 @@ def test_a_handler_that_returns_lets_the_launch_go_on(device):
 
     def reply(*_):
         wait_for_reply[512](np.int32([0, 1]), inner, device=device)  # while the pool is busy
-        flags[1] = 1
+        thread.submit(keep_replying)
 
-    with handled_by(reply), signalled_once(flags.any):
-        wait_for_reply[512](flags, out, device=device)
+    def keep_replying():  # the interpreter's atomic is several steps of Python, so it can overwrite one store
+        while not is_over.wait(0.001):
+            flags[1] = 1
+
+    is_over = threading.Event()
+    with ThreadPoolExecutor(1) as thread, handled_by(reply), signalled_once(flags.any):
+        try:
+            wait_for_reply[512](flags, out, device=device)
+        finally:
+            is_over.set()
     assert_same(out, counting(512, dtype=np.float32) + 1)
     assert_same(inner, np.ones(512, np.float32))
 
