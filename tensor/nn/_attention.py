@@ -20,7 +20,7 @@ from tensor.nn._operands import widened
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     """`softmax(q @ k.mT / sqrt(dim)) @ v` for `(..., length, dim)`, in memory that is linear in the length.
 
-    The causal mask lets the last query see the last key.
+    The causal mask lets the last query see the last key. A query that sees no key gives zeros.
     """
     require_tensors("attention", q, k, v)
     out = Tensor(stored(lib.attention(q._array(), k._array(), v._array(), causal)))
@@ -29,7 +29,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
 
 
 def attention_weights(q: Tensor, k: Tensor, causal: bool, biases: Sequence[Tensor] = ()) -> Tensor:
-    """The whole matrix of probabilities, with 16-bit floats as f32. `biases` are added to the scores."""
+    """The whole matrix of probabilities, with 16-bit floats as f32. `biases` are added to the scores.
+
+    A query that sees no key has a row of zeros.
+    """
     scores = widened(q) @ widened(k).mT * q.shape[-1] ** -0.5
     for bias in biases:
         scores = scores + cast(bias, scores.dtype)
@@ -37,7 +40,10 @@ def attention_weights(q: Tensor, k: Tensor, causal: bool, biases: Sequence[Tenso
         queries, keys = scores.shape[-2:]
         is_seen = ops.tril(ops.ones((queries, keys), dtype=kp.bool, device=q.device), k=keys - queries)
         scores = ops.where(is_seen, scores, -math.inf)
-    return softmax(scores)
+    if not (biases or (causal and q.shape[-2] > k.shape[-2])):
+        return softmax(scores)
+    sees_nothing = ops.all(scores == -math.inf, axis=-1, keepdims=True)
+    return ops.where(sees_nothing, 0, softmax(ops.where(sees_nothing, 0, scores)))
 
 
 def _backward(
@@ -46,13 +52,7 @@ def _backward(
     if not is_grad_enabled():
         arrays = q._array(), k._array(), v._array(), out._array(), grad._array()
         return [Tensor(stored(array)) for array in lib.attention_gradients(*arrays, causal)]
-    masked = max(q.shape[-2] - k.shape[-2], 0) if causal else 0  # queries that see no key, and have no gradient
-    unmasked, grad = widened(q[..., masked:, :]), widened(grad[..., masked:, :])
-    weights = attention_weights(unmasked, k, causal)
+    weights, grad = attention_weights(q, k, causal), widened(grad)
     of_weights = grad @ widened(v).mT
     of_scores = weights * (of_weights - ops.sum(weights * of_weights, axis=-1, keepdims=True)) * q.shape[-1] ** -0.5
-    of_q = of_scores @ widened(k)
-    if masked:
-        of_masked = ops.zeros((*of_q.shape[:-2], masked, q.shape[-1]), dtype=of_q.dtype, device=q.device)
-        of_q = ops.concat([of_masked, of_q], axis=-2)
-    return of_q, of_scores.mT @ unmasked, weights.mT @ grad
+    return of_scores @ widened(k), of_scores.mT @ widened(q), weights.mT @ grad

@@ -31,13 +31,13 @@ def by_the_book(q, k, v, d_out, causal):
     probs /= np.maximum(probs.sum(axis=-1, keepdims=True), 1e-300)
     out = probs @ v
     d_scores = probs * (d_out @ v.swapaxes(-1, -2) - (out * d_out).sum(axis=-1, keepdims=True)) * scale
-    out = np.where(is_seen.any(axis=-1, keepdims=True), out, np.nan)
     return out, d_scores @ k, d_scores.swapaxes(-1, -2) @ q, probs.swapaxes(-1, -2) @ d_out
 
 
 def assert_gradients(device, dtype, q, k, v, d_out, causal):
     out, *expected = by_the_book(q, k, v, d_out, causal)
-    d_out = np.where(np.isnan(out), np.nan, d_out).astype(dtype.dtype) if np.isnan(out).any() else d_out
+    if not (sees_a_key := mask(q, k, causal).any(axis=-1, keepdims=True)).all():
+        d_out = np.where(sees_a_key, d_out, np.nan).astype(dtype.dtype)
     gradients = lib.attention_gradients(q, k, v, out.astype(dtype.dtype), d_out, causal, device=device)
     for gradient, exact in zip(gradients, expected, strict=True):
         assert (gradient.dtype, gradient.shape) == (dtype, exact.shape)
@@ -75,7 +75,7 @@ def test_the_formulas_are_pytorchs(causal):
 
 @pytest.mark.slow
 def test_the_mask_ends_at_the_last_key_and_batches_broadcast(device):
-    """Where queries outnumber keys, the first see none, and their NaNs go no further."""
+    """Where queries outnumber keys, the first see none, and even a NaN in their gradient goes no further."""
     for m, n, causal in [(21, 17, True), (3, 19, True), (5, 18, False)]:
         operands = normal([(2, 3, m, 7), (2, 1, n, 7), (3, n, 5), (2, 3, m, 5)], kp.f32)
         assert_gradients(device, kp.f32, *operands, causal)

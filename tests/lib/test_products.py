@@ -167,10 +167,11 @@ def test_unaligned_rows_are_realigned_in_one_launch(device):
 def attended(q, k, v, causal):
     q, k, v = (x.astype(float) for x in (q, k, v))
     (m, dim), n = q.shape[-2:], k.shape[-2]
-    scores = np.where(np.tri(m, n, n - m if causal else n), q @ k.swapaxes(-1, -2) / math.sqrt(dim), -np.inf)
+    is_seen = np.tri(m, n, n - m if causal else n, bool)
+    scores = np.where(is_seen, q @ k.swapaxes(-1, -2) / math.sqrt(dim), -np.inf)
     with np.errstate(invalid="ignore"):
         probs = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return probs / probs.sum(axis=-1, keepdims=True) @ v
+    return np.where(is_seen, probs / probs.sum(axis=-1, keepdims=True), 0) @ v
 
 
 def assert_attends(device, dtype, shapes, causal):

@@ -21,7 +21,7 @@ _TERMS_PER_ADDITION = 16  # on tensor cores
 def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOption = None) -> Any:
     """`softmax(q @ k.T / sqrt(dim)) @ v` for arrays of shape `(..., length, dim)`, whose leading axes broadcast.
 
-    The causal mask lets the last query see the last key. A query that sees no key gives NaN.
+    The causal mask lets the last query see the last key. A query that sees no key gives zeros.
     """
     place = Place.of(device, q, k, v)
     q, k, v = map(place.to_device, (q, k, v))
@@ -121,7 +121,7 @@ def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const)
             earlier, acc = in_parts(earlier * correction, acc, start, keys)
     if has_parts:
         row_sum, acc = row_sum + earlier_sum, acc + earlier
-    tile.store(out, (first, 0), kp.where(row_sum > 0, acc * (1 / row_sum), math.nan))
+    tile.store(out, (first, 0), kp.where(row_sum == 0, 0, acc * (1 / row_sum)))
 
 
 _attend = kp.kernel(_attend_to_keys)
