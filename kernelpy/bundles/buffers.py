@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from kernelpy.backends.arena import allocation
@@ -25,7 +26,8 @@ class GpuBuffer:
     number: int
     device: Device
     storage: Storage
-    needs_contents: bool = False  # or else a graph, or the page, always fills it first
+    # The views whose contents something reads, each with those that the page has filled by then.
+    published: set[tuple[View, tuple[View, ...]]] = field(default_factory=set)
     tensor: str | None = None  # the state that is all of it
 
     @property
@@ -40,23 +42,50 @@ class GpuBuffer:
     def offset_of(self, address: int) -> int:
         return address - self.storage.address + self.lead
 
+    def contents(self) -> NDArray[np.uint8] | None:
+        """Its published bytes, with zeros for the rest, which may be private. None if there are none."""
+        is_published = np.zeros(self.storage.nbytes, bool)
+        for view, filled in self.published:
+            is_read = np.zeros_like(is_published) if filled else is_published
+            self._bytes_of(view, is_read)[...] = True
+            if filled:
+                for each in filled:
+                    self._bytes_of(each, is_read)[...] = False
+                is_published |= is_read
+        return self.device._read(self.storage, 0, self.storage.nbytes) * is_published if is_published.any() else None
+
+    def _bytes_of(self, view: View, flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        shape = [
+            min(length, 1) if not stride else length for length, stride in zip(view.shape, view.strides, strict=True)
+        ]
+        return np.ndarray((*shape, view.itemsize), bool, flags, view.address - self.storage.address, (*view.strides, 1))
+
 
 class Buffers:
     def __init__(self, temporaries: Container[Storage]) -> None:
         self._temporaries = temporaries
         self._buffers: dict[Storage, GpuBuffer] = {}
         self._weights: dict[str, NDArray[Any]] = {}
-        self._inputs: set[Storage] = set()  # of the current function
+        self._inputs: list[Array] = []  # of the current function
 
     def of(self, device: Device, storage: Storage) -> GpuBuffer:
         if (block := allocation(storage)) not in self._buffers:
             BROWSER._require("an array's size in bytes", block.nbytes, "buffer_bytes")
             self._buffers[block] = GpuBuffer(len(self._buffers), device, block)
-        buffer = self._buffers[block]
-        buffer.needs_contents |= block not in self._temporaries and block not in self._inputs
-        return buffer
+        return self._buffers[block]
 
-    def view(self, name: str, array: Array) -> Json:
+    def publish(self, device: Device, storage: Storage, view: View, *, despite_inputs: bool = False) -> None:
+        """Puts what `view` holds in the bundle, unless a graph or the page always fills it first."""
+        buffer = self.of(device, storage)
+        if buffer.storage not in self._temporaries and 0 not in view.shape:
+            inputs = (x._view for x in self._inputs if x.size and allocation(x._storage) is buffer.storage)
+            buffer.published.add((view, () if despite_inputs else tuple(inputs)))
+
+    def output(self, name: str, array: Array) -> Json:
+        self.publish(array.device, array._storage, array._view)
+        return self._view(name, array)
+
+    def _view(self, name: str, array: Array) -> Json:
         require_dtype(BROWSER, array.dtype, repr(name))
         buffer = self.of(array.device, array._storage)
         return {
@@ -76,17 +105,17 @@ class Buffers:
         for (name, array), (other_name, other) in itertools.combinations(inputs.items(), 2):
             if array._storage is other._storage and array._view.overlaps(other._view):
                 raise ValueError(f"the inputs {name!r} and {other_name!r} overlap, so one would overwrite the other")
-        self._inputs = {array._storage for array in inputs.values() if _is_whole(array)}
-        return [self.view(*item) for item in inputs.items()]
+        self._inputs = list(inputs.values())
+        return [self._view(*item) for item in inputs.items()]
 
     def state(self, name: str, array: Array) -> Json:
         if name.startswith("__"):
             raise ValueError(f"{name!r} cannot name state, since the weights file reserves names that start with __")
         self._lasting(f"the state {name!r}", array)
-        view, buffer = self.view(name, array), self.of(array.device, array._storage)
-        self._weights[name], buffer.needs_contents = array.numpy(), True
+        view, self._weights[name] = self._view(name, array), array.numpy()
+        self.publish(array.device, array._storage, array._view, despite_inputs=True)
         if _is_whole(array):
-            buffer.tensor = name
+            self.of(array.device, array._storage).tensor = name
         return view
 
     def _lasting(self, what: str, array: Array) -> None:
@@ -97,10 +126,10 @@ class Buffers:
         """Their entries in the manifest, and the tensors of the weights file."""
         self._refuse_overlaps()
         described: list[Json] = []
-        for storage, buffer in self._buffers.items():
-            if buffer.tensor is None and storage.nbytes and buffer.needs_contents:
+        for buffer in self._buffers.values():
+            if buffer.tensor is None and buffer.published and (contents := buffer.contents()) is not None:
                 buffer.tensor = f"__buffer_{buffer.number}"
-                self._weights[buffer.tensor] = buffer.device._read(storage, 0, storage.nbytes)
+                self._weights[buffer.tensor] = contents
             initial = {} if buffer.tensor is None else {"tensor": buffer.tensor, "offset": buffer.lead}
             described.append({"bytes": buffer.nbytes, **initial})
         return described, self._weights

@@ -35,10 +35,12 @@ def export(
     inputs: Mapping[str, Any] | None = None,
     outputs: Mapping[str, Any] | None = None,
     state: Mapping[str, Any] | None = None,
+    examples: bool = False,
 ) -> Path:
     """Writes a graph from `kp.capture(for_export=True)`, or several entries by name, as a bundle for browsers.
 
-    Arrays start with what they hold now. A page can read and set those named in `state`. Returns the folder.
+    Arrays start with what they hold now. A page can read and set those named in `state`. What the inputs
+    hold is left out, unless `examples` is true. Returns the folder.
     """
     # These import the shader compiler and safetensors, which `import kernelpy` should not wait for.
     import safetensors.numpy
@@ -55,20 +57,21 @@ def export(
         {
             "name": name,
             "inputs": buffers.start_function(entry.inputs),
-            "outputs": [buffers.view(*item) for item in entry.outputs.items()],
+            "outputs": [buffers.output(*item) for item in entry.outputs.items()],
             "steps": [shaders.step(entry.graph.device, step) for step in entry.graph._steps],
         }
         for name, entry in entries.items()
     ]
     named = [buffers.state(*item) for item in state.items()]
     described, weights = buffers.finish()
-    examples = {
+    given = {
         f"{number}.{name}": array.numpy()
         for number, entry in enumerate(entries.values())
         for name, array in entry.inputs.items()
+        if examples
     }
     files = {path.name: path.read_bytes() for path in sorted(Path(__file__).with_name("static").iterdir())}
-    files |= shaders.files | {_WEIGHTS: safetensors.numpy.save(weights), _EXAMPLES: safetensors.numpy.save(examples)}
+    files |= shaders.files | {_WEIGHTS: safetensors.numpy.save(weights), _EXAMPLES: safetensors.numpy.save(given)}
     manifest = {
         "format": folders.FORMAT,
         "version": VERSION,

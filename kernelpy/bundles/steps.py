@@ -16,6 +16,7 @@ from kernelpy.backends.webgpu.shader.shader_ir import Shader
 from kernelpy.bundles.buffers import Buffers, GpuBuffer, Json
 from kernelpy.ir.nodes import Buffer
 from kernelpy.passes.linear_grid import group_counter
+from kernelpy.runtime.arrays.views import View
 
 _WINDOW_BYTES = LIMITS["binding_bytes"]
 
@@ -37,6 +38,9 @@ class Shaders:
         assert isinstance(portable, Portable)
         program = portable.shader.program
         storages = dict(zip(program.arrays, launch.storages, strict=True))
+        for array, storage in storages.items():
+            if read := portable.read.get(array.slot):
+                self._buffers.publish(device, storage, _view_in(launch.block, read))
         firsts: dict[GpuBuffer, tuple[Buffer, int]] = {}  # the array that binds each, and its offset
         hosts: dict[Buffer, Buffer] = {}
         for array in (binding.array for binding in portable.shader.bindings):
@@ -84,6 +88,12 @@ class Shaders:
             }
         )
         return number
+
+
+def _view_in(block: bytes, array: Buffer) -> View:
+    rank, itemsize = len(array.shape), array.dtype.itemsize
+    address, *slots = struct.unpack_from(f"<{1 + 2 * rank}q", block, SLOT_BYTES * array.slot)
+    return View(address, tuple(slots[:rank]), tuple(itemsize * stride for stride in slots[rank:]), itemsize)
 
 
 def _site(site: Site) -> Json:

@@ -32,22 +32,23 @@ class _Call(NamedTuple):
 def export(
     f: Callable[..., Any] | Mapping[str, Any],
     /,
-    *examples: Any,
+    *arguments: Any,
     to: str | os.PathLike[str],
     state: Mapping[str, Any] | None = None,
+    examples: bool = False,
 ) -> Path:
-    """Writes `f`, for arguments like `examples`, as a bundle that browsers run. None of it runs here.
+    """Writes `f`, for arguments like these, as a bundle that browsers run. None of it runs here.
 
-    For several functions over the same tensors, pass `{name: (f, *examples)}`. A page can read and set the tensors
+    For several functions over the same tensors, pass `{name: (f, *arguments)}`. A page can read and set the tensors
     that they use, under the names of their variables, or under those that `state` gives to tensors, modules and
-    optimisers. Returns the folder.
+    optimisers. The arguments' contents are left out, unless `examples` is true. Returns the folder.
     """
     refuse_under_jit("an export", "export outside the step")
-    if isinstance(f, Mapping) and examples:
+    if isinstance(f, Mapping) and arguments:
         raise TypeError("with several functions, give each its examples, as in {name: (f, *examples)}")
     if not isinstance(state, Mapping | None):
         raise TypeError(f"state is a dict of names to tensors, modules and optimisers, not {type(state).__name__}")
-    calls = {name: _call(given) for name, given in (f if isinstance(f, Mapping) else {"main": (f, *examples)}).items()}
+    calls = {name: _call(given) for name, given in (f if isinstance(f, Mapping) else {"main": (f, *arguments)}).items()}
     surroundings = Surroundings(
         [
             *(state or {}).items(),
@@ -66,7 +67,7 @@ def export(
         touched = {memory for found in recorded.values() for memory in found.touched}
         touched |= {x._value.memory for _, x in Surroundings((state or {}).items()).tensors()}
         used = [(name, x) for name, x in surroundings.tensors() if x._value.memory in touched]
-        return kp.export(entries, to=to, state=_distinct(used))
+        return kp.export(entries, to=to, state=_distinct(used), examples=examples)
     finally:
         surroundings.restore()
 

@@ -137,7 +137,7 @@ def test_an_input_may_overlap_state_but_no_other_input(tmp_path):
     kp.export(graph, to=tmp_path, inputs={"a": x[::2], "b": x[1:2]})
     kp.export(graph, to=tmp_path, inputs={"x": x}, state={"tail": x[1:]})
     (buffer,) = manifest_of(tmp_path)["buffers"]
-    assert T.load(tmp_path / "weights.safetensors")[buffer["tensor"]].numpy().tobytes() == x.numpy().tobytes()
+    assert T.load(tmp_path / "weights.safetensors")[buffer["tensor"]].numpy().view("f4").tolist() == [0, 2, 3]
 
 
 def fill(*arrays):
@@ -215,3 +215,32 @@ def test_a_failure_at_any_point_leaves_the_earlier_bundle(tmp_path, monkeypatch,
 def test_four_halves_that_move_together_are_no_64_bit_type(tmp_path):
     folder = T.export(lambda x: T.astype(x, T.float16), T.ones(64), to=tmp_path / "bundle")
     assert any("vec2<u32>" in shader.read_text() for shader in folder.rglob("*.wgsl"))
+
+
+def published(folder, values):
+    files = b"".join(filter(None, contents(folder).values()))
+    return [x.item() for x in values.ravel() if x.tobytes() in files]
+
+
+PRIVATE = np.arange(24, dtype=np.float32).reshape(4, 6) + np.float32(1234.567)
+
+
+@pytest.mark.parametrize("examples", [False, True])
+def test_the_arguments_are_published_only_on_request(device, tmp_path, examples):
+    T.export(lambda x: x * 2, T.asarray(PRIVATE, device=device), to=tmp_path, examples=examples)
+    assert len(published(tmp_path, PRIVATE)) == PRIVATE.size * examples
+
+
+@pytest.mark.parametrize("key", [np.s_[0], np.s_[:, 2], np.s_[::-2, 1::2], np.s_[:0]], ids=str)
+def test_a_view_is_published_without_the_rest_of_its_array(device, tmp_path, key):
+    view = T.asarray(PRIVATE, device=device)[key]
+    T.export(lambda x: x * view, T.zeros(view.shape, device=device), to=tmp_path)
+    assert published(tmp_path, PRIVATE) == sorted(PRIVATE[key].ravel().tolist())
+
+
+def test_an_array_that_is_only_written_or_partly_an_input_keeps_its_secrets(device, tmp_path):
+    rows, scratch = (kp.asarray(PRIVATE, device=device) for _ in range(2))
+    with kp.capture(device, for_export=True) as graph:
+        kp.lib.map(lambda x: x + 1, rows[:2], out=scratch[:2])
+    kp.export(graph, to=tmp_path, inputs={"x": rows[0]})
+    assert published(tmp_path, PRIVATE) == PRIVATE[1].tolist()

@@ -23,13 +23,15 @@ def pick(table, where, total, out):
     kp.atomic_add(total, 0, 1)
 
 
-def export_pick(folder, name="where"):
+def export_pick(folder, name="where", **options):
     table, where = kp.asarray(np.arange(6, dtype=np.float32) * 1.5), kp.asarray([[0, 1], [2, 3]])
     total = kp.zeros(1, kp.i32)
     with kp.capture(for_export=True) as graph:
         out = kp.empty(4)
         pick[4](table, where.reshape(4), total, out)
-    kp.export(graph, to=folder, inputs={name: where}, outputs={"out": out}, state={"table": table, "total": total})
+    kp.export(
+        graph, to=folder, inputs={name: where}, outputs={"out": out}, state={"table": table, "total": total}, **options
+    )
 
 
 def test_a_page_runs_kernels_and_keeps_their_state(page):
@@ -99,7 +101,7 @@ def test_mistakes_have_clear_messages(page):
 
 
 def test_the_pages_own_device_outlives_a_bundle(page):
-    export_pick(page.folder)
+    export_pick(page.folder, examples=True)
     script = """
         const device = await (await navigator.gpu.requestAdapter()).requestDevice();
         (await load(url, { device })).destroy();
@@ -108,8 +110,9 @@ def test_the_pages_own_device_outlives_a_bundle(page):
     assert page(script) == [True, [0, 1.5, 3, 4.5]]
 
 
-def test_the_index_page_runs_the_bundle_and_keeps_names_as_text(page):
-    export_pick(page.folder, name := "<b id=bold>\"é'</b></script>")
+@pytest.mark.parametrize(("examples", "output"), [(True, "0, 1.5, 3, 4.5"), (False, "f32[4]\t0, 0, 0, 0")])
+def test_the_index_page_runs_the_bundle_and_keeps_names_as_text(page, examples, output):
+    export_pick(page.folder, name := "<b id=bold>\"é'</b></script>", examples=examples)
     script = """
         const frame = document.body.appendChild(Object.assign(document.createElement("iframe"), { src: url }));
         const status = () => frame.contentDocument.getElementById("status")?.textContent ?? "Loading";
@@ -119,7 +122,7 @@ def test_the_index_page_runs_the_bundle_and_keeps_names_as_text(page):
         return found;"""
     text, bold_elements = page(script)
     assert f"Input {name}" in text
-    assert "0, 1.5, 3, 4.5" in text
+    assert output in text
     assert bold_elements == 0
 
 
@@ -210,3 +213,12 @@ def test_the_declarations_name_what_the_module_has(page):
     interface = re.search(r"^export interface Bundle \{(.*?)^\}", text, re.S | re.M)[1]
     assert set(re.findall(r"^export (?:class|function) (\w+)", text, re.M)) == set(exports)
     assert set(re.findall(r"^  (?:readonly )?(\w+)", interface, re.M)) == set(members) - {"constructor"}
+
+
+def test_a_bundle_without_examples_runs_on_views_of_private_arrays(page):
+    rows, given = (kp.asarray(np.arange(1, 25, dtype=np.float32).reshape(4, 6) * scale) for scale in (1, 100))
+    with kp.capture(for_export=True) as graph:
+        out = kp.lib.map(lambda a, b, c: a + b + c, rows[::-1, 1], given[:, 0], given[:, 5], dtype=kp.f32)
+    kp.export(graph, to=page.folder, inputs={"x": given[:, 0]}, outputs={"out": out})
+    assert page("return bundle.examples()") is None
+    assert page.run(x=[1, 2, 3, 4])["out"].tolist() == [621, 1216, 1811, 2406]

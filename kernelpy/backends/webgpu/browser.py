@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from kernelpy.analysis.effects import buffers
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Translation
 from kernelpy.backends.webgpu.requirements import require_fit
 from kernelpy.backends.webgpu.shader.lowering import to_shader, windowed
 from kernelpy.backends.webgpu.shader.shader_ir import HEADER, Dialect, Shader
 from kernelpy.errors import DeviceError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Instr, Param, Program, Value
+from kernelpy.ir.nodes import Buffer, Instr, Param, Program, Space, Value
+from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import as_dtype, i32
 
@@ -44,7 +46,7 @@ class Browser(Device):
         self._require_room(translation.unoptimised)
         shader = to_shader(translation, _DIALECT)
         require_fit(self, shader, HEADER.size + SLOT_BYTES * shader.program.slots, has_wide_atomics=False)
-        return Portable(shader)
+        return Portable(shader, buffers(translation.optimised.body, Space.GLOBAL, Effect.LOAD, Effect.ATOMIC))
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise DeviceError("a browser holds no arrays here; keep them on the device of the capture")
@@ -58,8 +60,9 @@ BROWSER = Browser()
 class Portable:
     """Stands where a device would have compiled code."""
 
-    def __init__(self, shader: Shader) -> None:
+    def __init__(self, shader: Shader, read: Iterable[Buffer]) -> None:
         self.shader = shader
+        self.read = {array.slot: array for array in read}  # as they were before lowering
 
     def __call__(self, *launch: object) -> NoReturn:
         raise DeviceError(f"kernel {self.shader.program.name} was compiled for export, so only a browser can run it")

@@ -36,8 +36,8 @@ export interface Bundle {
   set(name: string, value: Value): Promise<void>;
   /** Puts all state back as it was exported. */
   reset(): Promise<void>;
-  /** The inputs that a function was exported with. */
-  examples(name?: string): Promise<Record<string, Tensor>>;
+  /** The inputs that a function was exported with, or null if the export left them out. */
+  examples(name?: string): Promise<Record<string, Tensor> | null>;
   /** Frees the buffers, and the device unless the page gave it. */
   destroy(): void;
 }

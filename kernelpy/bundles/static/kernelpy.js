@@ -140,6 +140,7 @@ class Bundle {
   async examples(name = this.#onlyFunction()) {
     const { functions, examples } = this.#manifest, entry = find(functions, name, "function");
     const tensors = await this.#tensors(examples), number = functions.indexOf(entry);
+    if (entry.inputs.length && !tensors.size) return null;
     return Object.fromEntries(entry.inputs.map(({ name, dtype, shape }) => (
       [name, { data: new ARRAYS[dtype](tensors.get(`${number}.${name}`).slice().buffer), dtype, shape: [...shape] }]
     )));
