@@ -25,6 +25,7 @@ from tensor._ops.quantized import QuantizedTensor
 _DTYPES = {str(dtype).upper(): dtype for dtype in (kp.bool, *SIGNED, *UNSIGNED, *FLOATS)}
 _METADATA = "__metadata__"
 _QUANTIZED, _QUANTIZED_VERSION = "kernelpy.quantized", 1  # a key of the metadata, and the layout of the data
+_UNSHARDED, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ZIP_SIGNATURE = b"PK\x03\x04"
 
 
@@ -61,9 +62,32 @@ def save(mapping: Mapping[str, Tensor | QuantizedTensor], path: str | os.PathLik
 
 
 def load(path: str | os.PathLike[str], *, device: DeviceLike | None = None) -> dict[str, Any]:
-    """The tensors of a safetensors file, by name. Those that were saved quantised are so again."""
+    """The tensors of a safetensors file, by name. Those that were saved quantised are so again.
+
+    `path` may also be the index of a sharded checkpoint, or the folder that has it.
+    """
     refuse_under_jit("loading a file", "load it before the step")
-    where, tensors = chosen_device(device), {}
+    path, where = Path(path), chosen_device(device)
+    if path.is_dir():
+        path /= _INDEX if (path / _INDEX).exists() else _UNSHARDED
+    return _load_shards(path, where) if path.name.endswith(".index.json") else _load_file(path, where)
+
+
+def _load_shards(index: Path, where: kp.Device) -> dict[str, Any]:
+    try:
+        files = {name: index.with_name(file) for name, file in json.loads(index.read_bytes())["weight_map"].items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"cannot load {index}: it needs a weight_map of names to files beside it ({error})") from None
+    if missing := [file.name for file in files.values() if not file.is_file()]:
+        raise FileNotFoundError(f"cannot load {index}: its shard {missing[0]} is missing")
+    shards = {file: _load_file(file, where) for file in dict.fromkeys(files.values())}
+    if absent := [name for name, file in files.items() if name not in shards[file]]:
+        raise ValueError(f"cannot load {index}: {absent[0]!r} is not in {files[absent[0]].name}, as it says")
+    return {name: shards[file][name] for name, file in files.items()}
+
+
+def _load_file(path: Path, where: kp.Device) -> dict[str, Any]:
+    tensors = {}
     with open(path, "rb") as file:
         entries = _entries(path, file)
         metadata, start = entries.pop(_METADATA, None) or {}, file.tell()

@@ -109,3 +109,36 @@ def test_saving_again_keeps_links_and_permissions(path):
     T.save({"x": T.asarray(2)}, link)
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
     assert T.load(path)["x"].item() == 2
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    T.save({"a": T.ones(2), "c": T.arange(3)}, tmp_path / "1.safetensors")
+    T.save({"b": T.zeros(1)}, tmp_path / "2.safetensors")
+
+    def index(**changes):
+        files = {"a": "1.safetensors", "b": "2.safetensors", "c": "1.safetensors"} | changes
+        (path := tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+        return path
+
+    return index
+
+
+def test_a_sharded_checkpoint_loads_by_its_index_or_its_folder(device, sharded):
+    for given in (sharded(), sharded().parent):
+        loaded = [(name, x.tolist(), x.device) for name, x in T.load(given, device=device).items()]
+        assert loaded == [("a", [1, 1], device), ("b", [0], device), ("c", [0, 1, 2], device)]
+
+
+@pytest.mark.parametrize(
+    ("file", "error", "message"),
+    [
+        ("3.safetensors", FileNotFoundError, "its shard 3.safetensors is missing"),
+        ("1.safetensors", ValueError, "'b' is not in 1.safetensors"),
+        ("../2.safetensors", ValueError, "files beside it"),
+        (None, ValueError, "files beside it"),
+    ],
+)
+def test_an_index_that_does_not_fit_its_shards(sharded, file, error, message):
+    with pytest.raises(error, match=message):
+        T.load(sharded(b=file))
