@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import operator
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,43 +14,28 @@ from kernelpy import lib
 from tensor import _ops as ops
 from tensor._core.dtypes import DEFAULT_FLOAT, DEFAULT_INT, as_dtype, index_dtype, scalar, working_dtype
 from tensor._core.layouts import as_shape
-from tensor._core.modes import DeviceLike, chosen_device, no_grad, refuse_under_jit, unrecorded
+from tensor._core.modes import DeviceLike, chosen_device, no_grad
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
+from tensor._generator import Generator
 from tensor._ops import distributions
 from tensor._ops.creation import ShapeLike
 from tensor._ops.mapping import cast
 
-__all__ = ["Generator", "bernoulli", "categorical", "normal", "permutation", "randint", "seed", "uniform"]
+__all__ = [
+    "Generator",
+    "bernoulli",
+    "categorical",
+    "get_state",
+    "normal",
+    "permutation",
+    "randint",
+    "seed",
+    "set_state",
+    "uniform",
+]
 
 _MAX_SHUFFLED_ONCE = 1024  # among more, two 32-bit keys are too likely to tie
-
-
-class Generator:
-    """A stream of random numbers, which each device follows by itself. Without a seed, the system gives one."""
-
-    def __init__(self, seed: int | None = None) -> None:
-        self._start = _hashed(int.from_bytes(os.urandom(8)) if seed is None else seed)
-        self._states: dict[kp.Device, Tensor] = {}
-
-    def seed(self, seed: int) -> Generator:
-        """Starts again on every device, in steps that `T.jit` has recorded too."""
-        refuse_under_jit("seeding", "seed before the step")
-        self._start = _hashed(seed)
-        for device, state in self._states.items():
-            state[...] = ops.asarray(self._start, device=device)
-        return self
-
-    def _state(self, device: kp.Device) -> Tensor:
-        if device not in self._states:
-            with unrecorded():
-                self._states.setdefault(device, ops.asarray(self._start, device=device))
-        return self._states[device]
-
-
-def _hashed(seed: int) -> np.ndarray[Any, Any]:
-    """So that neighbouring seeds start far apart."""
-    return np.frombuffer(hashlib.sha256(b"%d" % operator.index(seed)).digest(), "<u4", 2)
 
 
 _default = Generator()
@@ -61,6 +44,16 @@ _default = Generator()
 def seed(seed: int) -> None:
     """Seeds the generator that is used unless another is given, as by dropout and by new modules."""
     _default.seed(seed)
+
+
+def get_state() -> dict[str, Tensor]:
+    """The state of the default generator, as tensors that `T.save` takes."""
+    return _default.get_state()
+
+
+def set_state(state: Mapping[str, Tensor]) -> None:
+    """Puts the default generator back as `get_state` found it."""
+    _default.set_state(state)
 
 
 def uniform(
@@ -77,7 +70,8 @@ def uniform(
     dtype = _float_dtype("uniform", dtype)
     if not (-dtype.max <= low <= high <= dtype.max and high - low <= working_dtype(dtype).max):
         raise ValueError(f"uniform needs low <= high, within the range of {dtype}, but got {low} and {high}")
-    bounds = (scalar(bound, working_dtype(dtype)) for bound in (low, high))
+    greatest = max(float(np.nextafter(dtype(high), dtype(-math.inf))), float(dtype(low)))
+    bounds = (scalar(bound, working_dtype(dtype)) for bound in (low, high, greatest))
     return _drawn(distributions.uniform, shape, dtype, device, generator, *bounds).requires_grad_(requires_grad)
 
 

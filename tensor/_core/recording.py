@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import kernelpy as kp
@@ -25,6 +25,7 @@ class Recording:
         self.read: set[weakref.ref[Any]] = set()  # of those that were made before
         self.written: weakref.WeakSet[Any] = weakref.WeakSet()
         self.constants: list[Any] = []
+        self.preparations: dict[Hashable, Callable[[], object]] = {}  # each is called before every replay
         self.attributes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # each as it is, and as it was
         self.collections: list[tuple[str, Any, tuple[Any, ...]]] = []  # in modules: a name, the object, its items
         self.required: dict[int, tuple[weakref.ref[Any], bool]] = {}  # whether each tensor required gradients, by id

@@ -31,9 +31,9 @@ def word(key: Any, counter: Any, dtype: kp.DType) -> Any:
     return low if dtype is kp.u32 else kp.u64(kp.random.bits(key + 1, counter)) << 32 | low
 
 
-def uniform(key: Any, counter: Any, dtype: kp.DType, low: Any, high: Any) -> Any:
-    value = dtype(low + (high - low) * _fraction(key, counter, working_dtype(dtype)))
-    return kp.where(value < dtype(high), value, dtype(low))  # rounding can reach `high`
+def uniform(key: Any, counter: Any, dtype: kp.DType, low: Any, high: Any, greatest: Any) -> Any:
+    """`greatest` is the last float of the dtype below `high`, which rounding could otherwise pass."""
+    return min(low + (high - low) * _fraction(key, counter, working_dtype(dtype)), greatest)
 
 
 def normal(key: Any, counter: Any, dtype: kp.DType, mean: Any, std: Any) -> Any:

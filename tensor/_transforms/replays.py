@@ -60,7 +60,7 @@ class Replay:
             except BaseException:
                 _abandon(recording)
                 raise
-        self._constants = recording.constants
+        self._constants, self._preparations = recording.constants, list(recording.preparations.values())
         self._written = [weakref.ref(memory) for memory in {*recording.written, *self._grad_memories()}]
         self._written_slots = [at for at, slot in enumerate(self._slots) if slot.memory in recording.written]
         self._touched = weakref.WeakSet(filter(None, (memory() for memory in recording.read)))
@@ -127,6 +127,8 @@ class Replay:
     def run(self, arguments: Sequence[Any]) -> Any:
         self._refuse_aliases(arguments)
         self._load(arguments)
+        for prepare in self._preparations:
+            prepare()
         for written in self._written:
             if (memory := written()) is not None and memory.readers:
                 fusion.prepare_to_write(memory)

@@ -1,4 +1,5 @@
 import math
+import os
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 import kernelpy as kp
 import tensor as T
 from tensor.random import Generator
+from tests.support.running import run_python
 from tests.support.tensors import assert_close
 
 COUNT = 20_000
@@ -109,3 +111,68 @@ def test_categorical():
 def test_bad_arguments(draw, error, message):
     with pytest.raises(error, match=message):
         draw()
+
+
+def test_16_bit_uniforms_have_no_bias_beyond_rounding(device):
+    count = 100_000
+    draws = T.rand(count, dtype=T.bfloat16, device=device, generator=Generator(0)).numpy().astype(float)
+    assert draws.max() < 1 and (draws == 0).sum() == 0
+    assert abs((draws < 0.001).sum() - count / 1000) < 40
+
+
+def test_only_the_first_device_to_draw_gets_the_numbers_of_the_seed(device):
+    other = "reference" if device == "cpu" else "cpu"
+    generator, alone = Generator(5), T.randint(0, 2**30, 8, generator=Generator(5)).tolist()
+    replayed = T.jit(lambda: T.randint(0, 2**30, 8, device=device, generator=generator), device=device)
+
+    def eager():
+        return T.randint(0, 2**30, 8, device=other, generator=generator)
+
+    for first, second in ((replayed, eager), (eager, replayed), (replayed, eager)):
+        generator.seed(5)
+        assert first().tolist() == alone and not set(second().tolist()) & set(alone)
+
+
+def test_a_saved_state_gives_the_same_next_draws(device, tmp_path):
+    def draw(names):
+        return {name: T.randint(0, 2**30, 4, device=name).tolist() for name in names}
+
+    names = [device.name, "reference" if device == "cpu" else "cpu"]
+    T.manual_seed(1)
+    draw(names)
+    T.save(T.random.get_state(), tmp_path / "state")
+    expected = draw(names)
+    T.manual_seed(2)
+    draw(names)
+    T.random.set_state(T.load(tmp_path / "state"))
+    assert draw(names[::-1]) == expected
+
+
+@pytest.mark.parametrize("change", [{"seed": None}, {"stream.cpu": 1}, {"weight": 1}])
+def test_a_state_that_does_not_fit_changes_nothing(change):
+    generator = Generator(3)
+    with pytest.raises(ValueError, match=next(iter(change))):
+        generator.set_state(Generator(4).get_state() | change)
+    assert T.rand(3, generator=generator).tolist() == T.rand(3, generator=Generator(3)).tolist()
+
+
+FORKS = """
+import os, sys
+import tensor as T
+
+T.manual_seed(0)
+step = T.jit(lambda: T.randint(0, 2**30, ()))
+step()
+for _ in range(2):
+    if os.fork() == 0:
+        print(step().item(), flush=True)
+        os._exit(0)
+    os.wait()
+print(step().item())
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_forked_workers_draw_their_own_numbers_and_the_same_in_each_run():
+    first, second = (run_python(FORKS).split() for _ in range(2))
+    assert first == second and len(set(first)) == 3
