@@ -50,9 +50,9 @@ class Adam(Optimizer):
         factors = kp.empty((len(params), 3), rate.dtype, rate.device)
         logs = [scalar(math.log(beta) if beta else _LOG_OF_ZERO, rate.dtype) for beta in settings.betas]
         for batch in batches(len(params), _MAX_COUNTED, 1, 2, rate.device):
-            steps = [state["step"] for state in states[batch]]
+            steps = [state.pop("step") for state in states[batch]]
             _count_step[len(steps)](rate, *logs, factors[batch], *steps)
-        rows = [(param, state["exp_avg"], state["exp_avg_sq"]) for param, state in zip(params, states, strict=True)]
+        rows = [(param, *state.values()) for param, state in zip(params, states, strict=True)]
         numbers = first, 1 - first, second, 1 - second, settings.eps, settings.weight_decay
         rule = _rule(bool(settings.weight_decay), bool(settings.decoupled_weight_decay))
         update(rule, rows, factors, *(scalar(number, rate.dtype) for number in numbers))

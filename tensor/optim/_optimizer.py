@@ -91,16 +91,16 @@ class Optimizer(ABC):
                 for (device, dtype), params in alike.items():
                     self._update(params, group.rate(device, working_dtype(dtype)), group.settings)
 
-    def _state_of(self, param: Tensor) -> dict[str, Tensor]:
+    def _state_of(self, param: Tensor, *, has_moments: bool = True) -> dict[str, Tensor]:
         """It is made when first needed, and follows a parameter that has been moved or cast."""
-        state, wide = self.state.get(param, {}), working_dtype(param.dtype)
-        if not state or any(x.device is not param.device or x.dtype not in (wide, kp.i32) for x in state.values()):
+        state = self.state.get(param, {})
+        specs = (self._state_specs(param) if has_moments else {}) | _master_spec(param)
+        if any(name not in state or TensorSpec.of(state[name]) != spec for name, spec in specs.items()):
             with unrecorded():
-                state = self.state[param] = {
-                    name: spec.copy_of(state[name]) if state else spec.zeros()
-                    for name, spec in self._state_specs(param).items()
+                state = self.state[param] = state | {
+                    name: spec.copy_of(state[name]) if name in state else spec.zeros() for name, spec in specs.items()
                 }
-        return state
+        return {name: state[name] for name in specs}
 
     def state_dict(self) -> dict[str, Tensor]:
         """The settings, as f64 on the CPU, and views of the state. `T.save` takes it as it is."""
@@ -117,12 +117,14 @@ class Optimizer(ABC):
         """Takes a copy of what `state_dict` gave. If anything does not fit, it changes nothing."""
         refuse_under_jit("load_state_dict", "load before the step")
         specs = {name: TensorSpec.of(x) for name, x in self.state_dict().items() if name.startswith("param_groups.")}
-        names = {}
+        names: dict[Tensor, dict[str, str]] = {}
         for number, param in enumerate(self._params()):
-            own = self._state_specs(param)
-            if any(f"state.{number}.{name}" in state for name in own):  # else it had not been updated yet
-                names[param] = {name: f"state.{number}.{name}" for name in own}
-                specs |= {key: own[name] for name, key in names[param].items()}
+            master = {"master": TensorSpec(param.shape, kp.f32, param.device)}
+            for own in (self._state_specs(param), master):  # each is missing until an update has needed it
+                keys = {name: f"state.{number}.{name}" for name in own}
+                if any(key in state for key in keys.values()):
+                    names.setdefault(param, {}).update(keys)
+                    specs |= {key: own[name] for name, key in keys.items()}
         require_keys(self, [key for key in specs if key not in state], [key for key in state if key not in specs])
         given = checked(self, state, specs)
         settings = [self._settings_in(given, number) for number in range(len(self.param_groups))]
@@ -149,3 +151,8 @@ class Optimizer(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.param_groups))})"
+
+
+def _master_spec(param: Tensor) -> dict[str, TensorSpec]:
+    """A 16-bit parameter is updated through an f32 copy, or steps below its precision would be lost."""
+    return {"master": TensorSpec(param.shape, kp.f32, param.device)} if param.dtype.is_half else {}

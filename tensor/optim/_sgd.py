@@ -38,7 +38,7 @@ class SGD(Optimizer):
         return {"momentum_buffer": TensorSpec(param.shape, working_dtype(param.dtype), param.device)}
 
     def _update(self, params: list[Tensor], rate: Tensor, settings: SimpleNamespace) -> None:
-        rows = [(param, *self._state_of(param).values()) if settings.momentum else (param,) for param in params]
+        rows = [(param, *self._state_of(param, has_moments=bool(settings.momentum)).values()) for param in params]
         numbers = (scalar(number, rate.dtype) for number in (settings.momentum, settings.weight_decay))
         rule = _rule(bool(settings.weight_decay), bool(settings.nesterov))
         update(rule, rows, rate._array().as_strided((len(params),), (0,)), *numbers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import kernelpy as kp
@@ -23,7 +24,10 @@ def update(rule: Callable[..., Any], rows: Sequence[Sequence[Tensor]], factors: 
     """Each row is a parameter and its state, the largest first. `factors` has a row for each too.
 
     `rule(factors, numbers, grad, value, *state)` takes one element of each, and gives the new value and state.
+    The row of a 16-bit parameter ends with its f32 master copy, which the rule does not see.
     """
+    if (dtype := rows[0][0].dtype).is_half:
+        rule = _through_master(rule, dtype)
     for batch in batches(len(rows), _MAX_UPDATES, 1 + len(rows[0]), 1, factors.device):
         if all(is_contiguous(row[0]._array()) for row in rows[batch]):
             _launch(rule, [(row[0].grad, *row) for row in rows[batch]], factors[batch], numbers)
@@ -32,6 +36,17 @@ def update(rule: Callable[..., Any], rows: Sequence[Sequence[Tensor]], factors: 
             param, *state = rows[number]
             _launch(rule, [(param.grad, copy := param.clone(), *state)], factors[number : number + 1], numbers)
             param[...] = copy
+
+
+@cache
+def _through_master(rule: Callable[..., Any], dtype: kp.DType) -> Callable[..., Any]:
+    def update_master(factors: Any, numbers: Any, grad: Any, value: Any, *rest: Any) -> Any:
+        *state, master = rest
+        # A copy that does not round to the parameter is new, or the user has written to the parameter since.
+        master, *state = rule(factors, numbers, grad, kp.where(dtype(master) == value, master, value), *state)
+        return master, *state, master
+
+    return update_master
 
 
 def _launch(rule: Callable[..., Any], rows: Sequence[Sequence[Any]], factors: kp.Array, numbers: Sequence[Any]) -> None:
