@@ -27,7 +27,7 @@ def backward(
     # The whole pass comes first, so that an op whose gradient fails leaves each `.grad` as it was.
     for node, box in list(propagate(edge, seed, nodes, leaves, retain_graph, create_graph)):
         if node.leaf and (leaf := node.leaf()) is not None and leaf.requires_grad and leaf.is_leaf:
-            with Setting("tracks_gradients", create_graph):
+            with node.lock, Setting("tracks_gradients", create_graph):
                 _accumulate(leaf, box)
 
 

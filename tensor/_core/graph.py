@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ _clock = itertools.count()
 class Node:
     """One recorded op; or a leaf, which has no inputs, and holds its tensor weakly."""
 
-    __slots__ = ("backward", "inputs", "leaf", "results", "saved", "time")
+    __slots__ = ("backward", "inputs", "leaf", "lock", "results", "saved", "time")
+    lock: threading.Lock  # of a leaf, held while a thread adds to its `.grad`
 
     def __init__(self, inputs: tuple[Edge | None, ...], backward: Backward | None, results: int | None) -> None:
         self.time = next(_clock)

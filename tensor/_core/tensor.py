@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -90,8 +91,9 @@ class Tensor:
             raise TypeError(f"only floats can require gradients, and this is a tensor of {self.dtype}")
         self._base, self._own_edge = None, None
         if required:
-            self._own_edge = Edge(Node((), None, None), 0, self.shape, self.dtype)
-            self._own_edge.node.leaf = weakref.ref(self)
+            node = Node((), None, None)
+            node.leaf, node.lock = weakref.ref(self), threading.Lock()
+            self._own_edge = Edge(node, 0, self.shape, self.dtype)
 
     def requires_grad_(self, required: bool = True) -> Tensor:
         """Sets `requires_grad`, and returns this tensor."""

@@ -78,7 +78,24 @@ def _named(op: Any, name: str) -> Any:
 
 def _rule(operand: object, gradient: Gradient, named: dict[str, Tensor]) -> tuple[Any, ...]:
     code = gradient.__code__
-    return operand, gradient, *[named[name] for name in code.co_varnames[1 : code.co_argcount]]
+    saved = [named[name] for name in code.co_varnames[1 : code.co_argcount]]
+    return (operand, _keeping_zeros, gradient, *saved) if saved else (operand, gradient)
+
+
+def _keeping_zeros(grad: Tensor, gradient: Gradient, *saved: Tensor) -> Tensor:
+    """`gradient(grad, *saved)`, but 0 where a `grad` of 0 met an infinite or NaN slope."""
+    product = gradient(grad, *saved)
+    return _without_nans(product, grad, product)
+
+
+def _without_nans(x: Tensor, grad: Tensor, product: Tensor) -> Tensor:
+    """Testing `grad` alone would not do, since the derivative by a `grad` of 0 is still the slope."""
+    out = mapped("where", _zero_for_nan, (x, grad, product), x.dtype)
+    return tape.derive(out, (x, _without_nans, grad, product))
+
+
+def _zero_for_nan(x: Any, grad: Any, product: Any) -> Any:
+    return kp.where((grad == 0) & kp.isnan(product), 0, x)
 
 
 def _like(operand: Tensor | Number, out: Tensor) -> Tensor:

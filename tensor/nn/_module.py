@@ -123,8 +123,8 @@ class Module:
 
     def train(self, mode: bool = True) -> Self:
         self.training = bool(mode)
-        for module in self.modules():
-            module.training = self.training
+        for child in self.children():
+            child.train(mode)
         return self
 
     def eval(self) -> Self:

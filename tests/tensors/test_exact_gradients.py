@@ -1,0 +1,95 @@
+"""Gradients and updates that must be neither lost nor turned into NaN."""
+
+import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tensor as T
+from tensor import nn
+from tests.support.tensors import assert_close, normal
+
+
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [(T.sqrt, 1), (T.log, 4), (lambda x: 1 / x, -16), (lambda x: x**0.5, 1), (lambda x: T.exp(T.log(x)) * x, 0.5)],
+)
+def test_a_gradient_of_zero_stays_zero_through_any_slope(device, function, slope):
+    x = T.asarray([-1.0, 0.0, 0.25], device=device, requires_grad=True)
+    (first,) = T.grad(lambda x: T.where(x > 0, function(x), 0).sum(), (0,))(x)
+    assert_close(first, np.float32([0, 0, slope]))
+
+
+def test_a_gradient_of_zero_keeps_its_own_derivative_and_others_keep_their_nan():
+    x = T.asarray([-1.0, 0.25])
+    by_weight = T.grad(lambda w: T.grad(lambda x: (w * T.sqrt(x)).sum())(x).sum())(T.zeros(2))
+    assert by_weight.tolist() == [0, 1]
+    assert math.isnan(T.grad(lambda x: T.sqrt(x).sum())(x)[0].item())
+
+
+def test_threads_add_to_one_gradient(device):
+    weight, interval = T.ones(100, device=device, requires_grad=True), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(lambda _: (weight * 1).sum().backward(), range(200)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert weight.grad.tolist() == [200] * 100
+
+
+def test_queries_that_see_no_key_give_zeros(device):
+    q, k = (T.asarray(normal(length, 4), device=device, requires_grad=True) for length in (5, 2))
+    out = nn.attention(q, k, k, causal=True)
+    out.sum().backward()
+    assert not out.numpy()[:3].any() and not q.grad.numpy()[:3].any()
+    assert np.isfinite(k.grad.numpy()).all() and out.numpy()[3:].all()
+
+
+def test_a_padded_first_token_leaves_the_gradients_finite(device):
+    layer = nn.MultiheadAttention(4, 1, batch_first=True, device=device)
+    x, padding = T.asarray(normal(1, 3, 4), device=device), T.asarray([[True, False, False]], device=device)
+    out, weights = layer(x, x, x, key_padding_mask=padding, is_causal=True)
+    out.sum().backward()
+    assert weights[0, :2].tolist() == [[0, 0, 0], [0, 1, 0]]
+    assert np.isfinite(layer.in_proj_weight.grad.numpy()).all()
+
+
+def descend(optimiser, weight, steps):
+    for _ in range(steps):
+        weight.grad = T.ones_like(weight)
+        optimiser.step()
+
+
+@pytest.mark.parametrize("dtype", [T.bfloat16, T.float16], ids=str)
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
+def test_steps_below_the_precision_of_a_parameter_add_up(device, name, dtype):
+    weight = T.full(3, 8.0, dtype=dtype, device=device).requires_grad_()
+    optimiser = getattr(T.optim, name)([weight], lr=2**-10)
+    descend(optimiser, weight, 64)
+    assert weight.tolist() == [8 - 2**-4] * 3
+    with T.no_grad():
+        weight[1] = 5
+    descend(optimiser, weight, 64)
+    assert weight.tolist() == [8 - 2**-3, 5 - 2**-4, 8 - 2**-3]
+
+
+@pytest.mark.parametrize("has_master", [True, False])
+@pytest.mark.parametrize(("name", "options"), [("SGD", {}), ("SGD", {"momentum": 1e-9}), ("Adam", {})])
+def test_a_state_loads_with_or_without_its_master_copy(name, options, has_master):
+    weight = T.full(1, 8.0, dtype=T.bfloat16).requires_grad_()
+    first, second = (getattr(T.optim, name)([weight], lr=2**-10, **options) for _ in range(2))
+    descend(first, weight, 10)
+    second.load_state_dict({key: x for key, x in first.state_dict().items() if has_master or "master" not in key})
+    descend(second, weight, 10)
+    assert weight.item() == (8 - 2**-5 if has_master else 8)
+
+
+def test_a_child_may_override_train():
+    class Frozen(nn.Dropout):
+        def train(self, mode=True):
+            return super().train(False)
+
+    assert [module.training for module in nn.Sequential(Frozen(), nn.Dropout()).eval().train()] == [False, True]
