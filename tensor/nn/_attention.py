@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 
 import kernelpy as kp
@@ -34,15 +36,17 @@ def attention_weights(q: Tensor, k: Tensor, causal: bool, biases: Sequence[Tenso
     A query that sees no key has a row of zeros.
     """
     scores = widened(q) @ widened(k).mT * q.shape[-1] ** -0.5
+    blocked = []
     for bias in biases:
         scores = scores + cast(bias, scores.dtype)
+        blocked.append(bias == -math.inf)
+    queries, keys = scores.shape[-2:]
     if causal:
-        queries, keys = scores.shape[-2:]
-        is_seen = ops.tril(ops.ones((queries, keys), dtype=kp.bool, device=q.device), k=keys - queries)
-        scores = ops.where(is_seen, scores, -math.inf)
-    if not (biases or (causal and q.shape[-2] > k.shape[-2])):
+        blocked.append(ops.triu(ops.ones((queries, keys), dtype=kp.bool, device=q.device), k=keys - queries + 1))
+        scores = ops.where(blocked[-1], -math.inf, scores)
+    if not (biases or (causal and queries > keys)):
         return softmax(scores)
-    sees_nothing = ops.all(scores == -math.inf, axis=-1, keepdims=True)
+    sees_nothing = ops.all(functools.reduce(operator.or_, blocked), axis=-1, keepdims=True)
     return ops.where(sees_nothing, 0, softmax(ops.where(sees_nothing, 0, scores)))
 
 
@@ -52,7 +56,13 @@ def _backward(
     if not is_grad_enabled():
         arrays = q._array(), k._array(), v._array(), out._array(), grad._array()
         return [Tensor(stored(array)) for array in lib.attention_gradients(*arrays, causal)]
-    weights, grad = attention_weights(q, k, causal), widened(grad)
+    masked = max(q.shape[-2] - k.shape[-2], 0) if causal else 0  # queries that see no key, and have no gradient
+    unmasked, grad = widened(q[..., masked:, :]), widened(grad[..., masked:, :])
+    weights = attention_weights(unmasked, k, causal)
     of_weights = grad @ widened(v).mT
     of_scores = weights * (of_weights - ops.sum(weights * of_weights, axis=-1, keepdims=True)) * q.shape[-1] ** -0.5
-    return of_scores @ widened(k), of_scores.mT @ widened(q), weights.mT @ grad
+    of_q = of_scores @ widened(k)
+    if masked:
+        of_masked = ops.zeros((*of_q.shape[:-2], masked, q.shape[-1]), dtype=of_q.dtype, device=q.device)
+        of_q = ops.concat([of_masked, of_q], axis=-2)
+    return of_q, of_scores.mT @ unmasked, weights.mT @ grad

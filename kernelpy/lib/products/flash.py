@@ -121,7 +121,8 @@ def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const)
             earlier, acc = in_parts(earlier * correction, acc, start, keys)
     if has_parts:
         row_sum, acc = row_sum + earlier_sum, acc + earlier
-    tile.store(out, (first, 0), kp.where(row_sum == 0, 0, acc * (1 / row_sum)))
+    sees_no_key = min(tile.rows(queries) + (first + diagonal), len(k) - 1) < 0  # a sum of 0 may also mean overflow
+    tile.store(out, (first, 0), kp.where(row_sum > 0, acc * (1 / row_sum), kp.where(sees_no_key, 0.0, math.nan)))
 
 
 _attend = kp.kernel(_attend_to_keys)
