@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,8 +26,9 @@ class GpuBuffer:
     number: int
     device: Device
     storage: Storage
-    # The views whose contents something reads, each with those that the page has filled by then.
-    published: set[tuple[View, tuple[View, ...]]] = field(default_factory=set)
+    used: set[View] = field(default_factory=set)
+    # The views whose contents something reads, under those that the page or the graph has filled by then.
+    published: dict[tuple[View, ...], set[View]] = field(default_factory=dict)
     tensor: str | None = None  # the state that is all of it
 
     @property
@@ -45,14 +46,18 @@ class GpuBuffer:
     def contents(self) -> NDArray[np.uint8] | None:
         """Its published bytes, with zeros for the rest, which may be private. None if there are none."""
         is_published = np.zeros(self.storage.nbytes, bool)
-        for view, filled in self.published:
-            is_read = np.zeros_like(is_published) if filled else is_published
-            self._bytes_of(view, is_read)[...] = True
-            if filled:
-                for each in filled:
-                    self._bytes_of(each, is_read)[...] = False
-                is_published |= is_read
+        for filled, views in self.published.items():
+            is_published |= self._covered_by(views) & ~self._covered_by(filled)
         return self.device._read(self.storage, 0, self.storage.nbytes) * is_published if is_published.any() else None
+
+    def is_all_used(self, view: View) -> bool:
+        return 0 in view.shape or view in self.used or bool(self._bytes_of(view, self._covered_by(self.used)).all())
+
+    def _covered_by(self, views: Iterable[View]) -> NDArray[np.bool_]:
+        flags = np.zeros(self.storage.nbytes, bool)
+        for view in views:
+            self._bytes_of(view, flags)[...] = True
+        return flags
 
     def _bytes_of(self, view: View, flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
         shape = [
@@ -66,7 +71,7 @@ class Buffers:
         self._temporaries = temporaries
         self._buffers: dict[Storage, GpuBuffer] = {}
         self._weights: dict[str, NDArray[Any]] = {}
-        self._inputs: list[Array] = []  # of the current function
+        self._filled: list[Array] = []  # the inputs and the scratch arrays of the current function
 
     def of(self, device: Device, storage: Storage) -> GpuBuffer:
         if (block := allocation(storage)) not in self._buffers:
@@ -74,15 +79,22 @@ class Buffers:
             self._buffers[block] = GpuBuffer(len(self._buffers), device, block)
         return self._buffers[block]
 
-    def publish(self, device: Device, storage: Storage, view: View, *, despite_inputs: bool = False) -> None:
-        """Puts what `view` holds in the bundle, unless a graph or the page always fills it first."""
+    def use(self, device: Device, storage: Storage, view: View, *, is_read: bool) -> None:
+        """What a view that is read holds goes in the bundle, unless a graph or the page always fills it first."""
         buffer = self.of(device, storage)
-        if buffer.storage not in self._temporaries and 0 not in view.shape:
-            inputs = (x._view for x in self._inputs if x.size and allocation(x._storage) is buffer.storage)
-            buffer.published.add((view, () if despite_inputs else tuple(inputs)))
+        if buffer.storage in self._temporaries or 0 in view.shape:
+            return
+        buffer.used.add(view)
+        if is_read:
+            filled = (x._view for x in self._filled if x.size and allocation(x._storage) is buffer.storage)
+            buffer.published.setdefault(tuple(filled), set()).add(view)
+
+    def is_all_used(self, array: Array) -> bool:
+        buffer = self._buffers.get(allocation(array._storage))
+        return buffer is not None and buffer.is_all_used(array._view)
 
     def output(self, name: str, array: Array) -> Json:
-        self.publish(array.device, array._storage, array._view)
+        self.use(array.device, array._storage, array._view, is_read=True)
         return self._view(name, array)
 
     def _view(self, name: str, array: Array) -> Json:
@@ -97,7 +109,7 @@ class Buffers:
             "strides": array.strides,
         }
 
-    def start_function(self, inputs: Mapping[str, Array]) -> list[Json]:
+    def start_function(self, inputs: Mapping[str, Array], scratch: Iterable[Array]) -> list[Json]:
         for name, array in inputs.items():
             self._lasting(f"the input {name!r}", array)
             if array._view.overlaps_itself():
@@ -105,7 +117,7 @@ class Buffers:
         for (name, array), (other_name, other) in itertools.combinations(inputs.items(), 2):
             if array._storage is other._storage and array._view.overlaps(other._view):
                 raise ValueError(f"the inputs {name!r} and {other_name!r} overlap, so one would overwrite the other")
-        self._inputs = list(inputs.values())
+        self._filled = [*inputs.values(), *scratch]
         return [self._view(*item) for item in inputs.items()]
 
     def state(self, name: str, array: Array) -> Json:
@@ -113,7 +125,8 @@ class Buffers:
             raise ValueError(f"{name!r} cannot name state, since the weights file reserves names that start with __")
         self._lasting(f"the state {name!r}", array)
         view, self._weights[name] = self._view(name, array), array.numpy()
-        self.publish(array.device, array._storage, array._view, despite_inputs=True)
+        self._filled = []  # a page can read state before any run
+        self.use(array.device, array._storage, array._view, is_read=True)
         if _is_whole(array):
             self.of(array.device, array._storage).tensor = name
         return view

@@ -38,9 +38,9 @@ class Shaders:
         assert isinstance(portable, Portable)
         program = portable.shader.program
         storages = dict(zip(program.arrays, launch.storages, strict=True))
-        for array, storage in storages.items():
-            if read := portable.read.get(array.slot):
-                self._buffers.publish(device, storage, _view_in(launch.block, read))
+        by_slot = {array.slot: storage for array, storage in storages.items()}
+        for array, is_read in portable.reads.items():
+            self._buffers.use(device, by_slot[array.slot], _view_in(launch.block, array), is_read=is_read)
         firsts: dict[GpuBuffer, tuple[Buffer, int]] = {}  # the array that binds each, and its offset
         hosts: dict[Buffer, Buffer] = {}
         for array in (binding.array for binding in portable.shader.bindings):

@@ -41,7 +41,7 @@ def export(
 
     For several functions over the same tensors, pass `{name: (f, *arguments)}`. A page can read and set the tensors
     that they use, under the names of their variables, or under those that `state` gives to tensors, modules and
-    optimisers. The arguments' contents are left out, unless `examples` is true. Returns the folder.
+    optimisers. What the inputs hold is left out, unless `examples` is true. Returns the folder.
     """
     refuse_under_jit("an export", "export outside the step")
     if isinstance(f, Mapping) and arguments:
@@ -65,9 +65,12 @@ def export(
         _refuse_passed_gradients(recorded)
         entries = {name: _entry(name, calls[name], found) for name, found in recorded.items()}
         touched = {memory for found in recorded.values() for memory in found.touched}
-        touched |= {x._value.memory for _, x in Surroundings((state or {}).items()).tensors()}
-        used = [(name, x) for name, x in surroundings.tensors() if x._value.memory in touched]
-        return kp.export(entries, to=to, state=_distinct(used), examples=examples)
+        asked_for = {x for _, x in Surroundings((state or {}).items()).tensors()}
+        named = _distinct(
+            [(name, x) for name, x in surroundings.tensors() if x in asked_for or x._value.memory in touched]
+        )
+        required = {name: x for name, x in named.items() if x in asked_for}
+        return kp.export(entries, to=to, state=required, state_if_used=named, examples=examples)
     finally:
         surroundings.restore()
 
@@ -135,7 +138,7 @@ def _entry(name: str, call: _Call, found: Exported) -> kp.Entry:
         if not isinstance(x, kp.Array):
             raise TypeError(f"an exported function returns tensors, but {key!r} of {name!r} is {type(x).__name__}")
     inputs = list(zip((key for key, x in call.leaves if is_copied(x)), found.inputs, strict=True))
-    return kp.Entry(found.graph, _numbered(inputs), _numbered(outputs))
+    return kp.Entry(found.graph, _numbered(inputs), _numbered(outputs), found.cleared)
 
 
 def _distinct(named: Sequence[tuple[str, Tensor]]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Exported(NamedTuple):
     inputs: list[kp.Array]
     results: Any  # with an array in place of each tensor
     touched: set[Memory]
+    cleared: list[kp.Array]  # gradients whose old contents it never reads
     grads_read: set[Tensor]  # those whose `.grad` it uses as it finds it
     grads_replaced: set[Tensor]
     mismatch: str | None  # why a second call would differ from the first
@@ -75,6 +76,7 @@ class Replay:
             # A function that switches its model to training, or from it, does the same again.
             self._lasting_change = self.mismatch(ignoring={"training"})
             replaced = {x for x, before in recording.grads_before.items() if x._grad is not before}
+            self._cleared = recording.cleared
             self._grad_uses = set(recording.grads_read), replaced
             _abandon(recording)
 
@@ -82,7 +84,9 @@ class Replay:
         """What was recorded `for_export`."""
         results = trees.rebuild(self._result_structure, (result for _, result in self._results))
         slots = [fusion.evaluate(slot) for slot in self._slots]
-        return Exported(self._graph, slots, results, set(self._touched), *self._grad_uses, self._lasting_change)
+        return Exported(
+            self._graph, slots, results, set(self._touched), self._cleared, *self._grad_uses, self._lasting_change
+        )
 
     def _call(self, f: Callable[..., Any], structure: Any, arguments: Sequence[Any]) -> Any:
         slots = iter(self._slots)

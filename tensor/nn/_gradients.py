@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import weakref
 from collections.abc import Iterable
 
 from tensor import _ops as ops
 from tensor._core.dtypes import working_dtype
-from tensor._core.modes import no_grad
+from tensor._core.modes import modes, no_grad
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.mapping import cast
 from tensor._ops.views import assign
@@ -19,8 +20,10 @@ def clear(parameters: Iterable[Tensor], set_to_none: bool) -> None:
     for parameter in parameters:
         if set_to_none:
             parameter.grad = None
-        elif parameter.grad is not None:
-            parameter.grad.detach()[...] = 0
+        elif (grad := parameter.grad) is not None:
+            if (recording := modes.recording) is not None and weakref.ref(grad._value.memory) not in recording.read:
+                recording.cleared.append(grad._array())
+            grad.detach()[...] = 0
 
 
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from kernelpy.analysis.effects import buffers
+from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Translation
 from kernelpy.backends.webgpu.requirements import require_fit
 from kernelpy.backends.webgpu.shader.lowering import to_shader, windowed
@@ -46,7 +46,7 @@ class Browser(Device):
         self._require_room(translation.unoptimised)
         shader = to_shader(translation, _DIALECT)
         require_fit(self, shader, HEADER.size + SLOT_BYTES * shader.program.slots, has_wide_atomics=False)
-        return Portable(shader, buffers(translation.optimised.body, Space.GLOBAL, Effect.LOAD, Effect.ATOMIC))
+        return Portable(shader, translation.optimised)
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise DeviceError("a browser holds no arrays here; keep them on the device of the capture")
@@ -60,9 +60,11 @@ BROWSER = Browser()
 class Portable:
     """Stands where a device would have compiled code."""
 
-    def __init__(self, shader: Shader, read: Iterable[Buffer]) -> None:
+    def __init__(self, shader: Shader, program: Program) -> None:
+        """`program` is the same kernel before lowering, where arrays still have their shapes."""
         self.shader = shader
-        self.read = {array.slot: array for array in read}  # as they were before lowering
+        read = buffers(program.body, Space.GLOBAL, Effect.LOAD, Effect.ATOMIC)
+        self.reads = {array: array in read for array in (*read, *written_arrays(program.body))}
 
     def __call__(self, *launch: object) -> NoReturn:
         raise DeviceError(f"kernel {self.shader.program.name} was compiled for export, so only a browser can run it")
