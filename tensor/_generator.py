@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import operator
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,7 +20,7 @@ from tensor._core.tensor import Tensor
 
 Key = np.ndarray[Any, Any]  # two u32
 
-_SEED, _STREAM = "seed", "stream."  # the names in a saved state
+_SEED, _FORKS, _STREAM = "seed", "forks", "stream."  # the names in a saved state
 
 
 class _Forks:
@@ -49,6 +51,9 @@ class Generator:
 
     def __init__(self, seed: int | None = None) -> None:
         self._states: dict[kp.Device, Tensor] = {}  # recorded steps use these, so they are only ever written in place
+        self._loaded: dict[kp.Device, Key] = {}  # the start to which each state was last set
+        self._lineage = _Forks.lineage
+        self._lock = threading.RLock()  # held from a draw until the state has advanced
         self._restart(_hashed(int.from_bytes(os.urandom(8)) if seed is None else seed), {})
 
     def seed(self, seed: int) -> Generator:
@@ -61,50 +66,71 @@ class Generator:
         """A copy of the state, as tensors on the CPU. `T.save` takes it as it is."""
         refuse_under_jit("get_state", "call it between steps")
         self._follow_fork()
-        keys = self._starts | {device.name: self._states[device].numpy() for device in self._started}
-        named = {_SEED: self._key} | {_STREAM + name: key for name, key in keys.items()}
-        return {name: ops.asarray(key, device="cpu") for name, key in named.items()}
+        keys = dict(self._starts)
+        for device, start in self._loaded.items():
+            current = self._states[device].numpy()
+            if start is keys.get(device.name, self._key) and (current != start).any():
+                keys[device.name] = current
+        named = {_SEED: self._key, _FORKS: np.uint32(_Forks.count - self._forks_before)}
+        named |= {_STREAM + name: key for name, key in keys.items()}
+        return {name: ops.asarray(np.asarray(x), device="cpu") for name, x in named.items()}
 
     def set_state(self, state: Mapping[str, Tensor]) -> Generator:
         """Takes what `get_state` gave. Each device then draws what it would have drawn next."""
         refuse_under_jit("set_state", "call it between steps")
-        if not isinstance(state, Mapping) or _SEED not in state:
-            raise ValueError(f"set_state takes the dict that get_state gives, which has a {_SEED!r}")
+        if not isinstance(state, Mapping) or not {_SEED, _FORKS} <= state.keys():
+            raise ValueError(f"set_state takes the dict that get_state gives, which has {_SEED!r} and {_FORKS!r}")
         for name, x in state.items():
-            if name != _SEED and not str(name).startswith(_STREAM):
+            if name not in (_SEED, _FORKS) and not str(name).startswith(_STREAM):
                 raise ValueError(f"{name!r} is not part of a generator's state")
-            if not isinstance(x, Tensor) or (x.shape, x.dtype) != ((2,), kp.u32):
-                raise ValueError(f"{name!r} of a generator's state must be a tensor of two u32")
-        keys = {name.removeprefix(_STREAM): x.numpy() for name, x in state.items() if name != _SEED}
-        self._restart(state[_SEED].numpy(), keys)
+            shape = () if name == _FORKS else (2,)
+            if not isinstance(x, Tensor) or (x.shape, x.dtype) != (shape, kp.u32):
+                raise ValueError(f"{name!r} of a generator's state must be a tensor of u32 with shape {shape}")
+        starts = {name.removeprefix(_STREAM): x.numpy() for name, x in state.items() if name.startswith(_STREAM)}
+        self._restart(state[_SEED].numpy(), starts, state[_FORKS].item())
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self.get_state(),)
 
-    def _restart(self, key: Key, starts: dict[str, Key]) -> None:
+    def _restart(self, key: Key, starts: dict[str, Key], forks: int = 0) -> None:
+        self._follow_fork()
         self._key = key
         self._starts = starts  # of the streams that devices have, by name
-        self._started: set[kp.Device] = set()  # those whose state has been set to that start
-        self._lineage = _Forks.lineage
+        self._forks_before = _Forks.count - forks
+        for device in self._loaded:  # now, since a graph from `kp.capture` runs no Python before it draws
+            self._load(device, starts.get(device.name, key))
 
     def _follow_fork(self) -> None:
         if self._lineage is not _Forks.lineage:
-            self._restart(_hashed(*self._key, 0, *_Forks.lineage), {})
+            forks = (count - self._forks_before for count in _Forks.lineage[len(self._lineage) :])
+            self._lineage, self._loaded, self._lock = _Forks.lineage, {}, threading.RLock()
+            self._restart(_hashed(*self._key, 0, *forks), {})
 
-    def _state(self, device: kp.Device) -> Tensor:
+    @contextmanager
+    def _drawing(self, device: kp.Device) -> Iterator[Tensor]:
+        """Gives the device's state, for one thread at a time."""
         if (recording := modes.recording) is not None:
-            recording.preparations[self, device] = partial(self._state, device)
+            recording.preparations[self, device] = partial(self._prepare, device)
+        self._prepare(device)
+        with self._lock:
+            yield self._states[device]
+
+    def _prepare(self, device: kp.Device) -> None:
+        """Gives the device a stream, unless it has one."""
         self._follow_fork()
-        if device not in self._started:
-            number = len(self._starts)
-            start = self._starts.setdefault(device.name, _hashed(*self._key, number) if number else self._key)
-            with unrecorded():
-                state = ops.asarray(start, device=device)
-                if self._states.setdefault(device, state) is not state:
-                    self._states[device][...] = state
-            self._started.add(device)
-        return self._states[device]
+        with self._lock:
+            if device.name not in self._starts:
+                self._starts[device.name] = _hashed(*self._key, len(self._starts)) if self._starts else self._key
+            if self._loaded.get(device) is not (start := self._starts[device.name]):
+                self._load(device, start)
+
+    def _load(self, device: kp.Device, start: Key) -> None:
+        with unrecorded():
+            state = ops.asarray(start, device=device)
+            if self._states.setdefault(device, state) is not state:
+                self._states[device][...] = state
+        self._loaded[device] = start
 
 
 def _hashed(*numbers: int) -> Key:

@@ -70,7 +70,7 @@ def uniform(
     dtype = _float_dtype("uniform", dtype)
     if not (-dtype.max <= low <= high <= dtype.max and high - low <= working_dtype(dtype).max):
         raise ValueError(f"uniform needs low <= high, within the range of {dtype}, but got {low} and {high}")
-    greatest = max(float(np.nextafter(dtype(high), dtype(-math.inf))), float(dtype(low)))
+    greatest = float(np.nextafter(dtype(high), dtype(low)))
     bounds = (scalar(bound, working_dtype(dtype)) for bound in (low, high, greatest))
     return _drawn(distributions.uniform, shape, dtype, device, generator, *bounds).requires_grad_(requires_grad)
 
@@ -196,7 +196,8 @@ def _drawn(
     if not isinstance(generator, Generator | None):
         raise TypeError(f"a generator is a T.random.Generator, not {type(generator).__name__}")
     shape, device = as_shape(shape), chosen_device(device)
-    out, state = kp.empty(math.prod(shape), dtype, device), (generator or _default)._state(device)
-    distributions.draw[out.size](distribution, state, out, *parameters)
-    distributions.advance[1](state)
+    out = kp.empty(math.prod(shape), dtype, device)
+    with (generator or _default)._drawing(device) as state:
+        distributions.draw[out.size](distribution, state, out, *parameters)
+        distributions.advance[1](state)
     return Tensor(stored(out.reshape(shape)))

@@ -46,6 +46,8 @@ class Surroundings:
         """Notes how to restore `item`, and gives what it leads to."""
         if isinstance(item, Tensor | Module | Optimizer | Generator):
             self._holders.append((name, item))
+        if isinstance(item, Generator):
+            self._undo.append(_restorer(item._starts))
         if isinstance(item, QuantizedTensor):
             return [(name, item.data)]
         if isinstance(item, Jitted):

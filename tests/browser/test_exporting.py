@@ -244,3 +244,40 @@ def test_an_array_that_is_only_written_or_partly_an_input_keeps_its_secrets(devi
         kp.lib.map(lambda x: x + 1, rows[:2], out=scratch[:2])
     kp.export(graph, to=tmp_path, inputs={"x": rows[0]})
     assert published(tmp_path, PRIVATE) == PRIVATE[1].tolist()
+
+
+def test_a_named_tensor_is_state_only_if_all_of_it_is_used(device, tmp_path):
+    table = T.asarray(PRIVATE, device=device)
+
+    def exported(f, **options):
+        T.export(f, T.zeros(4, device=device), to=tmp_path, **options)
+        return [view["name"] for view in manifest_of(tmp_path)["state"]], len(published(tmp_path, PRIVATE))
+
+    assert exported(lambda x: x * table[:, 0]) == ([], 4)
+    assert exported(lambda x: x * table[:, 0], state={"all": table}) == (["all"], 24)
+    assert exported(lambda x: x @ table[:, :3] + x @ table[:, 3:]) == (["table"], 24)
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_gradients_that_a_step_clears_are_not_published(device, tmp_path, reads_first):
+    weight = T.zeros((4, 6), device=device, requires_grad=True)
+    optimiser, weight.grad = T.optim.SGD([weight]), T.asarray(PRIVATE, device=device)
+
+    def step(x):
+        if reads_first:
+            optimiser.step()
+        optimiser.zero_grad(set_to_none=False)
+        (weight * x).sum().backward()
+        optimiser.step()
+
+    T.export(step, T.zeros(6, device=device), to=tmp_path)
+    assert len(published(tmp_path, PRIVATE)) == PRIVATE.size * reads_first
+
+
+def test_an_export_is_not_the_first_to_draw(device, tmp_path):
+    T.manual_seed(0)
+    T.export(lambda x: x + T.rand(2, device=device), T.zeros(2, device=device), to=tmp_path)
+    assert (
+        T.randint(0, 99, 8, device="reference").tolist()
+        == T.randint(0, 99, 8, generator=T.random.Generator(0)).tolist()
+    )

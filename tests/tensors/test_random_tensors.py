@@ -1,5 +1,7 @@
 import math
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -156,8 +158,9 @@ def test_a_state_that_does_not_fit_changes_nothing(change):
     assert T.rand(3, generator=generator).tolist() == T.rand(3, generator=Generator(3)).tolist()
 
 
+forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 FORKS = """
-import os, sys
+import os
 import tensor as T
 
 T.manual_seed(0)
@@ -172,7 +175,38 @@ print(step().item())
 """
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@forks
 def test_forked_workers_draw_their_own_numbers_and_the_same_in_each_run():
     first, second = (run_python(FORKS).split() for _ in range(2))
     assert first == second and len(set(first)) == 3
+
+
+@forks
+def test_a_resumed_run_forks_the_workers_that_it_would_have(tmp_path):
+    start = f"import os, tensor as T; path = {str(tmp_path / 'state')!r}\n"
+    epoch = "if os.fork() == 0: print(T.rand(()).item(), flush=True); os._exit(0)\nos.wait()\n"
+    whole = run_python(f"{start}T.manual_seed(0)\n{epoch}T.save(T.random.get_state(), path)\n{epoch}").split()
+    assert whole[0] != whole[1] == run_python(f"{start}T.random.set_state(T.load(path))\n{epoch}").strip()
+
+
+def test_a_seed_reaches_a_captured_graph(device):
+    T.manual_seed(1)
+    expected = T.rand(2, device=device).tolist()
+    T.manual_seed(1)
+    with kp.capture(device) as graph:
+        drawn = T.rand(2, device=device)
+    for _ in range(2):
+        T.manual_seed(1)
+        graph.replay()
+        assert drawn.tolist() == expected
+
+
+def test_threads_that_share_a_generator_draw_different_numbers():
+    generator, interval = Generator(0), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            draws = list(threads.map(lambda _: T.randint(0, 2**31, (), generator=generator).item(), range(2000)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(set(draws)) == len(draws)
