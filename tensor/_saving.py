@@ -69,7 +69,12 @@ def load(path: str | os.PathLike[str], *, device: DeviceLike | None = None) -> d
     refuse_under_jit("loading a file", "load it before the step")
     path, where = Path(path), chosen_device(device)
     if path.is_dir():
-        path /= _INDEX if (path / _INDEX).exists() else _UNSHARDED
+        found = [path / name for name in (_UNSHARDED, _INDEX) if (path / name).exists()]
+        if not found:
+            raise FileNotFoundError(f"cannot load the folder {path}, which has neither {_UNSHARDED} nor {_INDEX}")
+        if len(found) > 1:
+            raise ValueError(f"the folder {path} has both {_UNSHARDED} and {_INDEX}; name the one to load")
+        (path,) = found
     return _load_shards(path, where) if path.name.endswith(".index.json") else _load_file(path, where)
 
 

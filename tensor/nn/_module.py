@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple, ParamSpec, Protocol, Self, TypeVar
 
 import kernelpy as kp
@@ -17,6 +18,9 @@ from tensor.nn import _gradients
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
+
+# The modules whose `train` is under way, since a child may refer back to its parent.
+_switching: ContextVar[frozenset[int]] = ContextVar("switching", default=frozenset())
 
 
 class Parameter(Tensor):
@@ -123,8 +127,13 @@ class Module:
 
     def train(self, mode: bool = True) -> Self:
         self.training = bool(mode)
-        for child in self.children():
-            child.train(mode)
+        switching = _switching.set(_switching.get() | {id(self)})
+        try:
+            for child in self.children():
+                if id(child) not in _switching.get():
+                    child.train(mode)
+        finally:
+            _switching.reset(switching)
         return self
 
     def eval(self) -> Self:

@@ -94,6 +94,8 @@ class Optimizer(ABC):
     def _state_of(self, param: Tensor, *, has_moments: bool = True) -> dict[str, Tensor]:
         """It is made when first needed, and follows a parameter that has been moved or cast."""
         state = self.state.get(param, {})
+        if not param.dtype.is_half:
+            state.pop("master", None)
         specs = (self._state_specs(param) if has_moments else {}) | _master_spec(param)
         if any(name not in state or TensorSpec.of(state[name]) != spec for name, spec in specs.items()):
             with unrecorded():

@@ -93,3 +93,21 @@ def test_a_child_may_override_train():
             return super().train(False)
 
     assert [module.training for module in nn.Sequential(Frozen(), nn.Dropout()).eval().train()] == [False, True]
+
+
+def test_a_child_may_refer_to_its_parent():
+    parent = nn.Sequential(child := nn.Dropout())
+    child.owner = parent
+    assert (parent.eval().training, child.training) == (False, False)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_infinite_gradient_of_a_masked_row_goes_no_further(device, create_graph):
+    q, k = (T.asarray(x, device=device, requires_grad=True) for x in ([[1.0]] * 3, [[1.0], [2.0]]))
+    T.sqrt(nn.attention(q, k, k, True)).sum().backward(create_graph=create_graph)
+    assert np.isfinite(k.grad.numpy()).all() and q.grad[0].item() == 0
+
+
+def test_scores_that_overflow_are_not_taken_for_a_mask():
+    q, k = T.asarray([[1e20]]), T.asarray([[-1e20]])
+    assert math.isnan(nn.attention(q, k, k).item())

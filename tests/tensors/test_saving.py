@@ -142,3 +142,12 @@ def test_a_sharded_checkpoint_loads_by_its_index_or_its_folder(device, sharded):
 def test_an_index_that_does_not_fit_its_shards(sharded, file, error, message):
     with pytest.raises(error, match=message):
         T.load(sharded(b=file))
+
+
+def test_a_folder_must_have_one_checkpoint(sharded, tmp_path):
+    with pytest.raises(FileNotFoundError, match="neither"):
+        T.load(tmp_path)
+    T.save({"whole": T.ones(1)}, tmp_path / "model.safetensors")
+    assert list(T.load(tmp_path)) == ["whole"]
+    with pytest.raises(ValueError, match="both"):
+        T.load(sharded().parent)
