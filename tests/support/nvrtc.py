@@ -31,16 +31,26 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     def compile_for_cuda(kernel, specialisation):
-        for architecture in config.option.nvrtc:
+        for architecture in sorted(config.option.nvrtc, key=_capability):
             _compile(source_for(specialisation.translation, architecture), kernel._options["fast_math"], architecture)
 
     if config.option.nvrtc:
         on_each_specialisation(config, compile_for_cuda)
 
 
+def _capability(architecture):
+    return int(re.sub(r"\D", "", architecture))
+
+
+def _branches_taken(source, architecture):
+    """Where these agree, a newer architecture compiles the same text, so the oldest one's verdict serves."""
+    newer = [10 * _capability(architecture) >= int(least) for least in re.findall(r"__CUDA_ARCH__ >= (\d+)", source)]
+    return newer, "__CUDA_ARCH_FEAT" in source and architecture
+
+
 def source_for(translation, architecture):
     """What a GPU of this architecture would be given."""
-    capability = int(re.sub(r"\D", "", architecture))
+    capability = _capability(architecture)
     room = SHARED_KIB[capability] << 10
     source = emitter.emit(translation, room if capability >= 80 else 0)
     if source.pipeline and source.dynamic_shared_bytes > room:
@@ -49,7 +59,7 @@ def source_for(translation, architecture):
 
 
 def _compile(source, fast_math, architecture):
-    digest = hashlib.sha256(f"{architecture} {source}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{_branches_taken(source, architecture)} {source}".encode()).hexdigest()
     if digest in _compiled:
         return
     flags = f"--gpu-architecture={architecture}", *emitter.options(fast_math)
