@@ -16,6 +16,7 @@ import safetensors
 import safetensors.numpy
 
 import kernelpy as kp
+from kernelpy.staging import staging
 from tensor._core.dtypes import FLOATS, SIGNED, UNSIGNED
 from tensor._core.modes import DeviceLike, chosen_device, refuse_under_jit
 from tensor._core.tensor import Tensor
@@ -46,19 +47,17 @@ def save(mapping: Mapping[str, Tensor | QuantizedTensor], path: str | os.PathLik
         raise ValueError(f"cannot save to {path}, which is not a regular file")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}, since there is no folder {target.parent}")
-    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
-    partial.touch(exist_ok=False)
-    try:
+    with staging(target.parent) as folder:  # the library makes a temporary file of its own, beside the one it is given
+        (partial := folder / "partial").touch()
         mode = stat.S_IMODE((target if target.exists() else partial).stat().st_mode)
-        safetensors.numpy.save_file(arrays, partial, {_QUANTIZED: json.dumps(layouts)} if layouts else None)
+        try:
+            safetensors.numpy.save_file(arrays, partial, {_QUANTIZED: json.dumps(layouts)} if layouts else None)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot save to {path}: {error}") from None
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.chmod(mode)
         partial.replace(target)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"cannot save to {path}: {error}") from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load(path: str | os.PathLike[str], *, device: DeviceLike | None = None) -> dict[str, Any]:

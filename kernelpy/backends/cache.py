@@ -13,7 +13,6 @@ import hashlib
 import os
 import re
 import stat
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,13 +20,14 @@ from typing import NamedTuple
 
 import platformdirs
 
+from kernelpy.staging import clear_abandoned, staging
+
 _DEFAULT_MEGABYTES = 512
 _KEPT_BY_EVICTION = 0.75
 _BLOCK_BYTES = 4096
 _CHECKSUM_BYTES = 32
-_ABANDONED_SECONDS = 3600  # the process that began a partial file this old has died
 _TALLY = "kernelpy.tally"
-_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.kernelpy(\.[0-9a-f]{16}\.partial)?")
+_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.kernelpy")
 # Neither follow a link nor wait on a pipe that stands in a file's place.
 _PLAIN_FILE = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
@@ -91,6 +91,7 @@ def entries() -> list[Entry]:
 def clear() -> None:
     for path in [*(entry.path for entry in entries()), os.path.join(directory(), _TALLY)]:
         _remove(path)
+    clear_abandoned(directory())
 
 
 def _is_owned(status: os.stat_result) -> bool:
@@ -126,17 +127,15 @@ def _load(path: str) -> bytes:
 
 
 def _store(path: str, contents: bytes) -> None:
-    nbytes, partial = _in_whole_blocks(len(contents)), f"{path}.{os.urandom(8).hex()}.partial"
-    if nbytes > capacity():
+    if (nbytes := _in_whole_blocks(len(contents))) > capacity():
         return
-    try:
+    with suppress(OSError):
         os.makedirs(directory(), mode=0o700, exist_ok=True)
         _make_room(nbytes)
-        with open(partial, "xb", opener=_open_private) as file:
-            file.write(contents)
-        os.replace(partial, path)
-    except OSError:
-        _remove(partial)
+        with staging(directory()) as folder:
+            with open(folder / "entry", "xb", opener=_open_private) as file:
+                file.write(contents)
+            os.replace(folder / "entry", path)
 
 
 def _make_room(nbytes: int) -> None:
@@ -149,11 +148,11 @@ def _make_room(nbytes: int) -> None:
 
 
 def _evict(keep: int) -> int:
-    """Removes abandoned files, and the least recently used entries down to `keep` bytes. Returns the bytes left."""
+    """Removes the least recently used entries down to `keep` bytes. Returns the bytes left."""
     found = entries()
-    left, long_ago = sum(entry.nbytes for entry in found), time.time() - _ABANDONED_SECONDS
+    left = sum(entry.nbytes for entry in found)
     for entry in found:
-        if entry.last_used < long_ago if entry.path.endswith(".partial") else left > keep:
+        if left > keep:
             _remove(entry.path)
             left -= entry.nbytes
     return left

@@ -8,11 +8,12 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import shutil
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+
+from kernelpy.staging import staging
 
 FORMAT, MANIFEST = "kernelpy-bundle", "manifest.json"
 _PAGE = "index.html"
@@ -23,7 +24,6 @@ def digest(data: bytes) -> str:
 
 
 def replace_bundle(folder: Path, files: Mapping[str, bytes]) -> None:
-    """The manifest comes last in `files`, so that a reader never finds it before what it names."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise NotADirectoryError(f"cannot export to {folder}, which is not a folder")
     earlier = _earlier_files(folder)
@@ -37,32 +37,38 @@ def replace_bundle(folder: Path, files: Mapping[str, bytes]) -> None:
             f"cannot export to {folder}: {refused[0]} there is not from an export, or has been edited since; "
             "move it, or export to another folder"
         )
+    with _undone_on_failure() as undo:
+        _make(folder, undo)
+        with staging(folder) as aside:
+            _swap(folder, {name: data for name, data in files.items() if name not in in_the_way}, earlier, aside)
+
+
+@contextmanager
+def _undone_on_failure() -> Iterator[list[Callable[[], object]]]:
     undo: list[Callable[[], object]] = []
     try:
-        _make(folder, undo)
-        staging = Path(tempfile.mkdtemp(prefix=".export-", dir=folder))
-        undo.append(partial(shutil.rmtree, staging))
-        _swap(folder, {name: data for name, data in files.items() if name not in in_the_way}, earlier, staging, undo)
+        yield undo
     except BaseException:
         for step in reversed(undo):
             step()
         raise
-    shutil.rmtree(staging)
 
 
-def _swap(
-    folder: Path, files: Mapping[str, bytes], earlier: set[str], staging: Path, undo: list[Callable[[], object]]
-) -> None:
-    for number, data in enumerate(files.values()):
-        with (staging / f"new{number}").open("wb") as file:
-            file.write(data)
+def _swap(folder: Path, files: Mapping[str, bytes], earlier: set[str], aside: Path) -> None:
+    """The old manifest leaves last and the new comes first, so the next export knows the files of a killed one."""
+    old = sorted({*earlier, *(name for name in files if os.path.lexists(folder / name))}, key=MANIFEST.__eq__)
+    new = sorted(files, key=MANIFEST.__ne__)
+    for number, name in enumerate(new):
+        with (aside / f"new{number}").open("wb") as file:
+            file.write(files[name])
             file.flush()
             os.fsync(file.fileno())
-    for number, name in enumerate({*earlier, *(name for name in files if os.path.lexists(folder / name))}):
-        _move(folder / name, staging / f"old{number}", undo)
-    for number, name in enumerate(files):
-        _make((folder / name).parent, undo)
-        _move(staging / f"new{number}", folder / name, undo)
+    with _undone_on_failure() as undo:
+        for number, name in enumerate(old):
+            _move(folder / name, aside / f"old{number}", undo)
+        for number, name in enumerate(new):
+            _make((folder / name).parent, undo)
+            _move(aside / f"new{number}", folder / name, undo)
 
 
 def _move(source: Path, target: Path, undo: list[Callable[[], object]]) -> None:

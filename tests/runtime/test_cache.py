@@ -184,7 +184,7 @@ def test_the_folder_is_seldom_listed(folder, monkeypatch):
     monkeypatch.setattr(os, "scandir", lambda path: listings.append(path) or scandir(path))
     for number in range(500):
         store(number)
-    assert len(listings) <= 6 and 150 < len(entries(folder)) <= 256
+    assert listings.count(str(folder)) <= 6 and 150 < len(entries(folder)) <= 256
 
 
 def test_processes_that_evict_together_keep_the_bound_and_get_their_own_results(folder):
@@ -217,12 +217,10 @@ def test_eviction_and_clearing_remove_only_our_own_files(folder, monkeypatch):
     monkeypatch.setenv("KERNELPY_CACHE_MB", "1")
     folder.mkdir(mode=0o700)
     theirs = [folder / name for name in ("notes.txt", "a" * 64, "old.partial", "my.kernelpy")]
-    abandoned, under_way = (folder / f"{digit * 64}.kernelpy.{digit * 16}.partial" for digit in "01")
-    for path in (*theirs, abandoned, under_way):
+    for path in theirs:
         path.write_bytes(b"contents")
-        set_age(path, 0 if path is under_way else 86400)
+        set_age(path, 86400)
     for number in range(4):
         store(number, bytes(400_000))
-    assert under_way.exists() and not abandoned.exists()
     cache.clear()
     assert sorted(folder.iterdir()) == sorted(theirs)
