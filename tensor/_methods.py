@@ -13,6 +13,7 @@ from tensor import _backward
 from tensor import _ops as ops
 from tensor._core.modes import DeviceLike
 from tensor._core.tensor import Tensor
+from tensor._launches import tape_launch
 from tensor._ops.indexing import get_item, set_item
 from tensor._ops.views import assign
 
@@ -84,6 +85,8 @@ class _Methods:
             raise ValueError(f"the array API's version {api_version!r} is not one of {', '.join(_API_VERSIONS)}")
         return sys.modules["tensor"]
 
+    __kernelpy_tape__ = staticmethod(tape_launch)
+
     def reshape(self: Any, *shape: Any) -> Tensor:
         """Takes the lengths, or one sequence of them."""
         return ops.reshape(self, _spread(shape))
@@ -118,7 +121,7 @@ class _Methods:
 
 def attach() -> None:
     for name, member in vars(_Methods).items():
-        if isinstance(member, FunctionType | property):
+        if isinstance(member, FunctionType | property | staticmethod):
             setattr(Tensor, name, member)
 
 

@@ -13,6 +13,7 @@ from kernelpy.ir.nodes import (
     Cell,
     Const,
     For,
+    Id,
     If,
     Instr,
     Loop,
@@ -52,6 +53,13 @@ def written_arrays(block: Block) -> list[Buffer]:
 
 def read_only_arrays(program: Program) -> set[Buffer]:
     return set(program.arrays) - set(written_arrays(program.body))
+
+
+def stored_by_position(program: Program) -> list[Buffer]:
+    """The arrays that are never read, and in which every thread stores the element at its own position."""
+    own, read = program.positions(Id.GLOBAL), buffers(program.body, Space.GLOBAL, Effect.LOAD, Effect.ATOMIC)
+    stores = (statement for statement in program.body if isinstance(statement, Instr) and statement.op is ops.STORE)
+    return [store.buffer for store in stores if [*store.indices] == [*own] and store.buffer not in read]
 
 
 def spans_a_barrier(block: Block, buffer: Buffer) -> bool:

@@ -60,7 +60,7 @@ class Place(NamedTuple):
             return self.to_device(np.asarray(operand))
         if (borrowed := kp.borrow(operand)) is not operand:
             return self.to_device(borrowed)
-        return kp.asarray(operand, device=self.device)
+        return kp.asarray(_behind(operand), device=self.device)
 
     def empty(self, shape: Shape, dtype: kp.DType) -> Operand:
         if self.returns_numpy and self.capabilities.host_memory:
@@ -80,7 +80,12 @@ def _device_of(operand: Any) -> kp.Device | None:
         return operand.device
     if type(operand) is not np.ndarray and isinstance(borrowed := kp.borrow(operand), kp.Array):
         return borrowed.device
-    return kp.asarray(operand).device if hasattr(operand, "__kernelpy_array__") else None
+    return kp.asarray(_behind(operand)).device if hasattr(operand, "__kernelpy_array__") else None
+
+
+def _behind(operand: Any) -> Any:
+    """The array behind a tensor, to be read. `kp.asarray` would tell the tensor that anyone may now write to it."""
+    return operand.__kernelpy_array__(False) if hasattr(type(operand), "__kernelpy_share__") else operand
 
 
 @cache

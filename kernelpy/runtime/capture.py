@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kernelpy.backends import hooks
@@ -22,6 +22,7 @@ class Graph:
         self._steps: list[Step] = []
         self._replay: Replay = _unfinished
         self._recorder: _Recorder | None = None  # while the capture is open
+        self._when_closed: list[Callable[[], None]] = []
         self._temporaries: set[Storage] | None = None  # what it allocated, once a capture for export has finished
 
     def replay(self) -> None:
@@ -68,8 +69,8 @@ def _for_export() -> None:
 class _Recorder(LaunchHook):
     only_records = True
 
-    def __init__(self, device: Device, arena: Arena | None, target: Device | None) -> None:
-        self._device = device
+    def __init__(self, graph: Graph, arena: Arena | None, target: Device | None) -> None:
+        self.graph, self._device = graph, graph.device
         self._arena = arena
         self.target = target
         self.temporaries: set[Storage] = set()
@@ -88,6 +89,12 @@ class _Recorder(LaunchHook):
         return storage
 
 
+def current_graph() -> Graph | None:
+    """The graph that this thread is capturing, unless it is paused."""
+    hook = hooks.current_hook()
+    return hook.graph if isinstance(hook, _Recorder) else None
+
+
 @contextmanager
 def capture(device: str | Device = "cpu", *, reuse_memory: bool = False, for_export: bool = False) -> Iterator[Graph]:
     """Records this thread's launches on device arrays, and its `kp.zeros`, without running them.
@@ -99,11 +106,13 @@ def capture(device: str | Device = "cpu", *, reuse_memory: bool = False, for_exp
     graph = Graph(devices.device(device))
     arena = Arena(graph.device)
     target = devices.browser() if for_export else None
-    graph._recorder = recorder = _Recorder(graph.device, arena if reuse_memory else None, target)
+    graph._recorder = recorder = _Recorder(graph, arena if reuse_memory else None, target)
     try:
         with using_hook(recorder):
             yield graph
     finally:
         graph._recorder = None
         arena.close()
+        while graph._when_closed:
+            graph._when_closed.pop()()
     graph._finish(recorder)

@@ -21,6 +21,7 @@ from kernelpy.runtime.bounded import insert_bounded
 from kernelpy.runtime.launch.binding import binder
 from kernelpy.runtime.launch.dispatch import Dispatcher
 from kernelpy.runtime.launch.planner import CompletedLaunch
+from kernelpy.runtime.launch.taping import tape_of
 from kernelpy.runtime.parameters import Parameters, signature_of
 from kernelpy.runtime.pickling import Parts, Picklable
 from kernelpy.runtime.signature import Signature
@@ -127,10 +128,12 @@ class Kernel(Picklable):
         )
         specialisation = flat._specialise(read)
         specialisation.launch(where, lengths, read)
+        if tape := tape_of(flat, flat._parameters.taking(len(given)), specialisation, given):
+            tape(lengths, *given)
         if target or isinstance(workgroup, list):
             return None
         structure = (None,) * len(given) if flat is self else cast(Leaves, flat._parameters).structure
-        return CompletedLaunch(call, self._parameters, structure, specialisation, where)
+        return CompletedLaunch(call, self._parameters, structure, specialisation, where, tape)
 
     def _flattened(self, given: Sequence[Any]) -> tuple[Kernel, tuple[Any, ...]]:
         """The same call without structs or vectors: a kernel that takes their leaves, and the leaves."""

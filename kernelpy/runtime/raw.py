@@ -80,6 +80,8 @@ class RawKernel(Kernel):
 class _RawSpecialisation(Specialisation):
     """It has no IR. The launch is that of any kernel."""
 
+    stored_by_position = ()
+
     def __init__(self, kernel: RawKernel, signature: Signature) -> None:
         name, options = kernel.__name__, kernel._options
         if signature.workgroup is None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from kernelpy.analysis.assumptions import Assumption, Assumptions
-from kernelpy.analysis.effects import buffers, written_arrays
+from kernelpy.analysis.effects import buffers, stored_by_position, written_arrays
 from kernelpy.analysis.lost_updates import LostUpdate, find_lost_updates
 from kernelpy.backends.compiling import compiling
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Launch, Translation
@@ -83,6 +83,10 @@ class Specialisation:
         program = self.translation.unoptimised
         read = buffers(program.body, Space.GLOBAL, Effect.LOAD, Effect.ATOMIC)
         return tuple(array in read for array in program.arrays)
+
+    @cached_property
+    def stored_by_position(self) -> Sequence[Buffer]:
+        return stored_by_position(self.translation.optimised)
 
     def is_current(self) -> bool:
         return all(guard.holds() for guard in self.guards)

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import kernelpy as kp
-from tensor._core import fusion
+from kernelpy.interop.launches import open_hooks
+from tensor._core import fusion, sharing
 from tensor._core.graph import Edge, Node
 from tensor._core.modes import DEFAULT_DEVICE, DeviceLike, modes, refuse_under_jit
 from tensor._core.values import Shape, Value, stored
@@ -50,10 +51,15 @@ class Tensor:
         return fusion.evaluate(self._value)
 
     def __kernelpy_array__(self, written: bool) -> kp.Array:
+        if open_hooks:
+            sharing.prepare_for_capture(self._value, written)
         array = fusion.evaluate(self._value)
         if written:
             fusion.prepare_to_write(self._value.memory)
         return array
+
+    def __kernelpy_share__(self) -> None:
+        sharing.share(self._value)
 
     shape: Shape = property(operator.attrgetter("_value.shape"))  # type: ignore[assignment]
     dtype: kp.DType = property(operator.attrgetter("_value.dtype"))  # type: ignore[assignment]

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 import kernelpy as kp
+from kernelpy.interop.launches import open_hooks
+from tensor._core import captures
 from tensor._core.modes import modes
 
 Shape = tuple[int, ...]
@@ -36,6 +38,8 @@ class Memory:
         self.recording = None if (recording := modes.recording) is None else recording.token
         if recording is not None:
             recording.made.add(self)
+        elif open_hooks:
+            captures.note(self)
 
     def add_reader(self, reader: Value) -> None:
         self.readers.append(weakref.ref(reader))

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 
 import kernelpy as kp
 from kernelpy import lib
-from tensor._core import fusion, tape
+from kernelpy.interop.launches import open_hooks
+from tensor._core import fusion, sharing, tape
 from tensor._core.layouts import Layout, can_broadcast
 from tensor._core.modes import Setting, modes
 from tensor._core.tensor import Tensor
@@ -34,7 +35,7 @@ def restrided(x: Tensor, move: Callable[[Layout], Layout]) -> Tensor:
     return view(x, move(Layout.of(array)).view_of(array), lambda grad: _moved(grad, move(whole), whole))
 
 
-def _is_untaped(x: Tensor) -> bool:
+def is_untaped(x: Tensor) -> bool:
     """Whether it is a view, made under `no_grad`, of a tensor that required gradients."""
     return x._base is not None and x._own_edge is None and x._base_edge is not None
 
@@ -43,7 +44,7 @@ def _rebase(x: Tensor) -> None:
     """Gives a view a new edge, after its base has got one."""
     base = x._base
     assert base is not None
-    if _is_untaped(x):
+    if is_untaped(x):
         return
     x._base_edge, x._own_edge = base._own_edge, None
     own, whole = Layout.of(x._array()), Layout.of(base._array())
@@ -60,9 +61,11 @@ def assign(target: Tensor, source: Tensor, *, is_last_use: bool = False) -> None
     base = target if target._base is None else target._base
     if modes.tracks_gradients and base._own_edge is not None and base.is_leaf:
         raise RuntimeError("a leaf that requires gradients cannot be written in place, except under T.no_grad()")
-    if modes.tracks_gradients and base._own_edge is not None and _is_untaped(target):
+    if modes.tracks_gradients and base._own_edge is not None and is_untaped(target):
         raise RuntimeError("a view made under T.no_grad() can be written only there, since gradients would miss it")
     old, new = target._value, source._value
+    if open_hooks:
+        sharing.prepare_for_capture(old, written=True)
     if new.dtype is not old.dtype:
         new = fusion.defer(unchanged, (new,), new.shape, old.dtype, new.device)
     if is_last_use and old.array is None and new.shape == old.shape and old.memory.recording is new.memory.recording:
@@ -70,10 +73,11 @@ def assign(target: Tensor, source: Tensor, *, is_last_use: bool = False) -> None
     else:
         fusion.write(old, new, is_last_use=is_last_use)
     if target.dtype.is_float and tape.is_tracked(base, source):
-        _track_write(base, target, source)
+        track_write(base, target, source)
 
 
-def _track_write(base: Tensor, target: Tensor, source: Tensor) -> None:
+def track_write(base: Tensor, target: Tensor, source: Tensor) -> None:
+    """Gives `base` a new edge, now that `target`, which is it or a view of it, holds `source`."""
     if target is base and source._edge is None:
         tape.derive(base, (base, zeros_like))
     elif target is base:

@@ -12,6 +12,7 @@ from kernelpy.interop.op import KernelOp
 from tensor import _ops as ops
 from tensor._core import tape
 from tensor._core.dtypes import working_dtype
+from tensor._core.modes import no_grad
 from tensor._core.tensor import Tensor, require_tensors
 
 
@@ -67,7 +68,8 @@ def _derived(
 ) -> Sequence[Tensor | None]:
     sums = {at: ops.zeros_like(x, dtype=working_dtype(x.dtype)) for at, x in enumerate(inputs) if wanted[at]}
     seeds = {name: grad for name, grad in grads.items() if grad is not None}
-    op.launch_vjp(op.grid(inputs), inputs, dict(zip(grads, results, strict=True)), seeds, sums)
+    with no_grad():
+        op.launch_vjp(op.grid(inputs), inputs, dict(zip(grads, results, strict=True)), seeds, sums)
     return [sums.get(at) for at in range(len(inputs))]
 
 

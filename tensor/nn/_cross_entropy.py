@@ -65,7 +65,7 @@ def _losses(logits: Tensor, labels: Tensor, options: _Options, reduction: str) -
     logs, (ignored, smoothing) = log_softmax(logits), options
     with no_grad():
         smoothed = (ops.sum(logs, axis=1), scalar(smoothing, logs.dtype)) if smoothing else ()
-    given = logs, labels, ignored is not None, scalar(ignored or 0, labels.dtype), *smoothed
+    given = logs._array(), labels, ignored is not None, scalar(ignored or 0, labels.dtype), *smoothed
     out, divisor = ops.empty(labels.shape if reduction == "none" else (), dtype=logs.dtype, device=logs.device), None
     if reduction == "none":
         _each_loss[labels.size](out, *given)

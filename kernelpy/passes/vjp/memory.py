@@ -80,7 +80,11 @@ class Memory:
                     "Give it a gradient of f32.",
                     loads[0].where,
                 )
-        self._claimed = [array for array in writes if not dependences.are_accessed_once(writes[array], ops.ATOMIC_ADD)]
+        self._claimed = [
+            array
+            for array in writes
+            if array in request.claims or not dependences.are_accessed_once(writes[array], ops.ATOMIC_ADD)
+        ]
         if missing := [array.name for array in self._claimed if array not in request.claims]:
             raise NeedsClaims(missing)
 

@@ -319,6 +319,7 @@ def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | N
 
     Arrays keep their dtype. Python floats become f32 and Python ints i32, or i64 if they do not fit.
     """
+    owner: Any = data
     if producer := producer_of(type(data)):
         data = producer.detached(data)
     with suppress(*[BufferError] * hasattr(data, "__array__")):  # what cannot be viewed may still be copied
@@ -326,6 +327,8 @@ def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | N
     if isinstance(data, Array):
         device = data.device if device is None else devices.device(device)
         if device is data.device and (dtype is None or as_dtype(dtype) is data.dtype):
+            if owner is not data and hasattr(type(owner), "__kernelpy_share__"):
+                owner.__kernelpy_share__()
             return data
     refuse_in_capture("an upload", "make the array before the capture, and pass only device arrays")
     refuse_masked(data)

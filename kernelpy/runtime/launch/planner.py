@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -58,6 +58,7 @@ class CompletedLaunch(NamedTuple):
     structure: Structure  # of the arguments
     specialisation: Specialisation
     device: Device
+    tape: Callable[..., None] | None = None  # see `taping.py`
 
     def key(self) -> Hashable:
         """Among calls with one dispatch key, it is equal for those that would get the same plan."""
@@ -71,7 +72,7 @@ class CompletedLaunch(NamedTuple):
 def plan_launch(example: CompletedLaunch) -> LaunchPlan | None:
     """None for a launch that needs the general path every time, such as one that copies an array to the device."""
     try:
-        return _Planner(example.specialisation, example.device).plan(example.call, example.structure)
+        return _Planner(example.specialisation, example.device).plan(example.call, example.structure, example.tape)
     except _UnusualError:
         return None
 
@@ -104,7 +105,7 @@ class _Planner:
         self._integers: dict[int, Value] = {}  # the lengths and the integer arguments, by slot
         self._arrays: list[_Array] = []
 
-    def plan(self, call: tuple[Any, ...], structure: Structure) -> LaunchPlan:
+    def plan(self, call: tuple[Any, ...], structure: Structure, tape: Callable[..., None] | None) -> LaunchPlan:
         specialisation = self._specialisation
         _give_up_unless(specialisation.signature.size_limit == USUAL_SIZE_LIMIT)
         grid, *arguments, option, workgroup = (_Argument(Input(at), value) for at, value in enumerate(call))
@@ -120,6 +121,8 @@ class _Planner:
             value = self._term(expression)
             self._guards.append(Compare("<=", value, limit) if sign > 0 else Compare("<=", -limit, value))
         self._guards += map(Unchanged, specialisation.guards)
+        if tape:
+            self._notifications.append(Call(tape, (grid.source, *(leaf.source for leaf in leaves))))
 
         resident = [array for array in self._arrays if isinstance(array.example, Array)]
         storages = [array.storage for array in resident]

@@ -55,13 +55,14 @@ class Backward:
 
     __iter__ = None  # or Python would iterate by subscripting, for ever
 
-    def __init__(self, forward: Kernel) -> None:
+    def __init__(self, forward: Kernel, watched: Names = ()) -> None:
         self.__name__ = f"{forward.__name__}_vjp"
-        self._forward = forward
+        self._forward, self._watched = forward, watched
+        self._variants = {watched: self}
         self._kernels: dict[tuple[Names, Names], _BackwardKernel] = {}  # by `gradients` and `summed`
         self._most_threads: dict[Names, dict[str, float]] = {}  # beyond which each gradient needs partial sums
 
-    def __getitem__(self, grid: Lengths) -> Callable[..., None]:
+    def __getitem__(self, grid: Lengths) -> Callable[..., Any]:
         return functools.partial(self._launch, grid)
 
     def __call__(self, /, *args: Any, grid: Lengths | None = None, **keywords: Any) -> None:
@@ -83,6 +84,10 @@ class Backward:
 
         return compile(*self._plain(grads, compile, thread_count(keywords.get("grid")), target in HOST_TARGETS))
 
+    def _watching(self, outputs: Names) -> Backward:
+        """One whose `_launch` returns the claims of these outputs, which are not 0 wherever the kernel stores."""
+        return self._variants.get(outputs) or self._variants.setdefault(outputs, Backward(self._forward, outputs))
+
     def _plain(
         self, grads: Any, compile: Callable[[Any, list[Any]], object], threads: int = 0, in_f64: bool = True
     ) -> tuple[Kernel, list[Any]]:
@@ -97,18 +102,20 @@ class Backward:
             return self._plain(grads, compile, threads, in_f64)
         return kernel, extras
 
-    def _launch(self, grid: Lengths, /, *args: Any, grads: Any = None, **keywords: Any) -> None:
+    def _launch(self, grid: Lengths, /, *args: Any, grads: Any = None, **keywords: Any) -> list[Array] | None:
         threads = grid if type(grid) is int else thread_count(grid)
         kernel = self._kernels.get((tuple(grads), ())) if type(grads) is dict else None
         if kernel is None or (kernel.most_threads and threads > min(kernel.most_threads.values())):
             kernel = self._kernel_for(grads, threads)
         try:
             if kernel.extras.claimed or kernel.extras.summed:
-                return kernel.launch_with_temporaries(grid, threads, grads, args, keywords)
-            return kernel._dispatcher.bind(grid, *grads.values(), *args, **keywords)
+                temporaries = kernel.launch_with_temporaries(grid, threads, grads, args, keywords)
+                return temporaries[: len(self._watched)] or None
+            kernel._dispatcher.bind(grid, *grads.values(), *args, **keywords)
+            return None
         except (NeedsClaims, NewLimits) as request:
             self._learn(kernel, request)
-        self._launch(grid, *args, grads=grads, **keywords)
+        return self._launch(grid, *args, grads=grads, **keywords)
 
     def _kernel_for(self, grads: object, threads: int) -> _BackwardKernel:
         if not isinstance(grads, Mapping) or not all(isinstance(name, str) for name in grads):
@@ -117,7 +124,7 @@ class Backward:
         limits = self._most_threads.setdefault(names, {})
         summed = tuple(n for n in names if threads > limits.get(n, math.inf) and gains_from_partial_sums(grads[n]))
         if (names, summed) not in self._kernels:
-            self._kernels[names, summed] = _BackwardKernel(self._forward, Extras(names, (), summed), limits)
+            self._kernels[names, summed] = _BackwardKernel(self._forward, Extras(names, self._watched, summed), limits)
         return self._kernels[names, summed]
 
     def _learn(self, kernel: _BackwardKernel, request: NeedsClaims | NewLimits) -> None:
@@ -157,7 +164,7 @@ class _BackwardKernel(Kernel):
 
     def launch_with_temporaries(
         self, grid: Lengths, threads: int, grads: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]
-    ) -> None:
+    ) -> list[Array]:
         _, claimed, summed = self.extras
         where = self._device_of(grads, args, keywords)
         in_f64 = isinstance(export_target() or where, HostDevice)
@@ -165,6 +172,7 @@ class _BackwardKernel(Kernel):
         self._dispatcher.bind(grid, *grads.values(), *temporaries, *args, **keywords)
         for name, sums in zip(summed, temporaries[len(claimed) :], strict=True):
             add_partial_sums(sums, grads[name])
+        return temporaries
 
     def _device_of(self, grads: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> Device:
         if (option := keywords.get("device")) is not None:

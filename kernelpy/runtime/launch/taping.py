@@ -1,0 +1,46 @@
+"""Tells an autograd of the launches that write its arrays.
+
+If a kernel writes a float argument whose type has the static method `__kernelpy_tape__(site, grid, *arguments)`, each
+launch calls that once, with its structs taken apart. The call comes after the checks, and may come before the work or
+after it, so the method must not read what the kernel writes. A launch that writes no such argument pays nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from kernelpy.ir.nodes import Buffer
+from kernelpy.runtime import grids
+from kernelpy.runtime.parameters import Parameter
+from kernelpy.runtime.specialisation import Specialisation
+
+
+class LaunchSite:
+    """What the launches of one specialisation have in common. It knows each argument by its position."""
+
+    def __init__(self, kernel: Any, parameters: Sequence[Parameter], specialisation: Specialisation) -> None:
+        self.kernel, self.specialisation = kernel, specialisation
+        self.names = tuple(parameter.name for parameter in parameters)
+        arrays = {at: array for at, array in enumerate(specialisation.declared) if isinstance(array, Buffer)}
+        written = {at: array for at, array in arrays.items() if specialisation.written_parameters[at]}
+        self.outputs = tuple(at for at, array in written.items() if array.dtype.is_float)
+        self.changed = tuple(at for at, array in arrays.items() if array in written.values())  # under any name
+        self.unchanged = tuple(at for at in arrays if at not in self.changed)
+
+    def fills(self, position: int, grid: Any, shape: tuple[int, ...]) -> bool:
+        """Whether a launch is known to store every element of this argument, and to read none."""
+        if self.specialisation.declared[position] not in self.specialisation.stored_by_position:
+            return False
+        return grids.fit(grid, self.specialisation.signature.workgroup)[0] == shape
+
+
+def tape_of(
+    kernel: Any, parameters: Sequence[Parameter], specialisation: Specialisation, given: Sequence[Any]
+) -> Callable[..., None] | None:
+    """The function to call with the grid and the arguments of this launch and of those like it, if there is one."""
+    for value, declared, written in zip(given, specialisation.declared, specialisation.written_parameters, strict=True):
+        if written and declared.dtype.is_float and (method := getattr(type(value), "__kernelpy_tape__", None)):
+            return partial(method, LaunchSite(kernel, parameters, specialisation))
+    return None
