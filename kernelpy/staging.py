@@ -72,7 +72,9 @@ def clear_abandoned(folder: str | os.PathLike[str]) -> None:
 
 
 def _user() -> int:
-    return 0 if sys.platform == "win32" else os.geteuid()
+    if sys.platform == "win32":
+        return 0  # as the owner of every file is given there
+    return os.geteuid()
 
 
 def _is_own_folder(path: Path) -> bool:

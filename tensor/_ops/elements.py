@@ -12,6 +12,15 @@ def invert(x: Any) -> Any:
     return x ^ True if x.dtype is kp.bool else ~x
 
 
+def chain(grad: Any, slope: Any) -> Any:
+    product = grad * slope
+    return kp.where((grad == 0) & kp.isnan(product), 0, product)
+
+
+def is_between(x: Any, low: Any, high: Any) -> Any:
+    return (low <= x) & (x <= high)
+
+
 def sigmoid(x: Any) -> Any:
     small = kp.exp(-abs(x))
     return kp.where(x < 0, small, 1) / (1 + small)

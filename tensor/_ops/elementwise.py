@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from functools import cache
+from functools import cache, wraps
 from typing import Any
+
+import numpy as np
 
 import kernelpy as kp
 from tensor._core import tape
@@ -33,9 +35,48 @@ from tensor._ops.mapping import (
     unary,
 )
 
+_FLOAT_TYPES = float, np.floating
+_MIRRORED = {operator.lt: operator.gt, operator.le: operator.ge, operator.gt: operator.lt, operator.ge: operator.le}
+
 
 def _split_at_ties(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
     return where(ties, g * 0.5, where(wins, g, 0))
+
+
+def _chain_by_grad(g: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return g * where((x == 0) & ~isfinite(y), 0, y)
+
+
+def _chain_by_slope(g: Tensor, x: Tensor) -> Tensor:
+    return chain(x, g)
+
+
+def _comparison(name: str, function: Function) -> Binary:
+    """Integers are compared with a Python float exactly. As f32 they would lose digits."""
+    promoting = binary(name, function, ANY, test=True)
+
+    @wraps(promoting)
+    def op(x1: Tensor | Number, x2: Tensor | Number, /) -> Tensor:
+        if isinstance(x2, _FLOAT_TYPES) and isinstance(x1, Tensor) and not x1.dtype.is_float:
+            return _compared_exactly(x1, function, float(x2))
+        if isinstance(x1, _FLOAT_TYPES) and isinstance(x2, Tensor) and not x2.dtype.is_float:
+            return _compared_exactly(x2, _MIRRORED.get(function, function), float(x1))
+        return promoting(x1, x2)
+
+    return op
+
+
+def _compared_exactly(x: Tensor, function: Function, number: float) -> Tensor:
+    """The integers that pass are a range. Its ends are run-time values, so every number has the same kernel."""
+    if function is operator.ne:
+        return ~_compared_exactly(x, operator.eq, number)
+    x = cast(x, kp.u8) if x.dtype is kp.bool else x
+    ends = [int(x.dtype.min), int(x.dtype.max)]
+    near = range(math.floor(number) - 1, math.floor(number) + 2) if math.isfinite(number) else ()
+    passing = [n for n in (*ends, *near) if ends[0] <= n <= ends[1] and function(n, number)]
+    return elementwise(
+        "a comparison", elements.is_between, (x, min(passing, default=1), max(passing, default=0)), test=True
+    )
 
 
 # Arithmetic
@@ -43,6 +84,8 @@ def _split_at_ties(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
 add = binary("add", operator.add, ANY, unchanged, unchanged)
 subtract = binary("subtract", operator.sub, NUMBERS, unchanged, lambda g: -g)
 multiply = binary("multiply", operator.mul, ANY, lambda g, y: g * y, lambda g, x: g * x)
+# A gradient times a slope, where a gradient of 0 stays 0 even if the slope is infinite or NaN.
+chain: Binary = binary("multiply", elements.chain, FLOATS, _chain_by_grad, _chain_by_slope)
 divide = binary("divide", operator.truediv, FLOATS, lambda g, y: g / y, lambda g, out, y: -g * (out / y))
 floor_divide = binary("floor_divide", elements.floor_divide, NUMBERS, zeros_like, zeros_like)
 remainder = binary("remainder", operator.mod, NUMBERS, unchanged, lambda g, x, y: -g * (x // y))
@@ -121,10 +164,9 @@ atanh = unary("atanh", kp.atanh, FLOATS, lambda g, x: g / ((1 - x) * (1 + x)))
 
 # Tests, logic and bits
 
-equal, not_equal = binary("equal", operator.eq, ANY, test=True), binary("not_equal", operator.ne, ANY, test=True)
-less, less_equal = binary("less", operator.lt, ANY, test=True), binary("less_equal", operator.le, ANY, test=True)
-greater = binary("greater", operator.gt, ANY, test=True)
-greater_equal = binary("greater_equal", operator.ge, ANY, test=True)
+equal, not_equal = _comparison("equal", operator.eq), _comparison("not_equal", operator.ne)
+less, less_equal = _comparison("less", operator.lt), _comparison("less_equal", operator.le)
+greater, greater_equal = _comparison("greater", operator.gt), _comparison("greater_equal", operator.ge)
 isnan, isinf = unary("isnan", kp.isnan, ANY, test=True), unary("isinf", kp.isinf, ANY, test=True)
 isfinite, signbit = unary("isfinite", kp.isfinite, ANY, test=True), unary("signbit", kp.signbit, NUMBERS, test=True)
 logical_and, logical_or = binary("logical_and", operator.and_, BOOLS), binary("logical_or", operator.or_, BOOLS)

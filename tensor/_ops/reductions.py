@@ -17,7 +17,7 @@ from tensor._core.dtypes import DEFAULT_FLOAT, DEFAULT_INT, as_dtype, index_dtyp
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
 from tensor._ops.creation import full
-from tensor._ops.elementwise import isnan, sqrt, square, where
+from tensor._ops.elementwise import chain, isnan, sqrt, square, where
 from tensor._ops.mapping import cast, copy
 from tensor._ops.shaping import reshape
 
@@ -41,7 +41,7 @@ def prod(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool =
     x, options = accumulating(x, dtype)
 
     def gradient(grad: Tensor, x: Tensor) -> Tensor:
-        return aligned(grad, x.shape, axes) * _product_of_others(x, axes)
+        return chain(aligned(grad, x.shape, axes), _product_of_others(x, axes))
 
     out = _reduced(lib.prod, x, axes, keepdims, **options)
     return tape.derive(out, (x, gradient, x))
@@ -124,26 +124,52 @@ def count_nonzero(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) ->
 def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean; an f32 for integers, and NaN for no elements."""
     axes = axes_of("mean", x, axis)
+    if _is_wide_integer(x) and x.size and (exact := _integer_mean(x, axes, keepdims)) is not None:
+        return exact
     dtype = _float_dtype(x)
     return cast(sum(cast(x, working_dtype(dtype)), axis=axes, keepdims=keepdims) / _count(x, axes), dtype)
 
 
+def _integer_mean(x: Tensor, axes: Shape, keepdims: bool) -> Tensor | None:
+    """A long division of the exact sum, in digits so short that no sum of them overflows. None if none are."""
+    count, wide = _count(x, axes), kp.i64 if (kp.export_target() or x.device).supports(kp.i64) else kp.i32
+    if (width := builtins.min(wide.bits - 2 - (count - 1).bit_length(), 32)) < 1:
+        return None
+    top, *others = reversed(range(0, x.dtype.bits, width))
+    total = sum(x >> top, axis=axes, dtype=wide, keepdims=keepdims)
+    whole, rest = cast(total // count, x.dtype), total % count
+    for shift in others:
+        total = (rest << width) + sum(
+            cast(x >> shift, wide) & (1 << width) - 1, axis=axes, dtype=wide, keepdims=keepdims
+        )
+        whole, rest = (whole << width) + cast(total // count, x.dtype), total % count
+    is_negative = whole < 0  # then both parts are made negative, or they could cancel
+    return cast(whole + is_negative, DEFAULT_FLOAT) + where(is_negative, rest - count, rest) / count
+
+
 def var(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The sum of squared deviations from the mean, over their number less `correction`."""
-    return cast(_variance(x, axes_of("var", x, axis), correction, keepdims), _float_dtype(x))
+    variance, unit = _variance(x, axes_of("var", x, axis), correction, keepdims)
+    return cast(variance if unit == 1 else variance * unit**2, _float_dtype(x))
 
 
 def std(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The square root of `var`. Where that is 0, so is the gradient."""
-    variance = _variance(x, axes_of("std", x, axis), correction, keepdims)
+    variance, unit = _variance(x, axes_of("std", x, axis), correction, keepdims)
     is_flat = variance == 0
-    return cast(where(is_flat, 0, sqrt(where(is_flat, 1, variance))), _float_dtype(x))
+    root = where(is_flat, 0, sqrt(where(is_flat, 1, variance)))
+    return cast(root if unit == 1 else root * unit, _float_dtype(x))
 
 
-def _variance(x: Tensor, axes: Shape, correction: float, keepdims: bool) -> Tensor:
+def _variance(x: Tensor, axes: Shape, correction: float, keepdims: bool) -> tuple[Tensor, float]:
+    """The variance of `x / unit`, and `unit`, which keeps the squares of 64-bit integers from overflowing."""
+    unit = 1.0
+    if _is_wide_integer(x) and x.size:  # f32 keeps the small differences of large integers only if they are taken first
+        unit = 2.0**20 if x.dtype.bits == 64 else 1.0
+        x = cast(x - min(x, axis=axes, keepdims=True), x.dtype.unsigned) * (1 / unit)
     x, freedom = cast(x, working_dtype(_float_dtype(x))), _count(x, axes) - correction
     squares = square(x - mean(x, axis=axes, keepdims=True))
-    return sum(squares, axis=axes, keepdims=keepdims) / (freedom if freedom > 0 else math.nan)
+    return sum(squares, axis=axes, keepdims=keepdims) / (freedom if freedom > 0 else math.nan), unit
 
 
 def axes_of(name: str, x: Tensor, axis: Axes) -> Shape:
@@ -164,6 +190,11 @@ def _reduced(reduction: Callable[..., Any], x: Tensor, axis: Axes, keepdims: boo
 
 def _count(x: Tensor, axes: Shape) -> int:
     return math.prod(x.shape[axis] for axis in axes)
+
+
+def _is_wide_integer(x: Tensor) -> bool:
+    """Whether f32 cannot hold every value of its dtype."""
+    return x.dtype.is_integer and x.dtype.bits >= 32
 
 
 def _float_dtype(x: Tensor) -> kp.DType:

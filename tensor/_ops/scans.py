@@ -13,6 +13,7 @@ from tensor._core.dtypes import working_dtype
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops.creation import full
+from tensor._ops.elementwise import chain
 from tensor._ops.joining import concat
 from tensor._ops.mapping import cast, copy
 from tensor._ops.reductions import accumulating
@@ -63,10 +64,10 @@ def _gradient_of_products(grad: Tensor, x: Tensor, axis: int) -> Tensor:
     after, x = (cast(each, working_dtype(x.dtype)) for each in (grad, x))
     factors, distance = sliced(x, axis, 1, None), 1
     while distance < x.shape[axis]:
-        combined = sliced(after, axis, 0, -distance) + factors * sliced(after, axis, distance, None)
+        combined = sliced(after, axis, 0, -distance) + chain(sliced(after, axis, distance, None), factors)
         after = concat([combined, sliced(after, axis, -distance, None)], axis=axis)
         factors, distance = sliced(factors, axis, 0, -distance) * sliced(factors, axis, distance, None), 2 * distance
-    return sliced(cumulative_prod(x, axis=axis, include_initial=True), axis, 0, -1) * after
+    return chain(after, sliced(cumulative_prod(x, axis=axis, include_initial=True), axis, 0, -1))
 
 
 def diff(

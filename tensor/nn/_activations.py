@@ -12,7 +12,7 @@ from tensor._core import tape
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops import elements
-from tensor._ops.elementwise import sigmoid
+from tensor._ops.elementwise import chain, sigmoid
 from tensor._ops.mapping import FLOATS, NUMBERS, unary
 from tensor.nn._operands import widened
 
@@ -89,7 +89,7 @@ def softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def _softmax_gradient(grad: Tensor, out: Tensor, axis: int) -> Tensor:
-    return out * (grad - ops.sum(widened(grad) * out, axis=axis, keepdims=True))
+    return chain(grad - ops.sum(chain(widened(grad), out), axis=axis, keepdims=True), out)
 
 
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
@@ -100,4 +100,5 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def _log_softmax_gradient(grad: Tensor, out: Tensor, axis: int) -> Tensor:
-    return grad - ops.exp(widened(out)) * ops.sum(widened(grad), axis=axis, keepdims=True)
+    total, probs = ops.sum(widened(grad), axis=axis, keepdims=True), ops.exp(widened(out))
+    return grad - total * ops.where((grad == 0) & (total == 0) & ops.isnan(probs), 0, probs)

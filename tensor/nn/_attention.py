@@ -30,10 +30,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     return out
 
 
-def attention_weights(q: Tensor, k: Tensor, causal: bool, biases: Sequence[Tensor] = ()) -> Tensor:
+def attention_weights(
+    q: Tensor, k: Tensor, causal: bool, biases: Sequence[Tensor] = ()
+) -> tuple[Tensor, Tensor | None]:
     """The whole matrix of probabilities, with 16-bit floats as f32. `biases` are added to the scores.
 
-    A query that sees no key has a row of zeros.
+    A query that sees no key has a row of zeros. If there can be such rows, it also gives a mask of them.
     """
     scores = widened(q) @ widened(k).mT * q.shape[-1] ** -0.5
     blocked = []
@@ -45,9 +47,9 @@ def attention_weights(q: Tensor, k: Tensor, causal: bool, biases: Sequence[Tenso
         blocked.append(ops.triu(ops.ones((queries, keys), dtype=kp.bool, device=q.device), k=keys - queries + 1))
         scores = ops.where(blocked[-1], -math.inf, scores)
     if not (biases or (causal and queries > keys)):
-        return softmax(scores)
+        return softmax(scores), None
     sees_nothing = ops.all(functools.reduce(operator.or_, blocked), axis=-1, keepdims=True)
-    return ops.where(sees_nothing, 0, softmax(ops.where(sees_nothing, 0, scores)))
+    return ops.where(sees_nothing, 0, softmax(ops.where(sees_nothing, 0, scores))), sees_nothing
 
 
 def _backward(
@@ -58,7 +60,7 @@ def _backward(
         return [Tensor(stored(array)) for array in lib.attention_gradients(*arrays, causal)]
     masked = max(q.shape[-2] - k.shape[-2], 0) if causal else 0  # queries that see no key, and have no gradient
     unmasked, grad = widened(q[..., masked:, :]), widened(grad[..., masked:, :])
-    weights = attention_weights(unmasked, k, causal)
+    weights = attention_weights(unmasked, k, causal)[0]
     of_weights = grad @ widened(v).mT
     of_scores = weights * (of_weights - ops.sum(weights * of_weights, axis=-1, keepdims=True)) * q.shape[-1] ** -0.5
     of_q = of_scores @ widened(k)

@@ -11,6 +11,7 @@ from tensor._core import tape
 from tensor._core.dtypes import scalar
 from tensor._core.modes import no_grad
 from tensor._core.tensor import Tensor, require_tensors
+from tensor._ops.elementwise import chain
 from tensor._ops.mapping import cast
 from tensor.nn._activations import log_softmax
 from tensor.nn._losses import require_reduction
@@ -81,7 +82,7 @@ def _gradient(grad: Tensor, logs: Tensor, labels: Tensor, divisor: Tensor | None
     errors = ops.where(is_label, probs - (1 - smoothing), probs)
     if smoothing:
         errors = errors - smoothing / classes
-    result = errors * (grad[:, None] if divisor is None else grad / divisor)
+    result = chain(grad[:, None] if divisor is None else grad / divisor, errors)
     return result if ignored is None else ops.where(labels == ignored, 0, result)
 
 

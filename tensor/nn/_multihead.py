@@ -63,10 +63,13 @@ class MultiheadAttention(Module):
         split = [ops.reshape(x, (*x.shape[:-1], self.num_heads, head_dim)) for x in self._projected(query, key, value)]
         q, k, v = (ops.moveaxis(x, length_axis, -2) for x in split)
         biases, weights = _biases(q, k, key_padding_mask, attn_mask), None
+        if key_padding_mask is not None:  # padding may hold NaN, which a weight of 0 would not stop
+            is_padding = key_padding_mask if key_padding_mask.dtype is kp.bool else key_padding_mask == -math.inf
+            k, v = (ops.where(is_padding[..., None, :, None], 0, x) for x in (k, v))
         if need_weights or biases or (self.training and self.dropout):
-            weights = attention_weights(q, k, is_causal and attn_mask is None, biases)
+            weights, sees_nothing = attention_weights(q, k, is_causal and attn_mask is None, biases)
             weights = cast(dropout(weights, self.dropout, self.training), v.dtype)
-            heads = weights @ v
+            heads = weights @ v if sees_nothing is None else ops.where(sees_nothing, 0, weights @ v)
         else:
             heads = attention(q, k, v, is_causal)
         out = self.out_proj(ops.reshape(ops.moveaxis(heads, -2, length_axis), query.shape))

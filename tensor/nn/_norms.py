@@ -13,6 +13,7 @@ from tensor._core import tape
 from tensor._core.modes import no_grad
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape, stored
+from tensor._ops.elementwise import chain
 from tensor._ops.mapping import cast
 from tensor._ops.views import assign
 from tensor.nn._operands import require_floats, require_shape, widened
@@ -36,9 +37,10 @@ def _layer_norm_backward(
     scale = ops.rsqrt(ops.mean(ops.square(deviations), axis=-1, keepdims=True) + eps)
     standard, of_x = deviations * scale, None
     if wanted[0]:
-        inner = grad if weight is None else grad * weight
-        of_x = scale * (_centred(inner, -1) - standard * ops.mean(inner * standard, axis=-1, keepdims=True))
-    return [of_x, grad * standard if wanted[1] else None, grad]
+        inner = grad if weight is None else chain(grad, weight)
+        along = ops.mean(chain(inner, standard), axis=-1, keepdims=True)
+        of_x = chain(_centred(inner, -1) - chain(along, standard), scale)
+    return [of_x, chain(grad, standard) if wanted[1] else None, grad]
 
 
 def _centred(x: Tensor, axes: int | Shape) -> Tensor:

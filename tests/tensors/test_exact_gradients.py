@@ -111,3 +111,69 @@ def test_an_infinite_gradient_of_a_masked_row_goes_no_further(device, create_gra
 def test_scores_that_overflow_are_not_taken_for_a_mask():
     q, k = T.asarray([[1e20]]), T.asarray([[-1e20]])
     assert math.isnan(nn.attention(q, k, k).item())
+
+
+def _losses(x, **options):
+    return nn.cross_entropy(x, T.asarray([0, 1, 2], device=x.device), reduction="none", **options)
+
+
+ROW_FUNCTIONS = {
+    "softmax": nn.softmax,
+    "log_softmax": nn.log_softmax,
+    "layer_norm": lambda x: nn.layer_norm(x, x[2]),
+    "rms_norm": lambda x: nn.rms_norm(x, x[2]),
+    "batch_norm": lambda x: nn.batch_norm(x.T, None, None, training=True).T,
+    "prod": lambda x: T.prod(x, axis=1),
+    "cumulative_prod": lambda x: T.cumulative_prod(x, axis=1),
+    "var": lambda x: T.var(x, axis=1),
+    "std": lambda x: T.std(x, axis=1),
+    "cross_entropy": lambda x: _losses(x, label_smoothing=0.1),
+    "mse_loss": lambda x: nn.mse_loss(x, T.ones_like(x), reduction="none"),
+    "l1_loss": lambda x: nn.l1_loss(x, T.ones_like(x), reduction="none"),
+    "logistic_loss": lambda x: nn.binary_cross_entropy_with_logits(x, T.ones_like(x), reduction="none"),
+}
+BAD_ROWS, GOOD_ROW = [[-math.inf] * 3, [1, math.nan, math.inf]], [0.5, 2, -1]
+
+
+def assert_no_gradient_in_unused_rows(name, device):
+    gradient = T.grad(lambda x: ROW_FUNCTIONS[name](x)[2].sum())
+    found, clean = (gradient(T.asarray([*rows, GOOD_ROW], device=device)) for rows in (BAD_ROWS, [GOOD_ROW] * 2))
+    assert found.tolist() == clean.tolist() and not found.numpy()[:2].any()
+
+
+@pytest.mark.parametrize("name", ROW_FUNCTIONS)
+def test_rows_that_are_left_out_afterwards_get_no_gradient(name):
+    assert_no_gradient_in_unused_rows(name, "cpu")
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "prod"])
+def test_every_device_keeps_a_gradient_of_zero(device, name):
+    assert_no_gradient_in_unused_rows(name, device)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "layer_norm"])
+def test_a_row_of_nan_that_is_used_has_a_gradient_of_nan(name):
+    weights = T.asarray([1.0, -1.0, 0.0])
+    gradient = T.grad(lambda x: (ROW_FUNCTIONS[name](x)[1] * weights).sum())(T.asarray([*BAD_ROWS, GOOD_ROW]))
+    assert np.isnan(gradient.numpy()[1, :2]).all()
+
+
+def test_ignored_rows_and_unused_products_get_no_gradient():
+    labels, x = T.asarray([-100, -100, 1]), T.asarray([*BAD_ROWS, GOOD_ROW])
+    loss, gradient = T.value_and_grad(lambda x: nn.cross_entropy(x, labels, label_smoothing=0.1))(x)
+    assert math.isfinite(loss.item()) and not gradient.numpy()[:2].any()
+    assert T.grad(lambda x: T.cumulative_prod(x)[0])(x[1]).tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("need_weights", [True, False])
+def test_a_nan_in_the_values_reaches_no_query_that_sees_no_key(need_weights):
+    layer, x = nn.MultiheadAttention(4, 1), T.asarray(normal(3, 4))
+    value = T.full((2, 4), math.nan)
+    assert not layer(x, x[:2], value, is_causal=True, need_weights=need_weights)[0].numpy()[0].any()
+
+
+def test_a_nan_in_the_padding_reaches_no_query():
+    layer, x = nn.MultiheadAttention(4, 1), T.asarray(normal(3, 4))
+    padding = T.asarray([False, False, True])
+    padded = T.where(padding[:, None], math.nan, x)
+    assert layer(x, padded, padded, padding)[0].tolist() == layer(x, x, x, padding)[0].tolist()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -380,4 +381,7 @@ def _default_dtype(host: NDArray[Any]) -> Any:
         return host.dtype
     if (too_large := host[np.isfinite(host) & np.isinf(f32(host))]).size:
         raise OverflowError(f"{too_large[0]} is too large for f32, the default; pass dtype=kp.f64")
+    if host.any() and not np.any(f32(host)):  # beside larger numbers, a tiny one is only rounded
+        message = f"{host[host != 0][0]} is too small for f32, the default, and becomes 0; pass a dtype"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     return f32
