@@ -157,3 +157,33 @@ def test_a_select_of_constants_keeps_the_sign_of_zero(device, dtype):
     choose[2](np.array([0, 1], np.float32), out, device=device)
     assert out.astype(float).tolist() == [[0, -1], [0, -1], [0, 1], [0, -1], [0, -1], [0, -1]]
     assert np.signbit(out[:, 0].astype(float)).all() or device.family == "webgpu"  # WGSL may drop the sign
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        "kp.i32(word % 2) * 3",
+        "kp.i32(word % 2 * 3)",
+        "kp.i32(kp.i16(word)) % 2 * n",
+        "kp.i32(kp.f32(word & 1) * 3)",
+        "kp.i32((word << 63 >> 63) * 3)",
+        "kp.i32((word - word // 2 * 2) * 3)",
+        "kp.i32((word - (word >> 1 << 1)) * 3)",
+    ],
+)
+def test_a_product_with_the_low_bit_of_a_64_bit_integer(device, product):
+    """NVIDIA's Vulkan driver took the bit to be set, but only with code like the division after it."""
+    source = f"""
+def generated(n, x, out):
+    i = kp.global_id(0)
+    word = x[i]
+    out[i, 0] = {product}
+    out[i, 1] = kp.i32(x[kp.i64(i) % n])
+"""
+    require(device, kp.u64)
+    arguments = dict(
+        n=np.int32(14),
+        x=Data(kp.u64, (70,), (1,), False, 0, Fill.VARIED, 954, None),
+        out=Data(kp.i32, (70, 2), (1, 1), False, 0, Fill.VARIED, 186, Grade.PORTABLE),
+    )
+    check(Program(source, grid=(70,), workgroup=None, checked=True, arguments=arguments), device.name)

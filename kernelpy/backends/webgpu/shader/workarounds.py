@@ -42,6 +42,12 @@ class _Workarounds(Rewriter):
         if op is ops.CAST and args[0].dtype.kind == "i" and dtype.is_integer and args[0].dtype.bits < dtype.bits == 64:
             # Mesa 22 gets it wrong when it sees an i32 widened and then compared with a constant.
             return self.fence(super().instr(instr, args))
+        if args and args[0].dtype.is_integer and args[0].dtype.bits == 64:
+            # NVIDIA 580 turns `(x & 1) * y` into `y if x & 1 != 0 else 0`, with rubbish in the high word of that 0.
+            if op is ops.CAST and dtype.is_integer and dtype.bits < 64:  # it also sees a mask that follows a cast
+                return self.fence(super().instr(instr, args))
+            if _may_be_low_bit(instr):  # a fence here would cancel that of a cast
+                return b.emit(ops.ADD, super().instr(instr, args), b.cast(ZERO, dtype))
         if args and args[0].dtype.is_float:
             if op in (ops.EQ, ops.NE) and _may_be_same_value(instr.args[0], instr.args[1]):
                 # Metal's fast maths assumes that x == x.
@@ -73,6 +79,16 @@ class _Workarounds(Rewriter):
         is_huge = b.emit(ops.LT, _LARGEST_DIVISOR, b.emit(ops.ABS, divisor))
         scale = b.emit(ops.SELECT, is_huge, const(f32, 0.25), const(f32, 1))
         return self.fence(b.emit(ops.MUL, dividend, scale)), b.emit(ops.MUL, divisor, scale)
+
+
+def _may_be_low_bit(instr: Instr) -> bool:
+    """Whether a driver may reduce it to `x & 1`, as it does `x << 63 >> 63` and `x - x // 2 * 2`."""
+    op, last = instr.op, instr.args[-1]
+    if op is ops.AND:
+        return all(is_const(arg, 1) for arg in instr.args if isinstance(arg, Const))
+    if op is ops.SUB and isinstance(last, Instr):
+        return last.op in (ops.MUL, ops.SHL_WRAPPING) and is_const(last.args[1], 2 if last.op is ops.MUL else 1)
+    return op is ops.SHR_WRAPPING and is_const(last, 63)
 
 
 def _may_be_same_value(x: Value, y: Value, depth: int = 12) -> bool:
