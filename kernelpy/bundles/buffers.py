@@ -30,6 +30,7 @@ class GpuBuffer:
     # The views whose contents something reads, under those that the page or the graph has filled by then.
     published: dict[tuple[View, ...], set[View]] = field(default_factory=dict)
     tensor: str | None = None  # the state that is all of it
+    has_state: bool = False
 
     @property
     def lead(self) -> int:
@@ -44,26 +45,33 @@ class GpuBuffer:
         return address - self.storage.address + self.lead
 
     def contents(self) -> NDArray[np.uint8] | None:
-        """Its published bytes, with zeros for the rest, which may be private. None if there are none."""
+        """Its published bytes, with zeros for the rest, which may be private. None if it needs no start."""
+        if not (self.published or self.has_state):
+            return None
         is_published = np.zeros(self.storage.nbytes, bool)
         for filled, views in self.published.items():
             is_published |= self._covered_by(views) & ~self._covered_by(filled)
-        return self.device._read(self.storage, 0, self.storage.nbytes) * is_published if is_published.any() else None
+        if not (is_published.any() or self.has_state):
+            return None
+        return self.device._read(self.storage, 0, self.storage.nbytes) * is_published
 
     def is_all_used(self, view: View) -> bool:
-        return 0 in view.shape or view in self.used or bool(self._bytes_of(view, self._covered_by(self.used)).all())
+        return 0 in view.shape or view in self.used or bool(self.bytes_of(view, self._covered_by(self.used)).all())
 
     def _covered_by(self, views: Iterable[View]) -> NDArray[np.bool_]:
         flags = np.zeros(self.storage.nbytes, bool)
         for view in views:
-            self._bytes_of(view, flags)[...] = True
+            self.bytes_of(view, flags)[...] = True
         return flags
 
-    def _bytes_of(self, view: View, flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    def bytes_of(self, view: View, flags: NDArray[Any]) -> NDArray[Any]:
+        """The part of `flags`, which has an item for each byte, that lies in `view`. Repeated elements come once."""
         shape = [
             min(length, 1) if not stride else length for length, stride in zip(view.shape, view.strides, strict=True)
         ]
-        return np.ndarray((*shape, view.itemsize), bool, flags, view.address - self.storage.address, (*view.strides, 1))
+        return np.ndarray(
+            (*shape, view.itemsize), flags.dtype, flags, view.address - self.storage.address, (*view.strides, 1)
+        )
 
 
 class Buffers:
@@ -120,15 +128,22 @@ class Buffers:
         self._filled = [*inputs.values(), *scratch]
         return [self._view(*item) for item in inputs.items()]
 
-    def state(self, name: str, array: Array) -> Json:
+    def state(self, name: str, array: Array, *, is_public: bool) -> Json:
+        """Unless it `is_public`, the elements that nothing reads start as zeros."""
         if name.startswith("__"):
             raise ValueError(f"{name!r} cannot name state, since the weights file reserves names that start with __")
         self._lasting(f"the state {name!r}", array)
-        view, self._weights[name] = self._view(name, array), array.numpy()
+        view, buffer = self._view(name, array), self.of(array.device, array._storage)
         self._filled = []  # a page can read state before any run
-        self.use(array.device, array._storage, array._view, is_read=True)
+        self.use(array.device, array._storage, array._view, is_read=is_public)
+        buffer.has_state |= array.size > 0
+        if is_public or not array.size or (contents := buffer.contents()) is None:
+            self._weights[name] = array.numpy()
+        else:
+            elements = np.ascontiguousarray(buffer.bytes_of(array._view, contents)).view(array.dtype.dtype)[..., 0]
+            self._weights[name] = np.array(np.broadcast_to(elements, array.shape), order="C")
         if _is_whole(array):
-            self.of(array.device, array._storage).tensor = name
+            buffer.tensor = name
         return view
 
     def _lasting(self, what: str, array: Array) -> None:
@@ -140,7 +155,7 @@ class Buffers:
         self._refuse_overlaps()
         described: list[Json] = []
         for buffer in self._buffers.values():
-            if buffer.tensor is None and buffer.published and (contents := buffer.contents()) is not None:
+            if buffer.tensor is None and (contents := buffer.contents()) is not None:
                 buffer.tensor = f"__buffer_{buffer.number}"
                 self._weights[buffer.tensor] = contents
             initial = {} if buffer.tensor is None else {"tensor": buffer.tensor, "offset": buffer.lead}

@@ -45,8 +45,8 @@ def export(
     """Writes a graph from `kp.capture(for_export=True)`, or several entries by name, as a bundle for browsers.
 
     Arrays start with what they hold now. A page can read and set those named in `state`, and those in
-    `state_if_used` of which the functions use every element. What the inputs hold is left out, unless `examples` is
-    true. Returns the folder.
+    `state_if_used` of which the functions use every element; in these, what they only write starts as zeros. What the
+    inputs hold is left out, unless `examples` is true. Returns the folder.
     """
     # These import the shader compiler and safetensors, which `import kernelpy` should not wait for.
     import safetensors.numpy
@@ -69,8 +69,8 @@ def export(
         for name, entry in entries.items()
     ]
     candidates = _arrays("state_if_used", state_if_used or {})
-    state |= {name: x for name, x in candidates.items() if name not in state and buffers.is_all_used(x)}
-    named = [buffers.state(*item) for item in state.items()]
+    used = {name: x for name, x in candidates.items() if name not in state and buffers.is_all_used(x)}
+    named = [buffers.state(name, x, is_public=name in state) for name, x in (state | used).items()]
     described, weights = buffers.finish()
     given = {
         f"{number}.{name}": array.numpy()

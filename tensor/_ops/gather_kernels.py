@@ -113,14 +113,24 @@ def add_serially(gathered: Any, tensor: Any, axis_map: kp.Const, *indices: Any) 
         tensor[element] = tensor[element] + tensor.dtype(gathered[here])  # `+=` would be atomic
 
 
+def _is_in_range(index: Any, length: Any) -> Any:
+    if index.dtype.kind == "u":
+        return kp.u64(index) < kp.u64(length)
+    return -length <= index < length
+
+
 @kp.kernel
-def mark_last_uses(indexed_axes: Any, *indices: Any) -> None:
+def mark_last_uses(indexed_axes: Any, has_failed: Any, *indices: Any) -> None:
     """Leaves each indexed position with the number, from 1, of its last use."""
     here = unravelled(kp.global_id(), indices[0].shape)
+    for index, length in zip(indices, indexed_axes.shape):  # noqa: B905
+        if not _is_in_range(index[here], length):
+            has_failed[()] |= True
     kp.atomic_max(indexed_axes, tuple(index[here] for index in indices), indexed_axes.dtype(kp.global_id() + 1))
 
 
 @kp.kernel
-def find_last_uses(is_last: Any, indexed_axes: Any, *indices: Any) -> None:
+def find_last_uses(is_last: Any, indexed_axes: Any, has_failed: Any, *indices: Any) -> None:
+    """There are none if an index is out of range. A GPU reports that late, and would write the other elements."""
     here = unravelled(kp.global_id(), is_last.shape)
-    is_last[here] = indexed_axes[tuple(index[here] for index in indices)] == kp.global_id() + 1
+    is_last[here] = not has_failed[()] and indexed_axes[tuple(index[here] for index in indices)] == kp.global_id() + 1

@@ -85,9 +85,9 @@ def scatter(x: Tensor, indices: Indices, spec: GatherSpec, values: Tensor, *, ar
 def _last_uses(indices: Indices, spec: GatherSpec) -> Tensor:
     count, device = math.prod(spec.lengths), indices[0].device
     last_uses = kp.zeros(spec.indexed_shape, index_dtype(count), device)
-    is_last = kp.empty(spec.lengths, kp.bool, device)
-    kernels.mark_last_uses[count](last_uses, *_arrays(indices))
-    kernels.find_last_uses[count](is_last, last_uses, *_arrays(indices))
+    is_last, has_failed = kp.empty(spec.lengths, kp.bool, device), kp.zeros((), kp.bool, device)
+    kernels.mark_last_uses[count](last_uses, has_failed, *_arrays(indices))
+    kernels.find_last_uses[count](is_last, last_uses, has_failed, *_arrays(indices))
     return Tensor(stored(is_last))
 
 

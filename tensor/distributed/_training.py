@@ -48,15 +48,31 @@ def broadcast_parameters(
 def average_gradients(
     model: Model, *, weight: float = 1.0, comm: Comm | None = None, bucket_bytes: int = _BUCKET_BYTES
 ) -> None:
-    """Overwrites each `.grad` with its mean over the ranks. Where their batches differ, `weight` is this one's size."""
+    """Overwrites each `.grad` with its mean over the ranks. Where their batches differ, `weight` is this one's size.
+
+    The running statistics of a module's batch norms are averaged too, or each rank would evaluate a different model.
+    """
     named, group = _named("average_gradients", model), group_of(comm)
     if not 0 <= weight < math.inf:
         raise ValueError(f"weight must be finite and at least 0, not {weight}")
     grads = {name: x.grad for name, x in named.items() if x.grad is not None}
-    buckets = _buckets(grads, bucket_bytes, working_dtype)
+    statistics = _running_statistics(model) if isinstance(model, nn.Module) else {}
+    buckets = _buckets(grads | statistics, bucket_bytes, working_dtype)
     plan = [f"{_described(name, x)}, with {'a' if name in grads else 'no'} gradient" for name, x in named.items()]
+    plan += [_described(*item) for item in statistics.items()]
     with group.agreed(["average_gradients", *plan, *map(str, buckets)], weight) as total:
         _exchange(buckets, partial(_start_average, group.comm, float(weight) / total))
+
+
+def _running_statistics(model: nn.Module) -> dict[str, Tensor]:
+    """Frozen ones are left out, since rounding would move them."""
+    return {
+        f"{path}.{name}".lstrip("."): x
+        for path, module in model.named_modules()
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and module.training
+        for name in ("running_mean", "running_var")
+        if (x := getattr(module, name)) is not None
+    }
 
 
 def _start_average(comm: Comm, share: float, host: Host) -> list[MPI.Request]:

@@ -246,6 +246,25 @@ def test_an_array_that_is_only_written_or_partly_an_input_keeps_its_secrets(devi
     assert published(tmp_path, PRIVATE) == PRIVATE[1].tolist()
 
 
+@pytest.mark.parametrize("key", [np.s_[:], np.s_[::-2, 1:]], ids=str)
+def test_state_that_is_only_overwritten_starts_as_zeros(device, tmp_path, key):
+    last = T.asarray(PRIVATE, device=device)[key]
+
+    def remember(x):
+        last[...] = x
+
+    def shift(x):
+        last[1:] = x[1:] + last[0]
+
+    for f, kept in ((remember, 0), (shift, 1)):
+        T.export(f, T.zeros_like(last), to=tmp_path)
+        expected = PRIVATE[key] * (np.arange(len(last)) < kept)[:, None]
+        assert T.load(tmp_path / "weights.safetensors")["last"].tolist() == expected.tolist()
+        assert set(published(tmp_path, PRIVATE)) == set(PRIVATE[key][:kept].ravel().tolist())
+    T.export(remember, T.zeros_like(last), to=tmp_path, state={"last": last})
+    assert set(published(tmp_path, PRIVATE)) == set(PRIVATE[key].ravel().tolist())
+
+
 def test_a_named_tensor_is_state_only_if_all_of_it_is_used(device, tmp_path):
     table = T.asarray(PRIVATE, device=device)
 

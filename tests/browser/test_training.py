@@ -56,3 +56,20 @@ def test_an_mlp_computes_and_learns_as_in_python(page):
     assert_the_same_gradients(1e-3)
     with pytest.raises(PageError, match=r"(IndexError|AssertionError): .*\b8\b"):
         page.run("train", x=data, labels=[8] * 16)
+
+
+def test_a_run_that_fails_changes_no_state(page):
+    table, total, last = T.asarray([1.0, 2.0]), T.asarray([10.0]), T.asarray([7.0, 7.0])[1:]
+
+    def add(where):
+        total[...] += 100
+        last[...] = table[where]
+        total[...] += table[where]
+
+    T.export(add, T.asarray([0]), to=page.folder)
+    page.run(where=[1])
+    with pytest.raises(PageError, match="IndexError"):
+        page.run(where=[2])
+    assert (page.get("total"), page.get("last")) == (112, 2)
+    page("await bundle.reset()")
+    assert (page.get("total"), page.get("last")) == (10, 0)

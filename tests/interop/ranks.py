@@ -62,6 +62,21 @@ def exchanging(device):
     assert x.grad.tolist() == [3] * 3
 
 
+def keeping_in_step(device):
+    rank, norms = dist.rank(), T.nn.ModuleList([T.nn.BatchNorm1d(1, momentum=1, device=device) for _ in range(2)])
+    for norm in norms:
+        norm(T.asarray([[[0.0], [2.0]], [[3.0], [7.0]]][rank], device=device))
+    norms[1].eval()
+    dist.average_gradients(norms, weight=[1, 3][rank])
+    assert [(norm.running_mean.item(), norm.running_var.item()) for norm in norms] == [(4, 6.5), [(1, 2), (5, 8)][rank]]
+
+    weight = T.ones(1, dtype=T.bfloat16, device=device, requires_grad=True)
+    optimiser, weight.grad = T.optim.SGD([weight], lr=2.0**-12), T.full_like(weight, 1 + rank)
+    optimiser.step()
+    dist.broadcast_parameters(optimiser.state_dict())
+    assert optimiser.state_dict()["state.0.master"].item() == 1 - 2.0**-12
+
+
 def disagreeing(device):
     rank, model = dist.rank(), Model(0, device)
     with pytest.raises(ValueError, match=r"rank 0 has first.weight, .*\(5, 3\), where rank 1 has .*\(6, 3\)"):

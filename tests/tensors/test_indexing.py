@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -147,6 +149,27 @@ def test_an_index_out_of_range(device):
         x[[-5, -5]] = 0
         x.numpy()
     assert x.tolist() == [[1] * 5] * 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "good", "bad"),
+    [
+        (T.int32, [0, -300], [0, -301]),
+        (T.int32, [299], [300]),
+        (T.uint32, [0, 299], [0, 2**32 - 1]),
+        (T.int8, [-128, 127], []),
+    ],
+    ids=str,
+)
+def test_an_assignment_with_a_bad_index_writes_nothing(device, dtype, good, bad):
+    x = T.zeros(300, device=device)
+    x[T.asarray(good, dtype=dtype, device=device)] = 1
+    with pytest.raises(IndexError) if bad else contextlib.nullcontext():
+        x[T.asarray(bad, dtype=dtype, device=device)] = 2
+        x.numpy()
+    expected = np.zeros(300)
+    expected[good] = 1
+    assert x.tolist() == expected.tolist()
 
 
 def test_an_empty_mask_fits_any_axis():

@@ -57,7 +57,7 @@ async function download(url, options) {
 
 class Bundle {
   #manifest; #base; #isOwnDevice; #log; #logBytes;
-  #buffers = []; #owned = []; #commands = new Map();
+  #buffers = []; #owned = []; #commands = new Map(); #backups = new Map();
   #last = Promise.resolve();
   #ended = null; // why nothing more can run
 
@@ -86,7 +86,13 @@ class Bundle {
     });
     const [pipelines] = await Promise.all([Promise.all(shaders.map((each) => bundle.#compile(each))), bundle.reset()]);
     await bundle.#checked(() => {
-      for (const { name, steps } of functions) bundle.#commands.set(name, bundle.#bind(steps, pipelines));
+      const copies = []; // which the functions share
+      for (const { name, steps } of functions) {
+        bundle.#commands.set(name, bundle.#bind(steps, pipelines));
+        bundle.#backups.set(name, atRisk(steps, bundle.#manifest).map((number) => (
+          [bundle.#buffers[number], copies[number] ??= bundle.#create(buffers[number].bytes, COPY_SRC | COPY_DST)]
+        )));
+      }
     });
     return bundle;
   }
@@ -107,6 +113,7 @@ class Bundle {
       for (const [at, view] of entry.inputs.entries()) await this.#write(view, data[at]);
       const log = { buffer: this.#log, start: 0, stop: this.#logBytes };
       const [words, ...results] = await this.#read([log, ...entry.outputs.map((view) => this.#span(view))], name);
+      if (new Uint32Array(words)[HAS_FAULT]) await this.#rollBack(name);
       report(new Uint32Array(words), this.#manifest.shaders);
       return Object.fromEntries(entry.outputs.map((view, at) => [view.name, gathered(view, results[at])]));
     });
@@ -246,10 +253,19 @@ class Bundle {
     return commands;
   }
 
-  #encode(encoder, commands) {
+  #rollBack(name) {
+    return this.#checked(() => {
+      const encoder = this.device.createCommandEncoder();
+      for (const [buffer, copy] of this.#backups.get(name)) encoder.copyBufferToBuffer(copy, 0, buffer, 0, copy.size);
+      this.device.queue.submit([encoder.finish()]);
+    });
+  }
+
+  #encode(encoder, name) {
     let pass = null;
     encoder.clearBuffer(this.#log);
-    for (const { cleared, pipeline, group, workgroups } of commands) {
+    for (const [buffer, copy] of this.#backups.get(name)) encoder.copyBufferToBuffer(buffer, 0, copy, 0, copy.size);
+    for (const { cleared, pipeline, group, workgroups } of this.#commands.get(name)) {
       if (cleared) {
         pass?.end();
         pass = null;
@@ -274,7 +290,7 @@ class Bundle {
     try {
       await this.#checked(() => {
         const encoder = device.createCommandEncoder();
-        if (name !== undefined) this.#encode(encoder, this.#commands.get(name));
+        if (name !== undefined) this.#encode(encoder, name);
         for (const { buffer, start, stop } of spans) {
           copies.push(device.createBuffer({ size: stop - start, usage }));
           encoder.copyBufferToBuffer(buffer, start, copies.at(-1), 0, stop - start);
@@ -309,6 +325,15 @@ class Bundle {
     }
     this.device.queue.writeBuffer(buffer, offset, bytes);
   }
+}
+
+/** The numbers of the lasting buffers that these steps write, if they can fail. A fault stops no later dispatch. */
+function atRisk(steps, { buffers, shaders }) {
+  if (!steps.some(({ shader }) => shaders[shader]?.sites.some(({ error }) => error))) return [];
+  const written = steps.flatMap((step) => (
+    step.op === "clear" ? [step] : step.bindings.filter((_, at) => shaders[step.shader].bindings[at] === "read_write")
+  ));
+  return [...new Set(written.map(({ buffer }) => buffer))].filter((number) => buffers[number].tensor !== undefined);
 }
 
 // Views of buffers
