@@ -13,7 +13,6 @@ from tensor._core import tape
 from tensor._core.modes import no_grad
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape, stored
-from tensor._ops.elementwise import chain
 from tensor._ops.mapping import cast
 from tensor._ops.views import assign
 from tensor.nn._operands import require_floats, require_shape, widened
@@ -36,11 +35,13 @@ def _layer_norm_backward(
     grad, deviations = widened(grad), _centred(widened(x), -1)
     scale = ops.rsqrt(ops.mean(ops.square(deviations), axis=-1, keepdims=True) + eps)
     standard, of_x = deviations * scale, None
+    standard = ops.where((grad == 0) & ops.isnan(standard), 0, standard)  # a row that is not used may hold anything
     if wanted[0]:
-        inner = grad if weight is None else chain(grad, weight)
-        along = ops.mean(chain(inner, standard), axis=-1, keepdims=True)
-        of_x = chain(_centred(inner, -1) - chain(along, standard), scale)
-    return [of_x, chain(grad, standard) if wanted[1] else None, grad]
+        inner = grad if weight is None else grad * weight
+        along = ops.mean(inner * standard, axis=-1, keepdims=True)
+        scale = ops.where((along == 0) & ~ops.isfinite(scale), 0, scale)
+        of_x = scale * (_centred(inner, -1) - standard * along)
+    return [of_x, grad * standard if wanted[1] else None, grad]
 
 
 def _centred(x: Tensor, axes: int | Shape) -> Tensor:
