@@ -35,7 +35,7 @@ class Arena:
 
     def _detached(self, storage: Storage) -> Storage:
         is_leased = isinstance(storage, _Lease) and storage.arena is self
-        return _Part(allocation(storage), storage.nbytes) if is_leased else storage
+        return Part(allocation(storage), storage.nbytes) if is_leased else storage
 
     def close(self) -> None:
         """From now on, a block lasts only as long as the steps and the array that use it."""
@@ -45,10 +45,10 @@ class Arena:
 
 def allocation(storage: Storage) -> Storage:
     """The block that `storage` is the start of, or itself."""
-    return storage.block if isinstance(storage, _Part) else storage
+    return allocation(storage.block) if isinstance(storage, Part) else storage
 
 
-class _Part(Storage):
+class Part(Storage):
     """The start of a block."""
 
     __slots__ = ("block",)
@@ -58,7 +58,7 @@ class _Part(Storage):
         self.block = block
 
 
-class _Lease(_Part):
+class _Lease(Part):
     __slots__ = ("arena",)
 
     def __init__(self, block: Storage, nbytes: int, arena: Arena) -> None:

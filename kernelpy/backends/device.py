@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_int64
 from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,27 +38,42 @@ class Storage:
 
 
 class Usage:
-    """The bytes in a device's live storages. A storage subtracts its own when it is freed."""
+    """The bytes in a device's live storages, as of the last `collect`.
 
-    __slots__ = ("limit", "nbytes", "peak")
+    Freeing a storage only appends a weak reference to a list. Python code in a finaliser would swallow Ctrl-C.
+    """
 
     def __init__(self) -> None:
         self.nbytes = self.peak = 0
         self.limit: int | None = None
+        self._freed: list[Any] = []
+        self._sizes: dict[weakref.ref[Storage], int] = {}
 
     def spare(self, nbytes: int) -> int:
         """What the limit leaves for idle memory after this allocation, or a `MemoryError`."""
         assert self.limit is not None
+        self.collect()
         if self.nbytes + nbytes > self.limit:
             raise MemoryError(
                 f"cannot allocate {nbytes} bytes: {self.nbytes} are in use, and the memory_limit is {self.limit}"
             )
         return self.limit - self.nbytes - nbytes
 
-    def add(self, nbytes: int) -> None:
-        self.nbytes += nbytes
+    def add(self, storage: Storage) -> None:
+        if self._freed:
+            self.collect()
+        self._sizes[weakref.ref(storage, self._freed.append)] = storage.nbytes
+        self.nbytes += storage.nbytes
         if self.nbytes > self.peak:
             self.peak = self.nbytes
+
+    def collect(self) -> None:
+        while self._freed:
+            try:
+                nbytes = self._sizes.pop(self._freed.pop())
+            except IndexError:  # another thread was first
+                return
+            self.nbytes -= nbytes
 
 
 class Translation(NamedTuple):
@@ -142,7 +157,7 @@ class Device(ABC):
         )
         self.is_software = is_software
         self._launches = c_int64()  # which machine code can add to
-        self._native_calls = WeakKeyDictionary[Executable, NativeCall]()
+        self._native_calls = weakref.WeakKeyDictionary[Executable, NativeCall]()
         self._usage = Usage()
 
     @property
@@ -158,6 +173,7 @@ class Device(ABC):
     @property
     def memory_used(self) -> int:
         """The bytes that live arrays and graphs hold. Idle blocks of a pool and imported memory do not count."""
+        self._usage.collect()
         return self._usage.nbytes
 
     @property
@@ -166,7 +182,7 @@ class Device(ABC):
         return self._usage.peak
 
     def reset_peak_memory(self) -> None:
-        self._usage.peak = self._usage.nbytes
+        self._usage.peak = self.memory_used
 
     @property
     def memory_idle(self) -> int:

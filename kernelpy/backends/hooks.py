@@ -1,12 +1,13 @@
-"""Launch hooks, by which a capture or a profile takes over the work that one thread sends to devices."""
+"""Launch hooks, by which a capture, a trace or a profile takes over the work that one thread sends to devices."""
 
 from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from kernelpy.backends.device import Device, Step, Storage
 
@@ -16,7 +17,6 @@ class CaptureError(RuntimeError):
 
 
 class LaunchHook(ABC):
-    only_records = False
     target: Device | None = None  # what launches are compiled for, if not their own device
 
     @abstractmethod
@@ -25,6 +25,12 @@ class LaunchHook(ABC):
 
     def allocate(self, device: Device, nbytes: int) -> Storage:
         return device._allocate(nbytes)
+
+    def launched(self, dispatcher: Any, call: tuple[Any, ...]) -> None:  # noqa: B027
+        """Hears of a bound call of a kernel, once `take` has had its step."""
+
+    def met_host_work(self, what: str, way_out: str) -> None:  # noqa: B027
+        """Hears of work that no step describes, such as an upload, before it is done."""
 
 
 class _ThisThread(threading.local):
@@ -56,9 +62,21 @@ def using_hook(new: LaunchHook | None) -> Iterator[None]:
         _this_thread.hook = outer
 
 
+def call_with_hook(new: LaunchHook | None, function: Callable[..., Any], *args: Any) -> Any:
+    """As `using_hook`. Ctrl-C can strike between a `with` block and its generator, but not here."""
+    outer = _this_thread.hook
+    try:
+        _this_thread.hook = new
+        active.append(new)
+        return function(*args)
+    finally:
+        _this_thread.hook = outer
+        active.remove(new)
+
+
 def refuse_in_capture(what: str, way_out: str) -> None:
-    if active and (current := current_hook()) and current.only_records:
-        raise CaptureError(f"a capture cannot record {what}; {way_out}")
+    if active and (current := current_hook()):
+        current.met_host_work(what, way_out)
 
 
 refuse_wait_in_capture = partial(refuse_in_capture, "a wait for the device", "synchronize after the replay")

@@ -31,10 +31,11 @@ class HostDevice(Device):
 
     def __init__(self, name: str, adapter: str, driver: str, limits: Mapping[str, int], *, is_software: bool) -> None:
         super().__init__(name, adapter, driver, limits, is_software=is_software)
-        self._blocks = Pool(_create, largest=sys.maxsize)
+        self._usage = self._blocks = Pool(_create, largest=sys.maxsize)
 
     @property
     def memory_idle(self) -> int:
+        self._blocks.collect()
         return self._blocks.idle_bytes
 
     def synchronize(self) -> None:
@@ -44,7 +45,7 @@ class HostDevice(Device):
         self._blocks.trim(most_idle)
 
     def _allocate(self, nbytes: int) -> Storage:
-        return self._blocks.allocate(nbytes, self._usage)
+        return self._blocks.allocate(nbytes)
 
     def _write(self, storage: Storage, data: Bytes) -> None:
         storage.memory[: len(data)] = data

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,12 +21,13 @@ _MAX_IDLE_BLOCKS = 4096
 Block = tuple[Any, int]  # the backend's memory, and its address
 
 
-class Pool:
-    """A storage can be freed in any thread at any moment, so every step here is one atomic operation."""
+class Pool(Usage):
+    """Any thread may allocate and collect at any moment, so each step here is one atomic operation."""
 
     def __init__(
         self, create: Callable[[int], Block], largest: int, on_evict: Callable[[], None] = lambda: None
     ) -> None:
+        super().__init__()
         self._create = create
         self._largest = largest
         self._on_evict = on_evict
@@ -36,21 +37,31 @@ class Pool:
         # If a block in use were part of a garbage cycle, the collector would run the finaliser of the backend's
         # memory too, and the pool would get back a block that is already freed.
         self._all: set[_Held] = set()
+        self._on_free: Callable[[Any], None] = self._freed.append
+        self._all_bytes = 0
 
-    def allocate(self, nbytes: int, usage: Usage) -> Storage:
-        spare = None if usage.limit is None else usage.spare(nbytes)
+    def allocate(self, nbytes: int) -> Storage:
+        if self._freed:
+            self.collect()
+        spare = None if self.limit is None else self.spare(nbytes)
         try:
             held = self._idle[_size_class(nbytes)].pop()
         except IndexError:
             held = None
-        if held:
+        else:
             self.idle_bytes -= held.size
             self._idle_blocks -= 1
         if spare is not None:
             self.trim(spare)
-        held = held or self._new(_size_class(nbytes))
-        usage.add(nbytes)
-        return _Pooled(self, held, nbytes, usage)
+        if held is None:
+            held = self._new(_size_class(nbytes))
+        storage = Storage(held.memory, held.address, nbytes)
+        held.user = user = _User(storage, self._on_free)
+        user.held, held.nbytes = held, nbytes
+        self.nbytes += nbytes
+        if self.nbytes > self.peak:
+            self.peak = self.nbytes
+        return storage
 
     def _new(self, size: int) -> _Held:
         try:
@@ -59,25 +70,46 @@ class Pool:
             self._evict(0, 0)
             block = self._create(min(size, self._largest))
         self._all.add(held := _Held(*block, size))
+        self._resize(size)
         return held
 
+    def _resize(self, change: int) -> None:
+        """A pool that could exceed its idle limit must not wait for the next allocation to notice."""
+        self._all_bytes += change
+        self._on_free = self._collect_now if self._all_bytes > _MAX_IDLE_BYTES else self._freed.append
+
+    def _collect_now(self, user: _User) -> None:
+        self._freed.append(user)
+        self.collect()
+
+    def collect(self) -> None:
+        freed = self._freed
+        while freed:
+            try:
+                held = freed.pop().held
+            except IndexError:  # another thread was first
+                break
+            self.nbytes -= held.nbytes
+            held.user = None
+            if held.is_disowned:
+                self._forget(held)
+                continue
+            held.idle_since = next(self._clock)
+            self.idle_bytes += held.size
+            self._idle_blocks += 1
+            self._idle[held.size].append(held)
+        if self.idle_bytes > _MAX_IDLE_BYTES or self._idle_blocks > _MAX_IDLE_BLOCKS:
+            self._evict(_MAX_IDLE_BYTES, _MAX_IDLE_BLOCKS * 3 // 4)
+
     def trim(self, most_bytes: int) -> None:
+        self.collect()
         if self.idle_bytes > most_bytes:
             self._evict(most_bytes, _MAX_IDLE_BLOCKS)
 
     def disown(self, memory: Any) -> None:
         """This block is in use, and will not come back, since someone else may go on using it."""
-        self._all.difference_update([held for held in self._all.copy() if held.memory is memory])
-
-    def release(self, held: _Held) -> None:
-        if held not in self._all:
-            return
-        held.idle_since = next(self._clock)
-        self.idle_bytes += held.size
-        self._idle_blocks += 1
-        self._idle[held.size].append(held)
-        if self.idle_bytes > _MAX_IDLE_BYTES or self._idle_blocks > _MAX_IDLE_BLOCKS:
-            self._evict(_MAX_IDLE_BYTES, _MAX_IDLE_BLOCKS * 3 // 4)
+        for held in self._all.copy():
+            held.is_disowned |= held.memory is memory
 
     def _evict(self, most_bytes: int, most_blocks: int) -> None:
         """Frees the oldest blocks until no more than these are idle."""
@@ -89,8 +121,12 @@ class Pool:
                 self._idle[held.size].remove(held)
                 self.idle_bytes -= held.size
                 self._idle_blocks -= 1
-                self._all.remove(held)
+                self._forget(held)
         self._on_evict()
+
+    def _forget(self, held: _Held) -> None:
+        self._all.remove(held)
+        self._resize(-held.size)
 
 
 @dataclass(eq=False, slots=True)
@@ -98,21 +134,17 @@ class _Held:
     memory: Any
     address: int
     size: int
+    nbytes: int = 0  # that its storage has
+    user: _User | None = None
     idle_since: int = 0
+    is_disowned: bool = False
 
 
-class _Pooled(Storage):
-    __slots__ = ("_held", "_pool", "_usage")
+class _User(weakref.ref[Storage]):
+    """A weak reference to the storage that has a block."""
 
-    def __init__(self, pool: Pool, held: _Held, nbytes: int, usage: Usage) -> None:
-        self.memory, self.address, self.nbytes = held.memory, held.address, nbytes
-        self._pool, self._held, self._usage = pool, held, usage
-
-    def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # Bound early: at exit, this module's names may be gone before the last array is.
-        if not _is_finalizing():
-            self._usage.nbytes -= self.nbytes
-            self._pool.release(self._held)
+    __slots__ = ("held",)
+    held: _Held
 
 
 @lru_cache(4096)

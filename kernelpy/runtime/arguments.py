@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelpy.backends.arena import allocation
 from kernelpy.backends.device import Storage
 from kernelpy.backends.hooks import export_target
 from kernelpy.ir.types import (
@@ -48,7 +49,7 @@ class ArrayArgument:
     def of(name: str, array: Array | np.ndarray[Any, Any]) -> ArrayArgument:
         if isinstance(array, Array):
             device = array.device
-            memory = None if device._in_host_memory else device if device._has_pointers else array._storage
+            memory = None if device._in_host_memory else device if device._has_pointers else allocation(array._storage)
             return ArrayArgument(name, array, array.dtype, array._view, memory)
         refuse_masked(array)
         return ArrayArgument(name, array, as_dtype(array.dtype), View.of(array), None)
@@ -66,7 +67,7 @@ class ArrayArgument:
         """The storage that a GPU without pointers would bind. `Kernel.source` may be given host arrays for it."""
         array = self.array
         if isinstance(array, Array) and (self.memory is not array.device or export_target()):
-            return array._storage
+            return allocation(array._storage)
         return None
 
     def needs_copy(self, in_host_memory: bool) -> bool:

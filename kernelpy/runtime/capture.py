@@ -67,8 +67,6 @@ def _for_export() -> None:
 
 
 class _Recorder(LaunchHook):
-    only_records = True
-
     def __init__(self, graph: Graph, arena: Arena | None, target: Device | None) -> None:
         self.graph, self._device = graph, graph.device
         self._arena = arena
@@ -81,6 +79,9 @@ class _Recorder(LaunchHook):
         if device is not self._device:
             raise CaptureError(f"a capture on {self._device} cannot record {step.name} on {device}; use one device")
         self.steps.append(self._arena.detached(step) if self._arena else step)
+
+    def met_host_work(self, what: str, way_out: str) -> None:
+        raise CaptureError(f"a capture cannot record {what}; {way_out}")
 
     def allocate(self, device: Device, nbytes: int) -> Storage:
         storage = self._arena.allocate(nbytes) if self._arena and device is self._device else device._allocate(nbytes)

@@ -8,7 +8,6 @@ import pytest
 
 import kernelpy as kp
 from kernelpy.backends import memory_pool
-from kernelpy.backends.device import Usage
 from tests.support.values import assert_same, counting
 
 LENGTH, NBYTES = 100, 400
@@ -112,5 +111,5 @@ def test_a_pool_frees_its_oldest_idle_blocks(monkeypatch):
     created = []
     blocks = memory_pool.Pool(lambda size: (created.append(size), 0), largest=4096)
     for nbytes in (1024, 512, 1024, 1280, 768, 1024, 1280, 512):
-        blocks.allocate(nbytes, Usage())
+        blocks.allocate(nbytes)
     assert created == [1024, 512, 1280, 768, 1024, 1280, 512]

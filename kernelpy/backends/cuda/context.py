@@ -14,7 +14,7 @@ from cupy.cuda import driver, runtime
 
 from kernelpy.backends.cuda.compiler import Compiler
 from kernelpy.backends.cuda.streams import EventStopwatch, record_graph
-from kernelpy.backends.device import Bytes, Executable, Replay, Storage, Usage
+from kernelpy.backends.device import Bytes, Executable, Replay, Storage
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LAYOUT, LOG_BYTES
 from kernelpy.backends.hooks import CaptureError
@@ -26,17 +26,6 @@ _LOCAL_BYTES = 32 << 10  # the driver reserves this much for every thread that t
 _MAX_DROPPED_GRAPHS = 64
 _DEFAULT_STREAM, _NO_WAIT = 1, -1  # as DLPack numbers streams
 fork_guard = ForkGuard("cuda")
-
-
-class _Allocation(Storage):
-    __slots__ = ("_usage",)
-
-    def __init__(self, memory: cupy.cuda.MemoryPointer, nbytes: int, usage: Usage) -> None:
-        self.memory, self.address, self.nbytes, self._usage = memory, memory.ptr, nbytes, usage
-        usage.add(nbytes)
-
-    def __del__(self) -> None:
-        self._usage.nbytes -= self.nbytes
 
 
 class CudaContext(GpuDevice):
@@ -62,7 +51,7 @@ class CudaContext(GpuDevice):
             matrix_dtypes=frozenset({f16, bf16, f32}),
             forward_progress=True,
         )
-        self._index = index
+        self._index, self._capacity = index, limits["memory_bytes"]
         self._external_stream = 0  # while the lock is held for a launch on another library's stream
         self._captured: set[Executable] = set()  # in graphs of another library, whose end we cannot see
         self._dropped_modules: list[int] = []
@@ -74,7 +63,8 @@ class CudaContext(GpuDevice):
             runtime.free(0)  # creates the context
             self._context = driver.ctxGetCurrent()
             self._event = cupy.cuda.Event(disable_timing=True)
-            self._log = _Allocation(cupy.cuda.alloc(LOG_BYTES), LOG_BYTES, Usage())
+            log = cupy.cuda.alloc(LOG_BYTES)
+        self._log = Storage(log, log.ptr, LOG_BYTES)
         self._clear_log(LOG_BYTES)
 
     @contextmanager
@@ -91,9 +81,8 @@ class CudaContext(GpuDevice):
                 driver.ctxSetCurrent(previous or self._context)
 
     def _allocate(self, nbytes: int) -> Storage:
-        capacity = self.info["limits"]["memory_bytes"]
-        if nbytes > capacity:
-            raise MemoryError(f"cannot allocate {nbytes} bytes on {self}, which has {capacity}")
+        if nbytes > self._capacity:
+            raise MemoryError(f"cannot allocate {nbytes} bytes on {self}, which has {self._capacity}")
         try:
             with self._lock:
                 if driver.ctxGetCurrent() != self._context:
@@ -105,7 +94,8 @@ class CudaContext(GpuDevice):
                     self._trim(spare)
         except (driver.CUDADriverError, runtime.CUDARuntimeError) as error:
             raise self._translated(error) from error
-        return _Allocation(memory, nbytes, self._usage)
+        self._usage.add(storage := Storage(memory, memory.ptr, nbytes))
+        return storage
 
     @property
     def memory_idle(self) -> int:

@@ -48,7 +48,7 @@ class WebGpuContext(GpuDevice):
         self._dialect = capabilities.dialect_of(self._device.adapter, self._features, limits["shared_bytes"])
         self._batch = Batch(self._device, name)
         self._bind_groups: dict[tuple[Any, ...], Any] = {}
-        self._pool = Pool(self._create_buffer, limits["buffer_bytes"], on_evict=self._bind_groups.clear)
+        self._usage = self._pool = Pool(self._create_buffer, limits["buffer_bytes"], on_evict=self._bind_groups.clear)
         self._shared = sharing.SharedBuffers(self._device)
         self._staged_bytes = 0
         self._log = self._create_buffer(LOG_BYTES)[0]
@@ -73,10 +73,11 @@ class WebGpuContext(GpuDevice):
     def _allocate(self, nbytes: int) -> Storage:
         self._require("the array's size in bytes", nbytes, "buffer_bytes")
         with self._lock:
-            return self._pool.allocate(nbytes, self._usage)
+            return self._pool.allocate(nbytes)
 
     @property
     def memory_idle(self) -> int:
+        self._pool.collect()
         return self._pool.idle_bytes
 
     def _trim(self, most_idle: int) -> None:

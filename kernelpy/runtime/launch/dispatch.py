@@ -11,6 +11,7 @@ from typing import Any
 
 from kernelpy import limits
 from kernelpy.backends.compiling import compiler_lock
+from kernelpy.backends.hooks import current_hook
 from kernelpy.errors import DeviceError
 from kernelpy.lang.structs import is_struct
 from kernelpy.runtime import dynamo
@@ -52,6 +53,16 @@ class Launcher:
         return True
 
 
+class _NoLauncher:
+    native = None
+
+    def attempt(self, *call: Any) -> bool:
+        return False
+
+
+NO_LAUNCHER = _NoLauncher()
+
+
 class Dispatcher:
     """The launchers of one kernel.
 
@@ -73,13 +84,20 @@ class Dispatcher:
             self._search(*call)
 
     def _search(self, *call: Any) -> None:
+        self.find(*call)
+
+    def find(self, *call: Any) -> Launcher | _NoLauncher:
+        """Launches a bound call, and gives the launcher that took it."""
         for launcher in self._launchers.get(self._key(*call), {}).values() if self._key else ():
             if launcher.attempt(*call):
                 launcher.times_found += 1
                 if launcher.times_found % _PREFER_AFTER == 0:
                     self._prefer(launcher)
-                return
+                return launcher
         self._launch_and_plan(call)
+        if hook := current_hook():
+            hook.launched(self, call)
+        return NO_LAUNCHER
 
     @dynamo.untraced
     def _launch_and_plan(self, call: tuple[Any, ...]) -> None:
