@@ -105,17 +105,18 @@ def _tensor_rows() -> list[Row]:
     def step(measure: Callable[[str, int], Times], device: str) -> Cases:
         return _lengths(partial(measure, device), 256)
 
-    eager, compiled = training.against_eager, training.against_compiled
+    plain = training.plain_against_eager
     return [
         Row("chain", "cpu", "PyTorch", Faster(2.5), chain("cpu", 16 * M, 16_000_057)),
         Row("cuda-chain", "cuda", "torch.compile", Faster(0.95), chain("cuda", 128 * M, 128_000_003)),
         Row("webgpu-chain", "webgpu", "torch.compile", Reported(), chain("webgpu", 128 * M)),
-        Row("eager-op", "cpu", "PyTorch", Reported(), _lengths(partial(tensors.eager_op, "cpu"), 61)),
-        Row("cuda-eager-op", "cuda", "PyTorch", Reported(), _lengths(partial(tensors.eager_op, "cuda"), 61)),
-        Row("mlp", "cpu", "PyTorch", Faster(1.2), step(eager, "cpu")),
-        Row("cuda-mlp", "cuda", "PyTorch", Faster(8), step(eager, "cuda")),
-        Row("cuda-mlp-compiled", "cuda", "torch.compile", Reported(), step(compiled, "cuda")),
-        Row("webgpu-mlp", "webgpu", "PyTorch", Reported(), step(eager, "webgpu")),
+        Row("eager-op", "cpu", "PyTorch", Faster(0.33), _lengths(partial(tensors.eager_op, "cpu"), 61)),
+        Row("cuda-eager-op", "cuda", "PyTorch", Faster(0.6), _lengths(partial(tensors.eager_op, "cuda"), 61)),
+        Row("mlp", "cpu", "PyTorch", Faster(1.2), step(plain, "cpu")),
+        Row("cuda-mlp", "cuda", "PyTorch", Faster(4), step(plain, "cuda")),
+        Row("cuda-mlp-frozen", "cuda", "a CUDA graph", Faster(1.6), step(training.frozen_against_graph, "cuda")),
+        Row("webgpu-mlp", "webgpu", "PyTorch", Reported(), step(plain, "webgpu")),
+        Row("webgpu-mlp-frozen", "webgpu", "PyTorch", Reported(), step(training.frozen_against_eager, "webgpu")),
         Row("cuda-mlp-memory", "cuda", "PyTorch", AtMost(1.25, "memory"), _lengths(training.peak_memory, 256, 8192)),
         Row("gpt2", "cpu", "transformers", Faster(1), _lengths(decoding.against_transformers, 32)),
     ]

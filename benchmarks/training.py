@@ -1,4 +1,4 @@
-"""The rows for a training step of an MLP: 784-512-512-10, with ReLU, cross-entropy and Adam."""
+"""The rows for a training step of an MLP: 784-512-512-10, with ReLU, cross-entropy and a fused Adam."""
 
 import itertools
 from collections.abc import Callable
@@ -19,12 +19,18 @@ _STEADY_STEPS = 10, 1000
 Step = Callable[[Any, Any], Any]
 
 
-def against_eager(name: str, batch: int) -> Times:
-    return _timed(*_Pair(name, batch).checked(compiled=False))
+def plain_against_eager(name: str, batch: int) -> Times:
+    """Both sides run the step's Python at every call."""
+    return _timed(*_Pair(name, batch).checked(frozen=False, as_graph=False))
 
 
-def against_compiled(name: str, batch: int) -> Times:
-    return _timed(*_Pair(name, batch).checked(compiled=True))
+def frozen_against_eager(name: str, batch: int) -> Times:
+    return _timed(*_Pair(name, batch).checked(frozen=True, as_graph=False))
+
+
+def frozen_against_graph(name: str, batch: int) -> Times:
+    """Neither side runs the step's Python. Both copy the batch in, and the loss out."""
+    return _timed(*_Pair(name, batch).checked(frozen=True, as_graph=True))
 
 
 def peak_memory(batch: int) -> Times:
@@ -34,7 +40,7 @@ def peak_memory(batch: int) -> Times:
     our_base, their_base = device.memory_used, cuda.memory_allocated()
     device.reset_peak_memory()
     cuda.reset_peak_memory_stats()
-    (_, ours, theirs), used = pair.checked(compiled=False), []
+    (_, ours, theirs), used = pair.checked(frozen=False, as_graph=False), []
     for number in range(_CHECKED_STEPS + 1, _STEADY_STEPS[-1] + 1):
         ours(), theirs()
         used += [device.memory_used] * (number in _STEADY_STEPS)
@@ -59,19 +65,16 @@ class _Pair:
     def _in_torch(self, host: np.ndarray) -> Any:
         return self.torch.from_numpy(host).to(self._there)
 
-    def checked(self, compiled: bool) -> tuple["_Pair", Callable[[], Any], Callable[[], Any]]:
+    def checked(self, frozen: bool, as_graph: bool) -> tuple["_Pair", Callable[[], Any], Callable[[], Any]]:
         torch, their_model = self.torch, _mlp(self.torch.nn).to(self._there)
         with T.default_device(self.device):
             our_model = _mlp(T.nn)
             our_model.load_state_dict({key: T.asarray(x.cpu().numpy()) for key, x in their_model.state_dict().items()})
-        our_step = T.jit(_step(our_model, T.nn.cross_entropy, T.optim.Adam(our_model.parameters())))
-        optimiser = torch.optim.Adam(their_model.parameters(), capturable=compiled)
-        if compiled:
-            optimiser.step = torch.compile(optimiser.step, mode="reduce-overhead")
-            loss = torch.compile(_loss(their_model, torch.nn.functional.cross_entropy), mode="reduce-overhead")
-            their_step = _marked(torch, _step(lambda x: x, loss, optimiser))
-        else:
-            their_step = _step(their_model, torch.nn.functional.cross_entropy, optimiser)
+        our_step = T.jit(_step(our_model, T.nn.cross_entropy, T.optim.Adam(our_model.parameters())), frozen=frozen)
+        optimiser = torch.optim.Adam(their_model.parameters(), fused=True, capturable=as_graph)
+        their_step = _step(their_model, torch.nn.functional.cross_entropy, optimiser)
+        if as_graph:
+            their_step = _graphed(torch, their_step, optimiser, *self._their_data[0])
         ours, theirs = _in_turn(our_step, self._our_data), _in_turn(their_step, self._their_data)
         check(*(np.array([step().item() for _ in range(_CHECKED_STEPS)]) for step in (ours, theirs)), 1e-3)
         return self, ours, theirs
@@ -89,10 +92,6 @@ def _mlp(nn: ModuleType) -> Any:
     return nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
 
 
-def _loss(model: Any, criterion: Step) -> Step:
-    return lambda x, labels: criterion(model(x), labels)
-
-
 def _step(model: Any, criterion: Step, optimiser: Any) -> Step:
     def step(x: Any, labels: Any) -> Any:
         optimiser.zero_grad()
@@ -104,12 +103,28 @@ def _step(model: Any, criterion: Step, optimiser: Any) -> Step:
     return step
 
 
-def _marked(torch: ModuleType, step: Step) -> Step:
-    def marked(x: Any, labels: Any) -> Any:
-        torch.compiler.cudagraph_mark_step_begin()
-        return step(x, labels)
+def _graphed(torch: ModuleType, step: Step, optimiser: Any, x: Any, labels: Any) -> Step:
+    """The whole step as one CUDA graph. The warm-up that a capture needs is undone."""
+    params, side, graph = optimiser.param_groups[0]["params"], torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    starts, x_slot, label_slot = [param.detach().clone() for param in params], x.clone(), labels.clone()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(x_slot, label_slot)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        loss = step(x_slot, label_slot).detach()
+    for param, start in zip(params, starts, strict=True):
+        param.detach().copy_(start)
+        for state in optimiser.state[param].values():
+            state.zero_()
 
-    return marked
+    def replay(x: Any, labels: Any) -> Any:
+        x_slot.copy_(x)
+        label_slot.copy_(labels)
+        graph.replay()
+        return loss.clone()
+
+    return replay
 
 
 def _in_turn(step: Step, batches: list[Any]) -> Callable[[], Any]:

@@ -119,7 +119,7 @@ class GPT(nn.Module):
             logits = self.logits(self.states(tokens, positions, [x[..., :seen, :] for x in contexts])[0, -1])
             return T.random.categorical(logits / temperature) if temperature else logits.argmax()
 
-        replayed = T.jit(next_token)
+        replayed = T.jit(next_token, frozen=True)
         for _ in range(count):
             if len(history) > room:
                 history, cached = history[-room // 2 :], 0

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Container
 
 from tensor import _ops as ops
 from tensor._core import fusion, tape
 from tensor._core.graph import Edge, Node
 from tensor._core.layouts import is_contiguous
 from tensor._core.modes import Setting, modes
+from tensor._core.oplog import logged, report_impure, turns
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored
 
 _Gradients = dict[Node, list[Tensor | None]]  # of each result of a node
+_time = operator.attrgetter("time")
 
 
 def backward(
@@ -21,27 +24,50 @@ def backward(
 ) -> None:
     """Adds to the `.grad` of each leaf, and frees the graph. `create_graph` tapes the backward pass too."""
     retain_graph = create_graph if retain_graph is None else retain_graph
-    edge, seed = seeded(root, gradient)
-    nodes = ancestors(edge.node)
-    leaves = {node for node in nodes if node.leaf is not None and node.leaf() is not None}
+    # A log holds on to each result, so there the pass itself must find out which gradients need a copy.
+    are_owned = modes.log is not None and not create_graph
     # The whole pass comes first, so that an op whose gradient fails leaves each `.grad` as it was.
-    for node, box in list(propagate(edge, seed, nodes, leaves, retain_graph, create_graph)):
-        if node.leaf and (leaf := node.leaf()) is not None and leaf.requires_grad and leaf.is_leaf:
-            with node.lock, Setting("tracks_gradients", create_graph):
-                _accumulate(leaf, box)
+    leaves, gradients = _of_leaves(root, gradient, retain_graph, create_graph, are_owned)
+    with turns.lock, Setting("tracks_gradients", create_graph):
+        for leaf in reversed(leaves):
+            total = leaf.grad
+            if create_graph:
+                leaf.grad = gradients.pop().clone() if total is None else total + gradients.pop()
+            elif total is not None:
+                total += gradients.pop()
+            else:
+                leaf.grad = gradients.pop() if are_owned else _owned(gradients)
 
 
-def seeded(root: Tensor, gradient: Tensor | None) -> tuple[Edge, Tensor]:
-    """Where the backward pass starts, and with what."""
-    if root._edge is None:
+@logged
+def _of_leaves(
+    root: Tensor, seed: Tensor | None, retain_graph: bool, create_graph: bool, are_owned: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The leaves that a gradient reaches, oldest first, and their gradients."""
+    edge = checked_start(root, seed)
+    nodes = ancestors(edge.node)
+    leaves = {
+        node: x for node in nodes if node.leaf and (x := node.leaf()) is not None and x.requires_grad and x.is_leaf
+    }
+    if not all(node.is_pure for node in nodes):
+        report_impure()
+    found = propagate(edge, seed, nodes, leaves, retain_graph, create_graph)
+    reached = [node for node in leaves if node in found]
+    gradients = [_owned([found.pop(node)]) if are_owned else found.pop(node) for node in reversed(reached)]
+    return [leaves[node] for node in reached], gradients[::-1]
+
+
+def checked_start(root: Tensor, gradient: Tensor | None) -> Edge:
+    """Where the backward pass starts."""
+    if (edge := root._edge) is None:
         raise RuntimeError(
             "this tensor has no gradient: none of its inputs has requires_grad=True, "
-            "or it was made under T.no_grad, detached, or returned by T.jit"
+            "or it was made under T.no_grad, detached, or returned by a frozen T.jit"
         )
     if gradient is None:
         if root.size != 1:
             raise RuntimeError(f"a tensor of shape {root.shape} needs a gradient to start from; pass one, or sum it")
-        return root._edge, ops.ones_like(root)
+        return edge
     if not isinstance(gradient, Tensor):
         raise TypeError(f"a gradient is a tensor, not {type(gradient).__name__}; make one with T.asarray")
     if gradient.shape != root.shape or gradient.device is not root.device:
@@ -49,7 +75,7 @@ def seeded(root: Tensor, gradient: Tensor | None) -> tuple[Edge, Tensor]:
             f"the gradient has shape {gradient.shape} on {gradient.device}, "
             f"but the tensor has shape {root.shape} on {root.device}"
         )
-    return root._edge, gradient.clone()  # it may be a `.grad` that this pass adds to
+    return edge
 
 
 def ancestors(last: Node, since: int = 0) -> list[Node]:
@@ -66,48 +92,47 @@ def ancestors(last: Node, since: int = 0) -> list[Node]:
             if edge is not None and edge.node not in found and edge.node.time >= since:
                 found.add(edge.node)
                 frontier.append(edge.node)
-    return sorted(found, key=lambda node: node.time)
+    return sorted(found, key=_time)
 
 
 def propagate(
-    root: Edge, seed: Tensor, nodes: list[Node], targets: Collection[Node], retain_graph: bool, create_graph: bool
-) -> Iterator[tuple[Node, list[Tensor | None]]]:
-    """Each target that a gradient reaches, with that in a list, from which the caller can pop the last reference."""
+    root: Edge, seed: Tensor | None, nodes: list[Node], targets: Container[Node], retain_graph: bool, create_graph: bool
+) -> dict[Node, Tensor]:
+    """The gradient of each target that one reaches. Without a seed, it starts from 1."""
     wanted: set[Node] = set()
     for node in nodes:
         if node in targets or any(edge is not None and edge.node in wanted for edge in node.inputs):
             wanted.add(node)
     gradients: _Gradients = {}
     with Setting("tracks_gradients", create_graph):
+        like = root.descriptor
+        # A copy, since the seed may be a `.grad` that this pass adds to.
+        seed = ops.ones(like.shape, dtype=like.dtype, device=like.device) if seed is None else seed.clone()
         _add(gradients, root, seed)
-    for node in reversed(nodes):
-        if node in targets:
-            if node in gradients:
-                yield node, gradients.pop(node)
-        elif node in wanted:
-            if node in gradients:
-                with Setting("tracks_gradients", create_graph):
+        del seed
+        for node in reversed(nodes):
+            if node in wanted and node not in targets:
+                if node in gradients:
                     _pass_on(gradients, node, wanted)
-            if not retain_graph:
-                node.inputs, node.backward, node.saved = (), None, ()
+                if not retain_graph:
+                    node.free()
+    return {node: total for node, (total, *_) in gradients.items() if node in targets and total is not None}
 
 
 def _pass_on(gradients: _Gradients, node: Node, wanted: set[Node]) -> None:
     assert node.backward is not None
     arrived, wants = gradients.pop(node), [edge is not None and edge.node in wanted for edge in node.inputs]
-    passed = node.backward(
-        arrived[0] if node.results is None else tuple(arrived), wants, *tape.unpacked(node.saved, node)
-    )
+    passed = node.backward(arrived[0] if node.results is None else tuple(arrived), wants, *tape.unpacked(node))
     for edge, is_wanted, gradient in zip(node.inputs, wants, passed, strict=True):
         if edge is not None and is_wanted and gradient is not None:
             _add(gradients, edge, gradient)
 
 
 def _add(gradients: _Gradients, edge: Edge, gradient: Tensor) -> None:
-    if gradient.shape != edge.shape:
-        gradient = _unbroadcast(gradient, edge.shape)
-    if gradient.dtype is not edge.dtype:
-        gradient = ops.astype(gradient, edge.dtype)
+    if gradient.shape != edge.descriptor.shape:
+        gradient = _unbroadcast(gradient, edge.descriptor.shape)
+    if gradient.dtype is not edge.descriptor.dtype:
+        gradient = ops.astype(gradient, edge.descriptor.dtype)
     totals = gradients.setdefault(edge.node, [None] * (edge.node.results or 1))
     total = totals[edge.number]
     totals[edge.number] = gradient if total is None else total + gradient
@@ -119,19 +144,14 @@ def _unbroadcast(gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
     return ops.reshape(ops.sum(gradient, axis=axes) if axes else gradient, shape)
 
 
-def _accumulate(leaf: Tensor, box: list[Tensor | None]) -> None:
-    gradient, total = box.pop(), leaf.grad
-    assert gradient is not None
-    if modes.tracks_gradients:
-        leaf.grad = gradient.clone() if total is None else total + gradient
-    elif total is not None:
-        total += gradient
-    else:
-        # Users update `.grad` in place, so it is copied unless this is the only reference to it.
-        array, memory = fusion.evaluate(gradient._value), weakref.ref(gradient._value.memory)
-        can_be_kept = is_contiguous(array) and not gradient._value.memory.is_foreign
-        del gradient
-        value = stored(array, memory())
-        if memory() is not None or not can_be_kept:
-            fusion.evaluate(value := fusion.snapshot(value))
-        leaf.grad = Tensor(value)
+def _owned(box: list[Tensor]) -> Tensor:
+    """Pops a gradient, and copies it unless that was the only reference, since users update `.grad` in place."""
+    gradient = box.pop()
+    array, memory = fusion.evaluate(gradient._value), weakref.ref(gradient._value.memory)
+    can_be_kept = is_contiguous(array) and not gradient._value.memory.is_foreign
+    del gradient
+    value = stored(array, memory())
+    if memory() is not None or not can_be_kept:
+        fusion.evaluate(value := fusion.snapshot(value))
+    value.memory.owner = None
+    return Tensor(value)

@@ -5,9 +5,7 @@ from __future__ import annotations
 import hashlib
 import operator
 import os
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -15,7 +13,8 @@ import numpy as np
 
 import kernelpy as kp
 from tensor import _ops as ops
-from tensor._core.modes import modes, refuse_under_jit, unrecorded
+from tensor._core.modes import modes, refuse_if_frozen, unrecorded
+from tensor._core.oplog import catch_up, turns
 from tensor._core.tensor import Tensor
 
 Key = np.ndarray[Any, Any]  # two u32
@@ -53,18 +52,17 @@ class Generator:
         self._states: dict[kp.Device, Tensor] = {}  # recorded steps use these, so they are only ever written in place
         self._loaded: dict[kp.Device, Key] = {}  # the start to which each state was last set
         self._lineage = _Forks.lineage
-        self._lock = threading.RLock()  # held from a draw until the state has advanced
         self._restart(_hashed(int.from_bytes(os.urandom(8)) if seed is None else seed), {})
 
     def seed(self, seed: int) -> Generator:
         """Starts again on every device, in steps that `T.jit` has recorded too."""
-        refuse_under_jit("seeding", "seed before the step")
+        refuse_if_frozen("seeding", "seed before the step")
         self._restart(_hashed(seed), {})
         return self
 
     def get_state(self) -> dict[str, Tensor]:
         """A copy of the state, as tensors on the CPU. `T.save` takes it as it is."""
-        refuse_under_jit("get_state", "call it between steps")
+        refuse_if_frozen("get_state", "call it between steps")
         self._follow_fork()
         keys = dict(self._starts)
         for device, start in self._loaded.items():
@@ -77,7 +75,7 @@ class Generator:
 
     def set_state(self, state: Mapping[str, Tensor]) -> Generator:
         """Takes what `get_state` gave. Each device then draws what it would have drawn next."""
-        refuse_under_jit("set_state", "call it between steps")
+        refuse_if_frozen("set_state", "call it between steps")
         if not isinstance(state, Mapping) or not {_SEED, _FORKS} <= state.keys():
             raise ValueError(f"set_state takes the dict that get_state gives, which has {_SEED!r} and {_FORKS!r}")
         for name, x in state.items():
@@ -104,28 +102,27 @@ class Generator:
     def _follow_fork(self) -> None:
         if self._lineage is not _Forks.lineage:
             forks = (count - self._forks_before for count in _Forks.lineage[len(self._lineage) :])
-            self._lineage, self._loaded, self._lock = _Forks.lineage, {}, threading.RLock()
+            self._lineage, self._loaded = _Forks.lineage, {}
             self._restart(_hashed(*self._key, 0, *forks), {})
 
-    @contextmanager
-    def _drawing(self, device: kp.Device) -> Iterator[Tensor]:
-        """Gives the device's state, for one thread at a time."""
+    def _state_on(self, device: kp.Device) -> Tensor:
         if (recording := modes.recording) is not None:
             recording.preparations[self, device] = partial(self._prepare, device)
         self._prepare(device)
-        with self._lock:
-            yield self._states[device]
+        return self._states[device]
 
     def _prepare(self, device: kp.Device) -> None:
         """Gives the device a stream, unless it has one."""
         self._follow_fork()
-        with self._lock:
+        with turns.lock:
             if device.name not in self._starts:
                 self._starts[device.name] = _hashed(*self._key, len(self._starts)) if self._starts else self._key
             if self._loaded.get(device) is not (start := self._starts[device.name]):
                 self._load(device, start)
 
     def _load(self, device: kp.Device, start: Key) -> None:
+        if device in self._states:
+            catch_up()
         with unrecorded():
             state = ops.asarray(start, device=device)
             if self._states.setdefault(device, state) is not state:

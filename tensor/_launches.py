@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from tensor import _ops as ops
 from tensor._core import tape
 from tensor._core.dtypes import working_dtype
 from tensor._core.modes import modes, no_grad
+from tensor._core.oplog import logged_with_numbers, report_kernel
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored, unchanged
 from tensor._ops.views import is_untaped, track_write
@@ -30,6 +31,26 @@ class _Launch(NamedTuple):
     device: kp.Device
     outputs: list[int]  # the positions of the float tensors that it writes
     freed: list[int]  # of those whose old contents had a graph that is gone
+
+
+def deferrer() -> Callable[..., None] | None:
+    """`Tensor.__kernelpy_defer__`."""
+    return None if modes.log is None else _log_launch
+
+
+def _log_launch(kernel: kp.Kernel, grid: Any, *call: Any) -> None:
+    *arguments, device, workgroup = call
+    pairs = zip(kernel._parameters.taking(len(arguments)), arguments, strict=True)
+    # In a list, a constant is not taken for a number that may change.
+    _launch(kernel, (grid, device, workgroup), *[[x] if p.annotation is kp.Const else x for p, x in pairs])
+
+
+@logged_with_numbers
+def _launch(kernel: kp.Kernel, options: tuple[Any, Any, Any], *given: Any) -> None:
+    pairs = zip(kernel._parameters.taking(len(given)), given, strict=True)
+    grid, device, workgroup = options
+    kernel._dispatcher.launch(grid, *[x[0] if p.annotation is kp.Const else x for p, x in pairs], device, workgroup)
+    report_kernel(kernel)
 
 
 def tape_launch(site: LaunchSite, grid: Any, *arguments: Any) -> None:

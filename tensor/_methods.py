@@ -13,7 +13,7 @@ from tensor import _backward
 from tensor import _ops as ops
 from tensor._core.modes import DeviceLike
 from tensor._core.tensor import Tensor
-from tensor._launches import tape_launch
+from tensor._launches import deferrer, tape_launch
 from tensor._ops.indexing import get_item, set_item
 from tensor._ops.views import assign
 
@@ -85,7 +85,7 @@ class _Methods:
             raise ValueError(f"the array API's version {api_version!r} is not one of {', '.join(_API_VERSIONS)}")
         return sys.modules["tensor"]
 
-    __kernelpy_tape__ = staticmethod(tape_launch)
+    __kernelpy_tape__, __kernelpy_defer__ = staticmethod(tape_launch), staticmethod(deferrer)
 
     def reshape(self: Any, *shape: Any) -> Tensor:
         """Takes the lengths, or one sequence of them."""

@@ -18,7 +18,7 @@ import safetensors.numpy
 import kernelpy as kp
 from kernelpy.staging import staging
 from tensor._core.dtypes import FLOATS, SIGNED, UNSIGNED
-from tensor._core.modes import DeviceLike, chosen_device, refuse_under_jit
+from tensor._core.modes import DeviceLike, chosen_device, refuse_if_frozen
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored
 from tensor._ops.quantized import QuantizedTensor
@@ -65,7 +65,7 @@ def load(path: str | os.PathLike[str], *, device: DeviceLike | None = None) -> d
 
     `path` may also be the index of a sharded checkpoint, or the folder that has it.
     """
-    refuse_under_jit("loading a file", "load it before the step")
+    refuse_if_frozen("loading a file", "load it before the step")
     path, where = Path(path), chosen_device(device)
     if path.is_dir():
         found = [path / name for name in (_UNSHARDED, _INDEX) if (path / name).exists()]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import kernelpy as kp
+from kernelpy.interop.traces import Descriptor
 from tensor import _ops as ops
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape
@@ -22,7 +23,7 @@ class TensorSpec(NamedTuple):
     device: kp.Device
 
     @staticmethod
-    def of(x: Tensor) -> TensorSpec:
+    def of(x: Tensor | Descriptor) -> TensorSpec:
         return TensorSpec(x.shape, x.dtype, x.device)
 
     def zeros(self) -> Tensor:

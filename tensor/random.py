@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 import kernelpy as kp
-from kernelpy import lib
 from tensor import _ops as ops
 from tensor._core.dtypes import DEFAULT_FLOAT, DEFAULT_INT, as_dtype, index_dtype, scalar, working_dtype
 from tensor._core.layouts import as_shape
 from tensor._core.modes import DeviceLike, chosen_device, no_grad
+from tensor._core.oplog import logged_with_numbers, turns
 from tensor._core.tensor import Tensor, require_tensors
-from tensor._core.values import stored
+from tensor._core.values import Shape, stored
 from tensor._generator import Generator
 from tensor._ops import distributions
 from tensor._ops.creation import ShapeLike
@@ -72,7 +72,8 @@ def uniform(
         raise ValueError(f"uniform needs low <= high, within the range of {dtype}, but got {low} and {high}")
     greatest = float(np.nextafter(dtype(high), dtype(low)))
     bounds = (scalar(bound, working_dtype(dtype)) for bound in (low, high, greatest))
-    return _drawn(distributions.uniform, shape, dtype, device, generator, *bounds).requires_grad_(requires_grad)
+    out = _drawn(distributions.uniform, shape, dtype, device, generator, *bounds)
+    return out.requires_grad_() if requires_grad else out
 
 
 def normal(
@@ -90,7 +91,8 @@ def normal(
     if not std >= 0:
         raise ValueError(f"normal needs std >= 0, but got {std}")
     moments = (scalar(moment, working_dtype(dtype)) for moment in (mean, std))
-    return _drawn(distributions.normal, shape, dtype, device, generator, *moments).requires_grad_(requires_grad)
+    out = _drawn(distributions.normal, shape, dtype, device, generator, *moments)
+    return out.requires_grad_() if requires_grad else out
 
 
 def rand(
@@ -156,7 +158,7 @@ def permutation(
         raise TypeError(f"permutation needs an integer dtype that holds {n - 1}, not {dtype}")
 
     def shuffled() -> Tensor:
-        return Tensor(stored(lib.argsort(_drawn(distributions.word, n, kp.u32, device, generator)._array())))
+        return ops.argsort(_drawn(distributions.word, n, kp.u32, device, generator))
 
     return cast(shuffled() if n <= _MAX_SHUFFLED_ONCE else shuffled()[shuffled()], dtype)
 
@@ -195,9 +197,15 @@ def _drawn(
 ) -> Tensor:
     if not isinstance(generator, Generator | None):
         raise TypeError(f"a generator is a T.random.Generator, not {type(generator).__name__}")
-    shape, device = as_shape(shape), chosen_device(device)
-    out = kp.empty(math.prod(shape), dtype, device)
-    with (generator or _default)._drawing(device) as state:
+    return _draw(
+        distribution, as_shape(shape), dtype, (generator or _default)._state_on(chosen_device(device)), *parameters
+    )
+
+
+@logged_with_numbers
+def _draw(distribution: Callable[..., Any], shape: Shape, dtype: kp.DType, state: Tensor, *parameters: Any) -> Tensor:
+    out = kp.empty(math.prod(shape), dtype, state.device)
+    with turns.lock:
         distributions.draw[out.size](distribution, state, out, *parameters)
         distributions.advance[1](state)
     return Tensor(stored(out.reshape(shape)))

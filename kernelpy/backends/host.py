@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Mapping
 
@@ -44,8 +45,7 @@ class HostDevice(Device):
     def _trim(self, most_idle: int) -> None:
         self._blocks.trim(most_idle)
 
-    def _allocate(self, nbytes: int) -> Storage:
-        return self._blocks.allocate(nbytes)
+    _allocate = property(operator.attrgetter("_blocks.allocate"))
 
     def _write(self, storage: Storage, data: Bytes) -> None:
         storage.memory[: len(data)] = data

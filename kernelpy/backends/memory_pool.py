@@ -41,27 +41,40 @@ class Pool(Usage):
         self._all_bytes = 0
 
     def allocate(self, nbytes: int) -> Storage:
+        freed = self._freed
+        try:
+            user = freed.pop() if freed else None
+        except IndexError:  # another thread was first
+            user = None
+        if user is None:
+            held = self._take(nbytes)
+        elif (held := user.held).nbytes != nbytes or held.is_disowned:  # otherwise no count changes, as in most loops
+            freed.append(user)
+            held = self._take(nbytes)
+        storage = Storage(held.memory, held.address, nbytes)
+        held.user = user = _User(storage, self._on_free)
+        user.held = held
+        return storage
+
+    def _take(self, nbytes: int) -> _Held:
         if self._freed:
             self.collect()
-        spare = None if self.limit is None else self.spare(nbytes)
+        spare, size = None if self.limit is None else self.spare(nbytes), _size_class(nbytes)
         try:
-            held = self._idle[_size_class(nbytes)].pop()
+            held: _Held | None = self._idle[size].pop()
         except IndexError:
             held = None
         else:
-            self.idle_bytes -= held.size
+            self.idle_bytes -= size
             self._idle_blocks -= 1
         if spare is not None:
             self.trim(spare)
-        if held is None:
-            held = self._new(_size_class(nbytes))
-        storage = Storage(held.memory, held.address, nbytes)
-        held.user = user = _User(storage, self._on_free)
-        user.held, held.nbytes = held, nbytes
+        held = held or self._new(size)
+        held.nbytes = nbytes
         self.nbytes += nbytes
         if self.nbytes > self.peak:
             self.peak = self.nbytes
-        return storage
+        return held
 
     def _new(self, size: int) -> _Held:
         try:

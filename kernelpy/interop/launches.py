@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import active as open_hooks
+from kernelpy.backends.hooks import call_with_hook, using_hook
 from kernelpy.errors import CompileError
 from kernelpy.runtime.arrays.array import Array, unwrapped
-from kernelpy.runtime.capture import current_graph
+from kernelpy.runtime.capture import before_replay, current_graph
 from kernelpy.runtime.launch.taping import LaunchSite
 from kernelpy.runtime.vjp.backward import vjp
 from kernelpy.runtime.vjp.specialisation import BackwardSpecialisation
 
-__all__ = ["LaunchSite", "current_graph", "launch_vjp", "no_gradient", "open_hooks", "unwrapped"]
+__all__ = [
+    "LaunchSite",
+    "before_replay",
+    "current_graph",
+    "launch_vjp",
+    "no_gradient",
+    "open_hooks",
+    "unwrapped",
+    "using_hook",
+    "without_hooks",
+]
+
+
+def without_hooks(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls it outside any capture or profile."""
+    return call_with_hook(None, function, *args) if open_hooks else function(*args)
 
 
 def no_gradient(kernel: str, reason: str) -> RuntimeError:

@@ -11,7 +11,7 @@ from kernelpy.lang.structs import is_struct, like
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.arrays.foreign import producer_of
 from kernelpy.runtime.kernel import Kernel
-from kernelpy.runtime.parameters import Parameter
+from kernelpy.runtime.parameters import Const, Parameter
 from kernelpy.runtime.tuning.autotune import TunedKernel
 from kernelpy.runtime.vjp.backward import vjp
 
@@ -44,6 +44,7 @@ class KernelOp:
         tuned = kernel._tuned if isinstance(kernel, TunedKernel) else ()
         self._parameters = [p for p in self._plain._parameters.declared if p.name not in tuned]
         self._rest = self._plain._parameters.rest
+        self.has_constants = any(p.annotation is Const for p in self._parameters)
 
     def grid(self, inputs: Sequence[Any]) -> Any:
         return self._grid(*assembled(inputs))

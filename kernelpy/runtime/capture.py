@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kernelpy.backends import hooks
-from kernelpy.backends.arena import Arena, allocation
+from kernelpy.backends.arena import Arena, GraphPool, allocation
 from kernelpy.backends.device import Device, Launch, Replay, Step, Storage
 from kernelpy.backends.hooks import CaptureError, LaunchHook, refuse_in_capture, using_hook
 from kernelpy.runtime import devices
+
+before_replay: list[Callable[[], None]] = []  # for a library that defers work on arrays which a graph may read
 
 
 class Graph:
@@ -27,6 +29,8 @@ class Graph:
 
     def replay(self) -> None:
         """Runs the launches on what their arrays hold now. On a GPU it returns before they have run."""
+        for prepare in before_replay:
+            prepare()
         if hooks.active and (hook := hooks.current_hook()) and self._replay not in (_unfinished, _for_export):
             refuse_in_capture("the replay of a graph", "make its launches again instead")
             for step in self._steps:
@@ -67,24 +71,33 @@ def _for_export() -> None:
 
 
 class _Recorder(LaunchHook):
-    def __init__(self, graph: Graph, arena: Arena | None, target: Device | None) -> None:
-        self.graph, self._device = graph, graph.device
-        self._arena = arena
+    def __init__(self, graph: Graph, pool: GraphPool | None, target: Device | None) -> None:
+        self.graph, self._pool = graph, pool
+        self._device: Device | None = None
+        self.arena: Arena | None = None
         self.target = target
         self.temporaries: set[Storage] = set()
         self.steps: list[Step] = []
         self.thread, self.outer = threading.get_ident(), hooks.current_hook()
 
+    def is_on(self, device: Device) -> bool:
+        """The first device that it is asked about is its own."""
+        if self._device is None:
+            self._device = self.graph.device = device
+            self.arena = Arena(device, self._pool) if self._pool else None
+        return device is self._device
+
     def take(self, device: Device, step: Step) -> None:
-        if device is not self._device:
+        if not self.is_on(device):
             raise CaptureError(f"a capture on {self._device} cannot record {step.name} on {device}; use one device")
-        self.steps.append(self._arena.detached(step) if self._arena else step)
+        self.steps.append(self.arena.detached(step) if self.arena else step)
 
     def met_host_work(self, what: str, way_out: str) -> None:
         raise CaptureError(f"a capture cannot record {what}; {way_out}")
 
     def allocate(self, device: Device, nbytes: int) -> Storage:
-        storage = self._arena.allocate(nbytes) if self._arena and device is self._device else device._allocate(nbytes)
+        arena = self.arena if nbytes and self.is_on(device) else None  # an empty array may only be checking a dtype
+        storage = arena.allocate(nbytes) if arena else device._allocate(nbytes)
         if self.target:
             self.temporaries.add(allocation(storage))
         return storage
@@ -97,23 +110,29 @@ def current_graph() -> Graph | None:
 
 
 @contextmanager
-def capture(device: str | Device = "cpu", *, reuse_memory: bool = False, for_export: bool = False) -> Iterator[Graph]:
+def capture(
+    device: str | Device | None = "cpu", *, reuse_memory: bool | GraphPool = False, for_export: bool = False
+) -> Iterator[Graph]:
     """Records this thread's launches on device arrays, and its `kp.zeros`, without running them.
 
-    With `reuse_memory`, arrays that are made in the capture take the memory of those made and dropped before them.
+    With `reuse_memory`, arrays that are made in the capture take the memory of those made and dropped before them;
+    and if it is a `GraphPool`, that of the pool's other graphs. A `device` of None is the first that the block uses.
     With `for_export`, kernels are compiled for a browser, and the graph is for `kp.export` alone.
     """
     refuse_in_capture("another capture", "end the first before starting the second")
-    graph = Graph(devices.device(device))
-    arena = Arena(graph.device)
+    graph = Graph(devices.device("reference" if device is None else device))  # until one is used
+    pool = reuse_memory if isinstance(reuse_memory, GraphPool) else GraphPool() if reuse_memory else None
     target = devices.browser() if for_export else None
-    graph._recorder = recorder = _Recorder(graph, arena if reuse_memory else None, target)
+    graph._recorder = recorder = _Recorder(graph, pool, target)
+    if device is not None:
+        recorder.is_on(graph.device)
     try:
         with using_hook(recorder):
             yield graph
     finally:
         graph._recorder = None
-        arena.close()
+        if recorder.arena:
+            recorder.arena.close()
         while graph._when_closed:
             graph._when_closed.pop()()
     graph._finish(recorder)

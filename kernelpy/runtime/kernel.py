@@ -14,6 +14,7 @@ from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import export_target
 from kernelpy.backends.kinds import EMITTERS, HOST_TARGETS
 from kernelpy.lang import source
+from kernelpy.lang.guards import Guard
 from kernelpy.runtime import devices, grids
 from kernelpy.runtime.arguments import Arguments, unwrap_all
 from kernelpy.runtime.arrays.array import Array
@@ -21,7 +22,7 @@ from kernelpy.runtime.bounded import insert_bounded
 from kernelpy.runtime.launch.binding import binder
 from kernelpy.runtime.launch.dispatch import Dispatcher
 from kernelpy.runtime.launch.planner import CompletedLaunch
-from kernelpy.runtime.launch.taping import tape_of
+from kernelpy.runtime.launch.taping import deferrer_of, tape_of
 from kernelpy.runtime.parameters import Parameters, signature_of
 from kernelpy.runtime.pickling import Parts, Picklable
 from kernelpy.runtime.signature import Signature
@@ -122,6 +123,9 @@ class Kernel(Picklable):
         """The general path, which launches any bound call. A plan for like calls can be made of what it returns."""
         grid, *arguments, device, workgroup = call
         flat, given = self._flattened(arguments)
+        if take := next(filter(None, map(deferrer_of, given)), None):
+            take(flat, grid, *given, device, workgroup)
+            return None
         where, target = flat._choose_device(device, given), export_target()
         lengths, read = flat._read_arguments(
             grid, self._workgroup if workgroup is None else workgroup, given, (target or where)._in_host_memory
@@ -185,6 +189,13 @@ class Kernel(Picklable):
             others = self._specialisations.pop(signature, [])
             insert_bounded(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
         return variant
+
+    def _current_guards(self) -> list[Guard]:
+        """While these hold, the globals that it reads are as they are now."""
+        kernels = [self, *self._flat_kernels.values()]
+        variants = [variant for each in kernels for some in [*each._specialisations.values()] for variant in some]
+        guards = [guard for variant in variants if variant.is_current() for guard in variant.guards]
+        return list({(guard.read, *map(id, guard.args)): guard for guard in guards}.values())
 
     def _compile(self, signature: Signature, integers: Mapping[int, int] | None) -> Specialisation:
         return Specialisation(self.python_function, self._parameters, signature, integers, **self._options)

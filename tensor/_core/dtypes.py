@@ -65,8 +65,12 @@ def index_dtype(size: int) -> kp.DType:
     return kp.i32 if size <= kp.i32.max else kp.i64
 
 
-def scalar(number: Number, dtype: kp.DType) -> Any:
+def scalar(number: Any, dtype: kp.DType) -> Any:
     """A NumPy scalar. An integer that is out of range is an `OverflowError`, and a float becomes infinite."""
+    if isinstance(number, np.generic):
+        if type(number) is dtype.dtype.type:
+            return number  # the same object, which a trace follows
+        number = number.item()
     if not dtype.is_float:
         return dtype.dtype.type(number)
     if abs(number) <= dtype.max or not math.isfinite(number):

@@ -9,56 +9,66 @@ from functools import lru_cache
 from typing import Any
 
 import kernelpy as kp
-from tensor._core.values import Function, Operand, Value, product
+from kernelpy.interop.traces import Descriptor
+from tensor._core.values import Function, Operand, Product, Value
 
-# An argument is `n` for leaf `n`, or `~n` for the result of instruction `n`.
-_Instruction = tuple[Function, kp.DType, tuple[int, ...]]
+# A function, its result, and its arguments. An argument is `n` for leaf `n`, or `~n` for the result of instruction `n`.
+Instructions = tuple[tuple[Function, Descriptor, tuple[int, ...]], ...]
 
 
 class Expression:
-    """The elementwise values pending under `root`, each once and after its operands, and the leaves that they read."""
+    """The elementwise values pending under some roots, each once and after its operands, and the leaves they read."""
 
-    __slots__ = ("_indices", "_instructions", "leaves", "pending")
+    __slots__ = ("indices", "instructions", "leaves", "pending", "products")
 
-    def __init__(self, root: Value, first_leaf: Value | None = None) -> None:
+    def __init__(self, root: Value | None = None) -> None:
         self.pending: list[Value] = []
         self.leaves: list[Operand] = []  # numbers, stored values and products
-        self._instructions: list[_Instruction] = []
-        self._indices: dict[Value, int] = {}
-        if first_leaf is not None:
-            self._index(first_leaf)
-        self._index(root)
+        self.products: list[Value] = []
+        self.instructions: list[Any] = []
+        self.indices: dict[Value, int] = {}
+        if root is not None:
+            self.add(root)
 
-    def __contains__(self, value: Value) -> bool:
-        return value in self._indices
-
-    @property
-    def function(self) -> Function:
-        """It takes an element of each leaf. Expressions of one structure share it, and so share their kernels."""
-        return _function(tuple(self._instructions))
-
-    def _index(self, operand: Operand) -> int:
-        if not isinstance(operand, Value):
-            return self._add_leaf(operand)
-        index = self._indices.get(operand)
-        if index is None:
-            operands = operand.operands  # before the test, since another thread may materialise the value
-            if operand.array is not None or operand.function is product:
-                index = self._add_leaf(operand)
-            else:
-                self._instructions.append((operand.function, operand.dtype, tuple(map(self._index, operands))))
-                index = ~len(self.pending)
-                self.pending.append(operand)
-            self._indices[operand] = index
+    def add(self, value: Value) -> int:
+        """The index by which an instruction names it."""
+        if (index := self.indices.get(value)) is not None:
+            return index
+        leaves, operands = self.leaves, value.operands  # before the test, since another thread may materialise it
+        if value.array is not None or type(value.function) is Product:
+            if value.array is None:
+                self.products.append(value)
+            index = len(leaves)
+            leaves.append(value)
+        else:
+            arguments = []
+            for operand in operands:
+                if type(operand) is Value:
+                    arguments.append(self.add(operand))
+                else:
+                    arguments.append(len(leaves))
+                    leaves.append(operand)
+            index = ~len(self.pending)
+            self.instructions.append((value.function, value.descriptor, tuple(arguments)))
+            self.pending.append(value)
+        self.indices[value] = index
         return index
 
-    def _add_leaf(self, leaf: Operand) -> int:
-        self.leaves.append(leaf)
-        return len(self.leaves) - 1
+
+def function_of(instructions: Instructions, first_leaf: int = 0) -> Function:
+    """It takes an element of each leaf, with this one moved to the front.
+
+    Expressions of one structure share it whatever their shapes, and so share their kernels.
+    """
+
+    def moved(index: int) -> int:
+        return 0 if index == first_leaf else index + (0 <= index < first_leaf)
+
+    return _function(tuple((f, result.dtype, tuple(map(moved, indices))) for f, result, indices in instructions))
 
 
 @lru_cache(4096)
-def _function(instructions: tuple[_Instruction, ...]) -> Function:
+def _function(instructions: tuple[tuple[Function, kp.DType, tuple[int, ...]], ...]) -> Function:
     def fused(*leaves: Any) -> Any:
         results: tuple[Any, ...] = ()
         for function, dtype, indices in instructions:

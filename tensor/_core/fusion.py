@@ -4,80 +4,151 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import kernelpy as kp
-from kernelpy import lib
+from kernelpy.interop.launches import open_hooks
+from kernelpy.interop.traces import Descriptor, Traced, call_traced
+from tensor._core import captures, kernels, limits
 from tensor._core.expressions import Expression
 from tensor._core.layouts import Layout
 from tensor._core.modes import modes, unrecorded
 from tensor._core.partition import MAX_FUSED_OPS, next_to_materialise
-from tensor._core.values import Function, Memory, Operand, Shape, Value, product, stored, unchanged
+from tensor._core.values import Function, Memory, Operand, Product, Value, stored, unchanged
 
 
-def defer(function: Function, operands: tuple[Operand, ...], shape: Shape, dtype: kp.DType, device: kp.Device) -> Value:
+def defer(function: Function | Product, operands: tuple[Operand, ...], result: Descriptor) -> Value:
     """`function` may be inlined on tiles, so it chooses with `kp.where`, and never with a run-time branch."""
-    if dtype.bits == 64 and not device.supports(dtype):  # now, and not wherever the value comes to be computed
-        raise kp.DeviceError(f"{device!r} lacks {dtype}; cast to a 32-bit type or use another device")
-    value = _pending(function, operands, shape, dtype, device)
+    value = pending(function, operands, result)
     if not modes.fuses:
         evaluate(value)
     return value
 
 
-def constant(number: Any, shape: Shape, dtype: kp.DType, device: kp.Device) -> Value:
-    """It stays pending even with fusion off: a number that a gradient uses takes no launch."""
-    return _pending(unchanged, (number,), shape, dtype, device)
+class Elementwise:
+    """`defer` for one function, on operands whose descriptors and types never change."""
+
+    __slots__ = ("_function", "_result", "_traced")
+
+    def __init__(self, function: Function, arity: int, result: Descriptor) -> None:
+        self._function, self._result = function, result
+        self._traced = Traced(partial(kernels.compute, (((function, result, tuple(range(arity))),), result)))
+
+    def apply(self, *operands: Operand) -> Value:
+        if modes.fuses:
+            return pending(self._function, operands, self._result)
+        leaves: list[Any] = []
+        for operand in operands:
+            if type(operand) is not Value:
+                leaves.append(operand)
+            elif operand.array is None or operand.memory.recording is not None or modes.recording is not None:
+                return defer(self._function, operands, self._result)
+            else:
+                leaves.append(operand.array)
+        return Value(self._result, Memory(self._result.nbytes), self._traced.run(leaves))
 
 
-def snapshot(value: Value) -> Value:
-    """What `value` holds now, for `recalled`. It is copied only if it is about to be written."""
-    return _pending(unchanged, (value,), value.shape, value.dtype, value.device)
-
-
-def recalled(snapshot: Value) -> Value:
-    original = snapshot.operands[0] if snapshot.array is None else snapshot
-    assert isinstance(original, Value)
-    return original
-
-
-def _pending(function: Function, operands: tuple[Operand, ...], shape: Shape, dtype: kp.DType, on: kp.Device) -> Value:
-    value = Value(shape, dtype, on, Memory(), None, function, operands)
-    op_count, can_wait = 1, True
+def pending(function: Function | Product, operands: tuple[Operand, ...], result: Descriptor) -> Value:
+    """It waits even with fusion off, as a number that a gradient uses does, so that it takes no launch."""
+    if modes.log is not None:
+        modes.log.flush()
+    value = Value(result, Memory(result.nbytes), None)
+    value.function, value.operands = function, operands
+    op_count, held, span, now, can_wait = 1, 0, 0, value.memory.born, True
+    most_held = 2 * result.nbytes + limits.SLACK_BYTES
+    is_watched = False  # through an operand
     for operand in operands:
-        if isinstance(operand, Value):
-            if operand.memory.recording is not None:
+        if type(operand) is Value:
+            memory = operand.memory
+            if memory.recording is not None:
                 _refuse_abandoned(operand)
-            op_count += operand.op_count
+            may_be_long = operand.array is None and (memory.born != now or operand.op_count > limits.MAX_INPUTS)
+            if may_be_long and limits.must_end_chain(operand):
+                evaluate(operand)
+            if operand.array is None:
+                op_count += operand.op_count
+                held += operand.held
+                is_watched |= operand.held > most_held
+                if (reach := operand.span + (memory.born != now)) > span and operand.held:
+                    span = reach
+            else:
+                held += memory.nbytes
+                can_wait &= not memory.is_foreign
+    value.op_count, value.held, value.span = op_count, held, span
+    for operand in operands:
+        if type(operand) is Value:
             operand.memory.add_reader(value)
-            can_wait &= not operand.memory.is_foreign
-    value.op_count = op_count if op_count < MAX_FUSED_OPS else _count_ops(value)
+    if op_count >= MAX_FUSED_OPS:
+        value.op_count = _count_ops(value)
     if not can_wait:
         evaluate(value)
+    elif held > most_held and not is_watched:
+        release_inputs()
+        limits.watch(value)
     return value
 
 
 def _count_ops(value: Value) -> int:
     """The exact count, after materialising the largest operands until it is within the limit."""
     while (op_count := len(Expression(value).pending)) > MAX_FUSED_OPS:
-        evaluate(max((each for each in value.operands if isinstance(each, Value)), key=lambda each: each.op_count))
+        waiting = (each for each in value.operands if isinstance(each, Value) and each.array is None)
+        evaluate(max(waiting, key=lambda each: each.op_count))
     return op_count
+
+
+def release_inputs() -> None:
+    """Computes the small pending values that alone keep large arrays alive."""
+    if modes.watched and not (open_hooks and captures.users_graph()):  # where they would be recorded, and not run
+        for value in limits.overdue():
+            evaluate(value)
+
+
+def snapshot(value: Value) -> Value:
+    """What `value` holds now, for `recalled`. It is copied only if it is about to be written."""
+    descriptor, memory = value.descriptor, value.memory
+    copy = Value(descriptor, Memory(descriptor.nbytes), None)
+    copy.function, copy.operands, copy.op_count, copy.held, copy.span = unchanged, (value,), 1, 0, 0
+    memory.add_reader(copy)
+    if memory.is_foreign:
+        evaluate(copy)
+    return copy
+
+
+def recalled(snapshot: Value) -> Value:
+    operands = snapshot.operands  # before the test, since another thread may materialise it
+    return operands[0] if snapshot.array is None else snapshot  # type: ignore[return-value]
 
 
 def evaluate(value: Value) -> kp.Array:
     """The array of `value`, to be read at once."""
-    if (recording := modes.recording) is not None and value.memory.recording is not recording.token:
-        recording.read.add(weakref.ref(value.memory))
-        if value.array is None:
-            with unrecorded():  # it was asked for once, and not at each replay
-                evaluate(value)
-    if value.memory.recording is not None:
-        _refuse_abandoned(value)
+    if modes.log is not None:
+        modes.log.flush()
+    if modes.recording is not None or value.memory.recording is not None:
+        _note_recorded_read(value)
     while value.array is None:
         expression = _partition(value, takes_product=True)
         if value.array is None:
             value.materialise(_compute(expression, value))
     return value.array
+
+
+def read(value: Value) -> Any:
+    """A copy on the host. A loop that reads at each iteration starts its chains afresh in the next."""
+    array = evaluate(value)
+    release_inputs()
+    host = array.numpy()
+    modes.last_read = modes.clock = modes.clock + 1
+    return host
+
+
+def _note_recorded_read(value: Value) -> None:
+    _refuse_abandoned(value)
+    if (recording := modes.recording) is not None and value.memory.recording is not recording.token:
+        recording.read.add(weakref.ref(value.memory))
+        if value.array is None:
+            with unrecorded():  # it was asked for once, and not at each replay
+                evaluate(value)
 
 
 def _refuse_abandoned(value: Value) -> None:
@@ -87,12 +158,9 @@ def _refuse_abandoned(value: Value) -> None:
 
 def reduce(reduction: Callable[..., kp.Array], value: Value, **options: Any) -> Value:
     """A reduction of `kp.lib`, which computes a pending value as it reads it."""
-    if value.array is None:
-        expression = _partition(value, takes_product=False)
-        if value.array is None:
-            mapped = lib.Mapped(expression.function, _arguments(expression.leaves), value.shape, value.dtype)
-            return stored(reduction(mapped, device=value.device, **options))
-    return stored(reduction(evaluate(value), **options))
+    expression = _partition(value, takes_product=False)
+    constant = reduction, tuple(expression.instructions), value.descriptor, tuple(options.items())
+    return stored(_launch(kernels.reduce, constant, expression.leaves))
 
 
 def write(target: Value, source: Value, *, is_last_use: bool = False) -> None:
@@ -102,7 +170,7 @@ def write(target: Value, source: Value, *, is_last_use: bool = False) -> None:
     if source.array is None:
         expression = _partition(source, takes_product=False)
         aliases = [leaf for leaf in expression.leaves if isinstance(leaf, Value) and leaf.memory is memory]
-        is_inner = any(reader in expression and reader is not source for reader in memory.pending_readers())
+        is_inner = any(reader in expression.indices and reader is not source for reader in memory.pending_readers())
         if aliases and (is_inner or not can_run_in_place or aliases != [target]):
             evaluate(source)
     elif source.memory is memory or (source.memory.is_foreign and memory.is_foreign):
@@ -110,8 +178,13 @@ def write(target: Value, source: Value, *, is_last_use: bool = False) -> None:
             return
         source = stored(_compute(Expression(source), source))
     prepare_to_write(memory, sparing=source)
+    store(target, source)
+
+
+def store(target: Value, source: Value) -> None:
+    """`write`, where they share no memory and `target` has no readers to wait for."""
     expression = _partition(source, takes_product=False)
-    lib.map(expression.function, *_arguments(expression.leaves), out=array)
+    _launch(kernels.store, tuple(expression.instructions), [target, *expression.leaves])
 
 
 def prepare_to_write(memory: Memory, sparing: Value | None = None) -> None:
@@ -121,38 +194,34 @@ def prepare_to_write(memory: Memory, sparing: Value | None = None) -> None:
             if reader is not sparing and not reader.memory.is_abandoned:
                 evaluate(reader)
         memory.readers = []
+    memory.was_written = True
     if (recording := modes.recording) is not None:
         recording.written.add(memory)
 
 
 def _partition(root: Value, takes_product: bool) -> Expression:
     """Computes parts of `root`, or all of it, until one kernel can do the rest."""
-    _refuse_abandoned(root)
+    if root.memory.recording is not None:
+        _refuse_abandoned(root)
     while True:
         expression = Expression(root)
-        is_ready = root.array is not None or (takes_product and root.function is product)
+        is_ready = root.array is not None or (takes_product and not expression.pending)
         if is_ready or (part := next_to_materialise(expression, root, takes_product)) is None:
             return expression
         evaluate(part)
 
 
 def _compute(expression: Expression, root: Value) -> kp.Array:
-    for leaf in expression.leaves:
-        if isinstance(leaf, Value) and leaf.array is None:
-            return _multiply(leaf, root)
-    out = kp.empty(root.shape, root.dtype, root.device)
-    lib.map(expression.function, *_arguments(expression.leaves), out=out)
-    return out
+    instructions, leaves = tuple(expression.instructions), expression.leaves
+    for product in expression.products:
+        if operands := product.operands:  # or another thread has computed it
+            at = expression.indices[product]
+            constant = product.function, instructions, at
+            return _launch(kernels.multiply, constant, [*operands, *leaves[:at], *leaves[at + 1 :]])
+    return _launch(kernels.compute, (instructions, root.descriptor), leaves)
 
 
-def _multiply(matmul: Value, root: Value) -> kp.Array:
-    epilogue: dict[str, Any] = {}
-    if matmul is not root:
-        expression = Expression(root, first_leaf=matmul)
-        epilogue = {"epilogue": expression.function, "operands": _arguments(expression.leaves[1:]), "dtype": root.dtype}
-    result: kp.Array = lib.matmul(*_arguments(matmul.operands)[:2], **epilogue)
-    return result
-
-
-def _arguments(leaves: list[Operand] | tuple[Operand, ...]) -> tuple[Any, ...]:
-    return tuple([evaluate(leaf) if isinstance(leaf, Value) else leaf for leaf in leaves])
+def _launch(function: Callable[..., Any], constant: Any, leaves: list[Operand]) -> kp.Array:
+    operands = [evaluate(leaf) if type(leaf) is Value else leaf for leaf in leaves]
+    modes.clock += 1
+    return call_traced(function, constant, operands)  # type: ignore[no-any-return]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import kernelpy as kp
-from tensor._core.values import Shape
+from kernelpy.interop.traces import Descriptor
+from tensor._core.values import Value
 
 # Takes the result's gradient, whether each input wants one, and what was saved. It gives a gradient or None for
 # each input, which is then summed over broadcast axes and cast to the input's dtype.
@@ -21,22 +20,29 @@ _clock = itertools.count()
 class Node:
     """One recorded op; or a leaf, which has no inputs, and holds its tensor weakly."""
 
-    __slots__ = ("backward", "inputs", "leaf", "lock", "results", "saved", "time")
-    lock: threading.Lock  # of a leaf, held while a thread adds to its `.grad`
+    __slots__ = ("backward", "inputs", "is_pure", "leaf", "results", "saved", "tensors", "time")
 
     def __init__(self, inputs: tuple[Edge | None, ...], backward: Backward | None, results: int | None) -> None:
         self.time = next(_clock)
         self.inputs = inputs
         self.backward = backward
         self.results = results  # how many, if they come as a tuple
-        self.saved: tuple[Any, ...] = ()
+        self.is_pure = True  # whether `T.jit` may replay a backward pass that reaches it
+        self.saved: tuple[Any, ...] = ()  # with a mark in place of each tensor
+        # A snapshot of each, and its edge; or for a result of this node, whose edge would make a cycle, its number.
+        self.tensors: list[tuple[Value, Edge | int | None]] = []
         self.leaf: weakref.ref[Any] | None = None
 
+    def free(self) -> None:
+        self.backward, self.inputs, self.saved, self.tensors = None, (), (), []
 
-class Edge(NamedTuple):
+
+class Edge:
     """Where the gradient of a tensor goes."""
 
-    node: Node
-    number: int  # among the node's results
-    shape: Shape
-    dtype: kp.DType
+    __slots__ = ("descriptor", "node", "number")
+
+    def __init__(self, node: Node, number: int, descriptor: Descriptor) -> None:
+        self.node = node
+        self.number = number  # among the node's results
+        self.descriptor = descriptor  # for the shape and the dtype

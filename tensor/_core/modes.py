@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import inspect
+import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import kernelpy as kp
+from kernelpy.interop.launches import using_hook
 from tensor._core.recording import Recording
 
 DeviceLike = str | kp.Device
 
 DEFAULT_DEVICE = "cpu"
+_SET_BY_BLOCKS = "tracks_gradients", "fuses", "device", "recording", "step", "log", "effects", "watched"
+# `next(iterator)`, with three more arguments that it ignores.
+_advance = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 5)(("PyIter_Next", ctypes.pythonapi))
 
 
 class _Modes(threading.local):
@@ -23,10 +30,32 @@ class _Modes(threading.local):
         self.tracks_gradients = True
         self.fuses = os.environ.get("KERNELPY_FUSION") != "0"
         self.device: DeviceLike = DEFAULT_DEVICE
-        self.recording: Recording | None = None
+        self.recording: Recording | None = None  # of a frozen step
+        self.step: Any = None  # the call under plain `T.jit`
+        self.log: Any = None  # of that call; it is hidden while an op runs
+        self.effects: Any = None  # of the op that the log is running for the first time
+        self.clock = self.last_read = 0  # it advances with each fused launch, and each read by the host
+        self.watched: list[weakref.ref[Any]] = []  # pending values that hold much more memory than they need
+        self.outer_values: dict[str, list[object]] = {name: [] for name in _SET_BY_BLOCKS}
+        self.restorers = {name: _restorer(self, name, stack) for name, stack in self.outer_values.items()}
+
+
+def _restorer(owner: _Modes, name: str, stack: list[object]) -> Callable[..., None]:
+    """An `__exit__` that pops a mode's value and sets it, with no Python code for Ctrl-C to interrupt."""
+    restores = map(setattr, itertools.repeat(owner), itertools.repeat(name), map(list.pop, itertools.repeat(stack)))
+    return functools.partial(_advance, restores)
 
 
 modes = _Modes()
+
+
+class _Exit:
+    """Gives a `with` statement the restorer of this thread. `ExitStack` asks the class instead, for a function."""
+
+    def __get__(self, setting: Setting | None, owner: type) -> Callable[..., None]:
+        if setting is None:
+            return lambda setting, *error: modes.restorers[setting._name](*error)
+        return modes.restorers[setting._name]
 
 
 class Setting:
@@ -34,18 +63,17 @@ class Setting:
 
     def __init__(self, name: str, value: object) -> None:
         self._name, self._value = name, value
-        self._before: list[object] = []  # one for each block that it is in
 
     def __enter__(self) -> None:
-        self._before.append(getattr(modes, self._name))
-        setattr(modes, self._name, self._value)
+        current, name = modes.__dict__, self._name
+        modes.outer_values[name] += (current[name],)  # no calls, since Python raises Ctrl-C after one
+        current[name] = self._value
 
-    def __exit__(self, *_: object) -> None:
-        setattr(modes, self._name, self._before.pop())
+    __exit__ = _Exit()
 
     def __call__(self, f: Callable[..., Any]) -> Any:
         def call(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-            with Setting(self._name, self._value):
+            with self:
                 return function(*args, **keywords)
 
         def generate(*args: Any, **keywords: Any) -> Generator[Any, Any, Any]:
@@ -99,10 +127,11 @@ def chosen_device(device: DeviceLike | None) -> kp.Device:
 @contextmanager
 def unrecorded() -> Iterator[None]:
     """A block that runs now and once, even under `T.jit`: for making state that later steps update in place."""
-    with nullcontext() if modes.recording is None else modes.recording.graph.paused(), Setting("recording", None):
+    paused = using_hook(None) if modes.recording is None else modes.recording.graph.paused()
+    with paused, Setting("recording", None), Setting("log", None):
         yield
 
 
-def refuse_under_jit(action: str, way_out: str) -> None:
+def refuse_if_frozen(action: str, way_out: str) -> None:
     if modes.recording is not None:
-        raise kp.CaptureError(f"T.jit cannot record {action}, since a replay runs no Python; {way_out}")
+        raise kp.CaptureError(f"a frozen T.jit cannot record {action}, since a replay runs no Python; {way_out}")

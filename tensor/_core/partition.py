@@ -17,31 +17,34 @@ _EXTRA_ARRAYS = 4  # the most that a kernel takes beside the leaves
 
 def next_to_materialise(expression: Expression, root: Value, takes_product: bool) -> Value | None:
     """A pending value that must be computed before the rest, if there is one."""
-    arrays = [leaf for leaf in expression.leaves if isinstance(leaf, Value)]
     if (recording := modes.recording) is not None:
-        for value in (*reversed(expression.pending), *arrays):
+        for value in (*reversed(expression.pending), *expression.products):
             if value.array is None and value.memory.recording is not recording.token:
                 return value
-    if products := [value for value in arrays if value.array is None]:
+    if products := expression.products:
         if not takes_product:
             return root
         if len(products) > 1 or products[0].shape != root.shape or len(expression.pending) > _MAX_EPILOGUE_OPS:
             return products[0]
         if shared := _first_shared(expression, products[0]):
             return shared
+    if (arrays := len(expression.indices) - len(expression.pending)) <= 3:  # as many as one op may have
+        return None
     max_arrays = ((kp.export_target() or root.device).capabilities.max_arrays or 3 * MAX_FUSED_OPS) - _EXTRA_ARRAYS
-    return _largest_part(expression, max_arrays) if len(arrays) > max_arrays else None
+    return _largest_part(expression, max_arrays) if arrays > max_arrays else None
 
 
 def _first_shared(expression: Expression, product: Value) -> Value | None:
     """The first value on the way from a product that is wanted elsewhere too, and would repeat the product there."""
     downstream = {product}
     for value in (product, *expression.pending[:-1]):
-        if value is product or any(isinstance(each, Value) and each in downstream for each in value.operands):
+        if value is product or not downstream.isdisjoint(value.operands):
             downstream.add(value)
-            is_owned = value.owner is not None and value.owner() is not None
-            if is_owned or any(reader not in expression for reader in value.memory.pending_readers()):
+            if value.memory.is_owned:
                 return value
+            for reference in value.memory.readers:
+                if (reader := reference()) is not None and reader.array is None and reader not in expression.indices:
+                    return value
     return None
 
 

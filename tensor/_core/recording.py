@@ -1,9 +1,9 @@
-"""What `T.jit` must learn of a function while its launches are captured."""
+"""What a frozen `T.jit` must learn of a function while its launches are captured."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import kernelpy as kp
@@ -16,7 +16,7 @@ class Token:
 
 
 class Recording:
-    """Memories and tensors report to it as they are used. It holds them only as keys, for `_transforms/replays.py`."""
+    """Memories and tensors report to it as they are used. It holds them only as keys, for `jit/replays.py`."""
 
     def __init__(self, graph: kp.Graph) -> None:
         self.graph = graph
@@ -27,12 +27,6 @@ class Recording:
         self.cleared: list[kp.Array] = []  # gradients from before, which it zeroes before any other use
         self.constants: list[Any] = []
         self.preparations: dict[Hashable, Callable[[], object]] = {}  # each is called before every replay
-        self.attributes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # each as it is, and as it was
-        self.collections: list[tuple[str, Any, tuple[Any, ...]]] = []  # in modules: a name, the object, its items
         self.required: dict[int, tuple[weakref.ref[Any], bool]] = {}  # whether each tensor required gradients, by id
         self.grads_read: dict[Any, Any] = {}  # each tensor's `.grad` as it was, where that mattered
         self.grads_before: dict[Any, Any] = {}  # the same, for the tensors whose `.grad` was set
-
-
-def items_of(container: Sequence[Any] | dict[Any, Any]) -> tuple[Any, ...]:
-    return tuple(container.values() if isinstance(container, dict) else container)

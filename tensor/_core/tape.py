@@ -2,43 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tensor._core import fusion
 from tensor._core.graph import Backward, Edge, Node
 from tensor._core.modes import modes
 from tensor._core.tensor import Tensor
-from tensor._core.values import Value
 
-
-class _Saved(NamedTuple):
-    snapshot: Value
-    edge: Edge | None
-    number: int | None  # in place of an edge, for a result of the node itself, which would make a cycle
+_TENSOR = object()  # marks the place of one among what a node saved
 
 
 def is_tracked(*inputs: object) -> bool:
     """Whether an op on these goes on the tape."""
     if modes.tracks_gradients:
         for each in inputs:
-            if isinstance(each, Tensor) and each._edge is not None:
+            # `_edge` costs a call, and is the tensor's own unless it is a view or a frozen step must note it.
+            if isinstance(each, Tensor) and (
+                each._own_edge if each._base is None and modes.recording is None else each._edge
+            ):
                 return True
     return False
 
 
-def record(results: Tensor | tuple[Tensor, ...], inputs: Sequence[object], backward: Backward, *saved: Any) -> None:
+def record(
+    results: Tensor | tuple[Tensor, ...], inputs: Sequence[object], backward: Backward, *saved: Any, pure: bool = True
+) -> None:
     """Tapes an op, whose results must be new tensors. With a tuple of them, `backward` gets a tuple of gradients.
 
     `backward` is passed the tensors in `saved`, or in tuples there, as they are now. It must not close over any.
+    It is not `pure` if it runs any code of the user's, which a replay would skip.
     """
-    if is_tracked(*inputs):
+    if modes.tracks_gradients:
         edges = tuple([each._edge if isinstance(each, Tensor) else None for each in inputs])
-        node = Node(edges, backward, len(results) if isinstance(results, tuple) else None)
-        for number, result in enumerate(results if isinstance(results, tuple) else (results,)):
-            if result.dtype.is_float:
-                result._own_edge = Edge(node, number, result.shape, result.dtype)
-        node.saved = tuple([_packed(item, node) for item in saved])
+        if any(edges):
+            node = Node(edges, backward, len(results) if isinstance(results, tuple) else None)
+            for number, result in enumerate(results if isinstance(results, tuple) else (results,)):
+                if (descriptor := result._value.descriptor).dtype.is_float:
+                    result._own_edge = Edge(node, number, descriptor)
+            node.saved, node.is_pure = _packed(saved, node), pure
 
 
 def derive(result: Tensor, *rules: tuple[Any, ...]) -> Tensor:
@@ -46,8 +48,16 @@ def derive(result: Tensor, *rules: tuple[Any, ...]) -> Tensor:
 
     Only the rules of inputs that require gradients are kept, so only what those need is saved.
     """
-    if result.dtype.is_float and (kept := [rule for rule in rules if is_tracked(rule[0])]):
-        record(result, [rule[0] for rule in kept], _follow_rules, *[rule[1:] for rule in kept])
+    if modes.tracks_gradients and (descriptor := result._value.descriptor).dtype.is_float:
+        edges, kept = [], []
+        for rule in rules:
+            if isinstance(rule[0], Tensor) and (edge := rule[0]._edge) is not None:
+                edges.append(edge)
+                kept.append(rule[1:])
+        if edges:
+            node = Node(tuple(edges), _follow_rules, None)
+            result._own_edge = Edge(node, 0, descriptor)
+            node.saved = _packed(kept, node)
     return result
 
 
@@ -55,18 +65,27 @@ def _follow_rules(grad: Tensor, wanted: Sequence[bool], *rules: tuple[Any, ...])
     return [rule[0](grad, *rule[1:]) if is_wanted else None for rule, is_wanted in zip(rules, wanted, strict=True)]
 
 
-def _packed(item: Any, node: Node) -> Any:
-    if isinstance(item, Tensor):
-        edge, snapshot = item._edge, fusion.snapshot(item._value)
-        is_result = edge is not None and edge.node is node
-        return _Saved(snapshot, None, edge.number) if edge and is_result else _Saved(snapshot, edge, None)
-    return tuple([_packed(part, node) for part in item]) if type(item) is tuple else item
+def _packed(items: Sequence[Any], node: Node) -> tuple[Any, ...]:
+    packed = []
+    for item in items:
+        if isinstance(item, Tensor):
+            edge = item._edge
+            is_result = edge is not None and edge.node is node
+            node.tensors.append((fusion.snapshot(item._value), edge.number if edge and is_result else edge))
+            packed.append(_TENSOR)
+        else:
+            packed.append(_packed(item, node) if type(item) is tuple else item)
+    return tuple(packed)
 
 
-def unpacked(item: Any, node: Node) -> Any:
+def unpacked(node: Node) -> tuple[Any, ...]:
     """What `node` saved, with each tensor as it was then."""
-    if isinstance(item, _Saved):
-        tensor = Tensor(fusion.recalled(item.snapshot), is_alias=True)
-        tensor._own_edge = item.edge if item.number is None else Edge(node, item.number, tensor.shape, tensor.dtype)
-        return tensor
-    return tuple([unpacked(part, node) for part in item]) if type(item) is tuple else item
+    tensors = []
+    for snapshot, edge in node.tensors:
+        tensors.append(tensor := Tensor(fusion.recalled(snapshot), is_alias=True))
+        tensor._own_edge = Edge(node, edge, tensor._value.descriptor) if isinstance(edge, int) else edge
+    return _filled(node.saved, iter(tensors)) if tensors else node.saved
+
+
+def _filled(items: tuple[Any, ...], tensors: Iterator[Tensor]) -> tuple[Any, ...]:
+    return tuple([next(tensors) if x is _TENSOR else _filled(x, tensors) if type(x) is tuple else x for x in items])

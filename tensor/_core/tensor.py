@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -14,9 +12,11 @@ import numpy as np
 
 import kernelpy as kp
 from kernelpy.interop.launches import open_hooks
+from kernelpy.interop.traces import Descriptor
 from tensor._core import fusion, sharing
 from tensor._core.graph import Edge, Node
-from tensor._core.modes import DEFAULT_DEVICE, DeviceLike, modes, refuse_under_jit
+from tensor._core.modes import DEFAULT_DEVICE, DeviceLike, modes, refuse_if_frozen
+from tensor._core.oplog import catch_up, logged_view
 from tensor._core.values import Shape, Value, stored
 
 _EDGE_ITEMS, _MAX_SHOWN = 3, 1000
@@ -25,7 +25,12 @@ _EDGE_ITEMS, _MAX_SHOWN = 3, 1000
 class Tensor:
     """An array on one device, with gradients. Make one with `T.asarray`, `T.zeros` and the like."""
 
-    __slots__ = ("__weakref__", "_base", "_base_edge", "_grad", "_own_edge", "_rebase", "_recording", "_value")
+    __slots__ = (
+        *("__weakref__", "_base", "_base_edge", "_grad", "_own_edge", "_rebase", "_recording", "_value"),
+        *("_like", "_log"),  # of a promise under `T.jit`, which has none of the others yet
+    )
+    _like: Descriptor
+    _log: Any
     __array_ufunc__ = None  # or NumPy would compute `array + tensor`, on the host
     _rebase: Callable[[Tensor], None]  # for a view: renews its edge, after a write has changed that of its base
 
@@ -39,12 +44,12 @@ class Tensor:
         self._base: Tensor | None = None  # for a view: the tensor that owns the memory
         self._base_edge: Edge | None = None  # and what its edge was when this one's was set
         self._recording = None if (recording := modes.recording) is None else recording.token  # in which it was made
-        if value.array is None and not is_alias:
-            value.owner = weakref.ref(self)
+        if value.memory.owner is None and not is_alias:
+            value.memory.owner = weakref.ref(self)
 
     def _hold(self, value: Value) -> None:
-        self._value.owner = None
-        self._value, value.owner = value, weakref.ref(self)
+        self._value.memory.owner = None
+        self._value, value.memory.owner = value, weakref.ref(self)
 
     def _array(self) -> kp.Array:
         """The elements, to be read at once and not written."""
@@ -61,17 +66,14 @@ class Tensor:
     def __kernelpy_share__(self) -> None:
         sharing.share(self._value)
 
-    shape: Shape = property(operator.attrgetter("_value.shape"))  # type: ignore[assignment]
-    dtype: kp.DType = property(operator.attrgetter("_value.dtype"))  # type: ignore[assignment]
-    device: kp.Device = property(operator.attrgetter("_value.device"))  # type: ignore[assignment]
+    shape: Shape = property(operator.attrgetter("_value.descriptor.shape"))  # type: ignore[assignment]
+    dtype: kp.DType = property(operator.attrgetter("_value.descriptor.dtype"))  # type: ignore[assignment]
+    device: kp.Device = property(operator.attrgetter("_value.descriptor.device"))  # type: ignore[assignment]
+    size: int = property(operator.attrgetter("_value.descriptor.size"))  # type: ignore[assignment]
 
     @property
     def ndim(self) -> int:
-        return len(self._value.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self._value.shape)
+        return len(self._value.descriptor.shape)
 
     # Gradients
 
@@ -95,11 +97,12 @@ class Tensor:
             raise RuntimeError("requires_grad can be changed only on a leaf; use .detach() for a result")
         if not self.dtype.is_float:
             raise TypeError(f"only floats can require gradients, and this is a tensor of {self.dtype}")
+        catch_up()
         self._base, self._own_edge = None, None
         if required:
             node = Node((), None, None)
-            node.leaf, node.lock = weakref.ref(self), threading.Lock()
-            self._own_edge = Edge(node, 0, self.shape, self.dtype)
+            node.leaf = weakref.ref(self)
+            self._own_edge = Edge(node, 0, self._value.descriptor)
 
     def requires_grad_(self, required: bool = True) -> Tensor:
         """Sets `requires_grad`, and returns this tensor."""
@@ -126,8 +129,11 @@ class Tensor:
             raise ValueError(f"a tensor {self._description()} cannot have a gradient {grad._description()}")
         if (recording := modes.recording) is not None and self._recording is not recording.token:
             recording.grads_before.setdefault(self, self._grad)
+        elif grad is not None and modes.log is not None:
+            modes.log.leaves.append(self)
         self._grad = grad
 
+    @logged_view
     def detach(self) -> Tensor:
         """A view that requires no gradient."""
         self._array()
@@ -137,8 +143,8 @@ class Tensor:
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A detached copy on the host. It waits for the device."""
-        refuse_under_jit("reading a value", "return the tensor and read it outside, or choose with T.where")
-        return self._array().numpy()
+        refuse_if_frozen("reading a value", "return the tensor and read it outside, or choose with T.where")
+        return fusion.read(self._value)  # type: ignore[no-any-return]
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -163,7 +169,7 @@ class Tensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        refuse_under_jit("sharing a tensor with another library", "return it and share it outside")
+        refuse_if_frozen("sharing a tensor with another library", "return it and share it outside")
         options: dict[str, Any] = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
         if copy:
             return self._array().__dlpack__(**options)
@@ -242,7 +248,7 @@ class Tensor:
 
 
 def _restored(host: np.ndarray[Any, Any], device: str, requires_grad: bool) -> Tensor:
-    refuse_under_jit("unpickling a tensor", "load it before the step")
+    refuse_if_frozen("unpickling a tensor", "load it before the step")
     return Tensor(stored(kp.asarray(host, device=device))).requires_grad_(requires_grad)
 
 
@@ -253,9 +259,12 @@ def require_tensors(name: str, *tensors: object) -> kp.Device:
         if not isinstance(each, Tensor):
             way_out = getattr(type(each), "_conversion_hint", "make one with T.asarray")
             raise TypeError(f"{name} takes tensors, not {type(each).__name__}; {way_out}")
-        if device is not None and each.device is not device:
+        if device is None:
+            device = each.device
+        elif each.device is not device:
+            if modes.step is not None and modes.step.gather(tensors):
+                return require_tensors(name, *tensors)
             raise ValueError(f"{name} got tensors on both {device} and {each.device}; move one with .to(device)")
-        device = each.device
     if device is None:
         raise TypeError(f"{name} needs at least one tensor")
     return device

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import kernelpy as kp
 from kernelpy.interop.launches import open_hooks
+from kernelpy.interop.traces import Descriptor
 from tensor._core import captures
 from tensor._core.modes import modes
 
@@ -29,28 +30,38 @@ def unchanged(element: Any) -> Any:
 class Memory:
     """The storage that a value and its views share. Its pending readers must run before it is written."""
 
-    __slots__ = ("__weakref__", "_prune_at", "is_foreign", "readers", "recording")
+    # Every op makes one, so what seldom changes has its default here.
+    owner: weakref.ref[Any] | None = None  # the tensor that it was made for
+    is_foreign = False  # whether it can be written unseen, as by another library
+    was_written = False
+    is_replaced = False  # whether its tensor has been given other memory, which a frozen step would not see
+    recording: Any = None  # the token of the frozen step that made it
+    _prune_at = _MIN_TO_PRUNE
 
-    def __init__(self) -> None:
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes, self.born = nbytes, modes.clock
         self.readers: list[weakref.ref[Value]] = []  # some may have died or run since
-        self.is_foreign = False  # whether another library can write to it, unseen
-        self._prune_at = _MIN_TO_PRUNE
-        self.recording = None if (recording := modes.recording) is None else recording.token
-        if recording is not None:
+        if (recording := modes.recording) is not None:
+            self.recording = recording.token
             recording.made.add(self)
         elif open_hooks:
             captures.note(self)
 
     def add_reader(self, reader: Value) -> None:
-        self.readers.append(weakref.ref(reader))
-        if len(self.readers) > self._prune_at:
+        readers = self.readers
+        readers.append(weakref.ref(reader))
+        if len(readers) > self._prune_at:
             with _pruning:  # and in place, since other threads may be appending
-                seen = self.readers[:]
-                self.readers[: len(seen)] = [weakref.ref(value) for value in _pending_among(seen)]
-            self._prune_at = _MIN_TO_PRUNE + 2 * len(self.readers)
+                seen = readers[:]
+                readers[: len(seen)] = [weakref.ref(value) for value in _pending_among(seen)]
+            self._prune_at = _MIN_TO_PRUNE + 2 * len(readers)
 
     def pending_readers(self) -> list[Value]:
         return _pending_among(self.readers)
+
+    @property
+    def is_owned(self) -> bool:
+        return self.owner is not None and self.owner() is not None
 
     @property
     def is_abandoned(self) -> bool:
@@ -62,22 +73,27 @@ def _pending_among(readers: list[weakref.ref[Value]]) -> list[Value]:
     return [value for reader in readers if (value := reader()) is not None and value.array is None]
 
 
-@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Value:
     """While it has no `array`, its elements are `function` of those of its `operands`, broadcast to its shape."""
 
-    shape: Shape
-    dtype: kp.DType
-    device: kp.Device
-    memory: Memory
-    array: kp.Array | None
-    function: Function = unchanged
-    operands: tuple[Operand, ...] = ()
-    op_count: int = 0  # an upper bound on the pending ops that it is made of
-    owner: weakref.ref[Any] | None = None  # the tensor, while this is pending
+    __slots__ = ("__weakref__", "array", "descriptor", "function", "held", "memory", "op_count", "operands", "span")
+
+    # Only a pending value has these.
+    function: Function | Product
+    op_count: int  # an upper bound on the pending ops that it is made of
+    held: int  # an estimate of the bytes that it keeps alive
+    span: int  # how many times its chain of ops has outlasted a launch
+
+    def __init__(self, descriptor: Descriptor, memory: Memory, array: kp.Array | None) -> None:
+        self.descriptor, self.memory, self.array = descriptor, memory, array
+        self.operands: tuple[Operand, ...] = ()
+
+    shape: Shape = property(operator.attrgetter("descriptor.shape"))  # type: ignore[assignment]
+    dtype: kp.DType = property(operator.attrgetter("descriptor.dtype"))  # type: ignore[assignment]
+    device: kp.Device = property(operator.attrgetter("descriptor.device"))  # type: ignore[assignment]
 
     def materialise(self, array: kp.Array) -> None:
-        self.array, self.operands, self.op_count = array, (), 0
+        self.descriptor, self.array, self.operands = array._descriptor, array, ()
 
 
 Operand = Value | np.generic
@@ -85,12 +101,12 @@ Operand = Value | np.generic
 
 def stored(array: kp.Array, memory: Memory | None = None) -> Value:
     """Without `memory`, nothing else may have the array."""
-    return Value(array.shape, array.dtype, array.device, memory or Memory(), array)
+    descriptor = array._descriptor
+    return Value(descriptor, memory or Memory(descriptor.nbytes), array)
 
 
-def product(*_: Any) -> Any:
-    """Stands as the function of a pending matrix product, whose operands are stored.
+class Product(NamedTuple):
+    """Stands as the function of a pending matrix product. Its two operands are stored."""
 
-    A third operand, if there is one, is the value that holds a quantised matrix's data.
-    """
-    raise AssertionError("a product is not computed element by element")
+    transposes: bool = False  # the right operand
+    quantized: tuple[Any, ...] = ()  # the shape, bits and axis of the matrix whose data is the right operand

@@ -16,6 +16,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 import kernelpy as kp
 from tensor._core.dtypes import common_dtype, working_dtype
 from tensor._core.layouts import Layout
+from tensor._core.oplog import logged_view
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.mapping import cast
 from tensor._ops.products import matmul
@@ -135,14 +136,20 @@ def _diagonal(x: Tensor, labels: Labels) -> _Term:
     lengths = dict(zip(labels, x.shape, strict=True))
     if tuple(lengths[label] for label in labels) != x.shape:
         raise ValueError(f"axes with one label must have one length, unlike those of a tensor of shape {x.shape}")
+    return _Term(_diagonal_view(x, tuple(map(distinct.index, labels)), tuple(lengths.values())), distinct)
+
+
+@logged_view
+def _diagonal_view(x: Tensor, places: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
+    """Each axis of `x` goes to its place among those of the result."""
 
     def move(layout: Layout) -> Layout:
-        strides = dict.fromkeys(distinct, 0)
-        for label, stride in zip(labels, layout.strides, strict=True):
-            strides[label] += stride
-        return Layout(tuple(lengths.values()), tuple(strides.values()), layout.offset)
+        strides = [0] * len(shape)
+        for place, stride in zip(places, layout.strides, strict=True):
+            strides[place] += stride
+        return Layout(shape, tuple(strides), layout.offset)
 
-    return _Term(restrided(x, move), distinct)
+    return restrided(x, move)
 
 
 def _lengths(terms: list[_Term]) -> dict[Hashable, int]:

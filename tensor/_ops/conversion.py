@@ -11,7 +11,8 @@ import numpy as np
 import kernelpy as kp
 from tensor._core import tape
 from tensor._core.dtypes import as_dtype
-from tensor._core.modes import DeviceLike, chosen_device, modes, refuse_under_jit, unrecorded
+from tensor._core.modes import DeviceLike, chosen_device, modes, refuse_if_frozen, unrecorded
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops import mapping
@@ -117,6 +118,7 @@ def astype(x: Tensor, dtype: Any, /, *, copy: bool = True, device: DeviceLike | 
     return _converted(x, as_dtype(dtype), device, copy or None)
 
 
+@logged
 def evaluate(*tensors: Tensor) -> None:
     """Launches whatever is pending for these tensors. It does not wait for the device."""
     for each in tensors:
@@ -132,16 +134,16 @@ def _converted(x: Tensor, dtype: kp.DType | None, device: DeviceLike | None, cop
         raise ValueError(f"a tensor of {x.dtype} on {home} cannot become one of {dtype} on {where} without a copy")
     if where is home:
         return mapping.copy(x, dtype)
-    refuse_under_jit("a move to another device", "keep the step on one device")
+    refuse_if_frozen("a move to another device", "keep the step on one device")
     moved = Tensor(stored(kp.asarray(x.numpy(), dtype, where)))
-    return tape.derive(moved, (x, lambda grad: _converted(grad, None, home, None)))
+    return tape.derive(moved, (x, _converted, None, home, None))
 
 
 def _uploaded(data: Any, dtype: kp.DType | None, device: kp.Device) -> Tensor:
     if (recording := modes.recording) is None:
         return Tensor(stored(kp.asarray(data, dtype, device)))
     if isinstance(data, np.ndarray):
-        refuse_under_jit("the upload of a NumPy array", "pass it as an argument, or make the tensor beforehand")
+        refuse_if_frozen("the upload of a NumPy array", "pass it as an argument, or make the tensor beforehand")
     with unrecorded():
         constant = _uploaded(data, dtype, device)
     recording.constants.append(constant._value.memory)

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 import kernelpy as kp
+from kernelpy.interop.traces import contiguous
 from tensor._core import fusion
 from tensor._core.dtypes import DEFAULT_FLOAT, Number, as_dtype, common_dtype, scalar
 from tensor._core.layouts import as_shape
 from tensor._core.modes import DeviceLike, chosen_device
+from tensor._core.oplog import logged, logged_with_numbers
 from tensor._core.tensor import Tensor, require_tensors
-from tensor._core.values import stored, unchanged
+from tensor._core.values import Shape, stored, unchanged
 
 ShapeLike = int | tuple[int, ...]
 
@@ -30,8 +32,13 @@ def full(
     if not isinstance(number, Number):
         raise TypeError(f"a tensor is filled with a number, not {type(fill_value).__name__}")
     dtype, where = common_dtype((), (number,)) if dtype is None else as_dtype(dtype), chosen_device(device)
-    value = fusion.defer(unchanged, (scalar(number, dtype),), as_shape(shape), dtype, where)
-    return Tensor(value).requires_grad_(requires_grad)
+    out = _filled(as_shape(shape), dtype, where, scalar(number, dtype))
+    return out.requires_grad_() if requires_grad else out
+
+
+@logged_with_numbers
+def _filled(shape: Shape, dtype: kp.DType, device: kp.Device, number: np.generic) -> Tensor:
+    return Tensor(fusion.defer(unchanged, (number,), contiguous(shape, dtype, device)))
 
 
 def zeros(
@@ -48,6 +55,7 @@ def ones(
     return full(shape, 1, dtype=_or(dtype, DEFAULT_FLOAT), device=device, requires_grad=requires_grad)
 
 
+@logged
 def empty(shape: ShapeLike, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
     """Uninitialised elements, by default of f32."""
     return Tensor(stored(kp.empty(as_shape(shape), as_dtype(_or(dtype, DEFAULT_FLOAT)), chosen_device(device))))

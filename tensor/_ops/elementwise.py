@@ -12,6 +12,7 @@ import numpy as np
 import kernelpy as kp
 from tensor._core import tape
 from tensor._core.dtypes import Number
+from tensor._core.oplog import logged, logged_with_numbers
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Function, unchanged
 from tensor._ops import elements
@@ -184,6 +185,7 @@ def pow(x1: Tensor | Number, x2: Tensor | Number, /) -> Tensor:
     return _power(x1, x2)
 
 
+@logged
 def nextafter(x1: Tensor | Number, x2: Tensor | Number, /) -> Tensor:
     """The float after `x1` in the direction of `x2`."""
     dtype = promoted("nextafter", (x1, x2))
@@ -205,11 +207,22 @@ def where(condition: Tensor, x1: Tensor | Number, x2: Tensor | Number, /) -> Ten
     """`x1` where the condition holds, and `x2` elsewhere."""
     require_tensors("where", condition)
     dtype = promoted("where", (x1, x2))
+    return _where(dtype, condition, *[x if isinstance(x, Tensor) else operand_of(x, dtype) for x in (x1, x2)])
+
+
+@logged_with_numbers
+def _where(dtype: kp.DType, condition: Tensor, x1: Any, x2: Any) -> Tensor:
     operands = operand_of(condition, kp.bool), operand_of(x1, dtype), operand_of(x2, dtype)
     out = mapped("where", kp.where, operands, dtype)
-    return tape.derive(
-        out, (x1, lambda g, holds: where(holds, g, 0), condition), (x2, lambda g, holds: where(holds, 0, g), condition)
-    )
+    return tape.derive(out, (x1, _where_true, condition), (x2, _where_false, condition))
+
+
+def _where_true(grad: Tensor, condition: Tensor) -> Tensor:
+    return where(condition, grad, 0)
+
+
+def _where_false(grad: Tensor, condition: Tensor) -> Tensor:
+    return where(condition, 0, grad)
 
 
 def clip(x: Tensor, /, min: Tensor | Number | None = None, max: Tensor | Number | None = None) -> Tensor:

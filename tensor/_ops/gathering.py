@@ -10,6 +10,7 @@ import kernelpy as kp
 from tensor._core import tape
 from tensor._core.dtypes import index_dtype, working_dtype
 from tensor._core.layouts import broadcast_shapes
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops import gather_kernels as kernels
@@ -51,6 +52,7 @@ def _require_indices(name: str, x: Tensor, indices: Tensor) -> None:
         raise TypeError(f"{name} takes integers as indices, not {indices.dtype}")
 
 
+@logged
 def gather(x: Tensor, indices: Indices, spec: GatherSpec) -> Tensor:
     out = kp.empty(spec.gathered_shape, x.dtype, x.device)
     kernels.gather[grid_over(out.shape)](out, x._array(), spec.axis_map, *_arrays(indices))
@@ -73,6 +75,7 @@ def scatter_add(values: Tensor, indices: Indices, spec: GatherSpec) -> Tensor:
     return cast(tape.derive(Tensor(stored(sums)), (values, gather, indices, spec)), values.dtype)
 
 
+@logged
 def scatter(x: Tensor, indices: Indices, spec: GatherSpec, values: Tensor, *, are_unique: bool) -> None:
     """Writes `values`, which have the dtype of `x` and broadcast. Where an index repeats, the last wins."""
     is_last = None if are_unique or math.prod(spec.lengths) <= 1 else _last_uses(indices, spec)

@@ -10,6 +10,7 @@ import numpy as np
 import kernelpy as kp
 from tensor._core.dtypes import Number
 from tensor._core.layouts import broadcast_shapes, can_broadcast
+from tensor._core.oplog import logged_view
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.conversion import asarray
 from tensor._ops.creation import full
@@ -100,8 +101,8 @@ def _select(x: Tensor, key: Any) -> _Selection:
         basic += spelled
         rank += 0 if type(item) is int else len(spelled)
     if not arrays:
-        return _Selection(restrided(x, lambda layout: layout.indexed(basic)), arrays)
-    view = x if all(item == _ALL for item in basic) else restrided(x, lambda layout: layout.indexed(basic))
+        return _Selection(_sliced(x, basic), arrays)
+    view = x if all(item == _ALL for item in basic) else _sliced(x, basic)
     for axis, array in arrays.items():
         lengths = view.shape[axis : axis + array.ndim]
         if array.dtype is kp.bool and any(own not in (0, n) for own, n in zip(array.shape, lengths, strict=True)):
@@ -109,6 +110,11 @@ def _select(x: Tensor, key: Any) -> _Selection:
     places = [place for place, item in enumerate(items) if isinstance(item, Tensor | int)]
     are_adjacent = places[-1] - places[0] < len(places)
     return _Selection(view, arrays, min(arrays) if are_adjacent else 0)
+
+
+@logged_view
+def _sliced(x: Tensor, key: list[Any]) -> Tensor:
+    return restrided(x, lambda layout: layout.indexed(key))
 
 
 def _as_item(item: Any, x: Tensor) -> Any:

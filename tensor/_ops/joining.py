@@ -10,12 +10,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tensor._core import fusion, tape
 from tensor._core.dtypes import common_dtype
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.creation import empty
 from tensor._ops.mapping import cast, copy
 from tensor._ops.shaping import expand_dims, moveaxis, reshape, sliced
 
 
+@logged
 def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
     """Joins tensors along an axis that they have, or flattened if it is None."""
     device = require_tensors("concat", *arrays)
@@ -24,13 +26,16 @@ def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
     before, after = parts[0].shape[:along], parts[0].shape[along + 1 :]
     if any(x.ndim != parts[0].ndim or (x.shape[:along], x.shape[along + 1 :]) != (before, after) for x in parts):
         raise ValueError(f"cannot join the shapes {', '.join(str(x.shape) for x in parts)} along axis {axis}")
-    edges = [0, *itertools.accumulate(x.shape[along] for x in parts)]
-    keys = [(*[slice(None)] * along, slice(start, stop)) for start, stop in itertools.pairwise(edges)]
+    edges = 0, *itertools.accumulate(x.shape[along] for x in parts)
     out = empty((*before, edges[-1], *after), dtype=dtype, device=device)
-    for key, x in zip(keys, parts, strict=True):
-        fusion.write(out[key]._value, cast(x, dtype)._value)
-    tape.record(out, parts, lambda grad, _: [grad[key] for key in keys])
+    for place, x in zip(_split(out, None, along, edges), parts, strict=True):
+        fusion.write(place._value, cast(x, dtype)._value)
+    tape.record(out, parts, _split, along, edges)
     return out
+
+
+def _split(x: Tensor, wanted: object, axis: int, edges: tuple[int, ...]) -> list[Tensor]:
+    return [sliced(x, axis, start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:

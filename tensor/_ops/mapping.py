@@ -6,20 +6,26 @@ name. Only those are saved.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 import kernelpy as kp
+from kernelpy.interop.traces import Descriptor, contiguous
 from tensor._core import fusion, tape
 from tensor._core.dtypes import DEFAULT_FLOAT, Number, common_dtype, scalar, working_dtype
 from tensor._core.layouts import broadcast_shapes
 from tensor._core.modes import modes
+from tensor._core.oplog import Op, logged, logged_with_numbers
 from tensor._core.tensor import Tensor, require_tensors
-from tensor._core.values import Function, Operand, Shape, unchanged
+from tensor._core.values import Function, Operand, Shape, Value, unchanged
 
 Gradient = Callable[..., Tensor]
+
+_MAX_PLANS = 1024  # of one op
 
 
 class Unary(Protocol):
@@ -49,25 +55,84 @@ def unary(
 ) -> Unary:
     """A `test` gives bools. Without a gradient, the result requires none."""
 
+    plans = _Plans(name, function, domain, test)
+    rule = gradient and _Rule.of(gradient)
+
+    @logged
     def op(x: Tensor, /) -> Tensor:
-        out = elementwise(name, function, (x,), domain, test=test)
-        if gradient is not None and tape.is_tracked(x):
-            tape.derive(out, _rule(x, gradient, {"x": x, "out": out}))
+        if not isinstance(x, Tensor):
+            require_tensors(name, x)
+        plan = plans.get((x._value.descriptor,)) or plans.add(x)
+        out = Tensor(plan(x._value))
+        if rule and x._edge is not None and modes.tracks_gradients:
+            tape.derive(out, rule.applied(x, {"x": x, "out": out}))
         return out
 
     return _named(op, name)  # type: ignore[no-any-return]
 
 
 def binary(name: str, function: Function, domain: Domain, *gradients: Gradient, test: bool = False) -> Binary:
-    def op(x1: Tensor | Number, x2: Tensor | Number, /) -> Tensor:
-        out = elementwise(name, function, (x1, x2), domain, test=test)
-        if gradients and tape.is_tracked(x1, x2):
+    plans, rules = _Plans(name, function, domain, test), list(map(_Rule.of, gradients))
+
+    def op(x1: Any, x2: Any, /) -> Tensor:
+        if modes.log is not None:  # `logged` would cost a call, and a log needs each number in its final type
+            if not (isinstance(x1, Tensor) and isinstance(x2, Tensor)):
+                dtype = _dtype_in(name, (x1, x2), domain)
+                x1, x2 = (x if isinstance(x, Tensor) else operand_of(x, dtype, is_exact=test) for x in (x1, x2))
+            return modes.log.call(for_log, (x1, x2), {})  # type: ignore[no-any-return]
+        a = x1._value if isinstance(x1, Tensor) else x1
+        b = x2._value if isinstance(x2, Tensor) else x2
+        key = type(a) if a is x1 else a.descriptor, type(b) if b is x2 else b.descriptor
+        if (plan := plans.get(key)) is None:
+            plans.add(x1, x2)
+            return op(x1, x2)
+        out = Tensor(plan(a, b))
+        if rules and tape.is_tracked(x1, x2):
+            kept = [(x, rule) for x, rule in zip((x1, x2), rules, strict=True) if tape.is_tracked(x)]
             # As tensors of one float dtype, so that a gradient can pass either to any function.
-            named = {"x": _like(x1, out), "y": _like(x2, out), "out": out}
-            tape.derive(out, _rule(x1, gradients[0], named), _rule(x2, gradients[1], named))
+            named = {name: _like(x, out) for name, x in (("x", x1), ("y", x2)) if any(name in r.saved for _, r in kept)}
+            named["out"] = out
+            tape.derive(out, *[rule.applied(x, named) for x, rule in kept])
         return out
 
+    for_log = Op(op, takes_numbers=True)
     return _named(op, name)  # type: ignore[no-any-return]
+
+
+class _Plans(dict[Any, Callable[..., Value]]):
+    """For each kind of operands that an op has had, a function from their values or numbers to its result."""
+
+    def __init__(self, name: str, function: Function, domain: Domain, test: bool) -> None:
+        self._name, self._function, self._domain, self._test = name, function, domain, test
+
+    def add(self, *operands: Any) -> Callable[..., Value]:
+        dtype = _dtype_in(self._name, operands, self._domain)
+        tensors = [x for x in operands if isinstance(x, Tensor)]
+        result = _result_of(self._name, tensors, kp.bool if self._test else dtype)
+        apply = fusion.Elementwise(self._function, len(operands), result).apply
+        conversions = [_conversion(x, dtype, is_exact=self._test) for x in operands]
+
+        def convert_and_apply(*given: Any) -> Value:
+            return apply(*map(operator.call, conversions, given))
+
+        key = tuple([x._value.descriptor if isinstance(x, Tensor) else type(x) for x in operands])
+        if len(self) >= _MAX_PLANS:
+            self.clear()
+        self[key] = plan = apply if set(conversions) == {unchanged} else convert_and_apply
+        return plan
+
+
+def _conversion(operand: Any, dtype: kp.DType, *, is_exact: bool) -> Callable[[Any], Operand]:
+    """What `operand_of` does to any operand like this one."""
+    if not isinstance(operand, Tensor):
+        dtype = dtype if is_exact else working_dtype(dtype)
+        if type(operand) is not float or not dtype.is_float:
+            return partial(scalar, dtype=dtype)
+        make, most = dtype.dtype.type, dtype.max
+        return lambda number: make(number) if -most <= number <= most else scalar(number, dtype)
+    if operand.dtype is dtype:
+        return unchanged
+    return fusion.Elementwise(unchanged, 1, contiguous(operand.shape, dtype, operand.device)).apply
 
 
 def _named(op: Any, name: str) -> Any:
@@ -76,10 +141,19 @@ def _named(op: Any, name: str) -> Any:
     return op
 
 
-def _rule(operand: object, gradient: Gradient, named: dict[str, Tensor]) -> tuple[Any, ...]:
-    code = gradient.__code__
-    saved = [named[name] for name in code.co_varnames[1 : code.co_argcount]]
-    return (operand, _keeping_zeros, gradient, *saved) if saved else (operand, gradient)
+class _Rule(NamedTuple):
+    gradient: Gradient
+    saved: tuple[str, ...]
+
+    @staticmethod
+    def of(gradient: Gradient) -> _Rule:
+        code = gradient.__code__
+        return _Rule(gradient, code.co_varnames[1 : code.co_argcount])
+
+    def applied(self, operand: object, named: dict[str, Tensor]) -> tuple[Any, ...]:
+        """For `tape.derive`."""
+        gradient, saved = self
+        return (operand, _keeping_zeros, gradient, *map(named.get, saved)) if saved else (operand, gradient)
 
 
 def _keeping_zeros(grad: Tensor, gradient: Gradient, *saved: Tensor) -> Tensor:
@@ -102,20 +176,24 @@ def _like(operand: Tensor | Number, out: Tensor) -> Tensor:
     if isinstance(operand, Tensor):
         return cast(operand, out.dtype)
     dtype = working_dtype(out.dtype)
-    return Tensor(fusion.constant(scalar(operand, dtype), (), dtype, out.device))
+    return Tensor(fusion.pending(unchanged, (scalar(operand, dtype),), contiguous((), dtype, out.device)))
 
 
 def elementwise(
     name: str, function: Function, operands: Sequence[Any], domain: Domain = ANY, *, test: bool = False
 ) -> Tensor:
     """`function` of tensors and numbers, promoted to one dtype. It is not taped."""
-    dtype = promoted(name, operands)
-    if dtype.kind not in domain.kinds:
-        if domain.others_become is None:
-            raise TypeError(f"{name} takes {domain.description}, not {dtype}; cast with astype")
-        dtype = domain.others_become
+    dtype = _dtype_in(name, operands, domain)
     converted = [operand_of(each, dtype, is_exact=test) for each in operands]
     return mapped(name, function, converted, kp.bool if test else dtype)
+
+
+def _dtype_in(name: str, operands: Sequence[Any], domain: Domain) -> kp.DType:
+    if (dtype := promoted(name, operands)).kind in domain.kinds:
+        return dtype
+    if domain.others_become is None:
+        raise TypeError(f"{name} takes {domain.description}, not {dtype}; cast with astype")
+    return domain.others_become
 
 
 def promoted(name: str, operands: Sequence[Any]) -> kp.DType:
@@ -135,8 +213,7 @@ def promoted(name: str, operands: Sequence[Any]) -> kp.DType:
 def operand_of(operand: Any, dtype: kp.DType, *, is_exact: bool = False) -> Tensor | np.generic:
     """Unless it `is_exact`, a number is not rounded to 16 bits, in which it might overflow."""
     if not isinstance(operand, Tensor):
-        number = operand.item() if isinstance(operand, np.generic) else operand
-        return scalar(number, dtype if is_exact else working_dtype(dtype))  # type: ignore[no-any-return]
+        return scalar(operand, dtype if is_exact else working_dtype(dtype))  # type: ignore[no-any-return]
     return operand if operand.dtype is dtype else mapped("astype", unchanged, (operand,), dtype)
 
 
@@ -147,18 +224,23 @@ def mapped(
 
     `function` must be made once, since its kernels are cached by it. See `fusion.defer` for what it may do.
     """
-    device, values = None, []
-    for each in operands:
-        value: Operand = each._value if isinstance(each, Tensor) else each
-        values.append(value)
-        if isinstance(each, Tensor):
-            if device is not None and each.device is not device:
-                require_tensors(name, *(each for each in operands if isinstance(each, Tensor)))
-            device = each.device
-            shape = each.shape if shape is None or shape == each.shape else broadcast_shapes(shape, each.shape)
-    if device is None or shape is None:
+    return _mapped((name, function, dtype, shape), *operands)
+
+
+@logged_with_numbers
+def _mapped(constants: tuple[str, Function, kp.DType, Shape | None], *operands: Tensor | np.generic) -> Tensor:
+    name, function, dtype, shape = constants
+    result = _result_of(name, [x for x in operands if isinstance(x, Tensor)], dtype, shape)
+    return Tensor(fusion.defer(function, tuple([x._value if isinstance(x, Tensor) else x for x in operands]), result))
+
+
+def _result_of(name: str, tensors: Sequence[Tensor], dtype: kp.DType, shape: Shape | None = None) -> Descriptor:
+    if not tensors:
         raise TypeError(f"{name} needs at least one tensor; make one with T.asarray")
-    return Tensor(fusion.defer(function, tuple(values), shape, dtype, device))
+    device = require_tensors(name, *tensors)
+    for x in tensors:
+        shape = x.shape if shape is None or shape == x.shape else broadcast_shapes(shape, x.shape)
+    return contiguous(shape, dtype, device)
 
 
 def cast(x: Tensor, dtype: kp.DType) -> Tensor:
@@ -166,6 +248,7 @@ def cast(x: Tensor, dtype: kp.DType) -> Tensor:
     return x if x.dtype is dtype else copy(x, dtype)
 
 
+@logged
 def copy(x: Tensor, dtype: kp.DType | None = None, shape: Shape | None = None) -> Tensor:
     """A contiguous copy, cast and broadcast. Like any elementwise op, it costs nothing if it fuses."""
     out = mapped("astype", unchanged, (x,), dtype or x.dtype, shape)

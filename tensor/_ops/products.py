@@ -6,11 +6,13 @@ import math
 from functools import lru_cache
 
 import kernelpy as kp
+from kernelpy.interop.traces import contiguous
 from tensor._core import fusion, tape
 from tensor._core.dtypes import promote
 from tensor._core.layouts import broadcast_shapes
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
-from tensor._core.values import Shape, product
+from tensor._core.values import Product, Shape
 from tensor._ops import quantized
 from tensor._ops.mapping import cast
 from tensor._ops.quantized import QuantizedTensor
@@ -22,6 +24,11 @@ def matmul(x1: Tensor | QuantizedTensor, x2: Tensor | QuantizedTensor, /) -> Ten
     """`x1 @ x2`, with NumPy's vectors and broadcast batches. 16-bit floats accumulate in f32."""
     if isinstance(x1, QuantizedTensor) or isinstance(x2, QuantizedTensor):
         return quantized.multiply(x1, x2)
+    return _matmul(x1, x2)
+
+
+@logged
+def _matmul(x1: Tensor, x2: Tensor) -> Tensor:
     device = require_tensors("matmul", x1, x2)
     shape, dtype = _result_shape(x1.shape, x2.shape), promote(x1.dtype, x2.dtype)
     if dtype is kp.bool:
@@ -31,7 +38,7 @@ def matmul(x1: Tensor | QuantizedTensor, x2: Tensor | QuantizedTensor, /) -> Ten
         return reshape(sum(_as_rows(a)[..., None] * _as_columns(b)[..., None, :, :], axis=-2, dtype=dtype), shape)
     fusion.evaluate(a._value)
     fusion.evaluate(b._value)
-    out = Tensor(fusion.defer(product, (a._value, b._value), shape, dtype, device))
+    out = Tensor(fusion.defer(Product(), (a._value, b._value), contiguous(shape, dtype, device)))
     return tape.derive(out, (a, _left_gradient, b, a.shape), (b, _right_gradient, a, b.shape))
 
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import kernelpy as kp
 from kernelpy import lib
+from kernelpy.interop.traces import contiguous
 from tensor._core import fusion, tape
 from tensor._core.dtypes import as_dtype
 from tensor._core.modes import DeviceLike
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
-from tensor._core.values import product, stored
+from tensor._core.values import Product, stored
 from tensor._ops.shaping import reshape
 
 _BITS = {"int8": 8, "int4": 4}
@@ -98,15 +100,21 @@ def multiply(x: Tensor | QuantizedTensor, weight: Tensor | QuantizedTensor) -> T
             raise ValueError(f"matmul cannot multiply the shapes {x.shape} and {weight.shape}")
         return multiply(weight, x.mT) if weight.ndim == 1 else multiply(weight.mT, x.mT).mT
     assert isinstance(weight, QuantizedTensor)
-    device = require_tensors("matmul", x, weight.data)
+    require_tensors("matmul", x, weight.data)
     if not x.dtype.is_float:
         raise TypeError(f"a quantised tensor multiplies floats, not {x.dtype}; cast with astype")
     if x.shape[-1:] != weight.shape[:1]:
         raise ValueError(f"matmul cannot multiply the shapes {x.shape} and {weight.shape}")
+    return _multiply(x, weight.data, weight.shape, weight.format, weight.axis)
+
+
+@logged
+def _multiply(x: Tensor, data: Tensor, shape: tuple[int, int], format: str, axis: int) -> Tensor:
     fusion.evaluate(x._value)
-    operands: Any = x._value, weight._matrix(), weight.data._value
-    out = Tensor(fusion.defer(product, operands, (*x.shape[:-1], weight.shape[1]), x.dtype, device))
-    return tape.derive(out, (x, _gradient, weight.data, weight.shape, weight.format, weight.axis))
+    fusion.evaluate(data._value)
+    result = contiguous((*x.shape[:-1], shape[1]), x.dtype, x.device)
+    out = Tensor(fusion.defer(Product(quantized=(shape, bits_of(format), axis)), (x._value, data._value), result))
+    return tape.derive(out, (x, _gradient, data, shape, format, axis))
 
 
 def _gradient(grad: Tensor, data: Tensor, shape: tuple[int, int], format: str, axis: int) -> Tensor:
@@ -114,5 +122,11 @@ def _gradient(grad: Tensor, data: Tensor, shape: tuple[int, int], format: str, a
 
 
 def rows_of(weight: QuantizedTensor, indices: Tensor) -> Tensor:
+    return _rows(indices, weight.data, weight.shape, weight.format, weight.axis, weight.dtype)
+
+
+@logged
+def _rows(indices: Tensor, *parts: Any) -> Tensor:
+    weight = QuantizedTensor(*parts)
     rows = lib.dequantize(weight._matrix(), reshape(indices, -1)._array(), dtype=weight.dtype)
     return Tensor(stored(rows.reshape((*indices.shape, weight.shape[1]))))

@@ -12,6 +12,7 @@ import kernelpy as kp
 from tensor._core.dtypes import DEFAULT_FLOAT, as_dtype, common_dtype, index_dtype, scalar, working_dtype
 from tensor._core.layouts import as_shape
 from tensor._core.modes import DeviceLike, chosen_device
+from tensor._core.oplog import logged, logged_with_numbers
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops.elementwise import where
@@ -35,8 +36,14 @@ def arange(
         raise TypeError(f"a range from {start} in steps of {step} cannot be of {dtype}")
     if count and not dtype.min <= min(start, last) <= max(start, last) <= dtype.max:
         raise OverflowError(f"a range from {start} to {last} does not fit {dtype}; give a wider dtype")
-    out = kp.empty(count, dtype, chosen_device(device))
-    _count[count](out, *[np.uint64(int(each) % 2**64).astype(dtype.dtype) for each in (start, step)])
+    numbers = [np.uint64(int(each) % 2**64).astype(dtype.dtype) for each in (start, step)]
+    return _counted((count, dtype, chosen_device(device)), *numbers)
+
+
+@logged_with_numbers
+def _counted(result: tuple[int, kp.DType, kp.Device], start: np.generic, step: np.generic) -> Tensor:
+    out = kp.empty(*result)
+    _count[out.size](out, start, step)
     return Tensor(stored(out))
 
 
@@ -68,6 +75,7 @@ def _over(start: float, stop: float, divisor: float) -> float:
     return (stop - start) / divisor if math.isfinite(stop - start) else stop / divisor - start / divisor
 
 
+@logged
 def _spaced(count: int, line: tuple[float, ...], intervals: int, dtype: kp.DType, device: DeviceLike | None) -> Tensor:
     out = kp.empty(count, dtype, chosen_device(device))
     _space[count](out, *[scalar(each, working_dtype(dtype)) for each in line], intervals)

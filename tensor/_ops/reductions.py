@@ -14,6 +14,7 @@ import kernelpy as kp
 from kernelpy import lib
 from tensor._core import fusion, tape
 from tensor._core.dtypes import DEFAULT_FLOAT, DEFAULT_INT, as_dtype, index_dtype, working_dtype
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
 from tensor._ops.creation import full
@@ -24,6 +25,7 @@ from tensor._ops.shaping import reshape
 Axes = int | tuple[int, ...] | None
 
 
+@logged
 def sum(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum, added as a tree. That of bools or narrow integers is 32 bits wide.
 
@@ -31,20 +33,23 @@ def sum(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = 
     """
     axes = axes_of("sum", x, axis)
     x, options = accumulating(x, dtype)
-    out, shape = _reduced(lib.sum, x, axes, keepdims, **options), x.shape
-    return tape.derive(out, (x, lambda grad: copy(aligned(grad, shape, axes), shape=shape)))
+    return tape.derive(_reduced(lib.sum, x, axes, keepdims, **options), (x, _sum_gradient, x.shape, axes))
 
 
+def _sum_gradient(grad: Tensor, shape: Shape, axes: Shape) -> Tensor:
+    return copy(aligned(grad, shape, axes), shape=shape)
+
+
+@logged
 def prod(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The product, with the dtype and the `OverflowError` of `sum`."""
     axes = axes_of("prod", x, axis)
     x, options = accumulating(x, dtype)
+    return tape.derive(_reduced(lib.prod, x, axes, keepdims, **options), (x, _prod_gradient, x, axes))
 
-    def gradient(grad: Tensor, x: Tensor) -> Tensor:
-        return chain(aligned(grad, x.shape, axes), _product_of_others(x, axes))
 
-    out = _reduced(lib.prod, x, axes, keepdims, **options)
-    return tape.derive(out, (x, gradient, x))
+def _prod_gradient(grad: Tensor, x: Tensor, axes: Shape) -> Tensor:
+    return chain(aligned(grad, x.shape, axes), _product_of_others(x, axes))
 
 
 def _product_of_others(x: Tensor, axes: Shape) -> Tensor:
@@ -77,13 +82,15 @@ def min(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return _extreme(lib.min, x, axes_of("min", x, axis), keepdims)
 
 
+@logged
 def _extreme(reduction: Callable[..., Any], x: Tensor, axes: Shape, keepdims: bool) -> Tensor:
-    def gradient(grad: Tensor, x: Tensor, out: Tensor) -> Tensor:
-        wins = (x == aligned(out, x.shape, axes)) | isnan(x)
-        return where(wins, aligned(grad, x.shape, axes) / sum(wins, axis=axes, keepdims=True), 0)
-
     out = _reduced(reduction, x, axes, keepdims)
-    return tape.derive(out, (x, gradient, x, out))
+    return tape.derive(out, (x, _extreme_gradient, x, out, axes))
+
+
+def _extreme_gradient(grad: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
+    wins = (x == aligned(out, x.shape, axes)) | isnan(x)
+    return where(wins, aligned(grad, x.shape, axes) / sum(wins, axis=axes, keepdims=True), 0)
 
 
 def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
@@ -184,6 +191,7 @@ def aligned(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
     return reshape(reduced, [1 if axis in axes else length for axis, length in enumerate(shape)])
 
 
+@logged
 def _reduced(reduction: Callable[..., Any], x: Tensor, axis: Axes, keepdims: bool, **options: Any) -> Tensor:
     return Tensor(fusion.reduce(reduction, x._value, axis=axis, keepdims=keepdims, **options))
 

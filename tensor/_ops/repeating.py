@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 import kernelpy as kp
 from tensor._core.layouts import as_shape
-from tensor._core.modes import refuse_under_jit
+from tensor._core.modes import refuse_if_frozen
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
 from tensor._ops.elementwise import where
@@ -51,7 +51,7 @@ def repeat(x: Tensor, repeats: int | Tensor, /, *, axis: int | None = None) -> T
 
 def _sources(repeats: Tensor, length: int) -> Tensor:
     """The position that each element of the result comes from."""
-    refuse_under_jit("repeat by a tensor, whose result's size depends on the data", "repeat by a number, or use take")
+    refuse_if_frozen("repeat by a tensor, whose result's size depends on the data", "repeat by a number, or use take")
     if not repeats.dtype.is_integer:
         raise TypeError(f"repeat takes integers as counts, not {repeats.dtype}")
     if repeats.shape not in ((), (1,), (length,)):

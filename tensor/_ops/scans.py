@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from kernelpy import lib
 from tensor._core import tape
 from tensor._core.dtypes import working_dtype
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops.creation import full
@@ -20,6 +21,7 @@ from tensor._ops.reductions import accumulating
 from tensor._ops.shaping import flip, sliced
 
 
+@logged
 def cumulative_sum(
     x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
@@ -30,6 +32,7 @@ def cumulative_sum(
     return _preceded(out, 0, along) if include_initial else out
 
 
+@logged
 def cumulative_prod(
     x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import kernelpy as kp
 from kernelpy import lib
 from tensor._core.dtypes import index_dtype, promote
-from tensor._core.modes import refuse_under_jit
+from tensor._core.modes import refuse_if_frozen
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops.gather_kernels import unravelled
@@ -25,7 +26,7 @@ def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
 
 
 def true_positions(name: str, mask: Tensor) -> tuple[Tensor, ...]:
-    refuse_under_jit(f"{name}, whose result's size depends on the data", "keep the shape, and choose with T.where")
+    refuse_if_frozen(f"{name}, whose result's size depends on the data", "keep the shape, and choose with T.where")
     dtype = index_dtype(mask.size)
     counts = lib.cumsum(mask._array(), dtype=dtype)
     found = int(counts[-1].numpy()) if mask.size else 0
@@ -42,6 +43,7 @@ def _compact(mask: Any, counts: Any, *positions: Any) -> None:
             out[counts[kp.global_id()] - 1] = position
 
 
+@logged
 def searchsorted(
     x1: Tensor, x2: Tensor, /, *, side: Literal["left", "right"] = "left", sorter: Tensor | None = None
 ) -> Tensor:

@@ -9,12 +9,14 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tensor._core.layouts import Layout, as_shape, broadcast_shapes, can_broadcast
+from tensor._core.oplog import logged, logged_view
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape, unchanged
 from tensor._ops import mapping
 from tensor._ops.views import view
 
 
+@logged
 def reshape(x: Tensor, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The elements in C order, with one length at most given as -1. It is a view if the strides allow."""
     require_tensors("reshape", x)
@@ -30,7 +32,7 @@ def reshape(x: Tensor, /, shape: Any, *, copy: bool | None = None) -> Tensor:
         if copy is False:
             raise ValueError(f"this view of shape {before} cannot take the shape {after} without a copy") from None
         return reshape(mapping.copy(x), after)
-    return view(x, array, lambda grad: reshape(grad, before))
+    return view(x, array, reshape, before)
 
 
 def _resolved(given: Any, before: Shape) -> Shape:
@@ -43,6 +45,7 @@ def _resolved(given: Any, before: Shape) -> Shape:
     return shape
 
 
+@logged_view
 def permute_dims(x: Tensor, /, axes: tuple[int, ...]) -> Tensor:
     """A view with the axes in this order."""
     require_tensors("permute_dims", x)
@@ -50,9 +53,10 @@ def permute_dims(x: Tensor, /, axes: tuple[int, ...]) -> Tensor:
     if len(order) != x.ndim:
         raise ValueError(f"the axes {axes} are not an order of those of a tensor of shape {x.shape}")
     array = x._array().transpose(order)
-    return view(x, array, lambda grad: permute_dims(grad, tuple(map(order.index, range(len(order))))))
+    return view(x, array, permute_dims, tuple(map(order.index, range(len(order)))))
 
 
+@logged_view
 def matrix_transpose(x: Tensor, /) -> Tensor:
     """A view with the last two axes swapped."""
     require_tensors("matrix_transpose", x)
@@ -61,6 +65,7 @@ def matrix_transpose(x: Tensor, /) -> Tensor:
     return view(x, x._array().transpose((*range(rank - 2), rank - 1, rank - 2)), matrix_transpose)
 
 
+@logged_view
 def broadcast_to(x: Tensor, /, shape: tuple[int, ...]) -> Tensor:
     """A view that repeats the elements. It cannot be written."""
     require_tensors("broadcast_to", x)
@@ -101,8 +106,13 @@ def flip(x: Tensor, /, *, axis: int | tuple[int, ...] | None = None) -> Tensor:
     """A view with the elements in reverse along these axes, or along all."""
     require_tensors("flip", x)
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    return _flipped(x, tuple(axes))
+
+
+@logged_view
+def _flipped(x: Tensor, axes: Shape) -> Tensor:
     key = tuple(slice(None, None, -1 if each in axes else 1) for each in range(x.ndim))
-    return view(x, x._array()[key], lambda grad: flip(grad, axis=axis))
+    return view(x, x._array()[key], _flipped, axes)
 
 
 def sliced(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 import kernelpy as kp
 from kernelpy import lib
 from tensor._core import tape
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops.creation import empty_like, full, ones
@@ -21,6 +22,7 @@ from tensor._ops.searching import true_positions
 from tensor._ops.shaping import flip, reshape
 
 
+@logged
 def argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The positions that sort each row along an axis. Equals always keep their order, and NaN is the greatest."""
     require_tensors("argsort", x)
@@ -30,6 +32,7 @@ def argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: b
     return Tensor(stored(lib.argsort(x._array(), along)))
 
 
+@logged
 def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The elements in the order of `argsort`."""
     require_tensors("sort", x)

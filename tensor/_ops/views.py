@@ -7,32 +7,41 @@ edge in the autograd graph. `v` is then *rebased* when it is next used: it gets 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import kernelpy as kp
 from kernelpy import lib
 from kernelpy.interop.launches import open_hooks
+from kernelpy.interop.traces import contiguous
 from tensor._core import fusion, sharing, tape
 from tensor._core.layouts import Layout, can_broadcast
 from tensor._core.modes import Setting, modes
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored, unchanged
 from tensor._ops.creation import ones, zeros, zeros_like
 from tensor._ops.elementwise import where
 
 
-def view(x: Tensor, array: kp.Array, gradient: Callable[[Tensor], Tensor]) -> Tensor:
+def view(x: Tensor, array: kp.Array, gradient: Callable[..., Tensor], *saved: Any) -> Tensor:
     """The tensor of `array`, which is a view of that of `x`."""
-    result, base = Tensor(stored(array, x._value.memory)), x if x._base is None else x._base
+    result = Tensor(stored(array, x._value.memory))
     if x._edge is not None:
-        tape.derive(result, (x, gradient))
-    result._base, result._base_edge, result._rebase = base, base._own_edge, _rebase
+        tape.derive(result, (x, gradient, *saved))
+    make_view_of(x, result)
     return result
+
+
+def make_view_of(x: Tensor, result: Tensor) -> None:
+    base = x if x._base is None else x._base
+    result._base, result._base_edge, result._rebase = base, base._own_edge, _rebase
 
 
 def restrided(x: Tensor, move: Callable[[Layout], Layout]) -> Tensor:
     """Any view, given how it changes a layout. Its elements must be distinct, but for axes of stride 0."""
     array, whole = x._array(), Layout.contiguous(x.shape)
-    return view(x, move(Layout.of(array)).view_of(array), lambda grad: _moved(grad, move(whole), whole))
+    part = None if x._edge is None else move(whole)
+    return view(x, move(Layout.of(array)).view_of(array), _moved, part, whole)
 
 
 def is_untaped(x: Tensor) -> bool:
@@ -49,9 +58,10 @@ def _rebase(x: Tensor) -> None:
     x._base_edge, x._own_edge = base._own_edge, None
     own, whole = Layout.of(x._array()), Layout.of(base._array())
     with Setting("tracks_gradients", True):
-        tape.derive(x, (base, lambda grad: _moved(grad, own, whole)))
+        tape.derive(x, (base, _moved, own, whole))
 
 
+@logged
 def assign(target: Tensor, source: Tensor, *, is_last_use: bool = False) -> None:
     """Writes `source`, broadcast and cast. See `fusion.write` for `is_last_use`."""
     if source.device is not target.device:
@@ -67,7 +77,7 @@ def assign(target: Tensor, source: Tensor, *, is_last_use: bool = False) -> None
     if open_hooks:
         sharing.prepare_for_capture(old, written=True)
     if new.dtype is not old.dtype:
-        new = fusion.defer(unchanged, (new,), new.shape, old.dtype, new.device)
+        new = fusion.defer(unchanged, (new,), contiguous(new.shape, old.dtype, new.device))
     if is_last_use and old.array is None and new.shape == old.shape and old.memory.recording is new.memory.recording:
         target._hold(new)  # a pending value has no views, so the chain can go on
     else:
@@ -83,15 +93,14 @@ def track_write(base: Tensor, target: Tensor, source: Tensor) -> None:
     elif target is base:
         tape.derive(base, (source, unchanged))
     else:
-        part, whole, device = Layout.of(target._array()), Layout.of(base._array()), base.device
+        tape.record(base, (base, source), _write_backward, Layout.of(target._array()), Layout.of(base._array()))
 
-        def backward(grad: Tensor, wanted: Sequence[bool]) -> tuple[Tensor | None, Tensor | None]:
-            of_source = _moved(grad, whole, part) if wanted[1] else None
-            if not wanted[0]:
-                return None, of_source
-            return where(_moved(ones(part.shape, dtype=kp.bool, device=device), part, whole), 0, grad), of_source
 
-        tape.record(base, (base, source), backward)
+def _write_backward(grad: Tensor, wanted: Sequence[bool], part: Layout, whole: Layout) -> list[Tensor | None]:
+    of_source = _moved(grad, whole, part) if wanted[1] else None
+    if not wanted[0]:
+        return [None, of_source]
+    return [where(_moved(ones(part.shape, dtype=kp.bool, device=grad.device), part, whole), 0, grad), of_source]
 
 
 def _moved(x: Tensor, source: Layout, target: Layout) -> Tensor:
@@ -105,4 +114,4 @@ def _moved(x: Tensor, source: Layout, target: Layout) -> Tensor:
     into = Layout(value.shape if axes else source.shape, source.strides, source.offset - min(starts)).view_of(memory)
     out_of = target._replace(offset=target.offset - min(starts)).view_of(memory)
     fusion.write(stored(into), value)
-    return tape.derive(Tensor(stored(out_of)), (x, lambda grad: _moved(grad, target, source)))
+    return tape.derive(Tensor(stored(out_of)), (x, _moved, target, source))

@@ -1,5 +1,5 @@
 """Functions that take a function or a kernel, and return one on tensors.
 
-`grad` differentiates, `custom_op` makes a kernel an op, `jit` captures a step's launches in order to replay them, and
-`export` writes them out for a browser. `reach.py`, `guards.py` and `surroundings.py` find a step's captured state.
+`grad` differentiates, `custom_op` makes a kernel an op, `jit` replays the launches of a step, and `export` writes them
+out for a browser.
 """

@@ -13,6 +13,7 @@ from tensor import _ops as ops
 from tensor._core import tape
 from tensor._core.dtypes import working_dtype
 from tensor._core.modes import no_grad
+from tensor._core.oplog import logged, report_impure, report_kernel
 from tensor._core.tensor import Tensor, require_tensors
 
 
@@ -34,22 +35,38 @@ def custom_op(
 
     def op(*given: Any) -> Any:
         inputs = shared.flattened(given)
-        device = require_tensors(name, *(each for each in inputs if isinstance(each, Tensor)))
-        made = {
-            key: ops.zeros(shape, dtype=dtype, device=device) for key, (shape, dtype) in shared.outputs(inputs).items()
-        }
-        shared.launch(shared.grid(inputs), inputs, made)
+        require_tensors(name, *(each for each in inputs if isinstance(each, Tensor)))
+        outputs = tuple([(key, *spec) for key, spec in shared.outputs(inputs).items()])
+        results = run_logged((shared.grid(inputs), outputs), *inputs)
+        return results[0] if len(results) == 1 else results
+
+    def run(launch: tuple[Any, Any], *inputs: Any) -> tuple[Tensor, ...]:
+        grid, outputs = launch
+        device = next(each.device for each in inputs if isinstance(each, Tensor))
+        made = {key: ops.zeros(shape, dtype=dtype, device=device) for key, shape, dtype in outputs}
+        shared.launch(grid, inputs, made)
+        if isinstance(kernel, kp.Kernel):
+            report_kernel(kernel)
+        else:
+            report_impure()  # its settings and its grid may change
         results = tuple(made.values())
         if tape.is_tracked(*inputs):  # the tape keeps only tensors as they are now
             saved = tuple(ops.asarray(x, device=device) if _is_foreign(x) else x for x in inputs)
-            tape.record(results, inputs, run_backward, tuple(made), results, saved)
-        return results[0] if len(results) == 1 else results
+            tape.record(results, inputs, run_backward, grid, tuple(made), results, saved, pure=backward is None)
+        return results
+
+    run_logged = logged(run, takes_numbers=not shared.has_constants)
 
     def run_backward(
-        grads: Sequence[Tensor | None], wanted: Sequence[bool], names: Sequence[str], results: Any, inputs: Any
+        grads: Sequence[Tensor | None],
+        wanted: Sequence[bool],
+        grid: Any,
+        names: Sequence[str],
+        results: Any,
+        inputs: Any,
     ) -> Sequence[Tensor | None]:
         if backward is None:
-            given = _derived(shared, dict(zip(names, grads, strict=True)), wanted, results, inputs)
+            given = _derived(shared, grid, dict(zip(names, grads, strict=True)), wanted, results, inputs)
         else:
             full = [ops.zeros_like(out) if grad is None else grad for grad, out in zip(grads, results, strict=True)]
             given = shared.run_backward(full, results, inputs)
@@ -64,12 +81,12 @@ def _is_foreign(x: object) -> bool:
 
 
 def _derived(
-    op: KernelOp, grads: Mapping[str, Tensor | None], wanted: Sequence[bool], results: Any, inputs: Any
+    op: KernelOp, grid: Any, grads: Mapping[str, Tensor | None], wanted: Sequence[bool], results: Any, inputs: Any
 ) -> Sequence[Tensor | None]:
     sums = {at: ops.zeros_like(x, dtype=working_dtype(x.dtype)) for at, x in enumerate(inputs) if wanted[at]}
     seeds = {name: grad for name, grad in grads.items() if grad is not None}
     with no_grad():
-        op.launch_vjp(op.grid(inputs), inputs, dict(zip(grads, results, strict=True)), seeds, sums)
+        op.launch_vjp(grid, inputs, dict(zip(grads, results, strict=True)), seeds, sums)
     return [sums.get(at) for at in range(len(inputs))]
 
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensor import _ops as ops
-from tensor._backward import ancestors, propagate, seeded
+from tensor._backward import ancestors, checked_start, propagate
 from tensor._core import tape
 from tensor._core.graph import Edge
 from tensor._core.modes import enable_grad, modes, no_grad
+from tensor._core.oplog import logged, report_impure
 from tensor._core.tensor import Tensor
 from tensor._transforms import trees
 
@@ -36,29 +37,43 @@ def value_and_grad(f: Callable[..., Tensor], argnums: Positions = 0) -> Callable
             raise TypeError(f"argnums is {argnums}, but the call has {len(args)} positional arguments")
         given: list[Any] = []
         structure = trees.flatten(tuple(args[position] for position in positions), given)
-        variables, arguments = [_variable(each) for each in given], list(args)
-        targets = [each._edge for each in variables if each._edge]  # now, since `f` may write to them
-        for position, argument in zip(positions, trees.rebuild(structure, iter(variables)), strict=True):
+        pairs, arguments = [_variable(each) for each in given], list(args)
+        for position, argument in zip(positions, trees.rebuild(structure, (x for x, _ in pairs)), strict=True):
             arguments[position] = argument
         with enable_grad():
             value = f(*arguments, **keywords)
         if not isinstance(value, Tensor) or value.size != 1 or not value.dtype.is_float:
             shown = f"a tensor {value._description()}" if isinstance(value, Tensor) else type(value).__name__
             raise TypeError(f"a gradient needs a function that gives one float in a tensor, but this gave {shown}")
-        is_nested = modes.tracks_gradients and _depends_on_others(value, targets)
-        gradients = trees.rebuild(
-            structure, iter(gradients_of(value, None, variables, targets, create_graph=is_nested))
-        )
-        return value if is_nested else value.detach(), gradients[0] if isinstance(argnums, int) else gradients
+        value, flat = _differentiated(value, [original for _, original in pairs])
+        gradients = trees.rebuild(structure, iter(flat))
+        return value, gradients[0] if isinstance(argnums, int) else gradients
 
     return both
 
 
-def _variable(x: Any) -> Tensor:
-    """`x` with a place of its own on the tape, so that nested gradients are not confused."""
+@logged
+def _variable(x: Any) -> tuple[Tensor, Tensor]:
+    """`x` with a place of its own on the tape, so that nested gradients are not confused.
+
+    The second tensor keeps that place even if `f` writes to the first.
+    """
     if not isinstance(x, Tensor):
         raise TypeError(f"a gradient is taken with respect to tensors, not {type(x).__name__}; use T.asarray")
-    return x.clone() if tape.is_tracked(x) else x.detach().requires_grad_()
+    variable = x.clone() if tape.is_tracked(x) else x.detach().requires_grad_()
+    original = Tensor(variable._value, is_alias=True)
+    original._own_edge = edge = variable._edge
+    assert edge is not None
+    edge.node.is_pure = False  # a replay of `backward()` would have no such leaf to give a `.grad`
+    return variable, original
+
+
+@logged
+def _differentiated(value: Tensor, variables: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    edges = [edge for each in variables if (edge := each._edge)]
+    is_nested = modes.tracks_gradients and _depends_on_others(value, edges)
+    gradients = gradients_of(value, None, variables, edges, create_graph=is_nested)
+    return value if is_nested else value.detach(), gradients
 
 
 def gradients_of(
@@ -73,10 +88,12 @@ def gradients_of(
     """Zeros for each variable that `value` does not depend on."""
     targets, found = [edge.node for edge in edges], {}
     if value.requires_grad and targets:
-        edge, seed = seeded(value, seed)
+        edge = checked_start(value, seed)
         nodes = ancestors(edge.node, since=min(node.time for node in targets))
-        found = dict(propagate(edge, seed, nodes, set(targets), retain_graph or create_graph, create_graph))
-    gradients = [found.get(node, [None])[0] for node in targets]
+        if not all(node.is_pure or node.leaf or node in targets for node in nodes):
+            report_impure()
+        found = propagate(edge, seed, nodes, set(targets), retain_graph or create_graph, create_graph)
+    gradients = list(map(found.get, targets))
     with enable_grad() if create_graph else no_grad():  # copies, since one gradient may reach several variables
         return [ops.zeros_like(x) if g is None else g.clone() for g, x in zip(gradients, variables, strict=True)]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 
@@ -20,9 +20,16 @@ def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, structures = structure
-    items = [rebuild(each, leaves) for each in structures]
+    return container(kind, keys, [rebuild(each, leaves) for each in structures])
+
+
+def container(kind: Any, keys: tuple[Any, ...] | None, items: list[Any]) -> Any:
     if keys is not None:
         mapping = kind()
         mapping.update(dict(zip(keys, items, strict=True)))
         return mapping
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+
+def items_of(tree: tuple[Any, ...] | list[Any] | dict[Any, Any]) -> Iterable[Any]:
+    return tree.values() if isinstance(tree, dict) else tree

@@ -15,7 +15,7 @@ import kernelpy as kp
 from tensor import _ops as ops
 from tensor import nn
 from tensor._core.dtypes import working_dtype
-from tensor._core.modes import no_grad, refuse_under_jit
+from tensor._core.modes import no_grad, refuse_if_frozen
 from tensor._core.tensor import Tensor, require_tensors
 from tensor.distributed._ranks import MPI, Comm, group_of
 
@@ -148,7 +148,7 @@ def _messages(host: Host) -> Iterator[Host]:
 
 
 def _named(caller: str, model: Model) -> dict[str, Tensor]:
-    refuse_under_jit(caller, "call it between two recorded functions")
+    refuse_if_frozen(caller, "call it between two recorded functions")
     if isinstance(model, nn.Module):
         return dict(model.named_parameters())
     if isinstance(model, Tensor):

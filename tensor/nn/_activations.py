@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import kernelpy as kp
 from kernelpy import lib
+from kernelpy.interop.traces import call_traced
 from tensor import _ops as ops
 from tensor._core import tape
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops import elements
@@ -81,21 +85,32 @@ def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     return ops.where(x > 0, x, x * negative_slope)
 
 
+@logged
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
     require_tensors("softmax", x)
-    out = Tensor(stored(lib.softmax(x._array(), axis)))
+    out = Tensor(stored(call_traced(_along, (lib.softmax, operator.index(axis)), [x._array()])))
     return tape.derive(out, (x, _softmax_gradient, out, axis))
+
+
+def _along(constant: tuple[Callable[..., Any], int], x: kp.Array) -> Any:
+    function, axis = constant
+    return function(x, axis)
 
 
 def _softmax_gradient(grad: Tensor, out: Tensor, axis: int) -> Tensor:
     return chain(grad - ops.sum(chain(widened(grad), out), axis=axis, keepdims=True), out)
 
 
+@logged
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, which does not underflow."""
     require_tensors("log_softmax", x)
-    out = Tensor(stored(lib.log_softmax(x._array(), axis)))
+    out = Tensor(stored(call_traced(_along, (lib.log_softmax, operator.index(axis)), [x._array()])))
+    return tape_log_softmax(out, x, axis)
+
+
+def tape_log_softmax(out: Tensor, x: Tensor, axis: int) -> Tensor:
     return tape.derive(out, (x, _log_softmax_gradient, out, axis))
 
 

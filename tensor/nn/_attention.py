@@ -12,6 +12,7 @@ from kernelpy import lib
 from tensor import _ops as ops
 from tensor._core import tape
 from tensor._core.modes import is_grad_enabled
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops.mapping import cast
@@ -19,6 +20,7 @@ from tensor.nn._activations import softmax
 from tensor.nn._operands import widened
 
 
+@logged
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     """`softmax(q @ k.mT / sqrt(dim)) @ v` for `(..., length, dim)`, in memory that is linear in the length.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from tensor.nn._module import Module, watch
+from tensor.nn._module import Module
 
 
 class _Series(Module):
@@ -17,7 +17,6 @@ class _Series(Module):
         setattr(self, name, module)
 
     def _items(self) -> list[tuple[str, Module]]:
-        watch(self)
         return [(name, value) for name, value in vars(self).items() if isinstance(value, Module)]
 
     def append(self, module: Module) -> Self:

@@ -6,14 +6,17 @@ import operator
 from typing import Any, NamedTuple
 
 import kernelpy as kp
+from kernelpy import lib
+from kernelpy.interop.traces import call_traced
 from tensor import _ops as ops
 from tensor._core import tape
 from tensor._core.dtypes import scalar
-from tensor._core.modes import no_grad
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
+from tensor._core.values import stored
 from tensor._ops.elementwise import chain
 from tensor._ops.mapping import cast
-from tensor.nn._activations import log_softmax
+from tensor.nn._activations import tape_log_softmax
 from tensor.nn._losses import require_reduction
 from tensor.nn._operands import positions, require_floats, widened
 
@@ -24,6 +27,7 @@ _MAX_ROWS_FOR_ONE_GROUP = 16 * _THREADS
 class _Options(NamedTuple):
     ignored: int | None  # None if no label can have that value
     smoothing: float
+    reduction: str
 
 
 def cross_entropy(
@@ -34,13 +38,17 @@ def cross_entropy(
     Labels equal to `ignore_index` add nothing, and do not count in the mean. Any other that is no class is an error.
     """
     _check(logits, labels, reduction, label_smoothing)
-    labels, index = cast(labels, kp.i32) if labels.dtype.bits < 32 else labels, operator.index(ignore_index)
-    options = _Options(index if labels.dtype.min <= index <= labels.dtype.max else None, label_smoothing)
-    rows = logits if logits.ndim <= 2 else ops.permute_dims(logits, (0, *range(2, logits.ndim), 1))
-    rows, flat = ops.reshape(widened(rows), (labels.size, rows.shape[-1])), ops.reshape(labels, labels.size)
+    if labels.dtype.bits < 32:
+        labels = cast(labels, kp.i32)
+    index, kind = operator.index(ignore_index), labels.dtype
+    options = _Options(index if kind.min <= index <= kind.max else None, label_smoothing, reduction)
+    rows, flat = widened(logits), labels
+    if rows.ndim != 2:
+        rows = rows if rows.ndim == 1 else ops.permute_dims(rows, (0, *range(2, rows.ndim), 1))
+        rows, flat = ops.reshape(rows, (labels.size, rows.shape[-1])), ops.reshape(labels, labels.size)
     if reduction != "none" and 0 < flat.size <= _MAX_ROWS_FOR_ONE_GROUP:
-        return cast(_losses(rows, flat, options, reduction), logits.dtype)
-    losses = _losses(rows, flat, options, "none")
+        return cast(_losses(rows, flat, options), logits.dtype)
+    losses = _losses(rows, flat, options._replace(reduction="none"))
     if reduction == "none":
         return cast(ops.reshape(losses, labels.shape), logits.dtype)
     count = 1 if reduction == "sum" else flat.size if options.ignored is None else ops.sum(flat != options.ignored)
@@ -62,26 +70,39 @@ def _check(logits: Tensor, labels: Tensor, reduction: str, smoothing: float) -> 
         raise ValueError(f"label_smoothing is from 0 to 1, but got {smoothing}")
 
 
-def _losses(logits: Tensor, labels: Tensor, options: _Options, reduction: str) -> Tensor:
-    logs, (ignored, smoothing) = log_softmax(logits), options
-    with no_grad():
-        smoothed = (ops.sum(logs, axis=1), scalar(smoothing, logs.dtype)) if smoothing else ()
-    given = logs._array(), labels, ignored is not None, scalar(ignored or 0, labels.dtype), *smoothed
-    out, divisor = ops.empty(labels.shape if reduction == "none" else (), dtype=logs.dtype, device=logs.device), None
+@logged
+def _losses(logits: Tensor, labels: Tensor, options: _Options) -> Tensor:
+    arrays = call_traced(_forward, options, [logits._array(), labels._array()])
+    out, logs, divisor = [None if array is None else Tensor(stored(array)) for array in arrays]
+    assert out is not None and logs is not None
+    if tape.is_tracked(logits):
+        tape_log_softmax(logs, logits, -1)  # for second derivatives
+        classes = positions(logits.shape[1], labels.dtype, labels.device)
+        tape.derive(out, (logits, _gradient, logs, labels, classes, divisor, options))
+    return out
+
+
+def _forward(options: _Options, logits: kp.Array, labels: kp.Array) -> tuple[kp.Array, kp.Array, kp.Array | None]:
+    """The loss, the log-probabilities, and what a total was divided by."""
+    logs, (ignored, smoothing, reduction) = lib.log_softmax(logits, -1), options
+    smoothed = (lib.sum(logs, axis=1), scalar(smoothing, logs.dtype)) if smoothing else ()
+    given = logs, labels, ignored is not None, scalar(ignored or 0, labels.dtype), *smoothed
     if reduction == "none":
-        _each_loss[labels.size](out, *given)
-    else:
-        divisor = ops.empty_like(out)
-        _total_loss[_THREADS](out, divisor, reduction == "mean", *given)
-    return tape.derive(out, (logits, _gradient, logs, labels, divisor, options))
+        _each_loss[labels.size](out := kp.empty(labels.shape, logs.dtype, logs.device), *given)
+        return out, logs, None
+    out, divisor = (kp.empty((), logs.dtype, logs.device) for _ in range(2))
+    _total_loss[_THREADS](out, divisor, reduction == "mean", *given)
+    return out, logs, divisor
 
 
-def _gradient(grad: Tensor, logs: Tensor, labels: Tensor, divisor: Tensor | None, options: _Options) -> Tensor:
-    (ignored, smoothing), classes, labels = options, logs.shape[1], labels[:, None]
-    is_label, probs = positions(classes, labels.dtype, labels.device) == labels, ops.exp(logs)
+def _gradient(
+    grad: Tensor, logs: Tensor, labels: Tensor, classes: Tensor, divisor: Tensor | None, options: _Options
+) -> Tensor:
+    (ignored, smoothing, _), labels = options, labels[:, None]
+    is_label, probs = classes == labels, ops.exp(logs)
     errors = ops.where(is_label, probs - (1 - smoothing), probs)
     if smoothing:
-        errors = errors - smoothing / classes
+        errors = errors - smoothing / len(classes)
     result = chain(grad[:, None] if divisor is None else grad / divisor, errors)
     return result if ignored is None else ops.where(labels == ignored, 0, result)
 

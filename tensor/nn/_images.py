@@ -6,6 +6,7 @@ import math
 
 from tensor import _ops as ops
 from tensor._core import tape
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor
 from tensor.nn._operands import positions, require_floats, require_one_dtype, require_shape
 from tensor.nn._patches import PairLike, Window, im2col, pair
@@ -47,6 +48,7 @@ def conv2d(
     return out.clone() if bias is None else out + bias[:, None, None]
 
 
+@logged
 def max_pool2d(
     x: Tensor, kernel_size: PairLike, stride: PairLike | None = None, padding: PairLike = 0, dilation: PairLike = 1
 ) -> Tensor:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import kernelpy as kp
+from kernelpy.interop.traces import Descriptor, contiguous
 from tensor import _ops as ops
 from tensor import random
 from tensor._core import fusion, tape
 from tensor._core.dtypes import working_dtype
-from tensor._core.modes import is_grad_enabled
+from tensor._core.modes import modes
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
-from tensor._core.values import product, stored
+from tensor._core.values import Product, Shape, stored
 from tensor._ops.gather_kernels import GatherSpec
 from tensor._ops.gathering import scatter_add
 from tensor._ops.quantized import QuantizedTensor, rows_of
@@ -22,28 +24,45 @@ from tensor.nn._operands import require_floats, require_one_dtype, require_shape
 
 _GROUP = 32, 8  # threads down a column, and columns
 _MAX_ROWS = 32 * _GROUP[0]  # for one workgroup
+_BY_ROWS = Product(transposes=True)
+_MAX_RESULTS = 1024
+_results: dict[Hashable, Descriptor] = {}  # by the descriptors of operands that have passed the checks
 
 
 def linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for a weight of shape `(outputs, inputs)`."""
+    if isinstance(weight, QuantizedTensor):
+        _check_linear(x, weight, bias)
+        return x @ weight.mT if bias is None else x @ weight.mT + bias
+    return _linear(x, weight, bias)
+
+
+@logged
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    require_tensors("linear", x, weight, weight if bias is None else bias)
+    key = x._value.descriptor, weight._value.descriptor, None if bias is None else bias._value.descriptor
+    if (result := _results.get(key)) is None:
+        _check_linear(x, weight, bias)
+        if len(_results) == _MAX_RESULTS:
+            _results.clear()
+        result = _results[key] = contiguous((*x.shape[:-1], weight.shape[0]), x.dtype, x.device)
+    fusion.evaluate(x._value)
+    fusion.evaluate(weight._value)
+    value = fusion.defer(_BY_ROWS, (x._value, weight._value), result)
+    out = Tensor(value if bias is None else fusion.defer(operator.add, (value, bias._value), result))
+    if modes.tracks_gradients:
+        saved = None if weight._edge is None else x, None if x._edge is None else weight
+        tape.record(out, (x, weight, bias), _linear_backward, *saved)
+    return out
+
+
+def _check_linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None) -> None:
     plain = None if isinstance(weight, QuantizedTensor) else weight
-    device = require_floats("linear", x, plain, bias)
+    require_floats("linear", x, plain, bias)
     require_one_dtype("linear", x, plain, bias)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"linear cannot apply a weight of shape {weight.shape} to an input of shape {x.shape}")
     require_shape("linear", weight.shape[:1], bias=bias)
-    if isinstance(weight, QuantizedTensor):
-        return x @ weight.mT if bias is None else x @ weight.mT + bias
-    shape = (*x.shape[:-1], weight.shape[0])
-    fusion.evaluate(x._value)
-    value = fusion.defer(product, (x._value, stored(weight._array().T, weight._value.memory)), shape, x.dtype, device)
-    if bias is not None:
-        value = fusion.defer(operator.add, (value, bias._value), shape, x.dtype, device)
-    out = Tensor(value)
-    if tape.is_tracked(x, weight, bias):
-        saved = x if weight.requires_grad else None, weight if x.requires_grad else None
-        tape.record(out, (x, weight, bias), _linear_backward, *saved)
-    return out
 
 
 def _linear_backward(grad: Tensor, wanted: Sequence[bool], x: Tensor, weight: Tensor) -> list[Tensor | None]:
@@ -59,10 +78,10 @@ def _linear_backward(grad: Tensor, wanted: Sequence[bool], x: Tensor, weight: Te
 
 def _column_sums(rows: Tensor) -> Tensor:
     """On a GPU, `sum` takes two launches for all but the smallest batch, and the launches are most of its cost."""
-    if not rows.device.capabilities.on_chip_shared_memory or len(rows) > _MAX_ROWS or is_grad_enabled():
+    if not rows.device.capabilities.on_chip_shared_memory or len(rows) > _MAX_ROWS or modes.tracks_gradients:
         return ops.sum(rows, axis=0)
     sums = kp.empty(rows.shape[1], rows.dtype, rows.device)
-    _add_columns[_GROUP[0], sums.size](rows, sums)
+    _add_columns[_GROUP[0], sums.size](rows._array(), sums)
     return Tensor(stored(sums))
 
 
@@ -85,7 +104,7 @@ def _as_rows(x: Tensor) -> Tensor:
 
 def embedding(indices: Tensor, weight: Tensor | QuantizedTensor, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` at `indices`, none of which may be negative. Row `padding_idx` gets no gradient."""
-    device = require_tensors("embedding", indices, weight.data if isinstance(weight, QuantizedTensor) else weight)
+    require_tensors("embedding", indices, weight.data if isinstance(weight, QuantizedTensor) else weight)
     if not indices.dtype.is_integer:
         raise TypeError(f"embedding takes integer indices, not {indices.dtype}; cast with astype")
     if weight.ndim != 2:
@@ -94,17 +113,23 @@ def embedding(indices: Tensor, weight: Tensor | QuantizedTensor, padding_idx: in
         raise ValueError(f"padding_idx is {padding_idx}, but the embedding has {len(weight)} rows")
     if isinstance(weight, QuantizedTensor):
         return rows_of(weight, indices)
-    flat, (count, width) = ops.reshape(indices, -1), weight.shape
-    rows = kp.empty((flat.size, width), weight.dtype, device)
-    _look_up[rows.shape](flat, weight, rows)
+    return _embedding(indices, weight, padding_idx)
 
-    def gradient(grad: Tensor, flat: Tensor) -> Tensor:
-        total = scatter_add(_as_rows(grad), (flat,), GatherSpec.of((count, width), (0,), 0, flat.shape))
-        if padding_idx is not None:
-            total[padding_idx] = 0
-        return total
 
-    return tape.derive(Tensor(stored(rows.reshape((*indices.shape, width)))), (weight, gradient, flat))
+@logged
+def _embedding(indices: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
+    flat, width = ops.reshape(indices, -1), weight.shape[1]
+    rows = kp.empty((flat.size, width), weight.dtype, weight.device)
+    _look_up[rows.shape](flat._array(), weight._array(), rows)
+    out = Tensor(stored(rows.reshape((*indices.shape, width))))
+    return tape.derive(out, (weight, _embedding_gradient, flat, weight.shape, padding_idx))
+
+
+def _embedding_gradient(grad: Tensor, flat: Tensor, shape: Shape, padding_idx: int | None) -> Tensor:
+    total = scatter_add(_as_rows(grad), (flat,), GatherSpec.of(shape, (0,), 0, flat.shape))
+    if padding_idx is not None:
+        total[padding_idx] = 0
+    return total
 
 
 @kp.kernel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple, ParamSpec, Protocol, Self, TypeVar
@@ -9,8 +10,7 @@ from typing import Any, ClassVar, NamedTuple, ParamSpec, Protocol, Self, TypeVar
 import kernelpy as kp
 from tensor import _ops as ops
 from tensor._core.dtypes import as_dtype
-from tensor._core.modes import DeviceLike, modes, no_grad, refuse_under_jit
-from tensor._core.recording import items_of
+from tensor._core.modes import DeviceLike, no_grad, refuse_if_frozen
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.quantized import QuantizedTensor
 from tensor._states import TensorSpec, checked, packed_alike, require_keys
@@ -31,6 +31,7 @@ class Parameter(Tensor):
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         require_tensors("Parameter", data)
         super().__init__(data.detach()._value)
+        self._value.memory.owner = weakref.ref(self)
         self.requires_grad = requires_grad
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,7 +64,6 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self: _HasForward[P, R_co], *args: P.args, **options: P.kwargs) -> R_co:
-        watch(self)
         return self.forward(*args, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -156,7 +156,7 @@ class Module:
 
     def to(self, target: Any = None, /, dtype: Any = None, *, device: DeviceLike | None = None) -> Self:
         """Moves it to a device, casts its floats to a dtype, or both. The parameters stay the same objects."""
-        refuse_under_jit("Module.to", "move the module before the step")
+        refuse_if_frozen("Module.to", "move the module before the step")
         if target is not None:
             device, dtype = (target, dtype) if isinstance(target, str | kp.Device) else (device, target)
         where, dtype = None if device is None else kp.device(device), None if dtype is None else as_dtype(dtype)
@@ -177,23 +177,16 @@ class Module:
         ]
         for x, copy, grad in copies:
             was_required = x.requires_grad
+            x._value.memory.is_replaced, copy._value.memory.owner = True, None
             Tensor.__init__(x, copy._value)
             x.requires_grad, x.grad = was_required, grad
-        recast = [
-            x for each in self.modules() for _, x in each._members(QuantizedTensor) if dtype not in (None, x.dtype)
-        ]
-        for weight in recast:
-            weight.dtype = dtype
-        return self._changed() if copies or recast else self
+        for module in self.modules():
+            for _, weight in module._members(QuantizedTensor):
+                weight.dtype = dtype or weight.dtype
+        return self
 
     def _buffer_dtype(self, of_parameters: kp.DType) -> kp.DType:
         return of_parameters
-
-    def _changed(self) -> Self:
-        """Makes `T.jit` record again, after a change that no attribute shows."""
-        for module in self.modules():
-            module._changes = vars(module).get("_changes", 0) + 1
-        return self
 
     # Saving
 
@@ -237,22 +230,6 @@ class Module:
         settings = ", ".join(f"{name}={value!r}" for name, value in public.items() if _is_plain(value))
         children = "".join(f"\n({name}): {child!r}" for name, child in self._members(Module)).replace("\n", "\n  ")
         return f"{type(self).__name__}({settings}{children}" + ("\n)" if children else ")")
-
-
-def watch(holder: object) -> None:
-    """Under `T.jit`: the step is recorded again when an attribute of `holder` is no longer what it is now.
-
-    A module's children are watched too, since the step may use them without calling them.
-    """
-    if (recording := modes.recording) is not None and id(vars(holder)) not in recording.attributes:
-        recording.attributes[id(vars(holder))] = vars(holder), dict(vars(holder))
-        if isinstance(holder, Module):
-            for name, value in vars(holder).items():
-                items = items_of(value) if isinstance(value, list | dict) else ()
-                if any(isinstance(item, Module | Tensor) for item in items):
-                    recording.collections.append((name, value, items))
-            for child in holder.children():
-                watch(child)
 
 
 def _within(name: str, value: object, kind: type) -> Iterator[tuple[str, Any]]:

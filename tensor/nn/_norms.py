@@ -11,6 +11,7 @@ from kernelpy import lib
 from tensor import _ops as ops
 from tensor._core import tape
 from tensor._core.modes import no_grad
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape, stored
 from tensor._ops.mapping import cast
@@ -18,6 +19,7 @@ from tensor._ops.views import assign
 from tensor.nn._operands import require_floats, require_shape, widened
 
 
+@logged
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis."""
     require_floats("layer_norm", x, weight, bias)

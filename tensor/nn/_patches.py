@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import kernelpy as kp
 from tensor._core import tape
 from tensor._core.dtypes import scalar, working_dtype
+from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape, stored
 
@@ -44,6 +45,7 @@ def pair(role: str, given: PairLike, least: int = 1) -> Shape:
     return both
 
 
+@logged
 def im2col(images: Tensor, window: Window, counts: Shape, fill: float = 0) -> Tensor:
     """From `(batch, channels, height, width)`, gives `(channels * elements of a window, batch, *counts)`."""
     shape = images.shape

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from tensor._core.modes import refuse_under_jit
+from tensor._core.modes import refuse_if_frozen
 from tensor._ops import quantized
 from tensor.nn._module import Module, Parameter
 
@@ -18,7 +18,7 @@ def quantize(module: M, format: str | Callable[[str], str | None] = "int8") -> M
 
     `format` may be a function of the weight's name, which gives None to leave it as it is.
     """
-    refuse_under_jit("nn.quantize", "quantise the module before the step")
+    refuse_if_frozen("nn.quantize", "quantise the module before the step")
     if not isinstance(module, Module):
         raise TypeError(f"nn.quantize takes a module, not {type(module).__name__}; T.quantize takes a tensor")
     axes: dict[Parameter, int] = {}
@@ -38,7 +38,9 @@ def quantize(module: M, format: str | Callable[[str], str | None] = "int8") -> M
     }
     for layer in module.modules():
         _replaced(vars(layer), made)
-    return module._changed()
+    for weight in made:
+        weight._value.memory.is_replaced = True
+    return module
 
 
 def _replaced(held: Any, made: Mapping[Parameter, object]) -> Any:

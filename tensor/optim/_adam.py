@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
 import kernelpy as kp
 from tensor._core.dtypes import scalar, working_dtype
-from tensor._core.tensor import Tensor
 from tensor._core.values import Function
 from tensor._states import TensorSpec
 from tensor.optim._groups import require_non_negative
 from tensor.optim._optimizer import Optimizer, Params
-from tensor.optim._updates import batches, update
+from tensor.optim._updates import Update, batches, update
 
 _MAX_COUNTED = 32  # in one launch
 _LOG_OF_ZERO = -1e3  # finite, since WebGPU leaves arithmetic on infinities to the driver
@@ -41,21 +41,14 @@ class Adam(Optimizer):
         if len(settings.betas) != 2 or not all(0 <= beta < 1 for beta in settings.betas):
             raise ValueError(f"betas are two numbers, at least 0 and below 1, but got {settings.betas}")
 
-    def _state_specs(self, param: Tensor) -> dict[str, TensorSpec]:
-        moment = TensorSpec(param.shape, working_dtype(param.dtype), param.device)
+    @staticmethod
+    def _moments(param: TensorSpec) -> dict[str, TensorSpec]:
+        moment = param._replace(dtype=working_dtype(param.dtype))
         return {"step": TensorSpec((), kp.i32, param.device), "exp_avg": moment, "exp_avg_sq": moment}
 
-    def _update(self, params: list[Tensor], rate: Tensor, settings: SimpleNamespace) -> None:
-        states, (first, second) = [self._state_of(param) for param in params], settings.betas
-        factors = kp.empty((len(params), 3), rate.dtype, rate.device)
-        logs = [scalar(math.log(beta) if beta else _LOG_OF_ZERO, rate.dtype) for beta in settings.betas]
-        for batch in batches(len(params), _MAX_COUNTED, 1, 2, rate.device):
-            steps = [state.pop("step") for state in states[batch]]
-            _count_step[len(steps)](rate, *logs, factors[batch], *steps)
-        rows = [(param, *state.values()) for param, state in zip(params, states, strict=True)]
-        numbers = first, 1 - first, second, 1 - second, settings.eps, settings.weight_decay
+    def _update(self, settings: SimpleNamespace, dtype: kp.DType) -> tuple[Update, Sequence[Any]]:
         rule = _rule(bool(settings.weight_decay), bool(settings.decoupled_weight_decay))
-        update(rule, rows, factors, *(scalar(number, rate.dtype) for number in numbers))
+        return Update(_step, rule, 3), _numbers(*settings.betas, settings.eps, settings.weight_decay, dtype)
 
 
 class AdamW(Adam):
@@ -70,6 +63,21 @@ class AdamW(Adam):
         weight_decay: float = 1e-2,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, decoupled_weight_decay=True)
+
+
+@lru_cache(64)
+def _numbers(first: float, second: float, eps: float, decay: float, dtype: kp.DType) -> list[Any]:
+    """The logarithms of the betas, and then the rule's numbers."""
+    logs = [math.log(beta) if beta else _LOG_OF_ZERO for beta in (first, second)]
+    return [scalar(number, dtype) for number in (*logs, first, 1 - first, second, 1 - second, eps, decay)]
+
+
+def _step(rule: Function, rate: kp.Array, numbers: Sequence[Any], rows: list[list[kp.Array]]) -> None:
+    log_first, log_second, *of_rule = numbers
+    factors, steps = kp.empty((len(rows), 3), rate.dtype, rate.device), [row.pop(2) for row in rows]
+    for batch in batches(len(rows), _MAX_COUNTED, 1, 2, rate.device):
+        _count_step[len(steps[batch])](rate, log_first, log_second, factors[batch], *steps[batch])
+    update(rule, rows, factors, *of_rule)
 
 
 @kp.kernel

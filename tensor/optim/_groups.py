@@ -10,7 +10,7 @@ from typing import Any
 import kernelpy as kp
 from tensor import _ops as ops
 from tensor._core.dtypes import working_dtype
-from tensor._core.modes import modes, no_grad, refuse_under_jit, unrecorded
+from tensor._core.modes import modes, no_grad, refuse_if_frozen, unrecorded
 from tensor._core.tensor import Tensor
 
 
@@ -18,10 +18,10 @@ class Group(Mapping[str, Any]):
     """It has "params", "lr" and the other settings. Kernels read the rate from the device, so a replay sees changes."""
 
     def __init__(self, params: tuple[Tensor, ...], given: Mapping[str, Any], check: Callable[[Any], None]) -> None:
-        self.params = params
+        self.params, self.largest_first = params, sorted(params, key=lambda param: -param.size)
         self.settings = SimpleNamespace(**{name: value for name, value in given.items() if name != "lr"})
         self._check = check
-        self._rates: dict[tuple[kp.Device, kp.DType], Tensor] = {}
+        self._rates: dict[tuple[str, str], Tensor] = {}
         self._lr: float | None = 0.0  # None while only a device knows it
         self._is_set_by_replays = False
         check(self.settings)
@@ -29,15 +29,15 @@ class Group(Mapping[str, Any]):
 
     def rate(self, device: kp.Device, dtype: kp.DType) -> Tensor:
         """The learning rate, for kernels."""
-        if (device, dtype) not in self._rates:
+        if (rate := self._rates.get(key := (device.name, dtype.name))) is None:
             with unrecorded():
-                self._rates[device, dtype] = ops.asarray(self["lr"], dtype=dtype, device=device)
-        return self._rates[device, dtype]
+                rate = self._rates[key] = ops.asarray(self["lr"], dtype=dtype, device=device)
+        return rate
 
     def __getitem__(self, name: str) -> Any:
         if name != "lr":
             return self.params if name == "params" else vars(self.settings)[name]
-        refuse_under_jit("reading the learning rate", "set it between steps, or set it to a tensor")
+        refuse_if_frozen("reading the learning rate", "set it between steps, or set it to a tensor")
         return next(iter(self._rates.values())).item() if self._lr is None else self._lr
 
     def __setitem__(self, name: str, value: Any) -> None:

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 import kernelpy as kp
+from kernelpy.interop.traces import Descriptor, call_traced, contiguous
 from tensor import _ops as ops
+from tensor._core import fusion
 from tensor._core.dtypes import working_dtype
-from tensor._core.modes import no_grad, refuse_under_jit, unrecorded
+from tensor._core.modes import refuse_if_frozen, unrecorded
+from tensor._core.oplog import logged_with_numbers
 from tensor._core.tensor import Tensor
 from tensor._states import TensorSpec, checked, require_keys
 from tensor.nn._gradients import clear
-from tensor.nn._module import watch
 from tensor.optim._groups import Group
+from tensor.optim._updates import Update
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 
@@ -39,13 +45,17 @@ class Optimizer(ABC):
     def _check(self, settings: SimpleNamespace) -> None:
         """Raises if they are out of range."""
 
+    @staticmethod
     @abstractmethod
-    def _state_specs(self, param: Tensor) -> dict[str, TensorSpec]:
+    def _moments(param: TensorSpec) -> dict[str, TensorSpec]:
         """The state that a parameter may have. It starts at zero."""
 
+    def _has_moments(self, settings: SimpleNamespace) -> bool:
+        return True
+
     @abstractmethod
-    def _update(self, params: list[Tensor], rate: Tensor, settings: SimpleNamespace) -> None:
-        """The parameters come largest first. They have gradients, and one device and dtype."""
+    def _update(self, settings: SimpleNamespace, dtype: kp.DType) -> tuple[Update, Sequence[np.generic]]:
+        """What to launch, and the settings that are run-time values, in the dtype of the arithmetic."""
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         settings = self.defaults | dict(group)
@@ -75,34 +85,38 @@ class Optimizer(ABC):
             group["lr"] = lr
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        watch(self)
-        clear(self._params(), set_to_none)
+        for group in self.param_groups:
+            clear(group.params, set_to_none)
 
     def step(self) -> None:
         """Updates, in place, each parameter that has a gradient."""
-        watch(self)
-        with no_grad():
-            for group in self.param_groups:
-                watch(group.settings)
-                alike: dict[tuple[kp.Device, kp.DType], list[Tensor]] = {}
-                for param in sorted(group.params, key=lambda param: -param.size):
-                    if param.grad is not None:
-                        alike.setdefault((param.device, param.dtype), []).append(param)
-                for (device, dtype), params in alike.items():
-                    self._update(params, group.rate(device, working_dtype(dtype)), group.settings)
+        for group in self.param_groups:
+            alike: dict[tuple[str, str], list[Tensor]] = {}
+            has_moments = self._has_moments(group.settings)
+            for param in group.largest_first:
+                if (grad := param.grad) is not None:
+                    like = param._value.descriptor
+                    tensors = alike.setdefault((like.device.name, like.dtype.name), [])
+                    tensors += grad, param
+                    tensors += self._state_of(param, has_moments)
+            for tensors in alike.values():
+                rate = group.rate(tensors[1].device, working_dtype(tensors[1].dtype))
+                update, numbers = self._update(group.settings, rate.dtype)
+                _launch(update, tensors, rate, *numbers)
 
-    def _state_of(self, param: Tensor, *, has_moments: bool = True) -> dict[str, Tensor]:
+    def _state_of(self, param: Tensor, has_moments: bool) -> list[Tensor]:
         """It is made when first needed, and follows a parameter that has been moved or cast."""
-        state = self.state.get(param, {})
-        if not param.dtype.is_half:
-            state.pop("master", None)
-        specs = (self._state_specs(param) if has_moments else {}) | _master_spec(param)
-        if any(name not in state or TensorSpec.of(state[name]) != spec for name, spec in specs.items()):
-            with unrecorded():
-                state = self.state[param] = state | {
-                    name: spec.copy_of(state[name]) if name in state else spec.zeros() for name, spec in specs.items()
-                }
-        return {name: state[name] for name in specs}
+        state, found = self.state.get(param, {}), []
+        if "master" in state and not param.dtype.is_half:
+            del state["master"]
+        for name, like in _layout(type(self), param._value.descriptor, has_moments):
+            x = state.get(name)
+            if x is None or (x._value.descriptor is not like and TensorSpec.of(x) != TensorSpec.of(like)):
+                spec, state = TensorSpec.of(like), self.state.setdefault(param, state)
+                with unrecorded():
+                    x = state[name] = spec.zeros() if x is None else spec.copy_of(x)
+            found.append(x)
+        return found
 
     def state_dict(self) -> dict[str, Tensor]:
         """The settings, as f64 on the CPU, and views of the state. `T.save` takes it as it is."""
@@ -117,12 +131,12 @@ class Optimizer(ABC):
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Takes a copy of what `state_dict` gave. If anything does not fit, it changes nothing."""
-        refuse_under_jit("load_state_dict", "load before the step")
+        refuse_if_frozen("load_state_dict", "load before the step")
         specs = {name: TensorSpec.of(x) for name, x in self.state_dict().items() if name.startswith("param_groups.")}
         names: dict[Tensor, dict[str, str]] = {}
         for number, param in enumerate(self._params()):
-            master = {"master": TensorSpec(param.shape, kp.f32, param.device)}
-            for own in (self._state_specs(param), master):  # each is missing until an update has needed it
+            spec = TensorSpec.of(param)
+            for own in (self._moments(spec), _master(spec)):  # each is missing until an update has needed it
                 keys = {name: f"state.{number}.{name}" for name in own}
                 if any(key in state for key in keys.values()):
                     names.setdefault(param, {}).update(keys)
@@ -130,9 +144,12 @@ class Optimizer(ABC):
         require_keys(self, [key for key in specs if key not in state], [key for key in state if key not in specs])
         given = checked(self, state, specs)
         settings = [self._settings_in(given, number) for number in range(len(self.param_groups))]
-        self.state = {
+        loaded_state = {
             param: {name: specs[key].copy_of(given[key]) for name, key in keys.items()} for param, keys in names.items()
         }
+        for replaced in (x for each in self.state.values() for x in each.values()):
+            replaced._value.memory.is_replaced = True
+        self.state = loaded_state
         for group, loaded in zip(self.param_groups, settings, strict=True):
             group["lr"] = loaded.pop("lr")
             vars(group.settings).update(loaded)
@@ -155,6 +172,23 @@ class Optimizer(ABC):
         return f"{type(self).__name__}({', '.join(map(repr, self.param_groups))})"
 
 
-def _master_spec(param: Tensor) -> dict[str, TensorSpec]:
+@logged_with_numbers
+def _launch(update: Update, tensors: list[Tensor], rate: Tensor, *numbers: np.generic) -> None:
+    """For each parameter, `tensors` has its gradient, itself, its moments and any master copy."""
+    width, arrays = update.width(tensors[1].dtype), [x._array() for x in tensors]
+    for position, x in enumerate(tensors):
+        if position % width:
+            fusion.prepare_to_write(x._value.memory)
+    call_traced(Update.launch, update, [rate._array(), *numbers, *arrays])
+
+
+def _master(param: TensorSpec) -> dict[str, TensorSpec]:
     """A 16-bit parameter is updated through an f32 copy, or steps below its precision would be lost."""
-    return {"master": TensorSpec(param.shape, kp.f32, param.device)} if param.dtype.is_half else {}
+    return {"master": param._replace(dtype=kp.f32)}
+
+
+@lru_cache(4096)
+def _layout(kind: type[Optimizer], param: Descriptor, has_moments: bool) -> list[tuple[str, Descriptor]]:
+    spec = TensorSpec.of(param)
+    specs = (kind._moments(spec) if has_moments else {}) | (_master(spec) if param.dtype.is_half else {})
+    return [(name, contiguous(*each)) for name, each in specs.items()]

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+import kernelpy as kp
 from tensor._core.dtypes import scalar, working_dtype
-from tensor._core.tensor import Tensor
 from tensor._core.values import Function
 from tensor._states import TensorSpec
 from tensor.optim._groups import require_non_negative
 from tensor.optim._optimizer import Optimizer, Params
-from tensor.optim._updates import update
+from tensor.optim._updates import Update, update
 
 
 class SGD(Optimizer):
@@ -34,14 +35,21 @@ class SGD(Optimizer):
         if settings.nesterov and not settings.momentum:
             raise ValueError("nesterov needs a momentum above 0")
 
-    def _state_specs(self, param: Tensor) -> dict[str, TensorSpec]:
-        return {"momentum_buffer": TensorSpec(param.shape, working_dtype(param.dtype), param.device)}
+    @staticmethod
+    def _moments(param: TensorSpec) -> dict[str, TensorSpec]:
+        return {"momentum_buffer": param._replace(dtype=working_dtype(param.dtype))}
 
-    def _update(self, params: list[Tensor], rate: Tensor, settings: SimpleNamespace) -> None:
-        rows = [(param, *self._state_of(param, has_moments=bool(settings.momentum)).values()) for param in params]
-        numbers = (scalar(number, rate.dtype) for number in (settings.momentum, settings.weight_decay))
+    def _has_moments(self, settings: SimpleNamespace) -> bool:
+        return bool(settings.momentum)
+
+    def _update(self, settings: SimpleNamespace, dtype: kp.DType) -> tuple[Update, Sequence[Any]]:
         rule = _rule(bool(settings.weight_decay), bool(settings.nesterov))
-        update(rule, rows, rate._array().as_strided((len(params),), (0,)), *numbers)
+        numbers = [scalar(number, dtype) for number in (settings.momentum, settings.weight_decay)]
+        return Update(_step, rule, int(self._has_moments(settings))), numbers
+
+
+def _step(rule: Function, rate: kp.Array, numbers: Sequence[Any], rows: list[list[kp.Array]]) -> None:
+    update(rule, rows, rate.as_strided((len(rows),), (0,)), *numbers)
 
 
 @cache

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import kernelpy as kp
+from kernelpy import lib
 from tensor._core.layouts import is_contiguous
-from tensor._core.tensor import Tensor
+from tensor._core.values import unchanged
 
 _MAX_UPDATES = 8  # in one launch; each has code of its own, which takes time to compile
 
@@ -20,22 +21,41 @@ def batches(count: int, most: int, arrays_each: int, others: int, device: kp.Dev
     return (slice(start, min(start + most, count)) for start in range(0, count, most))
 
 
-def update(rule: Callable[..., Any], rows: Sequence[Sequence[Tensor]], factors: kp.Array, *numbers: Any) -> None:
-    """Each row is a parameter and its state, the largest first. `factors` has a row for each too.
+class Update(NamedTuple):
+    step: Callable[..., None]  # takes the rule, the rate, the numbers, and a row of arrays for each parameter
+    rule: Callable[..., Any]
+    moments: int  # arrays of state for each parameter, without a master copy
+
+    def width(self, dtype: kp.DType) -> int:
+        return 2 + self.moments + dtype.is_half
+
+    def launch(self, rate: kp.Array, *operands: Any) -> None:
+        arrays = [x for x in operands if isinstance(x, kp.Array)]
+        width = self.width(arrays[1].dtype)
+        rows = [arrays[start : start + width] for start in range(0, len(arrays), width)]
+        self.step(self.rule, rate, operands[: -len(arrays)], rows)
+
+
+def update(rule: Callable[..., Any], rows: Sequence[Sequence[kp.Array]], factors: kp.Array, *numbers: Any) -> None:
+    """Each row is a gradient, its parameter and their state, the largest first. `factors` has a row for each too.
 
     `rule(factors, numbers, grad, value, *state)` takes one element of each, and gives the new value and state.
     The row of a 16-bit parameter ends with its f32 master copy, which the rule does not see.
     """
-    if (dtype := rows[0][0].dtype).is_half:
+    if (dtype := rows[0][1].dtype).is_half:
         rule = _through_master(rule, dtype)
-    for batch in batches(len(rows), _MAX_UPDATES, 1 + len(rows[0]), 1, factors.device):
-        if all(is_contiguous(row[0]._array()) for row in rows[batch]):
-            _launch(rule, [(row[0].grad, *row) for row in rows[batch]], factors[batch], numbers)
+    for batch in batches(len(rows), _MAX_UPDATES, len(rows[0]), 1, factors.device):
+        if all(is_contiguous(row[1]) for row in rows[batch]):
+            _launch(rule, rows[batch], factors[batch], numbers)
             continue
         for number in range(batch.start, batch.stop):  # one at a time, since they may be views of the same memory
-            param, *state = rows[number]
-            _launch(rule, [(param.grad, copy := param.clone(), *state)], factors[number : number + 1], numbers)
-            param[...] = copy
+            grad, param, *state = rows[number]
+            _launch(rule, [(grad, copy := _copy(param), *state)], factors[number : number + 1], numbers)
+            lib.map(unchanged, copy, out=param)
+
+
+def _copy(array: kp.Array) -> kp.Array:
+    return lib.map(unchanged, array, dtype=array.dtype)  # type: ignore[no-any-return]
 
 
 @cache
@@ -50,10 +70,7 @@ def _through_master(rule: Callable[..., Any], dtype: kp.DType) -> Callable[..., 
 
 
 def _launch(rule: Callable[..., Any], rows: Sequence[Sequence[Any]], factors: kp.Array, numbers: Sequence[Any]) -> None:
-    arrays: list[kp.Array] = []
-    for grad, *targets in rows:
-        arrays.append((grad if is_contiguous(grad._array()) else grad.clone())._array())
-        arrays += [target.__kernelpy_array__(written=True) for target in targets]
+    arrays = [x for grad, *targets in rows for x in (grad if is_contiguous(grad) else _copy(grad), *targets)]
     flat = [array if array.ndim == 1 else array.reshape(array.size) for array in arrays]
     _update[flat[0].size](rule, len(numbers), len(rows[0]), factors, *numbers, *flat)
 

@@ -127,8 +127,9 @@ def test_a_gradient_uses_the_indices_as_they_were():
     assert x.grad.tolist() == [2, 0, 0]
 
 
-def test_masks_and_positions_under_jit(device):
-    @T.jit
+@pytest.mark.parametrize("frozen", [False, True])
+def test_masks_and_positions_under_jit(device, frozen):
+    @T.jit(frozen=frozen)
     def step(x, position):
         y = x * 1
         y[y < 0] = 0
@@ -138,7 +139,7 @@ def test_masks_and_positions_under_jit(device):
     for values, position, expected in ([-1.0, 2, 3], 1, [3, 9, 0]), ([4.0, -5, 6], 2, [9, 0, 4]):
         assert step(T.asarray(values, device=device), T.asarray(position, device=device)).tolist() == expected
     with pytest.raises(kp.CaptureError, match="size depends on the data"):
-        T.jit(lambda x: x[x > 0])(T.ones(3, device=device))
+        T.jit(lambda x: x[x > 0], frozen=True)(T.ones(3, device=device))
 
 
 def test_an_index_out_of_range(device):

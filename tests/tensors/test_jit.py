@@ -1,4 +1,8 @@
+"""Plain `T.jit` gives the results and the side effects of the function, and replays when its ops repeat."""
+
+import functools
 import types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -6,336 +10,398 @@ import pytest
 
 import kernelpy as kp
 import tensor as T
+from tensor import nn
+from tests.support.devices import only_on
+from tests.support.launchers import python_calls
 from tests.support.tensors import assert_close, normal
 
-
-def regression(device):
-    w = T.asarray(normal(4), device=device, requires_grad=True)
-    settings, momentum = types.SimpleNamespace(rate=0.1), T.zeros(4, device=device)
-
-    def step(x):
-        w.grad = None
-        loss = T.square((x * w).sum(axis=1) - 1).mean()
-        loss.backward()
-        with T.no_grad():
-            momentum[...] = momentum * 0.5 + w.grad
-            w[...] -= settings.rate * momentum
-        return {"loss": loss, "rows": len(x)}
-
-    return step, w, settings
+CALLS = 5  # the first runs the ops, the second records them, and the third links graphs
+GAIN = 2.0
 
 
-def test_a_replayed_step_is_the_step(device):
+def is_replayed(call):
+    """Whether this call runs no op."""
+    return not {"pending", "propagate", "_compute"} & set(python_calls(call))
+
+
+def as_numbers(result):
+    if isinstance(result, tuple | list):
+        return [as_numbers(each) for each in result]
+    return result.tolist() if isinstance(result, T.Tensor | np.ndarray) else result
+
+
+def assert_like_eager(make):
+    """`make()` gives a step, and a function that calls it and gives what there is to compare."""
     runs = []
     for wrap in (lambda f: f, T.jit):
-        step, w, settings = regression(device)
-        step, results = wrap(step), []
-        for number, rows in enumerate([8, 8, 8, 12, 8, 8, 8]):
-            settings.rate = 0.1 if number < 5 else 0.05
-            results.append(step(T.asarray(normal(rows, 4, seed=number), device=device)))
-        runs.append([*(each["loss"].item() + each["rows"] for each in results), *w.tolist(), *w.grad.tolist()])
-    assert_close(np.float32(runs[1]), runs[0], tolerance=1e-6)
-    assert step.recordings == 3
+        T.manual_seed(0)
+        f, drive = make()
+        step = wrap(f)
+        runs.append([as_numbers(drive(step, number)) for number in range(CALLS)])
+    assert runs[1] == runs[0]
+    return step, functools.partial(drive, step, CALLS)
 
 
-def test_a_replay_takes_no_new_memory_and_reuses_its_own(device):
-    def step(x):
-        for _ in range(20):
-            x = (x + 1)[:]
-        return x
+def training(model, optimiser):
+    def step(x, labels):
+        optimiser.zero_grad()
+        loss = nn.cross_entropy(model(x), labels)
+        loss.backward()
+        optimiser.step()
+        return loss
 
-    x, step = T.asarray(normal(4096), device=device), T.jit(step)
-    before = device.memory_used
-    step(x)
-    held = device.memory_used - before
-    assert held <= 4 * 4 * x.size
-    assert_close(step(x), x.numpy() + 20)
-    assert device.memory_used - before == held
+    return step
 
 
-def test_numpy_arguments_are_inputs(device):
-    double = T.jit(lambda x, *, shift: x * 2 + shift, device=device)
-    for number in (1, 2):
-        result = double(np.full(2, number, np.float32), shift=np.ones(2, np.float32))
-        assert (result.tolist(), result.device) == ([2 * number + 1] * 2, device)
-    assert double.recordings == 1
+def test_a_training_step_is_recorded_once_and_replayed(device):
+    def make():
+        with T.default_device(device):
+            model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 3))
+        optimiser = T.optim.Adam(model.parameters())
+        batches = [T.asarray(normal(6, 4, seed=n), device=device) for n in range(CALLS + 1)]
+        labels = T.asarray([0, 1, 2] * 2, device=device)
 
+        def drive(step, number):
+            model[2].p, optimiser.lr = 0.1 + number / 10, 0.1 / (1 + number)
+            optimiser.param_groups[0]["betas"] = 0.9 - number / 100, 0.99
+            return step(batches[number], labels), model[0].weight, model[3].bias.grad
 
-def test_a_step_without_arguments_runs_where_its_tensors_are(device):
-    count = T.zeros((), device=device)
+        return training(model, optimiser), lambda step, number: drive(step, number)
 
-    @T.jit
-    def step():
-        count[...] += 1
-
-    for _ in range(3):
-        step()
-    assert (count.item(), step.recordings) == (3, 1)
-
-
-def test_a_replay_comes_after_the_pending_readers_of_what_it_writes():
-    total = T.zeros(2)
-
-    @T.jit
-    def add(x):
-        total[...] += x
-
-    seen = []
-    for _ in range(3):
-        seen.append(total * 10)
-        add(T.ones(2))
-    assert [each.tolist() for each in seen] == [[0, 0], [10, 10], [20, 20]]
-
-
-def test_what_was_pending_outside_is_computed_once():
-    source = T.asarray([1.0])
-    doubled = source * 2
-    step = T.jit(lambda x: x + doubled)
-    assert step(T.ones(1)).item() == 3
-    source += 100
-    assert step(T.ones(1)).item() == 3
-    doubled += 1
-    assert (step(T.ones(1)).item(), step.recordings) == (4, 1)
-
-
-def test_a_write_to_an_argument_reaches_it():
-    @T.jit
-    def bump(x, y):
-        x += y
-
-    for start in (1, 5):
-        x = T.asarray([start])
-        bump(x, T.asarray([2]))
-        assert x.item() == start + 2
-    with pytest.raises(ValueError, match="clone"):
-        bump(x, x)
-
-
-def test_a_constant_starts_afresh_in_each_replay():
-    @T.jit
-    def step(x):
-        total = T.asarray([10.0, 20.0])
-        total[1:] += x
-        return total
-
-    assert [step(T.asarray([n])).tolist() for n in (1.0, 2.0)] == [[10, 21], [10, 22]]
+    step, _ = assert_like_eager(make)
     assert step.recordings == 1
 
 
-def test_state_that_the_first_call_makes_is_not_made_again():
-    state = {}
-
-    @T.jit
-    def accumulate(x):
-        if not state:
-            state["total"] = T.zeros(1)
-        state["total"] += x
-        return state["total"]
-
-    assert [accumulate(T.ones(1)).item() for _ in range(4)] == [1, 2, 3, 4]
-    assert accumulate.recordings == 2
+def convolutional():
+    layers = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.GELU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 3)
+    return nn.Sequential(*layers), T.randn(3, 1, 6, 6)
 
 
-def test_state_that_is_replaced_is_right_and_slow_with_a_warning():
-    class Counter:
-        total = T.zeros(1)
+def attending():
+    class Attending(nn.Module):
+        def __init__(self):
+            self.embed, self.norm, self.attend = nn.Embedding(5, 4), nn.LayerNorm(4), nn.MultiheadAttention(4, 2)
 
-        @T.jit
-        def add(self, x):
-            self.total = self.total + x
+        def forward(self, tokens):
+            x = self.norm(self.embed(tokens) + T.arange(4))
+            return T.concat([self.attend(x, x, x, need_weights=False)[0][:, 0], x.mean(axis=1)], axis=1)
 
-    counter = Counter()
-    with pytest.warns(RuntimeWarning, match="update state in place"):
-        for _ in range(6):
-            counter.add(T.ones(1))
-    assert counter.total.item() == 6
+    return Attending(), T.randint(0, 5, (3, 2))
 
 
-def test_python_values_that_change_record_again():
-    scale, shifts = 2, [0]
-    step = T.jit(lambda x, sign: (x * scale + shifts[0]) * sign)
-    x = T.ones(())
-    assert [step(x, 1).item(), step(x, -1).item(), step(x, 1).item(), step.recordings] == [2, -2, 2, 2]
-    scale = 3
-    assert step(x, 1).item() == 3
-    shifts[0] = T.asarray(10.0)
-    assert step(x, 1).item() == 13
+@pytest.mark.parametrize("build", [convolutional, attending])
+def test_the_layers_of_real_models_are_replayed(build):
+    def make():
+        (model, x), labels = build(), T.asarray([0, 1, 2])
+        f = training(model, T.optim.SGD(model.parameters(), lr=0.1, momentum=0.5))
+        return f, lambda step, _: (step(x, labels), *model.buffers())
+
+    assert is_replayed(assert_like_eager(make)[1])
 
 
-def test_gradients_accumulate_across_replays():
-    w = T.ones(1, requires_grad=True)
-    step = T.jit(lambda w, x: (w * x).backward())
-    totals = []
-    for _ in range(2):
-        w.grad = None
-        for number in (1.0, 2.0, 4.0):
-            step(w, T.asarray([number]))
-            totals.append(w.grad.item())
-    assert (totals, step.recordings) == ([1, 3, 7] * 2, 2)
+def test_any_python_state_is_seen_and_a_changing_number_records_nothing(device, monkeypatch):
+    class Settings:
+        gain = 1.0
+
+    def make():
+        nested, batches, log, rng = {"a": {"b": 0}}, iter(range(99)), [], np.random.default_rng(0)
+
+        def f(x, shift):
+            log.append(len(log))
+            y = T.where(x > rng.random(), x * Settings.gain, next(batches)) + nested["a"]["b"] - shift
+            return (
+                T.clip(y, max=GAIN * 9)
+                + T.full((), 1.5 * shift, device=device)
+                + T.arange(len(log), len(log) + 2, device=device)
+            )
+
+        def drive(step, number):
+            Settings.gain, nested["a"]["b"] = (0.0, -0.0, 1.5)[number % 3], number
+            monkeypatch.setitem(globals(), "GAIN", number / 2)
+            return step(T.asarray([0.25, 0.75], device=device), number), list(log)
+
+        return f, drive
+
+    assert assert_like_eager(make)[0].recordings == 1
 
 
-@pytest.mark.parametrize("read", [bool, float, T.Tensor.numpy, np.asarray, lambda x: T.asarray(np.ones(1))])
-def test_reading_a_value_is_an_error_that_changes_nothing(device, read):
-    w, kept = T.ones(1, device=device, requires_grad=True), []
+def test_a_number_that_changes_after_it_has_been_steady(device):
+    step, x = T.jit(lambda x, scale: ((x * scale)[:] + 1)[:] / 2), T.ones(2, device=device)
+    assert [step(x, scale)[0].item() for scale in (1, 1, 1, 1, 3, 5)] == [1, 1, 1, 1, 2, 3]
+
+
+def test_other_branches_and_shapes_each_get_a_recording():
+    step = T.jit(lambda x, is_first: (x + 1 if is_first else x * 3).sum())
+    for _ in range(3):
+        assert [step(T.ones(n), flag).item() for n in (2, 3) for flag in (True, False)] == [4, 6, 6, 9]
+    assert step.recordings == 4
+
+
+def test_values_may_be_read_in_the_step(device):
+    def make():
+        w = T.ones(3, device=device, requires_grad=True)
+
+        def f(x):
+            loss = (w * x).sum()
+            if loss > 4:
+                loss = loss * x[x > 0].sum()
+            loss.backward()
+            return loss.item(), w.grad.tolist()
+
+        return f, lambda step, number: step(T.asarray([number - 1.0, 1, 1], device=device))
+
+    assert_like_eager(make)
+
+
+def test_kept_tensors_and_gradients_are_never_overwritten(device):
+    def make():
+        w, state = T.ones(2, device=device, requires_grad=True), types.SimpleNamespace(total=0, kept=[])
+
+        def f(x):
+            w.grad = None
+            (loss := (w * x).sum()).backward()
+            state.total = state.total + loss.detach()
+            state.kept.append(loss)
+
+        def drive(step, number):
+            step(T.full(2, number, device=device))
+            state.kept += [w.grad] * (number > 2)
+            return state.total, state.kept
+
+        return f, drive
+
+    assert_like_eager(make)
+
+
+def test_results_keep_their_aliases():
+    state = T.zeros(4)
 
     @T.jit
     def step(x):
-        kept.append(loss := (w * x).sum())
-        loss.backward()
-        with T.no_grad():
-            w[...] -= w.grad
-        read(loss)
+        y = x + 1
+        return state[1:], y[:1], y[:2], x
 
-    with pytest.raises(kp.CaptureError, match=r"T\.jit cannot record"):
-        step(T.ones(1, device=device))
-    assert (w.item(), w.grad) == (1, None)
-    with pytest.raises(kp.CaptureError, match="never computed"):
-        kept[0].item()
+    for number in range(CALLS):
+        x = T.zeros(2)
+        of_state, first, both, same = step(x)
+        of_state[0], first[0] = number, 7
+        assert (state[1].item(), both.tolist(), same is x) == (number, [7, 1], True)
 
 
-def test_jit_nests_and_takes_gradients():
-    inner = T.jit(T.square)
-    outer = T.jit(T.grad(lambda x: inner(x).sum()))
-    assert [outer(T.asarray([n])).item() for n in (1.0, 3.0)] == [2, 6]
-    assert outer.recordings == 1
-    with pytest.raises(ValueError, match="no gradient flows out"):
-        T.grad(lambda x: inner(x * 2).sum())(T.ones(1))
+def test_arguments_may_alias_each_other_and_the_state():
+    def make():
+        state = T.ones(4)
+
+        def f(a, b):
+            before = b * 1
+            a += 1
+            state[...] *= 2
+            return before, b + 0
+
+        pairs = [(state[:2], T.ones(2))] * 3 + [(state[:2], state[1:3])] * 3
+        return f, lambda step, number: (step(*pairs[number]), state)
+
+    assert_like_eager(make)
 
 
-def test_freezing_a_parameter_records_again():
-    a, b = T.ones(1, requires_grad=True), T.ones(1, requires_grad=True)
+def test_pending_readers_of_what_a_replay_writes_run_first():
+    total, seen = T.zeros(2), []
+    add = T.jit(lambda x: total.__iadd__(x))
+    for _ in range(CALLS):
+        seen.append(total * 10)
+        add(T.ones(2))
+    assert [each[0].item() for each in seen] == [0, 10, 20, 30, 40]
 
+
+def test_a_model_is_replayed_and_gradients_still_flow_out_of_it():
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), T.ones(3, requires_grad=True)
+    slope = T.grad(lambda x: model(x).sum())(x)
+    step = T.jit(model)
+    for _ in range(CALLS):
+        step(x)
+    assert is_replayed(lambda: step(x))
+    for _ in range(2):
+        x.grad, result = None, step(x)
+        result.sum().backward()
+        assert x.grad.tolist() == slope.tolist()
+    assert_close(T.grad(lambda x: step(x * 1).sum())(x), slope.numpy())
+
+
+def test_functional_gradients_are_replayed():
+    step = T.jit(T.value_and_grad(lambda x: T.square(x).sum()))
+    assert [as_numbers(step(T.asarray([n]))) for n in (1.0, 2.0, 3.0)] == [[1, [2]], [4, [4]], [9, [6]]]
+    x = T.asarray([1.0])
+    assert is_replayed(lambda: step(x))
+
+
+@kp.kernel
+def scale(x, shift, out):
+    i = kp.global_id()
+    out[i] = GAIN * x[i] * x[i] + shift
+
+
+@pytest.mark.parametrize("as_op", [False, True])
+def test_a_users_kernel_is_replayed_and_follows_its_globals(device, as_op, monkeypatch):
+    op = T.custom_op(scale, outputs=lambda x, shift: {"out": (x.shape, x.dtype)}, grid=lambda x, shift: x.shape)
+    w = T.ones(2, device=device, requires_grad=True)
+
+    @T.jit
+    def step(shift):
+        w.grad, out = None, op(w, shift) if as_op else T.zeros_like(w)
+        if not as_op:
+            scale[2](w, shift, out)
+        (loss := out.sum()).backward()
+        return loss
+
+    for gain in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        for shift in map(float, range(4)):
+            assert (step(shift).item(), w.grad.tolist()) == (2 * (gain + shift), [2 * gain] * 2)
+        assert is_replayed(lambda: step(1.0))
+    assert step.recordings == 2
+
+
+def test_a_global_that_changes_between_two_launches(monkeypatch):
     @T.jit
     def step(x):
-        a.grad = b.grad = None
-        (a * x + b * x).backward()
+        results = []
+        for gain in (2.0, 3.0):
+            monkeypatch.setitem(globals(), "GAIN", gain)
+            scale[1](x, 0.0, out := T.zeros(1))
+            results.append(out)
+        return results
 
-    for is_trained in (True, False, True, False):
-        b.requires_grad = is_trained
-        step(T.ones(1))
-        assert (b.grad is not None) == is_trained
-    assert step.recordings == 2
-
-
-def test_a_step_may_take_the_gradient_of_its_argument():
-    @T.jit
-    def slope(x):
-        (x.requires_grad_() * x).backward()
-        return x.grad
-
-    assert ([slope(T.asarray([n])).item() for n in (1.0, 3.0)], slope.recordings) == ([2, 6], 1)
+    assert [as_numbers(step(T.ones(1))) for _ in range(CALLS)] == [[[2], [3]]] * CALLS
 
 
-def test_a_call_that_changes_python_state_is_not_replayed():
-    cursor = types.SimpleNamespace(position=0)
+def test_a_users_backward_runs_at_every_call():
+    slopes, w = iter(range(CALLS)), T.ones(1, requires_grad=True)
+    op = T.custom_op(
+        scale,
+        outputs=lambda x, shift: {"out": (x.shape, x.dtype)},
+        grid=lambda x, shift: x.shape,
+        backward=lambda grad, out, x, shift: (grad * next(slopes), None),
+    )
+    step = T.jit(lambda: op(w, 0.0).backward())
+    assert [step() or w.grad.item() for _ in range(CALLS)] == [0, 1, 3, 6, 10]
 
-    @T.jit
-    def advance(x):
-        cursor.position += 1
-        return x * cursor.position
 
-    for _ in range(2):
-        cursor.position = 0
-        assert [advance(T.ones(())).item() for _ in range(2)] == [1, 2]
-
-
-def test_a_call_that_restores_its_model_is_replayed():
-    model = T.nn.Sequential(T.nn.Dropout(), T.nn.LayerNorm(1))
+def test_a_graph_in_the_step_sees_the_writes_before_it():
+    x, out = T.zeros(1), kp.zeros(1)
+    T.evaluate(x)
+    with kp.capture() as graph:
+        scale[1](x, 0.0, out)
 
     @T.jit
-    def validate(x):
-        result = model.eval().requires_grad_(False)[0](x)
-        model.train().requires_grad_()
-        return result
+    def step():
+        x[...] += 1
+        graph.replay()
 
-    assert ([validate(T.ones(())).item() for _ in range(3)], validate.recordings) == ([1, 1, 1], 1)
-
-
-@pytest.mark.parametrize("kind", ["class", "module", "slots", "nested"])
-def test_an_attribute_that_the_step_names_is_guarded(kind):
-    inner = {
-        "class": type("Settings", (), {}),
-        "module": types.ModuleType("settings"),
-        "slots": type("Settings", (), {"__slots__": ("scale",)})(),
-        "nested": types.SimpleNamespace(),
-    }[kind]
-    outer = types.SimpleNamespace(inner=inner)
-    step = T.jit(lambda x: x * outer.inner.scale)
-    for inner.scale in (2, 3, 2):
-        assert step(T.ones(())).item() == inner.scale
-    assert step.recordings == 2
+    assert [step() or out.numpy()[0] for _ in range(CALLS)] == [GAIN * n**2 for n in range(1, CALLS + 1)]
 
 
-def test_the_variables_of_an_inner_step_are_guarded():
-    scale = 2
-    inner = T.jit(lambda x: x * scale)
-    outer = T.jit(lambda x: inner(x))
-    assert outer(T.ones(())).item() == 2
-    scale = 3
-    assert outer(T.ones(())).item() == 3
+def test_a_changing_slice_of_the_data_records_nothing():
+    data = T.arange(40.0)
+    step = T.jit(lambda start: (data[start : start + 4] * 2).sum())
+    assert ([step(4 * n).item() for n in range(CALLS)], step.recordings) == ([12 + 32 * n for n in range(CALLS)], 1)
 
 
-def test_a_failed_call_does_not_hinder_later_writes():
-    w, kept = T.asarray([1.0]), []
-    with pytest.raises(kp.CaptureError):
-        T.jit(lambda x: (kept.append(w * x), x.item()))(T.ones(1))
-    w += 1  # as while a debugger or a notebook holds the traceback
-    assert w.item() == 2
-    for use in (T.sum, T.negative, lambda x: w.__setitem__(..., x)):
-        with pytest.raises(kp.CaptureError, match="never computed"):
-            use(kept[0])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_write_to_a_numpy_argument_reaches_it(device, frozen):
+    step, x = T.jit(lambda x: x.__iadd__(1), device=device, frozen=frozen), np.zeros(2, np.float32)
+    for _ in range(CALLS):
+        step(x)
+    assert x.tolist() == [CALLS] * 2
 
 
-def test_threads_may_share_a_step():
-    step = T.jit(lambda x: x * 2)
+def test_a_change_to_a_container_reaches_it():
+    batch = {"x": np.ones(1, np.float32), "log": []}
+
+    @T.jit
+    def step(batch):
+        batch["log"].append(1)
+        batch["y"] = batch["x"] + len(batch["log"])
+
+    for _ in range(3):
+        step(batch)
+    assert (type(batch["x"]), batch["log"], batch["y"].item()) == (np.ndarray, [1, 1, 1], 4)
+
+
+def test_numpy_arguments_go_where_the_weights_are(device):
+    w = T.ones((2, 2), device=device)
+    step = T.jit(lambda x, y: (x / 2).reshape(1, 2) @ w + y)
+    for n in range(CALLS):
+        result = step(np.full(2, n, np.float32), np.ones(2, np.float32))
+        assert (result.tolist(), result.device) == ([[n + 1] * 2], device)
+
+
+def test_what_ran_before_an_error_stays():
+    total = T.zeros(1)
+
+    @T.jit
+    def step(fails):
+        total[...] += 1
+        if fails:
+            T.ones(2) + T.ones(3)
+
+    for number in range(CALLS):
+        with pytest.raises(ValueError, match="broadcast") if number > 2 else warnings.catch_warnings():
+            step(number > 2)
+    assert total.item() == CALLS
+
+
+def test_a_failed_check_in_a_replay_leaves_the_model_usable():
+    model = nn.Linear(2, 3)
+    step, x = T.jit(training(model, T.optim.SGD(model.parameters(), lr=0.1))), T.ones((1, 2))
+    for _ in range(CALLS):
+        step(x, T.asarray([1]))
+    before = model.weight.tolist()
+    with pytest.raises(AssertionError, match="label 7"):
+        step(x, T.asarray([7]))
+    assert (model.weight.tolist(), model.weight.grad) == (before, None)
+    assert step(x, T.asarray([1])).item() > 0
+
+
+def test_threads_may_share_a_step_and_its_leaves():
+    w = T.zeros(1000, requires_grad=True)
+    step = T.jit(lambda n: ((w + n).sum().backward(), w + n)[1].detach())
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda n: step(T.full(2**16, n))[0].item(), range(200))) == list(range(0, 400, 2))
+        assert list(pool.map(lambda n: step(n)[0].item(), range(200))) == list(range(200))
+    assert w.grad.tolist() == [200] * 1000
 
 
-def test_a_list_of_layers_is_guarded():
-    class Stack(T.nn.Module):
-        def forward(self, x):
-            return self.layers[0](x)
-
-    model = Stack()
-    model.layers, step = [T.nn.ReLU()], T.jit(model)
-    assert step(T.asarray(-1.0)).item() == 0
-    model.layers[0] = T.nn.Sequential()
-    assert step(T.asarray(-1.0)).item() == -1
+def test_another_thread_may_read_a_result_during_the_call():
+    with ThreadPoolExecutor(1) as pool:
+        step = T.jit(lambda x: pool.submit((x * 2).item).result() + x)
+        assert [step(T.asarray(n)).item() for n in range(CALLS)] == [0, 3, 6, 9, 12]
 
 
-@pytest.mark.parametrize("change", [lambda cache: cache.update(h=cache["h"] + 1), dict.clear])
-def test_changing_a_dict_among_the_arguments_is_an_error(change):
-    with pytest.raises(kp.CaptureError, match="a list or a dict among the arguments"):
-        T.jit(change)({"h": T.ones(1)})
+@pytest.mark.parametrize("frozen", [False, True])
+def test_gradients_accumulate_over_two_shapes_without_a_warning(frozen):
+    w = T.ones(2, requires_grad=True)
+    step = T.jit(lambda x: (x * w).sum().backward(), frozen=frozen)
+    with warnings.catch_warnings(action="error"):
+        for rows in [(3, 5, 3), (5, 3, 5)] * 3:
+            w.grad = None
+            for count in rows:
+                step(T.ones((count, 2)))
+            assert w.grad.tolist() == [sum(rows)] * 2
+    assert step.recordings <= 4
 
 
-GAIN, SETTINGS = 2, types.SimpleNamespace(inner=types.SimpleNamespace(shift=0))
+@only_on("cpu")
+@pytest.mark.filterwarnings("ignore:the frozen step")
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("order", [1, -1], ids=["growing", "shrinking"])
+def test_recordings_for_different_shapes_share_their_memory(device, frozen, order):
+    def held(sizes):
+        T.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 3))
+        step = T.jit(training(model, T.optim.SGD(model.parameters())), frozen=frozen)
+        before = device.memory_used
+        for rows in sizes:
+            for _ in range(3):
+                step(T.ones((rows, 64)), T.zeros(rows, dtype=T.int32))
+        return device.memory_used - before
 
-
-class Shifter:
-    @staticmethod
-    def shifted(x):
-        return x + SETTINGS.inner.shift
-
-
-class Gain(T.nn.Module):
-    def __init__(self):
-        self.helper = Shifter()
-
-    @property
-    def gain(self):
-        return GAIN
-
-    def forward(self, x):
-        return self.helper.shifted(x * self.gain)
-
-
-@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda x: model(x)], ids=["module", "function"])
-def test_the_globals_that_only_methods_name_are_guarded(wrap, monkeypatch):
-    step, one = T.jit(wrap(T.nn.Sequential(T.nn.ReLU(), Gain()))), T.ones(())
-    assert [step(one).item(), step(one).item(), step.recordings] == [2, 2, 1]
-    monkeypatch.setitem(globals(), "GAIN", 3)
-    assert step(one).item() == 3
-    monkeypatch.setattr(SETTINGS.inner, "shift", 10)
-    assert [step(one).item(), step(one).item(), step.recordings] == [13, 13, 3]
+    assert held(range(400, 500, 8)[::order]) < 4 * held([496])

@@ -162,7 +162,7 @@ X = T.ones((2, 3))
         (lambda: T.einsum("ii", X), ValueError, "one length"),
         (lambda: T.einsum("i", X), ValueError, "2 axes"),
         (lambda: T.einsum("ij->k", X), ValueError, "must occur in an operand"),
-        (lambda: T.jit(T.unique_values)(X), kp.CaptureError, "size depends on the data"),
+        (lambda: T.jit(T.unique_values, frozen=True)(X), kp.CaptureError, "size depends on the data"),
     ],
 )
 def test_bad_arguments(call, error, message):

@@ -55,27 +55,27 @@ def test_trajectories(name, options):
 @pytest.mark.parametrize(
     ("name", "options"), [("SGD", {"momentum": 0.9, "nesterov": True}), ("AdamW", {"betas": (0.8, 0.9)})]
 )
-def test_replays_follow_the_rate_and_record_again_for_other_settings(device, name, options):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_replays_follow_the_rate_and_plain_ones_follow_other_settings(device, name, options, frozen):
     optimiser, ours, oracle, theirs = both(name, device, lr=0.1, weight_decay=0.1, **options)
-    step = T.jit(lambda: descend(optimiser, ours), device=device)
+    step = T.jit(lambda: descend(optimiser, ours), frozen=frozen)
     for number in range(6):
         oracle.param_groups[0]["lr"] = lr = 0.1 / (1 + number)
         if number % 2:
             optimiser.lr = lr
         else:
             optimiser.param_groups[0]["lr"] = lr
-        if number == 4:
-            assert step.recordings == 1
+        if number == 4 and not frozen:
             optimiser.param_groups[0]["weight_decay"] = oracle.param_groups[0]["weight_decay"] = 0.5
         step(), descend(oracle, theirs)
     assert_all_close(ours, theirs)
-    assert (step.recordings, optimiser.lr) == (2, lr)
+    assert (step.recordings, optimiser.lr) == (1, lr)
 
 
-def test_a_rate_may_be_computed_in_the_step_but_not_read_there():
+def test_a_rate_may_be_computed_in_a_frozen_step_but_not_read_there():
     optimiser, ours, oracle, theirs = both("SGD")
 
-    @T.jit
+    @T.jit(frozen=True)
     def step(number):
         optimiser.lr = 0.5 / number
         descend(optimiser, ours)
@@ -86,7 +86,7 @@ def test_a_rate_may_be_computed_in_the_step_but_not_read_there():
     assert_all_close(ours, theirs)
     assert (step.recordings, optimiser.lr) == (1, 0.125)
     with pytest.raises(kp.CaptureError, match="reading the learning rate"):
-        T.jit(lambda: optimiser.lr * 0.9)()
+        T.jit(lambda: optimiser.lr * 0.9, frozen=True)()
 
 
 def test_groups_and_parameters_that_miss_steps():

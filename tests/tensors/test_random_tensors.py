@@ -39,18 +39,19 @@ def test_a_seed_gives_the_same_numbers_on_every_device(device):
     assert_close(gaussian, expected_gaussian.numpy(), 1e-5 if device.family == "webgpu" else 1e-30)
 
 
-def test_replays_draw_what_eager_calls_would_and_follow_a_new_seed(device):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_replays_draw_what_eager_calls_would_and_follow_a_new_seed(device, frozen):
     def draw():
         return T.rand(4, device=device) + T.rand(4, device=device)
 
-    runs, step = [], T.jit(draw, device=device)
+    runs, step = [], T.jit(draw, frozen=frozen)
     for function in (draw, step, step):
         T.manual_seed(3)
         runs.append([function().tolist() for _ in range(3)])
     assert runs[0] == runs[1] == runs[2] and step.recordings == 1
     assert len({number for numbers in runs[0] for number in numbers}) == 12
     with pytest.raises(kp.CaptureError, match="seeding"):
-        T.jit(lambda: T.manual_seed(0))()
+        T.jit(lambda: T.manual_seed(0), frozen=True)()
 
 
 def test_draws_and_seeds_are_independent():

@@ -23,6 +23,7 @@ from kernelpy.runtime.launch.layouts import layouts
 from kernelpy.runtime.launch.plan import LaunchPlan
 from kernelpy.runtime.launch.planner import CompletedLaunch, plan_launch, view_or_none
 from kernelpy.runtime.launch.python_launcher import python_launcher
+from kernelpy.runtime.launch.taping import deferrer_of
 from kernelpy.runtime.parameters import Const, Parameter, Parameters, split
 from kernelpy.runtime.structures import parts_of
 
@@ -167,6 +168,8 @@ def _key_function(parameters: Parameters) -> Callable[..., Hashable]:
 def _kind(argument: Any) -> Hashable:
     if isinstance(argument, tuple) and is_struct(type(argument)):
         return type(argument), *map(_field_key, parts_of("", type(argument)), argument)
+    if deferrer_of(argument):
+        return None
     producer = producer_of(type(argument))
     array = view_or_none(producer, argument) if producer else unwrapped(argument)
     return array._descriptor.dispatch_key if isinstance(array, Array) else type(argument)

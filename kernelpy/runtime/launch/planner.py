@@ -211,6 +211,8 @@ class _Planner:
         else:
             return argument
         self._same_type(source, example)
+        if method := getattr(type(example), "__kernelpy_defer__", None):
+            self._guards.append(_is(Call(method), None))
         if is_written:
             self._notifications.append(notification)
         return array

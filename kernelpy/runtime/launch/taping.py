@@ -3,6 +3,9 @@
 If a kernel writes a float argument whose type has the static method `__kernelpy_tape__(site, grid, *arguments)`, each
 launch calls that once, with its structs taken apart. The call comes after the checks, and may come before the work or
 after it, so the method must not read what the kernel writes. A launch that writes no such argument pays nothing.
+
+Such a type may also have the static method `__kernelpy_defer__()`. While that gives a function, the function takes
+over each launch that has such an argument, before anything is unwrapped. It gets the kernel and the bound call.
 """
 
 from __future__ import annotations
@@ -34,6 +37,11 @@ class LaunchSite:
         if self.specialisation.declared[position] not in self.specialisation.stored_by_position:
             return False
         return grids.fit(grid, self.specialisation.signature.workgroup)[0] == shape
+
+
+def deferrer_of(argument: object) -> Callable[..., None] | None:
+    method = getattr(type(argument), "__kernelpy_defer__", None)
+    return method and method()
 
 
 def tape_of(

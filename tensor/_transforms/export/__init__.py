@@ -1,4 +1,4 @@
-"""`T.export`: records functions as `T.jit` would, but for a browser, and hands them to `kp.export`."""
+"""`T.export`: records functions as a frozen `T.jit` would, but for a browser, and hands them to `kp.export`."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ import kernelpy as kp
 from kernelpy import reflection
 from tensor import _ops as ops
 from tensor import nn, random
-from tensor._core.modes import refuse_under_jit
-from tensor._core.tensor import Tensor
+from tensor._core.modes import chosen_device, refuse_if_frozen
+from tensor._core.oplog import catch_up
+from tensor._core.tensor import Tensor, require_tensors
 from tensor._transforms import trees
-from tensor._transforms.jit import Jitted, signature_of
-from tensor._transforms.replays import Exported, Replay, is_copied
-from tensor._transforms.surroundings import Named, Surroundings
+from tensor._transforms.export.variables import Named, Variables
+from tensor._transforms.jit import Jitted
+from tensor._transforms.jit.frozen import signature_of
+from tensor._transforms.jit.replays import Exported, Replay, is_copied
 
 
 class _Call(NamedTuple):
@@ -43,13 +45,14 @@ def export(
     that they use, under the names of their variables, or under those that `state` gives to tensors, modules and
     optimisers. What the inputs hold is left out, unless `examples` is true. Returns the folder.
     """
-    refuse_under_jit("an export", "export outside the step")
+    refuse_if_frozen("an export", "export outside the step")
+    catch_up()
     if isinstance(f, Mapping) and arguments:
         raise TypeError("with several functions, give each its examples, as in {name: (f, *examples)}")
     if not isinstance(state, Mapping | None):
         raise TypeError(f"state is a dict of names to tensors, modules and optimisers, not {type(state).__name__}")
     calls = {name: _call(given) for name, given in (f if isinstance(f, Mapping) else {"main": (f, *arguments)}).items()}
-    surroundings = Surroundings(
+    variables = Variables(
         [
             *(state or {}).items(),
             *(leaf for call in calls.values() for leaf in call.leaves if not is_copied(leaf[1])),
@@ -60,19 +63,18 @@ def export(
     recorded = {}
     try:
         for name, call in calls.items():
-            recorded[name] = _record(name, call)
-            surroundings.restore(keep_optimiser_states=True)
+            recorded[name] = _record(name, call, variables)
         _refuse_passed_gradients(recorded)
         entries = {name: _entry(name, calls[name], found) for name, found in recorded.items()}
         touched = {memory for found in recorded.values() for memory in found.touched}
-        asked_for = {x for _, x in Surroundings((state or {}).items()).tensors()}
+        asked_for = {x for _, x in Variables((state or {}).items()).tensors()}
         named = _distinct(
-            [(name, x) for name, x in surroundings.tensors() if x in asked_for or x._value.memory in touched]
+            [(name, x) for name, x in variables.tensors() if x in asked_for or x._value.memory in touched]
         )
         required = {name: x for name, x in named.items() if x in asked_for}
         return kp.export(entries, to=to, state=required, state_if_used=named, examples=examples)
     finally:
-        surroundings.restore()
+        variables.restore()
 
 
 def _call(given: Any) -> _Call:
@@ -82,7 +84,9 @@ def _call(given: Any) -> _Call:
     jitted = f if isinstance(f, Jitted) else Jitted(f, None)
     f, names = jitted._f, _parameter_names(jitted._f, len(examples))
     leaves = [leaf for pair in zip(names, examples, strict=True) for leaf in _leaves(*pair)]
-    device = jitted._device_of([x for _, x in leaves])
+    given_tensors = [x for _, x in leaves if isinstance(x, Tensor)]
+    device = require_tensors("an exported function", *given_tensors) if given_tensors else jitted._device
+    device = device or next((x.device for _, x in Variables([*leaves, ("", f)]).tensors()), None) or chosen_device(None)
     leaves = [(name, ops.asarray(x, device=device) if isinstance(x, np.ndarray) else x) for name, x in leaves]
     for _, x in leaves:
         signature_of(x)  # which refuses what cannot be an argument
@@ -112,13 +116,14 @@ def _leaves(name: str, tree: Any) -> Iterator[Named]:
         yield name, tree
 
 
-def _record(name: str, call: _Call) -> Exported:
+def _record(name: str, call: _Call, variables: Variables) -> Exported:
     structure, arguments = trees.flatten((call.examples, {}), []), [x for _, x in call.leaves]
-    found = Replay(call.f, structure, arguments, call.device, for_export=True).exported()
-    if found.mismatch is not None:
+    found = Replay(call.f, structure, arguments, call.device, None).exported()
+    changed = [f"the variable {each} changed" for each in variables.restore(keep_optimiser_states=True)]
+    if mismatch := found.mismatch or next(iter(changed), None):
         raise kp.CaptureError(
             f"cannot export {name!r}, since a page runs no Python, and a second call would differ from the first: "
-            f"{found.mismatch}. Keep what changes in tensors, update them in place, and clear gradients before backward"
+            f"{mismatch}. Keep what changes in tensors, update them in place, and clear gradients before backward"
         )
     return found
 

@@ -1,0 +1,149 @@
+"""The trace of a whole step, which keeps its temporaries and replays most of its launches as graphs.
+
+A graph has fixed addresses and numbers. So a program watches its operands: a launch that uses one that has ever
+changed, or that writes a new result, is made afresh at each run. The launches between those are linked as graphs.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from kernelpy.backends import hooks
+from kernelpy.backends.arena import Arena, GraphPool, Part, allocation
+from kernelpy.backends.device import Device, Storage
+from kernelpy.interop.traces.tracer import Line, Operands, Tracer, compiled
+from kernelpy.runtime.arrays.array import Array
+from kernelpy.runtime.capture import capture
+
+_MIN_LINKED = 2  # launches
+_MIN_LINKED_WITHOUT_POINTERS = 16  # there each graph is a submission of its own
+
+
+class _Recycled:
+    """A block that serves as the same result in run after run, if the last one is dropped by then."""
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self.block = device._allocate(nbytes)
+        self._user: Callable[[], Storage | None] = lambda: None
+
+    def take(self) -> Storage | None:
+        if self._user() is not None:
+            return None
+        self._user = weakref.ref(storage := Part(self.block, self.block.nbytes))
+        return storage
+
+
+class ProgramMemory:
+    """What programs share if they never run at once."""
+
+    def __init__(self) -> None:
+        self.temporaries = GraphPool()
+        self.recycled = weakref.WeakValueDictionary[Hashable, _Recycled]()
+
+
+class Program:
+    """`run(operands)` gives the arrays that `function(*operands)` does, for operands of these layouts.
+
+    The function is called once, on stand-ins, and nothing is launched. It returns its arrays, and those among them that
+    the caller tends to drop before the next run. It is a `CaptureError` if it does anything but allocate and launch.
+    """
+
+    def __init__(self, function: Callable[..., Any], operands: Operands, memory: ProgramMemory) -> None:
+        tracer = Tracer(operands, runs=False)
+        results, dropped = hooks.call_with_hook(tracer, function, *tracer.stand_ins)
+        tracer.finish(tuple(results))
+        if not tracer.is_complete:
+            raise hooks.CaptureError("a trace cannot hold all that this function does")
+        self._lines, self._constants, self._count = tracer.lines, tracer.constants, len(operands)
+        recyclable = set(map(tracer.storage_name, dropped))
+        del tracer, results, dropped
+        self._recycled = dict(self._recycle(recyclable, memory))
+        self._temporaries = dict(self._place_temporaries(memory.temporaries))
+        self._steady: dict[int, Any] | None = None  # by position, the operands that have never changed
+        self._is_linked = False
+        self._run = self._compile(None)
+
+    def _recycle(self, names: set[str | None], memory: ProgramMemory) -> Iterator[tuple[str, _Recycled]]:
+        counts = Counter[Hashable]()
+        for _, (name,), device, nbytes in (line for line in self._lines if line.allocates is not None):
+            if name in names and device and nbytes is not None:
+                counts[device, nbytes] += 1
+                key = device, nbytes, counts[device, nbytes]
+                yield name, memory.recycled.get(key) or memory.recycled.setdefault(key, _Recycled(device, nbytes))
+
+    def _place_temporaries(self, pool: GraphPool) -> Iterator[tuple[str, Storage]]:
+        last_uses = {name: number for number, line in enumerate(self._lines) for name in line.variables}
+        arenas = {line.device: Arena(line.device, pool) for line in self._lines if line.device}
+        leases: dict[str, Storage] = {}
+        for number, (_, names, device, nbytes) in enumerate(self._lines[:-1]):
+            for name in names - self._lines[-1].variables:
+                if device and nbytes is not None:
+                    leases[name] = arenas[device].allocate(nbytes)
+                    yield name, Part(allocation(leases[name]), nbytes)
+            for name in names:
+                if last_uses[name] == number:
+                    leases.pop(name, None)
+
+    def run(self, operands: Operands) -> Sequence[Array]:
+        storages = [recycled.take() for recycled in self._recycled.values()]
+        if None in storages:
+            self._recycled = {name: x for (name, x), free in zip(self._recycled.items(), storages, strict=True) if free}
+            storages, self._is_linked, self._run = list(filter(None, storages)), False, self._compile(None)
+        if self._steady is None:
+            self._steady = {at: _remembered(operand) for at, operand in enumerate(operands)}
+        elif (changed := _changed(self._steady, operands)) or not self._is_linked:
+            steady = {at: before for at, before in self._steady.items() if at not in changed}
+            blocks = [recycled.block for recycled in self._recycled.values()]
+            self._run, self._steady, self._is_linked = self._compile([*operands, *blocks], steady), steady, True
+        return self._run(operands + storages)  # type: ignore[no-any-return]
+
+    def _compile(self, example: Operands | None, steady: Any = ()) -> Callable[[Operands], Any]:
+        """Without an example of the operands, nothing is linked."""
+        unpack = f"[{', '.join([*(f'a{at}' for at in range(self._count)), *self._recycled])}] = operands"
+        constants, kept = self._constants | self._temporaries, {*self._temporaries, *self._recycled}
+        fixed = kept | {f"a{at}" for at in steady}
+        *work, result = [line for line in self._lines if line.allocates is None or not line.variables <= kept]
+        statements = [unpack, *(line.text for line in work if line.allocates is not None)]
+
+        def linked_on(line: Line) -> Device | None:
+            return line.device if example is not None and line.variables <= fixed else None
+
+        for device, group in itertools.groupby((line for line in work if line.allocates is None), linked_on):
+            texts = [line.text for line in group]
+            if device and example is not None and len(texts) >= _fewest_linked(device):
+                with capture(device) as graph:
+                    _compiled([unpack, *texts], constants)(example)
+                name = f"graph{len(statements)}"
+                constants[name], texts = graph.replay, [f"{name}()"]
+            statements += texts
+        return _compiled([*statements, result.text], constants)
+
+
+def _compiled(statements: list[str], constants: dict[str, Any]) -> Callable[[Operands], Any]:
+    words = dict.fromkeys(re.findall(r"\w+", " ".join(statements)))
+    return compiled(statements, {word: constants[word] for word in words if word in constants})
+
+
+def _fewest_linked(device: Device) -> int:
+    return _MIN_LINKED if device._has_pointers else _MIN_LINKED_WITHOUT_POINTERS
+
+
+def _remembered(operand: Any) -> Any:
+    return (weakref.ref(operand._storage), operand._address) if type(operand) is Array else operand
+
+
+def _changed(steady: dict[int, Any], operands: Operands) -> set[int]:
+    changed = set()
+    for at, before in steady.items():
+        now = operands[at]
+        if type(now) is Array:
+            if now._storage is not before[0]() or now._address != before[1]:
+                changed.add(at)
+        elif now is not before and (now != before or (not now and repr(now) != repr(before))):  # 0.0 equals -0.0
+            changed.add(at)
+    return changed

@@ -1,0 +1,42 @@
+"""Computes an expression with `kp.lib`. Each function takes a constant and then its leaves, so it can be traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import kernelpy as kp
+from kernelpy import lib
+from kernelpy.interop.traces import Descriptor
+from tensor._core.expressions import Instructions, function_of
+from tensor._core.values import Product
+
+
+def compute(constant: tuple[Instructions, Descriptor], *leaves: Any) -> kp.Array:
+    instructions, result = constant
+    out = kp.empty(result.shape, result.dtype, result.device)
+    lib.map(function_of(instructions), *leaves, out=out)
+    return out
+
+
+def store(instructions: Instructions, out: kp.Array, *leaves: Any) -> None:
+    lib.map(function_of(instructions), *leaves, out=out)
+
+
+def reduce(constant: tuple[Callable[..., Any], Instructions, Descriptor, tuple[Any, ...]], *leaves: Any) -> Any:
+    reduction, instructions, elements, options = constant
+    if not instructions:
+        return reduction(*leaves, **dict(options))
+    mapped = lib.Mapped(function_of(instructions), leaves, elements.shape, elements.dtype)
+    return reduction(mapped, device=elements.device, **dict(options))
+
+
+def multiply(constant: tuple[Product, Instructions, int], a: kp.Array, b: Any, *others: Any) -> Any:
+    """The product is the leaf at the given position, and the instructions are its epilogue."""
+    product, instructions, position = constant
+    b = lib.Quantized(b, *product.quantized) if product.quantized else b.T if product.transposes else b
+    if not instructions:
+        return lib.matmul(a, b)
+    return lib.matmul(
+        a, b, epilogue=function_of(instructions, position), operands=others, dtype=instructions[-1][1].dtype
+    )

@@ -1,0 +1,262 @@
+"""The log of one call under plain `T.jit`.
+
+An op that has come at this point before is only noted, and gives promises. At the first op that is new, the log
+catches up by running what it has noted, and then runs each op as it comes, and adds it to the tree. A *flush* ends the
+sequence, when the call returns or when something needs the elements of a tensor. It replays what is still to run.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from types import EllipsisType, NoneType
+from typing import Any
+
+import numpy as np
+
+import kernelpy as kp
+from kernelpy.interop.launches import open_hooks, without_hooks
+from tensor._core import fusion
+from tensor._core.modes import Setting, modes
+from tensor._core.oplog import Effects, Op, turns
+from tensor._core.tensor import Tensor
+from tensor._core.values import Memory
+from tensor._transforms.jit import entries
+from tensor._transforms.jit.entries import Entry, NumberSlot, Slot
+from tensor._transforms.jit.interrupts import uninterrupted
+from tensor._transforms.jit.promises import Promise, fulfil
+from tensor._transforms.jit.tree import Tree
+
+_MAX_TENSORS = 50_000  # in one sequence
+_MAX_NEW_BYTES = 256 << 20  # of the inputs that were made during the call, which the log keeps alive
+_CONSTANTS = {bool, int, str, range, NoneType, EllipsisType, kp.DType}
+_new = object.__new__
+
+
+class _UnloggableError(Exception):
+    pass
+
+
+class Log:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self.has_new_ops = False
+        self._start = modes.clock = modes.clock + 1
+        self._begin()
+
+    def _begin(self) -> None:
+        self._last = self._tree.root
+        self._is_behind = True  # whether the sequence so far has yet to run
+        self._tensors: list[weakref.ref[Tensor]] = []
+        self._numbers_by_id: dict[int, int] = {}
+        self._inputs: dict[int, Tensor] = {}  # by their numbers
+        self._memories: dict[Memory, tuple[int, int]] = {}  # the first input in each, and its address
+        self._scalars: list[Any] = []
+        self._guarded: list[Entry] = []
+        self._new_bytes = 0
+        self.leaves: list[Tensor] = []  # those whose `.grad` may be a promise
+
+    def call(self, op: Op, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if op.is_view and self._is_plain_input(args[0]):
+            return _unlogged(op, args, keywords)  # so that a changing index gives a new input, and no new sequence
+        with turns.lock:
+            if modes.step is not None and not open_hooks:
+                key: list[Any] = [op.function, modes.tracks_gradients, modes.fuses, modes.device]
+                try:
+                    self._describe(args, key, op.takes_numbers)
+                    if keywords:
+                        self._describe((*keywords, *keywords.values()), key)
+                    entry = self._last.children.get(whole := tuple(key))
+                except (_UnloggableError, TypeError):  # a constant may be unhashable
+                    pass
+                else:
+                    if entry is None or (entry.guards and not _hold(entry)):
+                        return self._add(op, args, keywords, whole)
+                    if entry.can_wait and self._is_behind:
+                        self._last, result = entry, entry.result
+                        if entry.guards:
+                            self._guarded.append(entry)
+                        if type(result) is Slot:
+                            return self._promised(result)
+                        return None if result is None else self._all_promised(result)
+            self.flush()
+        if modes.step is None:  # the call is over, and an exception kept it from dropping its log
+            modes.log = None
+        return _unlogged(op, args, keywords)
+
+    def _is_plain_input(self, x: Any) -> bool:
+        if type(x) is Promise or not isinstance(x, Tensor) or _has_gradient(x):
+            return False
+        return (number := self._number(x)) is None or number in self._inputs
+
+    def _number(self, x: Tensor) -> int | None:
+        number = self._numbers_by_id.get(id(x))
+        return number if number is not None and self._tensors[number]() is x else None
+
+    def _describe(self, items: Sequence[Any], key: list[Any], takes_numbers: bool = False) -> None:
+        """Adds to `key` all that an op may depend on. A tensor is its number, and a constant follows its type."""
+        for x in items:
+            if isinstance(x, Tensor):
+                number = self._numbers_by_id.get(id(x))
+                key.append(number if number is not None and self._tensors[number]() is x else self._add_input(x))
+            elif takes_numbers and _is_number(x):
+                key.append((type(x),))
+                self._scalars.append(x)
+            elif (kind := type(x)) in _CONSTANTS:
+                key += kind, x
+            elif isinstance(x, tuple | list):
+                key += kind, len(x)
+                self._describe(x, key)
+            elif kind is slice:
+                key.append(kind)
+                self._describe((x.start, x.stop, x.step), key)
+            elif isinstance(x, float | np.generic):
+                key += kind, repr(x)  # 0.0 equals -0.0, and NaN equals nothing
+            elif callable(x) or isinstance(x, kp.Device | np.dtype):
+                key += kind, x
+            else:
+                raise _UnloggableError
+
+    def _add_input(self, x: Tensor) -> tuple[Any, ...]:
+        value, edge = x._value, x._own_edge
+        memory, number = value.memory, len(self._tensors)
+        is_leaf = edge is None or (edge.node.leaf is not None and edge.node.leaf() is x)
+        if memory.is_foreign or not is_leaf or (x._base is not None and _has_gradient(x)):
+            raise _UnloggableError  # it may change unseen, or its gradient goes on to a graph that the log lacks
+        if memory.born >= self._start:
+            self._new_bytes += memory.nbytes
+        if number and (number > _MAX_TENSORS or self._new_bytes > _MAX_NEW_BYTES):
+            raise _UnloggableError
+        if (array := value.array) is None or memory.recording is not None:
+            with Setting("log", None):
+                array = fusion.evaluate(value)
+        self._tensors.append(weakref.ref(x))
+        self._numbers_by_id[id(x)], self._inputs[number] = number, x
+        first, address = self._memories.setdefault(memory, (number, array._address))
+        return value.descriptor, edge is None, first, array._address - address
+
+    def _promised(self, slot: Slot) -> Tensor | None:
+        if slot.like is None:
+            return self._tensors[slot.number]()
+        promise = _new(Promise)
+        promise._like, promise._log = slot.like, self
+        self._tensors.append(weakref.ref(promise))
+        self._numbers_by_id[id(promise)] = slot.number
+        return promise
+
+    def _all_promised(self, result: Any) -> Any:
+        return type(result)([self._promised(x) if type(x) is Slot else self._all_promised(x) for x in result])
+
+    # Ops that are new
+
+    def _add(self, op: Op, args: tuple[Any, ...], keywords: dict[str, Any], key: tuple[Any, ...]) -> Any:
+        entry, effects, self.has_new_ops = Entry(self._last), Effects(), True
+        entry.function, entry.modes = op.function, key[1:4]
+        entry.inputs, entry.numbers = len(self._inputs), len(self._scalars)
+        scalars = iter(range(self._last.numbers, entry.numbers))
+        positional = [NumberSlot(next(scalars)) if op.takes_numbers and _is_number(x) else x for x in args]
+        given: list[Tensor] = []
+
+        def slot_of(x: Tensor) -> Slot:
+            given.append(x)
+            return self._slot(x)
+
+        entry.arguments = entries.substituted((positional, list(keywords.items())), slot_of, Tensor)
+        try:
+            if self._is_behind:
+                self._run(replays=False)
+            outside = [x for x in (x if x._base is None else x._base for x in given) if self._is_from_outside(x)]
+            before = [(x._own_edge, x._value.descriptor) for x in outside]
+            with Setting("effects", effects):
+                result = _unlogged(op, args, keywords)
+        except BaseException:
+            self._begin()
+            raise
+        # Python could see at once that an input has got a gradient, or has moved.
+        entry.can_wait = effects.is_pure and before == [(x._own_edge, x._value.descriptor) for x in outside]
+        entry.result, entry.guards = entries.substituted(result, self._slot, Tensor), effects.guards
+        self._tree.add(entry, key)
+        self._last = entry
+        self._guarded += [entry] * bool(entry.guards)
+        if not entry.can_wait or len(self._tensors) > _MAX_TENSORS:
+            self.flush()
+        return result
+
+    def _slot(self, x: Tensor) -> Slot:
+        if (number := self._number(x)) is not None:
+            return Slot(number)
+        like = x._value.descriptor
+        self._numbers_by_id[id(x)] = len(self._tensors)
+        self._tensors.append(weakref.ref(x))
+        return Slot(len(self._tensors) - 1, like)
+
+    def _is_from_outside(self, x: Tensor) -> bool:
+        return (number := self._number(x)) in self._inputs or (number is None and x._value.memory in self._memories)
+
+    # Running what was noted
+
+    def flush(self, *, is_last: bool = False) -> None:
+        with turns.lock:
+            if self._last.parent is not None and self._is_behind:
+                uninterrupted(self._finish, is_last)
+            elif self._tensors or self._scalars or self.leaves or self._last.parent:
+                for entry in self._guarded:
+                    entry.can_wait &= _hold(entry)  # the step changes a global after a launch that reads it
+                self._begin()
+
+    def _finish(self, is_last: bool) -> None:
+        try:
+            self._run(replays=True, is_last=is_last)
+        finally:
+            self._begin()
+
+    def _run(self, *, replays: bool, is_last: bool = False) -> None:
+        last, self._is_behind = self._last, False
+        inputs = self._inputs if last.inputs == len(self._inputs) else dict([*self._inputs.items()][: last.inputs])
+        alive = {n: x for n, ref in enumerate(self._tensors) if type(x := ref()) is Promise and x is not None}
+        scalars = self._scalars[: last.numbers]
+        try:
+            for entry in self._guarded:
+                if not _hold(entry):
+                    entry.can_wait = False
+                    raise RuntimeError(_CHANGED_GLOBAL)
+            with Setting("log", None), Setting("effects", None):
+                grads = [leaf._grad for leaf in self.leaves]
+                if not (replays and without_hooks(self._tree.replay, last, inputs, scalars, alive, grads, is_last)):
+                    without_hooks(entries.run, last, dict(inputs), scalars, (), lambda n, x: _made(alive.get(n), x))
+        except BaseException:
+            for leaf in self.leaves:
+                if type(leaf._grad) is Promise:
+                    leaf._grad = None
+            raise
+
+
+_CHANGED_GLOBAL = (
+    "a step under T.jit changed a variable after launching a kernel that reads it, and before that launch had run; "
+    "pass the value as an argument of the kernel"
+)
+
+
+def _made(promise: Tensor | None, tensor: Tensor) -> Tensor:
+    if promise is None:
+        return tensor
+    fulfil(promise, tensor)
+    return promise
+
+
+def _unlogged(op: Op, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    with Setting("log", None):
+        return op.function(*args, **keywords)
+
+
+def _hold(entry: Entry) -> bool:
+    return all(guard.holds() for guard in entry.guards)
+
+
+def _is_number(x: object) -> bool:
+    return (kind := type(x)) is float or kind is int or (isinstance(x, np.generic) and kind is not np.bool_)
+
+
+def _has_gradient(x: Tensor) -> bool:
+    """Whether it requires one, or is a view of a tensor that does or did."""
+    return x._own_edge is not None or (x._base is not None and (x._base._own_edge or x._base_edge) is not None)

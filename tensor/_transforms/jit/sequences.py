@@ -1,0 +1,136 @@
+"""Records a sequence of ops as a program, and makes tensors of what each replay gives."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import kernelpy as kp
+from kernelpy.interop.traces import Program, ProgramMemory
+from tensor._backward import ancestors, propagate
+from tensor._core import fusion, tape
+from tensor._core.graph import Edge, Node
+from tensor._core.modes import Setting, enable_grad, modes
+from tensor._core.tensor import Tensor
+from tensor._core.values import Memory, stored
+from tensor._ops.views import make_view_of
+from tensor._transforms.jit import entries
+from tensor._transforms.jit.entries import Entry
+from tensor._transforms.jit.promises import fulfil
+
+
+class _Output(NamedTuple):
+    """A position counts through the inputs, and then through the outputs."""
+
+    memory: int  # the position of the first tensor that has its memory
+    base: int | None
+    is_freed: bool  # whether a backward pass has freed its graph
+    leaves: tuple[int, ...]  # the inputs that its gradient reaches, if it still has a graph
+
+
+class RecordedSequence:
+    """The ops run once, on stand-ins. It is a `CaptureError` if a replay could not leave things as they would."""
+
+    def __init__(
+        self,
+        last: Entry,
+        inputs: dict[int, Tensor],
+        numbers: list[Any],
+        wanted: list[int],
+        recycled: list[int],
+        is_last: bool,
+        memory: ProgramMemory,
+    ) -> None:
+        self._last, self._input_numbers, self._wanted = last, list(inputs), wanted
+        self.was_recomputed = False
+
+        def record(*operands: Any) -> tuple[list[kp.Array], list[kp.Array]]:
+            stand_ins = _stand_ins(list(inputs.values()), operands)
+            edges, tensors = [x._own_edge for x in stand_ins], dict(zip(inputs, stand_ins, strict=True))
+            with Setting("watched", []):
+                entries.run(last, tensors, operands[len(inputs) :], wanted)
+                outputs = [tensors[number] for number in wanted]
+                self._outputs = _described(stand_ins, outputs)
+                arrays = [x._array() for x in outputs]
+            self._written = [at for at, x in enumerate(stand_ins) if x._value.memory.was_written]
+            if any(map(operator.is_not, edges, (x._own_edge for x in stand_ins))):
+                raise kp.CaptureError("the ops give an input a gradient")
+            if any(output.leaves for output in self._outputs) and (self._written or not is_last):
+                raise kp.CaptureError("a backward pass is yet to come")
+            return arrays, [tensors[number]._array() for number in recycled]
+
+        self._program = Program(record, [x._value.array for x in inputs.values()] + numbers, memory)
+
+    def replay(self, inputs: dict[int, Tensor], numbers: list[Any], promises: list[Tensor]) -> None:
+        tensors = list(inputs.values())
+        for at in self._written:
+            fusion.prepare_to_write(tensors[at]._value.memory)
+        arrays = self._program.run([x._value.array for x in tensors] + numbers)
+        for at, (array, output) in enumerate(zip(arrays, self._outputs, strict=True)):
+            shared = tensors[output.memory]._value.memory if output.memory < len(tensors) else None
+            tensor = Tensor(stored(array, shared))
+            if output.is_freed:
+                tensor._own_edge = Edge(Node((), None, None), 0, array._descriptor)
+            elif output.leaves:
+                given = tuple(tensors[: len(inputs)])
+                with enable_grad():
+                    tape.record(tensor, [given[leaf] for leaf in output.leaves], self._backward, at, given, numbers)
+            if at < len(promises):
+                fulfil(promises[at], tensor)
+            tensors.append(promises[at] if at < len(promises) else tensor)
+        for tensor, output in zip(tensors[len(inputs) :], self._outputs, strict=True):
+            if output.base is not None:
+                make_view_of(tensors[output.base], tensor)
+
+    def _backward(
+        self, grad: Tensor, wanted: Sequence[bool], at: int, given: tuple[Tensor, ...], numbers: list[Any]
+    ) -> list[Tensor | None]:
+        """A replay keeps no graph, so the ops run again to make one. Later calls will not replay."""
+        self.was_recomputed, is_taped = True, modes.tracks_gradients
+        with enable_grad():
+            variables = [x.clone() if x.requires_grad else x for x in given]
+        nodes = [edge.node for leaf in self._outputs[at].leaves if (edge := variables[leaf]._edge)]
+        tensors = dict(zip(self._input_numbers, variables, strict=True))
+        entries.run(self._last, tensors, numbers, [self._wanted[at]])
+        root = tensors[self._wanted[at]]._edge
+        assert root is not None
+        graph = ancestors(root.node, since=min(node.time for node in nodes))
+        return list(map(propagate(root, grad, graph, nodes, is_taped, is_taped).get, nodes))
+
+
+def _stand_ins(inputs: list[Tensor], arrays: Sequence[Any]) -> list[Tensor]:
+    memories: dict[Memory, Memory] = {}
+    stand_ins = []
+    for x, array in zip(inputs, arrays, strict=False):
+        value = stored(array, memories.get(x._value.memory))
+        memories[x._value.memory] = value.memory
+        stand_ins.append(Tensor(value).requires_grad_(x._own_edge is not None))
+    return stand_ins
+
+
+def _described(inputs: list[Tensor], outputs: list[Tensor]) -> list[_Output]:
+    """It adds to `outputs` any base that several of them are views of."""
+    leaves = {edge.node: at for at, x in enumerate(inputs) if (edge := x._own_edge)}
+    described, wanted = [], len(outputs)
+    for position, x in enumerate(outputs):
+        edge, everything = x._edge, [*inputs, *outputs]
+        sharing = [at for at, other in enumerate(everything) if other._value.memory is x._value.memory]
+        base = None
+        if x._base is not None and len(sharing) > 1:
+            if not any(other is x._base for other in everything):
+                outputs.append(x._base)
+            base = next(at for at, other in enumerate([*inputs, *outputs]) if other is x._base)
+        is_freed = edge is not None and edge.node.backward is None and edge.node.leaf is None
+        reached = [] if edge is None or is_freed else _leaves_under(edge)
+        if reached and (position >= wanted or base is not None or not all(node in leaves for node in reached)):
+            raise kp.CaptureError("a result has a graph that could not be made again")
+        described.append(_Output(sharing[0], base, is_freed, tuple(leaves[node] for node in reached)))
+    return described
+
+
+def _leaves_under(edge: Edge) -> list[Node]:
+    try:
+        return [node for node in ancestors(edge.node) if node.leaf is not None]
+    except RuntimeError as error:
+        raise kp.CaptureError("a result has a graph that is partly freed") from error

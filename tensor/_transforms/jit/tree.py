@@ -1,0 +1,58 @@
+"""What a plain step remembers from call to call, within bounds."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import kernelpy as kp
+from kernelpy.interop.traces import ProgramMemory
+from tensor._core.tensor import Tensor
+from tensor._transforms.jit.entries import Entry
+from tensor._transforms.jit.sequences import RecordedSequence
+
+_MAX_ENTRIES = 100_000
+_MAX_RECORDINGS = 64
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.root = Entry()
+        self._entries = 0
+        self._recorded: deque[tuple[Entry, Hashable]] = deque()  # the oldest first
+        self._memory = ProgramMemory()
+
+    def add(self, entry: Entry, key: Hashable) -> None:
+        assert entry.parent is not None
+        entry.parent.children[key] = entry
+        self._entries += 1
+        if self._entries > _MAX_ENTRIES:  # the step seldom repeats itself
+            self.root, self._entries = Entry(), 0
+
+    def replay(
+        self,
+        last: Entry,
+        inputs: dict[int, Tensor],
+        numbers: list[Any],
+        promises: dict[int, Tensor],
+        grads: Sequence[Tensor | None],
+        is_last: bool,
+    ) -> bool:
+        """Fulfils the promises from a recording, unless the sequence can have none."""
+        key = is_last, *promises
+        if key not in last.replays:
+            recycled = [number for number, x in promises.items() if any(x is grad for grad in grads)]
+            try:
+                recording = RecordedSequence(last, inputs, numbers, list(promises), recycled, is_last, self._memory)
+            except kp.CaptureError:
+                recording = None
+            last.replays[key] = recording
+            self._recorded.append((last, key))
+            if len(self._recorded) > _MAX_RECORDINGS:
+                oldest, its_key = self._recorded.popleft()
+                del oldest.replays[its_key]
+        if (recording := last.replays[key]) is None or recording.was_recomputed:
+            return False
+        recording.replay(inputs, numbers, list(promises.values()))
+        return True
