@@ -36,7 +36,7 @@ def backward(
             elif total is not None:
                 total += gradients.pop()
             else:
-                leaf.grad = gradients.pop() if are_owned else _owned(gradients)
+                leaf._set_grad(gradients.pop() if are_owned else _owned(gradients))
 
 
 @logged

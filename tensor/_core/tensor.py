@@ -27,10 +27,11 @@ class Tensor:
 
     __slots__ = (
         *("__weakref__", "_base", "_base_edge", "_grad", "_own_edge", "_rebase", "_recording", "_value"),
-        *("_like", "_log"),  # of a promise under `T.jit`, which has none of the others yet
+        *("_like", "_log", "_number"),  # of a promise under `T.jit`, which has none of the others yet
     )
     _like: Descriptor
     _log: Any
+    _number: int
     __array_ufunc__ = None  # or NumPy would compute `array + tensor`, on the host
     _rebase: Callable[[Tensor], None]  # for a view: renews its edge, after a write has changed that of its base
 
@@ -127,6 +128,9 @@ class Tensor:
             raise TypeError(f".grad is a tensor or None, not {type(grad).__name__}")
         if grad is not None and (grad.shape, grad.dtype, grad.device) != (self.shape, self.dtype, self.device):
             raise ValueError(f"a tensor {self._description()} cannot have a gradient {grad._description()}")
+        self._set_grad(grad)
+
+    def _set_grad(self, grad: Tensor | None) -> None:
         if (recording := modes.recording) is not None and self._recording is not recording.token:
             recording.grads_before.setdefault(self, self._grad)
         elif grad is not None and modes.log is not None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
+_SEQUENCES = tuple, list
+
 
 def flatten(tree: Any, leaves: list[Any]) -> Hashable:
     """Appends the leaves, and gives the structure that `rebuild` takes."""
     if isinstance(tree, dict):
         return type(tree), tuple(tree), tuple([flatten(item, leaves) for item in tree.values()])
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, _SEQUENCES):
         return type(tree), None, tuple([flatten(item, leaves) for item in tree])
     leaves.append(tree)
     return None

@@ -65,6 +65,7 @@ class Sequential(_Series):
         return Sequential(dict(self._items()[key])) if isinstance(key, slice) else self._items()[key][1]
 
     def forward(self, x: Any) -> Any:
-        for module in self:
-            x = module(x)
+        for module in [*vars(self).values()]:
+            if isinstance(module, Module):
+                x = module(x)
         return x

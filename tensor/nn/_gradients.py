@@ -19,7 +19,7 @@ from tensor._ops.views import assign
 def clear(parameters: Iterable[Tensor], set_to_none: bool) -> None:
     for parameter in parameters:
         if set_to_none:
-            parameter.grad = None
+            parameter._set_grad(None)
         elif (grad := parameter.grad) is not None:
             if (recording := modes.recording) is not None and weakref.ref(grad._value.memory) not in recording.read:
                 recording.cleared.append(grad._array())

@@ -14,6 +14,8 @@ from tensor._core.modes import chosen_device
 from tensor._core.tensor import Tensor
 from tensor._transforms import trees
 
+_LEAVES = {Tensor, np.ndarray, int, float}  # the usual ones
+
 
 class Arguments:
     """`device` is that of the tensors or the one asked for. Without either it is None, and arrays go to `usual`."""
@@ -25,7 +27,7 @@ class Arguments:
         self._uploads: dict[int, tuple[np.ndarray[Any, Any], Tensor]] = {}  # by the id of the array
         self._copies: list[tuple[Any, Any, list[Any]]] = []  # a list or a dict, its copy, and what that started with
         leaves: Any = args
-        if keywords or any(isinstance(x, tuple | list | dict) for x in args):
+        if keywords or not {*map(type, args)} <= _LEAVES:
             trees.flatten((args, keywords), leaves := [])
         has_arrays = False
         for x in leaves:

@@ -17,6 +17,7 @@ import numpy as np
 import kernelpy as kp
 from kernelpy.interop.launches import open_hooks, without_hooks
 from tensor._core import fusion
+from tensor._core.dtypes import SIGNED, UNSIGNED
 from tensor._core.modes import Setting, modes
 from tensor._core.oplog import Effects, Op, turns
 from tensor._core.tensor import Tensor
@@ -30,6 +31,7 @@ from tensor._transforms.jit.tree import Tree
 _MAX_TENSORS = 50_000  # in one sequence
 _MAX_NEW_BYTES = 256 << 20  # of the inputs that were made during the call, which the log keeps alive
 _CONSTANTS = {bool, int, str, range, NoneType, EllipsisType, kp.DType}
+_NUMBERS = {int, float, *(dtype.dtype.type for dtype in (*SIGNED, *UNSIGNED, kp.f16, kp.f32, kp.f64))}
 _new = object.__new__
 
 
@@ -47,10 +49,12 @@ class Log:
     def _begin(self) -> None:
         self._last = self._tree.root
         self._is_behind = True  # whether the sequence so far has yet to run
-        self._tensors: list[weakref.ref[Tensor]] = []
-        self._numbers_by_id: dict[int, int] = {}
-        self._inputs: dict[int, Tensor] = {}  # by their numbers
-        self._memories: dict[Memory, tuple[int, int]] = {}  # the first input in each, and its address
+        self._count = 0  # of the tensors that it has numbered
+        self._inputs: dict[Tensor, int] = {}
+        self._by_number: dict[int, Tensor] = {}  # the same, the other way round
+        self._results: dict[int, weakref.ref[Tensor]] = {}
+        self._numbers_by_id: dict[int, int] = {}  # of the results that are not promises
+        self._memories: dict[Memory, Tensor] = {}  # the first input in each
         self._scalars: list[Any] = []
         self._guarded: list[Entry] = []
         self._new_bytes = 0
@@ -85,24 +89,27 @@ class Log:
         return _unlogged(op, args, keywords)
 
     def _is_plain_input(self, x: Any) -> bool:
-        if type(x) is Promise or not isinstance(x, Tensor) or _has_gradient(x):
-            return False
-        return (number := self._number(x)) is None or number in self._inputs
+        return type(x) is not Promise and isinstance(x, Tensor) and not _has_gradient(x) and self._result(x) is None
 
-    def _number(self, x: Tensor) -> int | None:
+    def _result(self, x: Tensor) -> int | None:
+        """The number of a tensor that an op of this sequence has computed."""
         number = self._numbers_by_id.get(id(x))
-        return number if number is not None and self._tensors[number]() is x else None
+        return number if number is not None and self._results[number]() is x else None
 
     def _describe(self, items: Sequence[Any], key: list[Any], takes_numbers: bool = False) -> None:
         """Adds to `key` all that an op may depend on. A tensor is its number, and a constant follows its type."""
         for x in items:
-            if isinstance(x, Tensor):
-                number = self._numbers_by_id.get(id(x))
-                key.append(number if number is not None and self._tensors[number]() is x else self._add_input(x))
-            elif takes_numbers and _is_number(x):
-                key.append((type(x),))
+            if (kind := type(x)) is Promise and x._log is self:
+                key.append(x._number)
+            elif isinstance(x, Tensor):
+                if (number := self._inputs.get(x) if self._is_behind else self._number(x)) is None:
+                    self._add_input(x, key)
+                else:
+                    key.append(number)
+            elif takes_numbers and kind in _NUMBERS:
+                key.append((kind,))
                 self._scalars.append(x)
-            elif (kind := type(x)) in _CONSTANTS:
+            elif kind in _CONSTANTS:
                 key += kind, x
             elif isinstance(x, tuple | list):
                 key += kind, len(x)
@@ -117,31 +124,36 @@ class Log:
             else:
                 raise _UnloggableError
 
-    def _add_input(self, x: Tensor) -> tuple[Any, ...]:
+    def _number(self, x: Tensor) -> int | None:
+        return self._inputs[x] if x in self._inputs else self._result(x)
+
+    def _add_input(self, x: Tensor, key: list[Any]) -> None:
         value, edge = x._value, x._own_edge
-        memory, number = value.memory, len(self._tensors)
-        is_leaf = edge is None or (edge.node.leaf is not None and edge.node.leaf() is x)
-        if memory.is_foreign or not is_leaf or (x._base is not None and _has_gradient(x)):
-            raise _UnloggableError  # it may change unseen, or its gradient goes on to a graph that the log lacks
+        memory = value.memory
+        if edge is not None and (edge.node.leaf is None or edge.node.leaf() is not x):
+            raise _UnloggableError  # its gradient goes on to a graph that the log lacks
+        if memory.is_foreign or (x._base is not None and _has_gradient(x)):
+            raise _UnloggableError
         if memory.born >= self._start:
             self._new_bytes += memory.nbytes
-        if number and (number > _MAX_TENSORS or self._new_bytes > _MAX_NEW_BYTES):
-            raise _UnloggableError
-        if (array := value.array) is None or memory.recording is not None:
+            if self._count and (self._count > _MAX_TENSORS or self._new_bytes > _MAX_NEW_BYTES):
+                raise _UnloggableError
+        if value.array is None or memory.recording is not None:
             with Setting("log", None):
-                array = fusion.evaluate(value)
-        self._tensors.append(weakref.ref(x))
-        self._numbers_by_id[id(x)], self._inputs[number] = number, x
-        first, address = self._memories.setdefault(memory, (number, array._address))
-        return value.descriptor, edge is None, first, array._address - address
+                fusion.evaluate(value)
+        self._inputs[x], self._by_number[self._count] = self._count, x
+        self._count += 1
+        key += value.descriptor, edge is None
+        if (first := self._memories.setdefault(memory, x)) is not x:
+            key.append((self._inputs[first], x._value.array._address - first._value.array._address))  # type: ignore[union-attr]
 
     def _promised(self, slot: Slot) -> Tensor | None:
-        if slot.like is None:
-            return self._tensors[slot.number]()
+        number, like = slot
+        if like is None:  # the op gives a tensor that it was given, or a leaf
+            return self._results[number]() if number in self._results else self._by_number[number]
         promise = _new(Promise)
-        promise._like, promise._log = slot.like, self
-        self._tensors.append(weakref.ref(promise))
-        self._numbers_by_id[id(promise)] = slot.number
+        promise._like, promise._log, promise._number = like, self, number
+        self._results[number], self._count = weakref.ref(promise), number + 1
         return promise
 
     def _all_promised(self, result: Any) -> Any:
@@ -154,12 +166,12 @@ class Log:
         entry.function, entry.modes = op.function, key[1:4]
         entry.inputs, entry.numbers = len(self._inputs), len(self._scalars)
         scalars = iter(range(self._last.numbers, entry.numbers))
-        positional = [NumberSlot(next(scalars)) if op.takes_numbers and _is_number(x) else x for x in args]
+        positional = [NumberSlot(next(scalars)) if op.takes_numbers and type(x) in _NUMBERS else x for x in args]
         given: list[Tensor] = []
 
         def slot_of(x: Tensor) -> Slot:
             given.append(x)
-            return self._slot(x)
+            return Slot(x._number) if type(x) is Promise else self._slot(x)
 
         entry.arguments = entries.substituted((positional, list(keywords.items())), slot_of, Tensor)
         try:
@@ -178,20 +190,19 @@ class Log:
         self._tree.add(entry, key)
         self._last = entry
         self._guarded += [entry] * bool(entry.guards)
-        if not entry.can_wait or len(self._tensors) > _MAX_TENSORS:
+        if not entry.can_wait or self._count > _MAX_TENSORS:
             self.flush()
         return result
 
     def _slot(self, x: Tensor) -> Slot:
         if (number := self._number(x)) is not None:
             return Slot(number)
-        like = x._value.descriptor
-        self._numbers_by_id[id(x)] = len(self._tensors)
-        self._tensors.append(weakref.ref(x))
-        return Slot(len(self._tensors) - 1, like)
+        number, self._count = self._count, self._count + 1
+        self._numbers_by_id[id(x)], self._results[number] = number, weakref.ref(x)
+        return Slot(number, x._value.descriptor)
 
     def _is_from_outside(self, x: Tensor) -> bool:
-        return (number := self._number(x)) in self._inputs or (number is None and x._value.memory in self._memories)
+        return x._value.memory in self._memories and self._result(x) is None
 
     # Running what was noted
 
@@ -199,7 +210,7 @@ class Log:
         with turns.lock:
             if self._last.parent is not None and self._is_behind:
                 uninterrupted(self._finish, is_last)
-            elif self._tensors or self._scalars or self.leaves or self._last.parent:
+            elif self._count or self._scalars or self.leaves or self._last.parent:
                 for entry in self._guarded:
                     entry.can_wait &= _hold(entry)  # the step changes a global after a launch that reads it
                 self._begin()
@@ -212,19 +223,32 @@ class Log:
 
     def _run(self, *, replays: bool, is_last: bool = False) -> None:
         last, self._is_behind = self._last, False
-        inputs = self._inputs if last.inputs == len(self._inputs) else dict([*self._inputs.items()][: last.inputs])
-        alive = {n: x for n, ref in enumerate(self._tensors) if type(x := ref()) is Promise and x is not None}
-        scalars = self._scalars[: last.numbers]
+        inputs, scalars = self._by_number, self._scalars[: last.numbers]
+        if len(inputs) > last.inputs:  # those of an op that is not in the sequence
+            inputs = dict([*inputs.items()][: last.inputs])
+        alive = {number: x for number, reference in self._results.items() if (x := reference()) is not None}
+
+        def made(number: int, tensor: Tensor) -> Tensor:
+            if number not in alive:
+                return tensor
+            fulfil(promise := alive[number], tensor)
+            self._numbers_by_id[id(promise)] = number
+            return promise
+
         try:
             for entry in self._guarded:
                 if not _hold(entry):
                     entry.can_wait = False
                     raise RuntimeError(_CHANGED_GLOBAL)
-            with Setting("log", None), Setting("effects", None):
-                grads = [leaf._grad for leaf in self.leaves]
-                if not (replays and without_hooks(self._tree.replay, last, inputs, scalars, alive, grads, is_last)):
-                    without_hooks(entries.run, last, dict(inputs), scalars, (), lambda n, x: _made(alive.get(n), x))
+            with Setting("log", None):
+                if not (
+                    replays and without_hooks(self._tree.replay, last, inputs, scalars, alive, self.leaves, is_last)
+                ):
+                    with Setting("effects", None):
+                        without_hooks(entries.run, last, dict(inputs), scalars, (), made)
         except BaseException:
+            for promise in alive.values():
+                promise._log = None
             for leaf in self.leaves:
                 if type(leaf._grad) is Promise:
                     leaf._grad = None
@@ -237,13 +261,6 @@ _CHANGED_GLOBAL = (
 )
 
 
-def _made(promise: Tensor | None, tensor: Tensor) -> Tensor:
-    if promise is None:
-        return tensor
-    fulfil(promise, tensor)
-    return promise
-
-
 def _unlogged(op: Op, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     with Setting("log", None):
         return op.function(*args, **keywords)
@@ -251,10 +268,6 @@ def _unlogged(op: Op, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
 
 def _hold(entry: Entry) -> bool:
     return all(guard.holds() for guard in entry.guards)
-
-
-def _is_number(x: object) -> bool:
-    return (kind := type(x)) is float or kind is int or (isinstance(x, np.generic) and kind is not np.bool_)
 
 
 def _has_gradient(x: Tensor) -> bool:

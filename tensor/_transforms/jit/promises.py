@@ -30,7 +30,8 @@ class Promise(Tensor):
     def __getattr__(self, name: str) -> Any:
         if name not in _CONTENTS:
             raise AttributeError(f"'Tensor' object has no attribute {name!r}", name=name, obj=self)
-        self._log.flush()
+        if (log := self._log) is not None:
+            log.flush()
         if type(self) is Promise:
             raise RuntimeError("this tensor was never computed, because the call under T.jit that made it failed")
         return getattr(self, name)

@@ -154,7 +154,7 @@ class Replay:
         if self.keeps_tensors:
             return "it keeps a tensor that it made"
         for reference, was_required in self._required:
-            if (tensor := reference()) is not None and (tensor._edge is not None) is not was_required:
+            if (tensor := reference()) is not None and (tensor._own_edge is None) is was_required:
                 return "the requires_grad of a tensor changed"
         for tensor, grad in self._grads_read:
             if tensor._grad is not grad:

@@ -17,7 +17,6 @@ from tensor._core.values import Memory, stored
 from tensor._ops.views import make_view_of
 from tensor._transforms.jit import entries
 from tensor._transforms.jit.entries import Entry
-from tensor._transforms.jit.promises import fulfil
 
 
 class _Output(NamedTuple):
@@ -61,27 +60,30 @@ class RecordedSequence:
             return arrays, [tensors[number]._array() for number in recycled]
 
         self._program = Program(record, [x._value.array for x in inputs.values()] + numbers, memory)
+        self._views = [(at, x.base) for at, x in enumerate(self._outputs, len(inputs)) if x.base is not None]
 
     def replay(self, inputs: dict[int, Tensor], numbers: list[Any], promises: list[Tensor]) -> None:
-        tensors = list(inputs.values())
+        given = tuple(inputs.values())
         for at in self._written:
-            fusion.prepare_to_write(tensors[at]._value.memory)
-        arrays = self._program.run([x._value.array for x in tensors] + numbers)
+            memory = given[at]._value.memory
+            memory.was_written = True
+            if memory.readers:
+                fusion.prepare_to_write(memory)
+        arrays = self._program.run([x._value.array for x in given] + numbers)
+        tensors = [*given, *promises, *[object.__new__(Tensor) for _ in arrays[len(promises) :]]]
         for at, (array, output) in enumerate(zip(arrays, self._outputs, strict=True)):
-            shared = tensors[output.memory]._value.memory if output.memory < len(tensors) else None
-            tensor = Tensor(stored(array, shared))
+            tensor = tensors[position := len(given) + at]
+            Tensor.__init__(
+                tensor, stored(array, tensors[output.memory]._value.memory if output.memory < position else None)
+            )
+            tensor.__class__, tensor._log = Tensor, None
             if output.is_freed:
                 tensor._own_edge = Edge(Node((), None, None), 0, array._descriptor)
             elif output.leaves:
-                given = tuple(tensors[: len(inputs)])
                 with enable_grad():
                     tape.record(tensor, [given[leaf] for leaf in output.leaves], self._backward, at, given, numbers)
-            if at < len(promises):
-                fulfil(promises[at], tensor)
-            tensors.append(promises[at] if at < len(promises) else tensor)
-        for tensor, output in zip(tensors[len(inputs) :], self._outputs, strict=True):
-            if output.base is not None:
-                make_view_of(tensors[output.base], tensor)
+        for position, base in self._views:
+            make_view_of(tensors[base], tensors[position])
 
     def _backward(
         self, grad: Tensor, wanted: Sequence[bool], at: int, given: tuple[Tensor, ...], numbers: list[Any]

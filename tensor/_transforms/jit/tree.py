@@ -36,13 +36,14 @@ class Tree:
         inputs: dict[int, Tensor],
         numbers: list[Any],
         promises: dict[int, Tensor],
-        grads: Sequence[Tensor | None],
+        leaves: Sequence[Tensor],
         is_last: bool,
     ) -> bool:
         """Fulfils the promises from a recording, unless the sequence can have none."""
         key = is_last, *promises
         if key not in last.replays:
-            recycled = [number for number, x in promises.items() if any(x is grad for grad in grads)]
+            grads = {leaf._grad for leaf in leaves}
+            recycled = [number for number, x in promises.items() if x in grads]
             try:
                 recording = RecordedSequence(last, inputs, numbers, list(promises), recycled, is_last, self._memory)
             except kp.CaptureError:

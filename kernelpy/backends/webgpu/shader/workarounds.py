@@ -45,8 +45,8 @@ class _Workarounds(Rewriter):
         if args and args[0].dtype.is_integer and args[0].dtype.bits == 64:
             # NVIDIA 580 turns `(x & 1) * y` into `y if x & 1 != 0 else 0`, with rubbish in the high word of that 0.
             if op is ops.CAST and dtype.is_integer and dtype.bits < 64:  # it also sees a mask that follows a cast
-                return self.fence(super().instr(instr, args))
-            if _may_be_low_bit(instr):  # a fence here would cancel that of a cast
+                return b.emit(ops.OR, super().instr(instr, args), b.cast(ZERO, dtype))  # two fences would cancel
+            if _may_be_low_bit(instr):
                 return b.emit(ops.ADD, super().instr(instr, args), b.cast(ZERO, dtype))
         if args and args[0].dtype.is_float:
             if op in (ops.EQ, ops.NE) and _may_be_same_value(instr.args[0], instr.args[1]):
