@@ -169,6 +169,8 @@ def test_a_select_of_constants_keeps_the_sign_of_zero(device, dtype):
         "kp.i32((word << 63 >> 63) * 3)",
         "kp.i32((word - word // 2 * 2) * 3)",
         "kp.i32((word - (word >> 1 << 1)) * 3)",
+        "kp.i32((kp.u32(word) ^ kp.u32(x[69 - i])) & 1) * 3",
+        "kp.i32((kp.u32(word) - kp.u32(x[69 - i])) & 1) * 3",
     ],
 )
 def test_a_product_with_the_low_bit_of_a_64_bit_integer(device, product):
