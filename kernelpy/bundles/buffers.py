@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelpy.analysis.certain_stores import Index
 from kernelpy.backends.arena import allocation
 from kernelpy.backends.device import Device, Storage
 from kernelpy.backends.webgpu.browser import BROWSER
@@ -21,14 +22,22 @@ from kernelpy.runtime.arrays.views import View
 Json = dict[str, Any]
 
 
+class Fill(NamedTuple):
+    """A write that is certain to happen, so that no later read sees what those elements held before."""
+
+    view: View
+    elements: Callable[[], Iterable[Index]] = lambda: [()]  # costly, so it is called only if a read follows
+
+
 @dataclass(eq=False)
 class GpuBuffer:
     number: int
     device: Device
     storage: Storage
     used: set[View] = field(default_factory=set)
-    # The views whose contents something reads, under those that the page or the graph has filled by then.
-    published: dict[tuple[View, ...], set[View]] = field(default_factory=dict)
+    # For each function, its fills and the views that it reads, in order and each once. A page may run any function
+    # first, so none can count on the fills of another. Under None are the page's own reads.
+    accesses: dict[str | None, dict[Fill | View, None]] = field(default_factory=dict)
     tensor: str | None = None  # the state that is all of it
     has_state: bool = False
 
@@ -46,14 +55,27 @@ class GpuBuffer:
 
     def contents(self) -> NDArray[np.uint8] | None:
         """Its published bytes, with zeros for the rest, which may be private. None if it needs no start."""
-        if not (self.published or self.has_state):
+        if not (self.accesses or self.has_state):
             return None
         is_published = np.zeros(self.storage.nbytes, bool)
-        for filled, views in self.published.items():
-            is_published |= self._covered_by(views) & ~self._covered_by(filled)
+        for accesses in self.accesses.values():
+            self._mark_first_reads(accesses, is_published)
         if not (is_published.any() or self.has_state):
             return None
         return self.device._read(self.storage, 0, self.storage.nbytes) * is_published
+
+    def _mark_first_reads(self, accesses: Iterable[Fill | View], flags: NDArray[np.bool_]) -> None:
+        is_filled, fills = np.zeros_like(flags), []
+        for access in accesses:
+            if isinstance(access, Fill):
+                fills.append(access)
+                continue
+            while fills:
+                view, elements = fills.pop()
+                target = self._strided(view, is_filled)
+                for index in elements():
+                    target[index] = True
+            self.bytes_of(access, flags)[...] |= ~self.bytes_of(access, is_filled)
 
     def is_all_used(self, view: View) -> bool:
         return 0 in view.shape or view in self.used or bool(self.bytes_of(view, self._covered_by(self.used)).all())
@@ -69,9 +91,11 @@ class GpuBuffer:
         shape = [
             min(length, 1) if not stride else length for length, stride in zip(view.shape, view.strides, strict=True)
         ]
-        return np.ndarray(
-            (*shape, view.itemsize), flags.dtype, flags, view.address - self.storage.address, (*view.strides, 1)
-        )
+        return self._strided(view._replace(shape=tuple(shape)), flags)
+
+    def _strided(self, view: View, flags: NDArray[Any]) -> NDArray[Any]:
+        offset = view.address - self.storage.address
+        return np.ndarray((*view.shape, view.itemsize), flags.dtype, flags, offset, (*view.strides, 1))
 
 
 class Buffers:
@@ -79,7 +103,7 @@ class Buffers:
         self._temporaries = temporaries
         self._buffers: dict[Storage, GpuBuffer] = {}
         self._weights: dict[str, NDArray[Any]] = {}
-        self._filled: list[Array] = []  # the inputs and the scratch arrays of the current function
+        self._function: str | None = None
 
     def of(self, device: Device, storage: Storage) -> GpuBuffer:
         if (block := allocation(storage)) not in self._buffers:
@@ -87,22 +111,23 @@ class Buffers:
             self._buffers[block] = GpuBuffer(len(self._buffers), device, block)
         return self._buffers[block]
 
-    def use(self, device: Device, storage: Storage, view: View, *, is_read: bool) -> None:
-        """What a view that is read holds goes in the bundle, unless a graph or the page always fills it first."""
-        buffer = self.of(device, storage)
-        if buffer.storage in self._temporaries or 0 in view.shape:
-            return
-        buffer.used.add(view)
-        if is_read:
-            filled = (x._view for x in self._filled if x.size and allocation(x._storage) is buffer.storage)
-            buffer.published.setdefault(tuple(filled), set()).add(view)
+    def use(self, device: Device, storage: Storage, access: Fill | View) -> None:
+        """A plain view is read, so what it holds goes in the bundle, but for what the function has filled by now."""
+        self._note(self.of(device, storage), access, is_use=True)
+
+    def _note(self, buffer: GpuBuffer, access: Fill | View, *, is_use: bool) -> None:
+        view = access.view if isinstance(access, Fill) else access
+        if buffer.storage not in self._temporaries and 0 not in view.shape:
+            buffer.accesses.setdefault(self._function, {})[access] = None
+            if is_use:
+                buffer.used.add(view)
 
     def is_all_used(self, array: Array) -> bool:
         buffer = self._buffers.get(allocation(array._storage))
         return buffer is not None and buffer.is_all_used(array._view)
 
     def output(self, name: str, array: Array) -> Json:
-        self.use(array.device, array._storage, array._view, is_read=True)
+        self.use(array.device, array._storage, array._view)
         return self._view(name, array)
 
     def _view(self, name: str, array: Array) -> Json:
@@ -117,7 +142,7 @@ class Buffers:
             "strides": array.strides,
         }
 
-    def start_function(self, inputs: Mapping[str, Array], scratch: Iterable[Array]) -> list[Json]:
+    def start_function(self, function: str, inputs: Mapping[str, Array]) -> list[Json]:
         for name, array in inputs.items():
             self._lasting(f"the input {name!r}", array)
             if array._view.overlaps_itself():
@@ -125,17 +150,20 @@ class Buffers:
         for (name, array), (other_name, other) in itertools.combinations(inputs.items(), 2):
             if array._storage is other._storage and array._view.overlaps(other._view):
                 raise ValueError(f"the inputs {name!r} and {other_name!r} overlap, so one would overwrite the other")
-        self._filled = [*inputs.values(), *scratch]
+        self._function = function
+        for array in inputs.values():
+            self._note(self.of(array.device, array._storage), Fill(array._view), is_use=False)
         return [self._view(*item) for item in inputs.items()]
 
     def state(self, name: str, array: Array, *, is_public: bool) -> Json:
-        """Unless it `is_public`, the elements that nothing reads start as zeros."""
+        """Unless it `is_public`, the elements whose present contents nothing reads start as zeros."""
         if name.startswith("__"):
             raise ValueError(f"{name!r} cannot name state, since the weights file reserves names that start with __")
         self._lasting(f"the state {name!r}", array)
         view, buffer = self._view(name, array), self.of(array.device, array._storage)
-        self._filled = []  # a page can read state before any run
-        self.use(array.device, array._storage, array._view, is_read=is_public)
+        self._function = None  # a page can read state before any run
+        if is_public:
+            self.use(array.device, array._storage, array._view)
         buffer.has_state |= array.size > 0
         if is_public or not array.size or (contents := buffer.contents()) is None:
             self._weights[name] = array.numpy()

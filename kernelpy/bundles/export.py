@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,15 +20,11 @@ _WEIGHTS, _EXAMPLES = "weights.safetensors", "examples.safetensors"
 
 @dataclass(frozen=True)
 class Entry:
-    """One function of a bundle. A page fills the `inputs`, replays the graph, and gets the `outputs`.
-
-    `scratch` has arrays that the graph overwrites before it reads them, whose contents the bundle leaves out.
-    """
+    """One function of a bundle. A page fills the `inputs`, replays the graph, and gets the `outputs`."""
 
     graph: Graph
     inputs: Mapping[str, Any] = field(default_factory=dict)
     outputs: Mapping[str, Any] = field(default_factory=dict)
-    scratch: Sequence[Any] = ()
 
 
 def export(
@@ -45,8 +41,8 @@ def export(
     """Writes a graph from `kp.capture(for_export=True)`, or several entries by name, as a bundle for browsers.
 
     Arrays start with what they hold now. A page can read and set those named in `state`, and those in
-    `state_if_used` of which the functions use every element; in these, what they only write starts as zeros. What the
-    inputs hold is left out, unless `examples` is true. Returns the folder.
+    `state_if_used` of which the functions use every element; in these, what they overwrite before any read starts as
+    zeros. What the inputs hold is left out, unless `examples` is true. Returns the folder.
     """
     # These import the shader compiler and safetensors, which `import kernelpy` should not wait for.
     import safetensors.numpy
@@ -62,9 +58,9 @@ def export(
     functions = [
         {
             "name": name,
-            "inputs": buffers.start_function(entry.inputs, entry.scratch),
-            "outputs": [buffers.output(*item) for item in entry.outputs.items()],
+            "inputs": buffers.start_function(name, entry.inputs),
             "steps": [shaders.step(entry.graph.device, step) for step in entry.graph._steps],
+            "outputs": [buffers.output(*item) for item in entry.outputs.items()],  # which are read after the steps
         }
         for name, entry in entries.items()
     ]
@@ -111,8 +107,7 @@ def _entries(given: object, inputs: Mapping[str, Any] | None, outputs: Mapping[s
             raise TypeError(f"export takes a dict of strings to kp.Entry(graph, ...), but got {name!r}: {entry!r}")
         if entry.graph._temporaries is None:
             raise ValueError(f"the graph of {name!r} must come from a finished kp.capture(..., for_export=True)")
-        scratch = list(_arrays("scratch", {str(number): x for number, x in enumerate(entry.scratch)}).values())
-        entries[name] = Entry(entry.graph, _arrays("inputs", entry.inputs), _arrays("outputs", entry.outputs), scratch)
+        entries[name] = Entry(entry.graph, _arrays("inputs", entry.inputs), _arrays("outputs", entry.outputs))
     return entries
 
 

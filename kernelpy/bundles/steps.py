@@ -6,15 +6,21 @@ import re
 import string
 import struct
 from collections.abc import Hashable
+from functools import partial
 from pathlib import PurePath
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelpy.analysis.certain_stores import certain_stores
 from kernelpy.backends.device import SLOT_BYTES, Device, Launch, Step
 from kernelpy.backends.reports import Site
 from kernelpy.backends.webgpu import emitter
 from kernelpy.backends.webgpu.browser import BROWSER, LIMITS, WIDEST_DISPATCH, Portable
 from kernelpy.backends.webgpu.shader.shader_ir import Shader
-from kernelpy.bundles.buffers import Buffers, GpuBuffer, Json
-from kernelpy.ir.nodes import Buffer
+from kernelpy.bundles.buffers import Buffers, Fill, GpuBuffer, Json
+from kernelpy.ir.nodes import Buffer, Param
 from kernelpy.passes.linear_grid import group_counter
 from kernelpy.runtime.arrays.views import View
 
@@ -39,8 +45,11 @@ class Shaders:
         program = portable.shader.program
         storages = dict(zip(program.arrays, launch.storages, strict=True))
         by_slot = {array.slot: storage for array, storage in storages.items()}
-        for array, is_read in portable.reads.items():
-            self._buffers.use(device, by_slot[array.slot], _view_in(launch.block, array), is_read=is_read)
+        for array in portable.read:  # these come first, since a launch may read an element before it stores it
+            self._buffers.use(device, by_slot[array.slot], _view_in(launch.block, array))
+        for array in portable.only_written:
+            elements = partial(certain_stores, portable.program, array, launch.grid, partial(_argument, launch.block))
+            self._buffers.use(device, by_slot[array.slot], Fill(_view_in(launch.block, array), elements))
         firsts: dict[GpuBuffer, tuple[Buffer, int]] = {}  # the array that binds each, and its offset
         hosts: dict[Buffer, Buffer] = {}
         for array in (binding.array for binding in portable.shader.bindings):
@@ -88,6 +97,10 @@ class Shaders:
             }
         )
         return number
+
+
+def _argument(block: bytes, param: Param) -> NDArray[Any]:
+    return np.frombuffer(block, param.dtype.dtype, 1, SLOT_BYTES * param.slot)
 
 
 def _view_in(block: bytes, array: Buffer) -> View:

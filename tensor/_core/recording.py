@@ -24,7 +24,6 @@ class Recording:
         self.made: weakref.WeakSet[Any] = weakref.WeakSet()  # memories, as are the next three
         self.read: set[weakref.ref[Any]] = set()  # of those that were made before
         self.written: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.cleared: list[kp.Array] = []  # gradients from before, which it zeroes before any other use
         self.constants: list[Any] = []
         self.preparations: dict[Hashable, Callable[[], object]] = {}  # each is called before every replay
         self.required: dict[int, tuple[weakref.ref[Any], bool]] = {}  # whether each tensor required gradients, by id

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import weakref
 from collections.abc import Iterable
 
 from tensor import _ops as ops
 from tensor._core.dtypes import working_dtype
-from tensor._core.modes import modes, no_grad
+from tensor._core.modes import no_grad
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.mapping import cast
 from tensor._ops.views import assign
@@ -21,8 +20,6 @@ def clear(parameters: Iterable[Tensor], set_to_none: bool) -> None:
         if set_to_none:
             parameter._set_grad(None)
         elif (grad := parameter.grad) is not None:
-            if (recording := modes.recording) is not None and weakref.ref(grad._value.memory) not in recording.read:
-                recording.cleared.append(grad._array())
             grad.detach()[...] = 0
 
 

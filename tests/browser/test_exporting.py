@@ -1,10 +1,12 @@
 """What an export writes, refuses and leaves alone. None of it needs a browser."""
 
 import json
+import logging
 import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -111,6 +113,53 @@ def test_tensor_functions_that_cannot_be_exported(tmp_path):
         with pytest.raises(error, match=message):
             T.export(f, x, to=tmp_path / "bundle")
     assert (total.tolist(), seen, weight.grad, contents(tmp_path)) == ([0, 0], [], None, {})
+
+
+calls = 0
+
+
+class Scale(nn.Module):
+    def __init__(self, counts=None):
+        super().__init__()
+        self.counts, self.calls, self.shape, self.factors = counts, 0, (2,), {}
+
+    def forward(self, x):
+        global calls
+        calls += self.counts == "globally"
+        self.calls += self.counts == "itself"
+        self.shape = tuple(int(length) for length in x.shape)
+        return x * self.factors.setdefault(x.shape, 2.0)
+
+
+@on_cpu
+def test_a_cache_may_change_but_a_count_may_not(tmp_path):
+    x, logger, scale, caches = T.ones(2), logging.Logger("export"), Scale(), {"factors": {}}
+    config = SimpleNamespace(run=SimpleNamespace(steps=0))
+
+    def cached(x):
+        logger.debug("a logger notes which levels are enabled")
+        return scale(x) * caches["factors"].setdefault(x.ndim, 3.0)
+
+    def counts(x):
+        config.run.steps += 1
+
+    T.export(cached, x, to=tmp_path)
+    for f in (counts, nn.Sequential(Scale("itself")), nn.Sequential(Scale("globally"))):
+        with pytest.raises(kp.CaptureError, match="a second call would differ"):
+            T.export(f, x, to=tmp_path)
+    assert (scale.factors, caches, config.run.steps, calls) == ({}, {"factors": {}}, 0, 0)
+
+
+def test_numpy_examples_go_to_the_device_of_the_nearest_tensor(device, tmp_path):
+    weight, generator = T.ones(2, device=device), T.random.Generator(0)
+    T.rand(1, device="reference", generator=generator)
+    array, app = kp.asarray(weight), SimpleNamespace(a=SimpleNamespace(b=SimpleNamespace(weight=weight)))
+    for f in (
+        lambda x: x * app.a.b.weight,
+        lambda x: x * T.asarray(array),
+        lambda x: x * weight + T.rand(2, device=device, generator=generator),
+    ):
+        T.export(f, np.ones(2, np.float32), to=tmp_path)
 
 
 @on_cpu
@@ -263,6 +312,78 @@ def test_state_that_is_only_overwritten_starts_as_zeros(device, tmp_path, key):
         assert set(published(tmp_path, PRIVATE)) == set(PRIVATE[key][:kept].ravel().tolist())
     T.export(remember, T.zeros_like(last), to=tmp_path, state={"last": last})
     assert set(published(tmp_path, PRIVATE)) == set(PRIVATE[key].ravel().tolist())
+
+
+@pytest.mark.parametrize("key", [np.s_[...], np.s_[:2], np.s_[::-2, 1:4], np.s_[1, 2]], ids=str)
+def test_what_is_overwritten_before_it_is_read_is_not_published(device, tmp_path, key):
+    buffer, left = T.asarray(PRIVATE, device=device), PRIVATE.copy()
+    left[key] = 0
+
+    def through(x):
+        buffer[key] = x
+        return buffer * 2, buffer
+
+    x = T.zeros(PRIVATE[key].shape, device=device)
+    T.export(through, x, to=tmp_path)
+    assert T.load(tmp_path / "weights.safetensors")["buffer"].tolist() == left.tolist()
+    assert published(tmp_path, PRIVATE) == left[left > 0].tolist()
+    T.export({"through": (through, x), "peek": lambda: buffer + 1}, to=tmp_path)
+    assert len(published(tmp_path, PRIVATE)) == PRIVATE.size
+
+
+@on_cpu
+def test_a_map_in_tiles_overwrites_everything(tmp_path):
+    x, buffer = kp.zeros((1024, 512)), kp.asarray(np.ones((512, 1024), np.float32))
+    with kp.capture(for_export=True) as graph:
+        kp.lib.map(lambda x: x, x.T, out=buffer)
+    kp.export(graph, to=tmp_path, inputs={"x": x}, outputs={"y": buffer})
+    assert not T.load(tmp_path / "weights.safetensors")
+
+
+def store_some(out, x, n):
+    i = kp.global_id()
+    if i >= n:
+        return
+    out[-1 - 2 * i] = x[i]
+
+
+def store_by_group(out, x, n):
+    if kp.local_id() == 1:
+        out[kp.group_id() + n] = 1
+
+
+def store_if_positive(out, x, n):
+    if x[kp.global_id()] > 0:
+        out[kp.global_id()] = 1
+
+
+def store_where_told(out, x, n):
+    out[kp.i32(x[kp.global_id()])] = 1
+
+
+def store_a_tile(out, x, n):
+    kp.tile.store(out, (kp.global_id(),), kp.tile.load(x, (0,), (4,)))
+
+
+def add_in_place(out, x, n):
+    out[kp.global_id()] += 1
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("kernel", "overwritten"),
+    [
+        (kp.kernel(store_some), [23, 21, 19]),
+        (kp.kernel(store_by_group, workgroup=4), [3, 4]),
+        *((kp.kernel(f), []) for f in (store_if_positive, store_where_told, store_a_tile, add_in_place)),
+    ],
+)
+def test_only_stores_that_are_certain_keep_elements_out(tmp_path, kernel, overwritten):
+    out, x = kp.asarray(PRIVATE.ravel()), kp.zeros(8)
+    with kp.capture(for_export=True) as graph:
+        kernel[8](out, x, 3)
+    kp.export(graph, to=tmp_path, inputs={"x": x}, outputs={"out": out})
+    assert published(tmp_path, PRIVATE) == np.delete(PRIVATE, overwritten).tolist()
 
 
 def test_a_named_tensor_is_state_only_if_all_of_it_is_used(device, tmp_path):

@@ -73,3 +73,15 @@ def test_a_run_that_fails_changes_no_state(page):
     assert (page.get("total"), page.get("last")) == (112, 2)
     page("await bundle.reset()")
     assert (page.get("total"), page.get("last")) == (10, 0)
+
+
+def test_a_partly_overwritten_tensor_keeps_the_rest(device, page):
+    rows = T.asarray([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], device=device)
+
+    def through(x):
+        rows[:, :2] = x
+        return rows * 2
+
+    T.export(through, T.zeros((2, 2), device=device), to=page.folder)
+    assert page.get("rows").tolist() == [[0, 0, 3], [0, 0, 6]]
+    assert page.run(x=[[7, 8], [9, 10]])["output"].tolist() == [[14, 16, 6], [18, 20, 12]]

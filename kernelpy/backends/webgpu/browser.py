@@ -62,9 +62,9 @@ class Portable:
 
     def __init__(self, shader: Shader, program: Program) -> None:
         """`program` is the same kernel before lowering, where arrays still have their shapes."""
-        self.shader = shader
-        read = buffers(program.body, Space.GLOBAL, Effect.LOAD, Effect.ATOMIC)
-        self.reads = {array: array in read for array in (*read, *written_arrays(program.body))}
+        self.shader, self.program = shader, program
+        self.read = buffers(program.body, Space.GLOBAL, Effect.LOAD, Effect.ATOMIC)
+        self.only_written = [array for array in written_arrays(program.body) if array not in self.read]
 
     def __call__(self, *launch: object) -> NoReturn:
         raise DeviceError(f"kernel {self.shader.program.name} was compiled for export, so only a browser can run it")

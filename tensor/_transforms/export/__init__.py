@@ -86,7 +86,7 @@ def _call(given: Any) -> _Call:
     leaves = [leaf for pair in zip(names, examples, strict=True) for leaf in _leaves(*pair)]
     given_tensors = [x for _, x in leaves if isinstance(x, Tensor)]
     device = require_tensors("an exported function", *given_tensors) if given_tensors else jitted._device
-    device = device or next((x.device for _, x in Variables([*leaves, ("", f)]).tensors()), None) or chosen_device(None)
+    device = device or Variables.nearest_device([*leaves, ("", f)]) or chosen_device(None)
     leaves = [(name, ops.asarray(x, device=device) if isinstance(x, np.ndarray) else x) for name, x in leaves]
     for _, x in leaves:
         signature_of(x)  # which refuses what cannot be an argument
@@ -143,7 +143,7 @@ def _entry(name: str, call: _Call, found: Exported) -> kp.Entry:
         if not isinstance(x, kp.Array):
             raise TypeError(f"an exported function returns tensors, but {key!r} of {name!r} is {type(x).__name__}")
     inputs = list(zip((key for key, x in call.leaves if is_copied(x)), found.inputs, strict=True))
-    return kp.Entry(found.graph, _numbered(inputs), _numbered(outputs), found.cleared)
+    return kp.Entry(found.graph, _numbered(inputs), _numbered(outputs))
 
 
 def _distinct(named: Sequence[tuple[str, Tensor]]) -> dict[str, Any]:

@@ -28,7 +28,6 @@ class Exported(NamedTuple):
     inputs: list[kp.Array]
     results: Any  # with an array in place of each tensor
     touched: set[Memory]
-    cleared: list[kp.Array]  # gradients whose old contents it never reads
     grads_read: set[Tensor]  # those whose `.grad` it uses as it finds it
     grads_replaced: set[Tensor]
     mismatch: str | None  # why a second call would differ from the first
@@ -84,7 +83,6 @@ class Replay:
         else:
             self._lasting_change = self.mismatch()
             replaced = {x for x, before in recording.grads_before.items() if x._grad is not before}
-            self._cleared = recording.cleared
             self._grad_uses = set(recording.grads_read), replaced
             _abandon(recording)
 
@@ -111,7 +109,7 @@ class Replay:
             [fusion.evaluate(slot) for slot in self._slots],
             set(filter(None, map(operator.call, self._read))),
         )
-        return Exported(self._graph, slots, results, touched, self._cleared, *self._grad_uses, self._lasting_change)
+        return Exported(self._graph, slots, results, touched, *self._grad_uses, self._lasting_change)
 
     def _call(self, f: Callable[..., Any], structure: Any, arguments: Sequence[Any]) -> Any:
         slots = iter(self._slots)
