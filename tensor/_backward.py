@@ -29,7 +29,7 @@ def backward(
     # The whole pass comes first, so that an op whose gradient fails leaves each `.grad` as it was.
     leaves, gradients = _of_leaves(root, gradient, retain_graph, create_graph, are_owned)
     with turns.lock, Setting("tracks_gradients", create_graph):
-        for leaf in reversed(leaves):
+        for leaf in leaves:
             total = leaf.grad
             if create_graph:
                 leaf.grad = gradients.pop().clone() if total is None else total + gradients.pop()
@@ -43,7 +43,10 @@ def backward(
 def _of_leaves(
     root: Tensor, seed: Tensor | None, retain_graph: bool, create_graph: bool, are_owned: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The leaves that a gradient reaches, oldest first, and their gradients."""
+    """The leaves that a gradient reaches, and a stack of their gradients.
+
+    They come in the order of the pass, and not by age, which `T.jit` does not know of the tensors that it is given.
+    """
     edge = checked_start(root, seed)
     nodes = ancestors(edge.node)
     leaves = {
@@ -52,8 +55,8 @@ def _of_leaves(
     if not all(node.is_pure for node in nodes):
         report_impure()
     found = propagate(edge, seed, nodes, leaves, retain_graph, create_graph)
-    reached = [node for node in leaves if node in found]
-    gradients = [_owned([found.pop(node)]) if are_owned else found.pop(node) for node in reversed(reached)]
+    reached = list(found)
+    gradients = [_owned([found.pop(node)]) if are_owned else found.pop(node) for node in reached]
     return [leaves[node] for node in reached], gradients[::-1]
 
 

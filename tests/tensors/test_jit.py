@@ -173,6 +173,24 @@ def test_kept_tensors_and_gradients_are_never_overwritten(device):
     assert_like_eager(make)
 
 
+def test_each_leaf_gets_its_own_gradient_whatever_the_order_of_their_use():
+    first, second = T.ones(2, requires_grad=True), T.ones(2, requires_grad=True)
+    step = T.jit(lambda: (second * 2 + first * 3).sum().backward())
+    for calls in range(1, CALLS + 1):
+        step()
+        assert (first.grad.tolist(), second.grad.tolist()) == ([3 * calls] * 2, [2 * calls] * 2)
+
+
+def test_a_result_keeps_the_grad_that_it_is_given():
+    @T.jit
+    def step(x):
+        y = x * 2
+        y.grad = x
+        return y
+
+    assert [step(T.asarray([1.0])).grad.item() for _ in range(CALLS)] == [1] * CALLS
+
+
 def test_results_keep_their_aliases():
     state = T.zeros(4)
 
@@ -272,6 +290,20 @@ def test_a_global_that_changes_between_two_launches(monkeypatch):
         return results
 
     assert [as_numbers(step(T.ones(1))) for _ in range(CALLS)] == [[[2], [3]]] * CALLS
+
+
+def test_a_global_that_changes_before_the_backward_pass_of_a_replay(monkeypatch):
+    @T.jit
+    def step(w):
+        scale[1](w, 0.0, out := T.zeros(1))
+        return out
+
+    w = T.ones(1, requires_grad=True)
+    results = [step(w) for _ in range(CALLS)]
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    for result in results:
+        with pytest.raises(RuntimeError, match="has changed"):
+            result.backward()
 
 
 def test_a_users_backward_runs_at_every_call():

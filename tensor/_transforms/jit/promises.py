@@ -27,6 +27,10 @@ class Promise(Tensor):
     def ndim(self) -> int:
         return len(self._like.shape)
 
+    def _set_grad(self, grad: Tensor | None) -> None:
+        _ = self._value  # or it would lose the gradient when it became a tensor
+        Tensor._set_grad(self, grad)
+
     def __getattr__(self, name: str) -> Any:
         if name not in _CONTENTS:
             raise AttributeError(f"'Tensor' object has no attribute {name!r}", name=name, obj=self)

@@ -90,6 +90,11 @@ class RecordedSequence:
     ) -> list[Tensor | None]:
         """A replay keeps no graph, so the ops run again to make one. Later calls will not replay."""
         self.was_recomputed, is_taped = True, modes.tracks_gradients
+        if not all(guard.holds() for entry in self._last.sequence() for guard in entry.guards):
+            raise RuntimeError(
+                "a step under T.jit has no gradient, since a variable that one of its kernels read has changed; "
+                "pass that as an argument"
+            )
         with enable_grad():
             variables = [x.clone() if x.requires_grad else x for x in given]
         nodes = [edge.node for leaf in self._outputs[at].leaves if (edge := variables[leaf]._edge)]
