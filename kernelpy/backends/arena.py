@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import weakref
 from operator import attrgetter
 from typing import Any
 
@@ -29,15 +30,15 @@ class Arena:
 
     def __init__(self, device: Device, pool: GraphPool) -> None:
         self._device, self._pool = device, pool
-        self.is_open = True
         self._free: list[Storage] = []  # smallest first, as is the next
         self._unused = sorted((block for block, home in pool._blocks.items() if home is device), key=_size)
         self._may_grow = bool(self._unused)
-        self._dropped: list[Storage] = []  # any thread may add to it at any moment
+        self._leased: dict[weakref.ref[_Lease], Storage] = {}
+        self._dropped: list[weakref.ref[_Lease]] = []  # any thread may add to it at any moment
 
     def allocate(self, nbytes: int) -> Storage:
         while self._dropped:
-            bisect.insort(self._free, self._dropped.pop(), key=_size)
+            bisect.insort(self._free, self._leased.pop(self._dropped.pop()), key=_size)
         best = bisect.bisect_left(self._free, nbytes, key=_size)
         if best < len(self._free) and self._free[best].nbytes <= _MAX_OVERSIZE * nbytes:
             return _Lease(self._free.pop(best), nbytes, self)
@@ -66,8 +67,7 @@ class Arena:
 
     def close(self) -> None:
         """From now on, a block lasts only as long as the steps and the array that use it."""
-        self._free, self._unused, self._dropped, self._pool = [], [], [], GraphPool()
-        self.is_open = False
+        self._leased, self._free, self._unused, self._dropped, self._pool = {}, [], [], [], GraphPool()
 
 
 def allocation(storage: Storage) -> Storage:
@@ -91,7 +91,4 @@ class _Lease(Part):
     def __init__(self, block: Storage, nbytes: int, arena: Arena) -> None:
         super().__init__(block, nbytes)
         self.arena = arena
-
-    def __del__(self) -> None:
-        if self.arena.is_open:
-            self.arena._dropped.append(self.block)
+        arena._leased[weakref.ref(self, arena._dropped.append)] = block  # `__del__` would swallow Ctrl-C

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.interop.launches import using_hook
+from kernelpy.interop.launches import open_hooks, using_hook
 from tensor._core.recording import Recording
 
 DeviceLike = str | kp.Device
@@ -124,9 +124,14 @@ def chosen_device(device: DeviceLike | None) -> kp.Device:
     return kp.device(modes.device if device is None else device)
 
 
-@contextmanager
-def unrecorded() -> Iterator[None]:
+def unrecorded() -> Any:
     """A block that runs now and once, even under `T.jit`: for making state that later steps update in place."""
+    # Ctrl-C can leave a generator's block open, so the usual case has none.
+    return _outside_hooks() if open_hooks else Setting("log", None)
+
+
+@contextmanager
+def _outside_hooks() -> Iterator[None]:
     paused = using_hook(None) if modes.recording is None else modes.recording.graph.paused()
     with paused, Setting("recording", None), Setting("log", None):
         yield

@@ -43,7 +43,14 @@ class ProgramMemory:
 
     def __init__(self) -> None:
         self.temporaries = GraphPool()
-        self.recycled = weakref.WeakValueDictionary[Hashable, _Recycled]()
+        self._recycled: dict[Hashable, weakref.ref[_Recycled]] = {}  # with no callbacks, which would swallow Ctrl-C
+
+    def recycled(self, device: Device, nbytes: int, number: int) -> _Recycled:
+        """One of the blocks of this size."""
+        reference = self._recycled.get(key := (device, nbytes, number))
+        if reference is None or (found := reference()) is None:
+            self._recycled[key] = weakref.ref(found := _Recycled(device, nbytes))
+        return found
 
 
 class Program:
@@ -73,8 +80,7 @@ class Program:
         for _, (name,), device, nbytes in (line for line in self._lines if line.allocates is not None):
             if name in names and device and nbytes is not None:
                 counts[device, nbytes] += 1
-                key = device, nbytes, counts[device, nbytes]
-                yield name, memory.recycled.get(key) or memory.recycled.setdefault(key, _Recycled(device, nbytes))
+                yield name, memory.recycled(device, nbytes, counts[device, nbytes])
 
     def _place_temporaries(self, pool: GraphPool) -> Iterator[tuple[str, Storage]]:
         last_uses = {name: number for number, line in enumerate(self._lines) for name in line.variables}

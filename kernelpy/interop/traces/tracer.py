@@ -46,13 +46,14 @@ class Tracer(hooks.LaunchHook):
         self.constants: dict[str, Any] = {}
         self._operands = {id(x): f"a{number}" for number, x in enumerate(self.stand_ins)}
         self._inputs = {x._storage: x for x in self.stand_ins if isinstance(x, Array)}
-        self._allocations = weakref.WeakKeyDictionary[Storage, str]()
+        # A `WeakKeyDictionary` would run Python as each key died, and Ctrl-C is swallowed there.
+        self._allocations: dict[weakref.ref[Storage], str] = {}
         self._variables: set[str] = set()  # of the line that is being written
         self._launched_on: list[Device] = []
 
     def allocate(self, device: Device, nbytes: int) -> Storage:
         storage = device._allocate(nbytes)
-        self._allocations[storage] = name = f"s{len(self.lines)}"
+        self._allocations[weakref.ref(storage)] = name = f"s{len(self.lines)}"
         self.lines.append(
             Line(f"{name} = {self.constant(device._allocate)}({nbytes})", frozenset([name]), device, nbytes)
         )
@@ -62,7 +63,7 @@ class Tracer(hooks.LaunchHook):
         if self._runs:
             device._perform(step)
         if isinstance(step, Zeroing):
-            name = self._allocations[step.storage]
+            name = self._allocations[weakref.ref(step.storage)]
             self.lines.append(Line(f"zero({self.constant(device)}, {name})", frozenset([name]), device))
         else:
             self._launched_on.append(device)
@@ -95,7 +96,7 @@ class Tracer(hooks.LaunchHook):
         return result
 
     def storage_name(self, array: Array) -> str | None:
-        return self._allocations.get(array._storage)
+        return self._allocations.get(weakref.ref(array._storage))
 
     def constant(self, value: object, prefix: str = "k") -> str:
         self.constants[name := f"{prefix}{len(self.constants)}"] = value

@@ -14,6 +14,7 @@ from tensor._core.oplog import catch_up
 from tensor._core.tensor import Tensor
 from tensor._transforms import trees
 from tensor._transforms.jit.arguments import Arguments
+from tensor._transforms.jit.interrupts import uninterrupted
 from tensor._transforms.jit.replays import Replay, SharedMemory, is_copied
 
 _MAX_SIGNATURES = 32
@@ -45,14 +46,19 @@ class FrozenStep:
                     self._misses = 0
                     return replay.run(leaves)
                 mismatch = found
-            replay = Replay(self._f, structure, leaves, arguments.device, self._memory)
-            if replay.keeps_tensors:  # which lie in the shared memory, where other replays would overwrite them
-                self._replays, self._memory, variants = {}, SharedMemory(), []
-            result = replay.finish(leaves)
+            replay, result = uninterrupted(self._record_and_run, structure, leaves, arguments)
+            variants = self._replays.get(signature, [])
             if not replay.can_recur():
                 mismatch = replay.mismatch() or mismatch
             self._remember(signature, [each for each in (replay, *variants) if each.can_recur()], mismatch)
             return result
+
+    def _record_and_run(self, structure: Any, leaves: list[Any], arguments: Arguments) -> tuple[Replay, Any]:
+        """Between the two, the tensors that the step has made hold nothing."""
+        replay = Replay(self._f, structure, leaves, arguments.device, self._memory)
+        if replay.keeps_tensors:  # which lie in the shared memory, where other replays would overwrite them
+            self._replays, self._memory = {}, SharedMemory()
+        return replay, replay.finish(leaves)
 
     def _remember(self, signature: Hashable, variants: list[Replay], mismatch: str) -> None:
         self._replays.pop(signature, None)

@@ -71,18 +71,25 @@ class Log:
                     if keywords:
                         self._describe((*keywords, *keywords.values()), key)
                     entry = self._last.children.get(whole := tuple(key))
-                except (_UnloggableError, TypeError):  # a constant may be unhashable
-                    pass
-                else:
-                    if entry is None or (entry.guards and not _hold(entry)):
-                        return self._add(op, args, keywords, whole)
-                    if entry.can_wait and self._is_behind:
+                    is_new = entry is None or (entry.guards and not _hold(entry))
+                    if entry is not None and not is_new and entry.can_wait and self._is_behind:
                         self._last, result = entry, entry.result
                         if entry.guards:
                             self._guarded.append(entry)
                         if type(result) is Slot:
                             return self._promised(result)
                         return None if result is None else self._all_promised(result)
+                except (_UnloggableError, TypeError):  # a constant may be unhashable
+                    is_new = False
+                except BaseException:  # the op is half noted, and the step may catch this and go on
+                    self.flush()
+                    raise
+                if is_new:
+                    try:
+                        return self._add(op, args, keywords, whole)
+                    except BaseException:
+                        self.flush()
+                        raise
             self.flush()
         if modes.step is None:  # the call is over, and an exception kept it from dropping its log
             modes.log = None
@@ -174,16 +181,12 @@ class Log:
             return Slot(x._number) if type(x) is Promise else self._slot(x)
 
         entry.arguments = entries.substituted((positional, list(keywords.items())), slot_of, Tensor)
-        try:
-            if self._is_behind:
-                self._run(replays=False)
-            outside = [x for x in (x if x._base is None else x._base for x in given) if self._is_from_outside(x)]
-            before = [(x._own_edge, x._value.descriptor) for x in outside]
-            with Setting("effects", effects):
-                result = _unlogged(op, args, keywords)
-        except BaseException:
-            self._begin()
-            raise
+        if self._is_behind:
+            uninterrupted(self._run, False, False)
+        outside = [x for x in (x if x._base is None else x._base for x in given) if self._is_from_outside(x)]
+        before = [(x._own_edge, x._value.descriptor) for x in outside]
+        with Setting("effects", effects):
+            result = _unlogged(op, args, keywords)
         # Python could see at once that an input has got a gradient, or has moved.
         entry.can_wait = effects.is_pure and before == [(x._own_edge, x._value.descriptor) for x in outside]
         entry.result, entry.guards = entries.substituted(result, self._slot, Tensor), effects.guards
@@ -210,18 +213,18 @@ class Log:
         with turns.lock:
             if self._last.parent is not None and self._is_behind:
                 uninterrupted(self._finish, is_last)
-            elif self._count or self._scalars or self.leaves or self._last.parent:
+            elif self._count or self._scalars or self.leaves or self._last.parent or not self._is_behind:
                 for entry in self._guarded:
                     entry.can_wait &= _hold(entry)  # the step changes a global after a launch that reads it
                 self._begin()
 
     def _finish(self, is_last: bool) -> None:
         try:
-            self._run(replays=True, is_last=is_last)
+            self._run(True, is_last)
         finally:
             self._begin()
 
-    def _run(self, *, replays: bool, is_last: bool = False) -> None:
+    def _run(self, replays: bool, is_last: bool) -> None:
         last, self._is_behind = self._last, False
         inputs, scalars = self._by_number, self._scalars[: last.numbers]
         if len(inputs) > last.inputs:  # those of an op that is not in the sequence

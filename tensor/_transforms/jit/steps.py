@@ -25,15 +25,20 @@ class Step:
         if modes.step is not None:
             return self._f(*arguments.args, **arguments.keywords)
         catch_up()
-        # If Ctrl-C strikes before the flush, the log stays, and the next op or read flushes it.
         modes.log = log = Log(self._tree)
         try:
-            with Setting("step", Call(self, arguments)):
-                return self._f(*arguments.args, **arguments.keywords)
-        finally:
-            self.recordings += log.has_new_ops
+            try:
+                with Setting("step", Call(self, arguments)):
+                    return self._f(*arguments.args, **arguments.keywords)
+            finally:
+                self.recordings += log.has_new_ops
+                log.flush(is_last=True)
+                modes.log = None
+        except BaseException:
+            # Ctrl-C may have struck before the flush. If it does so again, the next op or read flushes the log.
             log.flush(is_last=True)
             modes.log = None
+            raise
 
 
 class Call:
