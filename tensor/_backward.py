@@ -8,7 +8,7 @@ from collections.abc import Container
 
 from tensor import _ops as ops
 from tensor._core import fusion, tape
-from tensor._core.graph import Edge, Node
+from tensor._core.graph import Edge, Node, Postponed
 from tensor._core.layouts import is_contiguous
 from tensor._core.modes import Setting, modes
 from tensor._core.oplog import logged, report_impure, turns
@@ -48,7 +48,7 @@ def _of_leaves(
     They come in the order of the pass, and not by age, which `T.jit` does not know of the tensors that it is given.
     """
     edge = checked_start(root, seed)
-    nodes = ancestors(edge.node)
+    nodes = ancestors(edge)
     leaves = {
         node: x for node in nodes if node.leaf and (x := node.leaf()) is not None and x.requires_grad and x.is_leaf
     }
@@ -81,11 +81,17 @@ def checked_start(root: Tensor, gradient: Tensor | None) -> Edge:
     return edge
 
 
-def ancestors(last: Node, since: int = 0) -> list[Node]:
+def ancestors(last: Edge, since: float = 0) -> list[Node]:
     """The nodes that led to `last`, oldest first, without those before the time `since`."""
-    found, frontier = {last}, [last]
+    found, frontier = set[Node](), [last]
     while frontier:
-        node = frontier.pop()
+        node = (reached := frontier.pop()).node
+        if type(node.backward) is Postponed:
+            node.backward(node)
+            node = reached.node
+        if node in found:
+            continue
+        found.add(node)
         if node.backward is None and node.leaf is None and node.time >= since:
             raise RuntimeError(
                 "a backward pass has freed part of this graph; give the first one retain_graph=True, "
@@ -93,8 +99,7 @@ def ancestors(last: Node, since: int = 0) -> list[Node]:
             )
         for edge in node.inputs:
             if edge is not None and edge.node not in found and edge.node.time >= since:
-                found.add(edge.node)
-                frontier.append(edge.node)
+                frontier.append(edge)
     return sorted(found, key=_time)
 
 

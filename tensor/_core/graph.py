@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -23,7 +24,7 @@ class Node:
     __slots__ = ("backward", "inputs", "is_pure", "leaf", "results", "saved", "tensors", "time")
 
     def __init__(self, inputs: tuple[Edge | None, ...], backward: Backward | None, results: int | None) -> None:
-        self.time = next(_clock)
+        self.time: float = next(_clock)
         self.inputs = inputs
         self.backward = backward
         self.results = results  # how many, if they come as a tuple
@@ -37,10 +38,14 @@ class Node:
         self.backward, self.inputs, self.saved, self.tensors = None, (), (), []
 
 
+class Postponed(functools.partial[Any]):
+    """The `backward` of a node that stands for a graph. Called with the node, it makes that, and moves the edges."""
+
+
 class Edge:
     """Where the gradient of a tensor goes."""
 
-    __slots__ = ("descriptor", "node", "number")
+    __slots__ = ("__weakref__", "descriptor", "node", "number")
 
     def __init__(self, node: Node, number: int, descriptor: Descriptor) -> None:
         self.node = node

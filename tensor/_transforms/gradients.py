@@ -89,7 +89,7 @@ def gradients_of(
     targets, found = [edge.node for edge in edges], {}
     if value.requires_grad and targets:
         edge = checked_start(value, seed)
-        nodes = ancestors(edge.node, since=min(node.time for node in targets))
+        nodes = ancestors(edge, since=min(node.time for node in targets))
         if not all(node.is_pure or node.leaf or node in targets for node in nodes):
             report_impure()
         found = propagate(edge, seed, nodes, set(targets), retain_graph or create_graph, create_graph)
@@ -103,6 +103,6 @@ def _depends_on_others(value: Tensor, edges: Sequence[Edge]) -> bool:
     own = {edge.node for edge in edges}
     if value._edge is None or not own:
         return False
-    nodes = ancestors(value._edge.node, since=min(node.time for node in own))
+    nodes = ancestors(value._edge, since=min(node.time for node in own))
     reached = {edge.node for node in nodes for edge in node.inputs if edge} | {value._edge.node}
     return not reached <= set(nodes) or any(node.leaf is not None and node not in own for node in nodes)

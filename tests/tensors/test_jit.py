@@ -245,6 +245,31 @@ def test_a_model_is_replayed_and_gradients_still_flow_out_of_it():
     assert_close(T.grad(lambda x: step(x * 1).sum())(x), slope.numpy())
 
 
+def test_the_results_of_a_replay_share_one_graph():
+    w = T.asarray(normal(3, 3), requires_grad=True)
+    step = T.jit(lambda: (first := w @ w, T.tanh(first)))
+    gradients = []
+    for first, second in [step() for _ in range(CALLS)]:
+        w.grad = None
+        (second * w + first).sum().backward()
+        gradients.append(w.grad.tolist())
+        with pytest.raises(RuntimeError, match="freed"):
+            first.sum().backward()
+    assert gradients == gradients[:1] * CALLS
+
+
+def test_a_graph_that_a_step_retains_may_be_used_again():
+    w = T.ones(2, requires_grad=True)
+
+    @T.jit
+    def step():
+        w.grad, loss = None, (w * w).sum()
+        loss.backward(retain_graph=True)
+        return loss
+
+    assert [step().backward() or w.grad.tolist() for _ in range(CALLS)] == [[4, 4]] * CALLS
+
+
 def test_functional_gradients_are_replayed():
     step = T.jit(T.value_and_grad(lambda x: T.square(x).sum()))
     assert [as_numbers(step(T.asarray([n]))) for n in (1.0, 2.0, 3.0)] == [[1, [2]], [4, [4]], [9, [6]]]

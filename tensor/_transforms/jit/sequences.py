@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import kernelpy as kp
 from kernelpy.interop.traces import Program, ProgramMemory
-from tensor._backward import ancestors, propagate
+from tensor._backward import ancestors
 from tensor._core import fusion, tape
-from tensor._core.graph import Edge, Node
-from tensor._core.modes import Setting, enable_grad, modes
+from tensor._core.graph import Edge, Node, Postponed
+from tensor._core.modes import Setting, enable_grad, unrecorded
+from tensor._core.oplog import turns
 from tensor._core.tensor import Tensor
 from tensor._core.values import Memory, stored
 from tensor._ops.views import make_view_of
 from tensor._transforms.jit import entries
 from tensor._transforms.jit.entries import Entry
+
+_CHANGED_GLOBAL = (
+    "a step under T.jit has no gradient, since a variable that one of its kernels read has changed; "
+    "pass that as an argument"
+)
 
 
 class _Output(NamedTuple):
@@ -25,7 +32,7 @@ class _Output(NamedTuple):
     memory: int  # the position of the first tensor that has its memory
     base: int | None
     is_freed: bool  # whether a backward pass has freed its graph
-    leaves: tuple[int, ...]  # the inputs that its gradient reaches, if it still has a graph
+    has_graph: bool
 
 
 class RecordedSequence:
@@ -55,11 +62,12 @@ class RecordedSequence:
             self._written = [at for at, x in enumerate(stand_ins) if x._value.memory.was_written]
             if any(map(operator.is_not, edges, (x._own_edge for x in stand_ins))):
                 raise kp.CaptureError("the ops give an input a gradient")
-            if any(output.leaves for output in self._outputs) and (self._written or not is_last):
+            if any(output.has_graph for output in self._outputs) and (self._written or not is_last):
                 raise kp.CaptureError("a backward pass is yet to come")
             return arrays, [tensors[number]._array() for number in recycled]
 
         self._program = Program(record, [x._value.array for x in inputs.values()] + numbers, memory)
+        self._with_graphs = [at for at, x in enumerate(self._outputs) if x.has_graph]
         self._views = [(at, x.base) for at, x in enumerate(self._outputs, len(inputs)) if x.base is not None]
 
     def replay(self, inputs: dict[int, Tensor], numbers: list[Any], promises: list[Tensor]) -> None:
@@ -79,31 +87,41 @@ class RecordedSequence:
             tensor.__class__, tensor._log = Tensor, None
             if output.is_freed:
                 tensor._own_edge = Edge(Node((), None, None), 0, array._descriptor)
-            elif output.leaves:
-                with enable_grad():
-                    tape.record(tensor, [given[leaf] for leaf in output.leaves], self._backward, at, given, numbers)
+        if self._with_graphs:
+            self._postpone_graph(tensors, numbers)
         for position, base in self._views:
             make_view_of(tensors[base], tensors[position])
 
-    def _backward(
-        self, grad: Tensor, wanted: Sequence[bool], at: int, given: tuple[Tensor, ...], numbers: list[Any]
-    ) -> list[Tensor | None]:
-        """A replay keeps no graph, so the ops run again to make one. Later calls will not replay."""
-        self.was_recomputed, is_taped = True, modes.tracks_gradients
-        if not all(guard.holds() for entry in self._last.sequence() for guard in entry.guards):
-            raise RuntimeError(
-                "a step under T.jit has no gradient, since a variable that one of its kernels read has changed; "
-                "pass that as an argument"
-            )
+    def _postpone_graph(self, tensors: list[Tensor], numbers: list[Any]) -> None:
+        """A replay makes no graph, since few results of a step ever get a backward pass."""
+        given, edges = tuple(tensors[: len(self._input_numbers)]), list[weakref.ref[Edge]]()
+        results = tuple([tensors[len(given) + at] for at in self._with_graphs])
         with enable_grad():
-            variables = [x.clone() if x.requires_grad else x for x in given]
-        nodes = [edge.node for leaf in self._outputs[at].leaves if (edge := variables[leaf]._edge)]
-        tensors = dict(zip(self._input_numbers, variables, strict=True))
-        entries.run(self._last, tensors, numbers, [self._wanted[at]])
-        root = tensors[self._wanted[at]]._edge
-        assert root is not None
-        graph = ancestors(root.node, since=min(node.time for node in nodes))
-        return list(map(propagate(root, grad, graph, nodes, is_taped, is_taped).get, nodes))
+            tape.record(results, given, Postponed(self._make_graph, numbers, edges), given)
+        edges += [weakref.ref(x._own_edge) for x in results if x._own_edge]
+
+    def _make_graph(self, numbers: list[Any], edges: list[weakref.ref[Edge]], postponed: Node) -> None:
+        """Runs the ops again, and puts their graph where it would have been. Later calls will not replay."""
+        self.was_recomputed = True
+        with turns.lock, unrecorded():
+            if type(postponed.backward) is not Postponed:  # another thread has done it
+                return
+            if not all(guard.holds() for entry in self._last.sequence() for guard in entry.guards):
+                raise RuntimeError(_CHANGED_GLOBAL)
+            (given,) = tape.unpacked(postponed)
+            stand_ins = [Tensor(x._value, is_alias=True).requires_grad_(x.requires_grad) for x in given]
+            tensors, wanted = dict(zip(self._input_numbers, stand_ins, strict=True)), self._wanted
+            with Setting("effects", None):
+                entries.run(self._last, tensors, numbers, wanted)
+            roots = [edge for at in self._with_graphs if (edge := tensors[wanted[at]]._edge)]
+            nodes = sorted({node for root in roots for node in ancestors(root)}, key=operator.attrgetter("time"))
+            for count, node in enumerate(nodes, 1):
+                node.time = postponed.time - 1 + count / len(nodes)
+            moves = [(x._own_edge, leaf._own_edge) for x, leaf in zip(stand_ins, given, strict=True)]
+            for edge, to in [*moves, *zip(map(operator.call, edges), roots, strict=True)]:
+                if edge and to:
+                    edge.node, edge.number = to.node, to.number
+            postponed.free()
 
 
 def _stand_ins(inputs: list[Tensor], arrays: Sequence[Any]) -> list[Tensor]:
@@ -118,7 +136,7 @@ def _stand_ins(inputs: list[Tensor], arrays: Sequence[Any]) -> list[Tensor]:
 
 def _described(inputs: list[Tensor], outputs: list[Tensor]) -> list[_Output]:
     """It adds to `outputs` any base that several of them are views of."""
-    leaves = {edge.node: at for at, x in enumerate(inputs) if (edge := x._own_edge)}
+    leaves = {edge.node for x in inputs if (edge := x._own_edge)}
     described, wanted = [], len(outputs)
     for position, x in enumerate(outputs):
         edge, everything = x._edge, [*inputs, *outputs]
@@ -132,12 +150,12 @@ def _described(inputs: list[Tensor], outputs: list[Tensor]) -> list[_Output]:
         reached = [] if edge is None or is_freed else _leaves_under(edge)
         if reached and (position >= wanted or base is not None or not all(node in leaves for node in reached)):
             raise kp.CaptureError("a result has a graph that could not be made again")
-        described.append(_Output(sharing[0], base, is_freed, tuple(leaves[node] for node in reached)))
+        described.append(_Output(sharing[0], base, is_freed, bool(reached)))
     return described
 
 
 def _leaves_under(edge: Edge) -> list[Node]:
     try:
-        return [node for node in ancestors(edge.node) if node.leaf is not None]
+        return [node for node in ancestors(edge) if node.leaf is not None]
     except RuntimeError as error:
         raise kp.CaptureError("a result has a graph that is partly freed") from error
