@@ -206,6 +206,20 @@ def test_results_keep_their_aliases():
         assert (state[1].item(), both.tolist(), same is x) == (number, [7, 1], True)
 
 
+def test_a_view_keeps_the_base_that_the_step_has_dropped():
+    w = T.ones(2, requires_grad=True)
+
+    @T.jit
+    def step():
+        y = w * 2
+        with T.no_grad():
+            return y[:1]
+
+    for _ in range(CALLS):
+        with pytest.raises(RuntimeError, match="view made under"):
+            step()[0] = 1
+
+
 def test_arguments_may_alias_each_other_and_the_state():
     def make():
         state = T.ones(4)

@@ -118,7 +118,7 @@ SURPRISES = [
     (["kept += [m * k, w * k, a * k, b * k]"], []),
     (["a = m.detach()", "b = m.detach()", "c = m.detach()"], []),
     ([], ["kept += [a, b, c, w.grad]"]),
-    ([], ["a += v.sum()", "b += v.sum()", "backward((c * w).sum(), retain_graph=True)"]),
+    ([], ["kept.append(c * k)", "a += v.sum()", "b += v.sum()", "backward((c * w).sum(), retain_graph=True)"]),
 ]
 START = [
     "a, b, c, m, w, v = data(), data(), data(), data(), data().requires_grad_(), data().requires_grad_()",

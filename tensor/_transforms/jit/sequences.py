@@ -56,7 +56,7 @@ class RecordedSequence:
             edges, tensors = [x._own_edge for x in stand_ins], dict(zip(inputs, stand_ins, strict=True))
             with Setting("watched", []):
                 entries.run(last, tensors, operands[len(inputs) :], wanted)
-                outputs = [tensors[number] for number in wanted]
+                outputs = _with_bases(stand_ins, [tensors[number] for number in wanted])
                 self._outputs = _described(stand_ins, outputs)
                 arrays = [x._array() for x in outputs]
             self._written = [at for at, x in enumerate(stand_ins) if x._value.memory.was_written]
@@ -113,7 +113,8 @@ class RecordedSequence:
             tensors, wanted = dict(zip(self._input_numbers, stand_ins, strict=True)), self._wanted
             with Setting("effects", None):
                 entries.run(self._last, tensors, numbers, wanted)
-            roots = [edge for at in self._with_graphs if (edge := tensors[wanted[at]]._edge)]
+            outputs = _with_bases(stand_ins, [tensors[number] for number in wanted])
+            roots = [edge for at in self._with_graphs if (edge := outputs[at]._edge)]
             nodes = sorted({node for root in roots for node in ancestors(root)}, key=operator.attrgetter("time"))
             for count, node in enumerate(nodes, 1):
                 node.time = postponed.time - 1 + count / len(nodes)
@@ -134,23 +135,24 @@ def _stand_ins(inputs: list[Tensor], arrays: Sequence[Any]) -> list[Tensor]:
     return stand_ins
 
 
+def _with_bases(inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+    """Even a base that the step has dropped decides what a write to its view does to gradients."""
+    known = {*inputs, *outputs}
+    return [*outputs, *dict.fromkeys(x._base for x in outputs if x._base is not None and x._base not in known)]
+
+
 def _described(inputs: list[Tensor], outputs: list[Tensor]) -> list[_Output]:
-    """It adds to `outputs` any base that several of them are views of."""
     leaves = {edge.node for x in inputs if (edge := x._own_edge)}
-    described, wanted = [], len(outputs)
-    for position, x in enumerate(outputs):
-        edge, everything = x._edge, [*inputs, *outputs]
-        sharing = [at for at, other in enumerate(everything) if other._value.memory is x._value.memory]
-        base = None
-        if x._base is not None and len(sharing) > 1:
-            if not any(other is x._base for other in everything):
-                outputs.append(x._base)
-            base = next(at for at, other in enumerate([*inputs, *outputs]) if other is x._base)
+    positions = {x: at for at, x in enumerate([*inputs, *outputs])}
+    memories = {x._value.memory: at for x, at in reversed(positions.items())}
+    described = []
+    for x in outputs:
+        edge, base = x._edge, None if x._base is None else positions[x._base]
         is_freed = edge is not None and edge.node.backward is None and edge.node.leaf is None
         reached = [] if edge is None or is_freed else _leaves_under(edge)
-        if reached and (position >= wanted or base is not None or not all(node in leaves for node in reached)):
+        if not leaves.issuperset(reached):
             raise kp.CaptureError("a result has a graph that could not be made again")
-        described.append(_Output(sharing[0], base, is_freed, bool(reached)))
+        described.append(_Output(memories[x._value.memory], base, is_freed, bool(reached)))
     return described
 
 
