@@ -66,7 +66,8 @@ class Training:
 
 
 def is_free(lock):
-    return lock.acquire(blocking=False) and (lock.release() or True)
+    """It waits, since a launcher may be compiling in the background."""
+    return lock.acquire(timeout=10) and (lock.release() or True)
 
 
 def state(other_thread):
