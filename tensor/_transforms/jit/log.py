@@ -28,7 +28,7 @@ from tensor._transforms.jit.interrupts import uninterrupted
 from tensor._transforms.jit.promises import Promise, fulfil
 from tensor._transforms.jit.tree import Tree
 
-_MAX_TENSORS = 50_000  # in one sequence
+_MAX_TENSORS = 20_000  # in one sequence
 _MAX_NEW_BYTES = 256 << 20  # of the inputs that were made during the call, which the log keeps alive
 _CONSTANTS = {bool, int, str, range, NoneType, EllipsisType, kp.DType}
 _NUMBERS = {int, float, *(dtype.dtype.type for dtype in (*SIGNED, *UNSIGNED, kp.f16, kp.f32, kp.f64))}

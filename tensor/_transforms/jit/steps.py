@@ -7,7 +7,7 @@ from typing import Any
 
 import kernelpy as kp
 from tensor._core.modes import Setting, chosen_device, modes
-from tensor._core.oplog import catch_up
+from tensor._core.oplog import catch_up, report_impure
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored
 from tensor._transforms.jit.arguments import Arguments
@@ -59,6 +59,7 @@ class Call:
         is_new = all(x._value.memory.born >= self._start or any(x is each for each in self._uploads) for x in here)
         if not self._uploads or len(others) > 1 or not is_new or any(x.requires_grad for x in here):
             return False
+        report_impure()
         self._step.usual_device = device = others.pop()
         for x in [*here, *self._uploads]:
             was_written = x._value.memory.was_written

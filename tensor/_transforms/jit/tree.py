@@ -12,7 +12,7 @@ from tensor._core.tensor import Tensor
 from tensor._transforms.jit.entries import Entry
 from tensor._transforms.jit.sequences import RecordedSequence
 
-_MAX_ENTRIES = 100_000
+_MAX_ENTRIES = 40_000
 _MAX_RECORDINGS = 64
 
 
