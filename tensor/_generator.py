@@ -114,6 +114,8 @@ class Generator:
     def _prepare(self, device: kp.Device) -> None:
         """Gives the device a stream, unless it has one."""
         self._follow_fork()
+        if device.name in self._starts and self._loaded.get(device) is self._starts[device.name]:
+            return
         with turns.lock:
             if device.name not in self._starts:
                 self._starts[device.name] = _hashed(*self._key, len(self._starts)) if self._starts else self._key

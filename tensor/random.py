@@ -14,7 +14,7 @@ from tensor import _ops as ops
 from tensor._core.dtypes import DEFAULT_FLOAT, DEFAULT_INT, as_dtype, index_dtype, scalar, working_dtype
 from tensor._core.layouts import as_shape
 from tensor._core.modes import DeviceLike, chosen_device, no_grad
-from tensor._core.oplog import logged_with_numbers, turns
+from tensor._core.oplog import logged_with_numbers, report_draw, turns
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape, stored
 from tensor._generator import Generator
@@ -205,7 +205,8 @@ def _drawn(
 @logged_with_numbers
 def _draw(distribution: Callable[..., Any], shape: Shape, dtype: kp.DType, state: Tensor, *parameters: Any) -> Tensor:
     out = kp.empty(math.prod(shape), dtype, state.device)
-    with turns.lock:
+    report_draw()
+    with turns.random_lock:
         distributions.draw[out.size](distribution, state, out, *parameters)
         distributions.advance[1](state)
     return Tensor(stored(out.reshape(shape)))

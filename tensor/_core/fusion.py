@@ -174,7 +174,7 @@ def write(target: Value, source: Value, *, is_last_use: bool = False) -> None:
         if aliases and (is_inner or not can_run_in_place or aliases != [target]):
             evaluate(source)
     elif source.memory is memory or (source.memory.is_foreign and memory.is_foreign):
-        if source.memory is memory and Layout.of(source.array) == Layout.of(array):
+        if source.array._storage is array._storage and Layout.of(source.array) == Layout.of(array):
             return
         source = stored(_compute(Expression(source), source))
     prepare_to_write(memory, sparing=source)

@@ -20,12 +20,13 @@ R = TypeVar("R")
 
 
 class _Turns:
-    """Threads take turns to note ops and to run them, to add to a `.grad`, and to advance a random state."""
+    """Threads take turns to note ops, to run them and to add to a `.grad`; and apart from that, to draw."""
 
-    lock = threading.RLock()
+    def __init__(self) -> None:
+        self.renew()
 
     def renew(self) -> None:
-        self.lock = threading.RLock()
+        self.lock, self.random_lock = threading.RLock(), threading.RLock()  # taken in this order
 
 
 turns = _Turns()
@@ -44,7 +45,7 @@ class Effects:
     """What an op reports of itself when a log first runs it."""
 
     def __init__(self) -> None:
-        self.is_pure = True
+        self.is_pure, self.draws = True, False
         self.guards: list[Any] = []  # on the globals that its kernels read
 
 
@@ -81,6 +82,11 @@ def report_impure() -> None:
     """The op that is running does something that a replay would not, such as calling the user's code."""
     if modes.effects is not None:
         modes.effects.is_pure = False
+
+
+def report_draw() -> None:
+    if modes.effects is not None:
+        modes.effects.draws = True
 
 
 def report_kernel(kernel: Any) -> None:

@@ -34,6 +34,7 @@ class Memory:
     owner: weakref.ref[Any] | None = None  # the tensor that it was made for
     is_foreign = False  # whether it can be written unseen, as by another library
     was_written = False
+    stands_for_numpy = False  # whether it holds a NumPy argument of a step, which `T.asarray` would have copied
     is_replaced = False  # whether its tensor has been given other memory, which a frozen step would not see
     recording: Any = None  # the token of the frozen step that made it
     _prune_at = _MIN_TO_PRUNE

@@ -35,7 +35,7 @@ def asarray(
     """
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Tensor):
-        result = _converted(obj, dtype, device, copy)
+        result = _converted(obj, dtype, device, True if copy is None and _stands_for_numpy(obj) else copy)
         result = result.detach() if result is obj and requires_grad and not obj.requires_grad else result
     elif copy is False:
         result = _converted(_shared(obj), dtype, device, copy)
@@ -47,6 +47,11 @@ def asarray(
     else:
         result = _uploaded(obj, dtype, chosen_device(device))
     return result.requires_grad_() if requires_grad else result
+
+
+def _stands_for_numpy(x: Tensor) -> bool:
+    may_be = modes.recording is not None or (modes.step is not None and modes.step.has_arrays)
+    return may_be and x._value.memory.stands_for_numpy
 
 
 def _shared(obj: Any) -> Tensor:

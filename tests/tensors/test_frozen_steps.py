@@ -265,3 +265,14 @@ def test_new_memory_for_a_model_or_an_optimiser_records_again():
         step(T.ones(2))
         assert_close(model.bias, before - 1 - change, tolerance=1e-6)
         model.to(T.float64)
+
+
+def test_an_argument_that_is_kept_is_not_overwritten():
+    last = [T.zeros(())]
+
+    @frozen
+    def change(x):
+        before, last[0] = last[0], x
+        return x - before
+
+    assert [change(T.asarray(float(n * n))).item() for n in range(1, 5)] == [1, 3, 5, 7]

@@ -476,3 +476,69 @@ def test_recordings_for_different_shapes_share_their_memory(device, frozen, orde
         return device.memory_used - before
 
     assert held(range(400, 500, 8)[::order]) < 4 * held([496])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_asarray_still_copies_a_numpy_argument(frozen):
+    @T.jit(frozen=frozen)
+    def step(batch):
+        x = T.asarray(batch["x"].reshape(2, 1))
+        x -= 0.25
+        return x.sum()
+
+    batch = {"x": np.ones(2, np.float32), "names": np.array(["a", "b"])}
+    assert ([step(batch).item() for _ in range(CALLS)], batch["x"].tolist()) == ([1.5] * CALLS, [1, 1])
+
+
+def test_a_write_to_numpy_arguments_that_overlap_is_refused():
+    data = np.zeros(4, np.float32)
+    with pytest.raises(ValueError, match="overlaps another"):
+        T.jit(lambda a, b: a.__iadd__(1) + b)(data[:3], data[1:])
+    assert not data.any()
+
+
+def test_a_moving_write_and_a_moving_row_of_a_weight_record_nothing(device):
+    def make():
+        cache, table = T.zeros((8, 4), device=device), T.asarray(normal(8, 4), device=device, requires_grad=True)
+
+        @T.no_grad()
+        def f(position):
+            cache[position] = table[position] + cache[position // 2]
+            return cache.sum(axis=0)
+
+        return f, lambda step, number: step(number)
+
+    assert assert_like_eager(make)[0].recordings == 1
+
+
+def test_slices_that_coincide_only_while_they_are_recorded():
+    def make():
+        x = T.arange(8.0)
+
+        def f(a, b):
+            x[a : a + 2] = x[b : b + 2]
+
+        return f, lambda step, number: (step(0, 0 if number < 3 else number - 2), x)
+
+    assert_like_eager(make)
+
+
+def test_a_launch_refuses_a_number_at_once():
+    @T.jit
+    def step(shift):
+        try:
+            scale[1](T.zeros(1), shift, out := T.zeros(1))
+        except OverflowError:
+            return None
+        return out
+
+    assert as_numbers([step(shift) for shift in (1.0, 2.0, 3.0, 1e60, 4.0)]) == [[1], [2], [3], None, [4]]
+
+
+def test_a_step_that_never_repeats_rests_and_then_replays_when_it_does():
+    step = T.jit(lambda x: x + 1)
+    assert all(step(T.ones(n)).size == n for n in range(100))
+    assert step.recordings < 50
+    x = T.ones(3)
+    assert all(step(x)[0].item() == 2 for _ in range(100))
+    assert "replay" in python_calls(lambda: step(x))

@@ -16,6 +16,7 @@ from kernelpy.backends.raw import RawSource
 from kernelpy.backends.webgpu import adapters, capabilities, emitter, failures
 from kernelpy.backends.webgpu import raw as raw_text
 from kernelpy.backends.webgpu.context import WebGpuContext, fork_guard
+from kernelpy.backends.webgpu.interrupts import keep_interrupts
 from kernelpy.backends.webgpu.pipeline import Pipeline
 from kernelpy.backends.webgpu.requirements import require_fit
 from kernelpy.backends.webgpu.shader.lowering import to_shader, windowed
@@ -34,6 +35,7 @@ class WebGpuDevice(WebGpuContext):
     @classmethod
     def _open(cls, index: int) -> WebGpuDevice:
         source = cls._roster().source(index)
+        keep_interrupts()
         try:
             return cls(index, source)
         except failures.ERRORS as error:

@@ -33,7 +33,7 @@ class Jitted(Generic[R]):
 
     @property
     def recordings(self) -> int:
-        """How many calls could not replay an earlier one."""
+        """How many calls have met new ops, or for a frozen step, have run its Python."""
         return self._step.recordings
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

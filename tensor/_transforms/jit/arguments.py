@@ -15,6 +15,7 @@ from tensor._core.tensor import Tensor
 from tensor._transforms import trees
 
 _LEAVES = {Tensor, np.ndarray, int, float}  # the usual ones
+_NOT_FOR_TENSORS = "OSUTMmc"  # the kinds of objects, strings, times and complex numbers
 
 
 class Arguments:
@@ -45,9 +46,10 @@ class Arguments:
 
     def _converted(self, tree: Any, device: kp.Device) -> Any:
         """Only the containers on the way to an array are copied."""
-        if isinstance(tree, np.ndarray):
+        if isinstance(tree, np.ndarray) and tree.dtype.kind not in _NOT_FOR_TENSORS:
             if id(tree) not in self._uploads:
-                self._uploads[id(tree)] = tree, ops.asarray(tree, device=device)
+                self._uploads[id(tree)] = tree, (tensor := ops.asarray(tree, device=device))
+                tensor._value.memory.stands_for_numpy = True
             return self._uploads[id(tree)][1]
         if not isinstance(tree, tuple | list | dict):
             return tree
@@ -64,6 +66,8 @@ class Arguments:
         for array, tensor in self._uploads.values():
             originals[id(tensor)] = array
             if tensor._value.memory.was_written and (written := tensor.numpy()).tobytes() != array.tobytes():
+                if any(other is not array and np.shares_memory(array, other) for other, _ in self._uploads.values()):
+                    raise ValueError("a step cannot write a NumPy argument that overlaps another; pass tensors")
                 array[...] = written
         for original, copy, before in self._copies:
             originals[id(copy)] = original

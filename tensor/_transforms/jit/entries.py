@@ -36,6 +36,8 @@ class Entry:
         self.modes: tuple[Any, ...] = ()
         self.guards: Sequence[Any] = ()
         self.can_wait = True
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.draws: bool = parent is not None and parent.draws  # whether the sequence draws random numbers
         self.inputs = self.numbers = 0  # how many the sequence has met
         self.replays: dict[Hashable, Any] = {}  # of the sequence that ends here
 

@@ -36,7 +36,7 @@ class FrozenStep:
     def call(self, arguments: Arguments) -> Any:
         leaves: list[Any] = []
         structure = trees.flatten((arguments.args, arguments.keywords), leaves)
-        signature = structure, modes.tracks_gradients, modes.fuses, *map(signature_of, leaves)
+        signature = structure, modes.tracks_gradients, modes.fuses, modes.device, *map(signature_of, leaves)
         catch_up()
         with self._lock:
             variants = self._replays.get(signature, [])
@@ -79,7 +79,7 @@ class FrozenStep:
 def signature_of(argument: Any) -> Hashable:
     if is_copied(argument):
         like = argument._value.descriptor
-        return like.shape, like.dtype.name, like.device.name
+        return like.shape, like.dtype.name, like.device.name, argument._value.memory.stands_for_numpy
     if isinstance(argument, Tensor) and not argument.is_leaf:
         raise ValueError(
             "no gradient flows out of a frozen step, so an argument that needs one must be a leaf; detach it"

@@ -7,8 +7,10 @@ sequence, when the call returns or when something needs the elements of a tensor
 
 from __future__ import annotations
 
+import bisect
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from types import EllipsisType, NoneType
 from typing import Any
 
@@ -32,6 +34,9 @@ _MAX_TENSORS = 20_000  # in one sequence
 _MAX_NEW_BYTES = 256 << 20  # of the inputs that were made during the call, which the log keeps alive
 _CONSTANTS = {bool, int, str, range, NoneType, EllipsisType, kp.DType}
 _NUMBERS = {int, float, *(dtype.dtype.type for dtype in (*SIGNED, *UNSIGNED, kp.f16, kp.f32, kp.f64))}
+_INT_LIMITS = sorted({limit for dtype in (*SIGNED, *UNSIGNED) for limit in (dtype.min, dtype.max + 1)})
+_FLOAT_LIMITS = [2.0**-149, kp.f16.max, kp.bf16.max, kp.f32.max]
+_NO_LOCK = nullcontext()
 _new = object.__new__
 
 
@@ -42,7 +47,7 @@ class _UnloggableError(Exception):
 class Log:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self.has_new_ops = False
+        self.has_new_ops, self.ops, self.replayed_ops = False, 0, 0
         self._start = modes.clock = modes.clock + 1
         self._begin()
 
@@ -63,6 +68,7 @@ class Log:
     def call(self, op: Op, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if op.is_view and self._is_plain_input(args[0]):
             return _unlogged(op, args, keywords)  # so that a changing index gives a new input, and no new sequence
+        self.ops += 1
         with turns.lock:
             if modes.step is not None and not open_hooks:
                 key: list[Any] = [op.function, modes.tracks_gradients, modes.fuses, modes.device]
@@ -96,7 +102,9 @@ class Log:
         return _unlogged(op, args, keywords)
 
     def _is_plain_input(self, x: Any) -> bool:
-        return type(x) is not Promise and isinstance(x, Tensor) and not _has_gradient(x) and self._result(x) is None
+        if type(x) is Promise or not isinstance(x, Tensor) or self._result(x) is not None:
+            return False
+        return not _has_gradient(x) or (not modes.tracks_gradients and x._base is None and x.is_leaf)
 
     def _result(self, x: Tensor) -> int | None:
         """The number of a tensor that an op of this sequence has computed."""
@@ -114,7 +122,7 @@ class Log:
                 else:
                     key.append(number)
             elif takes_numbers and kind in _NUMBERS:
-                key.append((kind,))
+                key.append((kind, _range_of(x)) if kind is int or kind is float else (kind,))
                 self._scalars.append(x)
             elif kind in _CONSTANTS:
                 key += kind, x
@@ -150,9 +158,9 @@ class Log:
                 fusion.evaluate(value)
         self._inputs[x], self._by_number[self._count] = self._count, x
         self._count += 1
-        key += value.descriptor, edge is None
+        key += value.descriptor, edge is None, x._base_edge is None
         if (first := self._memories.setdefault(memory, x)) is not x:
-            key.append((self._inputs[first], x._value.array._address - first._value.array._address))  # type: ignore[union-attr]
+            key.append((self._inputs[first],))
 
     def _promised(self, slot: Slot) -> Tensor | None:
         number, like = slot
@@ -190,6 +198,7 @@ class Log:
         # Python could see at once that an input has got a gradient, or has moved.
         entry.can_wait = effects.is_pure and before == [(x._own_edge, x._value.descriptor) for x in outside]
         entry.result, entry.guards = entries.substituted(result, self._slot, Tensor), effects.guards
+        entry.draws |= effects.draws
         self._tree.add(entry, key)
         self._last = entry
         self._guarded += [entry] * bool(entry.guards)
@@ -243,10 +252,10 @@ class Log:
                 if not _hold(entry):
                     entry.can_wait = False
                     raise RuntimeError(_CHANGED_GLOBAL)
-            with Setting("log", None):
-                if not (
-                    replays and without_hooks(self._tree.replay, last, inputs, scalars, alive, self.leaves, is_last)
-                ):
+            with Setting("log", None), turns.random_lock if last.draws else _NO_LOCK:
+                if replays and without_hooks(self._tree.replay, last, inputs, scalars, alive, self.leaves, is_last):
+                    self.replayed_ops += last.depth
+                else:
                     with Setting("effects", None):
                         without_hooks(entries.run, last, dict(inputs), scalars, (), made)
         except BaseException:
@@ -274,5 +283,10 @@ def _hold(entry: Entry) -> bool:
 
 
 def _has_gradient(x: Tensor) -> bool:
-    """Whether it requires one, or is a view of a tensor that does or did."""
-    return x._own_edge is not None or (x._base is not None and (x._base._own_edge or x._base_edge) is not None)
+    """Whether it requires one, or is a view that has yet to learn that it does."""
+    return x._own_edge is not None or (x._base is not None and x._base_edge is None and x._base._own_edge is not None)
+
+
+def _range_of(number: float) -> int:
+    """A launch refuses a Python number that its type cannot hold. It must do so at once, and not in a replay."""
+    return bisect.bisect(_INT_LIMITS, number) if type(number) is int else bisect.bisect(_FLOAT_LIMITS, abs(number) or 1)

@@ -71,13 +71,13 @@ class Replay:
             recording = Recording(self._graph)
             try:
                 with Setting("recording", recording), Setting("watched", []), Setting("log", None):
-                    self._slots = self._make_slots(arguments, for_export=not shared)
-                    self._keep(self._call(f, structure, arguments), recording, shared)
+                    slots = self._record(f, structure, arguments, recording, shared)
                     self._note(recording)
                     self._refuse_aliases(_inputs(arguments))
             except BaseException:
                 _abandon(recording)
                 raise
+        self._slots = list(map(stored, slots))
         if shared:
             shared.is_in_use = True
         else:
@@ -86,18 +86,34 @@ class Replay:
             self._grad_uses = set(recording.grads_read), replaced
             _abandon(recording)
 
+    def _record(
+        self,
+        f: Callable[..., Any],
+        structure: Any,
+        arguments: Sequence[Any],
+        recording: Recording,
+        shared: SharedMemory | None,
+    ) -> list[kp.Array]:
+        """Gives the slots as bare arrays, so that the memory of one survives only if the function has kept it."""
+        slots = self._make_slots(arguments, for_export=not shared)
+        for slot, value in zip(slots, _inputs(arguments), strict=True):
+            slot.memory.stands_for_numpy = value.memory.stands_for_numpy
+        self._keep(self._call(f, structure, arguments, slots), recording, shared)
+        self._written_slots = [at for at, slot in enumerate(slots) if slot.memory in recording.written]
+        return list(map(fusion.evaluate, slots))
+
     @staticmethod
     def _make_slots(arguments: Sequence[Any], for_export: bool) -> list[Value]:
         """Where each replay finds its inputs."""
         if not for_export:
             return list(map(_empty_like, _inputs(arguments)))
         with unrecorded():
-            return [_copy(fusion.evaluate(value))._value for value in _inputs(arguments)]
+            arrays = [_copy(fusion.evaluate(value))._array() for value in _inputs(arguments)]
+        return list(map(stored, arrays))
 
     def _note(self, recording: Recording) -> None:
         self._constants, self._preparations = recording.constants, list(recording.preparations.values())
         self._written = [weakref.ref(memory) for memory in {*recording.written, *self._grad_memories()}]
-        self._written_slots = [at for at, slot in enumerate(self._slots) if slot.memory in recording.written]
         self._read = recording.read
         self._required, self._grads_read = list(recording.required.values()), list(recording.grads_read.items())
         self.keeps_tensors = self._has_survivors(recording)
@@ -111,9 +127,9 @@ class Replay:
         )
         return Exported(self._graph, slots, results, touched, *self._grad_uses, self._lasting_change)
 
-    def _call(self, f: Callable[..., Any], structure: Any, arguments: Sequence[Any]) -> Any:
-        slots = iter(self._slots)
-        given = [Tensor(next(slots)) if is_copied(x) else x for x in arguments]
+    def _call(self, f: Callable[..., Any], structure: Any, arguments: Sequence[Any], slots: list[Value]) -> Any:
+        unused = iter(slots)
+        given = [Tensor(next(unused)) if is_copied(x) else x for x in arguments]
         args, keywords = trees.rebuild(structure, iter(given))
         result = f(*args, **keywords)
         left: list[Any] = []
@@ -141,7 +157,7 @@ class Replay:
 
     def _has_survivors(self, recording: Recording) -> bool:
         """A tensor that the step made and kept is state, perhaps, and a replay would make it afresh."""
-        expected = self._grad_memories() | {slot.memory for slot in self._slots}
+        expected = self._grad_memories()
         if set(recording.made) <= expected:
             return False
         gc.collect()

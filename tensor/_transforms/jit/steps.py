@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,39 +15,64 @@ from tensor._transforms.jit.arguments import Arguments
 from tensor._transforms.jit.log import Log
 from tensor._transforms.jit.tree import Tree
 
+_PATIENCE = 16  # calls
+_LONGEST_REST = 256
+
 
 class Step:
     def __init__(self, f: Callable[..., Any]) -> None:
         self._f, self._tree = f, Tree()
+        self._lock = threading.RLock()  # threads that call it take turns
         self.recordings = 0
         self.usual_device: kp.Device | None = None  # where its NumPy arguments turned out to be needed
+        self._misses = 0  # calls in a row that mostly ran their ops
+        self._rest, self._resting = _PATIENCE, 0  # the length of the next rest, and what is left of this one
 
     def call(self, arguments: Arguments) -> Any:
-        if modes.step is not None:
-            return self._f(*arguments.args, **arguments.keywords)
-        catch_up()
+        if (outer := modes.step) is None:
+            catch_up()
+        with self._lock:
+            if outer is None and not self._resting:
+                return self._call_with_log(arguments)
+            self._resting -= outer is None
+            with Setting("step", Call(self, arguments, outer)):
+                return self._f(*arguments.args, **arguments.keywords)
+
+    def _call_with_log(self, arguments: Arguments) -> Any:
         modes.log = log = Log(self._tree)
         try:
             try:
-                with Setting("step", Call(self, arguments)):
+                with Setting("step", Call(self, arguments, None)):
                     return self._f(*arguments.args, **arguments.keywords)
             finally:
-                self.recordings += log.has_new_ops
                 log.flush(is_last=True)
                 modes.log = None
+                self._review(log)
         except BaseException:
             # Ctrl-C may have struck before the flush. If it does so again, the next op or read flushes the log.
             log.flush(is_last=True)
             modes.log = None
             raise
 
+    def _review(self, log: Log) -> None:
+        """A log only slows a step that cannot be replayed, so such a step *rests* without one, for longer each time."""
+        self.recordings += log.has_new_ops
+        if 2 * log.replayed_ops >= log.ops:
+            self._misses, self._rest = 0, _PATIENCE
+        elif (misses := self._misses + 1) < _PATIENCE:
+            self._misses = misses
+        else:
+            self._misses, self._resting, self._rest = 0, self._rest, min(2 * self._rest, _LONGEST_REST)
+
 
 class Call:
     """One call of a step, as `modes.step` shows it to ops."""
 
-    def __init__(self, step: Step, arguments: Arguments) -> None:
+    def __init__(self, step: Step, arguments: Arguments, outer: Call | None) -> None:
         self._step, self._start = step, modes.clock
-        self._uploads = arguments.uploads() if arguments.device is None else []
+        uploads = arguments.uploads()
+        self.has_arrays: bool = bool(uploads) or (outer is not None and outer.has_arrays)
+        self._uploads = uploads if arguments.device is None else []
 
     def gather(self, tensors: Sequence[Tensor]) -> bool:
         """Says whether it has brought the operands of an op to one device.
@@ -62,7 +88,7 @@ class Call:
         report_impure()
         self._step.usual_device = device = others.pop()
         for x in [*here, *self._uploads]:
-            was_written = x._value.memory.was_written
+            old = x._value.memory
             Tensor.__init__(x, stored(kp.asarray(x.numpy(), device=device)))
-            x._value.memory.was_written = was_written
+            x._value.memory.was_written, x._value.memory.stands_for_numpy = old.was_written, old.stands_for_numpy
         return True

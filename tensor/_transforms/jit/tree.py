@@ -13,13 +13,14 @@ from tensor._transforms.jit.entries import Entry
 from tensor._transforms.jit.sequences import RecordedSequence
 
 _MAX_ENTRIES = 40_000
-_MAX_RECORDINGS = 64
+_MAX_RECORDINGS = 256
+_REFUSALS_FOR_EACH_EVICTION = 64  # a recording costs about ten calls, so a full tree changes slowly
 
 
 class Tree:
     def __init__(self) -> None:
         self.root = Entry()
-        self._entries = 0
+        self._entries = self._refusals = 0
         self._recorded: deque[tuple[Entry, Hashable]] = deque()  # the oldest first
         self._memory = ProgramMemory()
 
@@ -42,6 +43,12 @@ class Tree:
         """Fulfils the promises from a recording, unless the sequence can have none."""
         key = is_last, *promises
         if key not in last.replays:
+            if len(self._recorded) == _MAX_RECORDINGS:
+                self._refusals += 1
+                if self._refusals % _REFUSALS_FOR_EACH_EVICTION:
+                    return False
+                oldest, its_key = self._recorded.popleft()
+                del oldest.replays[its_key]
             grads = {leaf._grad for leaf in leaves}
             recycled = [number for number, x in promises.items() if x in grads]
             try:
@@ -50,9 +57,6 @@ class Tree:
                 recording = None
             last.replays[key] = recording
             self._recorded.append((last, key))
-            if len(self._recorded) > _MAX_RECORDINGS:
-                oldest, its_key = self._recorded.popleft()
-                del oldest.replays[its_key]
         if (recording := last.replays[key]) is None or recording.was_recomputed:
             return False
         recording.replay(inputs, numbers, list(promises.values()))
