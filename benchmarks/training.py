@@ -1,5 +1,6 @@
 """The rows for a training step of an MLP: 784-512-512-10, with ReLU, cross-entropy and a fused Adam."""
 
+import gc
 import itertools
 from collections.abc import Callable
 from types import ModuleType
@@ -36,6 +37,7 @@ def frozen_against_graph(name: str, batch: int) -> Times:
 def peak_memory(batch: int) -> Times:
     """In bytes, on CUDA, with the model and without the data. It fails if ours grows over a thousand steps."""
     pair = _Pair("cuda", batch)
+    gc.collect()  # or what earlier rows left would be freed while this one is measured
     device, cuda = pair.device, pair.torch.cuda
     our_base, their_base = device.memory_used, cuda.memory_allocated()
     device.reset_peak_memory()

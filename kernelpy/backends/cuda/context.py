@@ -142,8 +142,16 @@ class CudaContext(GpuDevice):
             graph = record_graph(self._index, work)
 
         def submit() -> None:
-            with self._current() as stream:
-                runtime.graphLaunch(graph, stream)
+            if driver.ctxGetCurrent() != self._context:  # `_current` costs as much as the launch
+                with self._current():
+                    return submit_here()
+            return submit_here()
+
+        def submit_here() -> None:
+            try:
+                runtime.graphLaunch(graph, cupy.cuda.get_current_stream(self._index).ptr)
+            except runtime.CUDARuntimeError as error:
+                raise self._translated(error) from error
 
         weakref.finalize(submit, self._dropped_graphs.append, graph)
         return submit

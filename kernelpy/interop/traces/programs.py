@@ -7,6 +7,7 @@ changed, or that writes a new result, is made afresh at each run. The launches b
 from __future__ import annotations
 
 import itertools
+import operator
 import re
 import weakref
 from collections import Counter
@@ -72,6 +73,8 @@ class Program:
         self._recycled = dict(self._recycle(recyclable, memory))
         self._temporaries = dict(self._place_temporaries(memory.temporaries))
         self._steady: dict[int, Any] | None = None  # by position, the operands that have never changed
+        self._is_steady: list[bool] = []
+        self._linked: Operands = []  # the steady ones as they were, which are usually passed again as the same objects
         self._is_linked = False
         self._run = self._compile(None)
 
@@ -100,13 +103,27 @@ class Program:
         if None in storages:
             self._recycled = {name: x for (name, x), free in zip(self._recycled.items(), storages, strict=True) if free}
             storages, self._is_linked, self._run = list(filter(None, storages)), False, self._compile(None)
+        if not (
+            self._is_linked and all(map(operator.is_, itertools.compress(operands, self._is_steady), self._linked))
+        ):
+            self._watch(operands)
+        return self._run(operands + storages)  # type: ignore[no-any-return]
+
+    def _watch(self, operands: Operands) -> None:
+        """Links the launches anew at the second run, and whenever another operand changes."""
         if self._steady is None:
             self._steady = {at: _remembered(operand) for at, operand in enumerate(operands)}
         elif (changed := _changed(self._steady, operands)) or not self._is_linked:
             steady = {at: before for at, before in self._steady.items() if at not in changed}
-            blocks = [recycled.block for recycled in self._recycled.values()]
-            self._run, self._steady, self._is_linked = self._compile([*operands, *blocks], steady), steady, True
-        return self._run(operands + storages)  # type: ignore[no-any-return]
+            run = self._compile([*operands, *(recycled.block for recycled in self._recycled.values())], steady)
+            is_steady, linked = [at in steady for at in range(len(operands))], [operands[at] for at in steady]
+            self._run, self._steady, self._is_steady, self._linked, self._is_linked = (
+                run,
+                steady,
+                is_steady,
+                linked,
+                True,
+            )
 
     def _compile(self, example: Operands | None, steady: Any = ()) -> Callable[[Operands], Any]:
         """Without an example of the operands, nothing is linked."""

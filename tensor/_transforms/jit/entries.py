@@ -39,7 +39,6 @@ class Entry:
         self.depth: int = parent.depth + 1 if parent else 0
         self.draws: bool = parent is not None and parent.draws  # whether the sequence draws random numbers
         self.inputs = self.numbers = 0  # how many the sequence has met
-        self.replays: dict[Hashable, Any] = {}  # of the sequence that ends here
 
     def sequence(self) -> list[Entry]:
         entries, entry = [], self

@@ -10,7 +10,6 @@ from __future__ import annotations
 import bisect
 import weakref
 from collections.abc import Sequence
-from contextlib import nullcontext
 from types import EllipsisType, NoneType
 from typing import Any
 
@@ -36,7 +35,7 @@ _CONSTANTS = {bool, int, str, range, NoneType, EllipsisType, kp.DType}
 _NUMBERS = {int, float, *(dtype.dtype.type for dtype in (*SIGNED, *UNSIGNED, kp.f16, kp.f32, kp.f64))}
 _INT_LIMITS = sorted({limit for dtype in (*SIGNED, *UNSIGNED) for limit in (dtype.min, dtype.max + 1)})
 _FLOAT_LIMITS = [2.0**-149, kp.f16.max, kp.bf16.max, kp.f32.max]
-_NO_LOCK = nullcontext()
+_SEQUENCES = tuple, list
 _new = object.__new__
 
 
@@ -116,17 +115,17 @@ class Log:
         for x in items:
             if (kind := type(x)) is Promise and x._log is self:
                 key.append(x._number)
+            elif takes_numbers and kind in _NUMBERS:
+                key.append((kind, _range_of(x)) if kind is int or kind is float else (kind,))
+                self._scalars.append(x)
             elif isinstance(x, Tensor):
                 if (number := self._inputs.get(x) if self._is_behind else self._number(x)) is None:
                     self._add_input(x, key)
                 else:
                     key.append(number)
-            elif takes_numbers and kind in _NUMBERS:
-                key.append((kind, _range_of(x)) if kind is int or kind is float else (kind,))
-                self._scalars.append(x)
             elif kind in _CONSTANTS:
                 key += kind, x
-            elif isinstance(x, tuple | list):
+            elif isinstance(x, _SEQUENCES):
                 key += kind, len(x)
                 self._describe(x, key)
             elif kind is slice:
@@ -252,7 +251,7 @@ class Log:
                 if not _hold(entry):
                     entry.can_wait = False
                     raise RuntimeError(_CHANGED_GLOBAL)
-            with Setting("log", None), turns.random_lock if last.draws else _NO_LOCK:
+            with Setting("log", None), turns.random_lock if last.draws else turns.lock:
                 if replays and without_hooks(self._tree.replay, last, inputs, scalars, alive, self.leaves, is_last):
                     self.replayed_ops += last.depth
                 else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ class Tree:
     def __init__(self) -> None:
         self.root = Entry()
         self._entries = self._refusals = 0
-        self._recorded: deque[tuple[Entry, Hashable]] = deque()  # the oldest first
+        self._recordings: dict[Hashable, RecordedSequence | None] = {}  # the oldest first
         self._memory = ProgramMemory()
 
     def add(self, entry: Entry, key: Hashable) -> None:
@@ -29,7 +28,7 @@ class Tree:
         entry.parent.children[key] = entry
         self._entries += 1
         if self._entries > _MAX_ENTRIES:  # the step seldom repeats itself
-            self.root, self._entries = Entry(), 0
+            self.root, self._entries, self._recordings = Entry(), 0, {}
 
     def replay(
         self,
@@ -41,23 +40,21 @@ class Tree:
         is_last: bool,
     ) -> bool:
         """Fulfils the promises from a recording, unless the sequence can have none."""
-        key = is_last, *promises
-        if key not in last.replays:
-            if len(self._recorded) == _MAX_RECORDINGS:
+        key = last, is_last, *promises
+        if key not in self._recordings:
+            if len(self._recordings) == _MAX_RECORDINGS:
                 self._refusals += 1
                 if self._refusals % _REFUSALS_FOR_EACH_EVICTION:
                     return False
-                oldest, its_key = self._recorded.popleft()
-                del oldest.replays[its_key]
+                del self._recordings[next(iter(self._recordings))]
             grads = {leaf._grad for leaf in leaves}
             recycled = [number for number, x in promises.items() if x in grads]
             try:
                 recording = RecordedSequence(last, inputs, numbers, list(promises), recycled, is_last, self._memory)
             except kp.CaptureError:
                 recording = None
-            last.replays[key] = recording
-            self._recorded.append((last, key))
-        if (recording := last.replays[key]) is None or recording.was_recomputed:
+            self._recordings[key] = recording
+        if (recording := self._recordings[key]) is None or recording.was_recomputed:
             return False
         recording.replay(inputs, numbers, list(promises.values()))
         return True
