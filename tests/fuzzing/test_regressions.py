@@ -189,3 +189,46 @@ def generated(n, x, out):
         out=Data(kp.i32, (70, 2), (1, 1), False, 0, Fill.VARIED, 186, Grade.PORTABLE),
     )
     check(Program(source, grid=(70,), workgroup=None, checked=True, arguments=arguments), device.name)
+
+
+def test_a_64_bit_quotient_whose_dividend_has_a_bool_in_it(device):
+    """NVIDIA's Vulkan driver gave 0 for `(False | 7) // 7`, but not with the division alone in the kernel."""
+    source = """
+def not_nan(x):
+    return kp.where(kp.isnan(x), 3, x)
+
+def fold(x):
+    return kp.u32(x) + kp.u32(x >> 32) * 7
+
+def generated(n, large, scale, x1, traces2, out4, own6):
+    i = kp.i32(kp.global_id(0))
+    j = kp.i32(kp.global_id(1))
+    k = kp.i32(kp.global_id(2))
+    me = kp.i32(((kp.global_id(0) * kp.grid_size(1) + kp.global_id(1)) * kp.grid_size(2) + kp.global_id(2)))
+    trace = kp.u32(me)
+    v3 = kp.f32(x1[i, j][min(max(n, 0), x1.shape[2] - 1)])
+    u5 = n
+    own6[i, j, k] = (kp.where(not (kp.isnan(v3)), scale, 10.0))
+    own6[i, j, k] += scale
+    own6[i, j, k] += (scale * kp.f64(x1[i, j, k]))
+    trace = trace * 31 + fold(kp.bitcast(not_nan(own6[i, j, k]), kp.u64))
+    trace = trace * 31 + kp.bitcast(not_nan(v3), kp.u32)
+    v3 = (kp.f32((((me & 2 == 0) | kp.i64(k)) // 7) % 61) * 0.25 - 5)
+    trace = trace * 31 + kp.u32(u5)
+    trace = trace * 31 + kp.bitcast(not_nan(out4[i, j, k]), kp.u32)
+    out4[i, j, k] = v3
+    traces2[i, j, k] = trace
+"""
+    require(device, kp.u64)
+    require(device, kp.f64)
+    shape = (2, 3, 11), (1, 1, 1), False, 0
+    arguments = dict(
+        n=np.int32(18),
+        large=-63557,
+        scale=np.float64(-2.5),
+        x1=Data(kp.f16, *shape, Fill.SUBNORMAL, 345, None),
+        traces2=Data(kp.u32, *shape, Fill.VARIED, 860, Grade.IEEE),
+        out4=Data(kp.f32, *shape, Fill.VARIED, 625, Grade.IEEE),
+        own6=Data(kp.f64, *shape, Fill.SMALL, 217, Grade.IEEE),
+    )
+    check(Program(source, grid=(2, 3, 11), workgroup=None, checked=True, arguments=arguments), device.name)

@@ -46,6 +46,8 @@ class _Workarounds(Rewriter):
             # NVIDIA 580 turns `(x & 1) * y` into `y if x & 1 != 0 else 0`, with rubbish in the high word of that 0.
             if op is ops.CAST and dtype.is_integer and dtype.bits < 64:  # it also sees a mask that follows a cast
                 return b.emit(ops.OR, super().instr(instr, args), b.cast(ZERO, dtype))  # two fences would cancel
+            if op is ops.QUOT:  # it has also divided `bit | x` wrongly, unless the dividend is hidden from it
+                args = b.emit(ops.ADD, args[0], b.cast(ZERO, dtype)), args[1]
             if _may_be_low_bit(instr):
                 return b.emit(ops.ADD, super().instr(instr, args), b.cast(ZERO, dtype))
         if args and args[0].dtype.is_float:
