@@ -2,6 +2,7 @@
 
 In come a kernel, and functions that give its outputs' shapes and its grid. Out comes a function from that library's
 arrays to new ones. `op.py` has all that does not depend on the library, and `T.custom_op` uses it too.
+`launches.py` and `traces/` serve a tensor library that is built on kernels.
 """
 
 import importlib

@@ -14,7 +14,7 @@ _memories: weakref.WeakKeyDictionary[kp.Graph, weakref.WeakSet[Any]] = weakref.W
 
 
 def users_graph() -> kp.Graph | None:
-    """The graph that this thread is capturing, unless that is for `T.jit` or `T.export`, which run pending readers."""
+    """The graph that this thread is capturing, unless that is for a frozen step, which runs pending readers."""
     return current_graph() if modes.recording is None else None
 
 

@@ -21,7 +21,7 @@ class Recording:
     def __init__(self, graph: kp.Graph) -> None:
         self.graph = graph
         self.token = Token()
-        self.made: weakref.WeakSet[Any] = weakref.WeakSet()  # memories, as are the next three
+        self.made: weakref.WeakSet[Any] = weakref.WeakSet()  # memories, as are the next two
         self.read: set[weakref.ref[Any]] = set()  # of those that were made before
         self.written: weakref.WeakSet[Any] = weakref.WeakSet()
         self.constants: list[Any] = []

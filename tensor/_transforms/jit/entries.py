@@ -72,7 +72,9 @@ def _call(entry: Entry, tensors: dict[int, Tensor], numbers: Sequence[Any], made
     with Setting("tracks_gradients", tracks_gradients), Setting("fuses", fuses), Setting("device", device):
         result = entry.function(*args, **dict(keywords))
     for slot, tensor in zip(_slots(entry.result), _tensors(result), strict=True):
-        if slot.like is not None:
+        if slot.like is None:
+            assert tensor is tensors[slot.number], "an op's result depends on more than its log knows"
+        else:
             tensors[slot.number] = made(slot.number, tensor)
 
 
