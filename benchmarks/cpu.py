@@ -49,6 +49,7 @@ def sparse_product(rows: int, mean_length: int) -> Times:
 
 
 def tree_sum(n: int) -> Times:
+    peer = require_module("benchmarks.numba_kernels").total
     x, sums = random(n), poisoned(math.ceil(n / kernels.BLOCK))
 
     def ours() -> np.float32:
@@ -57,7 +58,8 @@ def tree_sum(n: int) -> Times:
 
     ours()
     check(sums, np.add.reduceat(x, np.arange(0, n, kernels.BLOCK), dtype=np.float64), tolerance=1e-5)
-    return compare(wall_clock(ours), wall_clock(lambda: np.sum(x)))
+    check(peer(x) / x.sum(dtype=np.float64, keepdims=True), np.ones(1), tolerance=1e-3)  # long sums in f32 drift
+    return compare(wall_clock(ours), wall_clock(lambda: peer(x)))
 
 
 def launch(peer_name: str, n: int) -> Times:

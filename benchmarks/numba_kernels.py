@@ -69,3 +69,11 @@ def sparse_product(starts, columns, values, x, out):
         for k in range(starts[row], starts[row + 1]):
             total += values[k] * x[columns[k]]
         out[row] = total
+
+
+@fast_parallel
+def total(x):
+    result = f32(0)
+    for i in prange(len(x)):
+        result += x[i]
+    return result

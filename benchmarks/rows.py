@@ -176,7 +176,7 @@ ROWS = [
     Row("stencil", "cpu", _NUMBA, Faster(0.95), _shapes(cpu.stencil, (4096, 4096), (4001, 4099))),
     Row("saxpy", "cpu", _NUMBA, Faster(0.95), _lengths(cpu.saxpy, 32 * M, 32_000_011)),
     Row("sparse", "cpu", _NUMBA, Reported(), _shapes(cpu.sparse_product, (262_144, 16), (10_007, 301))),
-    Row("tree-sum", "cpu", "np.sum", Faster(0.25), _lengths(cpu.tree_sum, 16 * M, 16_000_057)),
+    Row("tree-sum", "cpu", "Numba fastmath", Faster(0.25), _lengths(cpu.tree_sum, 16 * M, 16_000_057)),
     Row("launch", "cpu", _NUMBA, AtMost(2), _lengths(partial(cpu.launch, "saxpy"), 61)),
     Row("launch", "cpu", "Numba serial", AtMost(1), _lengths(partial(cpu.launch, "serial_saxpy"), 61)),
     Row("first-result", "cpu", _NUMBA, Faster(2.5), {"saxpy": partial(first_result.against_numba, parallel=True)}),
