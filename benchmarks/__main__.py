@@ -1,25 +1,27 @@
 """Runs the chosen rows and prints one table. The exit status reports errors, not missed targets."""
 
 import argparse
+import statistics
 import sys
 import traceback
 from pathlib import Path
 
 from benchmarks import machine
 from benchmarks.results import Result
-from benchmarks.rows import ROWS
+from benchmarks.rows import ROWS, SUITE_ROWS, suite_target
+from benchmarks.targets import Faster
 
-_CASE_COLUMNS = "{:<19}{:<16}{:<16}"
+_CASE_COLUMNS = "{:<23}{:<16}{:<16}"
 _RESULT_COLUMNS = "{:>10}{:>13}{:>9}  {:<21}{}"
 
 
 def main() -> None:
-    names = list(dict.fromkeys(["cpu", "gpu", *(row.name for row in ROWS)]))
+    names = list(dict.fromkeys(["cpu", "gpu", "threads", *(row.name for row in ROWS)]))
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="+", choices=names, metavar="row", help=", ".join(names))
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draws the ratios too, as PNG, SVG or PDF")
     arguments = parser.parse_args()
-    rows = [row for row in ROWS if {row.name, row.group} & set(arguments.rows)]
+    rows = [row for row in ROWS if {row.name, *row.groups} & set(arguments.rows)]
     if arguments.chart:  # a missing matplotlib or a bad name should not wait for the last row
         from benchmarks import chart
 
@@ -41,11 +43,31 @@ def main() -> None:
                 outcome = f"FAILED: {type(error).__name__}: {error}".splitlines()[0]
                 failures.append(f"\n{row.name}, {size}:\n{traceback.format_exc()}")
             print(_CASE_COLUMNS.format(row.name, size, row.peer) + outcome, flush=True)
+    if all(row in rows for row in SUITE_ROWS):
+        print(*summary(results), sep="\n")
     hardware = machine.describe({row.device for row in rows})
     print(f"\n{hardware}", flush=True)
     if arguments.chart and results:
         chart.draw(results, hardware, arguments.chart)
     sys.exit("".join(failures) or 0)
+
+
+def summary(results: list[Result]) -> list[str]:
+    """The table's last lines: the geometric mean of the suite of thread kernels, and its worst row."""
+    suite = [result for result in results if result.row in SUITE_ROWS]
+    mean_title = _CASE_COLUMNS.format("threads", "geometric mean", f"of {len(SUITE_ROWS)} rows")
+    if len(suite) < len(SUITE_ROWS):  # the missing rows might be the slow ones
+        return [f"{mean_title}not known: {len(suite)} of {len(SUITE_ROWS)} rows ran"]
+    mean, worst = statistics.geometric_mean(result.speed for result in suite), min(suite, key=lambda r: r.speed)
+    worst_title = _CASE_COLUMNS.format("threads", "worst row", worst.row.name)
+    return [_summary_line(mean_title, mean, suite_target()), _summary_line(worst_title, worst.speed, worst.row.target)]
+
+
+def _summary_line(title: str, speed: float, target: Faster) -> str:
+    verdict = "yes" if speed >= target.least_speed else "NO"
+    # A row's name may be wider than its column, and the two empty ones after it take that up.
+    line = _CASE_COLUMNS.format("", "", "") + _RESULT_COLUMNS.format("", "", f"{speed:.2f}x", str(target), verdict)
+    return title + line[len(title) :]
 
 
 def _columns(result: Result) -> str:

@@ -10,6 +10,7 @@ from benchmarks.kernels import ESCAPE_LIMIT, SOFTENING
 # NumPy's error model leaves out the test for a zero divisor.
 parallel = njit(parallel=True, error_model="numpy")
 fast_parallel = njit(parallel=True, error_model="numpy", fastmath=True)
+inlined = njit(inline="always", error_model="numpy")
 
 
 @parallel

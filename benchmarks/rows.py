@@ -20,9 +20,11 @@ from benchmarks import (
     spirv,
     streaming,
     tensors,
+    thread_kernels,
     training,
 )
 from benchmarks.targets import AtMost, Faster, Reported
+from benchmarks.thread_kernels.case import Workload
 from benchmarks.timing import Times
 
 M = 2**20
@@ -41,8 +43,10 @@ class Row:
     cores_for_target: int = 1
 
     @property
-    def group(self) -> str:
-        return "cpu" if self.device == "cpu" else "gpu"
+    def groups(self) -> tuple[str, ...]:
+        if self.name in thread_kernels.CASES:
+            return "cpu", "threads"
+        return ("cpu",) if self.device == "cpu" else ("gpu",)
 
 
 def _lengths(measure: Callable[[int], Times], *lengths: int) -> Cases:
@@ -165,9 +169,19 @@ def _spirv_rows() -> list[Row]:
     return [Row(f"vulkan-{name}", "vulkan", "our WGSL", Reported(), sizes) for name, sizes in cases.items()]
 
 
+def _thread_rows(workloads: dict[str, Workload], target: Faster | Reported) -> list[Row]:
+    return [Row(name, "cpu", _NUMBA, target, _shapes(w.against_numba, w.size)) for name, w in workloads.items()]
+
+
+def suite_target() -> Faster:
+    """For the geometric mean of `SUITE_ROWS`."""
+    return Faster(2 if machine.cores() >= SCALING_CORES else 1.5)
+
+
 _THREADS = min(machine.cores(), SCALING_CORES)
 _NUMBA = "Numba parallel"
 
+SUITE_ROWS = _thread_rows(thread_kernels.SUITE, Faster(0.85))
 ROWS = [
     Row("mandelbrot", "cpu", _NUMBA, Faster(4), _shapes(cpu.mandelbrot, (1024, 1024), (1013, 1021))),
     Row("maths", "cpu", "Numba fastmath", Faster(4), _lengths(cpu.maths, 4 * M, 4_000_037)),
@@ -220,4 +234,6 @@ ROWS = [
     *_quantized_rows(),
     *_gradient_rows(),
     *_growth_rows(),
+    *SUITE_ROWS,
+    *_thread_rows(thread_kernels.LAYOUTS, Reported()),
 ]

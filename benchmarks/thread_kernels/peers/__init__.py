@@ -1,0 +1,1 @@
+"""The same work for Numba, in modules of the same names. Importing any of them needs Numba."""
