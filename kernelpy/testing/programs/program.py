@@ -37,6 +37,8 @@ class Fill(enum.Enum):
     VARIED = enum.auto()
     EDGE_CASES = enum.auto()  # with the ends of the type, zeros, infinities and NaN
     SUBNORMAL = enum.auto()  # with subnormals too
+    EXTREMES = enum.auto()  # mostly the ends of an integer type, so that a sum of a few reaches the ends of its range
+    ASCENDING = enum.auto()  # where each row of a sparse matrix starts
 
     def __repr__(self) -> str:
         return f"Fill.{self.name}"
@@ -44,7 +46,7 @@ class Fill(enum.Enum):
 
 @dataclass(frozen=True)
 class Data:
-    """An array argument: a view of a padded block of random numbers."""
+    """An array argument: a view of a block of random numbers."""
 
     dtype: DType
     shape: tuple[int, ...]
@@ -54,10 +56,12 @@ class Data:
     fill: Fill
     seed: int
     grade: Grade | None  # of what the program writes in it, if anything
+    is_packed: bool = False  # otherwise the last axis is padded
 
     def block(self) -> NDArray[Any]:
         lengths = [self.margin + length * abs(step) for length, step in zip(self.shape, self.steps, strict=True)]
-        lengths[-1] += -lengths[-1] % (PACK_BYTES // self.dtype.itemsize)  # aligned rows let a GPU merge threads
+        if not self.is_packed:
+            lengths[-1] += -lengths[-1] % (PACK_BYTES // self.dtype.itemsize)  # aligned rows let a GPU merge threads
         shape = lengths[::-1] if self.is_transposed else lengths
         return _numbers(self.dtype, math.prod(shape), self.fill, np.random.RandomState(self.seed)).reshape(shape)
 
@@ -121,6 +125,8 @@ def edge_case_numbers(dtype: DType) -> list[Any]:
 
 def _numbers(dtype: DType, count: int, fill: Fill, random: np.random.RandomState) -> NDArray[Any]:
     numbers: NDArray[Any] = random.randint(0, 2 if dtype is bool_ else 16, count).astype(dtype.dtype)
+    if fill is Fill.ASCENDING:
+        return np.cumsum(random.choice([0, 0, 1, 2, 3, 5, 8, 9, 17, 35], count)).astype(dtype.dtype)
     if fill is Fill.SMOOTH and dtype.is_float:
         return np.asarray((random.uniform(0.25, 1.5, count) * random.choice([1, 1, -1], count)).astype(dtype.dtype))
     if fill in (Fill.SMALL, Fill.SMOOTH) or dtype is bool_:
@@ -131,6 +137,9 @@ def _numbers(dtype: DType, count: int, fill: Fill, random: np.random.RandomState
     else:
         any_bits = np.frombuffer(random.bytes(count * dtype.itemsize), dtype.dtype)
         numbers = any_bits >> random.choice([0, 0, dtype.bits // 2, dtype.bits - 5], count).astype(dtype.dtype)
+    if fill is Fill.EXTREMES and dtype.is_integer:
+        ends = np.array([dtype.min, dtype.max], dtype.dtype)[random.randint(2, size=count)]
+        return np.where(random.rand(count) < 0.8, ends, numbers)
     if fill is not Fill.VARIED:
         edge_cases = edge_case_numbers(dtype)
         if fill is Fill.SUBNORMAL and dtype.is_float:
