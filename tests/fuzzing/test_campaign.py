@@ -8,7 +8,7 @@ import pytest
 from kernelpy.testing.programs import Mismatch
 from kernelpy.testing.programs.__main__ import main
 from kernelpy.testing.programs.campaign import Campaign, Findings
-from kernelpy.testing.programs.generator import generate
+from kernelpy.testing.programs.series import Family, generate
 from tests.fuzzing import faulty_workers
 
 
@@ -31,6 +31,11 @@ def test_the_command_counts_what_ran_and_leaves_the_cache_alone(capsys, monkeypa
 def test_a_replay_shows_its_program(capsys):
     assert main(["--devices", "reference", "--seed", "5", "--replay", "7"]) == 0
     assert generate(5, 7).program().source.strip() in capsys.readouterr().err
+
+
+def test_the_command_can_try_array_programs_alone(capsys):
+    assert main(["--devices", "reference", "--arrays", "--replay", "5"]) == 0
+    assert generate(0, 5, family=Family.ARRAYS).program().source.strip() in capsys.readouterr().err
 
 
 def test_a_campaign_that_compared_nothing_fails(capsys):

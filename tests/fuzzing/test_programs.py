@@ -4,7 +4,7 @@ import pytest
 
 from kernelpy.testing.programs import check
 from kernelpy.testing.programs.comparison import is_refusal
-from kernelpy.testing.programs.generator import generate
+from kernelpy.testing.programs.series import generate
 
 COUNTS = {"reference": 30, "cpu": 16, "cuda": 16, "webgpu": 6}
 

@@ -6,10 +6,11 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import kernelpy as kp
 from kernelpy.testing.programs.campaign import Campaign, Findings
-from kernelpy.testing.programs.generator import generate
+from kernelpy.testing.programs.series import Family, generate
 
 _PROGRESS_SECONDS = 5
 
@@ -36,7 +37,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--programs", type=_positive, default=1000, metavar="N", help="how many to try")
     add("--seed", type=int, default=0, help="each seed has its own series of programs")
     add("--length", type=_positive, default=Campaign.length, help="the most statements in a body; fewer run faster")
-    add("--gradients", action="store_true", help="check kp.vjp of smooth programs, against finite differences")
+    only = partial(parser.add_mutually_exclusive_group().add_argument, dest="family", action="store_const")
+    only("--gradients", const=Family.SMOOTH, help="check kp.vjp of smooth programs, against finite differences")
+    only("--arrays", const=Family.ARRAYS, help="only array programs: stencils, walks along rows, histograms")
+    parser.set_defaults(family=Family.MIXED)
     add("--jobs", type=_positive, default=1, help="how many processes run them")
     add("--replay", type=int, metavar="NUMBER", help="show this program of the series, and try it alone")
     add("--time-limit", type=float, default=float("inf"), metavar="SECONDS", help="stop after this long")
@@ -51,10 +55,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     numbers: Sequence[int] = range(options.programs)
     if options.replay is not None:
         numbers = [options.replay]
-        print(generate(options.seed, options.replay, options.length, options.gradients).program(), file=sys.stderr)
+        print(generate(options.seed, options.replay, options.length, options.family).program(), file=sys.stderr)
     devices = options.devices
     limits = options.patience, options.time_limit, options.length
-    campaign = Campaign(options.seed, devices, options.jobs, options.shrinks, *limits, options.gradients)
+    campaign = Campaign(options.seed, devices, options.jobs, options.shrinks, *limits, options.family)
     findings = Findings({device: set() for device in devices})
     started = shown = time.monotonic()
     for failure in campaign.run(numbers, findings):
@@ -66,8 +70,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     seconds, failed = time.monotonic() - started, [failure.number for failure in findings.failures]
     print(f"# Seed {options.seed}: {findings.tried:,} programs in {seconds:.0f} s, {len(failed)} failed", *failed)
+    is_smooth = options.family is Family.SMOOTH
     for device, fingerprints in findings.compared.items():
-        oracle = "reference" if device != "reference" else "finite differences" if options.gradients else "CPython"
+        oracle = "reference" if device != "reference" else "finite differences" if is_smooth else "CPython"
         refused = f"; {findings.refused[device]:,} need a 64-bit feature that it lacks" * bool(findings.refused[device])
         adapter = kp.device(device).info["adapter"]
         print(f"# {device} ({adapter}): {len(fingerprints):,} distinct programs ran and agreed with {oracle}{refused}")

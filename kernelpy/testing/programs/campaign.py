@@ -11,7 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
-from kernelpy.testing.programs.generator import LONGEST, generate
+from kernelpy.testing.programs.generator import LONGEST
+from kernelpy.testing.programs.series import Family, generate
 from kernelpy.testing.programs.worker import Failure, Outcome, serve
 
 
@@ -32,7 +33,7 @@ class Campaign:
     patience: float = 120  # seconds of silence after which a worker counts as hung
     time_limit: float = float("inf")
     length: int = LONGEST
-    gradients: bool = False
+    family: Family = Family.MIXED
     serve: Callable[..., None] = serve
 
     def run(self, numbers: Iterable[int], findings: Findings) -> Iterator[Failure | None]:
@@ -73,7 +74,7 @@ class _Worker:
         context = multiprocessing.get_context("spawn")  # a GPU does not survive a fork
         self.campaign = campaign
         self.connection, theirs = context.Pipe()
-        options = campaign.seed, campaign.length, campaign.gradients, campaign.devices, campaign.shrinks
+        options = campaign.seed, campaign.length, campaign.family, campaign.devices, campaign.shrinks
         self.process = context.Process(target=campaign.serve, args=(theirs, cache, *options), daemon=True)
         self.process.start()
         theirs.close()
@@ -112,7 +113,7 @@ class _Worker:
 
     def _give_up(self, reason: str) -> None:
         self.stop()
-        program = generate(self.campaign.seed, self.number, self.campaign.length, self.campaign.gradients).program()
+        program = generate(self.campaign.seed, self.number, self.campaign.length, self.campaign.family).program()
         self.failure = self.failure or Failure(self.number, program, [self.device], reason)
 
     def stop(self) -> None:

@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection
 
 import kernelpy as kp
 from kernelpy.testing.programs.comparison import Comparison, check, is_refusal
-from kernelpy.testing.programs.generator import generate
 from kernelpy.testing.programs.program import Program
 from kernelpy.testing.programs.reducible import ReducibleProgram
+from kernelpy.testing.programs.series import Family, generate
 from kernelpy.testing.programs.shrinking import smaller_failures
 
 _SHRINK_SECONDS = 60
@@ -56,7 +56,7 @@ class Outcome:
 
 
 def serve(
-    connection: Connection, cache: str, seed: int, length: int, gradients: bool, devices: Sequence[str], shrinks: bool
+    connection: Connection, cache: str, seed: int, length: int, family: Family, devices: Sequence[str], shrinks: bool
 ) -> None:
     """Tries each program whose number arrives, until the connection closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the campaign ends its workers
@@ -67,7 +67,7 @@ def serve(
     with suppress(EOFError, ConnectionError):
         while True:
             number = connection.recv()
-            connection.send(_try(connection, number, generate(seed, number, length, gradients), devices, shrinks))
+            connection.send(_try(connection, number, generate(seed, number, length, family), devices, shrinks))
 
 
 def _try(
