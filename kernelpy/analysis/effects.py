@@ -25,7 +25,8 @@ from kernelpy.ir.nodes import (
     Value,
 )
 from kernelpy.ir.ops import Effect
-from kernelpy.ir.traversal import always_breaks, blocks, instructions, operands, walk
+from kernelpy.ir.traversal import all_blocks, always_breaks, blocks, instructions, operands, walk
+from kernelpy.ir.types import PackType
 
 
 def has_effect(block: Block, *effects: Effect) -> bool:
@@ -82,6 +83,40 @@ def written_cells(block: Block) -> set[Cell]:
     return {instr.cell for instr in instructions(block) if instr.op is ops.WRITE}
 
 
+def writes_that_only_the_loop_reads(body: Block) -> list[Instr]:
+    """A thread that has left the loop never reads these, so it does not matter whether they go on happening."""
+    reads = _reads(body)
+    found = []
+    for block in all_blocks(body):
+        declared = {s.cell for s in block if isinstance(s, Instr) and s.op is ops.DECLARE}
+        for loop in (s for s in block if isinstance(s, For | Loop)):
+            inside = _reads(loop.body)
+            writes = (s for s in loop.body if isinstance(s, Instr) and s.op is ops.WRITE)
+            found += [write for write in writes if write.cell in declared and inside[write.cell] == reads[write.cell]]
+    return found
+
+
+def _reads(block: Block) -> Counter[object]:
+    return Counter(instr.cell for instr in instructions(block) if instr.op is ops.READ)
+
+
+def invariants(loop: For | Loop) -> tuple[set[Value], set[Value]]:
+    """Of the values that `loop` defines, those that could be computed before it, and the others."""
+    movable: set[Value] = set()
+    changing: set[Value] = set()
+    for statement in walk([loop]):
+        if isinstance(statement, For):
+            changing.add(statement.index)
+        elif isinstance(statement, Instr):
+            (movable if is_repeatable(statement) and changing.isdisjoint(statement.args) else changing).add(statement)
+    return movable, changing
+
+
+def is_repeatable(instr: Instr) -> bool:
+    """Whether a copy anywhere else gives the same value. With fast maths, a float might round differently."""
+    return instr.op.effect is Effect.NONE and not instr.op.partial and not (instr.fast and instr.dtype.is_float)
+
+
 def use_counts(block: Block) -> Counter[Value]:
     return Counter(value for statement in walk(block) for value in operands(statement))
 
@@ -129,3 +164,15 @@ def trip_count(loop: For | Loop) -> int | None:
         return None
     start, stop, step = bounds
     return max(0, -((start - stop) // step)) if step else 0
+
+
+def elements_moved(access: Instr) -> int:
+    """By one thread."""
+    if access.op is ops.STORE_PACK:
+        return len(access.args) - len(access.indices)
+    return access.dtype.count if isinstance(access.dtype, PackType) else 1
+
+
+def has_exits(loop: For) -> bool:
+    """Whether a break can end it early."""
+    return any(not isinstance(statement, Instr) and exited_regions(statement) for statement in loop.body)

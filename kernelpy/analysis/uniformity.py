@@ -24,12 +24,20 @@ class Divergence:
     """`node in divergence` holds for a value or cell that varies, and for a branch or loop that splits threads."""
 
     def __init__(
-        self, program: Program, is_source: Callable[[Value], bool], known_uniform: Container[object] = ()
+        self,
+        program: Program,
+        is_source: Callable[[Value], bool],
+        known_uniform: Container[object] = (),
+        unmasked: Container[Instr] = (),
     ) -> None:
-        """All threads go the same way at the branches and loops in `known_uniform`."""
+        """All threads go the same way at the branches and loops in `known_uniform`.
+
+        The writes in `unmasked` may also reach the threads that skip them.
+        """
         self._dependants: defaultdict[Node, list[Node]] = defaultdict(list)
         self._depth_of: dict[Cell | Control, int] = {}
         self.collectives: list[tuple[Instr, tuple[Control, ...]]] = []  # each with the control flow around it
+        self._unmasked = unmasked
         self._connect(program.body, ())
 
         sources = [node for node in self._dependants if isinstance(node, Value) and is_source(node)]
@@ -73,7 +81,8 @@ class Divergence:
         if instr.op is ops.READ:
             self._depend(instr, (instr.cell,))
         elif instr.op.effect is Effect.CELL:
-            self._depend(instr.cell, instr.args + around[self._depth_of[instr.cell] :])
+            controls = () if instr in self._unmasked else around[self._depth_of[instr.cell] :]
+            self._depend(instr.cell, instr.args + controls)
         elif instr.op.effect is Effect.COLLECTIVE:
             self.collectives.append((instr, around))
         else:

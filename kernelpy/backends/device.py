@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_int64
 from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from kernelpy.analysis.effects import memory_bytes
 from kernelpy.backends.capabilities import Capabilities
+from kernelpy.backends.explanation import Explanation
 from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import HostStopwatch, Stopwatch
 from kernelpy.errors import DeviceError
@@ -85,7 +86,7 @@ class Translation(NamedTuple):
 
 
 # Runs a kernel, given the argument block, a grid without zeros, and the storage of each array
-# argument. A device in host memory needs no storage.
+# argument. In host memory, a NumPy array has one only if the kernel has atomics.
 Executable = Callable[[bytes, tuple[int, ...], tuple[Storage, ...]], None]
 
 
@@ -223,6 +224,16 @@ class Device(ABC):
 
     @abstractmethod
     def _compile(self, translation: Translation) -> Executable: ...
+
+    def _prepare(self, launch: Launch) -> None:  # noqa: B027
+        """Does any compiling that the executable has put off until it sees this launch."""
+
+    def _explain(self, translation: Translation, launch: Launch) -> Explanation:
+        raise DeviceError(f"{self} compiles nothing, so there is nothing to explain")
+
+    def _every_schedule(self, launch: Launch) -> Iterator[Callable[[bytes], None]]:
+        """For the fuzzer: other ways to run this launch, each of which takes the block of one with the same sizes."""
+        return iter(())
 
     def _compile_raw(self, raw: RawSource) -> Executable:
         raise DeviceError(f"{self} runs no hand-written source")

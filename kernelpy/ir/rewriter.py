@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 
 from kernelpy.ir import ops
@@ -78,3 +79,16 @@ class Rewriter:
             new = Loop() if isinstance(old, Loop) else Scope()
         self.targets[old] = self.b.add(new)
         return new
+
+
+class Hoister(Rewriter):
+    """Recomputes pure values, from wherever in the program, at the builder's position. Others are in scope there."""
+
+    def __init__(self, program: Program, builder: Builder, movable: Container[Value]) -> None:
+        super().__init__(program, builder)
+        self.movable = movable
+
+    def value(self, old: Value) -> Value:
+        if isinstance(old, Instr) and old in self.movable and old not in self.values:
+            self.statement(old)
+        return super().value(old)

@@ -62,3 +62,9 @@ def always_breaks(block: Block) -> bool:
     """Whether no thread reaches the end of `block`."""
     last = block[-1] if block else None
     return isinstance(last, Break) or (isinstance(last, If) and all(map(always_breaks, blocks(last))))
+
+
+def computed_from(values: Iterable[Value], block: Block) -> set[Value]:
+    """These values, their operands in `block`, and so on."""
+    sources: dict[Value, tuple[Value, ...]] = {instr: instr.args for instr in instructions(block)}
+    return reachable(values, sources)

@@ -16,7 +16,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Buffer, Cell, Const, Id, Instr, Param, Position, Program, Space, Value, const, position
 from kernelpy.ir.ops import Effect
-from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.rewriter import Hoister, Rewriter
 from kernelpy.ir.traversal import instructions, loops
 from kernelpy.ir.types import PACK_BYTES, Layout, bool_, i32, pack
 
@@ -88,7 +88,7 @@ def _coarsen(program: Program, lane_id: Position, contiguous: dict[Instr, Row], 
     coarse_id = position(Id.GROUP, lane_id.axis, dtype, (count,) * len(program.grid))
     first = b.emit(ops.MUL, coarse_id, count)
     first.name = "first"
-    hoist = _Hoist(program, b)
+    hoist = Hoister(program, b, set(instructions(program.body)))
     indices = {row: tuple(map(hoist.value, row[1])) for row in contiguous.values()}
 
     lengths = [program.grid[-1], *(buffer.shape[-1] for buffer, _ in indices)]
@@ -136,15 +136,6 @@ def _write_back(b: Builder, buffer: Buffer, outer: tuple[Value, ...], first: Val
         for lane, (value, is_written) in enumerate(zip(values, written, strict=True)):
             with b.when(is_written):
                 b.emit(ops.STORE, *outer, b.emit(ops.ADD, first, lane), value, target=buffer)
-
-
-class _Hoist(Rewriter):
-    """Recomputes a pure value, from wherever in the program, at the builder's position."""
-
-    def value(self, old: Value) -> Value:
-        if isinstance(old, Instr) and old not in self.values:
-            self.statement(old)
-        return super().value(old)
 
 
 class _Neighbour(Rewriter):

@@ -59,7 +59,7 @@ def lower(program: Program, target: Target, library: Library) -> Program:
     if target.is_gpu:
         program = vectorise_accesses(simplify(coarsen_threads(program)), target.mixes_access_widths)
     program = clean_up(expand(lower_atomics(program, target), target, library))
-    program = flatten_indices(normalise_loops(program))
+    program = flatten_indices(normalise_loops(program), is_wide=target.has_wide_offsets)
     program = contain_faults(program, target)
     if target.is_gpu and not program.hardware_threads:
         program = linearise_grid(program, target)

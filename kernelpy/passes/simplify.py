@@ -44,7 +44,7 @@ _NOTHING = Value(void)
 
 
 def simplify(program: Program) -> Program:
-    return _Simplify(program).run()
+    return Simplifier(program).run()
 
 
 def clean_up(program: Program) -> Program:
@@ -52,7 +52,7 @@ def clean_up(program: Program) -> Program:
     return remove_dead_code(simplify(if_convert(program)))
 
 
-class _SimplifyingBuilder(Builder):
+class SimplifyingBuilder(Builder):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self.checked = program.checked
@@ -111,11 +111,11 @@ class _SimplifyingBuilder(Builder):
         return instr
 
 
-class _Simplify(Rewriter):
-    b: _SimplifyingBuilder
+class Simplifier(Rewriter):
+    b: SimplifyingBuilder
 
-    def __init__(self, program: Program) -> None:
-        super().__init__(program, _SimplifyingBuilder(program))
+    def __init__(self, program: Program, builder: SimplifyingBuilder | None = None) -> None:
+        super().__init__(program, builder or SimplifyingBuilder(program))
 
     def block(self, block: Block) -> None:
         for statement in block:

@@ -33,4 +33,5 @@ class Target:
     shuffle_width: int = 1  # how many consecutive threads can exchange values without memory; it divides 32
     launches_spare_groups: bool = False
     proves_uniformity: bool = False  # whether it refuses a barrier under a condition that was read from memory
+    has_wide_offsets: bool = False  # 64 bits, which saves scalar code a conversion for each access
     mixes_access_widths: bool = False  # whether single elements can be written to an array that moves in packs

@@ -13,12 +13,12 @@ from kernelpy.backends.compiling import compiler_lock
 from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import export_target
 from kernelpy.backends.kinds import EMITTERS, HOST_TARGETS
+from kernelpy.bounded import insert_bounded
 from kernelpy.lang import source
 from kernelpy.lang.guards import Guard
 from kernelpy.runtime import devices, grids
 from kernelpy.runtime.arguments import Arguments, unwrap_all
 from kernelpy.runtime.arrays.array import Array
-from kernelpy.runtime.bounded import insert_bounded
 from kernelpy.runtime.launch.binding import binder
 from kernelpy.runtime.launch.dispatch import Dispatcher
 from kernelpy.runtime.launch.planner import CompletedLaunch
@@ -105,6 +105,14 @@ class Kernel(Picklable):
         if target == "spirv":  # an application launches it, with sizes that nothing tests
             return flat._compile(arguments.signature, None).source(target)
         return flat._specialise(arguments).source(target)
+
+    def explain(self, *args: Any, grid: Lengths, device: str | Device | None = None, **keywords: Any) -> str:
+        """What the compiler does with this launch, line by line. Nothing is launched."""
+        given, workgroup = self._bound(args, keywords)
+        flat, given = self._flattened(given)
+        where = flat._choose_device(device, given)
+        lengths, arguments = flat._read_arguments(grid, workgroup, given, where._in_host_memory)
+        return flat._specialise(arguments).explain(where, lengths, arguments)
 
     def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The value of each parameter in a call, and its workgroup."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from types import FunctionType
 from typing import Any
@@ -16,7 +16,7 @@ from kernelpy.analysis.assumptions import Assumption, Assumptions
 from kernelpy.analysis.effects import buffers, stored_by_position, written_arrays
 from kernelpy.analysis.lost_updates import LostUpdate, find_lost_updates
 from kernelpy.backends.compiling import compiling
-from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Launch, Translation
+from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Launch, Storage, Translation
 from kernelpy.backends.hooks import current_hook, refuse_in_capture
 from kernelpy.backends.kinds import EMITTERS
 from kernelpy.ir.nodes import Buffer, Const, Param, Program, Space, const
@@ -62,6 +62,7 @@ class Specialisation:
         self.declared, self.assumptions = tuple(arguments.values()), self._assumed.recorded()
         written = written_arrays(program.body)
         self.written = tuple(array in written for array in program.arrays)
+        self.has_atomics = bool(buffers(program.body, Space.GLOBAL, Effect.ATOMIC))
         self.written_parameters = tuple(name in self._written_names for name in names)
         self._executables: dict[Device, Executable] = {}
 
@@ -133,18 +134,12 @@ class Specialisation:
         copies = {
             array: _copy_to(device, array) for array in arguments.arrays if array.needs_copy(device._in_host_memory)
         }
-        block = struct.pack(f"<{len(grid)}q", *grid)
-        for value, declared in zip(arguments.values, self.declared, strict=True):
-            if isinstance(value, ArrayArgument):
-                words = (value.copied_view(copies[value]._address) if value in copies else value.view).words()
-                block += struct.pack(f"<{len(words)}q", *words)
-            elif value is not None:
-                block += value.astype(declared.dtype.dtype).tobytes().ljust(SLOT_BYTES, b"\0")
+        block = self._block(grid, arguments, {array: copy._address for array, copy in copies.items()})
         for update in self.lost_updates:
             if update.happens(grid, partial(_argument, block)):
                 raise update.error(grid)
         resident: list[Any] = [copies.get(array, array.array) for array in arguments.arrays]
-        storages = tuple(array._storage for array in resident if isinstance(array, Array))
+        storages = self._storages(resident)
         if current:
             current.take(device, Launch(arguments.kernel, self._traffic(arguments), run, block, grid, storages))
         else:
@@ -155,6 +150,29 @@ class Specialisation:
         for array, is_written in zip(arguments.arrays, self.written, strict=True):
             if is_written and array in copies:
                 np.copyto(array.array, copies[array].numpy())  # type: ignore[arg-type]
+
+    def explain(self, device: Device, grid: tuple[int, ...], arguments: Arguments) -> str:
+        copies = {array: 0 for array in arguments.arrays if array.needs_copy(device._in_host_memory)}
+        block, storages = self._block(grid, arguments, copies), self._storages(each.array for each in arguments.arrays)
+        launch = Launch(arguments.kernel, 0, self.executable(device), block, grid, storages)
+        with compiling(arguments.kernel):
+            return device._explain(self.translation, launch).text(
+                f"{arguments.kernel}[{', '.join(map(str, grid))}] on {device}"
+            )
+
+    def _storages(self, arrays: Iterable[Any]) -> tuple[Storage, ...]:
+        return tuple(storage_of(array) for array in arrays if self.has_atomics or isinstance(array, Array))
+
+    def _block(self, grid: tuple[int, ...], arguments: Arguments, copies: Mapping[ArrayArgument, int]) -> bytes:
+        """The argument block. `copies` has the address of each array that the device gets a copy of."""
+        block = struct.pack(f"<{len(grid)}q", *grid)
+        for value, declared in zip(arguments.values, self.declared, strict=True):
+            if isinstance(value, ArrayArgument):
+                words = (value.copied_view(copies[value]) if value in copies else value.view).words()
+                block += struct.pack(f"<{len(words)}q", *words)
+            elif value is not None:
+                block += value.astype(declared.dtype.dtype).tobytes().ljust(SLOT_BYTES, b"\0")
+        return block
 
     def _traffic(self, arguments: Arguments) -> int:
         """The bytes that a launch moves, if it reads all that it may read once, and writes likewise."""
@@ -181,3 +199,8 @@ def _refuse_foreign_arrays_in_capture(arguments: Arguments) -> None:
 def _copy_to(device: Device, argument: ArrayArgument) -> Array:
     distinct: tuple[Any, ...] = (*map(slice, argument.uploaded_shape()), ...)
     return asarray(np.asarray(argument.array)[distinct], device=device)
+
+
+def storage_of(array: Array | np.ndarray[Any, Any]) -> Storage:
+    """That of a NumPy array tells only whose memory it is."""
+    return array._storage if isinstance(array, Array) else Storage(array, 0, 0)

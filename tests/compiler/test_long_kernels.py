@@ -57,8 +57,8 @@ def functions_in(kernel, *arguments):
 @pytest.mark.parametrize("part_cost", [1, 30])
 @pytest.mark.parametrize(("function", "workgroup"), [(wander, None), (exchange, 37)])
 def test_a_kernel_that_is_cut_anywhere_means_the_same(device, monkeypatch, function, workgroup, part_cost):
-    monkeypatch.setattr("kernelpy.backends.cpu.plan._MAX_WHOLE_COST", 1)
-    monkeypatch.setattr("kernelpy.backends.cpu.plan._PART_COST", part_cost)
+    monkeypatch.setattr("kernelpy.backends.cpu.parts.MAX_WHOLE_COST", 1)
+    monkeypatch.setattr("kernelpy.backends.cpu.parts._PART_COST", part_cost)
     kernel, x, (out, expected) = kp.kernel(function, workgroup=workgroup), counting(80), np.zeros((2, 74), np.int32)
     assert len(functions_in(kernel, 7, x, out)) > 6
     kernel[74](7, x, expected, device="reference")

@@ -9,14 +9,9 @@ import pytest
 import kernelpy as kp
 from kernelpy.backends.cpu import interrupts, jit, pool
 from kernelpy.backends.cpu.emitter import emit
-from kernelpy.backends.cpu.machine import Machine
+from kernelpy.backends.cpu.scheduling.schedule import Schedule
 from tests.support.compiling import translation
-
-SSE2 = Machine("x86_64-unknown-linux-gnu", "x86-64")
-AVX2 = Machine("x86_64-pc-windows-msvc", "x86-64-v3", "+avx2,+f16c,+fma")
-AVX512 = Machine("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx2,+f16c,+fma,+avx512f,+avx512bw")
-ARM_LINUX = Machine("aarch64-unknown-linux-gnu", "generic")
-ARM_MAC = Machine("arm64-apple-darwin", "apple-m1")
+from tests.support.machines import ARM_LINUX, ARM_MAC, AVX2, AVX512, SSE2
 
 
 @kp.kernel
@@ -42,8 +37,8 @@ def floats():
 
 
 def assembly(kernel, machine, *arguments):
-    with jit.optimised(emit(translation(kernel, *arguments), machine).text, machine) as module:
-        return jit._target_machine(machine).emit_assembly(module)
+    translated = translation(kernel, *arguments)
+    return jit.assembly(emit(Schedule(translated.optimised), translated.library, machine).text, machine)
 
 
 @pytest.mark.parametrize(
@@ -72,8 +67,7 @@ def test_barriers_gathers_and_atomics_compile_without_half_helpers(machine):
 
 @pytest.mark.parametrize(("machine", "pause"), [(AVX2, "pause"), (ARM_LINUX, "isb")])
 def test_the_thread_pool_compiles(machine, pause):
-    with jit.optimised(pool.source(machine), machine) as module:
-        assert pause in jit._target_machine(machine).emit_assembly(module)
+    assert pause in jit.assembly(pool.source(machine), machine)
 
 
 @pytest.mark.parametrize(
@@ -82,8 +76,7 @@ def test_the_thread_pool_compiles(machine, pause):
     ids=lambda value: getattr(value, "model", ""),
 )
 def test_a_poll_restores_every_register_on_x86(machine, registers):
-    with jit.optimised(interrupts.source(machine), machine) as module:
-        text = jit._target_machine(machine).emit_assembly(module)
+    text = jit.assembly(interrupts.source(machine), machine)
     poll = text[text.index("kernelpy_poll:") : text.index("kernelpy_report:")]
     assert "PyErr_CheckSignals" in poll
     assert "vzeroupper" not in poll
@@ -100,7 +93,7 @@ def powers(x, out, count: kp.Const):
 
 @pytest.mark.parametrize("machine", [AVX2, AVX512], ids=lambda machine: machine.model)
 def test_an_innermost_for_polls_outside_its_body(machine):
-    text = assembly(powers, machine, floats(), floats(), abs)
+    text = re.sub(r"\s*#.*", "", assembly(powers, machine, floats(), floats(), abs))
     loops = re.findall(r"^(\.LBB\w+):\n((?:\t[^j].*\n)*)\tjne\t\1$", text, re.MULTILINE)
     tight = [body for _, body in loops if "vmulps" in body and "vblend" not in body]
     assert "kernelpy_poll" in text
@@ -124,23 +117,13 @@ def test_a_workgroup_of_one_can_loop_on_an_atomic():
 
 
 @kp.kernel
-def list_sums(starts, where, x, out, term: kp.Const):
-    i, total = kp.global_id(), 0
-    for k in range(starts[i], starts[i + 1]):
-        total += term(x[where[k]])
-    out[i] = total
+def clamp(x, low, high, out):
+    i = kp.global_id()
+    out[i] = min(max(x[i], low[0]), high[0]) + max(low[0], high[0])
 
 
-@pytest.mark.parametrize(("term", "has_lanes"), [(abs, False), (math.sin, True)])
-def test_ragged_lists_have_lanes_only_for_arithmetic(term, has_lanes):
-    indices = np.zeros((2, 4), np.int32)
-    text = assembly(list_sums, AVX512, indices[0].copy(), indices[1].copy(), floats(), floats(), term)
-    assert ("vaddps" in text) == has_lanes
-
-
-def test_scalar_code_wraps_and_checks_its_indices():
-    starts, x, out = np.int32([0, 2, 2, 3]), np.float32([1, -2, 4]), np.full(3, np.nan, np.float32)
-    list_sums[3](starts, np.int32([0, -2, -1]), x, out, abs)
-    assert out.tolist() == [3, 0, 4]
-    with pytest.raises(IndexError, match="index 3 is out of range for axis 0 of x"):
-        list_sums[3](starts, np.int32([0, 1, 3]), x, out, abs)
+@pytest.mark.parametrize("machine", [SSE2, AVX2, AVX512], ids=lambda machine: machine.model)
+def test_the_greater_of_two_floats_needs_no_branch_on_a_sign(machine):
+    text = assembly(clamp, machine, floats(), floats(), floats(), floats())
+    assert "maxss" in text
+    assert not re.search(r"movd\s+%xmm\d+, %[er]", text)

@@ -167,9 +167,12 @@ class Function:
             return type.constant(x.text)
         return self.shuffle(self.emit(type, f"insertelement {type} poison, {x}, i32 0"), [0] * width)
 
-    def shuffle(self, vector: Operand, lanes: Sequence[int], second: Operand | None = None) -> Operand:
-        """The lanes of `second` are numbered after those of `vector`."""
-        order = sequence("i32", lanes) if any(lanes) else f"<{len(lanes)} x i32> zeroinitializer"
+    def shuffle(self, vector: Operand, lanes: Sequence[int | None], second: Operand | None = None) -> Operand:
+        """The lanes of `second` are numbered after those of `vector`. None is a lane that nothing will use."""
+        if second is None and list(lanes) == list(range(vector.type.width)):
+            return vector
+        numbers = ["poison" if lane is None else lane for lane in lanes]
+        order = sequence("i32", numbers) if any(numbers) else f"<{len(lanes)} x i32> zeroinitializer"
         second = second or Operand(vector.type, "poison")
         return self.emit(Type(vector.type.element, len(lanes)), f"shufflevector {vector}, {second}, {order}")
 
@@ -182,6 +185,9 @@ class Function:
 
     def extract(self, vector: Operand, lane: Operand) -> Operand:
         return self.emit(vector.type.scalar, f"extractelement {vector}, {lane}")
+
+    def insert(self, vector: Operand, x: Operand, lane: Operand) -> Operand:
+        return self.emit(vector.type, f"insertelement {vector}, {x}, {lane}")
 
     def mask_bits(self, mask: Operand) -> Operand:
         return self.emit(Type(f"i{mask.type.width}"), f"bitcast {mask} to i{mask.type.width}")
@@ -214,6 +220,13 @@ class Function:
 
     def store(self, x: Operand, address: Operand) -> Operand:
         return self.do(f"store {x}, {address}, align {x.type.element_bytes}")
+
+    def masked(self, access: str, type: Type, address: Operand, mask: Operand, new: Operand | None = None) -> Operand:
+        """A masked "load", "store", "gather" or "scatter"."""
+        name, alignment = f"llvm.masked.{access}.{type.suffix}.{address.type.suffix}", I32.constant(type.element_bytes)
+        if new is None:
+            return self.call(type, name, address, alignment, mask, Operand(type, "zeroinitializer"))
+        return self.call(VOID, name, new, address, alignment, mask)
 
     # Control flow
 
@@ -273,31 +286,45 @@ class Function:
 
     def either(self, usual: Operand | None, fast: Callable[[], Operand], slow: Callable[[], Operand]) -> Operand:
         """The result of `fast` if `usual` holds or is None, and otherwise of `slow`."""
+        return self.either_of_lists(usual, lambda: [fast()], lambda: [slow()])[0]
+
+    def either_of_lists(
+        self, usual: Operand | None, fast: Callable[[], list[Operand]], slow: Callable[[], list[Operand]]
+    ) -> list[Operand]:
         if usual is None:
             return fast()
         labels, end, arms = (self.label("fast"), self.label("slow")), self.label("merge"), []
         self.branch(usual, *labels, likely=True)
         for label, arm in zip(labels, (fast, slow), strict=True):
             self.start(label)
-            result = arm()
-            arms.append(f"[{result.text}, %{self.block}]")
+            results = arm()
+            arms.append([f"[{result.text}, %{self.block}]" for result in results])
             self.jump(end)
         self.start(end)
-        return result if result.type == VOID else self.emit(result.type, f"phi {result.type} {', '.join(arms)}")
+        return [
+            result if result.type == VOID else self.emit(result.type, f"phi {result.type} {a}, {b}")
+            for result, a, b in zip(results, *arms, strict=True)
+        ]
 
     @contextmanager
-    def repeat(self, start: Operand, stop: Operand, name: str) -> Iterator[Operand]:
+    def stepping(self, start: Operand, stop: Operand, step: int, name: str) -> Iterator[Operand]:
+        """A loop that may be empty."""
+        with self.when(self.binary("icmp slt", start, stop)), self.repeat(start, stop, name, step) as index:
+            yield index
+
+    @contextmanager
+    def repeat(self, start: Operand, stop: Operand, name: str, step: int = 1) -> Iterator[Operand]:
         """A loop from `start` to `stop` that runs at least once, so its values are in scope after it."""
         counter, top, end = self.slot(start.type, name), self.label(f"each_{name}"), self.label(f"end_{name}")
         self.store(start, counter)
         self.start(top)
         index = self.load(start.type, counter)
         yield index
-        following = self.binary("add nuw nsw", index, 1)
+        following = self.binary("add nuw nsw", index, step)
         self.store(following, counter)
         self.branch(self.binary("icmp slt", following, stop), top, end)
         self.start(end)
 
 
-def sequence(element: str, numbers: Sequence[int]) -> Operand:
+def sequence(element: str, numbers: Sequence[int | str]) -> Operand:
     return Operand(Type(element, len(numbers)), f"<{', '.join(f'{element} {number}' for number in numbers)}>")

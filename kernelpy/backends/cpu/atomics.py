@@ -1,15 +1,18 @@
-"""Atomics for a vector of threads, one lane at a time. If the result is unused, lanes with one address are combined."""
+"""Atomics for a vector of threads, one lane at a time. If the result is unused, lanes with one address are combined.
+
+On memory that only this worker uses, an atomic is a plain load and store.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 
-from kernelpy.backends.cpu.assembly import I1, I32, VOID, Operand, Type, sequence
-from kernelpy.backends.cpu.instruction_set import constant, emit_op, emit_reduction, stored_element
-from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
+from kernelpy.backends.cpu.assembly import I1, I32, VOID, Function, Operand, Type, sequence
+from kernelpy.backends.cpu.instruction_set import constant, emit_op, emit_reduction, identity, stored_element
+from kernelpy.backends.cpu.lanes import Lanes
+from kernelpy.backends.cpu.memory import Memory
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Instr, Space, const
+from kernelpy.ir.nodes import Buffer, Instr, Space
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType, bool_
 
@@ -17,17 +20,21 @@ _FOR_WRITING_SOON = 1, 3, 1  # the arguments of a prefetch: to write, into the n
 
 
 class Atomics:
-    def __init__(self, lanes: LaneArithmetic, addresses: dict[Buffer, Operand]) -> None:
-        self.f, self.lanes, self.width = lanes.f, lanes, lanes.width
-        self.addresses = addresses
+    def __init__(self, memory: Memory, own_arrays: Container[Buffer]) -> None:
+        self.f, self.lanes, self.width = memory.f, memory.lanes, memory.width
+        self.memory, self.addresses, self.own_arrays = memory, memory.addresses, own_arrays
+
+    def is_plain(self, instr: Instr) -> bool:
+        return instr.buffer.space is Space.SHARED or instr.buffer in self.own_arrays  # one worker runs a workgroup
+
+    def apply_once(self, instr: Instr, args: Sequence[Lanes]) -> Lanes:
+        old = self._update(instr, *(arg.scalar for arg in args))
+        return Lanes.uniform(self.f.binary("icmp ne", old, 0) if instr.dtype is bool_ else old)
 
     def apply(self, instr: Instr, args: Sequence[Lanes], mask: Operand | None, *, is_used: bool) -> Lanes:
         f, type, combine = self.f, Type(stored_element(instr.dtype), self.width), instr.op.combine
-        if args[0].is_uniform and combine is not None and not is_used:
-            total = self._reduce(combine, self.lanes.vector(args[1]), mask, instr.dtype)
-            return Lanes.uniform(self._update(instr, args[0].scalar, total))
-        if combine is not None and not is_used and instr.buffer.space is Space.GLOBAL:
-            self._update_combining_neighbours(instr, combine, args, mask)
+        if combine is not None and not is_used:
+            self._combine(instr, combine, *args, mask=mask)
             return Lanes(Operand(type, "zeroinitializer"))
         olds = f.slot(type, "olds")
         f.store(Operand(type, "zeroinitializer"), olds)
@@ -35,6 +42,34 @@ class Atomics:
             f.store(self._update(instr, *scalars), f.offset(olds, type.scalar, lane))
         found = f.load(type, olds)
         return Lanes(f.binary("icmp ne", found, 0) if instr.dtype is bool_ else found)
+
+    def _combine(self, instr: Instr, combine: Op, offset: Lanes, operand: Lanes, *, mask: Operand | None) -> None:
+        dtype, nothing = instr.dtype, Operand(VOID, "")
+
+        def at_one_address() -> Operand:
+            self._update(instr, offset.scalar, self._reduce(combine, self.lanes.vector(operand), mask, dtype))
+            return nothing
+
+        def at_consecutive_addresses() -> Operand:
+            place = Lanes(None, offset.base, 1)
+            pair = map(self.lanes.vector, (self.memory.load(instr.buffer, place, mask), operand))
+            self.memory.store(instr.buffer, place, Lanes(emit_op(self.f, combine, [*pair], dtype, dtype)), mask)
+            return nothing
+
+        def anywhere() -> Operand:
+            if not self.is_plain(instr):
+                self._update_combining_neighbours(instr, combine, (offset, operand), mask)
+                return nothing
+            with self.lanes.each_lane((offset, operand), mask) as (_, scalars):
+                self._update(instr, *scalars)
+            return nothing
+
+        if offset.base and offset.stride == 0:
+            self.f.either(offset.guard, at_one_address, anywhere)
+        elif offset.base and offset.stride == 1 and self.is_plain(instr):
+            self.f.either(offset.guard, at_consecutive_addresses, anywhere)
+        else:
+            anywhere()
 
     def _update_combining_neighbours(
         self, instr: Instr, combine: Op, args: Sequence[Lanes], mask: Operand | None
@@ -70,7 +105,7 @@ class Atomics:
     def _reduce(self, combine: Op, vector: Operand, mask: Operand | None, dtype: DType) -> Operand:
         f = self.f
         if mask is not None:
-            vector = f.select(mask, vector, f.splat(constant(const(dtype, _identity(combine, dtype))), self.width))
+            vector = f.select(mask, vector, f.splat(constant(identity(combine, dtype)), self.width))
         return emit_reduction(f, combine, vector, dtype)
 
     def _update(self, instr: Instr, offset: Operand, *operands: Operand) -> Operand:
@@ -90,30 +125,31 @@ class Atomics:
                 return f.select(f.binary("icmp eq", as_bits(old), as_bits(operands[0])), operands[1], old)
             return emit_op(f, op.combine, (old, operands[0]), dtype, dtype) if op.combine else operands[0]
 
-        if instr.buffer.space is Space.SHARED:  # one system thread runs the whole workgroup
+        if self.is_plain(instr):
             old = f.load(type, address)
             f.store(updated(old), address)
             return old
-        if dtype.is_integer and op is not ops.ATOMIC_CAS:
-            name = "xchg" if op.combine is None else op.combine.name
-            prefix = "u" if dtype.kind == "u" and op.combine in (ops.MIN, ops.MAX) else ""
-            return f.emit(type, f"atomicrmw {prefix}{name} {address}, {operands[0]} seq_cst")
-        retry, done = f.label("retry"), f.label("exchanged")
-        f.start(retry)
-        seen = f.emit(bits, f"load atomic {bits}, {address} seq_cst, align {dtype.itemsize}")
-        old = f.convert("bitcast", seen, type.element)
-        outcome = f.emit(
-            Type(f"{{{bits}, i1}}"), f"cmpxchg weak {address}, {seen}, {as_bits(updated(old))} seq_cst seq_cst"
-        )
-        f.branch(f.emit(I1, f"extractvalue {outcome}, 1"), done, retry, likely=True)
-        f.start(done)
-        return old
+        if op.combine:
+            return update_atomically(f, address, op.combine, dtype, operands[0])
+        if dtype.is_integer and op is ops.ATOMIC_EXCHANGE:
+            return f.emit(type, f"atomicrmw xchg {address}, {operands[0]} seq_cst")
+        return _compare_and_swap(f, address, dtype, updated)
 
 
-def _identity(combine: Op, dtype: DType) -> float:
-    if combine in (ops.MIN, ops.MAX):
-        highest, lowest = (math.inf, -math.inf) if dtype.is_float else (dtype.max, dtype.min)
-        return highest if combine is ops.MIN else lowest
-    if combine is ops.AND:
-        return -1 if dtype.kind == "i" else dtype.max
-    return -0.0 if dtype.is_float else 0
+def update_atomically(f: Function, address: Operand, combine: Op, dtype: DType, term: Operand) -> Operand:
+    if not dtype.is_integer:
+        return _compare_and_swap(f, address, dtype, lambda old: emit_op(f, combine, (old, term), dtype, dtype))
+    prefix = "u" if dtype.kind == "u" and combine in (ops.MIN, ops.MAX) else ""
+    return f.emit(term.type, f"atomicrmw {prefix}{combine.name} {address}, {term} seq_cst")
+
+
+def _compare_and_swap(f: Function, address: Operand, dtype: DType, updated: Callable[[Operand], Operand]) -> Operand:
+    bits, retry, done = Type(f"i{dtype.bits}"), f.label("retry"), f.label("exchanged")
+    f.start(retry)
+    seen = f.emit(bits, f"load atomic {bits}, {address} seq_cst, align {dtype.itemsize}")
+    old = f.convert("bitcast", seen, stored_element(dtype))
+    new = f.convert("bitcast", updated(old), bits.element)
+    outcome = f.emit(Type(f"{{{bits}, i1}}"), f"cmpxchg weak {address}, {seen}, {new} seq_cst seq_cst")
+    f.branch(f.emit(I1, f"extractvalue {outcome}, 1"), done, retry, likely=True)
+    f.start(done)
+    return old

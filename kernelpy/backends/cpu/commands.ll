@@ -1,6 +1,7 @@
 ; Runs a list of launches. A command is mirrored in commands.py.
 
-%Command = type { ptr, ptr, i64, i64, i64 }  ; run_units, arguments, units, grain (0 to run in this thread), work
+; run_units, arguments, units, grain (0 to run in one call), work, whether the pool's workers may help
+%Command = type { ptr, ptr, i64, i64, i64, i64 }
 
 declare void @kernelpy_poll(ptr, ptr)
 
@@ -21,17 +22,20 @@ fetch:
   %units = extractvalue %Command %command, 2
   %grain = extractvalue %Command %command, 3
   %work = extractvalue %Command %command, 4
+  %workers = extractvalue %Command %command, 5
+  %is_shared = icmp ne i64 %workers, 0
+  %helpers = select i1 %is_shared, ptr %pool, ptr null
   %is_small = icmp eq i64 %grain, 0
   br i1 %is_small, label %alone, label %together
 
 alone:
-  %status.alone = call i32 %run_units(ptr %arguments, ptr %own_status, i64 0, i64 %units)
+  %status.alone = call i32 %run_units(ptr %arguments, ptr %own_status, i64 0, i64 %units, i64 0)
   %budget.left = sub i64 %budget, %work
   %is_due = icmp sle i64 %budget.left, 0
   br i1 %is_due, label %poll, label %check
 
 together:
-  %status.together = call i32 %launch(ptr %pool, ptr %run_units, ptr %arguments, i64 %units, i64 %grain)
+  %status.together = call i32 %launch(ptr %helpers, ptr %run_units, ptr %arguments, i64 %units, i64 %grain)
   br label %poll
 
 poll:  ; a launch may be too short to poll for itself, and yet the list be long
@@ -61,7 +65,7 @@ done:
 }
 
 ; A `run_units` whose units are the bytes to clear.
-define i32 @zero_bytes(ptr %memory, ptr %status, i64 %first, i64 %last) {
+define i32 @zero_bytes(ptr %memory, ptr %status, i64 %first, i64 %last, i64 %worker) {
   %start = getelementptr i8, ptr %memory, i64 %first
   %length = sub i64 %last, %first
   call void @llvm.memset.p0.i64(ptr %start, i8 0, i64 %length, i1 false)

@@ -15,10 +15,10 @@ from kernelpy.backends.cpu import interrupts, jit
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.polling import WORK_BETWEEN_POLLS
 from kernelpy.backends.cpu.pool import GRAINS_BETWEEN_POLLS, Pool
-from kernelpy.backends.device import Replay, Storage
+from kernelpy.backends.device import Replay
 
-ALONE = 0  # the grain of a command that does not use the thread pool
-_COMMAND = struct.Struct("<QQqqq")
+AT_ONCE = 0  # the grain of a command that is one call, in the caller's thread
+_COMMAND = struct.Struct("<QQqqqq")
 _RunCommands = ctypes.CFUNCTYPE(c_int32, c_char_p, c_int64, c_void_p, c_void_p, ctypes.POINTER(c_int64))
 
 
@@ -27,11 +27,12 @@ class Command(NamedTuple):
     arguments: int
     units: int
     grain: int
-    work: int  # the most that it does between polls of its own, if it runs alone
+    work: int  # the most that it does between polls of its own, if it runs at once
+    is_shared: bool = False  # whether the pool's workers help
 
 
-def zeroing(machine: Machine, storage: Storage) -> Command:
-    return Command(_library(machine)["zero_bytes"], storage.address, storage.nbytes, ALONE, storage.nbytes)
+def zeroing(machine: Machine, address: int, nbytes: int) -> Command:
+    return Command(_library(machine)["zero_bytes"], address, nbytes, AT_ONCE, nbytes)
 
 
 def link(
@@ -40,10 +41,10 @@ def link(
     """`error` explains a failure, given the command's position and its status."""
     run_commands = _RunCommands(_library(machine)["run_commands"])
     packed, count = b"".join(_COMMAND.pack(*command) for command in commands), len(commands)
-    needs_pool = any(command.grain != ALONE for command in commands)
+    needs_pool = any(command.grain != AT_ONCE for command in commands)
 
     def replay() -> None:
-        launch, state = pool.started() if needs_pool else (None, None)  # a forked child has a pool of its own
+        launch, state = pool.started()[:2] if needs_pool else (None, None)  # a forked child has a pool of its own
         failed = c_int64()
         if status := run_commands(packed, count, launch, state, failed):
             raise error(failed.value, status)

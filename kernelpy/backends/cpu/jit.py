@@ -18,6 +18,7 @@ from kernelpy.backends.cache import cached
 from kernelpy.backends.cpu.machine import Machine
 
 VERSION = f"LLVM {'.'.join(map(str, llvm.llvm_version_info))}, llvmlite {llvmlite.__version__}"
+SLP = "!kernelpy.slp = !{}"  # a module with this line asks for LLVM's vectoriser of straight-line code
 _LIBRARIES_PER_LINKER = 32  # a linker keeps a record of every library that it has ever loaded
 
 _library_numbers = itertools.count()
@@ -50,13 +51,14 @@ def optimised(text: str, machine: Machine) -> Iterator[Any]:
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(target.target_data)
         module.verify()
-        _run_passes(module, target)
+        _run_passes(module, target, has_slp=SLP in text)
         yield module
 
 
-def _run_passes(module: Any, target: Any) -> None:
+def _run_passes(module: Any, target: Any, *, has_slp: bool) -> None:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False  # the vectors are ours
+    options.loop_vectorization = options.loop_interleaving = False  # the vectors are ours
+    options.slp_vectorization = has_slp
     with llvm.create_pass_builder(target, options) as builder:
         passes = builder.getModulePassManager()
         passes.run(module, builder)
@@ -70,6 +72,13 @@ def object_code(text: str, machine: Machine) -> bytes:
             return bytes(_target_machine(machine).emit_object(module))
 
     return cached(f"{VERSION} {machine}", text, build)
+
+
+def assembly(text: str, machine: Machine) -> str:
+    """With LLVM's comments, which mark each spill."""
+    _target_machine(machine).set_asm_verbosity(True)
+    with optimised(text, machine) as module:
+        return str(_target_machine(machine).emit_assembly(module))
 
 
 def of_cpython(names: Iterable[str]) -> dict[str, int]:

@@ -8,7 +8,6 @@ from kernelpy.analysis.effects import buffers
 from kernelpy.backends.cpu.assembly import Function, Operand, Type
 from kernelpy.backends.cpu.instruction_set import element, emit_reduction
 from kernelpy.backends.cpu.lanes import Lanes
-from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
 from kernelpy.backends.cpu.vectoriser import Context, Vectoriser
 from kernelpy.ir import ops
@@ -17,10 +16,10 @@ from kernelpy.ir.ops import Effect
 
 
 class LockstepEmitter(Vectoriser):
-    def __init__(self, f: Function, plan: Plan, context: Context, scratch: Scratch) -> None:
+    def __init__(self, f: Function, plan: Plan, context: Context) -> None:
         super().__init__(f, plan, context)
         for array in buffers(plan.program.body, Space.SHARED):
-            self.memory.addresses[array] = scratch.reserve(array.size * array.dtype.itemsize, array.name)
+            self.memory.addresses[array] = context.scratch.reserve(array.size * array.dtype.itemsize, array.name)
 
     def run_unit(self, indices: Sequence[Operand]) -> None:
         program = self.plan.program

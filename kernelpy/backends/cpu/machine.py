@@ -36,6 +36,11 @@ class Machine:
         return 32 if self.has("avx512bw") or self.is_arm else 16
 
     @property
+    def masks_for_free(self) -> bool:
+        """Whether a masked load or store costs no more than a whole one. With AVX2, a store costs far more."""
+        return self.vector_bits == 512
+
+    @property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 

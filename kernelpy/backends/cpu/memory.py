@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
-from kernelpy.backends.cpu.assembly import I32, PTR, VOID, Function, Operand, Type, sequence
+import enum
+from collections.abc import Sequence
+
+from kernelpy.backends.cpu.assembly import PTR, VOID, Function, Operand, Type, sequence
 from kernelpy.backends.cpu.instruction_set import stored_element
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
+from kernelpy.backends.cpu.local_arrays import LocalArray, is_searched
 from kernelpy.backends.cpu.machine import Machine
+from kernelpy.backends.cpu.records import MAX_STRIDE, Records
 from kernelpy.ir.nodes import Buffer, Space
 from kernelpy.ir.types import bool_
 
 CACHE_LINE = 64
 _MAX_STACK_BYTES = 1 << 16  # a thread's stack can be as small as 512 KiB
+
+
+class Pattern(enum.Enum):
+    """Where the lanes of an access are."""
+
+    UNIFORM = enum.auto()
+    CONTIGUOUS = enum.auto()
+    STRIDED = enum.auto()
+    SEARCHED = enum.auto()  # each at its own element of a short local array
+    SCATTERED = enum.auto()
 
 
 class Scratch:
@@ -31,10 +46,11 @@ class Scratch:
 
 
 class Memory:
-    def __init__(self, lanes: LaneArithmetic, machine: Machine) -> None:
+    def __init__(
+        self, lanes: LaneArithmetic, machine: Machine, addresses: dict[Buffer, Operand], *, threads_are_lanes: bool
+    ) -> None:
         self.f, self.lanes, self.width = lanes.f, lanes, lanes.width
-        self.machine = machine
-        self.addresses: dict[Buffer, Operand] = {}
+        self.machine, self.addresses, self.threads_are_lanes = machine, addresses, threads_are_lanes
         self._counts: dict[Operand, int] = {}  # of the lanes that are on, in the masks from `first_lanes`
 
     def first_lanes(self, count: int) -> Operand:
@@ -43,61 +59,119 @@ class Memory:
         self._counts[mask] = min(count, self.width)
         return mask
 
+    def pattern(self, buffer: Buffer, offset: Lanes, *, is_store: bool) -> Pattern:
+        """How an access is made, as long as its offset's guard holds."""
+        if self._is_interleaved(buffer):
+            is_short = is_searched(buffer.size, buffer.dtype.itemsize, self.machine)
+            return Pattern.CONTIGUOUS if offset.is_uniform else Pattern.SEARCHED if is_short else Pattern.SCATTERED
+        if offset.is_uniform or (offset.base and offset.stride == 0 and not is_store):
+            return Pattern.UNIFORM
+        if offset.base and abs(offset.stride) == 1:
+            return Pattern.CONTIGUOUS
+        is_strided = offset.base and 1 < abs(offset.stride) <= MAX_STRIDE and buffer.space is not Space.SHARED
+        return Pattern.STRIDED if is_strided else Pattern.SCATTERED
+
     def load(self, buffer: Buffer, offset: Lanes, mask: Operand | None) -> Lanes:
         f, type = self.f, Type(stored_element(buffer.dtype), self.width)
-        offset = self._interleaved(buffer, offset)
+        pattern = self.pattern(buffer, offset, is_store=False)
 
-        def gather() -> Operand:
-            return self._masked("gather", type, self._addresses(buffer, offset), mask)
+        def gather(offsets: Operand | None = None) -> Operand:
+            return self._masked("gather", type, self._addresses(buffer, offsets or self.lanes.vector(offset)), mask)
 
-        def contiguous() -> Operand:
-            if offset.stride == 0:
+        def regular() -> Operand:
+            if pattern is Pattern.UNIFORM:
                 return f.splat(f.load(type.scalar, self._start(buffer, offset)), self.width)
+            if pattern is Pattern.STRIDED:
+                return self._records(buffer).load_strided(offset, 1)[0]
             return self._ordered(offset, self._move(buffer, type, offset, mask))
 
-        if offset.is_uniform:
+        if self._is_interleaved(buffer):
+            loaded = self._local(buffer).load(offset, mask, gather)
+        elif offset.is_uniform:
             loaded = f.load(type.scalar, self._start(buffer, offset))
         else:
-            loaded = f.either(offset.guard, contiguous, gather) if offset.base and abs(offset.stride) <= 1 else gather()
+            loaded = gather() if pattern is Pattern.SCATTERED else f.either(self._guard(offset, mask), regular, gather)
         value = f.binary("icmp ne", loaded, 0) if buffer.dtype is bool_ else loaded
-        return Lanes.uniform(value) if offset.is_uniform else Lanes(value)
+        return Lanes(value) if loaded.type.width else Lanes.uniform(value)
 
     def store(self, buffer: Buffer, offset: Lanes, value: Lanes, mask: Operand | None) -> None:
-        f, stored = self.f, stored_element(buffer.dtype)
-        offset = self._interleaved(buffer, offset)
-        if offset.is_uniform:  # any one of the threads may win
+        f, stored, pattern = self.f, stored_element(buffer.dtype), self.pattern(buffer, offset, is_store=True)
+        if pattern is Pattern.UNIFORM:  # any one of the threads may win
             scalar = value.scalar if value.is_uniform else self.lanes.lane(value, self.lanes.first_lane(mask))
             f.store(f.convert("zext", scalar, stored), self._start(buffer, offset))
             return
         vector = f.convert("zext", self.lanes.vector(value), stored)
 
-        def scatter() -> Operand:
-            return self._masked("scatter", vector.type, self._addresses(buffer, offset), mask, vector)
+        def scatter(offsets: Operand | None = None) -> Operand:
+            addresses = self._addresses(buffer, offsets or self.lanes.vector(offset))
+            return self._masked("scatter", vector.type, addresses, mask, vector)
 
-        def contiguous() -> Operand:
+        def regular() -> Operand:
+            if pattern is Pattern.STRIDED:
+                return self._records(buffer).store_strided(offset, [vector])
             return self._move(buffer, vector.type, offset, mask, self._ordered(offset, vector))
 
-        if offset.base and abs(offset.stride) == 1:
-            f.either(offset.guard, contiguous, scatter)
-        else:
+        if self._is_interleaved(buffer):
+            self._local(buffer).store(offset, vector, mask, scatter)
+        elif pattern is Pattern.SCATTERED:
             scatter()
+        else:
+            f.either(self._guard(offset, mask), regular, scatter)
 
-    def _interleaved(self, buffer: Buffer, offset: Lanes) -> Lanes:
-        """A local array holds each element for all the lanes side by side."""
-        if buffer.space is not Space.LOCAL:
-            return offset
+    def load_pack(self, buffer: Buffer, offset: Lanes, count: int, mask: Operand | None) -> list[Lanes]:
         if offset.is_uniform:
-            return Lanes(None, self.f.binary("mul", offset.scalar, self.width), 1)
-        rows = self.f.binary("mul", self.lanes.vector(offset), self.width)
-        return Lanes(self.f.binary("add", rows, self.lanes.vector(Lanes(None, rows.type.scalar.constant(0), 1))))
+            return [self.load(buffer, self._further(offset, field), mask) for field in range(count)]
+        records = self._records(buffer)
+
+        def scattered() -> list[Operand]:
+            return records.load_scattered(self.lanes.vector(offset), count, mask)
+
+        if self.pattern(buffer, offset, is_store=False) is not Pattern.STRIDED:
+            return list(map(Lanes, scattered()))
+        fields = self.f.either_of_lists(
+            self._guard(offset, mask), lambda: records.load_strided(offset, count), scattered
+        )
+        return list(map(Lanes, fields))
+
+    def store_pack(self, buffer: Buffer, offset: Lanes, values: Sequence[Lanes], mask: Operand | None) -> None:
+        if offset.is_uniform:
+            for field, value in enumerate(values):
+                self.store(buffer, self._further(offset, field), value, mask)
+            return
+        records, fields = self._records(buffer), list(map(self.lanes.vector, values))
+
+        def scattered() -> Operand:
+            return records.store_scattered(self.lanes.vector(offset), fields, mask)
+
+        if self.pattern(buffer, offset, is_store=True) is Pattern.STRIDED:
+            self.f.either(self._guard(offset, mask), lambda: records.store_strided(offset, fields), scattered)
+        else:
+            scattered()
+
+    def _is_interleaved(self, buffer: Buffer) -> bool:
+        return buffer.space is Space.LOCAL and self.threads_are_lanes
+
+    def _local(self, buffer: Buffer) -> LocalArray:
+        type = Type(stored_element(buffer.dtype), self.width)
+        return LocalArray(self.lanes, self.machine, self.addresses[buffer], type, buffer.size)
+
+    def _records(self, buffer: Buffer) -> Records:
+        return Records(self.lanes, self.machine, self.addresses[buffer], Type(stored_element(buffer.dtype)))
+
+    def _guard(self, offset: Lanes, mask: Operand | None) -> Operand | None:
+        """A strided access needs every lane to be on."""
+        return self.f.both(offset.guard, self.f.all(mask) if mask and abs(offset.stride) > 1 else None)
+
+    def _further(self, offset: Lanes, elements: int) -> Lanes:
+        return self.lanes.shifted(offset, offset.scalar.type.constant(elements))
 
     def _start(self, buffer: Buffer, offset: Lanes) -> Operand:
         """The lowest address of an affine index."""
         lowest = self.f.binary("sub", offset.scalar, self.width - 1) if offset.stride < 0 else offset.scalar
-        return self.f.offset(self.addresses[buffer], Type(stored_element(buffer.dtype)), lowest)
+        return self._addresses(buffer, lowest)
 
-    def _addresses(self, buffer: Buffer, offset: Lanes) -> Operand:
-        return self.f.offset(self.addresses[buffer], Type(stored_element(buffer.dtype)), self.lanes.vector(offset))
+    def _addresses(self, buffer: Buffer, offsets: Operand) -> Operand:
+        return self.f.offset(self.addresses[buffer], Type(stored_element(buffer.dtype)), offsets)
 
     def _ordered(self, offset: Lanes, vector: Operand) -> Operand:
         return self.f.shuffle(vector, range(self.width)[::-1]) if offset.stride < 0 else vector
@@ -120,15 +194,11 @@ class Memory:
             narrow = f.load(Type(type.element, count), address)
             zeros = Operand(narrow.type, "zeroinitializer")
             return f.shuffle(narrow, [min(lane, count) for lane in range(self.width)], zeros)
-        if buffer.space is Space.LOCAL:  # no other thread uses it, and LLVM can keep plain accesses in registers
-            new = new and f.select(mask, new, f.load(type, address))
-            return whole()
 
         def part() -> Operand:
             return self._masked("load" if new is None else "store", type, address, mask, new)
 
-        # Only AVX-512 masks an access for free.
-        return part() if self.machine.vector_bits == 512 else f.either(f.all(mask), whole, part)
+        return part() if self.machine.masks_for_free else f.either(f.all(mask), whole, part)
 
     def _masked(
         self, access: str, type: Type, address: Operand, mask: Operand | None, new: Operand | None = None
@@ -140,21 +210,12 @@ class Memory:
             mask = self.f.unrecognisable(mask)
         operands = [address, mask] if new is None else [address, mask, new]
         if self.machine.has_access(access, 8 * type.element_bytes):
-            return _masked_intrinsic(self.f, access, type, *operands)
+            return self.f.masked(access, type, *operands)
         # LLVM expands it to a branch for each lane, so all the accesses share one copy.
         name = f"{access}.{type.suffix}"
         if name not in self.f.module.definitions:
             shared = Function(self.f.module)
-            result = _masked_intrinsic(shared, access, type, *(shared.parameter(x.type, "") for x in operands))
+            result = shared.masked(access, type, *(shared.parameter(x.type, "") for x in operands))
             shared.end(f"ret {result}")
             shared.define(f"internal {result.type}", name, "noinline")
         return self.f.call(type if new is None else VOID, name, *operands)
-
-
-def _masked_intrinsic(
-    f: Function, access: str, type: Type, address: Operand, mask: Operand, new: Operand | None = None
-) -> Operand:
-    name, alignment = f"llvm.masked.{access}.{type.suffix}.{address.type.suffix}", I32.constant(type.element_bytes)
-    if new is None:
-        return f.call(type, name, address, alignment, mask, Operand(type, "zeroinitializer"))
-    return f.call(VOID, name, new, address, alignment, mask)

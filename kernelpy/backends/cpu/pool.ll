@@ -1,4 +1,4 @@
-; The thread pool. One launch uses it at a time; a launch that finds it busy runs alone.
+; The thread pool. One launch uses it at a time; a launch that finds it busy, or is given no pool, runs alone.
 ;
 ; Each thread has a share of the units, which keeps its data in its own cache from one launch to the
 ; next. It takes them a grain at a time, and then helps with the others' shares. An idle worker spins
@@ -22,6 +22,10 @@ declare void @kernelpy_poll(ptr, ptr)
 
 define i32 @launch(ptr %pool, ptr %run_units, ptr %arguments, i64 %units, i64 %grain) {
 entry:
+  %has_pool = icmp ne ptr %pool, null
+  br i1 %has_pool, label %claim, label %alone
+
+claim:
   %is_busy = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %was_busy = atomicrmw xchg ptr %is_busy, i32 1 acquire
   %is_ours = icmp eq i32 %was_busy, 0
@@ -105,7 +109,7 @@ run:
   %runs = phi i64 [1, %entry], [%runs.next, %move_on]
   %first = phi i64 [0, %entry], [%last, %move_on]
   %status = call i32 @run_grain(
-    ptr %run_units, ptr %arguments, ptr %status.at, i64 %first, i64 %grain, i64 %units, i64 %runs)
+    ptr %run_units, ptr %arguments, ptr %status.at, i64 %first, i64 %grain, i64 %units, i64 %runs, i64 0)
   %is_fine = icmp eq i32 %status, 0
   br i1 %is_fine, label %move_on, label %done
 
@@ -255,7 +259,7 @@ claim:
 
 run:
   %status = call i32 @run_grain(
-    ptr %run_units, ptr %arguments, ptr %status.at, i64 %first, i64 %grain, i64 %stop, i64 %runs)
+    ptr %run_units, ptr %arguments, ptr %status.at, i64 %first, i64 %grain, i64 %stop, i64 %runs, i64 %number)
   %runs.next = add i64 %runs, 1
   %is_fine = icmp eq i32 %status, 0
   br i1 %is_fine, label %look, label %fail
@@ -275,12 +279,12 @@ done:
 
 ; Returns the status. `runs` counts this thread's grains.
 define internal i32 @run_grain(
-  ptr %run_units, ptr %arguments, ptr %status.at, i64 %first, i64 %grain, i64 %stop, i64 %runs
+  ptr %run_units, ptr %arguments, ptr %status.at, i64 %first, i64 %grain, i64 %stop, i64 %runs, i64 %worker
 ) alwaysinline {
 entry:
   %last.whole = add i64 %first, %grain
   %last = call i64 @llvm.smin.i64(i64 %last.whole, i64 %stop)
-  %status = call i32 %run_units(ptr %arguments, ptr %status.at, i64 %first, i64 %last)
+  %status = call i32 %run_units(ptr %arguments, ptr %status.at, i64 %first, i64 %last, i64 %worker)
   %since_poll = urem i64 %runs, GRAINS
   %is_time = icmp eq i64 %since_poll, 0
   %is_fine = icmp eq i32 %status, 0

@@ -6,7 +6,7 @@ import ctypes
 import os
 from collections.abc import Callable
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,14 +23,15 @@ _WAIT_MICROSECONDS = 50_000  # between the polls of a caller that waits for the 
 _MAX_THREADS = 1024
 _IMPORTS = ("PyThread_acquire_lock", "PyThread_acquire_lock_timed", "PyThread_release_lock")
 
-Launch = Callable[[int, bytes, int, int], int]  # (run_units, arguments, units, grain) to a status
+_Launch = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_char_p, c_int64, c_int64)
 
 
 class Started(NamedTuple):
-    """The addresses by which native code uses the pool."""
+    """The addresses by which native code uses the pool, and `launch` for Python."""
 
     launch: int
     state: int
+    call: Callable[..., int]
 
 
 class _Pool(ctypes.Structure):
@@ -62,7 +63,6 @@ class Pool:
 
     def _forget(self) -> None:
         self._started: Started | None = None
-        self.launch: Launch = self._start_and_launch
 
     def started(self) -> Started:
         if self._started is None:
@@ -70,10 +70,11 @@ class Pool:
                 self._started = self._started or _start(self._machine, self._threads)
         return self._started
 
-    def _start_and_launch(self, *args: Any) -> int:
-        launch, state = self.started()
-        self.launch = partial(ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_char_p, c_int64, c_int64)(launch), state)
-        return int(self.launch(*args))
+    def launch(self, run_units: int, block: bytes, units: int, grain: int, is_shared: bool) -> int:
+        """Returns a status. Unless it is shared, the caller runs every grain."""
+        started = self._started or self.started()
+        status: int = started.call(started.state if is_shared else None, run_units, block, units, grain)
+        return status
 
 
 def _python(name: str, result: Any, *parameters: Any) -> Any:
@@ -118,4 +119,4 @@ def _start(machine: Machine, threads: int) -> Started:
         share.lock, share.pool, share.number = _held_lock(), address, number
         if number:  # the first share is the caller's; and if a worker fails to start, the others take its share
             start_thread(library["worker"], ctypes.addressof(share))
-    return Started(library["launch"], address)
+    return Started(library["launch"], address, _Launch(library["launch"]))

@@ -1,48 +1,107 @@
-"""Runs a kernel that has no workgroups. A unit is one chunk of a row of the grid."""
+"""Loops over the threads of a kernel that has no workgroups. A *row* is the threads along the innermost axis.
+
+A unit is one vector's worth of a row. The interior of a row runs in whole vectors without masks, and its edges run the
+general program, under a mask or one thread at a time. If the kernel may run a thread twice, the last vector of the
+interior moves back to overlap the one before.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from kernelpy.analysis.effects import buffers
 from kernelpy.backends.cpu.assembly import I64, Function, Operand
-from kernelpy.backends.cpu.instruction_set import element
-from kernelpy.backends.cpu.lanes import Lanes
-from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
-from kernelpy.backends.cpu.vectoriser import Context, Vectoriser
-from kernelpy.ir.nodes import Id, Space, position
+from kernelpy.backends.cpu.scheduling.schedule import INTERIOR, Schedule, is_idempotent
+from kernelpy.backends.cpu.threads import ThreadEmitter
+from kernelpy.backends.cpu.vectoriser import Context
+from kernelpy.ir.nodes import Instr
 
 
-class RowEmitter(Vectoriser):
-    def __init__(self, f: Function, plan: Plan, context: Context, scratch: Scratch) -> None:
-        super().__init__(f, plan, context)
-        self.row_length = f.convert("zext", self.value(plan.program.grid[-1]).scalar, "i64")
-        for array in buffers(plan.program.body, Space.LOCAL):
-            self.memory.addresses[array] = scratch.reserve(plan.width * array.size * array.dtype.itemsize, array.name)
+@dataclass(frozen=True)
+class RowPlans:
+    interior: Plan
+    edges: Plan
+    bounds: Plan | None
 
-    def run_unit(self, indices: Sequence[Operand], *, masked: bool = True) -> None:
-        f, dtype = self.f, self.plan.program.grid[0].dtype
-        column = f.binary("mul nuw nsw", indices[-1], self.plan.width)
-        for axis, index in enumerate([*indices[:-1], column]):
-            id = position(Id.GLOBAL, axis, dtype, None)
-            stride = int(index is column and not self.plan.is_scalar)
-            self.values[id] = Lanes(None, f.convert("trunc nuw nsw", index, element(dtype)), stride)
-        is_ragged = masked and not self.plan.is_scalar
-        self.mask = self.lanes.leading_mask(f.binary("sub", self.row_length, column)) if is_ragged else None
-        self.block(self.plan.program.body)
+
+class RowEmitter:
+    def __init__(self, f: Function, schedule: Schedule, plans: RowPlans, context: Context) -> None:
+        self.f, self.order, self.factors = f, schedule.order, dict(schedule.factors)
+        self.interior = ThreadEmitter(f, plans.interior, context)
+        self.edges = self.interior if plans.edges is plans.interior else ThreadEmitter(f, plans.edges, context.quiet())
+        self.bounds = plans.bounds and ThreadEmitter(f, plans.bounds, context.quiet())
+        self.width = self.interior.threads_at_once
+        self.is_exact = self.edges.threads_at_once == 1  # whether the interior may start and end anywhere
+        self.may_overlap = self.is_exact and self.width > 1 and is_idempotent(schedule.general)
+        length = self.interior.value(schedule.general.grid[self.order[-1]])
+        self.position_type = length.scalar.type.element
+        self.row_length = f.convert("zext", length.scalar, "i64")
+
+    def run_unit(self, indices: Sequence[Operand]) -> None:
+        column = self.f.binary("mul nuw nsw", indices[-1], self.width)
+        self.edges.run_threads(self.position(indices[:-1], column), self.f.binary("sub", self.row_length, column))
 
     def run_units(self, first: Operand, last: Operand, counts: Sequence[Operand]) -> None:
-        """Within each row, the whole chunks run without a mask, and then the ragged one with."""
         f, per_row = self.f, counts[-1]
+        if len(counts) == 1:
+            return self.run_row([], first, last)
         end_row = f.binary("udiv", f.binary("add", last, f.binary("sub", per_row, 1)), per_row)
         with f.repeat(f.binary("udiv", first, per_row), end_row, "row") as row:
             outer, before = f.unravel(row, counts[:-1]), f.binary("mul", row, per_row)
             start = f.intrinsic("smax", f.binary("sub", first, before), I64.constant(0))
-            stop = f.intrinsic("smin", f.binary("sub", last, before), per_row)
-            whole = f.binary("udiv", self.row_length, self.plan.width)
-            whole_stop = f.intrinsic("smin", stop, whole)
-            with f.when(f.binary("icmp slt", start, whole_stop)), f.repeat(start, whole_stop, "chunk") as chunk:
-                self.run_unit([*outer, chunk], masked=False)
-            with f.when(f.binary("icmp slt", whole, stop)):
-                self.run_unit([*outer, whole])
+            self.run_row(outer, start, f.intrinsic("smin", f.binary("sub", last, before), per_row))
+
+    def run_row(self, outer: Sequence[Operand], first: Operand, last: Operand) -> None:
+        """Runs these units of it."""
+        f = self.f
+        start, stop = (f.binary("mul nuw nsw", end, self.width) for end in (first, last))
+        if self.bounds:
+            return self.run_split_row(outer, start, f.intrinsic("smin", stop, self.row_length))
+        whole = f.binary("and", self.row_length, -self.width)
+        with f.stepping(start, f.intrinsic("smin", stop, whole), self.width, "column") as column:
+            self.interior.run_threads(self.position(outer, column))
+        with f.when(f.binary("icmp slt", self.row_length, stop)):
+            self.edges.run_threads(self.position(outer, whole), f.binary("sub", self.row_length, whole))
+
+    def run_split_row(self, outer: Sequence[Operand], start: Operand, stop: Operand) -> None:
+        f, width = self.f, self.width
+        low, high = self.find_interior(outer)
+        left = f.intrinsic("smin", f.intrinsic("smax", start, low), stop)
+        if not self.is_exact:
+            left = f.intrinsic("smin", f.binary("and", f.binary("add", left, width - 1), -width), stop)
+        count = f.intrinsic("smax", f.binary("sub", f.intrinsic("smin", stop, high), left), I64.constant(0))
+        whole = f.binary("and", count, -width)
+        if self.may_overlap:
+            whole = f.select(f.binary("icmp sle", f.binary("add", low, width), high), count, whole)
+        right = f.binary("add", left, whole)
+        # LLVM widens a narrow counter, and then needs no conversion for each access. Steps of 1 cannot overflow it.
+        begin, end = (f.convert("trunc", x, self.position_type) if width == 1 else x for x in (left, right))
+        with f.stepping(begin, end, width, "column") as column:
+            if self.may_overlap:
+                column = f.intrinsic("smin", column, f.binary("sub", high, width))
+            self.interior.run_threads(self.position(outer, column))
+        with f.repeat(I64.constant(0), I64.constant(2), "side") as side:
+            is_left = f.binary("icmp eq", side, 0)
+            begin, end = f.select(is_left, start, right), f.select(is_left, left, stop)
+            with f.stepping(begin, end, self.edges.threads_at_once, "edge") as column:
+                self.edges.run_threads(self.position(outer, column), f.binary("sub", end, column))
+
+    def find_interior(self, outer: Sequence[Operand]) -> tuple[Operand, Operand]:
+        """Both ends lie within the row."""
+        assert self.bounds
+        *body, result = self.bounds.plan.program.body
+        assert isinstance(result, Instr) and result.op is INTERIOR
+        self.bounds.place(self.position(outer, I64.constant(0)))
+        self.bounds.block(body)
+        f, ends = self.f, (self.bounds.value(end).scalar for end in result.args)
+        low, high = (f.intrinsic("smin", f.intrinsic("smax", end, I64.constant(0)), self.row_length) for end in ends)
+        return low, high
+
+    def position(self, outer: Sequence[Operand], column: Operand) -> list[Operand]:
+        """In the order of the grid's own axes."""
+        firsts = {
+            axis: self.f.binary("mul nuw nsw", index, self.factors[axis]) if axis in self.factors else index
+            for axis, index in zip(self.order, (*outer, column), strict=True)
+        }
+        return [firsts[axis] for axis in sorted(firsts)]

@@ -9,40 +9,68 @@ Code is skipped when its mask is empty, so a scalar access always belongs to som
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
 from kernelpy.analysis.effects import exited_regions
-from kernelpy.backends.cpu import polling, rsqrt
+from kernelpy.backends.cpu import extrema, polling, rsqrt
 from kernelpy.backends.cpu.assembly import I1, I32, I64, PTR, VOID, Function, Operand, Type
 from kernelpy.backends.cpu.atomics import Atomics
 from kernelpy.backends.cpu.instruction_set import constant, element, emit_op, stored_element
 from kernelpy.backends.cpu.interrupts import REPORT, Status
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
-from kernelpy.backends.cpu.memory import Memory
-from kernelpy.backends.cpu.plan import Plan, parts_of
+from kernelpy.backends.cpu.memory import Memory, Scratch
+from kernelpy.backends.cpu.parts import parts_of
+from kernelpy.backends.cpu.plan import Plan
+from kernelpy.backends.cpu.remarks import remark
+from kernelpy.backends.cpu.scheduling.schedule import is_rare
 from kernelpy.backends.cpu.subgroups import EXCHANGES, exchange
 from kernelpy.backends.device import SLOT_BYTES
+from kernelpy.backends.explanation import Explanation
 from kernelpy.backends.reports import Site, reported
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Break, Breakable, Cell, Const, For, If, Instr, Param, Value
+from kernelpy.ir.nodes import (
+    Block,
+    Break,
+    Breakable,
+    Buffer,
+    Cell,
+    Const,
+    For,
+    If,
+    Instr,
+    Param,
+    Space,
+    Value,
+    constants,
+)
 from kernelpy.ir.ops import Effect
-from kernelpy.ir.types import bool_
+from kernelpy.ir.traversal import loops
+from kernelpy.ir.types import PackType, bool_
 
 LISTENER = "kernelpy_listener"  # the Python object that receives this kernel's reports
 _MAX_UNSKIPPED_COST = 8
 
 
 class Context(NamedTuple):
-    """The addresses that the code of every kernel is given."""
+    """What all the code of one kernel shares."""
 
     arguments: Operand
     status: Operand  # of the launch
     budget: Operand  # of the system thread
+    scratch: Scratch
+    addresses: dict[Buffer, Operand]
+    own_arrays: Container[Buffer]  # no other worker updates what is at their addresses
+    sites: dict[Site, int]
+    explanation: Explanation | None
+
+    def quiet(self) -> Context:
+        """For code that seldom runs, which has its own local arrays."""
+        arrays = {array: at for array, at in self.addresses.items() if array.space is Space.GLOBAL}
+        return self._replace(addresses=arrays, explanation=None)
 
 
 @dataclass
@@ -51,30 +79,24 @@ class _Loop:
     running: Operand | None  # where the mask of lanes that are still in it is kept; None if they leave together
 
 
-class Vectoriser(ABC):
+class Vectoriser:
     def __init__(self, f: Function, plan: Plan, context: Context) -> None:
         self.f = f
         self.plan = plan
         self.arguments, self.status = context.arguments, context.status
+        self.sites, self.explanation = context.sites, context.explanation
         self.budget = polling.PollBudget(f, context.budget, context.arguments, context.status)
         self.lanes = LaneArithmetic(f, plan.width)
-        self.memory = Memory(self.lanes, plan.machine)
-        self.atomics = Atomics(self.lanes, self.memory.addresses)
+        self.memory = Memory(self.lanes, plan.machine, context.addresses, threads_are_lanes=plan.threads_are_lanes)
+        self.atomics = Atomics(self.memory, context.own_arrays)
         self.mask: Operand | None = None  # None while all lanes are on
         self.values: dict[Value, Lanes] = {}
+        self.packs: dict[Value, list[Lanes]] = {}
         self.cells: dict[Cell, Operand] = {}
         self.whole_mask: dict[Cell, Operand | None] = {}  # the lanes that can ever read each cell
         self.first_stride: dict[Cell, int] = {}
         self.loops: dict[Breakable, _Loop] = {}
         self.charges_after: dict[If, Breakable] = {}
-        self.sites: dict[Site, int] = {}
-
-    @abstractmethod
-    def run_unit(self, indices: Sequence[Operand]) -> None: ...
-
-    def run_units(self, first: Operand, last: Operand, counts: Sequence[Operand]) -> None:
-        with self.f.repeat(first, last, "group") as group:
-            self.run_unit(self.f.unravel(group, counts))
 
     def value(self, value: Value) -> Lanes:
         if isinstance(value, Const):
@@ -133,13 +155,18 @@ class Vectoriser(ABC):
         f, outer = self.f, self.mask
         if branch not in self.plan.divergence:
             then, otherwise, end = f.label("then"), f.label("else"), f.label("end_if")
-            f.branch(self.value(branch.condition).scalar, then, otherwise)
+            f.branch(self.value(branch.condition).scalar, then, otherwise, likely=is_rare(branch.otherwise))
+            explanation = self.explanation
             for label, side in ((then, branch.then), (otherwise, branch.otherwise)):
                 f.start(label)
+                self.explanation = None if is_rare(side) else explanation
                 self.block(side)
                 f.jump(end)
+            self.explanation = explanation
             f.start(end)
             return
+        if self.explanation and loops([branch]):
+            self.explanation.remark(branch.where, "branch: all the lanes wait for any that takes it")
         condition = self.vector(branch.condition)
         for side in filter(None, (branch.then, branch.otherwise)):
             self.mask = f.both(outer, condition if side is branch.then else f.invert(condition))
@@ -223,7 +250,12 @@ class Vectoriser(ABC):
     # Instructions
 
     def instr(self, instr: Instr) -> None:
+        if instr.op is ops.UNPACK:
+            self.values[instr] = self.packs[instr.args[0]][constants(instr.args[1:])[0]]
+            return
         op, args = instr.op, [self.value(arg) for arg in instr.args]
+        if self.explanation:
+            remark(self.explanation, instr, args, self.atomics)
         if op.effect is Effect.NONE:
             self.values[instr] = self.compute(instr, args)
         elif op is ops.READ:
@@ -234,6 +266,13 @@ class Vectoriser(ABC):
             self.values[instr] = self.memory.load(instr.buffer, args[0], self.mask)
         elif op is ops.STORE:
             self.memory.store(instr.buffer, args[0], args[1], self.mask)
+        elif op is ops.LOAD_PACK:
+            assert isinstance(instr.dtype, PackType)
+            self.packs[instr] = self.memory.load_pack(instr.buffer, args[0], instr.dtype.count, self.mask)
+        elif op is ops.STORE_PACK:
+            self.memory.store_pack(instr.buffer, args[0], args[1:], self.mask)
+        elif op.effect is Effect.ATOMIC and instr not in self.plan.divergence:
+            self.values[instr] = self.atomics.apply_once(instr, args)
         elif op.effect is Effect.ATOMIC:
             self.values[instr] = self.atomics.apply(instr, args, self.mask, is_used=instr in self.plan.uses)
         elif op in EXCHANGES:
@@ -249,6 +288,11 @@ class Vectoriser(ABC):
         radicand = rsqrt.radicand(instr, self.plan.machine, self.plan.width)
         if radicand is not None and args[0].is_uniform and not args[1].is_uniform:
             return rsqrt.over_sqrt(self.plan.machine, self.lanes, args[0].scalar, self.value(radicand))
+        if extrema.is_extremum(instr, self.plan.machine):
+            is_uniform = all(arg.is_uniform for arg in args)
+            a, b = (arg.scalar if is_uniform else self.lanes.vector(arg) for arg in args)
+            result = extrema.emit_extremum(self.f, instr, a, b)
+            return Lanes.uniform(result) if is_uniform else Lanes(result)
         return self.lanes.apply(instr, args, self.mask, is_index=instr in self.plan.indices)
 
     def cell_type(self, cell: Cell) -> Type:
@@ -283,7 +327,7 @@ class Vectoriser(ABC):
             self.report(instr, scalars)
             f.end("ret void")
 
-        for value in map(self.values.__getitem__, self.needed_before(instr)):
+        for value in filter(None, map(self.values.get, self.needed_before(instr))):
             if value.base is None and value.vector is not None and value.vector.type.element != "i1":
                 f.keep_alive(value.vector)
         surely = holds.base and f.both(holds.guard, holds.base)

@@ -19,7 +19,6 @@ from kernelpy.analysis.uniformity import within_workgroup
 from kernelpy.backends.cpu.assembly import I8, I32, Function, Operand, Type
 from kernelpy.backends.cpu.instruction_set import element
 from kernelpy.backends.cpu.lanes import Lanes
-from kernelpy.backends.cpu.memory import Scratch
 from kernelpy.backends.cpu.plan import Plan
 from kernelpy.backends.cpu.subgroups import EXCHANGES
 from kernelpy.backends.cpu.vectoriser import Context, Vectoriser
@@ -29,11 +28,11 @@ from kernelpy.ir.traversal import instructions
 
 
 class WorkgroupEmitter(Vectoriser):
-    def __init__(self, f: Function, plan: Plan, context: Context, scratch: Scratch) -> None:
+    def __init__(self, f: Function, plan: Plan, context: Context) -> None:
         super().__init__(f, plan, context)
         assert plan.program.workgroup is not None
         self.workgroup = plan.program.workgroup
-        self.scratch = scratch
+        self.scratch = scratch = context.scratch
         self.per_thread = within_workgroup(plan.program)
         self.reference_counts = reference_counts(plan.program.body)
         self.chunks_along = (*self.workgroup[:-1], -(-self.workgroup[-1] // plan.width))

@@ -13,7 +13,9 @@ from kernelpy.backends.cuda import libcuda
 from kernelpy.backends.cuda import raw as raw_text
 from kernelpy.backends.cuda.emitter import CudaSource, emit
 from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
-from kernelpy.backends.device import SLOT_BYTES, DriverCall, Executable, NativeCall, Storage, Translation
+from kernelpy.backends.device import SLOT_BYTES, DriverCall, Executable, Launch, NativeCall, Storage, Translation
+from kernelpy.backends.explanation import Explanation
+from kernelpy.backends.gpu.explaining import explain
 from kernelpy.backends.raw import RawSource
 from kernelpy.errors import CompileError, DeviceError
 from kernelpy.passes.linear_grid import group_counter, group_divisors
@@ -36,8 +38,7 @@ _RECENT_LAUNCHES = 64
 class CudaDevice(CudaContext):
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.unoptimised)
-        source = emit(translation, self._tensor_core_shared_bytes)
-        cubin = self._compiler.cubin(source.printed.text, translation.unoptimised.fast_math)
+        source, cubin = self._build(translation)
         with self._current():
             module = driver.moduleLoadData(cubin)
             function = driver.moduleGetFunction(module, source.printed.entry)
@@ -52,6 +53,24 @@ class CudaDevice(CudaContext):
         run = _executable(self, source, function)
         weakref.finalize(run, self._dropped_modules.append, module)
         return run
+
+    def _build(self, translation: Translation) -> tuple[CudaSource, bytes]:
+        source = emit(translation, self._tensor_core_shared_bytes)
+        return source, self._compiler.cubin(source.printed.text, translation.unoptimised.fast_math)
+
+    def _explain(self, translation: Translation, launch: Launch) -> Explanation:
+        source, cubin = self._build(translation)
+        with self._current():
+            module = driver.moduleLoadData(cubin)
+            function = driver.moduleGetFunction(module, source.printed.entry)
+            registers = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_NUM_REGS, function)
+            spilled = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, function)
+            shared = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            driver.moduleUnload(module)
+        explanation = explain(translation.optimised, source.printed.program, launch.block, source.obstacles)
+        explanation.summary.append(f"registers: {registers} for each thread; spills and local arrays: {spilled} bytes")
+        explanation.summary.append(f"shared memory: {shared + source.dynamic_shared_bytes} bytes")
+        return explanation
 
     def _compile_raw(self, raw: RawSource) -> Executable:
         self._require_along_axes(f"the workgroup of {raw.name}", raw.workgroup, self._most_threads_along_axes)

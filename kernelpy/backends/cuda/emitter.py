@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelpy.analysis.effects import buffers, has_effect, memory_bytes, written_arrays
@@ -13,7 +13,8 @@ from kernelpy.backends.cuda import instruction_set
 from kernelpy.backends.cuda.instruction_set import stored_name, type_name
 from kernelpy.backends.cuda.prelude import Prelude
 from kernelpy.backends.cuda.signed_zeros import keep_signed_zeros
-from kernelpy.backends.cuda.tensor_cores.lowering import Pipeline, lower_for_tensor_cores
+from kernelpy.backends.cuda.tensor_cores.lowering import Lowered, Pipeline, lower_for_tensor_cores
+from kernelpy.backends.cuda.tensor_cores.rings import Obstacles
 from kernelpy.backends.device import Translation
 from kernelpy.backends.gpu.printer import Printer, Reserved, fill
 from kernelpy.backends.reports import Site, reported
@@ -75,6 +76,7 @@ class CudaSource:
     slots: tuple[int, ...]  # of the kernel's parameters, after the `kp_Launch`
     dynamic_shared_bytes: int
     pipeline: Pipeline | None  # its maps are the last parameters
+    obstacles: Obstacles = field(default_factory=dict)
 
 
 def source(translation: Translation) -> str:
@@ -95,10 +97,11 @@ def options_after_failure(tried: tuple[str, ...], log: str) -> tuple[str, ...] |
 
 def emit(translation: Translation, tensor_core_shared_bytes: int) -> CudaSource:
     """`tensor_core_shared_bytes` is a workgroup's shared memory, or 0 if we cannot use the GPU's tensor cores."""
-    program, pipeline = translation.optimised, None
-    if tensor_core_shared_bytes and has_tiles(program):
-        program, pipeline = lower_for_tensor_cores(program, tensor_core_shared_bytes) or (program, None)
-    return _CudaPrinter(keep_signed_zeros(lower(program, TARGET, translation.library)), pipeline).module()
+    program, pipeline, obstacles = Lowered(translation.optimised, None, {})
+    if has_tiles(program):
+        program, pipeline, obstacles = lower_for_tensor_cores(program, tensor_core_shared_bytes)
+    printer = _CudaPrinter(keep_signed_zeros(lower(program, TARGET, translation.library)), pipeline)
+    return replace(printer.module(), obstacles=obstacles)
 
 
 class _CudaPrinter(Printer):

@@ -10,7 +10,9 @@ from typing import Any
 
 import wgpu
 
-from kernelpy.backends.device import SLOT_BYTES, Executable, Storage, Translation
+from kernelpy.backends.device import SLOT_BYTES, Executable, Launch, Storage, Translation
+from kernelpy.backends.explanation import Explanation
+from kernelpy.backends.gpu.explaining import explain
 from kernelpy.backends.gpu.log import LOG_BYTES
 from kernelpy.backends.raw import RawSource
 from kernelpy.backends.webgpu import adapters, capabilities, emitter, failures
@@ -23,6 +25,7 @@ from kernelpy.backends.webgpu.shader.lowering import to_shader, windowed
 from kernelpy.backends.webgpu.shader.shader_ir import HEADER, Module, Shader
 from kernelpy.backends.webgpu.windows import Window, cover
 from kernelpy.errors import CompileError, DeviceError
+from kernelpy.ir.traversal import instructions
 from kernelpy.passes.linear_grid import group_counter
 
 
@@ -48,6 +51,13 @@ class WebGpuDevice(WebGpuContext):
         require_fit(self, shader, argument_bytes, has_wide_atomics=capabilities.ATOMIC64 in self._features)
         self._require(f"the number of arrays in {shader.program.name}", len(shader.bindings), "arrays")
         return _executable(self, shader, argument_bytes)
+
+    def _explain(self, translation: Translation, launch: Launch) -> Explanation:
+        shader, program = to_shader(translation, self._dialect), translation.optimised
+        obstacles = dict.fromkeys(instructions(program.body), "WebGPU has none")
+        explanation = explain(program, shader.program, launch.block, obstacles)
+        explanation.summary += ["registers: the driver does not say", f"shared memory: {shader.shared_bytes} bytes"]
+        return explanation
 
     def _compile_raw(self, raw: RawSource) -> Executable:
         return _raw_executable(self, raw)

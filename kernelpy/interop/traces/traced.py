@@ -8,9 +8,9 @@ from typing import Any
 
 from kernelpy.backends import hooks
 from kernelpy.backends.compiling import compiler_lock
+from kernelpy.bounded import insert_bounded
 from kernelpy.interop.traces.tracer import Operands, Tracer, compiled
 from kernelpy.runtime.arrays.array import Array
-from kernelpy.runtime.bounded import insert_bounded
 
 _MAX_TRACES = 4096
 

@@ -12,12 +12,12 @@ from typing import Any
 from kernelpy import limits
 from kernelpy.backends.compiling import compiler_lock
 from kernelpy.backends.hooks import current_hook
+from kernelpy.bounded import insert_bounded
 from kernelpy.errors import DeviceError
 from kernelpy.lang.structs import is_struct
 from kernelpy.runtime import dynamo
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.arrays.foreign import producer_of
-from kernelpy.runtime.bounded import insert_bounded
 from kernelpy.runtime.launch.binding import binder
 from kernelpy.runtime.launch.layouts import layouts
 from kernelpy.runtime.launch.plan import LaunchPlan

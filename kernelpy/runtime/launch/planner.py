@@ -43,7 +43,7 @@ from kernelpy.runtime.launch.plan import (
 )
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import USUAL_SIZE_LIMIT, Alias, Constant
-from kernelpy.runtime.specialisation import Specialisation
+from kernelpy.runtime.specialisation import Specialisation, storage_of
 from kernelpy.runtime.structures import Structure, leaves_of
 
 _ROUNDS_TO_ZERO = 2.0**-150  # in f32
@@ -93,7 +93,7 @@ class _Array(NamedTuple):
     is_written: bool
     start: Value  # the lowest address of any element
     stop: Value  # the address after the highest
-    storage: Value  # unless it is NumPy's
+    storage: Value
 
 
 class _Planner:
@@ -125,7 +125,7 @@ class _Planner:
             self._notifications.append(Call(tape, (grid.source, *(leaf.source for leaf in leaves))))
 
         resident = [array for array in self._arrays if isinstance(array.example, Array)]
-        storages = [array.storage for array in resident]
+        storages = [array.storage for array in (self._arrays if specialisation.has_atomics else resident)]
         producers = [array.example._descriptor.producer for array in resident]
         device, is_foreign = self._device, any(producer_of(type(leaf.example)) for leaf in leaves)
         run = with_stream_sync(specialisation.executable(device), device, producers)
@@ -291,7 +291,7 @@ class _Planner:
             if is_written:
                 self._guards.append(_is(Call(_has_distinct_elements, (source,)), True))
         self._slots += [Slot("q", value) for value in (address, *shape, *strides)]
-        self._arrays.append(_Array(source, example, type, is_written, start, stop, Field(source, "_storage")))
+        self._arrays.append(_Array(source, example, type, is_written, start, stop, Call(storage_of, (source,))))
         return shape
 
     def _overlaps(self) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from kernelpy.backends.compiling import compiler_lock
+from kernelpy.bounded import insert_bounded
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime import dynamo, grids
 from kernelpy.runtime.arrays.array import Array, unwrapped
-from kernelpy.runtime.bounded import insert_bounded
 from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.launch.binding import binder
 from kernelpy.runtime.parameters import Const

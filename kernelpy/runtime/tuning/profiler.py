@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from kernelpy.backends.device import Device, Step
+from kernelpy.backends.device import Device, Launch, Step
 from kernelpy.backends.hooks import LaunchHook, refuse_in_capture, using_hook
 from kernelpy.runtime.tuning.timing import duration
 
@@ -94,6 +94,8 @@ class _Timer(LaunchHook):
         self.tracks: dict[Device, _Track] = {}
 
     def take(self, device: Device, step: Step) -> None:
+        if isinstance(step, Launch):
+            device._prepare(step)
         if device not in self.tracks:
             self.tracks[device] = _Track(device, self._origin)
         self.tracks[device].time(step)

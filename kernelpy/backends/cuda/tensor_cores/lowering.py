@@ -6,13 +6,22 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from kernelpy.analysis.effects import memory_bytes, written_arrays
 from kernelpy.analysis.uniformity import Divergence
 from kernelpy.backends.cuda.tensor_cores.consumer import Consumer
 from kernelpy.backends.cuda.tensor_cores.native import step, value_of
 from kernelpy.backends.cuda.tensor_cores.producer import Producer
-from kernelpy.backends.cuda.tensor_cores.rings import BOX_ALIGNMENT, MAX_SIDE, Cursor, Ring, allot, find_rings
+from kernelpy.backends.cuda.tensor_cores.rings import (
+    BOX_ALIGNMENT,
+    MAX_SIDE,
+    Cursor,
+    Obstacles,
+    Ring,
+    allot,
+    find_rings,
+)
 from kernelpy.backends.cuda.tensor_cores.wgmma import Wgmma
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import For, Id, Loop, Position, Program, Space, const, position
@@ -38,24 +47,40 @@ class Pipeline:
     is_persistent: bool  # if so, launch no more workgroups than run at once
 
 
-def lower_for_tensor_cores(program: Program, shared_bytes: int) -> tuple[Program, Pipeline] | None:
-    """None if the kernel has no product that they can do, or its threads might part ways."""
-    if program.grid[0].dtype is not i32 or _may_split(program):
-        return None
+class Lowered(NamedTuple):
+    program: Program
+    pipeline: Pipeline | None  # if some product uses the tensor cores
+    obstacles: Obstacles
+
+
+def lower_for_tensor_cores(program: Program, shared_bytes: int) -> Lowered:
+    """`shared_bytes` is a workgroup's shared memory, or 0 if we cannot use the GPU's tensor cores."""
+
+    def unchanged(reason: str, others: Obstacles | None = None) -> Lowered:
+        products = (instr for instr in instructions(program.body) if instr.op is ops.TILE_DOT)
+        return Lowered(program, None, dict.fromkeys(products, reason) | (others or {}))
+
+    if not shared_bytes:
+        return unchanged("they are used only on compute capability 9.0")
+    if program.grid[0].dtype is not i32:
+        return unchanged("the launch needs 64-bit indices")
+    if _may_split(program):
+        return unchanged("the threads of a workgroup could part ways, at a check or on data that the kernel writes")
     height = max(shape[0] for shape in shapes(program))
     groups = 3 if height == 192 else min(2, -(-height // 64))
-    rings = find_rings(program, 64 * groups)
+    rings, obstacles = find_rings(program, 64 * groups)
     if not rings or height > MAX_SIDE:
-        return None
+        return unchanged(f"a tile has more than {MAX_SIDE} rows", obstacles)
     # The first try finds how much shared memory the consumers take for themselves.
     room = shared_bytes - memory_bytes(_both_sides(Consumer(program, groups, rings)).body, Space.SHARED)
     box_bytes = allot(list(rings.values()), room - 2 * BOX_ALIGNMENT)
     if box_bytes is None:
-        return None
+        return unchanged("the factors do not fit in shared memory", obstacles)
     consumer = Consumer(program, groups, rings)
     lowered = _both_sides(consumer)
     # Threads of uneven length are better dealt out by the hardware.
-    return lowered, Pipeline(list(rings.values()), box_bytes, list(consumer.instructions), _is_even(program))
+    pipeline = Pipeline(list(rings.values()), box_bytes, list(consumer.instructions), _is_even(program))
+    return Lowered(lowered, pipeline, obstacles)
 
 
 def _is_even(program: Program) -> bool:

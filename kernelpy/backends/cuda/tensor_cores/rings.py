@@ -70,8 +70,11 @@ def last_use(block: Block, value: Value) -> Statement:
     return next(outer for outer in reversed(block) if any(value in operands(inner) for inner in walk([outer])))
 
 
-def find_rings(program: Program, period: int) -> dict[Value, Ring]:
-    """For each load that goes only into products which the tensor cores can do."""
+Obstacles = dict[Instr, str]  # why each product misses the tensor cores
+
+
+def find_rings(program: Program, period: int) -> tuple[dict[Value, Ring], Obstacles]:
+    """A ring for each load that goes only into products which the tensor cores can do."""
     homes = {statement: block for block in all_blocks(program.body) for statement in block}
     loads, uses = factor_loads(program), use_counts(program.body)
     repeated = {s for loop in walk(program.body) if isinstance(loop, For | Loop) for s in walk(loop.body)}
@@ -84,18 +87,25 @@ def find_rings(program: Program, period: int) -> dict[Value, Ring]:
         return uses[load] == 1 and not any(map(exited_regions, held))  # a break would skip its release
 
     rings: dict[Value, Ring] = {}
+    obstacles: Obstacles = {}
     for product in (instr for instr in instructions(program.body) if instr.op is ops.TILE_DOT):
         (height, width, depth), (left, right) = constants(product.args[:3]), product.args[3:5]
-        fits = width % 16 == depth % 16 == 0 and max(width, depth) <= MAX_SIDE and height > 1
-        is_narrow = left.dtype.is_half or is_tf32(product)
-        if fits and is_narrow and round_up(height, period) * width <= _MAX_ACCUMULATORS and can_stage(right):
+        if not (left.dtype.is_half or is_tf32(product)):
+            obstacles[product] = f"its factors are {left.dtype}, and not f16, bf16 or tf32"
+        elif width % 16 or depth % 16 or max(width, depth) > MAX_SIDE or height == 1:
+            obstacles[product] = f"it needs several rows, and other sides that are multiples of 16 up to {MAX_SIDE}"
+        elif round_up(height, period) * width > _MAX_ACCUMULATORS:
+            obstacles[product] = "its result does not fit the registers"
+        elif not can_stage(right):
+            obstacles[product] = "its right factor is not a load from an array of 2 or more axes that only it uses"
+        else:
             for load, shape in ((left, (round_up(height, period), depth)), (right, (depth, width))):
                 if can_stage(load):
                     assert isinstance(load, Instr)
                     rows, columns = shape[::-1] if constants(load.args[2:3])[0] else shape
                     columns = round_up(columns, PANEL_BYTES // load.dtype.itemsize)
                     rings[load] = Ring(load.buffer, rows, columns, load in repeated, len(rings))
-    return rings
+    return rings, obstacles
 
 
 def allot(rings: Sequence[Ring], room: int) -> int | None:

@@ -1,4 +1,4 @@
-"""Keeps the runtime's caches, which are plain dicts for speed, from growing without limit."""
+"""Keeps caches, which are plain dicts for speed, from growing without limit."""
 
 from collections.abc import Hashable
 from typing import Any

@@ -1,0 +1,81 @@
+"""Says when a launch's updates may be plain: if no other process can see their memory, and no other launch updates it.
+
+A launch that comes later, from another Python thread, then waits for it. Launches with real atomics run side by side.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from kernelpy.backends.cpu.kernel import CpuKernel
+from kernelpy.backends.cpu.scheduling.updates import blindly_updated
+from kernelpy.backends.device import Storage
+
+Launches = Sequence[tuple[CpuKernel, bytes]]  # each with its argument block
+
+
+class _Running:
+    def __init__(self, launches: Launches, is_plain: bool) -> None:
+        self.launches, self.is_plain = launches, is_plain
+        self.lock = threading.RLock()  # a signal handler may launch while its thread is in a launch
+
+    def addresses(self) -> set[range]:
+        return {span for kernel, block in self.launches for span in kernel.updated_addresses(block)}
+
+
+_running: dict[_Running, None] = {}  # the oldest first
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)
+
+
+class Updater:
+    """The executable of a kernel that has atomics."""
+
+    def __init__(self, atomic: CpuKernel, build_plain: Callable[[], CpuKernel]) -> None:
+        program, blind = atomic.program, blindly_updated(atomic.program)
+        self._positions = [position for position, array in enumerate(program.arrays) if array in blind]
+        self._atomic, self._plain = atomic, build_plain() if blind else atomic
+
+    def kernel_for(self, storages: Sequence[Storage]) -> CpuKernel:
+        return self._plain if all(_is_private(storages[position]) for position in self._positions) else self._atomic
+
+    def __call__(self, block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
+        def run(is_plain: bool) -> None:
+            (self._plain if is_plain else self._atomic).run(block, grid)
+
+        run_updates([(self._atomic, block)], run, wants_plain=self.kernel_for(storages) is not self._atomic)
+
+
+def _is_private(storage: Storage) -> bool:
+    """Whether NumPy allocated it, as it does for our own arrays. Any other memory may be shared."""
+    owner = storage.memory
+    while isinstance(owner, np.ndarray) and not owner.flags.owndata:
+        owner = owner.base
+    return isinstance(owner, np.ndarray)
+
+
+def run_updates(launches: Launches, run: Callable[[bool], None], *, wants_plain: bool) -> None:
+    """`run` is told whether its updates may be plain."""
+    own = _Running(launches, wants_plain)
+    with own.lock:
+        try:
+            _running[own] = None
+            if len(_running) > 1:
+                _yield_to_older(own)
+            run(own.is_plain)
+        finally:
+            _running.pop(own, None)
+
+
+def _yield_to_older(own: _Running) -> None:
+    updated, everyone = own.addresses(), list(_running)
+    for older in everyone[: everyone.index(own)]:
+        if any(max(a.start, b.start) < min(a.stop, b.stop) for b in older.addresses() for a in updated):
+            own.is_plain = False
+            if older.is_plain:
+                with older.lock:
+                    pass

@@ -1,0 +1,187 @@
+"""One kernel on the CPU: it finds the schedule for each launch, and compiles that when it is first needed."""
+
+from __future__ import annotations
+
+import math
+import struct
+import time
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+
+from kernelpy.analysis.effects import buffers
+from kernelpy.backends.compiling import compiling
+from kernelpy.backends.cpu.commands import AT_ONCE
+from kernelpy.backends.cpu.compiled import Compiled, Division
+from kernelpy.backends.cpu.emitter import emit, lowered
+from kernelpy.backends.cpu.machine import Machine
+from kernelpy.backends.cpu.pool import GRAINS_BETWEEN_POLLS, Pool
+from kernelpy.backends.cpu.private_copies import Layout
+from kernelpy.backends.cpu.scheduling.choice import best_schedules, every_schedule
+from kernelpy.backends.cpu.scheduling.example import Example, Geometry
+from kernelpy.backends.cpu.scheduling.folding import folded
+from kernelpy.backends.cpu.scheduling.schedule import Schedule
+from kernelpy.backends.cpu.scheduling.updates import every_way_to_update, share_updates
+from kernelpy.backends.cpu.trials import Trial
+from kernelpy.backends.cpu.work import MIN_SHARED_WORK, grain, largest_grain, work_per_thread
+from kernelpy.backends.device import SLOT_BYTES, Translation
+from kernelpy.bounded import insert_bounded
+from kernelpy.ir.nodes import Space
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import loops
+from kernelpy.passes.tiles.rules import has_tiles
+
+_MIN_TIMED_WORK = 64_000  # less takes a few microseconds, whatever the schedule
+_ADDITIONS_PER_CYCLE = 16  # in a workgroup's vectors
+_REMEMBERED = 256
+_AT_ONCE = Division(0, AT_ONCE, is_shared=False)
+
+
+class Candidate:
+    """A schedule for one size class."""
+
+    def __init__(self, schedule: Schedule, work_per_thread: float, *, is_shared: bool) -> None:
+        self.schedule, self.work_per_thread = schedule, work_per_thread
+        self.is_shared = is_shared and not schedule.has_one_worker
+        self.compiled: Compiled | None = None
+
+
+class CpuKernel:
+    def __init__(
+        self, translation: Translation, machine: Machine, pool: Pool, workers: int, *, may_be_plain: bool
+    ) -> None:
+        self._may_be_plain = may_be_plain
+        self._library, self._machine, self._pool, self._workers = translation.library, machine, pool, workers
+        program = self._source = translation.optimised
+        self._is_cooperative = program.workgroup is not None or has_tiles(program)
+        self.program = lowered(program, self._library, machine) if self._is_cooperative else program
+        self._updated = buffers(self.program.body, Space.GLOBAL, Effect.ATOMIC)
+        self.has_atomics = bool(self._updated)
+        self._work = max(1.0, work_per_thread(self.program.body))
+        has_choices = self.has_atomics or loops(program.body) or any(len(array.shape) > 1 for array in program.arrays)
+        least_work = _MIN_TIMED_WORK if has_choices and not self._is_cooperative else MIN_SHARED_WORK
+        # A grid up to this size runs in the caller's thread with the default schedule, which takes no look at it.
+        self.max_small_threads = max(
+            int(least_work / self._work), math.prod(program.workgroup or [self._is_cooperative])
+        )
+        self._small = Candidate(Schedule(self.program, has_one_worker=may_be_plain), self._work, is_shared=False)
+        self._geometry: Geometry | None = None
+        self._trials: dict[Hashable, Trial[Candidate]] = {}  # by size class
+        self._launches: dict[tuple[int, ...], tuple[Trial[Candidate], dict[Candidate, Division]]] = {}
+        self._code: dict[Hashable, Compiled] = {}
+
+    def small(self) -> Compiled:
+        return self._compiled(self._small)
+
+    def run(self, block: bytes, grid: tuple[int, ...]) -> None:
+        if math.prod(grid) <= self.max_small_threads:
+            return (self._small.compiled or self.small()).run(block, _AT_ONCE)
+        trial, divisions = self._look_up(block)
+        candidate = trial.current
+        compiled = candidate.compiled or self._compiled(candidate)
+        division = divisions.get(candidate) or divisions.setdefault(candidate, self._divide(candidate, block, grid))
+        if trial.is_over:
+            return compiled.run(block, division)
+        start = time.perf_counter()
+        compiled.run(block, division)
+        seconds = time.perf_counter() - start
+        trial.record(candidate, seconds, math.prod(grid), self._workers if division.is_shared else 1)
+
+    def choice(self, block: bytes, grid: tuple[int, ...], *, is_next: bool = False) -> Candidate:
+        """The fastest that is known for this launch, or the one that is to run it next."""
+        if math.prod(grid) <= self.max_small_threads:
+            return self._small
+        trial, _ = self._look_up(block)
+        return trial.current if is_next else trial.best
+
+    def prepared(self, candidate: Candidate, block: bytes, grid: tuple[int, ...]) -> tuple[Compiled, Division]:
+        return self._compiled(candidate), self._divide(candidate, block, grid)
+
+    def updated_addresses(self, block: bytes) -> Iterator[range]:
+        example = self._example(block)
+        for array in self._updated:
+            (address,), (lowest, count) = struct.unpack_from("<Q", block, SLOT_BYTES * array.slot), example.span(array)
+            yield range(address + lowest * array.dtype.itemsize, address + (lowest + count) * array.dtype.itemsize)
+
+    def every_way(self, block: bytes, grid: tuple[int, ...]) -> Iterator[Callable[[bytes], None]]:
+        """Runs of this launch by every schedule that is legal, however slow, and in the smallest grains."""
+        example, schedules = self._example(block), [Schedule(self.program)]
+        if not self._is_cooperative:
+            with compiling(self.program.name):
+                schedules += every_schedule(self.program, example, self._machine)
+        for schedule in every_way_to_update(schedules):
+            candidate = Candidate(schedule, math.inf, is_shared=True)
+            yield partial(self._run_in_small_grains, candidate, grid)
+
+    def _run_in_small_grains(self, candidate: Candidate, grid: tuple[int, ...], block: bytes) -> None:
+        compiled, division = self.prepared(candidate, block, grid)
+        compiled.run(block, division._replace(grain=3))
+
+    def _compiled(self, candidate: Candidate) -> Compiled:
+        if candidate.compiled is None:
+            with compiling(self.program.name):
+                emitted = emit(candidate.schedule, self._library, self._machine)
+                key = emitted.text, *emitted.sites
+                candidate.compiled = self._code.get(key) or Compiled(emitted, self._machine, self._pool)
+                insert_bounded(self._code, key, candidate.compiled, _REMEMBERED)
+        return candidate.compiled
+
+    def _read(self, block: bytes) -> tuple[Geometry, tuple[int, ...]]:
+        geometry = self._geometry = self._geometry or Geometry(self._source)
+        return geometry, geometry.read(block)
+
+    def _example(self, block: bytes) -> Example:
+        geometry, numbers = self._read(block)
+        return geometry.example(self._source, numbers, may_be_plain=self._may_be_plain)
+
+    def _look_up(self, block: bytes) -> tuple[Trial[Candidate], dict[Candidate, Division]]:
+        geometry, numbers = self._read(block)
+        if (found := self._launches.get(numbers)) is None:
+            size_class = geometry.size_class(numbers)
+            with compiling(self.program.name):
+                trial = self._trials.get(size_class) or self._start_trial(self._example(block))
+                insert_bounded(self._trials, size_class, trial, _REMEMBERED)
+                insert_bounded(self._launches, numbers, found := (trial, {}), _REMEMBERED)
+        return found
+
+    def _start_trial(self, example: Example) -> Trial[Candidate]:
+        program, workers = self.program, self._workers
+        example.learn(program)
+        likely = work_per_thread(program.body, example.likely_iterations)
+        if self._is_cooperative:
+            ways = share_updates(Schedule(program), likely * example.threads / _ADDITIONS_PER_CYCLE, workers, example)
+            return Trial([self._candidate(way.schedule, self._work) for way in ways])
+        work = work_per_thread(program.body, example.iterations)
+        ranked = partial(self._ranked, example, work)
+        if likely * example.threads >= MIN_SHARED_WORK:
+            return Trial(ranked())
+        # The launch is probably too short to repay a search, which therefore waits until it proves otherwise.
+        return Trial([self._candidate(Schedule(program), work) if work == math.inf else self._small], ranked)
+
+    def _ranked(self, example: Example, work: float) -> list[Candidate]:
+        with compiling(self.program.name):
+            return [
+                self._candidate(each, work)
+                for each in best_schedules(self.program, example, self._machine, self._workers)
+            ]
+
+    def _candidate(self, schedule: Schedule, work: float) -> Candidate:
+        candidate = Candidate(schedule, work, is_shared=self._workers > 1)
+        if schedule == self._small.schedule:
+            candidate.compiled = self._small.compiled
+        return candidate
+
+    def _divide(self, candidate: Candidate, block: bytes, grid: tuple[int, ...]) -> Division:
+        schedule, emitted, example = (
+            candidate.schedule,
+            self._compiled(candidate).emitted,
+            partial(self._example, block),
+        )
+        lengths, rows = folded(grid, schedule.folds, example()) if schedule.folds else (list(grid), [])
+        units, unpolled = emitted.units(lengths), emitted.unpolled_work_per_unit
+        is_shared, copies, slots = candidate.is_shared and units > 1, None, struct.pack(f"<{len(rows)}q", *rows)
+        if private := schedule.private_arrays:
+            copies = Layout(private, [example().span(each.array) for each in private], self._workers)
+        if not is_shared and units <= GRAINS_BETWEEN_POLLS * largest_grain(unpolled):
+            return Division(units, AT_ONCE, False, copies, slots)
+        work = candidate.work_per_thread * math.prod(emitted.unit)
+        return Division(units, grain(units, work, unpolled, self._workers), is_shared, copies, slots)
