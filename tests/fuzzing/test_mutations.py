@@ -15,16 +15,20 @@ from kernelpy.analysis import intervals
 from kernelpy.backends.cpu import atomics as cpu_atomics
 from kernelpy.backends.cpu import instruction_set as llvm
 from kernelpy.backends.cpu import lanes as cpu_lanes
+from kernelpy.backends.cpu.scheduling import interior, narrowing, staging
 from kernelpy.backends.cuda import instruction_set as cuda
 from kernelpy.backends.webgpu import instruction_set as wgsl
 from kernelpy.backends.webgpu.shader import legalise_types
 from kernelpy.ir import ops
+from kernelpy.ir.nodes import const
 from kernelpy.lang import operators, promotion
 from kernelpy.passes import atomics, coarsening, jumps, normalise_loops
 from kernelpy.testing import ParityError
 from kernelpy.testing.programs import Mismatch, check
 from kernelpy.testing.programs.comparison import is_refusal
 from kernelpy.testing.programs.generator import generate
+from kernelpy.testing.programs.series import Family
+from kernelpy.testing.programs.series import generate as generate_in_series
 from tests.support.devices import only_on
 
 pytestmark = pytest.mark.slow
@@ -33,17 +37,20 @@ MAX_TRIES = 25
 
 
 @functools.cache
-def shortest_first():
-    return sorted((generate(0, number).program() for number in range(400)), key=lambda program: len(program.source))
+def shortest_first(of_arrays):
+    write = functools.partial(generate_in_series, length=1, family=Family.ARRAYS) if of_arrays else generate
+    return sorted((write(0, number).program() for number in range(400)), key=lambda program: len(program.source))
 
 
 @pytest.fixture
 def expect_found(device, monkeypatch):
     """Call it once the fault is planted. The program that finds it must pass without it."""
 
-    def search(clue):
+    def search(clue, of_arrays=False):
         # Each copy compiles afresh.
-        for program in [program for program in shortest_first() if re.search(clue, program.source)][:MAX_TRIES]:
+        for program in [program for program in shortest_first(of_arrays) if re.search(clue, program.source)][
+            :MAX_TRIES
+        ]:
             try:
                 check(replace(program), device)
             except (Mismatch, ParityError):
@@ -73,7 +80,7 @@ def test_a_fault_in_the_llvm_table(monkeypatch, expect_found, op, opcodes, clue)
 
 @only_on("cpu")
 def test_idle_lanes_that_take_part_in_an_atomic(monkeypatch, expect_found):
-    monkeypatch.setattr(cpu_atomics, "_identity", lambda combine, dtype: 1)
+    monkeypatch.setattr(cpu_atomics, "identity", lambda combine, dtype: const(dtype, 1))
     expect_found(r"atomic_\w+\(tally|tally\d+\[.*\] [-+^]= ")
 
 
@@ -92,6 +99,25 @@ def test_an_update_that_does_not_try_again(monkeypatch, expect_found):
 def test_an_affine_index_that_is_trusted_past_a_clamp(monkeypatch, expect_found):
     monkeypatch.setattr(cpu_lanes.LaneArithmetic, "_same_in_all_lanes", lambda *_: None)
     expect_found(r"min\(max\(\(*(i|me)\b")
+
+
+@only_on("cpu")
+def test_an_interior_that_takes_the_wrong_side_of_a_clamp(monkeypatch, expect_found):
+    right = interior._if_ordered
+    monkeypatch.setattr(interior, "_if_ordered", lambda *args, is_rising: right(*args, is_rising=not is_rising))
+    expect_found(r"min\(max\(", of_arrays=True)
+
+
+@only_on("cpu")
+def test_narrow_lanes_that_overflow(monkeypatch, expect_found):
+    monkeypatch.setattr(narrowing._Narrow, "fitting", lambda *_: narrowing.i16)
+    expect_found(r"kp\.i32\(", of_arrays=True)
+
+
+@only_on("cpu")
+def test_a_strip_that_is_not_fetched(monkeypatch, expect_found):
+    monkeypatch.setattr(staging, "_read_first", lambda *_: None)
+    expect_found(r"\[x, t\d+ - lag", of_arrays=True)
 
 
 @only_on("webgpu")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from kernelpy.testing.launch_case import LaunchCase
 from kernelpy.testing.parity import bind
 from kernelpy.testing.programs.cpython import run_in_cpython
 from kernelpy.testing.programs.program import Grade, Program
+from kernelpy.testing.programs.schedules import by_every_schedule
 
 Blocks = Mapping[str, NDArray[Any]]
 
@@ -53,8 +54,10 @@ class Comparison:
         if device == "reference":
             self._compare("reference", self._interpreted, "CPython", self._in_cpython(), exact)
             return any(grade <= exact for grade in grades)
-        results = results_on(device, self.program)
+        results, *rescheduled = by_every_schedule(partial(results_on, device, self.program))
         self._compare(device.name, results, "reference", self._interpreted, exact)
+        for number, theirs in enumerate(rescheduled, 1):
+            self._compare(f"{device} by schedule {number}", theirs, device.name, results, Grade.LIBRARY)
         if exact is Grade.IEEE:
             for other, theirs in self._with_library_bits.items():
                 self._compare(device.name, results, other, theirs, Grade.LIBRARY)
@@ -81,7 +84,7 @@ class Comparison:
                 if device == "reference":
                     self._gradients.compare(coverage)
                 else:
-                    compare_devices(self._gradients.backward, [device], coverage)
+                    list(by_every_schedule(partial(compare_devices, self._gradients.backward, [device], coverage)))
                 coverage.totals("generated")
         except Finding as finding:
             raise Mismatch(str(finding)) from None

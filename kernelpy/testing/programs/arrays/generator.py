@@ -22,6 +22,7 @@ _PIECES: dict[_Piece, tuple[float, int]] = {
     stencils.pointwise: (5, 700),
     stencils.stencil: (10, 600),
     rows.walk: (10, 160),
+    rows.recurrence: (4, 140),
     rows.distances: (2.5, 140),
     rows.sparse: (2, 300),
     rows.search: (2.5, 200),
@@ -45,14 +46,16 @@ def generate(seed: int, number: int, length: int = 3) -> ReducibleProgram:
     pieces = random.choices(list(_PIECES), [weight for weight, _ in _PIECES.values()], k=count)
     grid = _grid(plan, min(_PIECES[piece][1] for piece in pieces))
     plan.steps = 2 * _ITERATIONS // (math.prod(grid) * (count + 1))
-    outside = _add_axes(plan, grid)
+    is_flat = len(grid) > 1 and plan.chance(0.25)
+    outside = _add_axes(plan, grid, is_flat)
     body = [optional(_guarded(plan, _graded(plan, piece))) for piece in pieces]
     if outside and plan.chance(0.4):
         body = [suite(f"if {' and '.join(f'{x} < {n}' for x, n in outside)}", *body)]
     elif outside:
         body.insert(0, suite(f"if {' or '.join(f'{x} >= {n}' for x, n in outside)}", "return"))
+    launched = (max(1, math.prod(grid) - plan.pick(0, 0, 1)),) if is_flat else grid
     source = suite("def generated(...)", *plan.preamble, *body) + "\n"
-    return ReducibleProgram(Program(source, grid, None, plan.chance(0.85), plan.arguments))
+    return ReducibleProgram(Program(source, launched, None, plan.chance(0.85), plan.arguments))
 
 
 def _grid(plan: Plan, most: int) -> tuple[int, ...]:
@@ -66,7 +69,7 @@ def _grid(plan: Plan, most: int) -> tuple[int, ...]:
             return tuple(grid)
 
 
-def _add_axes(plan: Plan, grid: tuple[int, ...]) -> list[tuple[str, str]]:
+def _add_axes(plan: Plan, grid: tuple[int, ...], is_flat: bool) -> list[tuple[str, str]]:
     """Returns each position that may pass the end of the arrays, with their length."""
     fit = plan.pick(*["exact"] * 5, "inside", "inside", "beyond", "beyond")
     firsts = [plan.pick(0, 1, 1, 2) if fit == "inside" else 0 for _ in grid]
@@ -75,14 +78,32 @@ def _add_axes(plan: Plan, grid: tuple[int, ...]) -> list[tuple[str, str]]:
         first + threads + plan.pick(*(spare for spare in spares if threads + 2 * spare > 0))
         for first, threads in zip(firsts, grid, strict=True)
     ]
+    positions = _unravelled(plan, grid) if is_flat else [f"kp.global_id({axis})" for axis in range(len(grid))]
     shaped, axes, outside = plan.array("frame", u8, tuple(sizes)), [], []
     for axis, (x, first, threads, size) in enumerate(zip("zyx"[-len(grid) :], firsts, grid, sizes, strict=True)):
-        plan.preamble.append(f"{x} = kp.global_id({axis}){f' + {first}' * bool(first)}")
-        length = plan.length(size, f"{shaped}.shape[{axis}]", *[f"kp.grid_size({axis})"] * (size == threads))
+        plan.preamble.append(f"{x} = {positions[axis]}{f' + {first}' * bool(first)}")
+        length = plan.length(
+            size, f"{shaped}.shape[{axis}]", *[f"kp.grid_size({axis})"] * (size == threads and not is_flat)
+        )
         axes.append(Axis(Span(x, first, min(first + threads, size) - 1), length, size))
         outside += [(x, length)] * (first + threads > size or (fit == "beyond" and plan.chance(0.5)))
     plan.axes = tuple(axes)
     return outside
+
+
+def _unravelled(plan: Plan, grid: tuple[int, ...]) -> list[str]:
+    """The positions in a grid of two or three axes, from that in a flat one."""
+    *inner, w = (plan.length(size, f"{plan.array('frame', u8, (size,))}.shape[0]") for size in grid[1:])
+    i = plan.define("i", "kp.global_id()")
+    column = plan.pick(f"{i} % {w}", f"{i} % {w}", f"({i} - {i} // {w} * {w})")
+    if not inner:
+        return [f"{i} // {w}", column]
+    plane = f"({inner[0]} * {w})"
+    return [
+        plan.pick(f"{i} // {plane}", f"{i} // {w} // {inner[0]}"),
+        plan.pick(f"{i} // {w} % {inner[0]}", f"{i} % {plane} // {w}"),
+        plan.pick(column, f"{i} % {plane} % {w}"),
+    ]
 
 
 def _graded(plan: Plan, piece: _Piece) -> str:

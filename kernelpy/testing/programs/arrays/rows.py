@@ -11,6 +11,7 @@ from kernelpy.testing.programs.program import Fill
 from kernelpy.testing.programs.reducible import lines, optional, suite
 
 _LENGTHS = (3, 7, 16, 33, 33, 64, 64, 70, 70, 150, 150)
+_LOOPS = (*["whole"] * 5, "backwards", "backwards", "stepped", "part", "part", "ragged", "loaded")
 
 
 def row_length(plan: Plan, most: int) -> int:
@@ -41,16 +42,30 @@ def walk(plan: Plan) -> str:
     return _around(values, carried, suite(head[0], *head[1:], *body))
 
 
+def recurrence(plan: Plan) -> str:
+    """A pass along contiguous rows that stores as it goes, as a filter or a tridiagonal solver does."""
+    layout, plan.layout = plan.layout, "C"
+    src = source(plan, plan.dtype(), (size := row_length(plan, 2 * max(plan.steps, 17)),))
+    axis, head = _loop(plan, src, ("whole", "backwards", "part"))
+    values = _along(plan, src, axis)
+    if size and src.may_wrap:
+        lag = plan.integer("lag", 0, 1, size // 2, size).text
+        values = values.also(Term(src.at(f"{axis.position.text} - {lag}"), src.dtype))
+    body = [_row_store(values, axis, None) for _ in range(plan.pick(1, 2))]
+    plan.layout = layout
+    return suite(*head, *body)
+
+
 def _around(values: Values, carried: list[Reduction], loop: str) -> str:
     results = [result for each in carried for result in each.results]
     return lines(*(each.start for each in carried), loop, *[stored(values, results)] * bool(results))
 
 
-def _loop(plan: Plan, src: Field) -> tuple[Axis, list[str]]:
+def _loop(plan: Plan, src: Field, ways: tuple[str, ...] = _LOOPS) -> tuple[Axis, list[str]]:
     """The counter, which stays within the row; and the loop's header, with what must come first in its body."""
     t, n, (size,) = plan.name("t"), src.trailing_length(plan), src.trailing
     low, high, guard = 0, size - 1, []
-    way = plan.pick(*["whole"] * 5, "backwards", "backwards", "stepped", "part", "part", "ragged", "loaded")
+    way = plan.pick(*ways)
     items = f"range({n})"
     if way == "backwards":
         items = plan.pick(f"range({n} - 1, -1, -1)", f"reversed(range({n}))", f"range({n} - 2, -1, -1)")
