@@ -12,6 +12,8 @@ from benchmarks.data import check, poisoned
 from benchmarks.machine import require_module
 from benchmarks.timing import Times, compare, wall_clock
 
+_WARM_UP = 12  # launches, in which the CPU compiles and times its other schedules
+
 
 @dataclass(frozen=True)
 class Case:
@@ -68,6 +70,8 @@ class Workload:
         case = self.make(*size)
         ours, peer = case.ours("cpu"), case.peer()
         check(ours().numpy(), peer(), case.tolerance)
+        for _ in range(_WARM_UP):
+            ours()
         return compare(wall_clock(ours), wall_clock(peer))
 
 
