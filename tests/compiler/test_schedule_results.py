@@ -6,6 +6,7 @@ import mmap
 import os
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -167,14 +168,14 @@ def test_private_copies_leave_the_gaps_of_a_strided_array_alone():
     assert (block[1::2] == 7).all()
 
 
-def test_a_replay_starts_with_empty_private_copies():
+def test_each_replay_has_empty_private_copies_of_its_own():
     x = below(50, 3_000_000)
     on_cpu, counts = kp.asarray(x, device="cpu"), kp.zeros(50, kp.i32, device="cpu")
     with kp.capture("cpu") as graph:
         nests.count[len(x)](on_cpu, counts)
-    for _ in range(3):
-        graph.replay()
-    assert np.array_equal(counts.numpy(), 3 * np.bincount(x))
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda _: graph.replay(), range(60)))
+    assert np.array_equal(counts.numpy(), 60 * np.bincount(x))
 
 
 @pytest.mark.parametrize("size", [2_000, 1_000_000])
@@ -194,15 +195,15 @@ def test_python_threads_that_update_one_array_lose_nothing(size):
 
 
 @kp.kernel
-def wait(flags):
+def wait(flags, tries):
     kp.atomic_exchange(flags, 0, 1)
     while kp.atomic_add(flags, 1, 0) == 0:
-        pass
+        kp.atomic_add(tries, 0, 1)
 
 
 def test_a_launch_may_release_one_that_waits_in_another_thread():
     flags = np.zeros(2, np.int32)
-    waiting = threading.Thread(target=wait[1], args=[flags], daemon=True)
+    waiting = threading.Thread(target=wait[1], args=[flags, np.zeros(1, np.int64)], daemon=True)
     waiting.start()
     while not flags[0]:
         pass

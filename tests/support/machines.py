@@ -1,5 +1,8 @@
 """Processors to compile for, whichever this one is."""
 
+from functools import partial
+
+from kernelpy.backends.cpu.exclusion import Updater
 from kernelpy.backends.cpu.explaining import explain
 from kernelpy.backends.cpu.kernel import CpuKernel
 from kernelpy.backends.cpu.machine import Machine
@@ -15,7 +18,9 @@ ARM_MAC = Machine("arm64-apple-darwin", "apple-m1")
 def _launch(kernel, grid, arguments, machine, workers):
     lengths, read = kernel._read_arguments(grid, kernel._workgroup, arguments, in_host_memory=True)
     specialisation = kernel._specialise(read)
-    built = CpuKernel(specialisation.translation, machine, None, workers, may_be_plain=specialisation.has_atomics)
+    build = partial(CpuKernel, specialisation.translation, machine, None, workers)
+    updater = Updater(build(may_be_plain=False), partial(build, may_be_plain=specialisation.has_atomics))
+    built = updater.kernel_for(specialisation._storages(each.array for each in read.arrays))
     return built, specialisation.translation, specialisation._block(lengths, read, {}), lengths
 
 

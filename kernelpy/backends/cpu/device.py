@@ -83,16 +83,33 @@ class CpuDevice(HostDevice):
         return self._kernels[launch.run].every_way(launch.block, launch.grid)
 
     def _link(self, steps: Sequence[Step]) -> Replay:
+        launches = [(self._kernels[step.run], step.block) for step in steps if isinstance(step, Launch)]
+        updating, idle = [(kernel, block) for kernel, block in launches if kernel.has_atomics], [self._commands(steps)]
+        if not updating:
+            return idle[0]
+
+        def replay(is_plain: bool) -> None:
+            try:
+                run = idle.pop()
+            except IndexError:  # another thread is replaying the graph, and using its private copies
+                run = self._commands(steps)
+            try:
+                run()
+            finally:
+                idle.append(run)
+
+        return partial(run_updates, updating, replay, wants_plain=False)
+
+    def _commands(self, steps: Sequence[Step]) -> Replay:
         listed: list[commands.Command] = []
         owners: list[Compiled | None] = []
-        kept, updating = [], []
+        kept = []
         for step in steps:
             if isinstance(step, Launch):
                 kernel = self._kernels[step.run]
                 compiled, division = kernel.prepared(kernel.choice(step.block, step.grid), step.block, step.grid)
                 some, needed = compiled.commands(step.block, division)
                 kept.append(needed)
-                updating += [(kernel, step.block)] * kernel.has_atomics
             else:
                 compiled, some = None, [commands.zeroing(self._machine, step.storage.address, step.storage.nbytes)]
             listed += some
@@ -102,8 +119,7 @@ class CpuDevice(HostDevice):
             owner, launch = owners[position], listed[position].arguments
             return owner.reports.error(launch, status) if owner else interrupts.raised.pop(launch)  # only by a signal
 
-        replay = commands.link(self._machine, self._pool, listed, error)
-        return partial(run_updates, updating, lambda _: replay(), wants_plain=False) if updating else replay
+        return commands.link(self._machine, self._pool, listed, error)
 
 
 def open_device(index: int) -> CpuDevice:

@@ -27,7 +27,6 @@ from kernelpy.backends.cpu.plan import Plan
 from kernelpy.backends.cpu.rows import RowEmitter, RowPlans
 from kernelpy.backends.cpu.scheduling.packs import merge_into_packs
 from kernelpy.backends.cpu.scheduling.schedule import Private, Schedule, is_along_lanes, slopes_along_loops
-from kernelpy.backends.cpu.scheduling.updates import blindly_updated
 from kernelpy.backends.cpu.vectoriser import Context
 from kernelpy.backends.cpu.workgroups import WorkgroupEmitter
 from kernelpy.backends.device import SLOT_BYTES, Translation
@@ -141,7 +140,7 @@ def _define_body(
     scratch, written = Scratch(f, f.parameter(PTR, "heap", "noalias")), written_arrays(program.body)
     addresses = {a: f.parameter(PTR, a.name, "noalias" + " readonly" * (a not in written)) for a in program.arrays}
     copied = [private.array for private in schedule.private_arrays]
-    own_arrays = blindly_updated(schedule.general) if schedule.has_one_worker else copied
+    own_arrays = program.arrays if schedule.has_one_worker else copied
     context = Context(arguments, status, budget, scratch, addresses, own_arrays, {}, explanation)
     counts = _units_along(f, arguments, program.grid, unit)
     emitter: RowEmitter | LockstepEmitter | WorkgroupEmitter

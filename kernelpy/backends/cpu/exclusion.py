@@ -11,9 +11,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from kernelpy.analysis.effects import buffers, use_counts
 from kernelpy.backends.cpu.kernel import CpuKernel
-from kernelpy.backends.cpu.scheduling.updates import blindly_updated
 from kernelpy.backends.device import Storage
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Space
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import instructions
 
 Launches = Sequence[tuple[CpuKernel, bytes]]  # each with its argument block
 
@@ -36,9 +40,13 @@ class Updater:
     """The executable of a kernel that has atomics."""
 
     def __init__(self, atomic: CpuKernel, build_plain: Callable[[], CpuKernel]) -> None:
-        program, blind = atomic.program, blindly_updated(atomic.program)
-        self._positions = [position for position, array in enumerate(program.arrays) if array in blind]
-        self._atomic, self._plain = atomic, build_plain() if blind else atomic
+        program, uses = atomic.program, use_counts(atomic.program.body)
+        updated = buffers(program.body, Space.GLOBAL, Effect.ATOMIC)
+        self._positions = [position for position, array in enumerate(program.arrays) if array in updated]
+        # A kernel that sees an old value may be waiting for another launch, which must then not wait for it.
+        atomics = (instr for instr in instructions(program.body) if instr.op.effect is Effect.ATOMIC)
+        may_wait = any(i.buffer in updated and (i in uses or i.op is ops.ATOMIC_EXCHANGE) for i in atomics)
+        self._atomic, self._plain = atomic, atomic if may_wait else build_plain()
 
     def kernel_for(self, storages: Sequence[Storage]) -> CpuKernel:
         return self._plain if all(_is_private(storages[position]) for position in self._positions) else self._atomic

@@ -21,7 +21,7 @@ from kernelpy.backends.cpu.scheduling.schedule import Private, Schedule
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Program, Space
 from kernelpy.ir.ops import Effect
-from kernelpy.ir.traversal import instructions, loops
+from kernelpy.ir.traversal import loops
 
 # In cycles.
 _ATOMIC, _CONTENDED_ATOMIC = 20, 80
@@ -37,13 +37,6 @@ _RECYCLED_BYTES, _MAX_BYTES = 1 << 25, 1 << 28  # of all the copies
 class Estimate(NamedTuple):
     schedule: Schedule
     cycles: float
-
-
-def blindly_updated(program: Program) -> list[Buffer]:
-    """The arrays whose atomics may be plain. One that reads the old value may be waiting for a change from outside."""
-    uses, atomics = use_counts(program.body), (i for i in instructions(program.body) if i.op.effect is Effect.ATOMIC)
-    watched = {instr.buffer for instr in atomics if instr in uses or instr.op is ops.ATOMIC_EXCHANGE}
-    return [array for array in buffers(program.body, Space.GLOBAL, Effect.ATOMIC) if array not in watched]
 
 
 def _as_private(program: Program, array: Buffer) -> list[Private]:
@@ -82,17 +75,15 @@ def share_updates(schedule: Schedule, cycles: float, workers: int, example: Exam
         private += copied
         room -= nbytes * len(copied)
         shared_cycles += copying if copied else stall
-    plain = blindly_updated(program) if example.may_be_plain else []
-    lone_cycles = cycles + _ATOMIC * sum(count for array, count in updates.items() if array not in plain)
     shared = Estimate(replace(schedule, private_arrays=tuple(private)), shared_cycles)
-    alone = Estimate(replace(schedule, has_one_worker=True), lone_cycles)
-    if plain and workers == 1:
+    alone = Estimate(replace(schedule, has_one_worker=True), cycles)
+    if example.may_be_plain and workers == 1:
         return [alone]
-    if not plain or lone_cycles > _CLOSE * shared_cycles:
+    if not example.may_be_plain or cycles > _CLOSE * shared_cycles:
         return [shared]
     if None in map(example.iterations, loops(schedule.main.body)):  # the work may be far more than it seems
-        return [shared, alone._replace(cycles=max(lone_cycles, shared_cycles))]
-    if shared_cycles > _CLOSE * lone_cycles and lone_cycles < _SHORT:
+        return [shared, alone._replace(cycles=max(cycles, shared_cycles))]
+    if shared_cycles > _CLOSE * cycles and cycles < _SHORT:
         return [alone]
     return sorted([shared, alone], key=lambda way: way.cycles)
 
