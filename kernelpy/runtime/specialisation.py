@@ -39,6 +39,7 @@ class Specialisation:
     same_shapes: Sequence[tuple[int, int]] = ()  # the positions of arguments that a launch requires to match
     lost_updates: Sequence[LostUpdate] = ()  # a launch in which one happens is refused
     assumptions: Sequence[Assumption] = ()  # a launch that breaks one needs another specialisation
+    has_atomics = False
 
     def __init__(
         self,

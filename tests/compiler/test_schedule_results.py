@@ -101,6 +101,7 @@ def test_every_schedule_notices_an_array_that_is_one_short(name, argument, axis)
 def with_a_shorter_input(number):
     program, choose = generate(1, number, length=3, family=Family.ARRAYS).program(), random.Random(number)
     inputs = [(name, data) for name, data in program.arrays.items() if data.grade is None and math.prod(data.shape)]
+    inputs = [(name, data) for name, data in inputs if "frame" not in name]  # a frame's shape keeps the threads apart
     name, data = choose.choice(inputs)
     short = choose.randrange(len(data.shape))
     shape = tuple(length - (axis == short) for axis, length in enumerate(data.shape))

@@ -118,7 +118,7 @@ def command_flags(module):
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
         with mock.patch("sys.argv", [module, "--help"]):
             runpy.run_module(module, run_name="__main__")
-    usage = text.getvalue().partition("\n\n")[0]
+    usage = " ".join(text.getvalue().partition("\n\n")[0].split())  # where it wraps differs between Pythons
     return re.findall(r"\[(--[^\]]+)\]", usage)
 
 

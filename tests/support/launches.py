@@ -3,6 +3,7 @@
 import pytest
 
 import kernelpy as kp
+from kernelpy.runtime.launch.taping import deferrer_of
 
 
 def on_each_specialisation(config, visit):
@@ -12,7 +13,8 @@ def on_each_specialisation(config, visit):
     def specialise(kernel, grid, *call):
         *given, device, workgroup = call
         kernel, given = kernel._flattened(given)
-        if kernel._choose_device(device, given) != "reference":
+        # Reading the arguments of a deferred launch would end its step's replay. It comes here again when it runs.
+        if any(map(deferrer_of, given)) or kernel._choose_device(device, given) != "reference":
             return
         _, arguments = kernel._read_arguments(grid, workgroup or kernel._workgroup, given, in_host_memory=False)
         specialisation = kernel._specialise(arguments)
