@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, For, Instr, Program, Value
+from kernelpy.ir.nodes import Const, For, Id, Instr, Program, Value
 from kernelpy.ir.traversal import walk
 
 _MOST = 256  # every integer type wraps at a multiple of it
 
 
 class Alignment:
-    def __init__(self, program: Program) -> None:
-        self._known: dict[Value, int] = {}
+    def __init__(self, program: Program, given: Mapping[Value, int] = {}) -> None:
+        """`given` overrides what would be found for a loop's index."""
+        sizes = zip(program.grid, program.workgroup or (), strict=False)
+        self._known = {length: min(size & -size, _MOST) for length, size in sizes} | dict(given)
+        self._known |= {x: program.coarsening for id in (Id.GLOBAL, Id.LOCAL) for x in program.positions(id)[-1:]}
         for statement in walk(program.body):
             if isinstance(statement, For):
-                self._known[statement.index] = min(self.of(statement.start), self.of(statement.step))
+                self._known.setdefault(statement.index, min(self.of(statement.start), self.of(statement.step)))
             elif isinstance(statement, Instr) and statement.dtype.is_integer:
                 self._known[statement] = min(self._of_result(statement), _MOST)
 

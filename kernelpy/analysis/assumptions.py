@@ -35,6 +35,12 @@ class Assumptions:
     def is_at_least(self, term: Term, limit: int) -> bool:
         return self._ask(-1, term, -limit)
 
+    def happens_to_be_at_most(self, term: Term, limit: int) -> bool:
+        """As `is_at_most`, but worth a test however rarely it holds."""
+        if isinstance(term, int) or self._arguments is None:
+            return high(term) <= limit
+        return self._test(1, term, limit)
+
     def could_assume_at_most(self, term: Term, limit: int) -> bool:
         """Whether that holds at this launch. Nothing is recorded."""
         return self._arguments is not None and evaluate(term, self._arguments) <= limit
@@ -71,8 +77,12 @@ class Assumptions:
             return self._ask(sign, first, limit * factor + (factor - 1) * (sign > 0))
         if base.op == ("max" if sign > 0 else "min"):
             return all(self._ask(sign, operand, limit) for operand in base.operands)
-        holds = Assumption(sign, base, limit).holds(self._arguments)
-        self._record(*((sign, base, limit) if holds else (-sign, base, -limit - 1)))
+        return self._test(sign, base, limit)
+
+    def _test(self, sign: int, expression: Expression, limit: int) -> bool:
+        assert self._arguments is not None
+        holds = Assumption(sign, expression, limit).holds(self._arguments)
+        self._record(*((sign, expression, limit) if holds else (-sign, expression, -limit - 1)))
         return holds
 
     def _record(self, sign: int, expression: Expression, limit: int) -> None:

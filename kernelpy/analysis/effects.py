@@ -24,7 +24,7 @@ from kernelpy.ir.nodes import (
     Statement,
     Value,
 )
-from kernelpy.ir.ops import Effect
+from kernelpy.ir.ops import Effect, Op
 from kernelpy.ir.traversal import all_blocks, always_breaks, blocks, instructions, operands, walk
 from kernelpy.ir.types import PackType
 
@@ -54,6 +54,19 @@ def written_arrays(block: Block) -> list[Buffer]:
 
 def read_only_arrays(program: Program) -> set[Buffer]:
     return set(program.arrays) - set(written_arrays(program.body))
+
+
+def commuting_updates(program: Program) -> dict[Buffer, Op]:
+    """The arrays that are only updated, in any order. Each has an atomic that can make all its updates."""
+    found, uses = {}, use_counts(program.body)
+    for array, accesses in accesses_by_buffer(program.body).items():
+        used = {access.op for access in accesses}
+        used -= {ops.ATOMIC_ADD} if ops.ATOMIC_ADD_EXACT in used else set()
+        op = used.pop()
+        is_plain = op.effect is Effect.ATOMIC and op.combine and op is ops.TABLE.get(op.name)
+        if array.space is Space.GLOBAL and is_plain and not used and uses.keys().isdisjoint(accesses):
+            found[array] = op
+    return found
 
 
 def stored_by_position(program: Program) -> list[Buffer]:

@@ -50,7 +50,7 @@ class Divergence:
                     self._cause[dependant] = node
                     pending.append(dependant)
 
-    def __contains__(self, node: Node) -> bool:
+    def __contains__(self, node: object) -> bool:
         return node in self._cause
 
     def causes(self, node: Node) -> Iterator[Node]:

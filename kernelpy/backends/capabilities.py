@@ -27,5 +27,6 @@ class Capabilities:
     matrix_dtypes: frozenset[DType] = frozenset()  # the operands of its matrix instructions; f32 stands for TF32
     forward_progress: bool = False  # a workgroup may spin until one that started earlier has written
     fast_atomics: bool = True  # a subgroup's atomics are issued together, rather than one lane at a time
+    adds_doubles: bool = False  # it has an atomic addition of f64
     fast_exp_keeps_nan: bool = False  # `exp` of NaN is NaN even under `fast_math`
     host_memory: bool = False  # its arrays and NumPy's can share memory

@@ -122,6 +122,7 @@ class NativeCall(NamedTuple):
     most_groups: int  # a larger launch is left to the executable
     coarsening: int = 1
     group_threads: int = 1
+    resident_groups: int = 0  # if not 0, no more than these are launched
     driver: DriverCall | None = None
 
 

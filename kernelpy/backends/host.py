@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class HostDevice(Device):
 
     def __init__(self, name: str, adapter: str, driver: str, limits: Mapping[str, int], *, is_software: bool) -> None:
         super().__init__(name, adapter, driver, limits, is_software=is_software)
+        self.capabilities = replace(self.capabilities, adds_doubles=True)
         self._usage = self._blocks = Pool(_create, largest=sys.maxsize)
 
     @property

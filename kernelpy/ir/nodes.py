@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
@@ -227,7 +227,10 @@ class Program:
     checked: bool = True
     fast_math: bool = False
     flat: bool = False  # memory ops take one offset, in elements, where they took an index for each axis
-    coarsening: int = 1  # how many of the user's threads along the last axis each thread stands for
+    groups_to_fill: int = 0  # the workgroups that a GPU holds at once, if the launch is known to have more threads
+    small_arrays: Mapping[Buffer, int] = field(default_factory=dict)  # each with a bound on its size
+    coarsening: int = 1  # each thread stands for this many along the last axis, and has the position of the first
+    most_groups: int = 0  # if not 0, only so many workgroups run, and they take turns at the work of the others
     hardware_threads: int = 0  # in each workgroup of a GPU, once the grid is linear
     marks_derivatives: bool = False  # it is for `passes.vjp`, and may have `detach` and `with_slope`
     is_lockstep: bool = False  # the workgroup is one vector of a CPU

@@ -241,6 +241,8 @@ STORE_PACK = _row("store_pack", Rule.VOID, effect=Effect.STORE, cost=2)
 UNPACK = _row("unpack", Rule.CONVERT, "V", 2)  # (pack, constant position)
 ATOMIC_ADD = _atomic("add", "iuf", ADD)
 ATOMIC_ADD_EXACT = _atomic("add_exact", "f", ADD)  # keeps subnormals even where the hardware's atomic flushes them
+# To the two words and many columns of a gradient's partial sums, whose indices are 0. See `passes.vjp.sums`.
+ATOMIC_ADD_PARTIAL = _atomic("add_partial", "f", ADD)
 ATOMIC_MIN = _atomic("min", "iuf", MIN)
 ATOMIC_MAX = _atomic("max", "iuf", MAX)
 ATOMIC_AND = _atomic("and", "iu", AND)

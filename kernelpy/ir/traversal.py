@@ -43,6 +43,15 @@ def instructions(block: Block) -> Iterator[Instr]:
     return (statement for statement in walk(block) if isinstance(statement, Instr))
 
 
+def with_controls(block: Block, around: tuple[Statement, ...] = ()) -> Iterator[tuple[Instr, tuple[Statement, ...]]]:
+    """Each instruction, with the branches and loops around it, outermost first."""
+    for statement in block:
+        if isinstance(statement, Instr):
+            yield statement, around
+        for inner in blocks(statement):
+            yield from with_controls(inner, (*around, statement))
+
+
 def loops(block: Block) -> list[For | Loop]:
     return [statement for statement in walk(block) if isinstance(statement, For | Loop)]
 

@@ -1,16 +1,18 @@
-"""An atomic that applies any pure function to an element, as `x[i] *= v` needs."""
+"""An atomic that applies any pure function to an element, as `x[i] *= v` needs, and facts about the others."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder, evaluate
-from kernelpy.ir.nodes import Instr, Program, Value
+from kernelpy.ir.nodes import Buffer, Const, Instr, Program, Value, const
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.ops import Effect, Op, Rule
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.types import DType
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -33,6 +35,18 @@ class AtomicUpdate(Op):
         for step in self.steps:
             values[step] = evaluate(step.op, [values[arg] for arg in step.args], step.dtype)
         return values[self.result]
+
+
+def identity(combine: Op, dtype: DType) -> Const:
+    """What `combine` leaves every value unchanged by, even a zero of either sign."""
+    low, high = (-math.inf, math.inf) if dtype.is_float else (dtype.min, dtype.max)
+    ones, zero = -1 if dtype.kind == "i" else high, -0.0 if dtype.is_float else 0
+    return const(dtype, {ops.ADD: zero, ops.MIN: high, ops.MAX: low, ops.AND: ones, ops.OR: 0, ops.XOR: 0}[combine])
+
+
+def updated_shape(array: Buffer, op: Op) -> tuple[Value, ...]:
+    """The axes that pick the element which an atomic updates."""
+    return array.shape[:-2] if op is ops.ATOMIC_ADD_PARTIAL else array.shape
 
 
 def atomic_update(old: Value, steps: Sequence[Instr], new: Value) -> tuple[AtomicUpdate, list[Value]]:

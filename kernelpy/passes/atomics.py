@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from kernelpy.analysis.effects import has_effect
 from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Break, Instr, Loop, Program, Value
 from kernelpy.ir.ops import Effect, Op
 from kernelpy.ir.rewriter import Rewriter
@@ -39,11 +40,11 @@ class _LowerAtomics(Rewriter):
         with b.inside(loop.body):
             old = b.read(seen)
             new = self.updated(instr.op, old, operands)
-            with b.when(self.have_same_bits(new, old)):  # threads that change nothing need not take turns
+            with b.when(have_same_bits(b, new, old)):  # threads that change nothing need not take turns
                 b.add(Break(loop))
             found = b.emit(ops.ATOMIC_CAS, *element, old, new, target=buffer)
             b.write(seen, found)
-            with b.when(self.have_same_bits(found, old)):
+            with b.when(have_same_bits(b, found, old)):
                 b.add(Break(loop))
         return b.read(seen)
 
@@ -52,8 +53,6 @@ class _LowerAtomics(Rewriter):
             return op.emit(self.b, old, *operands)
         return self.b.emit(op.combine, old, *operands) if op.combine else operands[0]
 
-    def have_same_bits(self, *pair: Value) -> Value:
-        b = self.b
-        return b.emit(
-            ops.EQ, *(b.emit(ops.BITCAST, x, dtype=x.dtype.unsigned) if x.dtype.is_float else x for x in pair)
-        )
+
+def have_same_bits(b: Builder, *pair: Value) -> Value:
+    return b.emit(ops.EQ, *(b.emit(ops.BITCAST, x, dtype=x.dtype.unsigned) if x.dtype.is_float else x for x in pair))

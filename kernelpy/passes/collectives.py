@@ -16,7 +16,8 @@ import math
 
 from kernelpy.analysis.uniformity import is_private
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Id, Instr, Program, Space, Value, const, fixed_buffer, position
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import Buffer, Id, Instr, Program, Space, Value, const, fixed_buffer
 from kernelpy.ir.ops import SUBGROUP_SIZE, Effect, Op
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import DType, i32, u32
@@ -30,6 +31,14 @@ def lower_collectives(program: Program, shuffle_width: int) -> Program:
         return program
     has_whole_warps = shuffle_width > 1 and math.prod(program.workgroup) % shuffle_width == 0
     return (_WithShuffles(program, shuffle_width) if has_whole_warps else _InSharedMemory(program)).run()
+
+
+def thread_number(b: Builder, program: Program) -> Value:
+    """The thread's place in its workgroup, in C order."""
+    thread: Value = const(i32, 0)
+    for size, local in zip(program.workgroup or (), program.positions(Id.LOCAL), strict=False):
+        thread = b.emit(ops.ADD, b.emit(ops.MUL, thread, size), b.cast(local, i32))
+    return thread
 
 
 def _powers_of_two(limit: int) -> list[int]:
@@ -62,12 +71,7 @@ class _InSharedMemory(Rewriter):
         return self.buffers.setdefault((dtype, length), fixed_buffer(dtype, "partial", Space.SHARED, [length], i32))
 
     def thread(self) -> Value:
-        b, workgroup = self.b, self.program.workgroup
-        thread: Value = const(i32, 0)
-        for axis, size in enumerate(workgroup or ()):
-            local = b.cast(position(Id.LOCAL, axis, self.program.grid[0].dtype, workgroup), i32)
-            thread = b.emit(ops.ADD, b.emit(ops.MUL, thread, size), local)
-        return thread
+        return thread_number(self.b, self.program)
 
     def rank(self, group_size: int) -> Value:
         """This thread's place in its group."""

@@ -10,60 +10,98 @@ the second and third dimensions. Afterwards the only positions are the unsigned 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial, reduce
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Const, Id, Program, Value, const, position
+from kernelpy.ir.nodes import Block, Const, Id, Instr, Position, Program, Value, const, position
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.types import DType
 from kernelpy.passes.target import Target
 
 _THREADS = 256  # in a workgroup whose size is ours to choose
 
 
 def linearise_grid(program: Program, target: Target) -> Program:
-    copy, dtype = Rewriter(program), program.grid[0].dtype
-    b, unsigned = copy.b, dtype.unsigned
-    hardware = (math.prod(program.workgroup or (_THREADS,)),)
-    thread, group = position(Id.LOCAL, 0, unsigned, hardware), position(Id.GROUP, 0, unsigned, (1,))
-    grid = [b.cast(length, unsigned) for length in program.grid]
+    b, grid = Builder(), LinearGrid(program, target)
+    grid.emit(b, grid.group)
+    return grid.program(b.block)
 
-    def define(id: Id, axis: int, workgroup: tuple[int, ...] | None, value: Value) -> None:
-        old = position(id, axis, dtype, workgroup)
-        copy.values[old] = new = b.cast(value, dtype)
-        new.name = new.name or old.name
 
-    if program.workgroup is None:
-        coarsening = program.coarsening
-        grid[-1] = b.emit(ops.QUOT, b.emit(ops.ADD, grid[-1], coarsening - 1), coarsening)
-        number, lengths = b.emit(ops.ADD, b.emit(ops.MUL, group, _THREADS), thread), grid
-        for axis, index in enumerate(_unravel(b, number, grid)):
-            if coarsening > 1 and axis == len(grid) - 1:
-                define(Id.GROUP, axis, (coarsening,) * len(grid), index)
-            else:
-                define(Id.GLOBAL, axis, None, index)
-    else:
-        sizes = [const(unsigned, size) for size in program.workgroup]
-        number, lengths = group, [b.emit(ops.QUOT, *pair) for pair in zip(grid, sizes, strict=True)]
-        for axis, (outer, inner) in enumerate(
-            zip(_unravel(b, group, lengths), _unravel(b, thread, sizes), strict=True)
-        ):
-            if target.proves_uniformity and program.workgroup[axis] == 1:  # its compiler would not see that this is 0
-                inner = const(unsigned, 0)
-            define(Id.GROUP, axis, program.workgroup, outer)
-            define(Id.LOCAL, axis, program.workgroup, inner)
-            define(Id.GLOBAL, axis, program.workgroup, b.emit(ops.ADD, b.emit(ops.MUL, outer, sizes[axis]), inner))
+def hardware_positions(dtype: DType, threads: int) -> tuple[Position, Position]:
+    """The thread's and the workgroup's, where the kernel's positions have this type."""
+    return position(Id.LOCAL, 0, dtype.unsigned, (threads,)), position(Id.GROUP, 0, dtype.unsigned, (1,))
 
-    if program.workgroup is None or target.launches_spare_groups:  # more than `group_counter` asks for
-        total = lengths[0]
-        for length in lengths[1:]:
-            total = b.emit(ops.MUL, total, length)
-        with b.when(b.emit(ops.LT, number, total)):
-            copy.block(program.body)
-    else:
-        copy.block(program.body)
-    return replace(program, body=b.block, hardware_threads=hardware[0])
+
+class LinearGrid:
+    def __init__(self, program: Program, target: Target) -> None:
+        self._program, self._target = program, target
+        self.threads = math.prod(program.workgroup) // program.coarsening if program.workgroup else _THREADS
+        self.thread, self.group = hardware_positions(program.grid[0].dtype, self.threads)
+
+    def program(self, body: Block) -> Program:
+        return replace(self._program, body=body, workgroup=(self.threads,), hardware_threads=self.threads)
+
+    def count_groups(self, b: Builder) -> Value:
+        total = reduce(partial(b.emit, ops.MUL), self._lengths(b))
+        return total if self._program.workgroup else _divide_up(b, total, _THREADS)
+
+    def emit(self, b: Builder, group: Value, is_peeled: bool = False) -> None:
+        """The work of one workgroup. If it `is_peeled`, one that the grid fills has a copy without a test."""
+        program, lengths = self._program, self._lengths(b)
+        total = reduce(partial(b.emit, ops.MUL), lengths)
+        if program.workgroup:
+            positions = self._in_workgroups(b, group, lengths, program.workgroup)
+            may_be_spare = self._target.launches_spare_groups  # more than `group_counter` asks for
+            return self._copy(b, positions, b.emit(ops.LT, group, total) if may_be_spare else None)
+        number = b.emit(ops.ADD, b.emit(ops.MUL, group, _THREADS), self.thread)
+        positions = dict(zip(program.positions(Id.GLOBAL), self._unravel(b, number, lengths), strict=True))
+        if not is_peeled:
+            return self._copy(b, positions, b.emit(ops.LT, number, total))
+        with b.when(b.emit(ops.LT, group, b.emit(ops.QUOT, total, _THREADS))) as branch:
+            self._copy(b, positions, None)
+        with b.inside(branch.otherwise):
+            self._copy(b, positions, b.emit(ops.LT, number, total))
+
+    def _lengths(self, b: Builder) -> list[Value]:
+        """In workgroups if there are any, and else in the hardware's threads."""
+        program = self._program
+        *grid, last = (b.cast(length, self.group.dtype) for length in program.grid)
+        if program.workgroup is None:
+            return [*grid, _divide_up(b, last, program.coarsening)]
+        return [b.emit(ops.QUOT, *pair) for pair in zip([*grid, last], program.workgroup, strict=True)]
+
+    def _in_workgroups(
+        self, b: Builder, group: Value, lengths: Sequence[Value], workgroup: tuple[int, ...]
+    ) -> dict[Position, Value]:
+        program, dtype = self._program, self.group.dtype
+        sizes = [const(dtype, size) for size in (*workgroup[:-1], workgroup[-1] // program.coarsening)]
+        outer = _unravel(b, group, lengths)
+        # No compiler would see that the position along an axis of one thread is the same in all.
+        inner = [
+            const(dtype, 0) if n == 1 else x
+            for n, x in zip(workgroup, self._unravel(b, self.thread, sizes), strict=True)
+        ]
+        whole = [b.emit(ops.ADD, b.emit(ops.MUL, x, n), y) for x, n, y in zip(outer, workgroup, inner, strict=True)]
+        pairs = (Id.GROUP, outer), (Id.LOCAL, inner), (Id.GLOBAL, whole)
+        return {old: new for id, values in pairs for old, new in zip(program.positions(id), values, strict=True)}
+
+    def _unravel(self, b: Builder, thread: Value, lengths: Sequence[Value]) -> list[Value]:
+        """The position of the first of the kernel's threads that this one stands for."""
+        *outer, last = _unravel(b, thread, lengths)
+        return [*outer, b.emit(ops.MUL, last, self._program.coarsening)]
+
+    def _copy(self, b: Builder, positions: Mapping[Position, Value], condition: Value | None) -> None:
+        copy = Rewriter(self._program, b)
+        for old, value in positions.items():
+            copy.values[old] = new = b.cast(value, old.dtype)
+            if isinstance(new, Instr):
+                new.name = new.name or old.name
+        with b.when(condition) if condition else nullcontext():
+            copy.block(self._program.body)
 
 
 def group_divisors(program: Program) -> tuple[int, int]:
@@ -75,11 +113,18 @@ def group_divisors(program: Program) -> tuple[int, int]:
 def group_counter(program: Program) -> Callable[[Sequence[int]], int]:
     """The number of workgroups that the linearised program needs, as a function of a launch's grid."""
     coarsening, threads = group_divisors(program)
+    if program.most_groups:
+        count = group_counter(replace(program, most_groups=0))
+        return lambda grid: min(count(grid), program.most_groups)
     if coarsening == threads == 1:
         return math.prod
     if len(program.grid) == 1:
         return lambda grid: -(-grid[0] // (coarsening * threads))
     return lambda grid: -(math.prod(grid[:-1]) * (-grid[-1] // coarsening) // threads)
+
+
+def _divide_up(b: Builder, number: Value, divisor: int) -> Value:
+    return b.emit(ops.QUOT, b.emit(ops.ADD, number, divisor - 1), divisor)
 
 
 def _unravel(b: Builder, number: Value, lengths: Sequence[Value]) -> list[Value]:

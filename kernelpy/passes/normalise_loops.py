@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Breakable, For, Program, Value, is_const
+from kernelpy.ir.nodes import Block, Breakable, For, Program, Value, const, is_const
 from kernelpy.ir.rewriter import Rewriter
 
 
@@ -27,6 +27,21 @@ class _Normalise(Rewriter):
             index.name = old.index.name
             self.values[old.index] = index
             self.block(old.body)
+
+
+def remaining_iterations(program: Program, loop: For, done: Value) -> Block:
+    """Code to stand in the place of `loop`, without its first `done` iterations."""
+    copy = Rewriter(program)
+    b, start, step = copy.b, loop.start, loop.step
+    b.where = loop.where
+    rest = b.add(
+        For(Value(done.dtype, name="iteration"), done, emit_trip_count(b, start, loop.stop, step), const(done.dtype, 1))
+    )
+    with b.inside(rest.body):
+        copy.targets[loop] = rest
+        copy.values[loop.index] = b.emit(ops.ADD, start, b.emit(ops.MUL, b.cast(rest.index, start.dtype), step))
+        copy.block(loop.body)
+    return b.block
 
 
 def emit_trip_count(b: Builder, start: Value, stop: Value, step: Value) -> Value:

@@ -7,8 +7,8 @@ from kernelpy.analysis.uniformity import check_collectives
 from kernelpy.ir.nodes import Program
 from kernelpy.ir.verifier import verify
 from kernelpy.passes.atomics import lower_atomics
-from kernelpy.passes.coarsening import coarsen_threads
 from kernelpy.passes.collectives import lower_collectives
+from kernelpy.passes.combining.driver import combine_updates
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.expand import expand
 from kernelpy.passes.faults import contain_faults
@@ -17,6 +17,9 @@ from kernelpy.passes.jumps import remove_scopes
 from kernelpy.passes.linear_grid import linearise_grid
 from kernelpy.passes.normalise_loops import normalise_loops
 from kernelpy.passes.offsets import flatten_indices
+from kernelpy.passes.packing.coarsening import coarsen_threads
+from kernelpy.passes.packing.merging import merge_accesses
+from kernelpy.passes.packing.unrolling import unroll_row_loops
 from kernelpy.passes.python_floats import fix_float_widths
 from kernelpy.passes.python_integers import fix_integer_widths
 from kernelpy.passes.simplify import clean_up, simplify
@@ -25,7 +28,7 @@ from kernelpy.passes.tiles.fusion import fuse_tiles
 from kernelpy.passes.tiles.products import to_elements
 from kernelpy.passes.tiles.rules import check_tiles, has_tiles
 from kernelpy.passes.unroll import unroll_barrier_loops
-from kernelpy.passes.vectorise_accesses import vectorise_accesses
+from kernelpy.passes.vjp.sums import add_partial_sums_atomically
 
 
 def fix_widths(program: Program, assumptions: Assumptions) -> Program:
@@ -53,11 +56,14 @@ def interpretable(program: Program) -> Program:
 
 def lower(program: Program, target: Target, library: Library) -> Program:
     """Takes an optimised program to one that `target` can print statement by statement."""
-    if has_tiles(program):
+    if had_tiles := has_tiles(program):
         program = clean_up(target.lower_tiles(program))
     program = lower_collectives(program, target.shuffle_width) if not program.is_lockstep else program
-    if target.is_gpu:
-        program = vectorise_accesses(simplify(coarsen_threads(program)), target.mixes_access_widths)
+    if target.is_gpu and (had_tiles or program.hardware_threads):  # its layouts are already chosen
+        program = merge_accesses(simplify(program), target)
+    elif target.is_gpu:
+        program = merge_accesses(simplify(coarsen_threads(program, target)), target)
+        program = add_partial_sums_atomically(combine_updates(unroll_row_loops(program, target), target))
     program = clean_up(expand(lower_atomics(program, target), target, library))
     program = flatten_indices(normalise_loops(program), is_wide=target.has_wide_offsets)
     program = contain_faults(program, target)

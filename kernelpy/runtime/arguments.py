@@ -120,7 +120,7 @@ class Arguments:
         self.arrays = [value for value in self.values if isinstance(value, ArrayArgument)]
         if not in_host_memory:
             types = [self._mark_sharing(*pair) for pair in zip(types, self.values, strict=True)]
-        self.signature = Signature(tuple(types), len(grid), workgroup, limit, self.default_float)
+        self.signature = Signature(tuple(types), len(grid), workgroup, limit, self.default_float, not in_host_memory)
 
     def _add(self, parameter: Parameter, value: Any, in_host_memory: bool) -> ArgumentType:
         annotation, is_array = parameter.annotation, isinstance(value, Array | np.ndarray)

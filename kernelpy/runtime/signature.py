@@ -42,6 +42,7 @@ class Signature(NamedTuple):
     workgroup: tuple[int, ...] | None
     size_limit: int
     default_float: DType
+    is_for_gpu: bool = False
 
     @property
     def default_int(self) -> DType:

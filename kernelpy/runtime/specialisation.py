@@ -26,6 +26,7 @@ from kernelpy.lang.arrays import ArrayView, Handle
 from kernelpy.lang.translate import translate
 from kernelpy.mathlib.library import definition
 from kernelpy.passes.pipeline import fix_widths, optimise
+from kernelpy.passes.sizes import note_sizes
 from kernelpy.passes.updates import make_updates_atomic, store_private_updates
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.arrays.array import Array, asarray
@@ -58,7 +59,8 @@ class Specialisation:
         program.checked, program.fast_math = checked, fast_math
         with compiling(program.name):
             program, self._written_names = self._translate(function, parameters, program, arguments)
-            self.translation = Translation(program, optimise(program), definition)
+            optimised = note_sizes(optimise(program), self._assumed) if signature.is_for_gpu else optimise(program)
+            self.translation = Translation(program, optimised, definition)
             self.lost_updates = find_lost_updates(self.translation.optimised)
         self.declared, self.assumptions = tuple(arguments.values()), self._assumed.recorded()
         written = written_arrays(program.body)

@@ -15,7 +15,7 @@ from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DTYPES
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.lang.operators import BINARY
-from kernelpy.passes.coarsening import coarsen_threads
+from kernelpy.passes.packing.coarsening import coarsen_threads
 from kernelpy.testing.programs import check, programs
 from kernelpy.testing.programs.comparison import results_on
 from kernelpy.testing.programs.generator import generate

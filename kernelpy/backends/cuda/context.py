@@ -48,6 +48,7 @@ class CudaContext(GpuDevice):
         self.capabilities = replace(
             self.capabilities,
             cores=properties["multiProcessorCount"],
+            adds_doubles=True,
             matrix_dtypes=frozenset({f16, bf16, f32}),
             forward_progress=True,
         )

@@ -35,6 +35,7 @@ TARGET = Target(
     Stopping.THREAD,
     is_gpu=True,
     shuffle_width=_WARP,
+    shared_bytes=48 << 10,
     mixes_access_widths=True,
 )
 _HEADERS = "prelude.cuh", "atomics.cuh", "tiles.cuh", "tf32.cuh"

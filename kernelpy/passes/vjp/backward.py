@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.effects import buffers, use_counts
 from kernelpy.analysis.uniformity import check_collectives
 from kernelpy.errors import CompileError
@@ -27,7 +28,9 @@ from kernelpy.passes.vjp.stencils import gather_stencils
 from kernelpy.passes.vjp.sums import add_to_partial_sums
 
 
-def differentiate(forward: Program, request: Request) -> tuple[Program, Mapping[Buffer, float]]:
+def differentiate(
+    forward: Program, request: Request, assumptions: Assumptions
+) -> tuple[Program, Mapping[Buffer, float]]:
     """The backward program, and for each gradient the largest grid for which it needs no partial sums.
 
     The program has the grid and the arrays of `forward`, which must include those of the request.
@@ -45,7 +48,7 @@ def differentiate(forward: Program, request: Request) -> tuple[Program, Mapping[
         is_global_load = instr.op is ops.LOAD and instr.buffer.space is Space.GLOBAL
         if instr in active and (instr.op.effect is Effect.ATOMIC or (is_global_load and replay.is_lost(instr))):
             raise _lost(instr)
-    reverse = Reverse(replay, request, active, records)
+    reverse = Reverse(replay, request, active, records, assumptions)
     body = reverse.run()
     backward = remove_unused_work(simplify(remove_unused_work(replace(primal, body=body))))
     for instr in instructions(backward.body):
@@ -88,7 +91,7 @@ class _Finish(Rewriter):
             is_inside = b.emit(ops.IN_RANGE, offset, b.cast(length, offset.dtype))
             b.emit(ops.CHECK, is_inside, index, *buffer.shape, target=Message(text, IndexError))
         access = partial(b.instruction, instr.op, args, instr.dtype, self.arrays.get(buffer.slot, buffer))
-        if instr.op is not ops.ATOMIC_ADD or not instr.dtype.is_float or self.uses[instr]:
+        if instr.op not in (ops.ATOMIC_ADD, ops.ATOMIC_ADD_PARTIAL) or not instr.dtype.is_float or self.uses[instr]:
             return access()
         with b.when(b.emit(ops.NE, args[-1], 0)):
             return access()

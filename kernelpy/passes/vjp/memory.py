@@ -13,6 +13,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 
+from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.dependences import Dependences
 from kernelpy.analysis.effects import buffers
 from kernelpy.errors import CompileError, RaceError
@@ -41,11 +42,13 @@ def linear_id(b: Builder, program: Program, id: Id) -> Value:
 
 
 class Memory:
-    def __init__(self, b: Builder, program: Program, request: Request, active: Container[object]) -> None:
+    def __init__(
+        self, b: Builder, program: Program, request: Request, active: Container[object], assumptions: Assumptions
+    ) -> None:
         """Emits the zeroing of the gradients of shared and local arrays."""
         self.b, self.program, self.request = b, program, request
         self._has_barriers = any(instr.op is ops.BARRIER for instr in instructions(program.body))
-        self._plan(active)
+        self._plan(active, Dependences(program, assumptions))
         arrays = (*buffers(program.body, Space.LOCAL), *buffers(program.body, Space.SHARED))
         self._gradients = {
             array: replace(array, dtype=gradient_type(array.dtype), name=f"d_{array.name}")
@@ -56,8 +59,8 @@ class Memory:
             self._clear(gradient)
         self.needs_barriers = bool(self._claimed) or any(array.space is Space.SHARED for array in self._gradients)
 
-    def _plan(self, active: Container[object]) -> None:
-        request, dependences = self.request, Dependences(self.program)
+    def _plan(self, active: Container[object], dependences: Dependences) -> None:
+        request = self.request
         reads: defaultdict[Buffer, list[Instr]] = defaultdict(list)  # by gradient, which two inputs may share
         writes: defaultdict[Buffer, list[Instr]] = defaultdict(list)
         for instr in instructions(self.program.body):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.effects import use_counts
 from kernelpy.analysis.uniformity import within_workgroup
 from kernelpy.ir import ops
@@ -46,12 +47,17 @@ from kernelpy.passes.vjp.terms import gradient_type, pull_back
 
 class Reverse:
     def __init__(
-        self, replay: Replay, request: Request, active: set[Node], records: Mapping[Breakable, LoopExit]
+        self,
+        replay: Replay,
+        request: Request,
+        active: set[Node],
+        records: Mapping[Breakable, LoopExit],
+        assumptions: Assumptions,
     ) -> None:
         self.program: Program = replay.program
         self.replay, self.b, self.request, self.active, self.records = replay, replay.b, request, active, records
         self.varying = within_workgroup(self.program)
-        self.memory = Memory(self.b, self.program, request, active)
+        self.memory = Memory(self.b, self.program, request, active, assumptions)
         self.sums: dict[Value, Value] = {}  # the gradient so far of a value that only its own block uses
         self.cells: dict[Node, Cell] = {}  # the gradient so far of a cell, or of a value that inner blocks use
         self.errors: dict[Node, Cell] = {}  # the rounding error in such a cell, if a long loop adds to it

@@ -3,7 +3,7 @@
 In one f32, a term below 2**-24 of the total adds nothing. So the additions to such a gradient go to a temporary
 of partial sums, which has one of two forms:
 
-- The gradient's shape, in f64. The CPU and the interpreter use this.
+- The gradient's shape, in f64. Every device whose atomics add f64 uses this.
 - The gradient's shape and dtype, with two more axes: a *total* and a *pending* word, and a power of two of columns.
   A thread adds to the pending word of its column, and the columns keep a GPU's threads from queuing at one address.
   If that word has grown so large that the addition lost digits, the thread moves it to the total, and then adds back
@@ -12,13 +12,15 @@ of partial sums, which has one of two forms:
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Break, Buffer, Id, Instr, Program, Value, const
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import f32, f64, i32
+from kernelpy.passes.linear_grid import hardware_positions
 from kernelpy.passes.vjp.memory import linear_id
 
 WORDS = 2  # the total, and what is pending
@@ -33,35 +35,45 @@ def add_to_partial_sums(program: Program, sums: Mapping[Buffer, Buffer], private
     return _Redirect(program, sums, private).run() if sums else program
 
 
+def add_partial_sums_atomically(program: Program) -> Program:
+    """Spells out each `atomic_add_partial`, once a GPU has combined as many as it can."""
+    has_any = any(instr.op is ops.ATOMIC_ADD_PARTIAL for instr in instructions(program.body))
+    return _AddAtomically(program).run() if has_any else program
+
+
 class _Redirect(Rewriter):
     def __init__(self, program: Program, sums: Mapping[Buffer, Buffer], private: Container[Buffer]) -> None:
         super().__init__(program)
         self.sums, self.private = sums, private
-        self.thread = linear_id(self.b, program, Id.GLOBAL)
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr.op is not ops.ATOMIC_ADD or instr.buffer not in self.sums:
             return super().instr(instr, args)
         b, sums, index = self.b, self.sums[instr.buffer], args[:-1]
-        amount = b.cast(args[-1], sums.dtype)
+        amount, zero = b.cast(args[-1], sums.dtype), const(self.program.grid[0].dtype, 0)
         has_columns, is_private = len(sums.shape) > len(index), instr.buffer in self.private
-        if has_columns:
-            column = b.emit(ops.AND, self.thread, b.emit(ops.SUB, sums.shape[-1], 1))
-            words = [(*index, const(column.dtype, word), column) for word in range(WORDS)]
-            (self.add_alone if is_private else self.add_atomically)(sums, words, amount)
+        if has_columns and is_private:
+            words = [(*index, const(zero.dtype, word), zero) for word in range(WORDS)]
+            total, error = (b.emit(ops.LOAD, *word, target=sums) for word in words)
+            for word, value in zip(words, add_compensated(b, total, error, amount), strict=True):
+                b.emit(ops.STORE, *word, value, target=sums)
+        elif has_columns:
+            b.emit(ops.ATOMIC_ADD_PARTIAL, *index, zero, zero, amount, target=sums)
         elif is_private:
             b.emit(ops.STORE, *index, b.emit(ops.ADD, b.emit(ops.LOAD, *index, target=sums), amount), target=sums)
         else:
             b.emit(ops.ATOMIC_ADD, *index, amount, target=sums)
         return instr
 
-    def add_alone(self, sums: Buffer, words: Sequence[Index], amount: Value) -> None:
-        total, error = (self.b.emit(ops.LOAD, *word, target=sums) for word in words)
-        for word, value in zip(words, add_compensated(self.b, total, error, amount), strict=True):
-            self.b.emit(ops.STORE, *word, value, target=sums)
 
-    def add_atomically(self, sums: Buffer, words: Sequence[Index], term: Value) -> None:
-        b, (total, pending), zero = self.b, words, const(sums.dtype, 0)
+class _AddAtomically(Rewriter):
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        if instr.op is not ops.ATOMIC_ADD_PARTIAL:
+            return super().instr(instr, args)
+        b, sums, (*index, _, _, term) = self.b, instr.buffer, args
+        column = b.emit(ops.AND, b.cast(self.spread(), sums.shape[-1].dtype), b.emit(ops.SUB, sums.shape[-1], 1))
+        total, pending = ((*index, const(column.dtype, word), column) for word in range(WORDS))
+        zero = const(sums.dtype, 0)
 
         def add(word: Index, value: Value) -> Value:
             """Returns what was lost to rounding."""
@@ -76,6 +88,14 @@ class _Redirect(Rewriter):
                 b.add(Break(loop))
             moved = b.emit(ops.ATOMIC_EXCHANGE, *pending, zero, target=sums)
             b.write(amount, b.emit(ops.ADD, error, add(total, moved)))
+        return instr  # nothing uses its value
+
+    def spread(self) -> Value:
+        """A number that differs among the threads that add to one element at the same time."""
+        b, program = self.b, self.program
+        if not program.hardware_threads:
+            return b.emit(ops.FLOORDIV, linear_id(b, program, Id.GLOBAL), program.coarsening)
+        return b.emit(ops.ADD, *hardware_positions(program.grid[0].dtype, program.hardware_threads))
 
 
 def add_compensated(b: Builder, total: Value, error: Value, amount: Value) -> tuple[Value, Value]:

@@ -207,6 +207,8 @@ class Emitter:
         if native:
             threads = reduce(partial(f.binary, "mul"), grid[:-1], self._divide_up(grid[-1], native.coarsening))
             groups = self._divide_up(threads, native.group_threads)
+            if native.resident_groups:
+                groups = f.intrinsic("smin", groups, f.word(native.resident_groups))
             f.leave_unless(f.binary("icmp sle", groups, f.word(native.most_groups)), in_python)
             self._call_natively(native, groups, block, size, in_python)
             f.jump(done)

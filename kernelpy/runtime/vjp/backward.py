@@ -18,8 +18,6 @@ import numpy as np
 
 from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import export_target
-from kernelpy.backends.host import HostDevice
-from kernelpy.backends.kinds import HOST_TARGETS
 from kernelpy.ir.types import DType, u32
 from kernelpy.passes.vjp.request import NeedsClaims
 from kernelpy.runtime import devices
@@ -32,6 +30,8 @@ from kernelpy.runtime.structures import Structure
 from kernelpy.runtime.tuning.autotune import TunedKernel
 from kernelpy.runtime.vjp.partial_sums import add_partial_sums, gains_from_partial_sums, partial_sums_type, thread_count
 from kernelpy.runtime.vjp.specialisation import BackwardSpecialisation, Extras, Names, NewLimits
+
+_SHADERS = "wgsl", "spirv"  # the targets without an atomic addition of f64
 
 
 def vjp(kernel: Kernel) -> Backward:
@@ -82,7 +82,7 @@ class Backward:
         def compile(kernel: Kernel, extras: list[Any]) -> Any:
             return kernel.source(target, *extras, *args, **keywords)
 
-        return compile(*self._plain(grads, compile, thread_count(keywords.get("grid")), target in HOST_TARGETS))
+        return compile(*self._plain(grads, compile, thread_count(keywords.get("grid")), target not in _SHADERS))
 
     def _watching(self, outputs: Names) -> Backward:
         """One whose `_launch` returns the claims of these outputs, which are not 0 wherever the kernel stores."""
@@ -167,7 +167,7 @@ class _BackwardKernel(Kernel):
     ) -> list[Array]:
         _, claimed, summed = self.extras
         where = self._device_of(grads, args, keywords)
-        in_f64 = isinstance(export_target() or where, HostDevice)
+        in_f64 = (export_target() or where).capabilities.adds_doubles
         temporaries = [zeros(shape, dtype, where) for shape, dtype in self.temporaries(grads, threads, in_f64)]
         self._dispatcher.bind(grid, *grads.values(), *temporaries, *args, **keywords)
         for name, sums in zip(summed, temporaries[len(claimed) :], strict=True):

@@ -79,7 +79,7 @@ class BackwardSpecialisation(Specialisation):
             {own[name]: claims for name, claims in zip(of_claims, values[len(of_gradients) :], strict=False)},
             {gradients[name]: sums for name, sums in zip(of_sums, values[first - len(of_sums) :], strict=False)},
         )
-        backward, most_threads = differentiate(program, request)
+        backward, most_threads = differentiate(program, request, self._assumed)
         limits = {name: most_threads.get(gradient, math.inf) for name, gradient in inputs.items()}
         if lower := {name: limit for name, limit in limits.items() if limit < self._most_threads.get(name, math.inf)}:
             raise NewLimits(lower)

@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     only = partial(parser.add_mutually_exclusive_group().add_argument, dest="family", action="store_const")
     only("--gradients", const=Family.SMOOTH, help="check kp.vjp of smooth programs, against finite differences")
     only("--arrays", const=Family.ARRAYS, help="only array programs: stencils, walks along rows, histograms")
+    only("--strided", const=Family.STRIDED, help="only programs in which neighbouring threads share a row")
     parser.set_defaults(family=Family.MIXED)
     add("--jobs", type=_positive, default=1, help="how many processes run them")
     add("--replay", type=int, metavar="NUMBER", help="show this program of the series, and try it alone")

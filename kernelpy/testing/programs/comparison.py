@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from kernelpy.testing.launch_case import LaunchCase
 from kernelpy.testing.parity import bind
 from kernelpy.testing.programs.cpython import run_in_cpython
 from kernelpy.testing.programs.program import Grade, Program
-from kernelpy.testing.programs.schedules import by_every_schedule
+from kernelpy.testing.programs.schedules import by_every_schedule, on_a_tiny_gpu
 
 Blocks = Mapping[str, NDArray[Any]]
 
@@ -46,7 +47,10 @@ class Comparison:
         "reference" is compared with CPython, or for a gradient with finite differences, and any other device with
         "reference".
         """
-        device = kp.device(device)
+        with on_a_tiny_gpu() if self.program.fills_gpu else nullcontext():
+            return self._check(kp.device(device))
+
+    def _check(self, device: kp.Device) -> bool:
         if self.program.is_smooth:
             return self._check_gradients(device)
         exact = _EXACT_UP_TO.get(device.name.partition(":")[0], Grade.PORTABLE)

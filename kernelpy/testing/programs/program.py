@@ -84,6 +84,7 @@ class Program:
     checked: bool
     arguments: Mapping[str, Any]  # `Data` and numbers
     is_smooth: bool = False  # so its gradient is what is checked
+    fills_gpu: bool = False  # a GPU compiles it as it would a launch of millions of threads
 
     @cached_property
     def kernel(self) -> kp.Kernel:
@@ -107,7 +108,7 @@ class Program:
     def __repr__(self) -> str:
         arguments = "".join(f"        {name}={value!r},\n" for name, value in self.arguments.items())
         launch = f"grid={self.grid}, workgroup={self.workgroup}, checked={self.checked}"
-        launch += ", is_smooth=True" * self.is_smooth
+        launch += ", is_smooth=True" * self.is_smooth + ", fills_gpu=True" * self.fills_gpu
         return (
             f'Program(\n    """\n{self.source.strip()}\n""",\n    {launch},\n    arguments=dict(\n{arguments}    ),\n)'
         )

@@ -1,14 +1,26 @@
-"""Repeats a launch by every schedule that its device could have chosen for it."""
+"""Has a small launch run by the schedules that its device would choose for other sizes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from kernelpy.backends.device import Device, Executable, Launch, Step
 from kernelpy.backends.hooks import LaunchHook, call_with_hook
+from kernelpy.passes.sizes import GpuSize, gpu_size
 
 T = TypeVar("T")
+
+
+@contextmanager
+def on_a_tiny_gpu() -> Iterator[None]:
+    """Within it, kernels are compiled for a GPU that any launch fills, and whose workgroups must take turns."""
+    token = gpu_size.set(GpuSize(threads=1, groups=2))
+    try:
+        yield
+    finally:
+        gpu_size.reset(token)
 
 
 def by_every_schedule(run: Callable[[], T]) -> Iterator[T]:

@@ -31,8 +31,9 @@ class Layout:
         # wgpu refuses one buffer that is bound both for reading only and for writing.
         self.is_writable = is_written or bool(array.type and array.type.shares_storage)
         self.per_word = 32 // self.dtype.bits if self.dtype.bits < 32 and array.space is not Space.LOCAL else 1
-        # A written array with packs has each of its words written by one thread.
-        self.is_atomic = bool(updates) or (self.per_word > 1 and is_written and self.pack is None)
+        # An array that is written in packs of several words has each of its words written by one thread.
+        stores_fields = self.per_word > 1 and any(instr.op is ops.STORE for instr in accesses)
+        self.is_atomic = bool(updates) or (stores_fields and (self.pack is None or self.pack.itemsize == u32.itemsize))
         only_adds = updates - {ops.ATOMIC_EXCHANGE} == {ops.ATOMIC_ADD}  # an atomic float can also be exchanged
         adds_floats = has_float_atomics and self.dtype.bits == 32 and array.space is Space.GLOBAL and only_adds
         self.word: DType = u32 if self.dtype.bits < 32 else self.dtype

@@ -51,6 +51,7 @@ def _target(dialect: Dialect) -> Target:
         TARGET,
         lower_tiles=partial(to_registers, shared_bytes=dialect.shared_bytes),
         shuffle_width=dialect.shuffle_width,
+        shared_bytes=dialect.shared_bytes,
         proves_uniformity=dialect.proves_uniformity,
     )
 

@@ -2,5 +2,6 @@
 
 They aim at what a compiler does to loop nests: unrolling, choosing an axis for the lanes, splitting an interior from
 its edges, wide accesses, narrow lanes and private copies. `generator` joins a few pieces, each of which is from
-`stencils`, `rows`, `local_arrays` or `histograms`. A piece writes only arrays of its own.
+`stencils`, `rows`, `local_arrays` or `histograms`. A piece writes only arrays of its own. `strided`
+uses the same parts for programs that are written for a GPU.
 """

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 from kernelpy.ir.types import u8
@@ -48,7 +49,7 @@ def generate(seed: int, number: int, length: int = 3) -> ReducibleProgram:
     plan.steps = 2 * _ITERATIONS // (math.prod(grid) * (count + 1))
     is_flat = len(grid) > 1 and plan.chance(0.25)
     outside = _add_axes(plan, grid, is_flat)
-    body = [optional(_guarded(plan, _graded(plan, piece))) for piece in pieces]
+    body = [optional(_guarded(plan, graded(plan, partial(piece, plan)))) for piece in pieces]
     if outside and plan.chance(0.4):
         body = [suite(f"if {' and '.join(f'{x} < {n}' for x, n in outside)}", *body)]
     elif outside:
@@ -106,10 +107,10 @@ def _unravelled(plan: Plan, grid: tuple[int, ...]) -> list[str]:
     ]
 
 
-def _graded(plan: Plan, piece: _Piece) -> str:
+def graded(plan: Plan, piece: Callable[[], str]) -> str:
     """Writes a piece. If it has a float anywhere, that may decide any of its outputs."""
     known = set(plan.arguments)
-    text = piece(plan)
+    text = piece()
     named = set(re.findall(r"\w+", text)) - known
     arrays = {name: data for name, data in plan.arguments.items() if name in named and isinstance(data, Data)}
     if _FLOAT.search(text) or any(data.dtype.is_float for data in arrays.values()):

@@ -19,11 +19,11 @@ def histogram(plan: Plan) -> str:
     fields = [source(plan, plan.pick(plan.pick(*PIXELS), plan.dtype()), trailing) for _ in range(2)]
     terms = [Term(field.at(*[t] * len(trailing)), field.dtype) for field in fields]
     values = Values(plan, (*terms * 3, Term(plan.position(), None), *[Term(t, None)] * len(trailing)))
-    body = [update for _ in range(plan.pick(1, 1, 2)) for update in _table(values)]
+    body = [update for _ in range(plan.pick(1, 1, 2)) for update in table_updates(values)]
     return suite(f"for {t} in range({fields[0].trailing_length(plan)})", *body) if trailing else lines(*body)
 
 
-def _table(values: Values) -> list[str]:
+def table_updates(values: Values) -> list[str]:
     plan = values.plan
     dtype, shape = plan.pick(i32, i32, i32, u32, i64, u64, f32, f32, f64, u8, i16, u16), plan.pick(*_SHAPES)
     table = plan.array("table", dtype, shape, Fill.SMALL if dtype.is_float else plan.pick(Fill.SMALL, Fill.VARIED))

@@ -20,6 +20,7 @@ from kernelpy.ir.ops import Effect, Op
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import all_blocks, instructions
 from kernelpy.ir.types import PACK_BYTES, Layout, i32, pack
+from kernelpy.passes.target import Target
 
 
 class _PackAddress(NamedTuple):
@@ -35,8 +36,9 @@ class _PackAddress(NamedTuple):
 Chain = dict[int, Instr]  # the access to each element of a pack, in program order
 
 
-def vectorise_accesses(program: Program, mixes_widths: bool) -> Program:
-    """Unless the target `mixes_widths`, an array is written either only in packs, or has none."""
+def merge_accesses(program: Program, target: Target) -> Program:
+    """Unless the target mixes widths, an array is written either only in packs, or has none."""
+    mixes_widths = target.mixes_access_widths
     alignment = Alignment(program)
     chains = [chain for block in all_blocks(program.body) for chain in _complete_chains(block, alignment)]
     merged = {access for chain in chains for access in chain.values()}

@@ -1,0 +1,95 @@
+"""Chooses the arrays whose updates are combined, and lays out a workgroup's work around them."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import replace
+
+from kernelpy.analysis.effects import buffers, commuting_updates, memory_bytes, use_counts
+from kernelpy.analysis.uniformity import within_workgroup
+from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import Buffer, For, Id, If, Instr, Position, Program, Space, Statement, Value, const
+from kernelpy.ir.ops import Effect, Op
+from kernelpy.ir.traversal import instructions, with_controls
+from kernelpy.passes.combining.tables import Table, update_tables
+from kernelpy.passes.combining.warps import combine_in_warps
+from kernelpy.passes.linear_grid import LinearGrid
+from kernelpy.passes.simplify import simplify
+from kernelpy.passes.target import Target
+
+
+def combine_updates(program: Program, target: Target) -> Program:
+    """If it combines any, it also makes the grid linear."""
+    updates = contended_updates(program)
+    if not updates:
+        return program
+    tables = _tables(program, updates, target)
+    has_warps = target.shuffle_width > 1 and not target.proves_uniformity
+    b, grid = Builder(), LinearGrid(program, target)
+    has_warps = has_warps and grid.threads % target.shuffle_width == 0
+    if not tables and not has_warps:
+        return program
+    # Shuffles need every thread of the workgroup, so a loop can have them only where the grid fills the workgroup.
+    is_peeled = has_warps and _updates_in_a_uniform_loop(program, updates)
+    if tables:
+        _take_turns(b, grid, program.groups_to_fill, is_peeled)
+    else:
+        grid.emit(b, grid.group, is_peeled)
+    program = simplify(replace(grid.program(b.block), most_groups=program.groups_to_fill * bool(tables)))
+    if has_warps:
+        program = combine_in_warps(
+            program, updates, {table.array for table in tables}, grid.thread, target.shuffle_width
+        )
+    return update_tables(program, tables, grid.thread)
+
+
+def contended_updates(program: Program) -> dict[Buffer, Op]:
+    """The atomic op of each array whose updates commute, unless only one thread of a workgroup makes them."""
+    frequent = {
+        instr.target
+        for instr, controls in with_controls(program.body)
+        if instr.op.effect is Effect.ATOMIC and not any(map(_picks_one_thread, controls))
+    }
+    updates = commuting_updates(program).items()
+    return {array: op for array, op in updates if array in frequent and array.dtype.bits >= 32}
+
+
+def _updates_in_a_uniform_loop(program: Program, updates: Container[object]) -> bool:
+    divergence = within_workgroup(program)
+    return any(
+        isinstance(control, For) and not any(each in divergence for each in controls[:depth])
+        for instr, controls in with_controls(program.body)
+        if instr.target in updates
+        for depth, control in enumerate(controls, 1)
+    )
+
+
+def _picks_one_thread(control: Statement) -> bool:
+    test = control.condition if isinstance(control, If) and not control.otherwise else None
+    compared = test.args if isinstance(test, Instr) and test.op is ops.EQ else ()
+    return any(isinstance(value, Position) and value.id is Id.LOCAL for value in compared)
+
+
+def _tables(program: Program, updates: dict[Buffer, Op], target: Target) -> list[Table]:
+    uses = use_counts(program.body)
+    atomics = (instr for instr in instructions(program.body) if instr.op.effect is Effect.ATOMIC)
+    if any(instr in uses and instr.buffer.space is Space.GLOBAL for instr in atomics):
+        return []  # a workgroup may wait for another, which would never get its turn
+    tables, room = [], target.shared_bytes - memory_bytes(program.body, Space.SHARED)
+    for array, size in sorted(program.small_arrays.items(), key=lambda pair: pair[1]):
+        if array in updates and (table := Table(array, updates[array], size)).nbytes <= room:
+            tables.append(table)
+            room -= table.nbytes
+    return tables
+
+
+def _take_turns(b: Builder, grid: LinearGrid, groups: int, is_peeled: bool) -> None:
+    """A table pays only if it takes many updates, so a few workgroups do the work of all."""
+    first, stride = grid.group, const(grid.group.dtype, groups)
+    stop = b.emit(ops.SELECT, b.emit(ops.LT, first, stride), grid.count_groups(b), 0)
+    loop = b.add(For(Value(first.dtype, name="group"), first, stop, stride))
+    with b.inside(loop.body):
+        grid.emit(b, loop.index, is_peeled)
+        if buffers(loop.body, Space.SHARED):
+            b.emit(ops.SHARED_BARRIER)

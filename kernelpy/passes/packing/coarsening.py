@@ -1,0 +1,135 @@
+"""Thread coarsening: decides whether one GPU thread should do the work of several neighbours, and of how many.
+
+    out[i] = f(x[i])   ->   if i to i + 3 are all in range: p = load_pack(x, i); store_pack(out, i, f(p[0]), ...)
+                            else: run the original body for each of them
+
+Any interleaving of threads between barriers is one that the hardware could have chosen, so only profit is in question.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from kernelpy.analysis.alignment import Alignment
+from kernelpy.analysis.effects import accesses_by_buffer, memory_bytes, trip_count
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Buffer, For, Id, If, Instr, Loop, Program, Space, Statement
+from kernelpy.ir.ops import SUBGROUP_SIZE, Effect
+from kernelpy.ir.traversal import instructions, loops, with_controls
+from kernelpy.ir.types import PACK_BYTES
+from kernelpy.passes.packing.jamming import Jam, Neighbours
+from kernelpy.passes.packing.rows import SMALLEST_PACK_BYTES, Places, Row, is_upper_bound
+from kernelpy.passes.target import Target
+
+_MAX_COST = 2000  # beyond this a kernel is bound by arithmetic, and copies only cost compile time
+_LONG_LOOP = 16  # iterations, which is also the guess for a loop whose length is unknown
+_ATOMIC_ACCESSES = 8  # what it costs if a warp's atomics no longer share cache lines, or can no longer be combined
+_SHARED_BYTES_PER_THREAD = 100  # with more, shared memory limits how many threads a multiprocessor holds
+
+
+def coarsen_threads(program: Program, target: Target) -> Program:
+    is_simple = program.workgroup is None and not loops(program.body)
+    if not (is_simple or program.groups_to_fill):
+        return program
+    if any(isinstance(loop, Loop) for loop in loops(program.body)):  # a thread may be waiting for its neighbour
+        return program
+    neighbours = Neighbours(program)
+    found = {
+        access: place for run in neighbours.runs(program.body) for access, place in neighbours.rows.find(run).items()
+    }
+    count = min((place.row.lanes_in_a_pack for place in found.values()), default=1)
+    while count > 1 and not _divides_workgroup(program, count):
+        count //= 2
+    if count == 1 or not neighbours.can_jam(count):
+        return program
+    alignment = neighbours.alignment(count)
+    widths = _widths(program, neighbours, found, count, alignment, target)
+    plans = (neighbours.rows.plan(run, count, alignment, widths) for run in neighbours.runs(program.body))
+    places = {access: place for plan in plans if plan for access, place in plan.places.items()}
+    if not _pays(program, neighbours, places, count):
+        return program
+    return replace(Jam(program, neighbours, count, widths, target.shuffle_width).run(), coarsening=count)
+
+
+def _divides_workgroup(program: Program, count: int) -> bool:
+    if program.workgroup is None:
+        return True
+    threads, rest = divmod(math.prod(program.workgroup), count * SUBGROUP_SIZE)
+    is_roomy = memory_bytes(program.body, Space.SHARED) <= _SHARED_BYTES_PER_THREAD * threads * SUBGROUP_SIZE
+    return not rest and not program.workgroup[-1] % count and is_roomy
+
+
+def _pays(program: Program, neighbours: Neighbours, places: Places, count: int) -> bool:
+    steps = neighbours.steps
+    for loop in loops(program.body):  # a long one without packs would only lose threads
+        if _iterations(loop) >= _LONG_LOOP and not any(instr in places for instr in instructions(loop.body)):
+            return False
+    cost = sum(instr.op.cost for instr in instructions(program.body) if steps.of(instr) != 0)
+    # Accesses that are not in rows coalesce worse after coarsening.
+    gained = lost = 0
+    for instr, controls in with_controls(program.body):
+        times = math.prod(_iterations(control) for control in controls if isinstance(control, For))
+        if instr in places:
+            gained += times
+        elif instr.op.effect is Effect.ATOMIC:
+            is_dense = any(steps.of(index) for index in instr.indices[-1:])
+            is_shared_in_a_loop = times > 1 and all(steps.of(index) == 0 for index in instr.indices)
+            lost += times * (_ATOMIC_ACCESSES if is_dense or is_shared_in_a_loop else 1)
+        elif isinstance(instr.target, Buffer) and any(steps.of(index) != 0 for index in instr.indices):
+            lost += times
+    return 0 < gained >= lost and cost * count <= _MAX_COST
+
+
+def _iterations(loop: For | Loop) -> int:
+    count = trip_count(loop)
+    return _LONG_LOOP if count is None else count
+
+
+def _widths(
+    program: Program, neighbours: Neighbours, found: Places, count: int, alignment: Alignment, target: Target
+) -> dict[Buffer, int]:
+    """The elements in a pack, for each array that may move in packs."""
+    widths = {}
+    controls = dict(with_controls(program.body))
+    for buffer, accesses in accesses_by_buffer(program.body).items():
+        rows = [found[access].row for access in accesses if access in found]
+        if not rows:
+            continue
+        most_bytes, writes = PACK_BYTES, [access for access in accesses if access.op is not ops.LOAD]
+        if not target.mixes_access_widths and writes:
+            if any(write.op is not ops.STORE for write in writes):
+                continue
+            width = min(count * (row.step & -row.step) for row in rows)
+            stored = [found[write].row for write in writes if write in found]
+            is_aligned = len(stored) == len(writes) and all(
+                alignment.of(row.base) >= width and not row.start % width for row in stored
+            )
+            is_owned = is_aligned and (
+                (len(set(stored)) == 1 and _is_at_own_position(program, stored[0]))
+                or all(_is_made_by_first_lanes(found[write].row, controls[write], neighbours) for write in writes)
+            )
+            most_bytes = PACK_BYTES if is_owned else SMALLEST_PACK_BYTES
+        size = buffer.dtype.itemsize
+        width = min(most_bytes // size, *(count * (row.step & -row.step) for row in rows))
+        if width > 1 and width * size >= SMALLEST_PACK_BYTES:
+            widths[buffer] = width
+    return widths
+
+
+def _is_at_own_position(program: Program, row: Row) -> bool:
+    *outer, last = program.positions(Id.GLOBAL)
+    base = row.base
+    is_multiple = isinstance(base, Instr) and base.op is ops.MUL and base.args[0] is last
+    return [*row.outer] == outer and (base is last or is_multiple)
+
+
+def _is_made_by_first_lanes(row: Row, controls: tuple[Statement, ...], neighbours: Neighbours) -> bool:
+    """Two threads that stored to one pack would then both store its first element, which is a race."""
+    steps = neighbours.steps
+    return row.step == 1 and all(
+        control not in neighbours.divergence
+        or (isinstance(control, If) and not control.otherwise and is_upper_bound(control.condition, steps))
+        or (isinstance(control, For) and neighbours.is_strided(control))
+        for control in controls
+    )

@@ -1,0 +1,328 @@
+"""Emits one GPU thread that does the work of several neighbours, its *lanes*.
+
+The lanes go through barriers, and through the loops and branches around their rows, together: those are *jammed*.
+Between them lie runs. In `for j in range(t, n, 256)` the lanes share the iterations that all of them have, and then
+each finishes its own.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from kernelpy.analysis.alignment import Alignment
+from kernelpy.analysis.effects import (
+    buffers,
+    definitions,
+    exited_regions,
+    has_exits,
+    reference_counts,
+    written_cells,
+)
+from kernelpy.analysis.steps import Steps
+from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import (
+    Block,
+    Buffer,
+    Cell,
+    Const,
+    For,
+    Id,
+    If,
+    Instr,
+    Program,
+    Space,
+    Statement,
+    Value,
+    const,
+)
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import blocks, operands, walk
+from kernelpy.ir.types import bool_, i32
+from kernelpy.passes.collectives import thread_number
+from kernelpy.passes.normalise_loops import emit_trip_count, remaining_iterations
+from kernelpy.passes.packing.registers import Guard, can_guard_once, emit_packed, iterations_that_fit
+from kernelpy.passes.packing.rows import Plan, Rows
+
+
+class Neighbours:
+    """What stays the same, and what can be done together, among neighbours along the grid's last axis."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.positions = [program.positions(id)[-1] for id in (Id.GLOBAL, Id.LOCAL)[: 1 + bool(program.workgroup)]]
+        self.steps, self.divergence = Steps.across_threads(program, set(self.positions))
+        self.rows = Rows(program, self.steps)
+        self._jammed: set[Statement] = set()
+        self._choose(program.body)
+
+    def alignment(self, count: int) -> Alignment:
+        """That of the first lane's values."""
+        return Alignment(replace(self.program, coarsening=count))
+
+    def is_strided(self, loop: For) -> bool:
+        """Whether it is like `range(t, n, 256)`."""
+        steps, step = self.steps, loop.step
+        rises = step.value > 0 if isinstance(step, Const) else step in self.program.grid
+        is_plain = loop.index.dtype.bits >= 32 and not has_exits(loop)
+        return steps.of(loop.start) == 1 and steps.of(loop.stop) == 0 and rises and is_plain
+
+    def can_jam(self, count: int) -> bool:
+        if self._jammed and buffers(self.program.body, Space.LOCAL):  # each lane would need its own
+            return False
+        alignment = self.alignment(count)
+        for instr, around in self.divergence.collectives:
+            is_barrier = instr.op in (ops.BARRIER, ops.SHARED_BARRIER)
+            if any(control in self.divergence for control in around):
+                return False
+            if not is_barrier and not (butterfly := self.butterfly(instr)):
+                return False
+            if not is_barrier and butterfly and alignment.of(butterfly[0]) < count:
+                return False
+        return True
+
+    def butterfly(self, shuffle: Instr) -> tuple[Value, int] | None:
+        """`(t, mask)` for a shuffle from the lane `t ^ mask`."""
+        source = shuffle.args[-1] if shuffle.op is ops.SUBGROUP_SHUFFLE else None
+        if not isinstance(source, Instr) or source.op is not ops.XOR or self.steps.of(source.args[0]) != 1:
+            return None
+        return (source.args[0], source.args[1].value) if isinstance(source.args[1], Const) else None
+
+    def pieces(self, block: Block) -> Iterator[Statement | Block]:
+        """The jammed statements, and the runs between them."""
+        for is_jammed, group in itertools.groupby(block, self._jammed.__contains__):
+            statements = list(group)
+            yield from statements if is_jammed else [statements]
+
+    def runs(self, block: Block) -> Iterator[Block]:
+        for piece in self.pieces(block):
+            if isinstance(piece, list):
+                yield piece
+            else:
+                for inner in blocks(piece):
+                    yield from self.runs(inner)
+
+    def _choose(self, block: Block) -> None:
+        for statement in block:
+            if not self._can_go_together(statement):
+                continue
+            if isinstance(statement, Instr):
+                self._jammed.update([statement] * (statement.op.effect is Effect.COLLECTIVE))
+                continue
+            for inner in blocks(statement):
+                self._choose(inner)
+            holds_jammed = any(each in self._jammed for inner in blocks(statement) for each in inner)
+            if holds_jammed or (isinstance(statement, For) and self.rows.find(statement.body)):
+                self._jammed.add(statement)
+                self._jam_exits(statement)
+
+    def _jam_exits(self, jammed: Statement) -> None:
+        """Every way out of a jammed loop is taken by all the lanes or by none."""
+        self._jammed.update(statement for statement in walk([jammed]) if jammed in exited_regions(statement))
+
+    def _can_go_together(self, statement: Statement) -> bool:
+        if isinstance(statement, For):
+            return statement not in self.divergence or self.is_strided(statement)
+        if isinstance(statement, If) and statement in self.divergence:
+            return self._is_usually_shared(statement.condition) and not exited_regions(statement)
+        return True
+
+    def _is_usually_shared(self, condition: Value) -> bool:
+        """Whether it compares positions with limits, as `i < n` does."""
+        if self.steps.of(condition) == 0:
+            return True
+        if not isinstance(condition, Instr):
+            return False
+        if condition.op in (ops.AND, ops.OR, ops.NOT):
+            return all(map(self._is_usually_shared, condition.args))
+        return condition.op in (ops.LT, ops.LE) and None not in map(self.steps.of, condition.args)
+
+
+class Jam:
+    def __init__(
+        self, program: Program, neighbours: Neighbours, count: int, widths: Mapping[Buffer, int], warp_size: int
+    ) -> None:
+        self.program, self.neighbours, self.steps = program, neighbours, neighbours.steps
+        self.count, self.widths, self.warp_size = count, widths, warp_size
+        self.alignment, self.references = neighbours.alignment(count), reference_counts(program.body)
+        self.b = Builder()
+        self.lanes = [Rewriter(program, self.b) for _ in range(count)]
+        for (number, lane), position in itertools.product(enumerate(self.lanes), neighbours.positions):
+            lane.values[position] = self.b.emit(ops.ADD, position, number)
+
+    def run(self) -> Program:
+        program, b = self.program, self.b
+        if program.workgroup:
+            self.block(program.body)
+            return replace(program, body=b.block)
+        # The grid may end among the lanes.
+        position, length = self.neighbours.positions[0], program.grid[-1]
+        exists = Instr(bool_, ops.LT, (position, length))
+        is_whole = b.emit(ops.LT, position, b.emit(ops.SUB, length, self.count - 1))
+        ragged: Block = [exists, If(exists, program.body)]
+        if plan := self.plan(program.body):
+            self.guarded(program.body, plan, ragged, is_whole)
+        else:
+            with b.when(is_whole) as branch:
+                self.block(program.body)
+            with b.inside(branch.otherwise):
+                self.one_by_one(ragged)
+        return replace(program, body=b.block)
+
+    def plan(self, run: Block) -> Plan | None:
+        """None unless it is one run, with rows."""
+        is_a_run = list(self.neighbours.pieces(run)) == [run]
+        return self.neighbours.rows.plan(run, self.count, self.alignment, self.widths) if is_a_run else None
+
+    def block(self, block: Block) -> None:
+        for piece in self.neighbours.pieces(block):
+            if isinstance(piece, list):
+                self.run_with_results(piece, plan) if (plan := self.plan(piece)) else self.in_step(piece)
+                continue
+            self.b.where = piece.where or self.b.where
+            if isinstance(piece, For):
+                self.strided_loop(piece) if piece in self.neighbours.divergence else self.uniform_loop(piece)
+            elif isinstance(piece, If):
+                self.branch(piece)
+            elif isinstance(piece, Instr) and piece.op is ops.SUBGROUP_SHUFFLE:
+                self.shuffle(piece)
+            else:
+                self.lanes[0].statement(piece)
+
+    def in_step(self, run: Block) -> None:
+        first, *others = self.lanes
+        for statement in run:
+            first.statement(statement)
+            is_read = isinstance(statement, Instr) and statement.op.effect in (Effect.NONE, Effect.LOAD)
+            for lane in others:
+                if is_read and isinstance(statement, Instr) and self.steps.of(statement) == 0:
+                    lane.values[statement] = first.values[statement]
+                else:
+                    lane.statement(statement)
+
+    def run_with_results(self, run: Block, plan: Plan) -> None:
+        """What the run defines for later statements must leave its branches in cells."""
+        inside = reference_counts(run)
+        results = [each for each in definitions(run) if self.references[each] > inside[each]]
+        cells = {each: each if isinstance(each, Cell) else Cell(each.dtype, each.name) for each in results}
+        for lane, cell in itertools.product(self.lanes, cells.values()):
+            lane.cells[cell] = self.b.declare(cell.name, const(cell.dtype, 0))
+        body: Block = [
+            replace(s, op=ops.WRITE) if isinstance(s, Instr) and s.op is ops.DECLARE and s.cell in cells else s
+            for s in run
+        ]
+        writes = Builder()
+        values = [each for each in results if isinstance(each, Value)]
+        for value in values:
+            writes.write(cells[value], value)
+        self.guarded(body + writes.block, plan, body + writes.block, const(bool_, True))
+        for value in values:
+            reads = [self.b.read(lane.cells[cells[value]]) for lane in self.lanes]
+            for lane, read in zip(self.lanes, reads, strict=True):
+                lane.values[value] = reads[0] if self.steps.of(value) == 0 else read
+
+    def guarded(self, run: Block, plan: Plan, otherwise: Block, condition: Value) -> None:
+        guard = Guard(self.lanes[0], plan)
+        with self.b.when(self.b.all_of([condition, guard.holds()])) as branch:
+            emit_packed(run, plan, self.lanes, self.steps, guard)
+        with self.b.inside(branch.otherwise):
+            self.one_by_one(otherwise)
+
+    def one_by_one(self, block: Block, given: Mapping[Value, Value] = {}) -> None:
+        """Runs the lanes in a loop, which is slow and short. `given` has values that are new, and the same for all."""
+        b, statements = self.b, list(walk(block))
+        own = {s.index if isinstance(s, For) else s for s in statements}
+        own_cells = {s.cell for s in statements if isinstance(s, Instr) and s.op is ops.DECLARE}
+        inputs = dict.fromkeys(value for s in statements for value in operands(s) if value not in own)
+        used = (s.target for s in statements if isinstance(s, Instr))
+        cells = dict.fromkeys(cell for cell in used if isinstance(cell, Cell) and cell not in own_cells)
+        with b.counting(const(i32, self.count), "lane") as loop:
+            is_lane = [b.emit(ops.EQ, loop.index, number) for number in range(self.count)]
+
+            def chosen(options: Sequence[Value]) -> Value:
+                result = options[0]
+                for test, option in zip(is_lane[1:], options[1:], strict=True):
+                    result = b.emit(ops.SELECT, test, option, result)
+                return result
+
+            copy = Rewriter(self.program, b)
+            for value in inputs:
+                first, step = self.lanes[0].value(value), self.steps.of(value)
+                if value in given or step == 0:
+                    copy.values[value] = given.get(value, first)
+                elif step == 1:
+                    copy.values[value] = b.emit(ops.ADD, first, b.cast(loop.index, value.dtype))
+                else:
+                    copy.values[value] = chosen([lane.value(value) for lane in self.lanes])
+            for cell in cells:
+                copy.cells[cell] = b.declare(cell.name, chosen([b.read(lane.cells[cell]) for lane in self.lanes]))
+            copy.block(block)
+            written = written_cells(block)
+            for cell in filter(written.__contains__, cells):
+                for test, lane in zip(is_lane, self.lanes, strict=True):
+                    old = b.read(lane.cells[cell])
+                    b.write(lane.cells[cell], b.emit(ops.SELECT, test, b.read(copy.cells[cell]), old))
+
+    def branch(self, old: If) -> None:
+        b, (first, *others) = self.b, (lane.value(old.condition) for lane in self.lanes)
+        is_divergent = old in self.neighbours.divergence
+        with b.when(b.all_of([b.emit(ops.EQ, first, other) for other in others if is_divergent])) as agreement:
+            with b.when(first) as new:
+                self.block(old.then)
+            with b.inside(new.otherwise):
+                self.block(old.otherwise)
+        if is_divergent:
+            with b.inside(agreement.otherwise):
+                self.one_by_one([old])
+
+    def uniform_loop(self, old: For) -> None:
+        plan = self.plan_for_all_iterations(old)
+        if plan and isinstance(old.step, Const) and old.step.value > 0 and old.index.dtype.bits >= 32:
+            return self.strided_loop(old)
+        new = self.lanes[0].open_region(old)
+        for lane in self.lanes:
+            lane.values[old.index] = self.lanes[0].value(old.index)
+        with self.b.inside(new.body):
+            self.block(old.body)
+
+    def plan_for_all_iterations(self, loop: For) -> Plan | None:
+        """One whose bounds can be tested ahead of the loop, which leaves the loop's loads free to overlap."""
+        plan = self.plan(loop.body)
+        return plan if plan and can_guard_once(plan, loop, Steps.across_iterations(self.program, loop)) else None
+
+    def strided_loop(self, old: For) -> None:
+        b, first, plan = self.b, self.lanes[0], self.plan_for_all_iterations(old)
+        starts, stop, step = (
+            [lane.value(old.start) for lane in self.lanes],
+            first.value(old.stop),
+            first.value(old.step),
+        )
+        most = emit_trip_count(b, starts[0], stop, step)
+        wraps = b.emit(ops.LT, starts[-1], starts[0])
+        shared = b.emit(ops.SELECT, wraps, 0, emit_trip_count(b, starts[-1], stop, step))
+        if plan:
+            first.values[old.index] = starts[0]
+            shared = iterations_that_fit(first, plan, Steps.across_iterations(self.program, old), step, shared)
+        with b.counting(shared, "iteration") as loop:
+            distance = b.emit(ops.MUL, b.cast(loop.index, step.dtype), step)
+            index = b.emit(ops.ADD, starts[0], distance)
+            for number, lane in enumerate(self.lanes):
+                lane.values[old.index] = b.emit(ops.ADD, index, number * (self.steps.of(old.start) or 0))
+            emit_packed(old.body, plan, self.lanes, self.steps) if plan else self.block(old.body)
+        done = Value(shared.dtype)
+        with b.when(b.emit(ops.OR, b.emit(ops.LT, shared, most), wraps)):
+            self.one_by_one(remaining_iterations(self.program, old, done), {done: shared})
+
+    def shuffle(self, old: Instr) -> None:
+        b, count, butterfly = self.b, self.count, self.neighbours.butterfly(old)
+        assert butterfly
+        mask, threads_in_a_warp = butterfly[1] % self.warp_size, max(self.warp_size // count, 1)
+        thread = b.emit(ops.FLOORDIV, thread_number(b, self.program), count)
+        within = b.emit(ops.FLOORDIV, b.emit(ops.MOD, self.lanes[0].value(old.args[1]), self.warp_size), count)
+        source = b.emit(ops.OR, b.emit(ops.AND, thread, -threads_in_a_warp), within)
+        sent = [lane.value(old.args[0]) for lane in self.lanes]
+        for number, lane in enumerate(self.lanes):
+            lane.values[old] = b.emit(ops.SUBGROUP_SHUFFLE, sent[number ^ mask % count], source, dtype=old.dtype)
