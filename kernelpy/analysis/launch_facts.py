@@ -50,6 +50,7 @@ class LaunchFacts:
         by_term = {term: value for value in reversed(values) if isinstance(term := self._term(value), Expression)}
         variables = list(by_term.values())[-_MAX_VALUES:]
         strides = {arg.value for x in values if isinstance(x, Instr) for arg in x.args if isinstance(arg, Const)}
+        strides |= set(self._info.program.workgroup or ())  # often there is one workgroup along an axis
         limits = sorted({1} | {abs(n) for n in strides if isinstance(n, int) and abs(n) <= i64.max}, reverse=True)
         candidates = [
             *((const(i64, least), x) for least in (0, 1) for x in variables),

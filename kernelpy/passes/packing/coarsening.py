@@ -8,77 +8,119 @@ Any interleaving of threads between barriers is one that the hardware could have
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 
 from kernelpy.analysis.alignment import Alignment
 from kernelpy.analysis.effects import accesses_by_buffer, memory_bytes, trip_count
+from kernelpy.analysis.steps import Steps
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, For, Id, If, Instr, Loop, Program, Space, Statement
 from kernelpy.ir.ops import SUBGROUP_SIZE, Effect
 from kernelpy.ir.traversal import instructions, loops, with_controls
 from kernelpy.ir.types import PACK_BYTES
+from kernelpy.ir.updates import updated_shape
 from kernelpy.passes.packing.jamming import Jam, Neighbours
-from kernelpy.passes.packing.rows import SMALLEST_PACK_BYTES, Places, Row, is_upper_bound
+from kernelpy.passes.packing.rows import SMALLEST_PACK_BYTES, Places, Row, is_upper_bound, unwrapped
 from kernelpy.passes.target import Target
 
 _MAX_COST = 2000  # beyond this a kernel is bound by arithmetic, and copies only cost compile time
+_MAX_ROWS = 8  # in a run of a loop; a thread with more has enough loads in flight, and no registers to spare
 _LONG_LOOP = 16  # iterations, which is also the guess for a loop whose length is unknown
 _ATOMIC_ACCESSES = 8  # what it costs if a warp's atomics no longer share cache lines, or can no longer be combined
 _SHARED_BYTES_PER_THREAD = 100  # with more, shared memory limits how many threads a multiprocessor holds
+_FEWEST_THREADS = 128  # in a workgroup that reads a row twice, or so many rows would be in use that none stays cached
 
 
 def coarsen_threads(program: Program, target: Target) -> Program:
-    is_simple = program.workgroup is None and not loops(program.body)
-    if not (is_simple or program.groups_to_fill):
-        return program
-    if any(isinstance(loop, Loop) for loop in loops(program.body)):  # a thread may be waiting for its neighbour
+    most = PACK_BYTES if is_elementwise(program) else program.most_coarsening
+    if most == 1 or _may_wait(program):
         return program
     neighbours = Neighbours(program)
-    found = {
-        access: place for run in neighbours.runs(program.body) for access, place in neighbours.rows.find(run).items()
-    }
-    count = min((place.row.lanes_in_a_pack for place in found.values()), default=1)
-    while count > 1 and not _divides_workgroup(program, count):
+    found = _places(neighbours)
+    count = min(most, min((place.row.lanes_in_a_pack for place in found.values()), default=1))
+    cost = sum(instr.op.cost for instr in instructions(program.body) if neighbours.steps.of(instr) != 0)
+    fewest = _FEWEST_THREADS if _reads_twice(program, found) else SUBGROUP_SIZE
+    while count > 1 and not is_elementwise(program):
+        if cost * count <= _MAX_COST and _divides_workgroup(program, count, fewest):
+            break
         count //= 2
-    if count == 1 or not neighbours.can_jam(count):
+    if count == 1 or cost * count > _MAX_COST or not neighbours.can_jam(count):
         return program
     alignment = neighbours.alignment(count)
     widths = _widths(program, neighbours, found, count, alignment, target)
     plans = (neighbours.rows.plan(run, count, alignment, widths) for run in neighbours.runs(program.body))
-    places = {access: place for plan in plans if plan for access, place in plan.places.items()}
-    if not _pays(program, neighbours, places, count):
+    if not _pays(
+        program, neighbours, {access: place for plan in plans if plan for access, place in plan.places.items()}
+    ):
         return program
     return replace(Jam(program, neighbours, count, widths, target.shuffle_width).run(), coarsening=count)
 
 
-def _divides_workgroup(program: Program, count: int) -> bool:
+def is_elementwise(program: Program) -> bool:
+    """Such a kernel gains at any size. Any other needs a launch with threads to spare."""
+    return program.workgroup is None and not loops(program.body)
+
+
+def may_gain(program: Program) -> bool:
+    """Whether it is worth asking how large the launch is."""
+    return not is_elementwise(program) and not _may_wait(program) and bool(_places(Neighbours(program)))
+
+
+def _may_wait(program: Program) -> bool:
+    """A thread in a `while` loop may be waiting for its neighbour."""
+    return any(isinstance(loop, Loop) for loop in loops(program.body))
+
+
+def _places(neighbours: Neighbours) -> Places:
+    """Those of every run, before their alignment is known."""
+    program = neighbours.program
+    found = [neighbours.rows.find(run) for run in neighbours.runs(program.body)]
+    if not is_elementwise(program) and any(len({place.row for place in some.values()}) > _MAX_ROWS for some in found):
+        return {}
+    return {access: place for some in found for access, place in some.items()}
+
+
+def _reads_twice(program: Program, places: Places) -> bool:
+    in_loops = (
+        {x.buffer for x in instructions(loop.body) if x in places and x.op is ops.LOAD}
+        for loop in loops(program.body)
+        if not loops(loop.body)
+    )
+    return any(a & b for a, b in itertools.combinations(in_loops, 2))
+
+
+def _divides_workgroup(program: Program, count: int, fewest: int) -> bool:
     if program.workgroup is None:
         return True
-    threads, rest = divmod(math.prod(program.workgroup), count * SUBGROUP_SIZE)
-    is_roomy = memory_bytes(program.body, Space.SHARED) <= _SHARED_BYTES_PER_THREAD * threads * SUBGROUP_SIZE
-    return not rest and not program.workgroup[-1] % count and is_roomy
+    threads = math.prod(program.workgroup) // count
+    is_roomy = memory_bytes(program.body, Space.SHARED) <= _SHARED_BYTES_PER_THREAD * threads
+    return not (program.workgroup[-1] % count or threads % SUBGROUP_SIZE) and threads >= fewest and is_roomy
 
 
-def _pays(program: Program, neighbours: Neighbours, places: Places, count: int) -> bool:
-    steps = neighbours.steps
+def _pays(program: Program, neighbours: Neighbours, places: Places) -> bool:
     for loop in loops(program.body):  # a long one without packs would only lose threads
         if _iterations(loop) >= _LONG_LOOP and not any(instr in places for instr in instructions(loop.body)):
             return False
-    cost = sum(instr.op.cost for instr in instructions(program.body) if steps.of(instr) != 0)
-    # Accesses that are not in rows coalesce worse after coarsening.
     gained = lost = 0
     for instr, controls in with_controls(program.body):
         times = math.prod(_iterations(control) for control in controls if isinstance(control, For))
         if instr in places:
             gained += times
-        elif instr.op.effect is Effect.ATOMIC:
-            is_dense = any(steps.of(index) for index in instr.indices[-1:])
-            is_shared_in_a_loop = times > 1 and all(steps.of(index) == 0 for index in instr.indices)
-            lost += times * (_ATOMIC_ACCESSES if is_dense or is_shared_in_a_loop else 1)
-        elif isinstance(instr.target, Buffer) and any(steps.of(index) != 0 for index in instr.indices):
-            lost += times
-    return 0 < gained >= lost and cost * count <= _MAX_COST
+        elif isinstance(instr.target, Buffer):
+            lost += times * _loss(instr, neighbours.steps, is_in_a_loop=times > 1)
+    return 0 < gained >= lost
+
+
+def _loss(access: Instr, steps: Steps, is_in_a_loop: bool) -> int:
+    """An access that is not in a row coalesces worse after coarsening. This is how many packs that cancels."""
+    indices = access.indices[: len(updated_shape(access.buffer, access.op))]
+    is_shared = all(steps.of(index) == 0 for index in indices)
+    is_dense = any(steps.of(unwrapped(index, access.buffer)) for index in indices[-1:])
+    if access.op.effect is Effect.ATOMIC:
+        return _ATOMIC_ACCESSES if is_dense or (is_shared and is_in_a_loop) else 1
+    return 0 if is_shared else 2 if is_dense and is_in_a_loop and access.op is ops.STORE else 1
 
 
 def _iterations(loop: For | Loop) -> int:

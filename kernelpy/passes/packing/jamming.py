@@ -106,6 +106,7 @@ class Neighbours:
                     yield from self.runs(inner)
 
     def _choose(self, block: Block) -> None:
+        certain = {place.row for access, place in self.rows.find(block).items() if access in block}
         for statement in block:
             if not self._can_go_together(statement):
                 continue
@@ -115,7 +116,10 @@ class Neighbours:
             for inner in blocks(statement):
                 self._choose(inner)
             holds_jammed = any(each in self._jammed for inner in blocks(statement) for each in inner)
-            if holds_jammed or (isinstance(statement, For) and self.rows.find(statement.body)):
+            rows = {place.row for inner in blocks(statement) for place in self.rows.find(inner).values()}
+            # A run loads its rows whichever way it will branch, which is wasteful if all the lanes skip them.
+            may_skip = isinstance(statement, If) and statement not in self.divergence and not rows <= certain
+            if holds_jammed or may_skip or (isinstance(statement, For) and rows):
                 self._jammed.add(statement)
                 self._jam_exits(statement)
 
@@ -291,6 +295,8 @@ class Jam:
     def plan_for_all_iterations(self, loop: For) -> Plan | None:
         """One whose bounds can be tested ahead of the loop, which leaves the loop's loads free to overlap."""
         plan = self.plan(loop.body)
+        if plan and plan.is_speculative:  # a bound that fails at first may hold later
+            return None
         return plan if plan and can_guard_once(plan, loop, Steps.across_iterations(self.program, loop)) else None
 
     def strided_loop(self, old: For) -> None:

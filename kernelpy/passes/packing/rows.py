@@ -69,6 +69,7 @@ class Plan(NamedTuple):
     apart: tuple[tuple[Row, Row], ...]  # these must not overlap
     settled: frozenset[Value]  # conditions that hold in every lane if the bounds do
     movable: frozenset[Value]  # what may be computed at the start of the run
+    is_speculative: bool  # some lanes may not access a row, and so its bounds may fail in a correct program
 
 
 class Rows:
@@ -106,8 +107,10 @@ class Rows:
         if not places:
             return None
         rows, fixed = dict.fromkeys(place.row for place in places.values()), self._fixed(run)
-        tests = self._enclosing_tests(run, places, fixed)
-        bounds = [Bound(x, 0, 1 + (self.steps.of(x) or 0) * (lanes - 1), limit) for x, limit in tests.values()]
+        tests, certain = self._enclosing_tests(run, places, fixed)
+        bounds = [
+            Bound(x, 0, 1 + (self.steps.of(x) or 0) * (lanes - 1), limit) for x, limit in (test.args for test in tests)
+        ]
         for row in rows:
             bounds += [Bound(index, 0, 1, length) for index, length in zip(row.outer, row.buffer.shape, strict=False)]
             bounds.append(Bound(row.base, row.start, row.step * lanes, row.buffer.shape[-1]))
@@ -122,6 +125,7 @@ class Rows:
             tuple(apart),
             frozenset([*tests, *checks]),
             frozenset(instructions(run)) - fixed,
+            rows.keys() != {places[statement].row for statement in certain if statement in places},
         )
 
     def _fixed(self, run: Block) -> set[Value]:
@@ -148,22 +152,21 @@ class Rows:
         if not buffer.shape or not _has_native_indices(access):
             return None
         *outer, last = access.indices
-        base, offset = base_and_offset(_unwrapped(last, buffer))
+        base, offset = base_and_offset(unwrapped(last, buffer))
         step = self.steps.of(base)
         if not step or not 0 < step <= _LONGEST_STEP or any(self.steps.of(index) != 0 for index in outer):
             return None
         return Place(Row(buffer, tuple(outer), base, offset - offset % step, step), offset % step)
 
-    def _enclosing_tests(self, block: Block, places: Places, fixed: set[Value]) -> dict[Value, tuple[Value, ...]]:
-        """The conditions such as `i < n` under which all the accesses stand, each with its operands."""
-        holders = [statement for statement in block if any(instr in places for instr in instructions([statement]))]
-        branch = holders[0]
-        if len(holders) > 1 or not isinstance(branch, If) or branch.otherwise:
-            return {}
-        test = branch.condition
-        if not isinstance(test, Instr) or test in fixed or not is_upper_bound(test, self.steps):
-            return {}
-        return {test: test.args} | self._enclosing_tests(branch.then, places, fixed)
+    def _enclosing_tests(self, block: Block, places: Places, fixed: set[Value]) -> tuple[list[Instr], list[Instr]]:
+        """The conditions such as `i < n` under which all the accesses stand, and what runs wherever those hold."""
+        branch, *others = (statement for statement in block if any(x in places for x in instructions([statement])))
+        if isinstance(branch, If) and not others and not branch.otherwise:
+            test = branch.condition
+            if isinstance(test, Instr) and test not in fixed and is_upper_bound(test, self.steps):
+                tests, certain = self._enclosing_tests(branch.then, places, fixed)
+                return [test, *tests], certain
+        return [], [statement for statement in block if isinstance(statement, Instr)]
 
 
 def is_upper_bound(test: Value, steps: Steps) -> bool:
@@ -177,7 +180,7 @@ def _has_native_indices(access: Instr) -> bool:
     return all(index.dtype is length.dtype for index, length in zip(access.indices, access.buffer.shape, strict=True))
 
 
-def _unwrapped(index: Value, buffer: Buffer) -> Value:
+def unwrapped(index: Value, buffer: Buffer) -> Value:
     """A last index as it is where it is not negative."""
     is_wrapped = isinstance(index, Instr) and index.op is ops.WRAP and index.args[1] is buffer.shape[-1]
     return index.args[0] if is_wrapped and isinstance(index, Instr) else index

@@ -16,7 +16,7 @@ T = TypeVar("T")
 @contextmanager
 def on_a_tiny_gpu() -> Iterator[None]:
     """Within it, kernels are compiled for a GPU that any launch fills, and whose workgroups must take turns."""
-    token = gpu_size.set(GpuSize(threads=1, groups=2))
+    token = gpu_size.set(GpuSize(threads=0, groups=2))
     try:
         yield
     finally:
