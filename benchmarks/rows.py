@@ -13,6 +13,7 @@ from benchmarks import (
     gpu,
     gradients,
     growth,
+    layers,
     machine,
     products,
     replay,
@@ -126,6 +127,31 @@ def _tensor_rows() -> list[Row]:
     ]
 
 
+def _layer_rows() -> list[Row]:
+    rows = []
+    for device in ("cuda", "webgpu"):
+        for name, layer, target, size in [
+            ("rms-norm", layers.rms_norm, 0.95, (16384, 4096)),
+            ("cross-entropy", layers.cross_entropy, 0.95, (4096, 128256)),
+            ("rope", layers.rope, 0.95, (16384, 32, 128)),
+            ("vjp-rms-norm", layers.rms_norm_backward, 0.8, (16384, 4096)),
+            ("vjp-swiglu", layers.swiglu_backward, 0.8, (8192, 14336)),
+        ]:
+            cases = _shapes(partial(layers.against_pytorch, device, layer), size)
+            rows.append(
+                Row(
+                    f"{device}-{name}",
+                    device,
+                    "PyTorch's best",
+                    Faster(target) if device == "cuda" else Reported(),
+                    cases,
+                )
+            )
+        cases = _shapes(partial(layers.histogram, device), (8192, 8192))
+        rows.append(Row(f"{device}-histogram", device, "torch.bincount", Faster(1), cases))
+    return rows
+
+
 def _quantized_rows() -> list[Row]:
     def cases(measure: Callable[..., Times], *arguments: int) -> Cases:
         return {format: partial(measure, format, *arguments) for format in ("int8", "int4")}
@@ -229,6 +255,7 @@ ROWS = [
     ),
     *_streaming_rows(),
     *_product_rows(),
+    *_layer_rows(),
     *_spirv_rows(),
     *_tensor_rows(),
     *_quantized_rows(),

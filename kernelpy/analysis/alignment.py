@@ -14,9 +14,11 @@ _MOST = 256  # every integer type wraps at a multiple of it
 class Alignment:
     def __init__(self, program: Program, given: Mapping[Value, int] = {}) -> None:
         """`given` overrides what would be found for a loop's index."""
-        sizes = zip(program.grid, program.workgroup or (), strict=False)
-        self._known = {length: min(size & -size, _MOST) for length, size in sizes} | dict(given)
-        self._known |= {x: program.coarsening for id in (Id.GLOBAL, Id.LOCAL) for x in program.positions(id)[-1:]}
+        self._known = dict(given)
+        if not program.hardware_threads:
+            sizes = zip(program.grid, program.workgroup or (), strict=False)
+            self._known |= {length: min(size & -size, _MOST) for length, size in sizes}
+            self._known |= {x: program.coarsening for id in (Id.GLOBAL, Id.LOCAL) for x in program.positions(id)[-1:]}
         for statement in walk(program.body):
             if isinstance(statement, For):
                 self._known.setdefault(statement.index, min(self.of(statement.start), self.of(statement.step)))

@@ -179,10 +179,10 @@ def trip_count(loop: For | Loop) -> int | None:
     return max(0, -((start - stop) // step)) if step else 0
 
 
-def elements_moved(access: Instr) -> int:
+def elements_moved(access: Instr, *, is_flat: bool = False) -> int:
     """By one thread."""
     if access.op is ops.STORE_PACK:
-        return len(access.args) - len(access.indices)
+        return len(access.args) - (1 if is_flat else len(access.indices))
     return access.dtype.count if isinstance(access.dtype, PackType) else 1
 
 

@@ -235,6 +235,7 @@ class Program:
     groups_to_fill: int = 0  # the workgroups that it holds at once
     coarsening: int = 1  # each thread stands for this many along the last axis, and has the position of the first
     most_groups: int = 0  # if not 0, only so many workgroups run, and they take turns at the work of the others
+    combined_in: Mapping[Buffer, tuple[str, ...]] = field(default_factory=dict)  # where updates meet before memory
     hardware_threads: int = 0  # in each workgroup of a GPU, once the grid is linear
     marks_derivatives: bool = False  # it is for `passes.vjp`, and may have `detach` and `with_slope`
     is_lockstep: bool = False  # the workgroup is one vector of a CPU

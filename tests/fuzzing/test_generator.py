@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, find, given, settings
 
 import kernelpy.lang
+from kernelpy.backends.cuda.emitter import TARGET
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Space
 from kernelpy.ir.traversal import instructions
@@ -98,7 +99,7 @@ def test_a_batch_has_every_kind_of_statement_within_every_other(batch):
 def test_a_batch_has_every_kind_of_launch(batch, translations):
     launches = {(len(program.grid), bool(program.workgroup)) for program in batch}
     assert launches == {(rank, has_workgroup) for rank in (1, 2, 3) for has_workgroup in (False, True)}
-    assert sum(coarsen_threads(each.optimised).coarsening > 1 for each in translations) >= 5
+    assert sum(coarsen_threads(each.optimised, TARGET).coarsening > 1 for each in translations) >= 5
 
 
 def test_most_statements_reach_an_output_and_few_outputs_collapse():

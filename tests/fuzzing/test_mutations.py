@@ -22,7 +22,9 @@ from kernelpy.backends.webgpu.shader import legalise_types
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import const
 from kernelpy.lang import operators, promotion
-from kernelpy.passes import atomics, coarsening, jumps, normalise_loops
+from kernelpy.passes import atomics, jumps, normalise_loops
+from kernelpy.passes.combining import tables
+from kernelpy.passes.packing import jamming, registers
 from kernelpy.testing import ParityError
 from kernelpy.testing.programs import Mismatch, check
 from kernelpy.testing.programs.comparison import is_refusal
@@ -37,8 +39,8 @@ MAX_TRIES = 25
 
 
 @functools.cache
-def shortest_first(of_arrays):
-    write = functools.partial(generate_in_series, length=1, family=Family.ARRAYS) if of_arrays else generate
+def shortest_first(family):
+    write = functools.partial(generate_in_series, length=1, family=family) if family else generate
     return sorted((write(0, number).program() for number in range(400)), key=lambda program: len(program.source))
 
 
@@ -46,11 +48,9 @@ def shortest_first(of_arrays):
 def expect_found(device, monkeypatch):
     """Call it once the fault is planted. The program that finds it must pass without it."""
 
-    def search(clue, of_arrays=False):
+    def search(clue, family=None):
         # Each copy compiles afresh.
-        for program in [program for program in shortest_first(of_arrays) if re.search(clue, program.source)][
-            :MAX_TRIES
-        ]:
+        for program in [program for program in shortest_first(family) if re.search(clue, program.source)][:MAX_TRIES]:
             try:
                 check(replace(program), device)
             except (Mismatch, ParityError):
@@ -105,19 +105,19 @@ def test_an_affine_index_that_is_trusted_past_a_clamp(monkeypatch, expect_found)
 def test_an_interior_that_takes_the_wrong_side_of_a_clamp(monkeypatch, expect_found):
     right = interior._if_ordered
     monkeypatch.setattr(interior, "_if_ordered", lambda *args, is_rising: right(*args, is_rising=not is_rising))
-    expect_found(r"min\(max\(", of_arrays=True)
+    expect_found(r"min\(max\(", Family.ARRAYS)
 
 
 @only_on("cpu")
 def test_narrow_lanes_that_overflow(monkeypatch, expect_found):
     monkeypatch.setattr(narrowing._Narrow, "fitting", lambda *_: narrowing.i16)
-    expect_found(r"kp\.i32\(", of_arrays=True)
+    expect_found(r"kp\.i32\(", Family.ARRAYS)
 
 
 @only_on("cpu")
 def test_a_strip_that_is_not_fetched(monkeypatch, expect_found):
     monkeypatch.setattr(staging, "_read_first", lambda *_: None)
-    expect_found(r"\[x, t\d+ - lag", of_arrays=True)
+    expect_found(r"\[x, t\d+ - lag", Family.ARRAYS)
 
 
 @only_on("webgpu")
@@ -156,9 +156,21 @@ def test_a_fault_in_a_cuda_table(monkeypatch, expect_found, table, op, template,
 
 @only_on("cuda", "webgpu")
 def test_coarsened_threads_that_store_in_reverse(monkeypatch, expect_found):
-    write_back = coarsening._write_back
-    monkeypatch.setattr(coarsening, "_write_back", lambda *args: write_back(*args[:-1], args[-1][::-1]))
+    store = registers._Registers.store
+    monkeypatch.setattr(registers._Registers, "store", lambda self: self.elements.reverse() or store(self))
     expect_found(r"(?s)\A(?!.*(for |while |kp\.local|kp\.group))")
+
+
+@only_on("cuda", "webgpu")
+def test_coarsened_threads_that_skip_their_last_iterations(monkeypatch, expect_found):
+    monkeypatch.setattr(jamming, "remaining_iterations", lambda *args: [])
+    expect_found(r"in range\(x,", Family.STRIDED)
+
+
+@only_on("cuda", "webgpu")
+def test_a_table_that_is_never_flushed(monkeypatch, expect_found):
+    monkeypatch.setattr(tables.Table, "flush", lambda *args: None)
+    expect_found("table", Family.STRIDED)
 
 
 @only_on("cpu")

@@ -65,10 +65,12 @@ def test_it_counts_shared_memory(device):
 def test_a_gpu_says_how_wide_its_accesses_are(device):
     @kp.kernel
     def copy(x, out):
-        out[kp.global_id()] = x[kp.global_id()]
+        out[kp.global_id(0), kp.global_id(1)] = x[kp.global_id(0), kp.global_id(1)]
 
-    x, out = (kp.zeros(1024, kp.f32, device=device) for _ in range(2))
-    assert "x: loaded 16 bytes at a time" in copy.explain(x, out, grid=1024)
+    x, out = (kp.zeros((2, 1024), kp.f32, device=device) for _ in range(2))
+    text = copy.explain(x, out, grid=x.shape)
+    assert "x: loaded 16 bytes at a time" in text
+    assert "out: stored 16 bytes at a time" in text
 
 
 def test_an_empty_grid_can_be_explained():

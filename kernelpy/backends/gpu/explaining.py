@@ -28,6 +28,8 @@ def explain(program: Program, lowered: Program, block: bytes, obstacles: Mapping
     explanation.summary.append(f"workgroups: {lowered.hardware_threads} threads")
     if lowered.coarsening > 1:
         explanation.summary.append(f"vectors: each of those runs {lowered.coarsening} neighbours along the last axis")
+    if lowered.most_groups:
+        explanation.summary.append(f"turns: at most {lowered.most_groups} workgroups share the grid")
     explanation.summary += dict.fromkeys(_wide_accesses(lowered))
     for instr in instructions(program.body):
         if instr.op is ops.CHECK:
@@ -36,7 +38,10 @@ def explain(program: Program, lowered: Program, block: bytes, obstacles: Mapping
             how = f"not on tensor cores, since {obstacles[instr]}" if instr in obstacles else "on tensor cores"
             explanation.remark(instr.where, f"product: {how}")
         elif isinstance(instr.target, Buffer):
-            explanation.remark_on_access(instr, _describe_access(instr, slopes))
+            places = " and then in ".join(lowered.combined_in.get(instr.buffer, ()))
+            explanation.remark_on_access(
+                instr, _describe_access(instr, slopes) + f", combined in {places}" * bool(places)
+            )
     return explanation
 
 
@@ -44,7 +49,8 @@ def _wide_accesses(lowered: Program) -> Iterator[str]:
     for instr in instructions(lowered.body):
         if instr.op in (ops.LOAD_PACK, ops.STORE_PACK) and instr.buffer.space is Space.GLOBAL:
             verb = "loaded" if instr.op is ops.LOAD_PACK else "stored"
-            yield f"{instr.buffer.name}: {verb} {elements_moved(instr) * instr.buffer.dtype.itemsize} bytes at a time"
+            nbytes = elements_moved(instr, is_flat=True) * instr.buffer.dtype.itemsize
+            yield f"{instr.buffer.name}: {verb} {nbytes} bytes at a time"
 
 
 def _describe_access(access: Instr, slopes: Slopes) -> str:

@@ -25,6 +25,7 @@ from kernelpy.backends.webgpu.shader.lowering import to_shader, windowed
 from kernelpy.backends.webgpu.shader.shader_ir import HEADER, Module, Shader
 from kernelpy.backends.webgpu.windows import Window, cover
 from kernelpy.errors import CompileError, DeviceError
+from kernelpy.ir import ops
 from kernelpy.ir.traversal import instructions
 from kernelpy.passes.linear_grid import group_counter
 
@@ -54,7 +55,7 @@ class WebGpuDevice(WebGpuContext):
 
     def _explain(self, translation: Translation, launch: Launch) -> Explanation:
         shader, program = to_shader(translation, self._dialect), translation.optimised
-        obstacles = dict.fromkeys(instructions(program.body), "WebGPU has none")
+        obstacles = {instr: "WebGPU has none" for instr in instructions(program.body) if instr.op is ops.TILE_DOT}
         explanation = explain(program, shader.program, launch.block, obstacles)
         explanation.summary += ["registers: the driver does not say", f"shared memory: {shader.shared_bytes} bytes"]
         return explanation

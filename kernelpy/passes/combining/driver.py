@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from kernelpy.analysis.effects import buffers, commuting_updates, memory_bytes, use_counts
@@ -18,6 +18,8 @@ from kernelpy.passes.linear_grid import LinearGrid
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.target import Target
 
+_CORE_GROUPS, _CORE_SHARED_BYTES = 8, 220 << 10  # what a multiprocessor holds
+
 
 def combine_updates(program: Program, target: Target) -> Program:
     """If it combines any, it also makes the grid linear."""
@@ -32,11 +34,12 @@ def combine_updates(program: Program, target: Target) -> Program:
         return program
     # Shuffles need every thread of the workgroup, so a loop can have them only where the grid fills the workgroup.
     is_peeled = has_warps and _updates_in_a_uniform_loop(program, updates)
+    groups = _resident_groups(program, tables) if tables else 0
     if tables:
-        _take_turns(b, grid, program.groups_to_fill, is_peeled)
+        _take_turns(b, grid, groups, is_peeled)
     else:
         grid.emit(b, grid.group, is_peeled)
-    program = simplify(replace(grid.program(b.block), most_groups=program.groups_to_fill * bool(tables)))
+    program = simplify(replace(grid.program(b.block), most_groups=groups))
     if has_warps:
         program = combine_in_warps(
             program, updates, {table.array for table in tables}, grid.thread, target.shuffle_width
@@ -78,10 +81,16 @@ def _tables(program: Program, updates: dict[Buffer, Op], target: Target) -> list
         return []  # a workgroup may wait for another, which would never get its turn
     tables, room = [], target.shared_bytes - memory_bytes(program.body, Space.SHARED)
     for array, size in sorted(program.small_arrays.items(), key=lambda pair: pair[1]):
-        if array in updates and (table := Table(array, updates[array], size)).nbytes <= room:
+        if array in updates and (table := Table(array, updates[array], size, program.coarsening)).nbytes <= room:
             tables.append(table)
             room -= table.nbytes
     return tables
+
+
+def _resident_groups(program: Program, tables: Sequence[Table]) -> int:
+    """With any more, the last would run on a GPU that is mostly idle."""
+    nbytes = memory_bytes(program.body, Space.SHARED) + sum(table.nbytes for table in tables)
+    return max(program.groups_to_fill * min(_CORE_SHARED_BYTES // nbytes, _CORE_GROUPS) // _CORE_GROUPS, 1)
 
 
 def _take_turns(b: Builder, grid: LinearGrid, groups: int, is_peeled: bool) -> None:

@@ -15,6 +15,7 @@ from kernelpy.ir.types import i32, u32
 from kernelpy.ir.updates import identity, updated_shape
 from kernelpy.passes.atomics import have_same_bits
 
+_BANK_ROW_BYTES = 128
 _TERMS_IN_AN_ENTRY = 64  # of a partial sum, which must keep its digits
 
 
@@ -27,22 +28,29 @@ def element_number(b: Builder, array: Buffer, op: Op, indices: Sequence[Value]) 
 
 
 class Table:
-    def __init__(self, array: Buffer, op: Op, size: int) -> None:
+    def __init__(self, array: Buffer, op: Op, size: int, coarsening: int) -> None:
         assert op.combine
+        self.coarsening = coarsening
         self.array, self.op, self.identity = array, op, identity(op.combine, array.dtype)
         self.entries = fixed_buffer(array.dtype, f"{array.name}_table", Space.SHARED, [size], i32)
         is_counted = op is ops.ATOMIC_ADD_PARTIAL
         self.counts = fixed_buffer(u32, f"{array.name}_terms", Space.SHARED, [size], i32) if is_counted else None
         self.nbytes = size * (array.dtype.itemsize + u32.itemsize * is_counted)
 
-    def clear(self, b: Builder, entry: Value) -> None:
+    def entry(self, b: Builder, element: Value) -> Value:
+        """Coarsened threads are several elements apart, and would share banks unless the entries were swizzled."""
+        row = b.emit(ops.SHR_WRAPPING, element, (_BANK_ROW_BYTES // self.array.dtype.itemsize).bit_length() - 1)
+        return b.emit(ops.XOR, element, b.emit(ops.AND, row, self.coarsening - 1))
+
+    def clear(self, b: Builder, element: Value) -> None:
+        entry = self.entry(b, element)
         b.emit(ops.STORE, entry, self.identity, target=self.entries)
         if self.counts:
             b.emit(ops.STORE, entry, const(u32, 0), target=self.counts)
 
     def update(self, b: Builder, *args: Value) -> None:
         *indices, amount = args
-        entry = b.cast(element_number(b, self.array, self.op, indices), i32)
+        entry = self.entry(b, b.cast(element_number(b, self.array, self.op, indices), i32))
         b.emit(ops.ATOMIC_ADD if self.counts else self.op, entry, amount, target=self.entries)
         if self.counts:
             terms = b.emit(ops.ATOMIC_ADD, entry, const(u32, 1), target=self.counts)
@@ -50,15 +58,16 @@ class Table:
                 total = b.emit(ops.ATOMIC_EXCHANGE, entry, self.identity, target=self.entries)
                 b.emit(self.op, *indices, total, target=self.array)
 
-    def flush(self, b: Builder, entry: Value) -> None:
-        total, shape = b.emit(ops.LOAD, entry, target=self.entries), updated_shape(self.array, self.op)
+    def flush(self, b: Builder, element: Value) -> None:
+        total, shape = b.emit(ops.LOAD, self.entry(b, element), target=self.entries), updated_shape(self.array, self.op)
         with b.when(b.emit(ops.NOT, have_same_bits(b, total, self.identity))):
             indices: list[Value] = [const(i32, 0)] * len(self.array.shape)
             for axis in reversed(range(1, len(shape))):
                 length = b.cast(shape[axis], i32)
-                rest = b.emit(ops.QUOT, entry, length)
-                indices[axis], entry = b.emit(ops.SUB, entry, b.emit(ops.MUL, rest, length)), rest
-            indices[: bool(shape)] = [entry] * bool(shape)
+                rest = b.emit(ops.QUOT, element, length)
+                indices[axis], element = b.emit(ops.SUB, element, b.emit(ops.MUL, rest, length)), rest
+            if shape:
+                indices[0] = element
             b.emit(self.op, *indices, total, target=self.array)
 
 
@@ -70,24 +79,25 @@ def update_tables(program: Program, tables: Sequence[Table], thread: Value) -> P
     b = copy.b
 
     @contextmanager
-    def each_entry(table: Table) -> Iterator[Value]:
+    def each_element(table: Table) -> Iterator[Value]:
         size: Value = const(i32, 1)
         for length in updated_shape(table.array, table.op):
             size = b.emit(ops.MUL, size, b.cast(length, i32))
-        loop = b.add(For(Value(i32, name="entry"), b.cast(thread, i32), size, const(i32, program.hardware_threads)))
+        loop = b.add(For(Value(i32, name="element"), b.cast(thread, i32), size, const(i32, program.hardware_threads)))
         with b.inside(loop.body):
             yield loop.index
 
     for table in tables:
-        with each_entry(table) as entry:
-            table.clear(b, entry)
+        with each_element(table) as element:
+            table.clear(b, element)
     b.emit(ops.SHARED_BARRIER)
     copy.block(program.body)
     b.emit(ops.SHARED_BARRIER)
     for table in tables:
-        with each_entry(table) as entry:
-            table.flush(b, entry)
-    return replace(program, body=b.block)
+        with each_element(table) as element:
+            table.flush(b, element)
+    places = {table.array: (*program.combined_in.get(table.array, ()), "shared memory") for table in tables}
+    return replace(program, body=b.block, combined_in={**program.combined_in, **places})
 
 
 class _Redirect(Rewriter):

@@ -103,7 +103,8 @@ class _Defer(Rewriter):
 
     def run(self) -> Program:
         self.scope(None)
-        return replace(self.program, body=self.b.block)
+        arrays = (array for elements in self.scopes.values() for array, _ in elements)
+        return replace(self.program, body=self.b.block, combined_in=dict.fromkeys(arrays, ("the warp",)))
 
     def region(self, old: Breakable) -> None:
         if not isinstance(old, For):

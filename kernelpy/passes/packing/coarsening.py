@@ -8,8 +8,8 @@ Any interleaving of threads between barriers is one that the hardware could have
 
 from __future__ import annotations
 
-import itertools
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from kernelpy.analysis.alignment import Alignment
@@ -30,7 +30,6 @@ _MAX_ROWS = 8  # in a run of a loop; a thread with more has enough loads in flig
 _LONG_LOOP = 16  # iterations, which is also the guess for a loop whose length is unknown
 _ATOMIC_ACCESSES = 8  # what it costs if a warp's atomics no longer share cache lines, or can no longer be combined
 _SHARED_BYTES_PER_THREAD = 100  # with more, shared memory limits how many threads a multiprocessor holds
-_FEWEST_THREADS = 128  # in a workgroup that reads a row twice, or so many rows would be in use that none stays cached
 
 
 def coarsen_threads(program: Program, target: Target) -> Program:
@@ -41,9 +40,8 @@ def coarsen_threads(program: Program, target: Target) -> Program:
     found = _places(neighbours)
     count = min(most, min((place.row.lanes_in_a_pack for place in found.values()), default=1))
     cost = sum(instr.op.cost for instr in instructions(program.body) if neighbours.steps.of(instr) != 0)
-    fewest = _FEWEST_THREADS if _reads_twice(program, found) else SUBGROUP_SIZE
     while count > 1 and not is_elementwise(program):
-        if cost * count <= _MAX_COST and _divides_workgroup(program, count, fewest):
+        if cost * count <= _MAX_COST and _divides_workgroup(program, count):
             break
         count //= 2
     if count == 1 or cost * count > _MAX_COST or not neighbours.can_jam(count):
@@ -63,9 +61,9 @@ def is_elementwise(program: Program) -> bool:
     return program.workgroup is None and not loops(program.body)
 
 
-def may_gain(program: Program) -> bool:
-    """Whether it is worth asking how large the launch is."""
-    return not is_elementwise(program) and not _may_wait(program) and bool(_places(Neighbours(program)))
+def packable_accesses(program: Program) -> Collection[Instr]:
+    """Those that coarsening might turn into packs."""
+    return () if _may_wait(program) else _places(Neighbours(program))
 
 
 def _may_wait(program: Program) -> bool:
@@ -82,21 +80,12 @@ def _places(neighbours: Neighbours) -> Places:
     return {access: place for some in found for access, place in some.items()}
 
 
-def _reads_twice(program: Program, places: Places) -> bool:
-    in_loops = (
-        {x.buffer for x in instructions(loop.body) if x in places and x.op is ops.LOAD}
-        for loop in loops(program.body)
-        if not loops(loop.body)
-    )
-    return any(a & b for a, b in itertools.combinations(in_loops, 2))
-
-
-def _divides_workgroup(program: Program, count: int, fewest: int) -> bool:
+def _divides_workgroup(program: Program, count: int) -> bool:
     if program.workgroup is None:
         return True
     threads = math.prod(program.workgroup) // count
     is_roomy = memory_bytes(program.body, Space.SHARED) <= _SHARED_BYTES_PER_THREAD * threads
-    return not (program.workgroup[-1] % count or threads % SUBGROUP_SIZE) and threads >= fewest and is_roomy
+    return not (program.workgroup[-1] % count or threads % SUBGROUP_SIZE) and is_roomy
 
 
 def _pays(program: Program, neighbours: Neighbours, places: Places) -> bool:
@@ -109,17 +98,17 @@ def _pays(program: Program, neighbours: Neighbours, places: Places) -> bool:
         if instr in places:
             gained += times
         elif isinstance(instr.target, Buffer):
-            lost += times * _loss(instr, neighbours.steps, is_in_a_loop=times > 1)
+            lost += times * _loss(instr, neighbours.steps, times > 1, instr.target in program.small_arrays)
     return 0 < gained >= lost
 
 
-def _loss(access: Instr, steps: Steps, is_in_a_loop: bool) -> int:
+def _loss(access: Instr, steps: Steps, is_in_a_loop: bool, has_table: bool) -> int:
     """An access that is not in a row coalesces worse after coarsening. This is how many packs that cancels."""
     indices = access.indices[: len(updated_shape(access.buffer, access.op))]
     is_shared = all(steps.of(index) == 0 for index in indices)
     is_dense = any(steps.of(unwrapped(index, access.buffer)) for index in indices[-1:])
     if access.op.effect is Effect.ATOMIC:
-        return _ATOMIC_ACCESSES if is_dense or (is_shared and is_in_a_loop) else 1
+        return _ATOMIC_ACCESSES if (is_dense and not has_table) or (is_shared and is_in_a_loop) else 1
     return 0 if is_shared else 2 if is_dense and is_in_a_loop and access.op is ops.STORE else 1
 
 

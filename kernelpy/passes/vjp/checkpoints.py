@@ -10,13 +10,29 @@ slots and at most n log_R n recomputed iterations. If the derivative needs none 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from kernelpy.analysis.effects import has_effect, trip_count, written_cells
 from kernelpy.analysis.uniformity import Divergence
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Buffer, For, Loop, Message, Space, Value, const, constants, fixed_buffer
+from kernelpy.ir.nodes import (
+    Block,
+    Buffer,
+    Const,
+    For,
+    Id,
+    Loop,
+    Message,
+    Position,
+    Program,
+    Space,
+    Value,
+    const,
+    constants,
+    fixed_buffer,
+)
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import bool_, i32
 from kernelpy.passes.normalise_loops import emit_trip_count
@@ -54,10 +70,8 @@ class ReverseLoop:
             b.emit(ops.CHECK, b.emit(ops.NE, iterations, iterations.dtype.max), target=_TOO_LONG)
         self._save(const(i32, 0))
         replay.frozen.update(filter(None, [self.record.break_number]))
-        with b.counting(iterations, "undone") as back:
-            following = b.emit(ops.SUB, iterations, back.index)
-            iteration = b.emit(ops.SUB, following, 1)
-            is_last = b.emit(ops.EQ, back.index, 0)
+        with self._backwards() as following:
+            iteration, is_last = b.emit(ops.SUB, following, 1), b.emit(ops.EQ, following, iterations)
             lowered = b.emit(ops.SUB, following, b.emit(ops.SHL_WRAPPING, 1, self._place(following)))
             start = b.emit(ops.SELECT, is_last, 0, lowered)
             self._load(self._slot(start))
@@ -69,6 +83,26 @@ class ReverseLoop:
             self._enter(iteration, b.emit(ops.SELECT, is_last, self.last_break, NO_BREAK))
             reverse(self.body)
         replay.frozen.discard(self.record.break_number)
+
+    @contextmanager
+    def _backwards(self) -> Iterator[Value]:
+        """Counts from the number of iterations down to 1.
+
+        In `range(t, n, 256)` every thread counts from the same number, and skips an iteration that it lacks. Neighbours
+        then stay on neighbouring elements, in a way that later passes can see.
+        """
+        b, loop = self.b, self.loop
+        if not isinstance(loop, For) or self.record.iterations or not _is_strided(self.replay.program, loop):
+            with b.counting(self.iterations, "undone") as back:
+                yield b.emit(ops.SUB, self.iterations, back.index)
+            return
+        stop, step = map(self.replay.value, (loop.stop, loop.step))
+        most = emit_trip_count(b, const(stop.dtype, 0), stop, step)
+        with b.counting(most, "undone") as back:
+            following = b.emit(ops.SUB, most, back.index)
+            distance = b.emit(ops.MUL, b.cast(b.emit(ops.SUB, following, 1), step.dtype), step)
+            with b.when(b.emit(ops.LT, loop.start, b.emit(ops.SUB, stop, distance))):
+                yield following
 
     def _allocate(self) -> None:
         record, written = self.record, written_cells(self.body)
@@ -130,3 +164,12 @@ class ReverseLoop:
         if self.record.break_number:
             known[self.record.break_number] = break_number
         replay.restore(State(known, {array: replace(array) for array in self.own}))
+
+
+def _is_strided(program: Program, loop: For) -> bool:
+    """Whether it starts at the thread's position, and steps over the other threads' positions."""
+    start, step = loop.start, loop.step
+    if not isinstance(start, Position) or start.id is Id.GROUP or has_effect(loop.body, Effect.COLLECTIVE):
+        return False
+    spans_workgroup = start.id is Id.LOCAL and isinstance(step, Const) and step.value >= start.group_size
+    return spans_workgroup or step is program.grid[start.axis]
