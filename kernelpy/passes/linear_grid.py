@@ -22,7 +22,7 @@ from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import DType
 from kernelpy.passes.target import Target
 
-_THREADS = 256  # in a workgroup whose size is ours to choose
+DEFAULT_THREADS = 256  # in a workgroup whose size is ours to choose
 
 
 def linearise_grid(program: Program, target: Target) -> Program:
@@ -39,7 +39,7 @@ def hardware_positions(dtype: DType, threads: int) -> tuple[Position, Position]:
 class LinearGrid:
     def __init__(self, program: Program, target: Target) -> None:
         self._program, self._target = program, target
-        self.threads = math.prod(program.workgroup) // program.coarsening if program.workgroup else _THREADS
+        self.threads = math.prod(program.workgroup) // program.coarsening if program.workgroup else DEFAULT_THREADS
         self.thread, self.group = hardware_positions(program.grid[0].dtype, self.threads)
 
     def program(self, body: Block) -> Program:
@@ -47,7 +47,7 @@ class LinearGrid:
 
     def count_groups(self, b: Builder) -> Value:
         total = reduce(partial(b.emit, ops.MUL), self._lengths(b))
-        return total if self._program.workgroup else _divide_up(b, total, _THREADS)
+        return total if self._program.workgroup else _divide_up(b, total, DEFAULT_THREADS)
 
     def emit(self, b: Builder, group: Value, is_peeled: bool = False) -> None:
         """The work of one workgroup. If it `is_peeled`, one that the grid fills has a copy without a test."""
@@ -57,11 +57,11 @@ class LinearGrid:
             positions = self._in_workgroups(b, group, lengths, program.workgroup)
             may_be_spare = self._target.launches_spare_groups  # more than `group_counter` asks for
             return self._copy(b, positions, b.emit(ops.LT, group, total) if may_be_spare else None)
-        number = b.emit(ops.ADD, b.emit(ops.MUL, group, _THREADS), self.thread)
+        number = b.emit(ops.ADD, b.emit(ops.MUL, group, DEFAULT_THREADS), self.thread)
         positions = dict(zip(program.positions(Id.GLOBAL), self._unravel(b, number, lengths), strict=True))
         if not is_peeled:
             return self._copy(b, positions, b.emit(ops.LT, number, total))
-        with b.when(b.emit(ops.LT, group, b.emit(ops.QUOT, total, _THREADS))) as branch:
+        with b.when(b.emit(ops.LT, group, b.emit(ops.QUOT, total, DEFAULT_THREADS))) as branch:
             self._copy(b, positions, None)
         with b.inside(branch.otherwise):
             self._copy(b, positions, b.emit(ops.LT, number, total))

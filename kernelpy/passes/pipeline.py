@@ -8,7 +8,7 @@ from kernelpy.ir.nodes import Program
 from kernelpy.ir.verifier import verify
 from kernelpy.passes.atomics import lower_atomics
 from kernelpy.passes.collectives import lower_collectives
-from kernelpy.passes.combining.driver import combine_updates
+from kernelpy.passes.combining.driver import combine_updates, make_room_for_tables
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.expand import expand
 from kernelpy.passes.faults import contain_faults
@@ -62,7 +62,8 @@ def lower(program: Program, target: Target, library: Library) -> Program:
     if target.is_gpu and (had_tiles or program.hardware_threads):  # its layouts are already chosen
         program = merge_accesses(simplify(program), target)
     elif target.is_gpu:
-        program = merge_accesses(simplify(coarsen_threads(program, target)), target)
+        program = coarsen_threads(make_room_for_tables(program, target), target)
+        program = merge_accesses(simplify(program), target)
         program = add_partial_sums_atomically(combine_updates(unroll_row_loops(program, target), target))
     program = clean_up(expand(lower_atomics(program, target), target, library))
     program = flatten_indices(normalise_loops(program), is_wide=target.has_wide_offsets)

@@ -31,7 +31,8 @@ class Target:
     is_gpu: bool
     lower_tiles: Callable[[Program], Program] = to_registers
     shuffle_width: int = 1  # how many consecutive threads can exchange values without memory; it divides 32
-    shared_bytes: int = 16 << 10  # what the compiler may fill with tables, at little cost to occupancy
+    shared_bytes: int = 16 << 10  # that a workgroup can count on
+    core_shared_bytes: int = 96 << 10  # about what the workgroups of one multiprocessor have between them
     launches_spare_groups: bool = False
     proves_uniformity: bool = False  # whether it refuses a barrier under a condition that was read from memory
     has_wide_offsets: bool = False  # 64 bits, which saves scalar code a conversion for each access

@@ -36,6 +36,7 @@ TARGET = Target(
     is_gpu=True,
     shuffle_width=_WARP,
     shared_bytes=48 << 10,
+    core_shared_bytes=220 << 10,
     mixes_access_widths=True,
 )
 _HEADERS = "prelude.cuh", "atomics.cuh", "tiles.cuh", "tf32.cuh"

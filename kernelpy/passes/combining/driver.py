@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
@@ -14,36 +15,51 @@ from kernelpy.ir.ops import Effect, Op
 from kernelpy.ir.traversal import instructions, with_controls
 from kernelpy.passes.combining.tables import Table, update_tables
 from kernelpy.passes.combining.warps import combine_in_warps
-from kernelpy.passes.linear_grid import LinearGrid
+from kernelpy.passes.linear_grid import DEFAULT_THREADS, LinearGrid
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.target import Target
 
-_CORE_GROUPS, _CORE_SHARED_BYTES = 8, 220 << 10  # what a multiprocessor holds
+_CORE_GROUPS = 8  # of 256 threads, in a multiprocessor
+_FEWEST_CORE_THREADS = 768  # with fewer, a multiprocessor waits for memory
+
+
+def make_room_for_tables(program: Program, target: Target) -> Program:
+    """Keeps the small arrays whose tables fit, and no more coarsening than leaves threads enough beside them."""
+    uses, updates = use_counts(program.body), contended_updates(program)
+    atomics = (instr for instr in instructions(program.body) if instr.op.effect is Effect.ATOMIC)
+    if any(instr in uses and instr.buffer.space is Space.GLOBAL for instr in atomics):
+        return replace(program, small_arrays={})  # a workgroup may wait for another, which would never get its turn
+    kept, most, nbytes = {}, program.most_coarsening, memory_bytes(program.body, Space.SHARED)
+    for array, size in sorted(program.small_arrays.items(), key=lambda pair: pair[1]):
+        nbytes += Table(array, updates[array], size, 1).nbytes
+        threads = target.core_shared_bytes // nbytes * math.prod(program.workgroup or (DEFAULT_THREADS,))
+        if nbytes > target.shared_bytes or threads < _FEWEST_CORE_THREADS:
+            break
+        kept[array] = size
+        if program.workgroup:
+            most = min(most, 1 << (threads // _FEWEST_CORE_THREADS).bit_length() - 1)
+    return replace(program, small_arrays=kept, most_coarsening=most)
 
 
 def combine_updates(program: Program, target: Target) -> Program:
     """If it combines any, it also makes the grid linear."""
     updates = contended_updates(program)
-    if not updates:
-        return program
-    tables = _tables(program, updates, target)
-    has_warps = target.shuffle_width > 1 and not target.proves_uniformity
-    b, grid = Builder(), LinearGrid(program, target)
-    has_warps = has_warps and grid.threads % target.shuffle_width == 0
+    small = {array: size for array, size in program.small_arrays.items() if array in updates}
+    tables = [Table(array, updates[array], size, program.coarsening) for array, size in small.items()]
+    b, grid, warp_size = Builder(), LinearGrid(program, target), target.shuffle_width
+    has_warps = bool(updates) and warp_size > 1 and grid.threads % warp_size == 0 and not target.proves_uniformity
     if not tables and not has_warps:
         return program
     # Shuffles need every thread of the workgroup, so a loop can have them only where the grid fills the workgroup.
     is_peeled = has_warps and _updates_in_a_uniform_loop(program, updates)
-    groups = _resident_groups(program, tables) if tables else 0
+    groups = _resident_groups(program, tables, target) if tables else 0
     if tables:
         _take_turns(b, grid, groups, is_peeled)
     else:
         grid.emit(b, grid.group, is_peeled)
     program = simplify(replace(grid.program(b.block), most_groups=groups))
     if has_warps:
-        program = combine_in_warps(
-            program, updates, {table.array for table in tables}, grid.thread, target.shuffle_width
-        )
+        program = combine_in_warps(program, updates, small, grid.thread, warp_size)
     return update_tables(program, tables, grid.thread)
 
 
@@ -74,23 +90,10 @@ def _picks_one_thread(control: Statement) -> bool:
     return any(isinstance(value, Position) and value.id is Id.LOCAL for value in compared)
 
 
-def _tables(program: Program, updates: dict[Buffer, Op], target: Target) -> list[Table]:
-    uses = use_counts(program.body)
-    atomics = (instr for instr in instructions(program.body) if instr.op.effect is Effect.ATOMIC)
-    if any(instr in uses and instr.buffer.space is Space.GLOBAL for instr in atomics):
-        return []  # a workgroup may wait for another, which would never get its turn
-    tables, room = [], target.shared_bytes - memory_bytes(program.body, Space.SHARED)
-    for array, size in sorted(program.small_arrays.items(), key=lambda pair: pair[1]):
-        if array in updates and (table := Table(array, updates[array], size, program.coarsening)).nbytes <= room:
-            tables.append(table)
-            room -= table.nbytes
-    return tables
-
-
-def _resident_groups(program: Program, tables: Sequence[Table]) -> int:
+def _resident_groups(program: Program, tables: Sequence[Table], target: Target) -> int:
     """With any more, the last would run on a GPU that is mostly idle."""
     nbytes = memory_bytes(program.body, Space.SHARED) + sum(table.nbytes for table in tables)
-    return max(program.groups_to_fill * min(_CORE_SHARED_BYTES // nbytes, _CORE_GROUPS) // _CORE_GROUPS, 1)
+    return max(program.groups_to_fill * min(target.core_shared_bytes // nbytes, _CORE_GROUPS) // _CORE_GROUPS, 1)
 
 
 def _take_turns(b: Builder, grid: LinearGrid, groups: int, is_peeled: bool) -> None:

@@ -28,7 +28,7 @@ from kernelpy.passes.target import Target
 _MAX_COST = 2000  # beyond this a kernel is bound by arithmetic, and copies only cost compile time
 _MAX_ROWS = 8  # in a run of a loop; a thread with more has enough loads in flight, and no registers to spare
 _LONG_LOOP = 16  # iterations, which is also the guess for a loop whose length is unknown
-_ATOMIC_ACCESSES = 8  # what it costs if a warp's atomics no longer share cache lines, or can no longer be combined
+_ATOMIC_ACCESSES = 32  # what it costs if a warp's atomics no longer share cache lines, or can no longer be combined
 _SHARED_BYTES_PER_THREAD = 100  # with more, shared memory limits how many threads a multiprocessor holds
 
 
