@@ -27,6 +27,7 @@ from kernelpy.ir.nodes import (
 from kernelpy.ir.ops import Effect, Op
 from kernelpy.ir.traversal import all_blocks, always_breaks, blocks, instructions, operands, walk
 from kernelpy.ir.types import PackType
+from kernelpy.ir.updates import AtomicUpdate
 
 
 def has_effect(block: Block, *effects: Effect) -> bool:
@@ -63,7 +64,7 @@ def commuting_updates(program: Program) -> dict[Buffer, Op]:
         used = {access.op for access in accesses}
         used -= {ops.ATOMIC_ADD} if ops.ATOMIC_ADD_EXACT in used else set()
         op = used.pop()
-        is_plain = op.effect is Effect.ATOMIC and op.combine and op is ops.TABLE.get(op.name)
+        is_plain = op.effect is Effect.ATOMIC and op.combine and not isinstance(op, AtomicUpdate)
         if array.space is Space.GLOBAL and is_plain and not used and uses.keys().isdisjoint(accesses):
             found[array] = op
     return found

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 
-from kernelpy.analysis.effects import is_repeatable, read_only_arrays
+from kernelpy.analysis.effects import is_repeatable
 from kernelpy.analysis.uniformity import Divergence, is_private
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Const, For, Instr, Program, Value
@@ -31,8 +31,8 @@ class Steps:
         return Steps(program.body, sources, divergence.__contains__), divergence
 
     @staticmethod
-    def across_iterations(program: Program, loop: For) -> Steps:
-        varying, constant_arrays = {loop.index}, read_only_arrays(program)
+    def across_iterations(loop: For, constant_arrays: Container[object]) -> Steps:
+        varying = {loop.index}
         for statement in walk(loop.body):
             if isinstance(statement, For):
                 varying.add(statement.index)

@@ -229,12 +229,10 @@ class Program:
     flat: bool = False  # memory ops take one offset, in elements, where they took an index for each axis
     # What `passes.sizes` has learnt about a launch on a GPU.
     most_coarsening: int = 1  # that leaves enough threads to fill it
-    small_arrays: Mapping[Buffer, int] = field(
-        default_factory=dict
-    )  # that many threads update, with a bound on each size
-    groups_to_fill: int = 0  # the workgroups that it holds at once
+    small_arrays: Mapping[Buffer, int] = field(default_factory=dict)  # often updated, each with a bound on its size
+    resident_threads: int = 0  # that it holds at once
     coarsening: int = 1  # each thread stands for this many along the last axis, and has the position of the first
-    most_groups: int = 0  # if not 0, only so many workgroups run, and they take turns at the work of the others
+    resident_groups: int = 0  # if not 0, only so many workgroups run, and they take turns at the work of the others
     combined_in: Mapping[Buffer, tuple[str, ...]] = field(default_factory=dict)  # where updates meet before memory
     hardware_threads: int = 0  # in each workgroup of a GPU, once the grid is linear
     marks_derivatives: bool = False  # it is for `passes.vjp`, and may have `detach` and `with_slope`

@@ -113,9 +113,9 @@ def group_divisors(program: Program) -> tuple[int, int]:
 def group_counter(program: Program) -> Callable[[Sequence[int]], int]:
     """The number of workgroups that the linearised program needs, as a function of a launch's grid."""
     coarsening, threads = group_divisors(program)
-    if program.most_groups:
-        count = group_counter(replace(program, most_groups=0))
-        return lambda grid: min(count(grid), program.most_groups)
+    if program.resident_groups:
+        count = group_counter(replace(program, resident_groups=0))
+        return lambda grid: min(count(grid), program.resident_groups)
     if coarsening == threads == 1:
         return math.prod
     if len(program.grid) == 1:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import NamedTuple
 
 from kernelpy.analysis import symbolic
 from kernelpy.analysis.assumptions import Assumptions
@@ -22,21 +21,14 @@ from kernelpy.passes.packing.coarsening import is_elementwise, packable_accesses
 from kernelpy.passes.tiles.rules import has_tiles
 
 # There are few classes of each size, since a launch in another class compiles the kernel again.
-_TABLE_SIZES = 1024, 4096, 6144, 12288
+_TABLE_SIZES = 1024, 4096, 6000, 12000
 _COARSENINGS = 16, 4
 _SHORT_ROW_BYTES, _THREADS_FOR_A_LONG_ROW = 4096, 128
 _SHARE_FOR_TABLES = 8  # a launch that fills less of the GPU is over before its atomics have queued for long
 
 
-class GpuSize(NamedTuple):
-    """About what a GPU holds at once."""
-
-    threads: int
-    groups: int
-
-
-_LARGEST = GpuSize(threads=2**18, groups=1024)
-gpu_size = ContextVar("gpu_size", default=_LARGEST)  # the fuzzer shrinks it
+# About as many as the largest GPUs hold at once. The fuzzer shrinks it.
+resident_threads = ContextVar("resident_threads", default=2**18)
 
 
 def note_sizes(program: Program, assumptions: Assumptions) -> Program:
@@ -47,16 +39,16 @@ def note_sizes(program: Program, assumptions: Assumptions) -> Program:
     bounds = {array: sizes.table_size(array, op) for array, op in contended_updates(program).items()}
     small = {array: size for array, size in bounds.items() if size}
     return replace(
-        program, most_coarsening=sizes.most_coarsening(), small_arrays=small, groups_to_fill=sizes.gpu.groups
+        program, most_coarsening=sizes.most_coarsening(), small_arrays=small, resident_threads=sizes.resident
     )
 
 
 class _Sizes:
     def __init__(self, program: Program, assumptions: Assumptions) -> None:
-        self.program, self.assumptions, self.gpu = program, assumptions, gpu_size.get()
+        self.program, self.assumptions, self.resident = program, assumptions, resident_threads.get()
 
     def table_size(self, array: Buffer, op: Op) -> int:
-        if not self._has_threads(self.gpu.threads // _SHARE_FOR_TABLES):
+        if not self._has_threads(self.resident // _SHARE_FOR_TABLES):
             return 0
         return next((size for size in _TABLE_SIZES if self._is_at_most(updated_shape(array, op), size)), 0)
 
@@ -65,7 +57,7 @@ class _Sizes:
         accesses = () if is_elementwise(program) else packable_accesses(program)
         if not accesses:
             return 1
-        most = next((count for count in _COARSENINGS if self._has_threads(self.gpu.threads * count // 2)), 1)
+        most = next((count for count in _COARSENINGS if self._has_threads(self.resident * count // 2)), 1)
         if most == 1 or program.workgroup is None:
             return most
         # Smaller workgroups are more at a time, and each must find its row still in the cache at its second pass.

@@ -194,3 +194,50 @@ def test_an_array_that_every_thread_may_skip_does_not_decide_whether_others_move
     [(_, controls)] = [pair for pair in with_controls(program.body) if pair[0].op is ops.STORE_PACK]
     tested = computed_from([control.condition for control in controls], program.body)
     assert program.arrays[1].shape[0] not in tested
+
+
+@kp.kernel
+def rotate_half(x, out):
+    row, j, half = kp.global_id(0), kp.global_id(1), x.shape[1] // 2
+    out[row, j] = -x[row, j + half] if j < half else x[row, j - half]
+
+
+def test_rows_on_the_two_sides_of_a_branch_need_not_both_be_in_range():
+    program = lowered(rotate_half, *zeros(2, 2, 16), grid=(2, 16))
+    [(_, controls)] = [pair for pair in with_controls(program.body) if pair[0].op is ops.STORE_PACK]
+    assert pack_bytes(program) == {"load x": 16, "store out": 16}
+    assert program.arrays[0].shape[1] not in computed_from([each.condition for each in controls], program.body)
+
+
+@pytest.mark.parametrize("width", [6, 16, 38])
+def test_each_lane_takes_its_own_side(device, width):
+    x, out = whole_numbers(3, width), padded(zeros(3, width), device)
+    rotate_half[x.shape](padded(x, device), out)
+    np.testing.assert_array_equal(out.numpy(), np.hstack([-x[:, width // 2 :], x[:, : width // 2]]))
+
+
+@pytest.mark.parametrize("dtype", [kp.u8, kp.f16], ids=str)
+@pytest.mark.parametrize("n", [17, 18, 1001])
+def test_stores_that_count_from_the_end_may_share_a_word(device, dtype, n):
+    @kp.kernel
+    def roll(x, out):
+        out[kp.global_id() - 16] = x[kp.global_id()]
+
+    x, out = (1 + np.arange(n) % 200).astype(dtype), np.zeros(n, dtype)
+    roll[n](x, out, device=device)
+    np.testing.assert_array_equal(out, np.roll(x, -16))
+    assert "out: array<atomic<u32>>" in roll.source("wgsl", x, out)
+
+
+def test_an_index_from_before_a_group_operation_serves_a_store_after_it(device):
+    @kp.kernel(workgroup=128)
+    def subtract_sum(x, n):
+        i = kp.group_id() * n + kp.local_id()
+        value = x[i]
+        x[i] = value - kp.group_sum(value)
+
+    x = whole_numbers(3, 128)
+    resident = kp.asarray(x.ravel(), device=device, copy=True)
+    with on_a_tiny_gpu():
+        subtract_sum[x.size](resident, 128)
+    np.testing.assert_array_equal(resident.numpy().reshape(3, 128), x - x.sum(1, keepdims=True))

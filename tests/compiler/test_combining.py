@@ -147,3 +147,21 @@ def test_that_gradient_keeps_its_digits(device):
         grads = {"out": np.ones_like(x), "w": d_w}
         kp.vjp(kp.kernel(scale))[x.shape](x, np.ones(12, np.float32), x.copy(), grads=grads, device=device)
     np.testing.assert_allclose(d_w, 3001, 2e-6)
+
+
+def test_small_workgroups_are_more_at_a_time():
+    program = lowered(kp.kernel(workgroup=32)(total), np.zeros(8, np.int32)[::-1], np.zeros(1, np.int32), grid=LARGE)
+    assert program.resident_groups == 4096
+
+
+def test_a_table_leaves_a_portable_shader_room_for_its_own_scratch():
+    @kp.kernel(workgroup=256)
+    def staged(x, bins, words: kp.Const):
+        part = kp.shared(words, kp.i32)
+        part[kp.local_id()] = x[kp.global_id()]
+        kp.barrier()
+        bins[part[255 - kp.local_id()]] += 1
+
+    x, bins = np.zeros((2, 256), np.int32)
+    assert "bins_table" in staged.source("wgsl", x, bins, 3000, grid=LARGE)
+    assert "bins_table" not in staged.source("wgsl", x, bins, 3072, grid=LARGE)

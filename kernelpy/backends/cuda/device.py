@@ -154,7 +154,7 @@ def _executable(device: CudaDevice, source: CudaSource, function: int) -> Execut
             fail,
             most_groups,
             *group_divisors(program),
-            program.most_groups,
+            program.resident_groups,
             DriverCall(begin, end, start + _LAUNCH.size),
         )
         return run

@@ -28,8 +28,8 @@ def explain(program: Program, lowered: Program, block: bytes, obstacles: Mapping
     explanation.summary.append(f"workgroups: {lowered.hardware_threads} threads")
     if lowered.coarsening > 1:
         explanation.summary.append(f"vectors: each of those runs {lowered.coarsening} neighbours along the last axis")
-    if lowered.most_groups:
-        explanation.summary.append(f"turns: at most {lowered.most_groups} workgroups share the grid")
+    if lowered.resident_groups:
+        explanation.summary.append(f"turns: at most {lowered.resident_groups} workgroups share the grid")
     explanation.summary += dict.fromkeys(_wide_accesses(lowered))
     for instr in instructions(program.body):
         if instr.op is ops.CHECK:

@@ -19,7 +19,8 @@ from kernelpy.passes.linear_grid import DEFAULT_THREADS, LinearGrid
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.target import Target
 
-_CORE_GROUPS = 8  # of 256 threads, in a multiprocessor
+_CORE_THREADS, _CORE_GROUPS = 2048, 32  # what a multiprocessor holds at once
+_SCRATCH_BYTES = 64  # of shared memory, which a shader may need to keep its barriers uniform
 _FEWEST_CORE_THREADS = 768  # with fewer, a multiprocessor waits for memory
 
 
@@ -33,7 +34,7 @@ def make_room_for_tables(program: Program, target: Target) -> Program:
     for array, size in sorted(program.small_arrays.items(), key=lambda pair: pair[1]):
         nbytes += Table(array, updates[array], size, 1).nbytes
         threads = target.core_shared_bytes // nbytes * math.prod(program.workgroup or (DEFAULT_THREADS,))
-        if nbytes > target.shared_bytes or threads < _FEWEST_CORE_THREADS:
+        if nbytes + _SCRATCH_BYTES > target.shared_bytes or threads < _FEWEST_CORE_THREADS:
             break
         kept[array] = size
         if program.workgroup:
@@ -52,12 +53,12 @@ def combine_updates(program: Program, target: Target) -> Program:
         return program
     # Shuffles need every thread of the workgroup, so a loop can have them only where the grid fills the workgroup.
     is_peeled = has_warps and _updates_in_a_uniform_loop(program, updates)
-    groups = _resident_groups(program, tables, target) if tables else 0
+    groups = _resident_groups(program, tables, grid.threads, target) if tables else 0
     if tables:
         _take_turns(b, grid, groups, is_peeled)
     else:
         grid.emit(b, grid.group, is_peeled)
-    program = simplify(replace(grid.program(b.block), most_groups=groups))
+    program = simplify(replace(grid.program(b.block), resident_groups=groups))
     if has_warps:
         program = combine_in_warps(program, updates, small, grid.thread, warp_size)
     return update_tables(program, tables, grid.thread)
@@ -90,10 +91,11 @@ def _picks_one_thread(control: Statement) -> bool:
     return any(isinstance(value, Position) and value.id is Id.LOCAL for value in compared)
 
 
-def _resident_groups(program: Program, tables: Sequence[Table], target: Target) -> int:
+def _resident_groups(program: Program, tables: Sequence[Table], threads: int, target: Target) -> int:
     """With any more, the last would run on a GPU that is mostly idle."""
     nbytes = memory_bytes(program.body, Space.SHARED) + sum(table.nbytes for table in tables)
-    return max(program.groups_to_fill * min(target.core_shared_bytes // nbytes, _CORE_GROUPS) // _CORE_GROUPS, 1)
+    in_a_core = min(target.core_shared_bytes // nbytes, _CORE_THREADS // threads, _CORE_GROUPS)
+    return max(program.resident_threads * in_a_core // _CORE_THREADS, 2)
 
 
 def _take_turns(b: Builder, grid: LinearGrid, groups: int, is_peeled: bool) -> None:

@@ -12,17 +12,19 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
-from kernelpy.analysis.alignment import Alignment
 from kernelpy.analysis.effects import accesses_by_buffer, memory_bytes, trip_count
 from kernelpy.analysis.steps import Steps
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, For, Id, If, Instr, Loop, Program, Space, Statement
+from kernelpy.ir.nodes import Buffer, For, Instr, Loop, Program, Space
 from kernelpy.ir.ops import SUBGROUP_SIZE, Effect
 from kernelpy.ir.traversal import instructions, loops, with_controls
 from kernelpy.ir.types import PACK_BYTES
 from kernelpy.ir.updates import updated_shape
-from kernelpy.passes.packing.jamming import Jam, Neighbours
-from kernelpy.passes.packing.rows import SMALLEST_PACK_BYTES, Places, Row, is_upper_bound, unwrapped
+from kernelpy.passes.packing.jamming import Jam
+from kernelpy.passes.packing.neighbours import Neighbours
+from kernelpy.passes.packing.ownership import has_one_writer_for_each_pack
+from kernelpy.passes.packing.plans import Planner
+from kernelpy.passes.packing.rows import SMALLEST_PACK_BYTES, Places, unwrapped
 from kernelpy.passes.target import Target
 
 _MAX_COST = 2000  # beyond this a kernel is bound by arithmetic, and copies only cost compile time
@@ -46,14 +48,13 @@ def coarsen_threads(program: Program, target: Target) -> Program:
         count //= 2
     if count == 1 or cost * count > _MAX_COST or not neighbours.can_jam(count):
         return program
-    alignment = neighbours.alignment(count)
-    widths = _widths(program, neighbours, found, count, alignment, target)
-    plans = (neighbours.rows.plan(run, count, alignment, widths) for run in neighbours.runs(program.body))
-    if not _pays(
-        program, neighbours, {access: place for plan in plans if plan for access, place in plan.places.items()}
-    ):
+    widths = _widths(neighbours, found, count, target)
+    # In a loop, an index that might be negative is usually a flat one that is not, and its check would stay inside.
+    planner = Planner(neighbours.rows, count, neighbours.alignment(count), widths, True, not loops(program.body))
+    plans = filter(None, map(planner.plan, neighbours.runs(program.body)))
+    if not _pays(program, neighbours, {access: place for plan in plans for access, place in plan.places.items()}):
         return program
-    return replace(Jam(program, neighbours, count, widths, target.shuffle_width).run(), coarsening=count)
+    return replace(Jam(neighbours, planner, target.shuffle_width).run(), coarsening=count)
 
 
 def is_elementwise(program: Program) -> bool:
@@ -117,50 +118,19 @@ def _iterations(loop: For | Loop) -> int:
     return _LONG_LOOP if count is None else count
 
 
-def _widths(
-    program: Program, neighbours: Neighbours, found: Places, count: int, alignment: Alignment, target: Target
-) -> dict[Buffer, int]:
+def _widths(neighbours: Neighbours, found: Places, count: int, target: Target) -> dict[Buffer, int]:
     """The elements in a pack, for each array that may move in packs."""
     widths = {}
-    controls = dict(with_controls(program.body))
-    for buffer, accesses in accesses_by_buffer(program.body).items():
-        rows = [found[access].row for access in accesses if access in found]
-        if not rows:
-            continue
+    for buffer, accesses in accesses_by_buffer(neighbours.program.body).items():
+        steps = [found[access].row.step for access in accesses if access in found]
+        width = min((count * (step & -step) for step in steps), default=0)
         most_bytes, writes = PACK_BYTES, [access for access in accesses if access.op is not ops.LOAD]
-        if not target.mixes_access_widths and writes:
+        if width and writes and not target.mixes_access_widths:
             if any(write.op is not ops.STORE for write in writes):
                 continue
-            width = min(count * (row.step & -row.step) for row in rows)
-            stored = [found[write].row for write in writes if write in found]
-            is_aligned = len(stored) == len(writes) and all(
-                alignment.of(row.base) >= width and not row.start % width for row in stored
-            )
-            is_owned = is_aligned and (
-                (len(set(stored)) == 1 and _is_at_own_position(program, stored[0]))
-                or all(_is_made_by_first_lanes(found[write].row, controls[write], neighbours) for write in writes)
-            )
-            most_bytes = PACK_BYTES if is_owned else SMALLEST_PACK_BYTES
-        size = buffer.dtype.itemsize
-        width = min(most_bytes // size, *(count * (row.step & -row.step) for row in rows))
-        if width > 1 and width * size >= SMALLEST_PACK_BYTES:
+            if not has_one_writer_for_each_pack(neighbours, writes, found, count, width):
+                most_bytes = SMALLEST_PACK_BYTES
+        width = min(width, most_bytes // buffer.dtype.itemsize)
+        if width > 1 and width * buffer.dtype.itemsize >= SMALLEST_PACK_BYTES:
             widths[buffer] = width
     return widths
-
-
-def _is_at_own_position(program: Program, row: Row) -> bool:
-    *outer, last = program.positions(Id.GLOBAL)
-    base = row.base
-    is_multiple = isinstance(base, Instr) and base.op is ops.MUL and base.args[0] is last
-    return [*row.outer] == outer and (base is last or is_multiple)
-
-
-def _is_made_by_first_lanes(row: Row, controls: tuple[Statement, ...], neighbours: Neighbours) -> bool:
-    """Two threads that stored to one pack would then both store its first element, which is a race."""
-    steps = neighbours.steps
-    return row.step == 1 and all(
-        control not in neighbours.divergence
-        or (isinstance(control, If) and not control.otherwise and is_upper_bound(control.condition, steps))
-        or (isinstance(control, For) and neighbours.is_strided(control))
-        for control in controls
-    )

@@ -1,22 +1,16 @@
 """Emits one GPU thread that does the work of several neighbours, its *lanes*.
 
-The lanes go through barriers, and through the loops and branches around their rows, together: those are *jammed*.
-Between them lie runs. In `for j in range(t, n, 256)` the lanes share the iterations that all of them have, and then
-each finishes its own.
+In `for j in range(t, n, 256)` the lanes share the iterations that all of them have, and then each finishes its own.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from kernelpy.analysis.alignment import Alignment
 from kernelpy.analysis.effects import (
-    buffers,
     definitions,
-    exited_regions,
-    has_exits,
     reference_counts,
     written_cells,
 )
@@ -25,133 +19,35 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import (
     Block,
-    Buffer,
     Cell,
     Const,
     For,
-    Id,
     If,
     Instr,
     Program,
-    Space,
-    Statement,
     Value,
     const,
 )
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.traversal import blocks, operands, walk
+from kernelpy.ir.traversal import operands, walk
 from kernelpy.ir.types import bool_, i32
 from kernelpy.passes.collectives import thread_number
 from kernelpy.passes.normalise_loops import emit_trip_count, remaining_iterations
+from kernelpy.passes.packing.neighbours import Neighbours
+from kernelpy.passes.packing.plans import Plan, Planner, bounds_of
 from kernelpy.passes.packing.registers import Guard, can_guard_once, emit_packed, iterations_that_fit
-from kernelpy.passes.packing.rows import Plan, Rows
-
-
-class Neighbours:
-    """What stays the same, and what can be done together, among neighbours along the grid's last axis."""
-
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self.positions = [program.positions(id)[-1] for id in (Id.GLOBAL, Id.LOCAL)[: 1 + bool(program.workgroup)]]
-        self.steps, self.divergence = Steps.across_threads(program, set(self.positions))
-        self.rows = Rows(program, self.steps)
-        self._jammed: set[Statement] = set()
-        self._choose(program.body)
-
-    def alignment(self, count: int) -> Alignment:
-        """That of the first lane's values."""
-        return Alignment(replace(self.program, coarsening=count))
-
-    def is_strided(self, loop: For) -> bool:
-        """Whether it is like `range(t, n, 256)`."""
-        steps, step = self.steps, loop.step
-        rises = step.value > 0 if isinstance(step, Const) else step in self.program.grid
-        is_plain = loop.index.dtype.bits >= 32 and not has_exits(loop)
-        return steps.of(loop.start) == 1 and steps.of(loop.stop) == 0 and rises and is_plain
-
-    def can_jam(self, count: int) -> bool:
-        if self._jammed and buffers(self.program.body, Space.LOCAL):  # each lane would need its own
-            return False
-        alignment = self.alignment(count)
-        for instr, around in self.divergence.collectives:
-            is_barrier = instr.op in (ops.BARRIER, ops.SHARED_BARRIER)
-            if any(control in self.divergence for control in around):
-                return False
-            if not is_barrier and not (butterfly := self.butterfly(instr)):
-                return False
-            if not is_barrier and butterfly and alignment.of(butterfly[0]) < count:
-                return False
-        return True
-
-    def butterfly(self, shuffle: Instr) -> tuple[Value, int] | None:
-        """`(t, mask)` for a shuffle from the lane `t ^ mask`."""
-        source = shuffle.args[-1] if shuffle.op is ops.SUBGROUP_SHUFFLE else None
-        if not isinstance(source, Instr) or source.op is not ops.XOR or self.steps.of(source.args[0]) != 1:
-            return None
-        return (source.args[0], source.args[1].value) if isinstance(source.args[1], Const) else None
-
-    def pieces(self, block: Block) -> Iterator[Statement | Block]:
-        """The jammed statements, and the runs between them."""
-        for is_jammed, group in itertools.groupby(block, self._jammed.__contains__):
-            statements = list(group)
-            yield from statements if is_jammed else [statements]
-
-    def runs(self, block: Block) -> Iterator[Block]:
-        for piece in self.pieces(block):
-            if isinstance(piece, list):
-                yield piece
-            else:
-                for inner in blocks(piece):
-                    yield from self.runs(inner)
-
-    def _choose(self, block: Block) -> None:
-        certain = {place.row for access, place in self.rows.find(block).items() if access in block}
-        for statement in block:
-            if not self._can_go_together(statement):
-                continue
-            if isinstance(statement, Instr):
-                self._jammed.update([statement] * (statement.op.effect is Effect.COLLECTIVE))
-                continue
-            for inner in blocks(statement):
-                self._choose(inner)
-            holds_jammed = any(each in self._jammed for inner in blocks(statement) for each in inner)
-            rows = {place.row for inner in blocks(statement) for place in self.rows.find(inner).values()}
-            # A run loads its rows whichever way it will branch, which is wasteful if all the lanes skip them.
-            may_skip = isinstance(statement, If) and statement not in self.divergence and not rows <= certain
-            if holds_jammed or may_skip or (isinstance(statement, For) and rows):
-                self._jammed.add(statement)
-                self._jam_exits(statement)
-
-    def _jam_exits(self, jammed: Statement) -> None:
-        """Every way out of a jammed loop is taken by all the lanes or by none."""
-        self._jammed.update(statement for statement in walk([jammed]) if jammed in exited_regions(statement))
-
-    def _can_go_together(self, statement: Statement) -> bool:
-        if isinstance(statement, For):
-            return statement not in self.divergence or self.is_strided(statement)
-        if isinstance(statement, If) and statement in self.divergence:
-            return self._is_usually_shared(statement.condition) and not exited_regions(statement)
-        return True
-
-    def _is_usually_shared(self, condition: Value) -> bool:
-        """Whether it compares positions with limits, as `i < n` does."""
-        if self.steps.of(condition) == 0:
-            return True
-        if not isinstance(condition, Instr):
-            return False
-        if condition.op in (ops.AND, ops.OR, ops.NOT):
-            return all(map(self._is_usually_shared, condition.args))
-        return condition.op in (ops.LT, ops.LE) and None not in map(self.steps.of, condition.args)
 
 
 class Jam:
-    def __init__(
-        self, program: Program, neighbours: Neighbours, count: int, widths: Mapping[Buffer, int], warp_size: int
-    ) -> None:
-        self.program, self.neighbours, self.steps = program, neighbours, neighbours.steps
-        self.count, self.widths, self.warp_size = count, widths, warp_size
-        self.alignment, self.references = neighbours.alignment(count), reference_counts(program.body)
+    def __init__(self, neighbours: Neighbours, planner: Planner, warp_size: int) -> None:
+        self.program = program = neighbours.program
+        self.neighbours, self.steps, self.planner, self.warp_size = neighbours, neighbours.steps, planner, warp_size
+        self.count = count = planner.lanes
+        self.references = reference_counts(program.body)
+        for plan in filter(None, map(planner.plan, neighbours.runs(program.body))):  # guards use values too
+            bounds = (*plan.bounds, *(bound for row in plan.optional for bound in bounds_of(row, count)))
+            self.references.update(value for bound in bounds for value in (bound.base, bound.length))
         self.b = Builder()
         self.lanes = [Rewriter(program, self.b) for _ in range(count)]
         for (number, lane), position in itertools.product(enumerate(self.lanes), neighbours.positions):
@@ -179,16 +75,19 @@ class Jam:
     def plan(self, run: Block) -> Plan | None:
         """None unless it is one run, with rows."""
         is_a_run = list(self.neighbours.pieces(run)) == [run]
-        return self.neighbours.rows.plan(run, self.count, self.alignment, self.widths) if is_a_run else None
+        return self.planner.plan(run) if is_a_run else None
 
     def block(self, block: Block) -> None:
         for piece in self.neighbours.pieces(block):
             if isinstance(piece, list):
-                self.run_with_results(piece, plan) if (plan := self.plan(piece)) else self.in_step(piece)
+                if plan := self.plan(piece):
+                    self.run_with_results(piece, plan)
+                else:
+                    self.in_step(piece)
                 continue
             self.b.where = piece.where or self.b.where
             if isinstance(piece, For):
-                self.strided_loop(piece) if piece in self.neighbours.divergence else self.uniform_loop(piece)
+                self.loop(piece)
             elif isinstance(piece, If):
                 self.branch(piece)
             elif isinstance(piece, Instr) and piece.op is ops.SUBGROUP_SHUFFLE:
@@ -231,7 +130,7 @@ class Jam:
     def guarded(self, run: Block, plan: Plan, otherwise: Block, condition: Value) -> None:
         guard = Guard(self.lanes[0], plan)
         with self.b.when(self.b.all_of([condition, guard.holds()])) as branch:
-            emit_packed(run, plan, self.lanes, self.steps, guard)
+            emit_packed(run, guard, self.lanes, self.steps)
         with self.b.inside(branch.otherwise):
             self.one_by_one(otherwise)
 
@@ -282,25 +181,24 @@ class Jam:
             with b.inside(agreement.otherwise):
                 self.one_by_one([old])
 
-    def uniform_loop(self, old: For) -> None:
-        plan = self.plan_for_all_iterations(old)
-        if plan and isinstance(old.step, Const) and old.step.value > 0 and old.index.dtype.bits >= 32:
-            return self.strided_loop(old)
+    def loop(self, old: For) -> None:
+        steps = Steps.across_iterations(old, self.neighbours.constant_arrays)
+        # Bounds that are tested ahead of the loop leave its loads free to overlap.
+        plan = self.plan(old.body)
+        if plan and (plan.is_speculative or not can_guard_once(plan, old, steps)):
+            plan = None
+        rises = isinstance(old.step, Const) and old.step.value > 0 and old.index.dtype.bits >= 32
+        if old in self.neighbours.divergence or (plan and rises):
+            return self.split_loop(old, plan, steps)
         new = self.lanes[0].open_region(old)
         for lane in self.lanes:
             lane.values[old.index] = self.lanes[0].value(old.index)
         with self.b.inside(new.body):
             self.block(old.body)
 
-    def plan_for_all_iterations(self, loop: For) -> Plan | None:
-        """One whose bounds can be tested ahead of the loop, which leaves the loop's loads free to overlap."""
-        plan = self.plan(loop.body)
-        if plan and plan.is_speculative:  # a bound that fails at first may hold later
-            return None
-        return plan if plan and can_guard_once(plan, loop, Steps.across_iterations(self.program, loop)) else None
-
-    def strided_loop(self, old: For) -> None:
-        b, first, plan = self.b, self.lanes[0], self.plan_for_all_iterations(old)
+    def split_loop(self, old: For, plan: Plan | None, steps: Steps) -> None:
+        """Emits the iterations that all the lanes have, and for which any plan holds; and then the rest."""
+        b, first = self.b, self.lanes[0]
         starts, stop, step = (
             [lane.value(old.start) for lane in self.lanes],
             first.value(old.stop),
@@ -311,13 +209,16 @@ class Jam:
         shared = b.emit(ops.SELECT, wraps, 0, emit_trip_count(b, starts[-1], stop, step))
         if plan:
             first.values[old.index] = starts[0]
-            shared = iterations_that_fit(first, plan, Steps.across_iterations(self.program, old), step, shared)
+            shared = iterations_that_fit(first, plan, steps, step, shared)
         with b.counting(shared, "iteration") as loop:
             distance = b.emit(ops.MUL, b.cast(loop.index, step.dtype), step)
             index = b.emit(ops.ADD, starts[0], distance)
             for number, lane in enumerate(self.lanes):
                 lane.values[old.index] = b.emit(ops.ADD, index, number * (self.steps.of(old.start) or 0))
-            emit_packed(old.body, plan, self.lanes, self.steps) if plan else self.block(old.body)
+            if plan:
+                emit_packed(old.body, Guard(first, plan), self.lanes, self.steps)
+            else:
+                self.block(old.body)
         done = Value(shared.dtype)
         with b.when(b.emit(ops.OR, b.emit(ops.LT, shared, most), wraps)):
             self.one_by_one(remaining_iterations(self.program, old, done), {done: shared})

@@ -12,53 +12,58 @@ from dataclasses import dataclass
 
 from kernelpy.analysis.steps import Steps
 from kernelpy.ir import ops
-from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Block, Cell, For, Instr, Statement, Value, const
 from kernelpy.ir.rewriter import Hoister, Rewriter
 from kernelpy.ir.types import bool_, i32, pack
-from kernelpy.passes.packing.rows import Bound, Plan, Row
+from kernelpy.passes.packing.plans import Bound, Plan, bounds_of
+from kernelpy.passes.packing.rows import Row
 
 
 class Guard(Hoister):
-    """Computes the first lane's indices ahead of a run, and collects the conditions on which it may use packs."""
+    """Computes the first lane's indices ahead of a run, and the conditions on which it may use packs."""
 
     def __init__(self, first: Rewriter, plan: Plan) -> None:
         super().__init__(first.program, first.b, plan.movable)
-        self.values, self.plan = _outside(first, plan), plan
-        self._conditions: list[Value] = []
+        # The lane may remember the values of an earlier copy of the run.
+        self.values, self.plan = {old: new for old, new in first.values.items() if old not in plan.movable}, plan
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr.op is not ops.LOAD:
             return super().instr(instr, args)
+        # If it is out of range, the run skips it or fails its check.
         b, result = self.b, self.b.declare(instr.name, const(instr.dtype, 0))
-        inside = b.all_of([b.emit(ops.IN_RANGE, *pair) for pair in zip(args, instr.buffer.shape, strict=True)])
-        self._conditions.append(inside)
-        with b.when(inside):
+        with b.when(b.all_of([b.emit(ops.IN_RANGE, *pair) for pair in zip(args, instr.buffer.shape, strict=True)])):
             b.write(result, super().instr(instr, args))
         return b.read(result)
 
     def holds(self) -> Value:
+        return self.b.all_of([self.test(self.plan.bounds), *map(self._are_apart, self.plan.apart)])
+
+    def test(self, bounds: Sequence[Bound]) -> Value:
         b, conditions = self.b, []
-        for bound in self.plan.bounds:
-            first = self._first(bound)
-            conditions += [b.emit(ops.LE, 0, first), b.emit(ops.LT, first, self._limit(bound))]
-        return b.all_of([*conditions, *map(self._are_apart, self.plan.apart), *self._conditions])
+        for bound in bounds:
+            if bound.is_index:
+                conditions.append(b.emit(ops.LE, 0, self.first(bound)))
+            conditions.append(b.emit(ops.LT, self.first(bound), self._limit(bound)))
+        return b.all_of(conditions)
 
     def room(self, bound: Bound) -> Value:
-        """How much the index may grow, if the bound holds now."""
-        return self.b.emit(ops.SUB, self.b.emit(ops.SUB, self._limit(bound), 1), self._first(bound))
+        """How much the number may grow, if the bound holds now."""
+        room = self.b.emit(ops.SUB, self.b.emit(ops.SUB, self._limit(bound), 1), self.first(bound))
+        return self.b.cast(room, room.dtype.unsigned)
 
-    def _first(self, bound: Bound | Row) -> Value:
-        return _plus(self.b, self.value(bound.base), bound.start)
+    def first(self, bound: Bound | Row) -> Value:
+        return self.b.emit(ops.ADD if bound.start >= 0 else ops.SUB, self.value(bound.base), abs(bound.start))
 
     def _limit(self, bound: Bound) -> Value:
-        return self.b.emit(ops.SUB, self.b.emit(ops.MAX, self.value(bound.length), 0), bound.span - 1)
+        length, spare = self.value(bound.length), bound.span - 1
+        return self.b.emit(ops.SUB, self.b.emit(ops.MAX, length, length.dtype.min + spare), spare)
 
     def _are_apart(self, rows: tuple[Row, Row]) -> Value:
         b = self.b
         result: Value = const(bool_, False)
         for low, high in (rows, rows[::-1]):
-            distance = b.emit(ops.SUB, self._first(high), self._first(low))
+            distance = b.emit(ops.SUB, self.first(high), self.first(low))
             result = b.emit(ops.OR, result, b.emit(ops.LE, low.step * self.plan.lanes, distance))
         for pair in zip(rows[0].outer, rows[1].outer, strict=True):
             result = b.emit(ops.OR, result, b.emit(ops.NE, *map(self.value, pair)))
@@ -86,17 +91,12 @@ def iterations_that_fit(first: Rewriter, plan: Plan, steps: Steps, stride: Value
     return b.emit(ops.SELECT, holds, most, 0)
 
 
-def emit_packed(
-    run: Block, plan: Plan, lanes: Sequence[Rewriter], steps: Steps, hoisted: Hoister | None = None
-) -> None:
-    """The plan's bounds must hold. The lanes do not learn the values that the run defines."""
-    b, first = lanes[0].b, lanes[0]
-    if hoisted is None:
-        hoisted = Hoister(first.program, b, plan.movable)
-        hoisted.values = _outside(first, plan)
+def emit_packed(run: Block, guard: Guard, lanes: Sequence[Rewriter], steps: Steps) -> None:
+    """The guard must hold. The lanes do not learn the values that the run defines."""
+    plan = guard.plan
     loaded, stored = ({plan.places[x].row for x in plan.places if x.op is op} for op in (ops.LOAD, ops.STORE))
-    rows = {row: _Registers(b, row, plan, hoisted, row in loaded) for row in plan.widths}
-    shared = {x: new for x, new in hoisted.values.items() if x in plan.movable and steps.of(x) == 0}
+    rows = {row: _Registers(row, guard, row in loaded) for row in plan.widths}
+    shared = {x: new for x, new in guard.values.items() if x in plan.movable and steps.of(x) == 0}
     shared |= dict.fromkeys(plan.settled, const(bool_, True))
     for number, lane in enumerate(lanes):
         elements = {
@@ -108,15 +108,6 @@ def emit_packed(
             registers.store()
 
 
-def _outside(lane: Rewriter, plan: Plan) -> dict[Value, Value]:
-    """What a lane has for the values from before the run. It may also remember an earlier copy of the run."""
-    return {old: new for old, new in lane.values.items() if old not in plan.movable}
-
-
-def _plus(b: Builder, value: Value, number: int) -> Value:
-    return b.emit(ops.ADD if number >= 0 else ops.SUB, value, abs(number))
-
-
 @dataclass
 class _Element:
     value: Cell
@@ -126,11 +117,13 @@ class _Element:
 class _Registers:
     """The elements of one row."""
 
-    def __init__(self, b: Builder, row: Row, plan: Plan, hoisted: Hoister, is_loaded: bool) -> None:
-        self.b, self.buffer, self.width = b, row.buffer, plan.widths[row]
-        self.outer, self.first = [*map(hoisted.value, row.outer)], _plus(b, hoisted.value(row.base), row.start)
+    def __init__(self, row: Row, guard: Guard, is_loaded: bool) -> None:
+        b, plan = guard.b, guard.plan
+        self.b, self.buffer, self.width, self.is_optional = b, row.buffer, plan.widths[row], row in plan.optional
+        self.outer, self.first = [*map(guard.value, row.outer)], guard.first(row)
         misalignment = b.emit(ops.AND, self.first, 0 if row in plan.aligned else self.width - 1)
-        self.is_aligned = b.emit(ops.EQ, misalignment, 0)
+        is_inside = guard.test(bounds_of(row, plan.lanes) if self.is_optional else ())
+        self.has_packs = b.all_of([b.emit(ops.EQ, misalignment, 0), is_inside])
         zero, no = const(row.buffer.dtype, 0), const(bool_, False)
         self.elements = [
             _Element(b.declare(row.buffer.name, zero), b.declare("written", no)) for _ in range(row.step * plan.lanes)
@@ -138,32 +131,39 @@ class _Registers:
         if is_loaded:
             self._load()
 
-    def _index(self, position: int) -> tuple[Value, ...]:
+    def _pack(self, position: int) -> tuple[Value, ...]:
         return *self.outer, self.b.emit(ops.ADD, self.first, position)
+
+    def _element(self, position: int) -> tuple[Value, ...]:
+        *outer, last = self._pack(position)
+        return *outer, self.b.emit(ops.WRAP, last, self.buffer.shape[-1]) if self.is_optional else last
 
     def _load(self) -> None:
         b, buffer, width = self.b, self.buffer, self.width
-        with b.when(self.is_aligned) as branch:
+        with b.when(self.has_packs) as branch:
             for start in range(0, len(self.elements), width):
-                packed = b.emit(ops.LOAD_PACK, *self._index(start), dtype=pack(buffer.dtype, width), target=buffer)
+                packed = b.emit(ops.LOAD_PACK, *self._pack(start), dtype=pack(buffer.dtype, width), target=buffer)
                 packed.name = f"{buffer.name}_pack"
                 for position, element in enumerate(self.elements[start : start + width]):
                     b.write(element.value, b.emit(ops.UNPACK, packed, const(i32, position), dtype=buffer.dtype))
         with b.inside(branch.otherwise):
             for position, element in enumerate(self.elements):
-                b.write(element.value, b.emit(ops.LOAD, *self._index(position), target=buffer))
+                indices = self._element(position)
+                pairs = zip(indices, buffer.shape, strict=True) if self.is_optional else ()
+                with b.when(b.all_of([b.emit(ops.IN_RANGE, *pair) for pair in pairs])):
+                    b.write(element.value, b.emit(ops.LOAD, *indices, target=buffer))
 
     def store(self) -> None:
         b, width = self.b, self.width
         values = [b.read(element.value) for element in self.elements]
         written = [b.read(element.is_written) for element in self.elements]
-        with b.when(b.all_of([self.is_aligned, *written])) as branch:
+        with b.when(b.all_of([self.has_packs, *written])) as branch:
             for start in range(0, len(values), width):
-                b.emit(ops.STORE_PACK, *self._index(start), *values[start : start + width], target=self.buffer)
+                b.emit(ops.STORE_PACK, *self._pack(start), *values[start : start + width], target=self.buffer)
         with b.inside(branch.otherwise):
             for position, (value, is_written) in enumerate(zip(values, written, strict=True)):
                 with b.when(is_written):
-                    b.emit(ops.STORE, *self._index(position), value, target=self.buffer)
+                    b.emit(ops.STORE, *self._element(position), value, target=self.buffer)
 
 
 class _Lane(Rewriter):

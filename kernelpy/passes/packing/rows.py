@@ -7,16 +7,13 @@ start of the run.
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from kernelpy.analysis.alignment import Alignment
-from kernelpy.analysis.effects import accesses_by_buffer, is_repeatable, read_only_arrays
+from kernelpy.analysis.effects import is_repeatable
 from kernelpy.analysis.steps import Steps
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Buffer, For, If, Instr, Program, Space, Value, base_and_offset
+from kernelpy.ir.nodes import Block, Buffer, For, Instr, Space, Value, base_and_offset
 from kernelpy.ir.traversal import instructions, walk
 from kernelpy.ir.types import PACK_BYTES, Layout, i32, i64
 
@@ -46,39 +43,16 @@ class Place(NamedTuple):
     offset: int
 
 
-class Bound(NamedTuple):
-    """The test that `span` indices, from the first lane's `base + start` on, are in `range(length)`."""
-
-    base: Value
-    start: int
-    span: int
-    length: Value
-
-
 Places = Mapping[Instr, Place]
 
 
-class Plan(NamedTuple):
-    """How to pack one run."""
-
-    lanes: int
-    places: Places
-    widths: Mapping[Row, int]  # the elements in a pack
-    aligned: frozenset[Row]  # the others are tested at run time
-    bounds: tuple[Bound, ...]
-    apart: tuple[tuple[Row, Row], ...]  # these must not overlap
-    settled: frozenset[Value]  # conditions that hold in every lane if the bounds do
-    movable: frozenset[Value]  # what may be computed at the start of the run
-    is_speculative: bool  # some lanes may not access a row, and so its bounds may fail in a correct program
-
-
 class Rows:
-    def __init__(self, program: Program, steps: Steps) -> None:
-        self.steps, self._constant_arrays = steps, read_only_arrays(program)
+    def __init__(self, steps: Steps, constant_arrays: Container[object]) -> None:
+        self.steps, self._constant_arrays = steps, constant_arrays
 
     def find(self, run: Block) -> dict[Instr, Place]:
         """The accesses that would fall in rows, given enough lanes and the right alignment."""
-        fixed = self._fixed(run)
+        fixed = self.fixed(run)
         return {
             access: place
             for access in instructions(run)
@@ -86,49 +60,7 @@ class Rows:
             if fixed.isdisjoint((*place.row.outer, place.row.base))
         }
 
-    def plan(self, run: Block, lanes: int, alignment: Alignment, widths: Mapping[Buffer, int]) -> Plan | None:
-        """`widths` has the elements in a pack, for each array that may move in packs."""
-
-        def may_be_aligned(row: Row) -> bool:
-            return row.buffer in widths and row.start % min(alignment.of(row.base), widths[row.buffer]) == 0
-
-        found = {access: place for access, place in self.find(run).items() if may_be_aligned(place.row)}
-        places: dict[Instr, Place] = {}
-        apart: list[tuple[Row, Row]] = []
-        for accesses in accesses_by_buffer(run).values():
-            own = {access: found[access] for access in accesses if access in found}
-            if any(access.op not in (ops.LOAD, ops.LOAD_PACK) for access in accesses):
-                # Its rows are held in registers, where no other access would see them.
-                pairs = list(itertools.combinations(dict.fromkeys(place.row for place in own.values()), 2))
-                if len(own) < len(accesses) or not _fill_rows(own) or any(_overlap(*pair, lanes) for pair in pairs):
-                    continue
-                apart += pairs
-            places |= own
-        if not places:
-            return None
-        rows, fixed = dict.fromkeys(place.row for place in places.values()), self._fixed(run)
-        tests, certain = self._enclosing_tests(run, places, fixed)
-        bounds = [
-            Bound(x, 0, 1 + (self.steps.of(x) or 0) * (lanes - 1), limit) for x, limit in (test.args for test in tests)
-        ]
-        for row in rows:
-            bounds += [Bound(index, 0, 1, length) for index, length in zip(row.outer, row.buffer.shape, strict=False)]
-            bounds.append(Bound(row.base, row.start, row.step * lanes, row.buffer.shape[-1]))
-        checked = {pair for access in places for pair in zip(access.indices, access.buffer.shape, strict=True)}
-        checks = (instr for instr in instructions(run) if instr.op is ops.IN_RANGE and instr.args in checked)
-        return Plan(
-            lanes,
-            places,
-            {row: widths[row.buffer] for row in rows},
-            frozenset(row for row in rows if alignment.of(row.base) >= widths[row.buffer]),
-            tuple(dict.fromkeys(bounds)),
-            tuple(apart),
-            frozenset([*tests, *checks]),
-            frozenset(instructions(run)) - fixed,
-            rows.keys() != {places[statement].row for statement in certain if statement in places},
-        )
-
-    def _fixed(self, run: Block) -> set[Value]:
+    def fixed(self, run: Block) -> set[Value]:
         """The values that the run defines, and that cannot be computed at its start."""
         fixed: set[Value] = set()
         for statement in walk(run):
@@ -158,16 +90,6 @@ class Rows:
             return None
         return Place(Row(buffer, tuple(outer), base, offset - offset % step, step), offset % step)
 
-    def _enclosing_tests(self, block: Block, places: Places, fixed: set[Value]) -> tuple[list[Instr], list[Instr]]:
-        """The conditions such as `i < n` under which all the accesses stand, and what runs wherever those hold."""
-        branch, *others = (statement for statement in block if any(x in places for x in instructions([statement])))
-        if isinstance(branch, If) and not others and not branch.otherwise:
-            test = branch.condition
-            if isinstance(test, Instr) and test not in fixed and is_upper_bound(test, self.steps):
-                tests, certain = self._enclosing_tests(branch.then, places, fixed)
-                return [test, *tests], certain
-        return [], [statement for statement in block if isinstance(statement, Instr)]
-
 
 def is_upper_bound(test: Value, steps: Steps) -> bool:
     """Whether it is like `i < n`, which holds for the first few lanes."""
@@ -180,21 +102,12 @@ def _has_native_indices(access: Instr) -> bool:
     return all(index.dtype is length.dtype for index, length in zip(access.indices, access.buffer.shape, strict=True))
 
 
+def may_be_negative(access: Instr) -> bool:
+    """Whether its last index may count from the end."""
+    return unwrapped(access.indices[-1], access.buffer) is not access.indices[-1]
+
+
 def unwrapped(index: Value, buffer: Buffer) -> Value:
     """A last index as it is where it is not negative."""
     is_wrapped = isinstance(index, Instr) and index.op is ops.WRAP and index.args[1] is buffer.shape[-1]
     return index.args[0] if is_wrapped and isinstance(index, Instr) else index
-
-
-def _fill_rows(places: Places) -> bool:
-    """Whether each row that is stored to has a store for every element."""
-    stored: defaultdict[Row, set[int]] = defaultdict(set)
-    for access, (row, offset) in places.items():
-        if access.op is ops.STORE:
-            stored[row].add(offset)
-    return all(len(offsets) == row.step for row, offsets in stored.items())
-
-
-def _overlap(a: Row, b: Row, lanes: int) -> bool:
-    """Whether they do for certain."""
-    return (a.outer, a.base) == (b.outer, b.base) and -b.step * lanes < b.start - a.start < a.step * lanes

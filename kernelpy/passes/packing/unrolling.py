@@ -9,18 +9,26 @@ Neighbouring threads are a row apart there, so each access costs a warp as many 
 from __future__ import annotations
 
 from kernelpy.analysis.alignment import Alignment
-from kernelpy.analysis.effects import accesses_by_buffer, has_effect, has_exits, trip_count, written_arrays
+from kernelpy.analysis.effects import (
+    accesses_by_buffer,
+    has_effect,
+    has_exits,
+    read_only_arrays,
+    trip_count,
+    written_arrays,
+)
 from kernelpy.analysis.steps import Steps
 from kernelpy.analysis.uniformity import within_workgroup
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Breakable, Buffer, For, Program, is_const
+from kernelpy.ir.nodes import Breakable, For, Program, is_const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import instructions, loops
 from kernelpy.ir.types import PACK_BYTES
 from kernelpy.passes.normalise_loops import emit_trip_count, remaining_iterations
-from kernelpy.passes.packing.registers import can_guard_once, emit_packed, iterations_that_fit
-from kernelpy.passes.packing.rows import Plan, Rows
+from kernelpy.passes.packing.plans import Plan, Planner
+from kernelpy.passes.packing.registers import Guard, can_guard_once, emit_packed, iterations_that_fit
+from kernelpy.passes.packing.rows import Rows
 from kernelpy.passes.target import Target
 
 _MAX_COST = 600  # of the unrolled body
@@ -34,6 +42,7 @@ class _Unroll(Rewriter):
     def __init__(self, program: Program, target: Target) -> None:
         super().__init__(program)
         self.divergence, self.alignment = within_workgroup(program), Alignment(program)
+        self.constant_arrays = read_only_arrays(program)
         excluded = [] if target.mixes_access_widths else written_arrays(program.body)
         arrays = (array for array in accesses_by_buffer(program.body) if array not in excluded)
         self.widths = {array: PACK_BYTES // array.dtype.itemsize for array in arrays}
@@ -41,7 +50,7 @@ class _Unroll(Rewriter):
     def region(self, old: Breakable) -> None:
         if not isinstance(old, For) or not _is_plain(old):
             return super().region(old)
-        steps = Steps.across_iterations(self.program, old)
+        steps = Steps.across_iterations(old, self.constant_arrays)
         plan = self.plan(old, steps)
         if plan is None or not can_guard_once(plan, old, steps):
             return super().region(old)
@@ -54,13 +63,13 @@ class _Unroll(Rewriter):
             lanes = [Rewriter(self.program, b) for _ in range(count)]
             for number, lane in enumerate(lanes):
                 lane.values, lane.cells = self.values | {old.index: b.emit(ops.ADD, index, number)}, self.cells
-            emit_packed(old.body, plan, lanes, steps)
+            emit_packed(old.body, Guard(lanes[0], plan), lanes, steps)
         rest = Rewriter(self.program, b)
         rest.values, rest.cells = self.values, self.cells
         rest.block(remaining_iterations(self.program, old, b.emit(ops.MUL, packs, count)))
 
     def plan(self, loop: For, steps: Steps) -> Plan | None:
-        rows = Rows(self.program, steps)
+        rows = Rows(steps, self.constant_arrays)
         found = {access: place.row for access, place in rows.find(loop.body).items() if access.target in self.widths}
         # Where all the threads read one element, the hardware broadcasts it.
         apart = [row for access, row in found.items() if any(index in self.divergence for index in access.indices)]
@@ -68,10 +77,10 @@ class _Unroll(Rewriter):
         cost = count * sum(instr.op.cost for instr in instructions(loop.body))
         if count == 1 or cost > _MAX_COST or (trip_count(loop) or count) < count:
             return None
-        narrow: set[Buffer] = {row.buffer for row in found.values() if row.lanes_in_a_pack > count}
+        narrow = {row.buffer for row in found.values() if row.lanes_in_a_pack > count}
         widths = {array: width for array, width in self.widths.items() if array not in narrow}
         alignment = Alignment(self.program, {loop.index: min(self.alignment.of(loop.start), count)})
-        return rows.plan(loop.body, count, alignment, widths)
+        return Planner(rows, count, alignment, widths, are_threads=False).plan(loop.body)
 
 
 def _is_plain(loop: For) -> bool:

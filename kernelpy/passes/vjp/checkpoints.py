@@ -92,7 +92,7 @@ class ReverseLoop:
         then stay on neighbouring elements, in a way that later passes can see.
         """
         b, loop = self.b, self.loop
-        if not isinstance(loop, For) or self.record.iterations or not _is_strided(self.replay.program, loop):
+        if not isinstance(loop, For) or self.record.iterations or not _starts_within_a_step(self.replay.program, loop):
             with b.counting(self.iterations, "undone") as back:
                 yield b.emit(ops.SUB, self.iterations, back.index)
             return
@@ -166,7 +166,7 @@ class ReverseLoop:
         replay.restore(State(known, {array: replace(array) for array in self.own}))
 
 
-def _is_strided(program: Program, loop: For) -> bool:
+def _starts_within_a_step(program: Program, loop: For) -> bool:
     """Whether it starts at the thread's position, and steps over the other threads' positions."""
     start, step = loop.start, loop.step
     if not isinstance(start, Position) or start.id is Id.GROUP or has_effect(loop.body, Effect.COLLECTIVE):

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from kernelpy.backends.device import Device, Executable, Launch, Step
 from kernelpy.backends.hooks import LaunchHook, call_with_hook
-from kernelpy.passes.sizes import GpuSize, gpu_size
+from kernelpy.passes.sizes import resident_threads
 
 T = TypeVar("T")
 
@@ -16,11 +16,11 @@ T = TypeVar("T")
 @contextmanager
 def on_a_tiny_gpu() -> Iterator[None]:
     """Within it, kernels are compiled for a GPU that any launch fills, and whose workgroups must take turns."""
-    token = gpu_size.set(GpuSize(threads=0, groups=2))
+    token = resident_threads.set(0)
     try:
         yield
     finally:
-        gpu_size.reset(token)
+        resident_threads.reset(token)
 
 
 def by_every_schedule(run: Callable[[], T]) -> Iterator[T]:

@@ -113,9 +113,16 @@ def _own(launch: _Launch, results: list[Term]) -> list[str]:
 def _reads(launch: _Launch, j: str, size: int) -> Values:
     plan, rows = launch.plan, launch.rows
     terms = [Term(j, None)]
-    for way in ("plain", *(plan.pick("plain", "vector", "shifted", "pair", "flat", "lookup") for _ in range(2)))[
-        : plan.pick(1, 2, 2, 3)
-    ]:
+    for way in (
+        "plain",
+        *(plan.pick("plain", "vector", "shifted", "pair", "flat", "lookup", "either") for _ in range(2)),
+    )[: plan.pick(1, 2, 2, 3)]:
+        if way == "either":  # of two arrays, each of which is too short for the other's threads
+            split = plan.pick(size // 2, 16, 1)
+            (left, dtype), at = launch.array("src", rows, split), plan.length(split)
+            right = plan.array("src", dtype, (rows, max(size - split, 1)))
+            terms += [Term(f"({left}[y, {j}] if {j} < {at} else {right}[y, {j} - {at}])", dtype)] * 2
+            continue
         if way == "vector":
             (name, dtype), indices = launch.array("vector", size), [j]
         elif way == "shifted":
@@ -141,9 +148,21 @@ def _effects(launch: _Launch, values: Values, j: str, size: int, at_least: bool)
     """Stores to the elements of `j`, and updates of tables."""
     plan, rows, statements = launch.plan, launch.rows, []
     for _ in range(plan.pick(1, 1, 2) if at_least else plan.pick(0, 0, 1)):
-        way = plan.pick("plain", "plain", "plain", "halves", "pair", "shifted", "table", "table")
+        way = plan.pick("plain", "plain", "plain", "halves", "pair", "shifted", "flat", "split", "table", "table")
         if way == "table":
             statements += table_updates(values)
+            continue
+        if way == "split":
+            split = plan.pick(size // 2, 16, 1)
+            (left, dtype), (right, other) = (launch.array("out", rows, max(n, 1)) for n in (split, size - split))
+            at = plan.length(split)
+            sides = values.store(f"{left}[y, {j}]", dtype), values.store(f"{right}[y, {j} - {at}]", other)
+            statements.append(lines(suite(f"if {j} < {at}", sides[0]), suite("else", sides[1])))
+            continue
+        if way == "flat":
+            pitch = size + plan.pick(0, -size % 16)
+            name, dtype = launch.array("out", rows * pitch)
+            statements.append(values.store(f"{name}[{plan.define('start', f'y * {plan.length(pitch)}')} + {j}]", dtype))
             continue
         if way == "halves":
             half = size + plan.pick(0, -size % 16)
