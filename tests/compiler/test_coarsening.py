@@ -237,7 +237,7 @@ def test_an_index_from_before_a_group_operation_serves_a_store_after_it(device):
         x[i] = value - kp.group_sum(value)
 
     x = whole_numbers(3, 128)
-    resident = kp.asarray(x.ravel(), device=device, copy=True)
+    resident = kp.asarray(x.flatten(), device=device)
     with on_a_tiny_gpu():
         subtract_sum[x.size](resident, 128)
     np.testing.assert_array_equal(resident.numpy().reshape(3, 128), x - x.sum(1, keepdims=True))
