@@ -1,6 +1,8 @@
 """The fuzzer's array programs: what they cover, and that they have one right answer."""
 
 import re
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import kernelpy as kp
 from kernelpy.ir.types import DTYPES
 from kernelpy.testing.programs import Data, Fill, Grade, Program, check, generator
+from kernelpy.testing.programs.arrays import strided
 from kernelpy.testing.programs.series import Family, generate
 from kernelpy.testing.programs.shrinking import smaller_failures
 from tests.support.devices import only_on
@@ -28,10 +31,11 @@ def test_a_device_agrees_with_its_oracle(device, number):
     check(array_program(number).program(), device)
 
 
-def test_a_quarter_of_the_series_are_array_programs_and_the_rest_keep_their_numbers():
+def test_a_program_has_the_same_number_in_the_mixed_series_as_in_its_own():
     for number in range(8):
-        expected = array_program(number) if number % 4 == 2 else generator.generate(0, number)
-        assert generate(0, number).program() == expected.program()
+        own = {2: array_program, 5: partial(strided.generate, 0), 6: array_program}
+        expected = own.get(number, partial(generator.generate, 0))(number).program()
+        assert generate(0, number).program() == replace(expected, fills_gpu=number in (0, 3, 5, 6))
 
 
 def test_every_program_has_outputs_and_all_are_compared_exactly(batch):

@@ -159,6 +159,21 @@ def test_a_select_of_constants_keeps_the_sign_of_zero(device, dtype):
     assert np.signbit(out[:, 0].astype(float)).all() or device.family == "webgpu"  # WGSL may drop the sign
 
 
+@only_on("reference", "cpu", "cuda")
+def test_a_variable_that_no_branch_adds_to_keeps_the_sign_of_zero(device):
+    @kernel
+    def count(x, y, out):
+        i, total = kp.global_id(), kp.f32(-0.0)
+        if x[i] > 0 and y[i] > 0:
+            total += 1
+        if x[i] > 5 and y[i + 1] > 0:
+            total += 1
+        out[i] = total
+
+    count[2](np.float32([0, 1]), np.ones(3, np.float32), out := np.zeros(2, np.float32), device=device)
+    assert out.tobytes() == np.float32([-0.0, 1]).tobytes()
+
+
 @pytest.mark.parametrize(
     "product",
     [
