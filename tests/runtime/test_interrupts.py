@@ -13,6 +13,7 @@ import pytest
 
 import kernelpy as kp
 from kernelpy import tile
+from kernelpy.backends.compiling import compiling
 from tests.support.devices import only_on
 from tests.support.launchers import warm_up
 from tests.support.running import run_python, start_python
@@ -274,6 +275,80 @@ def test_a_handler_that_returns_lets_the_launch_go_on(device):
             is_over.set()
     assert_same(out, counting(512, dtype=np.float32) + 1)
     assert_same(inner, np.ones(512, np.float32))
+
+
+has_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="this system has no interval timers")
+
+
+@has_timers
+@only_on("cpu")
+@pytest.mark.parametrize("threads", [8, 1_000_000], ids=["alone", "in the pool"])
+def test_a_handler_that_is_quicker_than_the_compiler_may_launch(device, threads):
+    script = """
+        import faulthandler, signal, sys, time
+        import numpy as np
+        import kernelpy as kp
+        from tests.support.nests import count
+
+        def launch(*_):
+            count[len(x)](x, counts)
+            launches.append(None)
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        x, counts, launches = np.arange(int(sys.argv[1]), dtype=np.int32) % 8, np.zeros(8, np.int32), []
+        kp.device("cpu")
+        kp.kernel(count.python_function).source("llvm", x, counts)  # Python would give a handler half of an import
+        signal.signal(signal.SIGALRM, launch)
+        signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+        while len(launches) < 50:
+            time.sleep(0.001)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(counts.sum() - len(launches) * len(x), signal.getsignal(signal.SIGALRM) is launch)
+    """
+    assert run_python(script, threads, KERNELPY_CACHE_MB=0) == "0 True"
+
+
+def test_a_signal_waits_only_for_compilations_that_have_piled_up():
+    handled = []
+    with handled_by(lambda *_: handled.append(None)), compiling("outer"):
+        signal.raise_signal(signal.SIGINT)
+        with compiling("a"), compiling("b"), compiling("c"):
+            pass
+        signal.raise_signal(signal.SIGINT)
+        assert len(handled) == 1
+    assert len(handled) == 2
+
+
+@has_timers
+@only_on("cpu")
+def test_a_handler_s_updates_outlast_the_plain_ones_that_it_interrupts(device):
+    script = """
+        import signal
+        import numpy as np
+        import kernelpy as kp
+
+        add = kp.kernel_from_source('''
+        def add(n, total):
+            kp.atomic_add(total, 0, 1)
+            for _ in range(n):
+                for _ in range(4):
+                    kp.atomic_add(total, 0, 1)
+        ''')
+
+        def launch(*_):
+            add[1](0, total)
+            launches.append(None)
+
+        total, launches, n = np.zeros(1), [], 400_000_000
+        assert "plain update" in add.explain(n, total, grid=1)
+        add[1](0, np.zeros(1))
+        signal.signal(signal.SIGALRM, launch)
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        add[1](n, total)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(total[0] - 4 * n - 1 - len(launches))
+    """
+    assert run_python(script) == "0.0"
 
 
 @on_the_host

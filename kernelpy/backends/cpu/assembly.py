@@ -151,6 +151,10 @@ class Function:
         self.module.definitions.setdefault("llvm.fake.use", "declare void @llvm.fake.use(...)")
         self.do(f"call void (...) @llvm.fake.use({x})")
 
+    def expose(self, address: Operand) -> None:
+        """Makes LLVM assume that later calls read and write through `address`, even if it is `noalias`."""
+        self.do(f'call void asm sideeffect "", "r"({address}) nounwind')
+
     def unravel(self, number: Operand, lengths: Sequence[Operand]) -> list[Operand]:
         """The indices of an element, from its number in C order."""
         indices = []

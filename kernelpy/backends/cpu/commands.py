@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelpy.backends.compiling import compiler_lock
+from kernelpy.backends.compiling import compiling
 from kernelpy.backends.cpu import interrupts, jit
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.polling import WORK_BETWEEN_POLLS
@@ -53,7 +53,7 @@ def link(
 
 
 def _library(machine: Machine) -> jit.Library:
-    with compiler_lock:
+    with compiling("a graph"):
         return _load(machine)
 
 
@@ -61,4 +61,4 @@ def _library(machine: Machine) -> jit.Library:
 def _load(machine: Machine) -> jit.Library:
     text = Path(__file__).with_name("commands.ll").read_text("ascii")
     text = text.replace("BUDGET", str(GRAINS_BETWEEN_POLLS * WORK_BETWEEN_POLLS))
-    return jit.load(text, machine, interrupts.imports(machine), ("run_commands", "zero_bytes"))
+    return jit.load(text, machine, interrupts.imports(machine), ("run_commands", "zero_bytes"), is_permanent=True)

@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 
-from kernelpy.analysis.effects import written_arrays
+from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.analysis.slopes import Slopes
 from kernelpy.backends.cpu import instruction_set, polling, private_copies, subgroups
 from kernelpy.backends.cpu.assembly import I32, I64, PTR, VOID, Function, Module, Operand, Type
@@ -33,7 +33,8 @@ from kernelpy.backends.device import SLOT_BYTES, Translation
 from kernelpy.backends.explanation import Explanation
 from kernelpy.backends.reports import Site
 from kernelpy.ir.names import Names
-from kernelpy.ir.nodes import Param, Program, Value, constants
+from kernelpy.ir.nodes import Param, Program, Space, Value, constants
+from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import loops
 from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Library, Stopping, Target
@@ -141,7 +142,10 @@ def _define_body(
     addresses = {a: f.parameter(PTR, a.name, "noalias" + " readonly" * (a not in written)) for a in program.arrays}
     copied = [private.array for private in schedule.private_arrays]
     own_arrays = program.arrays if schedule.has_one_worker else copied
-    context = Context(arguments, status, budget, scratch, addresses, own_arrays, {}, explanation)
+    plain = [
+        addresses[array] for array in buffers(program.body, Space.GLOBAL, Effect.ATOMIC) if schedule.has_one_worker
+    ]
+    context = Context(arguments, status, budget, scratch, addresses, own_arrays, plain, {}, explanation)
     counts = _units_along(f, arguments, program.grid, unit)
     emitter: RowEmitter | LockstepEmitter | WorkgroupEmitter
     if program.workgroup:

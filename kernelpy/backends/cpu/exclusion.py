@@ -1,6 +1,7 @@
 """Says when a launch's updates may be plain: if no other process can see their memory, and no other launch updates it.
 
 A launch that comes later, from another Python thread, then waits for it. Launches with real atomics run side by side.
+A signal handler's launch cannot wait for the one that it interrupts, so that one stores its updates before it polls.
 """
 
 from __future__ import annotations
@@ -23,9 +24,9 @@ Launches = Sequence[tuple[CpuKernel, bytes]]  # each with its argument block
 
 
 class _Running:
-    def __init__(self, launches: Launches, is_plain: bool) -> None:
-        self.launches, self.is_plain = launches, is_plain
-        self.lock = threading.RLock()  # a signal handler may launch while its thread is in a launch
+    def __init__(self, launches: Launches) -> None:
+        self.launches = launches
+        self.lock = threading.RLock()  # held while its updates may be plain
 
     def addresses(self) -> set[range]:
         return {span for kernel, block in self.launches for span in kernel.updated_addresses(block)}
@@ -68,22 +69,26 @@ def _is_private(storage: Storage) -> bool:
 
 def run_updates(launches: Launches, run: Callable[[bool], None], *, wants_plain: bool) -> None:
     """`run` is told whether its updates may be plain."""
-    own = _Running(launches, wants_plain)
-    with own.lock:
-        try:
+    own = _Running(launches)
+    try:
+        # It never waits while it holds the lock: a signal handler may be waiting for it, above the launch in its way.
+        with own.lock:
             _running[own] = None
-            if len(_running) > 1:
-                _yield_to_older(own)
-            run(own.is_plain)
-        finally:
-            _running.pop(own, None)
+            older = _older_rivals(own) if len(_running) > 1 else ()
+            if wants_plain and not older:
+                return run(True)
+        for rival in older:
+            with rival.lock:
+                pass
+        run(False)
+    finally:
+        _running.pop(own, None)
 
 
-def _yield_to_older(own: _Running) -> None:
+def _older_rivals(own: _Running) -> list[_Running]:
     updated, everyone = own.addresses(), list(_running)
-    for older in everyone[: everyone.index(own)]:
-        if any(max(a.start, b.start) < min(a.stop, b.stop) for b in older.addresses() for a in updated):
-            own.is_plain = False
-            if older.is_plain:
-                with older.lock:
-                    pass
+    return [
+        older
+        for older in everyone[: everyone.index(own)]
+        if any(max(a.start, b.start) < min(a.stop, b.stop) for b in older.addresses() for a in updated)
+    ]

@@ -61,7 +61,7 @@ def imports(machine: Machine) -> dict[str, int]:
 def _library(machine: Machine) -> jit.Library:
     text = source(machine)
     needed = jit.of_cpython(re.findall(r"^declare \w+ @(\w+)", text, re.MULTILINE)) | {"raised": id(raised)}
-    library = jit.load(text, machine, needed, (POLL, REPORT, "main_thread"))
+    library = jit.load(text, machine, needed, (POLL, REPORT, "main_thread"), is_permanent=True)
     main_thread = ctypes.c_ulong.from_address(library["main_thread"])
     main_thread.value = threading.main_thread().ident or 0
     if hasattr(os, "register_at_fork"):  # the thread that forks is the child's main thread

@@ -86,7 +86,10 @@ def of_cpython(names: Iterable[str]) -> dict[str, int]:
     return {name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0 for name in names}
 
 
-def load(text: str, machine: Machine, imports: Mapping[str, int], exports: Sequence[str]) -> Library:
+def load(
+    text: str, machine: Machine, imports: Mapping[str, int], exports: Sequence[str], *, is_permanent: bool = False
+) -> Library:
+    """A cache is not enough to keep a library: if a signal handler loads it too, one copy replaces the other there."""
     _unload_dropped()
     builder = llvm.JITLibraryBuilder().add_object_img(object_code(text, machine)).add_current_process()
     for name, address in imports.items():
@@ -98,7 +101,8 @@ def load(text: str, machine: Machine, imports: Mapping[str, int], exports: Seque
     code = builder.link(linker, f"kernel{number}")
     library = Library({name: code[name] for name in exports})
     _loaded[number] = code, linker
-    weakref.finalize(library, _dropped.append, number)
+    if not is_permanent:
+        weakref.finalize(library, _dropped.append, number)
     return library
 
 

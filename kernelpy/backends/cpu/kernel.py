@@ -121,7 +121,8 @@ class CpuKernel:
             with compiling(self.program.name):
                 emitted = emit(candidate.schedule, self._library, self._machine)
                 key = emitted.text, *emitted.sites
-                candidate.compiled = self._code.get(key) or Compiled(emitted, self._machine, self._pool)
+                compiled = self._code.get(key) or Compiled(emitted, self._machine, self._pool)
+                candidate.compiled = candidate.compiled or compiled  # another launch may be using its own by now
                 insert_bounded(self._code, key, candidate.compiled, _REMEMBERED)
         return candidate.compiled
 

@@ -14,6 +14,8 @@ iteration, with one subtraction and a branch. An innermost `for` is strip-mined 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from kernelpy.analysis.effects import exited_regions
 from kernelpy.analysis.ranges import Ranges
 from kernelpy.backends.cpu.assembly import I32, I64, VOID, Function, Operand
@@ -73,8 +75,17 @@ def exit_test(loop: Breakable) -> If | None:
 class PollBudget:
     """The budget of one system thread. It is at `address`, which LLVM turns into a register."""
 
-    def __init__(self, f: Function, address: Operand, arguments: Operand, status: Operand) -> None:
+    def __init__(
+        self, f: Function, address: Operand, arguments: Operand, status: Operand, plainly_updated: Sequence[Operand]
+    ) -> None:
         self._f, self._address, self._arguments, self._status = f, address, arguments, status
+        self._plainly_updated = plainly_updated
+
+    def call_python(self, name: str, *args: Operand) -> None:
+        """A signal handler may then run, and update the same arrays. So none of their elements stays in a register."""
+        for array in self._plainly_updated:
+            self._f.expose(array)
+        self._f.call(VOID, name, *args)
 
     def charge(self, work: int) -> None:
         """Pays for one iteration."""
@@ -106,7 +117,7 @@ class PollBudget:
         f = self._f
         f.store(I64.constant(WORK_BETWEEN_POLLS), self._address)
         f.module.definitions[POLL] = f"declare void @{POLL}(ptr, ptr) cold nounwind {SAVES_REGISTERS}"
-        f.call(VOID, POLL, self._arguments, self._status)
+        self.call_python(POLL, self._arguments, self._status)
         status = f.emit(I32, f"load atomic i32, {self._status} monotonic, align 4")
         with f.unless(f.binary("icmp eq", status, Status.DONE.value)):
             f.end("ret void")

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelpy.backends.compiling import compiler_lock
+from kernelpy.backends.compiling import compiling
 from kernelpy.backends.cpu import interrupts, jit
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.errors import DeviceError
@@ -66,8 +66,9 @@ class Pool:
 
     def started(self) -> Started:
         if self._started is None:
-            with compiler_lock:
-                self._started = self._started or _start(self._machine, self._threads)
+            with compiling("the thread pool"):
+                library = _library(self._machine)  # a signal handler may start the pool meanwhile
+                self._started = self._started or _start(library, self._threads)
         return self._started
 
     def launch(self, run_units: int, block: bytes, units: int, grain: int, is_shared: bool) -> int:
@@ -107,8 +108,7 @@ def _library(machine: Machine) -> Any:
     return _forever(jit.load(source(machine), machine, imports, ("launch", "worker")))
 
 
-def _start(machine: Machine, threads: int) -> Started:
-    library = _library(machine)
+def _start(library: jit.Library, threads: int) -> Started:
     memory = _forever(ctypes.create_string_buffer(_CACHE_LINE * (1 + _POOL_LINES + threads)))
     address = -(-ctypes.addressof(memory) // _CACHE_LINE) * _CACHE_LINE
     pool = _Pool.from_address(address)

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -64,6 +65,7 @@ class Context(NamedTuple):
     scratch: Scratch
     addresses: dict[Buffer, Operand]
     own_arrays: Container[Buffer]  # no other worker updates what is at their addresses
+    plainly_updated: Sequence[Operand]  # the addresses of the user's own arrays among those, if they have atomics
     sites: dict[Site, int]
     explanation: Explanation | None
 
@@ -85,7 +87,7 @@ class Vectoriser:
         self.plan = plan
         self.arguments, self.status = context.arguments, context.status
         self.sites, self.explanation = context.sites, context.explanation
-        self.budget = polling.PollBudget(f, context.budget, context.arguments, context.status)
+        self.budget = polling.PollBudget(f, context.budget, context.arguments, context.status, context.plainly_updated)
         self.lanes = LaneArithmetic(f, plan.width)
         self.memory = Memory(self.lanes, plan.machine, context.addresses, threads_are_lanes=plan.threads_are_lanes)
         self.atomics = Atomics(self.memory, context.own_arrays)
@@ -345,7 +347,8 @@ class Vectoriser:
             bits = f.convert("bitcast", scalar, f"i{value.dtype.bits}") if value.dtype.is_float else scalar
             words.append(f.convert("zext", bits, "i64"))
         reporter = _reporter(f, len(words), is_fault=instr.op is ops.CHECK)
-        f.call(VOID, reporter, self.arguments, self.status, I32.constant(site), *words)
+        call = partial(f.call, VOID) if instr.op is ops.CHECK else self.budget.call_python
+        call(reporter, self.arguments, self.status, I32.constant(site), *words)
 
 
 def _reporter(caller: Function, count: int, *, is_fault: bool) -> str:
