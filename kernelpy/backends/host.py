@@ -18,7 +18,8 @@ _CACHE_LINE = 64
 LIMITS = {"workgroup_threads": 1024, "shared_bytes": limits.SHARED_BYTES.most, "local_bytes": limits.LOCAL_BYTES.most}
 
 
-def _create(nbytes: int) -> Block:
+def aligned_block(nbytes: int) -> Block:
+    """New memory that starts on a cache line, and its address."""
     if nbytes > sys.maxsize // 2:
         raise MemoryError(f"cannot allocate {nbytes} bytes")
     raw = np.empty(nbytes + _CACHE_LINE, np.uint8)
@@ -34,7 +35,7 @@ class HostDevice(Device):
     def __init__(self, name: str, adapter: str, driver: str, limits: Mapping[str, int], *, is_software: bool) -> None:
         super().__init__(name, adapter, driver, limits, is_software=is_software)
         self.capabilities = replace(self.capabilities, adds_doubles=True)
-        self._usage = self._blocks = Pool(_create, largest=sys.maxsize)
+        self._usage = self._blocks = Pool(aligned_block, largest=sys.maxsize)
 
     @property
     def memory_idle(self) -> int:

@@ -48,6 +48,12 @@ def test_a_flat_index_is_folded_into_the_axes_that_it_stands_for():
     assert not re.search("gather|scatter|check remains", text)
 
 
+def test_a_folded_grid_uses_no_more_workers_than_it_has_units():
+    text = explained(nests.mirror, 60 * 70 * 3, floats(60, 70, 3), floats(60, 70, 3), workers=5000)
+    assert "folded" in text
+    assert int(re.search(r"workers: (\d+) of 5000", text)[1]) <= 60 * 70
+
+
 def test_scalar_code_on_records_is_timed_with_short_vectors_too():
     @kp.kernel
     def blend(points, where, out):

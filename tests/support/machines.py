@@ -1,6 +1,5 @@
 """Processors to compile for, whichever this one is."""
 
-from functools import partial
 
 from kernelpy.backends.cpu.exclusion import Updater
 from kernelpy.backends.cpu.explaining import explain
@@ -18,16 +17,15 @@ ARM_MAC = Machine("arm64-apple-darwin", "apple-m1")
 def _launch(kernel, grid, arguments, machine, workers):
     lengths, read = kernel._read_arguments(grid, kernel._workgroup, arguments, in_host_memory=True)
     specialisation = kernel._specialise(read)
-    build = partial(CpuKernel, specialisation.translation, machine, None, workers)
-    updater = Updater(build(may_be_plain=False), partial(build, may_be_plain=specialisation.has_atomics))
-    built = updater.kernel_for(specialisation._storages(each.array for each in read.arrays))
+    built = CpuKernel(specialisation.translation, machine, None, workers)
+    if built.has_atomics:
+        built = Updater(built).kernel_for(specialisation._storages(each.array for each in read.arrays))
     return built, specialisation.translation, specialisation._block(lengths, read, {}), lengths
 
 
 def explained(kernel, grid, *arguments, machine=AVX512, workers=16):
     """What `kernel.explain` says on that processor."""
-    built, translation, block, lengths = _launch(kernel, grid, arguments, machine, workers)
-    return explain(built.choice(block, lengths), translation, lengths, machine, workers).text("")
+    return explain(*_launch(kernel, grid, arguments, machine, workers)).text("")
 
 
 def candidates(kernel, grid, *arguments, machine=AVX512, workers=16):

@@ -8,19 +8,18 @@ from collections.abc import Sequence
 from ctypes import c_char_p, c_int32, c_void_p
 from typing import NamedTuple, NoReturn
 
-import numpy as np
-
 from kernelpy.backends.cpu import commands, interrupts, jit
 from kernelpy.backends.cpu.commands import AT_ONCE, Command
 from kernelpy.backends.cpu.emitter import Emitted
 from kernelpy.backends.cpu.interrupts import Status
 from kernelpy.backends.cpu.machine import Machine
-from kernelpy.backends.cpu.memory import CACHE_LINE
 from kernelpy.backends.cpu.polling import WORK_BETWEEN_POLLS
 from kernelpy.backends.cpu.pool import Pool
 from kernelpy.backends.cpu.private_copies import Layout
 from kernelpy.backends.cpu.vectoriser import LISTENER
 from kernelpy.backends.device import SLOT_BYTES
+from kernelpy.backends.host import aligned_block
+from kernelpy.backends.memory_pool import Block
 from kernelpy.backends.reports import Site
 
 
@@ -67,17 +66,15 @@ class Compiled:
         block, memory = _with_copies(block, copies) if copies else (block, None)
         steps = [Command(self.library["run_units"], address_of(block), units, grain, work, is_shared)]
         if copies and memory is not None:
-            steps.insert(0, commands.zeroing(self._machine, memory.ctypes.data, copies.flag_bytes))
+            steps.insert(0, commands.zeroing(self._machine, memory[1], copies.flag_bytes))
             steps.append(Command(self.library["merge"], address_of(block), copies.units, 1, 0, copies.units > 1))
         return steps, (self, block, memory)
 
 
-def _with_copies(block: bytes, copies: Layout) -> tuple[bytes, np.ndarray[tuple[int], np.dtype[np.uint8]]]:
-    raw = np.empty(copies.nbytes + CACHE_LINE, np.uint8)
-    address = raw.ctypes.data
-    memory = raw[-address % CACHE_LINE :]
+def _with_copies(block: bytes, copies: Layout) -> tuple[bytes, Block]:
+    memory, address = aligned_block(copies.nbytes)
     memory[: copies.flag_bytes] = 0
-    return block + copies.slots(address + -address % CACHE_LINE), memory
+    return block + copies.slots(address), (memory, address)
 
 
 def address_of(block: bytes) -> int:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary, ref
 
 from kernelpy.backends.cpu import commands, interrupts, jit
-from kernelpy.backends.cpu.compiled import Compiled, address_of
+from kernelpy.backends.cpu.compiled import Compiled
 from kernelpy.backends.cpu.exclusion import Updater, run_updates
 from kernelpy.backends.cpu.explaining import explain
 from kernelpy.backends.cpu.kernel import CpuKernel
@@ -41,26 +40,19 @@ class CpuDevice(HostDevice):
 
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.unoptimised)
-        build = partial(CpuKernel, translation, self._machine, self._pool, self._threads)
-        kernel = build(may_be_plain=False)
+        kernel = CpuKernel(translation, self._machine, self._pool, self._threads)
         if kernel.has_atomics:
-            updater = Updater(kernel, partial(build, may_be_plain=True))
+            updater = Updater(kernel)
             self._kernels[updater] = kernel
             return updater
-        max_small_threads, prod = kernel.max_small_threads, math.prod
-        small: Compiled | None = None
+        has_native_call = False
 
         def run(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
-            nonlocal small
-            if prod(grid) > max_small_threads:
-                return kernel.run(block, grid)
-            if small is None:
-                small = kernel.small()
-                if known := this():
-                    native = NativeCall(small.library["run_all"], ["block"], small.reports.fail, max_small_threads)
-                    self._native_calls[known] = native
-            if status := small.run_all(block):
-                small.reports.fail(address_of(block), status)
+            nonlocal has_native_call
+            kernel.run(block, grid)
+            if not has_native_call and (small := kernel.small.compiled) and (known := this()):
+                has_native_call, most = True, kernel.max_small_threads
+                self._native_calls[known] = NativeCall(small.library["run_all"], ["block"], small.reports.fail, most)
 
         this = ref(run)
         self._kernels[run] = kernel
@@ -76,8 +68,7 @@ class CpuDevice(HostDevice):
             kernel.prepared(kernel.choice(launch.block, launch.grid, is_next=True), launch.block, launch.grid)
 
     def _explain(self, translation: Translation, launch: Launch) -> Explanation:
-        candidate = self._kernel_for(launch).choice(launch.block, launch.grid)
-        return explain(candidate, translation, launch.grid, self._machine, self._threads)
+        return explain(self._kernel_for(launch), translation, launch.block, launch.grid)
 
     def _every_schedule(self, launch: Launch) -> Iterator[Callable[[bytes], None]]:
         return self._kernels[launch.run].every_way(launch.block, launch.grid)

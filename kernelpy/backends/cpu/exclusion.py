@@ -40,14 +40,14 @@ if hasattr(os, "register_at_fork"):
 class Updater:
     """The executable of a kernel that has atomics."""
 
-    def __init__(self, atomic: CpuKernel, build_plain: Callable[[], CpuKernel]) -> None:
+    def __init__(self, atomic: CpuKernel) -> None:
         program, uses = atomic.program, use_counts(atomic.program.body)
         updated = buffers(program.body, Space.GLOBAL, Effect.ATOMIC)
         self._positions = [position for position, array in enumerate(program.arrays) if array in updated]
         # A kernel that sees an old value may be waiting for another launch, which must then not wait for it.
         atomics = (instr for instr in instructions(program.body) if instr.op.effect is Effect.ATOMIC)
         may_wait = any(i.buffer in updated and (i in uses or i.op is ops.ATOMIC_EXCHANGE) for i in atomics)
-        self._atomic, self._plain = atomic, atomic if may_wait else build_plain()
+        self._atomic, self._plain = atomic, atomic if may_wait else atomic.with_plain_updates()
 
     def kernel_for(self, storages: Sequence[Storage]) -> CpuKernel:
         return self._plain if all(_is_private(storages[position]) for position in self._positions) else self._atomic

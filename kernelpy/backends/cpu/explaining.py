@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from kernelpy.analysis.effects import memory_bytes
 from kernelpy.backends.cpu import jit
 from kernelpy.backends.cpu.emitter import emit
-from kernelpy.backends.cpu.kernel import Candidate
+from kernelpy.backends.cpu.kernel import CpuKernel
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.scheduling.schedule import Schedule, is_along_lanes, is_rare, takes_turns
 from kernelpy.backends.device import Translation
@@ -19,9 +19,8 @@ from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import blocks, instructions, loops
 
 
-def explain(
-    candidate: Candidate, translation: Translation, grid: Sequence[int], machine: Machine, workers: int
-) -> Explanation:
+def explain(kernel: CpuKernel, translation: Translation, block: bytes, grid: tuple[int, ...]) -> Explanation:
+    candidate, machine, workers = kernel.choice(block, grid), kernel.machine, kernel.workers
     schedule, explanation = candidate.schedule, Explanation()
     kept = {loop.where for loop in loops(schedule.main.body)}
     for loop in loops(translation.optimised.body):
@@ -30,8 +29,8 @@ def explain(
     for instr in instructions(translation.optimised.body):
         explanation.remark(instr.where, "product: by vector multiply-adds" if instr.op is ops.TILE_DOT else None)
     emitted = emit(schedule, translation.library, machine, explanation)
-    units = emitted.units(grid) if not schedule.folds else workers
-    used = min(workers, units) if candidate.is_shared else 1
+    division = kernel.divide(candidate, emitted, block, grid)
+    used = min(workers, division.units) if division.is_shared else 1
     explanation.summary += [*_layout(schedule, emitted.width), f"workers: {used} of {workers}"]
     explanation.summary += [
         f"{array.name}: a copy for each worker, merged at the end" for array, _ in schedule.private_arrays

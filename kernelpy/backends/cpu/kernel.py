@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import struct
 import time
@@ -11,8 +12,8 @@ from functools import partial
 from kernelpy.analysis.effects import buffers
 from kernelpy.backends.compiling import compiling
 from kernelpy.backends.cpu.commands import AT_ONCE
-from kernelpy.backends.cpu.compiled import Compiled, Division
-from kernelpy.backends.cpu.emitter import emit, lowered
+from kernelpy.backends.cpu.compiled import Compiled, Division, address_of
+from kernelpy.backends.cpu.emitter import Emitted, emit, lowered
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.pool import GRAINS_BETWEEN_POLLS, Pool
 from kernelpy.backends.cpu.private_copies import Layout
@@ -33,7 +34,6 @@ from kernelpy.passes.tiles.rules import has_tiles
 _MIN_TIMED_WORK = 64_000  # less takes a few microseconds, whatever the schedule
 _ADDITIONS_PER_CYCLE = 16  # in a workgroup's vectors
 _REMEMBERED = 256
-_AT_ONCE = Division(0, AT_ONCE, is_shared=False)
 
 
 class Candidate:
@@ -46,11 +46,8 @@ class Candidate:
 
 
 class CpuKernel:
-    def __init__(
-        self, translation: Translation, machine: Machine, pool: Pool, workers: int, *, may_be_plain: bool
-    ) -> None:
-        self._may_be_plain = may_be_plain
-        self._library, self._machine, self._pool, self._workers = translation.library, machine, pool, workers
+    def __init__(self, translation: Translation, machine: Machine, pool: Pool, workers: int) -> None:
+        self._library, self.machine, self._pool, self.workers = translation.library, machine, pool, workers
         program = self._source = translation.optimised
         self._is_cooperative = program.workgroup is not None or has_tiles(program)
         self.program = lowered(program, self._library, machine) if self._is_cooperative else program
@@ -63,38 +60,51 @@ class CpuKernel:
         self.max_small_threads = max(
             int(least_work / self._work), math.prod(program.workgroup or [self._is_cooperative])
         )
-        self._small = Candidate(Schedule(self.program, has_one_worker=may_be_plain), self._work, is_shared=False)
         self._geometry: Geometry | None = None
+        self._code: dict[Hashable, Compiled] = {}
+        self._start_choosing(may_be_plain=False)
+
+    def _start_choosing(self, *, may_be_plain: bool) -> None:
+        self._may_be_plain = may_be_plain
+        self.small = Candidate(Schedule(self.program, has_one_worker=may_be_plain), self._work, is_shared=False)
         self._trials: dict[Hashable, Trial[Candidate]] = {}  # by size class
         self._launches: dict[tuple[int, ...], tuple[Trial[Candidate], dict[Candidate, Division]]] = {}
-        self._code: dict[Hashable, Compiled] = {}
 
-    def small(self) -> Compiled:
-        return self._compiled(self._small)
+    def with_plain_updates(self) -> CpuKernel:
+        """The same kernel, for launches whose updates need not be atomic if one worker makes them all."""
+        plain = copy.copy(self)
+        plain._start_choosing(may_be_plain=True)
+        return plain
 
     def run(self, block: bytes, grid: tuple[int, ...]) -> None:
         if math.prod(grid) <= self.max_small_threads:
-            return (self._small.compiled or self.small()).run(block, _AT_ONCE)
+            small = self.small.compiled or self._compiled(self.small)
+            if status := small.run_all(block):
+                small.reports.fail(address_of(block), status)
+            return
         trial, divisions = self._look_up(block)
         candidate = trial.current
         compiled = candidate.compiled or self._compiled(candidate)
-        division = divisions.get(candidate) or divisions.setdefault(candidate, self._divide(candidate, block, grid))
+        division = divisions.get(candidate) or divisions.setdefault(
+            candidate, self.divide(candidate, compiled.emitted, block, grid)
+        )
         if trial.is_over:
             return compiled.run(block, division)
         start = time.perf_counter()
         compiled.run(block, division)
         seconds = time.perf_counter() - start
-        trial.record(candidate, seconds, math.prod(grid), self._workers if division.is_shared else 1)
+        trial.record(candidate, seconds, math.prod(grid), self.workers if division.is_shared else 1)
 
     def choice(self, block: bytes, grid: tuple[int, ...], *, is_next: bool = False) -> Candidate:
         """The fastest that is known for this launch, or the one that is to run it next."""
         if math.prod(grid) <= self.max_small_threads:
-            return self._small
+            return self.small
         trial, _ = self._look_up(block)
         return trial.current if is_next else trial.best
 
     def prepared(self, candidate: Candidate, block: bytes, grid: tuple[int, ...]) -> tuple[Compiled, Division]:
-        return self._compiled(candidate), self._divide(candidate, block, grid)
+        compiled = self._compiled(candidate)
+        return compiled, self.divide(candidate, compiled.emitted, block, grid)
 
     def updated_addresses(self, block: bytes) -> Iterator[range]:
         example = self._example(block)
@@ -107,7 +117,7 @@ class CpuKernel:
         example, schedules = self._example(block), [Schedule(self.program)]
         if not self._is_cooperative:
             with compiling(self.program.name):
-                schedules += every_schedule(self.program, example, self._machine)
+                schedules += every_schedule(self.program, example, self.machine)
         for schedule in every_way_to_update(schedules):
             candidate = Candidate(schedule, math.inf, is_shared=True)
             yield partial(self._run_in_small_grains, candidate, grid)
@@ -119,9 +129,9 @@ class CpuKernel:
     def _compiled(self, candidate: Candidate) -> Compiled:
         if candidate.compiled is None:
             with compiling(self.program.name):
-                emitted = emit(candidate.schedule, self._library, self._machine)
+                emitted = emit(candidate.schedule, self._library, self.machine)
                 key = emitted.text, *emitted.sites
-                compiled = self._code.get(key) or Compiled(emitted, self._machine, self._pool)
+                compiled = self._code.get(key) or Compiled(emitted, self.machine, self._pool)
                 candidate.compiled = candidate.compiled or compiled  # another launch may be using its own by now
                 insert_bounded(self._code, key, candidate.compiled, _REMEMBERED)
         return candidate.compiled
@@ -145,8 +155,7 @@ class CpuKernel:
         return found
 
     def _start_trial(self, example: Example) -> Trial[Candidate]:
-        program, workers = self.program, self._workers
-        example.learn(program)
+        program, workers = self.program, self.workers
         likely = work_per_thread(program.body, example.likely_iterations)
         if self._is_cooperative:
             ways = share_updates(Schedule(program), likely * example.threads / _ADDITIONS_PER_CYCLE, workers, example)
@@ -156,33 +165,32 @@ class CpuKernel:
         if likely * example.threads >= MIN_SHARED_WORK:
             return Trial(ranked())
         # The launch is probably too short to repay a search, which therefore waits until it proves otherwise.
-        return Trial([self._candidate(Schedule(program), work) if work == math.inf else self._small], ranked)
+        return Trial([self._candidate(Schedule(program), work) if work == math.inf else self.small], ranked)
 
     def _ranked(self, example: Example, work: float) -> list[Candidate]:
         with compiling(self.program.name):
             return [
                 self._candidate(each, work)
-                for each in best_schedules(self.program, example, self._machine, self._workers)
+                for each in best_schedules(self.program, example, self.machine, self.workers)
             ]
 
     def _candidate(self, schedule: Schedule, work: float) -> Candidate:
-        candidate = Candidate(schedule, work, is_shared=self._workers > 1)
-        if schedule == self._small.schedule:
-            candidate.compiled = self._small.compiled
+        candidate = Candidate(schedule, work, is_shared=self.workers > 1)
+        if schedule == self.small.schedule:
+            candidate.compiled = self.small.compiled
         return candidate
 
-    def _divide(self, candidate: Candidate, block: bytes, grid: tuple[int, ...]) -> Division:
-        schedule, emitted, example = (
-            candidate.schedule,
-            self._compiled(candidate).emitted,
-            partial(self._example, block),
-        )
-        lengths, rows = folded(grid, schedule.folds, example()) if schedule.folds else (list(grid), [])
+    def divide(self, candidate: Candidate, emitted: Emitted, block: bytes, grid: tuple[int, ...]) -> Division:
+        folds, private = candidate.schedule.folds, candidate.schedule.private_arrays
+        lengths, slots, copies = list(grid), b"", None
+        if folds or private:
+            example = self._example(block)
+            lengths, rows = folded(grid, folds, example)
+            slots = struct.pack(f"<{len(rows)}q", *rows)
+            copies = Layout(private, [example.span(each.array) for each in private], self.workers) if private else None
         units, unpolled = emitted.units(lengths), emitted.unpolled_work_per_unit
-        is_shared, copies, slots = candidate.is_shared and units > 1, None, struct.pack(f"<{len(rows)}q", *rows)
-        if private := schedule.private_arrays:
-            copies = Layout(private, [example().span(each.array) for each in private], self._workers)
+        is_shared = candidate.is_shared and units > 1
         if not is_shared and units <= GRAINS_BETWEEN_POLLS * largest_grain(unpolled):
             return Division(units, AT_ONCE, False, copies, slots)
         work = candidate.work_per_thread * math.prod(emitted.unit)
-        return Division(units, grain(units, work, unpolled, self._workers), is_shared, copies, slots)
+        return Division(units, grain(units, work, unpolled, self.workers), is_shared, copies, slots)

@@ -39,9 +39,10 @@ def order_axes(program: Program, example: Example) -> tuple[tuple[int, ...], dic
 
 def _distance(program: Program, example: Example, axis: int) -> float:
     """The mean logarithm of the distance between the elements that neighbours along `axis` access."""
+    executed = list(executions(program.body, example))  # first, since a slope may need the estimate of a loop's index
     slopes = Slopes(program, {program.positions(Id.GLOBAL)[axis]}, example.estimate)
     total = weights = 0.0
-    for access, times in executions(program.body, example):
+    for access, times in executed:
         if isinstance(access.target, Buffer) and access.target.space is Space.GLOBAL:
             stride = slopes.stride(access)
             weight = times * (1 if access.op is ops.LOAD else 2)

@@ -106,7 +106,6 @@ def _may_mark_an_edge(instr: Instr) -> bool:
 class _Scheduler:
     def __init__(self, program: Program, example: Example, machine: Machine, cores: int, is_eager: bool) -> None:
         self.example, self.machine, self.cores, self.is_eager = example, machine, cores, is_eager
-        example.learn(program)
         order, short = order_axes(program, example)
         blocked = rows_to_share(program, order, short, example, cores)
         self.axis = order[-1]
@@ -143,7 +142,6 @@ class _Scheduler:
         if any(map(is_narrow_load, instructions(program.body))):
             program = clean_up(narrow_integers(program, Slopes.across_threads(program, self.axis)))
         staged, width, has_scalar_edges = self.in_vectors(program)
-        self.example.learn(staged)
         costs = Costs(Slopes.across_threads(staged, self.axis), width, self.example, self.machine).by_nest(staged.body)
         edge_cost = sum(alone.scalar_costs.values())
         yield from self.in_lanes(staged, width, has_scalar_edges, sum(costs.values()), edge_cost)
@@ -165,7 +163,6 @@ class _Scheduler:
 
     def in_vectors(self, program: Program, width: int | None = None) -> tuple[Program, int, bool]:
         """The program with its rows staged; its width; and whether its edges would be slow in vectors."""
-        self.example.learn(program)
         slopes = Slopes.across_threads(program, self.axis)
         native = lanes_in_a_register(program.body, slopes, self.machine)
         stages = find_stages(program, slopes, self.example, 4 * native)

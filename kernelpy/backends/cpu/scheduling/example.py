@@ -16,7 +16,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import fold
 from kernelpy.ir.nodes import Buffer, Const, For, Id, Instr, Loop, Param, Position, Program, Value, const
 from kernelpy.ir.ops import Effect, Rule
-from kernelpy.ir.traversal import loops, operands, reachable, walk
+from kernelpy.ir.traversal import operands, reachable, walk
 
 SMALL = 16
 GUESSED_ITERATIONS = 16  # of a loop whose length depends on data
@@ -72,17 +72,13 @@ class Example:
         self._known: dict[Value, Const | None] = {param: const(param.dtype, n) for param, n in numbers.items()}
         self._loops: dict[Value, For] = {}
         self.grid = [self.number(length) for length in program.grid]
-        self.learn(program)
 
     def with_length(self, program: Program, length: Param, number: int) -> Example:
         """For a program with one more length, which may differ within the size class."""
         return Example(program, {**self._numbers, length: number}, self._lengths, self.may_be_plain)
 
-    def learn(self, program: Program) -> None:
-        """Lets it estimate the indices of this program's loops."""
-        self._loops |= {loop.index: loop for loop in loops(program.body) if isinstance(loop, For)}
-
-    def learn_loop(self, loop: For) -> None:
+    def enter(self, loop: For) -> None:
+        """Lets it estimate the loop's index."""
         self._loops[loop.index] = loop
 
     def number(self, length: Value) -> int:
@@ -107,7 +103,11 @@ class Example:
         return None if found is None else int(found.value)
 
     def iterations(self, loop: For | Loop) -> int | None:
-        start, stop, step = map(self.estimate, operands(loop)) if isinstance(loop, For) else (None, None, None)
+        """It enters the loop, so a walk that asks about each loop on its way in can estimate what it finds there."""
+        if not isinstance(loop, For):
+            return None
+        self.enter(loop)
+        start, stop, step = map(self.estimate, operands(loop))
         if start is None or stop is None or step is None:
             return None
         return max(0, -((start - stop) // step)) if step else 0

@@ -194,7 +194,7 @@ class _Versioner(_Rewriter):
     def open_region(self, old: Breakable) -> Breakable:
         new = super().open_region(old)
         if isinstance(new, For):
-            self.example.learn_loop(new)
+            self.example.enter(new)
         return new
 
     def region(self, old: Breakable) -> None:

@@ -25,7 +25,6 @@ class OneThread:
     ) -> None:
         """It considers the loops in the blocks `within`. If it is eager, they get lanes wherever that is legal."""
         self._program, self._example, self._machine, self._is_eager = program, example, machine, is_eager
-        example.learn(program)
         self._costs = Costs(Slopes(program, (), of_threads=False), 1, example, machine)
         self.scalar_costs = self._costs.by_nest(program.body)
         self._widths: dict[For, int] = {}

@@ -51,7 +51,6 @@ def _as_private(program: Program, array: Buffer) -> list[Private]:
 def share_updates(schedule: Schedule, cycles: float, workers: int, example: Example) -> list[Estimate]:
     """The ways that are worth trying, for work that would take one worker this many cycles."""
     program = schedule.general
-    example.learn(schedule.main)
     threads = example.threads
     for _, factor in schedule.factors:
         threads //= factor
