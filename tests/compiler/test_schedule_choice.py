@@ -34,6 +34,25 @@ def test_the_lanes_follow_the_strides_and_the_interior_has_no_checks(order, axis
     assert not re.search("gather|scatter|check remains", text)
 
 
+@pytest.mark.parametrize("machine", [AVX2, AVX512], ids=lambda m: m.model)
+@pytest.mark.parametrize("kernel", [nests.transpose, nests.smooth, nests.inner_laplacian])
+def test_arrays_that_lie_across_each_other_are_transposed_in_bands(machine, kernel):
+    x = floats(900, 900, order="C" if kernel is nests.transpose else "F")
+    text = explained(kernel, (900, 900), x, floats(900, 900), machine=machine)
+    assert "across the threads along axis 0" in text
+    assert "axis 1: each lane loops over 256 threads" in text
+    assert "x: contiguous load\n" in text
+    assert "out: rows are transposed" in text
+    assert not re.search("gather|scatter|check remains", text)
+
+
+def test_bands_go_across_the_two_axes_along_which_the_arrays_lie():
+    text = explained(nests.scale, (99, 99, 99), floats(99, 99, 99, order="F"), floats(99, 99, 99))
+    assert "across the threads along axis 0" in text
+    assert "axis 2: each lane loops over 256 threads" in text
+    assert not re.search("gather|scatter", text)
+
+
 def test_a_short_last_axis_becomes_a_loop():
     text = explained(nests.scale, (900, 700, 3), floats(900, 700, 3), floats(900, 700, 3))
     assert "across the threads along axis 1" in text

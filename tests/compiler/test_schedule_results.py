@@ -54,6 +54,9 @@ STARTS = np.cumsum(below(40, 38)).astype(np.int32)
 LAUNCHES = {
     "edges": (nests.smooth, (5, 77), uniform(5, 77), uniform(5, 77)),
     "fortran": (nests.smooth, (77, 5), uniform(5, 77).T, uniform(5, 77).T),
+    "transposed": (nests.transpose, (19, 275), uniform(275, 19), uniform(19, 275)),
+    "edges of bands": (nests.smooth, (37, 45), uniform(45, 37).T, uniform(37, 45)),
+    "a test in bands": (nests.inner_laplacian, (37, 41), uniform(41, 37).T, uniform(37, 41)),
     "short axis": (nests.scale, (3, 41, 3), uniform(3, 41, 3), uniform(3, 41, 3)),
     "flat": (nests.mirror, 5 * 41 * 3 - 4, uniform(5, 41, 3), uniform(5, 41, 3)),
     "bytes": (nests.soften, (2, 150), below(256, 2, 150, 3, dtype=np.uint8), np.zeros((2, 150, 3), np.uint8)),
@@ -77,6 +80,9 @@ def test_every_schedule_has_the_bits_of_the_interpreter(name):
     [
         ("edges", 1, 1),
         ("fortran", 1, 0),
+        ("transposed", 0, 0),
+        ("transposed", 1, 0),
+        ("edges of bands", 1, 1),
         ("short axis", 0, 2),
         ("flat", 1, 0),
         ("flat", 1, 2),

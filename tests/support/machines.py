@@ -1,6 +1,5 @@
 """Processors to compile for, whichever this one is."""
 
-
 from kernelpy.backends.cpu.exclusion import Updater
 from kernelpy.backends.cpu.explaining import explain
 from kernelpy.backends.cpu.kernel import CpuKernel

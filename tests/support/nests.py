@@ -13,6 +13,19 @@ def smooth(x, out):
 
 
 @kp.kernel
+def transpose(x, out):
+    i, j = kp.global_id(0), kp.global_id(1)
+    out[i, j] = x[j, i]
+
+
+@kp.kernel
+def inner_laplacian(x, out):
+    i, j = kp.global_id(0), kp.global_id(1)
+    if 0 < i < x.shape[0] - 1 and 0 < j < x.shape[1] - 1:
+        out[i, j] = x[i - 1, j] + x[i + 1, j] + x[i, j - 1] + x[i, j + 1] - 4 * x[i, j]
+
+
+@kp.kernel
 def scale(x, out):
     i, j, c = kp.global_id(0), kp.global_id(1), kp.global_id(2)
     out[i, j, c] = 2 * x[i, j, c]

@@ -97,7 +97,7 @@ def _plans(schedule: Schedule, library: Library, machine: Machine) -> RowPlans:
     general = lowered(schedule.general, library, machine)
     if not (split := schedule.split):
         plan = Plan(general, machine, len(general.grid) - 1)
-        return RowPlans(plan, plan, None)
+        return RowPlans(plan, plan)
     axis = schedule.order[-1] if schedule.threads_are_lanes else None
     is_scalar = axis is None and not any(map(is_along_lanes, loops(split.interior.body)))
     interior = lower(split.interior, target(machine, is_scalar=is_scalar), library)
@@ -106,6 +106,7 @@ def _plans(schedule: Schedule, library: Library, machine: Machine) -> RowPlans:
         Plan(merge_into_packs(interior, slopes), machine, axis, schedule.width),
         Plan(general, machine, None) if split.has_scalar_edges else Plan(general, machine, axis, schedule.width),
         Plan(lowered(split.bounds, library, machine), machine, None),
+        split.band and Plan(lowered(split.band.bounds, library, machine), machine, None),
     )
 
 

@@ -8,7 +8,8 @@ The lanes then go along `x`, and not along an axis of three.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import filterfalse
 
 from kernelpy.analysis.slopes import Slopes
@@ -17,15 +18,25 @@ from kernelpy.backends.cpu.scheduling.schedule import is_rare
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Buffer, For, Id, Instr, Loop, Program, Space, Value, const
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.traversal import blocks, instructions, loops
+from kernelpy.ir.traversal import blocks
 
 _FAR = 1 << 12  # elements; a longer step is no worse
 _LONGEST_SHORT_AXIS = 7  # a longer one fills half a vector
-_MOST_SHARING = 64
 
 
-def order_axes(program: Program, example: Example) -> tuple[tuple[int, ...], dict[int, int]]:
-    """The axes, with the one for the lanes last; and the length of each short axis that is to become a loop."""
+@dataclass(frozen=True)
+class Axes:
+    order: tuple[int, ...]  # the one for the lanes is last
+    short: Mapping[int, int]  # the length of each that is to become a loop
+    band_rows: int = 0  # along the last but one, if the grid is cut into `bands`
+
+    @property
+    def factors(self) -> dict[int, int]:
+        """How many of the user's threads along each axis a thread loops over."""
+        return {**self.short, self.order[-2]: self.band_rows} if self.band_rows else dict(self.short)
+
+
+def order_axes(program: Program, example: Example) -> Axes:
     order = list(range(len(program.grid)))
     if len(order) > 1:
         order.sort(key=lambda axis: -round(_distance(program, example, axis)))
@@ -34,7 +45,7 @@ def order_axes(program: Program, example: Example) -> tuple[tuple[int, ...], dic
     while is_short[order[-1]] and max(example.grid) > 2 * _LONGEST_SHORT_AXIS:
         order.insert(0, axis := order.pop())
         short[axis] = example.grid[axis]
-    return tuple(order), {axis: length for axis, length in short.items() if length > 1}
+    return Axes(tuple(order), {axis: length for axis, length in short.items() if length > 1})
 
 
 def _distance(program: Program, example: Example, axis: int) -> float:
@@ -51,23 +62,6 @@ def _distance(program: Program, example: Example, axis: int) -> float:
     return total / (weights or 1)
 
 
-def rows_to_share(
-    program: Program, order: Sequence[int], short: Mapping[int, int], example: Example, cores: int
-) -> dict[int, int]:
-    """An axis along which threads walk the same rows, as in `b[j, k]` for every `i`.
-
-    It comes with the number of them that are to do so together, and stage those rows once.
-    """
-    if len(order) < 2 or order[-2] in short:
-        return {}
-    along, across = (Slopes.across_threads(program, axis) for axis in order[:-3:-1])
-    looped = (instr for loop in loops(program.body) for instr in instructions(loop.body) if instr.op is ops.LOAD)
-    if not any(along.stride(load) is None and load not in across for load in looped):
-        return {}
-    count = min(_MOST_SHARING, example.grid[order[-2]], example.threads // (_MOST_SHARING * cores))
-    return {order[-2]: 1 << count.bit_length() - 1} if count >= 4 else {}
-
-
 def executions(block: Block, example: Example, times: float = 1) -> Iterator[tuple[Instr, float]]:
     """Each instruction, with about how often one thread runs it."""
     for statement in block:
@@ -78,21 +72,24 @@ def executions(block: Block, example: Example, times: float = 1) -> Iterator[tup
             yield from executions(inner, example, times * repeats)
 
 
-def loop_over_axes(program: Program, whole: Mapping[int, int], factors: Mapping[int, int]) -> Program:
-    """A thread loops over all of each axis in `whole`, and over a block along each in `factors`, from its position."""
-    if not whole and not factors:
-        return program
-    copy = Rewriter(program)
-    b, body = copy.b, copy.b.block
+def loop_over_short_axes(program: Program, axes: Axes) -> Program:
+    for axis, length in reversed([*axes.short.items()]):
+        program = loop_over_axis(program, axis, length)
+    return program
+
+
+def loop_over_axis(program: Program, axis: int, length: int, count: Value | None = None) -> Program:
+    """A thread loops over all of an axis of this length; or else over `count` from its position, and no more."""
+    copy, position = Rewriter(program), program.positions(Id.GLOBAL)[axis]
+    b, body, dtype = copy.b, copy.b.block, position.dtype
     b.where = program.body[0].where if program.body else None
-    for axis, count in (*factors.items(), *whole.items()):
-        position = program.positions(Id.GLOBAL)[axis]
-        dtype = position.dtype
-        start: Value = const(dtype, 0) if axis in whole else position
-        left = const(dtype, count) if axis in whole else b.emit(ops.SUB, program.grid[axis], start)
-        stop = b.emit(ops.ADD, start, b.emit(ops.MIN, left, count))
-        loop = b.add(For(Value(dtype, name=position.name), start, stop, const(dtype, 1)))
-        copy.values[position], b.block = loop.index, loop.body
+    start: Value = const(dtype, 0)
+    stop: Value = const(dtype, length)
+    if count is not None:
+        left = b.emit(ops.MIN, b.emit(ops.SUB, program.grid[axis], position), count)
+        start, stop = position, b.emit(ops.ADD, position, b.emit(ops.MIN, left, length))
+    loop = b.add(For(Value(dtype, name=position.name), start, stop, const(dtype, 1)))
+    copy.values[position], b.block = loop.index, loop.body
     rewritten = copy.run()
     rewritten.body = body
     return rewritten

@@ -15,7 +15,8 @@ from kernelpy.analysis.effects import buffers
 from kernelpy.analysis.slopes import Slopes
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.parts import MAX_WHOLE_COST, compile_cost
-from kernelpy.backends.cpu.scheduling.axes import loop_over_axes, order_axes, rows_to_share
+from kernelpy.backends.cpu.scheduling.axes import Axes, loop_over_short_axes, order_axes
+from kernelpy.backends.cpu.scheduling.bands import short_bands, split_bands, with_bands
 from kernelpy.backends.cpu.scheduling.comparisons import relax_compared_extrema
 from kernelpy.backends.cpu.scheduling.costs import ByNest, Costs
 from kernelpy.backends.cpu.scheduling.counters import copy_counters
@@ -66,11 +67,19 @@ def _estimates(
     program: Program, example: Example, machine: Machine, cores: int, *, is_eager: bool = False
 ) -> Iterator[Estimate]:
     program = clean_up(relax_compared_extrema(specialise(program, example)))
-    yield from _Scheduler(program, example, machine, cores, is_eager).estimates()
+    yield from _on_one_grid(program, example, machine, cores, is_eager)
     program, example, folds = fold_last_axis(program, example)
     if folds:
-        for schedule, cycles in _Scheduler(program, example, machine, cores, is_eager).estimates():
+        for schedule, cycles in _on_one_grid(program, example, machine, cores, is_eager):
             yield Estimate(replace(schedule, folds=folds), cycles)
+
+
+def _on_one_grid(
+    program: Program, example: Example, machine: Machine, cores: int, is_eager: bool
+) -> Iterator[Estimate]:
+    axes = with_bands(program, order_axes(program, example), example, cores)
+    for each in (axes, *short_bands(axes, example)) if is_eager else (axes,):
+        yield from _Scheduler(program, each, example, machine, cores, is_eager).estimates()
 
 
 def suits_the_default(program: Program, example: Example, machine: Machine, cores: int) -> bool:
@@ -104,15 +113,18 @@ def _may_mark_an_edge(instr: Instr) -> bool:
 
 
 class _Scheduler:
-    def __init__(self, program: Program, example: Example, machine: Machine, cores: int, is_eager: bool) -> None:
+    def __init__(
+        self, program: Program, axes: Axes, example: Example, machine: Machine, cores: int, is_eager: bool
+    ) -> None:
+        general = copy_counters(loop_over_short_axes(program, axes))
+        unrolled, self.band = unroll_short_loops(general), None
+        if axes.band_rows:
+            general, unrolled, self.band, example = split_bands(general, unrolled, axes, example)
         self.example, self.machine, self.cores, self.is_eager = example, machine, cores, is_eager
-        order, short = order_axes(program, example)
-        blocked = rows_to_share(program, order, short, example, cores)
-        self.axis = order[-1]
-        general = copy_counters(loop_over_axes(program, short, blocked))
-        self.base = Schedule(general, axes=order, factors=tuple((short | blocked).items()))
-        self.rows = math.prod(-(-example.grid[axis] // (short | blocked).get(axis, 1)) for axis in order[:-1])
-        self.bounds, self.interior = split_interior(unroll_short_loops(general), self.axis, example)
+        self.axis = axes.order[-1]
+        self.base = Schedule(general, axes=axes.order, factors=tuple(axes.factors.items()))
+        self.rows = math.prod(-(-example.grid[axis] // axes.factors.get(axis, 1)) for axis in axes.order[:-1])
+        self.bounds, self.interior = split_interior(unrolled, self.axis, example)
         result = self.bounds.body[-1]
         assert isinstance(result, Instr)
         first, stop = (example.estimate(end) or 0 for end in result.args)
@@ -129,7 +141,7 @@ class _Scheduler:
 
     def one_by_one(self, interior: Program, costs: ByNest) -> list[Estimate]:
         interior = branch_on_wrapping(interior)
-        schedule = replace(self.base, split=Split(self.bounds, interior, True), threads_are_lanes=False)
+        schedule = replace(self.base, split=Split(self.bounds, interior, True, self.band), threads_are_lanes=False)
         estimates = self.shared_out(schedule, sum(costs.values()) * self.length, self.length)
         if not _loads_fields(interior) or any(map(is_along_lanes, loops(interior.body))):
             return estimates
@@ -203,7 +215,7 @@ class _Scheduler:
     def in_lanes(
         self, interior: Program, width: int, has_scalar_edges: bool, each: float, edge_cost: float
     ) -> list[Estimate]:
-        schedule = replace(self.base, split=Split(self.bounds, interior, has_scalar_edges), width=width)
+        schedule = replace(self.base, split=Split(self.bounds, interior, has_scalar_edges, self.band), width=width)
         at_edges = (self.length - self.interior_length + self.left_over(width)) * has_scalar_edges
         vectors = -(-(self.length - at_edges) // width)
         return self.shared_out(schedule, vectors * each + at_edges * edge_cost, -(-self.length // width))

@@ -29,8 +29,8 @@ _INDEXING = (ops.WRAP, ops.IN_RANGE)
 _ORDERING = (ops.LT, ops.LE, ops.EQ, ops.NE, ops.MIN, ops.MAX)
 
 
-def split_interior(program: Program, axis: int, example: Example) -> tuple[Program, Program]:
-    """The program that finds a row's interior, and the program for it."""
+def split_interior(program: Program, axis: int, example: Example, *varying: Value) -> tuple[Program, Program]:
+    """The program that finds the interior along an axis, whatever the `varying` values are; and the program for it."""
     samples = example.grid[axis] // 4, 3 * example.grid[axis] // 4
 
     def is_likely(constraint: Constraint) -> bool:
@@ -38,7 +38,8 @@ def split_interior(program: Program, axis: int, example: Example) -> tuple[Progr
         return rest is not None and all(constraint.slope * x + rest >= 0 for x in samples)
 
     rewriter = _Rewriter(program)
-    region = rewriter.b.region = _Region(Spans(rewriter.b.ranges, program.positions(Id.GLOBAL)[axis]), is_likely)
+    spans = Spans(rewriter.b.ranges, program.positions(Id.GLOBAL)[axis], varying)
+    region = rewriter.b.region = _Region(spans, is_likely)
     interior = clean_up(rewriter.run())
 
     hoister = Hoister(program, Builder(), region.spans.invariants)

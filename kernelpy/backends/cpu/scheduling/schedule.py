@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.analysis.slopes import Slopes
-from kernelpy.ir.nodes import Block, Buffer, For, If, Instr, Program, Space, Statement, Value
+from kernelpy.ir.nodes import Block, Buffer, For, If, Instr, Param, Program, Space, Statement, Value
 from kernelpy.ir.ops import REPORT, Effect, Op, Rule
 from kernelpy.ir.traversal import instructions, loops
 
@@ -35,6 +35,14 @@ class Private(NamedTuple):
     combine: Op
 
 
+class Band(NamedTuple):
+    """Neighbouring rows of the grid, over which each thread loops."""
+
+    rows: int
+    at_once: Param  # which the emitter sets, since it runs the rows of the interior apart from the others
+    bounds: Program  # finds the interior across the rows
+
+
 @dataclass(frozen=True)
 class Split:
     """A faster program for the interior of each row of the grid, which leaves the edges to the general one."""
@@ -42,6 +50,7 @@ class Split:
     bounds: Program
     interior: Program
     has_scalar_edges: bool
+    band: Band | None = None
 
 
 @dataclass(frozen=True)

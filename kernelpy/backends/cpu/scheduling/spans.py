@@ -86,10 +86,10 @@ class Span(NamedTuple):
 class Spans:
     """It is told of each value that the region defines, in order. Any other value is known before the region."""
 
-    def __init__(self, ranges: Ranges, position: Value | None) -> None:
+    def __init__(self, ranges: Ranges, position: Value | None, varying: Iterable[Value] = ()) -> None:
         self._ranges, self._position = ranges, position
         self._spans: dict[Value, Span | None] = {}
-        self._varying: set[Value] = set()
+        self._varying = set(varying)
         self.invariants: set[Value] = set()  # defined in the region, but computable before it
         if position is not None:
             self._varying.add(position)
