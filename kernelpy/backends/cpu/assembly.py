@@ -51,6 +51,7 @@ class Operand(NamedTuple):
 
 VOID, I1, I8, I32, I64, PTR = (Type(name) for name in ("void", "i1", "i8", "i32", "i64", "ptr"))
 _LIKELY = '!prof !{!"branch_weights", i32 2000, i32 1}'
+_NOT_UNROLLED = '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}'
 
 
 class Module:
@@ -86,6 +87,7 @@ class Function:
         self.entry: dict[str, str] = {}  # likewise
         self.body = self._part = Part(self.block)
         self._is_open = True
+        self._is_seldom_run = False
 
     def _new_value(self, type: Type, name: str) -> Operand:
         value = Operand(type, "%" + self.names.fresh(name))
@@ -254,6 +256,20 @@ class Function:
     def branch(self, condition: Operand, then: str, otherwise: str, *, likely: bool = False) -> None:
         self.end(f"br {condition}, label %{then}, label %{otherwise}" + f", {_LIKELY}" * likely)
 
+    def go_back(self, top: str, condition: Operand | None = None, end: str = "") -> None:
+        """Ends an iteration of a loop. It goes to `end` if a condition fails."""
+        jump = f"br {condition}, label %{top}, label %{end}" if condition else f"br label %{top}"
+        if self._is_seldom_run:
+            self.module.definitions[_NOT_UNROLLED] = _NOT_UNROLLED
+        self.end(jump + ", !llvm.loop !0" * self._is_seldom_run)
+
+    @contextmanager
+    def seldom_run(self) -> Iterator[None]:
+        """Code whose loops are not worth the time that LLVM would take to unroll them."""
+        before, self._is_seldom_run = self._is_seldom_run, True
+        yield
+        self._is_seldom_run = before
+
     def leave_unless(self, condition: Operand, label: str) -> None:
         onward = self.label("go_on")
         self.branch(condition, onward, label)
@@ -326,7 +342,7 @@ class Function:
         yield index
         following = self.binary("add nuw nsw", index, step)
         self.store(following, counter)
-        self.branch(self.binary("icmp slt", following, stop), top, end)
+        self.go_back(top, self.binary("icmp slt", following, stop), end)
         self.start(end)
 
 

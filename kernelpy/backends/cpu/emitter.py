@@ -162,7 +162,8 @@ def _define_body(
             emitter.run_unit(f.unravel(group, counts))
     f.end("ret void")
     outline(f, scratch.reserve)
-    f.define("internal void", _body_name(program), "noinline" * is_long)
+    # LLVM would inline a short one anyway, but only after optimising it, and would then optimise it again.
+    f.define("internal void", _body_name(program), "noinline" if is_long else "alwaysinline")
     return list(context.sites), scratch.heap_bytes
 
 

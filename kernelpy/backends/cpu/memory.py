@@ -129,7 +129,9 @@ class Memory:
         if self.pattern(buffer, offset, is_store=False) is not Pattern.STRIDED:
             return list(map(Lanes, scattered()))
         fields = self.f.either_of_lists(
-            self._guard(offset, mask), lambda: records.load_strided(offset, count), scattered
+            self._guard(offset, mask),
+            lambda: records.load_strided(offset, count),
+            scattered if mask else lambda: records.load_seldom(self.lanes.vector(offset), count),
         )
         return list(map(Lanes, fields))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from kernelpy.backends.cpu.assembly import I1, I32, VOID, Operand, Type, sequence
+from kernelpy.backends.cpu.assembly import I1, I32, I64, VOID, Operand, Type, sequence
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.shuffles import deinterleave, interleave, pick
@@ -42,6 +42,19 @@ class Records:
         places = [self._at(self.array, offset) for offset in self._scalars(offsets)]
         groups = [self._load_each(places[start : start + self.n], count) for start in range(0, len(places), self.n)]
         return [f.concatenate(field) for field in zip(*groups, strict=True)]
+
+    def load_seldom(self, offsets: Operand, count: int) -> list[Operand]:
+        """The same for all the lanes, element by element, which is slow to run and quick to compile."""
+        f, field_type = self.f, Type(self.element.element, self.lanes.width)
+        fields = f.slot(f"[{count} x {field_type}]", "fields")
+        with (
+            f.seldom_run(),
+            self.lanes.each_lane([Lanes(offsets)], None) as (lane, (offset,)),
+            f.repeat(I64.constant(0), I64.constant(count), "field") as field,
+        ):
+            element = f.load(self.element, self._at(self._at(self.array, offset), field))
+            f.store(element, self._at(f.offset(fields, field_type, field), lane))
+        return [f.load(field_type, f.offset(fields, field_type, I32.constant(field))) for field in range(count)]
 
     def store_scattered(self, offsets: Operand, fields: Sequence[Operand], mask: Operand | None) -> Operand:
         f = self.f

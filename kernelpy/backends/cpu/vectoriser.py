@@ -162,7 +162,8 @@ class Vectoriser:
             for label, side in ((then, branch.then), (otherwise, branch.otherwise)):
                 f.start(label)
                 self.explanation = None if is_rare(side) else explanation
-                self.block(side)
+                with f.seldom_run() if is_rare(side) else nullcontext():
+                    self.block(side)
                 f.jump(end)
             self.explanation = explanation
             f.start(end)
@@ -213,7 +214,7 @@ class Vectoriser:
             else:
                 self.budget.charge(self.work_per_iteration(loop))
         self.block(loop.body)
-        f.jump(top)
+        f.go_back(top)
         f.start(state.end)
         self.mask = outer
 
@@ -230,7 +231,7 @@ class Vectoriser:
         self.block(loop.body)
         following = f.binary("add nsw" if dtype.kind == "i" else "add nuw", index, 1)
         f.store(following, counter)
-        f.branch(f.binary("icmp ne", following, limit), top, end_strip)
+        f.go_back(top, f.binary("icmp ne", following, limit), end_strip)
         f.start(end_strip)
         f.branch(f.binary("icmp eq", limit, stop), end, strip, likely=True)
         f.start(end)
