@@ -87,7 +87,7 @@ class Function:
         self.entry: dict[str, str] = {}  # likewise
         self.body = self._part = Part(self.block)
         self._is_open = True
-        self._is_seldom_run = False
+        self._keeps_loops = False
 
     def _new_value(self, type: Type, name: str) -> Operand:
         value = Operand(type, "%" + self.names.fresh(name))
@@ -259,16 +259,16 @@ class Function:
     def go_back(self, top: str, condition: Operand | None = None, end: str = "") -> None:
         """Ends an iteration of a loop. It goes to `end` if a condition fails."""
         jump = f"br {condition}, label %{top}, label %{end}" if condition else f"br label %{top}"
-        if self._is_seldom_run:
+        if self._keeps_loops:
             self.module.definitions[_NOT_UNROLLED] = _NOT_UNROLLED
-        self.end(jump + ", !llvm.loop !0" * self._is_seldom_run)
+        self.end(jump + ", !llvm.loop !0" * self._keeps_loops)
 
     @contextmanager
-    def seldom_run(self) -> Iterator[None]:
+    def not_unrolled(self) -> Iterator[None]:
         """Code whose loops are not worth the time that LLVM would take to unroll them."""
-        before, self._is_seldom_run = self._is_seldom_run, True
+        before, self._keeps_loops = self._keeps_loops, True
         yield
-        self._is_seldom_run = before
+        self._keeps_loops = before
 
     def leave_unless(self, condition: Operand, label: str) -> None:
         onward = self.label("go_on")

@@ -10,7 +10,7 @@ from kernelpy.backends.cpu import jit
 from kernelpy.backends.cpu.emitter import emit
 from kernelpy.backends.cpu.kernel import CpuKernel
 from kernelpy.backends.cpu.machine import Machine
-from kernelpy.backends.cpu.scheduling.schedule import Schedule, is_along_lanes, is_rare, takes_turns
+from kernelpy.backends.cpu.scheduling.schedule import COPY_ROW, PLACE, Schedule, is_along_lanes, is_rare, takes_turns
 from kernelpy.backends.device import Translation
 from kernelpy.backends.explanation import Explanation
 from kernelpy.ir import ops
@@ -73,7 +73,11 @@ def _remark_on_loops(block: Block, explanation: Explanation, lanes: str | None) 
             explanation.remark(statement.where, f"loop: lanes along it{order}")
         elif isinstance(statement, For | Loop):
             explanation.remark(statement.where, f"loop: lanes {lanes}" if lanes else "loop: scalar code")
-        elif isinstance(statement, Instr) and statement.op in (ops.LOAD_PACK, ops.STORE_PACK):
+        elif (
+            isinstance(statement, Instr)
+            and statement.op in (PLACE, COPY_ROW)
+            and statement.buffer.space is Space.GLOBAL
+        ):
             explanation.remark_on_access(statement, "rows are transposed through a local array", covers_the_line=True)
         elif isinstance(statement, If) and not statement.then and is_rare(statement.otherwise):
             for check in (instr for instr in instructions(statement.otherwise) if instr.op is ops.CHECK):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from kernelpy.backends.cpu.assembly import PTR, VOID, Function, Operand, Type, sequence
 from kernelpy.backends.cpu.instruction_set import stored_element
@@ -11,6 +12,7 @@ from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.local_arrays import LocalArray, is_searched
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.records import MAX_STRIDE, Records
+from kernelpy.backends.cpu.transposing import Transposition
 from kernelpy.ir.nodes import Buffer, Space
 from kernelpy.ir.types import bool_
 
@@ -26,6 +28,11 @@ class Pattern(enum.Enum):
     STRIDED = enum.auto()
     SEARCHED = enum.auto()  # each at its own element of a short local array
     SCATTERED = enum.auto()
+
+
+class Place(NamedTuple):
+    buffer: Buffer
+    offset: Lanes
 
 
 class Scratch:
@@ -149,6 +156,19 @@ class Memory:
             self.f.either(self._guard(offset, mask), lambda: records.store_strided(offset, fields), scattered)
         else:
             scattered()
+
+    def copy_row(self, source: Place, stop: Lanes, destination: Place, mask: Operand | None) -> None:
+        """One of the arrays is local. The lanes that are off may change their part of it."""
+        f, is_store, lane = self.f, source.buffer.space is Space.LOCAL, self.lanes.first_lane(mask)
+        local, row = (source, destination) if is_store else (destination, source)
+        type = Type(stored_element(row.buffer.dtype), self.width)
+        count = f.binary("sub", self.lanes.lane(stop, lane), self.lanes.lane(source.offset, lane))
+        rows = self._addresses(row.buffer, self.lanes.vector(row.offset))
+        if mask is not None:
+            other = f.slot(f"[{local.buffer.size} x {type.scalar}]", "unused") if is_store else f.extract(rows, lane)
+            rows = f.select(mask, rows, f.splat(other, self.width))
+        start = f.offset(self.addresses[local.buffer], type, self.lanes.lane(local.offset, lane))
+        Transposition(type, self.machine, is_store).copy(f, rows, start, f.convert("zext", count, "i64"))
 
     def _is_interleaved(self, buffer: Buffer) -> bool:
         return buffer.space is Space.LOCAL and self.threads_are_lanes

@@ -48,7 +48,7 @@ class Records:
         f, field_type = self.f, Type(self.element.element, self.lanes.width)
         fields = f.slot(f"[{count} x {field_type}]", "fields")
         with (
-            f.seldom_run(),
+            f.not_unrolled(),
             self.lanes.each_lane([Lanes(offsets)], None) as (lane, (offset,)),
             f.repeat(I64.constant(0), I64.constant(count), "field") as field,
         ):

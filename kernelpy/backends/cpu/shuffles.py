@@ -45,3 +45,13 @@ def interleave(f: Function, fields: Sequence[Operand]) -> list[Operand]:
     pairs = zip(interleave(f, fields[::2]), interleave(f, fields[1::2]), strict=True)
     order = [at % 2 * n + at // 2 for at in range(2 * n)]
     return [f.shuffle(a, half, b) for a, b in pairs for half in (order[:n], order[n:])]
+
+
+def transpose(f: Function, rows: Sequence[Operand]) -> list[Operand]:
+    """Of each square that lies side by side in these vectors. There is a power of two of them."""
+    count, n, half = len(rows), rows[0].type.width, len(rows) // 2
+    low = [at - at % count + at % count // 2 + at % 2 * n for at in range(n)]
+    for _ in range(count.bit_length() - 1):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [f.shuffle(a, [at + skipped for at in low], b) for a, b in pairs for skipped in (0, half)]
+    return list(rows)

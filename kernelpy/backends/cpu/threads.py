@@ -9,8 +9,17 @@ from kernelpy.analysis.effects import buffers, reference_counts, written_cells
 from kernelpy.backends.cpu.assembly import I32, I64, Function, Operand, Type
 from kernelpy.backends.cpu.instruction_set import constant, element, emit_op, emit_reduction, identity
 from kernelpy.backends.cpu.lanes import Lanes
+from kernelpy.backends.cpu.memory import Place
 from kernelpy.backends.cpu.plan import Plan
-from kernelpy.backends.cpu.scheduling.schedule import ALONG_LANES, RARE, TAKE_TURNS, is_along_lanes, takes_turns
+from kernelpy.backends.cpu.scheduling.schedule import (
+    ALONG_LANES,
+    COPY_ROW,
+    PLACE,
+    RARE,
+    TAKE_TURNS,
+    is_along_lanes,
+    takes_turns,
+)
 from kernelpy.backends.cpu.vectoriser import Context, Vectoriser
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Breakable, Cell, Const, For, Id, If, Instr, Space, Value
@@ -50,6 +59,12 @@ class ThreadEmitter(Vectoriser):
     def instr(self, instr: Instr) -> None:
         if instr in self.partial_totals:
             self.reduce(instr)
+        elif instr.op is PLACE:
+            self.values[instr] = self.value(instr.args[0])
+        elif instr.op is COPY_ROW:
+            (here, first, stop), source = map(self.value, instr.args), instr.args[1]
+            assert isinstance(source, Instr)
+            self.memory.copy_row(Place(source.buffer, first), stop, Place(instr.buffer, here), self.mask)
         elif instr.op not in (ALONG_LANES, RARE, TAKE_TURNS):
             super().instr(instr)
 

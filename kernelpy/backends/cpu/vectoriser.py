@@ -162,7 +162,7 @@ class Vectoriser:
             for label, side in ((then, branch.then), (otherwise, branch.otherwise)):
                 f.start(label)
                 self.explanation = None if is_rare(side) else explanation
-                with f.seldom_run() if is_rare(side) else nullcontext():
+                with f.not_unrolled() if is_rare(side) else nullcontext():
                     self.block(side)
                 f.jump(end)
             self.explanation = explanation

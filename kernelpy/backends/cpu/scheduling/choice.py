@@ -184,7 +184,7 @@ class _Scheduler:
             for access in accesses
         )
         width = width or self.fitting(self.ideal_width(program, slopes, stages, native), is_regular)
-        staged = clean_up(stage_rows(program, stages, width, self.machine.vector_bits)) if stages else program
+        staged = clean_up(stage_rows(program, stages, self.example)) if stages else program
         return staged, width, not is_regular
 
     def ideal_width(self, program: Program, slopes: Slopes, stages: Stages, native: int) -> int:

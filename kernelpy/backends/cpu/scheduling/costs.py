@@ -14,7 +14,8 @@ from kernelpy.backends.cpu.local_arrays import is_searched
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.records import MAX_STRIDE
 from kernelpy.backends.cpu.scheduling.example import Example
-from kernelpy.backends.cpu.scheduling.schedule import is_rare
+from kernelpy.backends.cpu.scheduling.schedule import COPY_ROW, PLACE, is_rare
+from kernelpy.backends.cpu.transposing import block_length
 from kernelpy.errors import Location
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Buffer, Const, For, If, Instr, Loop, Space, Value
@@ -91,10 +92,22 @@ class Costs:
         registers = self._registers(max(x.dtype.bits for x in (instr, *instr.args[-1:])))
         return registers * (_VECTOR_DIVISION if is_division else _VECTOR_OP * additions)
 
+    def _copy(self, copy: Instr) -> float:
+        first, stop = (place for place in copy.args[-2:] if isinstance(place, Instr))
+        ends = (map(self.example.estimate, ends) for ends in zip(first.indices, stop.indices, strict=True))
+        local = next(array for array in (copy.buffer, first.buffer) if array.space is Space.LOCAL)
+        count = max((b - a for a, b in ends if a is not None and b is not None), default=0) or local.size
+        block = block_length(self.width, local.dtype.itemsize, self.machine)
+        return count * (
+            _LANE * self.width / block + self._registers(local.dtype.bits) * (2 + math.log2(block)) * _VECTOR_OP
+        )
+
     def _access(self, counted: tuple[Instr, int]) -> float:
         access, fields = counted
         array, stride = access.buffer, self.slopes.stride(access)
         registers, is_varying = self._registers(array.dtype.bits), any(x in self.slopes for x in (access, *access.args))
+        if access.op in (PLACE, COPY_ROW):
+            return 0 if access.op is PLACE else self._copy(access)
         if access.op.effect is Effect.ATOMIC:
             return _UPDATE * (registers + is_varying) if stride in (0, 1) else (_UPDATE + _LANE) * self.width
         if stride == 0 and array.space is Space.GLOBAL:

@@ -12,15 +12,15 @@ they were.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kernelpy.analysis.effects import accesses_by_buffer, has_exits, invariants, read_only_arrays
 from kernelpy.analysis.slopes import Slopes
 from kernelpy.backends.cpu.scheduling.axes import executions
-from kernelpy.backends.cpu.scheduling.example import Example
-from kernelpy.backends.cpu.scheduling.schedule import RARE, takes_turns
+from kernelpy.backends.cpu.scheduling.example import SMALL, Example
+from kernelpy.backends.cpu.scheduling.schedule import COPY_ROW, PLACE, RARE, takes_turns
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import (
@@ -42,13 +42,12 @@ from kernelpy.ir.nodes import (
 )
 from kernelpy.ir.rewriter import Hoister, Rewriter
 from kernelpy.ir.traversal import blocks, instructions
-from kernelpy.ir.types import bool_, i32, pack
+from kernelpy.ir.types import bool_, i32
 
 _STRIP = 64  # iterations
 _LEAST_ITERATIONS = 8
 _MAX_REACH = 8  # how far from the loop's index a recurrence may look
 _MAX_WHOLE_ROW_BYTES = 1 << 19  # for all the lanes, which should stay in the second-level cache
-_MAX_BLOCK = 16
 
 
 class Row(NamedTuple):
@@ -74,8 +73,8 @@ def find_stages(program: Program, slopes: Slopes, example: Example, width: int) 
     return _Finder(program, slopes, example, width).stages
 
 
-def stage_rows(program: Program, stages: Stages, width: int, vector_bits: int) -> Program:
-    return _Stager(program, stages, lambda array: min(width, _MAX_BLOCK, vector_bits // array.dtype.bits)).run()
+def stage_rows(program: Program, stages: Stages, example: Example) -> Program:
+    return _Stager(program, stages, example).run()
 
 
 class _Finder:
@@ -175,9 +174,9 @@ class _Window(NamedTuple):
 
 
 class _Stager(Rewriter):
-    def __init__(self, program: Program, stages: Stages, block_length: Callable[[Buffer], int]) -> None:
+    def __init__(self, program: Program, stages: Stages, example: Example) -> None:
         super().__init__(program)
-        self.stages, self.block_length = stages, block_length
+        self.stages, self.example = stages, example
         self.windows: dict[Instr, tuple[Stage, _Window]] = {}
 
     def region(self, old: Breakable) -> None:
@@ -194,7 +193,7 @@ class _Stager(Rewriter):
             window = _Window(local, const(length.dtype, 0), tuple(map(hoister.value, others)))
             if stage.offsets is None:
                 b.where = old.where
-                self.fetch(stage.row, window, window.start, length)
+                self.fetch(stage.row, window, window.start, const(length.dtype, stage.capacity))
                 self.windows |= dict.fromkeys(stage.accesses, (stage, window))
             else:
                 strips.append((stage, window, stage.shift and hoister.value(stage.shift[1])))
@@ -244,7 +243,8 @@ class _Stager(Rewriter):
 
     def fetch(self, row: Row, window: _Window, start: Value, stop: Value) -> None:
         """Loads those of these elements that exist. The checks are still to come, and will refuse the others."""
-        b, shape = self.b, row.array.shape
+        b = self.b
+        shape = [n if (known := self.example.exact(n)) is None else const(n.dtype, known) for n in row.array.shape]
         lengths = (*shape[: row.axis], *shape[row.axis + 1 :])
         with b.when(b.all_of([b.emit(ops.LT, 0, length) for length in lengths])):
             others = tuple(_clamped(b, *pair) for pair in zip(window.others, lengths, strict=True))
@@ -252,35 +252,24 @@ class _Stager(Rewriter):
             self.copy(row, window._replace(others=others), b.emit(ops.MAX, start, 0), stop, ops.LOAD)
 
     def copy(self, row: Row, window: _Window, start: Value, stop: Value, access: ops.Op) -> None:
-        """In blocks, of which the last may overlap the one before; or else one by one, if there is no whole block."""
-        b, array, dtype, size = self.b, row.array, start.dtype, self.block_length(row.array)
+        b = self.b
 
         def in_array(index: Value) -> tuple[Value, ...]:
             return *window.others[: row.axis], index, *window.others[row.axis :]
 
-        def in_stage(index: Value, further: int = 0) -> Value:
-            return b.emit(ops.ADD, b.emit(ops.SUB, index, window.start), further)
+        def in_stage(index: Value) -> tuple[Value, ...]:
+            return (b.emit(ops.SUB, index, window.start),)
 
-        last = b.emit(ops.SUB, b.emit(ops.MAX, stop, 0), size)
-        with b.when(b.emit(ops.LE, start, last)) as branch:
-            blocks = b.add(For(Value(dtype, name="block"), start, stop, const(dtype, size)))
-            with b.inside(blocks.body):
-                at = b.emit(ops.MIN, blocks.index, last)
-                if access is ops.LOAD:
-                    packed = b.emit(ops.LOAD_PACK, *in_array(at), dtype=pack(array.dtype, size), target=array)
-                    for k in range(size):
-                        element = b.emit(ops.UNPACK, packed, const(i32, k), dtype=array.dtype)
-                        b.emit(ops.STORE, in_stage(at, k), element, target=window.local)
-                else:
-                    elements = [b.emit(ops.LOAD, in_stage(at, k), target=window.local) for k in range(size)]
-                    b.emit(ops.STORE_PACK, *in_array(at), *elements, target=array)
-        with b.inside(branch.otherwise):
-            b.emit(RARE)
-            singly = b.add(For(Value(dtype, name="element"), start, stop, const(dtype, 1)))
-            with b.inside(singly.body):
-                places = [(array, in_array(singly.index)), (window.local, (in_stage(singly.index),))]
-                (source, there), (destination, here) = places if access is ops.LOAD else places[::-1]
-                b.emit(ops.STORE, *here, b.emit(ops.LOAD, *there, target=source), target=destination)
+        sides = [(row.array, in_array), (window.local, in_stage)]
+        (source, there), (destination, here) = sides if access is ops.LOAD else sides[::-1]
+        if isinstance(start, Const) and isinstance(stop, Const) and stop.value - start.value <= SMALL:
+            indices = [const(start.dtype, index) for index in range(start.value, stop.value)]
+            elements = [b.emit(ops.LOAD, *there(index), target=source) for index in indices]  # which `packs` merges
+            for index, element in zip(indices, elements, strict=True):
+                b.emit(ops.STORE, *here(index), element, target=destination)
+        else:
+            places = [b.emit(PLACE, *there(index), target=source) for index in (start, b.emit(ops.MAX, start, stop))]
+            b.emit(COPY_ROW, *here(start), *places, target=destination)
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr not in self.windows:
