@@ -40,7 +40,7 @@ def test_arrays_that_lie_across_each_other_are_transposed_in_bands(machine, kern
     x = floats(900, 900, order="C" if kernel is nests.transpose else "F")
     text = explained(kernel, (900, 900), x, floats(900, 900), machine=machine)
     assert "across the threads along axis 0" in text
-    assert "axis 1: each lane loops over 256 threads" in text
+    assert "axis 1: each lane loops over 1024 threads" in text
     assert "x: contiguous load\n" in text
     assert "out: rows are transposed" in text
     assert not re.search("gather|scatter|check remains", text)
@@ -49,7 +49,7 @@ def test_arrays_that_lie_across_each_other_are_transposed_in_bands(machine, kern
 def test_bands_go_across_the_two_axes_along_which_the_arrays_lie():
     text = explained(nests.scale, (99, 99, 99), floats(99, 99, 99, order="F"), floats(99, 99, 99))
     assert "across the threads along axis 0" in text
-    assert "axis 2: each lane loops over 256 threads" in text
+    assert "axis 2: each lane loops over 1024 threads" in text
     assert not re.search("gather|scatter", text)
 
 

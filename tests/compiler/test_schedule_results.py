@@ -54,7 +54,7 @@ STARTS = np.cumsum(below(40, 38)).astype(np.int32)
 LAUNCHES = {
     "edges": (nests.smooth, (5, 77), uniform(5, 77), uniform(5, 77)),
     "fortran": (nests.smooth, (77, 5), uniform(5, 77).T, uniform(5, 77).T),
-    "transposed": (nests.transpose, (19, 275), uniform(275, 19), uniform(19, 275)),
+    "transposed": (nests.transpose, (19, 1030), uniform(1030, 19), uniform(19, 1030)),
     "edges of bands": (nests.smooth, (37, 45), uniform(45, 37).T, uniform(37, 45)),
     "a test in bands": (nests.inner_laplacian, (37, 41), uniform(41, 37).T, uniform(37, 41)),
     "short axis": (nests.scale, (3, 41, 3), uniform(3, 41, 3), uniform(3, 41, 3)),

@@ -23,7 +23,7 @@ from kernelpy.ir.nodes import Buffer, Id, Param, Program, Space
 from kernelpy.ir.traversal import instructions, loops
 
 _MOST_SHARING = 64
-_CROSSING_ROWS = 256  # so that the processor sees streams in the arrays that lie across the rows
+_CROSSING_ROWS = 1024  # so that the processor sees streams in the arrays that lie across the rows
 _CROSSING_WORK = 500  # of a thread, which hides one access that misses the cache
 _STORE = 0.9  # a transposed store is a little faster than a transposed load
 _FUZZED_ROWS = 20  # more than one block of a transposition, and less than most grids
