@@ -10,8 +10,9 @@ import kernelpy as kp
 from kernelpy.backends.cpu import interrupts, jit, pool
 from kernelpy.backends.cpu.emitter import emit
 from kernelpy.backends.cpu.scheduling.schedule import Schedule
+from kernelpy.mathlib.library import definition
 from tests.support.compiling import translation
-from tests.support.machines import ARM_LINUX, ARM_MAC, AVX2, AVX512, SSE2
+from tests.support.machines import ARM_LINUX, ARM_MAC, AVX2, AVX512, SSE2, candidates
 
 
 @kp.kernel
@@ -127,3 +128,35 @@ def test_the_greater_of_two_floats_needs_no_branch_on_a_sign(machine):
     text = assembly(clamp, machine, floats(), floats(), floats(), floats())
     assert "maxss" in text
     assert not re.search(r"movd\s+%xmm\d+, %[er]", text)
+
+
+def test_a_loop_computes_a_vector_of_indices_only_where_it_may_need_one():
+    @kp.kernel
+    def delayed_sums(x, delays, out):
+        t, total = kp.global_id(), 0.0
+        for c in range(len(delays)):
+            total += x[c, t + delays[c]]
+        out[t] = total
+
+    x, delays, out = np.arange(400, dtype=np.float32).reshape(4, 100), np.int32([3, 0, -20, -95]), np.zeros(90, "f4")
+    _, *blocks = re.split(r"^(\w+):$", delayed_sums.source("llvm", x, delays, out), flags=re.MULTILINE)
+    wrapping = [
+        label for label, code in zip(blocks[::2], blocks[1::2], strict=True) if re.search("select.*x i32>", code)
+    ]
+    assert {label.partition("_")[0] for label in wrapping} == {"rare", "slow"}
+    delayed_sums[90](x, delays, out)
+    assert np.array_equal(out, sum(row[np.arange(90) + delay] for row, delay in zip(x, delays, strict=True)))
+
+
+def test_the_rows_of_several_arrays_are_transposed_by_one_function():
+    @kp.kernel
+    def products(a, b, out):
+        i, total = kp.global_id(), 0.0
+        for t in range(a.shape[1]):
+            total = total * a[i, t] + b[i, t]
+        out[i] = total
+
+    a, b = np.empty((2, 4096, 1000), np.float32)
+    schedule, *_ = candidates(products, 4096, a.copy(), b.copy(), a[:, 0].copy())
+    text = emit(schedule, definition, AVX512).text
+    assert [len(re.findall(rf"{use} .*@load_rows", text)) for use in ("define", "call")] == [1, 2]

@@ -6,11 +6,13 @@ so that it survives wrapping, clamping and division:
 
     i + 1            base + 1, stride 1
     max(i - 1, 0)    max(base - 1, 0), stride 1, if no lane is clamped; otherwise the access gathers
+
+Then only the paths on which a guard fails need the vector, so in a loop each of them computes it, by a *recipe*.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -22,13 +24,20 @@ from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType, bool_
 
 _MAX_STRIDE = 1 << 16  # so that an affine index of 32-bit lanes wraps at most once
+_MAX_RECIPE = 12  # instructions, which each use repeats
+
+
+class Recipe(NamedTuple):
+    emit: Callable[[], Operand]
+    length: int
 
 
 class Lanes(NamedTuple):
-    vector: Operand | None  # None if the affine form always holds
+    vector: Operand | None  # None if there is a recipe, or if the affine form always holds
     base: Operand | None = None
     stride: int = 0
     guard: Operand | None = None
+    recipe: Recipe | None = None
 
     @staticmethod
     def uniform(scalar: Operand) -> Lanes:
@@ -36,7 +45,11 @@ class Lanes(NamedTuple):
 
     @property
     def is_uniform(self) -> bool:
-        return self.vector is None and self.stride == 0
+        return self.is_always_affine and self.stride == 0
+
+    @property
+    def is_always_affine(self) -> bool:
+        return self.vector is None and self.recipe is None
 
     @property
     def scalar(self) -> Operand:
@@ -52,14 +65,16 @@ class LaneArithmetic:
     def vector(self, x: Lanes) -> Operand:
         if x.vector is not None:
             return x.vector
+        if x.recipe is not None:
+            return x.recipe.emit()
         vector = self.f.splat(x.scalar, self.width)
         steps = [lane * x.stride for lane in range(self.width)]
         return self.f.binary("add", vector, sequence(x.scalar.type.element, steps)) if x.stride else vector
 
     def lane(self, x: Lanes, lane: Operand) -> Operand:
         f, type = self.f, (x.vector or x.scalar).type
-        if x.vector is not None:
-            return f.extract(x.vector, lane)
+        if not x.is_always_affine:
+            return f.extract(self.vector(x), lane)
         if x.stride == 0:
             return x.scalar
         lane = f.convert("zext" if lane.type.element_bytes < type.element_bytes else "trunc", lane, type.element)
@@ -111,8 +126,8 @@ class LaneArithmetic:
     def shifted(self, x: Lanes, amount: Operand) -> Lanes:
         """`x` plus the same integer in every lane."""
         f = self.f
-        vector = x.vector and f.binary("add", x.vector, f.splat(amount, self.width))
-        return x._replace(vector=vector, base=x.base and f.binary("add", x.base, amount))
+        vector = None if x.is_always_affine else f.binary("add", self.vector(x), f.splat(amount, self.width))
+        return x._replace(vector=vector, recipe=None, base=x.base and f.binary("add", x.base, amount))
 
     def speculated(self, vector: Operand, stride: int) -> Lanes:
         """`vector`, with a test at run time for whether it is an affine index."""
@@ -121,7 +136,9 @@ class LaneArithmetic:
             vector, base, stride, self.f.all(self.f.binary("icmp eq", vector, self.vector(Lanes(None, base, stride))))
         )
 
-    def apply(self, instr: Instr, args: Sequence[Lanes], mask: Operand | None, *, is_index: bool) -> Lanes:
+    def apply(
+        self, instr: Instr, args: Sequence[Lanes], mask: Operand | None, *, is_index: bool, may_put_off: bool
+    ) -> Lanes:
         """The result of a pure instruction. Only an index is worth a guard."""
         f, op, operand = self.f, instr.op, instr.args[-1].dtype
         if all(arg.is_uniform for arg in args):
@@ -130,21 +147,27 @@ class LaneArithmetic:
             all(arg.base is not None for arg in args) and _can_be_affine(operand) and _can_be_affine(instr.dtype)
         )
         stride = _linear_stride(instr, args) if has_bases else None
-        if stride is not None and all(arg.vector is None for arg in args):
+        if stride is not None and all(arg.is_always_affine for arg in args):
             return Lanes(None, emit_op(f, op, [arg.scalar for arg in args], operand, instr.dtype), stride)
 
-        vectors = [self.vector(arg) for arg in args]
-        if instr.op.partial and mask is not None and not args[1].is_uniform:
-            vectors[1] = f.select(mask, vectors[1], vectors[1].type.constant(1))
-        vector = emit_op(f, op, vectors, operand, instr.dtype, instr.fast)
+        def vector() -> Operand:
+            vectors = [self.vector(arg) for arg in args]
+            if op.partial and mask is not None and not args[1].is_uniform:
+                vectors[1] = f.select(mask, vectors[1], vectors[1].type.constant(1))
+            return emit_op(f, op, vectors, operand, instr.dtype, instr.fast)
+
         if not (has_bases and is_index) or (op.partial and not args[1].is_uniform):
-            return Lanes(vector)
+            return Lanes(vector())
         stride, guard = (stride, None) if stride is not None else self._guarded_stride(instr, args)
         if stride is None:
-            return Lanes(vector)
+            return Lanes(vector())
         for arg in args:
             guard = f.both(guard, arg.guard)
-        return Lanes(vector, emit_op(f, op, [arg.scalar for arg in args], operand, instr.dtype), stride, guard)
+        base = emit_op(f, op, [arg.scalar for arg in args], operand, instr.dtype)
+        length = 1 + sum(arg.recipe.length for arg in args if arg.recipe)
+        if may_put_off and length <= _MAX_RECIPE:
+            return Lanes(None, base, stride, guard, Recipe(vector, length))
+        return Lanes(vector(), base, stride, guard)
 
     def _guarded_stride(self, instr: Instr, args: Sequence[Lanes]) -> tuple[int | None, Operand | None]:
         """The stride of the result, and the condition for it, given that the operands are affine indices."""

@@ -28,6 +28,10 @@ class Plan:
         self.threads_are_lanes = axis is not None
         self.uses = use_counts(program.body)
         self.indices = _feeding_addresses(program.body)
+        # What a workgroup keeps across a barrier must be at hand, so it has no recipes.
+        self.looped = (
+            set() if program.workgroup else {i for loop in loops(program.body) for i in instructions(loop.body)}
+        )
         self.unmasked_writes = set(writes_that_only_the_loop_reads(program.body))
         self._spread = {loop.index for loop in loops(program.body) if isinstance(loop, For) and is_along_lanes(loop)}
         self.divergence = Divergence(program, self._differs_between_lanes, unmasked=self.unmasked_writes)

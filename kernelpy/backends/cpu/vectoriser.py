@@ -296,7 +296,8 @@ class Vectoriser:
             a, b = (arg.scalar if is_uniform else self.lanes.vector(arg) for arg in args)
             result = extrema.emit_extremum(self.f, instr, a, b)
             return Lanes.uniform(result) if is_uniform else Lanes(result)
-        return self.lanes.apply(instr, args, self.mask, is_index=instr in self.plan.indices)
+        is_index, may_put_off = instr in self.plan.indices, instr in self.plan.looped
+        return self.lanes.apply(instr, args, self.mask, is_index=is_index, may_put_off=may_put_off)
 
     def cell_type(self, cell: Cell) -> Type:
         return Type(element(cell.dtype), self.plan.width if cell in self.plan.divergence else 0)
