@@ -19,6 +19,7 @@ from kernelpy.backends.cpu.machine import Machine
 
 VERSION = f"LLVM {'.'.join(map(str, llvm.llvm_version_info))}, llvmlite {llvmlite.__version__}"
 SLP = "!kernelpy.slp = !{}"  # a module with this line asks for LLVM's vectoriser of straight-line code
+AS_WRITTEN = "!kernelpy.as_written = !{}"  # and one with this line would gain nothing from being optimised
 _LIBRARIES_PER_LINKER = 32  # a linker keeps a record of every library that it has ever loaded
 
 _library_numbers = itertools.count()
@@ -51,12 +52,12 @@ def optimised(text: str, machine: Machine) -> Iterator[Any]:
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(target.target_data)
         module.verify()
-        _run_passes(module, target, has_slp=SLP in text)
+        _run_passes(module, target, 0 if AS_WRITTEN in text else 2, has_slp=SLP in text)
         yield module
 
 
-def _run_passes(module: Any, target: Any, *, has_slp: bool) -> None:
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
+def _run_passes(module: Any, target: Any, level: int, *, has_slp: bool) -> None:
+    options = llvm.create_pipeline_tuning_options(speed_level=level)
     options.loop_vectorization = options.loop_interleaving = False  # the vectors are ours
     options.slp_vectorization = has_slp
     with llvm.create_pass_builder(target, options) as builder:

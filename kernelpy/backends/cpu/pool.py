@@ -99,7 +99,7 @@ def source(machine: Machine) -> str:
     relax = "call void @llvm.aarch64.isb(i32 15)" if machine.is_arm else "call void @llvm.x86.sse2.pause()"
     for name, value in {"SPINS": _SPINS, "TIMEOUT": _WAIT_MICROSECONDS, "GRAINS": GRAINS_BETWEEN_POLLS}.items():
         text = text.replace(name, str(value))
-    return text.replace("RELAX", relax)
+    return text.replace("RELAX", relax) + jit.AS_WRITTEN
 
 
 @cache

@@ -109,7 +109,7 @@ class RowEmitter:
             if self.may_overlap:
                 column = f.intrinsic("smin", column, f.binary("sub", high, width))
             self.interior.run_threads(self.position(outer, column))
-        with f.not_unrolled(), f.repeat(I64.constant(0), I64.constant(2), "side") as side:
+        with f.repeat(I64.constant(0), I64.constant(2), "side") as side:
             is_left = f.binary("icmp eq", side, 0)
             begin, end = f.select(is_left, start, right), f.select(is_left, left, stop)
             with f.stepping(begin, end, self.edges.threads_at_once, "edge") as column:

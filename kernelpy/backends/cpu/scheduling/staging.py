@@ -262,7 +262,7 @@ class _Stager(Rewriter):
 
         sides = [(row.array, in_array), (window.local, in_stage)]
         (source, there), (destination, here) = sides if access is ops.LOAD else sides[::-1]
-        if isinstance(start, Const) and isinstance(stop, Const) and stop.value - start.value <= SMALL:
+        if isinstance(start, Const) and isinstance(stop, Const) and stop.value - start.value < SMALL:
             indices = [const(start.dtype, index) for index in range(start.value, stop.value)]
             elements = [b.emit(ops.LOAD, *there(index), target=source) for index in indices]  # which `packs` merges
             for index, element in zip(indices, elements, strict=True):
