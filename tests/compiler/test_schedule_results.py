@@ -60,6 +60,8 @@ LAUNCHES = {
     "short axis": (nests.scale, (3, 41, 3), uniform(3, 41, 3), uniform(3, 41, 3)),
     "flat": (nests.mirror, 5 * 41 * 3 - 4, uniform(5, 41, 3), uniform(5, 41, 3)),
     "bytes": (nests.soften, (2, 150), below(256, 2, 150, 3, dtype=np.uint8), np.zeros((2, 150, 3), np.uint8)),
+    "some records": (nests.positive_points, 83, uniform(83, 3), uniform(83, 3)[::-1].copy()),
+    "strips of doubles": (nests.running_sums, 19, uniform(19, 131).astype("f8"), np.zeros((19, 131))),
     "strips": (nests.running_sums, 19, uniform(19, 131), uniform(19, 131)),
     "a load of what a pack stores": (nests.second_order, 40, uniform(40, 7), 1, uniform(40, 7)),
     "shared rows": (nests.distances, (9, 37), uniform(9, 19), uniform(37, 19), uniform(9, 37)),

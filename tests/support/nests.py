@@ -47,6 +47,13 @@ def soften(image, out):
 
 
 @kp.kernel
+def positive_points(x, out):
+    i = kp.global_id()
+    if x[i, 0] > 0:
+        out[i] = 2 * kp.vec3(x[i])
+
+
+@kp.kernel
 def running_sums(x, out):
     i, total = kp.global_id(), 0.0
     for t in range(x.shape[1]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from kernelpy.backends.cpu.assembly import PTR, VOID, Function, Operand, Type, sequence
@@ -153,7 +154,9 @@ class Memory:
             return records.store_scattered(self.lanes.vector(offset), fields, mask)
 
         if self.pattern(buffer, offset, is_store=True) is Pattern.STRIDED:
-            self.f.either(self._guard(offset, mask), lambda: records.store_strided(offset, fields), scattered)
+            can_mask = self.machine.masks_for_free and offset.stride == len(fields) and offset.guard is None
+            some = partial(records.store_some, offset, fields, mask) if mask and can_mask else scattered
+            self.f.either(self._guard(offset, mask), lambda: records.store_strided(offset, fields), some)
         else:
             scattered()
 

@@ -33,6 +33,15 @@ class Records:
             self._store_group(start, offset.stride, group)
         return Operand(VOID, "")
 
+    def store_some(self, offset: Lanes, fields: Sequence[Operand], mask: Operand) -> Operand:
+        """Records without gaps between them, for the lanes that are on."""
+        f, n, count = self.f, self.n, len(fields)
+        for number, (start, group) in enumerate(zip(self._starts(offset), self._groups(fields), strict=True)):
+            for part, vector in enumerate(interleave(f, group)):
+                are_on = f.shuffle(mask, [number * n + at // count for at in range(part * n, (part + 1) * n)])
+                f.masked("store", self.register, self._at(start, part * n), f.unrecognisable(are_on), vector)
+        return Operand(VOID, "")
+
     def load_scattered(self, offsets: Operand, count: int, mask: Operand | None) -> list[Operand]:
         f = self.f
         if mask is not None:  # the others repeat a lane that is on

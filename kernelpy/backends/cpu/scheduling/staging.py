@@ -45,6 +45,7 @@ from kernelpy.ir.traversal import blocks, instructions
 from kernelpy.ir.types import bool_, i32
 
 _STRIP = 64  # iterations
+_STRIP_BYTES = 256  # of a row; with more, the memory is idle for too long between the copies
 _LEAST_ITERATIONS = 8
 _MAX_REACH = 8  # how far from the loop's index a recurrence may look
 _MAX_WHOLE_ROW_BYTES = 1 << 19  # for all the lanes, which should stay in the second-level cache
@@ -206,14 +207,15 @@ class _Stager(Rewriter):
     def cut_into_strips(self, old: For, strips: list[tuple[Stage, _Window, Value | None]]) -> None:
         b, dtype, is_rising = self.b, old.index.dtype, is_const(old.step, 1)
         start, stop, step = self.value(old.start), self.value(old.stop), 1 if is_rising else -1
-        outer = b.add(For(Value(dtype, name="strip"), start, stop, const(dtype, step * _STRIP)))
+        length = min(_STRIP, *(_STRIP_BYTES // stage.row.array.dtype.itemsize for stage, _, _ in strips))
+        outer = b.add(For(Value(dtype, name="strip"), start, stop, const(dtype, step * length)))
         with b.inside(outer.body):
             first = outer.index
             # The distance may not fit the signed type.
             left = b.cast(b.emit(ops.SUB, *((stop, first) if is_rising else (first, stop))), dtype.unsigned)
-            count = b.cast(b.emit(ops.MIN, left, _STRIP), dtype)
+            count = b.cast(b.emit(ops.MIN, left, length), dtype)
             # Lanes may stop apart, and then the copies take a whole strip.
-            extent = count if any(_stores(stage) for stage, _, _ in strips) else const(dtype, _STRIP)
+            extent = count if any(_stores(stage) for stage, _, _ in strips) else const(dtype, length)
             lowest = first if is_rising else b.emit(ops.SUB, first, b.emit(ops.SUB, extent, 1))
             for stage, window, shift in strips:
                 assert stage.offsets
