@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 
 from kernelpy.backends.cpu.assembly import I1, I32, VOID, Function, Operand, Type, sequence
-from kernelpy.backends.cpu.instruction_set import constant, emit_op, emit_reduction, identity, stored_element
+from kernelpy.backends.cpu.instruction_set import constant, emit_op, emit_reduction, stored_element
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Memory
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Instr, Space
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType, bool_
+from kernelpy.ir.updates import identity
 
 _FOR_WRITING_SOON = 1, 3, 1  # the arguments of a prefetch: to write, into the nearest cache, data
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import struct
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ from kernelpy.backends.casts import is_plain_cast
 from kernelpy.backends.cpu.assembly import I1, I32, Function, Operand, Type
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, const
+from kernelpy.ir.nodes import Const
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType, bool_, f16, f32, f64
 
@@ -79,16 +78,6 @@ def constant(value: Const) -> Operand:
     if value.dtype.is_float and not value.dtype.is_half:
         return type.constant("0x" + struct.pack(">d", value.value).hex().upper())
     return type.constant(value.scalar.view(value.dtype.signed.dtype))
-
-
-def identity(combine: Op, dtype: DType) -> Const:
-    """The value that changes nothing when it is combined with another."""
-    if combine in (ops.MIN, ops.MAX):
-        highest, lowest = (math.inf, -math.inf) if dtype.is_float else (dtype.max, dtype.min)
-        return const(dtype, highest if combine is ops.MIN else lowest)
-    if combine is ops.AND:
-        return const(dtype, -1 if dtype.kind == "i" else dtype.max)
-    return const(dtype, -0.0 if dtype.is_float else 0)
 
 
 def emit_op(f: Function, op: Op, args: Sequence[Operand], operand: DType, result: DType, fast: bool = False) -> Operand:

@@ -14,11 +14,12 @@ from collections.abc import Sequence
 
 from kernelpy.backends.cpu.assembly import I8, I32, I64, PTR, Function, Module, Operand, Type
 from kernelpy.backends.cpu.atomics import update_atomically
-from kernelpy.backends.cpu.instruction_set import constant, emit_op, identity, stored_element
+from kernelpy.backends.cpu.instruction_set import constant, emit_op, stored_element
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.memory import CACHE_LINE
 from kernelpy.backends.cpu.scheduling.schedule import Private
 from kernelpy.backends.device import SLOT_BYTES
+from kernelpy.ir.updates import identity
 
 _LANES = 16
 _UNIT = 2048  # elements of each array, in a unit of `merge`

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from kernelpy.analysis.effects import buffers, reference_counts, written_cells
 from kernelpy.backends.cpu.assembly import I32, I64, Function, Operand, Type
-from kernelpy.backends.cpu.instruction_set import constant, element, emit_op, emit_reduction, identity
+from kernelpy.backends.cpu.instruction_set import constant, element, emit_op, emit_reduction
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.memory import Place
 from kernelpy.backends.cpu.plan import Plan
@@ -26,6 +26,7 @@ from kernelpy.ir.nodes import Breakable, Cell, Const, For, Id, If, Instr, Space,
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import bool_
+from kernelpy.ir.updates import identity
 
 
 class ThreadEmitter(Vectoriser):

@@ -15,7 +15,6 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from kernelpy.analysis.effects import accesses_by_buffer, has_exits, invariants, written_cells
-from kernelpy.backends.cpu.instruction_set import identity
 from kernelpy.backends.cpu.scheduling.schedule import ALONG_LANES
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Breakable, Cell, Const, For, If, Instr, Program, Space, Value, const, fixed_buffer
@@ -23,6 +22,7 @@ from kernelpy.ir.ops import Effect, Op
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import instructions, operands, walk
 from kernelpy.ir.types import DType, bool_, i32
+from kernelpy.ir.updates import identity
 
 _ATOMICS = {atomic.combine: atomic for atomic in ops.ATOMICS if atomic.combine}
 

@@ -14,11 +14,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kernelpy.analysis.effects import accesses_by_buffer, buffers, use_counts
+from kernelpy.analysis.effects import buffers, commuting_updates
 from kernelpy.backends.cpu.scheduling.axes import executions
 from kernelpy.backends.cpu.scheduling.example import Example
 from kernelpy.backends.cpu.scheduling.schedule import Private, Schedule
-from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Program, Space
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import loops
@@ -41,11 +40,8 @@ class Estimate(NamedTuple):
 
 def _as_private(program: Program, array: Buffer) -> list[Private]:
     """The array, if nothing reads it and all its updates commute."""
-    accesses, uses = accesses_by_buffer(program.body).get(array, []), use_counts(program.body)
-    are_plain = all(access.op in (*ops.ATOMICS, ops.ATOMIC_ADD_EXACT) and access not in uses for access in accesses)
-    combines = {access.op.combine for access in accesses}
-    can_merge = are_plain and len(combines) == 1 and not array.dtype.is_half
-    return [Private(array, combine) for combine in combines if combine and can_merge]
+    op = commuting_updates(program).get(array)
+    return [Private(array, op.combine)] if op and op.combine and not array.dtype.is_half else []
 
 
 def share_updates(schedule: Schedule, cycles: float, workers: int, example: Example) -> list[Estimate]:
