@@ -159,6 +159,18 @@ def test_a_select_of_constants_keeps_the_sign_of_zero(device, dtype):
     assert np.signbit(out[:, 0].astype(float)).all() or device.family == "webgpu"  # WGSL may drop the sign
 
 
+@pytest.mark.parametrize("dtype", [kp.i8, kp.u8], ids=str)
+def test_the_sign_of_a_sum_of_bytes_that_were_loaded_together(device, dtype):
+    @kernel
+    def thirds(a, b, out):
+        i = kp.global_id()
+        out[0, i], out[1, i] = kp.i8(a[i] + b[i]) // 3, kp.i8(a[i] - b[i]) // 3
+
+    a, b = np.random.default_rng(0).integers(0, 256, (2, 1024)).astype(dtype)
+    thirds[1024](a, b, out := np.zeros((2, 1024), np.int8), device=device)
+    np.testing.assert_array_equal(out, np.stack([a + b, a - b]).astype(np.int8) // 3)
+
+
 @only_on("reference", "cpu", "cuda")
 def test_a_variable_that_no_branch_adds_to_keeps_the_sign_of_zero(device):
     @kernel

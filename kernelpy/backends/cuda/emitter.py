@@ -207,7 +207,7 @@ class _CudaPrinter(Printer):
         if isinstance(instr.target, Native):
             return fill(instr.target.template, *args, *map(self.name, instr.target.buffers))
         if op is ops.UNPACK:
-            return _loaded(f"{args[0]}.at[{args[1]}]", dtype)
+            return _loaded(("kp_byte({}, {})" if dtype.itemsize == 1 else "{}.at[{}]").format(*args), dtype)
         if op in (ops.BARRIER, ops.SHARED_BARRIER):
             return "__syncthreads()"
         if op is ops.FAULTED:

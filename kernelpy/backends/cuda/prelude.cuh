@@ -27,6 +27,13 @@ template <class T> __device__ T kp_fence(T x) {
     return word;
 }
 
+// Where NVRTC 13.0 sees that two bytes come from packs, it may test the sign of their sum in 16 bits.
+template <class T, int N> __device__ T kp_byte(kp_Pack<T, N> pack, int position) {
+    u32 word;
+    memcpy(&word, pack.at + (position & ~3), 4);
+    return T(kp_fence(word >> 8 * (position & 3)));
+}
+
 // The compiler must now assume that the array is written, even if it finds every store to it needless.
 __device__ void kp_escape(void* array) { asm volatile("" :: "l"(array)); }
 
