@@ -171,6 +171,19 @@ def test_the_sign_of_a_sum_of_bytes_that_were_loaded_together(device, dtype):
     np.testing.assert_array_equal(out, np.stack([a + b, a - b]).astype(np.int8) // 3)
 
 
+def test_a_negation_of_16_bits_that_the_source_does_not_show_wraps(device):
+    @kernel
+    def hidden(x, y, out):
+        i = kp.global_id()
+        a, b = x[i], y[i]
+        out[0, i] = max((b - a) - b, b)
+        out[1, i] = a * 3 + a * -4
+        out[2, i] = kp.i16((kp.i32(b) - a) - b) >> 3
+
+    hidden[2](np.int16([-32768, 8]), np.int16([17, -9]), out := np.zeros((3, 2), np.int32), device=device)
+    assert out.tolist() == [[17, -8], [-32768, -8], [-4096, -1]]
+
+
 @only_on("reference", "cpu", "cuda")
 def test_a_variable_that_no_branch_adds_to_keeps_the_sign_of_zero(device):
     @kernel

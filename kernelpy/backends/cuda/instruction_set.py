@@ -36,6 +36,8 @@ _INTEGER = {
     ops.SHL_WRAPPING: "kp_shl({0}, {1})",
     ops.SHR_WRAPPING: "kp_shr({0}, {1})",
 }
+# NVRTC may simplify any of these to a negation, which ptxas 13 does in 32 bits: -(-32768) would then be 32768.
+_MAY_NEGATE = ops.ADD, ops.SUB, ops.MUL, ops.SHL_WRAPPING
 _WORD = {ops.POPCOUNT: "$T(__popc({0}))", ops.CLZ: "$T(__clz({0}))", ops.CTZ: "$T(__clz(__brev({0})))"}
 _ARITHMETIC = {ops.ADD: "{0} + {1}", ops.SUB: "{0} - {1}", ops.MUL: "{0} * {1}"}
 _FLOAT = _ARITHMETIC | {
@@ -124,6 +126,8 @@ def op_template(op: Op, operand: DType, result: DType, fast: bool = False, *, un
         return None
     if result.is_integer and result.bits < 32 and not template.startswith(("kp_", "$T")):
         template = f"$T({template})"  # C computes it as an int
+    if result.is_integer and result.bits == 16 and (op in _MAY_NEGATE or (op is ops.CAST and operand.bits > 16)):
+        template = f"kp_fence({template})"
     is_single = operand is f32
     return template.replace("$T", result.name).replace("$f", "f" * is_single).replace("$p", "f" if is_single else "d")
 
