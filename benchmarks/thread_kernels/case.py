@@ -82,7 +82,7 @@ def uniform(*shape: int, dtype: type = np.float64, seed: int = 0) -> NDArray[Any
 
 def _uploaded(array: NDArray[Any], device: str | kp.Device) -> kp.Array:
     """Keeps Fortran order, which `kp.asarray` would turn into C order."""
-    return kp.asarray(array.T, device=device).T if np.isfortran(array) else kp.asarray(array, device=device)
+    return kp.asarray(array.T, device=device).T if array.flags.fnc else kp.asarray(array, device=device)
 
 
 @kp.kernel

@@ -86,11 +86,9 @@ def test_idle_lanes_that_take_part_in_an_atomic(monkeypatch, expect_found):
 
 @only_on("cpu")
 def test_an_update_that_does_not_try_again(monkeypatch, expect_found):
-    same = atomics._LowerAtomics.have_same_bits
+    same = atomics.have_same_bits
     monkeypatch.setattr(
-        atomics._LowerAtomics,
-        "have_same_bits",
-        lambda self, x, y: same(self, x, x if getattr(x, "op", None) is ops.ATOMIC_CAS else y),
+        atomics, "have_same_bits", lambda b, x, y: same(b, x, x if getattr(x, "op", None) is ops.ATOMIC_CAS else y)
     )
     expect_found(r"tally\d+\[.*\] \*= ")
 

@@ -33,7 +33,7 @@ def test_numba_does_the_same_work(name):
 
 def test_a_device_array_keeps_fortran_order():
     case = CASES["stencil-fortran"](is_small=True)
-    assert np.isfortran(case.out)
+    assert case.out.flags.fnc
     assert case.ours("cpu")().strides == case.out.strides
 
 
