@@ -1,11 +1,10 @@
 """A kernel language in Python: one function runs on the CPU, on CUDA and on WebGPU, with the same answer."""
 
-import importlib
 import sys
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from kernelpy import random, tile
+from kernelpy import random, signals, tile
 from kernelpy.backends.arena import GraphPool
 from kernelpy.backends.capabilities import Capabilities
 from kernelpy.backends.device import Device
@@ -183,4 +182,4 @@ else:
         """`kp.lib` and `kp.interop` are imported when they are first used."""
         if name not in ("lib", "interop"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module(f"kernelpy.{name}")
+        return signals.import_whole(f"kernelpy.{name}")

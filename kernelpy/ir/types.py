@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import importlib
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelpy.ir import numerics
+from kernelpy.signals import import_whole
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,7 +25,7 @@ class DType:
     def dtype(self) -> np.dtype[Any]:
         """NumPy's dtype, under the name at which NumPy looks for it."""
         # ml_dtypes is imported only now, because some releases take a second to load.
-        spec = importlib.import_module("ml_dtypes").bfloat16 if self is bf16 else f"{self.kind}{self.itemsize}"
+        spec = import_whole("ml_dtypes").bfloat16 if self is bf16 else f"{self.kind}{self.itemsize}"
         dtype: np.dtype[Any] = np.dtype(spec)
         return dtype
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copyreg
-import importlib
 import itertools
 import re
 import sys
@@ -15,6 +14,7 @@ from kernelpy.backends.compiling import compiler_lock
 from kernelpy.backends.device import Device
 from kernelpy.backends.kinds import KINDS
 from kernelpy.errors import DeviceError
+from kernelpy.signals import import_whole, signals_held
 
 _opened: dict[tuple[str, int], Device] = {}
 
@@ -34,7 +34,7 @@ def device(name: str | Device = "cpu", *, api: str | None = None, adapter: str |
         raise TypeError(f"a device is a name such as 'cpu' or 'cuda:1', not {name!r}")
     key = _kind_and_index(name)
     if key not in _opened:
-        with compiler_lock:
+        with signals_held(), compiler_lock:
             if key not in _opened:
                 _opened[key] = _open(*key)
     return _opened[key]
@@ -49,13 +49,13 @@ def _chosen(kind: object, api: str | None, adapter: str | None) -> Device:
         raise ValueError(f"api= and adapter= choose among the devices of 'webgpu' or 'vulkan', not of {kind!r}")
     if not (isinstance(api, str | None) and isinstance(adapter, str | None)):
         raise TypeError(f"api= and adapter= are names, not {api!r} and {adapter!r}; a number goes in '{kind}:1'")
-    with compiler_lock:
+    with signals_held(), compiler_lock:
         index = _backend(kind).roster().choose(api, adapter)
     return device(f"{kind}:{index}")
 
 
 def _adopted(foreign: object) -> Device:
-    with compiler_lock:
+    with signals_held(), compiler_lock:
         for opened in _opened.values():
             if getattr(opened, "_device", None) is foreign:
                 return opened
@@ -74,7 +74,7 @@ def _kind_and_index(name: str) -> tuple[str, int]:
 
 def browser() -> Device:
     """What a capture for export compiles for. It has no name that `device` takes, since it runs nothing."""
-    target: Device = importlib.import_module("kernelpy.backends.webgpu.browser").BROWSER
+    target: Device = import_whole("kernelpy.backends.webgpu.browser").BROWSER
     return target
 
 
@@ -98,7 +98,7 @@ def survey() -> Iterator[tuple[str, Device | DeviceError]]:
 
 def _backend(kind: str) -> ModuleType:
     try:
-        return importlib.import_module(f"kernelpy.backends.{kind}.device")
+        return import_whole(f"kernelpy.backends.{kind}.device")
     except ModuleNotFoundError as error:
         package = str(error.name).partition(".")[0]
         raise DeviceError(f"{kind} needs {package}: pip install {package}") from error

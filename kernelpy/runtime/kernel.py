@@ -28,6 +28,7 @@ from kernelpy.runtime.pickling import Parts, Picklable
 from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.structures import Leaves, Structure, leaves_of, structure_of
+from kernelpy.signals import signals_held
 
 Lengths = int | tuple[int, ...]
 
@@ -192,8 +193,8 @@ class Kernel(Picklable):
         for variant in self._specialisations.get(signature, ()):
             if variant.serves(arguments):
                 return variant
-        variant = self._compile(signature, arguments.integers())
-        with compiler_lock:
+        with signals_held(), compiler_lock:
+            variant = self._compile(signature, arguments.integers())
             others = self._specialisations.pop(signature, [])
             insert_bounded(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
         return variant

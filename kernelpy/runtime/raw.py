@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import importlib
 import math
 import struct
 from collections import Counter
@@ -25,6 +24,7 @@ from kernelpy.runtime.arrays.views import View
 from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.signature import Signature, declare
 from kernelpy.runtime.specialisation import Specialisation
+from kernelpy.signals import import_whole, signals_held
 
 Names = str | Iterable[str]
 
@@ -132,11 +132,11 @@ class _RawSpecialisation(Specialisation):
     def source(self, target: str) -> str:
         if target not in self._texts:
             raise ValueError(f"raw kernel {self._source.name} has {' and '.join(self._texts)} source, and no {target}")
-        backend = importlib.import_module(f"kernelpy.backends.{EMITTERS[target]}.raw")
+        backend = import_whole(f"kernelpy.backends.{EMITTERS[target]}.raw")
         return str(backend.source(self._source._replace(text=self._texts[target])))
 
     def executable(self, device: Device) -> Executable:
-        with compiler_lock:
+        with signals_held(), compiler_lock:
             if device not in self._executables:
                 self._executables[device] = _refusing_gaps(self._source, self._compiled(device))
         return self._executables[device]

@@ -296,8 +296,6 @@ def test_a_handler_that_is_quicker_than_the_compiler_may_launch(device, threads)
 
         faulthandler.dump_traceback_later(60, exit=True)
         x, counts, launches = np.arange(int(sys.argv[1]), dtype=np.int32) % 8, np.zeros(8, np.int32), []
-        kp.device("cpu")
-        kp.kernel(count.python_function).source("llvm", x, counts)  # Python would give a handler half of an import
         signal.signal(signal.SIGALRM, launch)
         signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
         while len(launches) < 50:
@@ -308,15 +306,55 @@ def test_a_handler_that_is_quicker_than_the_compiler_may_launch(device, threads)
     assert run_python(script, threads, KERNELPY_CACHE_MB=0) == "0 True"
 
 
-def test_a_signal_waits_only_for_compilations_that_have_piled_up():
+@has_timers
+def test_a_handler_never_meets_half_of_an_import(device):
+    script = """
+        import signal, sys, threading, traceback
+        import numpy as np
+        import kernelpy as kp
+
+        def signal_in_each_import(event, arguments):
+            if event == "import" and threading.current_thread() is threading.main_thread():
+                importing.append(arguments[0])
+                signal.raise_signal(signal.SIGALRM)
+
+        def launch(*_):
+            if any("importlib" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)):
+                interrupted.append(importing[-1])
+            else:
+                add[4](counts)
+                launches.append(None)
+
+        add = kp.kernel_from_source("def add(x): kp.atomic_add(x, kp.global_id(), kp.i32(kp.cos(0.0 * x[4])))")
+        counts, launches, importing, interrupted = np.zeros(5, np.int32), [], [], []
+        signal.signal(signal.SIGALRM, launch)
+        sys.addaudithook(signal_in_each_import)
+        x = kp.zeros(5, kp.i32, device=sys.argv[1])
+        for _ in range(1 if sys.argv[1] == "reference" else 2000):
+            add[4](x)
+        with kp.capture(device=sys.argv[1]) as graph:
+            add[4](x)
+        graph.replay()
+        kp.lib.sum(kp.zeros(4, kp.bf16, device=sys.argv[1])).numpy()
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        print(interrupted, counts[0] == len(launches) > 0)
+    """
+    assert run_python(script, device) == "[] True"
+
+
+def test_a_signal_waits_for_the_outermost_compilation_and_is_handled_once():
     handled = []
     with handled_by(lambda *_: handled.append(None)), compiling("outer"):
+        with compiling("inner"):
+            signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
-        with compiling("a"), compiling("b"), compiling("c"):
-            pass
+        assert not handled
+    assert len(handled) == 1
+
+
+def test_ctrl_c_does_not_wait_for_a_compilation():
+    with compiling("slow"), pytest.raises(KeyboardInterrupt):
         signal.raise_signal(signal.SIGINT)
-        assert len(handled) == 1
-    assert len(handled) == 2
 
 
 @has_timers

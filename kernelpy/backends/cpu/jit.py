@@ -90,7 +90,7 @@ def of_cpython(names: Iterable[str]) -> dict[str, int]:
 def load(
     text: str, machine: Machine, imports: Mapping[str, int], exports: Sequence[str], *, is_permanent: bool = False
 ) -> Library:
-    """A cache is not enough to keep a library: if a signal handler loads it too, one copy replaces the other there."""
+    """A permanent library is never unloaded, so threads and fork hooks may keep bare addresses in it."""
     _unload_dropped()
     builder = llvm.JITLibraryBuilder().add_object_img(object_code(text, machine)).add_current_process()
     for name, address in imports.items():

@@ -67,8 +67,7 @@ class Pool:
     def started(self) -> Started:
         if self._started is None:
             with compiling("the thread pool"):
-                library = _library(self._machine)  # a signal handler may start the pool meanwhile
-                self._started = self._started or _start(library, self._threads)
+                self._started = self._started or _start(_library(self._machine), self._threads)
         return self._started
 
     def launch(self, run_units: int, block: bytes, units: int, grain: int, is_shared: bool) -> int:

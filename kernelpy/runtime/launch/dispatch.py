@@ -26,6 +26,7 @@ from kernelpy.runtime.launch.python_launcher import python_launcher
 from kernelpy.runtime.launch.taping import deferrer_of
 from kernelpy.runtime.parameters import Const, Parameter, Parameters, split
 from kernelpy.runtime.structures import parts_of
+from kernelpy.signals import signals_held
 
 COMPILE_AFTER = 500  # launches; compiling takes some milliseconds, a tenth of what the kernel took
 _PREFER_AFTER = 16  # searches; where calls of two kinds take turns, preferring the last would always be wrong
@@ -130,10 +131,10 @@ class Dispatcher:
                 threading.Thread(target=self._compile, args=(launcher,), name="kernelpy launcher", daemon=False).start()
 
     def _compile(self, launcher: Launcher) -> None:
-        if not (found := layouts()):
-            return
         # A program that never asked for the CPU is not to fail for want of LLVM.
-        with compiler_lock, suppress(ImportError, OSError, DeviceError):
+        with signals_held(), compiler_lock, suppress(ImportError, OSError, DeviceError):
+            if not (found := layouts()):
+                return
             from kernelpy.runtime.launch.native_launcher import Emitter, native_binding
 
             launcher.native = Emitter(found).compile(launcher.plan)
