@@ -33,10 +33,10 @@ from kernelpy.ir.nodes import (
     Program,
     Scope,
     Value,
-    constants,
     is_const,
 )
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.tiles import Gather, Reduction
 from kernelpy.ir.traversal import always_breaks, instructions
 from kernelpy.ir.types import bool_, f32, is_python_int
 
@@ -166,6 +166,9 @@ class IntegerBounds(ABC):
             result = product(self.interval(args[-1]), Interval(1, self.terms_in(instr)))
         elif op in _EXTREMA or op in _MOVES:
             result = self.interval(args[-1])
+        elif op is ops.TILE_GATHER:
+            gather = Gather.of(args)
+            result = hull((self.interval(gather.tile), self.interval(gather.fill)))
         elif op is ops.SUBGROUP_SHUFFLE:
             result = hull((self.interval(args[0]), Interval(0, 0)))
         elif op is ops.WRAP:
@@ -179,7 +182,7 @@ class IntegerBounds(ABC):
     def terms_in(self, total: Instr) -> int:
         """The most terms that a sum over a workgroup, a subgroup or an axis of a tile adds up."""
         if total.op is ops.TILE_SUM:
-            return int(math.prod(constants(total.args[2:4])) // math.prod(total.shape))
+            return math.prod(Reduction.of(total.args).tile_shape) // math.prod(total.shape)
         return ops.SUBGROUP_SIZE if total.op in ops.IN_SUBGROUP else math.prod(self.program.workgroup or ())
 
     # Conditions

@@ -126,7 +126,14 @@ class Native:
     buffers: tuple[Buffer, ...] = ()
 
 
-Subject = Cell | Buffer | Message | Native
+@dataclass(frozen=True, slots=True)
+class LaneOrder:
+    """The lanes that a shuffle picks, numbered through both its operands."""
+
+    lanes: tuple[int, ...]
+
+
+Subject = Cell | Buffer | Message | Native | LaneOrder
 
 
 @dataclass(eq=False, slots=True)
@@ -160,6 +167,7 @@ class Instr(Value):
     @property
     def indices(self) -> tuple[Value, ...]:
         """The operands of a memory access that pick the element."""
+        assert self.op.rule is not Rule.TILE
         return self.args[: len(self.buffer.shape)]
 
     @property

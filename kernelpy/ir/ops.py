@@ -271,19 +271,21 @@ SUBGROUP_SHUFFLE = _row("subgroup_shuffle", Rule.SHUFFLE, arity=2, effect=Effect
 SUBGROUP_BALLOT = _row("subgroup_ballot", Rule.CONVERT, "b", 1, effect=Effect.COLLECTIVE, cost=4)  # to u32
 IN_SUBGROUP = (SUBGROUP_SUM, SUBGROUP_MIN, SUBGROUP_MAX, SUBGROUP_SCAN, SUBGROUP_SHUFFLE, SUBGROUP_BALLOT)
 SCANS = (GROUP_SCAN, SUBGROUP_SCAN)
-# (a, b, constant lane), where the workgroup is one vector: alternate lanes of `a` and `b`, from that lane on.
-INTERLEAVE = _row("interleave", Rule.CONVERT, arity=3, effect=Effect.COLLECTIVE)
+# (a, b), where the workgroup is one vector. The instruction's `LaneOrder` says which of their lanes each lane takes.
+SHUFFLE_LANES = _row("shuffle_lanes", Rule.CONVERT, arity=2, effect=Effect.COLLECTIVE)
 
-# Tiles. After the rows and the columns of the result come the operands shown, each broadcast as it needs.
-TILE_FILL = _row("tile_fill", Rule.TILE)  # (value)
-TILE_INDEX = _row("tile_index", Rule.TILE)  # (): each element's row plus its column
-TILE_TRANSPOSE = _row("tile_transpose", Rule.TILE)  # (tile)
-TILE_DOT = _row("tile_dot", Rule.TILE)  # (K, a, b, addend, whether a and b are rounded to TF32)
-TILE_SUM = _row("tile_sum", Rule.TILE, combine=ADD)  # (its rows, its columns, tile)
+# Tiles. `ir/tiles.py` names their operands.
+TILE_FILL = _row("tile_fill", Rule.TILE)
+TILE_INDEX = _row("tile_index", Rule.TILE)  # each element's row plus its column
+TILE_TRANSPOSE = _row("tile_transpose", Rule.TILE)
+TILE_GATHER = _row("tile_gather", Rule.TILE)
+TILE_DOT = _row("tile_dot", Rule.TILE)
+TILE_SUM = _row("tile_sum", Rule.TILE, combine=ADD)
 TILE_MIN = _row("tile_min", Rule.TILE, combine=MIN)
 TILE_MAX = _row("tile_max", Rule.TILE, combine=MAX)
-TILE_LOAD = _row("tile_load", Rule.TILE, effect=Effect.LOAD)  # (is transposed, fill, an index for each axis)
-TILE_STORE = _row("tile_store", Rule.TILE, effect=Effect.STORE)  # (is transposed, tile, an index for each axis)
+TILE_LOAD = _row("tile_load", Rule.TILE, effect=Effect.LOAD)
+TILE_STORE = _row("tile_store", Rule.TILE, effect=Effect.STORE)
+TILE_ATOMIC_ADD = _row("tile_atomic_add", Rule.TILE, effect=Effect.ATOMIC, cost=20, combine=ADD)
 
 # Source text that a backend's own lowering has written. The instruction's `Native` holds it.
 NATIVE_VALUE = _row("native_value", Rule.CONVERT)

@@ -14,6 +14,7 @@ from kernelpy.ir.nodes import (
     For,
     If,
     Instr,
+    LaneOrder,
     Message,
     Native,
     Program,
@@ -21,6 +22,8 @@ from kernelpy.ir.nodes import (
     Subject,
     Value,
 )
+from kernelpy.ir.ops import Rule
+from kernelpy.ir.tiles import Side, operands_of
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import void
 
@@ -47,6 +50,8 @@ class _Printer:
             return f"{thing.dtype}({thing.scalar})"
         if isinstance(thing, Message | Native):
             return repr(thing.template)
+        if isinstance(thing, LaneOrder):
+            return str(list(thing.lanes))
         sigil = "%" if isinstance(thing, Value) else "$" if isinstance(thing, Cell) else "@"
         return sigil + self.names.of(thing, thing.name)
 
@@ -74,7 +79,20 @@ class _Printer:
                 yield f"{indent}{header}:"
                 yield from self.block(statement.body, inner)
 
+    def operands(self, instr: Instr) -> Iterator[str]:
+        if instr.op.rule is not Rule.TILE:
+            return map(self.name, instr.args)
+        return (f"{name}={self.field(field)}" for name, field in operands_of(instr).named())
+
+    def field(self, field: object) -> str:
+        if isinstance(field, Side):
+            return "(axis {}: at {} of {} by {})".format(*map(self.field, field))
+        if isinstance(field, tuple):
+            return f"[{', '.join(map(self.field, field))}]"
+        return self.name(field) if isinstance(field, Value) else str(field)
+
     def instr(self, instr: Instr) -> str:
         target = () if instr.target is None else (instr.target,)
-        call = f"{instr.op} {self.list(target + instr.args)}".rstrip()
+        listed = [*map(self.name, target), *self.operands(instr)]
+        call = f"{instr.op} {', '.join(listed)}".rstrip()
         return call if instr.dtype is void else f"{self.name(instr)}: {instr.dtype}{list(instr.shape) or ''} = {call}"

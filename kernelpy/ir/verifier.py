@@ -3,10 +3,26 @@
 from __future__ import annotations
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Break, Buffer, Cell, Const, For, If, Instr, Param, Position, Program, Statement
+from kernelpy.ir.nodes import (
+    Block,
+    Break,
+    Buffer,
+    Cell,
+    Const,
+    For,
+    If,
+    Instr,
+    Param,
+    Position,
+    Program,
+    Shape,
+    Statement,
+    Value,
+)
 from kernelpy.ir.ops import Rule
+from kernelpy.ir.tiles import Access, Dot, Fill, Gather, Reduction, Transpose, operands_of
 from kernelpy.ir.traversal import blocks, operands
-from kernelpy.ir.types import bool_, i32, void
+from kernelpy.ir.types import DType, bool_, i32, void
 from kernelpy.ir.updates import AtomicUpdate
 
 
@@ -62,7 +78,7 @@ def _type_problem(statement: Statement, flat: bool) -> str | None:
 def _is_well_typed(instr: Instr, flat: bool) -> bool:
     op, types = instr.op, [arg.dtype for arg in instr.args]
     if op.rule is Rule.TILE:
-        return all(isinstance(length, Const) for length in instr.args[:2])
+        return _is_well_typed_tile_op(instr)
     if op.arity not in (None, len(types)) or (op.rule is Rule.VOID) != (instr.dtype is void):
         return False
     if isinstance(instr.target, Cell | Buffer):
@@ -83,3 +99,31 @@ def _is_well_typed(instr: Instr, flat: bool) -> bool:
     if op is ops.BITCAST and types[0].bits != instr.dtype.bits:
         return False
     return not types or types[0].kind in op.kinds
+
+
+def _is_well_typed_tile_op(instr: Instr) -> bool:
+    dtype, shape = instr.dtype, instr.shape
+    match operands_of(instr):
+        case Fill(value=value):
+            return _fits(value, dtype, ())
+        case Transpose(tile=tile):
+            return _fits(tile, dtype, shape[::-1])
+        case Reduction(tile=tile) as reduction:
+            return _fits(tile, dtype, reduction.tile_shape)
+        case Dot(rows, columns, k, a, b, addend):
+            return _fits(a, a.dtype, (rows, k)) and _fits(b, b.dtype, (k, columns)) and _fits(addend, dtype, shape)
+        case Gather(_, _, row, column, fill, tile):
+            are_indices = row.dtype.is_integer and _fits(row, row.dtype, shape) and _fits(column, row.dtype, shape)
+            return are_indices and _fits(fill, dtype, shape) and tile.dtype is dtype and bool(tile.shape)
+        case Access(_, _, _, value, mask, sides, corner):
+            array, is_load = instr.buffer, instr.op is ops.TILE_LOAD
+            places = [*corner, *(place for side in sides for place in side[1:])]
+            is_placed = len(corner) == len(array.shape) and all(_fits(x, array.shape[0].dtype, ()) for x in places)
+            return is_placed and _fits(value, array.dtype, () if is_load else shape) and _fits(mask, bool_, shape)
+    return dtype.is_integer
+
+
+def _fits(operand: Value, dtype: DType, shape: Shape) -> bool:
+    """Whether it has this type, and broadcasts to this shape."""
+    lengths = zip(operand.shape, shape, strict=False)
+    return operand.dtype is dtype and len(operand.shape) <= len(shape) and all(n in (1, whole) for n, whole in lengths)

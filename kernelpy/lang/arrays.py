@@ -18,7 +18,6 @@ from kernelpy.lang.scalars import (
     Number,
     Scalar,
     as_number,
-    as_python,
     cast,
     convert,
     describe,
@@ -27,6 +26,7 @@ from kernelpy.lang.scalars import (
     typed,
     unify,
 )
+from kernelpy.lang.slices import Span
 from kernelpy.lang.structs import are_alike, like
 from kernelpy.lang.tracer import current
 
@@ -39,16 +39,21 @@ class Handle:
     is_written: bool = False
 
 
+Pick = Value | Span  # what a view keeps of one axis of its buffer: a checked index, or some elements
+
+
 class ArrayView:
-    """An array, or the part of one that its leading indices pick, as in `x[i]` of a matrix."""
+    """An array, or the part of one that indices and slices pick, as in `x[i]` or `x[a:b, 0]` of a matrix."""
 
     _DESCRIPTION = "an array"
     _HINT = "A kernel works on single elements: index it, as in x[i], or load a row, as in kp.vec3(x[i])."
     _ATTRIBUTES = ("shape", "ndim", "size", "dtype")
 
-    def __init__(self, buffer: Buffer, leading: tuple[Value, ...] = (), handle: Handle | None = None) -> None:
+    def __init__(self, buffer: Buffer, picks: tuple[Pick, ...] | None = None, handle: Handle | None = None) -> None:
         self.buffer = buffer
-        self.leading = leading
+        self.is_whole = picks is None
+        self.picks = tuple(Span(0, 1, length) for length in buffer.shape) if picks is None else picks
+        self.spans = {axis: pick for axis, pick in enumerate(self.picks) if isinstance(pick, Span)}
         self.handle = handle or Handle()
 
     @property
@@ -61,12 +66,11 @@ class ArrayView:
 
     @property
     def shape(self) -> tuple[Number, ...]:
-        lengths = self.buffer.shape[len(self.leading) :]
-        return tuple(length.value if isinstance(length, Const) else as_python(length) for length in lengths)
+        return tuple(span.count for span in self.spans.values())
 
     @property
     def ndim(self) -> int:
-        return len(self.buffer.shape) - len(self.leading)
+        return len(self.spans)
 
     @property
     def size(self) -> Any:
@@ -78,9 +82,8 @@ class ArrayView:
         return self.shape[0]
 
     def __getitem__(self, index: object) -> Scalar | ArrayView:
-        indices = self._indices(index)
-        is_element = len(indices) == len(self.buffer.shape)
-        return self.load(indices) if is_element else ArrayView(self.buffer, indices, self.handle)
+        part = self.part(index)
+        return part if part.ndim else self.load(part.element(()))
 
     def __setitem__(self, index: object, value: object) -> None:
         self.store(self.element(index), value)
@@ -90,37 +93,42 @@ class ArrayView:
 
     def part(self, index: object) -> ArrayView:
         """What `index` picks, without reading it. It has no axes if that is an element."""
-        return ArrayView(self.buffer, self._indices(index), self.handle)
+        picks, (subject, lengths) = list(self.picks), self._described()
+        for (axis, span), item in zip(self.spans.items(), self._items(index), strict=False):
+            if not isinstance(item, slice):
+                place = f"axis {axis} of {subject}, whose shape is {self._holes()}"
+                picks[axis] = span.index(checked_index(item, span.length, place, lengths))
+            elif any(bound is not None for bound in (item.start, item.stop, item.step)):
+                picks[axis] = span.sliced(item)
+        return ArrayView(self.buffer, tuple(picks), self.handle)
 
     def element(self, index: object) -> tuple[Value, ...]:
         """Checked indices, one for every axis of the buffer."""
-        indices = self._indices(index)
-        if len(indices) < len(self.buffer.shape):
-            raise self._rank_error(len(indices))
-        return indices
+        part = self.part(index)
+        if part.ndim:
+            raise self._rank_error(len(self.picks) - part.ndim)
+        return tuple(pick for pick in part.picks if isinstance(pick, Value))
 
     def elements(self, shape: tuple[int, ...], subject: str) -> list[tuple[Value, ...]]:
         """All of them in C order, after a check that this view has the shape of `subject`, a vector or a matrix."""
-        lengths, b = self.buffer.shape[len(self.leading) :], current()
-        if len(lengths) != len(shape):
+        b, (name, lengths) = current(), self._described()
+        if self.ndim != len(shape):
             raise CompileError(
                 f"{subject} lies along the last {'axis' if len(shape) == 1 else 'two axes'} of an array, but "
-                f"{self.name} has {len(self.buffer.shape)} and is indexed along {len(self.leading)}",
+                f"{self.name} has {len(self.picks)} and is indexed along {len(self.picks) - self.ndim}",
                 "Index each of the others.",
             )
-        needed = ", ".join(map(str, shape))
-        problem = f"{self.name} has the shape {self._holes()}, but for {subject} it must end in {needed}"
-        for length, wanted in zip(lengths, shape, strict=True):
-            if not isinstance(length, Const):
-                b.emit(
-                    ops.CHECK, b.emit(ops.EQ, length, wanted), *self.buffer.shape, target=Message(problem, IndexError)
-                )
-            elif length.value != wanted:
-                raise CompileError(problem.format(*(getattr(each, "value", "?") for each in self.buffer.shape)))
-        axes = (
-            [const(length.dtype, at) for at in range(wanted)] for length, wanted in zip(lengths, shape, strict=True)
-        )
-        return [self.leading + indices for indices in itertools.product(*axes)]
+        needed, axes = ", ".join(map(str, shape)), [[pick] if isinstance(pick, Value) else [] for pick in self.picks]
+        is_at_the_end = min(self.spans) == len(self.picks) - self.ndim
+        rule = f"it must end in {needed}" if is_at_the_end else f"the axes that are left must have the lengths {needed}"
+        problem = f"{name} has the shape {self._holes()}, but for {subject} {rule}"
+        for (axis, span), wanted in zip(self.spans.items(), shape, strict=True):
+            if not isinstance(span.length, Const):
+                b.emit(ops.CHECK, b.emit(ops.EQ, span.length, wanted), *lengths, target=Message(problem, IndexError))
+            elif span.length.value != wanted:
+                raise CompileError(problem.format(*(getattr(each, "value", "?") for each in lengths)))
+            axes[axis] = [span.index(const(span.length.dtype, at)) for at in range(wanted)]
+        return list(itertools.product(*axes))
 
     def load(self, element: tuple[Value, ...]) -> Scalar:
         return Scalar(current().emit(ops.LOAD, *element, target=self.buffer))
@@ -146,17 +154,23 @@ class ArrayView:
             require_range(number, held.signed.min, held.max, f"for {self.name}, which holds {self.dtype}", held)
         return cast(number, self.dtype).value
 
-    def _indices(self, index: object) -> tuple[Value, ...]:
+    def _items(self, index: object) -> tuple[Any, ...]:
+        """An index or a slice for each of the first axes."""
         given = index if isinstance(index, tuple) else (index,)
-        if len(given) > self.ndim:
-            raise self._rank_error(len(self.leading) + len(given))
-        buffer = self.buffer
-        return self.leading + tuple(
-            _checked(
-                item, buffer.shape[axis], f"axis {axis} of {self.name}, whose shape is {self._holes()}", buffer.shape
-            )
-            for axis, item in enumerate(given, len(self.leading))
-        )
+        dots = [at for at, item in enumerate(given) if item is Ellipsis]
+        if len(dots) > 1 or any(item is None for item in given):
+            raise CompileError("an array's index in a kernel is integers and slices, with at most one `...`")
+        if len(given) - len(dots) > self.ndim:
+            raise self._rank_error(len(self.picks) - self.ndim + len(given) - len(dots))
+        if not dots:
+            return given
+        return *given[: dots[0]], *[slice(None)] * (self.ndim - len(given) + 1), *given[dots[0] + 1 :]
+
+    def _described(self) -> tuple[str, tuple[Value, ...]]:
+        """What a message calls this array, and the lengths that it shows."""
+        whole = self.buffer.shape
+        lengths = tuple(self.spans[axis].length if axis in self.spans else n for axis, n in enumerate(whole))
+        return self.name if lengths == whole else f"a slice of {self.name}", lengths
 
     def _holes(self) -> str:
         """The shape, in a message."""
@@ -167,7 +181,7 @@ class ArrayView:
         rank = len(self.buffer.shape)
         return CompileError(
             f"{self.name} has {rank} {'axis' if rank == 1 else 'axes'}, but is indexed along {given}",
-            "Give one index for each axis. A whole row can be assigned only a vector.",
+            "Give one index for each axis. A whole row or a slice can be assigned only a vector.",
         )
 
 
@@ -176,7 +190,7 @@ def pick(items: Sequence[Any], index: Scalar, subject: str = "a tuple") -> Any:
     length = typed(len(items))
     if not items:
         raise CompileError("an empty tuple cannot be indexed")
-    return _select_item(items, Scalar(_checked(index, length, f"{subject} of length {{}}", (length,))))
+    return _select_item(items, Scalar(checked_index(index, length, f"{subject} of length {{}}", (length,))))
 
 
 def _select_item(items: Sequence[Any], index: Scalar) -> Any:
@@ -190,11 +204,8 @@ def _select_item(items: Sequence[Any], index: Scalar) -> Any:
     return result
 
 
-def _checked(item: object, length: Value, subject: str, details: tuple[Value, ...]) -> Value:
+def checked_index(item: object, length: Value, subject: str, details: tuple[Value, ...]) -> Value:
     """`item` as an offset from the start of an axis, in the type of `length`."""
-    if isinstance(item, slice) or item is None or item is Ellipsis:
-        hint = "Loop over range(start, stop) and index each element, or slice the array before the launch."
-        raise CompileError("a kernel cannot slice an array", hint)
     number = as_number(item)
     given = number.value.dtype if isinstance(number, Scalar) else fixed(common_type([], [number]))
     if given is bool_ or given.is_float:

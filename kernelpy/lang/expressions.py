@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from inspect import Parameter, Signature
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,8 @@ from kernelpy.lang import messages, vectors
 from kernelpy.lang.arrays import ArrayView, pick
 from kernelpy.lang.assignments import Assignments
 from kernelpy.lang.frames import Closure, unless_captured_array
-from kernelpy.lang.intrinsics import tiles
 from kernelpy.lang.intrinsics.maths import to_bool
+from kernelpy.lang.intrinsics.tiles import arithmetic, rearranging
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import BINARY, UNARY, binary, compare, is_traced
 from kernelpy.lang.scalars import Scalar, as_number, describe
@@ -130,6 +131,8 @@ class Expressions(Assignments):
             return getattr(owner, node.attr)
         if not isinstance(owner, Scalar | ArrayView | Compound):
             return unless_captured_array(self.frame.observe(getattr, owner, node.attr), node.attr)
+        if isinstance(owner, Scalar) and owner.shape and node.attr == "reshape":
+            return MethodType(rearranging.reshape, owner)
         if node.attr not in owner._ATTRIBUTES:
             raise CompileError(
                 f"{describe(owner)} has no .{node.attr} in a kernel", f"It has .{', .'.join(owner._ATTRIBUTES)}."
@@ -161,10 +164,7 @@ class Expressions(Assignments):
         if isinstance(owner, ArrayView):
             return owner[index]
         if isinstance(owner, Scalar) and owner.shape:
-            raise CompileError(
-                f"{describe(owner)} cannot be indexed or sliced",
-                "Load that part by itself with kp.tile.load, or mask it, as in kp.where(kp.tile.rows(m) < 2, t, 0).",
-            )
+            return rearranging.item(owner, index)
         if isinstance(owner, Scalar):
             raise CompileError(f"{describe(owner)} cannot be indexed", "Pass an array for this parameter.")
         if isinstance(index, Scalar) and isinstance(index.value, Const):
@@ -206,7 +206,7 @@ class Expressions(Assignments):
             return self.call(method, [right, left], {})
         if type(operator) not in BINARY:
             has_vector = isinstance(left, Compound) or isinstance(right, Compound)
-            return vectors.product(left, right) if has_vector else tiles.dot(left, right)
+            return vectors.product(left, right) if has_vector else arithmetic.dot(left, right)
         result = binary(BINARY[type(operator)], left, right)
         self.b.budget.spend_on_contents(result)
         return result

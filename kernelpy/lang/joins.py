@@ -192,4 +192,4 @@ def _is_scope_independent(value: Any) -> bool:
         return all(map(_is_scope_independent, value))
     if isinstance(value, Scalar):
         return isinstance(value.value, Const)
-    return not value.leading if isinstance(value, ArrayView) else not isinstance(value, Closure | RuntimeRange)
+    return value.is_whole if isinstance(value, ArrayView) else not isinstance(value, Closure | RuntimeRange)

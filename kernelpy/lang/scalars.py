@@ -11,7 +11,8 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Const, Message, Value, const
 from kernelpy.ir.ops import Op
-from kernelpy.ir.types import DType, as_dtype, bool_, f32, fixed, i32, is_python_int, python_float, u64
+from kernelpy.ir.tiles import Operands, Transpose
+from kernelpy.ir.types import DType, as_dtype, bool_, f32, fixed, is_python_int, python_float, u64
 from kernelpy.lang.promotion import Literal, common_type, float_for, joined_type, literal_const
 from kernelpy.lang.tracer import current, intrinsic
 
@@ -56,7 +57,9 @@ class Scalar:
 
     @property
     def T(self) -> Scalar:
-        return tile_op(ops.TILE_TRANSPOSE, self.shape[::-1], self.value.dtype, self.value) if self.shape else self
+        if not self.shape:
+            return self
+        return tile_op(ops.TILE_TRANSPOSE, Transpose(self.shape[1], self.shape[0], self.value), self.value.dtype)
 
     @intrinsic
     def astype(self, dtype: object) -> Scalar:
@@ -236,9 +239,8 @@ def apply(op: Op, *operands: object) -> Scalar:
     return Scalar(result, provisional and result.dtype is dtype)
 
 
-def tile_op(op: Op, shape: Sequence[int], dtype: DType, *operands: Value | int, target: Buffer | None = None) -> Scalar:
-    args = (x if isinstance(x, Value) else const(i32, x) for x in (*shape, *operands))
-    return Scalar(current().instruction(op, tuple(args), dtype, target))
+def tile_op(op: Op, operands: Operands, dtype: DType, target: Buffer | None = None) -> Scalar:
+    return Scalar(current().instruction(op, operands.args(), dtype, target))
 
 
 def power(base: object, exponent: object) -> Scalar:

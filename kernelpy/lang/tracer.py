@@ -22,6 +22,8 @@ _intrinsics: set[Callable[..., Any]] = set()
 
 
 class Tracer(Builder):
+    call: Callable[[Any, list[Any], dict[str, Any]], Any]  # inlines a function where the last intrinsic was called
+
     def __init__(self, program: Program, default_int: DType, default_float: DType) -> None:
         super().__init__()
         self.program = program

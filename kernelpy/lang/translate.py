@@ -93,6 +93,7 @@ class _Call(Statements):
 
     def _with_budget(self, function: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
         self.b.budget.spend_on_contents(*args, *keywords.values())
+        self.b.call = self.call
         result = function(*args, **keywords)
         self.b.budget.spend_on_contents(result)
         return result

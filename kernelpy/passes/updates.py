@@ -99,9 +99,13 @@ def _contended(program: Program, updates: list[_Update], assumptions: Assumption
         probed = clean_up(unroll_barrier_loops(probed))
     accesses = accesses_by_buffer(probed.body, Effect.ATOMIC)
     dependences, own = Dependences(probed, assumptions), set(probes.values())
-    racing = {
-        instr.op for some in accesses.values() for instr in dependences.racing([i for i in some if i.op in own], some)
-    }
+    racing: set[Op] = set()
+    for some in accesses.values():
+        marked, has_windows = (
+            [instr for instr in some if instr.op in own],
+            any(i.op is ops.TILE_ATOMIC_ADD for i in some),
+        )
+        racing.update(instr.op for instr in (marked if has_windows else dependences.racing(marked, some)))
     return {update for update, op in probes.items() if op in racing and _has_an_index_for_each(update.store)}
 
 

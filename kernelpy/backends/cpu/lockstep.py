@@ -11,7 +11,7 @@ from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.plan import Plan
 from kernelpy.backends.cpu.vectoriser import Context, Vectoriser
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, Id, If, Instr, Position, Space, constants, position
+from kernelpy.ir.nodes import Const, Id, If, Instr, LaneOrder, Position, Space, position
 from kernelpy.ir.ops import Effect
 
 
@@ -45,15 +45,12 @@ class LockstepEmitter(Vectoriser):
         super().branch(branch)
 
     def instr(self, instr: Instr) -> None:
-        if instr.op is ops.INTERLEAVE:
-            self.values[instr] = Lanes(self.interleaved(instr))
+        if isinstance(instr.target, LaneOrder):
+            a, b = map(self.vector, instr.args)
+            self.values[instr] = Lanes(self.f.shuffle(a, instr.target.lanes, b))
         elif instr.op.effect is Effect.COLLECTIVE:
             assert instr.op.combine is not None
             total = emit_reduction(self.f, instr.op.combine, self.vector(instr.args[0]), instr.dtype)
             self.values[instr] = Lanes.uniform(total)
         else:
             super().instr(instr)
-
-    def interleaved(self, instr: Instr) -> Operand:
-        (a, b), (start,), width = map(self.vector, instr.args[:2]), constants(instr.args[2:]), self.plan.width
-        return self.f.shuffle(a, [start + lane // 2 + lane % 2 * width for lane in range(width)], b)

@@ -22,6 +22,7 @@ from kernelpy.ir.ops import Op
 from kernelpy.ir.types import as_dtype, bool_, f32, f64, fixed, i64, u64
 from kernelpy.lang import scalars
 from kernelpy.lang.intrinsics.quotients import rounded_quotient
+from kernelpy.lang.intrinsics.tiles.shapes import full
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import binary
 from kernelpy.lang.promotion import float_for
@@ -42,8 +43,7 @@ def _is_float(x: Any) -> bool:
 
 def _constant_like(x: Any, answer: bool) -> Any:
     """`answer`, or a tile of it if `x` is a tile."""
-    is_tile = isinstance(x, Scalar) and x.shape
-    return scalars.tile_op(ops.TILE_FILL, x.shape, bool_, scalars.convert(answer, bool_)) if is_tile else answer
+    return full(x.shape, answer) if isinstance(x, Scalar) and x.shape else answer
 
 
 def _apply(op: Op, *operands: Any) -> Any:

@@ -9,6 +9,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kernelpy.passes.tiles.indices import Index, power_of_two
 
 _THREADS = 256
@@ -33,6 +36,12 @@ class Axis(NamedTuple):
         """Of a thread's elements, from its first."""
         pattern = [k * self.band * self.run + step for k in range(self.repeats) for step in range(self.run)]
         return [start + step for start in range(0, length, self.period) for step in pattern if start + step < length]
+
+    def places(self, length: int) -> NDArray[np.intp]:
+        """A row for each thread, of the elements that it holds. Those past the length are padding."""
+        numbers = np.arange(self.threads)[:, None]
+        firsts = (numbers // self.band * (self.band * self.repeats) + numbers % self.band) * self.run
+        return np.asarray((firsts + self.offsets(length)) * (length > 1), np.intp)
 
 
 Layout = tuple[Axis, Axis]  # of the rows, and of the columns

@@ -13,10 +13,13 @@ from dataclasses import replace
 from functools import partial
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Cell, Instr, Program, Shape, Space, Value, const, constants, fixed_buffer, is_const
+from kernelpy.ir.nodes import Cell, Instr, Program, Shape, Space, Value, const, fixed_buffer, is_const
+from kernelpy.ir.tiles import Dot, Gather
 from kernelpy.ir.traversal import instructions
 from kernelpy.passes.tiles.indices import Index, power_of_two, round_up
+from kernelpy.passes.tiles.panel_gathers import PanelGather
 from kernelpy.passes.tiles.panels import Panel, PanelTiles, Put
+from kernelpy.passes.tiles.scratch import share_scratch
 from kernelpy.passes.tiles.spreading import is_tf32, shapes
 from kernelpy.passes.tiles.turning import turn_if_faster
 from kernelpy.passes.tiles.window import Window
@@ -38,21 +41,25 @@ def to_panels(program: Program, vector_bytes: int, registers: int) -> Program:
     vectors = max(1, min(registers // 8, power_of_two(length) // native, _MAX_LANES // native))
     # Beside the block, the registers hold one row of the right factor and one element of the left.
     block_rows = min(_MAX_BLOCK_ROWS, (registers - 1) // vectors - 1)
-    return replace(_MultiplyingPanels(program, vectors * native, native, block_rows).run(), is_lockstep=True)
+    lowered = _MultiplyingPanels(program, vectors * native, native, block_rows).run()
+    return replace(share_scratch(lowered), is_lockstep=True)
 
 
 class _MultiplyingPanels(PanelTiles):
     def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
         if instr.op is ops.TILE_DOT:
-            _Product(self, instr, args).multiply()
+            _Product(self, instr, Dot.of(args)).multiply()
+        elif instr.op is ops.TILE_GATHER:
+            PanelGather(self, Gather.of(args), self.panel_for(instr)).emit()
         else:
             super().tile_instr(instr, args)
 
 
 class _Product:
-    def __init__(self, tiles: PanelTiles, instr: Instr, args: tuple[Value, ...]) -> None:
+    def __init__(self, tiles: PanelTiles, instr: Instr, dot: Dot) -> None:
         self.tiles, self.b, self.instr, self.result = tiles, tiles.b, instr, tiles.panel_for(instr)
-        (self.height, self.width, self.depth), (self.left, self.right, self.addend) = constants(args[:3]), args[3:6]
+        self.height, self.width, self.depth = dot.rows, dot.columns, dot.k
+        self.left, self.right, self.addend = dot.a, dot.b, dot.addend
         # Where a factor hangs over the edge of its array it is zero, and adds nothing.
         self.rows, self.columns = self.reach(self.left, 0, self.height), self.reach(self.right, 1, self.width)
         self.steps = self.reach(self.left, 1, self.depth).min(self.reach(self.right, 0, self.depth))

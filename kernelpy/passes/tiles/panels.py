@@ -11,15 +11,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Shape, Space, Value, constants, fixed_buffer
+from kernelpy.ir.nodes import Buffer, Cell, Instr, LaneOrder, Program, Shape, Space, Value, fixed_buffer
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.tiles import Access, Fill, Reduction, Transpose
 from kernelpy.ir.types import DType, void
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.residence import Residence, is_turned
 from kernelpy.passes.tiles.spreading import Spreading, identity
-from kernelpy.passes.tiles.window import Window
+from kernelpy.passes.tiles.window import Window, is_masked
 
 Reach = tuple[Index | None, Index | None]  # the rows and the columns that matter, if not all
+Element = Callable[[Index, Index], Value]
 Put = Callable[[Index, Index, Value], None]
 
 _CACHE_LINE = 64
@@ -88,7 +90,7 @@ class PanelTiles(Spreading):
             with self.each(reach[0] or height, "row") as row, self.along(width, "columns", reach[1]) as column:
                 yield row, column
 
-    def fill(self, panel: Panel, element: Callable[[Index, Index], Value]) -> None:
+    def fill(self, panel: Panel, element: Element) -> None:
         with self.sweep(panel.shape) as (row, column):
             self.store(panel.buffer, panel.indices(row, column), element(row, column))
 
@@ -132,13 +134,14 @@ class PanelTiles(Spreading):
     def compute(self, instr: Instr, args: tuple[Value, ...], row: Index, column: Index) -> Value:
         op = instr.op
         if op is ops.TILE_LOAD:
-            return Window.of(self.b, instr, args).load(row, column, is_inside=self.is_inside)
+            mask = self.element(Access.of(args).mask, row, column)
+            return Window.of(self.b, instr, args).load(row, column, mask, is_inside=self.is_inside)
         if op is ops.TILE_INDEX:
             return (row + column).value
         if op is ops.TILE_FILL:
-            return args[2]
+            return Fill.of(args).value
         if op is ops.TILE_TRANSPOSE:
-            return self.element(args[2], column, row)
+            return self.element(Transpose.of(args).tile, column, row)
         if op is ops.READ:
             return self.element_of(self.panel_for(instr.cell), row, column)
         operands = tuple(self.element(arg, row, column) for arg in args)
@@ -147,6 +150,9 @@ class PanelTiles(Spreading):
 
     def element_of(self, panel: Panel, row: Index, column: Index) -> Value:
         return self.load(panel.buffer, *panel.indices(row, column))
+
+    def shuffled(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
+        return self.b.instruction(ops.SHUFFLE_LANES, (a, b), a.dtype, LaneOrder(tuple(lanes)))
 
     # Transposing
 
@@ -164,7 +170,7 @@ class PanelTiles(Spreading):
             lines = [self.element_of(source, down * side + row, across * side + self.thread) for row in range(side)]
             for _ in range(side.bit_length() - 1):
                 lines = [
-                    b.instruction(ops.INTERLEAVE, (*pair, self.index(start).value), source.buffer.dtype)
+                    self.shuffled(*pair, [start + lane // 2 + lane % 2 * self.threads for lane in range(self.threads)])
                     for pair in zip(lines[: side // 2], lines[side // 2 :], strict=True)
                     for start in (0, side // 2)
                 ]
@@ -185,23 +191,24 @@ class PanelTiles(Spreading):
             self.copy(args[0], self.panel_for(instr.cell))
         elif op is ops.READ and instr in self.residence.in_cell:
             self.panel_for(instr)
-        elif op is ops.TILE_STORE:
-            window = Window.of(self.b, instr, args)
-            if is_turned(instr) and args[3].shape == instr.shape:
-                self.store_turned(window, args[3])
+        elif op in (ops.TILE_STORE, ops.TILE_ATOMIC_ADD):
+            window, access = Window.of(self.b, instr, args), Access.of(args)
+            if is_turned(instr) and access.value.shape == instr.shape and not is_masked(instr):
+                self.store_turned(window, access.value)
             else:
-                self.store_tile(window, partial(self.element, args[3]), self.windows(args[3]))
-        elif op is ops.TILE_LOAD and is_turned(instr):
-            stage = self.new_panel("stage", instr.dtype, instr.shape[::-1])
-            self.load_tile(Window.of(self.b, instr, args).stored, stage)
-            self.transpose_into(stage, self.panel_for(instr))
+                operands = [partial(self.element, tile) for tile in (access.value, access.mask)]
+                self.store_tile(window, operands, self.windows(access.value, access.mask))
+        elif op is ops.TILE_LOAD and not is_masked(instr):
+            self.load_tile(Window.of(self.b, instr, args), self.panel_for(instr), is_turned=is_turned(instr))
         elif op is ops.TILE_LOAD:
-            self.load_tile(Window.of(self.b, instr, args), self.panel_for(instr))
-        elif op is ops.TILE_TRANSPOSE and 1 not in instr.shape and args[2].shape == instr.shape[::-1]:
-            self.transpose_into(self.held(args[2]), self.panel_for(instr))
+            element, reads = partial(self.compute, instr, args), [Window.of(self.b, instr, args), *self.windows(*args)]
+            self.with_and_without_edges(reads, lambda: self.fill(self.panel_for(instr), element))
+        elif op is ops.TILE_TRANSPOSE and 1 not in instr.shape and Transpose.of(args).tile.shape == instr.shape[::-1]:
+            self.transpose_into(self.held(Transpose.of(args).tile), self.panel_for(instr))
         elif op.rule is ops.Rule.TILE and op.combine is not None:
-            reduce = partial(self.reduce, op.combine, args[4], constants(args[2:4]), self.panel_for(instr))
-            self.with_and_without_edges(self.windows(args[4]), reduce)
+            reduction = Reduction.of(args)
+            reduce = partial(self.reduce, op.combine, reduction.tile, reduction.tile_shape, self.panel_for(instr))
+            self.with_and_without_edges(self.windows(reduction.tile), reduce)
         elif instr.dtype is void or op.effect is Effect.ATOMIC:
             with self.sweep(instr.shape) as (row, column):
                 self.compute(instr, args, row, column)
@@ -209,19 +216,24 @@ class PanelTiles(Spreading):
             element = partial(self.compute, instr, args)
             self.with_and_without_edges(self.windows(*args), lambda: self.fill(self.panel_for(instr), element))
 
-    def load_tile(self, window: Window, panel: Panel) -> None:
+    def load_tile(self, window: Window, panel: Panel, *, is_turned: bool = False) -> None:
+        if is_turned:
+            self.load_tile(window.stored, stage := self.new_panel("stage", window.buffer.dtype, window.extent))
+            return self.transpose_into(stage, panel)
         self.with_and_without_edges([window], lambda: self.fill(panel, partial(window.load, is_inside=self.is_inside)))
 
     def store_turned(self, window: Window, tile: Value) -> None:
         stage = self.new_panel("stage", tile.dtype, window.extent)
         self.transpose_into(self.held(tile), stage)
-        self.store_tile(window.stored, partial(self.element_of, stage), [])
+        self.store_tile(window.stored, [partial(self.element_of, stage)], [])
 
-    def store_tile(self, window: Window, element: Callable[[Index, Index], Value], reads: Sequence[Window]) -> None:
+    def store_tile(self, window: Window, operands: Sequence[Element], reads: Sequence[Window]) -> None:
+        """The operands are the value, and then any mask."""
+
         def write_sweep() -> None:
             reach = (None, None) if self.is_inside else (window.overlap(0), window.overlap(1))
             with self.sweep(window.shape, reach) as (row, column):
-                window.store(row, column, element(row, column), is_inside=self.is_inside)
+                window.store(row, column, *(each(row, column) for each in operands), is_inside=self.is_inside)
 
         self.with_and_without_edges([window, *reads], write_sweep)
 

@@ -8,19 +8,20 @@ import itertools
 import math
 from collections.abc import Container
 from contextlib import nullcontext
-from dataclasses import replace
 
 from kernelpy.analysis.effects import memory_bytes, use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Space, Value, const, constants
+from kernelpy.ir.nodes import Instr, Program, Space, Value, const
+from kernelpy.ir.tiles import Dot, Gather, Transpose
 from kernelpy.ir.traversal import instructions
 from kernelpy.passes.tiles import layouts
+from kernelpy.passes.tiles.exchanges import gathered, transposed
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.layouts import Layout
 from kernelpy.passes.tiles.registers import Fragment, RegisterTiles, flat
 from kernelpy.passes.tiles.slices import Slices
 from kernelpy.passes.tiles.spreading import shapes
-from kernelpy.passes.tiles.window import Window
+from kernelpy.passes.tiles.window import Window, is_masked
 
 _STAGED_BYTES = 64  # of each row of the left factor, at a time
 _THRIFTS = 1, 2, 4, 8
@@ -39,7 +40,11 @@ def to_registers(program: Program, shared_bytes: float = math.inf) -> Program:
 
 def _in_registers(program: Program, thrift: int) -> Program:
     loads, products = factor_loads(program), (x for x in instructions(program.body) if x.op is ops.TILE_DOT)
-    sliced = {product for product in products if Slices.suit(product, thrift) and loads.issuperset(product.args[3:5])}
+    sliced = {
+        product
+        for product in products
+        if Slices.suit(product, thrift) and loads.issuperset(Dot.of(product.args).factors)
+    }
     layout = layouts.blocked(max(shapes(program), key=math.prod), is_full=bool(sliced))
     return MultiplyingTiles(program, layout, sliced, thrift).run()
 
@@ -52,8 +57,9 @@ def to_elements(program: Program) -> Program:
 def factor_loads(program: Program) -> set[Value]:
     """The loads that only products use. They go from their arrays to shared memory without ever being tiles."""
     uses, instrs, written = use_counts(program.body), list(instructions(program.body)), written_arrays(program.body)
-    uses.subtract(factor for instr in instrs if instr.op is ops.TILE_DOT for factor in instr.args[3:5])
-    return {load for load in instrs if load.op is ops.TILE_LOAD and not uses[load] and load.buffer not in written}
+    uses.subtract(factor for instr in instrs if instr.op is ops.TILE_DOT for factor in Dot.of(instr.args).factors)
+    loads = (load for load in instrs if load.op is ops.TILE_LOAD and not is_masked(load))
+    return {load for load in loads if not uses[load] and load.buffer not in written}
 
 
 class MultiplyingTiles(RegisterTiles):
@@ -71,27 +77,29 @@ class MultiplyingTiles(RegisterTiles):
             self.windows[instr] = Window.of(self.b, instr, args)
         elif instr.op is ops.TILE_DOT:
             self.fragments[instr] = self.product(instr, args)
+        elif instr.op is ops.TILE_TRANSPOSE:
+            self.fragments[instr] = transposed(self, Transpose.of(args))
+        elif instr.op is ops.TILE_GATHER:
+            self.fragments[instr] = gathered(self, Gather.of(args))
         else:
             super().tile_instr(instr, args)
 
     def product(self, instr: Instr, args: tuple[Value, ...]) -> Fragment:
+        dot = Dot.of(args)
         if instr not in self.sliced:
-            (depth,) = constants(args[2:3])
             most = _STAGED_BYTES // self.thrift // instr.dtype.itemsize
-            steps = max(n for n in range(1, most + 1) if depth % n == 0)
-            return self.accumulate(instr, args, self.fragment(args[5], instr.shape), steps)
+            steps = max(n for n in range(1, most + 1) if dot.k % n == 0)
+            return self.accumulate(instr, dot, self.fragment(dot.addend, instr.shape), steps)
         slices = Slices(self, instr)
         zeros: Fragment = [[const(instr.dtype, 0) for _ in slices.places[1]] for _ in slices.places[0]]
-        return slices.added(self.accumulate(instr, args, zeros, slices.steps, slices), args[5])
+        return slices.added(self.accumulate(instr, dot, zeros, slices.steps, slices), dot.addend)
 
-    def accumulate(
-        self, instr: Instr, args: tuple[Value, ...], start: Fragment, steps: int, slices: Slices | None = None
-    ) -> Fragment:
+    def accumulate(self, instr: Instr, dot: Dot, start: Fragment, steps: int, slices: Slices | None = None) -> Fragment:
         """`start` plus the product, or plus this thread's slice of it. So many `steps` are staged at a time."""
-        b, (depth,), own_steps = self.b, constants(args[2:3]), steps // slices.count if slices else steps
+        b, depth, own_steps = self.b, dot.k, steps // slices.count if slices else steps
         left, right = stages = [
             (_Copied if factor in self.windows else _Stage)(self, instr, factor, axis, steps)
-            for axis, factor in enumerate(args[3:5])
+            for axis, factor in enumerate(dot.factors)
         ]
         totals = self.declare(instr.name, start)
 
@@ -126,7 +134,7 @@ class _Stage:
 
     def __init__(self, tiles: MultiplyingTiles, product: Instr, factor: Value, axis: int, steps: int) -> None:
         self.tiles, self.product, self.factor, self.axis, self.steps = tiles, product, factor, axis, steps
-        self.length, (self.depth,) = product.shape[axis], constants(product.args[2:3])
+        self.length, self.depth = product.shape[axis], Dot.of(product.args).k
         padded = round_up(self.length, tiles.layout[axis].period) + _RUN
         self.buffer = tiles.shared(("left", "right")[axis], product.dtype, (steps, padded))
 
@@ -191,7 +199,7 @@ class _Copied(_Stage):
         corner, shape = ((first_step, zero), (self.steps, self.length))
         if not self.axis:
             corner, shape = corner[::-1], shape[::-1]
-        part = replace(self.window, origin=tuple(self.window.indices(*corner)), shape=shape)
+        part = self.window.part(*corner, shape)
 
         def load(*, is_inside: bool) -> None:
             for (_, step, places), cells in zip(self.shares, self.fetched, strict=True):

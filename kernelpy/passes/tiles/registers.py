@@ -9,17 +9,18 @@ from functools import partial
 from typing import TypeVar
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Buffer, Cell, Instr, Program, Shape, Space, Value, const, constants, fixed_buffer
+from kernelpy.ir.nodes import Block, Buffer, Cell, Instr, Program, Shape, Space, Value, const, fixed_buffer
 from kernelpy.ir.ops import Effect, Rule
+from kernelpy.ir.tiles import Access, Fill, Reduction
 from kernelpy.ir.types import DType
 from kernelpy.passes.tiles.indices import Index, power_of_two
 from kernelpy.passes.tiles.layouts import Layout, coordinates
 from kernelpy.passes.tiles.spreading import Spreading, identity
-from kernelpy.passes.tiles.window import Window
+from kernelpy.passes.tiles.window import Window, is_masked
 
 T = TypeVar("T")
 Fragment = list[list[Value]]  # one thread's elements of a tile
-_MAX_PARTIAL_BYTES = 32 << 10  # all the shared memory that many WebGPU adapters have
+MAX_SCRATCH_BYTES = 32 << 10  # all the shared memory that many WebGPU adapters have
 
 
 class RegisterTiles(Spreading):
@@ -68,15 +69,19 @@ class RegisterTiles(Spreading):
         (height, width), held = self.counts(shape), self.fragments[value] if value.shape else [[value]]
         return [[row[c % len(row)] for c in range(width)] for row in (held[r % len(held)] for r in range(height))]
 
-    @contextmanager
-    def if_real(self, shape: Shape, row: Index, column: Index, *, once: bool = False) -> Iterator[None]:
-        """Passes over the padding; and `once`, all but one of the threads that hold a copy."""
+    def real_tests(self, shape: Shape, row: Index, column: Index, *, once: bool = False) -> list[Value]:
+        """They fail in the padding; and `once`, in all but one of the threads that hold a copy."""
         tests = []
         for axis, (length, place) in enumerate(zip(shape, (row, column), strict=True)):
             if length > 1 and length % self.layout[axis].period:
                 tests.append(place < length)
             elif length == 1 and once:
                 tests.append(self.coordinate(axis).equals(0))
+        return tests
+
+    @contextmanager
+    def if_real(self, shape: Shape, row: Index, column: Index, *, once: bool = False) -> Iterator[None]:
+        tests = self.real_tests(shape, row, column, once=once)
         with self.b.when(self.b.all_of(tests)) if tests else nullcontext():
             yield
 
@@ -97,7 +102,7 @@ class RegisterTiles(Spreading):
         if not isinstance(statement, Instr):
             return False
         if statement.op is ops.TILE_LOAD:
-            return statement.buffer not in self.written
+            return statement.buffer not in self.written and not is_masked(statement)
         return statement.op.effect is Effect.NONE and statement.op.rule is not Rule.TILE
 
     def element_by_element(self, instrs: Sequence[Instr]) -> None:
@@ -127,18 +132,18 @@ class RegisterTiles(Spreading):
         op, shape = instr.op, instr.shape
         if op.effect is Effect.CELL:
             self.access_cell(instr, args)
-        elif op is ops.TILE_STORE:
-            self.store_tile(Window.of(self.b, instr, args), args[3])
+        elif op in (ops.TILE_STORE, ops.TILE_ATOMIC_ADD):
+            self.store_tile(instr, Window.of(self.b, instr, args), Access.of(args))
         elif op is ops.TILE_LOAD:
-            self.fragments[instr] = self.for_each(shape, Window.of(self.b, instr, args).load)
+            load = partial(self.load_written, Window.of(self.b, instr, args))
+            self.fragments[instr] = self.for_each(shape, load, Access.of(args).mask)
         elif op is ops.TILE_FILL:
-            self.fragments[instr] = self.fragment(args[2], shape)
+            self.fragments[instr] = self.fragment(Fill.of(args).value, shape)
         elif op is ops.TILE_INDEX:
             self.fragments[instr] = self.for_each(shape, lambda row, column: (row + column).value)
-        elif op is ops.TILE_TRANSPOSE:
-            self.fragments[instr] = self.transposed(args[2], shape)
         elif op.rule is Rule.TILE:
-            self.fragments[instr] = self.reduced(instr, args[4], constants(args[2:4]))
+            reduction = Reduction.of(args)
+            self.fragments[instr] = self.reduced(instr, reduction.tile, reduction.tile_shape)
         else:
             self.fragments[instr] = self.for_each(shape, partial(self.guarded, instr), *args)
 
@@ -168,41 +173,28 @@ class RegisterTiles(Spreading):
     def read(self, cells: list[list[Cell]]) -> Fragment:
         return [[self.b.read(cell) for cell in row] for row in cells]
 
-    def store_tile(self, window: Window, tile: Value) -> None:
-        b, shape = self.b, window.shape
+    def load_written(self, window: Window, row: Index, column: Index, mask: Value) -> Value:
+        """What lies beyond the tile may be another workgroup's to write."""
+        return window.load(row, column, mask, *self.real_tests(window.shape, row, column))
 
-        def store(row: Index, column: Index, value: Value) -> Value:
-            with self.if_real(shape, row, column, once=True):
-                window.store(row, column, value)
+    def store_tile(self, instr: Instr, window: Window, access: Access) -> None:
+        with self.b.when(window.is_inside()) as branch:
+            self.store_inside(instr, window, access)
+        with self.b.inside(branch.otherwise):
+            self.store_elements(window, access, is_inside=False)
+
+    def store_inside(self, instr: Instr, window: Window, access: Access) -> None:
+        self.store_elements(window, access, is_inside=True)
+
+    def store_elements(self, window: Window, access: Access, *, is_inside: bool) -> None:
+        def store(row: Index, column: Index, value: Value, mask: Value) -> Value:
+            with self.if_real(window.shape, row, column, once=True):
+                window.store(row, column, value, mask, is_inside=is_inside)
             return value
 
-        with b.when(window.is_inside()) as branch:
-            self.store_inside(window, tile)
-        with b.inside(branch.otherwise):
-            self.for_each(shape, store, tile)
-
-    def store_inside(self, window: Window, tile: Value) -> None:
-        def store(row: Index, column: Index, value: Value) -> Value:
-            with self.if_real(window.shape, row, column, once=True):
-                return self.b.emit(ops.STORE, *window.indices(row, column), value, target=window.buffer)
-
-        self.for_each(window.shape, store, tile)
+        self.for_each(window.shape, store, access.value, access.mask)
 
     # Across threads
-
-    def transposed(self, tile: Value, shape: Shape) -> Fragment:
-        height, width = shape
-        turned = self.shared("turned", tile.dtype, (height, width + 1))
-
-        def put(row: Index, column: Index, value: Value) -> Value:
-            with self.if_real(shape[::-1], row, column, once=True):
-                self.store(turned, (column, row), value)
-            return value
-
-        self.barrier()
-        self.for_each(shape[::-1], put, tile)
-        self.barrier()
-        return self.for_each(shape, lambda row, column: self.load(turned, row.min(height - 1), column.min(width - 1)))
 
     def reduced(self, instr: Instr, tile: Value, shape: Shape) -> Fragment:
         combine, fragment = instr.op.combine, self.fragment(tile, shape)
@@ -233,7 +225,7 @@ class RegisterTiles(Spreading):
     def across_threads(self, combine: ops.Op, values: list[Value], axis: int) -> list[Value]:
         """Each of `values`, combined over the threads that lie along `axis` from this one."""
         dtype = values[0].dtype
-        at_once = min(len(values), max(1, _MAX_PARTIAL_BYTES // self.thrift // (self.threads * max(dtype.itemsize, 4))))
+        at_once = min(len(values), max(1, MAX_SCRATCH_BYTES // self.thrift // (self.threads * max(dtype.itemsize, 4))))
         partials = self.shared("partials", dtype, (at_once, self.layout[1 - axis].threads, self.layout[axis].threads))
         rounds = (values[first : first + at_once] for first in range(0, len(values), at_once))
         return flat([self.through_partials(partials, combine, some, axis) for some in rounds])

@@ -9,17 +9,19 @@ from collections import defaultdict
 
 from kernelpy.analysis.effects import exited_regions, reference_counts, use_counts, written_arrays, written_cells
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Cell, Instr, Program, Value, is_const
+from kernelpy.ir.nodes import Block, Cell, Instr, Program, Value
 from kernelpy.ir.ops import Effect, Rule
+from kernelpy.ir.tiles import Access, Dot
 from kernelpy.ir.traversal import all_blocks, operands, walk
 
 _FREE = (ops.TILE_FILL, ops.TILE_INDEX)
+_MOVES = (ops.TILE_TRANSPOSE, ops.TILE_GATHER)  # which cannot work in place
 _MAX_CHAIN = 50  # of tiles that are nowhere, each of which takes a few of Python's frames
 
 
 def is_turned(access: Instr) -> bool:
     """Whether the rows of a loaded or stored matrix run across those of its array."""
-    return is_const(access.args[2], True) and 1 not in access.shape
+    return Access.of(access.args).is_transposed and 1 not in access.shape
 
 
 class Residence:
@@ -51,7 +53,7 @@ class Residence:
     def _is_local(self, tile: Instr, user: Instr) -> bool:
         """Whether each element follows from the same element of others, and is wanted once."""
         if tile.op is ops.TILE_LOAD:
-            is_factor = user.op is ops.TILE_DOT and tile in user.args[3:5]
+            is_factor = user.op is ops.TILE_DOT and tile in Dot.of(user.args).factors
             return tile.buffer not in self._written and (is_factor or not is_turned(tile))
         is_broadcast = user.op.rule is not Rule.TILE and user.shape != tile.shape
         return tile.op.effect is Effect.NONE and tile.op.rule is not Rule.TILE and not is_broadcast
@@ -67,7 +69,7 @@ class Residence:
             last, write = needed_until.get(tile, time), writes.get(tile)
             if tile.op is ops.READ:
                 cell, start = tile.cell, time
-            elif write and write.shape == tile.shape and tile.op is not ops.TILE_TRANSPOSE:
+            elif write and write.shape == tile.shape and tile.op not in _MOVES:
                 cell, start = write.cell, times[write]
                 between = block[time + 1 : start]
                 if busy_until[cell] > time or cell in reference_counts(between) or any(map(exited_regions, between)):

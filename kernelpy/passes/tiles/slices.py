@@ -9,7 +9,8 @@ from __future__ import annotations
 import itertools
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Value, constants
+from kernelpy.ir.nodes import Instr, Value
+from kernelpy.ir.tiles import Dot
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.layouts import coordinates
 from kernelpy.passes.tiles.registers import Fragment, RegisterTiles
@@ -37,8 +38,8 @@ class Slices:
 
     @staticmethod
     def suit(product: Instr, thrift: int) -> bool:
-        height, width, depth = constants(product.args[:3])
-        return height in _SIDES and width in _SIDES and depth % _DEPTH_UNIT == 0 and thrift <= _MOST_THRIFT
+        dot = Dot.of(product.args)
+        return dot.rows in _SIDES and dot.columns in _SIDES and dot.k % _DEPTH_UNIT == 0 and thrift <= _MOST_THRIFT
 
     def added(self, totals: Fragment, addend: Value) -> Fragment:
         """The slices' totals plus `addend`, as a tile. They take turns at as many planes as there is room for."""

@@ -11,9 +11,10 @@ from dataclasses import replace
 
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, For, Id, Instr, Loop, Program, Value, const, is_const, position
+from kernelpy.ir.nodes import Buffer, For, Id, Instr, Loop, Program, Value, const, position
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.tiles import Dot
 from kernelpy.ir.traversal import instructions, walk
 from kernelpy.ir.types import DType
 from kernelpy.passes.tiles.indices import Index
@@ -83,7 +84,7 @@ class Spreading(Rewriter, ABC):
 
 
 def is_tf32(product: Instr) -> bool:
-    return is_const(product.args[6], 1)
+    return Dot.of(product.args).is_tf32
 
 
 def identity(combine: ops.Op, dtype: DType) -> Value:

@@ -7,11 +7,13 @@ is written the other way round. Turning it also makes its sums along rows run do
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Value, const, constants
+from kernelpy.ir.nodes import Instr, Program, Value
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.tiles import RECORDS, Access, Dot, Gather, Operands, Reduction
 from kernelpy.ir.traversal import instructions
-from kernelpy.ir.types import bool_
 from kernelpy.passes.tiles.residence import Residence
 
 
@@ -22,8 +24,8 @@ def turn_if_faster(program: Program, lanes: int) -> Program:
     def is_streamed(factor: Value) -> bool:
         return factor in nowhere and isinstance(factor, Instr) and factor.op is ops.TILE_LOAD
 
-    products = [instr for instr in instructions(program.body) if instr.op is ops.TILE_DOT]
-    gains = [dot.shape[0] >= lanes and is_streamed(dot.args[4]) and not is_streamed(dot.args[3]) for dot in products]
+    products = [Dot.of(instr.args) for instr in instructions(program.body) if instr.op is ops.TILE_DOT]
+    gains = [dot.rows >= lanes and is_streamed(dot.b) and not is_streamed(dot.a) for dot in products]
     return turn(program) if gains and all(gains) else program
 
 
@@ -33,16 +35,21 @@ def turn(program: Program) -> Program:
 
 class _Turning(Rewriter):
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        op, operands = instr.op, list(args)
-        if op is ops.DECLARE:
+        if instr.op is ops.DECLARE:
             self.cells[instr.cell] = self.b.declare(instr.cell.name, args[0], instr.cell.shape[::-1])
             return instr
-        if op.rule is ops.Rule.TILE:
-            operands[:2] = args[1], args[0]
-            if op is ops.TILE_DOT:
-                operands[3:5] = args[4], args[3]
-            elif op.combine is not None:
-                operands[2:4] = args[3], args[2]
-            elif op in (ops.TILE_LOAD, ops.TILE_STORE):
-                operands[2] = const(bool_, not constants(args[2:3])[0])
-        return super().instr(instr, tuple(operands))
+        return super().instr(instr, _swapped(RECORDS[instr.op].of(args)).args() if instr.op in RECORDS else args)
+
+
+def _swapped(old: Operands) -> Operands:
+    new = replace(old, rows=old.columns, columns=old.rows)
+    match new:
+        case Access():
+            return replace(new, is_transposed=not new.is_transposed)
+        case Dot():
+            return replace(new, a=new.b, b=new.a)
+        case Gather():
+            return replace(new, from_row=new.from_column, from_column=new.from_row)
+        case Reduction():
+            return replace(new, tile_rows=new.tile_columns, tile_columns=new.tile_rows)
+    return new

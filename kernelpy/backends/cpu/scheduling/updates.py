@@ -9,6 +9,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -55,7 +56,7 @@ def share_updates(schedule: Schedule, cycles: float, workers: int, example: Exam
     for instr, times in executions(schedule.main.body, example):
         if instr.op.effect is Effect.ATOMIC and (array := instr.buffer).space is Space.GLOBAL:
             sizes[array] = example.span(array)[1] * array.dtype.itemsize
-            updates[array] += round(times * threads)
+            updates[array] += round(times * threads * math.prod(instr.shape))
     if not updates:
         return [Estimate(schedule, cycles / workers)]
     private, room, shared_cycles = [], _MAX_BYTES, cycles / workers

@@ -26,6 +26,7 @@ from kernelpy.ir.nodes import (
     is_const,
     position,
 )
+from kernelpy.ir.tiles import Access
 from kernelpy.ir.traversal import all_blocks, instructions
 from kernelpy.ir.types import Layout, bf16, f32, i32, u16, u32
 from kernelpy.passes.tiles.indices import Index
@@ -33,7 +34,7 @@ from kernelpy.passes.tiles.layouts import Axis
 from kernelpy.passes.tiles.products import MultiplyingTiles
 from kernelpy.passes.tiles.registers import Fragment
 from kernelpy.passes.tiles.spreading import is_tf32
-from kernelpy.passes.tiles.window import Window
+from kernelpy.passes.tiles.window import Window, is_masked, is_of_whole_matrix
 
 T = TypeVar("T")
 
@@ -178,14 +179,16 @@ class Consumer(MultiplyingTiles):
         lane = self.b.emit(ops.XOR, self.thread.value, distance)
         return self.b.emit(ops.SUBGROUP_SHUFFLE, value, lane, dtype=value.dtype)
 
-    def store_inside(self, window: Window, tile: Value) -> None:
+    def store_inside(self, instr: Instr, window: Window, access: Access) -> None:
         """A row's four lanes write whole sectors of 32 bytes, which memory takes much faster than parts of them."""
-        b, array, shape = self.b, window.buffer, window.shape
+        b, array, shape, tile = self.b, window.buffer, window.shape, access.value
         assert array.type is not None
-        if array.type.layout < Layout.ALIGNED or array.dtype.bits < 16 or window.is_transposed or shape[1] % 32:
-            return super().store_inside(window, tile)
+        is_plain = instr.op is ops.TILE_STORE and is_of_whole_matrix(instr) and not is_masked(instr)
+        can_pack = array.type.layout is Layout.ALIGNED and array.dtype.bits >= 16 and not window.is_transposed
+        if not (is_plain and can_pack) or shape[1] % 32:
+            return super().store_inside(instr, window, access)
         run = 8 if array.dtype.is_half else 2
-        with b.when((self.index(window.origin[-1]) % run).equals(0)) as branch:
+        with b.when((self.index(window.sides[-1].origin) % run).equals(0)) as branch:
             for row, values in zip(self.places(0, shape[0]), self.fragment(tile, shape), strict=True):
                 for k in range(0, len(values), run):
                     column, part = self.coordinate(1) * run + 4 * k, values[k : k + run]
@@ -193,7 +196,7 @@ class Consumer(MultiplyingTiles):
                     with self.if_real((shape[0], 8), row, column, once=True):
                         b.emit(ops.STORE_PACK, *window.indices(row, column), *part, target=array)
         with b.inside(branch.otherwise):
-            super().store_inside(window, tile)
+            super().store_inside(instr, window, access)
 
     def eight_in_a_row(self, halves: Sequence[Value]) -> list[Value]:
         """Four lanes with a pair from each of four groups of columns trade, until each has one whole group."""

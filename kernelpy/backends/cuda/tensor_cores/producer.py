@@ -29,7 +29,7 @@ class Producer(Rewriter):
 
     def fetch(self, cursor: Cursor, window: Window) -> None:
         b, ring, array = self.b, cursor.ring, window.buffer
-        *batch, top, left = window.origin
+        batch, (top, left) = window.corner[:-2], (side.origin for side in window.sides)
         *batch_strides, down, across = (b.cast(stride, i64) for stride in array.strides)
         start = Index(b, const(i64, 0))
         for index, stride in zip(batch, batch_strides, strict=True):

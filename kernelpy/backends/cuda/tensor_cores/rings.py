@@ -15,6 +15,7 @@ from kernelpy.ir.types import u32
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.products import factor_loads
 from kernelpy.passes.tiles.spreading import is_tf32
+from kernelpy.passes.tiles.window import is_of_whole_matrix
 
 MAX_SIDE = 256
 BOX_ALIGNMENT = 1024
@@ -80,7 +81,9 @@ def find_rings(program: Program, period: int) -> tuple[dict[Value, Ring], Obstac
     repeated = {s for loop in walk(program.body) if isinstance(loop, For | Loop) for s in walk(loop.body)}
 
     def can_stage(load: Value) -> bool:
-        if load not in loads or not isinstance(load, Instr) or not 2 <= len(load.buffer.shape) <= _MAX_RANK:
+        if load not in loads or not isinstance(load, Instr) or len(load.buffer.shape) > _MAX_RANK:
+            return False
+        if not is_of_whole_matrix(load):
             return False
         block = homes[load]
         held = block[block.index(load) : block.index(last_use(block, load)) + 1]
@@ -97,7 +100,9 @@ def find_rings(program: Program, period: int) -> tuple[dict[Value, Ring], Obstac
         elif round_up(height, period) * width > _MAX_ACCUMULATORS:
             obstacles[product] = "its result does not fit the registers"
         elif not can_stage(right):
-            obstacles[product] = "its right factor is not a load from an array of 2 or more axes that only it uses"
+            obstacles[product] = (
+                "its right factor is not a plain load from the last two axes of an array, which only it uses"
+            )
         else:
             for load, shape in ((left, (round_up(height, period), depth)), (right, (depth, width))):
                 if can_stage(load):
