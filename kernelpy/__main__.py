@@ -11,10 +11,10 @@ from contextlib import suppress
 
 import kernelpy as kp
 from kernelpy.backends import cache
+from kernelpy.ir.types import DTYPES
 from kernelpy.runtime.devices import survey
 
 _LIBRARIES = ("numpy", "ml_dtypes", "llvmlite", "wgpu", "cupy-cuda12x", "cupy-cuda13x", "cupy", "hypothesis")
-_DTYPES = (kp.bool, kp.i8, kp.u8, kp.i16, kp.u16, kp.i32, kp.u32, kp.i64, kp.u64, kp.f16, kp.bf16, kp.f32, kp.f64)
 
 
 def _versions() -> Iterator[str]:
@@ -29,7 +29,7 @@ def _describe_device(device: kp.Device | kp.DeviceError) -> list[str]:
     return [
         device.info["adapter"] + " (software)" * device.is_software,
         f"driver: {device.info['driver']}",
-        f"dtypes: {' '.join(str(dtype) for dtype in _DTYPES if device.supports(dtype))}",
+        f"dtypes: {' '.join(str(dtype) for dtype in DTYPES if device.supports(dtype))}",
     ]
 
 

@@ -14,13 +14,16 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+# The floats that NumPy lacks, with their names in ml_dtypes.
+ML_FLOATS = {"bf16": "bfloat16", "f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2"}
 
-def is_bfloat16(dtype: np.dtype[Any]) -> bool:
-    return dtype.type.__name__ == "bfloat16"
+
+def is_ml_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ in ML_FLOATS.values()
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or is_bfloat16(dtype)
+    return dtype.kind == "f" or is_ml_float(dtype)
 
 
 def _unsigned(x: Array) -> Array:
@@ -41,9 +44,9 @@ def cast(x: Array, dtype: np.dtype[Any]) -> Array:
             too_high = wide >= float(limits.max)
             fitting = np.where(np.isnan(wide) | too_high, 0, np.maximum(wide, float(limits.min)))
             return np.where(too_high, dtype.type(limits.max), fitting.astype(dtype))
-        if is_bfloat16(dtype) and x.dtype != np.float32:
+        if is_ml_float(dtype) and x.dtype != np.float32:
             return _to_odd_float32(x).astype(dtype)
-        if is_bfloat16(x.dtype):
+        if is_ml_float(x.dtype):
             x = x.astype(np.float32)
         return x.astype(dtype)
 
@@ -69,10 +72,10 @@ def elementwise(function: Callable[..., float]) -> Callable[..., Array]:
 
 
 def computed_in_f32(function: Callable[..., Array]) -> Callable[..., Array]:
-    """`function`, with f16 and bf16 evaluated in f32 and rounded."""
+    """`function`, with narrow floats evaluated in f32 and rounded."""
 
     def evaluate(*xs: Array) -> Array:
-        if is_float(xs[0].dtype) and xs[0].itemsize == 2:
+        if is_float(xs[0].dtype) and xs[0].itemsize < 4:
             return function(*(x.astype(np.float32) for x in xs)).astype(xs[0].dtype)
         return function(*xs)
 

@@ -12,6 +12,8 @@ import numpy as np
 from kernelpy.ir import numerics
 from kernelpy.signals import import_whole
 
+_ML_GREATEST = {"bf16": float.fromhex("0x1.fep127"), "f8e4m3": 448.0, "f8e5m2": 57344.0}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
@@ -24,8 +26,9 @@ class DType:
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         """NumPy's dtype, under the name at which NumPy looks for it."""
+        name = numerics.ML_FLOATS.get(self.name)
         # ml_dtypes is imported only now, because some releases take a second to load.
-        spec = import_whole("ml_dtypes").bfloat16 if self is bf16 else f"{self.kind}{self.itemsize}"
+        spec = getattr(import_whole("ml_dtypes"), name) if name else f"{self.kind}{self.itemsize}"
         dtype: np.dtype[Any] = np.dtype(spec)
         return dtype
 
@@ -46,6 +49,15 @@ class DType:
         return self.is_float and self.bits == 16
 
     @cached_property
+    def is_narrow_float(self) -> bool:
+        """Whether it has under 32 bits. Then it is held as its bits, and each operation rounds a result in f32."""
+        return self.is_float and self.bits < 32
+
+    @cached_property
+    def has_infinity(self) -> bool:
+        return self.is_float and self is not f8e4m3
+
+    @cached_property
     def min(self) -> Any:
         """The lowest finite value."""
         return -self.max if self.is_float else -self.max - 1 if self.kind == "i" else 0
@@ -54,7 +66,7 @@ class DType:
     def max(self) -> Any:
         """The highest finite value."""
         if self.is_float:
-            return float.fromhex("0x1.fep127") if self is bf16 else float(np.finfo(self.dtype).max)
+            return _ML_GREATEST.get(self.name) or float(np.finfo(self.dtype).max)
         return 1 if self.kind == "b" else 2 ** (self.bits - (self.kind == "i")) - 1
 
     @cached_property
@@ -78,7 +90,7 @@ class DType:
         return isinstance(other, np.dtype | type) and self.dtype == other
 
     def __hash__(self) -> int:
-        return hash(self.name) if self is bf16 or self.kind == "V" else hash(self.dtype)
+        return hash(self.name) if self.name in numerics.ML_FLOATS or self.kind == "V" else hash(self.dtype)
 
     def __repr__(self) -> str:
         return self.name
@@ -114,17 +126,20 @@ i32 = DType("i32", "i", 4)
 u32 = DType("u32", "u", 4)
 i64 = DType("i64", "i", 8)
 u64 = DType("u64", "u", 8)
+f8e4m3 = DType("f8e4m3", "f", 1)
+f8e5m2 = DType("f8e5m2", "f", 1)
 f16 = DType("f16", "f", 2)
 bf16 = DType("bf16", "f", 2)
 f32 = DType("f32", "f", 4)
 f64 = DType("f64", "f", 8)
 void = DType("void", "V", 0)
 
-DTYPES = (bool_, i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64)
+DTYPES = (bool_, i8, u8, i16, u16, i32, u32, i64, u64, f8e4m3, f8e5m2, f16, bf16, f32, f64)
 python_float = PythonType("float", "f", 8, f32)
 _PYTHON_INTS = {usual: PythonType(f"int_{usual}", "i", 8, usual) for usual in (i32, u32, i64, u64)}
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES}
-_BY_NUMPY = {dtype.dtype: dtype for dtype in DTYPES if dtype is not bf16}
+_BY_NUMPY = {dtype.dtype: dtype for dtype in DTYPES if dtype.name not in numerics.ML_FLOATS}
+_BY_ML_NAME = {theirs: _BY_NAME[ours] for ours, theirs in numerics.ML_FLOATS.items()}
 
 
 def integer(kind: str, bits: int) -> DType:
@@ -157,9 +172,11 @@ def as_dtype(spec: object) -> DType:
         return _BY_NAME[spec]
     if spec is None:
         raise TypeError("None is not a dtype")
+    if isinstance(spec, str) and spec in _BY_ML_NAME:
+        return _BY_ML_NAME[spec]
     numpy_dtype = np.dtype(spec)  # type: ignore[call-overload]
-    if numerics.is_bfloat16(numpy_dtype):
-        return bf16
+    if numerics.is_ml_float(numpy_dtype):
+        return _BY_ML_NAME[numpy_dtype.type.__name__]
     found = _BY_NUMPY.get(numpy_dtype if numpy_dtype.isnative else numpy_dtype.newbyteorder())
     if found is None:
         raise TypeError(f"kernels have no dtype {numpy_dtype}; the dtypes are {', '.join(_BY_NAME)}")

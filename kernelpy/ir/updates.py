@@ -39,7 +39,7 @@ class AtomicUpdate(Op):
 
 def identity(combine: Op, dtype: DType) -> Const:
     """What `combine` leaves every value unchanged by, even a zero of either sign."""
-    low, high = (-math.inf, math.inf) if dtype.is_float else (dtype.min, dtype.max)
+    low, high = (-math.inf, math.inf) if dtype.has_infinity else (dtype.min, dtype.max)
     ones, zero = -1 if dtype.kind == "i" else high, -0.0 if dtype.is_float else 0
     return const(dtype, {ops.ADD: zero, ops.MIN: high, ops.MAX: low, ops.AND: ones, ops.OR: 0, ops.XOR: 0}[combine])
 

@@ -88,7 +88,9 @@ def literal_const(literal: Literal, dtype: DType) -> Const:
     elif isinstance(literal, float) or abs(literal) <= f64.max:
         is_exact = isinstance(literal, int) and i64.min <= literal <= u64.max
         result = const(dtype, int(literal) if is_exact else float(literal))
-        if math.isfinite(const(fixed(dtype), result.value).value) or not math.isfinite(literal):
+        if math.isfinite(const(fixed(dtype), result.value).value) or math.isnan(literal):
+            return result
+        if math.isinf(literal) and dtype.has_infinity:
             return result
     if isinstance(dtype, PythonType):
         dtype = f32 if dtype.is_float else i64

@@ -252,7 +252,7 @@ def power(base: object, exponent: object) -> Scalar:
     count = y.value if isinstance(y, Const) else 0
     if count == -1 and dtype.is_float:
         return Scalar(b.emit(ops.DIV, 1, x), provisional)
-    if count not in range(1, 3 if dtype.is_half else _MAX_MULTIPLIED_POWER + 1):
+    if count not in range(1, 3 if dtype.is_narrow_float else _MAX_MULTIPLIED_POWER + 1):
         return Scalar(b.emit(ops.POW, x, y), provisional)
     result = x if count == 1 else b.emit(ops.MUL, x, x)
     if count > 2:

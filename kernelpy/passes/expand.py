@@ -43,10 +43,10 @@ class _Expand(Rewriter):
         folded, operand_type = fold(op, args, dtype), args[0].dtype
         if folded is not None:
             return folded
-        if operand_type.is_half and op is ops.FMA:
+        if operand_type.is_narrow_float and op is ops.FMA:
             return self.inline(op, args, dtype)
-        if operand_type.is_half and op is not ops.CAST:
-            # f32 has over twice the precision, so rounding its result again gives the right 16-bit float.
+        if operand_type.is_narrow_float and op is not ops.CAST:
+            # f32 has over twice the precision, so rounding its result again gives the right narrow float.
             widened = tuple(self.emit(ops.CAST, (arg,), f32) for arg in args)
             if op.rule is not Rule.SAME:
                 return self.emit(op, widened, dtype)

@@ -40,7 +40,7 @@ class Gradients:
         if not (self._outputs and self._inputs):
             raise ValueError(f"kernel {forward.program.name} has no gradient to check: it must read and write floats")
         by_slot = {
-            slot: self._weights(slot).astype(f32.dtype if dtypes[name].is_half else dtypes[name].dtype)
+            slot: self._weights(slot).astype(f32.dtype if dtypes[name].is_narrow_float else dtypes[name].dtype)
             for slot, name in (self._inputs | self._outputs).items()
         }
         grads = {name: by_slot[slots[name]] for name in floats if written[name] or slots[name] in self._inputs}

@@ -188,5 +188,7 @@ def _with_slack(bounds: Interval, dtype: DType) -> Interval:
         return bounds
     epsilon, least, _, _ = precision(dtype)
     width = np.nan_to_num(bounds[-1] - bounds[0], posinf=0) * (dtype.bits == 64)
-    low, high = (np.nan_to_num((1 if dtype.is_half else 2) * epsilon * abs(end), posinf=0) for end in bounds[[0, -1]])
+    low, high = (
+        np.nan_to_num((1 if dtype.is_narrow_float else 2) * epsilon * abs(end), posinf=0) for end in bounds[[0, -1]]
+    )
     return np.array([bounds[0] - width - low - least, bounds[-1] + width + high + least])

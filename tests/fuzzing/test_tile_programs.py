@@ -1,70 +1,43 @@
-"""Random kernels with tiles on every device, against the same text in NumPy.
+"""Generated programs with tiles, on every device and in layouts that only a GPU would otherwise choose."""
 
-`KERNELPY_TILE_PROGRAMS=0:500` runs that range of programs, in place of the first few.
-"""
+import pytest
 
-import contextlib
-import itertools
-import math
-import os
-
-import numpy as np
-
-import kernelpy as kp
+from kernelpy.passes import pipeline
 from kernelpy.passes.tiles import panel_products, turning
-from tests.fuzzing.tile_oracle import outputs_of
-from tests.fuzzing.tile_programs import KINDS, draw
+from kernelpy.passes.tiles.layouts import Axis
+from kernelpy.passes.tiles.products import MultiplyingTiles
+from kernelpy.testing.programs import check
+from kernelpy.testing.programs.series import Family, generate
 from tests.support.devices import only_on
-from tests.support.values import assert_same
 
-COUNTS = {"reference": 4, "cpu": 4, "cuda": 2, "webgpu": 2}
-WEBGPU_CHARACTERS = 800  # of a program, since lavapipe takes minutes to compile a long one
-CUDA_COPIES = 100  # of each kind of thread, so that a workgroup stays to run several
+COUNTS = {"reference": 4, "cpu": 4, "cuda": 4, "webgpu": 1}
 
 
-def numbers(device):
-    return range(*map(int, os.environ.get("KERNELPY_TILE_PROGRAMS", str(COUNTS[device.family])).split(":")))
-
-
-def exact_program(number, most_characters=math.inf):
-    """With its outputs. The odd numbers suit the tensor cores."""
-    for attempt in itertools.count():
-        program = draw(f"{number}.{attempt}", for_tensor_cores=number % 2)
-        if len(program.text) <= most_characters:
-            with contextlib.suppress(OverflowError):
-                return program, outputs_of(program)
-
-
-def check(number, device):
-    program, expected = exact_program(number, WEBGPU_CHARACTERS if device.family == "webgpu" else math.inf)
-    copies = CUDA_COPIES if device == "cuda" else 1
-    outputs = [np.concatenate([x] * copies) for x in program.outputs]
-    try:
-        kernel = kp.kernel_from_source(program.text, dict(tile=kp.tile))
-        kernel[KINDS * copies](*program.inputs, *outputs, device=device)
-        for position, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
-            actual[actual == 0] = 0  # the sign of a zero sum depends on the order of its terms
-            assert_same(actual, np.concatenate([wanted] * copies), f"output {position}")
-    except Exception as error:
-        error.add_note(f"KERNELPY_TILE_PROGRAMS={number}:{number + 1} runs this alone:\n{program.text}")
-        raise
+def check_first(count, device, seed=0):
+    for number in range(count):
+        try:
+            check(generate(seed, number, 1, Family.TILES).program(), device)
+        except Exception as error:
+            error.add_note(
+                f"It is program {number} of python -m kernelpy.testing.programs --tiles --length 1 --seed {seed}"
+            )
+            raise
 
 
 def test_a_device_agrees_with_numpy(device):
-    too_large = []
-    for number in numbers(device):
-        try:
-            check(number, device)
-        except kp.DeviceError as error:
-            if device.family != "webgpu" or "(shared_bytes)" not in str(error):
-                raise
-            too_large.append(number)
-    assert len(too_large) <= len(numbers(device)) // 4, "too many programs need more shared memory than the adapter has"
+    check_first(COUNTS[device.family], device)
 
 
 @only_on("cpu")
 def test_a_turned_program_agrees_with_numpy(device, monkeypatch):
     """Few random programs would gain by it, so all are turned."""
     monkeypatch.setattr(panel_products, "turn_if_faster", lambda program, lanes: turning.turn(program))
-    for number in numbers(device):
-        check(number, device)
+    check_first(4, device, seed=1)
+
+
+@only_on("reference")
+@pytest.mark.parametrize("thrift", [1, 8], ids=["with room", "in little shared memory"])
+def test_the_layout_of_the_tensor_cores_agrees_with_numpy_and_has_no_race(device, monkeypatch, thrift):
+    layout = Axis(32, run=1, band=8, repeats=2), Axis(4, run=2, band=4)
+    monkeypatch.setattr(pipeline, "to_elements", lambda program: MultiplyingTiles(program, layout, (), thrift).run())
+    check_first(2, device, seed=thrift)

@@ -1,4 +1,4 @@
-"""Each op in LLVM IR, for scalars and vectors alike. A 16-bit float is held as its bits."""
+"""Each op in LLVM IR, for scalars and vectors alike. A narrow float is held as its bits."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def constant(value: Const) -> Operand:
     type = Type(element(value.dtype))
     if value.dtype is bool_:
         return type.constant("true" if value.value else "false")
-    if value.dtype.is_float and not value.dtype.is_half:
+    if value.dtype.is_float and not value.dtype.is_narrow_float:
         return type.constant("0x" + struct.pack(">d", value.value).hex().upper())
     return type.constant(value.scalar.view(value.dtype.signed.dtype))
 

@@ -49,7 +49,7 @@ _KEYWORDS = """
     reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast struct switch
     template this thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
     volatile wchar_t while xor xor_eq threadIdx blockIdx blockDim gridDim warpSize assert offsetof linux unix
-    va_start va_end va_arg va_copy va_list bool i8 u8 i16 u16 i32 u32 i64 u64 f16 bf16 f32 f64
+    va_start va_end va_arg va_copy va_list bool i8 u8 i16 u16 i32 u32 i64 u64 f8e4m3 f8e5m2 f16 bf16 f32 f64
 """
 
 

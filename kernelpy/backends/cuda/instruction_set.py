@@ -108,8 +108,8 @@ def constant(value: Const) -> str:
     dtype, number = value.dtype, value.value
     if dtype is bool_:
         return "true" if number else "false"
-    if dtype.is_half:
-        return f"{dtype}({value.scalar.view('u2'):#x})"
+    if dtype.is_narrow_float:
+        return f"{dtype}({value.scalar.view(dtype.unsigned.dtype):#x})"
     if dtype.is_float:
         if math.isfinite(number):
             return decimal(value) + "f" * (dtype is f32)

@@ -1,6 +1,6 @@
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
-typedef u16 f16; typedef u16 bf16; typedef float f32; typedef double f64;
+typedef u8 f8e4m3; typedef u8 f8e5m2; typedef u16 f16; typedef u16 bf16; typedef float f32; typedef double f64;
 
 template <class To, class From> __device__ To kp_bits(From x) { To y = 0; memcpy(&y, &x, sizeof x); return y; }
 

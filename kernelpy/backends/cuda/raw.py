@@ -15,7 +15,9 @@ _TYPES = {
     "u16": "unsigned short",
     "u32": "unsigned int",
     "u64": "unsigned long long",
-    "f16": "unsigned short",  # NVRTC has no built-in type for either 16-bit float
+    "f8e4m3": "unsigned char",  # NVRTC has no built-in type for any narrow float
+    "f8e5m2": "unsigned char",
+    "f16": "unsigned short",
     "bf16": "unsigned short",
     "f32": "float",
     "f64": "double",

@@ -25,7 +25,9 @@ def apply_atomics(op: Op, memory: Array, index: tuple[Array, ...], operands: lis
         after = _compare_and_swap(initial, is_first, *operands)
     elif isinstance(op, AtomicUpdate):
         after = _sequentially(op.compute, initial, is_first, operands)
-    elif op.combine is ops.ADD and (dtype := as_dtype(initial.dtype)).is_half:  # a tree would hide how the sum stalls
+    elif (
+        op.combine is ops.ADD and (dtype := as_dtype(initial.dtype)).is_narrow_float
+    ):  # a tree would hide how the sum stalls
         after = _sequentially(lambda *pair: evaluate(ops.ADD, pair, dtype), initial, is_first, operands)
     else:
         after = operands[0] if op.combine is None else _segmented_scan(op.combine, initial, is_first, operands[0])

@@ -1,6 +1,6 @@
 // GPUDevice comes from TypeScript's DOM library, or from @webgpu/types in releases that lack it.
 
-export type DType = "bool" | "i8" | "u8" | "i16" | "u16" | "i32" | "u32" | "f16" | "bf16" | "f32";
+export type DType = "bool" | "i8" | "u8" | "i16" | "u16" | "i32" | "u32" | "f8e4m3" | "f8e5m2" | "f16" | "bf16" | "f32";
 
 /** Elements in C order. A bool is a byte, and a half is its bits in a Uint16Array. */
 export type Data = Int8Array | Uint8Array | Int16Array | Uint16Array | Int32Array | Uint32Array | Float32Array;

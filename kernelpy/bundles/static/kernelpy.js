@@ -6,10 +6,11 @@ const HEADER_WORDS = 4;
 // Where things are in the log, in words.
 const HAS_FAULT = 0, PRINTED = 2, FAULT = 4, LINES = 256, LINE_WORDS = 1 << 20;
 
-// Halves are held as their bits.
+// Narrow floats are held as their bits.
 const ARRAYS = {
   bool: Uint8Array, u8: Uint8Array, i8: Int8Array, u16: Uint16Array, i16: Int16Array,
-  f16: Uint16Array, bf16: Uint16Array, u32: Uint32Array, i32: Int32Array, f32: Float32Array,
+  f8e4m3: Uint8Array, f8e5m2: Uint8Array, f16: Uint16Array, bf16: Uint16Array,
+  u32: Uint32Array, i32: Int32Array, f32: Float32Array,
 };
 
 /** A bad index or a failed assertion in a kernel. Its name is that of the Python exception. */
@@ -413,7 +414,7 @@ function elements({ name, dtype, shape }, value) {
 }
 
 function fromNumbers(name, dtype, numbers) {
-  if (dtype.endsWith("f16")) throw new TypeError(`"${name}" holds ${dtype}, so it takes a Uint16Array of their bits`);
+  if (/f16|f8/.test(dtype)) throw new TypeError(`"${name}" holds ${dtype}, so it takes a ${ARRAYS[dtype].name} of their bits`);
   const data = new ARRAYS[dtype](numbers.length);
   for (const [at, number] of numbers.entries()) {
     data[at] = number;
@@ -451,6 +452,8 @@ function report(log, shaders) {
 function shown(dtype, bits, high) {
   if (dtype.endsWith("64")) return BigInt(dtype === "i64" ? high | 0 : high) << 32n | BigInt(bits);
   if (dtype === "bool") return bits ? "True" : "False";
+  if (dtype === "f8e5m2") return shown("f16", bits << 8);
+  if (dtype === "f8e4m3") return (bits & 127) === 127 ? NaN : 256 * shown("f16", (bits & 128) << 8 | (bits & 127) << 7);
   if (dtype === "f16") {
     const exponent = bits >> 10 & 31, fraction = (bits & 1023) / 1024, sign = bits & 0x8000 ? -1 : 1;
     if (exponent === 31) return fraction ? NaN : sign * Infinity;

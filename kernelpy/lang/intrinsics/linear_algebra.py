@@ -114,13 +114,15 @@ def inverse(m: Any) -> Any:
 
 
 def _widened(x: Any) -> Any:
-    return x.astype(f32) if x.dtype.is_half else x
+    return x.astype(f32) if x.dtype.is_narrow_float else x
 
 
 def _like(x: Any, result: Any) -> Any:
     """Rounds what was computed from `_widened(x)`."""
     return (
-        each(functools.partial(cast, dtype=x.dtype) if is_tracing() else x.dtype, result) if x.dtype.is_half else result
+        each(functools.partial(cast, dtype=x.dtype) if is_tracing() else x.dtype, result)
+        if x.dtype.is_narrow_float
+        else result
     )
 
 

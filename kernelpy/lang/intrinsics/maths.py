@@ -41,6 +41,11 @@ def _is_float(x: Any) -> bool:
     return x.dtype.is_float if isinstance(x, Scalar) else isinstance(x, float) or numerics.is_float(np.asarray(x).dtype)
 
 
+def _with_infinity(x: Any) -> Any:
+    """A float in a type that can be compared with infinity."""
+    return x if _is_literal(x) or as_dtype(x.dtype).has_infinity else x.astype(f32)
+
+
 def _constant_like(x: Any, answer: bool) -> Any:
     """`answer`, or a tile of it if `x` is a tile."""
     return full(x.shape, answer) if isinstance(x, Scalar) and x.shape else answer
@@ -191,14 +196,14 @@ def isnan(x: Any) -> Any:
 @componentwise
 def isinf(x: Any) -> Any:
     """Whether `x` is infinite, of either sign."""
-    return abs(x) == math.inf if _is_float(x) else _constant_like(x, False)
+    return abs(_with_infinity(x)) == math.inf if _is_float(x) else _constant_like(x, False)
 
 
 @intrinsic
 @componentwise
 def isfinite(x: Any) -> Any:
     """Whether `x` is neither infinite nor NaN."""
-    return abs(x) < math.inf if _is_float(x) else _constant_like(x, True)
+    return abs(_with_infinity(x)) < math.inf if _is_float(x) else _constant_like(x, True)
 
 
 @intrinsic

@@ -131,7 +131,7 @@ def collective(op: Op, number: object) -> Any:
     if dtype is bool_ and op.combine is ops.ADD:
         dtype = b.python_type(b.default_int)
     # 16-bit floats accumulate in f32 and are rounded once.
-    working = f32 if dtype.is_half else i32 if dtype is bool_ else dtype
+    working = f32 if dtype.is_narrow_float else i32 if dtype is bool_ else dtype
     return Scalar(b.cast(b.emit(op, b.cast(value, working)), dtype))
 
 

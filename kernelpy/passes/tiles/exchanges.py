@@ -97,11 +97,12 @@ def _exchanged(tiles: RegisterTiles, tile: Value, wanted: _Places, result: Fragm
             with tiles.if_real(own.shape, row, column, once=True), b.when(test) if test else nullcontext():
                 tiles.store(scratch, [row * pitch + column - start], tiles.fragments[tile][r][c])
         tiles.barrier()
-        has_padding = any(n > 1 and n % axis.period for n, axis in zip(wanted.shape, tiles.layout, strict=True))
         for r, c, test in readers:
             row, column = (tiles.index(each[r][c]) for each in wanted.held)
-            offset = row * pitch + column - start
-            element = tiles.load(scratch, offset.max(0).min(size - 1) if test or has_padding else offset)
+            offset, own_place = row * pitch + column - start, map(tiles.place, (0, 1), wanted.shape, (r, c))
+            if tests := [*filter(None, [test]), *tiles.real_tests(wanted.shape, *own_place)]:
+                offset = tiles.index(b.emit(ops.SELECT, b.all_of(tests), offset.value, 0))
+            element = tiles.load(scratch, offset)
             result[r][c] = _chosen(tiles, test, element, result[r][c])
     return result
 

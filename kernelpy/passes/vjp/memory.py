@@ -76,7 +76,7 @@ class Memory:
         for gradient in of_scalars:  # each thread adds once
             self.most_threads[gradient] = min(FEW_TERMS, self.most_threads.get(gradient, FEW_TERMS))
         for gradient, loads in reads.items():
-            if gradient.dtype.is_half and (gradient in of_scalars or not dependences.are_accessed_once(loads)):
+            if gradient.dtype.is_narrow_float and (gradient in of_scalars or not dependences.are_accessed_once(loads)):
                 raise CompileError(
                     f"an element of {loads[0].buffer.name} may be read more than once, "
                     f"and {gradient.dtype} is too narrow to sum its gradient",

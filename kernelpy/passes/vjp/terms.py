@@ -13,14 +13,14 @@ from kernelpy.ir.types import DType, f32
 
 
 def gradient_type(dtype: DType) -> DType:
-    return f32 if dtype.is_half else dtype
+    return f32 if dtype.is_narrow_float else dtype
 
 
 def pull_back(b: Builder, op: Op, gradient: Value, result: Value, args: list[Value]) -> Iterator[Value | None]:
     """The gradient of each operand, given that of the result."""
     assert op.derivative is not None
     wide = [b.cast(arg, gradient_type(arg.dtype)) for arg in args]
-    if result.dtype.is_half:  # a slope that is computed from the result needs more of its digits
+    if result.dtype.is_narrow_float:  # a slope that is computed from the result needs more of its digits
         result = b.emit(op, *wide) if op.rule is ops.Rule.SAME else b.cast(result, f32)
     terms = op.derivative(_Gradient(b, gradient), _Term(b, result), *(_Term(b, arg) for arg in wide))
     for term, arg in zip(terms if isinstance(terms, tuple) else (terms,), wide, strict=True):

@@ -165,7 +165,7 @@ def _describe_cupy(shape: Any, strides: Any, kind: Any, index: int, shift: int) 
 
 def _dtype(name: str) -> DType:
     try:
-        return as_dtype("bf16" if name == "bfloat16" else name)
+        return as_dtype(name)
     except TypeError:
         raise BufferError(f"kernels have no dtype {name}; the dtypes are {', '.join(map(str, DTYPES))}") from None
 

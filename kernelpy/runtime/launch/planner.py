@@ -239,7 +239,7 @@ class _Planner:
             self._between(int(dtype.min), source, int(dtype.max))
             if dtype is i64 and not i32.min <= example <= i32.max:  # a smaller one may be passed as an i32
                 self._guards.append(AnyOf((Compare("<=", source, i32.min - 1), Compare("<=", i32.max + 1, source))))
-        if dtype.is_half:
+        if dtype.is_narrow_float:
             return Slot("q", Call(_bits, (Known(dtype), source)))
         if passed.is_float:
             return Slot("f4x" if passed is f32 else "d", source)

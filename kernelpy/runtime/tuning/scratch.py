@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelpy.backends.device import Device
-from kernelpy.ir.types import PACK_BYTES, DType, bf16, bool_, f16, f32, f64
+from kernelpy.ir.types import PACK_BYTES, DType, bf16, bool_, f8e4m3, f8e5m2, f16, f32, f64
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.arrays.array import Array, viewing
 from kernelpy.runtime.signature import Alias
 
 # Room for sums in another order: half the digits, or a few roundings of a 16-bit float.
-_TOLERANCES = {f64: 2**-26, f32: 2**-12, f16: 2**-8, bf16: 2**-5}
+_TOLERANCES = {f64: 2**-26, f32: 2**-12, f16: 2**-8, bf16: 2**-5, f8e4m3: 2**-3, f8e5m2: 2**-2}
 
 Results = dict[str, NDArray[Any]]  # the written arrays, by name
 

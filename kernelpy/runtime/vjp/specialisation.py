@@ -111,7 +111,9 @@ def _check_gradient(kernel: str, name: str, gradient: object, arguments: Mapping
         raise TypeError(f"{subject} is for {name}, which is {kind}; only floats have gradients")
     if not isinstance(gradient, Buffer):
         raise TypeError(f"{subject} must be an array")
-    allowed = [value.dtype] if not value.dtype.is_half else [f32] if isinstance(value, Param) else [value.dtype, f32]
+    allowed = (
+        [value.dtype] if not value.dtype.is_narrow_float else [f32] if isinstance(value, Param) else [value.dtype, f32]
+    )
     if gradient.dtype not in allowed:
         raise TypeError(f"{subject} holds {gradient.dtype}, but must hold {' or '.join(map(str, allowed))}")
     if len(gradient.shape) != len(value.shape):

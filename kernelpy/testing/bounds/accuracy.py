@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from kernelpy.backends.device import Device
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr
-from kernelpy.ir.types import DType, bf16, f32
+from kernelpy.ir.types import DType, f32
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Accuracy:
             return 2**13 if self is REAL else 0
         if instr.op not in ROUNDED and instr.op.exact:
             return 0
-        if instr.dtype.is_half:  # computed in f32, and rounded once
+        if instr.dtype.is_narrow_float:  # computed in f32, and rounded once
             return 1
         return self.function_ulps if not instr.op.exact else 3 if self.is_relaxed and instr.op in _ITERATIVE else 1
 
@@ -57,8 +58,6 @@ class Precision(NamedTuple):
 
 @cache
 def precision(dtype: DType) -> Precision:
-    tiny = float(np.finfo((f32 if dtype.is_half else dtype).dtype).tiny)
-    if dtype is bf16:
-        return Precision(2.0**-7, tiny * 2.0**-7, tiny, 1 / tiny)
-    info = np.finfo(dtype.dtype)
+    tiny = float(np.finfo((f32 if dtype.is_narrow_float else dtype).dtype).tiny)
+    info = ml_dtypes.finfo(dtype.dtype)  # type: ignore[no-untyped-call]
     return Precision(float(info.eps), float(info.smallest_subnormal), tiny, 1 / tiny)

@@ -52,6 +52,8 @@ def between(low: Array, high: Array, dtype: DType) -> Interval:
         return np.where(fits, np.array([low, high]) + 0.0, ANYTHING)
     ends = np.array([np.minimum(low, dtype.max), np.maximum(high, -dtype.max)])
     outside = np.abs(ends) > dtype.max
+    if not dtype.has_infinity:  # what overflows is NaN
+        outside = (np.abs(np.array([low, high])) > dtype.max).any(0)
     ends = np.where(ends == 0, _ZEROS, np.where(outside, ANYTHING, ends))
     return np.where(low <= high, ends, ANYTHING)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from kernelpy.ir.types import DType, bf16, bool_, f16, f32, f64
+from kernelpy.ir.types import DType, bf16, bool_, f8e4m3, f8e5m2, f16, f32, f64
 
 # Significant bits, and the exponent of the least subnormal.
-_FORMATS = {f16: (11, -24), bf16: (8, -133), f32: (24, -149), f64: (53, -1074)}
+_FORMATS = {f8e4m3: (4, -9), f8e5m2: (3, -16), f16: (11, -24), bf16: (8, -133), f32: (24, -149), f64: (53, -1074)}
 _STRUCT_CODES = {16: "e", 32: "f", 64: "d"}
 
 Operation = Callable[..., Any]  # of the operands' dtype, then their values; `converted` wraps or rounds its result
@@ -33,22 +33,25 @@ def converted(number: Any, dtype: DType) -> Any:
 def _rounded(number: float | Fraction, dtype: DType) -> float:
     precision, least = _FORMATS[dtype]
     sign = math.copysign(1, number) if isinstance(number, float) else -1 if number < 0 else 1
+    beyond = math.inf if dtype.has_infinity else math.nan
     if isinstance(number, float):
         if dtype is f64 or not math.isfinite(number):
-            return number
+            return math.copysign(beyond, sign) if math.isinf(number) else number
         unit = max(math.frexp(number)[1] - precision, least)
         units = round(math.ldexp(abs(number), -unit))
     else:  # an integer, or a fraction whose denominator is a power of two
         exact = abs(Fraction(number))
         unit = max(exact.numerator.bit_length() - exact.denominator.bit_length() + 1 - precision, least)
         units = round(exact / Fraction(2) ** unit)
-    overflows = units.bit_length() + unit > math.frexp(dtype.max)[1]
-    return math.copysign(math.inf if overflows else math.ldexp(units, unit), sign)
+    overflows = units.bit_length() + unit > math.frexp(dtype.max)[1] or math.ldexp(units, unit) > dtype.max
+    return math.copysign(beyond if overflows else math.ldexp(units, unit), sign)
 
 
 def to_bits(number: Any, dtype: DType) -> int:
     if dtype is bf16:
         return to_bits(number, f32) >> 16
+    if dtype.is_float and dtype.bits == 8:
+        return int(np.array(number, dtype.dtype).view(np.uint8))
     if dtype.is_float:
         return int.from_bytes(struct.pack(f"<{_STRUCT_CODES[dtype.bits]}", number), "little")
     return int(number % (1 << dtype.bits))
@@ -57,6 +60,8 @@ def to_bits(number: Any, dtype: DType) -> int:
 def from_bits(bits: int, dtype: DType) -> Any:
     if dtype is bf16:
         return from_bits(bits << 16, f32)
+    if dtype.is_float and dtype.bits == 8:
+        return float(np.uint8(bits).view(dtype.dtype))
     if dtype.is_float:
         return struct.unpack(f"<{_STRUCT_CODES[dtype.bits]}", bits.to_bytes(dtype.itemsize, "little"))[0]
     return converted(bits, dtype)

@@ -23,6 +23,7 @@ from kernelpy.testing.parity import bind
 from kernelpy.testing.programs.cpython import run_in_cpython
 from kernelpy.testing.programs.program import Grade, Program
 from kernelpy.testing.programs.schedules import by_every_schedule, on_a_tiny_gpu
+from kernelpy.testing.programs.tiles.oracle import run_in_numpy
 
 Blocks = Mapping[str, NDArray[Any]]
 
@@ -45,7 +46,7 @@ class Comparison:
         """Raises what it finds, and returns whether any result could be compared.
 
         "reference" is compared with CPython, or for a gradient with finite differences, and any other device with
-        "reference".
+        "reference". With tiles, each is compared with NumPy, since the interpreter lowers them as a GPU does.
         """
         with on_a_tiny_gpu() if self.program.fills_gpu else nullcontext():
             return self._check(kp.device(device))
@@ -53,6 +54,10 @@ class Comparison:
     def _check(self, device: kp.Device) -> bool:
         if self.program.is_smooth:
             return self._check_gradients(device)
+        if self.program.has_tiles:
+            for results in by_every_schedule(partial(results_on, device, self.program)):
+                self._compare(device.name, results, "NumPy", self._in_numpy, Grade.PORTABLE)
+            return True
         exact = _EXACT_UP_TO.get(device.name.partition(":")[0], Grade.PORTABLE)
         grades = {data.grade for data in self.program.arrays.values() if data.grade is not None}
         if device == "reference":
@@ -95,6 +100,12 @@ class Comparison:
         except NothingCompared:
             return False
         return True
+
+    @cached_property
+    def _in_numpy(self) -> Blocks:
+        blocks = self.program.blocks()
+        run_in_numpy(self.program, self.program.bound_to(blocks))
+        return blocks
 
     def _in_cpython(self) -> Blocks:
         blocks = self.program.blocks()

@@ -22,7 +22,7 @@ def commuting_atomics(dtype: DType) -> tuple[str, ...]:
 def commuting(plan: Plan, dtype: DType, *, may_round: bool) -> str:
     """An atomic function or an operator for an accumulator. A sum of many 16-bit floats is never exact."""
     options = commuting_operators(dtype) if dtype is bool_ or plan.chance(0.5) else commuting_atomics(dtype)
-    return plan.pick(*(each for each in options if may_round or not (dtype.is_half and each in SUMS)))
+    return plan.pick(*(each for each in options if may_round or not (dtype.is_narrow_float and each in SUMS)))
 
 
 def _accumulator_operand(plan: Plan, scope: Scope, accumulator: Accumulator) -> str:
@@ -79,7 +79,7 @@ def group_operation(plan: Plan, scope: Scope) -> str:
         result = i32 if dtype is bool_ and name in ("sum", "scan") else dtype
         return traced(plan, scope, f"kp.group_{name}({write.value(dtype)})", result)
     dtype, operand = variable.dtype, write.value(variable.dtype, variable.grade)
-    if dtype is bool_ or (dtype.is_half and variable.grade is Grade.PORTABLE):
+    if dtype is bool_ or (dtype.is_narrow_float and variable.grade is Grade.PORTABLE):
         name = plan.pick("min", "max")
     if dtype.is_float and name in ("sum", "scan"):
         operand = f"tame({operand})" if variable.grade is Grade.BOUNDED else write.small(dtype)

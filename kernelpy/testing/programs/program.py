@@ -9,14 +9,16 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, TypeVar
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 import kernelpy as kp
-from kernelpy.ir.types import PACK_BYTES, DType, bf16, bool_
+from kernelpy.ir.types import PACK_BYTES, DType, bool_
 
 _AnyArray = TypeVar("_AnyArray", NDArray[Any], kp.Array)
 _EDGE_CASE_SHARE = 0.12
+TINY = 4  # every type holds the sum of two whole numbers up to this
 
 
 class Grade(enum.IntEnum):
@@ -32,6 +34,7 @@ class Grade(enum.IntEnum):
 
 
 class Fill(enum.Enum):
+    TINY = enum.auto()  # whole numbers up to `TINY`, of either sign
     SMALL = enum.auto()  # whole numbers that any type adds exactly
     SMOOTH = enum.auto()  # floats near 1, and small integers
     VARIED = enum.auto()
@@ -85,6 +88,7 @@ class Program:
     arguments: Mapping[str, Any]  # `Data` and numbers
     is_smooth: bool = False  # so its gradient is what is checked
     fills_gpu: bool = False  # a GPU compiles it as it would a launch of millions of threads
+    has_tiles: bool = False  # so NumPy is its oracle, and the sign of a zero may depend on the order of a sum
 
     @cached_property
     def kernel(self) -> kp.Kernel:
@@ -109,6 +113,7 @@ class Program:
         arguments = "".join(f"        {name}={value!r},\n" for name, value in self.arguments.items())
         launch = f"grid={self.grid}, workgroup={self.workgroup}, checked={self.checked}"
         launch += ", is_smooth=True" * self.is_smooth + ", fills_gpu=True" * self.fills_gpu
+        launch += ", has_tiles=True" * self.has_tiles
         return (
             f'Program(\n    """\n{self.source.strip()}\n""",\n    {launch},\n    arguments=dict(\n{arguments}    ),\n)'
         )
@@ -121,11 +126,17 @@ def edge_case_numbers(dtype: DType) -> list[Any]:
         edges = [dtype.min, dtype.min + 1, dtype.max, dtype.max - 1, dtype.max // 2 + 1, halfway, halfway - 1]
         return [0, 1, dtype.bits - 1, dtype.bits, *edges, *[-1, -2] * (dtype.kind == "i")]
     edges = [0.0, 0.5, 1.5, 2.5, 128.0, 2.0**15, 2.0**31, 2.0**32, 2.0**63, dtype.max]
-    return [math.nan, math.inf, -math.inf, *(sign * x for x in edges if x <= dtype.max for sign in (1, -1))]
+    return [
+        math.nan,
+        *[math.inf, -math.inf] * dtype.has_infinity,
+        *(sign * x for x in edges if x <= dtype.max for sign in (1, -1)),
+    ]
 
 
 def _numbers(dtype: DType, count: int, fill: Fill, random: np.random.RandomState) -> NDArray[Any]:
     numbers: NDArray[Any] = random.randint(0, 2 if dtype is bool_ else 16, count).astype(dtype.dtype)
+    if fill is Fill.TINY:
+        return np.asarray(random.randint(-TINY * (dtype.kind != "u"), TINY + 1, count).astype(dtype.dtype))
     if fill is Fill.ASCENDING:
         return np.cumsum(random.choice([0, 0, 1, 2, 3, 5, 8, 9, 17, 35], count)).astype(dtype.dtype)
     if fill is Fill.SMOOTH and dtype.is_float:
@@ -144,7 +155,7 @@ def _numbers(dtype: DType, count: int, fill: Fill, random: np.random.RandomState
     if fill is not Fill.VARIED:
         edge_cases = edge_case_numbers(dtype)
         if fill is Fill.SUBNORMAL and dtype.is_float:
-            least_normal = float(np.finfo(np.float32 if dtype is bf16 else dtype.dtype).tiny)
+            least_normal = float(ml_dtypes.finfo(dtype.dtype).tiny)  # type: ignore[no-untyped-call]
             edge_cases += [least_normal * factor for factor in (1, -1.5, 0.75, -0.25, 2**-7)]
         chosen = random.rand(count) < _EDGE_CASE_SHARE
         numbers[chosen] = np.array(edge_cases, dtype.dtype)[random.randint(len(edge_cases), size=chosen.sum())]

@@ -107,5 +107,6 @@ class Array:
         return (self[index] for index in range(len(self.elements)))
 
 
-def _indices(index: Any) -> tuple[int, ...]:
-    return tuple(map(operator.index, index if isinstance(index, tuple) else (index,)))
+def _indices(index: Any) -> tuple[int | slice, ...]:
+    items = index if isinstance(index, tuple) else (index,)
+    return tuple(item if isinstance(item, slice) else operator.index(item) for item in items)

@@ -9,12 +9,14 @@ from kernelpy.testing.programs import generator
 from kernelpy.testing.programs.arrays import generator as arrays
 from kernelpy.testing.programs.arrays import strided
 from kernelpy.testing.programs.reducible import ReducibleProgram
+from kernelpy.testing.programs.tiles import generator as tiles
 
 
 class Family(enum.Enum):
-    MIXED = enum.auto()  # general programs, with two array programs and a strided one in every eight
+    MIXED = enum.auto()  # in every sixteen: nine general programs, four of arrays, two strided, and one of tiles
     ARRAYS = enum.auto()
     STRIDED = enum.auto()
+    TILES = enum.auto()
     SMOOTH = enum.auto()  # whose gradients are checked
 
 
@@ -24,6 +26,9 @@ def generate(
     """A program has the same number in the mixed series as in its own."""
     if family is Family.MIXED:
         family = Family.ARRAYS if number % 4 == 2 else Family.STRIDED if number % 8 == 5 else family
+        family = Family.TILES if number % 16 == 15 else family
+    if family is Family.TILES:
+        return tiles.generate(seed, number, length)
     if family in (Family.ARRAYS, Family.STRIDED):
         program = (arrays if family is Family.ARRAYS else strided).generate(seed, number, length)
     else:

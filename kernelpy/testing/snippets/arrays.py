@@ -135,7 +135,7 @@ def _packed(array: Values, script: Names) -> str:
     dtype, data = dtype_name(array.dtype), zlib.compress(array.tobytes())
     if len(data) > _MAX_PACKED_BYTES:
         with tempfile.NamedTemporaryFile(prefix="kernelpy-", suffix=".npy", delete=False) as file:
-            np.save(file, bits(array))  # the format has no name for bf16
+            np.save(file, bits(array))  # the format has no name for bf16 or fp8
         return f"np.load(\n    {file.name!r}\n).view({dtype})"
     lines = "".join(f'    "{line}"\n' for line in textwrap.wrap(base64.b64encode(data).decode(), WIDTH - 6))
     unpack = f"{script.expression(zlib, 'zlib')}.decompress({script.expression(base64, 'base64')}.b64decode("

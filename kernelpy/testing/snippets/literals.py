@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 import kernelpy
-from kernelpy.ir.numerics import is_bfloat16
+from kernelpy.ir.numerics import is_ml_float
+from kernelpy.ir.types import as_dtype
 
 WIDTH = 100
 Values = np.ndarray[Any, Any]
@@ -27,7 +28,7 @@ def literal(value: Any) -> str | None:
     if isinstance(value, np.generic) and is_real(value.dtype):
         if has_odd_nan(np.asarray(value)):
             return f"{literal(bits(np.asarray(value))[()])}.view({dtype_name(value.dtype)})"
-        return f"{'kp.bf16' if is_bfloat16(value.dtype) else dtype_name(value.dtype)}({number(value)})"
+        return f"{dtype_name(value.dtype).removesuffix('.dtype')}({number(value)})"
     for prefix, module in (("", builtins), ("np.", np), ("kp.", kernelpy)):
         names = [name for name, member in vars(module).items() if member is value and not name.startswith("_")]
         if names:
@@ -48,11 +49,13 @@ def number(value: Any) -> str:
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    return "kp.bf16.dtype" if is_bfloat16(dtype) else f"np.{dtype.name}" if dtype.isnative else repr(dtype.str)
+    if is_ml_float(dtype):
+        return f"kp.{as_dtype(dtype)}.dtype"
+    return f"np.{dtype.name}" if dtype.isnative else repr(dtype.str)
 
 
 def is_real(dtype: np.dtype[Any]) -> bool:
-    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or is_bfloat16(dtype)
+    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or is_ml_float(dtype)
 
 
 def bits(values: Values) -> Values:

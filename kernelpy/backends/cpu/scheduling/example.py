@@ -57,7 +57,7 @@ def _steering(program: Program) -> Iterator[Param]:
         if not isinstance(statement, Instr) or statement.op.rule is Rule.TEST:
             roots += operands(statement)
         elif isinstance(statement.target, Buffer):
-            roots += statement.indices
+            roots += () if statement.op.rule is Rule.TILE else statement.indices  # no schedule depends on an origin
         elif statement.op.effect is Effect.CELL or (statement.dtype.is_integer and statement.op not in _SCRAMBLING):
             roots += statement.args * (statement.op.effect is Effect.CELL)
             sources[statement] = statement.args

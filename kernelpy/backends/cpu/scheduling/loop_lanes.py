@@ -90,7 +90,7 @@ class _Flow:
             self.follow(loop.body)
         except _NotAReductionError:
             return None
-        if self.found.combine is None or dtype is bool_ or dtype.is_half:
+        if self.found.combine is None or dtype is bool_ or dtype.is_narrow_float:
             return None
         return None if self.found.is_ordered(dtype) and self.steps[self.cell] > 1 else self.found
 

@@ -42,7 +42,7 @@ class Estimate(NamedTuple):
 def _as_private(program: Program, array: Buffer) -> list[Private]:
     """The array, if nothing reads it and all its updates commute."""
     op = commuting_updates(program).get(array)
-    return [Private(array, op.combine)] if op and op.combine and not array.dtype.is_half else []
+    return [Private(array, op.combine)] if op and op.combine and not array.dtype.is_narrow_float else []
 
 
 def share_updates(schedule: Schedule, cycles: float, workers: int, example: Example) -> list[Estimate]:

@@ -1,7 +1,7 @@
 """Leaves only the types that every adapter takes, and the conversions that are one instruction.
 
 A narrow integer is held in 32 bits, extended by its sign or by zeros, so `a + b` in u8 becomes `(a + b) & 0xFF`.
-A 16-bit float is held as its bits.
+A narrow float is held as its bits.
 """
 
 from __future__ import annotations
@@ -33,7 +33,9 @@ class _LegaliseTypes(Rewriter):
     def value(self, old: Value) -> Value:
         dtype = old.dtype
         if isinstance(old, Const) and _held_as(dtype) is not dtype:
-            return const(_held_as(dtype), int(old.scalar.view(dtype.unsigned.dtype)) if dtype.is_half else old.value)
+            return const(
+                _held_as(dtype), int(old.scalar.view(dtype.unsigned.dtype)) if dtype.is_narrow_float else old.value
+            )
         if isinstance(old, Position):
             return self.cast(position(old.id, 0, u32, (old.group_size,)), dtype)
         if isinstance(old, Param) and dtype.bits < 32:

@@ -106,7 +106,7 @@ def _may_be_same_value(x: Value, y: Value, depth: int = 12) -> bool:
 def _is_unsafe_literal(constant: Const) -> bool:
     """wgpu takes no literal for infinity or NaN, and drivers lose the sign of a literal zero."""
     dtype, number = constant.dtype, constant.value
-    if not dtype.is_float or dtype.is_half:
+    if not dtype.is_float or dtype.is_narrow_float:
         return False
     return not abs(number) < dtype.max or (number == 0 and math.copysign(1, number) < 0)
 

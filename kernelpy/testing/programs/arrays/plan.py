@@ -87,5 +87,17 @@ class Plan:
         fill = fill or self.pick(*[Fill.VARIED] * 4, Fill.EDGE_CASES, *[Fill.EXTREMES, Fill.SMALL] * dtype.is_integer)
         grade = Grade.PORTABLE if stem in ("out", "table") else None
         seed = self.random.randrange(1000)
+        if fill is not Fill.ASCENDING and self.chance(0.12):
+            slices, shape = zip(*map(self._slice, shape), strict=True)
+            self.preamble.append(f"{name} = {name}[{', '.join(slices)}]")
         self.arguments[name] = Data(dtype, shape, steps, is_transposed, margin, fill, seed, grade, layout != "padded")
         return name
+
+    def _slice(self, count: int) -> tuple[str, int]:
+        """A slice that keeps so many elements, and the length of the axis that it takes them from."""
+        step, before, after = self.pick(1, 1, 1, 2, -1, -3), self.pick(0, 1, 2), self.pick(0, 0, 1)
+        length = before + max(0, (count - 1) * abs(step) + 1) + after
+        first, last = self.pick(before, before - length), self.pick(-after or length + 7, length - after)
+        bounds = (first, last) if step > 0 else (last - 1, first - 1 if before else -length - 1)
+        known = (self.integer("k", number).text if self.chance(0.3) else str(number) for number in (*bounds, step))
+        return (":".join(known), length) if count else (":0", length)

@@ -64,7 +64,7 @@ def _count(values: Values, name: str, dtype: DType, counter: str) -> Reduction:
 
 def _far(dtype: DType, is_least: bool) -> str:
     """Where a search for the least or the greatest starts."""
-    end = f"{'-' * (not is_least)}kp.inf" if dtype.is_float else dtype.max if is_least else dtype.min
+    end = f"{'-' * (not is_least)}kp.inf" if dtype.has_infinity else dtype.max if is_least else dtype.min
     return f"kp.{dtype}({end})"
 
 
