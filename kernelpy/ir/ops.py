@@ -273,6 +273,13 @@ IN_SUBGROUP = (SUBGROUP_SUM, SUBGROUP_MIN, SUBGROUP_MAX, SUBGROUP_SCAN, SUBGROUP
 SCANS = (GROUP_SCAN, SUBGROUP_SCAN)
 # (a, b), where the workgroup is one vector. The instruction's `LaneOrder` says which of their lanes each lane takes.
 SHUFFLE_LANES = _row("shuffle_lanes", Rule.CONVERT, arity=2, effect=Effect.COLLECTIVE)
+# Also there: the i32 that starts at an element of a narrow array. The lanes take the same word, or neighbouring ones.
+LOAD_WORD = _row("load_word", Rule.CONVERT, effect=Effect.LOAD, cost=2)
+# (a, b, total): adds to the total the products of the narrow numbers in two such words.
+DOT_U8_I8 = _row("dot_u8_i8", Rule.CONVERT, "i", 3)
+DOT_I16 = _row("dot_i16", Rule.CONVERT, "i", 3)
+DOT_BF16 = _row("dot_bf16", Rule.CONVERT, "i", 3)  # flushes subnormals
+DOTS = (DOT_U8_I8, DOT_I16, DOT_BF16)
 
 # Tiles. `ir/tiles.py` names their operands.
 TILE_FILL = _row("tile_fill", Rule.TILE)

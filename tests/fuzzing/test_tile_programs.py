@@ -3,7 +3,7 @@
 import pytest
 
 from kernelpy.passes import pipeline
-from kernelpy.passes.tiles import panel_products, turning
+from kernelpy.passes.tiles import panel_lowering, turning
 from kernelpy.passes.tiles.layouts import Axis
 from kernelpy.passes.tiles.products import MultiplyingTiles
 from kernelpy.testing.programs import check
@@ -31,7 +31,7 @@ def test_a_device_agrees_with_numpy(device):
 @only_on("cpu")
 def test_a_turned_program_agrees_with_numpy(device, monkeypatch):
     """Few random programs would gain by it, so all are turned."""
-    monkeypatch.setattr(panel_products, "turn_if_faster", lambda program, lanes: turning.turn(program))
+    monkeypatch.setattr(panel_lowering, "turn_if_faster", lambda program, lanes: turning.turn(program))
     check_first(4, device, seed=1)
 
 

@@ -17,6 +17,7 @@ from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.analysis.slopes import Slopes
 from kernelpy.backends.cpu import instruction_set, polling, private_copies, subgroups
 from kernelpy.backends.cpu.assembly import I32, I64, PTR, VOID, Function, Module, Operand, Type
+from kernelpy.backends.cpu.dot_instructions import vector_unit
 from kernelpy.backends.cpu.interrupts import Status
 from kernelpy.backends.cpu.jit import SLP
 from kernelpy.backends.cpu.lockstep import LockstepEmitter
@@ -38,7 +39,7 @@ from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import loops
 from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Library, Stopping, Target
-from kernelpy.passes.tiles.panel_products import to_panels
+from kernelpy.passes.tiles.panel_lowering import to_panels
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def source(translation: Translation) -> str:
 
 @cache
 def target(machine: Machine, shuffle_width: int = 1, *, is_scalar: bool = False) -> Target:
-    lower_tiles = partial(to_panels, vector_bytes=machine.vector_bits // 8, registers=machine.vector_registers)
+    lower_tiles = partial(to_panels, unit=vector_unit(machine))
     is_legal = partial(instruction_set.is_legal, machine)
     return Target(is_legal, Stopping.WORKGROUP, False, lower_tiles, shuffle_width, has_wide_offsets=is_scalar)
 

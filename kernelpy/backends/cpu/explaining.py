@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from kernelpy.analysis.effects import memory_bytes
 from kernelpy.backends.cpu import jit
+from kernelpy.backends.cpu.dot_instructions import vector_unit
 from kernelpy.backends.cpu.emitter import emit
 from kernelpy.backends.cpu.kernel import CpuKernel
 from kernelpy.backends.cpu.machine import Machine
@@ -17,6 +18,8 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Const, For, If, Instr, Loop, Space
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import blocks, instructions, loops
+from kernelpy.passes.tiles.panel_lowering import dot_instructions_used
+from kernelpy.passes.tiles.rules import has_tiles
 
 
 def explain(kernel: CpuKernel, translation: Translation, block: bytes, grid: tuple[int, ...]) -> Explanation:
@@ -27,7 +30,11 @@ def explain(kernel: CpuKernel, translation: Translation, block: bytes, grid: tup
         explanation.remark(loop.where, None if loop.where in kept else "loop: unrolled")
     _remark_on_loops(schedule.main.body, explanation, "across the threads" if schedule.threads_are_lanes else None)
     for instr in instructions(translation.optimised.body):
-        explanation.remark(instr.where, "product: by vector multiply-adds" if instr.op is ops.TILE_DOT else None)
+        explanation.remark(instr.where, None)
+    if has_tiles(translation.optimised):
+        for product, dot in dot_instructions_used(translation.optimised, vector_unit(machine)).items():
+            how = f"{dot.name}, {dot.steps} steps at a time" if dot else "vector multiply-adds"
+            explanation.remark(product.where, f"product: by {how}")
     emitted = emit(schedule, translation.library, machine, explanation)
     division = kernel.divide(candidate, emitted, block, grid)
     used = min(workers, division.units) if division.is_shared else 1

@@ -60,7 +60,7 @@ def is_legal(machine: Machine, op: Op, operand: DType, result: DType, fast: bool
         return is_plain_cast(operand, result) or (machine.converts_f16 and {operand, result} == {f16, f32})
     if op in ops.ATOMICS:
         return operand.is_integer
-    return op is ops.TO_INTEGER or bool(_opcode(op, operand))
+    return op is ops.TO_INTEGER or op in ops.DOTS or bool(_opcode(op, operand))
 
 
 def element(dtype: DType) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from kernelpy.analysis.effects import buffers
 from kernelpy.backends.cpu.assembly import Function, Operand, Type
+from kernelpy.backends.cpu.dot_instructions import emit_dot
 from kernelpy.backends.cpu.instruction_set import element, emit_reduction
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.plan import Plan
@@ -48,6 +49,10 @@ class LockstepEmitter(Vectoriser):
         if isinstance(instr.target, LaneOrder):
             a, b = map(self.vector, instr.args)
             self.values[instr] = Lanes(self.f.shuffle(a, instr.target.lanes, b))
+        elif instr.op in ops.DOTS:
+            self.values[instr] = Lanes(emit_dot(self.f, self.plan.machine, instr.op, [*map(self.vector, instr.args)]))
+        elif instr.op is ops.LOAD_WORD:
+            self.values[instr] = self.memory.load_words(instr.buffer, self.value(instr.args[0]), self.mask)
         elif instr.op.effect is Effect.COLLECTIVE:
             assert instr.op.combine is not None
             total = emit_reduction(self.f, instr.op.combine, self.vector(instr.args[0]), instr.dtype)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from kernelpy.backends.cpu.assembly import PTR, VOID, Function, Operand, Type, sequence
+from kernelpy.backends.cpu.assembly import I32, PTR, VOID, Function, Operand, Type, sequence
 from kernelpy.backends.cpu.instruction_set import stored_element
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.local_arrays import LocalArray, is_searched
@@ -15,7 +16,7 @@ from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.records import MAX_STRIDE, Records
 from kernelpy.backends.cpu.transposing import Transposition
 from kernelpy.ir.nodes import Buffer, Space
-from kernelpy.ir.types import bool_
+from kernelpy.ir.types import bool_, i32
 
 CACHE_LINE = 64
 _MAX_STACK_BYTES = 1 << 16  # a thread's stack can be as small as 512 KiB
@@ -125,6 +126,13 @@ class Memory:
             scatter()
         else:
             f.either(self._guard(offset, mask), regular, scatter)
+
+    def load_words(self, buffer: Buffer, offset: Lanes, mask: Operand | None) -> Lanes:
+        """32 bits from a narrow element on: the same for every lane, or each lane's after the last's."""
+        assert offset.is_uniform or (offset.stride * buffer.dtype.itemsize == 4 and offset.guard is None)
+        words = replace(buffer, dtype=i32)
+        self.addresses[words] = self._addresses(buffer, offset.scalar)
+        return self.load(words, Lanes(None, I32.constant(0), stride=int(not offset.is_uniform)), mask)
 
     def load_pack(self, buffer: Buffer, offset: Lanes, count: int, mask: Operand | None) -> list[Lanes]:
         if offset.is_uniform:

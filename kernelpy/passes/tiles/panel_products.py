@@ -9,53 +9,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Cell, Instr, Program, Shape, Space, Value, const, fixed_buffer, is_const
-from kernelpy.ir.tiles import Dot, Gather
-from kernelpy.ir.traversal import instructions
+from kernelpy.ir.nodes import Buffer, Cell, Instr, Shape, Space, Value, const, fixed_buffer, is_const
+from kernelpy.ir.tiles import Dot
+from kernelpy.ir.types import DType
 from kernelpy.passes.tiles.indices import Index, power_of_two, round_up
-from kernelpy.passes.tiles.panel_gathers import PanelGather
-from kernelpy.passes.tiles.panels import Panel, PanelTiles, Put
-from kernelpy.passes.tiles.scratch import share_scratch
-from kernelpy.passes.tiles.spreading import is_tf32, shapes
-from kernelpy.passes.tiles.turning import turn_if_faster
+from kernelpy.passes.tiles.panels import Element, Panel, PanelTiles, Put
+from kernelpy.passes.tiles.spreading import is_tf32
 from kernelpy.passes.tiles.window import Window
 
-_Load = Callable[[Index, Index], Value]
 _Totals = Sequence[tuple[Index, Cell]]  # each with its row
 
-_MAX_LANES = 64
 _FEWEST_LANES = 16  # that are worth code of their own
-_MAX_BLOCK_ROWS = 12
 _STREAMS = 4  # rows of an array that are read side by side. More may evict each other from the cache.
 
 
-def to_panels(program: Program, vector_bytes: int, registers: int) -> Program:
-    products = [instr.dtype.itemsize for instr in instructions(program.body) if instr.op is ops.TILE_DOT]
-    native = vector_bytes // max(products, default=4)
-    program = turn_if_faster(program, native)
-    length = (min if products else max)(width if width > 1 else height for height, width in shapes(program))
-    vectors = max(1, min(registers // 8, power_of_two(length) // native, _MAX_LANES // native))
-    # Beside the block, the registers hold one row of the right factor and one element of the left.
-    block_rows = min(_MAX_BLOCK_ROWS, (registers - 1) // vectors - 1)
-    lowered = _MultiplyingPanels(program, vectors * native, native, block_rows).run()
-    return replace(share_scratch(lowered), is_lockstep=True)
-
-
-class _MultiplyingPanels(PanelTiles):
-    def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
-        if instr.op is ops.TILE_DOT:
-            _Product(self, instr, Dot.of(args)).multiply()
-        elif instr.op is ops.TILE_GATHER:
-            PanelGather(self, Gather.of(args), self.panel_for(instr)).emit()
-        else:
-            super().tile_instr(instr, args)
-
-
-class _Product:
+class PanelProduct:
     def __init__(self, tiles: PanelTiles, instr: Instr, dot: Dot) -> None:
         self.tiles, self.b, self.instr, self.result = tiles, tiles.b, instr, tiles.panel_for(instr)
         self.height, self.width, self.depth = dot.rows, dot.columns, dot.k
@@ -93,7 +64,7 @@ class _Product:
         panel = self.tiles.panels.get(factor) if self.is_ready(factor) else None
         return panel if panel is not None and panel is not self.result and panel.shape == shape else None
 
-    def packed_left(self, *, may_turn: bool) -> _Load:
+    def packed_left(self, *, may_turn: bool) -> Element:
         """A factor whose elements are read singly may be packed as it lies in its array."""
         tiles, shape, window = self.tiles, (self.height, self.depth), self.window(self.left)
         if panel := self.in_place(self.left, shape):
@@ -116,13 +87,11 @@ class _Product:
         self.pack(self.left, shape, (rows, steps), put)
         return partial(tiles.element_of, packed)
 
-    def packed_right(self) -> _Load:
+    def packed_right(self) -> Element:
         tiles, lanes, shape = self.tiles, self.tiles.threads, (self.depth, self.width)
         if panel := self.in_place(self.right, shape):
             return lambda step, strip: tiles.element_of(panel, step, strip * lanes + tiles.thread)
-        # The spare step keeps the strips from competing for the same sets of the cache.
-        lengths = -(-self.width // lanes), round_up(self.depth, tiles.register_lanes) + 1, lanes
-        strips = fixed_buffer(self.instr.dtype, "right", Space.SHARED, lengths, tiles.index_type)
+        strips = self.new_strips(self.instr.dtype, self.depth)
 
         def put(step: Index, strip: Index, lane: Index, value: Value) -> None:
             tiles.store(strips, (strip, step, lane), value)
@@ -133,6 +102,12 @@ class _Product:
         else:
             self.pack(self.right, shape, reach, lambda step, strip, value: put(step, strip, tiles.thread, value))
         return lambda step, strip: tiles.load(strips, strip, step, tiles.thread)
+
+    def new_strips(self, dtype: DType, steps: int) -> Buffer:
+        """The spare step keeps the strips from competing for the same sets of the cache."""
+        tiles, lanes = self.tiles, self.tiles.threads
+        lengths = -(-self.width // lanes), round_up(steps, tiles.register_lanes) + 1, lanes
+        return fixed_buffer(dtype, "right", Space.SHARED, lengths, tiles.index_type)
 
     def pack(self, factor: Value, shape: Shape, reach: tuple[Index, Index], put: Put) -> None:
         """Gives `put` each row, the number of each vector along it, and the factor there."""
@@ -153,7 +128,7 @@ class _Product:
         tiles, count = self.tiles, math.gcd(window.shape[0], _STREAMS)
         with tiles.each(reach[0].ceil_div(count), "rows") as group:
 
-            def move(vector: Index, load: _Load) -> None:
+            def move(vector: Index, load: Element) -> None:
                 for row in (group * count + offset for offset in range(count)):
                     put(row, vector, load(row + first, vector * tiles.threads + tiles.thread))
 
@@ -170,9 +145,9 @@ class _Product:
 
         with tiles.each(tiles.vectors(self.columns), "strip") as strip:
             self.pack_rows(window.stored, reach, keep, strip * lanes)
-            tiles.transpose(stage, reach, lambda step, lane, value: put(step, strip, lane, value))
+            tiles.transpose(partial(tiles.element_of, stage), reach, lambda step, lane, x: put(step, strip, lane, x))
 
-    def along_memory(self, window: Window, last: Index, reach: Index, visit: Callable[[Index, _Load], None]) -> None:
+    def along_memory(self, window: Window, last: Index, reach: Index, visit: Callable[[Index, Element], None]) -> None:
         """Visits each vector of some rows of the array, up to `last`, with a way to load. Only an edge needs masks."""
         tiles, along = self.tiles, int(not window.is_transposed)
 
@@ -194,13 +169,14 @@ class _Product:
         block_rows, window = min(tiles.block_rows, self.height), self.window(self.left)
         # With one strip, each element of the left is used once, and its load hides behind the arithmetic.
         if window and self.width <= lanes and self.is_ready(self.left) and is_const(window.fill, 0):
-            left: _Load = partial(window.wide.load, is_inside=True)
+            left: Element = partial(window.wide.load, is_inside=True)
             first_row, first_step, last_row = window.start(0), window.start(1), self.rows - 1
             covered = (self.rows - first_row).max(0)
         else:
             left, first_row, first_step, last_row = self.packed_left(may_turn=True), zero, zero, None
             covered = self.rows.round_up(block_rows)
-        packed, start = self.packed_right(), self.starting_totals(first_row, covered)
+        packed = self.packed_right()
+        start = self.starting_totals(first_row, covered, packed)
 
         def multiply_strip(strip: Index, used: int) -> None:
             with tiles.each(covered.ceil_div(block_rows), "block") as block:
@@ -224,7 +200,7 @@ class _Product:
                     otherwise.enter_context(self.b.inside(branch.otherwise))
             multiply_strip(strip, lanes)
 
-    def starting_totals(self, first_row: Index, covered: Index) -> _Load:
+    def starting_totals(self, first_row: Index, covered: Index, right: Element) -> Element:
         """Gives the addend to the part of the result that no block covers, and says where the blocks find it."""
         tiles, result = self.tiles, self.result
         if tiles.panels.get(self.addend) is result or self.window(self.right) or tiles.windows(self.addend):
@@ -236,13 +212,13 @@ class _Product:
                 tiles.store(result.buffer, result.indices(row, column), tiles.element(self.addend, row, column))
         return partial(tiles.element, self.addend)
 
-    def along_rows(self, left: _Load, window: Window) -> None:
+    def along_rows(self, left: Element, window: Window) -> None:
         """A few steps at a time, across the whole width. They lie far apart, so that each goes on into the next row."""
         tiles, count = self.tiles, math.gcd(self.depth, _STREAMS)
         rows = [tiles.index(row) for row in range(self.height)]
         with tiles.each(groups := self.steps.ceil_div(count), "steps") as group:
 
-            def add(strip: Index, load: _Load) -> None:
+            def add(strip: Index, load: Element) -> None:
                 with self.block(rows, strip, partial(tiles.element_of, self.result)) as totals:
                     with tiles.each(count, "step") as number:
                         step = group + number * groups
@@ -251,7 +227,7 @@ class _Product:
             self.along_memory(window, group + groups * (count - 1), self.columns, add)
 
     @contextmanager
-    def block(self, rows: Sequence[Index], strip: Index, start: _Load) -> Iterator[_Totals]:
+    def block(self, rows: Sequence[Index], strip: Index, start: Element) -> Iterator[_Totals]:
         """Holds these rows of a strip of the result in registers."""
         tiles, b, result = self.tiles, self.b, self.result
         column = strip * tiles.threads + tiles.thread
@@ -261,11 +237,14 @@ class _Product:
             for row, total in totals:
                 tiles.store(result.buffer, result.indices(row, column), b.read(total))
 
-    def add_step(self, totals: _Totals, left: _Load, step: Index, y: Value) -> None:
+    def add_step(self, totals: _Totals, left: Element, step: Index, y: Value) -> None:
         for row, total in totals:
-            self.b.write(total, self.tiles.multiply_add(left(row.wide, step), y, self.b.read(total)))
+            self.b.write(total, self.multiply_add(left(row.wide, step), y, self.b.read(total)))
 
-    def along_depth(self, left: _Load, window: Window) -> None:
+    def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+        return self.tiles.multiply_add(a, b, total)
+
+    def along_depth(self, left: Element, window: Window) -> None:
         """The lanes share the depth, of a few columns at a time."""
         tiles, b, lanes, zero = self.tiles, self.b, self.tiles.threads, const(self.instr.dtype, 0)
         count = min(self.width, _STREAMS, power_of_two(tiles.block_rows // self.height + 1) // 2)
@@ -274,7 +253,7 @@ class _Product:
             columns = [group + groups * offset for offset in range(count)]
             totals = [[b.declare("total", zero) for _ in rows] for _ in columns]
 
-            def add(vector: Index, load: _Load) -> None:
+            def add(vector: Index, load: Element) -> None:
                 step = vector * lanes + tiles.thread
                 with b.when(step < self.depth) if self.depth % lanes else nullcontext():
                     xs = [left(row, step) for row in rows]

@@ -156,7 +156,7 @@ class PanelTiles(Spreading):
 
     # Transposing
 
-    def transpose(self, source: Panel, reach: tuple[Index, Index], put: Put) -> None:
+    def transpose(self, source: Element, reach: tuple[Index, Index], put: Put) -> None:
         """Gives `put` each element with its row and its column swapped, up to the end of the squares in `reach`.
 
         A square is as wide as a register, and is turned in registers: a gather would load each element alone.
@@ -167,7 +167,7 @@ class PanelTiles(Spreading):
             self.each(reach[0].ceil_div(side), "down") as down,
             b.when(self.thread < side) if side < self.threads else nullcontext(),
         ):
-            lines = [self.element_of(source, down * side + row, across * side + self.thread) for row in range(side)]
+            lines = [source(down * side + row, across * side + self.thread) for row in range(side)]
             for _ in range(side.bit_length() - 1):
                 lines = [
                     self.shuffled(*pair, [start + lane // 2 + lane % 2 * self.threads for lane in range(self.threads)])
@@ -179,7 +179,8 @@ class PanelTiles(Spreading):
 
     def transpose_into(self, source: Panel, result: Panel) -> None:
         height, width = map(self.index, source.shape)
-        self.transpose(source, (height, width), lambda row, column, x: self.store(result.buffer, (row, column), x))
+        element = partial(self.element_of, source)
+        self.transpose(element, (height, width), lambda row, column, x: self.store(result.buffer, (row, column), x))
 
     # Instructions
 

@@ -22,7 +22,7 @@ _COMPARISONS = ("<", "<=", ">", ">=", "<", ">", "==", "!=")
 # Programs call these to keep floats from sticking at NaN, and to hide the bits that devices may choose.
 HELPERS = """\
 def tame(x):
-    return kp.where(abs(x) < 1000, x, 1.5)
+    return kp.where(abs(x) < 400, x, 1.5)
 
 def squash(x):
     return x / (abs(x) + 1)

@@ -27,7 +27,9 @@ def dot(a: Any, b: Any, tf32: Any = False) -> Any:
     total, rounds = fixed(accumulator(dtype)), constant_int(tf32, "tf32") != 0
     if rounds and dtype is not f32:
         raise CompileError(f"tf32 is for products of f32, but this is one of {dtype}", "Leave it out, or cast both.")
-    left, right = (convert(operand, dtype if dtype.is_float else total) for operand in (a, b))
+    # Narrow integers keep their own types, of which hardware multiplies several at once.
+    is_narrow = not dtype.is_float and all(operand.dtype.bits < 32 for operand in (a, b))
+    left, right = (x.value if is_narrow else convert(x, dtype if dtype.is_float else total) for x in (a, b))
     with _reassociating():
         return tile_op(ops.TILE_DOT, Dot(*as_shape((height, width)), k, left, right, const(total, 0), rounds), total)
 
