@@ -87,7 +87,7 @@ def reshape(tile: Any, *shape: Any) -> Any:
     """The same elements in C order. One length may be -1."""
     size, given = math.prod(as_tile(tile).shape), shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
     lengths = tuple(constant_int(length, "the shape of a tile") for length in given)
-    if lengths.count(-1) == 1 and 0 not in lengths:
+    if lengths.count(-1) == 1 and 0 not in lengths and size % math.prod(lengths) == 0:
         lengths = tuple(size // -math.prod(lengths) if length == -1 else length for length in lengths)
     if math.prod(lengths) != size:
         raise CompileError(f"cannot reshape {describe(tile)} to {lengths}", f"It has {size} elements.")

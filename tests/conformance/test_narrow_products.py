@@ -1,0 +1,89 @@
+"""Products of narrow types over their whole range. A CPU multiplies several of their elements in each lane."""
+
+import math
+
+import numpy as np
+import pytest
+
+import kernelpy as kp
+from kernelpy import tile
+from kernelpy.backends.cpu.emitter import emit
+from kernelpy.backends.cpu.machine import Machine
+from kernelpy.backends.cpu.scheduling.schedule import Schedule
+from tests.support.compiling import translation
+from tests.support.devices import only_on
+from tests.support.values import assert_same, random_bits, signed
+
+
+@kp.kernel
+def product(a, b, out, shape: kp.Const, is_turned: kp.Const = (False, False), origin=0):
+    rows, columns, depth = shape
+    i, j, total = (
+        kp.global_id(0) * rows + origin,
+        kp.global_id(1) * columns + origin,
+        tile.zeros((rows, columns), out.dtype),
+    )
+    for k in range(origin, a.shape[not is_turned[0]], depth):
+        left = tile.load(a, (k, i), (depth, rows)).T if is_turned[0] else tile.load(a, (i, k), (rows, depth))
+        right = tile.load(b, (j, k), (columns, depth)).T if is_turned[1] else tile.load(b, (k, j), (depth, columns))
+        total += left @ right
+    tile.store(out, (i, j), total)
+
+
+def numbers(shape, dtype):
+    return (
+        signed(shape, dtype.dtype, shape[0])
+        if dtype.is_float
+        else random_bits(math.prod(shape), dtype.dtype).reshape(shape)
+    )
+
+
+def assert_product(device, dtypes, shape, is_turned, origin=0):
+    a, b = numbers((37, 53), dtypes[0]), numbers((53, 75), dtypes[1])
+    out = np.zeros((37, 75), np.float32 if dtypes[0].is_float else np.int32)
+    given = [np.ascontiguousarray(x.T) if turn else x for x, turn in zip((a, b), is_turned, strict=True)]
+    grid = [math.ceil((length - origin) / side) for length, side in zip(out.shape, shape, strict=False)]
+    product[*grid](*given, out, shape, is_turned, origin, device=device)
+    assert_same(out, a.astype(out.dtype) @ b.astype(out.dtype))
+
+
+@pytest.mark.parametrize("dtypes", [(kp.i8, kp.i8), (kp.u8, kp.i8), (kp.u8, kp.u8), (kp.i16, kp.i8)], ids=str)
+def test_integers_of_either_sign(device, dtypes):
+    assert_product(device, dtypes, (16, 32, 16), (False, True))
+
+
+@only_on("cpu")
+@pytest.mark.parametrize(
+    ("dtype", "shape", "is_turned"),
+    [
+        (kp.i8, (20, 70, 24), (False, False)),
+        (kp.i8, (9, 130, 68), (True, True)),
+        (kp.i16, (32, 24, 10), (True, False)),
+        (kp.bf16, (13, 64, 34), (True, True)),
+        (kp.bf16, (64, 8, 8), (False, False)),
+    ],
+    ids=str,
+)
+def test_ragged_words_and_edges(device, dtype, shape, is_turned):
+    for origin in (0, -3):
+        assert_product(device, (dtype, dtype), shape, is_turned, origin)
+
+
+@pytest.mark.parametrize(
+    ("model", "features", "dtype", "intrinsic"),
+    [
+        ("sapphirerapids", "+sse2,+avx512bw,+avx512vnni,+avx512bf16", kp.i8, "vpdpbusd.512"),
+        ("sapphirerapids", "+sse2,+avx512bw,+avx512vnni,+avx512bf16", kp.bf16, "llvm.fma"),
+        ("znver4", "+sse2,+avx512bw,+avx512vnni,+avx512bf16", kp.bf16, "dpbf16ps.512"),
+        ("znver4", "+sse2,+avx512bw,+avx512vnni,+avx512bf16", kp.f8e4m3, "dpbf16ps.512"),
+        ("alderlake", "+sse2,+avx2,+avxvnni", kp.i8, "vpdpbusd.256"),
+        ("haswell", "+sse2,+avx2", kp.i8, "avx2.pmadd.wd"),
+        ("x86-64", "+sse2", kp.u8, "sse2.pmadd.wd"),
+    ],
+    ids=str,
+)
+def test_each_processor_gets_its_own_instruction(model, features, dtype, intrinsic):
+    x, out = np.zeros((64, 64), dtype.dtype), np.zeros((64, 64), np.float32 if dtype.is_float else np.int32)
+    translated = translation(product, x, x, out, (64, 64, 64), (False, True), 0, grid=(1, 1))
+    machine = Machine("x86_64-unknown-linux-gnu", model, features)
+    assert intrinsic in emit(Schedule(translated.optimised), translated.library, machine).text
