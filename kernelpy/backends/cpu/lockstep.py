@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from kernelpy.analysis.effects import buffers
 from kernelpy.backends.cpu.assembly import Function, Operand, Type
@@ -14,6 +15,9 @@ from kernelpy.backends.cpu.vectoriser import Context, Vectoriser
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const, Id, If, Instr, LaneOrder, Position, Space, position
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.traversal import loops
+
+_MANY_LOOPS = 64  # as a sorting network has; LLVM would take seconds to unroll them
 
 
 class LockstepEmitter(Vectoriser):
@@ -31,7 +35,8 @@ class LockstepEmitter(Vectoriser):
             )
         lane = position(Id.LOCAL, len(indices), dtype, program.workgroup)
         self.values[lane] = Lanes(None, Type(element(dtype)).constant(0), stride=1)
-        self.block(program.body)
+        with self.f.not_unrolled() if len(loops(program.body)) > _MANY_LOOPS else nullcontext():
+            self.block(program.body)
 
     def branch(self, branch: If) -> None:
         """Under `if lane < constant`, accesses use a narrower vector instead of a mask."""

@@ -1,7 +1,7 @@
 """Rearranges a tile on a CPU.
 
-A slice, a shift or a step of a sorting network takes each vector of its result from one or two vectors of a row, and
-always in the same order of lanes. That is a load and a shuffle, where a gather would load each element alone.
+A slice, a reshape or a step of a sorting network takes each vector of its result from a few vectors of its source,
+always in the same order of lanes. That is loads and shuffles, where a gather would load each element alone.
 """
 
 from __future__ import annotations
@@ -17,14 +17,17 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Value, const, constants
 from kernelpy.ir.tiles import Gather
 from kernelpy.passes.tiles.indices import Index
-from kernelpy.passes.tiles.known_indices import along, known_indices
+from kernelpy.passes.tiles.known_indices import known_indices
 from kernelpy.passes.tiles.panels import Panel, PanelTiles
+
+_MOST_PARTS = 8  # vectors that are loaded for one; with more, a gather is as fast
 
 
 class PanelGather:
     def __init__(self, tiles: PanelTiles, gather: Gather, result: Panel) -> None:
         self.tiles, self.b, self.gather, self.result = tiles, tiles.b, gather, result
         self.source = tiles.held(gather.tile)
+        self.pitch: int = constants(self.source.buffer.strides)[0]
         self.indices = gather.from_row, gather.from_column
         self.known = [known_indices(each, gather.shape) for each in self.indices]
 
@@ -36,14 +39,16 @@ class PanelGather:
         )
 
     def order_of_lanes(self) -> NDArray[Any] | None:
-        """How far the source of each lane is from that of the first, if that is so in every vector, and near."""
-        lanes, columns, rows = self.tiles.threads, along(self.known[1], 1), self.gather.from_row.shape
-        if columns is None or 1 in (len(columns), self.source.shape[1]) or rows[1:] not in ((), (1,)):
+        """How far in memory the source of each lane is from that of the first, if that is the same in every vector."""
+        lanes, (rows, columns) = self.tiles.threads, self.known
+        is_one_row_at_a_time = self.gather.from_row.shape[1:] in ((), (1,))
+        if columns is None or self.gather.columns == 1 or (rows is None and not is_one_row_at_a_time):
             return None
-        numbers = np.arange(len(columns))
-        distances = columns - columns[numbers // lanes * lanes]
-        is_regular = (distances == distances[numbers % lanes]).all() and np.ptp(distances) < 2 * lanes
-        return np.resize(distances, lanes) if is_regular else None
+        offsets, numbers = columns + (0 if rows is None else rows * self.pitch), np.arange(self.gather.columns)
+        distances = offsets - offsets[:, numbers // lanes * lanes]
+        is_regular = (distances == distances[0, numbers % lanes]).all()
+        order = np.resize(distances[0], lanes)
+        return order if is_regular and len(set((order - order.min()) // lanes)) <= _MOST_PARTS else None
 
     def index(self, axis: int, row: Index, column: Index) -> Index:
         return self.tiles.index(self.tiles.element(self.indices[axis], row, column))
@@ -73,27 +78,34 @@ class PanelGather:
     def by_shuffles(self, order: NDArray[Any]) -> None:
         """The loads are not under the result's mask, since a lane that is off may hold what another wants."""
         tiles, b, lanes, (height, width) = self.tiles, self.b, self.tiles.threads, self.result.shape
-        lowest, picks = int(order.min()), (order - order.min()).tolist()
         with tiles.each(height, "row") as row, tiles.each(-(-width // lanes), "columns") as vector:
             first = vector * lanes
-            from_row, start = (self.index(axis, row, first) for axis in (0, 1))
-            parts = [self.vector(from_row, start, lowest + step) for step in range(0, max(picks) + 1, lanes)]
-            is_in_order = picks[:width] == list(range(lanes))[:width]
-            value, column = (
-                parts[0] if is_in_order else tiles.shuffled(parts[0], parts[-1], picks),
-                first + tiles.thread,
-            )
-            with b.when(column < width) if width % lanes else nullcontext():
-                if tests := self.tests(0, from_row) + self.tests(1, self.index(1, row, column)):
+            value = self.shuffled(self.index(0, row, first) * self.pitch + self.index(1, row, first), order)
+            with b.when((first + tiles.thread) < width) if width % lanes else nullcontext():
+                column = first + tiles.thread
+                if tests := [test for axis in (0, 1) for test in self.tests(axis, self.index(axis, row, column))]:
                     value = b.emit(ops.SELECT, b.all_of(tests), value, tiles.element(self.gather.fill, row, column))
                 tiles.store(self.result.buffer, self.result.indices(row, column), value)
 
-    def vector(self, row: Index, start: Index, offset: int) -> Value:
-        """Neighbouring elements of the source. The lanes that fall outside its panel are 0."""
-        tiles, panel, lanes = self.tiles, self.source, self.tiles.threads
-        column, firsts = start + tiles.thread + offset, along(self.known[1], 1)
-        assert firsts is not None
-        room = constants(panel.buffer.shape)[-1]
-        is_safe = firsts[::lanes].min() + offset >= 0 and firsts[::lanes].max() + offset + lanes <= room
-        tests = self.tests(0, row) + ([] if is_safe else [self.b.emit(ops.IN_RANGE, column.value, room)])
-        return self.guarded(tests, lambda: tiles.element_of(panel, row, column), lambda: const(panel.buffer.dtype, 0))
+    def shuffled(self, start: Index, order: NDArray[Any]) -> Value:
+        """The elements at these distances from `start`. Each vector that is loaded fills some more of the lanes."""
+        tiles, lanes, lowest = self.tiles, self.tiles.threads, int(order.min())
+        parts, picks = np.divmod(order - lowest, lanes)
+        value = self.vector(start, lowest)
+        for part in sorted(set(parts.tolist()))[1:]:
+            more = self.vector(start, lowest + part * lanes)
+            value = tiles.shuffled(value, more, (picks + lanes * (parts == part)).tolist())
+            picks = np.where(parts <= part, np.arange(lanes), picks)
+        is_in_order = (picks == np.arange(lanes))[: self.gather.columns].all()
+        return value if is_in_order else tiles.shuffled(value, value, picks.tolist())
+
+    def vector(self, start: Index, distance: int) -> Value:
+        """Neighbours in the source's memory, which may be of several rows. The lanes that fall outside it are 0."""
+        tiles, buffer, lanes, (rows, columns) = self.tiles, self.source.buffer, self.tiles.threads, self.known
+        offset, is_safe = start + tiles.thread + distance, False
+        if rows is not None and columns is not None:
+            firsts = (rows * self.pitch + columns)[:, ::lanes] + distance
+            is_safe = firsts.min() >= 0 and firsts.max() + lanes <= buffer.size
+        tests = [] if is_safe else [self.b.emit(ops.IN_RANGE, offset.value, buffer.size)]
+        indices = (tiles.index(0), offset)[-len(buffer.shape) :]
+        return self.guarded(tests, lambda: tiles.load(buffer, *indices), lambda: const(buffer.dtype, 0))

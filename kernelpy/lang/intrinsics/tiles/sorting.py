@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.types import DType, f32, i32
+from kernelpy.ir.types import DType, i32
 from kernelpy.lang.intrinsics.tiles.rearranging import broadcast_to, part, take
 from kernelpy.lang.intrinsics.tiles.shapes import as_axis, as_tile, positions
 from kernelpy.lang.scalars import Scalar, as_python, cast, constant_int, select, typed
 from kernelpy.lang.tracer import current, intrinsic
+
+_INDEX_BITS = 15  # that an i32 has beside a key of 16 bits and its sign
 
 
 @intrinsic
@@ -50,7 +52,11 @@ def _flag(given: Any, name: str) -> bool:
 
 def _order(tile: Scalar, count: int, axis: int, is_reversed: bool) -> Scalar:
     keys = _keys(Scalar(typed(tile)), is_reversed, has_one_zero=True)
-    indices = _least(_Entries(keys, broadcast_to(positions(tile.shape[axis], axis), tile.shape)), count, axis).indices
+    places = positions(length := tile.shape[axis], axis)
+    if tile.dtype.bits < 32 and length <= 1 << _INDEX_BITS:  # a key and its index share one word
+        words = _least(_Entries(keys << _INDEX_BITS | cast(places, i32), None), count, axis).keys
+        return cast(words & (1 << _INDEX_BITS) - 1, places.dtype)
+    indices = _least(_Entries(keys, broadcast_to(places, tile.shape)), count, axis).indices
     assert indices is not None
     return indices
 
@@ -101,25 +107,24 @@ def _exchanged(entries: _Entries, mask: int, axis: int) -> _Entries:
     return entries.chosen(partners, (places & highest) == 0)
 
 
-def _keys(tile: Scalar, is_reversed: bool, *, has_one_zero: bool = False) -> Scalar:
+def _keys(tile: Scalar, is_reversed: bool, *, has_one_zero: bool = False) -> Any:
     """Integers in the same order. They compare alike on every device, which NaN and subnormal floats do not."""
-    if not tile.dtype.is_float:
-        keys = cast(tile, i32) if tile.dtype.bits < 32 else tile
-    else:
-        wide = cast(tile, f32) if tile.dtype.bits < 32 else tile
-        bits = _bitcast(wide, wide.dtype.signed)
-        size = bits & bits.dtype.max
-        keys = select(bits < 0, -size if has_one_zero else ~size, size)  # type: ignore[assignment]
-        keys = select(size > _bitcast(cast(math.inf, wide.dtype), bits.dtype), bits.dtype.max, keys)  # type: ignore[assignment]
+    dtype = tile.dtype
+    keys: Any = _bitcast(tile, dtype.signed) if dtype.is_float else tile
+    keys = cast(keys, i32) if dtype.bits < 32 else keys
+    if dtype.is_float:
+        size, greatest = keys & dtype.signed.max, dtype(math.inf if dtype.has_infinity else dtype.max)
+        keys = select(keys < 0, -size if has_one_zero else ~size, size)
+        keys = select(size > int(greatest.view(dtype.signed.dtype)), dtype.signed.max, keys)
     return ~keys if is_reversed else keys
 
 
 def _from_keys(keys: Scalar, dtype: DType, is_reversed: bool) -> Scalar:
     keys = ~keys if is_reversed else keys
-    if dtype.is_float:
-        keys = _bitcast(select(keys < 0, keys ^ keys.dtype.max, keys), f32 if dtype.bits < 32 else dtype)
-    return cast(keys, dtype)
+    if not dtype.is_float:
+        return cast(keys, dtype)
+    return _bitcast(cast(select(keys < 0, keys ^ dtype.signed.max, keys), dtype.signed), dtype)
 
 
-def _bitcast(number: Any, dtype: DType) -> Scalar:
+def _bitcast(number: Scalar, dtype: DType) -> Scalar:
     return Scalar(current().emit(ops.BITCAST, number.value, dtype=dtype))
