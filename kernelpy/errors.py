@@ -1,10 +1,15 @@
-"""The exceptions that kernelpy raises, and the source positions that they quote."""
+"""The exceptions and warnings of kernelpy, and the source positions that they quote."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import os
+import warnings
+from typing import Any, NamedTuple
 
 _CALLERS_SHOWN = 3
+_OUR_FOLDERS = tuple(
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in ("kernelpy", "tensor")
+)
 
 
 class Location(NamedTuple):
@@ -57,3 +62,16 @@ class DeviceError(RuntimeError):
 
 class RaceError(RuntimeError):
     """On `reference`: two threads touch one element in no set order, or one reads what nothing has written."""
+
+
+class PerformanceWarning(UserWarning):
+    """A kernel is right, but far slower than it could be."""
+
+
+_warned: dict[Any, Any] = {}
+
+
+def warn_of_performance(message: str, file: str, line: int) -> None:
+    """Once for each message and line, and never of our own kernels, which a user cannot change."""
+    if not file.startswith(_OUR_FOLDERS):
+        warnings.warn_explicit(message, PerformanceWarning, file, line, registry=_warned)

@@ -17,13 +17,14 @@ import safetensors.numpy
 
 import kernelpy as kp
 from kernelpy.staging import staging
-from tensor._core.dtypes import FLOATS, SIGNED, UNSIGNED
+from tensor._core.dtypes import BEYOND_NUMPY, FLOATS, SIGNED, UNSIGNED
 from tensor._core.modes import DeviceLike, chosen_device, refuse_if_frozen
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored
 from tensor._ops.quantized import QuantizedTensor
 
-_DTYPES = {str(dtype).upper(): dtype for dtype in (kp.bool, *SIGNED, *UNSIGNED, *FLOATS)}
+_NAMES = {dtype: str(dtype).upper().replace("F8", "F8_") for dtype in (kp.bool, *SIGNED, *UNSIGNED, *FLOATS)}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 _METADATA = "__metadata__"
 _QUANTIZED, _QUANTIZED_VERSION = "kernelpy.quantized", 1  # a key of the metadata, and the layout of the data
 _UNSHARDED, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -108,7 +109,7 @@ def _load_file(path: Path, where: kp.Device) -> dict[str, Any]:
 
 
 def _layout(x: QuantizedTensor) -> dict[str, Any]:
-    dtype = str(x.dtype).upper()
+    dtype = _NAMES[x.dtype]
     return {"version": _QUANTIZED_VERSION, "format": x.format, "shape": x.shape, "axis": x.axis, "dtype": dtype}
 
 
@@ -144,7 +145,7 @@ def _diagnosis(prefix: bytes, first_of_header: bytes) -> str:
 
 
 def _read(file: io.BufferedReader, shape: tuple[int, ...], dtype: kp.DType, device: kp.Device) -> kp.Array:
-    if device.capabilities.host_memory and dtype is not kp.bf16:  # which NumPy cannot share
+    if device.capabilities.host_memory and dtype not in BEYOND_NUMPY:
         _fill(np.from_dlpack(array := kp.empty(shape, dtype, device)), file)
         return array
     _fill(host := np.empty(shape, dtype.dtype), file)

@@ -33,6 +33,8 @@ _HINTS_BY_NAMES = {
     "sum prod min max amin amax any all mean average var std argmin argmax cumsum cumprod reduce accumulate": (
         "Reduce an array in a loop, a vector with sum(v), kp.min(v) or kp.max(v), and a tile with kp.tile.sum(t, axis)."
     ),
+    "sort argsort partition argpartition": "Sort a tile with kp.tile.sort, argsort or topk, and a row in a loop.",
+    "concatenate concat stack hstack vstack": "Join tiles with kp.tile.concat((a, b), axis).",
     "array asarray ndarray empty zeros ones full empty_like zeros_like ones_like full_like arange linspace eye": (
         "Make an array with kp.local(shape, dtype) and a vector with kp.vec3(x, y, z), or pass the array in."
     ),

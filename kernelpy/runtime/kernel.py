@@ -25,6 +25,7 @@ from kernelpy.runtime.launch.planner import CompletedLaunch
 from kernelpy.runtime.launch.taping import deferrer_of, tape_of
 from kernelpy.runtime.parameters import Parameters, signature_of
 from kernelpy.runtime.pickling import Parts, Picklable
+from kernelpy.runtime.recompiling import warn_if_recompiled
 from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.structures import Leaves, Structure, leaves_of, structure_of
@@ -139,7 +140,7 @@ class Kernel(Picklable):
         lengths, read = flat._read_arguments(
             grid, self._workgroup if workgroup is None else workgroup, given, (target or where)._in_host_memory
         )
-        specialisation = flat._specialise(read)
+        specialisation = flat._specialise(read, warns=True)
         specialisation.launch(where, lengths, read)
         if tape := tape_of(flat, flat._parameters.taking(len(given)), specialisation, given):
             tape(lengths, *given)
@@ -188,7 +189,7 @@ class Kernel(Picklable):
         parameters = self._parameters.taking(len(given))
         return lengths, Arguments(self.__name__, parameters, given, lengths, sizes, in_host_memory)
 
-    def _specialise(self, arguments: Arguments) -> Specialisation:
+    def _specialise(self, arguments: Arguments, *, warns: bool = False) -> Specialisation:
         signature = arguments.signature
         for variant in self._specialisations.get(signature, ()):
             if variant.serves(arguments):
@@ -197,6 +198,9 @@ class Kernel(Picklable):
             variant = self._compile(signature, arguments.integers())
             others = self._specialisations.pop(signature, [])
             insert_bounded(self._specialisations, signature, [variant, *others][:_MAX_VARIANTS], _MAX_SIGNATURES)
+            if warns:
+                names = [parameter.name for parameter in self._parameters.taking(len(signature.arguments))]
+                warn_if_recompiled(self.python_function, names, signature, self._specialisations)
         return variant
 
     def _current_guards(self) -> list[Guard]:

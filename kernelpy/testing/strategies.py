@@ -52,6 +52,7 @@ def edge_cases(dtype: DType) -> Array:
     epsilon, least, _, _ = precision(dtype)
     near = [0, 1, 2, 0.5, 0.1, 2.5, 1 + epsilon, 100, 1000, 1 / epsilon, epsilon, least / epsilon, least]
     near += [dtype.max**0.5, dtype.max, math.inf]
+    near = [size for size in near if dtype.has_infinity or size <= dtype.max]
     return cast(np.array([number for size in near for number in (size, -float(size))] + [math.nan]), dtype.dtype)
 
 

@@ -14,7 +14,8 @@ Number = bool | int | float
 
 DEFAULT_FLOAT, DEFAULT_INT = kp.f32, kp.i32
 SIGNED, UNSIGNED = (kp.i8, kp.i16, kp.i32, kp.i64), (kp.u8, kp.u16, kp.u32, kp.u64)
-FLOATS = (kp.f16, kp.bf16, kp.f32, kp.f64)
+FLOATS = (kp.f8e4m3, kp.f8e5m2, kp.f16, kp.bf16, kp.f32, kp.f64)
+BEYOND_NUMPY = (kp.f8e4m3, kp.f8e5m2, kp.bf16)  # which it can neither print well nor share by DLPack
 
 
 def as_dtype(spec: object) -> kp.DType:
@@ -56,8 +57,8 @@ def common_dtype(dtypes: Iterable[kp.DType], numbers: Iterable[Number] = ()) -> 
 
 
 def working_dtype(dtype: kp.DType) -> kp.DType:
-    """16-bit floats are computed in f32, and rounded once for each op."""
-    return kp.f32 if dtype.is_half else dtype
+    """Narrow floats are computed in f32, and rounded once for each op."""
+    return kp.f32 if dtype.is_narrow_float else dtype
 
 
 def index_dtype(size: int) -> kp.DType:
@@ -66,13 +67,15 @@ def index_dtype(size: int) -> kp.DType:
 
 
 def scalar(number: Any, dtype: kp.DType) -> Any:
-    """A NumPy scalar. An integer that is out of range is an `OverflowError`, and a float becomes infinite."""
+    """A NumPy scalar. A number that is out of range is infinite if the dtype allows, or else an `OverflowError`."""
     if isinstance(number, np.generic):
         if type(number) is dtype.dtype.type:
             return number  # the same object, which a trace follows
         number = number.item()
     if not dtype.is_float:
         return dtype.dtype.type(number)
+    if abs(number) > dtype.max and not dtype.has_infinity:
+        raise OverflowError(f"{number} is out of range for {dtype}, which has no infinity; cast the tensor with astype")
     if abs(number) <= dtype.max or not math.isfinite(number):
         return dtype.dtype.type(float(number))
     with np.errstate(over="ignore"):

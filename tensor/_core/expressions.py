@@ -80,4 +80,4 @@ def _function(instructions: tuple[tuple[Function, kp.DType, tuple[int, ...]], ..
 
 
 def _widened(element: Any) -> Any:
-    return kp.f32(element) if element.dtype.is_half else element
+    return kp.f32(element) if element.dtype.is_narrow_float else element

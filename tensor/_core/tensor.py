@@ -14,6 +14,7 @@ import kernelpy as kp
 from kernelpy.interop.launches import open_hooks
 from kernelpy.interop.traces import Descriptor
 from tensor._core import fusion, sharing
+from tensor._core.dtypes import BEYOND_NUMPY
 from tensor._core.graph import Edge, Node
 from tensor._core.modes import DEFAULT_DEVICE, DeviceLike, modes, refuse_if_frozen
 from tensor._core.oplog import catch_up, logged_view
@@ -218,7 +219,7 @@ class Tensor:
     def __repr__(self) -> str:
         if modes.recording is not None:
             return f"<tensor {self._description()}, being recorded>"
-        host = self.numpy().astype(np.float32) if self.dtype is kp.bf16 else self.numpy()
+        host = self.numpy().astype(np.float32) if self.dtype in BEYOND_NUMPY else self.numpy()
         shown = np.array2string(host, separator=", ", prefix="tensor(", threshold=_MAX_SHOWN, edgeitems=_EDGE_ITEMS)
         notes = [f"shape={self.shape}"] * (not 0 < self.size <= _MAX_SHOWN) + [f"dtype={self.dtype}"]
         notes += [f"device='{self.device}'"] * (self.device != DEFAULT_DEVICE)

@@ -22,7 +22,7 @@ _KINDS = {
     "complex floating": "",
     "numeric": "iuf",
 }
-_FRACTION_BITS = {kp.f16: 10, kp.bf16: 7, kp.f32: 23, kp.f64: 52}
+_FRACTION_BITS = {kp.f8e4m3: 3, kp.f8e5m2: 2, kp.f16: 10, kp.bf16: 7, kp.f32: 23, kp.f64: 52}
 _MAX_AXES = 32  # of an array that a kernel takes
 
 

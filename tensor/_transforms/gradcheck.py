@@ -32,8 +32,8 @@ def gradcheck(
     checked = {at: x for at, x in floats.items() if x.requires_grad} or floats
     if not any(x.size for x in checked.values()):
         raise ValueError("gradcheck has nothing to check: no input is a tensor with floats in it")
-    if any(x.dtype.is_half for x in checked.values()):
-        raise TypeError("finite differences of f16 or bf16 are mostly rounding; cast the inputs to f64 or f32")
+    if any(x.dtype.is_narrow_float for x in checked.values()):
+        raise TypeError("finite differences of floats under 32 bits are mostly rounding; cast the inputs to f64 or f32")
     variables = {at: x.detach().clone().requires_grad_() for at, x in checked.items()}
     edges = [x._edge for x in variables.values() if x._edge]
     with enable_grad():

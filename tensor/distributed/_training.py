@@ -14,7 +14,7 @@ import numpy as np
 import kernelpy as kp
 from tensor import _ops as ops
 from tensor import nn
-from tensor._core.dtypes import working_dtype
+from tensor._core.dtypes import BEYOND_NUMPY, working_dtype
 from tensor._core.modes import no_grad, refuse_if_frozen
 from tensor._core.tensor import Tensor, require_tensors
 from tensor.distributed._ranks import MPI, Comm, group_of
@@ -88,7 +88,7 @@ class _Bucket:
 
     def __init__(self, first: str, dtype: kp.DType, device: kp.Device) -> None:
         self.first, self.dtype, self.device, self.nbytes = first, dtype, device, 0
-        self.is_shared = device.capabilities.host_memory and dtype is not kp.bf16  # NumPy's DLPack has no bf16
+        self.is_shared = device.capabilities.host_memory and dtype not in BEYOND_NUMPY
         self.tensors: list[Tensor] = []
 
     def __str__(self) -> str:

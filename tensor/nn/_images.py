@@ -81,7 +81,9 @@ def _pooled_windows(
     if any(2 * margin > length for margin, length in zip(window.padding, window.size, strict=True)):
         raise ValueError(f"{name} can pad by at most half its window, but got {padding} for a window of {size}")
     planes = ops.reshape(x, (math.prod(x.shape[:-2]), 1, *x.shape[-2:]))
-    return im2col(planes, window, window.counts(name, x.shape[-2:]), fill)
+    return im2col(
+        planes, window, window.counts(name, x.shape[-2:]), fill if x.dtype.has_infinity else max(fill, x.dtype.min)
+    )
 
 
 def _require_images(name: str, x: Tensor) -> None:

@@ -35,7 +35,7 @@ def require_shape(name: str, shape: Shape, **optional: Tensor | None) -> None:
 
 
 def widened(x: Tensor) -> Tensor:
-    """f16 and bf16 as f32."""
+    """Narrow floats as f32."""
     return cast(x, working_dtype(x.dtype))
 
 

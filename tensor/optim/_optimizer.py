@@ -107,7 +107,7 @@ class Optimizer(ABC):
     def _state_of(self, param: Tensor, has_moments: bool) -> list[Tensor]:
         """It is made when first needed, and follows a parameter that has been moved or cast."""
         state, found = self.state.get(param, {}), []
-        if "master" in state and not param.dtype.is_half:
+        if "master" in state and not param.dtype.is_narrow_float:
             del state["master"]
         for name, like in _layout(type(self), param._value.descriptor, has_moments):
             x = state.get(name)
@@ -190,5 +190,5 @@ def _master(param: TensorSpec) -> dict[str, TensorSpec]:
 @lru_cache(4096)
 def _layout(kind: type[Optimizer], param: Descriptor, has_moments: bool) -> list[tuple[str, Descriptor]]:
     spec = TensorSpec.of(param)
-    specs = (kind._moments(spec) if has_moments else {}) | (_master(spec) if param.dtype.is_half else {})
+    specs = (kind._moments(spec) if has_moments else {}) | (_master(spec) if param.dtype.is_narrow_float else {})
     return [(name, contiguous(*each)) for name, each in specs.items()]

@@ -27,7 +27,7 @@ class Update(NamedTuple):
     moments: int  # arrays of state for each parameter, without a master copy
 
     def width(self, dtype: kp.DType) -> int:
-        return 2 + self.moments + dtype.is_half
+        return 2 + self.moments + dtype.is_narrow_float
 
     def launch(self, rate: kp.Array, *operands: Any) -> None:
         arrays = [x for x in operands if isinstance(x, kp.Array)]
@@ -42,7 +42,7 @@ def update(rule: Callable[..., Any], rows: Sequence[Sequence[kp.Array]], factors
     `rule(factors, numbers, grad, value, *state)` takes one element of each, and gives the new value and state.
     The row of a 16-bit parameter ends with its f32 master copy, which the rule does not see.
     """
-    if (dtype := rows[0][1].dtype).is_half:
+    if (dtype := rows[0][1].dtype).is_narrow_float:
         rule = _through_master(rule, dtype)
     for batch in batches(len(rows), _MAX_UPDATES, len(rows[0]), 1, factors.device):
         if all(is_contiguous(row[1]) for row in rows[batch]):

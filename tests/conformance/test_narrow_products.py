@@ -7,9 +7,11 @@ import pytest
 
 import kernelpy as kp
 from kernelpy import tile
+from kernelpy.backends.cpu import dot_instructions
 from kernelpy.backends.cpu.emitter import emit
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.scheduling.schedule import Schedule
+from kernelpy.passes.tiles import panel_lowering
 from tests.support.compiling import translation
 from tests.support.devices import only_on
 from tests.support.values import assert_same, random_bits, signed
@@ -67,6 +69,41 @@ def test_integers_of_either_sign(device, dtypes):
 def test_ragged_words_and_edges(device, dtype, shape, is_turned):
     for origin in (0, -3):
         assert_product(device, (dtype, dtype), shape, is_turned, origin)
+
+
+def assert_keeps_subnormals(kernel, device):
+    """As factors, as products and as totals: the second step of K adds only zeros."""
+    for powers in [(-130, 100), (100, -130), (-70, -70), (-56, -56), (0, 0)]:
+        a, b = (numbers((16, 32), kp.f64) * 2.0**power for power in powers)
+        a[:, 16:], out = 0, np.zeros((16, 16), np.float32)
+        kernel[1, 1](*(x.astype(kp.bf16.dtype) for x in (a, b)), out, (16, 16, 16), (False, True), device=device)
+        assert_same(out, (a @ b.T).astype(np.float32))
+
+
+@only_on("cpu", "cuda")
+def test_bf16_keeps_subnormals(device):
+    assert_keeps_subnormals(product, device)
+
+
+@only_on("cpu")
+def test_bf16_keeps_subnormals_beside_an_instruction_that_flushes_them(device, monkeypatch):
+    """Few processors have it, so it is written out."""
+
+    def dot(f, op, a, b, total):
+        def flushed(x):
+            size = f.intrinsic("fabs", x)
+            is_tiny = f.emit(x.type.of("i1"), f"fcmp olt {size}, {x.type.constant('0x3810000000000000').text}")
+            return f.select(is_tiny, x.type.constant(0.0), x)
+
+        for name, operand in [("shl", 16), ("and", -1 << 16)]:
+            halves = (f.binary(name, word, operand) for word in (a, b))
+            x, y = (flushed(f.emit(total.type, f"bitcast {half} to {total.type}")) for half in halves)
+            total = flushed(f.binary("fadd", flushed(total), f.binary("fmul", x, y)))
+        return total
+
+    monkeypatch.setattr(panel_lowering, "instruction_for", lambda *_: dot_instructions._BF16)
+    monkeypatch.setattr(dot_instructions, "_in_one_register", dot)
+    assert_keeps_subnormals(kp.kernel(product.python_function), device)
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def product(a, b, out, width: kp.Const):
         (np.float32, 64, 200_000, "not on tensor cores, since its factors are f32"),
         (np.float16, 8, 200_000, "multiples of 16"),
         (np.float16, 64, 1_000, "do not fit in shared memory"),
-        (np.float16, 64, 0, "only on compute capability 9.0"),
+        (np.float16, 64, 0, "only from compute capability 8.0"),
     ],
 )
 def test_cuda_says_why_a_product_misses_the_tensor_cores(dtype, width, shared_bytes, expected):

@@ -71,9 +71,11 @@ def test_a_truncated_file(path, kept):
         (lambda path: torch.save({}, path), ValueError, "as torch.save"),
         (lambda path: path.write_text("<html>Not found</html>"), ValueError, "not a safetensors file"),
         (
-            lambda path: safetensors_torch.save_file({"x": torch.zeros(2, dtype=torch.float8_e5m2)}, path),
+            lambda path: path.write_bytes(
+                file_of({"x": {"dtype": "F8_E8M0", "shape": [], "data_offsets": [0, 1]}}, b"7")
+            ),
             ValueError,
-            "'x' in .* has the dtype F8_E5M2",
+            "'x' in .* has the dtype F8_E8M0",
         ),
         (
             lambda path: path.write_bytes(file_of({"x": {"dtype": "BOOL", "shape": [], "data_offsets": [0, 1]}}, b"7")),

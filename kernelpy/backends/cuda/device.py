@@ -13,6 +13,7 @@ from kernelpy.backends.cuda import libcuda
 from kernelpy.backends.cuda import raw as raw_text
 from kernelpy.backends.cuda.emitter import CudaSource, emit
 from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
+from kernelpy.backends.cuda.tensor_cores.misses import warn_of_misses
 from kernelpy.backends.device import SLOT_BYTES, DriverCall, Executable, Launch, NativeCall, Storage, Translation
 from kernelpy.backends.explanation import Explanation
 from kernelpy.backends.gpu.explaining import explain
@@ -39,6 +40,8 @@ class CudaDevice(CudaContext):
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.unoptimised)
         source, cubin = self._build(translation)
+        if self._tensor_core_shared_bytes:
+            warn_of_misses(translation.unoptimised.name, source.obstacles)
         with self._current():
             module = driver.moduleLoadData(cubin)
             function = driver.moduleGetFunction(module, source.printed.entry)

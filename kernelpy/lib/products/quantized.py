@@ -21,7 +21,7 @@ PANEL = 64  # channels whose words lie side by side, so that a thread for each c
 # The codes that a block's extreme may get. With so few, the rest of the block often fits another one better.
 _EXTREMES = {8: (127.0,), 4: (-8.0, -8.6, -8.3, -7.7, -7.4, -7.0, -6.6, 7.0, 7.4)}
 # A fit may overshoot the extreme, but not these, which leave room to round within each type.
-_LARGEST = {kp.f16: 65504.0, kp.bf16: 3.39e38, kp.f32: 3.40282e38}
+_LARGEST = {kp.f8e4m3: 448.0, kp.f8e5m2: 57344.0, kp.f16: 65504.0, kp.bf16: 3.39e38, kp.f32: 3.40282e38}
 _NAN_BITS = 0x7FC00000
 
 

@@ -17,7 +17,7 @@ from kernelpy.passes.tiles.panels import PanelTiles
 from kernelpy.passes.tiles.scratch import share_scratch
 from kernelpy.passes.tiles.spreading import shapes
 from kernelpy.passes.tiles.turning import turn_if_faster
-from kernelpy.passes.tiles.word_products import DotInstruction, WordProduct, instruction_for
+from kernelpy.passes.tiles.word_products import Bf16Product, DotInstruction, WordProduct, instruction_for
 
 _MAX_LANES = 64
 _MAX_BLOCK_ROWS = 12
@@ -52,7 +52,8 @@ class _Lowering(PanelTiles):
 
     def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
         if instruction := self.products.get(instr):
-            WordProduct(self, instr, Dot.of(args), instruction).multiply()
+            kind = Bf16Product if instruction.op is ops.DOT_BF16 else WordProduct
+            kind(self, instr, Dot.of(args), instruction).multiply()
         elif instr.op is ops.TILE_DOT:
             PanelProduct(self, instr, Dot.of(args)).multiply()
         elif instr.op is ops.TILE_GATHER:

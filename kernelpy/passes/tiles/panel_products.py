@@ -20,7 +20,8 @@ from kernelpy.passes.tiles.panels import Element, Panel, PanelTiles, Put
 from kernelpy.passes.tiles.spreading import is_tf32
 from kernelpy.passes.tiles.window import Window
 
-_Totals = Sequence[tuple[Index, Cell]]  # each with its row
+Totals = Sequence[tuple[Index, Cell]]  # each with its row
+MultiplyStrip = Callable[[Index, int], None]  # takes the strip, and how many of its lanes may matter
 
 _FEWEST_LANES = 16  # that are worth code of their own
 _STREAMS = 4  # rows of an array that are read side by side. More may evict each other from the cache.
@@ -191,6 +192,10 @@ class PanelProduct:
                     step = number + first_step.wide
                     self.add_step(totals, left, step, packed(step, strip))
 
+        self.each_strip(multiply_strip)
+
+    def each_strip(self, multiply_strip: MultiplyStrip) -> None:
+        tiles, lanes = self.tiles, self.tiles.threads
         with tiles.each(tiles.vectors(self.columns), "strip") as strip, ExitStack() as otherwise:
             # The last strip may leave whole registers idle, and a constant mask lets LLVM drop their work.
             for used in (lanes // 4, lanes // 2):
@@ -227,7 +232,7 @@ class PanelProduct:
             self.along_memory(window, group + groups * (count - 1), self.columns, add)
 
     @contextmanager
-    def block(self, rows: Sequence[Index], strip: Index, start: Element) -> Iterator[_Totals]:
+    def block(self, rows: Sequence[Index], strip: Index, start: Element) -> Iterator[Totals]:
         """Holds these rows of a strip of the result in registers."""
         tiles, b, result = self.tiles, self.b, self.result
         column = strip * tiles.threads + tiles.thread
@@ -237,7 +242,7 @@ class PanelProduct:
             for row, total in totals:
                 tiles.store(result.buffer, result.indices(row, column), b.read(total))
 
-    def add_step(self, totals: _Totals, left: Element, step: Index, y: Value) -> None:
+    def add_step(self, totals: Totals, left: Element, step: Index, y: Value) -> None:
         for row, total in totals:
             self.b.write(total, self.multiply_add(left(row.wide, step), y, self.b.read(total)))
 

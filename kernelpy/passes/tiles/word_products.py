@@ -5,20 +5,22 @@ Both factors are packed so that a word holds two or four neighbours along K. The
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Shape, Value, const
 from kernelpy.ir.tiles import Dot
-from kernelpy.ir.types import DType, bf16, i8, i32, u8, u32
+from kernelpy.ir.types import DType, bf16, f32, i8, i32, u8, u16, u32
 from kernelpy.passes.tiles.indices import Index, round_up
-from kernelpy.passes.tiles.panel_products import PanelProduct
+from kernelpy.passes.tiles.panel_products import MultiplyStrip, PanelProduct, Totals
 from kernelpy.passes.tiles.panels import Element, Panel, PanelTiles
 
 _FEWEST = 8  # rows, columns and steps of K that repay the packing
 _BIAS = 0x80  # makes a signed byte unsigned
+_LEAST_EXPONENTS = 2 * (127 + 7) - 126  # biased, of two bf16 whose product's last bit is still a normal f32
 
 
 class DotInstruction(NamedTuple):
@@ -116,12 +118,16 @@ class WordProduct(PanelProduct):
                 value = b.emit(ops.SHR_WRAPPING, b.emit(ops.BITCAST, value, dtype=u32), 16)
             bits = b.emit(ops.XOR, b.cast(value, dtype), _BIAS * is_biased)
             tiles.store(stage.buffer, (row, vector * tiles.threads + tiles.thread), bits)
+            self.note(factor, bits)
 
         if window is not None and is_turned:
             self.pack_rows(window.stored, reach[::-1], put)
         else:
             self.pack(factor, shape, reach, put)
         return stage, is_turned
+
+    def note(self, factor: Value, bits: Value) -> None:
+        """Sees each element as it is packed."""
 
     def word_along_row(self, stage: Panel, row: Index, step: Index) -> Value:
         column = step * self.instruction.steps
@@ -134,3 +140,46 @@ class WordProduct(PanelProduct):
             part = b.cast(self.tiles.element_of(stage, step * count + number, column), i32)
             word = b.emit(ops.OR, word, b.emit(ops.SHL_WRAPPING, part, number * 32 // count))
         return word
+
+
+class Bf16Product(WordProduct):
+    """The instruction flushes subnormals, so factors that could meet one are multiplied without it."""
+
+    def __init__(self, tiles: PanelTiles, instr: Instr, dot: Dot, instruction: DotInstruction) -> None:
+        super().__init__(tiles, instr, dot, instruction)
+        self.least = {factor: self.b.declare("least", const(u16, u16.max)) for factor in (dot.a, dot.b)}
+        self.keeps_subnormals = False
+
+    def note(self, factor: Value, bits: Value) -> None:
+        b, least = self.b, self.least[factor]
+        below = b.emit(ops.SUB, b.emit(ops.AND, bits, 0x7FFF), 1)  # a zero wraps to the greatest
+        b.write(least, b.emit(ops.MIN, b.read(least), below))
+
+    def each_strip(self, multiply_strip: MultiplyStrip) -> None:
+        tiles, b = self.tiles, self.b
+        sizes = (b.emit(ops.GROUP_MIN, b.read(self.least[factor])) for factor in (self.left, self.right))
+        left, right = (Index(b, b.cast(size, i32)) // (1 << 7) for size in sizes)
+        with b.when(b.emit(ops.OR, left.min(right) < 1, left + right < _LEAST_EXPONENTS)) as branch:
+            self.keeps_subnormals = True
+            with tiles.each(tiles.vectors(self.columns), "strip") as strip:
+                multiply_strip(strip, tiles.threads)
+            self.keeps_subnormals = False
+        with b.inside(branch.otherwise):
+            super().each_strip(multiply_strip)
+
+    def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
+        if not self.keeps_subnormals:
+            return super().multiply_add(a, b, total)
+        for op, operand in ((ops.SHL_WRAPPING, 16), (ops.AND, -1 << 16)):
+            x, y = (self.b.emit(ops.BITCAST, self.b.emit(op, word, operand), dtype=f32) for word in (a, b))
+            total = self.tiles.multiply_add(x, y, total)
+        return total
+
+    @contextmanager
+    def block(self, rows: Sequence[Index], strip: Index, start: Element) -> Iterator[Totals]:
+        """The addend may be subnormal too, so it comes last."""
+        b, column = self.b, strip * self.tiles.threads + self.tiles.thread
+        with super().block(rows, strip, lambda *_: const(f32, 0)) as totals:
+            yield totals
+            for row, total in totals:
+                b.write(total, b.emit(ops.ADD, start(row, column), b.read(total)))

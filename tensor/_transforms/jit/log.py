@@ -34,7 +34,7 @@ _MAX_NEW_BYTES = 256 << 20  # of the inputs that were made during the call, whic
 _CONSTANTS = {bool, int, str, range, NoneType, EllipsisType, kp.DType}
 _NUMBERS = {int, float, *(dtype.dtype.type for dtype in (*SIGNED, *UNSIGNED, kp.f16, kp.f32, kp.f64))}
 _INT_LIMITS = sorted({limit for dtype in (*SIGNED, *UNSIGNED) for limit in (dtype.min, dtype.max + 1)})
-_FLOAT_LIMITS = [2.0**-149, kp.f16.max, kp.bf16.max, kp.f32.max]
+_FLOAT_LIMITS = [2.0**-149, kp.f8e4m3.max, kp.f8e5m2.max, kp.f16.max, kp.bf16.max, kp.f32.max]
 _SEQUENCES = tuple, list
 _new = object.__new__
 

@@ -61,7 +61,7 @@ def lower_for_tensor_cores(program: Program, shared_bytes: int) -> Lowered:
         return Lowered(program, None, dict.fromkeys(products, reason) | (others or {}))
 
     if not shared_bytes:
-        return unchanged("they are used only on compute capability 9.0")
+        return unchanged("they are used only from compute capability 8.0")
     if program.grid[0].dtype is not i32:
         return unchanged("the launch needs 64-bit indices")
     if _may_split(program):
