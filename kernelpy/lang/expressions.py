@@ -134,9 +134,9 @@ class Expressions(Assignments):
         if isinstance(owner, Scalar) and owner.shape and node.attr == "reshape":
             return MethodType(rearranging.reshape, owner)
         if node.attr not in owner._ATTRIBUTES:
-            raise CompileError(
-                f"{describe(owner)} has no .{node.attr} in a kernel", f"It has .{', .'.join(owner._ATTRIBUTES)}."
-            )
+            is_tile = isinstance(owner, Scalar) and bool(owner.shape)
+            hint = f"It has .{', .'.join(owner._ATTRIBUTES)}" + ", .reshape, and the functions of kp.tile" * is_tile
+            raise CompileError(f"{describe(owner)} has no .{node.attr} in a kernel", hint + ".")
         return getattr(owner, node.attr)
 
     def _member(self, struct: Any, name: str) -> Any:

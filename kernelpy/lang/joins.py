@@ -70,7 +70,8 @@ def plan(name: str, values: Sequence[Any], before: Any = UNASSIGNED) -> Any:
     kinds = list(dict.fromkeys(map(describe, values)))
     return Unreadable(
         f"is {' or '.join(kinds)} chosen at run time",
-        "Only numbers, and tuples of one kind and length, can differ between paths. Use each inside its own branch.",
+        "Only numbers, and tuples of one kind and length, can differ between paths. Use each inside its own branch."
+        + " For a slice, keep its bounds in variables." * ("an array" in kinds),
     )
 
 

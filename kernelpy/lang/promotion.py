@@ -26,7 +26,8 @@ def promote(a: DType, b: DType) -> DType:
     if isinstance(a, PythonType) or isinstance(b, PythonType):
         return _promote_python(*sorted((a, b), key=lambda dtype: (isinstance(dtype, PythonType), dtype.is_float)))
     if a.is_float != b.is_float:
-        return a if a.is_float else b
+        real = a if a.is_float else b
+        return f32 if real.bits == 8 else real  # which holds too few integers
     if a.kind == b.kind:
         return f32 if a.bits == b.bits else max(a, b, key=lambda dtype: dtype.bits)
     signed, unsigned = (a, b) if a.kind == "i" else (b, a)

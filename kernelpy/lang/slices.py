@@ -12,6 +12,8 @@ from kernelpy.ir.types import i32, is_python_int
 from kernelpy.lang.scalars import Number, Scalar, apply, as_number, as_python, cast, describe, select, typed
 from kernelpy.lang.tracer import current
 
+GATHER_HINT = "To gather or scatter by tiles of indices, index every axis, as in x[rows, k + kp.tile.columns(n)]."
+
 
 @dataclass(frozen=True, eq=False)
 class Span:
@@ -76,7 +78,7 @@ def _integer(given: Any) -> Any:
         return max(-most, min(int(number), most))
     if not isinstance(number, Scalar) or not number.dtype.is_integer or number.shape:
         reason = f"a slice's bounds must be single integers, but this is {describe(given)}"
-        raise CompileError(reason, "Cast a float with int(...).")
+        raise CompileError(reason, GATHER_HINT if getattr(number, "shape", ()) else "Cast a float with int(...).")
     if is_python_int(number.value.dtype):
         return Scalar(number.value)
     return as_python(cast(number, i32).value if number.dtype.bits < 32 else number.value)

@@ -23,11 +23,15 @@ def warn_if_recompiled(
         warn_of_performance(message, code.co_filename, code.co_firstlineno)
 
 
+def _is_numeric(value: object) -> bool:
+    return all(map(_is_numeric, value)) if isinstance(value, tuple) else isinstance(value, Number)
+
+
 def _changing_global(variants: Sequence[Specialisation]) -> str | None:
     if len(variants) != _TOO_MANY:
         return None
     changed = [
-        {guard.args[-1] for guard in variant.guards if isinstance(guard.expected, Number) and not guard.holds()}
+        {guard.args[-1] for guard in variant.guards if _is_numeric(guard.expected) and not guard.holds()}
         for variant in variants[1:]
     ]
     for name in set.intersection(*changed):
@@ -41,7 +45,7 @@ def _changing_constant(names: Sequence[str], newest: Signature, known: Iterable[
         return signature._replace(arguments=signature.arguments[:position] + signature.arguments[position + 1 :])
 
     for position, argument in enumerate(newest.arguments):
-        if isinstance(argument, Constant) and isinstance(argument.value, Number):
+        if isinstance(argument, Constant) and _is_numeric(argument.value):
             rest = without(newest, position)
             if sum(without(signature, position) == rest for signature in known) == _TOO_MANY:
                 return f"the constant {names[position]}. Drop its kp.Const, or keep to a few values."

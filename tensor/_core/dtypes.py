@@ -34,7 +34,7 @@ def promote(a: kp.DType, b: kp.DType) -> kp.DType:
     if a is kp.bool:
         return b
     if a.is_float != b.is_float:
-        return a if a.is_float else b
+        return product_dtype(a if a.is_float else b)
     if a.kind == b.kind:
         return kp.f32 if a.bits == b.bits else a if a.bits > b.bits else b
     signed, unsigned = (a, b) if a.kind == "i" else (b, a)
@@ -59,6 +59,11 @@ def common_dtype(dtypes: Iterable[kp.DType], numbers: Iterable[Number] = ()) -> 
 def working_dtype(dtype: kp.DType) -> kp.DType:
     """Narrow floats are computed in f32, and rounded once for each op."""
     return kp.f32 if dtype.is_narrow_float else dtype
+
+
+def product_dtype(dtype: kp.DType) -> kp.DType:
+    """An 8-bit float holds too little for a matrix product, or for an integer beside it."""
+    return kp.f32 if dtype.is_float and dtype.bits == 8 else dtype
 
 
 def index_dtype(size: int) -> kp.DType:

@@ -207,7 +207,9 @@ def where(condition: Tensor, x1: Tensor | Number, x2: Tensor | Number, /) -> Ten
     """`x1` where the condition holds, and `x2` elsewhere."""
     require_tensors("where", condition)
     dtype = promoted("where", (x1, x2))
-    return _where(dtype, condition, *[x if isinstance(x, Tensor) else operand_of(x, dtype) for x in (x1, x2)])
+    is_exact = not dtype.has_infinity  # so that a number beyond the range is refused
+    x, y = (x if isinstance(x, Tensor) else operand_of(x, dtype, is_exact=is_exact) for x in (x1, x2))
+    return _where(dtype, condition, x, y)
 
 
 @logged_with_numbers

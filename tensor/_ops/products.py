@@ -8,7 +8,7 @@ from functools import lru_cache
 import kernelpy as kp
 from kernelpy.interop.traces import contiguous
 from tensor._core import fusion, tape
-from tensor._core.dtypes import promote
+from tensor._core.dtypes import product_dtype, promote
 from tensor._core.layouts import broadcast_shapes
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
@@ -30,7 +30,7 @@ def matmul(x1: Tensor | QuantizedTensor, x2: Tensor | QuantizedTensor, /) -> Ten
 @logged
 def _matmul(x1: Tensor, x2: Tensor) -> Tensor:
     device = require_tensors("matmul", x1, x2)
-    shape, dtype = _result_shape(x1.shape, x2.shape), promote(x1.dtype, x2.dtype)
+    shape, dtype = _result_shape(x1.shape, x2.shape), product_dtype(promote(x1.dtype, x2.dtype))
     if dtype is kp.bool:
         raise TypeError("matmul takes numbers, not bool; cast with astype")
     a, b = cast(x1, dtype), cast(x2, dtype)

@@ -8,11 +8,12 @@ import kernelpy as kp
 from kernelpy import lib
 from kernelpy.interop.traces import contiguous
 from tensor._core import fusion, tape
-from tensor._core.dtypes import as_dtype
+from tensor._core.dtypes import as_dtype, product_dtype
 from tensor._core.modes import DeviceLike
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Product, stored
+from tensor._ops.mapping import cast
 from tensor._ops.shaping import reshape
 
 _BITS = {"int8": 8, "int4": 4}
@@ -105,7 +106,7 @@ def multiply(x: Tensor | QuantizedTensor, weight: Tensor | QuantizedTensor) -> T
         raise TypeError(f"a quantised tensor multiplies floats, not {x.dtype}; cast with astype")
     if x.shape[-1:] != weight.shape[:1]:
         raise ValueError(f"matmul cannot multiply the shapes {x.shape} and {weight.shape}")
-    return _multiply(x, weight.data, weight.shape, weight.format, weight.axis)
+    return _multiply(cast(x, product_dtype(x.dtype)), weight.data, weight.shape, weight.format, weight.axis)
 
 
 @logged

@@ -90,7 +90,8 @@ def _extreme(reduction: Callable[..., Any], x: Tensor, axes: Shape, keepdims: bo
 
 def _extreme_gradient(grad: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
     wins = (x == aligned(out, x.shape, axes)) | isnan(x)
-    return where(wins, aligned(grad, x.shape, axes) / sum(wins, axis=axes, keepdims=True), 0)
+    share = cast(aligned(grad, x.shape, axes), working_dtype(grad.dtype)) / sum(wins, axis=axes, keepdims=True)
+    return where(wins, cast(share, grad.dtype), 0)
 
 
 def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:

@@ -31,7 +31,7 @@ _results: dict[Hashable, Descriptor] = {}  # by the descriptors of operands that
 
 def linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for a weight of shape `(outputs, inputs)`."""
-    if isinstance(weight, QuantizedTensor):
+    if isinstance(weight, QuantizedTensor) or (isinstance(weight, Tensor) and weight.dtype.bits == 8):
         _check_linear(x, weight, bias)
         return x @ weight.mT if bias is None else x @ weight.mT + bias
     return _linear(x, weight, bias)

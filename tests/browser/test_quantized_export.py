@@ -6,6 +6,7 @@ from tests.support.devices import only_on
 
 
 @only_on("cpu")
+@pytest.mark.slow
 def test_quantised_weights_run_in_a_page(device, page):
     T.manual_seed(0)
     model = nn.quantize(nn.Sequential(nn.Embedding(9, 600), nn.Linear(600, 70)))

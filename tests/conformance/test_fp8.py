@@ -122,3 +122,18 @@ def test_a_literal_that_the_type_lacks_is_refused(dtype):
     literal = "1e5" if dtype.has_infinity else "-kp.inf"
     with pytest.raises(kp.CompileError, match=f"out of range for {dtype}"):
         kp.kernel_from_source(f"def wrong(x): x[0] = max(x[1], {literal})")[1](every_value(dtype))
+
+
+def test_an_integer_beside_it_keeps_its_value(device, dtype):
+    @kp.kernel
+    def mixed(x, out):
+        out[0], out[1], out[2] = x[0] / len(x), x[0] < len(x), x[0] * kp.i8(17)
+
+    out = np.zeros(3, np.float32)
+    mixed[1](np.full(512, 256, dtype.dtype), out, device=device)
+    assert_same(out, [0.5, 1, 4352])
+
+
+def test_the_library_s_product_is_f32(device, dtype):
+    a = np.full((9, 1001), 3, dtype.dtype)
+    assert_same(kp.lib.matmul(a, a.T, device=device), np.full((9, 9), 9009, np.float32))

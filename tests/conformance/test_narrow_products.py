@@ -71,6 +71,13 @@ def test_ragged_words_and_edges(device, dtype, shape, is_turned):
         assert_product(device, (dtype, dtype), shape, is_turned, origin)
 
 
+@pytest.mark.parametrize(("whole", "real"), [(kp.i8, kp.f8e5m2), (kp.u8, kp.bf16), (kp.i16, kp.bf16)], ids=str)
+def test_integers_are_not_rounded_to_the_other_factor_s_float(device, whole, real):
+    a, b, out = numbers((8, 8), whole), numbers((8, 8), real), np.zeros((8, 8), np.float32)
+    product[1, 1](a, b, out, (8, 8, 8), device=device)
+    assert_same(out, a.astype(np.float32) @ b.astype(np.float32))
+
+
 def assert_keeps_subnormals(kernel, device):
     """As factors, as products and as totals: the second step of K adds only zeros."""
     for powers in [(-130, 100), (100, -130), (-70, -70), (-56, -56), (0, 0)]:

@@ -18,6 +18,7 @@ def run(campaign, numbers):
     return findings
 
 
+@pytest.mark.slow
 def test_the_command_counts_what_ran_and_leaves_the_cache_alone(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("KERNELPY_CACHE_DIR", str(tmp_path))
     assert main(["--devices", "reference,cpu", "--programs", "3", "--jobs", "2"]) == 0

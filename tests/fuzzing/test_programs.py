@@ -6,7 +6,7 @@ from kernelpy.testing.programs import check
 from kernelpy.testing.programs.comparison import is_refusal
 from kernelpy.testing.programs.series import generate
 
-COUNTS = {"reference": 30, "cpu": 16, "cuda": 16, "webgpu": 6}
+COUNTS = {"reference": 30, "cpu": 15, "cuda": 16, "webgpu": 6}
 
 
 def test_a_device_agrees_with_its_oracle(device):

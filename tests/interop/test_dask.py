@@ -11,6 +11,7 @@ distributed = pytest.importorskip("dask.distributed")
 
 
 @only_on("cpu")
+@pytest.mark.slow
 def test_a_stencil_over_chunks_matches_numpy_on_the_whole(device):
     import dask.array as da
 

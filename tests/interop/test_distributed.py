@@ -40,6 +40,7 @@ def succeed(device, *scenarios):
 
 
 @only_on("cpu", "cuda")
+@pytest.mark.slow
 def test_two_ranks_match_one_process_and_their_disagreements_are_errors(device):
     succeed(device, "training", "exchanging", "keeping_in_step", "disagreeing")
 

@@ -127,6 +127,7 @@ def test_a_foreign_buffer_is_an_array(device):
 
 @pytest.mark.skipif(not importlib.util.find_spec("pygfx"), reason="pygfx is not installed")
 @on_webgpu
+@pytest.mark.slow
 def test_pygfx_draws_what_a_kernel_wrote(device):
     """In a process of its own, since an adopted device stays in `kp.devices()`."""
     script = """

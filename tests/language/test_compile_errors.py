@@ -75,7 +75,8 @@ def test_an_error_deep_in_helpers_names_the_callers_and_stays_short():
         ("for k in range(3):  #\n    pass\nelse:\n    pass", "`else` on a loop.*flag"),
         ("while i:  #\n    i -= 1\nelse:\n    pass", "`else` on a loop"),
         ("return 1", "cannot return a value.*array"),
-        ("v = x[1:]", r"cannot slice.*range\(start, stop\)"),
+        ("x[:2] = 0", "a slice of x, and not one element.*loop"),
+        ("v = x[0.5:]", r"bounds must be single integers.*int"),
         ("v = sum(x)", "unrolls an array.*`for` loop"),
         ("v = m @ m", "expected a tile.*kp.tile.load"),
         ("x.shape = 1", "assignment"),
@@ -235,6 +236,6 @@ def test_a_position_means_nothing_outside_a_kernel():
 
 
 def test_the_compilers_own_frames_do_not_bury_the_message():
-    shown = "".join(traceback.format_exception(refusal("x[i] = 1 + (2 * x[0:2])")))
-    assert "cannot slice an array" in shown
+    shown = "".join(traceback.format_exception(refusal("x[i] = 1 + (2 * x[::0])")))
+    assert "slice step cannot be zero" in shown
     assert "visit_" not in shown

@@ -60,8 +60,8 @@ def test_scipy(call, hint):
     assert error.reason.startswith(call.partition("(")[0]) and hint in error.hint
 
 
-@pytest.mark.parametrize("line", ["t[:2]", "t[:2, 1:]", "t[0, 0]", "t[:2] = 0", "t[0, 0] += 1"])
-def test_a_part_of_a_tile(line):
+@pytest.mark.parametrize("line", ["t[:2, :] = 0", "t[0, 0] += 1"])
+def test_an_assignment_to_a_part_of_a_tile(line):
     assert re.search(r"tile of f32.*kp\.where", str(refusal(line)), re.DOTALL)
 
 

@@ -54,6 +54,14 @@ def test_a_constant_that_keeps_changing():
     assert "the constant gain" in str(warning.message)
 
 
+def test_a_shape_that_keeps_changing():
+    @kp.kernel
+    def first(x, shape: kp.Const):
+        x[0] = shape[0]
+
+    assert len(warnings_of(lambda step: first[1](np.zeros(1, np.int32), (step, 2), device="reference"), 15)) == 1
+
+
 def test_a_few_values_of_each_constant_and_the_candidates_of_autotune_are_fine():
     kernel, x = kp.kernel(scaled), np.zeros(1, np.int32)
     assert not warnings_of(lambda step: kernel[1](x, *divmod(step, 5), device="reference"), 50)

@@ -23,6 +23,15 @@ def pytest_configure(config):
         os.environ["KERNELPY_CPU_MODEL"] = config.option.cpu_model
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """What is built on kernels compiles very many of them, which takes a software adapter minutes."""
+    for item in items:
+        is_on_webgpu = hasattr(item, "callspec") and item.callspec.params.get("device") == "webgpu"
+        if is_on_webgpu and item.path.parent.name in ("gradients", "lib", "tensors"):
+            item.add_marker(pytest.mark.slow)
+
+
 def only_on(*names):
     """Marks a test whose subject exists on these families of device alone."""
     names += ("vulkan",) * ("webgpu" in names)

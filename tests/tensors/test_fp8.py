@@ -27,6 +27,21 @@ def test_a_number_beyond_the_range_is_infinite_or_refused(dtype):
         else:
             with pytest.raises(OverflowError, match="has no infinity"):
                 T.less(x, number)
+            with pytest.raises(OverflowError, match="has no infinity"):
+                T.where(x > 0, x, -number)
+
+
+def test_products_are_f32(dtype):
+    x = T.full((2, 1001), 3, dtype=dtype)
+    for result in (x @ x.mT, T.nn.linear(x, x), x[:, :2] * T.full((2, 2), 3003)):
+        assert_same(result.numpy(), np.full((2, 2), 9009, np.float32))
+
+
+def test_the_count_of_ties_is_not_rounded(dtype):
+    for kind in (dtype, T.float16):
+        x = T.asarray(np.ones(2**16, kind.dtype), requires_grad=True)
+        (T.max(x) * 256).backward()
+        assert_same(x.grad.numpy(), np.full(2**16, 2**-8, kind.dtype))
 
 
 def test_the_limits_are_those_of_ml_dtypes(dtype):

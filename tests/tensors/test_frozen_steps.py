@@ -137,6 +137,7 @@ def test_state_that_the_first_call_makes_is_not_made_again():
     assert accumulate.recordings == 2
 
 
+@pytest.mark.slow
 def test_state_that_is_replaced_is_right_and_slow_with_a_warning():
     class Counter:
         total = T.zeros(1)

@@ -14,7 +14,14 @@ from kernelpy.lib.elementwise.broadcasting import broadcast_strides
 from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, as_dtype
 from kernelpy.lib.products import gemm, gemv, quantized_matmul
 from kernelpy.lib.products.gemm import MAX_VECTORS, Problem
-from kernelpy.lib.products.matmul_kernels import Epilogue, MainLoop, add_splits_kernel, matmul_kernel, plan_splits
+from kernelpy.lib.products.matmul_kernels import (
+    Epilogue,
+    MainLoop,
+    add_splits_kernel,
+    matmul_kernel,
+    plan_splits,
+    product_dtype,
+)
 from kernelpy.lib.products.matrices import Geometry, MatrixView, batch_of, has_unaligned_rows, realigned
 from kernelpy.lib.products.quantized import Quantized, by_panel
 from kernelpy.lib.reducers import working_dtype
@@ -35,7 +42,8 @@ def matmul(
 ) -> Any:
     """`a @ b` as in NumPy, for floats of one dtype. 16-bit floats accumulate in f32; `tf32` is as in `tile.dot`.
 
-    Each element is rounded to that dtype, goes through `epilogue(element, *operands)`, and is stored as `dtype`.
+    Each element is rounded to that dtype, or is f32 for fp8. It goes through `epilogue(element, *operands)`, and is
+    stored as `dtype`.
     `b` may be `Quantized`.
     """
     if isinstance(b, Quantized):
@@ -52,7 +60,7 @@ def matmul(
         if epilogue is None:
             raise TypeError("matmul takes operands only for an epilogue; pass epilogue= too")
         operands = [x if isinstance(x, _NUMBERS) else _broadcast(place.to_device(x), plan) for x in operands]
-    result = place.empty(plan.shape, plan.dtype if dtype is None else as_dtype(dtype))
+    result = place.empty(plan.shape, product_dtype(plan.dtype) if dtype is None else as_dtype(dtype))
     if plan.is_direct:
         plan.multiply(a, b, result, plan.split_k, *operands, device=place.device)
     elif plan.multiply is not None:

@@ -63,7 +63,7 @@ def matmul_kernel(main_loop: MainLoop, is_split: bool, epilogue: Epilogue | None
         batch = out.shape[:-2]
 
         def store(position: Any, acc: Any) -> None:
-            _finish(acc if is_split else a.dtype(acc), epilogue, operands, out, number, position)
+            _finish(acc if is_split else product_dtype(a.dtype)(acc), epilogue, operands, out, number, position)
 
         left, right = matrix_at(a, batch, number), matrix_at(b, batch, number)
         main_loop.multiply(left, right, split * split_k, split_k, out.shape[-2:], store)
@@ -79,9 +79,14 @@ def add_splits_kernel(dtype: kp.DType, epilogue: Epilogue | None) -> kp.Kernel:
         acc = partials.dtype(0)
         for split in partials:
             acc += matrix_at(split, batch, number)[position]
-        _finish(dtype(acc), epilogue, operands, out, number, position)
+        _finish(product_dtype(dtype)(acc), epilogue, operands, out, number, position)
 
     return add_splits
+
+
+def product_dtype(dtype: kp.DType) -> kp.DType:
+    """Few sums of products would fit in 8 bits."""
+    return kp.f32 if dtype.bits == 8 else dtype
 
 
 def _finish(product: Any, epilogue: Epilogue | None, operands: Any, out: Any, number: Any, position: Any) -> None:

@@ -16,7 +16,8 @@ FLOATS = tuple(dtype for dtype in DTYPES if dtype.is_float)
 def promoted(a: DType, b: DType) -> DType | None:
     """NumPy's promotion, or None where that would become 64-bit unasked."""
     if a.is_float != b.is_float:
-        return a if a.is_float else b
+        real, other = (a, b) if a.is_float else (b, a)
+        return f32 if real.bits == 8 and other.is_integer else real
     if a.is_float:
         return a if a is b or a.bits > b.bits else b if b.bits > a.bits else f32
     common = as_dtype(np.promote_types(a.dtype, b.dtype))

@@ -24,6 +24,8 @@ def dot(a: Any, b: Any, tf32: Any = False) -> Any:
     if k != other_k:
         raise CompileError(f"cannot multiply {describe(a)} by {describe(b)}", "The inner lengths must be equal.")
     dtype = promote(a.dtype, b.dtype)
+    if dtype.is_narrow_float and any(x.dtype.is_integer and x.dtype.bits > 8 for x in (a, b)):
+        dtype = f32  # or the integers would be rounded
     total, rounds = fixed(accumulator(dtype)), constant_int(tf32, "tf32") != 0
     if rounds and dtype is not f32:
         raise CompileError(f"tf32 is for products of f32, but this is one of {dtype}", "Leave it out, or cast both.")

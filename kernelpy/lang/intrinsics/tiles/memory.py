@@ -12,7 +12,7 @@ from kernelpy.ir.types import bool_, void
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.intrinsics.tiles.shapes import as_shape, as_tile
 from kernelpy.lang.scalars import as_number, cast, convert, describe, tile_op, typed
-from kernelpy.lang.slices import Span
+from kernelpy.lang.slices import GATHER_HINT, Span
 from kernelpy.lang.tracer import current, intrinsic
 
 
@@ -59,8 +59,7 @@ def _access(array: ArrayView, sides: tuple[Side, ...], lengths: Any, value: Valu
         raise CompileError(f"a mask of shape {is_on.shape} does not fit a tile of shape {shape}", hint)
     corner = tuple(_wrapped(pick.start) if isinstance(pick, Span) else pick for pick in array.picks)
     if any(index.shape for index in corner):
-        hint = "Index every axis, as in x[rows, k + kp.tile.columns(n)]."
-        raise CompileError(f"a tile of indices cannot pick the matrix or the vector of {array.name}", hint)
+        raise CompileError(f"a tile of indices cannot pick the matrix or the vector of {array.name}", GATHER_HINT)
     is_column = array.ndim == 1 and shape[0] > 1
     return Access(*shape, is_column, value, is_on, sides, corner)
 
@@ -73,7 +72,9 @@ def _sides(array: Any, origin: Any) -> tuple[Side, ...]:
     if len(given) != array.ndim:
         raise CompileError(f"the origin needs an index for each of the {array.ndim} axes of {array.name}")
     starts, position = list(map(typed, given)), current().default_int
-    if any(start.shape or not start.dtype.is_integer or start.dtype.max > position.max for start in starts):
+    if any(start.shape for start in starts):
+        raise CompileError("the origin of a tile is single integers, and not tiles", GATHER_HINT)
+    if any(not start.dtype.is_integer or start.dtype.max > position.max for start in starts):
         raise CompileError(f"the origin of a tile is single integers that fit {position}", "Cast with kp.i32(...).")
     return tuple(
         Side(axis, current().cast(start, position), span.length, _wrapped(span.step))

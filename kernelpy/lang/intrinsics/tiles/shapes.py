@@ -11,7 +11,9 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Shape
 from kernelpy.ir.tiles import Fill, Operands
 from kernelpy.ir.types import as_dtype
+from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.scalars import Scalar, as_python, cast, constant_int, describe, tile_op, value_of
+from kernelpy.lang.slices import GATHER_HINT
 from kernelpy.lang.tracer import current, intrinsic
 
 
@@ -49,7 +51,9 @@ def positions(count: Any, axis: int) -> Scalar:
 
 def as_tile(thing: Any) -> Scalar:
     if not (isinstance(thing, Scalar) and thing.shape):
-        raise CompileError(f"expected a tile, but this is {describe(thing)}", "Make one with kp.tile.load or zeros.")
+        is_gathered = isinstance(thing, ArrayView) and any(getattr(pick, "shape", ()) for pick in thing.picks)
+        hint = GATHER_HINT if is_gathered else "Make one with kp.tile.load or zeros."
+        raise CompileError(f"expected a tile, but this is {describe(thing)}", hint)
     return thing
 
 

@@ -40,7 +40,8 @@ def argsort(tile: Any, axis: Any = -1, *, descending: Any = False) -> Any:
 def topk(tile: Any, k: Any, axis: Any = -1, *, largest: Any = True) -> Any:
     """The `k` greatest elements along an axis, from the greatest down, and their indices. Of equals, the first wins."""
     axis, count = as_axis(axis), constant_int(k, "k")
-    if not 1 <= count <= (length := as_tile(tile).shape[axis]):
+    length = as_tile(tile).shape[axis]
+    if not 1 <= count <= length:
         raise CompileError(f"cannot take the top {count} of {length} elements", f"k must be from 1 to {length}.")
     indices = _order(tile, count, axis, _flag(largest, "largest"))
     return take(tile, indices, axis), as_python(indices.value)
