@@ -105,8 +105,8 @@ class ArrayView:
     def element(self, index: object) -> tuple[Value, ...]:
         """Checked indices, one for every axis of the buffer."""
         part = self.part(index)
-        if part.ndim and any(isinstance(item, slice) for item in self._items(index)):
-            raise CompileError(f"this is a slice of {self.name}, and not one element", "Write a loop over it.")
+        if (subject := part._described()[0]) != self.name and part.ndim:
+            raise CompileError(f"this is {subject}, and not one element", "Write a loop over it.")
         if part.ndim:
             raise self._rank_error(len(self.picks) - part.ndim)
         return tuple(pick for pick in part.picks if isinstance(pick, Value))

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import tensor as T
 from tensor import nn
