@@ -127,7 +127,7 @@ def test_a_loop_over_a_slice_has_no_check_and_a_private_update_no_atomic():
         ("x[:, :, :]", "has 2 axes, but is indexed along 3"),
         ("x[None]", "integers and slices"),
         ("x[..., ...]", "at most one"),
-        ("x[0, 1:] = 0", "a slice can be assigned only a vector"),
+        ("x[0, 1:] = 0", "a slice of x, and not one element"),
     ],
 )
 def test_a_mistake_is_refused_with_its_line(statement, message):

@@ -1,13 +1,14 @@
 """Products of narrow types over their whole range. A CPU multiplies several of their elements in each lane."""
 
 import math
+import re
 
 import numpy as np
 import pytest
 
 import kernelpy as kp
 from kernelpy import tile
-from kernelpy.backends.cpu import dot_instructions
+from kernelpy.backends.cpu import dot_instructions, jit
 from kernelpy.backends.cpu.emitter import emit
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.scheduling.schedule import Schedule
@@ -41,12 +42,13 @@ def numbers(shape, dtype):
 
 
 def assert_product(device, dtypes, shape, is_turned, origin=0):
-    a, b = numbers((37, 53), dtypes[0]), numbers((53, 75), dtypes[1])
-    out = np.zeros((37, 75), np.float32 if dtypes[0].is_float else np.int32)
+    """The result is larger than the product, to show the zeros beyond the edges."""
+    a, b = numbers((37, 53), dtypes[0]), numbers((53, 67), dtypes[1])
+    out = np.ones((50, 100), np.float32 if dtypes[0].is_float else np.int32)
     given = [np.ascontiguousarray(x.T) if turn else x for x, turn in zip((a, b), is_turned, strict=True)]
     grid = [math.ceil((length - origin) / side) for length, side in zip(out.shape, shape, strict=False)]
     product[*grid](*given, out, shape, is_turned, origin, device=device)
-    assert_same(out, a.astype(out.dtype) @ b.astype(out.dtype))
+    assert_same(out, np.pad(a.astype(out.dtype) @ b.astype(out.dtype), [(0, 13), (0, 33)]))
 
 
 @pytest.mark.parametrize("dtypes", [(kp.i8, kp.i8), (kp.u8, kp.i8), (kp.u8, kp.u8), (kp.i16, kp.i8)], ids=str)
@@ -114,20 +116,21 @@ def test_bf16_keeps_subnormals_beside_an_instruction_that_flushes_them(device, m
 
 
 @pytest.mark.parametrize(
-    ("model", "features", "dtype", "intrinsic"),
+    ("model", "features", "dtype", "instruction"),
     [
-        ("sapphirerapids", "+sse2,+avx512bw,+avx512vnni,+avx512bf16", kp.i8, "vpdpbusd.512"),
-        ("sapphirerapids", "+sse2,+avx512bw,+avx512vnni,+avx512bf16", kp.bf16, "llvm.fma"),
-        ("znver4", "+sse2,+avx512bw,+avx512vnni,+avx512bf16", kp.bf16, "dpbf16ps.512"),
-        ("znver4", "+sse2,+avx512bw,+avx512vnni,+avx512bf16", kp.f8e4m3, "dpbf16ps.512"),
-        ("alderlake", "+sse2,+avx2,+avxvnni", kp.i8, "vpdpbusd.256"),
-        ("haswell", "+sse2,+avx2", kp.i8, "avx2.pmadd.wd"),
-        ("x86-64", "+sse2", kp.u8, "sse2.pmadd.wd"),
+        ("sapphirerapids", "+sse2,+avx512bw,+avx512vnni,+avx512bf16", kp.i8, r"vpdpbusd.*zmm"),
+        ("sapphirerapids", "+sse2,+avx512bw,+avx512vnni,+avx512bf16", kp.bf16, r"vfmadd.*zmm"),
+        ("znver4", "+sse2,+avx512bw,+avx512vnni,+avx512bf16", kp.bf16, r"vdpbf16ps.*zmm"),
+        ("znver4", "+sse2,+avx512bw,+avx512vnni,+avx512bf16", kp.f8e4m3, r"vdpbf16ps.*zmm"),
+        ("alderlake", "+sse2,+avx2,+avxvnni", kp.i8, r"vpdpbusd.*ymm"),
+        ("haswell", "+sse2,+avx2", kp.i8, r"vpmaddwd.*ymm"),
+        ("x86-64", "+sse2", kp.u8, r"pmaddwd.*xmm"),
     ],
     ids=str,
 )
-def test_each_processor_gets_its_own_instruction(model, features, dtype, intrinsic):
+def test_each_processor_gets_its_own_instruction(model, features, dtype, instruction):
     x, out = np.zeros((64, 64), dtype.dtype), np.zeros((64, 64), np.float32 if dtype.is_float else np.int32)
     translated = translation(product, x, x, out, (64, 64, 64), (False, True), 0, grid=(1, 1))
     machine = Machine("x86_64-unknown-linux-gnu", model, features)
-    assert intrinsic in emit(Schedule(translated.optimised), translated.library, machine).text
+    text = emit(Schedule(translated.optimised), translated.library, machine).text
+    assert re.search(instruction, jit.assembly(text, machine))

@@ -80,12 +80,13 @@ class WordProduct(PanelProduct):
     def packed_right(self) -> Element:
         tiles, lanes = self.tiles, self.tiles.threads
         strips = self.new_strips(i32, self.depth // self.instruction.steps)
-        stage, is_turned = self.staged(self.right, (self.depth, self.width), (self.elements, self.columns), False)
+        columns = self.columns.round_up(lanes).min(self.width)  # the last strip needs its zeros
+        stage, is_turned = self.staged(self.right, (self.depth, self.width), (self.elements, columns), False)
         with tiles.each(tiles.vectors(self.columns), "strip") as strip:
             if is_turned:
                 tiles.transpose(
                     lambda lane, step: self.word_along_row(stage, strip * lanes + lane, step),
-                    ((self.columns - strip * lanes).min(lanes), self.steps),
+                    ((columns - strip * lanes).min(lanes), self.steps),
                     lambda step, lane, word: tiles.store(strips, (strip, step, lane), word),
                 )
             else:
