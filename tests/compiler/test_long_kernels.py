@@ -68,6 +68,7 @@ def test_a_kernel_that_is_cut_anywhere_means_the_same(device, monkeypatch, funct
         kernel[74](7, x, out[:20], device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "statement", ["x[k, i] = a", "for _ in range(len(x)): a = a * a + k", "kp.barrier(); a += x[k, i]"]
 )

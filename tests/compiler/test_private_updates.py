@@ -200,6 +200,7 @@ AT_SOME_LAUNCHES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("header", "body", "private", "shared"), AT_SOME_LAUNCHES, ids=[x[1] for x in AT_SOME_LAUNCHES]
 )
@@ -254,6 +255,7 @@ def random_index(rng, names, depth):
     return f"({rng.choice(forms)})"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", [ALONE, IN_A_GROUP], ids=["alone", "in a group"])
 def test_no_proof_of_a_random_index_is_wrong(header):
     rng, proved = random.Random(0), 0

@@ -183,6 +183,7 @@ INSIDE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("body", "expected"), INSIDE.values(), ids=INSIDE)
 def test_a_kernel_just_inside_a_limit_works(device, body, expected):
     x = floats(0, 1)

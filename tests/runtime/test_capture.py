@@ -89,6 +89,7 @@ def test_a_long_graph_keeps_the_arguments_of_every_launch(device):
     assert_same(x, counting(2000))
 
 
+@pytest.mark.slow
 def test_the_library_works_inside_and_its_temporaries_stay_its_own(device):
     host = small_numbers(3000)
     x = kp.asarray(host, device=device)
@@ -128,6 +129,7 @@ def test_a_replay_goes_on_the_current_stream_which_the_capture_leaves_as_it_was(
         assert_same(x, [121])
 
 
+@pytest.mark.slow
 def test_a_graph_keeps_a_kernel_that_compiled_inside_it_and_then_lets_go(device):
     x = kp.zeros(2, kp.i32, device)
     with kp.capture(device) as graph:

@@ -28,6 +28,7 @@ FILL = """
 """
 
 
+@pytest.mark.slow
 def test_eight_threads_make_the_first_launches_of_a_process(device):
     script = f"""{FILL}
         from concurrent.futures import ThreadPoolExecutor

@@ -42,6 +42,7 @@ def test_memory_used_and_its_peak(device, used):
     assert (used(), device.peak_memory - device.memory_used) == (0, 1000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reuse_memory", "arrays"), [(False, 11), (True, 4)])
 def test_a_graph_holds_its_peak_or_its_sum(device, used, reuse_memory, arrays):
     x = kp.asarray(counting(LENGTH), device=device)

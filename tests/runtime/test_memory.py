@@ -84,6 +84,7 @@ def test_nothing_keeps_a_dropped_kernel(device):
     assert_same(x, [4, 4, 4])
 
 
+@pytest.mark.slow
 @only_on("cpu")
 def test_a_kernel_outlives_those_that_were_loaded_beside_it(device, monkeypatch):
     monkeypatch.setattr("kernelpy.backends.cpu.jit._LIBRARIES_PER_LINKER", 2)
@@ -96,6 +97,7 @@ def test_a_kernel_outlives_those_that_were_loaded_beside_it(device, monkeypatch)
     assert x[0] == 2010
 
 
+@pytest.mark.slow
 @only_on("cuda", "webgpu")
 def test_a_gpu_lets_go_of_kernels_though_nobody_waits_for_it_and_loses_no_error(device, monkeypatch):
     monkeypatch.setattr("kernelpy.backends.gpu.device._KERNELS_BETWEEN_WAITS", 1)
@@ -144,6 +146,7 @@ def test_dropped_cuda_arrays_go_back_to_the_pool(device):
     assert pool.used_bytes() <= before
 
 
+@pytest.mark.slow
 @on_linux
 @only_on("reference", "cpu", "webgpu")
 def test_a_device_whose_memory_is_full_raises_and_recovers(device):

@@ -6,6 +6,15 @@ import pytest
 
 from pytest_kernelpy import NAMES, device_names
 
+# These compile very many kernels, which takes a software adapter minutes.
+SLOW_ON_WEBGPU = (
+    *(f"tests/{folder}/" for folder in ("gradients", "lib", "tensors")),
+    *(
+        f"tests/conformance/test_{name}.py"
+        for name in ("access_patterns", "python_numbers", "tile_rearranging", "updates")
+    ),
+)
+
 
 def pytest_addoption(parser):
     group = parser.getgroup("kernelpy")
@@ -25,10 +34,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """What is built on kernels compiles very many of them, which takes a software adapter minutes."""
     for item in items:
         is_on_webgpu = hasattr(item, "callspec") and item.callspec.params.get("device") == "webgpu"
-        if is_on_webgpu and item.path.parent.name in ("gradients", "lib", "tensors"):
+        if is_on_webgpu and item.nodeid.startswith(SLOW_ON_WEBGPU):
             item.add_marker(pytest.mark.slow)
 
 

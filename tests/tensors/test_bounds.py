@@ -40,6 +40,7 @@ def test_a_loop_that_reads_stops_compiling(device, compiled, is_in_place):
     assert not compiled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_in_place", [False, True])
 @pytest.mark.parametrize("keeps_sums", [False, True])
 def test_a_loop_that_never_reads_compiles_a_few_kernels(device, compiled, is_in_place, keeps_sums):

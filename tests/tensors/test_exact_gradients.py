@@ -48,6 +48,7 @@ def test_queries_that_see_no_key_give_zeros(device):
     assert np.isfinite(k.grad.numpy()).all() and out.numpy()[3:].all()
 
 
+@pytest.mark.slow
 def test_a_padded_first_token_leaves_the_gradients_finite(device):
     layer = nn.MultiheadAttention(4, 1, batch_first=True, device=device)
     x, padding = T.asarray(normal(1, 3, 4), device=device), T.asarray([[True, False, False]], device=device)
@@ -101,6 +102,7 @@ def test_a_child_may_refer_to_its_parent():
     assert (parent.eval().training, child.training) == (False, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_an_infinite_gradient_of_a_masked_row_goes_no_further(device, create_graph):
     q, k = (T.asarray(x, device=device, requires_grad=True) for x in ([[1.0]] * 3, [[1.0], [2.0]]))
@@ -141,6 +143,7 @@ def assert_no_gradient_in_unused_rows(name, device):
     assert found.tolist() == clean.tolist() and not found.numpy()[:2].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROW_FUNCTIONS)
 def test_rows_that_are_left_out_afterwards_get_no_gradient(name):
     assert_no_gradient_in_unused_rows(name, "cpu")

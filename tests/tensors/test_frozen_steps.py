@@ -268,6 +268,7 @@ def test_new_memory_for_a_model_or_an_optimiser_records_again():
         model.to(T.float64)
 
 
+@pytest.mark.slow
 def test_an_argument_that_is_kept_is_not_overwritten():
     last = [T.zeros(())]
 

@@ -120,6 +120,7 @@ _STEPS = [operator.add, operator.mul, operator.truediv, T.maximum, lambda x, y: 
 _ENDS = [T.positive, lambda x: x.sum(axis=0), lambda x: x.max(axis=-1), lambda x: x.mean()]
 
 
+@pytest.mark.slow
 @only_on("cpu", "cuda")
 def test_fusing_changes_no_bit(device):
     @settings(max_examples=8, deadline=None, derandomize=True, database=None)

@@ -20,6 +20,7 @@ def rows_of(dtype):
     return rows + [[2**30 + 1, -(2**30), 0, 0], [-1, 0, 0, 0]] * (low < 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [T.int32, T.uint32, T.int64, T.uint64], ids=str)
 def test_statistics_keep_their_digits(device, dtype):
     x = T.asarray(rows := rows_of(dtype), dtype=dtype, device=device)

@@ -235,6 +235,7 @@ def test_overlapping_pools_with_ties(name):
     check_against_torch(REFERENCE, ours, theirs, np.round(normal(2, 3, 7, 6)) - 1, order=2, unfused=False)
 
 
+@pytest.mark.slow
 def test_16_bit_floats_keep_their_dtype_and_take_statistics_in_f32():
     x, w = (normal(5, 300) * 100).astype(np.float16), normal(300).astype(np.float16)  # whose squares overflow f16
     for ours, theirs, *inputs in [

@@ -11,6 +11,7 @@ import sys
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import Phase, note, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
@@ -351,6 +352,7 @@ def search(device, start, examples, rules, phases=(Phase.generate,)):
     return counts
 
 
+@pytest.mark.slow
 def test_drawn_programs_agree(device):
     examples = {"reference": 20, "cpu": 8}.get(device.family, 4)  # by what compiling costs there
     counts = search(device, device.family, examples, rules=4)

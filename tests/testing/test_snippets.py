@@ -334,6 +334,7 @@ kernelpy.testing.check_parity = launch
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["file", "function", "-c", "repl"])
 def test_it_runs_in_a_fresh_process(place, tmp_path, monkeypatch, pytestconfig):
     def reference(v):
