@@ -20,7 +20,8 @@ _LARGEST_EXACT = 2**24  # in f32
 class _Exact(np.ndarray[Any, Any]):
     """Raises `OverflowError` for a result that f32 might round, in any order of addition."""
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *operands: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, *call: Any, **options: Any) -> Any:
+        ufunc, method, *operands = call  # the signature differs between releases of NumPy
         arrays = [np.asarray(operand) for operand in operands]
         if ufunc in (np.add, np.subtract, np.multiply, np.matmul):
             sizes = (np.abs(array.astype(np.float64)) for array in arrays)
