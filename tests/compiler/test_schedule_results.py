@@ -72,6 +72,7 @@ LAUNCHES = {
 
 
 @pytest.mark.parametrize("name", LAUNCHES)
+@pytest.mark.slow
 def test_every_schedule_has_the_bits_of_the_interpreter(name):
     expected = launcher(*LAUNCHES[name], device="reference")()
     assert all(found == expected for found in outcomes(launcher(*LAUNCHES[name])))

@@ -7,12 +7,11 @@ import pytest
 from pytest_kernelpy import NAMES, device_names
 
 # These compile very many kernels, which takes a software adapter minutes.
+_LONGEST = "access_patterns floats group_operations integers python_numbers structs tile_rearranging updates vectors"
 SLOW_ON_WEBGPU = (
     *(f"tests/{folder}/" for folder in ("gradients", "lib", "tensors")),
-    *(
-        f"tests/conformance/test_{name}.py"
-        for name in ("access_patterns", "python_numbers", "tile_rearranging", "updates")
-    ),
+    *(f"tests/conformance/test_{name}.py" for name in _LONGEST.split()),
+    "tests/runtime/test_memory.py",
 )
 
 

@@ -28,6 +28,7 @@ SMOOTH = {
 
 
 @pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.slow
 def test_values_and_derivatives(device, name):
     x, y = np.random.default_rng(0).uniform(0.1, 0.9, 19).astype(np.float32), normal(19)
     ours, theirs = (lambda x, y, m=m: SMOOTH[name](m, x, y) for m in (T, torch))
