@@ -7,6 +7,7 @@ from numbers import Number
 from types import FunctionType
 
 from kernelpy.errors import warn_of_performance
+from kernelpy.lang.guards import Guard
 from kernelpy.runtime.signature import Constant, Signature
 from kernelpy.runtime.specialisation import Specialisation
 
@@ -31,13 +32,17 @@ def _changing_global(variants: Sequence[Specialisation]) -> str | None:
     if len(variants) != _TOO_MANY:
         return None
     changed = [
-        {guard.args[-1] for guard in variant.guards if _is_numeric(guard.expected) and not guard.holds()}
+        {_name_of(guard) for guard in variant.guards if _is_numeric(guard.expected) and not guard.holds()}
         for variant in variants[1:]
     ]
     for name in set.intersection(*changed):
-        is_named = isinstance(name, str) and name != "cell_contents"
-        return f"{name if is_named else 'a number'}, which it reads from outside. Pass that as an argument."
+        return f"{name}, which it reads from outside. Pass that as an argument."
     return None
+
+
+def _name_of(guard: Guard) -> str:
+    key = guard.args[-1] if guard.args else None
+    return key if isinstance(key, str) and key != "cell_contents" else "a number"
 
 
 def _changing_constant(names: Sequence[str], newest: Signature, known: Iterable[Signature]) -> str | None:

@@ -44,6 +44,22 @@ def test_a_number_from_outside_that_keeps_changing(function, name, monkeypatch):
     assert (warning.filename, warning.lineno) == (__file__, function.__code__.co_firstlineno)
 
 
+def test_a_list_from_outside_that_keeps_changing():
+    weights, x = [0, 1], np.zeros(1, np.int32)
+
+    @kp.kernel
+    def total(x):
+        x[0] = sum(weights)
+
+    def launch(step):
+        weights[0] = step
+        total[1](x, device="reference")
+        assert x[0] == step + 1
+
+    (warning,) = warnings_of(launch, 15)
+    assert "a number, which it reads from outside" in str(warning.message)
+
+
 def scaled(x, gain: kp.Const, offset: kp.Const = 0):
     x[0] = gain + offset
 
