@@ -13,6 +13,7 @@ A program is what one thread does. Its body is a block: statements that run in o
 - Distinct buffers share no element that either writes.
 - A value or cell with a `shape` is a *tile*: a small matrix, on whose elements the ordinary ops work one by
   one, with broadcasting. `passes.tiles` spreads each over the threads of a workgroup, and leaves none.
+- A tile that has a `layout` lies in shared memory, and only the ops of the tensor cores take it.
 """
 
 from __future__ import annotations
@@ -39,6 +40,10 @@ class Value:
     dtype: DType
     name: str = field(default="", kw_only=True)  # the user's name for it, if any
     shape: Shape = field(default=(), kw_only=True)
+
+    @property
+    def layout(self) -> SharedLayout | None:
+        return None
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -120,10 +125,36 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Native:
-    """Backend source text, like inline assembly. It has a hole for each operand, and then for each of `buffers`."""
+    """A backend's own function, by its name, or its own assembly."""
 
     template: str
-    buffers: tuple[Buffer, ...] = ()
+    buffers: tuple[Buffer, ...] = ()  # that it uses
+    updates: int = 0  # this many of the last operands are the first values of the results
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SharedLayout:
+    """A tile's place in shared memory, padded to this shape, and swizzled as the tensor cores want it."""
+
+    dtype: DType
+    name: str
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixInstruction:
+    """Adds the product of an `a` of `rows` by `depth` and a `b` to some columns of a `total`."""
+
+    a: DType
+    b: DType
+    total: DType
+    rows: int
+    depth: int
+    is_asynchronous: bool = False
+    most_terms: int | None = None  # that it may add up itself, if it keeps fewer digits than `total` has
+
+    def __str__(self) -> str:
+        return f"{'wgmma' if self.is_asynchronous else 'mma.sync'}.m{self.rows}k{self.depth}.{self.a}.{self.b}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +164,7 @@ class LaneOrder:
     lanes: tuple[int, ...]
 
 
-Subject = Cell | Buffer | Message | Native | LaneOrder
+Subject = Cell | Buffer | Message | Native | LaneOrder | SharedLayout | MatrixInstruction
 
 
 @dataclass(eq=False, slots=True)
@@ -153,6 +184,10 @@ class Instr(Value):
             for arg in self.args:
                 if arg.shape:
                     self.shape = broadcast(self.shape, arg.shape)
+
+    @property
+    def layout(self) -> SharedLayout | None:
+        return self.target if isinstance(self.target, SharedLayout) else None
 
     @property
     def cell(self) -> Cell:

@@ -294,9 +294,20 @@ TILE_LOAD = _row("tile_load", Rule.TILE, effect=Effect.LOAD)
 TILE_STORE = _row("tile_store", Rule.TILE, effect=Effect.STORE)
 TILE_ATOMIC_ADD = _row("tile_atomic_add", Rule.TILE, effect=Effect.ATOMIC, cost=20, combine=ADD)
 
-# Source text that a backend's own lowering has written. The instruction's `Native` holds it.
-NATIVE_VALUE = _row("native_value", Rule.CONVERT)
-NATIVE_STEP = _row("native_step", Rule.VOID, effect=Effect.COLLECTIVE)
+# Tiles on tensor cores. The target is a `SharedLayout`, which has a ring of stages, or a `MatrixInstruction`.
+CONVERT_LAYOUT = _row("convert_layout", Rule.TILE)  # to the target, or to registers if there is none
+ASYNC_COPY = _row("async_copy", Rule.TILE, effect=Effect.COLLECTIVE)  # starts to fill the next stage from a load
+WAIT = _row("wait", Rule.TILE, effect=Effect.COLLECTIVE)  # the tile of the oldest copy that has not been waited for
+RELEASE = _row("release", Rule.TILE, effect=Effect.COLLECTIVE)  # lets a copy refill the oldest stage that is in use
+MMA = _row("mma", Rule.TILE)  # starts a product, whose result only another `mma` or an `mma_wait` may take
+MMA_WAIT = _row("mma_wait", Rule.TILE, effect=Effect.COLLECTIVE)
+TAKE_TURN = _row("take_turn", Rule.VOID, arity=0, effect=Effect.COLLECTIVE)  # waits for the warpgroup before this one
+PASS_TURN = _row("pass_turn", Rule.VOID, arity=0, effect=Effect.COLLECTIVE)
+
+# Inline assembly, which the instruction's `Native` holds. Its text numbers the results, the operands and the addresses
+# of the buffers, in that order. Several results are a pack.
+ASM = _row("asm", Rule.CONVERT)
+ASM_VOLATILE = _row("asm_volatile", Rule.CONVERT, effect=Effect.COLLECTIVE)
 
 # Reports. Operands after a check's condition fill the holes in the instruction's message.
 CHECK = _row("check", Rule.VOID, effect=Effect.REPORT)  # reports and ends the thread unless the condition holds

@@ -15,6 +15,7 @@ from kernelpy.ir.nodes import (
     If,
     Instr,
     LaneOrder,
+    MatrixInstruction,
     Message,
     Native,
     Program,
@@ -52,6 +53,8 @@ class _Printer:
             return repr(thing.template)
         if isinstance(thing, LaneOrder):
             return str(list(thing.lanes))
+        if isinstance(thing, MatrixInstruction):
+            return str(thing)
         sigil = "%" if isinstance(thing, Value) else "$" if isinstance(thing, Cell) else "@"
         return sigil + self.names.of(thing, thing.name)
 

@@ -28,6 +28,10 @@ class Operands:
         pairs = zip(fields(cls), args, strict=True)
         return cls(*(arg if field.type == "Value" else constants([arg])[0] for field, arg in pairs))  # type: ignore[arg-type]
 
+    @classmethod
+    def shaped(cls, shape: Shape, *others: Any) -> Self:
+        return cls(shape[0], shape[1], *others)
+
     @property
     def shape(self) -> Shape:
         return self.rows, self.columns
@@ -86,6 +90,39 @@ class Gather(Operands):
     tile: Value
 
 
+@dataclass(frozen=True)
+class Move(Operands):
+    """The same elements in another layout."""
+
+    is_transposed: bool
+    tile: Value
+
+    @property
+    def tile_shape(self) -> Shape:
+        return self.shape[::-1] if self.is_transposed else self.shape
+
+
+@dataclass(frozen=True)
+class Mma(Operands):
+    """`a @ b + addend`. `b` lies in shared memory, and `a` may. A factor there can be read as its transpose."""
+
+    k: int
+    a: Value
+    b: Value
+    addend: Value
+    transposes_a: bool
+    transposes_b: bool
+    takes_turn: bool = False  # as `take_turn` does, once its operands are in their registers
+
+
+@dataclass(frozen=True)
+class MmaWait(Operands):
+    """The result of a product, once no more than the last few are running."""
+
+    running: int
+    total: Value
+
+
 class Side(NamedTuple):
     """One axis of the view of an array that a tile is placed on."""
 
@@ -129,6 +166,10 @@ RECORDS: dict[ops.Op, type[Operands]] = {
     ops.TILE_DOT: Dot,
     **dict.fromkeys((ops.TILE_SUM, ops.TILE_MIN, ops.TILE_MAX), Reduction),
     **dict.fromkeys((ops.TILE_LOAD, ops.TILE_STORE, ops.TILE_ATOMIC_ADD), Access),
+    **dict.fromkeys((ops.CONVERT_LAYOUT, ops.ASYNC_COPY), Move),
+    **dict.fromkeys((ops.WAIT, ops.RELEASE), Operands),
+    ops.MMA: Mma,
+    ops.MMA_WAIT: MmaWait,
 }
 
 

@@ -12,6 +12,7 @@ from kernelpy.ir.nodes import (
     For,
     If,
     Instr,
+    MatrixInstruction,
     Param,
     Position,
     Program,
@@ -20,10 +21,12 @@ from kernelpy.ir.nodes import (
     Value,
 )
 from kernelpy.ir.ops import Rule
-from kernelpy.ir.tiles import Access, Dot, Fill, Gather, Reduction, Transpose, operands_of
+from kernelpy.ir.tiles import Access, Dot, Fill, Gather, Mma, MmaWait, Move, Reduction, Transpose, operands_of
 from kernelpy.ir.traversal import blocks, operands
 from kernelpy.ir.types import DType, bool_, i32, void
 from kernelpy.ir.updates import AtomicUpdate
+
+_READ_SHARED_TILES = ops.MMA, ops.CONVERT_LAYOUT
 
 
 class InvalidProgram(Exception):
@@ -66,6 +69,8 @@ def _scope_problem(statement: Statement, visible: set[object]) -> str | None:
 
 def _type_problem(statement: Statement, flat: bool) -> str | None:
     types = [value.dtype for value in operands(statement)]
+    if any(value.layout for value in operands(statement)) and getattr(statement, "op", None) not in _READ_SHARED_TILES:
+        return "it takes no tile in shared memory"
     if isinstance(statement, If):
         well_typed = types[0] is bool_
     elif isinstance(statement, For):
@@ -79,6 +84,8 @@ def _is_well_typed(instr: Instr, flat: bool) -> bool:
     op, types = instr.op, [arg.dtype for arg in instr.args]
     if op.rule is Rule.TILE:
         return _is_well_typed_tile_op(instr)
+    if op in (ops.ASM, ops.ASM_VOLATILE):
+        return not instr.shape
     if op.arity not in (None, len(types)) or (op.rule is Rule.VOID) != (instr.dtype is void):
         return False
     if isinstance(instr.target, Cell | Buffer):
@@ -120,7 +127,24 @@ def _is_well_typed_tile_op(instr: Instr) -> bool:
             places = [*corner, *(place for side in sides for place in side[1:])]
             is_placed = len(corner) == len(array.shape) and all(_fits(x, array.shape[0].dtype, ()) for x in places)
             return is_placed and _fits(value, array.dtype, () if is_load else shape) and _fits(mask, bool_, shape)
-    return dtype.is_integer
+        case Move(tile=tile) as move if instr.op is ops.ASYNC_COPY:
+            is_load = isinstance(tile, Instr) and tile.op in (ops.TILE_LOAD, ops.LOAD)
+            return is_load and instr.layout is not None and _fits(tile, instr.layout.dtype, move.tile_shape)
+        case Move(tile=tile) as move:
+            return _fits(tile, dtype, move.tile_shape) and bool(tile.layout) != bool(instr.layout)
+        case Mma() as mma:
+            return isinstance(instr.target, MatrixInstruction) and _suits(mma, instr.target)
+        case MmaWait(total=total):
+            return _fits(total, dtype, shape)
+    return dtype.is_integer if instr.op is ops.TILE_INDEX else instr.layout is not None
+
+
+def _suits(mma: Mma, instruction: MatrixInstruction) -> bool:
+    a_shape = (mma.k, mma.rows) if mma.transposes_a else (mma.rows, mma.k)
+    b_shape = (mma.columns, mma.k) if mma.transposes_b else (mma.k, mma.columns)
+    are_placed = bool(mma.b.layout) and (bool(mma.a.layout) or not mma.transposes_a)
+    factors_fit = _fits(mma.a, instruction.a, a_shape) and _fits(mma.b, instruction.b, b_shape)
+    return are_placed and factors_fit and _fits(mma.addend, instruction.total, mma.shape)
 
 
 def _fits(operand: Value, dtype: DType, shape: Shape) -> bool:

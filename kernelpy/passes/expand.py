@@ -21,7 +21,7 @@ from kernelpy.passes.jumps import remove_scopes
 from kernelpy.passes.simplify import simplify
 from kernelpy.passes.target import Library, Target
 
-_MOVE_BITS = (ops.SELECT, ops.BITCAST, ops.UNPACK, ops.NATIVE_VALUE)  # every backend has these, for every type
+_MOVE_BITS = (ops.SELECT, ops.BITCAST, ops.UNPACK, ops.ASM)  # every backend has these, for every type
 
 
 def expand(program: Program, target: Target, library: Library) -> Program:

@@ -136,13 +136,6 @@ def test_tf32_for_tensor_cores(device, shape, turns):
     assert_tf32_product(device, shape, turns)
 
 
-def test_tf32_fences_its_loads_from_the_copy_engine():
-    """The race is too rare for a run to show."""
-    x = np.zeros((16, 16), np.float32)
-    text = product.source("cuda", x, x, x.copy(), (16, 16, 16), (False, False), True, grid=(1, 1))
-    assert "fence.proxy.async" in text[text.rindex("ld.shared") : text.index("__global__")]
-
-
 def test_tf32_rounds_a_computed_factor_and_keeps_nan(device):
     @kp.kernel
     def rounded(x, identity, out):
@@ -291,12 +284,6 @@ def test_a_bad_batch_index_ends_the_launch(device, dtype):
         squares[7](x, out, device=device)
     squares[6](x, out, device=device)
     assert (out[:6, 3, 4] == 16 * np.arange(1, 7)).all()
-
-
-def test_the_producer_waits_for_its_copies_however_it_ends():
-    x = np.zeros((16, 16), np.float16)
-    text = product.source("cuda", x, x, x.copy(), (16, 16, 16), (False, False), grid=(1, 1))
-    assert text.index("kp_Copier kp_copier;") < text.index("kp_fetch<")
 
 
 def test_the_lowering_for_gpus_has_no_race():

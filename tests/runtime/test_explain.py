@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
+from kernelpy.backends.cuda.architectures import HOPPER, Architecture
 from kernelpy.backends.cuda.emitter import emit
 from kernelpy.backends.gpu.explaining import explain
 from tests.support.compiling import translation
@@ -89,19 +90,20 @@ def product(a, b, out, width: kp.Const):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "width", "shared_bytes", "expected"),
+    ("dtype", "width", "architecture", "expected"),
     [
-        (np.float16, 64, 200_000, "product: on tensor cores"),
-        (np.float32, 64, 200_000, "not on tensor cores, since its factors are f32"),
-        (np.float16, 8, 200_000, "multiples of 16"),
-        (np.float16, 64, 1_000, "do not fit in shared memory"),
-        (np.float16, 64, 0, "only from compute capability 8.0"),
+        (np.float16, 8, HOPPER, "product: on tensor cores"),
+        (np.float32, 64, HOPPER, "not on tensor cores, since they do not multiply f32, unless tf32=True"),
+        (np.float16, 1, HOPPER, "a factor is a single row or column"),
+        (np.float16, 512, HOPPER, "its result would take 256 registers, and the limit is 128"),
+        (np.float16, 64, Architecture("sm_80", 1000), "bytes of shared memory, and the limit is 1000"),
+        (np.float16, 64, Architecture("sm_70", 96 << 10), "they do not multiply f16"),
     ],
 )
-def test_cuda_says_why_a_product_misses_the_tensor_cores(dtype, width, shared_bytes, expected):
+def test_cuda_says_why_a_product_misses_the_tensor_cores(dtype, width, architecture, expected):
     given = np.zeros((64, 64), dtype), np.zeros((64, width), dtype), np.zeros((64, width), np.float32), width
     translated = translation(product, *given, for_gpu=True)
-    source = emit(translated, shared_bytes)
+    source = emit(translated, architecture)
     assert expected in explain(translated.optimised, source.printed.program, b"", source.obstacles).text("")
 
 

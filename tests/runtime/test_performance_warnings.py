@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
+from kernelpy.backends.cuda.architectures import HOPPER
 from kernelpy.backends.cuda.emitter import emit
 from kernelpy.backends.cuda.tensor_cores.misses import warn_of_misses
 from tests.support.compiling import translation
@@ -95,17 +96,17 @@ def product(a, out, width: kp.Const):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "width", "count"), [(np.float16, 40, 1), (np.float16, 64, 0), (np.float16, 8, 0), (np.float32, 40, 0)]
+    ("dtype", "width", "count"), [(np.float16, 264, 1), (np.float16, 40, 0), (np.float16, 1, 0), (np.float32, 264, 0)]
 )
 def test_only_a_large_product_of_a_tensor_core_type_that_misses_them(dtype, width, count):
     given = np.zeros((64, 64), dtype), np.zeros((64, 64), np.float32), width
-    obstacles = emit(translation(kp.kernel(product), *given, for_gpu=True), 200_000).obstacles
-    caught = warnings_of(lambda _: warn_of_misses("product", obstacles), 3)
+    obstacles = emit(translation(kp.kernel(product), *given, for_gpu=True), HOPPER).obstacles
+    caught = warnings_of(lambda _: warn_of_misses("product", obstacles, HOPPER), 3)
     assert [each.lineno for each in caught] == [product.__code__.co_firstlineno + 1] * count
-    assert all("multiples of 16" in str(each.message) for each in caught)
+    assert all("registers" in str(each.message) for each in caught)
 
 
 @only_on("cuda")
 def test_a_launch_on_cuda_gives_it(device):
     with pytest.warns(kp.PerformanceWarning, match="not on tensor cores"):
-        kp.kernel(product)[1](np.zeros((64, 64), np.float16), np.zeros((64, 64), np.float32), 40, device=device)
+        kp.kernel(product)[1](np.zeros((64, 64), np.float16), np.zeros((64, 64), np.float32), 264, device=device)

@@ -12,6 +12,7 @@ from collections import defaultdict
 import pytest
 
 from kernelpy.backends.cuda import emitter
+from kernelpy.backends.cuda.architectures import Architecture
 from tests.support.launches import on_each_specialisation
 
 _compiled = set()  # hashes of architectures with source texts
@@ -45,14 +46,14 @@ def _capability(architecture):
 def _branches_taken(source, architecture):
     """Where these agree, a newer architecture compiles the same text, so the oldest one's verdict serves."""
     newer = [10 * _capability(architecture) >= int(least) for least in re.findall(r"__CUDA_ARCH__ >= (\d+)", source)]
-    return newer, "__CUDA_ARCH_FEAT" in source and architecture
+    return newer
 
 
 def source_for(translation, architecture):
     """What a GPU of this architecture would be given."""
     capability = _capability(architecture)
     room = SHARED_KIB[capability] << 10
-    source = emitter.emit(translation, room if capability >= 80 else 0)
+    source = emitter.emit(translation, Architecture(architecture, room))
     if source.pipeline and source.dynamic_shared_bytes > room:
         pytest.fail(f"{architecture} has {room} bytes of shared memory, too few for:\n{source.printed.text}")
     return source.printed.text
@@ -65,8 +66,9 @@ def _compile(source, fast_math, architecture):
     flags = f"--gpu-architecture={architecture}", *emitter.options(fast_math)
     ptx, log = run_nvrtc(source, flags)
     while ptx is None:
-        if not (flags := emitter.options_after_failure(flags, log)):
+        if not (retry := emitter.after_failure(source, log)):
             pytest.fail(f"NVRTC refuses this for {architecture}:\n{source}\n{log}", pytrace=False)
+        source = retry
         ptx, log = run_nvrtc(source, flags)
     if stale := read_non_coherently(source, ptx) & written(source):
         pytest.fail(f"NVRTC reads {stale} with ld.global.nc, though this writes it:\n{source}", pytrace=False)

@@ -7,7 +7,7 @@ import os
 from cupy.cuda import nvrtc
 
 from kernelpy.backends.cache import cached
-from kernelpy.backends.cuda.emitter import options, options_after_failure
+from kernelpy.backends.cuda.emitter import after_failure, options
 from kernelpy.errors import DeviceError
 
 
@@ -43,8 +43,8 @@ def _compile_cubin(text: str, flags: tuple[str, ...]) -> bytes:
         return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy drops the last byte, taking it for a terminator
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)
-        if others := options_after_failure(flags, log):
-            return _compile_cubin(text, others)
+        if other := after_failure(text, log):
+            return _compile_cubin(other, flags)
         raise DeviceError(f"NVRTC could not compile the kernel:\n{log}") from error
     finally:
         nvrtc.destroyProgram(program)

@@ -12,15 +12,16 @@ import cupy
 import numpy as np
 from cupy.cuda import driver, runtime
 
+from kernelpy.backends.cuda.architectures import Architecture
 from kernelpy.backends.cuda.compiler import Compiler
 from kernelpy.backends.cuda.streams import EventStopwatch, record_graph
+from kernelpy.backends.cuda.tensor_cores.instructions import instructions_of
 from kernelpy.backends.device import Bytes, Executable, Replay, Storage
 from kernelpy.backends.gpu.device import ForkGuard, GpuDevice
 from kernelpy.backends.gpu.log import LAYOUT, LOG_BYTES
 from kernelpy.backends.hooks import CaptureError
 from kernelpy.backends.stopwatch import Stopwatch
 from kernelpy.errors import DeviceError
-from kernelpy.ir.types import bf16, f16, f32
 
 _LOCAL_BYTES = 32 << 10  # the driver reserves this much for every thread that the GPU can hold
 _MAX_DROPPED_GRAPHS = 64
@@ -43,13 +44,14 @@ class CudaContext(GpuDevice):
         }
         name, adapter = f"cuda:{index}" if index else "cuda", properties["name"].decode()
         self._compiler = Compiler(adapter, 10 * properties["major"] + properties["minor"])
+        self._architecture = Architecture(self._compiler.architecture, limits["shared_bytes"])
         description = f"CUDA {version // 1000}.{version % 1000 // 10}, {self._compiler.version}"
         super().__init__(name, adapter, description, limits, fork_guard, is_software=False)
         self.capabilities = replace(
             self.capabilities,
             cores=properties["multiProcessorCount"],
             adds_doubles=True,
-            matrix_dtypes=frozenset({f16, bf16, f32}),
+            matrix_dtypes=frozenset(row.a for row in instructions_of(self._architecture)),
             forward_progress=True,
         )
         self._index, self._capacity = index, limits["memory_bytes"]
@@ -57,7 +59,6 @@ class CudaContext(GpuDevice):
         self._captured: set[Executable] = set()  # in graphs of another library, whose end we cannot see
         self._dropped_modules: list[int] = []
         self._dropped_graphs: list[int] = []
-        self._tensor_core_shared_bytes = limits["shared_bytes"] if properties["major"] >= 8 else 0
         self._most_threads_along_axes = tuple(properties["maxThreadsDim"])
         self._most_groups_along_axes = tuple(properties["maxGridSize"])
         with cupy.cuda.Device(index):

@@ -12,7 +12,7 @@ from typing import NoReturn
 from kernelpy.backends.cuda import libcuda
 from kernelpy.backends.cuda import raw as raw_text
 from kernelpy.backends.cuda.emitter import CudaSource, emit
-from kernelpy.backends.cuda.tensor_cores.maps import MAP_BYTES, map_maker
+from kernelpy.backends.cuda.tensor_cores.maps import map_maker
 from kernelpy.backends.cuda.tensor_cores.misses import warn_of_misses
 from kernelpy.backends.device import SLOT_BYTES, DriverCall, Executable, Launch, NativeCall, Storage, Translation
 from kernelpy.backends.explanation import Explanation
@@ -40,8 +40,7 @@ class CudaDevice(CudaContext):
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.unoptimised)
         source, cubin = self._build(translation)
-        if self._tensor_core_shared_bytes:
-            warn_of_misses(translation.unoptimised.name, source.obstacles)
+        warn_of_misses(translation.unoptimised.name, source.obstacles, self._architecture)
         with self._current():
             module = driver.moduleLoadData(cubin)
             function = driver.moduleGetFunction(module, source.printed.entry)
@@ -53,12 +52,12 @@ class CudaDevice(CudaContext):
                 driver.funcSetAttribute(
                     function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.dynamic_shared_bytes
                 )
-        run = _executable(self, source, function)
+            run = _executable(self, source, function)
         weakref.finalize(run, self._dropped_modules.append, module)
         return run
 
     def _build(self, translation: Translation) -> tuple[CudaSource, bytes]:
-        source = emit(translation, self._tensor_core_shared_bytes)
+        source = emit(translation, self._architecture)
         return source, self._compiler.cubin(source.printed.text, translation.unoptimised.fast_math)
 
     def _explain(self, translation: Translation, launch: Launch) -> Explanation:
@@ -71,6 +70,7 @@ class CudaDevice(CudaContext):
             shared = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
             driver.moduleUnload(module)
         explanation = explain(translation.optimised, source.printed.program, launch.block, source.obstacles)
+        explanation.summary += source.pipeline.summary if source.pipeline else ()
         explanation.summary.append(f"registers: {registers} for each thread; spills and local arrays: {spilled} bytes")
         explanation.summary.append(f"shared memory: {shared + source.dynamic_shared_bytes} bytes")
         return explanation
@@ -101,11 +101,9 @@ def _executable(device: CudaDevice, source: CudaSource, function: int) -> Execut
     number, entry = device._register(program.name, source.printed.sites)
     unreported = device._unreported if source.printed.sites else {}
 
-    # `staging` holds a kp_Launch, the argument block, any maps, and a table of where each parameter is in those.
-    rings, block_bytes = source.pipeline.rings if source.pipeline else (), SLOT_BYTES * program.slots
-    table_offset = _LAUNCH.size + block_bytes + MAP_BYTES * len(rings)
+    # `staging` holds a kp_Launch, the argument block, and a table of where each parameter is in those.
+    table_offset = _LAUNCH.size + SLOT_BYTES * program.slots
     offsets = [0, *(_LAUNCH.size + SLOT_BYTES * slot for slot in source.slots)]
-    offsets += [_LAUNCH.size + block_bytes + MAP_BYTES * ring.number for ring in rings]
     staging = ctypes.create_string_buffer(table_offset + 8 * len(offsets))
     start = ctypes.addressof(staging)
     _LAUNCH.pack_into(staging, 0, device._log.address, number, 0)
@@ -150,7 +148,7 @@ def _executable(device: CudaDevice, source: CudaSource, function: int) -> Execut
         finally:
             end()
 
-    if source.pipeline is None:
+    if source.pipeline is None or not source.pipeline.is_specialised:
         device._native_calls[run] = NativeCall(
             libcuda.address_of("cuLaunchKernel"),
             (function, "groups", 1, 1, threads, 1, 1, shared, "stream", table, 0),
@@ -161,8 +159,9 @@ def _executable(device: CudaDevice, source: CudaSource, function: int) -> Execut
             DriverCall(begin, end, start + _LAUNCH.size),
         )
         return run
-    make_maps = map_maker(rings, has_engine=device._compiler.architecture == "sm_90a")
-    most_at_once = (source.pipeline.is_persistent and device.capabilities.cores) or most_groups
+    make_maps = map_maker(source.pipeline.maps)
+    resident = driver.occupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared) * device.capabilities.cores
+    most_at_once = resident if source.pipeline.is_persistent else most_groups
 
     @lru_cache(_RECENT_LAUNCHES)
     def with_maps(block: bytes, grid: tuple[int, ...]) -> tuple[bytes, tuple[int, ...]]:

@@ -10,24 +10,25 @@ from pathlib import Path
 
 from kernelpy.analysis.effects import buffers, has_effect, memory_bytes, written_arrays
 from kernelpy.backends.cuda import instruction_set
+from kernelpy.backends.cuda.architectures import HOPPER, Architecture
 from kernelpy.backends.cuda.instruction_set import stored_name, type_name
 from kernelpy.backends.cuda.prelude import Prelude
 from kernelpy.backends.cuda.signed_zeros import keep_signed_zeros
 from kernelpy.backends.cuda.tensor_cores.lowering import Lowered, Pipeline, lower_for_tensor_cores
-from kernelpy.backends.cuda.tensor_cores.rings import Obstacles
+from kernelpy.backends.cuda.tensor_cores.maps import TENSOR_MAP
+from kernelpy.backends.cuda.tensor_cores.selection import Obstacles
 from kernelpy.backends.device import Translation
 from kernelpy.backends.gpu.printer import Printer, Reserved, fill
 from kernelpy.backends.reports import Site, reported
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Native, Position, Program, Space, Value
 from kernelpy.ir.ops import Effect
-from kernelpy.ir.types import PACK_BYTES, DType, bool_, pack, u32
+from kernelpy.ir.types import PACK_BYTES, DType, PackType, bool_, f32, f64, i32, i64, pack, u32, u64, void
 from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Stopping, Target
 from kernelpy.passes.tiles.rules import has_tiles
 
 _WARP = 32
-_HOPPER_SHARED_BYTES = 227 << 10
 _MAX_STATIC_SHARED_BYTES = 40 << 10  # of 48 KiB, leaving room for alignment
 
 TARGET = Target(
@@ -39,7 +40,8 @@ TARGET = Target(
     core_shared_bytes=220 << 10,
     mixes_access_widths=True,
 )
-_HEADERS = "prelude.cuh", "atomics.cuh", "tiles.cuh", "tf32.cuh"
+_CONSTRAINTS = {i32: "r", u32: "r", i64: "l", u64: "l", f32: "f", f64: "d"}  # the kinds of register
+_HEADERS = "prelude.cuh", "atomics.cuh"
 _PRELUDE = Prelude("constexpr unsigned {} = {};", *map(Path(__file__).with_name, _HEADERS))
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl
@@ -77,12 +79,12 @@ class CudaSource:
     printed: Printed
     slots: tuple[int, ...]  # of the kernel's parameters, after the `kp_Launch`
     dynamic_shared_bytes: int
-    pipeline: Pipeline | None  # its maps are the last parameters
+    pipeline: Pipeline | None
     obstacles: Obstacles = field(default_factory=dict)
 
 
 def source(translation: Translation) -> str:
-    return emit(translation, _HOPPER_SHARED_BYTES).printed.text
+    return emit(translation, HOPPER).printed.text
 
 
 def options(fast_math: bool) -> tuple[str, ...]:
@@ -91,17 +93,17 @@ def options(fast_math: bool) -> tuple[str, ...]:
     return "-std=c++17", "-ftz=false", f"-fmad={loose}", f"-prec-div={exact}", f"-prec-sqrt={exact}"
 
 
-def options_after_failure(tried: tuple[str, ...], log: str) -> tuple[str, ...] | None:
-    """The options for a retry. ptxas fails on some kernels that use `setmaxnreg`, though they need few registers."""
-    keep = "-DKP_KEEP_REGISTERS"
-    return (*tried, keep) if "Register allocation failed" in log and keep not in tried else None
+def after_failure(text: str, log: str) -> str | None:
+    """The text for a retry. ptxas fails on some kernels that use `setmaxnreg`, though they need few registers."""
+    kept = re.sub(r".*setmaxnreg.*\n", "", text)
+    return kept if "Register allocation failed" in log and kept != text else None
 
 
-def emit(translation: Translation, tensor_core_shared_bytes: int) -> CudaSource:
-    """`tensor_core_shared_bytes` is a workgroup's shared memory, or 0 if we cannot use the GPU's tensor cores."""
+def emit(translation: Translation, architecture: Architecture) -> CudaSource:
+    """Only the text of a kernel on the tensor cores depends on the architecture."""
     program, pipeline, obstacles = Lowered(translation.optimised, None, {})
     if has_tiles(program):
-        program, pipeline, obstacles = lower_for_tensor_cores(program, tensor_core_shared_bytes)
+        program, pipeline, obstacles = lower_for_tensor_cores(program, architecture)
     printer = _CudaPrinter(keep_signed_zeros(lower(program, TARGET, translation.library)), pipeline)
     return replace(printer.module(), obstacles=obstacles)
 
@@ -116,18 +118,17 @@ class _CudaPrinter(Printer):
 
     def module(self) -> CudaSource:
         program = self.program
-        parameters = {param.slot: f"{type_name(param.dtype)} {self.name(param)}" for param in self.params}
+        parameters = {param.slot: f"{_parameter_type(param.dtype)} {self.name(param)}" for param in self.params}
         parameters |= self.declare_pointers()
         dynamic_bytes = self.declare_arrays()
         self.block(program.body)
         slots = tuple(sorted(parameters))
         pipeline, listed = self.pipeline, ["kp_Launch kp_launch", *map(parameters.__getitem__, slots)]
-        listed += [f"const __grid_constant__ kp_Map {ring.map_name}" for ring in (pipeline.rings if pipeline else ())]
         bounds = f"{program.hardware_threads}{', 1' * bool(pipeline)}"  # the 1 lets a warpgroup trade its registers
+        flags = [*options(program.fast_math), *([f"-arch={pipeline.architecture.name}"] if pipeline else [])]
         kernel = "\n".join(
             [
-                *(wgmma.definition() for wgmma in (pipeline.instructions if pipeline else ())),
-                f"// Compile with {' '.join(options(program.fast_math))}",
+                f"// Compile with {' '.join(flags)}",
                 f'extern "C" __global__ void __launch_bounds__({bounds}) {self.entry}(',
                 ",\n".join(f"    {text}" for text in listed),
                 ") {",
@@ -160,8 +161,8 @@ class _CudaPrinter(Printer):
 
     def declare_arrays(self) -> int:
         """Declares the shared and local arrays, and returns the dynamic shared memory that they need."""
-        body, offset = self.program.body, self.pipeline.box_bytes if self.pipeline else 0
-        is_dynamic = offset or memory_bytes(body, Space.SHARED) > _MAX_STATIC_SHARED_BYTES
+        body, offset = self.program.body, 0
+        is_dynamic = memory_bytes(body, Space.SHARED) > _MAX_STATIC_SHARED_BYTES
         if is_dynamic:
             self.line(f"extern __shared__ __align__({PACK_BYTES}) u8 kp_shared[];")
         for array in buffers(body, Space.SHARED) + buffers(body, Space.LOCAL):
@@ -190,10 +191,36 @@ class _CudaPrinter(Printer):
             self.line("return;")
         elif instr.op is ops.CHECK:
             self.line(f"if ({fill('!{0}', self.value(instr.args[0]))}) {{ {self.report(instr)}; return; }}")
+        elif isinstance(instr.target, Native):
+            self.assembly(instr, instr.target)
         elif instr.op is ops.REPORT:
             self.line(f"{self.report(instr)};")
         else:
             super().instr(instr)
+
+    def assembly(self, instr: Instr, native: Native) -> None:
+        name, dtype, count = self.name(instr), instr.dtype, len(instr.args) - native.updates
+        inputs = [self.assembly_operand(arg) for arg in instr.args[:count]]
+        inputs += [
+            f'"r"((u32)__cvta_generic_to_shared({self.name(x)}))' if x.space is Space.SHARED else f'"l"({self.name(x)})'
+            for x in native.buffers
+        ]
+        outputs = []
+        if isinstance(dtype, PackType):
+            first = f" = {{{', '.join(map(self.value, instr.args[count:]))}}}" * bool(native.updates)
+            self.line(f"struct {{ {type_name(dtype.element)} at[{dtype.count}]; }} {name}{first};")
+            constraint = "=+"[bool(native.updates)] + _CONSTRAINTS[dtype.element]
+            outputs = [f'"{constraint}"({name}.at[{k}])' for k in range(dtype.count)]
+        elif dtype is not void:
+            self.line(f"{type_name(dtype)} {name};")
+            outputs = [f'"={_CONSTRAINTS[dtype]}"({name})']
+        parts = f'"{native.template}" : {", ".join(outputs)} : {", ".join(inputs)}'
+        self.line(f"asm({parts});" if instr.op is ops.ASM else f'asm volatile({parts} : "memory");')
+
+    def assembly_operand(self, value: Value) -> str:
+        if value.dtype is TENSOR_MAP:
+            return f'"l"(&{self.name(value)})'
+        return f'"{_CONSTRAINTS[value.dtype]}"({self.value(value)})'
 
     def report(self, instr: Instr) -> str:
         site = Site.of(self.program.name, instr)
@@ -204,8 +231,6 @@ class _CudaPrinter(Printer):
         op, dtype = instr.op, instr.dtype
         if isinstance(instr.target, Buffer):
             return self.access(instr, f"{self.name(instr.target)}[{args[0]}]", args[1:])
-        if isinstance(instr.target, Native):
-            return fill(instr.target.template, *args, *map(self.name, instr.target.buffers))
         if op is ops.UNPACK:
             return _loaded(("kp_byte({}, {})" if dtype.itemsize == 1 else "{}.at[{}]").format(*args), dtype)
         if op in (ops.BARRIER, ops.SHARED_BARRIER):
@@ -232,6 +257,10 @@ class _CudaPrinter(Printer):
         if op is ops.STORE_PACK:
             return f"*({type_name(pack(dtype, len(values)))}*)&{element} = {{{', '.join(values)}}}"
         return fill(instruction_set.atomic(op, dtype), f"&{element}", *values)
+
+
+def _parameter_type(dtype: DType) -> str:
+    return "const __grid_constant__ kp_TensorMap" if dtype is TENSOR_MAP else type_name(dtype)
 
 
 def _loaded(element: str, dtype: DType) -> str:

@@ -73,6 +73,8 @@ __device__ bf16 kp_narrow_bf16(f32 x) {
 #endif
 }
 
+struct __align__(64) kp_TensorMap { u64 words[16]; };
+
 struct kp_Launch { u32* log; u32 kernel, serial; };
 
 template <class... T> __device__ void kp_record(u32* at, u32 kernel, u32 site, T... values) {

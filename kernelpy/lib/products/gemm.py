@@ -20,9 +20,17 @@ MAX_VECTORS = 4  # with more rows than this, arithmetic matters as well as memor
 # So many that one of them divides a product evenly, whatever the number of cores.
 _CPU_SHAPES = [(512, 512), (256, 512), (256, 256), (128, 256), (128, 128), (64, 128), (64, 64), (24, 64), (12, 16)]
 _GPU_SHAPES = [(128, 128), (128, 64), (64, 64), (32, 32), (16, 16)]
+# By the size of an element. With wide ones each warp loads all the columns itself, and fp8 has two sets of totals.
+_TENSOR_CORE_SHAPES = {
+    1: [(128, 128), (64, 128), (64, 64)],
+    2: [(128, 256), (128, 128), (64, 128), (64, 64)],
+    4: [(256, 128), (128, 128), (64, 128), (64, 64)],
+    8: [(256, 64), (128, 64), (64, 64), (64, 32)],
+}
 _GPU_TILES = 128  # enough to give each multiprocessor work
 _CPU_SKINNY = 48, 2048, 32  # reading the matrix takes most of the time, and long rows stream
 _CPU_TRANSPOSED_BLOCK_K = 128  # each k of a transposed A is another row, and fewer of those stay in the cache
+_CPU_SHORT_BLOCK_K = 128  # few rows use a packed B only briefly, so it should stay near the core
 _CPU_MIN_SPLIT_K = 256
 _GPU_MIN_SPLIT_K = 1024
 _MAX_UNALIGNED_K = 2048
@@ -107,8 +115,7 @@ def _for_matrices(problem: Problem) -> tuple[int, int, int]:
     if in_cache:
         shapes, block_k, traffic = _CPU_SHAPES, 256 if k > 64 else 64, 16
     elif problem.has_tensor_cores:
-        largest = (128, 256) if dtype.is_half else (256, 128)  # for TF32, each warp loads all the columns itself
-        shapes, block_k, traffic = [largest, (128, 128), (64, 128), (64, 64)], 128 // dtype.itemsize, 64
+        shapes, block_k, traffic = _TENSOR_CORE_SHAPES[dtype.itemsize], 128 // dtype.itemsize, 64
     else:
         shapes, block_k, traffic = _GPU_SHAPES[2 * (dtype is kp.f64) :], 1024 if k > 32 else 32, 16
 
@@ -117,4 +124,5 @@ def _for_matrices(problem: Problem) -> tuple[int, int, int]:
         rows, columns = (min(m, shape[0]), min(n, shape[1])) if in_cache else shape
         return waves * (rows * columns + traffic * (rows + columns) + math.prod(shape) / 16)
 
-    return *min(shapes, key=time), block_k
+    rows, columns = min(shapes, key=time)
+    return rows, columns, min(block_k, _CPU_SHORT_BLOCK_K) if in_cache and rows <= 64 else block_k

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Const, Instr, Value
-from kernelpy.ir.types import i64
+from kernelpy.ir.types import i64, u32
 
 
 def _operator(op: ops.Op) -> Callable[[Index, Index | int], Index]:
@@ -25,6 +25,8 @@ class Index:
     __mul__ = _operator(ops.MUL)
     __floordiv__ = _operator(ops.FLOORDIV)
     __mod__ = _operator(ops.MOD)
+    __and__ = _operator(ops.AND)
+    __xor__ = _operator(ops.XOR)
     min = _operator(ops.MIN)
     max = _operator(ops.MAX)
 
@@ -41,6 +43,11 @@ class Index:
     def wide(self) -> Index:
         """In 64 bits, which on a CPU makes the whole offset so. LLVM can then step a pointer, as no sum wraps."""
         return Index(self.b, self.b.cast(self.value, i64))
+
+    @property
+    def unsigned(self) -> Index:
+        """As a u32, which a power of two divides by a shift."""
+        return Index(self.b, self.b.cast(self.value, u32))
 
     def ceil_div(self, step: int) -> Index:
         return (self + (step - 1)) // step

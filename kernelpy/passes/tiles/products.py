@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Container
 from contextlib import nullcontext
+from functools import partial
 
 from kernelpy.analysis.effects import memory_bytes, use_counts, written_arrays
 from kernelpy.ir import ops
@@ -45,8 +46,19 @@ def _in_registers(program: Program, thrift: int) -> Program:
         for product in products
         if Slices.suit(product, thrift) and loads.issuperset(Dot.of(product.args).factors)
     }
-    layout = layouts.blocked(max(shapes(program), key=math.prod), is_full=bool(sliced))
-    return MultiplyingTiles(program, layout, sliced, thrift).run()
+    # The products choose, unless another tile is larger: beside a matrix times a vector, it would crowd a few threads.
+    candidates = max(shapes(program), key=math.prod), max((x.shape for x in held_tiles(program)), key=math.prod)
+    options = [layouts.blocked(shape, is_full=bool(sliced)) for shape in dict.fromkeys(candidates)]
+    return MultiplyingTiles(program, min(options, key=partial(_work, program)), sliced, thrift).run()
+
+
+def _work(program: Program, layout: Layout) -> int:
+    """About how many steps each thread takes."""
+    return sum(
+        math.prod(len(axis.offsets(length)) for axis, length in zip(layout, tile.shape, strict=True))
+        * (Dot.of(tile.args).k if tile.op is ops.TILE_DOT else 1)
+        for tile in held_tiles(program)
+    )
 
 
 def to_elements(program: Program) -> Program:
@@ -60,6 +72,12 @@ def factor_loads(program: Program) -> set[Value]:
     uses.subtract(factor for instr in instrs if instr.op is ops.TILE_DOT for factor in Dot.of(instr.args).factors)
     loads = (load for load in instrs if load.op is ops.TILE_LOAD and not is_masked(load))
     return {load for load in loads if not uses[load] and load.buffer not in written}
+
+
+def held_tiles(program: Program) -> list[Instr]:
+    """The instructions whose tiles are in registers."""
+    loads = factor_loads(program)
+    return [instr for instr in instructions(program.body) if instr.shape and instr not in loads]
 
 
 class MultiplyingTiles(RegisterTiles):

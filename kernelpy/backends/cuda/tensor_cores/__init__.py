@@ -1,7 +1,10 @@
-"""Lowers tiles for the tensor cores of sm_80 and later: takes a program with tiles, and returns one with CUDA text.
+"""Compiles a kernel with tiles for NVIDIA's tensor cores. `lowering` runs these passes over the tile program:
 
-The workgroup is warp-specialised. The *producer* follows the kernel's control flow, which never depends on a tile, and
-only copies the operands of matrix products into shared memory. The *consumers* do the rest. Each load has a `Ring` of
-pipeline stages, so the producer runs ahead: into later iterations of a loop, and, since workgroups are persistent, into
-the next thread of the grid. `tiles.cuh` has the instructions for each architecture.
+selection     picks a row of `instructions` for each product
+layouts       puts the factors in shared memory, by `async_copy` or `convert_layout`, and makes each product an `mma`
+warps         splits the program into a producer, which copies, and consumers, which do the rest
+allocation    gives each shared tile a ring of stages
+pipelining    releases each stage after its last use, and lets a loop run on while its products do
+
+Then `consumer` and `producer` spread each side over its threads, and leave only scalars and inline PTX.
 """

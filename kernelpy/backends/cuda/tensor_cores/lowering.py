@@ -1,50 +1,52 @@
-"""Decides whether a kernel suits the tensor cores, and joins the two sides of its workgroup."""
+"""Runs the passes, and joins the two sides of a workgroup."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from kernelpy.analysis.effects import memory_bytes, written_arrays
-from kernelpy.analysis.uniformity import Divergence
+from kernelpy.analysis.effects import memory_bytes
+from kernelpy.backends.cuda.architectures import Architecture
+from kernelpy.backends.cuda.tensor_cores import ptx
+from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation, allocate
 from kernelpy.backends.cuda.tensor_cores.consumer import Consumer
-from kernelpy.backends.cuda.tensor_cores.native import step, value_of
+from kernelpy.backends.cuda.tensor_cores.instructions import instructions_of
+from kernelpy.backends.cuda.tensor_cores.layouts import assign_layouts
+from kernelpy.backends.cuda.tensor_cores.maps import Maps, TensorMap
+from kernelpy.backends.cuda.tensor_cores.persistence import each_thread_of_the_grid, is_even
+from kernelpy.backends.cuda.tensor_cores.pipelining import pipeline
 from kernelpy.backends.cuda.tensor_cores.producer import Producer
-from kernelpy.backends.cuda.tensor_cores.rings import (
-    BOX_ALIGNMENT,
-    MAX_SIDE,
-    Cursor,
-    Obstacles,
-    Ring,
-    allot,
-    find_rings,
-)
-from kernelpy.backends.cuda.tensor_cores.wgmma import Wgmma
+from kernelpy.backends.cuda.tensor_cores.registers import WARP, WARPGROUP, warpgroups_for
+from kernelpy.backends.cuda.tensor_cores.selection import Obstacles, choose, select_instructions
+from kernelpy.backends.cuda.tensor_cores.side import Side, Workgroup
+from kernelpy.backends.cuda.tensor_cores.stages import open_barriers
+from kernelpy.backends.cuda.tensor_cores.warps import may_diverge, specialise_warps
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import For, Id, Loop, Position, Program, Space, const, position
-from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.traversal import instructions, walk
-from kernelpy.ir.types import i32, u32
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import Id, If, Instr, Program, Space, const, fixed_buffer, position
+from kernelpy.ir.tiles import Move
+from kernelpy.ir.traversal import instructions
+from kernelpy.ir.types import i32, u8
+from kernelpy.ir.verifier import verify
 from kernelpy.passes.tiles.indices import Index
-from kernelpy.passes.tiles.spreading import shapes
+from kernelpy.passes.tiles.masks import skip_open_masks
 
-_WARPGROUP = 128
-_BAND = 8  # rows of the grid that run together, so that their factors meet in the second-level cache
-_UNEVEN_BAND = 16  # at least, so that the last has enough short threads to run beside its longest
-_REGISTERS = {2: (224, 56), 3: (160, 32)}  # of a consumer and of the producer, for this many warpgroups of consumers
+# Of a consumer and of the producer, for this many warpgroups of consumers. A gather keeps an address for each row.
+_REGISTERS = {2: (224, 56), 3: (160, 32)}
+_REGISTERS_WITH_GATHERS = {2: (208, 88), 3: (152, 56)}
+_THRIFTS = 1, 8
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """What a kernel on the tensor cores needs from its source text and its launch."""
+    """What a kernel on the tensor cores needs from its launch."""
 
-    rings: Sequence[Ring]
-    box_bytes: int
-    instructions: Sequence[Wgmma]
+    architecture: Architecture
+    maps: Sequence[TensorMap]
+    is_specialised: bool  # if so, the launch counts its workgroups, which share out the grid
     is_persistent: bool  # if so, launch no more workgroups than run at once
+    summary: Sequence[str]  # for `Kernel.explain`
 
 
 class Lowered(NamedTuple):
@@ -53,96 +55,84 @@ class Lowered(NamedTuple):
     obstacles: Obstacles
 
 
-def lower_for_tensor_cores(program: Program, shared_bytes: int) -> Lowered:
-    """`shared_bytes` is a workgroup's shared memory, or 0 if we cannot use the GPU's tensor cores."""
-
-    def unchanged(reason: str, others: Obstacles | None = None) -> Lowered:
-        products = (instr for instr in instructions(program.body) if instr.op is ops.TILE_DOT)
-        return Lowered(program, None, dict.fromkeys(products, reason) | (others or {}))
-
-    if not shared_bytes:
-        return unchanged("they are used only from compute capability 8.0")
-    if program.grid[0].dtype is not i32:
-        return unchanged("the launch needs 64-bit indices")
-    if _may_split(program):
-        return unchanged("the threads of a workgroup could part ways, at a check or on data that the kernel writes")
-    height = max(shape[0] for shape in shapes(program))
-    groups = 3 if height == 192 else min(2, -(-height // 64))
-    rings, obstacles = find_rings(program, 64 * groups)
-    if not rings or height > MAX_SIDE:
-        return unchanged(f"a tile has more than {MAX_SIDE} rows", obstacles)
-    # The first try finds how much shared memory the consumers take for themselves.
-    room = shared_bytes - memory_bytes(_both_sides(Consumer(program, groups, rings)).body, Space.SHARED)
-    box_bytes = allot(list(rings.values()), room - 2 * BOX_ALIGNMENT)
-    if box_bytes is None:
-        return unchanged("the factors do not fit in shared memory", obstacles)
-    consumer = Consumer(program, groups, rings)
-    lowered = _both_sides(consumer)
-    # Threads of uneven length are better dealt out by the hardware.
-    pipeline = Pipeline(list(rings.values()), box_bytes, list(consumer.instructions), _is_even(program))
-    return Lowered(lowered, pipeline, obstacles)
+def lower_for_tensor_cores(program: Program, architecture: Architecture) -> Lowered:
+    diverges = may_diverge(program)  # then only single warps can multiply
+    table = [row for row in instructions_of(architecture) if not (diverges and row.is_asynchronous)]
+    chosen, obstacles = choose(program, table)
+    if not chosen:
+        return Lowered(program, None, obstacles)
+    selected = skip_open_masks(select_instructions(program, chosen, architecture.shared_bytes))
+    may_specialise = architecture.has_async_copies and not diverges and program.grid[0].dtype is i32
+    for thrift in _THRIFTS:
+        placed = assign_layouts(selected, has_producer=may_specialise, prefetches=may_specialise and thrift == 1)
+        verify(placed)
+        lowering = _Lowering(placed, architecture, may_specialise, thrift)
+        # A trial finds how much shared memory the consumers take for their reductions and transposes.
+        least = allocate(placed, 0, has_producer=lowering.has_producer)
+        needed = memory_bytes(lowering.run(least)[0].body, Space.SHARED) + ALIGNMENT
+        if needed <= architecture.shared_bytes:
+            room = architecture.shared_bytes - (needed - least.nbytes)
+            return Lowered(*lowering.run(allocate(placed, room, has_producer=lowering.has_producer)), obstacles)
+    reason = f"the kernel would need {needed} bytes of shared memory, and the limit is {architecture.shared_bytes}"
+    return Lowered(program, None, dict.fromkeys(chosen, reason) | obstacles)
 
 
-def _is_even(program: Program) -> bool:
-    varying = Divergence(program, lambda value: isinstance(value, Position))
-    return not any(loop in varying for loop in walk(program.body) if isinstance(loop, For | Loop))
+class _Lowering:
+    def __init__(self, program: Program, architecture: Architecture, may_specialise: bool, thrift: int) -> None:
+        self.program, self.architecture, self.thrift = program, architecture, thrift
+        instrs = list(instructions(program.body))
+        moved = {x.layout: Move.of(x.args).tile for x in instrs if x.op is ops.ASYNC_COPY}
+        self.copies = {layout: load for layout, load in moved.items() if layout and isinstance(load, Instr)}
+        self.has_producer = may_specialise and bool(self.copies)
+        self.checks_tiles = any(x.op is ops.CHECK and x.shape for x in instrs)
+        heights = [x.shape[0] for x in instrs if x.op in (ops.MMA, ops.TILE_DOT)]
+        converted = [Move.of(x.args).tile_shape[0] for x in instrs if x.op is ops.CONVERT_LAYOUT and x.layout]
+        self.warpgroups = max(warpgroups_for(max(heights)), min(2, warpgroups_for(max(converted, default=1))))
 
+    def run(self, allocation: Allocation) -> tuple[Program, Pipeline]:
+        program, memory = self.program, fixed_buffer(u8, "stages", Space.SHARED, [allocation.nbytes], i32)
+        maps = Maps(program.slots)
+        group = Workgroup(self.architecture, allocation, memory, maps, self.copies, self.checks_tiles, self.thrift)
+        if self.has_producer:
+            lowered = replace(self.specialised(group), slots=maps.slots)
+        else:
+            consumer = Consumer(program, group, self.warpgroups, has_producer=False)
+            consumer.begin()
+            lowered = consumer.run()
+        used = dict.fromkeys(str(x.target) for x in instructions(program.body) if x.op is ops.MMA)
+        stages = (f"{ring.stages} of {layout.name}" for layout, ring in allocation.rings.items())
+        summary = f"tensor cores: {', '.join(used)}", f"stages in shared memory: {', '.join(stages)}"
+        is_persistent = self.has_producer and is_even(program)
+        return lowered, Pipeline(self.architecture, [*maps.made.values()], self.has_producer, is_persistent, summary)
 
-def _may_split(program: Program) -> bool:
-    """Whether one thread could end, or take its own way, and leave the others waiting."""
-    instrs, written = list(instructions(program.body)), written_arrays(program.body)
-    checks = [instr for instr in instrs if instr.op is ops.CHECK]
-    is_watched = any(
-        isinstance(s, Loop) or (isinstance(s, For) and s.index.dtype.bits > 32) for s in walk(program.body)
-    )
-    sees_writes = any(instr.op is ops.LOAD and not instr.shape and instr.buffer in written for instr in instrs)
-    return sees_writes or any(check.shape or is_watched for check in checks)
+    def specialised(self, group: Workgroup) -> Program:
+        copying, multiplying = specialise_warps(self.program)
+        multiplying = pipeline(multiplying, group.allocation.rings, self.warpgroups)
+        consumer = Consumer(multiplying, group, self.warpgroups, has_producer=True)
+        producer = Producer(copying, group, has_few_registers=self.warpgroups > 1)
+        shares = _REGISTERS_WITH_GATHERS if producer.gathers else _REGISTERS
+        registers = shares.get(self.warpgroups) if self.architecture.is_hopper else None
+        b, threads = Builder(), consumer.threads + WARPGROUP
+        thread = Index(b, position(Id.LOCAL, 0, i32, (threads,)))
+        with b.when(thread.equals(0)):
+            for ring in group.allocation.rings.values():
+                open_barriers(b, group.base(b), ring, WARPGROUP, consumer.threads // WARP)
+            if self.architecture.is_hopper:  # a fence over all memory, or one for each, would take microseconds
+                ptx.fence_proxy(b)
+        b.emit(ops.BARRIER)
+        consumer.thread = consumer.index(thread.value)
+        producer.thread = producer.index(thread.value) % WARPGROUP
+        self.spread(consumer, registers and f"inc.sync.aligned.u32 {registers[0]}")
+        self.spread(producer, registers and f"dec.sync.aligned.u32 {registers[1]}")
+        producer.finish_copies()
+        b.add(If(thread < consumer.threads, consumer.b.block, producer.b.block))
+        grid = (*self.program.grid, const(i32, threads))
+        return replace(self.program, body=b.block, grid=grid, workgroup=(threads,), hardware_threads=threads)
 
-
-def _both_sides(consumer: Consumer) -> Program:
-    b, program, rings, threads = consumer.b, consumer.program, consumer.rings, consumer.threads + _WARPGROUP
-    thread = Index(b, position(Id.LOCAL, 0, u32, (threads,)))
-    with b.when(thread.equals(0)):
-        base = Index(b, value_of(b, u32, "kp_boxes(kp_shared)"))
-        for ring in rings.values():
-            for offset in range(ring.signals, ring.signals + 16 * ring.stages, 16):
-                step(b, f"kp_open_signal({{0}}, {_WARPGROUP})", base + offset)
-                step(b, f"kp_open_signal({{0}}, {4 * consumer.groups})", base + (offset + 8))
-        step(b, "kp_publish_signals()")
-    b.emit(ops.BARRIER)
-
-    def run(side: Consumer | Producer) -> None:
-        if consumer.groups in _REGISTERS:
-            step(b, f"kp_set_registers<{_REGISTERS[consumer.groups][side is not consumer]}, {side is consumer:d}>()")
-        side.cursors = {load: Cursor(b, ring) for load, ring in rings.items()}
-        with _each_thread_of_the_grid(side):
-            side.block(program.body)
-
-    with b.when(thread < consumer.threads) as sides:
-        step(b, "const u32 kp_warpgroup = kp_find_warpgroup()")
-        run(consumer)
-    with b.inside(sides.otherwise):
-        step(b, "kp_Copier kp_copier")
-        run(Producer(program, b, has_few_registers=consumer.groups in _REGISTERS))
-    grid = (*program.grid, const(i32, threads))
-    return replace(program, body=b.block, grid=grid, workgroup=(threads,), hardware_threads=threads)
-
-
-@contextmanager
-def _each_thread_of_the_grid(copy: Rewriter) -> Iterator[None]:
-    """A loop over this workgroup's share of the grid."""
-    b, program = copy.b, copy.program
-    grid = [Index(b, b.cast(length, u32)) for length in program.grid]
-    first, stride = Index(b, position(Id.GROUP, 0, u32, (1,))), Index(b, value_of(b, u32, "gridDim.x"))
-    total = math.prod(grid[1:], start=grid[0])
-    with b.counting(((total - first - 1) // stride + 1).value, "turn") as loop:
-        number, indices = Index(b, loop.index) * stride + first, []
-        if len(grid) > 1:
-            number, within = number // (grid[-2] * grid[-1]), number % (grid[-2] * grid[-1])
-            band = _BAND if _is_even(program) else (grid[-2] - 1) // (grid[-2] // _UNEVEN_BAND).max(1) + 1
-            top, within = within // (grid[-1] * band) * band, within % (grid[-1] * band)
-            height = (grid[-2] - top).min(band)
-            indices = [top + within % height, within // height]
-        for axis, index in enumerate([number, *indices][-len(grid) :]):
-            copy.values[position(Id.GLOBAL, axis, i32, None)] = b.cast(index.value, i32)
-        yield
+    def spread(self, side: Side, registers: str | None) -> None:
+        verify(side.program)
+        if registers:
+            ptx.run(side.b, f"setmaxnreg.{registers};")
+        side.begin()
+        with each_thread_of_the_grid(side, are_even=is_even(self.program)):
+            side.block(side.program.body)

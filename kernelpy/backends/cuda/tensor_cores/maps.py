@@ -1,4 +1,4 @@
-"""Describes arrays to Hopper's copy engine."""
+"""Describes arrays to Hopper's copy engine. Each *tensor map* is a parameter, made at the launch."""
 
 from __future__ import annotations
 
@@ -7,57 +7,81 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
-from functools import cache, lru_cache, partial
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 from kernelpy.backends.cuda import libcuda
-from kernelpy.backends.cuda.tensor_cores.rings import PANEL_BYTES, Ring
 from kernelpy.backends.device import SLOT_BYTES
-from kernelpy.ir.types import PACK_BYTES
+from kernelpy.ir.nodes import Buffer, Param
+from kernelpy.ir.types import PACK_BYTES, DType, u32
 
-MAP_BYTES = 192  # a kp_Map: the driver's descriptor, and whether the kernel may use it
-MAP_ALIGNMENT = 64
-_DESCRIPTOR_BYTES = 128
-_UNSIGNED = {2: 1, 4: 2}  # the driver's code for an element of so many bytes
-_NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS = 0, 3, 2, 0
+TENSOR_MAP = DType("tensor_map", "V", 128)
+MAX_RANK = 5
+MAX_BOX_ROWS = 256
+_ALIGNMENT = 64
+_SLOTS = TENSOR_MAP.itemsize // SLOT_BYTES
+_UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # the driver's code for an element of so many bytes
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_NO_INTERLEAVE, _PROMOTE_128, _FILL_ZEROS = 0, 2, 0
 
 
-def map_maker(rings: Sequence[Ring], *, has_engine: bool) -> Callable[[bytes], bytes]:
-    """A function from an argument block to the kp_Map of each ring."""
-    makers = [
-        (
-            slice(SLOT_BYTES * ring.array.slot, SLOT_BYTES * (ring.array.slot + 1 + 2 * len(ring.array.shape))),
-            partial(_map, ring.rows if has_engine else 0, ring.array.dtype.itemsize),
-        )
-        for ring in rings
+class TensorMap(NamedTuple):
+    """One copy moves a *box*: some rows of one panel."""
+
+    array: Buffer
+    box_rows: int
+    box_bytes: int  # of each row
+    descriptor: Param
+    is_valid: Param  # not 0 if the array's rows are contiguous and aligned
+
+
+class Maps:
+    """The maps of a kernel, whose slots follow those of its arguments."""
+
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self.made: dict[tuple[Buffer, int, int], TensorMap] = {}
+
+    def of(self, array: Buffer, box_rows: int, box_bytes: int) -> TensorMap:
+        if (key := (array, box_rows, box_bytes)) not in self.made:
+            descriptor = Param(TENSOR_MAP, self.slots, name=f"{array.name}_map")
+            self.made[key] = TensorMap(*key, descriptor, Param(u32, self.slots + _SLOTS, name=f"{array.name}_has_map"))
+            self.slots += _SLOTS + 1
+        return self.made[key]
+
+
+def map_maker(maps: Sequence[TensorMap]) -> Callable[[bytes], bytes]:
+    """A function from an argument block to the slots of the maps."""
+    wanted = [
+        (slice(SLOT_BYTES * x.slot, SLOT_BYTES * (x.slot + 1 + 2 * len(x.shape))), x.dtype.itemsize, rows, row_bytes)
+        for x, rows, row_bytes, *_ in maps
     ]
-    return lambda block: b"".join([make(block[words]) for words, make in makers])
+    return lambda block: b"".join([_slots(block[words], *box) for words, *box in wanted])
 
 
 @lru_cache(maxsize=1024)
-def _map(box_rows: int, itemsize: int, words: bytes) -> bytes:
+def _slots(words: bytes, itemsize: int, box_rows: int, box_bytes: int) -> bytes:
     address, *numbers = struct.unpack(f"<{len(words) // SLOT_BYTES}q", words)
     shape, strides = numbers[: len(numbers) // 2], [itemsize * stride for stride in numbers[len(numbers) // 2 :]]
-    is_valid = strides[-1] == itemsize and 0 not in shape and not math.gcd(address, *strides[:-1]) % PACK_BYTES
-    descriptor = bytes(_DESCRIPTOR_BYTES)
-    if is_valid and box_rows:
-        # The stride of an axis of length 1 never matters, but the driver checks it.
-        outer = [stride if length > 1 else PACK_BYTES for length, stride in zip(shape, strides[:-1], strict=False)]
-        descriptor = _encode(address, shape[::-1], outer[::-1], box_rows, itemsize) if min(outer) >= 0 else b""
-    return (descriptor + bytes([is_valid and bool(descriptor)])).ljust(MAP_BYTES, b"\0")
+    # The stride of an axis of length 1 never matters, but the driver checks it.
+    outer = [stride if length > 1 else PACK_BYTES for length, stride in zip(shape, strides[:-1], strict=False)]
+    descriptor = b""
+    if strides[-1] == itemsize and 0 not in shape and min(outer) >= 0 and not math.gcd(address, *outer) % PACK_BYTES:
+        descriptor = _encode(address, shape[::-1], outer[::-1], itemsize, box_rows, box_bytes)
+    return descriptor.ljust(TENSOR_MAP.itemsize, b"\0") + struct.pack("<Q", bool(descriptor))
 
 
-def _encode(address: int, lengths: Sequence[int], strides: Sequence[int], box_rows: int, itemsize: int) -> bytes:
+def _encode(
+    address: int, lengths: Sequence[int], strides: Sequence[int], itemsize: int, box_rows: int, box_bytes: int
+) -> bytes:
     """Empty if the driver refuses. Axes are last first, and the last has no stride."""
-    rank, memory = len(lengths), ctypes.create_string_buffer(_DESCRIPTOR_BYTES + MAP_ALIGNMENT)
-    start = ctypes.addressof(memory) + -ctypes.addressof(memory) % MAP_ALIGNMENT
-    box = (c_uint32 * rank)(PANEL_BYTES // itemsize, box_rows, *[1] * (rank - 2))
-    steps = (c_uint32 * rank)(*[1] * rank)
-    geometry = (c_uint64 * rank)(*lengths), (c_uint64 * rank)(*strides), box, steps
-    status = _encoder()(
-        start, _UNSIGNED[itemsize], rank, address, *geometry, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS
-    )
-    return b"" if status else ctypes.string_at(start, _DESCRIPTOR_BYTES)
+    rank, memory = len(lengths), ctypes.create_string_buffer(TENSOR_MAP.itemsize + _ALIGNMENT)
+    start = ctypes.addressof(memory) + -ctypes.addressof(memory) % _ALIGNMENT
+    box = (c_uint32 * rank)(box_bytes // itemsize, box_rows, *[1] * (rank - 2))
+    geometry = (c_uint64 * rank)(*lengths), (c_uint64 * rank)(*strides), box, (c_uint32 * rank)(*[1] * rank)
+    options = _NO_INTERLEAVE, _SWIZZLES[box_bytes], _PROMOTE_128, _FILL_ZEROS
+    status = _encoder()(start, _UNSIGNED[itemsize], rank, address, *geometry, *options)
+    return b"" if status else ctypes.string_at(start, TENSOR_MAP.itemsize)
 
 
 @cache

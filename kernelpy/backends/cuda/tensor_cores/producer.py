@@ -1,49 +1,120 @@
-"""The side of a workgroup that copies factors into shared memory."""
+"""Spreads the producer's program over one warpgroup."""
 
 from __future__ import annotations
 
-from kernelpy.backends.cuda.tensor_cores.native import step
-from kernelpy.backends.cuda.tensor_cores.rings import Cursor
+from collections.abc import Sequence
+
+from kernelpy.backends.cuda.tensor_cores import ptx
+from kernelpy.backends.cuda.tensor_cores.copies import Copy, address_of, copy_pack, suits_copy_engine
+from kernelpy.backends.cuda.tensor_cores.registers import WARPGROUP
+from kernelpy.backends.cuda.tensor_cores.side import Side, Workgroup
+from kernelpy.backends.cuda.tensor_cores.stages import Stage, Turn, arrive, wait_for
 from kernelpy.ir import ops
-from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Instr, Program, Value, const
-from kernelpy.ir.ops import Effect
-from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.types import i64, u16, u32
+from kernelpy.ir.tiles import Move
+from kernelpy.ir.types import PACK_BYTES, u32
 from kernelpy.passes.tiles.indices import Index
-from kernelpy.passes.tiles.window import Window
+from kernelpy.passes.tiles.layouts import Axis
+
+_PACKS_IN_A_ROW = 8  # that neighbouring threads gather
 
 
-class Producer(Rewriter):
-    cursors: dict[Value, Cursor]
-
-    def __init__(self, program: Program, b: Builder, *, has_few_registers: bool) -> None:
-        super().__init__(program, b)
+class Producer(Side):
+    def __init__(self, program: Program, group: Workgroup, *, has_few_registers: bool) -> None:
+        self.gathers = {load for load in group.copies.values() if load.op is ops.LOAD}
+        run = max((PACK_BYTES // load.dtype.itemsize for load in self.gathers), default=1)
+        down = WARPGROUP // _PACKS_IN_A_ROW
+        super().__init__(program, (Axis(down, 1, down), Axis(_PACKS_IN_A_ROW, run, _PACKS_IN_A_ROW)), group)
         self.words_in_flight = 4 if has_few_registers else 16
+        self.indices: dict[Value, tuple[Value, ...]] = {}
+
+    def finish_copies(self) -> None:
+        """A thread must outlast its copies, whose arrivals the consumers wait for."""
+        ptx.run(self.b, "cp.async.wait_all;")
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        if instr in self.cursors:
-            self.fetch(self.cursors[instr], Window.of(self.b, instr, args))
-        is_the_consumers = instr.shape or instr.op is ops.REPORT or instr.op.effect in (Effect.STORE, Effect.ATOMIC)
-        return instr if is_the_consumers else super().instr(instr, args)
+        if instr.op is ops.CHECK and not instr.shape:
+            with self.b.when(self.b.emit(ops.NOT, args[0])):
+                self.finish_copies()
+        return super().instr(instr, args)
 
-    def fetch(self, cursor: Cursor, window: Window) -> None:
-        b, ring, array = self.b, cursor.ring, window.buffer
-        batch, (top, left) = window.corner[:-2], (side.origin for side in window.sides)
-        *batch_strides, down, across = (b.cast(stride, i64) for stride in array.strides)
-        start = Index(b, const(i64, 0))
-        for index, stride in zip(batch, batch_strides, strict=True):
-            start += Index(b, b.cast(index, i64)) * Index(b, stride)
-        box, signal = cursor.wait(for_room=True)
-        bits = u16 if array.dtype.is_half else u32
-        places = (
-            window.fill if array.dtype.is_half else b.emit(ops.BITCAST, window.fill, dtype=u32),
-            top,
-            left,
-            *batch[::-1],
+    def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
+        if instr in self.copied and instr.op is ops.LOAD:
+            self.indices[instr] = args
+        elif instr.op is ops.ASYNC_COPY and instr.layout and isinstance(load := Move.of(args).tile, Instr):
+            turn = self.cursors[instr.layout].advance()
+            wait_for(turn.empty, turn.phase ^ 1, self.architecture.capability)
+            (self.gather if load.op is ops.LOAD else self.copy)(load, turn)
+        else:
+            super().tile_instr(instr, args)
+
+    def copy(self, load: Instr, turn: Turn) -> None:
+        """Every thread arrives at the full barrier, once its part is there."""
+        b, copy = self.b, Copy(self.windows[load].stored, turn.stage, self.thread, self.threads)
+        otherwise = b.block
+        if self.architecture.is_hopper and suits_copy_engine(load):
+            tensor_map = copy.tensor_map(self.group.maps)
+            with b.when(b.all_of([b.emit(ops.NE, tensor_map.is_valid, 0), copy.is_plain()])) as branch:
+                with b.when(self.thread.equals(0)) as first:
+                    copy.by_engine(tensor_map, turn.full)
+                with b.inside(first.otherwise):
+                    arrive(turn.full)
+            otherwise = branch.otherwise
+        elif copy.has_packs:
+            with b.when(copy.is_plain()) as branch:
+                copy.by_async_packs()
+                self.arrive_after_copies(turn.full)
+            otherwise = branch.otherwise
+        with b.inside(otherwise):
+            copy.by_words(self.words_in_flight)
+            self.arrive_after_stores(turn.full)
+
+    def arrive_after_copies(self, full: Index) -> None:
+        ptx.run(self.b, "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", full)
+
+    def arrive_after_stores(self, full: Index) -> None:
+        if self.architecture.is_hopper:
+            ptx.fence_proxy(self.b)
+        arrive(full)
+
+    def gather(self, load: Instr, turn: Turn) -> None:
+        """A thread copies packs if all its indices lie in aligned runs, and single elements if not."""
+        b, shape, run = self.b, load.shape, PACK_BYTES // load.dtype.itemsize
+        indices = [self.fragment(index, shape) for index in self.indices[load]]
+        packs = [
+            (row, column, [tuple(fragment[r][c + k] for fragment in indices) for k in range(run)])
+            for r, row in enumerate(self.places(0, shape[0]))
+            for c, column in list(enumerate(self.places(1, shape[1])))[::run]
+        ]
+        runs = dict.fromkeys(tuple(index[-1] for index in elements) for *_, elements in packs)
+        with b.when(b.all_of([self.is_a_pack(each) for each in runs])) as branch:
+            for row, column, elements in packs:
+                with self.if_real(shape, row, column):
+                    self.gather_pack(load, turn.stage.address(row, column), elements[0])
+            self.arrive_after_copies(turn.full)
+        with b.inside(branch.otherwise):
+            for row, column, elements in packs:
+                self.gather_elements(load, turn.stage, row, column, elements)
+            self.arrive_after_stores(turn.full)
+
+    def is_a_pack(self, places: Sequence[Value]) -> Value:
+        first = self.index(places[0])
+        follow = (self.index(place).equals(first + k) for k, place in enumerate(places[1:], 1))
+        return self.b.all_of([(first & len(places) - 1).equals(0), *follow])
+
+    def gather_pack(self, load: Instr, destination: Index, first: tuple[Value, ...]) -> None:
+        """No allocation ends within a pack, so one that starts inside the array can be read."""
+        b, nbytes = self.b, const(u32, PACK_BYTES)
+        wanted = (
+            b.emit(ops.SELECT, self.is_in_range(load.buffer, first), nbytes, 0) if self.group.checks_tiles else nbytes
         )
-        holes = [f"{{{number}}}" for number in range(8 + len(places))]
-        matrix = f"kp_Matrix<{bits}>{{(const {bits}*){holes[-1]} + {', '.join(holes[2:7])}}}"
-        sizes = f"{ring.rows}, {ring.columns}, {self.words_in_flight}"
-        call = f"kp_fetch<{sizes}>({', '.join([*holes[:2], ring.map_name, matrix, *holes[7:-1]])})"
-        step(b, call, box, signal, start, *array.shape[-2:], down, across, *places, buffers=(array,))
+        copy_pack(destination, address_of(b, load.buffer, first), wanted)
+
+    def gather_elements(
+        self, load: Instr, stage: Stage, row: Index, column: Index, elements: Sequence[tuple[Value, ...]]
+    ) -> None:
+        loaded = [self.guarded(load, row, column, *index) for index in elements]
+        run = max(1, 4 // load.dtype.itemsize)
+        with self.if_real(load.shape, row, column):
+            for k in range(0, len(loaded), run):
+                stage.store(row, column + k, [ptx.packed(self.b, loaded[k : k + run])], run)

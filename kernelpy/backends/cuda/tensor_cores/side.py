@@ -1,0 +1,71 @@
+"""What the producer and the consumers have in common, as each is spread over its threads."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kernelpy.backends.cuda.architectures import Architecture
+from kernelpy.backends.cuda.tensor_cores import ptx
+from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation
+from kernelpy.backends.cuda.tensor_cores.maps import Maps
+from kernelpy.backends.cuda.tensor_cores.stages import Cursor
+from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import Buffer, Instr, Program, SharedLayout, Value, const
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.tiles import Move
+from kernelpy.ir.traversal import instructions
+from kernelpy.ir.types import u32
+from kernelpy.passes.tiles.indices import Index
+from kernelpy.passes.tiles.layouts import Layout
+from kernelpy.passes.tiles.products import MultiplyingTiles
+
+
+class Workgroup(NamedTuple):
+    architecture: Architecture
+    allocation: Allocation
+    memory: Buffer  # of all the rings
+    maps: Maps
+    copies: dict[SharedLayout, Instr]  # the load that fills each
+    checks_tiles: bool
+    thrift: int
+
+    def base(self, b: Builder) -> Index:
+        start = Index(b, ptx.compute(b, u32, "mov.u32 %0, %1;", buffers=(self.memory,)))
+        return start.round_up(ALIGNMENT)
+
+
+class Side(MultiplyingTiles):
+    def __init__(self, program: Program, layout: Layout, group: Workgroup) -> None:
+        super().__init__(program, layout, thrift=group.thrift)
+        self.group, self.architecture = group, group.architecture
+        self.copied = {Move.of(x.args).tile for x in instructions(program.body) if x.op is ops.ASYNC_COPY}
+        self.factor_loads |= {load for load in self.copied if isinstance(load, Instr) and load.op is ops.TILE_LOAD}
+        self.cursors: dict[SharedLayout, Cursor] = {}
+
+    def begin(self) -> None:
+        """Emits what lasts from one thread of the grid to the next."""
+        self.cursors = self.new_cursors()
+
+    def new_cursors(self) -> dict[SharedLayout, Cursor]:
+        base = self.group.base(self.b)
+        return {layout: Cursor(self.b, base, layout, ring) for layout, ring in self.group.allocation.rings.items()}
+
+    def guarded(self, instr: Instr, row: Index, column: Index, *operands: Value) -> Value:
+        """A thread that fails the check of a tile goes on, since its warp needs it. So it keeps inside the arrays."""
+        b = self.b
+        if instr.op is ops.CHECK:
+            with b.when(b.all_of([*self.real_tests(instr.shape, row, column), b.emit(ops.NOT, operands[0])])):
+                return b.emit(ops.REPORT, *operands[1:], target=instr.message)
+        if not self.group.checks_tiles:
+            return super().guarded(instr, row, column, *operands)
+        loaded = b.declare(instr.name, const(instr.dtype, 0)) if instr.op.effect is Effect.LOAD else None
+        with b.when(self.is_in_range(instr.buffer, operands)):
+            result = super().guarded(instr, row, column, *operands)
+            if loaded:
+                b.write(loaded, result)
+        return b.read(loaded) if loaded else result
+
+    def is_in_range(self, array: Buffer, indices: tuple[Value, ...]) -> Value:
+        b, pairs = self.b, zip(indices, array.shape, strict=False)
+        return b.all_of([b.emit(ops.IN_RANGE, b.cast(index, length.dtype), length) for index, length in pairs])
