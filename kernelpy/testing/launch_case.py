@@ -25,7 +25,7 @@ from kernelpy.runtime import devices
 from kernelpy.runtime.arrays.array import Array, refuse_masked
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Parameter
-from kernelpy.testing.bounds.accuracy import Accuracy, promised_by
+from kernelpy.testing.bounds.accuracy import Accuracy, promised_by, with_short_sums
 from kernelpy.testing.bounds.interpreter import BoundedInterpreter
 from kernelpy.testing.bounds.intervals import Interval, exactly
 from kernelpy.testing.copies import Copies
@@ -102,7 +102,7 @@ class LaunchCase:
         return made[0] if made else make(self.program, b"", self.grid), copies.values
 
     def accuracy_on(self, device: Device) -> Accuracy:
-        return promised_by(device)
+        return with_short_sums(promised_by(device), device, self.specialisation.translation.unoptimised)
 
     def run_on(self, device: Device) -> dict[str, Any]:
         """The arguments as the device left them."""

@@ -14,9 +14,10 @@ import kernelpy as kp
 from kernelpy import tile
 from kernelpy.backends.cuda.architectures import HOPPER, Architecture
 from kernelpy.backends.cuda.emitter import emit
+from kernelpy.testing import check_parity
 from tests.support.compiling import translation
 from tests.support.devices import only_on
-from tests.support.values import assert_same, signed
+from tests.support.values import assert_same, for_dtypes, signed
 
 AMPERE, ADA, TURING = Architecture("sm_80", 163 << 10), Architecture("sm_89", 99 << 10), Architecture("sm_75", 64 << 10)
 SHAPE = 128, 64, 64
@@ -183,7 +184,7 @@ def test_each_architecture_gets_its_own_instruction(architecture, dtype, instruc
 
 
 def test_loads_are_fetched_ahead_even_if_they_are_sliced_gathered_or_only_inputs_of_a_factor():
-    assert emitted(dequantised, kp.f16, kp.i8, SHAPE).count("cp.async.bulk.tensor") == 2
+    assert emitted(dequantised, kp.f16, kp.i8, SHAPE).count("mbarrier::complete_tx") == 2
     assert all("cp.async.cg" in emitted(form, kp.bf16, kp.bf16, SHAPE) for form in (sliced, gathered))
 
 
@@ -235,6 +236,47 @@ def test_it_is_right(gpu, case):
         kernel[-(-m // shape[0]), -(-n // shape[1])](a, b, out, shape, device=gpu)
         a, b = a.astype(np.float32), b.astype(np.float32)
         assert_same(out, a.T @ b if form is across_the_depth else a @ b.T, f"at a size of {m}")
+
+
+def placed(a, b, out, row, column, shape: kp.Const):
+    i, j = kp.global_id(0) * shape[0], kp.global_id(1) * shape[1]
+    left, right = loads(a, b, (i, j, 0), shape)
+    tile.store(out[1], (i + row, j + column), left @ right.T)
+
+
+def test_the_copy_engine_stores_a_result():
+    given = *operands(kp.f16, kp.f16, 64, 64, 64)[:2], np.zeros((2, 64, 64), np.float16), 0, 0, SHAPE
+    text = kp.kernel(placed).source("cuda", *given, grid=(1, 1))
+    assert (
+        text.index("stmatrix")
+        < text.index("global.shared::cta.bulk_group")
+        < text.index("wait_group.read 0;", text.index("commit_group;"))
+    )
+
+
+@only_on("cuda")
+@pytest.mark.parametrize("shape", [(128, 256, 16), (80, 128, 16), (256, 128, 16)], ids=str)
+@for_dtypes(kp.i8, kp.bf16, kp.f32, kp.f64)
+def test_a_stored_result_stops_at_every_edge(device, dtype, shape):
+    kernel, (a, b, _) = kp.kernel(placed), operands(kp.f16, kp.f16, 20 * shape[0], 10 * shape[1], 16)
+    product = a.astype(np.float32) @ b.T.astype(np.float32)
+    for row, column, width in [(0, 0, len(b)), (5, 16, 304), (0, 0, 301), (-3, -16, 304), (0, 3, 304)]:
+        whole = np.full((2, len(a), len(b)), 99, dtype.dtype)
+        on_device = kp.asarray(whole, device=device)
+        kernel[20, 10](a, b, on_device[:, :-7, :width], row, column, shape)
+        moved = np.roll(product, (row, column), (0, 1))
+        whole[1, max(row, 0) : -7, max(column, 0) : width] = moved[max(row, 0) : -7, max(column, 0) : width]
+        assert_same(on_device.numpy(), whole, f"at {row, column} in {width} columns")
+
+
+@only_on("cuda", "cpu")
+def test_a_long_product_of_fp8_keeps_its_digits(device):
+    """The tensor cores alone would be about 2% short."""
+    a, b = np.random.default_rng(0).uniform(0.5, 4, (2, 64, 4096)).astype(kp.f8e4m3.dtype)
+    out = np.zeros((64, 64), np.float32)
+    kp.kernel(loaded)[1, 1](a, b, out, (64, 64, 256), device=device)
+    np.testing.assert_allclose(out, a.astype(float) @ b.T.astype(float), rtol=2e-3)
+    check_parity(kp.kernel(loaded), (1, 1), (a[:16, :64], b[:16, :64], out[:16, :16], (16, 16, 64)), devices=[device])
 
 
 def windowed(x, out, window, batches, rows: kp.Const):

@@ -10,8 +10,11 @@ import ml_dtypes
 import numpy as np
 
 from kernelpy.backends.device import Device
+from kernelpy.errors import Location
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr
+from kernelpy.ir.nodes import Instr, Program
+from kernelpy.ir.tiles import Dot
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DType, f32
 
 
@@ -22,9 +25,11 @@ class Accuracy:
     approximates: bool = False  # uses the hardware's `exp`, `log` and `sin`
     rounds_constants: bool = False  # takes a constant to stand for any number that rounds to it
     function_ulps: float = 4
+    short_sums: frozenset[Location | None] = frozenset()  # where tensor cores multiply fp8, and keep about 14 bits
 
     def of(self, instr: Instr) -> Accuracy:
-        return replace(WEBGPU, approximates=True) if instr.fast and self is not REAL else self
+        is_loose = instr.fast and self is not REAL
+        return replace(WEBGPU, approximates=True, short_sums=self.short_sums) if is_loose else self
 
     def ulps(self, instr: Instr) -> float:
         """The error of an instruction whose result is a float, with room for a neighbour to be reordered."""
@@ -47,6 +52,13 @@ ROUNDED = (ops.ADD, ops.SUB, ops.MUL, ops.FMA, ops.MOD, ops.FLOORDIV, ops.CAST, 
 
 def promised_by(device: Device) -> Accuracy:
     return WEBGPU if device.family == "webgpu" else IEEE
+
+
+def with_short_sums(accuracy: Accuracy, device: Device, program: Program) -> Accuracy:
+    products = ((x.where, Dot.of(x.args).a.dtype) for x in instructions(program.body) if x.op is ops.TILE_DOT)
+    short = {dtype for dtype in device.capabilities.matrix_dtypes if dtype.is_float and dtype.bits == 8}
+    places = frozenset(where for where, dtype in products if dtype in short)
+    return replace(accuracy, short_sums=places) if places else accuracy
 
 
 class Precision(NamedTuple):

@@ -33,6 +33,7 @@ from kernelpy.testing.bounds.intervals import (
 )
 
 _OWN_ERROR = 2 * precision(f64).epsilon  # of evaluating in f64
+_SHORT_SUM_ERROR = 2.0**-6  # each of 128 terms may lose 2**-13 of their sum
 _SEE_NAN_BITS = (ops.BITCAST, ops.COPYSIGN)  # devices make NaNs with different signs and payloads
 _SAFE_WHEN_RELAXED = (ops.MIN, ops.MAX, ops.NEG, ops.ABS, *_SEE_NAN_BITS)
 _MONOTONIC_ON_INTEGERS = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.ABS, ops.MIN, ops.MAX, ops.CAST, ops.LT, ops.LE)
@@ -183,6 +184,9 @@ def _error(instr: Instr, points: Sequence[Array], results: Array, accuracy: Accu
         error = relative * np.abs(points[0]) + relative * np.abs(points[1])
     elif op is ops.FMA:
         error = relative * np.abs(points[0] * points[1]) + relative * np.abs(points[2])
+        error = (
+            error + _SHORT_SUM_ERROR * np.abs(points[0] * points[1]) if instr.where in accuracy.short_sums else error
+        )
     elif op is ops.FLOORDIV:
         return np.where(size * epsilon < 1 / 8, 0, 1 + 2 * error)
     elif accuracy.approximates and instr.dtype is not f64:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from kernelpy.ir import ops
@@ -15,6 +17,7 @@ BARRIER_BYTES = 8
 # Outside a loop and inside one. A second copy outside serves the next thread of the grid. A converted tile has a stage
 # that is being written, and two that products may still read.
 _MAX_STAGES = {ops.WAIT: (2, 4), ops.CONVERT_LAYOUT: (1, 3)}
+_DEPTHS_BESIDE_PANELS, _MIN_PANELS = (4, 3), 2
 
 
 class Ring(NamedTuple):
@@ -37,9 +40,23 @@ def allocate(program: Program, room: int, *, has_producer: bool) -> Allocation:
     return next((option for option in options if option.nbytes <= room), _with_depth(program, 1, has_producer))
 
 
-def _with_depth(program: Program, depth: int, has_producer: bool) -> Allocation:
+def allocate_with_panels(program: Program, room: int, panels: Mapping[SharedLayout, int]) -> Allocation | None:
+    """As `allocate`, with rings for stores too, which would like so many panels. None if that starves the loads."""
+    most = max(panels.values(), default=0)
+    for depth, limit in itertools.product(_DEPTHS_BESIDE_PANELS, range(most, min(most, _MIN_PANELS) - 1, -1)):
+        rings, end = {}, 0
+        for layout, count in panels.items():
+            rings[layout] = Ring(min(count, limit), end, math.prod(layout.shape) * layout.dtype.itemsize, None)
+            end += rings[layout].stages * rings[layout].stage_bytes
+        option = _with_depth(program, depth, True, end)
+        if panels and option.nbytes <= room:
+            return option._replace(rings=option.rings | rings)
+    return None
+
+
+def _with_depth(program: Program, depth: int, has_producer: bool, end: int = 0) -> Allocation:
     repeated = {instr for loop in loops(program.body) for instr in instructions(loop.body)}
-    rings, end = {}, 0
+    rings = {}
     made = {x.layout: x for x in instructions(program.body) if x.layout and x.op in (ops.WAIT, ops.CONVERT_LAYOUT)}
     for layout, instr in made.items():
         stages = min(depth, _MAX_STAGES[instr.op][instr in repeated])

@@ -11,7 +11,7 @@ from kernelpy.backends.cuda.tensor_cores.instructions import depth_unit
 from kernelpy.backends.cuda.tensor_cores.operands import Product, SharedFactor
 from kernelpy.backends.cuda.tensor_cores.registers import WARP, WARP_ROWS, WARPGROUP, accumulator_layout, from_neighbour
 from kernelpy.backends.cuda.tensor_cores.side import Side, Workgroup
-from kernelpy.backends.cuda.tensor_cores.stages import Cursor, Stage, arrive, wait_for
+from kernelpy.backends.cuda.tensor_cores.stages import MAX_PANEL_BYTES, Cursor, Stage, arrive, wait_for
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, MatrixInstruction, Program, Shape, SharedLayout, Value, const, is_const
 from kernelpy.ir.tiles import Access, Fill, Mma, MmaWait, Move
@@ -50,12 +50,19 @@ class Consumer(Side):
         if self.takes_turns:
             turns.begin(self.warpgroup, self.warpgroups)
 
+    def end(self) -> None:
+        """Shared memory must outlast what reads it."""
+        if self.runs_on:
+            wgmma.wait(self.b, [], 0)
+        if self.group.stores:
+            stores.wait_for_engine(self.b)
+
     def barrier(self) -> None:
         return ptx.run(self.b, f"bar.sync 1, {self.threads};") if self.has_producer else super().barrier()
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        if instr.op is ops.EXIT and self.runs_on:
-            wgmma.wait(self.b, [], 0)
+        if instr.op is ops.EXIT:
+            self.end()
         if instr.op is ops.TAKE_TURN:
             turns.take(self.warpgroup)
         elif instr.op is ops.PASS_TURN:
@@ -100,7 +107,7 @@ class Consumer(Side):
         empty = self.releases[layout].advance().empty
         if layout in self.read_by_threads and self.is_filled_by_engine(layout):
             ptx.fence_proxy(self.b)
-        ptx.run(self.b, "bar.warp.sync 0xffffffff;")
+        ptx.sync_warp(self.b)
         with self.b.when((self.thread % WARP).equals(0)):
             arrive(empty)
 
@@ -215,6 +222,18 @@ class Consumer(Side):
         for distance in (1, 2):  # a row lies in four neighbouring lanes
             values = [self.b.emit(combine, x, from_neighbour(self.thread, x, distance)) for x in values]
         return values
+
+    # Stores
+
+    def store_tile(self, instr: Instr, window: Window, access: Access) -> None:
+        if (layout := self.group.stores.get(instr.buffer)) is None:
+            return super().store_tile(instr, window, access)
+        tensor_map = self.group.maps.of(instr.buffer, WARP_ROWS, MAX_PANEL_BYTES)
+        with self.b.when(stores.can_stage(window, tensor_map)) as branch:
+            fragment = self.fragment(access.value, window.shape)
+            stores.store_by_engine(self, window, fragment, self.cursors[layout], tensor_map, self.architecture)
+        with self.b.inside(branch.otherwise):
+            super().store_tile(instr, window, access)
 
     def store_inside(self, instr: Instr, window: Window, access: Access) -> None:
         if not stores.can_pack(instr, window):

@@ -9,18 +9,20 @@ from typing import NamedTuple
 from kernelpy.analysis.effects import memory_bytes
 from kernelpy.backends.cuda.architectures import Architecture
 from kernelpy.backends.cuda.tensor_cores import ptx
-from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation, allocate
+from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation, allocate, allocate_with_panels
 from kernelpy.backends.cuda.tensor_cores.consumer import Consumer
 from kernelpy.backends.cuda.tensor_cores.instructions import instructions_of
 from kernelpy.backends.cuda.tensor_cores.layouts import assign_layouts
 from kernelpy.backends.cuda.tensor_cores.maps import Maps, TensorMap
+from kernelpy.backends.cuda.tensor_cores.overlaps import chain_products
 from kernelpy.backends.cuda.tensor_cores.persistence import each_thread_of_the_grid, is_even
 from kernelpy.backends.cuda.tensor_cores.pipelining import pipeline
 from kernelpy.backends.cuda.tensor_cores.producer import Producer
-from kernelpy.backends.cuda.tensor_cores.registers import WARP, WARPGROUP, warpgroups_for
+from kernelpy.backends.cuda.tensor_cores.registers import WARP, WARPGROUP, WARPGROUP_ROWS, warpgroups_for
 from kernelpy.backends.cuda.tensor_cores.selection import Obstacles, choose, select_instructions
 from kernelpy.backends.cuda.tensor_cores.side import Side, Workgroup
 from kernelpy.backends.cuda.tensor_cores.stages import open_barriers
+from kernelpy.backends.cuda.tensor_cores.stores import staged_stores
 from kernelpy.backends.cuda.tensor_cores.warps import may_diverge, specialise_warps
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
@@ -72,7 +74,7 @@ def lower_for_tensor_cores(program: Program, architecture: Architecture) -> Lowe
         needed = memory_bytes(lowering.run(least)[0].body, Space.SHARED) + ALIGNMENT
         if needed <= architecture.shared_bytes:
             room = architecture.shared_bytes - (needed - least.nbytes)
-            return Lowered(*lowering.run(allocate(placed, room, has_producer=lowering.has_producer)), obstacles)
+            return Lowered(*lowering.run(lowering.allocate(room)), obstacles)
     reason = f"the kernel would need {needed} bytes of shared memory, and the limit is {architecture.shared_bytes}"
     return Lowered(program, None, dict.fromkeys(chosen, reason) | obstacles)
 
@@ -88,11 +90,23 @@ class _Lowering:
         heights = [x.shape[0] for x in instrs if x.op in (ops.MMA, ops.TILE_DOT)]
         converted = [Move.of(x.args).tile_shape[0] for x in instrs if x.op is ops.CONVERT_LAYOUT and x.layout]
         self.warpgroups = max(warpgroups_for(max(heights)), min(2, warpgroups_for(max(converted, default=1))))
+        # A store gains from the copy engine if the workgroup can meanwhile start on its next thread of the grid.
+        self.is_persistent = self.has_producer and is_even(program)
+        self.stores = staged_stores(program, self.warpgroups) if self.is_persistent and architecture.is_hopper else {}
+
+    def allocate(self, room: int) -> Allocation:
+        period = self.warpgroups * WARPGROUP_ROWS
+        panels = {to: -(-x.shape[0] // period) * (x.shape[1] // to.shape[1]) for x, to in self.stores.items()}
+        staged = allocate_with_panels(self.program, room, panels)
+        return staged or allocate(self.program, room, has_producer=self.has_producer)
 
     def run(self, allocation: Allocation) -> tuple[Program, Pipeline]:
         program, memory = self.program, fixed_buffer(u8, "stages", Space.SHARED, [allocation.nbytes], i32)
         maps = Maps(program.slots)
-        group = Workgroup(self.architecture, allocation, memory, maps, self.copies, self.checks_tiles, self.thrift)
+        stores = {store.buffer: layout for store, layout in self.stores.items() if layout in allocation.rings}
+        group = Workgroup(
+            self.architecture, allocation, memory, maps, self.copies, stores, self.checks_tiles, self.thrift
+        )
         if self.has_producer:
             lowered = replace(self.specialised(group), slots=maps.slots)
         else:
@@ -102,12 +116,13 @@ class _Lowering:
         used = dict.fromkeys(str(x.target) for x in instructions(program.body) if x.op is ops.MMA)
         stages = (f"{ring.stages} of {layout.name}" for layout, ring in allocation.rings.items())
         summary = f"tensor cores: {', '.join(used)}", f"stages in shared memory: {', '.join(stages)}"
-        is_persistent = self.has_producer and is_even(program)
-        return lowered, Pipeline(self.architecture, [*maps.made.values()], self.has_producer, is_persistent, summary)
+        return lowered, Pipeline(
+            self.architecture, [*maps.made.values()], self.has_producer, self.is_persistent, summary
+        )
 
     def specialised(self, group: Workgroup) -> Program:
         copying, multiplying = specialise_warps(self.program)
-        multiplying = pipeline(multiplying, group.allocation.rings, self.warpgroups)
+        multiplying = pipeline(chain_products(multiplying), group.allocation.rings, self.warpgroups)
         consumer = Consumer(multiplying, group, self.warpgroups, has_producer=True)
         producer = Producer(copying, group, has_few_registers=self.warpgroups > 1)
         shares = _REGISTERS_WITH_GATHERS if producer.gathers else _REGISTERS
@@ -124,7 +139,6 @@ class _Lowering:
         producer.thread = producer.index(thread.value) % WARPGROUP
         self.spread(consumer, registers and f"inc.sync.aligned.u32 {registers[0]}")
         self.spread(producer, registers and f"dec.sync.aligned.u32 {registers[1]}")
-        producer.finish_copies()
         b.add(If(thread < consumer.threads, consumer.b.block, producer.b.block))
         grid = (*self.program.grid, const(i32, threads))
         return replace(self.program, body=b.block, grid=grid, workgroup=(threads,), hardware_threads=threads)
@@ -134,5 +148,6 @@ class _Lowering:
         if registers:
             ptx.run(side.b, f"setmaxnreg.{registers};")
         side.begin()
-        with each_thread_of_the_grid(side, are_even=is_even(self.program)):
+        with each_thread_of_the_grid(side, are_even=self.is_persistent):
             side.block(side.program.body)
+        side.end()

@@ -1,36 +1,65 @@
-"""Finds the products that a loop can leave running at the end of an iteration.
+"""Finds the products that can be left running: until the next one that adds to them, or into the next iteration.
 
-If all its products add to one total, as in a matrix product, an iteration waits only for those of the one before. If
-the last product alone makes the total, as in attention, the next iteration waits for it along with its own first.
+If all of a loop's products add to one total, as in a matrix product, an iteration waits only for those of the one
+before. If the last ones make the total, as in attention, the next iteration waits for them along with its own first.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kernelpy.analysis.effects import has_exits
+from kernelpy.analysis.effects import has_exits, use_counts
 from kernelpy.backends.cuda.tensor_cores.allocation import Ring
 from kernelpy.backends.cuda.tensor_cores.registers import WARP_ROWS
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import For, Instr, MatrixInstruction, SharedLayout, Value
+from kernelpy.ir.nodes import For, Instr, MatrixInstruction, Program, SharedLayout, Statement, Value
 from kernelpy.ir.ops import Effect, Rule
-from kernelpy.ir.tiles import Mma
-from kernelpy.ir.traversal import instructions
+from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.tiles import Mma, MmaWait
+from kernelpy.ir.traversal import all_blocks, instructions
 
 
 class Overlap(NamedTuple):
     total: Instr  # its read, from the cell that carries it
-    products: list[Instr]  # all that the loop has
-    running: list[Instr]  # the waits of those that are left running
-    finish: Instr  # the wait after which those of the iteration before are complete
-    factors: list[Instr]  # of those, as far as the loop puts them in shared memory
+    products: list[Instr]
+    waits: list[Instr]  # the last is dropped, and after the first the products of the iteration before are complete
+    factors: list[Instr]  # of the products that are left running, as far as the loop puts them in shared memory
     takes_turns: bool
 
-    @property
-    def is_chain(self) -> bool:
-        return self.finish in self.running
+
+def chain_products(program: Program) -> Program:
+    """Drops the wait for a product that only the next one takes, as its addend. They run in order."""
+    uses, dropped = use_counts(program.body), set()
+    for block in all_blocks(program.body):
+        for run in (list(run) for is_plain, run in itertools.groupby(block, _is_plain) if is_plain):
+            products = [x for x in run if isinstance(x, Instr) and x.op is ops.MMA]
+            for first, second in itertools.pairwise(products):
+                wait = Mma.of(second.args).addend
+                is_wait = isinstance(wait, Instr) and first in wait.args and wait.op is ops.MMA_WAIT
+                if (
+                    is_wait
+                    and uses[wait] == 1
+                    and first.shape == second.shape
+                    and all(map(_can_run_on, (first, second)))
+                ):
+                    dropped.add(wait)
+    return _DropWaits(program, dropped).run()
+
+
+class _DropWaits(Rewriter):
+    def __init__(self, program: Program, dropped: set[Value]) -> None:
+        super().__init__(program)
+        self.dropped = dropped
+
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        return MmaWait.of(args).total if instr in self.dropped else super().instr(instr, args)
+
+
+def _is_plain(statement: Statement) -> bool:
+    return isinstance(statement, Instr) and statement.op.effect is not Effect.REPORT
 
 
 def find_overlap(
@@ -48,22 +77,21 @@ def find_overlap(
     early = instrs[: instrs.index(waits[0])]
     if others != [write] or read.op is not ops.READ or read not in early or read not in loop.body:
         return None
-    addends = [Mma.of(product.args).addend for product in products]
-    only_adds = addends == [read, *waits[:-1]] and all(uses[addend] == 1 for addend in addends)
-    if only_adds and all(Mma.of(product.args).a.layout for product in products):  # or it would rewrite its registers
-        count, finish = len(products), waits[-1]
-    elif len(products) > 1 and not any(read in instr.args for instr in early):
-        count, finish = 1, waits[0]
-    else:
+    if len(waits) == 1:
+        only_adds = Mma.of(products[0].args).addend is read and uses[read] == 1
+        if not only_adds or not all(Mma.of(x.args).a.layout for x in products):  # it would rewrite registers in use
+            return None
+    elif any(read in instr.args for instr in early):
         return None
-    factors = [x for x in instrs if x.layout and any(x in product.args for product in products[-count:])]
-    if not (all(map(_can_run_on, products[-count:])) and _have_spare_stages(factors, rings)):
+    running = [x for x in products if len(waits) == 1 or instrs.index(x) > instrs.index(waits[-2])]
+    factors = [x for x in instrs if x.layout and any(x in product.args for product in running)]
+    if not (all(map(_can_run_on, running)) and _have_spare_stages(factors, rings)):
         return None
     between = [*instrs[: instrs.index(products[0])], *instrs[instrs.index(products[-1]) + 2 :]]
     copies = [instr for instr in instrs if instr.op is ops.WAIT]
     may_hold_turn = all(map(_needs_no_barrier, between)) and _have_spare_stages(copies, rings)  # without a deadlock
-    takes_turns = warpgroups > 1 and finish is not waits[-1] and may_hold_turn and _can_run_on(products[0])
-    return Overlap(read, products, waits[-count:], finish, factors, takes_turns)
+    takes_turns = warpgroups > 1 and len(waits) > 1 and may_hold_turn and _can_run_on(products[0])
+    return Overlap(read, products, waits, factors, takes_turns)
 
 
 def _can_run_on(product: Instr) -> bool:

@@ -82,12 +82,12 @@ class _Pipeline(Rewriter):
             args, self.has_turn = replace(Mma.of(args), takes_turn=True).args(), True
         if instr.op is ops.EXIT and self.has_turn:
             self.b.emit(ops.PASS_TURN)
-        result = MmaWait.of(args).total if instr in overlap.running else super().instr(instr, args)
+        result = MmaWait.of(args).total if instr is overlap.waits[-1] else super().instr(instr, args)
         if instr is overlap.products[0]:
             self.set_turn(overlap, False)
-        if instr is overlap.finish:
-            if overlap.is_chain:
-                result = self.wait(result, len(overlap.running))
+        if instr is overlap.waits[0]:
+            if len(overlap.waits) == 1:
+                result = self.wait(result, len(overlap.products))
             else:
                 self.values[overlap.total] = self.wait(self.values[overlap.total], 0)
             self.release_late(overlap)
@@ -109,6 +109,9 @@ class _Pipeline(Rewriter):
 
 def _last_use(block: Block, tile: Instr) -> Statement:
     """The statement of the block after which nothing reads the tile. A product reads it until it is waited for."""
-    readers = {tile, *(x for x in instructions(block) if x.op is ops.MMA and tile in x.args)}
+    readers: set[Value] = {tile}
+    for instr in instructions(block):
+        if instr.op is ops.MMA and not readers.isdisjoint(instr.args):
+            readers.add(instr)
     uses = (outer for outer in reversed(block) if any(not readers.isdisjoint(operands(x)) for x in walk([outer])))
     return next(uses, tile)

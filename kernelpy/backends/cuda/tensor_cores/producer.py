@@ -28,14 +28,14 @@ class Producer(Side):
         self.words_in_flight = 4 if has_few_registers else 16
         self.indices: dict[Value, tuple[Value, ...]] = {}
 
-    def finish_copies(self) -> None:
+    def end(self) -> None:
         """A thread must outlast its copies, whose arrivals the consumers wait for."""
         ptx.run(self.b, "cp.async.wait_all;")
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr.op is ops.CHECK and not instr.shape:
             with self.b.when(self.b.emit(ops.NOT, args[0])):
-                self.finish_copies()
+                self.end()
         return super().instr(instr, args)
 
     def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:

@@ -45,6 +45,10 @@ def fence_proxy(b: Builder) -> None:
     run(b, "fence.proxy.async.shared::cta;")
 
 
+def sync_warp(b: Builder) -> None:
+    run(b, "bar.warp.sync 0xffffffff;")
+
+
 def word_type(dtype: DType) -> DType:
     return dtype if dtype.itemsize >= 4 else u32
 

@@ -27,6 +27,7 @@ class Workgroup(NamedTuple):
     memory: Buffer  # of all the rings
     maps: Maps
     copies: dict[SharedLayout, Instr]  # the load that fills each
+    stores: dict[Buffer, SharedLayout]  # the arrays that the copy engine writes, with the panels that it reads
     checks_tiles: bool
     thrift: int
 
@@ -46,6 +47,9 @@ class Side(MultiplyingTiles):
     def begin(self) -> None:
         """Emits what lasts from one thread of the grid to the next."""
         self.cursors = self.new_cursors()
+
+    def end(self) -> None:
+        """Emits what must come before a thread ends."""
 
     def new_cursors(self) -> dict[SharedLayout, Cursor]:
         base = self.group.base(self.b)

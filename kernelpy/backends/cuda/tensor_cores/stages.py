@@ -19,11 +19,11 @@ from kernelpy.ir.nodes import SharedLayout, Value, const
 from kernelpy.ir.types import PACK_BYTES, u32
 from kernelpy.passes.tiles.indices import Index
 
-_BANK_ROW_BYTES = 128
+MAX_PANEL_BYTES = 128  # a row of all the banks
 
 
 def panel_bytes(layout: SharedLayout) -> int:
-    return math.gcd(layout.shape[1] * layout.dtype.itemsize, _BANK_ROW_BYTES)
+    return math.gcd(layout.shape[1] * layout.dtype.itemsize, MAX_PANEL_BYTES)
 
 
 class Stage(NamedTuple):
@@ -37,7 +37,7 @@ class Stage(NamedTuple):
 
     def address(self, row: Index, column: Index) -> Index:
         width, row, byte = panel_bytes(self.layout), row.unsigned, column.unsigned * self.layout.dtype.itemsize
-        swizzle = row // (_BANK_ROW_BYTES // width) % (width // PACK_BYTES) * PACK_BYTES
+        swizzle = row // (MAX_PANEL_BYTES // width) % (width // PACK_BYTES) * PACK_BYTES
         return self.start + (row * width + (byte % width ^ swizzle) + byte // width * (self.layout.shape[0] * width))
 
     def load(self, row: Index, column: Index, count: int) -> list[Value]:

@@ -21,6 +21,7 @@ _MOST_ELEMENTS = 2304
 _ANY_LENGTHS = (2, 3, 4, 5, 7, 8, 12, 13, 16, 17, 20, 24, 32, 33, 40, 70)
 _TENSOR_LENGTHS = ((16, 32), (16, 32, 8), (16, 32, 48), (16, 32, 64), (16, 32, 72), (16, 80), (16, 128), (16, 144))
 _NARROW = (f16, bf16, i8, i8, u8, i16, f8e4m3, f8e5m2)
+_FOR_TENSOR_CORES = (f16, bf16, f16, bf16, i8, u8, f8e4m3, f8e5m2)
 # All are associative, and only the first commutes. The last is a sum that starts again wherever its flag is set.
 _OF_TILES = ("kp.max", "lambda a, b: kp.where(b != 0, b, a)", "lambda a, b: a")
 _OF_PAIRS = "lambda a, b: (kp.where(b[1], b[0], a[0] + b[0]), a[1] | b[1])"
@@ -37,7 +38,7 @@ class Expressions:
         self.random, self.for_tensor_cores = random, for_tensor_cores
         self.lengths: Sequence[int]
         if for_tensor_cores:
-            self.lengths, self.narrow = self.pick(*_TENSOR_LENGTHS), self.pick(f16, bf16, f16, bf16, i8, f8e4m3)
+            self.lengths, self.narrow = self.pick(*_TENSOR_LENGTHS), self.pick(*_FOR_TENSOR_CORES)
         else:
             self.lengths = (self.pick(*_ANY_LENGTHS[:-1]), *random.sample(_ANY_LENGTHS, random.randint(0, 2)))
             self.narrow = self.pick(*_NARROW)
@@ -120,6 +121,12 @@ class Expressions:
         picks = self.pick("0", "-1", "kind % 2", *["0", "1", ":, 0", ":, :, -1"] * (not self.for_tensor_cores))
         return self.window(f"x_{dtype}[{picks}]", 2, shape, dtype)
 
+    def gathered(self, shape: Shape, dtype: DType) -> str:
+        """Rows in another order. Their columns may be runs, or wrap round."""
+        array, turn, (height, width) = f"x_{dtype}[1]", *self.pick(("", shape), ("", shape), (".T", shape[::-1]))
+        rows = f"(kp.tile.rows({height}) * 3 + {self.varying()}) % len({array})"
+        return f"{array}[{rows}, (kp.tile.columns({width}) + {self.start()}) % {array}.shape[1]]{turn}"
+
     def reload(self, shape: Shape, dtype: DType) -> str:
         return self.window(f"kept_{dtype}[me]", 2, shape, dtype)
 
@@ -173,7 +180,9 @@ class Expressions:
         factor = self.narrow if self.chance(0.9 if self.for_tensor_cores else 0.4) else self.pick(*WIDE)
         sides = ((shape[0], inner), 0.4), ((inner, shape[1]), 0.8 if self.for_tensor_cores else 0.4)
         left, right = (
-            self.load(lengths, factor) if self.chance(plain) else self.tile(lengths, factor, depth)
+            self.one_of(load=5, gathered=1)(lengths, factor)
+            if self.chance(plain)
+            else self.tile(lengths, factor, depth)
             for lengths, plain in sides
         )
         return _converted(f"({left} @ {right})", _total_of(factor), dtype)
