@@ -114,7 +114,7 @@ def left_early(a, b, out, shape: kp.Const):
 def beside_a_while_loop(a, b, out, shape: kp.Const):
     i, j, k, total = kp.global_id(0) * shape[0], kp.global_id(1) * shape[1], 0, 0
     while k < a.shape[1]:
-        assert k < 1000
+        assert k < 9000
         left, right = loads(a, b, (i, j, k), shape)
         total, k = total + left @ right.T, k + shape[2]
     tile.store(out, (i, j), total)
@@ -195,6 +195,11 @@ def test_a_loop_runs_on_while_its_products_do_unless_it_needs_them():
     assert running not in emitted(used_twice, kp.bf16, kp.bf16, SHAPE)
 
 
+def test_fp8_is_added_up_in_f32_once_for_each_128_terms():
+    first_product = emitted(loaded, kp.f8e4m3, kp.f8e4m3, SHAPE).partition("wgmma.commit_group")[0]
+    assert first_product.count("wgmma.mma_async") == 128 // 32
+
+
 def test_a_stage_that_threads_have_read_is_fenced_from_the_copy_engine():
     """The race is too rare for a run to show."""
     text = emitted(loaded, kp.f32, kp.f32, SHAPE)
@@ -231,7 +236,7 @@ def test_it_is_right(gpu, case):
     """The second size has rows that are not aligned, and the third gives each workgroup several tiles."""
     form, a_type, b_type, shape = case
     kernel = kp.kernel(form)
-    for m, n, k in [(208, 208, 208), *[(131, 131, 131)] * (gpu._architecture.is_hopper), (1904, 1904, 1904)]:
+    for m, n, k in [(208, 208, 208), *[(131, 131, 131)] * (gpu._architecture.is_hopper), (1840, 1840, 1840)]:
         a, b, out = operands(a_type, b_type, m, n, k)
         kernel[-(-m // shape[0]), -(-n // shape[1])](a, b, out, shape, device=gpu)
         a, b = a.astype(np.float32), b.astype(np.float32)
@@ -241,7 +246,7 @@ def test_it_is_right(gpu, case):
 def placed(a, b, out, row, column, shape: kp.Const):
     i, j = kp.global_id(0) * shape[0], kp.global_id(1) * shape[1]
     left, right = loads(a, b, (i, j, 0), shape)
-    tile.store(out[1], (i + row, j + column), left @ right.T)
+    tile.store(out[1], (i + row, j + column), (left @ right.T).astype(out.dtype))
 
 
 def test_the_copy_engine_stores_a_result():

@@ -15,6 +15,7 @@ from kernelpy.passes.tiles.products import to_registers
 from kernelpy.testing import ParityError, array, fuzz, output
 from kernelpy.testing.launch_case import LaunchCase
 from kernelpy.testing.parity import bind
+from tests.support.compiling import translation
 from tests.support.devices import only_on, require
 from tests.support.values import assert_same, counting, for_dtypes, padded, signed, small_numbers
 
@@ -358,3 +359,15 @@ def test_a_mistake_is_refused_with_its_line(statement, message):
 def test_tiles_leave_the_workgroup_to_the_compiler():
     with pytest.raises(kp.CompileError, match="cannot have a workgroup"):
         move[1](counting(2, 2), counting(2, 2), 0, 0, 0, 0, (2, 2), workgroup=4)
+
+
+def test_a_small_product_does_not_crowd_a_larger_tile_into_few_threads():
+    """Their code grew with their share of it, until a driver took minutes to compile a sort."""
+
+    @kp.kernel
+    def beside(x, out):
+        tile.store(out, (0, 0), tile.load(x, (0, 0), (144, 16)) @ tile.load(x, (0, 0), (16, 1)))
+        tile.store(out, (0, 1), tile.cumsum(tile.load(x, (0, 0), (144, 16)), 0))
+
+    x = np.zeros((144, 17), np.float32)
+    assert to_registers(translation(beside, x, x.copy()).optimised).workgroup[-1] == 256

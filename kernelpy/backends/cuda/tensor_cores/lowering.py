@@ -9,8 +9,9 @@ from typing import NamedTuple
 from kernelpy.analysis.effects import memory_bytes
 from kernelpy.backends.cuda.architectures import Architecture
 from kernelpy.backends.cuda.tensor_cores import ptx
-from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation, allocate, allocate_with_panels
+from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation, allocate, single_stages
 from kernelpy.backends.cuda.tensor_cores.consumer import Consumer
+from kernelpy.backends.cuda.tensor_cores.deepening import deepen_products
 from kernelpy.backends.cuda.tensor_cores.instructions import instructions_of
 from kernelpy.backends.cuda.tensor_cores.layouts import assign_layouts
 from kernelpy.backends.cuda.tensor_cores.maps import Maps, TensorMap
@@ -63,18 +64,20 @@ def lower_for_tensor_cores(program: Program, architecture: Architecture) -> Lowe
     chosen, obstacles = choose(program, table)
     if not chosen:
         return Lowered(program, None, obstacles)
-    selected = skip_open_masks(select_instructions(program, chosen, architecture.shared_bytes))
+    selected = skip_open_masks(deepen_products(select_instructions(program, chosen, architecture.shared_bytes)))
     may_specialise = architecture.has_async_copies and not diverges and program.grid[0].dtype is i32
     for thrift in _THRIFTS:
         placed = assign_layouts(selected, has_producer=may_specialise, prefetches=may_specialise and thrift == 1)
         verify(placed)
         lowering = _Lowering(placed, architecture, may_specialise, thrift)
         # A trial finds how much shared memory the consumers take for their reductions and transposes.
-        least = allocate(placed, 0, has_producer=lowering.has_producer)
-        needed = memory_bytes(lowering.run(least)[0].body, Space.SHARED) + ALIGNMENT
-        if needed <= architecture.shared_bytes:
-            room = architecture.shared_bytes - (needed - least.nbytes)
-            return Lowered(*lowering.run(lowering.allocate(room)), obstacles)
+        least = single_stages(placed, has_producer=lowering.has_producer)
+        trial = lowering.run(least)
+        needed = memory_bytes(trial[0].body, Space.SHARED) + ALIGNMENT
+        if (spare := architecture.shared_bytes - needed) >= 0:
+            return Lowered(
+                *(lowering.run(lowering.allocate(least.nbytes + spare)) if lowering.has_producer else trial), obstacles
+            )
     reason = f"the kernel would need {needed} bytes of shared memory, and the limit is {architecture.shared_bytes}"
     return Lowered(program, None, dict.fromkeys(chosen, reason) | obstacles)
 
@@ -97,8 +100,8 @@ class _Lowering:
     def allocate(self, room: int) -> Allocation:
         period = self.warpgroups * WARPGROUP_ROWS
         panels = {to: -(-x.shape[0] // period) * (x.shape[1] // to.shape[1]) for x, to in self.stores.items()}
-        staged = allocate_with_panels(self.program, room, panels)
-        return staged or allocate(self.program, room, has_producer=self.has_producer)
+        gathers = any(load.op is ops.LOAD for load in self.copies.values())  # and needs room for its cache
+        return allocate(self.program, room, panels, fills_core=self.warpgroups > 1 and not gathers)
 
     def run(self, allocation: Allocation) -> tuple[Program, Pipeline]:
         program, memory = self.program, fixed_buffer(u8, "stages", Space.SHARED, [allocation.nbytes], i32)
