@@ -5,7 +5,7 @@ import numpy as np
 import kernelpy as kp
 from benchmarks.data import random
 from benchmarks.gpu import require_torch, require_torchs_card, torch_timer
-from benchmarks.machine import require_device, require_module
+from benchmarks.machine import UnavailableError, require_device, require_module
 from benchmarks.timing import Times, compare, wall_clock
 from kernelpy import lib
 
@@ -17,6 +17,16 @@ def cpu_matmul(m: int, k: int, n: int) -> Times:
     a, b = random(m, k) - 0.5, random(k, n) - 0.5
     _check(lib.matmul(a, b), a @ b, kp.f32)
     return compare(wall_clock(lambda: lib.matmul(a, b)), wall_clock(lambda: a @ b))
+
+
+def cpu_matmul_bf16(m: int, k: int, n: int) -> Times:
+    torch = require_module("torch")
+    if kp.bf16 not in require_device("cpu").capabilities.matrix_dtypes:
+        raise UnavailableError("the processor has no AMX")
+    a, b = ((random(*shape) - 0.5).astype(kp.bf16.dtype) for shape in ((m, k), (k, n)))
+    their_a, their_b = (torch.from_numpy(x.astype(np.float32)).bfloat16() for x in (a, b))
+    _check(lib.matmul(a, b), (their_a @ their_b).float().numpy(), kp.bf16)
+    return compare(wall_clock(lambda: lib.matmul(a, b)), wall_clock(lambda: their_a @ their_b))
 
 
 def gpu_matmul(device: str, dtype: kp.DType, peer: str, m: int, k: int, n: int) -> Times:

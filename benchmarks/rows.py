@@ -62,9 +62,11 @@ def _product_rows() -> list[Row]:
     """A product's size is M, K and N; that of attention is batch, heads, length and dim."""
     large, odd = [(4096, 4096, 4096)], [(1000, 777, 333), (1, 4096, 4096), (256, 256, 256)]
     on_cpu = _shapes(products.cpu_matmul, *((n, n, n) for n in (2048, 1024, 512)), *odd)
+    in_bf16 = _shapes(products.cpu_matmul_bf16, *large, (2048, 2048, 2048), (1000, 777, 333), (32, 4096, 4096))
     attending = _shapes(products.cpu_attention, (1, 16, 1024, 64), (3, 7, 301, 128))
     rows = [
         Row("matmul", "cpu", "OpenBLAS", Faster(0.9), on_cpu),
+        Row("matmul-bf16", "cpu", "PyTorch", Faster(0.9), in_bf16),
         Row("attention", "cpu", "PyTorch", Faster(1), attending),
     ]
     for device, dtype, peer, target, shapes in [

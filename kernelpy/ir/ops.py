@@ -90,6 +90,10 @@ def _collective(name: str, combine: Op | None, derivative: Derivative | None = N
     return _row(name, Rule.SAME, "biuf", 1, exact=False, cost=20, **options)
 
 
+def _block_dot(types: str) -> Op:
+    return _row(f"block_dot_{types}", Rule.VOID, effect=Effect.COLLECTIVE, cost=1000)
+
+
 def zero_derivative(g: Any, y: Any, *operands: Any) -> tuple[None, ...]:
     """The derivative of a step function."""
     return (None,) * len(operands)
@@ -280,6 +284,15 @@ DOT_U8_I8 = _row("dot_u8_i8", Rule.CONVERT, "i", 3)
 DOT_I16 = _row("dot_i16", Rule.CONVERT, "i", 3)
 DOT_BF16 = _row("dot_bf16", Rule.CONVERT, "i", 3)  # flushes subnormals
 DOTS = (DOT_U8_I8, DOT_I16, DOT_BF16)
+# (indices). It stands for where an element is, and loads nothing.
+PLACE = _row("place", Rule.READ, effect=Effect.LOAD, cost=0)
+# Each adds a product to some rows of an array. `passes.tiles.block_products.BlockDot` names the operands.
+BLOCK_DOT_BF16 = _block_dot("bf16")  # flushes subnormals, but not those of the array
+BLOCK_DOT_I8_I8 = _block_dot("i8_i8")
+BLOCK_DOT_I8_U8 = _block_dot("i8_u8")
+BLOCK_DOT_U8_I8 = _block_dot("u8_i8")
+BLOCK_DOT_U8_U8 = _block_dot("u8_u8")
+BLOCK_DOTS = (BLOCK_DOT_BF16, BLOCK_DOT_I8_I8, BLOCK_DOT_I8_U8, BLOCK_DOT_U8_I8, BLOCK_DOT_U8_U8)
 
 # Tiles. `ir/tiles.py` names their operands.
 TILE_FILL = _row("tile_fill", Rule.TILE)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary, ref
 
-from kernelpy.backends.cpu import commands, interrupts, jit
+from kernelpy.backends.cpu import amx, commands, interrupts, jit
 from kernelpy.backends.cpu.compiled import Compiled
 from kernelpy.backends.cpu.exclusion import Updater, run_updates
 from kernelpy.backends.cpu.explaining import explain
@@ -28,6 +28,7 @@ class CpuDevice(HostDevice):
             self.capabilities,
             cores=self._threads,
             vector_bits=self._machine.vector_bits,
+            matrix_dtypes=frozenset(row.a for row in amx.instructions(self._machine)),
             hides_latency=False,
             on_chip_shared_memory=False,
             tiles_in_registers=False,

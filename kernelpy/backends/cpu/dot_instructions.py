@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kernelpy.backends.cpu import amx
 from kernelpy.backends.cpu.assembly import Function, Operand, Type
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.ir import ops
@@ -22,7 +23,8 @@ def vector_unit(machine: Machine) -> VectorUnit:
         _PAIRS: machine.has("sse2") or machine.has("avx2"),
         _BF16: is_widest and machine.has("avx512bf16") and machine.model.startswith("znver"),  # Intel's is slow
     }
-    return VectorUnit(machine.vector_bits // 8, machine.vector_registers, [*filter(available.get, available)])
+    rows = [*amx.instructions(machine), *filter(available.get, available)]
+    return VectorUnit(machine.vector_bits // 8, machine.vector_registers, rows)
 
 
 def emit_dot(f: Function, machine: Machine, op: ops.Op, operands: list[Operand]) -> Operand:

@@ -11,12 +11,13 @@ from kernelpy.backends.cpu.dot_instructions import vector_unit
 from kernelpy.backends.cpu.emitter import emit
 from kernelpy.backends.cpu.kernel import CpuKernel
 from kernelpy.backends.cpu.machine import Machine
-from kernelpy.backends.cpu.scheduling.schedule import COPY_ROW, PLACE, Schedule, is_along_lanes, is_rare, takes_turns
+from kernelpy.backends.cpu.scheduling.schedule import COPY_ROW, Schedule, is_along_lanes, is_rare, takes_turns
 from kernelpy.backends.device import Translation
 from kernelpy.backends.explanation import Explanation
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Const, For, If, Instr, Loop, Space
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.tiles import Dot
 from kernelpy.ir.traversal import blocks, instructions, loops
 from kernelpy.passes.tiles.panel_lowering import dot_instructions_used
 from kernelpy.passes.tiles.rules import has_tiles
@@ -33,7 +34,7 @@ def explain(kernel: CpuKernel, translation: Translation, block: bytes, grid: tup
         explanation.remark(instr.where, None)
     if has_tiles(translation.optimised):
         for product, dot in dot_instructions_used(translation.optimised, vector_unit(machine)).items():
-            how = f"{dot.name}, {dot.steps} steps at a time" if dot else "vector multiply-adds"
+            how = dot.describe(Dot.of(product.args)) if dot else "vector multiply-adds"
             explanation.remark(product.where, f"product: by {how}")
     emitted = emit(schedule, translation.library, machine, explanation)
     division = kernel.divide(candidate, emitted, block, grid)
@@ -82,7 +83,7 @@ def _remark_on_loops(block: Block, explanation: Explanation, lanes: str | None) 
             explanation.remark(statement.where, f"loop: lanes {lanes}" if lanes else "loop: scalar code")
         elif (
             isinstance(statement, Instr)
-            and statement.op in (PLACE, COPY_ROW)
+            and statement.op in (ops.PLACE, COPY_ROW)
             and statement.buffer.space is Space.GLOBAL
         ):
             explanation.remark_on_access(statement, "rows are transposed through a local array", covers_the_line=True)

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from kernelpy.analysis.effects import buffers
+from kernelpy.backends.cpu import amx
 from kernelpy.backends.cpu.assembly import Function, Operand, Type
 from kernelpy.backends.cpu.dot_instructions import emit_dot
-from kernelpy.backends.cpu.instruction_set import element, emit_reduction
+from kernelpy.backends.cpu.instruction_set import element, emit_reduction, stored_element
 from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.plan import Plan
 from kernelpy.backends.cpu.vectoriser import Context, Vectoriser
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, Id, If, Instr, LaneOrder, Position, Space, position
+from kernelpy.ir.nodes import Const, Id, If, Instr, LaneOrder, Position, Space, Value, position
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import loops
 
@@ -56,6 +57,10 @@ class LockstepEmitter(Vectoriser):
             self.values[instr] = Lanes(self.f.shuffle(a, instr.target.lanes, b))
         elif instr.op in ops.DOTS:
             self.values[instr] = Lanes(emit_dot(self.f, self.plan.machine, instr.op, [*map(self.vector, instr.args)]))
+        elif instr.op is ops.PLACE:
+            self.values[instr] = self.value(instr.args[0])
+        elif instr.op in ops.BLOCK_DOTS:
+            amx.emit_block_dot(self.f, instr, self.scalar_or_address)
         elif instr.op is ops.LOAD_WORD:
             self.values[instr] = self.memory.load_words(instr.buffer, self.value(instr.args[0]), self.mask)
         elif instr.op.effect is Effect.COLLECTIVE:
@@ -64,3 +69,9 @@ class LockstepEmitter(Vectoriser):
             self.values[instr] = Lanes.uniform(total)
         else:
             super().instr(instr)
+
+    def scalar_or_address(self, value: Value) -> Operand:
+        scalar = self.value(value).scalar
+        if isinstance(value, Instr) and value.op is ops.PLACE:
+            return self.f.offset(self.memory.addresses[value.buffer], Type(stored_element(value.dtype)), scalar)
+        return scalar

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -16,6 +18,7 @@ _MODELS = {
     "x86-64-v3": ("avx2", "f16c", "fma"),
     "x86-64-v4": ("avx2", "f16c", "fma", "avx512f", "avx512bw"),
 }
+_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,15 @@ def _host(model: str) -> Machine:
         features = ""
     machine = Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
     if not model:
-        return machine
+        is_refused = machine.has("amx-tile") and not _request_amx()
+        return replace(machine, features=features.replace("+amx-", "-amx-")) if is_refused else machine
     runnable = [name for name, needed in _MODELS.items() if all(map(machine.has, needed))]
     if model not in runnable:
         raise DeviceError(f"KERNELPY_CPU_MODEL is {model!r}, but this processor runs {', '.join(runnable) or 'none'}")
     return Machine(machine.triple, model, ",".join(f"+{feature}" for feature in _MODELS[model]))
+
+
+def _request_amx() -> bool:
+    """Linux kills a process that uses AMX without permission. That covers every thread, and survives a fork."""
+    call = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*call)

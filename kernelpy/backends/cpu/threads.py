@@ -14,7 +14,6 @@ from kernelpy.backends.cpu.plan import Plan
 from kernelpy.backends.cpu.scheduling.schedule import (
     ALONG_LANES,
     COPY_ROW,
-    PLACE,
     RARE,
     TAKE_TURNS,
     is_along_lanes,
@@ -60,7 +59,7 @@ class ThreadEmitter(Vectoriser):
     def instr(self, instr: Instr) -> None:
         if instr in self.partial_totals:
             self.reduce(instr)
-        elif instr.op is PLACE:
+        elif instr.op is ops.PLACE:
             self.values[instr] = self.value(instr.args[0])
         elif instr.op is COPY_ROW:
             (here, first, stop), source = map(self.value, instr.args), instr.args[1]

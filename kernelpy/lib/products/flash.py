@@ -64,7 +64,7 @@ def padded_dims(q: Operand, v: Operand) -> tuple[int, int]:
 
 
 def has_tensor_cores(place: Place, dtype: kp.DType) -> bool:
-    return dtype.is_half and dtype in place.capabilities.matrix_dtypes
+    return dtype.is_half and dtype in place.capabilities.matrix_dtypes and place.capabilities.tiles_in_registers
 
 
 def is_long(place: Place, dtype: kp.DType, terms: int) -> bool:

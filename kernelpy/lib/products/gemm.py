@@ -19,9 +19,11 @@ Store = Callable[[Any, Any], None]
 MAX_VECTORS = 4  # with more rows than this, arithmetic matters as well as memory
 # So many that one of them divides a product evenly, whatever the number of cores.
 _CPU_SHAPES = [(512, 512), (256, 512), (256, 256), (128, 256), (128, 128), (64, 128), (64, 64), (24, 64), (12, 16)]
+_AMX_SHAPES = [(512, 256), *_CPU_SHAPES[1:7], (32, 64)]  # the largest leaves room for its factors in the cache
 _GPU_SHAPES = [(128, 128), (128, 64), (64, 64), (32, 32), (16, 16)]
 _GPU_TILES = 128  # enough to give each multiprocessor work
 _CPU_SKINNY = 48, 2048, 32  # reading the matrix takes most of the time, and long rows stream
+_AMX_SKINNY = {False: (48, 1024, 128), True: (48, 128, 1024)}  # by whether the matrix is transposed
 _CPU_TRANSPOSED_BLOCK_K = 128  # each k of a transposed A is another row, and fewer of those stay in the cache
 _CPU_MIN_SPLIT_K = 256
 _GPU_MIN_SPLIT_K = 1024
@@ -66,6 +68,10 @@ class Problem(NamedTuple):
 
     @property
     def has_tensor_cores(self) -> bool:
+        return self.has_matrix_unit and self.place.capabilities.tiles_in_registers
+
+    @property
+    def has_matrix_unit(self) -> bool:
         is_allowed = self.tf32 or self.dtype is not kp.f32
         return is_allowed and self.dtype in self.place.capabilities.matrix_dtypes and self.m > MAX_VECTORS
 
@@ -83,9 +89,12 @@ class Problem(NamedTuple):
 
 def best(problem: Problem, transpose_a: bool, transpose_b: bool) -> Gemm:
     in_cache = not problem.place.capabilities.tiles_in_registers
-    is_skinny = problem.m <= _CPU_SKINNY[0] and 2 * problem.n >= _CPU_SKINNY[1] and not transpose_b
+    has_few_rows = problem.m <= _CPU_SKINNY[0] and 2 * problem.n >= _CPU_SKINNY[1]
+    is_skinny = has_few_rows and not transpose_b
     if problem.m <= MAX_VECTORS:
         rows, columns, block_k = _for_vectors(problem, transpose_b)
+    elif in_cache and problem.has_matrix_unit:
+        rows, columns, block_k = _AMX_SKINNY[transpose_b] if has_few_rows else _for_matrices(problem)
     else:
         rows, columns, block_k = _CPU_SKINNY if in_cache and is_skinny else _for_matrices(problem)
         if in_cache and transpose_a:
@@ -104,7 +113,9 @@ def _for_matrices(problem: Problem) -> tuple[int, int, int]:
     """The tile that finishes first, counting its padding, the last wave, and the traffic that a small one adds."""
     place, batch, m, n, k, dtype, _ = problem
     in_cache = not place.capabilities.tiles_in_registers
-    if in_cache:
+    if in_cache and problem.has_matrix_unit:
+        shapes, block_k, traffic = _AMX_SHAPES, fitting(k, (64, 256, 512)), 128
+    elif in_cache:
         shapes, block_k, traffic = _CPU_SHAPES, 256 if k > 64 else 64, 16
     elif problem.has_tensor_cores:
         largest = (128, 256) if dtype.is_half else (256, 128)  # for TF32, each warp loads all the columns itself

@@ -10,6 +10,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Program, Value
 from kernelpy.ir.tiles import Dot, Gather
 from kernelpy.ir.traversal import instructions
+from kernelpy.passes.tiles.block_products import BLOCK, Bf16BlockProduct, BlockProduct
 from kernelpy.passes.tiles.indices import power_of_two
 from kernelpy.passes.tiles.panel_gathers import PanelGather
 from kernelpy.passes.tiles.panel_products import PanelProduct
@@ -21,6 +22,12 @@ from kernelpy.passes.tiles.word_products import Bf16Product, DotInstruction, Wor
 
 _MAX_LANES = 64
 _MAX_BLOCK_ROWS = 12
+_PRODUCTS: dict[ops.Op, type[WordProduct]] = {
+    **dict.fromkeys(ops.DOTS, WordProduct),
+    **dict.fromkeys(ops.BLOCK_DOTS, BlockProduct),
+    ops.DOT_BF16: Bf16Product,
+    ops.BLOCK_DOT_BF16: Bf16BlockProduct,
+}
 
 
 class VectorUnit(NamedTuple):
@@ -44,16 +51,17 @@ class _Lowering(PanelTiles):
         program = turn_if_faster(program, native)
         length = (min if sizes else max)(width if width > 1 else height for height, width in shapes(program))
         vectors = max(1, min(unit.registers // 8, power_of_two(length) // native, _MAX_LANES // native))
-        # Beside the block, the registers hold one row of the right factor and one element of the left.
-        super().__init__(program, vectors * native, native, min(_MAX_BLOCK_ROWS, (unit.registers - 1) // vectors - 1))
-        usable = unit.dot_instructions if 4 * self.threads >= unit.register_bytes else ()
+        usable = unit.dot_instructions if 4 * vectors * native >= unit.register_bytes else ()
         products = (instr for instr in instructions(program.body) if instr.op is ops.TILE_DOT)
         self.products = {product: instruction_for(Dot.of(product.args), usable) for product in products}
+        if any(instruction and instruction.op in ops.BLOCK_DOTS for instruction in self.products.values()):
+            vectors = BLOCK // native
+        # Beside the block, the registers hold one row of the right factor and one element of the left.
+        super().__init__(program, vectors * native, native, min(_MAX_BLOCK_ROWS, (unit.registers - 1) // vectors - 1))
 
     def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
         if instruction := self.products.get(instr):
-            kind = Bf16Product if instruction.op is ops.DOT_BF16 else WordProduct
-            kind(self, instr, Dot.of(args), instruction).multiply()
+            _PRODUCTS[instruction.op](self, instr, Dot.of(args), instruction).multiply()
         elif instr.op is ops.TILE_DOT:
             PanelProduct(self, instr, Dot.of(args)).multiply()
         elif instr.op is ops.TILE_GATHER:

@@ -92,7 +92,7 @@ class PanelProduct:
         tiles, lanes, shape = self.tiles, self.tiles.threads, (self.depth, self.width)
         if panel := self.in_place(self.right, shape):
             return lambda step, strip: tiles.element_of(panel, step, strip * lanes + tiles.thread)
-        strips = self.new_strips(self.instr.dtype, self.depth)
+        strips = self.new_strips(self.instr.dtype, self.depth, self.width)
 
         def put(step: Index, strip: Index, lane: Index, value: Value) -> None:
             tiles.store(strips, (strip, step, lane), value)
@@ -104,11 +104,11 @@ class PanelProduct:
             self.pack(self.right, shape, reach, lambda step, strip, value: put(step, strip, tiles.thread, value))
         return lambda step, strip: tiles.load(strips, strip, step, tiles.thread)
 
-    def new_strips(self, dtype: DType, steps: int) -> Buffer:
+    def new_strips(self, dtype: DType, steps: int, width: int) -> Buffer:
         """The spare step keeps the strips from competing for the same sets of the cache."""
         tiles, lanes = self.tiles, self.tiles.threads
-        lengths = -(-self.width // lanes), round_up(steps, tiles.register_lanes) + 1, lanes
-        return fixed_buffer(dtype, "right", Space.SHARED, lengths, tiles.index_type)
+        lengths = -(-width // lanes), round_up(steps, tiles.register_lanes) + 1, lanes
+        return fixed_buffer(dtype, "strips", Space.SHARED, lengths, tiles.index_type)
 
     def pack(self, factor: Value, shape: Shape, reach: tuple[Index, Index], put: Put) -> None:
         """Gives `put` each row, the number of each vector along it, and the factor there."""

@@ -13,14 +13,14 @@ from typing import NamedTuple
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Shape, Value, const
 from kernelpy.ir.tiles import Dot
-from kernelpy.ir.types import DType, bf16, f32, i8, i32, u8, u16, u32
+from kernelpy.ir.types import DType, bf16, f32, i8, i32, u8, u32
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.panel_products import MultiplyStrip, PanelProduct, Totals
 from kernelpy.passes.tiles.panels import Element, Panel, PanelTiles
+from kernelpy.passes.tiles.subnormals import SubnormalGuard, multiply_add_pairs
 
 _FEWEST = 8  # rows, columns and steps of K that repay the packing
 _BIAS = 0x80  # makes a signed byte unsigned
-_LEAST_EXPONENTS = 2 * (127 + 7) - 126  # biased, of two bf16 whose product's last bit is still a normal f32
 
 
 class DotInstruction(NamedTuple):
@@ -40,6 +40,9 @@ class DotInstruction(NamedTuple):
     def suits(self, dot: Dot) -> bool:
         takes_types = (_holds(self.a, dot.a.dtype) or self.needs_bias(dot)) and _holds(self.b, dot.b.dtype)
         return takes_types and dot.k % self.steps == 0 and min(dot.rows, dot.columns, dot.k) >= _FEWEST
+
+    def describe(self, dot: Dot) -> str:
+        return f"{self.name}, {self.steps} steps at a time"
 
 
 def instruction_for(dot: Dot, instructions: Sequence[DotInstruction]) -> DotInstruction | None:
@@ -79,7 +82,7 @@ class WordProduct(PanelProduct):
 
     def packed_right(self) -> Element:
         tiles, lanes = self.tiles, self.tiles.threads
-        strips = self.new_strips(i32, self.depth // self.instruction.steps)
+        strips = self.new_strips(i32, self.depth // self.instruction.steps, self.width)
         columns = self.columns.round_up(lanes).min(self.width)  # the last strip needs its zeros
         stage, is_turned = self.staged(self.right, (self.depth, self.width), (self.elements, columns), False)
         with tiles.each(tiles.vectors(self.columns), "strip") as strip:
@@ -115,9 +118,7 @@ class WordProduct(PanelProduct):
         stage = tiles.new_panel("stage", dtype, shape[::-1] if is_turned else shape)
 
         def put(row: Index, vector: Index, value: Value) -> None:
-            if value.dtype.is_float:  # a bf16 is the upper half of its f32
-                value = b.emit(ops.SHR_WRAPPING, b.emit(ops.BITCAST, value, dtype=u32), 16)
-            bits = b.emit(ops.XOR, b.cast(value, dtype), _BIAS * is_biased)
+            bits = b.emit(ops.XOR, self.bits_of(value), _BIAS * is_biased)
             tiles.store(stage.buffer, (row, vector * tiles.threads + tiles.thread), bits)
             self.note(factor, bits)
 
@@ -127,6 +128,12 @@ class WordProduct(PanelProduct):
             self.pack(factor, shape, reach, put)
         return stage, is_turned
 
+    def bits_of(self, element: Value) -> Value:
+        b = self.b
+        if element.dtype.is_float:  # a bf16 is the upper half of its f32
+            element = b.emit(ops.SHR_WRAPPING, b.emit(ops.BITCAST, element, dtype=u32), 16)
+        return b.cast(element, self.instruction.a.unsigned)
+
     def note(self, factor: Value, bits: Value) -> None:
         """Sees each element as it is packed."""
 
@@ -135,11 +142,14 @@ class WordProduct(PanelProduct):
         return self.b.emit(ops.LOAD_WORD, row.value, column.value, dtype=i32, target=stage.buffer)
 
     def word_down_column(self, stage: Panel, step: Index, column: Index) -> Value:
-        b, count = self.b, self.instruction.steps
+        count = self.instruction.steps
+        return self.word_of([self.tiles.element_of(stage, step * count + number, column) for number in range(count)])
+
+    def word_of(self, parts: Sequence[Value]) -> Value:
+        b = self.b
         word: Value = const(i32, 0)
-        for number in range(count):
-            part = b.cast(self.tiles.element_of(stage, step * count + number, column), i32)
-            word = b.emit(ops.OR, word, b.emit(ops.SHL_WRAPPING, part, number * 32 // count))
+        for number, part in enumerate(parts):
+            word = b.emit(ops.OR, word, b.emit(ops.SHL_WRAPPING, b.cast(part, i32), number * part.dtype.bits))
         return word
 
 
@@ -148,19 +158,15 @@ class Bf16Product(WordProduct):
 
     def __init__(self, tiles: PanelTiles, instr: Instr, dot: Dot, instruction: DotInstruction) -> None:
         super().__init__(tiles, instr, dot, instruction)
-        self.least = {factor: self.b.declare("least", const(u16, u16.max)) for factor in (dot.a, dot.b)}
+        self.guard = SubnormalGuard(self.b, dot)
         self.keeps_subnormals = False
 
     def note(self, factor: Value, bits: Value) -> None:
-        b, least = self.b, self.least[factor]
-        below = b.emit(ops.SUB, b.emit(ops.AND, bits, 0x7FFF), 1)  # a zero wraps to the greatest
-        b.write(least, b.emit(ops.MIN, b.read(least), below))
+        self.guard.note(factor, bits)
 
     def each_strip(self, multiply_strip: MultiplyStrip) -> None:
         tiles, b = self.tiles, self.b
-        sizes = (b.emit(ops.GROUP_MIN, b.read(self.least[factor])) for factor in (self.left, self.right))
-        left, right = (Index(b, b.cast(size, i32)) // (1 << 7) for size in sizes)
-        with b.when(b.emit(ops.OR, left.min(right) < 1, left + right < _LEAST_EXPONENTS)) as branch:
+        with b.when(self.guard.may_meet_one()) as branch:
             self.keeps_subnormals = True
             with tiles.each(tiles.vectors(self.columns), "strip") as strip:
                 multiply_strip(strip, tiles.threads)
@@ -169,12 +175,7 @@ class Bf16Product(WordProduct):
             super().each_strip(multiply_strip)
 
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
-        if not self.keeps_subnormals:
-            return super().multiply_add(a, b, total)
-        for op, operand in ((ops.SHL_WRAPPING, 16), (ops.AND, -1 << 16)):
-            x, y = (self.b.emit(ops.BITCAST, self.b.emit(op, word, operand), dtype=f32) for word in (a, b))
-            total = self.tiles.multiply_add(x, y, total)
-        return total
+        return multiply_add_pairs(self.b, a, b, total) if self.keeps_subnormals else super().multiply_add(a, b, total)
 
     @contextmanager
     def block(self, rows: Sequence[Index], strip: Index, start: Element) -> Iterator[Totals]:

@@ -14,7 +14,7 @@ from kernelpy.backends.cpu.local_arrays import is_searched
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.records import MAX_STRIDE
 from kernelpy.backends.cpu.scheduling.example import Example
-from kernelpy.backends.cpu.scheduling.schedule import COPY_ROW, PLACE, is_rare
+from kernelpy.backends.cpu.scheduling.schedule import COPY_ROW, is_rare
 from kernelpy.backends.cpu.transposing import block_length
 from kernelpy.errors import Location
 from kernelpy.ir import ops
@@ -106,8 +106,8 @@ class Costs:
         access, fields = counted
         array, stride = access.buffer, self.slopes.stride(access)
         registers, is_varying = self._registers(array.dtype.bits), any(x in self.slopes for x in (access, *access.args))
-        if access.op in (PLACE, COPY_ROW):
-            return 0 if access.op is PLACE else self._copy(access)
+        if access.op in (ops.PLACE, COPY_ROW):
+            return 0 if access.op is ops.PLACE else self._copy(access)
         if access.op.effect is Effect.ATOMIC:
             return _UPDATE * (registers + is_varying) if stride in (0, 1) else (_UPDATE + _LANE) * self.width
         if stride == 0 and array.space is Space.GLOBAL:

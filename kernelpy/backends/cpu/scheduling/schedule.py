@@ -19,8 +19,6 @@ RARE = Op("rare", Rule.VOID, arity=0, effect=Effect.REPORT, cost=0)
 ALONG_LANES = Op("along_lanes", Rule.VOID, arity=1, effect=Effect.REPORT, cost=0)
 # Always true. Under it, the threads of a vector take turns.
 TAKE_TURNS = Op("take_turns", Rule.CONVERT, arity=0, effect=Effect.REPORT, cost=0)
-# (indices). It stands for where an element is, and loads nothing.
-PLACE = Op("place", Rule.READ, effect=Effect.LOAD, cost=0)
 # (indices, first, stop). Copies the elements between two places in a row of another array to those that start here. One
 # of the arrays is local, and all the lanes are at the same index in it.
 COPY_ROW = Op("copy_row", Rule.VOID, effect=Effect.STORE, cost=64)

@@ -20,7 +20,7 @@ from kernelpy.analysis.effects import accesses_by_buffer, has_exits, invariants,
 from kernelpy.analysis.slopes import Slopes
 from kernelpy.backends.cpu.scheduling.axes import executions
 from kernelpy.backends.cpu.scheduling.example import SMALL, Example
-from kernelpy.backends.cpu.scheduling.schedule import COPY_ROW, PLACE, RARE, takes_turns
+from kernelpy.backends.cpu.scheduling.schedule import COPY_ROW, RARE, takes_turns
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import (
@@ -270,7 +270,9 @@ class _Stager(Rewriter):
             for index, element in zip(indices, elements, strict=True):
                 b.emit(ops.STORE, *here(index), element, target=destination)
         else:
-            places = [b.emit(PLACE, *there(index), target=source) for index in (start, b.emit(ops.MAX, start, stop))]
+            places = [
+                b.emit(ops.PLACE, *there(index), target=source) for index in (start, b.emit(ops.MAX, start, stop))
+            ]
             b.emit(COPY_ROW, *here(start), *places, target=destination)
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
