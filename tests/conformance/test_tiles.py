@@ -49,6 +49,15 @@ def test_views_of_any_layout_and_origins_far_outside(device):
     assert (out[:10] == 7).all()
 
 
+@for_dtypes(kp.i64, kp.u32)
+def test_an_origin_of_a_wide_type_does_not_wrap(device, dtype):
+    require(device, dtype)
+    x, out = counting(4, 4), np.zeros((4, 4), np.int32)
+    for row in (2, dtype.max, dtype.max - 2**31 + 2, dtype.min // 2 + 1 if dtype.min else 4):
+        move[1](x, out, dtype(row), 0, 0, 0, (4, 4), device=device)
+        assert_same(out, padded(x, (2 if row == 2 else 4, 0), (4, 4), 7))
+
+
 @kp.kernel
 def product(a, b, out, shape: kp.Const, turns: kp.Const, tf32: kp.Const = False):
     rows, columns, depth = shape

@@ -136,4 +136,8 @@ def _for_matrices(problem: Problem) -> tuple[int, int, int]:
         return waves * (rows * columns + traffic * (rows + columns) + math.prod(shape) / 16)
 
     rows, columns = min(shapes, key=time)
-    return rows, columns, min(block_k, _CPU_SHORT_BLOCK_K) if in_cache and rows <= 64 else block_k
+    return (
+        rows,
+        columns,
+        min(block_k, _CPU_SHORT_BLOCK_K) if in_cache and rows <= 64 and not problem.has_matrix_unit else block_k,
+    )

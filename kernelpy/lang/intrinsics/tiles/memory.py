@@ -8,7 +8,7 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Value
 from kernelpy.ir.tiles import Access, Side
-from kernelpy.ir.types import bool_, void
+from kernelpy.ir.types import DType, bool_, void
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.intrinsics.tiles.shapes import as_shape, as_tile
 from kernelpy.lang.scalars import as_number, cast, convert, describe, tile_op, typed
@@ -74,12 +74,20 @@ def _sides(array: Any, origin: Any) -> tuple[Side, ...]:
     starts, position = list(map(typed, given)), current().default_int
     if any(start.shape for start in starts):
         raise CompileError("the origin of a tile is single integers, and not tiles", GATHER_HINT)
-    if any(not start.dtype.is_integer or start.dtype.max > position.max for start in starts):
-        raise CompileError(f"the origin of a tile is single integers that fit {position}", "Cast with kp.i32(...).")
+    if any(not start.dtype.is_integer for start in starts):
+        raise CompileError("the origin of a tile is single integers", "Cast with int(...).")
     return tuple(
-        Side(axis, current().cast(start, position), span.length, _wrapped(span.step))
+        Side(axis, _clamped(start, position), span.length, _wrapped(span.step))
         for (axis, span), start in zip(array.spans.items(), starts, strict=True)
     )
+
+
+def _clamped(start: Value, position: DType) -> Value:
+    """A tile at either limit of an index is outside every array, as is one beyond them."""
+    b = current()
+    if start.dtype.max > position.max:
+        start = b.emit(ops.MAX, b.emit(ops.MIN, start, position.max), max(position.min, start.dtype.min))
+    return b.cast(start, position)
 
 
 def _wrapped(number: Any) -> Value:
