@@ -15,7 +15,7 @@ from kernelpy.passes.tiles.products import to_registers
 from kernelpy.testing import ParityError, array, fuzz, output
 from kernelpy.testing.launch_case import LaunchCase
 from kernelpy.testing.parity import bind
-from tests.support.compiling import translation
+from tests.support.compiling import lowered, pack_bytes, translation
 from tests.support.devices import only_on, require
 from tests.support.values import assert_same, counting, for_dtypes, padded, signed, small_numbers
 
@@ -380,3 +380,18 @@ def test_a_small_product_does_not_crowd_a_larger_tile_into_few_threads():
 
     x = np.zeros((144, 17), np.float32)
     assert to_registers(translation(beside, x, x.copy()).optimised).workgroup[-1] == 256
+
+
+@kp.kernel
+def centre(x, out):
+    row = tile.load(x, (kp.global_id(), 0), (1, 2048)).astype(kp.f32)
+    tile.store(out, (kp.global_id(), 0), row - tile.max(row, 1))
+
+
+@for_dtypes(kp.bf16, kp.f32)
+def test_a_gpu_moves_the_rows_of_a_tile_in_packs(device, dtype):
+    for width in (2048, 2000):
+        x, out = signed((3, width), dtype.dtype), np.zeros((3, width), dtype.dtype)
+        centre[3](x, out, device=device)
+        assert_same(out, x - x.max(1, keepdims=True))
+    assert pack_bytes(lowered(centre, x, out)) == {"load x": 16, "store out": 16}

@@ -56,15 +56,15 @@ def coordinates(thread: Index, across: int, lanes_down: int) -> tuple[Index, Ind
     return number // across * lanes_down + thread % lanes_down, number % across
 
 
-def blocked(shape: tuple[int, ...], *, is_full: bool = False) -> Layout:
+def blocked(shape: tuple[int, ...], *, is_full: bool = False, run: int = _RUN) -> Layout:
     """A squarish block for each thread, since a product loads along a block's sides and computes over its area.
 
-    A small tile takes few threads, unless the workgroup `is_full`.
+    A small tile takes few threads, unless the workgroup `is_full`. A thread has up to `run` neighbours in a row.
     """
     height, width = map(power_of_two, shape)
-    threads = _THREADS if is_full else min(_THREADS, max(32, height * width // _RUN))
-    down = min(height, max(power_of_two(math.isqrt(threads)), threads * _RUN // width), threads)
-    return _even(down, height)._replace(lanes=min(down, _PAIR)), _even(threads // down, width)
+    threads = _THREADS if is_full else min(_THREADS, max(32, height * width // run))
+    down = min(height, max(power_of_two(math.isqrt(threads)), threads * run // width), threads)
+    return _even(down, height, _RUN)._replace(lanes=min(down, _PAIR)), _even(threads // down, width, run)
 
 
 def scattered(shape: tuple[int, ...]) -> Layout:
@@ -73,5 +73,5 @@ def scattered(shape: tuple[int, ...]) -> Layout:
     return Axis(height, 1, height), Axis(width, 1, width)
 
 
-def _even(threads: int, length: int) -> Axis:
-    return Axis(threads, max(1, min(_RUN, length // threads)), threads)
+def _even(threads: int, length: int, run: int) -> Axis:
+    return Axis(threads, max(1, min(run, length // threads)), threads)

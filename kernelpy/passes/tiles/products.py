@@ -48,8 +48,18 @@ def _in_registers(program: Program, thrift: int) -> Program:
     }
     # The products choose, unless another tile is larger: beside a matrix times a vector, it would crowd a few threads.
     candidates = max(shapes(program), key=math.prod), max((x.shape for x in held_tiles(program)), key=math.prod)
-    options = [layouts.blocked(shape, is_full=bool(sliced)) for shape in dict.fromkeys(candidates)]
+    options = [layouts.blocked(shape, is_full=bool(sliced), run=_run(program)) for shape in dict.fromkeys(candidates)]
     return MultiplyingTiles(program, min(options, key=partial(_work, program)), sliced, thrift).run()
+
+
+def _run(program: Program) -> int:
+    """A whole pack, if its widest tiles are of 16-bit elements in memory. A product wants square blocks."""
+    tiles = held_tiles(program)
+    if any(tile.op is ops.TILE_DOT for tile in tiles):
+        return _RUN
+    width = max(tile.shape[1] for tile in tiles)
+    moved = (x.buffer.dtype for x in tiles if x.op in (ops.TILE_LOAD, ops.TILE_STORE) and x.shape[1] == width)
+    return _RUN * 2 if any(dtype.itemsize == 2 for dtype in moved) else _RUN
 
 
 def _work(program: Program, layout: Layout) -> int:

@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TypeVar
 
-from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Buffer, Cell, Instr, Program, Shape, Space, Value, const, fixed_buffer
+from kernelpy.ir import ops, types
+from kernelpy.ir.nodes import (
+    Block,
+    Buffer,
+    Cell,
+    If,
+    Instr,
+    Program,
+    Shape,
+    Space,
+    Value,
+    const,
+    fixed_buffer,
+    is_const,
+)
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.tiles import Access, Fill, Reduction
 from kernelpy.ir.types import DType
@@ -69,21 +82,20 @@ class RegisterTiles(Spreading):
         (height, width), held = self.counts(shape), self.fragments[value] if value.shape else [[value]]
         return [[row[c % len(row)] for c in range(width)] for row in (held[r % len(held)] for r in range(height))]
 
-    def real_tests(self, shape: Shape, row: Index, column: Index, *, once: bool = False) -> list[Value]:
-        """They fail in the padding; and `once`, in all but one of the threads that hold a copy."""
-        tests = []
-        for axis, (length, place) in enumerate(zip(shape, (row, column), strict=True)):
-            if length > 1 and length % self.layout[axis].period:
-                tests.append(place < length)
-            elif length == 1 and once:
-                tests.append(self.coordinate(axis).equals(0))
-        return tests
+    def real_test(self, axis: int, length: int, place: Index, *, once: bool) -> list[Value]:
+        """It fails in the padding; and `once`, in all but one of the threads that hold a copy. There may be none."""
+        if length == 1:
+            return [self.coordinate(axis).equals(0)] if once else []
+        return [place < length] if length % self.layout[axis].period else []
 
-    @contextmanager
-    def if_real(self, shape: Shape, row: Index, column: Index, *, once: bool = False) -> Iterator[None]:
-        tests = self.real_tests(shape, row, column, once=once)
-        with self.b.when(self.b.all_of(tests)) if tests else nullcontext():
-            yield
+    def real_tests(self, shape: Shape, row: Index, column: Index, *, once: bool = False) -> list[Value]:
+        return self.real_test(0, shape[0], row, once=once) + self.real_test(1, shape[1], column, once=once)
+
+    def provided(self, tests: Sequence[Value]) -> AbstractContextManager[object]:
+        return self.b.when(self.b.all_of(tests)) if tests else nullcontext()
+
+    def if_real(self, shape: Shape, row: Index, column: Index, *, once: bool = False) -> AbstractContextManager[object]:
+        return self.provided(self.real_tests(shape, row, column, once=once))
 
     def shared(self, role: str, dtype: DType, shape: Shape) -> Buffer:
         key = role, dtype, shape
@@ -102,8 +114,17 @@ class RegisterTiles(Spreading):
         if not isinstance(statement, Instr):
             return False
         if statement.op is ops.TILE_LOAD:
-            return statement.buffer not in self.written and not is_masked(statement)
+            return statement.buffer not in self.written and not is_masked(statement) and not self.has_packs(statement)
         return statement.op.effect is Effect.NONE and statement.op.rule is not Rule.TILE
+
+    def has_packs(self, load: Instr) -> bool:
+        """Whether a thread's elements make whole packs of the array, where the tile is aligned and inside it."""
+        array, access, across = load.buffer, Access.of(load.args), self.layout[1]
+        last, is_aligned = access.sides[-1], array.type is not None and array.type.layout is types.Layout.ALIGNED
+        is_along = last.axis == len(array.shape) - 1 and is_const(last.step, 1) and not access.is_transposed
+        is_whole = across.run * array.dtype.itemsize % types.PACK_BYTES == 0 and load.shape[1] % across.period == 0
+        has_no_padding = is_whole and (load.shape[0] == 1 or load.shape[0] % self.layout[0].period == 0)
+        return is_aligned and is_along and has_no_padding and not is_masked(load)
 
     def element_by_element(self, instrs: Sequence[Instr]) -> None:
         """Finishing one element before starting the next keeps few registers in use."""
@@ -134,6 +155,8 @@ class RegisterTiles(Spreading):
             self.access_cell(instr, args)
         elif op in (ops.TILE_STORE, ops.TILE_ATOMIC_ADD):
             self.store_tile(instr, Window.of(self.b, instr, args), Access.of(args))
+        elif op is ops.TILE_LOAD and self.has_packs(instr):
+            self.fragments[instr] = self.load_packs(Window.of(self.b, instr, args))
         elif op is ops.TILE_LOAD:
             load = partial(self.load_written, Window.of(self.b, instr, args))
             self.fragments[instr] = self.for_each(shape, load, Access.of(args).mask)
@@ -173,6 +196,17 @@ class RegisterTiles(Spreading):
     def read(self, cells: list[list[Cell]]) -> Fragment:
         return [[self.b.read(cell) for cell in row] for row in cells]
 
+    def load_packs(self, window: Window) -> Fragment:
+        """Loads that need no test are merged later."""
+        b, cells = self.b, self.declare(window.buffer.name, self.fragment(window.fill, window.shape))
+        branch = b.add(If(window.is_inside()))
+        for block, is_inside in ((branch.then, True), (branch.otherwise, False)):
+            with b.inside(block):
+                loaded = self.for_each(window.shape, partial(window.load, is_inside=is_inside))
+                for pair in zip(flat(cells), flat(loaded), strict=True):
+                    b.write(*pair)
+        return self.read(cells)
+
     def load_written(self, window: Window, row: Index, column: Index, mask: Value) -> Value:
         """What lies beyond the tile may be another workgroup's to write."""
         return window.load(row, column, mask, *self.real_tests(window.shape, row, column))
@@ -187,12 +221,13 @@ class RegisterTiles(Spreading):
         self.store_elements(window, access, is_inside=True)
 
     def store_elements(self, window: Window, access: Access, *, is_inside: bool) -> None:
-        def store(row: Index, column: Index, value: Value, mask: Value) -> Value:
-            with self.if_real(window.shape, row, column, once=True):
-                window.store(row, column, value, mask, is_inside=is_inside)
-            return value
-
-        self.for_each(window.shape, store, access.value, access.mask)
+        """A row is tested once, so that its stores can be merged."""
+        shape, fragments = window.shape, [self.fragment(tile, window.shape) for tile in (access.value, access.mask)]
+        for row, *elements in zip(self.places(0, shape[0]), *fragments, strict=True):
+            with self.provided(self.real_test(0, shape[0], row, once=True)):
+                for column, value, mask in zip(self.places(1, shape[1]), *elements, strict=True):
+                    with self.provided(self.real_test(1, shape[1], column, once=True)):
+                        window.store(row, column, value, mask, is_inside=is_inside)
 
     # Across threads
 
