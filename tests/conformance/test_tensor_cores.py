@@ -14,6 +14,7 @@ import kernelpy as kp
 from kernelpy import tile
 from kernelpy.backends.cuda.architectures import HOPPER, Architecture
 from kernelpy.backends.cuda.emitter import emit
+from kernelpy.backends.cuda.tensor_cores.lowering import lower_for_tensor_cores
 from kernelpy.testing import check_parity
 from tests.support.compiling import translation
 from tests.support.devices import only_on
@@ -74,6 +75,21 @@ def masked(a, b, at, shape):
 
 
 @with_factors
+def masked_at_both_edges(a, b, at, shape):
+    (i, j, k), (m, n, depth) = at, shape
+    is_real = k + tile.columns(depth) < a.shape[1]
+    left = tile.load(a, (i, k), (m, depth), mask=(i + tile.rows(m) < len(a)) & is_real)
+    return left, tile.load(b, (j, k), (n, depth), mask=(j + tile.rows(n) < len(b)) & is_real).T
+
+
+@with_factors
+def looked_up(a, b, at, shape):
+    """The table gives ones, and its codes also give the factor's elements."""
+    left, codes = loads(a, b, at, shape)
+    return left, (kp.where(a[0][kp.i32(codes) & 7] > 9, 0, 1) * kp.f32(codes)).astype(a.dtype).T
+
+
+@with_factors
 def sliced(a, b, at, shape):
     left, right = loads(a[::-1][::-1], b[: len(b), : b.shape[1]], at, shape)
     return left, right.T
@@ -101,6 +117,17 @@ def used_twice(a, b, out, shape: kp.Const):
     tile.store(out, (i, j), total)
 
 
+def in_two_totals(a, b, out, shape: kp.Const):
+    """As in a gated layer, one computed tile is the left factor of both."""
+    i, j, once, again = kp.global_id(0) * shape[0], kp.global_id(1) * shape[1], 0, 0
+    for k in range(0, a.shape[1], shape[2]):
+        left, right = loads(a, b, (i, j, k), shape)
+        left = left.astype(b.dtype)
+        once += left @ right.T
+        again += left @ tile.load(b, (j, k), shape[1:]).T
+    tile.store(out, (i, j), 2 * again - once)
+
+
 def left_early(a, b, out, shape: kp.Const):
     i, j, total = kp.global_id(0) * shape[0], kp.global_id(1) * shape[1], 0
     for k in range(0, 1 << 20, shape[2]):
@@ -126,6 +153,7 @@ CASES = [
     *((form, kp.bf16, kp.bf16, SHAPE) for form in FORMS[1:]),
     *((loaded, dtype, dtype, SHAPE) for dtype in TYPES),
     (loaded, kp.u8, kp.i8, SHAPE),
+    (looked_up, kp.f16, kp.i8, SHAPE),
     (across_the_depth, kp.i8, kp.i8, SHAPE),
     (dequantised, kp.f16, kp.i8, SHAPE),
     (dequantised, kp.f16, kp.i8, (16, 128, 64)),
@@ -139,6 +167,11 @@ MORE_CASES = [
     (gathered, kp.f32, kp.f32, (40, 24, 24)),
     (loaded, kp.f8e4m3, kp.f8e4m3, (128, 256, 256)),
     (computed, kp.f64, kp.f64, (5, 3, 7)),
+    (in_two_totals, kp.f32, kp.f16, SHAPE),
+    (masked_at_both_edges, kp.f16, kp.f16, SHAPE),
+    (loaded, kp.f16, kp.f16, (192, 192, 32)),
+    (loaded, kp.f16, kp.f16, (192, 256, 32)),
+    (loaded, kp.f16, kp.f16, (8, 512, 32)),
     (beside_a_while_loop, kp.f16, kp.f16, SHAPE),
 ]
 
@@ -185,6 +218,7 @@ def test_each_architecture_gets_its_own_instruction(architecture, dtype, instruc
 
 def test_loads_are_fetched_ahead_even_if_they_are_sliced_gathered_or_only_inputs_of_a_factor():
     assert emitted(dequantised, kp.f16, kp.i8, SHAPE).count("mbarrier::complete_tx") == 2
+    assert emitted(masked_at_both_edges, kp.f16, kp.f16, SHAPE).count("mbarrier::complete_tx") == 2
     assert all("cp.async.cg" in emitted(form, kp.bf16, kp.bf16, SHAPE) for form in (sliced, gathered))
 
 
@@ -193,6 +227,24 @@ def test_a_loop_runs_on_while_its_products_do_unless_it_needs_them():
     assert all(running in emitted(form, kp.bf16, kp.bf16, SHAPE) for form in (loaded, sliced))
     assert running in emitted(dequantised, kp.f16, kp.i8, SHAPE)
     assert running not in emitted(used_twice, kp.bf16, kp.bf16, SHAPE)
+
+
+def test_no_product_runs_on_while_its_left_factor_is_computed_again():
+    text = emitted(in_two_totals, kp.f32, kp.f16, SHAPE)
+    after = text[text.rindex("wgmma.commit_group") :]
+    assert after.index("wgmma.wait_group.sync.aligned 0") < after.index("}\n")
+
+
+@pytest.mark.parametrize("shape", [(192, 256, 32), (8, 512, 32), (136, 168, 32)], ids=str)
+def test_the_padding_of_a_result_counts_against_the_registers(shape):
+    given = *operands(kp.f16, kp.f16, 64, 64, 64), shape
+    translated = translation(kp.kernel(loaded), *given, grid=(1, 1), for_gpu=True)
+    assert "its result would take" in str(lower_for_tensor_cores(translated.optimised, HOPPER).obstacles)
+
+
+def test_bytes_are_multiplied_there_with_64_bit_indices_too():
+    huge, (_, b, out) = np.broadcast_to(np.int8(1), (1 << 32, 64)), operands(kp.i8, kp.i8, 64, 64, 64)
+    assert "s32.s8.s8" in kp.kernel(loaded).source("cuda", huge, b, out, SHAPE, grid=(1, 1))
 
 
 def test_fp8_is_added_up_in_f32_once_for_each_128_terms():
@@ -243,6 +295,16 @@ def test_it_is_right(gpu, case):
         assert_same(out, a.T @ b if form is across_the_depth else a @ b.T, f"at a size of {m}")
 
 
+@only_on("cuda", "cpu")
+@for_dtypes(kp.i8, kp.f16)
+def test_it_is_right_with_64_bit_indices(device, dtype):
+    a, b, _ = operands(dtype, dtype, 1, 64, 128)
+    huge = kp.asarray(a, device=device).as_strided((1 << 32, 128), (0, dtype.itemsize))
+    out = kp.zeros((128, 64), kp.f32, device)
+    kp.kernel(loaded)[1, 1](huge, kp.asarray(b, device=device), out, SHAPE)
+    assert_same(out.numpy(), np.tile(a.astype(np.float32) @ b.T.astype(np.float32), (128, 1)))
+
+
 def placed(a, b, out, row, column, shape: kp.Const):
     i, j = kp.global_id(0) * shape[0], kp.global_id(1) * shape[1]
     left, right = loads(a, b, (i, j, 0), shape)
@@ -261,7 +323,7 @@ def test_the_copy_engine_stores_a_result():
 
 @only_on("cuda")
 @pytest.mark.parametrize("shape", [(128, 256, 16), (80, 128, 16), (256, 128, 16)], ids=str)
-@for_dtypes(kp.i8, kp.bf16, kp.f32, kp.f64)
+@for_dtypes(kp.i8, kp.i16, kp.bf16, kp.f32, kp.f64)
 def test_a_stored_result_stops_at_every_edge(device, dtype, shape):
     kernel, (a, b, _) = kp.kernel(placed), operands(kp.f16, kp.f16, 20 * shape[0], 10 * shape[1], 16)
     product = a.astype(np.float32) @ b.T.astype(np.float32)

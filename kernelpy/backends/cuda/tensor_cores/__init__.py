@@ -7,5 +7,6 @@ warps         splits the program into a producer, which copies, and consumers, w
 allocation    gives each shared tile a ring of stages
 pipelining    releases each stage after its last use, and leaves running the products that `overlaps` finds
 
-Then `consumer` and `producer` spread each side over its threads, and leave only scalars and inline PTX.
+Then `consumer` and `producer` spread each side over its threads, and leave only scalars and inline PTX. `persistence`
+puts each side in a loop over the workgroup's share of the grid.
 """

@@ -96,11 +96,11 @@ class Consumer(Side):
         return self.architecture.is_hopper and suits_copy_engine(self.group.copies[layout])
 
     def wait(self, layout: SharedLayout) -> None:
-        turn = self.cursors[layout].advance()
-        wait_for(turn.full, turn.phase, self.architecture.capability)
+        slot = self.cursors[layout].advance()
+        wait_for(slot.full, slot.phase, self.architecture.capability)
         if layout in self.read_by_wgmma and not self.is_filled_by_engine(layout):
             ptx.fence_proxy(self.b)
-        self.stages[layout] = turn.stage
+        self.stages[layout] = slot.stage
 
     def release(self, layout: SharedLayout) -> None:
         """A barrier alone would not stop the copy engine from refilling a stage under loads that are in flight."""
@@ -112,8 +112,11 @@ class Consumer(Side):
             arrive(empty)
 
     def open_stage(self, layout: SharedLayout) -> Stage:
-        """One to write. With enough stages, the barrier after the last writing proves that nothing reads this one."""
-        if self.group.allocation.rings[layout].stages < 2 + self.runs_on:
+        """One to write. The barrier after the last writing proves that every warp is done with the stage before that.
+
+        If products run on into the next iteration, it proves this only of the stage before that again.
+        """
+        if self.group.allocation.rings[layout].stages < (3 if self.runs_on else 2):
             self.barrier()
         self.stages[layout] = self.cursors[layout].advance().stage
         return self.stages[layout]

@@ -21,10 +21,11 @@ from kernelpy.backends.cuda.tensor_cores.instructions import can_be_held, can_tr
 from kernelpy.backends.cuda.tensor_cores.registers import WARP_ROWS
 from kernelpy.backends.cuda.tensor_cores.warps import is_thread_local
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, MatrixInstruction, Program, Shape, SharedLayout, Value
+from kernelpy.ir.nodes import Block, Instr, MatrixInstruction, Program, Shape, SharedLayout, Value
+from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Access, Dot, Mma, MmaWait, Move, Operands, Transpose
-from kernelpy.ir.traversal import instructions, loops, reachable
+from kernelpy.ir.traversal import computed_from, instructions, loops, reachable
 from kernelpy.ir.types import PACK_BYTES, Layout, bool_, void
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.tiles.indices import round_up
@@ -89,7 +90,12 @@ class _Assign(Rewriter):
             return False
         if tile.op is ops.TILE_LOAD:
             return not is_masked(tile) and len(Access.of(tile.args).sides) == 2
-        return tile.op is ops.LOAD and self.has_producer and _gathers_rows(tile) and is_thread_local(tile, self.written)
+        return (
+            tile.op is ops.LOAD
+            and self.has_producer
+            and _gathers_rows(tile, self.program.body)
+            and is_thread_local(tile, self.written)
+        )
 
     def copied(self, load: Value) -> _Source:
         assert isinstance(load, Instr)
@@ -127,7 +133,7 @@ class _Assign(Rewriter):
 
     def to_shared(self, source: _Source, tile: Value) -> Value:
         b, move = self.b, Move.shaped(source.shape, source.is_transposed, tile)
-        name = tile.buffer.name if source.is_copied and isinstance(tile, Instr) else source.tile.name or "factor"
+        name = tile.buffer.name if source.is_copied and isinstance(tile, Instr) else source.tile.name or "computed"
         layout = SharedLayout(tile.dtype, name, self.padded[source])
         if not source.is_copied:
             return b.instruction(ops.CONVERT_LAYOUT, move.args(), tile.dtype, layout)
@@ -149,8 +155,14 @@ class _Assign(Rewriter):
         return self.shared.get(source) or self.to_shared(source, self.value(source.tile))
 
 
-def _gathers_rows(load: Instr) -> bool:
-    """Whether the last index alone changes along the tile's rows, which may then be runs of the array's."""
+def _gathers_rows(load: Instr, body: Block) -> bool:
+    """Whether the last index alone changes along the tile's rows, which may then be runs of the array's.
+
+    Indices that come from a loaded matrix are the codes of a lookup table, and make no runs.
+    """
+    sources = (x for x in computed_from(load.indices, body) if isinstance(x, Instr) and x.op.effect is Effect.LOAD)
+    if any(min(x.shape, default=1) > 1 for x in sources):
+        return False
     *outer, last = load.indices
     is_aligned = load.buffer.type is not None and load.buffer.type.layout is Layout.ALIGNED
     has_whole_packs = load.shape[1] * load.dtype.itemsize % PACK_BYTES == 0

@@ -38,7 +38,8 @@ from kernelpy.passes.tiles.masks import skip_open_masks
 # Of a consumer and of the producer, for this many warpgroups of consumers. A gather keeps an address for each row.
 _REGISTERS = {2: (224, 56), 3: (160, 32)}
 _REGISTERS_WITH_GATHERS = {2: (208, 88), 3: (152, 56)}
-_THRIFTS = 1, 8
+# A second attempt to fit shared memory prefetches only factors. Its reductions and transposes stage an eighth as much.
+_ATTEMPTS = (True, 1), (False, 8)
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,10 @@ def lower_for_tensor_cores(program: Program, architecture: Architecture) -> Lowe
     chosen, obstacles = choose(program, table)
     if not chosen:
         return Lowered(program, None, obstacles)
-    selected = skip_open_masks(deepen_products(select_instructions(program, chosen, architecture.shared_bytes)))
+    selected = deepen_products(select_instructions(program, chosen, architecture.shared_bytes))
     may_specialise = architecture.has_async_copies and not diverges and program.grid[0].dtype is i32
-    for thrift in _THRIFTS:
-        placed = assign_layouts(selected, has_producer=may_specialise, prefetches=may_specialise and thrift == 1)
+    for prefetches, thrift in _ATTEMPTS:
+        placed = assign_layouts(selected, has_producer=may_specialise, prefetches=may_specialise and prefetches)
         verify(placed)
         lowering = _Lowering(placed, architecture, may_specialise, thrift)
         # A trial finds how much shared memory the consumers take for their reductions and transposes.
@@ -75,9 +76,8 @@ def lower_for_tensor_cores(program: Program, architecture: Architecture) -> Lowe
         trial = lowering.run(least)
         needed = memory_bytes(trial[0].body, Space.SHARED) + ALIGNMENT
         if (spare := architecture.shared_bytes - needed) >= 0:
-            return Lowered(
-                *(lowering.run(lowering.allocate(least.nbytes + spare)) if lowering.has_producer else trial), obstacles
-            )
+            final = lowering.run(lowering.allocate(least.nbytes + spare)) if lowering.has_producer else trial
+            return Lowered(*final, obstacles)
     reason = f"the kernel would need {needed} bytes of shared memory, and the limit is {architecture.shared_bytes}"
     return Lowered(program, None, dict.fromkeys(chosen, reason) | obstacles)
 
@@ -113,19 +113,20 @@ class _Lowering:
         if self.has_producer:
             lowered = replace(self.specialised(group), slots=maps.slots)
         else:
-            consumer = Consumer(program, group, self.warpgroups, has_producer=False)
+            consumer = Consumer(skip_open_masks(program), group, self.warpgroups, has_producer=False)
             consumer.begin()
             lowered = consumer.run()
         used = dict.fromkeys(str(x.target) for x in instructions(program.body) if x.op is ops.MMA)
-        stages = (f"{ring.stages} of {layout.name}" for layout, ring in allocation.rings.items())
-        summary = f"tensor cores: {', '.join(used)}", f"stages in shared memory: {', '.join(stages)}"
+        stages = (f"{layout.name}[{ring.stages}]" for layout, ring in allocation.rings.items())
+        copier = "a warpgroup of their own, ahead of time" if self.has_producer else "the warps that multiply"
+        summary = f"tensor cores: {', '.join(used)}", f"copies: by {copier}, to stages {', '.join(stages)}"
         return lowered, Pipeline(
             self.architecture, [*maps.made.values()], self.has_producer, self.is_persistent, summary
         )
 
     def specialised(self, group: Workgroup) -> Program:
         copying, multiplying = specialise_warps(self.program)
-        multiplying = pipeline(chain_products(multiplying), group.allocation.rings, self.warpgroups)
+        multiplying = pipeline(chain_products(skip_open_masks(multiplying)), group.allocation.rings, self.warpgroups)
         consumer = Consumer(multiplying, group, self.warpgroups, has_producer=True)
         producer = Producer(copying, group, has_few_registers=self.warpgroups > 1)
         shares = _REGISTERS_WITH_GATHERS if producer.gathers else _REGISTERS

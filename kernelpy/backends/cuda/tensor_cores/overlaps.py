@@ -23,7 +23,7 @@ from kernelpy.ir.traversal import all_blocks, instructions
 
 
 class Overlap(NamedTuple):
-    total: Instr  # its read, from the cell that carries it
+    read: Instr  # of the cell that carries the total
     products: list[Instr]
     waits: list[Instr]  # the last is dropped, and after the first the products of the iteration before are complete
     factors: list[Instr]  # of the products that are left running, as far as the loop puts them in shared memory
@@ -70,28 +70,50 @@ def find_overlap(
     calls_out = any(instr.op in (ops.CHECK, ops.REPORT) for instr in instrs)  # a call must wait for the products
     if not waits or has_exits(loop) or calls_out or any(wait not in loop.body for wait in waits):
         return None
-    write = next((x for x in loop.body if isinstance(x, Instr) and x.op is ops.WRITE and x.args[0] is waits[-1]), None)
-    if write is None or uses[waits[-1]] > 1 or write.shape != waits[-1].shape:
+    if (read := _carried_total(loop, waits[-1], uses)) is None:
         return None
-    read, *others = (instr for instr in instrs if instr.target is write.cell)
+    # Until the first wait, the products of the iteration before are running. Only more of their kind may use the total.
     early = instrs[: instrs.index(waits[0])]
-    if others != [write] or read.op is not ops.READ or read not in early or read not in loop.body:
+    adds_on = len(waits) == 1 and Mma.of(products[0].args).addend is read and uses[read] == 1
+    if read not in early or (not adds_on and (len(waits) == 1 or any(read in instr.args for instr in early))):
         return None
-    if len(waits) == 1:
-        only_adds = Mma.of(products[0].args).addend is read and uses[read] == 1
-        if not only_adds or not all(Mma.of(x.args).a.layout for x in products):  # it would rewrite registers in use
-            return None
-    elif any(read in instr.args for instr in early):
-        return None
+    # Nor may anything write the registers of their left factors, which ptxas does not notice.
     running = [x for x in products if len(waits) == 1 or instrs.index(x) > instrs.index(waits[-2])]
-    factors = [x for x in instrs if x.layout and any(x in product.args for product in running)]
-    if not (all(map(_can_run_on, running)) and _have_spare_stages(factors, rings)):
+    late = _computed_after(waits[0], instrs)
+    if not all(_can_run_on(x) and (Mma.of(x.args).a.layout or Mma.of(x.args).a in late) for x in running):
         return None
-    between = [*instrs[: instrs.index(products[0])], *instrs[instrs.index(products[-1]) + 2 :]]
+    factors = [x for x in instrs if x.layout and any(x in product.args for product in running)]
+    if not _have_spare_stages(factors, rings):
+        return None
+    # A warpgroup has its turn from the last product to the first. Meanwhile it must not wait for the others.
+    in_turn = [*instrs[: instrs.index(products[0])], *instrs[instrs.index(waits[-1]) + 1 :]]
     copies = [instr for instr in instrs if instr.op is ops.WAIT]
-    may_hold_turn = all(map(_needs_no_barrier, between)) and _have_spare_stages(copies, rings)  # without a deadlock
+    may_hold_turn = all(map(_needs_no_barrier, in_turn)) and _have_spare_stages(copies, rings)
     takes_turns = warpgroups > 1 and len(waits) > 1 and may_hold_turn and _can_run_on(products[0])
     return Overlap(read, products, waits, factors, takes_turns)
+
+
+def _carried_total(loop: For, result: Instr, uses: Counter[Value]) -> Instr | None:
+    """The loop's one read of a cell, if the result goes nowhere but into that cell."""
+    write = next((x for x in loop.body if isinstance(x, Instr) and x.op is ops.WRITE and x.args[0] is result), None)
+    if write is None or uses[result] > 1 or write.shape != result.shape:
+        return None
+    read, *others = (instr for instr in instructions(loop.body) if instr.target is write.cell)
+    return read if others == [write] and read.op is ops.READ and read in loop.body else None
+
+
+def _computed_after(wait: Instr, instrs: list[Instr]) -> set[object]:
+    """The tiles and cells in which every element depends on its result, so that no compiler can make them earlier."""
+    late: set[object] = {wait}
+    for instr in instrs:
+        is_late = not late.isdisjoint(instr.args) and instr.op is not ops.TILE_GATHER
+        if (instr.op is ops.READ and instr.cell in late) or (is_late and instr.op.effect is not Effect.CELL):
+            late.add(instr)
+        elif instr.op is ops.DECLARE and is_late:
+            late.add(instr.cell)
+        elif instr.op is ops.WRITE and not is_late:
+            late.discard(instr.cell)
+    return late
 
 
 def _can_run_on(product: Instr) -> bool:

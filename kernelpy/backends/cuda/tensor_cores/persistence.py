@@ -31,7 +31,7 @@ def each_thread_of_the_grid(copy: Rewriter, *, are_even: bool) -> Iterator[None]
     grid = [Index(b, b.cast(length, u32)) for length in program.grid]
     first, stride = Index(b, position(Id.GROUP, 0, u32, (1,))), Index(b, ptx.compute(b, u32, "mov.u32 %0, %%nctaid.x;"))
     total = math.prod(grid[1:], start=grid[0])
-    with b.counting(((total - first - 1) // stride + 1).value, "turn") as loop:
+    with b.counting(((total - first - 1) // stride + 1).value, "share") as loop:
         number, indices = Index(b, loop.index) * stride + first, []
         if len(grid) > 1:
             number, within = number // (grid[-2] * grid[-1]), number % (grid[-2] * grid[-1])

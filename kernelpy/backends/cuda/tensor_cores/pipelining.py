@@ -70,7 +70,7 @@ class _Pipeline(Rewriter):
         self.set_turn(overlap, True)
         super().region(old)
         self.set_turn(overlap, False)
-        total = self.cells[overlap.total.cell]
+        total = self.cells[overlap.read.cell]
         self.b.write(total, self.wait(self.b.read(total), 0))
         self.release_late(overlap)
         self.overlap = None
@@ -89,7 +89,7 @@ class _Pipeline(Rewriter):
             if len(overlap.waits) == 1:
                 result = self.wait(result, len(overlap.products))
             else:
-                self.values[overlap.total] = self.wait(self.values[overlap.total], 0)
+                self.values[overlap.read] = self.wait(self.values[overlap.read], 0)
             self.release_late(overlap)
             self.b.write(self.has_run, True)
         return result

@@ -8,7 +8,7 @@ from kernelpy.backends.cuda.tensor_cores import ptx
 from kernelpy.backends.cuda.tensor_cores.copies import Copy, address_of, copy_pack, suits_copy_engine
 from kernelpy.backends.cuda.tensor_cores.registers import WARPGROUP
 from kernelpy.backends.cuda.tensor_cores.side import Side, Workgroup
-from kernelpy.backends.cuda.tensor_cores.stages import Stage, Turn, arrive, wait_for
+from kernelpy.backends.cuda.tensor_cores.stages import Slot, Stage, arrive, wait_for
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Program, Value, const
 from kernelpy.ir.tiles import Move
@@ -42,32 +42,32 @@ class Producer(Side):
         if instr in self.copied and instr.op is ops.LOAD:
             self.indices[instr] = args
         elif instr.op is ops.ASYNC_COPY and instr.layout and isinstance(load := Move.of(args).tile, Instr):
-            turn = self.cursors[instr.layout].advance()
-            wait_for(turn.empty, turn.phase ^ 1, self.architecture.capability)
-            (self.gather if load.op is ops.LOAD else self.copy)(load, turn)
+            slot = self.cursors[instr.layout].advance()
+            wait_for(slot.empty, slot.phase ^ 1, self.architecture.capability)
+            (self.gather if load.op is ops.LOAD else self.copy)(load, slot)
         else:
             super().tile_instr(instr, args)
 
-    def copy(self, load: Instr, turn: Turn) -> None:
+    def copy(self, load: Instr, slot: Slot) -> None:
         """Every thread arrives at the full barrier, once its part is there."""
-        b, copy = self.b, Copy(self.windows[load].stored, turn.stage, self.thread, self.threads)
+        b, copy = self.b, Copy(self.windows[load].stored, slot.stage, self.thread, self.threads)
         otherwise = b.block
         if self.architecture.is_hopper and suits_copy_engine(load):
             tensor_map = copy.tensor_map(self.group.maps)
             with b.when(b.all_of([b.emit(ops.NE, tensor_map.is_valid, 0), copy.is_plain()])) as branch:
                 with b.when(self.thread.equals(0)) as first:
-                    copy.by_engine(tensor_map, turn.full)
+                    copy.by_engine(tensor_map, slot.full)
                 with b.inside(first.otherwise):
-                    arrive(turn.full)
+                    arrive(slot.full)
             otherwise = branch.otherwise
         elif copy.has_packs:
             with b.when(copy.is_plain()) as branch:
                 copy.by_async_packs()
-                self.arrive_after_copies(turn.full)
+                self.arrive_after_copies(slot.full)
             otherwise = branch.otherwise
         with b.inside(otherwise):
             copy.by_words(self.words_in_flight)
-            self.arrive_after_stores(turn.full)
+            self.arrive_after_stores(slot.full)
 
     def arrive_after_copies(self, full: Index) -> None:
         ptx.run(self.b, "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", full)
@@ -77,7 +77,7 @@ class Producer(Side):
             ptx.fence_proxy(self.b)
         arrive(full)
 
-    def gather(self, load: Instr, turn: Turn) -> None:
+    def gather(self, load: Instr, slot: Slot) -> None:
         """A thread copies packs if all its indices lie in aligned runs, and single elements if not."""
         b, shape, run = self.b, load.shape, PACK_BYTES // load.dtype.itemsize
         indices = [self.fragment(index, shape) for index in self.indices[load]]
@@ -90,12 +90,12 @@ class Producer(Side):
         with b.when(b.all_of([self.is_a_pack(each) for each in runs])) as branch:
             for row, column, elements in packs:
                 with self.if_real(shape, row, column):
-                    self.gather_pack(load, turn.stage.address(row, column), elements[0])
-            self.arrive_after_copies(turn.full)
+                    self.gather_pack(load, slot.stage.address(row, column), elements[0])
+            self.arrive_after_copies(slot.full)
         with b.inside(branch.otherwise):
             for row, column, elements in packs:
-                self.gather_elements(load, turn.stage, row, column, elements)
-            self.arrive_after_stores(turn.full)
+                self.gather_elements(load, slot.stage, row, column, elements)
+            self.arrive_after_stores(slot.full)
 
     def is_a_pack(self, places: Sequence[Value]) -> Value:
         first = self.index(places[0])

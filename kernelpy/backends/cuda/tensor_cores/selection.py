@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from kernelpy.backends.cuda.tensor_cores.instructions import depth_unit
-from kernelpy.backends.cuda.tensor_cores.registers import registers_for, warpgroups_for
+from kernelpy.backends.cuda.tensor_cores.registers import WARP_ROWS, WARPGROUP_ROWS, registers_for, warpgroups_for
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, MatrixInstruction, Program, Value
 from kernelpy.ir.rewriter import Rewriter
@@ -18,13 +18,13 @@ from kernelpy.ir.tiles import Access, Dot
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import f16, f32
 from kernelpy.passes.dead_code import remove_dead_code
-from kernelpy.passes.tiles.indices import Index
+from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.products import factor_loads, held_tiles
 from kernelpy.passes.tiles.window import Window
 
 Obstacles = dict[Instr, str]  # why each product misses the tensor cores
 
-_MAX_TOTAL_REGISTERS = 128  # of a thread's 255
+_MAX_TOTAL_REGISTERS = {1: 128, 2: 128, 3: 96}  # by the warpgroups, which share the registers of a multiprocessor
 _MAX_TILE_REGISTERS = 512  # a tile that is computed and used one element at a time may need more than there are
 _SPLIT_ROW_BYTES = 128
 
@@ -45,14 +45,15 @@ def choose(program: Program, table: Sequence[MatrixInstruction]) -> tuple[dict[I
     )
     chosen, obstacles = {}, {}
     for product, dot in products.items():
-        registers = registers_for(dot.shape, product.dtype, warpgroups)
+        padded = round_up(dot.rows, warpgroups * WARPGROUP_ROWS), round_up(dot.columns, WARP_ROWS)
+        registers, most = registers_for(padded, product.dtype, warpgroups), _MAX_TOTAL_REGISTERS[warpgroups]
         if (instruction := find_instruction(dot, table)) is None:
             types = " and ".join(map(str, dict.fromkeys(factor.dtype for factor in dot.factors)))
             obstacles[product] = f"they do not multiply {types}" + ", unless tf32=True" * (dot.a.dtype is f32)
         elif 1 in (dot.rows, dot.columns, dot.k):
             obstacles[product] = "a factor is a single row or column"
-        elif registers > _MAX_TOTAL_REGISTERS:
-            obstacles[product] = f"its result would take {registers} registers, and the limit is {_MAX_TOTAL_REGISTERS}"
+        elif registers > most:
+            obstacles[product] = f"its result would take {registers} registers, and the limit is {most}"
         elif largest > _MAX_TILE_REGISTERS:
             obstacles[product] = f"another tile would take {largest} registers, and the limit is {_MAX_TILE_REGISTERS}"
         else:

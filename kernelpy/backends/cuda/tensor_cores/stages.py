@@ -65,7 +65,7 @@ class Cursor:
         self.b, self.base, self.layout, self.ring = b, base, layout, ring
         self.number, self.phase = (b.declare(f"{layout.name}_{name}", const(u32, 0)) for name in ("stage", "phase"))
 
-    def advance(self) -> Turn:
+    def advance(self) -> Slot:
         b, ring = self.b, self.ring
         number, phase = (Index(b, b.read(cell)) for cell in (self.number, self.phase))
         number = number if ring.stages > 1 else number * 0
@@ -74,10 +74,10 @@ class Cursor:
         b.write(self.phase, b.emit(ops.XOR, phase.value, b.cast(wraps, u32)))
         full = self.base + number * (2 * BARRIER_BYTES) + (ring.barriers or 0)
         stage = Stage(self.layout, self.base + number * ring.stage_bytes + ring.start)
-        return Turn(stage, full, full + BARRIER_BYTES, phase)
+        return Slot(stage, full, full + BARRIER_BYTES, phase)
 
 
-class Turn(NamedTuple):
+class Slot(NamedTuple):
     stage: Stage
     full: Index  # the addresses of its barriers
     empty: Index

@@ -79,7 +79,7 @@ def wait_for_engine(b: Builder, unread: int = 0) -> None:
 
 def _write_panel(stage: Stage, top: Index, lane: Index, rows: Fragment, architecture: Architecture) -> None:
     b, dtype, words = lane.b, stage.layout.dtype, [ptx.words(lane.b, row, architecture) for row in rows]
-    if dtype.is_half:  # each instruction writes four blocks of 8 by 8, and each lane names a row of one
+    if dtype.itemsize == 2:  # each instruction writes four blocks of 8 by 8, and each lane names a row of one
         for k in range(0, len(words[0]), 2):
             address = stage.address(top + lane % WARP_ROWS, lane // WARP_ROWS * 8 + 8 * k)
             blocks = interleaved([row[k : k + 2] for row in words], 1)

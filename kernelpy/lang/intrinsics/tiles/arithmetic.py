@@ -10,7 +10,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import const
 from kernelpy.ir.ops import Op
 from kernelpy.ir.tiles import Dot, Reduction
-from kernelpy.ir.types import DType, f32, fixed
+from kernelpy.ir.types import DType, f32, fixed, i32
 from kernelpy.lang.intrinsics.tiles.shapes import as_axis, as_shape, as_tile, positions
 from kernelpy.lang.promotion import promote
 from kernelpy.lang.scalars import Scalar, apply, as_python, cast, constant_int, convert, describe, select, tile_op
@@ -31,6 +31,7 @@ def dot(a: Any, b: Any, tf32: Any = False) -> Any:
         raise CompileError(f"tf32 is for products of f32, but this is one of {dtype}", "Leave it out, or cast both.")
     # Narrow integers keep their own types, of which hardware multiplies several at once.
     is_narrow = not dtype.is_float and all(operand.dtype.bits < 32 for operand in (a, b))
+    total = i32 if is_narrow else total  # even in a launch whose indices have 64 bits
     left, right = (x.value if is_narrow else convert(x, dtype if dtype.is_float else total) for x in (a, b))
     with _reassociating():
         return tile_op(ops.TILE_DOT, Dot(*as_shape((height, width)), k, left, right, const(total, 0), rounds), total)
