@@ -64,7 +64,7 @@ _UNFUSED = {
     ops.SQRT: "__$psqrt_rn({0})",
 }
 _APPROXIMATE_F32 = {
-    ops.EXP: "kp_exp2({0} * 1.442695f)",
+    ops.EXP: "kp_exp({0})",
     ops.EXP2: "kp_exp2({0})",
     ops.LOG: "__logf({0})",
     ops.LOG2: "__log2f({0})",

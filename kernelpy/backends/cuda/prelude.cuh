@@ -51,6 +51,8 @@ template <> __device__ f32 kp_max(f32 a, f32 b) { asm("max.NaN.f32 %0, %0, %1;" 
 // It flushes a subnormal result, for which `exp2f` would spend three more instructions.
 __device__ f32 kp_exp2(f32 x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 
+__device__ f32 kp_exp(f32 x) { return kp_exp2(x * 1.442695f); }
+
 // Correctly rounded, if nothing on the way overflows or underflows.
 __device__ f32 kp_divide(f32 a, f32 b) {
     f32 inverse;
