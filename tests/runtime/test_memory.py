@@ -62,11 +62,11 @@ def test_compiling_and_dropping_kernels_takes_no_more_memory(device):
                     gc.collect()
             return resident()
 
-        before = after(range(40))
-        print((after(range(40, 104)) - before) // 64, x[0])
+        before = after(range(104))  # the first hundred take half a megabyte that later ones reuse
+        print((after(range(104, 168)) - before) // 64, x[0])
     """
     growth, total = run_python(script, device).split()
-    assert float(total) == sum(range(104))
+    assert float(total) == sum(range(168))
     assert int(growth) < 10_000  # bytes for each kernel
 
 
