@@ -185,10 +185,14 @@ def operands(a_type, b_type, m, n, k):
     return (abs(a) if a_type is kp.u8 else a).astype(a_type.dtype), b.astype(b_type.dtype), np.zeros((m, n), np.float32)
 
 
+def compiled(form, dtype):
+    return kp.kernel(form, fast_math=dtype in (kp.f8e4m3, kp.f8e5m2))
+
+
 @functools.cache
 def emitted(form, a_type=kp.bf16, b_type=kp.bf16, shape=SHAPE, architecture=HOPPER):
     given = *operands(a_type, b_type, 64, 64, 64), shape
-    source = emit(translation(kp.kernel(form), *given, grid=(1, 1), for_gpu=True), architecture)
+    source = emit(translation(compiled(form, a_type), *given, grid=(1, 1), for_gpu=True), architecture)
     assert not source.obstacles
     assert source.dynamic_shared_bytes <= architecture.shared_bytes
     return source.printed.text
@@ -247,6 +251,13 @@ def test_bytes_are_multiplied_there_with_64_bit_indices_too():
     assert "s32.s8.s8" in kp.kernel(loaded).source("cuda", huge, b, out, SHAPE, grid=(1, 1))
 
 
+def test_fp8_loses_no_digits_unless_fast_math_allows_it():
+    translated = translation(
+        kp.kernel(loaded), *operands(kp.f8e4m3, kp.f8e4m3, 64, 64, 64), SHAPE, grid=(1, 1), for_gpu=True
+    )
+    assert "fast_math=True" in str(lower_for_tensor_cores(translated.optimised, HOPPER).obstacles)
+
+
 def test_fp8_is_added_up_in_f32_once_for_each_128_terms():
     first_product = emitted(loaded, kp.f8e4m3, kp.f8e4m3, SHAPE).partition("wgmma.commit_group")[0]
     assert first_product.count("wgmma.mma_async") == 128 // 32
@@ -287,7 +298,7 @@ def gpu(request, device, monkeypatch):
 def test_it_is_right(gpu, case):
     """The second size has rows that are not aligned, and the third gives each workgroup several tiles."""
     form, a_type, b_type, shape = case
-    kernel = kp.kernel(form)
+    kernel = compiled(form, a_type)
     for m, n, k in [(208, 208, 208), *[(131, 131, 131)] * (gpu._architecture.is_hopper), (1840, 1840, 1840)]:
         a, b, out = operands(a_type, b_type, m, n, k)
         kernel[-(-m // shape[0]), -(-n // shape[1])](a, b, out, shape, device=gpu)
@@ -341,9 +352,10 @@ def test_a_long_product_of_fp8_keeps_its_digits(device):
     """The tensor cores alone would be about 2% short."""
     a, b = np.random.default_rng(0).uniform(0.5, 4, (2, 64, 4096)).astype(kp.f8e4m3.dtype)
     out = np.zeros((64, 64), np.float32)
-    kp.kernel(loaded)[1, 1](a, b, out, (64, 64, 256), device=device)
+    kernel = compiled(loaded, kp.f8e4m3)
+    kernel[1, 1](a, b, out, (64, 64, 256), device=device)
     np.testing.assert_allclose(out, a.astype(float) @ b.T.astype(float), rtol=2e-3)
-    check_parity(kp.kernel(loaded), (1, 1), (a[:16, :64], b[:16, :64], out[:16, :16], (16, 16, 64)), devices=[device])
+    check_parity(kernel, (1, 1), (a[:16, :64], b[:16, :64], out[:16, :16], (16, 16, 64)), devices=[device])
 
 
 def windowed(x, out, window, batches, rows: kp.Const):

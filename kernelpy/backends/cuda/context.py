@@ -51,7 +51,7 @@ class CudaContext(GpuDevice):
             self.capabilities,
             cores=properties["multiProcessorCount"],
             adds_doubles=True,
-            matrix_dtypes=frozenset(row.a for row in instructions_of(self._architecture)),
+            matrix_dtypes=frozenset(row.a for row in instructions_of(self._architecture) if not row.most_terms),
             forward_progress=True,
         )
         self._index, self._capacity = index, limits["memory_bytes"]

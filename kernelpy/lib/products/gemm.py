@@ -21,9 +21,8 @@ MAX_VECTORS = 4  # with more rows than this, arithmetic matters as well as memor
 _CPU_SHAPES = [(512, 512), (256, 512), (256, 256), (128, 256), (128, 128), (64, 128), (64, 64), (24, 64), (12, 16)]
 _AMX_SHAPES = [(512, 256), *_CPU_SHAPES[1:7], (32, 64)]  # the largest leaves room for its factors in the cache
 _GPU_SHAPES = [(128, 128), (128, 64), (64, 64), (32, 32), (16, 16)]
-# By the size of an element. With wide ones each warp loads all the columns itself, and fp8 has two sets of totals.
+# By the size of an element. With wide ones each warp loads all the columns itself.
 _TENSOR_CORE_SHAPES = {
-    1: [(128, 128), (64, 128), (64, 64)],
     2: [(128, 256), (128, 128), (64, 128), (64, 64)],
     4: [(256, 128), (128, 128), (64, 128), (64, 64)],
     8: [(256, 64), (128, 64), (64, 64), (64, 32)],

@@ -56,9 +56,10 @@ def promised_by(device: Device) -> Accuracy:
 
 def with_short_sums(accuracy: Accuracy, device: Device, program: Program) -> Accuracy:
     products = ((x.where, Dot.of(x.args).a.dtype) for x in instructions(program.body) if x.op is ops.TILE_DOT)
-    short = {dtype for dtype in device.capabilities.matrix_dtypes if dtype.is_float and dtype.bits == 8}
-    places = frozenset(where for where, dtype in products if dtype in short)
-    return replace(accuracy, short_sums=places) if places else accuracy
+    places = frozenset(where for where, dtype in products if dtype.is_float and dtype.bits == 8)
+    return (
+        replace(accuracy, short_sums=places) if places and program.fast_math and device.family == "cuda" else accuracy
+    )
 
 
 class Precision(NamedTuple):

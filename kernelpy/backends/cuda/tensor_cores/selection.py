@@ -50,6 +50,10 @@ def choose(program: Program, table: Sequence[MatrixInstruction]) -> tuple[dict[I
         if (instruction := find_instruction(dot, table)) is None:
             types = " and ".join(map(str, dict.fromkeys(factor.dtype for factor in dot.factors)))
             obstacles[product] = f"they do not multiply {types}" + ", unless tf32=True" * (dot.a.dtype is f32)
+        elif instruction.most_terms and not program.fast_math:
+            obstacles[product] = (
+                "their sums of fp8 keep only about 14 bits. Allow that by fast_math=True, or cast to f16"
+            )
         elif 1 in (dot.rows, dot.columns, dot.k):
             obstacles[product] = "a factor is a single row or column"
         elif registers > most:
