@@ -258,6 +258,18 @@ def test_fp8_loses_no_digits_unless_fast_math_allows_it():
     assert "fast_math=True" in str(lower_for_tensor_cores(translated.optimised, HOPPER).obstacles)
 
 
+def test_a_loop_that_only_an_assertion_on_a_tile_may_end_keeps_threads_that_can_stop():
+    @kp.kernel
+    def settle(x, change):
+        while change[0] != 0:
+            square = tile.load(x, (0, 0), (16, 16)) @ tile.load(x, (0, 0), (16, 16))
+            assert square == square
+            tile.store(change, 0, tile.max(tile.max(square, 0), 1))
+
+    translated = translation(settle, np.zeros((16, 16), np.float16), np.ones(1, np.float32), for_gpu=True)
+    assert "ends a while loop" in str(lower_for_tensor_cores(translated.optimised, HOPPER).obstacles)
+
+
 def test_fp8_is_added_up_in_f32_once_for_each_128_terms():
     first_product = emitted(loaded, kp.f8e4m3, kp.f8e4m3, SHAPE).partition("wgmma.commit_group")[0]
     assert first_product.count("wgmma.mma_async") == 128 // 32

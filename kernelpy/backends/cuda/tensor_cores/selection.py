@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from kernelpy.backends.cuda.tensor_cores.instructions import depth_unit
 from kernelpy.backends.cuda.tensor_cores.registers import WARP_ROWS, WARPGROUP_ROWS, registers_for, warpgroups_for
+from kernelpy.backends.cuda.tensor_cores.warps import needs_checks_to_end
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, MatrixInstruction, Program, Value
 from kernelpy.ir.rewriter import Rewriter
@@ -43,6 +44,7 @@ def choose(program: Program, table: Sequence[MatrixInstruction]) -> tuple[dict[I
     largest = max(
         (registers_for(x.shape, x.dtype, warpgroups) for x in held_tiles(program) if x not in products), default=0
     )
+    must_stop = needs_checks_to_end(program)
     chosen, obstacles = {}, {}
     for product, dot in products.items():
         padded = round_up(dot.rows, warpgroups * WARPGROUP_ROWS), round_up(dot.columns, WARP_ROWS)
@@ -54,6 +56,8 @@ def choose(program: Program, table: Sequence[MatrixInstruction]) -> tuple[dict[I
             obstacles[product] = (
                 "their sums of fp8 keep only about 14 bits. Allow that by fast_math=True, or cast to f16"
             )
+        elif must_stop:
+            obstacles[product] = "a failed check of a tile may be all that ends a while loop"
         elif 1 in (dot.rows, dot.columns, dot.k):
             obstacles[product] = "a factor is a single row or column"
         elif registers > most:

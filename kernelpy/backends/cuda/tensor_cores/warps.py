@@ -10,7 +10,7 @@ from collections.abc import Container
 
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, For, Instr, Loop, Program, Value
+from kernelpy.ir.nodes import Break, Buffer, For, Instr, Loop, Program, Value
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Move
@@ -23,10 +23,22 @@ def may_diverge(program: Program) -> bool:
 
     They may read different values from an array that the kernel writes, or notice another's fault at different times.
     """
-    instrs, written = list(instructions(program.body)), written_arrays(program.body)
     polls = any(isinstance(s, Loop) or (isinstance(s, For) and s.index.dtype.bits > 32) for s in walk(program.body))
-    sees_writes = any(instr.op is ops.LOAD and not instr.shape and instr.buffer in written for instr in instrs)
-    return sees_writes or (polls and any(instr.op is ops.CHECK and not instr.shape for instr in instrs))
+    return _sees_writes(program) or (
+        polls and any(x.op is ops.CHECK and not x.shape for x in instructions(program.body))
+    )
+
+
+def needs_checks_to_end(program: Program) -> bool:
+    """Whether a loop could run for ever if threads went on after a failed check of a tile, as consumers do."""
+    left = {s.target for s in walk(program.body) if isinstance(s, Break)}
+    is_open = any(isinstance(s, Loop) and (s not in left or _sees_writes(program)) for s in walk(program.body))
+    return is_open and any(x.op is ops.CHECK and x.shape for x in instructions(program.body))
+
+
+def _sees_writes(program: Program) -> bool:
+    written = written_arrays(program.body)
+    return any(x.op is ops.LOAD and not x.shape and x.buffer in written for x in instructions(program.body))
 
 
 def is_thread_local(tile: Value, written: Container[Buffer]) -> bool:
