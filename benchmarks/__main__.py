@@ -8,15 +8,16 @@ from pathlib import Path
 
 from benchmarks import machine
 from benchmarks.results import Result
-from benchmarks.rows import ROWS, SUITE_ROWS, suite_target
+from benchmarks.rows import ROWS
+from benchmarks.suites import SUITES, Suite
 from benchmarks.targets import Faster
 
-_CASE_COLUMNS = "{:<23}{:<16}{:<16}"
+_CASE_COLUMNS = "{:<24}{:<18}{:<16}"
 _RESULT_COLUMNS = "{:>10}{:>13}{:>9}  {:<21}{}"
 
 
 def main() -> None:
-    names = list(dict.fromkeys(["cpu", "gpu", "threads", *(row.name for row in ROWS)]))
+    names = list(dict.fromkeys(["cpu", "gpu", *(suite.name for suite in SUITES), *(row.name for row in ROWS)]))
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="+", choices=names, metavar="row", help=", ".join(names))
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draws the ratios too, as PNG, SVG or PDF")
@@ -43,8 +44,9 @@ def main() -> None:
                 outcome = f"FAILED: {type(error).__name__}: {error}".splitlines()[0]
                 failures.append(f"\n{row.name}, {size}:\n{traceback.format_exc()}")
             print(_CASE_COLUMNS.format(row.name, size, row.peer) + outcome, flush=True)
-    if all(row in rows for row in SUITE_ROWS):
-        print(*summary(results), sep="\n")
+    for suite in SUITES:
+        if all(row in rows for row in suite.rows):
+            print(*summary(suite, results), sep="\n")
     hardware = machine.describe({row.device for row in rows})
     print(f"\n{hardware}", flush=True)
     if arguments.chart and results:
@@ -52,15 +54,18 @@ def main() -> None:
     sys.exit("".join(failures) or 0)
 
 
-def summary(results: list[Result]) -> list[str]:
-    """The table's last lines: the geometric mean of the suite of thread kernels, and its worst row."""
-    suite = [result for result in results if result.row in SUITE_ROWS]
-    mean_title = _CASE_COLUMNS.format("threads", "geometric mean", f"of {len(SUITE_ROWS)} rows")
-    if len(suite) < len(SUITE_ROWS):  # the missing rows might be the slow ones
-        return [f"{mean_title}not known: {len(suite)} of {len(SUITE_ROWS)} rows ran"]
-    mean, worst = statistics.geometric_mean(result.speed for result in suite), min(suite, key=lambda r: r.speed)
-    worst_title = _CASE_COLUMNS.format("threads", "worst row", worst.row.name)
-    return [_summary_line(mean_title, mean, suite_target()), _summary_line(worst_title, worst.speed, worst.row.target)]
+def summary(suite: Suite, results: list[Result]) -> list[str]:
+    """The table's last lines: a suite's geometric mean, and its worst row if it has a target for that."""
+    own, count = [result for result in results if result.row in suite.rows], len(suite.rows)
+    mean_title = _CASE_COLUMNS.format(suite.name, "geometric mean", f"of {count} rows")
+    if len(own) < count:  # the missing rows might be the slow ones
+        return [f"{mean_title}not known: {len(own)} of {count} rows ran"]
+    lines = [_summary_line(mean_title, statistics.geometric_mean(result.speed for result in own), suite.target())]
+    if suite.floor:
+        worst = min(own, key=lambda result: result.speed)
+        worst_title = _CASE_COLUMNS.format(suite.name, "worst row", worst.row.name)
+        lines.append(_summary_line(worst_title, worst.speed, suite.floor))
+    return lines
 
 
 def _summary_line(title: str, speed: float, target: Faster) -> str:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from benchmarks import machine
-from benchmarks.rows import Row
+from benchmarks.row import Row
 from benchmarks.targets import Reported
 from benchmarks.timing import Times
 

@@ -7,7 +7,8 @@ from benchmarks import machine
 from benchmarks.__main__ import summary
 from benchmarks.data import check
 from benchmarks.results import Result
-from benchmarks.rows import ROWS, SUITE_ROWS
+from benchmarks.rows import ROWS
+from benchmarks.suites import THREADS
 from benchmarks.thread_kernels import CASES
 from benchmarks.timing import Times
 
@@ -40,13 +41,13 @@ def test_a_device_array_keeps_fortran_order():
 @pytest.mark.parametrize(("cores", "ending"), [(15, "1.5x speed yes"), (16, "2x speed NO")])
 def test_the_mean_is_of_the_suite_alone(monkeypatch, cores, ending):
     monkeypatch.setattr(machine, "cores", lambda: cores)
-    speeds = {row.name: 1.6 for row in SUITE_ROWS} | {"dtw": 0.8, "pairwise": 3.2}
+    speeds = {row.name: 1.6 for row in THREADS.rows} | {"dtw": 0.8, "pairwise": 3.2}
     results = [Result(row, "", Times(1, speeds.get(row.name, 0.1))) for row in ROWS]
-    mean, worst = (" ".join(line.split()) for line in summary(results))
+    mean, worst = (" ".join(line.split()) for line in summary(THREADS, results))
     assert mean.endswith(f"1.60x >= {ending}")
     assert worst.endswith("dtw 0.80x >= 0.85x speed NO")
 
 
 def test_there_is_no_mean_of_a_part_of_the_suite():
-    [line] = summary([Result(row, "", Times(1, 9)) for row in SUITE_ROWS[1:]])
+    [line] = summary(THREADS, [Result(row, "", Times(1, 9)) for row in THREADS.rows[1:]])
     assert line.endswith("not known: 20 of 21 rows ran")
