@@ -10,6 +10,7 @@ from benchmarks.tile_kernels.case import Case, blocks, like, normal
 from kernelpy import tile
 
 _QUERIES, _KEYS = 128, 128  # in a tile
+_NEAR_KEYS = 64  # fewer, so that less of a tile lies outside the window
 _CAP = 30.0
 _PAGE = 16  # tokens
 _MOST_SHARING = 16  # heads for one head of keys
@@ -54,17 +55,17 @@ def causal(torch: ModuleType, batch: int, heads: int, key_heads: int, length: in
 
 
 @kp.kernel(fast_math=True)
-def attend_nearby(q, k, v, slopes, out, window, dim: kp.Const, keys: kp.Const = 64):
+def attend_nearby(q, k, v, slopes, out, window, dim: kp.Const):
     item, head, top = kp.global_id(0), kp.global_id(1), kp.global_id(2) * _QUERIES
     shared = head * k.shape[1] // q.shape[1]
     queries = tile.load(q[item, head], (top, 0), (_QUERIES, dim))
     peak, mass, mixed = nothing_seen(_QUERIES, dim)
-    for left in range(max(top - window, 0), top + _QUERIES, keys):
-        products = queries @ tile.load(k[item, shared], (left, 0), (keys, dim)).T
-        age = top + tile.rows(_QUERIES) - left - tile.columns(keys)
+    for left in range(max(top - window, 0), top + _QUERIES, _NEAR_KEYS):
+        products = queries @ tile.load(k[item, shared], (left, 0), (_NEAR_KEYS, dim)).T
+        age = top + tile.rows(_QUERIES) - left - tile.columns(_NEAR_KEYS)
         scores = _CAP * kp.tanh(products * (dim**-0.5 / _CAP)) - slopes[head] * age
         scores = kp.where((age >= 0) & (age < window), scores, -math.inf)
-        peak, mass, mixed = take_in(peak, mass, mixed, scores, tile.load(v[item, shared], (left, 0), (keys, dim)))
+        peak, mass, mixed = take_in(peak, mass, mixed, scores, tile.load(v[item, shared], (left, 0), (_NEAR_KEYS, dim)))
     tile.store(out[item, head], (top, 0), mixed / mass)
 
 

@@ -1,5 +1,6 @@
 """The benchmarks' suite of users' tile kernels, at its small sizes."""
 
+import inspect
 import math
 
 import pytest
@@ -14,11 +15,12 @@ from benchmarks.tile_kernels.case import check
 from benchmarks.timing import Times
 from kernelpy.backends.cuda.architectures import HOPPER
 from kernelpy.backends.cuda.emitter import emit
+from pytest_kernelpy import NAMES
 from tests.support.compiling import translation
 from tests.support.pytorch import torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-WITH_PRODUCTS = [name for name, work in SUITE.items() if getattr(work.make, "__module__", "") != rows.__name__]
+WITH_PRODUCTS = [name for name, work in SUITE.items() if inspect.getmodule(work.make) is not rows]
 
 
 def small(name):
@@ -26,7 +28,14 @@ def small(name):
     return SUITE[name].make(torch, *SUITE[name].small_size)
 
 
-@pytest.mark.parametrize("name", SUITE)
+def on_devices(name):
+    """Large products take the interpreter and a software adapter long, and FlexAttention takes long to trace."""
+    for device in NAMES:
+        is_slow = name == "tile-attention-window" or (name in WITH_PRODUCTS and device not in ("cpu", "cuda"))
+        yield pytest.param(device, name, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize(("device", "name"), [each for name in SUITE for each in on_devices(name)], indirect=["device"])
 def test_pytorch_does_the_same_work(device, name):
     case = small(name)
     results = case.on(device)()
@@ -36,12 +45,12 @@ def test_pytorch_does_the_same_work(device, name):
 
 @pytest.mark.parametrize("name", WITH_PRODUCTS)
 def test_its_products_are_on_the_tensor_cores(monkeypatch, name):
-    ours, launches = small(name).on(kp.device("reference")), []
-    monkeypatch.setattr(kp.Kernel, "_launch_general", lambda *launch: launches.append(launch))
+    ours, launches = small(name).on(kp.device("cpu")), []
+    monkeypatch.setattr(kp.Kernel, "__getitem__", lambda *launcher: lambda *given: launches.append((*launcher, given)))
     ours()
-    [(kernel, grid, *arguments, _, _)] = launches
-    source = emit(translation(kernel, *arguments, grid=grid, for_gpu=True), HOPPER)
-    assert not source.obstacles
+    [(kernel, grid, given)] = launches
+    source = emit(translation(kernel, *given, grid=grid, for_gpu=True), HOPPER)
+    assert list(source.obstacles.values()) == []
     assert "wgmma.mma_async" in source.printed.text or "mma.sync" in source.printed.text
 
 
