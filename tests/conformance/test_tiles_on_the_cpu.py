@@ -1,5 +1,7 @@
 """The CPU turns tiles in registers, and reads a left factor where it lies. Both must stop at an array's edges."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -56,3 +58,22 @@ def test_factors_of_different_depths(device, rows, is_turned):
         a, b = np.full((rows, left), left, np.float32), np.ones((right, 128), np.float32)
         multiply[1](a, b.T.copy() if is_turned else b, out, device=device)
         assert_same(out, np.full_like(out, left * min(left, right)))
+
+
+@pytest.mark.parametrize("shape", [(48, 32, 512), (13, 20, 530)], ids=str)
+def test_few_rows_of_a_flat_tile_times_a_wide_one(device, shape):
+    """The number of rows chooses the way. A launch on NaNs comes first, so that what it packed would show."""
+    height, depth, width = shape
+
+    @kp.kernel
+    def multiply(a, b, out, step, column):
+        product = tile.load(a, (0, step), (height, depth)) @ tile.load(b, (step, column), (depth, width))
+        tile.store(out, (0, 0), tile.columns(width) + product)
+
+    out = np.zeros((height, width), np.float32)
+    for rows, steps, origin in itertools.product((1, 5, 8, 12, 13, 48), (3, 40), [(0, 0), (-2, -9), (1, 300)]):
+        multiply[1](*(np.full(x, np.nan, np.float32) for x in ((height, 40), (40, 600))), out, 0, 0, device=device)
+        a, b = signed((rows, steps), kp.f32), signed((steps, 600), kp.f32, seed=1)
+        multiply[1](a, b, out, *origin, device=device)
+        expected = padded(a, (0, origin[0]), (height, depth)) @ padded(b, origin, (depth, width))
+        assert_same(out, expected + np.arange(width, dtype=np.float32))

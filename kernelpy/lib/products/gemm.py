@@ -28,7 +28,7 @@ _TENSOR_CORE_SHAPES = {
     8: [(256, 64), (128, 64), (64, 64), (64, 32)],
 }
 _GPU_TILES = 128  # enough to give each multiprocessor work
-_CPU_SKINNY = 48, 2048, 32  # reading the matrix takes most of the time, and long rows stream
+_CPU_SKINNY = 48, 1024, 32  # reading the matrix takes most of the time, and long rows stream
 _AMX_SKINNY = {False: (48, 1024, 128), True: (48, 128, 1024)}  # by whether the matrix is transposed
 _CPU_TRANSPOSED_BLOCK_K = 128  # each k of a transposed A is another row, and fewer of those stay in the cache
 _CPU_SHORT_BLOCK_K = 128  # few rows use a packed B only briefly, so it should stay near the core

@@ -13,7 +13,7 @@ from kernelpy.ir.traversal import instructions
 from kernelpy.passes.tiles.block_products import BLOCK, Bf16BlockProduct, BlockProduct
 from kernelpy.passes.tiles.indices import power_of_two
 from kernelpy.passes.tiles.panel_gathers import PanelGather
-from kernelpy.passes.tiles.panel_products import PanelProduct
+from kernelpy.passes.tiles.panel_streams import StreamedProduct
 from kernelpy.passes.tiles.panels import PanelTiles
 from kernelpy.passes.tiles.scratch import share_scratch
 from kernelpy.passes.tiles.spreading import shapes
@@ -63,7 +63,7 @@ class _Lowering(PanelTiles):
         if instruction := self.products.get(instr):
             _PRODUCTS[instruction.op](self, instr, Dot.of(args), instruction).multiply()
         elif instr.op is ops.TILE_DOT:
-            PanelProduct(self, instr, Dot.of(args)).multiply()
+            StreamedProduct(self, instr, Dot.of(args)).multiply()
         elif instr.op is ops.TILE_GATHER:
             PanelGather(self, Gather.of(args), self.panel_for(instr)).emit()
         else:
