@@ -23,6 +23,7 @@ from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import DType, i32, u32
 
 _MAX_WARPS = 32  # in a group, since every thread reads a value from each
+_FEW_WARPS = 8
 
 
 def lower_collectives(program: Program, shuffle_width: int) -> Program:
@@ -144,10 +145,25 @@ class _WithShuffles(_InSharedMemory):
             return super().reduce(combine, value, group_size)
         for step in reversed(_powers_of_two(self.warp_size)):
             value = b.emit(combine, value, self.from_lane(value, b.emit(ops.XOR, self.thread(), step)))
-        totals = self.of_each_warp(value, group_size)
-        while len(totals) > 1:
-            totals = [*totals[2:], b.emit(combine, *totals[:2])]
-        return totals[0]
+        if group_size == self.threads > _FEW_WARPS * self.warp_size:
+            return self.by_first_thread(combine, value)
+        return self.tree(combine, self.of_each_warp(value, group_size))
+
+    def by_first_thread(self, combine: Op, value: Value) -> Value:
+        """With many warps, it is faster for one thread to combine their totals than for every thread to."""
+        b, result = self.b, self.scratch(value.dtype, 1)
+        self.publish(value)
+        with b.when(b.emit(ops.EQ, self.thread(), 0)):
+            b.emit(
+                ops.STORE, const(i32, 0), self.tree(combine, self.published(value.dtype, self.threads)), target=result
+            )
+        b.emit(ops.SHARED_BARRIER)
+        return b.emit(ops.LOAD, const(i32, 0), target=result)
+
+    def tree(self, combine: Op, values: list[Value]) -> Value:
+        while len(values) > 1:
+            values = [*values[2:], self.b.emit(combine, *values[:2])]
+        return values[0]
 
     def scan(self, combine: Op, value: Value, group_size: int) -> Value:
         b = self.b
@@ -178,13 +194,20 @@ class _WithShuffles(_InSharedMemory):
 
     def through_memory(self, value: Value, group_size: int) -> list[Value]:
         """`value` as the last thread of each of the group's warps has it."""
+        self.publish(value)
+        found = self.published(value.dtype, group_size)
+        self.b.emit(ops.SHARED_BARRIER)
+        return found
+
+    def publish(self, value: Value) -> None:
         b, scratch = self.b, self.scratch(value.dtype, self.threads // self.warp_size)
         with b.when(b.emit(ops.EQ, self.rank(self.warp_size), self.warp_size - 1)):
             b.emit(ops.STORE, b.emit(ops.FLOORDIV, self.thread(), self.warp_size), value, target=scratch)
         b.emit(ops.SHARED_BARRIER)
+
+    def published(self, dtype: DType, group_size: int) -> list[Value]:
+        b, scratch = self.b, self.scratch(dtype, self.threads // self.warp_size)
         first = b.emit(ops.FLOORDIV, self.leader(group_size), self.warp_size)
-        found = [
+        return [
             b.emit(ops.LOAD, b.emit(ops.ADD, first, n), target=scratch) for n in range(group_size // self.warp_size)
         ]
-        b.emit(ops.SHARED_BARRIER)
-        return found
