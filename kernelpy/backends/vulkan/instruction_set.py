@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernelpy.backends.vulkan.numbers import Code, Glsl
-from kernelpy.backends.webgpu.shader.shader_ir import COMPOSE
+from kernelpy.backends.webgpu.shader.shader_ir import COMPOSE, NARROW_HALVES, WIDEN_HALVES
 from kernelpy.ir import ops
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType
@@ -15,6 +15,8 @@ _ANY: _Table = {
     ops.BITCAST: Code.Bitcast,
     ops.ATOMIC_EXCHANGE: Code.AtomicExchange,
     COMPOSE: Code.CompositeConstruct,
+    WIDEN_HALVES: Glsl.UnpackHalf2x16,
+    NARROW_HALVES: Glsl.PackHalf2x16,
 }
 _BOOL: _Table = {
     ops.EQ: Code.LogicalEqual,
@@ -85,7 +87,7 @@ _FLOAT: _Table = {
     ops.COS: Glsl.Cos,
     ops.ATOMIC_ADD: Code.AtomicFAddEXT,
 }
-_BY_KIND = {"b": _ANY | _BOOL, "i": _ANY | _INTEGER | _SIGNED, "u": _ANY | _INTEGER | _UNSIGNED, "f": _ANY | _FLOAT}
+_BY_KIND = {"b": _BOOL, "i": _INTEGER | _SIGNED, "u": _INTEGER | _UNSIGNED, "f": _FLOAT}
 _CONVERSIONS = {
     "ii": Code.SConvert,
     "uu": Code.UConvert,
@@ -102,4 +104,4 @@ _CONVERSIONS = {
 def opcode(op: Op, operand: DType, result: DType) -> Code | Glsl:
     if op in (ops.CAST, ops.TO_INTEGER):
         return _CONVERSIONS[operand.kind + result.kind]
-    return _BY_KIND[operand.kind][op]
+    return _ANY[op] if op in _ANY else _BY_KIND[operand.kind][op]

@@ -127,6 +127,8 @@ class Glsl(IntEnum):
     UMax = 41
     SMax = 42
     Fma = 50
+    PackHalf2x16 = 58
+    UnpackHalf2x16 = 62
     FindILsb = 73
     FindUMsb = 75
 

@@ -53,6 +53,7 @@ def dialect_of(adapter: Any, features: Set[str], shared_bytes: int) -> Dialect:
         shared_bytes,
         proves_uniformity=adapter.info["backend_type"] == "D3D12",  # FXC, its default compiler, demands the proof
         has_int64=INT64 in features,
+        converts_f16=_is_lavapipe(adapter) or adapter.info["vendor_id"] == _NVIDIA,  # those known to be exact
     )
 
 

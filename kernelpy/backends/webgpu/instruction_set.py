@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernelpy.backends.gpu.printer import decimal
-from kernelpy.backends.webgpu.shader.shader_ir import EXCHANGED, FOUND, TRY_EXCHANGE
+from kernelpy.backends.webgpu.shader.shader_ir import EXCHANGED, FOUND, NARROW_HALVES, TRY_EXCHANGE, WIDEN_HALVES
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const
 from kernelpy.ir.ops import Op
@@ -44,6 +44,8 @@ _OPS = {
     ops.SHARED_BARRIER: "workgroupBarrier()",
     ops.SUBGROUP_SHUFFLE: "subgroupShuffle({0}, {1})",
     ops.SUBGROUP_BALLOT: "subgroupBallot({0})[0]",
+    WIDEN_HALVES: "unpack2x16float({0})",
+    NARROW_HALVES: "pack2x16float({0})",
     FOUND: "{0}.old_value",
     EXCHANGED: "{0}.exchanged",
 }

@@ -9,6 +9,7 @@ from functools import cache, partial
 from kernelpy.analysis.effects import buffers, memory_bytes
 from kernelpy.backends.casts import is_plain_cast
 from kernelpy.backends.device import Translation
+from kernelpy.backends.webgpu.shader.halves import convert_halves
 from kernelpy.backends.webgpu.shader.legalise_types import legalise_types
 from kernelpy.backends.webgpu.shader.memory import Accesses
 from kernelpy.backends.webgpu.shader.reports import Reports
@@ -18,7 +19,7 @@ from kernelpy.backends.webgpu.shader.workarounds import apply_workarounds, detec
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Program, Space
 from kernelpy.ir.ops import Op
-from kernelpy.ir.types import DType, f32
+from kernelpy.ir.types import DType, f16, f32
 from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Stopping, Target
 from kernelpy.passes.tiles.products import to_registers
@@ -42,6 +43,10 @@ def _is_legal(op: Op, operand: DType, result: DType, fast: bool) -> bool:
     return op in _FLOAT or (operand is f32 and (op in _F32 or (fast and op in _APPROXIMATE_F32)))
 
 
+def _is_legal_with_f16(op: Op, operand: DType, result: DType, fast: bool) -> bool:
+    return (op is ops.CAST and {operand, result} == {f16, f32}) or _is_legal(op, operand, result, fast)
+
+
 TARGET = Target(_is_legal, Stopping.NOTHING, is_gpu=True, launches_spare_groups=True)
 
 
@@ -49,6 +54,7 @@ TARGET = Target(_is_legal, Stopping.NOTHING, is_gpu=True, launches_spare_groups=
 def _target(dialect: Dialect) -> Target:
     return replace(
         TARGET,
+        is_legal=_is_legal_with_f16 if dialect.converts_f16 else _is_legal,
         lower_tiles=partial(to_registers, shared_bytes=dialect.shared_bytes),
         shuffle_width=dialect.shuffle_width,
         shared_bytes=dialect.shared_bytes,
@@ -67,7 +73,7 @@ def windowed(plain: Shader, dialect: Dialect, windows: Mapping[Buffer, int], win
 
 def _shader(program: Program, dialect: Dialect, windows: Mapping[Buffer, int], window_bytes: int) -> Shader:
     accesses = Accesses(program, dialect.has_float_atomics, windows, window_bytes)
-    reports = Reports(accesses.run())
+    reports = Reports(convert_halves(accesses.run()))
     main = apply_workarounds(reports.run())
     main = legalise_types(detect_truncated_loops(main) if dialect.is_lavapipe else main, dialect.shuffle_width)
     if has_split_int64 := not dialect.has_int64 and can_split_int64(program):

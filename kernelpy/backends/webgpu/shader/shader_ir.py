@@ -30,6 +30,9 @@ LOG_BINDING, FIRST_ARRAY_BINDING = 1, 2
 
 CALL = Op("call", Rule.VOID, effect=Effect.REPORT)  # of the routine that its `Native` names
 COMPOSE = Op("compose", Rule.CONVERT)  # a pack of its operands
+# Between a word that holds two f16 and a pack of two f32. Only for a dialect that `converts_f16`.
+WIDEN_HALVES = Op("widen_halves", Rule.CONVERT)
+NARROW_HALVES = Op("narrow_halves", Rule.CONVERT)
 # (index, expected, new). WGSL's compare-and-exchange may fail spuriously. The other two read its outcome.
 TRY_EXCHANGE = Op("try_exchange", Rule.READ, effect=Effect.ATOMIC)
 FOUND = Op("found", Rule.SAME)
@@ -46,6 +49,7 @@ class Dialect:
     shared_bytes: int = 16 << 10
     proves_uniformity: bool = True  # whether its compiler refuses a barrier that some threads might skip
     has_int64: bool = False
+    converts_f16: bool = False  # exactly. WGSL lets it flush subnormals, round either way, and lose infinities.
 
 
 class Binding(NamedTuple):
