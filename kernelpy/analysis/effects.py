@@ -184,7 +184,7 @@ def elements_moved(access: Instr, *, is_flat: bool = False) -> int:
     """By one thread."""
     if access.op is ops.STORE_PACK:
         return len(access.args) - (1 if is_flat else len(access.indices))
-    return access.dtype.count if isinstance(access.dtype, PackType) else 1
+    return access.dtype.itemsize // access.buffer.dtype.itemsize if isinstance(access.dtype, PackType) else 1
 
 
 def has_exits(loop: For) -> bool:

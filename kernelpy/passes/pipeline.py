@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.uniformity import check_collectives
 from kernelpy.ir.nodes import Program
@@ -19,13 +21,14 @@ from kernelpy.passes.normalise_loops import normalise_loops
 from kernelpy.passes.offsets import flatten_indices
 from kernelpy.passes.packing.coarsening import coarsen_threads
 from kernelpy.passes.packing.merging import merge_accesses
+from kernelpy.passes.packing.rejoining import rejoin_words
 from kernelpy.passes.packing.unrolling import unroll_row_loops
 from kernelpy.passes.python_floats import fix_float_widths
 from kernelpy.passes.python_integers import fix_integer_widths
 from kernelpy.passes.simplify import clean_up, simplify
 from kernelpy.passes.target import Library, Target
 from kernelpy.passes.tiles.fusion import fuse_tiles
-from kernelpy.passes.tiles.products import to_elements
+from kernelpy.passes.tiles.products import to_elements, to_registers
 from kernelpy.passes.tiles.rules import check_tiles, has_tiles
 from kernelpy.passes.unroll import unroll_barrier_loops
 from kernelpy.passes.vjp.sums import add_partial_sums_atomically
@@ -57,14 +60,17 @@ def interpretable(program: Program) -> Program:
 def lower(program: Program, target: Target, library: Library) -> Program:
     """Takes an optimised program to one that `target` can print statement by statement."""
     if had_tiles := has_tiles(program):
-        program = clean_up(target.lower_tiles(program))
-    program = lower_collectives(program, target.shuffle_width) if not program.is_lockstep else program
+        in_registers = partial(to_registers, shared_bytes=target.most_shared_bytes, shuffle_width=target.shuffle_width)
+        program = clean_up((target.lower_tiles or in_registers)(program))
+    else:
+        program = lower_collectives(program, target.shuffle_width)
     if target.is_gpu and (had_tiles or program.hardware_threads):  # its layouts are already chosen
-        program = merge_accesses(simplify(program), target)
+        program = rejoin_words(merge_accesses(simplify(program), target, also_words=had_tiles))
     elif target.is_gpu:
         program = coarsen_threads(make_room_for_tables(program, target), target)
         program = merge_accesses(simplify(program), target)
-        program = add_partial_sums_atomically(combine_updates(unroll_row_loops(program, target), target))
+        program = unroll_row_loops(program, target)
+        program = add_partial_sums_atomically(combine_updates(program, target))
     program = clean_up(expand(lower_atomics(program, target), target, library))
     program = flatten_indices(normalise_loops(program), is_wide=target.has_wide_offsets)
     program = contain_faults(program, target)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernelpy.ir.nodes import Program
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType
-from kernelpy.passes.tiles.products import to_registers
 
 # (op, operand type, result type) to a routine that defines it. Operand `n` is the `Param` in slot `n`.
 Library = Callable[[Op, DType, DType], Program]
@@ -29,9 +29,10 @@ class Target:
     is_legal: Callable[[Op, DType, DType, bool], bool]
     stopping: Stopping
     is_gpu: bool
-    lower_tiles: Callable[[Program], Program] = to_registers
+    lower_tiles: Callable[[Program], Program] | None = None  # unless they go to the registers of a workgroup
     shuffle_width: int = 1  # how many consecutive threads can exchange values without memory; it divides 32
     shared_bytes: int = 16 << 10  # that a workgroup can count on
+    most_shared_bytes: float = math.inf  # that it can be given, if that is known before the launch
     core_shared_bytes: int = 96 << 10  # about what the workgroups of one multiprocessor have between them
     launches_spare_groups: bool = False
     proves_uniformity: bool = False  # whether it refuses a barrier under a condition that was read from memory

@@ -1,10 +1,15 @@
 """Ways to get at a kernel's IR."""
 
+import math
+
 from kernelpy.analysis.effects import elements_moved
 from kernelpy.backends.cuda.emitter import TARGET
+from kernelpy.backends.reference.races import RaceChecker
 from kernelpy.ir import ops
 from kernelpy.ir.traversal import instructions
 from kernelpy.passes.pipeline import lower
+from kernelpy.testing.launch_case import LaunchCase
+from kernelpy.testing.parity import bind
 
 
 def translation(kernel, *arguments, grid=1, for_gpu=False):
@@ -30,3 +35,12 @@ def pack_bytes(program):
 
 def count(program, op):
     return sum(instr.op is op for instr in instructions(program.body))
+
+
+def interpreted(rewrite, kernel, grid, *arguments):
+    """The arguments as `rewrite(optimised program)` leaves them, if it has no race; and as the kernel itself does."""
+    case = LaunchCase(bind(kernel, grid, arguments, None))
+    case.run_checker(math.inf)
+    program = rewrite(case.specialisation.translation.optimised)
+    _, results = case.interpret(lambda _, *launch: RaceChecker(program, *launch))
+    return results, case.results

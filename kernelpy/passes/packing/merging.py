@@ -19,7 +19,7 @@ from kernelpy.ir.nodes import Block, Buffer, Const, Instr, Program, Space, Value
 from kernelpy.ir.ops import Effect, Op
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import all_blocks, instructions
-from kernelpy.ir.types import PACK_BYTES, Layout, i32, pack
+from kernelpy.ir.types import PACK_BYTES, Layout, i32, pack, u32
 from kernelpy.passes.target import Target
 
 
@@ -36,29 +36,43 @@ class _PackAddress(NamedTuple):
 Chain = dict[int, Instr]  # the access to each element of a pack, in program order
 
 
-def merge_accesses(program: Program, target: Target) -> Program:
-    """Unless the target mixes widths, an array is written either only in packs, or has none."""
-    mixes_widths = target.mixes_access_widths
-    alignment = Alignment(program)
-    chains = [chain for block in all_blocks(program.body) for chain in _complete_chains(block, alignment)]
-    merged = {access for chain in chains for access in chain.values()}
-    excluded = {
-        instr.target
-        for instr in instructions(program.body)
-        if instr.op in (ops.LOAD_PACK, ops.STORE_PACK)
-        or (not mixes_widths and instr.op.effect in (Effect.STORE, Effect.ATOMIC) and instr not in merged)
-    }
-    chains = [chain for chain in chains if chain[0].buffer not in excluded]
+def merge_accesses(program: Program, target: Target, *, also_words: bool = False) -> Program:
+    """Unless the target mixes widths, an array is written either only in packs, or has none.
+
+    With `also_words`, the narrow elements of an argument that make no pack move a word at a time, on any target.
+    """
+    alignment, instrs = Alignment(program), list(instructions(program.body))
+
+    def chains_of(nbytes: int, accesses: set[Instr]) -> list[Chain]:
+        blocks = all_blocks(program.body)
+        return [chain for block in blocks for chain in _complete_chains(block, alignment, nbytes, accesses)]
+
+    packed = {instr.target for instr in instrs if instr.op in (ops.LOAD_PACK, ops.STORE_PACK)}
+    single = {instr for instr in instrs if instr.op in (ops.LOAD, ops.STORE) and instr.target not in packed}
+    chains = chains_of(PACK_BYTES, single)
+    if not target.mixes_access_widths:
+        merged = _accesses(chains)
+        mixed = {x.target for x in instrs if x.op.effect in (Effect.STORE, Effect.ATOMIC) and x not in merged}
+        chains = [chain for chain in chains if chain[0].buffer not in mixed]
+    if also_words:
+        narrow = {array for array in program.arrays if array.dtype.itemsize < u32.itemsize}
+        chains += chains_of(u32.itemsize, {x for x in single - _accesses(chains) if x.target in narrow})
     return _Vectorise(program, chains).run() if chains else program
 
 
-def _complete_chains(block: Block, alignment: Alignment) -> Iterator[Chain]:
+def _accesses(chains: list[Chain]) -> set[Instr]:
+    return {access for chain in chains for access in chain.values()}
+
+
+def _complete_chains(block: Block, alignment: Alignment, nbytes: int, accesses: set[Instr]) -> Iterator[Chain]:
     pending: defaultdict[Buffer, dict[_PackAddress, Chain]] = defaultdict(dict)
     for statement in block:
         if not isinstance(statement, Instr) or not _can_move_across(statement.op):
             pending.clear()
         elif isinstance(statement.target, Buffer):
-            buffer, (address, element) = statement.target, _locate(statement, alignment)
+            buffer, address, element = statement.target, None, 0
+            if statement in accesses:
+                address, element = _locate(statement, alignment, nbytes)
             if statement.op is ops.LOAD:
                 chains = {other: chain for other, chain in pending[buffer].items() if other.op is ops.LOAD}
             else:
@@ -70,7 +84,7 @@ def _complete_chains(block: Block, alignment: Alignment) -> Iterator[Chain]:
             pending[buffer] = chains
             if address is not None:
                 chains.setdefault(address, {}).setdefault(element, statement)
-                if len(chains[address]) * buffer.dtype.itemsize == PACK_BYTES:
+                if len(chains[address]) * buffer.dtype.itemsize == nbytes:
                     yield chains.pop(address)
 
 
@@ -78,13 +92,13 @@ def _can_move_across(op: Op) -> bool:
     return op.effect in (Effect.NONE, Effect.CELL) or op in (ops.LOAD, ops.STORE, ops.CHECK)
 
 
-def _locate(access: Instr, alignment: Alignment) -> tuple[_PackAddress | None, int]:
+def _locate(access: Instr, alignment: Alignment, nbytes: int) -> tuple[_PackAddress | None, int]:
     """The pack that an access falls in, if that is certain, and its position there."""
     buffer = access.buffer
     if not _has_aligned_rows(buffer):
         return None, 0
     *leading, last = access.indices
-    count = PACK_BYTES // buffer.dtype.itemsize
+    count = nbytes // buffer.dtype.itemsize
     base, offset = (None, last.value) if isinstance(last, Const) else base_and_offset(last)
     if base is not None and alignment.of(base) < count:
         return None, 0

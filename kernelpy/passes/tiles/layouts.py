@@ -12,7 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelpy.ir import types
+from kernelpy.ir.nodes import Instr, Shape, is_const
+from kernelpy.ir.tiles import Access
 from kernelpy.passes.tiles.indices import Index, power_of_two
+from kernelpy.passes.tiles.window import is_masked
 
 _THREADS = 256
 _PAIR = 2
@@ -54,6 +58,35 @@ def coordinates(thread: Index, across: int, lanes_down: int) -> tuple[Index, Ind
     """
     number = thread // lanes_down
     return number // across * lanes_down + thread % lanes_down, number % across
+
+
+def counts(layout: Layout, shape: Shape) -> list[int]:
+    """How many rows and columns of a tile each thread holds."""
+    return [len(axis.offsets(length)) for axis, length in zip(layout, shape, strict=True)]
+
+
+def distances_in_a_warp(layout: Layout, axis: int, warp_size: int) -> list[int]:
+    """The bits of a thread's number that move it along `axis` within its warp. They are its coordinate's lowest."""
+    lanes, across = layout[0].lanes, layout[1].threads
+    if across != power_of_two(across) or layout[0].threads * across % warp_size:
+        return []
+    bits = (1 << power for power in range(warp_size.bit_length() - 1))
+    return [bit for bit in bits if (lanes <= bit < lanes * across) == bool(axis)]
+
+
+def has_aligned_rows(load: Instr) -> bool:
+    """Whether the last side of its view runs along a row of the array, and each of those starts a pack."""
+    array, last = load.buffer, Access.of(load.args).sides[-1]
+    is_aligned = array.type is not None and array.type.layout is types.Layout.ALIGNED
+    return is_aligned and last.axis == len(array.shape) - 1 and is_const(last.step, 1)
+
+
+def has_packs(load: Instr, layout: Layout) -> bool:
+    """Whether a thread's elements make whole packs of the array, where the tile is aligned and inside it."""
+    (down, across), is_along = layout, has_aligned_rows(load) and not Access.of(load.args).is_transposed
+    is_whole = across.run * load.buffer.dtype.itemsize % types.PACK_BYTES == 0 and load.shape[1] % across.period == 0
+    has_no_padding = is_whole and (load.shape[0] == 1 or load.shape[0] % down.period == 0)
+    return is_along and has_no_padding and not is_masked(load)
 
 
 def blocked(shape: tuple[int, ...], *, is_full: bool = False, run: int = _RUN) -> Layout:

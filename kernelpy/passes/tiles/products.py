@@ -7,7 +7,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Container
-from contextlib import nullcontext
 from functools import partial
 
 from kernelpy.analysis.effects import memory_bytes, use_counts, written_arrays
@@ -17,29 +16,32 @@ from kernelpy.ir.tiles import Dot, Gather, Transpose
 from kernelpy.ir.traversal import instructions
 from kernelpy.passes.tiles import layouts
 from kernelpy.passes.tiles.exchanges import gathered, transposed
-from kernelpy.passes.tiles.indices import Index, round_up
+from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.layouts import Layout
-from kernelpy.passes.tiles.registers import Fragment, RegisterTiles, flat
+from kernelpy.passes.tiles.prefetching import prefetch_tiles
+from kernelpy.passes.tiles.reductions import ReducingTiles
+from kernelpy.passes.tiles.registers import Fragment, flat
 from kernelpy.passes.tiles.slices import Slices
 from kernelpy.passes.tiles.spreading import shapes
+from kernelpy.passes.tiles.staging import Copied, Stage
 from kernelpy.passes.tiles.window import Window, is_masked
 
 _STAGED_BYTES = 64  # of each row of the left factor, at a time
 _THRIFTS = 1, 2, 4, 8
 _MAX_UNROLLED_PRODUCTS = 1024
-_RUN = 4  # elements that one wide access moves. A stage's rows have that many spare, to lie in different banks.
+_RUN = 4  # elements that one wide access moves
 
 
-def to_registers(program: Program, shared_bytes: float = math.inf) -> Program:
+def to_registers(program: Program, shared_bytes: float = math.inf, shuffle_width: int = 1) -> Program:
     """Stages less at a time until it fits in `shared_bytes`, if it can."""
     for thrift in _THRIFTS:
-        lowered = _in_registers(program, thrift)
+        lowered = _in_registers(program, thrift, shuffle_width)
         if memory_bytes(lowered.body, Space.SHARED) <= shared_bytes:
             break
     return lowered
 
 
-def _in_registers(program: Program, thrift: int) -> Program:
+def _in_registers(program: Program, thrift: int, shuffle_width: int) -> Program:
     loads, products = factor_loads(program), (x for x in instructions(program.body) if x.op is ops.TILE_DOT)
     sliced = {
         product
@@ -49,7 +51,10 @@ def _in_registers(program: Program, thrift: int) -> Program:
     # The products choose, unless another tile is larger: beside a matrix times a vector, it would crowd a few threads.
     candidates = max(shapes(program), key=math.prod), max((x.shape for x in held_tiles(program)), key=math.prod)
     options = [layouts.blocked(shape, is_full=bool(sliced), run=_run(program)) for shape in dict.fromkeys(candidates)]
-    return MultiplyingTiles(program, min(options, key=partial(_work, program)), sliced, thrift).run()
+    layout = min(options, key=partial(_work, program))
+    if not any(tile.op is ops.TILE_DOT for tile in held_tiles(program)):  # a product has no registers to spare
+        program = prefetch_tiles(program, layout)
+    return MultiplyingTiles(program, layout, sliced, thrift, shuffle_width).run()
 
 
 def _run(program: Program) -> int:
@@ -65,8 +70,7 @@ def _run(program: Program) -> int:
 def _work(program: Program, layout: Layout) -> int:
     """About how many steps each thread takes."""
     return sum(
-        math.prod(len(axis.offsets(length)) for axis, length in zip(layout, tile.shape, strict=True))
-        * (Dot.of(tile.args).k if tile.op is ops.TILE_DOT else 1)
+        math.prod(layouts.counts(layout, tile.shape)) * (Dot.of(tile.args).k if tile.op is ops.TILE_DOT else 1)
         for tile in held_tiles(program)
     )
 
@@ -90,9 +94,11 @@ def held_tiles(program: Program) -> list[Instr]:
     return [instr for instr in instructions(program.body) if instr.shape and instr not in loads]
 
 
-class MultiplyingTiles(RegisterTiles):
-    def __init__(self, program: Program, layout: Layout, sliced: Container[Instr] = (), thrift: int = 1) -> None:
-        super().__init__(program, layout, thrift)
+class MultiplyingTiles(ReducingTiles):
+    def __init__(
+        self, program: Program, layout: Layout, sliced: Container[Instr] = (), thrift: int = 1, shuffle_width: int = 1
+    ) -> None:
+        super().__init__(program, layout, thrift, shuffle_width)
         self.factor_loads = factor_loads(program)
         self.sliced = sliced
         self.windows: dict[Value, Window] = {}
@@ -122,13 +128,15 @@ class MultiplyingTiles(RegisterTiles):
         zeros: Fragment = [[const(instr.dtype, 0) for _ in slices.places[1]] for _ in slices.places[0]]
         return slices.added(self.accumulate(instr, dot, zeros, slices.steps, slices), dot.addend)
 
+    def stage(self, product: Instr, factor: Value, axis: int, steps: int) -> Stage:
+        if isinstance(factor, Instr) and factor in self.windows:
+            return Copied(self, product, factor, axis, steps, self.windows[factor])
+        return Stage(self, product, factor, axis, steps)
+
     def accumulate(self, instr: Instr, dot: Dot, start: Fragment, steps: int, slices: Slices | None = None) -> Fragment:
         """`start` plus the product, or plus this thread's slice of it. So many `steps` are staged at a time."""
         b, depth, own_steps = self.b, dot.k, steps // slices.count if slices else steps
-        left, right = stages = [
-            (_Copied if factor in self.windows else _Stage)(self, instr, factor, axis, steps)
-            for axis, factor in enumerate(dot.factors)
-        ]
+        left, right = stages = [self.stage(instr, factor, axis, steps) for axis, factor in enumerate(dot.factors)]
         totals = self.declare(instr.name, start)
 
         def add_outer_product(step: Index) -> None:
@@ -155,93 +163,3 @@ class MultiplyingTiles(RegisterTiles):
                 with self.each(own_steps, "step") as index:
                     add_outer_product(index)
         return self.read(totals)
-
-
-class _Stage:
-    """Some steps of a factor that is in registers. Each step is a row, which runs along `axis` of the product."""
-
-    def __init__(self, tiles: MultiplyingTiles, product: Instr, factor: Value, axis: int, steps: int) -> None:
-        self.tiles, self.product, self.factor, self.axis, self.steps = tiles, product, factor, axis, steps
-        self.length, self.depth = product.shape[axis], Dot.of(product.args).k
-        padded = round_up(self.length, tiles.layout[axis].period) + _RUN
-        self.buffer = tiles.shared(("left", "right")[axis], product.dtype, (steps, padded))
-
-    def reach(self) -> Index:
-        """The depth past which the factor is zero."""
-        return self.tiles.index(self.depth)
-
-    def fetch(self, first_step: Index) -> None:
-        """Starts on what `fill` will need."""
-
-    def fill(self, first_step: Index) -> None:
-        tiles, b = self.tiles, self.tiles.b
-        shape = (self.depth, self.length) if self.axis else (self.length, self.depth)
-
-        def put(row: Index, column: Index, value: Value) -> Value:
-            place, step = (column, row - first_step) if self.axis else (row, column - first_step)
-            with tiles.if_real(shape, row, column, once=True), b.when(b.emit(ops.IN_RANGE, step.value, self.steps)):
-                tiles.store(self.buffer, (step, place), tiles.as_factor(self.product, value))
-            return value
-
-        tiles.for_each(shape, put, self.factor)
-
-    def places(self) -> list[Index]:
-        """This thread's, along a step."""
-        return [self.tiles.clamped(self.axis, self.length, at) for at in self.tiles.places(self.axis, self.length)]
-
-    def at(self, step: Index, places: list[Index]) -> list[Value]:
-        return [self.tiles.load(self.buffer, step, place) for place in places]
-
-
-class _Copied(_Stage):
-    """The same, of a factor that is still in its array."""
-
-    def __init__(self, tiles: MultiplyingTiles, product: Instr, factor: Value, axis: int, steps: int) -> None:
-        super().__init__(tiles, product, factor, axis, steps)
-        self.window = tiles.windows[factor]
-        self.shares = self.deal_out()
-        self.fetched = [[tiles.b.declare("fetched", self.window.fill) for _ in places] for _, _, places in self.shares]
-
-    def deal_out(self) -> list[tuple[Value | None, Index, list[Index]]]:
-        """This thread's runs: whether it has one, the step, and the places. Its neighbours' are next in the array."""
-        tiles = self.tiles
-        run = math.gcd(self.length, _RUN, max(1, self.steps * self.length // tiles.threads))
-        in_step = self.length // run
-        shares, total = [], self.steps * in_step
-        for start in range(0, total, tiles.threads):
-            number, is_there = tiles.thread + start, None
-            if start + tiles.threads > total:
-                number, is_there = number.min(total - 1), number < total
-            if bool(self.axis) == self.window.is_transposed:
-                step, place = number % self.steps, number // self.steps
-            else:
-                step, place = number // in_step, number % in_step
-            shares.append((is_there, step, [place * run + offset for offset in range(run)]))
-        return shares
-
-    def reach(self) -> Index:
-        return self.window.reach(1 - self.axis)
-
-    def fetch(self, first_step: Index) -> None:
-        b, zero = self.tiles.b, self.tiles.index(0)
-        corner, shape = ((first_step, zero), (self.steps, self.length))
-        if not self.axis:
-            corner, shape = corner[::-1], shape[::-1]
-        part = self.window.part(*corner, shape)
-
-        def load(*, is_inside: bool) -> None:
-            for (_, step, places), cells in zip(self.shares, self.fetched, strict=True):
-                for place, cell in zip(places, cells, strict=True):
-                    b.write(cell, part.load(*((step, place) if self.axis else (place, step)), is_inside=is_inside))
-
-        with b.when(part.is_inside()) as branch:
-            load(is_inside=True)
-        with b.inside(branch.otherwise):
-            load(is_inside=False)
-
-    def fill(self, first_step: Index) -> None:
-        tiles, b = self.tiles, self.tiles.b
-        for (is_there, step, places), cells in zip(self.shares, self.fetched, strict=True):
-            with b.when(is_there) if is_there else nullcontext():
-                for place, cell in zip(places, cells, strict=True):
-                    tiles.store(self.buffer, (step, place), tiles.as_factor(self.product, b.read(cell)))

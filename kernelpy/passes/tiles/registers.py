@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TypeVar
 
-from kernelpy.ir import ops, types
+from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
     Block,
     Buffer,
@@ -21,15 +21,15 @@ from kernelpy.ir.nodes import (
     Value,
     const,
     fixed_buffer,
-    is_const,
 )
 from kernelpy.ir.ops import Effect, Rule
-from kernelpy.ir.tiles import Access, Fill, Reduction
+from kernelpy.ir.tiles import Access, Fill
 from kernelpy.ir.types import DType
-from kernelpy.passes.tiles.indices import Index, power_of_two
-from kernelpy.passes.tiles.layouts import Layout, coordinates
-from kernelpy.passes.tiles.spreading import Spreading, identity
+from kernelpy.passes.tiles.indices import Index
+from kernelpy.passes.tiles.layouts import Layout, coordinates, counts, has_packs
+from kernelpy.passes.tiles.spreading import Spreading
 from kernelpy.passes.tiles.window import Window, is_masked
+from kernelpy.passes.tiles.words import Words
 
 T = TypeVar("T")
 Fragment = list[list[Value]]  # one thread's elements of a tile
@@ -37,12 +37,13 @@ MAX_SCRATCH_BYTES = 32 << 10  # all the shared memory that many WebGPU adapters 
 
 
 class RegisterTiles(Spreading):
-    def __init__(self, program: Program, layout: Layout, thrift: int) -> None:
+    def __init__(self, program: Program, layout: Layout, thrift: int, shuffle_width: int = 1) -> None:
         super().__init__(program, layout[0].threads * layout[1].threads)
         self.layout = layout
         self.thrift = thrift  # divides the shared memory that each step would like
+        self.shuffle_width = shuffle_width
         self.fragments: dict[Value, Fragment] = {}
-        self.cell_fragments: dict[Cell, list[list[Cell]]] = {}
+        self.cell_fragments: dict[Cell, list[Words]] = {}
         self.scratch: dict[tuple[str, DType, Shape], Buffer] = {}
 
     # Places
@@ -67,7 +68,7 @@ class RegisterTiles(Spreading):
         return place.min(length - 1) if length % self.layout[axis].period else place
 
     def counts(self, shape: Shape) -> list[int]:
-        return [len(axis.offsets(length)) for axis, length in zip(self.layout, shape, strict=True)]
+        return counts(self.layout, shape)
 
     def for_each(self, shape: Shape, element: Callable[..., Value], *operands: Value) -> Fragment:
         """Calls `element` with each row and column that this thread holds, and the operands there."""
@@ -114,17 +115,9 @@ class RegisterTiles(Spreading):
         if not isinstance(statement, Instr):
             return False
         if statement.op is ops.TILE_LOAD:
-            return statement.buffer not in self.written and not is_masked(statement) and not self.has_packs(statement)
+            is_plain = statement.buffer not in self.written and not is_masked(statement)
+            return is_plain and not has_packs(statement, self.layout)
         return statement.op.effect is Effect.NONE and statement.op.rule is not Rule.TILE
-
-    def has_packs(self, load: Instr) -> bool:
-        """Whether a thread's elements make whole packs of the array, where the tile is aligned and inside it."""
-        array, access, across = load.buffer, Access.of(load.args), self.layout[1]
-        last, is_aligned = access.sides[-1], array.type is not None and array.type.layout is types.Layout.ALIGNED
-        is_along = last.axis == len(array.shape) - 1 and is_const(last.step, 1) and not access.is_transposed
-        is_whole = across.run * array.dtype.itemsize % types.PACK_BYTES == 0 and load.shape[1] % across.period == 0
-        has_no_padding = is_whole and (load.shape[0] == 1 or load.shape[0] % self.layout[0].period == 0)
-        return is_aligned and is_along and has_no_padding and not is_masked(load)
 
     def element_by_element(self, instrs: Sequence[Instr]) -> None:
         """Finishing one element before starting the next keeps few registers in use."""
@@ -134,9 +127,9 @@ class RegisterTiles(Spreading):
         ]
         for instr, _, (height, _) in tiles:
             self.fragments[instr] = [[] for _ in range(height)]
-        height, width = (max((counts[axis] for *_, counts in tiles), default=0) for axis in (0, 1))
-        for c, r, (instr, args, counts) in itertools.product(range(width), range(height), tiles):
-            if r < counts[0] and c < counts[1]:
+        height, width = (max((held[axis] for *_, held in tiles), default=0) for axis in (0, 1))
+        for c, r, (instr, args, held) in itertools.product(range(width), range(height), tiles):
+            if r < held[0] and c < held[1]:
                 self.b.where, self.b.fast = instr.where, instr.fast
                 self.fragments[instr][r].append(self.element(instr, args, r, c))
 
@@ -155,7 +148,7 @@ class RegisterTiles(Spreading):
             self.access_cell(instr, args)
         elif op in (ops.TILE_STORE, ops.TILE_ATOMIC_ADD):
             self.store_tile(instr, Window.of(self.b, instr, args), Access.of(args))
-        elif op is ops.TILE_LOAD and self.has_packs(instr):
+        elif op is ops.TILE_LOAD and has_packs(instr, self.layout):
             self.fragments[instr] = self.load_packs(Window.of(self.b, instr, args))
         elif op is ops.TILE_LOAD:
             load = partial(self.load_written, Window.of(self.b, instr, args))
@@ -164,9 +157,6 @@ class RegisterTiles(Spreading):
             self.fragments[instr] = self.fragment(Fill.of(args).value, shape)
         elif op is ops.TILE_INDEX:
             self.fragments[instr] = self.for_each(shape, lambda row, column: (row + column).value)
-        elif op.rule is Rule.TILE:
-            reduction = Reduction.of(args)
-            self.fragments[instr] = self.reduced(instr, reduction.tile, reduction.tile_shape)
         else:
             self.fragments[instr] = self.for_each(shape, partial(self.guarded, instr), *args)
 
@@ -181,14 +171,14 @@ class RegisterTiles(Spreading):
         return b.read(loaded) if loaded else result
 
     def access_cell(self, instr: Instr, args: tuple[Value, ...]) -> None:
-        b, cell = self.b, instr.cell
+        cell = instr.cell
         if instr.op is ops.READ:
-            self.fragments[instr] = self.read(self.cell_fragments[cell])
+            self.fragments[instr] = [row.read() for row in self.cell_fragments[cell]]
         elif instr.op is ops.DECLARE:
-            self.cell_fragments[cell] = self.declare(cell.name, self.fragment(args[0], cell.shape))
+            self.cell_fragments[cell] = [Words(self.b, cell.name, row) for row in self.fragment(args[0], cell.shape)]
         else:
-            for pair in zip(flat(self.cell_fragments[cell]), flat(self.fragment(args[0], cell.shape)), strict=True):
-                b.write(*pair)
+            for row, values in zip(self.cell_fragments[cell], self.fragment(args[0], cell.shape), strict=True):
+                row.write(values)
 
     def declare(self, name: str, fragment: Fragment) -> list[list[Cell]]:
         return [[self.b.declare(name, value) for value in row] for row in fragment]
@@ -198,14 +188,15 @@ class RegisterTiles(Spreading):
 
     def load_packs(self, window: Window) -> Fragment:
         """Loads that need no test are merged later."""
-        b, cells = self.b, self.declare(window.buffer.name, self.fragment(window.fill, window.shape))
+        b = self.b
+        rows = [Words(b, window.buffer.name, row) for row in self.fragment(window.fill, window.shape)]
         branch = b.add(If(window.is_inside()))
         for block, is_inside in ((branch.then, True), (branch.otherwise, False)):
             with b.inside(block):
                 loaded = self.for_each(window.shape, partial(window.load, is_inside=is_inside))
-                for pair in zip(flat(cells), flat(loaded), strict=True):
-                    b.write(*pair)
-        return self.read(cells)
+                for row, values in zip(rows, loaded, strict=True):
+                    row.write(values)
+        return [row.read() for row in rows]
 
     def load_written(self, window: Window, row: Index, column: Index, mask: Value) -> Value:
         """What lies beyond the tile may be another workgroup's to write."""
@@ -229,26 +220,6 @@ class RegisterTiles(Spreading):
                     with self.provided(self.real_test(1, shape[1], column, once=True)):
                         window.store(row, column, value, mask, is_inside=is_inside)
 
-    # Across threads
-
-    def reduced(self, instr: Instr, tile: Value, shape: Shape) -> Fragment:
-        combine, fragment = instr.op.combine, self.fragment(tile, shape)
-        assert combine is not None
-        if instr.shape == shape:
-            return fragment
-        axis = int(instr.shape[1] != shape[1])
-        lines = fragment if axis else list(zip(*fragment, strict=True))
-        if shape[axis] % self.layout[axis].period:
-            are_real, nothing = (
-                [place < shape[axis] for place in self.places(axis, shape[axis])],
-                identity(combine, tile.dtype),
-            )
-            lines = [
-                [self.b.emit(ops.SELECT, *pair, nothing) for pair in zip(are_real, line, strict=True)] for line in lines
-            ]
-        totals = self.across_threads(combine, [self.tree(combine, line) for line in lines], axis)
-        return [[total] for total in totals] if axis else [totals]
-
     def tree(self, combine: ops.Op, values: Sequence[Value]) -> Value:
         half = len(values) // 2
         return (
@@ -256,29 +227,6 @@ class RegisterTiles(Spreading):
             if half
             else values[0]
         )
-
-    def across_threads(self, combine: ops.Op, values: list[Value], axis: int) -> list[Value]:
-        """Each of `values`, combined over the threads that lie along `axis` from this one."""
-        dtype = values[0].dtype
-        at_once = min(len(values), max(1, MAX_SCRATCH_BYTES // self.thrift // (self.threads * max(dtype.itemsize, 4))))
-        partials = self.shared("partials", dtype, (at_once, self.layout[1 - axis].threads, self.layout[axis].threads))
-        rounds = (values[first : first + at_once] for first in range(0, len(values), at_once))
-        return flat([self.through_partials(partials, combine, some, axis) for some in rounds])
-
-    def through_partials(self, partials: Buffer, combine: ops.Op, values: list[Value], axis: int) -> list[Value]:
-        b, threads, number = self.b, self.layout[axis].threads, self.coordinate(axis)
-        lines = [(self.index(line), self.coordinate(1 - axis)) for line in range(len(values))]
-        self.barrier()
-        for line, value in zip(lines, values, strict=True):
-            self.store(partials, (*line, number), value)
-        self.barrier()
-        for step in (power_of_two(threads) >> level for level in range(1, (threads - 1).bit_length() + 1)):
-            with b.when(number < min(step, threads - step)):
-                for line in lines:
-                    pair = [self.load(partials, *line, at) for at in (number, number + step)]
-                    self.store(partials, (*line, number), b.emit(combine, *pair))
-            self.barrier()
-        return [self.load(partials, *line, self.index(0)) for line in lines]
 
 
 def flat(rows: Sequence[Sequence[T]]) -> list[T]:

@@ -16,7 +16,7 @@ from kernelpy.backends.webgpu.shader.shader_ir import COMPOSE
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Buffer, Instr, Space, Value, const, fixed_buffer
-from kernelpy.ir.ops import Effect, Op
+from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import DType, PackType, pack, u32
 
 
@@ -25,7 +25,7 @@ class Layout:
 
     def __init__(self, b: Builder, array: Buffer, accesses: Sequence[Instr], has_float_atomics: bool) -> None:
         self.b, self.array, self.dtype = b, array, array.dtype
-        self.pack = next(filter(None, map(_pack_moved, accesses)), None)
+        self.pack = max(filter(None, map(_pack_moved, accesses)), key=lambda moved: moved.itemsize, default=None)
         updates = {instr.op for instr in accesses if instr.op.effect is Effect.ATOMIC}
         is_written = bool(updates) or any(instr.op.effect is Effect.STORE for instr in accesses)
         # wgpu refuses one buffer that is bound both for reading only and for writing.
@@ -49,14 +49,16 @@ class Layout:
         length = -(-self.array.size // (self.per_word * self.per_vector))
         return fixed_buffer(self.element, name, self.array.space, [length], u32)
 
-    def zero(self, op: Op) -> Value:
+    def zero(self, access: Instr) -> Value:
         """A value of the type that an access gives."""
-        if op is not ops.LOAD_PACK:
+        if access.op is not ops.LOAD_PACK:
             return const(self.dtype, 0)
-        return self._vector([const(self.word, 0)] * self.per_vector)
+        return const(u32, 0) if _loads_a_word(access) else self._vector([const(self.word, 0)] * self.per_vector)
 
-    def access(self, words: Buffer, op: Op, index: Value, values: Sequence[Value]) -> Value:
-        b = self.b
+    def access(self, words: Buffer, access: Instr, index: Value, values: Sequence[Value]) -> Value:
+        b, op = self.b, access.op
+        if _loads_a_word(access):  # the array may also move in wider packs
+            return self._load(words, self._place(divide(b, index, self.per_word)))
         if op in (ops.LOAD_PACK, ops.STORE_PACK):
             row = divide(b, index, self.per_word * self.per_vector)
             if op is ops.LOAD_PACK:
@@ -113,10 +115,14 @@ class Layout:
 def unpack(b: Builder, words: Value, dtype: DType, position: int) -> Value:
     """One element of a pack of `dtype`, from the words that were loaded for it."""
     if dtype.bits >= 32:
-        return b.emit(ops.UNPACK, words, const(u32, position), dtype=dtype)
+        return b.emit(ops.UNPACK, words, const(u32, position), dtype=dtype) if words.dtype is not dtype else words
     at, shift = divmod(position * dtype.bits, 32)
-    word = unpack(b, words, u32, at) if isinstance(words.dtype, PackType) else words
+    word = unpack(b, words, u32, at)
     return from_bits(b, divide(b, word, 1 << shift), dtype)
+
+
+def _loads_a_word(access: Instr) -> bool:
+    return access.op is ops.LOAD_PACK and access.dtype.itemsize == u32.itemsize
 
 
 def _pack_moved(access: Instr) -> PackType | None:

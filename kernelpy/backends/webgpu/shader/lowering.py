@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 from kernelpy.analysis.effects import buffers, memory_bytes
 from kernelpy.backends.casts import is_plain_cast
@@ -22,7 +22,6 @@ from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType, f16, f32
 from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Stopping, Target
-from kernelpy.passes.tiles.products import to_registers
 
 _ANY = {ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.EQ, ops.NE, ops.LT, ops.LE, ops.SELECT, ops.BITCAST, ops.FENCE}
 _LOGICAL = {ops.AND, ops.OR, ops.XOR, ops.NOT}
@@ -55,9 +54,9 @@ def _target(dialect: Dialect) -> Target:
     return replace(
         TARGET,
         is_legal=_is_legal_with_f16 if dialect.converts_f16 else _is_legal,
-        lower_tiles=partial(to_registers, shared_bytes=dialect.shared_bytes),
         shuffle_width=dialect.shuffle_width,
         shared_bytes=dialect.shared_bytes,
+        most_shared_bytes=dialect.shared_bytes,
         proves_uniformity=dialect.proves_uniformity,
     )
 

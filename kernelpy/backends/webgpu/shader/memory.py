@@ -11,7 +11,7 @@ from kernelpy.backends.webgpu.shader.layout import Layout, unpack
 from kernelpy.backends.webgpu.shader.shader_ir import Binding
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Const, Instr, Param, Program, Space, Value, const, constants
-from kernelpy.ir.ops import Effect, Op
+from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import u32
 
@@ -43,7 +43,7 @@ class Accesses(Rewriter):
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if isinstance(instr.target, Buffer):
-            return self.access(instr.target, instr.op, self.index(instr.target, args[0]), args[1:])
+            return self.access(instr, self.index(instr.target, args[0]), args[1:])
         if instr.op is ops.UNPACK:
             return unpack(self.b, args[0], instr.dtype, *constants(args[1:]))
         if instr.op is ops.BARRIER and not self.orders_storage:
@@ -57,18 +57,19 @@ class Accesses(Rewriter):
         is_outside = isinstance(offset, Const) and not 0 <= offset.value < array.size
         return const(u32, 0) if is_outside else self.b.cast(offset, u32)
 
-    def access(self, array: Buffer, op: Op, index: Value, values: Sequence[Value]) -> Value:
+    def access(self, instr: Instr, index: Value, values: Sequence[Value]) -> Value:
+        array = instr.buffer
         b, layout, windows = self.b, self.layouts[array], self.windows[array]
         if len(windows) == 1:
-            return layout.access(windows[0], op, index, values)
+            return layout.access(windows[0], instr, index, values)
         length = self.window_bytes // array.dtype.itemsize
         chosen = b.emit(ops.QUOT, index, length)
         within = b.emit(ops.SUB, index, b.emit(ops.MUL, chosen, length))
-        result = None if op.effect is Effect.STORE else b.declare("element", layout.zero(op))
+        result = None if instr.op.effect is Effect.STORE else b.declare("element", layout.zero(instr))
         # The branches follow one another, so the depth of nesting does not grow with the array.
         for number, words in enumerate(windows):
             with b.when(b.emit(ops.EQ, chosen, number)):
-                value = layout.access(words, op, within, values)
+                value = layout.access(words, instr, within, values)
                 if result:
                     b.write(result, value)
         return b.read(result) if result else value
