@@ -3,4 +3,6 @@
 A pack holds the elements of neighbouring threads (`coarsening`), of consecutive iterations of a loop (`unrolling`), or
 of adjacent accesses in one block (`merging`). The first two find their accesses with `rows` and `plans`, and emit them
 with `registers`. No thread's arithmetic is reordered, so results keep their bits.
+
+`read_ahead` and `rejoining` keep more loads in flight.
 """

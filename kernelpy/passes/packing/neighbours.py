@@ -119,15 +119,15 @@ class Neighbours:
         if isinstance(statement, For):
             return statement not in self.divergence or self.is_strided(statement)
         if isinstance(statement, If) and statement in self.divergence:
-            return self._is_usually_shared(statement.condition) and not exited_regions(statement)
+            return self.is_usually_shared(statement.condition) and not exited_regions(statement)
         return True
 
-    def _is_usually_shared(self, condition: Value) -> bool:
+    def is_usually_shared(self, condition: Value) -> bool:
         """Whether it compares positions with limits, as `i < n` does."""
         if self.steps.of(condition) == 0:
             return True
         if not isinstance(condition, Instr):
             return False
         if condition.op in (ops.AND, ops.OR, ops.NOT):
-            return all(map(self._is_usually_shared, condition.args))
+            return all(map(self.is_usually_shared, condition.args))
         return condition.op in (ops.LT, ops.LE) and None not in map(self.steps.of, condition.args)
