@@ -66,6 +66,28 @@ def test_each_op_on_f16_is_rounded(device):
 
 
 @kp.kernel
+def arithmetic(x, y, out):
+    i = kp.global_id()
+    out[0, i], out[1, i], out[2, i], out[3, i] = x[i] + y[i], x[i] - y[i], x[i] * y[i], x[i] * 1.5
+
+
+@only_on("webgpu")
+def test_arithmetic_on_every_f16_is_exact(device):
+    x, y = np.tile(EVERY_F16, 3), np.concatenate([np.roll(EVERY_F16, shift) for shift in (1, 15000, 32771)])
+    out = np.zeros((4, len(x)), np.float16)
+    arithmetic[len(x)](x, y, out, device=device)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(out, [x + y, x - y, x * y, x * 1.5])
+
+
+def test_it_is_done_in_f16_where_the_adapter_can():
+    translated = translation(arithmetic, EVERY_F16, EVERY_F16, np.zeros((4, 8), np.float16), for_gpu=True)
+    code = emitter.emit(to_shader(translated, Dialect(converts_f16=True, computes_f16=True))).code
+    assert code.startswith("enable f16;") and code.count("f32(f16(") >= 4
+    assert "f16(" not in emitter.emit(to_shader(translated, CONVERTING)).code
+
+
+@kp.kernel
 def product(a, b, out, row, k, column, shape: kp.Const, transposes: kp.Const = False):
     m, n, depth = shape
     left = tile.load(a, (k, row), (depth, m)).T if transposes else tile.load(a, (row, k), (m, depth))

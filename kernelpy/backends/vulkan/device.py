@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kernelpy.backends.vulkan import emitter
+from kernelpy.backends.webgpu.capabilities import F16, FEATURES
 from kernelpy.backends.webgpu.device import WebGpuDevice
 from kernelpy.backends.webgpu.shader.shader_ir import Module, Shader
 
@@ -10,6 +11,7 @@ from kernelpy.backends.webgpu.shader.shader_ir import Module, Shader
 class VulkanDevice(WebGpuDevice):
     _kind = "vulkan"
     _api = "Vulkan"
+    _wanted_features = FEATURES - {F16}  # our SPIR-V has no type of 16 bits
 
     def _emit(self, shader: Shader) -> Module:
         return emitter.emit(shader) if emitter.suits_wgpu(shader) else super()._emit(shader)

@@ -13,8 +13,9 @@ from kernelpy.backends.webgpu.windows import ALIGNMENT
 from kernelpy.ir.types import PACK_BYTES, f64, i64, u64
 
 INT64, F64, ATOMIC64 = "shader-int64", "shader-f64", "shader-int64-atomic-all-ops"
-ATOMIC_F32, SUBGROUPS = "shader-float32-atomic", "subgroup"
-FEATURES = {INT64, F64, ATOMIC64, ATOMIC_F32, SUBGROUPS, timestamps.FEATURE}  # asking for all that it lists can fail
+ATOMIC_F32, SUBGROUPS, F16 = "shader-float32-atomic", "subgroup", "shader-f16"
+# Asking for all that an adapter lists can fail.
+FEATURES = frozenset({INT64, F64, ATOMIC64, ATOMIC_F32, SUBGROUPS, F16, timestamps.FEATURE})
 NEEDED_FOR = {i64: {INT64}, u64: {INT64}, f64: {INT64, F64}}  # the maths library reads an f64's bits
 
 _LOCAL_BYTES = 8 << 10  # what WGSL guarantees
@@ -46,6 +47,7 @@ def limits_of(device: Any) -> dict[str, int]:
 
 def dialect_of(adapter: Any, features: Set[str], shared_bytes: int) -> Dialect:
     shuffle_width = _subgroup_size(adapter) if SUBGROUPS in features else 1
+    is_exact_in_f16 = _is_lavapipe(adapter) or adapter.info["vendor_id"] == _NVIDIA  # as far as we know
     return Dialect(
         ATOMIC_F32 in features,
         _is_lavapipe(adapter),
@@ -53,7 +55,8 @@ def dialect_of(adapter: Any, features: Set[str], shared_bytes: int) -> Dialect:
         shared_bytes,
         proves_uniformity=adapter.info["backend_type"] == "D3D12",  # FXC, its default compiler, demands the proof
         has_int64=INT64 in features,
-        converts_f16=_is_lavapipe(adapter) or adapter.info["vendor_id"] == _NVIDIA,  # those known to be exact
+        converts_f16=is_exact_in_f16,
+        computes_f16=is_exact_in_f16 and F16 in features,
     )
 
 

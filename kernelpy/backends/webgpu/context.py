@@ -35,10 +35,11 @@ class WebGpuContext(GpuDevice):
     _has_pointers = False
     _kind = "webgpu"
     _api: str | None = None  # the only graphics API that it runs on, if any
+    _wanted_features = capabilities.FEATURES
 
     def __init__(self, index: int, source: Any) -> None:
         """`source` is an adapter, or a device of wgpu's to adopt with the features and limits that it has."""
-        self._features = capabilities.FEATURES & set(source.features)
+        self._features = self._wanted_features & set(source.features)
         is_open = isinstance(source, wgpu.GPUDevice)
         self._device = source if is_open else source.request_device_sync(required_features=sorted(self._features))
         info, limits = self._device.adapter.info, capabilities.limits_of(self._device)

@@ -13,6 +13,7 @@ from kernelpy.backends.webgpu.shader.lowering import to_shader
 from kernelpy.backends.webgpu.shader.shader_ir import Dialect, Module, Routine, Shader
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Cell, Const, Id, Instr, Native, Position, Program, Space, Value
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DType
 
 _RESERVED = Reserved(KEYWORDS, instruction_set.WORDS)
@@ -27,7 +28,8 @@ def emit(shader: Shader) -> Module:
     printer = _WgslPrinter(shader, shader.main)
     entry_point = printer.entry_point()
     routines = [_WgslPrinter(shader, routine.program).routine(routine) for routine in shader.routines]
-    parts = [printer.declarations(), *routines, *printer.helpers.values(), entry_point]
+    has_f16 = any(instr.op in shader_ir.HALF_OPS.values() for instr in instructions(shader.main.body))
+    parts = [*["enable f16;"] * has_f16, printer.declarations(), *routines, *printer.helpers.values(), entry_point]
     return Module("\n\n".join(parts) + "\n", printer.entry)
 
 

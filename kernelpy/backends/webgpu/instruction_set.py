@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from kernelpy.backends.gpu.printer import decimal
-from kernelpy.backends.webgpu.shader.shader_ir import EXCHANGED, FOUND, NARROW_HALVES, TRY_EXCHANGE, WIDEN_HALVES
+from kernelpy.backends.webgpu.shader.shader_ir import (
+    EXCHANGED,
+    FOUND,
+    HALF_OPS,
+    NARROW_HALVES,
+    TRY_EXCHANGE,
+    WIDEN_HALVES,
+)
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const
 from kernelpy.ir.ops import Op
@@ -46,6 +53,9 @@ _OPS = {
     ops.SUBGROUP_BALLOT: "subgroupBallot({0})[0]",
     WIDEN_HALVES: "unpack2x16float({0})",
     NARROW_HALVES: "pack2x16float({0})",
+    HALF_OPS[ops.ADD]: "f32(f16({0}) + f16({1}))",
+    HALF_OPS[ops.SUB]: "f32(f16({0}) - f16({1}))",
+    HALF_OPS[ops.MUL]: "f32(f16({0}) * f16({1}))",
     FOUND: "{0}.old_value",
     EXCHANGED: "{0}.exchanged",
 }

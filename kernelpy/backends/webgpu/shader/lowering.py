@@ -72,7 +72,7 @@ def windowed(plain: Shader, dialect: Dialect, windows: Mapping[Buffer, int], win
 
 def _shader(program: Program, dialect: Dialect, windows: Mapping[Buffer, int], window_bytes: int) -> Shader:
     accesses = Accesses(program, dialect.has_float_atomics, windows, window_bytes)
-    reports = Reports(convert_halves(accesses.run()))
+    reports = Reports(convert_halves(accesses.run(), dialect))
     main = apply_workarounds(reports.run())
     main = legalise_types(detect_truncated_loops(main) if dialect.is_lavapipe else main, dialect.shuffle_width)
     if has_split_int64 := not dialect.has_int64 and can_split_int64(program):

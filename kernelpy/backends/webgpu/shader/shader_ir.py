@@ -20,7 +20,7 @@ from kernelpy.analysis.effects import params_used
 from kernelpy.backends.device import SLOT_BYTES
 from kernelpy.backends.reports import Site
 from kernelpy.ir.nodes import Block, Buffer, Param, Program, Space, Value
-from kernelpy.ir.ops import Effect, Op, Rule
+from kernelpy.ir.ops import ADD, MUL, SUB, Effect, Op, Rule
 from kernelpy.ir.types import u32
 
 HEADER = struct.Struct("<II8x")  # the kernel's number, the launch's serial number, and a zero
@@ -33,6 +33,8 @@ COMPOSE = Op("compose", Rule.CONVERT)  # a pack of its operands
 # Between a word that holds two f16 and a pack of two f32. Only for a dialect that `converts_f16`.
 WIDEN_HALVES = Op("widen_halves", Rule.CONVERT)
 NARROW_HALVES = Op("narrow_halves", Rule.CONVERT)
+# On two f32 that hold values of f16, rounded to f16. Only for a dialect that `computes_f16`.
+HALF_OPS = {op: Op(f"half_{op}", Rule.SAME) for op in (ADD, SUB, MUL)}
 # (index, expected, new). WGSL's compare-and-exchange may fail spuriously. The other two read its outcome.
 TRY_EXCHANGE = Op("try_exchange", Rule.READ, effect=Effect.ATOMIC)
 FOUND = Op("found", Rule.SAME)
@@ -50,6 +52,7 @@ class Dialect:
     proves_uniformity: bool = True  # whether its compiler refuses a barrier that some threads might skip
     has_int64: bool = False
     converts_f16: bool = False  # exactly. WGSL lets it flush subnormals, round either way, and lose infinities.
+    computes_f16: bool = False  # it also has WGSL's `f16`, which is as exact
 
 
 class Binding(NamedTuple):
