@@ -25,6 +25,7 @@ class Capabilities:
     on_chip_shared_memory: bool = True  # shared memory is a scratchpad, rather than ordinary cached memory
     tiles_in_registers: bool = True  # a tile is spread over a workgroup's registers, rather than kept in a core's cache
     matrix_dtypes: frozenset[DType] = frozenset()  # the operands of its matrix instructions; f32 stands for TF32
+    accumulator_bytes: int = 64 << 10  # of products' results, that a workgroup's registers hold without spills
     forward_progress: bool = False  # a workgroup may spin until one that started earlier has written
     fast_atomics: bool = True  # a subgroup's atomics are issued together, rather than one lane at a time
     adds_doubles: bool = False  # it has an atomic addition of f64

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -100,6 +100,10 @@ class Builder:
         branch = self.add(If(condition))
         with self.inside(branch.then):
             yield branch
+
+    def provided(self, conditions: Sequence[Value]) -> AbstractContextManager[object]:
+        """A branch on them all, if there are any."""
+        return self.when(self.all_of(conditions)) if conditions else nullcontext()
 
     @contextmanager
     def counting(self, count: Value, name: str) -> Iterator[For]:

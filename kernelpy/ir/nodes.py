@@ -30,7 +30,7 @@ import numpy as np
 
 from kernelpy.errors import CompileError, Location
 from kernelpy.ir.ops import ADD, SUB, Op, Rule
-from kernelpy.ir.types import ArrayType, DType
+from kernelpy.ir.types import ArrayType, DType, Layout
 
 Shape = tuple[int, ...]  # rows and columns, or nothing
 
@@ -109,6 +109,10 @@ class Buffer:
     slot: int = -1
 
     @property
+    def has_aligned_rows(self) -> bool:
+        return self.type is not None and self.type.layout is Layout.ALIGNED and self.type.ndim > 0
+
+    @property
     def size(self) -> int:
         """The number of elements in a shared or local array."""
         return math.prod(length.value for length in self.shape if isinstance(length, Const))
@@ -139,6 +143,7 @@ class SharedLayout:
     dtype: DType
     name: str
     shape: Shape
+    is_tf32: bool = False  # elements are rounded on their way in
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,7 +175,7 @@ Subject = Cell | Buffer | Message | Native | LaneOrder | SharedLayout | MatrixIn
 @dataclass(eq=False, slots=True)
 class Instr(Value):
     op: Op
-    args: tuple[Value, ...]
+    args: tuple[Value, ...] = field(repr=False)  # which would spell out all that it is computed from
     target: Subject | None = None
     where: Location | None = None
     fast: bool = False  # may be fused, reordered or approximated
@@ -272,6 +277,7 @@ class Program:
     flat: bool = False  # memory ops take one offset, in elements, where they took an index for each axis
     # What `passes.sizes` has learnt about a launch on a GPU.
     most_coarsening: int = 1  # that leaves enough threads to fill it
+    joinable: Mapping[int, int] = field(default_factory=dict)  # with tiles: how many threads along each axis can be one
     small_arrays: Mapping[Buffer, int] = field(default_factory=dict)  # often updated, each with a bound on its size
     resident_threads: int = 0  # that it holds at once
     coarsening: int = 1  # each thread stands for this many along the last axis, and has the position of the first

@@ -112,6 +112,8 @@ class Mma(Operands):
     addend: Value
     transposes_a: bool
     transposes_b: bool
+    a_start: int = 0  # where along the depth a factor begins in its shared tile, which may be deeper
+    b_start: int = 0
     takes_turn: bool = False  # as `take_turn` does, once its operands are in their registers
 
 

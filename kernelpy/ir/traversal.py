@@ -56,6 +56,11 @@ def loops(block: Block) -> list[For | Loop]:
     return [statement for statement in walk(block) if isinstance(statement, For | Loop)]
 
 
+def repeated_instructions(block: Block) -> set[Instr]:
+    """Those in loops."""
+    return {instr for loop in loops(block) for instr in instructions(loop.body)}
+
+
 def reachable(starts: Iterable[T], edges: Mapping[T, Iterable[T]]) -> set[T]:
     pending = list(starts)
     reached = set(pending)

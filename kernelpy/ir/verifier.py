@@ -26,7 +26,7 @@ from kernelpy.ir.traversal import blocks, operands
 from kernelpy.ir.types import DType, bool_, i32, void
 from kernelpy.ir.updates import AtomicUpdate
 
-_READ_SHARED_TILES = ops.MMA, ops.CONVERT_LAYOUT
+_READ_SHARED_TILES = ops.MMA, ops.CONVERT_LAYOUT, ops.TILE_GATHER
 
 
 class InvalidProgram(Exception):
@@ -140,10 +140,17 @@ def _is_well_typed_tile_op(instr: Instr) -> bool:
 
 
 def _suits(mma: Mma, instruction: MatrixInstruction) -> bool:
+    def fits(factor: Value, dtype: DType, shape: Shape, depth_axis: int, start: int) -> bool:
+        if not factor.layout:
+            return _fits(factor, dtype, shape) and not start
+        is_deep_enough = factor.shape[depth_axis] >= start + mma.k
+        return factor.dtype is dtype and is_deep_enough and factor.shape[1 - depth_axis] == shape[1 - depth_axis]
+
     a_shape = (mma.k, mma.rows) if mma.transposes_a else (mma.rows, mma.k)
     b_shape = (mma.columns, mma.k) if mma.transposes_b else (mma.k, mma.columns)
     are_placed = bool(mma.b.layout) and (bool(mma.a.layout) or not mma.transposes_a)
-    factors_fit = _fits(mma.a, instruction.a, a_shape) and _fits(mma.b, instruction.b, b_shape)
+    a_fits = fits(mma.a, instruction.a, a_shape, not mma.transposes_a, mma.a_start)
+    factors_fit = a_fits and fits(mma.b, instruction.b, b_shape, mma.transposes_b, mma.b_start)
     return are_placed and factors_fit and _fits(mma.addend, instruction.total, mma.shape)
 
 

@@ -14,15 +14,21 @@ from kernelpy.analysis.integer_bounds import argument_term
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Param, Program, Value
 from kernelpy.ir.ops import Op
+from kernelpy.ir.tiles import Dot
 from kernelpy.ir.traversal import instructions, loops
 from kernelpy.ir.updates import updated_shape
 from kernelpy.passes.combining.driver import contended_updates
 from kernelpy.passes.packing.coarsening import is_elementwise, packable_accesses
+from kernelpy.passes.tiles.coarsening import Tiling, find_tiling
 from kernelpy.passes.tiles.rules import has_tiles
 
 # There are few classes of each size, since a launch in another class compiles the kernel again.
 _TABLE_SIZES = 1024, 4096, 6000, 12000
 _COARSENINGS = 16, 4
+_JOINED = 4, 2  # threads with tiles
+_THREADS_FOR_A_CORE = 2048  # of the resident ones. A thread with large tiles takes the whole core.
+_WAVES = 3  # that must be left of the grid, since the last is seldom full
+_WASTE = 16  # one thread in so many may be beyond the grid
 _SHORT_ROW_BYTES, _THREADS_FOR_A_LONG_ROW = 4096, 128
 _SHARE_FOR_TABLES = 8  # a launch that fills less of the GPU is over before its atomics have queued for long
 
@@ -33,9 +39,9 @@ resident_threads = ContextVar("resident_threads", default=2**18)
 
 def note_sizes(program: Program, assumptions: Assumptions) -> Program:
     """Of an optimised program. It asks only what could change the code."""
-    if has_tiles(program):
-        return program
     sizes = _Sizes(program, assumptions)
+    if has_tiles(program):
+        return sizes.with_joinable_tiles()
     bounds = {array: sizes.table_size(array, op) for array, op in contended_updates(program).items()}
     small = {array: size for array, size in bounds.items() if size}
     return replace(
@@ -72,12 +78,48 @@ class _Sizes:
             return most
         return min(most, 1 << max(math.prod(program.workgroup) // _THREADS_FOR_A_LONG_ROW, 1).bit_length() - 1)
 
+    def with_joinable_tiles(self) -> Program:
+        program, filling = self.program, self.resident // _THREADS_FOR_A_CORE
+        if not any(x.op is ops.TILE_DOT and _may_use_tensor_cores(Dot.of(x.args)) for x in instructions(program.body)):
+            return program
+        tilings = {axis: tiling for axis in range(len(program.grid)) if (tiling := find_tiling(program, axis))}
+        if not tilings or not self._has_threads(filling):
+            return program
+        most = next((count for count in _JOINED if self._has_threads(filling * _WAVES * count)), 1)
+        counts = [count for count in _JOINED if count <= 2 * most]  # a cluster joins two more
+        joinable = {axis: self._joinable(program.grid[axis], tiling, counts) for axis, tiling in tilings.items()}
+        return replace(program, joinable=joinable, most_coarsening=most)
+
+    def _joinable(self, length: Value, tiling: Tiling, counts: Sequence[int]) -> int:
+        """The grid is rounded up to a multiple of this, so the threads beyond it must be few, and do nothing."""
+        threads = self._term(length)
+        for stored in tiling.lengths:
+            if not isinstance(stored, Param) or not self._is_below(self._term(stored), 1, threads, tiling.size):
+                return 1
+
+        def wastes_little(count: int) -> bool:
+            rounded = symbolic.multiply(symbolic.floor_divide(symbolic.add(threads, count - 1), count), count)
+            return not self.resident or self._is_below(rounded, _WASTE - 1, threads, _WASTE)
+
+        return next(filter(wastes_little, counts), 1)
+
+    def _is_below(self, x: symbolic.Term, x_factor: int, y: symbolic.Term, y_factor: int) -> bool:
+        difference = symbolic.add(symbolic.multiply(x, x_factor), symbolic.multiply(y, -y_factor))
+        return self.assumptions.happens_to_be_at_most(difference, 0)
+
+    def _term(self, length: Value) -> symbolic.Term:
+        assert isinstance(length, Param)
+        return argument_term(self.program, length)
+
     def _has_threads(self, count: int) -> bool:
         return not self._is_at_most(self.program.grid, count - 1)
 
     def _is_at_most(self, lengths: Sequence[Value], limit: int) -> bool:
         size: symbolic.Term = 1
         for length in lengths:
-            assert isinstance(length, Param)
-            size = symbolic.multiply(size, argument_term(self.program, length))
+            size = symbolic.multiply(size, self._term(length))
         return self.assumptions.happens_to_be_at_most(size, limit)
+
+
+def _may_use_tensor_cores(dot: Dot) -> bool:
+    return dot.a.dtype.bits < 32 or dot.is_tf32

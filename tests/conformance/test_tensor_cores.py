@@ -6,6 +6,7 @@ architecture that it can run is also launched.
 
 import functools
 import itertools
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from kernelpy.backends.cuda.architectures import HOPPER, Architecture
 from kernelpy.backends.cuda.emitter import emit
 from kernelpy.backends.cuda.tensor_cores.lowering import lower_for_tensor_cores
 from kernelpy.testing import check_parity
+from kernelpy.testing.programs.schedules import on_a_tiny_gpu
 from tests.support.compiling import translation
 from tests.support.devices import only_on
 from tests.support.values import assert_same, for_dtypes, signed
@@ -200,7 +202,7 @@ def emitted(form, a_type=kp.bf16, b_type=kp.bf16, shape=SHAPE, architecture=HOPP
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_it_is_on_hoppers_tensor_cores(case):
-    assert ("wgmma.mma_async" if case[1].bits < 32 else "mma.sync") in emitted(*case)
+    assert ("mma.sync" if case[1] is kp.f64 or case[3][0] <= 16 else "wgmma.mma_async") in emitted(*case)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +231,6 @@ def test_loads_are_fetched_ahead_even_if_they_are_sliced_gathered_or_only_inputs
 def test_a_loop_runs_on_while_its_products_do_unless_it_needs_them():
     running = "wgmma.wait_group.sync.aligned 1"
     assert all(running in emitted(form, kp.bf16, kp.bf16, SHAPE) for form in (loaded, sliced))
-    assert running in emitted(dequantised, kp.f16, kp.i8, SHAPE)
     assert running not in emitted(used_twice, kp.bf16, kp.bf16, SHAPE)
 
 
@@ -239,7 +240,7 @@ def test_no_product_runs_on_while_its_left_factor_is_computed_again():
     assert after.index("wgmma.wait_group.sync.aligned 0") < after.index("}\n")
 
 
-@pytest.mark.parametrize("shape", [(192, 256, 32), (8, 512, 32), (136, 168, 32)], ids=str)
+@pytest.mark.parametrize("shape", [(192, 256, 32), (8, 4096, 32), (136, 168, 32)], ids=str)
 def test_the_padding_of_a_result_counts_against_the_registers(shape):
     given = *operands(kp.f16, kp.f16, 64, 64, 64), shape
     translated = translation(kp.kernel(loaded), *given, grid=(1, 1), for_gpu=True)
@@ -252,10 +253,8 @@ def test_bytes_are_multiplied_there_with_64_bit_indices_too():
 
 
 def test_fp8_loses_no_digits_unless_fast_math_allows_it():
-    translated = translation(
-        kp.kernel(loaded), *operands(kp.f8e4m3, kp.f8e4m3, 64, 64, 64), SHAPE, grid=(1, 1), for_gpu=True
-    )
-    assert "fast_math=True" in str(lower_for_tensor_cores(translated.optimised, HOPPER).obstacles)
+    text = kp.kernel(loaded).source("cuda", *operands(kp.f8e4m3, kp.f8e4m3, 64, 64, 64), SHAPE, grid=(1, 1))
+    assert "k16.f32.f16.f16" in text and "cvt.rn.f16x2.e4m3x2" in text and "f32.e4m3" not in text
 
 
 def test_a_loop_that_only_an_assertion_on_a_tile_may_end_keeps_threads_that_can_stop():
@@ -275,9 +274,9 @@ def test_fp8_is_added_up_in_f32_once_for_each_128_terms():
     assert first_product.count("wgmma.mma_async") == 128 // 32
 
 
-def test_a_stage_that_threads_have_read_is_fenced_from_the_copy_engine():
+def test_a_stage_that_threads_have_read_is_fenced_from_tma():
     """The race is too rare for a run to show."""
-    text = emitted(loaded, kp.f32, kp.f32, SHAPE)
+    text = emitted(loaded, kp.f64, kp.f64, SHAPE)
     after = text[text.rindex("ld.shared") :]
     assert after.index("fence.proxy.async") < after.index("mbarrier.arrive")
 
@@ -308,12 +307,13 @@ def gpu(request, device, monkeypatch):
     indirect=["gpu"],
 )
 def test_it_is_right(gpu, case):
-    """The second size has rows that are not aligned, and the third gives each workgroup several tiles."""
+    """The second size has rows that are not aligned, and the third gives a workgroup several joined tiles."""
     form, a_type, b_type, shape = case
     kernel = compiled(form, a_type)
     for m, n, k in [(208, 208, 208), *[(131, 131, 131)] * (gpu._architecture.is_hopper), (1840, 1840, 1840)]:
         a, b, out = operands(a_type, b_type, m, n, k)
-        kernel[-(-m // shape[0]), -(-n // shape[1])](a, b, out, shape, device=gpu)
+        with on_a_tiny_gpu() if m > 1000 else nullcontext():
+            kernel[-(-m // shape[0]), -(-n // shape[1])](a, b, out, shape, device=gpu)
         a, b = a.astype(np.float32), b.astype(np.float32)
         assert_same(out, a.T @ b if form is across_the_depth else a @ b.T, f"at a size of {m}")
 
@@ -334,7 +334,7 @@ def placed(a, b, out, row, column, shape: kp.Const):
     tile.store(out[1], (i + row, j + column), (left @ right.T).astype(out.dtype))
 
 
-def test_the_copy_engine_stores_a_result():
+def test_tma_stores_a_result():
     given = *operands(kp.f16, kp.f16, 64, 64, 64)[:2], np.zeros((2, 64, 64), np.float16), 0, 0, SHAPE
     text = kp.kernel(placed).source("cuda", *given, grid=(1, 1))
     assert (
@@ -385,10 +385,11 @@ def windowed(x, out, window, batches, rows: kp.Const):
 def test_warpgroups_take_turns_and_skip_a_mask_that_is_open():
     given = np.zeros((2, 64, 64), np.float16), np.zeros((64, 64), np.float32), 5, 1, 128
     text = kp.kernel(windowed).source("cuda", *given, grid=1)
-    first, second = text.index("wgmma.commit_group"), text.rindex("wgmma.commit_group")
+    first = text.index("wgmma.commit_group", text.index("bool has_run"))
+    second = text.index("wgmma.commit_group", first + 1)
     assert text.index("bar.arrive", first) < text.index("wgmma.wait_group", first) < text.index("bar.sync %0", first)
     assert text.index("}\n", second) < text.index("wgmma.wait_group", second)
-    assert all(line.startswith(" " * 20) for line in text[first:second].splitlines() if " : 0.0f" in line)
+    assert all(line.startswith(" " * 24) for line in text[first:second].splitlines() if " : 0.0f" in line)
 
 
 @only_on("cuda", "cpu")

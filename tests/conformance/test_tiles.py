@@ -107,7 +107,7 @@ def test_products_of_transposes(device, turns):
     ids=str,
 )
 def test_products_for_tensor_cores(device, shape, turns):
-    """Rows of whole 16 bytes go through the copy engine. The last size gives each workgroup several tiles."""
+    """Rows of whole 16 bytes go through TMA. The last size gives each workgroup several tiles."""
     sizes = [(72, 88, 136), (67, 45, 131), *[(2600, 2104, 520)] * (device == "cuda")]
     for each in sizes:
         assert_product(device, kp.bf16.dtype if turns[0] else np.float16, shape, turns, each)

@@ -95,7 +95,7 @@ def product(a, b, out, width: kp.Const):
         (np.float16, 8, HOPPER, "product: on tensor cores"),
         (np.float32, 64, HOPPER, "not on tensor cores, since they do not multiply f32, unless tf32=True"),
         (np.float16, 1, HOPPER, "a factor is a single row or column"),
-        (np.float16, 512, HOPPER, "its result would take 256 registers, and the limit is 128"),
+        (np.float16, 1024, HOPPER, "its result would take 512 registers, and the limit is 128"),
         (np.float16, 64, Architecture("sm_80", 1000), "bytes of shared memory, and the limit is 1000"),
         (np.float16, 64, Architecture("sm_70", 96 << 10), "they do not multiply f16"),
     ],

@@ -96,7 +96,7 @@ def product(a, out, width: kp.Const):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "width", "count"), [(np.float16, 264, 1), (np.float16, 40, 0), (np.float16, 1, 0), (np.float32, 264, 0)]
+    ("dtype", "width", "count"), [(np.float16, 520, 1), (np.float16, 40, 0), (np.float16, 1, 0), (np.float32, 520, 0)]
 )
 def test_only_a_large_product_of_a_tensor_core_type_that_misses_them(dtype, width, count):
     given = np.zeros((64, 64), dtype), np.zeros((64, 64), np.float32), width
@@ -109,4 +109,4 @@ def test_only_a_large_product_of_a_tensor_core_type_that_misses_them(dtype, widt
 @only_on("cuda")
 def test_a_launch_on_cuda_gives_it(device):
     with pytest.warns(kp.PerformanceWarning, match="not on tensor cores"):
-        kp.kernel(product)[1](np.zeros((64, 64), np.float16), np.zeros((64, 64), np.float32), 264, device=device)
+        kp.kernel(product)[1](np.zeros((64, 64), np.float16), np.zeros((64, 64), np.float32), 520, device=device)

@@ -20,7 +20,7 @@ class Architecture(NamedTuple):
 
     @property
     def is_hopper(self) -> bool:
-        """It has `wgmma` and `setmaxnreg`, and we use its copy engine, TMA."""
+        """It has `wgmma` and `setmaxnreg`, and we use its clusters and its tensor memory accelerator, TMA."""
         return self.name == "sm_90a"
 
 

@@ -51,7 +51,8 @@ class CudaContext(GpuDevice):
             self.capabilities,
             cores=properties["multiProcessorCount"],
             adds_doubles=True,
-            matrix_dtypes=frozenset(row.a for row in instructions_of(self._architecture) if not row.most_terms),
+            matrix_dtypes=frozenset(row.a for row in instructions_of(self._architecture)),
+            accumulator_bytes=(128 if self._architecture.is_hopper else 64) << 10,
             forward_progress=True,
         )
         self._index, self._capacity = index, limits["memory_bytes"]

@@ -148,7 +148,7 @@ def _executable(device: CudaDevice, source: CudaSource, function: int) -> Execut
         finally:
             end()
 
-    if source.pipeline is None or not source.pipeline.is_specialised:
+    if source.pipeline is None or (schedule := source.pipeline.schedule) is None:
         device._native_calls[run] = NativeCall(
             libcuda.address_of("cuLaunchKernel"),
             (function, "groups", 1, 1, threads, 1, 1, shared, "stream", table, 0),
@@ -161,14 +161,13 @@ def _executable(device: CudaDevice, source: CudaSource, function: int) -> Execut
         return run
     make_maps = map_maker(source.pipeline.maps)
     resident = driver.occupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared) * device.capabilities.cores
-    most_at_once = resident if source.pipeline.is_persistent else most_groups
 
     @lru_cache(_RECENT_LAUNCHES)
     def with_maps(block: bytes, grid: tuple[int, ...]) -> tuple[bytes, tuple[int, ...]]:
         if current_context() != context:  # the driver makes maps only in a context
             with device._current():
                 return with_maps(block, grid)
-        return block + make_maps(block), (min(count_groups(grid), most_at_once),)
+        return block + make_maps(block), (schedule.workgroups(grid, resident),)
 
     def run_with_maps(block: bytes, grid: tuple[int, ...], storages: tuple[Storage, ...]) -> None:
         block, grid = with_maps(block, grid)

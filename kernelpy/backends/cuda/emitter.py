@@ -125,11 +125,13 @@ class _CudaPrinter(Printer):
         slots = tuple(sorted(parameters))
         pipeline, listed = self.pipeline, ["kp_Launch kp_launch", *map(parameters.__getitem__, slots)]
         bounds = f"{program.hardware_threads}{', 1' * bool(pipeline)}"  # the 1 lets a warpgroup trade its registers
+        size = pipeline.schedule.cluster if pipeline and pipeline.schedule else 1
+        cluster = f" __cluster_dims__({size})" * (size > 1)
         flags = [*options(program.fast_math), *([f"-arch={pipeline.architecture.name}"] if pipeline else [])]
         kernel = "\n".join(
             [
                 f"// Compile with {' '.join(flags)}",
-                f'extern "C" __global__ void __launch_bounds__({bounds}) {self.entry}(',
+                f'extern "C" __global__ void __launch_bounds__({bounds}){cluster} {self.entry}(',
                 ",\n".join(f"    {text}" for text in listed),
                 ") {",
                 *self.lines,

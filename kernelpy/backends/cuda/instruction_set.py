@@ -70,6 +70,7 @@ _APPROXIMATE_F32 = {
     ops.LOG2: "__log2f({0})",
     ops.LOG10: "__log10f({0})",
     ops.SIN: "__sinf({0})",
+    ops.TANH: "kp_tanh({0})",
     ops.COS: "__cosf({0})",
 }
 _INTEGER_NAMES = {"i32": "int", "u32": "uint", "i64": "ll", "u64": "ull"}

@@ -53,6 +53,16 @@ __device__ f32 kp_exp2(f32 x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); ret
 
 __device__ f32 kp_exp(f32 x) { return kp_exp2(x * 1.442695f); }
 
+// Good to about 1e-6, where the GPU's own instruction keeps only 11 bits. Near zero the difference would cancel.
+__device__ f32 kp_tanh(f32 x) {
+    f32 inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1 + kp_exp2(x * 2.88539f)));
+    const f32 square = x * x, series = fmaf(square, fmaf(square, fmaf(square, -17.f / 315, 2.f / 15), -1.f / 3), 1);
+    f32 result = fmaf(-2, inverse, 1);
+    asm("slct.f32.f32 %0, %0, %1, %2;" : "+f"(result) : "f"(x * series), "f"(square - 0.0625f));
+    return result;
+}
+
 // Correctly rounded, if nothing on the way overflows or underflows.
 __device__ f32 kp_divide(f32 a, f32 b) {
     f32 inverse;

@@ -19,7 +19,7 @@ from kernelpy.ir.nodes import Block, Buffer, Const, Instr, Program, Space, Value
 from kernelpy.ir.ops import Effect, Op
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import all_blocks, instructions
-from kernelpy.ir.types import PACK_BYTES, Layout, i32, pack, u32
+from kernelpy.ir.types import PACK_BYTES, i32, pack, u32
 from kernelpy.passes.target import Target
 
 
@@ -109,7 +109,7 @@ def _has_aligned_rows(buffer: Buffer) -> bool:
     if buffer.space is Space.SHARED:
         length = buffer.shape[-1]
         return isinstance(length, Const) and length.value * buffer.dtype.itemsize % PACK_BYTES == 0
-    return buffer.type is not None and buffer.type.layout is Layout.ALIGNED and buffer.type.ndim > 0
+    return buffer.has_aligned_rows
 
 
 class _Vectorise(Rewriter):

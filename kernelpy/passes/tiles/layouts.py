@@ -77,7 +77,7 @@ def distances_in_a_warp(layout: Layout, axis: int, warp_size: int) -> list[int]:
 def has_aligned_rows(load: Instr) -> bool:
     """Whether the last side of its view runs along a row of the array, and each of those starts a pack."""
     array, last = load.buffer, Access.of(load.args).sides[-1]
-    is_aligned = array.type is not None and array.type.layout is types.Layout.ALIGNED
+    is_aligned = array.has_aligned_rows
     return is_aligned and last.axis == len(array.shape) - 1 and is_const(last.step, 1)
 
 

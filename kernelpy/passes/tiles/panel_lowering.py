@@ -13,11 +13,11 @@ from kernelpy.ir.traversal import instructions
 from kernelpy.passes.tiles.block_products import BLOCK, Bf16BlockProduct, BlockProduct
 from kernelpy.passes.tiles.indices import power_of_two
 from kernelpy.passes.tiles.panel_gathers import PanelGather
+from kernelpy.passes.tiles.panel_orientation import transpose_if_faster
 from kernelpy.passes.tiles.panel_streams import StreamedProduct
 from kernelpy.passes.tiles.panels import PanelTiles
 from kernelpy.passes.tiles.scratch import share_scratch
 from kernelpy.passes.tiles.spreading import shapes
-from kernelpy.passes.tiles.turning import turn_if_faster
 from kernelpy.passes.tiles.word_products import Bf16Product, DotInstruction, WordProduct, instruction_for
 
 _MAX_LANES = 64
@@ -48,7 +48,7 @@ class _Lowering(PanelTiles):
     def __init__(self, program: Program, unit: VectorUnit) -> None:
         sizes = [instr.dtype.itemsize for instr in instructions(program.body) if instr.op is ops.TILE_DOT]
         native = unit.register_bytes // max(sizes, default=4)
-        program = turn_if_faster(program, native)
+        program = transpose_if_faster(program, native)
         length = (min if sizes else max)(width if width > 1 else height for height, width in shapes(program))
         vectors = max(1, min(unit.registers // 8, power_of_two(length) // native, _MAX_LANES // native))
         usable = unit.dot_instructions if 4 * vectors * native >= unit.register_bytes else ()

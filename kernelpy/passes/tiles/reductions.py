@@ -69,7 +69,7 @@ class ReducingTiles(RegisterTiles):
         b, number, copies = self.b, self.coordinate(axis), self.layout[axis].threads // count
         lines = [(self.index(line), self.coordinate(1 - axis)) for line in range(len(values))]
         self.barrier()
-        with self.provided([(number % copies).equals(0)] if copies > 1 else []):
+        with self.b.provided([(number % copies).equals(0)] if copies > 1 else []):
             for line, value in zip(lines, values, strict=True):
                 self.store(partials, (*line, number // copies), value)
         self.barrier()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TypeVar
 
@@ -92,11 +92,8 @@ class RegisterTiles(Spreading):
     def real_tests(self, shape: Shape, row: Index, column: Index, *, once: bool = False) -> list[Value]:
         return self.real_test(0, shape[0], row, once=once) + self.real_test(1, shape[1], column, once=once)
 
-    def provided(self, tests: Sequence[Value]) -> AbstractContextManager[object]:
-        return self.b.when(self.b.all_of(tests)) if tests else nullcontext()
-
     def if_real(self, shape: Shape, row: Index, column: Index, *, once: bool = False) -> AbstractContextManager[object]:
-        return self.provided(self.real_tests(shape, row, column, once=once))
+        return self.b.provided(self.real_tests(shape, row, column, once=once))
 
     def shared(self, role: str, dtype: DType, shape: Shape) -> Buffer:
         key = role, dtype, shape
@@ -215,9 +212,9 @@ class RegisterTiles(Spreading):
         """A row is tested once, so that its stores can be merged."""
         shape, fragments = window.shape, [self.fragment(tile, window.shape) for tile in (access.value, access.mask)]
         for row, *elements in zip(self.places(0, shape[0]), *fragments, strict=True):
-            with self.provided(self.real_test(0, shape[0], row, once=True)):
+            with self.b.provided(self.real_test(0, shape[0], row, once=True)):
                 for column, value, mask in zip(self.places(1, shape[1]), *elements, strict=True):
-                    with self.provided(self.real_test(1, shape[1], column, once=True)):
+                    with self.b.provided(self.real_test(1, shape[1], column, once=True)):
                         window.store(row, column, value, mask, is_inside=is_inside)
 
     def tree(self, combine: ops.Op, values: Sequence[Value]) -> Value:

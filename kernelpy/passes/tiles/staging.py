@@ -127,7 +127,7 @@ class Copied(Stage):
     def fill(self, first_step: Index) -> None:
         tiles = self.tiles
         for share, words in zip(self.shares, self.fetched, strict=True):
-            with tiles.provided(share.tests):
+            with tiles.b.provided(share.tests):
                 elements = dict(zip(self.offsets, words.read(), strict=True))
                 for step, place in itertools.product(range(self.deep), range(self.run)):
                     element = tiles.as_factor(self.product, elements[step, place])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from kernelpy.ir import ops
@@ -113,7 +112,7 @@ class Window:
     def store(self, row: Index, column: Index, value: Value, *masks: Value, is_inside: bool = False) -> None:
         b, places = self.b, self._places(row, column)
         tests = self._tests(places, masks, is_inside)
-        with b.when(b.all_of(tests)) if tests else nullcontext():
+        with b.provided(tests):
             b.emit(self.write, *self._in_array(places), value, target=self.buffer)
 
     def _index(self, number: int) -> Index:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Program, SharedLayout
-from kernelpy.ir.traversal import instructions, loops
+from kernelpy.ir.traversal import instructions, repeated_instructions
 from kernelpy.passes.tiles.indices import round_up
 
 ALIGNMENT = 1024  # the swizzle takes bits of the address, and repeats after this many bytes
@@ -33,36 +33,56 @@ class Allocation(NamedTuple):
 
 
 def single_stages(program: Program, *, has_producer: bool) -> Allocation:
-    return _laid_out(program, 1, {}, has_producer)
+    filled = {x.layout for x in instructions(program.body) if has_producer and x.op is ops.WAIT}
+    return _laid_out(dict.fromkeys(_most_stages(program), 1), filled)
 
 
-def allocate(program: Program, room: int, panels: Mapping[SharedLayout, int], *, fills_core: bool) -> Allocation:
-    """For a program with a producer. Loads come first, and then the stores, each of which has so many `panels`.
+def allocate(
+    program: Program, room: int, panels: Mapping[SharedLayout, int], *, fills_core: bool, is_persistent: bool
+) -> Allocation:
+    """For a program with a producer. Each store has so many `panels`. Rings grow in the order of what they gain.
 
     Rings are deeper than usual only if no other workgroup could use the room.
     """
+    most, filled = _most_stages(program), {x.layout for x in instructions(program.body) if x.op is ops.WAIT}
+    most = {layout: count if count > 2 or is_persistent else 1 for layout, count in most.items()}
+    stages = dict.fromkeys(most, 1)
 
-    def fits(depth: int, stores: Mapping[SharedLayout, int]) -> bool:
-        return _laid_out(program, depth, stores, True).nbytes <= room
+    def grow(wanted: Mapping[SharedLayout, int]) -> bool:
+        if fits := _laid_out({**stages, **wanted}, filled).nbytes <= room:
+            stages.update(wanted)
+        return fits
 
-    depth = next(depth for depth in range(_USUAL_DEPTH, 0, -1) if fits(depth, {}))
-    limits = range(max([_MIN_PANELS, *panels.values()]), _MIN_PANELS - 1, -1)
-    options = ({layout: min(count, limit) for layout, count in panels.items()} for limit in limits)
-    stores = next((option for option in options if fits(depth, option)), {})
-    while fills_core and depth < _MOST_DEPTH and fits(depth + 1, stores):
-        depth += 1
-    return _laid_out(program, depth, stores, True)
+    def deepen(depth: int) -> bool:
+        return grow({layout: min(depth, count) for layout, count in most.items()})
+
+    def stage_stores(limit: int) -> bool:
+        return grow({layout: min(count, limit) for layout, count in panels.items()})
+
+    grow({layout: 2 for layout, count in most.items() if count > 2})
+    deepen(2)
+    stage_stores(_MIN_PANELS)
+    for depth in range(3, _USUAL_DEPTH + 1):
+        deepen(depth)
+    for limit in range(_MIN_PANELS, max(panels.values(), default=0)):
+        stage_stores(limit + 1)
+    for depth in range(_USUAL_DEPTH + 1, _MOST_DEPTH + 1) if fills_core else ():
+        deepen(depth)
+    return _laid_out(stages, filled)
 
 
-def _laid_out(program: Program, depth: int, stores: Mapping[SharedLayout, int], has_producer: bool) -> Allocation:
-    repeated = {instr for loop in loops(program.body) for instr in instructions(loop.body)}
-    made = {x.layout: x for x in instructions(program.body) if x.layout and x.op in _MAX_STAGES}
-    counts = {layout: min(depth, _MAX_STAGES[instr.op][instr in repeated]) for layout, instr in made.items()}
+def _most_stages(program: Program) -> dict[SharedLayout, int]:
+    repeated, made = repeated_instructions(program.body), instructions(program.body)
+    return {x.layout: _MAX_STAGES[x.op][x in repeated] for x in made if x.layout and x.op in _MAX_STAGES}
+
+
+def _laid_out(stages: Mapping[SharedLayout, int], filled: Container[SharedLayout | None]) -> Allocation:
+    """The rings that a producer fills have barriers."""
     rings, end = {}, 0
-    for layout, stages in {**counts, **stores}.items():
+    for layout, count in stages.items():
         stage_bytes = round_up(math.prod(layout.shape) * layout.dtype.itemsize, ALIGNMENT)
-        rings[layout], end = Ring(stages, end, stage_bytes, None), end + stages * stage_bytes
-    for layout, instr in made.items():
-        if has_producer and instr.op is ops.WAIT:
-            rings[layout], end = rings[layout]._replace(barriers=end), end + 2 * BARRIER_BYTES * rings[layout].stages
+        rings[layout], end = Ring(count, end, stage_bytes, None), end + count * stage_bytes
+    for layout, ring in rings.items():
+        if layout in filled:
+            rings[layout], end = ring._replace(barriers=end), end + 2 * BARRIER_BYTES * ring.stages
     return Allocation(rings, end + ALIGNMENT)

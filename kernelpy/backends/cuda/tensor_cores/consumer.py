@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from functools import partial
 
-from kernelpy.backends.cuda.tensor_cores import mma_sync, ptx, stores, turns, wgmma
-from kernelpy.backends.cuda.tensor_cores.copies import Copy, suits_copy_engine
+import numpy as np
+
+from kernelpy.backends.cuda.tensor_cores import clusters, epilogues, mma_sync, ptx, readers, stores, turns, wgmma
+from kernelpy.backends.cuda.tensor_cores.copies import Copy, suits_tma
 from kernelpy.backends.cuda.tensor_cores.instructions import depth_unit
+from kernelpy.backends.cuda.tensor_cores.numbering import Numbering
 from kernelpy.backends.cuda.tensor_cores.operands import Product, SharedFactor
-from kernelpy.backends.cuda.tensor_cores.registers import WARP, WARP_ROWS, WARPGROUP, accumulator_layout, from_neighbour
+from kernelpy.backends.cuda.tensor_cores.registers import WARP, WARP_ROWS, WARPGROUP, accumulator_layout
+from kernelpy.backends.cuda.tensor_cores.schedules import CLUSTER
 from kernelpy.backends.cuda.tensor_cores.side import Side, Workgroup
-from kernelpy.backends.cuda.tensor_cores.stages import MAX_PANEL_BYTES, Cursor, Stage, arrive, wait_for
+from kernelpy.backends.cuda.tensor_cores.stages import Cursor, Stage, arrive, wait_for
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, MatrixInstruction, Program, Shape, SharedLayout, Value, const, is_const
-from kernelpy.ir.tiles import Access, Fill, Mma, MmaWait, Move
+from kernelpy.ir.nodes import Block, Instr, MatrixInstruction, Program, Shape, SharedLayout, Value, const, is_const
+from kernelpy.ir.tiles import Access, Fill, Gather, Mma, MmaWait, Move
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import i32, u32
 from kernelpy.passes.tiles.indices import Index, round_up
+from kernelpy.passes.tiles.known_indices import known_indices
 from kernelpy.passes.tiles.registers import Fragment
 from kernelpy.passes.tiles.window import Window
 
@@ -38,6 +43,9 @@ class Consumer(Side):
         awaited = {MmaWait.of(x.args).total for x in instrs if x.op is ops.MMA_WAIT}
         self.runs_on = not awaited.issubset(x for x in instrs if x.op is ops.MMA)  # some loop leaves products running
         self.takes_turns = any(x.op is ops.TAKE_TURN for x in instrs)
+        self.epilogues = epilogues.find_epilogues(self)
+        self.deferred = {step for steps in self.epilogues.values() for step in steps}
+        self.numberings: dict[Instr, Numbering] = {}
 
     def begin(self) -> None:
         super().begin()
@@ -55,10 +63,19 @@ class Consumer(Side):
         if self.runs_on:
             wgmma.wait(self.b, [], 0)
         if self.group.stores:
-            stores.wait_for_engine(self.b)
+            stores.wait_for_tma(self.b)
+        super().end()
 
     def barrier(self) -> None:
         return ptx.run(self.b, f"bar.sync 1, {self.threads};") if self.has_producer else super().barrier()
+
+    def block(self, block: Block) -> None:
+        super().block([statement for statement in block if statement not in self.deferred])
+
+    def element(self, instr: Instr, args: tuple[Value, ...], r: int, c: int) -> Value:
+        if r == c == 0:
+            self.numberings[instr] = Numbering(self, instr)
+        return self.numberings[instr].element(r, c, partial(super().element, instr, args, r, c))
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr.op is ops.EXIT:
@@ -77,6 +94,8 @@ class Consumer(Side):
             self.fragments[instr] = self.multiply(instr, Mma.of(args))
         elif op is ops.MMA_WAIT:
             self.fragments[instr] = self.finished(MmaWait.of(args))
+        elif op is ops.TILE_GATHER and Gather.of(args).tile.layout:
+            self.fragments[instr] = self.gathered_from_shared(Gather.of(args))
         elif layout is None:
             if op is not ops.CONVERT_LAYOUT:
                 return super().tile_instr(instr, args)
@@ -92,24 +111,28 @@ class Consumer(Side):
 
     # Shared tiles
 
-    def is_filled_by_engine(self, layout: SharedLayout) -> bool:
-        return self.architecture.is_hopper and suits_copy_engine(self.group.copies[layout])
+    def is_filled_by_tma(self, layout: SharedLayout) -> bool:
+        return self.architecture.is_hopper and suits_tma(self.group.copies[layout])
 
     def wait(self, layout: SharedLayout) -> None:
         slot = self.cursors[layout].advance()
         wait_for(slot.full, slot.phase, self.architecture.capability)
-        if layout in self.read_by_wgmma and not self.is_filled_by_engine(layout):
+        if layout in self.read_by_wgmma and not self.is_filled_by_tma(layout):
             ptx.fence_proxy(self.b)
         self.stages[layout] = slot.stage
 
     def release(self, layout: SharedLayout) -> None:
-        """A barrier alone would not stop the copy engine from refilling a stage under loads that are in flight."""
+        """A barrier alone would not stop TMA from refilling a stage under loads that are in flight."""
         empty = self.releases[layout].advance().empty
-        if layout in self.read_by_threads and self.is_filled_by_engine(layout):
+        if layout in self.read_by_threads and self.is_filled_by_tma(layout):
             ptx.fence_proxy(self.b)
         ptx.sync_warp(self.b)
-        with self.b.when((self.thread % WARP).equals(0)):
-            arrive(empty)
+        lane, is_multicast = self.thread % WARP, layout in self.group.multicast
+        with self.b.when(lane < (CLUSTER if is_multicast else 1)):
+            if is_multicast:
+                clusters.arrive_in(lane, empty)
+            else:
+                arrive(empty)
 
     def open_stage(self, layout: SharedLayout) -> Stage:
         """One to write. The barrier after the last writing proves that every warp is done with the stage before that.
@@ -143,7 +166,7 @@ class Consumer(Side):
         elements, run = self.padded_with_zeros(move.tile, move.tile_shape, padded), 1 if move.is_transposed else 2
         stage, columns = self.open_stage(layout), self.places(1, padded[1])
         for row, values in zip(self.places(0, padded[0]), elements, strict=True):
-            with self.b.when(row < padded[0]) if padded[0] % self.layout[0].period else nullcontext():
+            with self.b.provided([row < padded[0]] if padded[0] % self.layout[0].period else []):
                 for c in range(0, len(values), run):
                     place = (columns[c], row) if move.is_transposed else (row, columns[c])
                     stage.store(*place, ptx.words(self.b, values[c : c + run], self.architecture), run)
@@ -151,11 +174,19 @@ class Consumer(Side):
 
     def from_shared(self, move: Move) -> Fragment:
         assert move.tile.layout
-        stage, (height, width) = self.stages[move.tile.layout], move.shape
-        rows, columns = [self.clamped(0, height, row) for row in self.places(0, height)], self.places(1, width)
-        if move.is_transposed:
-            return [[stage.load(column, row, 1)[0] for column in columns] for row in rows]
-        return [[x for column in columns[::2] for x in stage.load(row, column, 2)][: len(columns)] for row in rows]
+        shape, order = move.shape, -1 if move.is_transposed else 1
+        held = [
+            self.for_each(shape, lambda row, column: row.value),
+            self.for_each(shape, lambda row, column: column.value),
+        ]
+        return readers.read(self, self.stages[move.tile.layout], shape, held[::order], [*np.indices(shape)][::order])
+
+    def gathered_from_shared(self, gather: Gather) -> Fragment:
+        assert gather.tile.layout
+        shape, places = gather.shape, (gather.from_row, gather.from_column)
+        known = [indices for each in places if (indices := known_indices(each, shape)) is not None]
+        held = [self.fragment(each, shape) for each in places]
+        return readers.read(self, self.stages[gather.tile.layout], shape, held, known)
 
     def padded_with_zeros(self, tile: Value, shape: Shape, padded: Shape) -> Fragment:
         """The padding along the depth counts in a product."""
@@ -177,13 +208,15 @@ class Consumer(Side):
         depth = round_up(mma.k, depth_unit(instruction.a))
         a: SharedFactor | Fragment
         if mma.a.layout:
-            a = SharedFactor(self.stages[mma.a.layout], not mma.transposes_a)
+            a = SharedFactor(self.stages[mma.a.layout], not mma.transposes_a, mma.a_start)
         else:
             rows = self.padded_with_zeros(mma.a, (mma.rows, mma.k), (mma.rows, depth))
             a = [ptx.words(self.b, row, self.architecture) for row in rows]
             a = _extended(a, (2 * height // period, len(a[0])), const(a[0][0].dtype, 0))
-        b = SharedFactor(self.stages[mma.b.layout], mma.transposes_b)
-        product = Product(instruction, a, b, range(depth), range(width), height // period, period, mma.takes_turn)
+        b = SharedFactor(self.stages[mma.b.layout], mma.transposes_b, mma.b_start)
+        product = Product(
+            instruction, a, b, range(depth), range(width), mma.columns, height // period, period, mma.takes_turn
+        )
         totals = _extended(self.fragment(mma.addend, mma.shape), self.counts((height, width)), const(instr.dtype, 0))
         if instruction.most_terms:
             totals = self.add_in_parts(product, totals, instruction.most_terms)
@@ -206,8 +239,9 @@ class Consumer(Side):
                 part = self.start(product._replace(steps=steps, columns=columns), None)
                 part = wgmma.wait(self.b, part, 0) if product.instruction.is_asynchronous else part
                 for row, new in zip(totals, part, strict=True):
-                    for c, value in enumerate(new, left // 4):
-                        row[c] = self.b.emit(ops.ADD, row[c], value)
+                    own = slice(left // 4, left // 4 + len(new))
+                    sums = [self.b.emit(ops.ADD, *pair) for pair in zip(row[own], new, strict=True)]
+                    row[own] = ptx.update(self.b, sums, "")  # which frees the part before the next one starts
         return totals
 
     def finished(self, wait: MmaWait) -> Fragment:
@@ -217,24 +251,20 @@ class Consumer(Side):
             return totals
         return wgmma.wait(self.b, totals, wait.running)
 
-    # Across threads
-
-    def across_threads(self, combine: ops.Op, values: list[Value], axis: int) -> list[Value]:
-        if axis == 0:
-            return super().across_threads(combine, values, axis)
-        for distance in (1, 2):  # a row lies in four neighbouring lanes
-            values = [self.b.emit(combine, x, from_neighbour(self.thread, x, distance)) for x in values]
-        return values
-
     # Stores
 
     def store_tile(self, instr: Instr, window: Window, access: Access) -> None:
+        steps = self.epilogues.get(instr)
+        for part in epilogues.in_parts(self, instr, steps, window, access) if steps else [(window, access)]:
+            self.store_part(instr, *part)
+
+    def store_part(self, instr: Instr, window: Window, access: Access) -> None:
         if (layout := self.group.stores.get(instr.buffer)) is None:
             return super().store_tile(instr, window, access)
-        tensor_map = self.group.maps.of(instr.buffer, WARP_ROWS, MAX_PANEL_BYTES)
+        tensor_map = self.group.maps.of(instr.buffer, *stores.box(layout, self.warpgroups))
         with self.b.when(stores.can_stage(window, tensor_map)) as branch:
             fragment = self.fragment(access.value, window.shape)
-            stores.store_by_engine(self, window, fragment, self.cursors[layout], tensor_map, self.architecture)
+            stores.store_by_tma(self, window, fragment, self.cursors[layout], tensor_map, self.architecture)
         with self.b.inside(branch.otherwise):
             super().store_tile(instr, window, access)
 

@@ -1,14 +1,14 @@
-"""The ways in which some threads copy a window of an array to a stage: by the copy engine, by packs, or by words."""
+"""The ways in which some threads copy a window of an array to a stage: by TMA, by packs, or by words."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 from kernelpy.backends.cuda.tensor_cores import ptx
 from kernelpy.backends.cuda.tensor_cores.maps import MAX_BOX_ROWS, MAX_RANK, Maps, TensorMap
+from kernelpy.backends.cuda.tensor_cores.schedules import cluster_rank
 from kernelpy.backends.cuda.tensor_cores.stages import Stage, panel_bytes
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
@@ -18,7 +18,8 @@ from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.window import Window, is_of_whole_matrix
 
 
-def suits_copy_engine(access: Instr) -> bool:
+def suits_tma(access: Value) -> bool:
+    assert isinstance(access, Instr)
     array = access.buffer
     has_rows = array.type is not None and array.type.layout >= Layout.ROWS and len(array.shape) <= MAX_RANK
     return access.op is not ops.LOAD and has_rows and is_of_whole_matrix(access)
@@ -41,6 +42,7 @@ class Copy(NamedTuple):
     stage: Stage
     thread: Index
     threads: int
+    sharers: int = 1  # workgroups, each of which copies some of the rows for all
 
     @property
     def panels(self) -> range:
@@ -50,8 +52,7 @@ class Copy(NamedTuple):
     @property
     def has_packs(self) -> bool:
         array, last = self.window.buffer, self.window.sides[-1]
-        is_aligned = array.type is not None and array.type.layout is Layout.ALIGNED
-        return is_aligned and last.axis == len(array.shape) - 1 and is_const(last.step, 1)
+        return array.has_aligned_rows and last.axis == len(array.shape) - 1 and is_const(last.step, 1)
 
     def is_plain(self) -> Value:
         """Whether the window starts at a whole pack, and is filled with zeros."""
@@ -64,28 +65,33 @@ class Copy(NamedTuple):
         return b.all_of([*(start.equals(0) for start in starts), Index(b, bits).equals(0)])
 
     def tensor_map(self, maps: Maps) -> TensorMap:
-        rows = round_up(self.window.shape[0], 8)
+        rows = round_up(self.window.shape[0], 8) // self.sharers
         box_rows = max(n for n in range(8, MAX_BOX_ROWS + 1, 8) if rows % n == 0)
-        return maps.of(self.window.buffer, box_rows, panel_bytes(self.stage.layout))
+        return maps.of(self.window.buffer, box_rows, panel_bytes(self.stage.layout), self.stage.layout.is_tf32)
 
     def boxes(self, tensor_map: TensorMap) -> Iterator[tuple[Index, list[Value]]]:
         """The address of each in the stage, and its corner in the array, last axis first."""
-        b, window = self.window.b, self.window
+        b, window, rows = self.window.b, self.window, self.window.shape[0] // self.sharers
+        first = Index(b, b.cast(cluster_rank(b).value, i32) if self.sharers > 1 else const(i32, 0)) * rows
         for left in self.panels:
-            for top in range(0, window.shape[0], tensor_map.box_rows):
-                corner = Index(b, const(i32, top)), Index(b, const(i32, left))
+            for top in range(0, rows, tensor_map.box_rows):
+                corner = first + top, Index(b, const(i32, left))
                 yield self.stage.unswizzled(*corner), window.indices(*corner)[::-1]
 
-    def by_engine(self, tensor_map: TensorMap, full: Index) -> None:
+    def by_tma(self, tensor_map: TensorMap, full: Index) -> None:
         """For one thread, which arrives at the barrier. That then also waits for the bytes."""
         b, boxes, rank = self.window.b, list(self.boxes(tensor_map)), len(self.window.corner)
-        nbytes = len(boxes) * tensor_map.box_rows * tensor_map.box_bytes
+        nbytes = self.sharers * len(boxes) * tensor_map.box_rows * tensor_map.box_bytes
         ptx.run(b, f"mbarrier.arrive.expect_tx.shared.b64 _, [%0], {nbytes};", full)
         name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        operands = f"[%0], [%1, {ptx.vector(3, rank)}], [%2]"
+        text = (
+            f"{name}.multicast::cluster {operands}, {2**self.sharers - 1};"
+            if self.sharers > 1
+            else f"{name} {operands};"
+        )
         for address, corner in boxes:
-            ptx.run(
-                b, f"{name} [%0], [%1, {ptx.vector(3, rank)}], [%2];", address, tensor_map.descriptor, full, *corner
-            )
+            ptx.run(b, text, address, tensor_map.descriptor, full, *corner)
 
     def by_async_packs(self) -> None:
         b, window, size = self.window.b, self.window, self.window.buffer.dtype.itemsize
@@ -114,7 +120,7 @@ class Copy(NamedTuple):
                 row, column = self.thread // across + top, self.thread % across * run + left
                 tests = [row < height] * (top + self.threads // across > height)
                 tests += [column < width] * (left + self.panels.step > width)
-                with b.when(b.all_of(tests)) if tests else nullcontext():
+                with b.provided(tests):
                     yield row, column
 
     def by_words(self, most_in_flight: int) -> None:
@@ -126,12 +132,12 @@ class Copy(NamedTuple):
         in_flight = math.gcd(most_in_flight, -(-height // down))
         batches = -(-height // (down * in_flight))
         with b.counting(const(self.thread.value.dtype, batches * len(self.panels)), "batch") as loop:
-            ptx.run(b, '.pragma \\"nounroll\\";')
+            ptx.keep_rolled(b)
             number = Index(b, loop.index)
             column = number // batches * self.panels.step + self.thread % across * run
             top = number % batches * (down * in_flight) + self.thread // across
             rows = [top + down * k for k in range(in_flight)]
             words = [ptx.packed(b, [window.load(row, column + k) for k in range(run)]) for row in rows]
             for row, word in zip(rows, words, strict=True):
-                with b.when(row < height) if height % down else nullcontext():
+                with b.provided([row < height] if height % down else []):
                     self.stage.store(row, column, [word], run)

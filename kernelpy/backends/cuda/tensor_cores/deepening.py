@@ -1,4 +1,4 @@
-"""Doubles the depth of a loop's product of fp8, where that halves the additions that keep its sums accurate.
+"""Doubles the depth of a loop's shallow product, which halves its barriers and, for fp8, its additions in f32.
 
 for k in range(0, n, 64):              for k in range(0, pairs * 128, 128): total += a[:, k:k + 128] @ b[k:k + 128]
     total += a[:, k:k + 64] @ ...  ->  if one iteration is left: total += a[:, k:k + 64] @ ...
@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kernelpy.analysis.effects import has_effect, invariants, written_cells
+from kernelpy.backends.cuda.tensor_cores.stages import MAX_PANEL_BYTES
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Breakable, For, Instr, MatrixInstruction, Program, Value, is_const
 from kernelpy.ir.ops import Effect
@@ -62,7 +63,9 @@ class _Deepen(Rewriter):
             return None
         (read, product, write), (_, changing) = tiles, invariants(loop)
         dot, instruction = Dot.of(product.args), product.target
-        if not isinstance(instruction, MatrixInstruction) or 2 * dot.k > (instruction.most_terms or 0):
+        if not isinstance(instruction, MatrixInstruction) or 2 * dot.k * instruction.a.itemsize > MAX_PANEL_BYTES:
+            return None
+        if not (instruction.is_asynchronous or instruction.most_terms) or dot.k % instruction.depth:
             return None
         only_adds = dot.addend is read and write.args == (product,) and written_cells(loop.body) == {read.cell}
         reports = (x for x in instrs if x.op.effect is Effect.REPORT)

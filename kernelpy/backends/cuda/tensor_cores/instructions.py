@@ -17,12 +17,13 @@ _FP8 = [(f8e4m3, f8e4m3), (f8e5m2, f8e5m2)]
 _HALVES = [(f16, f16), (bf16, bf16)]
 _FP8_TERMS = 128  # sums of fp8 products keep about 14 bits, so longer ones are continued in f32
 
-# The best come first. A factor of f32 is TF32, which wgmma would truncate, where we must round.
+# The best come first. A factor of f32 is TF32.
 _TABLE: list[tuple[int, Sequence[tuple[DType, ...]], DType, int, int, bool]] = [
     # least capability, factors, total, rows, depth, whether it is wgmma
     (90, _HALVES, f32, 64, 16, True),
     (90, _FP8, f32, 64, 32, True),
     (90, _BYTES, i32, 64, 32, True),
+    (90, [(f32, f32)], f32, 64, 8, True),
     (90, [(f64, f64)], f64, 16, 8, False),
     (89, _FP8, f32, 16, 32, False),
     (80, _HALVES, f32, 16, 16, False),
@@ -49,11 +50,16 @@ def depth_unit(dtype: DType) -> int:
     return max(32 // dtype.itemsize, 8)
 
 
-def can_transpose(dtype: DType) -> bool:
-    """Whether a factor's rows in shared memory may run across the depth. No instruction transposes bytes."""
-    return dtype.itemsize > 1
+def is_wgmma_of_tf32(instruction: MatrixInstruction) -> bool:
+    """It would cut the low bits off its factors, so they are rounded on their way to shared memory."""
+    return instruction.is_asynchronous and instruction.a is f32
 
 
-def can_be_held(dtype: DType) -> bool:
-    """Whether a left factor may stay in registers. A thread holds columns in pairs, and bytes are needed in fours."""
-    return dtype.itemsize > 1
+def can_transpose(instruction: MatrixInstruction) -> bool:
+    """Whether a factor's rows in shared memory may run across the depth."""
+    return instruction.a.is_half if instruction.is_asynchronous else instruction.a.itemsize > 1
+
+
+def can_be_held(instruction: MatrixInstruction) -> bool:
+    """Whether a left factor may stay in registers, where a thread holds columns in pairs."""
+    return instruction.a.itemsize > 1 and not is_wgmma_of_tf32(instruction)

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kernelpy.analysis.effects import memory_bytes
 from kernelpy.backends.cuda.architectures import Architecture
-from kernelpy.backends.cuda.tensor_cores import ptx
+from kernelpy.backends.cuda.tensor_cores import clusters, ptx
 from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation, allocate, single_stages
 from kernelpy.backends.cuda.tensor_cores.consumer import Consumer
 from kernelpy.backends.cuda.tensor_cores.deepening import deepen_products
 from kernelpy.backends.cuda.tensor_cores.instructions import instructions_of
 from kernelpy.backends.cuda.tensor_cores.layouts import assign_layouts
+from kernelpy.backends.cuda.tensor_cores.lookahead import look_ahead
 from kernelpy.backends.cuda.tensor_cores.maps import Maps, TensorMap
 from kernelpy.backends.cuda.tensor_cores.overlaps import chain_products
-from kernelpy.backends.cuda.tensor_cores.persistence import each_thread_of_the_grid, is_even
 from kernelpy.backends.cuda.tensor_cores.pipelining import pipeline
 from kernelpy.backends.cuda.tensor_cores.producer import Producer
-from kernelpy.backends.cuda.tensor_cores.registers import WARP, WARPGROUP, WARPGROUP_ROWS, warpgroups_for
+from kernelpy.backends.cuda.tensor_cores.registers import WARP, WARPGROUP, warpgroups_for
+from kernelpy.backends.cuda.tensor_cores.reshaping import Shaped, Table, best_orientation, coarsened, spare_tilings
+from kernelpy.backends.cuda.tensor_cores.schedules import (
+    CLUSTER,
+    Schedule,
+    each_thread_of_the_grid,
+    plan_schedule,
+)
 from kernelpy.backends.cuda.tensor_cores.selection import Obstacles, choose, select_instructions
 from kernelpy.backends.cuda.tensor_cores.side import Side, Workgroup
 from kernelpy.backends.cuda.tensor_cores.stages import open_barriers
@@ -34,10 +42,12 @@ from kernelpy.ir.types import i32, u8
 from kernelpy.ir.verifier import verify
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.masks import skip_open_masks
+from kernelpy.passes.tiles.transposes import absorb_transposes
 
 # Of a consumer and of the producer, for this many warpgroups of consumers. A gather keeps an address for each row.
 _REGISTERS = {2: (224, 56), 3: (160, 32)}
 _REGISTERS_WITH_GATHERS = {2: (208, 88), 3: (152, 56)}
+_FEW_ROWS = 32
 # A second attempt to fit shared memory prefetches only factors. Its reductions and transposes stage an eighth as much.
 _ATTEMPTS = (True, 1), (False, 8)
 
@@ -48,8 +58,7 @@ class Pipeline:
 
     architecture: Architecture
     maps: Sequence[TensorMap]
-    is_specialised: bool  # if so, the launch counts its workgroups, which share out the grid
-    is_persistent: bool  # if so, launch no more workgroups than run at once
+    schedule: Schedule | None  # if warps are specialised. The workgroups then share out the grid.
     summary: Sequence[str]  # for `Kernel.explain`
 
 
@@ -61,16 +70,34 @@ class Lowered(NamedTuple):
 
 def lower_for_tensor_cores(program: Program, architecture: Architecture) -> Lowered:
     diverges = may_diverge(program)  # then only single warps can multiply
-    table = [row for row in instructions_of(architecture) if not (diverges and row.is_asynchronous)]
+    table = [
+        row
+        for row in instructions_of(architecture)
+        if not (diverges and row.is_asynchronous) and (program.fast_math or not row.most_terms)
+    ]
+    may_specialise = architecture.has_async_copies and not diverges and program.grid[0].dtype is i32
+    as_written = Shaped(program, (1,) * len(program.grid))
+    oriented = as_written._replace(program=best_orientation(program, table))
+    may_coarsen = may_specialise and architecture.is_hopper and not choose(oriented.program, table)[1]
+    best = coarsened(oriented.program, table, architecture) if may_coarsen else oriented
+    for shaped in dict.fromkeys([best, oriented, as_written]):
+        if (lowered := _lower(shaped, table, architecture, may_specialise)).pipeline:
+            break
+    return lowered
+
+
+def _lower(shaped: Shaped, table: Table, architecture: Architecture, may_specialise: bool) -> Lowered:
+    program = shaped.program
     chosen, obstacles = choose(program, table)
     if not chosen:
         return Lowered(program, None, obstacles)
-    selected = deepen_products(select_instructions(program, chosen, architecture.shared_bytes))
-    may_specialise = architecture.has_async_copies and not diverges and program.grid[0].dtype is i32
+    selected = deepen_products(absorb_transposes(select_instructions(program, chosen, architecture.shared_bytes)))
     for prefetches, thrift in _ATTEMPTS:
         placed = assign_layouts(selected, has_producer=may_specialise, prefetches=may_specialise and prefetches)
         verify(placed)
-        lowering = _Lowering(placed, architecture, may_specialise, thrift)
+        lowering = _Lowering(placed, shaped, architecture, may_specialise, thrift)
+        if max(shaped.coarsening) > 1 and not lowering.has_producer:  # only a schedule would launch fewer threads
+            return Lowered(program, None, obstacles)
         # A trial finds how much shared memory the consumers take for their reductions and transposes.
         least = single_stages(placed, has_producer=lowering.has_producer)
         trial = lowering.run(least)
@@ -83,7 +110,9 @@ def lower_for_tensor_cores(program: Program, architecture: Architecture) -> Lowe
 
 
 class _Lowering:
-    def __init__(self, program: Program, architecture: Architecture, may_specialise: bool, thrift: int) -> None:
+    def __init__(
+        self, program: Program, shaped: Shaped, architecture: Architecture, may_specialise: bool, thrift: int
+    ) -> None:
         self.program, self.architecture, self.thrift = program, architecture, thrift
         instrs = list(instructions(program.body))
         moved = {x.layout: Move.of(x.args).tile for x in instrs if x.op is ops.ASYNC_COPY}
@@ -93,22 +122,38 @@ class _Lowering:
         heights = [x.shape[0] for x in instrs if x.op in (ops.MMA, ops.TILE_DOT)]
         converted = [Move.of(x.args).tile_shape[0] for x in instrs if x.op is ops.CONVERT_LAYOUT and x.layout]
         self.warpgroups = max(warpgroups_for(max(heights)), min(2, warpgroups_for(max(converted, default=1))))
-        # A store gains from the copy engine if the workgroup can meanwhile start on its next thread of the grid.
-        self.is_persistent = self.has_producer and is_even(program)
-        self.stores = staged_stores(program, self.warpgroups) if self.is_persistent and architecture.is_hopper else {}
+        schedule = plan_schedule(program, shaped.coarsening)
+        # Stores and clusters gain only if the workgroup can meanwhile start on its next thread of the grid.
+        has_tma = self.has_producer and schedule.is_persistent and architecture.is_hopper
+        self.stores = staged_stores(program, self.warpgroups) if has_tma else {}
+        axes = spare_tilings(shaped.program, shaped.coarsening) if has_tma and self.warpgroups > 1 else {}
+        self.multicast = clusters.find_multicast(program, list(axes))
+        self.schedule = schedule._replace(cluster_axis=self.multicast.axis)
 
     def allocate(self, room: int) -> Allocation:
-        period = self.warpgroups * WARPGROUP_ROWS
-        panels = {to: -(-x.shape[0] // period) * (x.shape[1] // to.shape[1]) for x, to in self.stores.items()}
         gathers = any(load.op is ops.LOAD for load in self.copies.values())  # and needs room for its cache
-        return allocate(self.program, room, panels, fills_core=self.warpgroups > 1 and not gathers)
+        return allocate(
+            self.program,
+            room,
+            dict(self.stores.values()),
+            fills_core=self.warpgroups > 1 and not gathers,
+            is_persistent=self.schedule.is_persistent,
+        )
 
     def run(self, allocation: Allocation) -> tuple[Program, Pipeline]:
         program, memory = self.program, fixed_buffer(u8, "stages", Space.SHARED, [allocation.nbytes], i32)
         maps = Maps(program.slots)
-        stores = {store.buffer: layout for store, layout in self.stores.items() if layout in allocation.rings}
+        stores = {array: store.layout for array, store in self.stores.items() if store.layout in allocation.rings}
         group = Workgroup(
-            self.architecture, allocation, memory, maps, self.copies, stores, self.checks_tiles, self.thrift
+            self.architecture,
+            allocation,
+            memory,
+            maps,
+            self.copies,
+            stores,
+            self.multicast.tiles,
+            self.checks_tiles,
+            self.thrift,
         )
         if self.has_producer:
             lowered = replace(self.specialised(group), slots=maps.slots)
@@ -119,26 +164,34 @@ class _Lowering:
         used = dict.fromkeys(str(x.target) for x in instructions(program.body) if x.op is ops.MMA)
         stages = (f"{layout.name}[{ring.stages}]" for layout, ring in allocation.rings.items())
         copier = "a warpgroup of their own, ahead of time" if self.has_producer else "the warps that multiply"
-        summary = f"tensor cores: {', '.join(used)}", f"copies: by {copier}, to stages {', '.join(stages)}"
-        return lowered, Pipeline(
-            self.architecture, [*maps.made.values()], self.has_producer, self.is_persistent, summary
-        )
+        summary = [f"tensor cores: {', '.join(used)}", f"copies: by {copier}, to stages {', '.join(stages)}"]
+        if (joined := math.prod(self.schedule.coarsening)) > 1:
+            summary.append(f"tiles: those of {joined} neighbouring threads are joined")
+        if shared := [layout.name for layout in allocation.rings if layout in self.multicast.tiles]:
+            summary.append(f"clusters: two workgroups share each copy of {' and '.join(shared)}")
+        schedule = self.schedule if self.has_producer else None
+        return lowered, Pipeline(self.architecture, [*maps.made.values()], schedule, summary)
 
     def specialised(self, group: Workgroup) -> Program:
         copying, multiplying = specialise_warps(self.program)
-        multiplying = pipeline(chain_products(skip_open_masks(multiplying)), group.allocation.rings, self.warpgroups)
+        rings = group.allocation.rings
+        multiplying = skip_open_masks(look_ahead(multiplying, rings, self.warpgroups))
+        multiplying = pipeline(chain_products(multiplying), rings, self.warpgroups)
         consumer = Consumer(multiplying, group, self.warpgroups, has_producer=True)
         producer = Producer(copying, group, has_few_registers=self.warpgroups > 1)
-        shares = _REGISTERS_WITH_GATHERS if producer.gathers else _REGISTERS
+        shares = _REGISTERS_WITH_GATHERS if any(x.shape[0] > _FEW_ROWS for x in producer.gathers) else _REGISTERS
         registers = shares.get(self.warpgroups) if self.architecture.is_hopper else None
         b, threads = Builder(), consumer.threads + WARPGROUP
         thread = Index(b, position(Id.LOCAL, 0, i32, (threads,)))
         with b.when(thread.equals(0)):
-            for ring in group.allocation.rings.values():
-                open_barriers(b, group.base(b), ring, WARPGROUP, consumer.threads // WARP)
+            for layout, ring in group.allocation.rings.items():
+                warps = consumer.threads // WARP * (CLUSTER if layout in group.multicast else 1)
+                open_barriers(b, group.base(b), ring, WARPGROUP, warps)
             if self.architecture.is_hopper:  # a fence over all memory, or one for each, would take microseconds
                 ptx.fence_proxy(b)
         b.emit(ops.BARRIER)
+        if group.multicast:
+            clusters.synchronise(b)
         consumer.thread = consumer.index(thread.value)
         producer.thread = producer.index(thread.value) % WARPGROUP
         self.spread(consumer, registers and f"inc.sync.aligned.u32 {registers[0]}")
@@ -152,6 +205,6 @@ class _Lowering:
         if registers:
             ptx.run(side.b, f"setmaxnreg.{registers};")
         side.begin()
-        with each_thread_of_the_grid(side, are_even=self.is_persistent):
+        with each_thread_of_the_grid(side, self.schedule):
             side.block(side.program.body)
         side.end()

@@ -1,4 +1,4 @@
-"""Describes arrays to Hopper's copy engine. Each *tensor map* is a parameter, made at the launch."""
+"""Describes arrays to Hopper's TMA. Each *tensor map* is a parameter, made at the launch."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ MAX_BOX_ROWS = 256
 _ALIGNMENT = 64
 _SLOTS = TENSOR_MAP.itemsize // SLOT_BYTES
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # the driver's code for an element of so many bytes
+_TF32 = 11
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128, _FILL_ZEROS = 0, 2, 0
 
@@ -31,6 +32,7 @@ class TensorMap(NamedTuple):
     array: Buffer
     box_rows: int
     box_bytes: int  # of each row
+    is_tf32: bool  # a load rounds its elements
     descriptor: Param
     is_valid: Param  # not 0 if the array's rows are contiguous and aligned
 
@@ -40,10 +42,10 @@ class Maps:
 
     def __init__(self, slots: int) -> None:
         self.slots = slots
-        self.made: dict[tuple[Buffer, int, int], TensorMap] = {}
+        self.made: dict[tuple[Buffer, int, int, bool], TensorMap] = {}
 
-    def of(self, array: Buffer, box_rows: int, box_bytes: int) -> TensorMap:
-        if (key := (array, box_rows, box_bytes)) not in self.made:
+    def of(self, array: Buffer, box_rows: int, box_bytes: int, is_tf32: bool = False) -> TensorMap:
+        if (key := (array, box_rows, box_bytes, is_tf32)) not in self.made:
             descriptor = Param(TENSOR_MAP, self.slots, name=f"{array.name}_map")
             self.made[key] = TensorMap(*key, descriptor, Param(u32, self.slots + _SLOTS, name=f"{array.name}_has_map"))
             self.slots += _SLOTS + 1
@@ -53,34 +55,41 @@ class Maps:
 def map_maker(maps: Sequence[TensorMap]) -> Callable[[bytes], bytes]:
     """A function from an argument block to the slots of the maps."""
     wanted = [
-        (slice(SLOT_BYTES * x.slot, SLOT_BYTES * (x.slot + 1 + 2 * len(x.shape))), x.dtype.itemsize, rows, row_bytes)
-        for x, rows, row_bytes, *_ in maps
+        (slice(SLOT_BYTES * x.slot, SLOT_BYTES * (x.slot + 1 + 2 * len(x.shape))), (x.dtype.itemsize, *box))
+        for x, *box, _, _ in maps
     ]
-    return lambda block: b"".join([_slots(block[words], *box) for words, *box in wanted])
+    return lambda block: b"".join([_slots(block[words], *box) for words, box in wanted])
 
 
 @lru_cache(maxsize=1024)
-def _slots(words: bytes, itemsize: int, box_rows: int, box_bytes: int) -> bytes:
+def _slots(words: bytes, itemsize: int, box_rows: int, box_bytes: int, is_tf32: bool) -> bytes:
     address, *numbers = struct.unpack(f"<{len(words) // SLOT_BYTES}q", words)
     shape, strides = numbers[: len(numbers) // 2], [itemsize * stride for stride in numbers[len(numbers) // 2 :]]
     # The stride of an axis of length 1 never matters, but the driver checks it.
     outer = [stride if length > 1 else PACK_BYTES for length, stride in zip(shape, strides[:-1], strict=False)]
     descriptor = b""
     if strides[-1] == itemsize and 0 not in shape and min(outer) >= 0 and not math.gcd(address, *outer) % PACK_BYTES:
-        descriptor = _encode(address, shape[::-1], outer[::-1], itemsize, box_rows, box_bytes)
+        descriptor = _encode(
+            address,
+            shape[::-1],
+            outer[::-1],
+            _TF32 if is_tf32 else _UNSIGNED[itemsize],
+            (box_bytes // itemsize, box_rows),
+            _SWIZZLES[box_bytes],
+        )
     return descriptor.ljust(TENSOR_MAP.itemsize, b"\0") + struct.pack("<Q", bool(descriptor))
 
 
 def _encode(
-    address: int, lengths: Sequence[int], strides: Sequence[int], itemsize: int, box_rows: int, box_bytes: int
+    address: int, lengths: Sequence[int], strides: Sequence[int], element: int, box: Sequence[int], swizzle: int
 ) -> bytes:
     """Empty if the driver refuses. Axes are last first, and the last has no stride."""
     rank, memory = len(lengths), ctypes.create_string_buffer(TENSOR_MAP.itemsize + _ALIGNMENT)
     start = ctypes.addressof(memory) + -ctypes.addressof(memory) % _ALIGNMENT
-    box = (c_uint32 * rank)(box_bytes // itemsize, box_rows, *[1] * (rank - 2))
-    geometry = (c_uint64 * rank)(*lengths), (c_uint64 * rank)(*strides), box, (c_uint32 * rank)(*[1] * rank)
-    options = _NO_INTERLEAVE, _SWIZZLES[box_bytes], _PROMOTE_128, _FILL_ZEROS
-    status = _encoder()(start, _UNSIGNED[itemsize], rank, address, *geometry, *options)
+    sides = (c_uint32 * rank)(*box, *[1] * (rank - 2))
+    geometry = (c_uint64 * rank)(*lengths), (c_uint64 * rank)(*strides), sides, (c_uint32 * rank)(*[1] * rank)
+    options = _NO_INTERLEAVE, swizzle, _PROMOTE_128, _FILL_ZEROS
+    status = _encoder()(start, element, rank, address, *geometry, *options)
     return b"" if status else ctypes.string_at(start, TENSOR_MAP.itemsize)
 
 

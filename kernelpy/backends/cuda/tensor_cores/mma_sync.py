@@ -38,7 +38,8 @@ def multiply(b: Builder, product: Product, totals: Fragment, thread: Index, capa
         left = rounded(left)
         for number, column in enumerate(product.columns[::WARP_ROWS]):
             for half, right in enumerate(rounded(_load(product.b, lane * 0 + column, step, lane, is_left=False))):
-                _add(b, instruction, left, right, totals, 4 * number + 2 * half)
+                if column + 8 * half < product.width:
+                    _add(b, instruction, left, right, totals, 4 * number + 2 * half)
     return totals
 
 

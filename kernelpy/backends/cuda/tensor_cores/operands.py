@@ -15,6 +15,7 @@ class SharedFactor(NamedTuple):
 
     stage: Stage
     runs_along_depth: bool  # its rows in shared memory do
+    start: int  # its first step, in the stage
 
     @property
     def places(self) -> int:
@@ -22,17 +23,19 @@ class SharedFactor(NamedTuple):
 
     def at(self, place: Index, step: Index) -> tuple[Index, Index]:
         """The row and the column in the stage."""
+        step += self.start
         return (place, step) if self.runs_along_depth else (step, place)
 
 
 class Product(NamedTuple):
-    """Some steps of the depth, for some columns of the result. Every length is padded."""
+    """Some steps of the depth, for some columns of the result. The ranges are padded."""
 
     instruction: MatrixInstruction
     a: SharedFactor | Fragment  # in registers, it is in words
     b: SharedFactor
     steps: range
     columns: range
+    width: int  # of the result, without padding
     blocks: int  # of 16 rows, in each warp
     period: int  # the rows from one block to the next
     takes_turn: bool

@@ -20,6 +20,7 @@ from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Mma, MmaWait
 from kernelpy.ir.traversal import all_blocks, instructions
+from kernelpy.ir.types import f32
 
 
 class Overlap(NamedTuple):
@@ -43,7 +44,7 @@ def chain_products(program: Program) -> Program:
                     is_wait
                     and uses[wait] == 1
                     and first.shape == second.shape
-                    and all(map(_can_run_on, (first, second)))
+                    and all(map(can_run_on, (first, second)))
                 ):
                     dropped.add(wait)
     return _DropWaits(program, dropped).run()
@@ -70,7 +71,7 @@ def find_overlap(
     calls_out = any(instr.op in (ops.CHECK, ops.REPORT) for instr in instrs)  # a call must wait for the products
     if not waits or has_exits(loop) or calls_out or any(wait not in loop.body for wait in waits):
         return None
-    if (read := _carried_total(loop, waits[-1], uses)) is None:
+    if (read := carried_total(loop, waits[-1], uses)) is None:
         return None
     # Until the first wait, the products of the iteration before are running. Only more of their kind may use the total.
     early = instrs[: instrs.index(waits[0])]
@@ -79,8 +80,9 @@ def find_overlap(
         return None
     # Nor may anything write the registers of their left factors, which ptxas does not notice.
     running = [x for x in products if len(waits) == 1 or instrs.index(x) > instrs.index(waits[-2])]
-    late = _computed_after(waits[0], instrs)
-    if not all(_can_run_on(x) and (Mma.of(x.args).a.layout or Mma.of(x.args).a in late) for x in running):
+    late = _computed_after(waits[0], instrs) | {x for x in instrs if _is_packed_by_its_product(x, uses)}
+    late = late if len(waits) > 1 else set()
+    if not all(can_run_on(x) and (Mma.of(x.args).a.layout or Mma.of(x.args).a in late) for x in running):
         return None
     factors = [x for x in instrs if x.layout and any(x in product.args for product in running)]
     if not _have_spare_stages(factors, rings):
@@ -89,11 +91,11 @@ def find_overlap(
     in_turn = [*instrs[: instrs.index(products[0])], *instrs[instrs.index(waits[-1]) + 1 :]]
     copies = [instr for instr in instrs if instr.op is ops.WAIT]
     may_hold_turn = all(map(_needs_no_barrier, in_turn)) and _have_spare_stages(copies, rings)
-    takes_turns = warpgroups > 1 and len(waits) > 1 and may_hold_turn and _can_run_on(products[0])
+    takes_turns = warpgroups > 1 and len(waits) > 1 and may_hold_turn and can_run_on(products[0])
     return Overlap(read, products, waits, factors, takes_turns)
 
 
-def _carried_total(loop: For, result: Instr, uses: Counter[Value]) -> Instr | None:
+def carried_total(loop: For, result: Instr, uses: Counter[Value]) -> Instr | None:
     """The loop's one read of a cell, if the result goes nowhere but into that cell."""
     write = next((x for x in loop.body if isinstance(x, Instr) and x.op is ops.WRITE and x.args[0] is result), None)
     if write is None or uses[result] > 1 or write.shape != result.shape:
@@ -116,7 +118,12 @@ def _computed_after(wait: Instr, instrs: list[Instr]) -> set[object]:
     return late
 
 
-def _can_run_on(product: Instr) -> bool:
+def _is_packed_by_its_product(tile: Instr, uses: Counter[Value]) -> bool:
+    """Whether its registers are written just before the product starts, wherever the program has it."""
+    return tile.op is ops.CAST and tile.dtype.is_half and tile.args[0].dtype is f32 and uses[tile] == 1
+
+
+def can_run_on(product: Instr) -> bool:
     """A register that pads the total would be written while the product runs."""
     instruction = product.target
     assert isinstance(instruction, MatrixInstruction)

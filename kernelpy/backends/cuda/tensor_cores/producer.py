@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernelpy.backends.cuda.tensor_cores import ptx
-from kernelpy.backends.cuda.tensor_cores.copies import Copy, address_of, copy_pack, suits_copy_engine
+from kernelpy.backends.cuda.tensor_cores.copies import Copy, address_of, copy_pack, suits_tma
 from kernelpy.backends.cuda.tensor_cores.registers import WARPGROUP
+from kernelpy.backends.cuda.tensor_cores.schedules import CLUSTER
 from kernelpy.backends.cuda.tensor_cores.side import Side, Workgroup
 from kernelpy.backends.cuda.tensor_cores.stages import Slot, Stage, arrive, wait_for
 from kernelpy.ir import ops
@@ -31,10 +32,13 @@ class Producer(Side):
     def end(self) -> None:
         """A thread must outlast its copies, whose arrivals the consumers wait for."""
         ptx.run(self.b, "cp.async.wait_all;")
+        super().end()
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr.op is ops.CHECK and not instr.shape:
             with self.b.when(self.b.emit(ops.NOT, args[0])):
+                for cursor in self.cursors.values():  # the consumers may leave without waiting for the last copies
+                    cursor.wait_until_filled(self.architecture.capability)
                 self.end()
         return super().instr(instr, args)
 
@@ -50,13 +54,14 @@ class Producer(Side):
 
     def copy(self, load: Instr, slot: Slot) -> None:
         """Every thread arrives at the full barrier, once its part is there."""
-        b, copy = self.b, Copy(self.windows[load].stored, slot.stage, self.thread, self.threads)
+        sharers = CLUSTER if slot.stage.layout in self.group.multicast else 1
+        b, copy = self.b, Copy(self.windows[load].stored, slot.stage, self.thread, self.threads, sharers)
         otherwise = b.block
-        if self.architecture.is_hopper and suits_copy_engine(load):
+        if self.architecture.is_hopper and suits_tma(load):
             tensor_map = copy.tensor_map(self.group.maps)
             with b.when(b.all_of([b.emit(ops.NE, tensor_map.is_valid, 0), copy.is_plain()])) as branch:
                 with b.when(self.thread.equals(0)) as first:
-                    copy.by_engine(tensor_map, slot.full)
+                    copy.by_tma(tensor_map, slot.full)
                 with b.inside(first.otherwise):
                     arrive(slot.full)
             otherwise = branch.otherwise

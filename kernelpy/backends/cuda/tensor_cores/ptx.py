@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernelpy.backends.cuda.architectures import Architecture
+from kernelpy.backends.cuda.tensor_cores.instructions import PTX_TYPES
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Buffer, Instr, Native, Value, const
-from kernelpy.ir.types import DType, f32, i32, pack, u32, void
+from kernelpy.ir.nodes import Buffer, Const, Instr, Native, Value, const
+from kernelpy.ir.types import DType, bf16, f8e4m3, f8e5m2, f16, f32, i32, pack, u32, void
 from kernelpy.passes.tiles.indices import Index
 
 Operand = Value | Index
+
+_ARITHMETIC = {ops.ADD: "add", ops.SUB: "sub", ops.MUL: "mul"}
+_MAX_DEPTH = 4
 
 
 def run(b: Builder, text: str, *operands: Operand) -> None:
@@ -41,8 +45,13 @@ def vector(first: int, count: int) -> str:
 
 
 def fence_proxy(b: Builder) -> None:
-    """Orders a thread's own accesses to shared memory with those of wgmma and the copy engine."""
+    """Orders a thread's own accesses to shared memory with those of wgmma and TMA."""
     run(b, "fence.proxy.async.shared::cta;")
+
+
+def keep_rolled(b: Builder) -> None:
+    """First in a loop."""
+    run(b, '.pragma \\"nounroll\\";')
 
 
 def sync_warp(b: Builder) -> None:
@@ -58,23 +67,54 @@ def packed(b: Builder, elements: Sequence[Value]) -> Value:
     dtype = elements[0].dtype
     if dtype.itemsize >= 4:
         return elements[0]
-    bits = [b.cast(_reinterpreted(b, element, dtype.unsigned), u32) for element in elements]
+    origins = [_origin(element) for element in elements]
+    if (word := origins[0][0]).dtype.bits == 32 and origins == [(word, k * dtype.bits) for k in range(len(elements))]:
+        return reinterpreted(b, word, u32)
+    bits = [b.cast(reinterpreted(b, element, dtype.unsigned), u32) for element in elements]
     for position, part in enumerate(bits[1:], 1):
         bits[0] = b.emit(ops.OR, bits[0], b.emit(ops.SHL_WRAPPING, part, position * dtype.bits))
     return bits[0]
 
 
+def _origin(element: Value) -> tuple[Value, int]:
+    """The widest value that its bits were cut from, and where they start in it."""
+    whole, start = element, 0
+    while isinstance(whole, Instr) and whole.args:
+        source, amount = whole.args[0], whole.args[-1]
+        is_integer = whole.dtype.is_integer and source.dtype.is_integer
+        step = amount.value if whole.op in (ops.SHR, ops.SHR_WRAPPING) and isinstance(amount, Const) else None
+        if whole.op is ops.BITCAST or (whole.op is ops.CAST and is_integer):
+            step = 0
+        if step is None or step < 0 or start + step + element.dtype.bits > source.dtype.bits:
+            break
+        whole, start = source, start + step
+    return whole, start
+
+
 def words(b: Builder, elements: Sequence[Value], architecture: Architecture) -> list[Value]:
-    """Narrow elements, packed in pairs. One instruction rounds two halves and packs them, if they come from f32."""
-    dtype = elements[0].dtype
+    """Narrow elements, packed in pairs."""
+    if elements[0].dtype.itemsize >= 4:
+        return list(elements)
+    return [_pair(b, elements[k : k + 2], architecture.capability, _MAX_DEPTH) for k in range(0, len(elements), 2)]
 
-    def word(pair: Sequence[Value]) -> Value:
-        wide = [x.args[0] for x in pair if isinstance(x, Instr) and x.op is ops.CAST and x.args[0].dtype is f32]
-        if dtype.is_half and len(wide) == 2 and architecture.capability >= 80:
-            return compute(b, u32, f"cvt.rn.{dtype}x2.f32 %0, %2, %1;", *wide)
-        return packed(b, pair)
 
-    return [word(elements[k : k + 2]) for k in range(0, len(elements), 2)] if dtype.itemsize < 4 else list(elements)
+def _pair(b: Builder, pair: Sequence[Value], capability: int, depth: int) -> Value:
+    """One instruction computes two halves, already packed, if both come from the same op."""
+    first, second = pair[0], pair[-1]
+    dtype = first.dtype
+    if len(pair) == 2 and dtype.is_half and isinstance(first, Instr) and isinstance(second, Instr):
+        operands = list(zip(first.args, second.args, strict=False))
+        is_alike = first.op is second.op and all(x.dtype is y.dtype for x, y in operands)
+        source = operands[0][0].dtype if is_alike and first.op is ops.CAST else None
+        if source is f32 and capability >= 80:
+            return compute(b, u32, f"cvt.rn.{dtype}x2.f32 %0, %2, %1;", *operands[0])
+        if source in (f8e4m3, f8e5m2) and dtype is f16 and capability >= 89:
+            text = f"cvt.u16.u32 two, %1; cvt.rn.f16x2.{PTX_TYPES[source]}x2 %0, two;"
+            return compute(b, u32, f"{{ .reg .b16 two; {text} }}", packed(b, operands[0]))
+        if is_alike and first.op in _ARITHMETIC and depth and capability >= (90 if dtype is bf16 else 75):
+            packs = (_pair(b, each, capability, depth - 1) for each in operands)
+            return compute(b, u32, f"{_ARITHMETIC[first.op]}.rn.{dtype}x2 %0, %1, %2;", *packs)
+    return packed(b, pair)
 
 
 def split(b: Builder, word: Value, dtype: DType, count: int) -> list[Value]:
@@ -82,10 +122,10 @@ def split(b: Builder, word: Value, dtype: DType, count: int) -> list[Value]:
     if dtype.itemsize >= 4:
         return [word]
     parts = (b.cast(b.emit(ops.SHR_WRAPPING, word, position * dtype.bits), dtype.unsigned) for position in range(count))
-    return [_reinterpreted(b, part, dtype) for part in parts]
+    return [reinterpreted(b, part, dtype) for part in parts]
 
 
-def _reinterpreted(b: Builder, value: Value, dtype: DType) -> Value:
+def reinterpreted(b: Builder, value: Value, dtype: DType) -> Value:
     return value if value.dtype is dtype else b.emit(ops.BITCAST, value, dtype=dtype)
 
 

@@ -1,6 +1,6 @@
 """Picks an instruction for each product, and gives the product factors that it takes.
 
-tile_dot a, b   ->   tile_dot mma.sync.m16k16.f16.f16, cast(a), cast(b)      where there is none for fp8
+tile_dot a, b   ->   tile_dot mma.sync.m16k16.f16.f16, cast(a), cast(b)      unless fast maths allows those for fp8
 tile_dot a, b   ->   for k in ...: total = tile_dot a[:, k], b[k], total     for loads that would fill shared memory
 """
 
@@ -14,6 +14,7 @@ from kernelpy.backends.cuda.tensor_cores.registers import WARP_ROWS, WARPGROUP_R
 from kernelpy.backends.cuda.tensor_cores.warps import needs_checks_to_end
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, MatrixInstruction, Program, Value
+from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Access, Dot
 from kernelpy.ir.traversal import instructions
@@ -28,6 +29,7 @@ Obstacles = dict[Instr, str]  # why each product misses the tensor cores
 _MAX_TOTAL_REGISTERS = {1: 128, 2: 128, 3: 96}  # by the warpgroups, which share the registers of a multiprocessor
 _MAX_TILE_REGISTERS = 512  # a tile that is computed and used one element at a time may need more than there are
 _SPLIT_ROW_BYTES = 128
+_NARROW = 32  # columns
 
 
 def find_instruction(dot: Dot, table: Sequence[MatrixInstruction]) -> MatrixInstruction | None:
@@ -35,7 +37,14 @@ def find_instruction(dot: Dot, table: Sequence[MatrixInstruction]) -> MatrixInst
     if dot.a.dtype is f32 and not dot.is_tf32:
         return None
     types = [(dot.a.dtype, dot.b.dtype), *[(f16, f16)] * (dot.a.dtype.is_float and dot.a.dtype.bits == 8)]
-    return next((row for pair in types for row in table if (row.a, row.b) == pair), None)
+    rows = [row for pair in types for row in table if (row.a, row.b) == pair]
+    # Threads would wait for each narrow wgmma before they computed the next factor.
+    is_narrow = dot.columns <= _NARROW and dot.a.dtype.is_half and not _is_loaded(dot.a)
+    return next((row for row in rows if not (is_narrow and row.is_asynchronous)), None)
+
+
+def _is_loaded(factor: Value) -> bool:
+    return isinstance(factor, Instr) and factor.op.effect is Effect.LOAD
 
 
 def choose(program: Program, table: Sequence[MatrixInstruction]) -> tuple[dict[Instr, MatrixInstruction], Obstacles]:
@@ -52,10 +61,6 @@ def choose(program: Program, table: Sequence[MatrixInstruction]) -> tuple[dict[I
         if (instruction := find_instruction(dot, table)) is None:
             types = " and ".join(map(str, dict.fromkeys(factor.dtype for factor in dot.factors)))
             obstacles[product] = f"they do not multiply {types}" + ", unless tf32=True" * (dot.a.dtype is f32)
-        elif instruction.most_terms and not program.fast_math:
-            obstacles[product] = (
-                "their sums of fp8 keep only about 14 bits. Allow that by fast_math=True, or cast to f16"
-            )
         elif must_stop:
             obstacles[product] = "a failed check of a tile may be all that ends a while loop"
         elif 1 in (dot.rows, dot.columns, dot.k):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from kernelpy.backends.cuda.architectures import Architecture
-from kernelpy.backends.cuda.tensor_cores import ptx
+from kernelpy.backends.cuda.tensor_cores import clusters, ptx
 from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation
 from kernelpy.backends.cuda.tensor_cores.maps import Maps
+from kernelpy.backends.cuda.tensor_cores.registers import WARP
 from kernelpy.backends.cuda.tensor_cores.stages import Cursor
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
@@ -27,7 +29,8 @@ class Workgroup(NamedTuple):
     memory: Buffer  # of all the rings
     maps: Maps
     copies: dict[SharedLayout, Instr]  # the load that fills each
-    stores: dict[Buffer, SharedLayout]  # the arrays that the copy engine writes, with the panels that it reads
+    stores: dict[Buffer, SharedLayout]  # the arrays that TMA writes, with the panels that it reads
+    multicast: Container[SharedLayout]  # the tiles that a cluster shares
     checks_tiles: bool
     thrift: int
 
@@ -38,7 +41,7 @@ class Workgroup(NamedTuple):
 
 class Side(MultiplyingTiles):
     def __init__(self, program: Program, layout: Layout, group: Workgroup) -> None:
-        super().__init__(program, layout, thrift=group.thrift)
+        super().__init__(program, layout, thrift=group.thrift, shuffle_width=WARP)
         self.group, self.architecture = group, group.architecture
         self.copied = {Move.of(x.args).tile for x in instructions(program.body) if x.op is ops.ASYNC_COPY}
         self.factor_loads |= {load for load in self.copied if isinstance(load, Instr) and load.op is ops.TILE_LOAD}
@@ -50,6 +53,8 @@ class Side(MultiplyingTiles):
 
     def end(self) -> None:
         """Emits what must come before a thread ends."""
+        if self.group.multicast:
+            clusters.synchronise(self.b)
 
     def new_cursors(self) -> dict[SharedLayout, Cursor]:
         base = self.group.base(self.b)

@@ -1,7 +1,7 @@
 """One stage of a shared tile, and a thread's way round a ring of them.
 
 A stage is cut into *panels* of up to 128 bytes of each row, which lie one after another. Within a panel, the 16-byte
-pieces of a row are permuted by the row's number, so that a column of pieces lies in different banks. The copy engine
+pieces of a row are permuted by the row's number, so that a column of pieces lies in different banks. TMA
 writes this swizzle, and wgmma reads it.
 """
 
@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from numpy.typing import NDArray
 
 from kernelpy.backends.cuda.tensor_cores import ptx
 from kernelpy.backends.cuda.tensor_cores.allocation import BARRIER_BYTES, Ring
@@ -21,9 +23,19 @@ from kernelpy.passes.tiles.indices import Index
 
 MAX_PANEL_BYTES = 128  # a row of all the banks
 
+Number = TypeVar("Number", Index, NDArray[Any])
+
 
 def panel_bytes(layout: SharedLayout) -> int:
     return math.gcd(layout.shape[1] * layout.dtype.itemsize, MAX_PANEL_BYTES)
+
+
+def swizzled_offset(layout: SharedLayout, row: Number, column: Number) -> Number:
+    """In bytes, from the start of a stage."""
+    width, byte = panel_bytes(layout), column * layout.dtype.itemsize
+    swizzle = row // (MAX_PANEL_BYTES // width) % (width // PACK_BYTES) * PACK_BYTES
+    offset: Number = row * width + (byte % width ^ swizzle) + byte // width * (layout.shape[0] * width)
+    return offset
 
 
 class Stage(NamedTuple):
@@ -36,20 +48,23 @@ class Stage(NamedTuple):
         return self.start + (row.unsigned * width + (byte // width * (self.layout.shape[0] * width) + byte % width))
 
     def address(self, row: Index, column: Index) -> Index:
-        width, row, byte = panel_bytes(self.layout), row.unsigned, column.unsigned * self.layout.dtype.itemsize
-        swizzle = row // (MAX_PANEL_BYTES // width) % (width // PACK_BYTES) * PACK_BYTES
-        return self.start + (row * width + (byte % width ^ swizzle) + byte // width * (self.layout.shape[0] * width))
+        return self.start + swizzled_offset(self.layout, row.unsigned, column.unsigned)
 
     def load(self, row: Index, column: Index, count: int) -> list[Value]:
+        return self.load_at(self.address(row, column), count)
+
+    def load_at(self, address: Index, count: int) -> list[Value]:
         """One element or two, from an aligned place."""
         b, dtype = self.start.b, self.layout.dtype
         words, suffix = self._access(count)
         text = f"ld.shared{suffix} {ptx.vector(0, words)}, [%{words}];"
-        loaded = ptx.produce(b, ptx.word_type(dtype), words, text, self.address(row, column))
+        loaded = ptx.produce(b, ptx.word_type(dtype), words, text, address)
         return [element for word in loaded for element in ptx.split(b, word, dtype, count)]
 
     def store(self, row: Index, column: Index, words: Sequence[Value], count: int) -> None:
         """`count` elements, which are packed if they are narrow."""
+        if self.layout.is_tf32:
+            words = [ptx.compute(self.start.b, u32, "cvt.rn.tf32.f32 %0, %1;", word) for word in words]
         text = f"st.shared{self._access(count)[1]} [%0], {ptx.vector(1, len(words))};"
         ptx.run(self.start.b, text, self.address(row, column), *words)
 
@@ -75,6 +90,17 @@ class Cursor:
         full = self.base + number * (2 * BARRIER_BYTES) + (ring.barriers or 0)
         stage = Stage(self.layout, self.base + number * ring.stage_bytes + ring.start)
         return Slot(stage, full, full + BARRIER_BYTES, phase)
+
+    def wait_until_filled(self, capability: int) -> None:
+        """For every stage that this cursor has passed."""
+        if self.ring.barriers is None:
+            return
+        b, (number, phase) = self.b, (Index(self.b, self.b.read(cell)) for cell in (self.number, self.phase))
+        with b.counting(const(u32, self.ring.stages), "stage") as loop:
+            ptx.keep_rolled(b)
+            stage = Index(b, loop.index)
+            is_ahead = Index(b, b.cast(number < stage + 1, u32))  # and was last filled in the phase before
+            wait_for(self.base + stage * (2 * BARRIER_BYTES) + self.ring.barriers, phase ^ is_ahead, capability)
 
 
 class Slot(NamedTuple):

@@ -23,7 +23,7 @@ def start(b: Builder, product: Product, totals: Fragment | None, warpgroup: Inde
     instruction, a, count = product.instruction, product.a, len(product.columns) // 2
     # An empty statement makes the compiler finish writing the registers before the fence.
     if not isinstance(a, SharedFactor):
-        a = [ptx.update(b, row, "") for row in a]
+        a = [ptx.update(b, [ptx.reinterpreted(b, word, u32) for word in row], "") for row in a]
     blocks = [
         ptx.update(b, interleaved(totals[2 * block : 2 * block + 2], 2), "")
         if totals
@@ -39,7 +39,7 @@ def start(b: Builder, product: Product, totals: Fragment | None, warpgroup: Inde
                 top = (warpgroup * WARPGROUP_ROWS + block * product.period).min(a.places - WARPGROUP_ROWS)
                 left = [_descriptor(a, top, step)]
             else:
-                left = interleaved([row[step // 8 : step // 8 + 2] for row in a[2 * block : 2 * block + 2]], 1)
+                left = interleaved([row[2 * step // instruction.depth :][:2] for row in a[2 * block :][:2]], 1)
             right = _descriptor(product.b, Index(b, const(u32, product.columns.start)), step)
             text = _text(product, count, adds=totals is not None or step != product.steps.start)
             blocks[block] = ptx.update(b, blocks[block], text, *left, right)
@@ -70,7 +70,7 @@ def _descriptor(factor: SharedFactor, place: Index, step: int) -> Value:
     width, origin = panel_bytes(stage.layout), stage._replace(start=place * 0)
     to_panel = 1 if factor.runs_along_depth else stage.layout.shape[0] * width // 16
     # Each step then costs one addition.
-    first = ((stage.start & _ADDRESS_MASK) + origin.unswizzled(*factor.at(place, place * 0))) // 16
+    first = ((stage.start & _ADDRESS_MASK) + origin.unswizzled(*factor._replace(start=0).at(place, place * 0))) // 16
     zero = Index(b, const(u32, 0))
     along = stage._replace(start=zero).unswizzled(*factor.at(zero, zero + step)) // 16
     low = b.cast((first + (along + (to_panel << 16))).value, u64)
