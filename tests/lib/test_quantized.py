@@ -64,6 +64,23 @@ def test_products(device, left, n, bits, axis):
     assert_product(lib.matmul(x, q, device=device), x, q)
 
 
+@pytest.mark.parametrize(
+    ("m", "bits", "dtype"),
+    [(1, 4, kp.bf16), (20, 8, kp.f16), (50, 4, kp.f16), (100, 8, kp.bf16), (300, 4, kp.bf16)],
+    ids=str,
+)
+def test_no_weight_is_rounded_beside_16_bit_floats(device, m, bits, dtype):
+    """The last channels are NaN, and must not reach those whose words lie just before theirs."""
+    weights = normal(300, 136)
+    weights[0, 128:] = np.nan
+    x, q = normal(m, 300).astype(dtype.dtype), lib.quantize(weights, bits, 0)
+    actual = lib.matmul(x, q, dtype=kp.f32, device=device)
+    exact, scale = x.astype(float) @ decoded(q)[:, :128], abs(x.astype(float)) @ abs(decoded(q)[:, :128])
+    low, high = ((exact + sign * 1e-6 * scale).astype(dtype.dtype) for sign in (-1, 1))
+    assert ((low <= actual[:, :128]) & (actual[:, :128] <= high)).all()
+    assert np.isnan(actual[:, 128:]).all()
+
+
 def shifted(product, bias):
     return product + bias
 

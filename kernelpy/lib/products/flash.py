@@ -33,7 +33,8 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOpt
         if has_tensor_cores(place, dtype):
             q, k, v = with_aligned_rows(place, q, k, v)
             queries = 64 if length <= 64 else 192 if length > 1024 and max(dims) <= 64 else 128
-            keys = 128 if max(dims) <= 128 else 64
+            has_room = place.capabilities.accumulator_bytes >= 2 * 128 * 128 * kp.f32.itemsize
+            keys = 128 if max(dims) <= 128 and has_room else 64
         elif not place.capabilities.tiles_in_registers:
             # The keys and values are read in place: by up to six rows, or by a vector with a lane for each query.
             queries = fitting(length, (1, 6) if dtype is kp.f64 and length <= 24 else (1, 6, 16, 32, 64))

@@ -23,7 +23,7 @@ from kernelpy.lib.products.matmul_kernels import (
     product_dtype,
 )
 from kernelpy.lib.products.matrices import Geometry, MatrixView, batch_of, has_unaligned_rows, realigned
-from kernelpy.lib.products.quantized import Quantized, by_panel
+from kernelpy.lib.products.quantized import Quantized
 from kernelpy.lib.reducers import working_dtype
 
 _NUMBERS = (np.generic, bool, int, float)
@@ -48,8 +48,9 @@ def matmul(
     """
     if isinstance(b, Quantized):
         place = Place.of(device, a, b.data, *operands)
-        a, layout, b = place.to_device(a), (b.shape, b.bits, b.axis), by_panel(place.to_device(b.data))
+        a, layout = place.to_device(a), (b.shape, b.bits, b.axis, b.data.shape)
         plan = _quantized_plan(place, a.shape, a.dtype, layout, bool(tf32), epilogue)
+        b = place.to_device(b.data).reshape(plan.words or b.data.shape)
     elif isinstance(a, Quantized):
         raise TypeError("only the right operand of matmul can be quantised; transpose the product")
     else:
@@ -76,6 +77,7 @@ class _Plan(NamedTuple):
     right: MatrixView = MatrixView()
     is_swapped: bool = False  # it computes the transpose, so that any few vectors are on the left
     realigns: tuple[bool, ...] = ()
+    words: Shape = ()  # the view of a quantised matrix's data
     splits: int = 1  # of K
     split_k: int = 0  # the length of each
     multiply: Any = None  # kernels with their grids
@@ -125,7 +127,7 @@ def _plan(place: Place, a: _Described, b: _Described, tf32: bool, epilogue: Epil
 
 @lru_cache(1024)
 def _quantized_plan(place: Place, a_shape: Shape, a_dtype: Any, b: Any, tf32: bool, epilogue: Epilogue | None) -> _Plan:
-    b_shape, bits, axis = b
+    b_shape, bits, axis, data_shape = b
     if not (dtype := as_dtype(a_dtype)).is_float:
         raise TypeError(f"a quantised matrix multiplies floats, not {dtype}; cast them")
     if tf32:
@@ -135,7 +137,9 @@ def _quantized_plan(place: Place, a_shape: Shape, a_dtype: Any, b: Any, tf32: bo
         return _Plan(shape, dtype)
     out, left = map(MatrixView, (as_matrices, (1, *a_shape)) if len(a_shape) == 1 else (None, None))
     problem = Problem(place, math.prod(as_matrices[:-2]), as_matrices[-2], shape[-1], a_shape[-1], dtype, False)
-    return _with_kernels(_Plan(shape, dtype, out, left), problem, quantized_matmul.best(problem, bits, axis), epilogue)
+    main_loop = quantized_matmul.best(problem, bits, axis)
+    words = quantized_matmul.view_for(main_loop, data_shape)
+    return _with_kernels(_Plan(shape, dtype, out, left, words=words), problem, main_loop, epilogue)
 
 
 def _with_kernels(plan: _Plan, problem: Problem, main_loop: MainLoop, epilogue: Epilogue | None) -> _Plan:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import kernelpy as kp
 from kernelpy import tile
+from kernelpy.lib.operands import Shape
+from kernelpy.lib.products.flash import has_tensor_cores
 from kernelpy.lib.products.gemm import MAX_VECTORS, Problem, Store
 from kernelpy.lib.products.matmul_kernels import MainLoop
 from kernelpy.lib.products.quantized import BLOCK, PANEL, Packing
@@ -16,6 +19,8 @@ from kernelpy.lib.schedules import ceil_div, unsigned
 _CPU_MAX_ROWS, _GPU_MAX_ROWS = (96, 8), (16, 4)  # of A without tiles, for each axis of the blocks
 _CPU_TILE, _GPU_TILE = (256, 256), (64, BLOCK)
 _MAX_SLICES = 16
+# Rows, panels, and the words of codes that a channel loads at a time.
+_TENSOR_CORE_SHAPES = (8, 1, 32), (16, 1, 32), (32, 1, 32), (64, 1, 16), (128, 2, 16)
 _MIN_SPLIT_K = 1024
 
 
@@ -141,8 +146,84 @@ class ByTiles:
         return self.packing.element(words, unsigned(channel) // PANEL, unsigned(tile.columns(PANEL)), unsigned(steps))
 
 
+@dataclass(frozen=True)
+class OnTensorCores:
+    """Rows of 16-bit floats, summed along the blocks. Such a float holds a code exactly, so no weight is rounded.
+
+    The codes are the left factor, which stays in registers. Each block's sums are then scaled in f32.
+    """
+
+    packing: Packing
+    rows: int
+    panels: int
+    steps: int  # blocks that are loaded together
+
+    min_split_k = _MIN_SPLIT_K
+    workgroup = None
+
+    @property
+    def block_k(self) -> int:
+        return self.steps * BLOCK
+
+    @property
+    def accumulator_bytes(self) -> int:
+        """Of the total, and of one block's sums."""
+        return 2 * self.rows * self.panels * PANEL * kp.f32.itemsize
+
+    def blocks(self, m: int, n: int) -> tuple[int, int]:
+        return ceil_div(m, self.rows), ceil_div(n, self.panels * PANEL)
+
+    def multiply(self, a: Any, words: Any, start: Any, split_k: Any, shape: Any, store: Store) -> None:
+        """`words` has a row for each word of each block."""
+        channels, height = self.panels * PANEL, self.packing.block_words + 1
+        top, acc = kp.global_id(1) * self.rows, tile.zeros((channels, self.rows))
+        panel, lane = divmod(tile.rows(channels), PANEL)
+        for k in range(start, start + min(split_k, a.shape[1] - start), self.block_k):
+            own = self._load(words, k // BLOCK, ceil_div(a.shape[1], BLOCK))
+            x = tile.load(a, (top, k), (self.rows, self.block_k))
+            for step in kp.unroll(range(self.steps)):
+                first = (panel * self.steps + step) * height
+                codes = self._codes(own[first + tile.columns(BLOCK) // self.packing.per_word, lane], a.dtype)
+                scale = kp.bitcast(own[first + (height - 1), lane], kp.f32)
+                scale = kp.where(step == 0 or k + step * BLOCK < a.shape[1], scale, 0)
+                acc = kp.fma(codes @ x[:, step * BLOCK : (step + 1) * BLOCK].T, scale, acc)
+        store((top, kp.global_id(2) * channels), acc.T)
+
+    def _load(self, words: Any, block: Any, blocks: Any) -> Any:
+        """The rows of some blocks, from each panel in turn. Those past a panel's last block may be any."""
+        height, panel = self.packing.block_words + 1, kp.global_id(2) * self.panels
+        count = self.steps * height
+        if self.panels == 1:
+            return tile.load(words, ((panel * blocks + block) * height, 0), (count, PANEL))
+        later, row = divmod(tile.rows(self.panels * count), count)
+        return words[min(((panel + later) * blocks + block) * height + row, len(words) - 1), tile.columns(PANEL)]
+
+    def _codes(self, words: Any, dtype: Any) -> Any:
+        """Of a tile with each word in all the columns that it has a code for."""
+        field = tile.columns(BLOCK) % self.packing.per_word
+        if self.packing.bits == 8:
+            return dtype(self.packing.code(words, field))
+        # A thread has pairs of columns. It puts both codes, plus 8, in the low bits of floats that count in ones.
+        base, bits = (128, 0x4300) if dtype == kp.bf16 else (1024, 0x6400)
+        pair = (words >> field // 2 * 8 & 0xFF) * 0x1001 & 0x000F000F ^ (bits + 8) * 0x10001
+        return kp.bitcast(kp.u16(pair >> field % 2 * 16), dtype) - (base + 8)
+
+
+def view_for(main_loop: MainLoop, shape: Shape) -> Shape:
+    """Of the data of a quantised matrix."""
+    axes = 3 if isinstance(main_loop, OnTensorCores) else 1
+    return math.prod(shape[:axes]), math.prod(shape[axes:])
+
+
 def best(problem: Problem, bits: int, axis: int) -> MainLoop:
     packing, capabilities = Packing(bits), problem.place.capabilities
+    if axis == 0 and has_tensor_cores(problem.place, problem.dtype):
+        loops = [
+            OnTensorCores(packing, rows, panels, words // packing.block_words)
+            for rows, panels, words in _TENSOR_CORE_SHAPES
+        ]
+        loops = [loop for loop in loops if loop.accumulator_bytes <= capabilities.accumulator_bytes]
+        return next((loop for loop in loops if loop.rows >= problem.m), loops[-1])
     max_rows, tile_shape = (_GPU_MAX_ROWS, _GPU_TILE) if capabilities.tiles_in_registers else (_CPU_MAX_ROWS, _CPU_TILE)
     if problem.m > max_rows[axis]:
         return ByTiles(packing, *tile_shape, axis)
