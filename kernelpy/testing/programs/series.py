@@ -10,6 +10,7 @@ from kernelpy.testing.programs.arrays import generator as arrays
 from kernelpy.testing.programs.arrays import strided
 from kernelpy.testing.programs.reducible import ReducibleProgram
 from kernelpy.testing.programs.tiles import generator as tiles
+from kernelpy.testing.programs.tiles import products
 
 
 class Family(enum.Enum):
@@ -28,7 +29,7 @@ def generate(
         family = Family.ARRAYS if number % 4 == 2 else Family.STRIDED if number % 8 == 5 else family
         family = Family.TILES if number % 16 == 15 else family
     if family is Family.TILES:
-        return tiles.generate(seed, number, length)
+        return products.generate(seed, number) if number % 5 == 4 else tiles.generate(seed, number, length)
     if family in (Family.ARRAYS, Family.STRIDED):
         program = (arrays if family is Family.ARRAYS else strided).generate(seed, number, length)
     else:

@@ -146,7 +146,7 @@ class Expressions:
         for axis in (0, 1):
             if lengths[axis] not in (1, shape[axis]):
                 text = f"kp.tile.{self.pick('min', 'max')}({text}, {axis})"
-        text = _converted(text, source, dtype)
+        text = converted(text, source, dtype)
         return text if lengths == shape else _fitted(f"({text} - {self.load(shape, dtype)})", dtype)
 
     def operands(self, shape: Shape, dtype: DType, depth: int) -> list[str]:
@@ -170,7 +170,7 @@ class Expressions:
 
     def cast(self, shape: Shape, dtype: DType, depth: int) -> str:
         source = self.pick(*(other for other in self.dtypes if other is not dtype))
-        return _converted(self.tile(shape, source, depth), source, dtype)
+        return converted(self.tile(shape, source, depth), source, dtype)
 
     def transposed(self, shape: Shape, dtype: DType, depth: int) -> str:
         return f"{self.tile(shape[::-1], dtype, depth)}.T"
@@ -185,12 +185,12 @@ class Expressions:
             else self.tile(lengths, factor, depth)
             for lengths, plain in sides
         )
-        return _converted(f"({left} @ {right})", _total_of(factor), dtype)
+        return converted(f"({left} @ {right})", total_of(factor), dtype)
 
     # Tiles whose elements change places
 
     def looked_up(self, shape: Shape, dtype: DType, depth: int) -> str:
-        return _converted(f"vector[{self.tile(shape, i32, depth)} % len(vector)]", f32, dtype)
+        return converted(f"vector[{self.tile(shape, i32, depth)} % len(vector)]", f32, dtype)
 
     def sliced(self, shape: Shape, dtype: DType, depth: int) -> str:
         whole, slices = [], []
@@ -229,7 +229,7 @@ class Expressions:
             return self.by_function(name, whole, dtype, depth, axis)
         text = f"kp.tile.{name}({self.tile(whole, dtype, depth)}, {axis})"
         if name.startswith("arg"):
-            return _converted(f"{text}.astype(kp.i32)", i32, dtype)
+            return converted(f"{text}.astype(kp.i32)", i32, dtype)
         return _total(text, dtype) if name == "sum" else text
 
     def scanned(self, shape: Shape, dtype: DType, depth: int) -> str:
@@ -238,7 +238,7 @@ class Expressions:
             return self.by_function(name, shape, dtype, depth, axis)
         operand = self.tile(shape, dtype, depth)
         if name == "cumprod":
-            return _converted(f"kp.tile.cumprod(kp.where({operand} > 0, 1, -1).astype(kp.f32), {axis})", f32, dtype)
+            return converted(f"kp.tile.cumprod(kp.where({operand} > 0, 1, -1).astype(kp.f32), {axis})", f32, dtype)
         return _total(f"kp.tile.cumsum({operand}, {axis})", dtype)
 
     def by_function(self, name: str, shape: Shape, dtype: DType, depth: int, axis: int) -> str:
@@ -255,23 +255,23 @@ class Expressions:
         else:
             operand = self.tile(_with(shape, axis, shape[axis] + self.pick(0, 1, 5, 16, 37)), dtype, depth)
             text = f"kp.tile.topk({operand}, {shape[axis]}, {axis}, largest={is_reversed})[{gives_indices:d}]"
-        return _converted(f"{text}.astype(kp.i32)", i32, dtype) if gives_indices else text
+        return converted(f"{text}.astype(kp.i32)", i32, dtype) if gives_indices else text
 
 
 def _with(shape: Shape, axis: int, length: int) -> Shape:
     return (shape[0], length) if axis else (length, shape[1])
 
 
-def _total_of(dtype: DType) -> DType:
+def total_of(dtype: DType) -> DType:
     return f32 if dtype.is_float else i32
 
 
 def _total(text: str, dtype: DType) -> str:
     """A sum of `dtype`, back in that type."""
-    return _converted(text, _total_of(dtype), dtype)
+    return converted(text, total_of(dtype), dtype)
 
 
-def _converted(text: str, source: DType, dtype: DType) -> str:
+def converted(text: str, source: DType, dtype: DType) -> str:
     if source is dtype:
         return text
     return f"{text}.astype(kp.{dtype})" if dtype in WIDE else _fitted(text, dtype)
@@ -282,4 +282,4 @@ def _fitted(text: str, dtype: DType) -> str:
     if dtype in WIDE:
         return text
     low_bits = f"({text}.astype(kp.i32) & {TINY - 1 if dtype.kind == 'u' else 2 * TINY - 1})"
-    return f"({low_bits} - {TINY * (dtype.kind != 'u')}).astype(kp.{_total_of(dtype)}).astype(kp.{dtype})"
+    return f"({low_bits} - {TINY * (dtype.kind != 'u')}).astype(kp.{total_of(dtype)}).astype(kp.{dtype})"

@@ -36,8 +36,8 @@ def run_in_numpy(program: Program, arguments: Sequence[NDArray[Any]]) -> None:
     names: dict[str, Any] = {"kp": kp}
     exec(program.source, names)
     arrays = [argument.astype(np.float64).astype(np.int64).view(_Exact) for argument in arguments]
-    for thread in range(program.grid[0]):
-        kp.global_id = partial(int, thread)
+    for thread in np.ndindex(program.grid):
+        kp.global_id = lambda axis=0, thread=thread: thread[axis]
         names["generated"](*arrays)
     for argument, array in zip(arguments, arrays, strict=True):
         argument[...] = array.astype(np.float64)
@@ -100,6 +100,7 @@ _TILE = SimpleNamespace(
     load=_load,
     store=_store,
     atomic_add=_atomic_add,
+    dot=lambda a, b, tf32=False: a @ b,
     full=_exact(np.full),
     rows=_exact(lambda count: np.arange(count)[:, None]),
     columns=_exact(lambda count: np.arange(count)[None]),
