@@ -1,4 +1,4 @@
-"""What the peers share: descriptors for the copy engine (TMA), and the order of a product's tiles."""
+"""What the peers share: descriptors for TMA, and the order of a product's tiles."""
 
 import functools
 import itertools
