@@ -188,4 +188,4 @@ def test_fast_tanh_keeps_six_digits(device):
     x = np.float32([*sizes, *-sizes, 0, np.inf, -np.inf, np.nan])
     expected = np.tanh(x.astype(float))
     squash[len(x)](x, device=device)
-    np.testing.assert_allclose(x, expected, rtol=3e-6)
+    np.testing.assert_allclose(x, expected, rtol=2**-19)

@@ -199,6 +199,8 @@ def _hardware_error(op: ops.Op, operand: Array, result: Array) -> Any:
     reduction = 2 * precision(f32).epsilon * operand
     if op in (ops.EXP, ops.EXP2):
         return reduction * result
+    if op is ops.TANH:  # CUDA's alone
+        return 2.0**-19 * result
     if op in (ops.SIN, ops.COS):
         return 2.0**-11 + reduction
     return 2.0**-21 if op in (ops.LOG, ops.LOG2, ops.LOG10) else 0.0
