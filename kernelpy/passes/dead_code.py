@@ -32,9 +32,9 @@ def remove_unused_work(program: Program) -> Program:
             needs[statement] += [inner for inner in walk(statement.body) if _is_assertion(inner)]
         elif isinstance(statement, Instr):
             if isinstance(buffer := statement.target, Buffer) and buffer.space is not Space.GLOBAL:
-                if statement.op is not ops.STORE:
+                if statement.op.effect is not Effect.STORE:
                     needs[statement].append(buffer)
-                if statement.op is not ops.LOAD:
+                if statement.op.effect is not Effect.LOAD:
                     needs[buffer].append(statement)
             elif (_matters(statement) and statement.dtype is void) or statement.op.effect is Effect.ATOMIC:
                 roots += [] if _is_assertion(statement) else [statement]

@@ -105,8 +105,8 @@ class Kernel(Picklable):
         flat, given = self._flattened(given)
         _, arguments = flat._read_arguments(grid, workgroup, given, in_host_memory=target in HOST_TARGETS)
         if target == "spirv":  # an application launches it, with sizes that nothing tests
-            return flat._compile(arguments.signature, None).source(target)
-        return flat._specialise(arguments).source(target)
+            return flat._compile(arguments.signature, None).source_for(target, arguments)
+        return flat._specialise(arguments).source_for(target, arguments)
 
     def explain(self, *args: Any, grid: Lengths, device: str | Device | None = None, **keywords: Any) -> str:
         """What the compiler does with this launch, line by line. Nothing is launched."""
@@ -144,7 +144,7 @@ class Kernel(Picklable):
         specialisation.launch(where, lengths, read)
         if tape := tape_of(flat, flat._parameters.taking(len(given)), specialisation, given):
             tape(lengths, *given)
-        if target or isinstance(workgroup, list):
+        if target or isinstance(workgroup, list) or not specialisation.is_one_launch:
             return None
         structure = (None,) * len(given) if flat is self else cast(Leaves, flat._parameters).structure
         return CompletedLaunch(call, self._parameters, structure, specialisation, where, tape)

@@ -41,6 +41,7 @@ class Specialisation:
     lost_updates: Sequence[LostUpdate] = ()  # a launch in which one happens is refused
     assumptions: Sequence[Assumption] = ()  # a launch that breaks one needs another specialisation
     has_atomics = False
+    is_one_launch = True  # otherwise it has no code of its own, and launches other kernels
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class Specialisation:
             self.translation = Translation(program, optimised, definition)
             self.lost_updates = find_lost_updates(self.translation.optimised)
         self.declared, self.assumptions = tuple(arguments.values()), self._assumed.recorded()
-        written = written_arrays(program.body)
+        written = self._written_arrays(program)
         self.written = tuple(array in written for array in program.arrays)
         self.has_atomics = bool(buffers(program.body, Space.GLOBAL, Effect.ATOMIC))
         self.written_parameters = tuple(name in self._written_names for name in names)
@@ -80,6 +81,9 @@ class Specialisation:
         store_private_updates(program, self._assumed)
         program = make_updates_atomic(fix_widths(program, self._assumed))
         return program, {name for name, handle in handles.items() if handle.is_written}
+
+    def _written_arrays(self, program: Program) -> Sequence[Buffer]:
+        return written_arrays(program.body)
 
     @cached_property
     def read(self) -> tuple[bool, ...]:
@@ -110,6 +114,9 @@ class Specialisation:
                 return format_program(self.translation.optimised)
             return importlib.import_module(f"kernelpy.backends.{EMITTERS[target]}.emitter").source(self.translation)
 
+    def source_for(self, target: str, arguments: Arguments) -> Any:
+        return self.source(target)
+
     def executable(self, device: Device) -> Executable:
         if device not in self._executables:
             program = self.translation.unoptimised
@@ -139,7 +146,7 @@ class Specialisation:
         }
         block = self._block(grid, arguments, {array: copy._address for array, copy in copies.items()})
         for update in self.lost_updates:
-            if update.happens(grid, partial(_argument, block)):
+            if update.happens(grid, partial(argument_in, block)):
                 raise update.error(grid)
         resident: list[Any] = [copies.get(array, array.array) for array in arguments.arrays]
         storages = self._storages(resident)
@@ -185,7 +192,7 @@ class Specialisation:
         )
 
 
-def _argument(block: bytes, param: Param) -> Const:
+def argument_in(block: bytes, param: Param) -> Const:
     return const(param.dtype, np.frombuffer(block, param.dtype.dtype, 1, SLOT_BYTES * param.slot)[0])
 
 

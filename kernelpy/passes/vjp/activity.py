@@ -12,6 +12,7 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Cell, Instr, Program, Space, Value
 from kernelpy.ir.ops import Effect, Rule
+from kernelpy.ir.tiles import Access
 from kernelpy.ir.traversal import instructions, reachable
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.vjp.request import Request
@@ -39,17 +40,29 @@ def _data_flow_edges(program: Program) -> Iterator[tuple[Node, Node]]:
     for instr in instructions(program.body):
         target = instr.target
         if isinstance(target, Cell | Buffer):
-            values = instr.args[len(target.shape) :]
+            values = _written_values(instr)
             yield from ((value, target) for value in values)
-            if instr.op.rule is Rule.READ:
+            if _reads(instr):
                 yield target, instr
+            if instr.op is ops.TILE_LOAD:
+                yield Access.of(instr.args).value, instr
             if isinstance(target, Buffer) and target.space is Space.GLOBAL and values:
                 names[target.slot].add(target)
         elif _is_differentiable(instr):
             yield from ((arg, instr) for arg in instr.args)
     for instr in instructions(program.body):
-        if isinstance(instr.target, Buffer) and instr.op.rule is Rule.READ:
+        if isinstance(instr.target, Buffer) and _reads(instr):
             yield from ((written, instr) for written in names[instr.target.slot])
+
+
+def _reads(access: Instr) -> bool:
+    return access.op.rule is Rule.READ or access.op is ops.TILE_LOAD
+
+
+def _written_values(access: Instr) -> tuple[Value, ...]:
+    if access.op.rule is Rule.TILE:
+        return () if access.op is ops.TILE_LOAD else (Access.of(access.args).value,)
+    return access.args if isinstance(access.target, Cell) else access.args[len(access.indices) :]
 
 
 def _is_differentiable(instr: Instr) -> bool:
@@ -71,7 +84,7 @@ def _check(instr: Instr, active: set[Node]) -> None:
         if instr.buffer in active and not _needs_no_old_value(instr, active):
             reason = f"the gradient of this update needs what {instr.buffer.name} held before it, which is gone"
             raise CompileError(reason, "Keep the value in a variable, or read one array and write another.", where)
-    elif op.effect is Effect.ATOMIC and instr.buffer in active and op is not ops.ATOMIC_ADD:
+    elif op.effect is Effect.ATOMIC and instr.buffer in active and op not in (ops.ATOMIC_ADD, ops.TILE_ATOMIC_ADD):
         hint = "Find the winning thread in one kernel, and gather its value in another."
         raise CompileError(f"kp.{op}() on {instr.buffer.name} has no derivative", hint, where)
     if instr not in active:

@@ -20,6 +20,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
     Block,
     Buffer,
+    Cell,
     Const,
     For,
     Id,
@@ -38,6 +39,7 @@ from kernelpy.ir.types import bool_, i32
 from kernelpy.passes.normalise_loops import emit_trip_count
 from kernelpy.passes.vjp.exits import NO_BREAK, LoopExit
 from kernelpy.passes.vjp.replay import Replay, State, copy, stored_arrays
+from kernelpy.passes.vjp.saving import load_whole, store_whole, stored_shape
 from kernelpy.passes.vjp.terms import gradient_type
 
 _DIGIT_BITS = 2  # base 4. If local arrays must be saved too, memory matters more than time, and the base is 2.
@@ -118,10 +120,10 @@ class ReverseLoop:
         places, highest_digit = -(-most.bit_length() // self.digit_bits), 2**self.digit_bits - 1
         slots = 1 + min(most, places * highest_digit)
 
-        def checkpoints(thing: Buffer | Value, *shape: int) -> Buffer:
+        def checkpoints(thing: Buffer | Cell, *shape: int) -> Buffer:
             return fixed_buffer(thing.dtype, f"{thing.name}_kept", Space.LOCAL, (slots, *shape), i32)
 
-        self.cells = {cell: checkpoints(Value(cell.dtype, name=cell.name)) for cell in cells}
+        self.cells = {cell: checkpoints(cell, *stored_shape(cell.shape)) for cell in cells}
         self.arrays = {array: checkpoints(array, *constants(array.shape)) for array in arrays}
 
     def _place(self, iteration: Value) -> Value:
@@ -136,14 +138,14 @@ class ReverseLoop:
 
     def _save(self, slot: Value) -> None:
         for cell, checkpoints in self.cells.items():
-            self.b.emit(ops.STORE, slot, self.b.read(self.replay.cells[cell]), target=checkpoints)
+            store_whole(self.b, checkpoints, (slot,), self.b.read(self.replay.cells[cell]))
         for array, checkpoints in self.arrays.items():
             copy(self.b, array.shape, (self.replay.arrays[array],), (checkpoints, slot))
 
     def _load(self, slot: Value) -> None:
         b, cooperates = self.b, has_effect(self.body, Effect.COLLECTIVE)
         for cell, checkpoints in self.cells.items():
-            value = b.emit(ops.LOAD, slot, target=checkpoints)
+            value = load_whole(b, checkpoints, (slot,), cell.shape)
             if cooperates and cell not in self.varying:  # it may lead to a barrier, so it must be seen to be uniform
                 wide = i32 if cell.dtype is bool_ else gradient_type(cell.dtype)
                 value = b.cast(b.emit(ops.GROUP_MAX, b.cast(value, wide)), cell.dtype)

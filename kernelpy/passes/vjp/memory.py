@@ -28,7 +28,7 @@ from kernelpy.passes.vjp.replay import for_each_element
 from kernelpy.passes.vjp.request import NeedsClaims, Request
 from kernelpy.passes.vjp.terms import gradient_type
 
-_RACE = "two threads store one element of {}, so no gradient is right; give each its own, or use kp.atomic_add"
+RACE = "two threads store one element of {}, so no gradient is right; give each its own, or use kp.atomic_add"
 
 
 def linear_id(b: Builder, program: Program, id: Id) -> Value:
@@ -39,6 +39,11 @@ def linear_id(b: Builder, program: Program, id: Id) -> Value:
     for axis, length in enumerate(lengths):
         total = b.emit(ops.ADD, b.emit(ops.MUL, total, length), position(id, axis, total.dtype, workgroup))
     return total
+
+
+def too_narrow(name: str, gradient: Buffer, read: Instr) -> CompileError:
+    reason = f"an element of {name} may be read more than once, and {gradient.dtype} is too narrow to sum its gradient"
+    return CompileError(reason, "Give it a gradient of f32.", read.where)
 
 
 class Memory:
@@ -77,12 +82,7 @@ class Memory:
             self.most_threads[gradient] = min(FEW_TERMS, self.most_threads.get(gradient, FEW_TERMS))
         for gradient, loads in reads.items():
             if gradient.dtype.is_narrow_float and (gradient in of_scalars or not dependences.are_accessed_once(loads)):
-                raise CompileError(
-                    f"an element of {loads[0].buffer.name} may be read more than once, "
-                    f"and {gradient.dtype} is too narrow to sum its gradient",
-                    "Give it a gradient of f32.",
-                    loads[0].where,
-                )
+                raise too_narrow(loads[0].buffer.name, gradient, loads[0])
         self._claimed = [
             array
             for array in writes
@@ -142,5 +142,5 @@ class Memory:
         owner = b.emit(ops.ATOMIC_EXCHANGE, *index, tag, target=claims)
         is_last = b.emit(ops.EQ, owner, 0)
         is_sound = b.emit(ops.OR, is_last, b.emit(ops.EQ, owner, tag))
-        b.emit(ops.CHECK, is_sound, target=Message(_RACE.format(array.name), RaceError))
+        b.emit(ops.CHECK, is_sound, target=Message(RACE.format(array.name), RaceError))
         return b.emit(ops.SELECT, is_last, amount, 0)

@@ -9,7 +9,7 @@ from kernelpy.analysis.dependences import differ_in_a_constant
 from kernelpy.analysis.effects import use_counts, written_arrays
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Instr, Program, Space, Statement, Value, const
-from kernelpy.ir.ops import Effect
+from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import all_blocks
 from kernelpy.ir.types import bool_
@@ -73,7 +73,8 @@ def _find_sums(block: Block, uses: Counter[Value]) -> None:
 
 def _are_disjoint(load: Instr, write: Statement) -> bool:
     """For a vector `v`, `out[i] += v` loads all the components before it stores any, and they do not alias."""
-    return isinstance(write, Instr) and write.target is load.buffer and differ_in_a_constant(load, write)
+    is_by_index = isinstance(write, Instr) and write.op.rule is not Rule.TILE and write.target is load.buffer
+    return is_by_index and isinstance(write, Instr) and differ_in_a_constant(load, write)
 
 
 def _sum_stored_by(store: Instr, loads: set[Instr], uses: Counter[Value]) -> tuple[Instr, Instr] | None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import dataclass, replace
 
 from kernelpy.analysis.effects import buffers, written_arrays
+from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Buffer, Cell, If, Instr, Program, Space, Statement, Value
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import blocks, instructions
+from kernelpy.ir.types import void
 
 
 @dataclass
@@ -41,6 +43,19 @@ class Replay(Rewriter):
             return buffer.slot in self._written_slots
         return buffer.space is Space.SHARED and not (read.op is ops.LOAD and buffer in self._write_once)
 
+    def refuse_lost_gradients(self, active: Container[object]) -> None:
+        """No gradient can pass through a value that an array no longer holds."""
+        for instr in instructions(self.program.body):
+            is_global_load = instr.op.effect is Effect.LOAD and instr.buffer.space is Space.GLOBAL
+            if instr in active and (instr.op.effect is Effect.ATOMIC or (is_global_load and self.is_lost(instr))):
+                raise _lost(instr)
+
+    def refuse_lost_values(self, replayed: Program) -> None:
+        """`replayed` must be rid of its unused work."""
+        for instr in instructions(replayed.body):
+            if instr.target in self.lost:
+                raise _lost(self.lost[instr.buffer])
+
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         op, target = instr.op, instr.target
         if op.rule is Rule.MARK:
@@ -49,13 +64,15 @@ class Replay(Rewriter):
             return instr
         if not isinstance(target, Buffer):
             return super().instr(instr, args)
-        if target.space is Space.LOCAL or (op is ops.LOAD and not self.is_lost(instr)):
+        if target.space is Space.LOCAL or (op.effect is Effect.LOAD and not self.is_lost(instr)):
             return self.b.instruction(op, args, instr.dtype, self.arrays.get(target, target))
         if target in self._write_once and self.is_first_run:
             super().instr(instr, args)
-        if op is ops.STORE:
+        if instr.dtype is void:
             return instr
         self.lost[placeholder := replace(target)] = instr
+        if op is ops.TILE_LOAD:
+            return self.b.instruction(op, args, instr.dtype, placeholder)
         return self.b.emit(ops.LOAD, *args[: len(target.shape)], target=placeholder)
 
     def _shares(self) -> bool:
@@ -76,7 +93,7 @@ class Replay(Rewriter):
         return state
 
     def restore(self, state: State) -> None:
-        self.cells |= {cell: self.b.declare(cell.name, value) for cell, value in state.cells.items()}
+        self.cells |= {cell: self.b.declare(cell.name, value, cell.shape) for cell, value in state.cells.items()}
         self.arrays |= state.arrays
 
     def own_arrays(self, statement: Statement) -> list[Buffer]:
@@ -118,3 +135,18 @@ def _is_write_once(program: Program, array: Buffer) -> bool:
         return within if isinstance(statement, If) else "rw" if len(set(within)) == 2 else within
 
     return "rw" not in "".join(map(accesses, program.body))
+
+
+def _lost(read: Instr) -> CompileError:
+    name = read.buffer.name
+    if read.op.effect is not Effect.LOAD:
+        reason = f"the gradient depends on what kp.{read.op}() returns, which differs from launch to launch"
+        return CompileError(reason, "Store that in an array, and use it in a second kernel.", read.where)
+    if read.buffer.space is Space.SHARED:
+        reason = f"the gradient needs this element of the shared array {name}, which is written again later"
+        hint = "Write each shared array before any read of it, or use group operations or a local array."
+    else:
+        reason = f"{name} is both read and written, so the backward kernel cannot know what was read here"
+        hint = "Keep the value in a variable, or read one array and write another."
+        hint += " To add to it, use kp.tile.atomic_add." * (read.op is ops.TILE_LOAD)
+    return CompileError(reason, hint, read.where)

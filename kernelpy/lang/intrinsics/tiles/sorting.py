@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.types import DType, i32
+from kernelpy.lang.intrinsics.derivatives import detach
 from kernelpy.lang.intrinsics.tiles.rearranging import broadcast_to, part, take
 from kernelpy.lang.intrinsics.tiles.shapes import as_axis, as_tile, positions
 from kernelpy.lang.scalars import Scalar, as_python, cast, constant_int, select, typed
@@ -25,6 +26,8 @@ _INDEX_BITS = 15  # that an i32 has beside a key of 16 bits and its sign
 def sort(tile: Any, axis: Any = -1, *, descending: Any = False) -> Any:
     """The elements in order along an axis. NaN is the greatest, and -0 is below +0."""
     axis, is_reversed = as_axis(axis), _flag(descending, "descending")
+    if current().program.marks_derivatives:  # a gradient can follow indices, but not the bits of keys
+        return take(tile, _order(tile, as_tile(tile).shape[axis], axis, is_reversed), axis)
     entries = _Entries(_keys(Scalar(typed(as_tile(tile))), is_reversed), None)
     return _from_keys(_least(entries, tile.shape[axis], axis).keys, tile.dtype, is_reversed)
 
@@ -52,7 +55,7 @@ def _flag(given: Any, name: str) -> bool:
 
 
 def _order(tile: Scalar, count: int, axis: int, is_reversed: bool) -> Scalar:
-    keys = _keys(Scalar(typed(tile)), is_reversed, has_one_zero=True)
+    keys = _keys(detach(Scalar(typed(tile))), is_reversed, has_one_zero=True)
     places = positions(length := tile.shape[axis], axis)
     if tile.dtype.bits < 32 and length <= 1 << _INDEX_BITS:  # a key and its index share one word
         words = _least(_Entries(keys << _INDEX_BITS | cast(places, i32), None), count, axis).keys

@@ -1,0 +1,67 @@
+"""The steps from a tile kernel's program to the plan of its backward pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from kernelpy.analysis.assumptions import Assumptions
+from kernelpy.analysis.effects import buffers
+from kernelpy.ir.nodes import Buffer, Program, Space
+from kernelpy.passes.dead_code import remove_unused_work
+from kernelpy.passes.jumps import remove_scopes
+from kernelpy.passes.simplify import simplify
+from kernelpy.passes.tiles.rules import check_tiles
+from kernelpy.passes.vjp.activity import find_active
+from kernelpy.passes.vjp.checks import check_indices
+from kernelpy.passes.vjp.exits import single_exits
+from kernelpy.passes.vjp.primal import prepare
+from kernelpy.passes.vjp.replay import Replay
+from kernelpy.passes.vjp.request import Request
+from kernelpy.passes.vjp.tiles.additions import Additions, refuse_narrow_sums
+from kernelpy.passes.vjp.tiles.claims import Claim, Outputs
+from kernelpy.passes.vjp.tiles.interchange import interchange
+from kernelpy.passes.vjp.tiles.plan import Plan
+from kernelpy.passes.vjp.tiles.reverse import TileReverse
+from kernelpy.passes.vjp.tiles.running_maxima import fix_running_maxima
+from kernelpy.passes.vjp.tiles.scratch import move_local_arrays
+from kernelpy.passes.vjp.tiles.shapes import drop_zeros
+
+
+def differentiate_tiles(
+    forward: Program, request: Request, assumptions: Assumptions
+) -> tuple[Plan, Mapping[Buffer, float]]:
+    """The plan, and for each gradient the largest grid for which it needs no partial sums."""
+    check_tiles(remove_scopes(forward))
+    primal = prepare(replace(forward, arrays=tuple(buffers(forward.body, Space.GLOBAL))))
+    primal, records = single_exits(fix_running_maxima(primal, request.outputs))
+    active, replay = find_active(primal, request), Replay(primal)
+    replay.refuse_lost_gradients(active)
+    outputs, plan = Outputs(primal, request, assumptions), Plan(forward)
+    backward = _tidy(replace(primal, body=TileReverse(replay, outputs, active, records).run()))
+    replay.refuse_lost_values(backward)
+    stages = interchange(backward, request.inputs.values(), plan)
+    if outputs.overwritten:
+        claim = Claim(primal, request, outputs.overwritten)
+        stages.insert(0, plan.on_forward_grid(_tidy(claim.run())))
+        claim.refuse_lost_values(stages[0].program)
+    stages = [stage._replace(program=_tidy(stage.program)) for stage in stages]
+    stages = [stage for stage in stages if stage.program.body] or stages[-1:]
+
+    # What is assumed of the forward kernel's grid says nothing of another.
+    additions = [Additions(x.program, request, assumptions if x.program.grid == forward.grid else None) for x in stages]
+    refuse_narrow_sums(request, additions)
+    most_threads: dict[Buffer, float] = {}
+    for stage, adding in zip(stages, additions, strict=True):
+        for gradient, most in adding.most_threads.items():
+            most = most if stage.program.grid == forward.grid or most == math.inf else 0
+            most_threads[gradient] = min(most, most_threads.get(gradient, math.inf))
+        program = check_indices(replace(adding.run(), arrays=forward.arrays, marks_derivatives=False))
+        plan.stages.append(move_local_arrays(stage._replace(program=program), plan))
+    plan.drop_unused_temporaries()
+    return plan, most_threads
+
+
+def _tidy(program: Program) -> Program:
+    return remove_unused_work(simplify(drop_zeros(simplify(remove_unused_work(program)))))

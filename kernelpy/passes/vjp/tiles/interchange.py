@@ -1,0 +1,254 @@
+"""Swaps the grid and a loop, so that one thread sums each tile of a gradient in its registers.
+
+    thread (h, i):  for k in range(start, stop, 64): d_v[h, k] += f(h, i, k)
+    thread (h, k):  for each i whose loop has k: total += f(h, i, k)
+                    d_v[h, k] += total
+
+The second is a stage of its own. It is a copy of the whole program, of which all but `f` is then dead code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import replace
+from functools import partial, reduce
+
+from kernelpy.analysis.effects import buffers, written_arrays
+from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import (
+    Block,
+    Breakable,
+    Buffer,
+    Cell,
+    Const,
+    For,
+    Id,
+    Instr,
+    Message,
+    Program,
+    Space,
+    Value,
+    const,
+    position,
+)
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.rewriter import Hoister, Rewriter
+from kernelpy.ir.tiles import Access, Dot, Fill
+from kernelpy.ir.traversal import computed_from, instructions, walk
+from kernelpy.ir.types import bool_, void
+from kernelpy.passes.dead_code import remove_unused_work
+from kernelpy.passes.vjp.saving import load_whole, stored_shape
+from kernelpy.passes.vjp.tiles.owners import Owned, find_owned, place_of
+from kernelpy.passes.vjp.tiles.plan import Plan, Stage, unravel
+from kernelpy.passes.vjp.tiles.products import product
+from kernelpy.passes.vjp.tiles.saved import costly_values, hoist_costly_values, save
+from kernelpy.passes.vjp.tiles.shapes import tile_op, transpose_of, transposed, zeros
+
+_WRAPPED = Message("a bound of this loop overflows", OverflowError)
+
+
+def interchange(program: Program, gradients: Container[Buffer], plan: Plan) -> list[Stage]:
+    program = hoist_costly_values(program)
+    costly, stages, moved = costly_values(program), [], set()
+    saved: dict[Value, Buffer] = {}
+    for owned in find_owned(program, gradients, costly, plan):
+        if stage := _Swap(program, owned, costly, saved, plan).stage():
+            stages.append(stage)
+            moved.update(owned.additions)
+    read = {array for stage in stages for array in buffers(stage.program.body, Space.GLOBAL)}
+    first = save(program, {value: array for value, array in saved.items() if array in read}, moved)
+    return [plan.on_forward_grid(remove_unused_work(first)), *stages]
+
+
+class _Swap:
+    def __init__(
+        self, program: Program, owned: Owned, costly: set[Value], saved: dict[Value, Buffer], plan: Plan
+    ) -> None:
+        self.program, self.owned, self.costly, self.saved, self.plan = program, owned, costly, saved, plan
+        self.b, loop, dtype = Builder(), owned.loop, program.grid[0].dtype
+        self.positions = program.positions(Id.GLOBAL)
+        self.others = [axis for axis in range(len(program.grid)) if axis not in owned.kept]
+        self.b.where = loop.where
+        *kept, number = (position(Id.GLOBAL, axis, dtype, None) for axis in range(len(owned.kept) + 1))
+        # What is the same for all the threads whose work this one does.
+        self.shared: dict[Value, Value] = {
+            self.positions[axis]: own for axis, own in zip(owned.kept, kept, strict=True)
+        }
+        self.shared[loop.index] = self.b.emit(ops.MUL, self.b.cast(number, loop.index.dtype), owned.step)
+        self.lost = Buffer(bool_, "lost", Space.GLOBAL, (), ())  # it stands for what this stage cannot know
+        self.is_contiguous = loop in program.body and all(
+            self.direction(x) is not None for x in (loop.start, loop.stop)
+        )
+
+    def stage(self) -> Stage | None:
+        b, owned, program = self.b, self.owned, self.program
+        first, stop = self.threads_with_work()
+        with b.when(b.emit(ops.LT, first, stop)):
+            self.hoist(x for x in owned.loop.body if isinstance(x, Instr) and x.shape and x.dtype.is_float)
+            sums = {addition: _Sum(self, addition) for addition in owned.additions}
+            loop = b.add(For(Value(first.dtype, name="thread"), first, stop, const(first.dtype, 1)))
+            with b.inside(loop.body):
+                _Iteration(self, loop.index, sums).block(program.body)
+            for each in sums.values():
+                each.add_to_gradient()
+        grid = *(program.grid[axis] for axis in owned.kept), self.plan.size("iterations")
+        swapped = remove_unused_work(replace(program, body=b.block, grid=grid))
+        if self.lost in buffers(swapped.body, Space.GLOBAL):
+            return None
+        return Stage(swapped, (*map(self.plan.length, grid[:-1]), owned.iterations))
+
+    def threads_with_work(self) -> tuple[Value, Value]:
+        """The number of the first whose loop has this iteration, and of the one after the last."""
+        b, count = self.b, reduce(partial(self.b.emit, ops.MUL), (self.program.grid[axis] for axis in self.others))
+        first, stop, found = (
+            b.declare(*x) for x in (("first", count), *((n, const(count.dtype, 0)) for n in ("stop", "found")))
+        )
+        with b.counting(count, "thread") as loop:
+
+            def note() -> None:
+                b.write(first, b.emit(ops.MIN, b.read(first), loop.index))
+                b.write(stop, b.emit(ops.ADD, loop.index, 1))
+                b.write(found, b.emit(ops.ADD, b.read(found), 1))
+
+            _Thread(self, loop.index, note).block(self.program.body)
+        if self.is_contiguous:
+            span = b.emit(ops.MAX, b.emit(ops.SUB, b.read(stop), b.read(first)), 0)
+            b.emit(ops.CHECK, b.emit(ops.EQ, b.read(found), span), target=_WRAPPED)
+        return b.read(first), b.read(stop)
+
+    def is_shared(self, value: Value) -> bool:
+        others = {self.positions[axis] for axis in self.others}
+        return value not in self.costly and others.isdisjoint(computed_from([value], self.program.body))
+
+    def hoist(self, values: Iterable[Value]) -> None:
+        self.recompute(filter(self.is_shared, values), self.shared)
+
+    def recompute(self, values: Iterable[Value], known: dict[Value, Value]) -> None:
+        hoister = Hoister(self.program, self.b, set(instructions(self.program.body)))
+        hoister.values = known
+        for value in values:
+            hoister.value(value)
+
+    def direction(self, value: Value) -> int | None:
+        """1 if it never falls from one thread to the next, -1 if it never rises, and 0 if it is shared."""
+        if self.is_shared(value):
+            return 0
+        if not isinstance(value, Instr) or value in self.costly:
+            return 1 if [value] == [self.positions[axis] for axis in self.others] else None
+        op, (first, *rest) = value.op, [self.direction(arg) for arg in value.args] or [None]
+        if first is None or None in rest or not value.dtype.is_integer:
+            return None
+        if op in (ops.ADD, ops.SUB, ops.MIN, ops.MAX):
+            last = (rest[0] or 0) * (-1 if op is ops.SUB else 1)
+            return None if first * last < 0 else first or last
+        if op in (ops.MUL, ops.FLOORDIV, ops.SHR_WRAPPING) and isinstance(factor := value.args[1], Const):
+            return first if factor.value >= 0 else -first
+        return first if op is ops.CAST else -first if op is ops.NEG else None
+
+    def load_saved(self, value: Value, thread: Value) -> Value:
+        if value not in self.saved:
+            shape = self.plan.threads(), *stored_shape(value.shape)
+            self.saved[value] = self.plan.temporary(f"saved_{value.name}".rstrip("_"), value.dtype, shape)
+        return load_whole(self.b, self.saved[value], (thread,), value.shape)
+
+
+class _Sum:
+    """Of one addition over the threads."""
+
+    def __init__(self, swap: _Swap, addition: Instr) -> None:
+        b, self.swap, self.addition = swap.b, swap, addition
+        self.access = Access.of(addition.args)
+        # A right factor needs no transposing between threads, so the one that is computed here goes there.
+        amount, inside = self.access.value, set(instructions(swap.owned.loop.body))
+        left = transpose_of(Dot.of(amount.args).a) if isinstance(amount, Instr) and amount.op is ops.TILE_DOT else None
+        self.is_transposed = (
+            left in inside and isinstance(left, Instr) and left.op is not ops.TILE_LOAD and left in swap.costly
+        )
+        shape = self.access.shape[::-1] if self.is_transposed else self.access.shape
+        self.total = b.declare(addition.buffer.name, zeros(b, amount.dtype, shape), shape)
+        # Under a branch, its indices may be out of range unless it has been reached.
+        self.is_reached = None if addition in swap.owned.loop.body else b.declare("is_reached", const(bool_, False))
+
+    def add(self, amount: Value) -> None:
+        b = self.swap.b
+        if self.is_transposed and isinstance(amount, Instr):
+            dot = Dot.of(amount.args)
+            amount = product(b, transposed(b, dot.b), transposed(b, dot.a), amount.dtype, dot.is_tf32)
+        b.write(self.total, b.emit(ops.ADD, b.read(self.total), amount))
+        if self.is_reached:
+            b.write(self.is_reached, True)
+
+    def add_to_gradient(self) -> None:
+        b, known = self.swap.b, dict(self.swap.shared)
+        b.where = self.addition.where
+        with b.provided([b.read(self.is_reached)] if self.is_reached else []):
+            self.swap.recompute(place_of(self.access), known)
+            access = replace(Access.of([known.get(arg, arg) for arg in self.addition.args]), value=b.read(self.total))
+            access = access.transposed() if self.is_transposed else access
+            b.instruction(ops.TILE_ATOMIC_ADD, access.args(), void, self.addition.buffer)
+
+
+class _Thread(Rewriter):
+    """The program of one of the old threads, up to the iteration, with no effects."""
+
+    def __init__(self, swap: _Swap, number: Value, reach: Callable[[], None]) -> None:
+        super().__init__(swap.program, swap.b)
+        self.swap, self.reach, grid = swap, reach, swap.program.grid
+        indices = unravel(self.b, number, [grid[axis] for axis in swap.others])
+        self.values = swap.shared | {swap.positions[axis]: at for axis, at in zip(swap.others, indices, strict=True)}
+        self.thread = self.values[swap.positions[0]]
+        for length, own in zip(grid[1:], swap.positions[1:], strict=True):
+            self.thread = self.b.emit(ops.ADD, self.b.emit(ops.MUL, self.thread, length), self.values[own])
+        self.inside, self.written = set(walk(swap.owned.loop.body)), written_arrays(swap.program.body)
+
+    def block(self, block: Block) -> None:
+        super().block([statement for statement in block if statement not in self.swap.shared])
+
+    def region(self, old: Breakable) -> None:
+        if old in self.inside:
+            super().region(old)
+        elif old is self.swap.owned.loop and isinstance(old, For):
+            self.iterate(old)
+
+    def iterate(self, loop: For) -> None:
+        b, index = self.b, self.values[loop.index]
+        tests = b.emit(ops.LE, self.value(loop.start), index), b.emit(ops.LT, index, self.value(loop.stop))
+        with b.provided(tests):
+            self.reach()
+
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        is_local = isinstance(instr.target, Buffer) and instr.target.space is Space.LOCAL
+        has_effect = instr.dtype is void or instr.op.effect is Effect.ATOMIC
+        if instr not in self.inside:
+            if has_effect:
+                return instr
+            return self.swap.load_saved(instr, self.thread) if instr in self.swap.costly else super().instr(instr, args)
+        is_carried = isinstance(instr.target, Cell) and instr.op is not ops.DECLARE and instr.target not in self.cells
+        if has_effect and (is_carried or not (is_local or isinstance(instr.target, Cell))):
+            return instr
+        if is_carried or instr.target in self.written:
+            unknown = self.b.cast(self.b.emit(ops.LOAD, target=self.swap.lost), instr.dtype)
+            return (
+                tile_op(self.b, ops.TILE_FILL, Fill.shaped(instr.shape, unknown), instr.dtype)
+                if instr.shape
+                else unknown
+            )
+        return super().instr(instr, args)
+
+
+class _Iteration(_Thread):
+    def __init__(self, swap: _Swap, number: Value, sums: Mapping[Instr, _Sum]) -> None:
+        super().__init__(swap, number, lambda: self.block(swap.owned.loop.body))
+        self.sums = sums
+
+    def iterate(self, loop: For) -> None:
+        if self.swap.is_contiguous:
+            self.reach()
+        else:
+            super().iterate(loop)
+
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        if instr in self.sums:
+            self.sums[instr].add(Access.of(args).value)
+        return super().instr(instr, args)

@@ -1,0 +1,64 @@
+"""The derivative of a matrix product, which is two more: `g @ b.T` and `a.T @ g`."""
+
+from __future__ import annotations
+
+import math
+
+from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import Const, Instr, Value, const
+from kernelpy.ir.tiles import Access, Dot
+from kernelpy.ir.types import DType, bf16, f16, f32
+from kernelpy.passes.vjp.tiles.shapes import reduced, tile_op, transpose_of, transposed
+
+_KEEP_FINITE = ops.CAST, ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.SELECT, ops.TILE_TRANSPOSE, ops.TILE_FILL
+
+
+def product(b: Builder, left: Value, right: Value, dtype: DType, is_tf32: bool) -> Value:
+    dot = Dot(left.shape[0], right.shape[1], left.shape[1], left, right, const(dtype, 0), is_tf32)
+    with b.fast_math(True):
+        return tile_op(b, ops.TILE_DOT, dot, dtype)
+
+
+def pull_back_factor(b: Builder, dot: Dot, gradient: Value, *, is_left: bool, fast_math: bool) -> Value:
+    """The gradient of the left or the right factor."""
+    other = dot.b if is_left else dot.a
+    if _may_not_be_finite(other):
+        # As elsewhere, 0 times anything is 0. A row that lies beyond an array's edge often holds 0 / 0.
+        line = (1, dot.columns) if is_left else (dot.rows, 1)
+        largest = reduced(b, ops.TILE_MAX, b.emit(ops.ABS, gradient), line)
+        other = b.emit(ops.SELECT, b.emit(ops.EQ, largest, 0), 0, other)
+    dtype = _factor_type(other.dtype, gradient, fast_math)
+    own, other = b.cast(gradient, dtype), transposed(b, _cast(b, other, dtype))
+    is_tf32 = dot.is_tf32 or (dtype is f32 and dot.a.dtype is f16)
+    return product(b, *((own, other) if is_left else (other, own)), gradient.dtype, is_tf32)
+
+
+def _cast(b: Builder, tile: Value, dtype: DType) -> Value:
+    """Before any transpose, so that the next one undoes it."""
+    inner = transpose_of(tile)
+    return transposed(b, b.cast(inner, dtype)) if inner and tile.dtype is not dtype else b.cast(tile, dtype)
+
+
+def _factor_type(forward: DType, gradient: Value, fast_math: bool) -> DType:
+    """It has the digits of the forward product, and enough range for a gradient."""
+    if forward is not f16:
+        return bf16 if forward.is_narrow_float else forward
+    was_f16 = isinstance(gradient, Instr) and gradient.op is ops.CAST and gradient.args[0].dtype is f16
+    return f16 if fast_math or was_f16 else f32
+
+
+def _may_not_be_finite(factor: Value) -> bool:
+    """Even though the arrays and the arguments are, and nothing overflows."""
+    pending, seen = [factor], set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Const) and not math.isfinite(value.value):
+            return True
+        if not isinstance(value, Instr) or not value.dtype.is_float or value.op is ops.LOAD or value in seen:
+            continue
+        if value.op is not ops.TILE_LOAD and value.op not in _KEEP_FINITE:
+            return True
+        seen.add(value)
+        pending += [Access.of(value.args).value] if value.op is ops.TILE_LOAD else value.args
+    return False

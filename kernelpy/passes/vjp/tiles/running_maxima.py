@@ -1,0 +1,138 @@
+"""Makes plain sums of those that a running maximum rescales, as in an online softmax.
+
+    for ...: new = max(top, s); total = total * exp(top - new) + exp(s - new); top = new
+
+The loop first runs as written, with no gradient. A copy then uses the final maximum throughout, so that it is
+`total += exp(s - top)`. The results have the values of the first, and the gradients of the second.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+
+from kernelpy.analysis.effects import written_cells
+from kernelpy.ir import ops
+from kernelpy.ir.nodes import Block, Buffer, Instr, Message, Program, Value
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.tiles import Reduction
+from kernelpy.ir.traversal import all_blocks, instructions, repeated_instructions
+from kernelpy.passes.dead_code import remove_dead_code
+from kernelpy.passes.vjp.tiles.invariance import Invariance, number_in
+
+_DEPENDS_ON_IT = Message(
+    "this sum is 0 in a row whose maximum has risen, so its gradient is unknown; add a small number to the divisor",
+    ValueError,
+)
+
+
+def fix_running_maxima(program: Program, outputs: Container[Buffer]) -> Program:
+    for block in all_blocks(program.body):
+        for declare in (s for s in block if isinstance(s, Instr) and s.op is ops.DECLARE and s.cell.dtype.is_float):
+            writing = [at for at, statement in enumerate(block) if declare.cell in written_cells([statement])]
+            span = block[writing[0] : writing[-1] + 1] if writing else []
+            if span and _is_running_maximum(declare, span):
+                invariance = Invariance(program, declare.cell, span, outputs)
+                if invariance.holds and _are_guards_sound(invariance):
+                    return fix_running_maxima(
+                        remove_dead_code(_Twice(program, declare, span, invariance).run()), outputs
+                    )
+    return program
+
+
+def _is_running_maximum(declare: Instr, span: Block) -> bool:
+    """Or minimum. It starts from a constant, and changes only in loops."""
+    top, repeated = declare.cell, repeated_instructions(span)
+    writes = [instr for instr in instructions(span) if instr.op is ops.WRITE and instr.target is top]
+    maxima = [write.args[0] for write in writes]
+
+    def is_update(new: Value) -> bool:
+        if not (isinstance(new, Instr) and new.op in (ops.MAX, ops.MIN) and new.shape == top.shape):
+            return False
+        return any(isinstance(old, Instr) and (old.target is top or old in maxima) for old in new.args)
+
+    is_one_way = all(map(is_update, maxima)) and len({new.op for new in maxima if isinstance(new, Instr)}) == 1
+    return is_one_way and repeated.issuperset(writes) and number_in(declare.args[0]) is not None
+
+
+def _are_guards_sound(invariance: Invariance) -> bool:
+    """While the maximum is infinite, so must be all that its stand-in is subtracted from."""
+    for instr in invariance.within:
+        for guard in invariance.guards.intersection(instr.args):
+            new = guard.args[2]
+            assert isinstance(new, Instr)
+            reductions = (arg for arg in new.args if isinstance(arg, Instr) and arg.op.combine is new.op)
+            bounded = [*new.args, *(Reduction.of(reduction.args).tile for reduction in reductions)]
+            if instr.op is not ops.SUB or instr.args[0] not in bounded:
+                return False
+    return True
+
+
+class _Twice(Rewriter):
+    def __init__(self, program: Program, declare: Instr, span: Block, invariance: Invariance) -> None:
+        super().__init__(program)
+        self.top, self.initial, self.span, self.invariance = declare.cell, declare.args[0], span, invariance
+        self.final: Value | None = None  # while the second copy is emitted
+        self.numbers: dict[Value, int] = {}  # the values that are 0 or 1 in it
+
+    def block(self, block: Block) -> None:
+        if self.span[0] not in block:
+            return super().block(block)
+        start = block.index(self.span[0])
+        super().block(block[:start])
+        with self.after_first_copy():
+            super().block(self.span)
+        super().block(block[start + len(self.span) :])
+
+    @contextmanager
+    def after_first_copy(self) -> Iterator[None]:
+        b, first = self.b, _WithoutWrites(self.program, self.b)
+        written = written_cells(self.span)
+        own = {old: new for old, new in self.cells.items() if old in written}
+        copies = {old: b.declare(new.name, b.read(new), new.shape) for old, new in own.items()}
+        first.values, first.cells = dict(self.values), self.cells | copies
+        first.block(self.span)
+        results = {old: b.read(copy) for old, copy in copies.items()}
+        results = {old: b.emit(ops.DETACH, x) if x.dtype.is_float else x for old, x in results.items()}
+        self.final = results[self.top]
+        for guard in self.invariance.guards:
+            test, other, _ = guard.args
+            assert isinstance(test, Instr)
+            is_special = b.emit(ops.EQ, self.final, number_in(test.args[1]) or 0)
+            self.final = b.emit(ops.SELECT, is_special, number_in(other) or 0, self.final)
+        yield
+        self.final = None
+        for old, result in results.items():
+            has_gradient = result.dtype.is_float and old is not self.top
+            b.write(own[old], b.emit(ops.WITH_SLOPE, result, b.read(own[old]), 1) if has_gradient else result)
+
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        b, op = self.b, instr.op
+        if instr in self.invariance.divisors:
+            is_unused = b.emit(ops.EQ, b.read(self.cells[self.top]), number_in(self.initial) or 0)
+            b.emit(ops.CHECK, b.emit(ops.OR, b.emit(ops.NOT, args[0]), is_unused), target=_DEPENDS_ON_IT)
+        if self.final is None:
+            return super().instr(instr, args)
+        if instr.target is self.top or instr in self.invariance.maxima or instr in self.invariance.guards:
+            return self.final
+        numbers = [self.numbers.get(arg) for arg in instr.args]
+        if op is ops.MUL and 1 in numbers and (other := args[numbers[0] == 1]).shape == instr.shape:
+            return other
+        keeps_zero = (op is ops.MUL and 0 in numbers) or (op in (ops.DIV, ops.NEG) and numbers[0] == 0)
+        if keeps_zero or (op is ops.SUB and _are_same(*args)):
+            self.numbers[instr] = 0
+        elif op in (ops.EXP, ops.EXP2) and numbers[0] == 0:
+            self.numbers[instr] = 1
+        return super().instr(instr, args)
+
+
+class _WithoutWrites(Rewriter):
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        return instr if instr.op.effect in (Effect.STORE, Effect.ATOMIC) else super().instr(instr, args)
+
+
+def _are_same(x: Value, y: Value) -> bool:
+    if isinstance(x, Instr) and isinstance(y, Instr) and x.op is y.op is ops.MUL:
+        return x is y or all(map(_are_same, x.args, y.args))
+    return x is y
