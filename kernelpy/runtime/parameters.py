@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+import re
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from types import FunctionType
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
@@ -46,6 +47,17 @@ def signature_of(function: FunctionType) -> inspect.Signature:
         if parameter.kind is parameter.KEYWORD_ONLY and parameter.name in OPTIONS:
             raise TypeError(f"{parameter.name}= is an option of every launch, so it cannot be a keyword-only parameter")
     return signature
+
+
+def added_parameters(stems: Iterable[str], taken: Container[str] = ()) -> list[inspect.Parameter]:
+    """Parameters that the compiler makes up, with distinct names that are valid in Python."""
+    names: list[str] = []
+    for stem in stems:
+        name = re.sub(r"\W+", "_", stem).rstrip("_")
+        while name in taken or name in names:
+            name += "_"
+        names.append(name)
+    return [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
 
 
 def split(signature: inspect.Signature) -> tuple[list[inspect.Parameter], int | None]:

@@ -19,17 +19,13 @@ from kernelpy.ir.types import DType, f64
 from kernelpy.runtime import devices
 from kernelpy.runtime.signature import declare
 from kernelpy.testing.launch_case import LaunchCase, LoopLimitedChecker
+from kernelpy.testing.stages import stages_of
 
 
 class F64Launch:
     def __init__(self, case: LaunchCase, max_iterations: float) -> None:
         self._program, self._max_iterations = _Widen(case.program).run(), max_iterations
-        declared = declare("", case.specialisation.signature, list(case.given.values))[1]
-        self.slots = {name: each.slot for name, each in declared.items() if isinstance(each, Buffer | Param)}
-        self.dtypes: dict[str, DType] = {name: declared[name].dtype for name in self.slots}
-        self.values = {
-            slot: np.array(case.given.values[name], _wide(self.dtypes[name]).dtype) for name, slot in self.slots.items()
-        }
+        self._take_arguments(case)
         self._launches: list[tuple[bytes, tuple[int, ...]]] = []  # none, for an empty grid
 
         def note(block: bytes, grid: tuple[int, ...], storages: object) -> None:
@@ -37,12 +33,38 @@ class F64Launch:
 
         case.specialisation.launch(devices.device("reference"), *case.read_arguments(case.given), note)
 
+    def _take_arguments(self, case: LaunchCase) -> None:
+        declared = declare("", case.specialisation.signature, list(case.given.values))[1]
+        self.slots = {name: each.slot for name, each in declared.items() if isinstance(each, Buffer | Param)}
+        self.dtypes: dict[str, DType] = {name: declared[name].dtype for name in self.slots}
+        self.values = {
+            slot: np.array(case.given.values[name], _wide(self.dtypes[name]).dtype) for name, slot in self.slots.items()
+        }
+
     def run(self, changes: Mapping[int, Array]) -> dict[int, Array]:
         """The arguments after a launch in which these have changed, all by slot."""
         values = {slot: np.array(value) for slot, value in {**self.values, **changes}.items()}
         for block, grid in self._launches:
             with redirect_stdout(io.StringIO()):
                 _OnValues(self._program, block, grid, values, self._max_iterations).run()
+        return values
+
+
+class F64Stages(F64Launch):
+    """A backward launch that is made of several."""
+
+    def __init__(self, case: LaunchCase, max_iterations: float) -> None:
+        self._take_arguments(case)
+        self._stages: list[tuple[F64Launch, dict[int, int]]] = []  # each with the slot here of each of its own
+        for launch, slots in stages_of(case):
+            stage = F64Launch(LaunchCase(launch), max_iterations)
+            self._stages.append((stage, dict(zip(stage.slots.values(), slots, strict=True))))
+
+    def run(self, changes: Mapping[int, Array]) -> dict[int, Array]:
+        values = {**self.values, **changes}
+        for stage, slots in self._stages:
+            results = stage.run({own: values[slot] for own, slot in slots.items() if slot in values})
+            values |= {slots[own]: result for own, result in results.items()}
         return values
 
 
@@ -79,6 +101,8 @@ class _Widen(Rewriter):
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         b, target = self.b, instr.target
+        if instr.op is ops.TF32:
+            return args[0]
         if instr.op is ops.BITCAST:
             return b.cast(b.emit(instr.op, b.cast(args[0], instr.args[0].dtype), dtype=instr.dtype), _wide(instr.dtype))
         if isinstance(target, Cell):

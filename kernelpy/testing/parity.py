@@ -23,6 +23,7 @@ from kernelpy.testing.launch_case import Launch, LaunchCase
 from kernelpy.testing.raw import RawLaunchCase
 from kernelpy.testing.reference_function import Reference, ReferenceFunction
 from kernelpy.testing.snippets import snippet
+from kernelpy.testing.stages import checked_in_turn
 
 Devices = Iterable[str | Device] | str | Device | None
 
@@ -103,10 +104,8 @@ class Comparison:
             if self.gradients:
                 gradients = Gradients(case, max_iterations)
                 gradients.compare(self.coverage)
-                gradients.backward.run_checker(max_iterations)
-                compare_devices(
-                    gradients.backward, self._capable_devices(gradients.backward, launch.kernel), self.coverage
-                )
+                for stage in checked_in_turn(gradients.backward, max_iterations):
+                    compare_devices(stage, self._capable_devices(stage, launch.kernel), self.coverage)
 
     def _case(self, launch: Launch) -> tuple[LaunchCase, ReferenceFunction | None]:
         if not launch.kernel._is_raw:

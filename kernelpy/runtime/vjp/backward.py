@@ -7,9 +7,7 @@ launched, cached and captured like any other.
 from __future__ import annotations
 
 import functools
-import inspect
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, Self
@@ -23,7 +21,7 @@ from kernelpy.passes.vjp.request import NeedsClaims
 from kernelpy.runtime import devices
 from kernelpy.runtime.arrays.array import Array, unwrapped, zeros
 from kernelpy.runtime.kernel import Kernel, Lengths
-from kernelpy.runtime.parameters import Gradient
+from kernelpy.runtime.parameters import Gradient, added_parameters
 from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.structures import Structure
@@ -140,21 +138,14 @@ class _BackwardKernel(Kernel):
     def __init__(self, forward: Kernel, extras: Extras, most_threads: dict[str, float]) -> None:
         self.forward, self.extras, self.most_threads = forward, extras, most_threads
         function, own = forward.python_function, forward._signature.parameters
-        names: list[str] = []
-        for name in (
-            f"{stem}_{of}" for stem, group in zip(("d", "claims", "sums"), extras, strict=True) for of in group
-        ):
-            name = re.sub(r"\W+", "_", name).rstrip("_")
-            while name in own or name in names:
-                name += "_"
-            names.append(name)
-        added = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+        groups = zip(("d", "claims", "sums"), extras, strict=True)
+        added = added_parameters((f"{stem}_{of}" for stem, group in groups for of in group), own)
         copy = FunctionType(function.__code__, function.__globals__, None, None, function.__closure__)
         copy.__name__ = f"{function.__name__}_vjp"
         copy.__dict__["__signature__"] = forward._signature.replace(parameters=[*added, *own.values()])
         super().__init__(copy, workgroup=forward._workgroup, **forward._options)
         # Those of a kernel that takes the leaves of structs have names and annotations that no signature holds.
-        self._parameters.declared = *(Gradient(name, None) for name in names), *forward._parameters.declared
+        self._parameters.declared = *(Gradient(each.name, None) for each in added), *forward._parameters.declared
         self._parameters.rest = forward._parameters.rest
 
     def temporaries(self, grads: Mapping[str, Any], threads: int, in_f64: bool) -> list[tuple[Any, DType]]:

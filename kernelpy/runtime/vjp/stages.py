@@ -14,17 +14,17 @@ from kernelpy.ir.nodes import Buffer, Instr, Param, Program, Space, Value
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.passes.vjp.tiles.plan import Plan
 from kernelpy.runtime.kernel import Kernel
-from kernelpy.runtime.parameters import Parameters
+from kernelpy.runtime.parameters import Parameters, added_parameters
 from kernelpy.runtime.signature import Signature, index_type
 from kernelpy.runtime.specialisation import Specialisation
 
-StageLaunch = tuple[Kernel, tuple[int, ...], list[Any]]  # with its grid and its arguments
+StageLaunch = tuple["StageKernel", tuple[int, ...], list[Any]]  # with its grid and its arguments
 
 
 class Stages:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._kernels = [_StageKernel(stage.program, number) for number, stage in enumerate(plan.stages, 1)]
+        self._kernels = [StageKernel(stage.program, number) for number, stage in enumerate(plan.stages, 1)]
 
     def launches(
         self,
@@ -44,14 +44,13 @@ class Stages:
             yield kernel, tuple(evaluate(length, integers) for length in stage.grid), given
 
 
-class _StageKernel(Kernel):
+class StageKernel(Kernel):
     def __init__(self, program: Program, number: int) -> None:
         self.program, arrays = program, buffers(program.body, Space.GLOBAL)
         sizes = {*program.grid, *(length for array in arrays for length in array.shape)}
         self.inputs: list[Buffer | Param] = [*arrays, *(x for x in params_used(program.body) if x not in sizes)]
         function = FunctionType(_stage.__code__, {}, f"{program.name}_{number}")
-        parameters = [inspect.Parameter(f"a{at}", inspect.Parameter.POSITIONAL_ONLY) for at in range(len(self.inputs))]
-        function.__dict__["__signature__"] = inspect.Signature(parameters)
+        function.__dict__["__signature__"] = inspect.Signature(added_parameters(each.name for each in self.inputs))
         super().__init__(function, checked=program.checked, fast_math=program.fast_math)
 
     def _compile(self, signature: Signature, integers: Mapping[int, int] | None) -> Specialisation:
@@ -66,7 +65,7 @@ def _stage() -> None:
 
 
 class _StageSpecialisation(Specialisation):
-    def __init__(self, kernel: _StageKernel, signature: Signature, integers: Mapping[int, int] | None) -> None:
+    def __init__(self, kernel: StageKernel, signature: Signature, integers: Mapping[int, int] | None) -> None:
         self._kernel, self.guards = kernel, ()
         super().__init__(kernel.python_function, kernel._parameters, signature, integers, **kernel._options)
 
@@ -76,12 +75,9 @@ class _StageSpecialisation(Specialisation):
         rebind = _Rebind(self._kernel.program)
         rebind.values |= dict(zip(rebind.program.grid, program.grid, strict=True))
         for old, new in zip(self._kernel.inputs, arguments.values(), strict=True):
-            new.name = old.name
             if isinstance(old, Buffer):
                 rebind.arrays[old] = new
                 rebind.values |= dict(zip(old.shape, new.shape, strict=True))
-                for size in (*new.shape, *new.strides):
-                    size.name = size.name and f"{old.name}_{size.name.partition('_')[2]}"
             else:
                 rebind.values[old], new.is_size = new, old.is_size
         program = replace(program, body=rebind.run().body)

@@ -24,6 +24,7 @@ from kernelpy.testing.programs.cpython import run_in_cpython
 from kernelpy.testing.programs.program import Grade, Program
 from kernelpy.testing.programs.schedules import by_every_schedule, on_a_tiny_gpu
 from kernelpy.testing.programs.tiles.oracle import run_in_numpy
+from kernelpy.testing.stages import checked_in_turn
 
 Blocks = Mapping[str, NDArray[Any]]
 
@@ -82,18 +83,21 @@ class Comparison:
     def _gradients(self) -> Gradients:
         program = self.program
         launch = bind(program.kernel, program.grid, program.bound_to(program.blocks()), None)
-        gradients = Gradients(LaunchCase(launch), math.inf)
-        gradients.backward.run_checker(math.inf)
-        return gradients
+        return Gradients(LaunchCase(launch), math.inf)
+
+    @cached_property
+    def _backward_launches(self) -> list[LaunchCase]:
+        return list(checked_in_turn(self._gradients.backward, math.inf))
 
     def _check_gradients(self, device: kp.Device) -> bool:
         coverage = Coverage()
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                launches = self._backward_launches
                 if device == "reference":
                     self._gradients.compare(coverage)
-                else:
-                    list(by_every_schedule(partial(compare_devices, self._gradients.backward, [device], coverage)))
+                for launch in launches if device != "reference" else ():
+                    list(by_every_schedule(partial(compare_devices, launch, [device], coverage)))
                 coverage.totals("generated")
         except Finding as finding:
             raise Mismatch(str(finding)) from None

@@ -10,7 +10,7 @@ from kernelpy.testing.programs.arrays import generator as arrays
 from kernelpy.testing.programs.arrays import strided
 from kernelpy.testing.programs.reducible import ReducibleProgram
 from kernelpy.testing.programs.tiles import generator as tiles
-from kernelpy.testing.programs.tiles import products
+from kernelpy.testing.programs.tiles import products, smooth
 
 
 class Family(enum.Enum):
@@ -18,7 +18,7 @@ class Family(enum.Enum):
     ARRAYS = enum.auto()
     STRIDED = enum.auto()
     TILES = enum.auto()
-    SMOOTH = enum.auto()  # whose gradients are checked
+    SMOOTH = enum.auto()  # whose gradients are checked; every other one has tiles
 
 
 def generate(
@@ -30,6 +30,8 @@ def generate(
         family = Family.TILES if number % 16 == 15 else family
     if family is Family.TILES:
         return products.generate(seed, number) if number % 5 == 4 else tiles.generate(seed, number, length)
+    if family is Family.SMOOTH and number % 2:
+        return smooth.generate(seed, number, length)
     if family in (Family.ARRAYS, Family.STRIDED):
         program = (arrays if family is Family.ARRAYS else strided).generate(seed, number, length)
     else:
