@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from kernelpy.analysis.dependences import Dependences
 from kernelpy.analysis.effects import trip_count
@@ -33,9 +33,10 @@ def most_iterations(loop: For | Loop) -> float:
 
 
 class FanIn:
-    def __init__(self, program: Program, dependences: Dependences) -> None:
+    def __init__(self, program: Program, dependences: Dependences, over_tiles: Container[For] = ()) -> None:
+        """Each iteration of a loop in `over_tiles` is known to touch another element."""
         self._dependences = dependences
-        self._loops = dict(with_loops(program.body))
+        self._loops = {instr: [x for x in loops if x not in over_tiles] for instr, loops in with_loops(program.body)}
         self._positions = program.positions(Id.GLOBAL)
         self._fixed: set[Value] = set()  # computed from the arguments and the counters of short loops
         for instr, loops in self._loops.items():

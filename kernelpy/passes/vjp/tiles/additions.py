@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.effects import accesses_by_buffer
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Id, Instr, Program, Value, const
@@ -17,9 +16,9 @@ from kernelpy.passes.vjp.tiles.footprints import Footprints
 
 
 class Additions(Rewriter):
-    def __init__(self, program: Program, request: Request, assumptions: Assumptions | None) -> None:
+    def __init__(self, program: Program, request: Request, footprints: Footprints) -> None:
         super().__init__(program)
-        self.sums, footprints = request.partial_sums, Footprints(program, assumptions)
+        self.sums = request.partial_sums
         atomics = accesses_by_buffer(program.body, Effect.ATOMIC)
         self.additions = {array: adds for array, adds in atomics.items() if array in request.inputs.values()}
         self.once = {array for array, adds in self.additions.items() if footprints.are_accessed_once(adds)}

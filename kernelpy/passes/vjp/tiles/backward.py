@@ -20,7 +20,9 @@ from kernelpy.passes.vjp.primal import prepare
 from kernelpy.passes.vjp.replay import Replay
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.tiles.additions import Additions, refuse_narrow_sums
+from kernelpy.passes.vjp.tiles.cells import coalesce_cells
 from kernelpy.passes.vjp.tiles.claims import Claim, Outputs
+from kernelpy.passes.vjp.tiles.footprints import Footprints
 from kernelpy.passes.vjp.tiles.interchange import interchange
 from kernelpy.passes.vjp.tiles.plan import Plan
 from kernelpy.passes.vjp.tiles.reverse import TileReverse
@@ -35,10 +37,11 @@ def differentiate_tiles(
     """The plan, and for each gradient the largest grid for which it needs no partial sums."""
     check_tiles(remove_scopes(forward))
     primal = prepare(replace(forward, arrays=tuple(buffers(forward.body, Space.GLOBAL))))
-    primal, records = single_exits(fix_running_maxima(primal, request.outputs))
+    primal, records = single_exits(fix_running_maxima(coalesce_cells(primal), request.outputs))
     active, replay = find_active(primal, request), Replay(primal)
     replay.refuse_lost_gradients(active)
-    outputs, plan = Outputs(primal, request, assumptions), Plan(forward)
+    plan = Plan(forward)
+    outputs = Outputs(primal, request, Footprints(plan.on_forward_grid(primal), plan, assumptions))
     backward = _tidy(replace(primal, body=TileReverse(replay, outputs, active, records).run()))
     replay.refuse_lost_values(backward)
     stages = interchange(backward, request.inputs.values(), plan)
@@ -49,13 +52,11 @@ def differentiate_tiles(
     stages = [stage._replace(program=_tidy(stage.program)) for stage in stages]
     stages = [stage for stage in stages if stage.program.body] or stages[-1:]
 
-    # What is assumed of the forward kernel's grid says nothing of another.
-    additions = [Additions(x.program, request, assumptions if x.program.grid == forward.grid else None) for x in stages]
+    additions = [Additions(stage.program, request, Footprints(stage, plan, assumptions)) for stage in stages]
     refuse_narrow_sums(request, additions)
     most_threads: dict[Buffer, float] = {}
     for stage, adding in zip(stages, additions, strict=True):
         for gradient, most in adding.most_threads.items():
-            most = most if stage.program.grid == forward.grid or most == math.inf else 0
             most_threads[gradient] = min(most, most_threads.get(gradient, math.inf))
         program = check_indices(replace(adding.run(), arrays=forward.arrays, marks_derivatives=False))
         plan.stages.append(move_local_arrays(stage._replace(program=program), plan))

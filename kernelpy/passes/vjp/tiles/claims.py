@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.effects import accesses_by_buffer
 from kernelpy.errors import RaceError
 from kernelpy.ir import ops
@@ -29,9 +28,8 @@ _TAKEN = 1 << 31
 
 
 class Outputs:
-    def __init__(self, program: Program, request: Request, assumptions: Assumptions) -> None:
+    def __init__(self, program: Program, request: Request, footprints: Footprints) -> None:
         self.program, self.request = program, request
-        footprints = Footprints(program, assumptions)
         writes = accesses_by_buffer(program.body, Effect.STORE, Effect.ATOMIC)
         self.overwritten = [x for x in request.outputs if x in writes and not footprints.overwrite_nothing(writes[x])]
         if missing := [array.name for array in self.overwritten if array not in request.claims]:

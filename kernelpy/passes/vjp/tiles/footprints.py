@@ -5,26 +5,43 @@ They are asked of a copy of the program in which each access is a loop over the 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import reduce
 
+from kernelpy.analysis import symbolic
 from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.dependences import Dependences
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Instr, Program, Space, Value, const
+from kernelpy.ir.nodes import Buffer, For, Id, Instr, Program, Space, Value, const
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.window import Window
 from kernelpy.passes.vjp.fan_in import FanIn
+from kernelpy.passes.vjp.tiles.plan import Plan, Stage
+
+_SPARE = 8  # a thread may have several tiles
 
 
 class Footprints:
-    def __init__(self, program: Program, assumptions: Assumptions | None) -> None:
-        rewriter = _ByElement(program)
-        by_element, self._accesses = rewriter.run(), rewriter.accesses
-        self._dependences = Dependences(by_element, assumptions)
-        self._fan_in = FanIn(by_element, self._dependences)
+    def __init__(self, stage: Stage, plan: Plan, assumptions: Assumptions) -> None:
+        program, rewriter = stage.program, _ByElement(stage.program)
+        # A position times a tile's length must be seen not to wrap.
+        b, longest = rewriter.b, max((n for instr in instructions(program.body) for n in instr.shape), default=1)
+        limit = program.grid[0].dtype.max // (_SPARE * longest)
+        axes = zip(program.positions(Id.GLOBAL), stage.grid, strict=True)
+        with b.provided([b.emit(ops.LT, at, limit) for at, n in axes if assumptions.happens_to_be_at_most(n, limit)]):
+            rewriter.block(program.body)
+        by_element, self._accesses = replace(program, body=b.block), rewriter.accesses
+        self._grid, self._assumptions = stage.grid, assumptions
+        self._is_on_forward_grid = program.grid == plan.forward.grid
+        # Only the forward kernel's grid is among the integers of a launch.
+        self._dependences = Dependences(by_element, assumptions if self._is_on_forward_grid else None)
+        self._fan_in = FanIn(by_element, self._dependences, rewriter.over_tiles)
 
     def are_private(self, accesses: Sequence[Instr]) -> bool:
         """Whether no element is touched by two threads."""
@@ -38,8 +55,13 @@ class Footprints:
         return self._dependences.are_accessed_once(self._of(writes), ops.ATOMIC_ADD)
 
     def most_threads(self, accesses: Sequence[Instr]) -> float:
-        """The largest grid on which they surely touch each element only a few times."""
-        return self._fan_in.most_threads(self._of(accesses))
+        """The largest grid of the forward kernel with which they surely touch each element only a few times."""
+        most = self._fan_in.most_threads(self._of(accesses))
+        if self._is_on_forward_grid or most == math.inf:
+            return most
+        # After an interchange, the threads along the last axis own different tiles.
+        sharing = reduce(symbolic.multiply, self._grid[:-1], 1)
+        return math.inf if self._assumptions.happens_to_be_at_most(sharing, int(most)) else 0
 
     def _of(self, accesses: Sequence[Instr]) -> list[Instr]:
         return [self._accesses[access] for access in accesses]
@@ -49,26 +71,30 @@ class _ByElement(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.accesses: dict[Instr, Instr] = {}
+        self.over_tiles: set[For] = set()
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        if isinstance(instr.target, Buffer) and instr.op.effect is not Effect.LOAD:
-            with ExitStack() as loops:
-                indices = self.indices(instr, args, loops)
-                op = ops.STORE if instr.op.effect is Effect.STORE else ops.ATOMIC_ADD
-                write = self.b.emit(op, *indices, const(instr.buffer.dtype, 0), target=instr.buffer)
-            assert isinstance(write, Instr)
-            self.accesses[instr] = write
-        return (
-            super().instr(instr, args)
-            if not isinstance(instr.target, Buffer) or instr.op.effect is Effect.LOAD
-            else instr
-        )
+        if not isinstance(instr.target, Buffer) or instr.op.effect is Effect.LOAD:
+            return super().instr(instr, args)
+        with ExitStack() as loops:
+            op = ops.STORE if instr.op.effect is Effect.STORE else ops.ATOMIC_ADD
+            write = self.b.emit(
+                op, *self.indices(instr, args, loops), const(instr.buffer.dtype, 0), target=instr.buffer
+            )
+        assert isinstance(write, Instr)
+        self.accesses[instr] = write
+        return write
 
     def indices(self, access: Instr, args: tuple[Value, ...], loops: ExitStack) -> Sequence[Value]:
         b, dtype = self.b, self.program.grid[0].dtype
 
         def each(count: int) -> Value:
-            return loops.enter_context(b.counting(const(dtype, count), "at")).index if count > 1 else const(dtype, 0)
+            if count == 1:
+                return const(dtype, 0)
+            loop = loops.enter_context(b.counting(const(dtype, count), "at"))
+            if access.op.rule is Rule.TILE:
+                self.over_tiles.add(loop)
+            return loop.index
 
         if access.op.rule is not Rule.TILE:
             indices = args[: len(access.buffer.shape)]

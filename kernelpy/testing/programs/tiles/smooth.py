@@ -133,7 +133,7 @@ class _Writer:
     def along_an_axis(self, shape: Shape, depth: int) -> str:
         tile, axis = self.tile(shape, depth), self.pick(0, 1)
         scan = f"scan(follow, (squash({tile}) * 0.5, {self.tile(shape, 0)}), {axis})[1]"
-        return "kp.tile." + str(self.pick(f"cumsum({tile}, {axis})", f"sort({tile}, {axis})", scan))
+        return "kp.tile." + str(self.pick(f"cumsum({tile}, {axis})", f"topk({tile}, {shape[axis]}, {axis})[0]", scan))
 
     # Statements
 

@@ -1,0 +1,81 @@
+"""What the backward pass of a kernel with tiles is made of."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import kernelpy as kp
+from kernelpy import kernel, tile
+from kernelpy.testing.programs import check
+from kernelpy.testing.programs.series import Family, generate
+from tests.support.tile_kernels import attention, attention_arguments, matmul, recurrence
+
+
+def stages(forward, grid, names, target="ir", **arguments):
+    grads = {name: np.empty(arguments[name].shape, np.float32) for name in names.split()}
+    text = kp.vjp(forward).source(target, **arguments, grads=grads, grid=grid)
+    return re.split(r'^(?:kernel |extern "C")', text, flags=re.MULTILINE)[1:]
+
+
+def writes(stage):
+    return sorted(re.findall(r"tile_(store|atomic_add) @(?!saved)(\w+)", stage))
+
+
+def empty(*shape, dtype=np.float32):
+    return np.empty(shape, dtype)
+
+
+@pytest.mark.parametrize("rows", [8, 40_000])
+def test_a_product_becomes_two_whose_threads_own_their_tiles(rows):
+    found = stages(
+        matmul, (rows // 4, 2), "out a b", a=empty(rows, 9), b=empty(9, 8), out=empty(rows, 8), side=4, depth=4
+    )
+    assert [(stage.count("tile_dot"), writes(stage)) for stage in found] == [(1, [("store", f"d_{x}")]) for x in "ba"]
+    assert not any("saved" in stage for stage in found)
+
+
+@pytest.mark.parametrize("variant", ["plain", "guarded", "skipping", "log-sum-exp"])
+def test_attention_needs_no_checkpoints_and_sums_each_tile_in_registers(variant):
+    by_queries, by_keys = stages(attention, (2, 3), "out q k v", **attention_arguments(variant))
+    assert (by_queries.count("tile_dot"), writes(by_queries)) == (2 + 3, [("store", "d_q")])
+    assert (by_keys.count("tile_dot"), writes(by_keys)) == (4, [("atomic_add", "d_k"), ("atomic_add", "d_v")])
+    assert "kept" not in by_queries and "tile_transpose" not in by_queries + by_keys
+    assert "tile_max" not in by_keys
+
+
+def test_a_result_that_depends_on_the_maximum_is_a_recurrence():
+    (only,) = stages(attention, (2, 3), "out q k v", **attention_arguments("unnormalised"))
+    assert "@top_kept" in only
+
+
+def test_a_recurrence_keeps_only_its_state():
+    (only,) = stages(recurrence, 2, "out x", x=empty(2, 9, 2), weights=empty(2, 2), out=empty(2, 9, 2))
+    assert set(re.findall(r"@(\w+)_kept", only)) == {"state", "steps"}
+
+
+def test_a_norm_is_one_ordinary_launch():
+    @kernel
+    def norm(x, gain, out):
+        at = kp.global_id() * 4, 0
+        t = tile.load(x, at, (4, 64))
+        tile.store(out, at, t / kp.sqrt(tile.sum(t * t, 1)) * tile.load(gain, 0, 64)[:, ::-1])
+
+    (only,) = stages(norm, 1000, "out x gain", x=empty(4000, 64), gain=empty(64), out=empty(4000, 64))
+    assert only.startswith("norm_vjp grid") and writes(only) == [("atomic_add", "d_gain"), ("store", "d_x")]
+
+
+@pytest.mark.slow
+def test_every_stage_of_attention_is_on_the_tensor_cores():
+    arguments = attention_arguments("plain", length=256, side=64, dim=64)
+    arguments |= {name: arguments[name].astype(ml_dtypes.bfloat16) for name in "qkv"}
+    assert [".bf16.bf16" in stage for stage in stages(attention, (2, 4), "out q k v", "cuda", **arguments)] == [
+        True
+    ] * 2
+
+
+@pytest.mark.slow
+def test_generated_programs(device):
+    for number in range(1, 13 if device.family == "reference" else 3, 2):
+        check(generate(0, number, 2, Family.SMOOTH).program(), device)
