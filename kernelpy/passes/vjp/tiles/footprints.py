@@ -60,7 +60,7 @@ class Footprints:
         if self._is_on_forward_grid or most == math.inf:
             return most
         # After an interchange, the threads along the last axis own different tiles.
-        sharing = reduce(symbolic.multiply, self._grid[:-1], 1)
+        sharing = reduce(symbolic.multiply, (1, *self._grid[:-1]))
         return math.inf if self._assumptions.happens_to_be_at_most(sharing, int(most)) else 0
 
     def _of(self, accesses: Sequence[Instr]) -> list[Instr]:
