@@ -24,6 +24,7 @@ from benchmarks.product_rows import product_rows
 from benchmarks.row import Cases, M, Row, by_length, by_shape
 from benchmarks.suites import NUMBA, SCALING_CORES, SUITES
 from benchmarks.targets import AtMost, Faster, Reported
+from benchmarks.tile_gradients import tile_gradient_rows
 from benchmarks.timing import Times
 
 
@@ -189,6 +190,7 @@ ROWS = [
     ),
     *_streaming_rows(),
     *product_rows(),
+    *tile_gradient_rows(),
     *_layer_rows(),
     *_spirv_rows(),
     *_tensor_rows(),

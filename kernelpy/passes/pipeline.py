@@ -67,6 +67,7 @@ def lower(program: Program, target: Target, library: Library) -> Program:
         program = lower_collectives(program, target.shuffle_width)
     if target.is_gpu and (had_tiles or program.hardware_threads):  # its layouts are already chosen
         program = rejoin_words(merge_accesses(simplify(program), target, also_words=had_tiles))
+        program = add_partial_sums_atomically(program)
     elif target.is_gpu:
         program = coarsen_threads(make_room_for_tables(program, target), target)
         program = merge_accesses(simplify(program), target)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,7 +10,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Buffer, Instr, Shape, Value, broadcast, const, is_const
 from kernelpy.ir.ops import Rule
-from kernelpy.ir.tiles import Access
+from kernelpy.ir.tiles import Access, Side
 from kernelpy.ir.types import bool_, void
 from kernelpy.passes.vjp.tiles.shapes import positions
 
@@ -50,20 +50,27 @@ class Elements:
         assert self.tile and not self.is_masked
         return replace(self, tile=self.tile.transposed())
 
-    def within(self, *more: Value) -> Self:
-        """The same elements of an array that has more axes at its end."""
-        tile = self.tile and replace(self.tile, corner=(*self.tile.corner, *more))
-        return replace(self, tile=tile, indices=() if tile else (*self.indices, *more))
-
     def exist(self) -> Value:
         """False for those that are beyond an edge, or masked."""
         if self.tile is None:
             return const(bool_, True)
-        b, tests = self.b, [self.tile.mask]
+        tests = (self.b.emit(ops.IN_RANGE, places, side.length) for side, places in self._places())
+        return self.b.all_of([self.tile.mask, *tests])
+
+    def each_index(self) -> list[Value]:
+        """Along each axis of the array. Where a tile has no element, it is that of the array's first."""
+        if self.tile is None:
+            return list(self.indices)
+        b, indices, exists = self.b, list(self.tile.corner), self.exist()
+        for side, places in self._places():
+            index = b.emit(ops.ADD, indices[side.axis], b.emit(ops.MUL, places, side.step))
+            indices[side.axis] = b.emit(ops.SELECT, exists, index, 0)
+        return indices
+
+    def _places(self) -> Iterator[tuple[Side, Value]]:
+        assert self.tile
         for side, axis in zip(self.tile.sides[::-1], (0, 1) if self.tile.is_transposed else (1, 0), strict=False):
-            places = b.emit(ops.ADD, positions(b, side.origin.dtype, self.shape, axis), side.origin)
-            tests.append(b.emit(ops.IN_RANGE, places, side.length))
-        return b.all_of(tests)
+            yield side, self.b.emit(ops.ADD, positions(self.b, side.origin.dtype, self.shape, axis), side.origin)
 
     def load(self, array: Buffer) -> Value:
         if self.tile is None:

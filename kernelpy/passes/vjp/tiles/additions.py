@@ -6,10 +6,10 @@ import math
 
 from kernelpy.analysis.effects import accesses_by_buffer
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Id, Instr, Program, Value, const
+from kernelpy.ir.nodes import Instr, Program, Value, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.passes.vjp.memory import linear_id, too_narrow
+from kernelpy.passes.vjp.memory import too_narrow
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.tiles.accesses import Elements, written_value
 from kernelpy.passes.vjp.tiles.footprints import Footprints
@@ -33,11 +33,10 @@ class Additions(Rewriter):
             return super().instr(instr, args)
         b, elements, amount = self.b, Elements.of(self.b, instr, args), self.value(written_value(instr))
         array = self.sums.get(instr.buffer, instr.buffer)
-        if len(array.shape) > len(instr.buffer.shape):  # a total and a pending word, and columns
-            column = b.emit(ops.AND, linear_id(b, self.program, Id.GLOBAL), b.emit(ops.SUB, array.shape[-1], 1))
-            elements = elements.within(const(column.dtype, 0), column)
-        # Indices may repeat within their tile.
-        if instr.buffer in self.private and (elements.tile or not elements.shape):
+        if len(array.shape) > len(instr.buffer.shape):  # the form of partial sums that has words and columns
+            zero, term = const(self.program.grid[0].dtype, 0), b.emit(ops.SELECT, elements.exist(), amount, 0)
+            b.emit(ops.ATOMIC_ADD_PARTIAL, *elements.each_index(), zero, zero, term, target=array)
+        elif instr.buffer in self.private and (elements.tile or not elements.shape):  # indices may repeat in a tile
             wide = max(array.dtype, amount.dtype, key=lambda dtype: dtype.bits)
             total = b.emit(ops.ADD, b.cast(elements.load(array), wide), b.cast(amount, wide))
             elements.store(array, b.cast(total, array.dtype))
