@@ -185,6 +185,8 @@ class Instr(Value):
             self.shape = constants(self.args[:2])
         elif isinstance(self.target, Cell):
             self.shape = self.target.shape
+        elif self.op.rule is Rule.MARK:
+            self.shape = self.args[0].shape
         else:
             for arg in self.args:
                 if arg.shape:

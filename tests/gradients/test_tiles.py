@@ -181,8 +181,76 @@ def test_a_divisor_that_hides_a_dependence_on_the_maximum_is_an_error():
             top = new
         tile.store(out, 0, total / kp.where(weight == 0, 1, weight))
 
-    with pytest.raises(ValueError, match="this sum is 0"):
+    with pytest.raises(ValueError, match="sum is 0"):
         gradients(weighted, 1, "cpu", {"out": values(1)}, ["x"], x=values(4), signs=blank(4), out=blank(1))
+
+
+@slow
+def test_a_row_that_is_masked_by_a_large_number_is_no_error(device):
+    @kernel
+    def attend(scores, v, out):
+        top, weight, total = tile.full((4, 1), -math.inf), tile.zeros((4, 1)), tile.zeros((4, 2))
+        for k in range(0, len(v), 2):
+            is_seen = tile.rows(4) > k + tile.columns(2)
+            s = kp.where(is_seen, tile.load(scores, (0, k), (4, 2)), -1e30)
+            new = max(top, tile.max(s, 1))
+            p, shrink = kp.where(is_seen, kp.exp(s - new), 0), kp.exp(top - new)
+            weight, total = weight * shrink + tile.sum(p, 1), total * shrink + p @ tile.load(v, (k, 0), (2, 2))
+            top = new
+        tile.store(out, (0, 0), total / kp.where(weight == 0, 1, weight))
+
+    assert_gradients(attend, 1, device, scores=values(4, 4), v=values(4, 2), out=blank(4, 2))
+
+
+@slow
+@pytest.mark.parametrize("is_logarithm", [False, True])
+def test_sums_that_are_used_within_the_loop_keep_their_own_maximum(device, is_logarithm):
+    """Under the last step's maximum, the early ones would underflow."""
+
+    @kernel
+    def prefixes(x, out, is_logarithm: kp.Const):
+        top, weight, total = tile.full(2, -1e30), tile.zeros(2), tile.zeros(2)
+        for t in range(len(x)):
+            s = tile.load(x, (t, 0), (1, 2)) + 200 * (t // 2)
+            new = max(top, s)
+            p, shrink = kp.exp(s - new), kp.exp(top - new)
+            top, weight, total = new, weight * shrink + p, total * shrink + p * x[t, 0]
+            tile.store(out, (t, 0), top + kp.log(weight) if is_logarithm else kp.where(weight > 0, total / weight, 0))
+
+    assert_gradients(prefixes, 1, device, x=values(3, 2), out=blank(3, 2), is_logarithm=is_logarithm)
+
+
+def test_a_maximum_that_goes_to_an_output_without_a_gradient_is_left_alone():
+    @kernel
+    def highest(x, best, out):
+        top = tile.full(2, -math.inf)
+        for t in range(len(x)):
+            top = max(top, tile.load(x[t], 0, 2))
+            tile.store(out[t], 0, tile.load(x[t], 0, 2) * 3)
+        tile.store(best, 0, top)
+
+    found = gradients(
+        highest, 1, "cpu", {"out": blank(3, 2) + 1}, ["x"], x=values(3, 2), best=blank(2), out=blank(3, 2)
+    )
+    assert (found["x"] == 3).all()
+
+
+@kp.derivative(lambda result, t: kp.exp(t - result))
+def log_sum_exp(t):
+    return kp.log(tile.sum(kp.exp(t), 1))
+
+
+@kp.derivative(lambda result, t: 1)
+def row_sums(t):
+    return tile.sum(t, 1)
+
+
+@slow
+def test_a_helper_that_reduces_a_tile_declares_its_derivative(device):
+    def function(t, r):
+        return tile.concat((log_sum_exp(t), (t - log_sum_exp(t * r))[:, 2:], row_sums(t)), 1)
+
+    assert_gradients(apply, 2, device, x=values(7, 6), row=values(6), out=blank(7, 6), function=function)
 
 
 @slow

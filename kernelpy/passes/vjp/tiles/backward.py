@@ -37,7 +37,7 @@ def differentiate_tiles(
     """The plan, and for each gradient the largest grid for which it needs no partial sums."""
     check_tiles(remove_scopes(forward))
     primal = prepare(replace(forward, arrays=tuple(buffers(forward.body, Space.GLOBAL))))
-    primal, records = single_exits(fix_running_maxima(coalesce_cells(primal), request.outputs))
+    primal, records = single_exits(fix_running_maxima(coalesce_cells(primal), request))
     active, replay = find_active(primal, request), Replay(primal)
     replay.refuse_lost_gradients(active)
     plan = Plan(forward)

@@ -51,7 +51,8 @@ class Invariance:
         self.info = ProgramInfo(program)
         self.maxima = {write.args[0] for write in self.within if write.op is ops.WRITE and write.target is top}
         self.guards: set[Instr] = set()  # each is `where(new == -inf, 0, new)`
-        self.divisors: set[Instr] = set()  # each is `where(total == 0, 1, total)`, which we take for `total`
+        # Each is `where(total == 0, 1, total)`, which we take for `total`, with the cells that then scale.
+        self.divisors: dict[Instr, list[Cell]] = {}
         self.tolerance = 1e-13 if top.dtype is f64 else 1e-6  # constants such as log2(e) are rounded
         self.values: dict[Value, Known] = {}
         self.cells: dict[Cell, Known] = {}
@@ -124,6 +125,14 @@ class Invariance:
             self.require_unchanged(instr.args)
         else:
             self.values[instr] = _shift_by(instr) if instr in self.maxima else self.response(instr)
+            if instr in self.within and self.needs_its_own_maximum(instr):
+                self.values[instr] = None
+
+    def needs_its_own_maximum(self, instr: Instr) -> bool:
+        """Under the final maximum an early sum may underflow, so only more sums may be made of it."""
+        moves = [bool(response and response.rates) for response in map(self.of, instr.args)]
+        magnifies = instr.op is ops.DIV or instr.op in _LOGARITHMS
+        return (magnifies and moves[-1]) or (any(moves) and self.values[instr] == UNCHANGED)
 
     def response(self, instr: Instr) -> Known:
         op, given = instr.op, [self.of(arg) for arg in instr.args]
@@ -183,7 +192,7 @@ class Invariance:
             return kept
         response = self.of(kept)
         if response and _scales(response) and number_in(test.args[1]) == 0 and select not in self.within:
-            self.divisors.add(select)
+            self.divisors[select] = [cell for cell, held in self.cells.items() if held and held.rates]
             return kept
         return None
 

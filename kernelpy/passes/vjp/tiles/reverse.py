@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Breakable, Buffer, Cell, For, Instr, Param, Shape, Value
+from kernelpy.ir.nodes import Breakable, Buffer, Cell, For, Instr, Param, Shape, Value, broadcast
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.tiles import Access, Dot, Fill, Gather, Reduction, Transpose, operands_of
 from kernelpy.ir.traversal import instructions
@@ -81,8 +81,8 @@ class TileReverse(Reverse):
             self.tile_op(instr, args, gradient)
         else:
             for arg, share in zip(instr.args, pull_back(b, op, gradient, self.replay.value(instr), args), strict=True):
-                if share is not None:
-                    self.add(arg, share)
+                if share is not None:  # a helper that declares its derivative may reduce its argument
+                    self.add(arg, spread(b, share, broadcast(share.shape, arg.shape)))
 
     def load(self, load: Instr, elements: Elements, gradient: Value) -> None:
         b = self.b

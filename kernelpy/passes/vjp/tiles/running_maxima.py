@@ -8,36 +8,40 @@ The loop first runs as written, with no gradient. A copy then uses the final max
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kernelpy.analysis.effects import written_cells
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Buffer, Instr, Message, Program, Value
+from kernelpy.ir.nodes import Block, Instr, Message, Program, Value
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Reduction
 from kernelpy.ir.traversal import all_blocks, instructions, repeated_instructions
 from kernelpy.passes.dead_code import remove_dead_code
+from kernelpy.passes.vjp.activity import Node, find_active
+from kernelpy.passes.vjp.request import Request
+from kernelpy.passes.vjp.terms import gradient_type
 from kernelpy.passes.vjp.tiles.invariance import Invariance, number_in
+from kernelpy.passes.vjp.tiles.shapes import reduced, spread
 
 _DEPENDS_ON_IT = Message(
-    "this sum is 0 in a row whose maximum has risen, so its gradient is unknown; add a small number to the divisor",
+    "a row's sum is 0 though its maximum is not the first one, so the result depends on that; mask scores with -inf",
     ValueError,
 )
 
 
-def fix_running_maxima(program: Program, outputs: Container[Buffer]) -> Program:
+def fix_running_maxima(program: Program, request: Request) -> Program:
+    active = find_active(program, request)
     for block in all_blocks(program.body):
         for declare in (s for s in block if isinstance(s, Instr) and s.op is ops.DECLARE and s.cell.dtype.is_float):
             writing = [at for at, statement in enumerate(block) if declare.cell in written_cells([statement])]
             span = block[writing[0] : writing[-1] + 1] if writing else []
-            if span and _is_running_maximum(declare, span):
-                invariance = Invariance(program, declare.cell, span, outputs)
+            if not active.isdisjoint(written_cells(span)) and _is_running_maximum(declare, span):
+                invariance = Invariance(program, declare.cell, span, request.outputs)
                 if invariance.holds and _are_guards_sound(invariance):
-                    return fix_running_maxima(
-                        remove_dead_code(_Twice(program, declare, span, invariance).run()), outputs
-                    )
+                    twice = _Twice(program, declare, span, invariance, active).run()
+                    return fix_running_maxima(remove_dead_code(twice), request)
     return program
 
 
@@ -70,8 +74,11 @@ def _are_guards_sound(invariance: Invariance) -> bool:
 
 
 class _Twice(Rewriter):
-    def __init__(self, program: Program, declare: Instr, span: Block, invariance: Invariance) -> None:
+    def __init__(
+        self, program: Program, declare: Instr, span: Block, invariance: Invariance, active: set[Node]
+    ) -> None:
         super().__init__(program)
+        self.active = active
         self.top, self.initial, self.span, self.invariance = declare.cell, declare.args[0], span, invariance
         self.final: Value | None = None  # while the second copy is emitted
         self.numbers: dict[Value, int] = {}  # the values that are 0 or 1 in it
@@ -107,11 +114,23 @@ class _Twice(Rewriter):
             has_gradient = result.dtype.is_float and old is not self.top
             b.write(own[old], b.emit(ops.WITH_SLOPE, result, b.read(own[old]), 1) if has_gradient else result)
 
+    def check_divisor(self, divisor: Instr, is_zero: Value) -> None:
+        """Where a sum of 0 is replaced, the maximum no longer cancels. It must then be constant, or scale only zeros."""
+        if self.top not in self.active:
+            return
+        b, later = self.b, set(instructions(self.program.body)) - self.invariance.within
+        matters = b.emit(ops.NE, b.read(self.cells[self.top]), number_in(self.initial) or 0)
+        if not any(instr.target is self.top and instr in self.active for instr in later):
+            sums = (b.read(self.cells[cell]) for cell in self.invariance.divisors[divisor] if cell is not self.top)
+            sizes = (b.emit(ops.ABS, spread(b, b.cast(x, gradient_type(x.dtype)), x.shape)) for x in sums)
+            are_zero = [b.emit(ops.EQ, reduced(b, ops.TILE_MAX, size, self.top.shape), 0) for size in sizes]
+            matters = b.emit(ops.AND, matters, b.emit(ops.NOT, b.all_of(are_zero)))
+        b.emit(ops.CHECK, b.emit(ops.NOT, b.emit(ops.AND, is_zero, matters)), target=_DEPENDS_ON_IT)
+
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        b, op = self.b, instr.op
+        op = instr.op
         if instr in self.invariance.divisors:
-            is_unused = b.emit(ops.EQ, b.read(self.cells[self.top]), number_in(self.initial) or 0)
-            b.emit(ops.CHECK, b.emit(ops.OR, b.emit(ops.NOT, args[0]), is_unused), target=_DEPENDS_ON_IT)
+            self.check_divisor(instr, args[0])
         if self.final is None:
             return super().instr(instr, args)
         if instr.target is self.top or instr in self.invariance.maxima or instr in self.invariance.guards:
