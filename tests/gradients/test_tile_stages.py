@@ -10,7 +10,7 @@ import kernelpy as kp
 from kernelpy import kernel, tile
 from kernelpy.testing.programs import check
 from kernelpy.testing.programs.series import Family, generate
-from tests.support.tile_kernels import attention, attention_arguments, matmul, recurrence
+from tests.support.tile_kernels import attention, attention_arguments, flat_matmul, matmul, recurrence
 
 
 def stages(forward, grid, names, target="ir", **arguments):
@@ -36,7 +36,13 @@ def test_a_product_becomes_two_whose_threads_own_their_tiles(rows):
     assert not any("saved" in stage for stage in found)
 
 
-@pytest.mark.parametrize("variant", ["plain", "guarded", "skipping", "log-sum-exp"])
+@pytest.mark.parametrize("loop", ["while", "for"])
+def test_so_does_a_product_on_a_flat_grid(loop):
+    found = stages(flat_matmul, 6, "out a b", a=empty(5, 9), b=empty(9, 10), out=empty(5, 10), loop=loop)
+    assert [writes(stage) for stage in found if "tile_dot" in stage] == [[("store", "d_b")], [("store", "d_a")]]
+
+
+@pytest.mark.parametrize("variant", ["plain", "guarded", "skipping", "log-sum-exp", "from one"])
 def test_attention_needs_no_checkpoints_and_sums_each_tile_in_registers(variant):
     by_queries, by_keys = stages(attention, (2, 3), "out q k v", **attention_arguments(variant))
     assert (by_queries.count("tile_dot"), writes(by_queries)) == (2 + 3, [("store", "d_q")])
@@ -53,6 +59,7 @@ def test_a_result_that_depends_on_the_maximum_is_a_recurrence():
 def test_a_recurrence_keeps_only_its_state():
     (only,) = stages(recurrence, 2, "out x", x=empty(2, 9, 2), weights=empty(2, 2), out=empty(2, 9, 2))
     assert set(re.findall(r"@(\w+)_kept", only)) == {"state", "steps"}
+    assert [write for write in writes(only) if not write[1].endswith("_kept")] == [("store", "d_x")]
 
 
 def test_a_norm_is_one_ordinary_launch():

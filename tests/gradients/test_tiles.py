@@ -12,7 +12,7 @@ from kernelpy import kernel, tile
 from kernelpy.testing import ParityError, check_parity
 from tests.support.devices import only_on
 from tests.support.gradients import assert_gradients, blank, gradients, values
-from tests.support.tile_kernels import attention, attention_arguments, matmul, recurrence
+from tests.support.tile_kernels import attention, attention_arguments, flat_matmul, matmul, recurrence
 
 slow = pytest.mark.slow
 
@@ -66,7 +66,27 @@ def test_a_product_by_tiles(device):
 
 
 @slow
-@pytest.mark.parametrize("variant", ["plain", "guarded", "skipping", "log-sum-exp", "unnormalised"])
+@pytest.mark.parametrize("loop", ["while", "for"])
+def test_a_product_on_a_flat_grid(device, loop):
+    assert_gradients(flat_matmul, 6, device, a=values(5, 9), b=values(9, 10), out=blank(5, 10), loop=loop)
+
+
+@slow
+@only_on("cpu", "cuda", "webgpu")
+def test_a_tile_that_a_long_loop_uses_is_summed_accurately(device):
+    @kernel
+    def shifted(x, bias, out):
+        row = tile.load(bias, 0, 2)
+        for i in range(len(x)):
+            tile.store(out[i], 0, tile.load(x[i], 0, 2) + row)
+
+    x = blank(20_000, 2)
+    found = gradients(shifted, 1, device, {"out": x + 0.1}, ["bias"], x=x, bias=blank(2), out=x.copy())
+    np.testing.assert_allclose(found["bias"], 2000, 1e-6)
+
+
+@slow
+@pytest.mark.parametrize("variant", ["plain", "guarded", "skipping", "log-sum-exp", "from one", "unnormalised"])
 def test_an_online_softmax(device, variant):
     assert_gradients(attention, (2, 3), device, **attention_arguments(variant))
 

@@ -17,11 +17,29 @@ def matmul(a, b, out, side: kp.Const, depth: kp.Const):
 
 
 @kernel
+def flat_matmul(a, b, out, loop: kp.Const):
+    """On a grid of one axis, with a loop that does not count along the depth."""
+    i, j = (index * 4 for index in divmod(kp.global_id(), -(-b.shape[1] // 4)))
+    total, k = tile.zeros((4, 4)), 0
+    if loop == "while":
+        while k < a.shape[1]:
+            total += tile.load(a, (i, k), (4, 4)) @ tile.load(b, (k, j), (4, 4))
+            k += 4
+    else:
+        for _ in range(-(-a.shape[1] // 4)):
+            total += tile.load(a, (i, k), (4, 4)) @ tile.load(b, (k, j), (4, 4))
+            k += 4
+    tile.store(out, (i, j), total)
+
+
+@kernel
 def attention(q, k, v, out, variant: kp.Const, side: kp.Const, dim: kp.Const):
     """Causal, with one head of keys for all the heads of queries."""
     head, first = kp.global_id(0), kp.global_id(1) * side
     query = tile.load(q[head], (first, 0), (side, dim))
     top, weight, total = tile.full((side, 1), -math.inf), tile.zeros((side, 1)), tile.zeros((side, dim))
+    if variant == "from one":
+        weight = tile.full((side, 1), 1.0)
     for start in range(0, min(first + side, k.shape[1]), side):
         if variant == "skipping" and start == side:
             continue

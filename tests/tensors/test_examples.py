@@ -1,3 +1,4 @@
+import importlib
 import json
 import math
 from pathlib import Path
@@ -129,3 +130,14 @@ def test_gpt2_names_what_is_wrong(tiny_gpt2, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
     with pytest.raises(SystemExit, match="llama"):
         run("Hello")
+
+
+@pytest.mark.parametrize("name", ["windowed_attention", "fused_loss", "linear_attention", "gated_mlp"])
+def test_a_derived_backward_pass_agrees_with_pytorch(name, capsys, monkeypatch):
+    torch.manual_seed(0)
+    example, options = importlib.import_module(name), ["--length", "150", "--no-timing"]
+    example.main(options)
+    assert "largest error" in capsys.readouterr().out
+    monkeypatch.setattr(example, "formula", lambda *inputs, right=example.formula: right(*inputs) * 1.001)
+    with pytest.raises(SystemExit, match="more than"):
+        example.main(options)

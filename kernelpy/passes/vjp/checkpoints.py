@@ -65,11 +65,9 @@ class ReverseLoop:
     def run(self, before: State, varying: Divergence, reverse: Callable[[Block], None]) -> None:
         """`varying` has the cells that differ between the threads of a workgroup."""
         b, replay, iterations = self.b, self.replay, self.iterations
-        replay.restore(before)
-        self.before, self.varying = before, varying
+        self._start(before)
+        self.varying = varying
         self._allocate()
-        if isinstance(self.loop, Loop):
-            b.emit(ops.CHECK, b.emit(ops.NE, iterations, iterations.dtype.max), target=_TOO_LONG)
         self._save(const(i32, 0))
         replay.frozen.update(filter(None, [self.record.break_number]))
         with self._backwards() as following:
@@ -85,6 +83,31 @@ class ReverseLoop:
             self._enter(iteration, b.emit(ops.SELECT, is_last, self.last_break, NO_BREAK))
             reverse(self.body)
         replay.frozen.discard(self.record.break_number)
+
+    def run_forwards(self, before: State, reverse: Callable[[Block], None]) -> None:
+        """For a loop whose iterations can be reversed in any order. It needs no checkpoints."""
+        b, replay, loop, record = self.b, self.replay, self.loop, self.record
+        self._start(before)
+        if isinstance(loop, For) and not record.break_number:
+            new = replay.open_region(loop)
+            with b.inside(new.body):
+                if isinstance(new, For) and isinstance(new.step, Const) and new.step.value > 0:
+                    distance = b.cast(b.emit(ops.SUB, new.index, new.start), self.iterations.dtype)
+                    self._enter(b.emit(ops.FLOORDIV, distance, new.step.value), NO_BREAK)
+                    replay.values[loop.index] = new.index
+                return reverse(self.body)
+        replay.frozen.update(filter(None, [record.break_number]))
+        with b.counting(self.iterations, "iteration") as each:
+            is_last = b.emit(ops.EQ, b.emit(ops.ADD, each.index, 1), self.iterations)
+            self._enter(each.index, b.emit(ops.SELECT, is_last, self.last_break, NO_BREAK))
+            reverse(self.body)
+        replay.frozen.discard(record.break_number)
+
+    def _start(self, before: State) -> None:
+        self.replay.restore(before)
+        self.before, self.own = before, self.replay.own_arrays(self.loop)
+        if isinstance(self.loop, Loop):
+            self.b.emit(ops.CHECK, self.b.emit(ops.NE, self.iterations, self.iterations.dtype.max), target=_TOO_LONG)
 
     @contextmanager
     def _backwards(self) -> Iterator[Value]:
@@ -108,7 +131,6 @@ class ReverseLoop:
 
     def _allocate(self) -> None:
         record, written = self.record, written_cells(self.body)
-        self.own = self.replay.own_arrays(self.loop)
         cells = [
             c
             for c in self.before.cells

@@ -6,6 +6,7 @@ level that it is nested.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
@@ -26,11 +27,14 @@ from kernelpy.ir.nodes import (
     Value,
 )
 from kernelpy.ir.traversal import instructions
+from kernelpy.ir.types import f64
 from kernelpy.passes.vjp.activity import Node
 from kernelpy.passes.vjp.checkpoints import ReverseLoop
 from kernelpy.passes.vjp.exits import LoopExit
+from kernelpy.passes.vjp.fan_in import FEW_TERMS, Loops, most_iterations, with_loops
 from kernelpy.passes.vjp.replay import Replay, State, stored_arrays
 from kernelpy.passes.vjp.request import Request
+from kernelpy.passes.vjp.sums import add_compensated
 
 
 class Reverse(ABC):
@@ -42,14 +46,16 @@ class Reverse(ABC):
         self.varying = within_workgroup(self.program)
         self.sums: dict[Value, Value] = {}  # the gradient so far of a value that only its own block uses
         self.cells: dict[Node, Cell] = {}  # the gradient so far of a cell, or of a value that inner blocks use
+        self.errors: dict[Node, Cell] = {}  # the rounding error in a gradient's cell, if a long loop adds to it
+        self.long_sums = _used_in_long_loops(self.program)
 
     @abstractmethod
     def instr(self, instr: Instr, args: list[Value]) -> None:
         """Emits the derivative of an instruction that has one. `args` are its replayed operands."""
 
     @abstractmethod
-    def declare(self, node: Node) -> None:
-        """Gives it a cell for its gradient."""
+    def zero(self, node: Node) -> Value:
+        """Of the type and the shape of its gradient."""
 
     @abstractmethod
     def add_to_argument(self, scalar: Param, amount: Value) -> None: ...
@@ -110,11 +116,32 @@ class Reverse(ABC):
         """The whole gradient of its result, once all that uses it has been reversed."""
         return self.b.read(self.cells[instr]) if instr in self.cells else self.sums.pop(instr, None)
 
-    def add(self, node: Node, amount: Value) -> None:
+    def declare(self, node: Node) -> None:
+        zero = self.zero(node)
+        self.cells[node] = self.b.declare(f"d_{node.name}", zero, zero.shape)
+        if node in self.long_sums and node.dtype is not f64:
+            self.errors[node] = self.b.declare(f"error_{node.name}", zero, zero.shape)
+
+    def add(self, node: Node, amount: Value, *, may_compensate: bool = True) -> None:
         b = self.b
-        if node in self.cells:
+        if node in self.errors and may_compensate:
+            new_total, new_error = add_compensated(b, b.read(self.cells[node]), b.read(self.errors[node]), amount)
+            b.write(self.cells[node], new_total)
+            b.write(self.errors[node], new_error)
+        elif node in self.cells:
             b.write(self.cells[node], b.emit(ops.ADD, b.read(self.cells[node]), amount))
         elif isinstance(node, Value) and node in self.active:
             total = self.sums[node] = b.emit(ops.ADD, self.sums[node], amount) if node in self.sums else amount
             if node.name and isinstance(total, Instr) and not total.name:
                 total.name = f"d_{node.name}"
+
+
+def _used_in_long_loops(program: Program) -> set[Value]:
+    """The values that a thread may use very many times, for each time that it computes them."""
+    around: dict[Value, Loops] = dict(with_loops(program.body))
+    return {
+        value
+        for instr, loops in with_loops(program.body)
+        for value in instr.args
+        if math.prod(map(most_iterations, loops[len(around.get(value, ())) :])) > FEW_TERMS
+    }

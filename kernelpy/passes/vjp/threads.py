@@ -14,22 +14,18 @@ from kernelpy.ir.nodes import (
     Id,
     Instr,
     Param,
-    Program,
     Space,
     Value,
     const,
     fixed_buffer,
 )
-from kernelpy.ir.types import f32, f64
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.vjp.activity import Node
 from kernelpy.passes.vjp.exits import LoopExit
-from kernelpy.passes.vjp.fan_in import FEW_TERMS, Loops, most_iterations, with_loops
 from kernelpy.passes.vjp.memory import Memory, linear_id
 from kernelpy.passes.vjp.replay import Replay
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.reverse import Reverse
-from kernelpy.passes.vjp.sums import add_compensated
 from kernelpy.passes.vjp.terms import gradient_type, pull_back
 
 
@@ -44,8 +40,6 @@ class ThreadReverse(Reverse):
     ) -> None:
         super().__init__(replay, request, active, records)
         self.memory = Memory(self.b, self.program, request, active, assumptions)
-        self.errors: dict[Node, Cell] = {}  # the rounding error in a gradient's cell, if a long loop adds to it
-        self.long_sums = _used_in_long_loops(self.program)
 
     def has_derivative(self, instr: Instr) -> bool:
         return super().has_derivative(instr) or (instr.op is ops.BARRIER and self.memory.needs_barriers)
@@ -86,18 +80,8 @@ class ThreadReverse(Reverse):
             amount = self.b.cast(self.memory.take(instr, index), gradient_type(operand.dtype))
             self.add(instr.args[-1], amount if combine is ops.ADD else self.b.emit(ops.NEG, amount))
 
-    def declare(self, node: Node) -> None:
-        self.cells[node] = self.b.declare(f"d_{node.name}", const(gradient_type(node.dtype), 0))
-        if node in self.long_sums and node.dtype is not f64:
-            self.errors[node] = self.b.declare(f"error_{node.name}", const(f32, 0))
-
-    def add(self, node: Node, amount: Value) -> None:
-        if node not in self.errors:
-            return super().add(node, amount)
-        b = self.b
-        new_total, new_error = add_compensated(b, b.read(self.cells[node]), b.read(self.errors[node]), amount)
-        b.write(self.cells[node], new_total)
-        b.write(self.errors[node], new_error)
+    def zero(self, node: Node) -> Value:
+        return const(gradient_type(node.dtype), 0)
 
     def mirrored(self, value: Value) -> Value:
         """The value of the thread that is as far from the other end of the workgroup."""
@@ -107,14 +91,3 @@ class ThreadReverse(Reverse):
         b.emit(ops.STORE, own, value, target=mirror)
         b.emit(ops.BARRIER)
         return b.emit(ops.LOAD, b.emit(ops.SUB, threads - 1, own), target=mirror)
-
-
-def _used_in_long_loops(program: Program) -> set[Value]:
-    """The values that a thread may use very many times, for each time that it computes them."""
-    around: dict[Value, Loops] = dict(with_loops(program.body))
-    return {
-        value
-        for instr, loops in with_loops(program.body)
-        for value in instr.args
-        if math.prod(map(most_iterations, loops[len(around.get(value, ())) :])) > FEW_TERMS
-    }

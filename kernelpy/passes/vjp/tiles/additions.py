@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import math
+from collections import defaultdict
+from collections.abc import Container
 
 from kernelpy.analysis.effects import accesses_by_buffer
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Value, const
+from kernelpy.ir.nodes import Buffer, Instr, Param, Program, Value, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.passes.vjp.activity import Node
 from kernelpy.passes.vjp.memory import too_narrow
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.tiles.accesses import Elements, written_value
-from kernelpy.passes.vjp.tiles.footprints import Footprints
+from kernelpy.passes.vjp.tiles.footprints import ONCE, Footprints
 
 
 class Additions(Rewriter):
-    def __init__(self, program: Program, request: Request, footprints: Footprints) -> None:
+    def __init__(
+        self, program: Program, request: Request, footprints: Footprints, read_once: Container[Buffer]
+    ) -> None:
+        """`read_once` has the gradients of the arrays whose elements the forward kernel reads only once."""
         super().__init__(program)
-        self.sums = request.partial_sums
-        atomics = accesses_by_buffer(program.body, Effect.ATOMIC)
+        self.sums, atomics = request.partial_sums, accesses_by_buffer(program.body, Effect.ATOMIC)
         self.additions = {array: adds for array, adds in atomics.items() if array in request.inputs.values()}
-        self.once = {array for array, adds in self.additions.items() if footprints.are_accessed_once(adds)}
-        self.private = self.once | {array for array, adds in self.additions.items() if footprints.are_private(adds)}
-        self.most_threads = {
-            array: math.inf if array in self.once else footprints.most_threads(adds)
-            for array, adds in self.additions.items()
-        }
+        self.sharing = {x: ONCE if x in read_once else footprints.sharing(adds) for x, adds in self.additions.items()}
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr.target not in self.additions:
@@ -36,7 +35,9 @@ class Additions(Rewriter):
         if len(array.shape) > len(instr.buffer.shape):  # the form of partial sums that has words and columns
             zero, term = const(self.program.grid[0].dtype, 0), b.emit(ops.SELECT, elements.exist(), amount, 0)
             b.emit(ops.ATOMIC_ADD_PARTIAL, *elements.each_index(), zero, zero, term, target=array)
-        elif instr.buffer in self.private and (elements.tile or not elements.shape):  # indices may repeat in a tile
+        elif self.sharing[instr.buffer].is_private and (
+            elements.tile or not elements.shape
+        ):  # indices may repeat in a tile
             wide = max(array.dtype, amount.dtype, key=lambda dtype: dtype.bits)
             total = b.emit(ops.ADD, b.cast(elements.load(array), wide), b.cast(amount, wide))
             elements.store(array, b.cast(total, array.dtype))
@@ -45,8 +46,23 @@ class Additions(Rewriter):
         return instr
 
 
-def refuse_narrow_sums(request: Request, stages: list[Additions]) -> None:
+def find_read_once(primal: Program, request: Request, active: Container[Node], footprints: Footprints) -> set[Buffer]:
+    """That is easier to prove of the loads than of additions in a loop that runs backwards."""
+    loads: defaultdict[Buffer, list[Instr]] = defaultdict(list)  # by gradient, which two inputs may share
+    for array, reads in accesses_by_buffer(primal.body, Effect.LOAD).items():
+        if array in request.inputs:
+            loads[request.inputs[array]] += [read for read in reads if read in active]
+    of_scalars = [gradient for source, gradient in request.inputs.items() if isinstance(source, Param)]
+    return {x for x, reads in loads.items() if x not in of_scalars and footprints.sharing(reads).is_once}
+
+
+def refuse_narrow_sums(request: Request, stages: list[Additions], read_once: Container[Buffer]) -> None:
     for source, gradient in request.inputs.items():
         adding = [stage for stage in stages if gradient in stage.additions]
-        if gradient.dtype.is_narrow_float and adding and (len(adding) > 1 or gradient not in adding[0].once):
+        may_repeat = adding and gradient not in read_once
+        if (
+            gradient.dtype.is_narrow_float
+            and may_repeat
+            and (len(adding) > 1 or not adding[0].sharing[gradient].is_once)
+        ):
             raise too_narrow(source.name, gradient, adding[0].additions[gradient][0])

@@ -19,7 +19,7 @@ from kernelpy.passes.vjp.exits import single_exits
 from kernelpy.passes.vjp.primal import prepare
 from kernelpy.passes.vjp.replay import Replay
 from kernelpy.passes.vjp.request import Request
-from kernelpy.passes.vjp.tiles.additions import Additions, refuse_narrow_sums
+from kernelpy.passes.vjp.tiles.additions import Additions, find_read_once, refuse_narrow_sums
 from kernelpy.passes.vjp.tiles.cells import coalesce_cells
 from kernelpy.passes.vjp.tiles.claims import Claim, Outputs
 from kernelpy.passes.vjp.tiles.footprints import Footprints
@@ -41,7 +41,8 @@ def differentiate_tiles(
     active, replay = find_active(primal, request), Replay(primal)
     replay.refuse_lost_gradients(active)
     plan = Plan(forward)
-    outputs = Outputs(primal, request, Footprints(plan.on_forward_grid(primal), plan, assumptions))
+    footprints = Footprints(plan.on_forward_grid(primal), plan, assumptions)
+    outputs, read_once = Outputs(primal, request, footprints), find_read_once(primal, request, active, footprints)
     backward = _tidy(replace(primal, body=TileReverse(replay, outputs, active, records).run()))
     replay.refuse_lost_values(backward)
     stages = interchange(backward, request.inputs.values(), plan)
@@ -52,12 +53,12 @@ def differentiate_tiles(
     stages = [stage._replace(program=_tidy(stage.program)) for stage in stages]
     stages = [stage for stage in stages if stage.program.body] or stages[-1:]
 
-    additions = [Additions(stage.program, request, Footprints(stage, plan, assumptions)) for stage in stages]
-    refuse_narrow_sums(request, additions)
+    additions = [Additions(x.program, request, Footprints(x, plan, assumptions), read_once) for x in stages]
+    refuse_narrow_sums(request, additions, read_once)
     most_threads: dict[Buffer, float] = {}
     for stage, adding in zip(stages, additions, strict=True):
-        for gradient, most in adding.most_threads.items():
-            most_threads[gradient] = min(most, most_threads.get(gradient, math.inf))
+        for gradient, sharing in adding.sharing.items():
+            most_threads[gradient] = min(sharing.most_threads, most_threads.get(gradient, math.inf))
         program = check_indices(replace(adding.run(), arrays=forward.arrays, marks_derivatives=False))
         plan.stages.append(move_local_arrays(stage._replace(program=program), plan))
     plan.drop_unused_temporaries()

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import reduce
+from typing import NamedTuple
 
 from kernelpy.analysis import symbolic
 from kernelpy.analysis.assumptions import Assumptions
@@ -19,12 +20,24 @@ from kernelpy.ir.nodes import Buffer, For, Id, Instr, Program, Space, Value, con
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import instructions
+from kernelpy.ir.types import void
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.window import Window
 from kernelpy.passes.vjp.fan_in import FanIn
 from kernelpy.passes.vjp.tiles.plan import Plan, Stage
 
 _SPARE = 8  # a thread may have several tiles
+
+
+class Sharing(NamedTuple):
+    """How often some accesses touch one element."""
+
+    is_once: bool
+    is_private: bool  # to one thread
+    most_threads: float  # of the forward kernel, with which it is surely only a few times
+
+
+ONCE = Sharing(True, True, math.inf)
 
 
 class Footprints:
@@ -43,25 +56,19 @@ class Footprints:
         self._dependences = Dependences(by_element, assumptions if self._is_on_forward_grid else None)
         self._fan_in = FanIn(by_element, self._dependences, rewriter.over_tiles)
 
-    def are_private(self, accesses: Sequence[Instr]) -> bool:
-        """Whether no element is touched by two threads."""
-        return self._dependences.are_private(self._of(accesses))
-
-    def are_accessed_once(self, accesses: Sequence[Instr]) -> bool:
-        return self._dependences.are_accessed_once(self._of(accesses))
-
     def overwrite_nothing(self, writes: Sequence[Instr]) -> bool:
         """Whether no store can follow another write to its element."""
         return self._dependences.are_accessed_once(self._of(writes), ops.ATOMIC_ADD)
 
-    def most_threads(self, accesses: Sequence[Instr]) -> float:
-        """The largest grid of the forward kernel with which they surely touch each element only a few times."""
-        most = self._fan_in.most_threads(self._of(accesses))
-        if self._is_on_forward_grid or most == math.inf:
-            return most
-        # After an interchange, the threads along the last axis own different tiles.
-        sharing = reduce(symbolic.multiply, (1, *self._grid[:-1]))
-        return math.inf if self._assumptions.happens_to_be_at_most(sharing, int(most)) else 0
+    def sharing(self, accesses: Sequence[Instr]) -> Sharing:
+        if self._dependences.are_accessed_once(by_element := self._of(accesses)):
+            return ONCE
+        most = self._fan_in.most_threads(by_element)
+        if not self._is_on_forward_grid and most < math.inf:
+            # After an interchange, the threads along the last axis own different tiles.
+            others = reduce(symbolic.multiply, (1, *self._grid[:-1]))
+            most = math.inf if self._assumptions.happens_to_be_at_most(others, int(most)) else 0
+        return Sharing(False, self._dependences.are_private(by_element), most)
 
     def _of(self, accesses: Sequence[Instr]) -> list[Instr]:
         return [self._accesses[access] for access in accesses]
@@ -71,19 +78,24 @@ class _ByElement(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.accesses: dict[Instr, Instr] = {}
+        self.copies: dict[Buffer, Buffer] = {}
         self.over_tiles: set[For] = set()
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        if not isinstance(instr.target, Buffer) or instr.op.effect is Effect.LOAD:
-            return super().instr(instr, args)
-        with ExitStack() as loops:
-            op = ops.STORE if instr.op.effect is Effect.STORE else ops.ATOMIC_ADD
-            write = self.b.emit(
-                op, *self.indices(instr, args, loops), const(instr.buffer.dtype, 0), target=instr.buffer
-            )
-        assert isinstance(write, Instr)
-        self.accesses[instr] = write
-        return write
+        if isinstance(instr.target, Buffer):
+            with ExitStack() as loops:
+                op = ops.STORE if instr.op.effect is Effect.STORE else ops.ATOMIC_ADD
+                indices = self.indices(instr, args, loops)
+                # To a copy, so that an array that is only read is still seen to be constant.
+                stand_in = Instr(
+                    void,
+                    op,
+                    (*indices, const(instr.buffer.dtype, 0)),
+                    self.copies.setdefault(instr.buffer, replace(instr.buffer)),
+                )
+                self.accesses[instr] = self.b.add(stand_in)
+        has_value = not isinstance(instr.target, Buffer) or instr.op.effect is Effect.LOAD
+        return super().instr(instr, args) if has_value else instr
 
     def indices(self, access: Instr, args: tuple[Value, ...], loops: ExitStack) -> Sequence[Value]:
         b, dtype = self.b, self.program.grid[0].dtype

@@ -30,16 +30,15 @@ from kernelpy.ir.nodes import (
     Space,
     Value,
     const,
-    position,
 )
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Hoister, Rewriter
 from kernelpy.ir.tiles import Access, Dot, Fill
-from kernelpy.ir.traversal import computed_from, instructions, walk
+from kernelpy.ir.traversal import instructions, walk
 from kernelpy.ir.types import bool_, void
 from kernelpy.passes.dead_code import remove_unused_work
 from kernelpy.passes.vjp.saving import load_whole, stored_shape
-from kernelpy.passes.vjp.tiles.owners import Owned, find_owned, place_of
+from kernelpy.passes.vjp.tiles.owners import Owned, axes_behind, find_owned, place_of
 from kernelpy.passes.vjp.tiles.plan import Plan, Stage, unravel
 from kernelpy.passes.vjp.tiles.products import product
 from kernelpy.passes.vjp.tiles.saved import costly_values, hoist_costly_values, save
@@ -66,44 +65,41 @@ class _Swap:
         self, program: Program, owned: Owned, costly: set[Value], saved: dict[Value, Buffer], plan: Plan
     ) -> None:
         self.program, self.owned, self.costly, self.saved, self.plan = program, owned, costly, saved, plan
-        self.b, loop, dtype = Builder(), owned.loop, program.grid[0].dtype
-        self.positions = program.positions(Id.GLOBAL)
-        self.others = [axis for axis in range(len(program.grid)) if axis not in owned.kept]
-        self.b.where = loop.where
-        *kept, number = (position(Id.GLOBAL, axis, dtype, None) for axis in range(len(owned.kept) + 1))
+        self.b, (self.loop, kept, self.added) = Builder(), owned.owners
+        b, loop, self.positions = self.b, self.loop, program.positions(Id.GLOBAL)
+        b.where = loop.where
+        self.others = [axis for axis in range(len(program.grid)) if axis not in kept]
+        self.grid = *(program.grid[axis] for axis in kept), *(plan.size("tiles") for _ in self.added)
+        own = replace(program, grid=self.grid).positions(Id.GLOBAL)
         # What is the same for all the threads whose work this one does.
-        self.shared: dict[Value, Value] = {
-            self.positions[axis]: own for axis, own in zip(owned.kept, kept, strict=True)
-        }
-        self.shared[loop.index] = self.b.emit(ops.MUL, self.b.cast(number, loop.index.dtype), owned.step)
+        self.shared: dict[Value, Value] = {self.positions[axis]: at for axis, at in zip(kept, own, strict=False)}
+        for (value, step), at in zip(self.added, own[len(kept) :], strict=True):
+            self.shared[value] = b.emit(ops.MUL, b.cast(at, value.dtype), step)
         self.lost = Buffer(bool_, "lost", Space.GLOBAL, (), ())  # it stands for what this stage cannot know
-        self.is_contiguous = loop in program.body and all(
-            self.direction(x) is not None for x in (loop.start, loop.stop)
-        )
+        are_monotonic = all(self.direction(bound) is not None for bound in (loop.start, loop.stop))
+        self.is_contiguous = are_monotonic and loop in program.body and len(self.added) == 1
 
     def stage(self) -> Stage | None:
         b, owned, program = self.b, self.owned, self.program
         first, stop = self.threads_with_work()
         with b.when(b.emit(ops.LT, first, stop)):
-            self.hoist(x for x in owned.loop.body if isinstance(x, Instr) and x.shape and x.dtype.is_float)
+            self.hoist(x for x in self.loop.body if isinstance(x, Instr) and x.shape and x.dtype.is_float)
             sums = {addition: _Sum(self, addition) for addition in owned.additions}
             loop = b.add(For(Value(first.dtype, name="thread"), first, stop, const(first.dtype, 1)))
             with b.inside(loop.body):
-                _Iteration(self, loop.index, sums).block(program.body)
+                _Iteration(self, loop.index, sums).emit()
             for each in sums.values():
                 each.add_to_gradient()
-        grid = *(program.grid[axis] for axis in owned.kept), self.plan.size("iterations")
-        swapped = remove_unused_work(replace(program, body=b.block, grid=grid))
+        swapped = remove_unused_work(replace(program, body=b.block, grid=self.grid))
         if self.lost in buffers(swapped.body, Space.GLOBAL):
             return None
-        return Stage(swapped, (*map(self.plan.length, grid[:-1]), owned.iterations))
+        return Stage(swapped, (*map(self.plan.length, self.grid[: -len(self.added)]), *owned.lengths))
 
     def threads_with_work(self) -> tuple[Value, Value]:
         """The number of the first whose loop has this iteration, and of the one after the last."""
         b, count = self.b, reduce(partial(self.b.emit, ops.MUL), (self.program.grid[axis] for axis in self.others))
-        first, stop, found = (
-            b.declare(*x) for x in (("first", count), *((n, const(count.dtype, 0)) for n in ("stop", "found")))
-        )
+        first = b.declare("first", count)
+        stop, found = (b.declare(name, const(count.dtype, 0)) for name in ("stop", "found"))
         with b.counting(count, "thread") as loop:
 
             def note() -> None:
@@ -111,15 +107,15 @@ class _Swap:
                 b.write(stop, b.emit(ops.ADD, loop.index, 1))
                 b.write(found, b.emit(ops.ADD, b.read(found), 1))
 
-            _Thread(self, loop.index, note).block(self.program.body)
+            _Thread(self, loop.index, note).emit()
         if self.is_contiguous:
             span = b.emit(ops.MAX, b.emit(ops.SUB, b.read(stop), b.read(first)), 0)
             b.emit(ops.CHECK, b.emit(ops.EQ, b.read(found), span), target=_WRAPPED)
         return b.read(first), b.read(stop)
 
     def is_shared(self, value: Value) -> bool:
-        others = {self.positions[axis] for axis in self.others}
-        return value not in self.costly and others.isdisjoint(computed_from([value], self.program.body))
+        behind = axes_behind([value], self.program, self.shared)
+        return value not in self.costly and not any(axis in behind for axis in self.others)
 
     def hoist(self, values: Iterable[Value]) -> None:
         self.recompute(filter(self.is_shared, values), self.shared)
@@ -160,7 +156,7 @@ class _Sum:
         b, self.swap, self.addition = swap.b, swap, addition
         self.access = Access.of(addition.args)
         # A right factor needs no transposing between threads, so the one that is computed here goes there.
-        amount, inside = self.access.value, set(instructions(swap.owned.loop.body))
+        amount, inside = self.access.value, set(instructions(swap.loop.body))
         left = transpose_of(Dot.of(amount.args).a) if isinstance(amount, Instr) and amount.op is ops.TILE_DOT else None
         self.is_transposed = (
             left in inside and isinstance(left, Instr) and left.op is not ops.TILE_LOAD and left in swap.costly
@@ -168,7 +164,7 @@ class _Sum:
         shape = self.access.shape[::-1] if self.is_transposed else self.access.shape
         self.total = b.declare(addition.buffer.name, zeros(b, amount.dtype, shape), shape)
         # Under a branch, its indices may be out of range unless it has been reached.
-        self.is_reached = None if addition in swap.owned.loop.body else b.declare("is_reached", const(bool_, False))
+        self.is_reached = None if addition in swap.loop.body else b.declare("is_reached", const(bool_, False))
 
     def add(self, amount: Value) -> None:
         b = self.swap.b
@@ -200,7 +196,15 @@ class _Thread(Rewriter):
         self.thread = self.values[swap.positions[0]]
         for length, own in zip(grid[1:], swap.positions[1:], strict=True):
             self.thread = self.b.emit(ops.ADD, self.b.emit(ops.MUL, self.thread, length), self.values[own])
-        self.inside, self.written = set(walk(swap.owned.loop.body)), written_arrays(swap.program.body)
+        self.inside, self.written = set(walk(swap.loop.body)), written_arrays(swap.program.body)
+
+    def emit(self) -> None:
+        """It does nothing unless it computes the owner's origin."""
+        swap, origins = self.swap, [value for value, _ in self.swap.added[:-1]]
+        own: dict[Value, Value] = {position: self.values[position] for position in swap.positions}
+        swap.recompute(origins, own)
+        with self.b.provided([self.b.emit(ops.EQ, own[origin], swap.shared[origin]) for origin in origins]):
+            self.block(self.program.body)
 
     def block(self, block: Block) -> None:
         super().block([statement for statement in block if statement not in self.swap.shared])
@@ -208,7 +212,7 @@ class _Thread(Rewriter):
     def region(self, old: Breakable) -> None:
         if old in self.inside:
             super().region(old)
-        elif old is self.swap.owned.loop and isinstance(old, For):
+        elif old is self.swap.loop and isinstance(old, For):
             self.iterate(old)
 
     def iterate(self, loop: For) -> None:
@@ -229,17 +233,14 @@ class _Thread(Rewriter):
             return instr
         if is_carried or instr.target in self.written:
             unknown = self.b.cast(self.b.emit(ops.LOAD, target=self.swap.lost), instr.dtype)
-            return (
-                tile_op(self.b, ops.TILE_FILL, Fill.shaped(instr.shape, unknown), instr.dtype)
-                if instr.shape
-                else unknown
-            )
+            fill = Fill.shaped(instr.shape or (1, 1), unknown)
+            return tile_op(self.b, ops.TILE_FILL, fill, instr.dtype) if instr.shape else unknown
         return super().instr(instr, args)
 
 
 class _Iteration(_Thread):
     def __init__(self, swap: _Swap, number: Value, sums: Mapping[Instr, _Sum]) -> None:
-        super().__init__(swap, number, lambda: self.block(swap.owned.loop.body))
+        super().__init__(swap, number, lambda: self.block(swap.loop.body))
         self.sums = sums
 
     def iterate(self, loop: For) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple
 
 from kernelpy.analysis.effects import written_cells
@@ -45,8 +45,14 @@ def number_in(value: Value) -> float | None:
 
 
 class Invariance:
-    def __init__(self, program: Program, top: Cell, span: Block, outputs: Container[Buffer]) -> None:
-        """`span` has the statements from the first that writes `top` to the last."""
+    def __init__(
+        self, program: Program, top: Cell, span: Block, outputs: Container[Buffer], wiped: Collection[Cell]
+    ) -> None:
+        """`span` has the statements from the first that writes `top` to the last.
+
+        The `wiped` sums count as starting from 0, since their first rescaling is by `exp(-inf)`.
+        """
+        self.span, self.wiped = span, wiped
         self.top, self.outputs, self.within = top, outputs, set(instructions(span))
         self.info = ProgramInfo(program)
         self.maxima = {write.args[0] for write in self.within if write.op is ops.WRITE and write.target is top}
@@ -72,12 +78,16 @@ class Invariance:
                 self.instr(statement)
                 continue
             self.require_unchanged(operands(statement))
+            if statement is self.span[0]:
+                self.cells |= dict.fromkeys(self.wiped, ZERO)
             if isinstance(statement, If):
                 self.branch(statement)
             elif isinstance(statement, For | Loop):
                 self.loop(statement)
             else:  # a break would leave with another state than the end of its block has
                 self.holds &= not any(response is None or response.rates for response in self.cells.values())
+            if statement is self.span[-1]:
+                self.holds &= all(_scales(self.cells[cell] or UNCHANGED) for cell in self.wiped)
         if any(isinstance(s, Instr) and s.op is ops.DECLARE and s.cell is self.top for s in block):
             self.latest = None
             self.rename(None)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Breakable, Buffer, Cell, For, Instr, Param, Shape, Value, broadcast
+from kernelpy.ir.nodes import Block, Breakable, Buffer, Cell, Instr, Param, Shape, Value, broadcast
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.tiles import Access, Dot, Fill, Gather, Reduction, Transpose, operands_of
 from kernelpy.ir.traversal import instructions
@@ -33,14 +33,15 @@ class TileReverse(Reverse):
         super().__init__(replay, outputs.request, active, records)
         self.outputs = outputs
 
-    def declare(self, node: Node) -> None:
-        nothing = zeros(self.b, gradient_type(node.dtype), _shape(node))
-        self.cells[node] = self.b.declare(f"d_{node.name}", nothing, nothing.shape)
+    def zero(self, node: Node) -> Value:
+        return zeros(self.b, gradient_type(node.dtype), _shape(node))
 
-    def add(self, node: Node, amount: Value) -> None:
-        """`amount` has the shape to which the value was broadcast."""
+    def add(self, node: Node, amount: Value, *, may_compensate: bool = True) -> None:
+        """`amount` has the shape to which the value was broadcast. A product adds itself, on the tensor cores."""
         if node in self.active:
-            super().add(node, reduced(self.b, ops.TILE_SUM, amount, _shape(node)))
+            amount = reduced(self.b, ops.TILE_SUM, amount, _shape(node))
+            is_product = isinstance(made := transpose_of(amount) or amount, Instr) and made.op is ops.TILE_DOT
+            super().add(node, amount, may_compensate=may_compensate and not is_product)
 
     def add_to_argument(self, scalar: Param, amount: Value) -> None:
         self.b.emit(ops.ATOMIC_ADD, amount, target=self.request.inputs[scalar])
@@ -50,17 +51,17 @@ class TileReverse(Reverse):
         b, old = self.b, loop.loop
         written = {instr.target for instr in instructions(old.body) if instr.op is ops.WRITE}
         carried = [cell for cell in before.cells if cell in written and cell in self.active]
-        in_any_order = not loop.record.break_number and set(written_arrays(old.body)).isdisjoint(
-            self.outputs.overwritten
-        )
-        if not (isinstance(old, For) and in_any_order and all(_is_sum(old, cell, self.active) for cell in carried)):
+        in_any_order = set(written_arrays(old.body)).isdisjoint(self.outputs.overwritten)
+        if not (in_any_order and all(_is_sum(old.body, cell, self.active) for cell in carried)):
             return super().loop(loop, before)
         outer: dict[Node, Cell] = {cell: self.cells[cell] for cell in carried}
         gradients = {cell: b.read(gradient) for cell, gradient in outer.items()}
-        self.replay.restore(before)
-        with b.inside(self.replay.open_region(old).body):
+
+        def reverse(body: Block) -> None:
             self.cells |= {cell: b.declare(outer[cell].name, value, value.shape) for cell, value in gradients.items()}
-            self.block(old.body)
+            self.block(body)
+
+        loop.run_forwards(before, reverse)
         self.cells |= outer
 
     def instr(self, instr: Instr, args: list[Value]) -> None:
@@ -127,10 +128,10 @@ def _shape(node: Node) -> Shape:
     return node.shape
 
 
-def _is_sum(loop: For, cell: Cell, active: set[Node]) -> bool:
+def _is_sum(body: Block, cell: Cell, active: set[Node]) -> bool:
     """Whether the loop only adds to the cell, and no other gradient passes through what it holds."""
     totals: set[Value] = set()
-    for instr in instructions(loop.body):
+    for instr in instructions(body):
         takes = [arg in totals for arg in instr.args]
         adds = (instr.op is ops.ADD and sum(takes) == 1) or (instr.op is ops.SUB and takes == [True, False])
         keeps = (instr.op is ops.CAST and takes[0]) or (instr.op is ops.SELECT and takes[1] and takes[2])

@@ -8,12 +8,13 @@ The loop first runs as written, with no gradient. A copy then uses the final max
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kernelpy.analysis.effects import written_cells
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Instr, Message, Program, Value
+from kernelpy.ir.nodes import Block, Cell, Instr, Message, Program, Value
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Reduction
@@ -38,7 +39,9 @@ def fix_running_maxima(program: Program, request: Request) -> Program:
             writing = [at for at, statement in enumerate(block) if declare.cell in written_cells([statement])]
             span = block[writing[0] : writing[-1] + 1] if writing else []
             if not active.isdisjoint(written_cells(span)) and _is_running_maximum(declare, span):
-                invariance = Invariance(program, declare.cell, span, request.outputs)
+                invariance = Invariance(
+                    program, declare.cell, span, request.outputs, _wiped(declare, block[: writing[0]], span)
+                )
                 if invariance.holds and _are_guards_sound(invariance):
                     twice = _Twice(program, declare, span, invariance, active).run()
                     return fix_running_maxima(remove_dead_code(twice), request)
@@ -58,6 +61,15 @@ def _is_running_maximum(declare: Instr, span: Block) -> bool:
 
     is_one_way = all(map(is_update, maxima)) and len({new.op for new in maxima if isinstance(new, Instr)}) == 1
     return is_one_way and repeated.issuperset(writes) and number_in(declare.args[0]) is not None
+
+
+def _wiped(declare: Instr, before: Block, span: Block) -> list[Cell]:
+    """The sums that start from a constant other than 0, beside a maximum that starts from an infinity."""
+    if math.isfinite(number_in(declare.args[0]) or 0):
+        return []
+    sums = written_cells(span) - written_cells(before) - {declare.cell}
+    starts = (s for s in before if isinstance(s, Instr) and s.op is ops.DECLARE and s.cell.dtype.is_float)
+    return [s.cell for s in starts if s.cell in sums and 0 < abs(number_in(s.args[0]) or 0) < math.inf]
 
 
 def _are_guards_sound(invariance: Invariance) -> bool:
@@ -103,6 +115,8 @@ class _Twice(Rewriter):
         results = {old: b.read(copy) for old, copy in copies.items()}
         results = {old: b.emit(ops.DETACH, x) if x.dtype.is_float else x for old, x in results.items()}
         self.final = results[self.top]
+        for cell in self.invariance.wiped:
+            b.write(own[cell], 0)
         for guard in self.invariance.guards:
             test, other, _ = guard.args
             assert isinstance(test, Instr)
@@ -115,7 +129,7 @@ class _Twice(Rewriter):
             b.write(own[old], b.emit(ops.WITH_SLOPE, result, b.read(own[old]), 1) if has_gradient else result)
 
     def check_divisor(self, divisor: Instr, is_zero: Value) -> None:
-        """Where a sum of 0 is replaced, the maximum no longer cancels. It must then be constant, or scale only zeros."""
+        """Where a sum of 0 is replaced, the maximum no longer cancels. It must be constant, or scale only zeros."""
         if self.top not in self.active:
             return
         b, later = self.b, set(instructions(self.program.body)) - self.invariance.within

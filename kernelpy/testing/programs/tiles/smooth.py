@@ -85,7 +85,8 @@ class _Writer:
 
     def origin(self, extent: int) -> str:
         moving = [name if step >= extent else f"{name} * {extent}" for name, step in self.counters]
-        return str(self.pick("0", "0", f"i * {extent}", f"j * {extent}", "j - 1", "n - 3", *moving * 3))
+        tiled = [f"{place} * {extent}" for place in ("i", "j", "(3 * i + j) // 2", "((3 * i + j) % 4 - 1)")]
+        return str(self.pick("0", "0", "j - 1", "n - 3", *tiled, *moving * 4))
 
     def mask(self, shape: Shape) -> str:
         rows = f"kp.tile.rows({shape[0]}) + {self.pick('i', 'j', '1')}"
@@ -200,6 +201,7 @@ class _Writer:
         """An online one. Some of its results depend on the maximum, and some of its sums are rescaled wrongly."""
         (name, shape), keys = self.pick(*self.variables.items()), self.pick(*self.lengths)
         top, weight, total = map(self.name, ("top", "weight", "total"))
+        lowest = self.pick("-3", "-math.inf")
         exp = self.pick("kp.exp({})", "kp.exp({})", "kp.exp2(({}) * scale)").format
 
         def body() -> list[str]:
@@ -210,12 +212,16 @@ class _Writer:
                 f"{weight} = {weight} * shrink + kp.tile.sum(p, 1)",
                 f"{total} = {total} * {self.pick(*['shrink'] * 9, '1')} + p @ {self.load((keys, shape[1]))}",
                 f"{top} = new",
+                *[f"{name} += {total} / {weight}"] * (self.random.random() < 0.1),
             ]
 
         divisor = f"kp.where({weight} == 0, 1, {weight})"
         result = self.pick(
-            *[f"{total} / {divisor}"] * 4, f"{total} / ({weight} + 0.5)", f"kp.log({divisor}) + {top}", total
+            *[f"{total} / {divisor}"] * 4,
+            f"{total} / ({weight} + 0.5)",
+            f"kp.log({divisor}) + kp.where({top} == -math.inf, 0, {top})",
+            total,
         )
-        firsts = (top, (shape[0], 1), -3), (weight, (shape[0], 1), 0), (total, shape, 0)
+        firsts = (top, (shape[0], 1), lowest), (weight, (shape[0], 1), self.pick(0, 0, 1)), (total, shape, 0)
         start = lines(*("{} = kp.tile.full({}, {}, T)".format(*first) for first in firsts))
         return lines(start, self.iterating(body), f"{name} = {name} * 0.5 + {result}")
