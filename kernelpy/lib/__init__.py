@@ -9,15 +9,15 @@ from kernelpy.lib.along_axes.normalising import layer_norm, log_softmax, softmax
 from kernelpy.lib.along_axes.reductions import argmax, argmin, max, min, prod, sum
 from kernelpy.lib.along_axes.scans import cumprod, cumsum
 from kernelpy.lib.along_axes.sorting import argsort, sort
+from kernelpy.lib.attending.dropout import attention_dropout_mask
+from kernelpy.lib.attending.functions import attention, attention_gradients
 from kernelpy.lib.elementwise.copying import transpose
 from kernelpy.lib.elementwise.mapping import map
-from kernelpy.lib.products.flash import attention
-from kernelpy.lib.products.flash_gradients import attention_gradients
 from kernelpy.lib.products.matmul import matmul
 from kernelpy.lib.products.quantized import Quantized, dequantize, quantize
 
 __all__ = [
-    "Mapped", "Quantized", "argmax", "argmin", "argsort", "attention", "attention_gradients", "cumprod", "cumsum",
-    "dequantize", "layer_norm", "log_softmax", "map", "matmul", "max", "min", "prod", "quantize", "softmax", "sort",
-    "sum", "transpose",
+    "Mapped", "Quantized", "argmax", "argmin", "argsort", "attention", "attention_dropout_mask", "attention_gradients",
+    "cumprod", "cumsum", "dequantize", "layer_norm", "log_softmax", "map", "matmul", "max", "min", "prod", "quantize",
+    "softmax", "sort", "sum", "transpose",
 ]  # fmt: skip

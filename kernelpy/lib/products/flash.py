@@ -7,56 +7,38 @@ from typing import Any
 
 import kernelpy as kp
 from kernelpy import Const, tile
-from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, dtype_of
-from kernelpy.lib.products.matrices import Geometry, batch_of, fitting, has_unaligned_rows, matrix_at, realigned
+from kernelpy.lib.operands import Operand, Place, dtype_of
+from kernelpy.lib.products.matrices import Geometry, fitting, has_unaligned_rows, matrix_at, realigned
 from kernelpy.lib.reducers import working_dtype
 from kernelpy.lib.schedules import ceil_div
 
-_MAX_DIM = 256
 _MAX_SEQUENCE = 1 << 15  # additions to one accumulator, which bounds the rounding error
 _PART = 1 << 12  # terms of a longer sum that are added up apart from the rest
 _TERMS_PER_ADDITION = 16  # on tensor cores
 
 
-def attention(q: Any, k: Any, v: Any, causal: bool = False, *, device: DeviceOption = None) -> Any:
-    """`softmax(q @ k.T / sqrt(dim)) @ v` for arrays of shape `(..., length, dim)`, whose leading axes broadcast.
-
-    The causal mask lets the last query see the last key. A query that sees no key gives zeros.
-    """
-    place = Place.of(device, q, k, v)
-    q, k, v = map(place.to_device, (q, k, v))
-    dtype, batch = check_operands("attention", q, k, v)
-    (length, dim), value_dim = q.shape[-2:], v.shape[-1]
-    out = place.empty((*batch, length, value_dim), dtype)
-    if out.size:
-        dims = padded_dims(q, v)
-        if has_tensor_cores(place, dtype):
-            q, k, v = with_aligned_rows(place, q, k, v)
-            queries = 64 if length <= 64 else 192 if length > 1024 and max(dims) <= 64 else 128
-            has_room = place.capabilities.accumulator_bytes >= 2 * 128 * 128 * kp.f32.itemsize
-            keys = 128 if max(dims) <= 128 and has_room else 64
-        elif not place.capabilities.tiles_in_registers:
-            # The keys and values are read in place: by up to six rows, or by a vector with a lane for each query.
-            queries = fitting(length, (1, 6) if dtype is kp.f64 and length <= 24 else (1, 6, 16, 32, 64))
-            keys = fitting(k.shape[-2], (64, 128, 256) if queries <= 6 else (32, 64))
-        else:
-            queries, keys = 64 if length > 16 and max(dims) <= 128 else 16, 64
-        plan = bool(causal), queries, keys, *dims, is_long(place, dtype, k.shape[-2])
-        launch = _attend_fast_math if dtype.is_half else _attend
-        launch[math.prod(batch), ceil_div(length, queries)](q, k, v, out, dim**-0.5, plan, device=place.device)
-    return place.to_caller(out)
+def attend_plainly(place: Place, q: Operand, k: Operand, v: Operand, out: Operand, causal: bool) -> None:
+    """Attention with no option but `causal`."""
+    dtype, (*batch, length, _), dims = dtype_of(q), out.shape, padded_dims(q, v)
+    if has_tensor_cores(place, dtype):
+        q, k, v = with_aligned_rows(place, q, k, v)
+    queries, keys = forward_tile(place, dtype, length, k.shape[-2], max(dims))
+    plan = causal, queries, keys, *dims, is_long(place, dtype, k.shape[-2])
+    launch = _attend_fast_math if dtype.is_half else _attend
+    launch[math.prod(batch), ceil_div(length, queries)](q, k, v, out, q.shape[-1] ** -0.5, plan, device=place.device)
 
 
-def check_operands(name: str, q: Operand, k: Operand, v: Operand) -> tuple[kp.DType, Shape]:
-    """Returns their dtype and their batch."""
-    dtype = dtype_of(q)
-    if not dtype.is_float or any(dtype_of(x) is not dtype for x in (k, v)):
-        raise TypeError(f"{name} takes floats of one dtype, but got {dtype}, {dtype_of(k)} and {dtype_of(v)}")
-    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-        raise ValueError(f"{name} cannot combine q, k and v of the shapes {q.shape}, {k.shape} and {v.shape}")
-    if not 0 < q.shape[-1] <= _MAX_DIM or v.shape[-1] > _MAX_DIM:
-        raise ValueError(f"{name} takes a dim from 1 to {_MAX_DIM}, but q has {q.shape[-1]} and v has {v.shape[-1]}")
-    return dtype, batch_of(name, q.shape, k.shape, v.shape)
+def forward_tile(place: Place, dtype: kp.DType, queries: int, keys: int, dim: int) -> tuple[int, int]:
+    """How many of the queries, and of the keys, a tile of scores has."""
+    if has_tensor_cores(place, dtype):
+        has_room = place.capabilities.accumulator_bytes >= 2 * 128 * 128 * kp.f32.itemsize
+        rows = 64 if queries <= 64 else 192 if queries > 1024 and dim <= 64 else 128
+        return rows, 128 if dim <= 128 and has_room else 64
+    if not place.capabilities.tiles_in_registers:
+        # The keys and values are read in place: by up to six rows, or by a vector with a lane for each query.
+        rows = fitting(queries, (1, 6) if dtype is kp.f64 and queries <= 24 else (1, 6, 16, 32, 64))
+        return rows, fitting(keys, (64, 128, 256) if rows <= 6 else (32, 64))
+    return 64 if queries > 16 and dim <= 128 else 16, 64
 
 
 def padded_dims(q: Operand, v: Operand) -> tuple[int, int]:

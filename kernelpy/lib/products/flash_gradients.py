@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 import kernelpy as kp
 from kernelpy import Const, tile
-from kernelpy.lib.operands import DeviceOption, Place, dtype_of
+from kernelpy.lib.operands import Operand, Place, dtype_of
 from kernelpy.lib.products.flash import (
-    check_operands,
     has_tensor_cores,
     in_parts,
     is_long,
@@ -39,23 +38,11 @@ class _Plan(NamedTuple):
     wants_d_v: bool = True
 
 
-def attention_gradients(
-    q: Any, k: Any, v: Any, out: Any, d_out: Any, causal: bool = False, *, device: DeviceOption = None
-) -> tuple[Any, Any, Any]:
-    """The gradients of `q`, `k` and `v`, given `out = attention(q, k, v, causal)` and its gradient.
-
-    Each has the whole batch of `out`: sum it over the axes along which its operand was broadcast.
-    A query that sees no key has a gradient of 0, and adds nothing to the others.
-    """
-    place = Place.of(device, q, k, v, out, d_out)
-    q, k, v, out, d_out = map(place.to_device, (q, k, v, out, d_out))
-    dtype, batch = check_operands("attention_gradients", q, k, v)
-    shape = (*batch, q.shape[-2], v.shape[-1])
-    for name, x in (("out", out), ("d_out", d_out)):
-        if dtype_of(x) is not dtype:
-            raise TypeError(f"attention_gradients takes floats of one dtype, but q is {dtype} and {name} {dtype_of(x)}")
-        if x.shape != shape:
-            raise ValueError(f"attention gives the shape {shape} for this q, k and v, but {name} has {x.shape}")
+def plain_gradients(
+    place: Place, q: Operand, k: Operand, v: Operand, out: Operand, d_out: Operand, causal: bool
+) -> tuple[Operand, Operand, Operand]:
+    """The gradients of `q`, `k` and `v`, each with the whole batch, for attention with no option but `causal`."""
+    dtype, batch = dtype_of(q), out.shape[:-2]
     d_q, d_k, d_v = (place.empty((*batch, *x.shape[-2:]), dtype) for x in (q, k, v))
     count, queries, keys, dims = math.prod(batch), q.shape[-2], k.shape[-2], padded_dims(q, v)
     statistics = kp.empty((count, 3, queries), working_dtype(dtype), place.device)
@@ -65,16 +52,18 @@ def attention_gradients(
     given = q, k, v, d_out, statistics, diagonal, q.shape[-1] ** -0.5
     for_queries, for_keys = _KERNELS[dtype.is_half]
 
-    plan = _Plan(*_tile(place, dtype, queries, keys, max(dims)), *dims, is_long(place, dtype, keys))
+    plan = _Plan(*backward_tile(place, dtype, queries, keys, max(dims)), *dims, is_long(place, dtype, keys))
     for_queries[count, ceil_div(queries, plan.block)](*given, out, d_q, plan, device=place.device)
     is_joint = not place.capabilities.tiles_in_registers or sum(dims) <= _MAX_JOINT_COLUMNS
     for wanted in [(True, True)] if is_joint else [(True, False), (False, True)]:
-        plan = _Plan(*_tile(place, dtype, keys, queries, max(dims)), *dims, is_long(place, dtype, queries), *wanted)
+        plan = _Plan(
+            *backward_tile(place, dtype, keys, queries, max(dims)), *dims, is_long(place, dtype, queries), *wanted
+        )
         for_keys[count, ceil_div(keys, plan.block)](*given, d_k, d_v, plan, device=place.device)
-    return place.to_caller(d_q), place.to_caller(d_k), place.to_caller(d_v)
+    return d_q, d_k, d_v
 
 
-def _tile(place: Place, dtype: kp.DType, block: int, others: int, dim: int) -> tuple[int, int]:
+def backward_tile(place: Place, dtype: kp.DType, block: int, others: int, dim: int) -> tuple[int, int]:
     """A plan's `block` and `step`, for these lengths."""
     if not place.capabilities.tiles_in_registers:
         return fitting(block, (32, 64)), fitting(others, (32, 64))

@@ -1,0 +1,107 @@
+"""`attention` and `attention_gradients`, which choose between the plain kernels and the general one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import kernelpy as kp
+from kernelpy.lib.attending import launches
+from kernelpy.lib.attending.call import Call, Options, Score, Window, checked_call
+from kernelpy.lib.attending.dropout import checked_dropout
+from kernelpy.lib.operands import DeviceOption, Place, dtype_of
+from kernelpy.lib.products.flash import attend_plainly
+from kernelpy.lib.products.flash_gradients import plain_gradients
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: bool = False,
+    *,
+    mask: Any = None,
+    scale: float | None = None,
+    window: Window | None = None,
+    lengths: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    score: Score | None = None,
+    operands: Sequence[Any] = (),
+    device: DeviceOption = None,
+) -> Any:
+    """`softmax(q @ k.T * scale) @ v` for arrays of shape `(..., heads, length, dim)`, whose leading axes broadcast.
+
+    `k` and `v` may have fewer heads, which groups of query heads share. Only the first `lengths` keys of each sequence
+    count, and the last query lines up with the last of them: `causal` hides the keys after a query's own, and `window`
+    is how many it sees before and after. The scaled scores go through `score(score, batch, head, query, key,
+    *operands)`. Then a `mask` of floats is added, or one of bools hides where it is false. `dropout` needs a `seed`.
+    A query that sees no key gives zeros.
+    """
+    place = Place.of(device, q, k, v, *(x for x in (mask, lengths, seed) if x is not None), *operands)
+    options = Options(mask, scale, window, lengths, checked_dropout("attention", place, dropout, seed), score, operands)
+    call = checked_call("attention", place, q, k, v, causal, options)
+    out = place.empty(call.shape, dtype_of(call.q))
+    if out.size:
+        if call.options is None and not launches.is_decoding(call):
+            attend_plainly(place, call.q, call.k, call.v, out, call.causal)
+        else:
+            launches.forward(call, out)
+    return place.to_caller(out)
+
+
+def attention_gradients(
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    d_out: Any,
+    causal: bool = False,
+    *,
+    mask: Any = None,
+    scale: float | None = None,
+    window: Window | None = None,
+    lengths: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    score: Score | None = None,
+    operands: Sequence[Any] = (),
+    wrt: Sequence[str] = ("q", "k", "v"),
+    device: DeviceOption = None,
+) -> tuple[Any, ...]:
+    """The gradients of the arrays that `wrt` names, given the result of `attention` and its gradient.
+
+    The other names are `"mask"`, `"operands[0]"` and so on, whose gradients have their own shapes. Those of `q`, `k`
+    and `v` have the whole batch of `out`, except for grouped heads: sum them over any axes that were broadcast.
+    A query that sees no key has a gradient of 0, and adds nothing to the others.
+    """
+    name = "attention_gradients"
+    place = Place.of(device, q, k, v, out, d_out, mask, lengths, seed, *operands)
+    mask = None if mask is None else place.to_device(mask)
+    options = Options(mask, scale, window, lengths, checked_dropout(name, place, dropout, seed), score, operands)
+    call = checked_call(name, place, q, k, v, causal, options)
+    out, d_out, dtype = place.to_device(out), place.to_device(d_out), dtype_of(call.q)
+    for role, x in (("out", out), ("d_out", d_out)):
+        if dtype_of(x) is not dtype:
+            raise TypeError(f"{name} takes floats of one dtype, but q is {dtype} and {role} {dtype_of(x)}")
+        if x.shape != call.shape:
+            raise ValueError(f"attention gives the shape {call.shape} for this q, k and v, but {role} has {x.shape}")
+    known = _differentiable(call)
+    if isinstance(wrt, str) or not wrt or any(each not in known for each in wrt):
+        raise ValueError(f"wrt is a sequence of names of the arrays of floats, which here are {known}; got {wrt!r}")
+    if call.options is None:
+        found = dict(zip(known, plain_gradients(place, call.q, call.k, call.v, out, d_out, call.causal), strict=True))
+    else:
+        found = launches.backward(call, call.options, d_out, [each for each in known if each in wrt])
+    if "mask" in found:
+        found["mask"] = found["mask"].reshape(mask.shape)
+    return tuple(place.to_caller(found[each]) for each in wrt)
+
+
+def _differentiable(call: Call) -> list[str]:
+    options = call.options or Options()
+    others = {"mask": options.mask} | {f"operands[{number}]": x for number, x in enumerate(options.operands)}
+    arrays = {name: x for name, x in others.items() if isinstance(x, kp.Array | np.ndarray)}
+    return ["q", "k", "v", *(name for name, x in arrays.items() if dtype_of(x).is_float)]
