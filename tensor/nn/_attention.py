@@ -2,71 +2,132 @@
 
 from __future__ import annotations
 
-import functools
-import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 
 import kernelpy as kp
 from kernelpy import lib
 from tensor import _ops as ops
+from tensor import random
 from tensor._core import tape
 from tensor._core.modes import is_grad_enabled
-from tensor._core.oplog import logged
+from tensor._core.oplog import logged, report_impure
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
-from tensor._ops.mapping import cast
-from tensor.nn._activations import softmax
-from tensor.nn._operands import widened
+from tensor.nn._attention_weights import Settings, Window, is_grouped, taped_gradients
+
+Lengths = Tensor | Sequence[int] | int
+
+_MOST_ARRAYS = 16  # that a launch of the library's derived backward pass takes, without a score function
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    *,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    window: Window | None = None,
+    lengths: Lengths | None = None,
+    dropout: float = 0.0,
+    score: Callable[..., Any] | None = None,
+    operands: Sequence[Tensor | float] = (),
+    generator: random.Generator | None = None,
+) -> Tensor:
+    """`softmax(q @ k.mT * scale) @ v` for `(..., heads, length, dim)`, in memory that is linear in the length.
+
+    The options are those of `kp.lib.attention`. A `mask` of floats and the tensors among `operands` get gradients.
+    """
+    if not isinstance(operands, tuple | list):
+        raise TypeError(f"the operands of attention are a tuple or a list, not {type(operands).__name__}")
+    if lengths is not None:
+        lengths = as_lengths(lengths, require_tensors("attention", q))
+    seed = None
+    if dropout:
+        seed = random.randint(kp.i32.min, kp.i32.max + 1, device=require_tensors("attention", q), generator=generator)
+    return _attention(q, k, v, mask, lengths, seed, causal, scale, window, dropout, score, *operands)
+
+
+def as_lengths(lengths: Lengths, device: kp.Device) -> Tensor:
+    return lengths if isinstance(lengths, Tensor) else ops.asarray(lengths, device=device)
 
 
 @logged
-def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
-    """`softmax(q @ k.mT / sqrt(dim)) @ v` for `(..., length, dim)`, in memory that is linear in the length.
-
-    The causal mask lets the last query see the last key. A query that sees no key gives zeros.
-    """
-    require_tensors("attention", q, k, v)
-    out = Tensor(stored(lib.attention(q._array(), k._array(), v._array(), causal)))
-    tape.record(out, (q, k, v), _backward, q, k, v, out, causal)
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    seed: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    window: Window | None,
+    dropout: float,
+    score: Callable[..., Any] | None,
+    *operands: Any,
+) -> Tensor:
+    others = [x for x in (mask, lengths, *operands) if x is not None]
+    require_tensors("attention", q, k, v, *[x for x in others if not isinstance(x, int | float | np.generic)])
+    if score is not None:
+        report_impure()  # a replay would miss a change to a global that it reads
+    settings = Settings(causal, scale, tuple(window) if isinstance(window, list) else window, dropout, score)
+    options = _options(settings, mask, lengths, seed, operands)
+    out = Tensor(stored(lib.attention(q._array(), k._array(), v._array(), **options)))
+    saved = q, k, v, out, settings, mask, lengths, seed, operands
+    tape.record(out, (q, k, v, mask, *operands), _backward, *saved, pure=score is None)
     return out
 
 
-def attention_weights(
-    q: Tensor, k: Tensor, causal: bool, biases: Sequence[Tensor] = ()
-) -> tuple[Tensor, Tensor | None]:
-    """The whole matrix of probabilities, with 16-bit floats as f32. `biases` are added to the scores.
-
-    A query that sees no key has a row of zeros. If there can be such rows, it also gives a mask of them.
-    """
-    scores = widened(q) @ widened(k).mT * q.shape[-1] ** -0.5
-    blocked = []
-    for bias in biases:
-        scores = scores + cast(bias, scores.dtype)
-        blocked.append(bias == -math.inf)
-    queries, keys = scores.shape[-2:]
-    if causal:
-        blocked.append(ops.triu(ops.ones((queries, keys), dtype=kp.bool, device=q.device), k=keys - queries + 1))
-        scores = ops.where(blocked[-1], -math.inf, scores)
-    if not (biases or (causal and queries > keys)):
-        return softmax(scores), None
-    sees_nothing = ops.all(functools.reduce(operator.or_, blocked), axis=-1, keepdims=True)
-    return ops.where(sees_nothing, 0, softmax(ops.where(sees_nothing, 0, scores))), sees_nothing
+def _options(settings: Settings, mask: Any, lengths: Any, seed: Any, operands: Sequence[Any]) -> dict[str, Any]:
+    """The library's keywords."""
+    mask, lengths, seed, *arrays = (
+        x._array() if isinstance(x, Tensor) else x for x in (mask, lengths, seed, *operands)
+    )
+    return {**settings._asdict(), "mask": mask, "lengths": lengths, "seed": seed, "operands": arrays}
 
 
 def _backward(
-    grad: Tensor, _: object, q: Tensor, k: Tensor, v: Tensor, out: Tensor, causal: bool
+    grad: Tensor,
+    wanted: Sequence[bool],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    settings: Settings,
+    mask: Tensor | None,
+    lengths: Tensor | None,
+    seed: Tensor | None,
+    operands: Sequence[Any],
 ) -> Sequence[Tensor | None]:
-    if not is_grad_enabled():
-        arrays = q._array(), k._array(), v._array(), out._array(), grad._array()
-        return [Tensor(stored(array)) for array in lib.attention_gradients(*arrays, causal)]
-    masked = max(q.shape[-2] - k.shape[-2], 0) if causal else 0  # queries that see no key, and have no gradient
-    unmasked, grad = widened(q[..., masked:, :]), widened(grad[..., masked:, :])
-    weights = attention_weights(unmasked, k, causal)[0]
-    of_weights = grad @ widened(v).mT
-    of_scores = weights * (of_weights - ops.sum(weights * of_weights, axis=-1, keepdims=True)) * q.shape[-1] ** -0.5
-    of_q = of_scores @ widened(k)
-    if masked:
-        of_masked = ops.zeros((*of_q.shape[:-2], masked, q.shape[-1]), dtype=of_q.dtype, device=q.device)
-        of_q = ops.concat([of_masked, of_q], axis=-2)
-    return of_q, of_scores.mT @ unmasked, weights.mT @ grad
+    if settings.score is None and (is_grad_enabled() or _has_too_many_arrays(q, k, v, settings, mask, lengths)):
+        return taped_gradients(grad, q, k, v, settings, mask, lengths, seed)
+    names = "q", "k", "v", "mask", *(f"operands[{number}]" for number in range(len(operands)))
+    wrt = [name for name, is_wanted in zip(names, wanted, strict=True) if is_wanted]
+    arrays = q._array(), k._array(), v._array(), out._array(), grad._array()
+    found = lib.attention_gradients(*arrays, **_options(settings, mask, lengths, seed, operands), wrt=wrt)
+    gradients = {name: Tensor(stored(array)) for name, array in zip(wrt, found, strict=True)}
+    tape.record(tuple(gradients.values()), (grad, q, k, v, mask, *operands), _refuse_second_derivative)
+    return [gradients.get(name) for name in names]
+
+
+def _has_too_many_arrays(
+    q: Tensor, k: Tensor, v: Tensor, settings: Settings, mask: Tensor | None, lengths: Tensor | None
+) -> bool:
+    """Whether the library's backward pass would exceed the device's limit, as a browser's is exceeded by any option."""
+    limit = (kp.export_target() or q.device).capabilities.max_arrays
+    if limit is None or limit >= _MOST_ARRAYS:
+        return False
+    has_option = settings.dropout or any(x is not None for x in (settings.scale, settings.window, mask, lengths))
+    return bool(has_option) or (q.ndim > 2 and any(is_grouped(x, q.shape[:-2]) for x in (k, v)))
+
+
+def _refuse_second_derivative(*_: object) -> Sequence[None]:
+    raise RuntimeError(
+        "attention with a score function has no second derivative; give a bias as a mask of floats, "
+        "or write the attention with tensor ops"
+    )
