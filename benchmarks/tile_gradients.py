@@ -27,7 +27,7 @@ def tile_gradient_rows() -> list[Row]:
         Row("attention-backward", "cpu", "PyTorch", Faster(1), by_shape(partial(attention, is_derived=False), *heads)),
         Row("vjp-attention", "cpu", "PyTorch", Faster(1), by_shape(partial(attention, is_derived=True), *heads)),
         Row("vjp-matmul", "cpu", "PyTorch", Faster(0.9), by_shape(matmul, (2048, 2048, 2048), (1000, 777, 333))),
-        Row("vjp-tile-norm", "cpu", "PyTorch", Faster(0.9), by_shape(norm, (4096, 4096), (4001, 777))),
+        Row("vjp-tile-norm", "cpu", "torch.compile", Faster(0.9), by_shape(norm, (4096, 4096), (4001, 777))),
     ]
 
 
@@ -62,9 +62,11 @@ def matmul(m: int, k: int, n: int) -> Times:
 
 
 def norm(rows: int, width: int) -> Times:
-    functional, x, gain = require_module("torch").nn.functional, random(rows, width) - 0.5, random(width)
+    torch, x, gain = require_module("torch"), random(rows, width) - 0.5, random(width)
     ours = _derived(normalise, blocks(rows, _ROWS), width, x=x, gain=gain)
-    return _against(lambda x, gain: functional.rms_norm(x, (width,), gain, _EPSILON), [x, gain], ours)
+    formula = torch.compile(lambda x, gain: torch.nn.functional.rms_norm(x, (width,), gain, _EPSILON), dynamic=False)
+    with require_module("torch._functorch.config").patch(donated_buffer=False):  # so that one graph serves every run
+        return _against(formula, [x, gain], ours)
 
 
 def _derived(kernel: kp.Kernel, grid: Any, *constants: int, **inputs: np.ndarray) -> Callable[..., Sequence[Any]]:
