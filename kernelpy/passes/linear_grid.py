@@ -79,7 +79,7 @@ class LinearGrid:
     ) -> dict[Position, Value]:
         program, dtype = self._program, self.group.dtype
         sizes = [const(dtype, size) for size in (*workgroup[:-1], workgroup[-1] // program.coarsening)]
-        outer = _unravel(b, group, lengths)
+        outer = unravel(b, group, lengths)
         # No compiler would see that the position along an axis of one thread is the same in all.
         inner = [
             const(dtype, 0) if n == 1 else x
@@ -91,7 +91,7 @@ class LinearGrid:
 
     def _unravel(self, b: Builder, thread: Value, lengths: Sequence[Value]) -> list[Value]:
         """The position of the first of the kernel's threads that this one stands for."""
-        *outer, last = _unravel(b, thread, lengths)
+        *outer, last = unravel(b, thread, lengths)
         return [*outer, b.emit(ops.MUL, last, self._program.coarsening)]
 
     def _copy(self, b: Builder, positions: Mapping[Position, Value], condition: Value | None) -> None:
@@ -127,7 +127,8 @@ def _divide_up(b: Builder, number: Value, divisor: int) -> Value:
     return b.emit(ops.QUOT, b.emit(ops.ADD, number, divisor - 1), divisor)
 
 
-def _unravel(b: Builder, number: Value, lengths: Sequence[Value]) -> list[Value]:
+def unravel(b: Builder, number: Value, lengths: Sequence[Value]) -> list[Value]:
+    """The position of the thread that has this number, in C order."""
     indices = []
     for length in reversed(lengths[1:]):
         rest = b.emit(ops.QUOT, number, length)

@@ -18,7 +18,7 @@ from kernelpy.lib.elementwise.mapping import map as map_elements
 from kernelpy.lib.operands import Operand, Shape, dtype_of
 from kernelpy.lib.products.flash import forward_tile, has_tensor_cores, is_long, padded_dims, with_aligned_rows
 from kernelpy.lib.products.flash_gradients import backward_tile
-from kernelpy.lib.reducers import working_dtype
+from kernelpy.lib.reducers import unchanged, working_dtype
 from kernelpy.lib.schedules import ceil_div
 
 _MAX_DECODED = 16  # queries of each head; more have enough arithmetic to hide their reads of the keys
@@ -134,7 +134,7 @@ def _folded(x: Operand, group: int) -> Operand:
     if group == 1 or heads_of(x.shape) == 1:
         return x
     *outer, heads, rows, columns = x.shape
-    x = x if _can_fold(x) else map_elements(_unchanged, x, dtype=x.dtype)
+    x = x if _can_fold(x) else map_elements(unchanged, x, dtype=x.dtype)
     return x.reshape(*outer, heads // group, group * rows, columns)
 
 
@@ -204,9 +204,5 @@ def _with_four_axes(x: Operand) -> Operand:
     return x[(None,) * (4 - x.ndim)]
 
 
-def _unchanged(x: Any) -> Any:
-    return x
-
-
 def _cast(x: kp.Array, dtype: kp.DType) -> Operand:
-    return x if x.dtype is dtype else map_elements(_unchanged, x, dtype=dtype)
+    return x if x.dtype is dtype else map_elements(unchanged, x, dtype=dtype)

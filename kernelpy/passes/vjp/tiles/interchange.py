@@ -37,9 +37,10 @@ from kernelpy.ir.tiles import Access, Dot, Fill
 from kernelpy.ir.traversal import instructions, walk
 from kernelpy.ir.types import bool_, void
 from kernelpy.passes.dead_code import remove_unused_work
+from kernelpy.passes.linear_grid import unravel
 from kernelpy.passes.vjp.saving import load_whole, stored_shape
 from kernelpy.passes.vjp.tiles.owners import Owned, axes_behind, find_owned, place_of
-from kernelpy.passes.vjp.tiles.plan import Plan, Stage, unravel
+from kernelpy.passes.vjp.tiles.plan import Plan, Stage
 from kernelpy.passes.vjp.tiles.products import product
 from kernelpy.passes.vjp.tiles.saved import costly_values, hoist_costly_values, save
 from kernelpy.passes.vjp.tiles.shapes import tile_op, transpose_of, transposed, zeros

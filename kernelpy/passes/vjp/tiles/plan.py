@@ -12,8 +12,6 @@ from kernelpy.analysis import symbolic
 from kernelpy.analysis.effects import buffers
 from kernelpy.analysis.integer_bounds import argument_term
 from kernelpy.analysis.symbolic import Term
-from kernelpy.ir import ops
-from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Buffer, Param, Program, Space, Value, const
 from kernelpy.ir.types import DType
 
@@ -69,12 +67,3 @@ class Plan:
         array = Buffer(dtype, name, Space.GLOBAL, lengths, (const(lengths[0].dtype, 0),) * len(shape))
         array.slot, self.temporaries[array] = next(self._slots), tuple(shape)
         return array
-
-
-def unravel(b: Builder, number: Value, lengths: Sequence[Value]) -> list[Value]:
-    """The position of the thread that has this number, in C order."""
-    indices: list[Value] = []
-    for length in lengths[:0:-1]:
-        indices.insert(0, b.emit(ops.MOD, number, length))
-        number = b.emit(ops.FLOORDIV, number, length)
-    return [number, *indices]

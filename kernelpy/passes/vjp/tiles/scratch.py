@@ -15,7 +15,8 @@ from kernelpy.ir.nodes import Buffer, For, Id, Instr, Program, Space, Value, con
 from kernelpy.ir.ops import Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Access, Side
-from kernelpy.passes.vjp.tiles.plan import Plan, Stage, unravel
+from kernelpy.passes.linear_grid import unravel
+from kernelpy.passes.vjp.tiles.plan import Plan, Stage
 
 _BYTES = 2**28
 _FEWEST_THREADS = 128  # which about fill a GPU
