@@ -14,6 +14,7 @@ from kernelpy.runtime.capture import before_replay, current_graph
 from kernelpy.runtime.launch.taping import LaunchSite
 from kernelpy.runtime.vjp.backward import vjp
 from kernelpy.runtime.vjp.specialisation import BackwardSpecialisation
+from kernelpy.runtime.vjp.staged import StagedSpecialisation
 
 __all__ = [
     "LaunchSite",
@@ -53,7 +54,7 @@ def launch_vjp(
     way_out = "Make it a T.custom_op with a backward=, or launch it under T.no_grad()."
     if kernel._is_raw:
         raise no_gradient(name, f"it is a raw kernel. {way_out}")
-    if isinstance(site.specialisation, BackwardSpecialisation):
+    if isinstance(site.specialisation, BackwardSpecialisation | StagedSpecialisation):
         raise no_gradient(name, "kp.vjp gives no second derivative")
     if not site.specialisation.is_current():
         raise no_gradient(name, "a global or another variable that it read has changed; pass that as an argument")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from types import FunctionType
 from typing import Any
@@ -35,13 +35,15 @@ from kernelpy.runtime.arrays.foreign import with_stream_sync
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Signature, declare
 
+# It is called like an executable, but with the arrays in place of their storages, and launches other kernels.
+Delegate = Callable[[bytes, tuple[int, ...], Sequence[Any]], None]
+
 
 class Specialisation:
     same_shapes: Sequence[tuple[int, int]] = ()  # the positions of arguments that a launch requires to match
     lost_updates: Sequence[LostUpdate] = ()  # a launch in which one happens is refused
     assumptions: Sequence[Assumption] = ()  # a launch that breaks one needs another specialisation
     has_atomics = False
-    is_one_launch = True  # otherwise it has no code of its own, and launches other kernels
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class Specialisation:
             self.translation = Translation(program, optimised, definition)
             self.lost_updates = find_lost_updates(self.translation.optimised)
         self.declared, self.assumptions = tuple(arguments.values()), self._assumed.recorded()
-        written = self._written_arrays(program)
+        written = written_arrays(program.body)
         self.written = tuple(array in written for array in program.arrays)
         self.has_atomics = bool(buffers(program.body, Space.GLOBAL, Effect.ATOMIC))
         self.written_parameters = tuple(name in self._written_names for name in names)
@@ -81,9 +83,6 @@ class Specialisation:
         store_private_updates(program, self._assumed)
         program = make_updates_atomic(fix_widths(program, self._assumed))
         return program, {name for name, handle in handles.items() if handle.is_written}
-
-    def _written_arrays(self, program: Program) -> Sequence[Buffer]:
-        return written_arrays(program.body)
 
     @cached_property
     def read(self) -> tuple[bool, ...]:
@@ -116,6 +115,10 @@ class Specialisation:
 
     def source_for(self, target: str, arguments: Arguments) -> Any:
         return self.source(target)
+
+    def delegate(self, device: Device) -> Delegate | None:
+        """What a launcher calls in place of the executable, if there is no code of its own."""
+        return None
 
     def executable(self, device: Device) -> Executable:
         if device not in self._executables:

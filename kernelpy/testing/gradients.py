@@ -18,6 +18,7 @@ from kernelpy.testing.coverage import Coverage
 from kernelpy.testing.f64_launch import F64Launch, F64Stages
 from kernelpy.testing.findings import EndlessLoop, Finding, element, first
 from kernelpy.testing.launch_case import FAULTS, Launch, LaunchCase
+from kernelpy.testing.stages import is_staged
 
 LABEL = "finite differences"
 _STEP = 1e-5  # relative to an input, or to `_SMALL` if that is more
@@ -53,9 +54,7 @@ class Gradients:
         plain, extras = vjp(kernel)._plain(grads, compile)
         names = [parameter.name for parameter in plain._parameters.taking(len(extras) + len(given))]
         self.backward = LaunchCase(Launch(plain, grid, workgroup, dict(zip(names, (*extras, *given), strict=True))))
-        self._backward = (F64Launch if self.backward.specialisation.is_one_launch else F64Stages)(
-            self.backward, max_iterations
-        )
+        self._backward = (F64Stages if is_staged(self.backward) else F64Launch)(self.backward, max_iterations)
         self._gradient_slots = {slots[of]: self._backward.slots[name] for of, name in zip(grads, names, strict=False)}
 
     def _weights(self, slot: int) -> Array:

@@ -6,13 +6,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kernelpy.runtime.vjp.specialisation import BackwardSpecialisation
+from kernelpy.runtime.vjp.staged import StagedSpecialisation
 from kernelpy.testing.launch_case import Launch, LaunchCase
+
+
+def is_staged(case: LaunchCase) -> bool:
+    return isinstance(case.specialisation, StagedSpecialisation)
 
 
 def stages_of(case: LaunchCase) -> Iterator[tuple[Launch, list[int]]]:
     """Each with the slots that its arguments have in the whole. They share their arrays."""
-    assert isinstance(case.specialisation, BackwardSpecialisation)
+    assert isinstance(case.specialisation, StagedSpecialisation)
     arguments = case.read_arguments(case.given)[1]
     for kernel, grid, given in case.specialisation.stage_launches(arguments, lambda n, dtype: np.zeros(n, dtype.dtype)):
         launch = Launch(kernel, grid, None, dict(zip(kernel._signature.parameters, given, strict=True)))
@@ -21,7 +25,7 @@ def stages_of(case: LaunchCase) -> Iterator[tuple[Launch, list[int]]]:
 
 def checked_in_turn(case: LaunchCase, max_iterations: float) -> Iterator[LaunchCase]:
     """The launch, or each of its stages from what the interpreter left in the one before."""
-    if case.specialisation.is_one_launch:
+    if not is_staged(case):
         case.run_checker(max_iterations)
         yield case
         return

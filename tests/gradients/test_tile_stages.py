@@ -8,8 +8,11 @@ import pytest
 
 import kernelpy as kp
 from kernelpy import kernel, tile
+from kernelpy.runtime.launch import dispatch
 from kernelpy.testing.programs import check
 from kernelpy.testing.programs.series import Family, generate
+from tests.support.devices import only_on
+from tests.support.launchers import python_calls, wait_for_compilation
 from tests.support.tile_kernels import attention, attention_arguments, flat_matmul, matmul, recurrence
 
 
@@ -71,6 +74,34 @@ def test_a_norm_is_one_ordinary_launch():
 
     (only,) = stages(norm, 1000, "out x gain", x=empty(4000, 64), gain=empty(64), out=empty(4000, 64))
     assert only.startswith("norm_vjp grid") and writes(only) == [("atomic_add", "d_gain"), ("store", "d_x")]
+
+
+@only_on("cpu", "cuda")
+def test_a_repeated_launch_of_stages_skips_the_general_path_and_follows_its_numbers(device, monkeypatch):
+    @kernel
+    def scaled(scale, first, a, b, out):
+        i, j, total = kp.global_id(0) * 4, kp.global_id(1) * 4, tile.zeros((4, 4))
+        for k in range(0, a.shape[1], 4):
+            total += tile.load(a, (i, k), (4, 4)) @ tile.load(b, (k, j), (4, 4))
+        tile.store(out, (i, j), total * scale * first)
+
+    def launch(scale, first, depth):
+        host = [np.arange(m * n, dtype=np.float32).reshape(m, n) % 5 for m, n in [(8, depth), (depth, 8), (8, 8)]]
+        a, b, seed = (kp.asarray(x, device=device) for x in host)
+        out, d_a, d_b = (kp.zeros(x.shape, device=device) for x in (seed, a, b))
+        grads, before = {"out": seed, "a": d_a, "b": d_b}, device.launches
+        calls = python_calls(lambda: kp.vjp(scaled)[2, 2](scale, first, a, b, out, grads=grads))
+        assert device.launches == before + 2
+        assert np.array_equal(d_a, scale * first * host[2] @ host[1].T)
+        assert np.array_equal(d_b, scale * first * host[0].T @ host[2])
+        return calls
+
+    monkeypatch.setattr(dispatch, "COMPILE_AFTER", 4)
+    launch(2.0, 1, 12)
+    for numbers in [(2.0, 1, 12), (3.0, -2, 12), (2.0, 1, 20)] * 2:
+        assert "_launch_general" not in launch(*numbers)
+        wait_for_compilation()
+    assert {"_work_out_sizes", "attempt"}.isdisjoint(launch(3.0, -2, 12))
 
 
 @pytest.mark.slow

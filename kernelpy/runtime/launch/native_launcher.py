@@ -69,9 +69,10 @@ class Emitter:
         for guard in launch.guards:
             self._guard(guard)
         self._launch(launch)
-        f.known(launch.device)  # which owns the counter
-        counter = f.word(ctypes.addressof(launch.device._launches), PTR)
-        f.store(f.binary("add", f.load(I64, counter), 1), counter)
+        if not launch.is_delegated:
+            f.known(launch.device)  # which owns the counter
+            counter = f.word(ctypes.addressof(launch.device._launches), PTR)
+            f.store(f.binary("add", f.load(I64, counter), 1), counter)
         f.leave_with(True)
         f.start(self._decline)
         f.leave_with(False)

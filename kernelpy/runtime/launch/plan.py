@@ -122,3 +122,4 @@ class LaunchPlan(NamedTuple):
     device: Device
     run: Executable
     has_foreign_arrays: bool
+    is_delegated: bool = False  # then `run` is a `Delegate`, `storages` has arrays, and its launches count themselves

@@ -124,12 +124,26 @@ class _Planner:
         if tape:
             self._notifications.append(Call(tape, (grid.source, *(leaf.source for leaf in leaves))))
 
+        device, is_foreign = self._device, any(producer_of(type(leaf.example)) for leaf in leaves)
+        guards, notifications, slots = self._guards, self._notifications, self._slots
+        if delegate := specialisation.delegate(device):
+            arrays = [array.source for array in self._arrays]
+            return LaunchPlan(
+                len(call),
+                guards,
+                notifications,
+                slots,
+                lengths,
+                arrays,
+                device,
+                delegate,
+                is_foreign,
+                is_delegated=True,
+            )
         resident = [array for array in self._arrays if isinstance(array.example, Array)]
         storages = [array.storage for array in (self._arrays if specialisation.has_atomics else resident)]
         producers = [array.example._descriptor.producer for array in resident]
-        device, is_foreign = self._device, any(producer_of(type(leaf.example)) for leaf in leaves)
         run = with_stream_sync(specialisation.executable(device), device, producers)
-        guards, notifications, slots = self._guards, self._notifications, self._slots
         return LaunchPlan(len(call), guards, notifications, slots, lengths, storages, device, run, is_foreign)
 
     def _same_type(self, source: Value, example: object) -> None:

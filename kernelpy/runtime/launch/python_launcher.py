@@ -32,7 +32,9 @@ def python_launcher(launch: plan.LaunchPlan) -> Callable[..., bool]:
     lines.append(f"block = {printer.known(pack)}{printer.tuple([slot.value for slot in launch.slots])}")
     lines += map(printer.value, launch.notifications)
     lines.append(f"{printer.known(launch.run)}(block, {printer.tuple(launch.grid)}, {printer.tuple(launch.storages)})")
-    lines += [f"{printer.known(launch.device._launches)}.value += 1", "return True"]
+    if not launch.is_delegated:
+        lines.append(f"{printer.known(launch.device._launches)}.value += 1")
+    lines.append("return True")
     header = f"def launch({', '.join(f'a{position}' for position in range(launch.inputs))}):"
     exec(compile("\n    ".join([header, *lines]), "<kernelpy launcher>", "exec"), printer.globals)
     return printer.globals["launch"]  # type: ignore[no-any-return]

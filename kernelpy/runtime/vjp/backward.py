@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from types import FunctionType
 from typing import Any, Self
 
@@ -28,6 +29,7 @@ from kernelpy.runtime.structures import Structure
 from kernelpy.runtime.tuning.autotune import TunedKernel
 from kernelpy.runtime.vjp.partial_sums import add_partial_sums, gains_from_partial_sums, partial_sums_type, thread_count
 from kernelpy.runtime.vjp.specialisation import BackwardSpecialisation, Extras, Names, NewLimits
+from kernelpy.runtime.vjp.staged import StagedSpecialisation
 
 _SHADERS = "wgsl", "spirv"  # the targets without an atomic addition of f64
 
@@ -171,6 +173,9 @@ class _BackwardKernel(Kernel):
         given = *grads.values(), *args, *keywords.values()
         if resident := next((value.device for value in given if type(value) is Array), None):
             return resident  # the launch refuses any array that is elsewhere
+        with suppress(BufferError):  # the launch says which argument is wrong
+            if type(first := unwrapped(given[0])) is Array:
+                return first.device
         _, claimed, summed = self.extras
         flat, leaves = self._flattened((*grads.values(), *claimed, *summed, *self.forward._bound(args, keywords)[0]))
         return flat._choose_device(None, leaves)
@@ -184,4 +189,5 @@ class _BackwardKernel(Kernel):
         return flat
 
     def _compile(self, signature: Signature, integers: Mapping[int, int] | None) -> Specialisation:
-        return BackwardSpecialisation(self, self.forward, self.extras, self.most_threads, signature, integers)
+        whole = BackwardSpecialisation(self, self.forward, self.extras, self.most_threads, signature, integers)
+        return StagedSpecialisation(whole, whole.plan) if whole.plan else whole

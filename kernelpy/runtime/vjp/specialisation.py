@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from kernelpy.analysis.effects import written_arrays
 from kernelpy.backends.device import Device, Executable
 from kernelpy.errors import CompileError
 from kernelpy.ir.nodes import Buffer, Param, Program
 from kernelpy.ir.ops import Effect
-from kernelpy.ir.printer import format_program
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import f32
 from kernelpy.passes.tiles.rules import has_tiles
 from kernelpy.passes.vjp.backward import differentiate
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.tiles.backward import differentiate_tiles
+from kernelpy.passes.vjp.tiles.plan import Plan
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
-from kernelpy.runtime.arrays.array import empty
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Alias, Signature
-from kernelpy.runtime.specialisation import Specialisation, argument_in
-from kernelpy.runtime.vjp.stages import StageLaunch, Stages
+from kernelpy.runtime.specialisation import Specialisation
 
 Names = tuple[str, ...]
 
@@ -51,6 +45,8 @@ class NewLimits(Exception):
 
 
 class BackwardSpecialisation(Specialisation):
+    plan: Plan | None = None  # if one launch will not do; then the body is empty, and `staged.py` takes over
+
     def __init__(
         self,
         kernel: Kernel,
@@ -100,35 +96,16 @@ class BackwardSpecialisation(Specialisation):
         plan, most_threads = differentiate_tiles(forward, request, self._assumed)
         if plan.is_one_launch:
             return plan.stages[0].program, most_threads
-        self._plan, self._stages, self.is_one_launch = plan, Stages(plan), False
+        self.plan = plan
         return replace(forward, body=[], marks_derivatives=False), most_threads
-
-    def _written_arrays(self, program: Program) -> Sequence[Buffer]:
-        programs = [program] if self.is_one_launch else [stage.program for stage in self._plan.stages]
-        return [array for each in programs for array in written_arrays(each.body)]
-
-    def identity(self) -> str:
-        return (
-            super().identity() if self.is_one_launch else "".join(format_program(x.program) for x in self._plan.stages)
-        )
-
-    def stage_launches(self, arguments: Arguments, allocate: Callable[..., Any]) -> Iterator[StageLaunch]:
-        block = self._block(arguments.grid, arguments, {})
-        slots = (array.slot for array in self.translation.unoptimised.arrays)
-        arrays = {slot: argument.array for slot, argument in zip(slots, arguments.arrays, strict=True)}
-        return self._stages.launches(arrays, lambda x: argument_in(block, x).scalar, arguments.integers(), allocate)
-
-    def source_for(self, target: str, arguments: Arguments) -> Any:
-        if self.is_one_launch:
-            return self.source(target)
-        if target == "spirv":
-            raise ValueError(f"{arguments.kernel} takes several launches, so it is not one SPIR-V module")
-        launches = self.stage_launches(arguments, lambda shape, dtype: np.empty(shape, dtype.dtype))
-        return "\n".join(kernel.source(target, *given, grid=grid) for kernel, grid, given in launches)
 
     def launch(
         self, device: Device, grid: tuple[int, ...], arguments: Arguments, run: Executable | None = None
     ) -> None:
+        self.check_shapes(arguments)
+        super().launch(device, grid, arguments, run)
+
+    def check_shapes(self, arguments: Arguments) -> None:
         def shape(position: int) -> tuple[int, ...]:
             type = self.signature.arguments[position]
             array = arguments.values[type.position if isinstance(type, Alias) else position]
@@ -139,13 +116,6 @@ class BackwardSpecialisation(Specialisation):
             if shape(gradient) != shape(array):
                 name = self._names[array]
                 raise ValueError(f"grads[{name!r}] has shape {shape(gradient)}, but {name} has shape {shape(array)}")
-        if self.is_one_launch:
-            return super().launch(device, grid, arguments, run)
-        arguments.check_writes(self.written, self._written_names)
-        arguments.mark_written(self._written_names)
-        if 0 not in grid:
-            for kernel, lengths, given in self.stage_launches(arguments, partial(empty, device=device)):
-                kernel[lengths](*given, device=device)
 
 
 def _check_gradient(kernel: str, name: str, gradient: object, arguments: Mapping[str, Any]) -> None:

@@ -1,47 +1,20 @@
-"""Launches a backward pass that has several stages, or temporaries. Each stage is a kernel of its own."""
+"""One stage of a backward pass, as a kernel of its own."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
 from kernelpy.analysis.effects import buffers, params_used, written_arrays
-from kernelpy.analysis.symbolic import evaluate
 from kernelpy.ir.nodes import Buffer, Instr, Param, Program, Space, Value
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.passes.vjp.tiles.plan import Plan
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Parameters, added_parameters
 from kernelpy.runtime.signature import Signature, index_type
 from kernelpy.runtime.specialisation import Specialisation
-
-StageLaunch = tuple["StageKernel", tuple[int, ...], list[Any]]  # with its grid and its arguments
-
-
-class Stages:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._kernels = [StageKernel(stage.program, number) for number, stage in enumerate(plan.stages, 1)]
-
-    def launches(
-        self,
-        arrays: Mapping[int, Any],
-        number: Callable[[Param], Any],
-        integers: Mapping[int, int],
-        allocate: Callable[[tuple[int, ...], Any], Any],
-    ) -> Iterator[StageLaunch]:
-        """`arrays` and `integers` are those of the backward launch, by slot, and `number` gives any of its scalars."""
-        plan, values = self._plan, dict(arrays)
-        for array, shape in plan.temporaries.items():
-            values[array.slot] = allocate(tuple(evaluate(length, integers) for length in shape), array.dtype)
-        for size, length in plan.arguments.items():
-            values[size.slot] = size.dtype(evaluate(length, integers))
-        for kernel, stage in zip(self._kernels, plan.stages, strict=True):
-            given = [values[x.slot] if x.slot in values or isinstance(x, Buffer) else number(x) for x in kernel.inputs]
-            yield kernel, tuple(evaluate(length, integers) for length in stage.grid), given
 
 
 class StageKernel(Kernel):
