@@ -26,7 +26,7 @@ def flattened(inputs: Sequence[Any]) -> list[Any]:
 
 
 def assembled(flat: Sequence[Any]) -> list[Any]:
-    return list(_values(iter(flat)))
+    return list(_values(iter(flat)) if tuple in map(type, flat) else flat)
 
 
 def _values(flat: Iterator[Any]) -> Iterator[Any]:

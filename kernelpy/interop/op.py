@@ -44,6 +44,8 @@ class KernelOp:
         tuned = kernel._tuned if isinstance(kernel, TunedKernel) else ()
         self._parameters = [p for p in self._plain._parameters.declared if p.name not in tuned]
         self._rest = self._plain._parameters.rest
+        self._names = [p.name for p in self._parameters if p is not self._rest]
+        self._keywords = {p.name for p in self._plain._signature.parameters.values() if p.kind is p.KEYWORD_ONLY}
         self.has_constants = any(p.annotation is Const for p in self._parameters)
 
     def grid(self, inputs: Sequence[Any]) -> Any:
@@ -51,7 +53,7 @@ class KernelOp:
 
     def outputs(self, inputs: Sequence[Any]) -> Mapping[str, tuple[Any, Any]]:
         """The shape and the dtype of each output, by name."""
-        wanted, names = self._outputs(*assembled(inputs)), [p.name for p in self._parameters if p is not self._rest]
+        wanted, names = self._outputs(*assembled(inputs)), self._names
         if not isinstance(wanted, Mapping):
             raise TypeError(f"outputs= of {self.name} must give {{name: (shape, dtype)}}, not {type(wanted).__name__}")
         if not wanted or any(name not in names for name in wanted):
@@ -111,9 +113,8 @@ class KernelOp:
         """By position as far as possible, and then by name."""
         positional: list[Any] = []
         named, pending = dict(others), list(inputs)
-        declared = self._plain._signature.parameters
         for parameter in parameters or self._parameters:
-            is_keyword = declared[parameter.name].kind is declared[parameter.name].KEYWORD_ONLY
+            is_keyword = parameter.name in self._keywords
             if parameter is self._rest:
                 positional, pending = positional + pending, []
             elif parameter.name in others:

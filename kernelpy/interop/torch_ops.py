@@ -2,6 +2,8 @@
 
 A kernel takes its types from each call, but an operator has one schema. So its inputs travel as a list for each
 kind, with a token for each in `kinds`, by which they are put back in order.
+
+The dispatcher costs several times what the launches do. So where it would only pass a call on, the call skips it.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -30,6 +33,10 @@ from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.tuning.autotune import TunedKernel
 
 _INPUTS = "Tensor[] tensors, SymInt[] ints, float[] floats, str kinds"
+_PLAIN = "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect"
+_PLAIN_KEYS = functools.reduce(
+    or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr() for key in _PLAIN)
+)
 _taken: Counter[str] = Counter()
 _tokens: dict[Hashable, str] = {}
 _constants: dict[str, Any] = {}
@@ -43,13 +50,15 @@ def torch_op(
     backward: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """As `T.custom_op`, on PyTorch's tensors. `op.lowered(*inputs)` gives the operator and its arguments."""
-    operator = _Operators(KernelOp(kernel, outputs, grid, backward), _fingerprint(outputs)).forward
+    operators = _Operators(KernelOp(kernel, outputs, grid, backward), _fingerprint(outputs))
+    operator, directly = operators.forward, operators.forward_directly
 
     def op(*inputs: Any) -> Any:
         # PyTorch would drop a tangent silently.
         if forward_ad._current_level >= 0 and any(map(_has_tangent, flattened(inputs))):
             raise RuntimeError(f"the op {op.__name__} has no forward-mode derivative; use reverse mode")
-        results = operator(*_packed(inputs))
+        packed = _packed(inputs)
+        results = directly(*packed) if _can_skip_dispatcher(packed[0]) else operator(*packed)
         return results[0] if len(results) == 1 else tuple(results)
 
     op.__name__ = op.__qualname__ = kernel.__name__
@@ -67,11 +76,18 @@ class _Operators:
         name, define = f"{stem}_{_taken[stem]}", functools.partial(torch.library.custom_op, mutates_args=())
         self.forward = define(name, self._launch, schema=f"({_INPUTS}) -> Tensor[]")
         self.forward.register_fake(lambda *packed: [*self._results(_unpacked(*packed), torch.empty).values()])
-        self.forward.register_autograd(self._differentiate, setup_context=_save)
+        self.forward.register_autograd(self._differentiate_operator, setup_context=_save)
         schema = f"(Tensor[] grads, Tensor[] results, int[] wanted, {_INPUTS}) -> Tensor[]"
         self._backward = define(f"{name}_backward", self._gradients, schema=schema)
         self._backward.register_fake(lambda _, __, wanted, tensors, *___: [_empty(tensors[at]) for at in wanted])
         self._backward.register_autograd(lambda *_: _refuse_second_derivative(op.name))
+        # As in an operator, Dynamo is not to trace a launch, even after a graph break.
+        self.forward_directly, self._backward_directly = map(torch.compiler.disable, (self._apply, self._gradients))
+
+    def _apply(self, tensors: list[Tensor], *others: Any) -> Any:
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return _Direct.apply(self, others, *tensors)
+        return self._launch(tensors, *others)
 
     def _results(self, inputs: Sequence[Any], make: Callable[..., Tensor]) -> dict[str, Tensor]:
         places = list(dict.fromkeys(x.device for x in inputs if isinstance(x, Tensor)))
@@ -89,19 +105,24 @@ class _Operators:
         self._op.launch(self._op.grid(inputs), inputs, results)
         return [*results.values()]
 
-    def _differentiate(self, context: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    def _differentiate_operator(self, context: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+        return self._differentiate(context, grads, context.needs_input_grad[0]), *context.nothing
+
+    def _differentiate(self, context: Any, grads: list[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
         saved, (ints, floats, kinds) = list(context.saved_tensors), context.others
         results, tensors = saved[: len(grads)], saved[len(grads) :]
-        wanted = [at for at, is_needed in enumerate(context.needs_input_grad[0]) if is_needed]
+        wanted = [at for at, is_needed in enumerate(needed) if is_needed]
         found = None
         if self._op.backward and torch.is_grad_enabled():  # so that autograd follows it, for a second derivative
             with suppress(DroppedGradientError):  # it makes plain launches, so it has none
                 given = self._given(grads, results, wanted, tensors, ints, floats, kinds)
                 found = [x if x.requires_grad else _Final.apply(x, self._op.name, *tensors, *grads) for x in given]
         if found is None:
-            found = self._backward(grads, results, wanted, tensors, ints, floats, kinds)
+            is_direct = not torch.is_grad_enabled() and _can_skip_dispatcher([*grads, *saved])
+            backward = self._backward_directly if is_direct else self._backward
+            found = backward(grads, results, wanted, tensors, ints, floats, kinds)
         gradients = dict(zip(wanted, found, strict=True))
-        return [gradients.get(at) for at in range(len(tensors))], *context.nothing
+        return [gradients.get(at) for at in range(len(tensors))]
 
     def _gradients(
         self, grads: list[Tensor], results: list[Tensor], wanted: list[int], tensors: list[Tensor], *others: Any
@@ -127,7 +148,7 @@ class _Operators:
         sums = {at: x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for at, x in chosen.items()}
         seeds = {name: grad for name, grad in zip(names, grads, strict=True) if grad.is_floating_point()}
         self._op.launch_vjp(self._op.grid(inputs), inputs, dict(zip(names, results, strict=True)), seeds, sums)
-        return [sums[at].to(x.dtype) for at, x in chosen.items()]
+        return [sums[at] if sums[at].dtype is x.dtype else sums[at].to(x.dtype) for at, x in chosen.items()]
 
     def _given(
         self, grads: list[Tensor], results: list[Tensor], wanted: list[int], tensors: list[Tensor], *others: Any
@@ -151,6 +172,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.nothing = [[] if other == [] else None for other in ctx.others]
 
 
+class _Direct(torch.autograd.Function):  # type: ignore[misc]
+    """The operator's autograd, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, operators: _Operators, others: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = operators._launch(list(tensors), *others)
+        ctx.operators, ctx.others = operators, others
+        ctx.save_for_backward(*results, *tensors)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.operators._differentiate(ctx, list(grads), ctx.needs_input_grad[2:])
+
+
 class _Final(torch.autograd.Function):  # type: ignore[misc]
     """A gradient from a plain launch, whose own gradient for any of `sources` must be an error and not zero."""
 
@@ -166,6 +202,16 @@ class _Final(torch.autograd.Function):  # type: ignore[misc]
 
 def _refuse_second_derivative(name: str) -> None:
     raise RuntimeError(f"the op {name} has no second derivative; write its backward with torch's ops or torch_op's")
+
+
+def _can_skip_dispatcher(tensors: list[Tensor]) -> bool:
+    """Not if anything traces, profiles or transforms the call, or if a tensor is more than a view of memory."""
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function(tensors):
+        return False
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for x in tensors:
+        keys |= torch._C._dispatch_keys(x).raw_repr()
+    return not (keys & ~_PLAIN_KEYS or torch.autograd._profiler_enabled())
 
 
 def _packed(inputs: Sequence[Any]) -> tuple[list[Tensor], list[int], list[float], str]:

@@ -7,6 +7,7 @@ import kernelpy as kp
 from tests.interop import kernels
 from tests.interop.kernels import BLEND, NESTED, SCATTER, UNARY, Pair, twice
 from tests.support.devices import only_on
+from tests.support.launchers import python_calls
 
 torch = pytest.importorskip("torch")
 pytestmark = only_on("cpu", "cuda")
@@ -83,6 +84,30 @@ def test_the_kernel_works_on_the_tensors_own_memory(floats, device, monkeypatch)
     out = blend(1.0, x, y)
     seen = [kp.asarray(each)._address for each in addresses[:2]] + [addresses[2].data_ptr()]
     assert seen == [x.data_ptr(), y.data_ptr(), out.data_ptr()]
+
+
+def test_an_eager_call_skips_the_dispatcher_unless_that_has_work_to_do(floats):
+    x, y = floats(9), floats(9)
+
+    def both_passes():
+        with torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.grad(blend(1.0, x, y), [x, y], y)
+
+    both_passes()
+    calls = python_calls(both_passes)
+    assert "_gradients" in calls and {"_launch_general", "backend_impl"}.isdisjoint(calls)
+
+    class Watching(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function.namespace)
+            return function(*args, **kwargs or {})
+
+    seen = []
+    with Watching():
+        both_passes()
+    assert seen.count("kernelpy") == 2
+    assert_alike(blend, plain_blend, 1.0, x, torch._neg_view(y))
+    assert blend(1.0, x.to("meta"), y.to("meta")).is_meta
 
 
 def test_opcheck_passes(floats):
