@@ -9,6 +9,7 @@ from kernelpy.lib.along_axes.normalising import layer_norm, log_softmax, softmax
 from kernelpy.lib.along_axes.reductions import argmax, argmin, max, min, prod, sum
 from kernelpy.lib.along_axes.scans import cumprod, cumsum
 from kernelpy.lib.along_axes.sorting import argsort, sort
+from kernelpy.lib.attending.call import MAX_ATTENTION_DIM
 from kernelpy.lib.attending.dropout import attention_dropout_mask
 from kernelpy.lib.attending.functions import attention, attention_gradients
 from kernelpy.lib.elementwise.copying import transpose
@@ -17,7 +18,7 @@ from kernelpy.lib.products.matmul import matmul
 from kernelpy.lib.products.quantized import Quantized, dequantize, quantize
 
 __all__ = [
-    "Mapped", "Quantized", "argmax", "argmin", "argsort", "attention", "attention_dropout_mask", "attention_gradients",
-    "cumprod", "cumsum", "dequantize", "layer_norm", "log_softmax", "map", "matmul", "max", "min", "prod", "quantize",
-    "softmax", "sort", "sum", "transpose",
+    "MAX_ATTENTION_DIM", "Mapped", "Quantized", "argmax", "argmin", "argsort", "attention", "attention_dropout_mask",
+    "attention_gradients", "cumprod", "cumsum", "dequantize", "layer_norm", "log_softmax", "map", "matmul", "max",
+    "min", "prod", "quantize", "softmax", "sort", "sum", "transpose",
 ]  # fmt: skip

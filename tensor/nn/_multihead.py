@@ -21,8 +21,6 @@ from tensor.nn._linear import dropout, linear
 from tensor.nn._module import Module, Parameter
 from tensor.nn._operands import require_floats, require_shape, widened
 
-_MAX_DIM = 256  # that `attention` takes
-
 
 class MultiheadAttention(Module):
     """It takes `(length, batch, embed_dim)`, or the batch first, or no batch. It gives the result and the weights.
@@ -96,7 +94,7 @@ class MultiheadAttention(Module):
         causal = is_causal and attn_mask is None
         options: dict[str, Any]
         options = {"scale": self.scale, "window": self.window, "lengths": lengths, "score": score, "operands": operands}
-        if need_weights or head_dim > _MAX_DIM:
+        if need_weights or head_dim > kp.lib.MAX_ATTENTION_DIM:
             weights, sees_nothing = _weights(q, k, causal, mask, options)
             weights = cast(dropout(weights, self.dropout, self.training), v.dtype)
             heads = weights @ per_query_head(v, q.shape[:-2], lengths)
@@ -145,8 +143,8 @@ def _weights(
         return attention_weights(q, per_query_head(k, q.shape[:-2], lengths), settings, mask, lengths)
     # Only a kernel can call a score function. The weights are what it makes of values that form an identity matrix.
     key, parts = ops.arange(k.shape[-2], device=q.device), []
-    for start in range(0, max(len(key), 1), _MAX_DIM):
-        columns = cast(key[:, None] == key[start : start + _MAX_DIM], q.dtype)
+    for start in range(0, max(len(key), 1), kp.lib.MAX_ATTENTION_DIM):
+        columns = cast(key[:, None] == key[start : start + kp.lib.MAX_ATTENTION_DIM], q.dtype)
         parts.append(attention(q, k, columns, causal, mask=mask, **options))
     weights = ops.concat(parts, axis=-1)
     return weights, ops.all(weights == 0, axis=-1, keepdims=True)

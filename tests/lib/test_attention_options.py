@@ -15,6 +15,7 @@ from kernelpy.backends.cpu.device import CpuDevice
 from kernelpy.runtime import devices
 from tests.support.attention import attended, biased, chosen, normal
 from tests.support.devices import only_on
+from tests.support.launchers import python_calls
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5}
 
@@ -128,6 +129,8 @@ def test_decoding_splits_the_keys(many_cores):
     assert [event.name for event in profile.events] == ["_attend", "merge"]
     q[0], k[0] = 1e20, -1e20  # scores that overflow are not taken for hidden ones
     assert np.isnan(lib.attention(q, k, v, device=many_cores)[0]).all()
+    calls = python_calls(lambda: lib.attention(q, k, v, device=many_cores))
+    assert {"_forward_schedule", "constant_key", "_launch_general"}.isdisjoint(calls)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from kernelpy.lib.operands import Operand, Place, Shape, dtype_of
 Score = Callable[..., Any]
 Window = tuple[int | None, int | None]
 
-_MAX_DIM = 256
+MAX_ATTENTION_DIM = 256
 
 
 class Options(NamedTuple):
@@ -47,15 +47,15 @@ class Call(NamedTuple):
 
 
 def checked_call(name: str, place: Place, q: Any, k: Any, v: Any, causal: bool, given: Options) -> Call:
-    q, k, v = map(place.to_device, (q, k, v))
+    q, k, v = place.to_device(q), place.to_device(k), place.to_device(v)
     dtype = dtype_of(q)
-    if not dtype.is_float or any(dtype_of(x) is not dtype for x in (k, v)):
+    if not dtype.is_float or dtype_of(k) is not dtype or dtype_of(v) is not dtype:
         raise TypeError(f"{name} takes floats of one dtype, but got {dtype}, {dtype_of(k)} and {dtype_of(v)}")
     batch, is_grouped = _batch(name, q.shape, k.shape, v.shape)
     if len(given.operands) and given.score is None:
         raise TypeError(f"{name} takes operands only for a score function; pass score= too")
-    if not is_grouped and all(option is None for option in given[:-1]):
-        return Call(place, q, k, v, batch, bool(causal), None)
+    if all(option is None for option in given[:-1]):
+        return Call(place, q, k, v, batch, bool(causal), given if is_grouped else None)
     if not (given.score is None or callable(given.score)):
         raise TypeError(f"the score of {name} is a function, not {type(given.score).__name__}")
     scores = *batch, q.shape[-2], k.shape[-2]
@@ -79,8 +79,8 @@ def _batch(name: str, q: Shape, k: Shape, v: Shape) -> tuple[Shape, bool]:
     shapes = f"the shapes {q}, {k} and {v}"
     if min(map(len, (q, k, v))) < 2 or q[-1] != k[-1] or k[-2] != v[-2]:
         raise ValueError(f"{name} cannot combine q, k and v of {shapes}")
-    if not 0 < q[-1] <= _MAX_DIM or v[-1] > _MAX_DIM:
-        raise ValueError(f"{name} takes a dim from 1 to {_MAX_DIM}, but q has {q[-1]} and v has {v[-1]}")
+    if not 0 < q[-1] <= MAX_ATTENTION_DIM or v[-1] > MAX_ATTENTION_DIM:
+        raise ValueError(f"{name} takes a dim from 1 to {MAX_ATTENTION_DIM}, but q has {q[-1]} and v has {v[-1]}")
     heads = heads_of(q)
     batches = [(*x[:-3], heads) if 1 < heads_of(x) < heads and heads % x[-3] == 0 else x[:-2] for x in (k, v)]
     try:

@@ -1,4 +1,4 @@
-"""`attention` and `attention_gradients`, which choose between the plain kernels and the general one."""
+"""`attention` and `attention_gradients`, which check a call and hand it to the plain kernels or the general one."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ import kernelpy as kp
 from kernelpy.lib.attending import launches
 from kernelpy.lib.attending.call import Call, Options, Score, Window, checked_call
 from kernelpy.lib.attending.dropout import checked_dropout
-from kernelpy.lib.operands import DeviceOption, Place, dtype_of
-from kernelpy.lib.products.flash import attend_plainly
+from kernelpy.lib.operands import DeviceOption, Place, borrowed, dtype_of
 from kernelpy.lib.products.flash_gradients import plain_gradients
 
 
@@ -40,15 +39,13 @@ def attention(
     *operands)`. Then a `mask` of floats is added, or one of bools hides where it is false. `dropout` needs a `seed`.
     A query that sees no key gives zeros.
     """
-    place = Place.of(device, q, k, v, *(x for x in (mask, lengths, seed) if x is not None), *operands)
+    q, k, v = borrowed((q, k, v))
+    place = Place.of(device, q, k, v, *[x for x in (mask, lengths, seed) if x is not None], *operands)
     options = Options(mask, scale, window, lengths, checked_dropout("attention", place, dropout, seed), score, operands)
     call = checked_call("attention", place, q, k, v, causal, options)
     out = place.empty(call.shape, dtype_of(call.q))
     if out.size:
-        if call.options is None and not launches.is_decoding(call):
-            attend_plainly(place, call.q, call.k, call.v, out, call.causal)
-        else:
-            launches.forward(call, out)
+        launches.forward(call, out)
     return place.to_caller(out)
 
 
@@ -78,6 +75,7 @@ def attention_gradients(
     A query that sees no key has a gradient of 0, and adds nothing to the others.
     """
     name = "attention_gradients"
+    q, k, v, out, d_out = borrowed((q, k, v, out, d_out))
     place = Place.of(device, q, k, v, out, d_out, mask, lengths, seed, *operands)
     mask = None if mask is None else place.to_device(mask)
     options = Options(mask, scale, window, lengths, checked_dropout(name, place, dropout, seed), score, operands)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,14 @@ from kernelpy.lib.attending.masks import MaskLayout, block_states, unrepeated
 from kernelpy.lib.elementwise.broadcasting import broadcast_strides
 from kernelpy.lib.elementwise.mapping import map as map_elements
 from kernelpy.lib.operands import Operand, Shape, dtype_of
-from kernelpy.lib.products.flash import forward_tile, has_tensor_cores, is_long, padded_dims, with_aligned_rows
+from kernelpy.lib.products.flash import (
+    attend_plainly,
+    forward_tile,
+    has_tensor_cores,
+    is_long,
+    padded_dims,
+    with_aligned_rows,
+)
 from kernelpy.lib.products.flash_gradients import backward_tile
 from kernelpy.lib.reducers import unchanged, working_dtype
 from kernelpy.lib.schedules import ceil_div
@@ -26,7 +34,8 @@ _MIN_DECODED_KEYS = 2048  # with fewer, the plain kernel's cheaper launch counts
 _MIN_GPU_SHARE, _MIN_CPU_SHARE = 256, 8192  # of the keys; fewer do not pay for the launch that merges the parts
 _MAX_SPLITS = 128  # a thread merges them in sequence
 _GPU_CORES = 128  # if the driver does not tell
-_NO_DROPOUT = Dropout(0, np.uint32(0), 1.0)
+_NO_DROPOUT, _NO_OPTIONS = Dropout(0, np.uint32(0), 1.0), Options()
+_REMEMBERED = 1024
 
 
 class Schedule(NamedTuple):
@@ -38,20 +47,16 @@ class Schedule(NamedTuple):
     sharing: tuple[int, int] | None = None  # as in `Plan`
 
 
-def is_decoding(call: Call) -> bool:
-    """Whether a call without options gains from folding its heads, or from splitting its keys."""
-    if call.q.shape[-2] > _MAX_DECODED or call.k.shape[-2] < _MIN_DECODED_KEYS:
-        return False
-    schedule = _forward_schedule(call, Options())
-    return schedule.group > 1 or schedule.splits > 1
-
-
 def forward(call: Call, out: Operand) -> None:
-    options = call.options or Options()
+    """A call without options takes the plain kernel, unless it gains from folding its heads or splitting its keys."""
+    place, q, k, v, dtype, options = *call[:4], dtype_of(out), call.options or _NO_OPTIONS
+    if call.options is None and (q.shape[-2] > _MAX_DECODED or k.shape[-2] < _MIN_DECODED_KEYS):
+        return attend_plainly(place, q, k, v, out, call.causal)
     if options.mask is not None:
         options = options._replace(mask=unrepeated(options.mask))
-    place, q, k, v, dtype = *call[:4], dtype_of(out)
-    schedule = _forward_schedule(call, options)
+    schedule = _cached_schedule(call, options)
+    if call.options is None and schedule.group == schedule.splits == 1:
+        return attend_plainly(place, q, k, v, out, call.causal)
     if has_tensor_cores(place, dtype) and q.shape[-2] > _MAX_DECODED:  # decoding reads the keys just once
         q, k, v = with_aligned_rows(place, q, k, v)
     q, out = _folded(q, schedule.group), _folded(out, schedule.group)
@@ -92,7 +97,28 @@ def backward(call: Call, options: Options, d_out: Operand, names: Sequence[str])
     return {name: _cast(gradient, dtype_of(arrays[name])) for name, gradient in grads.items()}
 
 
+def _cached_schedule(call: Call, options: Options) -> Schedule:
+    mask, lengths = options.mask, options.lengths
+    found = _schedules_for(
+        (call.place, dtype_of(call.q), call.q.shape, call.k.shape, call.v.shape, call.causal, options.window),
+        None if mask is None else (mask.shape, mask.strides),
+        None if lengths is None else lengths.shape,
+        options.dropout is None,
+        options.score is None,
+    )
+    if not found:
+        found.append(_forward_schedule(call, options))
+    return found[0]
+
+
+@lru_cache(_REMEMBERED)
+def _schedules_for(*traits: Hashable) -> list[Schedule]:
+    """A place for one. The key holds no array, which it would keep alive."""
+    return []
+
+
 def _forward_schedule(call: Call, options: Options) -> Schedule:
+    """It may depend only on what `_cached_schedule` has in its key."""
     place, dtype, dim = call.place, dtype_of(call.q), max(padded_dims(call.q, call.v))
     length, keys = call.q.shape[-2], call.k.shape[-2]
     before, after = _limits(call, options)
@@ -166,9 +192,16 @@ def _arguments(call: Call, options: Options, schedule: Schedule) -> tuple[Plan, 
         is_long=schedule.is_long,
         sharing=schedule.sharing,
     )
+    plan = _interned(plan) if options.score is None else plan  # the cache would keep a closure's arrays alive
     arrays = mask, states, 0 if options.lengths is None else options.lengths
     numbers = *(options.dropout or _NO_DROPOUT), scale, length, before or 0, after or 0
     return plan, (*arrays, *numbers, plan, *options.operands)
+
+
+@lru_cache(_REMEMBERED)
+def _interned(plan: Plan) -> Plan:
+    """A launch recognises the same object at once, but must compare each field of an equal one."""
+    return plan
 
 
 def _mask_layout(mask: Operand, length: int, schedule: Schedule) -> MaskLayout:
