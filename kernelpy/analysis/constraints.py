@@ -151,14 +151,22 @@ class _Elimination:
         self.bounds: defaultdict[Monomial, set[frozenset[tuple[Monomial, int]]]] = defaultdict(set)
 
     def refutes(self, rows: list[Terms]) -> bool:
-        while all(map(self.add, rows)):
-            if not self.rows or len(self.rows) > _MAX_INEQUALITIES:
-                return False
+        if not all(map(self.add, rows)):
+            return True
+        while 0 < len(self.rows) <= _MAX_INEQUALITIES:
             unknown = min((x for x, keys in self.bounds.items() if keys), key=self.cost)
-            taken = [self.take(key) for key in list(self.bounds[unknown])]
-            pairs = ((low, high) for low in taken if low[unknown] > 0 for high in taken if high[unknown] < 0)
-            rows = [_sum(low, -high[unknown], high, low[unknown]) for low, high in pairs]
-        return True
+            taken = {key: self.take(key) for key in list(self.bounds[unknown])}
+            # Only opposite rows can sum to a contradiction, so the other sums may stop at the limit.
+            for key, row in taken.items():
+                opposite = taken.get(frozenset((x, -n) for x, n in key))
+                if opposite and row.get((), 0) + opposite.get((), 0) < 0:
+                    return True
+            lows, highs = ([row for row in taken.values() if sign * row[unknown] > 0] for sign in (1, -1))
+            for low, high in itertools.product(lows, highs):
+                self.add(_sum(low, -high[unknown], high, low[unknown]))
+                if len(self.rows) > _MAX_INEQUALITIES:
+                    break
+        return False
 
     def add(self, row: Terms) -> bool:
         """Returns whether the row can hold."""
