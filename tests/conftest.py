@@ -30,3 +30,10 @@ def pytest_collection_finish():
     # Compiling makes many small objects, and each full collection would walk all of PyTorch and JAX.
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_earlier_files_left():
+    """Or each `gc.collect()` would walk every kernel that they compiled, which takes seconds."""
+    gc.collect()
+    gc.freeze()

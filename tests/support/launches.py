@@ -1,5 +1,7 @@
 """Shows another compiler the kernels that the suite runs on `reference`."""
 
+import weakref
+
 import pytest
 
 import kernelpy as kp
@@ -8,7 +10,7 @@ from kernelpy.runtime.launch.taping import deferrer_of
 
 def on_each_specialisation(config, visit):
     """Calls `visit(kernel, specialisation)` once for each that a GPU would have compiled, after the launch."""
-    launch, seen = kp.Kernel._launch_general, set()
+    launch, seen = kp.Kernel._launch_general, weakref.WeakSet()
 
     def specialise(kernel, grid, *call):
         *given, device, workgroup = call

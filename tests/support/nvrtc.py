@@ -13,6 +13,8 @@ import pytest
 
 from kernelpy.backends.cuda import emitter
 from kernelpy.backends.cuda.architectures import Architecture
+from kernelpy.ir import ops
+from tests.support.compiling import count
 from tests.support.launches import on_each_specialisation
 
 _compiled = set()  # hashes of architectures with source texts
@@ -32,8 +34,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     def compile_for_cuda(kernel, specialisation):
+        translation, source = specialisation.translation, None
+        has_products = count(translation.optimised, ops.TILE_DOT)  # no other text depends on the architecture
         for architecture in sorted(config.option.nvrtc, key=_capability):
-            _compile(source_for(specialisation.translation, architecture), kernel._options["fast_math"], architecture)
+            if source is None or has_products:
+                source = source_for(translation, architecture)
+            _compile(source, kernel._options["fast_math"], architecture)
 
     if config.option.nvrtc:
         on_each_specialisation(config, compile_for_cuda)
