@@ -1,7 +1,5 @@
 """Plain `T.jit` gives the results and the side effects of the function, and replays when its ops repeat."""
 
-import functools
-import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,46 +9,11 @@ import pytest
 import kernelpy as kp
 import tensor as T
 from tensor import nn
-from tests.support.devices import only_on
 from tests.support.launchers import python_calls
+from tests.support.steps import CALLS, as_numbers, assert_like_eager, is_replayed, training
 from tests.support.tensors import assert_close, normal
 
-CALLS = 5  # the first runs the ops, the second records them, and the third links graphs
 GAIN = 2.0
-
-
-def is_replayed(call):
-    """Whether this call runs no op."""
-    return not {"pending", "propagate", "_compute"} & set(python_calls(call))
-
-
-def as_numbers(result):
-    if isinstance(result, tuple | list):
-        return [as_numbers(each) for each in result]
-    return result.tolist() if isinstance(result, T.Tensor | np.ndarray) else result
-
-
-def assert_like_eager(make):
-    """`make()` gives a step, and a function that calls it and gives what there is to compare."""
-    runs = []
-    for wrap in (lambda f: f, T.jit):
-        T.manual_seed(0)
-        f, drive = make()
-        step = wrap(f)
-        runs.append([as_numbers(drive(step, number)) for number in range(CALLS)])
-    assert runs[1] == runs[0]
-    return step, functools.partial(drive, step, CALLS)
-
-
-def training(model, optimiser):
-    def step(x, labels):
-        optimiser.zero_grad()
-        loss = nn.cross_entropy(model(x), labels)
-        loss.backward()
-        optimiser.step()
-        return loss
-
-    return step
 
 
 def test_a_training_step_is_recorded_once_and_replayed(device):
@@ -153,26 +116,6 @@ def test_values_may_be_read_in_the_step(device):
     assert_like_eager(make)
 
 
-def test_kept_tensors_and_gradients_are_never_overwritten(device):
-    def make():
-        w, state = T.ones(2, device=device, requires_grad=True), types.SimpleNamespace(total=0, kept=[])
-
-        def f(x):
-            w.grad = None
-            (loss := (w * x).sum()).backward()
-            state.total = state.total + loss.detach()
-            state.kept.append(loss)
-
-        def drive(step, number):
-            step(T.full(2, number, device=device))
-            state.kept += [w.grad] * (number > 2)
-            return state.total, state.kept
-
-        return f, drive
-
-    assert_like_eager(make)
-
-
 def test_each_leaf_gets_its_own_gradient_whatever_the_order_of_their_use():
     first, second = T.ones(2, requires_grad=True), T.ones(2, requires_grad=True)
     step = T.jit(lambda: (second * 2 + first * 3).sum().backward())
@@ -189,60 +132,6 @@ def test_a_result_keeps_the_grad_that_it_is_given():
         return y
 
     assert [step(T.asarray([1.0])).grad.item() for _ in range(CALLS)] == [1] * CALLS
-
-
-def test_results_keep_their_aliases():
-    state = T.zeros(4)
-
-    @T.jit
-    def step(x):
-        y = x + 1
-        return state[1:], y[:1], y[:2], x
-
-    for number in range(CALLS):
-        x = T.zeros(2)
-        of_state, first, both, same = step(x)
-        of_state[0], first[0] = number, 7
-        assert (state[1].item(), both.tolist(), same is x) == (number, [7, 1], True)
-
-
-def test_a_view_keeps_the_base_that_the_step_has_dropped():
-    w = T.ones(2, requires_grad=True)
-
-    @T.jit
-    def step():
-        y = w * 2
-        with T.no_grad():
-            return y[:1]
-
-    for _ in range(CALLS):
-        with pytest.raises(RuntimeError, match="view made under"):
-            step()[0] = 1
-
-
-def test_arguments_may_alias_each_other_and_the_state():
-    def make():
-        state = T.ones(4)
-
-        def f(a, b):
-            before = b * 1
-            a += 1
-            state[...] *= 2
-            return before, b + 0
-
-        pairs = [(state[:2], T.ones(2))] * 3 + [(state[:2], state[1:3])] * 3
-        return f, lambda step, number: (step(*pairs[number]), state)
-
-    assert_like_eager(make)
-
-
-def test_pending_readers_of_what_a_replay_writes_run_first():
-    total, seen = T.zeros(2), []
-    add = T.jit(lambda x: total.__iadd__(x))
-    for _ in range(CALLS):
-        seen.append(total * 10)
-        add(T.ones(2))
-    assert [each[0].item() for each in seen] == [0, 10, 20, 30, 40]
 
 
 def test_a_model_is_replayed_and_gradients_still_flow_out_of_it():
@@ -371,41 +260,6 @@ def test_a_graph_in_the_step_sees_the_writes_before_it():
     assert [step() or out.numpy()[0] for _ in range(CALLS)] == [GAIN * n**2 for n in range(1, CALLS + 1)]
 
 
-def test_a_changing_slice_of_the_data_records_nothing():
-    data = T.arange(40.0)
-    step = T.jit(lambda start: (data[start : start + 4] * 2).sum())
-    assert ([step(4 * n).item() for n in range(CALLS)], step.recordings) == ([12 + 32 * n for n in range(CALLS)], 1)
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_write_to_a_numpy_argument_reaches_it(device, frozen):
-    step, x = T.jit(lambda x: x.__iadd__(1), device=device, frozen=frozen), np.zeros(2, np.float32)
-    for _ in range(CALLS):
-        step(x)
-    assert x.tolist() == [CALLS] * 2
-
-
-def test_a_change_to_a_container_reaches_it():
-    batch = {"x": np.ones(1, np.float32), "log": []}
-
-    @T.jit
-    def step(batch):
-        batch["log"].append(1)
-        batch["y"] = batch["x"] + len(batch["log"])
-
-    for _ in range(3):
-        step(batch)
-    assert (type(batch["x"]), batch["log"], batch["y"].item()) == (np.ndarray, [1, 1, 1], 4)
-
-
-def test_numpy_arguments_go_where_the_weights_are(device):
-    w = T.ones((2, 2), device=device)
-    step = T.jit(lambda x, y: (x / 2).reshape(1, 2) @ w + y)
-    for n in range(CALLS):
-        result = step(np.full(2, n, np.float32), np.ones(2, np.float32))
-        assert (result.tolist(), result.device) == ([[n + 1] * 2], device)
-
-
 def test_what_ran_before_an_error_stays():
     total = T.zeros(1)
 
@@ -458,69 +312,6 @@ def test_gradients_accumulate_over_two_shapes_without_a_warning(frozen):
                 step(T.ones((count, 2)))
             assert w.grad.tolist() == [sum(rows)] * 2
     assert step.recordings <= 4
-
-
-@only_on("cpu")
-@pytest.mark.filterwarnings("ignore:the frozen step")
-@pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("order", [1, -1], ids=["growing", "shrinking"])
-def test_recordings_for_different_shapes_share_their_memory(device, frozen, order):
-    def held(sizes):
-        T.manual_seed(0)
-        model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 3))
-        step = T.jit(training(model, T.optim.SGD(model.parameters())), frozen=frozen)
-        before = device.memory_used
-        for rows in sizes:
-            for _ in range(3):
-                step(T.ones((rows, 64)), T.zeros(rows, dtype=T.int32))
-        return device.memory_used - before
-
-    assert held(range(400, 500, 8)[::order]) < 4 * held([496])
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_asarray_still_copies_a_numpy_argument(frozen):
-    @T.jit(frozen=frozen)
-    def step(batch):
-        x = T.asarray(batch["x"].reshape(2, 1))
-        x -= 0.25
-        return x.sum()
-
-    batch = {"x": np.ones(2, np.float32), "names": np.array(["a", "b"])}
-    assert ([step(batch).item() for _ in range(CALLS)], batch["x"].tolist()) == ([1.5] * CALLS, [1, 1])
-
-
-def test_a_write_to_numpy_arguments_that_overlap_is_refused():
-    data = np.zeros(4, np.float32)
-    with pytest.raises(ValueError, match="overlaps another"):
-        T.jit(lambda a, b: a.__iadd__(1) + b)(data[:3], data[1:])
-    assert not data.any()
-
-
-def test_a_moving_write_and_a_moving_row_of_a_weight_record_nothing(device):
-    def make():
-        cache, table = T.zeros((8, 4), device=device), T.asarray(normal(8, 4), device=device, requires_grad=True)
-
-        @T.no_grad()
-        def f(position):
-            cache[position] = table[position] + cache[position // 2]
-            return cache.sum(axis=0)
-
-        return f, lambda step, number: step(number)
-
-    assert assert_like_eager(make)[0].recordings == 1
-
-
-def test_slices_that_coincide_only_while_they_are_recorded():
-    def make():
-        x = T.arange(8.0)
-
-        def f(a, b):
-            x[a : a + 2] = x[b : b + 2]
-
-        return f, lambda step, number: (step(0, 0 if number < 3 else number - 2), x)
-
-    assert_like_eager(make)
 
 
 def test_a_launch_refuses_a_number_at_once():
