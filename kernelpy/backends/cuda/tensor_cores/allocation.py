@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Program, SharedLayout
+from kernelpy.ir.nodes import For, Program, SharedLayout
 from kernelpy.ir.traversal import instructions, repeated_instructions
 from kernelpy.passes.tiles.indices import round_up
 
@@ -18,6 +18,8 @@ _USUAL_DEPTH, _MOST_DEPTH = 4, 6
 # that is being written, and two that products may still read.
 _MAX_STAGES = {ops.WAIT: (2, _MOST_DEPTH), ops.CONVERT_LAYOUT: (1, 3)}
 _MIN_PANELS = 2  # with one, a store would wait for each before it wrote the next
+
+Hosts = Mapping[SharedLayout, SharedLayout]  # for each tile without a ring of its own, the one whose ring it uses
 
 
 class Ring(NamedTuple):
@@ -32,13 +34,27 @@ class Allocation(NamedTuple):
     nbytes: int  # with room to align the start
 
 
-def single_stages(program: Program, *, has_producer: bool) -> Allocation:
+def share_rings(program: Program, tiles: Container[SharedLayout]) -> Hosts:
+    """The tiles of a later loop pass through the rings of the first loop's, which are idle by then."""
+    loops = (x for x in program.body if isinstance(x, For))
+    copied = ([x.layout for x in instructions(loop.body) if x.op is ops.WAIT] for loop in loops)
+    first, *later = [own for each in copied if (own := [x for x in each if x and x in tiles])] or [[]]
+    return {guest: host for own in later for guest, host in zip(own, first, strict=False)}
+
+
+def single_stages(program: Program, hosts: Hosts, *, has_producer: bool) -> Allocation:
     filled = {x.layout for x in instructions(program.body) if has_producer and x.op is ops.WAIT}
-    return _laid_out(dict.fromkeys(_most_stages(program), 1), filled)
+    return _laid_out(dict.fromkeys(_most_stages(program), 1), filled, hosts)
 
 
 def allocate(
-    program: Program, room: int, panels: Mapping[SharedLayout, int], *, fills_core: bool, is_persistent: bool
+    program: Program,
+    room: int,
+    panels: Mapping[SharedLayout, int],
+    hosts: Hosts,
+    *,
+    fills_core: bool,
+    is_persistent: bool,
 ) -> Allocation:
     """For a program with a producer. Each store has so many `panels`. Rings grow in the order of what they gain.
 
@@ -49,7 +65,7 @@ def allocate(
     stages = dict.fromkeys(most, 1)
 
     def grow(wanted: Mapping[SharedLayout, int]) -> bool:
-        if fits := _laid_out({**stages, **wanted}, filled).nbytes <= room:
+        if fits := _laid_out({**stages, **wanted}, filled, hosts).nbytes <= room:
             stages.update(wanted)
         return fits
 
@@ -68,7 +84,7 @@ def allocate(
         stage_stores(limit + 1)
     for depth in range(_USUAL_DEPTH + 1, _MOST_DEPTH + 1) if fills_core else ():
         deepen(depth)
-    return _laid_out(stages, filled)
+    return _laid_out(stages, filled, hosts)
 
 
 def _most_stages(program: Program) -> dict[SharedLayout, int]:
@@ -76,13 +92,14 @@ def _most_stages(program: Program) -> dict[SharedLayout, int]:
     return {x.layout: _MAX_STAGES[x.op][x in repeated] for x in made if x.layout and x.op in _MAX_STAGES}
 
 
-def _laid_out(stages: Mapping[SharedLayout, int], filled: Container[SharedLayout | None]) -> Allocation:
+def _laid_out(stages: Mapping[SharedLayout, int], filled: Container[SharedLayout | None], hosts: Hosts) -> Allocation:
     """The rings that a producer fills have barriers."""
     rings, end = {}, 0
-    for layout, count in stages.items():
-        stage_bytes = round_up(math.prod(layout.shape) * layout.dtype.itemsize, ALIGNMENT)
-        rings[layout], end = Ring(count, end, stage_bytes, None), end + count * stage_bytes
+    for layout in (x for x in stages if x not in hosts):
+        tiles = [layout, *(guest for guest, host in hosts.items() if host is layout)]
+        stage_bytes = round_up(max(math.prod(x.shape) * x.dtype.itemsize for x in tiles), ALIGNMENT)
+        rings[layout], end = Ring(stages[layout], end, stage_bytes, None), end + stages[layout] * stage_bytes
     for layout, ring in rings.items():
         if layout in filled:
             rings[layout], end = ring._replace(barriers=end), end + 2 * BARRIER_BYTES * ring.stages
-    return Allocation(rings, end + ALIGNMENT)
+    return Allocation(rings | {guest: rings[host] for guest, host in hosts.items()}, end + ALIGNMENT)

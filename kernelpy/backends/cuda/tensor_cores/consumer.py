@@ -115,7 +115,7 @@ class Consumer(Side):
         return self.architecture.is_hopper and suits_tma(self.group.copies[layout])
 
     def wait(self, layout: SharedLayout) -> None:
-        slot = self.cursors[layout].advance()
+        slot = self.cursors[layout].advance(layout)
         wait_for(slot.full, slot.phase, self.architecture.capability)
         if layout in self.read_by_wgmma and not self.is_filled_by_tma(layout):
             ptx.fence_proxy(self.b)
@@ -123,7 +123,7 @@ class Consumer(Side):
 
     def release(self, layout: SharedLayout) -> None:
         """A barrier alone would not stop TMA from refilling a stage under loads that are in flight."""
-        empty = self.releases[layout].advance().empty
+        empty = self.releases[layout].advance(layout).empty
         if layout in self.read_by_threads and self.is_filled_by_tma(layout):
             ptx.fence_proxy(self.b)
         ptx.sync_warp(self.b)
@@ -141,7 +141,7 @@ class Consumer(Side):
         """
         if self.group.allocation.rings[layout].stages < (3 if self.runs_on else 2):
             self.barrier()
-        self.stages[layout] = self.cursors[layout].advance().stage
+        self.stages[layout] = self.cursors[layout].advance(layout).stage
         return self.stages[layout]
 
     def close_stage(self, layout: SharedLayout) -> None:
@@ -264,12 +264,12 @@ class Consumer(Side):
         tensor_map = self.group.maps.of(instr.buffer, *stores.box(layout, self.warpgroups))
         with self.b.when(stores.can_stage(window, tensor_map)) as branch:
             fragment = self.fragment(access.value, window.shape)
-            stores.store_by_tma(self, window, fragment, self.cursors[layout], tensor_map, self.architecture)
+            stores.store_by_tma(self, window, fragment, layout, self.cursors[layout], tensor_map, self.architecture)
         with self.b.inside(branch.otherwise):
             super().store_tile(instr, window, access)
 
     def store_inside(self, instr: Instr, window: Window, access: Access) -> None:
-        if not stores.can_pack(instr, window):
+        if not stores.can_pack(instr, window, self.architecture):
             return super().store_inside(instr, window, access)
         with self.b.when(stores.is_aligned(window)) as branch:
             stores.store_packs(self, window, self.fragment(access.value, window.shape), self.architecture)

@@ -25,7 +25,19 @@ from kernelpy.backends.cuda.tensor_cores.instructions import can_be_held, can_tr
 from kernelpy.backends.cuda.tensor_cores.registers import WARP_ROWS
 from kernelpy.backends.cuda.tensor_cores.warps import is_thread_local
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, For, Id, Instr, MatrixInstruction, Program, Shape, SharedLayout, Value, const
+from kernelpy.ir.nodes import (
+    Block,
+    Const,
+    For,
+    Id,
+    Instr,
+    MatrixInstruction,
+    Program,
+    Shape,
+    SharedLayout,
+    Value,
+    const,
+)
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Access, Dot, Gather, Mma, MmaWait, Move, Operands, Transpose
@@ -37,6 +49,7 @@ from kernelpy.passes.tiles.known_indices import known_indices
 from kernelpy.passes.tiles.window import is_masked
 
 _MIN_PREFETCHED = 8, 32  # rows, and bytes in each
+_ROW_MULTIPLE = 32  # words, which make a panel
 
 
 class _Source(NamedTuple):
@@ -71,6 +84,8 @@ class _Assign(Rewriter):
         for load in self.repeated_inputs() if prefetches else ():
             if self.copied(load)._replace(is_tf32=True) not in self.padded:
                 self.pad(self.copied(load), (1, 1))
+        for load in filter(self.is_repeated_row, self.loops) if prefetches else ():
+            self.padded[_Source(load, load.shape, False, True)] = load.shape
 
     def factor(self, product: Instr, axis: int) -> _Factor | None:
         """How the left factor, for axis 0, or the right one lies in shared memory. None if it stays in registers."""
@@ -140,6 +155,15 @@ class _Assign(Rewriter):
         loads = (x for x in instrs if x in feeding and x in self.loops and x.shape and self.can_copy(x))
         rows, row_bytes = _MIN_PREFETCHED
         return [x for x in loads if (s := self.copied(x).shape)[0] >= rows and s[1] * x.dtype.itemsize >= row_bytes]
+
+    def is_repeated_row(self, load: Instr) -> bool:
+        """Whether it is a vector of words that a loop of products needs, of which each thread would load a quarter."""
+        if load.op is not ops.TILE_LOAD or load.buffer in self.written or load.dtype.itemsize != 4 or is_masked(load):
+            return False
+        access, is_row = Access.of(load.args), load.shape[0] == 1 and load.shape[1] % _ROW_MULTIPLE == 0
+        is_zero = isinstance(access.value, Const) and not any(access.value.scalar.tobytes())
+        is_beside_products = any(self.loops.get(product) is self.loops[load] for product in self.factors)
+        return is_row and is_zero and is_beside_products and len(access.sides) == 1
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr in self.factors:

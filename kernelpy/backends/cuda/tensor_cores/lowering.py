@@ -10,14 +10,17 @@ from typing import NamedTuple
 from kernelpy.analysis.effects import memory_bytes
 from kernelpy.backends.cuda.architectures import Architecture
 from kernelpy.backends.cuda.tensor_cores import clusters, ptx
-from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation, allocate, single_stages
+from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation, allocate, share_rings, single_stages
+from kernelpy.backends.cuda.tensor_cores.batching import batch_products
 from kernelpy.backends.cuda.tensor_cores.consumer import Consumer
+from kernelpy.backends.cuda.tensor_cores.copies import suits_tma
 from kernelpy.backends.cuda.tensor_cores.deepening import deepen_products
 from kernelpy.backends.cuda.tensor_cores.instructions import instructions_of
 from kernelpy.backends.cuda.tensor_cores.layouts import assign_layouts
+from kernelpy.backends.cuda.tensor_cores.loads import share_factors, sink_rows
 from kernelpy.backends.cuda.tensor_cores.lookahead import look_ahead
 from kernelpy.backends.cuda.tensor_cores.maps import Maps, TensorMap
-from kernelpy.backends.cuda.tensor_cores.overlaps import chain_products
+from kernelpy.backends.cuda.tensor_cores.overlaps import chain_products, read_totals_first
 from kernelpy.backends.cuda.tensor_cores.pipelining import pipeline
 from kernelpy.backends.cuda.tensor_cores.producer import Producer
 from kernelpy.backends.cuda.tensor_cores.registers import WARP, WARPGROUP, warpgroups_for
@@ -92,6 +95,7 @@ def _lower(shaped: Shaped, table: Table, architecture: Architecture, may_special
     if not chosen:
         return Lowered(program, None, obstacles)
     selected = deepen_products(absorb_transposes(select_instructions(program, chosen, architecture.shared_bytes)))
+    selected = share_factors(selected)
     for prefetches, thrift in _ATTEMPTS:
         placed = assign_layouts(selected, has_producer=may_specialise, prefetches=may_specialise and prefetches)
         verify(placed)
@@ -99,7 +103,7 @@ def _lower(shaped: Shaped, table: Table, architecture: Architecture, may_special
         if max(shaped.coarsening) > 1 and not lowering.has_producer:  # only a schedule would launch fewer threads
             return Lowered(program, None, obstacles)
         # A trial finds how much shared memory the consumers take for their reductions and transposes.
-        least = single_stages(placed, has_producer=lowering.has_producer)
+        least = single_stages(placed, lowering.hosts, has_producer=lowering.has_producer)
         trial = lowering.run(least)
         needed = memory_bytes(trial[0].body, Space.SHARED) + ALIGNMENT
         if (spare := architecture.shared_bytes - needed) >= 0:
@@ -129,6 +133,9 @@ class _Lowering:
         axes = spare_tilings(shaped.program, shaped.coarsening) if has_tma and self.warpgroups > 1 else {}
         self.multicast = clusters.find_multicast(program, list(axes))
         self.schedule = schedule._replace(cluster_axis=self.multicast.axis)
+        # The tiles of a ring must be filled alike, since that decides who arrives at its barriers, and the fences.
+        alike = [x for x, load in self.copies.items() if suits_tma(load) and x not in self.multicast.tiles]
+        self.hosts = share_rings(program, alike) if self.has_producer else {}
 
     def allocate(self, room: int) -> Allocation:
         gathers = any(load.op is ops.LOAD for load in self.copies.values())  # and needs room for its cache
@@ -136,6 +143,7 @@ class _Lowering:
             self.program,
             room,
             dict(self.stores.values()),
+            self.hosts,
             fills_core=self.warpgroups > 1 and not gathers,
             is_persistent=self.schedule.is_persistent,
         )
@@ -175,7 +183,8 @@ class _Lowering:
     def specialised(self, group: Workgroup) -> Program:
         copying, multiplying = specialise_warps(self.program)
         rings = group.allocation.rings
-        multiplying = skip_open_masks(look_ahead(multiplying, rings, self.warpgroups))
+        multiplying = look_ahead(read_totals_first(sink_rows(multiplying)), rings, self.warpgroups)
+        multiplying = skip_open_masks(batch_products(multiplying, self.warpgroups))
         multiplying = pipeline(chain_products(multiplying), rings, self.warpgroups)
         consumer = Consumer(multiplying, group, self.warpgroups, has_producer=True)
         producer = Producer(copying, group, has_few_registers=self.warpgroups > 1)
@@ -184,7 +193,7 @@ class _Lowering:
         b, threads = Builder(), consumer.threads + WARPGROUP
         thread = Index(b, position(Id.LOCAL, 0, i32, (threads,)))
         with b.when(thread.equals(0)):
-            for layout, ring in group.allocation.rings.items():
+            for ring, layout in {ring: layout for layout, ring in rings.items()}.items():
                 warps = consumer.threads // WARP * (CLUSTER if layout in group.multicast else 1)
                 open_barriers(b, group.base(b), ring, WARPGROUP, warps)
             if self.architecture.is_hopper:  # a fence over all memory, or one for each, would take microseconds

@@ -15,7 +15,7 @@ from kernelpy.analysis.effects import has_exits, use_counts
 from kernelpy.backends.cuda.tensor_cores.allocation import Ring
 from kernelpy.backends.cuda.tensor_cores.registers import WARP_ROWS
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import For, Instr, MatrixInstruction, Program, SharedLayout, Statement, Value
+from kernelpy.ir.nodes import Breakable, For, If, Instr, MatrixInstruction, Program, SharedLayout, Statement, Value
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Mma, MmaWait
@@ -28,7 +28,19 @@ class Overlap(NamedTuple):
     products: list[Instr]
     waits: list[Instr]  # the last is dropped, and after the first the products of the iteration before are complete
     factors: list[Instr]  # of the products that are left running, as far as the loop puts them in shared memory
-    takes_turns: bool
+    passes_turn: Instr | None  # if warpgroups take turns: the last product before the first wait
+
+
+def read_totals_first(program: Program) -> Program:
+    """A loop reads the tiles that it carries at the top of its body, where `find_overlap` looks for them."""
+    return _ReadFirst(program).run()
+
+
+class _ReadFirst(Rewriter):
+    def region(self, old: Breakable) -> None:
+        firsts = {x.target: x for x in reversed(list(instructions(old.body))) if x.op.effect is Effect.CELL}
+        reads = [x for x in old.body if isinstance(x, Instr) and x.op is ops.READ and x.shape and firsts[x.cell] is x]
+        self.block_into([*reads, *(x for x in old.body if x not in reads)], self.open_region(old).body)
 
 
 def chain_products(program: Program) -> Program:
@@ -57,6 +69,13 @@ class _DropWaits(Rewriter):
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         return MmaWait.of(args).total if instr in self.dropped else super().instr(instr, args)
+
+
+def is_scalar(statement: Statement) -> bool:
+    """Whether it needs no tile, and has no effect but to leave after a failed check."""
+    if isinstance(statement, If):
+        return [x.op for x in instructions([statement])] == [ops.EXIT]
+    return isinstance(statement, Instr) and not statement.shape and statement.op.effect in (Effect.NONE, Effect.LOAD)
 
 
 def _is_plain(statement: Statement) -> bool:
@@ -88,11 +107,12 @@ def find_overlap(
     if not _have_spare_stages(factors, rings):
         return None
     # A warpgroup has its turn from the last product to the first. Meanwhile it must not wait for the others.
-    in_turn = [*instrs[: instrs.index(products[0])], *instrs[instrs.index(waits[-1]) + 1 :]]
+    in_turn = [*early, *instrs[instrs.index(waits[-1]) + 1 :]]
     copies = [instr for instr in instrs if instr.op is ops.WAIT]
     may_hold_turn = all(map(_needs_no_barrier, in_turn)) and _have_spare_stages(copies, rings)
-    takes_turns = warpgroups > 1 and len(waits) > 1 and may_hold_turn and can_run_on(products[0])
-    return Overlap(read, products, waits, factors, takes_turns)
+    takes_turns = warpgroups > 1 and bool(running) and len(waits) > 1 and may_hold_turn and can_run_on(products[0])
+    leading = [x for x in products if x in early]
+    return Overlap(read, products, waits, factors, leading[-1] if takes_turns else None)
 
 
 def carried_total(loop: For, result: Instr, uses: Counter[Value]) -> Instr | None:
@@ -135,7 +155,11 @@ def _have_spare_stages(tiles: list[Instr], rings: Mapping[SharedLayout, Ring]) -
     return all(tile.layout and rings[tile.layout].stages > 1 for tile in tiles)
 
 
+def _reads_shared(instr: Instr) -> bool:
+    return instr.op is ops.CONVERT_LAYOUT and instr.layout is None
+
+
 def _needs_no_barrier(instr: Instr) -> bool:
     if instr.op.rule is Rule.TILE:
-        return instr.op in (ops.WAIT, ops.TILE_INDEX, ops.TILE_FILL)
+        return instr.op in (ops.WAIT, ops.MMA, ops.TILE_INDEX, ops.TILE_FILL) or _reads_shared(instr)
     return instr.op.effect in (Effect.NONE, Effect.CELL, Effect.REPORT) or (instr.op is ops.LOAD and not instr.shape)

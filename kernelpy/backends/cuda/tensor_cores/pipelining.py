@@ -78,12 +78,12 @@ class _Pipeline(Rewriter):
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if (overlap := self.overlap) is None:
             return super().instr(instr, args)
-        if instr is overlap.products[-1] and overlap.takes_turns:
+        if instr is overlap.products[-1] and overlap.passes_turn:
             args, self.has_turn = replace(Mma.of(args), takes_turn=True).args(), True
         if instr.op is ops.EXIT and self.has_turn:
             self.b.emit(ops.PASS_TURN)
         result = MmaWait.of(args).total if instr is overlap.waits[-1] else super().instr(instr, args)
-        if instr is overlap.products[0]:
+        if instr is overlap.passes_turn:
             self.set_turn(overlap, False)
         if instr is overlap.waits[0]:
             if len(overlap.waits) == 1:
@@ -95,7 +95,7 @@ class _Pipeline(Rewriter):
         return result
 
     def set_turn(self, overlap: Overlap, has_turn: bool) -> None:
-        if overlap.takes_turns:
+        if overlap.passes_turn:
             self.b.emit(ops.TAKE_TURN if has_turn else ops.PASS_TURN)
             self.has_turn = has_turn
 
@@ -109,6 +109,12 @@ class _Pipeline(Rewriter):
 
 def _last_use(block: Block, tile: Instr) -> Statement:
     """The statement of the block after which nothing reads the tile. A product reads it until it is waited for."""
+    if tile.shape[0] == 1:  # a row's stage is small, and ptxas moves no load past a release
+        return block[-1] if isinstance(block[-1], Instr) else _last_reader(block, tile)
+    return _last_reader(block, tile)
+
+
+def _last_reader(block: Block, tile: Instr) -> Statement:
     readers: set[Value] = {tile}
     for instr in instructions(block):
         if instr.op is ops.MMA and not readers.isdisjoint(instr.args):

@@ -37,7 +37,8 @@ class Producer(Side):
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr.op is ops.CHECK and not instr.shape:
             with self.b.when(self.b.emit(ops.NOT, args[0])):
-                for cursor in self.cursors.values():  # the consumers may leave without waiting for the last copies
+                # The consumers may leave without waiting for the last copies.
+                for cursor in dict.fromkeys(self.cursors.values()):
                     cursor.wait_until_filled(self.architecture.capability)
                 self.end()
         return super().instr(instr, args)
@@ -46,9 +47,10 @@ class Producer(Side):
         if instr in self.copied and instr.op is ops.LOAD:
             self.indices[instr] = args
         elif instr.op is ops.ASYNC_COPY and instr.layout and isinstance(load := Move.of(args).tile, Instr):
-            slot = self.cursors[instr.layout].advance()
+            slot = self.cursors[instr.layout].advance(instr.layout)
             wait_for(slot.empty, slot.phase ^ 1, self.architecture.capability)
-            (self.gather if load.op is ops.LOAD else self.copy)(load, slot)
+            is_row = slot.stage.layout.shape[0] == 1
+            (self.gather if load.op is ops.LOAD else self.copy_row if is_row else self.copy)(load, slot)
         else:
             super().tile_instr(instr, args)
 
@@ -73,6 +75,19 @@ class Producer(Side):
         with b.inside(otherwise):
             copy.by_words(self.words_in_flight)
             self.arrive_after_stores(slot.full)
+
+    def copy_row(self, load: Instr, slot: Slot) -> None:
+        """A word at a time, with zeros beyond the edges."""
+        b, window, zero = self.b, self.windows[load], self.index(0)
+        for left in range(0, load.shape[1], self.threads):
+            column = self.thread + left
+            with b.provided([column < load.shape[1]] if left + self.threads > load.shape[1] else []):
+                nbytes = b.emit(ops.SELECT, window.part(zero, column, (1, 1)).is_inside(), const(u32, 4), 0)
+                source = address_of(b, load.buffer, window.indices(zero, column))
+                ptx.run(
+                    b, "cp.async.ca.shared.global [%0], [%1], 4, %2;", slot.stage.address(zero, column), source, nbytes
+                )
+        self.arrive_after_copies(slot.full)
 
     def arrive_after_copies(self, full: Index) -> None:
         ptx.run(self.b, "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", full)

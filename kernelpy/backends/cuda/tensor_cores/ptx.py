@@ -111,6 +111,8 @@ def _pair(b: Builder, pair: Sequence[Value], capability: int, depth: int) -> Val
         if source in (f8e4m3, f8e5m2) and dtype is f16 and capability >= 89:
             text = f"cvt.u16.u32 two, %1; cvt.rn.f16x2.{PTX_TYPES[source]}x2 %0, two;"
             return compute(b, u32, f"{{ .reg .b16 two; {text} }}", packed(b, operands[0]))
+        if is_alike and first.op is ops.SELECT and depth and first.args[0] is second.args[0]:
+            return b.emit(ops.SELECT, first.args[0], *(_pair(b, each, capability, depth - 1) for each in operands[1:]))
         if is_alike and first.op in _ARITHMETIC and depth and capability >= (90 if dtype is bf16 else 75):
             packs = (_pair(b, each, capability, depth - 1) for each in operands)
             return compute(b, u32, f"{_ARITHMETIC[first.op]}.rn.{dtype}x2 %0, %1, %2;", *packs)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.backends.cuda.architectures import Architecture
 from kernelpy.backends.cuda.tensor_cores.layouts import is_read_in_place
-from kernelpy.backends.cuda.tensor_cores.registers import WARPGROUP_ROWS
+from kernelpy.backends.cuda.tensor_cores.registers import WARPGROUP, WARPGROUP_ROWS, warpgroups_for
 from kernelpy.backends.cuda.tensor_cores.selection import choose
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, MatrixInstruction, Program
@@ -24,6 +24,7 @@ from kernelpy.passes.tiles.coarsening import Tiling, coarsen, find_tiling
 from kernelpy.passes.tiles.transposes import transpose_tiles
 
 _MOST_RESULTS = 128 * 256  # elements, over all of a program's totals
+_MOST_REGISTERS = 192  # for those
 _MIN_STAGES = 3
 
 Table = Sequence[MatrixInstruction]
@@ -44,11 +45,13 @@ def best_orientation(program: Program, table: Table) -> Program:
     return transposed if _cost(transposed, table) < _cost(program, table) else program
 
 
-def _cost(program: Program, table: Table) -> float:
-    """The elements that threads move to shared memory."""
+def _cost(program: Program, table: Table) -> tuple[float, int]:
+    """The registers that a thread lacks, and the elements that threads move to shared memory."""
     chosen, obstacles = choose(program, table)
     dots = ((Dot.of(product.args), instruction) for product, instruction in chosen.items())
-    return math.inf if obstacles else sum(dot.k * dot.columns for dot, x in dots if not is_read_in_place(dot.b, x))
+    threads = WARPGROUP * warpgroups_for(max((product.shape[0] for product in chosen), default=1))
+    lacking = math.inf if obstacles else max(_held(program) // threads - _MOST_REGISTERS, 0)
+    return lacking, 0 if obstacles else sum(dot.k * dot.columns for dot, x in dots if not is_read_in_place(dot.b, x))
 
 
 def coarsened(program: Program, table: Table, architecture: Architecture) -> Shaped:

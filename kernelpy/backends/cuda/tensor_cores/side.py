@@ -58,7 +58,10 @@ class Side(MultiplyingTiles):
 
     def new_cursors(self) -> dict[SharedLayout, Cursor]:
         base = self.group.base(self.b)
-        return {layout: Cursor(self.b, base, layout, ring) for layout, ring in self.group.allocation.rings.items()}
+        rings = self.group.allocation.rings
+        names = {ring: layout.name for layout, ring in reversed(rings.items())}
+        cursors = {ring: Cursor(self.b, base, names[ring], ring) for ring in dict.fromkeys(rings.values())}
+        return {layout: cursors[ring] for layout, ring in rings.items()}
 
     def guarded(self, instr: Instr, row: Index, column: Index, *operands: Value) -> Value:
         """A thread that fails the check of a tile goes on, since its warp needs it. So it keeps inside the arrays."""

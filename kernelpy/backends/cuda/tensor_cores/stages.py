@@ -76,11 +76,11 @@ class Stage(NamedTuple):
 class Cursor:
     """Goes round a ring. Its barriers complete a phase at each turn."""
 
-    def __init__(self, b: Builder, base: Index, layout: SharedLayout, ring: Ring) -> None:
-        self.b, self.base, self.layout, self.ring = b, base, layout, ring
-        self.number, self.phase = (b.declare(f"{layout.name}_{name}", const(u32, 0)) for name in ("stage", "phase"))
+    def __init__(self, b: Builder, base: Index, name: str, ring: Ring) -> None:
+        self.b, self.base, self.ring = b, base, ring
+        self.number, self.phase = (b.declare(f"{name}_{part}", const(u32, 0)) for part in ("stage", "phase"))
 
-    def advance(self) -> Slot:
+    def advance(self, layout: SharedLayout) -> Slot:
         b, ring = self.b, self.ring
         number, phase = (Index(b, b.read(cell)) for cell in (self.number, self.phase))
         number = number if ring.stages > 1 else number * 0
@@ -88,7 +88,7 @@ class Cursor:
         b.write(self.number, b.emit(ops.SELECT, wraps, 0, (number + 1).value))
         b.write(self.phase, b.emit(ops.XOR, phase.value, b.cast(wraps, u32)))
         full = self.base + number * (2 * BARRIER_BYTES) + (ring.barriers or 0)
-        stage = Stage(self.layout, self.base + number * ring.stage_bytes + ring.start)
+        stage = Stage(layout, self.base + number * ring.stage_bytes + ring.start)
         return Slot(stage, full, full + BARRIER_BYTES, phase)
 
     def wait_until_filled(self, capability: int) -> None:

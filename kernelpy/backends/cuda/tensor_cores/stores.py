@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kernelpy.analysis.effects import accesses_by_buffer
 from kernelpy.backends.cuda.architectures import Architecture
 from kernelpy.backends.cuda.tensor_cores import ptx
-from kernelpy.backends.cuda.tensor_cores.copies import suits_tma
+from kernelpy.backends.cuda.tensor_cores.copies import address_of, suits_tma
 from kernelpy.backends.cuda.tensor_cores.maps import TensorMap
 from kernelpy.backends.cuda.tensor_cores.registers import (
     WARP,
@@ -25,7 +25,7 @@ from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Buffer, Instr, Program, SharedLayout, Value
 from kernelpy.ir.tiles import Access
 from kernelpy.ir.traversal import repeated_instructions
-from kernelpy.ir.types import PACK_BYTES, bool_
+from kernelpy.ir.types import PACK_BYTES, bool_, f32
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.registers import Fragment, RegisterTiles
 from kernelpy.passes.tiles.window import Window, is_masked, is_of_whole_matrix
@@ -71,17 +71,23 @@ def can_stage(window: Window, tensor_map: TensorMap) -> Value:
 
 
 def store_by_tma(
-    tiles: RegisterTiles, window: Window, fragment: Fragment, cursor: Cursor, tensor_map: TensorMap, to: Architecture
+    tiles: RegisterTiles,
+    window: Window,
+    fragment: Fragment,
+    layout: SharedLayout,
+    cursor: Cursor,
+    tensor_map: TensorMap,
+    to: Architecture,
 ) -> None:
     b, (height, width), period = tiles.b, window.shape, tiles.layout[0].period
     lane, warp, rank = tiles.thread % WARP, tiles.thread // WARP, len(window.corner)
     own, first = warp * WARP_ROWS, warp * tensor_map.box_rows
-    panel = tensor_map.box_rows if window.is_transposed else cursor.layout.shape[1]
+    panel = tensor_map.box_rows if window.is_transposed else layout.shape[1]
     copy = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [%0, {ptx.vector(2, rank)}], [%1];"
     for block, top in enumerate(range(0, height, period)):
         with b.provided([own + top < height] if top + period > height else []):
             for left in range(0, width, panel):
-                stage, rows = cursor.advance().stage, fragment[2 * block : 2 * block + 2]
+                stage, rows = cursor.advance(layout).stage, fragment[2 * block : 2 * block + 2]
                 with b.when(lane.equals(0)):
                     wait_for_tma(b, cursor.ring.stages - 1)
                 ptx.sync_warp(b)
@@ -130,9 +136,10 @@ def _write_transposed_panel(stage: Stage, top: Index, lane: Index, rows: Fragmen
 # In packs. A row's four lanes write whole sectors of 32 bytes, which memory takes much faster than parts of them.
 
 
-def can_pack(instr: Instr, window: Window) -> bool:
+def can_pack(instr: Instr, window: Window, architecture: Architecture) -> bool:
     array = window.buffer
-    is_plain = instr.op is ops.TILE_STORE and is_of_whole_matrix(instr) and not is_masked(instr)
+    has_instruction = instr.op is ops.TILE_STORE or (array.dtype is f32 and architecture.capability >= 90)
+    is_plain = has_instruction and is_of_whole_matrix(instr) and not is_masked(instr)
     return (
         is_plain
         and array.has_aligned_rows
@@ -153,7 +160,15 @@ def store_packs(tiles: RegisterTiles, window: Window, fragment: Fragment, archit
             column, part = tiles.coordinate(1) * run + 4 * k, values[k : k + run]
             part = _eight_in_a_row(tiles.thread, part, architecture) if window.buffer.dtype.is_half else part
             with tiles.if_real((height, 8), row, column, once=True):
-                tiles.b.emit(ops.STORE_PACK, *window.indices(row, column), *part, target=window.buffer)
+                _write_pack(window, window.indices(row, column), part)
+
+
+def _write_pack(window: Window, indices: Sequence[Value], elements: Sequence[Value]) -> None:
+    if window.write is ops.STORE:
+        window.b.emit(ops.STORE_PACK, *indices, *elements, target=window.buffer)
+    else:
+        address = address_of(window.b, window.buffer, indices)
+        ptx.run(window.b, "red.global.add.v2.f32 [%0], {%1, %2};", address, *elements)
 
 
 def _run(window: Window) -> int:
