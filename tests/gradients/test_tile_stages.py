@@ -72,7 +72,7 @@ def test_a_norm_is_one_ordinary_launch():
         t = tile.load(x, at, (4, 64))
         tile.store(out, at, t / kp.sqrt(tile.sum(t * t, 1)) * tile.load(gain, 0, 64)[:, ::-1])
 
-    (only,) = stages(norm, 1000, "out x gain", x=empty(4000, 64), gain=empty(64), out=empty(4000, 64))
+    (only,) = stages(norm, 100, "out x gain", x=empty(400, 64), gain=empty(64), out=empty(400, 64))
     assert only.startswith("norm_vjp grid") and writes(only) == [("atomic_add", "d_gain"), ("store", "d_x")]
 
 

@@ -6,20 +6,16 @@ total += a @ tile_load(b, (k, j), 128)    total += a @ tile_load(b, (k, j), 256)
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections import Counter
 from typing import NamedTuple
 
 from kernelpy.analysis.effects import use_counts
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Cell, Const, Id, Instr, Program, Shape, Value
+from kernelpy.ir.nodes import Const, Id, Instr, Program, Value
 from kernelpy.ir.ops import Effect, Rule
-from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.tiles import RECORDS, Access, Dot, Fill, Operands, Reduction, Side, Transpose, operands_of
-from kernelpy.ir.traversal import instructions, reachable
-
-TileAxis = tuple[Value | Cell, int]
+from kernelpy.ir.tiles import RECORDS, Access, Dot, Fill, Operands, Reduction, Transpose, operands_of
+from kernelpy.ir.traversal import instructions
+from kernelpy.passes.tiles.axes import Resize, TileAxis, linked_axes, side_along
 
 
 class Tiling(NamedTuple):
@@ -40,11 +36,11 @@ def find_tiling(program: Program, grid_axis: int) -> Tiling | None:
     sizes = {factor.value for x in products for factor in x.args if isinstance(factor, Const)}
     if len(sizes) != 1 or (size := sizes.pop()) < 2:
         return None
-    graph = _Graph(position, products, size)
+    found = _Placements(position, products, size)
     for instr in instrs:
-        graph.add(instr)
-    uses, axes = use_counts(program.body), reachable(graph.placed, graph.links)
-    if any(uses[x] != graph.uses[x] for x in (position, *graph.origins)) or not axes.isdisjoint(graph.fixed):
+        found.add(instr)
+    uses, axes = use_counts(program.body), linked_axes(found.placed, (x for x in instrs if x not in found.counts))
+    if any(uses[x] != found.uses[x] for x in (position, *found.origins)) or not axes.isdisjoint(found.fixed):
         return None
     lengths = []
     for instr in instrs:
@@ -53,19 +49,19 @@ def find_tiling(program: Program, grid_axis: int) -> Tiling | None:
             if not (own := [side.length for side in sides if side.origin in products]):
                 return None
             lengths += own
-    return None if any((x, 1) in axes for x, axis in axes if axis == 0) else Tiling(size, graph.origins, axes, lengths)
+    return None if any((x, 1) in axes for x, axis in axes if axis == 0) else Tiling(size, found.origins, axes, lengths)
 
 
-class _Graph:
-    """Links the axes of tiles that must have the same length."""
+class _Placements:
+    """Sorts the axes of tiles into those that lie at an origin and those that cannot grow."""
 
     def __init__(self, position: Value, products: list[Instr], size: int) -> None:
         self.size = size
         self.origins: set[Value] = set(products)
         self.uses = Counter({position: len(products)})  # those that the tiling accounts for
-        self.links: defaultdict[TileAxis, list[TileAxis]] = defaultdict(list)
-        self.placed: list[TileAxis] = []  # at an origin
-        self.fixed: set[TileAxis] = set()  # that cannot grow
+        self.placed: list[TileAxis] = []
+        self.fixed: set[TileAxis] = set()
+        self.counts: set[Instr] = set()  # the sums of an origin and a tile's indices
 
     def add(self, instr: Instr) -> None:
         own = (instr, 0), (instr, 1)
@@ -75,25 +71,16 @@ class _Graph:
             return
         match operands_of(instr) if instr.op in RECORDS else None:
             case None:
-                self.link_elements(instr, *instr.args, *[instr.target] if isinstance(instr.target, Cell) else ())
                 self.fixed.update(() if instr.op.effect in (Effect.NONE, Effect.CELL) else own)
-            case Fill(value=value):
-                self.link_elements(instr, value)
+            case Fill() | Transpose():
+                pass
             case Access() as access:
-                self.link_elements(instr, access.value, access.mask)
-                for axis, side in _sides(access):
-                    self.place(own[axis], side.origin if side else None)
-            case Dot() as dot:
-                self.link_elements(instr, dot.addend)
-                for axis, factor in enumerate(dot.factors):
-                    self.link(own[axis], (factor, axis))
-                    self.fixed.add((factor, 1 - axis))
-            case Transpose(tile=tile):
                 for axis in (0, 1):
-                    self.link(own[axis], (tile, 1 - axis))
-            case Reduction() as reduction:
-                self.link_elements(instr, reduction.tile)
-                self.fixed.update(own[axis] for axis in (0, 1) if instr.shape[axis] != reduction.tile_shape[axis])
+                    self.place(own[axis], side.origin if (side := side_along(access, axis)) else None)
+            case Dot(a=a, b=b):
+                self.fixed.update([(a, 1), (b, 0)])
+            case Reduction(tile=tile, tile_shape=whole):
+                self.fixed.update((tile, axis) for axis in (0, 1) if instr.shape[axis] != whole[axis])
             case _:
                 self.fixed.update((x, axis) for x in (instr, *instr.args) for axis in (0, 1))
 
@@ -103,6 +90,7 @@ class _Graph:
             self.origins.add(total)
             self.uses[origin] += 1
         elif isinstance(other, Instr) and other.op is ops.TILE_INDEX and 1 in other.shape:
+            self.counts.add(total)
             self.place((total, other.shape.index(max(other.shape))), origin)
 
     def place(self, axis: TileAxis, origin: Value | None) -> None:
@@ -112,52 +100,22 @@ class _Graph:
         else:
             self.fixed.add(axis)
 
-    def link_elements(self, instr: Instr, *operands: Value | Cell) -> None:
-        for operand in operands:
-            for axis in (0, 1):
-                self.link((instr, axis), (operand, axis))
-
-    def link(self, result: TileAxis, operand: TileAxis) -> None:
-        """One that is broadcast stays so."""
-        if operand[0].shape and operand[0].shape[operand[1]] > 1:
-            self.links[result].append(operand)
-            self.links[operand].append(result)
-
-
-def _sides(access: Access) -> Iterator[tuple[int, Side | None]]:
-    """For each axis of the tile. A vector has none across it."""
-    return ((axis, (None, *access.sides)[(axis ^ access.is_transposed) - 2]) for axis in (0, 1))
-
 
 def coarsen(program: Program, tiling: Tiling) -> Program:
     """The program in which each thread does the work of two."""
     return _Coarsen(program, tiling).run()
 
 
-class _Coarsen(Rewriter):
+class _Coarsen(Resize):
     def __init__(self, program: Program, tiling: Tiling) -> None:
-        super().__init__(program)
-        self.tiling = tiling
-
-    def grown(self, tile: Value | Cell, shape: Shape) -> Shape:
-        return tuple(2 * length if (tile, axis) in self.tiling.axes else length for axis, length in enumerate(shape))
+        super().__init__(program, tiling.axes, 2 * tiling.size)
+        self.origins = tiling.origins
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        b, origins, shape = self.b, self.tiling.origins, self.grown(instr, instr.shape)
-        if instr in origins and instr.op is ops.MUL:
-            return b.emit(ops.MUL, args[0], 2 * self.tiling.size)
-        if shape == instr.shape:
-            return super().instr(instr, args)
-        if instr.op is ops.DECLARE:
-            self.cells[instr.cell] = b.declare(instr.cell.name, args[0], shape)
-            return instr
-        if instr.op in RECORDS:
-            record = replace(RECORDS[instr.op].of(args), rows=shape[0], columns=shape[1])
-            if isinstance(record, Reduction):
-                rows, columns = self.grown(instr, record.tile_shape)
-                record = replace(record, tile_rows=rows, tile_columns=columns)
-            args = record.args()
-        elif not origins.isdisjoint(instr.args):
-            index = b.instruction(ops.TILE_INDEX, Operands.shaped(shape).args(), instr.dtype)
+        if instr in self.origins and instr.op is ops.MUL:
+            return self.b.emit(ops.MUL, args[0], self.length)
+        if instr.op is ops.ADD and instr.shape and not self.origins.isdisjoint(instr.args):
+            shape = Operands.shaped(self.resized(instr, instr.shape))
+            index = self.b.instruction(ops.TILE_INDEX, shape.args(), instr.dtype)
             args = tuple(index if arg.shape else arg for arg in args)
         return super().instr(instr, args)

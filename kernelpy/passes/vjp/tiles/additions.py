@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 from kernelpy.analysis.effects import accesses_by_buffer
 from kernelpy.ir import ops
@@ -14,30 +14,40 @@ from kernelpy.passes.vjp.activity import Node
 from kernelpy.passes.vjp.memory import too_narrow
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.tiles.accesses import Elements, written_value
-from kernelpy.passes.vjp.tiles.footprints import ONCE, Footprints
+from kernelpy.passes.vjp.tiles.footprints import ONCE, Footprints, Sharing
 
 
-class Additions(Rewriter):
+class Additions:
+    """Of one stage, by gradient."""
+
     def __init__(
         self, program: Program, request: Request, footprints: Footprints, read_once: Container[Buffer]
     ) -> None:
         """`read_once` has the gradients of the arrays whose elements the forward kernel reads only once."""
-        super().__init__(program)
-        self.sums, atomics = request.partial_sums, accesses_by_buffer(program.body, Effect.ATOMIC)
+        atomics = accesses_by_buffer(program.body, Effect.ATOMIC)
         self.additions = {array: adds for array, adds in atomics.items() if array in request.inputs.values()}
         self.sharing = {x: ONCE if x in read_once else footprints.sharing(adds) for x, adds in self.additions.items()}
 
+
+def lower_additions(program: Program, request: Request, sharing: Mapping[Buffer, Sharing]) -> Program:
+    return _Lower(program, request, sharing).run()
+
+
+class _Lower(Rewriter):
+    def __init__(self, program: Program, request: Request, sharing: Mapping[Buffer, Sharing]) -> None:
+        super().__init__(program)
+        self.sums, self.sharing = request.partial_sums, sharing
+
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        if instr.target not in self.additions:
+        if instr.target not in self.sharing:
             return super().instr(instr, args)
         b, elements, amount = self.b, Elements.of(self.b, instr, args), self.value(written_value(instr))
         array = self.sums.get(instr.buffer, instr.buffer)
+        may_repeat = elements.shape and not elements.tile  # the indices in a tile
         if len(array.shape) > len(instr.buffer.shape):  # the form of partial sums that has words and columns
             zero, term = const(self.program.grid[0].dtype, 0), b.emit(ops.SELECT, elements.exist(), amount, 0)
             b.emit(ops.ATOMIC_ADD_PARTIAL, *elements.each_index(), zero, zero, term, target=array)
-        elif self.sharing[instr.buffer].is_private and (
-            elements.tile or not elements.shape
-        ):  # indices may repeat in a tile
+        elif self.sharing[instr.buffer].is_private and not may_repeat:
             wide = max(array.dtype, amount.dtype, key=lambda dtype: dtype.bits)
             total = b.emit(ops.ADD, b.cast(elements.load(array), wide), b.cast(amount, wide))
             elements.store(array, b.cast(total, array.dtype))

@@ -19,7 +19,7 @@ from kernelpy.passes.vjp.exits import single_exits
 from kernelpy.passes.vjp.primal import prepare
 from kernelpy.passes.vjp.replay import Replay
 from kernelpy.passes.vjp.request import Request
-from kernelpy.passes.vjp.tiles.additions import Additions, find_read_once, refuse_narrow_sums
+from kernelpy.passes.vjp.tiles.additions import Additions, find_read_once, lower_additions, refuse_narrow_sums
 from kernelpy.passes.vjp.tiles.cells import coalesce_cells
 from kernelpy.passes.vjp.tiles.claims import Claim, Outputs
 from kernelpy.passes.vjp.tiles.footprints import Footprints
@@ -28,7 +28,8 @@ from kernelpy.passes.vjp.tiles.plan import Plan
 from kernelpy.passes.vjp.tiles.reverse import TileReverse
 from kernelpy.passes.vjp.tiles.running_maxima import fix_running_maxima
 from kernelpy.passes.vjp.tiles.scratch import move_local_arrays
-from kernelpy.passes.vjp.tiles.shapes import drop_zeros
+from kernelpy.passes.vjp.tiles.shapes import drop_spreading
+from kernelpy.passes.vjp.tiles.turns import FEWEST_THREADS, TURNS, common_additions, sum_in_turns
 
 
 def differentiate_tiles(
@@ -45,7 +46,7 @@ def differentiate_tiles(
     outputs, read_once = Outputs(primal, request, footprints), find_read_once(primal, request, active, footprints)
     backward = _tidy(replace(primal, body=TileReverse(replay, outputs, active, records).run()))
     replay.refuse_lost_values(backward)
-    stages = interchange(backward, request.inputs.values(), plan)
+    stages = interchange(backward, request.inputs.values(), plan, assumptions, read_once)
     if outputs.overwritten:
         claim = Claim(primal, request, outputs.overwritten)
         stages.insert(0, plan.on_forward_grid(_tidy(claim.run())))
@@ -57,13 +58,18 @@ def differentiate_tiles(
     refuse_narrow_sums(request, additions, read_once)
     most_threads: dict[Buffer, float] = {}
     for stage, adding in zip(stages, additions, strict=True):
+        common = common_additions(stage, assumptions)
         for gradient, sharing in adding.sharing.items():
-            most_threads[gradient] = min(sharing.most_threads, most_threads.get(gradient, math.inf))
-        program = check_indices(replace(adding.run(), arrays=forward.arrays, marks_derivatives=False))
-        plan.stages.append(move_local_arrays(stage._replace(program=program), plan))
+            is_summed = set(adding.additions[gradient]) <= set(common) and sharing.most_threads >= FEWEST_THREADS
+            most = sharing.most_threads * (TURNS if is_summed else 1)
+            most_threads[gradient] = min(most, most_threads.get(gradient, math.inf))
+        summed = sum_in_turns(stage, common, plan)
+        program = lower_additions(summed.program, request, adding.sharing)
+        program = check_indices(replace(program, arrays=forward.arrays, marks_derivatives=False))
+        plan.stages.append(move_local_arrays(summed._replace(program=program), plan))
     plan.drop_unused_temporaries()
     return plan, most_threads
 
 
 def _tidy(program: Program) -> Program:
-    return remove_unused_work(simplify(drop_zeros(simplify(remove_unused_work(program)))))
+    return remove_unused_work(simplify(drop_spreading(simplify(remove_unused_work(program)))))

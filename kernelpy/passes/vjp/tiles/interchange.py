@@ -12,7 +12,9 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import chain
 
+from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.effects import buffers, written_arrays
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
@@ -38,35 +40,44 @@ from kernelpy.ir.traversal import instructions, walk
 from kernelpy.ir.types import bool_, void
 from kernelpy.passes.dead_code import remove_unused_work
 from kernelpy.passes.linear_grid import unravel
+from kernelpy.passes.tiles.axes import side_along
+from kernelpy.passes.tiles.coarsening import coarsen, find_tiling
+from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.vjp.saving import load_whole, stored_shape
 from kernelpy.passes.vjp.tiles.owners import Owned, axes_behind, find_owned, place_of
 from kernelpy.passes.vjp.tiles.plan import Plan, Stage
 from kernelpy.passes.vjp.tiles.products import product
-from kernelpy.passes.vjp.tiles.saved import costly_values, hoist_costly_values, save
-from kernelpy.passes.vjp.tiles.shapes import tile_op, transpose_of, transposed, zeros
+from kernelpy.passes.vjp.tiles.saved import costly_values, hoist_costly_values, save, saved_type
+from kernelpy.passes.vjp.tiles.shapes import positions, tile_op, transpose_of, transposed, zeros
+from kernelpy.passes.vjp.tiles.sizing import ROOMY, Sizing, distributed, in_strips
 
 _WRAPPED = Message("a bound of this loop overflows", OverflowError)
 
 
-def interchange(program: Program, gradients: Container[Buffer], plan: Plan) -> list[Stage]:
+def interchange(
+    program: Program, gradients: Container[Buffer], plan: Plan, assumptions: Assumptions, read_once: Container[Buffer]
+) -> list[Stage]:
     program = hoist_costly_values(program)
     costly, stages, moved = costly_values(program), [], set()
     saved: dict[Value, Buffer] = {}
-    for owned in find_owned(program, gradients, costly, plan):
-        if stage := _Swap(program, owned, costly, saved, plan).stage():
+    for owned in chain.from_iterable(map(distributed, find_owned(program, gradients, costly, plan))):
+        sizing = Sizing(program, owned, plan, assumptions, read_once)
+        swaps = (_Swap(program, owned, costly, saved, plan, count) for count in dict.fromkeys([sizing.joined(), 1]))
+        if stage := next(filter(None, (swap.stage(sizing) for swap in swaps)), None):
             stages.append(stage)
             moved.update(owned.additions)
     read = {array for stage in stages for array in buffers(stage.program.body, Space.GLOBAL)}
     first = save(program, {value: array for value, array in saved.items() if array in read}, moved)
-    return [plan.on_forward_grid(remove_unused_work(first)), *stages]
+    return [plan.on_forward_grid(in_strips(remove_unused_work(first), ROOMY)), *stages]
 
 
 class _Swap:
     def __init__(
-        self, program: Program, owned: Owned, costly: set[Value], saved: dict[Value, Buffer], plan: Plan
+        self, program: Program, owned: Owned, costly: set[Value], saved: dict[Value, Buffer], plan: Plan, joined: int
     ) -> None:
+        """Each owner is to have the tiles of `joined` iterations. It is emitted with those of one, which then grow."""
         self.program, self.owned, self.costly, self.saved, self.plan = program, owned, costly, saved, plan
-        self.b, (self.loop, kept, self.added) = Builder(), owned.owners
+        self.b, (self.loop, kept, self.added), self.joined = Builder(), owned.owners, joined
         b, loop, self.positions = self.b, self.loop, program.positions(Id.GLOBAL)
         b.where = loop.where
         self.others = [axis for axis in range(len(program.grid)) if axis not in kept]
@@ -76,13 +87,23 @@ class _Swap:
         self.shared: dict[Value, Value] = {self.positions[axis]: at for axis, at in zip(kept, own, strict=False)}
         for (value, step), at in zip(self.added, own[len(kept) :], strict=True):
             self.shared[value] = b.emit(ops.MUL, b.cast(at, value.dtype), step)
+        # These stand for positions in the final grid, which growing the tiles must leave alone.
+        self.number, self.part = (Value(own[-1].dtype, name=name) for name in ("number", "part"))
+        self.lowest = b.emit(ops.MUL, b.cast(self.number, loop.index.dtype), joined * self.added[-1].step)
+        self.highest = b.emit(ops.ADD, self.lowest, (joined - 1) * self.added[-1].step)
         self.lost = Buffer(bool_, "lost", Space.GLOBAL, (), ())  # it stands for what this stage cannot know
         are_monotonic = all(self.direction(bound) is not None for bound in (loop.start, loop.stop))
         self.is_contiguous = are_monotonic and loop in program.body and len(self.added) == 1
+        self.is_even = all(map(self.is_shared, (loop.start, loop.stop)))  # all the threads have the same iterations
 
-    def stage(self) -> Stage | None:
-        b, owned, program = self.b, self.owned, self.program
+    def stage(self, sizing: Sizing) -> Stage | None:
+        b, owned, parts = self.b, self.owned, sizing.parts(self.joined)
+        grid = self.grid if parts is None else (self.plan.size("parts"), *self.grid)
         first, stop = self.threads_with_work()
+        if parts is not None:
+            share = (Index(b, b.emit(ops.SUB, stop, first)) - 1) // Index(b, grid[0]) + 1
+            first = (share * Index(b, self.part) + Index(b, first)).value
+            stop = (share + Index(b, first)).min(Index(b, stop)).value
         with b.when(b.emit(ops.LT, first, stop)):
             self.hoist(x for x in self.loop.body if isinstance(x, Instr) and x.shape and x.dtype.is_float)
             sums = {addition: _Sum(self, addition) for addition in owned.additions}
@@ -91,16 +112,31 @@ class _Swap:
                 _Iteration(self, loop.index, sums).emit()
             for each in sums.values():
                 each.add_to_gradient()
-        swapped = remove_unused_work(replace(program, body=b.block, grid=self.grid))
-        if self.lost in buffers(swapped.body, Space.GLOBAL):
+        swapped = self.grown(remove_unused_work(replace(self.program, body=b.block, grid=self.grid)))
+        if swapped is None or self.lost in buffers(swapped.body, Space.GLOBAL):
             return None
-        return Stage(swapped, (*map(self.plan.length, self.grid[: -len(self.added)]), *owned.lengths))
+        swapped = in_strips(swapped, 0) if sizing.wants_strips(self.joined) else swapped
+        final, old = Rewriter(replace(swapped, grid=grid)), swapped.positions(Id.GLOBAL)
+        new = final.program.positions(Id.GLOBAL)
+        final.values = dict(zip(old, new[-len(old) :], strict=True)) | {self.number: new[-1], self.part: new[0]}
+        return Stage(
+            final.run(), sizing.lengths(self.joined) if parts is None else (parts, *sizing.lengths(self.joined))
+        )
+
+    def grown(self, program: Program) -> Program | None:
+        for _ in range(self.joined.bit_length() - 1):
+            if (tiling := find_tiling(program, len(self.grid) - 1)) is None:
+                return None
+            program = coarsen(program, tiling)
+        return program
 
     def threads_with_work(self) -> tuple[Value, Value]:
         """The number of the first whose loop has this iteration, and of the one after the last."""
         b, count = self.b, reduce(partial(self.b.emit, ops.MUL), (self.program.grid[axis] for axis in self.others))
-        first = b.declare("first", count)
-        stop, found = (b.declare(name, const(count.dtype, 0)) for name in ("stop", "found"))
+        zero = const(count.dtype, 0)
+        if self.is_even and self.is_contiguous:
+            return zero, b.emit(ops.SELECT, b.all_of(self.has_iteration(*self.shared_bounds())), count, 0)
+        first, stop, found = b.declare("first", count), b.declare("stop", zero), b.declare("found", zero)
         with b.counting(count, "thread") as loop:
 
             def note() -> None:
@@ -113,6 +149,24 @@ class _Swap:
             span = b.emit(ops.MAX, b.emit(ops.SUB, b.read(stop), b.read(first)), 0)
             b.emit(ops.CHECK, b.emit(ops.EQ, b.read(found), span), target=_WRAPPED)
         return b.read(first), b.read(stop)
+
+    def has_iteration(self, start: Value, stop: Value) -> list[Value]:
+        """Whether a loop with these bounds has one of the owner's."""
+        return [self.b.emit(ops.LE, start, self.highest), self.b.emit(ops.LT, self.lowest, stop)]
+
+    def shared_bounds(self) -> tuple[Value, Value]:
+        known, (start, stop) = dict(self.shared), (self.loop.start, self.loop.stop)
+        self.recompute([start, stop], known)
+        return known.get(start, start), known.get(stop, stop)
+
+    def within(self, start: Value, stop: Value, tile: Value, axis: int) -> Value:
+        """A tile of joined iterations, with zeros for those that a loop with these bounds lacks."""
+        b, index = self.b, self.shared[self.loop.index]
+        if self.joined == 1:
+            return tile
+        places = b.emit(ops.ADD, index, positions(b, index.dtype, tile.shape, axis))
+        last = b.emit(ops.OR, b.emit(ops.SUB, b.emit(ops.MAX, stop, start), 1), self.added[-1].step - 1)
+        return b.emit(ops.SELECT, b.all_of([b.emit(ops.LE, start, places), b.emit(ops.LE, places, last)]), tile, 0)
 
     def is_shared(self, value: Value) -> bool:
         behind = axes_behind([value], self.program, self.shared)
@@ -146,8 +200,8 @@ class _Swap:
     def load_saved(self, value: Value, thread: Value) -> Value:
         if value not in self.saved:
             shape = self.plan.threads(), *stored_shape(value.shape)
-            self.saved[value] = self.plan.temporary(f"saved_{value.name}".rstrip("_"), value.dtype, shape)
-        return load_whole(self.b, self.saved[value], (thread,), value.shape)
+            self.saved[value] = self.plan.temporary(f"saved_{value.name}".rstrip("_"), saved_type(value), shape)
+        return self.b.cast(load_whole(self.b, self.saved[value], (thread,), value.shape), value.dtype)
 
 
 class _Sum:
@@ -164,14 +218,22 @@ class _Sum:
         )
         shape = self.access.shape[::-1] if self.is_transposed else self.access.shape
         self.total = b.declare(addition.buffer.name, zeros(b, amount.dtype, shape), shape)
+        # That of the sum which the loop's counter moves. Only a tile that starts at the counter can grow.
+        origins = [side and side.origin for side in map(partial(side_along, self.access), (0, 1))]
+        self.axis = (origins[1] is swap.loop.index) ^ self.is_transposed
         # Under a branch, its indices may be out of range unless it has been reached.
         self.is_reached = None if addition in swap.loop.body else b.declare("is_reached", const(bool_, False))
 
-    def add(self, amount: Value) -> None:
-        b = self.swap.b
-        if self.is_transposed and isinstance(amount, Instr):
+    def add(self, amount: Value, start: Value, stop: Value) -> None:
+        swap, b = self.swap, self.swap.b
+        within = (lambda tile, axis: tile) if swap.is_even else partial(swap.within, start, stop)
+        if isinstance(amount, Instr) and amount.op is ops.TILE_DOT:  # which must stay bare, to add itself
             dot = Dot.of(amount.args)
-            amount = product(b, transposed(b, dot.b), transposed(b, dot.a), amount.dtype, dot.is_tf32)
+            factors = [transposed(b, x) for x in dot.factors[::-1]] if self.is_transposed else [*dot.factors]
+            factors[self.axis] = within(factors[self.axis], self.axis)
+            amount = product(b, factors[0], factors[1], amount.dtype, dot.is_tf32)
+        else:
+            amount = within(amount, self.axis)
         b.write(self.total, b.emit(ops.ADD, b.read(self.total), amount))
         if self.is_reached:
             b.write(self.is_reached, True)
@@ -181,7 +243,9 @@ class _Sum:
         b.where = self.addition.where
         with b.provided([b.read(self.is_reached)] if self.is_reached else []):
             self.swap.recompute(place_of(self.access), known)
-            access = replace(Access.of([known.get(arg, arg) for arg in self.addition.args]), value=b.read(self.total))
+            total = b.read(self.total)
+            total = self.swap.within(*self.swap.shared_bounds(), total, self.axis) if self.swap.is_even else total
+            access = replace(Access.of([known.get(arg, arg) for arg in self.addition.args]), value=total)
             access = access.transposed() if self.is_transposed else access
             b.instruction(ops.TILE_ATOMIC_ADD, access.args(), void, self.addition.buffer)
 
@@ -217,9 +281,7 @@ class _Thread(Rewriter):
             self.iterate(old)
 
     def iterate(self, loop: For) -> None:
-        b, index = self.b, self.values[loop.index]
-        tests = b.emit(ops.LE, self.value(loop.start), index), b.emit(ops.LT, index, self.value(loop.stop))
-        with b.provided(tests):
+        with self.b.provided(self.swap.has_iteration(self.value(loop.start), self.value(loop.stop))):
             self.reach()
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
@@ -252,5 +314,5 @@ class _Iteration(_Thread):
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr in self.sums:
-            self.sums[instr].add(Access.of(args).value)
+            self.sums[instr].add(Access.of(args).value, *map(self.value, (self.swap.loop.start, self.swap.loop.stop)))
         return super().instr(instr, args)

@@ -23,7 +23,7 @@ from kernelpy.ir.tiles import Access, Side
 from kernelpy.ir.traversal import computed_from, instructions, reachable, with_controls
 from kernelpy.passes.vjp.tiles.plan import Plan
 
-_MOST_AXES = 3  # of a grid
+MOST_AXES = 3  # of a grid
 _DIVISIONS = ops.FLOORDIV, ops.MOD, ops.SHR_WRAPPING, ops.AND
 
 
@@ -101,7 +101,7 @@ def _owners(access: Access, loop: For, info: ProgramInfo) -> tuple[Owners, list[
         )
         is_pure = loop.index not in sources and all(x.op.effect is Effect.NONE for x in sources if isinstance(x, Instr))
         repeats = is_pure and _uses(sources, *_DIVISIONS) and math.gcd(*info.remainder(side.origin)) % extent == 0
-        if repeats and len(kept) < min(len(program.grid), _MOST_AXES - 1):
+        if repeats and len(kept) < min(len(program.grid), MOST_AXES - 1):
             added = Multiple(side.origin, extent), Multiple(loop.index, step)
             return Owners(loop, kept, added), [(side.axis, extent), moved[0]]
     return None

@@ -12,7 +12,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Breakable, Buffer, Cell, Instr, Param, Shape, Value, broadcast
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.tiles import Access, Dot, Fill, Gather, Reduction, Transpose, operands_of
-from kernelpy.ir.traversal import instructions
+from kernelpy.ir.traversal import instructions, repeated_instructions
 from kernelpy.passes.vjp.activity import Node
 from kernelpy.passes.vjp.checkpoints import ReverseLoop
 from kernelpy.passes.vjp.exits import LoopExit
@@ -31,7 +31,7 @@ class TileReverse(Reverse):
         self, replay: Replay, outputs: Outputs, active: set[Node], records: Mapping[Breakable, LoopExit]
     ) -> None:
         super().__init__(replay, outputs.request, active, records)
-        self.outputs = outputs
+        self.outputs, self.repeated = outputs, repeated_instructions(self.program.body)
 
     def zero(self, node: Node) -> Value:
         return zeros(self.b, gradient_type(node.dtype), _shape(node))
@@ -109,8 +109,13 @@ class TileReverse(Reverse):
             case Reduction(tile=tile):
                 self.add(tile, self.among_ties(Reduction.of(args).tile, self.replay.value(instr), gradient))
             case Dot() as dot:
-                for factor, is_left in ((dot.a, True), (dot.b, False)):
-                    options = {"is_left": is_left, "fast_math": self.program.fast_math}
+                for factor, other, is_left in ((dot.a, dot.b, True), (dot.b, dot.a, False)):
+                    is_invariant = instr in self.repeated and other not in self.repeated
+                    options = {
+                        "is_left": is_left,
+                        "is_other_invariant": is_invariant,
+                        "fast_math": self.program.fast_math,
+                    }
                     self.add(factor, pull_back_factor(b, Dot.of(args), gradient, **options))
             case Gather() as gather:
                 self.add(gather.tile, gathers.scatter(b, Gather.of(args), gradient))

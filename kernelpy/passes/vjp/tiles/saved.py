@@ -11,6 +11,7 @@ from kernelpy.ir.nodes import Block, Breakable, Buffer, Id, Instr, Program, Spac
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Hoister, Rewriter
 from kernelpy.ir.traversal import instructions, walk
+from kernelpy.ir.types import DType, bool_, i32
 from kernelpy.passes.vjp.memory import linear_id
 from kernelpy.passes.vjp.saving import store_whole
 
@@ -68,6 +69,11 @@ def _grows(instr: Instr) -> bool:
     return bool(instr.args) and math.prod(instr.shape) > max(math.prod(arg.shape) for arg in instr.args)
 
 
+def saved_type(value: Value) -> DType:
+    """A GPU copies words ahead of time more readily than bytes."""
+    return i32 if value.dtype is bool_ else value.dtype
+
+
 def save(program: Program, saved: Mapping[Value, Buffer], moved: Container[Instr]) -> Program:
     """The first stage: it stores each saved value, and lacks the additions that have moved to later ones."""
     return _Save(program, saved, moved).run()
@@ -83,5 +89,6 @@ class _Save(Rewriter):
             return instr
         value = super().instr(instr, args)
         if instr in self.saved:
-            store_whole(self.b, self.saved[instr], (linear_id(self.b, self.program, Id.GLOBAL),), value)
+            thread = linear_id(self.b, self.program, Id.GLOBAL)
+            store_whole(self.b, self.saved[instr], (thread,), self.b.cast(value, saved_type(value)))
         return value

@@ -10,13 +10,12 @@ from functools import reduce
 
 from kernelpy.analysis import symbolic
 from kernelpy.analysis.effects import buffers, memory_bytes
-from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, For, Id, Instr, Program, Space, Value, const, constants, position
+from kernelpy.ir.nodes import Buffer, Id, Instr, Program, Space, Value, const, constants, position
 from kernelpy.ir.ops import Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Access, Side
-from kernelpy.passes.linear_grid import unravel
 from kernelpy.passes.vjp.tiles.plan import Plan, Stage
+from kernelpy.passes.vjp.tiles.turns import in_turns
 
 _BYTES = 2**28
 _FEWEST_THREADS = 128  # which about fill a GPU
@@ -29,18 +28,10 @@ def move_local_arrays(stage: Stage, plan: Plan) -> Stage:
     most = max(_BYTES // memory_bytes(program.body, Space.LOCAL), _FEWEST_THREADS)
     threads, grid = symbolic.minimum(reduce(symbolic.multiply, stage.grid), most), plan.size("threads")
     temporaries = {x: plan.temporary(x.name, x.dtype, (threads, *constants(x.shape))) for x in arrays}
-    own = position(Id.GLOBAL, 0, grid.dtype, None)
-    # The lengths of its old grid become arguments.
-    lengths = tuple(plan.argument(f"grid{axis}", term) for axis, term in enumerate(stage.grid))
-    rewriter = _InTemporaries(program, temporaries, own)
-    b = rewriter.b
-    rewriter.values |= dict(zip(program.grid, lengths, strict=True))
-    count = reduce(lambda x, y: b.emit(ops.MUL, x, y), lengths)
-    loop = b.add(For(Value(grid.dtype, name="thread"), own, count, grid))
-    with b.inside(loop.body):
-        rewriter.values |= dict(zip(program.positions(Id.GLOBAL), unravel(b, loop.index, lengths), strict=True))
+    rewriter = _InTemporaries(program, temporaries, position(Id.GLOBAL, 0, grid.dtype, None))
+    with in_turns(rewriter, stage, grid, plan):
         rewriter.block(program.body)
-    return Stage(replace(program, body=b.block, grid=(grid,)), (threads,))
+    return Stage(replace(program, body=rewriter.b.block, grid=(grid,)), (threads,))
 
 
 class _InTemporaries(Rewriter):

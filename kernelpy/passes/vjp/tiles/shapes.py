@@ -6,11 +6,11 @@ import math
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Const, Instr, Program, Shape, Value, broadcast, const
+from kernelpy.ir.nodes import Const, Instr, Program, Shape, Value, const
 from kernelpy.ir.ops import Op
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Fill, Operands, Reduction, Transpose
-from kernelpy.ir.types import DType
+from kernelpy.ir.types import DType, f32
 
 
 def tile_op(b: Builder, op: Op, operands: Operands, dtype: DType) -> Value:
@@ -50,26 +50,37 @@ def transpose_of(value: Value) -> Value | None:
     return Transpose.of(value.args).tile if isinstance(value, Instr) and value.op is ops.TILE_TRANSPOSE else None
 
 
-def drop_zeros(program: Program) -> Program:
-    """Leaves out the additions of `zeros`, wherever broadcasting does their work."""
-    return _DropZeros(program).run()
+def drop_spreading(program: Program) -> Program:
+    """Leaves out the additions of `zeros` where broadcasting does their work, and a widening that is undone."""
+    return _DropSpreading(program).run()
 
 
-class _DropZeros(Rewriter):
+class _DropSpreading(Rewriter):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.smaller: dict[Value, Value] = {}  # each broadcasts to its key
+
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr.op.evaluate is None or not instr.shape:
             return super().instr(instr, args)
-        for at, arg in enumerate(args):
-            smaller = (*args[:at], _without_zeros(arg), *args[at + 1 :])
-            args = smaller if broadcast(*(each.shape for each in smaller)) == instr.shape else args
-        result = super().instr(instr, args)
-        return bare if (bare := _without_zeros(result)).shape == result.shape else result
+        is_rounding = instr.op is ops.CAST and args[0].dtype is f32 and instr.dtype.is_narrow_float
+        if is_rounding and (narrow := cast_from(args[0], instr.dtype)):
+            return narrow
+        least = tuple(self.smaller.get(arg, arg) for arg in args)
+        terms = [arg for arg in least if not _is_zeros(arg)] if instr.op is ops.ADD else least
+        small = terms[0] if len(terms) == 1 < len(least) else super().instr(instr, least)
+        if small.shape == instr.shape:
+            return small
+        self.smaller[whole := super().instr(instr, args)] = small
+        return whole
 
 
-def _without_zeros(value: Value) -> Value:
-    if isinstance(value, Instr) and value.op is ops.ADD:
-        for term, other in (value.args, value.args[::-1]):
-            fill = Fill.of(other.args).value if isinstance(other, Instr) and other.op is ops.TILE_FILL else None
-            if isinstance(fill, Const) and fill.value == 0 and math.copysign(1, fill.value) < 0:
-                return term
-    return value
+def cast_from(value: Value, dtype: DType) -> Value | None:
+    """`x`, if the value is a cast of an `x` of this type."""
+    source = value.args[0] if isinstance(value, Instr) and value.op is ops.CAST else None
+    return source if source and source.dtype is dtype else None
+
+
+def _is_zeros(value: Value) -> bool:
+    fill = Fill.of(value.args).value if isinstance(value, Instr) and value.op is ops.TILE_FILL else None
+    return isinstance(fill, Const) and fill.value == 0 and math.copysign(1, fill.value) < 0
