@@ -12,7 +12,6 @@ from kernelpy.lib.attending import launches
 from kernelpy.lib.attending.call import Call, Options, Score, Window, checked_call
 from kernelpy.lib.attending.dropout import checked_dropout
 from kernelpy.lib.operands import DeviceOption, Place, borrowed, dtype_of
-from kernelpy.lib.products.flash_gradients import plain_gradients
 
 
 def attention(
@@ -89,10 +88,7 @@ def attention_gradients(
     known = _differentiable(call)
     if isinstance(wrt, str) or not wrt or any(each not in known for each in wrt):
         raise ValueError(f"wrt is a sequence of names of the arrays of floats, which here are {known}; got {wrt!r}")
-    if call.options is None:
-        found = dict(zip(known, plain_gradients(place, call.q, call.k, call.v, out, d_out, call.causal), strict=True))
-    else:
-        found = launches.backward(call, call.options, d_out, [each for each in known if each in wrt])
+    found = launches.backward(call, out, d_out, [each for each in known if each in wrt])
     if "mask" in found:
         found["mask"] = found["mask"].reshape(mask.shape)
     return tuple(place.to_caller(found[each]) for each in wrt)

@@ -16,7 +16,7 @@ from kernelpy.lib.attending.call import Score
 from kernelpy.lib.attending.dropout import is_kept, row_words
 from kernelpy.lib.attending.masks import HIDDEN, MaskLayout, masked, state_at
 from kernelpy.lib.products.flash import in_parts
-from kernelpy.lib.products.matrices import matrix_at
+from kernelpy.lib.products.matrices import matrix_at, shared_matrix_at
 from kernelpy.lib.reducers import working_dtype
 
 STATISTICS = 2  # the columns that a part has after its values
@@ -66,7 +66,7 @@ def _attend(
     if plan.sharing is None:
         number, axis = kp.global_id(0), 1
         q, out = (matrix_at(x, batch, number) for x in (q, out))
-        k, v = (_shared_by(x, batch, number) for x in (k, v))
+        k, v = (shared_matrix_at(x, batch, number) for x in (k, v))
     else:
         outer, head, axis = kp.global_id(0), kp.global_id(1), 2
         number, q, out = outer * batch[1] + head, q[outer, head], out[outer, head]
@@ -158,24 +158,16 @@ attend = {is_half: kp.kernel(_attend, fast_math=is_half) for is_half in (False, 
 
 
 @kp.kernel
-def merge(parts: Any, out: Any, scale: float) -> None:
-    """Weighs each part by its share of the softmax's sum. `scale` is what the highest scores still lack."""
-    row, column = kp.global_id(0), kp.global_id(1)
-    top, total, acc = parts.dtype(-math.inf), parts.dtype(0), parts.dtype(0)
-    for part in parts:
-        top = max(top, part[row, -2])
-    for part in parts:
-        if part[row, -2] != -math.inf:
-            weight = kp.exp((part[row, -2] - top) * scale)
-            total, acc = total + weight * part[row, -1], acc + weight * part[row, column]
-    out[row, column] = 0 if top == -math.inf else math.nan if total == 0 else acc / total
-
-
-def _shared_by(x: Any, batch: tuple[Any, ...], number: Any) -> Any:
-    """In a kernel: as `matrix_at`, but each of fewer heads serves a group of neighbouring ones."""
-    for axis in kp.unroll(range(len(batch) + 2 - x.ndim, len(batch))):
-        x = x[number // math.prod(batch[axis + 1 :]) % batch[axis] // (batch[axis] // len(x))]
-    return x
+def merge(parts: Any, out: Any, scale: float, most_parts: Const, value_dim: Const) -> None:
+    """Weighs each part of a row by its share of the softmax's sum. `scale` is what the highest scores still lack."""
+    row, width = kp.global_id(), out.shape[1]
+    own, column = parts[:, row], (most_parts, 1)
+    tops = tile.load(own[:, width], 0, column, fill=-math.inf)
+    top = tile.max(tops, axis=0)
+    weights = kp.where(tops == -math.inf, 0, kp.exp((tops - top) * scale))
+    total = tile.sum(weights * tile.load(own[:, width + 1], 0, column), axis=0)
+    acc = tile.sum(weights * tile.load(own[:, :width], (0, 0), (most_parts, value_dim)), axis=0)
+    tile.store(out, (row, 0), kp.where(top == -math.inf, 0, kp.where(total == 0, math.nan, acc / total)))
 
 
 def _length_of(given: Any, keys: Any) -> Any:

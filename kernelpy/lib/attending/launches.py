@@ -20,19 +20,20 @@ from kernelpy.lib.operands import Operand, Shape, dtype_of
 from kernelpy.lib.products.flash import (
     attend_plainly,
     forward_tile,
+    has_room,
     has_tensor_cores,
     is_long,
     padded_dims,
     with_aligned_rows,
 )
-from kernelpy.lib.products.flash_gradients import backward_tile
+from kernelpy.lib.products.flash_gradients import backward_tile, plain_gradients
 from kernelpy.lib.reducers import unchanged, working_dtype
 from kernelpy.lib.schedules import ceil_div
 
 _MAX_DECODED = 16  # queries of each head; more have enough arithmetic to hide their reads of the keys
 _MIN_DECODED_KEYS = 2048  # with fewer, the plain kernel's cheaper launch counts for more
 _MIN_GPU_SHARE, _MIN_CPU_SHARE = 256, 8192  # of the keys; fewer do not pay for the launch that merges the parts
-_MAX_SPLITS = 128  # a thread merges them in sequence
+_FEW_SPLITS, _MAX_SPLITS = 32, 128  # the heights of the tile that merges them
 _GPU_CORES = 128  # if the driver does not tell
 _NO_DROPOUT, _NO_OPTIONS = Dropout(0, np.uint32(0), 1.0), Options()
 _REMEMBERED = 1024
@@ -68,11 +69,21 @@ def forward(call: Call, out: Operand) -> None:
     parts = kp.empty((schedule.splits, *leading, width + STATISTICS), working_dtype(dtype), place.device)
     attend[dtype.is_half][*grid, schedule.splits](q, k, v, parts, *arguments, device=place.device)
     rows, scale = math.prod(leading), 1.0 if plan.scales_first else _scale(call, options)
-    merge[rows, width](parts.reshape(len(parts), rows, -1), out.reshape(rows, width), scale, device=place.device)
+    shape = _MAX_SPLITS if len(parts) > _FEW_SPLITS else _FEW_SPLITS, plan.value_dim
+    merge[rows](parts.reshape(len(parts), rows, -1), out.reshape(rows, width), scale, *shape, device=place.device)
 
 
-def backward(call: Call, options: Options, d_out: Operand, names: Sequence[str]) -> dict[str, Operand]:
-    """The gradients of the arrays with these names, which are the kernel's."""
+def backward(call: Call, out: Operand, d_out: Operand, names: Sequence[str]) -> dict[str, Operand]:
+    """The gradients of at least the arrays with these names, which are the kernel's."""
+    options, heads = call.options or _NO_OPTIONS, heads_of(call.shape)
+    groups = {1 if heads_of(x.shape) in (1, heads) else heads // x.shape[-3] for x in (call.k, call.v)}
+    others = options.mask, options.window, options.lengths, options.dropout, options.score
+    if len(groups) > 1 or (scale := _scale(call, options)) <= 0 or any(x is not None for x in others):
+        return _derived_backward(call, options, d_out, names)
+    return dict(zip("qkv", plain_gradients(*call[:4], out, d_out, call.causal, scale, *groups), strict=True))
+
+
+def _derived_backward(call: Call, options: Options, d_out: Operand, names: Sequence[str]) -> dict[str, Operand]:
     if options.mask is not None and "mask" not in names:
         options = options._replace(mask=unrepeated(options.mask))
     place, q, k, v, dtype = *call[:4], dtype_of(d_out)
@@ -83,7 +94,10 @@ def backward(call: Call, options: Options, d_out: Operand, names: Sequence[str])
     arrays |= {f"operands[{number}]": x for number, x in enumerate(options.operands)}
     grads = {name: kp.zeros(arrays[name].shape, working_dtype(dtype_of(arrays[name])), place.device) for name in names}
     if d_out.size and k.shape[-2]:
-        schedule = Schedule(*backward_tile(place, dtype, q.shape[-2], k.shape[-2], max(padded_dims(q, v))))
+        rows, keys = backward_tile(place, dtype, q.shape[-2], k.shape[-2], max(padded_dims(q, v)))
+        is_light = all(x is None for x in (options.mask, options.dropout, options.score))
+        # With 128 keys, their owners fill two warpgroups.
+        schedule = Schedule(rows, 128 if rows == 128 and is_light and has_room(place) else keys)
         grid: Shape = _grid(d_out, schedule)
         given = {"out": d_out, **grads}
         if len(call.batch) <= 2:

@@ -31,9 +31,8 @@ def attend_plainly(place: Place, q: Operand, k: Operand, v: Operand, out: Operan
 def forward_tile(place: Place, dtype: kp.DType, queries: int, keys: int, dim: int) -> tuple[int, int]:
     """How many of the queries, and of the keys, a tile of scores has."""
     if has_tensor_cores(place, dtype):
-        has_room = place.capabilities.accumulator_bytes >= 2 * 128 * 128 * kp.f32.itemsize
         rows = 64 if queries <= 64 else 192 if queries > 1024 and dim <= 64 else 128
-        return rows, 128 if dim <= 128 and has_room else 64
+        return rows, 128 if dim <= 128 and has_room(place) else 64
     if not place.capabilities.tiles_in_registers:
         # The keys and values are read in place: by up to six rows, or by a vector with a lane for each query.
         rows = fitting(queries, (1, 6) if dtype is kp.f64 and queries <= 24 else (1, 6, 16, 32, 64))
@@ -48,6 +47,11 @@ def padded_dims(q: Operand, v: Operand) -> tuple[int, int]:
 
 def has_tensor_cores(place: Place, dtype: kp.DType) -> bool:
     return dtype.is_half and dtype in place.capabilities.matrix_dtypes and place.capabilities.tiles_in_registers
+
+
+def has_room(place: Place) -> bool:
+    """Whether a workgroup can hold two results of 128 by 128."""
+    return place.capabilities.accumulator_bytes >= 2 * 128 * 128 * kp.f32.itemsize
 
 
 def is_long(place: Place, dtype: kp.DType, terms: int) -> bool:

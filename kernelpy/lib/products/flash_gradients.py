@@ -14,6 +14,7 @@ import kernelpy as kp
 from kernelpy import Const, tile
 from kernelpy.lib.operands import Operand, Place, dtype_of
 from kernelpy.lib.products.flash import (
+    has_room,
     has_tensor_cores,
     in_parts,
     is_long,
@@ -21,7 +22,7 @@ from kernelpy.lib.products.flash import (
     padded_dims,
     with_aligned_rows,
 )
-from kernelpy.lib.products.matrices import fitting, matrix_at
+from kernelpy.lib.products.matrices import fitting, matrix_at, shared_matrix_at
 from kernelpy.lib.reducers import working_dtype
 from kernelpy.lib.schedules import ceil_div
 
@@ -34,32 +35,45 @@ class _Plan(NamedTuple):
     dim: int
     value_dim: int
     has_parts: bool  # whether the sums over the others are long
+    is_grouped: bool = False  # each head of k and v serves several of q
     wants_d_k: bool = True
     wants_d_v: bool = True
 
 
 def plain_gradients(
-    place: Place, q: Operand, k: Operand, v: Operand, out: Operand, d_out: Operand, causal: bool
+    place: Place,
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    out: Operand,
+    d_out: Operand,
+    causal: bool,
+    scale: float,
+    group: int,
 ) -> tuple[Operand, Operand, Operand]:
-    """The gradients of `q`, `k` and `v`, each with the whole batch, for attention with no option but `causal`."""
+    """The gradients of `q`, `k` and `v`, for a positive scale.
+
+    Each has the whole batch, except that `group` heads of `q` share one of `k` and of `v`.
+    """
     dtype, batch = dtype_of(q), out.shape[:-2]
-    d_q, d_k, d_v = (place.empty((*batch, *x.shape[-2:]), dtype) for x in (q, k, v))
+    shared = batch if group == 1 else (*batch[:-1], batch[-1] // group)
+    d_q = place.empty((*batch, *q.shape[-2:]), dtype)
+    d_k, d_v = (place.empty((*shared, *x.shape[-2:]), dtype) for x in (k, v))
     count, queries, keys, dims = math.prod(batch), q.shape[-2], k.shape[-2], padded_dims(q, v)
     statistics = kp.empty((count, 3, queries), working_dtype(dtype), place.device)
     if has_tensor_cores(place, dtype):
         q, k, v, d_out = with_aligned_rows(place, q, k, v, d_out)
     diagonal = keys - queries if causal else keys  # query i sees the keys up to i + diagonal
-    given = q, k, v, d_out, statistics, diagonal, q.shape[-1] ** -0.5
+    given = q, k, v, d_out, statistics, diagonal, scale
     for_queries, for_keys = _KERNELS[dtype.is_half]
 
     plan = _Plan(*backward_tile(place, dtype, queries, keys, max(dims)), *dims, is_long(place, dtype, keys))
     for_queries[count, ceil_div(queries, plan.block)](*given, out, d_q, plan, device=place.device)
     is_joint = not place.capabilities.tiles_in_registers or sum(dims) <= _MAX_JOINT_COLUMNS
     for wanted in [(True, True)] if is_joint else [(True, False), (False, True)]:
-        plan = _Plan(
-            *backward_tile(place, dtype, keys, queries, max(dims)), *dims, is_long(place, dtype, queries), *wanted
-        )
-        for_keys[count, ceil_div(keys, plan.block)](*given, d_k, d_v, plan, device=place.device)
+        sides = backward_tile(place, dtype, keys, queries, max(dims))
+        plan = _Plan(*sides, *dims, is_long(place, dtype, group * queries), group > 1, *wanted)
+        for_keys[count // group, ceil_div(keys, plan.block)](*given, d_k, d_v, plan, device=place.device)
     return d_q, d_k, d_v
 
 
@@ -68,7 +82,7 @@ def backward_tile(place: Place, dtype: kp.DType, block: int, others: int, dim: i
     if not place.capabilities.tiles_in_registers:
         return fitting(block, (32, 64)), fitting(others, (32, 64))
     if has_tensor_cores(place, dtype):
-        return 128 if block > 64 and dim <= 128 else 64, 64 if dim <= 64 else 32
+        return 128 if block > 64 and dim <= 128 else 64, 64 if dim <= 64 or (dim <= 128 and has_room(place)) else 32
     if max(block, others) <= (256 if place.target.is_software else 32):  # lavapipe is slow to compile larger tiles
         return 16, 16
     return 64 if block > 16 and dim <= 128 else 16, 64
@@ -80,7 +94,8 @@ def _for_queries(
     """The forward pass's online softmax, with the gradients of the scores in place of the probabilities."""
     queries, keys, dim, value_dim, has_parts = plan[:5]
     batch, number = d_q.shape[:-2], kp.global_id(0)
-    q, k, v, out, d_out, d_q = (matrix_at(x, batch, number) for x in (q, k, v, out, d_out, d_q))
+    q, out, d_out, d_q = (matrix_at(x, batch, number) for x in (q, out, d_out, d_q))
+    k, v = (shared_matrix_at(x, batch, number) for x in (k, v))
     first = (kp.grid_size(1) - 1 - kp.global_id(1)) * queries  # the longest go first, so that none is left to the end
     working, log2_scale = working_dtype(q.dtype), scale * math.log2(math.e)
 
@@ -113,9 +128,10 @@ def _for_keys(
     q: Any, k: Any, v: Any, d_out: Any, statistics: Any, diagonal: int, scale: float, d_k: Any, d_v: Any, plan: Const
 ) -> None:
     """Has a row of scores for each key, so that the right operand of every product comes straight from an array."""
-    keys, queries, dim, value_dim, has_parts, wants_d_k, wants_d_v = plan
+    keys, queries, dim, value_dim, has_parts, is_grouped, wants_d_k, wants_d_v = plan
     batch, number = d_k.shape[:-2], kp.global_id(0)
-    q, k, v, d_out, d_k, d_v = (matrix_at(x, batch, number) for x in (q, k, v, d_out, d_k, d_v))
+    k, v, d_k, d_v = (matrix_at(x, batch, number) for x in (k, v, d_k, d_v))
+    group = d_out.shape[-3] // batch[-1] if is_grouped else 1
     first = kp.global_id(1) * keys
     seen_from = first - diagonal  # the first query that sees the first key
     working, log2_scale = working_dtype(q.dtype), scale * math.log2(math.e)
@@ -123,20 +139,23 @@ def _for_keys(
     key, value = tile.load(k, (first, 0), (keys, dim)), tile.load(v, (first, 0), (keys, value_dim))
     d_key, d_value = tile.zeros((keys, dim), working), tile.zeros((keys, value_dim), working)
     earlier_d_key, earlier_d_value = d_key, d_value
-    for start in range(max(seen_from, 0), len(q), queries):
-        scores = key @ tile.load(q, (start, 0), (queries, dim)).T
-        if start < seen_from + keys:
-            scores = kp.where(tile.rows(keys) + (seen_from - start) <= tile.columns(queries), scores, -math.inf)
-        row_max, inverse_sum, mean = (tile.load(statistics[number, row], start, queries) for row in range(3))
-        probs = kp.exp2((scores - row_max) * log2_scale) * inverse_sum
-        if wants_d_v:
-            d_value += probs.astype(v.dtype) @ tile.load(d_out, (start, 0), (queries, value_dim))
-        if wants_d_k:
-            d_scores = probs * (value @ tile.load(d_out, (start, 0), (queries, value_dim)).T - mean)
-            d_key += d_scores.astype(q.dtype) @ tile.load(q, (start, 0), (queries, dim))
-        if has_parts:
-            earlier_d_key, d_key = in_parts(earlier_d_key, d_key, start, queries)
-            earlier_d_value, d_value = in_parts(earlier_d_value, d_value, start, queries)
+    for member in range(group) if is_grouped else (0,):
+        head = number * group + member
+        own, d_own = (matrix_at(x, d_out.shape[:-2], head) for x in (q, d_out))
+        for start in range(max(seen_from, 0), len(own), queries):
+            scores = key @ tile.load(own, (start, 0), (queries, dim)).T
+            if start < seen_from + keys:
+                scores = kp.where(tile.rows(keys) + (seen_from - start) <= tile.columns(queries), scores, -math.inf)
+            row_max, inverse_sum, mean = (tile.load(statistics[head, row], start, queries) for row in range(3))
+            probs = kp.exp2((scores - row_max) * log2_scale) * inverse_sum
+            if wants_d_v:
+                d_value += probs.astype(v.dtype) @ tile.load(d_own, (start, 0), (queries, value_dim))
+            if wants_d_k:
+                d_scores = probs * (value @ tile.load(d_own, (start, 0), (queries, value_dim)).T - mean)
+                d_key += d_scores.astype(q.dtype) @ tile.load(own, (start, 0), (queries, dim))
+            if has_parts:
+                earlier_d_key, d_key = in_parts(earlier_d_key, d_key, start, queries)
+                earlier_d_value, d_value = in_parts(earlier_d_value, d_value, start, queries)
     if has_parts:
         d_key, d_value = d_key + earlier_d_key, d_value + earlier_d_value
     if wants_d_k:

@@ -110,6 +110,13 @@ def matrix_at(x: Any, batch: tuple[Any, ...], number: Any) -> Any:
     return x
 
 
+def shared_matrix_at(x: Any, batch: tuple[Any, ...], number: Any) -> Any:
+    """In a kernel: as `matrix_at`, but each of fewer heads serves a group of neighbouring ones."""
+    for axis in kp.unroll(range(len(batch) + 2 - x.ndim, len(batch))):
+        x = x[number // math.prod(batch[axis + 1 :]) % batch[axis] // (batch[axis] // len(x))]
+    return x
+
+
 def load_tile(x: Any, is_transposed: bool, origin: tuple[Any, Any], shape: tuple[int, int]) -> Any:
     """In a kernel: a tile of the matrix that `x` holds."""
     return tile.load(x, origin[::-1], shape[::-1]).T if is_transposed else tile.load(x, origin, shape)
