@@ -286,6 +286,8 @@ DOT_BF16 = _row("dot_bf16", Rule.CONVERT, "i", 3)  # flushes subnormals
 DOTS = (DOT_U8_I8, DOT_I16, DOT_BF16)
 # (indices). It stands for where an element is, and loads nothing.
 PLACE = _row("place", Rule.READ, effect=Effect.LOAD, cost=0)
+# (place). Asks a CPU to bring that of each lane into its cache. It may lie outside the array.
+PREFETCH = _row("prefetch", Rule.VOID, arity=1, effect=Effect.COLLECTIVE)
 # Each adds a product to some rows of an array. `passes.tiles.block_products.BlockDot` names the operands.
 BLOCK_DOT_BF16 = _block_dot("bf16")  # flushes subnormals, but not those of the array
 BLOCK_DOT_I8_I8 = _block_dot("i8_i8")

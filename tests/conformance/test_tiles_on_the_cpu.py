@@ -77,3 +77,39 @@ def test_few_rows_of_a_flat_tile_times_a_wide_one(device, shape):
         multiply[1](a, b, out, *origin, device=device)
         expected = padded(a, (0, origin[0]), (height, depth)) @ padded(b, origin, (depth, width))
         assert_same(out, expected + np.arange(width, dtype=np.float32))
+
+
+@pytest.mark.parametrize("shape", [(16, 512, 64), (5, 530, 7)], ids=str)
+def test_few_rows_of_a_deep_tile_times_a_transposed_one(device, shape):
+    """A launch on NaNs comes first, so that what it packed would show."""
+    height, depth, width = shape
+
+    @kp.kernel
+    def multiply(a, b, out, row, step):
+        product = tile.load(a, (row, step), (height, depth)) @ tile.load(b, (row, step), (width, depth)).T
+        tile.store(out, (0, 0), tile.columns(width) + product)
+
+    out = np.zeros((height, width), np.float32)
+    for rows, steps, origin in itertools.product((1, 5, 7, 16), (3, 600), [(0, 0), (-2, -9), (6, 300)]):
+        multiply[1](*np.full((2, 70, 600), np.nan, np.float32), out, 0, 0, device=device)
+        a, b = signed((rows, steps), kp.f32), signed((66, steps), kp.f32, seed=1)
+        multiply[1](a, b, out, *origin, device=device)
+        expected = padded(a, origin, (height, depth)) @ padded(b, origin, (width, depth)).T
+        assert_same(out, expected + np.arange(width, dtype=np.float32))
+
+
+def test_a_load_sees_no_later_store(device):
+    @kp.kernel
+    def move(x, y, z):
+        shape = 3, 150
+        tile.store(x, (1, 1), tile.load(x, (0, 0), shape) + 1)
+        before = tile.load(y, (0, 0), shape)
+        tile.store(y, (0, 0), tile.zeros(shape))
+        tile.store(y, (0, 0), before + 1)
+        tile.store(z, (0, 0), tile.load(z, (0, 0), shape) + 1)
+
+    arrays = signed((3, 4, 151), kp.f32)
+    expected, corners = arrays.copy(), arrays[:, :3, :150] + 1
+    expected[0, 1:, 1:], expected[1:, :3, :150] = corners[0], corners[1:]
+    move[1](*arrays, device=device)
+    assert_same(arrays, expected)

@@ -14,7 +14,7 @@ from kernelpy.backends.cpu.lanes import Lanes
 from kernelpy.backends.cpu.plan import Plan
 from kernelpy.backends.cpu.vectoriser import Context, Vectoriser
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, Id, If, Instr, LaneOrder, Position, Space, Value, position
+from kernelpy.ir.nodes import Breakable, Const, Id, If, Instr, LaneOrder, Position, Space, Value, position
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import loops
 
@@ -51,6 +51,12 @@ class LockstepEmitter(Vectoriser):
                 return
         super().branch(branch)
 
+    def loop(self, loop: Breakable) -> None:
+        """One that waits for memory is slower if it is unrolled."""
+        is_streaming = any(isinstance(each, Instr) and each.op is ops.PREFETCH for each in loop.body)
+        with self.f.not_unrolled() if is_streaming else nullcontext():
+            super().loop(loop)
+
     def instr(self, instr: Instr) -> None:
         if isinstance(instr.target, LaneOrder):
             a, b = map(self.vector, instr.args)
@@ -59,6 +65,10 @@ class LockstepEmitter(Vectoriser):
             self.values[instr] = Lanes(emit_dot(self.f, self.plan.machine, instr.op, [*map(self.vector, instr.args)]))
         elif instr.op is ops.PLACE:
             self.values[instr] = self.value(instr.args[0])
+        elif instr.op is ops.PREFETCH:
+            (place,) = instr.args
+            assert isinstance(place, Instr)
+            self.memory.prefetch(place.buffer, self.value(place))
         elif instr.op in ops.BLOCK_DOTS:
             amx.emit_block_dot(self.f, instr, self.scalar_or_address)
         elif instr.op is ops.LOAD_WORD:

@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from kernelpy.backends.cpu.assembly import I32, PTR, VOID, Function, Operand, Type, sequence
+from kernelpy.backends.cpu.assembly import I8, I32, PTR, VOID, Function, Operand, Type, sequence
 from kernelpy.backends.cpu.instruction_set import stored_element
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
 from kernelpy.backends.cpu.local_arrays import LocalArray, is_searched
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.records import MAX_STRIDE, Records
-from kernelpy.backends.cpu.transposing import Transposition
+from kernelpy.backends.cpu.transposing import FOR_READING_SOON, Transposition
 from kernelpy.ir.nodes import Buffer, Space
 from kernelpy.ir.types import bool_, i32
 
@@ -126,6 +126,14 @@ class Memory:
             scatter()
         else:
             f.either(self._guard(offset, mask), regular, scatter)
+
+    def prefetch(self, buffer: Buffer, offset: Lanes) -> None:
+        """Only lanes that are side by side are worth it."""
+        if offset.base and offset.stride == 1:
+            start = self._start(buffer, offset)
+            for distance in range(0, self.width * buffer.dtype.itemsize, CACHE_LINE):
+                line = self.f.offset(start, I8, I32.constant(distance))
+                self.f.call(VOID, "llvm.prefetch.p0", line, *map(I32.constant, FOR_READING_SOON))
 
     def load_words(self, buffer: Buffer, offset: Lanes, mask: Operand | None) -> Lanes:
         """32 bits from a narrow element on: the same for every lane, or each lane's after the last's."""

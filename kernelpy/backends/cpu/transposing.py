@@ -14,7 +14,7 @@ from kernelpy.backends.cpu.shuffles import transpose
 _MAX_BLOCK = 16
 _LEAST_PREFETCHED = 32  # bytes in a block; shorter ones would ask for each cache line too often
 _AHEAD = I64.constant(512)  # bytes
-_FOR_READING_SOON = 0, 3, 1  # the arguments of a prefetch: to read, into the nearest cache, data
+FOR_READING_SOON = 0, 3, 1  # the arguments of a prefetch: to read, into the nearest cache, data
 
 
 def block_length(width: int, itemsize: int, machine: Machine) -> int:
@@ -76,7 +76,7 @@ class Transposition(NamedTuple):
         places = [self._in_row(f, rows, f.binary("add", first, lane), at) for lane in range(n)]
         if size * self.vector.element_bytes >= _LEAST_PREFETCHED:
             for place in places:  # the processor loses track of rows when one instruction walks those of several arrays
-                f.call(VOID, "llvm.prefetch.p0", f.offset(place, I8, _AHEAD), *map(I32.constant, _FOR_READING_SOON))
+                f.call(VOID, "llvm.prefetch.p0", f.offset(place, I8, _AHEAD), *map(I32.constant, FOR_READING_SOON))
         corner = self._in_local(f, local, first, at)
         columns = [f.offset(corner, self.vector, I64.constant(column)) for column in range(size)]
         if self.is_store:

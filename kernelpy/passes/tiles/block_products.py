@@ -94,7 +94,7 @@ class BlockProduct(WordProduct):
 
         def write_sweep() -> None:
             count = (tiles.index(self.height) - first).min(BLOCK)
-            with tiles.sweep((BLOCK, self.width), (count, None)) as (row, column):
+            for row, column in tiles.sweep((BLOCK, self.width), (count, None)):
                 tiles.store(self.result.buffer, (first + row, column), tiles.element(self.addend, first + row, column))
 
         if tiles.panels.get(self.addend) is not self.result:

@@ -1,7 +1,7 @@
 """Matrix products on a CPU, which keep a few rows of the result in registers while they run through the depth.
 
 In general both factors are packed first, unless they are already in panels. One that is used only once is read where
-it lies: the left, if one vector spans the columns, and the right, if one block holds all the rows.
+it lies: the left, if one vector spans the columns, and the right, if there are few rows.
 """
 
 from __future__ import annotations
@@ -25,6 +25,9 @@ MultiplyStrip = Callable[[Index, int], None]  # takes the strip, and how many of
 
 _FEWEST_LANES = 16  # that are worth code of their own
 _STREAMS = 4  # rows of an array that are read side by side. More may evict each other from the cache.
+# For lanes that share the depth. With less of that or more rows, it is faster to turn the right factor.
+_LEAST_DEPTH, _MOST_DEEP_ROWS = 512, 16
+_DEEP_BLOCK_ROWS = 4
 
 
 class PanelProduct:
@@ -46,12 +49,13 @@ class PanelProduct:
 
     def multiply(self) -> None:
         right = self.window(self.right)
-        if right is None or self.height > self.tiles.block_rows:
+        is_deep = self.depth >= _LEAST_DEPTH and _DEEP_BLOCK_ROWS < self.height <= _MOST_DEEP_ROWS
+        if right is None or (self.height > self.tiles.block_rows and not (is_deep and right.is_transposed)):
             return self.from_strips()
         left = self.packed_left(may_turn=False)
         self.tiles.copy(self.addend, self.result)
         if right.is_transposed:
-            self.along_depth(left, right)
+            self.along_depth(left, right, -(-self.height // _DEEP_BLOCK_ROWS) if is_deep else 1)
         else:
             self.along_rows(left, right)
 
@@ -213,7 +217,7 @@ class PanelProduct:
             return partial(tiles.element_of, result)
         with tiles.each(tiles.index(self.height) - covered, "row") as number:
             row = number + tiles.index(self.b.emit(ops.SELECT, number < first_row, 0, covered.value))
-            with tiles.along(self.width, "columns") as column:
+            for column in tiles.along(self.width, "columns"):
                 tiles.store(result.buffer, result.indices(row, column), tiles.element(self.addend, row, column))
         return partial(tiles.element, self.addend)
 
@@ -249,28 +253,39 @@ class PanelProduct:
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
         return self.tiles.multiply_add(a, b, total)
 
-    def along_depth(self, left: Element, window: Window) -> None:
-        """The lanes share the depth, of a few columns at a time."""
-        tiles, b, lanes, zero = self.tiles, self.b, self.tiles.threads, const(self.instr.dtype, 0)
-        count = min(self.width, _STREAMS, power_of_two(tiles.block_rows // self.height + 1) // 2)
-        rows = [tiles.index(row) for row in range(self.height)]
-        with tiles.each(groups := self.columns.ceil_div(count), "group") as group:
-            columns = [group + groups * offset for offset in range(count)]
-            totals = [[b.declare("total", zero) for _ in rows] for _ in columns]
+    def along_depth(self, left: Element, window: Window, blocks: int) -> None:
+        """The lanes share the depth, of a few rows and a few columns at a time."""
+        tiles, height = self.tiles, -(-self.height // blocks)
+        # With one register for each total, there is room for enough columns to share the loads of the rows.
+        used = tiles.register_lanes if blocks > 1 else tiles.threads
+        count = min(self.width, _STREAMS, power_of_two(tiles.block_rows * tiles.threads // used // height + 1) // 2)
+        with (
+            tiles.each(self.rows.ceil_div(height), "block") as block,
+            tiles.each(groups := self.columns.ceil_div(count), "group") as group,
+        ):
+            rows = [block * height + offset for offset in range(height)]
+            self.add_inner_products(left, window, rows, [group + groups * offset for offset in range(count)], used)
 
-            def add(vector: Index, load: Element) -> None:
-                step = vector * lanes + tiles.thread
+    def add_inner_products(
+        self, left: Element, window: Window, rows: Sequence[Index], columns: Sequence[Index], used: int
+    ) -> None:
+        tiles, b, lanes = self.tiles, self.b, self.tiles.threads
+        totals = [[b.declare("total", const(self.instr.dtype, 0)) for _ in rows] for _ in columns]
+
+        def add(vector: Index, load: Element) -> None:
+            with tiles.each(lanes // used, "part") as part, b.when(tiles.thread < used):
+                step = vector * lanes + part * used + tiles.thread
                 with b.when(step < self.depth) if self.depth % lanes else nullcontext():
-                    xs = [left(row, step) for row in rows]
+                    xs = [left(row.min(self.rows - 1), step) for row in rows]
                     for column, cells in zip(columns, totals, strict=True):
                         y = load(step, column)
                         for x, total in zip(xs, cells, strict=True):
                             b.write(total, tiles.multiply_add(x, y, b.read(total)))
 
-            self.along_memory(window, columns[-1], self.steps, add)
-            for column, cells in zip(columns, totals, strict=True):
-                for row, cell in zip(rows, cells, strict=True):
-                    total = b.emit(ops.GROUP_SUM, b.read(cell))
-                    with b.when(column < self.width) if self.width % count else nullcontext():
-                        total = b.emit(ops.ADD, tiles.element_of(self.result, row, column), total)
-                        tiles.store(self.result.buffer, self.result.indices(row, column), total)
+        self.along_memory(window, columns[-1], self.steps, add)
+        for column, cells in zip(columns, totals, strict=True):
+            for row, cell in zip(rows, cells, strict=True):
+                total = b.emit(ops.GROUP_SUM, b.read(cell))
+                with b.provided([row < self.rows, *([column < self.width] if self.width % len(columns) else [])]):
+                    total = b.emit(ops.ADD, tiles.element_of(self.result, row, column), total)
+                    tiles.store(self.result.buffer, self.result.indices(row, column), total)

@@ -6,7 +6,7 @@ Elementwise steps fuse into one sweep. `panel_products` adds the matrix products
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,9 +22,11 @@ from kernelpy.passes.tiles.window import Window, is_masked
 
 Reach = tuple[Index | None, Index | None]  # the rows and the columns that matter, if not all
 Element = Callable[[Index, Index], Value]
+Known = dict[Value, Value]  # the elements at one place, of the tiles that have been computed there
 Put = Callable[[Index, Index, Value], None]
 
 _CACHE_LINE = 64
+_AHEAD, _LEAST_STREAMED = 4096, 256  # bytes: from a load to its prefetch, and in a row that has any
 _GROUP_OPS = {ops.ADD: ops.GROUP_SUM, ops.MIN: ops.GROUP_MIN, ops.MAX: ops.GROUP_MAX}
 
 
@@ -49,6 +51,7 @@ class PanelTiles(Spreading):
         self.panels: dict[Value | Cell, Panel] = {}
         self.recipes: dict[Value, tuple[Instr, tuple[Value, ...]]] = {}  # of the tiles that are nowhere
         self.is_inside = False  # whether every window in the sweep being written is known to be
+        self.is_at_edge = False  # whether one is known not to be
 
     def barrier(self) -> None:
         """The lanes of one vector need none."""
@@ -72,26 +75,29 @@ class PanelTiles(Spreading):
     def vectors(self, length: Index) -> Index:
         return length.ceil_div(self.threads)
 
-    @contextmanager
     def along(self, length: int, name: str, reach: Index | None = None) -> Iterator[Index]:
-        """Each thread's place, a vector at a time. It may stop once it has passed `reach`."""
-        with self.each(self.vectors(reach) if reach else -(-length // self.threads), name) as vector:
+        """Each thread's place, a vector at a time, once for each copy of the body. It may stop once past `reach`."""
+        whole, rest = divmod(length, self.threads)
+        # A ragged end has its own copy, so that the rest needs no masks. An edge has them anyway.
+        has_end = whole and rest and not (reach or self.is_at_edge)
+        with self.each(self.vectors(reach) if reach else whole + bool(rest and not has_end), name) as vector:
             place = vector * self.threads + self.thread
-            with self.b.when(place < length) if length % self.threads else nullcontext():
+            with self.b.when(place < length) if rest and not has_end else nullcontext():
                 yield place
+        if has_end:
+            with self.b.when(self.thread < rest):
+                yield self.thread + whole * self.threads
 
-    @contextmanager
     def sweep(self, shape: Shape, reach: Reach = (None, None)) -> Iterator[tuple[Index, Index]]:
         height, width = shape
         if width == 1:
-            with self.along(height, "rows", reach[0]) as row:
-                yield row, self.index(0)
+            yield from ((row, self.index(0)) for row in self.along(height, "rows", reach[0]))
         else:
-            with self.each(reach[0] or height, "row") as row, self.along(width, "columns", reach[1]) as column:
-                yield row, column
+            with self.each(reach[0] or height, "row") as row:
+                yield from ((row, column) for column in self.along(width, "columns", reach[1]))
 
     def fill(self, panel: Panel, element: Element) -> None:
-        with self.sweep(panel.shape) as (row, column):
+        for row, column in self.sweep(panel.shape):
             self.store(panel.buffer, panel.indices(row, column), element(row, column))
 
     def copy(self, tile: Value, panel: Panel) -> None:
@@ -107,9 +113,12 @@ class PanelTiles(Spreading):
 
     def windows(self, *tiles: Value) -> list[Window]:
         """Those that are read on the way to an element of these tiles."""
-        recipes = [self.recipes[tile] for tile in tiles if tile in self.recipes]
-        own = [Window.of(self.b, instr, args) for instr, args in recipes if instr.op is ops.TILE_LOAD]
-        return own + [window for _, args in recipes for window in self.windows(*args)]
+        found, pending = {}, list(tiles)
+        for tile in pending:
+            if tile in self.recipes and tile not in found:
+                found[tile] = self.recipes[tile]
+                pending += found[tile][1]
+        return [Window.of(self.b, instr, args) for instr, args in found.values() if instr.op is ops.TILE_LOAD]
 
     def with_and_without_edges(self, windows: Sequence[Window], write_sweep: Callable[[], None]) -> None:
         if not windows:
@@ -119,23 +128,30 @@ class PanelTiles(Spreading):
             write_sweep()
             self.is_inside = False
         with self.b.inside(branch.otherwise):
+            self.is_at_edge = True
             write_sweep()
+            self.is_at_edge = False
 
-    def element(self, tile: Value, row: Index, column: Index) -> Value:
+    def element(self, tile: Value, row: Index, column: Index, known: Known | None = None) -> Value:
         if not tile.shape:
             return tile
         row, column = (
             place if length > 1 else self.index(0) for place, length in zip((row, column), tile.shape, strict=True)
         )
-        if tile in self.recipes:
-            return self.compute(*self.recipes[tile], row, column)
-        return self.element_of(self.panels[tile], row, column)
+        if tile not in self.recipes:
+            return self.element_of(self.panels[tile], row, column)
+        known = {} if known is None else known
+        if tile not in known:
+            known[tile] = self.compute(*self.recipes[tile], row, column, known)
+        return known[tile]
 
-    def compute(self, instr: Instr, args: tuple[Value, ...], row: Index, column: Index) -> Value:
-        op = instr.op
+    def compute(
+        self, instr: Instr, args: tuple[Value, ...], row: Index, column: Index, known: Known | None = None
+    ) -> Value:
+        op, known = instr.op, {} if known is None else known
         if op is ops.TILE_LOAD:
-            mask = self.element(Access.of(args).mask, row, column)
-            return Window.of(self.b, instr, args).load(row, column, mask, is_inside=self.is_inside)
+            mask = self.element(Access.of(args).mask, row, column, known)
+            return self.stream(Window.of(self.b, instr, args), row, column, mask)
         if op is ops.TILE_INDEX:
             return (row + column).value
         if op is ops.TILE_FILL:
@@ -144,9 +160,18 @@ class PanelTiles(Spreading):
             return self.element(Transpose.of(args).tile, column, row)
         if op is ops.READ:
             return self.element_of(self.panel_for(instr.cell), row, column)
-        operands = tuple(self.element(arg, row, column) for arg in args)
+        operands = tuple(self.element(arg, row, column, known) for arg in args)
         with self.b.fast_math(instr.fast):
             return self.b.instruction(op, operands, instr.dtype, instr.target)
+
+    def stream(self, window: Window, row: Index, column: Index, *masks: Value) -> Value:
+        """Loads, and prefetches a later row. The processor's own prefetching loses its lead between sweeps."""
+        height, width = window.shape
+        row_bytes = width * window.buffer.dtype.itemsize
+        if self.is_inside and height > 1 and row_bytes >= _LEAST_STREAMED and not window.is_transposed:
+            later = window.indices(row + -(-_AHEAD // row_bytes), column)
+            self.b.emit(ops.PREFETCH, self.b.emit(ops.PLACE, *later, target=window.buffer))
+        return window.load(row, column, *masks, is_inside=self.is_inside)
 
     def element_of(self, panel: Panel, row: Index, column: Index) -> Value:
         return self.load(panel.buffer, *panel.indices(row, column))
@@ -211,7 +236,7 @@ class PanelTiles(Spreading):
             reduce = partial(self.reduce, op.combine, reduction.tile, reduction.tile_shape, self.panel_for(instr))
             self.with_and_without_edges(self.windows(reduction.tile), reduce)
         elif instr.dtype is void or op.effect is Effect.ATOMIC:
-            with self.sweep(instr.shape) as (row, column):
+            for row, column in self.sweep(instr.shape):
                 self.compute(instr, args, row, column)
         else:
             element = partial(self.compute, instr, args)
@@ -221,7 +246,7 @@ class PanelTiles(Spreading):
         if is_turned:
             self.load_tile(window.stored, stage := self.new_panel("stage", window.buffer.dtype, window.extent))
             return self.transpose_into(stage, panel)
-        self.with_and_without_edges([window], lambda: self.fill(panel, partial(window.load, is_inside=self.is_inside)))
+        self.with_and_without_edges([window], lambda: self.fill(panel, partial(self.stream, window)))
 
     def store_turned(self, window: Window, tile: Value) -> None:
         stage = self.new_panel("stage", tile.dtype, window.extent)
@@ -233,7 +258,7 @@ class PanelTiles(Spreading):
 
         def write_sweep() -> None:
             reach = (None, None) if self.is_inside else (window.overlap(0), window.overlap(1))
-            with self.sweep(window.shape, reach) as (row, column):
+            for row, column in self.sweep(window.shape, reach):
                 window.store(row, column, *(each(row, column) for each in operands), is_inside=self.is_inside)
 
         self.with_and_without_edges([window, *reads], write_sweep)
@@ -252,6 +277,6 @@ class PanelTiles(Spreading):
             return self.fill(result, partial(self.element, tile) if result.shape == shape else down_column)
         with self.each(height, "row") as row:
             total = b.declare("total", nothing)
-            with self.along(width, "columns") as column:
+            for column in self.along(width, "columns"):
                 b.write(total, b.emit(combine, b.read(total), self.element(tile, row, column)))
             self.store(result.buffer, (row,), b.emit(_GROUP_OPS[combine], b.read(total)))

@@ -6,6 +6,7 @@ A tile that is nowhere is computed again, element by element, in the loop that u
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
 from kernelpy.analysis.effects import exited_regions, reference_counts, use_counts, written_arrays, written_cells
 from kernelpy.ir import ops
@@ -36,25 +37,51 @@ class Residence:
     def _inline(self, block: Block) -> dict[Value, int]:
         """Returns the position in `block` of the last statement that needs each value."""
         needed_until: dict[Value, int] = {}
-        users: dict[Value, Instr] = {}
+        users: defaultdict[Value, list[Instr]] = defaultdict(list)
+        sweeps: dict[Instr, set[int]] = {}  # the positions of the statements that compute each
         chain: defaultdict[Value, int] = defaultdict(int)
         for time, statement in reversed(list(enumerate(block))):
             if isinstance(statement, Instr) and statement.shape:
-                user = users.get(statement) if self._uses[statement] == 1 else None
-                if statement.op in _FREE or (user and self._is_local(statement, user) and chain[user] < _MAX_CHAIN):
+                own, sweeps[statement] = users[statement], {time}
+                times = {each for user in own for each in sweeps[user]}
+                length = 1 + max((chain[user] for user in own), default=0)
+                if statement.op in _FREE or (
+                    length <= _MAX_CHAIN
+                    and self._is_for(statement, own, len(times))
+                    and self._stays_the_same(statement, block[time + 1 : max(times) + 1])
+                ):
                     self.nowhere.add(statement)
-                    chain[statement] = chain[user] + 1 if user else 0
+                    chain[statement], sweeps[statement] = length, times
                     time = needed_until.get(statement, time)
-                users |= dict.fromkeys(statement.args, statement)
+                for arg in statement.args:
+                    users[arg].append(statement)
             for value in (value for inner in walk([statement]) for value in operands(inner)):
                 needed_until[value] = max(time, needed_until.get(value, 0))
         return needed_until
+
+    def _is_for(self, tile: Instr, users: list[Instr], sweeps: int) -> bool:
+        """Whether its users may compute it. Several sweeps repeat only a comparison, whose panel would be slower."""
+        if len(users) != self._uses[tile] or not users or not all(self._is_local(tile, user) for user in users):
+            return False
+        if len(users) > 1 and any(user.op is ops.TILE_DOT for user in users):
+            return False
+        return sweeps == 1 or (tile.op.rule is Rule.TEST and sum(arg.shape == tile.shape for arg in tile.args) == 1)
+
+    def _stays_the_same(self, tile: Instr, until_used: Block) -> bool:
+        """A load may wait for its last user, if at most that user writes the array, and in the very same places."""
+        if tile.op is not ops.TILE_LOAD or tile.buffer not in self._written:
+            return True
+        *between, last = until_used
+        if not isinstance(last, Instr) or last.op is not ops.TILE_STORE or tile.buffer in written_arrays(between):
+            return False
+        load, store = Access.of(tile.args), Access.of(last.args)
+        return last.buffer is tile.buffer and replace(load, value=store.value, mask=store.mask) == store
 
     def _is_local(self, tile: Instr, user: Instr) -> bool:
         """Whether each element follows from the same element of others, and is wanted once."""
         if tile.op is ops.TILE_LOAD:
             is_factor = user.op is ops.TILE_DOT and tile in Dot.of(user.args).factors
-            return tile.buffer not in self._written and (is_factor or not is_turned(tile))
+            return is_factor or not is_turned(tile)
         is_broadcast = user.op.rule is not Rule.TILE and user.shape != tile.shape
         return tile.op.effect is Effect.NONE and tile.op.rule is not Rule.TILE and not is_broadcast
 
