@@ -94,6 +94,14 @@ def test_each_size_of_tile(device, dtype, m, k, n):
 
 
 @only_on("cpu")
+@pytest.mark.parametrize("m", [5, 8, 13])
+def test_a_few_rows_times_a_large_matrix_or_its_transpose(device, m):
+    a, b = whole((m, 1100)), whole((1100, 2100), seed=1)
+    for right in (b, b.T.copy().T):
+        assert_same(lib.matmul(a, right, device=device), exact_product(a, b))
+
+
+@only_on("cpu")
 def test_the_last_strip_may_have_any_width(device):
     a, b = whole((90, 70)), whole((70, 256), seed=1)
     for n in range(192, 257):

@@ -32,6 +32,9 @@ _TENSOR_CORE_SHAPES = {
 _SPLIT_COST = 30_000_000  # the launch that adds splits takes as long as so many multiplications on one multiprocessor
 _GPU_TILES = 128  # enough to give each multiprocessor work
 _CPU_SKINNY = 48, 1024, 32  # reading the matrix takes most of the time, and long rows stream
+# Parts of rows may fall in only some sets of a cache, so a thread takes whole ones, and fewer of them.
+_CPU_WHOLE_ROWS, _WHOLE_ROWS_MIN_SPLIT_K = (8, 2048, 32), 128
+_CPU_DEEP = 16, 64, 1024  # for a transposed matrix, which is read once and in place
 _AMX_SKINNY = {False: (48, 1024, 128), True: (48, 128, 1024)}  # by whether the matrix is transposed
 # Few rows use a packed B only briefly, so it should stay near the core. And each k of a transposed A is another row.
 _CPU_SHORT_BLOCK_K = 128
@@ -112,6 +115,8 @@ def best(problem: Problem, transpose_a: bool, transpose_b: bool) -> Gemm:
     else:
         rows, columns, block_k = _for_tensor_cores(problem) if problem.has_tensor_cores else _for_gpu(problem)
     min_split_k = max(block_k, _CPU_MIN_SPLIT_K if in_cache else _GPU_MIN_SPLIT_K)
+    if (rows, columns, block_k) == _CPU_WHOLE_ROWS:
+        min_split_k = _WHOLE_ROWS_MIN_SPLIT_K
     return Gemm(rows, columns, block_k, min_split_k, transpose_a, transpose_b, problem.tf32)
 
 
@@ -133,9 +138,12 @@ def _for_amx(problem: Problem, transpose_b: bool) -> Tile:
 
 def _for_cpu(problem: Problem, transpose_a: bool, transpose_b: bool) -> Tile:
     if _is_skinny(problem) and not transpose_b:
-        return _CPU_SKINNY
-    if _is_skinny(problem) and problem.m <= 2 * MAX_VECTORS and not transpose_a:
-        return _for_vectors(problem._replace(m=ceil_div(problem.m, 2)), is_transposed=True)
+        return _CPU_WHOLE_ROWS if problem.m <= _CPU_WHOLE_ROWS[0] else _CPU_SKINNY
+    if _is_skinny(problem) and not transpose_a:
+        if problem.m <= _CPU_DEEP[0] and problem.k >= _CPU_DEEP[2] // 2:
+            return fitting(problem.m, (6, 8, _CPU_DEEP[0])), *_CPU_DEEP[1:]
+        if problem.m <= 2 * MAX_VECTORS:
+            return _for_vectors(problem._replace(m=ceil_div(problem.m, 2)), is_transposed=True)
     rows, columns = _fastest(problem, _CPU_SHAPES, traffic=16)
     return rows, columns, 64 if problem.k <= 64 else _CPU_SHORT_BLOCK_K if transpose_a or rows <= 64 else 256
 
