@@ -81,7 +81,7 @@ def test_tf32_is_rounded_by_tma_and_read_across_its_rows_if_need_be():
         tile.store(out, (0, 0), tile.dot(tile.load(a, (0, 0), (128, 32)), tile.load(b, (0, 0), (32, 128)), tf32=True))
 
     source = emitted(plain, 1, types=(np.float32, np.float32))
-    assert [each.is_tf32 for each in source.pipeline.maps if each.array.name != "out"] == [True, True]
+    assert [each.element.name for each in source.pipeline.maps if each.array.name != "out"] == ["TF32"] * 2
     assert "k8.f32.tf32.tf32" in source.printed.text
     assert "st.shared" not in source.printed.text.partition("setmaxnreg.dec")[0]
     assert "tf32.tf32" in emitted(across_the_depth, (1, 1), SHAPE, types=(np.float32, np.float32)).printed.text

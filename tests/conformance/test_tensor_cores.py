@@ -378,7 +378,7 @@ def windowed(x, out, window, batches, rows: kp.Const):
         keys = x[1 + start // 64 % batches]
         distance = first + tile.rows(rows) - (start + tile.columns(64))
         scores = kp.where((distance >= 0) & (distance < window), query @ tile.load(keys, (start, 0), (64, 64)).T, 0)
-        total = -total + scores.astype(x.dtype) @ tile.load(keys, (start, 0), (64, 64))
+        total = -total + scores.astype(x.dtype) @ tile.load(keys, (start + 1, 0), (64, 64))
     tile.store(out, (first, 0), total)
 
 

@@ -26,6 +26,7 @@ from kernelpy.lib.products.matrices import fitting, matrix_at, shared_matrix_at
 from kernelpy.lib.reducers import working_dtype
 from kernelpy.lib.schedules import ceil_div
 
+_SHORT, _LONG = 256, 2048  # sequences
 _MAX_JOINT_COLUMNS = 256  # of d_k and d_v together, that a GPU's registers and shared memory have room for
 
 
@@ -67,14 +68,24 @@ def plain_gradients(
     given = q, k, v, d_out, statistics, diagonal, scale
     for_queries, for_keys = _KERNELS[dtype.is_half]
 
-    plan = _Plan(*backward_tile(place, dtype, queries, keys, max(dims)), *dims, is_long(place, dtype, keys))
+    plan = _Plan(*_tuned_tile(place, dtype, queries, keys, max(dims), 1), *dims, is_long(place, dtype, keys))
     for_queries[count, ceil_div(queries, plan.block)](*given, out, d_q, plan, device=place.device)
     is_joint = not place.capabilities.tiles_in_registers or sum(dims) <= _MAX_JOINT_COLUMNS
     for wanted in [(True, True)] if is_joint else [(True, False), (False, True)]:
-        sides = backward_tile(place, dtype, keys, queries, max(dims))
+        sides = _tuned_tile(place, dtype, keys, queries, max(dims), 2)
         plan = _Plan(*sides, *dims, is_long(place, dtype, group * queries), group > 1, *wanted)
         for_keys[count // group, ceil_div(keys, plan.block)](*given, d_k, d_v, plan, device=place.device)
     return d_q, d_k, d_v
+
+
+def _tuned_tile(place: Place, dtype: kp.DType, block: int, others: int, dim: int, sums: int) -> tuple[int, int]:
+    """As `backward_tile`, but larger where the registers allow, for a kernel with so many sums."""
+    if has_tensor_cores(place, dtype) and has_room(place) and min(block, others) > _SHORT:
+        if dim <= 64 and others <= _LONG:  # a third warpgroup hides the start and the end of each block
+            return 192, 64
+        if sums * dim <= 128:
+            return 128, 128
+    return backward_tile(place, dtype, block, others, dim)
 
 
 def backward_tile(place: Place, dtype: kp.DType, block: int, others: int, dim: int) -> tuple[int, int]:
@@ -99,11 +110,8 @@ def _for_queries(
     first = (kp.grid_size(1) - 1 - kp.global_id(1)) * queries  # the longest go first, so that none is left to the end
     working, log2_scale = working_dtype(q.dtype), scale * math.log2(math.e)
 
-    products = tile.zeros((queries, 32), working)
-    for column in range(0, value_dim, 32):
-        products += math.prod(working(tile.load(x, (first, column), products.shape)) for x in (out, d_out))
-    mean = tile.sum(products, axis=1)
     query, d_result = tile.load(q, (first, 0), (queries, dim)), tile.load(d_out, (first, 0), (queries, value_dim))
+    mean = tile.sum(working(tile.load(out, (first, 0), d_result.shape)) * d_result, axis=1)
     row_max, row_sum = tile.full((queries, 1), -math.inf, working), tile.zeros((queries, 1), working)
     acc = tile.zeros((queries, dim), working)
     earlier_sum, earlier = row_sum, acc

@@ -7,8 +7,8 @@ from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import For, Program, SharedLayout
-from kernelpy.ir.traversal import instructions, repeated_instructions
+from kernelpy.ir.nodes import For, Instr, Program, SharedLayout
+from kernelpy.ir.traversal import instructions, loops, repeated_instructions
 from kernelpy.passes.tiles.indices import round_up
 
 ALIGNMENT = 1024  # the swizzle takes bits of the address, and repeats after this many bytes
@@ -36,8 +36,8 @@ class Allocation(NamedTuple):
 
 def share_rings(program: Program, tiles: Container[SharedLayout]) -> Hosts:
     """The tiles of a later loop pass through the rings of the first loop's, which are idle by then."""
-    loops = (x for x in program.body if isinstance(x, For))
-    copied = ([x.layout for x in instructions(loop.body) if x.op is ops.WAIT] for loop in loops)
+    outermost = (x for x in program.body if isinstance(x, For))
+    copied = ([x.layout for x in instructions(loop.body) if x.op is ops.WAIT] for loop in outermost)
     first, *later = [own for each in copied if (own := [x for x in each if x and x in tiles])] or [[]]
     return {guest: host for own in later for guest, host in zip(own, first, strict=False)}
 
@@ -45,6 +45,12 @@ def share_rings(program: Program, tiles: Container[SharedLayout]) -> Hosts:
 def single_stages(program: Program, hosts: Hosts, *, has_producer: bool) -> Allocation:
     filled = {x.layout for x in instructions(program.body) if has_producer and x.op is ops.WAIT}
     return _laid_out(dict.fromkeys(_most_stages(program), 1), filled, hosts)
+
+
+def usual_bytes(program: Program) -> int:
+    """With rings of the usual depth in loops, and single stages outside."""
+    stages = {layout: min(most, _USUAL_DEPTH) if most > 2 else 1 for layout, most in _most_stages(program).items()}
+    return _laid_out(stages, stages, {}).nbytes
 
 
 def allocate(
@@ -70,12 +76,13 @@ def allocate(
         return fits
 
     def deepen(depth: int) -> bool:
-        return grow({layout: min(depth, count) for layout, count in most.items()})
+        return grow({layout: max(stages[layout], min(depth, count)) for layout, count in most.items()})
 
     def stage_stores(limit: int) -> bool:
         return grow({layout: min(count, limit) for layout, count in panels.items()})
 
     grow({layout: 2 for layout, count in most.items() if count > 2})
+    grow({hosts.get(layout, layout): 3 for layout in _held_longest(program) if layout in filled and most[layout] > 2})
     deepen(2)
     stage_stores(_MIN_PANELS)
     for depth in range(3, _USUAL_DEPTH + 1):
@@ -85,6 +92,12 @@ def allocate(
     for depth in range(_USUAL_DEPTH + 1, _MOST_DEPTH + 1) if fills_core else ():
         deepen(depth)
     return _laid_out(stages, filled, hosts)
+
+
+def _held_longest(program: Program) -> list[SharedLayout]:
+    """The tiles that both the first and the last product of a loop read, which need a stage more."""
+    each = ([x for x in loop.body if isinstance(x, Instr) and x.op is ops.MMA] for loop in loops(program.body))
+    return [x.layout for own in each if len(own) > 1 for x in own[0].args if x.layout and x in own[-1].args]
 
 
 def _most_stages(program: Program) -> dict[SharedLayout, int]:

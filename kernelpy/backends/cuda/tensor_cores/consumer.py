@@ -10,6 +10,7 @@ import numpy as np
 from kernelpy.backends.cuda.tensor_cores import clusters, epilogues, mma_sync, ptx, readers, stores, turns, wgmma
 from kernelpy.backends.cuda.tensor_cores.copies import Copy, suits_tma
 from kernelpy.backends.cuda.tensor_cores.instructions import depth_unit
+from kernelpy.backends.cuda.tensor_cores.maps import Element
 from kernelpy.backends.cuda.tensor_cores.numbering import Numbering
 from kernelpy.backends.cuda.tensor_cores.operands import Product, SharedFactor
 from kernelpy.backends.cuda.tensor_cores.registers import WARP, WARP_ROWS, WARPGROUP, accumulator_layout
@@ -261,7 +262,8 @@ class Consumer(Side):
     def store_part(self, instr: Instr, window: Window, access: Access) -> None:
         if (layout := self.group.stores.get(instr.buffer)) is None:
             return super().store_tile(instr, window, access)
-        tensor_map = self.group.maps.of(instr.buffer, *stores.box(layout, self.warpgroups))
+        element = Element.BITS if instr.op is ops.TILE_STORE else Element.FLOAT
+        tensor_map = self.group.maps.of(instr.buffer, *stores.box(layout, self.warpgroups), element)
         with self.b.when(stores.can_stage(window, tensor_map)) as branch:
             fragment = self.fragment(access.value, window.shape)
             stores.store_by_tma(self, window, fragment, layout, self.cursors[layout], tensor_map, self.architecture)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kernelpy.backends.cuda.tensor_cores import ptx
-from kernelpy.backends.cuda.tensor_cores.maps import MAX_BOX_ROWS, MAX_RANK, Maps, TensorMap
+from kernelpy.backends.cuda.tensor_cores.maps import MAX_BOX_ROWS, MAX_RANK, Element, Maps, TensorMap
 from kernelpy.backends.cuda.tensor_cores.schedules import cluster_rank
 from kernelpy.backends.cuda.tensor_cores.stages import Stage, panel_bytes
 from kernelpy.ir import ops
@@ -67,7 +67,8 @@ class Copy(NamedTuple):
     def tensor_map(self, maps: Maps) -> TensorMap:
         rows = round_up(self.window.shape[0], 8) // self.sharers
         box_rows = max(n for n in range(8, MAX_BOX_ROWS + 1, 8) if rows % n == 0)
-        return maps.of(self.window.buffer, box_rows, panel_bytes(self.stage.layout), self.stage.layout.is_tf32)
+        element = Element.TF32 if self.stage.layout.is_tf32 else Element.BITS
+        return maps.of(self.window.buffer, box_rows, panel_bytes(self.stage.layout), element)
 
     def boxes(self, tensor_map: TensorMap) -> Iterator[tuple[Index, list[Value]]]:
         """The address of each in the stage, and its corner in the array, last axis first."""

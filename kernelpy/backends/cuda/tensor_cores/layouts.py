@@ -7,13 +7,14 @@ left one usually stays in registers. A transpose costs nothing, since an instruc
     b = mul w, scale       ->    b = convert_layout @b, mul w, scale
     c = tile_dot a, b.T          c = mma_wait (mma a, b, transposes_b=True)
 
-The loads that a loop computes a factor from are copied too, and then converted to registers, so that they are fetched
-iterations ahead. A slice of a copied tile is read from its stage.
+The loads that a factor is computed from are copied too, and then converted to registers, so that they are fetched
+ahead of time. A slice of a copied tile is read from its stage.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,14 @@ _MIN_PREFETCHED = 8, 32  # rows, and bytes in each
 _ROW_MULTIPLE = 32  # words, which make a panel
 
 
+class Prefetching(Enum):
+    """Which of the loads that factors are computed from are copied ahead of time."""
+
+    NONE = auto()
+    IN_LOOPS = auto()
+    ALL = auto()
+
+
 class _Source(NamedTuple):
     """What a shared tile holds: a tile in registers, or its transpose."""
 
@@ -68,12 +77,12 @@ class _Factor(NamedTuple):
     start: int = 0  # along the depth
 
 
-def assign_layouts(program: Program, *, has_producer: bool, prefetches: bool) -> Program:
-    return remove_dead_code(_Assign(program, has_producer, prefetches).run())
+def assign_layouts(program: Program, prefetching: Prefetching, *, has_producer: bool) -> Program:
+    return remove_dead_code(_Assign(program, has_producer, prefetching).run())
 
 
 class _Assign(Rewriter):
-    def __init__(self, program: Program, has_producer: bool, prefetches: bool) -> None:
+    def __init__(self, program: Program, has_producer: bool, prefetching: Prefetching) -> None:
         super().__init__(program)
         self.has_producer, self.written = has_producer, set(written_arrays(program.body))
         self.loops = {x: loop for loop in loops(program.body) for x in instructions(loop.body)}  # the innermost
@@ -81,10 +90,13 @@ class _Assign(Rewriter):
         self.shared: dict[_Source, Value] = {}
         products = [instr for instr in instructions(program.body) if isinstance(instr.target, MatrixInstruction)]
         self.factors = {product: [self.factor(product, axis) for axis in (0, 1)] for product in products}
-        for load in self.repeated_inputs() if prefetches else ():
-            if self.copied(load)._replace(is_tf32=True) not in self.padded:
+        if prefetching is Prefetching.NONE:
+            return
+        for load in self.inputs_of_factors():
+            is_wanted = prefetching is Prefetching.ALL or load in self.loops
+            if is_wanted and self.copied(load)._replace(is_tf32=True) not in self.padded:
                 self.pad(self.copied(load), (1, 1))
-        for load in filter(self.is_repeated_row, self.loops) if prefetches else ():
+        for load in filter(self.is_repeated_row, self.loops):
             self.padded[_Source(load, load.shape, False, True)] = load.shape
 
     def factor(self, product: Instr, axis: int) -> _Factor | None:
@@ -147,12 +159,12 @@ class _Assign(Rewriter):
             round_up(columns, max(multiples[1], least[1])),
         )
 
-    def repeated_inputs(self) -> list[Instr]:
-        """The loads in loops that factors are computed from, if they are large enough to be worth a copy."""
+    def inputs_of_factors(self) -> list[Instr]:
+        """The loads that factors are computed from, if they are large enough to be worth a copy."""
         instrs = list(instructions(self.program.body))
         inputs: dict[Value, tuple[Value, ...]] = {x: x.args for x in instrs if x.op not in (ops.TILE_DOT, ops.LOAD)}
         feeding = reachable([x for product in self.factors for x in Dot.of(product.args).factors], inputs)
-        loads = (x for x in instrs if x in feeding and x in self.loops and x.shape and self.can_copy(x))
+        loads = (x for x in instrs if x in feeding and x.shape and self.can_copy(x))
         rows, row_bytes = _MIN_PREFETCHED
         return [x for x in loads if (s := self.copied(x).shape)[0] >= rows and s[1] * x.dtype.itemsize >= row_bytes]
 

@@ -9,15 +9,12 @@ from kernelpy.ir.nodes import Block, Instr, MatrixInstruction, Program, Statemen
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Access, Dot, Transpose
-from kernelpy.ir.traversal import instructions, loops, operands, walk
+from kernelpy.ir.traversal import instructions, operands, walk
 from kernelpy.passes.tiles.products import factor_loads
 
 
 def share_factors(program: Program) -> Program:
-    """A tile that two products of a block take, one of them as its transpose, is loaded once.
-
-    A loop of just two products gains more from starting the first early, for which each needs its own copy.
-    """
+    """A tile that two products of a block take, one of them as its transpose, is loaded once."""
     return _Share(program).run()
 
 
@@ -27,8 +24,6 @@ class _Share(Rewriter):
         products = [x for x in instructions(program.body) if x.op is ops.TILE_DOT]
         picky = (x for x in products if not (isinstance(x.target, MatrixInstruction) and x.target.a.is_half))
         self.loads = factor_loads(program).difference(*(Dot.of(x.args).factors for x in picky))
-        pairs = (loop.body for loop in loops(program.body) if len(set(products).intersection(loop.body)) == 2)
-        self.loads.difference_update(*pairs)
         self.loaded: dict[Hashable, Value] = {}
 
     def block(self, block: Block) -> None:

@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 from kernelpy.analysis.effects import has_exits, use_counts
 from kernelpy.backends.cuda.tensor_cores.allocation import Ring
-from kernelpy.backends.cuda.tensor_cores.overlaps import can_run_on, carried_total, is_scalar
+from kernelpy.backends.cuda.tensor_cores.overlaps import can_run_on, carried_total
 from kernelpy.backends.cuda.tensor_cores.registers import registers_for
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Breakable, Cell, For, Instr, Program, SharedLayout, Statement, Value, const
+from kernelpy.ir.nodes import Breakable, Cell, For, If, Instr, Program, SharedLayout, Statement, Value, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Mma
@@ -99,7 +99,7 @@ class _LookAhead(Rewriter):
             return None
         (first, second), mma, total = products, Mma.of(products[0].args), carried_total(loop, waits[1], self.uses)
         factors = [x for x in instrs if x in first.args]
-        scalars = [x for x in loop.body if is_scalar(x)]
+        scalars = [x for x in loop.body if _is_scalar(x)]
         tiles = [x for x in loop.body if x not in {*scalars, *factors, first, waits[0]}]
         needed = 2 * self.registers(first) + self.registers(second) + self.registers(Mma.of(second.args).a) // 2
         if (
@@ -130,6 +130,12 @@ class _LookAhead(Rewriter):
 
 def _is_instr(statement: Statement) -> bool:
     return isinstance(statement, Instr)
+
+
+def _is_scalar(statement: Statement) -> bool:
+    if isinstance(statement, If):
+        return [x.op for x in instructions([statement])] == [ops.EXIT]
+    return isinstance(statement, Instr) and not statement.shape and statement.op.effect in (Effect.NONE, Effect.LOAD)
 
 
 def _is_control(instr: Instr) -> bool:

@@ -10,20 +10,20 @@ from typing import NamedTuple
 from kernelpy.analysis.effects import memory_bytes
 from kernelpy.backends.cuda.architectures import Architecture
 from kernelpy.backends.cuda.tensor_cores import clusters, ptx
-from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation, allocate, share_rings, single_stages
-from kernelpy.backends.cuda.tensor_cores.batching import batch_products
+from kernelpy.backends.cuda.tensor_cores.accumulating import add_in_memory
+from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation, allocate, share_rings, single_stages, usual_bytes
 from kernelpy.backends.cuda.tensor_cores.consumer import Consumer
 from kernelpy.backends.cuda.tensor_cores.copies import suits_tma
 from kernelpy.backends.cuda.tensor_cores.deepening import deepen_products
 from kernelpy.backends.cuda.tensor_cores.instructions import instructions_of
-from kernelpy.backends.cuda.tensor_cores.layouts import assign_layouts
+from kernelpy.backends.cuda.tensor_cores.layouts import Prefetching, assign_layouts
 from kernelpy.backends.cuda.tensor_cores.loads import share_factors, sink_rows
 from kernelpy.backends.cuda.tensor_cores.lookahead import look_ahead
 from kernelpy.backends.cuda.tensor_cores.maps import Maps, TensorMap
 from kernelpy.backends.cuda.tensor_cores.overlaps import chain_products, read_totals_first
 from kernelpy.backends.cuda.tensor_cores.pipelining import pipeline
 from kernelpy.backends.cuda.tensor_cores.producer import Producer
-from kernelpy.backends.cuda.tensor_cores.registers import WARP, WARPGROUP, warpgroups_for
+from kernelpy.backends.cuda.tensor_cores.registers import WARP, WARPGROUP, result_registers, warpgroups_for
 from kernelpy.backends.cuda.tensor_cores.reshaping import Shaped, Table, best_orientation, coarsened, spare_tilings
 from kernelpy.backends.cuda.tensor_cores.schedules import (
     CLUSTER,
@@ -40,7 +40,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Id, If, Instr, Program, Space, const, fixed_buffer, position
 from kernelpy.ir.tiles import Move
-from kernelpy.ir.traversal import instructions
+from kernelpy.ir.traversal import all_blocks, instructions
 from kernelpy.ir.types import i32, u8
 from kernelpy.ir.verifier import verify
 from kernelpy.passes.tiles.indices import Index
@@ -50,9 +50,11 @@ from kernelpy.passes.tiles.transposes import absorb_transposes
 # Of a consumer and of the producer, for this many warpgroups of consumers. A gather keeps an address for each row.
 _REGISTERS = {2: (224, 56), 3: (160, 32)}
 _REGISTERS_WITH_GATHERS = {2: (208, 88), 3: (152, 56)}
+_REGISTERS_FOR_MANY_RESULTS = {2: (232, 40), 3: (160, 32)}
+_MANY_RESULTS = 160
 _FEW_ROWS = 32
-# A second attempt to fit shared memory prefetches only factors. Its reductions and transposes stage an eighth as much.
-_ATTEMPTS = (True, 1), (False, 8)
+# To fit shared memory. In the last, reductions and transposes stage an eighth as much.
+_ATTEMPTS = (Prefetching.ALL, 1), (Prefetching.IN_LOOPS, 1), (Prefetching.NONE, 8)
 
 
 @dataclass(frozen=True)
@@ -94,11 +96,14 @@ def _lower(shaped: Shaped, table: Table, architecture: Architecture, may_special
     chosen, obstacles = choose(program, table)
     if not chosen:
         return Lowered(program, None, obstacles)
-    selected = deepen_products(absorb_transposes(select_instructions(program, chosen, architecture.shared_bytes)))
-    selected = share_factors(selected)
-    for prefetches, thrift in _ATTEMPTS:
-        placed = assign_layouts(selected, has_producer=may_specialise, prefetches=may_specialise and prefetches)
+    selected = select_instructions(program, chosen, architecture.shared_bytes)
+    selected = add_in_memory(selected) if architecture.is_hopper else selected
+    selected = share_factors(deepen_products(absorb_transposes(selected)))
+    for prefetching, thrift in _ATTEMPTS:
+        placed = assign_layouts(selected, prefetching if may_specialise else Prefetching.NONE, has_producer=may_specialise)
         verify(placed)
+        if prefetching is Prefetching.ALL and usual_bytes(placed) > architecture.shared_bytes:
+            continue
         lowering = _Lowering(placed, shaped, architecture, may_specialise, thrift)
         if max(shaped.coarsening) > 1 and not lowering.has_producer:  # only a schedule would launch fewer threads
             return Lowered(program, None, obstacles)
@@ -183,12 +188,14 @@ class _Lowering:
     def specialised(self, group: Workgroup) -> Program:
         copying, multiplying = specialise_warps(self.program)
         rings = group.allocation.rings
-        multiplying = look_ahead(read_totals_first(sink_rows(multiplying)), rings, self.warpgroups)
-        multiplying = skip_open_masks(batch_products(multiplying, self.warpgroups))
+        multiplying = read_totals_first(sink_rows(multiplying))
+        multiplying = skip_open_masks(look_ahead(multiplying, rings, self.warpgroups))
         multiplying = pipeline(chain_products(multiplying), rings, self.warpgroups)
         consumer = Consumer(multiplying, group, self.warpgroups, has_producer=True)
         producer = Producer(copying, group, has_few_registers=self.warpgroups > 1)
-        shares = _REGISTERS_WITH_GATHERS if any(x.shape[0] > _FEW_ROWS for x in producer.gathers) else _REGISTERS
+        results = max(result_registers(block, self.warpgroups) for block in all_blocks(self.program.body))
+        shares = _REGISTERS_FOR_MANY_RESULTS if results >= _MANY_RESULTS else _REGISTERS
+        shares = _REGISTERS_WITH_GATHERS if any(x.shape[0] > _FEW_ROWS for x in producer.gathers) else shares
         registers = shares.get(self.warpgroups) if self.architecture.is_hopper else None
         b, threads = Builder(), consumer.threads + WARPGROUP
         thread = Index(b, position(Id.LOCAL, 0, i32, (threads,)))

@@ -13,14 +13,16 @@ from typing import NamedTuple
 
 from kernelpy.analysis.effects import has_exits, use_counts
 from kernelpy.backends.cuda.tensor_cores.allocation import Ring
-from kernelpy.backends.cuda.tensor_cores.registers import WARP_ROWS
+from kernelpy.backends.cuda.tensor_cores.registers import WARP_ROWS, registers_for, result_registers
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Breakable, For, If, Instr, MatrixInstruction, Program, SharedLayout, Statement, Value
+from kernelpy.ir.nodes import Breakable, For, Instr, MatrixInstruction, Program, SharedLayout, Statement, Value
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Mma, MmaWait
 from kernelpy.ir.traversal import all_blocks, instructions
 from kernelpy.ir.types import f32
+
+_MOST_REGISTERS = 208  # for the results, and the left factors of the products that run on
 
 
 class Overlap(NamedTuple):
@@ -28,7 +30,7 @@ class Overlap(NamedTuple):
     products: list[Instr]
     waits: list[Instr]  # the last is dropped, and after the first the products of the iteration before are complete
     factors: list[Instr]  # of the products that are left running, as far as the loop puts them in shared memory
-    passes_turn: Instr | None  # if warpgroups take turns: the last product before the first wait
+    takes_turns: bool
 
 
 def read_totals_first(program: Program) -> Program:
@@ -71,13 +73,6 @@ class _DropWaits(Rewriter):
         return MmaWait.of(args).total if instr in self.dropped else super().instr(instr, args)
 
 
-def is_scalar(statement: Statement) -> bool:
-    """Whether it needs no tile, and has no effect but to leave after a failed check."""
-    if isinstance(statement, If):
-        return [x.op for x in instructions([statement])] == [ops.EXIT]
-    return isinstance(statement, Instr) and not statement.shape and statement.op.effect in (Effect.NONE, Effect.LOAD)
-
-
 def _is_plain(statement: Statement) -> bool:
     return isinstance(statement, Instr) and statement.op.effect is not Effect.REPORT
 
@@ -103,16 +98,18 @@ def find_overlap(
     late = late if len(waits) > 1 else set()
     if not all(can_run_on(x) and (Mma.of(x.args).a.layout or Mma.of(x.args).a in late) for x in running):
         return None
+    held = sum(registers_for(a.shape, a.dtype, warpgroups) // 2 for x in running if not (a := Mma.of(x.args).a).layout)
+    if len(waits) > 1 and result_registers(loop.body, warpgroups) + held > _MOST_REGISTERS:
+        return None
     factors = [x for x in instrs if x.layout and any(x in product.args for product in running)]
     if not _have_spare_stages(factors, rings):
         return None
     # A warpgroup has its turn from the last product to the first. Meanwhile it must not wait for the others.
-    in_turn = [*early, *instrs[instrs.index(waits[-1]) + 1 :]]
+    in_turn = [*instrs[: instrs.index(products[0])], *instrs[instrs.index(waits[-1]) + 1 :]]
     copies = [instr for instr in instrs if instr.op is ops.WAIT]
     may_hold_turn = all(map(_needs_no_barrier, in_turn)) and _have_spare_stages(copies, rings)
-    takes_turns = warpgroups > 1 and bool(running) and len(waits) > 1 and may_hold_turn and can_run_on(products[0])
-    leading = [x for x in products if x in early]
-    return Overlap(read, products, waits, factors, leading[-1] if takes_turns else None)
+    takes_turns = warpgroups > 1 and len(waits) > 1 and may_hold_turn and can_run_on(products[0])
+    return Overlap(read, products, waits, factors, takes_turns)
 
 
 def carried_total(loop: For, result: Instr, uses: Counter[Value]) -> Instr | None:
@@ -155,11 +152,7 @@ def _have_spare_stages(tiles: list[Instr], rings: Mapping[SharedLayout, Ring]) -
     return all(tile.layout and rings[tile.layout].stages > 1 for tile in tiles)
 
 
-def _reads_shared(instr: Instr) -> bool:
-    return instr.op is ops.CONVERT_LAYOUT and instr.layout is None
-
-
 def _needs_no_barrier(instr: Instr) -> bool:
     if instr.op.rule is Rule.TILE:
-        return instr.op in (ops.WAIT, ops.MMA, ops.TILE_INDEX, ops.TILE_FILL) or _reads_shared(instr)
+        return instr.op in (ops.WAIT, ops.TILE_INDEX, ops.TILE_FILL)
     return instr.op.effect in (Effect.NONE, Effect.CELL, Effect.REPORT) or (instr.op is ops.LOAD and not instr.shape)

@@ -78,12 +78,12 @@ class _Pipeline(Rewriter):
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if (overlap := self.overlap) is None:
             return super().instr(instr, args)
-        if instr is overlap.products[-1] and overlap.passes_turn:
+        if instr is overlap.products[-1] and overlap.takes_turns:
             args, self.has_turn = replace(Mma.of(args), takes_turn=True).args(), True
         if instr.op is ops.EXIT and self.has_turn:
             self.b.emit(ops.PASS_TURN)
         result = MmaWait.of(args).total if instr is overlap.waits[-1] else super().instr(instr, args)
-        if instr is overlap.passes_turn:
+        if instr is overlap.products[0]:
             self.set_turn(overlap, False)
         if instr is overlap.waits[0]:
             if len(overlap.waits) == 1:
@@ -95,7 +95,7 @@ class _Pipeline(Rewriter):
         return result
 
     def set_turn(self, overlap: Overlap, has_turn: bool) -> None:
-        if overlap.passes_turn:
+        if overlap.takes_turns:
             self.b.emit(ops.TAKE_TURN if has_turn else ops.PASS_TURN)
             self.has_turn = has_turn
 

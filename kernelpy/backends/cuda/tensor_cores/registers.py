@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Shape, Value
+from kernelpy.ir.nodes import Block, Instr, Shape, Value
+from kernelpy.ir.tiles import Mma
 from kernelpy.ir.types import DType, i32
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.layouts import Axis, Layout
@@ -34,6 +35,14 @@ def accumulator_layout(warpgroups: int) -> Layout:
 def registers_for(shape: Shape, dtype: DType, warpgroups: int) -> int:
     elements = math.prod(len(axis.offsets(n)) for axis, n in zip(accumulator_layout(warpgroups), shape, strict=True))
     return elements * max(1, dtype.itemsize // 4)
+
+
+def result_registers(block: Block, warpgroups: int) -> int:
+    """For all of a block's own products at once. One that adds to another's result takes no more."""
+    products = [x for x in block if isinstance(x, Instr) and x.op is ops.MMA]
+    addends = (Mma.of(x.args).addend for x in products)
+    continued = {x.args[-1] if isinstance(x, Instr) and x.op is ops.MMA_WAIT else x for x in addends}
+    return sum(registers_for(x.shape, x.dtype, warpgroups) for x in products if x not in continued)
 
 
 def from_neighbour(thread: Index, value: Value, distance: int) -> Value:

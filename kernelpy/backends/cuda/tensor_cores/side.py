@@ -21,6 +21,7 @@ from kernelpy.ir.types import u32
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.layouts import Layout
 from kernelpy.passes.tiles.products import MultiplyingTiles
+from kernelpy.passes.tiles.registers import flat
 
 
 class Workgroup(NamedTuple):
@@ -62,6 +63,13 @@ class Side(MultiplyingTiles):
         names = {ring: layout.name for layout, ring in reversed(rings.items())}
         cursors = {ring: Cursor(self.b, base, names[ring], ring) for ring in dict.fromkeys(rings.values())}
         return {layout: cursors[ring] for layout, ring in rings.items()}
+
+    def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
+        if instr.op is not ops.CHECK:
+            return super().tile_instr(instr, args)
+        passed = self.b.all_of([*dict.fromkeys(flat(self.fragment(args[0], instr.shape)))])
+        with self.b.when(self.b.emit(ops.NOT, passed)):  # a branch for each element would hold up a producer
+            super().tile_instr(instr, args)
 
     def guarded(self, instr: Instr, row: Index, column: Index, *operands: Value) -> Value:
         """A thread that fails the check of a tile goes on, since its warp needs it. So it keeps inside the arrays."""

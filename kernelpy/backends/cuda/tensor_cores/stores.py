@@ -44,7 +44,8 @@ def staged_stores(program: Program, warpgroups: int) -> dict[Buffer, StagedStore
     """The stores that can go this way. Nothing else may touch their arrays."""
     found, repeated = {}, repeated_instructions(program.body)
     for array, (store, *others) in accesses_by_buffer(program.body).items():
-        if store.op is not ops.TILE_STORE or others or store in repeated or is_masked(store) or array.dtype is bool_:
+        is_write = (store.op is ops.TILE_STORE and array.dtype is not bool_) or _adds_floats(store)
+        if not is_write or others or store in repeated or is_masked(store):
             continue
         (height, width), columns = store.shape, MAX_PANEL_BYTES // array.dtype.itemsize
         box = WARP_ROWS, columns
@@ -55,6 +56,11 @@ def staged_stores(program: Program, warpgroups: int) -> dict[Buffer, StagedStore
             layout = SharedLayout(array.dtype, array.name, (warpgroups * WARPGROUP // WARP * box[0], box[1]))
             found[array] = StagedStore(layout, -(-height // (warpgroups * WARPGROUP_ROWS)) * (width // columns))
     return found
+
+
+def _adds_floats(instr: Instr) -> bool:
+    """Hopper can do that to a whole pack or panel."""
+    return instr.op is ops.TILE_ATOMIC_ADD and (instr.buffer.dtype is f32 or instr.buffer.dtype.is_half)
 
 
 def box(layout: SharedLayout, warpgroups: int) -> tuple[int, int]:
@@ -83,7 +89,8 @@ def store_by_tma(
     lane, warp, rank = tiles.thread % WARP, tiles.thread // WARP, len(window.corner)
     own, first = warp * WARP_ROWS, warp * tensor_map.box_rows
     panel = tensor_map.box_rows if window.is_transposed else layout.shape[1]
-    copy = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [%0, {ptx.vector(2, rank)}], [%1];"
+    reduce, add = ("", "") if window.write is ops.STORE else (".reduce", ".add")
+    copy = f"cp{reduce}.async.bulk.tensor.{rank}d.global.shared::cta{add}.bulk_group [%0, {ptx.vector(2, rank)}], [%1];"
     for block, top in enumerate(range(0, height, period)):
         with b.provided([own + top < height] if top + period > height else []):
             for left in range(0, width, panel):
@@ -138,7 +145,7 @@ def _write_transposed_panel(stage: Stage, top: Index, lane: Index, rows: Fragmen
 
 def can_pack(instr: Instr, window: Window, architecture: Architecture) -> bool:
     array = window.buffer
-    has_instruction = instr.op is ops.TILE_STORE or (array.dtype is f32 and architecture.capability >= 90)
+    has_instruction = instr.op is ops.TILE_STORE or (_adds_floats(instr) and architecture.capability >= 90)
     is_plain = has_instruction and is_of_whole_matrix(instr) and not is_masked(instr)
     return (
         is_plain
@@ -160,15 +167,16 @@ def store_packs(tiles: RegisterTiles, window: Window, fragment: Fragment, archit
             column, part = tiles.coordinate(1) * run + 4 * k, values[k : k + run]
             part = _eight_in_a_row(tiles.thread, part, architecture) if window.buffer.dtype.is_half else part
             with tiles.if_real((height, 8), row, column, once=True):
-                _write_pack(window, window.indices(row, column), part)
+                _write_pack(window, window.indices(row, column), part, architecture)
 
 
-def _write_pack(window: Window, indices: Sequence[Value], elements: Sequence[Value]) -> None:
+def _write_pack(window: Window, indices: Sequence[Value], elements: Sequence[Value], to: Architecture) -> None:
+    b, array = window.b, window.buffer
     if window.write is ops.STORE:
-        window.b.emit(ops.STORE_PACK, *indices, *elements, target=window.buffer)
+        b.emit(ops.STORE_PACK, *indices, *elements, target=array)
     else:
-        address = address_of(window.b, window.buffer, indices)
-        ptx.run(window.b, "red.global.add.v2.f32 [%0], {%1, %2};", address, *elements)
+        words, kind = ptx.words(b, elements, to), "v2.f32" if array.dtype is f32 else f"noftz.v4.{array.dtype}x2"
+        ptx.run(b, f"red.global.add.{kind} [%0], {ptx.vector(1, len(words))};", address_of(b, array, indices), *words)
 
 
 def _run(window: Window) -> int:

@@ -49,7 +49,9 @@ class _Lower(Rewriter):
             b.emit(ops.ATOMIC_ADD_PARTIAL, *elements.each_index(), zero, zero, term, target=array)
         elif self.sharing[instr.buffer].is_private and not may_repeat:
             wide = max(array.dtype, amount.dtype, key=lambda dtype: dtype.bits)
-            total = b.emit(ops.ADD, b.cast(elements.load(array), wide), b.cast(amount, wide))
+            terms = b.cast(elements.load(array), wide), b.cast(amount, wide)
+            with b.fast_math(True):  # so that a device may round it as an atomic addition
+                total = b.emit(ops.ADD, *terms)
             elements.store(array, b.cast(total, array.dtype))
         else:
             elements.add(array, b.cast(amount, array.dtype))

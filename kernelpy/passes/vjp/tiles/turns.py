@@ -7,7 +7,7 @@ thread i:  d_gain += f(i)      ->      thread j:  for i in range(j, n, threads):
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
@@ -18,11 +18,11 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Cell, For, Id, Instr, Program, Value, position
 from kernelpy.ir.rewriter import Hoister, Rewriter
 from kernelpy.ir.tiles import Access
-from kernelpy.ir.traversal import instructions
+from kernelpy.ir.traversal import computed_from, instructions
 from kernelpy.ir.types import void
 from kernelpy.passes.linear_grid import unravel
 from kernelpy.passes.tiles.window import is_masked
-from kernelpy.passes.vjp.tiles.owners import axes_behind, place_of
+from kernelpy.passes.vjp.tiles.owners import place_of
 from kernelpy.passes.vjp.tiles.plan import Plan, Stage
 from kernelpy.passes.vjp.tiles.saved import costly_values
 from kernelpy.passes.vjp.tiles.shapes import zeros
@@ -47,13 +47,18 @@ def in_turns(rewriter: Rewriter, stage: Stage, threads: Value, plan: Plan) -> It
 
 def common_additions(stage: Stage, assumptions: Assumptions) -> list[Instr]:
     """Those that every thread of a large grid makes to one tile."""
-    program, costly = stage.program, costly_values(stage.program)
+    program = stage.program
     additions = (x for x in program.body if isinstance(x, Instr) and x.op is ops.TILE_ATOMIC_ADD and not is_masked(x))
-    places = {x: place_of(Access.of(x.args)) for x in additions}
-    found = [x for x, place in places.items() if costly.isdisjoint(place) and not axes_behind(place, program)]
+    found = [x for x in additions if _is_common(place_of(Access.of(x.args)), program)]
     if not 0 < sum(math.prod(x.shape) for x in found) <= _MOST_SUMS:
         return []
     return [] if assumptions.happens_to_be_at_most(reduce(symbolic.multiply, stage.grid), FEWEST_THREADS) else found
+
+
+def _is_common(values: Sequence[Value], program: Program) -> bool:
+    """Whether they are the same in every thread, and can be computed before any of its work."""
+    own = {*program.positions(Id.GLOBAL), *program.grid, *costly_values(program)}
+    return own.isdisjoint(computed_from(values, program.body))
 
 
 def sum_in_turns(stage: Stage, additions: list[Instr], plan: Plan) -> Stage:
@@ -61,13 +66,15 @@ def sum_in_turns(stage: Stage, additions: list[Instr], plan: Plan) -> Stage:
         return stage
     program, grid = stage.program, plan.size("threads")
     rewriter = _Summing(program, additions)
-    b, places = rewriter.b, Hoister(program, rewriter.b, set(instructions(program.body)))
+    b, common = rewriter.b, Hoister(program, rewriter.b, set(instructions(program.body)))
+    rows = [x for x in program.body if isinstance(x, Instr) and x.op is ops.TILE_LOAD and x.shape[0] == 1]
+    shared = {x: common.value(x) for x in rows if _is_common([x], program)}
     with in_turns(rewriter, stage, grid, plan):
-        rewriter.block(program.body)
-    places.values = {length: rewriter.values[length] for length in program.grid}
+        rewriter.values |= shared
+        rewriter.block([statement for statement in program.body if statement not in shared])
     for addition, total in rewriter.totals.items():
         access = replace(Access.of(addition.args), value=b.read(total))
-        b.instruction(addition.op, tuple(map(places.value, access.args())), void, addition.buffer)
+        b.instruction(addition.op, tuple(map(common.value, access.args())), void, addition.buffer)
     threads = symbolic.floor_divide(symbolic.add(reduce(symbolic.multiply, stage.grid), TURNS - 1), TURNS)
     return Stage(replace(program, body=b.block, grid=(grid,)), (symbolic.maximum(threads, FEWEST_THREADS),))
 
