@@ -1,5 +1,8 @@
 """The code for tiles on a CPU: what it keeps in memory, what it masks and what it prefetches."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -40,9 +43,9 @@ def panels(kernel, *arguments):
     return buffers(program.body, Space.SHARED)
 
 
-def llvm(kernel, *arguments):
+def llvm(kernel, *arguments, machine=AVX512):
     translated = translation(kernel, *arguments)
-    return emit(Schedule(translated.optimised), translated.library, AVX512).text
+    return emit(Schedule(translated.optimised), translated.library, machine).text
 
 
 def test_an_update_in_place_is_one_sweep_however_often_it_uses_a_tile():
@@ -76,3 +79,13 @@ def test_long_rows_are_prefetched(width, is_prefetched):
 @pytest.mark.parametrize(("rows", "depth", "is_packed"), [(8, 1024, False), (16, 512, False), (8, 64, True)])
 def test_a_few_deep_rows_read_a_transposed_factor_in_place(rows, depth, is_packed):
     assert ("strips" in {panel.name for panel in panels(linear, *matrices(3), rows, depth)}) == is_packed
+
+
+@pytest.mark.parametrize(("features", "word"), [(",+cx16", "i128"), ("", "i64")])
+def test_neighbouring_floats_share_a_compare_and_swap(features, word):
+    @kp.kernel
+    def add(x, out):
+        tile.atomic_add(out, (0, 0), tile.load(x, (0, 0), (8, 64)))
+
+    machine = replace(AVX512, features=AVX512.features + features)
+    assert re.search(rf"cmpxchg weak ptr \S+ {word} ", llvm(add, *matrices(2), machine=machine))

@@ -7,6 +7,7 @@ import pytest
 
 import kernelpy as kp
 from tests.support.atomics import atomics_of, in_both_memories, mostly_slow, on_cells
+from tests.support.devices import only_on
 from tests.support.values import (
     FLOATS,
     INTEGERS,
@@ -173,3 +174,20 @@ def test_a_threads_plain_and_atomic_accesses_keep_their_order(device):
     x, out = np.zeros(70, np.int32), np.zeros(70, np.int32)
     mixed[70](x, out, device=device)
     assert_same(out, 3 * (counting(70) + 5) + 1)
+
+
+@only_on("cpu")
+@for_dtypes(kp.f32, kp.f64)
+def test_rows_of_floats_that_many_threads_add_to(device, dtype):
+    """Aligned ones share a compare-and-swap. The kernel reads the array, so that there are no private copies."""
+
+    @kp.kernel
+    def add_rows(x, totals, start):
+        j = kp.global_id(1)
+        kp.atomic_add(totals, start + j, x[j] + totals[-1])
+
+    x = small_numbers(150, dtype.dtype)
+    for start in range(4):
+        totals = np.frombuffer(bytearray(200 * dtype.itemsize), dtype.dtype)  # which one worker may not have to itself
+        add_rows[5000, 150](x, totals, start, device=device)
+        assert_same(totals, np.pad(5000 * x, (start, 50 - start)))

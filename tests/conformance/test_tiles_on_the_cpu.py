@@ -113,3 +113,17 @@ def test_a_load_sees_no_later_store(device):
     expected[0, 1:, 1:], expected[1:, :3, :150] = corners[0], corners[1:]
     move[1](*arrays, device=device)
     assert_same(arrays, expected)
+
+
+@pytest.mark.parametrize("fill", [0, 2])
+def test_a_held_right_factor_that_hangs_over_an_edge(device, fill):
+    @kp.kernel
+    def multiply(a, b, out, column):
+        held = tile.load(b, (0, column), (24, 200), fill=fill)
+        tile.store(out, (0, 0), tile.sum(held, 0) + 1 + tile.load(a, (0, 0), (30, 24)) @ held)
+
+    a, b, out = signed((30, 24), kp.f32), signed((24, 130), kp.f32, seed=1), np.zeros((30, 200), np.float32)
+    for column in (-70, 0, 65, 66, 130):
+        multiply[1](a, b, out, column, device=device)
+        held = padded(b - fill, (0, column), (24, 200)) + fill
+        assert_same(out, held.sum(0) + 1 + a @ held)

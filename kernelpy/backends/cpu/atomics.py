@@ -1,4 +1,5 @@
-"""Atomics for a vector of threads, one lane at a time. If the result is unused, lanes with one address are combined.
+"""Atomics for a vector of threads, one lane at a time. If the result is unused, lanes with one address are combined,
+and floats at consecutive addresses share a compare-and-swap.
 
 On memory that only this worker uses, an atomic is a plain load and store.
 """
@@ -7,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
 
-from kernelpy.backends.cpu.assembly import I1, I32, VOID, Function, Operand, Type, sequence
+from kernelpy.backends.cpu.assembly import I1, I32, I64, VOID, Function, Operand, Type, sequence
 from kernelpy.backends.cpu.instruction_set import constant, emit_op, emit_reduction, stored_element
 from kernelpy.backends.cpu.lanes import Lanes
+from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.memory import Memory
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Instr, Space
 from kernelpy.ir.ops import Op
-from kernelpy.ir.types import DType, bool_
+from kernelpy.ir.types import DType, bool_, f32, f64
 from kernelpy.ir.updates import identity
 
 _FOR_WRITING_SOON = 1, 3, 1  # the arguments of a prefetch: to write, into the nearest cache, data
@@ -65,10 +67,17 @@ class Atomics:
                 self._update(instr, *scalars)
             return nothing
 
+        def in_words() -> Operand:
+            address = self.f.offset(self.addresses[instr.buffer], Type(stored_element(dtype)), offset.scalar)
+            is_whole, terms = self.f.both(offset.guard, mask and self.f.all(mask)), self.lanes.vector(operand)
+            return update_in_words(self.f, self.memory.machine, address, combine, dtype, terms, is_whole, anywhere)
+
         if offset.base and offset.stride == 0:
             self.f.either(offset.guard, at_one_address, anywhere)
         elif offset.base and offset.stride == 1 and self.is_plain(instr):
             self.f.either(offset.guard, at_consecutive_addresses, anywhere)
+        elif offset.base and offset.stride == 1:
+            in_words()
         else:
             anywhere()
 
@@ -144,13 +153,51 @@ def update_atomically(f: Function, address: Operand, combine: Op, dtype: DType, 
     return f.emit(term.type, f"atomicrmw {prefix}{combine.name} {address}, {term} seq_cst")
 
 
+def update_in_words(
+    f: Function,
+    machine: Machine,
+    address: Operand,
+    combine: Op,
+    dtype: DType,
+    terms: Operand,
+    is_whole: Operand | None,
+    one_by_one: Callable[[], Operand],
+) -> Operand:
+    """Updates consecutive floats, as many at once as a compare-and-swap takes, if they are aligned and all wanted."""
+    size = machine.atomic_bytes
+    count, word = size // dtype.itemsize, Type(f"i{8 * size}")
+    if dtype not in (f32, f64) or count == 1 or terms.type.width % count:
+        return one_by_one()
+    floats, held = Type(terms.type.element, count), f.slot(terms.type, "terms")
+
+    def update() -> Operand:
+        f.store(terms, held)
+        with f.repeat(I64.constant(0), I64.constant(terms.type.width // count), "word") as number:
+            at, retry, done = f.offset(address, word, number), f.label("retry"), f.label("exchanged")
+            f.start(retry)
+            # The read may be torn, and the exchange then fails.
+            seen = f.emit(word, f"freeze {f.emit(word, f'load volatile {word}, {at}, align {size}')}")
+            pair = f.emit(floats, f"bitcast {seen} to {floats}"), f.load(floats, f.offset(held, word, number))
+            new = f.emit(word, f"bitcast {emit_op(f, combine, pair, dtype, dtype)} to {word}")
+            f.branch(_exchanged(f, at, seen, new), done, retry, likely=True)
+            f.start(done)
+        return Operand(VOID, "")
+
+    is_aligned = f.binary("icmp eq", f.binary("and", f.convert("ptrtoint", address, "i64"), size - 1), 0)
+    return f.either(f.both(is_whole, is_aligned), update, one_by_one)
+
+
+def _exchanged(f: Function, address: Operand, seen: Operand, new: Operand) -> Operand:
+    outcome = f.emit(Type(f"{{{seen.type}, i1}}"), f"cmpxchg weak {address}, {seen}, {new} seq_cst seq_cst")
+    return f.emit(I1, f"extractvalue {outcome}, 1")
+
+
 def _compare_and_swap(f: Function, address: Operand, dtype: DType, updated: Callable[[Operand], Operand]) -> Operand:
     bits, retry, done = Type(f"i{dtype.bits}"), f.label("retry"), f.label("exchanged")
     f.start(retry)
     seen = f.emit(bits, f"load atomic {bits}, {address} seq_cst, align {dtype.itemsize}")
     old = f.convert("bitcast", seen, stored_element(dtype))
     new = f.convert("bitcast", updated(old), bits.element)
-    outcome = f.emit(Type(f"{{{bits}, i1}}"), f"cmpxchg weak {address}, {seen}, {new} seq_cst seq_cst")
-    f.branch(f.emit(I1, f"extractvalue {outcome}, 1"), done, retry, likely=True)
+    f.branch(_exchanged(f, address, seen, new), done, retry, likely=True)
     f.start(done)
     return old

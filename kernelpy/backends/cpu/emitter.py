@@ -87,7 +87,7 @@ def emit(schedule: Schedule, library: Library, machine: Machine, explanation: Ex
     if schedule.vectorises_fields:
         module.definitions[SLP] = SLP
     if private:
-        private_copies.define_merge(module, program.slots, private)
+        private_copies.define_merge(module, machine, program.slots, private)
     threads = math.prod(program.workgroup) if program.workgroup else unit[schedule.order[-1]]
     unpolled = threads * max(each.long_loops.work_outside for each in (plan, plans.edges))
     has_long_loops = any(each.long_loops.work_per_iteration for each in (plan, plans.edges))

@@ -15,8 +15,8 @@ from kernelpy.errors import DeviceError
 # The features that decide what we emit, for each model that can be asked for by name.
 _MODELS = {
     "x86-64": ("sse2",),
-    "x86-64-v3": ("avx2", "f16c", "fma"),
-    "x86-64-v4": ("avx2", "f16c", "fma", "avx512f", "avx512bw"),
+    "x86-64-v3": ("cx16", "avx2", "f16c", "fma"),
+    "x86-64-v4": ("cx16", "avx2", "f16c", "fma", "avx512f", "avx512bw"),
 }
 _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
@@ -42,6 +42,11 @@ class Machine:
     def masks_for_free(self) -> bool:
         """Whether a masked load or store costs no more than a whole one. With AVX2, a store costs far more."""
         return self.vector_bits == 512
+
+    @property
+    def atomic_bytes(self) -> int:
+        """The most that one compare-and-swap takes."""
+        return 16 if self.has("cx16") else 8
 
     @property
     def is_arm(self) -> bool:

@@ -12,10 +12,11 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
-from kernelpy.backends.cpu.assembly import I8, I32, I64, PTR, Function, Module, Operand, Type
-from kernelpy.backends.cpu.atomics import update_atomically
+from kernelpy.backends.cpu.assembly import I8, I32, I64, PTR, VOID, Function, Module, Operand, Type
+from kernelpy.backends.cpu.atomics import update_atomically, update_in_words
 from kernelpy.backends.cpu.instruction_set import constant, emit_op, stored_element
 from kernelpy.backends.cpu.lanes import LaneArithmetic, Lanes
+from kernelpy.backends.cpu.machine import Machine
 from kernelpy.backends.cpu.memory import CACHE_LINE
 from kernelpy.backends.cpu.scheduling.schedule import Private
 from kernelpy.backends.device import SLOT_BYTES
@@ -83,7 +84,7 @@ def claim(
     return addresses
 
 
-def define_merge(module: Module, first_slot: int, arrays: Sequence[Private]) -> None:
+def define_merge(module: Module, machine: Machine, first_slot: int, arrays: Sequence[Private]) -> None:
     """It has the parameters of `run_units`."""
     f = Function(module)
     arguments, _, first, last, _ = (f.parameter(type, "") for type in (PTR, PTR, I64, I64, I64))
@@ -100,9 +101,18 @@ def define_merge(module: Module, first_slot: int, arrays: Sequence[Private]) -> 
                     neutral.type, f.offset(copies, element, f.binary("add", f.binary("mul", worker, length), at))
                 )
                 f.store(emit_op(f, private.combine, (f.load(neutral.type, held), part), dtype, dtype), held)
-            total, address = f.load(neutral.type, held), f.offset(array, element, at)
-            has_changed = f.binary("icmp ne", *(f.convert("bitcast", x, f"i{dtype.bits}") for x in (total, neutral)))
-            with LaneArithmetic(f, _LANES).each_lane([Lanes(total)], has_changed) as (lane, (term,)):
-                update_atomically(f, f.offset(address, element, lane), private.combine, dtype, term)
+            _update_changed(f, machine, private, f.offset(array, element, at), f.load(neutral.type, held))
     f.end(f"ret {I32.constant(0)}")
     f.define("i32", "merge")
+
+
+def _update_changed(f: Function, machine: Machine, private: Private, address: Operand, total: Operand) -> None:
+    dtype, pair = private.array.dtype, (total, _neutral(f, private))
+    has_changed = f.binary("icmp ne", *(f.convert("bitcast", x, f"i{dtype.bits}") for x in pair))
+
+    def one_by_one() -> Operand:
+        with LaneArithmetic(f, _LANES).each_lane([Lanes(total)], has_changed) as (lane, (term,)):
+            update_atomically(f, f.offset(address, total.type.scalar, lane), private.combine, dtype, term)
+        return Operand(VOID, "")
+
+    update_in_words(f, machine, address, private.combine, dtype, total, f.all(has_changed), one_by_one)

@@ -184,13 +184,17 @@ class PanelProduct:
         start = self.starting_totals(first_row, covered, packed)
 
         def multiply_strip(strip: Index, used: int) -> None:
+            count = self.steps - first_step
+            if (source := tiles.sources.get(self.right)) and source.shape == (self.depth, self.width):
+                # A factor that was loaded earlier also has only zeros past the edge of its array.
+                count = tiles.index(self.b.emit(ops.SELECT, strip * lanes < source.reach(1), count.value, 0))
             with tiles.each(covered.ceil_div(block_rows), "block") as block:
                 rows = [block * block_rows + first_row + offset for offset in range(block_rows)]
                 if last_row:  # an array has no spare rows, so a ragged block repeats its last
                     rows = [row.min(last_row) for row in rows]
                 with (
                     self.block(rows, strip, start) as totals,
-                    tiles.each((self.steps - first_step).wide, "step") as number,
+                    tiles.each(count.wide, "step") as number,
                     self.b.when(tiles.thread < used) if used < lanes else nullcontext(),
                 ):
                     step = number + first_step.wide

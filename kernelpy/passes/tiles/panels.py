@@ -50,6 +50,7 @@ class PanelTiles(Spreading):
         self.residence = Residence(program)
         self.panels: dict[Value | Cell, Panel] = {}
         self.recipes: dict[Value, tuple[Instr, tuple[Value, ...]]] = {}  # of the tiles that are nowhere
+        self.sources: dict[Value, Window] = {}  # of the tiles that were loaded into panels
         self.is_inside = False  # whether every window in the sweep being written is known to be
         self.is_at_edge = False  # whether one is known not to be
 
@@ -225,7 +226,8 @@ class PanelTiles(Spreading):
                 operands = [partial(self.element, tile) for tile in (access.value, access.mask)]
                 self.store_tile(window, operands, self.windows(access.value, access.mask))
         elif op is ops.TILE_LOAD and not is_masked(instr):
-            self.load_tile(Window.of(self.b, instr, args), self.panel_for(instr), is_turned=is_turned(instr))
+            self.sources[instr] = Window.of(self.b, instr, args)
+            self.load_tile(self.sources[instr], self.panel_for(instr), is_turned=is_turned(instr))
         elif op is ops.TILE_LOAD:
             element, reads = partial(self.compute, instr, args), [Window.of(self.b, instr, args), *self.windows(*args)]
             self.with_and_without_edges(reads, lambda: self.fill(self.panel_for(instr), element))
