@@ -20,6 +20,7 @@ from benchmarks import (
     tensors,
     training,
 )
+from benchmarks.cuda_tile_gradients import cuda_tile_gradient_rows
 from benchmarks.product_rows import product_rows
 from benchmarks.row import Cases, M, Row, by_length, by_shape
 from benchmarks.suites import NUMBA, SCALING_CORES, SUITES
@@ -191,6 +192,7 @@ ROWS = [
     *_streaming_rows(),
     *product_rows(),
     *tile_gradient_rows(),
+    *cuda_tile_gradient_rows(),
     *_layer_rows(),
     *_spirv_rows(),
     *_tensor_rows(),

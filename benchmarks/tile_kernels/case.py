@@ -52,12 +52,12 @@ class Workload:
         case = self._on_gpu(torch, size)
         eager = [*case.peers] if self.peer.is_eager else []
         compiled = [torch.compile(f, dynamic=False) for f in case.peers] if self.peer.is_compiled else []
-        return _against_fastest(torch, case, eager + compiled)
+        return checked_and_timed(torch, case, eager + compiled)
 
     def against_triton(self, *size: int) -> Times:
         torch, (module, name) = require_torch(), self.in_triton.split(".")
         peer = getattr(require_module(f"benchmarks.tile_kernels.peers.{module}"), name)
-        return _against_fastest(torch, self._on_gpu(torch, size), [peer])
+        return checked_and_timed(torch, self._on_gpu(torch, size), [peer])
 
     def _on_gpu(self, torch: ModuleType, size: tuple[int, ...]) -> Case:
         torch.cuda.empty_cache()  # what earlier rows left there is of no use to our allocator
@@ -66,7 +66,7 @@ class Workload:
             return self.make(torch, *size)
 
 
-def _against_fastest(torch: ModuleType, case: Case, peers: Sequence[Callable[..., Any]]) -> Times:
+def checked_and_timed(torch: ModuleType, case: Case, peers: Sequence[Callable[..., Any]]) -> Times:
     device = require_device("cuda")
     ours, theirs = case.on(device), [partial(peer, *case.inputs) for peer in peers]
     torch.cuda.synchronize()
@@ -74,8 +74,16 @@ def _against_fastest(torch: ModuleType, case: Case, peers: Sequence[Callable[...
     device.synchronize()
     for peer in theirs:
         check(torch, results, peer())
-    timers = [_batched(peer, torch.cuda.synchronize) for peer in theirs]
-    return compare(_batched(ours, device.synchronize), min(timers, key=lambda each: min(each(), each(), each())))
+    return against_fastest(torch, ours, theirs)
+
+
+def against_fastest(torch: ModuleType, ours: Callable[[], object], peers: Sequence[Callable[[], object]]) -> Times:
+    def wait() -> None:
+        require_device("cuda").synchronize()
+        torch.cuda.synchronize()
+
+    timers = [_batched(peer, torch.cuda.synchronize) for peer in peers]
+    return compare(_batched(ours, wait), min(timers, key=lambda each: min(each(), each(), each())))
 
 
 def _batched(call: Callable[[], object], wait: Callable[[], object]) -> Timer:

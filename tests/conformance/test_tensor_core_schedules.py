@@ -189,3 +189,44 @@ def test_fast_tanh_keeps_six_digits(device):
     expected = np.tanh(x.astype(float))
     squash[len(x)](x, device=device)
     np.testing.assert_allclose(x, expected, rtol=2**-19)
+
+
+def two_passes(x, y, weights, out):
+    """The second loop multiplies by one tile both ways round, and scales its columns."""
+    first, total = kp.global_id() * 128, tile.zeros((128, 64))
+    own = tile.load(x, (first, 0), (128, 64))
+    for start in range(0, len(y), 32):
+        total += own[:, :32] @ tile.load(y, (start, 0), (32, 64))
+    for start in range(0, len(y), 64):
+        scores = own @ tile.load(y, (start, 0), (64, 64)).T * tile.load(weights, start - 3, 64)
+        total += scores.astype(y.dtype) @ tile.load(y, (start, 0), (64, 64))
+    tile.store(out, (first, 0), tile.load(out, (first, 0), (128, 64)) + (total * 2))
+
+
+def test_loops_share_a_ring_a_factor_is_copied_once_and_a_row_ahead_of_time():
+    given = *np.zeros((2, 64, 64), np.float16), np.zeros(64, np.float32), np.zeros((64, 64), np.float32)
+    exact, fast = (
+        emit(translation(kp.kernel(two_passes, fast_math=is_fast), *given, for_gpu=True), HOPPER)
+        for is_fast in (False, True)
+    )
+    assert re.findall(r"(\w+)\[\d\]", exact.pipeline.summary[1]) == ["x", "y", "weights", "y"]
+    assert exact.printed.text.count("mbarrier.init") == 2 * (2 + 6 + 6)
+    assert "cp.async.ca" in exact.printed.text and "has_run" in exact.printed.text.rpartition("for (")[0]
+    assert "cp.reduce.async.bulk" in fast.printed.text and "red.global.add" not in exact.printed.text
+
+
+@pytest.mark.slow
+@only_on("cuda")
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("width", [64, 61])
+def test_such_loops_give_exact_sums(device, dtype, width):
+    rng = np.random.default_rng(0)
+    x, y, out = (
+        rng.integers(-1, 2, (rows, width)) * (rng.random((rows, width)) < 0.2) for rows in (40_003, 150, 40_003)
+    )
+    weights = rng.integers(-1, 2, 140)
+    first_pass = sum(x[:, : len(part)] @ part for part in np.split(y, range(32, 150, 32)))
+    expected = out + 2 * (first_pass + x @ y.T * np.pad(weights, (3, 7)) @ y)
+    given = x.astype(np.float16), y.astype(np.float16), weights.astype(np.float32), out.astype(dtype)
+    kp.kernel(two_passes, fast_math=True)[313](*given, device=device)
+    assert_same(given[3], expected.astype(dtype))

@@ -30,7 +30,14 @@ def add_in_memory(program: Program) -> Program:
         is_plain = is_of_whole_matrix(store) and not is_masked(store) and (array.dtype is f32 or array.dtype.is_half)
         is_same = replace(read, value=written.value) == written and any(load in x and store in x for x in blocks)
         total = _uncast(written.value)
-        if is_plain and is_same and isinstance(total, Instr) and total.op is ops.ADD and total.fast and total.dtype is f32:
+        if (
+            is_plain
+            and is_same
+            and isinstance(total, Instr)
+            and total.op is ops.ADD
+            and total.fast
+            and total.dtype is f32
+        ):
             for old, amount in (total.args, total.args[::-1]):
                 if _uncast(old) is load and all(uses[x] == 1 for x in (load, old, total, written.value)):
                     amounts[store] = amount
@@ -53,4 +60,6 @@ class _AddInMemory(Rewriter):
         if instr not in self.amounts:
             return super().instr(instr, args)
         amount = self.b.cast(self.value(self.amounts[instr]), instr.buffer.dtype)
-        return self.b.instruction(ops.TILE_ATOMIC_ADD, replace(Access.of(args), value=amount).args(), void, instr.buffer)
+        return self.b.instruction(
+            ops.TILE_ATOMIC_ADD, replace(Access.of(args), value=amount).args(), void, instr.buffer
+        )

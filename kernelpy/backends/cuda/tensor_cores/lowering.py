@@ -11,7 +11,14 @@ from kernelpy.analysis.effects import memory_bytes
 from kernelpy.backends.cuda.architectures import Architecture
 from kernelpy.backends.cuda.tensor_cores import clusters, ptx
 from kernelpy.backends.cuda.tensor_cores.accumulating import add_in_memory
-from kernelpy.backends.cuda.tensor_cores.allocation import ALIGNMENT, Allocation, allocate, share_rings, single_stages, usual_bytes
+from kernelpy.backends.cuda.tensor_cores.allocation import (
+    ALIGNMENT,
+    Allocation,
+    allocate,
+    share_rings,
+    single_stages,
+    usual_bytes,
+)
 from kernelpy.backends.cuda.tensor_cores.consumer import Consumer
 from kernelpy.backends.cuda.tensor_cores.copies import suits_tma
 from kernelpy.backends.cuda.tensor_cores.deepening import deepen_products
@@ -100,7 +107,9 @@ def _lower(shaped: Shaped, table: Table, architecture: Architecture, may_special
     selected = add_in_memory(selected) if architecture.is_hopper else selected
     selected = share_factors(deepen_products(absorb_transposes(selected)))
     for prefetching, thrift in _ATTEMPTS:
-        placed = assign_layouts(selected, prefetching if may_specialise else Prefetching.NONE, has_producer=may_specialise)
+        placed = assign_layouts(
+            selected, prefetching if may_specialise else Prefetching.NONE, has_producer=may_specialise
+        )
         verify(placed)
         if prefetching is Prefetching.ALL and usual_bytes(placed) > architecture.shared_bytes:
             continue

@@ -69,7 +69,10 @@ class Maps:
 def map_maker(maps: Sequence[TensorMap]) -> Callable[[bytes], bytes]:
     """A function from an argument block to the slots of the maps."""
     wanted = [
-        (slice(SLOT_BYTES * x.slot, SLOT_BYTES * (x.slot + 1 + 2 * len(x.shape))), (x.dtype.itemsize, *box, element.code(x.dtype)))
+        (
+            slice(SLOT_BYTES * x.slot, SLOT_BYTES * (x.slot + 1 + 2 * len(x.shape))),
+            (x.dtype.itemsize, *box, element.code(x.dtype)),
+        )
         for x, *box, element, _, _ in maps
     ]
     return lambda block: b"".join([_slots(block[words], *box) for words, box in wanted])

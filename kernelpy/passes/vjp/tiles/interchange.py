@@ -41,14 +41,14 @@ from kernelpy.ir.types import bool_, void
 from kernelpy.passes.dead_code import remove_unused_work
 from kernelpy.passes.linear_grid import unravel
 from kernelpy.passes.tiles.axes import side_along
-from kernelpy.passes.tiles.coarsening import coarsen, find_tiling
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.vjp.saving import load_whole, stored_shape
 from kernelpy.passes.vjp.tiles.owners import Owned, axes_behind, find_owned, place_of
 from kernelpy.passes.vjp.tiles.plan import Plan, Stage
 from kernelpy.passes.vjp.tiles.products import product
+from kernelpy.passes.vjp.tiles.retiling import OwnRows
 from kernelpy.passes.vjp.tiles.saved import costly_values, hoist_costly_values, save, saved_type
-from kernelpy.passes.vjp.tiles.shapes import positions, tile_op, transpose_of, transposed, zeros
+from kernelpy.passes.vjp.tiles.shapes import tile_op, transpose_of, transposed, zeros
 from kernelpy.passes.vjp.tiles.sizing import ROOMY, Sizing, distributed, in_strips
 
 _WRAPPED = Message("a bound of this loop overflows", OverflowError)
@@ -63,7 +63,7 @@ def interchange(
     for owned in chain.from_iterable(map(distributed, find_owned(program, gradients, costly, plan))):
         sizing = Sizing(program, owned, plan, assumptions, read_once)
         swaps = (_Swap(program, owned, costly, saved, plan, count) for count in dict.fromkeys([sizing.joined(), 1]))
-        if stage := next(filter(None, (swap.stage(sizing) for swap in swaps)), None):
+        if sizing.is_possible and (stage := next(filter(None, (swap.stage(sizing) for swap in swaps)), None)):
             stages.append(stage)
             moved.update(owned.additions)
     read = {array for stage in stages for array in buffers(stage.program.body, Space.GLOBAL)}
@@ -75,9 +75,8 @@ class _Swap:
     def __init__(
         self, program: Program, owned: Owned, costly: set[Value], saved: dict[Value, Buffer], plan: Plan, joined: int
     ) -> None:
-        """Each owner is to have the tiles of `joined` iterations. It is emitted with those of one, which then grow."""
         self.program, self.owned, self.costly, self.saved, self.plan = program, owned, costly, saved, plan
-        self.b, (self.loop, kept, self.added), self.joined = Builder(), owned.owners, joined
+        self.b, (self.loop, kept, self.added, is_aligned), self.joined = Builder(), owned.owners, joined
         b, loop, self.positions = self.b, self.loop, program.positions(Id.GLOBAL)
         b.where = loop.where
         self.others = [axis for axis in range(len(program.grid)) if axis not in kept]
@@ -89,8 +88,7 @@ class _Swap:
             self.shared[value] = b.emit(ops.MUL, b.cast(at, value.dtype), step)
         # These stand for positions in the final grid, which growing the tiles must leave alone.
         self.number, self.part = (Value(own[-1].dtype, name=name) for name in ("number", "part"))
-        self.lowest = b.emit(ops.MUL, b.cast(self.number, loop.index.dtype), joined * self.added[-1].step)
-        self.highest = b.emit(ops.ADD, self.lowest, (joined - 1) * self.added[-1].step)
+        self.rows = OwnRows(b, self.shared[loop.index], self.number, self.added[-1].step, joined, is_aligned=is_aligned)
         self.lost = Buffer(bool_, "lost", Space.GLOBAL, (), ())  # it stands for what this stage cannot know
         are_monotonic = all(self.direction(bound) is not None for bound in (loop.start, loop.stop))
         self.is_contiguous = are_monotonic and loop in program.body and len(self.added) == 1
@@ -112,30 +110,22 @@ class _Swap:
                 _Iteration(self, loop.index, sums).emit()
             for each in sums.values():
                 each.add_to_gradient()
-        swapped = self.grown(remove_unused_work(replace(self.program, body=b.block, grid=self.grid)))
+        swapped = self.rows.grown(replace(self.program, body=b.block, grid=self.grid))
         if swapped is None or self.lost in buffers(swapped.body, Space.GLOBAL):
             return None
         swapped = in_strips(swapped, 0) if sizing.wants_strips(self.joined) else swapped
         final, old = Rewriter(replace(swapped, grid=grid)), swapped.positions(Id.GLOBAL)
         new = final.program.positions(Id.GLOBAL)
         final.values = dict(zip(old, new[-len(old) :], strict=True)) | {self.number: new[-1], self.part: new[0]}
-        return Stage(
-            final.run(), sizing.lengths(self.joined) if parts is None else (parts, *sizing.lengths(self.joined))
-        )
-
-    def grown(self, program: Program) -> Program | None:
-        for _ in range(self.joined.bit_length() - 1):
-            if (tiling := find_tiling(program, len(self.grid) - 1)) is None:
-                return None
-            program = coarsen(program, tiling)
-        return program
+        lengths = sizing.lengths(self.joined)
+        return Stage(final.run(), lengths if parts is None else (parts, *lengths))
 
     def threads_with_work(self) -> tuple[Value, Value]:
         """The number of the first whose loop has this iteration, and of the one after the last."""
         b, count = self.b, reduce(partial(self.b.emit, ops.MUL), (self.program.grid[axis] for axis in self.others))
         zero = const(count.dtype, 0)
         if self.is_even and self.is_contiguous:
-            return zero, b.emit(ops.SELECT, b.all_of(self.has_iteration(*self.shared_bounds())), count, 0)
+            return zero, b.emit(ops.SELECT, b.all_of(self.rows.meet(*self.shared_bounds())), count, 0)
         first, stop, found = b.declare("first", count), b.declare("stop", zero), b.declare("found", zero)
         with b.counting(count, "thread") as loop:
 
@@ -145,28 +135,15 @@ class _Swap:
                 b.write(found, b.emit(ops.ADD, b.read(found), 1))
 
             _Thread(self, loop.index, note).emit()
-        if self.is_contiguous:
+        if self.is_contiguous and not self.rows.is_retiled:
             span = b.emit(ops.MAX, b.emit(ops.SUB, b.read(stop), b.read(first)), 0)
             b.emit(ops.CHECK, b.emit(ops.EQ, b.read(found), span), target=_WRAPPED)
         return b.read(first), b.read(stop)
-
-    def has_iteration(self, start: Value, stop: Value) -> list[Value]:
-        """Whether a loop with these bounds has one of the owner's."""
-        return [self.b.emit(ops.LE, start, self.highest), self.b.emit(ops.LT, self.lowest, stop)]
 
     def shared_bounds(self) -> tuple[Value, Value]:
         known, (start, stop) = dict(self.shared), (self.loop.start, self.loop.stop)
         self.recompute([start, stop], known)
         return known.get(start, start), known.get(stop, stop)
-
-    def within(self, start: Value, stop: Value, tile: Value, axis: int) -> Value:
-        """A tile of joined iterations, with zeros for those that a loop with these bounds lacks."""
-        b, index = self.b, self.shared[self.loop.index]
-        if self.joined == 1:
-            return tile
-        places = b.emit(ops.ADD, index, positions(b, index.dtype, tile.shape, axis))
-        last = b.emit(ops.OR, b.emit(ops.SUB, b.emit(ops.MAX, stop, start), 1), self.added[-1].step - 1)
-        return b.emit(ops.SELECT, b.all_of([b.emit(ops.LE, start, places), b.emit(ops.LE, places, last)]), tile, 0)
 
     def is_shared(self, value: Value) -> bool:
         behind = axes_behind([value], self.program, self.shared)
@@ -226,14 +203,14 @@ class _Sum:
 
     def add(self, amount: Value, start: Value, stop: Value) -> None:
         swap, b = self.swap, self.swap.b
-        within = (lambda tile, axis: tile) if swap.is_even else partial(swap.within, start, stop)
+        covered = (lambda tile, axis: tile) if swap.is_even else partial(swap.rows.covered, start, stop)
         if isinstance(amount, Instr) and amount.op is ops.TILE_DOT:  # which must stay bare, to add itself
             dot = Dot.of(amount.args)
             factors = [transposed(b, x) for x in dot.factors[::-1]] if self.is_transposed else [*dot.factors]
-            factors[self.axis] = within(factors[self.axis], self.axis)
+            factors[self.axis] = covered(factors[self.axis], self.axis)
             amount = product(b, factors[0], factors[1], amount.dtype, dot.is_tf32)
         else:
-            amount = within(amount, self.axis)
+            amount = covered(amount, self.axis)
         b.write(self.total, b.emit(ops.ADD, b.read(self.total), amount))
         if self.is_reached:
             b.write(self.is_reached, True)
@@ -244,7 +221,7 @@ class _Sum:
         with b.provided([b.read(self.is_reached)] if self.is_reached else []):
             self.swap.recompute(place_of(self.access), known)
             total = b.read(self.total)
-            total = self.swap.within(*self.swap.shared_bounds(), total, self.axis) if self.swap.is_even else total
+            total = self.swap.rows.covered(*self.swap.shared_bounds(), total, self.axis) if self.swap.is_even else total
             access = replace(Access.of([known.get(arg, arg) for arg in self.addition.args]), value=total)
             access = access.transposed() if self.is_transposed else access
             b.instruction(ops.TILE_ATOMIC_ADD, access.args(), void, self.addition.buffer)
@@ -281,7 +258,7 @@ class _Thread(Rewriter):
             self.iterate(old)
 
     def iterate(self, loop: For) -> None:
-        with self.b.provided(self.swap.has_iteration(self.value(loop.start), self.value(loop.stop))):
+        with self.b.provided(self.swap.rows.meet(self.value(loop.start), self.value(loop.stop))):
             self.reach()
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:

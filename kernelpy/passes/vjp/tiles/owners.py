@@ -28,7 +28,7 @@ _DIVISIONS = ops.FLOORDIV, ops.MOD, ops.SHR_WRAPPING, ops.AND
 
 
 class Multiple(NamedTuple):
-    """A value that is always a multiple of `step`. The owners have an axis of their grid for it."""
+    """A value for which the owners have an axis of their grid, with a thread for each multiple of `step`."""
 
     value: Value
     step: int
@@ -38,6 +38,7 @@ class Owners(NamedTuple):
     loop: For
     kept: tuple[int, ...]  # the axes of the old grid that they keep
     added: tuple[Multiple, ...]  # the last is the loop's index
+    is_aligned: bool  # whether the loop starts at a multiple of its step, so that an iteration is an owner's tile
 
 
 class Owned(NamedTuple):
@@ -85,15 +86,16 @@ def _owners(access: Access, loop: For, info: ProgramInfo) -> tuple[Owners, list[
     That is at least the tile's length, so that no negative multiple reaches the array.
     """
     program, step = info.program, loop.step.value if isinstance(loop.step, Const) else 0
-    if step <= 0 or math.gcd(*info.remainder(loop.start)) % step or has_exits(loop):
+    if step <= 0 or has_exits(loop):
         return None
+    is_aligned = math.gcd(*info.remainder(loop.start)) % step == 0
     extents = access.shape[::-1] if access.is_transposed else access.shape
     sides = list(zip(access.sides[::-1], extents[::-1], strict=False))
     moved = [(side.axis, far) for side, extent in sides if (far := _factor(side, loop.index) * step) >= extent]
     if not moved:
         return None
     if len(kept := axes_behind(place_of(access), program)) < len(program.grid):
-        return Owners(loop, kept, (Multiple(loop.index, step),)), moved[:1]
+        return Owners(loop, kept, (Multiple(loop.index, step),), is_aligned), moved[:1]
     for side, extent in sides:
         kept, sources = (
             axes_behind(place_of(access), program, [side.origin]),
@@ -103,7 +105,7 @@ def _owners(access: Access, loop: For, info: ProgramInfo) -> tuple[Owners, list[
         repeats = is_pure and _uses(sources, *_DIVISIONS) and math.gcd(*info.remainder(side.origin)) % extent == 0
         if repeats and len(kept) < min(len(program.grid), MOST_AXES - 1):
             added = Multiple(side.origin, extent), Multiple(loop.index, step)
-            return Owners(loop, kept, added), [(side.axis, extent), moved[0]]
+            return Owners(loop, kept, added, is_aligned), [(side.axis, extent), moved[0]]
     return None
 
 

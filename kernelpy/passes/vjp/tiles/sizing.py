@@ -66,12 +66,13 @@ class Sizing:
     def __init__(
         self, program: Program, owned: Owned, plan: Plan, assumptions: Assumptions, read_once: Container[Buffer]
     ) -> None:
-        (_, kept, added), products = owned.owners, _products(owned)
+        (_, kept, added, is_aligned), products = owned.owners, _products(owned)
         self.assumptions, self.step = assumptions, added[-1].step
         self.has_other_products = len(products) > len(owned.additions)
         self.elements = sum(math.prod(Access.of(x.args).shape) for x in owned.additions)
         # Such a gradient is added to plainly, on the strength of the tiles that the forward kernel has.
-        self.is_wanted = _are_half(products) and not any(x.buffer in read_once for x in owned.additions)
+        may_retile = self.step.bit_count() == 1 and not any(x.buffer in read_once for x in owned.additions)
+        self.is_wanted, self.is_possible = may_retile and _are_half(products), may_retile or is_aligned
         lengths = [plan.length(length) for length in program.grid]
         self.grid = *(lengths[axis] for axis in kept), *owned.lengths
         self.turns = _product(length for axis, length in enumerate(lengths) if axis not in kept)
@@ -81,7 +82,7 @@ class Sizing:
     def joined(self) -> int:
         """How many owners become one."""
         count, longest = 1, _ROWS if self.has_other_products else _LONGEST
-        while self.is_wanted and self.step.bit_count() == 1 and 2 * count * self.elements <= _MOST_SUMS:
+        while self.is_wanted and 2 * count * self.elements <= _MOST_SUMS:
             length = 2 * count * self.step
             fills = length <= longest and not self.assumptions.happens_to_be_at_most(
                 self.threads(2 * count), _FILLING - 1

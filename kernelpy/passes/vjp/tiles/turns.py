@@ -68,7 +68,7 @@ def sum_in_turns(stage: Stage, additions: list[Instr], plan: Plan) -> Stage:
     rewriter = _Summing(program, additions)
     b, common = rewriter.b, Hoister(program, rewriter.b, set(instructions(program.body)))
     rows = [x for x in program.body if isinstance(x, Instr) and x.op is ops.TILE_LOAD and x.shape[0] == 1]
-    shared = {x: common.value(x) for x in rows if _is_common([x], program)}
+    shared: dict[Value, Value] = {x: common.value(x) for x in rows if _is_common([x], program)}
     with in_turns(rewriter, stage, grid, plan):
         rewriter.values |= shared
         rewriter.block([statement for statement in program.body if statement not in shared])

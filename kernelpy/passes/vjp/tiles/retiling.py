@@ -1,0 +1,54 @@
+"""The rows of a gradient that one owner has.
+
+They are those of one iteration of the old loop, unless owners are joined or the loop starts between two multiples of
+its step. Then the owner is *retiled*: it masks the rows that a thread's loop does not cover.
+"""
+
+from __future__ import annotations
+
+from kernelpy.ir import ops
+from kernelpy.ir.builder import Builder
+from kernelpy.ir.nodes import Program, Value
+from kernelpy.passes.dead_code import remove_unused_work
+from kernelpy.passes.tiles.coarsening import coarsen, find_tiling
+from kernelpy.passes.tiles.origins import group_origin
+from kernelpy.passes.vjp.tiles.shapes import positions
+
+
+class OwnRows:
+    def __init__(self, b: Builder, origin: Value, number: Value, step: int, joined: int, *, is_aligned: bool) -> None:
+        """A stage is emitted with tiles of `step` rows at `origin`, which then grow. `number` is the final position."""
+        self.b, self.origin, self.step, self.count = b, origin, step, joined * step
+        self.first = b.emit(ops.MUL, b.cast(number, origin.dtype), self.count)
+        self.is_retiled = joined > 1 or not is_aligned
+
+    def meet(self, start: Value, stop: Value) -> list[Value]:
+        """Whether a loop with these bounds covers any of them."""
+        b = self.b
+        if not self.is_retiled:
+            return [b.emit(ops.LE, start, self.first), b.emit(ops.LT, self.first, stop)]
+        last = b.emit(ops.MIN, b.emit(ops.ADD, self.first, self.count - 1), self._last(start, stop))
+        return [b.emit(ops.LE, b.emit(ops.MAX, start, self.first), last)]
+
+    def covered(self, start: Value, stop: Value, tile: Value, axis: int) -> Value:
+        """The tile, with zeros in the rows that a loop with these bounds does not cover."""
+        if not self.is_retiled:
+            return tile
+        b, last = self.b, self._last(start, stop)
+        rows = b.emit(ops.ADD, self.origin, positions(b, self.origin.dtype, tile.shape, axis))
+        return b.emit(ops.SELECT, b.all_of([b.emit(ops.LE, start, rows), b.emit(ops.LE, rows, last)]), tile, 0)
+
+    def grown(self, stage: Program) -> Program | None:
+        """With its final tiles, and no dead code. None if the work on a row depends on where its old tile began."""
+        if not self.is_retiled:
+            return remove_unused_work(stage)
+        stage = remove_unused_work(group_origin(stage, self.origin, self.step))
+        while (tiling := find_tiling(stage, len(stage.grid) - 1)) and tiling.size < self.count:
+            stage = coarsen(stage, tiling)
+        return stage if tiling else None
+
+    def _last(self, start: Value, stop: Value) -> Value:
+        """The last row of the last iteration. The step is a power of two."""
+        b = self.b
+        length = b.emit(ops.SUB, b.emit(ops.MAX, stop, start), start)
+        return b.emit(ops.ADD, start, b.emit(ops.OR, b.emit(ops.SUB, length, 1), self.step - 1))
