@@ -139,6 +139,7 @@ from kernelpy.runtime.tuning.autotune import TunedKernel, autotune
 from kernelpy.runtime.tuning.profiler import Profile, profile
 from kernelpy.runtime.tuning.timing import Timing, benchmark
 from kernelpy.runtime.vjp.backward import Backward, vjp
+from kernelpy.runtime.vjp.forward import Saved
 from kernelpy.version import __version__
 
 if TYPE_CHECKING:  # it annotates values of every type
@@ -157,21 +158,21 @@ minimum, maximum, power, absolute = min, max, pow, abs
 __all__ = [
     "Array", "Backward", "Capabilities", "CaptureError", "CompileError", "Const", "DType", "Device", "DeviceError",
     "Entry", "Graph", "GraphPool", "Kernel", "Matrix", "PerformanceWarning", "Profile", "RaceError", "RawKernel",
-    "Timing", "TunedKernel", "Vector", "__version__", "abs", "absolute", "acos", "acosh", "arccos", "arccosh", "arcsin",
-    "arcsinh", "arctan", "arctan2", "arctanh", "asarray", "asin", "asinh", "atan", "atan2", "atanh", "atomic_add",
-    "atomic_and", "atomic_cas", "atomic_exchange", "atomic_max", "atomic_min", "atomic_or", "atomic_xor", "autotune",
-    "barrier", "benchmark", "bf16", "bitcast", "bool", "borrow", "capture", "cbrt", "ceil", "clip", "clz", "copysign",
-    "cos", "cosh", "cross", "ctz", "degrees", "derivative", "detach", "determinant", "device", "devices", "diag",
-    "divmod", "dot", "e", "empty", "erf", "erfc", "exp", "exp2", "expm1", "export", "export_target", "f8e4m3", "f8e5m2",
-    "f16", "f32", "f64", "floor", "fma", "fmod", "from_dlpack", "from_wgpu", "global_id", "grid_size", "group_id",
-    "group_max", "group_min", "group_scan", "group_size", "group_sum", "hypot", "i8", "i16", "i32", "i64", "inf",
-    "interop", "inverse", "isfinite", "isinf", "isnan", "kernel", "kernel_from_source", "lib", "local", "local_id",
-    "log", "log1p", "log2", "log10", "mat2", "mat2x3", "mat2x4", "mat3", "mat3x2", "mat3x4", "mat4", "mat4x2", "mat4x3",
-    "max", "maximum", "min", "minimum", "nan", "norm", "normalize", "num_groups", "outer", "pi", "popcount", "pow",
-    "power", "profile", "radians", "random", "raw_kernel", "rint", "round", "rsqrt", "shared", "sign", "signbit", "sin",
-    "sinh", "sqrt", "subgroup_ballot", "subgroup_lane", "subgroup_max", "subgroup_min", "subgroup_scan",
-    "subgroup_shuffle", "subgroup_size", "subgroup_sum", "tan", "tanh", "tile", "to_wgpu", "trace", "trunc", "u8",
-    "u16", "u32", "u64", "unroll", "vec2", "vec3", "vec4", "vjp", "where", "zeros",
+    "Saved", "Timing", "TunedKernel", "Vector", "__version__", "abs", "absolute", "acos", "acosh", "arccos", "arccosh",
+    "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asarray", "asin", "asinh", "atan", "atan2", "atanh",
+    "atomic_add", "atomic_and", "atomic_cas", "atomic_exchange", "atomic_max", "atomic_min", "atomic_or", "atomic_xor",
+    "autotune", "barrier", "benchmark", "bf16", "bitcast", "bool", "borrow", "capture", "cbrt", "ceil", "clip", "clz",
+    "copysign", "cos", "cosh", "cross", "ctz", "degrees", "derivative", "detach", "determinant", "device", "devices",
+    "diag", "divmod", "dot", "e", "empty", "erf", "erfc", "exp", "exp2", "expm1", "export", "export_target", "f8e4m3",
+    "f8e5m2", "f16", "f32", "f64", "floor", "fma", "fmod", "from_dlpack", "from_wgpu", "global_id", "grid_size",
+    "group_id", "group_max", "group_min", "group_scan", "group_size", "group_sum", "hypot", "i8", "i16", "i32", "i64",
+    "inf", "interop", "inverse", "isfinite", "isinf", "isnan", "kernel", "kernel_from_source", "lib", "local",
+    "local_id", "log", "log1p", "log2", "log10", "mat2", "mat2x3", "mat2x4", "mat3", "mat3x2", "mat3x4", "mat4",
+    "mat4x2", "mat4x3", "max", "maximum", "min", "minimum", "nan", "norm", "normalize", "num_groups", "outer", "pi",
+    "popcount", "pow", "power", "profile", "radians", "random", "raw_kernel", "rint", "round", "rsqrt", "shared",
+    "sign", "signbit", "sin", "sinh", "sqrt", "subgroup_ballot", "subgroup_lane", "subgroup_max", "subgroup_min",
+    "subgroup_scan", "subgroup_shuffle", "subgroup_size", "subgroup_sum", "tan", "tanh", "tile", "to_wgpu", "trace",
+    "trunc", "u8", "u16", "u32", "u64", "unroll", "vec2", "vec3", "vec4", "vjp", "where", "zeros",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

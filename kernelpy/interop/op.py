@@ -14,6 +14,8 @@ from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Const, Parameter
 from kernelpy.runtime.tuning.autotune import TunedKernel
 from kernelpy.runtime.vjp.backward import vjp
+from kernelpy.runtime.vjp.forward import Allocate
+from kernelpy.runtime.vjp.saving import Selection
 
 Outputs = Callable[..., Mapping[str, tuple[Any, Any]]]
 
@@ -47,6 +49,8 @@ class KernelOp:
         self._names = [p.name for p in self._parameters if p is not self._rest]
         self._keywords = {p.name for p in self._plain._signature.parameters.values() if p.kind is p.KEYWORD_ONLY}
         self.has_constants = any(p.annotation is Const for p in self._parameters)
+        # A tuned kernel's backward pass may be launched with other settings.
+        self._may_save = backward is None and kernel is self._plain and not self._plain._is_raw
 
     def grid(self, inputs: Sequence[Any]) -> Any:
         return self._grid(*assembled(inputs))
@@ -73,11 +77,20 @@ class KernelOp:
             raise TypeError(f"the op {self.name} takes {', '.join(p.name for p in found)}, but got {count} inputs")
         return list(flat_parameters(found, whole))
 
-    def launch(self, grid: Any, inputs: Sequence[Any], results: Mapping[str, Any]) -> None:
-        """Writes to `results`, which the caller has zeroed."""
+    def launch(
+        self, grid: Any, inputs: Sequence[Any], results: Mapping[str, Any], allocate: Allocate | None = None
+    ) -> tuple[Selection | None, Sequence[Any]]:
+        """Writes to `results`, which the caller has zeroed.
+
+        If a gradient will be needed, `allocate` makes arrays in which to save. They are returned, for `launch_vjp`.
+        """
         guarded = [_guarded(x, self.name, at) for at, x in enumerate(assembled(inputs))]
         positional, named = self._arguments(guarded, results)
+        if allocate and self._may_save:
+            saved = vjp(self._plain).forward._save(grid, positional, named, allocate)
+            return saved._selection, saved.arrays
         self._kernel[grid](*positional, **named)
+        return None, ()
 
     def launch_vjp(
         self,
@@ -86,6 +99,8 @@ class KernelOp:
         results: Mapping[str, Any],
         seeds: Mapping[str, Any],
         sums: Mapping[int, Any],
+        selection: Selection | None = None,
+        saved: Sequence[Any] = (),
     ) -> None:
         """Reads `seeds`, the gradients of results, and adds those of the inputs at some positions into `sums`."""
         if self._plain._is_raw:
@@ -97,7 +112,8 @@ class KernelOp:
             grid = grid(SimpleNamespace(**settings)) if callable(grid) else grid
             positional, named = self._arguments(whole, {**results, **settings}, self._plain._parameters.declared)
         grads = {**seeds, **{parameters[at].name: grad for at, grad in sums.items()}}
-        vjp(self._plain)[grid](*positional, **named, grads=grads)
+        backward = vjp(self._plain)._loading(selection) if selection else vjp(self._plain)
+        backward[grid](*saved, *positional, **named, grads=grads)
 
     def run_backward(self, grads: Sequence[Any], results: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
         """What `backward` gives for each input: None, or something of the input's shape."""

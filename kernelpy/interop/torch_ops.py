@@ -31,12 +31,14 @@ from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.arrays.foreign import DroppedGradientError
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.tuning.autotune import TunedKernel
+from kernelpy.runtime.vjp.saving import Selection
 
 _INPUTS = "Tensor[] tensors, SymInt[] ints, float[] floats, str kinds"
 _PLAIN = "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect"
 _PLAIN_KEYS = functools.reduce(
     or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr() for key in _PLAIN)
 )
+_Saved = tuple[Selection | None, Sequence[Tensor]]
 _taken: Counter[str] = Counter()
 _tokens: dict[Hashable, str] = {}
 _constants: dict[str, Any] = {}
@@ -100,17 +102,24 @@ class _Operators:
         }
 
     def _launch(self, tensors: list[Tensor], *others: Any) -> list[Tensor]:
+        return self._launch_saving(tensors, others, saves=False)[0]
+
+    def _launch_saving(self, tensors: list[Tensor], others: Sequence[Any], saves: bool) -> tuple[list[Tensor], _Saved]:
+        def allocate(shape: tuple[int, ...], dtype: Any, _: object) -> Tensor:
+            return tensors[0].new_empty(shape, dtype=_torch_dtype(dtype))
+
         inputs = _unpacked(_detached(tensors), *others)
         results = self._results(inputs, torch.zeros)
-        self._op.launch(self._op.grid(inputs), inputs, results)
-        return [*results.values()]
+        saved = self._op.launch(self._op.grid(inputs), inputs, results, allocate if saves else None)
+        return [*results.values()], saved
 
     def _differentiate_operator(self, context: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         return self._differentiate(context, grads, context.needs_input_grad[0]), *context.nothing
 
     def _differentiate(self, context: Any, grads: list[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
         saved, (ints, floats, kinds) = list(context.saved_tensors), context.others
-        results, tensors = saved[: len(grads)], saved[len(grads) :]
+        end = len(grads) + len(needed)
+        results, tensors = saved[: len(grads)], saved[len(grads) : end]
         wanted = [at for at, is_needed in enumerate(needed) if is_needed]
         found = None
         if self._op.backward and torch.is_grad_enabled():  # so that autograd follows it, for a second derivative
@@ -119,18 +128,27 @@ class _Operators:
                 found = [x if x.requires_grad else _Final.apply(x, self._op.name, *tensors, *grads) for x in given]
         if found is None:
             is_direct = not torch.is_grad_enabled() and _can_skip_dispatcher([*grads, *saved])
-            backward = self._backward_directly if is_direct else self._backward
-            found = backward(grads, results, wanted, tensors, ints, floats, kinds)
+            packed = grads, results, wanted, tensors, ints, floats, kinds
+            if is_direct:
+                found = self._backward_directly(*packed, saved=(context.selection, saved[end:]))
+            else:
+                found = self._backward(*packed)
         gradients = dict(zip(wanted, found, strict=True))
         return [gradients.get(at) for at in range(len(tensors))]
 
     def _gradients(
-        self, grads: list[Tensor], results: list[Tensor], wanted: list[int], tensors: list[Tensor], *others: Any
+        self,
+        grads: list[Tensor],
+        results: list[Tensor],
+        wanted: list[int],
+        tensors: list[Tensor],
+        *others: Any,
+        saved: _Saved = (None, ()),
     ) -> list[Tensor]:
         """As the fake says: each is contiguous, has its input's dtype, and shares memory with nothing."""
         grads, results, tensors = map(_detached, (grads, results, tensors))
         if self._op.backward is None:
-            return self._derived(grads, results, wanted, tensors, *others)
+            return self._derived(grads, results, wanted, tensors, *others, saved=saved)
         taken, gradients = {x.untyped_storage().data_ptr() for x in (*grads, *results, *tensors)}, []
         for at, given in zip(wanted, self._given(grads, results, wanted, tensors, *others), strict=True):
             is_new = given.untyped_storage().data_ptr() not in taken and not given.storage_offset()
@@ -140,14 +158,20 @@ class _Operators:
         return gradients
 
     def _derived(
-        self, grads: list[Tensor], results: list[Tensor], wanted: list[int], tensors: list[Tensor], *others: Any
+        self,
+        grads: list[Tensor],
+        results: list[Tensor],
+        wanted: list[int],
+        tensors: list[Tensor],
+        *others: Any,
+        saved: _Saved,
     ) -> list[Tensor]:
         inputs = _unpacked(tensors, *others)
         names, positions = list(self._op.outputs(inputs)), _tensor_positions(inputs)
         chosen = {positions[at]: tensors[at] for at in wanted}
         sums = {at: x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for at, x in chosen.items()}
         seeds = {name: grad for name, grad in zip(names, grads, strict=True) if grad.is_floating_point()}
-        self._op.launch_vjp(self._op.grid(inputs), inputs, dict(zip(names, results, strict=True)), seeds, sums)
+        self._op.launch_vjp(self._op.grid(inputs), inputs, dict(zip(names, results, strict=True)), seeds, sums, *saved)
         return [sums[at] if sums[at].dtype is x.dtype else sums[at].to(x.dtype) for at, x in chosen.items()]
 
     def _given(
@@ -168,6 +192,7 @@ class _Operators:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     tensors, *ctx.others = inputs
     ctx.save_for_backward(*output, *tensors)
+    ctx.selection = None
     # PyTorch takes an empty list for one of tensors, and then expects a list as its gradient.
     ctx.nothing = [[] if other == [] else None for other in ctx.others]
 
@@ -177,9 +202,9 @@ class _Direct(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, operators: _Operators, others: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = operators._launch(list(tensors), *others)
+        results, (ctx.selection, saved) = operators._launch_saving(list(tensors), others, saves=True)
         ctx.operators, ctx.others = operators, others
-        ctx.save_for_backward(*results, *tensors)
+        ctx.save_for_backward(*results, *tensors, *saved)
         return tuple(results)
 
     @staticmethod
@@ -285,5 +310,6 @@ def _empty(x: Tensor) -> Tensor:
     return x.new_empty(x.shape)
 
 
+@functools.cache  # NumPy takes microseconds to name a dtype
 def _torch_dtype(dtype: Any) -> Any:
     return dtype if isinstance(dtype, torch.dtype) else getattr(torch, as_dtype(dtype).dtype.name)

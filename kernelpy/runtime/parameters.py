@@ -35,7 +35,7 @@ class Parameter(NamedTuple):
 
 
 class Gradient(Parameter):
-    """One that a backward kernel adds. It has no say in the default float, which must be the forward kernel's."""
+    """One that `kp.vjp` adds to a kernel. It has no say in the default float, which must be the forward kernel's."""
 
 
 def signature_of(function: FunctionType) -> inspect.Signature:

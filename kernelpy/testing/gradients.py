@@ -6,14 +6,15 @@ All the inputs move at once, along a random direction. Outputs that do not chang
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.types import f32
 from kernelpy.runtime.kernel import Kernel
-from kernelpy.runtime.vjp.backward import vjp
+from kernelpy.runtime.vjp.backward import Backward, vjp
 from kernelpy.testing.coverage import Coverage
 from kernelpy.testing.f64_launch import F64Launch, F64Stages
 from kernelpy.testing.findings import EndlessLoop, Finding, element, first
@@ -26,6 +27,17 @@ _SMALL, _LARGE = 1e-2, 1e4  # beside larger inputs, a step in a small one could 
 _TOLERANCE, _ROUNDING = 1e-6, 1e-14
 
 Direction = Mapping[int, Array]  # by slot
+
+
+def backward_case(backward: Backward, forward: Launch, grads: Mapping[str, Array], given: Sequence[Any]) -> LaunchCase:
+    _, grid, workgroup, _ = forward
+
+    def compile(plain: Kernel, extras: list[Array]) -> None:
+        plain._specialise(plain._read_arguments(grid, workgroup, (*extras, *given), in_host_memory=True)[1])
+
+    plain, extras = backward._plain(grads, compile)
+    names = [parameter.name for parameter in plain._parameters.taking(len(extras) + len(given))]
+    return LaunchCase(Launch(plain, grid, workgroup, dict(zip(names, (*extras, *given), strict=True))))
 
 
 class Gradients:
@@ -44,18 +56,12 @@ class Gradients:
             slot: self._weights(slot).astype(f32.dtype if dtypes[name].is_narrow_float else dtypes[name].dtype)
             for slot, name in (self._inputs | self._outputs).items()
         }
-        grads = {name: by_slot[slots[name]] for name in floats if written[name] or slots[name] in self._inputs}
-        kernel, grid, workgroup, _ = forward.launch
+        self.grads = {name: by_slot[slots[name]] for name in floats if written[name] or slots[name] in self._inputs}
         given = tuple(forward.given.values.values())
-
-        def compile(plain: Kernel, extras: list[Array]) -> None:
-            plain._specialise(plain._read_arguments(grid, workgroup, (*extras, *given), in_host_memory=True)[1])
-
-        plain, extras = vjp(kernel)._plain(grads, compile)
-        names = [parameter.name for parameter in plain._parameters.taking(len(extras) + len(given))]
-        self.backward = LaunchCase(Launch(plain, grid, workgroup, dict(zip(names, (*extras, *given), strict=True))))
+        self.backward = backward_case(vjp(forward.launch.kernel), forward.launch, self.grads, given)
         self._backward = (F64Stages if is_staged(self.backward) else F64Launch)(self.backward, max_iterations)
-        self._gradient_slots = {slots[of]: self._backward.slots[name] for of, name in zip(grads, names, strict=False)}
+        names = zip(self.grads, self.backward.launch.arguments, strict=False)
+        self._gradient_slots = {slots[of]: self._backward.slots[name] for of, name in names}
 
     def _weights(self, slot: int) -> Array:
         shape = self._forward.values[slot].shape

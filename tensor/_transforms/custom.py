@@ -44,15 +44,16 @@ def custom_op(
         grid, outputs = launch
         device = next(each.device for each in inputs if isinstance(each, Tensor))
         made = {key: ops.zeros(shape, dtype=dtype, device=device) for key, shape, dtype in outputs}
-        shared.launch(grid, inputs, made)
+        is_tracked = tape.is_tracked(*inputs)
+        kept = shared.launch(grid, inputs, made, _empty if is_tracked else None)
         if isinstance(kernel, kp.Kernel):
             report_kernel(kernel)
         else:
             report_impure()  # its settings and its grid may change
         results = tuple(made.values())
-        if tape.is_tracked(*inputs):  # the tape keeps only tensors as they are now
+        if is_tracked:  # the tape keeps only tensors as they are now
             saved = tuple(ops.asarray(x, device=device) if _is_foreign(x) else x for x in inputs)
-            tape.record(results, inputs, run_backward, grid, tuple(made), results, saved, pure=backward is None)
+            tape.record(results, inputs, run_backward, grid, tuple(made), results, saved, kept, pure=backward is None)
         return results
 
     run_logged = logged(run, takes_numbers=not shared.has_constants)
@@ -64,9 +65,10 @@ def custom_op(
         names: Sequence[str],
         results: Any,
         inputs: Any,
+        kept: Any,
     ) -> Sequence[Tensor | None]:
         if backward is None:
-            given = _derived(shared, grid, dict(zip(names, grads, strict=True)), wanted, results, inputs)
+            given = _derived(shared, grid, dict(zip(names, grads, strict=True)), wanted, results, inputs, kept)
         else:
             full = [ops.zeros_like(out) if grad is None else grad for grad, out in zip(grads, results, strict=True)]
             given = shared.run_backward(full, results, inputs)
@@ -76,17 +78,27 @@ def custom_op(
     return op
 
 
+def _empty(shape: tuple[int, ...], dtype: Any, device: kp.Device) -> Tensor:
+    return ops.empty(shape, dtype=dtype, device=device)
+
+
 def _is_foreign(x: object) -> bool:
     return hasattr(type(x), "__dlpack__") and not isinstance(x, Tensor | np.generic)
 
 
 def _derived(
-    op: KernelOp, grid: Any, grads: Mapping[str, Tensor | None], wanted: Sequence[bool], results: Any, inputs: Any
+    op: KernelOp,
+    grid: Any,
+    grads: Mapping[str, Tensor | None],
+    wanted: Sequence[bool],
+    results: Any,
+    inputs: Any,
+    kept: Any,
 ) -> Sequence[Tensor | None]:
     sums = {at: ops.zeros_like(x, dtype=working_dtype(x.dtype)) for at, x in enumerate(inputs) if wanted[at]}
     seeds = {name: grad for name, grad in grads.items() if grad is not None}
     with no_grad():
-        op.launch_vjp(grid, inputs, dict(zip(grads, results, strict=True)), seeds, sums)
+        op.launch_vjp(grid, inputs, dict(zip(grads, results, strict=True)), seeds, sums, *kept)
     return [sums.get(at) for at in range(len(inputs))]
 
 

@@ -10,35 +10,41 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from types import FunctionType
 from typing import Any, Self
 
 import numpy as np
 
+from kernelpy.backends.compiling import compiler_lock
 from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import export_target
+from kernelpy.bounded import insert_bounded
 from kernelpy.ir.types import DType, u32
 from kernelpy.passes.vjp.request import NeedsClaims
-from kernelpy.runtime import devices
+from kernelpy.runtime import devices, dynamo
 from kernelpy.runtime.arrays.array import Array, unwrapped, zeros
 from kernelpy.runtime.kernel import Kernel, Lengths
-from kernelpy.runtime.parameters import Gradient, added_parameters
 from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.structures import Structure
 from kernelpy.runtime.tuning.autotune import TunedKernel
+from kernelpy.runtime.vjp.calls import describe
+from kernelpy.runtime.vjp.extended import ExtendedKernel
+from kernelpy.runtime.vjp.forward import Forward, Saved
 from kernelpy.runtime.vjp.partial_sums import add_partial_sums, gains_from_partial_sums, partial_sums_type, thread_count
+from kernelpy.runtime.vjp.saving import Selection
 from kernelpy.runtime.vjp.specialisation import BackwardSpecialisation, Extras, Names, NewLimits
 from kernelpy.runtime.vjp.staged import StagedSpecialisation
 
 _SHADERS = "wgsl", "spirv"  # the targets without an atomic addition of f64
+_MAX_SELECTIONS = 256
 
 
 def vjp(kernel: Kernel) -> Backward:
     """The backward kernel: `kp.vjp(k)[grid](*arguments, grads={"out": d_out, "x": d_x})`.
 
     It reads the gradients of the arrays that `k` writes, and adds into those of the arrays and floats that `k`
-    reads. It changes nothing else, and does not need `k` to have run.
+    reads. It changes nothing else, and does not need `k` to have run. If `k` has tiles, it may have less to
+    do after `saved = kp.vjp(k).forward[grid](*arguments)`, given `saved=saved`.
     """
     if isinstance(kernel, TunedKernel):
         raise TypeError(f"{kernel.__name__} is tuned; differentiate {kernel.__name__}.kernel, and pass its settings")
@@ -51,13 +57,16 @@ def vjp(kernel: Kernel) -> Backward:
 
 
 class Backward:
-    """Launched like its forward kernel, with `grads=` as well."""
+    """Launched like its forward kernel, with `grads=` as well, and perhaps `saved=`."""
 
     __iter__ = None  # or Python would iterate by subscripting, for ever
 
-    def __init__(self, forward: Kernel, watched: Names = ()) -> None:
+    def __init__(self, forward: Kernel, watched: Names = (), selection: Selection | None = None) -> None:
+        """With a `selection`, the saved arrays come before the arguments of each call."""
         self.__name__ = f"{forward.__name__}_vjp"
-        self._forward, self._watched = forward, watched
+        self.forward = Forward(forward)
+        self._forward, self._watched, self._selection = forward, watched, selection
+        self._loaders: dict[Selection, Backward] = {}
         self._variants = {watched: self}
         self._kernels: dict[tuple[Names, Names], _BackwardKernel] = {}  # by `gradients` and `summed`
         self._most_threads: dict[Names, dict[str, float]] = {}  # beyond which each gradient needs partial sums
@@ -78,6 +87,8 @@ class Backward:
 
     def source(self, target: str, /, *args: Any, grads: Any = None, **keywords: Any) -> Any:
         """As `Kernel.source`."""
+        if "saved" in keywords and (saved := self._take_saved(keywords)) and saved._selection:
+            return self._loading(saved._selection).source(target, *saved.arrays, *args, grads=grads, **keywords)
 
         def compile(kernel: Kernel, extras: list[Any]) -> Any:
             return kernel.source(target, *extras, *args, **keywords)
@@ -87,6 +98,28 @@ class Backward:
     def _watching(self, outputs: Names) -> Backward:
         """One whose `_launch` returns the claims of these outputs, which are not 0 wherever the kernel stores."""
         return self._variants.get(outputs) or self._variants.setdefault(outputs, Backward(self._forward, outputs))
+
+    def _loading(self, selection: Selection) -> Backward:
+        if (loader := self._loaders.get(selection)) is None:
+            loader = Backward(self._forward, selection=selection)
+            with compiler_lock:
+                insert_bounded(self._loaders, selection, loader, _MAX_SELECTIONS)
+        return loader
+
+    def _take_saved(self, keywords: dict[str, Any]) -> Saved | None:
+        """A kernel may have a parameter of that name."""
+        saved = keywords["saved"]
+        if type(saved) is not Saved and "saved" in self._forward._signature.parameters:
+            return None
+        if saved is not None and type(saved) is not Saved:
+            raise TypeError(f"saved= is what kp.vjp(kernel).forward[grid](...) returns, not {type(saved).__name__}")
+        del keywords["saved"]
+        return saved
+
+    @dynamo.untraced
+    def _check_saved(self, saved: Saved, grid: Lengths, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+        if saved._call != (call := describe(self._forward, grid, args, keywords)):
+            raise ValueError(f"saved= of {self.__name__} is from a launch with {saved._call.difference(call)}")
 
     def _plain(
         self, grads: Any, compile: Callable[[Any, list[Any]], object], threads: int = 0, in_f64: bool = True
@@ -103,6 +136,10 @@ class Backward:
         return kernel, extras
 
     def _launch(self, grid: Lengths, /, *args: Any, grads: Any = None, **keywords: Any) -> list[Array] | None:
+        if "saved" in keywords and (saved := self._take_saved(keywords)):
+            self._check_saved(saved, grid, args, keywords)
+            if saved._selection:
+                return self._loading(saved._selection)._launch(grid, *saved.arrays, *args, grads=grads, **keywords)
         threads = grid if type(grid) is int else thread_count(grid)
         kernel = self._kernels.get((tuple(grads), ())) if type(grads) is dict else None
         if kernel is None or (kernel.most_threads and threads > min(kernel.most_threads.values())):
@@ -124,31 +161,28 @@ class Backward:
         limits = self._most_threads.setdefault(names, {})
         summed = tuple(n for n in names if threads > limits.get(n, math.inf) and gains_from_partial_sums(grads[n]))
         if (names, summed) not in self._kernels:
-            self._kernels[names, summed] = _BackwardKernel(self._forward, Extras(names, self._watched, summed), limits)
+            saved = tuple(result.name for result in self._selection.saved) if self._selection else ()
+            extras = Extras(names, self._watched, summed, saved)
+            self._kernels[names, summed] = _BackwardKernel(self._forward, extras, limits, self._selection)
         return self._kernels[names, summed]
 
     def _learn(self, kernel: _BackwardKernel, request: NeedsClaims | NewLimits) -> None:
-        names, claimed, summed = kernel.extras
+        names, claimed, summed, saved = kernel.extras
         if isinstance(request, NeedsClaims):
-            extras = Extras(names, (*claimed, *request.names), summed)
-            self._kernels[names, summed] = _BackwardKernel(self._forward, extras, kernel.most_threads)
+            extras = Extras(names, (*claimed, *request.names), summed, saved)
+            self._kernels[names, summed] = _BackwardKernel(self._forward, extras, kernel.most_threads, self._selection)
         else:
             kernel.most_threads.update(request.most_threads)
 
 
-class _BackwardKernel(Kernel):
-    def __init__(self, forward: Kernel, extras: Extras, most_threads: dict[str, float]) -> None:
-        self.forward, self.extras, self.most_threads = forward, extras, most_threads
-        function, own = forward.python_function, forward._signature.parameters
-        groups = zip(("d", "claims", "sums"), extras, strict=True)
-        added = added_parameters((f"{stem}_{of}" for stem, group in groups for of in group), own)
-        copy = FunctionType(function.__code__, function.__globals__, None, None, function.__closure__)
-        copy.__name__ = f"{function.__name__}_vjp"
-        copy.__dict__["__signature__"] = forward._signature.replace(parameters=[*added, *own.values()])
-        super().__init__(copy, workgroup=forward._workgroup, **forward._options)
-        # Those of a kernel that takes the leaves of structs have names and annotations that no signature holds.
-        self._parameters.declared = *(Gradient(each.name, None) for each in added), *forward._parameters.declared
-        self._parameters.rest = forward._parameters.rest
+class _BackwardKernel(ExtendedKernel):
+    def __init__(
+        self, forward: Kernel, extras: Extras, most_threads: dict[str, float], selection: Selection | None
+    ) -> None:
+        self.extras, self.most_threads, self.selection = extras, most_threads, selection
+        groups = zip(("d", "claims", "sums", "saved"), extras, strict=True)
+        stems = [f"{stem}_{of}" for stem, group in groups for of in group]
+        super().__init__(forward, f"{forward.python_function.__name__}_vjp", stems)
 
     def temporaries(self, grads: Mapping[str, Any], threads: int, in_f64: bool) -> list[tuple[Any, DType]]:
         """The shape and the dtype of each array of zeros that follows the gradients."""
@@ -158,7 +192,7 @@ class _BackwardKernel(Kernel):
     def launch_with_temporaries(
         self, grid: Lengths, threads: int, grads: Mapping[str, Any], args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> list[Array]:
-        _, claimed, summed = self.extras
+        _, claimed, summed, _ = self.extras
         where = self._device_of(grads, args, keywords)
         in_f64 = (export_target() or where).capabilities.adds_doubles
         temporaries = [zeros(shape, dtype, where) for shape, dtype in self.temporaries(grads, threads, in_f64)]
@@ -176,18 +210,18 @@ class _BackwardKernel(Kernel):
         with suppress(BufferError):  # the launch says which argument is wrong
             if type(first := unwrapped(given[0])) is Array:
                 return first.device
-        _, claimed, summed = self.extras
-        flat, leaves = self._flattened((*grads.values(), *claimed, *summed, *self.forward._bound(args, keywords)[0]))
+        _, claimed, summed, _ = self.extras
+        flat, leaves = self._flattened(self._bound((*grads.values(), *claimed, *summed, *args), keywords)[0])
         return flat._choose_device(None, leaves)
 
     def _flat_kernel(self, structure: Structure) -> Self:
         for name, branch in zip(self.extras.gradients, structure, strict=False):
             if branch:
                 raise TypeError(f"grads[{name!r}] must be an array; name each field, as in grads={{'{name}.x': ...}}")
-        flat = super()._flat_kernel(structure)
-        flat.forward = self.forward._flat_kernel(structure[sum(map(len, self.extras)) :])
-        return flat
+        return super()._flat_kernel(structure)
 
     def _compile(self, signature: Signature, integers: Mapping[int, int] | None) -> Specialisation:
-        whole = BackwardSpecialisation(self, self.forward, self.extras, self.most_threads, signature, integers)
+        whole = BackwardSpecialisation(
+            self, self.forward, self.extras, self.most_threads, self.selection, signature, integers
+        )
         return StagedSpecialisation(whole, whole.plan) if whole.plan else whole

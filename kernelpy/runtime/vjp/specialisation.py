@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from kernelpy.analysis.effects import buffers
 from kernelpy.backends.device import Device, Executable
 from kernelpy.errors import CompileError
-from kernelpy.ir.nodes import Buffer, Param, Program
+from kernelpy.ir.nodes import Buffer, Param, Program, Space
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import f32
@@ -19,11 +20,13 @@ from kernelpy.passes.vjp.backward import differentiate
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.tiles.backward import differentiate_tiles
 from kernelpy.passes.vjp.tiles.plan import Plan
+from kernelpy.passes.vjp.tiles.results import SavedArray
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import Alias, Signature
 from kernelpy.runtime.specialisation import Specialisation
+from kernelpy.runtime.vjp.saving import Selection
 
 Names = tuple[str, ...]
 
@@ -34,6 +37,7 @@ class Extras(NamedTuple):
     gradients: Names
     claimed: Names
     summed: Names  # in two stages
+    saved: Names  # these are the names of variables
 
 
 class NewLimits(Exception):
@@ -53,18 +57,23 @@ class BackwardSpecialisation(Specialisation):
         forward: Kernel,
         extras: Extras,
         most_threads: Mapping[str, float],
+        selection: Selection | None,
         signature: Signature,
         integers: Mapping[int, int] | None,
     ) -> None:
         self._forward, self._extras, self._most_threads = forward, extras, most_threads
+        self._selection = selection
         super().__init__(kernel.python_function, kernel._parameters, signature, integers, **kernel._options)
 
     def _translate(
         self, function: FunctionType, parameters: Parameters, program: Program, arguments: dict[str, Any]
     ) -> tuple[Program, set[str]]:
-        (of_gradients, of_claims, of_sums), forward = self._extras, self._forward
+        (of_gradients, of_claims, of_sums, of_saved), forward = self._extras, self._forward
         names, values = list(arguments), list(arguments.values())
         first = sum(map(len, self._extras))
+        first_saved = first - len(of_saved)
+        if self._selection and not self._selection.is_current():
+            raise ValueError(f"a global or another variable that {forward.__name__} read has changed since it saved")
         gradients = dict(zip(of_gradients, values, strict=False))
         # An array that is passed twice has a gradient under each of its names.
         own = {n: replace(v, name=n) if isinstance(v, Buffer) else v for n, v in list(arguments.items())[first:]}
@@ -82,19 +91,25 @@ class BackwardSpecialisation(Specialisation):
             {own[name]: gradient for name, gradient in inputs.items()},
             {own[name]: gradient for name, gradient in gradients.items() if name in written},
             {own[name]: claims for name, claims in zip(of_claims, values[len(of_gradients) :], strict=False)},
-            {gradients[name]: sums for name, sums in zip(of_sums, values[first - len(of_sums) :], strict=False)},
+            {gradients[name]: sums for name, sums in zip(of_sums, values[first_saved - len(of_sums) :], strict=False)},
         )
-        backward, most_threads = self._differentiate(program, request)
+        backward, most_threads = self._differentiate(program, request, values[first_saved:first])
         limits = {name: most_threads.get(gradient, math.inf) for name, gradient in inputs.items()}
         if lower := {name: limit for name, limit in limits.items() if limit < self._most_threads.get(name, math.inf)}:
             raise NewLimits(lower)
         return backward, {name for name, of in zip(names, of_gradients, strict=False) if of in inputs}
 
-    def _differentiate(self, forward: Program, request: Request) -> tuple[Program, Mapping[Buffer, float]]:
+    def _differentiate(
+        self, forward: Program, request: Request, saved: Sequence[Buffer]
+    ) -> tuple[Program, Mapping[Buffer, float]]:
         if not has_tiles(forward):
             return differentiate(forward, request, self._assumed)
-        plan, most_threads = differentiate_tiles(forward, request, self._assumed)
-        if plan.is_one_launch:
+        marked = self._selection and self._selection.with_stores(forward, [*map(SavedArray.of, saved)])
+        max_arrays = self._selection and self._selection.max_arrays
+        plan, most_threads = differentiate_tiles(marked or forward, request, self._assumed)
+        if max_arrays and any(len(buffers(stage.program.body, Space.GLOBAL)) > max_arrays for stage in plan.stages):
+            plan, most_threads = differentiate_tiles(forward, request, self._assumed)
+        if plan.is_one_launch and not (max_arrays and len(forward.arrays) > max_arrays):  # a stage takes what it uses
             return plan.stages[0].program, most_threads
         self.plan = plan
         return replace(forward, body=[], marks_derivatives=False), most_threads

@@ -24,6 +24,7 @@ from kernelpy.testing.programs.cpython import run_in_cpython
 from kernelpy.testing.programs.program import Grade, Program
 from kernelpy.testing.programs.schedules import by_every_schedule, on_a_tiny_gpu
 from kernelpy.testing.programs.tiles.oracle import run_in_numpy
+from kernelpy.testing.saving import Saving
 from kernelpy.testing.stages import checked_in_turn
 
 Blocks = Mapping[str, NDArray[Any]]
@@ -80,10 +81,17 @@ class Comparison:
         return results_on("reference", self.program)
 
     @cached_property
-    def _gradients(self) -> Gradients:
+    def _forward(self) -> LaunchCase:
         program = self.program
-        launch = bind(program.kernel, program.grid, program.bound_to(program.blocks()), None)
-        return Gradients(LaunchCase(launch), math.inf)
+        return LaunchCase(bind(program.kernel, program.grid, program.bound_to(program.blocks()), None))
+
+    @cached_property
+    def _gradients(self) -> Gradients:
+        return Gradients(self._forward, math.inf)
+
+    @cached_property
+    def _saving(self) -> Saving | None:
+        return Saving.of(self._forward, self._gradients)
 
     @cached_property
     def _backward_launches(self) -> list[LaunchCase]:
@@ -93,9 +101,11 @@ class Comparison:
         coverage = Coverage()
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                launches = self._backward_launches
+                launches = self._backward_launches + (self._saving.launches if self._saving else [])
                 if device == "reference":
                     self._gradients.compare(coverage)
+                    if self._saving:
+                        self._saving.compare()
                 for launch in launches if device != "reference" else ():
                     list(by_every_schedule(partial(compare_devices, launch, [device], coverage)))
                 coverage.totals("generated")

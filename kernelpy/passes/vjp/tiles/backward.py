@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.effects import buffers
@@ -17,7 +18,6 @@ from kernelpy.passes.vjp.activity import find_active
 from kernelpy.passes.vjp.checks import check_indices
 from kernelpy.passes.vjp.exits import single_exits
 from kernelpy.passes.vjp.primal import prepare
-from kernelpy.passes.vjp.replay import Replay
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.tiles.additions import Additions, find_read_once, lower_additions, refuse_narrow_sums
 from kernelpy.passes.vjp.tiles.cells import coalesce_cells
@@ -25,6 +25,7 @@ from kernelpy.passes.vjp.tiles.claims import Claim, Outputs
 from kernelpy.passes.vjp.tiles.footprints import Footprints
 from kernelpy.passes.vjp.tiles.interchange import interchange
 from kernelpy.passes.vjp.tiles.plan import Plan
+from kernelpy.passes.vjp.tiles.results import ReplayFromSaved
 from kernelpy.passes.vjp.tiles.reverse import TileReverse
 from kernelpy.passes.vjp.tiles.running_maxima import fix_running_maxima
 from kernelpy.passes.vjp.tiles.scratch import move_local_arrays
@@ -32,20 +33,19 @@ from kernelpy.passes.vjp.tiles.shapes import drop_spreading
 from kernelpy.passes.vjp.tiles.turns import FEWEST_THREADS, TURNS, common_additions, sum_in_turns
 
 
+class Reversed(NamedTuple):
+    primal: Program
+    backward: Program  # all of it, before it is split into stages
+    outputs: Outputs
+    read_once: set[Buffer]
+
+
 def differentiate_tiles(
     forward: Program, request: Request, assumptions: Assumptions
 ) -> tuple[Plan, Mapping[Buffer, float]]:
     """The plan, and for each gradient the largest grid for which it needs no partial sums."""
-    check_tiles(remove_scopes(forward))
-    primal = prepare(replace(forward, arrays=tuple(buffers(forward.body, Space.GLOBAL))))
-    primal, records = single_exits(fix_running_maxima(coalesce_cells(primal), request))
-    active, replay = find_active(primal, request), Replay(primal)
-    replay.refuse_lost_gradients(active)
     plan = Plan(forward)
-    footprints = Footprints(plan.on_forward_grid(primal), plan, assumptions)
-    outputs, read_once = Outputs(primal, request, footprints), find_read_once(primal, request, active, footprints)
-    backward = _tidy(replace(primal, body=TileReverse(replay, outputs, active, records).run()))
-    replay.refuse_lost_values(backward)
+    primal, backward, outputs, read_once = reverse_tiles(forward, request, plan, assumptions)
     stages = interchange(backward, request.inputs.values(), plan, assumptions, read_once)
     if outputs.overwritten:
         claim = Claim(primal, request, outputs.overwritten)
@@ -69,6 +69,19 @@ def differentiate_tiles(
         plan.stages.append(move_local_arrays(summed._replace(program=program), plan))
     plan.drop_unused_temporaries()
     return plan, most_threads
+
+
+def reverse_tiles(forward: Program, request: Request, plan: Plan, assumptions: Assumptions) -> Reversed:
+    check_tiles(remove_scopes(forward))
+    primal = prepare(replace(forward, arrays=tuple(buffers(forward.body, Space.GLOBAL))))
+    primal, records = single_exits(fix_running_maxima(coalesce_cells(primal), request))
+    active, replay = find_active(primal, request), ReplayFromSaved(primal)
+    replay.refuse_lost_gradients(active)
+    footprints = Footprints(plan.on_forward_grid(primal), plan, assumptions)
+    outputs, read_once = Outputs(primal, request, footprints), find_read_once(primal, request, active, footprints)
+    backward = _tidy(replace(primal, body=TileReverse(replay, outputs, active, records).run()))
+    replay.refuse_lost_values(backward)
+    return Reversed(primal, backward, outputs, read_once)
 
 
 def _tidy(program: Program) -> Program:

@@ -64,6 +64,6 @@ class Plan:
     def temporary(self, name: str, dtype: DType, shape: Sequence[Term]) -> Buffer:
         lengths = tuple(self.size(f"{name}_shape{axis}") for axis in range(len(shape)))
         # The strides are those of the array that a launch allocates.
-        array = Buffer(dtype, name, Space.GLOBAL, lengths, (const(lengths[0].dtype, 0),) * len(shape))
+        array = Buffer(dtype, name, Space.GLOBAL, lengths, tuple(const(length.dtype, 0) for length in lengths))
         array.slot, self.temporaries[array] = next(self._slots), tuple(shape)
         return array

@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 
 from kernelpy.analysis.effects import written_cells
 from kernelpy.ir import ops
@@ -23,7 +24,9 @@ from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.vjp.activity import Node, find_active
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.terms import gradient_type
-from kernelpy.passes.vjp.tiles.invariance import Invariance, number_in
+from kernelpy.passes.vjp.tiles.accesses import written_value
+from kernelpy.passes.vjp.tiles.invariance import UNCHANGED, Invariance, number_in
+from kernelpy.passes.vjp.tiles.results import SavedArray, marked_reads, store_result
 from kernelpy.passes.vjp.tiles.shapes import reduced, spread
 
 _DEPENDS_ON_IT = Message(
@@ -94,15 +97,18 @@ class _Twice(Rewriter):
         self.top, self.initial, self.span, self.invariance = declare.cell, declare.args[0], span, invariance
         self.final: Value | None = None  # while the second copy is emitted
         self.numbers: dict[Value, int] = {}  # the values that are 0 or 1 in it
+        self.marks: dict[Instr, Instr] = {}  # of the span's saved results, which move to after the first copy
 
     def block(self, block: Block) -> None:
         if self.span[0] not in block:
             return super().block(block)
         start = block.index(self.span[0])
+        rest = block[start + len(self.span) :]
+        self.marks = marked_reads([*takewhile(lambda s: isinstance(s, Instr) and s.op is not ops.WRITE, rest)])
         super().block(block[:start])
         with self.after_first_copy():
             super().block(self.span)
-        super().block(block[start + len(self.span) :])
+        super().block(rest)
 
     @contextmanager
     def after_first_copy(self) -> Iterator[None]:
@@ -113,6 +119,9 @@ class _Twice(Rewriter):
         first.values, first.cells = dict(self.values), self.cells | copies
         first.block(self.span)
         results = {old: b.read(copy) for old, copy in copies.items()}
+        for read, store in self.marks.items():
+            if read.cell in results:
+                store_result(b, self.program, store.buffer, results[read.cell])
         results = {old: b.emit(ops.DETACH, x) if x.dtype.is_float else x for old, x in results.items()}
         self.final = results[self.top]
         for cell in self.invariance.wiped:
@@ -143,6 +152,9 @@ class _Twice(Rewriter):
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         op = instr.op
+        if isinstance(instr.target, SavedArray):  # a mark stays only on what the forward launch had too
+            is_same = self.final is None and self.invariance.of(written_value(instr)) == UNCHANGED
+            return super().instr(instr, args) if is_same and instr not in self.marks.values() else instr
         if instr in self.invariance.divisors:
             self.check_divisor(instr, args[0])
         if self.final is None:

@@ -14,6 +14,7 @@ from kernelpy.ir.traversal import instructions, walk
 from kernelpy.ir.types import DType, bool_, i32
 from kernelpy.passes.vjp.memory import linear_id
 from kernelpy.passes.vjp.saving import store_whole
+from kernelpy.passes.vjp.tiles.results import SavedArray
 
 _COSTLY = ops.READ, ops.TILE_DOT, ops.TILE_SUM, ops.TILE_MIN, ops.TILE_MAX
 
@@ -24,7 +25,8 @@ def costly_values(program: Program) -> set[Value]:
     for instr in instructions(program.body):
         array = instr.target if isinstance(instr.target, Buffer) else None
         may_change = array is not None and (array in written or array.space is not Space.GLOBAL)
-        if may_change or instr.op in _COSTLY or not costly.isdisjoint(instr.args):
+        # What is made from a saved result is worth passing on, as if the loop had run here.
+        if may_change or isinstance(array, SavedArray) or instr.op in _COSTLY or not costly.isdisjoint(instr.args):
             costly.add(instr)
     return costly
 
