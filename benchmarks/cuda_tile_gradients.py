@@ -59,11 +59,11 @@ def causal(torch: Any, *size: int, peer: Function | None) -> Times:
     mask = flex.create_block_mask(lambda item, head, query, key: key <= query, None, None, length, length, "cuda")
     peer = peer or torch.compile(lambda q, k, v: flex.flex_attention(q, k, v, None, mask, enable_gqa=True))
     op = _op(attention.attend_causally, (*size[:2], blocks(length, 128)))
-    return _backward(torch, attention.causal(torch, *size).inputs, lambda *qkv: op(*qkv, size[4]), [peer])
+    return _backward(torch, _made(torch, attention.causal, *size).inputs, lambda *qkv: op(*qkv, size[4]), [peer])
 
 
 def windowed(torch: Any, *size: int) -> Times:
-    (*inputs, slopes), _, (peer,) = attention.windowed(torch, *size)
+    (*inputs, slopes), _, (peer,) = _made(torch, attention.windowed, *size)
     op, peer = _op(attention.attend_nearby, (*size[:2], blocks(size[3], 128))), torch.compile(peer)
     return _backward(
         torch, inputs, lambda *qkv: op(*qkv, slopes, size[3] // 4, size[4]), [lambda *qkv: peer(*qkv, slopes)]
@@ -72,19 +72,19 @@ def windowed(torch: Any, *size: int) -> Times:
 
 def matmul(torch: Any, m: int, k: int, n: int) -> Times:
     op = _op(multiply, (blocks(m, ROWS), blocks(n, _COLUMNS)), (m, n))
-    return _backward(torch, [normal(torch, m, k), normal(torch, k, n)], op, [torch.matmul])
+    return _backward(torch, [_made(torch, normal, m, k), _made(torch, normal, k, n)], op, [torch.matmul])
 
 
 def norm(torch: Any, rows: int, width: int) -> Times:
     def formula(x, gain):
         return torch.nn.functional.rms_norm(x, (width,), gain, _EPSILON)
 
-    op, inputs = _op(normalise, rows), [normal(torch, rows, width), normal(torch, width)]
+    op, inputs = _op(normalise, rows), [_made(torch, normal, rows, width), _made(torch, normal, width)]
     return _backward(torch, inputs, lambda x, gain: op(x, gain, width), [formula, torch.compile(formula)])
 
 
 def library(torch: Any, *size: int) -> Times:
-    leaves = [x.requires_grad_() for x in attention.causal(torch, *size).inputs]
+    leaves = [x.requires_grad_() for x in _made(torch, attention.causal, *size).inputs]
     seed = torch.randn_like(out := _cudnn(*leaves))
     arrays = [kp.from_dlpack(x.detach()) for x in (*leaves, out, seed)]
     ours = partial(lib.attention_gradients, *arrays, causal=True)
@@ -92,7 +92,7 @@ def library(torch: Any, *size: int) -> Times:
 
 
 def decoding(torch: Any, *size: int) -> Times:
-    q, k, v = attention.causal(torch, *size).inputs
+    q, k, v = _made(torch, attention.causal, *size).inputs
     case = Case([q[:, :, -1:].contiguous(), k, v], lib.attention, [])
     return checked_and_timed(torch, case, [partial(_cudnn, is_causal=False)])
 
@@ -119,8 +119,14 @@ def _on_gpu(measure: Callable[..., Times], *size: int) -> Times:
     torch = require_torch()
     torch.manual_seed(0)
     # Without donated buffers, one graph serves every run.
-    with torch.device("cuda"), require_module("torch._functorch.config").patch(donated_buffer=False):
+    with require_module("torch._functorch.config").patch(donated_buffer=False):
         return measure(torch, *size)
+
+
+def _made(torch: Any, make: Function, *size: int) -> Any:
+    """Only the data is made under a default device, which would slow every call of PyTorch's."""
+    with torch.device("cuda"):
+        return make(torch, *size)
 
 
 def _cudnn(q: Any, k: Any, v: Any, is_causal: bool = True) -> Any:

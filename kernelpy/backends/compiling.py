@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import os
 import sys
@@ -35,7 +36,7 @@ def compiling(kernel: str) -> Iterator[None]:
             ) from None
         except CompileError as error:
             # Our own frames would bury the user's line, and `contextmanager` puts them back on the same exception.
-            raise CompileError(error.reason, error.hint, error.where) from error.__cause__
+            raise copy.copy(error) from error.__cause__
         finally:
             sys.setrecursionlimit(limit)
             if was_collecting:

@@ -28,6 +28,7 @@ from kernelpy.interop.flat import flattened
 from kernelpy.interop.op import KernelOp, Outputs
 from kernelpy.ir.types import as_dtype
 from kernelpy.lang.guards import constant_key
+from kernelpy.passes.vjp.memory import NarrowGradientError
 from kernelpy.runtime.arrays.foreign import DroppedGradientError
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.tuning.autotune import TunedKernel
@@ -39,6 +40,7 @@ _PLAIN_KEYS = functools.reduce(
     or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr() for key in _PLAIN)
 )
 _Saved = tuple[Selection | None, Sequence[Tensor]]
+_LARGE = 2**22  # elements of halves, whose gradient is worth compiling again to avoid a copy in f32
 _taken: Counter[str] = Counter()
 _tokens: dict[Hashable, str] = {}
 _constants: dict[str, Any] = {}
@@ -73,6 +75,7 @@ class _Operators:
 
     def __init__(self, op: KernelOp, fingerprint: str) -> None:
         self._op = op
+        self._summed_in_f32: set[int] = set()  # the positions of inputs whose elements have been found to be read twice
         stem = f"kernelpy::{re.sub(r'[^A-Za-z0-9_]', '_', op.name)}_{fingerprint}"
         _taken[stem] += 1
         name, define = f"{stem}_{_taken[stem]}", functools.partial(torch.library.custom_op, mutates_args=())
@@ -169,10 +172,19 @@ class _Operators:
         inputs = _unpacked(tensors, *others)
         names, positions = list(self._op.outputs(inputs)), _tensor_positions(inputs)
         chosen = {positions[at]: tensors[at] for at in wanted}
-        sums = {at: x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for at, x in chosen.items()}
         seeds = {name: grad for name, grad in zip(names, grads, strict=True) if grad.is_floating_point()}
-        self._op.launch_vjp(self._op.grid(inputs), inputs, dict(zip(names, results, strict=True)), seeds, sums, *saved)
-        return [sums[at] if sums[at].dtype is x.dtype else sums[at].to(x.dtype) for at, x in chosen.items()]
+        outputs = dict(zip(names, results, strict=True))
+        while True:
+            narrow = {at for at, x in chosen.items() if x.itemsize == 2 and x.numel() >= _LARGE} - self._summed_in_f32
+            types = {at: x.dtype if at in narrow or x.itemsize >= 4 else torch.float32 for at, x in chosen.items()}
+            sums = {at: x.new_zeros(x.shape, dtype=types[at]) for at, x in chosen.items()}
+            try:
+                self._op.launch_vjp(self._op.grid(inputs), inputs, outputs, seeds, sums, *saved)
+            except NarrowGradientError as error:
+                parameters = self._op.parameters(inputs, outputs)
+                self._summed_in_f32 |= {at for at in narrow if parameters[at].name == error.argument} or narrow
+            else:
+                return [sums[at] if types[at] is x.dtype else sums[at].to(x.dtype) for at, x in chosen.items()]
 
     def _given(
         self, grads: list[Tensor], results: list[Tensor], wanted: list[int], tensors: list[Tensor], *others: Any

@@ -399,10 +399,11 @@ def test_a_loop_of_two_products_with_a_mask(device, rows):
     with pytest.raises(IndexError, match="index 2 is out of range"):
         kernel[768 // rows](x, out, 300, 2, rows, device=device)
     (q, k), (i, j) = x.astype(np.float32), np.indices((768, 768))
+    v = np.pad(k[1:], ((0, 1), (0, 0)))
     signs = 1 - 2 * ((((i // rows + 1) * rows - 1) // 64 - j // 64) % 2)
     for window in (1, 300, 2**31 - 1):
         kernel[768 // rows](x, out, window, 1, rows, device=device)
-        assert_same(out, (q @ k.T * ((i >= j) & (i - j < window)) * signs).astype(np.float32) @ k)
+        assert_same(out, (q @ k.T * ((i >= j) & (i - j < window)) * signs).astype(np.float32) @ v)
 
 
 @only_on("cuda", "cpu")

@@ -87,7 +87,7 @@ def scaled(x, gain, out):
 
 def test_a_tile_that_every_thread_reads_is_summed_over_several():
     (only,) = stages(scaled, 9000, "out x gain", x=empty(9000, 8), gain=empty(8), out=empty(9000, 8))
-    assert re.search(r"tile_load @gain.*\n  loop for .*\n  tile_atomic_add @d_gain", only, re.DOTALL)
+    assert re.search(r"tile_load @gain.*\n  loop for .*\n  tile_atomic_add @\w+_gain", only, re.DOTALL)
 
 
 @pytest.mark.slow

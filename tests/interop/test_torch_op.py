@@ -190,3 +190,20 @@ def test_it_follows_the_current_stream_and_reports_a_failed_check(floats, device
     with pytest.raises(IndexError):
         blend(1.0, x, x[:5])
         device.synchronize()
+
+
+def test_only_a_large_half_that_is_read_twice_has_its_gradient_in_f32(device, monkeypatch):
+    @kp.kernel
+    def product(x, y, out):
+        i = kp.global_id()
+        out[i] = x[i] * y[i % 2]
+
+    monkeypatch.setattr("kernelpy.interop.torch_ops._LARGE", 2)
+    op = kp.interop.torch_op(product, outputs=lambda x, y: {"out": (x.shape, x.dtype)}, grid=lambda x, y: len(x))
+    x, y = (torch.ones(n, dtype=torch.bfloat16, device=device.family, requires_grad=True) for n in (1024, 2))
+    out = op(x, y)
+    for _ in range(2):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            d_x, d_y = torch.autograd.grad(out, (x, y), torch.ones_like(out), retain_graph=True)
+        assert (d_x.tolist(), d_y.tolist()) == ([1] * 1024, [512] * 2)
+    assert [event.name for event in profile.events()].count("aten::_to_copy") == 1

@@ -41,9 +41,15 @@ def linear_id(b: Builder, program: Program, id: Id) -> Value:
     return total
 
 
+class NarrowGradientError(CompileError):
+    argument: str
+
+
 def too_narrow(name: str, gradient: Buffer, read: Instr) -> CompileError:
     reason = f"an element of {name} may be read more than once, and {gradient.dtype} is too narrow to sum its gradient"
-    return CompileError(reason, "Give it a gradient of f32.", read.where)
+    error = NarrowGradientError(reason, "Give it a gradient of f32.", read.where)
+    error.argument = name
+    return error
 
 
 class Memory:

@@ -2,7 +2,9 @@
 
 reshaping     transposes the program, and joins neighbouring threads of the grid, where that pays
 selection     picks a row of `instructions` for each product
+accumulating  leaves additions to an array to memory
 deepening     joins two iterations of a shallow product
+loads         shares a tile between products, and reads a row only where it is used
 layouts       puts the factors in shared memory, by `async_copy` or `convert_layout`, and makes each product an `mma`
 clusters      finds the copies that two workgroups can share
 warps         splits the program into a producer, which copies, and consumers, which do the rest

@@ -30,7 +30,7 @@ from kernelpy.passes.vjp.tiles.reverse import TileReverse
 from kernelpy.passes.vjp.tiles.running_maxima import fix_running_maxima
 from kernelpy.passes.vjp.tiles.scratch import move_local_arrays
 from kernelpy.passes.vjp.tiles.shapes import drop_spreading
-from kernelpy.passes.vjp.tiles.turns import FEWEST_THREADS, TURNS, common_additions, sum_in_turns
+from kernelpy.passes.vjp.tiles.turns import sum_in_turns
 
 
 class Reversed(NamedTuple):
@@ -58,12 +58,9 @@ def differentiate_tiles(
     refuse_narrow_sums(request, additions, read_once)
     most_threads: dict[Buffer, float] = {}
     for stage, adding in zip(stages, additions, strict=True):
-        common = common_additions(stage, assumptions)
         for gradient, sharing in adding.sharing.items():
-            is_summed = set(adding.additions[gradient]) <= set(common) and sharing.most_threads >= FEWEST_THREADS
-            most = sharing.most_threads * (TURNS if is_summed else 1)
-            most_threads[gradient] = min(most, most_threads.get(gradient, math.inf))
-        summed = sum_in_turns(stage, common, plan)
+            most_threads[gradient] = min(sharing.most_threads, most_threads.get(gradient, math.inf))
+        summed = sum_in_turns(stage, plan, assumptions)
         program = lower_additions(summed.program, request, adding.sharing)
         program = check_indices(replace(program, arrays=forward.arrays, marks_derivatives=False))
         plan.stages.append(move_local_arrays(summed._replace(program=program), plan))

@@ -27,8 +27,8 @@ from kernelpy.passes.vjp.tiles.plan import Plan, Stage
 from kernelpy.passes.vjp.tiles.saved import costly_values
 from kernelpy.passes.vjp.tiles.shapes import zeros
 
-TURNS = 16  # at most
-FEWEST_THREADS = 512  # which fill a GPU several times over
+_TURNS = 16  # at most
+_FEWEST_THREADS = 512  # which fill a GPU several times over
 _MOST_SUMS = 128 * 128  # elements
 
 
@@ -45,14 +45,14 @@ def in_turns(rewriter: Rewriter, stage: Stage, threads: Value, plan: Plan) -> It
         yield
 
 
-def common_additions(stage: Stage, assumptions: Assumptions) -> list[Instr]:
+def _common_additions(stage: Stage, assumptions: Assumptions) -> list[Instr]:
     """Those that every thread of a large grid makes to one tile."""
     program = stage.program
     additions = (x for x in program.body if isinstance(x, Instr) and x.op is ops.TILE_ATOMIC_ADD and not is_masked(x))
     found = [x for x in additions if _is_common(place_of(Access.of(x.args)), program)]
     if not 0 < sum(math.prod(x.shape) for x in found) <= _MOST_SUMS:
         return []
-    return [] if assumptions.happens_to_be_at_most(reduce(symbolic.multiply, stage.grid), FEWEST_THREADS) else found
+    return [] if assumptions.happens_to_be_at_most(reduce(symbolic.multiply, stage.grid), _FEWEST_THREADS) else found
 
 
 def _is_common(values: Sequence[Value], program: Program) -> bool:
@@ -61,8 +61,8 @@ def _is_common(values: Sequence[Value], program: Program) -> bool:
     return own.isdisjoint(computed_from(values, program.body))
 
 
-def sum_in_turns(stage: Stage, additions: list[Instr], plan: Plan) -> Stage:
-    if not additions:
+def sum_in_turns(stage: Stage, plan: Plan, assumptions: Assumptions) -> Stage:
+    if not (additions := _common_additions(stage, assumptions)):
         return stage
     program, grid = stage.program, plan.size("threads")
     rewriter = _Summing(program, additions)
@@ -75,8 +75,8 @@ def sum_in_turns(stage: Stage, additions: list[Instr], plan: Plan) -> Stage:
     for addition, total in rewriter.totals.items():
         access = replace(Access.of(addition.args), value=b.read(total))
         b.instruction(addition.op, tuple(map(common.value, access.args())), void, addition.buffer)
-    threads = symbolic.floor_divide(symbolic.add(reduce(symbolic.multiply, stage.grid), TURNS - 1), TURNS)
-    return Stage(replace(program, body=b.block, grid=(grid,)), (symbolic.maximum(threads, FEWEST_THREADS),))
+    threads = symbolic.floor_divide(symbolic.add(reduce(symbolic.multiply, stage.grid), _TURNS - 1), _TURNS)
+    return Stage(replace(program, body=b.block, grid=(grid,)), (symbolic.maximum(threads, _FEWEST_THREADS),))
 
 
 class _Summing(Rewriter):
