@@ -86,8 +86,9 @@ class KernelOp:
         """
         guarded = [_guarded(x, self.name, at) for at, x in enumerate(assembled(inputs))]
         positional, named = self._arguments(guarded, results)
-        if allocate and self._may_save:
-            saved = vjp(self._plain).forward._save(grid, positional, named, allocate)
+        # A kernel without tiles saves nothing, and is spared the time that it takes to find that out again.
+        if allocate and self._may_save and (forward := vjp(self._plain).forward)._has_tiles is not False:
+            saved = forward._save(grid, positional, named, allocate)
             return saved._selection, saved.arrays
         self._kernel[grid](*positional, **named)
         return None, ()

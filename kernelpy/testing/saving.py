@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from kernelpy.runtime.vjp.backward import vjp
 from kernelpy.runtime.vjp.saving import SavingKernel, Selection, select
 from kernelpy.testing.f64_launch import F64Launch, F64Stages
 from kernelpy.testing.findings import Finding, element, first
-from kernelpy.testing.gradients import Gradients, backward_case
+from kernelpy.testing.gradients import backward_case
 from kernelpy.testing.launch_case import Launch, LaunchCase
 from kernelpy.testing.stages import checked_in_turn, is_staged
 
@@ -22,8 +23,8 @@ _TOLERANCE = 1e-9  # of an array's largest element, since the two may sum in dif
 class Saving:
     """`launches` has the forward one that saves, and then each of the backward ones."""
 
-    def __init__(self, plain: LaunchCase, gradients: Gradients, selection: Selection) -> None:
-        self._plain, self._gradients = plain, gradients
+    def __init__(self, plain: LaunchCase, grads: Mapping[str, Array], selection: Selection) -> None:
+        self._plain, self._gradient_count = plain, len(grads)
         kernel, grid, workgroup, _ = plain.launch
         saving, own = SavingKernel(kernel, selection), plain.given.values
         saved = [np.zeros(shape, dtype.dtype) for shape, dtype in selection.layouts(plain.grid)]
@@ -31,22 +32,23 @@ class Saving:
         self._forward = LaunchCase(Launch(saving, grid, workgroup, dict(zip(self._names, saved, strict=True)) | own))
         self._forward.run_checker(math.inf)
         given = *(self._forward.results[name] for name in self._names), *own.values()
-        self._backward = backward_case(vjp(kernel)._loading(selection), plain.launch, gradients.grads, given)
-        self.launches = [self._forward, *checked_in_turn(self._backward, math.inf)]
+        # Each use needs a new case, since checking its stages adds to its gradients.
+        self._loading = partial(backward_case, vjp(kernel)._loading(selection), plain.launch, grads, given)
+        self._recomputing = partial(backward_case, vjp(kernel), plain.launch, grads, [*own.values()])
+        self.launches = [self._forward, *checked_in_turn(self._loading(), math.inf)]
 
     @staticmethod
-    def of(plain: LaunchCase, gradients: Gradients) -> Saving | None:
+    def of(plain: LaunchCase, grads: Mapping[str, Array]) -> Saving | None:
         integers = plain.read_arguments(plain.given)[1].integers()
         selection = select(plain.launch.kernel, plain.specialisation, integers, None)
-        return Saving(plain, gradients, selection) if selection else None
+        return Saving(plain, grads, selection) if selection else None
 
     def compare(self) -> None:
         """In f64, on the interpreter."""
         outputs = _in_f64(self._forward, {})
         _require_same(outputs, _in_f64(self._plain, {}), self._plain.outputs)
-        found = _in_f64(self._backward, {name: outputs[name] for name in self._names})
-        gradients = list(self._backward.given.values)[: len(self._gradients.grads)]
-        _require_same(found, _in_f64(self._gradients.backward, {}), gradients)
+        found = _in_f64(self._loading(), {name: outputs[name] for name in self._names})
+        _require_same(found, _in_f64(self._recomputing(), {}), list(found)[: self._gradient_count])
 
 
 def _in_f64(case: LaunchCase, changes: Mapping[str, Array]) -> dict[str, Array]:

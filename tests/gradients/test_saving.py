@@ -10,6 +10,11 @@ import pytest
 import kernelpy as kp
 import tensor as T
 from kernelpy import kernel, tile
+from kernelpy.ir import ops
+from kernelpy.passes.vjp.tiles import results
+from kernelpy.testing.findings import Finding
+from kernelpy.testing.programs.comparison import Comparison
+from kernelpy.testing.programs.series import Family, generate
 from tests.support.devices import only_on
 from tests.support.gradients import blank, values
 from tests.support.launchers import python_calls
@@ -116,12 +121,19 @@ def test_what_another_launch_saved_is_refused(monkeypatch):
 
 @only_on("webgpu")
 def test_it_recomputes_where_a_kernel_may_take_no_more_arrays(device, monkeypatch):
-    for most, count in [(2, 0), (3, 1)]:  # the backward kernel has three before it loads any
+    def squared_norms(x, out):
+        total = tile.zeros((4, 1))
+        for column in range(3):
+            total += tile.load(x, (0, column), (4, 1)) ** 2
+        tile.store(out, 0, total * total)
+
+    grads = {"out": blank(4), "x": np.zeros_like(X)}
+    for most, count, loads in [(2, 0, False), (3, 1, False), (4, 1, True)]:
         monkeypatch.setitem(vars(device.capabilities), "max_arrays", most)
-        forward = kernel(squared_sums.python_function)
-        saved = kp.vjp(forward).forward[2](X, blank(4), device=device)
+        backward = kp.vjp(kernel(squared_norms))
+        saved = backward.forward[1](X, blank(4), device=device)
         assert len(saved.arrays) == count
-    assert np.allclose(gradient(saved, forward, device=device), D_X)
+        assert ("load @saved" in backward.source("ir", X, blank(4), grads=grads, grid=1, saved=saved)) == loads
 
 
 class Layer(NamedTuple):
@@ -188,3 +200,13 @@ def test_a_torch_op_saves_tensors_that_hooks_see(device):
         assert torch.autograd.grad(out.sum(), x)[0].tolist() == (scale * D_X).tolist()
     with torch.no_grad():
         assert "_save" not in python_calls(lambda: op(x))
+
+
+@pytest.mark.slow
+def test_the_fuzzer_finds_a_result_that_is_loaded_wrongly(monkeypatch):
+    program = generate(0, 17, 1, Family.SMOOTH).program()
+    Comparison(program)._saving.compare()
+    load = results.load_whole
+    monkeypatch.setattr(results, "load_whole", lambda b, *place: b.emit(ops.ADD, load(b, *place), 1))
+    with pytest.raises(Finding, match="with saved results"):
+        Comparison(program)._saving.compare()

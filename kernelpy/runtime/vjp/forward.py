@@ -13,6 +13,7 @@ from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import export_target
 from kernelpy.bounded import insert_bounded
 from kernelpy.ir.types import DType, i32
+from kernelpy.passes.tiles.rules import has_tiles
 from kernelpy.runtime import dynamo
 from kernelpy.runtime.arguments import Arguments
 from kernelpy.runtime.arrays.array import empty
@@ -56,6 +57,7 @@ class Forward:
         self._kernel = kernel
         self._sites: dict[Call, _Site | None] = {}
         self._saving: dict[tuple[Specialisation, Device], SavingKernel | None] = {}
+        self._has_tiles: bool | None = None  # in any call so far
 
     def __getitem__(self, grid: Lengths) -> Callable[..., Saved]:
         return functools.partial(self._launch, grid)
@@ -91,6 +93,7 @@ class Forward:
         _, arguments = flat._read_arguments(call.grid, workgroup, given, device._in_host_memory)
         plain, site = flat._specialise(arguments, warns=True), None
         with compiler_lock:
+            self._has_tiles = self._has_tiles or has_tiles(plain.translation.unoptimised)
             if (plain, device) not in self._saving:
                 selection = select(flat, plain, arguments.integers(), device.capabilities.max_arrays)
                 saving = selection and SavingKernel(self._kernel, selection)

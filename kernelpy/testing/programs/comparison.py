@@ -91,7 +91,7 @@ class Comparison:
 
     @cached_property
     def _saving(self) -> Saving | None:
-        return Saving.of(self._forward, self._gradients)
+        return Saving.of(self._forward, self._gradients.grads)
 
     @cached_property
     def _backward_launches(self) -> list[LaunchCase]:
