@@ -33,7 +33,7 @@ def skip_open_masks(program: Program) -> Program:
 
 class _SkipMasks(Rewriter):
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        if instr.op is not ops.SELECT or math.prod(args[0].shape) < _MIN_ELEMENTS:
+        if instr.op is not ops.SELECT or not args[0].shape or math.prod(instr.shape) < _MIN_ELEMENTS:
             return super().instr(instr, args)
         b, bounds = self.b, _Bounds(self.b)
         if (is_open := bounds.holds_everywhere(args[0], _MAX_DEPTH)) is None:

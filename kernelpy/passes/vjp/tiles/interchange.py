@@ -49,7 +49,7 @@ from kernelpy.passes.vjp.tiles.products import product
 from kernelpy.passes.vjp.tiles.retiling import OwnRows
 from kernelpy.passes.vjp.tiles.saved import costly_values, hoist_costly_values, save, saved_type
 from kernelpy.passes.vjp.tiles.shapes import tile_op, transpose_of, transposed, zeros
-from kernelpy.passes.vjp.tiles.sizing import ROOMY, Sizing, distributed, in_strips
+from kernelpy.passes.vjp.tiles.sizing import Sizing, distributed, in_strips
 
 _WRAPPED = Message("a bound of this loop overflows", OverflowError)
 
@@ -68,7 +68,7 @@ def interchange(
             moved.update(owned.additions)
     read = {array for stage in stages for array in buffers(stage.program.body, Space.GLOBAL)}
     first = save(program, {value: array for value, array in saved.items() if array in read}, moved)
-    return [plan.on_forward_grid(in_strips(remove_unused_work(first), ROOMY)), *stages]
+    return [plan.on_forward_grid(in_strips(remove_unused_work(first))), *stages]
 
 
 class _Swap:
@@ -113,7 +113,7 @@ class _Swap:
         swapped = self.rows.grown(replace(self.program, body=b.block, grid=self.grid))
         if swapped is None or self.lost in buffers(swapped.body, Space.GLOBAL):
             return None
-        swapped = in_strips(swapped, 0) if sizing.wants_strips(self.joined) else swapped
+        swapped = sizing.in_strips(swapped, self.joined)
         final, old = Rewriter(replace(swapped, grid=grid)), swapped.positions(Id.GLOBAL)
         new = final.program.positions(Id.GLOBAL)
         final.values = dict(zip(old, new[-len(old) :], strict=True)) | {self.number: new[-1], self.part: new[0]}

@@ -14,13 +14,13 @@ from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.symbolic import Term
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, For, Instr, Program
-from kernelpy.ir.tiles import Access, Dot
+from kernelpy.ir.tiles import Dot
 from kernelpy.ir.traversal import computed_from, instructions, loops
 from kernelpy.passes.tiles.strips import strip_mine
 from kernelpy.passes.vjp.tiles.owners import MOST_AXES, Owned
 from kernelpy.passes.vjp.tiles.plan import Plan
 
-ROOMY = 128 * 320  # elements of results, which leave the registers for a loop's other work
+_ROOMY = 128 * 320  # elements of results, which leave the registers for a loop's other work
 
 _DEPTH = 64  # of a strip
 _ROWS = 128  # two warpgroups' worth
@@ -32,25 +32,32 @@ _FEWEST_TURNS = 4  # for each part of a loop, to pay for its atomics
 
 
 def distributed(owned: Owned) -> list[Owned]:
-    """With a stage for each addition, if together they would leave no registers for the products that they need."""
-    step, products = owned.owners.added[-1].step, _products(owned)
-    sums = sum(math.prod(Access.of(x.args).shape) for x in owned.additions) * max(_ROWS // step, 1)
-    needed = sums + max(len(products) - len(owned.additions), 0) * _ROWS * _DEPTH
-    if needed <= _MOST_RESULTS or not _are_half(products):
-        return [owned]
-    return [owned._replace(additions=[addition]) for addition in owned.additions]
+    """Shares the additions out among stages, if their sums would not fit the registers. Later ones stay together."""
+    groups = [owned._replace(additions=[])]
+    for addition in reversed(owned.additions):
+        more = owned._replace(additions=[addition, *groups[0].additions])
+        sums = _elements(more) * max(_ROWS // owned.owners.added[-1].step, 1)
+        if sums > _MOST_SUMS and groups[0].additions and _are_half(_products(more)):
+            groups.insert(0, owned._replace(additions=[addition]))
+        else:
+            groups[0] = more
+    return groups
 
 
-def in_strips(program: Program, most_results: int) -> Program:
+def in_strips(program: Program, most_results: int = _ROOMY, depth: int = _DEPTH) -> Program:
     """Strip-mines the outermost loops whose products have more than so many elements of results."""
     inner = {x for loop in loops(program.body) for x in loops(loop.body)}
     for loop in loops(program.body):
         products = [Dot.of(x.args) for x in instructions(loop.body) if x.op is ops.TILE_DOT]
         is_large = sum(math.prod(dot.shape) for dot in products) > most_results
         is_wanted = is_large and loop not in inner and _are_half(products)
-        if is_wanted and isinstance(loop, For) and (mined := strip_mine(program, loop, _DEPTH)):
-            return in_strips(mined, most_results)
+        if is_wanted and isinstance(loop, For) and (mined := strip_mine(program, loop, depth)):
+            return in_strips(mined, most_results, depth)
     return program
+
+
+def _elements(owned: Owned) -> int:
+    return sum(math.prod(x.shape) for x in owned.additions)
 
 
 def _products(owned: Owned) -> list[Dot]:
@@ -68,8 +75,8 @@ class Sizing:
     ) -> None:
         (_, kept, added, is_aligned), products = owned.owners, _products(owned)
         self.assumptions, self.step = assumptions, added[-1].step
-        self.has_other_products = len(products) > len(owned.additions)
-        self.elements = sum(math.prod(Access.of(x.args).shape) for x in owned.additions)
+        self.other_products = max(len(products) - len(owned.additions), 0)
+        self.elements = _elements(owned)
         # Such a gradient is added to plainly, on the strength of the tiles that the forward kernel has.
         may_retile = self.step.bit_count() == 1 and not any(x.buffer in read_once for x in owned.additions)
         self.is_wanted, self.is_possible = may_retile and _are_half(products), may_retile or is_aligned
@@ -81,7 +88,7 @@ class Sizing:
 
     def joined(self) -> int:
         """How many owners become one."""
-        count, longest = 1, _ROWS if self.has_other_products else _LONGEST
+        count, longest = 1, _ROWS if self.other_products else _LONGEST
         while self.is_wanted and 2 * count * self.elements <= _MOST_SUMS:
             length = 2 * count * self.step
             fills = length <= longest and not self.assumptions.happens_to_be_at_most(
@@ -92,9 +99,12 @@ class Sizing:
             count *= 2
         return count if count * self.step >= _ROWS else 1
 
-    def wants_strips(self, joined: int) -> bool:
+    def in_strips(self, stage: Program, joined: int) -> Program:
         """With fewer rows of its own, a stage needs those of the old threads for its warpgroups."""
-        return self.is_wanted and joined * self.step >= _ROWS
+        if not self.is_wanted or (rows := joined * self.step) < _ROWS:
+            return stage
+        fits = joined * self.elements + self.other_products * rows * _DEPTH <= _MOST_RESULTS
+        return in_strips(stage, 0, _DEPTH if fits else _DEPTH // 2)
 
     def parts(self, joined: int) -> Term | None:
         """Into how many each owner's loop is split."""
