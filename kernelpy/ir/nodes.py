@@ -281,6 +281,7 @@ class Program:
     most_coarsening: int = 1  # that leaves enough threads to fill it
     joinable: Mapping[int, int] = field(default_factory=dict)  # with tiles: how many threads along each axis can be one
     small_arrays: Mapping[Buffer, int] = field(default_factory=dict)  # often updated, each with a bound on its size
+    rereads_rows: bool = False  # each workgroup does, and they stay in the cache only if few run at a time
     resident_threads: int = 0  # that it holds at once
     coarsening: int = 1  # each thread stands for this many along the last axis, and has the position of the first
     resident_groups: int = 0  # if not 0, only so many workgroups run, and they take turns at the work of the others

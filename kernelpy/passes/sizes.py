@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import cached_property
 
 from kernelpy.analysis import symbolic
 from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.integer_bounds import argument_term
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Param, Program, Value
+from kernelpy.ir.nodes import Buffer, Instr, Param, Program, Value
 from kernelpy.ir.ops import Op
 from kernelpy.ir.tiles import Dot
 from kernelpy.ir.traversal import instructions, loops
@@ -29,7 +30,7 @@ _JOINED = 4, 2  # threads with tiles
 _THREADS_FOR_A_CORE = 2048  # of the resident ones. A thread with large tiles takes the whole core.
 _WAVES = 3  # that must be left of the grid, since the last is seldom full
 _WASTE = 16  # one thread in so many may be beyond the grid
-_SHORT_ROW_BYTES, _THREADS_FOR_A_LONG_ROW = 4096, 128
+_SHORT_ROW_BYTES, _CACHED_ROW_BYTES, _THREADS_FOR_A_LONG_ROW = 4096, 16384, 128
 _SHARE_FOR_TABLES = 8  # a launch that fills less of the GPU is over before its atomics have queued for long
 
 
@@ -44,8 +45,16 @@ def note_sizes(program: Program, assumptions: Assumptions) -> Program:
         return sizes.with_joinable_tiles()
     bounds = {array: sizes.table_size(array, op) for array, op in contended_updates(program).items()}
     small = {array: size for array, size in bounds.items() if size}
+    most = sizes.most_coarsening()
+    has_long_rows = most > 1 and not sizes.rereads_at_most(_SHORT_ROW_BYTES)
+    if has_long_rows:  # smaller workgroups are more at a time, and each must find its row still in the cache
+        most = min(most, 1 << max(math.prod(program.workgroup or ()) // _THREADS_FOR_A_LONG_ROW, 1).bit_length() - 1)
     return replace(
-        program, most_coarsening=sizes.most_coarsening(), small_arrays=small, resident_threads=sizes.resident
+        program,
+        most_coarsening=most,
+        small_arrays=small,
+        rereads_rows=has_long_rows and sizes.rereads_at_most(_CACHED_ROW_BYTES),
+        resident_threads=sizes.resident,
     )
 
 
@@ -59,24 +68,24 @@ class _Sizes:
         return next((size for size in _TABLE_SIZES if self._is_at_most(updated_shape(array, op), size)), 0)
 
     def most_coarsening(self) -> int:
-        program = self.program
-        accesses = () if is_elementwise(program) else packable_accesses(program)
-        if not accesses:
+        if is_elementwise(self.program) or not self._packable:
             return 1
-        most = next((count for count in _COARSENINGS if self._has_threads(self.resident * count // 2)), 1)
-        if most == 1 or program.workgroup is None:
-            return most
-        # Smaller workgroups are more at a time, and each must find its row still in the cache at its second pass.
+        return next((count for count in _COARSENINGS if self._has_threads(self.resident * count // 2)), 1)
+
+    def rereads_at_most(self, nbytes: int) -> bool:
+        """Whether no row that a workgroup passes over twice is longer."""
         passes = Counter(
             array
-            for loop in loops(program.body)
-            for array in dict.fromkeys(x.buffer for x in instructions(loop.body) if x.op is ops.LOAD and x in accesses)
-            if not loops(loop.body)
+            for loop in loops(self.program.body)
+            if self.program.workgroup and not loops(loop.body)
+            for array in {x.buffer: x for x in instructions(loop.body) if x.op is ops.LOAD and x in self._packable}
         )
         again = (array for array, count in passes.items() if count > 1)
-        if all(self._is_at_most(array.shape[-1:], _SHORT_ROW_BYTES // array.dtype.itemsize) for array in again):
-            return most
-        return min(most, 1 << max(math.prod(program.workgroup) // _THREADS_FOR_A_LONG_ROW, 1).bit_length() - 1)
+        return all(self._is_at_most(array.shape[-1:], nbytes // array.dtype.itemsize) for array in again)
+
+    @cached_property
+    def _packable(self) -> Collection[Instr]:
+        return packable_accesses(self.program)
 
     def with_joinable_tiles(self) -> Program:
         program, filling = self.program, self.resident // _THREADS_FOR_A_CORE

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
+from kernelpy.backends.cuda.architectures import HOPPER
+from kernelpy.backends.cuda.emitter import emit
 from kernelpy.ir import ops
 from kernelpy.ir.traversal import computed_from, with_controls
 from kernelpy.testing.programs.schedules import on_a_tiny_gpu
-from tests.support.compiling import count, lowered, pack_bytes
+from tests.support.compiling import count, lowered, pack_bytes, translation
 from tests.support.devices import only_on
 
 
@@ -86,6 +88,14 @@ def test_a_workgroup_moves_16_bytes_in_its_loops(dtype):
 def test_threads_are_kept_for_a_small_launch_and_for_a_long_row_that_is_read_twice(rows, width, factor):
     x, out = zeros(2, 2, width, dtype=kp.bf16)
     assert lowered(in_groups(centre), x, out, grid=(rows, 256)).coarsening == factor
+
+
+@pytest.mark.parametrize(("width", "is_paced"), [(1024, False), (4096, True), (32768, False)])
+def test_few_workgroups_at_a_time_read_rows_twice_if_those_then_fit_the_cache(width, is_paced):
+    source = emit(
+        translation(in_groups(centre), *zeros(2, 2, width, dtype=kp.bf16), grid=(16384, 256), for_gpu=True), HOPPER
+    )
+    assert (source.dynamic_shared_bytes > 25_000, "#pragma unroll 16" in source.printed.text) == (is_paced, is_paced)
 
 
 @only_on("cuda", "webgpu", "vulkan")

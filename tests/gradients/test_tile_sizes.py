@@ -113,3 +113,20 @@ def test_a_row_that_is_not_finite_reaches_a_factor_only_through_a_gradient(devic
     gradient = np.zeros((2, 3), np.float32)
     kp.vjp(normed)[2](x, signs(2, 3), np.empty_like(seed), grads={"out": seed, "weights": gradient}, device=device)
     np.testing.assert_equal(gradient, [[4, 1, np.nan], [2, 1, np.nan]])
+
+
+@pytest.mark.parametrize(("step", "summed"), [(128, set()), (1, {"x", "y"})])
+def test_only_tiles_that_overlap_many_times_need_partial_sums(step, summed):
+    @kernel
+    def nested(x, y, out):
+        first, total = kp.global_id() * 128, tile.zeros((128, 1))
+        for start in range(0, len(y), step):
+            dots = tile.zeros((128, 128))
+            for d in range(0, x.shape[1], 8):
+                dots += tile.load(x, (first, d), (128, 8)) @ tile.load(y, (start, d), (128, 8)).T
+            total += tile.sum(dots * dots, 1)
+        tile.store(out, first, total)
+
+    (only,) = stages(nested, 128, "out x y", x=empty(2**14, 64), y=empty(2**14, 64), out=empty(2**14))
+    assert set(re.findall(r"@sums_(\w)\b", only)) == summed
+    assert not re.search(r"tile_atomic_add @\w+, is_transposed=True", only)

@@ -299,7 +299,7 @@ def test_check_parity_follows_every_stage(device):
 
 @slow
 def test_check_parity_finds_a_wrong_stage(monkeypatch):
-    monkeypatch.setattr("kernelpy.passes.vjp.tiles.interchange.transposed", lambda b, tile: tile)
+    monkeypatch.setattr("kernelpy.passes.vjp.tiles.interchange.flipped", lambda b, dot: dot)
     with pytest.raises(ParityError, match=r"the gradient of v\["):
         arguments = attention_arguments("plain", side=2)
         check_parity(kernel(attention.python_function), (2, 5), arguments, devices=["cpu"], gradients=True)

@@ -21,7 +21,7 @@ from kernelpy.backends.device import Translation
 from kernelpy.backends.gpu.printer import Printer, Reserved, fill
 from kernelpy.backends.reports import Site, reported
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Native, Position, Program, Space, Value
+from kernelpy.ir.nodes import Buffer, Const, For, Id, Instr, Native, Position, Program, Space, Value
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import PACK_BYTES, DType, PackType, bool_, f32, f64, i32, i64, pack, u32, u64, void
 from kernelpy.passes.pipeline import lower
@@ -29,6 +29,8 @@ from kernelpy.passes.target import Stopping, Target
 from kernelpy.passes.tiles.rules import has_tiles
 
 _WARP = 32
+_PACED_BYTES = 26 << 10  # so that a core holds eight workgroups. The rows of more leave the cache between two passes.
+_MOST_UNROLLED_STATEMENTS = 96
 _MAX_STATIC_SHARED_BYTES = 40 << 10  # of 48 KiB, leaving room for alignment
 
 TARGET = Target(
@@ -105,7 +107,11 @@ def emit(translation: Translation, architecture: Architecture) -> CudaSource:
     if has_tiles(program):
         program, pipeline, obstacles = lower_for_tensor_cores(program, architecture)
     printer = _CudaPrinter(keep_signed_zeros(lower(program, TARGET, translation.library)), pipeline)
-    return replace(printer.module(), obstacles=obstacles)
+    source = replace(printer.module(), obstacles=obstacles)
+    if architecture.is_hopper and printer.is_paced:  # memory that it never uses keeps more workgroups off the core
+        spare = _PACED_BYTES - memory_bytes(printer.program.body, Space.SHARED)
+        source = replace(source, dynamic_shared_bytes=max(source.dynamic_shared_bytes, spare))
+    return source
 
 
 class _CudaPrinter(Printer):
@@ -114,6 +120,7 @@ class _CudaPrinter(Printer):
     def __init__(self, program: Program, pipeline: Pipeline | None) -> None:
         super().__init__(program, _RESERVED)
         self.pipeline = pipeline
+        self.is_paced = program.rereads_rows and not program.resident_groups
         self.sites: dict[Site, int] = {}
 
     def module(self) -> CudaSource:
@@ -175,6 +182,13 @@ class _CudaPrinter(Printer):
             else:
                 self.line(f"{f'__shared__ __align__({PACK_BYTES}) ' * is_shared}{type} {name}[{array.size}];")
         return offset
+
+    def counting(self, loop: For) -> str:
+        """With few workgroups on a core, each needs many loads in flight."""
+        is_short = len(loop.body) <= _MOST_UNROLLED_STATEMENTS and all(isinstance(x, Instr) for x in loop.body)
+        if self.is_paced and is_short and loop in self.program.body:
+            self.line("#pragma unroll 16")
+        return super().counting(loop)
 
     def value(self, value: Value) -> str:
         if isinstance(value, Position):

@@ -19,6 +19,9 @@ from kernelpy.passes.normalise_loops import emit_trip_count
 from kernelpy.passes.tiles.axes import Resize, TileAxis, linked_axes, side_along, sums_over
 from kernelpy.passes.tiles.indices import Index
 
+_LINEAR = ops.MUL, ops.NEG, ops.TILE_TRANSPOSE
+_ACROSS = ops.TILE_GATHER, ops.TILE_MIN, ops.TILE_MAX
+
 
 def strip_mine(program: Program, loop: For, depth: int) -> Program | None:
     """None unless the loop's last product is several times as deep, and the loop only sums along that axis."""
@@ -61,10 +64,6 @@ def _only_sums(instrs: list[Instr], axes: set[TileAxis], own: set[object]) -> bo
         elif sums_over(instr, axes) or (op in _ACROSS and _uses_axes(instr, axes)):
             return False
     return True
-
-
-_LINEAR = ops.MUL, ops.NEG, ops.TILE_TRANSPOSE
-_ACROSS = ops.TILE_GATHER, ops.TILE_MIN, ops.TILE_MAX
 
 
 def _uses_axes(instr: Instr, axes: set[TileAxis]) -> bool:

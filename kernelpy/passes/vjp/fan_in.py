@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from kernelpy.analysis.dependences import Dependences
 from kernelpy.analysis.effects import trip_count
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Const, For, Id, Instr, Loop, Param, Program, Value
 from kernelpy.ir.ops import Effect
-from kernelpy.ir.traversal import blocks
+from kernelpy.ir.traversal import blocks, walk
 
 FEW_TERMS = 4096  # a sum of so many in f32 errs by 6e-5 at worst, and usually by 1e-6
 _SHORT_LOOP = 64  # the counter of such a loop is treated as a constant offset, as `k` is in `x[i + k]`
@@ -33,9 +33,17 @@ def most_iterations(loop: For | Loop) -> float:
 
 
 class FanIn:
-    def __init__(self, program: Program, dependences: Dependences, over_tiles: Container[For] = ()) -> None:
+    def __init__(
+        self,
+        program: Program,
+        dependences: Dependences,
+        over_tiles: Collection[For] = (),
+        iterations: Callable[[For | Loop], float] = most_iterations,
+    ) -> None:
         """Each iteration of a loop in `over_tiles` is known to touch another element."""
-        self._dependences = dependences
+        self._dependences, self._iterations = dependences, iterations
+        self._extents = {loop.index: most_iterations(loop) for loop in over_tiles}
+        self._steps = {loop.index: loop.step for loop in walk(program.body) if isinstance(loop, For)}
         self._loops = {instr: [x for x in loops if x not in over_tiles] for instr, loops in with_loops(program.body)}
         self._positions = program.positions(Id.GLOBAL)
         self._fixed: set[Value] = set()  # computed from the arguments and the counters of short loops
@@ -59,7 +67,9 @@ class FanIn:
             return 1, 1
         choices = dict(map(self._source, load.args))
         in_a_thread = math.prod(
-            min(most_iterations(loop), choices.get(loop.index, math.inf) if isinstance(loop, For) else math.inf)
+            min(most_iterations(loop), choices[loop.index])
+            if isinstance(loop, For) and loop.index in choices
+            else self._iterations(loop)
             for loop in self._loops[load]
         )
         return in_a_thread, math.prod(choices.get(each, math.inf) for each in self._positions)
@@ -69,11 +79,19 @@ class FanIn:
 
     def _source(self, index: Value) -> tuple[Value, float]:
         """The value that an index follows, and how many of its values give one index: `(i, 2)` for `i // 2 + 1`."""
+        if isinstance(index, Instr) and index.op is ops.ADD and index.args[0] in self._extents:
+            source, choices = self._source(origin := index.args[1])
+            return source, choices * math.ceil(self._extents[index.args[0]] / self._spacing(origin))
         varying = [arg for arg in index.args if not self._is_fixed(arg)] if isinstance(index, Instr) else []
         if not isinstance(index, Instr) or len(varying) != 1:
             return index, 1
         source, choices = self._source(varying[0])
         return source, choices * _inputs_for_a_result(index)
+
+    def _spacing(self, origin: Value) -> int:
+        """Of the tiles that start there."""
+        step = origin.args[1] if isinstance(origin, Instr) and origin.op is ops.MUL else self._steps.get(origin)
+        return max(abs(step.value), 1) if isinstance(step, Const) else 1
 
 
 def _inputs_for_a_result(instr: Instr) -> float:

@@ -7,13 +7,14 @@ That rounds `x` by itself, and flushes subnormals, so the addition must be one o
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelpy.analysis.effects import accesses_by_buffer, use_counts
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Value
+from kernelpy.ir.nodes import Instr, Program, Value, const
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.tiles import Access
+from kernelpy.ir.tiles import Access, Dot
 from kernelpy.ir.traversal import all_blocks
 from kernelpy.ir.types import f32, void
 from kernelpy.passes.dead_code import remove_dead_code
@@ -21,7 +22,7 @@ from kernelpy.passes.tiles.window import is_masked, is_of_whole_matrix
 
 
 def add_in_memory(program: Program) -> Program:
-    amounts, uses, blocks = {}, use_counts(program.body), all_blocks(program.body)
+    uses, blocks, rewriter = use_counts(program.body), all_blocks(program.body), _AddInMemory(program)
     for array, accesses in accesses_by_buffer(program.body).items():
         if [x.op for x in accesses] != [ops.TILE_LOAD, ops.TILE_STORE] or not array.has_aligned_rows:
             continue
@@ -30,18 +31,20 @@ def add_in_memory(program: Program) -> Program:
         is_plain = is_of_whole_matrix(store) and not is_masked(store) and (array.dtype is f32 or array.dtype.is_half)
         is_same = replace(read, value=written.value) == written and any(load in x and store in x for x in blocks)
         total = _uncast(written.value)
-        if (
-            is_plain
-            and is_same
-            and isinstance(total, Instr)
-            and total.op is ops.ADD
-            and total.fast
-            and total.dtype is f32
-        ):
-            for old, amount in (total.args, total.args[::-1]):
-                if _uncast(old) is load and all(uses[x] == 1 for x in (load, old, total, written.value)):
-                    amounts[store] = amount
-    return remove_dead_code(_AddInMemory(program, amounts).run()) if amounts else program
+        old = next((x for x in _terms(total, program) if _uncast(x) is load), None)
+        if is_plain and is_same and old and all(uses[x] == 1 for x in (load, old, total, written.value)):
+            rewriter.dropped.add(old)
+            rewriter.stores.add(store)
+    return remove_dead_code(rewriter.run()) if rewriter.stores else program
+
+
+def _terms(total: Value, program: Program) -> Sequence[Value]:
+    """Those that fast maths allows to be added last."""
+    if not isinstance(total, Instr) or total.dtype is not f32:
+        return ()
+    if total.op is ops.TILE_DOT and program.fast_math:
+        return [Dot.of(total.args).addend]
+    return total.args if total.op is ops.ADD and total.fast and len({x.shape for x in total.args}) == 1 else ()
 
 
 def _uncast(value: Value) -> Value:
@@ -52,14 +55,16 @@ def _uncast(value: Value) -> Value:
 
 
 class _AddInMemory(Rewriter):
-    def __init__(self, program: Program, amounts: dict[Instr, Value]) -> None:
+    def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self.amounts = amounts
+        self.dropped: set[Value] = set()  # the old values
+        self.stores: set[Instr] = set()
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        if instr not in self.amounts:
+        if instr in self.stores:
+            return self.b.instruction(ops.TILE_ATOMIC_ADD, args, void, instr.buffer)
+        if self.dropped.isdisjoint(instr.args):
             return super().instr(instr, args)
-        amount = self.b.cast(self.value(self.amounts[instr]), instr.buffer.dtype)
-        return self.b.instruction(
-            ops.TILE_ATOMIC_ADD, replace(Access.of(args), value=amount).args(), void, instr.buffer
-        )
+        if instr.op is ops.ADD:
+            return args[instr.args[0] in self.dropped]
+        return super().instr(instr, replace(Dot.of(args), addend=const(f32, 0)).args())

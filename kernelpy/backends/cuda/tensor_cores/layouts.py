@@ -90,7 +90,7 @@ class _Assign(Rewriter):
         self.shared: dict[_Source, Value] = {}
         products = [instr for instr in instructions(program.body) if isinstance(instr.target, MatrixInstruction)]
         self.factors = {product: [self.factor(product, axis) for axis in (0, 1)] for product in products}
-        if prefetching is Prefetching.NONE:
+        if prefetching is Prefetching.NONE or not has_producer:
             return
         for load in self.inputs_of_factors():
             is_wanted = prefetching is Prefetching.ALL or load in self.loops

@@ -57,7 +57,7 @@ from kernelpy.passes.tiles.transposes import absorb_transposes
 # Of a consumer and of the producer, for this many warpgroups of consumers. A gather keeps an address for each row.
 _REGISTERS = {2: (224, 56), 3: (160, 32)}
 _REGISTERS_WITH_GATHERS = {2: (208, 88), 3: (152, 56)}
-_REGISTERS_FOR_MANY_RESULTS = {2: (232, 40), 3: (160, 32)}
+_REGISTERS_FOR_MANY_RESULTS = {**_REGISTERS, 2: (232, 40)}
 _MANY_RESULTS = 160
 _FEW_ROWS = 32
 # To fit shared memory. In the last, reductions and transposes stage an eighth as much.
@@ -107,9 +107,7 @@ def _lower(shaped: Shaped, table: Table, architecture: Architecture, may_special
     selected = add_in_memory(selected) if architecture.is_hopper else selected
     selected = share_factors(deepen_products(absorb_transposes(selected)))
     for prefetching, thrift in _ATTEMPTS:
-        placed = assign_layouts(
-            selected, prefetching if may_specialise else Prefetching.NONE, has_producer=may_specialise
-        )
+        placed = assign_layouts(selected, prefetching, has_producer=may_specialise)
         verify(placed)
         if prefetching is Prefetching.ALL and usual_bytes(placed) > architecture.shared_bytes:
             continue

@@ -16,16 +16,17 @@ from kernelpy.analysis import symbolic
 from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.dependences import Dependences
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, For, Id, Instr, Program, Space, Value, const
+from kernelpy.ir.nodes import Buffer, Const, For, Id, Instr, Loop, Param, Program, Space, Value, const, is_const
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import void
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.window import Window
-from kernelpy.passes.vjp.fan_in import FanIn
+from kernelpy.passes.vjp.fan_in import FanIn, most_iterations
 from kernelpy.passes.vjp.tiles.plan import Plan, Stage
 
+_FEW = 1024  # iterations
 _SPARE = 8  # a thread may have several tiles
 
 
@@ -50,11 +51,11 @@ class Footprints:
         with b.provided([b.emit(ops.LT, at, limit) for at, n in axes if assumptions.happens_to_be_at_most(n, limit)]):
             rewriter.block(program.body)
         by_element, self._accesses = replace(program, body=b.block), rewriter.accesses
-        self._grid, self._assumptions = stage.grid, assumptions
+        self._grid, self._plan, self._assumptions = stage.grid, plan, assumptions
         self._is_on_forward_grid = program.grid == plan.forward.grid
         # Only the forward kernel's grid is among the integers of a launch.
         self._dependences = Dependences(by_element, assumptions if self._is_on_forward_grid else None)
-        self._fan_in = FanIn(by_element, self._dependences, rewriter.over_tiles)
+        self._fan_in = FanIn(by_element, self._dependences, rewriter.over_tiles, self._iterations)
 
     def overwrite_nothing(self, writes: Sequence[Instr]) -> bool:
         """Whether no store can follow another write to its element."""
@@ -69,6 +70,16 @@ class Footprints:
             others = reduce(symbolic.multiply, (1, *self._grid[:-1]))
             most = math.inf if self._assumptions.happens_to_be_at_most(others, int(most)) else 0
         return Sharing(False, self._dependences.are_private(by_element), most)
+
+    def _iterations(self, loop: For | Loop) -> float:
+        """A loop along an array has a bound that a launch can test."""
+        if isinstance(loop, For) and is_const(loop.start, 0) and isinstance(loop.step, Const) and loop.step.value > 0:
+            is_length = isinstance(loop.stop, Param) and loop.stop.is_size and loop.stop.slot < self._plan.forward.slots
+            if is_length and self._assumptions.happens_to_be_at_most(
+                self._plan.length(loop.stop), _FEW * loop.step.value
+            ):
+                return _FEW
+        return most_iterations(loop)
 
     def _of(self, accesses: Sequence[Instr]) -> list[Instr]:
         return [self._accesses[access] for access in accesses]

@@ -45,10 +45,10 @@ from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.vjp.saving import load_whole, stored_shape
 from kernelpy.passes.vjp.tiles.owners import Owned, axes_behind, find_owned, place_of
 from kernelpy.passes.vjp.tiles.plan import Plan, Stage
-from kernelpy.passes.vjp.tiles.products import product
+from kernelpy.passes.vjp.tiles.products import flipped, product
 from kernelpy.passes.vjp.tiles.retiling import OwnRows
 from kernelpy.passes.vjp.tiles.saved import costly_values, hoist_costly_values, save, saved_type
-from kernelpy.passes.vjp.tiles.shapes import tile_op, transpose_of, transposed, zeros
+from kernelpy.passes.vjp.tiles.shapes import tile_op, transpose_of, zeros
 from kernelpy.passes.vjp.tiles.sizing import Sizing, distributed, in_strips
 
 _WRAPPED = Message("a bound of this loop overflows", OverflowError)
@@ -205,8 +205,8 @@ class _Sum:
         swap, b = self.swap, self.swap.b
         covered = (lambda tile, axis: tile) if swap.is_even else partial(swap.rows.covered, start, stop)
         if isinstance(amount, Instr) and amount.op is ops.TILE_DOT:  # which must stay bare, to add itself
-            dot = Dot.of(amount.args)
-            factors = [transposed(b, x) for x in dot.factors[::-1]] if self.is_transposed else [*dot.factors]
+            dot = flipped(b, Dot.of(amount.args)) if self.is_transposed else Dot.of(amount.args)
+            factors = [*dot.factors]
             factors[self.axis] = covered(factors[self.axis], self.axis)
             amount = product(b, factors[0], factors[1], amount.dtype, dot.is_tf32)
         else:

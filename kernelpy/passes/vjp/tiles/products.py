@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
@@ -18,6 +19,11 @@ def product(b: Builder, left: Value, right: Value, dtype: DType, is_tf32: bool) 
     dot = Dot(left.shape[0], right.shape[1], left.shape[1], left, right, const(dtype, 0), is_tf32)
     with b.fast_math(True):
         return tile_op(b, ops.TILE_DOT, dot, dtype)
+
+
+def flipped(b: Builder, dot: Dot) -> Dot:
+    """The product that gives the transpose of a bare one."""
+    return replace(dot, rows=dot.columns, columns=dot.rows, a=transposed(b, dot.b), b=transposed(b, dot.a))
 
 
 def pull_back_factor(

@@ -20,13 +20,12 @@ from kernelpy.passes.tiles.strips import strip_mine
 from kernelpy.passes.vjp.tiles.owners import MOST_AXES, Owned
 from kernelpy.passes.vjp.tiles.plan import Plan
 
-_ROOMY = 128 * 320  # elements of results, which leave the registers for a loop's other work
-
 _DEPTH = 64  # of a strip
 _ROWS = 128  # two warpgroups' worth
 _LONGEST = 256
 _MOST_SUMS = 128 * 256  # elements, which take half of the registers
-_MOST_RESULTS = 128 * 384  # of all products
+_MOST_RESULTS = 128 * 384  # of all of a loop's products
+_ROOMY = 128 * 320  # results that leave the registers for a loop's other work
 _FILLING = 128  # threads, which about fill a GPU
 _FEWEST_TURNS = 4  # for each part of a loop, to pay for its atomics
 
@@ -79,7 +78,8 @@ class Sizing:
         self.elements = _elements(owned)
         # Such a gradient is added to plainly, on the strength of the tiles that the forward kernel has.
         may_retile = self.step.bit_count() == 1 and not any(x.buffer in read_once for x in owned.additions)
-        self.is_wanted, self.is_possible = may_retile and _are_half(products), may_retile or is_aligned
+        self.is_wanted = may_retile and _are_half(products)
+        self.is_possible = may_retile or is_aligned  # to have owners at all
         lengths = [plan.length(length) for length in program.grid]
         self.grid = *(lengths[axis] for axis in kept), *owned.lengths
         self.turns = _product(length for axis, length in enumerate(lengths) if axis not in kept)
@@ -88,16 +88,17 @@ class Sizing:
 
     def joined(self) -> int:
         """How many owners become one."""
-        count, longest = 1, _ROWS if self.other_products else _LONGEST
-        while self.is_wanted and 2 * count * self.elements <= _MOST_SUMS:
-            length = 2 * count * self.step
-            fills = length <= longest and not self.assumptions.happens_to_be_at_most(
-                self.threads(2 * count), _FILLING - 1
-            )
-            if not (fills or length <= _ROWS):
-                break
+        count = 1
+        while self.is_wanted and self._suits(2 * count):
             count *= 2
         return count if count * self.step >= _ROWS else 1
+
+    def _suits(self, joined: int) -> bool:
+        """Only a lone product gains from more rows than two warpgroups take, and only while the GPU stays full."""
+        rows, longest = joined * self.step, _ROWS if self.other_products else _LONGEST
+        if joined * self.elements > _MOST_SUMS or rows > longest:
+            return False
+        return rows <= _ROWS or not self.assumptions.happens_to_be_at_most(self.threads(joined), _FILLING - 1)
 
     def in_strips(self, stage: Program, joined: int) -> Program:
         """With fewer rows of its own, a stage needs those of the old threads for its warpgroups."""
