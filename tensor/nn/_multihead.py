@@ -29,11 +29,6 @@ class MultiheadAttention(Module):
     query heads share. `scale`, `window`, `lengths`, `score` and `operands` are those of `attention`.
     """
 
-    # What a module that was pickled without these settings has.
-    num_kv_heads: int | None = None
-    scale: float | None = None
-    window: Window | None = None
-
     def __init__(
         self,
         embed_dim: int,

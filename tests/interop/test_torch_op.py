@@ -81,7 +81,7 @@ def test_the_kernel_works_on_the_tensors_own_memory(floats, device, monkeypatch)
     monkeypatch.setattr(
         kernels.blend._dispatcher, "with_grid", lambda grid: lambda a, *arrays: addresses.extend(arrays)
     )
-    out = blend(1.0, x, y)
+    out = blend(1.0, x.detach(), y.detach())
     seen = [kp.asarray(each)._address for each in addresses[:2]] + [addresses[2].data_ptr()]
     assert seen == [x.data_ptr(), y.data_ptr(), out.data_ptr()]
 

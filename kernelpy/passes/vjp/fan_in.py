@@ -16,6 +16,7 @@ FEW_TERMS = 4096  # a sum of so many in f32 errs by 6e-5 at worst, and usually b
 _SHORT_LOOP = 64  # the counter of such a loop is treated as a constant offset, as `k` is in `x[i + k]`
 
 Loops = tuple[For | Loop, ...]
+Iterations = Callable[[For | Loop], float]  # the most that a loop makes
 
 
 def with_loops(block: Block, loops: Loops = ()) -> Iterator[tuple[Instr, Loops]]:
@@ -38,7 +39,7 @@ class FanIn:
         program: Program,
         dependences: Dependences,
         over_tiles: Collection[For] = (),
-        iterations: Callable[[For | Loop], float] = most_iterations,
+        iterations: Iterations = most_iterations,
     ) -> None:
         """Each iteration of a loop in `over_tiles` is known to touch another element."""
         self._dependences, self._iterations = dependences, iterations

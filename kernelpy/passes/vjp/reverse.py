@@ -31,7 +31,7 @@ from kernelpy.ir.types import f64
 from kernelpy.passes.vjp.activity import Node
 from kernelpy.passes.vjp.checkpoints import ReverseLoop
 from kernelpy.passes.vjp.exits import LoopExit
-from kernelpy.passes.vjp.fan_in import FEW_TERMS, Loops, most_iterations, with_loops
+from kernelpy.passes.vjp.fan_in import FEW_TERMS, Iterations, Loops, most_iterations, with_loops
 from kernelpy.passes.vjp.replay import Replay, State, stored_arrays
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.sums import add_compensated
@@ -39,7 +39,12 @@ from kernelpy.passes.vjp.sums import add_compensated
 
 class Reverse(ABC):
     def __init__(
-        self, replay: Replay, request: Request, active: set[Node], records: Mapping[Breakable, LoopExit]
+        self,
+        replay: Replay,
+        request: Request,
+        active: set[Node],
+        records: Mapping[Breakable, LoopExit],
+        iterations: Iterations = most_iterations,
     ) -> None:
         self.program: Program = replay.program
         self.replay, self.b, self.request, self.active, self.records = replay, replay.b, request, active, records
@@ -47,7 +52,7 @@ class Reverse(ABC):
         self.sums: dict[Value, Value] = {}  # the gradient so far of a value that only its own block uses
         self.cells: dict[Node, Cell] = {}  # the gradient so far of a cell, or of a value that inner blocks use
         self.errors: dict[Node, Cell] = {}  # the rounding error in a gradient's cell, if a long loop adds to it
-        self.long_sums = _used_in_long_loops(self.program)
+        self.long_sums = _used_in_long_loops(self.program, iterations)
 
     @abstractmethod
     def instr(self, instr: Instr, args: list[Value]) -> None:
@@ -136,12 +141,12 @@ class Reverse(ABC):
                 total.name = f"d_{node.name}"
 
 
-def _used_in_long_loops(program: Program) -> set[Value]:
+def _used_in_long_loops(program: Program, iterations: Iterations) -> set[Value]:
     """The values that a thread may use very many times, for each time that it computes them."""
     around: dict[Value, Loops] = dict(with_loops(program.body))
     return {
         value
         for instr, loops in with_loops(program.body)
         for value in instr.args
-        if math.prod(map(most_iterations, loops[len(around.get(value, ())) :])) > FEW_TERMS
+        if math.prod(map(iterations, loops[len(around.get(value, ())) :])) > FEW_TERMS
     }

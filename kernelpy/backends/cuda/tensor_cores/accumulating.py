@@ -15,7 +15,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Program, Value, const
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Access, Dot
-from kernelpy.ir.traversal import all_blocks
+from kernelpy.ir.traversal import all_blocks, repeated_instructions
 from kernelpy.ir.types import f32, void
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.tiles.window import is_masked, is_of_whole_matrix
@@ -23,6 +23,7 @@ from kernelpy.passes.tiles.window import is_masked, is_of_whole_matrix
 
 def add_in_memory(program: Program) -> Program:
     uses, blocks, rewriter = use_counts(program.body), all_blocks(program.body), _AddInMemory(program)
+    repeated = repeated_instructions(program.body)  # the addresses that a loop would keep take too many registers
     for array, accesses in accesses_by_buffer(program.body).items():
         if [x.op for x in accesses] != [ops.TILE_LOAD, ops.TILE_STORE] or not array.has_aligned_rows:
             continue
@@ -32,7 +33,8 @@ def add_in_memory(program: Program) -> Program:
         is_same = replace(read, value=written.value) == written and any(load in x and store in x for x in blocks)
         total = _uncast(written.value)
         old = next((x for x in _terms(total, program) if _uncast(x) is load), None)
-        if is_plain and is_same and old and all(uses[x] == 1 for x in (load, old, total, written.value)):
+        is_only_use = old and all(uses[x] == 1 for x in (load, old, total, written.value))
+        if old and is_only_use and is_plain and is_same and store not in repeated:
             rewriter.dropped.add(old)
             rewriter.stores.add(store)
     return remove_dead_code(rewriter.run()) if rewriter.stores else program

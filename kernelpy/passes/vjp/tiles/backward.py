@@ -76,7 +76,8 @@ def reverse_tiles(forward: Program, request: Request, plan: Plan, assumptions: A
     replay.refuse_lost_gradients(active)
     footprints = Footprints(plan.on_forward_grid(primal), plan, assumptions)
     outputs, read_once = Outputs(primal, request, footprints), find_read_once(primal, request, active, footprints)
-    backward = _tidy(replace(primal, body=TileReverse(replay, outputs, active, records).run()))
+    reverse = TileReverse(replay, outputs, active, records, footprints.iterations)
+    backward = _tidy(replace(primal, body=reverse.run()))
     replay.refuse_lost_values(backward)
     return Reversed(primal, backward, outputs, read_once)
 

@@ -55,7 +55,7 @@ class Footprints:
         self._is_on_forward_grid = program.grid == plan.forward.grid
         # Only the forward kernel's grid is among the integers of a launch.
         self._dependences = Dependences(by_element, assumptions if self._is_on_forward_grid else None)
-        self._fan_in = FanIn(by_element, self._dependences, rewriter.over_tiles, self._iterations)
+        self._fan_in = FanIn(by_element, self._dependences, rewriter.over_tiles, self.iterations)
 
     def overwrite_nothing(self, writes: Sequence[Instr]) -> bool:
         """Whether no store can follow another write to its element."""
@@ -71,7 +71,7 @@ class Footprints:
             most = math.inf if self._assumptions.happens_to_be_at_most(others, int(most)) else 0
         return Sharing(False, self._dependences.are_private(by_element), most)
 
-    def _iterations(self, loop: For | Loop) -> float:
+    def iterations(self, loop: For | Loop) -> float:
         """A loop along an array has a bound that a launch can test."""
         if isinstance(loop, For) and is_const(loop.start, 0) and isinstance(loop.step, Const) and loop.step.value > 0:
             is_length = isinstance(loop.stop, Param) and loop.stop.is_size and loop.stop.slot < self._plan.forward.slots

@@ -16,6 +16,7 @@ from kernelpy.ir.traversal import instructions, repeated_instructions
 from kernelpy.passes.vjp.activity import Node
 from kernelpy.passes.vjp.checkpoints import ReverseLoop
 from kernelpy.passes.vjp.exits import LoopExit
+from kernelpy.passes.vjp.fan_in import Iterations
 from kernelpy.passes.vjp.replay import Replay, State
 from kernelpy.passes.vjp.reverse import Reverse
 from kernelpy.passes.vjp.terms import gradient_type, pull_back
@@ -28,9 +29,14 @@ from kernelpy.passes.vjp.tiles.shapes import reduced, spread, transpose_of, tran
 
 class TileReverse(Reverse):
     def __init__(
-        self, replay: Replay, outputs: Outputs, active: set[Node], records: Mapping[Breakable, LoopExit]
+        self,
+        replay: Replay,
+        outputs: Outputs,
+        active: set[Node],
+        records: Mapping[Breakable, LoopExit],
+        iterations: Iterations,
     ) -> None:
-        super().__init__(replay, outputs.request, active, records)
+        super().__init__(replay, outputs.request, active, records, iterations)
         self.outputs, self.repeated = outputs, repeated_instructions(self.program.body)
 
     def zero(self, node: Node) -> Value:
