@@ -95,12 +95,12 @@ def test_few_workgroups_at_a_time_read_rows_twice_if_those_then_fit_the_cache(wi
     source = emit(
         translation(in_groups(centre), *zeros(2, 2, width, dtype=kp.bf16), grid=(16384, 256), for_gpu=True), HOPPER
     )
-    assert (source.dynamic_shared_bytes > 25_000, "#pragma unroll 16" in source.printed.text) == (is_paced, is_paced)
+    assert (source.dynamic_shared_bytes > 25_000, "u32 round" in source.printed.text) == (is_paced, is_paced)
 
 
 @only_on("cuda", "webgpu", "vulkan")
 @pytest.mark.parametrize("dtype", [kp.f16, kp.f32], ids=str)
-@pytest.mark.parametrize("width", [3, 512, 777])
+@pytest.mark.parametrize("width", [3, 512, 777, 4099])
 def test_a_coarsened_sum_has_the_same_bits(device, dtype, width):
     x = np.random.default_rng(width).normal(size=(3, width)).astype(dtype)
 
@@ -112,7 +112,7 @@ def test_a_coarsened_sum_has_the_same_bits(device, dtype, width):
     plain, _ = run()
     with on_a_tiny_gpu():
         coarsened, explanation = run()
-    assert "x: loaded 16 bytes at a time" in explanation
+    assert f"x: loaded {16 if width < 1024 else 2 * dtype.itemsize} bytes at a time" in explanation
     np.testing.assert_array_equal(coarsened, plain)
 
 

@@ -12,6 +12,7 @@ from kernelpy.analysis.effects import buffers, has_effect, memory_bytes, written
 from kernelpy.backends.cuda import instruction_set
 from kernelpy.backends.cuda.architectures import HOPPER, Architecture
 from kernelpy.backends.cuda.instruction_set import stored_name, type_name
+from kernelpy.backends.cuda.pacing import PACED_BYTES, PACED_THREADS, is_paced, unroll_passes
 from kernelpy.backends.cuda.prelude import Prelude
 from kernelpy.backends.cuda.signed_zeros import keep_signed_zeros
 from kernelpy.backends.cuda.tensor_cores.lowering import Lowered, Pipeline, lower_for_tensor_cores
@@ -21,7 +22,7 @@ from kernelpy.backends.device import Translation
 from kernelpy.backends.gpu.printer import Printer, Reserved, fill
 from kernelpy.backends.reports import Site, reported
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Const, For, Id, Instr, Native, Position, Program, Space, Value
+from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Native, Position, Program, Space, Value
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.types import PACK_BYTES, DType, PackType, bool_, f32, f64, i32, i64, pack, u32, u64, void
 from kernelpy.passes.pipeline import lower
@@ -29,8 +30,6 @@ from kernelpy.passes.target import Stopping, Target
 from kernelpy.passes.tiles.rules import has_tiles
 
 _WARP = 32
-_PACED_BYTES = 26 << 10  # so that a core holds eight workgroups. The rows of more leave the cache between two passes.
-_MOST_UNROLLED_STATEMENTS = 96
 _MAX_STATIC_SHARED_BYTES = 40 << 10  # of 48 KiB, leaving room for alignment
 
 TARGET = Target(
@@ -106,10 +105,10 @@ def emit(translation: Translation, architecture: Architecture) -> CudaSource:
     program, pipeline, obstacles = Lowered(translation.optimised, None, {})
     if has_tiles(program):
         program, pipeline, obstacles = lower_for_tensor_cores(program, architecture)
-    printer = _CudaPrinter(keep_signed_zeros(lower(program, TARGET, translation.library)), pipeline)
-    source = replace(printer.module(), obstacles=obstacles)
-    if architecture.is_hopper and printer.is_paced:  # memory that it never uses keeps more workgroups off the core
-        spare = _PACED_BYTES - memory_bytes(printer.program.body, Space.SHARED)
+    program = unroll_passes(keep_signed_zeros(lower(program, TARGET, translation.library)))
+    source = replace(_CudaPrinter(program, pipeline).module(), obstacles=obstacles)
+    if architecture.is_hopper and is_paced(program):
+        spare = PACED_BYTES - memory_bytes(program.body, Space.SHARED)
         source = replace(source, dynamic_shared_bytes=max(source.dynamic_shared_bytes, spare))
     return source
 
@@ -120,7 +119,6 @@ class _CudaPrinter(Printer):
     def __init__(self, program: Program, pipeline: Pipeline | None) -> None:
         super().__init__(program, _RESERVED)
         self.pipeline = pipeline
-        self.is_paced = program.rereads_rows and not program.resident_groups
         self.sites: dict[Site, int] = {}
 
     def module(self) -> CudaSource:
@@ -131,7 +129,9 @@ class _CudaPrinter(Printer):
         self.block(program.body)
         slots = tuple(sorted(parameters))
         pipeline, listed = self.pipeline, ["kp_Launch kp_launch", *map(parameters.__getitem__, slots)]
-        bounds = f"{program.hardware_threads}{', 1' * bool(pipeline)}"  # the 1 lets a warpgroup trade its registers
+        # With fewer workgroups on a core, each may take more registers. With 1, a warpgroup can trade them.
+        groups = 1 if pipeline else PACED_THREADS // program.hardware_threads if is_paced(program) else 0
+        bounds = f"{program.hardware_threads}{f', {groups}' * bool(groups)}"
         size = pipeline.schedule.cluster if pipeline and pipeline.schedule else 1
         cluster = f" __cluster_dims__({size})" * (size > 1)
         flags = [*options(program.fast_math), *([f"-arch={pipeline.architecture.name}"] if pipeline else [])]
@@ -182,13 +182,6 @@ class _CudaPrinter(Printer):
             else:
                 self.line(f"{f'__shared__ __align__({PACK_BYTES}) ' * is_shared}{type} {name}[{array.size}];")
         return offset
-
-    def counting(self, loop: For) -> str:
-        """With few workgroups on a core, each needs many loads in flight."""
-        is_short = len(loop.body) <= _MOST_UNROLLED_STATEMENTS and all(isinstance(x, Instr) for x in loop.body)
-        if self.is_paced and is_short and loop in self.program.body:
-            self.line("#pragma unroll 16")
-        return super().counting(loop)
 
     def value(self, value: Value) -> str:
         if isinstance(value, Position):
