@@ -30,7 +30,9 @@ _JOINED = 4, 2  # threads with tiles
 _THREADS_FOR_A_CORE = 2048  # of the resident ones. A thread with large tiles takes the whole core.
 _WAVES = 3  # that must be left of the grid, since the last is seldom full
 _WASTE = 16  # one thread in so many may be beyond the grid
-_SHORT_ROW_BYTES, _CACHED_ROW_BYTES, _THREADS_FOR_A_LONG_ROW = 4096, 16384, 128
+_SHORT_ROW_BYTES, _THREADS_FOR_A_LONG_ROW = 4096, 128
+# Shorter rows stay in the cache anyway, and longer ones never do. More threads have too few iterations to unroll.
+_PACED_ROW_BYTES, _MOST_PACED_THREADS = (6144, 16384), 256
 _SHARE_FOR_TABLES = 8  # a launch that fills less of the GPU is over before its atomics have queued for long
 
 
@@ -53,7 +55,7 @@ def note_sizes(program: Program, assumptions: Assumptions) -> Program:
         program,
         most_coarsening=most,
         small_arrays=small,
-        rereads_rows=has_long_rows and sizes.rereads_at_most(_CACHED_ROW_BYTES),
+        rereads_rows=has_long_rows and sizes.gains_from_pacing(),
         resident_threads=sizes.resident,
     )
 
@@ -82,6 +84,11 @@ class _Sizes:
         )
         again = (array for array, count in passes.items() if count > 1)
         return all(self._is_at_most(array.shape[-1:], nbytes // array.dtype.itemsize) for array in again)
+
+    def gains_from_pacing(self) -> bool:
+        least, most = _PACED_ROW_BYTES
+        is_small = math.prod(self.program.workgroup or ()) <= _MOST_PACED_THREADS
+        return is_small and not self.rereads_at_most(least) and self.rereads_at_most(most)
 
     @cached_property
     def _packable(self) -> Collection[Instr]:
