@@ -62,6 +62,19 @@ def test_owners_that_are_joined_and_split(device):
         assert_banded(device, bfloat16, 1100, before, rows=128, keys=64, dim=32)
 
 
+@pytest.mark.slow
+@only_on("cpu", "cuda", "webgpu")
+@pytest.mark.parametrize(("dtype", "rows", "keys", "dim"), [(np.float32, 4, 4, 2), (bfloat16, 128, 64, 32)])
+def test_a_nan_reaches_only_the_keys_that_its_thread_loads(device, dtype, rows, keys, dim):
+    length, before = 9 * rows, rows + 1
+    q, k, v, seed = np.ones((4, length, dim), dtype)
+    q[3 * rows] = np.nan
+    grads = {name: np.zeros(q.shape, np.float32) for name in "qkv"}
+    kp.vjp(banded)[9](q, k, v, q.copy(), before, rows, keys, dim, grads={"out": seed, **grads}, device=device)
+    starts = range(3 * rows - before, 3 * rows + 1, keys)
+    assert np.isnan(grads["k"]).any(1).nonzero()[0].tolist() == [*range(starts[0], starts[-1] + keys)]
+
+
 def test_the_owners_of_halves_have_rows_for_two_warpgroups_and_shallow_products():
     def owners(length, dim):
         arrays = {name: empty(length, dim, dtype=bfloat16) for name in ("q", "k", "v", "out")}

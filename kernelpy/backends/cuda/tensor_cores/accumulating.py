@@ -15,7 +15,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Program, Value, const
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Access, Dot
-from kernelpy.ir.traversal import all_blocks, repeated_instructions
+from kernelpy.ir.traversal import all_blocks, instructions, loops
 from kernelpy.ir.types import f32, void
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.tiles.window import is_masked, is_of_whole_matrix
@@ -23,7 +23,9 @@ from kernelpy.passes.tiles.window import is_masked, is_of_whole_matrix
 
 def add_in_memory(program: Program) -> Program:
     uses, blocks, rewriter = use_counts(program.body), all_blocks(program.body), _AddInMemory(program)
-    repeated = repeated_instructions(program.body)  # the addresses that a loop would keep take too many registers
+    # Beside a loop's products, the addresses would take too many registers.
+    busy = (x.body for x in loops(program.body) if any(isinstance(y, Instr) and y.op is ops.TILE_DOT for y in x.body))
+    crowded = {instr for body in busy for instr in instructions(body)}
     for array, accesses in accesses_by_buffer(program.body).items():
         if [x.op for x in accesses] != [ops.TILE_LOAD, ops.TILE_STORE] or not array.has_aligned_rows:
             continue
@@ -34,7 +36,7 @@ def add_in_memory(program: Program) -> Program:
         total = _uncast(written.value)
         old = next((x for x in _terms(total, program) if _uncast(x) is load), None)
         is_only_use = old and all(uses[x] == 1 for x in (load, old, total, written.value))
-        if old and is_only_use and is_plain and is_same and store not in repeated:
+        if old and is_only_use and is_plain and is_same and store not in crowded:
             rewriter.dropped.add(old)
             rewriter.stores.add(store)
     return remove_dead_code(rewriter.run()) if rewriter.stores else program

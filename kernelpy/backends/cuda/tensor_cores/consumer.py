@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,7 +21,7 @@ from kernelpy.backends.cuda.tensor_cores.stages import Cursor, Stage, arrive, wa
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Instr, MatrixInstruction, Program, Shape, SharedLayout, Value, const, is_const
 from kernelpy.ir.tiles import Access, Fill, Gather, Mma, MmaWait, Move
-from kernelpy.ir.traversal import instructions
+from kernelpy.ir.traversal import instructions, repeated_instructions
 from kernelpy.ir.types import i32, u32
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.known_indices import known_indices
@@ -46,6 +47,7 @@ class Consumer(Side):
         self.takes_turns = any(x.op is ops.TAKE_TURN for x in instrs)
         self.epilogues = epilogues.find_epilogues(self)
         self.deferred = {step for steps in self.epilogues.values() for step in steps}
+        self.repeated = repeated_instructions(program.body)
         self.numberings: dict[Instr, Numbering] = {}
 
     def begin(self) -> None:
@@ -255,6 +257,10 @@ class Consumer(Side):
     # Stores
 
     def store_tile(self, instr: Instr, window: Window, access: Access) -> None:
+        if instr in self.repeated:  # or the address of each element would be computed before the loop, and held
+            origins = ptx.update(self.b, [side.origin for side in window.sides], "")
+            sides = (side._replace(origin=origin) for side, origin in zip(window.sides, origins, strict=True))
+            window = replace(window, sides=tuple(sides))
         steps = self.epilogues.get(instr)
         for part in epilogues.in_parts(self, instr, steps, window, access) if steps else [(window, access)]:
             self.store_part(instr, *part)

@@ -10,13 +10,12 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Instr, Param, Program, Value, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.tiles import Dot
 from kernelpy.passes.vjp.activity import Node
 from kernelpy.passes.vjp.memory import too_narrow
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.tiles.accesses import Elements, written_value
 from kernelpy.passes.vjp.tiles.footprints import ONCE, Footprints, Sharing
-from kernelpy.passes.vjp.tiles.products import flipped, product
+from kernelpy.passes.vjp.tiles.products import flipped
 
 
 class Additions:
@@ -45,8 +44,7 @@ class _Lower(Rewriter):
             return super().instr(instr, args)
         b, elements, amount = self.b, Elements.of(self.b, instr, args), self.value(written_value(instr))
         if isinstance(amount, Instr) and amount.op is ops.TILE_DOT and elements.tile and elements.tile.is_transposed:
-            dot = flipped(b, Dot.of(amount.args))  # so that its rows are the array's
-            elements, amount = elements.transposed(), product(b, dot.a, dot.b, amount.dtype, dot.is_tf32)
+            elements, amount = elements.transposed(), flipped(b, amount)  # so that its rows are the array's
         array = self.sums.get(instr.buffer, instr.buffer)
         may_repeat = elements.shape and not elements.tile  # the indices in a tile
         if len(array.shape) > len(instr.buffer.shape):  # the form of partial sums that has words and columns

@@ -73,6 +73,8 @@ class Footprints:
 
     def iterations(self, loop: For | Loop) -> float:
         """A loop along an array has a bound that a launch can test."""
+        if not self._is_on_forward_grid:  # an owner's loop over runs, which only adds up one sum in parts
+            return 1
         if isinstance(loop, For) and is_const(loop.start, 0) and isinstance(loop.step, Const) and loop.step.value > 0:
             is_length = isinstance(loop.stop, Param) and loop.stop.is_size and loop.stop.slot < self._plan.forward.slots
             if is_length and self._assumptions.happens_to_be_at_most(

@@ -20,6 +20,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import (
     Block,
+    Break,
     Breakable,
     Buffer,
     Cell,
@@ -45,8 +46,8 @@ from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.vjp.saving import load_whole, stored_shape
 from kernelpy.passes.vjp.tiles.owners import Owned, axes_behind, find_owned, place_of
 from kernelpy.passes.vjp.tiles.plan import Plan, Stage
-from kernelpy.passes.vjp.tiles.products import flipped, product
-from kernelpy.passes.vjp.tiles.retiling import OwnRows
+from kernelpy.passes.vjp.tiles.products import flipped
+from kernelpy.passes.vjp.tiles.retiling import OwnRows, Span
 from kernelpy.passes.vjp.tiles.saved import costly_values, hoist_costly_values, save, saved_type
 from kernelpy.passes.vjp.tiles.shapes import tile_op, transpose_of, zeros
 from kernelpy.passes.vjp.tiles.sizing import Sizing, distributed, in_strips
@@ -95,21 +96,18 @@ class _Swap:
         self.is_even = all(map(self.is_shared, (loop.start, loop.stop)))  # all the threads have the same iterations
 
     def stage(self, sizing: Sizing) -> Stage | None:
-        b, owned, parts = self.b, self.owned, sizing.parts(self.joined)
+        b, parts = self.b, sizing.parts(self.joined)
         grid = self.grid if parts is None else (self.plan.size("parts"), *self.grid)
         first, stop = self.threads_with_work()
         if parts is not None:
             share = (Index(b, b.emit(ops.SUB, stop, first)) - 1) // Index(b, grid[0]) + 1
             first = (share * Index(b, self.part) + Index(b, first)).value
             stop = (share + Index(b, first)).min(Index(b, stop)).value
-        with b.when(b.emit(ops.LT, first, stop)):
-            self.hoist(x for x in self.loop.body if isinstance(x, Instr) and x.shape and x.dtype.is_float)
-            sums = {addition: _Sum(self, addition) for addition in owned.additions}
-            loop = b.add(For(Value(first.dtype, name="thread"), first, stop, const(first.dtype, 1)))
-            with b.inside(loop.body):
-                _Iteration(self, loop.index, sums).emit()
-            for each in sums.values():
-                each.add_to_gradient()
+        if self.rows.is_retiled and not self.is_even:
+            self.sum_over_runs(first, stop)
+        else:
+            with b.when(b.emit(ops.LT, first, stop)):
+                self.sum_over(first, stop, self.rows.span(*self.shared_bounds()) if self.rows.is_retiled else None)
         swapped = self.rows.grown(replace(self.program, body=b.block, grid=self.grid))
         if swapped is None or self.lost in buffers(swapped.body, Space.GLOBAL):
             return None
@@ -120,6 +118,41 @@ class _Swap:
         lengths = sizing.lengths(self.joined)
         return Stage(final.run(), lengths if parts is None else (parts, *lengths))
 
+    def sum_over(self, first: Value, stop: Value, span: Span | None) -> None:
+        self.hoist(x for x in self.loop.body if isinstance(x, Instr) and x.shape and x.dtype.is_float)
+        b, sums = self.b, {addition: _Sum(self, addition) for addition in self.owned.additions}
+        loop = b.add(For(Value(first.dtype, name="thread"), first, stop, const(first.dtype, 1)))
+        with b.inside(loop.body):
+            _Iteration(self, loop.index, sums).emit()
+        for each in sums.values():
+            each.add_to_gradient(span)
+
+    def sum_over_runs(self, first: Value, stop: Value) -> None:
+        b, one = self.b, const(first.dtype, 1)
+        done = b.declare("done", first)
+        runs = b.add(For(Value(first.dtype, name="run"), first, stop, one))
+        with b.inside(runs.body):
+            start, end, is_known = b.read(done), b.declare("end", stop), b.declare("is_known", const(bool_, False))
+            covered = [b.declare(name, const(self.loop.index.dtype, n)) for name, n in (("low", 0), ("high", -1))]
+
+            def note(*bounds: Value) -> None:
+                pairs = list(zip(covered, self.rows.span(*bounds), strict=True))
+                for cell, row in pairs:
+                    b.write(cell, b.emit(ops.SELECT, b.read(is_known), b.read(cell), row))
+                b.write(is_known, True)
+                is_same = b.all_of([b.emit(ops.EQ, b.read(cell), row) for cell, row in pairs])
+                b.write(end, b.emit(ops.MIN, b.read(end), b.emit(ops.SELECT, is_same, stop, later.index)))
+
+            later = b.add(For(Value(first.dtype, name="thread"), start, stop, one))
+            with b.inside(later.body):
+                _Thread(self, later.index, note).emit()
+            span, after = Span(*map(b.read, covered)), b.read(end)
+            with b.when(b.emit(ops.LE, *span)):
+                self.sum_over(start, after, span)
+            b.write(done, after)
+            with b.when(b.emit(ops.EQ, after, stop)):
+                b.add(Break(runs))
+
     def threads_with_work(self) -> tuple[Value, Value]:
         """The number of the first whose loop has this iteration, and of the one after the last."""
         b, count = self.b, reduce(partial(self.b.emit, ops.MUL), (self.program.grid[axis] for axis in self.others))
@@ -129,10 +162,11 @@ class _Swap:
         first, stop, found = b.declare("first", count), b.declare("stop", zero), b.declare("found", zero)
         with b.counting(count, "thread") as loop:
 
-            def note() -> None:
-                b.write(first, b.emit(ops.MIN, b.read(first), loop.index))
-                b.write(stop, b.emit(ops.ADD, loop.index, 1))
-                b.write(found, b.emit(ops.ADD, b.read(found), 1))
+            def note(*bounds: Value) -> None:
+                with b.provided(self.rows.meet(*bounds)):
+                    b.write(first, b.emit(ops.MIN, b.read(first), loop.index))
+                    b.write(stop, b.emit(ops.ADD, loop.index, 1))
+                    b.write(found, b.emit(ops.ADD, b.read(found), 1))
 
             _Thread(self, loop.index, note).emit()
         if self.is_contiguous and not self.rows.is_retiled:
@@ -201,27 +235,20 @@ class _Sum:
         # Under a branch, its indices may be out of range unless it has been reached.
         self.is_reached = None if addition in swap.loop.body else b.declare("is_reached", const(bool_, False))
 
-    def add(self, amount: Value, start: Value, stop: Value) -> None:
-        swap, b = self.swap, self.swap.b
-        covered = (lambda tile, axis: tile) if swap.is_even else partial(swap.rows.covered, start, stop)
-        if isinstance(amount, Instr) and amount.op is ops.TILE_DOT:  # which must stay bare, to add itself
-            dot = flipped(b, Dot.of(amount.args)) if self.is_transposed else Dot.of(amount.args)
-            factors = [*dot.factors]
-            factors[self.axis] = covered(factors[self.axis], self.axis)
-            amount = product(b, factors[0], factors[1], amount.dtype, dot.is_tf32)
-        else:
-            amount = covered(amount, self.axis)
+    def add(self, amount: Value) -> None:
+        b = self.swap.b
+        if self.is_transposed and isinstance(amount, Instr):
+            amount = flipped(b, amount)
         b.write(self.total, b.emit(ops.ADD, b.read(self.total), amount))
         if self.is_reached:
             b.write(self.is_reached, True)
 
-    def add_to_gradient(self) -> None:
+    def add_to_gradient(self, span: Span | None) -> None:
         b, known = self.swap.b, dict(self.swap.shared)
         b.where = self.addition.where
         with b.provided([b.read(self.is_reached)] if self.is_reached else []):
             self.swap.recompute(place_of(self.access), known)
-            total = b.read(self.total)
-            total = self.swap.rows.covered(*self.swap.shared_bounds(), total, self.axis) if self.swap.is_even else total
+            total = self.swap.rows.masked(b.read(self.total), self.axis, span) if span else b.read(self.total)
             access = replace(Access.of([known.get(arg, arg) for arg in self.addition.args]), value=total)
             access = access.transposed() if self.is_transposed else access
             b.instruction(ops.TILE_ATOMIC_ADD, access.args(), void, self.addition.buffer)
@@ -230,7 +257,8 @@ class _Sum:
 class _Thread(Rewriter):
     """The program of one of the old threads, up to the iteration, with no effects."""
 
-    def __init__(self, swap: _Swap, number: Value, reach: Callable[[], None]) -> None:
+    def __init__(self, swap: _Swap, number: Value, reach: Callable[[Value, Value], None]) -> None:
+        """`reach` takes the bounds of the loop, and emits what stands in its place."""
         super().__init__(swap.program, swap.b)
         self.swap, self.reach, grid = swap, reach, swap.program.grid
         indices = unravel(self.b, number, [grid[axis] for axis in swap.others])
@@ -255,11 +283,7 @@ class _Thread(Rewriter):
         if old in self.inside:
             super().region(old)
         elif old is self.swap.loop and isinstance(old, For):
-            self.iterate(old)
-
-    def iterate(self, loop: For) -> None:
-        with self.b.provided(self.swap.rows.meet(self.value(loop.start), self.value(loop.stop))):
-            self.reach()
+            self.reach(self.value(old.start), self.value(old.stop))
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         is_local = isinstance(instr.target, Buffer) and instr.target.space is Space.LOCAL
@@ -280,16 +304,16 @@ class _Thread(Rewriter):
 
 class _Iteration(_Thread):
     def __init__(self, swap: _Swap, number: Value, sums: Mapping[Instr, _Sum]) -> None:
-        super().__init__(swap, number, lambda: self.block(swap.loop.body))
+        super().__init__(swap, number, self.iterate)
         self.sums = sums
 
-    def iterate(self, loop: For) -> None:
-        if self.swap.is_contiguous:
-            self.reach()
-        else:
-            super().iterate(loop)
+    def iterate(self, start: Value, stop: Value) -> None:
+        swap = self.swap
+        is_certain = swap.is_contiguous or swap.rows.is_retiled
+        with self.b.provided([] if is_certain else swap.rows.meet(start, stop)):
+            self.block(swap.loop.body)
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr in self.sums:
-            self.sums[instr].add(Access.of(args).value, *map(self.value, (self.swap.loop.start, self.swap.loop.stop)))
+            self.sums[instr].add(Access.of(args).value)
         return super().instr(instr, args)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
@@ -21,9 +20,10 @@ def product(b: Builder, left: Value, right: Value, dtype: DType, is_tf32: bool) 
         return tile_op(b, ops.TILE_DOT, dot, dtype)
 
 
-def flipped(b: Builder, dot: Dot) -> Dot:
-    """The product that gives the transpose of a bare one."""
-    return replace(dot, rows=dot.columns, columns=dot.rows, a=transposed(b, dot.b), b=transposed(b, dot.a))
+def flipped(b: Builder, bare: Instr) -> Value:
+    """The transpose of a product that has no addend."""
+    dot = Dot.of(bare.args)
+    return product(b, transposed(b, dot.b), transposed(b, dot.a), bare.dtype, dot.is_tf32)
 
 
 def pull_back_factor(

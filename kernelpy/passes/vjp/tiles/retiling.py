@@ -1,10 +1,13 @@
 """The rows of a gradient that one owner has.
 
 They are those of one iteration of the old loop, unless owners are joined or the loop starts between two multiples of
-its step. Then the owner is *retiled*: it masks the rows that a thread's loop does not cover.
+its step. Then the owner is *retiled*, and a thread's loop may cover only some of its rows. It sums each *run* of
+threads that cover the same ones, and masks that sum. To mask a factor would not do, since 0 times a NaN is not 0.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
@@ -15,6 +18,11 @@ from kernelpy.passes.tiles.origins import group_origin
 from kernelpy.passes.vjp.tiles.shapes import positions
 
 
+class Span(NamedTuple):
+    first: Value
+    last: Value
+
+
 class OwnRows:
     def __init__(self, b: Builder, origin: Value, number: Value, step: int, joined: int, *, is_aligned: bool) -> None:
         """A stage is emitted with tiles of `step` rows at `origin`, which then grow. `number` is the final position."""
@@ -22,21 +30,23 @@ class OwnRows:
         self.first = b.emit(ops.MUL, b.cast(number, origin.dtype), self.count)
         self.is_retiled = joined > 1 or not is_aligned
 
-    def meet(self, start: Value, stop: Value) -> list[Value]:
-        """Whether a loop with these bounds covers any of them."""
-        b = self.b
-        if not self.is_retiled:
-            return [b.emit(ops.LE, start, self.first), b.emit(ops.LT, self.first, stop)]
-        last = b.emit(ops.MIN, b.emit(ops.ADD, self.first, self.count - 1), self._last(start, stop))
-        return [b.emit(ops.LE, b.emit(ops.MAX, start, self.first), last)]
+    def span(self, start: Value, stop: Value) -> Span:
+        """Those that a loop with these bounds covers."""
+        b, last = self.b, self.b.emit(ops.ADD, self.first, self.count - 1)
+        return Span(b.emit(ops.MAX, start, self.first), b.emit(ops.MIN, last, self._last(start, stop)))
 
-    def covered(self, start: Value, stop: Value, tile: Value, axis: int) -> Value:
-        """The tile, with zeros in the rows that a loop with these bounds does not cover."""
-        if not self.is_retiled:
-            return tile
-        b, last = self.b, self._last(start, stop)
+    def meet(self, start: Value, stop: Value) -> list[Value]:
+        """Whether it covers any."""
+        b = self.b
+        if self.is_retiled:
+            return [b.emit(ops.LE, *self.span(start, stop))]
+        return [b.emit(ops.LE, start, self.first), b.emit(ops.LT, self.first, stop)]
+
+    def masked(self, tile: Value, axis: int, span: Span) -> Value:
+        b = self.b
         rows = b.emit(ops.ADD, self.origin, positions(b, self.origin.dtype, tile.shape, axis))
-        return b.emit(ops.SELECT, b.all_of([b.emit(ops.LE, start, rows), b.emit(ops.LE, rows, last)]), tile, 0)
+        tests = b.emit(ops.LE, span.first, rows), b.emit(ops.LE, rows, span.last)
+        return b.emit(ops.SELECT, b.all_of(tests), tile, 0)
 
     def grown(self, stage: Program) -> Program | None:
         """With its final tiles, and no dead code. None if the work on a row depends on where its old tile began."""

@@ -44,12 +44,11 @@ def distributed(owned: Owned) -> list[Owned]:
 
 
 def in_strips(program: Program, most_results: int = _ROOMY, depth: int = _DEPTH) -> Program:
-    """Strip-mines the outermost loops whose products have more than so many elements of results."""
-    inner = {x for loop in loops(program.body) for x in loops(loop.body)}
+    """Strip-mines the loops whose products have more than so many elements of results."""
     for loop in loops(program.body):
         products = [Dot.of(x.args) for x in instructions(loop.body) if x.op is ops.TILE_DOT]
         is_large = sum(math.prod(dot.shape) for dot in products) > most_results
-        is_wanted = is_large and loop not in inner and _are_half(products)
+        is_wanted = is_large and _are_half(products)
         if is_wanted and isinstance(loop, For) and (mined := strip_mine(program, loop, depth)):
             return in_strips(mined, most_results, depth)
     return program
