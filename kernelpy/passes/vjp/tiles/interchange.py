@@ -9,7 +9,7 @@ The second is a stage of its own. It is a copy of the whole program, of which al
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
@@ -20,7 +20,6 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import (
     Block,
-    Break,
     Breakable,
     Buffer,
     Cell,
@@ -47,7 +46,7 @@ from kernelpy.passes.vjp.saving import load_whole, stored_shape
 from kernelpy.passes.vjp.tiles.owners import Owned, axes_behind, find_owned, place_of
 from kernelpy.passes.vjp.tiles.plan import Plan, Stage
 from kernelpy.passes.vjp.tiles.products import flipped
-from kernelpy.passes.vjp.tiles.retiling import OwnRows, Span
+from kernelpy.passes.vjp.tiles.retiling import OwnRows, Reach, Span
 from kernelpy.passes.vjp.tiles.saved import costly_values, hoist_costly_values, save, saved_type
 from kernelpy.passes.vjp.tiles.shapes import tile_op, transpose_of, zeros
 from kernelpy.passes.vjp.tiles.sizing import Sizing, distributed, in_strips
@@ -104,7 +103,8 @@ class _Swap:
             first = (share * Index(b, self.part) + Index(b, first)).value
             stop = (share + Index(b, first)).min(Index(b, stop)).value
         if self.rows.is_retiled and not self.is_even:
-            self.sum_over_runs(first, stop)
+            with self.rows.each_run(first, stop, lambda number, reach: _Thread(self, number, reach).emit()) as run:
+                self.sum_over(*run)
         else:
             with b.when(b.emit(ops.LT, first, stop)):
                 self.sum_over(first, stop, self.rows.span(*self.shared_bounds()) if self.rows.is_retiled else None)
@@ -126,32 +126,6 @@ class _Swap:
             _Iteration(self, loop.index, sums).emit()
         for each in sums.values():
             each.add_to_gradient(span)
-
-    def sum_over_runs(self, first: Value, stop: Value) -> None:
-        b, one = self.b, const(first.dtype, 1)
-        done = b.declare("done", first)
-        runs = b.add(For(Value(first.dtype, name="run"), first, stop, one))
-        with b.inside(runs.body):
-            start, end, is_known = b.read(done), b.declare("end", stop), b.declare("is_known", const(bool_, False))
-            covered = [b.declare(name, const(self.loop.index.dtype, n)) for name, n in (("low", 0), ("high", -1))]
-
-            def note(*bounds: Value) -> None:
-                pairs = list(zip(covered, self.rows.span(*bounds), strict=True))
-                for cell, row in pairs:
-                    b.write(cell, b.emit(ops.SELECT, b.read(is_known), b.read(cell), row))
-                b.write(is_known, True)
-                is_same = b.all_of([b.emit(ops.EQ, b.read(cell), row) for cell, row in pairs])
-                b.write(end, b.emit(ops.MIN, b.read(end), b.emit(ops.SELECT, is_same, stop, later.index)))
-
-            later = b.add(For(Value(first.dtype, name="thread"), start, stop, one))
-            with b.inside(later.body):
-                _Thread(self, later.index, note).emit()
-            span, after = Span(*map(b.read, covered)), b.read(end)
-            with b.when(b.emit(ops.LE, *span)):
-                self.sum_over(start, after, span)
-            b.write(done, after)
-            with b.when(b.emit(ops.EQ, after, stop)):
-                b.add(Break(runs))
 
     def threads_with_work(self) -> tuple[Value, Value]:
         """The number of the first whose loop has this iteration, and of the one after the last."""
@@ -257,8 +231,7 @@ class _Sum:
 class _Thread(Rewriter):
     """The program of one of the old threads, up to the iteration, with no effects."""
 
-    def __init__(self, swap: _Swap, number: Value, reach: Callable[[Value, Value], None]) -> None:
-        """`reach` takes the bounds of the loop, and emits what stands in its place."""
+    def __init__(self, swap: _Swap, number: Value, reach: Reach) -> None:
         super().__init__(swap.program, swap.b)
         self.swap, self.reach, grid = swap, reach, swap.program.grid
         indices = unravel(self.b, number, [grid[axis] for axis in swap.others])

@@ -7,15 +7,20 @@ threads that cover the same ones, and masks that sum. To mask a factor would not
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Program, Value
+from kernelpy.ir.nodes import Break, For, Program, Value, const
+from kernelpy.ir.types import bool_
 from kernelpy.passes.dead_code import remove_unused_work
 from kernelpy.passes.tiles.coarsening import coarsen, find_tiling
 from kernelpy.passes.tiles.origins import group_origin
 from kernelpy.passes.vjp.tiles.shapes import positions
+
+Reach = Callable[[Value, Value], None]  # takes the bounds of a thread's loop, and emits what stands in its place
 
 
 class Span(NamedTuple):
@@ -41,6 +46,42 @@ class OwnRows:
         if self.is_retiled:
             return [b.emit(ops.LE, *self.span(start, stop))]
         return [b.emit(ops.LE, start, self.first), b.emit(ops.LT, self.first, stop)]
+
+    @contextmanager
+    def each_run(
+        self, first: Value, stop: Value, emit_thread: Callable[[Value, Reach], None]
+    ) -> Iterator[tuple[Value, Value, Span]]:
+        """A loop over the runs of these threads that cover any rows: the first of each, its end, and those rows."""
+        b, one = self.b, const(first.dtype, 1)
+        done = b.declare("done", first)
+        runs = b.add(For(Value(first.dtype, name="run"), first, stop, one))
+        with b.inside(runs.body):
+            start = b.read(done)
+            end, span = self._run_from(start, stop, emit_thread)
+            with b.when(b.emit(ops.LE, *span)):
+                yield start, end, span
+            b.write(done, end)
+            with b.when(b.emit(ops.EQ, end, stop)):
+                b.add(Break(runs))
+
+    def _run_from(self, start: Value, stop: Value, emit_thread: Callable[[Value, Reach], None]) -> tuple[Value, Span]:
+        """A thread that never reaches the loop belongs to any run."""
+        b = self.b
+        end, is_known = b.declare("end", stop), b.declare("is_known", const(bool_, False))
+        covered = [b.declare(name, const(self.origin.dtype, row)) for name, row in (("low", 0), ("high", -1))]
+        loop = b.add(For(Value(start.dtype, name="thread"), start, stop, const(start.dtype, 1)))
+
+        def note(*bounds: Value) -> None:
+            pairs = list(zip(covered, self.span(*bounds), strict=True))
+            for cell, row in pairs:
+                b.write(cell, b.emit(ops.SELECT, b.read(is_known), b.read(cell), row))
+            b.write(is_known, True)
+            is_same = b.all_of([b.emit(ops.EQ, b.read(cell), row) for cell, row in pairs])
+            b.write(end, b.emit(ops.MIN, b.read(end), b.emit(ops.SELECT, is_same, stop, loop.index)))
+
+        with b.inside(loop.body):
+            emit_thread(loop.index, note)
+        return b.read(end), Span(*map(b.read, covered))
 
     def masked(self, tile: Value, axis: int, span: Span) -> Value:
         b = self.b
