@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import os
 import sys
@@ -36,7 +35,9 @@ def compiling(kernel: str) -> Iterator[None]:
             ) from None
         except CompileError as error:
             # Our own frames would bury the user's line, and `contextmanager` puts them back on the same exception.
-            raise copy.copy(error) from error.__cause__
+            bare = type(error)(error.reason, error.hint)  # under Dask, `copy.copy` would keep them
+            vars(bare).update(vars(error))
+            raise bare from error.__cause__
         finally:
             sys.setrecursionlimit(limit)
             if was_collecting:
