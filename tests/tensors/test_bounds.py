@@ -10,6 +10,7 @@ from kernelpy.runtime.launch.dispatch import COMPILE_AFTER
 from tensor import nn
 from tests.support.devices import only_on
 from tests.support.launchers import python_calls, wait_for_compilation
+from tests.support.steps import training
 from tests.support.tensors import assert_close, normal
 
 
@@ -131,15 +132,7 @@ def test_a_warm_step_launches_afresh_only_what_touches_its_inputs_and_results(de
     with T.default_device(device):
         model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4))
     optimiser = T.optim.SGD(model.parameters(), momentum=0.5)
-
-    @T.jit
-    def step(x, labels):
-        optimiser.zero_grad()
-        loss = nn.cross_entropy(model(x), labels)
-        loss.backward()
-        optimiser.step()
-        return loss
-
+    step = T.jit(training(model, optimiser))
     for number in range(6):
         batch = T.asarray(normal(4, 8, seed=number), device=device), T.asarray([0, 1, 2, 3], device=device)
         replayed.clear()
