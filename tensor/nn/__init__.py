@@ -6,6 +6,7 @@ The functions take and return tensors. Most are made of ops, and a few have kern
 from tensor._ops.elementwise import sigmoid, tanh
 from tensor.nn._activations import gelu, leaky_relu, log_softmax, relu, silu, softmax, softplus
 from tensor.nn._attention import attention
+from tensor.nn._batch_norm import batch_norm
 from tensor.nn._containers import ModuleList, Sequential
 from tensor.nn._cross_entropy import cross_entropy
 from tensor.nn._gradients import clip_grad_norm_, clip_grad_value_
@@ -17,7 +18,7 @@ from tensor.nn._losses import binary_cross_entropy_with_logits, l1_loss, mse_los
 from tensor.nn._module import Module, Parameter
 from tensor.nn._multihead import MultiheadAttention
 from tensor.nn._norm_layers import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
-from tensor.nn._norms import batch_norm, layer_norm, rms_norm
+from tensor.nn._norms import layer_norm, rms_norm
 from tensor.nn._plain_layers import (
     GELU,
     BCEWithLogitsLoss,

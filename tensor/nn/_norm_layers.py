@@ -12,8 +12,9 @@ from tensor._core.layouts import as_shape
 from tensor._core.modes import DeviceLike
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape
+from tensor.nn._batch_norm import batch_norm
 from tensor.nn._module import Module, Parameter
-from tensor.nn._norms import batch_norm, layer_norm, rms_norm
+from tensor.nn._norms import layer_norm, rms_norm
 from tensor.nn._operands import require_floats
 
 
