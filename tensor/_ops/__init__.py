@@ -100,7 +100,7 @@ from tensor._ops.shaping import (
     reshape,
     squeeze,
 )
-from tensor._ops.sorting import argsort, sort, unique_all, unique_counts, unique_inverse, unique_values
+from tensor._ops.sorting import argsort, sort, topk, unique_all, unique_counts, unique_inverse, unique_values
 
 __all__ = [
     "QuantizedTensor", "__array_namespace_info__", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax",
@@ -115,6 +115,6 @@ __all__ = [
     "negative", "nextafter", "nonzero", "not_equal", "ones", "ones_like", "permute_dims", "positive", "pow", "prod",
     "quantize", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt",
     "searchsorted", "sign", "signbit", "sin", "sinh", "sort", "sqrt", "square", "squeeze", "stack", "std", "subtract",
-    "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "tril", "triu", "trunc", "unique_all",
+    "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc", "unique_all",
     "unique_counts", "unique_inverse", "unique_values", "unstack", "var", "vecdot", "where", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -19,7 +20,7 @@ from tensor._ops.joining import concat
 from tensor._ops.mapping import copy
 from tensor._ops.scans import cumulative_sum, diff
 from tensor._ops.searching import true_positions
-from tensor._ops.shaping import flip, reshape
+from tensor._ops.shaping import flip, reshape, sliced
 
 
 @logged
@@ -42,6 +43,24 @@ def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool
     if descending:
         return copy(flip(sort(flip(x, axis=along), axis=along), axis=along))
     return Tensor(stored(lib.sort(x._array(), along)))
+
+
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def topk(x: Tensor, /, k: int, *, axis: int = -1, largest: bool = True, sorted: bool = True) -> TopK:
+    """The `k` greatest or least of each row, and their positions. NaN is the greatest, and ties go to the first.
+
+    They start with the most extreme, unless `sorted` is false, when their order is not specified.
+    """
+    require_tensors("topk", x)
+    along, k = normalize_axis_index(axis, x.ndim), operator.index(k)
+    if not 0 <= k <= x.shape[along]:
+        raise ValueError(f"topk cannot take {k} of the {x.shape[along]} elements along axis {axis} of {x.shape}")
+    indices = copy(sliced(argsort(x, axis=along, descending=largest), along, 0, k))
+    return TopK(take_along_axis(x, indices, axis=along), indices)
 
 
 class UniqueAll(NamedTuple):
