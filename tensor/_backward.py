@@ -9,11 +9,11 @@ from collections.abc import Container
 from tensor import _ops as ops
 from tensor._core import fusion, tape
 from tensor._core.graph import Edge, Node, Postponed
-from tensor._core.layouts import is_contiguous
 from tensor._core.modes import Setting, modes
 from tensor._core.oplog import logged, report_impure, turns
+from tensor._core.orders import dense, is_dense, order_of
 from tensor._core.tensor import Tensor
-from tensor._core.values import stored
+from tensor._core.values import stored, unchanged
 
 _Gradients = dict[Node, list[Tensor | None]]  # of each result of a node
 _time = operator.attrgetter("time")
@@ -36,7 +36,7 @@ def backward(
             elif total is not None:
                 total += gradients.pop()
             else:
-                leaf._set_grad(gradients.pop() if are_owned else _owned(gradients))
+                leaf._set_grad(gradients.pop() if are_owned else _owned(gradients, leaf))
 
 
 @logged
@@ -56,7 +56,7 @@ def _of_leaves(
         report_impure()
     found = propagate(edge, seed, nodes, leaves, retain_graph, create_graph)
     reached = list(found)
-    gradients = [_owned([found.pop(node)]) if are_owned else found.pop(node) for node in reached]
+    gradients = [_owned([found.pop(node)], leaves[node]) if are_owned else found.pop(node) for node in reached]
     return [leaves[node] for node in reached], gradients[::-1]
 
 
@@ -152,14 +152,20 @@ def _unbroadcast(gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
     return ops.reshape(ops.sum(gradient, axis=axes) if axes else gradient, shape)
 
 
-def _owned(box: list[Tensor]) -> Tensor:
-    """Pops a gradient, and copies it unless that was the only reference, since users update `.grad` in place."""
-    gradient = box.pop()
+def _owned(box: list[Tensor], leaf: Tensor) -> Tensor:
+    """Pops a gradient, and copies it unless that was the only reference, since users update `.grad` in place.
+
+    It gets the memory order of its leaf.
+    """
+    gradient, order = box.pop(), order_of(leaf._value.descriptor)
+    if not is_dense(gradient._value.descriptor, order):
+        like = dense(gradient.shape, gradient.dtype, gradient.device, order)
+        gradient = Tensor(fusion.pending(unchanged, (gradient._value,), like))
     array, memory = fusion.evaluate(gradient._value), weakref.ref(gradient._value.memory)
-    can_be_kept = is_contiguous(array) and not gradient._value.memory.is_foreign
+    is_foreign = gradient._value.memory.is_foreign
     del gradient
     value = stored(array, memory())
-    if memory() is not None or not can_be_kept:
+    if memory() is not None or is_foreign:
         fusion.evaluate(value := fusion.snapshot(value))
     value.memory.owner = None
     return Tensor(value)

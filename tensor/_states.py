@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import kernelpy as kp
 from kernelpy.interop.traces import Descriptor
 from tensor import _ops as ops
+from tensor._core.orders import order_of
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape
+from tensor._ops.mapping import in_order
 from tensor._ops.quantized import QuantizedTensor
 
 _MAX_NAMED = 8
@@ -31,7 +33,9 @@ class TensorSpec(NamedTuple):
         return zeros
 
     def copy_of(self, x: Tensor) -> Tensor:
-        ops.evaluate(copy := ops.astype(x.detach(), self.dtype, device=self.device))
+        """In the memory order of `x`."""
+        moved = ops.astype(x.detach(), self.dtype, device=self.device)
+        ops.evaluate(copy := in_order(moved, order_of(x._value.descriptor)))
         return copy
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import kernelpy as kp
 from kernelpy import lib
 from kernelpy.interop.traces import Descriptor
+from tensor._core import orders
 from tensor._core.expressions import Instructions, function_of
 from tensor._core.values import Product
 
 
 def compute(constant: tuple[Instructions, Descriptor], *leaves: Any) -> kp.Array:
     instructions, result = constant
-    out = kp.empty(result.shape, result.dtype, result.device)
+    out = orders.empty(result.shape, result.dtype, result.device, orders.order_of(result))
     lib.map(function_of(instructions), *leaves, out=out)
     return out
 
@@ -27,7 +28,8 @@ def reduce(constant: tuple[Callable[..., Any], Instructions, Descriptor, tuple[A
     reduction, instructions, elements, options = constant
     if not instructions:
         return reduction(*leaves, **dict(options))
-    mapped = lib.Mapped(function_of(instructions), leaves, elements.shape, elements.dtype)
+    order = orders.order_of(elements) or None
+    mapped = lib.Mapped(function_of(instructions), leaves, elements.shape, elements.dtype, order=order)
     return reduction(mapped, device=elements.device, **dict(options))
 
 

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import kernelpy as kp
+from tensor._core.orders import Order
 from tensor._core.values import Shape
 
 
@@ -24,8 +25,10 @@ class Layout(NamedTuple):
 
     @staticmethod
     @lru_cache(1024)
-    def contiguous(shape: Shape) -> Layout:
-        return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    def contiguous(shape: Shape, order: Order = ()) -> Layout:
+        axes = order or range(len(shape))
+        inner = [axes[axes.index(axis) + 1 :] for axis in range(len(shape))]
+        return Layout(shape, tuple(math.prod(shape[axis] for axis in each) for each in inner))
 
     def view_of(self, array: kp.Array) -> kp.Array:
         """This view of the allocation that `array` lies in."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import kernelpy as kp
 from tensor._core.expressions import Expression
 from tensor._core.modes import modes
+from tensor._core.orders import order_of
 from tensor._core.values import Value
 
 MAX_FUSED_OPS = 40  # with at most three operands each, their leaves fit a kernel's parameters
@@ -25,6 +26,8 @@ def next_to_materialise(expression: Expression, root: Value, takes_product: bool
         if not takes_product:
             return root
         if len(products) > 1 or products[0].shape != root.shape or len(expression.pending) > _MAX_EPILOGUE_OPS:
+            return products[0]
+        if order_of(root.descriptor):  # a product's kernel writes in C order
             return products[0]
         if shared := _first_shared(expression, products[0]):
             return shared

@@ -138,7 +138,7 @@ def _converted(x: Tensor, dtype: kp.DType | None, device: DeviceLike | None, cop
     if copy is False:
         raise ValueError(f"a tensor of {x.dtype} on {home} cannot become one of {dtype} on {where} without a copy")
     if where is home:
-        return mapping.copy(x, dtype)
+        return mapping.cast(x, dtype)
     refuse_if_frozen("a move to another device", "keep the step on one device")
     moved = Tensor(stored(kp.asarray(x.numpy(), dtype, where)))
     return tape.derive(moved, (x, _converted, None, home, None))

@@ -232,7 +232,7 @@ def clip(x: Tensor, /, min: Tensor | Number | None = None, max: Tensor | Number 
     require_tensors("clip", x)
     if not x.dtype.is_float and promoted("clip", [x, *(each for each in (min, max) if each is not None)]).is_float:
         raise TypeError(f"clip keeps the dtype {x.dtype}, so its bounds cannot be floats; cast with astype")
-    out = copy(x)
+    out = copy(x, order=None)
     for bound, is_beyond in ((min, less), (max, greater)):
         if isinstance(bound, Tensor):
             out = where(is_beyond(out, bound) | isnan(bound), cast(bound, x.dtype), out)

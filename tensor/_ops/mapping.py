@@ -20,6 +20,7 @@ from tensor._core.dtypes import DEFAULT_FLOAT, Number, common_dtype, scalar, wor
 from tensor._core.layouts import broadcast_shapes
 from tensor._core.modes import modes
 from tensor._core.oplog import Op, logged, logged_with_numbers
+from tensor._core.orders import Order, dense, is_dense, order_of
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Function, Operand, Shape, Value, unchanged
 
@@ -132,7 +133,7 @@ def _conversion(operand: Any, dtype: kp.DType, *, is_exact: bool) -> Callable[[A
         return lambda number: make(number) if -most <= number <= most else scalar(number, dtype)
     if operand.dtype is dtype:
         return unchanged
-    return fusion.Elementwise(unchanged, 1, contiguous(operand.shape, dtype, operand.device)).apply
+    return fusion.Elementwise(unchanged, 1, _result_of("astype", [operand], dtype)).apply
 
 
 def _named(op: Any, name: str) -> Any:
@@ -218,38 +219,58 @@ def operand_of(operand: Any, dtype: kp.DType, *, is_exact: bool = False) -> Tens
 
 
 def mapped(
-    name: str, function: Function, operands: Sequence[Tensor | np.generic], dtype: kp.DType, shape: Shape | None = None
+    name: str,
+    function: Function,
+    operands: Sequence[Tensor | np.generic],
+    dtype: kp.DType,
+    shape: Shape | None = None,
+    order: Order | None = None,
 ) -> Tensor:
     """`function` of at most three operands, each in its own dtype, with 16-bit floats widened. It is not taped.
 
     `function` must be made once, since its kernels are cached by it. See `fusion.defer` for what it may do.
     """
-    return _mapped((name, function, dtype, shape), *operands)
+    return _mapped((name, function, dtype, shape, order), *operands)
 
 
 @logged_with_numbers
-def _mapped(constants: tuple[str, Function, kp.DType, Shape | None], *operands: Tensor | np.generic) -> Tensor:
-    name, function, dtype, shape = constants
-    result = _result_of(name, [x for x in operands if isinstance(x, Tensor)], dtype, shape)
+def _mapped(constants: tuple[Any, ...], *operands: Tensor | np.generic) -> Tensor:
+    name, function, *of_result = constants
+    result = _result_of(name, [x for x in operands if isinstance(x, Tensor)], *of_result)
     return Tensor(fusion.defer(function, tuple([x._value if isinstance(x, Tensor) else x for x in operands]), result))
 
 
-def _result_of(name: str, tensors: Sequence[Tensor], dtype: kp.DType, shape: Shape | None = None) -> Descriptor:
+def _result_of(
+    name: str, tensors: Sequence[Tensor], dtype: kp.DType, shape: Shape | None = None, order: Order | None = None
+) -> Descriptor:
+    """By default it has the memory order of the first operand that has its shape, as in PyTorch."""
     if not tensors:
         raise TypeError(f"{name} needs at least one tensor; make one with T.asarray")
     device = require_tensors(name, *tensors)
     for x in tensors:
         shape = x.shape if shape is None or shape == x.shape else broadcast_shapes(shape, x.shape)
-    return contiguous(shape, dtype, device)
+    assert shape is not None
+    if order is None:
+        for x in tensors:
+            if x.shape == shape:
+                order = order_of(x._value.descriptor)
+                break
+    return dense(shape, dtype, device, order or ())
 
 
 def cast(x: Tensor, dtype: kp.DType) -> Tensor:
     """`x` itself if it has this dtype."""
-    return x if x.dtype is dtype else copy(x, dtype)
+    return x if x.dtype is dtype else copy(x, dtype, order=None)
 
 
 @logged
-def copy(x: Tensor, dtype: kp.DType | None = None, shape: Shape | None = None) -> Tensor:
-    """A contiguous copy, cast and broadcast. Like any elementwise op, it costs nothing if it fuses."""
-    out = mapped("astype", unchanged, (x,), dtype or x.dtype, shape)
+def in_order(x: Tensor, order: Order) -> Tensor:
+    """`x` itself if it lies in this order with no gaps."""
+    return x if is_dense(x._value.descriptor, order) else copy(x, order=order)
+
+
+@logged
+def copy(x: Tensor, dtype: kp.DType | None = None, shape: Shape | None = None, order: Order | None = ()) -> Tensor:
+    """A copy, cast and broadcast, in C order unless told; None keeps that of `x`. It costs nothing if it fuses."""
+    out = mapped("astype", unchanged, (x,), dtype or x.dtype, shape, order)
     return tape.derive(out, (x, unchanged)) if modes.tracks_gradients else out

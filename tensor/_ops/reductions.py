@@ -12,9 +12,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 import kernelpy as kp
 from kernelpy import lib
+from kernelpy.interop.traces import Descriptor
 from tensor._core import fusion, tape
 from tensor._core.dtypes import DEFAULT_FLOAT, DEFAULT_INT, as_dtype, index_dtype, working_dtype
 from tensor._core.oplog import logged
+from tensor._core.orders import order_of
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
 from tensor._ops.creation import full
@@ -33,11 +35,12 @@ def sum(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = 
     """
     axes = axes_of("sum", x, axis)
     x, options = accumulating(x, dtype)
-    return tape.derive(_reduced(lib.sum, x, axes, keepdims, **options), (x, _sum_gradient, x.shape, axes))
+    out = _reduced(lib.sum, x, axes, keepdims, **options)
+    return tape.derive(out, (x, _sum_gradient, x._value.descriptor, axes))
 
 
-def _sum_gradient(grad: Tensor, shape: Shape, axes: Shape) -> Tensor:
-    return copy(aligned(grad, shape, axes), shape=shape)
+def _sum_gradient(grad: Tensor, like: Descriptor, axes: Shape) -> Tensor:
+    return copy(aligned(grad, like.shape, axes), shape=like.shape, order=order_of(like))
 
 
 @logged

@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from kernelpy.interop.traces import reshaped
 from tensor._core.layouts import Layout, as_shape, broadcast_shapes, can_broadcast
 from tensor._core.oplog import logged, logged_view
 from tensor._core.tensor import Tensor, require_tensors
@@ -25,14 +26,13 @@ def reshape(x: Tensor, /, shape: Any, *, copy: bool | None = None) -> Tensor:
         x = mapping.copy(x)
     if after == before:
         return x
-    array = x._array()
     try:
-        array = array.reshape(after)
+        reshaped(x._value.descriptor, after)  # before `x` is stored, since a copy can compute it instead
     except ValueError:
         if copy is False:
-            raise ValueError(f"this view of shape {before} cannot take the shape {after} without a copy") from None
+            raise ValueError(f"this tensor of shape {before} cannot take the shape {after} without a copy") from None
         return reshape(mapping.copy(x), after)
-    return view(x, array, reshape, before)
+    return view(x, x._array().reshape(after), reshape, before)
 
 
 def _resolved(given: Any, before: Shape) -> Shape:

@@ -12,11 +12,11 @@ from typing import Any
 import kernelpy as kp
 from kernelpy import lib
 from kernelpy.interop.launches import open_hooks
-from kernelpy.interop.traces import contiguous
 from tensor._core import fusion, sharing, tape
 from tensor._core.layouts import Layout, can_broadcast
 from tensor._core.modes import Setting, modes
 from tensor._core.oplog import logged
+from tensor._core.orders import dense, order_of
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored, unchanged
 from tensor._ops.creation import ones, zeros, zeros_like
@@ -39,7 +39,7 @@ def make_view_of(x: Tensor, result: Tensor) -> None:
 
 def restrided(x: Tensor, move: Callable[[Layout], Layout]) -> Tensor:
     """Any view, given how it changes a layout. Its elements must be distinct, but for axes of stride 0."""
-    array, whole = x._array(), Layout.contiguous(x.shape)
+    array, whole = x._array(), Layout.contiguous(x.shape, order_of(x._value.descriptor))
     part = None if x._edge is None else move(whole)
     return view(x, move(Layout.of(array)).view_of(array), _moved, part, whole)
 
@@ -77,7 +77,7 @@ def assign(target: Tensor, source: Tensor, *, is_last_use: bool = False) -> None
     if open_hooks:
         sharing.prepare_for_capture(old, written=True)
     if new.dtype is not old.dtype:
-        new = fusion.defer(unchanged, (new,), contiguous(new.shape, old.dtype, new.device))
+        new = fusion.defer(unchanged, (new,), dense(new.shape, old.dtype, new.device, order_of(new.descriptor)))
     if is_last_use and old.array is None and new.shape == old.shape and old.memory.recording is new.memory.recording:
         target._hold(new)  # a pending value has no views, so the chain can go on
     else:

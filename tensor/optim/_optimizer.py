@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 import kernelpy as kp
-from kernelpy.interop.traces import Descriptor, call_traced, contiguous
+from kernelpy.interop.traces import Descriptor, call_traced
 from tensor import _ops as ops
 from tensor._core import fusion
 from tensor._core.dtypes import working_dtype
 from tensor._core.modes import refuse_if_frozen, unrecorded
 from tensor._core.oplog import logged_with_numbers
+from tensor._core.orders import dense, is_dense, order_of
 from tensor._core.tensor import Tensor
+from tensor._ops.mapping import in_order
 from tensor._states import TensorSpec, checked, require_keys
 from tensor.nn._gradients import clear
 from tensor.optim._groups import Group
@@ -105,16 +107,17 @@ class Optimizer(ABC):
                 _launch(update, tensors, rate, *numbers)
 
     def _state_of(self, param: Tensor, has_moments: bool) -> list[Tensor]:
-        """It is made when first needed, and follows a parameter that has been moved or cast."""
+        """It is made when first needed, and follows a parameter that has been moved or cast, in its memory order."""
         state, found = self.state.get(param, {}), []
         if "master" in state and not param.dtype.is_narrow_float:
             del state["master"]
         for name, like in _layout(type(self), param._value.descriptor, has_moments):
             x = state.get(name)
-            if x is None or (x._value.descriptor is not like and TensorSpec.of(x) != TensorSpec.of(like)):
+            if x is None or (x._value.descriptor is not like and not _is_like(x._value.descriptor, like)):
                 spec, state = TensorSpec.of(like), self.state.setdefault(param, state)
                 with unrecorded():
-                    x = state[name] = spec.zeros() if x is None else spec.copy_of(x)
+                    x = state[name] = in_order(spec.zeros() if x is None else spec.copy_of(x), order_of(like))
+                    ops.evaluate(x)
             found.append(x)
         return found
 
@@ -191,4 +194,8 @@ def _master(param: TensorSpec) -> dict[str, TensorSpec]:
 def _layout(kind: type[Optimizer], param: Descriptor, has_moments: bool) -> list[tuple[str, Descriptor]]:
     spec = TensorSpec.of(param)
     specs = (kind._moments(spec) if has_moments else {}) | (_master(spec) if param.dtype.is_narrow_float else {})
-    return [(name, contiguous(*each)) for name, each in specs.items()]
+    return [(name, dense(*each, order_of(param) if each.shape else ())) for name, each in specs.items()]
+
+
+def _is_like(x: Descriptor, like: Descriptor) -> bool:
+    return TensorSpec.of(x) == TensorSpec.of(like) and is_dense(x, order_of(like))

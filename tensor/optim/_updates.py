@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import kernelpy as kp
 from kernelpy import lib
 from tensor._core.layouts import is_contiguous
+from tensor._core.orders import order_of
 from tensor._core.values import unchanged
 
 _MAX_UPDATES = 8  # in one launch; each has code of its own, which takes time to compile
@@ -32,8 +33,14 @@ class Update(NamedTuple):
     def launch(self, rate: kp.Array, *operands: Any) -> None:
         arrays = [x for x in operands if isinstance(x, kp.Array)]
         width = self.width(arrays[1].dtype)
-        rows = [arrays[start : start + width] for start in range(0, len(arrays), width)]
+        rows = [_in_memory_order(arrays[start : start + width]) for start in range(0, len(arrays), width)]
         self.step(self.rule, rate, operands[: -len(arrays)], rows)
+
+
+def _in_memory_order(row: list[kp.Array]) -> list[kp.Array]:
+    """With the axes in the order in which the parameter has them in memory, as its gradient and its state do."""
+    order = order_of(row[1]._descriptor)
+    return [x.transpose(order) if order and x.ndim else x for x in row]
 
 
 def update(rule: Callable[..., Any], rows: Sequence[Sequence[kp.Array]], factors: kp.Array, *numbers: Any) -> None:

@@ -14,6 +14,16 @@ def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
 
 
+def channels_last(x):
+    """A copy with the same shape."""
+    return T.moveaxis(T.moveaxis(x, 1, -1).clone(), -1, 1)
+
+
+def is_channels_last(x):
+    moved = T.moveaxis(x.detach(), 1, -1)._array()
+    return moved.strides == T.empty_like(T.moveaxis(x, 1, -1))._array().strides
+
+
 def assert_close(actual, expected, tolerance=None):
     """Floats may differ by a fraction of the largest expected element. NaNs and infinities must match."""
     actual = actual.numpy() if isinstance(actual, T.Tensor) else np.asarray(actual)

@@ -8,6 +8,6 @@ step, `programs.py` also keeps the temporaries, and replays as graphs the launch
 from kernelpy.interop.traces.programs import Program, ProgramMemory
 from kernelpy.interop.traces.traced import Traced, call_traced
 from kernelpy.runtime.arrays.descriptors import ArrayDescriptor as Descriptor
-from kernelpy.runtime.arrays.descriptors import contiguous
+from kernelpy.runtime.arrays.descriptors import contiguous, reshaped, transposed
 
-__all__ = ["Descriptor", "Program", "ProgramMemory", "Traced", "call_traced", "contiguous"]
+__all__ = ["Descriptor", "Program", "ProgramMemory", "Traced", "call_traced", "contiguous", "reshaped", "transposed"]

@@ -16,11 +16,22 @@ from kernelpy.lib.reducers import Function
 
 
 class Mapped:
-    """Stands for the C-contiguous array of `function(*elements)`, with the operands broadcast to `shape`."""
+    """Stands for the array of `function(*elements)`, with the operands broadcast to `shape`.
 
-    __slots__ = ("dtype", "function", "operands", "shape")
+    That array is C-contiguous, or has its axes in `order` from the outermost in memory.
+    """
 
-    def __init__(self, function: Callable[..., Any], operands: Iterable[Any], shape: Sequence[int], dtype: Any) -> None:
+    __slots__ = ("dtype", "function", "operands", "order", "shape")
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        operands: Iterable[Any],
+        shape: Sequence[int],
+        dtype: Any,
+        *,
+        order: Sequence[int] | None = None,
+    ) -> None:
         if isinstance(operands, kp.Array) or hasattr(operands, "dtype"):
             raise TypeError("Mapped takes a tuple of operands, not one array")
         self.function = function
@@ -29,6 +40,10 @@ class Mapped:
         self.dtype = as_dtype(dtype)
         if self.shape and min(self.shape) < 0:
             raise ValueError(f"an array cannot have the shape {self.shape}")
+        axes = tuple(range(len(self.shape)))
+        self.order = axes if order is None else tuple(map(operator.index, order))
+        if tuple(sorted(self.order)) != axes:
+            raise ValueError(f"{self.order} is not an order of the axes of the shape {self.shape}")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         raise TypeError("only a reduction takes a Mapped; compute it with kp.lib.map")

@@ -13,7 +13,7 @@ from kernelpy.lib.along_axes import reduce_kernel
 from kernelpy.lib.along_axes.mapped import Mapped, MappedRows
 from kernelpy.lib.along_axes.ordering import reversed_key, sort_key
 from kernelpy.lib.along_axes.reduce_kernel import Stage
-from kernelpy.lib.along_axes.rows import Axes, ResultLayout, RowLayout, hashable, with_length
+from kernelpy.lib.along_axes.rows import Axes, Order, ResultLayout, RowLayout, hashable, with_length
 from kernelpy.lib.elementwise import broadcasting, mapping
 from kernelpy.lib.elementwise.broadcasting import Descriptor, describe
 from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, as_dtype, contiguous_strides, index_dtype
@@ -77,7 +77,8 @@ def _reduce(
     request = name, hashable(axis), bool(keepdims), dtype, checked
     if isinstance(x, Mapped):
         inputs = [describe(operand) for operand in x.operands]
-        place, plan, mapped = _mapped_plan(request, device, kp.export_target(), x.function, x.shape, x.dtype, *inputs)
+        stands_for = x.function, x.shape, x.order, x.dtype
+        place, plan, mapped = _mapped_plan(request, device, kp.export_target(), *stands_for, *inputs)
     else:
         place = Place.of(device, x)
         x = place.to_device(x)
@@ -120,12 +121,14 @@ def _mapped_plan(
     target: kp.Device | None,
     function: Function,
     shape: Shape,
+    order: Order,
     given: kp.DType,
     *inputs: Descriptor,
 ) -> tuple[Place, _Plan, MappedRows]:
     """The schedule is that of the array which it stands for, so the result has the same bits."""
     place = broadcasting.place_of(device, inputs)
-    plan = _plan(request, place, shape, contiguous_strides(shape, given.itemsize), given)
+    strides = contiguous_strides(tuple(shape[axis] for axis in order), given.itemsize)
+    plan = _plan(request, place, shape, tuple(strides[order.index(axis)] for axis in range(len(shape))), given)
     mapped = MappedRows.of(place, function, inputs, shape, given, plan.layout)
     if not plan.stages:
         return place, plan, mapped
