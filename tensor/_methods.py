@@ -14,6 +14,7 @@ from tensor import _ops as ops
 from tensor._core.modes import DeviceLike
 from tensor._core.tensor import Tensor
 from tensor._launches import deferrer, tape_launch
+from tensor._ops.autocasting import autocast_f32
 from tensor._ops.indexing import get_item, set_item
 from tensor._ops.views import assign
 
@@ -61,6 +62,7 @@ class _Methods:
     __sub__, __rsub__, __isub__ = _operators(ops.subtract)
     __mul__, __rmul__, __imul__ = _operators(ops.multiply)
     __truediv__, __rtruediv__, __itruediv__ = _operators(ops.divide)
+    __rtruediv__ = autocast_f32(__rtruediv__)  # a reciprocal, in PyTorch
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(ops.floor_divide)
     __mod__, __rmod__, __imod__ = _operators(ops.remainder)
     __pow__, __rpow__, __ipow__ = _operators(ops.pow)

@@ -20,7 +20,7 @@ from tensor._core.recording import Recording
 DeviceLike = str | kp.Device
 
 DEFAULT_DEVICE = "cpu"
-_SET_BY_BLOCKS = "tracks_gradients", "fuses", "device", "recording", "step", "log", "effects", "watched"
+_SET_BY_BLOCKS = "tracks_gradients", "fuses", "device", "autocast", "recording", "step", "log", "effects", "watched"
 # `next(iterator)`, with three more arguments that it ignores.
 _advance = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 5)(("PyIter_Next", ctypes.pythonapi))
 
@@ -30,6 +30,7 @@ class _Modes(threading.local):
         self.tracks_gradients = True
         self.fuses = os.environ.get("KERNELPY_FUSION") != "0"
         self.device: DeviceLike = DEFAULT_DEVICE
+        self.autocast: Any = None  # the dtype of the block, and its casts
         self.recording: Recording | None = None  # of a frozen step
         self.step: Any = None  # the call under plain `T.jit`
         self.log: Any = None  # of that call; it is hidden while an op runs
@@ -65,9 +66,9 @@ class Setting:
         self._name, self._value = name, value
 
     def __enter__(self) -> None:
-        current, name = modes.__dict__, self._name
+        current, name, value = modes.__dict__, self._name, self._value
         modes.outer_values[name] += (current[name],)  # no calls, since Python raises Ctrl-C after one
-        current[name] = self._value
+        current[name] = value
 
     __exit__ = _Exit()
 
@@ -93,6 +94,9 @@ class Setting:
         if inspect.isgeneratorfunction(f):
             return functools.wraps(f)(generate)
         return functools.wraps(f)(lambda *args, **keywords: call(f, *args, **keywords))
+
+
+without_autocast = Setting("autocast", None)
 
 
 def no_grad() -> Any:

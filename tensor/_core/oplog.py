@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from kernelpy.interop.launches import before_replay
-from tensor._core.modes import modes
+from tensor._core.modes import modes, without_autocast
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,6 +54,9 @@ def logged(function: Callable[P, R], *, takes_numbers: bool = False, is_view: bo
 
     @functools.wraps(function)
     def call(*args: P.args, **keywords: P.kwargs) -> R:
+        if modes.autocast is not None:  # the op would depend on it; see `_ops/autocasting.py`
+            with without_autocast:
+                return call(*args, **keywords)
         if modes.log is None:
             return function(*args, **keywords)
         return modes.log.call(op, args, keywords)  # type: ignore[no-any-return]

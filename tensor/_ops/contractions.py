@@ -18,6 +18,7 @@ from tensor._core.dtypes import common_dtype, working_dtype
 from tensor._core.layouts import Layout
 from tensor._core.oplog import logged_view
 from tensor._core.tensor import Tensor, require_tensors
+from tensor._ops.autocasting import autocast_low, autocast_widest
 from tensor._ops.mapping import cast
 from tensor._ops.products import matmul
 from tensor._ops.reductions import sum
@@ -45,6 +46,7 @@ class _Term(NamedTuple):
         return reshape(x, [math.prod(lengths.get(label, 1) for label in group) for group in groups])
 
 
+@autocast_low
 def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """The dot products of the vectors along an axis of each. The other axes broadcast."""
     dtype = _dtype_of("vecdot", x1, x2)
@@ -55,6 +57,7 @@ def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     return cast(sum(cast(a, working) * cast(b, working), axis=-1, dtype=working), dtype)
 
 
+@autocast_widest
 def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2) -> Tensor:
     """Sums over pairs of axes: these of `x1` and those of `x2`, or so many last ones and as many first."""
     _dtype_of("tensordot", x1, x2)
@@ -70,6 +73,7 @@ def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | tuple[Sequence[int], Seq
     return _contracted(a, b, {*a.labels} ^ {*b.labels}).tensor
 
 
+@autocast_low
 def einsum(subscripts: str, /, *operands: Tensor) -> Tensor:
     """A sum of products in NumPy's notation, such as "bij,bjk->bik". The pair with the smallest result goes first."""
     if not isinstance(subscripts, str):

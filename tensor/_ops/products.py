@@ -14,12 +14,14 @@ from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Product, Shape
 from tensor._ops import quantized
+from tensor._ops.autocasting import autocast_low
 from tensor._ops.mapping import cast
 from tensor._ops.quantized import QuantizedTensor
 from tensor._ops.reductions import sum
 from tensor._ops.shaping import reshape
 
 
+@autocast_low
 def matmul(x1: Tensor | QuantizedTensor, x2: Tensor | QuantizedTensor, /) -> Tensor:
     """`x1 @ x2`, with NumPy's vectors and broadcast batches. 16-bit floats accumulate in f32."""
     if isinstance(x1, QuantizedTensor) or isinstance(x2, QuantizedTensor):

@@ -13,6 +13,7 @@ from tensor._core.dtypes import working_dtype
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
+from tensor._ops.autocasting import autocast_f32
 from tensor._ops.creation import full
 from tensor._ops.elementwise import chain
 from tensor._ops.joining import concat
@@ -21,6 +22,7 @@ from tensor._ops.reductions import accumulating
 from tensor._ops.shaping import flip, sliced
 
 
+@autocast_f32
 @logged
 def cumulative_sum(
     x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
@@ -32,6 +34,7 @@ def cumulative_sum(
     return _preceded(out, 0, along) if include_initial else out
 
 
+@autocast_f32
 @logged
 def cumulative_prod(
     x: Tensor, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False

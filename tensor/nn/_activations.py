@@ -16,6 +16,7 @@ from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops import elements
+from tensor._ops.autocasting import autocast_f32
 from tensor._ops.elementwise import chain, sigmoid
 from tensor._ops.mapping import FLOATS, NUMBERS, unary
 from tensor.nn._operands import widened
@@ -65,7 +66,7 @@ def _tanh_gelu_slope(x: Tensor) -> Tensor:
 # Only its result is saved, so the product before it is never stored.
 relu = unary("relu", _relu, NUMBERS, lambda g, out: ops.where(out <= 0, 0, g))
 silu = unary("silu", _silu, FLOATS, lambda g, x: g * _silu_slope(widened(x)))
-softplus = unary("softplus", _softplus, FLOATS, lambda g, x: g * sigmoid(widened(x)))
+softplus = autocast_f32(unary("softplus", _softplus, FLOATS, lambda g, x: g * sigmoid(widened(x))))
 _GELUS = {
     "none": unary("gelu", _gelu, FLOATS, lambda g, x: g * _gelu_slope(widened(x))),
     "tanh": unary("gelu", _tanh_gelu, FLOATS, lambda g, x: g * _tanh_gelu_slope(widened(x))),
@@ -85,6 +86,7 @@ def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     return ops.where(x > 0, x, x * negative_slope)
 
 
+@autocast_f32
 @logged
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
@@ -102,6 +104,7 @@ def _softmax_gradient(grad: Tensor, out: Tensor, axis: int) -> Tensor:
     return chain(grad - ops.sum(chain(widened(grad), out), axis=axis, keepdims=True), out)
 
 
+@autocast_f32
 @logged
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, which does not underflow."""

@@ -16,6 +16,7 @@ from tensor._core.modes import is_grad_enabled
 from tensor._core.oplog import logged, report_impure
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
+from tensor._ops.autocasting import lowered
 from tensor.nn._attention_weights import Settings, Window, is_grouped, taped_gradients
 
 Lengths = Tensor | Sequence[int] | int
@@ -49,6 +50,7 @@ def attention(
     seed = None
     if dropout:
         seed = random.randint(kp.i32.min, kp.i32.max + 1, device=require_tensors("attention", q), generator=generator)
+    q, k, v = map(lowered, (q, k, v))  # and not a mask, whose copy could be far larger than they are
     return _attention(q, k, v, mask, lengths, seed, causal, scale, window, dropout, score, *operands)
 
 

@@ -17,6 +17,7 @@ from tensor._core.modes import modes
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Product, Shape, stored
+from tensor._ops.autocasting import autocast_low
 from tensor._ops.gather_kernels import GatherSpec
 from tensor._ops.gathering import scatter_add
 from tensor._ops.quantized import QuantizedTensor, rows_of
@@ -29,6 +30,7 @@ _MAX_RESULTS = 1024
 _results: dict[Hashable, Descriptor] = {}  # by the descriptors of operands that have passed the checks
 
 
+@autocast_low
 def linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for a weight of shape `(outputs, inputs)`."""
     if isinstance(weight, QuantizedTensor) or (isinstance(weight, Tensor) and weight.dtype.bits == 8):

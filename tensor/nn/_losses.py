@@ -5,23 +5,27 @@ from __future__ import annotations
 from tensor import _ops as ops
 from tensor._core.dtypes import promote
 from tensor._core.tensor import Tensor, require_tensors
+from tensor._ops.autocasting import autocast_f32
 from tensor._ops.mapping import cast
 from tensor.nn._activations import softplus
 from tensor.nn._operands import require_floats, require_shape, widened
 
 
+@autocast_f32
 def mse_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The squared differences."""
     _check("mse_loss", x, target, reduction)
     return _reduced(ops.square(widened(x) - target), reduction, x, target)
 
 
+@autocast_f32
 def l1_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The absolute differences."""
     _check("l1_loss", x, target, reduction)
     return _reduced(ops.abs(widened(x) - target), reduction, x, target)
 
 
+@autocast_f32
 def binary_cross_entropy_with_logits(logits: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The cross-entropy of `sigmoid(logits)` against probabilities, without overflow."""
     _check("binary_cross_entropy_with_logits", logits, target, reduction)

@@ -17,6 +17,7 @@ from tensor import nn, random
 from tensor._core.modes import chosen_device, refuse_if_frozen
 from tensor._core.oplog import catch_up
 from tensor._core.tensor import Tensor, require_tensors
+from tensor._ops.autocasting import with_own_casts
 from tensor._transforms import trees
 from tensor._transforms.export.variables import Named, Variables
 from tensor._transforms.jit import Jitted
@@ -118,7 +119,7 @@ def _leaves(name: str, tree: Any) -> Iterator[Named]:
 
 def _record(name: str, call: _Call, variables: Variables) -> Exported:
     structure, arguments = trees.flatten((call.examples, {}), []), [x for _, x in call.leaves]
-    found = Replay(call.f, structure, arguments, call.device, None).exported()
+    found = Replay(with_own_casts(call.f), structure, arguments, call.device, None).exported()
     changed = [f"the variable {each} changed" for each in variables.restore(keep_optimiser_states=True)]
     if mismatch := found.mismatch or next(iter(changed), None):
         raise kp.CaptureError(

@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar, overload
 
 import kernelpy as kp
 from tensor._core.modes import DeviceLike, modes
+from tensor._ops.autocasting import with_own_casts
 from tensor._transforms.jit.arguments import Arguments
 from tensor._transforms.jit.frozen import FrozenStep
 from tensor._transforms.jit.steps import Step
@@ -29,7 +30,7 @@ class Jitted(Generic[R]):
         functools.update_wrapper(self, f, updated=())
         self._f = f
         self._device = None if device is None else kp.device(device)
-        self._step = FrozenStep(f) if frozen else Step(f)
+        self._step = (FrozenStep if frozen else Step)(with_own_casts(f))
 
     @property
     def recordings(self) -> int:

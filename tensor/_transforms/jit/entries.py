@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kernelpy.interop.traces import Descriptor
-from tensor._core.modes import Setting
+from tensor._core.modes import Setting, without_autocast
 from tensor._core.tensor import Tensor
 
 
@@ -69,7 +69,12 @@ def run(
 def _call(entry: Entry, tensors: dict[int, Tensor], numbers: Sequence[Any], made: Callable[..., Tensor]) -> None:
     args, keywords = substituted(entry.arguments, lambda x: (tensors if type(x) is Slot else numbers)[x.number])
     tracks_gradients, fuses, device = entry.modes
-    with Setting("tracks_gradients", tracks_gradients), Setting("fuses", fuses), Setting("device", device):
+    with (
+        Setting("tracks_gradients", tracks_gradients),
+        Setting("fuses", fuses),
+        Setting("device", device),
+        without_autocast,
+    ):
         result = entry.function(*args, **dict(keywords))
     for slot, tensor in zip(_slots(entry.result), _tensors(result), strict=True):
         if slot.like is None:

@@ -12,6 +12,7 @@ import numpy as np
 from tensor._core.modes import modes
 from tensor._core.oplog import catch_up
 from tensor._core.tensor import Tensor
+from tensor._ops.autocasting import get_autocast_dtype
 from tensor._transforms import trees
 from tensor._transforms.jit.arguments import Arguments
 from tensor._transforms.jit.interrupts import uninterrupted
@@ -36,7 +37,8 @@ class FrozenStep:
     def call(self, arguments: Arguments) -> Any:
         leaves: list[Any] = []
         structure = trees.flatten((arguments.args, arguments.keywords), leaves)
-        signature = structure, modes.tracks_gradients, modes.fuses, modes.device, *map(signature_of, leaves)
+        settings = modes.tracks_gradients, modes.fuses, modes.device, get_autocast_dtype()
+        signature = structure, *settings, *map(signature_of, leaves)
         catch_up()
         with self._lock:
             variants = self._replays.get(signature, [])
