@@ -127,7 +127,7 @@ def evaluate(value: Value) -> kp.Array:
     if modes.recording is not None or value.memory.recording is not None:
         _note_recorded_read(value)
     while value.array is None:
-        expression = _partition(value, takes_product=True)
+        expression = partition(value, takes_product=True)
         if value.array is None:
             value.materialise(_compute(expression, value))
     return value.array
@@ -158,9 +158,9 @@ def _refuse_abandoned(value: Value) -> None:
 
 def reduce(reduction: Callable[..., kp.Array], value: Value, **options: Any) -> Value:
     """A reduction of `kp.lib`, which computes a pending value as it reads it."""
-    expression = _partition(value, takes_product=False)
+    expression = partition(value, takes_product=False)
     constant = reduction, tuple(expression.instructions), value.descriptor, tuple(options.items())
-    return stored(_launch(kernels.reduce, constant, expression.leaves))
+    return stored(launch(kernels.reduce, constant, expression.leaves))
 
 
 def write(target: Value, source: Value, *, is_last_use: bool = False) -> None:
@@ -168,7 +168,7 @@ def write(target: Value, source: Value, *, is_last_use: bool = False) -> None:
     array, memory = evaluate(target), target.memory
     can_run_in_place = is_last_use and not source.memory.pending_readers()
     if source.array is None:
-        expression = _partition(source, takes_product=False)
+        expression = partition(source, takes_product=False)
         aliases = [leaf for leaf in expression.leaves if isinstance(leaf, Value) and leaf.memory is memory]
         is_inner = any(reader in expression.indices and reader is not source for reader in memory.pending_readers())
         if aliases and (is_inner or not can_run_in_place or aliases != [target]):
@@ -183,8 +183,8 @@ def write(target: Value, source: Value, *, is_last_use: bool = False) -> None:
 
 def store(target: Value, source: Value) -> None:
     """`write`, where they share no memory and `target` has no readers to wait for."""
-    expression = _partition(source, takes_product=False)
-    _launch(kernels.store, tuple(expression.instructions), [target, *expression.leaves])
+    expression = partition(source, takes_product=False)
+    launch(kernels.store, tuple(expression.instructions), [target, *expression.leaves])
 
 
 def prepare_to_write(memory: Memory, sparing: Value | None = None) -> None:
@@ -199,7 +199,7 @@ def prepare_to_write(memory: Memory, sparing: Value | None = None) -> None:
         recording.written.add(memory)
 
 
-def _partition(root: Value, takes_product: bool) -> Expression:
+def partition(root: Value, takes_product: bool) -> Expression:
     """Computes parts of `root`, or all of it, until one kernel can do the rest."""
     if root.memory.recording is not None:
         _refuse_abandoned(root)
@@ -217,11 +217,11 @@ def _compute(expression: Expression, root: Value) -> kp.Array:
         if operands := product.operands:  # or another thread has computed it
             at = expression.indices[product]
             constant = product.function, instructions, at
-            return _launch(kernels.multiply, constant, [*operands, *leaves[:at], *leaves[at + 1 :]])
-    return _launch(kernels.compute, (instructions, root.descriptor), leaves)
+            return launch(kernels.multiply, constant, [*operands, *leaves[:at], *leaves[at + 1 :]])
+    return launch(kernels.compute, (instructions, root.descriptor), leaves)
 
 
-def _launch(function: Callable[..., Any], constant: Any, leaves: list[Operand]) -> kp.Array:
+def launch(function: Callable[..., Any], constant: Any, leaves: list[Operand]) -> kp.Array:
     operands = [evaluate(leaf) if type(leaf) is Value else leaf for leaf in leaves]
     modes.clock += 1
     return call_traced(function, constant, operands)  # type: ignore[no-any-return]
