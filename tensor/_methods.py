@@ -80,6 +80,7 @@ class _Methods:
     sum, prod, mean, var, std = map(_reduction, (ops.sum, ops.prod, ops.mean, ops.var, ops.std))
     max, min, argmax, argmin, any, all = map(_reduction, (ops.max, ops.min, ops.argmax, ops.argmin, ops.any, ops.all))
     astype, squeeze, clip, backward = ops.astype, ops.squeeze, ops.clip, _backward.backward
+    split, chunk, logsumexp, scatter_add = ops.split, ops.chunk, ops.logsumexp, ops.scatter_add
     mT = property(ops.matrix_transpose)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
@@ -104,6 +105,14 @@ class _Methods:
     def clone(self: Any) -> Tensor:
         """A contiguous copy, through which gradients pass."""
         return ops.astype(self, self.dtype)
+
+    def masked_fill(self: Any, mask: Tensor, value: Any) -> Tensor:
+        """A copy with `value` where `mask`, which broadcasts, is true. It keeps the dtype."""
+        if isinstance(mask, Tensor) and mask.dtype.kind != "b":
+            raise TypeError(f"masked_fill takes a mask of bools, not {mask.dtype}")
+        if (out := ops.where(mask, value, self)).dtype.kind != self.dtype.kind:
+            raise TypeError(f"masked_fill cannot put {value!r} in a tensor of {self.dtype}; cast with astype")
+        return ops.astype(out, self.dtype, copy=False)
 
     def to(self: Any, device: DeviceLike) -> Tensor:
         """This tensor if it is on `device`, or else a copy there, through which gradients pass."""

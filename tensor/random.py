@@ -21,6 +21,7 @@ from tensor._generator import Generator
 from tensor._ops import distributions
 from tensor._ops.creation import ShapeLike
 from tensor._ops.mapping import cast
+from tensor._ops.truncation import truncated
 
 __all__ = [
     "Generator",
@@ -163,15 +164,25 @@ def permutation(
     return cast(shuffled() if n <= _MAX_SHUFFLED_ONCE else shuffled()[shuffled()], dtype)
 
 
-def categorical(logits: Tensor, axis: int = -1, *, generator: Generator | None = None) -> Tensor:
-    """A position along `axis`, drawn with the probabilities `softmax(logits)`."""
+def categorical(
+    logits: Tensor,
+    axis: int = -1,
+    *,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    generator: Generator | None = None,
+) -> Tensor:
+    """A position along `axis`, drawn with the probabilities `softmax(logits)`.
+
+    It is among the `top_k` likeliest, and then among the fewest of those that hold `top_p` of their probability.
+    """
     device = require_tensors("categorical", logits)
     with no_grad():
         logits = cast(logits, working_dtype(_float_dtype("categorical", logits.dtype)))
         greatest = ops.max(logits, axis=axis, keepdims=True)
         _require_finite[greatest.size](greatest.reshape(-1))
-        noise = _drawn(distributions.gumbel, logits.shape, kp.f32, device, generator)
-        return ops.argmax(logits - greatest + noise, axis=axis)
+        logits = truncated(logits - greatest, axis, top_k, top_p)
+        return ops.argmax(logits + _drawn(distributions.gumbel, logits.shape, kp.f32, device, generator), axis=axis)
 
 
 @kp.kernel

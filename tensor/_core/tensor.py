@@ -238,6 +238,7 @@ class Tensor:
         def backward(self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False) -> None: ...
         def sum(self, *args: Any, **options: Any) -> Tensor: ...
         def to(self, device: DeviceLike) -> Tensor: ...
+        def split(self, *args: Any, **options: Any) -> tuple[Tensor, ...]: ...
 
         __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = __mul__ = __rmul__ = __imul__ = __add__
         __truediv__ = __rtruediv__ = __itruediv__ = __floordiv__ = __rfloordiv__ = __ifloordiv__ = __add__
@@ -248,6 +249,8 @@ class Tensor:
         __pos__ = __abs__ = __invert__ = clone = __neg__
         prod = mean = var = std = max = min = argmax = argmin = any = all = sum
         astype = squeeze = clip = reshape = transpose = flatten = to_device = sum
+        logsumexp = scatter_add = masked_fill = sum
+        chunk = split
         T: Tensor
         mT: Tensor
 

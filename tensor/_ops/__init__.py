@@ -81,13 +81,15 @@ from tensor._ops.elementwise import (
 )
 from tensor._ops.gathering import take, take_along_axis
 from tensor._ops.inspection import __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type
-from tensor._ops.joining import concat, roll, stack, unstack
+from tensor._ops.joining import concat, roll, stack
+from tensor._ops.logarithms import logsumexp
 from tensor._ops.products import matmul
 from tensor._ops.quantized import QuantizedTensor, quantize
 from tensor._ops.ranges import arange, eye, linspace, meshgrid, tril, triu
 from tensor._ops.reductions import all, any, argmax, argmin, count_nonzero, max, mean, min, prod, std, sum, var
 from tensor._ops.repeating import repeat, tile
 from tensor._ops.scans import cumulative_prod, cumulative_sum, diff
+from tensor._ops.scattering import scatter_add
 from tensor._ops.searching import nonzero, searchsorted
 from tensor._ops.shaping import (
     broadcast_arrays,
@@ -101,20 +103,22 @@ from tensor._ops.shaping import (
     squeeze,
 )
 from tensor._ops.sorting import argsort, sort, topk, unique_all, unique_counts, unique_inverse, unique_values
+from tensor._ops.splitting import chunk, split, unstack
 
 __all__ = [
     "QuantizedTensor", "__array_namespace_info__", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax",
     "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and",
     "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "broadcast_arrays",
-    "broadcast_to", "can_cast", "ceil", "clip", "concat", "conj", "copysign", "cos", "cosh", "count_nonzero",
+    "broadcast_to", "can_cast", "ceil", "chunk", "clip", "concat", "conj", "copysign", "cos", "cosh", "count_nonzero",
     "cumulative_prod", "cumulative_sum", "diff", "divide", "einsum", "empty", "empty_like", "equal", "erf", "evaluate",
     "exp", "expand_dims", "expm1", "eye", "finfo", "flip", "floor", "floor_divide", "from_dlpack", "full", "full_like",
     "greater", "greater_equal", "hypot", "iinfo", "imag", "isdtype", "isfinite", "isinf", "isnan", "less", "less_equal",
     "linspace", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis", "multiply",
-    "negative", "nextafter", "nonzero", "not_equal", "ones", "ones_like", "permute_dims", "positive", "pow", "prod",
-    "quantize", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt",
-    "searchsorted", "sign", "signbit", "sin", "sinh", "sort", "sqrt", "square", "squeeze", "stack", "std", "subtract",
-    "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc", "unique_all",
-    "unique_counts", "unique_inverse", "unique_values", "unstack", "var", "vecdot", "where", "zeros", "zeros_like",
+    "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis",
+    "multiply", "negative", "nextafter", "nonzero", "not_equal", "ones", "ones_like", "permute_dims", "positive", "pow",
+    "prod", "quantize", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt",
+    "scatter_add", "searchsorted", "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril",
+    "triu", "trunc", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var", "vecdot",
+    "where", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -14,7 +14,7 @@ from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.creation import empty
 from tensor._ops.mapping import cast, copy
-from tensor._ops.shaping import expand_dims, moveaxis, reshape, sliced
+from tensor._ops.shaping import expand_dims, reshape, sliced
 
 
 @logged
@@ -44,12 +44,6 @@ def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
     if len({x.shape for x in arrays}) > 1:
         raise ValueError(f"stack takes tensors of one shape, not {', '.join(str(x.shape) for x in arrays)}")
     return concat([expand_dims(x, axis) for x in arrays], axis=axis)
-
-
-def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    """A view for each position along an axis."""
-    require_tensors("unstack", x)
-    return tuple(moveaxis(x, axis, 0))
 
 
 def roll(x: Tensor, /, shift: int | tuple[int, ...], *, axis: int | tuple[int, ...] | None = None) -> Tensor:

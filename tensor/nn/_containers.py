@@ -1,8 +1,8 @@
-"""Modules that hold others in order."""
+"""Modules that hold others in order, or by name."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
 from tensor.nn._module import Module
@@ -12,8 +12,7 @@ class _Series(Module):
     """Each is an attribute, named by its position unless it has a name."""
 
     def _add(self, name: str, module: Module) -> None:
-        if not isinstance(module, Module):
-            raise TypeError(f"{type(self).__name__} holds modules, not {type(module).__name__}")
+        _require_module(self, module)
         setattr(self, name, module)
 
     def _items(self) -> list[tuple[str, Module]]:
@@ -69,3 +68,61 @@ class Sequential(_Series):
             if isinstance(module, Module):
                 x = module(x)
         return x
+
+
+class ModuleDict(Module):
+    """A dict of modules, each of which is also an attribute."""
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        super().__init__()
+        self.update(modules or ())
+
+    def _held(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
+
+    def __getitem__(self, key: str) -> Any:
+        return self._held()[key]
+
+    def __setitem__(self, key: str, module: Module) -> None:
+        _require_module(self, module)
+        if not isinstance(key, str):
+            raise TypeError(f"the keys of a ModuleDict are strings, not {type(key).__name__}")
+        if not key or "." in key or (hasattr(self, key) and key not in self):
+            raise KeyError(f"{key!r} cannot name a module, since it is empty, has a dot or is an attribute already")
+        setattr(self, key, module)
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def __len__(self) -> int:
+        return len(self._held())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._held())
+
+    def keys(self) -> KeysView[str]:
+        return self._held().keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self._held().values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._held().items()
+
+    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        for key, module in dict(modules).items():
+            self[key] = module
+
+    def pop(self, key: str) -> Any:
+        module = self[key]
+        delattr(self, key)
+        return module
+
+    def clear(self) -> None:
+        for key in self:
+            del self[key]
+
+
+def _require_module(container: Module, module: object) -> None:
+    if not isinstance(module, Module):
+        raise TypeError(f"{type(container).__name__} holds modules, not {type(module).__name__}")
