@@ -27,6 +27,7 @@ from tensor._core.tensor import Tensor
 from tensor._ops import *  # noqa: F403
 from tensor._ops.autocasting import autocast, get_autocast_dtype
 from tensor._saving import load, save
+from tensor._transforms.checkpoint import checkpoint
 from tensor._transforms.custom import custom_op
 from tensor._transforms.export import export
 from tensor._transforms.gradcheck import gradcheck
@@ -41,7 +42,7 @@ newaxis = None
 _methods.attach()
 
 __all__ = [
-    "Tensor", "__array_api_version__", "autocast", "bfloat16", "bool", "custom_op", "default_device", "e",
+    "Tensor", "__array_api_version__", "autocast", "bfloat16", "bool", "checkpoint", "custom_op", "default_device", "e",
     "enable_grad", "export", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "fusion",
     "get_autocast_dtype", "grad", "gradcheck", "inf", "int8", "int16", "int32", "int64", "is_grad_enabled", "jit",
     "load", "manual_seed", "nan", "newaxis", "nn", "no_grad", "optim", "pi", "rand", "randint", "randn", "random",

@@ -21,7 +21,7 @@ _clock = itertools.count()
 class Node:
     """One recorded op; or a leaf, which has no inputs, and holds its tensor weakly."""
 
-    __slots__ = ("backward", "inputs", "is_pure", "leaf", "results", "saved", "tensors", "time")
+    __slots__ = ("backward", "inputs", "is_pure", "leaf", "recompute", "results", "saved", "tensors", "time")
 
     def __init__(self, inputs: tuple[Edge | None, ...], backward: Backward | None, results: int | None) -> None:
         self.time: float = next(_clock)
@@ -32,10 +32,11 @@ class Node:
         self.saved: tuple[Any, ...] = ()  # with a mark in place of each tensor
         # A snapshot of each, and its edge; or for a result of this node, whose edge would make a cycle, its number.
         self.tensors: list[tuple[Value, Edge | int | None]] = []
+        self.recompute: Callable[[], list[Value]] | None = None  # gives the snapshots, if a checkpoint has freed them
         self.leaf: weakref.ref[Any] | None = None
 
     def free(self) -> None:
-        self.backward, self.inputs, self.saved, self.tensors = None, (), (), []
+        self.backward, self.inputs, self.saved, self.tensors, self.recompute = None, (), (), [], None
 
 
 class Postponed(functools.partial[Any]):

@@ -80,6 +80,9 @@ def _packed(items: Sequence[Any], node: Node) -> tuple[Any, ...]:
 
 def unpacked(node: Node) -> tuple[Any, ...]:
     """What `node` saved, with each tensor as it was then."""
+    if node.recompute is not None:
+        node.tensors = [(value, edge) for value, (_, edge) in zip(node.recompute(), node.tensors, strict=True)]
+        node.recompute = None
     tensors = []
     for snapshot, edge in node.tensors:
         tensors.append(tensor := Tensor(fusion.recalled(snapshot), is_alias=True))

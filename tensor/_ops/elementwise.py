@@ -16,6 +16,7 @@ from tensor._core.oplog import logged, logged_with_numbers
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Function, unchanged
 from tensor._ops import elements
+from tensor._ops.autocasting import autocast_f32
 from tensor._ops.creation import zeros_like
 from tensor._ops.mapping import (
     ANY,
@@ -111,10 +112,10 @@ imag = unary("imag", lambda x: 0, NUMBERS, zeros_like)
 conj = unary("conj", unchanged, NUMBERS, unchanged)
 abs = unary("abs", kp.abs, NUMBERS, lambda g, x: g * sign(x))
 sign: Unary = unary("sign", kp.sign, NUMBERS, zeros_like)
-square = unary("square", lambda x: x * x, NUMBERS, lambda g, x: g * (2 * x))
-reciprocal = unary("reciprocal", lambda x: 1 / x, FLOATS, lambda g, out: -g * square(out))
+square = autocast_f32(unary("square", lambda x: x * x, NUMBERS, lambda g, x: g * (2 * x)))
+reciprocal = autocast_f32(unary("reciprocal", lambda x: 1 / x, FLOATS, lambda g, out: -g * square(out)))
 sqrt = unary("sqrt", kp.sqrt, FLOATS, lambda g, out: g / (2 * out))
-rsqrt = unary("rsqrt", kp.rsqrt, FLOATS, lambda g, out: g * -0.5 * square(out) * out)
+rsqrt = autocast_f32(unary("rsqrt", kp.rsqrt, FLOATS, lambda g, out: g * -0.5 * square(out) * out))
 hypot = binary("hypot", kp.hypot, FLOATS, lambda g, x, out: g * (x / out), lambda g, y, out: g * (y / out))
 copysign = binary("copysign", kp.copysign, FLOATS, lambda g, x, out: g * sign(x) * sign(out), zeros_like)
 floor, ceil = unary("floor", kp.floor, NUMBERS, zeros_like), unary("ceil", kp.ceil, NUMBERS, zeros_like)
@@ -122,12 +123,12 @@ trunc, round = unary("trunc", kp.trunc, NUMBERS, zeros_like), unary("round", kp.
 
 # Exponentials and logarithms
 
-exp = unary("exp", kp.exp, FLOATS, lambda g, out: g * out)
-expm1 = unary("expm1", kp.expm1, FLOATS, lambda g, x: g * exp(x))
-log = unary("log", kp.log, FLOATS, lambda g, x: g / x)
-log1p = unary("log1p", kp.log1p, FLOATS, lambda g, x: g / (1 + x))
-log2 = unary("log2", kp.log2, FLOATS, lambda g, x: g / (x * math.log(2)))
-log10 = unary("log10", kp.log10, FLOATS, lambda g, x: g / (x * math.log(10)))
+exp = autocast_f32(unary("exp", kp.exp, FLOATS, lambda g, out: g * out))
+expm1 = autocast_f32(unary("expm1", kp.expm1, FLOATS, lambda g, x: g * exp(x)))
+log = autocast_f32(unary("log", kp.log, FLOATS, lambda g, x: g / x))
+log1p = autocast_f32(unary("log1p", kp.log1p, FLOATS, lambda g, x: g / (1 + x)))
+log2 = autocast_f32(unary("log2", kp.log2, FLOATS, lambda g, x: g / (x * math.log(2))))
+log10 = autocast_f32(unary("log10", kp.log10, FLOATS, lambda g, x: g / (x * math.log(10))))
 logaddexp = binary(
     "logaddexp", elements.logaddexp, FLOATS, lambda g, x, y: g * sigmoid(x - y), lambda g, x, y: g * sigmoid(y - x)
 )
@@ -145,9 +146,9 @@ _power: Binary = binary(
 
 sin = unary("sin", kp.sin, FLOATS, lambda g, x: g * cos(x))
 cos: Unary = unary("cos", kp.cos, FLOATS, lambda g, x: -g * sin(x))
-tan = unary("tan", kp.tan, FLOATS, lambda g, out: g * (1 + square(out)))
-asin = unary("asin", kp.asin, FLOATS, lambda g, x: g * rsqrt((1 - x) * (1 + x)))
-acos = unary("acos", kp.acos, FLOATS, lambda g, x: -g * rsqrt((1 - x) * (1 + x)))
+tan = autocast_f32(unary("tan", kp.tan, FLOATS, lambda g, out: g * (1 + square(out))))
+asin = autocast_f32(unary("asin", kp.asin, FLOATS, lambda g, x: g * rsqrt((1 - x) * (1 + x))))
+acos = autocast_f32(unary("acos", kp.acos, FLOATS, lambda g, x: -g * rsqrt((1 - x) * (1 + x))))
 atan = unary("atan", kp.atan, FLOATS, lambda g, x: g / (1 + square(x)))
 atan2 = binary(
     "atan2",
@@ -156,8 +157,8 @@ atan2 = binary(
     lambda g, x, y: g * y / (square(x) + square(y)),
     lambda g, x, y: -g * x / (square(x) + square(y)),
 )
-sinh = unary("sinh", kp.sinh, FLOATS, lambda g, x: g * cosh(x))
-cosh: Unary = unary("cosh", kp.cosh, FLOATS, lambda g, x: g * sinh(x))
+sinh = autocast_f32(unary("sinh", kp.sinh, FLOATS, lambda g, x: g * cosh(x)))
+cosh: Unary = autocast_f32(unary("cosh", kp.cosh, FLOATS, lambda g, x: g * sinh(x)))
 tanh = unary("tanh", kp.tanh, FLOATS, lambda g, out: g * (1 - square(out)))
 asinh = unary("asinh", kp.asinh, FLOATS, lambda g, x: g / hypot(x, 1))
 acosh = unary("acosh", kp.acosh, FLOATS, lambda g, x: g * rsqrt(x - 1) * rsqrt(x + 1))
@@ -178,6 +179,7 @@ bitwise_left_shift = binary("bitwise_left_shift", operator.lshift, INTEGERS)
 bitwise_right_shift = binary("bitwise_right_shift", operator.rshift, INTEGERS)
 
 
+@autocast_f32
 def pow(x1: Tensor | Number, x2: Tensor | Number, /) -> Tensor:
     """`x1 ** x2` of each element, with broadcasting."""
     if isinstance(x1, Tensor) and isinstance(x2, int | float) and x2 == 2:

@@ -19,6 +19,7 @@ from tensor._core.oplog import logged
 from tensor._core.orders import order_of
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
+from tensor._ops.autocasting import autocast_f32
 from tensor._ops.creation import full
 from tensor._ops.elementwise import chain, isnan, sqrt, square, where
 from tensor._ops.mapping import cast, copy
@@ -27,6 +28,7 @@ from tensor._ops.shaping import reshape
 Axes = int | tuple[int, ...] | None
 
 
+@autocast_f32
 @logged
 def sum(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum, added as a tree. That of bools or narrow integers is 32 bits wide.
@@ -43,6 +45,7 @@ def _sum_gradient(grad: Tensor, like: Descriptor, axes: Shape) -> Tensor:
     return copy(aligned(grad, like.shape, axes), shape=like.shape, order=order_of(like))
 
 
+@autocast_f32
 @logged
 def prod(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The product, with the dtype and the `OverflowError` of `sum`."""

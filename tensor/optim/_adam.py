@@ -14,7 +14,7 @@ from tensor._core.values import Function
 from tensor._states import TensorSpec
 from tensor.optim._groups import require_non_negative
 from tensor.optim._optimizer import Optimizer, Params
-from tensor.optim._updates import Update, batches, update
+from tensor.optim._updates import SKIP, Update, batches, update
 
 _MAX_COUNTED = 32  # in one launch
 _LOG_OF_ZERO = -1e3  # finite, since WebGPU leaves arithmetic on infinities to the driver
@@ -86,7 +86,7 @@ def _count_step(lr: Any, log_first: Any, log_second: Any, factors: Any, *steps: 
     row, count = kp.global_id(), kp.i32(0)
     for number, step in enumerate(steps):
         if row == number:
-            step[()] = count = min(step[()], kp.i32.max - 1) + 1
+            step[()] = count = min(step[()], kp.i32.max - 1) + kp.i32(lr[()] != SKIP)
     factors[row, 0] = lr[()]
     factors[row, 1] = lr[()] / -kp.expm1(count * log_first)
     factors[row, 2] = kp.rsqrt(-kp.expm1(count * log_second))

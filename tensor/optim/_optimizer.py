@@ -23,7 +23,7 @@ from tensor._ops.mapping import in_order
 from tensor._states import TensorSpec, checked, require_keys
 from tensor.nn._gradients import clear
 from tensor.optim._groups import Group
-from tensor.optim._updates import Update
+from tensor.optim._updates import SKIP, Update, skippable
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 
@@ -92,6 +92,9 @@ class Optimizer(ABC):
 
     def step(self) -> None:
         """Updates, in place, each parameter that has a gradient."""
+        self._step_unless(None)
+
+    def _step_unless(self, is_skipped: Tensor | None) -> None:
         for group in self.param_groups:
             alike: dict[tuple[str, str], list[Tensor]] = {}
             has_moments = self._has_moments(group.settings)
@@ -104,6 +107,8 @@ class Optimizer(ABC):
             for tensors in alike.values():
                 rate = group.rate(tensors[1].device, working_dtype(tensors[1].dtype))
                 update, numbers = self._update(group.settings, rate.dtype)
+                if is_skipped is not None:
+                    update, rate = update._replace(rule=skippable(update.rule)), ops.where(is_skipped, SKIP, rate)
                 _launch(update, tensors, rate, *numbers)
 
     def _state_of(self, param: Tensor, has_moments: bool) -> list[Tensor]:

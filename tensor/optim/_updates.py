@@ -12,6 +12,7 @@ from tensor._core.layouts import is_contiguous
 from tensor._core.orders import order_of
 from tensor._core.values import unchanged
 
+SKIP = -(2.0**127)  # in place of the rate, it tells the kernels of a `skippable` rule to change nothing
 _MAX_UPDATES = 8  # in one launch; each has code of its own, which takes time to compile
 
 
@@ -63,6 +64,15 @@ def update(rule: Callable[..., Any], rows: Sequence[Sequence[kp.Array]], factors
 
 def _copy(array: kp.Array) -> kp.Array:
     return lib.map(unchanged, array, dtype=array.dtype)  # type: ignore[no-any-return]
+
+
+@cache
+def skippable(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def update_unless_skipped(factors: Any, numbers: Any, grad: Any, *old: Any) -> Any:
+        rate, new = factors[0] if factors.ndim else factors, rule(factors, numbers, grad, *old)
+        return tuple([kp.where(rate == SKIP, before, after) for before, after in zip(old, new, strict=True)])
+
+    return update_unless_skipped
 
 
 @cache

@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import numpy as np
@@ -37,7 +38,9 @@ OPS = {
     "softplus": (lambda x, y: nn.softplus(x), lambda x, y: F.softplus(x)),
     "gelu": (lambda x, y: nn.gelu(x), lambda x, y: F.gelu(x)),
     **{name: loss(name) for name in ("mse_loss", "l1_loss", "binary_cross_entropy_with_logits")},
-    **{name: same_name(name) for name in "mean var std max sqrt tanh sin erf".split()},
+    **{name: same_name(name) for name in "mean var std max sqrt tanh sin erf sum prod square reciprocal".split()},
+    **{name: same_name(name) for name in "rsqrt exp expm1 log log1p log2 log10 tan asin acos sinh cosh".split()},
+    "pow": (lambda x, y: x**y,) * 2,
 }
 
 
@@ -177,6 +180,7 @@ def test_a_weight_that_another_library_writes_is_cast_anew():
 def test_the_casts_are_freed_with_the_block():
     layer, x, device = nn.Linear(64, 64), T.ones((1, 64)), kp.device("cpu")
     T.evaluate(x, *layer.parameters())
+    gc.collect()
     before = device.memory_used
     with T.no_grad(), T.autocast():
         T.evaluate(layer(x))

@@ -31,8 +31,8 @@ from tensor._transforms.jit.tree import Tree
 
 _MAX_TENSORS = 20_000  # in one sequence
 _MAX_NEW_BYTES = 256 << 20  # of the inputs that were made during the call, which the log keeps alive
-_CONSTANTS = {bool, int, str, range, NoneType, EllipsisType, kp.DType}
-_NUMBERS = {int, float, *(dtype.dtype.type for dtype in (*SIGNED, *UNSIGNED, kp.f16, kp.f32, kp.f64))}
+CONSTANTS = {bool, int, str, range, NoneType, EllipsisType, kp.DType}
+NUMBERS = {int, float, *(dtype.dtype.type for dtype in (*SIGNED, *UNSIGNED, kp.f16, kp.f32, kp.f64))}
 _INT_LIMITS = sorted({limit for dtype in (*SIGNED, *UNSIGNED) for limit in (dtype.min, dtype.max + 1)})
 _FLOAT_LIMITS = [2.0**-149, kp.f8e4m3.max, kp.f8e5m2.max, kp.f16.max, kp.bf16.max, kp.f32.max]
 _SEQUENCES = tuple, list
@@ -115,7 +115,7 @@ class Log:
         for x in items:
             if (kind := type(x)) is Promise and x._log is self:
                 key.append(x._number)
-            elif takes_numbers and kind in _NUMBERS:
+            elif takes_numbers and kind in NUMBERS:
                 key.append((kind, _range_of(x)) if kind is int or kind is float else (kind,))
                 self._scalars.append(x)
             elif isinstance(x, Tensor):
@@ -123,7 +123,7 @@ class Log:
                     self._add_input(x, key)
                 else:
                     key.append(number)
-            elif kind in _CONSTANTS:
+            elif kind in CONSTANTS:
                 key += kind, x
             elif isinstance(x, _SEQUENCES):
                 key += kind, len(x)
@@ -180,7 +180,7 @@ class Log:
         entry.function, entry.modes = op.function, key[1:4]
         entry.inputs, entry.numbers = len(self._inputs), len(self._scalars)
         scalars = iter(range(self._last.numbers, entry.numbers))
-        positional = [NumberSlot(next(scalars)) if op.takes_numbers and type(x) in _NUMBERS else x for x in args]
+        positional = [NumberSlot(next(scalars)) if op.takes_numbers and type(x) in NUMBERS else x for x in args]
         given: list[Tensor] = []
 
         def slot_of(x: Tensor) -> Slot:

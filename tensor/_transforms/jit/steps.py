@@ -29,12 +29,13 @@ class Step:
         self._rest, self._resting = _PATIENCE, 0  # the length of the next rest, and what is left of this one
 
     def call(self, arguments: Arguments) -> Any:
-        if (outer := modes.step) is None:
+        outer = modes.step
+        if is_outermost := outer is None and (modes.log is None or type(modes.log) is Log):  # and not in a checkpoint
             catch_up()
         with self._lock:
-            if outer is None and not self._resting:
+            if is_outermost and not self._resting:
                 return self._call_with_log(arguments)
-            self._resting -= outer is None
+            self._resting -= is_outermost
             with Setting("step", Call(self, arguments, outer)):
                 return self._f(*arguments.args, **arguments.keywords)
 
