@@ -114,7 +114,7 @@ def _mark(op: Callable[P, R], convert: Callable[[Tensor, set[kp.DType]], Tensor]
             return op(*args, **keywords)
         given = [*args, *keywords.values()]
         dtypes = {x.dtype for x in given if _is_castable(x)}
-        converted = [convert(x, dtypes) if _is_castable(x) else x for x in given]
+        converted: Any = [convert(x, dtypes) if _is_castable(x) else x for x in given]
         with without_autocast:
             return op(*converted[: len(args)], **dict(zip(keywords, converted[len(args) :], strict=True)))
 

@@ -6,6 +6,7 @@ tensors from outside. So they draw the same numbers, their writes go to copies, 
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -32,7 +33,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # These depend on the graph behind their operands, which a snapshot lacks.
-_BACKWARD_PASSES = {op.__wrapped__ for op in (_backward._of_leaves, gradients._differentiated)}  # type: ignore[attr-defined]
+_BACKWARD_PASSES = {inspect.unwrap(_backward._of_leaves), inspect.unwrap(gradients._differentiated)}
 
 
 def checkpoint(f: Callable[P, R], /, *args: P.args, **keywords: P.kwargs) -> R:
