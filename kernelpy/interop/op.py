@@ -34,7 +34,9 @@ class KernelOp:
         outputs: Outputs,
         grid: Callable[..., Any],
         backward: Callable[..., Any] | None = None,
+        updates: Sequence[str] = (),
     ) -> None:
+        """`updates` names the inputs that the kernel may write."""
         if not isinstance(kernel, Kernel | TunedKernel):
             raise TypeError(f"an op takes a @kernel, not {type(kernel).__name__}")
         for name, function in {"outputs": outputs, "grid": grid, "backward": backward or callable}.items():
@@ -51,6 +53,15 @@ class KernelOp:
         self.has_constants = any(p.annotation is Const for p in self._parameters)
         # A tuned kernel's backward pass may be launched with other settings.
         self._may_save = backward is None and kernel is self._plain and not self._plain._is_raw
+        declared = [p.name for p in self._parameters]
+        if any(name not in declared for name in updates):
+            raise ValueError(f"the op is to update {list(updates)}, but the parameters of {self.name} are {declared}")
+        self.updated = tuple(declared.index(name) for name in updates)
+        self._last = len(declared) if self._rest is None else declared.index(self._rest.name)
+
+    def is_updated(self, position: int) -> bool:
+        """Whether the kernel may write this input, counted with its structs whole."""
+        return min(position, self._last) in self.updated
 
     def grid(self, inputs: Sequence[Any]) -> Any:
         return self._grid(*assembled(inputs))
@@ -84,7 +95,7 @@ class KernelOp:
 
         If a gradient will be needed, `allocate` makes arrays in which to save. They are returned, for `launch_vjp`.
         """
-        guarded = [_guarded(x, self.name, at) for at, x in enumerate(assembled(inputs))]
+        guarded = [x if self.is_updated(at) else _guarded(x, self.name, at) for at, x in enumerate(assembled(inputs))]
         positional, named = self._arguments(guarded, results)
         # A kernel without tiles saves nothing, and is spared the time that it takes to find that out again.
         if allocate and self._may_save and (forward := vjp(self._plain).forward)._has_tiles is not False:
@@ -163,5 +174,7 @@ class _Input:
 
     def __kernelpy_array__(self, written: bool) -> Array:
         if written:
-            raise ValueError(f"kernel {self._op} writes to input {self._position}; name that among the outputs")
+            raise ValueError(
+                f"kernel {self._op} writes to input {self._position}, which is not among its outputs or mutates_args"
+            )
         return self._array

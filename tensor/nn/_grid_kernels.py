@@ -66,7 +66,8 @@ def _taps_along(coordinate: Any, length: Any, order: int, mode: str, padding_mod
     if mode != "bicubic":  # which pads each tap instead
         place, slope = _folded(place, length, padding_mode, align_corners)
         scale *= slope
-    whole, taps = kp.rint(place) if mode == "nearest" else kp.floor(place), ()
+    whole = kp.rint(place) if mode == "nearest" else kp.floor(place)
+    taps: Any = ()
     for tap, polynomial in POLYNOMIALS[mode]:
         coefficients = _differentiated(polynomial, order)
         pixel, weight = whole + tap, place.dtype(coefficients[0])
@@ -82,7 +83,8 @@ def _taps_along(coordinate: Any, length: Any, order: int, mode: str, padding_mod
 
 def _taps(image: Any, grid: Any, point: Any, sampling: Any, orders: Shape) -> Any:
     """For each pixel around a point: its position, whether it is in the image, and its weight."""
-    lengths, dtype, taps = image.shape[2:], working_dtype(grid.dtype), (((), True, 1),)
+    lengths, dtype = image.shape[2:], working_dtype(grid.dtype)
+    taps: Any = (((), True, 1),)
     for axis, length in enumerate(lengths):
         coordinate = dtype(grid[*point, len(lengths) - 1 - axis])
         along = _taps_along(coordinate, length, orders[axis], *sampling[:3])

@@ -198,7 +198,7 @@ def test_only_a_large_half_that_is_read_twice_has_its_gradient_in_f32(device, mo
         i = kp.global_id()
         out[i] = x[i] * y[i % 2]
 
-    monkeypatch.setattr("kernelpy.interop.torch_ops._LARGE", 2)
+    monkeypatch.setattr("kernelpy.interop.torch_operators._LARGE", 2)
     op = kp.interop.torch_op(product, outputs=lambda x, y: {"out": (x.shape, x.dtype)}, grid=lambda x, y: len(x))
     x, y = (torch.ones(n, dtype=torch.bfloat16, device=device.family, requires_grad=True) for n in (1024, 2))
     out = op(x, y)

@@ -1,0 +1,90 @@
+"""How a call reaches an operator of `torch.library`.
+
+A kernel takes its types from each call, but an operator has one schema. So its inputs travel as a list for each
+kind, with a token for each in `kinds`, by which they are put back in order.
+
+The dispatcher costs several times what the launches do. So where it would only pass a call on, the call skips it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Hashable, Sequence
+from operator import or_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernelpy.interop.flat import flattened
+from kernelpy.lang.guards import constant_key
+
+INPUTS = "Tensor[] tensors, SymInt[] ints, float[] floats, str kinds"
+_PLAIN = "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect"
+_PLAIN_KEYS = functools.reduce(
+    or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr() for key in _PLAIN)
+)
+_tokens: dict[Hashable, str] = {}
+_constants: dict[str, Any] = {}
+
+
+def can_skip_dispatcher(tensors: list[Tensor]) -> bool:
+    """Not if anything traces, profiles or transforms the call, or if a tensor is more than a view of memory."""
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function(tensors):
+        return False
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for x in tensors:
+        keys |= torch._C._dispatch_keys(x).raw_repr()
+    return not (keys & ~_PLAIN_KEYS or torch.autograd._profiler_enabled())
+
+
+def pack(inputs: Sequence[Any]) -> tuple[list[Tensor], list[int], list[float], str]:
+    """Dynamo traces this."""
+    ints: list[Any] = []
+    floats: list[Any] = []
+    tensors, kinds = [], []
+    for value in flattened(inputs):
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            kinds.append("tensor")
+        elif isinstance(value, np.ndarray):
+            raise TypeError("a torch_op takes tensors, not NumPy arrays; make one with torch.from_numpy")
+        elif isinstance(value, np.number):
+            (ints if isinstance(value, np.integer) else floats).append(value.item())
+            kinds.append(value.dtype.name)
+        elif isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
+            ints.append(value)
+            kinds.append("int")
+        elif isinstance(value, float | torch.SymFloat):
+            floats.append(value)
+            kinds.append("float")
+        else:
+            kinds.append(_token_for(value))
+    return tensors, ints, floats, " ".join(kinds)
+
+
+def unpack(tensors: list[Tensor], ints: list[int], floats: list[float], kinds: str) -> list[Any]:
+    lists: dict[str, Any] = {"tensor": iter(tensors), "int": iter(ints), "float": iter(floats)}
+
+    def value(kind: str) -> Any:
+        if kind in _constants:
+            return _constants[kind]
+        if kind in lists:
+            return next(lists[kind])
+        return np.dtype(kind).type(next(lists["int" if "int" in kind else "float"]))
+
+    return [value(kind) for kind in kinds.split()]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _token_for(constant: Any) -> str:
+    """It shows the value, since compiled graphs are cached on disk by their text."""
+    key = constant_key(constant)
+    if key not in _tokens:
+        stem = re.sub(r"\W+", "_", repr(constant))
+        candidates = (f"{stem}.{count}" for count in itertools.count())
+        _tokens[key] = next(token for token in candidates if _constants.setdefault(token, constant) is constant)
+    return _tokens[key]
