@@ -6,17 +6,55 @@ import operator
 import weakref
 from collections.abc import Container
 
+from kernelpy.interop.traces import Descriptor
 from tensor import _ops as ops
 from tensor._core import fusion, tape
-from tensor._core.graph import Edge, Node, Postponed
+from tensor._core.graph import Accumulating, Edge, Node, Postponed
 from tensor._core.modes import Setting, modes
 from tensor._core.oplog import logged, report_impure, turns
 from tensor._core.orders import dense, is_dense, order_of
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored, unchanged
+from tensor._ops.parts import Part, assembled
 
-_Gradients = dict[Node, list[Tensor | None]]  # of each result of a node
 _time = operator.attrgetter("time")
+
+
+class _Sum:
+    """The gradient of one tensor, as its terms arrive. Those of slices wait until there are enough to fill it."""
+
+    __slots__ = ("_filled", "_like", "_parts", "_total")
+
+    def __init__(self, like: Descriptor) -> None:
+        self._like, self._filled = like, 0
+        self._parts: list[Part] = []
+        self._total: Tensor | None = None
+
+    def add(self, term: Tensor | Part) -> None:
+        if isinstance(term, Part):
+            self._parts.append(term)
+            self._filled += term.gradient.size
+            if self._filled >= self._like.size:
+                self._assemble()
+            return
+        if term.shape != self._like.shape:
+            term = _unbroadcast(term, self._like.shape)
+        if term.dtype is not self._like.dtype:
+            term = ops.astype(term, self._like.dtype)
+        self._total = term if self._total is None else self._total + term
+
+    def take(self) -> Tensor | None:
+        if self._parts:
+            self._assemble()
+        total, self._total = self._total, None
+        return total
+
+    def _assemble(self) -> None:
+        parts, self._parts, self._filled = self._parts, [], 0
+        self.add(assembled(parts, self._like))
+
+
+_Gradients = dict[Node, dict[int, _Sum]]  # by the number of each result of a node
 
 
 def backward(
@@ -116,7 +154,7 @@ def propagate(
         like = root.descriptor
         # A copy, since the seed may be a `.grad` that this pass adds to.
         seed = ops.ones(like.shape, dtype=like.dtype, device=like.device) if seed is None else seed.clone()
-        _add(gradients, root, seed)
+        _sum_at(gradients, root).add(seed)
         del seed
         for node in reversed(nodes):
             if node in wanted and node not in targets:
@@ -124,26 +162,26 @@ def propagate(
                     _pass_on(gradients, node, wanted)
                 if not retain_graph:
                     node.free()
-    return {node: total for node, (total, *_) in gradients.items() if node in targets and total is not None}
+        totals = {node: sums[0].take() for node, sums in gradients.items() if node in targets and 0 in sums}
+    return {node: total for node, total in totals.items() if total is not None}
 
 
 def _pass_on(gradients: _Gradients, node: Node, wanted: set[Node]) -> None:
     assert node.backward is not None
-    arrived, wants = gradients.pop(node), [edge is not None and edge.node in wanted for edge in node.inputs]
-    passed = node.backward(arrived[0] if node.results is None else tuple(arrived), wants, *tape.unpacked(node))
-    for edge, is_wanted, gradient in zip(node.inputs, wants, passed, strict=True):
+    sums, wants = gradients.pop(node), [edge is not None and edge.node in wanted for edge in node.inputs]
+    arrived = [sums[number].take() if number in sums else None for number in range(node.results or 1)]
+    given = [arrived[0] if node.results is None else tuple(arrived), wants, *tape.unpacked(node)]
+    if type(node.backward) is Accumulating:
+        first = node.inputs[0]
+        given.insert(0, _sum_at(gradients, first).take() if first is not None and wants[0] else None)
+    for edge, is_wanted, gradient in zip(node.inputs, wants, node.backward(*given), strict=True):
         if edge is not None and is_wanted and gradient is not None:
-            _add(gradients, edge, gradient)
+            _sum_at(gradients, edge).add(gradient)
 
 
-def _add(gradients: _Gradients, edge: Edge, gradient: Tensor) -> None:
-    if gradient.shape != edge.descriptor.shape:
-        gradient = _unbroadcast(gradient, edge.descriptor.shape)
-    if gradient.dtype is not edge.descriptor.dtype:
-        gradient = ops.astype(gradient, edge.descriptor.dtype)
-    totals = gradients.setdefault(edge.node, [None] * (edge.node.results or 1))
-    total = totals[edge.number]
-    totals[edge.number] = gradient if total is None else total + gradient
+def _sum_at(gradients: _Gradients, edge: Edge) -> _Sum:
+    sums = gradients.setdefault(edge.node, {})
+    return sums.get(edge.number) or sums.setdefault(edge.number, _Sum(edge.descriptor))
 
 
 def _unbroadcast(gradient: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -43,6 +43,10 @@ class Postponed(functools.partial[Any]):
     """The `backward` of a node that stands for a graph. Called with the node, it makes that, and moves the edges."""
 
 
+class Accumulating(functools.partial[Any]):
+    """A `backward` that first takes the gradient so far of its first input, or None, and includes it in its own."""
+
+
 class Edge:
     """Where the gradient of a tensor goes."""
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import kernelpy as kp
 from tensor._core.dtypes import Number
-from tensor._core.layouts import broadcast_shapes, can_broadcast
+from tensor._core.layouts import Layout, broadcast_shapes, can_broadcast
 from tensor._core.oplog import logged_view
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.conversion import asarray
@@ -18,9 +18,10 @@ from tensor._ops.elementwise import where
 from tensor._ops.gather_kernels import GatherSpec
 from tensor._ops.gathering import Indices, gather, scatter, take
 from tensor._ops.mapping import cast
+from tensor._ops.parts import Part
 from tensor._ops.searching import true_positions
 from tensor._ops.shaping import broadcast_to, reshape
-from tensor._ops.views import assign, restrided
+from tensor._ops.views import assign, view
 
 _ALL = slice(None)
 
@@ -45,19 +46,19 @@ def get_item(x: Tensor, key: Any) -> Tensor:
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
     selection, values = _select(x, key), _as_values(value, x)
-    view = selection.view
+    target = selection.view
     if not selection.arrays:
-        return assign(view, _trimmed(values, view.ndim))
+        return assign(target, _trimmed(values, target.ndim))
     if (mask := selection.only_mask) is not None and mask.size and [selection.start] == list(selection.arrays):
-        after = view.shape[selection.start + mask.ndim :]
+        after = target.shape[selection.start + mask.ndim :]
         if can_broadcast(values.shape, (1, *after)):  # the same for each position, so they need no counting
             mask = reshape(mask, mask.shape + (1,) * len(after))
-            return assign(view, where(mask, _trimmed(values, len(after)), view), is_last_use=True)
+            return assign(target, where(mask, _trimmed(values, len(after)), target), is_last_use=True)
     indices, spec = _gather_arguments(selection)
     values = _trimmed(values, len(spec.gathered_shape))
     if not can_broadcast(values.shape, spec.gathered_shape):
         raise ValueError(f"cannot write a tensor of shape {values.shape} into a selection of {spec.gathered_shape}")
-    scatter(view, indices, spec, values, are_unique=mask is not None)
+    scatter(target, indices, spec, values, are_unique=mask is not None)
 
 
 def _as_values(value: Any, x: Tensor) -> Tensor:
@@ -102,19 +103,20 @@ def _select(x: Tensor, key: Any) -> _Selection:
         rank += 0 if type(item) is int else len(spelled)
     if not arrays:
         return _Selection(_sliced(x, basic), arrays)
-    view = x if all(item == _ALL for item in basic) else _sliced(x, basic)
+    sliced = x if all(item == _ALL for item in basic) else _sliced(x, basic)
     for axis, array in arrays.items():
-        lengths = view.shape[axis : axis + array.ndim]
+        lengths = sliced.shape[axis : axis + array.ndim]
         if array.dtype is kp.bool and any(own not in (0, n) for own, n in zip(array.shape, lengths, strict=True)):
             raise IndexError(f"a mask of shape {array.shape} does not match the axes that it indexes, {lengths}")
     places = [place for place, item in enumerate(items) if isinstance(item, Tensor | int)]
     are_adjacent = places[-1] - places[0] < len(places)
-    return _Selection(view, arrays, min(arrays) if are_adjacent else 0)
+    return _Selection(sliced, arrays, min(arrays) if are_adjacent else 0)
 
 
 @logged_view
 def _sliced(x: Tensor, key: list[Any]) -> Tensor:
-    return restrided(x, lambda layout: layout.indexed(key))
+    array = x._array()
+    return view(x, Layout.of(array).indexed(key).view_of(array), Part, key)
 
 
 def _as_item(item: Any, x: Tensor) -> Any:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from numpy.lib.array_utils import normalize_axis_index
 
+from kernelpy.interop.traces import Descriptor
 from tensor._core import tape
 from tensor._core.oplog import logged_view
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape, stored
-from tensor._ops.creation import zeros
-from tensor._ops.joining import concat
+from tensor._ops.parts import Key, Part, assembled
 from tensor._ops.shaping import squeeze
 from tensor._ops.views import make_view_of
 
@@ -50,19 +50,16 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 
 @logged_view
 def _pieces(x: Tensor, axis: int, lengths: Shape) -> tuple[Tensor, ...]:
-    array, before = x._array(), (slice(None),) * axis
-    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    pieces = tuple(Tensor(stored(array[*before, start:stop], x._value.memory)) for start, stop in bounds)
-    tape.record(pieces, (x,), _joined, axis, tuple(piece.shape for piece in pieces))
+    array, before, after = x._array(), (slice(None),) * axis, (slice(None),) * (x.ndim - axis - 1)
+    keys = [
+        (*before, slice(*bounds), *after) for bounds in itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    ]
+    pieces = tuple(Tensor(stored(array[key], x._value.memory)) for key in keys)
+    tape.record(pieces, (x,), _joined, keys, x._value.descriptor)
     for piece in pieces:
         make_view_of(x, piece)
     return pieces
 
 
-def _joined(grads: Sequence[Tensor | None], wanted: object, axis: int, shapes: Sequence[Shape]) -> list[Tensor]:
-    like = next(grad for grad in grads if grad is not None)
-    parts = [
-        zeros(shape, dtype=like.dtype, device=like.device) if grad is None else grad
-        for grad, shape in zip(grads, shapes, strict=True)
-    ]
-    return [concat(parts, axis=axis)]
+def _joined(grads: Sequence[Tensor | None], wanted: object, keys: list[Key], like: Descriptor) -> list[Tensor]:
+    return [assembled([Part(grad, key) for grad, key in zip(grads, keys, strict=True) if grad is not None], like)]
