@@ -5,7 +5,8 @@ strides and from `device.capabilities`, caches that plan, and launches kernels t
 """
 
 from kernelpy.lib.along_axes.mapped import Mapped
-from kernelpy.lib.along_axes.normalising import layer_norm, log_softmax, softmax
+from kernelpy.lib.along_axes.norm_gradients import layer_norm_gradients, rms_norm_gradients
+from kernelpy.lib.along_axes.normalising import layer_norm, log_softmax, rms_norm, softmax
 from kernelpy.lib.along_axes.reductions import argmax, argmin, max, min, prod, sum
 from kernelpy.lib.along_axes.scans import cumprod, cumsum
 from kernelpy.lib.along_axes.sorting import argsort, sort
@@ -19,6 +20,7 @@ from kernelpy.lib.products.quantized import Quantized, dequantize, quantize
 
 __all__ = [
     "MAX_ATTENTION_DIM", "Mapped", "Quantized", "argmax", "argmin", "argsort", "attention", "attention_dropout_mask",
-    "attention_gradients", "cumprod", "cumsum", "dequantize", "layer_norm", "log_softmax", "map", "matmul", "max",
-    "min", "prod", "quantize", "softmax", "sort", "sum", "transpose",
+    "attention_gradients", "cumprod", "cumsum", "dequantize", "layer_norm", "layer_norm_gradients", "log_softmax",
+    "map", "matmul", "max", "min", "prod", "quantize", "rms_norm", "rms_norm_gradients", "softmax", "sort", "sum",
+    "transpose",
 ]  # fmt: skip

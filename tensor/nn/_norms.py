@@ -1,57 +1,90 @@
-"""Normalisation. The statistics of 16-bit floats are taken in f32."""
+"""Layer norm and RMS norm. The statistics of 16-bit floats are taken in f32."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+import kernelpy as kp
 from kernelpy import lib
+from kernelpy.interop.traces import call_traced
 from tensor import _ops as ops
 from tensor._core import tape
+from tensor._core.dtypes import working_dtype
+from tensor._core.graph import Accumulating
+from tensor._core.modes import is_grad_enabled
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor
-from tensor._core.values import Shape, stored
-from tensor._ops.mapping import cast
+from tensor._core.values import stored
+from tensor._ops.autocasting import autocast_f32
 from tensor.nn._operands import require_floats, require_shape, widened
 
+_MAX_FUSED_ROW = 1 << 16  # the library's backward pass gives each row to one workgroup, and longer rows are few
 
+
+@autocast_f32
 @logged
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis."""
     require_floats("layer_norm", x, weight, bias)
     require_shape("layer_norm", x.shape[-1:], weight=weight, bias=bias)
-    vectors = [None if each is None else each._array() for each in (weight, bias)]
-    out = Tensor(stored(lib.layer_norm(x._array(), vectors[0], vectors[1], eps)))
-    tape.record(out, (x, weight, bias), _layer_norm_backward, x, weight, eps)
+    out = Tensor(stored(_call(lib.layer_norm, eps, x=x, weight=weight, bias=bias)))
+    tape.record(out, (x, weight, bias), Accumulating(_backward, True), x, weight, eps)
     return out
 
 
-def _layer_norm_backward(
-    grad: Tensor, wanted: Sequence[bool], x: Tensor, weight: Tensor | None, eps: float
-) -> list[Tensor | None]:
-    ops.evaluate(grad)
-    grad, deviations = widened(grad), _centred(widened(x), -1)
-    scale = ops.rsqrt(ops.mean(ops.square(deviations), axis=-1, keepdims=True) + eps)
-    standard, of_x = deviations * scale, None
-    standard = ops.where((grad == 0) & ops.isnan(standard), 0, standard)  # a row that is not used may hold anything
-    if wanted[0]:
-        inner = grad if weight is None else grad * weight
-        along = ops.mean(inner * standard, axis=-1, keepdims=True)
-        scale = ops.where((along == 0) & ~ops.isfinite(scale), 0, scale)
-        of_x = scale * (_centred(inner, -1) - standard * along)
-    return [of_x, grad * standard if wanted[1] else None, grad]
-
-
-def _centred(x: Tensor, axes: int | Shape) -> Tensor:
-    return x - ops.mean(x, axis=axes, keepdims=True)
-
-
+@logged
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     """`x / sqrt(mean(x**2) + eps) * weight` along the last axis. `eps` defaults to that of f32, or of f64."""
     require_floats("rms_norm", x, weight)
     require_shape("rms_norm", x.shape[-1:], weight=weight)
-    wide = widened(x)
-    eps = float(np.finfo(wide.dtype.dtype).eps) if eps is None else eps
-    out = wide * ops.rsqrt(ops.mean(ops.square(wide), axis=-1, keepdims=True) + eps)
-    return cast(out if weight is None else out * weight, x.dtype)
+    eps = float(np.finfo(working_dtype(x.dtype).dtype).eps) if eps is None else eps
+    out = Tensor(stored(_call(lib.rms_norm, eps, x=x, weight=weight)))
+    tape.record(out, (x, weight), Accumulating(_backward, False), x, weight, eps)
+    return out
+
+
+def _call(function: Callable[..., Any], eps: float, **tensors: Tensor | None) -> Any:
+    given = {name: x._array() for name, x in tensors.items() if x is not None}
+    return call_traced(_by_name, (function, float(eps), *given), list(given.values()))
+
+
+def _by_name(constant: tuple[Any, ...], *arrays: kp.Array) -> Any:
+    function, eps, *names = constant
+    return function(eps=eps, **dict(zip(names, arrays, strict=True)))
+
+
+def _backward(
+    is_centred: bool,
+    so_far: Tensor | None,
+    grad: Tensor,
+    wanted: Sequence[bool],
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+) -> Sequence[Tensor | None]:
+    if is_grad_enabled() or x.shape[-1] > _MAX_FUSED_ROW:
+        of_x, of_weight = _taped_gradients(is_centred, grad, x, weight, eps)
+        return (of_x if so_far is None else of_x + so_far, of_weight, grad)[: len(wanted)]
+    function = lib.layer_norm_gradients if is_centred else lib.rms_norm_gradients
+    return [Tensor(stored(array)) for array in _call(function, eps, x=x, d_out=grad, weight=weight, add=so_far)]
+
+
+def _taped_gradients(
+    is_centred: bool, grad: Tensor, x: Tensor, weight: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """That of `x`, and the terms of that of the weight."""
+
+    def centred(rows: Tensor) -> Tensor:
+        return rows - ops.mean(rows, axis=-1, keepdims=True) if is_centred else rows
+
+    ops.evaluate(grad)
+    grad, deviations = widened(grad), centred(widened(x))
+    scale = ops.rsqrt(ops.mean(ops.square(deviations), axis=-1, keepdims=True) + eps)
+    standard, inner = deviations * scale, grad if weight is None else grad * weight
+    standard = ops.where((grad == 0) & ops.isnan(standard), 0, standard)  # a row that is not used may hold anything
+    along = ops.mean(inner * standard, axis=-1, keepdims=True)
+    scale = ops.where((along == 0) & ~ops.isfinite(scale), 0, scale)
+    return scale * (centred(inner) - standard * along), grad * standard

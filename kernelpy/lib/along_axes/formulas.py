@@ -1,8 +1,9 @@
-"""What softmax and layer norm compute, apart from their schedule. Both take three steps along a row:
+"""What softmax and the norms compute, apart from their schedule. Each takes three steps along a row:
 
              centre      deviation d       sums of       result
 softmax      max(x)      exp(x - centre)   d             d / sum(d)
 layer norm   mean(x)     x - centre        d and d**2    d / sqrt(variance + eps)
+RMS norm     none        x                 d**2          d / sqrt(mean(d**2) + eps)
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from kernelpy.lib.reducers import Function, Reducer, summing, unchanged
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    reducer: Function  # given a dtype, the reduction that finds the centre
+    reducer: Function | None  # given a dtype, the reduction that finds the centre, if there is one
     centre: Function  # of that reducer's result, and the row's length
     deviation: Function  # of an element and the centre
     terms: tuple[Function, ...]  # one or two, each of a deviation
@@ -63,12 +64,21 @@ def _to_log_probabilities(sums: Any, maximum: Any, length: Any, eps: Any) -> Fun
     return lambda deviation: deviation - shift
 
 
-def _to_unit_variance(sums: Any, mean: Any, length: Any, eps: Any) -> Function:
-    """The deviations' own mean is the rounding error of `mean`, which a small variance would magnify."""
+def error_and_scale(sums: Any, length: Any, eps: Any) -> tuple[Any, Any]:
+    """Of layer norm. The deviations' own mean is the centre's rounding error, which a small variance would magnify."""
     error, mean_square = (total / length for total in sums)
     scale = kp.rsqrt(kp.max(mean_square - error * error, 0) + eps)
-    scale = kp.where(kp.isfinite(mean_square), scale, kp.nan)  # or squares that overflowed would give plausible zeros
+    return error, kp.where(kp.isfinite(mean_square), scale, kp.nan)  # or squares that overflowed would give zeros
+
+
+def _to_unit_variance(sums: Any, mean: Any, length: Any, eps: Any) -> Function:
+    error, scale = error_and_scale(sums, length, eps)
     return lambda deviation: (deviation - error) * scale
+
+
+def _to_unit_mean_square(sums: Any, centre: Any, length: Any, eps: Any) -> Function:
+    scale = kp.rsqrt(sums[0] / length + eps)
+    return lambda deviation: deviation * scale
 
 
 SOFTMAX = Formula(
@@ -94,5 +104,13 @@ LAYER_NORM = Formula(
     deviation=lambda value, mean: value - mean,
     terms=(unchanged, lambda deviation: deviation * deviation),
     scaling=_to_unit_variance,
+    fast_math=False,
+)
+RMS_NORM = Formula(
+    None,
+    centre=unchanged,
+    deviation=unchanged,
+    terms=(lambda deviation: deviation * deviation,),
+    scaling=_to_unit_mean_square,
     fast_math=False,
 )

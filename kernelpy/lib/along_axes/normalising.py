@@ -1,4 +1,4 @@
-"""Softmax, its logarithm, and layer norm: the kernels that carry out a formula along each row."""
+"""Softmax, its logarithm, and the norms: the kernels that carry out a formula along each row."""
 
 from __future__ import annotations
 
@@ -38,13 +38,25 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, 
     """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis."""
     place = Place.of(device, x, weight, bias)
     x = place.to_device(x)
-    weight, bias = _vector(place, "weight", weight, x), _vector(place, "bias", bias, x)
-    if 0 < eps < _LEAST_EPS and as_dtype(x.dtype) is not kp.f64:
-        eps = _LEAST_EPS
-    return _normalise(place, formulas.LAYER_NORM, x, -1, weight, bias, float(eps))
+    weight, bias = row_vector(place, "weight", weight, x), row_vector(place, "bias", bias, x)
+    return _normalise(place, formulas.LAYER_NORM, x, -1, weight, bias, usable_eps(eps, x))
 
 
-def _vector(place: Place, name: str, given: Any, x: Operand) -> Operand | None:
+def rms_norm(x: Any, weight: Any = None, eps: float | None = None, *, device: DeviceOption = None) -> Any:
+    """`x / sqrt(mean(x**2) + eps) * weight` along the last axis. `eps` defaults to that of f32, or of f64."""
+    place = Place.of(device, x, weight)
+    x = place.to_device(x)
+    return _normalise(place, formulas.RMS_NORM, x, -1, row_vector(place, "weight", weight, x), None, usable_eps(eps, x))
+
+
+def usable_eps(eps: float | None, x: Operand) -> float:
+    is_double = as_dtype(x.dtype) is kp.f64
+    if eps is None:
+        return 2.0**-52 if is_double else 2.0**-23
+    return _LEAST_EPS if 0 < eps < _LEAST_EPS and not is_double else float(eps)
+
+
+def row_vector(place: Place, name: str, given: Any, x: Operand) -> Operand | None:
     vector = None if given is None else place.to_device(given)
     if vector is not None and vector.shape != x.shape[-1:]:
         raise ValueError(f"{name} has the shape {vector.shape}, but the last axis of x has {x.shape[-1:]}")
@@ -57,15 +69,15 @@ def _normalise(
     dtype, plan = _plan(place, formula, x.shape, x.strides, x.dtype, axis, weight is not None, bias is not None)
     if plan is None:
         return place.to_caller(place.empty(x.shape, dtype))
-    if x.dtype.kind in "iu" and x.dtype.itemsize >= 4:
-        # Every formula ignores a common offset, and f32 would round away small differences between large integers.
+    if x.dtype.kind in "iu" and x.dtype.itemsize >= 4 and formula.reducer:
+        # A centre cancels a common offset, and f32 would round away small differences between large integers.
         greatest = reductions.max(x, axis, keepdims=True, device=place.device)
         x = mapping.map(_difference, x, greatest, out=place.empty(x.shape, kp.f32), device=place.device)
         return _normalise(place, formula, x, axis, weight, bias, eps)
     rows, out = plan.layout.view(place, x), place.empty(plan.layout.shape, dtype)
     arguments = [rows, rows if weight is None else weight, rows if bias is None else bias, eps, out]
     if plan.stages:
-        centres = reduce_kernel.launch(place, plan.stages[0], rows)
+        centres = reduce_kernel.launch(place, plan.stages[0], rows) if formula.reducer else rows
         sums = [reduce_kernel.launch(place, stages, rows, centres) for stages in plan.stages[1:]]
         arguments += centres, sums[0], sums[-1]
     plan.kernel[plan.grid](*arguments, plan.segments, plan.iterations, device=place.device)
@@ -102,7 +114,8 @@ def _plan(
         make = _in_registers if schedule.iterations == 1 else _from_cache
     else:
         make, schedule = _after_reductions, schedules.streaming(*geometry)
-        stages.append(reduce_kernel.stages(*geometry, formula.reducer(working), working, epilogue=formula.centre))
+        centring = formula.reducer and formula.reducer(working)
+        stages.append(reduce_kernel.stages(*geometry, centring, working, epilogue=formula.centre) if centring else ())
         for term in _terms_of_element(formula, working):
             stages.append(reduce_kernel.stages(*geometry, reducers.summing(working), working, prologue=term))
     group, segments, iterations = schedule
@@ -150,13 +163,15 @@ def _writer(out: Any, at: Any, deviation: Function, scale: Function, weight: Any
 @cache
 def _in_registers(group: ThreadGroup, formula: Formula, working: kp.DType, *affine: bool) -> kp.Kernel:
     """Reads a row once."""
-    centring, summing = formula.reducer(working), several_sums(working, len(formula.terms))
+    centring, summing = formula.reducer and formula.reducer(working), several_sums(working, len(formula.terms))
     padding = working(formula.padding)
 
     def normalise(rows: Any, weight: Any, bias: Any, eps: Any, out: Any, segments: Any, iterations: Any) -> None:
         (at, _, start, remaining), length = group.locate(rows, segments, iterations), rows.shape[1]
-        values = group.each(lambda j, _: working(rows[at(j)]), start, remaining, centring.identity)
-        centre = formula.centre(over_group(group, centring, pairwise(centring, values)), length)
+        values = group.each(
+            lambda j, _: working(rows[at(j)]), start, remaining, centring.identity if centring else padding
+        )
+        centre = formula.centre(over_group(group, centring, pairwise(centring, values)), length) if centring else 0
         deviations = group.each(lambda _, slot: formula.deviation(values[slot], centre), start, remaining, padding)
         terms = tuple(tuple(term(deviation) for term in formula.terms) for deviation in deviations)
         scale = formula.scaling(over_group(group, summing, pairwise(summing, terms)), centre, length, working(eps))
@@ -168,21 +183,23 @@ def _in_registers(group: ThreadGroup, formula: Formula, working: kp.DType, *affi
 @cache
 def _from_cache(group: ThreadGroup, formula: Formula, working: kp.DType, *affine: bool) -> kp.Kernel:
     """Reads a row three times. The deviations are kept in `out`, unless that would round them."""
-    centring, summing = formula.reducer(working), several_sums(working, len(formula.terms))
+    centring, summing = formula.reducer and formula.reducer(working), several_sums(working, len(formula.terms))
 
     def normalise(rows: Any, weight: Any, bias: Any, eps: Any, out: Any, segments: Any, iterations: Any) -> None:
         (at, _, start, remaining), length = group.locate(rows, segments, iterations), rows.shape[1]
-        centre = over_segment(group, centring, lambda j, _: working(rows[at(j)]), start, remaining, iterations)
-        centre = formula.centre(centre, length)
+        centre, keeps_deviations = 0, centring is not None and out.dtype == working
+        if centring:
+            total = over_segment(group, centring, lambda j, _: working(rows[at(j)]), start, remaining, iterations)
+            centre = formula.centre(total, length)
 
         def terms(j: Any, _: int) -> Any:
             deviation = formula.deviation(working(rows[at(j)]), centre)
-            if out.dtype == working:
+            if keeps_deviations:
                 out[at(j)] = deviation
             return tuple(term(deviation) for term in formula.terms)
 
         def deviation(j: Any, _: int) -> Any:
-            return out[at(j)] if out.dtype == working else formula.deviation(working(rows[at(j)]), centre)
+            return out[at(j)] if keeps_deviations else formula.deviation(working(rows[at(j)]), centre)
 
         sums = over_segment(group, summing, terms, start, remaining, iterations)
         scale = formula.scaling(sums, centre, length, working(eps))
