@@ -1,4 +1,4 @@
-"""Cross-entropy against class indices: two launches forward, and one backward."""
+"""Cross-entropy against class indices: it keeps two numbers for each row, beside the logits themselves."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from kernelpy import lib
 from kernelpy.interop.traces import call_traced
 from tensor import _ops as ops
 from tensor._core import tape
-from tensor._core.dtypes import scalar
+from tensor._core.dtypes import scalar, working_dtype
+from tensor._core.layouts import is_contiguous
+from tensor._core.modes import is_grad_enabled
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
+from tensor._ops.autocasting import get_autocast_dtype
 from tensor._ops.elementwise import chain
-from tensor._ops.mapping import cast
-from tensor.nn._activations import tape_log_softmax
+from tensor._ops.mapping import cast, copy
+from tensor.nn._activations import softmax
+from tensor.nn._logits import gradient_of_logits, row_statistics
 from tensor.nn._losses import require_reduction
 from tensor.nn._operands import positions, require_floats, widened
 
@@ -28,6 +32,9 @@ class _Options(NamedTuple):
     ignored: int | None  # None if no label can have that value
     smoothing: float
     reduction: str
+
+    def for_kernels(self, labels: kp.Array) -> tuple[Any, ...]:
+        return labels, self.ignored is not None, scalar(self.ignored or 0, labels.dtype)
 
 
 def cross_entropy(
@@ -42,17 +49,18 @@ def cross_entropy(
         labels = cast(labels, kp.i32)
     index, kind = operator.index(ignore_index), labels.dtype
     options = _Options(index if kind.min <= index <= kind.max else None, label_smoothing, reduction)
-    rows, flat = widened(logits), labels
+    rows, flat = logits, labels
+    dtype = logits.dtype if get_autocast_dtype() is None else working_dtype(logits.dtype)  # with no cast of the logits
     if rows.ndim != 2:
         rows = rows if rows.ndim == 1 else ops.permute_dims(rows, (0, *range(2, rows.ndim), 1))
         rows, flat = ops.reshape(rows, (labels.size, rows.shape[-1])), ops.reshape(labels, labels.size)
     if reduction != "none" and 0 < flat.size <= _MAX_ROWS_FOR_ONE_GROUP:
-        return cast(_losses(rows, flat, options), logits.dtype)
+        return cast(_losses(rows, flat, options), dtype)
     losses = _losses(rows, flat, options._replace(reduction="none"))
     if reduction == "none":
-        return cast(ops.reshape(losses, labels.shape), logits.dtype)
+        return cast(ops.reshape(losses, labels.shape), dtype)
     count = 1 if reduction == "sum" else flat.size if options.ignored is None else ops.sum(flat != options.ignored)
-    return cast(ops.sum(losses) / count, logits.dtype)
+    return cast(ops.sum(losses) / count, dtype)
 
 
 def _check(logits: Tensor, labels: Tensor, reduction: str, smoothing: float) -> None:
@@ -72,51 +80,60 @@ def _check(logits: Tensor, labels: Tensor, reduction: str, smoothing: float) -> 
 
 @logged
 def _losses(logits: Tensor, labels: Tensor, options: _Options) -> Tensor:
+    logits = logits if is_contiguous(logits._array()) else copy(logits)
     arrays = call_traced(_forward, options, [logits._array(), labels._array()])
-    out, logs, divisor = [None if array is None else Tensor(stored(array)) for array in arrays]
-    assert out is not None and logs is not None
-    if tape.is_tracked(logits):
-        tape_log_softmax(logs, logits, -1)  # for second derivatives
-        classes = positions(logits.shape[1], labels.dtype, labels.device)
-        tape.derive(out, (logits, _gradient, logs, labels, classes, divisor, options))
-    return out
+    out, statistics, *divisor = [Tensor(stored(array)) for array in arrays]
+    return tape.derive(out, (logits, _gradient, options, logits, statistics, labels, *divisor))
 
 
-def _forward(options: _Options, logits: kp.Array, labels: kp.Array) -> tuple[kp.Array, kp.Array, kp.Array | None]:
-    """The loss, the log-probabilities, and what a total was divided by."""
-    logs, (ignored, smoothing, reduction) = lib.log_softmax(logits, -1), options
-    smoothed = (lib.sum(logs, axis=1), scalar(smoothing, logs.dtype)) if smoothing else ()
-    given = logs, labels, ignored is not None, scalar(ignored or 0, labels.dtype), *smoothed
-    if reduction == "none":
-        _each_loss[labels.size](out := kp.empty(labels.shape, logs.dtype, logs.device), *given)
-        return out, logs, None
-    out, divisor = (kp.empty((), logs.dtype, logs.device) for _ in range(2))
-    _total_loss[_THREADS](out, divisor, reduction == "mean", *given)
-    return out, logs, divisor
+def _forward(options: _Options, logits: kp.Array, labels: kp.Array) -> tuple[kp.Array, ...]:
+    """The loss, the statistics of the rows, and for a total what it was divided by."""
+    statistics = row_statistics(logits)
+    given, dtype = (logits, statistics, *options.for_kernels(labels)), statistics.dtype
+    if options.smoothing:
+        shifted = lib.Mapped(operator.sub, (logits, statistics[:, :1]), logits.shape, dtype)
+        given += lib.sum(shifted, axis=1), scalar(options.smoothing, dtype)
+    if options.reduction == "none":
+        _each_loss[labels.size](out := kp.empty(labels.shape, dtype, logits.device), *given)
+        return out, statistics
+    out, divisor = (kp.empty((), dtype, logits.device) for _ in range(2))
+    _total_loss[_THREADS](out, divisor, options.reduction == "mean", *given)
+    return out, statistics, divisor
 
 
 def _gradient(
-    grad: Tensor, logs: Tensor, labels: Tensor, classes: Tensor, divisor: Tensor | None, options: _Options
+    grad: Tensor, options: _Options, logits: Tensor, statistics: Tensor, labels: Tensor, *divisor: Tensor
 ) -> Tensor:
-    (ignored, smoothing, _), labels = options, labels[:, None]
-    is_label, probs = classes == labels, ops.exp(logs)
+    if is_grad_enabled():
+        return _taped_gradient(grad / divisor[0] if divisor else grad[:, None], options, logits, labels[:, None])
+    arrays = [x._array() for x in (logits, statistics, labels, grad, *divisor)]
+    return Tensor(stored(call_traced(_backward, options, arrays)))
+
+
+def _backward(options: _Options, logits: kp.Array, statistics: kp.Array, labels: kp.Array, *grad: kp.Array) -> kp.Array:
+    smoothing = scalar(options.smoothing, statistics.dtype)
+    return gradient_of_logits(logits, statistics, *options.for_kernels(labels), smoothing, *grad)
+
+
+def _taped_gradient(grad: Tensor, options: _Options, logits: Tensor, labels: Tensor) -> Tensor:
+    (ignored, smoothing, _), classes = options, logits.shape[1]
+    is_label, probs = positions(classes, labels.dtype, labels.device) == labels, softmax(widened(logits))
     errors = ops.where(is_label, probs - (1 - smoothing), probs)
-    if smoothing:
-        errors = errors - smoothing / len(classes)
-    result = chain(grad[:, None] if divisor is None else grad / divisor, errors)
+    result = chain(grad, errors - smoothing / classes if smoothing else errors)
     return result if ignored is None else ops.where(labels == ignored, 0, result)
 
 
-def _loss_at(row: Any, logs: Any, labels: Any, can_ignore: Any, ignored: Any, *smoothed: Any) -> Any:
+def _loss_at(row: Any, logits: Any, statistics: Any, labels: Any, can_ignore: Any, ignored: Any, *smoothed: Any) -> Any:
     """The loss, and whether it counts."""
-    label, classes = labels[row], logs.shape[1]
+    label, classes = labels[row], logits.shape[1]
     if can_ignore and label == ignored:
-        return logs.dtype(0), 0
+        return statistics.dtype(0), 0
     assert 0 <= label < label.dtype(classes), f"the label {label} is out of range for {classes} classes"
-    if not smoothed:
-        return -logs[row, label], 1
-    sums, smoothing = smoothed
-    return (smoothing - 1) * logs[row, label] - smoothing * sums[row] / classes, 1
+    shifted = logits[row, label] - statistics[row, 0]
+    if smoothed:
+        sums, smoothing = smoothed
+        shifted = (1 - smoothing) * shifted + smoothing * sums[row] / classes
+    return kp.log(statistics[row, 1]) - shifted, 1
 
 
 @kp.kernel
