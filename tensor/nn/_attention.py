@@ -17,6 +17,7 @@ from tensor._core.oplog import logged, report_impure
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops.autocasting import lowered
+from tensor.nn._attention_layouts import gradients_like, result_like
 from tensor.nn._attention_weights import Settings, Window, is_grouped, taped_gradients
 
 Lengths = Tensor | Sequence[int] | int
@@ -79,7 +80,7 @@ def _attention(
         report_impure()  # a replay would miss a change to a global that it reads
     settings = Settings(causal, scale, tuple(window) if isinstance(window, list) else window, dropout, score)
     options = _options(settings, mask, lengths, seed, operands)
-    out = Tensor(stored(lib.attention(q._array(), k._array(), v._array(), **options)))
+    out = Tensor(stored(lib.attention(q._array(), k._array(), v._array(), **options, out=result_like(q, k, v))))
     saved = q, k, v, out, settings, mask, lengths, seed, operands
     tape.record(out, (q, k, v, mask, *operands), _backward, *saved, pure=score is None)
     return out
@@ -111,8 +112,10 @@ def _backward(
     names = "q", "k", "v", "mask", *(f"operands[{number}]" for number in range(len(operands)))
     wrt = [name for name, is_wanted in zip(names, wanted, strict=True) if is_wanted]
     arrays = q._array(), k._array(), v._array(), out._array(), grad._array()
-    found = lib.attention_gradients(*arrays, **_options(settings, mask, lengths, seed, operands), wrt=wrt)
-    gradients = {name: Tensor(stored(array)) for name, array in zip(wrt, found, strict=True)}
+    inputs = {name: x for name, x in zip("qkv", (q, k, v), strict=True) if name in wrt}
+    into, memory = gradients_like(inputs, out.shape[:-2])
+    found = lib.attention_gradients(*arrays, **_options(settings, mask, lengths, seed, operands), wrt=wrt, into=into)
+    gradients = {name: Tensor(stored(x, memory if name in into else None)) for name, x in zip(wrt, found, strict=True)}
     tape.record(tuple(gradients.values()), (grad, q, k, v, mask, *operands), _refuse_second_derivative)
     return [gradients.get(name) for name in names]
 

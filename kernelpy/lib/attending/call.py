@@ -45,6 +45,10 @@ class Call(NamedTuple):
         """That of the result."""
         return *self.batch, self.q.shape[-2], self.v.shape[-1]
 
+    def gradient_shape(self, x: Operand) -> Shape:
+        """For q, k or v. It has the whole batch, except that grouped heads stay as few as they are."""
+        return *(self.batch if heads_of(x.shape) == 1 else (*self.batch[:-1], x.shape[-3])), *x.shape[-2:]
+
 
 def checked_call(name: str, place: Place, q: Any, k: Any, v: Any, causal: bool, given: Options) -> Call:
     q, k, v = place.to_device(q), place.to_device(k), place.to_device(v)

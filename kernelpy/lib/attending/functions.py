@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import kernelpy as kp
 from kernelpy.lib.attending import launches
 from kernelpy.lib.attending.call import Call, Options, Score, Window, checked_call
 from kernelpy.lib.attending.dropout import checked_dropout
-from kernelpy.lib.operands import DeviceOption, Place, borrowed, dtype_of
+from kernelpy.lib.operands import DeviceOption, Place, Shape, borrowed, dtype_of
 
 
 def attention(
@@ -28,6 +28,7 @@ def attention(
     seed: Any = None,
     score: Score | None = None,
     operands: Sequence[Any] = (),
+    out: kp.Array | None = None,
     device: DeviceOption = None,
 ) -> Any:
     """`softmax(q @ k.T * scale) @ v` for arrays of shape `(..., heads, length, dim)`, whose leading axes broadcast.
@@ -36,16 +37,16 @@ def attention(
     count, and the last query lines up with the last of them: `causal` hides the keys after a query's own, and `window`
     is how many it sees before and after. The scaled scores go through `score(score, batch, head, query, key,
     *operands)`. Then a `mask` of floats is added, or one of bools hides where it is false. `dropout` needs a `seed`.
-    A query that sees no key gives zeros.
+    A query that sees no key gives zeros. The result is written to `out`, if that is given, which may be a view.
     """
     q, k, v = borrowed((q, k, v))
-    place = Place.of(device, q, k, v, *[x for x in (mask, lengths, seed) if x is not None], *operands)
+    place = Place.of(device, q, k, v, *[x for x in (mask, lengths, seed, out) if x is not None], *operands)
     options = Options(mask, scale, window, lengths, checked_dropout("attention", place, dropout, seed), score, operands)
     call = checked_call("attention", place, q, k, v, causal, options)
-    out = place.empty(call.shape, dtype_of(call.q))
-    if out.size:
-        launches.forward(call, out)
-    return place.to_caller(out)
+    result = place.empty(call.shape, dtype_of(call.q)) if out is None else _target("out", out, call, call.shape)
+    if result.size:
+        launches.forward(call, result)
+    return place.to_caller(result)
 
 
 def attention_gradients(
@@ -65,6 +66,7 @@ def attention_gradients(
     score: Score | None = None,
     operands: Sequence[Any] = (),
     wrt: Sequence[str] = ("q", "k", "v"),
+    into: Mapping[str, kp.Array] | None = None,
     device: DeviceOption = None,
 ) -> tuple[Any, ...]:
     """The gradients of the arrays that `wrt` names, given the result of `attention` and its gradient.
@@ -72,10 +74,11 @@ def attention_gradients(
     The other names are `"mask"`, `"operands[0]"` and so on, whose gradients have their own shapes. Those of `q`, `k`
     and `v` have the whole batch of `out`, except for grouped heads: sum them over any axes that were broadcast.
     A query that sees no key has a gradient of 0, and adds nothing to the others.
+    `into` may give an array or a view for the gradient of `q`, `k` or `v` to be written to.
     """
     name = "attention_gradients"
     q, k, v, out, d_out = borrowed((q, k, v, out, d_out))
-    place = Place.of(device, q, k, v, out, d_out, mask, lengths, seed, *operands)
+    place = Place.of(device, q, k, v, out, d_out, mask, lengths, seed, *operands, *(into := into or {}).values())
     mask = None if mask is None else place.to_device(mask)
     options = Options(mask, scale, window, lengths, checked_dropout(name, place, dropout, seed), score, operands)
     call = checked_call(name, place, q, k, v, causal, options)
@@ -88,10 +91,22 @@ def attention_gradients(
     known = _differentiable(call)
     if isinstance(wrt, str) or not wrt or any(each not in known for each in wrt):
         raise ValueError(f"wrt is a sequence of names of the arrays of floats, which here are {known}; got {wrt!r}")
-    found = launches.backward(call, out, d_out, [each for each in known if each in wrt])
+    inputs = {each: getattr(call, each) for each in "qkv" if each in wrt}
+    if not into.keys() <= inputs.keys():
+        raise ValueError(f"into has arrays for q, k or v, each of which is in wrt; got {list(into)} and {wrt!r}")
+    into = {each: _target(f"into[{each!r}]", x, call, call.gradient_shape(inputs[each])) for each, x in into.items()}
+    found = launches.backward(call, out, d_out, [each for each in known if each in wrt], into)
     if "mask" in found:
         found["mask"] = found["mask"].reshape(mask.shape)
     return tuple(place.to_caller(found[each]) for each in wrt)
+
+
+def _target(role: str, x: Any, call: Call, shape: Shape) -> kp.Array:
+    if not isinstance(x, kp.Array):
+        raise TypeError(f"{role} is a kp.Array, not {type(x).__name__}")
+    if x.shape != shape or x.dtype is not dtype_of(call.q):
+        raise ValueError(f"{role} must be {dtype_of(call.q)} of shape {shape}, but is {x.dtype} of shape {x.shape}")
+    return x
 
 
 def _differentiable(call: Call) -> list[str]:

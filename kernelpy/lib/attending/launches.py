@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from kernelpy.lib.attending.general import STATISTICS, Plan, attend, merge
 from kernelpy.lib.attending.masks import MaskLayout, block_states, unrepeated
 from kernelpy.lib.elementwise.broadcasting import broadcast_strides
 from kernelpy.lib.elementwise.mapping import map as map_elements
-from kernelpy.lib.operands import Operand, Shape, dtype_of
+from kernelpy.lib.operands import Operand, Shape, contiguous_strides, dtype_of
 from kernelpy.lib.products.flash import (
     attend_plainly,
     forward_tile,
@@ -58,6 +58,10 @@ def forward(call: Call, out: Operand) -> None:
     schedule = _cached_schedule(call, options)
     if call.options is None and schedule.group == schedule.splits == 1:
         return attend_plainly(place, q, k, v, out, call.causal)
+    if max(schedule.group, schedule.splits) > 1 and out.strides != contiguous_strides(out.shape, dtype.itemsize):
+        forward(call, dense := kp.empty(out.shape, dtype, place.device))  # which can be reshaped
+        map_elements(unchanged, dense, out=out)
+        return
     if has_tensor_cores(place, dtype) and q.shape[-2] > _MAX_DECODED:  # decoding reads the keys just once
         q, k, v = with_aligned_rows(place, q, k, v)
     q, out = _folded(q, schedule.group), _folded(out, schedule.group)
@@ -73,23 +77,27 @@ def forward(call: Call, out: Operand) -> None:
     merge[rows](parts.reshape(len(parts), rows, -1), out.reshape(rows, width), scale, *shape, device=place.device)
 
 
-def backward(call: Call, out: Operand, d_out: Operand, names: Sequence[str]) -> dict[str, Operand]:
+def backward(
+    call: Call, out: Operand, d_out: Operand, names: Sequence[str], into: Mapping[str, Operand]
+) -> dict[str, Operand]:
     """The gradients of at least the arrays with these names, which are the kernel's."""
     options, heads = call.options or _NO_OPTIONS, heads_of(call.shape)
     groups = {1 if heads_of(x.shape) in (1, heads) else heads // x.shape[-3] for x in (call.k, call.v)}
     others = options.mask, options.window, options.lengths, options.dropout, options.score
     if len(groups) > 1 or (scale := _scale(call, options)) <= 0 or any(x is not None for x in others):
-        return _derived_backward(call, options, d_out, names)
-    return dict(zip("qkv", plain_gradients(*call[:4], out, d_out, call.causal, scale, *groups), strict=True))
+        return _derived_backward(call, options, d_out, names, into)
+    return plain_gradients(*call[:4], out, d_out, call.causal, scale, groups.pop(), into)
 
 
-def _derived_backward(call: Call, options: Options, d_out: Operand, names: Sequence[str]) -> dict[str, Operand]:
+def _derived_backward(
+    call: Call, options: Options, d_out: Operand, names: Sequence[str], into: Mapping[str, Operand]
+) -> dict[str, Operand]:
     if options.mask is not None and "mask" not in names:
         options = options._replace(mask=unrepeated(options.mask))
     place, q, k, v, dtype = *call[:4], dtype_of(d_out)
     if has_tensor_cores(place, dtype):
         q, k, v, d_out = with_aligned_rows(place, q, k, v, d_out)
-    q, k, v = (_with_batch(x, call.batch) for x in (q, k, v))
+    q, k, v = (_with_batch(x, call) for x in (q, k, v))
     arrays = {"q": q, "k": k, "v": v, "mask": options.mask}
     arrays |= {f"operands[{number}]": x for number, x in enumerate(options.operands)}
     grads = {name: kp.zeros(arrays[name].shape, working_dtype(dtype_of(arrays[name])), place.device) for name in names}
@@ -108,7 +116,7 @@ def _derived_backward(call: Call, options: Options, d_out: Operand, names: Seque
         _, arguments = _arguments(call, options, schedule)
         out = kp.empty(d_out.shape, dtype, place.device)  # only its shape matters, but it may alias no input
         kp.vjp(attend[dtype.is_half])[grid](q, k, v, out, *arguments, grads=given, device=place.device)
-    return {name: _cast(gradient, dtype_of(arrays[name])) for name, gradient in grads.items()}
+    return {name: _cast(gradient, dtype_of(arrays[name]), into.get(name)) for name, gradient in grads.items()}
 
 
 def _cached_schedule(call: Call, options: Options) -> Schedule:
@@ -237,9 +245,8 @@ def _limits(call: Call, options: Options) -> tuple[int | None, int | None]:
     )
 
 
-def _with_batch(x: Operand, batch: Shape) -> Operand:
-    """A view with the whole batch, except that grouped heads stay as few as they are."""
-    shape = *(batch if heads_of(x.shape) == 1 else (*batch[:-1], x.shape[-3])), *x.shape[-2:]
+def _with_batch(x: Operand, call: Call) -> Operand:
+    shape = call.gradient_shape(x)
     if shape == x.shape:
         return x
     if isinstance(x, kp.Array):
@@ -251,5 +258,5 @@ def _with_four_axes(x: Operand) -> Operand:
     return x[(None,) * (4 - x.ndim)]
 
 
-def _cast(x: kp.Array, dtype: kp.DType) -> Operand:
-    return x if x.dtype is dtype else map_elements(unchanged, x, dtype=dtype)
+def _cast(x: kp.Array, dtype: kp.DType, out: Operand | None) -> Operand:
+    return x if x.dtype is dtype and out is None else map_elements(unchanged, x, dtype=dtype, out=out)

@@ -8,6 +8,7 @@ softmax's sum, and `out . d_out`, which is the mean of the gradients of its prob
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import kernelpy as kp
@@ -51,15 +52,17 @@ def plain_gradients(
     causal: bool,
     scale: float,
     group: int,
-) -> tuple[Operand, Operand, Operand]:
-    """The gradients of `q`, `k` and `v`, for a positive scale.
+    into: Mapping[str, Operand],
+) -> dict[str, Operand]:
+    """The gradients of `q`, `k` and `v`, for a positive scale. Those that are not in `into` are new arrays.
 
     Each has the whole batch, except that `group` heads of `q` share one of `k` and of `v`.
     """
     dtype, batch = dtype_of(q), out.shape[:-2]
     shared = batch if group == 1 else (*batch[:-1], batch[-1] // group)
-    d_q = place.empty((*batch, *q.shape[-2:]), dtype)
-    d_k, d_v = (place.empty((*shared, *x.shape[-2:]), dtype) for x in (k, v))
+    shapes = {"q": (*batch, *q.shape[-2:]), "k": (*shared, *k.shape[-2:]), "v": (*shared, *v.shape[-2:])}
+    found = {name: into[name] if name in into else place.empty(shape, dtype) for name, shape in shapes.items()}
+    d_q, d_k, d_v = found.values()
     count, queries, keys, dims = math.prod(batch), q.shape[-2], k.shape[-2], padded_dims(q, v)
     statistics = kp.empty((count, 3, queries), working_dtype(dtype), place.device)
     if has_tensor_cores(place, dtype):
@@ -75,7 +78,7 @@ def plain_gradients(
         sides = _tuned_tile(place, dtype, keys, queries, max(dims), 2)
         plan = _Plan(*sides, *dims, is_long(place, dtype, group * queries), group > 1, *wanted)
         for_keys[count // group, ceil_div(keys, plan.block)](*given, d_k, d_v, plan, device=place.device)
-    return d_q, d_k, d_v
+    return found
 
 
 def _tuned_tile(place: Place, dtype: kp.DType, block: int, others: int, dim: int, sums: int) -> tuple[int, int]:
