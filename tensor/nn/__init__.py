@@ -6,11 +6,12 @@ The functions take and return tensors. Most are made of ops, and a few have kern
 from tensor._ops.elementwise import sigmoid, tanh
 from tensor._ops.scattering import one_hot
 from tensor.nn import init
-from tensor.nn._activations import gelu, leaky_relu, log_softmax, relu, silu, softmax, softplus
+from tensor.nn._activations import leaky_relu, log_softmax, relu, silu, softmax, softplus
 from tensor.nn._attention import attention
 from tensor.nn._batch_norm import batch_norm
 from tensor.nn._containers import ModuleDict, ModuleList, Sequential
 from tensor.nn._cross_entropy import cross_entropy
+from tensor.nn._gelu import gelu
 from tensor.nn._gradients import clip_grad_norm_, clip_grad_value_
 from tensor.nn._grid_sampling import affine_grid, grid_sample
 from tensor.nn._group_norm import GroupNorm, group_norm

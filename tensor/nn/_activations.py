@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -21,11 +20,6 @@ from tensor._ops.elementwise import chain, sigmoid
 from tensor._ops.mapping import FLOATS, NUMBERS, unary
 from tensor.nn._operands import widened
 
-# (1 + tanh(u)) / 2 is sigmoid(2 * u), which cancels nothing. Here 2 * u is x * (_LINEAR + _CUBIC * x**2).
-_LINEAR = 2 * math.sqrt(2 / math.pi)
-_CUBIC = 0.044715 * _LINEAR
-_FLAT_BEYOND = 40  # where the slope of GELU is 0 or 1, even in f64
-
 
 def _relu(x: Any) -> Any:
     return kp.max(x, 0)
@@ -39,45 +33,15 @@ def _softplus(x: Any) -> Any:
     return kp.max(x, 0) + kp.log1p(kp.exp(-abs(x)))
 
 
-def _gelu(x: Any) -> Any:
-    return x * (0.5 * kp.erfc(x * -math.sqrt(0.5)))
-
-
-def _tanh_gelu(x: Any) -> Any:
-    return x * elements.sigmoid(x * (_LINEAR + _CUBIC * x * x))
-
-
 def _silu_slope(x: Tensor) -> Tensor:
     gate = sigmoid(x)
     return gate * (1 + x * (1 - gate))
-
-
-def _gelu_slope(x: Tensor) -> Tensor:
-    return 0.5 + 0.5 * ops.erf(x * math.sqrt(0.5)) + x * ops.exp(-0.5 * ops.square(x)) * math.sqrt(0.5 / math.pi)
-
-
-def _tanh_gelu_slope(x: Tensor) -> Tensor:
-    x = ops.where(abs(x) > _FLAT_BEYOND, ops.sign(x) * _FLAT_BEYOND, x)  # or its cube could overflow
-    square = ops.square(x)
-    gate = sigmoid(x * (_LINEAR + _CUBIC * square))
-    return gate * (1 + (1 - gate) * x * (_LINEAR + 3 * _CUBIC * square))
 
 
 # Only its result is saved, so the product before it is never stored.
 relu = unary("relu", _relu, NUMBERS, lambda g, out: ops.where(out <= 0, 0, g))
 silu = unary("silu", _silu, FLOATS, lambda g, x: g * _silu_slope(widened(x)))
 softplus = autocast_f32(unary("softplus", _softplus, FLOATS, lambda g, x: g * sigmoid(widened(x))))
-_GELUS = {
-    "none": unary("gelu", _gelu, FLOATS, lambda g, x: g * _gelu_slope(widened(x))),
-    "tanh": unary("gelu", _tanh_gelu, FLOATS, lambda g, x: g * _tanh_gelu_slope(widened(x))),
-}
-
-
-def gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    """`x` times the normal distribution function of `x`, or with "tanh" the approximation that GPT-2 uses."""
-    if approximate not in _GELUS:
-        raise ValueError(f"approximate is 'none' or 'tanh', not {approximate!r}")
-    return _GELUS[approximate](x)
 
 
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:

@@ -11,6 +11,7 @@ from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.elementwise import sigmoid
 from tensor.nn import _activations, _losses
 from tensor.nn._cross_entropy import cross_entropy
+from tensor.nn._gelu import gelu
 from tensor.nn._linear import dropout
 from tensor.nn._module import Module
 
@@ -102,7 +103,7 @@ class GELU(Module):
         self.approximate = approximate
 
     def forward(self, x: Tensor) -> Tensor:
-        return _activations.gelu(x, self.approximate)
+        return gelu(x, self.approximate)
 
 
 class Softmax(Module):
