@@ -19,7 +19,7 @@ Instructions = tuple[tuple[Function, Descriptor, tuple[int, ...]], ...]
 class Expression:
     """The elementwise values pending under some roots, each once and after its operands, and the leaves they read."""
 
-    __slots__ = ("indices", "instructions", "leaves", "pending", "products")
+    __slots__ = ("indices", "instructions", "kept", "leaves", "pending", "products")
 
     def __init__(self, root: Value | None = None) -> None:
         self.pending: list[Value] = []
@@ -27,6 +27,7 @@ class Expression:
         self.products: list[Value] = []
         self.instructions: list[Any] = []
         self.indices: dict[Value, int] = {}
+        self.kept: Value | None = None  # one on the way from a product, which its kernel stores beside the root
         if root is not None:
             self.add(root)
 
@@ -55,8 +56,8 @@ class Expression:
         return index
 
 
-def function_of(instructions: Instructions, first_leaf: int = 0) -> Function:
-    """It takes an element of each leaf, with this one moved to the front.
+def function_of(instructions: Instructions, first_leaf: int = 0, kept: int | None = None) -> Function:
+    """It takes an element of each leaf, with this one moved to the front. It also gives the value at index `kept`.
 
     Expressions of one structure share it whatever their shapes, and so share their kernels.
     """
@@ -64,16 +65,19 @@ def function_of(instructions: Instructions, first_leaf: int = 0) -> Function:
     def moved(index: int) -> int:
         return 0 if index == first_leaf else index + (0 <= index < first_leaf)
 
-    return _function(tuple((f, result.dtype, tuple(map(moved, indices))) for f, result, indices in instructions))
+    structure = tuple((f, result.dtype, tuple(map(moved, indices))) for f, result, indices in instructions)
+    return _function(structure, None if kept is None else moved(kept))
 
 
 @lru_cache(4096)
-def _function(instructions: tuple[tuple[Function, kp.DType, tuple[int, ...]], ...]) -> Function:
+def _function(instructions: tuple[tuple[Function, kp.DType, tuple[int, ...]], ...], kept: int | None) -> Function:
     def fused(*leaves: Any) -> Any:
         results: tuple[Any, ...] = ()
         for function, dtype, indices in instructions:
             arguments = [_widened(leaves[index] if index >= 0 else results[~index]) for index in indices]
             results += (dtype(function(*arguments)),)  # rounded as a store would, so that fusing changes no bit
+        if kept is not None:
+            return results[-1], leaves[kept] if kept >= 0 else results[~kept]
         return results[-1] if instructions else leaves[0]
 
     return fused

@@ -215,9 +215,12 @@ def _compute(expression: Expression, root: Value) -> kp.Array:
     instructions, leaves = tuple(expression.instructions), expression.leaves
     for product in expression.products:
         if operands := product.operands:  # or another thread has computed it
-            at = expression.indices[product]
-            constant = product.function, instructions, at
-            return launch(kernels.multiply, constant, [*operands, *leaves[:at], *leaves[at + 1 :]])
+            at, kept = expression.indices[product], expression.kept
+            constant = product.function, instructions, at, None if kept is None else expression.indices[kept]
+            result: Any = launch(kernels.multiply, constant, [*operands, *leaves[:at], *leaves[at + 1 :]])
+            if kept is not None and kept.array is None:
+                kept.materialise(result[1])
+            return result if kept is None else result[0]  # type: ignore[no-any-return]
     return launch(kernels.compute, (instructions, root.descriptor), leaves)
 
 

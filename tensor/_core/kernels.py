@@ -33,12 +33,13 @@ def reduce(constant: tuple[Callable[..., Any], Instructions, Descriptor, tuple[A
     return reduction(mapped, device=elements.device, **dict(options))
 
 
-def multiply(constant: tuple[Product, Instructions, int], a: kp.Array, b: Any, *others: Any) -> Any:
-    """The product is the leaf at the given position, and the instructions are its epilogue."""
-    product, instructions, position = constant
+def multiply(constant: tuple[Product, Instructions, int, int | None], a: kp.Array, b: Any, *others: Any) -> Any:
+    """The product is the leaf at the given position, and the instructions are its epilogue. See `function_of`."""
+    product, instructions, position, kept = constant
     b = lib.Quantized(b, *product.quantized) if product.quantized else b.T if product.transposes else b
     if not instructions:
         return lib.matmul(a, b)
-    return lib.matmul(
-        a, b, epilogue=function_of(instructions, position), operands=others, dtype=instructions[-1][1].dtype
-    )
+    dtype: Any = instructions[-1][1].dtype
+    if kept is not None:
+        dtype = dtype, None if kept >= 0 else instructions[~kept][1].dtype
+    return lib.matmul(a, b, epilogue=function_of(instructions, position, kept), operands=others, dtype=dtype)

@@ -1,6 +1,7 @@
 """Splits an expression among kernels, when one cannot or should not compute it all.
 
 In `relu(a @ b) + c @ d`, only one product can have the rest as its epilogue, so `a @ b` is materialised first.
+In `gelu(h)` with `h = a @ b + c`, the gradient needs `h` too, so the product's kernel stores both.
 """
 
 from __future__ import annotations
@@ -29,26 +30,26 @@ def next_to_materialise(expression: Expression, root: Value, takes_product: bool
             return products[0]
         if order_of(root.descriptor):  # a product's kernel writes in C order
             return products[0]
-        if shared := _first_shared(expression, products[0]):
-            return shared
-    if (arrays := len(expression.indices) - len(expression.pending)) <= 3:  # as many as one op may have
-        return None
+        if shared := _shared(expression, products[0]):
+            if len(shared) > 1 or order_of(shared[0].descriptor):
+                return shared[0]
+            expression.kept = shared[0]
+    if (arrays := len(expression.indices) - len(expression.pending) + (expression.kept is not None)) <= 3:
+        return None  # one op may have as many
     max_arrays = ((kp.export_target() or root.device).capabilities.max_arrays or 3 * MAX_FUSED_OPS) - _EXTRA_ARRAYS
-    return _largest_part(expression, max_arrays) if arrays > max_arrays else None
+    return (expression.kept or _largest_part(expression, max_arrays)) if arrays > max_arrays else None
 
 
-def _first_shared(expression: Expression, product: Value) -> Value | None:
-    """The first value on the way from a product that is wanted elsewhere too, and would repeat the product there."""
-    downstream = {product}
+def _shared(expression: Expression, product: Value) -> list[Value]:
+    """The first on each way from a product that is wanted elsewhere too, and would repeat the product there."""
+    downstream, shared = set[Value](), []
     for value in (product, *expression.pending[:-1]):
         if value is product or not downstream.isdisjoint(value.operands):
-            downstream.add(value)
-            if value.memory.is_owned:
-                return value
-            for reference in value.memory.readers:
-                if (reader := reference()) is not None and reader.array is None and reader not in expression.indices:
-                    return value
-    return None
+            if value.memory.is_owned or any(each not in expression.indices for each in value.memory.pending_readers()):
+                shared.append(value)
+            else:
+                downstream.add(value)
+    return shared
 
 
 def _largest_part(expression: Expression, max_arrays: int) -> Value | None:

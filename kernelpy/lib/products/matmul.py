@@ -11,6 +11,7 @@ import numpy as np
 
 import kernelpy as kp
 from kernelpy.lib.elementwise.broadcasting import broadcast_strides
+from kernelpy.lib.elementwise.copying import contiguous_copy
 from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, as_dtype
 from kernelpy.lib.products import gemm, gemv, quantized_matmul
 from kernelpy.lib.products.gemm import MAX_VECTORS, Problem
@@ -43,30 +44,43 @@ def matmul(
     """`a @ b` as in NumPy, for floats of one dtype. 16-bit floats accumulate in f32; `tf32` is as in `tile.dot`.
 
     Each element is rounded to that dtype, or is f32 for fp8. It goes through `epilogue(element, *operands)`, and is
-    stored as `dtype`.
-    `b` may be `Quantized`.
+    stored as `dtype`. If that is a tuple, the epilogue gives a tuple too, and so does the call. `b` may be `Quantized`.
     """
+    dtypes = dtype if type(dtype) is tuple else (dtype,)
+    if dtypes is dtype and (len(dtypes) < 2 or epilogue is None):
+        raise TypeError(f"matmul takes a tuple of dtypes for an epilogue with several results, but got {dtype}")
+    finish = _Finish(epilogue, len(dtypes) - 1)
     if isinstance(b, Quantized):
         place = Place.of(device, a, b.data, *operands)
         a, layout = place.to_device(a), (b.shape, b.bits, b.axis, b.data.shape)
-        plan = _quantized_plan(place, a.shape, a.dtype, layout, bool(tf32), epilogue)
+        plan = _quantized_plan(place, a.shape, a.dtype, layout, bool(tf32), finish)
         b = place.to_device(b.data).reshape(plan.words or b.data.shape)
     elif isinstance(a, Quantized):
         raise TypeError("only the right operand of matmul can be quantised; transpose the product")
     else:
         place = Place.of(device, a, b, *operands)
         a, b = place.to_device(a), place.to_device(b)
-        plan = _plan(place, (a.shape, a.strides, a.dtype), (b.shape, b.strides, b.dtype), bool(tf32), epilogue)
+        plan = _plan(place, (a.shape, a.strides, a.dtype), (b.shape, b.strides, b.dtype), bool(tf32), finish)
     if len(operands):
         if epilogue is None:
             raise TypeError("matmul takes operands only for an epilogue; pass epilogue= too")
-        operands = [x if isinstance(x, _NUMBERS) else _broadcast(place.to_device(x), plan) for x in operands]
-    result = place.empty(plan.shape, product_dtype(plan.dtype) if dtype is None else as_dtype(dtype))
+        operands = [x if isinstance(x, _NUMBERS) else _broadcast(place, place.to_device(x), plan) for x in operands]
+    results = [
+        place.empty(plan.shape, product_dtype(plan.dtype) if each is None else as_dtype(each)) for each in dtypes
+    ]
+    if plan.stacked:
+        a = a.reshape(plan.stacked)
     if plan.is_direct:
-        plan.multiply(a, b, result, plan.split_k, *operands, device=place.device)
+        plan.multiply(a, b, results[0], plan.split_k, *results[1:], *operands, device=place.device)
     elif plan.multiply is not None:
-        _multiply(place, plan, a, b, plan.out.of(result), operands)
-    return place.to_caller(result)
+        out, *others = map(plan.out.of, results)
+        _multiply(place, plan, a, b, out, [*others, *operands])
+    return tuple(map(place.to_caller, results)) if dtypes is dtype else place.to_caller(results[0])
+
+
+class _Finish(NamedTuple):
+    epilogue: Epilogue | None = None
+    others: int = 0  # results, beside the first
 
 
 class _Plan(NamedTuple):
@@ -82,6 +96,7 @@ class _Plan(NamedTuple):
     split_k: int = 0  # the length of each
     multiply: Any = None  # kernels with their grids
     add_splits: Any = None
+    stacked: Shape = ()  # of a batch on the left that is taken as one matrix
     is_direct: bool = False  # one launch, on the arrays as they are
 
 
@@ -98,7 +113,7 @@ def _multiply(place: Place, plan: _Plan, a: Operand, b: Operand, out: Operand, o
 
 
 @lru_cache(1024)
-def _plan(place: Place, a: _Described, b: _Described, tf32: bool, epilogue: Epilogue | None) -> _Plan:
+def _plan(place: Place, a: _Described, b: _Described, tf32: bool, finish: _Finish) -> _Plan:
     (a_shape, a_strides, a_dtype), (b_shape, b_strides, b_dtype) = a, b
     dtype, b_dtype = as_dtype(a_dtype), as_dtype(b_dtype)
     if b_dtype is not dtype or not dtype.is_float:
@@ -108,6 +123,11 @@ def _plan(place: Place, a: _Described, b: _Described, tf32: bool, epilogue: Epil
     shape, as_matrices = _shapes(a_shape, b_shape)
     if 0 in shape:
         return _Plan(shape, dtype)
+    if len(a_shape) > 2 and len(b_shape) == 2 and (stacked := Geometry(a_shape, a_strides).stacked()):
+        # Tiles then span the matrices of the batch, and each tile of `b` is read once for all of them.
+        plan = _plan(place, (*stacked, a_dtype), b, tf32, finish)
+        out = plan.out._replace(shape=plan.shape)
+        return plan._replace(shape=shape, out=out, stacked=stacked.shape, is_direct=False)
     matrices = [Geometry(a_shape, a_strides).as_matrices(0), Geometry(b_shape, b_strides).as_matrices(1)]
     batch, (m, n) = math.prod(as_matrices[:-2]), as_matrices[-2:]
     is_swapped = n < m and n <= MAX_VECTORS
@@ -122,11 +142,11 @@ def _plan(place: Place, a: _Described, b: _Described, tf32: bool, epilogue: Epil
     realigns = tuple(problem.wants_aligned_rows and has_unaligned_rows(x.stored, dtype) for x in matrices[::order])
     is_gemv = m <= MAX_VECTORS and place.capabilities.tiles_in_registers  # where a thin tile would idle most threads
     main_loop: MainLoop = gemv.best(problem, *transposes) if is_gemv else gemm.best(problem, *transposes)
-    return _with_kernels(_Plan(shape, dtype, out, left, right, is_swapped, realigns), problem, main_loop, epilogue)
+    return _with_kernels(_Plan(shape, dtype, out, left, right, is_swapped, realigns), problem, main_loop, finish)
 
 
 @lru_cache(1024)
-def _quantized_plan(place: Place, a_shape: Shape, a_dtype: Any, b: Any, tf32: bool, epilogue: Epilogue | None) -> _Plan:
+def _quantized_plan(place: Place, a_shape: Shape, a_dtype: Any, b: Any, tf32: bool, finish: _Finish) -> _Plan:
     b_shape, bits, axis, data_shape = b
     if not (dtype := as_dtype(a_dtype)).is_float:
         raise TypeError(f"a quantised matrix multiplies floats, not {dtype}; cast them")
@@ -139,10 +159,10 @@ def _quantized_plan(place: Place, a_shape: Shape, a_dtype: Any, b: Any, tf32: bo
     problem = Problem(place, math.prod(as_matrices[:-2]), as_matrices[-2], shape[-1], a_shape[-1], dtype, False)
     main_loop = quantized_matmul.best(problem, bits, axis)
     words = quantized_matmul.view_for(main_loop, data_shape)
-    return _with_kernels(_Plan(shape, dtype, out, left, words=words), problem, main_loop, epilogue)
+    return _with_kernels(_Plan(shape, dtype, out, left, words=words), problem, main_loop, finish)
 
 
-def _with_kernels(plan: _Plan, problem: Problem, main_loop: MainLoop, epilogue: Epilogue | None) -> _Plan:
+def _with_kernels(plan: _Plan, problem: Problem, main_loop: MainLoop, finish: _Finish) -> _Plan:
     splits, split_k = plan_splits(problem, main_loop)
     batch, m, n = problem.batch, problem.m, problem.n
     down, across = main_loop.blocks(m, n)
@@ -150,8 +170,8 @@ def _with_kernels(plan: _Plan, problem: Problem, main_loop: MainLoop, epilogue: 
     return plan._replace(
         splits=splits,
         split_k=split_k,
-        multiply=matmul_kernel(main_loop, splits > 1, None if splits > 1 else epilogue)[grid],
-        add_splits=add_splits_kernel(problem.dtype, epilogue)[batch, m, n] if splits > 1 else None,
+        multiply=matmul_kernel(main_loop, splits > 1, *(_Finish() if splits > 1 else finish))[grid],
+        add_splits=add_splits_kernel(problem.dtype, *finish)[batch, m, n] if splits > 1 else None,
         is_direct=plan.out == plan.left == plan.right == MatrixView() and splits == 1 and not any(plan.realigns),
     )
 
@@ -164,9 +184,12 @@ def _shapes(a: Shape, b: Shape) -> tuple[Shape, Shape]:
     return (*batch, *rows, *columns), (*batch, *(rows or (1,)), *(columns or (1,)))
 
 
-def _broadcast(x: Operand, plan: _Plan) -> Operand:
-    """An operand of the epilogue, viewed as the kernel views the result."""
+def _broadcast(place: Place, x: Operand, plan: _Plan) -> Operand:
+    """An operand of the epilogue, viewed as the kernel views the result; or as a vector, if every row is the same."""
+    strides = broadcast_strides(x.shape, x.strides, plan.shape)
+    is_whole = plan.stacked or plan.out.shape is None  # or the last axis may be the rows'
+    if is_whole and not plan.is_swapped and plan.shape[-1:] == (x.size,) and x.size == math.prod(x.shape[-1:]):
+        return x if x.ndim == 1 else x.reshape(x.size)
     if x.shape != plan.shape:
-        strides = broadcast_strides(x.shape, x.strides, plan.shape)
         x = x.as_strided(plan.shape, strides) if isinstance(x, kp.Array) else np.broadcast_to(x, plan.shape)
-    return plan.out.of(x)
+    return plan.out.of(contiguous_copy(place, x) if plan.stacked and not Geometry(x.shape, strides).stacked() else x)

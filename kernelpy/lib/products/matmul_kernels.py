@@ -54,7 +54,9 @@ def plan_splits(problem: Problem, main_loop: MainLoop) -> tuple[int, int]:
 
 
 @lru_cache(_MAX_KERNELS)
-def matmul_kernel(main_loop: MainLoop, is_split: bool, epilogue: Epilogue | None) -> kp.Kernel:
+def matmul_kernel(main_loop: MainLoop, is_split: bool, epilogue: Epilogue | None, others: int = 0) -> kp.Kernel:
+    """The epilogue may have `others` results beside its first. Their arrays come before its operands."""
+
     @kp.kernel(workgroup=main_loop.workgroup, checked=isinstance(main_loop, Gemm))
     def matmul(a: Any, b: Any, results: Any, split_k: int, *operands: Any) -> None:
         """The first axis of the grid counts the splits of K, and within each the batch."""
@@ -63,7 +65,14 @@ def matmul_kernel(main_loop: MainLoop, is_split: bool, epilogue: Epilogue | None
         batch = out.shape[:-2]
 
         def store(position: Any, acc: Any) -> None:
-            _finish(acc if is_split else product_dtype(a.dtype)(acc), epilogue, operands, out, number, position)
+            _finish(
+                acc if is_split else product_dtype(a.dtype)(acc),
+                epilogue,
+                operands[others:],
+                (out, *operands[:others]),
+                number,
+                position,
+            )
 
         left, right = matrix_at(a, batch, number), matrix_at(b, batch, number)
         main_loop.multiply(left, right, split * split_k, split_k, out.shape[-2:], store)
@@ -72,14 +81,14 @@ def matmul_kernel(main_loop: MainLoop, is_split: bool, epilogue: Epilogue | None
 
 
 @lru_cache(_MAX_KERNELS)
-def add_splits_kernel(dtype: kp.DType, epilogue: Epilogue | None) -> kp.Kernel:
+def add_splits_kernel(dtype: kp.DType, epilogue: Epilogue | None, others: int = 0) -> kp.Kernel:
     @kp.kernel
     def add_splits(partials: Any, out: Any, *operands: Any) -> None:
         batch, number, position = out.shape[:-2], kp.global_id(0), (kp.global_id(1), kp.global_id(2))
         acc = partials.dtype(0)
         for split in partials:
             acc += matrix_at(split, batch, number)[position]
-        _finish(product_dtype(dtype)(acc), epilogue, operands, out, number, position)
+        _finish(product_dtype(dtype)(acc), epilogue, operands[others:], (out, *operands[:others]), number, position)
 
     return add_splits
 
@@ -89,16 +98,27 @@ def product_dtype(dtype: kp.DType) -> kp.DType:
     return kp.f32 if dtype.bits == 8 else dtype
 
 
-def _finish(product: Any, epilogue: Epilogue | None, operands: Any, out: Any, number: Any, position: Any) -> None:
+def _finish(product: Any, epilogue: Epilogue | None, operands: Any, outs: Any, number: Any, position: Any) -> None:
     """Stores a tile or one element, at this position in the matrix with this number."""
-    batch, shape = out.shape[:-2], product.shape
+    batch, shape = outs[0].shape[:-2], product.shape
 
-    def read(matrix: Any) -> Any:
-        return tile.load(matrix, position, shape) if shape else matrix[position]
+    def read(x: Any) -> Any:
+        if x.ndim == 1:  # one row, for all
+            return tile.load(x, position[1], shape[1]) if shape else x[position[1]]
+        return (
+            tile.load(matrix_at(x, batch, number), position, shape) if shape else matrix_at(x, batch, number)[position]
+        )
 
-    values = [read(matrix_at(x, batch, number)) if x.ndim else x for x in operands]
-    result = out.dtype(product if epilogue is None else epilogue(product, *values))
-    if shape:
-        tile.store(matrix_at(out, batch, number), position, result if result.shape else tile.full(shape, result))
-    else:
-        matrix_at(out, batch, number)[position] = result
+    values = [read(x) if x.ndim else x for x in operands]
+    results = product if epilogue is None else epilogue(product, *values)
+    for out, result in zip(outs, results if len(outs) > 1 else (results,), strict=True):
+        matrix, value = matrix_at(out, batch, number), out.dtype(result)
+        if shape:
+            tile.store(matrix, position, _spread(value, shape))
+        else:
+            matrix[position] = value
+
+
+def _spread(value: Any, shape: Any) -> Any:
+    """An epilogue that ignores the product gives a number or a row."""
+    return value if value.shape == shape else kp.where(tile.full(shape, True), value, value)

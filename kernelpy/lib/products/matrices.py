@@ -10,6 +10,7 @@ import numpy as np
 
 import kernelpy as kp
 from kernelpy import kernel, tile
+from kernelpy.lib.elementwise.broadcasting import merged_axes
 from kernelpy.lib.operands import Operand, Place, Shape, dtype_of
 from kernelpy.lib.schedules import ceil_div, unsigned
 
@@ -27,6 +28,14 @@ class Geometry(NamedTuple):
             return self
         order = -1 if new_axis else 1
         return Geometry((1, *self.shape)[::order], (0, *self.strides)[::order])
+
+    def stacked(self) -> Geometry | None:
+        """As one matrix with all the rows of the batch, if those are evenly spaced."""
+        axes = merged_axes(self.shape[:-1], self.strides[:-1])
+        if len(axes) > 1:
+            return None
+        shape = math.prod(self.shape[:-1]), self.shape[-1]
+        return Geometry(shape, (axes[0].strides[0] if axes else self.strides[-2], self.strides[-1]))
 
     @property
     def is_transposed(self) -> bool:
