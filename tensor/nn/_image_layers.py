@@ -6,10 +6,12 @@ from typing import Any
 
 from tensor._core.modes import DeviceLike
 from tensor._core.tensor import Tensor
-from tensor.nn._images import avg_pool2d, conv2d, max_pool2d
+from tensor.nn._images import conv2d
 from tensor.nn._layers import weight_and_bias
 from tensor.nn._module import Module
 from tensor.nn._patches import PairLike, pair
+from tensor.nn._pool_layers import AvgPool2d as AvgPool2d
+from tensor.nn._pool_layers import MaxPool2d as MaxPool2d
 
 
 class Conv2d(Module):
@@ -40,27 +42,3 @@ class Conv2d(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
-
-
-class MaxPool2d(Module):
-    """`max_pool2d`. The stride defaults to the window's size."""
-
-    def __init__(
-        self, kernel_size: PairLike, stride: PairLike | None = None, padding: PairLike = 0, dilation: PairLike = 1
-    ) -> None:
-        super().__init__()
-        self.kernel_size, self.stride, self.padding, self.dilation = kernel_size, stride, padding, dilation
-
-    def forward(self, x: Tensor) -> Tensor:
-        return max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation)
-
-
-class AvgPool2d(Module):
-    """`avg_pool2d`. The stride defaults to the window's size."""
-
-    def __init__(self, kernel_size: PairLike, stride: PairLike | None = None, padding: PairLike = 0) -> None:
-        super().__init__()
-        self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
-
-    def forward(self, x: Tensor) -> Tensor:
-        return avg_pool2d(x, self.kernel_size, self.stride, self.padding)

@@ -1,15 +1,15 @@
-"""Convolution and pooling of `(batch, channels, height, width)`, or of one image without a batch."""
+"""Convolution of `(batch, channels, height, width)`, or of one image without a batch."""
 
 from __future__ import annotations
 
 import math
 
 from tensor import _ops as ops
-from tensor._core import tape
-from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor
-from tensor.nn._operands import positions, require_floats, require_one_dtype, require_shape
+from tensor.nn._operands import require_floats, require_one_dtype, require_shape
 from tensor.nn._patches import PairLike, Window, im2col, pair
+from tensor.nn._pooling import avg_pool2d as avg_pool2d
+from tensor.nn._pooling import max_pool2d as max_pool2d
 
 
 def conv2d(
@@ -46,44 +46,6 @@ def conv2d(
     by_channel = ops.reshape(ops.reshape(w, (*lead, len(w) // groups, k)) @ windows, (len(w), *x.shape[:-3], *counts))
     out = ops.moveaxis(by_channel, 0, -3)
     return out.clone() if bias is None else out + bias[:, None, None]
-
-
-@logged
-def max_pool2d(
-    x: Tensor, kernel_size: PairLike, stride: PairLike | None = None, padding: PairLike = 0, dilation: PairLike = 1
-) -> Tensor:
-    """The greatest of each window, or NaN if there is one. Among ties, the first gets the gradient."""
-    windows = _pooled_windows("max_pool2d", x, kernel_size, stride, padding, dilation, -math.inf)
-    greatest = ops.max(windows.detach(), axis=0)
-    if tape.is_tracked(windows):
-        tape.derive(greatest, (windows, _to_winners, ops.argmax(windows, axis=0), len(windows)))
-    return ops.reshape(greatest, (*x.shape[:-2], *greatest.shape[1:]))
-
-
-def _to_winners(grad: Tensor, winners: Tensor, count: int) -> Tensor:
-    return ops.where(positions(count, winners.dtype, grad.device)[:, None, None, None] == winners, grad, 0)
-
-
-def avg_pool2d(x: Tensor, kernel_size: PairLike, stride: PairLike | None = None, padding: PairLike = 0) -> Tensor:
-    """The mean of each window, in which padding counts as zeros."""
-    means = ops.mean(_pooled_windows("avg_pool2d", x, kernel_size, stride, padding, 1, 0), axis=0)
-    return ops.reshape(means, (*x.shape[:-2], *means.shape[1:]))
-
-
-def _pooled_windows(
-    name: str, x: Tensor, size: PairLike, stride: PairLike | None, padding: PairLike, dilation: PairLike, fill: float
-) -> Tensor:
-    """With the elements of a window on the first axis, and every channel of every image on the second."""
-    require_floats(name, x)
-    _require_images(name, x)
-    steps = pair("kernel_size", size) if stride is None else pair("stride", stride)
-    window = Window(pair("kernel_size", size), steps, pair("padding", padding, least=0), pair("dilation", dilation))
-    if any(2 * margin > length for margin, length in zip(window.padding, window.size, strict=True)):
-        raise ValueError(f"{name} can pad by at most half its window, but got {padding} for a window of {size}")
-    planes = ops.reshape(x, (math.prod(x.shape[:-2]), 1, *x.shape[-2:]))
-    return im2col(
-        planes, window, window.counts(name, x.shape[-2:]), fill if x.dtype.has_infinity else max(fill, x.dtype.min)
-    )
 
 
 def _require_images(name: str, x: Tensor) -> None:

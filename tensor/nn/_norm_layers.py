@@ -12,7 +12,7 @@ from tensor._core.layouts import as_shape
 from tensor._core.modes import DeviceLike
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape
-from tensor.nn._batch_norm import batch_norm
+from tensor.nn._batch_norm import counted_batch_norm
 from tensor.nn._module import Module, Parameter
 from tensor.nn._norms import layer_norm, rms_norm
 from tensor.nn._operands import require_floats
@@ -109,10 +109,8 @@ class _BatchNorm(Module):
             raise ValueError(f"this {name} takes {ranks} axes, with {self.num_features} on axis 1, but got {x.shape}")
         count, uses_batch = self.num_batches_tracked, self.training or self.running_mean is None
         momentum = self.momentum if self.momentum is not None else 0.0 if count is None else 1 / (count + 1)
-        out = batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, uses_batch, momentum, self.eps)
-        if self.training and count is not None:
-            count += 1
-        return out
+        vectors = self.running_mean, self.running_var, self.weight, self.bias
+        return counted_batch_norm(x, *vectors, uses_batch, momentum, self.eps, count if self.training else None)
 
 
 class BatchNorm1d(_BatchNorm):
@@ -125,6 +123,12 @@ class BatchNorm2d(_BatchNorm):
     """`batch_norm` of `(batch, channels, height, width)`. With no momentum, batches count equally."""
 
     _ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    """`batch_norm` of `(batch, channels, depth, height, width)`. With no momentum, batches count equally."""
+
+    _ranks = (5,)
 
 
 def _filled(is_wanted: bool, shape: Shape, fill: float, device: DeviceLike | None, dtype: Any) -> Parameter | None:

@@ -19,12 +19,15 @@ class Window(NamedTuple):
     padding: Shape
     dilation: Shape
 
-    def counts(self, name: str, image: Shape) -> Shape:
-        """How many positions the window takes along each axis."""
-        counts = tuple(
-            (length + 2 * padding - dilation * (size - 1) - 1) // stride + 1
-            for length, size, stride, padding, dilation in zip(image, *self, strict=True)
-        )
+    def counts(self, name: str, image: Shape, ceil_mode: bool = False) -> Shape:
+        """How many positions the window takes along each axis.
+
+        With `ceil_mode` the last may pass the padding, provided that it starts before the end of the image.
+        """
+        counts: Shape = ()
+        for length, size, stride, padding, dilation in zip(image, *self, strict=True):
+            steps, rest = divmod(length + 2 * padding - dilation * (size - 1) - 1, stride)
+            counts += (steps + 1 + bool(ceil_mode and rest and (steps + 1) * stride < length + padding),)
         if min(*counts, *self.size) < 1:
             raise ValueError(
                 f"{name} cannot fit a window of {self.size}, dilated by {self.dilation}, "

@@ -229,12 +229,6 @@ def test_conv2d_of_one_image_keeps_its_size(size, image):
     check_against_torch(REFERENCE, ours, theirs, normal(2, *image), normal(3, 2, *size), order=2, unfused=False)
 
 
-@pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d"])
-def test_overlapping_pools_with_ties(name):
-    ours, theirs = (lambda x, f=f: getattr(f, name)(x, 3, 2, 1) ** 2 for f in (nn, F))
-    check_against_torch(REFERENCE, ours, theirs, np.round(normal(2, 3, 7, 6)) - 1, order=2, unfused=False)
-
-
 @pytest.mark.slow
 def test_16_bit_floats_keep_their_dtype_and_take_statistics_in_f32():
     x, w = (normal(5, 300) * 100).astype(np.float16), normal(300).astype(np.float16)  # whose squares overflow f16
@@ -278,8 +272,6 @@ def test_dropout():
         (lambda x: nn.conv2d(x[None], T.ones((1, 1, 3, 3))), ValueError, "cannot fit a window"),
         (lambda x: nn.conv2d(x[None], T.ones((1, 1, 1, 1)), stride=0), ValueError, "stride is"),
         (lambda x: nn.conv2d(x[None], T.ones((1, 1, 1, 1)), None, 2, "same"), ValueError, "stride of 1"),
-        (lambda x: nn.max_pool2d(x, 2), ValueError, "batch, channels"),
-        (lambda x: nn.max_pool2d(x[None], 2, padding=2), ValueError, "half its window"),
     ],
 )
 def test_bad_arguments(call, error, message):
