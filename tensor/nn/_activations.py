@@ -17,8 +17,9 @@ from tensor._core.values import stored
 from tensor._ops import elements
 from tensor._ops.autocasting import autocast_f32
 from tensor._ops.elementwise import chain, sigmoid
-from tensor._ops.mapping import FLOATS, NUMBERS, unary
-from tensor.nn._operands import widened
+from tensor._ops.mapping import FLOATS, NUMBERS, cast, unary
+from tensor._ops.views import assign
+from tensor.nn._operands import require_floats, widened
 
 
 def _relu(x: Any) -> Any:
@@ -33,21 +34,102 @@ def _softplus(x: Any) -> Any:
     return kp.max(x, 0) + kp.log1p(kp.exp(-abs(x)))
 
 
+def _relu6(x: Any) -> Any:
+    return kp.min(kp.max(x, 0), 6)
+
+
+def _hardsigmoid(x: Any) -> Any:
+    return _relu6(x + 3) / 6
+
+
+def _hardswish_slope(x: Tensor) -> Tensor:
+    return ops.where(x <= -3, 0, ops.where(x >= 3, 1, x / 3 + 0.5))
+
+
+def _mish_slope(x: Tensor) -> Tensor:
+    gate = ops.tanh(softplus(x))
+    return gate + x * sigmoid(x) * (1 - ops.square(gate))
+
+
 def _silu_slope(x: Tensor) -> Tensor:
     gate = sigmoid(x)
     return gate * (1 + x * (1 - gate))
 
 
-# Only its result is saved, so the product before it is never stored.
-relu = unary("relu", _relu, NUMBERS, lambda g, out: ops.where(out <= 0, 0, g))
-silu = unary("silu", _silu, FLOATS, lambda g, x: g * _silu_slope(widened(x)))
+# Only the result of a ReLU is saved, so the product before it is never stored.
+_RELU = unary("relu", _relu, NUMBERS, lambda g, out: ops.where(out <= 0, 0, g))
+_RELU6 = unary("relu6", _relu6, NUMBERS, lambda g, out: ops.where((out <= 0) | (out >= 6), 0, g))
+_HARDSIGMOID = unary("hardsigmoid", _hardsigmoid, FLOATS, lambda g, x: ops.where(abs(x) < 3, g / 6, 0))
+_HARDSWISH = unary("hardswish", lambda x: x * _hardsigmoid(x), FLOATS, lambda g, x: g * _hardswish_slope(widened(x)))
+_MISH = unary("mish", lambda x: x * kp.tanh(_softplus(x)), FLOATS, lambda g, x: g * _mish_slope(widened(x)))
+_SILU = unary("silu", _silu, FLOATS, lambda g, x: g * _silu_slope(widened(x)))
 softplus = autocast_f32(unary("softplus", _softplus, FLOATS, lambda g, x: g * sigmoid(widened(x))))
 
 
-def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
+def in_place_if(inplace: bool, x: Tensor, out: Tensor) -> Tensor:
+    """`out`; or `x`, with `out` written into it."""
+    if not inplace or out is x:
+        return out
+    if out.dtype.is_float and not x.dtype.is_float:
+        raise TypeError(f"inplace=True cannot write {out.dtype} into a tensor of {x.dtype}; cast with astype")
+    assign(x, out, is_last_use=True)
+    return x
+
+
+def relu(x: Tensor, inplace: bool = False) -> Tensor:
+    """`x` where it is positive, and 0 elsewhere."""
+    return in_place_if(True, x, _RELU(x)) if inplace else _RELU(x)
+
+
+def silu(x: Tensor, inplace: bool = False) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return in_place_if(inplace, x, _SILU(x))
+
+
+def leaky_relu(x: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     require_tensors("leaky_relu", x)
-    return ops.where(x > 0, x, x * negative_slope)
+    return in_place_if(inplace, x, ops.where(x > 0, x, x * negative_slope))
+
+
+def elu(x: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    require_floats("elu", x)
+    return in_place_if(inplace, x, ops.where(x > 0, x, cast(alpha * ops.expm1(widened(x)), x.dtype)))
+
+
+def mish(x: Tensor, inplace: bool = False) -> Tensor:
+    """`x * tanh(softplus(x))`."""
+    return in_place_if(inplace, x, _MISH(x))
+
+
+def hardtanh(x: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """`clip`, but with no gradient on a bound."""
+    require_floats("hardtanh", x)
+    if not min_val <= max_val:
+        raise ValueError(f"hardtanh needs min_val <= max_val, but got {min_val} and {max_val}")
+    return in_place_if(inplace, x, ops.where(x <= min_val, min_val, ops.where(x >= max_val, max_val, x)))
+
+
+def relu6(x: Tensor, inplace: bool = False) -> Tensor:
+    """`x` held between 0 and 6."""
+    return in_place_if(inplace, x, _RELU6(x))
+
+
+def hardsigmoid(x: Tensor, inplace: bool = False) -> Tensor:
+    """`relu6(x + 3) / 6`."""
+    return in_place_if(inplace, x, _HARDSIGMOID(x))
+
+
+def hardswish(x: Tensor, inplace: bool = False) -> Tensor:
+    """`x * hardsigmoid(x)`."""
+    return in_place_if(inplace, x, _HARDSWISH(x))
+
+
+def logsigmoid(x: Tensor) -> Tensor:
+    """The logarithm of `sigmoid`, which does not underflow."""
+    require_floats("logsigmoid", x)
+    return cast(-softplus(-x), x.dtype)
 
 
 @autocast_f32

@@ -21,6 +21,7 @@ from tensor._ops.autocasting import autocast_low
 from tensor._ops.gather_kernels import GatherSpec
 from tensor._ops.gathering import scatter_add
 from tensor._ops.quantized import QuantizedTensor, rows_of
+from tensor.nn._activations import in_place_if
 from tensor.nn._operands import require_floats, require_one_dtype, require_shape
 
 _GROUP = 32, 8  # threads down a column, and columns
@@ -142,7 +143,14 @@ def _look_up(indices: Any, weight: Any, rows: Any) -> None:
     rows[i, j] = weight[index, j]
 
 
-def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, generator: random.Generator | None = None) -> Tensor:
+def dropout(
+    x: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    generator: random.Generator | None = None,
+) -> Tensor:
     """Zeroes each element with probability `p`, and scales the others to keep the mean."""
     device = require_floats("dropout", x)
     if not 0 <= p <= 1:
@@ -150,4 +158,21 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, generator: rand
     if not training or p == 0:
         return x
     is_dropped = random.bernoulli(x.shape, p, device=device, generator=generator)
-    return ops.where(is_dropped, 0, x * (1 / (1 - p) if p < 1 else 0))
+    return in_place_if(inplace, x, ops.where(is_dropped, 0, x * (1 / (1 - p) if p < 1 else 0)))
+
+
+def dropout2d(
+    x: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    generator: random.Generator | None = None,
+) -> Tensor:
+    """`dropout` of whole channels of `(batch, channels, height, width)`."""
+    device = require_floats("dropout2d", x)
+    if x.ndim != 4:
+        raise ValueError(f"dropout2d takes (batch, channels, height, width), but got shape {x.shape}")
+    ones = ops.ones((*x.shape[:2], 1, 1), dtype=working_dtype(x.dtype), device=device)
+    factors = dropout(ones, p, training, generator=generator)
+    return x if factors is ones else in_place_if(inplace, x, ops.astype(x * factors, x.dtype, copy=False))

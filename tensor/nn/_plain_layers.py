@@ -9,15 +9,17 @@ from numpy.lib.array_utils import normalize_axis_index
 from tensor import _ops as ops
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.elementwise import sigmoid
-from tensor.nn import _activations, _losses
-from tensor.nn._cross_entropy import cross_entropy
+from tensor.nn import _activations
 from tensor.nn._gelu import gelu
-from tensor.nn._linear import dropout
+from tensor.nn._linear import dropout, dropout2d
 from tensor.nn._module import Module
 
 
 class Identity(Module):
-    """Gives its input."""
+    """Gives its input. Like PyTorch's, it ignores what it is made with, so it can stand in for any layer."""
+
+    def __init__(self, *args: object, **options: object) -> None:
+        super().__init__()
 
     def forward(self, x: Tensor) -> Tensor:
         return x
@@ -38,29 +40,73 @@ class Flatten(Module):
         return ops.reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
 
 
-class Dropout(Module):
+class _InPlace(Module):
+    inplace = False  # so that it shows in a repr only if it is set
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+        if inplace:
+            self.inplace = True
+
+
+class Dropout(_InPlace):
     """`dropout`, in training only."""
 
-    def __init__(self, p: float = 0.5) -> None:
-        super().__init__()
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.p = p
 
     def forward(self, x: Tensor) -> Tensor:
-        return dropout(x, self.p, self.training)
+        return dropout(x, self.p, self.training, self.inplace)
 
 
-class ReLU(Module):
+class Dropout2d(Dropout):
+    """`dropout2d`, in training only."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return dropout2d(x, self.p, self.training, self.inplace)
+
+
+class ReLU(_InPlace):
     """`relu` of each element."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _activations.relu(x)
+        return _activations.relu(x, self.inplace)
 
 
-class SiLU(Module):
+class ReLU6(_InPlace):
+    """`relu6` of each element."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _activations.relu6(x, self.inplace)
+
+
+class SiLU(_InPlace):
     """`silu` of each element."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _activations.silu(x)
+        return _activations.silu(x, self.inplace)
+
+
+class Mish(_InPlace):
+    """`mish` of each element."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _activations.mish(x, self.inplace)
+
+
+class Hardsigmoid(_InPlace):
+    """`hardsigmoid` of each element."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _activations.hardsigmoid(x, self.inplace)
+
+
+class Hardswish(_InPlace):
+    """`hardswish` of each element."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _activations.hardswish(x, self.inplace)
 
 
 class Softplus(Module):
@@ -84,15 +130,37 @@ class Tanh(Module):
         return ops.tanh(x)
 
 
-class LeakyReLU(Module):
+class LeakyReLU(_InPlace):
     """`leaky_relu` of each element."""
 
-    def __init__(self, negative_slope: float = 0.01) -> None:
-        super().__init__()
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.negative_slope = negative_slope
 
     def forward(self, x: Tensor) -> Tensor:
-        return _activations.leaky_relu(x, self.negative_slope)
+        return _activations.leaky_relu(x, self.negative_slope, self.inplace)
+
+
+class ELU(_InPlace):
+    """`elu` of each element."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.alpha = alpha
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _activations.elu(x, self.alpha, self.inplace)
+
+
+class Hardtanh(_InPlace):
+    """`hardtanh` of each element."""
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.min_val, self.max_val = min_val, max_val
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _activations.hardtanh(x, self.min_val, self.max_val, self.inplace)
 
 
 class GELU(Module):
@@ -126,48 +194,3 @@ class LogSoftmax(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return _activations.log_softmax(x, self.dim)
-
-
-class _Loss(Module):
-    def __init__(self, *, reduction: str = "mean") -> None:
-        super().__init__()
-        _losses.require_reduction(reduction)
-        self.reduction = reduction
-
-
-class MSELoss(_Loss):
-    """`mse_loss` of its arguments."""
-
-    def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return _losses.mse_loss(x, target, reduction=self.reduction)
-
-
-class L1Loss(_Loss):
-    """`l1_loss` of its arguments."""
-
-    def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return _losses.l1_loss(x, target, reduction=self.reduction)
-
-
-class BCEWithLogitsLoss(_Loss):
-    """`binary_cross_entropy_with_logits` of its arguments."""
-
-    def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return _losses.binary_cross_entropy_with_logits(x, target, reduction=self.reduction)
-
-
-class CrossEntropyLoss(_Loss):
-    """`cross_entropy` of its arguments."""
-
-    def __init__(self, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0) -> None:
-        super().__init__(reduction=reduction)
-        self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
-
-    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return cross_entropy(
-            logits,
-            labels,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-        )
