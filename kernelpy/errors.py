@@ -43,6 +43,10 @@ class Location(NamedTuple):
         return "\n".join(lines + callers)
 
 
+def is_ours(where: Location | None) -> bool:
+    return where is None or where.file.startswith(_OUR_FOLDERS)
+
+
 class CompileError(Exception):
     """A kernel that cannot be compiled: where, why, and the way out."""
 

@@ -1,11 +1,14 @@
 """Keeps the run out of the user's cache, and loads the plugins, whether or not kernelpy is installed."""
 
 import gc
+import math
 import os
 import shutil
 import tempfile
 
 import pytest
+
+from kernelpy.backends import workers
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = [
@@ -27,6 +30,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
+    workers.PATIENCE_SECONDS = math.inf  # the suite's steps are too small to repay the start of a worker
     # Compiling makes many small objects, and each full collection would walk all of PyTorch and JAX.
     gc.freeze()
     gc.set_threshold(20_000)

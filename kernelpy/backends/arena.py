@@ -7,9 +7,11 @@ import weakref
 from operator import attrgetter
 from typing import Any
 
-from kernelpy.backends.device import Device, Launch, Step, Storage
+from kernelpy.backends.device import Device, Step, Storage
 
 _MAX_OVERSIZE = 2  # or a small array that stays could take a large block out of use
+_MIN_SPLIT = 64 << 10  # or small arrays would break up the large blocks
+_ALIGNMENT = 512
 _MAX_ROOM = 256 << 20
 _size = attrgetter("nbytes")
 
@@ -28,38 +30,59 @@ class GraphPool:
 class Arena:
     """Steps run in the order in which they were recorded, so the memory of a dropped array is free for later ones."""
 
-    def __init__(self, device: Device, pool: GraphPool) -> None:
-        self._device, self._pool = device, pool
+    def __init__(self, device: Device, pool: GraphPool, *, can_split: bool) -> None:
+        self._device, self._pool, self._can_split = device, pool, can_split
         self._free: list[Storage] = []  # smallest first, as is the next
-        self._unused = sorted((block for block, home in pool._blocks.items() if home is device), key=_size)
+        self._unused: list[Storage] = []
+        for block in [block for block, home in pool._blocks.items() if home is device]:
+            self._add(block, self._unused)
         self._may_grow = bool(self._unused)
         self._leased: dict[weakref.ref[_Lease], Storage] = {}
         self._dropped: list[weakref.ref[_Lease]] = []  # any thread may add to it at any moment
 
     def allocate(self, nbytes: int) -> Storage:
         while self._dropped:
-            bisect.insort(self._free, self._leased.pop(self._dropped.pop()), key=_size)
+            self._add(self._leased.pop(self._dropped.pop()), self._free)
         best = bisect.bisect_left(self._free, nbytes, key=_size)
-        if best < len(self._free) and self._free[best].nbytes <= _MAX_OVERSIZE * nbytes:
-            return _Lease(self._free.pop(best), nbytes, self)
-        if (unused := bisect.bisect_left(self._unused, nbytes, key=_size)) < len(self._unused):
-            return _Lease(self._unused.pop(unused), nbytes, self)
-        if self._may_grow and best < len(self._free):
-            return _Lease(self._free.pop(best), nbytes, self)
-        block = self._device._allocate(self._with_room(nbytes) if self._may_grow else nbytes)
-        self._pool._blocks[block] = self._device
-        return _Lease(block, nbytes, self)
+        will_split = self._can_split and nbytes >= _MIN_SPLIT
+        if best < len(self._free) and (will_split or self._free[best].nbytes <= _MAX_OVERSIZE * nbytes):
+            block = self._free.pop(best)
+        elif (unused := bisect.bisect_left(self._unused, nbytes, key=_size)) < len(self._unused):
+            block = self._unused.pop(unused)
+        elif self._may_grow and best < len(self._free):
+            block = self._free.pop(best)
+        else:
+            block = self._device._allocate(with_room(self._device, nbytes) if self._may_grow else nbytes)
+            self._pool._blocks[block] = self._device
+        return _Lease(self._split(block, aligned(nbytes)), nbytes, self)
 
-    def _with_room(self, nbytes: int) -> int:
-        """Where shapes keep growing, each capture would otherwise need new blocks."""
-        roomy = min(1 << (nbytes - 1).bit_length(), nbytes + _MAX_ROOM)
-        return max(nbytes, min(roomy, self._device.info["limits"].get("buffer_bytes", roomy)))
+    def _split(self, block: Storage, nbytes: int) -> Storage:
+        """Gives its start, and frees the rest."""
+        if not self._can_split or block.nbytes - nbytes < _MIN_SPLIT or block not in self._pool._blocks:
+            return block
+        head, tail = span(self._device, block, 0, nbytes), span(self._device, block, nbytes, block.nbytes - nbytes)
+        self._replace([block], [head, tail])
+        self._add(tail, self._free)
+        return head
+
+    def _add(self, block: Storage, free: list[Storage]) -> None:
+        """It is joined to its free neighbours."""
+        if isinstance(block, _Span):
+            parts, whole = [block, *filter(block.touches, free)], block.whole
+            if len(parts) > 1 and all(part in self._pool._blocks for part in parts):
+                start = min(part.address for part in parts) - whole.address
+                self._replace(parts, [block := span(self._device, whole, start, sum(map(_size, parts)))])
+                free[:] = [other for other in free if other not in parts]
+        bisect.insort(free, block, key=_size)
+
+    def _replace(self, old: list[Storage], new: list[Storage]) -> None:
+        for block in old:
+            del self._pool._blocks[block]
+        self._pool._blocks |= dict.fromkeys(new, self._device)
 
     def detached(self, step: Step) -> Step:
         """The same step, which keeps its blocks without keeping them from later arrays."""
-        if isinstance(step, Launch):
-            return step._replace(storages=tuple(map(self._detached, step.storages)))
-        return step._replace(storage=self._detached(step.storage))
+        return step.using(tuple(map(self._detached, step.storages)))
 
     def _detached(self, storage: Storage) -> Storage:
         is_leased = isinstance(storage, _Lease) and storage.arena is self
@@ -92,3 +115,32 @@ class _Lease(Part):
         super().__init__(block, nbytes)
         self.arena = arena
         arena._leased[weakref.ref(self, arena._dropped.append)] = block  # `__del__` would swallow Ctrl-C
+
+
+class _Span(Storage):
+    """A piece of an allocation, which counts as a block of its own."""
+
+    __slots__ = ("whole",)
+    whole: Storage
+
+    def touches(self, other: Storage) -> bool:
+        is_next = other.address == self.address + self.nbytes or self.address == other.address + other.nbytes
+        return is_next and isinstance(other, _Span) and other.whole is self.whole
+
+
+def span(device: Device, block: Storage, offset: int, nbytes: int) -> Storage:
+    """For a device that has pointers."""
+    piece = _Span(block.memory[offset:] if device._in_host_memory else block.memory, block.address + offset, nbytes)
+    piece.whole = block.whole if isinstance(block, _Span) else block
+    return piece
+
+
+def aligned(nbytes: Any) -> Any:
+    """Rounded up, so that an array that starts there is as well aligned as any that a device allocates."""
+    return nbytes + -nbytes % _ALIGNMENT
+
+
+def with_room(device: Device, nbytes: int) -> int:
+    """Where shapes keep growing, each recording would otherwise need new blocks."""
+    roomy = min(1 << (nbytes - 1).bit_length(), nbytes + _MAX_ROOM)
+    return max(nbytes, min(roomy, device.info["limits"].get("buffer_bytes", roomy)))

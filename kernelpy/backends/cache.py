@@ -65,14 +65,22 @@ def cached(toolchain: str, source: str, build: Callable[[], bytes]) -> bytes:
     if reason := objection():
         warnings.warn(f"kernelpy does not cache kernels in {directory()}: {reason}", RuntimeWarning, stacklevel=1)
         return build()
-    key = hashlib.sha256(f"{toolchain}\0{source}".encode()).digest()
-    path = os.path.join(directory(), f"{key.hex()}.kernelpy")
+    key, path = _key_and_path(toolchain, source)
     contents = _load(path)
     checksum, binary = contents[:_CHECKSUM_BYTES], contents[_CHECKSUM_BYTES:]
     if checksum != _checksum(key, binary):
         binary = build()
         _store(path, _checksum(key, binary) + binary)
     return binary
+
+
+def seems_cached(toolchain: str, source: str) -> bool:
+    return bool(capacity()) and os.path.exists(_key_and_path(toolchain, source)[1])
+
+
+def _key_and_path(toolchain: str, source: str) -> tuple[bytes, str]:
+    key = hashlib.sha256(f"{toolchain}\0{source}".encode()).digest()
+    return key, os.path.join(directory(), f"{key.hex()}.kernelpy")
 
 
 def entries() -> list[Entry]:

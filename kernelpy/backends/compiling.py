@@ -6,13 +6,15 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from kernelpy.errors import CompileError
 from kernelpy.signals import signals_held
 
 _EXTRA_FRAMES = 3000  # enough for `limits.NESTING`
+_MAX_WORKERS = 16  # by default; the front end could not keep more of them busy
 
 compiler_lock = _lock = threading.RLock()  # held to compile, and to open a device
 if hasattr(os, "register_at_fork"):  # a child must not inherit half of a compilation
@@ -42,3 +44,36 @@ def compiling(kernel: str) -> Iterator[None]:
             sys.setrecursionlimit(limit)
             if was_collecting:
                 gc.enable()
+
+
+class Job:
+    """A part of compiling a kernel that needs no device, so that a worker process can do it."""
+
+    def __init__(self, kernel: str, function: Callable[..., Any], *args: Any) -> None:
+        self._kernel, self._function, self._args = kernel, function, args
+        self.is_done = False
+
+    def finish(self, result: Any) -> None:
+        self._result, self.is_done = result, True
+
+    def result(self) -> Any:
+        """It is computed here, unless it has arrived."""
+        if not self.is_done:
+            with compiling(self._kernel):
+                self.finish(self._function(*self._args))
+        return self._result
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def worker_count() -> int:
+    """The most processes that compile for one step."""
+    text = os.environ.get("KERNELPY_COMPILE_WORKERS", "").strip()
+    if text and not text.isdecimal():
+        raise ValueError(f"KERNELPY_COMPILE_WORKERS is {text!r}, but must be a whole number; 0 starts none")
+    # The executable of a frozen application would run that application.
+    if os.name != "posix" or not sys.executable or getattr(sys, "frozen", False):
+        return 0
+    return int(text) if text else min(cores, _MAX_WORKERS) if (cores := usable_cores()) > 1 else 0

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from ctypes import c_int64
 from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from kernelpy.analysis.effects import memory_bytes
 from kernelpy.backends.capabilities import Capabilities
+from kernelpy.backends.compiling import Job
 from kernelpy.backends.explanation import Explanation
 from kernelpy.backends.raw import RawSource
 from kernelpy.backends.stopwatch import HostStopwatch, Stopwatch
@@ -46,6 +48,7 @@ class Usage:
 
     def __init__(self) -> None:
         self.nbytes = self.peak = 0
+        self.aside = 0  # the part of `nbytes` that no array has any more, and that a backlog frees on demand
         self.limit: int | None = None
         self._freed: list[Any] = []
         self._sizes: dict[weakref.ref[Storage], int] = {}
@@ -66,7 +69,15 @@ class Usage:
         self._sizes[weakref.ref(storage, self._freed.append)] = storage.nbytes
         self.nbytes += storage.nbytes
         if self.nbytes > self.peak:
-            self.peak = self.nbytes
+            self.note_peak()
+
+    def set_aside(self, change: int) -> None:
+        self.aside += change
+        self.collect()
+        self.note_peak()
+
+    def note_peak(self) -> None:
+        self.peak = max(self.peak, self.nbytes - self.aside)
 
     def collect(self) -> None:
         while self._freed:
@@ -84,6 +95,10 @@ class Translation(NamedTuple):
     optimised: Program
     library: Library
 
+    def for_job(self) -> Translation:
+        """Without what only the interpreter needs, which would double the time to send it."""
+        return self._replace(unoptimised=self.optimised)
+
 
 # Runs a kernel, given the argument block, a grid without zeros, and the storage of each array
 # argument. In host memory, a NumPy array has one only if the kernel has atomics.
@@ -99,6 +114,14 @@ class Launch(NamedTuple):
     block: bytes
     grid: tuple[int, ...]
     storages: tuple[Storage, ...]
+    written: tuple[bool, ...] = ()  # whether each of those is
+
+    @property
+    def written_storages(self) -> Iterable[Storage]:
+        return itertools.compress(self.storages, self.written)
+
+    def using(self, storages: tuple[Storage, ...]) -> Launch:
+        return self._replace(storages=storages)
 
 
 class DriverCall(NamedTuple):
@@ -133,6 +156,17 @@ class Zeroing(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.storage.nbytes
+
+    @property
+    def storages(self) -> tuple[Storage, ...]:
+        return (self.storage,)
+
+    @property
+    def written_storages(self) -> Iterable[Storage]:
+        return self.storages
+
+    def using(self, storages: tuple[Storage, ...]) -> Zeroing:
+        return Zeroing(storages[0])
 
 
 Step = Launch | Zeroing
@@ -176,7 +210,7 @@ class Device(ABC):
     def memory_used(self) -> int:
         """The bytes that live arrays and graphs hold. Idle blocks of a pool and imported memory do not count."""
         self._usage.collect()
-        return self._usage.nbytes
+        return self._usage.nbytes - self._usage.aside
 
     @property
     def peak_memory(self) -> int:
@@ -189,6 +223,9 @@ class Device(ABC):
     @property
     def memory_idle(self) -> int:
         """The bytes that the pool keeps for later arrays."""
+        return self._idle_in_pool() + self._usage.aside
+
+    def _idle_in_pool(self) -> int:
         return 0
 
     @property
@@ -225,6 +262,17 @@ class Device(ABC):
 
     @abstractmethod
     def _compile(self, translation: Translation) -> Executable: ...
+
+    def _job_for_kernel(self, translation: Translation) -> Job | None:
+        """The part of `_compile` that a worker can do, after which `_load` does the rest."""
+        return None
+
+    def _load(self, translation: Translation, built: Any) -> Executable:
+        raise NotImplementedError
+
+    def _job_for_launch(self, launch: Launch, is_captured: bool) -> Job | None:
+        """Likewise for `_prepare`, which then finds the result by itself."""
+        return None
 
     def _prepare(self, launch: Launch) -> None:  # noqa: B027
         """Does any compiling that the executable has put off until it sees this launch."""

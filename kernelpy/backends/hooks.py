@@ -18,6 +18,7 @@ class CaptureError(RuntimeError):
 
 class LaunchHook(ABC):
     target: Device | None = None  # what launches are compiled for, if not their own device
+    can_wait = False  # whether it takes launches whose kernels are still being compiled
 
     @abstractmethod
     def take(self, device: Device, step: Step) -> None:
@@ -30,7 +31,13 @@ class LaunchHook(ABC):
         """Hears of a bound call of a kernel, once `take` has had its step."""
 
     def met_host_work(self, what: str, way_out: str) -> None:  # noqa: B027
-        """Hears of work that no step describes, such as an upload, before it is done."""
+        """Hears of work that no step describes, such as a read, before it is done."""
+
+    def met_upload(self) -> None:
+        self.met_host_work("an upload", "make the array before the capture, and pass only device arrays")
+
+    def give_way(self) -> None:  # noqa: B027
+        """Hears that an inner hook is about to hide work from it."""
 
 
 class _ThisThread(threading.local):
@@ -53,7 +60,7 @@ def export_target() -> Device | None:
 @contextmanager
 def using_hook(new: LaunchHook | None) -> Iterator[None]:
     """The innermost hook takes all the work, and None hides it from the outer ones."""
-    outer, _this_thread.hook = _this_thread.hook, new
+    outer, _this_thread.hook = _making_way(), new
     active.append(new)
     try:
         yield
@@ -64,7 +71,7 @@ def using_hook(new: LaunchHook | None) -> Iterator[None]:
 
 def call_with_hook(new: LaunchHook | None, function: Callable[..., Any], *args: Any) -> Any:
     """As `using_hook`. Ctrl-C can strike between a `with` block and its generator, but not here."""
-    outer = _this_thread.hook
+    outer = _making_way()
     try:
         _this_thread.hook = new
         active.append(new)
@@ -72,6 +79,24 @@ def call_with_hook(new: LaunchHook | None, function: Callable[..., Any], *args: 
     finally:
         _this_thread.hook = outer
         active.remove(new)
+
+
+def _making_way() -> LaunchHook | None:
+    if current := _this_thread.hook:
+        current.give_way()
+    return _this_thread.hook
+
+
+def install(hook: LaunchHook) -> None:
+    """For a hook that belongs to no block, in a thread that has none. It must `remove` itself to give way."""
+    _this_thread.hook = hook
+    active.append(hook)
+
+
+def remove(hook: LaunchHook) -> None:
+    if _this_thread.hook is hook:
+        _this_thread.hook = None
+        active.remove(hook)
 
 
 def refuse_in_capture(what: str, way_out: str) -> None:

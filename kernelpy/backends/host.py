@@ -37,8 +37,7 @@ class HostDevice(Device):
         self.capabilities = replace(self.capabilities, adds_doubles=True)
         self._usage = self._blocks = Pool(aligned_block, largest=sys.maxsize)
 
-    @property
-    def memory_idle(self) -> int:
+    def _idle_in_pool(self) -> int:
         self._blocks.collect()
         return self._blocks.idle_bytes
 

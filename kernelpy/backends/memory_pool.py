@@ -73,7 +73,7 @@ class Pool(Usage):
         held.nbytes = nbytes
         self.nbytes += nbytes
         if self.nbytes > self.peak:
-            self.peak = self.nbytes
+            self.note_peak()
         return held
 
     def _new(self, size: int) -> _Held:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from kernelpy.backends import backlog
 from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import active as open_hooks
-from kernelpy.backends.hooks import call_with_hook, using_hook
+from kernelpy.backends.hooks import call_with_hook
 from kernelpy.errors import CompileError
+from kernelpy.interrupts import uninterrupted
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.capture import before_replay, current_graph
 from kernelpy.runtime.launch.taping import LaunchSite
@@ -18,13 +20,14 @@ from kernelpy.runtime.vjp.staged import StagedSpecialisation
 
 __all__ = [
     "LaunchSite",
+    "backlog",
     "before_replay",
     "current_graph",
     "launch_vjp",
     "no_gradient",
     "open_hooks",
+    "uninterrupted",
     "unwrapped",
-    "using_hook",
     "without_hooks",
 ]
 

@@ -355,11 +355,11 @@ def broadcast(*shapes: Shape) -> Shape:
 
 def position(id: Id, axis: int, dtype: DType, workgroup: tuple[int, ...] | None) -> Position:
     """A thread's position in a program with this workgroup. Equal positions are the same object."""
-    return _position(id, axis, dtype, workgroup[axis] if workgroup and id is not Id.GLOBAL else 1)
+    return interned_position(id, axis, dtype, workgroup[axis] if workgroup and id is not Id.GLOBAL else 1)
 
 
 @cache
-def _position(id: Id, axis: int, dtype: DType, group_size: int) -> Position:
+def interned_position(id: Id, axis: int, dtype: DType, group_size: int) -> Position:
     return Position(dtype, id, axis, group_size, name=f"{id.value}{axis}")
 
 

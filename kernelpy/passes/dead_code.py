@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from kernelpy.errors import is_ours
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Break, Buffer, For, Instr, Loop, Program, Space, Statement
+from kernelpy.ir.nodes import Block, Break, Buffer, For, Instr, Loop, Message, Program, Space, Statement
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.traversal import blocks, operands, reachable, walk
+from kernelpy.ir.traversal import blocks, instructions, operands, reachable, walk
 from kernelpy.ir.types import void
 
 _REMOVABLE = (Effect.NONE, Effect.CELL, Effect.LOAD)
@@ -39,6 +40,15 @@ def remove_unused_work(program: Program) -> Program:
             elif (_matters(statement) and statement.dtype is void) or statement.op.effect is Effect.ATOMIC:
                 roots += [] if _is_assertion(statement) else [statement]
     return _keeping(program, roots, needs)
+
+
+def may_report(program: Program) -> bool:
+    """False if its only checks are those of our own code, on indices that depend on no element of an argument."""
+    reports = [x for x in instructions(program.body) if isinstance(x.target, Message)]
+    if any(x.message.error is not IndexError or x.message.is_explicit or not is_ours(x.where) for x in reports):
+        return True
+    needed = reachable(reports, _needs(program.body))
+    return any(isinstance(x, Instr) and x.op.effect in (Effect.LOAD, Effect.ATOMIC) for x in needed)
 
 
 def _matters(statement: Statement) -> bool:

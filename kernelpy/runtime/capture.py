@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 from kernelpy.backends import hooks
 from kernelpy.backends.arena import Arena, GraphPool, allocation
+from kernelpy.backends.backlog import WaitingHook, resolved
 from kernelpy.backends.device import Device, Launch, Replay, Step, Storage
-from kernelpy.backends.hooks import CaptureError, LaunchHook, refuse_in_capture, using_hook
+from kernelpy.backends.hooks import CaptureError, refuse_in_capture, using_hook
 from kernelpy.runtime import devices
 
 before_replay: list[Callable[[], None]] = []  # for a library that defers work on arrays which a graph may read
@@ -54,7 +55,7 @@ class Graph:
         return f"<graph of {self.launches} launches on {self.device}>"
 
     def _finish(self, recorder: _Recorder) -> None:
-        steps = recorder.steps
+        steps = list(map(resolved, recorder.steps))
         if recorder.target:
             self._replay, self._temporaries = _for_export, recorder.temporaries
         else:
@@ -70,8 +71,9 @@ def _for_export() -> None:
     raise CaptureError("this graph was captured for export, so only a browser can run it; pass it to kp.export")
 
 
-class _Recorder(LaunchHook):
+class _Recorder(WaitingHook):
     def __init__(self, graph: Graph, pool: GraphPool | None, target: Device | None) -> None:
+        super().__init__()
         self.graph, self._pool = graph, pool
         self._device: Device | None = None
         self.arena: Arena | None = None
@@ -84,7 +86,8 @@ class _Recorder(LaunchHook):
         """The first device that it is asked about is its own."""
         if self._device is None:
             self._device = self.graph.device = device
-            self.arena = Arena(device, self._pool) if self._pool else None
+            can_split = device._has_pointers and not self.target
+            self.arena = Arena(device, self._pool, can_split=can_split) if self._pool else None
         return device is self._device
 
     def take(self, device: Device, step: Step) -> None:
@@ -129,7 +132,9 @@ def capture(
     try:
         with using_hook(recorder):
             yield graph
+        recorder.wait_for_kernels()
     finally:
+        recorder.stop_workers()
         graph._recorder = None
         if recorder.arena:
             recorder.arena.close()

@@ -144,7 +144,7 @@ class Kernel(Picklable):
         specialisation.launch(where, lengths, read)
         if tape := tape_of(flat, flat._parameters.taking(len(given)), specialisation, given):
             tape(lengths, *given)
-        if target or isinstance(workgroup, list):
+        if target or isinstance(workgroup, list) or where in specialisation.jobs:
             return None
         structure = (None,) * len(given) if flat is self else cast(Leaves, flat._parameters).structure
         return CompletedLaunch(call, self._parameters, structure, specialisation, where, tape)

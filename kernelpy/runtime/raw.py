@@ -81,6 +81,7 @@ class _RawSpecialisation(Specialisation):
     """It has no IR. The launch is that of any kernel."""
 
     stored_by_position = ()
+    may_report = True
 
     def __init__(self, kernel: RawKernel, signature: Signature) -> None:
         name, options = kernel.__name__, kernel._options
@@ -89,7 +90,7 @@ class _RawSpecialisation(Specialisation):
         names = [parameter.name for parameter in kernel._parameters.declared]
         program, arguments = declare(name, signature, names)
         self.signature, self.guards, self._executables, self._texts = signature, (), {}, kernel._texts
-        self.declared = tuple(arguments.values())
+        self.declared, self.jobs = tuple(arguments.values()), {}
         self._written_names = {*options["writes"], *options["updates"]}
         self.written_parameters = tuple(key in self._written_names for key in names)
 
@@ -140,6 +141,8 @@ class _RawSpecialisation(Specialisation):
             if device not in self._executables:
                 self._executables[device] = _refusing_gaps(self._source, self._compiled(device))
         return self._executables[device]
+
+    executable_or_pending = executable
 
     def _compiled(self, device: Device) -> Executable:
         raw, text = self._source, self._texts.get(_language(device))

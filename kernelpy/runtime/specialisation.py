@@ -15,7 +15,8 @@ import numpy as np
 from kernelpy.analysis.assumptions import Assumption, Assumptions
 from kernelpy.analysis.effects import buffers, stored_by_position, written_arrays
 from kernelpy.analysis.lost_updates import LostUpdate, find_lost_updates
-from kernelpy.backends.compiling import compiling
+from kernelpy.backends import backlog
+from kernelpy.backends.compiling import Job, compiling
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Launch, Storage, Translation
 from kernelpy.backends.hooks import current_hook, refuse_in_capture
 from kernelpy.backends.kinds import EMITTERS
@@ -25,6 +26,7 @@ from kernelpy.ir.printer import format_program
 from kernelpy.lang.arrays import ArrayView, Handle
 from kernelpy.lang.translate import translate
 from kernelpy.mathlib.library import definition
+from kernelpy.passes.dead_code import may_report
 from kernelpy.passes.pipeline import fix_widths, optimise
 from kernelpy.passes.sizes import note_sizes
 from kernelpy.passes.updates import make_updates_atomic, store_private_updates
@@ -44,6 +46,7 @@ class Specialisation:
     lost_updates: Sequence[LostUpdate] = ()  # a launch in which one happens is refused
     assumptions: Sequence[Assumption] = ()  # a launch that breaks one needs another specialisation
     has_atomics = False
+    jobs: dict[Device, Job]  # for the executables that a step has asked for, and that are still to be loaded
 
     def __init__(
         self,
@@ -71,6 +74,7 @@ class Specialisation:
         self.has_atomics = bool(buffers(program.body, Space.GLOBAL, Effect.ATOMIC))
         self.written_parameters = tuple(name in self._written_names for name in names)
         self._executables: dict[Device, Executable] = {}
+        self.jobs = {}
 
     def _translate(
         self, function: FunctionType, parameters: Parameters, program: Program, arguments: dict[str, Any]
@@ -94,6 +98,11 @@ class Specialisation:
     @cached_property
     def stored_by_position(self) -> Sequence[Buffer]:
         return stored_by_position(self.translation.optimised)
+
+    @cached_property
+    def may_report(self) -> bool:
+        """Whether it may print or fail, even though the arrays that it is given have the right shapes."""
+        return may_report(self.translation.optimised)
 
     def is_current(self) -> bool:
         return all(guard.holds() for guard in self.guards)
@@ -122,24 +131,44 @@ class Specialisation:
 
     def executable(self, device: Device) -> Executable:
         if device not in self._executables:
-            program = self.translation.unoptimised
-            for array in program.arrays:
-                require_dtype(device, array.dtype, f"argument {array.name} of kernel {program.name}")
-            with compiling(program.name):
+            self._require_dtypes(device)
+            with compiling(self.translation.unoptimised.name):
                 if device not in self._executables:
-                    self._executables[device] = device._compile(self.translation)
+                    job, translation = self.jobs.get(device), self.translation
+                    self._executables[device] = (
+                        device._load(translation, job.result()) if job else device._compile(translation)
+                    )
+                self.jobs.pop(device, None)
         return self._executables[device]
+
+    def executable_or_pending(self, device: Device) -> Executable:
+        if device in self._executables:
+            return self._executables[device]
+        self._require_dtypes(device)
+        if (job := self.jobs.get(device) or device._job_for_kernel(self.translation)) is None:
+            return self.executable(device)
+        self.jobs[device] = job
+        return backlog.Pending(job, partial(self.executable, device))
+
+    def _require_dtypes(self, device: Device) -> None:
+        program = self.translation.unoptimised
+        for array in program.arrays:
+            require_dtype(device, array.dtype, f"argument {array.name} of kernel {program.name}")
 
     def launch(
         self, device: Device, grid: tuple[int, ...], arguments: Arguments, run: Executable | None = None
     ) -> None:
         """`run` stands in for the device's own executable, as when the parity tools watch the interpreter."""
         arguments.check_writes(self.written, self._written_names)
-        if current := current_hook():
+        if current_hook():
             _refuse_foreign_arrays_in_capture(arguments)
+        current = current_hook()  # a backlog may just have ended
         # A profile times the device's own stream, as if one of the arrays were ours.
         producers = [array.producer for array in arguments.arrays] + [None] * bool(current)
         target = current.target if current else None
+        are_ours = all(isinstance(each.array, Array) and not each.producer for each in arguments.arrays)
+        if may_wait := are_ours and not (run or target or 0 in grid) and backlog.can_defer(current):
+            run = self.executable_or_pending(device)
         run = self.executable(target) if target else with_stream_sync(run or self.executable(device), device, producers)
         arguments.mark_written(self._written_names)
         if 0 in grid:
@@ -153,8 +182,12 @@ class Specialisation:
                 raise update.error(grid)
         resident: list[Any] = [copies.get(array, array.array) for array in arguments.arrays]
         storages = self._storages(resident)
-        if current:
-            current.take(device, Launch(arguments.kernel, self._traffic(arguments), run, block, grid, storages))
+        if current or may_wait:
+            step = Launch(arguments.kernel, self._traffic(arguments), run, block, grid, storages, self.written)
+            if may_wait:
+                backlog.defer(device, step, is_urgent=device._in_host_memory and self.may_report)
+            elif current:
+                current.take(device, step)
         else:
             run(block, grid, storages)
             device._launches.value += 1

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.interop.launches import open_hooks, using_hook
+from kernelpy.interop.launches import backlog, open_hooks
 from tensor._core.recording import Recording
 
 DeviceLike = str | kp.Device
@@ -136,7 +136,7 @@ def unrecorded() -> Any:
 
 @contextmanager
 def _outside_hooks() -> Iterator[None]:
-    paused = using_hook(None) if modes.recording is None else modes.recording.graph.paused()
+    paused = backlog.at_once() if modes.recording is None else modes.recording.graph.paused()
     with paused, Setting("recording", None), Setting("log", None):
         yield
 

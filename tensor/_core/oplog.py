@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from kernelpy.interop.launches import before_replay
+from kernelpy.interop.launches import backlog, before_replay
 from tensor._core.modes import modes, without_autocast
 
 P = ParamSpec("P")
@@ -83,6 +83,8 @@ before_replay.append(catch_up)
 
 def report_impure() -> None:
     """The op that is running does something that a replay would not, such as calling the user's code."""
+    if modes.recording is None:
+        backlog.stop_deferring()
     if modes.effects is not None:
         modes.effects.is_pure = False
 

@@ -8,6 +8,7 @@ import pytest
 
 import kernelpy as kp
 from kernelpy.backends import memory_pool
+from tests.support.devices import only_on
 from tests.support.values import assert_same, counting
 
 LENGTH, NBYTES = 100, 400
@@ -83,6 +84,21 @@ def test_a_smaller_array_takes_a_block_unless_it_is_far_smaller(device, used):
         assert (used(), tiny.offset) == (1010, 0)
         with pytest.raises(ValueError, match="an allocation that has 600"):
             smaller.as_strided((601,), (1,))
+
+
+@only_on("reference", "cpu", "cuda")
+def test_large_blocks_are_split_and_joined_again(device, used):
+    quarter, pool = 1 << 16, kp.GraphPool()
+    with kp.capture(device, reuse_memory=pool):
+        kp.empty(4 * quarter, kp.u8, device)
+        parts = [kp.empty(quarter, kp.u8, device) for _ in range(4)]
+        assert [part._address - parts[0]._address for part in parts] == list(range(0, 4 * quarter, quarter))
+        pool.reserve(kept := parts[0])
+        del parts
+        kp.empty(3 * quarter, kp.u8, device)
+    assert used() == 4 * quarter
+    with kp.capture(device, reuse_memory=pool):
+        assert kp.empty(3 * quarter, kp.u8, device)._address == kept._address + quarter
 
 
 def test_a_pause_runs_at_once_and_records_nothing(device):

@@ -34,12 +34,12 @@ class Division(NamedTuple):
 
 
 class Compiled:
-    def __init__(self, emitted: Emitted, machine: Machine, pool: Pool) -> None:
+    def __init__(self, emitted: Emitted, object_code: bytes, machine: Machine, pool: Pool) -> None:
         self.emitted, self._machine, self._pool = emitted, machine, pool
         self.reports = Reports(emitted.sites)
         imports = interrupts.imports(machine) | {LISTENER: id(self.reports.listener)}
         exports = "run_all", "run_units", *["merge"] * emitted.has_merge
-        self.library = jit.load(emitted.text, machine, imports, exports)
+        self.library = jit.load(object_code, machine, imports, exports)
         self.run_all = ctypes.CFUNCTYPE(c_int32, c_char_p)(self.library["run_all"])
 
     def run(self, block: bytes, division: Division) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from weakref import WeakKeyDictionary, ref
 
+from kernelpy.backends.compiling import Job
 from kernelpy.backends.cpu import amx, commands, interrupts, jit
 from kernelpy.backends.cpu.compiled import Compiled
 from kernelpy.backends.cpu.exclusion import Updater, run_updates
@@ -62,6 +63,12 @@ class CpuDevice(HostDevice):
     def _kernel_for(self, launch: Launch) -> CpuKernel:
         run = launch.run
         return run.kernel_for(launch.storages) if isinstance(run, Updater) else self._kernels[run]
+
+    def _job_for_launch(self, launch: Launch, is_captured: bool) -> Job | None:
+        if launch.run not in self._kernels:
+            return None
+        kernel = self._kernels[launch.run] if is_captured else self._kernel_for(launch)
+        return kernel.job(kernel.choice(launch.block, launch.grid, is_next=not is_captured))
 
     def _prepare(self, launch: Launch) -> None:
         if launch.run in self._kernels:

@@ -14,7 +14,7 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from kernelpy.backends.cache import cached
+from kernelpy.backends.cache import cached, seems_cached
 from kernelpy.backends.cpu.machine import Machine
 
 VERSION = f"LLVM {'.'.join(map(str, llvm.llvm_version_info))}, llvmlite {llvmlite.__version__}"
@@ -75,6 +75,11 @@ def object_code(text: str, machine: Machine) -> bytes:
     return cached(f"{VERSION} {machine}", text, build)
 
 
+def is_cheap(text: str, machine: Machine) -> bool:
+    """Whether `object_code` will only read it from disk."""
+    return seems_cached(f"{VERSION} {machine}", text)
+
+
 def assembly(text: str, machine: Machine) -> str:
     """With LLVM's comments, which mark each spill."""
     _target_machine(machine).set_asm_verbosity(True)
@@ -88,20 +93,26 @@ def of_cpython(names: Iterable[str]) -> dict[str, int]:
 
 
 def load(
-    text: str, machine: Machine, imports: Mapping[str, int], exports: Sequence[str], *, is_permanent: bool = False
+    code: str | bytes,
+    machine: Machine,
+    imports: Mapping[str, int],
+    exports: Sequence[str],
+    *,
+    is_permanent: bool = False,
 ) -> Library:
-    """A permanent library is never unloaded, so threads and fork hooks may keep bare addresses in it."""
+    """Takes IR or its object code. A permanent library is never unloaded, so threads may keep bare addresses in it."""
     _unload_dropped()
-    builder = llvm.JITLibraryBuilder().add_object_img(object_code(text, machine)).add_current_process()
+    image = object_code(code, machine) if isinstance(code, str) else code
+    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
     for name, address in imports.items():
         builder.import_symbol(name, address)
     for name in exports:
         builder.export_symbol(name)
     number = next(_library_numbers)
     linker = _linker(machine, number // _LIBRARIES_PER_LINKER)
-    code = builder.link(linker, f"kernel{number}")
-    library = Library({name: code[name] for name in exports})
-    _loaded[number] = code, linker
+    linked = builder.link(linker, f"kernel{number}")
+    library = Library({name: linked[name] for name in exports})
+    _loaded[number] = linked, linker
     if not is_permanent:
         weakref.finalize(library, _dropped.append, number)
     return library

@@ -10,7 +10,8 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
 from kernelpy.analysis.effects import buffers
-from kernelpy.backends.compiling import compiling
+from kernelpy.backends.compiling import Job, compiling
+from kernelpy.backends.cpu import jit
 from kernelpy.backends.cpu.commands import AT_ONCE
 from kernelpy.backends.cpu.compiled import Compiled, Division, address_of
 from kernelpy.backends.cpu.emitter import Emitted, emit, lowered
@@ -42,6 +43,7 @@ class Candidate:
     def __init__(self, schedule: Schedule, work_per_thread: float, *, is_shared: bool) -> None:
         self.schedule, self.work_per_thread = schedule, work_per_thread
         self.is_shared = is_shared and not schedule.has_one_worker
+        self.emitted: Emitted | None = None
         self.compiled: Compiled | None = None
 
 
@@ -62,6 +64,7 @@ class CpuKernel:
         )
         self._geometry: Geometry | None = None
         self._code: dict[Hashable, Compiled] = {}
+        self._jobs: dict[str, Job] = {}  # for the code that is still to be loaded, by its text
         self._start_choosing(may_be_plain=False)
 
     def _start_choosing(self, *, may_be_plain: bool) -> None:
@@ -126,12 +129,30 @@ class CpuKernel:
         compiled, division = self.prepared(candidate, block, grid)
         compiled.run(block, division._replace(grain=3))
 
+    def job(self, candidate: Candidate) -> Job | None:
+        """LLVM's part of compiling it, if that is still to do."""
+        if candidate.compiled is None:
+            with compiling(self.program.name):
+                emitted = self._emitted(candidate)
+                if (emitted.text, *emitted.sites) not in self._code and not jit.is_cheap(emitted.text, self.machine):
+                    return self._jobs.setdefault(emitted.text, self._new_job(emitted))
+        return None
+
+    def _new_job(self, emitted: Emitted) -> Job:
+        return Job(self.program.name, jit.object_code, emitted.text, self.machine)
+
+    def _emitted(self, candidate: Candidate) -> Emitted:
+        candidate.emitted = candidate.emitted or emit(candidate.schedule, self._library, self.machine)
+        return candidate.emitted
+
     def _compiled(self, candidate: Candidate) -> Compiled:
         if candidate.compiled is None:
             with compiling(self.program.name):
-                emitted = emit(candidate.schedule, self._library, self.machine)
+                emitted = self._emitted(candidate)
                 key = emitted.text, *emitted.sites
-                compiled = self._code.get(key) or Compiled(emitted, self.machine, self._pool)
+                if (compiled := self._code.get(key)) is None:
+                    job = self._jobs.pop(emitted.text, None) or self._new_job(emitted)
+                    compiled = Compiled(emitted, job.result(), self.machine, self._pool)
                 candidate.compiled = candidate.compiled or compiled  # another launch may be using its own by now
                 insert_bounded(self._code, key, candidate.compiled, _REMEMBERED)
         return candidate.compiled

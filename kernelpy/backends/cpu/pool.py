@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelpy.backends.compiling import compiling
+from kernelpy.backends.compiling import compiling, usable_cores
 from kernelpy.backends.cpu import interrupts, jit
 from kernelpy.backends.cpu.machine import Machine
 from kernelpy.errors import DeviceError
@@ -45,7 +45,7 @@ class _Share(ctypes.Structure):
 def thread_count() -> int:
     text = os.environ.get("KERNELPY_NUM_THREADS", "")
     if not text:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return usable_cores()
     if not text.strip().isdecimal() or not 1 <= int(text) <= _MAX_THREADS:
         raise DeviceError(f"KERNELPY_NUM_THREADS is {text!r}, but must be a number from 1 to {_MAX_THREADS}")
     return int(text)

@@ -100,14 +100,13 @@ class CudaContext(GpuDevice):
         self._usage.add(storage := Storage(memory, memory.ptr, nbytes))
         return storage
 
-    @property
-    def memory_idle(self) -> int:
+    def _idle_in_pool(self) -> int:
         with self._lock, cupy.cuda.Device(self._index):
             return int(cupy.get_default_memory_pool().free_bytes())
 
     def _trim(self, most_idle: int) -> None:
         """CuPy frees all of its idle blocks or none."""
-        if self.memory_idle > most_idle:
+        if self._idle_in_pool() > most_idle:
             with self._lock, cupy.cuda.Device(self._index):
                 cupy.get_default_memory_pool().free_all_blocks()
 

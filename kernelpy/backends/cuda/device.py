@@ -6,11 +6,14 @@ import ctypes
 import struct
 import weakref
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import NoReturn
 
+from kernelpy.backends.compiling import Job
 from kernelpy.backends.cuda import libcuda
 from kernelpy.backends.cuda import raw as raw_text
+from kernelpy.backends.cuda.architectures import Architecture
 from kernelpy.backends.cuda.emitter import CudaSource, emit
 from kernelpy.backends.cuda.tensor_cores.maps import map_maker
 from kernelpy.backends.cuda.tensor_cores.misses import warn_of_misses
@@ -26,6 +29,7 @@ try:
     import cupy
     from cupy.cuda import driver, runtime
 
+    from kernelpy.backends.cuda.compiler import Compiler
     from kernelpy.backends.cuda.context import CudaContext, fork_guard
 except ImportError as error:
     reason = str(error).strip().splitlines()[0]
@@ -38,8 +42,14 @@ _RECENT_LAUNCHES = 64
 
 class CudaDevice(CudaContext):
     def _compile(self, translation: Translation) -> Executable:
+        return self._load(translation, self._job_for_kernel(translation).result())
+
+    def _job_for_kernel(self, translation: Translation) -> Job:
         self._require_room(translation.unoptimised)
-        source, cubin = self._build(translation)
+        return Job(translation.optimised.name, _build, translation.for_job(), self._architecture, self._compiler)
+
+    def _load(self, translation: Translation, built: tuple[CudaSource, bytes]) -> Executable:
+        source, cubin = built
         warn_of_misses(translation.unoptimised.name, source.obstacles, self._architecture)
         with self._current():
             module = driver.moduleLoadData(cubin)
@@ -56,12 +66,9 @@ class CudaDevice(CudaContext):
         weakref.finalize(run, self._dropped_modules.append, module)
         return run
 
-    def _build(self, translation: Translation) -> tuple[CudaSource, bytes]:
-        source = emit(translation, self._architecture)
-        return source, self._compiler.cubin(source.printed.text, translation.unoptimised.fast_math)
-
     def _explain(self, translation: Translation, launch: Launch) -> Explanation:
-        source, cubin = self._build(translation)
+        source = emit(translation, self._architecture)
+        cubin = self._compiler.cubin(source.printed.text, translation.unoptimised.fast_math)
         with self._current():
             module = driver.moduleLoadData(cubin)
             function = driver.moduleGetFunction(module, source.printed.entry)
@@ -92,6 +99,14 @@ class CudaDevice(CudaContext):
         run = _raw_executable(self, raw, function)
         weakref.finalize(run, self._dropped_modules.append, module)
         return run
+
+
+def _build(translation: Translation, architecture: Architecture, compiler: Compiler) -> tuple[CudaSource, bytes]:
+    """The source comes without its text and its statements, which a launch does not need."""
+    source = emit(translation, architecture)
+    cubin = compiler.cubin(source.printed.text, translation.optimised.fast_math)
+    printed = replace(source.printed, text="", program=replace(source.printed.program, body=[]))
+    return replace(source, printed=printed), cubin
 
 
 def _executable(device: CudaDevice, source: CudaSource, function: int) -> Executable:

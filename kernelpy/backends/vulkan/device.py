@@ -13,8 +13,9 @@ class VulkanDevice(WebGpuDevice):
     _api = "Vulkan"
     _wanted_features = FEATURES - {F16}  # our SPIR-V has no type of 16 bits
 
-    def _emit(self, shader: Shader) -> Module:
-        return emitter.emit(shader) if emitter.suits_wgpu(shader) else super()._emit(shader)
+    @staticmethod
+    def _emit(shader: Shader) -> Module:
+        return emitter.emit(shader) if emitter.suits_wgpu(shader) else WebGpuDevice._emit(shader)
 
 
 open_device, roster = VulkanDevice._open, VulkanDevice._roster

@@ -76,8 +76,7 @@ class WebGpuContext(GpuDevice):
         with self._lock:
             return self._pool.allocate(nbytes)
 
-    @property
-    def memory_idle(self) -> int:
+    def _idle_in_pool(self) -> int:
         self._pool.collect()
         return self._pool.idle_bytes
 

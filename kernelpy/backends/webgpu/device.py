@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import struct
 import weakref
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import wgpu
 
+from kernelpy.backends.compiling import Job
 from kernelpy.backends.device import SLOT_BYTES, Executable, Launch, Storage, Translation
 from kernelpy.backends.explanation import Explanation
 from kernelpy.backends.gpu.explaining import explain
@@ -22,7 +25,7 @@ from kernelpy.backends.webgpu.interrupts import keep_interrupts
 from kernelpy.backends.webgpu.pipeline import Pipeline
 from kernelpy.backends.webgpu.requirements import require_fit
 from kernelpy.backends.webgpu.shader.lowering import to_shader, windowed
-from kernelpy.backends.webgpu.shader.shader_ir import HEADER, Module, Shader
+from kernelpy.backends.webgpu.shader.shader_ir import HEADER, Dialect, Module, Shader
 from kernelpy.backends.webgpu.windows import Window, cover
 from kernelpy.errors import CompileError, DeviceError
 from kernelpy.ir import ops
@@ -46,12 +49,18 @@ class WebGpuDevice(WebGpuContext):
             raise DeviceError(f"{adapters.listed([source])} could not start: {failures.one_line(error)}") from error
 
     def _compile(self, translation: Translation) -> Executable:
+        return self._load(translation, self._job_for_kernel(translation).result())
+
+    def _job_for_kernel(self, translation: Translation) -> Job:
         self._require_room(translation.unoptimised)
-        shader = to_shader(translation, self._dialect)
+        return Job(translation.optimised.name, _build, translation.for_job(), self._dialect, self._emit)
+
+    def _load(self, translation: Translation, built: tuple[Shader, Module]) -> Executable:
+        shader, module = built
         argument_bytes = self._batch.padded(HEADER.size + SLOT_BYTES * shader.program.slots)
         require_fit(self, shader, argument_bytes, has_wide_atomics=capabilities.ATOMIC64 in self._features)
         self._require(f"the number of arrays in {shader.program.name}", len(shader.bindings), "arrays")
-        return _executable(self, shader, argument_bytes)
+        return _executable(self, shader, module, argument_bytes)
 
     def _explain(self, translation: Translation, launch: Launch) -> Explanation:
         shader, program = to_shader(translation, self._dialect), translation.optimised
@@ -63,14 +72,21 @@ class WebGpuDevice(WebGpuContext):
     def _compile_raw(self, raw: RawSource) -> Executable:
         return _raw_executable(self, raw)
 
-    def _emit(self, shader: Shader) -> Module:
+    @staticmethod
+    def _emit(shader: Shader) -> Module:
         return emitter.emit(shader)
 
 
-def _executable(device: WebGpuDevice, shader: Shader, argument_bytes: int) -> Executable:
+def _build(translation: Translation, dialect: Dialect, emit: Callable[[Shader], Module]) -> tuple[Shader, Module]:
+    """The shader comes without the code that the module now has."""
+    shader = to_shader(translation, dialect)
+    return replace(shader, main=replace(shader.main, body=[]), routines=()), emit(shader)
+
+
+def _executable(device: WebGpuDevice, shader: Shader, module: Module, argument_bytes: int) -> Executable:
     program, limits = shader.program, device.info["limits"]
     count_groups, most_groups, most_bytes = group_counter(program), limits["workgroups"], limits["binding_bytes"]
-    plain = _create_pipeline(device, shader, argument_bytes)
+    plain = _create_pipeline(device, shader, module, argument_bytes)
     number, entry = device._register(program.name, shader.sites)
     unreported = device._unreported if shader.has_log else {}
     arrays = [binding.array for binding in shader.bindings]
@@ -84,7 +100,7 @@ def _executable(device: WebGpuDevice, shader: Shader, argument_bytes: int) -> Ex
         what = f"the number of arrays in {program.name}, counting one for each {most_bytes} bytes that they span,"
         device._require(what, sum(counts), "arrays")
         split = windowed(shader, device._dialect, dict(zip(arrays, counts, strict=True)), most_bytes)
-        return variants.setdefault(counts, _create_pipeline(device, split, argument_bytes))
+        return variants.setdefault(counts, _create_pipeline(device, split, device._emit(split), argument_bytes))
 
     def run_in_windows(block: bytearray, groups: int, storages: tuple[Storage, ...]) -> None:
         covers = [cover(program.arrays[at], storages[at].memory, block, most_bytes) for at in positions]
@@ -115,9 +131,9 @@ def _executable(device: WebGpuDevice, shader: Shader, argument_bytes: int) -> Ex
     return run
 
 
-def _create_pipeline(device: WebGpuDevice, shader: Shader, argument_bytes: int) -> Pipeline:
+def _create_pipeline(device: WebGpuDevice, shader: Shader, module: Module, argument_bytes: int) -> Pipeline:
     arguments, log = Window(device._batch.uniform, 0, argument_bytes), Window(device._log, 0, LOG_BYTES)
-    module, are_writable = device._emit(shader), [binding.is_writable for binding in shader.bindings]
+    are_writable = [binding.is_writable for binding in shader.bindings]
     try:
         name, threads = shader.program.name, shader.program.hardware_threads
         return _runnable(device, name, threads, *module, are_writable, arguments, log if shader.has_log else None)

@@ -10,48 +10,19 @@ import itertools
 import operator
 import re
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from kernelpy.backends import hooks
-from kernelpy.backends.arena import Arena, GraphPool, Part, allocation
 from kernelpy.backends.device import Device, Storage
+from kernelpy.interop.traces.placement import Lifetime, ProgramMemory, Recycled
 from kernelpy.interop.traces.tracer import Line, Operands, Tracer, compiled
 from kernelpy.runtime.arrays.array import Array
 from kernelpy.runtime.capture import capture
 
 _MIN_LINKED = 2  # launches
 _MIN_LINKED_WITHOUT_POINTERS = 16  # there each graph is a submission of its own
-
-
-class _Recycled:
-    """A block that serves as the same result in run after run, if the last one is dropped by then."""
-
-    def __init__(self, device: Device, nbytes: int) -> None:
-        self.block = device._allocate(nbytes)
-        self._user: Callable[[], Storage | None] = lambda: None
-
-    def take(self) -> Storage | None:
-        if self._user() is not None:
-            return None
-        self._user = weakref.ref(storage := Part(self.block, self.block.nbytes))
-        return storage
-
-
-class ProgramMemory:
-    """What programs share if they never run at once."""
-
-    def __init__(self) -> None:
-        self.temporaries = GraphPool()
-        self._recycled: dict[Hashable, weakref.ref[_Recycled]] = {}  # with no callbacks, which would swallow Ctrl-C
-
-    def recycled(self, device: Device, nbytes: int, number: int) -> _Recycled:
-        """One of the blocks of this size."""
-        reference = self._recycled.get(key := (device, nbytes, number))
-        if reference is None or (found := reference()) is None:
-            self._recycled[key] = weakref.ref(found := _Recycled(device, nbytes))
-        return found
 
 
 class Program:
@@ -71,34 +42,46 @@ class Program:
         recyclable = set(map(tracer.storage_name, dropped))
         del tracer, results, dropped
         self._recycled = dict(self._recycle(recyclable, memory))
-        self._temporaries = dict(self._place_temporaries(memory.temporaries))
+        self._memory = memory
+        self._temporaries: dict[str, Storage] = {}
         self._steady: dict[int, Any] | None = None  # by position, the operands that have never changed
         self._is_steady: list[bool] = []
         self._linked: Operands = []  # the steady ones as they were, which are usually passed again as the same objects
         self._is_linked = False
-        self._run = self._compile(None)
+        self._run: Callable[[Operands], Any] | None = None
 
-    def _recycle(self, names: set[str | None], memory: ProgramMemory) -> Iterator[tuple[str, _Recycled]]:
+    def _recycle(self, names: set[str | None], memory: ProgramMemory) -> Iterator[tuple[str, Recycled]]:
         counts = Counter[Hashable]()
         for _, (name,), device, nbytes in (line for line in self._lines if line.allocates is not None):
             if name in names and device and nbytes is not None:
                 counts[device, nbytes] += 1
                 yield name, memory.recycled(device, nbytes, counts[device, nbytes])
 
-    def _place_temporaries(self, pool: GraphPool) -> Iterator[tuple[str, Storage]]:
-        last_uses = {name: number for number, line in enumerate(self._lines) for name in line.variables}
-        arenas = {line.device: Arena(line.device, pool) for line in self._lines if line.device}
-        leases: dict[str, Storage] = {}
-        for number, (_, names, device, nbytes) in enumerate(self._lines[:-1]):
-            for name in names - self._lines[-1].variables:
-                if device and nbytes is not None:
-                    leases[name] = arenas[device].allocate(nbytes)
-                    yield name, Part(allocation(leases[name]), nbytes)
-            for name in names:
-                if last_uses[name] == number:
-                    leases.pop(name, None)
+    def _place_temporaries(self) -> dict[str, Storage]:
+        *work, result = self._lines
+        uses: dict[str, list[int]] = defaultdict(list)
+        for number, line in enumerate(work):
+            for name in line.variables:
+                uses[name].append(number)
+        lifetimes: dict[Device, dict[str, Lifetime]] = defaultdict(dict)
+        for _, (name,), device, nbytes in (line for line in work if line.allocates is not None):
+            if device and nbytes is not None and name not in result.variables:
+                launches = uses[name][1:] or uses[name]
+                lifetimes[device][name] = Lifetime(nbytes, launches[0], launches[-1])
+        return {
+            name: storage
+            for device, named in lifetimes.items()
+            for name, storage in zip(named, self._memory.place(device, list(named.values()), self), strict=True)
+        }
+
+    def let_go(self) -> None:
+        """Drops its temporaries. The next run places them again."""
+        self._is_linked, self._steady, self._run, self._temporaries = False, None, None, {}
 
     def run(self, operands: Operands) -> Sequence[Array]:
+        if self._run is None:
+            self._temporaries = self._place_temporaries()
+            self._run = self._compile(None)
         storages = [recycled.take() for recycled in self._recycled.values()]
         if None in storages:
             self._recycled = {name: x for (name, x), free in zip(self._recycled.items(), storages, strict=True) if free}

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelpy.backends import hooks
-from kernelpy.backends.arena import Part
+from kernelpy.backends.arena import Part, aligned
 from kernelpy.backends.device import Device, Step, Storage, Zeroing
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.launch.dispatch import NO_LAUNCHER, Dispatcher
@@ -39,6 +39,7 @@ class Tracer(hooks.LaunchHook):
 
     def __init__(self, operands: Operands, *, runs: bool) -> None:
         self._runs = runs
+        self._unused_address = 1 << 62  # for arrays that need no memory, since nothing is launched
         # NumPy has only one of each bool, so no stand-in could tell two apart.
         self.is_complete = not any(isinstance(x, np.bool_) for x in operands)
         self.stand_ins = list(map(_stand_in, operands))
@@ -52,7 +53,11 @@ class Tracer(hooks.LaunchHook):
         self._launched_on: list[Device] = []
 
     def allocate(self, device: Device, nbytes: int) -> Storage:
-        storage = device._allocate(nbytes)
+        if self._runs:
+            storage = device._allocate(nbytes)
+        else:
+            storage = Storage(None, self._unused_address, nbytes)
+            self._unused_address += aligned(nbytes + 1)
         self._allocations[weakref.ref(storage)] = name = f"s{len(self.lines)}"
         self.lines.append(
             Line(f"{name} = {self.constant(device._allocate)}({nbytes})", frozenset([name]), device, nbytes)

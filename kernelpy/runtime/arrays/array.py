@@ -331,7 +331,8 @@ def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | N
             if owner is not data and hasattr(type(owner), "__kernelpy_share__"):
                 owner.__kernelpy_share__()
             return data
-    refuse_in_capture("an upload", "make the array before the capture, and pass only device arrays")
+    if current := current_hook():
+        current.met_upload()
     refuse_masked(data)
     host = np.asarray(data) if hasattr(data, "dtype") else _from_numbers(data)
     if dtype is None:

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from kernelpy.interop.launches import backlog, uninterrupted
 from tensor._core.modes import modes
 from tensor._core.oplog import catch_up
 from tensor._core.tensor import Tensor
 from tensor._ops.autocasting import get_autocast_dtype
 from tensor._transforms import trees
 from tensor._transforms.jit.arguments import Arguments
-from tensor._transforms.jit.interrupts import uninterrupted
 from tensor._transforms.jit.replays import Replay, SharedMemory, is_copied
 
 _MAX_SIGNATURES = 32
@@ -57,7 +57,7 @@ class FrozenStep:
 
     def _record_and_run(self, structure: Any, leaves: list[Any], arguments: Arguments) -> tuple[Replay, Any]:
         """Between the two, the tensors that the step has made hold nothing."""
-        replay = Replay(self._f, structure, leaves, arguments.device, self._memory)
+        replay = backlog.call_deferring(Replay, self._f, structure, leaves, arguments.device, self._memory)
         if replay.keeps_tensors:  # which lie in the shared memory, where other replays would overwrite them
             self._replays, self._memory = {}, SharedMemory()
         return replay, replay.finish(leaves)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import kernelpy as kp
-from kernelpy.interop.launches import open_hooks, without_hooks
+from kernelpy.interop.launches import backlog, open_hooks, uninterrupted, without_hooks
 from tensor._core import fusion
 from tensor._core.dtypes import SIGNED, UNSIGNED
 from tensor._core.modes import Setting, modes
@@ -24,8 +24,8 @@ from tensor._core.oplog import Effects, Op, turns
 from tensor._core.tensor import Tensor
 from tensor._core.values import Memory
 from tensor._transforms.jit import entries
+from tensor._transforms.jit.abandoning import abandon_results
 from tensor._transforms.jit.entries import Entry, NumberSlot, Slot
-from tensor._transforms.jit.interrupts import uninterrupted
 from tensor._transforms.jit.promises import Promise, fulfil
 from tensor._transforms.jit.tree import Tree
 
@@ -37,6 +37,8 @@ _INT_LIMITS = sorted({limit for dtype in (*SIGNED, *UNSIGNED) for limit in (dtyp
 _FLOAT_LIMITS = [2.0**-149, kp.f8e4m3.max, kp.f8e5m2.max, kp.f16.max, kp.bf16.max, kp.f32.max]
 _SEQUENCES = tuple, list
 _new = object.__new__
+
+backlog.when_abandoned.append(abandon_results)
 
 
 class _UnloggableError(Exception):
@@ -69,7 +71,7 @@ class Log:
             return _unlogged(op, args, keywords)  # so that a changing index gives a new input, and no new sequence
         self.ops += 1
         with turns.lock:
-            if modes.step is not None and not open_hooks:
+            if modes.step is not None and (not open_hooks or backlog.has_backlog()):
                 key: list[Any] = [op.function, modes.tracks_gradients, modes.fuses, modes.device]
                 try:
                     self._describe(args, key, op.takes_numbers)
@@ -95,10 +97,13 @@ class Log:
                     except BaseException:
                         self.flush()
                         raise
-            self.flush()
+            self._end_sequence(False)
         if modes.step is None:  # the call is over, and an exception kept it from dropping its log
             modes.log = None
-        return _unlogged(op, args, keywords)
+        try:
+            return backlog.call_deferring(_unlogged, op, args, keywords)
+        finally:
+            backlog.finish_launches()  # another library may have its tensors
 
     def _is_plain_input(self, x: Any) -> bool:
         if type(x) is Promise or not isinstance(x, Tensor) or self._result(x) is not None:
@@ -189,11 +194,12 @@ class Log:
 
         entry.arguments = entries.substituted((positional, list(keywords.items())), slot_of, Tensor)
         if self._is_behind:
+            self._tree.memory.make_room()
             uninterrupted(self._run, False, False)
         outside = [x for x in (x if x._base is None else x._base for x in given) if self._is_from_outside(x)]
         before = [(x._own_edge, x._value.descriptor) for x in outside]
         with Setting("effects", effects):
-            result = _unlogged(op, args, keywords)
+            result = backlog.call_deferring(_unlogged, op, args, keywords)
         # Python could see at once that an input has got a gradient, or has moved.
         entry.can_wait = effects.is_pure and before == [(x._own_edge, x._value.descriptor) for x in outside]
         entry.result, entry.guards = entries.substituted(result, self._slot, Tensor), effects.guards
@@ -219,12 +225,17 @@ class Log:
 
     def flush(self, *, is_last: bool = False) -> None:
         with turns.lock:
-            if self._last.parent is not None and self._is_behind:
-                uninterrupted(self._finish, is_last)
-            elif self._count or self._scalars or self.leaves or self._last.parent or not self._is_behind:
-                for entry in self._guarded:
-                    entry.can_wait &= _hold(entry)  # the step changes a global after a launch that reads it
-                self._begin()
+            if open_hooks:
+                backlog.finish_launches_unless_interrupted()
+            self._end_sequence(is_last)
+
+    def _end_sequence(self, is_last: bool) -> None:
+        if self._last.parent is not None and self._is_behind:
+            uninterrupted(self._finish, is_last)
+        elif self._count or self._scalars or self.leaves or self._last.parent or not self._is_behind:
+            for entry in self._guarded:
+                entry.can_wait &= _hold(entry)  # the step changes a global after a launch that reads it
+            self._begin()
 
     def _finish(self, is_last: bool) -> None:
         try:

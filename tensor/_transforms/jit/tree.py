@@ -21,7 +21,7 @@ class Tree:
         self.root = Entry()
         self._entries = self._refusals = 0
         self._recordings: dict[Hashable, RecordedSequence | None] = {}  # the oldest first
-        self._memory = ProgramMemory()
+        self.memory = ProgramMemory()
 
     def add(self, entry: Entry, key: Hashable) -> None:
         assert entry.parent is not None
@@ -50,7 +50,7 @@ class Tree:
             grads = {leaf._grad for leaf in leaves}
             recycled = [number for number, x in promises.items() if x in grads]
             try:
-                recording = RecordedSequence(last, inputs, numbers, list(promises), recycled, is_last, self._memory)
+                recording = RecordedSequence(last, inputs, numbers, list(promises), recycled, is_last, self.memory)
             except kp.CaptureError:
                 recording = None
             self._recordings[key] = recording

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back for a moment, so that the ops which a step has already called get their results."""
+"""Holds Ctrl-C back for a moment, so that work which the program has already asked for is not left half done."""
 
 from __future__ import annotations
 
