@@ -35,6 +35,7 @@ _MODES = {
 }
 _FIRST, _COUNT, _WEIGHTS = range(3)  # the rows of a table
 _MAX_CACHED_LENGTH = 1 << 16
+_MAX_UNROLLED = 16  # terms of one output
 
 
 def interpolate(
@@ -120,9 +121,12 @@ def _resized(x: Tensor, axes: tuple[Resizing, ...], is_transposed: bool) -> Tens
         )
         for axis in axes
     ]
-    kernel = _pick if axes[0].filter.startswith("nearest") and not is_transposed else _add_windows
-    shape = *x.shape[:2], *(table.shape[1] for table in tables)
-    out = launch(kernel, x, shape, tuple(range(2, x.ndim)), *tables)
+    shape, along = (*x.shape[:2], *(table.shape[1] for table in tables)), tuple(range(2, x.ndim))
+    if axes[0].filter.startswith("nearest") and not is_transposed:
+        out = launch(_pick, x, shape, along, *tables)
+    else:
+        widths = tuple(len(table) - _WEIGHTS for table in tables)
+        out = launch(_add_windows, x, shape, along, widths if math.prod(widths) <= _MAX_UNROLLED else None, *tables)
     return tape.derive(out, (x, _resized, axes, not is_transposed))
 
 
@@ -146,19 +150,22 @@ def _pick(x: Any, out: Any, axes: kp.Const, *tables: Any) -> None:
 
 
 @kp.kernel(checked=False)  # the tables are made for these shapes
-def _add_windows(x: Any, out: Any, axes: kp.Const, *tables: Any) -> None:
+def _add_windows(x: Any, out: Any, axes: kp.Const, widths: kp.Const, *tables: Any) -> None:
     here, dtype = position_in(out.shape), working_dtype(out.dtype)
-    sums = [_over_window(tables[at], here[axis], dtype) for at, axis in enumerate(axes)]
+    sums = [_over_window(tables[at], here[axis], widths and widths[at], dtype) for at, axis in enumerate(axes)]
     out[here] = nested_sum(x, here, axes, sums, dtype)
 
 
-def _over_window(table: Any, column: Any, dtype: kp.DType) -> Sum:
-    first, count = table[_FIRST, column], table[_COUNT, column]
+def _over_window(table: Any, column: Any, width: int | None, dtype: kp.DType) -> Sum:
+    """Given the greatest `width`, it has no loop. The taps beyond a window are left out, since they might be NaN."""
+    first, count, weights = unsigned(table[_FIRST, column]), unsigned(table[_COUNT, column]), table[_WEIGHTS:, column]
 
     def summed(term: Callable[[Any], Any]) -> Any:
         total = dtype(0)
-        for tap in range(count):
-            total += kp.bitcast(table[_WEIGHTS + tap, column], dtype) * term(unsigned(first + tap))
+        for tap in range(count) if width is None else kp.unroll(range(width)):
+            is_used = width is None or tap < count
+            product = kp.bitcast(weights[tap], dtype) * term(first + kp.where(is_used, first.dtype(tap), 0))
+            total += kp.where(is_used, product, 0)
         return total
 
     return summed
