@@ -12,8 +12,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Shape, Value, const, constants
-from kernelpy.ir.types import bool_, i32
+from kernelpy.ir.nodes import Const, Instr, Shape, Value, const, constants
+from kernelpy.ir.types import PACK_BYTES, bool_, i32
 
 
 @dataclass(frozen=True)
@@ -158,6 +158,33 @@ class Access(Operands):
     def args(self) -> tuple[Value, ...]:
         head = self.rows, self.columns, self.is_transposed, self.value, self.mask, len(self.sides)
         return tuple(map(_as_value, (*head, *(field for side in self.sides for field in side), *self.corner)))
+
+
+class MaskedGather(NamedTuple):
+    """The elements of a load by tiles of indices where `mask` equals `keeps`, and zeros elsewhere."""
+
+    load: Instr
+    mask: Value
+    keeps: bool
+
+    @staticmethod
+    def of(tile: Value) -> MaskedGather | None:
+        if not isinstance(tile, Instr) or not tile.shape:
+            return None
+        if tile.op is ops.LOAD:
+            return MaskedGather(tile, const(bool_, True), True)
+        if tile.op is ops.SELECT:
+            mask, *arms = tile.args
+            for keeps, (load, other) in ((True, arms), (False, arms[::-1])):
+                is_zero = isinstance(other, Const) and not any(other.scalar.tobytes())
+                if is_zero and isinstance(load, Instr) and load.op is ops.LOAD and load.shape == tile.shape:
+                    return MaskedGather(load, mask, keeps)
+        return None
+
+    @property
+    def run(self) -> int:
+        """The elements in a pack."""
+        return PACK_BYTES // self.load.dtype.itemsize
 
 
 RECORDS: dict[ops.Op, type[Operands]] = {

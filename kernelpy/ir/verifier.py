@@ -21,7 +21,19 @@ from kernelpy.ir.nodes import (
     Value,
 )
 from kernelpy.ir.ops import Rule
-from kernelpy.ir.tiles import Access, Dot, Fill, Gather, Mma, MmaWait, Move, Reduction, Transpose, operands_of
+from kernelpy.ir.tiles import (
+    Access,
+    Dot,
+    Fill,
+    Gather,
+    MaskedGather,
+    Mma,
+    MmaWait,
+    Move,
+    Reduction,
+    Transpose,
+    operands_of,
+)
 from kernelpy.ir.traversal import blocks, operands
 from kernelpy.ir.types import DType, bool_, i32, void
 from kernelpy.ir.updates import AtomicUpdate
@@ -128,7 +140,7 @@ def _is_well_typed_tile_op(instr: Instr) -> bool:
             is_placed = len(corner) == len(array.shape) and all(_fits(x, array.shape[0].dtype, ()) for x in places)
             return is_placed and _fits(value, array.dtype, () if is_load else shape) and _fits(mask, bool_, shape)
         case Move(tile=tile) as move if instr.op is ops.ASYNC_COPY:
-            is_load = isinstance(tile, Instr) and tile.op in (ops.TILE_LOAD, ops.LOAD)
+            is_load = isinstance(tile, Instr) and (tile.op is ops.TILE_LOAD or MaskedGather.of(tile) is not None)
             return is_load and instr.layout is not None and _fits(tile, instr.layout.dtype, move.tile_shape)
         case Move(tile=tile) as move:
             return _fits(tile, dtype, move.tile_shape) and bool(tile.layout) != bool(instr.layout)

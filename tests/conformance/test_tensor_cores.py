@@ -110,6 +110,19 @@ def gathered_on_the_right(a, b, at, shape):
     return loads(a, b, at, shape)[0], b[(j + tile.rows(n)) % len(b) - len(b), (k + tile.columns(depth)) % b.shape[1]].T
 
 
+def gathered_under_a_mask(x, first, count, k, depth):
+    """A user's way, with a mask that changes within a pack at the last column."""
+    rows, columns = first + tile.rows(count), k + tile.columns(depth)
+    is_outside = (rows >= len(x)) | (columns >= x.shape[1])
+    return kp.where(is_outside, 0, x[rows % len(x), min(columns, x.shape[1] - 1)])
+
+
+@with_factors
+def gathered_with_zeros(a, b, at, shape):
+    (i, j, k), (m, n, depth) = at, shape
+    return gathered_under_a_mask(a, i, m, k, depth), gathered_under_a_mask(b, j, n, k, depth).T
+
+
 def used_twice(a, b, out, shape: kp.Const):
     i, j, total = kp.global_id(0) * shape[0], kp.global_id(1) * shape[1], 0
     for k in range(0, a.shape[1], shape[2]):
@@ -149,7 +162,8 @@ def beside_a_while_loop(a, b, out, shape: kp.Const):
     tile.store(out, (i, j), total)
 
 
-FORMS = [loaded, across_the_depth, computed, masked, sliced, gathered, gathered_on_the_right, used_twice, left_early]
+FORMS = [loaded, across_the_depth, computed, masked, sliced, gathered, gathered_on_the_right, gathered_with_zeros]
+FORMS += [used_twice, left_early]
 TYPES = [kp.f16, kp.bf16, kp.f32, kp.f64, kp.i8, kp.f8e4m3, kp.f8e5m2]
 CASES = [
     *((form, kp.bf16, kp.bf16, SHAPE) for form in FORMS[1:]),
@@ -226,6 +240,7 @@ def test_loads_are_fetched_ahead_even_if_they_are_sliced_gathered_or_only_inputs
     assert emitted(dequantised, kp.f16, kp.i8, SHAPE).count("mbarrier::complete_tx") == 2
     assert emitted(masked_at_both_edges, kp.f16, kp.f16, SHAPE).count("mbarrier::complete_tx") == 2
     assert all("cp.async.cg" in emitted(form, kp.bf16, kp.bf16, SHAPE) for form in (sliced, gathered))
+    assert "st.shared.b32" in (text := emitted(gathered_with_zeros)) and text.count("cp.async.cg") == (128 + 64) // 16
 
 
 def test_a_loop_runs_on_while_its_products_do_unless_it_needs_them():

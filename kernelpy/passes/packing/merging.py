@@ -99,10 +99,22 @@ def _locate(access: Instr, alignment: Alignment, nbytes: int) -> tuple[_PackAddr
         return None, 0
     *leading, last = access.indices
     count = nbytes // buffer.dtype.itemsize
-    base, offset = (None, last.value) if isinstance(last, Const) else base_and_offset(last)
+    base, offset = (None, last.value) if isinstance(last, Const) else _split(last)
     if base is not None and alignment.of(base) < count:
         return None, 0
     return _PackAddress(access.op, buffer, tuple(leading), base, offset - offset % count), offset % count
+
+
+def _split(index: Value) -> tuple[Value, int]:
+    """Into a base and a constant offset. A change of sign on the way changes no bit."""
+    base, offset = base_and_offset(_without_cast(index))
+    return _without_cast(base), offset
+
+
+def _without_cast(value: Value) -> Value:
+    if isinstance(value, Instr) and value.op is ops.CAST and value.args[0].dtype.is_integer:
+        return value.args[0] if value.args[0].dtype.bits == value.dtype.bits else value
+    return value
 
 
 def _has_aligned_rows(buffer: Buffer) -> bool:

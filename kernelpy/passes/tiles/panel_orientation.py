@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Program, Value
-from kernelpy.ir.tiles import Dot
+from kernelpy.ir.tiles import Dot, MaskedGather
 from kernelpy.ir.traversal import instructions
 from kernelpy.passes.tiles.residence import Residence
 from kernelpy.passes.tiles.transposes import transpose_tiles
@@ -24,4 +24,7 @@ def transpose_if_faster(program: Program, lanes: int) -> Program:
 
     products = [Dot.of(instr.args) for instr in instructions(program.body) if instr.op is ops.TILE_DOT]
     gains = [dot.rows >= lanes and is_streamed(dot.b) and not is_streamed(dot.a) for dot in products]
-    return transpose_tiles(program) if gains and all(gains) else program
+    gathers_rows = any(
+        min(x.shape) > 1 for x in instructions(program.body) if MaskedGather.of(x)
+    )  # whose elements would then be loaded one by one
+    return transpose_tiles(program) if gains and all(gains) and not gathers_rows else program

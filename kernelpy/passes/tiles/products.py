@@ -6,16 +6,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from functools import partial
 
 from kernelpy.analysis.effects import memory_bytes, use_counts, written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Space, Value, const
-from kernelpy.ir.tiles import Dot, Gather, Transpose
+from kernelpy.ir.nodes import Block, Instr, Program, Space, Value, const
+from kernelpy.ir.tiles import Dot, Gather, MaskedGather, Transpose
 from kernelpy.ir.traversal import instructions
-from kernelpy.passes.tiles import layouts
-from kernelpy.passes.tiles.exchanges import gathered, transposed
+from kernelpy.passes.tiles import exchanges, layouts
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.layouts import Layout
 from kernelpy.passes.tiles.prefetching import prefetch_tiles
@@ -23,7 +22,8 @@ from kernelpy.passes.tiles.reductions import ReducingTiles
 from kernelpy.passes.tiles.registers import Fragment, flat
 from kernelpy.passes.tiles.slices import Slices
 from kernelpy.passes.tiles.spreading import shapes
-from kernelpy.passes.tiles.staging import Copied, Stage
+from kernelpy.passes.tiles.staging import Copied, Gathered, Stage
+from kernelpy.passes.tiles.thread_local import is_thread_local
 from kernelpy.passes.tiles.window import Window, is_masked
 
 _STAGED_BYTES = 64  # of each row of the left factor, at a time
@@ -49,12 +49,14 @@ def _in_registers(program: Program, thrift: int, shuffle_width: int) -> Program:
         if Slices.suit(product, thrift) and loads.issuperset(Dot.of(product.args).factors)
     }
     # The products choose, unless another tile is larger: beside a matrix times a vector, it would crowd a few threads.
-    candidates = max(shapes(program), key=math.prod), max((x.shape for x in held_tiles(program)), key=math.prod)
+    gathered = gathered_tiles(program)
+    held = [tile for tile in held_tiles(program) if tile not in gathered]
+    candidates = max(shapes(program), key=math.prod), max((x.shape for x in held), key=math.prod)
     options = [layouts.blocked(shape, is_full=bool(sliced), run=_run(program)) for shape in dict.fromkeys(candidates)]
-    layout = min(options, key=partial(_work, program))
+    layout = min(options, key=partial(_work, held))
     if not any(tile.op is ops.TILE_DOT for tile in held_tiles(program)):  # a product has no registers to spare
         program = prefetch_tiles(program, layout)
-    return MultiplyingTiles(program, layout, sliced, thrift, shuffle_width).run()
+    return MultiplyingTiles(program, layout, sliced, thrift, shuffle_width, gathered).run()
 
 
 def _run(program: Program) -> int:
@@ -67,11 +69,11 @@ def _run(program: Program) -> int:
     return _RUN * 2 if any(dtype.itemsize == 2 for dtype in moved) else _RUN
 
 
-def _work(program: Program, layout: Layout) -> int:
+def _work(tiles: Sequence[Instr], layout: Layout) -> int:
     """About how many steps each thread takes."""
     return sum(
         math.prod(layouts.counts(layout, tile.shape)) * (Dot.of(tile.args).k if tile.op is ops.TILE_DOT else 1)
-        for tile in held_tiles(program)
+        for tile in tiles
     )
 
 
@@ -88,6 +90,19 @@ def factor_loads(program: Program) -> set[Value]:
     return {load for load in loads if not uses[load] and load.buffer not in written}
 
 
+def gathered_tiles(program: Program) -> set[Value]:
+    """The gathers that only products use, and the tiles that only those use. Threads compute them as they fetch."""
+    uses, instrs, written = use_counts(program.body), list(instructions(program.body)), written_arrays(program.body)
+    factors = [x for instr in instrs if instr.op is ops.TILE_DOT for x in Dot.of(instr.args).factors]
+    uses.subtract(x for x in factors if MaskedGather.of(x) and 1 not in x.shape and is_thread_local(x, written))
+    found: set[Value] = set()
+    for instr in reversed(instrs):
+        if instr.shape and instr in uses and not uses[instr]:
+            found.add(instr)
+            uses.subtract(instr.args)
+    return found
+
+
 def held_tiles(program: Program) -> list[Instr]:
     """The instructions whose tiles are in registers."""
     loads = factor_loads(program)
@@ -96,12 +111,21 @@ def held_tiles(program: Program) -> list[Instr]:
 
 class MultiplyingTiles(ReducingTiles):
     def __init__(
-        self, program: Program, layout: Layout, sliced: Container[Instr] = (), thrift: int = 1, shuffle_width: int = 1
+        self,
+        program: Program,
+        layout: Layout,
+        sliced: Container[Instr] = (),
+        thrift: int = 1,
+        shuffle_width: int = 1,
+        gathered: Container[Value] = (),
     ) -> None:
         super().__init__(program, layout, thrift, shuffle_width)
         self.factor_loads = factor_loads(program)
-        self.sliced = sliced
+        self.sliced, self.gathered = sliced, gathered
         self.windows: dict[Value, Window] = {}
+
+    def block(self, block: Block) -> None:
+        super().block([statement for statement in block if statement not in self.gathered])
 
     def is_elementwise(self, statement: object) -> bool:
         return statement not in self.factor_loads and super().is_elementwise(statement)
@@ -112,9 +136,9 @@ class MultiplyingTiles(ReducingTiles):
         elif instr.op is ops.TILE_DOT:
             self.fragments[instr] = self.product(instr, args)
         elif instr.op is ops.TILE_TRANSPOSE:
-            self.fragments[instr] = transposed(self, Transpose.of(args))
+            self.fragments[instr] = exchanges.transposed(self, Transpose.of(args))
         elif instr.op is ops.TILE_GATHER:
-            self.fragments[instr] = gathered(self, Gather.of(args))
+            self.fragments[instr] = exchanges.gathered(self, Gather.of(args))
         else:
             super().tile_instr(instr, args)
 
@@ -131,7 +155,7 @@ class MultiplyingTiles(ReducingTiles):
     def stage(self, product: Instr, factor: Value, axis: int, steps: int) -> Stage:
         if isinstance(factor, Instr) and factor in self.windows:
             return Copied(self, product, factor, axis, steps, self.windows[factor])
-        return Stage(self, product, factor, axis, steps)
+        return (Gathered if factor in self.gathered else Stage)(self, product, factor, axis, steps)
 
     def accumulate(self, instr: Instr, dot: Dot, start: Fragment, steps: int, slices: Slices | None = None) -> Fragment:
         """`start` plus the product, or plus this thread's slice of it. So many `steps` are staged at a time."""

@@ -12,10 +12,10 @@ from kernelpy.analysis.effects import exited_regions, reference_counts, use_coun
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Cell, Instr, Program, Value
 from kernelpy.ir.ops import Effect, Rule
-from kernelpy.ir.tiles import Access, Dot
+from kernelpy.ir.tiles import Access, Dot, MaskedGather
 from kernelpy.ir.traversal import all_blocks, operands, walk
 
-_FREE = (ops.TILE_FILL, ops.TILE_INDEX)
+_AFFINE, _MAX_AFFINE_DEPTH = (ops.ADD, ops.SUB, ops.CAST, ops.WRAP), 5
 _MOVES = (ops.TILE_TRANSPOSE, ops.TILE_GATHER)  # which cannot work in place
 _MAX_CHAIN = 50  # of tiles that are nowhere, each of which takes a few of Python's frames
 
@@ -23,6 +23,14 @@ _MAX_CHAIN = 50  # of tiles that are nowhere, each of which takes a few of Pytho
 def is_turned(access: Instr) -> bool:
     """Whether the rows of a loaded or stored matrix run across those of its array."""
     return Access.of(access.args).is_transposed and 1 not in access.shape
+
+
+def _is_free(tile: Value, depth: int = _MAX_AFFINE_DEPTH) -> bool:
+    """Whether it costs less to compute than to load. As an index, a row that counts then makes a contiguous access."""
+    if not isinstance(tile, Instr) or tile.op in (ops.TILE_FILL, ops.TILE_INDEX):
+        return True
+    is_affine = tile.op in _AFFINE and tile.shape[0] == 1 and tile.dtype.is_integer
+    return is_affine and depth > 0 and all(_is_free(arg, depth - 1) for arg in tile.args if arg.shape)
 
 
 class Residence:
@@ -45,7 +53,7 @@ class Residence:
                 own, sweeps[statement] = users[statement], {time}
                 times = {each for user in own for each in sweeps[user]}
                 length = 1 + max((chain[user] for user in own), default=0)
-                if statement.op in _FREE or (
+                if _is_free(statement) or (
                     length <= _MAX_CHAIN
                     and self._is_for(statement, own, len(times))
                     and self._stays_the_same(statement, block[time + 1 : max(times) + 1])
@@ -82,6 +90,9 @@ class Residence:
         if tile.op is ops.TILE_LOAD:
             is_factor = user.op is ops.TILE_DOT and tile in Dot.of(user.args).factors
             return is_factor or not is_turned(tile)
+        if gather := MaskedGather.of(tile):  # it needs a panel, since a product may ask for elements in the padding
+            masked = MaskedGather.of(user)
+            return masked is not None and masked.load is tile and gather.load.buffer not in self._written
         is_broadcast = user.op.rule is not Rule.TILE and user.shape != tile.shape
         return tile.op.effect is Effect.NONE and tile.op.rule is not Rule.TILE and not is_broadcast
 

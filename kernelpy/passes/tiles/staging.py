@@ -8,15 +8,18 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
+from kernelpy.analysis.contiguity import Contiguity
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Value, const
-from kernelpy.ir.tiles import Dot
+from kernelpy.ir.tiles import Dot, MaskedGather
 from kernelpy.ir.types import bool_, u32
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.layouts import has_aligned_rows
 from kernelpy.passes.tiles.registers import RegisterTiles
+from kernelpy.passes.tiles.thread_local import Elements
 from kernelpy.passes.tiles.window import Window
 from kernelpy.passes.tiles.words import Words
 
@@ -72,24 +75,15 @@ class _Share(NamedTuple):
     place: Index
 
 
-class Copied(Stage):
-    """The same, of a factor that is still in its array."""
+class _Fetched(Stage):
+    """The same, of a factor that is still in its array. Each thread fetches blocks of `deep` steps by `run` places."""
 
-    def __init__(
-        self, tiles: RegisterTiles, product: Instr, load: Instr, axis: int, steps: int, window: Window
-    ) -> None:
-        super().__init__(tiles, product, load, axis, steps)
-        self.window, self.runs_along_depth = window, bool(axis) == window.is_transposed
-        is_narrow = load.dtype.itemsize < u32.itemsize and has_aligned_rows(load)
-        self.run = math.gcd(self.length, _RUN, max(1, steps * self.length // tiles.threads))
-        self.deep = math.gcd(steps, u32.itemsize // load.dtype.itemsize) if is_narrow and self.runs_along_depth else 1
-        # So many neighbours in the array are loaded together, and held in words.
-        self.together = self.deep if self.runs_along_depth else self.run if is_narrow else 1
-        self.offsets = [(step, place) for place in range(self.run) for step in range(self.deep)]
+    def share_out(self, deep: int, run: int, runs_along_depth: bool, fill: Value, *, is_joined: bool) -> None:
+        self.deep, self.run, self.runs_along_depth = deep, run, runs_along_depth
+        self.offsets = [(step, place) for place in range(run) for step in range(deep)]
         self.shares = self.deal_out()
         self.fetched = [
-            Words(tiles.b, "fetched", [window.fill] * len(self.offsets), is_joined=self.together > 1)
-            for _ in self.shares
+            Words(self.tiles.b, "fetched", [fill] * len(self.offsets), is_joined=is_joined) for _ in self.shares
         ]
 
     def deal_out(self) -> list[_Share]:
@@ -105,6 +99,29 @@ class Copied(Stage):
             )
             shares.append(_Share(tests, step * self.deep, place * self.run))
         return shares
+
+    def fill(self, first_step: Index) -> None:
+        tiles = self.tiles
+        for share, words in zip(self.shares, self.fetched, strict=True):
+            with tiles.b.provided(share.tests):
+                elements = dict(zip(self.offsets, words.read(), strict=True))
+                for step, place in itertools.product(range(self.deep), range(self.run)):
+                    element = tiles.as_factor(self.product, elements[step, place])
+                    tiles.store(self.buffer, (share.step + step, share.place + place), element)
+
+
+class Copied(_Fetched):
+    def __init__(
+        self, tiles: RegisterTiles, product: Instr, load: Instr, axis: int, steps: int, window: Window
+    ) -> None:
+        super().__init__(tiles, product, load, axis, steps)
+        self.window, runs_along_depth = window, bool(axis) == window.is_transposed
+        is_narrow = load.dtype.itemsize < u32.itemsize and has_aligned_rows(load)
+        run = math.gcd(self.length, _RUN, max(1, steps * self.length // tiles.threads))
+        deep = math.gcd(steps, u32.itemsize // load.dtype.itemsize) if is_narrow and runs_along_depth else 1
+        # So many neighbours in the array are loaded together, and held in words.
+        self.together = deep if runs_along_depth else run if is_narrow else 1
+        self.share_out(deep, run, runs_along_depth, window.fill, is_joined=self.together > 1)
 
     def reach(self) -> Index:
         return self.window.reach(1 - self.axis)
@@ -124,14 +141,27 @@ class Copied(Stage):
         with b.inside(branch.otherwise):
             load(part, is_inside=False)
 
-    def fill(self, first_step: Index) -> None:
-        tiles = self.tiles
+
+class Gathered(_Fetched):
+    """A thread computes the indices of what it fetches, which are runs along the factor's rows."""
+
+    def __init__(self, tiles: RegisterTiles, product: Instr, factor: Value, axis: int, steps: int) -> None:
+        super().__init__(tiles, product, factor, axis, steps)
+        gather = MaskedGather.of(factor)
+        assert gather is not None
+        run = math.gcd(self.length if axis else steps, _RUN)
+        self.gather, self.elements = gather, Elements(tiles, Contiguity(tiles.program, run))
+        self.share_out(1 if axis else run, run if axis else 1, not axis, const(factor.dtype, 0), is_joined=False)
+
+    def fetch(self, first_step: Index) -> None:
+        b, (load, mask, keeps), at = self.tiles.b, self.gather, self.elements.at
         for share, words in zip(self.shares, self.fetched, strict=True):
-            with tiles.b.provided(share.tests):
-                elements = dict(zip(self.offsets, words.read(), strict=True))
-                for step, place in itertools.product(range(self.deep), range(self.run)):
-                    element = tiles.as_factor(self.product, elements[step, place])
-                    tiles.store(self.buffer, (share.step + step, share.place + place), element)
+            corner = self.in_factor(share.step + first_step, share.place)
+            offsets, loaded = range(len(self.offsets)), list[Value]()
+            for is_on, own in itertools.groupby(offsets, partial(at, mask, *corner)):
+                places = [[at(index, *corner, offset) for index in load.indices] for offset in own]
+                loaded += self.elements.load(load, b.emit(ops.EQ, is_on, keeps), places)
+            words.write(loaded)
 
 
 def _aligned(window: Window, count: int) -> tuple[Value, Window]:

@@ -20,9 +20,11 @@ from kernelpy.passes.tiles.window import Window, is_of_whole_matrix
 
 def suits_tma(access: Value) -> bool:
     assert isinstance(access, Instr)
+    if access.op.rule is not ops.Rule.TILE:
+        return False
     array = access.buffer
     has_rows = array.type is not None and array.type.layout >= Layout.ROWS and len(array.shape) <= MAX_RANK
-    return access.op is not ops.LOAD and has_rows and is_of_whole_matrix(access)
+    return has_rows and is_of_whole_matrix(access)
 
 
 def address_of(b: Builder, array: Buffer, indices: Sequence[Value]) -> Index:
@@ -32,9 +34,10 @@ def address_of(b: Builder, array: Buffer, indices: Sequence[Value]) -> Index:
     return address
 
 
-def copy_pack(destination: Index, source: Index, nbytes: Value) -> None:
+def copy_pack(destination: Index, source: Index, nbytes: Value, *, through_l1: bool = False) -> None:
     """Starts to copy 16 bytes, of which those past `nbytes` are zeros."""
-    ptx.run(destination.b, "cp.async.cg.shared.global [%0], [%1], 16, %2;", destination, source, nbytes)
+    text = f"cp.async.{'ca' if through_l1 else 'cg'}.shared.global [%0], [%1], 16, %2;"
+    ptx.run(destination.b, text, destination, source, nbytes)
 
 
 class Copy(NamedTuple):

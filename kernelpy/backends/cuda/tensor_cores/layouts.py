@@ -22,12 +22,11 @@ from numpy.typing import NDArray
 
 from kernelpy.analysis.effects import written_arrays, written_cells
 from kernelpy.backends.cuda.tensor_cores.copies import suits_tma
+from kernelpy.backends.cuda.tensor_cores.gathers import copyable_gathers
 from kernelpy.backends.cuda.tensor_cores.instructions import can_be_held, can_transpose, depth_unit, is_wgmma_of_tf32
 from kernelpy.backends.cuda.tensor_cores.registers import WARP_ROWS
-from kernelpy.backends.cuda.tensor_cores.warps import is_thread_local
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
-    Block,
     Const,
     For,
     Id,
@@ -41,9 +40,9 @@ from kernelpy.ir.nodes import (
 )
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.tiles import Access, Dot, Gather, Mma, MmaWait, Move, Operands, Transpose
+from kernelpy.ir.tiles import Access, Dot, Gather, MaskedGather, Mma, MmaWait, Move, Operands, Transpose
 from kernelpy.ir.traversal import computed_from, instructions, loops, reachable
-from kernelpy.ir.types import PACK_BYTES, bool_, i32, void
+from kernelpy.ir.types import bool_, i32, void
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.known_indices import known_indices
@@ -86,6 +85,7 @@ class _Assign(Rewriter):
         super().__init__(program)
         self.has_producer, self.written = has_producer, set(written_arrays(program.body))
         self.loops = {x: loop for loop in loops(program.body) for x in instructions(loop.body)}  # the innermost
+        self.gathers = copyable_gathers(program) if has_producer else {}
         self.padded: dict[_Source, Shape] = {}
         self.shared: dict[_Source, Value] = {}
         products = [instr for instr in instructions(program.body) if isinstance(instr.target, MatrixInstruction)]
@@ -139,12 +139,7 @@ class _Assign(Rewriter):
             return False
         if tile.op is ops.TILE_LOAD:
             return not is_masked(tile) and len(Access.of(tile.args).sides) == 2
-        return (
-            tile.op is ops.LOAD
-            and self.has_producer
-            and _gathers_rows(tile, self.program.body)
-            and is_thread_local(tile, self.written)
-        )
+        return tile in self.gathers
 
     def copied(self, load: Value) -> _Source:
         assert isinstance(load, Instr)
@@ -162,7 +157,8 @@ class _Assign(Rewriter):
     def inputs_of_factors(self) -> list[Instr]:
         """The loads that factors are computed from, if they are large enough to be worth a copy."""
         instrs = list(instructions(self.program.body))
-        inputs: dict[Value, tuple[Value, ...]] = {x: x.args for x in instrs if x.op not in (ops.TILE_DOT, ops.LOAD)}
+        computed = (x for x in instrs if x.op not in (ops.TILE_DOT, ops.LOAD) and x not in self.gathers)
+        inputs: dict[Value, tuple[Value, ...]] = {x: x.args for x in computed}
         feeding = reachable([x for product in self.factors for x in Dot.of(product.args).factors], inputs)
         loads = (x for x in instrs if x in feeding and x.shape and self.can_copy(x))
         rows, row_bytes = _MIN_PREFETCHED
@@ -202,7 +198,8 @@ class _Assign(Rewriter):
 
     def to_shared(self, source: _Source, tile: Value) -> Value:
         b, move = self.b, Move.shaped(source.shape, source.is_transposed, tile)
-        name = tile.buffer.name if source.is_copied and isinstance(tile, Instr) else source.tile.name or "computed"
+        load = _load_under(tile)
+        name = load.buffer.name if source.is_copied and isinstance(load, Instr) else source.tile.name or "computed"
         layout = SharedLayout(tile.dtype, name, self.padded[source], source.is_tf32)
         if not source.is_copied:
             return b.instruction(ops.CONVERT_LAYOUT, move.args(), tile.dtype, layout)
@@ -244,10 +241,16 @@ def is_read_in_place(right: Value, instruction: MatrixInstruction) -> bool:
     while isinstance(right, Instr) and right.op in (ops.TILE_TRANSPOSE, ops.TILE_GATHER):
         is_transposed ^= right.op is ops.TILE_TRANSPOSE
         right = right.args[-1]
-    if not isinstance(load := right, Instr) or load.op.effect is not Effect.LOAD or load.dtype is not instruction.b:
+    load = _load_under(right)
+    if not isinstance(load, Instr) or load.op.effect is not Effect.LOAD or load.dtype is not instruction.b:
         return False
     runs_along_depth = is_transposed != (load.op is ops.TILE_LOAD and Access.of(load.args).is_transposed)
     return runs_along_depth or can_transpose(instruction)
+
+
+def _load_under(tile: Value) -> Value:
+    """The tile itself, unless it only masks a gather."""
+    return gather.load if (gather := MaskedGather.of(tile)) else tile
 
 
 def _known_places(gather: Gather) -> list[NDArray[Any]] | None:
@@ -267,21 +270,3 @@ def _as_slice(tile: Value, axis: int) -> tuple[Value, int] | None:
     start = int(places[axis][0, 0])
     places[axis] = places[axis] - start
     return (gather.tile, start) if np.array_equal(places, np.indices(tile.shape)) else None
-
-
-def _gathers_rows(load: Instr, body: Block) -> bool:
-    """Whether the last index alone changes along the tile's rows, which may then be runs of the array's.
-
-    Indices that come from a loaded matrix are the codes of a lookup table, and make no runs.
-    """
-    sources = (x for x in computed_from(load.indices, body) if isinstance(x, Instr) and x.op.effect is Effect.LOAD)
-    if any(min(x.shape, default=1) > 1 for x in sources):
-        return False
-    *outer, last = load.indices
-    has_whole_packs = load.shape[1] * load.dtype.itemsize % PACK_BYTES == 0
-    return (
-        load.buffer.has_aligned_rows
-        and has_whole_packs
-        and all(index.shape[1:] in ((), (1,)) for index in outer)
-        and bool(last.shape)
-    )

@@ -46,10 +46,11 @@ from kernelpy.backends.cuda.tensor_cores.warps import may_diverge, specialise_wa
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Id, If, Instr, Program, Space, const, fixed_buffer, position
-from kernelpy.ir.tiles import Move
+from kernelpy.ir.tiles import MaskedGather, Move
 from kernelpy.ir.traversal import all_blocks, instructions
 from kernelpy.ir.types import i32, u8
 from kernelpy.ir.verifier import verify
+from kernelpy.passes.reciprocals import multiply_by_reciprocals
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.masks import skip_open_masks
 from kernelpy.passes.tiles.transposes import absorb_transposes
@@ -58,7 +59,7 @@ from kernelpy.passes.tiles.transposes import absorb_transposes
 _REGISTERS = {2: (224, 56), 3: (160, 32)}
 _REGISTERS_WITH_GATHERS = {2: (208, 88), 3: (152, 56)}
 _REGISTERS_FOR_MANY_RESULTS = {**_REGISTERS, 2: (232, 40)}
-_MANY_RESULTS = 160
+_FEW_RESULTS, _MANY_RESULTS = 64, 160
 _FEW_ROWS = 32
 # To fit shared memory. In the last, reductions and transposes stage an eighth as much.
 _ATTEMPTS = (Prefetching.ALL, 1), (Prefetching.IN_LOOPS, 1), (Prefetching.NONE, 8)
@@ -150,7 +151,7 @@ class _Lowering:
         self.hosts = share_rings(program, alike) if self.has_producer else {}
 
     def allocate(self, room: int) -> Allocation:
-        gathers = any(load.op is ops.LOAD for load in self.copies.values())  # and needs room for its cache
+        gathers = any(map(MaskedGather.of, self.copies.values()))  # and needs room for its cache
         return allocate(
             self.program,
             room,
@@ -199,10 +200,12 @@ class _Lowering:
         multiplying = skip_open_masks(look_ahead(multiplying, rings, self.warpgroups))
         multiplying = pipeline(chain_products(multiplying), rings, self.warpgroups)
         consumer = Consumer(multiplying, group, self.warpgroups, has_producer=True)
-        producer = Producer(copying, group, has_few_registers=self.warpgroups > 1)
+        producer = Producer(multiply_by_reciprocals(copying), group, has_few_registers=self.warpgroups > 1)
         results = max(result_registers(block, self.warpgroups) for block in all_blocks(self.program.body))
         shares = _REGISTERS_FOR_MANY_RESULTS if results >= _MANY_RESULTS else _REGISTERS
-        shares = _REGISTERS_WITH_GATHERS if any(x.shape[0] > _FEW_ROWS for x in producer.gathers) else shares
+        gathered_rows = max((x.shape[0] for x in producer.gathers), default=0)
+        if gathered_rows > _FEW_ROWS:
+            shares = _REGISTERS_WITH_GATHERS if results > _FEW_RESULTS else {}
         registers = shares.get(self.warpgroups) if self.architecture.is_hopper else None
         b, threads = Builder(), consumer.threads + WARPGROUP
         thread = Index(b, position(Id.LOCAL, 0, i32, (threads,)))

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kernelpy.analysis.contiguity import Contiguity
 from kernelpy.backends.cuda.tensor_cores import ptx
 from kernelpy.backends.cuda.tensor_cores.copies import Copy, address_of, copy_pack, suits_tma
+from kernelpy.backends.cuda.tensor_cores.gathers import needless_selects
 from kernelpy.backends.cuda.tensor_cores.registers import WARPGROUP
 from kernelpy.backends.cuda.tensor_cores.schedules import CLUSTER
 from kernelpy.backends.cuda.tensor_cores.side import Side, Workgroup
 from kernelpy.backends.cuda.tensor_cores.stages import Slot, Stage, arrive, wait_for
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Instr, Program, Value, const
-from kernelpy.ir.tiles import Move
+from kernelpy.ir.nodes import Block, Const, Instr, Param, Program, Value, const
+from kernelpy.ir.ops import Effect
+from kernelpy.ir.tiles import MaskedGather, Move
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import PACK_BYTES, u32
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.layouts import Axis
@@ -22,12 +26,26 @@ _PACKS_IN_A_ROW = 8  # that neighbouring threads gather
 
 class Producer(Side):
     def __init__(self, program: Program, group: Workgroup, *, has_few_registers: bool) -> None:
-        self.gathers = {load for load in group.copies.values() if load.op is ops.LOAD}
-        run = max((PACK_BYTES // load.dtype.itemsize for load in self.gathers), default=1)
+        copied = (Move.of(x.args).tile for x in instructions(program.body) if x.op is ops.ASYNC_COPY)
+        self.gathers = {tile: gather for tile in copied if (gather := MaskedGather.of(tile))}
+        run = max((gather.run for gather in self.gathers.values()), default=1)
         down = WARPGROUP // _PACKS_IN_A_ROW
         super().__init__(program, (Axis(down, 1, down), Axis(_PACKS_IN_A_ROW, run, _PACKS_IN_A_ROW)), group)
         self.words_in_flight = 4 if has_few_registers else 16
-        self.indices: dict[Value, tuple[Value, ...]] = {}
+        self.contiguity, self.sectors = Contiguity(program, run), Contiguity(program, 2 * run)
+        self.needless = needless_selects(program, self.gathers.values())
+        self.skipped = {*self.gathers, *(gather.load for gather in self.gathers.values())}  # `gather` reads them
+
+    def begin(self) -> None:
+        """What follows from the launch's arguments alone is computed once, since NVRTC would leave a division."""
+        super().begin()
+        constant: dict[Value, Instr] = {}
+        for instr in self.program.body:
+            is_pure = isinstance(instr, Instr) and instr.op.effect is Effect.NONE and not instr.shape
+            if is_pure and all(isinstance(x, Const | Param) or x in constant for x in instr.args):
+                constant[instr] = instr
+        self.block([*constant.values()])
+        self.skipped.update(constant.values())
 
     def end(self) -> None:
         """A thread must outlast its copies, whose arrivals the consumers wait for."""
@@ -43,14 +61,25 @@ class Producer(Side):
                 self.end()
         return super().instr(instr, args)
 
+    def block(self, block: Block) -> None:
+        super().block([statement for statement in block if statement not in self.skipped])
+
+    def element(self, instr: Instr, args: tuple[Value, ...], r: int, c: int) -> Value:
+        if c % self.contiguity.run and self.contiguity.is_constant(instr):
+            return self.fragments[instr][r][c - 1]
+        if instr in self.needless:
+            index = self.value(self.needless[instr])
+            args = args[0], index, index
+        return super().element(instr, args, r, c)
+
     def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
-        if instr in self.copied and instr.op is ops.LOAD:
-            self.indices[instr] = args
-        elif instr.op is ops.ASYNC_COPY and instr.layout and isinstance(load := Move.of(args).tile, Instr):
+        if instr.op is ops.ASYNC_COPY and instr.layout and isinstance(load := Move.of(args).tile, Instr):
             slot = self.cursors[instr.layout].advance(instr.layout)
             wait_for(slot.empty, slot.phase ^ 1, self.architecture.capability)
-            is_row = slot.stage.layout.shape[0] == 1
-            (self.gather if load.op is ops.LOAD else self.copy_row if is_row else self.copy)(load, slot)
+            if load in self.gathers:
+                self.gather(self.gathers[load], slot)
+            else:
+                (self.copy_row if slot.stage.layout.shape[0] == 1 else self.copy)(load, slot)
         else:
             super().tile_instr(instr, args)
 
@@ -97,24 +126,33 @@ class Producer(Side):
             ptx.fence_proxy(self.b)
         arrive(full)
 
-    def gather(self, load: Instr, slot: Slot) -> None:
-        """A thread copies packs if all its indices lie in aligned runs, and single elements if not."""
-        b, shape, run = self.b, load.shape, PACK_BYTES // load.dtype.itemsize
-        indices = [self.fragment(index, shape) for index in self.indices[load]]
+    def gather(self, gather: MaskedGather, slot: Slot) -> None:
+        """A thread copies packs if all its indices lie in aligned runs with one mask each, and elements if not."""
+        b, load, shape = self.b, gather.load, gather.load.shape
+        operands = [self.value(x) for x in (gather.mask, *load.indices)]
+        fragments = [self.fragment(operand, shape) for operand in operands]
         packs = [
-            (row, column, [tuple(fragment[r][c + k] for fragment in indices) for k in range(run)])
+            (row, column, [tuple(fragment[r][c + k] for fragment in fragments) for k in range(gather.run)])
             for r, row in enumerate(self.places(0, shape[0]))
-            for c, column in list(enumerate(self.places(1, shape[1])))[::run]
+            for c, column in list(enumerate(self.places(1, shape[1])))[:: gather.run]
         ]
-        runs = dict.fromkeys(tuple(index[-1] for index in elements) for *_, elements in packs)
-        with b.when(b.all_of([self.is_a_pack(each) for each in runs])) as branch:
+        masks, places = (dict.fromkeys(tuple(x[n] for x in elements) for *_, elements in packs) for n in (0, -1))
+        tests = [b.emit(ops.EQ, run[0], mask) for run in masks for mask in run if mask is not run[0]]
+        tests += [] if self.contiguity.counts(load.indices[-1]) else map(self.is_a_pack, places)
+
+        def by_packs() -> None:
             for row, column, elements in packs:
                 with self.if_real(shape, row, column):
-                    self.gather_pack(load, slot.stage.address(row, column), elements[0])
+                    self.gather_pack(gather, slot.stage.address(row, column), *elements[0])
             self.arrive_after_copies(slot.full)
+
+        if not tests:
+            return by_packs()
+        with b.when(b.all_of(tests)) as branch:
+            by_packs()
         with b.inside(branch.otherwise):
             for row, column, elements in packs:
-                self.gather_elements(load, slot.stage, row, column, elements)
+                self.gather_elements(gather, slot.stage, row, column, elements)
             self.arrive_after_stores(slot.full)
 
     def is_a_pack(self, places: Sequence[Value]) -> Value:
@@ -122,19 +160,25 @@ class Producer(Side):
         follow = (self.index(place).equals(first + k) for k, place in enumerate(places[1:], 1))
         return self.b.all_of([(first & len(places) - 1).equals(0), *follow])
 
-    def gather_pack(self, load: Instr, destination: Index, first: tuple[Value, ...]) -> None:
+    def gather_pack(self, gather: MaskedGather, destination: Index, mask: Value, *first: Value) -> None:
         """No allocation ends within a pack, so one that starts inside the array can be read."""
-        b, nbytes = self.b, const(u32, PACK_BYTES)
-        wanted = (
-            b.emit(ops.SELECT, self.is_in_range(load.buffer, first), nbytes, 0) if self.group.checks_tiles else nbytes
-        )
-        copy_pack(destination, address_of(b, load.buffer, first), wanted)
+        b, array = self.b, gather.load.buffer
+        tests = [b.emit(ops.EQ, mask, gather.keeps), *[self.is_in_range(array, first)] * self.group.checks_tiles]
+        nbytes = b.emit(ops.SELECT, b.all_of(tests), const(u32, PACK_BYTES), 0)
+        # A pack is half of the sector that the second-level cache sends. If a run ends with it, L1 keeps the other.
+        is_short = self.contiguity.counts(last := gather.load.indices[-1]) and not self.sectors.counts(last)
+        copy_pack(destination, address_of(b, array, first), nbytes, through_l1=is_short)
 
     def gather_elements(
-        self, load: Instr, stage: Stage, row: Index, column: Index, elements: Sequence[tuple[Value, ...]]
+        self, gather: MaskedGather, stage: Stage, row: Index, column: Index, elements: Sequence[tuple[Value, ...]]
     ) -> None:
-        loaded = [self.guarded(load, row, column, *index) for index in elements]
+        b, load = self.b, gather.load
+        cells = [b.declare(load.name, const(load.dtype, 0)) for _ in elements]
+        for cell, (mask, *index) in zip(cells, elements, strict=True):
+            with b.when(b.emit(ops.EQ, mask, gather.keeps)):
+                b.write(cell, self.guarded(load, row, column, *index))
+        loaded = [b.read(cell) for cell in cells]
         run = max(1, 4 // load.dtype.itemsize)
         with self.if_real(load.shape, row, column):
             for k in range(0, len(loaded), run):
-                stage.store(row, column + k, [ptx.packed(self.b, loaded[k : k + run])], run)
+                stage.store(row, column + k, [ptx.packed(b, loaded[k : k + run])], run)

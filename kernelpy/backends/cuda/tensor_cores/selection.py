@@ -16,7 +16,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, MatrixInstruction, Program, Value
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.tiles import Access, Dot
+from kernelpy.ir.tiles import Access, Dot, MaskedGather
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import f16, f32
 from kernelpy.passes.dead_code import remove_dead_code
@@ -44,7 +44,7 @@ def find_instruction(dot: Dot, table: Sequence[MatrixInstruction]) -> MatrixInst
 
 
 def _is_loaded(factor: Value) -> bool:
-    return isinstance(factor, Instr) and factor.op.effect is Effect.LOAD
+    return (isinstance(factor, Instr) and factor.op.effect is Effect.LOAD) or MaskedGather.of(factor) is not None
 
 
 def choose(program: Program, table: Sequence[MatrixInstruction]) -> tuple[dict[Instr, MatrixInstruction], Obstacles]:

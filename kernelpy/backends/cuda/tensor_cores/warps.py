@@ -10,12 +10,13 @@ from collections.abc import Container
 
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Break, Buffer, For, Instr, Loop, Program, Value
-from kernelpy.ir.ops import Effect, Rule
+from kernelpy.ir.nodes import Break, For, Instr, Loop, Program, Value
+from kernelpy.ir.ops import Effect
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Move
 from kernelpy.ir.traversal import computed_from, instructions, walk
 from kernelpy.passes.dead_code import remove_dead_code
+from kernelpy.passes.tiles.thread_local import is_thread_local
 
 
 def may_diverge(program: Program) -> bool:
@@ -39,21 +40,6 @@ def needs_checks_to_end(program: Program) -> bool:
 def _sees_writes(program: Program) -> bool:
     written = written_arrays(program.body)
     return any(x.op is ops.LOAD and not x.shape and x.buffer in written for x in instructions(program.body))
-
-
-def is_thread_local(tile: Value, written: Container[Buffer]) -> bool:
-    """Whether any thread can compute any element of it by itself, from arrays that stay as they are."""
-    pending, seen = [tile], set()
-    while pending:
-        if not isinstance(value := pending.pop(), Instr) or not value.shape or value in seen:
-            continue
-        seen.add(value)
-        pending += value.args
-        is_elementwise = value.op.effect is Effect.NONE and value.op.rule is not Rule.TILE
-        is_load = value.op.effect is Effect.LOAD and value.buffer not in written
-        if not (is_elementwise or is_load or value.op in (ops.TILE_INDEX, ops.TILE_FILL)):
-            return False
-    return True
 
 
 def specialise_warps(program: Program) -> tuple[Program, Program]:

@@ -67,9 +67,10 @@ class _Writer(Expressions):
         ]
 
     def factor(self, place: Place, shape: Shape) -> str:
+        write = self.one_of(placed=6, cut=1, picked=1, windowed=2, scaled=2)
         if self.chance(0.5):
-            return f"{self.one_of(placed=6, cut=1, picked=1, scaled=2)(place[::-1], shape[::-1], self.narrow)}.T"
-        return str(self.one_of(placed=6, cut=1, picked=1, scaled=2)(place, shape, self.narrow))
+            return f"{write(place[::-1], shape[::-1], self.narrow)}.T"
+        return str(write(place, shape, self.narrow))
 
     def placed(self, place: Place, shape: Shape, dtype: DType) -> str:
         return f"kp.tile.load({self.matrix(place, dtype)}, ({', '.join(place)}), {shape}, {self.pick(0, 0, 0, 0, 1)})"
@@ -85,6 +86,21 @@ class _Writer(Expressions):
         array = self.matrix(place, dtype)
         rows, columns = f"{place[0]} + kp.tile.rows({shape[0]})", f"{place[1]} + kp.tile.columns({shape[1]})"
         return f"{array}[({rows}) * 3 % len({array}), ({columns}) % {array}.shape[1]]"
+
+    def windowed(self, place: Place, shape: Shape, dtype: DType) -> str:
+        """As a convolution gathers: each run of columns comes from a row further on, and some lie outside."""
+        array, run = self.matrix(place, dtype), self.pick(4, 8, 16, 16, 24, 64)
+        columns, shift = f"({place[1]} + kp.tile.columns({shape[1]}))", self.pick(0, 0, 0, 8, 3)
+        start = f"({place[0]} + kp.tile.rows({shape[0]}) - {self.pick(0, 5)})"
+        row = (
+            f"({self.pick(start, f'{start} % len({array})', f'{start} * 40 // {array}.shape[1]')} + {columns} // {run})"
+        )
+        limit = self.pick(f"{array}.shape[1]", f"{array}.shape[1] // 16 * 16")
+        inside = f"({row} >= 0) & ({row} < len({array})) & ({columns} % {run} + {shift} < {limit})"
+        column = f"({columns} % {run} + {shift})"
+        column += f" % {array}.shape[1]" * (run + shift > self.arguments[array].shape[1] or self.chance(0.2))
+        loaded = f"{array}[kp.where({inside}, {row}, 0), {column}]"
+        return self.pick(f"kp.where({inside}, {loaded}, 0)", f"kp.where(~({inside}), 0, {loaded})")
 
     def scaled(self, place: Place, shape: Shape, dtype: DType) -> str:
         codes, scales = self.placed(place, shape, i8), self.placed(place, (shape[0], 1), f32)
