@@ -46,6 +46,15 @@ def unsigned(index: Any) -> Any:
     return index.dtype.unsigned(index)
 
 
+def unravelled(number: Any, lengths: Any) -> Any:
+    """In a kernel: the index of this element in an array with these last axes, and one more before them."""
+    index: tuple[Any, ...] = ()
+    number = unsigned(number)
+    for length in reversed(lengths):
+        number, index = number // unsigned(length), (number % unsigned(length), *index)
+    return number, *index
+
+
 @dataclass(frozen=True)
 class ThreadGroup:
     threads: int

@@ -13,11 +13,14 @@ from tensor.nn._linear import embedding, linear
 from tensor.nn._module import Module, Parameter
 
 
-def weight_and_bias(shape: Shape, has_bias: bool, **options: Any) -> tuple[Parameter, Parameter | None]:
+def weight_and_bias(
+    shape: Shape, has_bias: bool, outputs: int | None = None, **options: Any
+) -> tuple[Parameter, Parameter | None]:
     """Uniform within one over the root of the number of inputs to each output."""
     bound = inputs**-0.5 if (inputs := math.prod(shape[1:])) > 0 else 0.0
     weight = Parameter(random.uniform(shape, -bound, bound, **options))
-    return weight, Parameter(random.uniform(shape[0], -bound, bound, **options)) if has_bias else None
+    outputs = shape[0] if outputs is None else outputs
+    return weight, Parameter(random.uniform(outputs, -bound, bound, **options)) if has_bias else None
 
 
 class Linear(Module):

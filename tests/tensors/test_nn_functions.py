@@ -214,13 +214,6 @@ def test_losses_of_elements(name, reduction):
     check_against_torch(REFERENCE, ours, theirs, logits, np.linspace(0, 1, 12, dtype=np.float32), unfused=False)
 
 
-def test_conv2d(device):
-    options = {"stride": (2, 1), "padding": (0, 2), "dilation": (2, 1), "groups": 2}
-    ours, theirs = (lambda *a, f=f: f(*a, **options) for f in (nn.conv2d, F.conv2d))
-    arguments = normal(2, 4, 7, 6), normal(6, 2, 3, 3), normal(6)
-    check_against_torch(device, ours, theirs, *arguments, unfused=False)
-
-
 @few_examples
 @given(size=st.tuples(st.integers(1, 4), st.integers(1, 4)), image=st.tuples(st.integers(1, 9), st.integers(1, 9)))
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 import kernelpy as kp
 from kernelpy.lib.elementwise.broadcasting import Axis, merged_axes
 from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, dtype_of
-from kernelpy.lib.schedules import VECTOR_BYTES, WORKGROUP_THREADS, ceil_div, next_power_of_two, unsigned
+from kernelpy.lib.schedules import VECTOR_BYTES, WORKGROUP_THREADS, ceil_div, next_power_of_two, unravelled, unsigned
 
 _GPU_TILE_ELEMENTS = 4096
 _GPU_TILE_WIDTH = 64
@@ -94,13 +94,9 @@ def _tile_shape(height: int, width: int, elements: int, usual_width: int) -> tup
     return min(height, elements // columns), columns
 
 
-def _leading_index(array: Any, number: Any) -> tuple[Any, ...]:
+def _leading_index(array: Any, number: Any) -> Any:
     """The index, along all but the last two axes, of the matrix with this number."""
-    index: tuple[Any, ...] = ()
-    number = unsigned(number)
-    for length in reversed(array.shape[1:-2]):
-        number, index = number // unsigned(length), (number % unsigned(length), *index)
-    return number, *index
+    return unravelled(number, array.shape[1:-2])
 
 
 @kp.kernel(checked=False)
