@@ -249,7 +249,7 @@ class Tensor:
         __pos__ = __abs__ = __invert__ = clone = __neg__
         prod = mean = var = std = max = min = argmax = argmin = any = all = sum
         astype = squeeze = clip = reshape = transpose = flatten = to_device = sum
-        logsumexp = scatter_add = masked_fill = sum
+        logsumexp = scatter_add = masked_fill = swapaxes = sum
         chunk = split
         T: Tensor
         mT: Tensor

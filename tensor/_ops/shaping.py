@@ -102,6 +102,13 @@ def moveaxis(x: Tensor, source: int | tuple[int, ...], destination: int | tuple[
     return permute_dims(x, tuple(moved[places.index(at)] if at in places else next(others) for at in range(x.ndim)))
 
 
+def swapaxes(x: Tensor, /, axis1: int, axis2: int) -> Tensor:
+    """A view with two axes exchanged, which is PyTorch's `transpose`."""
+    require_tensors("swapaxes", x)
+    one, other = normalize_axis_tuple((axis1, axis2), x.ndim, allow_duplicate=True)
+    return permute_dims(x, tuple({one: other, other: one}.get(axis, axis) for axis in range(x.ndim)))
+
+
 def flip(x: Tensor, /, *, axis: int | tuple[int, ...] | None = None) -> Tensor:
     """A view with the elements in reverse along these axes, or along all."""
     require_tensors("flip", x)

@@ -85,11 +85,7 @@ class ModuleDict(Module):
 
     def __setitem__(self, key: str, module: Module) -> None:
         _require_module(self, module)
-        if not isinstance(key, str):
-            raise TypeError(f"the keys of a ModuleDict are strings, not {type(key).__name__}")
-        if not key or "." in key or (hasattr(self, key) and key not in self):
-            raise KeyError(f"{key!r} cannot name a module, since it is empty, has a dot or is an attribute already")
-        setattr(self, key, module)
+        self.add_module(key, module)
 
     def __delitem__(self, key: str) -> None:
         self.pop(key)

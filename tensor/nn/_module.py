@@ -79,6 +79,16 @@ class Module:
         self._buffers = {**self._buffers, name: persistent}
         setattr(self, name, tensor)
 
+    def add_module(self, name: str, module: Module | None) -> None:
+        """Sets an attribute whose name is computed."""
+        if not isinstance(module, Module | None):
+            raise TypeError(f"{type(self).__name__} holds modules, not {type(module).__name__}")
+        if not isinstance(name, str):
+            raise TypeError(f"a module is named by a string, not by {type(name).__name__}")
+        if not name or "." in name or (hasattr(self, name) and not isinstance(vars(self).get(name, 0), Module | None)):
+            raise KeyError(f"{name!r} cannot name a module, since it is empty, has a dot or is an attribute already")
+        setattr(self, name, module)
+
     # What it holds
 
     def named_children(self) -> Iterator[tuple[str, Module]]:

@@ -121,6 +121,11 @@ def test_an_index_out_of_range_is_an_error(device, index):
         nn.one_hot(given, 3).numpy()
 
 
+@pytest.mark.parametrize("axes", [(0, -1), (1, 1)])
+def test_swapaxes(axes):
+    check_against_torch(REFERENCE, lambda x: x.swapaxes(*axes), lambda x: x.transpose(*axes), normal(2, 3, 4))
+
+
 def test_masked_fill():
     mask = normal(5) > 0
     ours, theirs = (lambda x, m: x.masked_fill(m, -math.inf)), (lambda x, m: x.masked_fill(m.bool(), -math.inf))

@@ -163,6 +163,7 @@ def test_a_module_dict_has_pytorchs_names():
         layers = library.ModuleDict({"b": library.Linear(1, 2), "a": library.ReLU()})
         layers.update([("c", library.Linear(2, 1)), ("b", library.Linear(3, 1))])
         del layers["a"]
+        layers["c"].add_module("inner", library.Linear(1, 1))
         return layers
 
     ours, theirs = make(nn), make(torch.nn)
