@@ -54,7 +54,7 @@ def inlined(value: Value, groups: Groups) -> tuple[Inlined, list[Operand]]:
 
 @lru_cache(1024)
 def _plan(instructions: Any, leaves: tuple[Descriptor | None, ...], shape: Shape, groups: Groups) -> Inlined | None:
-    views = tuple([leaf and _view(leaf, shape, groups) for leaf in leaves])
+    views = tuple([None if leaf is None else _view(leaf, shape, groups) for leaf in leaves])
     if any(leaf and not view for leaf, view in zip(leaves, views, strict=True)):
         return None
     read = _reader(function_of(instructions), tuple([view and view.groups for view in views]))

@@ -56,10 +56,10 @@ class Plan(NamedTuple):
         (rows, columns, width), counts = self.block, self.segment_counts
         partials = kp.empty((self.shape[1], math.prod(counts), 4), working_dtype(x.dtype), x.device)
         if len(self.shape) == 2:
-            kernel, grid = _down_columns(self.block, read, keeps), (counts[0] * rows, self.shape[1] // width)
+            launch = _down_columns(self.block, read, keeps)[counts[0] * rows, self.shape[1] // width]
         else:
-            kernel, grid = _along_rows(self.block, read, keeps), (counts[0] * rows, self.shape[1], counts[1] * columns)
-        kernel[grid](partials, self.view(x), *self.segment, *rest)
+            launch = _along_rows(self.block, read, keeps)[counts[0] * rows, self.shape[1], counts[1] * columns]
+        launch(partials, self.view(x), *self.segment, *rest)
         return partials
 
     def view(self, x: kp.Array) -> kp.Array:

@@ -19,7 +19,7 @@ def cells(windows: Windows, shape: Any) -> Any:
     """The shape that the threads cover, for an image of this shape."""
     if not windows.is_small:
         return shape
-    pairs = zip(windows.axes, windows.spatial(shape), strict=True)
+    pairs: Any = zip(windows.axes, windows.spatial(shape), strict=True)
     return windows.replaced(shape, [(length + axis.padding - 1) // axis.stride + 1 for axis, length in pairs])
 
 
