@@ -23,6 +23,7 @@ from benchmarks import (
 from benchmarks.cuda_tile_gradients import cuda_tile_gradient_rows
 from benchmarks.product_rows import product_rows
 from benchmarks.row import Cases, M, Row, by_length, by_shape
+from benchmarks.sorting import sorting_rows
 from benchmarks.suites import NUMBA, SCALING_CORES, SUITES
 from benchmarks.targets import AtMost, Faster, Reported
 from benchmarks.tile_gradients import tile_gradient_rows
@@ -190,6 +191,7 @@ ROWS = [
         for name, device, target in [("replay", "cpu", 10), ("cuda-replay", "cuda", 2), ("webgpu-replay", "webgpu", 1)]
     ),
     *_streaming_rows(),
+    *sorting_rows(),
     *product_rows(),
     *tile_gradient_rows(),
     *cuda_tile_gradient_rows(),

@@ -9,7 +9,7 @@ from kernelpy.lib.along_axes.norm_gradients import layer_norm_gradients, rms_nor
 from kernelpy.lib.along_axes.normalising import layer_norm, log_softmax, rms_norm, softmax
 from kernelpy.lib.along_axes.reductions import argmax, argmin, max, min, prod, sum
 from kernelpy.lib.along_axes.scans import cumprod, cumsum
-from kernelpy.lib.along_axes.sorting import argsort, sort
+from kernelpy.lib.along_axes.sorting import argsort, sort, topk
 from kernelpy.lib.attending.call import MAX_ATTENTION_DIM
 from kernelpy.lib.attending.dropout import attention_dropout_mask
 from kernelpy.lib.attending.functions import attention, attention_gradients
@@ -23,5 +23,5 @@ __all__ = [
     "MAX_ATTENTION_DIM", "Mapped", "Quantized", "argmax", "argmin", "argsort", "attention", "attention_dropout_mask",
     "attention_gradients", "conv", "conv_input_gradient", "conv_weight_gradient", "cumprod", "cumsum", "dequantize",
     "layer_norm", "layer_norm_gradients", "log_softmax", "map", "matmul", "max", "min", "prod", "quantize", "rms_norm",
-    "rms_norm_gradients", "softmax", "sort", "sum", "transpose",
+    "rms_norm_gradients", "softmax", "sort", "sum", "topk", "transpose",
 ]  # fmt: skip

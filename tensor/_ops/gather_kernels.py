@@ -73,7 +73,7 @@ def unravelled(number: Any, shape: Any) -> Any:
     return (number, *position) if len(shape) else ()
 
 
-def _source_index(here: Any, axis_map: Any, indices: Any) -> Any:
+def source_index(here: Any, axis_map: Any, indices: Any) -> Any:
     start, stop, sources = axis_map
     values = [index[here if index.ndim == len(here) else here[start:stop]] for index in indices]
     return tuple(here[source] if source >= 0 else values[~source] for source in sources)
@@ -82,7 +82,7 @@ def _source_index(here: Any, axis_map: Any, indices: Any) -> Any:
 @kp.kernel
 def gather(gathered: Any, tensor: Any, axis_map: kp.Const, *indices: Any) -> None:
     here = position_in(gathered.shape)
-    index = _source_index(here, axis_map, indices)
+    index = source_index(here, axis_map, indices)
     gathered[here] = tensor[index]
 
 
@@ -90,14 +90,14 @@ def gather(gathered: Any, tensor: Any, axis_map: kp.Const, *indices: Any) -> Non
 def scatter(gathered: Any, tensor: Any, axis_map: kp.Const, is_last: Any, *indices: Any) -> None:
     here = position_in(gathered.shape)
     if is_last[here[axis_map[0] : axis_map[1]]] if is_last.ndim else is_last:
-        index = _source_index(here, axis_map, indices)
+        index = source_index(here, axis_map, indices)
         tensor[index] = gathered[here]
 
 
 @kp.kernel
 def add_atomically(gathered: Any, tensor: Any, axis_map: kp.Const, *indices: Any) -> None:
     here = position_in(gathered.shape)
-    kp.atomic_add(tensor, _source_index(here, axis_map, indices), tensor.dtype(gathered[here]))
+    kp.atomic_add(tensor, source_index(here, axis_map, indices), tensor.dtype(gathered[here]))
 
 
 @kp.kernel
@@ -109,7 +109,7 @@ def add_serially(gathered: Any, tensor: Any, axis_map: kp.Const, *indices: Any) 
         count *= length
     for number in range(count):
         here = (*own[:start], *unravelled(number, lengths), *own[start:])
-        element = _source_index(here, axis_map, indices)
+        element = source_index(here, axis_map, indices)
         tensor[element] = tensor[element] + tensor.dtype(gathered[here])  # `+=` would be atomic
 
 

@@ -7,8 +7,9 @@ import math
 from numpy.lib.array_utils import normalize_axis_index
 
 import kernelpy as kp
+from kernelpy.interop.traces import call_traced
 from tensor._core import tape
-from tensor._core.dtypes import index_dtype, working_dtype
+from tensor._core.dtypes import index_dtype
 from tensor._core.layouts import broadcast_shapes
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
@@ -18,12 +19,11 @@ from tensor._ops.creation import zeros
 from tensor._ops.elementwise import where
 from tensor._ops.gather_kernels import GatherSpec, grid_over
 from tensor._ops.mapping import cast, copy
+from tensor._ops.scattered_sums import scattered_sums
 from tensor._ops.shaping import broadcast_to, reshape
 from tensor._ops.views import assign
 
 Indices = tuple[Tensor, ...]
-
-_MAX_F32_TERMS = 4096  # a sum of more, in one f32, would lose digits
 
 
 def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
@@ -61,17 +61,7 @@ def gather(x: Tensor, indices: Indices, spec: GatherSpec) -> Tensor:
 
 def scatter_add(values: Tensor, indices: Indices, spec: GatherSpec) -> Tensor:
     """Zeros, with `values` added where they would be gathered from."""
-    device, are_many = values.device, math.prod(spec.lengths) > _MAX_F32_TERMS
-    is_serial = not device.capabilities.fast_atomics and device.supports(kp.f64)
-    sums = kp.zeros(spec.shape, kp.f64 if is_serial and are_many else working_dtype(values.dtype), device)
-    gathered, grid, rest = values._array(), grid_over(spec.gathered_shape), (spec.axis_map, *_arrays(indices))
-    if is_serial:
-        kernels.add_serially[grid_over(spec.kept_shape)](gathered, sums, *rest)
-    elif are_many:  # a derived gradient stays accurate without f64
-        unread = kp.empty((), values.dtype, values.device).as_strided(spec.shape, (0,) * len(spec.shape))
-        kp.vjp(kernels.gather)[grid](gathered, unread, *rest, grads={"gathered": gathered, "tensor": sums})
-    else:
-        kernels.add_atomically[grid](gathered, sums, *rest)
+    sums = call_traced(scattered_sums, spec, _arrays((values, *indices)))
     return cast(tape.derive(Tensor(stored(sums)), (values, gather, indices, spec)), values.dtype)
 
 

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import operator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
 
 import kernelpy as kp
 from kernelpy import lib
+from kernelpy.interop.traces import call_traced
 from tensor._core import tape
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops.creation import empty_like, full, ones
 from tensor._ops.gather_kernels import GatherSpec
-from tensor._ops.gathering import scatter, take, take_along_axis
+from tensor._ops.gathering import scatter, scatter_add, take, take_along_axis
 from tensor._ops.joining import concat
-from tensor._ops.mapping import copy
 from tensor._ops.scans import cumulative_sum, diff
 from tensor._ops.searching import true_positions
-from tensor._ops.shaping import flip, reshape, sliced
+from tensor._ops.shaping import reshape
 
 
 @logged
@@ -28,9 +29,7 @@ def argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: b
     """The positions that sort each row along an axis. Equals always keep their order, and NaN is the greatest."""
     require_tensors("argsort", x)
     along = normalize_axis_index(axis, x.ndim)
-    if descending:
-        return x.shape[along] - 1 - flip(argsort(flip(x.detach(), axis=along), axis=along), axis=along)
-    return Tensor(stored(lib.argsort(x._array(), along)))
+    return Tensor(stored(call_traced(_ordered, (lib.argsort, along, bool(descending)), [x._array()])))
 
 
 @logged
@@ -40,9 +39,12 @@ def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool
     along = normalize_axis_index(axis, x.ndim)
     if tape.is_tracked(x):
         return take_along_axis(x, argsort(x, axis=along, descending=descending), axis=along)
-    if descending:
-        return copy(flip(sort(flip(x, axis=along), axis=along), axis=along))
-    return Tensor(stored(lib.sort(x._array(), along)))
+    return Tensor(stored(call_traced(_ordered, (lib.sort, along, bool(descending)), [x._array()])))
+
+
+def _ordered(options: tuple[Callable[..., Any], int, bool], x: kp.Array) -> Any:
+    function, axis, descending = options
+    return function(x, axis, descending=descending)
 
 
 class TopK(NamedTuple):
@@ -56,11 +58,19 @@ def topk(x: Tensor, /, k: int, *, axis: int = -1, largest: bool = True, sorted: 
     They start with the most extreme, unless `sorted` is false, when their order is not specified.
     """
     require_tensors("topk", x)
-    along, k = normalize_axis_index(axis, x.ndim), operator.index(k)
-    if not 0 <= k <= x.shape[along]:
-        raise ValueError(f"topk cannot take {k} of the {x.shape[along]} elements along axis {axis} of {x.shape}")
-    indices = copy(sliced(argsort(x, axis=along, descending=largest), along, 0, k))
-    return TopK(take_along_axis(x, indices, axis=along), indices)
+    return TopK(*_topk(x, operator.index(k), normalize_axis_index(axis, x.ndim), bool(largest), bool(sorted)))
+
+
+@logged
+def _topk(x: Tensor, k: int, axis: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
+    values, indices = (Tensor(stored(each)) for each in call_traced(_top, (k, axis, largest, sorted), [x._array()]))
+    spec = GatherSpec.of(x.shape, (axis,), axis, (k,))
+    return tape.derive(values, (x, scatter_add, (indices,), spec)), indices
+
+
+def _top(options: tuple[int, int, bool, bool], x: kp.Array) -> tuple[kp.Array, ...]:
+    k, axis, largest, sorted = options
+    return tuple(lib.topk(x, k, axis, largest=largest, sorted=sorted))
 
 
 class UniqueAll(NamedTuple):

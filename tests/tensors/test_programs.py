@@ -37,6 +37,7 @@ OPS = [
     "{out} = X.where({x} > 0.123, {y}, k)",
     "{out} = X.concat([{x}, {x} * k])[::2]",
     "{out} = {x}[order % len({x})]",
+    "{out} = X.topk({x} + order * 0.377, 1, largest={flag}).values",  # PyTorch may break a tie either way
     "{out} = {x} * w if {flag} else {x} + v",
     "with X.no_grad(): {out} = {x} * k",
 ]

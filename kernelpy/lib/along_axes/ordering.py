@@ -6,6 +6,9 @@ from typing import Any
 
 import kernelpy as kp
 
+DIGIT_BITS = 8
+DIGITS = 1 << DIGIT_BITS
+
 
 def sort_key(value: Any) -> Any:
     dtype, word = value.dtype, value.dtype.unsigned
@@ -21,3 +24,13 @@ def sort_key(value: Any) -> Any:
 def reversed_key(value: Any) -> Any:
     """The opposite order, except that NaN still comes last."""
     return sort_key(-value) if value.dtype.is_float else ~sort_key(value)
+
+
+def directed_key(value: Any, descending: Any) -> Any:
+    """The order of a sort, in which NaN is the greatest either way. The direction may be known only at run time."""
+    key = sort_key(value)
+    return key ^ key.dtype(key.dtype.max if descending else 0)
+
+
+def digit_of(key: Any, shift: Any) -> Any:
+    return kp.u32(key >> key.dtype(shift)) & (DIGITS - 1)
