@@ -36,7 +36,7 @@ def has_effect(block: Block, *effects: Effect) -> bool:
 
 def buffers(block: Block, space: Space, *effects: Effect) -> list[Buffer]:
     """The buffers in `space` that are accessed with one of `effects`, or at all, in order of first use."""
-    targets = (instr.target for instr in instructions(block) if not effects or instr.op.effect in effects)
+    targets = [x.target for x in instructions(block) if x.target and (not effects or x.op.effect in effects)]
     touched = (each for target in targets for each in (target.buffers if isinstance(target, Native) else (target,)))
     return list(dict.fromkeys(each for each in touched if isinstance(each, Buffer) and each.space is space))
 
@@ -132,7 +132,7 @@ def is_repeatable(instr: Instr) -> bool:
 
 
 def use_counts(block: Block) -> Counter[Value]:
-    return Counter(value for statement in walk(block) for value in operands(statement))
+    return Counter([value for statement in walk(block) for value in operands(statement)])
 
 
 def params_used(block: Block) -> list[Param]:

@@ -27,10 +27,14 @@ def evaluate(op: Op, operands: Sequence[Any], dtype: DType) -> np.ndarray[Any, A
 
 
 def fold(op: Op, args: Sequence[Value], dtype: DType) -> Const | None:
+    scalars = []
+    for arg in args:
+        if type(arg) is not Const:
+            return None
+        scalars.append(arg.scalar)
     if op.evaluate is None or (dtype.is_float and not op.exact):
         return None
-    scalars = [arg.scalar for arg in args if isinstance(arg, Const)]
-    return const(dtype, evaluate(op, scalars, dtype)[()]) if len(scalars) == len(args) else None
+    return const(dtype, evaluate(op, scalars, dtype)[()])
 
 
 class Builder:
@@ -46,8 +50,11 @@ class Builder:
 
     def emit(self, op: Op, *operands: Operand, dtype: DType | None = None, target: Subject | None = None) -> Value:
         """Appends an instruction. An operand that is a Python number takes the type of the last typed operand."""
-        typed = next((x.dtype for x in reversed(operands) if isinstance(x, Value)), dtype or void)
-        args = tuple(x if isinstance(x, Value) else const(typed, x) for x in operands)
+        typed = dtype or void
+        for x in operands:
+            if isinstance(x, Value):
+                typed = x.dtype
+        args = tuple([x if isinstance(x, Value) else const(typed, x) for x in operands])
         if dtype is None:
             if op.rule is Rule.READ:
                 assert isinstance(target, Cell | Buffer)
@@ -57,7 +64,7 @@ class Builder:
         return self.instruction(op, args, dtype, target)
 
     def instruction(self, op: Op, args: tuple[Value, ...], dtype: DType, target: Subject | None = None) -> Value:
-        return fold(op, args, dtype) or self.add(Instr(dtype, op, args, target, fast=self.fast))
+        return fold(op, args, dtype) or self.add(Instr(dtype, op, args, target, None, self.fast))
 
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype is dtype else self.instruction(ops.CAST, (value,), dtype)

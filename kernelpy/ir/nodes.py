@@ -33,6 +33,7 @@ from kernelpy.ir.ops import ADD, SUB, Op, Rule
 from kernelpy.ir.types import ArrayType, DType, Layout
 
 Shape = tuple[int, ...]  # rows and columns, or nothing
+_TILE, _MARK = Rule.TILE, Rule.MARK  # looking up a member of an enum is slow
 
 
 @dataclass(eq=False, slots=True)
@@ -181,11 +182,11 @@ class Instr(Value):
     fast: bool = False  # may be fused, reordered or approximated
 
     def __post_init__(self) -> None:
-        if self.op.rule is Rule.TILE:
+        if (rule := self.op.rule) is _TILE:
             self.shape = constants(self.args[:2])
-        elif isinstance(self.target, Cell):
+        elif type(self.target) is Cell:
             self.shape = self.target.shape
-        elif self.op.rule is Rule.MARK:
+        elif rule is _MARK:
             self.shape = self.args[0].shape
         else:
             for arg in self.args:

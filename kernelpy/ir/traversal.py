@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def blocks(statement: Statement) -> tuple[Block, ...]:
-    if isinstance(statement, Instr | Break):
+    if isinstance(statement, (Instr, Break)):
         return ()
     return (statement.then, statement.otherwise) if isinstance(statement, If) else (statement.body,)
 
@@ -36,11 +36,18 @@ def walk(block: Block) -> Iterator[Statement]:
 
 
 def all_blocks(body: Block) -> list[Block]:
-    return [body, *(inner for statement in walk(body) for inner in blocks(statement))]
+    return [body, *(inner for statement in walk(body) if type(statement) is not Instr for inner in blocks(statement))]
 
 
 def instructions(block: Block) -> Iterator[Instr]:
-    return (statement for statement in walk(block) if isinstance(statement, Instr))
+    pending = block[::-1]
+    while pending:  # as `walk`, which would double the time of many an analysis
+        statement = pending.pop()
+        if type(statement) is Instr:
+            yield statement
+        else:
+            for inner in reversed(blocks(statement)):
+                pending += inner[::-1]
 
 
 def with_controls(block: Block, around: tuple[Statement, ...] = ()) -> Iterator[tuple[Instr, tuple[Statement, ...]]]:

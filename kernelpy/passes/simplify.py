@@ -71,7 +71,7 @@ class SimplifyingBuilder(Builder):
         return value if truth is None else const(bool_, truth)
 
     def instruction(self, op: Op, args: tuple[Value, ...], dtype: DType, target: Subject | None = None) -> Value:
-        args = tuple(arg if arg.shape else self.known(arg) for arg in args)
+        args = tuple([self.known(arg) if arg.dtype is bool_ and not arg.shape else arg for arg in args])
         if isinstance(target, Cell):
             return self.access_cell(op, args, dtype, target)
         if op is ops.CHECK:
@@ -93,8 +93,10 @@ class SimplifyingBuilder(Builder):
 
     def simpler(self, op: Op, args: tuple[Value, ...], dtype: DType) -> Value | None:
         """Applies a peephole rule, unless that would change a shape: `tile * 0` must stay a tile."""
-        result, shapes = rewrite(self, self.ranges, op, args, dtype), [arg.shape for arg in args if arg.shape]
-        return None if result and shapes and result.shape != broadcast(*shapes) else result
+        if (result := rewrite(self, self.ranges, op, args, dtype)) is None:
+            return None
+        shapes = [arg.shape for arg in args if arg.shape]
+        return None if shapes and result.shape != broadcast(*shapes) else result
 
     def is_certain(self, condition: Value) -> bool:
         if isinstance(condition, Instr) and condition.shape and condition.op.rule is Rule.TEST:
@@ -120,7 +122,7 @@ class Simplifier(Rewriter):
     def block(self, block: Block) -> None:
         for statement in block:
             self.statement(statement)
-            if isinstance(statement, If | Break) and always_breaks(self.b.block):
+            if isinstance(statement, (If, Break)) and always_breaks(self.b.block):
                 return
 
     def branch(self, old: If) -> None:

@@ -12,7 +12,7 @@ from kernelpy.analysis.effects import read_only_arrays, use_counts
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Cell, If, Instr, Program, Value
 from kernelpy.ir.ops import Effect
-from kernelpy.ir.traversal import all_blocks, operands, walk
+from kernelpy.ir.traversal import all_blocks, instructions, operands, walk
 from kernelpy.ir.types import PackType
 
 _MAX_DEPTH = 5
@@ -42,7 +42,7 @@ def inlined_values(program: Program) -> set[Value]:
                 elif is_movable(statement) and depth.get(statement, _MAX_DEPTH) < _MAX_DEPTH:
                     inlined.add(statement)
                     needed = last_use[statement]
-            if isinstance(statement, Instr | If):
+            if isinstance(statement, (Instr, If)):
                 for value in operands(statement):
                     last_use[value] = max(needed, last_use.get(value, 0))
                     is_assignment = isinstance(statement, Instr) and statement.op.effect is Effect.CELL
@@ -59,7 +59,7 @@ def _write_times(block: Block) -> defaultdict[Cell, list[int]]:
     """Statement `n` reads its operands at time `2n`, and may do anything else at `2n + 1`."""
     times: defaultdict[Cell, list[int]] = defaultdict(list)
     for time, statement in enumerate(block):
-        for inner in walk([statement]):
-            if isinstance(inner, Instr) and inner.op is ops.WRITE:
+        for inner in instructions([statement]):
+            if inner.op is ops.WRITE:
                 times[inner.cell].append(2 * time + 1)
     return times
