@@ -13,8 +13,9 @@ from typing import Any
 import kernelpy as kp
 from tensor._ops.gather_kernels import GatherSpec
 
-_THREADS, _VECTOR = 512, 4
+_THREADS, _VECTOR = 512, 8
 _BLOCK = 8192
+_STEPS = tuple(at + n for at in range(0, _BLOCK, _THREADS * _VECTOR) for n in range(_VECTOR))  # to a thread's elements
 _MAX_TERMS = 4 * _BLOCK  # in a row, since each of its blocks reads them all
 
 
@@ -29,34 +30,29 @@ def suits(spec: GatherSpec, capabilities: kp.Capabilities, working: kp.DType) ->
 def add_along_rows(spec: GatherSpec, values: kp.Array, indices: kp.Array, working: kp.DType) -> kp.Array:
     """`values` and `indices` are matrices of one shape."""
     out = kp.empty(spec.shape, values.dtype, values.device)
-    unread = values.as_strided((len(values), spec.shape[-1]), (0, 0))  # only its shape matters
-    _kernel(working)[-(-out.size // _BLOCK) * _THREADS](values, indices, unread, out.reshape(-1))
+    _kernel(working)[-(-out.size // _BLOCK) * _THREADS](values, indices, spec.shape[-1], out.reshape(-1))
     return out
 
 
 @cache
 def _kernel(working: kp.DType) -> kp.Kernel:
-    @kp.kernel(workgroup=_THREADS)
-    def add_in_block(values: Any, indices: Any, tensor: Any, flat: Any) -> None:
+    @kp.kernel(workgroup=_THREADS, checked=False)  # the gather has reported any bad index
+    def add_in_block(values: Any, indices: Any, length: Any, flat: Any) -> None:
         start, thread, sums = kp.group_id() * _BLOCK, kp.local_id(), kp.shared(_BLOCK, working)
-        length, terms, size = tensor.shape[1], values.shape[1], min(_BLOCK, len(flat) - start)
-        vectors = tuple((n * _THREADS + thread) * _VECTOR for n in range(_BLOCK // _THREADS // _VECTOR))
-        for first in vectors:
-            for n in kp.unroll(range(_VECTOR)):
-                sums[first + n] = 0
+        terms, size, unsigned = values.shape[1], min(_BLOCK, len(flat) - start), start.dtype.unsigned
+        for step in kp.unroll(_STEPS):
+            sums[thread * _VECTOR + step] = 0
         kp.barrier()
         for number in range(start // length * terms + thread, ((start + size - 1) // length + 1) * terms, _THREADS):
-            row, column = divmod(number, terms)
-            index, value = indices[row, column], values[row, column]
-            _ = tensor[row, index]  # raises the error for an index that is out of range
-            offset = row * length - start + int(index) + (length if index < 0 else 0)
+            row, column = divmod(unsigned(number), unsigned(terms))
+            index, value = int(indices[row, column]), values[row, column]
+            offset = int(row) * length - start + index + (length if index < 0 else 0)
             if 0 <= offset < size:
                 kp.atomic_add(sums, offset, working(value))
         kp.barrier()
         if size == _BLOCK:
-            for first in vectors:
-                for n in kp.unroll(range(_VECTOR)):
-                    flat[start + first + n] = flat.dtype(sums[first + n])
+            for step in kp.unroll(_STEPS):
+                flat[unsigned(start + thread * _VECTOR + step)] = flat.dtype(sums[thread * _VECTOR + step])
         else:
             for offset in range(thread, size, _THREADS):
                 flat[start + offset] = flat.dtype(sums[offset])

@@ -32,12 +32,12 @@ def scattered_sums(spec: GatherSpec, values: kp.Array, *indices: kp.Array) -> kp
     if sorted_sums.suits(spec, indices):
         return sorted_sums.add_slices(spec, _reshaped(values, sorted_sums.slices_shape(spec)), indices)
     is_sparse = values.size * _SPARSE <= size
+    if is_sparse and wide is values.dtype:  # nothing writes zeros faster than `kp.zeros`
+        return _added_to_zeros(spec, values, indices, wide)
     if row_sums.suits(spec, values.device.capabilities, wide) and (terms <= _FEW_TERMS or not is_sparse):
         places = indices[0].as_strided(values.shape, (0,) * (values.ndim - indices[0].ndim) + indices[0].strides)
         return row_sums.add_along_rows(spec, _reshaped(values, (-1, terms)), _reshaped(places, (-1, terms)), wide)
-    if is_sparse and wide is not values.dtype:
-        return _sparse_sums(spec, values, indices)
-    return _added_to_zeros(spec, values, indices, wide)
+    return _sparse_sums(spec, values, indices) if is_sparse else _added_to_zeros(spec, values, indices, wide)
 
 
 def _added_to_zeros(spec: GatherSpec, values: kp.Array, indices: tuple[kp.Array, ...], wide: kp.DType) -> kp.Array:

@@ -16,7 +16,7 @@ from typing import Any
 import kernelpy as kp
 from kernelpy import lib
 from tensor._core.dtypes import index_dtype, working_dtype
-from tensor._ops.gather_kernels import GatherSpec, source_index, unravelled
+from tensor._ops.gather_kernels import GatherSpec, unravelled
 
 _FAN_OUT = 16
 _MIN_SLICE = 32  # elements, among which the cost of sorting an index is shared
@@ -35,9 +35,8 @@ def slices_shape(spec: GatherSpec) -> tuple[int, int, int]:
 def add_slices(spec: GatherSpec, slices: kp.Array, indices: tuple[kp.Array, ...]) -> kp.Array:
     (outer, count, inner), targets, device = slices.shape, math.prod(spec.indexed_shape), slices.device
     sums = kp.empty((outer, targets, inner), slices.dtype, device)
-    out = _with_axes_of(spec, sums)
     keys = kp.empty(count, kp.u16 if targets <= 1 << 16 else index_dtype(targets), device)  # a pass sorts each byte
-    _number_targets[count](keys, out, spec.axis_map, *indices)
+    _number_targets[count](keys, slices.as_strided(spec.indexed_shape, (0,) * len(indices)), *indices)
     order = lib.argsort(keys)
     runs = kp.zeros((targets, 2), order.dtype, device)
     _find_runs[count](runs, keys, order)
@@ -47,7 +46,7 @@ def add_slices(spec: GatherSpec, slices: kp.Array, indices: tuple[kp.Array, ...]
         _sum_nodes[outer, nodes, inner](tree, slices, keys, order, level, span, height == 0)
         height, level = height + 1, level + nodes
     _sum_runs[sums.shape](sums, tree, slices, order, runs, height)
-    return out
+    return _with_axes_of(spec, sums)
 
 
 def _with_axes_of(spec: GatherSpec, sums: kp.Array) -> kp.Array:
@@ -57,14 +56,11 @@ def _with_axes_of(spec: GatherSpec, sums: kp.Array) -> kp.Array:
 
 
 @kp.kernel
-def _number_targets(keys: Any, tensor: Any, axis_map: kp.Const, *indices: Any) -> None:
-    start, _, sources = axis_map
+def _number_targets(keys: Any, indexed_axes: Any, *indices: Any) -> None:
+    """`indexed_axes` is there for its shape. The gather has reported any bad index, which here does no harm."""
     here, key = unravelled(kp.global_id(), indices[0].shape), 0
-    element = source_index((0,) * start + here + (0,) * (tensor.ndim - len(indices) - start), axis_map, indices)
-    _ = tensor[element]  # raises the error for an index that is out of range
-    for source, index, length in zip(sources, element, tensor.shape):  # noqa: B905
-        if source < 0:
-            key = key * length + int(index) % length
+    for index, length in zip(indices, indexed_axes.shape):  # noqa: B905
+        key = key * length + int(index[here]) % length
     keys[kp.global_id()] = key
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
+from kernelpy.lib.along_axes import radix_sort
 from tests.support.devices import only_on, require
 from tests.support.values import assert_same, edge_values, for_dtypes
 
@@ -60,6 +61,15 @@ def test_short_rows_keep_the_signs_of_zeros(device):
 def test_long_rows(device, shape):
     check_argsort(device, with_repeats(kp.f32, *shape))
     check_sort(device, with_repeats(kp.f32, *shape))
+
+
+@only_on("cuda", "webgpu", "reference")
+def test_many_segments_scan_their_counts(device, monkeypatch):
+    x = with_repeats(kp.u8, 2, 16_385)
+    assert launches(check_argsort, device, x) == ["count_digits", "scatter"]
+    monkeypatch.setattr(radix_sort, "_FEW_SEGMENTS", 1)
+    monkeypatch.setattr(radix_sort, "_FEW_WORKGROUPS", 1)
+    assert "scan_segments" in launches(check_argsort, device, x)
 
 
 @pytest.mark.slow

@@ -6,9 +6,7 @@ import pytest
 
 import kernelpy as kp
 import tensor as T
-from tensor._ops import scattered_sums
-from tensor._ops.gather_kernels import GatherSpec
-from tensor._ops.gathering import scatter_add
+from tensor._ops import row_sums, scattered_sums
 from tests.support.devices import only_on
 from tests.support.pytorch import torch
 from tests.support.tensors import check_against_torch, normal
@@ -79,10 +77,11 @@ def test_a_gradient_that_no_view_can_reshape(device):
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((5, 32), 0), ((32, 5), 1)])
-def test_an_index_out_of_range(device, shape, axis):
-    spec = GatherSpec.of(shape, (axis,), axis, (2,))
-    with pytest.raises(IndexError, match=f"index 5 is out of range for axis {axis} of tensor"):
-        scatter_add(T.ones(spec.gathered_shape, device=device), (T.asarray([0, 5], device=device),), spec).numpy()
+def test_an_index_out_of_range_is_reported_even_after_the_backward_pass(device, shape, axis):
+    x = T.ones(shape, device=device, requires_grad=True)
+    with pytest.raises(IndexError, match=f"index 999999 is out of range for axis {axis} of tensor"):
+        T.take(x, T.asarray([0, 999_999], device=device), axis=axis).sum().backward()
+        x.grad.numpy()
 
 
 @pytest.mark.slow
@@ -110,3 +109,8 @@ def test_under_jit(device, frozen):
     for turn in range(4):
         indices = T.asarray(drawn(0, 5, 20) + turn, device=device)
         assert [each.tolist() for each in fast(indices)] == [each.tolist() for each in step(indices)]
+
+
+def test_rows_are_written_in_packs():
+    values, indices, out = np.zeros((4, 8), np.float16), np.zeros((4, 8), np.int32), np.zeros(32, np.float16)
+    assert "*(kp_Pack<f16, 8>*)&flat[" in row_sums._kernel(kp.f32).source("cuda", values, indices, 8, out, grid=512)

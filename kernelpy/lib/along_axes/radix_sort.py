@@ -19,6 +19,7 @@ from kernelpy.lib.schedules import ceil_div, unsigned
 
 _CPU_SEGMENT = 1 << 16
 _GPU_SEGMENT = 1 << 13
+_FEW_SEGMENTS, _FEW_WORKGROUPS = 8, 128
 
 
 def sort(place: Place, rows: Operand, descending: bool, wants_positions: bool) -> Operand:
@@ -27,23 +28,25 @@ def sort(place: Place, rows: Operand, descending: bool, wants_positions: bool) -
         block = Block.largest(place.capabilities, dtype, index, _GPU_SEGMENT)
     else:
         block = Block(1, _CPU_SEGMENT)
-    segments, scatter = ceil_div(length, block.size), _serial_scatter if block.threads == 1 else _staged_scatter
-    grid, positions = (count, segments * block.threads), rows
-    counts = place.empty((count, DIGITS * segments), index)
+    segments, on = ceil_div(length, block.size), place.device
+    # A segment can add up a few others' counts in less time than it takes to launch a scan.
+    is_scanned = block.threads < DIGITS or (segments > _FEW_SEGMENTS and count * segments > _FEW_WORKGROUPS)
+    if is_scanned:  # digits vary slowest, so that prefix sums are positions in the result
+        counts = place.empty((count, DIGITS, segments), index)
+    else:
+        counts = place.empty((count, segments, DIGITS), index).transpose(0, 2, 1)
+    grid, positions, ends = (count, segments * block.threads), rows, counts
     for shift in range(0, dtype.bits, DIGIT_BITS):
-        _histogram(block)[grid](rows, descending, shift, counts, device=place.device)
-        ends = scan_rows(place, counts, summing(index), index)
+        _histogram(block)[grid](rows, descending, shift, counts, device=on)
+        if is_scanned:
+            ends = scan_rows(place, counts.reshape(count, -1), summing(index), index).reshape(counts.shape)
         moved = place.empty(rows.shape, dtype)
         origins = place.empty(rows.shape, index) if wants_positions else moved
-        kernel = scatter(block, wants_positions, wants_positions and shift == 0)
-        kernel[grid](rows, positions, descending, shift, ends, moved, origins, device=place.device)
+        options = block, wants_positions, wants_positions and shift == 0
+        kernel = _serial_scatter(*options) if block.threads == 1 else _staged_scatter(*options, is_scanned)
+        kernel[grid](rows, positions, descending, shift, ends, moved, origins, device=on)
         rows, positions = moved, origins
     return positions
-
-
-def _slot(digit: Any) -> Any:
-    """Where this segment's count of `digit` goes. Digits vary slowest, so prefix sums are positions in the result."""
-    return unsigned(digit * kp.num_groups(1) + kp.group_id(1))
 
 
 @cache
@@ -66,7 +69,7 @@ def _histogram(block: Block) -> kp.Kernel:
                 count(offset)
         kp.barrier()
         for digit in range(thread, DIGITS, block.threads):
-            counts[row, _slot(digit)] = histogram[digit]
+            counts[row, digit, kp.group_id(1)] = histogram[digit]
 
     return block.kernel(count_digits)
 
@@ -75,8 +78,9 @@ def _histogram(block: Block) -> kp.Kernel:
 def _serial_scatter(block: Block, wants_positions: bool, is_first: bool) -> kp.Kernel:
     def scatter(rows: Any, positions: Any, descending: Any, shift: Any, ends: Any, moved: Any, origins: Any) -> None:
         row, start, cursors = kp.group_id(0), kp.group_id(1) * block.size, kp.shared(DIGITS, ends.dtype)
-        for digit in range(DIGITS):
-            cursors[digit] = ends[row, _slot(digit) - 1] if _slot(digit) > 0 else 0
+        for digit in range(DIGITS):  # its elements start where those of the previous segment or digit end
+            previous = divmod(digit * kp.num_groups(1) + kp.group_id(1) - 1, kp.num_groups(1))
+            cursors[digit] = ends[(row, *previous)] if previous[0] >= 0 else 0
         for offset in range(min(block.size, rows.shape[1] - start)):
             source = unsigned(start + offset)
             value = rows[row, source]
@@ -91,7 +95,7 @@ def _serial_scatter(block: Block, wants_positions: bool, is_first: bool) -> kp.K
 
 
 @cache
-def _staged_scatter(block: Block, wants_positions: bool, is_first: bool) -> kp.Kernel:
+def _staged_scatter(block: Block, wants_positions: bool, is_first: bool, is_scanned: bool) -> kp.Kernel:
     def scatter(rows: Any, positions: Any, descending: Any, shift: Any, ends: Any, moved: Any, origins: Any) -> None:
         row, start, thread = kp.group_id(0), kp.group_id(1) * block.size, kp.local_id(1)
         size, counters = min(block.size, rows.shape[1] - start), block.counters()
@@ -112,8 +116,11 @@ def _staged_scatter(block: Block, wants_positions: bool, is_first: bool) -> kp.K
             values[item] = rows[row, source]
             if wants_positions:
                 sources[item] = source if is_first else positions[row, source]
-        for each in range(thread, DIGITS, block.threads):
-            bases[each] = ends[row, _slot(each)]
+        if is_scanned:
+            for each in range(thread, DIGITS, block.threads):
+                bases[each] = ends[row, each, kp.group_id(1)]
+        else:
+            _find_ends(ends[row], bases)
         block.rank(counters, lambda item: digit(values[item]) if block.offset(item) < size else DIGITS - 1, put)
         for each in range(thread, DIGITS, block.threads):
             bases[each] = bases[each] - min(counters[-1, each], size)
@@ -127,3 +134,14 @@ def _staged_scatter(block: Block, wants_positions: bool, is_first: bool) -> kp.K
                     origins[row, target] = sorted_sources[rank]
 
     return block.kernel(scatter)
+
+
+def _find_ends(counts: Any, ends: Any) -> None:
+    """Where this segment's elements of each digit end in the result. There is a thread for each digit."""
+    digit, total, later = kp.local_id(1), counts.dtype(0), counts.dtype(0)
+    for segment in range(counts.shape[1] if digit < DIGITS else 0):
+        count = counts[digit, segment]
+        total, later = total + count, later + (count if segment > kp.group_id(1) else 0)
+    end = kp.group_scan(total) - later
+    if digit < DIGITS:
+        ends[digit] = end
