@@ -8,18 +8,18 @@ from collections.abc import Sequence
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tensor._core import fusion, tape
+from tensor._core import fusion, orders, tape
 from tensor._core.dtypes import common_dtype
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
-from tensor._ops.creation import empty
+from tensor._core.values import stored
 from tensor._ops.mapping import cast, copy
 from tensor._ops.shaping import expand_dims, reshape, sliced
 
 
 @logged
 def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
-    """Joins tensors along an axis that they have, or flattened if it is None."""
+    """Joins tensors along an axis that they have, or flattened if it is None. It keeps a memory order that they share."""
     device = require_tensors("concat", *arrays)
     parts = [reshape(x, -1) for x in arrays] if axis is None else list(arrays)
     along, dtype = normalize_axis_index(axis or 0, parts[0].ndim), common_dtype(x.dtype for x in parts)
@@ -27,7 +27,8 @@ def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
     if any(x.ndim != parts[0].ndim or (x.shape[:along], x.shape[along + 1 :]) != (before, after) for x in parts):
         raise ValueError(f"cannot join the shapes {', '.join(str(x.shape) for x in parts)} along axis {axis}")
     edges = 0, *itertools.accumulate(x.shape[along] for x in parts)
-    out = empty((*before, edges[-1], *after), dtype=dtype, device=device)
+    order, *others = {orders.order_of(x._value.descriptor) for x in parts if x.shape[along] > 1} or {()}
+    out = Tensor(stored(orders.empty((*before, edges[-1], *after), dtype, device, () if others else order)))
     for place, x in zip(_split(out, None, along, edges), parts, strict=True):
         fusion.write(place._value, cast(x, dtype)._value)
     tape.record(out, parts, _split, along, edges)

@@ -17,6 +17,14 @@ def test_elementwise_results_lie_as_their_first_whole_operand_does():
         assert np.from_dlpack(result).flags.c_contiguous
 
 
+def test_a_join_keeps_an_order_that_its_parts_share():
+    x, plain = channels_last(T.asarray(HOST)), T.asarray(HOST)
+    joined = T.concat([x, x[:, :1], x * 2], axis=1)
+    assert is_channels_last(joined)
+    np.testing.assert_array_equal(joined.numpy(), np.concatenate([HOST, HOST[:, :1], HOST * 2], 1))
+    assert np.from_dlpack(T.concat([x, plain])).flags.c_contiguous
+
+
 def test_a_chain_is_read_and_reduced_in_memory_order_whether_or_not_it_fuses(device):
     x = channels_last(T.asarray(HOST, device=device))
     with T.fusion(False):
