@@ -30,7 +30,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    workers.PATIENCE_SECONDS = math.inf  # the suite's steps are too small to repay the start of a worker
+    workers.START_SECONDS = math.inf  # the suite's steps are too small to repay the start of a worker
     # Compiling makes many small objects, and each full collection would walk all of PyTorch and JAX.
     gc.freeze()
     gc.set_threshold(20_000)

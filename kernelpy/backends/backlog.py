@@ -12,13 +12,16 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernelpy.backends import hooks
 from kernelpy.backends.arena import Part
 from kernelpy.backends.compiling import Job, worker_count
 from kernelpy.backends.device import Device, Executable, Launch, Step, Storage
 from kernelpy.interrupts import uninterrupted
+
+if TYPE_CHECKING:
+    from kernelpy.backends.workers import Compilations
 
 R = TypeVar("R")
 
@@ -60,7 +63,10 @@ def defer(device: Device, launch: Launch, *, is_urgent: bool) -> None:
         hooks.install(hook := Backlog())
     assert isinstance(hook, WaitingHook)
     hook.expect(job)
-    hook.take(device, launch)
+    if job is not None and isinstance(hook, Backlog):
+        hook.append(device, launch)
+    else:
+        hook.take(device, launch)
     if is_urgent and isinstance(hook, Backlog):
         hook.drain()
     return None
@@ -123,44 +129,26 @@ class WaitingHook(hooks.LaunchHook):
     can_wait = True
 
     def __init__(self) -> None:
-        self._jobs: dict[Job, None] = {}
-        self._compilations: Any = None
+        self._compilations: Compilations | None = None
 
     def expect(self, job: Job | None) -> None:
         """The next step needs this job, if any. Each call also gives work to the workers that are idle."""
         if job is not None:
-            self._jobs[job] = None
-        if self._jobs:
-            self._ask(self._advance, job)
-
-    def _advance(self, job: Job | None) -> None:
-        if job is not None:
-            self._compilations.add(job)
-        self._compilations.advance()
-
-    def wait_for_kernels(self) -> None:
-        if self._jobs:
-            self._ask(lambda: self._compilations.wait())
-            self._jobs = {}
-
-    def _ask(self, function: Callable[..., None], *args: Any) -> None:
-        try:
             if self._compilations is None:
-                from kernelpy.backends.workers import Compilations
+                from kernelpy.backends.workers import Compilations  # most programs need none of its imports
 
                 self._compilations = Compilations(worker_count())
-                for job in self._jobs:
-                    self._compilations.add(job)
-            function(*args)
-        except BaseException:  # Ctrl-C may have cut a message short
-            self.stop_workers()
-            raise
+            self._compilations.add(job)
+        if self._compilations is not None:
+            self._compilations.advance()
+
+    def wait_for_kernels(self) -> None:
+        if self._compilations is not None:
+            self._compilations.wait()
 
     def stop_workers(self) -> None:
-        compilations, self._compilations = self._compilations, None
-        self._jobs = {job: None for job in self._jobs if not job.is_done}
-        if compilations is not None:
-            compilations.close()
+        if self._compilations is not None:
+            self._compilations.pause()
 
 
 class Backlog(WaitingHook):
@@ -172,19 +160,21 @@ class Backlog(WaitingHook):
         super().__init__()
         self._steps: deque[tuple[Device, Step]] = deque()
         self._used: set[Storage] = set()  # by those
+        self._is_draining = False
         self._leased: dict[weakref.ref[Storage], tuple[Device, Storage]] = {}
         self._dropped: list[weakref.ref[Storage]] = []  # any thread may add to it at any moment
         self._set_aside: defaultdict[tuple[Device, int], list[Storage]] = defaultdict(list)
 
     def take(self, device: Device, step: Step) -> None:
-        storages = tuple(map(self._detached, step.storages))
-        if this_thread.may_defer and (self._steps or self._jobs):
-            self._used.update(storages)
-            self._steps.append((device, step.using(storages)))
-            return
-        if not self._used.isdisjoint(storages):
+        if this_thread.may_defer and self._steps:
+            return self.append(device, step)
+        if not self._used.isdisjoint(map(self._detached, step.storages)):
             self.drain()
-        device._perform(step)
+        return device._perform(step)
+
+    def append(self, device: Device, step: Step) -> None:
+        self._used.update(storages := tuple(map(self._detached, step.storages)))
+        self._steps.append((device, step.using(storages)))
 
     def _detached(self, storage: Storage) -> Storage:
         """A step holds the block, so that the array can still be dropped."""
@@ -198,6 +188,8 @@ class Backlog(WaitingHook):
             self.drain()
 
     def give_way(self) -> None:
+        if self._is_draining:
+            return
         try:
             self.drain()
         finally:
@@ -206,9 +198,12 @@ class Backlog(WaitingHook):
                 hooks.remove(self)
 
     def drain(self) -> None:
+        if self._is_draining:  # this is a signal handler, whose launches go ahead as another thread's would
+            return
+        could_defer = this_thread.may_defer
         try:
-            if self._steps:
-                self.wait_for_kernels()
+            self._is_draining, this_thread.may_defer = True, False
+            self.wait_for_kernels()
             while self._steps:
                 device, step = self._steps[0]
                 if isinstance(step := resolved(step), Launch):
@@ -217,6 +212,8 @@ class Backlog(WaitingHook):
         except Exception:
             self._abandon()
             raise
+        finally:
+            self._is_draining, this_thread.may_defer = False, could_defer
         self._release()
 
     def _run_first(self, device: Device, step: Step) -> None:

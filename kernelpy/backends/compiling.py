@@ -49,9 +49,10 @@ def compiling(kernel: str) -> Iterator[None]:
 class Job:
     """A part of compiling a kernel that needs no device, so that a worker process can do it."""
 
-    def __init__(self, kernel: str, function: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, kernel: str, seconds: float, function: Callable[..., Any], *args: Any) -> None:
+        """`seconds` is a guess at its time."""
         self._kernel, self._function, self._args = kernel, function, args
-        self.is_done = False
+        self.seconds, self.is_done = seconds, False
 
     def finish(self, result: Any) -> None:
         self._result, self.is_done = result, True

@@ -24,6 +24,7 @@ from kernelpy.errors import DeviceError
 from kernelpy.ir.nodes import Program, Space
 from kernelpy.ir.types import as_dtype
 from kernelpy.passes.target import Library
+from kernelpy.passes.tiles.rules import has_tiles
 
 Bytes = NDArray[np.uint8]
 SLOT_BYTES = 8
@@ -95,9 +96,10 @@ class Translation(NamedTuple):
     optimised: Program
     library: Library
 
-    def for_job(self) -> Translation:
-        """Without what only the interpreter needs, which would double the time to send it."""
-        return self._replace(unoptimised=self.optimised)
+    def job(self, build: Callable[..., Any], *args: Any) -> Job:
+        """`build(translation, *args)`, for a GPU. It leaves out the program as written, which takes time to send."""
+        program = self.optimised
+        return Job(program.name, 2 if has_tiles(program) else 0.15, build, self._replace(unoptimised=program), *args)
 
 
 # Runs a kernel, given the argument block, a grid without zeros, and the storage of each array

@@ -6,13 +6,14 @@ imports the user's code. It only saves time: a job that fails there is done agai
 
 from __future__ import annotations
 
+import bisect
+import operator
 import os
 import pickle
 import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import connection
@@ -20,10 +21,14 @@ from typing import Any
 
 from kernelpy.backends.compiling import Job
 from kernelpy.ir import pickling
+from kernelpy.signals import signals_held
 
-PATIENCE_SECONDS = 0.3  # a worker takes longer than this to start
+START_SECONDS = 1.0  # about what a worker takes to start, so less work than this is done here
+_SHORT_SECONDS = 0.3  # of a job that is done here while workers start
 _BAR_DELAY_SECONDS = 2
 _POLL_SECONDS = 0.1
+_REST_SECONDS = 0.01  # between looks at the workers, while the step goes on
+_seconds = operator.attrgetter("seconds")
 _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
@@ -32,51 +37,74 @@ class Compilations:
 
     def __init__(self, most_workers: int) -> None:
         self._most_workers, self._pid = most_workers, os.getpid()
-        self._jobs: set[Job] = set()
-        self._waiting: deque[Job] = deque()
+        self._jobs: dict[Job, None] = {}
+        self._waiting: list[Job] = []  # the longest last, to be handed out first
         self._workers: list[_Worker] = []
-        self._began = time.monotonic()
-        self._bar = _progress_bar()
+        self._began = self._last_looked = time.monotonic()
+        self._bar: Any = None
 
     def add(self, job: Job) -> None:
         if job not in self._jobs:
-            self._waiting.append(job)
-            self._jobs.add(job)
+            bisect.insort_left(self._waiting, job, key=_seconds)
+            self._jobs[job], self._last_looked = None, 0
 
     def advance(self, timeout: float = 0) -> None:
         """Takes the results that are ready, and hands out more jobs."""
+        if not timeout and time.monotonic() - self._last_looked < _REST_SECONDS:
+            return
         if self._pid != os.getpid():  # the workers of a forked child are its parent's
             self._workers, self._most_workers = [], 0
+        try:
+            with signals_held():
+                self._exchange(timeout)
+                self._last_looked = time.monotonic()
+                if self._workers or sum(map(_seconds, self._waiting[:-1])) >= START_SECONDS:
+                    self._start_workers()
+                self._show_progress()
+        except BaseException:  # Ctrl-C may have cut a message short
+            self.pause()
+            raise
+
+    def wait(self) -> None:
+        """Until each job is done or has failed. This process does them while no worker can."""
+        self._last_looked = 0
+        self.advance()
+        while self._waiting or any(worker.job for worker in self._workers):
+            is_busy = any(worker.has_started for worker in self._workers)
+            if is_busy or (self._workers and self._waiting[0].seconds > _SHORT_SECONDS):
+                self.advance(_POLL_SECONDS)
+            else:
+                with suppress(Exception):  # it is raised when its launch is reached
+                    self._waiting.pop(0).result()
+                self.advance()
+
+    def pause(self) -> None:
+        """Ends the workers and the progress bar. Others start if it is called again."""
+        if self._bar is not None:
+            self._bar = self._bar.close()
+        while self._workers and self._pid == os.getpid():
+            self._workers.pop().stop()
+        self._waiting = sorted((job for job in self._jobs if not job.is_done), key=_seconds)
+
+    def _exchange(self, timeout: float) -> None:
+        self._hand_out()
         if expected := [worker for worker in self._workers if not worker.is_idle]:
             ready: list[Any] = connection.wait(expected, timeout)  # type: ignore[arg-type]
             for worker in ready:
                 self._talk_to(worker, worker.receive)
+        self._hand_out()
+
+    def _hand_out(self) -> None:
         for worker in self._workers.copy():
             if worker.is_idle and self._waiting:
-                self._talk_to(worker, worker.send, self._waiting.popleft())
-        if time.monotonic() - self._began >= PATIENCE_SECONDS:
-            self._start_workers()
+                self._talk_to(worker, worker.send, self._waiting.pop())
+
+    def _show_progress(self) -> None:
+        if self._bar is None and self._last_looked - self._began >= _BAR_DELAY_SECONDS:
+            self._bar = _progress_bar(len(self._jobs))
         if self._bar is not None:
             self._bar.total = len(self._jobs)
             self._bar.update(sum(job.is_done for job in self._jobs) - self._bar.n)
-
-    def wait(self) -> None:
-        """Until each job is done or has failed. This process does them while no worker can."""
-        self.advance()
-        while self._waiting or any(worker.job for worker in self._workers):
-            if self._waiting and not any(worker.has_started for worker in self._workers):
-                with suppress(Exception):  # it is raised when its launch is reached
-                    self._waiting.popleft().result()
-                self.advance()
-            else:
-                self.advance(_POLL_SECONDS)
-
-    def close(self) -> None:
-        """The jobs that are left can still be added to another."""
-        if self._bar is not None:
-            self._bar.close()
-        while self._workers and self._pid == os.getpid():
-            self._workers.pop().stop()
 
     def _start_workers(self) -> None:
         starting = sum(not worker.has_started for worker in self._workers)
@@ -145,7 +173,7 @@ def serve() -> None:
             answer = pickling.dumps(pickle.loads(message).result())
 
 
-def _progress_bar() -> Any:
+def _progress_bar(total: int) -> Any:
     if not (sys.stderr and sys.stderr.isatty()):
         return None
     from tqdm import tqdm
@@ -154,5 +182,4 @@ def _progress_bar() -> Any:
         monitor_interval = 0  # or it would leave a thread running
 
     Bar.set_lock(threading.RLock())  # its usual lock may start a process
-    layout = "Compiling kernels: {n}/{total} |{bar}| {elapsed}"
-    return Bar(total=1, bar_format=layout, delay=_BAR_DELAY_SECONDS, miniters=0, leave=False)
+    return Bar(total=total, bar_format="Compiling kernels: {n}/{total} |{bar}|", miniters=0, leave=False)

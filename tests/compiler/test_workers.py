@@ -26,7 +26,7 @@ def histogram(x, counts, total):
 def translation_of(kernel, *args, grid):
     kernel.source("cuda", *args, grid=grid)
     (*_, (newest, *_)) = kernel._specialisations.values()
-    return newest.translation.for_job()
+    return newest.translation
 
 
 def test_a_worker_generates_the_same_code():
@@ -38,7 +38,7 @@ def test_a_worker_generates_the_same_code():
         worker.receive()
 
         def remotely(*call):
-            worker.send(job := Job("test", *call))
+            worker.send(job := Job("test", 0, *call))
             worker.receive()
             assert job.is_done
             return job.result()
@@ -54,4 +54,4 @@ def test_a_worker_generates_the_same_code():
 
 def test_nothing_is_sent_that_would_import_the_users_code():
     with pytest.raises(pickle.PicklingError, match="translation_of"):
-        pickling.dumps(Job("test", translation_of))
+        pickling.dumps(Job("test", 0, translation_of))

@@ -63,7 +63,7 @@ def started(monkeypatch):
         worker.receive()
         found.append(worker)
 
-    monkeypatch.setattr(workers, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(workers, "START_SECONDS", 0)
     monkeypatch.setattr(workers._Worker, "__init__", start_and_wait)
     yield found
     assert found
@@ -159,6 +159,32 @@ def test_a_kernel_that_does_not_compile_stops_the_step_there(device, monkeypatch
     assert total.item() == 4
 
 
+def test_a_frozen_step_whose_kernel_does_not_compile_changes_nothing(monkeypatch):
+    op, w = new_op(), T.ones(1, requires_grad=True)
+
+    @T.jit(frozen=True)
+    def step(x):
+        w.grad = None
+        (w * op(x)).sum().backward()
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(workers.Compilations, "wait", lambda _: 1 / 0)
+        step(T.zeros(1))
+    assert w.grad is None
+    step(T.ones(1))
+    assert w.grad.item() == 2
+
+
+def test_a_signal_handler_may_launch_while_the_step_waits(monkeypatch):
+    @kp.kernel
+    def count(calls):
+        calls[0] += 1
+
+    calls, prepare = np.zeros(1, np.int32), type(kp.device("cpu"))._prepare
+    monkeypatch.setattr(type(kp.device("cpu")), "_prepare", lambda *args: count[1](calls) or prepare(*args))
+    assert (T.jit(chain(2))(T.zeros(1)).item(), calls[0] >= 2) == (2, True)
+
+
 @compiled_devices
 def test_ctrl_c_does_not_wait_for_the_compiler_and_loses_nothing(device, done_here):
     f, kept = chain(2), []
@@ -210,8 +236,10 @@ def test_no_workers_are_wanted(monkeypatch):
 SCRIPT = """
 import os, threading, time
 import tensor as T
+from kernelpy.backends import workers
 from tests.tensors.test_jit_compiling import chain
 
+workers.START_SECONDS = 0
 print("imported")
 first, second = chain(3), chain(1)
 print(T.jit(lambda x: second((first(x), time.sleep(2.1))[0]))(T.zeros(1)).item(), threading.active_count())

@@ -35,6 +35,7 @@ from kernelpy.passes.tiles.rules import has_tiles
 _MIN_TIMED_WORK = 64_000  # less takes a few microseconds, whatever the schedule
 _ADDITIONS_PER_CYCLE = 16  # in a workgroup's vectors
 _REMEMBERED = 256
+_IR_BYTES_PER_SECOND = 300_000  # that LLVM compiles
 
 
 class Candidate:
@@ -139,7 +140,9 @@ class CpuKernel:
         return None
 
     def _new_job(self, emitted: Emitted) -> Job:
-        return Job(self.program.name, jit.object_code, emitted.text, self.machine)
+        return Job(
+            self.program.name, len(emitted.text) / _IR_BYTES_PER_SECOND, jit.object_code, emitted.text, self.machine
+        )
 
     def _emitted(self, candidate: Candidate) -> Emitted:
         candidate.emitted = candidate.emitted or emit(candidate.schedule, self._library, self.machine)

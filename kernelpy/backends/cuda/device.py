@@ -46,7 +46,7 @@ class CudaDevice(CudaContext):
 
     def _job_for_kernel(self, translation: Translation) -> Job:
         self._require_room(translation.unoptimised)
-        return Job(translation.optimised.name, _build, translation.for_job(), self._architecture, self._compiler)
+        return translation.job(_build, self._architecture, self._compiler)
 
     def _load(self, translation: Translation, built: tuple[CudaSource, bytes]) -> Executable:
         source, cubin = built

@@ -53,7 +53,7 @@ class WebGpuDevice(WebGpuContext):
 
     def _job_for_kernel(self, translation: Translation) -> Job:
         self._require_room(translation.unoptimised)
-        return Job(translation.optimised.name, _build, translation.for_job(), self._dialect, self._emit)
+        return translation.job(_build, self._dialect, self._emit)
 
     def _load(self, translation: Translation, built: tuple[Shader, Module]) -> Executable:
         shader, module = built

@@ -45,7 +45,8 @@ class SharedMemory:
         """A `.grad` that the step has made, in memory that the temporaries of no other recording have."""
         if not self.is_in_use:
             self.pool.reserve(grad._array())
-            return self.grads.setdefault(tensor, grad)
+            self.grads[tensor] = grad
+            return grad
         kept = self.grads.get(tensor)
         is_alike = kept is not None and (kept.shape, kept.dtype, kept.device) == (grad.shape, grad.dtype, grad.device)
         if kept is None or not is_alike or weakref.ref(kept._value.memory) in recording.read:
@@ -67,16 +68,18 @@ class Replay:
         """Records a call, and runs none of it. Without `shared`, it is for export, and cannot be run."""
         self._others = [x for x in arguments if not is_copied(x)]  # so that no other object takes the id of one
         pool = shared and shared.pool
-        with kp.capture(device, reuse_memory=pool or True, for_export=not shared) as self._graph:
-            recording = Recording(self._graph)
-            try:
+        recording = None
+        try:  # the end of the capture waits for the compiler, so it can fail too
+            with kp.capture(device, reuse_memory=pool or True, for_export=not shared) as self._graph:
+                recording = Recording(self._graph)
                 with Setting("recording", recording), Setting("watched", []), Setting("log", None):
                     slots = self._record(f, structure, arguments, recording, shared)
                     self._note(recording)
                     self._refuse_aliases(_inputs(arguments))
-            except BaseException:
+        except BaseException:
+            if recording is not None:
                 _abandon(recording)
-                raise
+            raise
         self._slots = list(map(stored, slots))
         if shared:
             shared.is_in_use = True
