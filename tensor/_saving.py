@@ -28,6 +28,7 @@ _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 _METADATA = "__metadata__"
 _QUANTIZED, _QUANTIZED_VERSION = "kernelpy.quantized", 1  # a key of the metadata, and the layout of the data
 _UNSHARDED, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_MAX_HEADER_BYTES = 100_000_000  # the format's limit
 _ZIP_SIGNATURE = b"PK\x03\x04"
 
 
@@ -134,14 +135,30 @@ def _entries(path: str | os.PathLike[str], file: io.BufferedReader) -> dict[str,
         with safetensors.safe_open(path, "numpy"):  # type: ignore[no-untyped-call, unused-ignore]
             header: dict[str, Any] = json.loads(file.read(int.from_bytes(prefix, "little")))
     except safetensors.SafetensorError as error:
-        raise ValueError(f"cannot load {path}: {_diagnosis(prefix, file.read(1))} ({error})") from None
+        raise ValueError(f"cannot load {path}: {_diagnosis(prefix, file)} ({error})") from None
     return header
 
 
-def _diagnosis(prefix: bytes, first_of_header: bytes) -> str:
+def _diagnosis(prefix: bytes, file: io.BufferedReader) -> str:
     if prefix.startswith(_ZIP_SIGNATURE):
         return "it is a zip archive, as torch.save and numpy.savez write, and not a safetensors file"
-    return "it is truncated or damaged" if first_of_header in (b"{", b"") else "it is not a safetensors file"
+    if file.peek(1)[:1] not in (b"{", b""):
+        return "it is not a safetensors file"
+    cut = _first_cut_off(file, int.from_bytes(prefix, "little"))
+    return "it is truncated or damaged" if cut is None else f"it is truncated, before the end of the tensor {cut!r}"
+
+
+def _first_cut_off(file: io.BufferedReader, header_bytes: int) -> str | None:
+    """The first tensor that ends beyond the file, if the header is whole."""
+    data_bytes = os.fstat(file.fileno()).st_size - file.tell() - header_bytes
+    if data_bytes < 0 or header_bytes > _MAX_HEADER_BYTES:
+        return None
+    try:
+        header = json.loads(file.read(header_bytes))
+        ends = {name: entry["data_offsets"][1] for name, entry in header.items() if name != _METADATA}
+        return min((name for name in ends if ends[name] > data_bytes), key=ends.__getitem__, default=None)
+    except (LookupError, RecursionError, TypeError, ValueError):
+        return None
 
 
 def _read(file: io.BufferedReader, shape: tuple[int, ...], dtype: kp.DType, device: kp.Device) -> kp.Array:

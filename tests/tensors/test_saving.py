@@ -64,6 +64,14 @@ def test_a_truncated_file(path, kept):
         T.load(path)
 
 
+@pytest.mark.parametrize(("lost", "name"), [(1, "c"), (8, "c"), (9, "b"), (24, "a")])
+def test_a_truncated_file_names_the_first_tensor_that_is_cut_off(path, lost, name):
+    T.save(dict.fromkeys("abc", T.ones(2)), path)
+    path.write_bytes(path.read_bytes()[:-lost])
+    with pytest.raises(ValueError, match=f"truncated, before the end of the tensor '{name}'"):
+        T.load(path)
+
+
 @pytest.mark.parametrize(
     ("write", "error", "message"),
     [
