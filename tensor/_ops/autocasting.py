@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeGuard, TypeVar
 
 import kernelpy as kp
 from tensor._core import captures, tape
@@ -98,10 +98,10 @@ def with_own_casts(f: Callable[P, R]) -> Callable[P, R]:
 
 def lowered(x: Any) -> Any:
     """`x` in the dtype of autocast, if that is on and applies to it."""
-    return modes.autocast.lowered(x) if modes.autocast is not None and _is_castable(x) else x
+    return modes.autocast.lowered(x) if modes.autocast is not None and is_castable(x) else x
 
 
-def _is_castable(x: object) -> bool:
+def is_castable(x: object) -> TypeGuard[Tensor]:
     return isinstance(x, Tensor) and x.dtype in _CASTABLE
 
 
@@ -113,8 +113,8 @@ def _mark(op: Callable[P, R], convert: Callable[[Tensor, set[kp.DType]], Tensor]
         if modes.autocast is None:
             return op(*args, **keywords)
         given = [*args, *keywords.values()]
-        dtypes = {x.dtype for x in given if _is_castable(x)}
-        converted: Any = [convert(x, dtypes) if _is_castable(x) else x for x in given]
+        dtypes = {x.dtype for x in given if is_castable(x)}
+        converted: Any = [convert(x, dtypes) if is_castable(x) else x for x in given]
         with without_autocast:
             return op(*converted[: len(args)], **dict(zip(keywords, converted[len(args) :], strict=True)))
 

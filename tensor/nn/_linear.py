@@ -12,14 +12,15 @@ from kernelpy.interop.traces import Descriptor, contiguous
 from tensor import _ops as ops
 from tensor import random
 from tensor._core import fusion, tape
-from tensor._core.dtypes import working_dtype
+from tensor._core.dtypes import promote, working_dtype
 from tensor._core.modes import modes
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Product, Shape, stored
-from tensor._ops.autocasting import autocast_low
+from tensor._ops.autocasting import get_autocast_dtype, is_castable, lowered
 from tensor._ops.gather_kernels import GatherSpec
 from tensor._ops.gathering import scatter_add
+from tensor._ops.mapping import cast
 from tensor._ops.quantized import QuantizedTensor, rows_of
 from tensor.nn._activations import in_place_if
 from tensor.nn._operands import require_floats, require_one_dtype, require_shape
@@ -31,18 +32,20 @@ _MAX_RESULTS = 1024
 _results: dict[Hashable, Descriptor] = {}  # by the descriptors of operands that have passed the checks
 
 
-@autocast_low
 def linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for a weight of shape `(outputs, inputs)`."""
+    x, weight = lowered(x), lowered(weight)
     if isinstance(weight, QuantizedTensor) or (isinstance(weight, Tensor) and weight.dtype.bits == 8):
-        _check_linear(x, weight, bias)
+        _check_linear(x, weight, bias := lowered(bias))
         return x @ weight.mT if bias is None else x @ weight.mT + bias
-    return _linear(x, weight, bias)
+    return _linear(x, weight, bias, get_autocast_dtype())
 
 
 @logged
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    require_tensors("linear", x, weight, weight if bias is None else bias)
+def _linear(x: Tensor, weight: Tensor, given_bias: Tensor | None, autocast: kp.DType | None) -> Tensor:
+    """It casts the bias itself, so that the sums of its gradient are stored in its own dtype."""
+    require_tensors("linear", x, weight, weight if given_bias is None else given_bias)
+    bias = cast(given_bias, autocast) if autocast and is_castable(given_bias) else given_bias
     key = x._value.descriptor, weight._value.descriptor, None if bias is None else bias._value.descriptor
     if (result := _results.get(key)) is None:
         _check_linear(x, weight, bias)
@@ -55,7 +58,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = Tensor(value if bias is None else fusion.defer(operator.add, (value, bias._value), result))
     if modes.tracks_gradients:
         saved = None if weight._edge is None else x, None if x._edge is None else weight
-        tape.record(out, (x, weight, bias), _linear_backward, *saved)
+        tape.record(
+            out, (x, weight, given_bias), _linear_backward, *saved, None if given_bias is None else given_bias.dtype
+        )
     return out
 
 
@@ -68,22 +73,24 @@ def _check_linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | No
     require_shape("linear", weight.shape[:1], bias=bias)
 
 
-def _linear_backward(grad: Tensor, wanted: Sequence[bool], x: Tensor, weight: Tensor) -> list[Tensor | None]:
+def _linear_backward(
+    grad: Tensor, wanted: Sequence[bool], x: Tensor, weight: Tensor, of_bias: kp.DType
+) -> list[Tensor | None]:
     """The weight's gradient comes in the weight's own layout, so it becomes `.grad` with no copy."""
     ops.evaluate(grad)
     rows = _as_rows(grad)
     return [
         grad @ weight if wanted[0] else None,
         rows.mT @ _as_rows(x) if wanted[1] else None,
-        _column_sums(rows) if wanted[2] else None,
+        _column_sums(rows, of_bias) if wanted[2] else None,
     ]
 
 
-def _column_sums(rows: Tensor) -> Tensor:
+def _column_sums(rows: Tensor, dtype: kp.DType) -> Tensor:
     """On a GPU, `sum` takes two launches for all but the smallest batch, and the launches are most of its cost."""
     if not rows.device.capabilities.on_chip_shared_memory or len(rows) > _MAX_ROWS or modes.tracks_gradients:
-        return ops.sum(rows, axis=0)
-    sums = kp.empty(rows.shape[1], rows.dtype, rows.device)
+        return ops.sum(rows, axis=0, dtype=promote(rows.dtype, dtype))
+    sums = kp.empty(rows.shape[1], dtype, rows.device)
     _add_columns[_GROUP[0], sums.size](rows._array(), sums)
     return Tensor(stored(sums))
 

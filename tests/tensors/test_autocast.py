@@ -133,7 +133,7 @@ def launches(call):
 @pytest.mark.parametrize("wrap", [lambda f: f, T.jit, T.jit(frozen=True)], ids=["eager", "jit", "frozen"])
 def test_the_only_launches_that_it_adds_cast_each_weight_once(device, wrap):
     def launches_of(dtype, enabled):
-        first, second = (nn.Linear(16, 16, bias=False, device=device, dtype=dtype) for _ in range(2))
+        first, second = (nn.Linear(16, 16, device=device, dtype=dtype) for _ in range(2))
         x = T.asarray(normal(12, 16), dtype=dtype, device=device)
 
         @wrap
