@@ -147,6 +147,24 @@ def test_decoding_from_a_cache_that_is_filling(device):
         assert_attends(device, q, k, v, causal=True, lengths=length)
 
 
+def test_folded_heads_write_a_result_with_axes_of_length_1():
+    q, k = normal(1, 4, 1, 8), normal(1, 2, 9, 8)
+    out = lib.attention(kp.asarray(q), kp.asarray(k), kp.asarray(k))
+    np.testing.assert_allclose(out.numpy(), attended(q, k, k), 0, 1e-5)
+
+
+@only_on("cuda", "webgpu")
+@pytest.mark.parametrize(("dim", "dtype"), [(64, np.float32), (128, np.float16)])
+def test_one_query_with_a_short_cache_is_one_launch_without_tiles(device, dim, dtype):
+    q, k, v = (normal(3, *shape, dim, seed=n, dtype=dtype) for n, shape in enumerate([(4, 1), (2, 250), (2, 250)]))
+    k[1, :, 70:] = v[1, :, 70:] = np.nan
+    with kp.profile(quiet=True) as profile:
+        assert_attends(device, q, k, v, causal=True, lengths=[0, 70, 250], scale=-0.2)
+    assert [event.name for event in profile.events if "attend" in event.name] == ["attend_one"]
+    with pytest.raises(ValueError, match="length of 251"):
+        lib.attention(q, k, v, lengths=np.int32([0, 0, 251]), device=device)
+
+
 def test_dropout_keeps_its_share_with_no_pattern():
     kept = lib.attention_dropout_mask((8, 128, 256), 0.25, 1)
     other = lib.attention_dropout_mask(kept.shape, 0.25, 2)

@@ -3,6 +3,8 @@ import pytest
 
 import kernelpy as kp
 from kernelpy import lib
+from kernelpy.lib.products import quantized_matmul
+from tests.support.devices import only_on
 
 
 def normal(*shape):
@@ -64,9 +66,20 @@ def test_products(device, left, n, bits, axis):
     assert_product(lib.matmul(x, q, device=device), x, q)
 
 
+@only_on("cuda", "webgpu")
+@pytest.mark.parametrize("limit", [0, quantized_matmul._MAX_SMALL], ids=["large", "small"])
+def test_a_vector_times_a_narrow_matrix(device, limit, monkeypatch):
+    """Only a large one has its sum split between two launches."""
+    monkeypatch.setattr(quantized_matmul, "_MAX_SMALL", limit)
+    x, q = normal(1, 3000), lib.quantize(normal(3000, 70 + bool(limit)), 4, 0)
+    before = device.launches
+    assert_product(lib.matmul(x, q, device=device), x, q)
+    assert device.launches - before == (1 if limit else 2)
+
+
 @pytest.mark.parametrize(
     ("m", "bits", "dtype"),
-    [(1, 4, kp.bf16), (20, 8, kp.f16), (50, 4, kp.f16), (100, 8, kp.bf16), (300, 4, kp.bf16)],
+    [(1, 4, kp.bf16), (6, 4, kp.bf16), (20, 8, kp.f16), (50, 4, kp.f16), (100, 8, kp.bf16), (300, 4, kp.bf16)],
     ids=str,
 )
 def test_no_weight_is_rounded_beside_16_bit_floats(device, m, bits, dtype):

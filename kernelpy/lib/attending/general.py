@@ -72,7 +72,7 @@ def _attend(
         number, q, out = outer * batch[1] + head, q[outer, head], out[outer, head]
         k, v = k[outer, head // plan.sharing[0]], v[outer, head // plan.sharing[1]]
     if lengths.ndim:
-        count = _length_of(matrix_at(lengths, batch, number)[0, 0], len(k))
+        count = length_of(matrix_at(lengths, batch, number)[0, 0], len(k))
         k, v = k[:count], v[:count]  # so that nothing beyond is read
     if plan.mask is not None:
         mask, states = matrix_at(mask, batch, number), matrix_at(states, batch, number)
@@ -170,7 +170,7 @@ def merge(parts: Any, out: Any, scale: float, most_parts: Const, value_dim: Cons
     tile.store(out, (row, 0), kp.where(top == -math.inf, 0, kp.where(total == 0, math.nan, acc / total)))
 
 
-def _length_of(given: Any, keys: Any) -> Any:
+def length_of(given: Any, keys: Any) -> Any:
     count = keys.dtype(given)
     if not 0 <= count <= keys or given.dtype(count) != given:
         raise ValueError(f"attention got a length of {given}, but there are {keys} keys")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelpy as kp
+from kernelpy.lib.attending import one_query
 from kernelpy.lib.attending.call import Call, Options, heads_of
 from kernelpy.lib.attending.dropout import Dropout
 from kernelpy.lib.attending.general import STATISTICS, Plan, attend, merge
@@ -51,6 +52,8 @@ class Schedule(NamedTuple):
 def forward(call: Call, out: Operand) -> None:
     """A call without options takes the plain kernel, unless it gains from folding its heads or splitting its keys."""
     place, q, k, v, dtype, options = *call[:4], dtype_of(out), call.options or _NO_OPTIONS
+    if one_query.suits(call, options):
+        return one_query.attend(call, options.lengths, _scale(call, options), out)
     if call.options is None and (q.shape[-2] > _MAX_DECODED or k.shape[-2] < _MIN_DECODED_KEYS):
         return attend_plainly(place, q, k, v, out, call.causal)
     if options.mask is not None:
@@ -58,7 +61,7 @@ def forward(call: Call, out: Operand) -> None:
     schedule = _cached_schedule(call, options)
     if call.options is None and schedule.group == schedule.splits == 1:
         return attend_plainly(place, q, k, v, out, call.causal)
-    if max(schedule.group, schedule.splits) > 1 and out.strides != contiguous_strides(out.shape, dtype.itemsize):
+    if max(schedule.group, schedule.splits) > 1 and not _is_contiguous(out):
         forward(call, dense := kp.empty(out.shape, dtype, place.device))  # which can be reshaped
         map_elements(unchanged, dense, out=out)
         return
@@ -171,6 +174,12 @@ def _shared_heads(call: Call, options: Options) -> int:
     if mask is not None and min(heads_of(mask.shape), mask.shape[-2]) > 1 and not _can_fold(mask):
         return 1
     return 1 if heads == 1 else math.gcd(*(heads // heads_of(x.shape) for x in (call.k, call.v)))
+
+
+def _is_contiguous(x: Operand) -> bool:
+    """An axis of length 1 may have any stride."""
+    rows = zip(x.shape, x.strides, contiguous_strides(x.shape, x.dtype.itemsize), strict=True)
+    return all(length == 1 or stride == dense for length, stride, dense in rows)
 
 
 def _can_fold(x: Operand) -> bool:

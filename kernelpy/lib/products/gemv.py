@@ -23,16 +23,13 @@ _MIN_SPLIT_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
-class Gemv:
+class Strips:
+    """Adds up the slices of K. A subclass reads the matrix."""
+
     rows: int
     columns: int  # for each thread
     across: int  # lanes with different columns; the rest of the workgroup divides K
     subgroups: int
-    block_k: int  # consecutive values of k that a thread takes at once
-    is_whole: bool  # whether a thread's columns are all in the matrix if one is
-    min_split_k: int
-    transpose_a: bool
-    transpose_b: bool
 
     @property
     def workgroup(self) -> tuple[int, ...]:
@@ -58,11 +55,28 @@ class Gemv:
             if column < n:
                 store((position // width, column), sum([partials[s, position] for s in range(self.subgroups)]))
 
-    def _accumulate(self, a: Any, b: Any, start: Any, split_k: Any, n: Any) -> Any:
-        """This thread's accumulators, row by row. Past the last column it repeats that one, which spares a branch."""
-        rows, columns, block_k, working = self.rows, self.columns, self.block_k, working_dtype(a.dtype)
+    def _share(self) -> tuple[Any, int, Any]:
+        """This thread's slice of K, how many slices there are, and the number of its group of columns."""
         k_slice, lane = divmod(kp.local_id(2), self.across)
-        slices, vector = _LANES * self.subgroups // self.across, kp.group_id(2) * self.across + lane
+        return k_slice, _LANES * self.subgroups // self.across, kp.group_id(2) * self.across + lane
+
+    def _accumulate(self, a: Any, b: Any, start: Any, split_k: Any, n: Any) -> Any:
+        """This thread's accumulators, row by row."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Gemv(Strips):
+    block_k: int  # consecutive values of k that a thread takes at once
+    is_whole: bool  # whether a thread's columns are all in the matrix if one is
+    min_split_k: int
+    transpose_a: bool
+    transpose_b: bool
+
+    def _accumulate(self, a: Any, b: Any, start: Any, split_k: Any, n: Any) -> Any:
+        """Past the last column it repeats that one, which spares a branch."""
+        rows, columns, block_k, working = self.rows, self.columns, self.block_k, working_dtype(a.dtype)
+        k_slice, slices, vector = self._share()
         if self.is_whole:
             positions = [min(vector, n // columns - 1) * columns + c for c in range(columns)]
         else:
@@ -89,7 +103,7 @@ def _element(x: Any, is_transposed: bool, row: Any, column: Any) -> Any:
 
 def best(problem: Problem, transpose_a: bool, transpose_b: bool) -> Gemv:
     """Neighbouring lanes, and a thread's own loads, run along the matrix's rows in memory."""
-    place, batch, m, n, k, dtype, _ = problem
+    _, batch, m, n, k, dtype, _ = problem
     vector = VECTOR_BYTES // dtype.itemsize
     if transpose_b:
         columns, across, block_k = min(_TRANSPOSED_COLUMNS, n), 1, vector
@@ -98,9 +112,14 @@ def best(problem: Problem, transpose_a: bool, transpose_b: bool) -> Gemv:
         across = next((lanes for lanes in (8, 4) if batch * n >= lanes * columns * problem.parallelism), 2)
     groups = batch * ceil_div(n, across * columns)
     wanted = min(next_power_of_two(max(1, k // block_k)) * across, next_power_of_two(_BUSY_THREADS // groups or 1))
-    partial_bytes = m * across * columns * working_dtype(dtype).itemsize
-    room = place.capabilities.shared_bytes // 2 // partial_bytes  # the rest is for emulated shuffles
-    subgroups = max(1, min(room, min(wanted, _MAX_THREADS, place.capabilities.workgroup_threads) // _LANES))
+    subgroups = subgroups_for(problem, across * columns, wanted)
     min_split_k = _MIN_SPLIT_BYTES // (across * columns * dtype.itemsize)
     is_whole = n % columns == 0 and not transpose_b
     return Gemv(m, columns, across, subgroups, block_k, is_whole, min_split_k, transpose_a, transpose_b)
+
+
+def subgroups_for(problem: Problem, width: int, threads: int) -> int:
+    """For a strip of so many columns, as near to so many threads as the device allows."""
+    capabilities, partial_bytes = problem.place.capabilities, problem.m * width * working_dtype(problem.dtype).itemsize
+    room = capabilities.shared_bytes // 2 // partial_bytes  # the rest is for emulated shuffles
+    return max(1, min(room, min(threads, _MAX_THREADS, capabilities.workgroup_threads) // _LANES))

@@ -9,6 +9,7 @@ from typing import Any
 import kernelpy as kp
 from kernelpy import tile
 from kernelpy.lib.operands import Shape
+from kernelpy.lib.products import gemv
 from kernelpy.lib.products.flash import has_tensor_cores
 from kernelpy.lib.products.gemm import MAX_VECTORS, Problem, Store
 from kernelpy.lib.products.matmul_kernels import MainLoop
@@ -22,6 +23,9 @@ _MAX_SLICES = 16
 # Rows, panels, and the words of codes that a channel loads at a time.
 _TENSOR_CORE_SHAPES = (8, 1, 32), (16, 1, 32), (32, 1, 32), (64, 1, 16), (128, 2, 16)
 _MIN_SPLIT_K = 1024
+_MAX_SMALL = 1 << 23  # elements
+_STRIP_COLUMNS = 4  # for each thread, which loads a word of each at once
+_MIN_CHANNELS_FOR_WIDE_STRIPS = 1536
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,40 @@ class AlongBlocks:
                 xs = [working(x[unsigned(step)]) if self.is_whole or step < len(x) else working(0) for x in vectors]
                 sums = [kp.fma(xs[row], code, sums[row]) for row in range(self.rows)]
         return sums
+
+
+@dataclass(frozen=True)
+class NarrowStrips(gemv.Strips):
+    """A few vectors, summed along the blocks of a matrix that has too few panels to fill a GPU.
+
+    Its time is that of a load or two, so a thread takes as little as one word from each of a few channels.
+    """
+
+    packing: Packing
+    is_whole: bool  # whether K is a multiple of the block
+
+    block_k = BLOCK
+    min_split_k = 1 << 14
+
+    def _accumulate(self, a: Any, words: Any, start: Any, split_k: Any, n: Any) -> Any:
+        packing, rows, columns, working = self.packing, self.rows, self.columns, working_dtype(a.dtype)
+        k_slice, slices, vector = self._share()
+        panel, lane = vector // (PANEL // columns), vector % (PANEL // columns) * columns
+        accs = [working(0) for _ in range(rows * columns)]
+        stop = ceil_div(start + min(split_k, a.shape[1] - start), packing.per_word)
+        for position in range(start // packing.per_word + k_slice, stop, slices):
+            block, number = divmod(position, packing.block_words)
+            own = [packing.word(words, panel, block, number, lane + column) for column in range(columns)]
+            scales = [working(packing.scale(words, panel, block, lane + column)) for column in range(columns)]
+            sums = [working(0) for _ in accs]
+            for field in kp.unroll(range(packing.per_word)):
+                step = position * packing.per_word + field
+                is_there = self.is_whole or step < a.shape[1]
+                xs = [working(a[row, unsigned(step)]) if is_there else working(0) for row in range(rows)]
+                codes = [working(packing.code(word, field)) for word in own]
+                sums = [kp.fma(xs[k // columns], codes[k % columns], sums[k]) for k in range(rows * columns)]
+            accs = [kp.fma(sums[k], scales[k % columns], accs[k]) for k in range(rows * columns)]
+        return accs
 
 
 @dataclass(frozen=True)
@@ -217,6 +255,12 @@ def view_for(main_loop: MainLoop, shape: Shape) -> Shape:
 
 def best(problem: Problem, bits: int, axis: int) -> MainLoop:
     packing, capabilities = Packing(bits), problem.place.capabilities
+    is_small = problem.batch * problem.n * problem.k <= _MAX_SMALL
+    if axis == 0 and problem.m <= MAX_VECTORS and is_small and capabilities.tiles_in_registers:
+        across, most = (4, 512) if problem.batch * problem.n >= _MIN_CHANNELS_FOR_WIDE_STRIPS else (2, 1024)
+        threads = min(most, across * ceil_div(problem.k, packing.per_word))
+        subgroups = gemv.subgroups_for(problem, _STRIP_COLUMNS * across, threads)
+        return NarrowStrips(problem.m, _STRIP_COLUMNS, across, subgroups, packing, problem.k % BLOCK == 0)
     if axis == 0 and has_tensor_cores(problem.place, problem.dtype):
         loops = [
             OnTensorCores(packing, rows, panels, words // packing.block_words)
