@@ -1,4 +1,4 @@
-"""The rows for GPT-2, as `examples/gpt2.py` runs it: greedy decoding, and what quantised weights change."""
+"""The rows for language models, as the examples run them: greedy decoding, and what quantised weights change."""
 
 import math
 import sys
@@ -13,6 +13,14 @@ _MODEL = "distilbert/distilgpt2"
 _PROMPT = "The best way to write a fast program is"
 _TEXT = Path("/usr/share/common-licenses/GPL-3")
 _WINDOW, _WINDOWS = 512, 8  # of tokens; about seven pages in all
+_GPT2 = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_head": 12}
+_SMOLLM2 = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+_SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+_ARCHITECTURES = {
+    "distilgpt2": ("gpt", "GPT", _GPT2 | {"n_layer": 6}),
+    "gpt2": ("gpt", "GPT", _GPT2 | {"n_layer": 12}),
+    "smollm2": ("llama_model", "Llama", _SMOLLM2),
+}
 
 
 def against_transformers(tokens: int) -> Times:
@@ -36,9 +44,20 @@ def against_transformers(tokens: int) -> Times:
 
 
 def quantized_speed(format: str, tokens: int) -> Times:
-    prompt = _tokens(_PROMPT)
-    timers = [wall_clock(lambda m=model: list(m.generate(prompt, tokens))) for model in (_model(format), _model())]
-    for timer in timers:
+    return _for_each_token((_model(format), _model()), _tokens(_PROMPT), tokens)
+
+
+def int4_on_cuda(name: str, tokens: int) -> Times:
+    """Random weights of a real model's shapes, which take as long as its own."""
+    module, kind, sizes = _ARCHITECTURES[name]
+    with T.default_device(require_device("cuda")):
+        packed, plain = (getattr(_example(module), kind)(_example(module).Config(**sizes)).eval() for _ in range(2))
+    return _for_each_token((packed.quantize("int4"), plain), list(range(9)), tokens)
+
+
+def _for_each_token(models: tuple[Any, Any], prompt: list[int], tokens: int) -> Times:
+    timers = [wall_clock(lambda m=model: list(m.generate(prompt, tokens))) for model in models]
+    for timer in timers * 2:
         timer()
     times = compare(*timers)
     return Times(times.ours / tokens, times.peer / tokens)
@@ -70,22 +89,22 @@ def quantized_perplexity(format: str) -> Times:
     return Times(perplexity(_model(format)), perplexity(_model()))
 
 
-def _example() -> Any:
+def _example(name: str) -> Any:
     if (examples := str(Path(__file__).parents[1] / "examples")) not in sys.path:
         sys.path.append(examples)
-    return require_module("gpt2")
+    return require_module(name)
 
 
 def _folder() -> Path:
     try:
-        return _example().find(_MODEL)
+        return _example("pretrained").find(_MODEL)
     except ValueError as error:
         raise UnavailableError(f"{_MODEL}: {error}") from None
 
 
 def _model(format: str | None = None) -> Any:
-    return _example().load(_folder(), require_device("cpu"), format)
+    return _example("gpt2").load(_folder(), require_device("cpu"), format)
 
 
 def _tokens(text: str) -> list[int]:
-    return _example().Tokenizer.from_file(str(_folder() / "tokenizer.json")).encode(text).ids
+    return _example("pretrained").tokenizer_in(_folder()).encode(text).ids

@@ -1,14 +1,13 @@
-"""GPT-2's architecture, with its parameter names and layouts, and decoding with a cache of keys and values."""
+"""GPT-2's architecture, with its parameter names and layouts."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import tensor as T
+from generation import Cache, LanguageModel
 from tensor import nn
 
 INITIAL_SCALE = 0.02
-CACHE_STEP = 64  # attention sees a multiple of this many positions, so one recording serves as many tokens
 
 
 class Config(NamedTuple):
@@ -18,19 +17,6 @@ class Config(NamedTuple):
     n_head: int
     n_layer: int
     layer_norm_epsilon: float = 1e-5
-
-
-class Cache(NamedTuple):
-    """One layer's keys and values, and where those of the new tokens go."""
-
-    context: T.Tensor
-    positions: T.Tensor
-
-    def attend(self, queries: T.Tensor, context: T.Tensor) -> T.Tensor:
-        self.context[..., self.positions, :] = context
-        scores = queries @ self.context[0].mT * queries.shape[-1] ** -0.5
-        is_seen = T.arange(scores.shape[-1], device=scores.device) <= self.positions[:, None]
-        return nn.softmax(T.where(is_seen, scores, -math.inf)) @ self.context[1]
 
 
 class Projection(nn.Module):
@@ -57,8 +43,7 @@ class Attention(nn.Module):
     def forward(self, x: T.Tensor, cache: Cache | None) -> T.Tensor:
         batch, length, width = x.shape
         parts = self.c_attn(x).reshape(batch, length, 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
-        queries, context = parts[0], parts[1:]
-        attended = cache.attend(queries, context) if cache else nn.attention(queries, *context, causal=True)
+        attended = cache.attend(*parts) if cache else nn.attention(*parts, causal=True)
         return self.c_proj(attended.transpose(0, 2, 1, 3).reshape(batch, length, width))
 
 
@@ -82,9 +67,9 @@ class Block(nn.Module):
         return x + self.mlp(self.ln_2(x))
 
 
-class GPT(nn.Module):
+class GPT(LanguageModel):
     def __init__(self, config: Config) -> None:
-        super().__init__()
+        super().__init__(config.n_positions, config.n_layer, config.n_head, config.n_embd // config.n_head)
         self.config = config
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
         self.wpe = nn.Embedding(config.n_positions, config.n_embd)
@@ -94,41 +79,11 @@ class GPT(nn.Module):
             self.wte.weight *= INITIAL_SCALE
             self.wpe.weight *= INITIAL_SCALE
 
-    def forward(self, tokens: T.Tensor) -> T.Tensor:
-        """The logits of what follows each of a (batch, length) of tokens."""
-        return self.logits(self.states(tokens, T.arange(tokens.shape[1], device=tokens.device)))
-
-    def states(self, tokens: T.Tensor, positions: T.Tensor, contexts: Sequence[T.Tensor] = ()) -> T.Tensor:
+    def states(self, tokens: T.Tensor, positions: T.Tensor, caches: Sequence[Cache | None]) -> T.Tensor:
         x = self.wte(tokens) + self.wpe(positions)
-        for layer, block in enumerate(self.h):
-            x = block(x, Cache(contexts[layer], positions) if contexts else None)
+        for block, cache in zip(self.h, caches, strict=True):
+            x = block(x, cache)
         return x
 
     def logits(self, states: T.Tensor) -> T.Tensor:
         return self.ln_f(states) @ self.wte.weight.T
-
-    def generate(self, prompt: Sequence[int], count: int, temperature: float = 0) -> Iterator[int]:
-        """The next tokens; at a temperature of 0, the likeliest. A full context is cut to its later half."""
-        config, device, history, cached = self.config, self.wte.weight.device, list(prompt), 0
-        room = min(config.n_positions, len(prompt) + count)
-        shape = 2, 1, config.n_head, room, config.n_embd // config.n_head
-        T.evaluate(*(contexts := [T.zeros(shape, device=device) for _ in self.h]))
-
-        @T.no_grad()
-        def next_token(tokens: T.Tensor, positions: T.Tensor, seen: int) -> T.Tensor:
-            logits = self.logits(self.states(tokens, positions, [x[..., :seen, :] for x in contexts])[0, -1])
-            return T.random.categorical(logits / temperature) if temperature else logits.argmax()
-
-        replayed = T.jit(next_token, frozen=True)
-        for _ in range(count):
-            if len(history) > room:
-                history, cached = history[-room // 2 :], 0
-            tokens, positions = (
-                T.asarray([history[cached:]], device=device),
-                T.arange(cached, len(history), device=device),
-            )
-            seen = math.ceil(len(history) / CACHE_STEP) * CACHE_STEP
-            token = (replayed if cached else next_token)(tokens, positions, seen)
-            cached = len(history)
-            history.append(token.item())
-            yield history[-1]

@@ -26,3 +26,9 @@ def at_least(lowest: int, kind: Callable[[str], float] = int) -> Callable[[str],
         return kind(text)
 
     return number
+
+
+def fraction(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, but is {text}")
+    return float(text)

@@ -13,6 +13,7 @@ import digits
 import every_device
 import gpt2
 import kernelpy as kp
+import pretrained
 import tensor as T
 from tests.support.devices import only_on
 from tests.support.pytorch import torch
@@ -100,7 +101,7 @@ def test_gpt2_from_the_hub_matches_transformers(device):
     from transformers import GPT2LMHeadModel
 
     try:
-        folder = gpt2.find("distilbert/distilgpt2")
+        folder = pretrained.find("distilbert/distilgpt2")
     except ValueError as error:
         pytest.skip(str(error))
     assert_same_model(gpt2.load(folder, device), GPT2LMHeadModel.from_pretrained(folder), device, 5)
@@ -120,12 +121,12 @@ def test_gpt2_names_what_is_wrong(tiny_gpt2, tmp_path):
 
     with pytest.raises(SystemExit, match=r"lacks config\.json"):
         run("Hello")
-    for name in gpt2.FILES:
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
         (tmp_path / name).write_bytes(Path(tiny_gpt2[0], name).read_bytes())
     with pytest.raises(SystemExit, match="exceed 32"):
         run("Hello", "--tokens", "28")
     (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-9])
-    with pytest.raises(SystemExit, match=r"model\.safetensors"):
+    with pytest.raises(SystemExit, match=r"model\.safetensors.*the tensor 'transformer\."):
         run("Hello")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
     with pytest.raises(SystemExit, match="llama"):
