@@ -97,6 +97,32 @@ def test_a_large_epilogue_is_computed_as_it_is_stored():
     assert text.index("stmatrix") < text.rindex("= bias[")
 
 
+def gated(product, bias, residual):
+    summed = (product + bias).astype(product.dtype)
+    return max(summed, 0) * residual, summed
+
+
+def test_the_operands_of_an_epilogue_pass_through_the_ring_of_a_factor():
+    kernel = matmul_kernel(Gemm(128, 256, 64, 1024, False, True, False), False, gated, 1)
+    a, b, out, second, residual = (np.empty((4096, 4096), np.float16) for _ in range(5))
+    given = a, b, out, 4096, second, np.empty(4096, np.float16), residual
+    source = emit(translation(kernel, *given, grid=(1, 32, 16), for_gpu=True), HOPPER)
+    stages = re.findall(r"([\w\[\]]+)\[(\d)\]", source.pipeline.summary[1])
+    assert dict(stages) == {"a": "4", "b": "4", "results": "2", "operands[1]": "1", "operands[2]": "4"}
+    assert source.printed.text.count("global.shared::cta.bulk_group") == 2 * 4
+
+
+@only_on("cuda")
+@pytest.mark.parametrize(("m", "k", "n"), [(4096, 512, 2048), (4001, 64, 3000), (3000, 200, 3001), (300, 64, 264)])
+def test_epilogues_with_a_row_a_matrix_and_two_results(device, m, k, n):
+    a, b, bias, residual = (signed(shape, np.float16) for shape in ((m, k), (n, k), (n + 1,), (m, n)))
+    summed = (a.astype(np.float32) @ b.T.astype(np.float32)).astype(np.float16) + bias[1:]
+    a_there, b_there, bias, residual_there = (kp.asarray(x, device=device) for x in (a, b, bias, residual))
+    found = kp.lib.matmul(a_there, b_there.T, epilogue=gated, operands=(bias[1:], residual_there), dtype=(kp.f16,) * 2)
+    assert_same(found[0].numpy(), np.maximum(summed, 0) * residual)
+    assert_same(found[1].numpy(), summed)
+
+
 def test_the_first_product_of_attention_runs_beside_the_work_on_the_one_before():
     given = np.zeros((2, 64, 64), np.float16), np.zeros((64, 64), np.float32), 5, 1, 128
     source = emit(translation(kp.kernel(windowed), *given, for_gpu=True), HOPPER)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Container, Mapping
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import For, Instr, Program, SharedLayout
 from kernelpy.ir.traversal import instructions, loops, repeated_instructions
+from kernelpy.ir.types import PACK_BYTES
 from kernelpy.passes.tiles.indices import round_up
 
 ALIGNMENT = 1024  # the swizzle takes bits of the address, and repeats after this many bytes
@@ -35,11 +37,19 @@ class Allocation(NamedTuple):
 
 
 def share_rings(program: Program, tiles: Container[SharedLayout]) -> Hosts:
-    """The tiles of a later loop pass through the rings of the first loop's, which are idle by then."""
+    """The tiles of a later loop or an epilogue pass through the first loop's rings, which are idle by then."""
     outermost = (x for x in program.body if isinstance(x, For))
     copied = ([x.layout for x in instructions(loop.body) if x.op is ops.WAIT] for loop in outermost)
     first, *later = [own for each in copied if (own := [x for x in each if x and x in tiles])] or [[]]
-    return {guest: host for own in later for guest, host in zip(own, first, strict=False)}
+    hosts = {guest: host for own in later for guest, host in zip(own, first, strict=False)}
+    return hosts | {guest: first[0] for guest in _after_the_loops(program) if first and guest in tiles}
+
+
+def _after_the_loops(program: Program) -> list[SharedLayout]:
+    """The parts of an epilogue's operands: tiles of several rows that are copied after the last product."""
+    tail = itertools.takewhile(lambda x: all(y.op is not ops.MMA for y in instructions([x])), reversed(program.body))
+    waits = [x.layout for x in tail if isinstance(x, Instr) and x.op is ops.WAIT]
+    return [layout for layout in reversed(waits) if layout and layout.shape[0] > 1]
 
 
 def single_stages(program: Program, hosts: Hosts, *, has_producer: bool) -> Allocation:
@@ -50,7 +60,8 @@ def single_stages(program: Program, hosts: Hosts, *, has_producer: bool) -> Allo
 def usual_bytes(program: Program) -> int:
     """With rings of the usual depth in loops, and single stages outside."""
     stages = {layout: min(most, _USUAL_DEPTH) if most > 2 else 1 for layout, most in _most_stages(program).items()}
-    return _laid_out(stages, stages, {}).nbytes
+    own = {layout: count for layout, count in stages.items() if layout not in _after_the_loops(program)}
+    return _laid_out(own, own, {}).nbytes
 
 
 def allocate(
@@ -67,7 +78,9 @@ def allocate(
     Rings are deeper than usual only if no other workgroup could use the room.
     """
     most, filled = _most_stages(program), {x.layout for x in instructions(program.body) if x.op is ops.WAIT}
-    most = {layout: count if count > 2 or is_persistent else 1 for layout, count in most.items()}
+    most = {
+        layout: count if count > 2 or (is_persistent and layout.shape[0] > 1) else 1 for layout, count in most.items()
+    }
     stages = dict.fromkeys(most, 1)
 
     def grow(wanted: Mapping[SharedLayout, int]) -> bool:
@@ -108,9 +121,10 @@ def _most_stages(program: Program) -> dict[SharedLayout, int]:
 def _laid_out(stages: Mapping[SharedLayout, int], filled: Container[SharedLayout | None], hosts: Hosts) -> Allocation:
     """The rings that a producer fills have barriers."""
     rings, end = {}, 0
-    for layout in (x for x in stages if x not in hosts):
+    for layout in sorted((x for x in stages if x not in hosts), key=lambda x: x.shape[0] == 1):
         tiles = [layout, *(guest for guest, host in hosts.items() if host is layout)]
-        stage_bytes = round_up(max(math.prod(x.shape) * x.dtype.itemsize for x in tiles), ALIGNMENT)
+        alignment = ALIGNMENT if layout.shape[0] > 1 else PACK_BYTES  # a single row has no swizzle
+        stage_bytes = round_up(max(math.prod(x.shape) * x.dtype.itemsize for x in tiles), alignment)
         rings[layout], end = Ring(stages[layout], end, stage_bytes, None), end + stages[layout] * stage_bytes
     for layout, ring in rings.items():
         if layout in filled:

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from kernelpy.backends.cuda.tensor_cores import clusters, epilogues, mma_sync, ptx, readers, stores, turns, wgmma
+from kernelpy.backends.cuda.tensor_cores import clusters, mma_sync, ptx, readers, stores, turns, wgmma
 from kernelpy.backends.cuda.tensor_cores.copies import Copy, suits_tma
 from kernelpy.backends.cuda.tensor_cores.instructions import depth_unit
 from kernelpy.backends.cuda.tensor_cores.maps import Element
@@ -19,10 +19,10 @@ from kernelpy.backends.cuda.tensor_cores.schedules import CLUSTER
 from kernelpy.backends.cuda.tensor_cores.side import Side, Workgroup
 from kernelpy.backends.cuda.tensor_cores.stages import Cursor, Stage, arrive, wait_for
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Instr, MatrixInstruction, Program, Shape, SharedLayout, Value, const, is_const
+from kernelpy.ir.nodes import Instr, MatrixInstruction, Program, Shape, SharedLayout, Value, const, is_const
 from kernelpy.ir.tiles import Access, Fill, Gather, Mma, MmaWait, Move
 from kernelpy.ir.traversal import instructions, repeated_instructions
-from kernelpy.ir.types import i32, u32
+from kernelpy.ir.types import f32, i32, u32
 from kernelpy.passes.tiles.indices import Index, round_up
 from kernelpy.passes.tiles.known_indices import known_indices
 from kernelpy.passes.tiles.registers import Fragment
@@ -45,8 +45,6 @@ class Consumer(Side):
         awaited = {MmaWait.of(x.args).total for x in instrs if x.op is ops.MMA_WAIT}
         self.runs_on = not awaited.issubset(x for x in instrs if x.op is ops.MMA)  # some loop leaves products running
         self.takes_turns = any(x.op is ops.TAKE_TURN for x in instrs)
-        self.epilogues = epilogues.find_epilogues(self)
-        self.deferred = {step for steps in self.epilogues.values() for step in steps}
         self.repeated = repeated_instructions(program.body)
         self.numberings: dict[Instr, Numbering] = {}
 
@@ -72,12 +70,12 @@ class Consumer(Side):
     def barrier(self) -> None:
         return ptx.run(self.b, f"bar.sync 1, {self.threads};") if self.has_producer else super().barrier()
 
-    def block(self, block: Block) -> None:
-        super().block([statement for statement in block if statement not in self.deferred])
-
     def element(self, instr: Instr, args: tuple[Value, ...], r: int, c: int) -> Value:
         if r == c == 0:
             self.numberings[instr] = Numbering(self, instr)
+        widens = instr.op is ops.CAST and instr.dtype is f32
+        if widens and (rounded := ptx.rounded_through_half(self.b, self.fragments[args[0]][r][c], self.architecture)):
+            return rounded
         return self.numberings[instr].element(r, c, partial(super().element, instr, args, r, c))
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
@@ -261,20 +259,12 @@ class Consumer(Side):
             origins = ptx.update(self.b, [side.origin for side in window.sides], "")
             sides = (side._replace(origin=origin) for side, origin in zip(window.sides, origins, strict=True))
             window = replace(window, sides=tuple(sides))
-        steps = self.epilogues.get(instr)
-        for part in epilogues.in_parts(self, instr, steps, window, access) if steps else [(window, access)]:
-            self.store_part(instr, *part)
-
-    def store_part(self, instr: Instr, window: Window, access: Access) -> None:
         if (layout := self.group.stores.get(instr.buffer)) is None:
             return super().store_tile(instr, window, access)
         element = Element.BITS if instr.op is ops.TILE_STORE else Element.FLOAT
         tensor_map = self.group.maps.of(instr.buffer, *stores.box(layout, self.warpgroups), element)
-        with self.b.when(stores.can_stage(window, tensor_map)) as branch:
-            fragment = self.fragment(access.value, window.shape)
-            stores.store_by_tma(self, window, fragment, layout, self.cursors[layout], tensor_map, self.architecture)
-        with self.b.inside(branch.otherwise):
-            super().store_tile(instr, window, access)
+        fragment = self.fragment(access.value, window.shape)
+        stores.store_by_panels(self, window, fragment, layout, self.cursors[layout], tensor_map, self.architecture)
 
     def store_inside(self, instr: Instr, window: Window, access: Access) -> None:
         if not stores.can_pack(instr, window, self.architecture):

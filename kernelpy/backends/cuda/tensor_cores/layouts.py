@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from kernelpy.analysis.effects import written_arrays, written_cells
 from kernelpy.backends.cuda.tensor_cores.copies import suits_tma
+from kernelpy.backends.cuda.tensor_cores.epilogues import operands_to_copy
 from kernelpy.backends.cuda.tensor_cores.gathers import copyable_gathers
 from kernelpy.backends.cuda.tensor_cores.instructions import can_be_held, can_transpose, depth_unit, is_wgmma_of_tf32
 from kernelpy.backends.cuda.tensor_cores.registers import WARP_ROWS
@@ -98,6 +99,8 @@ class _Assign(Rewriter):
                 self.pad(self.copied(load), (1, 1))
         for load in filter(self.is_repeated_row, self.loops):
             self.padded[_Source(load, load.shape, False, True)] = load.shape
+        for load in operands_to_copy(program, self.can_copy) if prefetching is Prefetching.ALL else ():
+            self.padded[self.copied(load)] = load.shape
 
     def factor(self, product: Instr, axis: int) -> _Factor | None:
         """How the left factor, for axis 0, or the right one lies in shared memory. None if it stays in registers."""
@@ -190,8 +193,8 @@ class _Assign(Rewriter):
     def from_stage(self, instr: Instr, args: tuple[Value, ...]) -> tuple[Value, ...]:
         """The operands of a gather, which reads a copied tile where it lies if its places are known."""
         old, new = Gather.of(instr.args), Gather.of(args)
-        source = self.copied(old.tile) if self.can_copy(old.tile) else None
-        if source is None or source not in self.shared or _known_places(old) is None:
+        source = next((x for x in self.shared if x.tile is old.tile and x.is_copied and not x.is_tf32), None)
+        if source is None or _known_places(old) is None:
             return args
         rows, columns = (new.from_row, new.from_column)[:: -1 if source.is_transposed else 1]
         return replace(new, from_row=rows, from_column=columns, tile=self.shared[source]).args()

@@ -22,6 +22,7 @@ from kernelpy.backends.cuda.tensor_cores.allocation import (
 from kernelpy.backends.cuda.tensor_cores.consumer import Consumer
 from kernelpy.backends.cuda.tensor_cores.copies import suits_tma
 from kernelpy.backends.cuda.tensor_cores.deepening import deepen_products
+from kernelpy.backends.cuda.tensor_cores.epilogues import split_epilogues
 from kernelpy.backends.cuda.tensor_cores.instructions import instructions_of
 from kernelpy.backends.cuda.tensor_cores.layouts import Prefetching, assign_layouts
 from kernelpy.backends.cuda.tensor_cores.loads import share_factors, sink_rows
@@ -107,12 +108,13 @@ def _lower(shaped: Shaped, table: Table, architecture: Architecture, may_special
     selected = select_instructions(program, chosen, architecture.shared_bytes)
     selected = add_in_memory(selected) if architecture.is_hopper else selected
     selected = share_factors(deepen_products(absorb_transposes(selected)))
+    split = split_epilogues(selected)
     for prefetching, thrift in _ATTEMPTS:
-        placed = assign_layouts(selected, prefetching, has_producer=may_specialise)
+        placed = assign_layouts(split, prefetching, has_producer=may_specialise)
         verify(placed)
         if prefetching is Prefetching.ALL and usual_bytes(placed) > architecture.shared_bytes:
             continue
-        lowering = _Lowering(placed, shaped, architecture, may_specialise, thrift)
+        lowering = _Lowering(placed, selected, shaped, architecture, may_specialise, thrift)
         if max(shaped.coarsening) > 1 and not lowering.has_producer:  # only a schedule would launch fewer threads
             return Lowered(program, None, obstacles)
         # A trial finds how much shared memory the consumers take for their reductions and transposes.
@@ -128,8 +130,15 @@ def _lower(shaped: Shaped, table: Table, architecture: Architecture, may_special
 
 class _Lowering:
     def __init__(
-        self, program: Program, shaped: Shaped, architecture: Architecture, may_specialise: bool, thrift: int
+        self,
+        program: Program,
+        unsplit: Program,
+        shaped: Shaped,
+        architecture: Architecture,
+        may_specialise: bool,
+        thrift: int,
     ) -> None:
+        """`unsplit` still has one store where an epilogue now has one for each part."""
         self.program, self.architecture, self.thrift = program, architecture, thrift
         instrs = list(instructions(program.body))
         moved = {x.layout: Move.of(x.args).tile for x in instrs if x.op is ops.ASYNC_COPY}
@@ -142,7 +151,7 @@ class _Lowering:
         schedule = plan_schedule(program, shaped.coarsening)
         # Stores and clusters gain only if the workgroup can meanwhile start on its next thread of the grid.
         has_tma = self.has_producer and schedule.is_persistent and architecture.is_hopper
-        self.stores = staged_stores(program, self.warpgroups) if has_tma else {}
+        self.stores = staged_stores(unsplit, self.warpgroups) if has_tma else {}
         axes = spare_tilings(shaped.program, shaped.coarsening) if has_tma and self.warpgroups > 1 else {}
         self.multicast = clusters.find_multicast(program, list(axes))
         self.schedule = schedule._replace(cluster_axis=self.multicast.axis)

@@ -108,6 +108,12 @@ class Producer(Side):
     def copy_row(self, load: Instr, slot: Slot) -> None:
         """A word at a time, with zeros beyond the edges."""
         b, window, zero = self.b, self.windows[load], self.index(0)
+        if load.dtype.itemsize < u32.itemsize:  # its words need not be aligned, so they go through registers
+            for left in range(0, load.shape[1], 2 * self.threads):
+                column = self.thread * 2 + left
+                with b.when(column < load.shape[1]):
+                    slot.stage.store(zero, column, [ptx.packed(b, [window.load(zero, column + k) for k in (0, 1)])], 2)
+            return self.arrive_after_stores(slot.full)
         for left in range(0, load.shape[1], self.threads):
             column = self.thread + left
             with b.provided([column < load.shape[1]] if left + self.threads > load.shape[1] else []):

@@ -119,6 +119,15 @@ def _pair(b: Builder, pair: Sequence[Value], capability: int, depth: int) -> Val
     return packed(b, pair)
 
 
+def rounded_through_half(b: Builder, half: Value, architecture: Architecture) -> Value | None:
+    """A bf16 that was cast from f32, as f32 again. The instruction for a pair has four times the rate of the other."""
+    if not isinstance(half, Instr) or half.op is not ops.CAST or architecture.capability < 80:
+        return None
+    if (half.args[0].dtype, half.dtype) != (f32, bf16):
+        return None
+    return reinterpreted(b, compute(b, u32, "cvt.rn.bf16x2.f32 %0, %1, 0f00000000;", half.args[0]), f32)
+
+
 def split(b: Builder, word: Value, dtype: DType, count: int) -> list[Value]:
     """The inverse of `packed`."""
     if dtype.itemsize >= 4:

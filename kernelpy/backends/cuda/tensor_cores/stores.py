@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from kernelpy.backends.cuda.tensor_cores.registers import (
 from kernelpy.backends.cuda.tensor_cores.stages import MAX_PANEL_BYTES, Cursor, Stage, panel_bytes
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
-from kernelpy.ir.nodes import Buffer, Instr, Program, SharedLayout, Value
+from kernelpy.ir.nodes import Buffer, Instr, Program, SharedLayout, Value, const
 from kernelpy.ir.tiles import Access
 from kernelpy.ir.traversal import repeated_instructions
 from kernelpy.ir.types import PACK_BYTES, bool_, f32
@@ -31,6 +32,7 @@ from kernelpy.passes.tiles.registers import Fragment, RegisterTiles
 from kernelpy.passes.tiles.window import Window, is_masked, is_of_whole_matrix
 
 _MIN_BOX_BYTES = 32  # of the narrowest swizzle
+_IN_FLIGHT = 4
 
 # Through TMA. Each warp writes its rows to shared memory a panel at a time, and need not wait for memory.
 
@@ -41,8 +43,9 @@ class StagedStore(NamedTuple):
 
 
 def staged_stores(program: Program, warpgroups: int) -> dict[Buffer, StagedStore]:
-    """The stores that can go this way. Nothing else may touch their arrays."""
-    found, repeated = {}, repeated_instructions(program.body)
+    """The stores that can go this way. Nothing else may touch their arrays. Those with like panels share a ring."""
+    layouts: dict[Buffer, SharedLayout] = {}
+    panels, repeated = Counter[SharedLayout](), repeated_instructions(program.body)
     for array, (store, *others) in accesses_by_buffer(program.body).items():
         is_write = (store.op is ops.TILE_STORE and array.dtype is not bool_) or _adds_floats(store)
         if not is_write or others or store in repeated or is_masked(store):
@@ -54,8 +57,11 @@ def staged_stores(program: Program, warpgroups: int) -> dict[Buffer, StagedStore
         is_whole = height % WARP_ROWS == 0 and width % columns == 0 and columns % WARP_ROWS == 0
         if is_whole and suits_tma(store) and box[1] * array.dtype.itemsize >= _MIN_BOX_BYTES:
             layout = SharedLayout(array.dtype, array.name, (warpgroups * WARPGROUP // WARP * box[0], box[1]))
-            found[array] = StagedStore(layout, -(-height // (warpgroups * WARPGROUP_ROWS)) * (width // columns))
-    return found
+            layout = layouts[array] = next(
+                (x for x in panels if (x.dtype, x.shape) == (layout.dtype, layout.shape)), layout
+            )
+            panels[layout] += -(-height // (warpgroups * WARPGROUP_ROWS)) * (width // columns)
+    return {array: StagedStore(layout, panels[layout]) for array, layout in layouts.items()}
 
 
 def _adds_floats(instr: Instr) -> bool:
@@ -68,7 +74,7 @@ def box(layout: SharedLayout, warpgroups: int) -> tuple[int, int]:
     return layout.shape[0] // (warpgroups * WARPGROUP // WARP), panel_bytes(layout)
 
 
-def can_stage(window: Window, tensor_map: TensorMap) -> Value:
+def _suits_tma(window: Window, tensor_map: TensorMap) -> Value:
     """TMA clips a tile at the far edges, as long as no pack lies across one."""
     b, (top, left) = window.b, (Index(window.b, side.origin) for side in window.sides)
     ends = Index(b, b.emit(ops.OR, left.value, window.sides[-1].length))
@@ -76,7 +82,7 @@ def can_stage(window: Window, tensor_map: TensorMap) -> Value:
     return b.all_of([b.emit(ops.NE, tensor_map.is_valid, 0), b.emit(ops.LE, 0, top.min(left).value), are_whole_packs])
 
 
-def store_by_tma(
+def store_by_panels(
     tiles: RegisterTiles,
     window: Window,
     fragment: Fragment,
@@ -87,6 +93,7 @@ def store_by_tma(
 ) -> None:
     b, (height, width), period = tiles.b, window.shape, tiles.layout[0].period
     lane, warp, rank = tiles.thread % WARP, tiles.thread // WARP, len(window.corner)
+    is_plain = _suits_tma(window, tensor_map)
     own, first = warp * WARP_ROWS, warp * tensor_map.box_rows
     panel = tensor_map.box_rows if window.is_transposed else layout.shape[1]
     reduce, add = ("", "") if window.write is ops.STORE else (".reduce", ".add")
@@ -102,10 +109,28 @@ def store_by_tma(
                 write(stage, first, lane, [row[left // 4 :][: panel // 4] for row in rows], to)
                 ptx.fence_proxy(b)
                 ptx.sync_warp(b)
-                with b.when(lane.equals(0)):
-                    corner = window.indices(own + top, tiles.index(left))[::-1]
-                    ptx.run(b, copy, tensor_map.descriptor, stage.unswizzled(first, tiles.index(0)), *corner)
+                part = window.part(own + top, tiles.index(left), (WARP_ROWS, panel)).stored
+                with b.when(is_plain) as branch, b.when(lane.equals(0)):
+                    zero = tiles.index(0)
+                    ptx.run(
+                        b, copy, tensor_map.descriptor, stage.unswizzled(first, zero), *part.indices(zero, zero)[::-1]
+                    )
+                with b.inside(branch.otherwise):
+                    _copy_out(stage, first, lane, part)
+                with b.when(lane.equals(0)):  # even an empty group, since `wait_for_tma` counts one for each panel
                     ptx.run(b, "cp.async.bulk.commit_group;")
+
+
+def _copy_out(stage: Stage, top: Index, lane: Index, part: Window) -> None:
+    """In place of TMA, the warp stores its panel itself, with its lanes along the rows."""
+    b, width = part.b, part.shape[1]
+    with b.counting(const(lane.value.dtype, math.prod(part.shape) // (WARP * _IN_FLIGHT)), "batch") as loop:
+        ptx.keep_rolled(b)
+        numbers = [(Index(b, loop.index) * _IN_FLIGHT + k) * WARP + lane for k in range(_IN_FLIGHT)]
+        places = [(number // width, number % width) for number in numbers]
+        elements = [stage.load(top + row, column, 1)[0] for row, column in places]
+        for place, element in zip(places, elements, strict=True):
+            part.store(*place, element)
 
 
 def wait_for_tma(b: Builder, unread: int = 0) -> None:
