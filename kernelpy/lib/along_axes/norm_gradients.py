@@ -93,7 +93,7 @@ def _plan(place: Place, shape: Shape, dtype: kp.DType, *options: bool) -> _Plan:
         schedules.vector_width(shape, contiguous_strides(shape, dtype.itemsize), dtype.itemsize),
     )
     if not capabilities.hides_latency:
-        group = ThreadGroup(lanes, 1, 2, per_workgroup=1, reads_in_order=True)
+        group = ThreadGroup(lanes, 1, 1, per_workgroup=1)
         strips = min(count, max(_CPU_STRIPS, count // _CPU_STRIP_ROWS))
         return _Plan(_from_cache(group, working_dtype(dtype), *options), lanes, strips, (1, lanes))
     vectors = max(1, ceil_div(length, lanes * width))  # if one subgroup has the row, it needs no barriers
@@ -108,27 +108,33 @@ def _plan(place: Place, shape: Shape, dtype: kp.DType, *options: bool) -> _Plan:
     return _Plan(make(group, working_dtype(dtype), *options), group.threads, strips, _ADDERS)
 
 
-def _row_gradient(over_row: Function, length: Any, eps: Any, is_centred: bool) -> Function:
+def _row_gradient(row: Any, over_row: Function, eps: Any, is_centred: bool) -> Function:
     """In a kernel: a function of an element's `x, d_out, weight`, which gives its gradient and its normalised value.
 
-    `over_row(count, terms)` sums `count` terms, which are a function of the same three, over the row.
+    `over_row(terms)` sums the terms, which are a function of the same three, over the row. All five are summed at once,
+    since the mean of the first few elements is near enough to the row's for the variance not to cancel.
     """
+    length, lanes = len(row), kp.subgroup_size()
     if is_centred:
-        mean, offset = (total / length for total in over_row(2, lambda x, g, w: (x, g * w)))
-        *sums, along, size = over_row(4, lambda x, g, w: (x - mean, (x - mean) ** 2, g * w * (x - mean), abs(g)))
-        error, scale = error_and_scale(sums, length, eps)
+        centre = kp.subgroup_sum(eps.dtype(row[unsigned(min(kp.subgroup_lane(), length - 1))]) * (1 / lanes))
+        *sums, offset, along, size = over_row(lambda x, g, w: _centred_terms(x - centre, g, g * w))
+        (error, scale), offset = error_and_scale(sums, length, eps), offset / length
         along = along / length - error * offset
     else:
-        squares, along, size = over_row(3, lambda x, g, w: (x * x, g * w * x, abs(g)))
+        squares, along, size = over_row(lambda x, g, w: (x * x, g * w * x, abs(g)))
         scale, along = kp.rsqrt(squares / length + eps), along / length
     is_used, along = size != 0, along * scale
 
     def of_element(x: Any, g: Any, w: Any) -> tuple[Any, Any]:
-        standard = ((x - mean - error) if is_centred else x) * scale
+        standard = ((x - centre - error) if is_centred else x) * scale
         gradient = ((g * w - offset if is_centred else g * w) - standard * along) * scale
         return kp.where(is_used, gradient, 0), kp.where(is_used, standard, 0)
 
     return of_element
+
+
+def _centred_terms(deviation: Any, g: Any, weighted: Any) -> tuple[Any, ...]:
+    return deviation, deviation * deviation, weighted, weighted * deviation, abs(g)
 
 
 @cache
@@ -160,12 +166,12 @@ def _in_registers(group: ThreadGroup, working: kp.DType, is_centred: bool, has_w
             grads, added = load(d_out[row]), load(add[row]) if adds else ()
             elements = tuple(zip(load(x[row]), grads, weights, strict=True))
 
-            def over_row(count: int, terms: Function) -> Any:
+            def over_row(terms: Function) -> Any:
                 own = (_added(tuple(terms(*each) for each in elements[n * width :][:width])) for n in vectors)
                 real = (tuple(kp.where(are_inside[n], term, 0) for term in part) for n, part in enumerate(own))
                 return _over_workgroup(group, _added(tuple(real)))
 
-            of_element = _row_gradient(over_row, length, working(eps), is_centred)
+            of_element = _row_gradient(x[row], over_row, working(eps), is_centred)
             gradients, standard = zip(*(of_element(*each) for each in elements), strict=True)
             store(d_x[row], _added((gradients, added)) if adds else gradients)
             return standard, grads
@@ -203,8 +209,8 @@ def _over_workgroup(group: ThreadGroup, terms: tuple[Any, ...]) -> tuple[Any, ..
 
 @cache
 def _from_cache(group: ThreadGroup, working: kp.DType, is_centred: bool, has_weight: bool, adds: bool) -> kp.Kernel:
-    """Reads each row up to three times, and adds to the sums in memory."""
-    summing = {count: several_sums(working, count) for count in (2, 3, 4)}
+    """Reads each row twice, and adds to the sums in memory."""
+    summing = several_sums(working, 5 if is_centred else 3)
 
     def norm_gradients(x: Any, d_out: Any, add: Any, weight: Any, eps: Any, d_x: Any, sums: Any) -> None:
         strip, length = kp.global_id(0), x.shape[1]
@@ -218,12 +224,10 @@ def _from_cache(group: ThreadGroup, working: kp.DType, is_centred: bool, has_wei
             def read(j: Any) -> tuple[Any, ...]:
                 return working(x[row, j]), working(d_out[row, j]), working(weight[j] if has_weight else 1)
 
-            def over_row(count: int, terms: Function) -> Any:
-                return over_segment(
-                    group, summing[count], lambda j, _: terms(*read(unsigned(j))), 0, length, iterations
-                )
+            def over_row(terms: Function) -> Any:
+                return over_segment(group, summing, lambda j, _: terms(*read(unsigned(j))), 0, length, iterations)
 
-            of_element = _row_gradient(over_row, length, working(eps), is_centred)
+            of_element = _row_gradient(x[row], over_row, working(eps), is_centred)
 
             def write(position: Any, _: int) -> None:
                 value, g, w = read(j := unsigned(position))

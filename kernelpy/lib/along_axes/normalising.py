@@ -131,6 +131,10 @@ def _whole_rows(capabilities: kp.Capabilities, layout: RowLayout, working: kp.DT
         group = schedules.streaming(capabilities, layout.shape, layout.width).group
         return Schedule.of(group, length, max_iterations=length) if is_cached else None
     max_threads = 1 << (capabilities.workgroup_threads.bit_length() - 1)
+    lanes = capabilities.subgroup_size
+    group = schedules.gpu_group((1, length), layout.width, lanes, _REGISTER_BYTES // working.itemsize)
+    if layout.width > 4 and group.tile // 2 < length <= group.tile and group.threads == lanes:
+        return Schedule(group, 1, 1)  # narrow elements load too soon to hide a workgroup's barriers
     for thread_bytes in (_REGISTER_BYTES // 2, _REGISTER_BYTES):
         group = schedules.gpu_group((1, length), layout.width, max_threads, thread_bytes // working.itemsize)
         if length <= group.tile:
@@ -160,6 +164,20 @@ def _writer(out: Any, at: Any, deviation: Function, scale: Function, weight: Any
     return write
 
 
+def _loaded(group: ThreadGroup, read: Function, length: Any, fill: Any) -> tuple[Any, ...]:
+    """In a kernel: as `group.each`, with all the loads in flight together. A vector past the row reads the first."""
+    if length <= 0:
+        return (fill,) * (group.vectors * group.width)
+    firsts = tuple((group.thread() + n * group.threads) * group.width for n in range(group.vectors))
+    if length >= group.tile:
+        return tuple(read(first + k) for first in firsts for k in range(group.width))
+    return tuple(
+        kp.where(first < length, read(kp.where(first < length, first, 0) + k), fill)
+        for first in firsts
+        for k in range(group.width)
+    )
+
+
 @cache
 def _in_registers(group: ThreadGroup, formula: Formula, working: kp.DType, *affine: bool) -> kp.Kernel:
     """Reads a row once."""
@@ -168,9 +186,7 @@ def _in_registers(group: ThreadGroup, formula: Formula, working: kp.DType, *affi
 
     def normalise(rows: Any, weight: Any, bias: Any, eps: Any, out: Any, segments: Any, iterations: Any) -> None:
         (at, _, start, remaining), length = group.locate(rows, segments, iterations), rows.shape[1]
-        values = group.each(
-            lambda j, _: working(rows[at(j)]), start, remaining, centring.identity if centring else padding
-        )
+        values = _loaded(group, lambda j: working(rows[at(j)]), remaining, centring.identity if centring else padding)
         centre = formula.centre(over_group(group, centring, pairwise(centring, values)), length) if centring else 0
         deviations = group.each(lambda _, slot: formula.deviation(values[slot], centre), start, remaining, padding)
         terms = tuple(tuple(term(deviation) for term in formula.terms) for deviation in deviations)
