@@ -22,16 +22,19 @@ def attend_plainly(place: Place, q: Operand, k: Operand, v: Operand, out: Operan
     dtype, (*batch, length, _), dims = dtype_of(q), out.shape, padded_dims(q, v)
     if has_tensor_cores(place, dtype):
         q, k, v = with_aligned_rows(place, q, k, v)
-    queries, keys = forward_tile(place, dtype, length, k.shape[-2], max(dims))
+    queries, keys = forward_tile(place, dtype, length, k.shape[-2], max(dims), causal)
     plan = causal, queries, keys, *dims, is_long(place, dtype, k.shape[-2])
     launch = _attend_fast_math if dtype.is_half else _attend
     launch[math.prod(batch), ceil_div(length, queries)](q, k, v, out, q.shape[-1] ** -0.5, plan, device=place.device)
 
 
-def forward_tile(place: Place, dtype: kp.DType, queries: int, keys: int, dim: int) -> tuple[int, int]:
+def forward_tile(
+    place: Place, dtype: kp.DType, queries: int, keys: int, dim: int, causal: bool = False
+) -> tuple[int, int]:
     """How many of the queries, and of the keys, a tile of scores has."""
     if has_tensor_cores(place, dtype):
-        rows = 64 if queries <= 64 else 192 if queries > 1024 and dim <= 64 else 128
+        long = 512 if causal else 1024  # under a causal mask, the padded tile has little to do
+        rows = 64 if queries <= 64 else 192 if queries > long and dim <= 64 else 128
         return rows, 128 if dim <= 128 and has_room(place) else 64
     if not place.capabilities.tiles_in_registers:
         # The keys and values are read in place: by up to six rows, or by a vector with a lane for each query.

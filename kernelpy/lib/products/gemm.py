@@ -29,6 +29,8 @@ _TENSOR_CORE_SHAPES = {
     4: [(256, 128), (128, 128), (64, 128), (64, 64)],
     8: [(256, 64), (128, 64), (64, 64), (64, 32)],
 }
+# Three warpgroups are slower for their size, and have no registers for an epilogue. But their splits may fill the GPU.
+_DEEP_SHAPE, _DEEP_COST, _DEEP_K = (192, 192), 1.15, 8192
 _SPLIT_COST = 30_000_000  # the launch that adds splits takes as long as so many multiplications on one multiprocessor
 _GPU_TILES = 128  # enough to give each multiprocessor work
 _CPU_SKINNY = 48, 1024, 32  # reading the matrix takes most of the time, and long rows stream
@@ -172,10 +174,13 @@ def _for_tensor_cores(problem: Problem) -> Tile:
     def time(shape: tuple[int, int]) -> float:
         tiles = problem.tiles(shape)
         splits = max(1, min(problem.parallelism // tiles, k // _GPU_MIN_SPLIT_K))
-        each = (math.prod(shape) + 64 * sum(shape)) * k / splits
+        each = (math.prod(shape) + 64 * sum(shape)) * k / splits * (_DEEP_COST if shape == _DEEP_SHAPE else 1)
         return ceil_div(tiles, problem.parallelism) * each + _SPLIT_COST * (splits > 1)
 
-    rows, columns = min((shape for shape in _TENSOR_CORE_SHAPES[dtype.itemsize] if math.prod(shape) <= most), key=time)
+    shapes = [shape for shape in _TENSOR_CORE_SHAPES[dtype.itemsize] if math.prod(shape) <= most]
+    if dtype.is_half and most >= 128 * 256 and k > _DEEP_K and 2 * problem.tiles(_DEEP_SHAPE) <= problem.parallelism:
+        shapes.append(_DEEP_SHAPE)
+    rows, columns = min(shapes, key=time)
     is_small = (
         dtype.is_half and columns <= 32 and k > 128
     )  # then the barriers of a shallow iteration would take longer than its product
