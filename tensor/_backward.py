@@ -152,29 +152,33 @@ def propagate(
     gradients: _Gradients = {}
     with Setting("tracks_gradients", create_graph):
         like = root.descriptor
-        # A copy, since the seed may be a `.grad` that this pass adds to.
-        seed = ops.ones(like.shape, dtype=like.dtype, device=like.device) if seed is None else seed.clone()
-        _sum_at(gradients, root).add(seed)
-        del seed
+        if seed is None:
+            _sum_at(gradients, root).add(ops.ones(like.shape, dtype=like.dtype, device=like.device))
+        else:  # the user's code might write to it
+            _sum_at(gradients, root).add(seed if all(node.is_pure for node in nodes) else seed.clone())
         for node in reversed(nodes):
             if node in wanted and node not in targets:
                 if node in gradients:
-                    _pass_on(gradients, node, wanted)
+                    _pass_on(gradients, node, wanted, retain_graph)
                 if not retain_graph:
                     node.free()
         totals = {node: sums[0].take() for node, sums in gradients.items() if node in targets and 0 in sums}
-    return {node: total for node, total in totals.items() if total is not None}
+        # The seed may be a `.grad` that this pass adds to.
+        shared = None if seed is None else seed._value.memory
+        return {node: x.clone() if x._value.memory is shared else x for node, x in totals.items() if x is not None}
 
 
-def _pass_on(gradients: _Gradients, node: Node, wanted: set[Node]) -> None:
-    assert node.backward is not None
+def _pass_on(gradients: _Gradients, node: Node, wanted: set[Node], retain_graph: bool) -> None:
+    function, inputs = node.backward, node.inputs
+    assert function is not None
     sums, wants = gradients.pop(node), [edge is not None and edge.node in wanted for edge in node.inputs]
     arrived = [sums[number].take() if number in sums else None for number in range(node.results or 1)]
     given = [arrived[0] if node.results is None else tuple(arrived), wants, *tape.unpacked(node)]
-    if type(node.backward) is Accumulating:
-        first = node.inputs[0]
-        given.insert(0, _sum_at(gradients, first).take() if first is not None and wants[0] else None)
-    for edge, is_wanted, gradient in zip(node.inputs, wants, node.backward(*given), strict=True):
+    if not retain_graph:
+        node.free()  # first, so that the function may find itself the last to hold what was saved
+    if type(function) is Accumulating:
+        given.insert(0, _sum_at(gradients, first).take() if (first := inputs[0]) and wants[0] else None)
+    for edge, is_wanted, gradient in zip(inputs, wants, function(*given), strict=True):
         if edge is not None and is_wanted and gradient is not None:
             _sum_at(gradients, edge).add(gradient)
 

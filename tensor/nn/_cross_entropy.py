@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from typing import Any, NamedTuple
 
 import kernelpy as kp
@@ -12,7 +13,7 @@ from tensor import _ops as ops
 from tensor._core import tape
 from tensor._core.dtypes import scalar, working_dtype
 from tensor._core.layouts import is_contiguous
-from tensor._core.modes import is_grad_enabled
+from tensor._core.modes import is_grad_enabled, modes
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
@@ -20,7 +21,7 @@ from tensor._ops.autocasting import get_autocast_dtype
 from tensor._ops.elementwise import chain
 from tensor._ops.mapping import cast, copy
 from tensor.nn._activations import softmax
-from tensor.nn._logits import gradient_of_logits, row_statistics
+from tensor.nn._logits import row_statistics, write_gradient
 from tensor.nn._losses import require_reduction
 from tensor.nn._operands import positions, require_floats, widened
 
@@ -107,12 +108,30 @@ def _gradient(
     if is_grad_enabled():
         return _taped_gradient(grad / divisor[0] if divisor else grad[:, None], options, logits, labels[:, None])
     arrays = [x._array() for x in (logits, statistics, labels, grad, *divisor)]
-    return Tensor(stored(call_traced(_backward, options, arrays)))
+    return Tensor(stored(call_traced(_backward, (options, _is_last_holder(logits)), arrays)))
 
 
-def _backward(options: _Options, logits: kp.Array, statistics: kp.Array, labels: kp.Array, *grad: kp.Array) -> kp.Array:
+def _is_last_holder(x: Tensor) -> bool:
+    """Whether no other tensor, pending op or saved copy has its memory. To find out, it lets go of it for a moment."""
+    array, memory = x._array(), x._value.memory
+    if memory.is_foreign or memory.recording is not (modes.recording and modes.recording.token):
+        return False
+    reference, x._value = weakref.ref(memory), stored(array)
+    del memory
+    if (survivor := reference()) is not None:
+        x._value = stored(array, survivor)
+    return survivor is None
+
+
+def _backward(
+    constant: tuple[_Options, bool], logits: kp.Array, statistics: kp.Array, labels: kp.Array, *grad: kp.Array
+) -> kp.Array:
+    """The logits are the largest array of a language model, so their gradient takes their place if it can."""
+    options, is_in_place = constant
+    out = logits if is_in_place else kp.empty(logits.shape, logits.dtype, logits.device)
     smoothing = scalar(options.smoothing, statistics.dtype)
-    return gradient_of_logits(logits, statistics, *options.for_kernels(labels), smoothing, *grad)
+    write_gradient(logits, out, statistics, *options.for_kernels(labels), smoothing, *grad)
+    return out
 
 
 def _taped_gradient(grad: Tensor, options: _Options, logits: Tensor, labels: Tensor) -> Tensor:

@@ -51,12 +51,14 @@ class _Schedule(NamedTuple):
             return start + thread, stop, step
         return (start // self.width + thread) * self.width, stop, step
 
-    def visit(self, first: Any, start: Any, stop: Any, function: Callable[[Any], Any], fill: Any = None) -> Any:
-        """`function` of each position in a vector, or `fill` outside the row."""
+    def visit(self, first: Any, start: Any, stop: Any, function: Callable[[Any, int], Any], fill: Any = None) -> Any:
+        """`function(position, slot)` for each element of a vector, or `fill` outside the row."""
         positions = tuple(first + k * self.spacing for k in range(self.width))
         if start <= first and positions[-1] < stop:
-            return tuple(function(at.dtype.unsigned(at)) for at in positions)
-        return tuple(function(at.dtype.unsigned(at)) if start <= at < stop else fill for at in positions)
+            return tuple(function(at.dtype.unsigned(at), k) for k, at in enumerate(positions))
+        return tuple(
+            function(at.dtype.unsigned(at), k) if start <= at < stop else fill for k, at in enumerate(positions)
+        )
 
 
 @cache
@@ -76,7 +78,7 @@ def _softmax_statistics(schedule: kp.Const, logits: Any, classes: int, statistic
     start, stop = row * classes, (row + 1) * classes
     greatest, total = working(-working.max), working(0)
     for first in range(*schedule.bounds(start, stop)):
-        values = schedule.visit(first, start, stop, lambda at: working(logits[at]), working(-kp.inf))
+        values = schedule.visit(first, start, stop, lambda at, _: working(logits[at]), working(-kp.inf))
         higher = max(greatest, *values)
         greatest, total = higher, total * kp.exp(greatest - higher) + sum(kp.exp(x - higher) for x in values)
     if schedule.threads > 1:
@@ -87,17 +89,18 @@ def _softmax_statistics(schedule: kp.Const, logits: Any, classes: int, statistic
         statistics[row, 1] = kp.where(kp.isfinite(greatest) & (total > 0), total, kp.nan)
 
 
-def gradient_of_logits(logits: kp.Array, *given: Any) -> kp.Array:
-    """See the kernel for what is `given`."""
-    out = kp.empty(logits.shape, logits.dtype, logits.device)
-    _Schedule.of(logits).launch(_cross_entropy_gradient, logits, out.reshape(out.size), *given)
-    return out
+def write_gradient(logits: kp.Array, out: kp.Array, *given: Any) -> None:
+    """`out` may be `logits`. See the kernel for what is `given`."""
+    is_in_place = out is logits
+    target = 0 if is_in_place else out.reshape(out.size)
+    _Schedule.of(logits).launch(_cross_entropy_gradient, logits, is_in_place, target, *given)
 
 
 def _cross_entropy_gradient(
     schedule: kp.Const,
     logits: Any,
     classes: int,
+    is_in_place: kp.Const,
     out: Any,
     statistics: Any,
     labels: Any,
@@ -113,11 +116,19 @@ def _cross_entropy_gradient(
     scale = grad[()] / divisor[0][()] if divisor else grad[row]
     is_used = scale != 0 and not (can_ignore and labels[row] == ignored)
     greatest, share, label = statistics[row, 0], 1 / statistics[row, 1], start + kp.i32(labels[row])
-    floor = smoothing / classes
+    floor, written = smoothing / classes, logits if is_in_place else out
 
-    def write(at: Any) -> None:
+    def gradient(at: Any, _: int) -> Any:
         target = kp.where(at == at.dtype(label), 1 - smoothing + floor, floor)
-        out[at] = kp.where(is_used, (kp.exp(working(logits[at]) - greatest) * share - target) * scale, 0)
+        return kp.where(is_used, (kp.exp(working(logits[at]) - greatest) * share - target) * scale, 0)
+
+    def write_vector(first: Any) -> None:
+        values = schedule.visit(first, start, stop, gradient, working(0))
+
+        def write(at: Any, slot: int) -> None:
+            written[at] = values[slot]
+
+        schedule.visit(first, start, stop, write)
 
     for first in range(*schedule.bounds(start, stop)):
-        schedule.visit(first, start, stop, write)
+        write_vector(first)
