@@ -21,6 +21,8 @@ from benchmarks import (
     training,
 )
 from benchmarks.cuda_tile_gradients import cuda_tile_gradient_rows
+from benchmarks.models import model_rows
+from benchmarks.nn_rows import nn_rows
 from benchmarks.product_rows import product_rows
 from benchmarks.row import Cases, M, Row, by_length, by_shape
 from benchmarks.sorting import sorting_rows
@@ -198,6 +200,8 @@ ROWS = [
     *_layer_rows(),
     *_spirv_rows(),
     *_tensor_rows(),
+    *nn_rows(),
+    *model_rows(),
     *_quantized_rows(),
     *_gradient_rows(),
     *_growth_rows(),
