@@ -36,7 +36,7 @@ class Arena:
         self._unused: list[Storage] = []
         for block in [block for block, home in pool._blocks.items() if home is device]:
             self._add(block, self._unused)
-        self._may_grow = bool(self._unused)
+        self._may_grow, self._largest = bool(self._unused), 0
         self._leased: dict[weakref.ref[_Lease], Storage] = {}
         self._dropped: list[weakref.ref[_Lease]] = []  # any thread may add to it at any moment
 
@@ -52,7 +52,10 @@ class Arena:
         elif self._may_grow and best < len(self._free):
             block = self._free.pop(best)
         else:
-            block = self._device._allocate(with_room(self._device, nbytes) if self._may_grow else nbytes)
+            # Blocks cannot be joined, so a large array that comes late fits only if the earlier blocks are large too.
+            size = max(nbytes, min(self._largest, _MAX_ROOM)) if will_split else nbytes
+            block = self._device._allocate(with_room(self._device, nbytes) if self._may_grow else size)
+            self._largest = max(self._largest, nbytes)
             self._pool._blocks[block] = self._device
         return _Lease(self._split(block, aligned(nbytes)), nbytes, self)
 

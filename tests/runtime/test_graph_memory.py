@@ -101,6 +101,15 @@ def test_large_blocks_are_split_and_joined_again(device, used):
         assert kp.empty(3 * quarter, kp.u8, device)._address == kept._address + quarter
 
 
+@only_on("reference", "cpu", "cuda")
+def test_a_large_array_can_follow_many_smaller_ones(device, used):
+    with kp.capture(device, reuse_memory=True):
+        kept = [kp.empty(1 << 18, kp.u8, device), *(kp.empty(1 << 16, kp.u8, device) for _ in range(4))]
+        del kept[1:]
+        kp.empty(1 << 18, kp.u8, device)
+        assert used() == 2 << 18
+
+
 def test_a_pause_runs_at_once_and_records_nothing(device):
     total = kp.zeros(2, kp.i32, device)
     with kp.capture(device) as graph:
