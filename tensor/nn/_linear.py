@@ -12,15 +12,15 @@ from kernelpy.interop.traces import Descriptor, contiguous
 from tensor import _ops as ops
 from tensor import random
 from tensor._core import fusion, tape
-from tensor._core.dtypes import promote, working_dtype
+from tensor._core.dtypes import promote, scalar, working_dtype
 from tensor._core.modes import modes
-from tensor._core.oplog import logged
+from tensor._core.oplog import logged, logged_with_numbers
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Product, Shape, stored
 from tensor._ops.autocasting import get_autocast_dtype, is_castable, lowered
 from tensor._ops.gather_kernels import GatherSpec
 from tensor._ops.gathering import scatter_add
-from tensor._ops.mapping import cast
+from tensor._ops.mapping import cast, mapped
 from tensor._ops.quantized import QuantizedTensor, rows_of
 from tensor.nn._activations import in_place_if
 from tensor.nn._operands import require_floats, require_one_dtype, require_shape
@@ -165,7 +165,18 @@ def dropout(
     if not training or p == 0:
         return x
     is_dropped = random.bernoulli(x.shape, p, device=device, generator=generator)
-    return in_place_if(inplace, x, ops.where(is_dropped, 0, x * (1 / (1 - p) if p < 1 else 0)))
+    return in_place_if(inplace, x, _dropped(x, is_dropped, scalar(1 / (1 - p) if p < 1 else 0, working_dtype(x.dtype))))
+
+
+@logged_with_numbers
+def _dropped(x: Tensor, is_dropped: Tensor, scale: Any) -> Tensor:
+    """`x` is the first operand, so the result has its memory order."""
+    out = mapped("dropout", _drop, (x, is_dropped, scale), x.dtype)
+    return tape.derive(out, (x, _dropped, is_dropped, scale))
+
+
+def _drop(x: Any, is_dropped: Any, scale: Any) -> Any:
+    return kp.where(is_dropped, 0, x * scale)
 
 
 def dropout2d(

@@ -58,6 +58,24 @@ def test_an_mlp_computes_and_learns_as_in_python(page):
         page.run("train", x=data, labels=[8] * 16)
 
 
+@pytest.mark.slow
+def test_a_channels_last_block_has_the_gradients_that_it_has_in_python(page):
+    first, second = nn.BatchNorm2d(4), nn.BatchNorm2d(4)
+    data = np.random.default_rng(0).standard_normal((2, 6, 6, 4), np.float32)
+
+    def gradient(pixels):
+        def loss(x):
+            return (nn.max_pool2d(nn.relu(first(x) + second(x * x)), 3, 2, 1) ** 2).sum()
+
+        images = pixels.transpose(0, 3, 1, 2)
+        return T.grad(loss)(images) * images
+
+    T.export(gradient, T.zeros(data.shape), to=page.folder)
+    found = page.run(pixels=data)["output"]
+    np.testing.assert_allclose(found, gradient(T.asarray(data)).numpy(), rtol=0, atol=1e-3)
+    np.testing.assert_allclose(page.get("second.running_var"), second.running_var.numpy(), rtol=1e-5)
+
+
 def test_a_run_that_fails_changes_no_state(page):
     table, total, last = T.asarray([1.0, 2.0]), T.asarray([10.0]), T.asarray([7.0, 7.0])[1:]
 

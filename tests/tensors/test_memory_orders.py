@@ -11,7 +11,14 @@ HOST = normal(2, 8, 3, 5)
 
 def test_elementwise_results_lie_as_their_first_whole_operand_does():
     x, plain, column = channels_last(T.asarray(HOST)), T.asarray(HOST), T.asarray(HOST[0, :, :1, :1])
-    for result in (column * x + 1, x + plain, x.astype(T.float64), x.clip(0, 1), T.where(x > 0, plain, 0)):
+    for result in (
+        column * x + 1,
+        x + plain,
+        x.astype(T.float64),
+        x.clip(0, 1),
+        nn.dropout(x),
+        T.where(x > 0, plain, 0),
+    ):
         assert is_channels_last(result)
     for result in (plain + x, x.clone(), T.zeros_like(x), T.broadcast_to(column, x.shape) * 2):
         assert np.from_dlpack(result).flags.c_contiguous
