@@ -19,7 +19,7 @@ from tensor._ops.shaping import expand_dims, reshape, sliced
 
 @logged
 def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
-    """Joins tensors along an axis that they have, or flattened if it is None. It keeps a memory order that they share."""
+    """Joins tensors along an axis that they have, or flattened if it is None, in any memory order that they share."""
     device = require_tensors("concat", *arrays)
     parts = [reshape(x, -1) for x in arrays] if axis is None else list(arrays)
     along, dtype = normalize_axis_index(axis or 0, parts[0].ndim), common_dtype(x.dtype for x in parts)
