@@ -10,14 +10,25 @@ from kernelpy import lib
 from kernelpy.interop.traces import Descriptor
 from tensor._core import orders
 from tensor._core.expressions import Instructions, function_of
-from tensor._core.values import Product
+from tensor._core.values import Product, unchanged
 
 
 def compute(constant: tuple[Instructions, Descriptor], *leaves: Any) -> kp.Array:
     instructions, result = constant
-    out = orders.empty(result.shape, result.dtype, result.device, orders.order_of(result))
+    order = orders.order_of(result)
+    if _only_reorders(instructions, result, leaves[0] if leaves else None):
+        return orders.copied(leaves[0], order)
+    out = orders.empty(result.shape, result.dtype, result.device, order)
     lib.map(function_of(instructions), *leaves, out=out)
     return out
+
+
+def _only_reorders(instructions: Instructions, result: Descriptor, leaf: Any) -> bool:
+    """Whether it copies an array into another memory order, which `lib.transpose` does faster than `lib.map`."""
+    if type(leaf) is not kp.Array or (leaf.shape, leaf.dtype) != (result.shape, result.dtype):
+        return False
+    is_copy = all(function is unchanged and own.dtype is result.dtype for function, own, _ in instructions)
+    return is_copy and all(leaf.strides) and orders.order_of(leaf._descriptor) != orders.order_of(result)
 
 
 def store(instructions: Instructions, out: kp.Array, *leaves: Any) -> None:

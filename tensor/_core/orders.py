@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 import kernelpy as kp
+from kernelpy import lib
 from kernelpy.interop.traces import Descriptor, contiguous, transposed
 from tensor._core.values import Shape
 
@@ -33,6 +34,11 @@ def empty(shape: Shape, dtype: kp.DType, device: kp.Device, order: Order) -> kp.
     if not order:
         return kp.empty(shape, dtype, device)
     return kp.empty(_permuted(shape, order), dtype, device).transpose(_inverse(order))
+
+
+def copied(array: kp.Array, order: Order) -> kp.Array:
+    order = order or tuple(range(array.ndim))
+    return lib.transpose(array, order).transpose(_inverse(order))  # type: ignore[no-any-return]
 
 
 def is_dense(x: Descriptor, order: Order) -> bool:

@@ -64,9 +64,10 @@ def test_a_transposed_layer_starts_within_pytorchs_bounds():
 def test_images_stay_channels_last_through_both_passes():
     x = channels_last(T.asarray(normal(2, 8, 7, 6))).detach().requires_grad_()
     layer = nn.Conv2d(8, 8, 3, padding=1)
+    T.evaluate(x, *layer.parameters())
     with kp.profile(quiet=True) as profile:
         out = layer(nn.relu(layer(x)))
-        out.backward(channels_last(T.ones_like(out)))
+        out.backward(x.detach())
     assert is_channels_last(out) and is_channels_last(x.grad)
     assert "_convolve" in str(profile) and "transpose" not in str(profile)
 
@@ -96,3 +97,10 @@ def test_under_autocast_the_weights_gradient_is_f32():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call(T.ones((1, 2, 4)), T.ones((2, 2, 3)))
+
+
+def test_another_order_is_transposed_by_tiles():
+    x, layer = T.asarray(normal(2, 8, 7, 6), requires_grad=True), nn.Conv2d(8, 8, 3, padding=1)
+    with kp.profile(quiet=True) as profile:
+        layer(x).backward(x.detach())
+    assert not is_channels_last(x.grad) and "transpose" in str(profile)

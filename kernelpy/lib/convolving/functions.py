@@ -94,7 +94,7 @@ def conv_weight_gradient(
     return place.to_caller(out.reshape(tuple(shape)))
 
 
-def _transposed(forward: Convolution, images: kp.Array, weights: kp.Array, shape: Shape) -> kp.Array:
+def _transposed(forward: Convolution, images: kp.Array, weights: kp.Array, shape: Shape) -> Any:
     turned = forward._replace(inputs=forward.outputs, outputs=forward.inputs)
     is_stencil, device = stencils.suits(turned), forward.place.device
     parts = list(itertools.product(*(phases_of(axis, are_joined=not is_stencil) for axis in forward.axes)))

@@ -21,8 +21,9 @@ def dense(place: Place, images: kp.Array, groups: int = 1, multiple: int = 1) ->
     *outer, channels = images.shape
     if (own := channels // groups) % multiple:
         padded = kp.empty((*outer, groups, ceil_div(own, multiple) * multiple), images.dtype, place.device)
-        grid = outer[0] * outer[1], outer[2], outer[3] * groups * (padded.shape[-1] // multiple)
-        _pad[grid](images.reshape(*outer, groups, own), padded, multiple)
+        width = multiple if place.capabilities.hides_latency else 1
+        grid = outer[0] * outer[1], outer[2], outer[3] * groups * (padded.shape[-1] // width)
+        _pad[grid](images.reshape(*outer, groups, own), padded, width)
         return padded.reshape(*outer, -1)
     wanted = contiguous_strides(images.shape, images.dtype.itemsize)
     if any(n > 1 and a != b for n, a, b in zip(images.shape, images.strides, wanted, strict=True)):

@@ -87,18 +87,18 @@ def _choices(convolution: Convolution, run: int) -> _Choices:
     if convolution.has_tensor_cores:
         depth, most = 128 // convolution.dtype.itemsize, capabilities.accumulator_bytes // 4
         most = most if convolution.dtype.is_half else 128 * 64
-        shapes = (128, 256), (192, 128), (128, 128), (128, 64), (64, 64)
+        shapes = [(128, 256), (192, 128), (128, 128), (128, 64), (64, 64)]
         forward = [Tiles(256, depth, 64, True), *(Tiles(m, depth, n) for m, n in shapes)]
-        shapes = (128, 256), (128, 192), (64, 256), (64, 192), (64, 64)
+        shapes = [(128, 256), (128, 192), (64, 256), (64, 192), (64, 64)]
         gradient = [Tiles(depth, n, m) for m, n in shapes]
         fitting = [[x for x in each if math.prod(x[:3]) <= most * depth] for each in (forward, gradient)]
         return _Choices(fitting[0], fitting[1], 96, 32, 512, capabilities.cores or _GPU_TILES)
     if capabilities.tiles_in_registers:
-        shapes = [(128, 128), (128, 64), (64, 64), (32, 32)][2 * (convolution.dtype is kp.f64) :]
+        shapes = [(128, 128), (128, 64), (64, 64), (32, 32), (128, 16), (256, 4)][2 * (convolution.dtype is kp.f64) :]
         return _Choices(
             [Tiles(m, 64, n) for m, n in shapes], [Tiles(128, m, n) for m, n in shapes], 32, 16, 64, _GPU_TILES
         )
     depth = run if run > 1 else 64
     forward = [Tiles(m, depth, n) for m in _CPU_HEIGHTS for n in (256, 128, 64, 32, 16)]
     gradient = [Tiles(128, depth, n, depth < 64) for n in ((64, 32) if depth < 64 else (*_CPU_HEIGHTS, 18))]
-    return _Choices(forward, gradient, 8, 8, 32, capabilities.cores or 1)
+    return _Choices(forward, gradient, 16, 8, 32, capabilities.cores or 1)

@@ -40,9 +40,8 @@ class Producer(Side):
         """What follows from the launch's arguments alone is computed once, since NVRTC would leave a division."""
         super().begin()
         constant: dict[Value, Instr] = {}
-        for instr in self.program.body:
-            is_pure = isinstance(instr, Instr) and instr.op.effect is Effect.NONE and not instr.shape
-            if is_pure and all(isinstance(x, Const | Param) or x in constant for x in instr.args):
+        for instr in (x for x in self.program.body if isinstance(x, Instr) and not x.shape):
+            if instr.op.effect is Effect.NONE and all(isinstance(x, Const | Param) or x in constant for x in instr.args):
                 constant[instr] = instr
         self.block([*constant.values()])
         self.skipped.update(constant.values())
