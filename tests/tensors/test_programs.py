@@ -37,6 +37,10 @@ OPS = [
     "{out} = X.where({x} > 0.123, {y}, k)",
     "{out} = X.concat([{x}, {x} * k])[::2]",
     "{out} = {x}[order % len({x})]",
+    "{out} = w.scatter_add(0, X.zeros_like({x}, dtype=order.dtype) + n % 3, {x})",
+    "{out} = {x}.logsumexp(1)[:, None]",
+    "{out} = F.pad({x}, (1, -1), 'replicate')",
+    "{out} = F.interpolate({x}[None, None], 3, mode='bilinear')[0, 0]",
     "{out} = X.topk({x} + order * 0.377, 1, largest={flag}).values",  # PyTorch may break a tie either way
     "{out} = {x} * w if {flag} else {x} + v",
     "with X.no_grad(): {out} = {x} * k",
@@ -52,6 +56,7 @@ VIEWS = [
     "{out} = m if w.grad is None else w.grad.detach()",
 ]
 WRITES = [
+    "F.leaky_relu({target}, 0.5, inplace=True)",
     "{target} += apart({x})",
     "{target} *= k",
     "{target}[...] = apart({x})",
@@ -91,6 +96,7 @@ CHANGES = [
 ]
 # PyTorch means something else by these, so it leaves a program that has one.
 OURS_ALONE = [
+    "a, b = {source}.split(1)[0], {source}.chunk(3, 1)[-1]",  # it cannot differentiate writes to these
     "w.requires_grad_(not w.requires_grad)",
     "{out}.requires_grad_({flag})",
     "with X.no_grad(): {out} = {source}.T",
@@ -214,7 +220,7 @@ class World:
 
 def ours(device, fuses):
     upload = functools.partial(T.asarray, device=device)
-    names = dict(X=T, order=upload([2, 0, 1]), generator=T.random.Generator(0))
+    names = dict(X=T, F=T.nn, order=upload([2, 0, 1]), generator=T.random.Generator(0))
     names |= dict(apart=lambda x: x, backward=T.Tensor.backward, multiplied=multiplied, add_into=add_into)
     return World(lambda: T.fusion(fuses), upload, **names)
 
@@ -225,6 +231,7 @@ def pytorchs():
         lambda: torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x),
         lambda host: torch.tensor(host, dtype=torch.float64),
         X=torch,
+        F=torch.nn.functional,
         order=torch.tensor([2, 0, 1]),
         apart=torch.clone,
         backward=lambda *args, **_: torch.Tensor.backward(*args, retain_graph=True),  # it frees other parts than we do
