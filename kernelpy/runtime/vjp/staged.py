@@ -43,6 +43,7 @@ class StagedSpecialisation(Specialisation):
 
     def __init__(self, whole: BackwardSpecialisation, plan: Plan) -> None:
         self._whole, self._plan = whole, plan
+        self.jobs = {}  # each stage has its own
         self.signature, self.declared, self.translation = whole.signature, whole.declared, whole.translation
         self.guards, self.assumptions, self.same_shapes = whole.guards, whole.assumptions, whole.same_shapes
         self._written_names, self.written_parameters = whole._written_names, whole.written_parameters
