@@ -94,9 +94,9 @@ def _choices(convolution: Convolution, run: int) -> _Choices:
         fitting = [[x for x in each if math.prod(x[:3]) <= most * depth] for each in (forward, gradient)]
         return _Choices(fitting[0], fitting[1], 96, 32, 512, capabilities.cores or _GPU_TILES)
     if capabilities.tiles_in_registers:
-        shapes = [(128, 128), (128, 64), (64, 64), (32, 32), (128, 16), (256, 4)][2 * (convolution.dtype is kp.f64) :]
+        shapes = [(64, 128), (128, 64), (64, 64), (32, 32), (128, 16), (256, 4)][2 * (convolution.dtype is kp.f64) :]
         return _Choices(
-            [Tiles(m, 64, n) for m, n in shapes], [Tiles(128, m, n) for m, n in shapes], 32, 16, 64, _GPU_TILES
+            [Tiles(m, 256, n) for m, n in shapes], [Tiles(256, m, n) for m, n in shapes], 32, 16, 64, _GPU_TILES
         )
     depth = run if run > 1 else 64
     forward = [Tiles(m, depth, n) for m in _CPU_HEIGHTS for n in (256, 128, 64, 32, 16)]

@@ -169,7 +169,9 @@ class MultiplyingTiles(ReducingTiles):
             for cell, (x, y) in zip(flat(totals), itertools.product(*sides), strict=True):
                 b.write(cell, self.multiply_add(x, y, b.read(cell)))
 
-        rounds = left.reach().max(right.reach()).ceil_div(steps) if steps < depth else self.index(1)
+        has_gather = any(isinstance(stage, Gathered) for stage in stages)  # whose end only the other factor shows
+        reach = (Index.min if has_gather else Index.max)(left.reach(), right.reach())
+        rounds = reach.ceil_div(steps) if steps < depth else self.index(1)
         for stage in stages:
             stage.fetch(self.index(0))
         with self.each(rounds if steps < depth else 1, "round") as number:

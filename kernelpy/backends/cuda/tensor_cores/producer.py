@@ -41,7 +41,9 @@ class Producer(Side):
         super().begin()
         constant: dict[Value, Instr] = {}
         for instr in (x for x in self.program.body if isinstance(x, Instr) and not x.shape):
-            if instr.op.effect is Effect.NONE and all(isinstance(x, Const | Param) or x in constant for x in instr.args):
+            if instr.op.effect is Effect.NONE and all(
+                isinstance(x, Const | Param) or x in constant for x in instr.args
+            ):
                 constant[instr] = instr
         self.block([*constant.values()])
         self.skipped.update(constant.values())
