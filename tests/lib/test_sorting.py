@@ -66,9 +66,7 @@ def test_long_rows(device, shape):
 @only_on("cuda", "webgpu", "reference")
 def test_many_segments_scan_their_counts(device, monkeypatch):
     x = with_repeats(kp.u8, 2, 16_385)
-    assert launches(check_argsort, device, x) == ["count_digits", "scatter"]
     monkeypatch.setattr(radix_sort, "_FEW_SEGMENTS", 1)
-    monkeypatch.setattr(radix_sort, "_FEW_WORKGROUPS", 1)
     assert "scan_segments" in launches(check_argsort, device, x)
 
 
@@ -126,4 +124,5 @@ def test_k_must_fit_the_row(k):
 def test_a_gpu_sorts_a_row_on_chip_and_selects_before_it_sorts(device):
     x = with_repeats(kp.f32, 3, 1000)
     assert launches(kp.lib.argsort, x, device=device) == ["sort_in_workgroup"]
+    assert launches(check_argsort, device, with_repeats(kp.u8, 2, 16_385)) == ["count_digits", "scatter"]
     assert launches(kp.lib.topk, x, 8, device=device) == ["select_in_workgroup", "_sort_by_network", "_pick"]

@@ -19,7 +19,7 @@ from kernelpy.lib.schedules import ceil_div, unsigned
 
 _CPU_SEGMENT = 1 << 16
 _GPU_SEGMENT = 1 << 13
-_FEW_SEGMENTS, _FEW_WORKGROUPS = 8, 128
+_FEW_SEGMENTS = 128  # these add up each other's counts in less time than it takes to launch a scan
 
 
 def sort(place: Place, rows: Operand, descending: bool, wants_positions: bool) -> Operand:
@@ -29,8 +29,7 @@ def sort(place: Place, rows: Operand, descending: bool, wants_positions: bool) -
     else:
         block = Block(1, _CPU_SEGMENT)
     segments, on = ceil_div(length, block.size), place.device
-    # A segment can add up a few others' counts in less time than it takes to launch a scan.
-    is_scanned = block.threads < DIGITS or (segments > _FEW_SEGMENTS and count * segments > _FEW_WORKGROUPS)
+    is_scanned = block.threads < DIGITS or count * segments > _FEW_SEGMENTS
     if is_scanned:  # digits vary slowest, so that prefix sums are positions in the result
         counts = place.empty((count, DIGITS, segments), index)
     else:
