@@ -89,7 +89,7 @@ def sorting_rows() -> list[Row]:
     for device, scale in (("cpu", 4), ("cuda", 1)):
         matrices = [(4096 // scale, 4096), (20_011 // scale, 777), (200_003 // scale, 31)]
         top = [(1, 131072, 50), (64, 50257, 50), (16384, 64, 8), (64, 131072, 4096)]
-        along = [(4096, 4096, 4096), (8191 // scale, 50257, 3)]
+        along = [(4096, 4096, 4096), (2047 // scale, 50257, 3)]
         cases = {
             "sort": by_length(partial(sort, device), 32 * M // scale, 1_000_003),
             "argsort": by_shape(partial(argsort, device), *matrices),
