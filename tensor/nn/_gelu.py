@@ -34,6 +34,7 @@ class _Fit(NamedTuple):
     tail: tuple[float, ...]  # the root of Phi(-t)
     turn: float  # the t at which GELU is least
     slope: tuple[float, ...]  # the root of GELU's slope at -t, over turn - t
+    centre: float = 0.0  # they are polynomials in t - centre, whose terms cancel less
 
 
 # fmt: off
@@ -47,11 +48,12 @@ _ERF_FIT = _Fit(
 )
 _TANH_FIT = _Fit(
     11.5,
-    (0.978578335, -0.0245701174, -0.00866757263, -0.00214542642, 0.00129961184, -4.50820713e-4, 8.56493446e-5,
-     -8.90256643e-6, 5.16069814e-7, -1.58008686e-8, 2.00078404e-10),
+    (0.589744924, -0.128048699, -0.00584255265, 0.00196884524, 0.00021112506, -2.92922292e-5, -4.26291333e-6,
+     5.15746949e-7, 2.70944263e-8, -5.75851289e-9, 2.39426834e-10),
     0.752461422,
-    (0.987320477, -0.00856250553, -0.0105584259, -0.00344169861, 0.00232762919, -8.04020591e-4, 1.52759917e-4,
-     -1.6507455e-5, 1.032642e-6, -3.53193682e-8, 5.16361984e-10),
+    (0.629202838, -0.130961122, -0.00772056417, 0.00210063246, 0.000256493404, -3.39941904e-5, -5.12980986e-6,
+     7.76994036e-7, 2.03422605e-8, -1.04759223e-8, 5.60758281e-10, 1.35663268e-11),
+    centre=5.0,
 )
 # fmt: on
 
@@ -89,11 +91,11 @@ def _versions(function: Callable[[Any], Any], slope: Callable[[Tensor], Tensor],
 
     def fitted(x: Any) -> Any:
         t = kp.min(abs(x), fit.limit)
-        return kp.fma(-t, _power_of_polynomial(fit.tail, t), kp.max(x, 0))
+        return kp.fma(-t, _power_of_polynomial(fit.tail, t - fit.centre), kp.max(x, 0))
 
     def times_slope(g: Any, x: Any) -> Any:
         t = kp.min(abs(x), fit.limit)
-        left = (fit.turn - t) * _power_of_polynomial(fit.slope, t)
+        left = (fit.turn - t) * _power_of_polynomial(fit.slope, t - fit.centre)
         return g * kp.where(x < 0, left, 1 - left)
 
     def gradient(g: Tensor, x: Tensor) -> Tensor:
