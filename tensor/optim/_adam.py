@@ -80,7 +80,7 @@ def _step(rule: Function, rate: kp.Array, numbers: Sequence[Any], rows: list[lis
     update(rule, rows, factors, *of_rule)
 
 
-@kp.kernel
+@kp.kernel(workgroup=1)  # threads that shared a warp would take their branches one after another
 def _count_step(lr: Any, log_first: Any, log_second: Any, factors: Any, *steps: Any) -> None:
     """Gives each parameter the rate, the same corrected for the first moment's bias, and the second's correction."""
     row, count = kp.global_id(), kp.i32(0)
