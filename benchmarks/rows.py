@@ -106,7 +106,12 @@ def _quantized_rows() -> list[Row]:
     def cases(measure: Callable[..., Times], *arguments: int) -> Cases:
         return {format: partial(measure, format, *arguments) for format in ("int8", "int4")}
 
+    def on_cuda(*names: str) -> Cases:
+        return {name: partial(decoding.int4_on_cuda, name, 128) for name in names}
+
     return [
+        Row("cuda-gpt2-int4", "cuda", "f32", Faster(1.5), on_cuda("distilgpt2", "gpt2")),
+        Row("cuda-llama-int4", "cuda", "f32", Reported(), on_cuda("smollm2")),
         Row("gpt2-quantized", "cpu", "f32", Faster(1.8), cases(decoding.quantized_speed, 32)),
         Row("gpt2-memory", "cpu", "f32", AtMost(0.3, "memory"), cases(decoding.quantized_memory)),
         Row("gpt2-perplexity", "cpu", "f32", AtMost(1.02, "perplexity"), cases(decoding.quantized_perplexity)),

@@ -10,10 +10,12 @@ from typing import Any
 
 import kernelpy as kp
 from kernelpy.interop.traces import Descriptor
-from tensor._core.values import Function, Operand, Product, Value
+from tensor._core.values import Function, Norm, Operand, Product, Value
 
 # A function, its result, and its arguments. An argument is `n` for leaf `n`, or `~n` for the result of instruction `n`.
 Instructions = tuple[tuple[Function, Descriptor, tuple[int, ...]], ...]
+
+_LEAVES = Product, Norm
 
 
 class Expression:
@@ -24,7 +26,7 @@ class Expression:
     def __init__(self, root: Value | None = None) -> None:
         self.pending: list[Value] = []
         self.leaves: list[Operand] = []  # numbers, stored values and products
-        self.products: list[Value] = []
+        self.products: list[Value] = []  # and norms
         self.instructions: list[Any] = []
         self.indices: dict[Value, int] = {}
         self.kept: Value | None = None  # one on the way from a product, which its kernel stores beside the root
@@ -36,7 +38,7 @@ class Expression:
         if (index := self.indices.get(value)) is not None:
             return index
         leaves, operands = self.leaves, value.operands  # before the test, since another thread may materialise it
-        if value.array is not None or type(value.function) is Product:
+        if value.array is not None or type(value.function) in _LEAVES:
             if value.array is None:
                 self.products.append(value)
             index = len(leaves)

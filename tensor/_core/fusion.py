@@ -15,10 +15,10 @@ from tensor._core.expressions import Expression
 from tensor._core.layouts import Layout
 from tensor._core.modes import modes, unrecorded
 from tensor._core.partition import MAX_FUSED_OPS, next_to_materialise
-from tensor._core.values import Function, Memory, Operand, Product, Value, stored, unchanged
+from tensor._core.values import Function, Memory, Norm, Operand, Product, Value, stored, unchanged
 
 
-def defer(function: Function | Product, operands: tuple[Operand, ...], result: Descriptor) -> Value:
+def defer(function: Function | Product | Norm, operands: tuple[Operand, ...], result: Descriptor) -> Value:
     """`function` may be inlined on tiles, so it chooses with `kp.where`, and never with a run-time branch."""
     value = pending(function, operands, result)
     if not modes.fuses:
@@ -49,7 +49,7 @@ class Elementwise:
         return Value(self._result, Memory(self._result.nbytes), self._traced.run(leaves))
 
 
-def pending(function: Function | Product, operands: tuple[Operand, ...], result: Descriptor) -> Value:
+def pending(function: Function | Product | Norm, operands: tuple[Operand, ...], result: Descriptor) -> Value:
     """It waits even with fusion off, as a number that a gradient uses does, so that it takes no launch."""
     if modes.log is not None:
         modes.log.flush()
@@ -215,6 +215,8 @@ def _compute(expression: Expression, root: Value) -> kp.Array:
     instructions, leaves = tuple(expression.instructions), expression.leaves
     for product in expression.products:
         if operands := product.operands:  # or another thread has computed it
+            if type(product.function) is Norm:
+                return launch(_normalise, (product.function, root.dtype), list(operands))
             at, kept = expression.indices[product], expression.kept
             constant = product.function, instructions, at, None if kept is None else expression.indices[kept]
             result: Any = launch(kernels.multiply, constant, [*operands, *leaves[:at], *leaves[at + 1 :]])
@@ -222,6 +224,11 @@ def _compute(expression: Expression, root: Value) -> kp.Array:
                 kept.materialise(result[1])
             return result if kept is None else result[0]  # type: ignore[no-any-return]
     return launch(kernels.compute, (instructions, root.descriptor), leaves)
+
+
+def _normalise(constant: tuple[Norm, kp.DType], *arrays: kp.Array) -> Any:
+    norm, dtype = constant
+    return norm.compute(dtype, *arrays)
 
 
 def launch(function: Callable[..., Any], constant: Any, leaves: list[Operand]) -> kp.Array:

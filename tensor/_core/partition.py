@@ -10,7 +10,7 @@ import kernelpy as kp
 from tensor._core.expressions import Expression
 from tensor._core.modes import modes
 from tensor._core.orders import order_of
-from tensor._core.values import Value
+from tensor._core.values import Norm, Value, unchanged
 
 MAX_FUSED_OPS = 40  # with at most three operands each, their leaves fit a kernel's parameters
 _MAX_EPILOGUE_OPS = 16  # each is compiled for every element that a thread holds
@@ -24,6 +24,9 @@ def next_to_materialise(expression: Expression, root: Value, takes_product: bool
             if value.array is None and value.memory.recording is not recording.token:
                 return value
     if products := expression.products:
+        if norm := next((each for each in products if type(each.function) is Norm), None):
+            # Even if it is wanted elsewhere too: under autocast, it seldom is in the end.
+            return None if takes_product and _is_cast_of(root, norm) else norm
         if not takes_product:
             return root
         if len(products) > 1 or products[0].shape != root.shape or len(expression.pending) > _MAX_EPILOGUE_OPS:
@@ -38,6 +41,11 @@ def next_to_materialise(expression: Expression, root: Value, takes_product: bool
         return None  # one op may have as many
     max_arrays = ((kp.export_target() or root.device).capabilities.max_arrays or 3 * MAX_FUSED_OPS) - _EXTRA_ARRAYS
     return (expression.kept or _largest_part(expression, max_arrays)) if arrays > max_arrays else None
+
+
+def _is_cast_of(root: Value, norm: Value) -> bool:
+    is_alike = root.shape == norm.shape and root.dtype.is_narrow_float and not order_of(root.descriptor)
+    return is_alike and root.function is unchanged and root.operands == (norm,)
 
 
 def _shared(expression: Expression, product: Value) -> list[Value]:

@@ -80,7 +80,7 @@ class Value:
     __slots__ = ("__weakref__", "array", "descriptor", "function", "held", "memory", "op_count", "operands", "span")
 
     # Only a pending value has these.
-    function: Function | Product
+    function: Function | Product | Norm
     op_count: int  # an upper bound on the pending ops that it is made of
     held: int  # an estimate of the bytes that it keeps alive
     span: int  # how many times its chain of ops has outlasted a launch
@@ -111,3 +111,14 @@ class Product(NamedTuple):
 
     transposes: bool = False  # the right operand
     quantized: tuple[Any, ...] = ()  # the shape, bits and axis of the matrix whose data is the right operand
+
+
+class Norm(NamedTuple):
+    """Stands as the function of a pending norm, whose kernel can also do a cast. Its operands are stored."""
+
+    function: Function  # of `kp.lib`
+    eps: float
+    names: tuple[str, ...]  # of the operands
+
+    def compute(self, dtype: kp.DType, *arrays: kp.Array) -> Any:
+        return self.function(eps=self.eps, dtype=dtype, **dict(zip(self.names, arrays, strict=True)))

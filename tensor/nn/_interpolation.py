@@ -17,6 +17,7 @@ from tensor._core.modes import unrecorded
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
+from tensor._ops.autocasting import autocast_f32
 from tensor._ops.gather_kernels import position_in
 from tensor.nn._filters import Resizing, taps_of
 from tensor.nn._module import Module
@@ -38,6 +39,7 @@ _MAX_CACHED_LENGTH = 1 << 16
 _MAX_UNROLLED = 16  # terms of one output
 
 
+@autocast_f32
 def interpolate(
     x: Tensor,
     size: int | Sequence[int] | None = None,

@@ -9,15 +9,15 @@ import numpy as np
 
 import kernelpy as kp
 from kernelpy import lib
-from kernelpy.interop.traces import call_traced
+from kernelpy.interop.traces import call_traced, contiguous
 from tensor import _ops as ops
-from tensor._core import tape
+from tensor._core import fusion, tape
 from tensor._core.dtypes import working_dtype
 from tensor._core.graph import Accumulating
 from tensor._core.modes import is_grad_enabled
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor
-from tensor._core.values import stored
+from tensor._core.values import Norm, stored
 from tensor._ops.autocasting import autocast_f32
 from tensor.nn._operands import require_floats, require_shape, widened
 
@@ -30,20 +30,32 @@ def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = No
     """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis."""
     require_floats("layer_norm", x, weight, bias)
     require_shape("layer_norm", x.shape[-1:], weight=weight, bias=bias)
-    out = Tensor(stored(_call(lib.layer_norm, eps, x=x, weight=weight, bias=bias)))
+    out = _deferred(lib.layer_norm, eps, x=x, weight=weight, bias=bias)
     tape.record(out, (x, weight, bias), Accumulating(_backward, True), x, weight, eps)
     return out
 
 
+@autocast_f32
 @logged
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     """`x / sqrt(mean(x**2) + eps) * weight` along the last axis. `eps` defaults to that of f32, or of f64."""
     require_floats("rms_norm", x, weight)
     require_shape("rms_norm", x.shape[-1:], weight=weight)
     eps = float(np.finfo(working_dtype(x.dtype).dtype).eps) if eps is None else eps
-    out = Tensor(stored(_call(lib.rms_norm, eps, x=x, weight=weight)))
+    out = _deferred(lib.rms_norm, eps, x=x, weight=weight)
     tape.record(out, (x, weight), Accumulating(_backward, False), x, weight, eps)
     return out
+
+
+def _deferred(function: Callable[..., Any], eps: float, x: Tensor, **vectors: Tensor | None) -> Tensor:
+    """In f32 it waits, since a cast to 16 bits may follow."""
+    if x.dtype is not kp.f32 or not x.size:
+        return Tensor(stored(_call(function, eps, x=x, **vectors)))
+    given = {name: each._value for name, each in {"x": x, **vectors}.items() if each is not None}
+    for value in given.values():
+        fusion.evaluate(value)
+    norm = Norm(function, float(eps), tuple(given))
+    return Tensor(fusion.defer(norm, tuple(given.values()), contiguous(x.shape, x.dtype, x.device)))
 
 
 def _call(function: Callable[..., Any], eps: float, **tensors: Tensor | None) -> Any:

@@ -17,8 +17,16 @@ def same_name(name, space=T, other=None):
     return lambda x, y: getattr(space, name)(x), lambda x, y: getattr(torch, other or name)(x)
 
 
-def loss(name):
-    return lambda x, y: getattr(nn, name)(x, y), lambda x, y: getattr(F, name)(x, y)
+def in_nn(op):
+    return lambda x, y: op(nn, x, y), lambda x, y: op(F, x, y)
+
+
+def image(x):
+    return x.reshape(1, 1, 4, 4)
+
+
+def labels_like(x):
+    return T.zeros(4, dtype=T.int32, device=x.device) if isinstance(x, T.Tensor) else x.new_zeros(4, dtype=torch.long)
 
 
 # Ours and PyTorch's, of two square matrices.
@@ -37,7 +45,25 @@ OPS = {
     "log_softmax": (lambda x, y: nn.log_softmax(x), lambda x, y: x.log_softmax(-1)),
     "softplus": (lambda x, y: nn.softplus(x), lambda x, y: F.softplus(x)),
     "gelu": (lambda x, y: nn.gelu(x), lambda x, y: F.gelu(x)),
-    **{name: loss(name) for name in ("mse_loss", "l1_loss", "binary_cross_entropy_with_logits")},
+    "layer_norm": (lambda x, y: nn.layer_norm(x), lambda x, y: F.layer_norm(x, (4,))),
+    "rms_norm": (lambda x, y: nn.rms_norm(x), lambda x, y: F.rms_norm(x, (4,))),
+    "group_norm": in_nn(lambda m, x, y: m.group_norm(x, 2)),
+    "batch_norm": in_nn(lambda m, x, y: m.batch_norm(x, None, None, training=True)),
+    "normalize": in_nn(lambda m, x, y: m.normalize(x)),
+    "logsumexp": (lambda x, y: T.logsumexp(x, 0), lambda x, y: x.logsumexp(0)),
+    **{name: in_nn(lambda m, x, y, f=name: getattr(m, f)(x, labels_like(x))) for name in ("cross_entropy", "nll_loss")},
+    **{
+        name: in_nn(lambda m, x, y, f=name: getattr(m, f)(image(x), image(y)))
+        for name in ("conv2d", "conv_transpose2d")
+    },
+    **{
+        name: in_nn(lambda m, x, y, f=name: getattr(m, f)(image(x), 2))
+        for name in "interpolate max_pool2d avg_pool2d adaptive_avg_pool2d".split()
+    },
+    **{
+        name: in_nn(lambda m, x, y, f=name: getattr(m, f)(x, y))
+        for name in "mse_loss l1_loss huber_loss binary_cross_entropy_with_logits cosine_similarity".split()
+    },
     **{name: same_name(name) for name in "mean var std max sqrt tanh sin erf sum prod square reciprocal".split()},
     **{name: same_name(name) for name in "rsqrt exp expm1 log log1p log2 log10 tan asin acos sinh cosh".split()},
     "pow": (lambda x, y: x**y,) * 2,
@@ -123,10 +149,16 @@ def test_the_backward_pass_keeps_the_dtypes_of_the_forward_one():
     assert_close(x.grad, a.sum(1) + a.sum(0)[:, None])
 
 
-def launches(call):
-    with kp.profile(quiet=True) as profile:
-        call()
-    return [event.name for event in profile.events]
+@pytest.mark.parametrize("norm", [nn.layer_norm, nn.rms_norm])
+def test_a_norm_stores_its_result_in_the_low_precision(device, norm):
+    x, w = T.asarray(normal(5, 16), device=device), T.asarray(normal(16, 16), dtype=T.bfloat16, device=device)
+    before = device.launches
+    with T.autocast():
+        T.evaluate(first := (h := norm(x)) @ w, h @ w)
+    assert device.launches - before == 3
+    with T.fusion(False):
+        assert h.tolist() == norm(x).tolist()
+        assert first.tolist() == (norm(x).astype(T.bfloat16) @ w).tolist()
 
 
 @only_on("cpu", "cuda")

@@ -34,19 +34,24 @@ def log_softmax(x: Any, axis: Axes = -1, *, device: DeviceOption = None) -> Any:
     return _normalise(place, formulas.LOG_SOFTMAX, place.to_device(x), hashable(axis), None, None, 0.0)
 
 
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, device: DeviceOption = None) -> Any:
-    """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis."""
+def layer_norm(
+    x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, dtype: Any = None, device: DeviceOption = None
+) -> Any:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis, stored as `dtype` if that is given."""
     place = Place.of(device, x, weight, bias)
     x = place.to_device(x)
     weight, bias = row_vector(place, "weight", weight, x), row_vector(place, "bias", bias, x)
-    return _normalise(place, formulas.LAYER_NORM, x, -1, weight, bias, usable_eps(eps, x))
+    return _normalise(place, formulas.LAYER_NORM, x, -1, weight, bias, usable_eps(eps, x), dtype)
 
 
-def rms_norm(x: Any, weight: Any = None, eps: float | None = None, *, device: DeviceOption = None) -> Any:
-    """`x / sqrt(mean(x**2) + eps) * weight` along the last axis. `eps` defaults to that of f32, or of f64."""
+def rms_norm(
+    x: Any, weight: Any = None, eps: float | None = None, *, dtype: Any = None, device: DeviceOption = None
+) -> Any:
+    """`x / sqrt(mean(x**2) + eps) * weight` as in `layer_norm`. `eps` defaults to that of f32, or of f64."""
     place = Place.of(device, x, weight)
     x = place.to_device(x)
-    return _normalise(place, formulas.RMS_NORM, x, -1, row_vector(place, "weight", weight, x), None, usable_eps(eps, x))
+    weight = row_vector(place, "weight", weight, x)
+    return _normalise(place, formulas.RMS_NORM, x, -1, weight, None, usable_eps(eps, x), dtype)
 
 
 def usable_eps(eps: float | None, x: Operand) -> float:
@@ -64,16 +69,25 @@ def row_vector(place: Place, name: str, given: Any, x: Operand) -> Operand | Non
 
 
 def _normalise(
-    place: Place, formula: Formula, x: Operand, axis: Axes, weight: Operand | None, bias: Operand | None, eps: float
+    place: Place,
+    formula: Formula,
+    x: Operand,
+    axis: Axes,
+    weight: Operand | None,
+    bias: Operand | None,
+    eps: float,
+    stored_as: Any = None,
 ) -> Any:
     dtype, plan = _plan(place, formula, x.shape, x.strides, x.dtype, axis, weight is not None, bias is not None)
+    if stored_as is not None and not (dtype := as_dtype(stored_as)).is_float:
+        raise TypeError(f"the result of a norm is stored as floats, not as {dtype}")
     if plan is None:
         return place.to_caller(place.empty(x.shape, dtype))
     if x.dtype.kind in "iu" and x.dtype.itemsize >= 4 and formula.reducer:
         # A centre cancels a common offset, and f32 would round away small differences between large integers.
         greatest = reductions.max(x, axis, keepdims=True, device=place.device)
         x = mapping.map(_difference, x, greatest, out=place.empty(x.shape, kp.f32), device=place.device)
-        return _normalise(place, formula, x, axis, weight, bias, eps)
+        return _normalise(place, formula, x, axis, weight, bias, eps, stored_as)
     rows, out = plan.layout.view(place, x), place.empty(plan.layout.shape, dtype)
     arguments = [rows, rows if weight is None else weight, rows if bias is None else bias, eps, out]
     if plan.stages:
