@@ -96,9 +96,9 @@ def with_own_casts(f: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def lowered(x: Any) -> Any:
+def lowered(x: R) -> R:
     """`x` in the dtype of autocast, if that is on and applies to it."""
-    return modes.autocast.lowered(x) if modes.autocast is not None and is_castable(x) else x
+    return modes.autocast.lowered(x) if modes.autocast is not None and is_castable(x) else x  # type: ignore[no-any-return]
 
 
 def is_castable(x: object) -> TypeGuard[Tensor]:

@@ -17,6 +17,7 @@ from kernelpy.lib.reducers import Function
 from kernelpy.lib.schedules import Schedule, ThreadGroup
 
 _REGISTER_BYTES = 128  # of a row, in the registers of one GPU thread
+_FEW_ROWS = 16
 _CPU_CACHED_ROW = 1 << 16
 _CACHED_COLUMN = 64
 _LEAST_EPS = 2.0**-126  # a smaller one may be 0 in f32, and a constant row would then give NaN
@@ -149,7 +150,9 @@ def _whole_rows(capabilities: kp.Capabilities, layout: RowLayout, working: kp.DT
     group = schedules.gpu_group((1, length), layout.width, lanes, _REGISTER_BYTES // working.itemsize)
     if layout.width > 4 and group.tile // 2 < length <= group.tile and group.threads == lanes:
         return Schedule(group, 1, 1)  # narrow elements load too soon to hide a workgroup's barriers
-    for thread_bytes in (_REGISTER_BYTES // 2, _REGISTER_BYTES):
+    # A few rows leave most of a GPU idle, so they take least time if each thread has least to do.
+    least = [layout.width * working.itemsize] if layout.shape[0] <= _FEW_ROWS else []
+    for thread_bytes in (*least, _REGISTER_BYTES // 2, _REGISTER_BYTES):
         group = schedules.gpu_group((1, length), layout.width, max_threads, thread_bytes // working.itemsize)
         if length <= group.tile:
             return Schedule(group, 1, 1)

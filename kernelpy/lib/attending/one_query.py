@@ -19,12 +19,12 @@ from kernelpy.lib.reducers import working_dtype
 from kernelpy.lib.schedules import unsigned
 
 _LANES = kp.subgroup_size()
-_MAX_THREADS = 512
+_FEW_THREADS, _MANY_THREADS = 256, 512  # the second if there are more keys than the first
 _MAX_HEADS = 128  # in the whole batch; more fill the GPU, and then gain from sharing their keys
-_MAX_KEYS, _MAX_KEYS_WITH_TENSOR_CORES = 512, 256  # beyond these, tiles that split the keys are faster
+_MAX_KEYS, _MAX_KEYS_WITH_TENSOR_CORES = 1024, 512  # beyond these, tiles that split the keys are faster
 _DIMS = 32, 64, 128
 _WIDTH = 4  # elements of a key, for each lane
-_IN_FLIGHT = 2  # keys, for each lane
+_IN_FLIGHT = 4  # keys, for each lane
 
 
 def suits(call: Call, options: Options) -> bool:
@@ -39,7 +39,8 @@ def suits(call: Call, options: Options) -> bool:
 
 def attend(call: Call, lengths: Operand | None, scale: float, out: Operand) -> None:
     place, q, k, v = call[:4]
-    threads = min(_MAX_THREADS, place.capabilities.workgroup_threads // _LANES * _LANES)
+    wanted = _FEW_THREADS if k.shape[-2] <= _FEW_THREADS else _MANY_THREADS
+    threads = min(wanted, place.capabilities.workgroup_threads // _LANES * _LANES)
     launch = _kernel(q.shape[-1], threads)[math.prod(call.batch) * threads]
     launch(q, k, v, out, 0 if lengths is None else lengths, scale, device=place.device)
 

@@ -23,7 +23,7 @@ _MAX_SLICES = 16
 # Rows, panels, and the words of codes that a channel loads at a time.
 _TENSOR_CORE_SHAPES = (8, 1, 32), (16, 1, 32), (32, 1, 32), (64, 1, 16), (128, 2, 16)
 _MIN_SPLIT_K = 1024
-_MAX_SMALL = 1 << 23  # elements
+_MAX_SMALL = 1 << 23  # multiplications
 _STRIP_COLUMNS = 4  # for each thread, which loads a word of each at once
 _MIN_CHANNELS_FOR_WIDE_STRIPS = 1536
 
@@ -255,7 +255,7 @@ def view_for(main_loop: MainLoop, shape: Shape) -> Shape:
 
 def best(problem: Problem, bits: int, axis: int) -> MainLoop:
     packing, capabilities = Packing(bits), problem.place.capabilities
-    is_small = problem.batch * problem.n * problem.k <= _MAX_SMALL
+    is_small = problem.batch * problem.m * problem.n * problem.k <= _MAX_SMALL
     if axis == 0 and problem.m <= MAX_VECTORS and is_small and capabilities.tiles_in_registers:
         across, most = (4, 512) if problem.batch * problem.n >= _MIN_CHANNELS_FOR_WIDE_STRIPS else (2, 1024)
         threads = min(most, across * ceil_div(problem.k, packing.per_word))
