@@ -76,7 +76,7 @@ class _Pair:
         optimiser = torch.optim.Adam(their_model.parameters(), fused=True, capturable=as_graph)
         their_step = _step(their_model, torch.nn.functional.cross_entropy, optimiser)
         if as_graph:
-            their_step = _graphed(torch, their_step, optimiser, *self._their_data[0])
+            their_step = graphed(torch, their_step, optimiser, *(x.clone() for x in self._their_data[0]))
         ours, theirs = _in_turn(our_step, self._our_data), _in_turn(their_step, self._their_data)
         check(*(np.array([step().item() for _ in range(_CHECKED_STEPS)]) for step in (ours, theirs)), 1e-3)
         return self, ours, theirs
@@ -105,10 +105,10 @@ def _step(model: Any, criterion: Step, optimiser: Any) -> Step:
     return step
 
 
-def _graphed(torch: ModuleType, step: Step, optimiser: Any, x: Any, labels: Any) -> Step:
-    """The whole step as one CUDA graph. The warm-up that a capture needs is undone."""
+def graphed(torch: ModuleType, step: Step, optimiser: Any, x_slot: Any, label_slot: Any) -> Step:
+    """The whole step as a CUDA graph that reads the slots. The warm-up that a capture needs is undone."""
     params, side, graph = optimiser.param_groups[0]["params"], torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    starts, x_slot, label_slot = [param.detach().clone() for param in params], x.clone(), labels.clone()
+    starts = [param.detach().clone() for param in params]
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         step(x_slot, label_slot)

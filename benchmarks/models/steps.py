@@ -1,6 +1,7 @@
 """One training step in both libraries, from the same weights and batch: cross-entropy, and a fused AdamW."""
 
 import gc
+import itertools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -11,6 +12,9 @@ import tensor as T
 from benchmarks.data import check
 from benchmarks.tensors import torch_beside, torch_device, torch_wait
 from benchmarks.timing import Times, compare, wall_clock
+from benchmarks.training import graphed
+
+EAGER, COMPILED, GRAPHED = "PyTorch", "torch.compile", "a CUDA graph"
 
 _RATE = 1e-4
 _CHECKED_STEPS = 4
@@ -28,23 +32,38 @@ class Model(NamedTuple):
     tune: Callable[[Any], Any] = lambda x: x  # what a user of PyTorch would do to its model and its inputs, for speed
 
 
-def speed(name: str, model: Model, is_compiled: bool) -> Times:
+def speed(name: str, model: Model, peer: str) -> Times:
     torch, device = torch_beside(name)
-    ours, theirs = _steps(name, model, is_compiled)
+    ours, theirs = _steps(name, model, peer)
     _check_losses(ours, theirs)
-    return compare(wall_clock(ours, _BATCH, device.synchronize), wall_clock(theirs, _BATCH, torch_wait(torch, name)))
+    batch = 1 if name == "cpu" else _BATCH
+    return compare(wall_clock(ours, batch, device.synchronize), wall_clock(theirs, batch, torch_wait(torch, name)))
 
 
-def peak_memory(name: str, model: Model, is_compiled: bool) -> Times:
-    """In bytes, on CUDA, from the first step on: all but the weights and the batch, so with the optimiser's state."""
+def peak_memory(name: str, model: Model, peer: str) -> Times:
+    """In bytes, from the first step on: all but the weights and the batch, so with the optimiser's state."""
     torch, device = torch_beside(name)
-    ours, theirs = _steps(name, model, is_compiled)
+    ours, theirs = _steps(name, model, peer)
     gc.collect()  # or what earlier rows left would be freed while this one is measured
-    our_base, their_base = device.memory_used, torch.cuda.memory_allocated()
+    our_base = device.memory_used
     device.reset_peak_memory()
+    their_peak = (_peak_on_the_cpu if name == "cpu" else _peak_on_cuda)(torch, lambda: _check_losses(ours, theirs))
+    return Times(device.peak_memory - our_base, their_peak)
+
+
+def _peak_on_cuda(torch: ModuleType, run: Step) -> int:
+    base = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    _check_losses(ours, theirs)
-    return Times(device.peak_memory - our_base, torch.cuda.max_memory_allocated() - their_base)
+    run()
+    return torch.cuda.max_memory_allocated() - base
+
+
+def _peak_on_the_cpu(torch: ModuleType, run: Step) -> int:
+    """There only PyTorch's profiler counts what it allocates and frees."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    changes = sorted((x.start_ns(), x.nbytes()) for x in profile.kineto_results.events() if x.name() == "[memory]")
+    return max(itertools.accumulate(nbytes for _, nbytes in changes))
 
 
 def our_step(name: str, model: Model, batch: tuple[np.ndarray, np.ndarray], weights: Any = None) -> Step:
@@ -61,7 +80,7 @@ def our_step(name: str, model: Model, batch: tuple[np.ndarray, np.ndarray], weig
     return lambda: step(*given)
 
 
-def _steps(name: str, model: Model, is_compiled: bool) -> tuple[Step, Step]:
+def _steps(name: str, model: Model, peer: str) -> tuple[Step, Step]:
     torch, batch, there = torch_beside(name)[0], model.batch(), torch_device(name)
     module, dtype = model.build(torch.nn), getattr(torch, model.dtype)
     ours = our_step(name, model, batch, module.state_dict())
@@ -72,8 +91,10 @@ def _steps(name: str, model: Model, is_compiled: bool) -> tuple[Step, Step]:
     def loss(x: Any, labels: Any) -> Any:
         return torch.nn.functional.cross_entropy(module(x), labels)
 
-    optimiser = torch.optim.AdamW(module.parameters(), lr=_RATE, fused=True)
-    step = _training(torch.compile(loss, dynamic=False) if is_compiled else loss, optimiser)
+    optimiser = torch.optim.AdamW(module.parameters(), lr=_RATE, fused=True, capturable=peer == GRAPHED)
+    step = _training(torch.compile(loss, dynamic=False) if peer == COMPILED else loss, optimiser)
+    if peer == GRAPHED:
+        step = graphed(torch, step, optimiser, inputs, labels)
     return ours, lambda: step(inputs, labels)
 
 
