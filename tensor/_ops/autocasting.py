@@ -98,7 +98,7 @@ def with_own_casts(f: Callable[P, R]) -> Callable[P, R]:
 
 def lowered(x: R) -> R:
     """`x` in the dtype of autocast, if that is on and applies to it."""
-    return modes.autocast.lowered(x) if modes.autocast is not None and is_castable(x) else x  # type: ignore[no-any-return]
+    return modes.autocast.lowered(x) if modes.autocast is not None and is_castable(x) else x
 
 
 def is_castable(x: object) -> TypeGuard[Tensor]:
