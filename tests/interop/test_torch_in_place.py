@@ -5,8 +5,9 @@ import pytest
 import kernelpy as kp
 from tests.interop.kernels import Pair
 from tests.support.devices import only_on
+from tests.support.pytorch import torch
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 pytestmark = only_on("cpu", "cuda")
 
 

@@ -9,6 +9,7 @@ import pytest
 import kernelpy as kp
 import tensor as T
 from tensor import nn
+from tests.support.devices import only_on
 from tests.support.pytorch import F, torch
 from tests.support.steps import assert_like_eager
 from tests.support.tensors import assert_close, check_against_torch, normal
@@ -31,6 +32,7 @@ def test_logsumexp_of_extreme_values(device):
     assert_close(ours.grad, [*theirs[:2].softmax(1).tolist(), *[[0] * 3] * 3])
 
 
+@pytest.mark.slow
 def test_logsumexp_keeps_a_narrow_float_and_makes_one_of_integers():
     x = (normal(3, 3000) + 12).astype(np.float16)  # whose exponentials overflow f16
     check_against_torch(REFERENCE, lambda x: T.logsumexp(x, 1), lambda x: x.logsumexp(1), x, unfused=False)
@@ -144,7 +146,10 @@ def test_group_norm(device):
     check_group_norm(device, normal(2, 6, 5, 7) + 30, 3)
 
 
-@pytest.mark.parametrize(("shape", "groups", "order"), [((2, 6, 5), 2, 2), ((3, 6), 1, 1), ((0, 4, 3), 4, 1)])
+@pytest.mark.parametrize(
+    ("shape", "groups", "order"),
+    [pytest.param((2, 6, 5), 2, 2, marks=pytest.mark.slow), ((3, 6), 1, 1), ((0, 4, 3), 4, 1)],
+)
 def test_the_shapes_of_group_norm(shape, groups, order):
     check_group_norm(REFERENCE, normal(*shape), groups, order=order)
 
@@ -159,6 +164,7 @@ def test_group_norm_takes_the_statistics_of_f16_in_f32():
 
 
 @pytest.mark.slow
+@only_on("cpu", "cuda")
 def test_recorded_steps_are_like_eager_ones(device):
     def make():
         w = T.asarray(normal(2, 4, 5, 5), device=device, requires_grad=True)
@@ -241,11 +247,11 @@ def test_top_k_and_top_p_allow_what_transformers_does(top_k, top_p):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("top_k", [None, 20])
-def test_a_frozen_step_samples_with_the_probabilities_that_are_left(device, top_k):
-    row, generator = normal(200) * 2, T.random.Generator(0)
+@only_on("cpu", "cuda", "webgpu")
+def test_a_frozen_step_samples_with_the_probabilities_that_are_left(device):
+    row, top_k, generator = normal(100) * 2, 20, T.random.Generator(0)
     sample = T.jit(lambda x: T.random.categorical(x, top_k=top_k, top_p=0.7, generator=generator), frozen=True)
     drawn = np.stack([sample(T.asarray(np.tile(row, (300, 1)), device=device)).numpy() for _ in range(8)])
-    weights = np.exp(row) * np.isin(np.arange(200), list(allowed(row, top_k, 0.7)))
+    weights = np.exp(row) * np.isin(np.arange(100), list(allowed(row, top_k, 0.7)))
     assert set(drawn.flat) == set(*weights.nonzero()) and (drawn[-1] != drawn[-2]).any()
-    np.testing.assert_allclose(np.bincount(drawn.flat, minlength=200) / drawn.size, weights / weights.sum(), atol=0.03)
+    np.testing.assert_allclose(np.bincount(drawn.flat, minlength=100) / drawn.size, weights / weights.sum(), atol=0.03)

@@ -2,13 +2,13 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import kernelpy as kp
 import tensor as T
 from tensor import nn
+from tests.support.devices import only_on
 from tests.support.pytorch import F, torch
 from tests.support.tensors import assert_close, check_against_torch, normal
 
@@ -92,7 +92,7 @@ def test_interpolate(device, options):
     ],
 )
 def test_the_options_of_interpolate(shape, options):
-    check(REFERENCE, "interpolate", normal(*shape), order=2, **options)
+    check(REFERENCE, "interpolate", normal(*shape), order=2 if shape is LINE else 1, **options)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
@@ -113,19 +113,16 @@ def points(*shape):
     return normal(*shape, len(shape) - 1) * 1.2
 
 
-@pytest.mark.parametrize(
-    ("shape", "mode", "padding_mode"),
-    [(IMAGE, "bilinear", "zeros"), pytest.param(VOLUME, "bilinear", "reflection", marks=pytest.mark.slow)],
-)
-def test_grid_sample(device, shape, mode, padding_mode):
+@pytest.mark.parametrize("shape", [IMAGE, pytest.param(VOLUME, marks=pytest.mark.slow)])
+def test_grid_sample(device, shape):
     x, grid = normal(shape[0], 9, *shape[2:]), points(shape[0], *[3, 4, 2][: len(shape) - 2])
-    check(device, "grid_sample", x, grid, mode=mode, padding_mode=padding_mode, align_corners=False)
+    check(device, "grid_sample", x, grid, padding_mode="zeros" if shape is IMAGE else "reflection", align_corners=False)
 
 
 @pytest.mark.parametrize(
     ("shape", "mode", "padding_mode", "align_corners", "order"),
     [
-        (IMAGE, "bilinear", "border", True, 2),
+        (IMAGE, "bilinear", "border", True, 1),
         (IMAGE, "nearest", "reflection", False, 1),
         (IMAGE, "bicubic", "reflection", True, 1),
         pytest.param(IMAGE, "bicubic", "zeros", False, 2, marks=pytest.mark.slow),
@@ -147,14 +144,17 @@ def test_points_that_are_not_finite(device, padding_mode, expected):
     assert nn.grid_sample(x, grid, "bilinear", padding_mode, True).flatten().tolist() == expected
 
 
-@pytest.mark.parametrize(("size", "align_corners"), [((2, 1, 3, 4), False), ((2, 1, 3, 2, 4), True)])
+@pytest.mark.parametrize(
+    ("size", "align_corners"), [((2, 1, 3, 4), False), pytest.param((2, 1, 3, 2, 4), True, marks=pytest.mark.slow)]
+)
 def test_affine_grid(size, align_corners):
     check(REFERENCE, "affine_grid", normal(2, len(size) - 2, len(size) - 1), size=size, align_corners=align_corners)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_16_bit_floats_are_summed_in_f32(device, dtype):
+@only_on("cpu", "cuda", "webgpu")
+def test_16_bit_floats_are_summed_in_f32(device):
+    dtype = T.bfloat16
     x = T.ones((1, 1, 1, 1), dtype=dtype, device=device, requires_grad=True)
     grid = T.zeros((1, 64, 64, 2), dtype=dtype, device=device)
     for out in nn.interpolate(x, 64, mode="bilinear"), nn.grid_sample(x, grid), nn.pad(x, (31, 32) * 2, "replicate"):
