@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from benchmarks.models import gpt, resnet, steps
+from benchmarks.models import first_step, gpt, resnet, steps
 from benchmarks.models.steps import COMPILED, EAGER, GRAPHED
-from benchmarks.row import Row
+from benchmarks.row import Cases, Row
 from benchmarks.targets import AtMost, Faster
 
 _NO_MORE_MEMORY, _A_FIFTH_MORE = AtMost(1, "memory"), AtMost(1.2, "memory")
@@ -15,6 +15,10 @@ def model_rows() -> list[Row]:
         measure = steps.peak_memory if isinstance(target, AtMost) else steps.speed
         return Row(name, device, peer, target, {model.size: partial(measure, device, model, peer)})
 
+    first_steps: Cases = {
+        name: partial(first_step.against_budget, "cuda", model)
+        for name, model in [("GPT-2", "gpt:GPT2"), ("ResNet-18", "resnet:ON_A_GPU")]
+    }
     return [
         row("cuda-gpt2-step", gpt.GPT2, COMPILED, Faster(1)),
         row("cuda-gpt2-memory", gpt.GPT2, COMPILED, _NO_MORE_MEMORY),
@@ -24,4 +28,5 @@ def model_rows() -> list[Row]:
         row("cuda-resnet-step", resnet.ON_A_GPU, GRAPHED, Faster(0.9)),
         row("cuda-resnet-step", resnet.ON_A_GPU, COMPILED, Faster(0.9)),
         row("cuda-resnet-memory", resnet.ON_A_GPU, EAGER, _A_FIFTH_MORE),
+        Row("cuda-first-step", "cuda", f"{first_step.BUDGET_SECONDS} s", AtMost(1), first_steps, cores_for_target=16),
     ]
