@@ -138,11 +138,11 @@ def test_the_phases_hold_each_term_of_the_transpose_once(axis, are_joined):
 
 @only_on("cpu", "cuda")
 def test_the_windows_are_never_copied(device):
-    x = kp.asarray(np.ones((2, 64, 64, 16), np.float32), device=device).transpose(0, 3, 1, 2)
-    w = kp.asarray(np.ones((16, 16, 7, 7), np.float32), device=device)
+    x = kp.asarray(np.ones((4, 96, 96, 48), np.float32), device=device).transpose(0, 3, 1, 2)
+    w = kp.asarray(np.ones((48, 48, 5, 5), np.float32), device=device)
     device.reset_peak_memory()
     before = device.memory_used
-    out = lib.conv(x, w, padding=3)
+    out = lib.conv(x, w, padding=2)
     assert out.strides == x.strides
     assert device.peak_memory - before < 1.2 * x.nbytes
 

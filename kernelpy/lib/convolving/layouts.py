@@ -8,7 +8,6 @@ from typing import Any
 import kernelpy as kp
 from kernelpy.lib.along_axes import reductions
 from kernelpy.lib.convolving.geometry import Axis
-from kernelpy.lib.elementwise import mapping
 from kernelpy.lib.elementwise.copying import contiguous_copy
 from kernelpy.lib.operands import Place, contiguous_strides
 from kernelpy.lib.schedules import VECTOR_BYTES, ceil_div, unravelled, unsigned
@@ -43,21 +42,19 @@ def _pad(images: Any, padded: Any, width: kp.Const) -> None:
         padded[(*index, channels[k])] = values[k]
 
 
-def with_margins(images: kp.Array, last: Axis) -> kp.Array:
+def with_margins(place: Place, images: kp.Array, last: Axis) -> kp.Array:
     """A copy in C order, with all that the windows read along the last axis, padding included."""
-    out = kp.zeros((*images.shape[:3], last.span, images.shape[4]), images.dtype, images.device)
-    first, end = max(last.start, 0), min(last.length, last.start + last.span)
-    if first < end:
-        copy(images[:, :, :, first:end], out[:, :, :, first - last.start : end - last.start])
+    *_, length, channels = images.shape
+    rows = dense(place, images).reshape(-1, length * channels)
+    out = kp.empty((len(rows), last.span * channels), images.dtype, place.device)
+    _shift[out.shape](rows, out, last.start * channels)
     return out
 
 
-def copy(source: kp.Array, target: kp.Array) -> None:
-    mapping.map(_unchanged, source, out=target)
-
-
-def _unchanged(element: Any) -> Any:
-    return element
+@kp.kernel(checked=False)
+def _shift(rows: Any, out: Any, start: int) -> None:
+    row, column = kp.global_id(0), kp.global_id(1)
+    out[row, column] = rows[row, column + start] if 0 <= column + start < rows.shape[1] else rows.dtype(0)
 
 
 def arranged(place: Place, weights: kp.Array, inputs: int) -> kp.Array:
@@ -107,21 +104,28 @@ def _move(weights: Any, out: Any, tap: Any, channel: Any, vector: Any, width: in
         out[(group, *tap, channel, first + k)] = values[k]
 
 
-def summed(partials: kp.Array, axes: tuple[int, ...], inputs: int, dtype: kp.DType) -> kp.Array:
+def summed(place: Place, partials: kp.Array, axes: tuple[int, ...], inputs: int, dtype: kp.DType) -> kp.Array:
     """Adds up a weight's gradient. Transposed by `axes`, its parts are `(splits, groups, outputs, taps, inputs)`."""
     if len(partials) > _MAX_SPLITS_IN_TURN:
         partials = reductions.sum(partials, axis=0, keepdims=True)
     partials = partials.transpose(axes)
     _, groups, outputs, taps, _ = partials.shape
-    out = kp.empty((groups, outputs, inputs, taps), dtype, partials.device)
-    _add_splits[groups, outputs, inputs * taps](partials, out)
+    out = kp.empty((groups, outputs, inputs, taps), dtype, place.device)
+    if place.capabilities.hides_latency:
+        _add_splits[groups, outputs, inputs * taps](partials, out, True)
+    else:
+        _add_splits[groups, outputs * taps, inputs](partials, out, False)
     return out
 
 
 @kp.kernel(checked=False)
-def _add_splits(partials: Any, out: Any) -> None:
-    group, output, total = kp.global_id(0), kp.global_id(1), partials.dtype(0)
-    channel, tap = unravelled(kp.global_id(2), out.shape[-1:])
+def _add_splits(partials: Any, out: Any, writes_neighbours: kp.Const) -> None:
+    """Neighbouring threads write neighbouring elements, or else they read them."""
+    group, output, channel, total = kp.global_id(0), kp.global_id(1), kp.global_id(2), partials.dtype(0)
+    if writes_neighbours:
+        channel, tap = unravelled(channel, out.shape[-1:])
+    else:
+        output, tap = unravelled(output, out.shape[-1:])
     for split in partials:
         total += split[group, output, tap, channel]
     out[group, output, channel, tap] = total

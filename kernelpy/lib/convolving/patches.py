@@ -42,7 +42,7 @@ class Patches(NamedTuple):
     def flattened(self, convolution: Convolution, images: kp.Array) -> kp.Array:
         if self.unit == self.run:
             return layouts.dense(convolution.place, images, convolution.groups, self.run).reshape(-1)
-        return layouts.with_margins(images, convolution.axes[-1]).reshape(-1)
+        return layouts.with_margins(convolution.place, images, convolution.axes[-1]).reshape(-1)
 
     def numbers(self, convolution: Convolution) -> tuple[np.generic, ...]:
         """What a kernel needs to know at run time. They are unsigned, so a position before an edge is a large one."""
@@ -94,29 +94,25 @@ class Patches(NamedTuple):
         return [Axis(*numbers[3 + n * fields :][:fields]) for n in reversed(range(self.rank))]
 
 
-def plan_patches(convolution: Convolution) -> tuple[Patches, Convolution]:
+def plan_patches(convolution: Convolution, few_inputs: int) -> tuple[Patches, Convolution]:
     """Also gives the convolution as the kernels see it, whose inputs are whole runs.
 
-    A CPU's run is as wide as a tile, so that each row has one address. With few inputs, it is a row of the window.
+    A CPU's run is as wide as a tile, so that each row has one address. With `few_inputs` or fewer, it is a whole row
+    of the window, which is contiguous in a copy of the image that has its padding.
     """
     inputs, (*outer, last) = convolution.inputs, convolution.axes
-    rank = len(convolution.axes) - len(list(itertools.takewhile(Axis().__eq__, outer)))
+    rank, row = len(convolution.axes) - len(list(itertools.takewhile(Axis().__eq__, outer))), last.taps * inputs
+    has_rows = convolution.groups == last.dilation == 1 and last.taps > 1 and _CPU_MIN_ROW <= row <= _CPU_MAX_RUN
     if convolution.has_tensor_cores:
         vector = VECTOR_BYTES // convolution.dtype.itemsize
         run = vector if inputs % (2 * vector) else 2 * vector
     elif convolution.place.capabilities.tiles_in_registers:
         run = math.gcd(inputs, 4)
+    elif has_rows and inputs <= few_inputs:
+        axis = Axis(last.span * inputs, last.outputs, stride=last.stride * inputs)
+        return Patches(rank, row, 1), convolution._replace(inputs=row, axes=(*outer, axis))
     elif inputs >= _CPU_MIN_RUN:
         run = ceil_div(inputs, ceil_div(inputs, _CPU_MAX_RUN) * _CPU_MIN_RUN) * _CPU_MIN_RUN
-    elif (
-        convolution.groups == last.dilation == 1
-        and last.taps > 1
-        and _CPU_MIN_ROW <= last.taps * inputs <= _CPU_MAX_RUN
-    ):
-        axis = Axis(last.span * inputs, last.outputs, stride=last.stride * inputs)
-        return Patches(rank, last.taps * inputs, 1), convolution._replace(
-            inputs=last.taps * inputs, axes=(*outer, axis)
-        )
     else:
         run = 1
     return Patches(rank, run, run), convolution._replace(inputs=ceil_div(inputs, run) * run)

@@ -58,7 +58,7 @@ def weight_gradient(convolution: Convolution, images: kp.Array, gradients: kp.Ar
     grid = len(partials), ceil_div(outputs, tiles.outputs), ceil_div(width, tiles.inputs)
     _sum_over_patches[grid](images, gradients.transpose(1, 0, 2), partials, split, patches, tiles, *numbers)
     partials = partials.reshape(splits, groups, outputs, convolution.taps, inputs)
-    return layouts.summed(partials, (0, 1, 2, 3, 4), convolution.inputs, dtype)
+    return layouts.summed(place, partials, (0, 1, 2, 3, 4), convolution.inputs, dtype)
 
 
 @kp.kernel(checked=False)

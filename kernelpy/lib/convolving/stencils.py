@@ -122,7 +122,7 @@ def weight_gradient(convolution: Convolution, images: kp.Array, gradients: kp.Ar
     images, gradients = layouts.dense(place, images), layouts.dense(place, gradients)
     given = images, gradients, partials.reshape(*shape[:3], -1), stencil, planes, rows, last.start, split
     _sum_over_rows[(shape[0], *grid)](*given)
-    return layouts.summed(partials, (0, 3, 4, 1, 2), convolution.inputs, dtype)
+    return layouts.summed(place, partials, (0, 3, 4, 1, 2), convolution.inputs, dtype)
 
 
 @kp.kernel(checked=False)

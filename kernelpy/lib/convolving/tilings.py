@@ -45,7 +45,7 @@ class _Choices(NamedTuple):
 @lru_cache(1024)
 def forward_tiling(convolution: Convolution) -> Tiling:
     """The tile that finishes first, counting its padding, the last wave, and the traffic that a small one adds."""
-    patches, padded = plan_patches(convolution)
+    patches, padded = plan_patches(convolution, few_inputs=32)
     choices = _choices(padded, patches.run)
 
     def time(tiles: Tiles) -> float:
@@ -58,7 +58,7 @@ def forward_tiling(convolution: Convolution) -> Tiling:
 
 @lru_cache(1024)
 def gradient_tiling(convolution: Convolution) -> Tiling:
-    patches, padded = plan_patches(convolution)
+    patches, padded = plan_patches(convolution, few_inputs=96)  # it reads both factors once for each tile
     choices, pixels = _choices(padded, patches.run), padded.pixels
 
     def blocks(tiles: Tiles) -> int:
@@ -100,5 +100,6 @@ def _choices(convolution: Convolution, run: int) -> _Choices:
         )
     depth = run if run > 1 else 64
     forward = [Tiles(m, depth, n) for m in _CPU_HEIGHTS for n in (256, 128, 64, 32, 16)]
-    gradient = [Tiles(128, depth, n, depth < 64) for n in ((64, 32) if depth < 64 else (*_CPU_HEIGHTS, 18))]
+    is_narrow = depth < 64 or convolution.outputs <= 64
+    gradient = [Tiles(128, depth, n, is_narrow) for n in ((64, 32, 16) if is_narrow else _CPU_HEIGHTS)]
     return _Choices(forward, gradient, 16, 8, 32, capabilities.cores or 1)
