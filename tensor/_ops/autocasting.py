@@ -71,8 +71,8 @@ class _Block(Setting):
 
 def autocast(dtype: Any = kp.bf16, enabled: bool = True) -> Any:
     """A block, or a decorator, within which products run in `dtype`, and ops that need range or precision in f32."""
-    if isinstance(dtype, str | kp.Device) and str(dtype).partition(":")[0] in ("cpu", "cuda", "webgpu", "vulkan"):
-        raise TypeError(f"autocast holds on every device, so it takes a dtype first, and not {str(dtype)!r}")
+    if isinstance(dtype, str | kp.Device):
+        raise TypeError(f"autocast holds on every device, so it takes a dtype such as T.bfloat16, not {str(dtype)!r}")
     if (dtype := as_dtype(dtype)) not in (kp.f16, kp.bf16) and enabled:
         raise ValueError(f"autocast is to float16 or bfloat16, not {dtype}; enabled=False turns it off")
     return _Block(dtype if enabled else None)

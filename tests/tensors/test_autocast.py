@@ -113,7 +113,7 @@ def test_blocks_nest_decorate_and_belong_to_one_thread():
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(TypeError, match="dtype first"):
+    with pytest.raises(TypeError, match="takes a dtype such as"):
         T.autocast("cuda")
     with pytest.raises(ValueError, match="float16 or bfloat16"):
         T.autocast(T.float32)
