@@ -9,6 +9,7 @@ from benchmarks.gpu import require_torch
 from benchmarks.machine import require_module
 from benchmarks.row import Row, by_shape
 from benchmarks.targets import Faster
+from benchmarks.tile_gradients import multiply
 from benchmarks.tile_kernels import attention
 from benchmarks.tile_kernels.case import Case, against_fastest, blocks, check, checked_and_timed, normal
 from benchmarks.tile_kernels.experts import ROWS
@@ -39,15 +40,6 @@ def cuda_tile_gradient_rows() -> list[Row]:
 
 
 @kp.kernel
-def multiply(a, b, out):
-    i, j = kp.global_id(0) * ROWS, kp.global_id(1) * _COLUMNS
-    total = tile.zeros((ROWS, _COLUMNS))
-    for k in range(0, a.shape[1], _DEPTH):
-        total += tile.load(a, (i, k), (ROWS, _DEPTH)) @ tile.load(b, (k, j), (_DEPTH, _COLUMNS))
-    tile.store(out, (i, j), total)
-
-
-@kp.kernel
 def normalise(x, gain, out, width: kp.Const):
     row = tile.load(x, (kp.global_id(), 0), (1, width)).astype(kp.f32)
     scale = kp.rsqrt(tile.sum(row * row, 1) / width + _EPSILON)
@@ -72,7 +64,12 @@ def windowed(torch: Any, *size: int) -> Times:
 
 def matmul(torch: Any, m: int, k: int, n: int) -> Times:
     op = _op(multiply, (blocks(m, ROWS), blocks(n, _COLUMNS)), (m, n))
-    return _backward(torch, [_made(torch, normal, m, k), _made(torch, normal, k, n)], op, [torch.matmul])
+    return _backward(
+        torch,
+        [_made(torch, normal, m, k), _made(torch, normal, k, n)],
+        lambda a, b: op(a, b, ROWS, _COLUMNS, _DEPTH),
+        [torch.matmul],
+    )
 
 
 def norm(torch: Any, rows: int, width: int) -> Times:

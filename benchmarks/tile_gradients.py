@@ -32,11 +32,11 @@ def tile_gradient_rows() -> list[Row]:
 
 
 @kp.kernel
-def multiply(a, b, out):
-    i, j = kp.global_id(0) * _SIDE, kp.global_id(1) * _SIDE
-    total = tile.zeros((_SIDE, _SIDE))
-    for k in range(0, a.shape[1], _DEPTH):
-        total += tile.load(a, (i, k), (_SIDE, _DEPTH)) @ tile.load(b, (k, j), (_DEPTH, _SIDE))
+def multiply(a, b, out, rows: kp.Const, columns: kp.Const, depth: kp.Const):
+    i, j = kp.global_id(0) * rows, kp.global_id(1) * columns
+    total = tile.zeros((rows, columns))
+    for k in range(0, a.shape[1], depth):
+        total += tile.load(a, (i, k), (rows, depth)) @ tile.load(b, (k, j), (depth, columns))
     tile.store(out, (i, j), total)
 
 
@@ -58,7 +58,8 @@ def attention(*shape: int, is_derived: bool) -> Times:
 
 def matmul(m: int, k: int, n: int) -> Times:
     a, b = random(m, k) - 0.5, random(k, n) - 0.5
-    return _against(lambda a, b: a @ b, [a, b], _derived(multiply, (blocks(m, _SIDE), blocks(n, _SIDE)), a=a, b=b))
+    grid = blocks(m, _SIDE), blocks(n, _SIDE)
+    return _against(lambda a, b: a @ b, [a, b], _derived(multiply, grid, _SIDE, _SIDE, _DEPTH, a=a, b=b))
 
 
 def norm(rows: int, width: int) -> Times:

@@ -7,7 +7,8 @@ and the greatest value of each at any launch.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import reduce
 from typing import NamedTuple
 
 INFINITY = 2**64  # no integer in a kernel is as large
@@ -104,6 +105,10 @@ def multiply(a: Term, b: Term) -> Term:
         if a.op == "*" and isinstance(factor := a.operands[1], int):
             return multiply(a.operands[0], factor * b)
     return _monotonic("*", a, b)
+
+
+def product(terms: Iterable[Term]) -> Term:
+    return reduce(multiply, (1, *terms))
 
 
 def floor_divide(a: Term, b: Term) -> Term:

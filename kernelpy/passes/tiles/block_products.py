@@ -92,13 +92,13 @@ class BlockProduct(WordProduct):
     def copy_addend(self, first: Index) -> None:
         tiles = self.tiles
 
-        def write_sweep() -> None:
+        def write_loops() -> None:
             count = (tiles.index(self.height) - first).min(BLOCK)
-            for row, column in tiles.sweep((BLOCK, self.width), (count, None)):
+            for row, column in tiles.each_element((BLOCK, self.width), (count, None)):
                 tiles.store(self.result.buffer, (first + row, column), tiles.element(self.addend, first + row, column))
 
         if tiles.panels.get(self.addend) is not self.result:
-            tiles.with_and_without_edges(tiles.windows(self.addend), write_sweep)
+            tiles.with_and_without_edges(tiles.windows(self.addend), write_loops)
 
     # Packing
 
@@ -178,7 +178,7 @@ class BlockProduct(WordProduct):
             element = tiles.element(factor, row, column.min(width - 1) if width % BLOCK else column)
             return tiles.as_factor(self.instr, element)
 
-        def write_sweep() -> None:
+        def write_loops() -> None:
             with tiles.each(reach[0].ceil_div(count), "rows") as group:
                 row = group * count
                 if window:
@@ -187,7 +187,7 @@ class BlockProduct(WordProduct):
                     with tiles.each(tiles.vectors(reach[1]), "vector") as vector:
                         move(row, vector, compute)
 
-        tiles.with_and_without_edges([] if window else tiles.windows(factor), write_sweep)
+        tiles.with_and_without_edges([] if window else tiles.windows(factor), write_loops)
 
 
 class Bf16BlockProduct(BlockProduct):

@@ -11,13 +11,13 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Program, Value
 from kernelpy.ir.tiles import Dot, MaskedGather
 from kernelpy.ir.traversal import instructions
-from kernelpy.passes.tiles.residence import Residence
+from kernelpy.passes.tiles.bufferisation import Bufferisation
 from kernelpy.passes.tiles.transposes import transpose_tiles
 
 
 def transpose_if_faster(program: Program, lanes: int) -> Program:
     """Rows become lanes, so each product needs enough of them to fill a vector."""
-    nowhere = Residence(program).nowhere
+    nowhere = Bufferisation(program).nowhere
 
     def is_streamed(factor: Value) -> bool:
         return factor in nowhere and isinstance(factor, Instr) and factor.op is ops.TILE_LOAD

@@ -120,13 +120,13 @@ class PanelProduct:
         if window is not None and not window.is_transposed and 1 not in shape:
             return self.pack_rows(window, reach, put)
 
-        def write_sweep() -> None:
+        def write_loops() -> None:
             with tiles.each(reach[0], "row") as row, tiles.each(tiles.vectors(reach[1]), "vector") as vector:
                 column = vector * lanes + tiles.thread
                 element = tiles.element(factor, row, column.min(shape[1] - 1) if shape[1] % lanes else column)
                 put(row, vector, tiles.as_factor(self.instr, element))
 
-        tiles.with_and_without_edges(tiles.windows(factor), write_sweep)
+        tiles.with_and_without_edges(tiles.windows(factor), write_loops)
 
     def pack_rows(self, window: Window, reach: tuple[Index, Index], put: Put, first: Index | int = 0) -> None:
         """The rows that `put` is given count from `first`."""

@@ -1,6 +1,6 @@
-"""Holds each tile in memory, for a CPU. The workgroup is one vector, which sweeps along rows.
+"""Holds each tile in memory, for a CPU. The workgroup is one vector, which runs along rows.
 
-Elementwise steps fuse into one sweep. `panel_products` adds the matrix products.
+Elementwise steps fuse into one loop. `panel_products` adds the matrix products.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from kernelpy.ir.nodes import Buffer, Cell, Instr, LaneOrder, Program, Shape, Sp
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.tiles import Access, Fill, Reduction, Transpose
 from kernelpy.ir.types import DType, void
+from kernelpy.passes.tiles.bufferisation import Bufferisation, is_turned
 from kernelpy.passes.tiles.indices import Index, round_up
-from kernelpy.passes.tiles.residence import Residence, is_turned
 from kernelpy.passes.tiles.spreading import Spreading, identity
 from kernelpy.passes.tiles.window import Window, is_masked
 
@@ -47,11 +47,11 @@ class PanelTiles(Spreading):
         super().__init__(program, lanes)
         self.register_lanes = register_lanes
         self.block_rows = block_rows
-        self.residence = Residence(program)
+        self.bufferisation = Bufferisation(program)
         self.panels: dict[Value | Cell, Panel] = {}
         self.recipes: dict[Value, tuple[Instr, tuple[Value, ...]]] = {}  # of the tiles that are nowhere
         self.sources: dict[Value, Window] = {}  # of the tiles that were loaded into panels
-        self.is_inside = False  # whether every window in the sweep being written is known to be
+        self.is_inside = False  # whether every window in the loop being written is known to be
         self.is_at_edge = False  # whether one is known not to be
 
     def barrier(self) -> None:
@@ -67,11 +67,11 @@ class PanelTiles(Spreading):
 
     def panel_for(self, thing: Value | Cell) -> Panel:
         if thing not in self.panels:
-            cell = self.residence.in_cell.get(thing) if isinstance(thing, Value) else None
+            cell = self.bufferisation.in_cell.get(thing) if isinstance(thing, Value) else None
             self.panels[thing] = self.panel_for(cell) if cell else self.new_panel(thing.name, thing.dtype, thing.shape)
         return self.panels[thing]
 
-    # Sweeps
+    # Loops
 
     def vectors(self, length: Index) -> Index:
         return length.ceil_div(self.threads)
@@ -89,7 +89,7 @@ class PanelTiles(Spreading):
             with self.b.when(self.thread < rest):
                 yield self.thread + whole * self.threads
 
-    def sweep(self, shape: Shape, reach: Reach = (None, None)) -> Iterator[tuple[Index, Index]]:
+    def each_element(self, shape: Shape, reach: Reach = (None, None)) -> Iterator[tuple[Index, Index]]:
         height, width = shape
         if width == 1:
             yield from ((row, self.index(0)) for row in self.along(height, "rows", reach[0]))
@@ -98,7 +98,7 @@ class PanelTiles(Spreading):
                 yield from ((row, column) for column in self.along(width, "columns", reach[1]))
 
     def fill(self, panel: Panel, element: Element) -> None:
-        for row, column in self.sweep(panel.shape):
+        for row, column in self.each_element(panel.shape):
             self.store(panel.buffer, panel.indices(row, column), element(row, column))
 
     def copy(self, tile: Value, panel: Panel) -> None:
@@ -121,16 +121,16 @@ class PanelTiles(Spreading):
                 pending += found[tile][1]
         return [Window.of(self.b, instr, args) for instr, args in found.values() if instr.op is ops.TILE_LOAD]
 
-    def with_and_without_edges(self, windows: Sequence[Window], write_sweep: Callable[[], None]) -> None:
+    def with_and_without_edges(self, windows: Sequence[Window], write_loops: Callable[[], None]) -> None:
         if not windows:
-            return write_sweep()
+            return write_loops()
         with self.b.when(self.b.all_of([window.is_inside() for window in windows])) as branch:
             self.is_inside = True
-            write_sweep()
+            write_loops()
             self.is_inside = False
         with self.b.inside(branch.otherwise):
             self.is_at_edge = True
-            write_sweep()
+            write_loops()
             self.is_at_edge = False
 
     def element(self, tile: Value, row: Index, column: Index, known: Known | None = None) -> Value:
@@ -166,7 +166,7 @@ class PanelTiles(Spreading):
             return self.b.instruction(op, operands, instr.dtype, instr.target)
 
     def stream(self, window: Window, row: Index, column: Index, *masks: Value) -> Value:
-        """Loads, and prefetches a later row. The processor's own prefetching loses its lead between sweeps."""
+        """Loads, and prefetches a later row. The processor's own prefetching loses its lead between loops."""
         height, width = window.shape
         row_bytes = width * window.buffer.dtype.itemsize
         if self.is_inside and height > 1 and row_bytes >= _LEAST_STREAMED and not window.is_transposed:
@@ -212,11 +212,11 @@ class PanelTiles(Spreading):
 
     def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
         op = instr.op
-        if instr in self.residence.nowhere:
+        if instr in self.bufferisation.nowhere:
             self.recipes[instr] = instr, args
         elif op in (ops.DECLARE, ops.WRITE):
             self.copy(args[0], self.panel_for(instr.cell))
-        elif op is ops.READ and instr in self.residence.in_cell:
+        elif op is ops.READ and instr in self.bufferisation.in_cell:
             self.panel_for(instr)
         elif op in (ops.TILE_STORE, ops.TILE_ATOMIC_ADD):
             window, access = Window.of(self.b, instr, args), Access.of(args)
@@ -238,7 +238,7 @@ class PanelTiles(Spreading):
             reduce = partial(self.reduce, op.combine, reduction.tile, reduction.tile_shape, self.panel_for(instr))
             self.with_and_without_edges(self.windows(reduction.tile), reduce)
         elif instr.dtype is void or op.effect is Effect.ATOMIC:
-            for row, column in self.sweep(instr.shape):
+            for row, column in self.each_element(instr.shape):
                 self.compute(instr, args, row, column)
         else:
             element = partial(self.compute, instr, args)
@@ -258,12 +258,12 @@ class PanelTiles(Spreading):
     def store_tile(self, window: Window, operands: Sequence[Element], reads: Sequence[Window]) -> None:
         """The operands are the value, and then any mask."""
 
-        def write_sweep() -> None:
+        def write_loops() -> None:
             reach = (None, None) if self.is_inside else (window.overlap(0), window.overlap(1))
-            for row, column in self.sweep(window.shape, reach):
+            for row, column in self.each_element(window.shape, reach):
                 window.store(row, column, *(each(row, column) for each in operands), is_inside=self.is_inside)
 
-        self.with_and_without_edges([window, *reads], write_sweep)
+        self.with_and_without_edges([window, *reads], write_loops)
 
     def reduce(self, combine: ops.Op, tile: Value, shape: Shape, result: Panel) -> None:
         b, (height, width) = self.b, shape

@@ -85,8 +85,8 @@ class _Strips(Resize):
             return super().region(old)
         b, dtype = self.b, self.loop.index.dtype
         start, stop, step = (Index(b, self.value(bound)) for bound in operands(old))
-        trips = Index(b, b.cast(emit_trip_count(b, start.value, stop.value, step.value), dtype))
-        with b.counting((trips * self.count).value, "strip") as loop:
+        iterations = Index(b, b.cast(emit_trip_count(b, start.value, stop.value, step.value), dtype))
+        with b.counting((iterations * self.count).value, "strip") as loop:
             strip = Index(b, loop.index)
             self.values[self.loop.index] = (strip // self.count * step + start).value
             self.offset = (strip % self.count * self.length).value

@@ -76,7 +76,7 @@ class WordProduct(PanelProduct):
         if not is_turned:
             return partial(self.word_along_row, stage)
         words = tiles.new_panel("left", i32, (self.depth // count, round_up(self.height, tiles.block_rows)))
-        for step, row in tiles.sweep((self.depth // count, self.height), (self.steps, rows)):
+        for step, row in tiles.each_element((self.depth // count, self.height), (self.steps, rows)):
             tiles.store(words.buffer, (step, row), self.word_down_column(stage, step, row))
         return lambda row, step: tiles.element_of(words, step, row)
 

@@ -34,18 +34,18 @@ class _Deepen(Rewriter):
         if not isinstance(old, For) or (dot := self.shallow_product(old)) is None:
             return super().region(old)
         b, start = self.b, Index(self.b, self.value(old.start))
-        trips = Index(b, emit_trip_count(b, start.value, self.value(old.stop), old.step))
+        iterations = Index(b, emit_trip_count(b, start.value, self.value(old.stop), old.step))
 
         def iteration(number: Index) -> None:
             self.values[old.index] = (start + Index(b, b.cast(number.value, old.index.dtype)) * dot.k).value
             self.block(old.body)
 
-        with b.counting((trips // 2).value, "pair") as pairs:
+        with b.counting((iterations // 2).value, "pair") as pairs:
             self.doubled = dot
             iteration(Index(b, pairs.index) * 2)
             self.doubled = None
-        with b.when((trips % 2).equals(1)):
-            iteration(trips - 1)
+        with b.when((iterations % 2).equals(1)):
+            iteration(iterations - 1)
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if (dot := self.doubled) and instr.op is ops.TILE_DOT:

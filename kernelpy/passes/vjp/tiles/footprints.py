@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import reduce
 from typing import NamedTuple
 
 from kernelpy.analysis import symbolic
@@ -67,7 +66,7 @@ class Footprints:
         most = self._fan_in.most_threads(by_element)
         if not self._is_on_forward_grid and most < math.inf:
             # After an interchange, the threads along the last axis own different tiles.
-            others = reduce(symbolic.multiply, (1, *self._grid[:-1]))
+            others = symbolic.product(self._grid[:-1])
             most = math.inf if self._assumptions.happens_to_be_at_most(others, int(most)) else 0
         return Sharing(False, self._dependences.are_private(by_element), most)
 

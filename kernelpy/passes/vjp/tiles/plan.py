@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import NamedTuple
 
 from kernelpy.analysis import symbolic
@@ -48,7 +47,7 @@ class Plan:
 
     def threads(self) -> Term:
         """Of the forward kernel."""
-        return reduce(symbolic.multiply, map(self.length, self.forward.grid))
+        return symbolic.product(map(self.length, self.forward.grid))
 
     def on_forward_grid(self, program: Program) -> Stage:
         return Stage(program, tuple(map(self.length, self.forward.grid)))

@@ -6,7 +6,6 @@ So that they stay small, fewer threads may run than the grid has, and take turns
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
 
 from kernelpy.analysis import symbolic
 from kernelpy.analysis.effects import buffers, memory_bytes
@@ -26,7 +25,7 @@ def move_local_arrays(stage: Stage, plan: Plan) -> Stage:
     if not (arrays := buffers(program.body, Space.LOCAL)):
         return stage
     most = max(_BYTES // memory_bytes(program.body, Space.LOCAL), _FEWEST_THREADS)
-    threads, grid = symbolic.minimum(reduce(symbolic.multiply, stage.grid), most), plan.size("threads")
+    threads, grid = symbolic.minimum(symbolic.product(stage.grid), most), plan.size("threads")
     temporaries = {x: plan.temporary(x.name, x.dtype, (threads, *constants(x.shape))) for x in arrays}
     rewriter = _InTemporaries(program, temporaries, position(Id.GLOBAL, 0, grid.dtype, None))
     with in_turns(rewriter, stage, grid, plan):

@@ -52,7 +52,7 @@ def _common_additions(stage: Stage, assumptions: Assumptions) -> list[Instr]:
     found = [x for x in additions if _is_common(place_of(Access.of(x.args)), program)]
     if not 0 < sum(math.prod(x.shape) for x in found) <= _MOST_SUMS:
         return []
-    return [] if assumptions.happens_to_be_at_most(reduce(symbolic.multiply, stage.grid), _FEWEST_THREADS) else found
+    return [] if assumptions.happens_to_be_at_most(symbolic.product(stage.grid), _FEWEST_THREADS) else found
 
 
 def _is_common(values: Sequence[Value], program: Program) -> bool:
@@ -75,7 +75,7 @@ def sum_in_turns(stage: Stage, plan: Plan, assumptions: Assumptions) -> Stage:
     for addition, total in rewriter.totals.items():
         access = replace(Access.of(addition.args), value=b.read(total))
         b.instruction(addition.op, tuple(map(common.value, access.args())), void, addition.buffer)
-    threads = symbolic.floor_divide(symbolic.add(reduce(symbolic.multiply, stage.grid), _TURNS - 1), _TURNS)
+    threads = symbolic.floor_divide(symbolic.add(symbolic.product(stage.grid), _TURNS - 1), _TURNS)
     return Stage(replace(program, body=b.block, grid=(grid,)), (symbolic.maximum(threads, _FEWEST_THREADS),))
 
 

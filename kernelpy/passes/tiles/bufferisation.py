@@ -33,7 +33,7 @@ def _is_free(tile: Value, depth: int = _MAX_AFFINE_DEPTH) -> bool:
     return is_affine and depth > 0 and all(_is_free(arg, depth - 1) for arg in tile.args if arg.shape)
 
 
-class Residence:
+class Bufferisation:
     def __init__(self, program: Program) -> None:
         self.nowhere: set[Value] = set()
         self.in_cell: dict[Value, Cell] = {}
@@ -46,12 +46,12 @@ class Residence:
         """Returns the position in `block` of the last statement that needs each value."""
         needed_until: dict[Value, int] = {}
         users: defaultdict[Value, list[Instr]] = defaultdict(list)
-        sweeps: dict[Instr, set[int]] = {}  # the positions of the statements that compute each
+        loops: dict[Instr, set[int]] = {}  # the positions of the statements that compute each
         chain: defaultdict[Value, int] = defaultdict(int)
         for time, statement in reversed(list(enumerate(block))):
             if isinstance(statement, Instr) and statement.shape:
-                own, sweeps[statement] = users[statement], {time}
-                times = {each for user in own for each in sweeps[user]}
+                own, loops[statement] = users[statement], {time}
+                times = {each for user in own for each in loops[user]}
                 length = 1 + max((chain[user] for user in own), default=0)
                 if _is_free(statement) or (
                     length <= _MAX_CHAIN
@@ -59,7 +59,7 @@ class Residence:
                     and self._stays_the_same(statement, block[time + 1 : max(times) + 1])
                 ):
                     self.nowhere.add(statement)
-                    chain[statement], sweeps[statement] = length, times
+                    chain[statement], loops[statement] = length, times
                     time = needed_until.get(statement, time)
                 for arg in statement.args:
                     users[arg].append(statement)
@@ -67,13 +67,13 @@ class Residence:
                 needed_until[value] = max(time, needed_until.get(value, 0))
         return needed_until
 
-    def _is_for(self, tile: Instr, users: list[Instr], sweeps: int) -> bool:
-        """Whether its users may compute it. Several sweeps repeat only a comparison, whose panel would be slower."""
+    def _is_for(self, tile: Instr, users: list[Instr], loops: int) -> bool:
+        """Whether its users may compute it. Several loops repeat only a comparison, whose panel would be slower."""
         if len(users) != self._uses[tile] or not users or not all(self._is_local(tile, user) for user in users):
             return False
         if len(users) > 1 and any(user.op is ops.TILE_DOT for user in users):
             return False
-        return sweeps == 1 or (tile.op.rule is Rule.TEST and sum(arg.shape == tile.shape for arg in tile.args) == 1)
+        return loops == 1 or (tile.op.rule is Rule.TEST and sum(arg.shape == tile.shape for arg in tile.args) == 1)
 
     def _stays_the_same(self, tile: Instr, until_used: Block) -> bool:
         """A load may wait for its last user, if at most that user writes the array, and in the very same places."""
