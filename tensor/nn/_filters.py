@@ -83,4 +83,4 @@ def _smooth(axis: Resizing, outputs: _Array) -> tuple[_Array, _Array]:
 def _cubic(x: _Array, slope: float) -> _Array:
     """Keys's kernel, which has this slope at a distance of 1."""
     near, far = ((slope + 2) * x - (slope + 3)) * x * x + 1, slope * (x - 1) * (x - 2) ** 2
-    return np.select([x < 1, x < 2], [near, far])
+    return np.asarray(np.select([x < 1, x < 2], [near, far]))

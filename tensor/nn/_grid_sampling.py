@@ -66,6 +66,8 @@ def _spread(samples: Tensor, grid: Tensor, sampling: Sampling, shape: Shape) -> 
 
 
 def _grid_gradient(grad: Tensor, image: Tensor, grid: Tensor, sampling: Sampling) -> Tensor:
+    if sampling.mode == "nearest":
+        return ops.zeros_like(grid)
     slopes = [sampling.differentiated(axis) for axis in reversed(range(grid.shape[-1]))]
     if modes.tracks_gradients:
         return ops.stack([ops.sum(widened(grad) * _sampled(image, grid, each), axis=1) for each in slopes], axis=-1)
