@@ -6,13 +6,18 @@ Neighbouring owners are joined until their tile is large. If few are then left, 
 from __future__ import annotations
 
 import math
+from collections.abc import Container, Iterable
 
+from kernelpy.analysis import symbolic
+from kernelpy.analysis.assumptions import Assumptions
+from kernelpy.analysis.symbolic import Term
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import For, Program
+from kernelpy.ir.nodes import Buffer, For, Instr, Program
 from kernelpy.ir.tiles import Dot
-from kernelpy.ir.traversal import instructions, loops
+from kernelpy.ir.traversal import computed_from, instructions, loops
 from kernelpy.passes.tiles.strips import strip_mine
-from kernelpy.passes.vjp.tiles.owners import Owned
+from kernelpy.passes.vjp.tiles.owners import MOST_AXES, Owned
+from kernelpy.passes.vjp.tiles.plan import Plan
 
 _DEPTH = 64  # of a strip
 _ROWS = 128  # two warpgroups' worth
@@ -50,3 +55,68 @@ def in_strips(program: Program, most_results: int = _ROOMY, depth: int = _DEPTH)
 
 def _elements(owned: Owned) -> int:
     return sum(math.prod(x.shape) for x in owned.additions)
+
+
+def _products(owned: Owned) -> list[Dot]:
+    needed = computed_from(owned.additions, owned.owners.loop.body)
+    return [Dot.of(x.args) for x in needed if isinstance(x, Instr) and x.op is ops.TILE_DOT]
+
+
+def _are_half(products: Iterable[Dot]) -> bool:
+    return all(dot.a.dtype.is_half for dot in products)
+
+
+class Sizing:
+    def __init__(
+        self, program: Program, owned: Owned, plan: Plan, assumptions: Assumptions, read_once: Container[Buffer]
+    ) -> None:
+        (_, kept, added, is_aligned), products = owned.owners, _products(owned)
+        self.assumptions, self.step = assumptions, added[-1].step
+        self.other_products = max(len(products) - len(owned.additions), 0)
+        self.elements = _elements(owned)
+        # Such a gradient is added to plainly, on the strength of the tiles that the forward kernel has.
+        may_retile = self.step.bit_count() == 1 and not any(x.buffer in read_once for x in owned.additions)
+        self.is_wanted = may_retile and _are_half(products)
+        self.is_possible = may_retile or is_aligned  # to have owners at all
+        lengths = [plan.length(length) for length in program.grid]
+        self.grid = *(lengths[axis] for axis in kept), *owned.lengths
+        self.turns = symbolic.product(length for axis, length in enumerate(lengths) if axis not in kept)
+        is_narrow = any(x.buffer.dtype.is_narrow_float for x in owned.additions)
+        self.may_split = not is_narrow and len(self.grid) < MOST_AXES
+
+    def joined(self) -> int:
+        """How many owners become one."""
+        count = 1
+        while self.is_wanted and self._suits(2 * count):
+            count *= 2
+        return count if count * self.step >= _ROWS else 1
+
+    def _suits(self, joined: int) -> bool:
+        """Only a lone product gains from more rows than two warpgroups take, and only while the GPU stays full."""
+        rows, longest = joined * self.step, _ROWS if self.other_products else _LONGEST
+        if joined * self.elements > _MOST_SUMS or rows > longest:
+            return False
+        return rows <= _ROWS or not self.assumptions.happens_to_be_at_most(self.threads(joined), _FILLING - 1)
+
+    def in_strips(self, stage: Program, joined: int) -> Program:
+        """With fewer rows of its own, a stage needs those of the old threads for its warpgroups."""
+        if not self.is_wanted or (rows := joined * self.step) < _ROWS:
+            return stage
+        fits = joined * self.elements + self.other_products * rows * _DEPTH <= _MOST_RESULTS
+        return in_strips(stage, 0, _DEPTH if fits else _DEPTH // 2)
+
+    def parts(self, joined: int) -> Term | None:
+        """Into how many each owner's loop is split."""
+        at_most, threads = self.assumptions.happens_to_be_at_most, self.threads(joined)
+        if not (self.is_wanted and self.may_split and at_most(threads, _FILLING // 2)):
+            return None
+        if at_most(self.turns, 2 * _FEWEST_TURNS - 1):
+            return None
+        most = symbolic.floor_divide(_FILLING, symbolic.maximum(threads, 1))
+        return symbolic.maximum(symbolic.minimum(most, symbolic.floor_divide(self.turns, _FEWEST_TURNS)), 1)
+
+    def lengths(self, joined: int) -> tuple[Term, ...]:
+        return *self.grid[:-1], symbolic.floor_divide(symbolic.add(self.grid[-1], joined - 1), joined)
+
+    def threads(self, joined: int) -> Term:
+        return symbolic.product(self.lengths(joined))
