@@ -13,6 +13,7 @@ from tensor import _ops as ops
 from tensor import random
 from tensor._core.modes import DeviceLike
 from tensor._core.tensor import Tensor
+from tensor._ops.autocasting import get_autocast_dtype
 from tensor._ops.mapping import cast
 from tensor.nn._attention import Lengths, as_lengths, attention
 from tensor.nn._attention_weights import Settings, Window, attention_weights, per_query_head
@@ -91,7 +92,8 @@ class MultiheadAttention(Module):
         options = {"scale": self.scale, "window": self.window, "lengths": lengths, "score": score, "operands": operands}
         if need_weights or head_dim > kp.lib.MAX_ATTENTION_DIM:
             weights, sees_nothing = _weights(q, k, causal, mask, options)
-            weights = cast(dropout(weights, self.dropout, self.training), v.dtype)
+            weights = dropout(weights, self.dropout, self.training)
+            weights = weights if get_autocast_dtype() else cast(weights, v.dtype)
             heads = weights @ per_query_head(v, q.shape[:-2], lengths)
             heads = heads if sees_nothing is None else ops.where(sees_nothing, 0, heads)
         else:

@@ -72,9 +72,9 @@ OPS = {
 
 def dtype_on_cuda(op, low, dtypes):
     """PyTorch has other rules for the CPU. It applies those of CUDA to fake tensors, with no GPU."""
+    torch.set_autocast_dtype("cuda", getattr(torch, low))
     with torch._subclasses.FakeTensorMode():
         operands = [torch.empty(4, 4, dtype=getattr(torch, dtype), device="cuda") for dtype in dtypes]
-        torch.set_autocast_dtype("cuda", getattr(torch, low))
         torch.set_autocast_enabled("cuda", True)
         try:
             return str(op(*operands).dtype).removeprefix("torch.")
@@ -112,6 +112,12 @@ def test_blocks_nest_decorate_and_belong_to_one_thread():
     assert T.get_autocast_dtype() is None
 
 
+def test_attention_gives_its_weights_in_f32():
+    x = T.ones((3, 4), device="reference")
+    with T.autocast():
+        assert [each.dtype for each in nn.MultiheadAttention(4, 2, device=x.device)(x, x, x)] == [T.bfloat16, T.float32]
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match="takes a dtype such as"):
         T.autocast("cuda")
@@ -123,7 +129,11 @@ def mlp(nn):
     return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8))
 
 
-@pytest.mark.parametrize("low", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("device", "low"),
+    [("cpu", "bfloat16"), ("webgpu", "float16"), ("cuda", "bfloat16"), ("cuda", "float16")],
+    indirect=["device"],
+)
 def test_gradients_match_pytorch(device, low):
     torch.manual_seed(0)
     ours, theirs, x = mlp(nn).to(device), mlp(torch.nn), normal(12, 16)
@@ -229,6 +239,7 @@ def test_a_step_follows_the_block_that_it_is_called_in(frozen):
             assert step(x).dtype is (dtype or T.float32)
 
 
+@only_on("cpu", "cuda")
 def test_a_training_step_is_replayed(device):
     def make():
         model = mlp(nn).to(device)

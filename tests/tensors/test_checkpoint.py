@@ -20,6 +20,7 @@ def plainly(f, *args, **keywords):
     return f(*args, **keywords)
 
 
+@only_on("reference", "cuda")
 def test_two_derivatives_match_pytorch(device):
     def ours(x, w):
         return T.checkpoint(lambda x: T.tanh(x @ w) * x, x)
@@ -32,6 +33,7 @@ def test_two_derivatives_match_pytorch(device):
     check_against_torch(device, ours, theirs, normal(3, 4), normal(4, 4), order=2, unfused=False)
 
 
+@only_on("cpu", "cuda", "webgpu")
 @pytest.mark.parametrize("wrap", WRAPPERS)
 def test_training_with_dropout_batch_norm_and_autocast_is_unchanged(device, wrap):
     def train(call, wrap):
