@@ -42,6 +42,8 @@ OPS = [
     "{out} = F.pad({x}, (1, -1), 'replicate')",
     "{out} = F.interpolate({x}[None, None], 3, mode='bilinear')[0, 0]",
     "{out} = X.topk({x} + order * 0.377, 1, largest={flag}).values",  # PyTorch may break a tie either way
+    "{out} = F.max_pool1d({x}, 3, 1, 1)",
+    "{out} = F.batch_norm({x} + v, None, None, w[0], w[1], True, eps=1.0)",  # with no small divisor
     "{out} = {x} * w if {flag} else {x} + v",
     "with X.no_grad(): {out} = {x} * k",
 ]
