@@ -11,13 +11,13 @@ _WIDTHS = 64, 64, 128, 128, 256, 256, 512, 512
 _PIXELS, _CLASSES = 224, 1000
 
 
-def resnet18(images: int, dtype: str) -> Model:
+def resnet18(images: int, dtype: str, tolerance: float) -> Model:
     def batch() -> tuple[np.ndarray, np.ndarray]:
         generator = np.random.default_rng(0)
         pixels = generator.standard_normal((images, 3, _PIXELS, _PIXELS), np.float32)
         return pixels, generator.integers(_CLASSES, size=images)
 
-    return Model(f"{images}x{_PIXELS}x{_PIXELS}", _build, batch, dtype, _tuned)
+    return Model(f"{images}x{_PIXELS}x{_PIXELS}", _build, batch, dtype, _tuned, tolerance)
 
 
 def _build(nn: ModuleType) -> Any:
@@ -47,4 +47,6 @@ def _tuned(module_or_images: Any) -> Any:
     return module_or_images.to(memory_format=torch.channels_last)
 
 
-ON_A_GPU, ON_THE_CPU = resnet18(128, "bfloat16"), resnet18(16, "float32")
+# The loss falls by a tenth in each step. In bf16 PyTorch's lags, as its optimiser has no f32 copy of the weights.
+ON_A_GPU = resnet18(128, "bfloat16", 4e-2)
+ON_THE_CPU = resnet18(16, "float32", 1e-3)

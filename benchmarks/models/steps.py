@@ -18,7 +18,6 @@ EAGER, COMPILED, GRAPHED = "PyTorch", "torch.compile", "a CUDA graph"
 
 _RATE = 1e-4
 _CHECKED_STEPS = 4
-_TOLERANCE = 2e-2  # of losses that are rounded to bf16
 _BATCH = 5
 
 Step = Callable[[], Any]
@@ -30,12 +29,13 @@ class Model(NamedTuple):
     batch: Callable[[], tuple[np.ndarray, np.ndarray]]  # inputs and labels
     dtype: str = "bfloat16"
     tune: Callable[[Any], Any] = lambda x: x  # what a user of PyTorch would do to its model and its inputs, for speed
+    tolerance: float = 2e-2  # of losses that are rounded to bf16
 
 
 def speed(name: str, model: Model, peer: str) -> Times:
     torch, device = torch_beside(name)
     ours, theirs = _steps(name, model, peer)
-    _check_losses(ours, theirs)
+    _check_losses(model, ours, theirs)
     batch = 1 if name == "cpu" else _BATCH
     return compare(wall_clock(ours, batch, device.synchronize), wall_clock(theirs, batch, torch_wait(torch, name)))
 
@@ -47,7 +47,8 @@ def peak_memory(name: str, model: Model, peer: str) -> Times:
     gc.collect()  # or what earlier rows left would be freed while this one is measured
     our_base = device.memory_used
     device.reset_peak_memory()
-    their_peak = (_peak_on_the_cpu if name == "cpu" else _peak_on_cuda)(torch, lambda: _check_losses(ours, theirs))
+    peak_of = _peak_on_the_cpu if name == "cpu" else _peak_on_cuda
+    their_peak = peak_of(torch, lambda: _check_losses(model, ours, theirs))
     return Times(device.peak_memory - our_base, their_peak)
 
 
@@ -109,5 +110,5 @@ def _training(loss: Callable[[Any, Any], Any], optimiser: Any) -> Callable[[Any,
     return step
 
 
-def _check_losses(ours: Step, theirs: Step) -> None:
-    check(*(np.array([step().item() for _ in range(_CHECKED_STEPS)]) for step in (ours, theirs)), _TOLERANCE)
+def _check_losses(model: Model, ours: Step, theirs: Step) -> None:
+    check(*(np.array([step().item() for _ in range(_CHECKED_STEPS)]) for step in (ours, theirs)), model.tolerance)
