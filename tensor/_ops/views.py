@@ -23,7 +23,7 @@ from tensor._ops.creation import ones, zeros, zeros_like
 from tensor._ops.elementwise import where
 
 
-def view(x: Tensor, array: kp.Array, gradient: Callable[..., Tensor], *saved: Any) -> Tensor:
+def view(x: Tensor, array: kp.Array, gradient: Callable[..., Any], *saved: Any) -> Tensor:
     """The tensor of `array`, which is a view of that of `x`."""
     result = Tensor(stored(array, x._value.memory))
     if x._edge is not None:

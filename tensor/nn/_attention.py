@@ -80,8 +80,24 @@ def _attention(
         report_impure()  # a replay would miss a change to a global that it reads
     settings = Settings(causal, scale, tuple(window) if isinstance(window, list) else window, dropout, score)
     options = _options(settings, mask, lengths, seed, operands)
-    out = Tensor(stored(lib.attention(q._array(), k._array(), v._array(), **options, out=result_like(q, k, v))))
-    saved = q, k, v, out, settings, mask, lengths, seed, operands
+    is_taped = tape.is_tracked(q, k, v)
+    found = lib.attention(
+        q._array(), k._array(), v._array(), **options, out=result_like(q, k, v), return_statistics=is_taped
+    )
+    array, statistics = found if is_taped else (found, None)
+    out = Tensor(stored(array))
+    saved = (
+        q,
+        k,
+        v,
+        out,
+        None if statistics is None else Tensor(stored(statistics)),
+        settings,
+        mask,
+        lengths,
+        seed,
+        operands,
+    )
     tape.record(out, (q, k, v, mask, *operands), _backward, *saved, pure=score is None)
     return out
 
@@ -101,6 +117,7 @@ def _backward(
     k: Tensor,
     v: Tensor,
     out: Tensor,
+    statistics: Tensor | None,
     settings: Settings,
     mask: Tensor | None,
     lengths: Tensor | None,
@@ -114,7 +131,9 @@ def _backward(
     arrays = q._array(), k._array(), v._array(), out._array(), grad._array()
     inputs = {name: x for name, x in zip("qkv", (q, k, v), strict=True) if name in wrt}
     into, memory = gradients_like(inputs, out.shape[:-2])
-    found = lib.attention_gradients(*arrays, **_options(settings, mask, lengths, seed, operands), wrt=wrt, into=into)
+    options = _options(settings, mask, lengths, seed, operands)
+    kept = None if statistics is None else statistics._array()
+    found = lib.attention_gradients(*arrays, **options, wrt=wrt, into=into, statistics=kept)
     gradients = {name: Tensor(stored(x, memory if name in into else None)) for name, x in zip(wrt, found, strict=True)}
     tape.record(tuple(gradients.values()), (grad, q, k, v, mask, *operands), _refuse_second_derivative)
     return [gradients.get(name) for name in names]

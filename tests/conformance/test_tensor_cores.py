@@ -292,7 +292,7 @@ def test_fp8_is_added_up_in_f32_once_for_each_128_terms():
 def test_a_stage_that_threads_have_read_is_fenced_from_tma():
     """The race is too rare for a run to show."""
     text = emitted(loaded, kp.f64, kp.f64, SHAPE)
-    after = text[text.rindex("ld.shared") :]
+    after = text[text.rindex("ld.shared", 0, text.index("wait_group.read")) :]  # before the result's own panels
     assert after.index("fence.proxy.async") < after.index("mbarrier.arrive")
 
 

@@ -7,6 +7,8 @@ import pytest
 
 import kernelpy as kp
 from kernelpy import lib
+from kernelpy.lib.operands import Place
+from kernelpy.lib.products import flash
 from tests.support.devices import only_on
 from tests.support.pytorch import torch
 
@@ -116,6 +118,42 @@ def test_both_passes_agree_on_huge_scores(device):
     picks = np.eye(9)[np.where(mask(q, k, True), q @ k.swapaxes(-1, -2), -np.inf).argmax(axis=-1)]
     *_, d_v = lib.attention_gradients(q, k, v, np.float32(picks @ v), d_out, True, device=device)
     np.testing.assert_allclose(d_v, picks.swapaxes(-1, -2) @ d_out, 0, 1e-5)
+
+
+def assert_gradients_from_statistics(device, queries, keys, causal):
+    shapes = (2, 1, queries, 32), (1, 2, keys, 32), (1, 2, keys, 32), (2, 2, queries, 32)
+    q, k, v, d_out = (kp.asarray(x, device=device) for x in normal(shapes, kp.f16))
+    out, statistics = lib.attention(q, k, v, causal, return_statistics=True)
+    assert (statistics is not None) == (device.family == "cuda")
+    if statistics is None:
+        statistics = flash.attend_plainly(Place.of(device), q, k, v, out, causal, keeps_statistics=True)
+    gradients = lib.attention_gradients(q, k, v, out, d_out, causal, statistics=statistics)
+    for gradient, exact in zip(gradients, by_the_book(*(x.numpy() for x in (q, k, v, d_out)), causal)[1:], strict=True):
+        np.testing.assert_allclose(gradient.numpy(), exact, 0, 2 * EPSILON[kp.f16] * abs(exact).max(), equal_nan=False)
+    with pytest.raises(ValueError, match=r"statistics here are f32 of shape \(4, 2, "):
+        lib.attention_gradients(q, k, v, out, d_out, causal, statistics=statistics[0])
+
+
+@pytest.mark.slow
+def test_kept_statistics(device):
+    assert_gradients_from_statistics(device, 30, 20, True)
+
+
+@only_on("cuda")
+@pytest.mark.parametrize(("queries", "keys", "causal"), [(600, 700, True), (130, 257, False)])
+def test_kept_statistics_of_larger_tiles(device, queries, keys, causal):
+    assert_gradients_from_statistics(device, queries, keys, causal)
+
+
+@only_on("cuda")
+def test_kept_statistics_agree_on_huge_scores(device):
+    q, k, v, d_out = normal([(3, 600, 64)] * 4, kp.bf16)
+    q, k = (np.ldexp(x.astype(np.float32), 20).astype(x.dtype) for x in (q, k))
+    out, statistics = lib.attention(q, k, v, True, return_statistics=True, device=device)
+    kept, found = (
+        lib.attention_gradients(q, k, v, out, d_out, True, statistics=x, device=device) for x in (statistics, None)
+    )
+    np.testing.assert_array_equal(kept[2], found[2])
 
 
 def test_bad_operands_are_refused():

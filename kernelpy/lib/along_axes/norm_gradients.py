@@ -30,7 +30,7 @@ _ADDERS = 32, 8  # threads down a column of the strips' sums, and columns
 
 def layer_norm_gradients(
     x: Any, d_out: Any, weight: Any = None, eps: float = 1e-5, *, add: Any = None, device: DeviceOption = None
-) -> tuple[Any, Any, Any]:
+) -> tuple[Any, ...]:
     """The gradients of the `x`, `weight` and `bias` of `layer_norm`, given that of its result.
 
     The first includes `add`, such as the gradient that reaches `x` by a residual connection. The others have the dtype
@@ -41,14 +41,14 @@ def layer_norm_gradients(
 
 def rms_norm_gradients(
     x: Any, d_out: Any, weight: Any = None, eps: float | None = None, *, add: Any = None, device: DeviceOption = None
-) -> tuple[Any, Any]:
+) -> tuple[Any, ...]:
     """As `layer_norm_gradients`, for the `x` and `weight` of `rms_norm`."""
     return _gradients("rms_norm_gradients", False, x, d_out, weight, eps, add, device)
 
 
 def _gradients(
     name: str, is_centred: bool, x: Any, d_out: Any, weight: Any, eps: float | None, add: Any, device: DeviceOption
-) -> Any:
+) -> tuple[Any, ...]:
     place = Place.of(device, x, d_out, weight, add)
     x = place.to_device(x)
     dtype, weight = dtype_of(x), row_vector(place, "weight", weight, x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from kernelpy.lib.attending import launches
 from kernelpy.lib.attending.call import Call, Options, Score, Window, checked_call
 from kernelpy.lib.attending.dropout import checked_dropout
 from kernelpy.lib.operands import DeviceOption, Place, Shape, borrowed, dtype_of
+from kernelpy.lib.reducers import working_dtype
 
 
 def attention(
@@ -29,6 +31,7 @@ def attention(
     score: Score | None = None,
     operands: Sequence[Any] = (),
     out: kp.Array | None = None,
+    return_statistics: bool = False,
     device: DeviceOption = None,
 ) -> Any:
     """`softmax(q @ k.T * scale) @ v` for arrays of shape `(..., heads, length, dim)`, whose leading axes broadcast.
@@ -38,15 +41,17 @@ def attention(
     is how many it sees before and after. The scaled scores go through `score(score, batch, head, query, key,
     *operands)`. Then a `mask` of floats is added, or one of bools hides where it is false. `dropout` needs a `seed`.
     A query that sees no key gives zeros. The result is written to `out`, if that is given, which may be a view.
+    With `return_statistics` it comes in a pair, with what saves `attention_gradients` some work, or with None.
     """
     q, k, v = borrowed((q, k, v))
     place = Place.of(device, q, k, v, *[x for x in (mask, lengths, seed, out) if x is not None], *operands)
     options = Options(mask, scale, window, lengths, checked_dropout("attention", place, dropout, seed), score, operands)
     call = checked_call("attention", place, q, k, v, causal, options)
     result = place.empty(call.shape, dtype_of(call.q)) if out is None else _target("out", out, call, call.shape)
-    if result.size:
-        launches.forward(call, result)
-    return place.to_caller(result)
+    statistics = launches.forward(call, result, return_statistics) if result.size else None
+    if not return_statistics:
+        return place.to_caller(result)
+    return place.to_caller(result), None if statistics is None else place.to_caller(statistics)
 
 
 def attention_gradients(
@@ -67,6 +72,7 @@ def attention_gradients(
     operands: Sequence[Any] = (),
     wrt: Sequence[str] = ("q", "k", "v"),
     into: Mapping[str, kp.Array] | None = None,
+    statistics: Any = None,
     device: DeviceOption = None,
 ) -> tuple[Any, ...]:
     """The gradients of the arrays that `wrt` names, given the result of `attention` and its gradient.
@@ -74,11 +80,14 @@ def attention_gradients(
     The other names are `"mask"`, `"operands[0]"` and so on, whose gradients have their own shapes. Those of `q`, `k`
     and `v` have the whole batch of `out`, except for grouped heads: sum them over any axes that were broadcast.
     A query that sees no key has a gradient of 0, and adds nothing to the others.
-    `into` may give an array or a view for the gradient of `q`, `k` or `v` to be written to.
+    `into` may give an array or a view for the gradient of `q`, `k` or `v` to be written to. `statistics` are
+    those that `attention` returned for the same arguments.
     """
     name = "attention_gradients"
     q, k, v, out, d_out = borrowed((q, k, v, out, d_out))
-    place = Place.of(device, q, k, v, out, d_out, mask, lengths, seed, *operands, *(into := into or {}).values())
+    place = Place.of(
+        device, q, k, v, out, d_out, mask, lengths, seed, statistics, *operands, *(into := into or {}).values()
+    )
     mask = None if mask is None else place.to_device(mask)
     options = Options(mask, scale, window, lengths, checked_dropout(name, place, dropout, seed), score, operands)
     call = checked_call(name, place, q, k, v, causal, options)
@@ -95,7 +104,12 @@ def attention_gradients(
     if not into.keys() <= inputs.keys():
         raise ValueError(f"into has arrays for q, k or v, each of which is in wrt; got {list(into)} and {wrt!r}")
     into = {each: _target(f"into[{each!r}]", x, call, call.gradient_shape(inputs[each])) for each, x in into.items()}
-    found = launches.backward(call, out, d_out, [each for each in known if each in wrt], into)
+    if statistics is not None:
+        statistics, shape = place.to_device(statistics), (math.prod(call.batch), 2, call.q.shape[-2])
+        if statistics.shape != shape or dtype_of(statistics) is not working_dtype(dtype):
+            found_as = f"{dtype_of(statistics)} of shape {statistics.shape}"
+            raise ValueError(f"attention's statistics here are {working_dtype(dtype)} of shape {shape}, not {found_as}")
+    found = launches.backward(call, out, d_out, [each for each in known if each in wrt], into, statistics)
     if "mask" in found:
         found["mask"] = found["mask"].reshape(mask.shape)
     return tuple(place.to_caller(found[each]) for each in wrt)

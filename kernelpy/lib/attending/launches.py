@@ -49,20 +49,34 @@ class Schedule(NamedTuple):
     sharing: tuple[int, int] | None = None  # as in `Plan`
 
 
-def forward(call: Call, out: Operand) -> None:
-    """A call without options takes the plain kernel, unless it gains from folding its heads or splitting its keys."""
+def forward(call: Call, out: Operand, keeps_statistics: bool = False) -> kp.Array | None:
+    """A call without options takes the plain kernel, unless it gains from folding its heads or splitting its keys.
+
+    Only that kernel keeps statistics, and only on tensor cores: elsewhere the backward pass may sum a score in another
+    order, and a huge one would then not cancel.
+    """
     place, q, k, v, dtype, options = *call[:4], dtype_of(out), call.options or _NO_OPTIONS
+    keeps_statistics = keeps_statistics and has_tensor_cores(place, dtype)
     if one_query.suits(call, options):
-        return one_query.attend(call, options.lengths, _scale(call, options), out)
+        one_query.attend(call, options.lengths, _scale(call, options), out)
+        return None
     if call.options is None and (q.shape[-2] > _MAX_DECODED or k.shape[-2] < _MIN_DECODED_KEYS):
-        return attend_plainly(place, q, k, v, out, call.causal)
+        return attend_plainly(place, q, k, v, out, call.causal, keeps_statistics)
     if options.mask is not None:
         options = options._replace(mask=unrepeated(options.mask))
     schedule = _cached_schedule(call, options)
     if call.options is None and schedule.group == schedule.splits == 1:
-        return attend_plainly(place, q, k, v, out, call.causal)
+        return attend_plainly(place, q, k, v, out, call.causal, keeps_statistics)
+    _attend_with_options(call, options, schedule, out)
+    return None
+
+
+def _attend_with_options(call: Call, options: Options, schedule: Schedule, out: Operand) -> None:
+    place, q, k, v, dtype = *call[:4], dtype_of(out)
     if max(schedule.group, schedule.splits) > 1 and not _is_contiguous(out):
-        forward(call, dense := kp.empty(out.shape, dtype, place.device))  # which can be reshaped
+        _attend_with_options(
+            call, options, schedule, dense := kp.empty(out.shape, dtype, place.device)
+        )  # which can be reshaped
         map_elements(unchanged, dense, out=out)
         return
     if has_tensor_cores(place, dtype) and q.shape[-2] > _MAX_DECODED:  # decoding reads the keys just once
@@ -81,7 +95,12 @@ def forward(call: Call, out: Operand) -> None:
 
 
 def backward(
-    call: Call, out: Operand, d_out: Operand, names: Sequence[str], into: Mapping[str, Operand]
+    call: Call,
+    out: Operand,
+    d_out: Operand,
+    names: Sequence[str],
+    into: Mapping[str, Operand],
+    statistics: Operand | None,
 ) -> dict[str, Operand]:
     """The gradients of at least the arrays with these names, which are the kernel's."""
     options, heads = call.options or _NO_OPTIONS, heads_of(call.shape)
@@ -89,7 +108,7 @@ def backward(
     others = options.mask, options.window, options.lengths, options.dropout, options.score
     if len(groups) > 1 or (scale := _scale(call, options)) <= 0 or any(x is not None for x in others):
         return _derived_backward(call, options, d_out, names, into)
-    return plain_gradients(*call[:4], out, d_out, call.causal, scale, groups.pop(), into)
+    return plain_gradients(*call[:4], out, d_out, call.causal, scale, groups.pop(), into, statistics)
 
 
 def _derived_backward(

@@ -17,15 +17,20 @@ _PART = 1 << 12  # terms of a longer sum that are added up apart from the rest
 _TERMS_PER_ADDITION = 16  # on tensor cores
 
 
-def attend_plainly(place: Place, q: Operand, k: Operand, v: Operand, out: Operand, causal: bool) -> None:
-    """Attention with no option but `causal`."""
+def attend_plainly(
+    place: Place, q: Operand, k: Operand, v: Operand, out: Operand, causal: bool, keeps_statistics: bool
+) -> kp.Array | None:
+    """Attention with no option but `causal`. A query's statistics are its highest score, and its softmax's sum."""
     dtype, (*batch, length, _), dims = dtype_of(q), out.shape, padded_dims(q, v)
     if has_tensor_cores(place, dtype):
         q, k, v = with_aligned_rows(place, q, k, v)
     queries, keys = forward_tile(place, dtype, length, k.shape[-2], max(dims), causal)
     plan = causal, queries, keys, *dims, is_long(place, dtype, k.shape[-2])
     launch = _attend_fast_math if dtype.is_half else _attend
-    launch[math.prod(batch), ceil_div(length, queries)](q, k, v, out, q.shape[-1] ** -0.5, plan, device=place.device)
+    grid = math.prod(batch), ceil_div(length, queries)
+    kept = [kp.empty((grid[0], 2, length), working_dtype(dtype), place.device)] if keeps_statistics else []
+    launch[grid](q, k, v, out, q.shape[-1] ** -0.5, plan, *kept, device=place.device)
+    return kept[0] if kept else None
 
 
 def forward_tile(
@@ -78,17 +83,26 @@ def online_softmax(scores: Any, row_max: Any, origin: Any, diagonal: Any, length
 
     Returns the highest score so far, the probabilities relative to that, and the factor that rescales earlier ones.
     """
+    scores = masked(scores, origin, diagonal, length)
+    new_max = max(row_max, tile.max(scores, axis=1))
+    return new_max, relative_to(new_max, scores, scale), relative_to(new_max, row_max, scale)
+
+
+def masked(scores: Any, origin: Any, diagonal: Any, length: Any) -> Any:
+    """In a kernel: with -inf for the keys that a query does not see."""
     (first, start), (queries, keys) = origin, scores.shape
     if start + keys > min(first + diagonal + 1, length):
         last = min(tile.rows(queries) + (first + diagonal), length - 1) - start
         scores = kp.where(tile.columns(keys) <= last, scores, -math.inf)
-    new_max = max(row_max, tile.max(scores, axis=1))
-    # The subtraction comes first, or a huge score would be left with the rounding error of its product.
-    shift = kp.where(new_max == -math.inf, 0, new_max)
-    return new_max, kp.exp2((scores - shift) * scale), kp.exp2((row_max - shift) * scale)
+    return scores
 
 
-def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const) -> None:
+def relative_to(row_max: Any, scores: Any, scale: Any) -> Any:
+    """In a kernel: the subtraction comes first, or a huge score would keep the rounding error of its product."""
+    return kp.exp2((scores - kp.where(row_max == -math.inf, 0, row_max)) * scale)
+
+
+def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const, *kept: Any) -> None:
     is_causal, queries, keys, dim, value_dim, has_parts = plan
     batch, number = out.shape[:-2], kp.global_id(0)
     q, k, v, out = (matrix_at(x, batch, number) for x in (q, k, v, out))
@@ -111,6 +125,9 @@ def _attend_to_keys(q: Any, k: Any, v: Any, out: Any, scale: float, plan: Const)
             earlier, acc = in_parts(earlier * correction, acc, start, keys)
     if has_parts:
         row_sum, acc = row_sum + earlier_sum, acc + earlier
+    for statistics in kept:
+        for row, statistic in enumerate((row_max, row_sum)):
+            tile.store(statistics[number, row], first, statistic)
     sees_no_key = min(tile.rows(queries) + (first + diagonal), len(k) - 1) < 0  # a sum of 0 may also mean overflow
     tile.store(out, (first, 0), kp.where(row_sum > 0, acc * (1 / row_sum), kp.where(sees_no_key, 0.0, math.nan)))
 

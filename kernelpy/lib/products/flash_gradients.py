@@ -2,7 +2,8 @@
 
 One launch gives each thread a block of queries, and another gives each a block of keys, so no two threads add to one
 gradient. The first leaves three *statistics* of each query for the second: its highest score, the reciprocal of its
-softmax's sum, and `out . d_out`, which is the mean of the gradients of its probabilities.
+softmax's sum, and `out . d_out`, which is the mean of the gradients of its probabilities. If the forward pass has kept
+the first two, the first launch need not find them again.
 """
 
 from __future__ import annotations
@@ -19,8 +20,10 @@ from kernelpy.lib.products.flash import (
     has_tensor_cores,
     in_parts,
     is_long,
+    masked,
     online_softmax,
     padded_dims,
+    relative_to,
     with_aligned_rows,
 )
 from kernelpy.lib.products.matrices import fitting, matrix_at, shared_matrix_at
@@ -53,6 +56,7 @@ def plain_gradients(
     scale: float,
     group: int,
     into: Mapping[str, Operand],
+    kept: Operand | None,
 ) -> dict[str, Operand]:
     """The gradients of `q`, `k` and `v`, for a positive scale. Those that are not in `into` are new arrays.
 
@@ -72,7 +76,8 @@ def plain_gradients(
     for_queries, for_keys = _KERNELS[dtype.is_half]
 
     plan = _Plan(*_tuned_tile(place, dtype, queries, keys, max(dims), 1), *dims, is_long(place, dtype, keys))
-    for_queries[count, ceil_div(queries, plan.block)](*given, out, d_q, plan, device=place.device)
+    known = () if kept is None else (kept,)
+    for_queries[count, ceil_div(queries, plan.block)](*given, out, d_q, plan, *known, device=place.device)
     is_joint = not place.capabilities.tiles_in_registers or sum(dims) <= _MAX_JOINT_COLUMNS
     for wanted in [(True, True)] if is_joint else [(True, False), (False, True)]:
         sides = _tuned_tile(place, dtype, keys, queries, max(dims), 2)
@@ -103,7 +108,17 @@ def backward_tile(place: Place, dtype: kp.DType, block: int, others: int, dim: i
 
 
 def _for_queries(
-    q: Any, k: Any, v: Any, d_out: Any, statistics: Any, diagonal: int, scale: float, out: Any, d_q: Any, plan: Const
+    q: Any,
+    k: Any,
+    v: Any,
+    d_out: Any,
+    statistics: Any,
+    diagonal: int,
+    scale: float,
+    out: Any,
+    d_q: Any,
+    plan: Const,
+    *kept: Any,
 ) -> None:
     """The forward pass's online softmax, with the gradients of the scores in place of the probabilities."""
     queries, keys, dim, value_dim, has_parts = plan[:5]
@@ -116,12 +131,17 @@ def _for_queries(
     query, d_result = tile.load(q, (first, 0), (queries, dim)), tile.load(d_out, (first, 0), (queries, value_dim))
     mean = tile.sum(working(tile.load(out, (first, 0), d_result.shape)) * d_result, axis=1)
     row_max, row_sum = tile.full((queries, 1), -math.inf, working), tile.zeros((queries, 1), working)
+    if kept:
+        row_max, row_sum = (tile.load(kept[0][number, n], first, (queries, 1)) for n in range(2))
     acc = tile.zeros((queries, dim), working)
-    earlier_sum, earlier = row_sum, acc
+    earlier_sum, earlier = tile.zeros((queries, 1), working), acc
     for start in range(0, min(first + queries + diagonal, len(k)), keys):
         scores = query @ tile.load(k, (start, 0), (keys, dim)).T
-        row_max, probs, correction = online_softmax(scores, row_max, (first, start), diagonal, len(k), log2_scale)
-        row_sum = row_sum * correction + tile.sum(probs, axis=1)
+        if kept:
+            probs, correction = relative_to(row_max, masked(scores, (first, start), diagonal, len(k)), log2_scale), 1
+        else:
+            row_max, probs, correction = online_softmax(scores, row_max, (first, start), diagonal, len(k), log2_scale)
+            row_sum = row_sum * correction + tile.sum(probs, axis=1)
         d_scores = probs * (d_result @ tile.load(v, (start, 0), (keys, value_dim)).T - mean)
         acc = acc * correction + d_scores.astype(k.dtype) @ tile.load(k, (start, 0), (keys, dim))
         if has_parts:
