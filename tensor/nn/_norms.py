@@ -31,7 +31,8 @@ def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = No
     require_floats("layer_norm", x, weight, bias)
     require_shape("layer_norm", x.shape[-1:], weight=weight, bias=bias)
     out = _deferred(lib.layer_norm, eps, x=x, weight=weight, bias=bias)
-    tape.record(out, (x, weight, bias), Accumulating(_backward, True), x, weight, eps)
+    is_uniform = bias is None or bias.dtype is (x if weight is None else weight).dtype
+    tape.record(out, (x, weight, bias), Accumulating(_backward, True), x, weight, eps, is_uniform)
     return out
 
 
@@ -76,10 +77,11 @@ def _backward(
     x: Tensor,
     weight: Tensor | None,
     eps: float,
+    is_uniform: bool = True,  # the library rounds the bias's gradient to the dtype of the weight
 ) -> Sequence[Tensor | None]:
-    if is_grad_enabled() or x.shape[-1] > _MAX_FUSED_ROW:
+    if is_grad_enabled() or not is_uniform or x.shape[-1] > _MAX_FUSED_ROW:
         of_x, of_weight = _taped_gradients(is_centred, grad, x, weight, eps)
-        return (of_x if so_far is None else of_x + so_far, of_weight, grad)[: len(wanted)]
+        return (of_x if so_far is None else of_x + so_far, of_weight, widened(grad))[: len(wanted)]
     function = lib.layer_norm_gradients if is_centred else lib.rms_norm_gradients
     return [Tensor(stored(array)) for array in _call(function, eps, x=x, d_out=grad, weight=weight, add=so_far)]
 

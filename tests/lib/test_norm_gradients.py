@@ -38,11 +38,12 @@ def test_rms_norm(device, shape):
     np.testing.assert_allclose(kp.lib.rms_norm(x, weight, EPS, device=device), expected, rtol=1e-6, atol=1e-6)
 
 
-# On a GPU: in one subgroup, with several rows in a strip; in several subgroups; and too long for the registers.
+# On a GPU: several rows in a subgroup; one; a row in several subgroups; and one too long for the registers.
 @pytest.mark.parametrize(
     ("is_centred", "shape", "dtype"),
     [
-        (True, (2, 600, 37), np.float32),
+        (True, (3, 67, 37), np.float32),
+        pytest.param(True, (1101, 392), np.float32, marks=pytest.mark.slow),
         pytest.param(False, (3, 1032), ml_dtypes.bfloat16, marks=pytest.mark.slow),
         pytest.param(True, (2, 9001), np.float32, marks=pytest.mark.slow),
     ],

@@ -42,6 +42,19 @@ def test_a_step_copies_nothing_and_has_no_elementwise_kernel_of_its_own():
     assert launches["map"] == 1  # the loss's own gradient
 
 
+def test_a_residual_gradient_is_added_by_the_norms_kernel():
+    x, seed = leaf(3, 8), leaf(3, 8).detach()
+    T.evaluate(y := x + nn.rms_norm(x))
+    assert launches_of(lambda: y.backward(seed)) == {"norm_gradients": 1, "add_strips": 1}
+    assert_close(x.grad, seed.numpy() + kp.lib.rms_norm_gradients(x.numpy(), seed.numpy(), device=REFERENCE)[0])
+
+
+def test_a_bias_in_f32_keeps_a_gradient_that_f16_cannot_hold():
+    x, bias = T.asarray(normal(4, 3), dtype=T.float16, device=REFERENCE), leaf(3)
+    nn.layer_norm(x, None, bias).backward(T.full_like(x, 40_000))
+    assert bias.grad.tolist() == [160_000] * 3
+
+
 # Cross-entropy
 
 

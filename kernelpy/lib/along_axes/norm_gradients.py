@@ -18,11 +18,11 @@ from kernelpy.lib.along_axes.reduce_kernel import over_segment
 from kernelpy.lib.elementwise.copying import contiguous_copy
 from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, contiguous_strides, dtype_of
 from kernelpy.lib.reducers import Function, working_dtype
-from kernelpy.lib.schedules import ThreadGroup, ceil_div, unsigned
+from kernelpy.lib.schedules import ThreadGroup, ceil_div, next_power_of_two, unsigned
 
 _HELD_ELEMENTS, _SUBGROUP_ELEMENTS = 16, 24  # of a row, in the registers of one GPU thread
 _MAX_THREADS = 512
-_RESIDENT_ELEMENTS, _RESIDENT_ROWS = 8192, 8  # the most that one multiprocessor works on at a time
+_RESIDENT_ELEMENTS, _RESIDENT_WORKGROUPS = 8192, 8  # the most that one multiprocessor works on at a time
 _GPU_CORES = 128  # if the driver does not tell
 _CPU_STRIPS, _CPU_STRIP_ROWS = 64, 256
 _ADDERS = 32, 8  # threads down a column of the strips' sums, and columns
@@ -56,14 +56,12 @@ def _gradients(
         raise TypeError(f"{name} takes rows of floats, but x is {dtype} with the shape {x.shape}")
     shape = math.prod(x.shape[:-1]), x.shape[-1]
     rows = [_as_rows(place, role, each, x.shape, shape) for role, each in (("x", x), ("d_out", d_out), ("add", add))]
-    kernel, threads, strips, adders = _plan(place, shape, dtype, is_centred, weight is not None, add is not None)
-    d_x, sums = (
-        place.empty(x.shape, dtype),
-        kp.empty((strips, 1 + is_centred, shape[1]), working_dtype(dtype), place.device),
-    )
+    kernel, grid, strips, adders = _plan(place, shape, dtype, is_centred, weight is not None, add is not None)
+    d_x = place.empty(x.shape, dtype)
+    sums = kp.empty((strips, 1 + is_centred, shape[1]), working_dtype(dtype), place.device)
     if x.size:
         given = (rows[0] if each is None else each for each in (*rows, weight))
-        kernel[strips, threads](*given, usable_eps(eps, x), d_x.reshape(shape), sums, device=place.device)
+        kernel[grid](*given, usable_eps(eps, x), d_x.reshape(shape), sums, device=place.device)
     totals = [place.empty(shape[1:], dtype if weight is None else dtype_of(weight)) for _ in range(1 + is_centred)]
     _adding_kernel(adders)[adders[0], shape[1]](sums, *totals, device=place.device)
     return tuple(map(place.to_caller, (d_x, *totals)))
@@ -80,7 +78,7 @@ def _as_rows(place: Place, role: str, given: Any, wanted: Shape, shape: Shape) -
 
 class _Plan(NamedTuple):
     kernel: kp.Kernel
-    threads: int
+    grid: Shape
     strips: int
     adders: tuple[int, int]
 
@@ -88,35 +86,38 @@ class _Plan(NamedTuple):
 @lru_cache(1024)
 def _plan(place: Place, shape: Shape, dtype: kp.DType, *options: bool) -> _Plan:
     (count, length), capabilities = shape, place.capabilities
-    lanes, width = (
-        capabilities.subgroup_size,
-        schedules.vector_width(shape, contiguous_strides(shape, dtype.itemsize), dtype.itemsize),
-    )
+    lanes, working = capabilities.subgroup_size, working_dtype(dtype)
     if not capabilities.hides_latency:
-        group = ThreadGroup(lanes, 1, 1, per_workgroup=1)
         strips = min(count, max(_CPU_STRIPS, count // _CPU_STRIP_ROWS))
-        return _Plan(_from_cache(group, working_dtype(dtype), *options), lanes, strips, (1, lanes))
-    vectors = max(1, ceil_div(length, lanes * width))  # if one subgroup has the row, it needs no barriers
-    if vectors * width > _SUBGROUP_ELEMENTS:
-        vectors = _HELD_ELEMENTS // width
-    threads = max(1, ceil_div(length, vectors * width * lanes)) * lanes
-    group = ThreadGroup(min(threads, _MAX_THREADS, capabilities.workgroup_threads), width, vectors, per_workgroup=1)
-    strips = min(
-        count, (capabilities.cores or _GPU_CORES) * max(1, min(_RESIDENT_ELEMENTS // group.tile, _RESIDENT_ROWS))
-    )
-    make = _in_registers if threads == group.threads else _from_cache
-    return _Plan(make(group, working_dtype(dtype), *options), group.threads, strips, _ADDERS)
+        return _Plan(_from_cache(ThreadGroup(lanes, 1, 1, 1), working, *options), (strips, lanes), strips, (1, lanes))
+    group = _gpu_group(capabilities, max(1, length), dtype)
+    resident = max(1, min(_RESIDENT_ELEMENTS // (group.tile * group.per_workgroup), _RESIDENT_WORKGROUPS))
+    strips = min(ceil_div(count, group.per_workgroup), (capabilities.cores or _GPU_CORES) * resident)
+    kernel = (_in_registers if length <= group.tile else _from_cache)(group, working, *options)
+    return _Plan(kernel, (strips * group.per_workgroup, group.threads), strips, _ADDERS)
 
 
-def _row_gradient(row: Any, over_row: Function, eps: Any, is_centred: bool) -> Function:
+def _gpu_group(capabilities: kp.Capabilities, length: int, dtype: kp.DType) -> ThreadGroup:
+    """One subgroup has a whole row if it can, or several short ones, since it then needs no barriers."""
+    lanes, size = capabilities.subgroup_size, dtype.itemsize
+    width = schedules.vector_width((1, length), (length * size, size), size)
+    threads = min(lanes, next_power_of_two(ceil_div(length, _SUBGROUP_ELEMENTS)))
+    if (vectors := ceil_div(length, threads * width)) * width <= _SUBGROUP_ELEMENTS:
+        return ThreadGroup(threads, width, vectors, per_workgroup=lanes // threads)
+    threads = min(ceil_div(length, _HELD_ELEMENTS * lanes) * lanes, _MAX_THREADS, capabilities.workgroup_threads)
+    return ThreadGroup(threads, width, _HELD_ELEMENTS // width, per_workgroup=1)
+
+
+def _row_gradient(group: ThreadGroup, row: Any, over_row: Function, eps: Any, is_centred: bool) -> Function:
     """In a kernel: a function of an element's `x, d_out, weight`, which gives its gradient and its normalised value.
 
     `over_row(terms)` sums the terms, which are a function of the same three, over the row. All five are summed at once,
     since the mean of the first few elements is near enough to the row's for the variance not to cancel.
     """
-    length, lanes = len(row), kp.subgroup_size()
+    length, lanes = len(row), min(group.threads, kp.subgroup_size())
     if is_centred:
-        centre = kp.subgroup_sum(eps.dtype(row[unsigned(min(kp.subgroup_lane(), length - 1))]) * (1 / lanes))
+        sample = eps.dtype(row[unsigned(min(kp.subgroup_lane() % lanes, length - 1))])
+        centre = _over_lanes(sample * (1 / lanes), 1, lanes)
         *sums, offset, along, size = over_row(lambda x, g, w: _centred_terms(x - centre, g, g * w))
         (error, scale), offset = error_and_scale(sums, length, eps), offset / length
         along = along / length - error * offset
@@ -143,10 +144,10 @@ def _in_registers(group: ThreadGroup, working: kp.DType, is_centred: bool, has_w
 
     A vector past the end of the row reads the first one instead. A load under a branch would be waited for there.
     """
-    vectors, width = range(group.vectors), group.width
+    vectors, width, is_shared = range(group.vectors), group.width, group.per_workgroup > 1
 
     def norm_gradients(x: Any, d_out: Any, add: Any, weight: Any, eps: Any, d_x: Any, sums: Any) -> None:
-        strip, length, zeros = kp.global_id(0), x.shape[1], (working(0),) * (group.vectors * width)
+        length, zeros = x.shape[1], (working(0),) * (group.vectors * width)
         numbers = tuple(group.thread() + n * group.threads for n in vectors)
         are_inside = tuple(number * width < length for number in numbers)
         starts = tuple(kp.where(are_inside[n], numbers[n], 0) * width for n in vectors)
@@ -155,35 +156,38 @@ def _in_registers(group: ThreadGroup, working: kp.DType, is_centred: bool, has_w
         def load(row: Any) -> Any:
             return tuple(working(row[column]) for column in columns)
 
-        def store(row: Any, values: Any) -> None:
+        def store(row: Any, values: Any, is_wanted: Any) -> None:
             for n in kp.unroll(vectors):
-                if are_inside[n]:
+                if is_wanted and are_inside[n]:
                     for slot in kp.unroll(range(n * width, (n + 1) * width)):
                         row[columns[slot]] = values[slot]
 
-        def finish_row(row: Any) -> Any:
+        def finish_row(row: Any, is_real: Any) -> Any:
             """Gives the normalised values, and their gradients."""
             grads, added = load(d_out[row]), load(add[row]) if adds else ()
+            grads = tuple(kp.where(is_real, g, 0) for g in grads) if is_shared else grads
             elements = tuple(zip(load(x[row]), grads, weights, strict=True))
 
             def over_row(terms: Function) -> Any:
                 own = (_added(tuple(terms(*each) for each in elements[n * width :][:width])) for n in vectors)
                 real = (tuple(kp.where(are_inside[n], term, 0) for term in part) for n, part in enumerate(own))
-                return _over_workgroup(group, _added(tuple(real)))
+                return _over_group(group, _added(tuple(real)))
 
-            of_element = _row_gradient(x[row], over_row, working(eps), is_centred)
+            of_element = _row_gradient(group, x[row], over_row, working(eps), is_centred)
             gradients, standard = zip(*(of_element(*each) for each in elements), strict=True)
-            store(d_x[row], _added((gradients, added)) if adds else gradients)
+            store(d_x[row], _added((gradients, added)) if adds else gradients, is_real)
             return standard, grads
 
         weights = load(weight) if has_weight else (working(1),) * len(zeros)
         d_weight = d_bias = zeros
-        for row in range(strip, len(x), len(sums)):
-            standard, grads = finish_row(row)
+        for first in range(kp.group_id(0) * group.per_workgroup, len(x), kp.grid_size(0)):
+            row = first + kp.local_id(0)
+            standard, grads = finish_row(min(row, len(x) - 1), row < len(x)) if is_shared else finish_row(first, True)
             d_weight = tuple(kp.fma(*each) for each in zip(grads, standard, d_weight, strict=True))
             d_bias = _added((d_bias, grads))
         for k, own in enumerate((d_weight, d_bias)[: 1 + is_centred]):
-            store(sums[strip, k], own)
+            totals = tuple(_over_lanes(total, group.threads, kp.subgroup_size()) for total in own)
+            store(sums[kp.group_id(0), k], totals, kp.local_id(0) == 0)
 
     return group.kernel(norm_gradients)
 
@@ -193,10 +197,20 @@ def _added(tuples: Any) -> tuple[Any, ...]:
     return tuple(sum(parts[1:], parts[0]) for parts in zip(*tuples, strict=True))
 
 
-def _over_workgroup(group: ThreadGroup, terms: tuple[Any, ...]) -> tuple[Any, ...]:
-    """In a kernel: `kp.group_sum` of each, by one exchange between the subgroups."""
-    subgroups, terms = group.threads // kp.subgroup_size(), tuple(kp.subgroup_sum(term) for term in terms)
-    if subgroups == 1:
+def _over_lanes(x: Any, first: int, stop: int) -> Any:
+    """In a kernel: the sum over the lanes whose numbers differ only in the bits from `first` up to `stop`."""
+    if (first, stop) == (1, kp.subgroup_size()):
+        return kp.subgroup_sum(x)
+    for level in kp.unroll(range(first.bit_length() - 1, stop.bit_length() - 1)):
+        x += kp.subgroup_shuffle(x, kp.subgroup_lane() ^ (1 << level))
+    return x
+
+
+def _over_group(group: ThreadGroup, terms: tuple[Any, ...]) -> tuple[Any, ...]:
+    """In a kernel: the sum of each over the threads of a row, with at most one exchange between subgroups."""
+    subgroups, lanes = group.threads // kp.subgroup_size(), min(group.threads, kp.subgroup_size())
+    terms = tuple(_over_lanes(term, 1, lanes) for term in terms)
+    if subgroups <= 1:
         return terms
     parts = kp.shared((len(terms), subgroups), terms[0].dtype)
     kp.barrier()
@@ -227,7 +241,7 @@ def _from_cache(group: ThreadGroup, working: kp.DType, is_centred: bool, has_wei
             def over_row(terms: Function) -> Any:
                 return over_segment(group, summing, lambda j, _: terms(*read(unsigned(j))), 0, length, iterations)
 
-            of_element = _row_gradient(x[row], over_row, working(eps), is_centred)
+            of_element = _row_gradient(group, x[row], over_row, working(eps), is_centred)
 
             def write(position: Any, _: int) -> None:
                 value, g, w = read(j := unsigned(position))
