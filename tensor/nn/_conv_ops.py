@@ -25,6 +25,7 @@ class Convolution(NamedTuple):
 
     x_shape: Shape
     w_shape: Shape
+    w_dtype: kp.DType  # which autocast leaves wider than that of the images
     options: tuple[Shape, tuple[Shape, ...], Shape, int]
 
 
@@ -76,12 +77,12 @@ def _needed(a: Tensor, b: Tensor) -> tuple[Tensor | None, Tensor | None]:
 
 
 def _launch_conv(convolution: Convolution, x: kp.Array, w: kp.Array) -> Any:
-    return lib.conv(x, w, *convolution.options)
+    return lib.conv(x, w, *convolution.options, round_weight=True)
 
 
 def _launch_input_gradient(convolution: Convolution, w: kp.Array, y: kp.Array) -> Any:
-    return lib.conv_input_gradient(convolution.x_shape, w, y, *convolution.options)
+    return lib.conv_input_gradient(convolution.x_shape, w, y, *convolution.options, round_weight=True)
 
 
 def _launch_weight_gradient(convolution: Convolution, x: kp.Array, y: kp.Array) -> Any:
-    return lib.conv_weight_gradient(x, convolution.w_shape, y, *convolution.options)
+    return lib.conv_weight_gradient(x, convolution.w_shape, y, *convolution.options, dtype=convolution.w_dtype)

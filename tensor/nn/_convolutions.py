@@ -5,12 +5,13 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
+import kernelpy as kp
 from tensor import _ops as ops
 from tensor._core.dtypes import product_dtype
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor
 from tensor._core.values import Shape
-from tensor._ops.autocasting import autocast_low
+from tensor._ops.autocasting import get_autocast_dtype, is_castable, lowered
 from tensor._ops.mapping import cast
 from tensor.nn._conv_ops import Convolution, convolve, input_gradient
 from tensor.nn._operands import require_floats, require_one_dtype, require_shape
@@ -104,22 +105,33 @@ def conv_transpose3d(
     return conv_transpose(3, x, w, bias, stride, padding, output_padding, groups, dilation)
 
 
-@autocast_low
-@logged
 def conv(rank: int, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    name = f"conv{rank}d"
-    images, weights = _operands(name, rank, x, w, bias)
-    convolution = _planned(name, images.shape, w.shape, *map(_hashable, options))
-    return _finished(name, convolve(images, weights, convolution), bias, x)
+    return _conv(rank, *_lowered(x, w, bias), *options)
 
 
-@autocast_low
-@logged
 def conv_transpose(rank: int, x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    return _conv_transpose(rank, *_lowered(x, w, bias), *options)
+
+
+def _lowered(x: Tensor, w: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, bool]:
+    """For autocast. It also tells whether the weight is still to be rounded, as it is while it is rearranged."""
+    return lowered(x), w, lowered(bias), get_autocast_dtype() is not None and is_castable(x) and is_castable(w)
+
+
+@logged
+def _conv(rank: int, x: Tensor, w: Tensor, bias: Tensor | None, rounds_weight: bool, *options: Any) -> Tensor:
+    name = f"conv{rank}d"
+    images, w = _operands(name, rank, x, w, bias, rounds_weight)
+    convolution = _planned(name, images.shape, w.shape, w.dtype, *map(_hashable, options))
+    return _finished(name, convolve(images, w, convolution), bias, x)
+
+
+@logged
+def _conv_transpose(rank: int, x: Tensor, w: Tensor, bias: Tensor | None, rounds_weight: bool, *options: Any) -> Tensor:
     name = f"conv_transpose{rank}d"
-    images, weights = _operands(name, rank, x, w, bias)
-    convolution = _planned_transpose(name, images.shape, w.shape, *map(_hashable, options))
-    return _finished(name, input_gradient(images, weights, convolution), bias, x)
+    images, w = _operands(name, rank, x, w, bias, rounds_weight)
+    convolution = _planned_transpose(name, images.shape, w.shape, w.dtype, *map(_hashable, options))
+    return _finished(name, input_gradient(images, w, convolution), bias, x)
 
 
 def _hashable(option: Any) -> Any:
@@ -128,17 +140,25 @@ def _hashable(option: Any) -> Any:
 
 @lru_cache(1024, typed=True)
 def _planned(
-    name: str, x: Shape, w: Shape, stride: Sizes, padding: Sizes | str, dilation: Sizes, groups: int
+    name: str, x: Shape, w: Shape, dtype: kp.DType, stride: Sizes, padding: Sizes | str, dilation: Sizes, groups: int
 ) -> Convolution:
     if groups < 1 or w[0] % groups or w[1] * groups != x[1]:
         raise ValueError(f"{name} cannot apply a weight of shape {w} to shape {x}, with groups={groups}")
     strides, dilations = per_axis("stride", stride, len(w) - 2), per_axis("dilation", dilation, len(w) - 2)
-    return Convolution(x, w, (strides, padding_at_ends(padding, w[2:], strides, dilations), dilations, groups))
+    return Convolution(x, w, dtype, (strides, padding_at_ends(padding, w[2:], strides, dilations), dilations, groups))
 
 
 @lru_cache(1024, typed=True)
 def _planned_transpose(
-    name: str, y: Shape, w: Shape, stride: Sizes, padding: Sizes, output_padding: Sizes, groups: int, dilation: Sizes
+    name: str,
+    y: Shape,
+    w: Shape,
+    dtype: kp.DType,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
 ) -> Convolution:
     """The convolution that it is the transpose of."""
     rank = len(w) - 2
@@ -154,7 +174,7 @@ def _planned_transpose(
         raise ValueError(f"{name} would cut all of its result away, with a padding of {padding} on shape {y}")
     # With less padding at the far end, an `output_padding` of a whole stride adds no window.
     ends = tuple((cut, cut - extra) for cut, extra in zip(cuts, extras, strict=True))
-    return Convolution((y[0], w[1] * groups, *lengths), w, (strides, ends, dilations, groups))
+    return Convolution((y[0], w[1] * groups, *lengths), w, dtype, (strides, ends, dilations, groups))
 
 
 def transposed_lengths(window: Window, counts: Shape) -> Shape:
@@ -173,17 +193,18 @@ def padding_at_ends(padding: Sizes | str, size: Shape, stride: Shape, dilation: 
     return tuple((n, n) for n in per_axis("padding", 0 if isinstance(padding, str) else padding, len(size), 0))
 
 
-def _operands(name: str, rank: int, x: Tensor, w: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`x` as a batch, and `w`, in the type of the result."""
+def _operands(
+    name: str, rank: int, x: Tensor, w: Tensor, bias: Tensor | None, rounds_weight: bool
+) -> tuple[Tensor, Tensor]:
+    """`x` as a batch, and `w`, in types that can be multiplied."""
     require_floats(name, x, w, bias)
-    require_one_dtype(name, x, w, bias)
+    require_one_dtype(name, x, None if rounds_weight else w, bias)
     if x.ndim - rank not in (1, 2):
         axes = ", ".join(("length",) if rank == 1 else ("depth", "height", "width")[-rank:])
         raise ValueError(f"{name} takes (batch, channels, {axes}), with or without the batch, not {x.shape}")
     if w.ndim != rank + 2:
         raise ValueError(f"{name} cannot apply a weight of shape {w.shape}, which needs {rank + 2} axes")
-    dtype = product_dtype(x.dtype)
-    return cast(x if x.ndim == w.ndim else x[None], dtype), cast(w, dtype)
+    return cast(x if x.ndim == w.ndim else x[None], product_dtype(x.dtype)), cast(w, product_dtype(w.dtype))
 
 
 def _finished(name: str, out: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """The convolutions of `T.nn` against PyTorch's. `tests/lib/test_convolution.py` has their kernels."""
 
-import numpy as np
 import pytest
 
 import kernelpy as kp
@@ -72,13 +71,22 @@ def test_images_stay_channels_last_through_both_passes():
     assert "_convolve" in str(profile) and "transpose" not in str(profile)
 
 
-def test_under_autocast_the_weights_gradient_is_f32():
-    layer = nn.Conv1d(2, 3, 2)
-    with T.autocast(T.bfloat16):
-        out = layer(T.ones((1, 2, 5)))
-    out.sum().backward()
-    assert out.dtype is T.bfloat16 and layer.weight.grad.dtype is T.float32
-    np.testing.assert_array_equal(layer.weight.grad.numpy(), 4)
+@only_on("cpu", "cuda")
+@pytest.mark.parametrize(("size", "groups"), [(2, 1), (1, 1), (2, 8)])
+def test_under_autocast_a_weight_is_rounded_and_its_gradient_is_f32_with_no_cast(device, size, groups):
+    x = channels_last(T.asarray(normal(2, 8, 5), dtype=T.bfloat16, device=device)).detach().requires_grad_()
+    w = T.asarray(normal(8, 8 // groups, size), device=device, requires_grad=True)
+    rounded = w.detach().astype(T.bfloat16).requires_grad_()
+    expected = nn.conv1d(x, rounded, groups=groups)
+    expected.backward(expected.detach())
+    of_x, x.grad = x.grad, None
+    with kp.profile(quiet=True) as profile:
+        with T.autocast(T.bfloat16):
+            out = nn.conv1d(x, w, groups=groups)
+        out.backward(out.detach())
+    assert "map" not in str(profile)
+    assert w.grad.dtype is T.float32 and T.all(out == expected) and T.all(x.grad == of_x)
+    assert_close(rounded.grad, w.grad.numpy(), 2**-8)
 
 
 @pytest.mark.parametrize(

@@ -27,14 +27,16 @@ def conv(
     dilation: Sizes = 1,
     groups: int = 1,
     *,
+    round_weight: bool = False,
     device: DeviceOption = None,
 ) -> Any:
     """Cross-correlates `(batch, channels, *axes)` with `(outputs, channels // groups, *window)`, along 1 to 3 axes.
 
     Each axis is padded with so many zeros at both ends, or with a pair `(before, after)`, where a negative number cuts.
     The channels of the result come last in memory, and `x` is copied unless its own do.
+    With `round_weight`, the weight may be of another float type, and is rounded to that of `x`.
     """
-    place, (x, weight) = _operands("conv", device, x, weight)
+    place, (x, weight) = _operands("conv", device, x, weight, round_weight)
     whole = _convolution(place, x.dtype, x.shape, weight.shape, stride, padding, dilation, groups)
     shape = whole.batch, *whole.counts, len(weight)
     if not (x.size and weight.size):
@@ -57,17 +59,18 @@ def conv_input_gradient(
     dilation: Sizes = 1,
     groups: int = 1,
     *,
+    round_weight: bool = False,
     device: DeviceOption = None,
 ) -> Any:
     """The gradient of an `x` of this shape, from that of `conv(x, weight, ...)`. It is the transposed convolution."""
-    place, (gradient, weight) = _operands("conv_input_gradient", device, gradient, weight)
-    forward = _convolution(place, weight.dtype, tuple(shape), weight.shape, stride, padding, dilation, groups)
+    place, (gradient, weight) = _operands("conv_input_gradient", device, gradient, weight, round_weight)
+    forward = _convolution(place, gradient.dtype, tuple(shape), weight.shape, stride, padding, dilation, groups)
     _require_result(forward, gradient, len(shape))
     own = forward.batch, *(axis.length for axis in forward.axes), shape[1]
     if gradient.size and math.prod(own):
         out = _transposed(forward, _channels_last(gradient), _in_groups(weight, groups), own)
     else:
-        out = kp.zeros(own, weight.dtype, place.device)
+        out = kp.zeros(own, gradient.dtype, place.device)
     return place.to_caller(_channels_first(out, len(shape)))
 
 
@@ -158,10 +161,12 @@ def _in_groups(weight: kp.Array, groups: int) -> kp.Array:
     return weight.reshape(groups, len(weight) // groups, *weight.shape[1:])
 
 
-def _operands(name: str, device: DeviceOption, *given: Any) -> tuple[Place, list[kp.Array]]:
-    place = Place.of(device, *given)
-    a, b = arrays = [kp.asarray(place.to_device(x), device=place.device) for x in given]
-    if a.dtype is not b.dtype or not a.dtype.is_float or a.dtype.bits < 16:
+def _operands(
+    name: str, device: DeviceOption, a: Any, b: Any, may_differ: bool = False
+) -> tuple[Place, list[kp.Array]]:
+    place = Place.of(device, a, b)
+    a, b = arrays = [kp.asarray(place.to_device(x), device=place.device) for x in (a, b)]
+    if (a.dtype is not b.dtype and not may_differ) or not all(x.dtype.is_float and x.dtype.bits >= 16 for x in arrays):
         raise TypeError(f"{name} takes floats of one dtype, of 16 bits or more, but got {a.dtype} and {b.dtype}")
     return place, arrays
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import kernelpy as kp
 from kernelpy.lib.along_axes import reductions
-from kernelpy.lib.convolving.geometry import Axis
+from kernelpy.lib.convolving.geometry import Axis, Convolution
 from kernelpy.lib.elementwise.copying import contiguous_copy
 from kernelpy.lib.operands import Place, contiguous_strides
 from kernelpy.lib.schedules import VECTOR_BYTES, ceil_div, unravelled, unsigned
@@ -57,14 +57,15 @@ def _shift(rows: Any, out: Any, start: int) -> None:
     out[row, column] = rows[row, column + start] if 0 <= column + start < rows.shape[1] else rows.dtype(0)
 
 
-def arranged(place: Place, weights: kp.Array, inputs: int) -> kp.Array:
+def arranged(convolution: Convolution, weights: kp.Array, inputs: int) -> kp.Array:
     """From `(groups, *window, inputs, *phases, outputs)`, gives `(groups, taps * inputs, phases * outputs)`.
 
-    Zeros pad the inputs to this number, and each row starts a whole vector.
+    They get the convolution's dtype. Zeros pad the inputs to this number, and each row starts a whole vector.
     """
+    place, dtype = convolution.place, convolution.dtype
     (groups, *window), outputs = weights.shape[:4], weights.shape[-1]
-    phases, vector = math.prod(weights.shape[5:-1]), VECTOR_BYTES // weights.dtype.itemsize
-    out = kp.empty((groups, *window, inputs, ceil_div(phases * outputs, vector) * vector), weights.dtype, place.device)
+    phases, vector = math.prod(weights.shape[5:-1]), VECTOR_BYTES // dtype.itemsize
+    out = kp.empty((groups, *window, inputs, ceil_div(phases * outputs, vector) * vector), dtype, place.device)
     width, taps = 1 if outputs % vector else vector, math.prod(window)
     if place.capabilities.hides_latency:
         is_along_inputs = abs(weights.strides[4]) < abs(weights.strides[-1])

@@ -18,12 +18,13 @@ def convolve(convolution: Convolution, images: kp.Array, weights: kp.Array) -> A
     place, groups, outputs, pixels = convolution.place, convolution.groups, convolution.outputs, convolution.pixels
     if convolution.is_matrix_product:
         matrix = weights[0, 0, 0, 0, :, 0, 0, 0]
-        is_ready = matrix.shape[1] == outputs and matrix.dtype.itemsize in matrix.strides
-        matrix = matrix if is_ready else layouts.arranged(place, weights, len(matrix))[0]
+        is_whole = matrix.shape[1] == outputs and matrix.dtype is convolution.dtype
+        is_ready = is_whole and matrix.dtype.itemsize in matrix.strides
+        matrix = matrix if is_ready else layouts.arranged(convolution, weights, len(matrix))[0]
         return matmul(layouts.dense(place, images).reshape(pixels, -1), matrix)
     patches, numbers, tiles, _ = tilings.forward_tiling(convolution)
     images, inputs = patches.flattened(convolution, images), patches.inputs(convolution)
-    weights = layouts.arranged(place, weights, inputs)
+    weights = layouts.arranged(convolution, weights, inputs)
     out = kp.empty((pixels, groups, outputs), convolution.dtype, place.device)
     grid = groups, ceil_div(pixels, tiles.pixels), ceil_div(outputs, tiles.outputs)
     _convolve[grid](images, weights, out.transpose(1, 0, 2), patches, tiles, *numbers)

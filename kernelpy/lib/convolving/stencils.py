@@ -80,7 +80,7 @@ def convolve(convolution: Convolution, images: kp.Array, weights: kp.Array, out:
     """`out` may be any view of the shape `(batch, *counts, channels)`."""
     stencil, (planes, rows, last) = _stencil_for(convolution), convolution.axes
     # As one group whose phases are the groups, so that the channels lie side by side.
-    weights = layouts.arranged(convolution.place, weights.transpose(5, 1, 2, 3, 4, 0, 6, 7, 8), convolution.inputs)
+    weights = layouts.arranged(convolution, weights.transpose(5, 1, 2, 3, 4, 0, 6, 7, 8), convolution.inputs)
     weights = weights.reshape(*convolution.window, convolution.inputs, -1)
     grid = convolution.batch * planes.outputs * rows.outputs, ceil_div(last.outputs, stencil.strip)
     images = layouts.dense(convolution.place, images)
