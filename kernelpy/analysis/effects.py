@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import (
@@ -124,6 +125,15 @@ def invariants(loop: For | Loop) -> tuple[set[Value], set[Value]]:
         elif isinstance(statement, Instr):
             (movable if is_repeatable(statement) and changing.isdisjoint(statement.args) else changing).add(statement)
     return movable, changing
+
+
+def launch_constants(program: Program) -> Collection[Instr]:
+    """The numbers outside all branches and loops that follow from the launch's arguments alone, in order."""
+    found: dict[Instr, None] = {}
+    for instr in (x for x in program.body if isinstance(x, Instr) and not x.shape):
+        if instr.op.effect is Effect.NONE and all(isinstance(x, Const | Param) or x in found for x in instr.args):
+            found[instr] = None
+    return found
 
 
 def is_repeatable(instr: Instr) -> bool:

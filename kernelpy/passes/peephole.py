@@ -5,6 +5,8 @@ i % 8  ->  i & 7        (i + 1) + 2  ->  i + 3        wrap(i, n)  ->  i, if `i` 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from kernelpy.analysis.ranges import Ranges
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
@@ -35,8 +37,23 @@ def rewrite(b: Builder, ranges: Ranges, op: Op, args: tuple[Value, ...], dtype: 
         return _logic(b, op, x, y)
     if op.rule is Rule.TEST:
         result = ranges.compare(op, x, y)
+        if result is None and op is ops.IN_RANGE and _guards(ranges, x, lambda index: ranges.compare(op, index, y)):
+            assert isinstance(x, Instr)
+            return b.emit(ops.OR, x.args[0], b.emit(op, x.args[2], y))
         return None if result is None else const(bool_, result)
     return (_with_constant(b, op, x, y.value) if isinstance(y, Const) else None) or _by_range(b, ranges, op, x, y)
+
+
+def _guards(ranges: Ranges, value: Value, holds: Callable[[Value], bool | None]) -> bool:
+    """Whether it is `where(is_inside, index, 0)`, or like it, with a condition that proves this of the index."""
+    if not isinstance(value, Instr) or value.op is not ops.SELECT:
+        return False
+    condition, index, otherwise = value.args
+    if not isinstance(otherwise, Const) or otherwise.value < 0:
+        return False
+    with ranges.scope():
+        ranges.assume(condition, True)
+        return bool(holds(index))
 
 
 def _operand_of(value: Value, op: Op) -> Value | None:
@@ -97,7 +114,9 @@ def _with_constant(b: Builder, op: Op, x: Value, n: int) -> Value | None:
 def _by_range(b: Builder, ranges: Ranges, op: Op, x: Value, y: Value) -> Value | None:
     if op is ops.WRAP:
         low, high = ranges.interval(x)
-        return x if low >= 0 else b.emit(ops.ADD, y, x) if high < 0 else None
+        if low >= 0 or _guards(ranges, x, lambda index: ranges.interval(index)[0] >= 0):
+            return x
+        return b.emit(ops.ADD, y, x) if high < 0 else None
     if op in _WRAPPING:
         low, high = ranges.interval(y)
         if op is ops.SHR and low >= x.dtype.bits:

@@ -1,13 +1,14 @@
-"""Divides by a launch's arguments with a multiplication, by the method of Granlund and Montgomery.
+"""Divides by a launch's arguments, and by what follows from them, with a multiplication.
 
 A GPU has no integer division. Its compiler makes each one a chain of some twenty instructions, even where the divisor
-never changes. Here the divisor's reciprocal is found once, at the start.
+never changes. Here the divisor's reciprocal is found once, by the method of Granlund and Montgomery.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from kernelpy.analysis.effects import launch_constants
 from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Instr, Param, Program, Value, const
@@ -49,12 +50,20 @@ class _Multiply(Rewriter):
         super().__init__(program)
         repeated = repeated_instructions(program.body)
         divisions = (x for x in instructions(program.body) if x.op in (ops.FLOORDIV, ops.MOD) and x.dtype in (i32, u32))
-        self.divisions = [x for x in divisions if isinstance(x.args[1], Param) and (x.shape or x in repeated)]
-        self.reciprocals = {x: _Reciprocal.of(self.b, x) for x in dict.fromkeys(x.args[1] for x in self.divisions)}
+        constants = launch_constants(program)
+        wanted = (x for x in divisions if x.shape or x in repeated)
+        self.divisions = [x for x in wanted if isinstance(x.args[1], Param) or x.args[1] in constants]
+        self.divisors = dict.fromkeys(x.args[1] for x in self.divisions)
+        self.reciprocals: dict[Value, _Reciprocal] = {
+            x: _Reciprocal.of(self.b, x) for x in self.divisors if isinstance(x, Param)
+        }
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if instr not in self.divisions:
-            return super().instr(instr, args)
+            new = super().instr(instr, args)
+            if instr in self.divisors:
+                self.reciprocals[new] = _Reciprocal.of(self.b, new)
+            return new
         b, (number, divisor) = self.b, args
         result = self.floor_divide(number, divisor)
         if instr.op is ops.MOD:

@@ -96,8 +96,9 @@ def test_what_is_proved_of_runs_holds(expression, is_constant, counts):
 def test_a_reciprocal_gives_the_quotient_and_the_remainder(dtype):
     @kp.kernel(checked=False)
     def divide(x, out, divisor):
+        other = ~divisor
         for i in range(len(x)):
-            out[i, 0], out[i, 1] = divmod(x[i], divisor)
+            out[i, 0], out[i, 1] = x[i] // divisor, x[i] % other
 
     edges = np.int64([0, 1, 2, 3, 7, 56, 641, 65537, 2**30, 2**31 - 2, 2**31 - 1, 2**31])
     x = np.concatenate([edges, -edges]).astype(dtype)
@@ -105,4 +106,19 @@ def test_a_reciprocal_gives_the_quotient_and_the_remainder(dtype):
     for divisor in x:
         out = interpreted(multiply_by_reciprocals, divide, 1, x, np.zeros((24, 2), dtype), divisor)[0]["out"]
         with np.errstate(all="ignore"):
-            assert_same(out, np.stack(np.divmod(x, divisor), 1))
+            assert_same(out, np.stack([x // divisor, x % ~divisor], 1))
+
+
+@pytest.mark.parametrize(("least", "wraps"), [(0, 0), (-1, 1)])
+def test_an_index_that_its_mask_keeps_in_range_never_counts_from_the_end(device, least, wraps):
+    @kp.kernel
+    def pick(x, indices, out):
+        at = tile.load(indices, 0, 4)
+        tile.store(out, 0, x[kp.where((at >= least) & (at < len(x)), at, 0)])
+
+    x, indices, out = np.int32([5, 6, 7]), np.int32([-1, 2, 3, -2]), np.zeros(4, np.int32)
+    assert count(translation(pick, x, indices, out).optimised, ops.WRAP) == wraps
+    pick[1](x, indices, out, device=device)
+    assert_same(out, [7 if wraps else 5, 7, 5, 5])
+    with pytest.raises(IndexError, match="index 0 is out of range"):
+        pick[1](x[:0], indices[1:], out, device=device)

@@ -21,7 +21,8 @@ _MAX_TAPS = 32  # along the last axis, where they are unrolled
 _MAX_VALUES = 96  # that a thread loads from one row
 _STRIPS = 4, 2, 1
 _MAX_SPLIT = 1 << 12  # pixels. A split is summed in sequence, so this bounds the rounding error.
-_GPU_THREADS = 1 << 16
+_MIN_SPLIT = 3  # pixels for each tap, or the partial sums would take more memory than the images
+_GPU_THREADS = 1 << 17
 
 
 class _Stencil(NamedTuple):
@@ -45,10 +46,9 @@ class _Stencil(NamedTuple):
 
 
 def _vector(images: Any, index: Any, column: Any, channel: Any, width: int) -> Any:
-    wide = working_dtype(images.dtype)
-    if unsigned(column) < unsigned(images.shape[3]):
-        return tuple(wide(images[(*index, unsigned(column), channel + k)]) for k in range(width))
-    return (wide(0),) * width
+    """Past an edge it loads another pixel and drops it, since loads without a branch are all in flight at once."""
+    wide, at = working_dtype(images.dtype), min(unsigned(column), unsigned(images.shape[3] - 1))
+    return tuple(wide(kp.where(at == unsigned(column), images[(*index, at, channel + k)], 0)) for k in range(width))
 
 
 def suits(convolution: Convolution) -> bool:
@@ -116,7 +116,8 @@ def weight_gradient(convolution: Convolution, images: kp.Array, gradients: kp.Ar
     splits = (
         _GPU_THREADS // math.prod(grid) if place.capabilities.hides_latency else 4 * (place.capabilities.cores or 1)
     )
-    split = max(1, min(ceil_div(lines, max(splits, 1)), _MAX_SPLIT // last.outputs))
+    split = max(ceil_div(lines, max(splits, 1)), ceil_div(_MIN_SPLIT * convolution.taps, last.outputs))
+    split = max(1, min(split, _MAX_SPLIT // last.outputs))
     shape = ceil_div(lines, split), convolution.taps, convolution.inputs, convolution.groups, convolution.outputs
     partials = kp.empty(shape, working_dtype(convolution.dtype), place.device)
     images, gradients = layouts.dense(place, images), layouts.dense(place, gradients)

@@ -28,8 +28,9 @@ def suits_tma(access: Value) -> bool:
 
 
 def address_of(b: Builder, array: Buffer, indices: Sequence[Value]) -> Index:
+    """Of the first element that has these leading indices."""
     address = Index(b, ptx.compute(b, i64, "cvta.to.global.u64 %0, %1;", buffers=(array,)))
-    for index, stride in zip(indices, array.strides, strict=True):
+    for index, stride in zip(indices, array.strides, strict=False):
         address += Index(b, index).wide * (Index(b, stride).wide * array.dtype.itemsize)
     return address
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 
 from kernelpy.analysis.contiguity import Contiguity
+from kernelpy.analysis.effects import launch_constants
 from kernelpy.backends.cuda.tensor_cores import ptx
 from kernelpy.backends.cuda.tensor_cores.copies import Copy, address_of, copy_pack, suits_tma
 from kernelpy.backends.cuda.tensor_cores.gathers import needless_selects
@@ -13,8 +16,7 @@ from kernelpy.backends.cuda.tensor_cores.schedules import CLUSTER
 from kernelpy.backends.cuda.tensor_cores.side import Side, Workgroup
 from kernelpy.backends.cuda.tensor_cores.stages import Slot, Stage, arrive, wait_for
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Const, Instr, Param, Program, Value, const
-from kernelpy.ir.ops import Effect
+from kernelpy.ir.nodes import Block, Instr, Program, Value, const
 from kernelpy.ir.tiles import MaskedGather, Move
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import PACK_BYTES, u32
@@ -39,14 +41,8 @@ class Producer(Side):
     def begin(self) -> None:
         """What follows from the launch's arguments alone is computed once, since NVRTC would leave a division."""
         super().begin()
-        constant: dict[Value, Instr] = {}
-        for instr in (x for x in self.program.body if isinstance(x, Instr) and not x.shape):
-            if instr.op.effect is Effect.NONE and all(
-                isinstance(x, Const | Param) or x in constant for x in instr.args
-            ):
-                constant[instr] = instr
-        self.block([*constant.values()])
-        self.skipped.update(constant.values())
+        self.block([*(constants := launch_constants(self.program))])
+        self.skipped.update(constants)
 
     def end(self) -> None:
         """A thread must outlast its copies, whose arrivals the consumers wait for."""
@@ -174,7 +170,11 @@ class Producer(Side):
         nbytes = b.emit(ops.SELECT, b.all_of(tests), const(u32, PACK_BYTES), 0)
         # A pack is half of the sector that the second-level cache sends. If a run ends with it, L1 keeps the other.
         is_short = self.contiguity.counts(last := gather.load.indices[-1]) and not self.sectors.counts(last)
-        copy_pack(destination, address_of(b, array, first), nbytes, through_l1=is_short)
+        # The offset fits the type of the strides, in which a product is usually one instruction and not three.
+        terms = (Index(b, b.cast(x, n.dtype)) * Index(b, n) for x, n in zip(first, array.strides, strict=True))
+        offset = reduce(operator.add, terms)
+        source = address_of(b, array, ()) + offset.wide * array.dtype.itemsize
+        copy_pack(destination, source, nbytes, through_l1=is_short)
 
     def gather_elements(
         self, gather: MaskedGather, stage: Stage, row: Index, column: Index, elements: Sequence[tuple[Value, ...]]
