@@ -81,7 +81,7 @@ class _Methods:
     max, min, argmax, argmin, any, all = map(_reduction, (ops.max, ops.min, ops.argmax, ops.argmin, ops.any, ops.all))
     astype, squeeze, clip, backward = ops.astype, ops.squeeze, ops.clip, _backward.backward
     split, chunk, logsumexp, scatter_add, swapaxes = ops.split, ops.chunk, ops.logsumexp, ops.scatter_add, ops.swapaxes
-    mT = property(ops.matrix_transpose)
+    topk, mT = ops.topk, property(ops.matrix_transpose)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in _API_VERSIONS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -144,6 +145,8 @@ def read(value: Value) -> Any:
 
 def _note_recorded_read(value: Value) -> None:
     _refuse_abandoned(value)
+    if (token := value.memory.recording) is not None and token.thread not in (None, threading.get_ident()):
+        raise kp.CaptureError("this tensor has no contents yet, because another thread is recording its frozen step")
     if (recording := modes.recording) is not None and value.memory.recording is not recording.token:
         recording.read.add(weakref.ref(value.memory))
         if value.array is None:

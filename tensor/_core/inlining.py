@@ -69,7 +69,7 @@ def _view(leaf: Descriptor, shape: Shape, groups: Groups) -> _View | None:
         long = [axis for axis in group if shape[axis] != 1]
         if any(strides[outer] != strides[inner] * shape[inner] for outer, inner in pairwise(long)):
             return None
-        if long and strides[long[-1]]:
+        if long and (strides[long[-1]] or 0 in shape):
             kept.append((number, math.prod(shape[axis] for axis in long), strides[long[-1]]))
     return _View(*zip(*kept, strict=True)) if kept else _View((), (), ())
 

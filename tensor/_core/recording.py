@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -13,6 +14,7 @@ class Token:
     """Marks the memory and the tensors made in one recording, without keeping the graph alive."""
 
     is_abandoned = False
+    thread: int | None = None  # that is still recording
 
 
 class Recording:
@@ -21,6 +23,7 @@ class Recording:
     def __init__(self, graph: kp.Graph) -> None:
         self.graph = graph
         self.token = Token()
+        self.token.thread = threading.get_ident()
         self.made: weakref.WeakSet[Any] = weakref.WeakSet()  # memories, as are the next two
         self.read: set[weakref.ref[Any]] = set()  # of those that were made before
         self.written: weakref.WeakSet[Any] = weakref.WeakSet()

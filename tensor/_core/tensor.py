@@ -250,7 +250,7 @@ class Tensor:
         prod = mean = var = std = max = min = argmax = argmin = any = all = sum
         astype = squeeze = clip = reshape = transpose = flatten = to_device = sum
         logsumexp = scatter_add = masked_fill = swapaxes = sum
-        chunk = split
+        chunk = topk = split
         T: Tensor
         mT: Tensor
 

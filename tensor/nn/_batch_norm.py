@@ -58,7 +58,11 @@ def counted_batch_norm(
         raise ValueError(f"batch_norm takes (batch, channels, ...), but got shape {x.shape}")
     vectors = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
     require_shape("batch_norm", x.shape[1:2], **vectors)
-    if training:
+    if training and not x.size:  # there are no statistics, and nothing to normalise
+        running_mean = running_var = ops.ones(x.shape[1], dtype=x.dtype, device=x.device)
+        if batches is not None:
+            batches += 1
+    elif training:
         if _count(x) < 2:
             raise ValueError(f"batch_norm needs several values for each channel in training, but got shape {x.shape}")
         wide = working_dtype(x.dtype)

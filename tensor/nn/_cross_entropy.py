@@ -20,9 +20,9 @@ from tensor._core.values import stored
 from tensor._ops.autocasting import get_autocast_dtype
 from tensor._ops.elementwise import chain
 from tensor._ops.mapping import cast, copy
-from tensor.nn._activations import softmax
+from tensor.nn._activations import log_softmax, softmax
 from tensor.nn._logits import row_statistics, write_gradient
-from tensor.nn._losses import require_reduction
+from tensor.nn._losses import nll_loss, require_reduction
 from tensor.nn._operands import positions, require_floats, widened
 
 _THREADS = 256
@@ -39,19 +39,28 @@ class _Options(NamedTuple):
 
 
 def cross_entropy(
-    logits: Tensor, labels: Tensor, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
+    logits: Tensor,
+    labels: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     """`-log_softmax(logits)` at each label. The classes are on axis 1, or on the only axis.
 
     Labels equal to `ignore_index` add nothing, and do not count in the mean. Any other that is no class is an error.
+    `weight` is by class.
     """
     _check(logits, labels, reduction, label_smoothing)
+    dtype = logits.dtype if get_autocast_dtype() is None else working_dtype(logits.dtype)  # with no cast of the logits
+    if weight is not None:
+        return cast(_weighted(widened(logits), labels, weight, ignore_index, reduction, label_smoothing), dtype)
     if labels.dtype.bits < 32:
         labels = cast(labels, kp.i32)
     index, kind = operator.index(ignore_index), labels.dtype
     options = _Options(index if kind.min <= index <= kind.max else None, label_smoothing, reduction)
     rows, flat = logits, labels
-    dtype = logits.dtype if get_autocast_dtype() is None else working_dtype(logits.dtype)  # with no cast of the logits
     if rows.ndim != 2:
         rows = rows if rows.ndim == 1 else ops.permute_dims(rows, (0, *range(2, rows.ndim), 1))
         rows, flat = ops.reshape(rows, (labels.size, rows.shape[-1])), ops.reshape(labels, labels.size)
@@ -62,6 +71,17 @@ def cross_entropy(
         return cast(ops.reshape(losses, labels.shape), dtype)
     count = 1 if reduction == "sum" else flat.size if options.ignored is None else ops.sum(flat != options.ignored)
     return cast(ops.sum(losses) / count, dtype)
+
+
+def _weighted(logits: Tensor, labels: Tensor, weight: Tensor, ignored: int, reduction: str, smoothing: float) -> Tensor:
+    axis, counts = min(1, logits.ndim - 1), labels != float(ignored)
+    losses = nll_loss(logs := log_softmax(logits, axis), labels, weight, ignore_index=ignored, reduction="none")
+    if smoothing:
+        spread = ops.mean(ops.moveaxis(logs, axis, -1) * weight, axis=-1)
+        losses = (1 - smoothing) * losses - smoothing * ops.where(counts, spread, 0)
+    if reduction != "mean":
+        return losses if reduction == "none" else ops.sum(losses)
+    return ops.sum(losses) / ops.sum(ops.where(counts, widened(weight[ops.where(counts, labels, 0)]), 0))
 
 
 def _check(logits: Tensor, labels: Tensor, reduction: str, smoothing: float) -> None:

@@ -32,21 +32,38 @@ class L1Loss(_Loss):
 class BCEWithLogitsLoss(_Loss):
     """`binary_cross_entropy_with_logits` of its arguments."""
 
+    pos_weight: Tensor | None
+
+    def __init__(self, *, reduction: str = "mean", pos_weight: Tensor | None = None) -> None:
+        super().__init__(reduction=reduction)
+        self.register_buffer("pos_weight", pos_weight)
+
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        return _losses.binary_cross_entropy_with_logits(x, target, reduction=self.reduction)
+        return _losses.binary_cross_entropy_with_logits(x, target, reduction=self.reduction, pos_weight=self.pos_weight)
 
 
 class CrossEntropyLoss(_Loss):
     """`cross_entropy` of its arguments."""
 
-    def __init__(self, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0) -> None:
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
         super().__init__(reduction=reduction)
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
+        self.register_buffer("weight", weight)
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy(
             logits,
             labels,
+            self.weight,
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,

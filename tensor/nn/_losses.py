@@ -29,12 +29,15 @@ def l1_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
 
 
 @autocast_f32
-def binary_cross_entropy_with_logits(logits: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    """The cross-entropy of `sigmoid(logits)` against probabilities, without overflow."""
+def binary_cross_entropy_with_logits(
+    logits: Tensor, target: Tensor, *, reduction: str = "mean", pos_weight: Tensor | None = None
+) -> Tensor:
+    """The cross-entropy of `sigmoid(logits)` against probabilities. `pos_weight` broadcasts, and weighs positives."""
     _check("binary_cross_entropy_with_logits", logits, target, reduction)
     wide = widened(logits)
     p = widened(target) if target.dtype.is_float else cast(target, wide.dtype)
-    return _reduced(p * softplus(-wide) + (1 - p) * softplus(wide), reduction, logits, target)
+    positive = p if pos_weight is None else p * ops.broadcast_to(pos_weight, p.shape)
+    return _reduced(positive * softplus(-wide) + (1 - p) * softplus(wide), reduction, logits, target)
 
 
 @autocast_f32

@@ -112,3 +112,11 @@ def test_another_order_is_transposed_by_tiles():
     with kp.profile(quiet=True) as profile:
         layer(x).backward(x.detach())
     assert not is_channels_last(x.grad) and "transpose" in str(profile)
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool2d(2), nn.AvgPool2d(2), nn.AdaptiveMaxPool2d(2), nn.AdaptiveAvgPool2d(2)])
+def test_an_empty_batch_trains_and_changes_no_statistic(pool):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), pool)
+    (out := model(T.zeros((0, 4, 6, 6)))).sum().backward()
+    assert out.shape == (0, 4, 2, 2) and not any(T.any(x.grad != 0) for x in model.parameters())
+    assert model[1].running_var.tolist() == [1] * 4 and model[1].num_batches_tracked.item() == 1

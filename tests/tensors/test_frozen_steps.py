@@ -278,3 +278,13 @@ def test_an_argument_that_is_kept_is_not_overwritten():
         return x - before
 
     assert [change(T.asarray(float(n * n))).item() for n in range(1, 5)] == [1, 3, 5, 7]
+
+
+def test_another_thread_cannot_read_what_is_only_recorded():
+    @functools.partial(T.jit, frozen=True)
+    def step(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(T.sort(x).tolist).result()
+
+    with pytest.raises(kp.CaptureError, match="another thread is recording"):
+        step(T.ones(3))

@@ -118,6 +118,22 @@ def test_nll_loss(shape, reduction):
     check_against_torch(REFERENCE, ours, theirs, normal(*shape), labels, np.float32([1, 2, 3, 4]), unfused=False)
 
 
+@pytest.mark.parametrize(("shape", "reduction"), [((9, 4), "mean"), ((2, 4, 3), "none"), ((4,), "sum")])
+@pytest.mark.parametrize("smoothing", [0, 0.25])
+def test_cross_entropy_with_a_weight_for_each_class(shape, reduction, smoothing):
+    labels = np.random.default_rng(1).integers(0, 4, shape[:1] + shape[2:] if shape[1:] else (), np.int32)
+    options, weight = {"ignore_index": 2, "reduction": reduction, "label_smoothing": smoothing}, [1.0, 2, 3, 4]
+    ours = nn.CrossEntropyLoss(T.asarray(weight, device=REFERENCE), **options)
+    theirs = torch.nn.CrossEntropyLoss(torch.tensor(weight).double(), **options)
+    check_against_torch(REFERENCE, ours, theirs, normal(*shape), labels, unfused=False)
+
+
+def test_binary_cross_entropy_with_a_weight_for_the_positives():
+    ours = nn.BCEWithLogitsLoss(pos_weight=T.asarray([0.5, 2, 3], device=REFERENCE))
+    theirs = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor([0.5, 2, 3]).double())
+    check_against_torch(REFERENCE, ours, theirs, normal(4, 3), abs(normal(4, 3, seed=1)) % 1, unfused=False)
+
+
 @pytest.mark.parametrize("label", [-1, 3])
 def test_a_label_out_of_range_is_an_error(device, label):
     with pytest.raises(AssertionError, match=f"the label {label} is out of range for 3 classes"):

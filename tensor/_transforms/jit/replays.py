@@ -80,6 +80,7 @@ class Replay:
             if recording is not None:
                 _abandon(recording)
             raise
+        recording.token.thread = None
         self._slots = list(map(stored, slots))
         if shared:
             shared.is_in_use = True
