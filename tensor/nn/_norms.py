@@ -16,6 +16,7 @@ from tensor._core.dtypes import working_dtype
 from tensor._core.graph import Accumulating
 from tensor._core.modes import is_grad_enabled
 from tensor._core.oplog import logged
+from tensor._core.orders import is_dense
 from tensor._core.tensor import Tensor
 from tensor._core.values import Norm, stored
 from tensor._ops.autocasting import autocast_f32
@@ -49,8 +50,8 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float | None = None) 
 
 
 def _deferred(function: Callable[..., Any], eps: float, x: Tensor, **vectors: Tensor | None) -> Tensor:
-    """In f32 it waits, since a cast to 16 bits may follow."""
-    if x.dtype is not kp.f32 or not x.size:
+    """In f32 it waits, since a cast to 16 bits may follow. Only in C order is the order of its result known by then."""
+    if x.dtype is not kp.f32 or not x.size or not is_dense(x._value.descriptor, ()):
         return Tensor(stored(_call(function, eps, x=x, **vectors)))
     given = {name: each._value for name, each in {"x": x, **vectors}.items() if each is not None}
     for value in given.values():
