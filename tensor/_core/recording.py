@@ -30,5 +30,6 @@ class Recording:
         self.constants: list[Any] = []
         self.preparations: dict[Hashable, Callable[[], object]] = {}  # each is called before every replay
         self.required: dict[int, tuple[weakref.ref[Any], bool]] = {}  # whether each tensor required gradients, by id
+        self.settings: list[tuple[dict[str, Any], dict[str, Any]]] = []  # of optimisers, each with a copy of it as used
         self.grads_read: dict[Any, Any] = {}  # each tensor's `.grad` as it was, where that mattered
         self.grads_before: dict[Any, Any] = {}  # the same, for the tensors whose `.grad` was set

@@ -63,7 +63,7 @@ _HARDSIGMOID = unary("hardsigmoid", _hardsigmoid, FLOATS, lambda g, x: ops.where
 _HARDSWISH = unary("hardswish", lambda x: x * _hardsigmoid(x), FLOATS, lambda g, x: g * _hardswish_slope(widened(x)))
 _MISH = unary("mish", lambda x: x * kp.tanh(_softplus(x)), FLOATS, lambda g, x: g * _mish_slope(widened(x)))
 _SILU = unary("silu", _silu, FLOATS, lambda g, x: g * _silu_slope(widened(x)))
-softplus = autocast_f32(unary("softplus", _softplus, FLOATS, lambda g, x: g * sigmoid(widened(x))))
+_SOFTPLUS = unary("softplus", _softplus, FLOATS, lambda g, x: g * sigmoid(widened(x)))
 
 
 def in_place_if(inplace: bool, x: Tensor, out: Tensor) -> Tensor:
@@ -84,6 +84,15 @@ def relu(x: Tensor, inplace: bool = False) -> Tensor:
 def silu(x: Tensor, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`."""
     return in_place_if(inplace, x, _SILU(x))
+
+
+@autocast_f32
+def softplus(x: Tensor, beta: float = 1.0) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta`, which does not overflow."""
+    if beta == 1:
+        return _SOFTPLUS(x)
+    require_floats("softplus", x)
+    return cast(_SOFTPLUS(widened(x) * beta) / beta, x.dtype)
 
 
 def leaky_relu(x: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:

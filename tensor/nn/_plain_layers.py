@@ -112,8 +112,12 @@ class Hardswish(_InPlace):
 class Softplus(Module):
     """`softplus` of each element."""
 
+    def __init__(self, beta: float = 1.0) -> None:
+        super().__init__()
+        self.beta = beta
+
     def forward(self, x: Tensor) -> Tensor:
-        return _activations.softplus(x)
+        return _activations.softplus(x, self.beta)
 
 
 class Sigmoid(Module):

@@ -15,7 +15,7 @@ from kernelpy.interop.traces import Descriptor, call_traced
 from tensor import _ops as ops
 from tensor._core import fusion
 from tensor._core.dtypes import working_dtype
-from tensor._core.modes import refuse_if_frozen, unrecorded
+from tensor._core.modes import modes, refuse_if_frozen, unrecorded
 from tensor._core.oplog import logged_with_numbers
 from tensor._core.orders import dense, is_dense, order_of
 from tensor._core.tensor import Tensor
@@ -96,6 +96,8 @@ class Optimizer(ABC):
 
     def _step_unless(self, is_skipped: Tensor | None) -> None:
         for group in self.param_groups:
+            if modes.recording is not None:
+                modes.recording.settings.append((vars(group.settings), vars(group.settings).copy()))
             alike: dict[tuple[str, str], list[Tensor]] = {}
             has_moments = self._has_moments(group.settings)
             for param in group.largest_first:

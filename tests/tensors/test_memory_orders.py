@@ -24,6 +24,13 @@ def test_elementwise_results_lie_as_their_first_whole_operand_does():
         assert np.from_dlpack(result).flags.c_contiguous
 
 
+def test_what_follows_a_norm_lies_alike_with_fusion_and_without():
+    def strides():
+        return np.from_dlpack(nn.layer_norm(channels_last(T.asarray(HOST))) * 2).strides
+
+    assert strides() == T.fusion(False)(strides)()
+
+
 def test_a_join_keeps_an_order_that_its_parts_share():
     x, plain = channels_last(T.asarray(HOST)), T.asarray(HOST)
     joined = T.concat([x, x[:, :1], x * 2], axis=1)

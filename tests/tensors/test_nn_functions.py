@@ -26,6 +26,7 @@ ACTIVATIONS = {
     "tanh_gelu": (lambda x: nn.gelu(x, "tanh"), lambda x: F.gelu(x, approximate="tanh")),
     "silu": (nn.silu, lambda x: F.silu(x)),
     "softplus": (nn.softplus, lambda x: F.softplus(x)),
+    "sharp_softplus": (nn.Softplus(2.5), lambda x: F.softplus(x, 2.5)),
 }
 
 
@@ -38,7 +39,7 @@ def test_activations(name):
     check_against_torch(REFERENCE, *ACTIVATIONS[name], np.append(normal(30) * 3, np.float32([0, -50, 50])), order=2)
 
 
-@pytest.mark.parametrize("name", ["gelu", "tanh_gelu", "silu", "softplus"])
+@pytest.mark.parametrize("name", ["gelu", "tanh_gelu", "silu", "softplus", "sharp_softplus"])
 def test_smooth_activations_out_to_extreme_values(device, name):
     (ours, theirs), usual = ACTIVATIONS[name], torch.tensor(normal(30) * 3, requires_grad=True)
     x = T.asarray([120, -120, 1e30, -1e30, *usual.tolist()], device=device, requires_grad=True)

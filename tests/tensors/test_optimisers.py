@@ -56,7 +56,7 @@ def test_trajectories(name, options):
     ("name", "options"), [("SGD", {"momentum": 0.9, "nesterov": True}), ("AdamW", {"betas": (0.8, 0.9)})]
 )
 @pytest.mark.parametrize("frozen", [False, True])
-def test_replays_follow_the_rate_and_plain_ones_follow_other_settings(device, name, options, frozen):
+def test_replays_follow_the_rate_and_the_other_settings(device, name, options, frozen):
     optimiser, ours, oracle, theirs = both(name, device, lr=0.1, weight_decay=0.1, **options)
     step = T.jit(lambda: descend(optimiser, ours), frozen=frozen)
     for number in range(6):
@@ -65,11 +65,11 @@ def test_replays_follow_the_rate_and_plain_ones_follow_other_settings(device, na
             optimiser.lr = lr
         else:
             optimiser.param_groups[0]["lr"] = lr
-        if number == 4 and not frozen:
+        if number == 4:
             optimiser.param_groups[0]["weight_decay"] = oracle.param_groups[0]["weight_decay"] = 0.5
         step(), descend(oracle, theirs)
     assert_all_close(ours, theirs)
-    assert (step.recordings, optimiser.lr) == (1, lr)
+    assert (step.recordings, optimiser.lr) == (2 if frozen else 1, lr)
 
 
 def test_a_rate_may_be_computed_in_a_frozen_step_but_not_read_there():

@@ -118,7 +118,7 @@ class Replay:
     def _note(self, recording: Recording) -> None:
         self._constants, self._preparations = recording.constants, list(recording.preparations.values())
         self._written = [weakref.ref(memory) for memory in {*recording.written, *self._grad_memories()}]
-        self._read = recording.read
+        self._read, self._settings = recording.read, recording.settings
         self._required, self._grads_read = list(recording.required.values()), list(recording.grads_read.items())
         self.keeps_tensors = self._has_survivors(recording)
 
@@ -177,6 +177,8 @@ class Replay:
         for tensor, grad in self._grads_read:
             if tensor._grad is not grad:
                 return "a .grad was replaced"
+        if any(now != then for now, then in self._settings):
+            return "a setting of an optimiser changed, other than its rate"
         return None if self.can_recur() else "a tensor that it read was replaced"
 
     def can_recur(self) -> bool:
