@@ -84,7 +84,7 @@ def dtype_on_cuda(op, low, dtypes):
 
 @pytest.mark.parametrize("name", OPS)
 def test_an_op_gives_the_dtype_that_it_does_in_pytorch_on_cuda(name):
-    if name == "rms_norm" and torch.__version__ < "2.13":
+    if name == "rms_norm" and torch.torch_version.TorchVersion(torch.__version__) < "2.13":
         pytest.skip("PyTorch 2.11 has no rule for it, and 2.13 has")
     ours, theirs = OPS[name]
     for dtypes in (("float32",) * 2, ("bfloat16",) * 2, ("bfloat16", "float32"), ("float64",) * 2):

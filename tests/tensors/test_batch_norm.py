@@ -1,3 +1,4 @@
+import gc
 import math
 
 import ml_dtypes
@@ -99,6 +100,7 @@ def test_a_block_takes_three_launches_each_way_and_saves_only_its_result():
     layer = nn.BatchNorm2d(8)
     T.evaluate(*layer.state_dict().values())
     x.requires_grad_(), skip.requires_grad_()
+    gc.collect()
     launches, used = CPU.launches, CPU.memory_used
     T.evaluate(out := nn.relu(layer(x) + skip))
     assert (CPU.launches - launches, CPU.memory_used - used) == (3, 4 * (x.size + 3 * 8))

@@ -1,3 +1,4 @@
+import gc
 import math
 
 import ml_dtypes
@@ -92,6 +93,7 @@ def test_indices_beside_nan_and_infinity(make):
 def test_a_maximum_reads_a_pending_input_and_saves_a_byte_for_each_output(device):
     host = normal(2, 16, 8, 8)
     x = channels_last(T.asarray(host.astype(ml_dtypes.bfloat16), device=device)).detach().requires_grad_()
+    gc.collect()
     launches, used = device.launches, device.memory_used
     out = nn.max_pool2d(nn.relu(x), 3, 2, 1)
     assert (device.launches - launches, device.memory_used - used) == (1, 3 * out.size)
