@@ -1,5 +1,6 @@
 """A step goes on while its kernels compile in other processes, and ends as it would have without them."""
 
+import gc
 import itertools
 import os
 import pty
@@ -204,6 +205,7 @@ def test_ctrl_c_does_not_wait_for_the_compiler_and_loses_nothing(device, done_he
 @pytest.mark.parametrize("is_limited", [False, True])
 def test_launches_that_wait_keep_no_more_memory(device, is_limited):
     x = T.asarray(np.zeros(1000, np.float32), device=device)
+    gc.collect()
     device.reset_peak_memory()
     before = device.memory_used
     device.memory_limit = before + 8000 if is_limited else None
