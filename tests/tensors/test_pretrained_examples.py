@@ -81,10 +81,10 @@ def test_llama_in_bf16_and_int4_is_near_the_original(device, tmp_path):
 
 def test_sampling_keeps_to_the_top_k_and_the_top_p(tmp_path):
     theirs, ours = saved_llama(tmp_path), llama.load(tmp_path, CPU, T.float32)
-    chances = T.nn.softmax(T.asarray(logits_of(ours, theirs, PROMPT)[1][0, -1]) / 5).numpy()
-    order = np.argsort(-chances)
+    probabilities = T.nn.softmax(T.asarray(logits_of(ours, theirs, PROMPT)[1][0, -1]) / 5).numpy()
+    order = np.argsort(-probabilities)
     T.manual_seed(0)
-    for options, count in ((dict(top_k=3), 3), (dict(top_p=float(chances[order[0]]) + 1e-3), 2)):
+    for options, count in ((dict(top_k=3), 3), (dict(top_p=float(probabilities[order[0]]) + 1e-3), 2)):
         assert {next(ours.generate(PROMPT, 1, 5.0, **options)) for _ in range(40)} == set(order[:count])
 
 
