@@ -117,6 +117,12 @@ def contiguous_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def is_contiguous(x: Operand) -> bool:
+    """An axis of length 1 may have any stride."""
+    rows = zip(x.shape, x.strides, contiguous_strides(x.shape, x.dtype.itemsize), strict=True)
+    return all(length <= 1 or stride == dense for length, stride, dense in rows)
+
+
 def index_dtype(size: int) -> kp.DType:
     """The type of positions in a kernel that takes an array of this size."""
     return kp.i32 if size <= kp.i32.max else kp.i64

@@ -73,6 +73,11 @@ def unravelled(number: Any, shape: Any) -> Any:
     return (number, *position) if len(shape) else ()
 
 
+def unsigned(index: Any) -> Any:
+    """A negative index becomes too large. Since it cannot count from the end, it needs no test, and accesses merge."""
+    return index.dtype.unsigned(index)
+
+
 def source_index(here: Any, axis_map: Any, indices: Any) -> Any:
     start, stop, sources = axis_map
     values = [index[here if index.ndim == len(here) else here[start:stop]] for index in indices]

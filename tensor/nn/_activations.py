@@ -78,7 +78,7 @@ def in_place_if(inplace: bool, x: Tensor, out: Tensor) -> Tensor:
 
 def relu(x: Tensor, inplace: bool = False) -> Tensor:
     """`x` where it is positive, and 0 elsewhere."""
-    return in_place_if(True, x, _RELU(x)) if inplace else _RELU(x)
+    return in_place_if(inplace, x, _RELU(x))
 
 
 def silu(x: Tensor, inplace: bool = False) -> Tensor:

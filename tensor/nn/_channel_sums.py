@@ -19,6 +19,7 @@ from tensor._core.dtypes import working_dtype
 from tensor._core.inlining import Groups
 from tensor._core.orders import order_of
 from tensor._core.values import Function, Shape
+from tensor._ops.gather_kernels import unsigned
 
 _GPU_THREADS = 256
 _VECTOR_BYTES, _MAX_WIDTH = 16, 8
@@ -112,11 +113,11 @@ def _down_columns(block: Block, read: Function | None, keeps: bool) -> kp.Kernel
         stop, is_used = min(start + height, len(x)), first < x.shape[1]
         sums = products = centres = (wide(0),) * width
         if is_used:
-            channels = [_unsigned(first + k) for k in range(width)]
-            samples = [_unsigned(row) for row in (start, (start + stop) // 2, stop - 1)]
+            channels = [unsigned(first + k) for k in range(width)]
+            samples = [unsigned(row) for row in (start, (start + stop) // 2, stop - 1)]
             centres = tuple(_centre(wide, x, [(row, c) for row in samples], rest) for c in channels)
             for row in range(start + kp.local_id(0), stop, rows):
-                terms = _terms(x, [(_unsigned(row), c) for c in channels], centres, read, keeps, rest)
+                terms = _terms(x, [(unsigned(row), c) for c in channels], centres, read, keeps, rest)
                 sums = tuple(total + term for total, (term, _) in zip(sums, terms, strict=True))
                 products = tuple(total + term for total, (_, term) in zip(products, terms, strict=True))
         sums, products = _over_rows(block, sums, products)
@@ -154,15 +155,15 @@ def _along_rows(block: Block, read: Function | None, keeps: bool) -> kp.Kernel:
 
     @kp.kernel(workgroup=(rows, 1, columns), checked=False)
     def sum_channels(partials: Any, x: Any, height: Any, length: Any, *rest: Any) -> None:
-        wide, channel = partials.dtype, _unsigned(kp.group_id(1))
+        wide, channel = partials.dtype, unsigned(kp.group_id(1))
         top, left = kp.group_id(0) * height, kp.group_id(2) * length
         bottom, right = min(top + height, len(x)), min(left + length, x.shape[2])
         samples = (top, left), ((top + bottom) // 2, (2 * left + right) // 3), (bottom - 1, (left + 2 * right) // 3)
-        centre = _centre(wide, x, [(_unsigned(row), channel, _unsigned(at)) for row, at in samples], rest)
+        centre = _centre(wide, x, [(unsigned(row), channel, unsigned(at)) for row, at in samples], rest)
         total = product = wide(0)
         for row in range(top + kp.local_id(0), bottom, rows):
             for vector in range(left // width + kp.local_id(2), right // width, columns):
-                indices = [(_unsigned(row), channel, _unsigned(vector * width + k)) for k in range(width)]
+                indices = [(unsigned(row), channel, unsigned(vector * width + k)) for k in range(width)]
                 terms = _terms(x, indices, (centre,) * width, read, keeps, rest)
                 total += sum(term for term, _ in terms)
                 product += sum(term for _, term in terms)
@@ -194,9 +195,4 @@ def _terms(x: Any, indices: Any, centres: Any, read: Any, keeps: bool, rest: Any
 
 def _store(partials: Any, channel: Any, segment: Any, results: Any) -> None:
     for k in kp.unroll(range(4)):
-        partials[_unsigned(channel), _unsigned(segment), k] = results[k]
-
-
-def _unsigned(index: Any) -> Any:
-    """It cannot count from the end, which spares a test and lets accesses merge."""
-    return index.dtype.unsigned(index)
+        partials[unsigned(channel), unsigned(segment), k] = results[k]

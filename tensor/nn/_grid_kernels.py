@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import kernelpy as kp
 from tensor._core.dtypes import working_dtype
 from tensor._core.values import Shape
-from tensor._ops.gather_kernels import unravelled
-from tensor.nn._separable import unsigned
+from tensor._ops.gather_kernels import unravelled, unsigned
 
 # For each tap, its distance from the pixel at or before the point, and its weight as a polynomial in the fraction.
 POLYNOMIALS = {

@@ -18,11 +18,11 @@ from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
 from tensor._ops.autocasting import autocast_f32
-from tensor._ops.gather_kernels import position_in
+from tensor._ops.gather_kernels import position_in, unsigned
 from tensor.nn._filters import Resizing, taps_of
 from tensor.nn._module import Module
 from tensor.nn._operands import require_floats
-from tensor.nn._separable import Sum, launch, nested_sum, replaced, unsigned
+from tensor.nn._separable import Sum, launch, nested_sum, replaced
 
 # The filter of each mode, and how many axes it may resize.
 _MODES = {

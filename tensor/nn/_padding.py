@@ -12,9 +12,9 @@ from tensor._core.dtypes import scalar, working_dtype
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
-from tensor._ops.gather_kernels import position_in
+from tensor._ops.gather_kernels import position_in, unsigned
 from tensor.nn._module import Module
-from tensor.nn._separable import Sum, launch, nested_sum, replaced, unsigned
+from tensor.nn._separable import Sum, launch, nested_sum, replaced
 
 _MODES = "constant", "reflect", "replicate", "circular"
 _MAX_COPYING_AXES = 3

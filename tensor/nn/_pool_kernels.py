@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import kernelpy as kp
 from tensor._core.dtypes import working_dtype
+from tensor._ops.gather_kernels import position_in
 from tensor.nn._pool_spreading import spread
-from tensor.nn._pool_windows import Windows, own_index
+from tensor.nn._pool_windows import Windows
 
 
 class Divisor(NamedTuple):
@@ -35,7 +36,7 @@ def _divisor(windows: Windows, divisor: Any, window: Any, lengths: Any, counts: 
 @kp.kernel(checked=False)
 def average(windows: kp.Const, divisor: kp.Const, read: kp.Const, out: Any, *rest: Any) -> None:
     lengths, arguments = rest[: out.ndim - 2], rest[out.ndim - 2 :]
-    window, counts, wide = own_index(out.shape), windows.spatial(out.shape), working_dtype(out.dtype)
+    window, counts, wide = position_in(out.shape), windows.spatial(out.shape), working_dtype(out.dtype)
 
     def add(total: Any, tap: Any, index: Any, is_inside: Any) -> Any:
         return total + kp.where(is_inside, wide(read(index, arguments)), 0)
@@ -61,7 +62,7 @@ def spread_evenly(windows: kp.Const, divisor: kp.Const, out: Any, averages: Any)
 def maximum(windows: kp.Const, read: kp.Const, outputs: kp.Const, out: Any, *rest: Any) -> None:
     """With two `outputs`, `rest` starts with the array for the winning taps."""
     lengths, arguments = rest[outputs - 1 :][: out.ndim - 2], rest[outputs + out.ndim - 3 :]
-    window, counts, wide = own_index(out.shape), windows.spatial(out.shape), working_dtype(out.dtype)
+    window, counts, wide = position_in(out.shape), windows.spatial(out.shape), working_dtype(out.dtype)
     least = wide(-math.inf if out.dtype.has_infinity else out.dtype.min)
 
     def compare(state: Any, tap: Any, index: Any, is_inside: Any) -> Any:
@@ -90,7 +91,7 @@ def spread_to_winners(windows: kp.Const, out: Any, maxima: Any, winners: Any) ->
 
 @kp.kernel(checked=False)
 def pick_winners(windows: kp.Const, out: Any, images: Any, winners: Any) -> None:
-    window = own_index(out.shape)
+    window = position_in(out.shape)
     positions, is_inside = _winner(windows, winners, window, windows.spatial(images.shape))
     out[window] = kp.where(is_inside, images[windows.moved(window, positions)], out.dtype(0))
 
@@ -98,7 +99,7 @@ def pick_winners(windows: kp.Const, out: Any, images: Any, winners: Any) -> None
 @kp.kernel(checked=False)
 def locate_winners(windows: kp.Const, out: Any, winners: Any, *lengths: Any) -> None:
     """Gives the position of each in its flattened image."""
-    window, flat = own_index(out.shape), out.dtype(0)
+    window, flat = position_in(out.shape), out.dtype(0)
     for position, length in zip(_winner(windows, winners, window, lengths)[0], lengths, strict=True):
         flat = flat * out.dtype(length) + out.dtype(position)
     out[window] = flat

@@ -12,11 +12,12 @@ from tensor._core.dtypes import index_dtype
 from tensor._core.inlining import Inlined, inlined
 from tensor._core.tensor import Tensor
 from tensor._core.values import Operand, Shape, stored
+from tensor._ops.gather_kernels import grid_over
 from tensor._ops.mapping import in_order
 from tensor.nn import _pool_kernels as kernels
 from tensor.nn._pool_kernels import Divisor
 from tensor.nn._pool_spreading import cells
-from tensor.nn._pool_windows import Adaptive, Sliding, Windows, grid_over
+from tensor.nn._pool_windows import Adaptive, Sliding, Windows
 
 Axes = tuple[Sliding | Adaptive, ...]
 

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tensor._core.dtypes import working_dtype
-from tensor.nn._pool_windows import Windows, own_index
+from tensor._ops.gather_kernels import position_in
+from tensor.nn._pool_windows import Windows
 
 Share = Callable[..., Any]  # of a tap, the index of a window that exists, and whether the element is at that tap of it
 
@@ -25,7 +26,7 @@ def cells(windows: Windows, shape: Any) -> Any:
 
 def spread(windows: Windows, out: Any, counts: Any, share: Share) -> None:
     """In a kernel."""
-    index, zero = own_index(cells(windows, out.shape)), working_dtype(out.dtype)(0)
+    index, zero = position_in(cells(windows, out.shape)), working_dtype(out.dtype)(0)
     along = windows.along(index, windows.spatial(out.shape), counts)
     if not windows.is_small:
         out[index] = _over_windows(windows, index, along, share, zero)

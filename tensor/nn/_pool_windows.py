@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-import kernelpy as kp
-
 _MAX_UNROLLED = 27  # taps in a window, or elements in one stride along each axis
 
 
@@ -159,17 +157,3 @@ def _cell(axes: Any) -> tuple[Any, ...]:
         steps, offsets = zip(*pairs, strict=True)
         sources[offsets] += ((steps, number),)
     return tuple(sources.items())
-
-
-def grid_over(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A thread for each element."""
-    return math.prod(shape[:-2]), *shape[-2:]
-
-
-def own_index(shape: Any) -> Any:
-    """In a kernel whose grid is over this shape."""
-    index, number = (kp.global_id(1), kp.global_id(2)), kp.global_id(0)
-    for length in reversed(shape[1:-2]):
-        number, position = divmod(number, length)
-        index = position, *index  # type: ignore[assignment]
-    return number, *index

@@ -41,8 +41,3 @@ def nested_sum(x: Any, position: Any, axes: Shape, sums: Sequence[Sum], dtype: k
 
 def _around(along: Sum, inner: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *outer: along(lambda index: inner(*outer, index))
-
-
-def unsigned(index: Any) -> Any:
-    """A negative index becomes too large, and does not count from the end, which would make each load a gather."""
-    return index.dtype.unsigned(index)

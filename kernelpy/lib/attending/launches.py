@@ -17,7 +17,7 @@ from kernelpy.lib.attending.general import STATISTICS, Plan, attend, merge
 from kernelpy.lib.attending.masks import MaskLayout, block_states, unrepeated
 from kernelpy.lib.elementwise.broadcasting import broadcast_strides
 from kernelpy.lib.elementwise.mapping import map as map_elements
-from kernelpy.lib.operands import Operand, Shape, contiguous_strides, dtype_of
+from kernelpy.lib.operands import Operand, Shape, dtype_of, is_contiguous
 from kernelpy.lib.products.flash import (
     attend_plainly,
     forward_tile,
@@ -73,7 +73,7 @@ def forward(call: Call, out: Operand, keeps_statistics: bool = False) -> kp.Arra
 
 def _attend_with_options(call: Call, options: Options, schedule: Schedule, out: Operand) -> None:
     place, q, k, v, dtype = *call[:4], dtype_of(out)
-    if max(schedule.group, schedule.splits) > 1 and not _is_contiguous(out):
+    if max(schedule.group, schedule.splits) > 1 and not is_contiguous(out):
         _attend_with_options(
             call, options, schedule, dense := kp.empty(out.shape, dtype, place.device)
         )  # which can be reshaped
@@ -193,12 +193,6 @@ def _shared_heads(call: Call, options: Options) -> int:
     if mask is not None and min(heads_of(mask.shape), mask.shape[-2]) > 1 and not _can_fold(mask):
         return 1
     return 1 if heads == 1 else math.gcd(*(heads // heads_of(x.shape) for x in (call.k, call.v)))
-
-
-def _is_contiguous(x: Operand) -> bool:
-    """An axis of length 1 may have any stride."""
-    rows = zip(x.shape, x.strides, contiguous_strides(x.shape, x.dtype.itemsize), strict=True)
-    return all(length == 1 or stride == dense for length, stride, dense in rows)
 
 
 def _can_fold(x: Operand) -> bool:

@@ -14,6 +14,7 @@ from kernelpy.lib.convolving.geometry import AXES, Axis, Convolution
 from kernelpy.lib.convolving.phases import Phases, phases_of
 from kernelpy.lib.elementwise import mapping
 from kernelpy.lib.operands import DeviceOption, Place, Shape, as_dtype
+from kernelpy.lib.reducers import unchanged
 
 Sizes = int | Sequence[int]
 Padding = int | Sequence[int | Sequence[int]]
@@ -111,7 +112,7 @@ def _transposed(forward: Convolution, images: kp.Array, weights: kp.Array, shape
         if is_stencil:
             stencils.convolve(ordinary, images, taps, target.reshape(*target.shape[:4], -1))
         else:
-            mapping.map(_unchanged, products.convolve(ordinary, images, taps).reshape(target.shape), out=target)
+            mapping.map(unchanged, products.convolve(ordinary, images, taps).reshape(target.shape), out=target)
     return out
 
 
@@ -138,10 +139,6 @@ def _outputs_of(out: kp.Array, forward: Convolution, part: Sequence[Phases]) -> 
     shape = len(out), *(x.axis.outputs for x in part), forward.groups, *(x.phases for x in part), forward.inputs
     strides = image, *(x.stride * n for x, n in pairs), forward.inputs * channel, *(x.dilation * n for x, n in pairs)
     return out.as_strided(shape, (*strides, channel), sum(x.first_output * n for x, n in zip(part, steps, strict=True)))
-
-
-def _unchanged(element: Any) -> Any:
-    return element
 
 
 def _with_three_axes(x: kp.Array) -> kp.Array:

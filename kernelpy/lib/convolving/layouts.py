@@ -9,7 +9,7 @@ import kernelpy as kp
 from kernelpy.lib.along_axes import reductions
 from kernelpy.lib.convolving.geometry import Axis, Convolution
 from kernelpy.lib.elementwise.copying import contiguous_copy
-from kernelpy.lib.operands import Place, contiguous_strides
+from kernelpy.lib.operands import Place, contiguous_strides, is_contiguous
 from kernelpy.lib.schedules import VECTOR_BYTES, ceil_div, unravelled, unsigned
 
 _MAX_SPLITS_IN_TURN = 64
@@ -24,10 +24,9 @@ def dense(place: Place, images: kp.Array, groups: int = 1, multiple: int = 1) ->
         grid = outer[0] * outer[1], outer[2], outer[3] * groups * (padded.shape[-1] // width)
         _pad[grid](images.reshape(*outer, groups, own), padded, width)
         return padded.reshape(*outer, -1)
-    wanted = contiguous_strides(images.shape, images.dtype.itemsize)
-    if any(n > 1 and a != b for n, a, b in zip(images.shape, images.strides, wanted, strict=True)):
+    if not is_contiguous(images):
         return kp.asarray(contiguous_copy(place, images))
-    return images.as_strided(images.shape, wanted)
+    return images.as_strided(images.shape, contiguous_strides(images.shape, images.dtype.itemsize))
 
 
 @kp.kernel(checked=False)

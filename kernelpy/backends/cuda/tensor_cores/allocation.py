@@ -60,7 +60,8 @@ def single_stages(program: Program, hosts: Hosts, *, has_producer: bool) -> Allo
 def usual_bytes(program: Program) -> int:
     """With rings of the usual depth in loops, and single stages outside."""
     stages = {layout: min(most, _USUAL_DEPTH) if most > 2 else 1 for layout, most in _most_stages(program).items()}
-    own = {layout: count for layout, count in stages.items() if layout not in _after_the_loops(program)}
+    guests = _after_the_loops(program)
+    own = {layout: count for layout, count in stages.items() if layout not in guests}
     return _laid_out(own, own, {}).nbytes
 
 
