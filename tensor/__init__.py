@@ -4,6 +4,7 @@ Ops are lazy. When a result is needed, the pending ops under it are fused into c
 from `_transforms`, `optim`, `nn` and `_methods`, through `_ops`, down to `_core`.
 """
 
+from contextlib import suppress as _suppress
 from math import e, inf, nan, pi
 
 from kernelpy import bf16 as bfloat16
@@ -40,6 +41,8 @@ from tensor.random import seed as manual_seed
 __array_api_version__ = "2024.12"
 newaxis = None
 _methods.attach()
+with _suppress(ImportError):  # einops is optional, and takes only milliseconds to import
+    from tensor import _einops  # noqa: F401
 
 __all__ = [
     "Tensor", "__array_api_version__", "autocast", "bfloat16", "bool", "checkpoint", "custom_op", "default_device", "e",

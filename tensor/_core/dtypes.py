@@ -56,6 +56,11 @@ def common_dtype(dtypes: Iterable[kp.DType], numbers: Iterable[Number] = ()) -> 
     return common
 
 
+def is_inexact(dtype: kp.DType) -> bool:
+    """Whether it is real or complex floating point, and so can have a gradient."""
+    return dtype.kind in "fc"
+
+
 def working_dtype(dtype: kp.DType) -> kp.DType:
     """Narrow floats are computed in f32, and rounded once for each op."""
     return kp.f32 if dtype.is_narrow_float else dtype
