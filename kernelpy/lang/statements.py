@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Break, Breakable, Const, For, Loop, Message, Scope, Value
@@ -23,7 +25,7 @@ from kernelpy.lang.source import assigned_names
 from kernelpy.lang.vectors import each
 from kernelpy.lang.visitor import RESULT, Path, unsupported
 
-_RAISED = (ValueError, OverflowError, ZeroDivisionError, IndexError, AssertionError)
+_RAISED = (ValueError, OverflowError, ZeroDivisionError, IndexError, AssertionError, np.linalg.LinAlgError)
 
 
 @dataclass
