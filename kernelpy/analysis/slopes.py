@@ -49,7 +49,8 @@ class Slopes:
 
     @staticmethod
     def across_threads(program: Program, axis: int) -> Slopes:
-        return Slopes(program, {program.positions(Id.GLOBAL)[axis]})
+        ids = (Id.GLOBAL, Id.LOCAL) if program.workgroup else (Id.GLOBAL,)
+        return Slopes(program, {program.positions(id)[axis] for id in ids})
 
     def __contains__(self, value: Value) -> bool:
         return value in self.divergence

@@ -1,4 +1,4 @@
-"""A GPU thread's accesses to neighbouring elements become one, where that cannot be told apart."""
+"""A thread's accesses to neighbouring elements become one, where that cannot be told apart."""
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ from kernelpy.ir import ops
 from kernelpy.passes.pipeline import lower
 from tests.support.compiling import count, translation
 from tests.support.devices import require
+from tests.support.machines import explained
 from tests.support.values import assert_same, for_dtypes, small_numbers
 
 
@@ -78,3 +79,42 @@ def test_only_aligned_packs_merge():
 
 def test_wgsl_never_writes_part_of_a_vector():
     assert packs(copy_fours, kp.zeros(8), kp.zeros(8), 4, 0, True, target=webgpu.TARGET) == (1, 0)
+
+
+@kp.kernel(workgroup=16, checked=False)
+def smooth_rows(x, out, width):
+    """Each thread copies pairs from its own row, and works on them in shared memory."""
+    staged, t = kp.shared((8, 16), x.dtype), kp.local_id()
+    for pair in range(0, width // 2, 2):
+        for k in kp.unroll(range(4)):
+            staged[2 * pair + k, t] = x[2 * (kp.u32(t * (width // 2)) + kp.u32(pair + k // 2)) + k % 2]
+    for _ in range(width):
+        for k in kp.unroll(range(1, 8)):
+            staged[k, t] += staged[k - 1, t]
+    out[t] = staged[7, t]
+
+
+def test_the_cpu_merges_the_accesses_of_a_workgroup_and_keeps_its_lanes():
+    x, out = small_numbers(16 * 8, kp.i32), np.zeros(16, np.int32)
+    smooth_rows[16](x, out, 8)
+    expected = x.reshape(16, 8)
+    for _ in range(8):
+        expected = expected.cumsum(1, dtype=np.int32)
+    assert_same(out, expected[:, 7])
+    text = explained(smooth_rows, 16, x, out, 8)
+    assert "16 lanes" in text and "x: load of 4 elements for each lane" in text
+
+
+def test_accesses_do_not_merge_across_a_barrier(device):
+    @kp.kernel(workgroup=32, checked=False)
+    def pass_on(x, out):
+        t = kp.u32(kp.local_id())
+        x[2 * t] = t
+        kp.barrier()
+        out[t] = x[2 * ((t + 1) % 32)]
+        kp.barrier()
+        x[2 * t + 1] = 0
+
+    out = np.zeros(32, np.uint32)
+    pass_on[32](np.zeros(64, np.uint32), out, device=device)
+    assert_same(out, np.roll(np.arange(32, dtype=np.uint32), -1))

@@ -24,6 +24,7 @@ from kernelpy.backends.cpu.lockstep import LockstepEmitter
 from kernelpy.backends.cpu.machine import Machine, host
 from kernelpy.backends.cpu.memory import CACHE_LINE, Scratch
 from kernelpy.backends.cpu.outlining import outline
+from kernelpy.backends.cpu.parts import MAX_WHOLE_COST, compile_cost
 from kernelpy.backends.cpu.plan import Plan
 from kernelpy.backends.cpu.rows import RowEmitter, RowPlans
 from kernelpy.backends.cpu.scheduling.packs import merge_into_packs
@@ -94,10 +95,19 @@ def emit(schedule: Schedule, library: Library, machine: Machine, explanation: Ex
     return Emitted(str(module), sites, plan.width, unit, unpolled, has_long_loops, bool(private))
 
 
+def _may_merge_accesses(program: Program) -> bool:
+    """For kernels with workgroups, which get no schedule. A pack cannot pass between the parts of a long kernel."""
+    has_lanes = program.workgroup is not None and program.workgroup[-1] > 1 and not program.is_lockstep
+    return has_lanes and compile_cost(program.body) < MAX_WHOLE_COST
+
+
 def _plans(schedule: Schedule, library: Library, machine: Machine) -> RowPlans:
     general = lowered(schedule.general, library, machine)
     if not (split := schedule.split):
-        plan = Plan(general, machine, len(general.grid) - 1)
+        last = len(general.grid) - 1
+        if _may_merge_accesses(general):
+            general = merge_into_packs(general, Slopes.across_threads(general, last))
+        plan = Plan(general, machine, last)
         return RowPlans(plan, plan)
     axis = schedule.order[-1] if schedule.threads_are_lanes else None
     is_scalar = axis is None and not any(map(is_along_lanes, loops(split.interior.body)))

@@ -33,11 +33,11 @@ def default_width(program: Program, divergence: Divergence, machine: Machine) ->
     # A loop-carried dependence gains most from more vectors, as long as its cells still fit the registers.
     vectors = 4 if 0 < 4 * carried <= machine.vector_registers // 2 else 2
     # Each vector of a workgroup makes its own pass over the rows, and only the first pass overlaps their fetching.
-    streams_rows = any(i.op is ops.LOAD and i in divergence for i in _global_accesses_in_loops(body))
+    streams_rows = any(i.op is ops.LOAD and i in divergence for i in _accesses_in_loops(body, Space.GLOBAL))
     if program.workgroup and streams_rows and 0 < carried < machine.vector_registers // (2 * vectors):
         vectors *= 2
     width = min(MAX_WIDTH, native * vectors)
-    if _loops_over_scattered_memory(body, divergence):
+    if _loops_over_scattered_memory(body, divergence) and not _works_in_shared_memory(body):
         width = min(width, _MAX_STREAMS)
     if program.workgroup is not None:
         width = min(width, 1 << (program.workgroup[-1] - 1).bit_length())
@@ -65,9 +65,15 @@ def _loops_over_scattered_memory(body: Block, divergence: Divergence) -> bool:
             is_scaled = statement.op is ops.MUL and not isinstance(statement.args[1], Const)
             if is_scaled or statement.op is ops.LOAD or not far_apart.isdisjoint(statement.args):
                 far_apart.add(statement)
-    return any(instr.args[0] in far_apart for instr in _global_accesses_in_loops(body))
+    return any(instr.args[0] in far_apart for instr in _accesses_in_loops(body, Space.GLOBAL))
 
 
-def _global_accesses_in_loops(body: Block) -> Iterator[Instr]:
+def _works_in_shared_memory(body: Block) -> bool:
+    """Whether its loops do far more there than copy the rows in and out."""
+    shared, others = (len(set(_accesses_in_loops(body, space))) for space in (Space.SHARED, Space.GLOBAL))
+    return shared > 1.5 * others
+
+
+def _accesses_in_loops(body: Block, space: Space) -> Iterator[Instr]:
     looped = (instr for loop in loops(body) for instr in instructions(loop.body))
-    return (instr for instr in looped if isinstance(instr.target, Buffer) and instr.target.space is Space.GLOBAL)
+    return (instr for instr in looped if isinstance(instr.target, Buffer) and instr.target.space is space)
