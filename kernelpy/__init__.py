@@ -11,7 +11,25 @@ from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import CaptureError, export_target
 from kernelpy.bundles.export import Entry, export
 from kernelpy.errors import CompileError, DeviceError, PerformanceWarning, RaceError
-from kernelpy.ir.types import DType, bf16, f8e4m3, f8e5m2, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+from kernelpy.ir.types import (
+    DType,
+    bf16,
+    c64,
+    c128,
+    f8e4m3,
+    f8e5m2,
+    f16,
+    f32,
+    f64,
+    i8,
+    i16,
+    i32,
+    i64,
+    u8,
+    u16,
+    u32,
+    u64,
+)
 from kernelpy.ir.types import bool_ as bool
 from kernelpy.lang.intrinsics.derivatives import derivative, detach
 from kernelpy.lang.intrinsics.linear_algebra import (
@@ -29,6 +47,7 @@ from kernelpy.lang.intrinsics.maths import (
     abs,
     acos,
     acosh,
+    angle,
     asin,
     asinh,
     atan,
@@ -39,6 +58,7 @@ from kernelpy.lang.intrinsics.maths import (
     ceil,
     clip,
     clz,
+    conj,
     copysign,
     cos,
     cosh,
@@ -54,6 +74,7 @@ from kernelpy.lang.intrinsics.maths import (
     fma,
     fmod,
     hypot,
+    imag,
     isfinite,
     isinf,
     isnan,
@@ -66,6 +87,7 @@ from kernelpy.lang.intrinsics.maths import (
     popcount,
     pow,
     radians,
+    real,
     rint,
     round,
     rsqrt,
@@ -129,6 +151,7 @@ from kernelpy.lang.vector_types import (
 )
 from kernelpy.lang.vectors import Matrix, Vector
 from kernelpy.runtime.arrays.array import Array, asarray, borrow, empty, from_dlpack, zeros
+from kernelpy.runtime.arrays.complex_views import view_as_complex, view_as_real
 from kernelpy.runtime.arrays.wgpu_buffers import from_wgpu, to_wgpu
 from kernelpy.runtime.capture import Graph, capture
 from kernelpy.runtime.devices import device, devices
@@ -153,26 +176,27 @@ if sys.version_info >= (3, 13) and not sys._is_gil_enabled():
 
 # NumPy's names for the same functions.
 arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh = asin, acos, atan, atan2, asinh, acosh, atanh
-minimum, maximum, power, absolute = min, max, pow, abs
+minimum, maximum, power, absolute, conjugate = min, max, pow, abs, conj
 
 __all__ = [
     "Array", "Backward", "Capabilities", "CaptureError", "CompileError", "Const", "DType", "Device", "DeviceError",
     "Entry", "Graph", "GraphPool", "Kernel", "Matrix", "PerformanceWarning", "Profile", "RaceError", "RawKernel",
-    "Saved", "Timing", "TunedKernel", "Vector", "__version__", "abs", "absolute", "acos", "acosh", "arccos", "arccosh",
-    "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asarray", "asin", "asinh", "atan", "atan2", "atanh",
-    "atomic_add", "atomic_and", "atomic_cas", "atomic_exchange", "atomic_max", "atomic_min", "atomic_or", "atomic_xor",
-    "autotune", "barrier", "benchmark", "bf16", "bitcast", "bool", "borrow", "capture", "cbrt", "ceil", "clip", "clz",
-    "copysign", "cos", "cosh", "cross", "ctz", "degrees", "derivative", "detach", "determinant", "device", "devices",
-    "diag", "divmod", "dot", "e", "empty", "erf", "erfc", "exp", "exp2", "expm1", "export", "export_target", "f8e4m3",
-    "f8e5m2", "f16", "f32", "f64", "floor", "fma", "fmod", "from_dlpack", "from_wgpu", "global_id", "grid_size",
-    "group_id", "group_max", "group_min", "group_scan", "group_size", "group_sum", "hypot", "i8", "i16", "i32", "i64",
-    "inf", "interop", "inverse", "isfinite", "isinf", "isnan", "kernel", "kernel_from_source", "lib", "local",
-    "local_id", "log", "log1p", "log2", "log10", "mat2", "mat2x3", "mat2x4", "mat3", "mat3x2", "mat3x4", "mat4",
-    "mat4x2", "mat4x3", "max", "maximum", "min", "minimum", "nan", "norm", "normalize", "num_groups", "outer", "pi",
-    "popcount", "pow", "power", "profile", "radians", "random", "raw_kernel", "rint", "round", "rsqrt", "shared",
-    "sign", "signbit", "sin", "sinh", "sqrt", "subgroup_ballot", "subgroup_lane", "subgroup_max", "subgroup_min",
-    "subgroup_scan", "subgroup_shuffle", "subgroup_size", "subgroup_sum", "tan", "tanh", "tile", "to_wgpu", "trace",
-    "trunc", "u8", "u16", "u32", "u64", "unroll", "vec2", "vec3", "vec4", "vjp", "where", "zeros",
+    "Saved", "Timing", "TunedKernel", "Vector", "__version__", "abs", "absolute", "acos", "acosh", "angle", "arccos",
+    "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asarray", "asin", "asinh", "atan", "atan2",
+    "atanh", "atomic_add", "atomic_and", "atomic_cas", "atomic_exchange", "atomic_max", "atomic_min", "atomic_or",
+    "atomic_xor", "autotune", "barrier", "benchmark", "bf16", "bitcast", "bool", "borrow", "c64", "c128", "capture",
+    "cbrt", "ceil", "clip", "clz", "conj", "conjugate", "copysign", "cos", "cosh", "cross", "ctz", "degrees",
+    "derivative", "detach", "determinant", "device", "devices", "diag", "divmod", "dot", "e", "empty", "erf", "erfc",
+    "exp", "exp2", "expm1", "export", "export_target", "f8e4m3", "f8e5m2", "f16", "f32", "f64", "floor", "fma", "fmod",
+    "from_dlpack", "from_wgpu", "global_id", "grid_size", "group_id", "group_max", "group_min", "group_scan",
+    "group_size", "group_sum", "hypot", "i8", "i16", "i32", "i64", "imag", "inf", "interop", "inverse", "isfinite",
+    "isinf", "isnan", "kernel", "kernel_from_source", "lib", "local", "local_id", "log", "log1p", "log2", "log10",
+    "mat2", "mat2x3", "mat2x4", "mat3", "mat3x2", "mat3x4", "mat4", "mat4x2", "mat4x3", "max", "maximum", "min",
+    "minimum", "nan", "norm", "normalize", "num_groups", "outer", "pi", "popcount", "pow", "power", "profile",
+    "radians", "random", "raw_kernel", "real", "rint", "round", "rsqrt", "shared", "sign", "signbit", "sin", "sinh",
+    "sqrt", "subgroup_ballot", "subgroup_lane", "subgroup_max", "subgroup_min", "subgroup_scan", "subgroup_shuffle",
+    "subgroup_size", "subgroup_sum", "tan", "tanh", "tile", "to_wgpu", "trace", "trunc", "u8", "u16", "u32", "u64",
+    "unroll", "vec2", "vec3", "vec4", "view_as_complex", "view_as_real", "vjp", "where", "zeros",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import kernelpy as kp
 from kernelpy.backends import cache
-from kernelpy.ir.types import DTYPES
+from kernelpy.ir.types import ALL_DTYPES
 from kernelpy.runtime.devices import survey
 
 _LIBRARIES = ("numpy", "ml_dtypes", "llvmlite", "wgpu", "cupy-cuda12x", "cupy-cuda13x", "cupy", "hypothesis")
@@ -29,7 +29,7 @@ def _describe_device(device: kp.Device | kp.DeviceError) -> list[str]:
     return [
         device.info["adapter"] + " (software)" * device.is_software,
         f"driver: {device.info['driver']}",
-        f"dtypes: {' '.join(str(dtype) for dtype in DTYPES if device.supports(dtype))}",
+        f"dtypes: {' '.join(str(dtype) for dtype in ALL_DTYPES if device.supports(dtype))}",
     ]
 
 

@@ -21,7 +21,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
@@ -108,10 +108,12 @@ class Buffer:
     strides: tuple[Value, ...]
     type: ArrayType | None = None
     slot: int = -1
+    is_complex: bool = False  # its last axis has the two parts of a number, which on a GPU are an aligned pack
 
     @property
     def has_aligned_rows(self) -> bool:
-        return self.type is not None and self.type.layout is Layout.ALIGNED and self.type.ndim > 0
+        is_aligned = self.type is not None and self.type.layout is Layout.ALIGNED and self.type.ndim > 0
+        return is_aligned and not self.is_complex
 
     @property
     def size(self) -> int:
@@ -366,6 +368,8 @@ def interned_position(id: Id, axis: int, dtype: DType, group_size: int) -> Posit
 
 def fixed_buffer(dtype: DType, name: str, space: Space, shape: Sequence[int], index_type: DType) -> Buffer:
     """A shared or local array in C order."""
+    if dtype.is_complex:
+        return replace(fixed_buffer(dtype.real, name, space, (*shape, 2), index_type), is_complex=True)
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     lengths, steps = (tuple(const(index_type, n) for n in numbers) for numbers in (shape, strides))
     return Buffer(dtype, name, space, lengths, steps)

@@ -38,6 +38,8 @@ def _round_to_odd(rounded: Array, error: Array) -> Array:
 
 
 def cast(x: Array, dtype: np.dtype[Any]) -> Array:
+    if x.dtype.kind == "c" and dtype.kind not in "cb":
+        raise TypeError(f"a cast to {dtype} would drop the imaginary part; take .real, .imag or abs() first")
     with np.errstate(all="ignore"):
         if is_float(x.dtype) and dtype.kind in "iu":
             wide, limits = x.astype(np.float64), np.iinfo(dtype)

@@ -20,7 +20,7 @@ class DType:
     """A scalar type. Calling one casts, in a kernel and outside."""
 
     name: str
-    kind: str  # NumPy's letters: b, i, u, f; and V for no value
+    kind: str  # NumPy's letters: b, i, u, f, c; and V for no value
     itemsize: int
 
     @cached_property
@@ -41,6 +41,25 @@ class DType:
         return self.kind == "f"
 
     @cached_property
+    def is_complex(self) -> bool:
+        return self.kind == "c"
+
+    @cached_property
+    def is_inexact(self) -> bool:
+        """Whether it is a float or complex."""
+        return self.kind in "fc"
+
+    @cached_property
+    def real(self) -> DType:
+        """The float of each part of a complex type. Any other type is its own."""
+        return _PARTS.get(self.name, self)
+
+    @cached_property
+    def complex(self) -> DType:
+        """The complex type to which it promotes."""
+        return python_complex if self.real is python_float else c128 if self.real is f64 else c64
+
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in "iu"
 
@@ -59,13 +78,13 @@ class DType:
 
     @cached_property
     def min(self) -> Any:
-        """The lowest finite value."""
-        return -self.max if self.is_float else -self.max - 1 if self.kind == "i" else 0
+        """The lowest finite value, or that of a part."""
+        return -self.max if self.is_inexact else -self.max - 1 if self.kind == "i" else 0
 
     @cached_property
     def max(self) -> Any:
-        """The highest finite value."""
-        if self.is_float:
+        """The highest finite value, or that of a part."""
+        if self.is_inexact:
             return _ML_GREATEST.get(self.name) or float(np.finfo(self.dtype).max)
         return 1 if self.kind == "b" else 2 ** (self.bits - (self.kind == "i")) - 1
 
@@ -79,7 +98,12 @@ class DType:
         """The signed integer of the same width."""
         return integer("i", self.bits)
 
-    def __call__(self, value: Any = 0) -> Any:
+    def __call__(self, value: Any = 0, imag: Any = None) -> Any:
+        if imag is not None:
+            if not self.is_complex:
+                raise TypeError(f"{self} is real, so it takes no imaginary part")
+            parts = np.broadcast_arrays(self.real(value), self.real(imag))
+            return np.stack(parts, axis=-1).view(self.dtype)[..., 0][()]
         if type(value) is int and self.is_integer:
             return self.dtype.type(value)
         return numerics.cast(np.asarray(value), self.dtype)[()]
@@ -109,7 +133,7 @@ class PackType(DType):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PythonType(DType):
-    """Python's int or float, whose width is the compiler's to choose. It promotes as `usual` does.
+    """Python's int, float or complex, whose width is the compiler's to choose. It promotes as `usual` does.
 
     Only the front end writes these. `passes.pipeline.fix_widths` leaves none.
     """
@@ -132,13 +156,18 @@ f16 = DType("f16", "f", 2)
 bf16 = DType("bf16", "f", 2)
 f32 = DType("f32", "f", 4)
 f64 = DType("f64", "f", 8)
+c64 = DType("c64", "c", 8)
+c128 = DType("c128", "c", 16)
 void = DType("void", "V", 0)
 
-DTYPES = (bool_, i8, u8, i16, u16, i32, u32, i64, u64, f8e4m3, f8e5m2, f16, bf16, f32, f64)
+DTYPES = (bool_, i8, u8, i16, u16, i32, u32, i64, u64, f8e4m3, f8e5m2, f16, bf16, f32, f64)  # those of the IR
+ALL_DTYPES = (*DTYPES, c64, c128)
 python_float = PythonType("float", "f", 8, f32)
+python_complex = PythonType("complex", "c", 16, c64)
+_PARTS = {"c64": f32, "c128": f64, "complex": python_float}
 _PYTHON_INTS = {usual: PythonType(f"int_{usual}", "i", 8, usual) for usual in (i32, u32, i64, u64)}
-_BY_NAME = {dtype.name: dtype for dtype in DTYPES}
-_BY_NUMPY = {dtype.dtype: dtype for dtype in DTYPES if dtype.name not in numerics.ML_FLOATS}
+_BY_NAME = {dtype.name: dtype for dtype in ALL_DTYPES}
+_BY_NUMPY = {dtype.dtype: dtype for dtype in ALL_DTYPES if dtype.name not in numerics.ML_FLOATS}
 _BY_ML_NAME = {theirs: _BY_NAME[ours] for ours, theirs in numerics.ML_FLOATS.items()}
 
 

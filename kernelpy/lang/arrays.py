@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
+from kernelpy.ir.complex import as_written
 from kernelpy.ir.nodes import Buffer, Const, Message, Value, const
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType, bool_, fixed, i32, is_python_int
@@ -21,6 +22,7 @@ from kernelpy.lang.scalars import (
     cast,
     convert,
     describe,
+    is_complex,
     require_range,
     select,
     typed,
@@ -50,7 +52,7 @@ class ArrayView:
     _ATTRIBUTES = ("shape", "ndim", "size", "dtype")
 
     def __init__(self, buffer: Buffer, picks: tuple[Pick, ...] | None = None, handle: Handle | None = None) -> None:
-        self.buffer = buffer
+        self.buffer = buffer = as_written(buffer)
         self.is_whole = picks is None
         self.picks = tuple(Span(0, 1, length) for length in buffer.shape) if picks is None else picks
         self.spans = {axis: pick for axis, pick in enumerate(self.picks) if isinstance(pick, Span)}
@@ -146,6 +148,9 @@ class ArrayView:
     def storable(self, value: object) -> Value:
         number = as_number(value)
         is_float = number.dtype.is_float if isinstance(number, Scalar) else isinstance(number, float)
+        if is_complex(number) and not self.dtype.is_complex:
+            reason = f"cannot store a complex number in {self.name}, which holds {self.dtype}"
+            raise CompileError(reason, "Store its .real, .imag or abs().")
         if is_float and self.dtype.is_integer:
             raise CompileError(
                 f"storing a float in {self.name}, which holds {self.dtype}, needs a cast",
@@ -210,7 +215,7 @@ def checked_index(item: object, length: Value, subject: str, details: tuple[Valu
     """`item` as an offset from the start of an axis, in the type of `length`."""
     number = as_number(item)
     given = number.value.dtype if isinstance(number, Scalar) else fixed(common_type([], [number]))
-    if given is bool_ or given.is_float:
+    if given is bool_ or given.is_inexact:
         raise CompileError(f"an index must be an integer, but this is {describe(item)}", "Cast it with int(...).")
     b = current()
     wide = length.dtype if fixed(given).bits < length.dtype.bits else given

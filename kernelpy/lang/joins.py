@@ -17,7 +17,7 @@ from typing import Any
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Break, Cell, Const, broadcast, const
-from kernelpy.ir.types import DType, f32, fixed, python_float
+from kernelpy.ir.types import DType, f32, fixed, python_complex, python_float
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.frames import UNASSIGNED, Closure, Unreadable
 from kernelpy.lang.guards import constant_key
@@ -85,7 +85,7 @@ def plan_loop_entry(name: str, value: Any) -> Any:
     dtype, provisional = unify([number], joined_type)
     shape = number.value.shape if isinstance(number, Scalar) else ()
     provisional |= not isinstance(number, Scalar | bool)
-    return Slot(Cell(fixed(dtype) if provisional and dtype.is_float else dtype, name, shape), provisional)
+    return Slot(Cell(fixed(dtype) if provisional and dtype.is_inexact else dtype, name, shape), provisional)
 
 
 def replan(name: str, old: Any, values: Sequence[Any]) -> Any:
@@ -100,8 +100,8 @@ def replan(name: str, old: Any, values: Sequence[Any]) -> Any:
     if isinstance(old, Slot) and isinstance(new, Slot):
         # The loop's own guess says nothing about whether an enclosing loop is still guessing.
         is_guess_outside = isinstance(values[0], Scalar) and values[0].provisional
-        if new.provisional and new.cell.dtype is f32 and not is_guess_outside:  # it met nothing but Python's numbers
-            new.cell.dtype = python_float
+        if new.provisional and new.cell.dtype.real is f32 and not is_guess_outside:  # it met only Python's numbers
+            new.cell.dtype = python_complex if new.cell.dtype.is_complex else python_float
         new.provisional &= is_guess_outside
     return new
 

@@ -17,7 +17,7 @@ from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.types import DType, as_dtype
-from kernelpy.lang import iterables, messages, scalars
+from kernelpy.lang import complex_functions, iterables, messages, scalars
 from kernelpy.lang.costly_calls import check_call
 from kernelpy.lang.intrinsics import linear_algebra, maths
 from kernelpy.lang.iterables import items_of
@@ -30,7 +30,11 @@ from kernelpy.lang.vectors import Compound, Vector, componentwise, each, product
 Function = Callable[..., Any]
 
 
-def _cast(dtype: DType, x: Any = 0) -> Any:
+def _cast(dtype: DType, x: Any = 0, imag: Any = None) -> Any:
+    if imag is not None:
+        if not dtype.is_complex:
+            raise CompileError(f"{dtype} is real, so it takes no imaginary part", "Use kp.c64 or kp.c128.")
+        return each(scalars.pair, _cast(dtype.real, x), _cast(dtype.real, imag))
     return each(partial(scalars.cast, dtype=dtype), x)
 
 
@@ -78,6 +82,7 @@ _IMPLEMENTATIONS: dict[Any, Function] = {
     **{function: partial(binary, op) for op, function in NUMPY_OPERATORS.items()},
     **{function: partial(compare, kind) for kind, function in ORDERINGS.items()},
     **{function: partial(compare, kind) for kind, function in zip(ORDERINGS, _NUMPY_ORDERINGS, strict=True)},
+    **complex_functions.IMPLEMENTATIONS,
     int: maths.to_int,
     float: maths.to_float,
     bool: maths.to_bool,
@@ -174,7 +179,7 @@ def _is_pure(function: Any) -> bool:
     if isinstance(owner, dict):
         return function.__name__ in ("get", *_VIEWS)
     is_maths = getattr(math, function.__name__, None) is function  # from 3.15 on, `math.integer` owns some
-    return is_maths or isinstance(owner, int | float | str | tuple)
+    return is_maths or isinstance(owner, int | float | complex | str | tuple)
 
 
 def _at_compile_time(function: Any, *args: Any) -> Any:

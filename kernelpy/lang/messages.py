@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,8 @@ def text_of(thing: Any, spec: str = "") -> Text:
     if isinstance(thing, Text):
         return thing
     check_format(spec)
+    if isinstance(thing, Scalar) and thing.dtype.is_complex:
+        return _complex_text(thing, spec)
     if isinstance(thing, Scalar):
         if "{" in spec or "}" in spec:  # it would end the hole in the template
             raise CompileError("a run-time number cannot be padded with braces", "Pad it with another character.")
@@ -56,6 +59,14 @@ def text_of(thing: Any, spec: str = "") -> Text:
     if isinstance(thing, ArrayView):
         raise CompileError("a kernel cannot print a whole array", thing._HINT)
     return Text(_escape(current().guards.observe(format, thing, spec)))
+
+
+def _complex_text(z: Scalar, spec: str) -> Text:
+    """As in Python, the precision and the notation apply to each part, and without them there are brackets."""
+    if not (given := re.fullmatch(r"[-+ ]?(z?#?[,_]?(\.\d+)?[eEfFgG]?)", spec)):
+        raise CompileError(f"a complex number cannot have the format {spec!r}", "Pad its .real and .imag instead.")
+    text = join([text_of(z.real, spec), text_of(z.imag, f"+{given[1]}"), Text("j")])
+    return text if spec else _called("", [text])
 
 
 def _called(name: str, arguments: list[Text]) -> Text:

@@ -15,12 +15,22 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.builder import evaluate
 from kernelpy.ir.ops import Op
-from kernelpy.ir.types import f64
+from kernelpy.ir.types import c128, f64
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.costly_calls import check_range
 from kernelpy.lang.iterables import RuntimeRange, items_of
 from kernelpy.lang.messages import Text
-from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, describe, is_number, negate, power
+from kernelpy.lang.scalars import (
+    Scalar,
+    apply,
+    as_number,
+    constant_int,
+    describe,
+    is_number,
+    negate,
+    operation_type,
+    power,
+)
 from kernelpy.lang.tracer import current
 from kernelpy.lang.vectors import Compound, componentwise, each
 
@@ -79,6 +89,10 @@ def binary(op: Op, left: Any, right: Any) -> Any:
 
 def _of_literals(op: Op, a: Any, b: Any) -> Any:
     """Python's answer, or the kernel's where Python would raise or turn complex."""
+    if isinstance(a, complex) or isinstance(b, complex):
+        operation_type(op, c128)
+        with np.errstate(all="ignore"):
+            return NUMPY_OPERATORS[op](complex(a), complex(b)).item()
     are_integers = isinstance(a, int) and isinstance(b, int)
     if are_integers:
         limits.LITERAL_BITS.check(_least_bits(op, a, b))

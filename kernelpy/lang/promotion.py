@@ -15,7 +15,7 @@ from kernelpy.ir.nodes import Const, const
 from kernelpy.ir.types import DType, PythonType, bool_, f32, f64, fixed, i32, i64, integer, python_int, u64
 from kernelpy.lang.tracer import current
 
-Literal = bool | int | float
+Literal = bool | int | float | complex
 
 
 def promote(a: DType, b: DType) -> DType:
@@ -23,6 +23,8 @@ def promote(a: DType, b: DType) -> DType:
         return a
     if a is bool_:
         return b
+    if a.is_complex or b.is_complex:
+        return promote(a.real, b.real).complex
     if isinstance(a, PythonType) or isinstance(b, PythonType):
         return _promote_python(*sorted((a, b), key=lambda dtype: (isinstance(dtype, PythonType), dtype.is_float)))
     if a.is_float != b.is_float:
@@ -60,9 +62,11 @@ def float_for(dtype: DType) -> DType:
 def common_type(dtypes: Sequence[DType], literals: Sequence[Literal] = ()) -> DType:
     """A literal takes the type of the other operands, if that is of its kind or a higher one."""
     dtype = reduce(promote, dtypes, bool_)
-    if not dtype.is_float and any(isinstance(literal, float) for literal in literals):
-        return float_for(dtype)
-    integers = [literal for literal in literals if not isinstance(literal, bool)]
+    if not dtype.is_inexact and any(isinstance(literal, float | complex) for literal in literals):
+        dtype = float_for(dtype)
+    if any(isinstance(literal, complex) for literal in literals):
+        return dtype.complex
+    integers = [literal for literal in literals if isinstance(literal, int) and not isinstance(literal, bool)]
     if dtype is bool_ and integers:
         fitting = (t for t in (current().default_int, i64) if all(t.min <= n <= t.max for n in integers))
         return current().python_type(next(fitting, u64)) if max(integers) <= i64.max else u64
@@ -81,6 +85,8 @@ def literal_const(literal: Literal, dtype: DType) -> Const:
     """`literal` as a constant of `dtype`, or an error if it is out of range."""
     if dtype is bool_:
         return const(bool_, bool(literal))
+    if dtype.is_complex or isinstance(literal, complex):
+        return const(dtype, complex(*(literal_const(part, dtype.real).value for part in (literal.real, literal.imag))))
     if dtype.is_integer and isinstance(literal, float):
         return const(dtype, literal)
     if dtype.is_integer:

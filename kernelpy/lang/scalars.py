@@ -9,7 +9,8 @@ import numpy as np
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Const, Message, Value, const
+from kernelpy.ir.complex import COMPLEX, IMAG, REAL
+from kernelpy.ir.nodes import Buffer, Const, Instr, Message, Value, const, constants
 from kernelpy.ir.ops import Op
 from kernelpy.ir.tiles import Operands, Transpose
 from kernelpy.ir.types import DType, as_dtype, bool_, f32, fixed, is_python_int, python_float, u64
@@ -18,6 +19,11 @@ from kernelpy.lang.tracer import current, intrinsic
 
 _OF_BITS = (ops.POPCOUNT, ops.CLZ, ops.CTZ)  # their results depend on the width
 _MAX_MULTIPLIED_POWER = 4  # beyond it, rounding errors could pass the bound that `pow` keeps
+_SYMBOLS = {ops.FLOORDIV: "//", ops.MOD: "%", ops.AND: "&", ops.OR: "|", ops.XOR: "^", ops.NOT: "~"}
+_SYMBOLS |= {ops.SHL: "<<", ops.SHR: ">>"}
+_PARTS_HINT = "Use .real, .imag or abs()."
+
+ON_COMPLEX: dict[Op, Callable[..., Scalar]] = {}  # the definitions in `lang.complex`
 
 
 def _operator(op: Op, *, swapped: bool = False) -> Callable[[Scalar, Any], Scalar]:
@@ -37,7 +43,7 @@ class Scalar:
 
     __slots__ = ("provisional", "value")
     __array_ufunc__ = None  # NumPy scalars defer to the reflected operators
-    _ATTRIBUTES = ("dtype", "astype", "shape", "ndim", "T")
+    _ATTRIBUTES = ("dtype", "astype", "shape", "ndim", "T", "real", "imag", "conjugate", "conj")
 
     def __init__(self, value: Value, provisional: bool = False) -> None:
         self.value = value
@@ -60,6 +66,20 @@ class Scalar:
         if not self.shape:
             return self
         return tile_op(ops.TILE_TRANSPOSE, Transpose(self.shape[1], self.shape[0], self.value), self.value.dtype)
+
+    @property
+    def real(self) -> Scalar:
+        return Scalar(_part(self.value, REAL), self.provisional)
+
+    @property
+    def imag(self) -> Scalar:
+        return Scalar(_part(self.value, IMAG), self.provisional) if self.dtype.is_complex else _zero_like(self)
+
+    @intrinsic
+    def conjugate(self) -> Scalar:
+        return pair(self.real, -self.imag) if self.dtype.is_complex else self
+
+    conj = conjugate
 
     @intrinsic
     def astype(self, dtype: object) -> Scalar:
@@ -107,6 +127,35 @@ class Scalar:
 Number = Scalar | Literal
 
 
+def pair(real: object, imag: object) -> Scalar:
+    """The complex number with these parts."""
+    parts = [as_number(real), as_number(imag)]
+    dtype, provisional = unify([*parts, 0j])
+    values = tuple(convert(part, dtype.real) for part in parts)
+    if all(isinstance(value, Const) for value in values):
+        return Scalar(const(dtype, complex(*constants(values))), provisional)
+    return Scalar(current().instruction(COMPLEX, values, dtype), provisional)
+
+
+def _part(value: Value, which: Op) -> Value:
+    """It looks through casts, so that a part which is a constant is known as one."""
+    b, dtype = current(), value.dtype.real
+    if not value.dtype.is_complex:
+        return value if which is REAL else const(dtype, 0)
+    if isinstance(value, Const):
+        return const(dtype, value.value.real if which is REAL else value.value.imag)
+    if isinstance(value, Instr) and value.op is COMPLEX:
+        return value.args[which is IMAG]
+    if isinstance(value, Instr) and value.op is ops.CAST:
+        return b.cast(_part(value.args[0], which), dtype)
+    return b.instruction(which, (value,), dtype)
+
+
+def _zero_like(x: Scalar) -> Scalar:
+    zero = Scalar(const(x.value.dtype, 0), x.provisional)
+    return Scalar(current().emit(ops.SELECT, (x == x).value, zero.value, zero.value)) if x.shape else zero
+
+
 def describe(thing: object) -> str:
     if isinstance(thing, Scalar):
         return f"a {thing.shape} tile of {thing.dtype}" if thing.shape else f"a value of type {thing.dtype}"
@@ -114,14 +163,18 @@ def describe(thing: object) -> str:
 
 
 def is_number(thing: object) -> bool:
-    return isinstance(thing, Scalar | int | float | np.generic)
+    return isinstance(thing, Scalar | int | float | complex | np.generic)
+
+
+def is_complex(thing: object) -> bool:
+    return thing.dtype.is_complex if isinstance(thing, Scalar) else isinstance(thing, complex | np.complexfloating)
 
 
 def as_number(thing: object) -> Number:
     """A NumPy scalar becomes a typed constant."""
     if isinstance(thing, np.generic):
         return Scalar(const(as_dtype(thing.dtype), thing))
-    if isinstance(thing, Scalar | int | float):
+    if isinstance(thing, Scalar | int | float | complex):
         return thing
     raise CompileError(f"expected a number, but this is {describe(thing)}", getattr(type(thing), "_HINT", ""))
 
@@ -162,8 +215,15 @@ def require_range(number: Number, least: int, most: int, purpose: str, dtype: DT
         current().emit(ops.CHECK_RANGE, number.value, *limits, target=Message(text, OverflowError))
 
 
+def require_real(number: Number) -> None:
+    if is_complex(number):
+        raise CompileError("a complex number cannot be cast to a real type", _PARTS_HINT)
+
+
 def cast(thing: object, dtype: DType) -> Scalar:
     number = as_number(thing)
+    if not dtype.is_complex and dtype is not bool_:
+        require_real(number)
     if not isinstance(number, Scalar):
         return Scalar(literal_const(number, dtype))
     if number.value.dtype is python_float and dtype.is_integer:  # a constant has more digits than it would at run time
@@ -193,15 +253,15 @@ def unify(numbers: Sequence[Number], rule: Callable[..., DType] = common_type) -
     literals = [number for number in numbers if not isinstance(number, Scalar)]
     scalars = [number for number in numbers if isinstance(number, Scalar)]
     dtypes = [scalar.value.dtype for scalar in scalars]
-    guesses = [0.0 if scalar.dtype.is_float else 0 for scalar in scalars if scalar.provisional]
+    guesses = [{"f": 0.0, "c": 0j}.get(scalar.dtype.kind, 0) for scalar in scalars if scalar.provisional]
     if not (guesses and current().loops_guessing):
         return rule(dtypes, literals), False
     settled = [scalar.value.dtype for scalar in scalars if not scalar.provisional]
     # A float needs no help from a guess, and a guess that widened a 16-bit float could not be taken back.
-    has_float = any(dtype.is_float for dtype in settled)
-    dtype = rule(settled, literals) if has_float else joined_type(settled, literals + guesses)
-    if dtype is python_float and not has_float:  # most such variables end up as f32, and a right guess saves a reading
-        dtype = f32
+    if has_float := any(dtype.is_inexact for dtype in settled):
+        dtype = rule(settled, literals + [guess for guess in guesses if isinstance(guess, complex)])
+    elif (dtype := joined_type(settled, literals + guesses)).real is python_float:
+        dtype = fixed(dtype)  # most such variables end up as f32, and a right guess saves a reading
     try:
         current().guesses_overruled += rule(dtypes, literals) is not dtype
     except CompileError:
@@ -218,8 +278,12 @@ def updating(dtype: DType, operand: Any) -> Any:
 
 def operation_type(op: Op, dtype: DType) -> DType:
     """The type in which `op` works on operands of `dtype`."""
-    if dtype.kind in op.kinds:
+    if dtype.kind in op.kinds or (dtype.is_complex and op in ON_COMPLEX):
         return dtype
+    if dtype.is_complex:
+        if op in (ops.LT, ops.LE, ops.MIN, ops.MAX):
+            raise CompileError("complex numbers have no order", "Compare their .real, .imag or abs().")
+        raise CompileError(f"{_SYMBOLS.get(op, f'{op}()')} does not take complex numbers", _PARTS_HINT)
     if dtype.is_float:
         hint = "Cast with int(...) or kp.bitcast."
         raise CompileError(f"bit operations need integers, but this is {fixed(dtype)}", hint)
@@ -230,6 +294,9 @@ def apply(op: Op, *operands: object) -> Scalar:
     numbers = [as_number(operand) for operand in operands]
     dtype, provisional = unify(numbers)
     dtype = operation_type(op, dtype)
+    if dtype.is_complex:
+        value = ON_COMPLEX[op](*(cast(number, dtype) for number in numbers)).value
+        return Scalar(value, provisional and value.dtype.is_inexact)
     if op in _OF_BITS:
         dtype = fixed(dtype)
     elif op.rule is ops.Rule.TEST and dtype.is_integer and dtype is not u64:  # a comparison needs no common width
@@ -247,6 +314,8 @@ def power(base: object, exponent: object) -> Scalar:
     """`base ** exponent`, by multiplying where the exponent is a small constant."""
     numbers = as_number(base), as_number(exponent)
     dtype, provisional = unify(numbers)
+    if dtype.is_complex:
+        return apply(ops.POW, *numbers)
     x, y = (convert(number, operation_type(ops.POW, dtype)) for number in numbers)
     b = current()
     count = y.value if isinstance(y, Const) else 0

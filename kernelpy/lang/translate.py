@@ -12,6 +12,7 @@ from typing import Any
 from kernelpy import reflection
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
+from kernelpy.ir.complex import ComplexParam
 from kernelpy.ir.nodes import Buffer, Param, Program, Value
 from kernelpy.ir.types import DType
 from kernelpy.lang.arrays import ArrayView
@@ -20,7 +21,7 @@ from kernelpy.lang.guards import Guard
 from kernelpy.lang.intrinsics.derivatives import declared_derivative, with_derivative
 from kernelpy.lang.known_functions import implementation
 from kernelpy.lang.missing_functions import cannot_call, check_arguments, inlining
-from kernelpy.lang.scalars import Scalar, as_python, typed
+from kernelpy.lang.scalars import Scalar, as_python, pair, typed
 from kernelpy.lang.source import source_of
 from kernelpy.lang.statements import Statements
 from kernelpy.lang.structs import like
@@ -54,6 +55,8 @@ def _traced(argument: Any) -> Any:
     if isinstance(argument, tuple):
         items = list(map(_traced, argument))
         return argument if all(map(operator.is_, items, argument)) else like(argument, items)
+    if isinstance(argument, ComplexParam):
+        return pair(*map(_traced, argument.parts))
     if isinstance(argument, Param) and argument.is_python:
         return as_python(argument)
     return Scalar(argument) if isinstance(argument, Value) else argument

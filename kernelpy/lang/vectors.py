@@ -298,6 +298,7 @@ def _of_one_type(given: Sequence[Any]) -> list[Any]:
             raise usage_error(f"a component must be a number, but this is {describe(number)}", hint)
     if not any(isinstance(number, Scalar | np.generic) for number in numbers):
         kind = next((kind for kind in (bool, int) if all(isinstance(number, kind) for number in numbers)), float)
+        kind = complex if any(isinstance(number, complex) for number in numbers) else kind
         return list(map(kind, numbers))
     if not is_tracing():
         return list(map(np.result_type(*numbers).type, numbers))

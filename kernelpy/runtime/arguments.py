@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from kernelpy.ir.types import (
     fixed,
     i32,
     i64,
+    python_complex,
     python_float,
     python_int,
 )
@@ -153,6 +154,8 @@ class Arguments:
     def _scalar_type(self, annotation: Any, value: Any) -> DType:
         if isinstance(value, np.generic):
             natural, is_weak = as_dtype(value.dtype), False
+        elif isinstance(value, complex) or (annotation is complex and isinstance(value, int | float)):
+            natural, is_weak = self.default_float.complex, True
         elif isinstance(value, int | float):
             is_weak = not isinstance(value, bool)
             integer = self.default_int if i32.min <= value <= i32.max else i64
@@ -160,12 +163,15 @@ class Arguments:
         else:
             hint = _hint_for(value)
             raise TypeError(f"expected a NumPy array, a kp.Array or a number, but got {type(value).__name__}{hint}")
-        if annotation is float and is_weak:
+        if annotation is float and is_weak and not natural.is_complex:
             natural = self.default_float
-        if isinstance(annotation, DType) and is_weak and annotation.kind in ("f" if natural.is_float else "iuf"):
+        builtin, holders = {"f": (float, "fc"), "c": (complex, "c")}.get(natural.kind, (int, "iufc"))
+        if isinstance(annotation, DType) and is_weak and annotation.kind in holders:
             return annotation
-        if annotation is None or annotation is natural or annotation is (float if natural.is_float else int):
-            return natural if not is_weak or natural is f64 else python_float if natural is f32 else python_int(natural)
+        if annotation is None or annotation is natural or annotation is builtin:
+            if not is_weak or natural.real is f64:
+                return natural
+            return python_complex if natural.is_complex else python_float if natural is f32 else python_int(natural)
         raise TypeError(f"expected {_show(annotation)}, but got {natural} ({value!r})")
 
     def _mark_sharing(self, type: ArgumentType, value: object) -> ArgumentType:
@@ -179,9 +185,10 @@ class Arguments:
         slots: list[object] = [*self.grid]
         for value in self.values:
             if isinstance(value, ArrayArgument):
-                slots += [None, *value.view.shape, *[None] * len(value.view.shape)]
+                shape = (value.view.parts() if value.dtype.is_complex else value.view).shape
+                slots += [None, *shape, *[None] * len(shape)]
             elif value is not None:
-                slots.append(value.item())
+                slots += [None, None] if isinstance(value, np.complexfloating) else [value.item()]
         return {slot: number for slot, number in enumerate(slots) if isinstance(number, int)}
 
     def check_writes(self, written: Sequence[bool], written_names: Set[str]) -> None:
@@ -230,13 +237,16 @@ def _is_read_only(value: object) -> bool:
 
 def _is_double(parameter: Parameter, value: Any) -> bool:
     if isinstance(value, Array | np.ndarray | np.generic):
-        return value.dtype.kind == "f" and value.dtype.itemsize == 8 and not isinstance(parameter, Gradient)
-    return parameter.annotation is f64
+        return (value.dtype.kind, value.dtype.itemsize) in (("f", 8), ("c", 16)) and not isinstance(parameter, Gradient)
+    return isinstance(parameter.annotation, DType) and parameter.annotation.real is f64
 
 
 def _as_scalar(value: Any, dtype: DType) -> np.generic:
     if isinstance(value, np.generic):
         return value
+    if dtype.is_complex:
+        parts = (_as_scalar(part, dtype.real).item() for part in (value.real, value.imag))
+        return cast(np.generic, dtype(complex(*parts)))
     passed = fixed(dtype)
     if not passed.is_float and not passed.min <= value <= passed.max:
         raise OverflowError(f"{value} is out of range for {passed}")

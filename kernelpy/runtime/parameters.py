@@ -17,7 +17,7 @@ from kernelpy.lang.structs import is_struct
 from kernelpy.lang.vectors import Compound
 from kernelpy.runtime.arrays.array import Array, ArrayAnnotation
 
-Annotation = type | DType | ArrayAnnotation | None  # the types are Const, int, float, vectors and structs
+Annotation = type | DType | ArrayAnnotation | None  # the types are Const, int, float, complex, vectors and structs
 
 OPTIONS = ("device", "workgroup", "grid", "grads")
 
@@ -130,7 +130,7 @@ def meaning(annotation: Any, namespace: dict[str, Any], closure: dict[str, Any])
         return kind
     if annotation is Array or annotation is np.ndarray:
         return ArrayAnnotation()
-    if isinstance(annotation, ArrayAnnotation) or any(annotation is kind for kind in (Const, int, float)):
+    if isinstance(annotation, ArrayAnnotation) or any(annotation is kind for kind in (Const, int, float, complex)):
         return annotation  # type: ignore[no-any-return]
     if isinstance(annotation, DType | np.dtype) or issubclass(kind, np.generic):
         return as_dtype(annotation)

@@ -2,6 +2,7 @@
 
 The block is a row of 8-byte slots: the grid, then each argument in turn. A scalar takes one slot. An
 array takes its address, its shape, and its strides in elements. Constants and aliases take none.
+A complex scalar is two floats, and a complex array is its floats, with one more axis.
 
     scale[1000](2.0, x), where x has the shape (10, 100)   ->   1000 | 2.0 | address, 10, 100, 100, 1
 """
@@ -14,6 +15,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kernelpy.ir.complex import ComplexParam
 from kernelpy.ir.nodes import Buffer, Param, Program, Space, Value, const
 from kernelpy.ir.types import ArrayType, DType, Layout, PythonType, fixed, i32, i64
 
@@ -67,12 +69,22 @@ def declare(name: str, signature: Signature, names: Sequence[str]) -> tuple[Prog
         return tuple(Param(signature.default_int, next(slots), True, name=f"{stem}{axis}") for axis in range(count))
 
     def array(name: str, type: ArrayType) -> Buffer:
-        slot, shape = next(slots), sizes(f"{name}_shape", type.ndim)
+        is_complex = type.dtype.is_complex
+        rank = type.ndim + is_complex
+        slot, shape = next(slots), sizes(f"{name}_shape", rank)
         offset = i64 if type.far else i32
-        strides: list[Value] = [Param(offset, next(slots), name=f"{name}_stride{axis}") for axis in range(type.ndim)]
-        if strides and type.layout >= Layout.ROWS:
-            strides[-1] = const(offset, 1)
-        return Buffer(type.dtype, name, Space.GLOBAL, shape, tuple(strides), type, slot)
+        strides: list[Value] = [Param(offset, next(slots), name=f"{name}_stride{axis}") for axis in range(rank)]
+        if is_complex:
+            shape, strides[-1] = (*shape[:-1], const(signature.default_int, 2)), const(offset, 1)
+        if type.ndim and type.layout >= Layout.ROWS:
+            strides[type.ndim - 1] = const(offset, 1 + is_complex)
+        return Buffer(type.dtype.real, name, Space.GLOBAL, shape, tuple(strides), type, slot, is_complex)
+
+    def scalar(name: str, type: DType) -> Param:
+        if not type.is_complex:
+            return Param(fixed(type), next(slots), is_python=isinstance(type, PythonType), name=name)
+        real, imag = scalar(f"{name}_re", type.real), scalar(f"{name}_im", type.real)
+        return ComplexParam(fixed(type), real.slot, name=name, parts=(real, imag))
 
     grid = sizes("grid", signature.grid_rank)
     arguments: dict[str, Any] = {}
@@ -82,8 +94,7 @@ def declare(name: str, signature: Signature, names: Sequence[str]) -> tuple[Prog
         elif isinstance(type, Constant):
             arguments[parameter] = type.value
         elif isinstance(type, DType):
-            is_python = isinstance(type, PythonType)
-            arguments[parameter] = Param(fixed(type), next(slots), is_python=is_python, name=parameter)
+            arguments[parameter] = scalar(parameter, type)
         else:
             arguments[parameter] = array(parameter, type)
     arrays = tuple(dict.fromkeys(value for value in arguments.values() if isinstance(value, Buffer)))

@@ -20,12 +20,14 @@ from kernelpy.backends.compiling import Job, compiling
 from kernelpy.backends.device import SLOT_BYTES, Device, Executable, Launch, Storage, Translation
 from kernelpy.backends.hooks import current_hook, refuse_in_capture
 from kernelpy.backends.kinds import EMITTERS
+from kernelpy.ir.complex import as_written
 from kernelpy.ir.nodes import Buffer, Const, Param, Program, Space, const
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.printer import format_program
 from kernelpy.lang.arrays import ArrayView, Handle
 from kernelpy.lang.translate import translate
 from kernelpy.mathlib.library import definition
+from kernelpy.passes.complex import split_complex
 from kernelpy.passes.dead_code import may_report
 from kernelpy.passes.pipeline import fix_widths, optimise
 from kernelpy.passes.sizes import note_sizes
@@ -84,6 +86,7 @@ class Specialisation:
         arguments = arguments | {name: ArrayView(arguments[name], handle=handle) for name, handle in handles.items()}
         variables, signature = parameters.gathered(list(arguments.values())), self.signature
         self.guards = translate(function, variables, program, signature.default_int, signature.default_float)
+        program = split_complex(program)
         store_private_updates(program, self._assumed)
         program = make_updates_atomic(fix_widths(program, self._assumed))
         return program, {name for name, handle in handles.items() if handle.is_written}
@@ -153,7 +156,7 @@ class Specialisation:
     def _require_dtypes(self, device: Device) -> None:
         program = self.translation.unoptimised
         for array in program.arrays:
-            require_dtype(device, array.dtype, f"argument {array.name} of kernel {program.name}")
+            require_dtype(device, as_written(array).dtype, f"argument {array.name} of kernel {program.name}")
 
     def launch(
         self, device: Device, grid: tuple[int, ...], arguments: Arguments, run: Executable | None = None
@@ -214,10 +217,12 @@ class Specialisation:
         block = struct.pack(f"<{len(grid)}q", *grid)
         for value, declared in zip(arguments.values, self.declared, strict=True):
             if isinstance(value, ArrayArgument):
-                words = (value.copied_view(copies[value]) if value in copies else value.view).words()
+                words = (value.copied_view(copies[value]) if value in copies else value.view).words(value.dtype)
                 block += struct.pack(f"<{len(words)}q", *words)
+            elif isinstance(value, np.complexfloating):
+                block += b"".join(map(_slot, (value.real, value.imag), declared.parts))
             elif value is not None:
-                block += value.astype(declared.dtype.dtype).tobytes().ljust(SLOT_BYTES, b"\0")
+                block += _slot(value, declared)
         return block
 
     def _traffic(self, arguments: Arguments) -> int:
@@ -226,6 +231,10 @@ class Specialisation:
             math.prod(array.uploaded_shape()) * array.dtype.itemsize * (is_read + is_written)
             for array, is_read, is_written in zip(arguments.arrays, self.read, self.written, strict=True)
         )
+
+
+def _slot(number: np.generic, param: Param) -> bytes:
+    return number.astype(param.dtype.dtype).tobytes().ljust(SLOT_BYTES, b"\0")
 
 
 def argument_in(block: bytes, param: Param) -> Const:

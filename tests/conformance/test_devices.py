@@ -18,7 +18,7 @@ def test_a_device_describes_itself(device):
     assert kp.device(device.name) is device is kp.device(f"{device.name}:0")
     assert device.info["adapter"] and isinstance(device.info["driver"], str)
     assert device.info["limits"]["workgroup_threads"] >= 256
-    assert not device.supports(np.complex64)
+    assert not device.supports(np.datetime64)
     assert all(device.supports(dtype) for dtype in DTYPES if device.family != "webgpu" or dtype.itemsize < 8)
 
 

@@ -141,7 +141,7 @@ def test_unsupported_python(body, pattern):
         ("v = kp.global_id(1)", "axis 1.*1-D"),
         ("v = kp.local(len(x), kp.f32)", "compile time"),
         ("v = kp.local(0, kp.f32)", "shape"),
-        ("v = kp.local(4, np.complex64)", "no dtype complex64"),
+        ("v = kp.local(4, np.object_)", "no dtype object"),
         ("kp.atomic_or(x, 0, 1)", "does not take f32"),
         ("kp.atomic_add(n[0], 0, 1)", "needs an array"),
         ("kp.atomic_add(kp.local(1, kp.i32), 0, 1)", "global or shared"),

@@ -126,7 +126,7 @@ def test_the_defaults_are_f32_on_the_cpu():
         ([None], kp.f32, TypeError),
         ([1j], kp.f32, TypeError),
         (np.ma.array([1], mask=[True]), None, TypeError),
-        ([1], "complex64", TypeError),
+        ([1], "datetime64[s]", TypeError),
         ([300], kp.u8, OverflowError),
         ([-1, 2**63], None, OverflowError),
         ([[1], [1, 2]], None, ValueError),

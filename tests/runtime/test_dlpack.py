@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -182,11 +183,17 @@ def test_a_copy_on_cuda(device):
     assert_same(copy, counting(2, 3).T)
 
 
+def with_four_lanes(**options):
+    capsule = np.zeros(4, np.float32).__dlpack__()
+    dlpack._opened(capsule).tensor.lanes = 4
+    return capsule
+
+
 def test_what_cannot_be_exchanged():
     with pytest.raises(TypeError, match="list does not support DLPack"):
         kp.from_dlpack([1])
     with pytest.raises(BufferError, match="no dtype"):
-        kp.from_dlpack(np.zeros(1, np.complex64))
+        kp.from_dlpack(SimpleNamespace(__dlpack__=with_four_lanes, __dlpack_device__=lambda: (1, 0)))
     with pytest.raises(BufferError, match="not aligned"):
         kp.from_dlpack(np.zeros(9, np.uint8)[1:].view(np.int32))
     with pytest.raises(ValueError, match="no streams"):

@@ -1,7 +1,7 @@
 import re
 
 import kernelpy as kp
-from kernelpy.ir.types import DTYPES
+from kernelpy.ir.types import ALL_DTYPES
 
 
 def test_the_manuals_table_of_dtypes_is_what_devices_say(device, request):
@@ -15,4 +15,4 @@ def test_the_manuals_table_of_dtypes_is_what_devices_say(device, request):
         return set(re.findall("`(.*?)`", cell)) <= features if cell.startswith("With") else cell == "Yes"
 
     stated = {name: holds(row[column]) for row in rows for name in row[0].split(", ")}
-    assert stated == {str(dtype): device.supports(dtype) for dtype in DTYPES}
+    assert stated == {str(dtype): device.supports(dtype) for dtype in ALL_DTYPES}

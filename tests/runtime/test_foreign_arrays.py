@@ -156,7 +156,7 @@ def test_overlap_is_seen_across_libraries():
     [
         (lambda x: x.to_sparse(), "not a strided view"),
         (lambda x: x.to("meta"), "is on meta"),
-        (lambda x: x.to(torch.complex64), "no dtype complex64"),
+        (lambda x: x.to(torch.float8_e5m2fnuz), "no dtype float8_e5m2fnuz"),
         (lambda x: x.to(torch.complex64).conj().imag, "negated lazily"),
         (lambda x: torch.frombuffer(bytearray(200), dtype=x.dtype, offset=1, count=48).view(6, 8), "not aligned"),
     ],

@@ -13,6 +13,7 @@ import kernelpy as kp
 INTEGERS = (kp.i8, kp.u8, kp.i16, kp.u16, kp.i32, kp.u32, kp.i64, kp.u64)
 FLOATS = (kp.f16, kp.bf16, kp.f32, kp.f64)
 DTYPES = (kp.bool, *INTEGERS, *FLOATS)
+COMPLEX = (kp.c64, kp.c128)
 SIZES = (0, 1, 2, 3, 4, 5, 15, 16, 17, 63, 64, 65, 255, 256, 257, 1000, 1024, 4099)
 
 
@@ -35,6 +36,11 @@ def counting(*shape, dtype=np.int32):
 def small_numbers(shape, dtype=np.int32, below=100, seed=0):
     """Random whole numbers from 0, which every dtype holds exactly."""
     return np.random.default_rng(seed).integers(0, 2 if dtype == kp.bool else below, shape).astype(dtype)
+
+
+def small_complex(shape, dtype=kp.c64, seed=0):
+    """Random numbers with whole parts from -4 to 4, so that their sums and products are exact."""
+    return dtype(*(small_numbers(shape, below=9, seed=2 * seed + part) - 4 for part in range(2)))
 
 
 def random_bits(count, dtype):
@@ -89,6 +95,9 @@ def assert_same(actual, expected, label="", operands=()):
     actual = np.asarray(actual)
     expected = expected if isinstance(expected, np.ndarray) else np.array(expected, actual.dtype)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), label
+    if actual.dtype.kind == "c":
+        assert_same(actual.real, expected.real, f"{label} real", operands)
+        return assert_same(actual.imag, expected.imag, f"{label} imag", operands)
     bits = f"u{actual.itemsize}"
     with np.errstate(invalid="ignore"):
         agrees = (actual.view(bits) == expected.view(bits)) | ((actual != actual) & (expected != expected))

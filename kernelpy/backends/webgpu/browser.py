@@ -40,7 +40,7 @@ class Browser(Device):
         super().__init__("browser", "WebGPU with its default limits", "any", LIMITS, is_software=False)
 
     def supports(self, dtype: object) -> bool:
-        return super().supports(dtype) and as_dtype(dtype).bits < 64
+        return super().supports(dtype) and as_dtype(dtype).real.bits < 64
 
     def _compile(self, translation: Translation) -> Executable:
         self._require_room(translation.unoptimised)

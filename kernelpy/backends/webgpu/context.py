@@ -59,7 +59,7 @@ class WebGpuContext(GpuDevice):
         return "webgpu"
 
     def supports(self, dtype: object) -> bool:
-        return super().supports(dtype) and capabilities.NEEDED_FOR.get(as_dtype(dtype), set()) <= self._features
+        return super().supports(dtype) and capabilities.NEEDED_FOR.get(as_dtype(dtype).real, set()) <= self._features
 
     def _create_buffer(self, nbytes: int) -> Block:
         with failures.translating(self.name, f"allocate {nbytes} bytes"):

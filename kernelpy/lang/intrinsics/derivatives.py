@@ -10,9 +10,9 @@ from kernelpy import reflection
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.traversal import instructions
-from kernelpy.ir.types import f32, f64
 from kernelpy.lang.arrays import ArrayView
-from kernelpy.lang.scalars import Scalar, as_number, convert, describe, is_number
+from kernelpy.lang.complex.parts import with_slope
+from kernelpy.lang.scalars import Scalar, describe, is_complex, is_number
 from kernelpy.lang.tracer import F, current, intrinsic, is_tracing
 
 Call = Callable[[list[Any], dict[str, Any]], Any]
@@ -55,7 +55,7 @@ def flat_at_zero(x: Any) -> Any:
     if not (_is_float(x) and current().program.marks_derivatives):
         return x
     b = current()
-    return Scalar(b.emit(ops.SELECT, b.emit(ops.EQ, x.value, 0), _detached(x).value, x.value), x.provisional)
+    return Scalar(b.emit(ops.SELECT, (x == 0).value, _detached(x).value, x.value), x.provisional)
 
 
 def _detached(x: Any) -> Any:
@@ -86,9 +86,10 @@ def with_derivative(helper: FunctionType, body: Call, slopes: Call, args: list[A
 
     def tied(number: Scalar, row: Any) -> Scalar:
         for x, slope in slopes_in(row):
-            wide = f64 if f64 in (number.dtype, x.dtype) else f32
-            operands = (convert(as_number(each), wide) for each in (number, x, slope))
-            number = Scalar(b.cast(b.emit(ops.WITH_SLOPE, *operands), number.dtype))
+            if not number.dtype.is_complex and (x.dtype.is_complex or is_complex(slope)):
+                reason = f"{subject} gives a complex slope for a real result, which is not analytic"
+                raise CompileError(reason, "Pass .real and .imag as two arguments, and give a real slope for each.")
+            number = with_slope(number, x, slope)
         return number
 
     parts = list(_pairs(result, rows, subject, are_rows=True))
@@ -101,7 +102,7 @@ def with_derivative(helper: FunctionType, body: Call, slopes: Call, args: list[A
 
 
 def _is_float(thing: object) -> bool:
-    return isinstance(thing, Scalar) and thing.dtype.is_float
+    return isinstance(thing, Scalar) and thing.dtype.is_inexact
 
 
 def _map(function: Callable[[Scalar], Scalar], thing: Any) -> Any:

@@ -21,6 +21,7 @@ from kernelpy.ir.nodes import Const, Message, Value
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import as_dtype, bool_, f32, f64, fixed, i64, u64
 from kernelpy.lang import scalars
+from kernelpy.lang.complex import arithmetic
 from kernelpy.lang.intrinsics.quotients import rounded_quotient
 from kernelpy.lang.intrinsics.tiles.shapes import full
 from kernelpy.lang.iterables import items_of
@@ -34,11 +35,26 @@ Function = Callable[..., Any]
 
 
 def _is_literal(x: object) -> bool:
-    return isinstance(x, int | float) and not isinstance(x, np.generic)
+    return isinstance(x, int | float | complex) and not isinstance(x, np.generic)
 
 
 def _is_float(x: Any) -> bool:
     return x.dtype.is_float if isinstance(x, Scalar) else isinstance(x, float) or numerics.is_float(np.asarray(x).dtype)
+
+
+def _is_complex(x: Any) -> bool:
+    return scalars.is_complex(x) or (isinstance(x, np.ndarray) and x.dtype.kind == "c")
+
+
+def _on_host(function: Function, *operands: Any) -> Any:
+    """NumPy's function, of which the result is a literal if all the operands are."""
+    with np.errstate(all="ignore"):
+        result = function(*operands)
+    return result.item() if all(map(_is_literal, operands)) else result
+
+
+def _is_traced(*operands: Any) -> bool:
+    return is_tracing() and not all(map(_is_literal, operands))
 
 
 def _with_infinity(x: Any) -> Any:
@@ -54,6 +70,10 @@ def _constant_like(x: Any, answer: bool) -> Any:
 def _apply(op: Op, *operands: Any) -> Any:
     if len(operands) != op.arity:
         raise TypeError(f"{op}() takes {op.arity} {'argument' if op.arity == 1 else 'arguments'}")
+    if any(map(_is_complex, operands)) and not _is_traced(*operands):
+        if op not in scalars.ON_COMPLEX:
+            raise TypeError(f"{op}() does not take complex numbers")
+        return _on_host(np.divide if op is ops.DIV else getattr(np, op.name), *operands)
     if all(map(_is_literal, operands)) and "f" in op.kinds:
         if "i" in op.kinds and all(isinstance(x, int) for x in operands) and op in _ON_PYTHON_INTS:
             return _ON_PYTHON_INTS[op](*operands)
@@ -81,7 +101,7 @@ def _intrinsic_for(op: Op, doc: str = "") -> Function:
 
 def _rounding(op: Op) -> Function:
     def function(x: Any) -> Any:
-        return _apply(op, x) if _is_float(x) else x
+        return _apply(op, x) if _is_float(x) or _is_complex(x) else x
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = f"`{op}` as in NumPy: a float stays a float."
@@ -189,13 +209,15 @@ def round(x: Any) -> Any:
 @componentwise
 def isnan(x: Any) -> Any:
     """Whether `x` is NaN."""
-    return _apply(ops.ISNAN, x) if _is_float(x) else _constant_like(x, False)
+    return _apply(ops.ISNAN, x) if _is_float(x) or _is_complex(x) else _constant_like(x, False)
 
 
 @intrinsic
 @componentwise
 def isinf(x: Any) -> Any:
     """Whether `x` is infinite, of either sign."""
+    if _is_complex(x):
+        return isinf(x.real) | isinf(x.imag)
     return abs(_with_infinity(x)) == math.inf if _is_float(x) else _constant_like(x, False)
 
 
@@ -203,6 +225,8 @@ def isinf(x: Any) -> Any:
 @componentwise
 def isfinite(x: Any) -> Any:
     """Whether `x` is neither infinite nor NaN."""
+    if _is_complex(x):
+        return isfinite(x.real) & isfinite(x.imag)
     return abs(_with_infinity(x)) < math.inf if _is_float(x) else _constant_like(x, True)
 
 
@@ -216,10 +240,40 @@ def signbit(x: Any) -> Any:
 @intrinsic
 @componentwise
 def sign(x: Any) -> Any:
-    """-1, 0 or 1 in the type of `x`, or NaN."""
+    """-1, 0 or 1 in the type of `x`, or NaN. Of a complex number, it is `x / abs(x)`."""
+    if _is_complex(x):
+        return arithmetic.sign(as_number(x)) if _is_traced(x) else _on_host(np.sign, x)
     if _is_float(x):
         return where(isnan(x), x, where(x == 0, abs(x), copysign(1, x)))
     return where(x < 0, ~(x & 0), min(x, 1))
+
+
+@intrinsic
+@componentwise
+def real(z: Any) -> Any:
+    """The real part."""
+    return z.real
+
+
+@intrinsic
+@componentwise
+def imag(z: Any) -> Any:
+    """The imaginary part, which is 0 for a real number."""
+    return z.imag
+
+
+@intrinsic
+@componentwise
+def conj(z: Any) -> Any:
+    """The complex conjugate."""
+    return z.conjugate()
+
+
+@intrinsic
+@componentwise
+def angle(z: Any) -> Any:
+    """The angle from the positive real axis, from -pi to pi."""
+    return arithmetic.angle(as_number(z)) if _is_traced(z) else _on_host(np.angle, z)
 
 
 @intrinsic
@@ -246,8 +300,9 @@ def bitcast(x: Any, dtype: Any) -> Any:
         return np.asarray(x).view(dtype)[()]
     is_integer_literal = _is_literal(x) and not _is_float(x)
     value = scalars.convert(x, dtype.unsigned if x >= 0 else dtype.signed) if is_integer_literal else typed(x)
-    if value.dtype.bits != dtype.bits or bool_ in (value.dtype, dtype):
-        raise CompileError(f"cannot read the bits of {value.dtype} as {dtype}", "Both must be numbers of one width.")
+    if value.dtype.bits != dtype.bits or not {value.dtype.kind, dtype.kind} <= set("iuf"):
+        reason = f"cannot read the bits of {value.dtype} as {dtype}"
+        raise CompileError(reason, "Both must be real numbers of one width.")
     if value.dtype is dtype or (value.dtype.is_integer and dtype.is_integer):
         return Scalar(current().cast(value, dtype))
     if value.dtype.is_float and dtype.is_float:
@@ -258,6 +313,7 @@ def bitcast(x: Any, dtype: Any) -> Any:
 def to_int(x: Any = 0) -> Any:
     """`int(x)`: a Python integer."""
     number, b = as_number(x), current()
+    scalars.require_real(number)
     if isinstance(number, int) or (isinstance(number, float) and math.isfinite(number)):
         return int(number)
     value = scalars.value_of(number)
@@ -292,6 +348,15 @@ def to_float(x: Any = 0.0) -> Any:
     return scalars.cast(x, b.python_type(b.default_float) if value.dtype.is_float else float_for(value.dtype))
 
 
+def to_complex(real: Any = 0.0, imag: Any = None) -> Any:
+    """`complex(real, imag)`."""
+    if imag is None:
+        return complex(real) if not _is_traced(real) else real if _is_complex(real) else scalars.pair(real, 0)
+    if _is_complex(real) or _is_complex(imag):
+        return binary(ops.ADD, real, binary(ops.MUL, imag, 1j))
+    return scalars.pair(real, imag) if _is_traced(real, imag) else complex(real, imag)
+
+
 def to_bool(x: Any = False) -> Any:
     condition = scalars.truth(x)
     return condition if isinstance(condition, bool) else Scalar(condition)
@@ -299,7 +364,7 @@ def to_bool(x: Any = False) -> Any:
 
 @componentwise
 def as_float(x: Any) -> Any:
-    return x if _is_float(x) else to_float(x) if is_tracing() else float(x)
+    return x if _is_float(x) or _is_complex(x) else to_float(x) if is_tracing() else float(x)
 
 
 @componentwise

@@ -166,7 +166,9 @@ def _atomic(op: Op, array: Any, index: Any, *values: Any) -> Any:
         )
     if array.buffer.space is Space.LOCAL:
         raise CompileError(f"kp.{op}() needs a global or shared array", "A local array is private: assign to it.")
-    if array.dtype.kind not in op.kinds:
+    if array.dtype.is_complex and op is not ops.ATOMIC_ADD:
+        raise CompileError(f"kp.{op}() does not take {array.dtype}", "Only addition can be atomic in each part.")
+    if array.dtype.real.kind not in op.kinds:
         hint = "Write x[i] |= v, which is atomic too." if array.dtype is bool_ else "Use an array of integers."
         raise CompileError(f"kp.{op}() does not take {array.dtype}", hint)
     model = next((value for value in values if isinstance(value, Compound)), None)

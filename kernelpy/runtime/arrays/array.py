@@ -96,6 +96,21 @@ class Array:
         """A view with the axes reversed."""
         return Array(descriptors.transposed(self._descriptor, ()), self._storage, self._address)
 
+    @property
+    def real(self) -> Array:
+        """A view of the real parts. A real array is its own."""
+        return self._parts()[..., 0] if self.dtype.is_complex else self
+
+    @property
+    def imag(self) -> Array:
+        """A view of the imaginary parts of a complex array."""
+        if not self.dtype.is_complex:
+            raise AttributeError(f"an array of {self.dtype} has no imaginary parts to view")
+        return self._parts()[..., 1]
+
+    def _parts(self) -> Array:
+        return Array(descriptors.parts_of(self._descriptor), self._storage, self._address)
+
     def transpose(self, *axes: Any) -> Array:
         """A view with the axes in this order, or reversed."""
         order = _integers(axes[0] if len(axes) == 1 else axes)
@@ -133,6 +148,9 @@ class Array:
 
     def __float__(self) -> float:
         return float(self.numpy())
+
+    def __complex__(self) -> complex:
+        return complex(self.numpy())
 
     def __eq__(self, other: object) -> Any:
         return self.numpy() == other
@@ -272,7 +290,7 @@ def borrow(x: Any, /, *, written: bool = False) -> Any:
         producer.mark_written(x)
     if not array.device._in_host_memory:
         return array
-    bits = f"u{array.dtype.itemsize}"
+    bits = array._view.opaque_type
     host = described(array._view, bits, array) if array.size else np.empty(array.shape, bits)
     if not array.writeable:
         host.flags.writeable = False
@@ -318,7 +336,7 @@ def zeros(shape: int | Sequence[int], dtype: Any = f32, device: str | Device = "
 def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | None = None) -> Array:
     """A copy of `data` on `device`, unless it is there already with this dtype.
 
-    Arrays keep their dtype. Python floats become f32 and Python ints i32, or i64 if they do not fit.
+    Arrays keep their dtype. Python's floats become f32, its complex numbers c64, and its ints i32 or else i64.
     """
     owner: Any = data
     if producer := producer_of(type(data)):
@@ -378,6 +396,8 @@ def _default_dtype(host: NDArray[Any]) -> Any:
         return np.uint64  # if that holds them
     if host.dtype.kind == "i" and i32.min <= host.min(initial=0) and host.max(initial=0) <= i32.max:
         return i32
+    if host.dtype.kind == "c":
+        return _default_dtype(np.stack([host.real, host.imag])).complex
     if host.dtype.kind != "f":
         return host.dtype
     if (too_large := host[np.isfinite(host) & np.isinf(f32(host))]).size:

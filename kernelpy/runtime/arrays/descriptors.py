@@ -57,7 +57,8 @@ class ArrayDescriptor:
         type = view.array_type(dtype, alignment_matters=not device._in_host_memory)
         limit = size_limit([view.shape])
         self.dispatch_key = _interned(device.name, type, limit, access, producer, self.is_safe_to_write)
-        self.slots = struct.pack(f"<{2 * len(view.shape)}q", *view.words()[1:])  # those that follow its address
+        words = view.words(dtype)[1:]
+        self.slots = struct.pack(f"<{len(words)}q", *words)  # those that follow its address
 
     def viewing(self, view: View) -> ArrayDescriptor:
         return descriptor_of(self.device, self.dtype, view, self.access, self.producer)
@@ -130,6 +131,12 @@ def strided(base: ArrayDescriptor, shape: tuple[int, ...], strides: tuple[int, .
     if any(abs(stride) > i64.max for stride in view.strides):
         raise ValueError(f"the strides {strides} lead outside any allocation")
     return base.viewing(view)
+
+
+@lru_cache(_REMEMBERED)
+def parts_of(z: ArrayDescriptor) -> ArrayDescriptor:
+    """A complex array as floats, with one more axis."""
+    return descriptor_of(z.device, z.dtype.real, z.view.parts().normalised(), z.access, z.producer)
 
 
 @lru_cache(_REMEMBERED)

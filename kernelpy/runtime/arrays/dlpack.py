@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelpy.backends.device import Device, Storage
 from kernelpy.backends.kinds import KINDS
-from kernelpy.ir.types import DTYPES, DType
+from kernelpy.ir.types import ALL_DTYPES, DType
 from kernelpy.runtime import devices
 from kernelpy.runtime.arrays.descriptors import Access, ArrayDescriptor, check_shape, descriptor_of
 from kernelpy.runtime.arrays.views import View, described
@@ -20,8 +20,8 @@ Place = tuple[int, int]  # a type of device, and its index
 VERSION = 1, 0
 HOST = 1, 0
 _IMPORTED_TO = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned memory, and 13 is managed
-_KINDS = {"i": 0, "u": 1, "f": 2, "bf16": 4, "b": 6, "f8e4m3": 10, "f8e5m2": 12}
-_CODES = {dtype: (_KINDS.get(dtype.name, _KINDS[dtype.kind]), dtype.bits) for dtype in DTYPES}
+_KINDS = {"i": 0, "u": 1, "f": 2, "bf16": 4, "c": 5, "b": 6, "f8e4m3": 10, "f8e5m2": 12}
+_CODES = {dtype: (_KINDS.get(dtype.name, _KINDS[dtype.kind]), dtype.bits) for dtype in ALL_DTYPES}
 _BY_CODE = {code: dtype for dtype, code in _CODES.items()}
 READ_ONLY, IS_COPIED = 1, 2
 
@@ -130,7 +130,8 @@ def _read(tensor: _Tensor) -> tuple[DType, View]:
     dtype = _BY_CODE.get((tensor.code, tensor.bits))
     if dtype is None or tensor.lanes != 1:
         found = f"code {tensor.code}, {tensor.bits} bits and {tensor.lanes} lanes"
-        raise BufferError(f"kernels have no dtype for DLPack's {found}; the dtypes are {', '.join(map(str, DTYPES))}")
+        known = ", ".join(map(str, ALL_DTYPES))
+        raise BufferError(f"kernels have no dtype for DLPack's {found}; the dtypes are {known}")
     address, shape = (tensor.data or 0) + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim])
     check_shape(shape)
     if address % dtype.itemsize and 0 not in shape:

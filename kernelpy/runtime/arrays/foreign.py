@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from kernelpy.backends.device import Device, Executable, Storage
-from kernelpy.ir.types import DTYPES, PACK_BYTES, DType, as_dtype
+from kernelpy.ir.types import ALL_DTYPES, PACK_BYTES, DType, as_dtype
 from kernelpy.runtime import devices
 from kernelpy.runtime.arrays import dlpack
 from kernelpy.runtime.arrays.descriptors import Access, ArrayDescriptor, StreamOwner, check_shape, descriptor_of
@@ -43,7 +43,7 @@ class Producer:
         return "is a JAX array, and so immutable; write to another kind of array" if _is_of_jax(array) else READ_ONLY
 
     def detached(self, array: Any) -> Any:
-        """The same memory, with no gradient to lose."""
+        """The same values, with no gradient to lose."""
         return array
 
     def mark_written(self, array: Any) -> None:
@@ -91,6 +91,8 @@ class _Torch(Producer):
         descriptor = self._descriptor(shape, strides, array.dtype, array.device, address % PACK_BYTES, requires_grad)
         if array.is_neg():
             raise BufferError("this tensor is negated lazily; pass its .resolve_neg()")
+        if descriptor.dtype.is_complex and array.is_conj():
+            raise BufferError("this tensor is conjugated lazily; pass its .resolve_conj()")
         if not address and descriptor.size:
             raise BufferError(f"this {type(array).__name__} has no memory of its own")
         return descriptor, Storage(array, address + descriptor.start, descriptor.stop - descriptor.start), address
@@ -107,7 +109,7 @@ class _Torch(Producer):
         return "requires grad, and autograd cannot follow a kernel; pass its .detach(), or make the kernel an op"
 
     def detached(self, array: Any) -> Any:
-        return array.detach() if array.requires_grad else array
+        return (array.detach() if array.requires_grad else array).resolve_conj()
 
     def mark_written(self, array: Any) -> None:
         """So that autograd refuses a backward pass that had saved the old contents."""
@@ -167,7 +169,7 @@ def _dtype(name: str) -> DType:
     try:
         return as_dtype(name)
     except TypeError:
-        raise BufferError(f"kernels have no dtype {name}; the dtypes are {', '.join(map(str, DTYPES))}") from None
+        raise BufferError(f"kernels have no dtype {name}; the dtypes are {', '.join(map(str, ALL_DTYPES))}") from None
 
 
 def _checked(device: str, dtype: DType, view: View, access: Access, producer: Producer | None) -> ArrayDescriptor:

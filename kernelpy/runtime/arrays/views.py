@@ -61,20 +61,31 @@ class View(NamedTuple):
         below, above = sum(n for n in extents if n < 0), sum(n for n in extents if n > 0)
         return self.address + below, self.address + above + self.itemsize
 
-    def words(self) -> tuple[int, ...]:
+    def parts(self) -> View:
+        """Complex numbers as floats, with one more axis."""
+        half = self.itemsize // 2
+        return View(self.address, (*self.shape, 2), (*self.strides, half), half)
+
+    def words(self, dtype: DType) -> tuple[int, ...]:
         """Its slots in an argument block."""
-        return self.address, *self.shape, *(stride // self.itemsize for stride in self.strides)
+        address, shape, strides, itemsize = self.parts() if dtype.is_complex else self
+        return address, *shape, *(stride // itemsize for stride in strides)
+
+    @property
+    def opaque_type(self) -> str:
+        """A type of NumPy's with this size."""
+        return "c16" if self.itemsize == 16 else f"u{self.itemsize}"
 
     def array_type(self, dtype: DType, *, alignment_matters: bool) -> ArrayType:
         layout = Layout.ROWS if self.strides[-1:] in ((), (self.itemsize,)) else Layout.STRIDED
         if layout and alignment_matters and not any(n % PACK_BYTES for n in (self.address, *self.strides[:-1])):
             layout = Layout.ALIGNED
         start, stop = self.span()
-        return ArrayType(dtype, len(self.shape), layout, far=(stop - start) // self.itemsize > MAX_NEAR_OFFSET)
+        return ArrayType(dtype, len(self.shape), layout, far=(stop - start) // dtype.real.itemsize > MAX_NEAR_OFFSET)
 
     def placeholder(self, owner: object = None) -> _Placeholder:
         """A NumPy array with this geometry and no memory, so that NumPy can slice it and test it for overlap."""
-        return described(self.at(self.address + _PLACEHOLDER_BASE), f"u{self.itemsize}", owner).view(_Placeholder)
+        return described(self.at(self.address + _PLACEHOLDER_BASE), self.opaque_type, owner).view(_Placeholder)
 
     @staticmethod
     def of_placeholder(array: np.ndarray[Any, Any]) -> View:

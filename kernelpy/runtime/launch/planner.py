@@ -17,6 +17,7 @@ import numpy as np
 from kernelpy.analysis import symbolic
 from kernelpy.backends import hooks
 from kernelpy.backends.device import Device
+from kernelpy.ir.complex import as_written
 from kernelpy.ir.types import ArrayType, DType, Layout, f32, fixed, i32, i64
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.arrays.array import Array, unwrapped
@@ -48,6 +49,7 @@ from kernelpy.runtime.structures import Structure, leaves_of
 
 _ROUNDS_TO_ZERO = 2.0**-150  # in f32
 _EXACT_IN_A_DOUBLE = 2**53
+_PARTS = operator.attrgetter("real"), operator.attrgetter("imag")
 
 
 class CompletedLaunch(NamedTuple):
@@ -202,15 +204,20 @@ class _Planner:
                 self._constant(argument)
             elif isinstance(type, Alias):
                 self._alias(argument, arguments[type.position])
+            elif isinstance(type, DType) and type.is_complex:
+                self._same_type(*argument)
+                for get, part in zip(_PARTS, declared.parts, strict=True):
+                    source = Call(get, (argument.source,))
+                    self._slots.append(self._scalar(source, get(argument.example), fixed(type.real), part.dtype))
             elif isinstance(type, DType):
                 self._slots.append(slot := self._scalar(*argument, fixed(type), declared.dtype))
                 self._integers[declared.slot] = slot.value
             else:
                 describe = self._device_array if isinstance(argument.example, Array) else self._numpy_array
                 shape = describe(*argument, type, next(written))
-                self._integers |= {length.slot: value for length, value in zip(declared.shape, shape, strict=True)}
+                self._integers |= {length.slot: value for length, value in zip(declared.shape, shape, strict=False)}
         for pair in specialisation.same_shapes:
-            for a, b in zip(*(specialisation.declared[position].shape for position in pair), strict=True):
+            for a, b in zip(*(as_written(specialisation.declared[position]).shape for position in pair), strict=True):
                 self._guards.append(Compare("==", self._integers[a.slot], self._integers[b.slot]))
 
     def _unwrap(self, argument: _Argument, is_written: bool) -> _Argument:
@@ -274,7 +281,8 @@ class _Planner:
 
     def _numpy_array(self, source: Value, example: Any, type: ArrayType, is_written: bool) -> list[Value]:
         """As `_device_array`. Here nothing has been worked out in advance, so the guards test the geometry itself."""
-        dtype, itemsize = type.dtype.dtype, type.dtype.itemsize
+        dtype, itemsize, unit = type.dtype.dtype, type.dtype.itemsize, type.dtype.real.itemsize
+        pair: list[Value] = [2] if type.dtype.is_complex else []  # the block describes the floats
         _give_up_unless(self._device._in_host_memory and not type.far)
         _give_up_unless(example.__class__ is np.ndarray and example.dtype is dtype and example.flags.aligned)
         flags = ALIGNED | WRITEABLE * is_written | C_CONTIGUOUS * example.flags.c_contiguous
@@ -289,22 +297,22 @@ class _Planner:
         shape: list[Value] = [Item(NumPyField(source, "shape"), axis) for axis in axes]
         self._between(1, _product(shape), USUAL_SIZE_LIMIT)
         if flags & C_CONTIGUOUS:
-            strides = [_product(shape[axis + 1 :]) for axis in axes]
+            strides = [_product(shape[axis + 1 :] + pair) for axis in axes]
             start, stop = address, _sum([address, _product([*shape, itemsize])])
         else:
             steps = [Item(NumPyField(source, "strides"), axis) for axis in axes]  # in bytes
-            strides = [Arithmetic("//", step, itemsize) for step in steps]
+            strides = [Arithmetic("//", step, unit) for step in steps]
             extents = [_product([_sum([length, -1]), step]) for length, step in zip(shape, steps, strict=True)]
             start = _sum([address, *(Arithmetic("min", extent, 0) for extent in extents)])
             stop = _sum([address, itemsize, *(Arithmetic("max", extent, 0) for extent in extents)])
-            self._guards.append(Compare("<=", stop, _sum([start, MAX_NEAR_OFFSET * itemsize])))
+            self._guards.append(Compare("<=", stop, _sum([start, MAX_NEAR_OFFSET * unit])))
             if type.layout >= Layout.ROWS:
                 self._guards.append(AnyOf((Compare("==", steps[-1], itemsize), Compare("==", shape[-1], 1))))
             else:
                 self._guards += [Compare("!=", steps[-1], itemsize), Compare("!=", shape[-1], 1)]
             if is_written:
                 self._guards.append(_is(Call(_has_distinct_elements, (source,)), True))
-        self._slots += [Slot("q", value) for value in (address, *shape, *strides)]
+        self._slots += [Slot("q", value) for value in (address, *shape, *pair, *strides, *[1] * len(pair))]
         self._arrays.append(_Array(source, example, type, is_written, start, stop, Call(storage_of, (source,))))
         return shape
 
