@@ -10,9 +10,9 @@ import numpy as np
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.complex import COMPLEX, IMAG, REAL
-from kernelpy.ir.nodes import Buffer, Const, Instr, Message, Value, const, constants
+from kernelpy.ir.nodes import Buffer, Const, Instr, Message, Shape, Value, broadcast, const, constants
 from kernelpy.ir.ops import Op
-from kernelpy.ir.tiles import Operands, Transpose
+from kernelpy.ir.tiles import Fill, Operands, Transpose
 from kernelpy.ir.types import DType, as_dtype, bool_, f32, fixed, is_python_int, python_float, u64
 from kernelpy.lang.promotion import Literal, common_type, float_for, joined_type, literal_const
 from kernelpy.lang.tracer import current, intrinsic
@@ -73,7 +73,7 @@ class Scalar:
 
     @property
     def imag(self) -> Scalar:
-        return Scalar(_part(self.value, IMAG), self.provisional) if self.dtype.is_complex else _zero_like(self)
+        return Scalar(_part(self.value, IMAG), self.provisional)
 
     @intrinsic
     def conjugate(self) -> Scalar:
@@ -134,6 +134,8 @@ def pair(real: object, imag: object) -> Scalar:
     values = tuple(convert(part, dtype.real) for part in parts)
     if all(isinstance(value, Const) for value in values):
         return Scalar(const(dtype, complex(*constants(values))), provisional)
+    shape = broadcast(*(value.shape for value in values))
+    values = tuple(_spread(value, shape) for value in values)
     return Scalar(current().instruction(COMPLEX, values, dtype), provisional)
 
 
@@ -141,7 +143,7 @@ def _part(value: Value, which: Op) -> Value:
     """It looks through casts, so that a part which is a constant is known as one."""
     b, dtype = current(), value.dtype.real
     if not value.dtype.is_complex:
-        return value if which is REAL else const(dtype, 0)
+        return value if which is REAL else _spread(const(dtype, 0), value.shape)
     if isinstance(value, Const):
         return const(dtype, value.value.real if which is REAL else value.value.imag)
     if isinstance(value, Instr) and value.op is COMPLEX:
@@ -151,9 +153,13 @@ def _part(value: Value, which: Op) -> Value:
     return b.instruction(which, (value,), dtype)
 
 
-def _zero_like(x: Scalar) -> Scalar:
-    zero = Scalar(const(x.value.dtype, 0), x.provisional)
-    return Scalar(current().emit(ops.SELECT, (x == x).value, zero.value, zero.value)) if x.shape else zero
+def _spread(value: Value, shape: Shape) -> Value:
+    """A number or a tile, broadcast to this shape."""
+    if value.shape == shape:
+        return value
+    if not value.shape:
+        return tile_op(ops.TILE_FILL, Fill.shaped(shape, value), value.dtype).value
+    return current().emit(ops.SELECT, _spread(const(bool_, True), shape), value, const(value.dtype, 0))
 
 
 def describe(thing: object) -> str:

@@ -13,13 +13,17 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.complex import COMPLEX, IMAG, REAL, ComplexBuffer
 from kernelpy.ir.nodes import Buffer, Cell, Const, Instr, Program, Value, const
+from kernelpy.ir.ops import Rule
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.tiles import Fill
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import bool_
 
 _ON_EACH_PART = {
     *(ops.SELECT, ops.DETACH, ops.DECLARE, ops.READ, ops.WRITE, ops.LOAD, ops.STORE, ops.UPDATE, ops.ATOMIC_ADD),
     *(ops.GROUP_SUM, ops.GROUP_SCAN, ops.SUBGROUP_SUM, ops.SUBGROUP_SCAN, ops.SUBGROUP_SHUFFLE),
+    *(ops.TILE_FILL, ops.TILE_TRANSPOSE, ops.TILE_GATHER, ops.TILE_SUM),
+    *(ops.TILE_LOAD, ops.TILE_STORE, ops.TILE_ATOMIC_ADD),
 }
 
 
@@ -44,9 +48,6 @@ class _Split(Rewriter):
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
         if not _is_complex(instr):
             return super().instr(instr, args)
-        if instr.shape:
-            hint = "Keep a tile of each part, and pass the arrays z.real and z.imag."
-            raise CompileError("a tile cannot hold complex numbers", hint, instr.where)
         if instr.op in (REAL, IMAG):
             return _part(args[0], instr.op is IMAG)
         if instr.op is COMPLEX:
@@ -60,7 +61,10 @@ class _Split(Rewriter):
     def cast(self, instr: Instr, value: Value) -> Value:
         b, dtype = self.b, instr.dtype
         if not value.dtype.is_complex:
-            return _Pair(dtype, (b.cast(value, dtype.real), const(dtype.real, 0)))
+            zero: Value = const(dtype.real, 0)
+            if value.shape:
+                zero = b.instruction(ops.TILE_FILL, Fill.shaped(value.shape, zero).args(), zero.dtype)
+            return _Pair(dtype, (b.cast(value, dtype.real), zero))
         if not dtype.is_complex and dtype is not bool_:
             raise CompileError("a complex number cannot become a real one", "Use .real, .imag or abs().", instr.where)
         parts = tuple(b.cast(_part(value, at), dtype.real) for at in range(2))
@@ -73,7 +77,8 @@ class _Split(Rewriter):
             target = self.cell_parts.setdefault((target, at), part)
         elif isinstance(target, Buffer):
             assert isinstance(target, ComplexBuffer)
-            operands.insert(len(target.shape), const(target.parts.shape[-1].dtype, at))
+            after_indices = len(operands) if instr.op.rule is Rule.TILE else len(target.shape)
+            operands.insert(after_indices, const(target.parts.shape[-1].dtype, at))
             target.parts.name = target.name  # a shared or local array is named after its variable
             target = target.parts
         return self.b.instruction(instr.op, tuple(operands), instr.dtype.real, target)

@@ -176,6 +176,25 @@ def test_vectors_matrices_and_structs(device):
     assert_array_equal(total, many.sum(0))
 
 
+def test_tiles(device):
+    @kp.kernel
+    def multiply(a, b, real, out, sums):
+        total = kp.tile.zeros((16, 8), a.dtype)
+        for k in range(0, a.shape[1], 8):
+            left = kp.tile.load(a, (0, k), (16, 8))
+            total += left @ kp.tile.load(b, (0, k), (8, 8)).T.conjugate() - left @ kp.tile.load(real, (k, 0), (8, 8))
+        total += complex(kp.tile.rows(16), kp.tile.columns(8)) + kp.tile.rows(16).imag
+        kp.tile.store(out, (0, 0), 2j * total)
+        kp.tile.atomic_add(sums, 0, kp.tile.sum(total[:4, :], 0))
+
+    a, b, real = small_complex((13, 20)), small_complex((7, 20), seed=1), small_numbers((20, 7), kp.f32, below=5)
+    out, sums = np.zeros((13, 7), kp.c64), np.ones(7, kp.c64)
+    multiply[1](a, b, real, out, sums, device=device)
+    total = a @ b.T.conj() - a @ real + np.arange(13)[:, None] + 1j * np.arange(7)
+    assert_array_equal(out, 2j * total)
+    assert_array_equal(sums, 1 + total[:4].sum(0))
+
+
 def test_print(device, capsys):
     @kp.kernel
     def show(z):

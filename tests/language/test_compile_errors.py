@@ -122,7 +122,7 @@ def test_unsupported_python(body, pattern):
         ("m[0] = 1", "2 axes"),
         ("v = x + 1", "array.*index it"),
         ("x[0] = (1, 2)", "expected a number"),
-        ("x[0] = 1j", "expected a number"),
+        ("x[0] = None", "expected a number"),
         ("if x: pass", "neither true nor false"),
         ("v = x is n", "cannot compare arrays"),
         ("v = ITEMS == [1, 2]", "list.*tuple"),

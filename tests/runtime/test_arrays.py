@@ -121,7 +121,6 @@ def test_the_defaults_are_f32_on_the_cpu():
 @pytest.mark.parametrize(
     ("data", "dtype", "error"),
     [
-        ([1j], None, TypeError),
         (["a"], None, TypeError),
         ([None], kp.f32, TypeError),
         ([1j], kp.f32, TypeError),

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const
+from kernelpy.ir.nodes import Const, Instr, is_const
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import f32, f64
 from kernelpy.lang.scalars import ON_COMPLEX, Scalar, apply, cast, pair, select
@@ -35,7 +35,10 @@ def isfinite(x: Scalar) -> Scalar:
 
 def is_zero(x: Scalar) -> bool:
     """Whether it is known now to be 0."""
-    return isinstance(x.value, Const) and x.value.value == 0
+    value = x.value
+    while isinstance(value, Instr) and value.op in (ops.CAST, ops.TILE_FILL):
+        value = value.args[-1]
+    return is_const(value, 0)
 
 
 def swapped(z: Scalar) -> Scalar:

@@ -71,6 +71,8 @@ class _Rows(NamedTuple):
     def of(x: Any, axis: int | None, device: DeviceOption) -> _Rows:
         place = Place.of(device, x)
         x = place.to_device(x)
+        if dtype_of(x).is_complex:
+            raise TypeError("complex numbers have no order to sort by; sort their real parts or their magnitudes")
         if axis is None:
             x, axis = flattened(place, x), 0
         along = normalize_axis_index(operator.index(axis), x.ndim)

@@ -13,7 +13,7 @@ from kernelpy.ir.tiles import Dot, Reduction
 from kernelpy.ir.types import DType, f32, fixed, i32
 from kernelpy.lang.intrinsics.tiles.shapes import as_axis, as_shape, as_tile, positions
 from kernelpy.lang.promotion import promote
-from kernelpy.lang.scalars import Scalar, apply, as_python, cast, constant_int, convert, describe, select, tile_op
+from kernelpy.lang.scalars import Scalar, apply, as_python, cast, constant_int, convert, describe, pair, select, tile_op
 from kernelpy.lang.tracer import current, intrinsic
 
 
@@ -23,6 +23,8 @@ def dot(a: Any, b: Any, tf32: Any = False) -> Any:
     (height, k), (other_k, width) = as_tile(a).shape, as_tile(b).shape
     if k != other_k:
         raise CompileError(f"cannot multiply {describe(a)} by {describe(b)}", "The inner lengths must be equal.")
+    if a.dtype.is_complex or b.dtype.is_complex:
+        return _complex_dot(a, b, tf32)
     dtype = promote(a.dtype, b.dtype)
     if dtype.is_narrow_float and any(x.dtype.is_integer and x.dtype.bits > 8 for x in (a, b)):
         dtype = f32  # or the integers would be rounded
@@ -35,6 +37,13 @@ def dot(a: Any, b: Any, tf32: Any = False) -> Any:
     left, right = (x.value if is_narrow else convert(x, dtype if dtype.is_float else total) for x in (a, b))
     with _reassociating():
         return tile_op(ops.TILE_DOT, Dot(*as_shape((height, width)), k, left, right, const(total, 0), rounds), total)
+
+
+def _complex_dot(a: Scalar, b: Scalar, tf32: Any) -> Scalar:
+    if not (a.dtype.is_complex and b.dtype.is_complex):
+        return pair(*(dot(*x, tf32) for x in ((a.real, b.real), (a.imag, b) if a.dtype.is_complex else (a, b.imag))))
+    real = dot(a.real, b.real, tf32) + dot(-a.imag, b.imag, tf32)  # a sum fuses into the product
+    return pair(real, dot(a.real, b.imag, tf32) + dot(a.imag, b.real, tf32))
 
 
 @intrinsic
