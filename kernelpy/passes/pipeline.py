@@ -20,7 +20,7 @@ from kernelpy.passes.linear_grid import linearise_grid
 from kernelpy.passes.normalise_loops import normalise_loops
 from kernelpy.passes.offsets import flatten_indices
 from kernelpy.passes.packing.coarsening import coarsen_threads
-from kernelpy.passes.packing.merging import merge_accesses
+from kernelpy.passes.packing.merging import merge_accesses, merge_parts
 from kernelpy.passes.packing.read_ahead import read_ahead
 from kernelpy.passes.packing.rejoining import rejoin_words
 from kernelpy.passes.packing.unrolling import unroll_row_loops
@@ -73,6 +73,8 @@ def lower(program: Program, target: Target, library: Library) -> Program:
         program = merge_accesses(simplify(program), target)
         program = read_ahead(unroll_row_loops(program, target))
         program = add_partial_sums_atomically(combine_updates(program, target))
+    if target.is_gpu:
+        program = merge_parts(program, target)
     program = clean_up(expand(lower_atomics(program, target), target, library))
     program = flatten_indices(normalise_loops(program), is_wide=target.has_wide_offsets)
     program = contain_faults(program, target)

@@ -20,6 +20,7 @@ from kernelpy.ir.traversal import instructions, loops
 from kernelpy.ir.updates import updated_shape
 from kernelpy.passes.combining.driver import contended_updates
 from kernelpy.passes.packing.coarsening import is_elementwise, packable_accesses
+from kernelpy.passes.packing.rows import element_bytes, shape_of
 from kernelpy.passes.tiles.coarsening import Tiling, find_tiling
 from kernelpy.passes.tiles.rules import has_tiles
 
@@ -83,7 +84,7 @@ class _Sizes:
             for array in {x.buffer: x for x in instructions(loop.body) if x.op is ops.LOAD and x in self._packable}
         )
         again = (array for array, count in passes.items() if count > 1)
-        return all(self._is_at_most(array.shape[-1:], nbytes // array.dtype.itemsize) for array in again)
+        return all(self._is_at_most(shape_of(array)[-1:], nbytes // element_bytes(array)) for array in again)
 
     def gains_from_pacing(self) -> bool:
         least, most = _PACED_ROW_BYTES

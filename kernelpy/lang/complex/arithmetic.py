@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kernelpy.ir import ops
+from kernelpy.ir.nodes import is_const
 from kernelpy.lang.complex.parts import (
     analytic,
     atan2,
@@ -55,7 +56,7 @@ def multiply(z: Scalar, w: Scalar) -> Scalar:
 
 def _scaled(part: Scalar, other: Scalar, factor: Scalar) -> Scalar:
     """A missing part stays missing, so that `exp(2j * t)` computes no exponential."""
-    return part if is_zero(part) and not is_zero(other) else part * factor
+    return part if is_const(factor.value, 1) or (is_zero(part) and not is_zero(other)) else part * factor
 
 
 @defines(ops.DIV)

@@ -24,7 +24,7 @@ from kernelpy.passes.packing.jamming import Jam
 from kernelpy.passes.packing.neighbours import Neighbours
 from kernelpy.passes.packing.ownership import has_one_writer_for_each_pack
 from kernelpy.passes.packing.plans import Planner
-from kernelpy.passes.packing.rows import SMALLEST_PACK_BYTES, Places, unwrapped
+from kernelpy.passes.packing.rows import SMALLEST_PACK_BYTES, Places, element_bytes, indices_of, unwrapped
 from kernelpy.passes.target import Target
 
 _MAX_COST = 2000  # beyond this a kernel is bound by arithmetic, and copies only cost compile time
@@ -105,7 +105,7 @@ def _pays(program: Program, neighbours: Neighbours, places: Places) -> bool:
 
 def _loss(access: Instr, steps: Steps, is_in_a_loop: bool, has_table: bool) -> int:
     """An access that is not in a row coalesces worse after coarsening. This is how many packs that cancels."""
-    indices = access.indices[: len(updated_shape(access.buffer, access.op))]
+    indices = indices_of(access)[: len(updated_shape(access.buffer, access.op))]
     is_shared = all(steps.of(index) == 0 for index in indices)
     is_dense = any(steps.of(unwrapped(index, access.buffer)) for index in indices[-1:])
     if access.op.effect is Effect.ATOMIC:
@@ -130,7 +130,7 @@ def _widths(neighbours: Neighbours, found: Places, count: int, target: Target) -
                 continue
             if not has_one_writer_for_each_pack(neighbours, writes, found, count, width):
                 most_bytes = SMALLEST_PACK_BYTES
-        width = min(width, most_bytes // buffer.dtype.itemsize)
-        if width > 1 and width * buffer.dtype.itemsize >= SMALLEST_PACK_BYTES:
+        width = min(width, most_bytes // element_bytes(buffer))
+        if width > 1 and width * element_bytes(buffer) >= SMALLEST_PACK_BYTES:
             widths[buffer] = width
     return widths

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelpy.analysis.alignment import Alignment
+from kernelpy.analysis.effects import accesses_by_buffer
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Buffer, Const, Instr, Program, Space, Value, base_and_offset, const
 from kernelpy.ir.ops import Effect, Op
@@ -41,6 +42,16 @@ def merge_accesses(program: Program, target: Target, *, also_words: bool = False
 
     With `also_words`, the narrow elements of an argument that make no pack move a word at a time, on any target.
     """
+    return _merge(program, target, of_complex=False, also_words=also_words)
+
+
+def merge_parts(program: Program, target: Target) -> Program:
+    """Moves the two parts of a complex number as one pack, wherever no wider pack has taken them."""
+    has_complex = any(array.is_complex for array in accesses_by_buffer(program.body))
+    return _merge(program, target, of_complex=True) if has_complex else program
+
+
+def _merge(program: Program, target: Target, *, of_complex: bool, also_words: bool = False) -> Program:
     alignment, instrs = Alignment(program), list(instructions(program.body))
 
     def chains_of(nbytes: int, accesses: set[Instr]) -> list[Chain]:
@@ -48,7 +59,9 @@ def merge_accesses(program: Program, target: Target, *, also_words: bool = False
         return [chain for block in blocks for chain in _complete_chains(block, alignment, nbytes, accesses)]
 
     packed = {instr.target for instr in instrs if instr.op in (ops.LOAD_PACK, ops.STORE_PACK)}
-    single = {instr for instr in instrs if instr.op in (ops.LOAD, ops.STORE) and instr.target not in packed}
+    excluded = () if of_complex and target.mixes_access_widths else packed
+    single = {x for x in instrs if x.op in (ops.LOAD, ops.STORE) and x.target not in excluded}
+    single = {x for x in single if x.buffer.is_complex is of_complex}
     chains = chains_of(PACK_BYTES, single)
     if not target.mixes_access_widths:
         merged = _accesses(chains)
@@ -84,8 +97,12 @@ def _complete_chains(block: Block, alignment: Alignment, nbytes: int, accesses: 
             pending[buffer] = chains
             if address is not None:
                 chains.setdefault(address, {}).setdefault(element, statement)
-                if len(chains[address]) * buffer.dtype.itemsize == nbytes:
+                if len(chains[address]) == _pack_length(buffer, nbytes):
                     yield chains.pop(address)
+
+
+def _pack_length(buffer: Buffer, nbytes: int) -> int:
+    return 2 if buffer.is_complex else nbytes // buffer.dtype.itemsize
 
 
 def _can_move_across(op: Op) -> bool:
@@ -98,7 +115,7 @@ def _locate(access: Instr, alignment: Alignment, nbytes: int) -> tuple[_PackAddr
     if not _has_aligned_rows(buffer):
         return None, 0
     *leading, last = access.indices
-    count = nbytes // buffer.dtype.itemsize
+    count = _pack_length(buffer, nbytes)
     base, offset = (None, last.value) if isinstance(last, Const) else _split(last)
     if base is not None and alignment.of(base) < count:
         return None, 0
@@ -118,6 +135,8 @@ def _without_cast(value: Value) -> Value:
 
 
 def _has_aligned_rows(buffer: Buffer) -> bool:
+    if buffer.is_complex:
+        return buffer.space is not Space.LOCAL
     if buffer.space is Space.SHARED:
         length = buffer.shape[-1]
         return isinstance(length, Const) and length.value * buffer.dtype.itemsize % PACK_BYTES == 0

@@ -13,7 +13,7 @@ from kernelpy.analysis.steps import Steps
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Buffer, If, Instr, Value
 from kernelpy.ir.traversal import instructions
-from kernelpy.passes.packing.rows import Places, Row, Rows, is_upper_bound, may_be_negative
+from kernelpy.passes.packing.rows import Places, Row, Rows, is_upper_bound, may_be_negative, parts_of, shape_of
 
 
 class Bound(NamedTuple):
@@ -115,7 +115,7 @@ class Planner(NamedTuple):
 
 def bounds_of(row: Row, lanes: int) -> list[Bound]:
     outer = (Bound(index, 0, 1, length) for index, length in zip(row.outer, row.buffer.shape, strict=False))
-    return [*outer, Bound(row.base, row.start, row.step * lanes, row.buffer.shape[-1])]
+    return [*outer, Bound(row.base, row.start, row.step * lanes, shape_of(row.buffer)[-1])]
 
 
 def _bound_of_test(test: Instr, steps: Steps, lanes: int) -> Bound:
@@ -140,4 +140,4 @@ def _fill_rows(places: Places) -> bool:
     for access, (row, offset) in places.items():
         if access.op is ops.STORE:
             stored[row].add(offset)
-    return all(len(offsets) == row.step for row, offsets in stored.items())
+    return all(len(offsets) == row.step * parts_of(row.buffer) for row, offsets in stored.items())

@@ -16,7 +16,7 @@ from kernelpy.ir.nodes import Block, Cell, For, Instr, Statement, Value, const
 from kernelpy.ir.rewriter import Hoister, Rewriter
 from kernelpy.ir.types import bool_, i32, pack
 from kernelpy.passes.packing.plans import Bound, Plan, bounds_of
-from kernelpy.passes.packing.rows import Row
+from kernelpy.passes.packing.rows import Row, parts_of, shape_of
 
 
 class Guard(Hoister):
@@ -99,9 +99,7 @@ def emit_packed(run: Block, guard: Guard, lanes: Sequence[Rewriter], steps: Step
     shared = {x: new for x, new in guard.values.items() if x in plan.movable and steps.of(x) == 0}
     shared |= dict.fromkeys(plan.settled, const(bool_, True))
     for number, lane in enumerate(lanes):
-        elements = {
-            access: rows[row].elements[row.step * number + offset] for access, (row, offset) in plan.places.items()
-        }
+        elements = {access: rows[row].of_lane(number)[offset] for access, (row, offset) in plan.places.items()}
         _Lane(lane, shared, elements).block(run)
     for row, registers in rows.items():
         if row in stored:
@@ -115,40 +113,43 @@ class _Element:
 
 
 class _Registers:
-    """The elements of one row."""
+    """The elements of one row, or their parts if they are complex."""
 
     def __init__(self, row: Row, guard: Guard, is_loaded: bool) -> None:
         b, plan = guard.b, guard.plan
-        self.b, self.buffer, self.width, self.is_optional = b, row.buffer, plan.widths[row], row in plan.optional
+        self.b, self.buffer, self.parts, self.is_optional = b, row.buffer, parts_of(row.buffer), row in plan.optional
+        self.width, self.per_lane = plan.widths[row] * self.parts, row.step * self.parts
         self.outer, self.first = [*map(guard.value, row.outer)], guard.first(row)
-        misalignment = b.emit(ops.AND, self.first, 0 if row in plan.aligned else self.width - 1)
+        misalignment = b.emit(ops.AND, self.first, 0 if row in plan.aligned else plan.widths[row] - 1)
         is_inside = guard.test(bounds_of(row, plan.lanes) if self.is_optional else ())
         self.has_packs = b.all_of([b.emit(ops.EQ, misalignment, 0), is_inside])
         zero, no = const(row.buffer.dtype, 0), const(bool_, False)
         self.elements = [
-            _Element(b.declare(row.buffer.name, zero), b.declare("written", no)) for _ in range(row.step * plan.lanes)
+            _Element(b.declare(row.buffer.name, zero), b.declare("written", no))
+            for _ in range(self.per_lane * plan.lanes)
         ]
         if is_loaded:
             self._load()
 
-    def _pack(self, position: int) -> tuple[Value, ...]:
-        return *self.outer, self.b.emit(ops.ADD, self.first, position)
+    def of_lane(self, number: int) -> list[_Element]:
+        return self.elements[self.per_lane * number : self.per_lane * (number + 1)]
 
-    def _element(self, position: int) -> tuple[Value, ...]:
-        *outer, last = self._pack(position)
-        return *outer, self.b.emit(ops.WRAP, last, self.buffer.shape[-1]) if self.is_optional else last
+    def _indices(self, position: int, *, may_wrap: bool = False) -> tuple[Value, ...]:
+        last = self.b.emit(ops.ADD, self.first, position // self.parts)
+        last = self.b.emit(ops.WRAP, last, shape_of(self.buffer)[-1]) if may_wrap else last
+        return *self.outer, last, *[const(last.dtype, position % self.parts)] * self.buffer.is_complex
 
     def _load(self) -> None:
         b, buffer, width = self.b, self.buffer, self.width
         with b.when(self.has_packs) as branch:
             for start in range(0, len(self.elements), width):
-                packed = b.emit(ops.LOAD_PACK, *self._pack(start), dtype=pack(buffer.dtype, width), target=buffer)
+                packed = b.emit(ops.LOAD_PACK, *self._indices(start), dtype=pack(buffer.dtype, width), target=buffer)
                 packed.name = f"{buffer.name}_pack"
                 for position, element in enumerate(self.elements[start : start + width]):
                     b.write(element.value, b.emit(ops.UNPACK, packed, const(i32, position), dtype=buffer.dtype))
         with b.inside(branch.otherwise):
             for position, element in enumerate(self.elements):
-                indices = self._element(position)
+                indices = self._indices(position, may_wrap=self.is_optional)
                 pairs = zip(indices, buffer.shape, strict=True) if self.is_optional else ()
                 with b.when(b.all_of([b.emit(ops.IN_RANGE, *pair) for pair in pairs])):
                     b.write(element.value, b.emit(ops.LOAD, *indices, target=buffer))
@@ -159,11 +160,11 @@ class _Registers:
         written = [b.read(element.is_written) for element in self.elements]
         with b.when(b.all_of([self.has_packs, *written])) as branch:
             for start in range(0, len(values), width):
-                b.emit(ops.STORE_PACK, *self._pack(start), *values[start : start + width], target=self.buffer)
+                b.emit(ops.STORE_PACK, *self._indices(start), *values[start : start + width], target=self.buffer)
         with b.inside(branch.otherwise):
             for position, (value, is_written) in enumerate(zip(values, written, strict=True)):
                 with b.when(is_written):
-                    b.emit(ops.STORE, *self._element(position), value, target=self.buffer)
+                    b.emit(ops.STORE, *self._indices(position, may_wrap=self.is_optional), value, target=self.buffer)
 
 
 class _Lane(Rewriter):

@@ -2,7 +2,7 @@
 
 A *run* is a piece of a block that the lanes will execute one after another. A *row* is the elements that they reach
 through one such access, or through a group like `x[2 * i]` and `x[2 * i + 1]`. Its indices must be computable at the
-start of the run.
+start of the run. An element of a complex array is here a whole number, with both its parts.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kernelpy.analysis.effects import is_repeatable
 from kernelpy.analysis.steps import Steps
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Block, Buffer, For, Instr, Space, Value, base_and_offset
+from kernelpy.ir.nodes import Block, Buffer, Const, For, Instr, Space, Value, base_and_offset
 from kernelpy.ir.traversal import instructions, walk
 from kernelpy.ir.types import PACK_BYTES, Layout, i32, i64
 
@@ -33,14 +33,14 @@ class Row(NamedTuple):
     @property
     def lanes_in_a_pack(self) -> int:
         """The fewest that fill whole packs."""
-        return max(PACK_BYTES // (self.buffer.dtype.itemsize * (self.step & -self.step)), 1)
+        return max(PACK_BYTES // (element_bytes(self.buffer) * (self.step & -self.step)), 1)
 
 
 class Place(NamedTuple):
     """The element that the first lane accesses."""
 
     row: Row
-    offset: int
+    offset: int  # in parts, if the array is complex
 
 
 Places = Mapping[Instr, Place]
@@ -81,14 +81,33 @@ class Rows:
         buffer = access.buffer
         if buffer.space is not Space.GLOBAL or not buffer.type or buffer.type.layout < Layout.ALIGNED:
             return None
-        if not buffer.shape or not _has_native_indices(access):
+        if not shape_of(buffer) or not _has_native_indices(access):
             return None
-        *outer, last = access.indices
+        *outer, last = indices_of(access)
         base, offset = base_and_offset(unwrapped(last, buffer))
         step = self.steps.of(base)
         if not step or not 0 < step <= _LONGEST_STEP or any(self.steps.of(index) != 0 for index in outer):
             return None
-        return Place(Row(buffer, tuple(outer), base, offset - offset % step, step), offset % step)
+        row, part = Row(buffer, tuple(outer), base, offset - offset % step, step), access.indices[-1]
+        if not buffer.is_complex:
+            return Place(row, offset % step)
+        return Place(row, offset % step * 2 + part.value) if isinstance(part, Const) else None
+
+
+def parts_of(buffer: Buffer) -> int:
+    return 2 if buffer.is_complex else 1
+
+
+def element_bytes(buffer: Buffer) -> int:
+    return buffer.dtype.itemsize * parts_of(buffer)
+
+
+def shape_of(buffer: Buffer) -> tuple[Value, ...]:
+    return buffer.shape[:-1] if buffer.is_complex else buffer.shape
+
+
+def indices_of(access: Instr) -> tuple[Value, ...]:
+    return access.indices[: len(shape_of(access.buffer))]
 
 
 def is_upper_bound(test: Value, steps: Steps) -> bool:
@@ -104,10 +123,11 @@ def _has_native_indices(access: Instr) -> bool:
 
 def may_be_negative(access: Instr) -> bool:
     """Whether its last index may count from the end."""
-    return unwrapped(access.indices[-1], access.buffer) is not access.indices[-1]
+    last = indices_of(access)[-1]
+    return unwrapped(last, access.buffer) is not last
 
 
 def unwrapped(index: Value, buffer: Buffer) -> Value:
     """A last index as it is where it is not negative."""
-    is_wrapped = isinstance(index, Instr) and index.op is ops.WRAP and index.args[1] is buffer.shape[-1]
+    is_wrapped = isinstance(index, Instr) and index.op is ops.WRAP and index.args[1] is shape_of(buffer)[-1]
     return index.args[0] if is_wrapped and isinstance(index, Instr) else index

@@ -28,7 +28,7 @@ from kernelpy.ir.types import PACK_BYTES
 from kernelpy.passes.normalise_loops import emit_trip_count, remaining_iterations
 from kernelpy.passes.packing.plans import Plan, Planner
 from kernelpy.passes.packing.registers import Guard, can_guard_once, emit_packed, iterations_that_fit
-from kernelpy.passes.packing.rows import Rows
+from kernelpy.passes.packing.rows import Rows, element_bytes
 from kernelpy.passes.target import Target
 
 _MAX_COST = 600  # of the unrolled body
@@ -45,7 +45,7 @@ class _Unroll(Rewriter):
         self.constant_arrays = read_only_arrays(program)
         excluded = [] if target.mixes_access_widths else written_arrays(program.body)
         arrays = (array for array in accesses_by_buffer(program.body) if array not in excluded)
-        self.widths = {array: PACK_BYTES // array.dtype.itemsize for array in arrays}
+        self.widths = {array: PACK_BYTES // element_bytes(array) for array in arrays}
 
     def region(self, old: Breakable) -> None:
         if not isinstance(old, For) or not _is_plain(old):
