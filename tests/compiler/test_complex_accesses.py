@@ -1,6 +1,7 @@
 """A complex number costs no more than a pair of floats: in accesses, and in arithmetic."""
 
 import cmath
+import re
 
 import numpy as np
 import pytest
@@ -60,6 +61,13 @@ def test_a_gpu_moves_two_neighbouring_c64_at_once():
     assert bytes_moved(lowered(multiply, x, y, out, grid=128)) == {"x": {8, 16}, "y": {8, 16}, "out": {8, 16}}
     assert multiply.source("wgsl", x, y, out, grid=128).count("array<vec4<f32>>") == 3
     assert bytes_moved(lowered(row_sums, np.zeros((128, 64), kp.c64), out, grid=128))["x"] == {8, 16}
+
+
+@pytest.mark.parametrize("length", [100, 1 << 17])
+def test_the_cpu_loads_whole_vectors_of_pairs(length):
+    explained = multiply.explain(*(np.zeros(length, kp.c64) for _ in range(3)), grid=length)
+    assert explained.count("stride 2, by shuffles") == 3
+    assert not re.search("gather|scatter", explained)
 
 
 def test_wide_accesses_end_at_the_edges(device):

@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 
 import kernelpy as kp
 from tests.support.devices import require
@@ -89,10 +88,9 @@ def assert_special_values(device, dtype):
             expected[np.isnan(z)] = math.nan
         has_angle = function.__name__ in ("exp", "sinh", "cosh", "tanh", "sin", "cos", "tan")
         is_signed = ~(is_open if has_angle else np.isnan(z) | (function is np.sign))[:, None] & ~np.isnan(expected)
-        for at, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-            label = f"{function.__name__}({z[at]})"
-            assert_allclose(abs(ours), abs(theirs), 1e-5, 1e-37, err_msg=label)
-            assert (np.signbit(ours) == np.signbit(theirs))[is_signed[at]].all(), f"{label} is {ours}, not {theirs}"
+        is_right = np.isclose(abs(actual), abs(expected), 1e-5, 1e-37, equal_nan=True)
+        is_right &= (np.signbit(actual) == np.signbit(expected)) | ~is_signed
+        assert not z[~is_right.all(1)].tolist(), function.__name__
 
 
 def quotient_and_powers(z, w):

@@ -96,9 +96,15 @@ def emit(schedule: Schedule, library: Library, machine: Machine, explanation: Ex
 
 
 def _may_merge_accesses(program: Program) -> bool:
-    """For kernels with workgroups, which get no schedule. A pack cannot pass between the parts of a long kernel."""
-    has_lanes = program.workgroup is not None and program.workgroup[-1] > 1 and not program.is_lockstep
-    return has_lanes and compile_cost(program.body) < MAX_WHOLE_COST
+    """For what gets no schedule: kernels with workgroups, and small launches, where complex arrays always gain.
+
+    A pack cannot pass between the parts of a long kernel.
+    """
+    if program.workgroup is None:
+        may_gain = any(array.is_complex for array in program.arrays)
+    else:
+        may_gain = program.workgroup[-1] > 1 and not program.is_lockstep
+    return may_gain and compile_cost(program.body) < MAX_WHOLE_COST
 
 
 def _plans(schedule: Schedule, library: Library, machine: Machine) -> RowPlans:

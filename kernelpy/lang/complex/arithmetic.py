@@ -50,7 +50,7 @@ def multiply(z: Scalar, w: Scalar) -> Scalar:
             return pair(_scaled(u.real, u.imag, v.real), _scaled(u.imag, u.real, v.real))
     for u, v in ((z, w), (w, z)):
         if is_zero(v.real):
-            return pair(-(u.imag * v.imag), _scaled(u.real, u.imag, v.imag))
+            return pair(-_scaled(u.imag, u.real, v.imag), _scaled(u.real, u.imag, v.imag))
     return pair(z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real)
 
 
