@@ -9,6 +9,8 @@ from math import e, inf, nan, pi
 
 from kernelpy import bf16 as bfloat16
 from kernelpy import bool
+from kernelpy import c64 as complex64
+from kernelpy import c128 as complex128
 from kernelpy import f8e4m3 as float8_e4m3fn
 from kernelpy import f8e5m2 as float8_e5m2
 from kernelpy import f16 as float16
@@ -45,10 +47,10 @@ with _suppress(ImportError):  # einops is optional, and takes only milliseconds 
     from tensor import _einops  # noqa: F401
 
 __all__ = [
-    "Tensor", "__array_api_version__", "autocast", "bfloat16", "bool", "checkpoint", "custom_op", "default_device", "e",
-    "enable_grad", "export", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "fusion",
-    "get_autocast_dtype", "grad", "gradcheck", "inf", "int8", "int16", "int32", "int64", "is_grad_enabled", "jit",
-    "load", "manual_seed", "nan", "newaxis", "nn", "no_grad", "optim", "pi", "rand", "randint", "randn", "random",
-    "randperm", "save", "uint8", "uint16", "uint32", "uint64", "value_and_grad",
+    "Tensor", "__array_api_version__", "autocast", "bfloat16", "bool", "checkpoint", "complex64", "complex128",
+    "custom_op", "default_device", "e", "enable_grad", "export", "float8_e4m3fn", "float8_e5m2", "float16", "float32",
+    "float64", "fusion", "get_autocast_dtype", "grad", "gradcheck", "inf", "int8", "int16", "int32", "int64",
+    "is_grad_enabled", "jit", "load", "manual_seed", "nan", "newaxis", "nn", "no_grad", "optim", "pi", "rand",
+    "randint", "randn", "random", "randperm", "save", "uint8", "uint16", "uint32", "uint64", "value_and_grad",
 ]  # fmt: skip
 __all__ += _ops.__all__

@@ -37,6 +37,8 @@ class _Sum:
             if self._filled >= self._like.size:
                 self._assemble()
             return
+        if term.dtype.is_complex and not self._like.dtype.is_complex:
+            term = ops.real(term)
         if term.shape != self._like.shape:
             term = _unbroadcast(term, self._like.shape)
         if term.dtype is not self._like.dtype:
@@ -108,9 +110,13 @@ def checked_start(root: Tensor, gradient: Tensor | None) -> Edge:
     if gradient is None:
         if root.size != 1:
             raise RuntimeError(f"a tensor of shape {root.shape} needs a gradient to start from; pass one, or sum it")
+        if root.dtype.is_complex:
+            raise RuntimeError("a complex result needs a gradient to start from; pass one, or take T.real or T.abs")
         return edge
     if not isinstance(gradient, Tensor):
         raise TypeError(f"a gradient is a tensor, not {type(gradient).__name__}; make one with T.asarray")
+    if gradient.dtype.is_complex and not root.dtype.is_complex:
+        raise TypeError(f"a tensor of {root.dtype} cannot have a gradient of {gradient.dtype}")
     if gradient.shape != root.shape or gradient.device is not root.device:
         raise ValueError(
             f"the gradient has shape {gradient.shape} on {gradient.device}, "

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from einops._backends import AbstractBackend
 
 from tensor import _ops as ops
-from tensor._core.dtypes import is_inexact
 from tensor._core.tensor import Tensor
 
 
@@ -20,7 +19,7 @@ class TensorBackend(AbstractBackend):  # type: ignore[misc]
         return isinstance(x, Tensor)
 
     def is_float_type(self, x: Tensor) -> bool:
-        return is_inexact(x.dtype)
+        return x.dtype.is_inexact
 
     def add_axes(self, x: Tensor, n_axes: int, pos2len: Mapping[int, int]) -> Tensor:
         for position in sorted(pos2len):

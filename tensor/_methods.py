@@ -13,6 +13,7 @@ from tensor import _backward
 from tensor import _ops as ops
 from tensor._core.modes import DeviceLike
 from tensor._core.tensor import Tensor
+from tensor._core.values import unchanged
 from tensor._launches import deferrer, tape_launch
 from tensor._ops.autocasting import autocast_f32
 from tensor._ops.indexing import get_item, set_item
@@ -22,7 +23,7 @@ Op = Callable[..., Tensor]
 
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 # With NumPy's arrays and sequences, so that they get the op's error, and `==` is never just False.
-_OPERANDS = (Tensor, bool, int, float, np.generic, np.ndarray, list, tuple)
+_OPERANDS = (Tensor, bool, int, float, complex, np.generic, np.ndarray, list, tuple)
 
 
 def _reduction(op: Op) -> Op:
@@ -57,6 +58,18 @@ def _operators(op: Op) -> tuple[Op, Op, Op]:
     return _operator(op), _operator(op, is_reflected=True), in_place
 
 
+def _part(name: str, position: int, of_real: Op) -> property:
+    def read(self: Tensor) -> Tensor:
+        return ops.view_as_real(self)[..., position] if self.dtype.is_complex else of_real(self)
+
+    def write(self: Tensor, value: Any) -> None:
+        if position and not self.dtype.is_complex:
+            raise TypeError(f"a tensor of {self.dtype} has no imaginary parts to write")
+        read(self)[...] = value
+
+    return property(read, write, doc=f"The {name} parts, which of complex numbers are a view.")
+
+
 class _Methods:
     __add__, __radd__, __iadd__ = _operators(ops.add)
     __sub__, __rsub__, __isub__ = _operators(ops.subtract)
@@ -81,7 +94,8 @@ class _Methods:
     max, min, argmax, argmin, any, all = map(_reduction, (ops.max, ops.min, ops.argmax, ops.argmin, ops.any, ops.all))
     astype, squeeze, clip, backward = ops.astype, ops.squeeze, ops.clip, _backward.backward
     split, chunk, logsumexp, scatter_add, swapaxes = ops.split, ops.chunk, ops.logsumexp, ops.scatter_add, ops.swapaxes
-    topk, mT = ops.topk, property(ops.matrix_transpose)
+    topk, conj, mT = ops.topk, ops.conj, property(ops.matrix_transpose)
+    real, imag = _part("real", 0, unchanged), _part("imaginary", 1, ops.imag)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and api_version not in _API_VERSIONS:

@@ -22,11 +22,13 @@ from tensor._core.modes import DeviceLike, chosen_device, refuse_if_frozen
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored
 from tensor._ops.quantized import QuantizedTensor
+from tensor._ops.views import view_as_complex, view_as_real
 
 _NAMES = {dtype: str(dtype).upper().replace("F8", "F8_") for dtype in (kp.bool, *SIGNED, *UNSIGNED, *FLOATS)}
-_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()} | {"C64": kp.c64}
 _METADATA = "__metadata__"
 _QUANTIZED, _QUANTIZED_VERSION = "kernelpy.quantized", 1  # a key of the metadata, and the layout of the data
+_COMPLEX = "kernelpy.complex"  # a key of the metadata, for the names of those that are stored as pairs of floats
 _UNSHARDED, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
 _ZIP_SIGNATURE = b"PK\x03\x04"
@@ -42,8 +44,11 @@ def save(mapping: Mapping[str, Tensor | QuantizedTensor], path: str | os.PathLik
         if not isinstance(tensor, Tensor | QuantizedTensor):
             raise TypeError(f"save takes a flat mapping of tensors, but {name!r} is {type(tensor).__name__}")
     plain = {name: x.data if isinstance(x, QuantizedTensor) else x for name, x in mapping.items()}
+    paired = [name for name, x in plain.items() if x.dtype.is_complex]  # since the format has no complex128
+    plain |= {name: view_as_real(plain[name].detach()) for name in paired}
     arrays = {name: np.asarray(tensor.numpy(), order="C") for name, tensor in plain.items()}
     layouts = {name: _layout(x) for name, x in mapping.items() if isinstance(x, QuantizedTensor)}
+    metadata = {key: json.dumps(notes) for key, notes in ((_QUANTIZED, layouts), (_COMPLEX, paired)) if notes}
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot save to {path}, which is not a regular file")
@@ -53,7 +58,7 @@ def save(mapping: Mapping[str, Tensor | QuantizedTensor], path: str | os.PathLik
         (partial := folder / "partial").touch()
         mode = stat.S_IMODE((target if target.exists() else partial).stat().st_mode)
         try:
-            safetensors.numpy.save_file(arrays, partial, {_QUANTIZED: json.dumps(layouts)} if layouts else None)
+            safetensors.numpy.save_file(arrays, partial, metadata or None)
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot save to {path}: {error}") from None
         with partial.open("r+b") as file:
@@ -106,7 +111,16 @@ def _load_file(path: Path, where: kp.Device) -> dict[str, Any]:
                 raise kp.DeviceError(f"{name!r} in {path} has the dtype {dtype}, which {where} lacks; load it on cpu")
             file.seek(start + entry["data_offsets"][0])
             tensors[name] = Tensor(stored(_read(file, tuple(entry["shape"]), dtype, where)))
+    tensors |= _complex(path, metadata.get(_COMPLEX, "[]"), tensors)
     return {name: tensors[name] for name in entries} | _quantized(path, metadata.get(_QUANTIZED, "{}"), tensors)
+
+
+def _complex(path: Path, names: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    try:
+        return {name: Tensor(stored(view_as_complex(tensors[name])._array())) for name in json.loads(names)}
+    except (KeyError, TypeError, ValueError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"cannot load the complex tensors of {path}: {reason}") from None
 
 
 def _layout(x: QuantizedTensor) -> dict[str, Any]:

@@ -72,7 +72,9 @@ def checked(owner: object, state: Mapping[str, Any], specs: Mapping[str, TensorS
             raise TypeError(f"a state holds tensors, but {key!r} is {type(given).__name__}; use T.asarray")
         if given.shape != spec.shape:
             faults.append(f"{key} has shape {given.shape} instead of {spec.shape}")
-        elif given.dtype.is_float != spec.dtype.is_float and kp.bool not in (given.dtype, spec.dtype):
+        elif given.dtype.is_complex != spec.dtype.is_complex or (
+            given.dtype.is_float != spec.dtype.is_float and kp.bool not in (given.dtype, spec.dtype)
+        ):
             faults.append(f"{key} has dtype {given.dtype} instead of {spec.dtype}")
         found[key] = given
     if faults:

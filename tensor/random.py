@@ -11,8 +11,8 @@ import numpy as np
 
 import kernelpy as kp
 from tensor import _ops as ops
-from tensor._core.dtypes import DEFAULT_FLOAT, DEFAULT_INT, as_dtype, index_dtype, scalar, working_dtype
-from tensor._core.layouts import as_shape
+from tensor._core.dtypes import DEFAULT_FLOAT, DEFAULT_INT, as_dtype, index_dtype, require_real, scalar, working_dtype
+from tensor._core.layouts import as_floats, as_shape
 from tensor._core.modes import DeviceLike, chosen_device, no_grad
 from tensor._core.oplog import logged_with_numbers, report_draw, turns
 from tensor._core.tensor import Tensor, require_tensors
@@ -67,19 +67,20 @@ def uniform(
     generator: Generator | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Floats from `low` up to, but not including, `high`."""
-    dtype = _float_dtype("uniform", dtype)
-    if not (-dtype.max <= low <= high <= dtype.max and high - low <= working_dtype(dtype).max):
+    """Floats from `low` up to, but not including, `high`; or complex numbers with two such parts."""
+    dtype = _inexact_dtype("uniform", dtype)
+    part = dtype.real
+    if not (-part.max <= low <= high <= part.max and high - low <= working_dtype(part).max):
         raise ValueError(f"uniform needs low <= high, within the range of {dtype}, but got {low} and {high}")
-    greatest = float(np.nextafter(dtype(high), dtype(low)))
-    bounds = (scalar(bound, working_dtype(dtype)) for bound in (low, high, greatest))
+    greatest = float(np.nextafter(part(high), part(low)))
+    bounds = (scalar(bound, working_dtype(part)) for bound in (low, high, greatest))
     out = _drawn(distributions.uniform, shape, dtype, device, generator, *bounds)
     return out.requires_grad_() if requires_grad else out
 
 
 def normal(
     shape: ShapeLike = (),
-    mean: float = 0.0,
+    mean: complex = 0.0,
     std: float = 1.0,
     *,
     dtype: Any = None,
@@ -87,12 +88,14 @@ def normal(
     generator: Generator | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Floats from a normal distribution."""
-    dtype = _float_dtype("normal", dtype)
+    """Floats from a normal distribution. Each part of a complex number has half of the variance."""
+    dtype = _inexact_dtype("normal", dtype)
     if not std >= 0:
         raise ValueError(f"normal needs std >= 0, but got {std}")
-    moments = (scalar(moment, working_dtype(dtype)) for moment in (mean, std))
+    given = (0, std * math.sqrt(0.5)) if dtype.is_complex else (mean, std)
+    moments = (scalar(moment, working_dtype(dtype.real)) for moment in given)
     out = _drawn(distributions.normal, shape, dtype, device, generator, *moments)
+    out = out + mean if dtype.is_complex and mean else out
     return out.requires_grad_() if requires_grad else out
 
 
@@ -177,8 +180,9 @@ def categorical(
     It is among the `top_k` likeliest, and then among the fewest of those that hold `top_p` of their probability.
     """
     device = require_tensors("categorical", logits)
+    require_real("categorical", logits.dtype)
     with no_grad():
-        logits = cast(logits, working_dtype(_float_dtype("categorical", logits.dtype)))
+        logits = cast(logits, working_dtype(_inexact_dtype("categorical", logits.dtype)))
         greatest = ops.max(logits, axis=axis, keepdims=True)
         _require_finite[greatest.size](greatest.reshape(-1))
         logits = truncated(logits - greatest, axis, top_k, top_p)
@@ -191,9 +195,9 @@ def _require_finite(greatest: Any) -> None:
     assert kp.isfinite(greatest[row]), f"row {row} of the logits has NaN or infinity, or only -inf"
 
 
-def _float_dtype(name: str, given: Any) -> kp.DType:
+def _inexact_dtype(name: str, given: Any) -> kp.DType:
     dtype = as_dtype(DEFAULT_FLOAT if given is None else given)
-    if not dtype.is_float:
+    if not dtype.is_inexact:
         raise TypeError(f"{name} works with floats, not {dtype}")
     return dtype
 
@@ -217,7 +221,8 @@ def _drawn(
 def _draw(distribution: Callable[..., Any], shape: Shape, dtype: kp.DType, state: Tensor, *parameters: Any) -> Tensor:
     out = kp.empty(math.prod(shape), dtype, state.device)
     report_draw()
+    floats = as_floats(out).reshape(-1)
     with turns.random_lock:
-        distributions.draw[out.size](distribution, state, out, *parameters)
+        distributions.draw[floats.size](distribution, state, floats, *parameters)
         distributions.advance[1](state)
     return Tensor(stored(out.reshape(shape)))

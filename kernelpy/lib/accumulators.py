@@ -9,9 +9,9 @@ from functools import cache
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib.operands import Place, as_dtype
+from kernelpy.lib.operands import Place, as_dtype, require_real
 from kernelpy.lib.pairs import Pair
-from kernelpy.lib.reducers import Reducer, multiplying, summing, working_dtype
+from kernelpy.lib.reducers import Reducer, multiplying, summing, unchanged, working_dtype
 
 
 def choose(
@@ -20,7 +20,7 @@ def choose(
     """The reducer for `length` elements of the dtype `given`, and the dtype of its result."""
     if wanted is not None:
         dtype = as_dtype(wanted)
-    elif given.is_float:
+    elif given.is_inexact:
         dtype = given
     elif place.target.supports(kp.i64):
         dtype = kp.u64 if given.kind == "u" else kp.i64
@@ -28,7 +28,9 @@ def choose(
         dtype, checked = working_dtype(given), True
     if dtype is kp.bool:
         raise TypeError("a sum or a product cannot give bools; max and min of bools are any and all")
-    if dtype.is_float:
+    if not dtype.is_complex:
+        require_real(f"a sum or a product in {dtype}", given)
+    if dtype.is_inexact:
         return (_scaled_product if is_product else summing)(dtype), dtype
     if checked and not _always_fits(is_product, given, length, dtype):
         return (_checked_product if is_product else _checked_sum)(dtype), dtype
@@ -85,33 +87,40 @@ def _checked_product(dtype: kp.DType) -> Reducer:
 def _scaled_product(dtype: kp.DType) -> Reducer:
     """The state `(x, n)` stands for `x * radix**n`, so a part cannot overflow where the whole would not.
 
-    The radix is a power of two, so scaling by it is exact. `x` is held as its bits, because an f64 array of partial
-    results would change the default float of a `Mapped`'s function.
+    The radix is a power of two, so scaling by it is exact. A real `x` is held as its bits, because an f64 array of
+    partial results would change the default float of a `Mapped`'s function.
     """
     working = working_dtype(dtype)
-    word, limit = working.unsigned, working(2.0 ** (256 if working is kp.f64 else 32))
+    limit = working.real(2.0 ** (256 if working.real is kp.f64 else 32))
     radix = limit * limit
+    word, recast = (working, unchanged) if working.is_complex else (working.unsigned, kp.bitcast)
 
     def scaled(x: Any, up: Any, down: Any) -> Any:
+        if working.is_complex:
+            return complex(scaled_part(x.real, up, down), scaled_part(x.imag, up, down))
+        return scaled_part(x, up, down)
+
+    def scaled_part(x: Any, up: Any, down: Any) -> Any:
         """It chooses among products, since a driver could multiply two chosen scales together and overflow."""
         return kp.where(up, x * radix, kp.where(down, x * (1 / radix), x))
 
     def rescaled(x: Any, n: Any) -> Any:
-        is_large, is_small = abs(x) >= limit, abs(x) < 1 / limit
+        size = max(abs(x.real), abs(x.imag)) if working.is_complex else abs(x)
+        is_large, is_small = size >= limit, size < 1 / limit
         return scaled(x, is_small, is_large), n + kp.i32(is_large) - kp.i32(is_small)
 
     def packed(x: Any, n: Any) -> Any:
         x, n = rescaled(x, n)
-        return Pair(kp.bitcast(x, word), n)
+        return Pair(recast(x, word), n)
 
     def state(value: Any, _: Any) -> Any:
         return packed(*rescaled(working(dtype(value)), kp.i32(0)))
 
     def combine(a: Any, b: Any) -> Any:
-        return packed(kp.bitcast(a[0], working) * kp.bitcast(b[0], working), a[1] + b[1])
+        return packed(recast(a[0], working) * recast(b[0], working), a[1] + b[1])
 
     def finish(acc: Any) -> Any:
-        x, n = kp.bitcast(acc[0], working), acc[1]
+        x, n = recast(acc[0], working), acc[1]
         for step in kp.unroll(range(3)):  # enough to reach 0 or infinity
             x = scaled(x, n > step, n < -step)
         return x

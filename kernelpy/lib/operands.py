@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 DeviceOption = str | kp.Device | None
 
 _DTYPES = (kp.bool, kp.i8, kp.u8, kp.i16, kp.u16, kp.i32, kp.u32, kp.i64, kp.u64, kp.f16, kp.f32, kp.f64)
-_BY_NUMPY_TYPE = {dtype.dtype.type: dtype for dtype in _DTYPES}
+_BY_NUMPY_TYPE = {dtype.dtype.type: dtype for dtype in (*_DTYPES, kp.c64, kp.c128)}
 
 
 class Place(NamedTuple):
@@ -111,6 +111,11 @@ def dtype_of(x: Operand) -> kp.DType:
 def as_dtype(spec: Any) -> kp.DType:
     """Takes whatever `kp.empty` takes as a dtype."""
     return spec if isinstance(spec, kp.DType) else kp.empty(0, spec).dtype
+
+
+def require_real(name: str, dtype: kp.DType) -> None:
+    if dtype.is_complex:
+        raise TypeError(f"{name} takes real numbers, not {dtype}; take the real parts or the absolute values")
 
 
 def contiguous_strides(shape: Shape, itemsize: int) -> Shape:

@@ -10,11 +10,13 @@ import numpy as np
 
 import kernelpy as kp
 
-Number = bool | int | float
+Real = bool | int | float
+Number = Real | complex
 
-DEFAULT_FLOAT, DEFAULT_INT = kp.f32, kp.i32
+DEFAULT_FLOAT, DEFAULT_INT, DEFAULT_COMPLEX = kp.f32, kp.i32, kp.c64
 SIGNED, UNSIGNED = (kp.i8, kp.i16, kp.i32, kp.i64), (kp.u8, kp.u16, kp.u32, kp.u64)
 FLOATS = (kp.f8e4m3, kp.f8e5m2, kp.f16, kp.bf16, kp.f32, kp.f64)
+COMPLEXES = (kp.c64, kp.c128)
 BEYOND_NUMPY = (kp.f8e4m3, kp.f8e5m2, kp.bf16)  # which it can neither print well nor share by DLPack
 
 
@@ -22,8 +24,8 @@ def as_dtype(spec: object) -> kp.DType:
     """Takes ours and NumPy's, and Python's number types for the defaults."""
     if isinstance(spec, kp.DType):
         return spec
-    if spec is float or spec is int:
-        return DEFAULT_FLOAT if spec is float else DEFAULT_INT
+    if spec is float or spec is int or spec is complex:
+        return DEFAULT_FLOAT if spec is float else DEFAULT_INT if spec is int else DEFAULT_COMPLEX
     return kp.empty(0, spec).dtype
 
 
@@ -33,6 +35,8 @@ def promote(a: kp.DType, b: kp.DType) -> kp.DType:
         return a
     if a is kp.bool:
         return b
+    if a.is_complex or b.is_complex:
+        return promote(a.real, b.real).complex
     if a.is_float != b.is_float:
         return product_dtype(a if a.is_float else b)
     if a.kind == b.kind:
@@ -49,16 +53,24 @@ def common_dtype(dtypes: Iterable[kp.DType], numbers: Iterable[Number] = ()) -> 
     for dtype in dtypes:
         common = promote(common, dtype)
     for number in numbers:
-        if isinstance(number, float) and not common.is_float:
+        if isinstance(number, complex):
+            common = common.complex
+        elif isinstance(number, float) and not common.is_inexact:
             common = DEFAULT_FLOAT
         elif common is kp.bool and not isinstance(number, bool):
             common = DEFAULT_INT
     return common
 
 
-def is_inexact(dtype: kp.DType) -> bool:
-    """Whether it is real or complex floating point, and so can have a gradient."""
-    return dtype.kind in "fc"
+def require_real(name: str, *dtypes: kp.DType) -> None:
+    for dtype in dtypes:
+        if dtype.is_complex:
+            raise TypeError(f"{name} takes real numbers, not {dtype}; take T.real or T.abs of it")
+
+
+def require_castable(source: kp.DType, target: kp.DType) -> None:
+    if source.is_complex and target.kind not in "cb":
+        raise TypeError(f"a cast from {source} to {target} would drop the imaginary part; take T.real or T.abs first")
 
 
 def working_dtype(dtype: kp.DType) -> kp.DType:
@@ -82,6 +94,11 @@ def scalar(number: Any, dtype: kp.DType) -> Any:
         if type(number) is dtype.dtype.type:
             return number  # the same object, which a trace follows
         number = number.item()
+    if dtype.is_complex:
+        part = dtype.real
+        return dtype.dtype.type(complex(scalar(number.real, part), scalar(number.imag, part)))
+    if isinstance(number, complex):
+        require_castable(DEFAULT_COMPLEX, dtype)
     if not dtype.is_float:
         return dtype.dtype.type(number)
     if abs(number) > dtype.max and not dtype.has_infinity:

@@ -70,6 +70,11 @@ class Layout(NamedTuple):
         return Layout(tuple(shape), tuple(strides), offset)
 
 
+def as_floats(array: kp.Array) -> kp.Array:
+    """A view of complex numbers with a new last axis for their two parts. Any other array is returned as it is."""
+    return kp.view_as_real(array) if array.dtype.is_complex else array
+
+
 def is_contiguous(array: kp.Array) -> bool:
     rows = zip(array.shape, array.strides, Layout.contiguous(array.shape).strides, strict=True)
     return all(length <= 1 or stride == dense * array.dtype.itemsize for length, stride, dense in rows)

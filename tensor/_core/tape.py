@@ -38,7 +38,7 @@ def record(
         if any(edges):
             node = Node(edges, backward, len(results) if isinstance(results, tuple) else None)
             for number, result in enumerate(results if isinstance(results, tuple) else (results,)):
-                if (descriptor := result._value.descriptor).dtype.is_float:
+                if (descriptor := result._value.descriptor).dtype.is_inexact:
                     result._own_edge = Edge(node, number, descriptor)
             node.saved, node.is_pure = _packed(saved, node), pure
 
@@ -48,7 +48,7 @@ def derive(result: Tensor, *rules: tuple[Any, ...]) -> Tensor:
 
     Only the rules of inputs that require gradients are kept, so only what those need is saved.
     """
-    if modes.tracks_gradients and (descriptor := result._value.descriptor).dtype.is_float:
+    if modes.tracks_gradients and (descriptor := result._value.descriptor).dtype.is_inexact:
         edges, kept = [], []
         for rule in rules:
             if isinstance(rule[0], Tensor) and (edge := rule[0]._edge) is not None:

@@ -97,8 +97,8 @@ class Tensor:
             return
         if not self.is_leaf:
             raise RuntimeError("requires_grad can be changed only on a leaf; use .detach() for a result")
-        if not self.dtype.is_float:
-            raise TypeError(f"only floats can require gradients, and this is a tensor of {self.dtype}")
+        if not self.dtype.is_inexact:
+            raise TypeError(f"only floats and complex numbers can require gradients, and this holds {self.dtype}")
         catch_up()
         self._base, self._own_edge = None, None
         if required:
@@ -246,13 +246,15 @@ class Tensor:
         __and__ = __rand__ = __iand__ = __or__ = __ror__ = __ior__ = __xor__ = __rxor__ = __ixor__ = __add__
         __lshift__ = __rlshift__ = __ilshift__ = __rshift__ = __rrshift__ = __irshift__ = __getitem__ = __add__
         __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __add__  # type: ignore[assignment]
-        __pos__ = __abs__ = __invert__ = clone = __neg__
+        __pos__ = __abs__ = __invert__ = clone = conj = __neg__
         prod = mean = var = std = max = min = argmax = argmin = any = all = sum
         astype = squeeze = clip = reshape = transpose = flatten = to_device = sum
         logsumexp = scatter_add = masked_fill = swapaxes = sum
         chunk = topk = split
         T: Tensor
         mT: Tensor
+        real: Tensor
+        imag: Tensor
 
 
 def _restored(host: np.ndarray[Any, Any], device: str, requires_grad: bool) -> Tensor:

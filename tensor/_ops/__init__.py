@@ -4,6 +4,7 @@ Each checks its arguments, makes a pending value or launches a kernel, and recor
 beside it in terms of other ops.
 """
 
+from tensor._ops.complex_numbers import complex, imag, real
 from tensor._ops.contractions import einsum, tensordot, vecdot
 from tensor._ops.conversion import asarray, astype, evaluate, from_dlpack
 from tensor._ops.creation import empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
@@ -12,6 +13,7 @@ from tensor._ops.elementwise import (
     acos,
     acosh,
     add,
+    angle,
     asin,
     asinh,
     atan,
@@ -25,7 +27,6 @@ from tensor._ops.elementwise import (
     bitwise_xor,
     ceil,
     clip,
-    conj,
     copysign,
     cos,
     cosh,
@@ -39,7 +40,6 @@ from tensor._ops.elementwise import (
     greater,
     greater_equal,
     hypot,
-    imag,
     isfinite,
     isinf,
     isnan,
@@ -60,9 +60,9 @@ from tensor._ops.elementwise import (
     negative,
     nextafter,
     not_equal,
+    polar,
     positive,
     pow,
-    real,
     reciprocal,
     remainder,
     round,
@@ -83,6 +83,7 @@ from tensor._ops.gathering import take, take_along_axis
 from tensor._ops.inspection import __array_namespace_info__, can_cast, finfo, iinfo, isdtype, result_type
 from tensor._ops.joining import concat, roll, stack
 from tensor._ops.logarithms import logsumexp
+from tensor._ops.mapping import conj
 from tensor._ops.products import matmul
 from tensor._ops.quantized import QuantizedTensor, quantize
 from tensor._ops.ranges import arange, eye, linspace, meshgrid, tril, triu
@@ -105,21 +106,23 @@ from tensor._ops.shaping import (
 )
 from tensor._ops.sorting import argsort, sort, topk, unique_all, unique_counts, unique_inverse, unique_values
 from tensor._ops.splitting import chunk, split, unstack
+from tensor._ops.views import view_as_complex, view_as_real
 
 __all__ = [
-    "QuantizedTensor", "__array_namespace_info__", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax",
-    "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and",
+    "QuantizedTensor", "__array_namespace_info__", "abs", "acos", "acosh", "add", "all", "angle", "any", "arange",
+    "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and",
     "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "broadcast_arrays",
-    "broadcast_to", "can_cast", "ceil", "chunk", "clip", "concat", "conj", "copysign", "cos", "cosh", "count_nonzero",
-    "cumulative_prod", "cumulative_sum", "diff", "divide", "einsum", "empty", "empty_like", "equal", "erf", "evaluate",
-    "exp", "expand_dims", "expm1", "eye", "finfo", "flip", "floor", "floor_divide", "from_dlpack", "full", "full_like",
-    "greater", "greater_equal", "hypot", "iinfo", "imag", "isdtype", "isfinite", "isinf", "isnan", "less", "less_equal",
-    "linspace", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis",
-    "multiply", "negative", "nextafter", "nonzero", "not_equal", "ones", "ones_like", "permute_dims", "positive", "pow",
-    "prod", "quantize", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt",
-    "scatter_add", "searchsorted", "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
-    "topk", "tril", "triu", "trunc", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var",
-    "vecdot", "where", "zeros", "zeros_like",
+    "broadcast_to", "can_cast", "ceil", "chunk", "clip", "complex", "concat", "conj", "copysign", "cos", "cosh",
+    "count_nonzero", "cumulative_prod", "cumulative_sum", "diff", "divide", "einsum", "empty", "empty_like", "equal",
+    "erf", "evaluate", "exp", "expand_dims", "expm1", "eye", "finfo", "flip", "floor", "floor_divide", "from_dlpack",
+    "full", "full_like", "greater", "greater_equal", "hypot", "iinfo", "imag", "isdtype", "isfinite", "isinf", "isnan",
+    "less", "less_equal", "linspace", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min",
+    "minimum", "moveaxis", "multiply", "negative", "nextafter", "nonzero", "not_equal", "ones", "ones_like",
+    "permute_dims", "polar", "positive", "pow", "prod", "quantize", "real", "reciprocal", "remainder", "repeat",
+    "reshape", "result_type", "roll", "round", "rsqrt", "scatter_add", "searchsorted", "sign", "signbit", "sin", "sinh",
+    "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values", "unstack", "var", "vecdot", "view_as_complex", "view_as_real",
+    "where", "zeros", "zeros_like",
 ]  # fmt: skip

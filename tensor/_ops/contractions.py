@@ -14,12 +14,12 @@ from typing import NamedTuple
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import kernelpy as kp
-from tensor._core.dtypes import common_dtype, working_dtype
+from tensor._core.dtypes import common_dtype, promote, working_dtype
 from tensor._core.layouts import Layout
 from tensor._core.oplog import logged_view
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._ops.autocasting import autocast_low, autocast_widest
-from tensor._ops.mapping import cast
+from tensor._ops.mapping import cast, conjugated
 from tensor._ops.products import matmul
 from tensor._ops.reductions import sum
 from tensor._ops.shaping import moveaxis, permute_dims, reshape
@@ -48,12 +48,16 @@ class _Term(NamedTuple):
 
 @autocast_low
 def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
-    """The dot products of the vectors along an axis of each. The other axes broadcast."""
-    dtype = _dtype_of("vecdot", x1, x2)
+    """The dot products of the vectors along an axis of each, with `x1` conjugated. The other axes broadcast."""
+    _dtype_of("vecdot", x1, x2)
     a, b = (x if axis == -1 and x.ndim else moveaxis(x, axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot needs one length along axis {axis}, but the shapes are {x1.shape} and {x2.shape}")
-    working = working_dtype(dtype)
+    return _sum_of_products(conjugated(a), b)
+
+
+def _sum_of_products(a: Tensor, b: Tensor) -> Tensor:
+    working = working_dtype(dtype := promote(a.dtype, b.dtype))
     return cast(sum(cast(a, working) * cast(b, working), axis=-1, dtype=working), dtype)
 
 
@@ -190,5 +194,5 @@ def _contracted(a: _Term, b: _Term, needed: set[Hashable]) -> _Term:
     elif rows or columns:
         out = matmul(a.arranged(*batches, rows, summed), b.arranged(*batches, summed, columns))
     else:
-        out = vecdot(a.arranged(*batches, summed), b.arranged(*batches, summed))
+        out = _sum_of_products(a.arranged(*batches, summed), b.arranged(*batches, summed))
     return _Term(reshape(out, [lengths[label] for label in labels]), labels)

@@ -10,7 +10,7 @@ import numpy as np
 
 import kernelpy as kp
 from tensor._core import tape
-from tensor._core.dtypes import as_dtype
+from tensor._core.dtypes import Number, as_dtype, require_castable
 from tensor._core.modes import DeviceLike, chosen_device, modes, refuse_if_frozen, unrecorded
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
@@ -31,7 +31,7 @@ def asarray(
 ) -> Tensor:
     """A tensor of numbers, nested sequences, an array or a buffer. Foreign data is copied, unless `copy=False`.
 
-    Arrays keep their dtype; Python floats become f32, and Python ints i32, or i64 if they do not fit.
+    Arrays keep their dtype; Python floats become f32, complex numbers c64, and ints i32, or i64 if they do not fit.
     """
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Tensor):
@@ -83,7 +83,7 @@ def _copied(obj: Any, dtype: kp.DType | None, device: DeviceLike | None) -> Tens
 
 def _as_array(obj: Any) -> Any:
     """A buffer, or an object with `__array__` alone, as a NumPy array of its own dtype."""
-    if isinstance(obj, int | float | np.generic) or hasattr(obj, "__dlpack__"):
+    if isinstance(obj, Number | np.generic) or hasattr(obj, "__dlpack__"):
         return obj
     try:
         return np.asarray(obj if hasattr(obj, "__array__") else memoryview(obj))
@@ -92,7 +92,7 @@ def _as_array(obj: Any) -> Any:
 
 
 def _tensors_in(items: Sequence[Any]) -> list[Tensor]:
-    if {*map(type, items)} <= {bool, int, float}:  # the usual case, with no loop in Python
+    if {*map(type, items)} <= {bool, int, float, complex}:  # the usual case, with no loop in Python
         return []
     inner = [_tensors_in(item) for item in items if isinstance(item, list | tuple)]
     return [item for item in itertools.chain(items, *inner) if isinstance(item, Tensor)]
@@ -139,6 +139,7 @@ def _converted(x: Tensor, dtype: kp.DType | None, device: DeviceLike | None, cop
         raise ValueError(f"a tensor of {x.dtype} on {home} cannot become one of {dtype} on {where} without a copy")
     if where is home:
         return mapping.cast(x, dtype)
+    require_castable(x.dtype, dtype)
     refuse_if_frozen("a move to another device", "keep the step on one device")
     moved = Tensor(stored(kp.asarray(x.numpy(), dtype, where)))
     return tape.derive(moved, (x, _converted, None, home, None))

@@ -27,7 +27,7 @@ def full(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`fill_value` throughout, by default as a bool, an i32 or an f32."""
+    """`fill_value` throughout, by default as a bool, an i32, an f32 or a c64."""
     number = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
     if not isinstance(number, Number):
         raise TypeError(f"a tensor is filled with a number, not {type(fill_value).__name__}")

@@ -15,6 +15,7 @@ from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops import gather_kernels as kernels
+from tensor._ops.complex_numbers import complex, imag, real
 from tensor._ops.creation import zeros
 from tensor._ops.elementwise import where
 from tensor._ops.gather_kernels import GatherSpec, grid_over
@@ -61,6 +62,8 @@ def gather(x: Tensor, indices: Indices, spec: GatherSpec) -> Tensor:
 
 def scatter_add(values: Tensor, indices: Indices, spec: GatherSpec) -> Tensor:
     """Zeros, with `values` added where they would be gathered from."""
+    if values.dtype.is_complex:
+        return complex(scatter_add(real(values), indices, spec), scatter_add(imag(values), indices, spec))
     sums = call_traced(scattered_sums, spec, _arrays((values, *indices)))
     return cast(tape.derive(Tensor(stored(sums)), (values, gather, indices, spec)), values.dtype)
 
@@ -69,7 +72,7 @@ def scatter_add(values: Tensor, indices: Indices, spec: GatherSpec) -> Tensor:
 def scatter(x: Tensor, indices: Indices, spec: GatherSpec, values: Tensor, *, are_unique: bool) -> None:
     """Writes `values`, which have the dtype of `x` and broadcast. Where an index repeats, the last wins."""
     is_last = None if are_unique or math.prod(spec.lengths) <= 1 else _last_uses(indices, spec)
-    if tape.is_tracked(x, x._base, values) and x.dtype.is_float:
+    if tape.is_tracked(x, x._base, values) and x.dtype.is_inexact:
         assign(x, _replaced(x, indices, spec, values, is_last))
     else:
         _write(x, tuple(_unaliased(index, x) for index in indices), spec, _unaliased(values, x), is_last)

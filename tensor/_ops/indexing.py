@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kernelpy as kp
-from tensor._core.dtypes import Number
+from tensor._core.dtypes import Number, common_dtype
 from tensor._core.layouts import Layout, broadcast_shapes, can_broadcast
 from tensor._core.oplog import logged_view
 from tensor._core.tensor import Tensor, require_tensors
@@ -64,14 +64,16 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
 def _as_values(value: Any, x: Tensor) -> Tensor:
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, Number):
-        is_float = isinstance(value, float)
+        given = common_dtype((), (value,))
     elif isinstance(value, Tensor):
-        is_float = value.dtype.is_float
+        given = value.dtype
         if value.device is not x.device:
             raise ValueError(f"cannot write a tensor on {value.device} into one on {x.device}; move it with .to")
     else:
         raise TypeError(f"a tensor is assigned a tensor or a number, not {type(value).__name__}; use T.asarray")
-    if is_float and not x.dtype.is_float:
+    if given.is_complex and not x.dtype.is_complex:
+        raise TypeError(f"cannot write complex numbers into a tensor of {x.dtype}; take T.real or T.abs of them")
+    if given.is_float and not x.dtype.is_inexact:
         raise TypeError(f"cannot write floats into a tensor of {x.dtype}; cast them with astype, or int()")
     return cast(value, x.dtype) if isinstance(value, Tensor) else full((), value, dtype=x.dtype, device=x.device)
 
@@ -132,7 +134,7 @@ def _as_item(item: Any, x: Tensor) -> Any:
             return operator.index(item)
         raise IndexError(f"an index is an integer, a slice, None, ..., or an array of integers or bools, not {item!r}")
     require_tensors("indexing", x, item)
-    if item.dtype.is_float:
+    if item.dtype.is_inexact:
         raise IndexError(f"an index tensor holds integers or bools, not {item.dtype}")
     return item
 

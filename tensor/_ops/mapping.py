@@ -1,7 +1,8 @@
 """How an elementwise op is defined: a function of elements, the dtypes that it takes, and its gradients.
 
 A gradient is a function of `g`, the result's gradient, and of those among `x`, `y` and `out` that its other parameters
-name. Only those are saved.
+name. Only those are saved. An op from complex numbers to complex numbers gives `g * slope`, as a real one does, and
+this module makes that `g * conj(slope)`, which is PyTorch's convention.
 """
 
 from __future__ import annotations
@@ -16,7 +17,15 @@ import numpy as np
 import kernelpy as kp
 from kernelpy.interop.traces import Descriptor, contiguous
 from tensor._core import fusion, tape
-from tensor._core.dtypes import DEFAULT_FLOAT, Number, common_dtype, scalar, working_dtype
+from tensor._core.dtypes import (
+    DEFAULT_FLOAT,
+    Number,
+    common_dtype,
+    require_castable,
+    require_real,
+    scalar,
+    working_dtype,
+)
 from tensor._core.layouts import broadcast_shapes
 from tensor._core.modes import modes
 from tensor._core.oplog import Op, logged, logged_with_numbers
@@ -25,7 +34,9 @@ from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Function, Operand, Shape, Value, unchanged
 
 Gradient = Callable[..., Tensor]
+Gives = Callable[[kp.DType], kp.DType]  # the dtype of a result, from that of the operands
 
+REAL_TYPE, COMPLEX_TYPE = operator.attrgetter("real"), operator.attrgetter("complex")
 _MAX_PLANS = 1024  # of one op
 
 
@@ -43,20 +54,29 @@ class Domain(NamedTuple):
     others_become: kp.DType | None = None
 
 
-ANY = Domain("any dtype", "biuf")
-NUMBERS = Domain("numbers", "iuf")
+ANY = Domain("any dtype", "biufc")
+ORDERED = Domain("real numbers or bools", "biuf")
+NUMBERS = Domain("numbers", "iufc")
+REALS = Domain("real numbers", "iuf")
 INTEGERS = Domain("integers", "iu")
 BITS = Domain("integers or bools", "biu")
 FLOATS = Domain("floats", "f", others_become=DEFAULT_FLOAT)
+INEXACT = Domain("floats or complex numbers", "fc", others_become=DEFAULT_FLOAT)
 BOOLS = Domain("bools", "b", others_become=kp.bool)
 
 
 def unary(
-    name: str, function: Function, domain: Domain, gradient: Gradient | None = None, *, test: bool = False
+    name: str,
+    function: Function,
+    domain: Domain,
+    gradient: Gradient | None = None,
+    *,
+    test: bool = False,
+    gives: Gives = unchanged,
 ) -> Unary:
     """A `test` gives bools. Without a gradient, the result requires none."""
 
-    plans = _Plans(name, function, domain, test)
+    plans = _Plans(name, function, domain, test, gives)
     rule = gradient and _Rule.of(gradient)
 
     @logged
@@ -66,14 +86,16 @@ def unary(
         plan = plans.get((x._value.descriptor,)) or plans.add(x)
         out = Tensor(plan(x._value))
         if rule and x._edge is not None and modes.tracks_gradients:
-            tape.derive(out, rule.applied(x, {"x": x, "out": out}))
+            tape.derive(out, rule.applied(x, {"x": x, "out": out}, out.dtype.is_complex))
         return out
 
     return _named(op, name)  # type: ignore[no-any-return]
 
 
-def binary(name: str, function: Function, domain: Domain, *gradients: Gradient, test: bool = False) -> Binary:
-    plans, rules = _Plans(name, function, domain, test), list(map(_Rule.of, gradients))
+def binary(
+    name: str, function: Function, domain: Domain, *gradients: Gradient, test: bool = False, gives: Gives = unchanged
+) -> Binary:
+    plans, rules = _Plans(name, function, domain, test, gives), list(map(_Rule.of, gradients))
 
     def op(x1: Any, x2: Any, /) -> Tensor:
         if modes.log is not None:  # `logged` would cost a call, and a log needs each number in its final type
@@ -91,9 +113,11 @@ def binary(name: str, function: Function, domain: Domain, *gradients: Gradient, 
         if rules and tape.is_tracked(x1, x2):
             kept = [(x, rule) for x, rule in zip((x1, x2), rules, strict=True) if tape.is_tracked(x)]
             # As tensors of one float dtype, so that a gradient can pass either to any function.
-            named = {name: _like(x, out) for name, x in (("x", x1), ("y", x2)) if any(name in r.saved for _, r in kept)}
+            dtype = out.dtype if gives is unchanged else _dtype_in(name, (x1, x2), domain)
+            wanted = {each for _, rule in kept for each in rule.saved}
+            named = {each: _as_tensor(x, dtype, out.device) for each, x in (("x", x1), ("y", x2)) if each in wanted}
             named["out"] = out
-            tape.derive(out, *[rule.applied(x, named) for x, rule in kept])
+            tape.derive(out, *[rule.applied(x, named, dtype.is_complex) for x, rule in kept])
         return out
 
     for_log = Op(op, takes_numbers=True)
@@ -103,13 +127,13 @@ def binary(name: str, function: Function, domain: Domain, *gradients: Gradient, 
 class _Plans(dict[Any, Callable[..., Value]]):
     """For each kind of operands that an op has had, a function from their values or numbers to its result."""
 
-    def __init__(self, name: str, function: Function, domain: Domain, test: bool) -> None:
-        self._name, self._function, self._domain, self._test = name, function, domain, test
+    def __init__(self, name: str, function: Function, domain: Domain, test: bool, gives: Gives) -> None:
+        self._name, self._function, self._domain, self._test, self._gives = name, function, domain, test, gives
 
     def add(self, *operands: Any) -> Callable[..., Value]:
         dtype = _dtype_in(self._name, operands, self._domain)
         tensors = [x for x in operands if isinstance(x, Tensor)]
-        result = _result_of(self._name, tensors, kp.bool if self._test else dtype)
+        result = _result_of(self._name, tensors, kp.bool if self._test else self._gives(dtype))
         apply = fusion.Elementwise(self._function, len(operands), result).apply
         conversions = [_conversion(x, dtype, is_exact=self._test) for x in operands]
 
@@ -151,10 +175,24 @@ class _Rule(NamedTuple):
         code = gradient.__code__
         return _Rule(gradient, code.co_varnames[1 : code.co_argcount])
 
-    def applied(self, operand: object, named: dict[str, Tensor]) -> tuple[Any, ...]:
-        """For `tape.derive`."""
+    def applied(self, operand: object, named: dict[str, Tensor], is_complex: bool) -> tuple[Any, ...]:
+        """For `tape.derive`. A slope that depends on nothing is real."""
         gradient, saved = self
-        return (operand, _keeping_zeros, gradient, *map(named.get, saved)) if saved else (operand, gradient)
+        if not saved:
+            return operand, gradient
+        return operand, _conjugating if is_complex else _keeping_zeros, gradient, *map(named.get, saved)
+
+
+def _conjugating(grad: Tensor, gradient: Gradient, *saved: Tensor) -> Tensor:
+    return conjugated(_keeping_zeros(conjugated(grad), gradient, *saved))
+
+
+def conjugated(x: Tensor) -> Tensor:
+    """`x` itself if it is real."""
+    return conj(x) if x.dtype.is_complex else x
+
+
+conj = unary("conj", kp.conj, NUMBERS, conjugated)
 
 
 def _keeping_zeros(grad: Tensor, gradient: Gradient, *saved: Tensor) -> Tensor:
@@ -173,11 +211,11 @@ def _zero_for_nan(x: Any, grad: Any, product: Any) -> Any:
     return kp.where((grad == 0) & kp.isnan(product), 0, x)
 
 
-def _like(operand: Tensor | Number, out: Tensor) -> Tensor:
+def _as_tensor(operand: Tensor | Number, dtype: kp.DType, device: kp.Device) -> Tensor:
     if isinstance(operand, Tensor):
-        return cast(operand, out.dtype)
-    dtype = working_dtype(out.dtype)
-    return Tensor(fusion.pending(unchanged, (scalar(operand, dtype),), contiguous((), dtype, out.device)))
+        return cast(operand, dtype)
+    dtype = working_dtype(dtype)
+    return Tensor(fusion.pending(unchanged, (scalar(operand, dtype),), contiguous((), dtype, device)))
 
 
 def elementwise(
@@ -192,6 +230,8 @@ def elementwise(
 def _dtype_in(name: str, operands: Sequence[Any], domain: Domain) -> kp.DType:
     if (dtype := promoted(name, operands)).kind in domain.kinds:
         return dtype
+    if "f" in domain.kinds:
+        require_real(name, dtype)
     if domain.others_become is None:
         raise TypeError(f"{name} takes {domain.description}, not {dtype}; cast with astype")
     return domain.others_become
@@ -202,9 +242,9 @@ def promoted(name: str, operands: Sequence[Any]) -> kp.DType:
     for operand in operands:
         if isinstance(operand, Tensor):
             dtypes.append(operand.dtype)
-        elif isinstance(operand, int | float):
+        elif isinstance(operand, Number):
             numbers.append(operand)
-        elif isinstance(operand, np.generic) and isinstance(number := operand.item(), int | float):
+        elif isinstance(operand, np.generic) and isinstance(number := operand.item(), Number):
             numbers.append(number)
         else:
             raise TypeError(f"{name} takes tensors and numbers, not {type(operand).__name__}; use T.asarray")
@@ -272,5 +312,6 @@ def in_order(x: Tensor, order: Order) -> Tensor:
 @logged
 def copy(x: Tensor, dtype: kp.DType | None = None, shape: Shape | None = None, order: Order | None = ()) -> Tensor:
     """A copy, cast and broadcast, in C order unless told; None keeps that of `x`. It costs nothing if it fuses."""
-    out = mapped("astype", unchanged, (x,), dtype or x.dtype, shape, order)
+    require_castable(x.dtype, dtype := dtype or x.dtype)
+    out = mapped("astype", unchanged, (x,), dtype, shape, order)
     return tape.derive(out, (x, unchanged)) if modes.tracks_gradients else out

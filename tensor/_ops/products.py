@@ -15,7 +15,7 @@ from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Product, Shape
 from tensor._ops import quantized
 from tensor._ops.autocasting import autocast_low
-from tensor._ops.mapping import cast
+from tensor._ops.mapping import cast, conjugated
 from tensor._ops.quantized import QuantizedTensor
 from tensor._ops.reductions import sum
 from tensor._ops.shaping import reshape
@@ -36,7 +36,7 @@ def _matmul(x1: Tensor, x2: Tensor) -> Tensor:
     if dtype is kp.bool:
         raise TypeError("matmul takes numbers, not bool; cast with astype")
     a, b = cast(x1, dtype), cast(x2, dtype)
-    if not dtype.is_float:
+    if not dtype.is_inexact:
         return reshape(sum(_as_rows(a)[..., None] * _as_columns(b)[..., None, :, :], axis=-2, dtype=dtype), shape)
     fusion.evaluate(a._value)
     fusion.evaluate(b._value)
@@ -56,11 +56,11 @@ def _result_shape(a: Shape, b: Shape) -> Shape:
 
 def _left_gradient(grad: Tensor, b: Tensor, a_shape: Shape) -> Tensor:
     grad = _as_matrices(grad, len(a_shape), b.ndim)
-    return grad @ _as_columns(b).mT
+    return grad @ _as_columns(conjugated(b)).mT
 
 
 def _right_gradient(grad: Tensor, a: Tensor, b_shape: Shape) -> Tensor:
-    grad, a = _as_matrices(grad, a.ndim, len(b_shape)), _as_rows(a)
+    grad, a = _as_matrices(grad, a.ndim, len(b_shape)), _as_rows(conjugated(a))
     if len(b_shape) <= 2:  # one product with a long K, in place of a batch of them and their sum
         grad, a = (reshape(each, (math.prod(each.shape[:-1]), each.shape[-1])) for each in (grad, a))
         return reshape(a.mT @ grad, b_shape)

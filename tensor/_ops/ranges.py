@@ -9,12 +9,23 @@ from typing import Any, Literal
 import numpy as np
 
 import kernelpy as kp
-from tensor._core.dtypes import DEFAULT_FLOAT, as_dtype, common_dtype, index_dtype, scalar, working_dtype
+from tensor._core.dtypes import (
+    DEFAULT_FLOAT,
+    Number,
+    Real,
+    as_dtype,
+    common_dtype,
+    index_dtype,
+    require_castable,
+    scalar,
+    working_dtype,
+)
 from tensor._core.layouts import as_shape
 from tensor._core.modes import DeviceLike, chosen_device
 from tensor._core.oplog import logged, logged_with_numbers
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
+from tensor._ops import complex_numbers
 from tensor._ops.elementwise import where
 from tensor._ops.mapping import cast
 from tensor._ops.shaping import broadcast_arrays, reshape
@@ -24,14 +35,14 @@ def arange(
     start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None, device: DeviceLike | None = None
 ) -> Tensor:
     """From `start` up to but without `stop`, or from 0 up to the only number; of i32, or f32 if any is a float."""
-    start, stop, step = _numbers("arange", *((0, start) if stop is None else (start, stop)), step)
+    start, stop, step = _numbers("arange", Real, *((0, start) if stop is None else (start, stop)), step)
     if step == 0 or not all(map(math.isfinite, (start, stop, step))):
         raise ValueError(f"arange cannot go from {start} to {stop} in steps of {step}")
     natural = common_dtype((kp.i32,), (start, stop, step))
     count = math.ceil(max(0, _over(start, stop, step) if natural.is_float else -((start - stop) // step)))
     dtype, last = natural if dtype is None else as_dtype(dtype), start + (count - 1) * step
-    if dtype.is_float:
-        return _spaced(count, (start, step, last), max(1, count - 1), dtype, device)
+    if dtype.is_inexact:
+        return cast(_spaced(count, (start, step, last), max(1, count - 1), dtype.real, device), dtype)
     if dtype is kp.bool or start % 1 or step % 1:
         raise TypeError(f"a range from {start} in steps of {step} cannot be of {dtype}")
     if count and not dtype.min <= min(start, last) <= max(start, last) <= dtype.max:
@@ -53,8 +64,8 @@ def _count(out: Any, start: Any, step: Any) -> None:
 
 
 def linspace(
-    start: float,
-    stop: float,
+    start: complex,
+    stop: complex,
     /,
     num: int,
     *,
@@ -62,13 +73,20 @@ def linspace(
     device: DeviceLike | None = None,
     endpoint: bool = True,
 ) -> Tensor:
-    """`num` evenly spaced floats, by default f32. The first is exactly `start`, and an `endpoint` is exactly `stop`."""
-    (count,), (start, stop) = as_shape(num), _numbers("linspace", start, stop)
-    dtype = DEFAULT_FLOAT if dtype is None else as_dtype(dtype)
-    if not dtype.is_float:
+    """`num` evenly spaced numbers, by default f32 or c64. `start` is exact, and so is `stop` as an `endpoint`."""
+    (count,), (start, stop) = as_shape(num), _numbers("linspace", Number, start, stop)
+    natural = common_dtype((DEFAULT_FLOAT,), (start, stop))
+    dtype = natural if dtype is None else as_dtype(dtype)
+    if not dtype.is_inexact:
         raise TypeError(f"linspace makes floats, not {dtype}; cast with astype, or use arange")
+    require_castable(natural, dtype)
     intervals = max(1, count - bool(endpoint))
-    return _spaced(count, (start, _over(start, stop, intervals), stop), intervals, dtype, device)
+
+    def line(first: float, last: float) -> Tensor:
+        return _spaced(count, (first, _over(first, last, intervals), last), intervals, dtype.real, device)
+
+    real = line(start.real, stop.real)
+    return complex_numbers.complex(real, line(start.imag, stop.imag)) if dtype.is_complex else real
 
 
 def _over(start: float, stop: float, divisor: float) -> float:
@@ -90,11 +108,13 @@ def _space(out: Any, first: Any, step: Any, last: Any, intervals: Any) -> None:
     out[i] = kp.fma(step.dtype(steps), step, end) if steps else end  # the step may have overflowed
 
 
-def _numbers(name: str, *given: Any) -> list[float]:
+def _numbers(name: str, kinds: Any, *given: Any) -> list[Any]:
     numbers = [each.item() if isinstance(each, np.generic) else each for each in given]
     for each in numbers:
-        if not isinstance(each, int | float):
-            raise TypeError(f"{name} takes Python numbers, not {type(each).__name__}")
+        if not isinstance(each, kinds):
+            raise TypeError(
+                f"{name} takes {'real ' * isinstance(each, complex)}Python numbers, not {type(each).__name__}"
+            )
     return numbers
 
 

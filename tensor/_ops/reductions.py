@@ -20,9 +20,10 @@ from tensor._core.orders import order_of
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
 from tensor._ops.autocasting import autocast_f32
+from tensor._ops.complex_numbers import imag, real
 from tensor._ops.creation import full
 from tensor._ops.elementwise import chain, isnan, sqrt, square, where
-from tensor._ops.mapping import cast, copy
+from tensor._ops.mapping import cast, conjugated, copy
 from tensor._ops.shaping import reshape
 
 Axes = int | tuple[int, ...] | None
@@ -55,7 +56,7 @@ def prod(x: Tensor, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool =
 
 
 def _prod_gradient(grad: Tensor, x: Tensor, axes: Shape) -> Tensor:
-    return chain(aligned(grad, x.shape, axes), _product_of_others(x, axes))
+    return chain(aligned(grad, x.shape, axes), conjugated(_product_of_others(x, axes)))
 
 
 def _product_of_others(x: Tensor, axes: Shape) -> Tensor:
@@ -70,7 +71,7 @@ def _product_of_others(x: Tensor, axes: Shape) -> Tensor:
 def accumulating(x: Tensor, dtype: Any) -> tuple[Tensor, dict[str, Any]]:
     """`x` in the dtype that a sum or a product was asked for, if any, and the options for `kp.lib`."""
     if dtype is None:
-        is_narrow = not x.dtype.is_float and x.dtype.bits < DEFAULT_INT.bits
+        is_narrow = not x.dtype.is_inexact and x.dtype.bits < DEFAULT_INT.bits
         default = DEFAULT_INT.unsigned if x.dtype.kind == "u" else DEFAULT_INT
         return x, {"dtype": default if is_narrow else x.dtype, "checked": True}
     if (wanted := as_dtype(dtype)) is kp.bool:
@@ -162,9 +163,9 @@ def _integer_mean(x: Tensor, axes: Shape, keepdims: bool) -> Tensor | None:
 
 
 def var(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
-    """The sum of squared deviations from the mean, over their number less `correction`."""
+    """The sum of squared distances from the mean, over their number less `correction`."""
     variance, unit = _variance(x, axes_of("var", x, axis), correction, keepdims)
-    return cast(variance if unit == 1 else variance * unit**2, _float_dtype(x))
+    return cast(variance if unit == 1 else variance * unit**2, _float_dtype(x).real)
 
 
 def std(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
@@ -172,7 +173,7 @@ def std(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: b
     variance, unit = _variance(x, axes_of("std", x, axis), correction, keepdims)
     is_flat = variance == 0
     root = where(is_flat, 0, sqrt(where(is_flat, 1, variance)))
-    return cast(root if unit == 1 else root * unit, _float_dtype(x))
+    return cast(root if unit == 1 else root * unit, _float_dtype(x).real)
 
 
 def _variance(x: Tensor, axes: Shape, correction: float, keepdims: bool) -> tuple[Tensor, float]:
@@ -182,7 +183,8 @@ def _variance(x: Tensor, axes: Shape, correction: float, keepdims: bool) -> tupl
         unit = 2.0**20 if x.dtype.bits == 64 else 1.0
         x = cast(x - min(x, axis=axes, keepdims=True), x.dtype.unsigned) * (1 / unit)
     x, freedom = cast(x, working_dtype(_float_dtype(x))), _count(x, axes) - correction
-    squares = square(x - mean(x, axis=axes, keepdims=True))
+    off = x - mean(x, axis=axes, keepdims=True)
+    squares = square(real(off)) + square(imag(off)) if x.dtype.is_complex else square(off)
     return sum(squares, axis=axes, keepdims=keepdims) / (freedom if freedom > 0 else math.nan), unit
 
 
@@ -213,4 +215,4 @@ def _is_wide_integer(x: Tensor) -> bool:
 
 
 def _float_dtype(x: Tensor) -> kp.DType:
-    return x.dtype if x.dtype.is_float else DEFAULT_FLOAT
+    return x.dtype if x.dtype.is_inexact else DEFAULT_FLOAT

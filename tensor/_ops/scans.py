@@ -17,7 +17,7 @@ from tensor._ops.autocasting import autocast_f32
 from tensor._ops.creation import full
 from tensor._ops.elementwise import chain
 from tensor._ops.joining import concat
-from tensor._ops.mapping import cast, copy
+from tensor._ops.mapping import cast, conjugated, copy
 from tensor._ops.reductions import accumulating
 from tensor._ops.shaping import flip, sliced
 
@@ -67,7 +67,7 @@ def _gradient_of_products(grad: Tensor, x: Tensor, axis: int) -> Tensor:
 
     The recurrence is solved by doubling. Nothing is divided, so zeros and underflow need no care.
     """
-    after, x = (cast(each, working_dtype(x.dtype)) for each in (grad, x))
+    after, x = (cast(each, working_dtype(x.dtype)) for each in (grad, conjugated(x)))
     factors, distance = sliced(x, axis, 1, None), 1
     while distance < x.shape[axis]:
         combined = sliced(after, axis, 0, -distance) + chain(sliced(after, axis, distance, None), factors)

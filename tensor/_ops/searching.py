@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import kernelpy as kp
 from kernelpy import lib
-from tensor._core.dtypes import index_dtype, promote
+from tensor._core.dtypes import index_dtype, promote, require_real
 from tensor._core.modes import refuse_if_frozen
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
@@ -49,6 +49,7 @@ def searchsorted(
 ) -> Tensor:
     """Where each of `x2` would go in the ascending `x1`, or `x1[sorter]`: before its equals, or after. NaN is last."""
     device = require_tensors("searchsorted", x1, x2)
+    require_real("searchsorted", x1.dtype, x2.dtype)
     if x1.ndim != 1:
         raise ValueError(f"searchsorted looks in a tensor with one axis, not in one of shape {x1.shape}")
     if side not in ("left", "right"):

@@ -15,6 +15,7 @@ from tensor._core import tape
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
+from tensor._ops.complex_numbers import imag, real
 from tensor._ops.creation import empty_like, full, ones
 from tensor._ops.gather_kernels import GatherSpec
 from tensor._ops.gathering import scatter, scatter_add, take, take_along_axis
@@ -113,12 +114,18 @@ def unique_all(x: Tensor, /) -> UniqueAll:
     return UniqueAll(runs.values(), take(runs.order, runs.starts), runs.of_each_element(), runs.lengths())
 
 
+def _by_parts(x: Tensor) -> Tensor:
+    """The positions that sort complex numbers by their real parts, and then by their imaginary parts."""
+    order = argsort(imag(x))
+    return take(order, argsort(take(real(x), order)))
+
+
 class _Runs:
     """The runs of equal elements in a tensor that is flattened and sorted."""
 
     def __init__(self, name: str, x: Tensor) -> None:
         device, flat = require_tensors(name, x), reshape(x, -1)
-        self.shape, self.order = x.shape, argsort(flat)
+        self.shape, self.order = x.shape, _by_parts(flat) if x.dtype.is_complex else argsort(flat)
         self.ordered = ordered = take(flat, self.order)
         self.is_start = concat([ones(min(1, x.size), dtype=kp.bool, device=device), ordered[1:] != ordered[:-1]])
         (self.starts,) = true_positions(name, self.is_start)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,17 @@ def gradcheck(
 
     It checks the inputs that require gradients, or all the floats if none does. Use f64, and small tensors: each
     element of an input takes two calls. Errors count relative to the largest entry, or to 1 if that is less.
+    A complex number counts as its two parts.
     """
     arguments = [inputs] if isinstance(inputs, Tensor) else list(inputs)
-    floats = {at: x for at, x in enumerate(arguments) if isinstance(x, Tensor) and x.dtype.is_float}
+    floats = {at: x for at, x in enumerate(arguments) if isinstance(x, Tensor) and x.dtype.is_inexact}
     checked = {at: x for at, x in floats.items() if x.requires_grad} or floats
     if not any(x.size for x in checked.values()):
         raise ValueError("gradcheck has nothing to check: no input is a tensor with floats in it")
+    if paired := [at for at, x in checked.items() if x.dtype.is_complex]:
+        for at in paired:
+            arguments[at] = ops.view_as_real(checked[at].detach()).requires_grad_(checked[at].requires_grad)
+        return gradcheck(partial(_of_parts, f, paired), arguments, eps=eps, tolerance=tolerance)
     if any(x.dtype.is_narrow_float for x in checked.values()):
         raise TypeError("finite differences of floats under 32 bits are mostly rounding; cast the inputs to f64 or f32")
     variables = {at: x.detach().clone().requires_grad_() for at, x in checked.items()}
@@ -50,11 +56,16 @@ def gradcheck(
     return True
 
 
+def _of_parts(f: Callable[..., Any], paired: list[int], *arguments: Any) -> Any:
+    return f(*(ops.complex(x[..., 0], x[..., 1]) if at in paired else x for at, x in enumerate(arguments)))
+
+
 def _outputs(f: Callable[..., Any], arguments: list[Any], replaced: dict[int, Tensor]) -> Tensor:
     """Every float that `f` gives, in one vector."""
     leaves: list[Any] = []
     trees.flatten(f(*(replaced.get(at, each) for at, each in enumerate(arguments))), leaves)
-    floats = [each.reshape(-1) for each in leaves if isinstance(each, Tensor) and each.dtype.is_float and each.size]
+    tensors = [ops.view_as_real(x) if x.dtype.is_complex else x for x in leaves if isinstance(x, Tensor)]
+    floats = [each.reshape(-1) for each in tensors if each.dtype.is_float and each.size]
     if not floats:
         raise ValueError("gradcheck has nothing to check: the function gives no tensor with floats in it")
     return ops.concat(floats)

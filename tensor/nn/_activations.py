@@ -17,7 +17,7 @@ from tensor._core.values import stored
 from tensor._ops import elements
 from tensor._ops.autocasting import autocast_f32
 from tensor._ops.elementwise import chain, sigmoid
-from tensor._ops.mapping import FLOATS, NUMBERS, cast, unary
+from tensor._ops.mapping import FLOATS, REALS, cast, unary
 from tensor._ops.views import assign
 from tensor.nn._operands import require_floats, widened
 
@@ -57,8 +57,8 @@ def _silu_slope(x: Tensor) -> Tensor:
 
 
 # Only the result of a ReLU is saved, so the product before it is never stored.
-_RELU = unary("relu", _relu, NUMBERS, lambda g, out: ops.where(out <= 0, 0, g))
-_RELU6 = unary("relu6", _relu6, NUMBERS, lambda g, out: ops.where((out <= 0) | (out >= 6), 0, g))
+_RELU = unary("relu", _relu, REALS, lambda g, out: ops.where(out <= 0, 0, g))
+_RELU6 = unary("relu6", _relu6, REALS, lambda g, out: ops.where((out <= 0) | (out >= 6), 0, g))
 _HARDSIGMOID = unary("hardsigmoid", _hardsigmoid, FLOATS, lambda g, x: ops.where(abs(x) < 3, g / 6, 0))
 _HARDSWISH = unary("hardswish", lambda x: x * _hardsigmoid(x), FLOATS, lambda g, x: g * _hardswish_slope(widened(x)))
 _MISH = unary("mish", lambda x: x * kp.tanh(_softplus(x)), FLOATS, lambda g, x: g * _mish_slope(widened(x)))

@@ -114,8 +114,8 @@ def require_reduction(reduction: str) -> None:
 
 def _check(name: str, x: Tensor, target: Tensor, reduction: str) -> None:
     """Nothing is broadcast: a column against a row would give a plausible loss that is wrong."""
-    require_floats(name, x)
     require_tensors(name, x, target)
+    require_floats(name, x, target)
     require_shape(name, x.shape, target=target)
     require_reduction(reduction)
 

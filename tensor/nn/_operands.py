@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import kernelpy as kp
 from tensor import _ops as ops
-from tensor._core.dtypes import working_dtype
+from tensor._core.dtypes import require_real, working_dtype
 from tensor._core.modes import unrecorded
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
@@ -14,8 +14,9 @@ from tensor._ops.mapping import cast
 
 
 def require_floats(name: str, x: Tensor, *optional: Tensor | None) -> kp.Device:
-    """The device that they are all on."""
-    device = require_tensors(name, x, *[each for each in optional if each is not None])
+    """The device that they are all on. The optional ones need only be real."""
+    device = require_tensors(name, *(given := [x, *[each for each in optional if each is not None]]))
+    require_real(name, *[each.dtype for each in given])
     if not x.dtype.is_float:
         raise TypeError(f"{name} takes floats, not {x.dtype}; cast with astype")
     return device

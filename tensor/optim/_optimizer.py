@@ -66,9 +66,9 @@ class Optimizer(ABC):
             raise ValueError(f"{type(self).__name__} has no setting {unknown[0]!r}, only {', '.join(self.defaults)}")
         params, seen = (given,) if isinstance(given, Tensor) else tuple(given), set(self._params())
         for param in params:
-            if not isinstance(param, Tensor) or not param.dtype.is_float:
+            if not isinstance(param, Tensor) or not param.dtype.is_inexact:
                 kind = f"a tensor of {param.dtype}" if isinstance(param, Tensor) else type(param).__name__
-                raise TypeError(f"an optimiser takes tensors of floats, not {kind}")
+                raise TypeError(f"an optimiser takes tensors of floats or complex numbers, not {kind}")
             if not param.is_leaf:
                 raise ValueError("an optimiser takes leaves, since only they get a .grad; detach this result first")
             if param in seen:
@@ -107,7 +107,7 @@ class Optimizer(ABC):
                     tensors += grad, param
                     tensors += self._state_of(param, has_moments)
             for tensors in alike.values():
-                rate = group.rate(tensors[1].device, working_dtype(tensors[1].dtype))
+                rate = group.rate(tensors[1].device, working_dtype(tensors[1].dtype.real))
                 update, numbers = self._update(group.settings, rate.dtype)
                 if is_skipped is not None:
                     update, rate = update._replace(rule=skippable(update.rule)), ops.where(is_skipped, SKIP, rate)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import kernelpy as kp
 from kernelpy import lib
-from tensor._core.layouts import is_contiguous
+from tensor._core.layouts import as_floats, is_contiguous
 from tensor._core.orders import order_of
 from tensor._core.values import unchanged
 
@@ -32,7 +32,8 @@ class Update(NamedTuple):
         return 2 + self.moments + dtype.is_narrow_float
 
     def launch(self, rate: kp.Array, *operands: Any) -> None:
-        arrays = [x for x in operands if isinstance(x, kp.Array)]
+        """The parts of a complex parameter are updated as two real ones."""
+        arrays = [as_floats(x) for x in operands if isinstance(x, kp.Array)]
         width = self.width(arrays[1].dtype)
         rows = [_in_memory_order(arrays[start : start + width]) for start in range(0, len(arrays), width)]
         self.step(self.rule, rate, operands[: -len(arrays)], rows)

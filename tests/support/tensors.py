@@ -8,10 +8,13 @@ from tests.support.pytorch import torch
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-11}
+_TOLERANCES |= {"complex64": _TOLERANCES["float32"], "complex128": _TOLERANCES["float64"]}
 
 
 def normal(*shape, seed=0, dtype=np.float32):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
+    rng = np.random.default_rng([seed, *shape])
+    real = rng.normal(size=shape)
+    return np.asarray(real + 1j * rng.normal(size=shape) if np.dtype(dtype).kind == "c" else real).astype(dtype)
 
 
 def channels_last(x):
@@ -33,7 +36,7 @@ def assert_close(actual, expected, tolerance=None):
         return np.testing.assert_array_equal(actual, expected)
     tolerance = tolerance or _TOLERANCES[actual.dtype.name]
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance * max(scale, 1e-2))
+    np.testing.assert_allclose(_wide(actual), expected, rtol=0, atol=tolerance * max(scale, 1e-2))
 
 
 def check_against_torch(device, ours, theirs, *inputs, order=1, unfused=True, tolerance=None):
@@ -48,15 +51,19 @@ def check_against_torch(device, ours, theirs, *inputs, order=1, unfused=True, to
         for one, other, wanted in zip(fused, separate, expected, strict=True):
             assert_close(other, wanted, tolerance)
             if device.family != "webgpu":
-                np.testing.assert_array_equal(one.astype(np.float64), other.astype(np.float64))
+                np.testing.assert_array_equal(_wide(one), _wide(other))
 
 
 def _is_float(array):
     return array.dtype.name in _TOLERANCES
 
 
+def _wide(array):
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
 def _in_torch(x, order):
-    return torch.tensor(x.astype(np.float64), requires_grad=order > 0) if _is_float(x) else torch.tensor(x).long()
+    return torch.tensor(_wide(x), requires_grad=order > 0) if _is_float(x) else torch.tensor(x).long()
 
 
 def _ours(device, function, inputs, order):
@@ -73,7 +80,7 @@ def _derivatives(function, inputs, order, library):
     for level in range(order):
         for x in variables:
             x.grad = None
-        terms = [(y * library.like(_weights(y.shape, level), y)).sum() for y in latest if y.requires_grad]
+        terms = [library.real(y * library.like(_weights(y, level), y)).sum() for y in latest if y.requires_grad]
         if terms:
             sum(terms[1:], terms[0]).backward(create_graph=level + 1 < order)
         latest = [library.like(np.zeros(x.shape), x) if x.grad is None else x.grad for x in variables]
@@ -81,17 +88,22 @@ def _derivatives(function, inputs, order, library):
     return results
 
 
-def _weights(shape, seed):
-    return np.random.default_rng(seed).integers(-8, 9, size=tuple(shape)) / 8  # exact in every dtype
+def _weights(y, seed):
+    real, imag = np.random.default_rng(seed).integers(-8, 9, size=(2, *y.shape)) / 8  # exact in every dtype
+    return real + 1j * imag if y.dtype.is_complex else real
 
 
 class _Torch:
+    real = staticmethod(lambda y: y.real)
+
     @staticmethod
     def like(host, other):
         return torch.tensor(host, dtype=other.dtype)
 
 
 class _Ours:
+    real = staticmethod(lambda y: T.real(y) if y.dtype.is_complex else y)
+
     @staticmethod
     def like(host, other):
         return T.asarray(host, dtype=other.dtype, device=other.device)

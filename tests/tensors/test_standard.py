@@ -17,8 +17,9 @@ import tensor as T
 from tests.support.tensors import SEEDED
 
 DTYPES = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)), "float32", "float64"]
+DTYPES += "complex64", "complex128"
 LATER = {"broadcast_shapes", "isin"}
-LEFT_OUT = {"complex64", "complex128", "fft", "linalg"}
+LEFT_OUT = {"fft", "linalg"}
 
 
 class Draws:
@@ -242,7 +243,7 @@ def test_promotion_beyond_the_standard():
         T.result_type(T.uint64, T.int8)
 
 
-@pytest.mark.parametrize("name", [*DTYPES[1:], "float16", "bfloat16"])
+@pytest.mark.parametrize("name", [*DTYPES[1:-2], "float16", "bfloat16"])
 def test_limits(name):
     dtype = getattr(T, name)
     ours, theirs = (T.finfo(dtype), ml_dtypes.finfo(name)) if dtype.is_float else (T.iinfo(dtype), np.iinfo(name))
@@ -254,7 +255,14 @@ def test_limits(name):
 
 def test_kinds_and_devices(device):
     info, oracle = T.__array_namespace_info__(), strict.__array_namespace_info__()
-    for kind in ("bool", "signed integer", "integral", "numeric", ("unsigned integer", "real floating")):
+    for kind in (
+        "bool",
+        "signed integer",
+        "integral",
+        "numeric",
+        "complex floating",
+        ("unsigned integer", "real floating"),
+    ):
         expected = {name for name in oracle.dtypes(kind=kind) if name in DTYPES and device.supports(getattr(T, name))}
         assert info.dtypes(kind=kind, device=device) == {name: getattr(T, name) for name in expected}
     with T.default_device(device):
@@ -266,7 +274,7 @@ def test_kinds_and_devices(device):
 @given(data=st.data())
 @settings(SEEDED, max_examples=30)
 def test_hypothesis_can_draw_our_tensors(data):
-    strategies = make_strategies_namespace(T, api_version="2021.12")  # the last without complex dtypes
+    strategies = make_strategies_namespace(T, api_version="2024.12")
     dtype, shape = data.draw(strategies.scalar_dtypes()), data.draw(strategies.array_shapes(min_dims=0, min_side=0))
     x = data.draw(strategies.arrays(dtype, shape))  # which checks each element that it writes
     assert (x.shape, x.dtype) == (shape, dtype)

@@ -14,6 +14,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from kernelpy.backends import hooks
 from kernelpy.backends.device import Device, Storage
 from kernelpy.interop.traces.placement import Lifetime, ProgramMemory, Recycled
@@ -150,6 +152,11 @@ def _changed(steady: dict[int, Any], operands: Operands) -> set[int]:
         if type(now) is Array:
             if now._storage is not before[0]() or now._address != before[1]:
                 changed.add(at)
-        elif now is not before and (now != before or (not now and repr(now) != repr(before))):  # 0.0 equals -0.0
+        elif now is not before and (now != before or (_has_zero(now) and repr(now) != repr(before))):
             changed.add(at)
     return changed
+
+
+def _has_zero(number: Any) -> bool:
+    """Then it may equal another number, since 0.0 equals -0.0."""
+    return not (number.real and number.imag) if isinstance(number, complex | np.complexfloating) else not number

@@ -12,7 +12,7 @@ from kernelpy.lib.along_axes.formulas import Formula, several_sums
 from kernelpy.lib.along_axes.reduce_kernel import Stage, over_group, over_segment, pairwise
 from kernelpy.lib.along_axes.rows import Axes, ResultLayout, RowLayout, hashable
 from kernelpy.lib.elementwise import mapping
-from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, as_dtype
+from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, as_dtype, require_real
 from kernelpy.lib.reducers import Function
 from kernelpy.lib.schedules import Schedule, ThreadGroup
 
@@ -119,6 +119,7 @@ def _plan(
 ) -> tuple[kp.DType, _Plan | None]:
     """The result's dtype, and a plan if there are any elements."""
     given, capabilities = as_dtype(given), place.capabilities
+    require_real("a softmax or a norm", given)
     formula = formulas.with_cheap_max(formula) if capabilities.fast_exp_keeps_nan else formula
     layout, dtype = RowLayout.of(shape, strides, given.itemsize, axis), given if given.is_float else kp.f32
     if 0 in shape:

@@ -16,7 +16,16 @@ from kernelpy.lib.along_axes.reduce_kernel import Stage
 from kernelpy.lib.along_axes.rows import Axes, Order, ResultLayout, RowLayout, hashable, with_length
 from kernelpy.lib.elementwise import broadcasting, mapping
 from kernelpy.lib.elementwise.broadcasting import Descriptor, describe
-from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, as_dtype, contiguous_strides, index_dtype
+from kernelpy.lib.operands import (
+    DeviceOption,
+    Operand,
+    Place,
+    Shape,
+    as_dtype,
+    contiguous_strides,
+    index_dtype,
+    require_real,
+)
 from kernelpy.lib.reducers import Function, Reducer
 
 _Request = tuple[str, Axes, bool, Any, bool]  # the name of the reduction, its axis, keepdims, dtype and checked
@@ -104,6 +113,8 @@ class _Plan(NamedTuple):
 def _plan(request: _Request, place: Place, shape: Shape, strides: Shape, given: Any) -> _Plan:
     (name, axis, keepdims, wanted, checked), given = request, as_dtype(given)
     layout = RowLayout.of(shape, strides, given.itemsize, axis, in_c_order=axis is None and name.startswith("arg"))
+    if name not in ("sum", "prod"):
+        require_real(name, given)
     if name in ("sum", "prod"):
         reducer, dtype = accumulators.choose(place, name == "prod", given, layout.shape[1], wanted, checked)
     elif layout.shape[1]:

@@ -16,7 +16,7 @@ def is_plain_sum(op: Reducer) -> bool:
 
 def exact_identity(op: Reducer) -> Any:
     """For a sum of floats it is -0, since adding +0 would lose the sign of a zero."""
-    return op.dtype(-0.0) if is_plain_sum(op) else op.identity
+    return -op.dtype(0) if op.dtype.is_inexact and is_plain_sum(op) else op.identity
 
 
 def scan_tile(group: ThreadGroup, op: Reducer, identity: Any, values: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:

@@ -43,7 +43,7 @@ def types(descriptors: Sequence[Descriptor]) -> Hashable:
 def place_of(device: str | kp.Device | None, descriptors: Sequence[Descriptor]) -> Place:
     """Without any array, a `kp.Device` asks for a `kp.Array`."""
     for x in descriptors:
-        if isinstance(x, type) and not issubclass(x, int | float | np.generic):
+        if isinstance(x, type) and not issubclass(x, int | float | complex | np.generic):
             raise TypeError(f"an operand must be a NumPy array, a kp.Array or a number, not a {x.__name__}")
     homes = [descriptor[3] for descriptor in descriptors if isinstance(descriptor, tuple)]
     place = Place.among(device, [kp.device(home) for home in homes if home])

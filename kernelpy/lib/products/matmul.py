@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import kernelpy as kp
+from kernelpy.lib.elementwise import mapping
 from kernelpy.lib.elementwise.broadcasting import broadcast_strides
 from kernelpy.lib.elementwise.copying import contiguous_copy
-from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, as_dtype
-from kernelpy.lib.products import gemm, gemv, quantized_matmul
+from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, as_dtype, dtype_of
+from kernelpy.lib.products import complex_matmul, gemm, gemv, quantized_matmul
 from kernelpy.lib.products.gemm import MAX_VECTORS, Problem
 from kernelpy.lib.products.matmul_kernels import (
     Epilogue,
@@ -25,9 +26,9 @@ from kernelpy.lib.products.matmul_kernels import (
 )
 from kernelpy.lib.products.matrices import Geometry, MatrixView, batch_of, has_unaligned_rows, realigned
 from kernelpy.lib.products.quantized import Quantized
-from kernelpy.lib.reducers import working_dtype
+from kernelpy.lib.reducers import unchanged, working_dtype
 
-_NUMBERS = (np.generic, bool, int, float)
+_NUMBERS = (np.generic, bool, int, float, complex)
 _Described = tuple[Shape, Shape, Any]  # the shape, strides and dtype of an operand
 
 
@@ -41,7 +42,7 @@ def matmul(
     tf32: bool = False,
     device: DeviceOption = None,
 ) -> Any:
-    """`a @ b` as in NumPy, for floats of one dtype. 16-bit floats accumulate in f32; `tf32` is as in `tile.dot`.
+    """`a @ b` as in NumPy, for one float or complex dtype. 16-bit floats accumulate in f32; `tf32` is as in `tile.dot`.
 
     Each element is rounded to that dtype, or is f32 for fp8. It goes through `epilogue(element, *operands)`, and is
     stored as `dtype`. If that is a tuple, the epilogue gives a tuple too, and so does the call. `b` may be `Quantized`.
@@ -49,6 +50,8 @@ def matmul(
     dtypes = dtype if type(dtype) is tuple else (dtype,)
     if dtypes is dtype and (len(dtypes) < 2 or epilogue is None):
         raise TypeError(f"matmul takes a tuple of dtypes for an epilogue with several results, but got {dtype}")
+    if len(operands) and epilogue is None:
+        raise TypeError("matmul takes operands only for an epilogue; pass epilogue= too")
     finish = _Finish(epilogue, len(dtypes) - 1)
     if isinstance(b, Quantized):
         place = Place.of(device, a, b.data, *operands)
@@ -60,10 +63,11 @@ def matmul(
     else:
         place = Place.of(device, a, b, *operands)
         a, b = place.to_device(a), place.to_device(b)
+        if a.dtype.kind == "c":
+            results = _finished(place, _complex_product(place, a, b, tf32), epilogue, operands, dtypes)
+            return tuple(map(place.to_caller, results)) if dtypes is dtype else place.to_caller(results[0])
         plan = _plan(place, (a.shape, a.strides, a.dtype), (b.shape, b.strides, b.dtype), bool(tf32), finish)
     if len(operands):
-        if epilogue is None:
-            raise TypeError("matmul takes operands only for an epilogue; pass epilogue= too")
         operands = [x if isinstance(x, _NUMBERS) else _broadcast(place, place.to_device(x), plan) for x in operands]
     results = [
         place.empty(plan.shape, product_dtype(plan.dtype) if each is None else as_dtype(each)) for each in dtypes
@@ -76,6 +80,33 @@ def matmul(
         out, *others = map(plan.out.of, results)
         _multiply(place, plan, a, b, out, [*others, *operands])
     return tuple(map(place.to_caller, results)) if dtypes is dtype else place.to_caller(results[0])
+
+
+def _complex_product(place: Place, a: Operand, b: Operand, tf32: bool) -> Operand:
+    if dtype_of(a) is not dtype_of(b):
+        raise TypeError(f"matmul takes operands of one dtype, but got {dtype_of(a)} and {dtype_of(b)}; cast them")
+    shape, as_matrices = _shapes(a.shape, b.shape)
+    a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    product = complex_matmul.multiply(place, a, b, as_matrices, partial(matmul, tf32=tf32, device=place.device))
+    return product.reshape(shape)
+
+
+def _finished(
+    place: Place, product: Operand, epilogue: Epilogue | None, operands: Sequence[Any], dtypes: Sequence[Any]
+) -> list[Operand]:
+    """The real product has the parts of an element apart, so each result of the epilogue takes a launch."""
+    if epilogue is None and dtypes[0] is None:
+        return [product]
+    functions = [_result_of(epilogue, n) for n in range(len(dtypes))] if dtypes[1:] else [epilogue or unchanged]
+    results = [place.empty(product.shape, as_dtype(product.dtype if each is None else each)) for each in dtypes]
+    for function, out in zip(functions, results, strict=True):
+        mapping.map(function, product, *operands, out=out, device=place.device)
+    return results
+
+
+@lru_cache(1024)
+def _result_of(epilogue: Epilogue, number: int) -> Epilogue:
+    return lambda *elements: epilogue(*elements)[number]
 
 
 class _Finish(NamedTuple):

@@ -15,7 +15,7 @@ from tensor._core.tensor import Tensor
 from tensor._transforms import trees
 
 _LEAVES = {Tensor, np.ndarray, int, float}  # the usual ones
-_NOT_FOR_TENSORS = "OSUTMmc"  # the kinds of objects, strings, times and complex numbers
+_NOT_FOR_TENSORS = "OSUTMm"  # the kinds of objects, strings and times
 
 
 class Arguments:

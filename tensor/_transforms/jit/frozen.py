@@ -86,6 +86,6 @@ def signature_of(argument: Any) -> Hashable:
         raise ValueError(
             "no gradient flows out of a frozen step, so an argument that needs one must be a leaf; detach it"
         )
-    if isinstance(argument, int | float | str | np.generic):
+    if isinstance(argument, int | float | complex | str | np.generic):
         return type(argument).__name__, repr(argument)  # 0.0 equals -0.0, and NaN equals nothing
     return id(argument)

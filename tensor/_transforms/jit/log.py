@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import EllipsisType, NoneType
 from typing import Any
 
@@ -18,7 +18,7 @@ import numpy as np
 import kernelpy as kp
 from kernelpy.interop.launches import backlog, open_hooks, uninterrupted, without_hooks
 from tensor._core import fusion
-from tensor._core.dtypes import SIGNED, UNSIGNED
+from tensor._core.dtypes import COMPLEXES, SIGNED, UNSIGNED
 from tensor._core.modes import Setting, modes
 from tensor._core.oplog import Effects, Op, turns
 from tensor._core.tensor import Tensor
@@ -32,7 +32,7 @@ from tensor._transforms.jit.tree import Tree
 _MAX_TENSORS = 20_000  # in one sequence
 _MAX_NEW_BYTES = 256 << 20  # of the inputs that were made during the call, which the log keeps alive
 CONSTANTS = {bool, int, str, range, NoneType, EllipsisType, kp.DType}
-NUMBERS = {int, float, *(dtype.dtype.type for dtype in (*SIGNED, *UNSIGNED, kp.f16, kp.f32, kp.f64))}
+NUMBERS = {int, float, complex, *(x.dtype.type for x in (*SIGNED, *UNSIGNED, kp.f16, kp.f32, kp.f64, *COMPLEXES))}
 _INT_LIMITS = sorted({limit for dtype in (*SIGNED, *UNSIGNED) for limit in (dtype.min, dtype.max + 1)})
 _FLOAT_LIMITS = [2.0**-149, kp.f8e4m3.max, kp.f8e5m2.max, kp.f16.max, kp.bf16.max, kp.f32.max]
 _SEQUENCES = tuple, list
@@ -121,7 +121,7 @@ class Log:
             if (kind := type(x)) is Promise and x._log is self:
                 key.append(x._number)
             elif takes_numbers and kind in NUMBERS:
-                key.append((kind, _range_of(x)) if kind is int or kind is float else (kind,))
+                key.append((kind, _range_of(x)) if kind is int or kind is float or kind is complex else (kind,))
                 self._scalars.append(x)
             elif isinstance(x, Tensor):
                 if (number := self._inputs.get(x) if self._is_behind else self._number(x)) is None:
@@ -136,7 +136,7 @@ class Log:
             elif kind is slice:
                 key.append(kind)
                 self._describe((x.start, x.stop, x.step), key)
-            elif isinstance(x, float | np.generic):
+            elif isinstance(x, float | complex | np.generic):
                 key += kind, repr(x)  # 0.0 equals -0.0, and NaN equals nothing
             elif callable(x) or isinstance(x, kp.Device | np.dtype):
                 key += kind, x
@@ -297,6 +297,8 @@ def _has_gradient(x: Tensor) -> bool:
     return x._own_edge is not None or (x._base is not None and x._base_edge is None and x._base._own_edge is not None)
 
 
-def _range_of(number: float) -> int:
+def _range_of(number: Any) -> Hashable:
     """A launch refuses a Python number that its type cannot hold. It must do so at once, and not in a replay."""
+    if type(number) is complex:
+        return _range_of(number.real), _range_of(number.imag)
     return bisect.bisect(_INT_LIMITS, number) if type(number) is int else bisect.bisect(_FLOAT_LIMITS, abs(number) or 1)
