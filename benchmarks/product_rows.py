@@ -25,6 +25,7 @@ def _cpu_rows() -> list[Row]:
     attending = by_shape(products.cpu_attention, (1, 16, 1024, 64), (3, 7, 301, 128))
     return [
         Row("matmul", "cpu", "OpenBLAS", Faster(0.9), in_f32),
+        Row("matmul-c64", "cpu", "OpenBLAS", Faster(0.9), by_shape(products.cpu_matmul_c64, (1024, 1024, 1024))),
         Row("matmul-few-rows", "cpu", "PyTorch", Faster(0.9), plain),
         Row("linear-few-rows", "cpu", "PyTorch", Faster(0.9), transposed),
         Row("matmul-bf16", "cpu", "PyTorch", Faster(0.9), in_bf16),
@@ -49,6 +50,7 @@ def _gpu_matmul_rows() -> list[Row]:
         row("cuda-matmul-f32", kp.f32, 0.8, _LARGE, *_ODD),
         row("cuda-matmul-tf32", kp.f32, 0.85, _LARGE, tf32=True),
         row("cuda-matmul-f64", kp.f64, 0.85, _LARGE),
+        row("cuda-matmul-c64", kp.c64, 0.8, (2048, 2048, 2048)),
         row("webgpu-matmul-f32", kp.f32, 0.55, _LARGE, *_ODD),
         Row("webgpu-matmul-f16", "webgpu", "our f32", Faster(1.3), in_f16),
     ]

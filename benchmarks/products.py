@@ -12,8 +12,8 @@ from benchmarks.timing import Times, compare, wall_clock
 from kernelpy import lib
 
 _FLOPS_IN_A_BATCH = 5e11
-_TORCH_NAMES = {kp.f16: "float16", kp.bf16: "bfloat16", kp.f32: "float32", kp.f64: "float64"}
-_TOLERANCES = {kp.f16: 2**-6, kp.bf16: 2**-6, kp.f32: 1e-5, kp.f64: 1e-13}
+_TORCH_NAMES = {kp.f16: "float16", kp.bf16: "bfloat16", kp.f32: "float32", kp.f64: "float64", kp.c64: "complex64"}
+_TOLERANCES = {kp.f16: 2**-6, kp.bf16: 2**-6, kp.f32: 1e-5, kp.f64: 1e-13, kp.c64: 1e-5}
 _TF32_TOLERANCE = 2**-9
 _CHECKED_ROWS = 64
 
@@ -21,6 +21,12 @@ _CHECKED_ROWS = 64
 def cpu_matmul(m: int, k: int, n: int) -> Times:
     a, b = random(m, k) - 0.5, random(k, n) - 0.5
     _check(lib.matmul(a, b), a @ b, kp.f32)
+    return compare(wall_clock(lambda: lib.matmul(a, b)), wall_clock(lambda: a @ b))
+
+
+def cpu_matmul_c64(m: int, k: int, n: int) -> Times:
+    a, b = (kp.view_as_complex(random(*shape, 2) - 0.5) for shape in ((m, k), (k, n)))
+    _check(lib.matmul(a, b), a @ b, kp.c64)
     return compare(wall_clock(lambda: lib.matmul(a, b)), wall_clock(lambda: a @ b))
 
 
@@ -52,7 +58,7 @@ def gpu_matmul(
     torch.backends.cuda.matmul.allow_tf32 = tf32
     try:
         _check(lib.matmul(a, b, tf32=tf32).numpy(), kp.from_dlpack(theirs(their_a, their_b)).numpy(), dtype, tf32)
-        batch = _batch(2 * m * k * n * (1 if dtype.is_half else 16))
+        batch = _batch(2 * m * k * n * (1 if dtype.is_half else 64 if dtype.is_complex else 16))
         return compare(
             wall_clock(lambda: lib.matmul(a, b, tf32=tf32), batch, where.synchronize),
             torch_timer(torch, lambda: theirs(their_a, their_b), batch),
