@@ -11,7 +11,7 @@ import kernelpy as kp
 from kernelpy import lib
 from kernelpy.interop.launches import LaunchSite, launch_vjp, no_gradient, unwrapped
 from tensor import _ops as ops
-from tensor._core import tape
+from tensor._core import fusion, tape
 from tensor._core.dtypes import working_dtype
 from tensor._core.modes import modes, no_grad
 from tensor._core.oplog import logged_with_numbers, report_kernel
@@ -19,7 +19,10 @@ from tensor._core.tensor import Tensor
 from tensor._core.values import stored, unchanged
 from tensor._ops.views import is_untaped, track_write
 
-_WRITES_A_LEAF = "it also writes a leaf that requires gradients, as an optimiser does; launch it under T.no_grad()"
+_WRITES_A_LEAF = (
+    "it also writes a leaf that requires gradients, as an optimiser does; "
+    "update a clone() of the leaf, or launch it under T.no_grad()"
+)
 _WRITES_AN_UNTAPED_VIEW = "it writes a view that was made under T.no_grad(); make the view with gradients on"
 _FREED = "it keeps part of an output whose graph a backward pass has freed; give it a new tensor, or a detached one"
 _SECOND_DERIVATIVE = "kp.vjp gives no second derivative; make it a T.custom_op whose backward= is made of tensor ops"
@@ -31,6 +34,13 @@ class _Launch(NamedTuple):
     device: kp.Device
     outputs: list[int]  # the positions of the float tensors that it writes
     freed: list[int]  # of those whose old contents had a graph that is gone
+
+
+class _Unsaved(NamedTuple):
+    """An array whose contents the backward kernel does not read, or has from an earlier argument."""
+
+    shape: tuple[int, ...]
+    dtype: Any
 
 
 def deferrer() -> Callable[..., None] | None:
@@ -79,6 +89,9 @@ def _tape(site: LaunchSite, grid: Any, arguments: Sequence[Any]) -> None:
     if tape.is_tracked(*inputs):
         launch = _Launch(site, grid, results[0].device, list(targets), freed)
         tape.record(results, inputs, _backward, launch, _saved(site, arguments))
+        for x in (arguments[site.first_of(at)] for at in site.updated):
+            if isinstance(x, Tensor):  # this copies what was saved, which a launcher has already done for the others
+                fusion.prepare_to_write(x._value.memory)
         for x, result in zip(targets.values(), results, strict=True):
             if x._base is not None:
                 track_write(x._base, x, result)
@@ -100,9 +113,10 @@ def _is_freed(x: Tensor) -> bool:
 
 def _saved(site: LaunchSite, arguments: Sequence[Any]) -> tuple[Any, ...]:
     saved = list(arguments)
-    for at in site.changed:  # the backward kernel needs its shape and its aliases, and never its contents
-        saved[at] = unwrapped(saved[at])
-    for at in site.unchanged:
+    needed = {*site.unchanged, *map(site.first_of, site.updated)}
+    for at in set(site.changed) - needed:
+        saved[at] = _Unsaved((array := unwrapped(saved[at])).shape, array.dtype)
+    for at in needed:
         if not isinstance(saved[at], Tensor):  # nothing would tell of a later write
             array = unwrapped(saved[at])
             saved[at] = array.copy() if isinstance(array, np.ndarray) else lib.map(unchanged, array, dtype=array.dtype)
@@ -116,25 +130,37 @@ def _backward(
     name = site.kernel.__name__
     seeds = {at: grad for at, grad in zip(outputs, grads, strict=True) if grad is not None}
     kept = [at for at in outputs if wanted[at] or at in freed]
-    watched = [at for at in kept if at in seeds]
+    watched = [at for at in kept if at in seeds and at not in site.updated]
     arrays = {at: seed._array() for at, seed in seeds.items()}
+    for at in seeds.keys() & site.updated:  # the backward kernel replaces it
+        arrays[at] = lib.map(unchanged, arrays[at], dtype=working_dtype(arrays[at].dtype))
     # Without a gradient for such an output, `kp.vjp` would take what the kernel reads of it for a constant.
-    arrays |= {at: kp.zeros(saved[at].shape, saved[at].dtype, device) for at in kept if at not in seeds}
     read = [at for at, is_wanted in enumerate(wanted) if is_wanted and at not in outputs]
-    arrays |= {at: kp.zeros(saved[at].shape, working_dtype(saved[at].dtype), device) for at in read}
-    arguments = [x._array() if isinstance(x, Tensor) else x for x in saved]
-    stores = launch_vjp(site, grid, arguments, arrays, watched, device)
+    for at in (at for at in (*kept, *read) if at not in seeds):
+        arrays[at] = kp.zeros(saved[at].shape, working_dtype(saved[at].dtype), device)
+    stores = launch_vjp(site, grid, _arguments(site, saved, device), arrays, watched, device)
 
     gradients: list[Tensor | None] = [None] * len(saved)
-    for at in read:
+    for at in (*read, *(at for at in kept if at in site.updated)):
         gradients[at] = total = Tensor(stored(arrays[at]))
         if modes.tracks_gradients:
             tape.record(total, [*saved, *grads], _refuse, name, _SECOND_DERIVATIVE)
     for at, is_stored in zip(watched, stores, strict=True):
-        gradients[at] = left = ops.where(Tensor(stored(is_stored)) == 0, seeds[at], 0)
-        if at in freed:
+        gradients[at] = ops.where(Tensor(stored(is_stored)) == 0, seeds[at], 0)
+    for at in freed:
+        if (left := gradients[at]) is not None:
             _require_zeros(name, left)
     return gradients
+
+
+def _arguments(site: LaunchSite, saved: Sequence[Any], device: kp.Device) -> list[Any]:
+    arguments: list[Any] = []
+    for at, x in enumerate(saved):
+        if isinstance(x, _Unsaved):
+            arguments.append(arguments[first] if (first := site.first_of(at)) < at else kp.empty(*x, device))
+        else:
+            arguments.append(x._array() if isinstance(x, Tensor) else x)
+    return arguments
 
 
 def _require_zeros(name: str, gradient: Tensor) -> None:

@@ -45,6 +45,13 @@ class Dependences:
             len(accesses) <= _MAX_ACCESSES and not any(self._may_repeat(a, b, b.op is except_for) for a, b in pairs)
         )
 
+    def may_see(self, load: Instr, write: Instr) -> bool:
+        """Whether a load may read what this write has left, in a launch without races."""
+        if self._info.comes_before(write, load):
+            return self._may_repeat(write, load, False)
+        around = [{control for control, _ in self._info.paths[x] if not isinstance(control, If)} for x in (load, write)]
+        return not around[0].isdisjoint(around[1]) and self._may_repeat(load, write, True)
+
     def racing(self, some: Sequence[Instr], accesses: Sequence[Instr]) -> set[Instr]:
         """Those of `some` whose element another thread may touch, by one of `accesses`, with no barrier between.
 

@@ -15,7 +15,7 @@ from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.capture import before_replay, current_graph
 from kernelpy.runtime.launch.taping import LaunchSite
 from kernelpy.runtime.vjp.backward import vjp
-from kernelpy.runtime.vjp.specialisation import BackwardSpecialisation
+from kernelpy.runtime.vjp.specialisation import BackwardSpecialisation, UpdatesInPlace
 from kernelpy.runtime.vjp.staged import StagedSpecialisation
 
 __all__ = [
@@ -51,6 +51,7 @@ def launch_vjp(
 ) -> Sequence[Array]:
     """Launches the backward kernel of an earlier launch. `grads` is that of `kp.vjp`, by position.
 
+    For each array in `site.updated`, the argument is its old values, and the gradient is replaced by theirs.
     For each `watched` output, it returns an array that is 0 wherever the launch stored nothing, or only added.
     """
     kernel, name = site.kernel, site.kernel.__name__
@@ -63,7 +64,7 @@ def launch_vjp(
         raise no_gradient(name, "a global or another variable that it read has changed; pass that as an argument")
     keywords = [p.name for p in kernel._signature.parameters.values() if p.kind is p.KEYWORD_ONLY]
     count = len(arguments) - len(keywords)
-    backward = vjp(kernel)._watching(tuple(site.names[at] for at in watched))
+    backward = vjp(kernel)._variant(*(tuple(site.names[at] for at in some) for some in (watched, site.updated)))
     try:
         claims = backward._launch(
             grid,
@@ -75,4 +76,8 @@ def launch_vjp(
         )
     except CompileError as error:
         raise no_gradient(name, f"kp.vjp refuses it. {way_out}\n{error}") from error
+    except UpdatesInPlace as error:  # a declared derivative has hidden a sum
+        raise no_gradient(
+            name, f"it needs what {error.names[0]} held before it, which was not kept. {way_out}"
+        ) from None
     return claims or ()

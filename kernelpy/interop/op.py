@@ -6,16 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
+from kernelpy import lib
 from kernelpy.interop.flat import assembled, flat_gradients, flat_parameters, flattened
+from kernelpy.ir.types import f32
 from kernelpy.lang.structs import is_struct, like
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.arrays.foreign import producer_of
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Const, Parameter
 from kernelpy.runtime.tuning.autotune import TunedKernel
-from kernelpy.runtime.vjp.backward import vjp
+from kernelpy.runtime.vjp.backward import Backward, vjp
 from kernelpy.runtime.vjp.forward import Allocate
 from kernelpy.runtime.vjp.saving import Selection
+from kernelpy.runtime.vjp.specialisation import UpdatesInPlace
 
 Outputs = Callable[..., Mapping[str, tuple[Any, Any]]]
 
@@ -53,6 +58,7 @@ class KernelOp:
         self.has_constants = any(p.annotation is Const for p in self._parameters)
         # A tuned kernel's backward pass may be launched with other settings.
         self._may_save = backward is None and kernel is self._plain and not self._plain._is_raw
+        self._reread: tuple[str, ...] = ()  # the outputs that the kernel has been found to read back
         declared = [p.name for p in self._parameters]
         if any(name not in declared for name in updates):
             raise ValueError(f"the op is to update {list(updates)}, but the parameters of {self.name} are {declared}")
@@ -113,18 +119,36 @@ class KernelOp:
         sums: Mapping[int, Any],
         selection: Selection | None = None,
         saved: Sequence[Any] = (),
+        updated: Sequence[int] = (),
     ) -> None:
-        """Reads `seeds`, the gradients of results, and adds those of the inputs at some positions into `sums`."""
+        """Reads `seeds`, the gradients of results, and adds those of the inputs at some positions into `sums`.
+
+        Each input that was `updated` holds its old values, and its entry in `sums` is replaced by their gradient.
+        """
         if self._plain._is_raw:
             raise RuntimeError(f"the op {self.name} has no gradient, since it is a raw kernel; give it a backward=")
-        positional, named = self._arguments(whole := assembled(inputs), results)
         parameters = self.parameters(inputs, results)
+        while True:
+            in_place = *self._reread, *(parameters[at].name for at in updated)
+            backward = vjp(self._plain)._loading(selection) if selection else vjp(self._plain)._variant((), in_place)
+            grads = {**seeds, **{parameters[at].name: grad for at, grad in sums.items()}}
+            given = dict(results)
+            for name in results.keys() & self._reread:  # it started as zeros, and its gradient is not ours to replace
+                given[name] = _mapped(_zero, results[name])
+                grads |= {name: _mapped(_same, seeds[name], is_wide=True)} if name in seeds else {}
+            try:
+                return self._launch_backward(backward, grid, assembled(inputs), given, grads, saved)
+            except UpdatesInPlace as error:
+                self._reread += error.names
+
+    def _launch_backward(
+        self, backward: Backward, grid: Any, whole: Sequence[Any], results: Mapping[str, Any], grads: Any, saved: Any
+    ) -> None:
+        positional, named = self._arguments(whole, results)
         if isinstance(self._kernel, TunedKernel):
             settings = self._kernel.choice or self._kernel._settings[0]
             grid = grid(SimpleNamespace(**settings)) if callable(grid) else grid
             positional, named = self._arguments(whole, {**results, **settings}, self._plain._parameters.declared)
-        grads = {**seeds, **{parameters[at].name: grad for at, grad in sums.items()}}
-        backward = vjp(self._plain)._loading(selection) if selection else vjp(self._plain)
         backward[grid](*saved, *positional, **named, grads=grads)
 
     def run_backward(self, grads: Sequence[Any], results: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
@@ -156,6 +180,22 @@ class KernelOp:
         if pending:
             self.parameters(inputs, others)  # which says that they are too many
         return positional, named
+
+
+def _zero(element: Any) -> Any:
+    return 0
+
+
+def _same(element: Any) -> Any:
+    return element
+
+
+def _mapped(function: Callable[[Any], Any], x: Any, *, is_wide: bool = False) -> Any:
+    """A new array like `x`, in f32 if it `is_wide` and `x` is narrower."""
+    array = unwrapped(x)
+    dtype = f32 if is_wide and array.dtype.itemsize < f32.itemsize else array.dtype
+    result = lib.map(function, array, dtype=dtype)
+    return result if isinstance(result, Array) else np.asarray(result)
 
 
 def _guarded(value: Any, op: str, position: int) -> Any:

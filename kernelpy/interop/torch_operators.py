@@ -132,7 +132,7 @@ class Operators:
         saved: Saved,
     ) -> list[Tensor]:
         inputs = unpack(tensors, *others)
-        names, positions = list(self._op.outputs(inputs)), _tensor_positions(inputs)
+        names, positions = list(self._op.outputs(inputs)), tensor_positions(inputs)
         chosen = {positions[at]: tensors[at] for at in wanted}
         seeds = {name: grad for name, grad in zip(names, grads, strict=True) if grad.is_floating_point()}
         outputs = dict(zip(names, results, strict=True))
@@ -153,7 +153,7 @@ class Operators:
     ) -> list[Tensor]:
         inputs = unpack(tensors, *others)
         given, found = self._op.run_backward(grads, results, inputs), []
-        for position in map(_tensor_positions(inputs).__getitem__, wanted):
+        for position in map(tensor_positions(inputs).__getitem__, wanted):
             gradient, x = given[position], inputs[position]
             if not (gradient is None or (isinstance(gradient, Tensor) and gradient.device == x.device)):
                 raise TypeError(
@@ -203,7 +203,7 @@ def _refuse_second_derivative(name: str) -> None:
     raise RuntimeError(f"the op {name} has no second derivative; write its backward with torch's ops or torch_op's")
 
 
-def _tensor_positions(inputs: Sequence[Any]) -> list[int]:
+def tensor_positions(inputs: Sequence[Any]) -> list[int]:
     return [position for position, x in enumerate(inputs) if isinstance(x, Tensor)]
 
 

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from kernelpy.interop.flat import assembled, flattened
 from kernelpy.interop.op import KernelOp, Outputs
 from kernelpy.interop.torch_calls import INPUTS, can_skip_dispatcher, pack, unpack
-from kernelpy.interop.torch_operators import Operators, Saved, detached
+from kernelpy.interop.torch_operators import Operators, Saved, detached, tensor_positions
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.tuning.autotune import TunedKernel
 
@@ -67,7 +67,7 @@ def _caller(operators: Operators) -> Callable[..., Any]:
 def _in_place(op: KernelOp) -> _Calls:
     """PyTorch cannot differentiate an operator that mutates. So for a gradient, copies are updated and copied back."""
     operators = _OnCopies(op, "_".join(map(str, op.updated)))
-    on_copies, name, has_gradient = _caller(operators), op.name, op.backward is not None
+    on_copies = _caller(operators)
 
     def update(updated: list[Tensor], places: list[int], tensors: list[Tensor], *others: Any) -> None:
         tensors = [*tensors]
@@ -88,15 +88,10 @@ def _in_place(op: KernelOp) -> _Calls:
         (tensors, *others), places = pack(inputs), _updated_places(op, inputs)
         if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
             (directly if can_skip_dispatcher(tensors) else operator)(*_apart(places, tensors), *others)
-        elif has_gradient:
-            before = [x.clone() if at in places else x for at, x in enumerate(tensors)]  # which `backward` is given
-            for at, result in zip(places, on_copies(before, *others), strict=True):
-                tensors[at].copy_(result)
         else:
-            raise RuntimeError(
-                f"the op {name} works in place, so it has a gradient only if it is given a backward=; "
-                "or else pass the detach() of each tensor that requires grad, or call it under torch.no_grad()"
-            )
+            # The backward pass gets copies even of what is only read, since this op or a later one may write its base.
+            for at, result in zip(places, on_copies(_cloned(tensors, tensors), *others), strict=True):
+                tensors[at].copy_(result)
         return [tensors[at] for at in places]
 
     def lowered(inputs: Sequence[Any]) -> Any:
@@ -114,6 +109,15 @@ def _updated_places(op: KernelOp, inputs: Sequence[Any]) -> list[int]:
     return [at for at, is_updated in enumerate(flags) if is_updated]
 
 
+def _cloned(tensors: list[Tensor], chosen: list[Tensor]) -> list[Tensor]:
+    """With a copy in place of each chosen one. A tensor that is passed twice stays one. Dynamo traces this."""
+    copies: list[Tensor] = []
+    for x in tensors:
+        earlier = [copy for other, copy in zip(tensors, copies, strict=False) if other is x]
+        copies.append(earlier[0] if earlier else x.clone() if any(x is each for each in chosen) else x)
+    return copies
+
+
 def _apart(places: list[int], tensors: list[Tensor]) -> tuple[list[Tensor], list[int], list[Tensor]]:
     return [tensors[at] for at in places], places, [x for at, x in enumerate(tensors) if at not in places]
 
@@ -127,9 +131,32 @@ class _OnCopies(Operators):
 
     def _launch_saving(self, tensors: list[Tensor], others: Sequence[Any], saves: bool) -> tuple[list[Tensor], Saved]:
         places = _updated_places(self._op, assembled(unpack(tensors, *others)))
-        tensors = [x.detach().clone() if at in places else x for at, x in enumerate(tensors)]
+        with torch.no_grad():
+            tensors = _cloned(tensors, [tensors[at] for at in places])
         self.update(tensors, *others)
         return [tensors[at] for at in places], (None, ())
+
+    def _derived(
+        self,
+        grads: list[Tensor],
+        results: list[Tensor],
+        wanted: list[int],
+        tensors: list[Tensor],
+        *others: Any,
+        saved: Saved,
+    ) -> list[Tensor]:
+        inputs = unpack(tensors, *others)
+        places, positions = _updated_places(self._op, assembled(inputs)), tensor_positions(inputs)
+        seeds = {at: grad for at, grad in zip(places, grads, strict=True) if tensors[at].is_floating_point()}
+        sums = {}
+        for at in dict.fromkeys([*seeds, *wanted]):
+            x = tensors[at]
+            sums[at] = x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
+            if at in seeds:
+                sums[at].copy_(seeds[at])
+        by_position, updated = {positions[at]: x for at, x in sums.items()}, [positions[at] for at in places]
+        self._op.launch_vjp(self._op.grid(inputs), inputs, {}, {}, by_position, updated=updated)
+        return [sums[at].to(tensors[at].dtype) for at in wanted]
 
     def update(self, tensors: list[Tensor], *others: Any) -> None:
         self.device_of(inputs := unpack(detached(tensors), *others))

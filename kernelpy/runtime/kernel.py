@@ -141,8 +141,12 @@ class Kernel(Picklable):
             grid, self._workgroup if workgroup is None else workgroup, given, (target or where)._in_host_memory
         )
         specialisation = flat._specialise(read, warns=True)
+        tape = tape_of(flat, flat._parameters.taking(len(given)), specialisation, given)
+        if tape and tape.args[0].updated:  # it needs their old values
+            read.check_writes(specialisation.written, specialisation._written_names)
+            tape(lengths, *given)
         specialisation.launch(where, lengths, read)
-        if tape := tape_of(flat, flat._parameters.taking(len(given)), specialisation, given):
+        if tape and not tape.args[0].updated:
             tape(lengths, *given)
         if target or isinstance(workgroup, list) or where in specialisation.jobs:
             return None

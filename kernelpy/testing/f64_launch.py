@@ -19,7 +19,7 @@ from kernelpy.ir.types import DType, f64
 from kernelpy.runtime import devices
 from kernelpy.runtime.signature import declare
 from kernelpy.testing.launch_case import LaunchCase, LoopLimitedChecker
-from kernelpy.testing.stages import stages_of
+from kernelpy.testing.stages import has_counted_lengths, stages_of
 
 
 class F64Launch:
@@ -58,6 +58,8 @@ class F64Stages(F64Launch):
         self._stages: list[tuple[F64Launch, dict[int, int]]] = []  # each with the slot here of each of its own
         for launch, slots in stages_of(case):
             stage = F64Launch(LaunchCase(launch), max_iterations)
+            if has_counted_lengths(case):  # the next stage may need its result in order to be described
+                launch.kernel[launch.grid](*launch.arguments.values(), device="reference")
             self._stages.append((stage, dict(zip(stage.slots.values(), slots, strict=True))))
 
     def run(self, changes: Mapping[int, Array]) -> dict[int, Array]:

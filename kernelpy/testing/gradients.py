@@ -13,6 +13,7 @@ import numpy as np
 
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.types import f32
+from kernelpy.passes.vjp.in_place.arrays import updated_arrays
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.vjp.backward import Backward, vjp
 from kernelpy.testing.coverage import Coverage
@@ -49,7 +50,9 @@ class Gradients:
         floats = [name for name in slots if dtypes[name].is_float]
         written = dict(zip(forward.given.values, forward.specialisation.written_parameters, strict=True))
         self._outputs = {slots[name]: name for name in floats if written[name]}
-        self._inputs = {slots[name]: name for name in reversed(floats) if slots[name] not in self._outputs}
+        updated = {array.slot for array in updated_arrays(forward.specialisation.translation.unoptimised)}
+        only_written = self._outputs.keys() - updated
+        self._inputs = {slots[name]: name for name in reversed(floats) if slots[name] not in only_written}
         if not (self._outputs and self._inputs):
             raise ValueError(f"kernel {forward.program.name} has no gradient to check: it must read and write floats")
         by_slot = {
@@ -57,11 +60,15 @@ class Gradients:
             for slot, name in (self._inputs | self._outputs).items()
         }
         self.grads = {name: by_slot[slots[name]] for name in floats if written[name] or slots[name] in self._inputs}
+        # The other names of an array that is updated in place have gradients of their own, which add to its.
+        others = [name for name in self.grads if slots[name] in updated and not written[name]]
+        self.grads |= {name: np.zeros_like(self.grads[name]) for name in others}
         given = tuple(forward.given.values.values())
         self.backward = backward_case(vjp(forward.launch.kernel), forward.launch, self.grads, given)
         self._backward = (F64Stages if is_staged(self.backward) else F64Launch)(self.backward, max_iterations)
-        names = zip(self.grads, self.backward.launch.arguments, strict=False)
-        self._gradient_slots = {slots[of]: self._backward.slots[name] for of, name in names}
+        names = dict(zip(self.grads, self.backward.launch.arguments, strict=False))
+        self._gradient_slots = {slots[of]: self._backward.slots[name] for of, name in names.items() if of not in others}
+        self._other_slots = [(slots[of], self._backward.slots[names[of]]) for of in others]
 
     def _weights(self, slot: int) -> Array:
         shape = self._forward.values[slot].shape
@@ -106,7 +113,8 @@ class Gradients:
             if coverage:
                 coverage.add_equal(LABEL, name, is_smooth & (change != 0))
         gradients = self._backward.run(seeds)
-        terms = [np.where(v == 0, 0, gradients[self._gradient_slots[slot]] * v) for slot, v in direction.items()]
+        pairs = [*((slot, self._gradient_slots[slot]) for slot in direction), *self._other_slots]
+        terms = [np.where(direction[slot] == 0, 0, gradients[at] * direction[slot]) for slot, at in pairs]
         predicted = float(sum(term.sum() for term in terms))
         slack += _TOLERANCE * sum(np.abs(term).sum() for term in terms)
         return None if abs(predicted - found) <= slack < np.inf else (predicted, float(found))

@@ -14,12 +14,16 @@ def is_staged(case: LaunchCase) -> bool:
     return isinstance(case.specialisation, StagedSpecialisation)
 
 
+def has_counted_lengths(case: LaunchCase) -> bool:
+    return isinstance(case.specialisation, StagedSpecialisation) and bool(case.specialisation._plan.counted)
+
+
 def stages_of(case: LaunchCase) -> Iterator[tuple[Launch, list[int]]]:
     """Each with the slots that its arguments have in the whole. They share their arrays."""
     assert isinstance(case.specialisation, StagedSpecialisation)
     arguments = case.read_arguments(case.given)[1]
     for kernel, grid, given in case.specialisation.stage_launches(arguments, lambda n, dtype: np.zeros(n, dtype.dtype)):
-        launch = Launch(kernel, grid, None, dict(zip(kernel._signature.parameters, given, strict=True)))
+        launch = Launch(kernel, grid, kernel._workgroup, dict(zip(kernel._signature.parameters, given, strict=True)))
         yield launch, [each.slot for each in kernel.inputs]
 
 

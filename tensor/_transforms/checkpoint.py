@@ -124,7 +124,7 @@ class _Recorder:
 
     def _operand(self, x: Tensor) -> Slot:
         """Shared memory can change unseen, so each use of it has a snapshot of its own."""
-        if (number := self._number(x)) is None or (type(x) is not Promise and x._value.memory.is_foreign):
+        if (number := self._number(x)) is None or _is_shared(x):
             self._snapshots.append(_snapshot(x))
             self._inputs.append(x)
             self._ops.inputs.append(number := self._add(x))
@@ -147,10 +147,16 @@ class _Recorder:
         """Ends the segment, and frees what the graphs of these results have saved in it."""
         ops, inputs, snapshots, scalars = self._ops, self._inputs, self._snapshots, self._scalars
         roots = {self._numbers_by_id[id(x)]: x for x in results if self._is_result(x)}
+        # An input that was updated in place is a result too. Shared memory has no one graph in the second run.
+        roots |= {n: x for n, x in zip(ops.inputs, inputs, strict=True) if not _is_shared(x)}
         ops.roots = list(roots)
         self._begin()
         if roots:
             _forget(ops, list(roots.values()), inputs, snapshots, *scalars)
+
+
+def _is_shared(x: Tensor) -> bool:
+    return type(x) is not Promise and x._value.memory.is_foreign
 
 
 def _can_note(x: object) -> bool:

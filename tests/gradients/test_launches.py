@@ -90,11 +90,6 @@ def test_a_wrong_gradient_is_named(grads, error, message):
 @pytest.mark.parametrize(
     ("body", "message", "culprit"),
     [
-        ("out[i] = x[i]; out[i] *= x[i]", "out is both read and written", "out[i] *= x[i]"),
-        ("y[i] = x[i]; out[i] = 2 * y[i]", "y is both read and written", "y[i]"),
-        ("out[i] = x[i] * y[i]; y[i] = 0", "y is both read and written", "y[i]"),
-        ("out[i] = x[i] ** 2; x[i] = 0", "x is both read and written", "x[i]"),
-        ("out[i] += out[i] * x[i]", "out is both read and written", "out[i]"),
         ("out[i] = x[i] * kp.atomic_add(y, 0, 1)", "what kp.atomic_add.. returns", "kp.atomic_add(y, 0, 1)"),
         ("kp.atomic_max(out, 0, x[i])", "kp.atomic_max.. on out has no derivative", "kp.atomic_max(out, 0, x[i])"),
         ("out[i] = kp.bitcast(kp.bitcast(x[i], kp.i32) >> 1, kp.f32)", "lost in the bits", "kp.bitcast(x[i], kp.i32)"),
@@ -112,10 +107,8 @@ def test_what_has_no_right_gradient_is_refused_at_its_line(body, message, culpri
     assert (where.line, where.text[where.column : where.end_column], bool(caught.value.hint)) == (3, culprit, True)
 
 
-def test_an_array_that_is_passed_as_input_and_output_is_refused():
+def test_an_array_that_is_written_under_two_names_is_refused():
     x = values(3)
-    with pytest.raises(kp.CompileError, match="x is both read and written"):
-        kp.vjp(square)[3](x, x, np.zeros(3, np.int32), grads={"out": values(3), "x": blank(3)})
 
     @kernel
     def twice(x, first, second):

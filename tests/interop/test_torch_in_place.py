@@ -94,6 +94,53 @@ def test_the_gradient_uses_the_old_contents(floats, device, compiles):
     torch.testing.assert_close(*((each, torch.autograd.grad(each, inputs)) for each in results))
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("op", [scale_, kp.interop.torch_op(scale, **SCALE)], ids=["given", "derived"])
+def test_a_gradient_through_time_whose_inputs_are_overwritten(floats, device, op, compiles):
+    def f(op, x):
+        y, z = x / 4, x / 8
+        for _ in range(2):
+            op(0.5, y[:3], y[3:])  # they share a base
+            op(2.0, y, z)
+            op(2.0, z, y)
+        op(0.5, y, y)
+        return (y * z).sum()
+
+    def ours(x):
+        return f(op, x)
+
+    def plain(a, factors, x):
+        return plain_scale(a, factors.clone(), x)
+
+    x = floats(6).requires_grad_()
+    results = (compiled(ours, device, dynamic=False) if compiles else ours)(x), f(plain, x)
+    torch.testing.assert_close(*((each, torch.autograd.grad(each, x)) for each in results), rtol=1e-5, atol=0)
+
+
+def test_a_derived_gradient_stops_at_what_is_overwritten(floats):
+    @kp.kernel
+    def wall(source, x, steps):
+        x[0] = source[1] * steps[0]
+        steps[0] += 1
+
+    op = kp.interop.torch_op(wall, mutates_args=["x", "steps"], grid=lambda *_: 1)
+    x, steps = floats(3).requires_grad_(), (floats(1) * 5).int()
+    op(x, y := x * 7, steps)
+    assert (torch.autograd.grad(y.sum(), x)[0].tolist(), steps.item()) == ([0, 12, 7], 6)
+
+
+def test_an_op_may_read_its_output_back(floats):
+    @kp.kernel
+    def cube(x, out):
+        i = kp.global_id()
+        out[i] = out[i] + x[i]
+        out[i] *= out[i] * x[i]
+
+    op = kp.interop.torch_op(cube, outputs=lambda x: {"out": (x.shape, x.dtype)}, grid=lambda x: x.shape)
+    x, seed = floats(3).requires_grad_(), floats(3)
+    assert (torch.autograd.grad(op(x), x, seed)[0].tolist(), seed.tolist()) == ([3, 24, 81], [1, 2, 3])
+
+
 def test_it_updates_structs_and_any_number_of_tensors(floats, device):
     @kp.kernel
     def spread(pair, source, *targets):
@@ -110,8 +157,6 @@ def test_it_updates_structs_and_any_number_of_tensors(floats, device):
 
 def test_misuse_is_an_error_and_writes_nothing(floats):
     x, make = floats(3), kp.interop.torch_op
-    with pytest.raises(RuntimeError, match="only if it is given a backward="):
-        make(scale, **SCALE)(2.0, floats(3).requires_grad_(), x)
     with pytest.raises(ValueError, match="scale writes to input 2"):
         make(scale, **SCALE | {"mutates_args": "factors"})(2.0, floats(3), x)
     with pytest.raises(TypeError, match="no tensor for its mutates_args"):

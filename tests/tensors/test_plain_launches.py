@@ -194,10 +194,19 @@ def test_a_launch_under_jit(x):
             x *= 2
 
 
-def test_what_vjp_refuses_is_raised_by_backward(x, tensor):
-    multiply[3](y := x * 7, tensor(2, 2, 2), y)
-    assert y.tolist() == [14, -28, 42]
-    with pytest.raises(RuntimeError, match=r"(?s)launch of multiply has no gradient.*both read and written"):
+def test_a_tensor_may_be_both_an_input_and_the_output(x):
+    multiply[2](y := x * 7, x, y)
+    assert gradient(y, x) == [14, -280, 700]
+
+
+def test_what_vjp_refuses_is_raised_by_backward(x):
+    @kp.kernel
+    def largest(x, out):
+        kp.atomic_max(out, 0, x[kp.global_id()])
+
+    largest[3](x, y := T.zeros_like(x))
+    assert y.tolist() == [3, 0, 0]
+    with pytest.raises(RuntimeError, match=r"(?s)launch of largest has no gradient.*has no derivative"):
         gradient(y, x)
     assert x.grad is None
 
@@ -210,8 +219,7 @@ def test_a_read_of_an_unused_output_is_not_taken_for_a_constant():
 
     x = T.ones(3, requires_grad=True)
     move[3](x * 7, y := T.zeros(3))
-    with pytest.raises(RuntimeError, match="both read and written"):
-        gradient(y, x)
+    assert gradient(y, x) == [7, 70, 700]
 
 
 def test_a_global_that_has_changed_is_refused(monkeypatch):

@@ -1,4 +1,4 @@
-"""The steps from a kernel's program to its backward program."""
+"""The steps from a kernel's program to the plan of its backward pass."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from kernelpy.passes.simplify import simplify
 from kernelpy.passes.vjp.activity import find_active
 from kernelpy.passes.vjp.checks import check_indices
 from kernelpy.passes.vjp.exits import single_exits
+from kernelpy.passes.vjp.in_place.driver import InPlace
+from kernelpy.passes.vjp.plan import Plan
 from kernelpy.passes.vjp.primal import prepare
 from kernelpy.passes.vjp.replay import Replay
 from kernelpy.passes.vjp.request import Request
@@ -23,22 +25,27 @@ from kernelpy.passes.vjp.sums import add_to_partial_sums
 from kernelpy.passes.vjp.threads import ThreadReverse
 
 
-def differentiate(
-    forward: Program, request: Request, assumptions: Assumptions
-) -> tuple[Program, Mapping[Buffer, float]]:
-    """The backward program, and for each gradient the largest grid for which it needs no partial sums.
+def differentiate(forward: Program, request: Request, assumptions: Assumptions) -> tuple[Plan, Mapping[Buffer, float]]:
+    """The plan, and for each gradient the largest grid for which it needs no partial sums.
 
-    The program has the grid and the arrays of `forward`, which must include those of the request.
+    Its last stage, usually the only one, has the grid and the arrays of `forward`, which must include the request's.
     """
     if forward.workgroup is not None:
         check_collectives(remove_scopes(forward))
-    parameters = buffers(forward.body, Space.GLOBAL)
-    primal, records = single_exits(prepare(replace(forward, arrays=tuple(parameters))))
-    active, replay = find_active(primal, request), Replay(primal)
+    plan, parameters = Plan(forward), buffers(forward.body, Space.GLOBAL)
+    in_place = InPlace(prepare(replace(forward, arrays=tuple(parameters))), request, plan, assumptions)
+    primal, records = single_exits(in_place.primal)
+    active, replay = find_active(primal, request), Replay(primal, has_old_values=True)
     replay.refuse_lost_gradients(active)
-    reverse = ThreadReverse(replay, request, active, records, assumptions)
+    reverse = ThreadReverse(replay, in_place.with_gradients(active), active, records, assumptions)
     body = reverse.run()
     backward = remove_unused_work(simplify(remove_unused_work(replace(primal, body=body))))
     replay.refuse_lost_values(backward)
-    backward = add_to_partial_sums(gather_stencils(backward), request.partial_sums, reverse.memory.private)
-    return check_indices(replace(backward, arrays=forward.arrays, marks_derivatives=False)), reverse.memory.most_threads
+    in_place.add_stages(backward)
+    if not any(array in request.updated for array in reverse.request.outputs):  # no neighbour's work can be repeated
+        backward = gather_stencils(backward)
+    backward = add_to_partial_sums(backward, request.partial_sums, reverse.memory.private)
+    backward = check_indices(replace(backward, arrays=forward.arrays, marks_derivatives=False))
+    plan.stages.append(plan.on_forward_grid(backward))
+    plan.drop_unused_temporaries()
+    return plan, reverse.memory.most_threads

@@ -3,6 +3,9 @@
 A load adds to its array's gradient, atomically unless no other thread reads that element. A store reads its array's
 gradient. If an element may be stored twice, only the last store may take the gradient. The backward kernel meets that
 store first, and *claims* the element in a temporary array, so that the earlier ones get 0.
+
+The gradient of a local or shared array, or of one that is updated in place, follows its contents back in time: a load
+adds to it, and a store takes what is there and leaves 0.
 """
 
 from __future__ import annotations
@@ -59,6 +62,8 @@ class Memory:
         """Emits the zeroing of the gradients of shared and local arrays."""
         self.b, self.program, self.request = b, program, request
         self._has_barriers = any(instr.op is ops.BARRIER for instr in instructions(program.body))
+        updated = {array: gradient for array, gradient in request.outputs.items() if array in request.updated}
+        self._inputs = dict([*request.inputs.items(), *updated.items()])
         self._plan(active, Dependences(program, assumptions))
         arrays = (*buffers(program.body, Space.LOCAL), *buffers(program.body, Space.SHARED))
         self._gradients = {
@@ -68,7 +73,8 @@ class Memory:
         }
         for gradient in self._gradients.values():
             self._clear(gradient)
-        self.needs_barriers = bool(self._claimed) or any(array.space is Space.SHARED for array in self._gradients)
+        self._gradients |= updated
+        self.needs_barriers = bool(self._claimed) or any(array.space is not Space.LOCAL for array in self._gradients)
 
     def _plan(self, active: Container[object], dependences: Dependences) -> None:
         request = self.request
@@ -76,9 +82,11 @@ class Memory:
         writes: defaultdict[Buffer, list[Instr]] = defaultdict(list)
         for instr in instructions(self.program.body):
             if isinstance(instr.target, Buffer):
-                if instr.op is ops.LOAD and instr.target in request.inputs and instr in active:
-                    reads[request.inputs[instr.target]].append(instr)
-                elif instr.op is not ops.LOAD and instr.target in request.outputs:
+                if instr.op is ops.LOAD and instr.target in self._inputs and instr in active:
+                    reads[self._inputs[instr.target]].append(instr)
+                elif (
+                    instr.op is not ops.LOAD and instr.target in request.outputs and instr.target not in request.updated
+                ):
                     writes[instr.target].append(instr)
         of_scalars = [gradient for source, gradient in request.inputs.items() if isinstance(source, Param)]
         self.private = {g for g, loads in reads.items() if g not in of_scalars and dependences.are_private(loads)}
@@ -116,7 +124,9 @@ class Memory:
     def add(self, source: Buffer | Param, index: Sequence[Value], amount: Value) -> None:
         """Adds to the gradient of an element that was read."""
         b = self.b
-        gradient = self._gradients[source] if source in self._gradients else self.request.inputs[source]
+        gradient = self._gradients[source] if source in self._gradients else self._inputs.get(source)
+        if gradient is None:  # it is the other name of an output
+            return
         if gradient.space is Space.LOCAL or (gradient in self.private and gradient not in self.request.partial_sums):
             total = b.emit(ops.ADD, b.cast(b.emit(ops.LOAD, *index, target=gradient), amount.dtype), amount)
             b.emit(ops.STORE, *index, b.cast(total, gradient.dtype), target=gradient)
@@ -137,7 +147,7 @@ class Memory:
         gradient = self._gradients.get(array) or self.request.outputs[array]
         amount = b.cast(b.emit(ops.LOAD, *index, target=gradient), gradient_type(array.dtype))
         if array in self._gradients and write.op is ops.STORE:
-            b.emit(ops.STORE, *index, const(amount.dtype, 0), target=gradient)
+            b.emit(ops.STORE, *index, const(gradient.dtype, 0), target=gradient)
         if array not in self._claimed:
             return amount
         claims = self.request.claims[array]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from kernelpy.analysis.dependences import differ_in_a_constant
@@ -11,12 +12,13 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Instr, Program, Space, Statement, Value, const
 from kernelpy.ir.ops import Effect, Rule
 from kernelpy.ir.rewriter import Rewriter
-from kernelpy.ir.traversal import all_blocks
+from kernelpy.ir.traversal import all_blocks, instructions
 from kernelpy.ir.types import bool_
 from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.jumps import remove_scopes
 from kernelpy.passes.simplify import clean_up
+from kernelpy.passes.tiles.rules import has_tiles
 
 
 def prepare(program: Program) -> Program:
@@ -27,8 +29,15 @@ def prepare(program: Program) -> Program:
     program = _PlainUpdates(_DropReports(remove_scopes(program)).run()).run()
     program = clean_up(program)
     uses = use_counts(program.body)
-    for block in all_blocks(program.body):
-        _find_sums(block, uses)
+    sums = {load: rest for block in all_blocks(program.body) for load, *rest in _find_sums(block, uses)}
+    loads = (x for x in instructions(program.body) if x.op is ops.LOAD and x.buffer.space is Space.GLOBAL)
+    # If the array is read elsewhere too, the replay must see each sum as it was rounded.
+    reread = () if has_tiles(program) else {load.buffer.slot for load in loads if load not in sums}
+    for load, (total, store) in sums.items():
+        if load.buffer.slot not in reread:
+            # The sum now starts from 0, so that the load is left unused.
+            total.args = tuple(const(x.dtype, 0) if _uncast(x, uses) is load else x for x in total.args)
+            store.op, store.dtype = ops.ATOMIC_ADD, store.buffer.dtype
     return remove_dead_code(program)
 
 
@@ -56,17 +65,15 @@ class _PlainUpdates(Rewriter):
         return super().instr(instr, args)
 
 
-def _find_sums(block: Block, uses: Counter[Value]) -> None:
+def _find_sums(block: Block, uses: Counter[Value]) -> Iterator[tuple[Instr, Instr, Instr]]:
+    """The load, the addition and the store of each."""
     loads: set[Instr] = set()  # of elements that nothing has written since
     for statement in block:
         if isinstance(statement, Instr):
             if statement.op is ops.LOAD and statement.buffer.space is Space.GLOBAL:
                 loads.add(statement)
             elif statement.op is ops.STORE and (found := _sum_stored_by(statement, loads, uses)):
-                load, total = found
-                # The sum now starts from 0, so that the load is left unused.
-                total.args = tuple(const(x.dtype, 0) if _uncast(x, uses) is load else x for x in total.args)
-                statement.op, statement.dtype = ops.ATOMIC_ADD, statement.buffer.dtype
+                yield *found, statement
         if slots := {array.slot for array in written_arrays([statement])}:
             loads = {load for load in loads if load.buffer.slot not in slots or _are_disjoint(load, statement)}
 

@@ -26,14 +26,15 @@ class State:
 
 
 class Replay(Rewriter):
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *, has_old_values: bool = False) -> None:
+        """`has_old_values` says that no load needs anything but what its argument held before the launch."""
         super().__init__(program)
         self.arrays: dict[Buffer, Buffer] = {}  # where each local array is for now
         self.frozen: set[Cell] = set()  # their final value is already known, so writes to them are skipped
         self.is_first_run = True  # only then is shared memory written
         self.lost: dict[Buffer, Instr] = {}  # placeholders for reads that cannot be repeated; using one is an error
         self._accesses = Counter(instr.target for instr in instructions(program.body))
-        self._written_slots = {array.slot for array in written_arrays(program.body)}
+        self._written_slots = () if has_old_values else {array.slot for array in written_arrays(program.body)}
         self._write_once = [array for array in buffers(program.body, Space.SHARED) if _is_write_once(program, array)]
 
     def is_lost(self, read: Instr) -> bool:

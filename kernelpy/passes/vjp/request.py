@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from kernelpy.ir.nodes import Buffer, Param
@@ -15,6 +15,7 @@ class Request(NamedTuple):
     outputs: Mapping[Buffer, Buffer]  # each with the gradient to read
     claims: Mapping[Buffer, Buffer]  # for some outputs, zeros of u32 in which to mark each element's last store
     partial_sums: Mapping[Buffer, Buffer]  # for the gradients of some inputs, zeros that take their additions
+    updated: Collection[Buffer] = ()  # in place. The gradient of each, if it has one, becomes that of its old values.
 
 
 class NeedsClaims(Exception):

@@ -43,7 +43,8 @@ def vjp(kernel: Kernel) -> Backward:
     """The backward kernel: `kp.vjp(k)[grid](*arguments, grads={"out": d_out, "x": d_x})`.
 
     It reads the gradients of the arrays that `k` writes, and adds into those of the arrays and floats that `k`
-    reads. It changes nothing else, and does not need `k` to have run. If `k` has tiles, it may have less to
+    reads. For an array that `k` updates in place, pass the old values: its gradient is replaced by theirs.
+    It changes nothing else, and does not need `k` to have run. If `k` has tiles, it may have less to
     do after `saved = kp.vjp(k).forward[grid](*arguments)`, given `saved=saved`.
     """
     if isinstance(kernel, TunedKernel):
@@ -61,13 +62,15 @@ class Backward:
 
     __iter__ = None  # or Python would iterate by subscripting, for ever
 
-    def __init__(self, forward: Kernel, watched: Names = (), selection: Selection | None = None) -> None:
+    def __init__(
+        self, forward: Kernel, watched: Names = (), updated: Names | None = None, selection: Selection | None = None
+    ) -> None:
         """With a `selection`, the saved arrays come before the arguments of each call."""
         self.__name__ = f"{forward.__name__}_vjp"
         self.forward = Forward(forward)
-        self._forward, self._watched, self._selection = forward, watched, selection
+        self._forward, self._watched, self._updated, self._selection = forward, watched, updated, selection
         self._loaders: dict[Selection, Backward] = {}
-        self._variants = {watched: self}
+        self._variants = {(watched, updated): self}
         self._kernels: dict[tuple[Names, Names], _BackwardKernel] = {}  # by `gradients` and `summed`
         self._most_threads: dict[Names, dict[str, float]] = {}  # beyond which each gradient needs partial sums
 
@@ -95,9 +98,14 @@ class Backward:
 
         return compile(*self._plain(grads, compile, thread_count(keywords.get("grid")), target not in _SHADERS))
 
-    def _watching(self, outputs: Names) -> Backward:
-        """One whose `_launch` returns the claims of these outputs, which are not 0 wherever the kernel stores."""
-        return self._variants.get(outputs) or self._variants.setdefault(outputs, Backward(self._forward, outputs))
+    def _variant(self, watched: Names, updated: Names) -> Backward:
+        """One for a library of tensors.
+
+        Its `_launch` returns the claims of the `watched` outputs, which are not 0 wherever the kernel stores. It
+        treats the `updated` ones as updated in place, and raises `UpdatesInPlace` if any other is.
+        """
+        key = watched, updated
+        return self._variants.get(key) or self._variants.setdefault(key, Backward(self._forward, *key))
 
     def _loading(self, selection: Selection) -> Backward:
         if (loader := self._loaders.get(selection)) is None:
@@ -163,23 +171,22 @@ class Backward:
         if (names, summed) not in self._kernels:
             saved = tuple(result.name for result in self._selection.saved) if self._selection else ()
             extras = Extras(names, self._watched, summed, saved)
-            self._kernels[names, summed] = _BackwardKernel(self._forward, extras, limits, self._selection)
+            self._kernels[names, summed] = _BackwardKernel(self, extras, limits)
         return self._kernels[names, summed]
 
     def _learn(self, kernel: _BackwardKernel, request: NeedsClaims | NewLimits) -> None:
         names, claimed, summed, saved = kernel.extras
         if isinstance(request, NeedsClaims):
             extras = Extras(names, (*claimed, *request.names), summed, saved)
-            self._kernels[names, summed] = _BackwardKernel(self._forward, extras, kernel.most_threads, self._selection)
+            self._kernels[names, summed] = _BackwardKernel(self, extras, kernel.most_threads)
         else:
             kernel.most_threads.update(request.most_threads)
 
 
 class _BackwardKernel(ExtendedKernel):
-    def __init__(
-        self, forward: Kernel, extras: Extras, most_threads: dict[str, float], selection: Selection | None
-    ) -> None:
-        self.extras, self.most_threads, self.selection = extras, most_threads, selection
+    def __init__(self, backward: Backward, extras: Extras, most_threads: dict[str, float]) -> None:
+        self.extras, self.most_threads = extras, most_threads
+        forward, self.selection, self.updated = backward._forward, backward._selection, backward._updated
         groups = zip(("d", "claims", "sums", "saved"), extras, strict=True)
         stems = [f"{stem}_{of}" for stem, group in groups for of in group]
         super().__init__(forward, f"{forward.python_function.__name__}_vjp", stems)
@@ -222,6 +229,6 @@ class _BackwardKernel(ExtendedKernel):
 
     def _compile(self, signature: Signature, integers: Mapping[int, int] | None) -> Specialisation:
         whole = BackwardSpecialisation(
-            self, self.forward, self.extras, self.most_threads, self.selection, signature, integers
+            self, self.forward, self.extras, self.most_threads, self.selection, self.updated, signature, integers
         )
         return StagedSpecialisation(whole, whole.plan) if whole.plan else whole

@@ -17,9 +17,10 @@ from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import f32
 from kernelpy.passes.tiles.rules import has_tiles
 from kernelpy.passes.vjp.backward import differentiate
+from kernelpy.passes.vjp.in_place.arrays import updated_arrays
+from kernelpy.passes.vjp.plan import Plan
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.tiles.backward import differentiate_tiles
-from kernelpy.passes.vjp.tiles.plan import Plan
 from kernelpy.passes.vjp.tiles.results import SavedArray
 from kernelpy.runtime.arguments import Arguments, ArrayArgument
 from kernelpy.runtime.kernel import Kernel
@@ -48,6 +49,14 @@ class NewLimits(Exception):
         self.most_threads = most_threads
 
 
+class UpdatesInPlace(Exception):
+    """The kernel updates these arrays in place, and the caller has not kept their old values."""
+
+    def __init__(self, names: Names) -> None:
+        super().__init__(names)
+        self.names = names
+
+
 class BackwardSpecialisation(Specialisation):
     plan: Plan | None = None  # if one launch will not do; then the body is empty, and `staged.py` takes over
 
@@ -58,11 +67,13 @@ class BackwardSpecialisation(Specialisation):
         extras: Extras,
         most_threads: Mapping[str, float],
         selection: Selection | None,
+        updated: Names | None,
         signature: Signature,
         integers: Mapping[int, int] | None,
     ) -> None:
+        """`updated` names the arrays to treat as updated in place, which are otherwise those that are."""
         self._forward, self._extras, self._most_threads = forward, extras, most_threads
-        self._selection = selection
+        self._selection, self._updated = selection, updated
         super().__init__(kernel.python_function, kernel._parameters, signature, integers, **kernel._options)
 
     def _translate(
@@ -84,7 +95,12 @@ class BackwardSpecialisation(Specialisation):
         program.marks_derivatives = True
         program, written = super()._translate(forward.python_function, forward._parameters, program, own)
         inputs = {name: gradient for name, gradient in gradients.items() if name not in written}
-        _check_roles(program, own, gradients, written)
+        updated = [array.name for array in updated_arrays(program)]
+        if self._updated is not None:
+            if unexpected := tuple(name for name in updated if name not in self._updated):
+                raise UpdatesInPlace(unexpected)
+            updated = [name for name in self._updated if name in written]
+        _check_roles(program, own, gradients, written, updated)
         if not written.isdisjoint(of_sums):
             raise NewLimits(dict.fromkeys(written.intersection(of_sums), math.inf))
         request = Request(
@@ -92,21 +108,21 @@ class BackwardSpecialisation(Specialisation):
             {own[name]: gradient for name, gradient in gradients.items() if name in written},
             {own[name]: claims for name, claims in zip(of_claims, values[len(of_gradients) :], strict=False)},
             {gradients[name]: sums for name, sums in zip(of_sums, values[first_saved - len(of_sums) :], strict=False)},
+            [own[name] for name in updated],
         )
         backward, most_threads = self._differentiate(program, request, values[first_saved:first])
         limits = {name: most_threads.get(gradient, math.inf) for name, gradient in inputs.items()}
         if lower := {name: limit for name, limit in limits.items() if limit < self._most_threads.get(name, math.inf)}:
             raise NewLimits(lower)
-        return backward, {name for name, of in zip(names, of_gradients, strict=False) if of in inputs}
+        return backward, {name for name, of in zip(names, of_gradients, strict=False) if of in inputs or of in updated}
 
     def _differentiate(
         self, forward: Program, request: Request, saved: Sequence[Buffer]
     ) -> tuple[Program, Mapping[Buffer, float]]:
-        if not has_tiles(forward):
-            return differentiate(forward, request, self._assumed)
         marked = self._selection and self._selection.with_stores(forward, [*map(SavedArray.of, saved)])
         max_arrays = self._selection and self._selection.max_arrays
-        plan, most_threads = differentiate_tiles(marked or forward, request, self._assumed)
+        derive = differentiate_tiles if has_tiles(forward) else differentiate
+        plan, most_threads = derive(marked or forward, request, self._assumed)
         if max_arrays and any(len(buffers(stage.program.body, Space.GLOBAL)) > max_arrays for stage in plan.stages):
             plan, most_threads = differentiate_tiles(forward, request, self._assumed)
         if plan.is_one_launch and not (max_arrays and len(forward.arrays) > max_arrays):  # a stage takes what it uses
@@ -152,16 +168,22 @@ def _check_gradient(kernel: str, name: str, gradient: object, arguments: Mapping
         raise ValueError(f"{subject} has {len(gradient.shape)} axes, but {name} has {len(value.shape)}")
 
 
-def _check_roles(program: Program, own: Mapping[str, Any], gradients: Mapping[str, Buffer], written: set[str]) -> None:
+def _check_roles(
+    program: Program, own: Mapping[str, Any], gradients: Mapping[str, Buffer], written: set[str], updated: Sequence[str]
+) -> None:
     if written.isdisjoint(gradients):
         outputs = ", ".join(sorted(written)) or "nothing"
         raise ValueError(f"grads= has no gradient for {program.name} to start from; the kernel writes {outputs}")
+    if updated and has_tiles(program):
+        reason = f"{program.name} has tiles, so it has no gradient as an update of {updated[0]} in place"
+        raise CompileError(reason, "Read one array and write another, or write the backward pass.")
     read = {f"the argument {name}": value for name, value in own.items() if isinstance(value, Buffer)}
     read |= {f"grads[{name!r}]": gradient for name, gradient in gradients.items() if name in written}
-    for name in gradients.keys() - written:
+    for name in (name for name in gradients if name in updated or name not in written):
         for other, array in read.items():
-            if array.slot == gradients[name].slot:
-                raise ValueError(f"grads[{name!r}] is added to, so it cannot also be {other}; give it its own array")
+            if array.slot == gradients[name].slot and other != f"grads[{name!r}]":
+                use = "replaced" if name in updated else "added to"
+                raise ValueError(f"grads[{name!r}] is {use}, so it cannot also be {other}; give it its own array")
     outputs_by_slot = {own[name].slot: own[name] for name in written & gradients.keys()}
     for instr in instructions(program.body):
         if instr.op.effect in (Effect.STORE, Effect.ATOMIC):

@@ -12,10 +12,11 @@ import numpy as np
 from kernelpy.analysis.effects import written_arrays
 from kernelpy.analysis.symbolic import evaluate
 from kernelpy.backends.device import Device, Executable
+from kernelpy.backends.hooks import refuse_in_capture
 from kernelpy.ir.nodes import Param
 from kernelpy.ir.printer import format_program
 from kernelpy.ir.types import DType
-from kernelpy.passes.vjp.tiles.plan import Plan
+from kernelpy.passes.vjp.plan import Plan
 from kernelpy.runtime import dynamo
 from kernelpy.runtime.arguments import Arguments
 from kernelpy.runtime.arrays.array import empty
@@ -28,6 +29,10 @@ Allocate = Callable[[Shape, DType], Any]
 StageLaunch = tuple[StageKernel, Shape, list[Any]]  # with its grid and its arguments
 
 _REMEMBERED = 256
+_COUNTING = (
+    "the gradient of an update in place, in a loop whose length depends on the data",
+    "give the loop a range that follows from shapes and integer arguments",
+)
 
 
 class _Sizes(NamedTuple):
@@ -55,6 +60,11 @@ class StagedSpecialisation(Specialisation):
         self._scalars = [*dict.fromkeys(x for kernel in self._kernels for x in kernel.inputs if isinstance(x, Param))]
         slots = [array.slot for array in (*program.arrays, *plan.temporaries)] + [x.slot for x in self._scalars]
         self._positions = [[slots.index(x.slot) for x in kernel.inputs] for kernel in self._kernels]
+        # For each stage, the temporaries whose lengths are known just before it, and where those are.
+        self._counted: list[list[tuple[int, int]]] = [[] for _ in self._kernels]
+        for array, length in plan.counted.items():
+            first = next(number for number, kernel in enumerate(self._kernels) if array in kernel.inputs)
+            self._counted[first].append((slots.index(array.slot), slots.index(length.slot)))
         addresses = {array.slot for array in program.arrays}
         self._numbers = struct.Struct("<" + "".join("8x" if at in addresses else "q" for at in range(program.slots)))
         self._sizes = lru_cache(_REMEMBERED)(self._work_out_sizes)
@@ -65,7 +75,7 @@ class StagedSpecialisation(Specialisation):
     def source_for(self, target: str, arguments: Arguments) -> Any:
         if target == "spirv":
             raise ValueError(f"{arguments.kernel} takes several launches, so it is not one SPIR-V module")
-        launches = self.stage_launches(arguments, lambda shape, dtype: np.empty(shape, dtype.dtype))
+        launches = self.stage_launches(arguments, lambda shape, dtype: np.zeros(shape, dtype.dtype))
         return "\n".join(kernel.source(target, *given, grid=grid) for kernel, grid, given in launches)
 
     def stage_launches(self, arguments: Arguments, allocate: Allocate) -> Iterator[StageLaunch]:
@@ -91,7 +101,11 @@ class StagedSpecialisation(Specialisation):
     def _launches(self, block: bytes, arrays: Sequence[Any], allocate: Allocate) -> Iterator[StageLaunch]:
         temporaries, scalars, grids = self._sizes(self._numbers.unpack(block))
         values = [*arrays, *[allocate(*each) for each in temporaries], *scalars]
-        for kernel, grid, positions in zip(self._kernels, grids, self._positions, strict=True):
+        for kernel, grid, positions, counted in zip(self._kernels, grids, self._positions, self._counted, strict=True):
+            for at, of_length in counted:
+                refuse_in_capture(*_COUNTING)
+                (_, *others), dtype = temporaries[at - len(arrays)]
+                values[at] = allocate((int(np.asarray(values[of_length])[0]), *others), dtype)
             yield kernel, grid, [values[at] for at in positions]
 
     @dynamo.untraced

@@ -24,7 +24,7 @@ class StageKernel(Kernel):
         self.inputs: list[Buffer | Param] = [*arrays, *(x for x in params_used(program.body) if x not in sizes)]
         function = FunctionType(_stage.__code__, {}, f"{program.name}_{number}")
         function.__dict__["__signature__"] = inspect.Signature(added_parameters(each.name for each in self.inputs))
-        super().__init__(function, checked=program.checked, fast_math=program.fast_math)
+        super().__init__(function, workgroup=program.workgroup, checked=program.checked, fast_math=program.fast_math)
 
     def _compile(self, signature: Signature, integers: Mapping[int, int] | None) -> Specialisation:
         limit = max(signature.size_limit, self.program.size_limit)
@@ -64,6 +64,6 @@ class _Rebind(Rewriter):
         self.arrays: dict[Buffer, Buffer] = {}
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        if isinstance(instr.target, Buffer):
-            return self.b.instruction(instr.op, args, instr.dtype, self.arrays[instr.target])
+        if instr.target in self.arrays:
+            return self.b.instruction(instr.op, args, instr.dtype, self.arrays[instr.buffer])
         return super().instr(instr, args)

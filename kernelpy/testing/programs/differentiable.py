@@ -48,12 +48,12 @@ class _Scope:
 
 
 def generate(seed: int, number: int, length: int) -> ReducibleProgram:
-    return _Writer(Random(f"smooth/{seed}/{number}"), length).generate()
+    return _Writer(Random(f"smooth/{seed}/{number}"), length, updates_in_place=number % 3 == 2).generate()
 
 
 class _Writer:
-    def __init__(self, random: Random, length: int) -> None:
-        self.random, self.names = random, itertools.count()
+    def __init__(self, random: Random, length: int, updates_in_place: bool) -> None:
+        self.random, self.names, self.updates_in_place = random, itertools.count(), updates_in_place
         self.statements_left = min(length, random.randint(3, 12))
         self.workgroup: Any = self.pick(None, None, (self.pick(4, 5, 8, 33),))
         self.grid: tuple[int, ...] = (
@@ -71,6 +71,8 @@ class _Writer:
     def generate(self) -> ReducibleProgram:
         threads, dtype = math.prod(self.grid), self.pick(f32, f32, f32, f32, f64)
         shapes = {"x": (threads + 2, _SLOTS), "table": (7,), "out": (threads, _SLOTS), "last": (threads,), "bins": (4,)}
+        if self.updates_in_place:
+            shapes |= {"state": (threads, _SLOTS), "rotated": (threads,), "ring": (threads,)}
         arguments: dict[str, Any] = {"n": self.random.randint(1, 6), "scale": 0.8125}
         for name, shape in (shapes | {"index": (threads,), "field": tuple(length + 2 for length in self.grid)}).items():
             type = i32 if name == "index" else self.pick(*[dtype] * 14, f16, bf16) if name in ("x", "out") else dtype
@@ -100,6 +102,11 @@ class _Writer:
         integers = scope.uniforms if is_uniform else scope.integers
         return f"({self.pick(*integers)} {self.pick('+', '-', '* 2 +')} {self.pick(*integers, '1', '2')}) % {limit}"
 
+    def own_element(self, scope: _Scope) -> str:
+        """Of an array that is updated in place. No proof shows that each thread has its own element of `rotated`."""
+        in_a_row = f"state[me, {self.pick('0', '1', 'n % 2', self.below(scope, _SLOTS))}]"
+        return str(self.pick(in_a_row, in_a_row, in_a_row, "rotated[(me + n) % len(rotated)]"))
+
     def value(self, scope: _Scope, depth: int = 2) -> str:
         if depth and self.random.random() < 0.85:
             form = self.pick(*self.pick(*[_FORMS] * 7, _LIBRARY)).replace("{if}", self.condition(scope, depth - 1))
@@ -111,6 +118,7 @@ class _Writer:
         loads += [f"field[{near}]"] * (1 if self.has_loops else 6)
         loads += [f"{name}[{self.below(scope, _SLOTS)}]" for name in scope.locals * 3]
         loads += [f"{name}[{self.below(scope, math.prod(self.workgroup))}]" for name in self.shared]
+        loads += [self.own_element(scope) for _ in range(6 * self.updates_in_place)]
         return str(self.pick(*scope.floats * 2, *loads))
 
     def condition(self, scope: _Scope, depth: int = 1) -> str:
@@ -148,6 +156,8 @@ class _Writer:
 
     def assignment(self, scope: _Scope) -> str:
         target = self.pick(*scope.floats, *(f"{name}[{self.below(scope, _SLOTS)}]" for name in scope.locals * 3))
+        if self.updates_in_place and self.pick(True, True, False):
+            target = self.own_element(scope)
         value, other = f"squash({self.value(scope)})", self.pick(*scope.floats)
         mixed = f"{target} = 0.5 * {target} + {value}"
         swap = f"{target}, {other} = {other}, {value}"
@@ -168,6 +178,10 @@ class _Writer:
         operation = self.pick("group_sum", "group_sum", "group_scan", "group_min", "group_max", "subgroup_sum", None)
         if operation:
             return f"{target} = 0.5 * {target} + squash(0.2 * kp.{operation}({value}))"
+        if self.updates_in_place:
+            neighbour = f"ring[me - t + {self.below(scope, self.workgroup[0])}]"
+            update = f"ring[me] = 0.5 * ring[me] + squash({value})"
+            return lines(update, "kp.barrier()", f"{target} *= squash({neighbour})", "kp.barrier()")
         name, threads = self.name("mail"), math.prod(self.workgroup)
         add = self.pick(f"kp.atomic_add({name}, t // 2, {target})", f"{name}[t // 2] += {target}")
         send = f"{name}[t] = {value}", "kp.barrier()", add, "kp.barrier()"

@@ -17,6 +17,7 @@ from kernelpy.passes.tiles.rules import check_tiles
 from kernelpy.passes.vjp.activity import find_active
 from kernelpy.passes.vjp.checks import check_indices
 from kernelpy.passes.vjp.exits import single_exits
+from kernelpy.passes.vjp.plan import Plan
 from kernelpy.passes.vjp.primal import prepare
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.tiles.additions import Additions, find_read_once, lower_additions, refuse_narrow_sums
@@ -24,7 +25,6 @@ from kernelpy.passes.vjp.tiles.cells import coalesce_cells
 from kernelpy.passes.vjp.tiles.claims import Claim, Outputs
 from kernelpy.passes.vjp.tiles.footprints import Footprints
 from kernelpy.passes.vjp.tiles.interchange import interchange
-from kernelpy.passes.vjp.tiles.plan import Plan
 from kernelpy.passes.vjp.tiles.results import ReplayFromSaved
 from kernelpy.passes.vjp.tiles.reverse import TileReverse
 from kernelpy.passes.vjp.tiles.running_maxima import fix_running_maxima

@@ -23,7 +23,7 @@ from kernelpy.ir.types import void
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.window import Window
 from kernelpy.passes.vjp.fan_in import FanIn, most_iterations
-from kernelpy.passes.vjp.tiles.plan import Plan, Stage
+from kernelpy.passes.vjp.plan import Plan, Stage
 
 _FEW = 1024  # iterations
 _SPARE = 8  # a thread may have several tiles

@@ -42,9 +42,9 @@ from kernelpy.passes.dead_code import remove_unused_work
 from kernelpy.passes.linear_grid import unravel
 from kernelpy.passes.tiles.axes import side_along
 from kernelpy.passes.tiles.indices import Index
+from kernelpy.passes.vjp.plan import Plan, Stage
 from kernelpy.passes.vjp.saving import load_whole, stored_shape
 from kernelpy.passes.vjp.tiles.owners import Owned, axes_behind, find_owned, place_of
-from kernelpy.passes.vjp.tiles.plan import Plan, Stage
 from kernelpy.passes.vjp.tiles.products import flipped
 from kernelpy.passes.vjp.tiles.retiling import OwnRows, Reach, Span
 from kernelpy.passes.vjp.tiles.saved import costly_values, hoist_costly_values, save, saved_type

@@ -6,11 +6,11 @@ from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.effects import buffers, params_used, written_arrays
 from kernelpy.ir.nodes import Buffer, Param, Program, Space
 from kernelpy.ir.types import DType, u32
+from kernelpy.passes.vjp.plan import Plan
 from kernelpy.passes.vjp.request import Request
 from kernelpy.passes.vjp.saving import stored_shape
 from kernelpy.passes.vjp.terms import gradient_type
 from kernelpy.passes.vjp.tiles.backward import reverse_tiles
-from kernelpy.passes.vjp.tiles.plan import Plan
 from kernelpy.passes.vjp.tiles.results import SavedArray, list_results, store_results
 
 

@@ -21,7 +21,7 @@ from kernelpy.ir.nodes import Buffer, Const, For, Id, If, Instr, Program, Value,
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.tiles import Access, Side
 from kernelpy.ir.traversal import computed_from, instructions, reachable, with_controls
-from kernelpy.passes.vjp.tiles.plan import Plan
+from kernelpy.passes.vjp.plan import Plan
 
 MOST_AXES = 3  # of a grid
 _DIVISIONS = ops.FLOORDIV, ops.MOD, ops.SHR_WRAPPING, ops.AND

@@ -13,7 +13,7 @@ from kernelpy.ir.nodes import Buffer, Id, Instr, Program, Space, Value, const, c
 from kernelpy.ir.ops import Rule
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.tiles import Access, Side
-from kernelpy.passes.vjp.tiles.plan import Plan, Stage
+from kernelpy.passes.vjp.plan import Plan, Stage
 from kernelpy.passes.vjp.tiles.turns import in_turns
 
 _BYTES = 2**28

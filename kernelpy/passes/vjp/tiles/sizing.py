@@ -16,8 +16,8 @@ from kernelpy.ir.nodes import Buffer, For, Instr, Program
 from kernelpy.ir.tiles import Dot
 from kernelpy.ir.traversal import computed_from, instructions, loops
 from kernelpy.passes.tiles.strips import strip_mine
+from kernelpy.passes.vjp.plan import Plan
 from kernelpy.passes.vjp.tiles.owners import MOST_AXES, Owned
-from kernelpy.passes.vjp.tiles.plan import Plan
 
 _DEPTH = 64  # of a strip
 _ROWS = 128  # two warpgroups' worth

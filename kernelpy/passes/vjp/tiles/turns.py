@@ -22,8 +22,8 @@ from kernelpy.ir.traversal import computed_from, instructions
 from kernelpy.ir.types import void
 from kernelpy.passes.linear_grid import unravel
 from kernelpy.passes.tiles.window import is_masked
+from kernelpy.passes.vjp.plan import Plan, Stage
 from kernelpy.passes.vjp.tiles.owners import place_of
-from kernelpy.passes.vjp.tiles.plan import Plan, Stage
 from kernelpy.passes.vjp.tiles.saved import costly_values
 from kernelpy.passes.vjp.tiles.shapes import zeros
 

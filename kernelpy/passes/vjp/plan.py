@@ -28,6 +28,8 @@ class Plan:
     stages: list[Stage] = field(default_factory=list)
     temporaries: dict[Buffer, tuple[Term, ...]] = field(default_factory=dict)  # they start uninitialised
     arguments: dict[Param, Term] = field(default_factory=dict)  # lengths that the host works out
+    # The first length of each of these temporaries is the one element of another, which an earlier stage leaves there.
+    counted: dict[Buffer, Buffer] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._slots = itertools.count(self.forward.slots)
