@@ -1,0 +1,123 @@
+"""How threads share the work on a matrix.
+
+Kernels take whole C-contiguous arrays of shape `(batch, rows, columns)`, and are told by integers which part to work
+on. Each has a workgroup or tiles. So neither a new shape nor a new step of a factorisation compiles anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import kernelpy as kp
+from kernelpy.lib.operands import Place
+from kernelpy.lib.schedules import WORKGROUP_THREADS, unsigned
+
+SUBGROUP = kp.subgroup_size()
+_LOADS_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True)
+class Group:
+    """Threads that loop together over a range of positions. The methods run in kernels."""
+
+    threads: int
+    unroll: int
+    of_workgroup: int  # threads; it has several groups, if each is a subgroup
+
+    @property
+    def count(self) -> int:
+        """How many such groups a workgroup has."""
+        return self.of_workgroup // self.threads
+
+    @property
+    def subgroup(self) -> Group:
+        return Group(SUBGROUP, self.unroll, self.of_workgroup)
+
+    def number(self) -> Any:
+        """Which of the workgroup's groups this is."""
+        return kp.local_id(1) // self.threads if self.count > 1 else 0
+
+    def thread(self) -> Any:
+        return kp.local_id(1) % self.threads if self.count > 1 else kp.local_id(1)
+
+    def each(self, start: Any, stop: Any, visit: Callable[[Any], None]) -> None:
+        for first in range(start, stop, self.threads):
+            if first + self.thread() < stop:
+                visit(unsigned(first + self.thread()))
+
+    def fill(self, out: Any, start: Any, stop: Any, value: Callable[[Any], Any]) -> None:
+        """`out[i] = value(i)`."""
+        self.fold(start, stop, value, out.dtype(0), lambda nothing, i, x: _stored(out, i, x, nothing), 0)
+
+    def sum(self, start: Any, stop: Any, term: Callable[[Any], Any], dtype: kp.DType) -> Any:
+        return self.total(self.fold(start, stop, term, dtype(0), lambda total, _, x: total + x, dtype(0)))
+
+    def max(self, start: Any, stop: Any, size: Callable[[Any], Any], dtype: kp.DType) -> Any:
+        """Of numbers that are not negative, over a group that is the whole workgroup."""
+        return kp.group_max(self.fold(start, stop, size, dtype(0), lambda most, _, x: max(most, x), dtype(0)))
+
+    def total(self, value: Any) -> Any:
+        return kp.subgroup_sum(value) if self.threads == SUBGROUP else kp.group_sum(value)
+
+    def fold(
+        self, start: Any, stop: Any, load: Callable[[Any], Any], zero: Any, step: Callable[..., Any], state: Any
+    ) -> Any:
+        """`state = step(state, i, load(i))` at this thread's positions. Several loads go before their steps."""
+        for first in range(start, stop, self.threads * self.unroll):
+            positions = [first + k * self.threads + self.thread() for k in range(self.unroll)]
+            values = [load(unsigned(i)) if i < stop else zero for i in positions]
+            for k in kp.unroll(range(self.unroll)):
+                if positions[k] < stop:
+                    state = step(state, unsigned(positions[k]), values[k])
+        return state
+
+
+def _stored(out: Any, i: Any, value: Any, state: Any) -> Any:
+    out[i] = value
+    return state
+
+
+def group_for(place: Place, length: int, most: int = 1024) -> Group:
+    """A workgroup for vectors of this length. On a CPU it is one SIMD vector."""
+    capabilities = place.capabilities
+    if not capabilities.hides_latency or length <= 2 * SUBGROUP:
+        return _group(SUBGROUP, 1)
+    threads = min(WORKGROUP_THREADS if length <= WORKGROUP_THREADS else most, capabilities.workgroup_threads)
+    return _group(threads, _LOADS_IN_FLIGHT)
+
+
+@cache
+def _group(threads: int, unroll: int) -> Group:
+    return Group(threads, unroll, threads)
+
+
+def grouped(function: Callable[..., None]) -> Callable[..., None]:
+    """Makes `function(group, ...)` a kernel, to be called as `function(group, grid, ...)`.
+
+    The grid is the size of the batch, or that and how many workgroups each matrix has.
+    """
+
+    @cache
+    def kernel_for(group: Group) -> kp.Kernel:
+        def run(*arguments: Any) -> None:
+            function(group, *arguments)
+
+        run.__name__ = run.__qualname__ = function.__name__.lstrip("_")
+        return kp.kernel(run, workgroup=(1, group.threads), checked=False)
+
+    def launch(group: Group, grid: int | tuple[int, int], *arguments: Any) -> None:
+        batch, workgroups = grid if isinstance(grid, tuple) else (grid, 1)
+        kernel_for(group)[batch, workgroups * group.threads](*arguments)
+
+    return launch
+
+
+def block_size(place: Place, dtype: kp.DType, length: int) -> int:
+    """How many rows a step of a blocked algorithm takes. Four squares of that size fit in shared memory."""
+    capabilities = place.capabilities
+    if not capabilities.on_chip_shared_memory and length > 4 * SUBGROUP:
+        return 2 * SUBGROUP
+    return SUBGROUP if capabilities.shared_bytes >= 4 * SUBGROUP**2 * dtype.itemsize else SUBGROUP // 2

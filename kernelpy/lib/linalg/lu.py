@@ -1,0 +1,208 @@
+"""LU with partial pivoting, and the solutions and determinants that come from it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import kernelpy as kp
+from kernelpy.lib.linalg import triangular
+from kernelpy.lib.linalg.copies import copy, elementwise, identity, is_inside, position
+from kernelpy.lib.linalg.groups import SUBGROUP, Group, block_size, group_for, grouped
+from kernelpy.lib.linalg.scalars import EPSILON, magnitude, scale_of
+from kernelpy.lib.linalg.updates import product_for, subtract_product
+from kernelpy.lib.operands import Operand, Place
+from kernelpy.lib.schedules import unsigned
+
+
+class LU(NamedTuple):
+    factors: kp.Array  # U, and below its diagonal L, whose own is ones
+    pivots: kp.Array  # the row that each one in turn was swapped with
+
+
+def factor(place: Place, x: Operand) -> LU:
+    a = copy(place, x)
+    batch, n = a.shape[:2]
+    block, group, product = block_size(place, a.dtype, n), group_for(place, n), product_for(place, n)
+    panel, pivots = kp.empty((batch, min(block, n), n), a.dtype, place.device), kp.empty((batch, n), kp.i32, place.device)
+    for start in range(0, n, block):
+        stop = min(start + block, n)
+        _load_panel[batch, stop - start, n - start](a, panel, start, stop)
+        _factor_panel(group, batch, panel, pivots, start, stop, _Block(block))
+        _store_panel[batch, n - start, stop - start](panel, a, start, stop)
+        _swap_rows[batch, n - (stop - start)](a, pivots, start, stop, start, stop - start)
+        triangular.substitute(a, a, (start, stop), stop, block, upper=False, unit=True)
+        subtract_product(product, a, a, a, (stop, n), (stop, n), (start, stop))
+    return LU(a, pivots)
+
+
+class _Block(NamedTuple):
+    size: kp.Const
+
+
+@elementwise
+def _load_panel(a: Any, panel: Any, start: int, stop: int) -> None:
+    """A panel holds some columns as its rows, so that neighbouring threads take neighbouring elements of one."""
+    b, c, i = kp.global_id(0), kp.global_id(1), start + kp.global_id(2)
+    if start + c < stop and i < a.shape[1]:
+        panel[b, c, unsigned(i)] = a[b, unsigned(i), start + c]
+
+
+@elementwise
+def _store_panel(panel: Any, a: Any, start: int, stop: int) -> None:
+    b, i, c = kp.global_id(0), start + kp.global_id(1), kp.global_id(2)
+    if start + c < stop and i < a.shape[1]:
+        a[b, i, unsigned(start + c)] = panel[b, unsigned(c), i]
+
+
+@grouped
+def _factor_panel(group: Group, panels: Any, pivots: Any, start: Any, stop: Any, block: _Block) -> None:
+    """In Crout's order, which writes each element of a column once and then only reads it."""
+    b, width, n = kp.global_id(0), stop - start, panels.shape[2]
+    panel, dtype, size_dtype = panels[b], panels.dtype, panels.dtype.real
+    u, pivot_row = kp.shared((block.size, block.size), dtype), kp.shared(block.size, dtype)
+    for c in range(width):
+        j, largest, found = start + c, size_dtype(-1), kp.i32(n)
+        for first in range(j, n, group.threads):
+            if (i := first + group.thread()) < n:
+                value = panel[c, unsigned(i)]
+                for k in range(c):
+                    value -= panel[k, unsigned(i)] * u[k, c]
+                panel[c, unsigned(i)] = value
+                size = magnitude(value)
+                if kp.isnan(size) or size > largest:
+                    largest, found = size_dtype(math.inf) if kp.isnan(size) else size, kp.i32(i)
+        pivot = kp.group_min(found if largest == kp.group_max(largest) else kp.i32(n))
+        kp.barrier()
+        _swap_in_panel(group, panel, pivot_row, width, j, pivot)
+        kp.barrier()
+        _finish_step(group, panel, u, pivot_row, width, c, j)
+        if group.thread() == 0:
+            pivots[b, j] = pivot
+        kp.barrier()
+
+
+def _swap_in_panel(group: Group, panel: Any, pivot_row: Any, width: Any, j: Any, pivot: Any) -> None:
+    def swap(k: Any) -> None:
+        pivot_row[k] = value = panel[k, pivot]
+        panel[k, pivot] = panel[k, j]
+        panel[k, j] = value
+
+    group.each(0, width, swap)
+
+
+def _finish_step(group: Group, panel: Any, u: Any, pivot_row: Any, width: Any, c: Any, j: Any) -> None:
+    """Finds row `c` of U, and divides column `c` by its pivot."""
+
+    def eliminate(k: Any) -> None:
+        value = pivot_row[k]
+        for earlier in range(c):
+            value -= pivot_row[earlier] * u[earlier, k]
+        u[c, k] = panel[k, j] = value
+
+    def multiplier(i: Any) -> Any:
+        """A row that repeats the pivot's must cancel, even where division is not exact."""
+        return panel.dtype(1) if column[i] == pivot else column[i] / pivot
+
+    group.each(c + 1, width, eliminate)
+    column, pivot = panel[c], pivot_row[c]
+    if pivot != 0:
+        group.fill(column, j + 1, len(column), multiplier)
+
+
+@triangular.by_columns
+def _swap_rows(x: Any, pivots: Any, start: int, stop: int, gap: int, gap_width: int) -> None:
+    """In every column but those of the gap."""
+    b, j = kp.global_id(0), kp.global_id(1)
+    j = unsigned(j if j < gap else j + gap_width)
+    if j < unsigned(x.shape[2]):
+        for i in range(start, stop):
+            other = unsigned(pivots[b, i])
+            x[b, i, j], x[b, other, j] = x[b, other, j], x[b, i, j]
+
+
+def solve_in_place(place: Place, lu: LU, x: kp.Array) -> None:
+    _swap_rows[len(x), x.shape[2]](x, lu.pivots, 0, x.shape[1], 0, 0)
+    triangular.solve_in_place(place, lu.factors, x, upper=False, unit=True)
+    triangular.solve_in_place(place, lu.factors, x, upper=True, unit=False)
+
+
+class Determinant(NamedTuple):
+    value: kp.Array
+    sign: kp.Array
+    logarithm: kp.Array  # of its absolute value
+
+
+def determinant(place: Place, lu: LU) -> Determinant:
+    batch, dtype = len(lu.factors), lu.factors.dtype
+    result = Determinant(*(kp.empty(batch, each, place.device) for each in (dtype, dtype, dtype.real)))
+    _determinant[batch](*lu, *result)
+    return result
+
+
+@kp.kernel(workgroup=SUBGROUP, checked=False)
+def _determinant(factors: Any, pivots: Any, values: Any, signs: Any, logarithms: Any) -> None:
+    """The product keeps its exponent apart, so that it overflows or underflows only if the result does."""
+    b, dtype = kp.global_id(), logarithms.dtype
+    if b >= len(factors):
+        return
+    product, exponent = factors.dtype(1), dtype(0)
+    for i in range(factors.shape[1]):
+        pivot, of_pivot = _split(factors[b, i, i])
+        product, of_product = _split(product * (pivot if pivots[b, i] == i else -pivot))
+        exponent += of_pivot + of_product
+    size, half = abs(product), kp.floor(exponent / 2)
+    is_special = size == 0 or not kp.isfinite(size)
+    values[b] = factors.dtype(0) if size == 0 else product if is_special else _times_power(product, half, exponent - half)
+    signs[b] = factors.dtype(0) if size == 0 else kp.sign(product) if factors.dtype.is_float else product / size
+    logarithms[b] = kp.log(size) + exponent * math.log(2)
+
+
+def _split(x: Any) -> tuple[Any, Any]:
+    """A number near 1, and the exponent of two that makes it `x`."""
+    scale = scale_of(magnitude(x))
+    return x * (1 / scale), kp.rint(kp.log2(scale))
+
+
+def _times_power(x: Any, first: Any, second: Any) -> Any:
+    return x * scale_of(1.5 * kp.exp2(first)) * scale_of(1.5 * kp.exp2(second))
+
+
+def inverse(place: Place, lu: LU) -> kp.Array:
+    out = identity(place, len(lu.factors), lu.factors.shape[1:], lu.factors.dtype)
+    solve_in_place(place, lu, out)
+    return out
+
+
+def adjugate(place: Place, lu: LU) -> kp.Array:
+    """A pivot of 0 first becomes far smaller than any other, which changes the result only by rounding."""
+    _replace_zero_pivots[len(lu.factors)](lu.factors)
+    out = inverse(place, lu)
+    _multiply_each[out.shape](out, determinant(place, lu).value)
+    return out
+
+
+@elementwise
+def _multiply_each(x: Any, factors: Any) -> None:
+    b, i, j = position()
+    if is_inside(x, i, j):
+        x[b, i, j] = x[b, i, j] * factors[b]
+
+
+@kp.kernel(workgroup=SUBGROUP, checked=False)
+def _replace_zero_pivots(factors: Any) -> None:
+    b, n, dtype = kp.global_id(), factors.shape[1], factors.dtype.real
+    if b >= len(factors):
+        return
+    least = dtype(math.inf)
+    for i in range(n):
+        if factors[b, i, i] != 0:
+            least = min(least, magnitude(factors[b, i, i]))
+    if kp.isinf(least):  # with no pivot at all, L is the identity
+        least = dtype(0)
+        for i in range(n):
+            for j in range(i, n):
+                least = max(least, magnitude(factors[b, i, j]))
+    for i in range(n):
+        if factors[b, i, i] == 0:
+            factors[b, i, i] = scale_of(least * EPSILON[dtype])
