@@ -4,6 +4,7 @@ Each function takes NumPy or device arrays, and returns the same kind. It choose
 strides and from `device.capabilities`, caches that plan, and launches kernels that are written in the public language.
 """
 
+from kernelpy.lib import linalg
 from kernelpy.lib.along_axes.mapped import Mapped
 from kernelpy.lib.along_axes.norm_gradients import layer_norm_gradients, rms_norm_gradients
 from kernelpy.lib.along_axes.normalising import layer_norm, log_softmax, rms_norm, softmax
@@ -22,6 +23,6 @@ from kernelpy.lib.products.quantized import Quantized, dequantize, quantize
 __all__ = [
     "MAX_ATTENTION_DIM", "Mapped", "Quantized", "argmax", "argmin", "argsort", "attention", "attention_dropout_mask",
     "attention_gradients", "conv", "conv_input_gradient", "conv_weight_gradient", "cumprod", "cumsum", "dequantize",
-    "layer_norm", "layer_norm_gradients", "log_softmax", "map", "matmul", "max", "min", "prod", "quantize", "rms_norm",
+    "layer_norm", "layer_norm_gradients", "linalg", "log_softmax", "map", "matmul", "max", "min", "prod", "quantize", "rms_norm",
     "rms_norm_gradients", "softmax", "sort", "sum", "topk", "transpose",
 ]  # fmt: skip
