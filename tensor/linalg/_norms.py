@@ -82,7 +82,9 @@ def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: MatrixOrder = "fro
     elif ord in (1, -1, math.inf, -math.inf):
         sizes = vector_norm(x, axis=-2 if ord in (1, -1) else -1, ord=1)
     else:
-        raise ValueError(f'the order of a matrix\'s norm is "fro", "nuc", 1, 2, inf or a negative of those, not {ord!r}')
+        raise ValueError(
+            f'the order of a matrix\'s norm is "fro", "nuc", 1, 2, inf or a negative of those, not {ord!r}'
+        )
     if isinstance(ord, str) or sizes.shape[-1] == 0:
         result = ops.sum(sizes, axis=-1)
     else:

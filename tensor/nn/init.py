@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 import kernelpy as kp
 from tensor import _ops as ops
-from tensor import random
+from tensor import linalg, random
 from tensor._core.dtypes import working_dtype
 from tensor._core.modes import no_grad
 from tensor._core.tensor import Tensor, require_tensors
@@ -164,14 +162,13 @@ def _deviation(name: str, weight: Tensor, gain: float, mode: str | None) -> floa
 
 
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
-    """Orthonormal rows or columns, times `gain`, with the axes after the first as one. The QR is on the host."""
+    """Orthonormal rows or columns, times `gain`, with the axes after the first as one."""
     device = _require_weight("orthogonal_", tensor)
     rows, columns = len(tensor), math.prod(tensor.shape[1:])
     tall = random.normal((max(rows, columns), min(rows, columns)), device=device, generator=generator)
-    q, r = np.linalg.qr(tall.numpy().astype(np.float64))
-    q *= np.copysign(gain, gain * np.diagonal(r))  # or the signs would be biased
-    weight = (q.T if rows < columns else q).reshape(tensor.shape)
-    return _fill(tensor, ops.asarray(weight, dtype=tensor.dtype, device=device))
+    q, r = linalg.qr(tall.astype(ops.result_type(tensor.dtype, tall.dtype)))
+    q = q * ops.where(linalg.diagonal(r) < 0, -1, 1) * gain  # or the signs would be biased
+    return _fill(tensor, ops.reshape(q.T if rows < columns else q, tensor.shape))
 
 
 def _require_weight(name: str, tensor: Tensor) -> kp.Device:

@@ -101,7 +101,10 @@ def qr(a: Any, *, mode: str = "reduced", device: DeviceOption = None) -> tuple[A
     place, a = _placed("qr", device, a)
     (m, n), factors = a.shape[-2:], copy(place, a, transposes=True)
     k, reflectors = m if mode == "complete" else min(m, n), householder.factor(place, factors)
-    q, r = identity(place, len(factors), (k, m), factors.dtype), copy(place, factors, (k, n), transposes=True, upper=True)
+    q, r = (
+        identity(place, len(factors), (k, m), factors.dtype),
+        copy(place, factors, (k, n), transposes=True, upper=True),
+    )
     reflectors.apply(q, is_identity=True)
     return _result(place, a, q, transposes=True), _result(place, a, r)
 

@@ -103,7 +103,9 @@ def _gather(gram: Any, vectors: Any, taus: Any, z: Any, start: int, stop: int, b
         return result
 
     has_column = j < unsigned(z.shape[2])
-    forward_substitution(stop - start, has_column, coefficient, lambda i: vectors[b, start + i, j], finish, block, z.dtype)
+    forward_substitution(
+        stop - start, has_column, coefficient, lambda i: vectors[b, start + i, j], finish, block, z.dtype
+    )
 
 
 def factor(place: Place, a: kp.Array) -> Reflectors:

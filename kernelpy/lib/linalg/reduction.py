@@ -58,7 +58,13 @@ class _Step(NamedTuple):
         """A step before the first has a product of zeros."""
         b, sides = kp.global_id(0), vectors.shape[1]
         row, side = divmod(max(number, 0), sides)
-        return _Step(side, row, row + 1 - (side + 1 < sides), vectors[b, side, row], products[b, (number + _PRODUCTS) % _PRODUCTS])
+        return _Step(
+            side,
+            row,
+            row + 1 - (side + 1 < sides),
+            vectors[b, side, row],
+            products[b, (number + _PRODUCTS) % _PRODUCTS],
+        )
 
 
 def _updated(x: Any, i: Any, own: _Step, other: _Step) -> Any:
@@ -68,7 +74,9 @@ def _updated(x: Any, i: Any, own: _Step, other: _Step) -> Any:
 
 
 @grouped
-def _reflect_row(group: Group, a: Any, vectors: Any, taus: Any, products: Any, diagonal: Any, off_diagonal: Any, number: Any) -> None:
+def _reflect_row(
+    group: Group, a: Any, vectors: Any, taus: Any, products: Any, diagonal: Any, off_diagonal: Any, number: Any
+) -> None:
     b, sides, n = kp.global_id(0), a.shape[1], a.shape[2]
     step, own, other = [_Step.at(vectors, products, number - back) for back in (0, sides, 1)]
     if sides == 1 and number > 0:  # the product then serves both sides of the matrix

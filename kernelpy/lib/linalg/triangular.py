@@ -32,7 +32,9 @@ def substitute(t: Operand, x: kp.Array, rows: Span, first_column: int, block: in
 
 
 @by_columns
-def _substitute(t: Any, x: Any, start: int, stop: int, first_column: int, upper: Any, unit: Any, block: kp.Const) -> None:
+def _substitute(
+    t: Any, x: Any, start: int, stop: int, first_column: int, upper: Any, unit: Any, block: kp.Const
+) -> None:
     b, j = kp.global_id(0), first_column + kp.global_id(1)
 
     def row(i: Any) -> Any:
@@ -43,7 +45,13 @@ def _substitute(t: Any, x: Any, start: int, stop: int, first_column: int, upper:
         return solved
 
     forward_substitution(
-        stop - start, j < x.shape[2], lambda i, k: t[b, row(i), row(k)], lambda i: x[b, row(i), unsigned(j)], finish, block, x.dtype
+        stop - start,
+        j < x.shape[2],
+        lambda i, k: t[b, row(i), row(k)],
+        lambda i: x[b, row(i), unsigned(j)],
+        finish,
+        block,
+        x.dtype,
     )
 
 

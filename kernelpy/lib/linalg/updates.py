@@ -60,7 +60,9 @@ def product_for(place: Place, size: int) -> Product:
     return Product(64, 64, 32) if place.capabilities.tiles_in_registers else Product(128, 256, 64)
 
 
-def subtract_product(product: Product, out: Operand, a: Operand, b: Operand, rows: Span, columns: Span, inner: Span) -> None:
+def subtract_product(
+    product: Product, out: Operand, a: Operand, b: Operand, rows: Span, columns: Span, inner: Span
+) -> None:
     """`out[rows, columns] -= a[rows, inner] @ b[inner, columns]`."""
     grid = product.grid(len(out), rows[1] - rows[0], columns[1] - columns[0])
     _subtract_kernel(product)[grid](out, a, b, *rows, *columns, *inner)
@@ -68,7 +70,9 @@ def subtract_product(product: Product, out: Operand, a: Operand, b: Operand, row
 
 @cache
 def _subtract_kernel(product: Product) -> kp.Kernel:
-    def subtract_product(out: Any, a: Any, b: Any, top: int, bottom: int, left: int, right: int, start: int, stop: int) -> None:
+    def subtract_product(
+        out: Any, a: Any, b: Any, top: int, bottom: int, left: int, right: int, start: int, stop: int
+    ) -> None:
         n = kp.global_id(0)
         parts = out[n, top:bottom, left:right], a[n, top:bottom, start:stop], b[n, start:stop, left:right]
         product.multiply(*parts, True, False, False)
