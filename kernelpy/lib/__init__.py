@@ -23,6 +23,6 @@ from kernelpy.lib.products.quantized import Quantized, dequantize, quantize
 __all__ = [
     "MAX_ATTENTION_DIM", "Mapped", "Quantized", "argmax", "argmin", "argsort", "attention", "attention_dropout_mask",
     "attention_gradients", "conv", "conv_input_gradient", "conv_weight_gradient", "cumprod", "cumsum", "dequantize",
-    "layer_norm", "layer_norm_gradients", "linalg", "log_softmax", "map", "matmul", "max", "min", "prod", "quantize", "rms_norm",
-    "rms_norm_gradients", "softmax", "sort", "sum", "topk", "transpose",
+    "layer_norm", "layer_norm_gradients", "linalg", "log_softmax", "map", "matmul", "max", "min", "prod", "quantize",
+    "rms_norm", "rms_norm_gradients", "softmax", "sort", "sum", "topk", "transpose",
 ]  # fmt: skip

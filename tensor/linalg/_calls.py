@@ -14,7 +14,7 @@ from tensor._core.dtypes import common_dtype
 from tensor._core.modes import modes
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
-from tensor._ops.mapping import cast
+from tensor._ops.mapping import cast, conjugated
 
 
 def floats(name: str, *tensors: Tensor) -> list[Tensor]:
@@ -38,16 +38,8 @@ def call(function: Callable[..., Any], *tensors: Tensor, can_fail: bool = True, 
     return tuple(Tensor(stored(x)) for x in results) if isinstance(results, tuple) else Tensor(stored(results))
 
 
-def is_complex(x: Tensor) -> bool:
-    return x.dtype.kind == "c"
-
-
-def conj(x: Tensor) -> Tensor:
-    return ops.conj(x) if is_complex(x) else x
-
-
 def adjoint(x: Tensor) -> Tensor:
-    return conj(x.mT)
+    return conjugated(x.mT)
 
 
 def identity_like(x: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from tensor._core import tape
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor
 from tensor._ops.autocasting import autocast_f32
-from tensor.linalg._calls import adjoint, call, conj, on_diagonal, quotient
+from tensor._ops.mapping import conjugated
+from tensor.linalg._calls import adjoint, call, on_diagonal, quotient
 from tensor.linalg._solving import solve_triangular
 
 Gradients = tuple[Tensor | None, ...]
@@ -34,7 +35,7 @@ def _cholesky_gradient(grad: Tensor, out: Tensor, upper: bool) -> Tensor:
 def _hermitian(x: Tensor) -> Tensor:
     """The Hermitian matrices that have these upper triangles."""
     above = ops.triu(x, k=1)
-    return on_diagonal(x, (x + conj(x)) / 2, above + adjoint(above))
+    return on_diagonal(x, (x + conjugated(x)) / 2, above + adjoint(above))
 
 
 class QRResult(NamedTuple):

@@ -1,4 +1,4 @@
-"""Ranks, pseudo-inverses and least squares. The gradients hold the rank fixed, and need no gap between singular values."""
+"""Ranks, pseudo-inverses and least squares. The gradients hold the rank fixed, and allow equal singular values."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from tensor._core.modes import no_grad
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor
 from tensor._ops.autocasting import autocast_f32
-from tensor.linalg._calls import adjoint, conj, floats, require_matrices
+from tensor._ops.mapping import conjugated
+from tensor.linalg._calls import adjoint, floats, require_matrices
 from tensor.linalg._decompositions import svd, svdvals
 
 Tolerance = float | Tensor | None
@@ -101,7 +102,7 @@ def _lstsq(a: Tensor, b: Tensor, rcond: Tolerance) -> tuple[Tensor, ...]:
     tape.record(x, (a, columns), _lstsq_backward, a, columns, x, rcond)
     if a.shape[-2] > a.shape[-1]:
         errors = a @ x - columns
-        residuals = ops.sum(ops.real(errors * conj(errors)), axis=-2)
+        residuals = ops.sum(ops.real(errors * conjugated(errors)), axis=-2)
     else:
         residuals = ops.zeros((*x.shape[:-2], 0), dtype=inverse.s.dtype, device=x.device)
     s = svdvals(a) if tape.is_tracked(a) else inverse.s

@@ -12,8 +12,8 @@ from tensor._core import tape
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor
 from tensor._ops.autocasting import autocast_f32
-from tensor._ops.mapping import cast, copy
-from tensor.linalg._calls import adjoint, call, conj, identity_like, is_complex, require_matrices
+from tensor._ops.mapping import cast, conjugated, copy
+from tensor.linalg._calls import adjoint, call, identity_like, require_matrices
 
 
 @autocast_f32
@@ -81,7 +81,7 @@ def _det_gradient(grad: Tensor, x: Tensor) -> Tensor:
 def _adjugate_gradient(grad: Tensor, x: Tensor) -> Tensor:
     inverse = adjoint(inv(x))
     trace = ops.sum(grad * inverse.mT, axis=(-2, -1), keepdims=True)
-    return conj(det(x))[..., None, None] * (trace * inverse - inverse @ grad @ inverse)
+    return conjugated(det(x))[..., None, None] * (trace * inverse - inverse @ grad @ inverse)
 
 
 class SlogdetResult(NamedTuple):
@@ -107,9 +107,9 @@ def _slogdet_backward(
 ) -> list[Tensor | None]:
     of_sign, of_logarithm = grads
     factor = ops.zeros_like(sign) if of_logarithm is None else cast(of_logarithm, x.dtype)
-    if of_sign is not None and is_complex(x):
-        turn = of_sign * conj(sign)
-        factor = factor + (turn - conj(turn)) / 2
+    if of_sign is not None and x.dtype.is_complex:
+        turn = of_sign * conjugated(sign)
+        factor = factor + (turn - conjugated(turn)) / 2
     return [factor[..., None, None] * adjoint(inv(x))]
 
 

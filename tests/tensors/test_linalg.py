@@ -89,7 +89,7 @@ EQUIVALENTS = {
         TALL,
     ),
 }
-PRECISIONS = [pytest.param(False, id="real")]
+PRECISIONS = [pytest.param(False, id="real"), pytest.param(True, id="complex", marks=pytest.mark.slow)]
 
 
 @pytest.fixture

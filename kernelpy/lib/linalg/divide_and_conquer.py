@@ -87,7 +87,7 @@ def _deflate(floats: Any, integers: Any, half: int) -> None:
 
     Those are the poles with a negligible weight, and all but one of those that nearly coincide, after a rotation.
     """
-    f, index, start = _block(floats, integers, kp.global_id(2), half)
+    f, index, _ = _block(floats, integers, kp.global_id(2), half)
     size, dtype = f.shape[1], f.dtype
     if size == 0:
         return
