@@ -64,7 +64,7 @@ def _words(integer: Num, role: str) -> tuple[Num, Num]:
         if not i64.min <= number <= u64.max:
             raise CompileError(f"the {role} does not fit in 64 bits", f"Pass its low bits: {role} % 2**64.")
         return cast(number & u32.max, u32), cast(number >> 32 & u32.max, u32)
-    if not isinstance(number, Scalar) or number.dtype.is_float:
+    if not isinstance(number, Scalar) or number.dtype.is_inexact:
         raise CompileError(
             f"the {role} must be an integer, but it is {describe(number)}", "Cast it with int(...) or kp.bitcast."
         )

@@ -11,6 +11,7 @@ from typing import Any
 
 from kernelpy.backends.hooks import refuse_in_capture
 from kernelpy.runtime.arrays.array import Array, unwrapped
+from kernelpy.runtime.arrays.complex_views import view_as_real
 from kernelpy.runtime.capture import Graph
 from kernelpy.version import __version__
 
@@ -118,4 +119,5 @@ def _arrays(role: str, given: object) -> dict[str, Array]:
     for name, array in arrays.items():
         if not isinstance(name, str) or not isinstance(array, Array):
             raise TypeError(f"{role} is a dict of strings to kp.Array, but {name!r} is {type(array).__name__}")
-    return arrays
+    # JavaScript has no complex arrays.
+    return {name: view_as_real(array) if array.dtype.is_complex else array for name, array in arrays.items()}

@@ -52,6 +52,9 @@ def pack(inputs: Sequence[Any]) -> tuple[list[Tensor], list[int], list[float], s
             kinds.append("tensor")
         elif isinstance(value, np.ndarray):
             raise TypeError("a torch_op takes tensors, not NumPy arrays; make one with torch.from_numpy")
+        elif isinstance(value, complex | np.complex64):
+            floats += [float(value.real), float(value.imag)]
+            kinds.append(value.dtype.name if isinstance(value, np.generic) else "complex")
         elif isinstance(value, np.number):
             (ints if isinstance(value, np.integer) else floats).append(value.item())
             kinds.append(value.dtype.name)
@@ -74,6 +77,9 @@ def unpack(tensors: list[Tensor], ints: list[int], floats: list[float], kinds: s
             return _constants[kind]
         if kind in lists:
             return next(lists[kind])
+        if kind.startswith("complex"):
+            number = complex(next(lists["float"]), next(lists["float"]))
+            return number if kind == "complex" else np.dtype(kind).type(number)
         return np.dtype(kind).type(next(lists["int" if "int" in kind else "float"]))
 
     return [value(kind) for kind in kinds.split()]

@@ -13,7 +13,7 @@ from kernelpy.analysis import symbolic
 from kernelpy.analysis.assumptions import Assumptions
 from kernelpy.analysis.integer_bounds import argument_term
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Instr, Param, Program, Value
+from kernelpy.ir.nodes import Buffer, Instr, Param, Program, Value, constants
 from kernelpy.ir.ops import Op
 from kernelpy.ir.tiles import Dot
 from kernelpy.ir.traversal import instructions, loops
@@ -125,8 +125,7 @@ class _Sizes:
         return self.assumptions.happens_to_be_at_most(difference, 0)
 
     def _term(self, length: Value) -> symbolic.Term:
-        assert isinstance(length, Param)
-        return argument_term(self.program, length)
+        return argument_term(self.program, length) if isinstance(length, Param) else constants([length])[0]
 
     def _has_threads(self, count: int) -> bool:
         return not self._is_at_most(self.program.grid, count - 1)

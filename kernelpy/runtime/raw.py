@@ -103,6 +103,8 @@ class _RawSpecialisation(Specialisation):
                 parameters.append(RawParameter(key, value.dtype, value.slot, len(value.shape), at, is_written))
             elif is_written:
                 raise TypeError(f"kernel {name} writes {key}, so it must be an array")
+            elif isinstance(value, Param) and value.dtype.is_complex:
+                raise TypeError(f"argument {key} of raw kernel {name} is complex; pass its .real and its .imag")
             elif isinstance(value, Param):
                 parameters.append(RawParameter(key, value.dtype, value.slot))
             else:

@@ -59,13 +59,13 @@ def _compare(case: LaunchCase, device: Device, name: str, actual: Array, coverag
         index = first(wrong)
         lines = [
             describe(
-                name,
+                case.label(name),
                 wrong,
                 {device.name: actual, "reference": expected},
                 allowed_distance(bounds, expected, actual, wrong),
             )
         ]
-        if is_written[index] and same_bits(actual, case.start.values[name])[index]:
+        if is_written[index] and same_bits(actual, case.start.floats[name])[index]:
             lines.append(f"It held that value before the launch, so {device} may never have written it.")
         raise Finding("\n".join([*lines, case.origin(name, index)]), (device.name,))
     coverage.add_bounded(device.name, name, ~same & is_written, (actual, expected), bounds, case.arrays[name].dtype)
@@ -90,4 +90,4 @@ def _compare_bits(case: LaunchCase, results: Mapping[str, Mapping[str, Any]]) ->
     for pair, name in itertools.product(itertools.pairwise(results), case.outputs):
         values = {device: results[device][name] for device in pair}
         if (wrong := ~same_bits(*values.values())).any():
-            raise Finding(f"{describe(name, wrong, values, 0)}\n{case.origin(name, first(wrong))}", pair)
+            raise Finding(f"{describe(case.label(name), wrong, values, 0)}\n{case.origin(name, first(wrong))}", pair)

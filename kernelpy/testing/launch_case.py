@@ -75,7 +75,7 @@ class LaunchCase:
         for name in poisoned:
             if (unwritten := self.stamps[name] == 0).any():
                 raise Finding(
-                    f"{element(name, first(unwritten))} is left unwritten ({share(unwritten)})"
+                    f"{element(self.label(name), first(unwritten))} is left unwritten ({share(unwritten)})"
                     "\nIf that is meant, give the output a fill=."
                 )
         for name in self.outputs:
@@ -99,7 +99,7 @@ class LaunchCase:
                 raise Finding(f"{type(fault).__name__} on reference, {fault}") from fault
 
         self.specialisation.launch(devices.device("reference"), *self.read_arguments(copies), run)
-        return made[0] if made else make(self.program, b"", self.grid), copies.values
+        return made[0] if made else make(self.program, b"", self.grid), copies.floats
 
     def accuracy_on(self, device: Device) -> Accuracy:
         return with_short_sums(promised_by(device), device, self.specialisation.translation.unoptimised)
@@ -122,7 +122,7 @@ class LaunchCase:
             raise Finding(
                 f"{device} changed memory in or beside {name} that is no element of an output", (device.name,)
             )
-        return copies.values
+        return copies.floats
 
     def bounds(self, name: str, accuracy: Accuracy) -> Interval:
         """An interval for each element of an output, in C order."""
@@ -142,6 +142,10 @@ class LaunchCase:
         dtypes = [value.dtype for instr in instructions(body) for value in instr.args]
         return list(dict.fromkeys([*(array.dtype for array in self.program.arrays), *dtypes]))
 
+    def label(self, name: str) -> str:
+        """What a message calls an array that it indexes as the program does."""
+        return f"view_as_real({name})" if self.arrays[name].is_complex else name
+
     def origin(self, name: str, index: tuple[int, ...]) -> str:
         """The line that last wrote an element."""
         stamp = self.stamps[name][index]
@@ -158,7 +162,7 @@ class LaunchCase:
         if is_written.any():
             is_float = self.arrays[name].dtype.is_float
             poison = np.where(np.isnan(result), 1, np.nan).astype(result.dtype) if is_float else ~result
-            np.copyto(self.start.values[name], poison, where=is_written)
+            np.copyto(self.start.floats[name], poison, where=is_written)
 
 
 class LoopLimitedChecker(RaceChecker):

@@ -14,6 +14,7 @@ from kernelpy.runtime.arrays.array import asarray, viewing
 from kernelpy.runtime.arrays.views import View
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.testing.bounds.accuracy import IEEE, WEBGPU, Accuracy, promised_by
+from kernelpy.testing.copies import as_floats
 from kernelpy.testing.findings import Finding
 from kernelpy.testing.launch_case import Launch, LaunchCase, on_host
 
@@ -55,7 +56,7 @@ class RawLaunchCase(LaunchCase):
                 raise Finding(
                     f"{device} changed memory in or beside {name} that is no element of an output", (device.name,)
                 )
-        return {name: guarded[name].array.numpy() for name in self.outputs}
+        return {name: as_floats(guarded[name].array.numpy()) for name in self.outputs}
 
 
 class _Guarded:

@@ -78,7 +78,12 @@ class ReferenceFunction:
                 f"reference= gives {name} the shape {expected.shape}, but it has the shape {shape}",
                 needs_reference=True,
             )
-        return expected.reshape(shape) if expected.ndim else np.broadcast_to(expected, shape)
+        expected = expected.reshape(shape) if expected.ndim else np.broadcast_to(expected, shape)
+        if self.case.arrays[name].is_complex:
+            return np.stack([expected.real, expected.imag], axis=-1)
+        if expected.dtype.kind == "c":
+            raise Finding(f"reference= gives {name} complex numbers, but it holds real ones", needs_reference=True)
+        return expected
 
     @cached_property
     def preferred(self) -> dict[str, Array]:
@@ -135,7 +140,7 @@ class ReferenceFunction:
 
     def fail(self, name: str, wrong: Array, expected: Array, bound: float, *notes: str) -> None:
         values = {"the kernel": self.case.results[name], LABEL: expected}
-        lines = [describe(name, wrong, values, bound), *notes, self.case.origin(name, first(wrong))]
+        lines = [describe(self.case.label(name), wrong, values, bound), *notes, self.case.origin(name, first(wrong))]
         raise Finding("\n".join(lines), needs_reference=True)
 
 
@@ -170,7 +175,9 @@ def _inputs(case: LaunchCase, function: Reference) -> tuple[Sequence[str], bool]
 
 
 def _widened(value: Any) -> Any:
-    return value.astype(np.float64) if isinstance(value, np.ndarray | np.generic) and is_float(value.dtype) else value
+    if not isinstance(value, np.ndarray | np.generic) or not (is_float(value.dtype) or value.dtype.kind == "c"):
+        return value
+    return value.astype(np.complex128 if value.dtype.kind == "c" else np.float64)
 
 
 def _is_close(actual: Array, expected: Array, dtype: DType) -> Array:

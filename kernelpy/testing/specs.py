@@ -45,14 +45,15 @@ class Output:
     layout: str | None
 
     def __repr__(self) -> str:
-        number = self.fill if self.fill is None or np.isfinite(self.fill) else f"float('{self.fill}')"
+        kind = "complex" if np.iscomplexobj(self.fill) else "float"
+        number = self.fill if self.fill is None or np.isfinite(self.fill) else f"{kind}('{self.fill}')"
         fill = [] if number is None else [f"fill={number}"]
         layout = [] if self.layout in (None, LAYOUTS[0]) else [f"layout={self.layout!r}"]
         return f"output({', '.join([f'kp.{self.dtype}', repr(self.shape), *fill, *layout])})"
 
     def allocate(self) -> Array:
         shape, dtype = lengths(self.shape, {}), self.dtype
-        poison = np.nan if dtype.is_float else np.frombuffer(bytes([_POISON_BYTE] * 8), dtype.dtype)[0].item()
+        poison = np.nan if dtype.is_inexact else np.frombuffer(bytes([_POISON_BYTE] * 8), dtype.dtype)[0].item()
         return laid_out(np.full(shape, dtype(poison if self.fill is None else self.fill)), self.layout or LAYOUTS[0])
 
 

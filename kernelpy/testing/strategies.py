@@ -71,6 +71,9 @@ def converted(number: Any, dtype: DType) -> Any:
 
 def draw_array(draw: Draw, dtype: DType, shape: tuple[int, ...], elements: Any, kinds: Backgrounds, salt: int) -> Array:
     """Arrays with different salts differ even in the simplest example."""
+    if dtype.is_complex and elements is None:
+        parts = (draw_array(draw, dtype.real, shape, None, kinds, salt + part * _SEEDS) for part in range(2))
+        return np.asarray(dtype(*parts))
     count, rng = math.prod(shape), np.random.default_rng(_SEEDS * salt + draw(st.integers(0, _SEEDS - 1)))
     if elements is not None:
         palette = draw(st.lists(elements, min_size=1, max_size=_MAX_PALETTE))

@@ -41,7 +41,9 @@ class _Copy:
 
 def _poison(shape: tuple[int, ...], dtype: DType) -> Any:
     """An output may hold the right answer already, and then the candidate that skips most of it would win."""
-    return np.nan if dtype.is_float else np.random.default_rng(0).integers(0, 2 if dtype is bool_ else 128, shape, "u1")
+    if dtype.is_inexact:
+        return np.nan
+    return np.random.default_rng(0).integers(0, 2 if dtype is bool_ else 128, shape, "u1")
 
 
 class ScratchArguments:
@@ -82,8 +84,8 @@ class ScratchArguments:
         """The first element on which they disagree, if any."""
         for name, copy in self._outputs.items():
             ours, theirs, dtype = actual[name], expected[name], copy.array.dtype
-            if dtype.is_float:
-                agrees = _is_close(ours, theirs, _TOLERANCES[dtype] if tolerance is None else tolerance)
+            if dtype.is_inexact:
+                agrees = _is_close(ours, theirs, _TOLERANCES[dtype.real] if tolerance is None else tolerance)
             else:
                 agrees = np.asarray(ours == theirs)
             if not agrees.all():
@@ -98,7 +100,8 @@ def _is_close(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) ->
     One huge element, such as a mask's, would raise an average until anything passed.
     """
     with np.errstate(all="ignore"):
-        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+        wide = np.complex128 if actual.dtype.kind == "c" else np.float64
+        actual, expected = actual.astype(wide), expected.astype(wide)
         sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
         usual = float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0
         return np.asarray(np.isclose(actual, expected, tolerance, tolerance * usual, equal_nan=True))

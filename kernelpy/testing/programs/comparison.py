@@ -20,6 +20,7 @@ from kernelpy.testing.findings import Finding
 from kernelpy.testing.gradients import Gradients
 from kernelpy.testing.launch_case import LaunchCase
 from kernelpy.testing.parity import bind
+from kernelpy.testing.programs.complex_numbers import run_in_python
 from kernelpy.testing.programs.cpython import run_in_cpython
 from kernelpy.testing.programs.program import Grade, Program
 from kernelpy.testing.programs.schedules import by_every_schedule, on_a_tiny_gpu
@@ -48,7 +49,7 @@ class Comparison:
         """Raises what it finds, and returns whether any result could be compared.
 
         "reference" is compared with CPython, or for a gradient with finite differences, and any other device with
-        "reference". With tiles, each is compared with NumPy, since the interpreter lowers them as a GPU does.
+        "reference". With tiles or complex numbers, each is compared with NumPy, since the interpreter lowers them too.
         """
         with on_a_tiny_gpu() if self.program.fills_gpu else nullcontext():
             return self._check(kp.device(device))
@@ -56,7 +57,7 @@ class Comparison:
     def _check(self, device: kp.Device) -> bool:
         if self.program.is_smooth:
             return self._check_gradients(device)
-        if self.program.has_tiles:
+        if self.program.has_tiles or self.program.is_complex:
             for results in by_every_schedule(partial(results_on, device, self.program)):
                 self._compare(device.name, results, "NumPy", self._in_numpy, Grade.PORTABLE)
             return True
@@ -118,7 +119,8 @@ class Comparison:
     @cached_property
     def _in_numpy(self) -> Blocks:
         blocks = self.program.blocks()
-        run_in_numpy(self.program, self.program.bound_to(blocks))
+        run = run_in_python if self.program.is_complex else run_in_numpy
+        run(self.program, self.program.bound_to(blocks))
         return blocks
 
     def _in_cpython(self) -> Blocks:

@@ -98,6 +98,10 @@ class Program:
     def arrays(self) -> dict[str, Data]:
         return {name: argument for name, argument in self.arguments.items() if isinstance(argument, Data)}
 
+    @property
+    def is_complex(self) -> bool:
+        return any(data.dtype.is_complex for data in self.arrays.values())
+
     def blocks(self) -> dict[str, NDArray[Any]]:
         return {name: data.block() for name, data in self.arrays.items()}
 
@@ -134,6 +138,8 @@ def edge_case_numbers(dtype: DType) -> list[Any]:
 
 
 def _numbers(dtype: DType, count: int, fill: Fill, random: np.random.RandomState) -> NDArray[Any]:
+    if dtype.is_complex:
+        return np.asarray(dtype(*(_numbers(dtype.real, count, fill, random) for _ in range(2))))
     numbers: NDArray[Any] = random.randint(0, 2 if dtype is bool_ else 16, count).astype(dtype.dtype)
     if fill is Fill.TINY:
         return np.asarray(random.randint(-TINY * (dtype.kind != "u"), TINY + 1, count).astype(dtype.dtype))

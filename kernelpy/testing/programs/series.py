@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import replace
 
-from kernelpy.testing.programs import generator
+from kernelpy.testing.programs import complex_numbers, generator
 from kernelpy.testing.programs.arrays import generator as arrays
 from kernelpy.testing.programs.arrays import strided
 from kernelpy.testing.programs.reducible import ReducibleProgram
@@ -18,6 +18,7 @@ class Family(enum.Enum):
     ARRAYS = enum.auto()
     STRIDED = enum.auto()
     TILES = enum.auto()
+    COMPLEX = enum.auto()  # in the mixed series, they take the place of every other program with tiles
     SMOOTH = enum.auto()  # whose gradients are checked; every other one has tiles
 
 
@@ -28,6 +29,9 @@ def generate(
     if family is Family.MIXED:
         family = Family.ARRAYS if number % 4 == 2 else Family.STRIDED if number % 8 == 5 else family
         family = Family.TILES if number % 16 == 15 else family
+        family = Family.COMPLEX if number % 32 == 31 else family
+    if family is Family.COMPLEX:
+        return complex_numbers.generate(seed, number, length)
     if family is Family.TILES:
         return products.generate(seed, number) if number % 5 == 4 else tiles.generate(seed, number, length)
     if family is Family.SMOOTH and number % 2:

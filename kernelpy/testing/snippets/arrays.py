@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from kernelpy.ir.types import PACK_BYTES
-from kernelpy.testing.snippets.literals import WIDTH, Values, bits, dtype_name, has_odd_nan, is_real, number
+from kernelpy.testing.snippets.literals import WIDTH, Values, bits, dtype_name, has_odd_nan, is_numeric, number
 
 _MAX_LISTED = 64
 _MAX_ASSIGNED = 12
@@ -30,7 +30,7 @@ class Names(Protocol):
 
 
 def is_writable(value: object) -> TypeGuard[Values]:
-    return isinstance(value, np.ndarray) and is_real(value.dtype)
+    return isinstance(value, np.ndarray) and is_numeric(value.dtype)
 
 
 def write_arrays(arrays: Mapping[str, Values], script: Names) -> Iterator[str]:

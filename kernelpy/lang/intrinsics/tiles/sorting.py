@@ -16,7 +16,7 @@ from kernelpy.ir.types import DType, i32
 from kernelpy.lang.intrinsics.derivatives import detach
 from kernelpy.lang.intrinsics.tiles.rearranging import broadcast_to, part, take
 from kernelpy.lang.intrinsics.tiles.shapes import as_axis, as_tile, positions
-from kernelpy.lang.scalars import Scalar, as_python, cast, constant_int, select, typed
+from kernelpy.lang.scalars import Scalar, as_python, cast, constant_int, operation_type, select, typed
 from kernelpy.lang.tracer import current, intrinsic
 
 _INDEX_BITS = 15  # that an i32 has beside a key of 16 bits and its sign
@@ -113,7 +113,7 @@ def _exchanged(entries: _Entries, mask: int, axis: int) -> _Entries:
 
 def _keys(tile: Scalar, is_reversed: bool, *, has_one_zero: bool = False) -> Any:
     """Integers in the same order. They compare alike on every device, which NaN and subnormal floats do not."""
-    dtype = tile.dtype
+    dtype = operation_type(ops.LT, tile.dtype)
     keys: Any = _bitcast(tile, dtype.signed) if dtype.is_float else tile
     keys = cast(keys, i32) if dtype.bits < 32 else keys
     if dtype.is_float:
