@@ -20,6 +20,7 @@ from benchmarks import (
     tensors,
     training,
 )
+from benchmarks.complex_rows import complex_rows
 from benchmarks.cuda_tile_gradients import cuda_tile_gradient_rows
 from benchmarks.models import model_rows
 from benchmarks.nn_rows import nn_rows
@@ -199,6 +200,7 @@ ROWS = [
     ),
     *_streaming_rows(),
     *sorting_rows(),
+    *complex_rows(),
     *product_rows(),
     *tile_gradient_rows(),
     *cuda_tile_gradient_rows(),

@@ -27,24 +27,9 @@ _FORMS = (
     *("complex({}.imag, {}.real)", "kp.c64({})", "{} if {test} else {}", "kp.where({test}, {}, {})"),
     *("({}, {}, {})[i % 3]", "(kp.vec2({}, 1j) * {})[j % 2]"),
 )
-_FUNCTIONS = [
-    "exp",
-    "expm1",
-    "log1p",
-    "sinh",
-    "cosh",
-    "tanh",
-    "sin",
-    "cos",
-    "tan",
-    "arcsin",
-    "arccos",
-    "arctan",
-    "arcsinh",
-    "arctanh",
-]
+_FUNCTIONS = "exp expm1 log1p sinh cosh tanh sin cos tan arcsin arccos arctan arcsinh arctanh"
 _SMOOTH_FORMS = (
-    *(f"np.{name}(tame({{}}) * 0.9)" for name in _FUNCTIONS),
+    *(f"np.{name}(tame({{}}) * 0.9)" for name in _FUNCTIONS.split()),
     *(f"{name}(2 + 1j + tame({{}}))" for name in ("np.sqrt", "np.log", "np.arccosh", "np.angle", "np.sign", "abs")),
     *("{} / (2 + tame({}))", "(2 + tame({})) ** tame({})", "(2 + tame({})) ** (i % 5 - 2)") * 2,
 )
