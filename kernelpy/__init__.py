@@ -101,6 +101,9 @@ from kernelpy.lang.intrinsics.maths import (
     trunc,
     where,
 )
+from kernelpy.lang.intrinsics.matrices.elimination import cholesky, solve
+from kernelpy.lang.intrinsics.matrices.householder import qr
+from kernelpy.lang.intrinsics.matrices.spectral import eigh, svd
 from kernelpy.lang.intrinsics.subgroups import (
     subgroup_ballot,
     subgroup_lane,
@@ -136,6 +139,7 @@ from kernelpy.lang.intrinsics.threads import (
 )
 from kernelpy.lang.iterables import unroll
 from kernelpy.lang.vector_types import (
+    mat,
     mat2,
     mat2x3,
     mat2x4,
@@ -145,6 +149,7 @@ from kernelpy.lang.vector_types import (
     mat4,
     mat4x2,
     mat4x3,
+    vec,
     vec2,
     vec3,
     vec4,
@@ -185,18 +190,19 @@ __all__ = [
     "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asarray", "asin", "asinh", "atan", "atan2",
     "atanh", "atomic_add", "atomic_and", "atomic_cas", "atomic_exchange", "atomic_max", "atomic_min", "atomic_or",
     "atomic_xor", "autotune", "barrier", "benchmark", "bf16", "bitcast", "bool", "borrow", "c64", "c128", "capture",
-    "cbrt", "ceil", "clip", "clz", "conj", "conjugate", "copysign", "cos", "cosh", "cross", "ctz", "degrees",
-    "derivative", "detach", "determinant", "device", "devices", "diag", "divmod", "dot", "e", "empty", "erf", "erfc",
-    "exp", "exp2", "expm1", "export", "export_target", "f8e4m3", "f8e5m2", "f16", "f32", "f64", "floor", "fma", "fmod",
-    "from_dlpack", "from_wgpu", "global_id", "grid_size", "group_id", "group_max", "group_min", "group_scan",
-    "group_size", "group_sum", "hypot", "i8", "i16", "i32", "i64", "imag", "inf", "interop", "inverse", "isfinite",
-    "isinf", "isnan", "kernel", "kernel_from_source", "lib", "local", "local_id", "log", "log1p", "log2", "log10",
-    "mat2", "mat2x3", "mat2x4", "mat3", "mat3x2", "mat3x4", "mat4", "mat4x2", "mat4x3", "max", "maximum", "min",
-    "minimum", "nan", "norm", "normalize", "num_groups", "outer", "pi", "popcount", "pow", "power", "profile",
-    "radians", "random", "raw_kernel", "real", "rint", "round", "rsqrt", "shared", "sign", "signbit", "sin", "sinh",
-    "sqrt", "subgroup_ballot", "subgroup_lane", "subgroup_max", "subgroup_min", "subgroup_scan", "subgroup_shuffle",
-    "subgroup_size", "subgroup_sum", "tan", "tanh", "tile", "to_wgpu", "trace", "trunc", "u8", "u16", "u32", "u64",
-    "unroll", "vec2", "vec3", "vec4", "view_as_complex", "view_as_real", "vjp", "where", "zeros",
+    "cbrt", "ceil", "cholesky", "clip", "clz", "conj", "conjugate", "copysign", "cos", "cosh", "cross", "ctz",
+    "degrees", "derivative", "detach", "determinant", "device", "devices", "diag", "divmod", "dot", "e", "eigh",
+    "empty", "erf", "erfc", "exp", "exp2", "expm1", "export", "export_target", "f8e4m3", "f8e5m2", "f16", "f32", "f64",
+    "floor", "fma", "fmod", "from_dlpack", "from_wgpu", "global_id", "grid_size", "group_id", "group_max", "group_min",
+    "group_scan", "group_size", "group_sum", "hypot", "i8", "i16", "i32", "i64", "imag", "inf", "interop", "inverse",
+    "isfinite", "isinf", "isnan", "kernel", "kernel_from_source", "lib", "local", "local_id", "log", "log1p", "log2",
+    "log10", "mat", "mat2", "mat2x3", "mat2x4", "mat3", "mat3x2", "mat3x4", "mat4", "mat4x2", "mat4x3", "max",
+    "maximum", "min", "minimum", "nan", "norm", "normalize", "num_groups", "outer", "pi", "popcount", "pow", "power",
+    "profile", "qr", "radians", "random", "raw_kernel", "real", "rint", "round", "rsqrt", "shared", "sign", "signbit",
+    "sin", "sinh", "solve", "sqrt", "subgroup_ballot", "subgroup_lane", "subgroup_max", "subgroup_min", "subgroup_scan",
+    "subgroup_shuffle", "subgroup_size", "subgroup_sum", "svd", "tan", "tanh", "tile", "to_wgpu", "trace", "trunc",
+    "u8", "u16", "u32", "u64", "unroll", "vec", "vec2", "vec3", "vec4", "view_as_complex", "view_as_real", "vjp",
+    "where", "zeros",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

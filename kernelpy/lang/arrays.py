@@ -14,6 +14,7 @@ from kernelpy.ir.complex import as_written
 from kernelpy.ir.nodes import Buffer, Const, Message, Value, const
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import DType, bool_, fixed, i32, is_python_int
+from kernelpy.lang.aliases import same_object
 from kernelpy.lang.promotion import common_type
 from kernelpy.lang.scalars import (
     Number,
@@ -202,7 +203,7 @@ def pick(items: Sequence[Any], index: Scalar, subject: str = "a tuple") -> Any:
 
 def _select_item(items: Sequence[Any], index: Scalar) -> Any:
     if are_alike(items, items[0]):
-        return like(items[0], [_select_item(column, index) for column in zip(*items, strict=True)])
+        return same_object(like(items[0], [_select_item(column, index) for column in zip(*items, strict=True)]), items)
     numbers = [as_number(item) for item in items]
     dtype, _ = unify(numbers)
     result: Number = Scalar(convert(numbers[-1], dtype))

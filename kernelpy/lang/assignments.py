@@ -1,8 +1,9 @@
-"""Assigns to names, to tuples of them, and to the elements of arrays."""
+"""Assigns to names, to tuples of them, to the elements of arrays, and to the components of vectors."""
 
 from __future__ import annotations
 
 import ast
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,31 +11,50 @@ from typing import Any
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Space
+from kernelpy.lang import aliases
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.iterables import items_of
+from kernelpy.lang.mutation import Components, changed_since
 from kernelpy.lang.scalars import Scalar, describe
 from kernelpy.lang.structs import is_struct
-from kernelpy.lang.vectors import Compound
+from kernelpy.lang.vectors import Compound, Matrix
 from kernelpy.lang.visitor import RESULT, Visitor, unsupported
 
 
 class Assignments(Visitor):
+    @abstractmethod
+    def _item(self, owner: Any, index: Any) -> Any: ...
+
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             _name_after_variable(value, target.id)
             self.frame.variables[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
-            for part, item in zip(target.elts, _unpacked(target.elts, items_of(value)), strict=True):
-                self.assign(part.value if isinstance(part, ast.Starred) else part, item)
+            parts = [part.value if isinstance(part, ast.Starred) else part for part in target.elts]
+            self.assign_each(parts, _unpacked(target.elts, items_of(value)))
+        elif isinstance(place := self.place(target), Components):
+            place.assign(self.frame, value)
         else:
-            self.store(target, self.place(target), value)
+            self.store(target, place, value)
 
-    def place(self, target: ast.expr) -> ArrayView:
-        """The element of an array that `target` names, or the row that takes a vector."""
-        owner = self.visit(target.value) if isinstance(target, ast.Subscript | ast.Attribute) else None
-        if isinstance(owner, Compound) or is_struct(type(owner)):
-            hint = "Make a new one, as in v = v._replace(x=0), or keep it in kp.local(shape, dtype)."
-            raise CompileError(f"{describe(owner)} cannot be changed in place", hint)
+    def assign_each(self, targets: Sequence[ast.expr], values: Sequence[Any]) -> None:
+        count = len(self.frame.changes)
+        for target, value in zip(targets, values, strict=True):
+            if (changed := changed_since(self.frame, count)) and changed & aliases.origins(value):
+                reason = f"this statement changes {describe(value)} before it assigns it to {ast.unparse(target)}"
+                raise CompileError(reason, "Assign its .copy(), or use two statements.")
+            self.assign(target, value)
+
+    def place(self, target: ast.expr) -> ArrayView | Components:
+        """The element of an array that `target` names, or the row that takes a vector; or a part of a vector."""
+        owner, row = self._owner(target.value) if isinstance(target, ast.Subscript | ast.Attribute) else (None, ())
+        if isinstance(owner, Compound):
+            if isinstance(target, ast.Attribute):
+                return Components(target, owner, (*row, (owner[0] if row else owner)._named(target.attr)))  # type: ignore[attr-defined]
+            index = self.visit(target.slice)  # type: ignore[attr-defined]
+            return Components(target, owner, (*row, *(index if isinstance(index, tuple) else [index])))
+        if is_struct(type(owner)):
+            raise CompileError(f"{describe(owner)} cannot be changed in place", "Make a new one with ._replace().")
         if not isinstance(target, ast.Subscript):
             raise unsupported("this assignment", "Assign to a name or to an element of an array.")
         if not isinstance(owner, ArrayView):
@@ -44,6 +64,16 @@ class Assignments(Visitor):
         index = self.visit(target.slice)
         with self._at(target):
             return owner.part(index)
+
+    def _owner(self, node: ast.expr) -> tuple[Any, tuple[Any, ...]]:
+        """The value of `node`; but for a row of a matrix, the matrix and that index, so that `m[r][c]` is `m[r, c]`."""
+        if not isinstance(node, ast.Subscript):
+            return self.visit(node), ()
+        outer, index = self.visit(node.value), self.visit(node.slice)
+        if isinstance(outer, Matrix) and not isinstance(index, tuple | slice):
+            return outer, (index,)
+        with self._at(node):
+            return self._item(outer, index), ()
 
     def store(self, target: ast.expr, place: ArrayView, value: Any, reads: Sequence[object] = ()) -> None:
         """If `reads` has the load of an element, its store ends an augmented assignment."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,11 @@ class Unreadable:
     hint: str
 
 
+class Stale(Unreadable):
+    """It held a vector that may have been changed under another name."""
+
+
+ORIGINS = itertools.count(1)  # numbers the vectors and the frames, in the order in which they are made
 UNASSIGNED = Unreadable("may be unassigned here", "Give it a value on every path, before the `if` or the loop.")
 
 
@@ -51,13 +57,15 @@ class Frame:
     caller: Frame | None = None
     call_site: Location | None = None
     is_library: bool = field(init=False)
+    first_origin: int = 0  # older vectors were made by something else
+    changes: list[frozenset[int]] = field(default_factory=list)  # the origins of each vector that it has changed
 
     def __post_init__(self) -> None:
         self.is_library = str(self.function.__module__).startswith("kernelpy.")
 
     def declare_locals(self) -> None:
         """As in Python, a name that is assigned anywhere in the function is local everywhere in it."""
-        body = self.source.node.body
+        body, self.first_origin = self.source.node.body, next(ORIGINS)
         for part in body if isinstance(body, list) else [body]:
             for name in assigned_names(part):
                 self.variables.setdefault(name, UNASSIGNED)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelpy.ir.types import DType
+from kernelpy.lang.components import boxes_in
 
 _VALUES = (int, str, bytes, range, type(None), DType, np.dtype, enum.Enum, frozenset)
 _NUMBERS = (float, complex, np.generic)
@@ -68,6 +69,8 @@ class Guards:
         value = read(*args)
         if not _is_immutable(args):
             self._guards.setdefault((read, constant_key(args)), Guard(read, args, value))
+        for box in boxes_in(value):  # a vector can change in place
+            self._guards.setdefault(id(box), Guard(getattr, (box, "held"), box.held))
         return value
 
     def recorded(self) -> tuple[Guard, ...]:

@@ -18,6 +18,7 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Break, Cell, Const, broadcast, const
 from kernelpy.ir.types import DType, f32, fixed, python_complex, python_float
+from kernelpy.lang import aliases
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.frames import UNASSIGNED, Closure, Unreadable
 from kernelpy.lang.guards import constant_key
@@ -53,7 +54,7 @@ def plan(name: str, values: Sequence[Any], before: Any = UNASSIGNED) -> Any:
             return value
     if are_alike(values, first) and not _alike(values):
         earlier = before if are_alike([before], first) else [UNASSIGNED] * len(first)
-        return _gathered(first, [plan(name, column, old) for old, *column in zip(earlier, *values, strict=True)])
+        return _gathered(values, [plan(name, column, old) for old, *column in zip(earlier, *values, strict=True)])
     if _alike(values):
         return first
     if all(map(is_number, values)):
@@ -78,7 +79,7 @@ def plan(name: str, values: Sequence[Any], before: Any = UNASSIGNED) -> Any:
 def plan_loop_entry(name: str, value: Any) -> Any:
     """A first guess at how to carry a variable round a loop, from the value that it enters with."""
     if isinstance(value, tuple):
-        return _gathered(value, [plan_loop_entry(name, item) for item in value])
+        return _gathered([value], [plan_loop_entry(name, item) for item in value])
     if not is_number(value):
         return value
     number = as_number(value)
@@ -91,7 +92,8 @@ def plan_loop_entry(name: str, value: Any) -> Any:
 def replan(name: str, old: Any, values: Sequence[Any]) -> Any:
     """A plan that has cells wherever `old` has, widened to carry `values`."""
     if are_alike(values, old):
-        return _gathered(old, [replan(name, part, column) for part, *column in zip(old, *values, strict=True)])
+        parts = [replan(name, part, column) for part, *column in zip(old, *values, strict=True)]
+        return _gathered([old, *values], parts)
     if isinstance(old, Unreadable):
         return old
     new = plan(name, values, old)
@@ -106,9 +108,13 @@ def replan(name: str, old: Any, values: Sequence[Any]) -> Any:
     return new
 
 
-def _gathered(model: tuple[Any, ...], parts: list[Any]) -> Any:
-    kind = type(model) if hasattr(model, "_make") else tuple
-    return next((part for part in parts if isinstance(part, Unreadable)), tuple.__new__(kind, parts))
+def _gathered(models: Sequence[Any], parts: list[Any]) -> Any:
+    if unreadable := next((part for part in parts if isinstance(part, Unreadable)), None):
+        return unreadable
+    kind = type(models[0]) if hasattr(models[0], "_make") else tuple
+    if issubclass(kind, aliases.Shared):  # a row that no path changed is not the plan's own to mark
+        parts = [tuple.__new__(type(part), part) if isinstance(part, aliases.Shared) else part for part in parts]
+    return aliases.same_object(tuple.__new__(kind, parts), models)
 
 
 def layout(of: Any) -> Any:
@@ -119,10 +125,11 @@ def layout(of: Any) -> Any:
 
 
 def settle(of: Any, model: Any) -> None:
-    """Copies from a plan of the same layout which cells are still provisional."""
+    """Copies from a plan of the same layout which cells are still provisional, and the origins of its vectors."""
     if isinstance(of, Slot):
         of.provisional = model.provisional
     elif isinstance(of, tuple):
+        aliases.same_object(of, [model])
         for pair in zip(of, model, strict=True):
             settle(*pair)
 
@@ -150,7 +157,7 @@ def read(of: Any) -> Any:
         value = current().read(of.cell)
         value.name = of.cell.name
         return Scalar(value, of.provisional)
-    return like(of, map(read, of)) if _has_cells(of) else of
+    return aliases.same_object(like(of, map(read, of)), [of]) if _has_cells(of) else of
 
 
 def open_join(edges: Sequence[Edge], before: Mapping[str, Any]) -> dict[str, Any]:
@@ -185,7 +192,9 @@ def _alike(values: Sequence[Any]) -> bool:
 
 
 def _identity(value: Any) -> Any:
-    return value.value if isinstance(value, Scalar) else constant_key(value)
+    if isinstance(value, Scalar):
+        return value.value
+    return constant_key(value), *(part._origins for part in aliases.within(value))
 
 
 def _is_scope_independent(value: Any) -> bool:

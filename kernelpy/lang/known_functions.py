@@ -17,7 +17,8 @@ from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.types import DType, as_dtype
-from kernelpy.lang import complex_functions, iterables, messages, scalars
+from kernelpy.lang import complex_functions, iterables, messages, numpy_matrices, scalars
+from kernelpy.lang.aliases import like_ndarray
 from kernelpy.lang.costly_calls import check_call
 from kernelpy.lang.intrinsics import linear_algebra, maths
 from kernelpy.lang.iterables import items_of
@@ -83,6 +84,7 @@ _IMPLEMENTATIONS: dict[Any, Function] = {
     **{function: partial(compare, kind) for kind, function in ORDERINGS.items()},
     **{function: partial(compare, kind) for kind, function in zip(ORDERINGS, _NUMPY_ORDERINGS, strict=True)},
     **complex_functions.IMPLEMENTATIONS,
+    **numpy_matrices.IMPLEMENTATIONS,
     int: maths.to_int,
     float: maths.to_float,
     bool: maths.to_bool,
@@ -165,7 +167,7 @@ def _product(function: Any, *operands: Any, **options: Any) -> Any:
         wanted = "vectors" if kind is Vector else "vectors or matrices"
         hint = "Load a short row with kp.vec3(x[i]), and loop over a long one. For tiles, write a @ b."
         raise CompileError(f"{name_of(function)}() takes only two {wanted} in a kernel", hint)
-    return multiply(*operands)
+    return like_ndarray(multiply(*operands))
 
 
 def _is_pure(function: Any) -> bool:

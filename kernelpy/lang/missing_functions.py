@@ -26,6 +26,7 @@ _HOST_PACKAGES = ("scipy", "torch", "jax", "cupy", "random", "statistics")
 _OUR_HOST_MODULES = ("kernelpy.runtime.", "kernelpy.lib.", "tensor")
 
 _ON_VECTORS = "It takes vectors and matrices: load one with kp.vec3(x[i]) or kp.mat3(x[i])."
+_OF_MATRICES = ("cross", "norm", "trace", "diag", "solve", "svd", "eigh", "qr", "cholesky")
 _HINTS_BY_NAMES = {
     "dot vdot inner vecdot matmul matvec vecmat tensordot einsum": (
         "Write a @ b, on tiles, matrices or vectors such as kp.vec3(x[i]). Sum over a longer row in a loop."
@@ -39,9 +40,9 @@ _HINTS_BY_NAMES = {
         "Make an array with kp.local(shape, dtype) and a vector with kp.vec3(x, y, z), or pass the array in."
     ),
     **{name: f"Use kp.{name}()." for name in SAME_NAME.split()},
-    **{name: f"Use kp.{name}(). {_ON_VECTORS}" for name in ("cross", "norm", "trace", "diag")},
+    **{name: f"Use kp.{name}(). {_ON_VECTORS}" for name in _OF_MATRICES},
     "det": f"Use kp.determinant(). {_ON_VECTORS}",
-    "inv solve": f"Use kp.inverse(). {_ON_VECTORS}",
+    "inv": f"Use kp.inverse(). {_ON_VECTORS}",
 }
 _HINTS = {name: hint for names, hint in _HINTS_BY_NAMES.items() for name in names.split()}
 _DEFAULT_HINT = "Call it outside the kernel, or write it as a plain Python function of numbers, which a kernel inlines."

@@ -11,7 +11,7 @@ import sys
 import warnings
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -30,6 +30,7 @@ _received: WeakKeyDictionary[FunctionType, str] = WeakKeyDictionary()
 _latest_received: dict[str, str] = {}  # by file, for the functions that come without a kernel
 _found: WeakKeyDictionary[FunctionType, tuple[CodeType, Source]] = WeakKeyDictionary()
 _assigned: WeakKeyDictionary[ast.AST, tuple[str, ...]] = WeakKeyDictionary()
+_indexed: WeakKeyDictionary[ast.AST, tuple[str, ...]] = WeakKeyDictionary()
 _OPAQUE = (ast.Name, ast.FunctionDef, ast.Lambda, ast.comprehension)  # nothing within binds a variable outside
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
@@ -91,16 +92,39 @@ def _search(function: FunctionType) -> Source:
 
 def assigned_names(node: ast.AST) -> tuple[str, ...]:
     """The variables that running `node` may bind."""
+    return _collected(node, _assigned, _bound_by)
+
+
+def indexed_names(node: ast.AST) -> tuple[str, ...]:
+    """The variables to whose items or attributes running `node` may assign."""
+    return _collected(node, _indexed, _indexed_by)
+
+
+def root_name(target: ast.expr) -> str | None:
+    """The variable that `a.b[c]` and the like start from."""
+    while isinstance(target, ast.Subscript | ast.Attribute):
+        target = target.value
+    return target.id if isinstance(target, ast.Name) else None
+
+
+def _collected(
+    node: ast.AST, known: WeakKeyDictionary[ast.AST, tuple[str, ...]], own: Callable[[ast.AST], tuple[str, ...]]
+) -> tuple[str, ...]:
     pending = [node]  # a long sum or `elif` chain is too deep to recurse into
-    while node not in _assigned:
+    while node not in known:
         top = pending[-1]
         children = [] if isinstance(top, _OPAQUE) else list(ast.iter_child_nodes(top))
-        unknown = [child for child in children if child not in _assigned]
+        unknown = [child for child in children if child not in known]
         pending += unknown
         if not unknown:
-            inner = (name for child in children for name in _assigned[child])
-            _assigned[pending.pop()] = tuple(dict.fromkeys(inner)) or _bound_by(top)
-    return _assigned[node]
+            inner = (name for child in children for name in known[child])
+            known[pending.pop()] = tuple(dict.fromkeys(inner)) or own(top)
+    return known[node]
+
+
+def _indexed_by(node: ast.AST) -> tuple[str, ...]:
+    is_target = isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store)
+    return (name,) if is_target and (name := root_name(node)) else ()  # type: ignore[arg-type]
 
 
 def _bound_by(node: ast.AST) -> tuple[str, ...]:

@@ -15,14 +15,15 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Break, Breakable, Const, For, Loop, Message, Scope, Value
 from kernelpy.ir.traversal import instructions
-from kernelpy.lang import joins, messages
+from kernelpy.lang import aliases, joins, messages
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.expressions import Expressions
-from kernelpy.lang.frames import UNASSIGNED, Frame, Unreadable, readable
+from kernelpy.lang.frames import ORIGINS, UNASSIGNED, Frame, Stale, Unreadable, readable
 from kernelpy.lang.iterables import RuntimeRange, as_runtime_range, items_of
+from kernelpy.lang.mutation import Components, changed_since, contents
 from kernelpy.lang.scalars import Scalar, negate, truth, typed, updating
-from kernelpy.lang.source import assigned_names
-from kernelpy.lang.vectors import each
+from kernelpy.lang.source import assigned_names, indexed_names
+from kernelpy.lang.vectors import Compound, each
 from kernelpy.lang.visitor import RESULT, Path, unsupported
 
 _RAISED = (ValueError, OverflowError, ZeroDivisionError, IndexError, AssertionError, np.linalg.LinAlgError)
@@ -61,6 +62,11 @@ class Statements(Expressions):
 
     def block(self, body: Sequence[ast.stmt]) -> bool:
         return all(map(self.visit, body))
+
+    def _names_set_by(self, node: ast.stmt) -> Sequence[str]:
+        """A variable is also set by a change to a vector in it."""
+        changed = (name for name in indexed_names(node) if aliases.origins(self.frame.variables.get(name)))
+        return tuple(dict.fromkeys((*assigned_names(node), *changed)))
 
     # Jumps
 
@@ -136,13 +142,13 @@ class Statements(Expressions):
                 self.b.where = self.frame.locate(link)
             return False
 
-        return self.scope("elif", assigned_names(node), chain)
+        return self.scope("elif", self._names_set_by(node), chain)
 
     def conditional(self, node: ast.If, then: Path, otherwise: Path) -> bool:
         condition = truth(self.condition(node.test))
         if isinstance(condition, bool):
             return then() if condition else otherwise()
-        return self.branch(condition, assigned_names(node), then, otherwise)
+        return self.branch(condition, self._names_set_by(node), then, otherwise)
 
     def visit_While(self, node: ast.While) -> bool:
         _refuse_else(node)
@@ -182,30 +188,44 @@ class Statements(Expressions):
         )
 
     def unrolled(self, node: ast.For, items: Sequence[Any]) -> bool:
+        names = (part.id for part in ast.walk(node.iter) if isinstance(part, ast.Name))
+        read, count = aliases.origins(*map(self.frame.variables.get, names)), len(self.frame.changes)
+
         def iterations() -> bool:
-            for item in items:
+            for position, item in enumerate(items):
+                if read & changed_since(self.frame, count):
+                    self._refuse_changed_item(node, position, item)
                 self.assign(node.target, item)
                 if not self.iteration(node):
                     return False
             return True
 
-        return self.scope("break", assigned_names(node), iterations)
+        return self.scope("break", self._names_set_by(node), iterations)
+
+    def _refuse_changed_item(self, node: ast.For, position: int, item: Any) -> None:
+        """Python would take each item only when its turn comes."""
+        with self.b.inside([]):
+            now = items_of(self.visit(node.iter))[position : position + 1]
+        if contents(now) != contents((item,)):
+            raise CompileError(
+                "this loop changes an item before it reaches it", "Loop over a .copy(), or over indices."
+            )
 
     def iteration(self, node: ast.For | ast.While) -> bool:
-        return self.scope("continue", assigned_names(node), lambda: self.block(node.body))
+        return self.scope("continue", self._names_set_by(node), lambda: self.block(node.body))
 
     def loop(
         self, node: ast.For | ast.While, make: Callable[[], Breakable], iteration: Callable[..., bool], may_skip: bool
     ) -> bool:
         """Translates a run-time loop, again and again until the types of the variables that it carries settle."""
-        names, variables = assigned_names(node), self.frame.variables
+        names, variables = self._names_set_by(node), self.frame.variables
         before = self.frame.snapshot(names)
         plans = {name: joins.plan_loop_entry(name, value) for name, value in before.items()}
         outer_edges = [(target.edges, len(target.edges)) for target in self._open_exits()]
-        is_first_reading = True
+        is_first_reading, start = True, next(ORIGINS)
         self.b.budget.open_loop()
         while True:
-            region, overruled = make(), self.b.guesses_overruled
+            region, overruled, sharing = make(), self.b.guesses_overruled, self._sharing(plans, start)
             self.b.loops_guessing += is_first_reading
             with self.exit("break", region, names) as end, self.b.inside(region.body):
                 at_top = {name: joins.read(plan) for name, plan in plans.items()}
@@ -218,6 +238,7 @@ class Statements(Expressions):
             }
             self.b.loops_guessing -= is_first_reading
             is_stable = all(joins.layout(widened[name]) == joins.layout(plans[name]) for name in names)
+            is_stable &= self._sharing(widened, start) == sharing
             if is_stable and not (is_first_reading and self.b.guesses_overruled != overruled):
                 break
             plans, is_first_reading = widened, False
@@ -240,6 +261,11 @@ class Statements(Expressions):
         variables.update({name: joins.read(plan) for name, plan in plans.items()})
         return bool(leaving)
 
+    def _sharing(self, plans: Mapping[str, Any], start: int) -> object:
+        """Which vectors a loop may carry under several names, and which other variables its changes have spoiled."""
+        stale = {name for name, value in self.frame.variables.items() if isinstance(value, Stale)}
+        return aliases.pattern(tuple(plans.values()), start), stale - plans.keys()
+
     def _carry(
         self,
         plans: Mapping[str, Any],
@@ -259,9 +285,7 @@ class Statements(Expressions):
     # Simple statements
 
     def visit_Assign(self, node: ast.Assign) -> bool:
-        value = self.visit(node.value)
-        for target in node.targets:
-            self.assign(target, value)
+        self.assign_each(node.targets, [self.visit(node.value)] * len(node.targets))
         return True
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> bool:
@@ -274,9 +298,15 @@ class Statements(Expressions):
             old = self.visit(node.target)
             if isinstance(old, ArrayView):
                 raise CompileError(f"{node.target.id} is an array, and cannot be updated whole", old._HINT)
-            self.assign(node.target, self.operate(node.op, old, self.visit(node.value), in_place=True))
+            new = self.operate(node.op, old, self.visit(node.value), in_place=True)
+            if isinstance(old, Compound) and old._is_ndarray:
+                Components(node.target, old, (slice(None),)).assign(self.frame, new)
+            else:
+                self.assign(node.target, new)
+        elif isinstance(place := self.place(node.target), Components):
+            old = place.read(self._item)
+            place.assign(self.frame, self.operate(node.op, old, self.visit(node.value)))
         else:
-            place = self.place(node.target)
             old = place[()]  # as in NumPy, a row is a view, and is read only once the other operand is known
             operand = each(partial(updating, place.dtype), self.visit(node.value))
             start = len(self.b.block)
@@ -299,7 +329,7 @@ class Statements(Expressions):
         if holds is False or node.msg is None or isinstance(node.msg, ast.Constant):
             return check(holds)
         # Only a thread that fails may evaluate the message.
-        return self.branch(holds.value, assigned_names(node), lambda: True, lambda: check(False))
+        return self.branch(holds.value, self._names_set_by(node), lambda: True, lambda: check(False))
 
     def visit_Expr(self, node: ast.Expr) -> bool:
         self.visit(node.value)

@@ -7,19 +7,24 @@ numbers, and the same code serves.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from kernelpy.errors import CompileError
 from kernelpy.ir.types import DType, as_dtype, fixed
+from kernelpy.lang import aliases
 from kernelpy.lang.arrays import ArrayView
-from kernelpy.lang.scalars import Scalar, as_number, cast, convert, describe, is_number, unify
+from kernelpy.lang.components import Box, unboxed
+from kernelpy.lang.frames import ORIGINS
+from kernelpy.lang.scalars import Scalar, as_number, cast, convert, describe, is_number, select, unify
 from kernelpy.lang.tracer import F, current, intrinsic, is_tracing
 
+MAX_LENGTH = 16  # of each axis
 _NAMES = "xyzw"
 _BY_SHAPE: dict[tuple[int, ...], type[Compound]] = {}
 
@@ -32,12 +37,17 @@ def _operators(function: Callable[[Any, Any], Any]) -> tuple[Callable[[Any, Any]
     return (lambda a, b: each(function, a, b)), (lambda a, b: each(function, b, a))
 
 
-class Compound(tuple[Any, ...]):
-    """A vector, or a matrix as a tuple of its rows. The components have one type, and cannot be assigned."""
+class Pick(NamedTuple):
+    """What an index picks along one axis."""
 
-    __slots__ = ()
+    places: list[tuple[int, Any, int]]  # a position, whether it is picked, and which item of the value goes there
+    shape: tuple[int, ...]  # empty if the axis is dropped
+
+
+class Compound(aliases.Shared, tuple[Any, ...]):
+    """A vector, or a matrix as a tuple of its rows. The components have one type."""
+
     shape: ClassVar[tuple[int, ...]]
-    ndim: ClassVar[int]
     _DESCRIPTION: ClassVar[str]
     _ATTRIBUTES: ClassVar[tuple[str, ...]]
     _HINT = "Take one component, as in v.x or m[0, 1]."
@@ -45,7 +55,7 @@ class Compound(tuple[Any, ...]):
     def __init_subclass__(cls, shape: tuple[int, ...] = ()) -> None:
         if shape:
             cls.shape, cls.ndim, cls._DESCRIPTION = shape, len(shape), f"a {cls.__name__}"
-            _BY_SHAPE[shape] = cls
+            _BY_SHAPE.setdefault(shape, cls)
 
     def __new__(cls, *parts: Any, dtype: Any = None) -> Self:
         """From all of the components, in any grouping; from one number for them all; or from an array of this shape."""
@@ -64,21 +74,27 @@ class Compound(tuple[Any, ...]):
     @classmethod
     def _fixed_shape(cls) -> tuple[int, ...]:
         if not hasattr(cls, "shape"):
-            sized = (
-                "kp.vec2, kp.vec3 or kp.vec4" if issubclass(cls, Vector) else "kp.mat2, kp.mat3, kp.mat3x4 or the like"
-            )
+            sized = "kp.vec2, kp.vec3 or kp.vec(n)" if issubclass(cls, Vector) else "kp.mat2, kp.mat3 or kp.mat(m, n)"
             raise usage_error(f"kp.{cls.__name__} is a base class, which has no size", f"Use {sized}.")
         return cls.shape
 
     @classmethod
     def _of(cls, numbers: Sequence[Any]) -> Self:
         """From the components in C order."""
-        numbers = _of_one_type(numbers)
+        numbers = of_one_type(numbers)
         if cls.ndim == 1:
-            return tuple.__new__(cls, numbers)
+            return cls._holding(numbers)
         width = cls.shape[1]
         rows = (numbers[at : at + width] for at in range(0, len(numbers), width))
-        return tuple.__new__(cls, [tuple.__new__(_BY_SHAPE[width,], row) for row in rows])
+        return cls._holding(list(map(of_shape(width)._holding, rows)))
+
+    @classmethod
+    def _holding(cls, items: Sequence[Any]) -> Self:
+        if not is_tracing():
+            return tuple.__new__(cls, map(Box, items))
+        made = tuple.__new__(cls, items)
+        made._origins = frozenset({next(ORIGINS)})
+        return made
 
     @classmethod
     def _make(cls, items: Iterable[Any]) -> Self:
@@ -91,7 +107,7 @@ class Compound(tuple[Any, ...]):
 
     @property
     def dtype(self) -> DType:
-        first = self.flat[0]
+        first = self.flat[0] if is_tracing() else of_one_type(self.flat)[0]
         if is_tracing():
             return fixed(unify([as_number(first)])[0])
         return as_dtype(getattr(first, "dtype", None) or type(first))
@@ -99,7 +115,87 @@ class Compound(tuple[Any, ...]):
     @intrinsic
     def astype(self, dtype: Any) -> Self:
         dtype = as_dtype(dtype)
-        return self._of([cast(number, dtype) if is_tracing() else dtype(number) for number in self.flat])
+        made = self._of([cast(number, dtype) if is_tracing() else dtype(number) for number in self.flat])
+        return aliases.like_ndarray(made, [self])
+
+    @intrinsic
+    def copy(self) -> Self:
+        return aliases.like_ndarray(self._of(self.flat), [self])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(unboxed, tuple.__iter__(self))
+
+    def __contains__(self, item: object) -> bool:
+        return item in tuple(self)
+
+    def count(self, item: Any) -> int:
+        return tuple(self).count(item)
+
+    def index(self, item: Any, *bounds: Any) -> int:
+        return tuple(self).index(item, *bounds)
+
+    def _item(self, index: Any) -> Any:
+        return tuple(self)[index] if isinstance(index, slice) else unboxed(tuple.__getitem__(self, index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """As in a list of lists, `m[r] = v` puts a new row in the matrix, so two rows can be swapped."""
+        if type(tuple.__getitem__(self, 0)) is not Box:
+            raise TypeError(f"a kernel cannot change {self._DESCRIPTION} that it did not make. Change its .copy()")
+        index = index if isinstance(index, tuple) else (index,)
+        picks = self._picks(index)
+        new = self._assigned(picks, value)
+        if self.ndim == 2 and len(index) == 1 and not picks[0].shape:
+            tuple.__getitem__(self, index[0]).held = new[index[0]]
+        for row, numbers in zip(self, new, strict=True) if self.ndim == 2 else [(self, new)]:
+            for box, number in zip(tuple.__iter__(row), numbers, strict=True):
+                box.held = number
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            self[self._named(name)] = value
+
+    def _named(self, name: str) -> Any:
+        """The index that `.name` stands for."""
+        names = _NAMES[: len(self)] * (self.ndim == 1)
+        if not 1 <= len(name) <= len(_NAMES) or name.strip(names):
+            raise AttributeError(
+                f"{self._DESCRIPTION} has no .{name}" + f"; its components are {', '.join(names)}" * bool(names)
+            )
+        return names.index(name) if len(name) == 1 else list(map(names.index, name))
+
+    def _picks(self, index: Sequence[Any]) -> list[Pick]:
+        """Each item is an integer, a slice, a list of integers, or a run-time offset that has been checked."""
+        if len(index) > self.ndim:
+            axes = "1 axis" if self.ndim == 1 else "2 axes"
+            raise IndexError(f"{self._DESCRIPTION} has {axes}, but is indexed along {len(index)}")
+        picks = []
+        for item, length in itertools.zip_longest(index, self.shape, fillvalue=slice(None)):
+            positions = range(length)  # type: ignore[arg-type]
+            if isinstance(item, Scalar):
+                picks.append(Pick([(at, item == at, 0) for at in positions], ()))
+            elif isinstance(item, slice | list):
+                kept = positions[item] if isinstance(item, slice) else [positions[at] for at in item]
+                picks.append(Pick([(at, True, source) for source, at in enumerate(kept)], (len(kept),)))
+            elif operator.index(item) in range(-len(positions), len(positions)):
+                picks.append(Pick([(positions[item], True, 0)], ()))
+            else:
+                raise IndexError(f"index {item} is out of range for {self._DESCRIPTION}")
+        return picks
+
+    def _assigned(self, picks: list[Pick], value: Any) -> Self:
+        """A copy, with `value` in the places that are picked."""
+        shape = sum((pick.shape for pick in picks), ())
+        given = [value] * math.prod(shape) if _is_single(value) or not shape else of_shape(*shape)(value).flat
+        numbers, width = list(self.flat), math.prod(picks[-1].shape)
+        given = [_storable(number, numbers[0], self) for number in of_one_type(given)]
+        rows = picks[0].places if self.ndim == 2 else [(0, True, 0)]
+        for (row, is_row, down), (column, is_column, across) in itertools.product(rows, picks[-1].places):
+            at, number = row * self.shape[-1] + column, given[down * width + across]
+            is_picked = is_column if is_row is True else is_row if is_column is True else is_row & is_column
+            numbers[at] = number if is_picked is True else select(is_picked, number, numbers[at])
+        return self._of(numbers)
 
     __add__, __radd__ = _operators(operator.add)
     __sub__, __rsub__ = _operators(operator.sub)
@@ -142,7 +238,7 @@ class Compound(tuple[Any, ...]):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
         """NumPy's scalars and functions give what they give in a kernel. With larger arrays, it is an array."""
         if method == "__call__" and not keywords:
-            if ufunc is np.matmul and any(type(x) is np.ndarray and x.shape in _BY_SHAPE for x in operands):
+            if ufunc is np.matmul and any(type(x) is np.ndarray and _is_small(x.shape) for x in operands):
                 return product(*operands)
             if not ufunc.signature and all(getattr(x, "shape", ()) in ((), self.shape) for x in operands):
                 return each(ufunc, *operands)
@@ -159,33 +255,27 @@ class Compound(tuple[Any, ...]):
 
 
 class Vector(Compound):
-    __slots__ = ()
-    _ATTRIBUTES = ("shape", "ndim", "dtype", "astype", "flat", "_replace")
+    _ATTRIBUTES = ("shape", "ndim", "dtype", "astype", "flat", "copy", "_replace")
 
     def __getattr__(self, name: str) -> Any:
         """`v.x`, or several components, as in `v.zyx`."""
-        if not 1 <= len(name) <= len(_NAMES) or name.strip(names := _NAMES[: len(self)]):
-            raise AttributeError(
-                f"{self._DESCRIPTION} has no .{name}; its components are {', '.join(_NAMES[: len(self)])}"
-            )
-        picked = [self[names.index(letter)] for letter in name]
-        return picked[0] if len(picked) == 1 else of_shape(len(picked))._of(picked)
+        index = self._named(name)
+        return of_shape(len(index))._of([self[at] for at in index]) if isinstance(index, list) else self[index]
 
     def __getitem__(self, index: Any) -> Any:
-        item = super().__getitem__(index)
-        return of_shape(len(item))._of(item) if isinstance(index, slice) and len(item) > 1 else item
+        item = self._item(index)
+        return _view(of_shape(len(item))._of(item), self) if isinstance(index, slice) and len(item) > 1 else item
 
     @intrinsic
     def _replace(self, **components: Any) -> Self:
         names = tuple(_NAMES[: len(self)])
         if unknown := components.keys() - names:
             raise usage_error(f"{self._DESCRIPTION} has no component {min(unknown)}")
-        return self._of([components.get(name, old) for name, old in zip(names, self, strict=True)])
+        return self._of([components.get(name, old) for name, old in itertools.zip_longest(names, self)])
 
 
 class Matrix(Compound):
-    __slots__ = ()
-    _ATTRIBUTES = ("shape", "ndim", "dtype", "astype", "flat", "T")
+    _ATTRIBUTES = ("shape", "ndim", "dtype", "astype", "flat", "copy", "T")
 
     @classmethod
     @intrinsic
@@ -195,11 +285,11 @@ class Matrix(Compound):
 
     @property
     def T(self) -> Any:
-        return of_shape(*self.shape[::-1])._make(zip(*self, strict=True))
+        return _view(of_shape(*self.shape[::-1])._make(zip(*self, strict=True)), self)
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, tuple):
-            return super().__getitem__(index)
+            return self._item(index)
         if len(index) != 2:
             raise IndexError(f"{self._DESCRIPTION} has 2 axes, but is indexed along {len(index)}")
         row, column = index
@@ -207,13 +297,27 @@ class Matrix(Compound):
             return self[row][column]
         picked = [each_row[column] for each_row in self[row]]
         shape = len(picked), *(map(len, picked[:1]) if isinstance(column, slice) else ())
-        return of_shape(*shape)._make(picked)
+        return _view(of_shape(*shape)._make(picked), self)
 
 
 def of_shape(*shape: int) -> type[Compound]:
+    if not _is_small(shape):
+        hint = f"It has one or two lengths, each from 1 to {MAX_LENGTH}."
+        raise usage_error(f"no vector or matrix has the shape {shape}", hint)
     if shape not in _BY_SHAPE:
-        raise usage_error(f"no vector or matrix has the shape {shape}", "Each length must be 2, 3 or 4.")
+        base, prefix = (Vector, "vec") if len(shape) == 1 else (Matrix, "mat")
+        name = prefix + "x".join(map(str, dict.fromkeys(shape)))
+        type(name, (base,), {"__module__": "kernelpy.lang.vector_types"}, shape=tuple(map(int, shape)))
     return _BY_SHAPE[shape]
+
+
+def _is_small(shape: tuple[Any, ...]) -> bool:
+    is_length = (type(n) is not bool and isinstance(n, int | np.integer) and 1 <= n <= MAX_LENGTH for n in shape)
+    return len(shape) in (1, 2) and all(is_length)
+
+
+def _view(part: Compound, whole: Compound) -> Any:
+    return aliases.view(part, whole) if is_tracing() else part
 
 
 def each(function: Callable[..., Any], *operands: Any) -> Any:
@@ -224,7 +328,8 @@ def each(function: Callable[..., Any], *operands: Any) -> Any:
     count = math.prod(kind.shape)
     columns = [[x] * count if _is_single(x) else _components(x, kind) for x in operands]
     results = [function(*numbers) for numbers in zip(*columns, strict=True)]
-    return tuple(map(kind._of, zip(*results, strict=True))) if type(results[0]) is tuple else kind._of(results)
+    made = tuple(map(kind._of, zip(*results, strict=True))) if type(results[0]) is tuple else kind._of(results)
+    return aliases.like_ndarray(made, operands)
 
 
 def componentwise(function: F) -> F:
@@ -242,13 +347,14 @@ def componentwise(function: F) -> F:
 
 def product(left: Any, right: Any) -> Any:
     """`left @ right`, as in NumPy. Each sum is taken in order."""
+    operands = left, right
     left, right = _matmul_operand(left, right), _matmul_operand(right, left)
     if left.shape[-1] != right.shape[0]:
         raise usage_error(f"cannot multiply {describe(left)} by {describe(right)}", "The inner lengths must be equal.")
     rows, columns = left if left.ndim == 2 else [left], right.T if right.ndim == 2 else [right]
     sums = [functools.reduce(operator.add, map(operator.mul, row, column)) for row in rows for column in columns]
     shape = *left.shape[:-1], *right.shape[1:]
-    return of_shape(*shape)._of(sums) if shape else sums[0]
+    return aliases.like_ndarray(of_shape(*shape)._of(sums), operands) if shape else sums[0]
 
 
 def _matmul_operand(given: Any, other: Any) -> Any:
@@ -287,7 +393,7 @@ def _flattened(parts: Iterable[Any], kind: type[Compound]) -> Iterable[Any]:
             yield part
 
 
-def _of_one_type(given: Sequence[Any]) -> list[Any]:
+def of_one_type(given: Sequence[Any]) -> list[Any]:
     """Literals alone stay literals, and so take the type of whatever they meet."""
     numbers: list[Any] = [
         number[()] if isinstance(number, np.ndarray) and not number.ndim else number for number in given
@@ -304,4 +410,26 @@ def _of_one_type(given: Sequence[Any]) -> list[Any]:
         return list(map(np.result_type(*numbers).type, numbers))
     numbers = list(map(as_number, numbers))
     dtype, provisional = unify(numbers)
-    return [Scalar(convert(number, dtype), provisional) for number in numbers]
+    return [_of_type(number, dtype, provisional) for number in numbers]
+
+
+def _of_type(number: Any, dtype: DType, provisional: bool) -> Scalar:
+    """The same object if it will do, so that a join sees which components have not changed."""
+    if isinstance(number, Scalar) and number.value.dtype is dtype and number.provisional == provisional:
+        return number
+    return Scalar(convert(number, dtype), provisional)
+
+
+def _storable(number: Any, old: Any, owner: Compound) -> Any:
+    """A vector keeps its type, as an array does. One of Python's numbers has none yet, and is promoted."""
+    if not isinstance(old, Scalar | np.generic):
+        return number
+    if isinstance(old, Scalar) and (old.provisional or old.value.dtype is not old.dtype):
+        return number
+    kind, given = owner.dtype.kind, of_shape(1)(number).dtype
+    if (given.is_complex and kind != "c") or (given.is_float and kind in "iu"):
+        reason = f"storing {given} in {owner._DESCRIPTION} of {owner.dtype} needs a cast"
+        raise usage_error(reason, f"Write kp.{owner.dtype}(...), or give the vector another type with .astype().")
+    if not is_tracing():
+        return owner.dtype(number)
+    return Scalar(convert(as_number(number), owner.dtype))

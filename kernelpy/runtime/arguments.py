@@ -27,6 +27,7 @@ from kernelpy.ir.types import (
     python_float,
     python_int,
 )
+from kernelpy.lang.components import frozen
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.arrays.array import Array, ArrayAnnotation, refuse_masked, unwrapped
 from kernelpy.runtime.arrays.descriptors import StreamOwner, check_shape
@@ -129,7 +130,7 @@ class Arguments:
             if is_array:
                 raise TypeError("an array cannot be a kp.Const")
             self.values.append(None)
-            return Constant(constant_key(value), value)
+            return Constant(constant_key(value), frozen(value))
         if not is_array:
             dtype = self._scalar_type(annotation, value)
             self.values.append(_as_scalar(value, dtype))

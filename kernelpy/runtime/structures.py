@@ -50,7 +50,7 @@ def _branch(kernel: str, parameter: Parameter, value: Any) -> Branch | None:
 
 @lru_cache(1024)
 def parts_of(name: str, kind: Any) -> tuple[Parameter, ...]:
-    if issubclass(kind, Matrix):
+    if issubclass(kind, Matrix) or (issubclass(kind, Compound) and kind.shape[0] > 4):
         return tuple(Parameter(f"{name}[{row}]", None) for row in range(kind.shape[0]))
     if issubclass(kind, Compound):
         return tuple(Parameter(f"{name}.{letter}", None) for letter in "xyzw"[: kind.shape[0]])

@@ -84,7 +84,7 @@ def test_an_error_deep_in_helpers_names_the_callers_and_stays_short():
         ("v = [k for k in range(3) if k < i]", "compile time"),
         ("v = open('f')", r"open\(\) cannot be called"),
         ("v = np.sum(x)", r"np.sum\(\) cannot be called.*loop"),
-        ("v = np.zeros(3)", r"np.zeros\(\) cannot be called.*kp.local"),
+        ("v = np.linspace(0, 1, 3)", r"np.linspace\(\) cannot be called.*kp.local"),
         ("v = math.gamma(x[0])", "gamma.*compile-time"),
         ("v = missing", "missing is not defined"),
         ("v = kp.missing", "missing"),

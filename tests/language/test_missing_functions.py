@@ -21,9 +21,8 @@ def refusal(line, **names):
 @pytest.mark.parametrize(
     ("call", "hint"),
     [
-        ("np.linalg.svd(x)", "outside the kernel"),
-        ("np.linalg.inv(x)", "kp.inverse"),
-        ("np.linalg.norm(v)", "kp.norm"),
+        ("np.linalg.eig(x)", "outside the kernel"),
+        ("np.linalg.norm(v, 1)", "no options"),
         ("np.dot(x[0], x[1])", "kp.vec3(x[i])"),
         ("np.dot(t, t)", "a @ b"),
         ("np.cross(v, v, axis=0)", "kp.vec3(x[i])"),

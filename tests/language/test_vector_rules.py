@@ -45,6 +45,12 @@ EVERYWHERE = [
     ("v.xy.z", "a vec2 has no .z"),
     ("v.xy._replace(z=1)", "no component z"),
     ("v[4]", "out of range"),
+    ("kp.vec(17)", "each from 1 to 16"),
+    ("kp.mat(0, 2)", "each from 1 to 16"),
+    ("kp.solve(m @ m.T, v)", "needs 2 rows on the right"),
+    ("kp.eigh(m)", "needs a square matrix"),
+    ("kp.qr(m, 'raw')", "'reduced' or 'complete' or 'r'"),
+    ("kp.svd(m * 1j)", "cannot be decomposed"),
 ]
 
 
@@ -59,8 +65,10 @@ def test_a_mistake_is_refused_in_a_kernel_and_outside(text, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("v.x = 1", "a vec4 cannot be changed in place"),
-        ("m[0, 0] += 1", "a mat2x3 cannot be changed in place"),
+        ("np.linalg.svd(x)", r"needs a matrix, but this is an array"),
+        ("np.zeros(17)", r"each from 1 to 16.*kp.local"),
+        ("np.eye(n)", "must be known at compile time"),
+        ("kp.svd(m, n > 0)", "must be the constant True or False"),
         ("p = Pair(n, n); p.a = 1", "a Pair cannot be changed in place"),
         ("Pair(n, n).c", "a Pair has no .c"),
         ("Ordered(n, n)", "Ordered defines __lt__"),

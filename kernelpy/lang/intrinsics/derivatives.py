@@ -43,11 +43,20 @@ def declared_derivative(helper: FunctionType) -> Any:
 @intrinsic
 def detach(x: Any) -> Any:
     """`x`, through which no gradient passes."""
-    if not (is_tracing() and current().program.marks_derivatives):
+    if not is_differentiating():
         return x
     if any(isinstance(item, ArrayView) for item in _leaves(x)):
         raise CompileError("kp.detach() takes numbers, and not arrays", "Detach each element, as in kp.detach(x[i]).")
     return _detached(x)
+
+
+def is_differentiating() -> bool:
+    return is_tracing() and current().program.marks_derivatives
+
+
+def varying_as(change: Any, value: Any, slope: Any) -> Any:
+    """`value`, whose gradient goes to `change` alone, times `slope`. The value of `change` is never computed."""
+    return with_slope(_detached(value), change, slope) if is_differentiating() and _is_float(change) else value
 
 
 def flat_at_zero(x: Any) -> Any:

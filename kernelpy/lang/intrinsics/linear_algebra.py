@@ -4,49 +4,35 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from kernelpy.ir.types import f32
 from kernelpy.lang.intrinsics import maths
-from kernelpy.lang.intrinsics.derivatives import detach, flat_at_zero
+from kernelpy.lang.intrinsics.derivatives import flat_at_zero
+from kernelpy.lang.intrinsics.matrices.arithmetic import Rows, scales
+from kernelpy.lang.intrinsics.matrices.elimination import pivoted_determinant, pivoted_inverse
+from kernelpy.lang.intrinsics.matrices.operands import in_floats, of_kind, square
 from kernelpy.lang.scalars import Scalar, cast, describe
 from kernelpy.lang.tracer import intrinsic, is_tracing
 from kernelpy.lang.vector_types import vec3
-from kernelpy.lang.vectors import Compound, Matrix, Vector, each, of_shape, product, usage_error
+from kernelpy.lang.vectors import Compound, Vector, each, of_shape, product, usage_error
 
-Rows = Sequence[Sequence[Any]]
-
-
-def _argument_of_kind(user: str, given: Any, kind: type[Compound]) -> Any:
-    if not isinstance(given, kind):
-        wanted, example = ("a matrix", "mat3") if kind is Matrix else ("a vector", "vec3")
-        raise usage_error(
-            f"kp.{user}() needs {wanted}, but this is {describe(given)}", f"Make one with kp.{example}(...)."
-        )
-    return given._of(given.flat)  # a constant from outside the kernel takes the kernel's arithmetic
-
-
-def _square(user: str, given: Any) -> Any:
-    matrix = _argument_of_kind(user, given, Matrix)
-    if matrix.shape[0] != matrix.shape[1]:
-        raise usage_error(f"kp.{user}() needs a square matrix, but this is {describe(matrix)}")
-    return matrix
+_MOST_BY_COFACTORS = 4  # rows
 
 
 @intrinsic
 def dot(a: Any, b: Any) -> Any:
     """The sum of the products of the components of two vectors."""
-    return product(_argument_of_kind("dot", a, Vector), _argument_of_kind("dot", b, Vector))
+    return product(of_kind("dot", a, Vector), of_kind("dot", b, Vector))
 
 
 @intrinsic
 def cross(a: Any, b: Any) -> Any:
     """The cross product. That of two `vec2` is a number: the z that it would have."""
-    a, b = _argument_of_kind("cross", a, Vector), _argument_of_kind("cross", b, Vector)
-    if len(a) != len(b) or len(a) == 4:
+    a, b = of_kind("cross", a, Vector), of_kind("cross", b, Vector)
+    if len(a) != len(b) or len(a) not in (2, 3):
         raise usage_error(f"kp.cross() takes two vec3 or two vec2, but these are {describe(a)} and {describe(b)}")
     z = a.x * b.y - a.y * b.x
     return z if len(a) == 2 else vec3(a.y * b.z - a.z * b.y, a.z * b.x - a.x * b.z, z)
@@ -55,14 +41,14 @@ def cross(a: Any, b: Any) -> Any:
 @intrinsic
 def outer(a: Any, b: Any) -> Any:
     """The matrix of `a[i] * b[j]`."""
-    a, b = _argument_of_kind("outer", a, Vector), _argument_of_kind("outer", b, Vector)
+    a, b = of_kind("outer", a, Vector), of_kind("outer", b, Vector)
     return of_shape(len(a), len(b))._of([x * y for x in a for y in b])
 
 
 @intrinsic
 def norm(x: Any) -> Any:
     """The root of the sum of the squares of the components. It overflows or underflows only if the result does."""
-    x = maths.as_float(_argument_of_kind("norm", x, Compound))
+    x = maths.as_float(of_kind("norm", x, Compound))
     wide = _widened(x)
     down, up = _scales(wide)
     return _like(x, flat_at_zero(_length(wide * down) * up))
@@ -71,7 +57,7 @@ def norm(x: Any) -> Any:
 @intrinsic
 def normalize(v: Any) -> Any:
     """`v / norm(v)`."""
-    v = maths.as_float(_argument_of_kind("normalize", v, Vector))
+    v = maths.as_float(of_kind("normalize", v, Vector))
     wide = _widened(v)
     scaled = wide * _scales(wide)[0]
     return _like(v, maths.divide(scaled, flat_at_zero(_length(scaled))))
@@ -80,37 +66,42 @@ def normalize(v: Any) -> Any:
 @intrinsic
 def diag(v: Any) -> Any:
     """The matrix with `v` on its diagonal."""
-    size = len(v := _argument_of_kind("diag", v, Vector))
+    size = len(v := of_kind("diag", v, Vector))
     return of_shape(size, size)._of([v[row] if row == column else 0 for row in range(size) for column in range(size)])
 
 
 @intrinsic
 def trace(m: Any) -> Any:
     """The sum of the diagonal."""
-    return functools.reduce(operator.add, (row[at] for at, row in enumerate(_square("trace", m))))
+    return functools.reduce(operator.add, (row[at] for at, row in enumerate(square("trace", m))))
 
 
 @intrinsic
 def determinant(m: Any) -> Any:
-    """The determinant, by cofactors along the first row."""
-    m = _square("determinant", m)
+    """The determinant, by cofactors along the first row up to 4x4, and by pivoted elimination beyond."""
+    m = square("determinant", m)
+    if len(m) > _MOST_BY_COFACTORS:
+        return in_floats(pivoted_determinant, m)
     return _like(m, _determinant(_widened(m)))
 
 
 @intrinsic
 def inverse(m: Any) -> Any:
-    """The inverse, by cofactors and without pivoting. Rows are scaled first if the determinant is extreme."""
-    m = maths.as_float(_square("inverse", m))
+    """The inverse, by cofactors up to 4x4, and by pivoted elimination beyond."""
+    m = maths.as_float(square("inverse", m))
+    if not 1 < len(m) <= _MOST_BY_COFACTORS:
+        return in_floats(pivoted_inverse, m)
     wide = _widened(m)
     with np.errstate(all="ignore"):
         size = maths.abs(_determinant(wide))
     least = wide.dtype.max**-0.75
     is_safe = (least < size) & (size < 1 / least)
-    scales = [1 if is_safe is True else maths.where(is_safe, 1, _scales(row)[0]) for row in wide]
-    scaled = wide._make([row * scale for row, scale in zip(wide, scales, strict=True)])
+    # The rows are scaled first if the determinant is extreme.
+    factors = [1 if is_safe is True else maths.where(is_safe, 1, _scales(row)[0]) for row in wide]
+    scaled = wide._make([row * scale for row, scale in zip(wide, factors, strict=True)])
     adjugate = m._make([[_cofactor(scaled, row, column) for row in range(len(m))] for column in range(len(m))])
     rows = maths.divide(adjugate, product(scaled[0], adjugate[:, 0]))
-    return _like(m, m._make([row * row._make(scales) for row in rows]))
+    return _like(m, m._make([row * row._make(factors) for row in rows]))
 
 
 def _widened(x: Any) -> Any:
@@ -134,11 +125,7 @@ def _scales(x: Any) -> tuple[Any, Any]:
     """A power of two that brings the largest component near 1, and its reciprocal. Scaling by them is exact."""
     if not isinstance(x.flat[0], Scalar | np.generic):
         return 1, 1  # literals are computed in double precision
-    dtype, word = x.dtype, x.dtype.signed
-    one, infinity, least = (int(dtype(n).view(word.dtype)) for n in (1, np.inf, np.finfo(dtype.dtype).tiny))
-    exponents = (maths.bitcast(number, word) & infinity for number in detach(x.flat))
-    exponent = maths.clip(maths.max(*exponents), least, 2 * one - least)
-    return maths.bitcast(2 * one - exponent, dtype), maths.bitcast(exponent, dtype)
+    return scales(x.flat)
 
 
 def _determinant(rows: Rows) -> Any:

@@ -19,6 +19,7 @@ from kernelpy.backends import hooks
 from kernelpy.backends.device import Device
 from kernelpy.ir.complex import as_written
 from kernelpy.ir.types import ArrayType, DType, Layout, f32, fixed, i32, i64
+from kernelpy.lang.components import boxes_in
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.arrays.descriptors import Access, overlap
@@ -160,7 +161,11 @@ class _Planner:
 
     def _constant(self, argument: _Argument) -> None:
         keys = Call(constant_key, (argument.source,)), Known(constant_key(argument.example))
-        self._same_or(argument, _is(Call(operator.eq, keys), True))
+        is_equal = _is(Call(operator.eq, keys), True)
+        if any(boxes_in(argument.example)):  # the same vector may hold other numbers by now
+            self._guards.append(is_equal)
+        else:
+            self._same_or(argument, is_equal)
 
     def _items(self, argument: _Argument) -> list[_Argument]:
         source, example = argument
