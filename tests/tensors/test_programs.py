@@ -24,6 +24,7 @@ from tests.support.tensors import SEEDED, normal
 
 # Every tensor has two axes, each of length 1 or 3. `a`, `b` and `c` are variables, `m` is a buffer, and `w` and `v`
 # are parameters. `v` has no views, since PyTorch's do not follow a change to the `requires_grad` of their base.
+# `z` is a complex buffer.
 FIELDS = {"out": "abc", "target": "abcm", "source": "abcmw", "x": "abcmwv", "y": "abcmwv", "flag": ["p", "q"]}
 OPS = [
     "{out} = {x} * {y}",
@@ -44,6 +45,10 @@ OPS = [
     "{out} = X.topk({x} + order * 0.377, 1, largest={flag}).values",  # PyTorch may break a tie either way
     "{out} = F.max_pool1d({x}, 3, 1, 1)",
     "{out} = F.batch_norm({x} + v, None, None, w[0], w[1], True, eps=1.0)",  # with no small divisor
+    "{out} = X.real(({x} + 1j * {y}) * z.conj()).clone()",
+    "{out} = (z @ (w * complex(k, 0.5))).imag",
+    "{out} = X.abs(X.exp(X.complex(X.tanh({x}), {y})) + 3j)",
+    "z = {x} * complex(k, 0.5) + w",
     "{out} = {x} * w if {flag} else {x} + v",
     "with X.no_grad(): {out} = {x} * k",
 ]
@@ -52,6 +57,8 @@ VIEWS = [
     "{out} = {source}[n % len({source})][None]",
     "{out} = {source}[:, -1:]",
     "{out} = m.reshape(-1)[n % 7 : n % 7 + 3].reshape(1, 3)",
+    "{out} = z.real",
+    "{out} = X.view_as_real(z.T)[..., 1]",
     "{out} = {source}.detach()",
     "{out} = {source}",
     "{out} = {source} if {flag} else m",
@@ -66,6 +73,9 @@ WRITES = [
     "{target}[:, :1] *= apart({x}[:1, :1])",
     "m[1:] = apart(m[:-1])",
     "m[order] = apart({x})",
+    "z[n % 3] = {x}[0] * 1j",
+    "z.imag[1:] = apart({x}[:1])",
+    "z *= complex(0.5, k)",
     "{target}[{target} > 0.123] = k",
     "with X.no_grad(): {source} *= k",
     "with X.no_grad(): {target}[...] = apart({x})",
@@ -117,9 +127,9 @@ ENDINGS = [
     ["optimiser.zero_grad()", "backward(((a + b) * w + c * v).sum())", "optimiser.step()"],
 ]
 FEEDS = [
-    ["a, b, c, m = data(), data(), data(), m.detach()"],
-    ["a, b, c, m = data(), b.detach(), c.detach(), m.detach()", "k = next(numbers)"],
-    ["m = m.detach()", "a, b, c = data(), m, m.T", "n += 1"],
+    ["a, b, c, m, z = data(), data(), data(), m.detach(), z.detach()"],
+    ["a, b, c, m, z = data(), b.detach(), c.detach(), m.detach(), z.detach()", "k = next(numbers)"],
+    ["m, z = m.detach(), z.detach()", "a, b, c = data(), m, m.T", "n += 1"],
     [],
 ]
 # What a warm step has never met, as lines before a call and lines after it.
@@ -132,6 +142,7 @@ SURPRISES = [
 ]
 START = [
     "a, b, c, m, w, v = data(), data(), data(), data(), data().requires_grad_(), data().requires_grad_()",
+    "z = X.complex(data(), data())",
     "optimiser = X.optim.SGD([w, v], lr=0.125, momentum=0.5)",
     "k, n, p, q, kept, seen = 0.5, 0, True, False, [], []",
 ]
@@ -207,7 +218,7 @@ class World:
         return refused
 
     def tensors(self):
-        found = {name: self.names[name] for name in "abcmwv"}
+        found = {name: self.names[name] for name in "abcmwvz"}
         found |= {f"{name}.grad": found[name].grad for name in "wv"}
         found |= {f"kept[{at}]": x for at, x in enumerate(self.names["kept"])}
         return {name: x for name, x in found.items() if x is not None}
