@@ -70,15 +70,19 @@ class _Launches:
         self._grid = self._op.grid(inputs)
         self._results = {name: self._described(name, *each) for name, each in self._op.outputs(inputs).items()}
         parameters = self._op.parameters(inputs, self._results)
-        is_double = any(x.dtype == np.float64 and not x.weak_type for x in (*arrays, *self._results.values()))
+        is_double = any(
+            x.dtype in (np.float64, np.complex128) and not x.weak_type for x in (*arrays, *self._results.values())
+        )
         self._arrays, self._are_numbers = [], []
         for x, (name, annotation) in zip(arrays, map(parameters.__getitem__, call.positions), strict=True):
             if annotation is Const:
                 raise TypeError(f"{name} is a kp.Const of {self._op.name}; pass a Python value, static under jax.jit")
             # JAX traces a Python number as a 0-d array whose type is weak.
             is_number = not x.ndim and not isinstance(annotation, ArrayAnnotation) and bool(annotation or x.weak_type)
-            if is_number and x.weak_type and isinstance(annotation, DType) and annotation.is_float:
+            if is_number and x.weak_type and isinstance(annotation, DType) and annotation.is_inexact:
                 x = x.astype(annotation.dtype)
+            elif is_number and x.weak_type and (jnp.iscomplexobj(x) or annotation is complex):
+                x = x.astype(np.complex128 if is_double else np.complex64)
             elif is_number and x.weak_type and (_is_float(x) or annotation is float):
                 x = x.astype(np.float64 if is_double else np.float32)
             self._arrays.append(x)
@@ -105,9 +109,10 @@ class _Launches:
 
         op, grid, positions = self._op, self._grid, [self._call.positions[at] for at in wanted]
         chosen = [self._arrays[at] for at in wanted]
-        sums = [jax.ShapeDtypeStruct(x.shape, np.float64 if x.dtype == np.float64 else np.float32) for x in chosen]
-        given = {name: seed for name, seed in zip(self._results, seeds, strict=True) if seed is not None}
-        return self._callback(launch, sums, dict(zip(self._results, results, strict=True)), given)
+        sums = [jax.ShapeDtypeStruct(x.shape, x.dtype if x.dtype.itemsize > 4 else np.float32) for x in chosen]
+        # JAX's complex gradients are the conjugates of ours.
+        given = {name: jnp.conj(seed) for name, seed in zip(self._results, seeds, strict=True) if seed is not None}
+        return [*map(jnp.conj, self._callback(launch, sums, dict(zip(self._results, results, strict=True)), given))]
 
     def _callback(self, launch: Callable[..., None], made: list[jax.ShapeDtypeStruct], *extras: Any) -> list[jax.Array]:
         """XLA keeps the callback, so it must hold no tracer, and so not `self`."""
@@ -158,7 +163,7 @@ def _refuse_second_derivative(name: str, *_: Any) -> Any:
 
 
 def _is_float(x: Any) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -188,7 +193,12 @@ def _differentiate(call: _Call, saved: Any, grads: Sequence[Any]) -> tuple[Any, 
         full = [jnp.zeros_like(result) if seed is None else seed for seed, result in zip(seeds, results, strict=True)]
         given = call.op.run_backward(full, results, call.inputs(arrays))
         found = {at: given[call.positions[at]] for at in wanted}
-    return tuple(None if found.get(at) is None else jnp.asarray(found[at], x.dtype) for at, x in enumerate(arrays))
+    return tuple(None if found.get(at) is None else _like(found[at], x) for at, x in enumerate(arrays))
+
+
+def _like(gradient: Any, x: jax.Array) -> jax.Array:
+    """A real number may have been passed for a complex parameter."""
+    return jnp.asarray(gradient if jnp.iscomplexobj(x) else jnp.real(gradient), x.dtype)
 
 
 _apply.defvjp(_apply_and_save, _differentiate, symbolic_zeros=True)

@@ -134,7 +134,7 @@ class Operators:
         inputs = unpack(tensors, *others)
         names, positions = list(self._op.outputs(inputs)), tensor_positions(inputs)
         chosen = {positions[at]: tensors[at] for at in wanted}
-        seeds = {name: grad for name, grad in zip(names, grads, strict=True) if grad.is_floating_point()}
+        seeds = {name: grad for name, grad in zip(names, grads, strict=True) if is_inexact(grad)}
         outputs = dict(zip(names, results, strict=True))
         while True:
             narrow = {at for at, x in chosen.items() if x.itemsize == 2 and x.numel() >= _LARGE} - self._summed_in_f32
@@ -201,6 +201,10 @@ class _Final(torch.autograd.Function):  # type: ignore[misc]
 
 def _refuse_second_derivative(name: str) -> None:
     raise RuntimeError(f"the op {name} has no second derivative; write its backward with torch's ops or torch_op's")
+
+
+def is_inexact(x: Tensor) -> bool:
+    return bool(x.is_floating_point() or x.is_complex())
 
 
 def tensor_positions(inputs: Sequence[Any]) -> list[int]:

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from kernelpy.interop.flat import assembled, flattened
 from kernelpy.interop.op import KernelOp, Outputs
 from kernelpy.interop.torch_calls import INPUTS, can_skip_dispatcher, pack, unpack
-from kernelpy.interop.torch_operators import Operators, Saved, detached, tensor_positions
+from kernelpy.interop.torch_operators import Operators, Saved, detached, is_inexact, tensor_positions
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.tuning.autotune import TunedKernel
 
@@ -147,7 +147,7 @@ class _OnCopies(Operators):
     ) -> list[Tensor]:
         inputs = unpack(tensors, *others)
         places, positions = _updated_places(self._op, assembled(inputs)), tensor_positions(inputs)
-        seeds = {at: grad for at, grad in zip(places, grads, strict=True) if tensors[at].is_floating_point()}
+        seeds = {at: grad for at, grad in zip(places, grads, strict=True) if is_inexact(tensors[at])}
         sums = {}
         for at in dict.fromkeys([*seeds, *wanted]):
             x = tensors[at]

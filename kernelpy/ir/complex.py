@@ -28,6 +28,11 @@ class ComplexBuffer(Buffer):
     parts: Buffer = field(kw_only=True)
 
 
+def parts_of(source: Buffer | Param) -> tuple[Buffer | Param, ...]:
+    """What a program reads in place of an argument."""
+    return source.parts if isinstance(source, ComplexParam) else (source,)
+
+
 def as_written(buffer: Buffer) -> Buffer:
     """The array as the kernel's Python sees it."""
     if not buffer.is_complex:

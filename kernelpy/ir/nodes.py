@@ -60,6 +60,7 @@ class Param(Value):
     slot: int
     is_size: bool = False
     is_python: bool = False  # a Python int or float, which the kernel sees as a `PythonType`
+    part: int = 0  # 1 for the imaginary part of a complex argument
 
 
 class Id(enum.Enum):

@@ -84,6 +84,7 @@ def declare(name: str, signature: Signature, names: Sequence[str]) -> tuple[Prog
         if not type.is_complex:
             return Param(fixed(type), next(slots), is_python=isinstance(type, PythonType), name=name)
         real, imag = scalar(f"{name}_re", type.real), scalar(f"{name}_im", type.real)
+        imag.part = 1
         return ComplexParam(fixed(type), real.slot, name=name, parts=(real, imag))
 
     grid = sizes("grid", signature.grid_rank)

@@ -13,17 +13,12 @@ from kernelpy.backends.device import Device
 from kernelpy.ir.numerics import Array as NumpyArray
 from kernelpy.ir.types import as_dtype
 from kernelpy.runtime.arrays.array import Array, asarray, viewing
-from kernelpy.runtime.arrays.complex_views import view_as_real
+from kernelpy.runtime.arrays.complex_views import floats_of
 from kernelpy.runtime.arrays.views import View
 
 _MARGIN = 64  # bytes on each side, which show a write past the ends; also the alignment that is kept
 _MARGIN_BYTE = 0x5A
 _MAX_MIRRORED_BYTES = 64 << 20  # with its margins and gaps, a larger array might not fit where it alone would
-
-
-def as_floats(value: Any) -> Any:
-    """A complex array as a program sees it, with one more axis for its parts. Anything else stands for itself."""
-    return view_as_real(value) if isinstance(value, np.ndarray) and value.dtype.kind == "c" else value
 
 
 class Copies:
@@ -46,7 +41,7 @@ class Copies:
 
     @property
     def floats(self) -> dict[str, Any]:
-        return {name: as_floats(value) for name, value in self.values.items()}
+        return {name: floats_of(value) for name, value in self.values.items()}
 
     def upload(self, device: Device) -> dict[str, Any]:
         """The arguments for a launch. From NumPy arrays a GPU would get contiguous copies, with other strides."""

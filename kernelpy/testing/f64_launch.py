@@ -17,6 +17,7 @@ from kernelpy.ir.numerics import Array
 from kernelpy.ir.rewriter import Rewriter
 from kernelpy.ir.types import DType, f64
 from kernelpy.runtime import devices
+from kernelpy.runtime.arrays.complex_views import floats_of
 from kernelpy.runtime.signature import declare
 from kernelpy.testing.launch_case import LaunchCase, LoopLimitedChecker
 from kernelpy.testing.stages import has_counted_lengths, stages_of
@@ -36,9 +37,11 @@ class F64Launch:
     def _take_arguments(self, case: LaunchCase) -> None:
         declared = declare("", case.specialisation.signature, list(case.given.values))[1]
         self.slots = {name: each.slot for name, each in declared.items() if isinstance(each, Buffer | Param)}
-        self.dtypes: dict[str, DType] = {name: declared[name].dtype for name in self.slots}
+        self.dtypes: dict[str, DType] = {name: declared[name].dtype.real for name in self.slots}
+        given = {name: np.asarray(case.given.values[name]) for name in self.slots}
+        self.complex = {name for name, x in given.items() if x.dtype.kind == "c"}  # their values have an axis of parts
         self.values = {
-            slot: np.array(case.given.values[name], _wide(self.dtypes[name]).dtype) for name, slot in self.slots.items()
+            slot: np.array(floats_of(given[name]), _wide(self.dtypes[name]).dtype) for name, slot in self.slots.items()
         }
 
     def run(self, changes: Mapping[int, Array]) -> dict[int, Array]:
@@ -83,8 +86,9 @@ class _OnValues(LoopLimitedChecker):
         return self.by_slot[buffer.slot]
 
     def free_value(self, value: Value) -> Any:
-        is_widened = isinstance(value, Param) and value.dtype is f64
-        return self.by_slot[value.slot] if is_widened and isinstance(value, Param) else super().free_value(value)
+        if not isinstance(value, Param) or value.dtype is not f64:
+            return super().free_value(value)
+        return self.by_slot[value.slot - value.part].flat[value.part]
 
 
 def _wide(dtype: DType) -> DType:

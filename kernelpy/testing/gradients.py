@@ -14,6 +14,7 @@ import numpy as np
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.types import f32
 from kernelpy.passes.vjp.in_place.arrays import updated_arrays
+from kernelpy.runtime.arrays.complex_views import view_as_complex
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.vjp.backward import Backward, vjp
 from kernelpy.testing.coverage import Coverage
@@ -55,10 +56,12 @@ class Gradients:
         self._inputs = {slots[name]: name for name in reversed(floats) if slots[name] not in only_written}
         if not (self._outputs and self._inputs):
             raise ValueError(f"kernel {forward.program.name} has no gradient to check: it must read and write floats")
+        complex_names = [name for name in (self._inputs | self._outputs).values() if name in self._forward.complex]
         by_slot = {
             slot: self._weights(slot).astype(f32.dtype if dtypes[name].is_narrow_float else dtypes[name].dtype)
             for slot, name in (self._inputs | self._outputs).items()
         }
+        by_slot |= {slots[name]: view_as_complex(by_slot[slots[name]]) for name in complex_names}
         self.grads = {name: by_slot[slots[name]] for name in floats if written[name] or slots[name] in self._inputs}
         # The other names of an array that is updated in place have gradients of their own, which add to its.
         others = [name for name in self.grads if slots[name] in updated and not written[name]]

@@ -11,10 +11,10 @@ from kernelpy.backends.device import Device
 from kernelpy.ir.numerics import Array as NumpyArray
 from kernelpy.ir.types import as_dtype
 from kernelpy.runtime.arrays.array import asarray, viewing
+from kernelpy.runtime.arrays.complex_views import floats_of
 from kernelpy.runtime.arrays.views import View
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.testing.bounds.accuracy import IEEE, WEBGPU, Accuracy, promised_by
-from kernelpy.testing.copies import as_floats
 from kernelpy.testing.findings import Finding
 from kernelpy.testing.launch_case import Launch, LaunchCase, on_host
 
@@ -56,7 +56,7 @@ class RawLaunchCase(LaunchCase):
                 raise Finding(
                     f"{device} changed memory in or beside {name} that is no element of an output", (device.name,)
                 )
-        return {name: as_floats(guarded[name].array.numpy()) for name in self.outputs}
+        return {name: floats_of(guarded[name].array.numpy()) for name in self.outputs}
 
 
 class _Guarded:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kernelpy.runtime.arrays.complex_views import floats_of
 from kernelpy.runtime.vjp.staged import StagedSpecialisation
 from kernelpy.testing.launch_case import Launch, LaunchCase
 
@@ -38,4 +39,4 @@ def checked_in_turn(case: LaunchCase, max_iterations: float) -> Iterator[LaunchC
         stage.run_checker(max_iterations)
         yield stage
         for name in stage.outputs:
-            np.copyto(launch.arguments[name], stage.results[name])
+            np.copyto(floats_of(launch.arguments[name]), stage.results[name])

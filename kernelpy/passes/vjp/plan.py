@@ -11,7 +11,7 @@ from kernelpy.analysis import symbolic
 from kernelpy.analysis.effects import buffers
 from kernelpy.analysis.integer_bounds import argument_term
 from kernelpy.analysis.symbolic import Term
-from kernelpy.ir.nodes import Buffer, Param, Program, Space, Value, const
+from kernelpy.ir.nodes import Buffer, Param, Program, Space, Value, const, constants
 from kernelpy.ir.types import DType
 
 
@@ -44,8 +44,7 @@ class Plan:
         self.temporaries = {array: shape for array, shape in self.temporaries.items() if array in used}
 
     def length(self, size: Value) -> Term:
-        assert isinstance(size, Param)
-        return argument_term(self.forward, size)
+        return argument_term(self.forward, size) if isinstance(size, Param) else constants([size])[0]
 
     def threads(self) -> Term:
         """Of the forward kernel."""

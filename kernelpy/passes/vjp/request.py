@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from kernelpy.ir.nodes import Buffer, Param
+from kernelpy.ir.nodes import Buffer, Param, Value, const
 
 
 class Request(NamedTuple):
@@ -16,6 +16,10 @@ class Request(NamedTuple):
     claims: Mapping[Buffer, Buffer]  # for some outputs, zeros of u32 in which to mark each element's last store
     partial_sums: Mapping[Buffer, Buffer]  # for the gradients of some inputs, zeros that take their additions
     updated: Collection[Buffer] = ()  # in place. The gradient of each, if it has one, becomes that of its old values.
+
+    def index_of(self, scalar: Param) -> tuple[Value, ...]:
+        """Where in its gradient an argument's sum goes. The parts of a complex one share a gradient."""
+        return tuple(const(length.dtype, scalar.part) for length in self.inputs[scalar].shape)
 
 
 class NeedsClaims(Exception):

@@ -45,7 +45,7 @@ class ThreadReverse(Reverse):
         return super().has_derivative(instr) or (instr.op is ops.BARRIER and self.memory.needs_barriers)
 
     def add_to_argument(self, scalar: Param, amount: Value) -> None:
-        self.memory.add(scalar, (), amount)
+        self.memory.add(scalar, self.request.index_of(scalar), amount)
 
     def instr(self, instr: Instr, args: list[Value]) -> None:
         b, op, target = self.b, instr.op, instr.target

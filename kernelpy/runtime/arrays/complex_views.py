@@ -30,6 +30,12 @@ def view_as_complex(x: Any, /) -> Any:
     return x.view(dtype.complex.dtype.newbyteorder(x.dtype.byteorder))[..., 0]
 
 
+def floats_of(given: Any) -> Any:
+    """The array behind an argument, as a program sees it: a complex one has one more axis, for its parts."""
+    array = unwrapped(given)
+    return view_as_real(array) if isinstance(array, Array | np.ndarray) and array.dtype.kind == "c" else array
+
+
 def _array(given: Any, user: str) -> Any:
     if not isinstance(array := unwrapped(given), Array | np.ndarray):
         raise TypeError(f"kp.{user} takes an array, not {type(given).__name__}")

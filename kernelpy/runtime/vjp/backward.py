@@ -22,6 +22,7 @@ from kernelpy.ir.types import DType, u32
 from kernelpy.passes.vjp.request import NeedsClaims
 from kernelpy.runtime import devices, dynamo
 from kernelpy.runtime.arrays.array import Array, unwrapped, zeros
+from kernelpy.runtime.arrays.complex_views import floats_of
 from kernelpy.runtime.kernel import Kernel, Lengths
 from kernelpy.runtime.signature import Signature
 from kernelpy.runtime.specialisation import Specialisation
@@ -193,7 +194,7 @@ class _BackwardKernel(ExtendedKernel):
 
     def temporaries(self, grads: Mapping[str, Any], threads: int, in_f64: bool) -> list[tuple[Any, DType]]:
         """The shape and the dtype of each array of zeros that follows the gradients."""
-        claims = [(getattr(unwrapped(grads[name]), "shape", ()), u32) for name in self.extras.claimed]
+        claims = [(getattr(floats_of(grads[name]), "shape", ()), u32) for name in self.extras.claimed]
         return claims + [partial_sums_type(grads[name], threads, in_f64) for name in self.extras.summed]
 
     def launch_with_temporaries(

@@ -15,6 +15,7 @@ from kernelpy.ir.types import DType, as_dtype, f32, f64
 from kernelpy.lang.intrinsics.threads import atomic_add, global_id, grid_size, group_sum, local_id
 from kernelpy.passes.vjp.sums import WORDS
 from kernelpy.runtime.arrays.array import Array, unwrapped
+from kernelpy.runtime.arrays.complex_views import floats_of
 from kernelpy.runtime.kernel import kernel
 
 _SMALL = 256  # elements, at which threads would queue
@@ -34,7 +35,7 @@ def thread_count(grid: Any) -> int:
 def gains_from_partial_sums(gradient: Any) -> bool:
     """An f64 has digits to spare, so it gains only speed, and only if it is small."""
     try:
-        array = unwrapped(gradient)
+        array = floats_of(gradient)
         if not isinstance(array, Array | np.ndarray) or not array.size:
             return False
         dtype = as_dtype(array.dtype)
@@ -45,7 +46,7 @@ def gains_from_partial_sums(gradient: Any) -> bool:
 
 def partial_sums_type(gradient: Any, threads: int, in_f64: bool) -> tuple[tuple[int, ...], DType]:
     """The shape and the dtype of the temporary."""
-    array = unwrapped(gradient)
+    array = floats_of(gradient)
     if in_f64:
         return array.shape, f64
     wanted, room = (threads - 1) // _THREADS_PER_COLUMN, max(_MAX_COLUMNS // array.size, 1)
@@ -53,8 +54,10 @@ def partial_sums_type(gradient: Any, threads: int, in_f64: bool) -> tuple[tuple[
 
 
 def add_partial_sums(sums: Array, gradient: Any) -> None:
-    rows = sums.reshape(unwrapped(gradient).size, -1)
+    rows = sums.reshape(floats_of(gradient).size, -1)
     elements, words = rows.shape
+    if as_dtype(unwrapped(gradient).dtype).is_complex:
+        gradient = floats_of(gradient)
     if words <= _WORDS_PER_THREAD:
         _add_words[elements](rows, gradient)
     else:

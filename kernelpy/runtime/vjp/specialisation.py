@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from kernelpy.analysis.effects import buffers
 from kernelpy.backends.device import Device, Executable
 from kernelpy.errors import CompileError
+from kernelpy.ir.complex import as_written, parts_of
 from kernelpy.ir.nodes import Buffer, Param, Program, Space
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import instructions
@@ -104,7 +105,7 @@ class BackwardSpecialisation(Specialisation):
         if not written.isdisjoint(of_sums):
             raise NewLimits(dict.fromkeys(written.intersection(of_sums), math.inf))
         request = Request(
-            {own[name]: gradient for name, gradient in inputs.items()},
+            {part: gradient for name, gradient in inputs.items() for part in parts_of(own[name])},
             {own[name]: gradient for name, gradient in gradients.items() if name in written},
             {own[name]: claims for name, claims in zip(of_claims, values[len(of_gradients) :], strict=False)},
             {gradients[name]: sums for name, sums in zip(of_sums, values[first_saved - len(of_sums) :], strict=False)},
@@ -153,10 +154,10 @@ def _check_gradient(kernel: str, name: str, gradient: object, arguments: Mapping
     subject = f"grads[{name!r}]"
     if name not in arguments:
         raise ValueError(f"{subject} is for no parameter of {kernel}, which has {', '.join(arguments)}")
-    value = arguments[name]
-    if not isinstance(value, Buffer | Param) or not value.dtype.is_float:
+    value, gradient = (as_written(x) if isinstance(x, Buffer) else x for x in (arguments[name], gradient))
+    if not isinstance(value, Buffer | Param) or not value.dtype.is_inexact:
         kind = value.dtype if isinstance(value, Buffer | Param) else "a kp.Const"
-        raise TypeError(f"{subject} is for {name}, which is {kind}; only floats have gradients")
+        raise TypeError(f"{subject} is for {name}, which is {kind}; only floats and complex numbers have gradients")
     if not isinstance(gradient, Buffer):
         raise TypeError(f"{subject} must be an array")
     allowed = (

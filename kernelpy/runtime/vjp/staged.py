@@ -114,7 +114,7 @@ class StagedSpecialisation(Specialisation):
         plan, block = self._plan, self._numbers.pack(*numbers)
         integers = dict(enumerate(memoryview(block).cast("q")))
         for each in self.declared:  # a narrow one fills only a part of its slot
-            if isinstance(each, Param) and not each.dtype.is_float:
+            if isinstance(each, Param) and not each.dtype.is_inexact:
                 integers[each.slot] = int(argument_in(block, each).scalar)
         derived = {size.slot: size.dtype(evaluate(length, integers)) for size, length in plan.arguments.items()}
         return _Sizes(

@@ -50,7 +50,7 @@ class TileReverse(Reverse):
             super().add(node, amount, may_compensate=may_compensate and not is_product)
 
     def add_to_argument(self, scalar: Param, amount: Value) -> None:
-        self.b.emit(ops.ATOMIC_ADD, amount, target=self.request.inputs[scalar])
+        self.b.emit(ops.ATOMIC_ADD, *self.request.index_of(scalar), amount, target=self.request.inputs[scalar])
 
     def loop(self, loop: ReverseLoop, before: State) -> None:
         """A sum's gradient is the same in every iteration. So a loop of sums runs forwards, with no checkpoints."""
