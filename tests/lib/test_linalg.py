@@ -161,6 +161,17 @@ def test_qr(trial, extra, mode):
     trial.assert_small(r[-5] - expected, 4 * expected)
 
 
+def test_a_very_tall_matrix_is_factored_in_pieces(trial):
+    if trial.n < 100:
+        pytest.skip("it takes the kernels of the large sizes")
+    a = trial.rounded([trial.normal(5003, 3) @ trial.normal(3, 40), trial.normal(5003, 40)])
+    (q, r), (u, s, vh) = trial(linalg.qr, a), trial(linalg.svd, a, full_matrices=False)
+    for left, right in (q, r), (u, s[..., None] * vh):
+        trial.assert_orthonormal(left)
+        trial.assert_small(left @ right - a, norms(a))
+    assert not np.tril(r, -1).any()
+
+
 def test_eigh(trial):
     n, q = trial.n, np.linalg.qr(trial.normal(trial.n, trial.n))[0]
     beside = np.eye(n, k=1) + np.eye(n, k=-1)

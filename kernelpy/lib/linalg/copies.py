@@ -12,7 +12,9 @@ from kernelpy.lib.elementwise.copying import contiguous_copy
 from kernelpy.lib.linalg.groups import SUBGROUP, Group, group_for, grouped
 from kernelpy.lib.linalg.scalars import magnitude, scale_of
 from kernelpy.lib.operands import Operand, Place, dtype_of, is_contiguous
-from kernelpy.lib.schedules import unsigned
+from kernelpy.lib.schedules import WORKGROUP_THREADS, ceil_div, unsigned
+
+_PART = 1 << 15  # the elements that one workgroup scales
 
 elementwise = kp.kernel(workgroup=(1, 8, SUBGROUP), checked=False)  # a transposed read then uses whole cache lines
 
@@ -87,22 +89,37 @@ def _mirror(x: Any, out: Any) -> None:
 
 def normalise(place: Place, a: kp.Array) -> kp.Array:
     """Divides each matrix by a power of two near its largest element, and gives those. They must be finite."""
-    batch, size = len(a), a.shape[1] * a.shape[2]
-    scales = kp.empty(batch, a.dtype.real, place.device)
-    _normalise(group_for(place, max(a.shape[1:])), batch, a.reshape(batch, size), scales)
+    (batch, rows, columns), dtype = a.shape, a.dtype.real
+    flat, parts = a.reshape(batch, rows * columns), max(1, ceil_div(rows * columns, _PART))
+    maxima, scales = kp.empty((batch, parts), dtype, place.device), kp.empty(batch, dtype, place.device)
+    group = group_for(place, max(rows, columns), WORKGROUP_THREADS)
+    _find_maxima(group, (batch, parts), flat, maxima)
+    _scale(group, (batch, parts), flat, maxima, scales)
     _require_finite[batch](scales)
     return scales
 
 
+def _part(a: Any) -> Any:
+    start = kp.group_id(1) * _PART
+    return a[kp.global_id(0), start : start + _PART]
+
+
 @grouped
-def _normalise(group: Group, a: Any, scales: Any) -> None:
+def _find_maxima(group: Group, a: Any, maxima: Any) -> None:
+    x = _part(a)
+    largest = group.max(0, len(x), lambda i: magnitude(x[i]), maxima.dtype)
+    if group.thread() == 0:
+        maxima[kp.global_id(0), kp.group_id(1)] = largest
+
+
+@grouped
+def _scale(group: Group, a: Any, maxima: Any, scales: Any) -> None:
     """A GPU reports an error late, and runs on. So a matrix that is not finite becomes zeros, with a scale of NaN."""
-    b = kp.global_id(0)
-    x = a[b]
-    largest = group.max(0, len(x), lambda i: magnitude(x[i]), scales.dtype)
+    b, x = kp.global_id(0), _part(a)
+    largest = group.max(0, maxima.shape[1], lambda i: maxima[b, i], scales.dtype)
     is_finite, scale = kp.isfinite(largest), scale_of(largest)
     group.fill(x, 0, len(x), lambda i: x[i] * (1 / scale) if is_finite else x.dtype(0))
-    if group.thread() == 0:
+    if kp.global_id(1) == 0:
         scales[b] = scale if is_finite else math.nan
 
 

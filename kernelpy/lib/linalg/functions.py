@@ -9,8 +9,8 @@ import numpy as np
 
 import kernelpy as kp
 from kernelpy.lib.elementwise.broadcasting import broadcast_strides
-from kernelpy.lib.linalg import cholesky_factor, householder, lu, spectral, triangular
-from kernelpy.lib.linalg.copies import copy, identity, stacked, swapped
+from kernelpy.lib.linalg import cholesky_factor, lu, spectral, tall, triangular
+from kernelpy.lib.linalg.copies import copy, stacked, swapped
 from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, dtype_of
 from kernelpy.lib.products.matrices import batch_of
 
@@ -99,13 +99,10 @@ def qr(a: Any, *, mode: str = "reduced", device: DeviceOption = None) -> tuple[A
     if mode not in ("reduced", "complete"):
         raise ValueError(f'the mode of qr is "reduced" or "complete", not {mode!r}')
     place, a = _placed("qr", device, a)
-    (m, n), factors = a.shape[-2:], copy(place, a, transposes=True)
-    k, reflectors = m if mode == "complete" else min(m, n), householder.factor(place, factors)
-    q, r = (
-        identity(place, len(factors), (k, m), factors.dtype),
-        copy(place, factors, (k, n), transposes=True, upper=True),
-    )
-    reflectors.apply(q, is_identity=True)
+    (m, n), is_reduced = a.shape[-2:], mode == "reduced"
+    k, factors = min(m, n) if is_reduced else m, tall.QR(place, copy(place, a, transposes=True), may_cut=is_reduced)
+    q = factors.multiply(kp.empty((len(factors.r), 0, 0), dtype_of(a), place.device), k, is_identity=True)
+    r = copy(place, factors.r, (k, n), transposes=True, upper=True)
     return _result(place, a, q, transposes=True), _result(place, a, r)
 
 
@@ -134,8 +131,8 @@ def svd(a: Any, *, full_matrices: bool = True, device: DeviceOption = None) -> t
 def svdvals(a: Any, *, device: DeviceOption = None) -> Any:
     """The singular values, descending."""
     place, a = _placed("svdvals", device, a)
-    tall = swapped(a) if a.shape[-2] < a.shape[-1] else a
-    return _result(place, a, *spectral.svd(place, tall, has_vectors=False, is_full=False))
+    upright = swapped(a) if a.shape[-2] < a.shape[-1] else a
+    return _result(place, a, *spectral.svd(place, upright, has_vectors=False, is_full=False))
 
 
 def _placed(name: str, device: DeviceOption, a: Any, *, is_square: bool = False) -> tuple[Place, Operand]:

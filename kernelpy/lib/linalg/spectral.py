@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib.linalg import bisection, divide_and_conquer, householder, reduction
+from kernelpy.lib.linalg import bisection, divide_and_conquer, householder, reduction, tall
 from kernelpy.lib.linalg.copies import copy, elementwise, hermitian, identity, is_inside, normalise, position
 from kernelpy.lib.operands import Operand, Place
 
@@ -34,20 +34,18 @@ def svd(place: Place, x: Operand, *, has_vectors: bool, is_full: bool) -> tuple[
     """Of a matrix that is not wide: the singular values, and perhaps U transposed, and Vh."""
     a = copy(place, x, transposes=True)
     (batch, n, m), scales = a.shape, normalise(place, a)
-    q = householder.factor(place, a) if m > n else None
+    qr = tall.QR(place, a, may_cut=not is_full) if m > n else None
     sides = kp.empty((batch, 2, n, n), a.dtype, place.device)
-    _make_sides[batch, n, n](a, sides, m > n)
+    _make_sides[batch, n, n](qr.r if qr else a, sides, m > n)
     t, reflectors = reduction.reduce(place, sides)
     values = bisection.eigenvalues(place, t, scales, are_singular=True)
     if not has_vectors:
         return (values,)
     vectors = _singular_vectors(place, t, sides.reshape(2 * batch, n, n))
     reflectors.apply(vectors)
-    u, vh = (kp.empty((batch, *shape), a.dtype, place.device) for shape in ((m if is_full else n, m), (n, n)))
+    u, vh = (kp.empty((batch, n, n), a.dtype, place.device) for _ in range(2))
     _separate[u.shape](vectors, u, vh)
-    if q is not None:
-        q.apply(u)
-    return values, u, vh
+    return values, qr.multiply(u, m if is_full else n) if qr else u, vh
 
 
 @elementwise
@@ -90,9 +88,6 @@ def _restore_signs(r: Any, out: Any) -> None:
 
 @elementwise
 def _separate(vectors: Any, u: Any, vh: Any) -> None:
-    """U is extended with the identity."""
     b, i, j = position()
     if is_inside(vh, i, j):
         u[b, i, j], vh[b, i, j] = vectors[2 * b, i, j], kp.conj(vectors[2 * b + 1, i, j])
-    elif is_inside(u, i, j):
-        u[b, i, j] = u.dtype(i == j)
