@@ -28,7 +28,7 @@ def _describe_access(access: Instr, offset: Lanes, memory: Memory) -> str:
     pattern = memory.pattern(access.buffer, offset, is_store=is_store)
     kind, scattered = ("store", "scatter") if is_store else ("load", "gather")
     if pattern is Pattern.SCATTERED:
-        fields = elements_moved(access)
+        fields = elements_moved(access, is_flat=True)
         return f"{kind} of {fields} elements for each lane" if fields > 1 else scattered
     how = {
         Pattern.UNIFORM: f"scalar {kind}",
