@@ -8,7 +8,7 @@ from kernelpy import random, signals, tile
 from kernelpy.backends.arena import GraphPool
 from kernelpy.backends.capabilities import Capabilities
 from kernelpy.backends.device import Device
-from kernelpy.backends.hooks import CaptureError, export_target
+from kernelpy.backends.hooks import CaptureError, export_target, uncaptured
 from kernelpy.bundles.export import Entry, export
 from kernelpy.errors import CompileError, DeviceError, PerformanceWarning, RaceError
 from kernelpy.ir.types import (
@@ -201,8 +201,8 @@ __all__ = [
     "profile", "qr", "radians", "random", "raw_kernel", "real", "rint", "round", "rsqrt", "shared", "sign", "signbit",
     "sin", "sinh", "solve", "sqrt", "subgroup_ballot", "subgroup_lane", "subgroup_max", "subgroup_min", "subgroup_scan",
     "subgroup_shuffle", "subgroup_size", "subgroup_sum", "svd", "tan", "tanh", "tile", "to_wgpu", "trace", "trunc",
-    "u8", "u16", "u32", "u64", "unroll", "vec", "vec2", "vec3", "vec4", "view_as_complex", "view_as_real", "vjp",
-    "where", "zeros",
+    "u8", "u16", "u32", "u64", "uncaptured", "unroll", "vec", "vec2", "vec3", "vec4", "view_as_complex", "view_as_real",
+    "vjp", "where", "zeros",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

@@ -81,6 +81,11 @@ def call_with_hook(new: LaunchHook | None, function: Callable[..., Any], *args: 
         active.remove(new)
 
 
+def uncaptured(function: Callable[..., Any], /, *args: Any) -> Any:
+    """Calls it now and once, outside any capture or profile: for making arrays that are kept, such as tables."""
+    return call_with_hook(None, function, *args) if active else function(*args)
+
+
 def _making_way() -> LaunchHook | None:
     if current := _this_thread.hook:
         current.give_way()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernelpy.backends import backlog
 from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import active as open_hooks
-from kernelpy.backends.hooks import call_with_hook
 from kernelpy.errors import CompileError
 from kernelpy.interrupts import uninterrupted
 from kernelpy.runtime.arrays.array import Array, unwrapped
@@ -28,13 +27,7 @@ __all__ = [
     "open_hooks",
     "uninterrupted",
     "unwrapped",
-    "without_hooks",
 ]
-
-
-def without_hooks(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls it outside any capture or profile."""
-    return call_with_hook(None, function, *args) if open_hooks else function(*args)
 
 
 def no_gradient(kernel: str, reason: str) -> RuntimeError:

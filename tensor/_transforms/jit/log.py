@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import kernelpy as kp
-from kernelpy.interop.launches import backlog, open_hooks, uninterrupted, without_hooks
+from kernelpy.interop.launches import backlog, open_hooks, uninterrupted
 from tensor._core import fusion
 from tensor._core.dtypes import COMPLEXES, SIGNED, UNSIGNED
 from tensor._core.modes import Setting, modes
@@ -263,11 +263,11 @@ class Log:
                     entry.can_wait = False
                     raise RuntimeError(_CHANGED_GLOBAL)
             with Setting("log", None), turns.random_lock if last.draws else turns.lock:
-                if replays and without_hooks(self._tree.replay, last, inputs, scalars, alive, self.leaves, is_last):
+                if replays and kp.uncaptured(self._tree.replay, last, inputs, scalars, alive, self.leaves, is_last):
                     self.replayed_ops += last.depth
                 else:
                     with Setting("effects", None):
-                        without_hooks(entries.run, last, dict(inputs), scalars, (), made)
+                        kp.uncaptured(entries.run, last, dict(inputs), scalars, (), made)
         except BaseException:
             for promise in alive.values():
                 promise._log = None
