@@ -24,7 +24,7 @@ from kernelpy import u8 as uint8
 from kernelpy import u16 as uint16
 from kernelpy import u32 as uint32
 from kernelpy import u64 as uint64
-from tensor import _methods, _ops, linalg, nn, optim, random
+from tensor import _methods, _ops, fft, linalg, nn, optim, random
 from tensor._core.modes import default_device, enable_grad, fusion, is_grad_enabled, no_grad
 from tensor._core.tensor import Tensor
 from tensor._ops import *  # noqa: F403
@@ -48,8 +48,8 @@ with _suppress(ImportError):  # einops is optional, and takes only milliseconds 
 
 __all__ = [
     "Tensor", "__array_api_version__", "autocast", "bfloat16", "bool", "checkpoint", "complex64", "complex128",
-    "custom_op", "default_device", "e", "enable_grad", "export", "float8_e4m3fn", "float8_e5m2", "float16", "float32",
-    "float64", "fusion", "get_autocast_dtype", "grad", "gradcheck", "inf", "int8", "int16", "int32", "int64",
+    "custom_op", "default_device", "e", "enable_grad", "export", "fft", "float8_e4m3fn", "float8_e5m2", "float16",
+    "float32", "float64", "fusion", "get_autocast_dtype", "grad", "gradcheck", "inf", "int8", "int16", "int32", "int64",
     "is_grad_enabled", "jit", "linalg", "load", "manual_seed", "nan", "newaxis", "nn", "no_grad", "optim", "pi", "rand",
     "randint", "randn", "random", "randperm", "save", "uint8", "uint16", "uint32", "uint64", "value_and_grad",
 ]  # fmt: skip

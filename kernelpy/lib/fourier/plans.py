@@ -1,0 +1,153 @@
+"""Turns a transform along one axis into launches.
+
+A length whose prime factors are small takes a pass for each of its radices. Any other takes Bluestein's algorithm,
+which is a convolution with a *chirp*, by two transforms of a greater length that is fast:
+
+    y[k] = chirp[k] * sum(x[j] * chirp[j] * conj(chirp[k - j])),  where chirp[k] = exp(-1j * pi * k**2 / n)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+import kernelpy as kp
+from kernelpy.lib.fourier import any_length, factors, one_length, tables
+from kernelpy.lib.fourier.passes import Layout, Numbers, Schedule, Steps, Tables
+from kernelpy.lib.operands import Operand, Place, Shape, index_dtype
+
+GPU_COMPILES_FROM = 1 << 16  # elements; fewer take about as long as a launch, whatever the kernel
+_CPU_SPLITS_FROM = 256  # a row this long is split into columns, if there are too few rows to fill the vectors
+
+
+class Transform(NamedTuple):
+    """Of a flat array that stands for `(rows, length, inner)`, along the middle axis."""
+
+    rows: int
+    length: int
+    inner: int
+    n: int  # the length is padded or cut to this
+    dtype: kp.DType  # complex
+    is_inverse: bool = False
+    reads_half: bool = False  # of a Hermitian sequence, so the result is real
+    writes_half: bool = False
+    scale: float = 1
+
+    @property
+    def inputs(self) -> int:
+        return self.n // 2 + 1 if self.reads_half else self.n
+
+    @property
+    def outputs(self) -> int:
+        return self.n // 2 + 1 if self.writes_half else self.n
+
+
+class Launch(NamedTuple):
+    kernel: kp.Kernel
+    grid: tuple[int, ...]
+    arguments: tuple[Steps, Numbers, Tables]
+    size: int  # of its result
+    dtype: kp.DType
+
+
+def run(place: Place, x: Operand, launches: tuple[Launch, ...]) -> Operand:
+    for kernel, grid, arguments, size, dtype in launches:
+        source, x = x, place.empty((size,), dtype)
+        kernel[grid](source, x, *arguments, device=place.device)
+    return x
+
+
+def plan(transform: Transform, place: Place) -> tuple[Launch, ...]:
+    """The tables outlive a capture, so they are made outside it."""
+    return kp.uncaptured(_plan, transform, place.capabilities, place.device)  # type: ignore[no-any-return]
+
+
+def _plan(transform: Transform, capabilities: kp.Capabilities, device: kp.Device) -> tuple[Launch, ...]:
+    n, dtype = transform.n, transform.dtype
+    arrays = Tables(*(tables.placeholder(name, dtype, device) for name in Tables._fields))
+    if is_bluestein := not factors.is_smooth(n):
+        chirp, spectrum = _bluestein_tables(n, transform.inputs, transform.outputs, dtype, device)
+        arrays = arrays._replace(chirp=chirp, spectrum=spectrum)
+    length = len(arrays.spectrum) if is_bluestein else n
+    schedule, radices = _choose(transform, length, capabilities)
+    launches = []
+    for each in _passes(radices, is_bluestein):
+        layout, steps, numbers = _describe(transform, length, each)
+        kernel, grid, roots = schedule(layout, steps, each.radix, int(numbers.columns), device)
+        twiddles = tables.twiddles(each.radix, each.span, dtype, device) if steps.twiddles else arrays.twiddles
+        arguments = steps, numbers, arrays._replace(roots=roots, twiddles=twiddles)
+        size = transform.rows * int(numbers.target_length) * transform.inner
+        result = dtype.real if each.is_last and transform.reads_half else dtype
+        launches.append(Launch(kernel, grid, arguments, size, result))
+    return tuple(launches)
+
+
+def _choose(transform: Transform, length: int, capabilities: kp.Capabilities) -> tuple[Callable[..., Schedule], Shape]:
+    """The kind of kernel, and the radices of its passes."""
+    count, dtype = transform.rows * transform.inner, transform.dtype
+    if capabilities.hides_latency and count * length >= GPU_COMPILES_FROM:
+        is_one_row = transform.inner == 1 and length <= one_length.largest_row(capabilities, dtype)
+        largest = length if is_one_row else one_length.largest_radix(capabilities, dtype)
+        return partial(one_length.schedule, capabilities), factors.balanced(length, largest)
+    group = any_length.Workgroup.of(capabilities, dtype)
+    must_split = not capabilities.hides_latency and 2 * count < group.columns and length >= _CPU_SPLITS_FROM
+    return partial(any_length.schedule, group), factors.balanced(length, min(group.largest_radix, length - must_split))
+
+
+class _Pass(NamedTuple):
+    radix: int
+    span: int
+    is_first: bool
+    is_last: bool
+    convolves: bool
+
+
+def _passes(radices: Shape, is_bluestein: bool) -> list[_Pass]:
+    """The inverse transform of a convolution has the radices in reverse, so that one pass does the middle two."""
+    forward, inverse = (
+        [(r, math.prod(order[:at])) for at, r in enumerate(order)] for order in (radices, radices[::-1])
+    )
+    found, middle = (forward + inverse[1:], len(forward) - 1) if is_bluestein else (forward, None)
+    return [_Pass(*each, at == 0, at == len(found) - 1, at == middle) for at, each in enumerate(found)]
+
+
+def _describe(transform: Transform, length: int, each: _Pass) -> tuple[Layout, Steps, Numbers]:
+    rows, _, inner, n, dtype = transform[:5]
+    radix, span, is_first, is_last, convolves = each
+    source_length, inputs = (transform.length, min(transform.length, transform.inputs)) if is_first else (length,) * 2
+    target_length, is_bluestein = transform.outputs if is_last else length, not factors.is_smooth(n)
+    layout = Layout(dtype, inner > 1, inner == 1 and radix == length, inner == 1 and (span == 1 or convolves))
+    steps = Steps(
+        pads=inputs < length,
+        reads_half=is_first and transform.reads_half,
+        chirps_input=is_first and is_bluestein,
+        twiddles=span > 1,
+        convolves=convolves,
+        chirps_output=is_last and is_bluestein,
+        writes_half=is_last and transform.writes_half,
+        cuts=target_length < length,
+    )
+    index, real = index_dtype(rows * max(length, transform.length) * inner).unsigned.dtype.type, dtype.real.dtype.type
+    stride, sign = length // radix, -1 if transform.is_inverse else 1
+    integers = rows * stride * inner, inner, radix, stride, span, source_length, inputs, target_length, n
+    floats = sign if is_first else 1, *((sign, transform.scale) if is_last else (1, 1))
+    return layout, steps, Numbers(*map(index, integers), *map(real, floats))
+
+
+@lru_cache(tables.RECENT)
+def _bluestein_tables(
+    n: int, inputs: int, outputs: int, dtype: kp.DType, device: kp.Device
+) -> tuple[kp.Array, Operand]:
+    """The chirp, and the spectrum of its conjugate at each distance from an input to an output."""
+    length = factors.fast_length(inputs + outputs - 1 - (inputs == outputs))  # the two ends are then equal
+    chirp, taps = tables.chirp(n), np.zeros(length, complex)
+    taps[:outputs], taps[length - inputs + 1 :] = chirp[:outputs].conj(), chirp[inputs - 1 : 0 : -1].conj()
+    place = Place.among(None, [device])
+    exact = kp.c128 if device.supports(kp.c128) else dtype  # or the spectrum adds as much error as a transform does
+    *launches, last = plan(Transform(1, length, 1, length, exact, scale=1 / length), place)
+    spectrum = run(place, tables.upload(taps, exact, device), (*launches, last._replace(dtype=dtype)))
+    return tables.upload(chirp, dtype, device), spectrum
