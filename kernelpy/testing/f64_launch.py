@@ -15,7 +15,9 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Cell, Const, Instr, Param, Program, Value, const
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DType, f64
+from kernelpy.ir.updates import AtomicUpdate
 from kernelpy.runtime import devices
 from kernelpy.runtime.arrays.complex_views import floats_of
 from kernelpy.runtime.signature import declare
@@ -111,8 +113,13 @@ class _Widen(Rewriter):
             return args[0]
         if instr.op is ops.BITCAST:
             return b.cast(b.emit(instr.op, b.cast(args[0], instr.args[0].dtype), dtype=instr.dtype), _wide(instr.dtype))
+        if isinstance(op := instr.op, AtomicUpdate):
+            inner, inputs = _Widen(self.program), tuple(Value(_wide(each.dtype)) for each in op.inputs)
+            inner.values.update(zip(op.inputs, inputs, strict=True))
+            inner.block([*op.steps])
+            op = replace(op, inputs=inputs, steps=tuple(instructions(inner.b.block)), result=inner.value(op.result))
         if isinstance(target, Cell):
             target = self.cells.setdefault(target, Cell(_wide(target.dtype), target.name))
         elif isinstance(target, Buffer):
             target = self.buffers.setdefault(target, replace(target, dtype=_wide(target.dtype)))
-        return b.instruction(instr.op, args, _wide(instr.dtype), target)
+        return b.instruction(op, args, _wide(instr.dtype), target)

@@ -114,6 +114,14 @@ def test_quotients_and_powers(device, dtype):
         assert_accurate(device, *pair, f"item {row}", z, w, epsilons=16)
 
 
+def test_a_wider_default_float_widens_no_result():
+    def are_narrow(z, wide):
+        return [value.dtype.real == kp.f32 for value in (*every_function(z), *quotient_and_powers(z, z))]
+
+    flags = tabulate("reference", are_narrow, len(FUNCTIONS) + 9, kp.bool, kp.c64([1j]), kp.f64([0]))
+    assert flags.all()
+
+
 def test_outside_kernels_they_are_numpys():
     z = kp.c64([1 + 2j, -4, 0])
     for function in (np.sqrt, np.exp, np.arccos, np.sign, np.abs, np.angle, np.conj, np.rint, np.isinf, np.isnan):

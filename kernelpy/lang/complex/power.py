@@ -40,7 +40,8 @@ def _slopes(result: Scalar, z: Scalar, w: Scalar) -> tuple[Scalar, Scalar]:
 
 @analytic(_slopes)
 def _by_logarithm(z: Scalar, w: Scalar) -> Scalar:
-    result: Scalar = where(z == 0, where(w.real > 0, 0j, complex(math.nan, math.nan)), exp(w * log(z)))
+    of_zero = where(w.real > 0, cast(0, z.value.dtype), complex(math.nan, math.nan))
+    result: Scalar = where(z == 0, of_zero, exp(w * log(z)))
     return result
 
 
