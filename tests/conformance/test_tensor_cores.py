@@ -6,6 +6,7 @@ architecture that it can run is also launched.
 
 import functools
 import itertools
+import re
 from contextlib import nullcontext
 
 import numpy as np
@@ -437,3 +438,28 @@ def test_a_bad_index_in_a_gathered_factor_raises(device, bad):
             picked[1](x, rows, out, device=device)
     picked[1](x, np.arange(128, dtype=np.int32) % 64, out, device=device)
     assert_same(out, x.astype(np.float32) @ x.T.astype(np.float32))
+
+
+@kp.kernel
+def scattered(x, rows, out):
+    factor, j = tile.load(x, (0, 0), (72, 64)), kp.global_id() * 64
+    out[tile.load(rows, 0, 72).T, j + tile.columns(64)] = factor @ tile.load(x, (j, 0), (64, 64)).T
+
+
+@for_dtypes(kp.f16, kp.f32)
+def test_a_result_is_scattered_in_packs(dtype):
+    given = np.zeros((128, 64), np.float16), np.zeros(72, np.int32), np.zeros((90, 128), dtype.dtype)
+    stores = re.findall(r"^.*\bout\[.*\] = ", scattered.source("cuda", *given, grid=2), re.MULTILINE)
+    assert stores and all("kp_Pack" in store for store in stores)
+
+
+@only_on("cuda")
+@for_dtypes(kp.f16, kp.f32)
+def test_a_scattered_result_reaches_only_its_rows(device, dtype):
+    x, rows = signed((128, 64), np.float16), np.random.default_rng(0).permutation(90)[:72].astype(np.int32) - 45
+    out, expected = np.ones((2, 90, 128), dtype.dtype)
+    expected[rows] = x[:72].astype(np.float32) @ x.T
+    scattered[2](x, rows, out, device=device)
+    assert_same(out, expected)
+    with pytest.raises(IndexError, match="out of range for axis 1"):
+        scattered[2](x, rows, out[:, :120], device=device)

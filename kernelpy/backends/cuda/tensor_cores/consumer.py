@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from kernelpy.backends.cuda.tensor_cores import clusters, mma_sync, ptx, readers, stores, turns, wgmma
+from kernelpy.backends.cuda.tensor_cores import clusters, mma_sync, packs, ptx, readers, stores, turns, wgmma
 from kernelpy.backends.cuda.tensor_cores.copies import Copy, suits_tma
 from kernelpy.backends.cuda.tensor_cores.instructions import depth_unit
 from kernelpy.backends.cuda.tensor_cores.maps import Element
@@ -97,6 +97,8 @@ class Consumer(Side):
             self.fragments[instr] = self.finished(MmaWait.of(args))
         elif op is ops.TILE_GATHER and Gather.of(args).tile.layout:
             self.fragments[instr] = self.gathered_from_shared(Gather.of(args))
+        elif packs.is_scatter_of_packs(self.program, instr):
+            packs.scatter_packs(self, instr, args)
         elif layout is None:
             if op is not ops.CONVERT_LAYOUT:
                 return super().tile_instr(instr, args)
@@ -267,10 +269,10 @@ class Consumer(Side):
         stores.store_by_panels(self, window, fragment, layout, self.cursors[layout], tensor_map, self.architecture)
 
     def store_inside(self, instr: Instr, window: Window, access: Access) -> None:
-        if not stores.can_pack(instr, window, self.architecture):
+        if not packs.can_pack(instr, window, self.architecture):
             return super().store_inside(instr, window, access)
-        with self.b.when(stores.is_aligned(window)) as branch:
-            stores.store_packs(self, window, self.fragment(access.value, window.shape), self.architecture)
+        with self.b.when(packs.is_aligned(window)) as branch:
+            packs.store_packs(self, window, self.fragment(access.value, window.shape), self.architecture)
         with self.b.inside(branch.otherwise):
             super().store_inside(instr, window, access)
 

@@ -1,23 +1,21 @@
-"""The consumers' fast ways to store a tile: through TMA, or in packs."""
+"""The consumers' stores through TMA. A warp writes its rows to shared memory a panel at a time, and goes on."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelpy.analysis.effects import accesses_by_buffer
 from kernelpy.backends.cuda.architectures import Architecture
 from kernelpy.backends.cuda.tensor_cores import ptx
-from kernelpy.backends.cuda.tensor_cores.copies import address_of, suits_tma
+from kernelpy.backends.cuda.tensor_cores.copies import suits_tma
 from kernelpy.backends.cuda.tensor_cores.maps import TensorMap
 from kernelpy.backends.cuda.tensor_cores.registers import (
     WARP,
     WARP_ROWS,
     WARPGROUP,
     WARPGROUP_ROWS,
-    from_neighbour,
     interleaved,
 )
 from kernelpy.backends.cuda.tensor_cores.stages import MAX_PANEL_BYTES, Cursor, Stage, panel_bytes
@@ -29,12 +27,10 @@ from kernelpy.ir.traversal import repeated_instructions
 from kernelpy.ir.types import PACK_BYTES, bool_, f32
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.registers import Fragment, RegisterTiles
-from kernelpy.passes.tiles.window import Window, is_masked, is_of_whole_matrix
+from kernelpy.passes.tiles.window import Window, is_masked
 
 _MIN_BOX_BYTES = 32  # of the narrowest swizzle
 _IN_FLIGHT = 4
-
-# Through TMA. Each warp writes its rows to shared memory a panel at a time, and need not wait for memory.
 
 
 class StagedStore(NamedTuple):
@@ -47,7 +43,7 @@ def staged_stores(program: Program, warpgroups: int) -> dict[Buffer, StagedStore
     layouts: dict[Buffer, SharedLayout] = {}
     panels, repeated = Counter[SharedLayout](), repeated_instructions(program.body)
     for array, (store, *others) in accesses_by_buffer(program.body).items():
-        is_write = (store.op is ops.TILE_STORE and array.dtype is not bool_) or _adds_floats(store)
+        is_write = (store.op is ops.TILE_STORE and array.dtype is not bool_) or adds_floats(store)
         if not is_write or others or store in repeated or is_masked(store):
             continue
         (height, width), columns = store.shape, MAX_PANEL_BYTES // array.dtype.itemsize
@@ -64,7 +60,7 @@ def staged_stores(program: Program, warpgroups: int) -> dict[Buffer, StagedStore
     return {array: StagedStore(layout, panels[layout]) for array, layout in layouts.items()}
 
 
-def _adds_floats(instr: Instr) -> bool:
+def adds_floats(instr: Instr) -> bool:
     """Hopper can do that to a whole pack or panel."""
     return instr.op is ops.TILE_ATOMIC_ADD and (instr.buffer.dtype is f32 or instr.buffer.dtype.is_half)
 
@@ -163,57 +159,3 @@ def _write_transposed_panel(stage: Stage, top: Index, lane: Index, rows: Fragmen
     for lower, row in enumerate(words):
         for k, word in enumerate(row):
             stage.store(top + lane % 4 * 2 + (k // 2 * 8 + k % 2), lane // 4 + 8 * lower, [word], 1)
-
-
-# In packs. A row's four lanes write whole sectors of 32 bytes, which memory takes much faster than parts of them.
-
-
-def can_pack(instr: Instr, window: Window, architecture: Architecture) -> bool:
-    array = window.buffer
-    has_instruction = instr.op is ops.TILE_STORE or (_adds_floats(instr) and architecture.capability >= 90)
-    is_plain = has_instruction and is_of_whole_matrix(instr) and not is_masked(instr)
-    return (
-        is_plain
-        and array.has_aligned_rows
-        and array.dtype.bits >= 16
-        and not window.is_transposed
-        and window.shape[1] % 32 == 0
-    )
-
-
-def is_aligned(window: Window) -> Value:
-    return (Index(window.b, window.sides[-1].origin) % _run(window)).equals(0)
-
-
-def store_packs(tiles: RegisterTiles, window: Window, fragment: Fragment, architecture: Architecture) -> None:
-    height, run = window.shape[0], _run(window)
-    for row, values in zip(tiles.places(0, height), fragment, strict=True):
-        for k in range(0, len(values), run):
-            column, part = tiles.coordinate(1) * run + 4 * k, values[k : k + run]
-            part = _eight_in_a_row(tiles.thread, part, architecture) if window.buffer.dtype.is_half else part
-            with tiles.if_real((height, 8), row, column, once=True):
-                _write_pack(window, window.indices(row, column), part, architecture)
-
-
-def _write_pack(window: Window, indices: Sequence[Value], elements: Sequence[Value], to: Architecture) -> None:
-    b, array = window.b, window.buffer
-    if window.write is ops.STORE:
-        b.emit(ops.STORE_PACK, *indices, *elements, target=array)
-    else:
-        words, kind = ptx.words(b, elements, to), "v2.f32" if array.dtype is f32 else f"noftz.v4.{array.dtype}x2"
-        ptx.run(b, f"red.global.add.{kind} [%0], {ptx.vector(1, len(words))};", address_of(b, array, indices), *words)
-
-
-def _run(window: Window) -> int:
-    return 8 if window.buffer.dtype.is_half else 2
-
-
-def _eight_in_a_row(thread: Index, halves: Sequence[Value], architecture: Architecture) -> list[Value]:
-    """Four lanes with a pair from each of four groups of columns trade, until each has one whole group."""
-    b, words = thread.b, ptx.words(thread.b, halves, architecture)
-    for distance, low in ((1, 0), (1, 2), (2, 0), (2, 1)):
-        is_high = b.emit(ops.NE, (thread & distance).value, 0)
-        got = from_neighbour(thread, b.emit(ops.SELECT, is_high, words[low], words[low + distance]), distance)
-        words[low] = b.emit(ops.SELECT, is_high, got, words[low])
-        words[low + distance] = b.emit(ops.SELECT, is_high, words[low + distance], got)
-    return [half for word in words for half in ptx.split(b, word, halves[0].dtype, 2)]
