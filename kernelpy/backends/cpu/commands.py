@@ -18,6 +18,8 @@ from kernelpy.backends.cpu.pool import GRAINS_BETWEEN_POLLS, Pool
 from kernelpy.backends.device import Replay
 
 AT_ONCE = 0  # the grain of a command that is one call, in the caller's thread
+MIN_SHARED_ZEROS = 4 << 20  # bytes. One core cannot write them as fast as memory takes them.
+_ZEROS_GRAIN = 256 << 10
 _COMMAND = struct.Struct("<QQqqqq")
 _RunCommands = ctypes.CFUNCTYPE(c_int32, c_char_p, c_int64, c_void_p, c_void_p, ctypes.POINTER(c_int64))
 
@@ -32,7 +34,9 @@ class Command(NamedTuple):
 
 
 def zeroing(machine: Machine, address: int, nbytes: int) -> Command:
-    return Command(_library(machine)["zero_bytes"], address, nbytes, AT_ONCE, nbytes)
+    is_shared = nbytes >= MIN_SHARED_ZEROS
+    grain = _ZEROS_GRAIN if is_shared else AT_ONCE
+    return Command(_library(machine)["zero_bytes"], address, nbytes, grain, nbytes, is_shared)
 
 
 def link(

@@ -15,7 +15,7 @@ from kernelpy.backends.cpu.explaining import explain
 from kernelpy.backends.cpu.kernel import CpuKernel
 from kernelpy.backends.cpu.machine import host
 from kernelpy.backends.cpu.pool import Pool, thread_count
-from kernelpy.backends.device import Executable, Launch, NativeCall, Replay, Step, Storage, Translation
+from kernelpy.backends.device import Executable, Launch, NativeCall, Replay, Step, Storage, Translation, Zeroing
 from kernelpy.backends.explanation import Explanation
 from kernelpy.backends.host import LIMITS, HostDevice
 
@@ -80,6 +80,12 @@ class CpuDevice(HostDevice):
 
     def _every_schedule(self, launch: Launch) -> Iterator[Callable[[bytes], None]]:
         return self._kernels[launch.run].every_way(launch.block, launch.grid)
+
+    def _zero(self, storage: Storage) -> None:
+        if storage.nbytes < commands.MIN_SHARED_ZEROS:
+            super()._zero(storage)
+        else:
+            self._commands([Zeroing(storage)])()
 
     def _link(self, steps: Sequence[Step]) -> Replay:
         launches = [(self._kernels[step.run], step.block) for step in steps if isinstance(step, Launch)]
