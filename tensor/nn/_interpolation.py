@@ -67,7 +67,7 @@ def interpolate(
         steps = [old / new for old, new in zip(lengths, sizes, strict=True)]
     else:
         steps = [1 / factor for factor in factors]
-    if mode != "bicubic" or antialias:  # PyTorch then skips an axis whose length stays
+    if "linear" in mode or antialias:  # PyTorch then skips an axis whose length stays
         steps = [1.0 if old == new else step for old, new, step in zip(lengths, sizes, steps, strict=True)]
     options = bool(align_corners), bool(antialias)
     axes = tuple(Resizing(_MODES[mode][0], *each, *options) for each in zip(lengths, sizes, steps, strict=True))

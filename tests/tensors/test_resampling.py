@@ -101,6 +101,9 @@ def test_nearest_rounds_as_pytorch_does(mode):
         x = np.arange(old, dtype=np.float32)[None, None]
         expected = F.interpolate(torch.tensor(x), new, mode=mode)
         assert nn.interpolate(T.asarray(x), new, mode=mode).tolist() == expected.tolist()
+    for factor in 1.1, 2.1:  # the length rounds to the same, and to double
+        expected = F.interpolate(torch.tensor(x[..., :7]), scale_factor=factor, mode=mode)
+        assert nn.interpolate(T.asarray(x[..., :7]), scale_factor=factor, mode=mode).tolist() == expected.tolist()
 
 
 def test_nan_and_infinity_reach_only_their_neighbours(device):
