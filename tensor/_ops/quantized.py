@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import kernelpy as kp
@@ -49,7 +50,9 @@ class QuantizedTensor:
     @property
     def mT(self) -> QuantizedTensor:
         """The transpose, on the same data."""
-        return QuantizedTensor(self.data, self.shape[::-1], self.format, 1 - self.axis, self.dtype)
+        turned = copy.copy(self)  # a new one would check the data, which makes `T.jit` run all that is pending
+        turned.shape, turned.axis = self.shape[::-1], 1 - self.axis
+        return turned
 
     T = mT
 

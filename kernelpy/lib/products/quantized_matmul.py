@@ -258,7 +258,8 @@ def best(problem: Problem, bits: int, axis: int) -> MainLoop:
     is_small = problem.batch * problem.m * problem.n * problem.k <= _MAX_SMALL
     if axis == 0 and problem.m <= MAX_VECTORS and is_small and capabilities.tiles_in_registers:
         across, most = (4, 512) if problem.batch * problem.n >= _MIN_CHANNELS_FOR_WIDE_STRIPS else (2, 1024)
-        threads = min(most, across * ceil_div(problem.k, packing.per_word))
+        lanes, words = kp.subgroup_size(), ceil_div(problem.k, packing.per_word)
+        threads = min(most, ceil_div(across * words, lanes) * lanes)  # with fewer, some would wait for two loads
         subgroups = gemv.subgroups_for(problem, _STRIP_COLUMNS * across, threads)
         return NarrowStrips(problem.m, _STRIP_COLUMNS, across, subgroups, packing, problem.k % BLOCK == 0)
     if axis == 0 and has_tensor_cores(problem.place, problem.dtype):
