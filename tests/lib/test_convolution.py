@@ -55,6 +55,7 @@ def check(device, x_shape, w_shape, dtype=kp.f32, **options):
 CASES = {
     "plain": ((2, 16, 9, 8), (24, 16, 3, 3), dict(padding=1)),
     "few channels, strided": ((2, 3, 13, 12), (5, 3, 5, 4), dict(stride=2, padding=[2, (0, 3)])),
+    "strided": ((2, 5, 9, 6), (64, 5, 3, 3), dict(stride=2, padding=1)),
     "depthwise": ((2, 8, 7, 9), (8, 1, 3, 3), dict(padding=1, groups=8)),
 }
 MORE_CASES = {
@@ -62,6 +63,8 @@ MORE_CASES = {
     "three axes, grouped": ((1, 10, 5, 6, 4), (6, 5, 2, 3, 1), dict(stride=(1, 2, 1), padding=1, groups=2)),
     "pointwise": ((2, 12, 5, 6), (20, 12, 1, 1), {}),
     "pointwise, strided": ((2, 16, 7, 6), (16, 16, 1, 1), dict(stride=2)),
+    "strided, grouped": ((1, 4, 2, 7, 11), (128, 2, 2, 3, 2), dict(stride=(2, 1, 3), padding=[1, 2, (1, 3)], groups=2)),
+    "strided, with gaps": ((2, 16, 7, 6), (64, 16, 1, 3), dict(stride=2)),
     "patches": ((2, 4, 9, 8), (16, 4, 4, 4), dict(stride=4)),
     "depthwise, strided": ((2, 6, 9, 11), (12, 1, 3, 5), dict(stride=2, padding=2, dilation=(2, 1), groups=6)),
     "depthwise, long": ((1, 4, 90), (4, 1, 40), dict(padding=20, groups=4)),
@@ -145,6 +148,15 @@ def test_the_windows_are_never_copied(device):
     out = lib.conv(x, w, padding=2)
     assert out.strides == x.strides
     assert device.peak_memory - before < 1.2 * x.nbytes
+
+
+@only_on(*COMPILED)
+def test_the_phases_of_a_strided_gradient_share_a_launch(device):
+    x_shape, w_shape, options = CASES["strided"]
+    w, gradient = kp.zeros(w_shape, device=device), kp.zeros((2, 5, 3, 64), device=device).transpose(0, 3, 1, 2)
+    with kp.profile(quiet=True) as profile:
+        lib.conv_input_gradient(x_shape, w, gradient, **options)
+    assert len(profile.events) == 2
 
 
 def test_an_empty_batch_gives_a_gradient_of_zeros():

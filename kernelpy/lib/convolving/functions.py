@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib.convolving import products, stencils
+from kernelpy.lib.convolving import products, scattering, stencils
 from kernelpy.lib.convolving.geometry import AXES, Axis, Convolution
 from kernelpy.lib.convolving.phases import Phases, phases_of
 from kernelpy.lib.elementwise import mapping
@@ -105,6 +105,9 @@ def _transposed(forward: Convolution, images: kp.Array, weights: kp.Array, shape
     parts = list(itertools.product(*(phases_of(axis, are_joined=not is_stencil) for axis in forward.axes)))
     if not is_stencil and all(axis.stride == 1 for axis in forward.axes):
         return products.convolve(_ordinary(turned, parts[0]), images, _taps_of(weights, parts[0])).reshape(shape)
+    are_apart = len(parts) > 1 and all(each.phases == 1 for part in parts for each in part)
+    if are_apart and not is_stencil and (plan := scattering.plan(forward)):
+        return scattering.transposed(forward, *plan, images, weights)
     reached = sum(math.prod(each.axis.outputs * each.phases for each in part) for part in parts)
     out = (kp.empty if reached == math.prod(shape[1:-1]) else kp.zeros)(shape, forward.dtype, device)
     for part in parts:

@@ -46,6 +46,11 @@ class Convolution(NamedTuple):
     axes: tuple[Axis, ...]
 
     @property
+    def rank(self) -> int:
+        """The axes that are left without those in front that only fill up the three."""
+        return next((AXES - n for n, axis in enumerate(self.axes) if axis != Axis()), 1)
+
+    @property
     def counts(self) -> Shape:
         return tuple(axis.outputs for axis in self.axes)
 

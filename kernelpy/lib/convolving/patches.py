@@ -6,7 +6,6 @@ and so is its position along each axis. A kernel that steps along the columns fi
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -57,6 +56,12 @@ class Patches(NamedTuple):
 
     # The rest runs in kernels.
 
+    def with_windows(self, numbers: Any, axes: Any) -> Any:
+        """The same numbers, with the taps and starts of these axes."""
+        cast, pairs = numbers[0].dtype, zip(self._axes(numbers)[::-1], axes, strict=True)
+        changed = [old._replace(taps=cast(new.taps), start=cast(new.start)) for old, new in pairs]
+        return *numbers[:3], *(number for axis in changed for number in axis)
+
     def rows(self, numbers: Any, group: Any, first: Any, count: int) -> Part:
         batch, groups, runs = numbers[:3]
         rest, offset, pitch = batch.dtype(first + tile.rows(count)), runs * batch.dtype(group), groups * runs
@@ -80,6 +85,11 @@ class Patches(NamedTuple):
         position = rest * outer.dilation
         return Part(offset + position * pitch, (*positions, _outside_unless(rest < outer.taps, position)))
 
+    def columns_of_a_tap(self, numbers: Any, first: Any, count: int) -> Part:
+        """They have one position."""
+        offset, positions = self.columns(numbers, first, self.run)
+        return Part(offset if count == self.run else offset + offset.dtype(tile.columns(count)) // self.run, positions)
+
     def load(self, images: Any, numbers: Any, rows: Part, columns: Part, count: int) -> Any:
         is_inside = True
         for axis, row, column in zip(self._axes(numbers), rows.positions, columns.positions, strict=True):
@@ -101,7 +111,7 @@ def plan_patches(convolution: Convolution, few_inputs: int) -> tuple[Patches, Co
     of the window, which is contiguous in a copy of the image that has its padding.
     """
     inputs, (*outer, last) = convolution.inputs, convolution.axes
-    rank, row = len(convolution.axes) - len(list(itertools.takewhile(Axis().__eq__, outer))), last.taps * inputs
+    rank, row = convolution.rank, last.taps * inputs
     has_rows = convolution.groups == last.dilation == 1 and last.taps > 1 and _CPU_MIN_ROW <= row <= _CPU_MAX_RUN
     if convolution.has_tensor_cores:
         vector = VECTOR_BYTES // convolution.dtype.itemsize

@@ -15,6 +15,8 @@ from kernelpy.lib.schedules import ceil_div
 
 _MIN_SPLIT, _MAX_SPLIT = 256, 1 << 15  # pixels. A split is summed in sequence, so the second bounds the rounding error.
 _CPU_HEIGHTS = 258, 198, 132, 102, 66  # whole blocks of six rows. A gather takes as long for rows past the end.
+_CPU_FEW_OUTPUTS = 4
+_CPU_CACHED_BYTES = 512 << 10  # of a split's gradients, which each tile of a weight's gradient reads again
 _GPU_TILES = 256  # enough to give each multiprocessor work
 
 
@@ -60,6 +62,7 @@ def forward_tiling(convolution: Convolution) -> Tiling:
 def gradient_tiling(convolution: Convolution) -> Tiling:
     patches, padded = plan_patches(convolution, few_inputs=96)  # it reads both factors once for each tile
     choices, pixels = _choices(padded, patches.run), padded.pixels
+    longest = _longest_split(padded)
 
     def blocks(tiles: Tiles) -> int:
         return (
@@ -70,7 +73,7 @@ def gradient_tiling(convolution: Convolution) -> Tiling:
 
     def tiling(tiles: Tiles, waves: int) -> Tiling:
         splits = max(waves * choices.parallelism // blocks(tiles), 1)
-        split = min(max(ceil_div(pixels, splits), _MIN_SPLIT), _MAX_SPLIT)
+        split = min(max(ceil_div(pixels, splits), _MIN_SPLIT), longest)
         return Tiling(patches, patches.numbers(padded), tiles, ceil_div(split, tiles.pixels) * tiles.pixels)
 
     def time(tiling: Tiling) -> float:
@@ -80,6 +83,14 @@ def gradient_tiling(convolution: Convolution) -> Tiling:
         return waves * (split * step + choices.store * tiles.inputs * tiles.outputs)
 
     return min((tiling(tiles, waves) for tiles in choices.gradient for waves in (1, 2, 3, 4)), key=time)
+
+
+def _longest_split(convolution: Convolution) -> int:
+    """On a CPU its gradients stay in the cache, unless its partial sums would then be a large part of the traffic."""
+    if convolution.place.capabilities.tiles_in_registers:
+        return _MAX_SPLIT
+    cached = _CPU_CACHED_BYTES // (convolution.outputs * convolution.dtype.itemsize)
+    return min(max(cached, 4 * convolution.taps * convolution.inputs), _MAX_SPLIT)
 
 
 def _choices(convolution: Convolution, run: int) -> _Choices:
@@ -100,6 +111,8 @@ def _choices(convolution: Convolution, run: int) -> _Choices:
         )
     depth = run if run > 1 else 64
     forward = [Tiles(m, depth, n) for m in _CPU_HEIGHTS for n in (256, 128, 64, 32, 16)]
+    if convolution.outputs <= _CPU_FEW_OUTPUTS and run > 1:  # they would fill little of a vector, so pixels do
+        forward = [Tiles(32, depth, _CPU_FEW_OUTPUTS, True)]
     is_narrow = depth < 64 or convolution.outputs <= 64
     gradient = [Tiles(128, depth, n, is_narrow) for n in ((64, 32, 16) if is_narrow else _CPU_HEIGHTS)]
     return _Choices(forward, gradient, 16, 8, 32, capabilities.cores or 1)
