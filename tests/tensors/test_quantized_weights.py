@@ -6,6 +6,7 @@ import pytest
 import safetensors.numpy
 
 import tensor as T
+from kernelpy.interop.traces import Program
 from tensor import nn
 from tests.support.tensors import assert_close, normal
 
@@ -44,6 +45,15 @@ def test_a_module_is_quantised_moved_recorded_saved_and_loaded(device, tmp_path)
     model.load_state_dict(T.load(tmp_path / "weights", device=device))
     assert_close(step(index), other(T.asarray([3])).numpy())
     assert step.recordings == 1
+
+
+def test_quantised_layers_do_not_cut_a_step_into_pieces(monkeypatch):
+    model, runs = nn.quantize(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))), []
+    step, x, run = T.jit(T.no_grad()(model)), T.ones((1, 32)), Program.run
+    step(x)
+    monkeypatch.setattr(Program, "run", lambda *given: runs.append(given) or run(*given))
+    step(x)
+    assert len(runs) == 1
 
 
 def test_formats_by_name_casts_and_copies():
