@@ -44,6 +44,7 @@ class Widths(IntegerBounds):
         self.operand_limits: dict[tuple[Instr | For, Value], Limits] = {}
         self.result_limits: dict[Instr, Limits] = {}
         self.unproved_domains: set[Instr] = set()  # the divisor may be 0, or the count or the exponent negative
+        self.needless_wraps: set[Instr] = set()  # the index is never negative, so it cannot count from the end
         self.block(program.body)
 
     def visit(self, instr: Instr, result: Interval | None) -> Interval | None:
@@ -94,6 +95,8 @@ class Widths(IntegerBounds):
     def _operation(self, instr: Instr, integers: list[Value], result: Interval | None) -> Interval | None:
         if is_python_int(instr.dtype) and not self._is_in_domain(instr):
             self.unproved_domains.add(instr)
+        if instr.op is ops.WRAP and self.interval(instr.args[0]).is_non_negative:
+            self.needless_wraps.add(instr)
         usual = fixed(integers[0].dtype)
         may_grow = instr.op in _GROWING or (instr.op is ops.NOT and usual.kind == "u")
         grown = result if may_grow else None

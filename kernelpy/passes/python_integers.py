@@ -68,7 +68,7 @@ class _FixWidths(Rewriter):
         if (dtype := types.get(instr)) is None:
             return super().instr(instr, args)
         args = tuple(self.operand(instr, arg, dtype) for arg in instr.args)
-        if op is ops.WRAP and dtype.kind == "u":
+        if op is ops.WRAP and (dtype.kind == "u" or instr in self.widths.needless_wraps):
             return args[0]
         if instr in self.widths.unproved_domains:
             check_domain(b, op, args[1])
