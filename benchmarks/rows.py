@@ -26,6 +26,7 @@ from benchmarks.models import model_rows
 from benchmarks.nn_rows import nn_rows
 from benchmarks.product_rows import product_rows
 from benchmarks.row import Cases, M, Row, by_length, by_shape
+from benchmarks.small_matrices import small_matrix_rows
 from benchmarks.sorting import sorting_rows
 from benchmarks.suites import NUMBA, SCALING_CORES, SUITES
 from benchmarks.targets import AtMost, Faster, Reported
@@ -200,6 +201,7 @@ ROWS = [
     ),
     *_streaming_rows(),
     *sorting_rows(),
+    *small_matrix_rows(),
     *complex_rows(),
     *product_rows(),
     *tile_gradient_rows(),

@@ -9,7 +9,7 @@ import numpy as np
 
 import kernelpy as kp
 from kernelpy.lib.elementwise.broadcasting import broadcast_strides
-from kernelpy.lib.linalg import cholesky_factor, lu, spectral, tall, triangular
+from kernelpy.lib.linalg import cholesky_factor, lu, small, spectral, tall, triangular
 from kernelpy.lib.linalg.copies import copy, stacked, swapped
 from kernelpy.lib.operands import DeviceOption, Operand, Place, Shape, dtype_of
 from kernelpy.lib.products.matrices import batch_of
@@ -18,20 +18,22 @@ from kernelpy.lib.products.matrices import batch_of
 def solve(a: Any, b: Any, *, device: DeviceOption = None) -> Any:
     """The `x` with `a @ x == b`. `b` is one vector, or matrices whose batch broadcasts with that of `a`."""
     system = _System("solve", device, a, b)
-    factors = lu.factor(system.place, system.a)
+    if small.suits(system.a, system.b):
+        return system.solution(small.solve(system.place, system.a, system.b))
+    factors, x = lu.factor(system.place, system.a), copy(system.place, system.b)
     triangular.require_regular(factors.factors)
-    lu.solve_in_place(system.place, factors, system.x)
-    return system.solution()
+    lu.solve_in_place(system.place, factors, x)
+    return system.solution(x)
 
 
 def solve_triangular(a: Any, b: Any, *, upper: bool, unitriangular: bool = False, device: DeviceOption = None) -> Any:
     """As `solve`, by one triangle of `a`. With `unitriangular`, its diagonal counts as ones."""
     system = _System("solve_triangular", device, a, b)
-    t = stacked(system.place, system.a)
+    t, x = stacked(system.place, system.a), copy(system.place, system.b)
     if not unitriangular:
         triangular.require_regular(t)
-    triangular.solve_in_place(system.place, t, system.x, upper=bool(upper), unit=bool(unitriangular))
-    return system.solution()
+    triangular.solve_in_place(system.place, t, x, upper=bool(upper), unit=bool(unitriangular))
+    return system.solution(x)
 
 
 class _System:
@@ -53,16 +55,18 @@ class _System:
         self.order = *(axis for axis in range(rank) if axis not in shared), rank, *shared, rank + 1
         b = b.transpose(*self.order)
         self.shape, columns = b.shape, math.prod(b.shape[-1 - len(shared) :])
-        self.x = copy(place, stacked(place, b).reshape(math.prod(own), self.a.shape[-1], columns) if shared else b)
+        self.b = stacked(place, b).reshape(math.prod(own), self.a.shape[-1], columns) if shared else b
 
-    def solution(self) -> Any:
-        x = self.x.reshape(self.shape).transpose(*map(self.order.index, range(len(self.order))))
+    def solution(self, x: Operand) -> Any:
+        x = x.reshape(self.shape).transpose(*map(self.order.index, range(len(self.order))))
         return self.place.to_caller(x[..., 0] if self.is_vector else x)
 
 
 def inv(a: Any, *, device: DeviceOption = None) -> Any:
     """The inverse of each matrix."""
     place, a = _placed("inv", device, a, is_square=True)
+    if small.suits(a):
+        return _result(place, a, small.inv(place, a))
     factors = lu.factor(place, a)
     triangular.require_regular(factors.factors)
     return _result(place, a, lu.inverse(place, factors))
@@ -71,6 +75,8 @@ def inv(a: Any, *, device: DeviceOption = None) -> Any:
 def det(a: Any, *, device: DeviceOption = None) -> Any:
     """The determinant of each matrix."""
     place, a = _placed("det", device, a, is_square=True)
+    if small.suits(a):
+        return _result(place, a, small.det(place, a))
     return _result(place, a, lu.determinant(place, lu.factor(place, a)).value)
 
 
@@ -90,6 +96,8 @@ def adjugate(a: Any, *, device: DeviceOption = None) -> Any:
 def cholesky(a: Any, *, upper: bool = False, device: DeviceOption = None) -> Any:
     """The lower triangular `l` with `a == l @ l.mH`, or its adjoint. It reads only that triangle of `a`."""
     place, a = _placed("cholesky", device, a, is_square=True)
+    if small.suits(a):
+        return _result(place, a, small.cholesky(place, a, upper=bool(upper)))
     u = cholesky_factor.factor(place, copy(place, a, transposes=not upper, upper=True))
     return _result(place, a, u, transposes=not upper)
 
@@ -99,6 +107,8 @@ def qr(a: Any, *, mode: str = "reduced", device: DeviceOption = None) -> tuple[A
     if mode not in ("reduced", "complete"):
         raise ValueError(f'the mode of qr is "reduced" or "complete", not {mode!r}')
     place, a = _placed("qr", device, a)
+    if small.suits(a):
+        return _results(place, a, small.qr(place, a, mode))
     (m, n), is_reduced = a.shape[-2:], mode == "reduced"
     k, factors = min(m, n) if is_reduced else m, tall.QR(place, copy(place, a, transposes=True), may_cut=is_reduced)
     q = factors.multiply(kp.empty((len(factors.r), 0, 0), dtype_of(a), place.device), k, is_identity=True)
@@ -109,6 +119,8 @@ def qr(a: Any, *, mode: str = "reduced", device: DeviceOption = None) -> tuple[A
 def eigh(a: Any, *, device: DeviceOption = None) -> tuple[Any, Any]:
     """The ascending eigenvalues of Hermitian matrices, and eigenvectors as columns. It reads the lower triangle."""
     place, a = _placed("eigh", device, a, is_square=True)
+    if small.suits(a):
+        return _results(place, a, small.eigh(place, a, has_vectors=True))
     values, vectors = spectral.eigh(place, a, has_vectors=True)
     return _result(place, a, values), _result(place, a, vectors, transposes=True)
 
@@ -116,12 +128,16 @@ def eigh(a: Any, *, device: DeviceOption = None) -> tuple[Any, Any]:
 def eigvalsh(a: Any, *, device: DeviceOption = None) -> Any:
     """The eigenvalues of `eigh`."""
     place, a = _placed("eigvalsh", device, a, is_square=True)
+    if small.suits(a):
+        return _result(place, a, *small.eigh(place, a, has_vectors=False))
     return _result(place, a, *spectral.eigh(place, a, has_vectors=False))
 
 
 def svd(a: Any, *, full_matrices: bool = True, device: DeviceOption = None) -> tuple[Any, Any, Any]:
     """`(u, s, vh)`, as in NumPy."""
     place, a = _placed("svd", device, a)
+    if small.suits(a):
+        return _results(place, a, small.svd(place, a, is_full=bool(full_matrices)))
     is_wide = a.shape[-2] < a.shape[-1]
     s, *vectors = spectral.svd(place, swapped(a) if is_wide else a, has_vectors=True, is_full=bool(full_matrices))
     u, vh = vectors[:: -1 if is_wide else 1]
@@ -131,6 +147,8 @@ def svd(a: Any, *, full_matrices: bool = True, device: DeviceOption = None) -> t
 def svdvals(a: Any, *, device: DeviceOption = None) -> Any:
     """The singular values, descending."""
     place, a = _placed("svdvals", device, a)
+    if small.suits(a):
+        return _result(place, a, small.svdvals(place, a))
     upright = swapped(a) if a.shape[-2] < a.shape[-1] else a
     return _result(place, a, *spectral.svd(place, upright, has_vectors=False, is_full=False))
 
@@ -155,7 +173,11 @@ def _broadcast(x: Operand, shape: Shape) -> Operand:
     return np.broadcast_to(x, shape)
 
 
-def _result(place: Place, a: Operand, x: kp.Array, *, transposes: bool = False) -> Any:
+def _results(place: Place, a: Operand, results: list[Operand]) -> Any:
+    return tuple(_result(place, a, x) for x in results)
+
+
+def _result(place: Place, a: Operand, x: Operand, *, transposes: bool = False) -> Any:
     """With the batch axes of `a`."""
     x = x.reshape((*a.shape[:-2], *x.shape[1:]))
     return place.to_caller(swapped(x) if transposes else x)
