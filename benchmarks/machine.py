@@ -11,7 +11,7 @@ from types import ModuleType
 
 import kernelpy as kp
 
-_LIBRARIES = ("kernelpy", "numpy", "numba", "torch", "triton", "cupy", "wgpu", "transformers", "warp")
+_LIBRARIES = ("kernelpy", "numpy", "scipy", "numba", "torch", "triton", "cupy", "wgpu", "transformers", "warp")
 
 
 class UnavailableError(Exception):

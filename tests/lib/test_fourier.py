@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import scipy.fft
 
 import kernelpy as kp
 from kernelpy import lib
-from kernelpy.lib.fourier import any_length, calls, factors, plans, tables
+from kernelpy.lib.fourier import any_length, calls, factors, one_length, passes, plans, tables
 from kernelpy.lib.operands import Place
 from tests.support.devices import only_on
 
@@ -86,6 +87,7 @@ def test_a_gpu_compiles_for_the_length_of_a_large_array(device):
     ("name", "shape", "options"),
     [
         ("fft", (3, 1), {}),
+        ("fft", (3, 12), {}),
         ("ifft", (3, 360), {}),  # its stages have unequal numbers of butterflies
         ("fft", (2, 34, 3), dict(axis=1, n=51)),
         ("rfft", (3, 37), {}),
@@ -99,7 +101,7 @@ def test_kernels_for_one_length(patch, name, shape, options):
 
 def test_three_passes_with_wide_indices(patch, monkeypatch):
     patch("index_dtype", lambda _: kp.i64)
-    monkeypatch.setattr(any_length, "_GPU_SHARED_BYTES", 4 * 7 * kp.c128.itemsize)
+    monkeypatch.setattr(any_length, "_GPU_SHARED_BYTES", 4 * 7 * kp.c64.itemsize)
     for n in (210, 67):
         check("reference", "fft", numbers(2, n, 2), axis=1)
 
@@ -210,6 +212,17 @@ def test_passes_over_memory_are_few(shape, radices):
     gpu = dataclasses.replace(kp.device("reference").capabilities, **HOPPER)
     for capabilities in (gpu, kp.device("cpu").capabilities):
         assert [launch.arguments[1].radix for launch in launches(shape, capabilities)] == radices
+
+
+@pytest.mark.parametrize("limits", [dict(shared_bytes=16 << 10, workgroup_threads=256), HOPPER])
+def test_the_workgroup_of_every_radix_fits(limits):
+    capabilities = dataclasses.replace(kp.device("reference").capabilities, **limits)
+    for dtype, is_row in itertools.product((kp.c64, kp.c128), (False, True)):
+        largest = (one_length.largest_row if is_row else one_length.largest_radix)(capabilities, dtype)
+        for radix in filter(factors.is_smooth, range(1, largest + 1)):
+            group = one_length.Workgroup.of(capabilities, passes.Layout(dtype, False, is_row, is_row), radix)
+            assert 0 < group.threads * group.columns <= capabilities.workgroup_threads
+            assert group.pitch * group.columns * dtype.itemsize <= capabilities.shared_bytes
 
 
 def test_the_cpu_moves_rows_in_blocks_and_fills_its_vectors():

@@ -49,6 +49,8 @@ OPS = [
     "{out} = (z @ (w * complex(k, 0.5))).imag",
     "{out} = X.abs(X.exp(X.complex(X.tanh({x}), {y})) + 3j)",
     "z = {x} * complex(k, 0.5) + w",
+    "z = X.fft.fft({x} + w, norm='ortho')",
+    "{out} = X.fft.irfft(X.fft.rfft({x}, 4) * z, 3).clone()",
     "{out} = {x} * w if {flag} else {x} + v",
     "with X.no_grad(): {out} = {x} * k",
 ]

@@ -18,7 +18,7 @@ _BUTTERFLIES = tuple((radix, butterfly(radix)) for radix in (8, 4, 2, 3, 5))
 _CPU_BLOCK = 8  # elements of a row that move together, so that the compiler transposes them by shuffles
 _CPU_COLUMNS = 8  # at least; they fill a cache line
 _GPU_COLUMNS = 2
-_GPU_THREADS = 64
+_GPU_THREADS = 512  # it waits for memory less often, the fewer elements each has
 _GPU_SHARED_BYTES = 32 << 10
 
 
@@ -31,7 +31,7 @@ class Workgroup(NamedTuple):
     @staticmethod
     def of(capabilities: kp.Capabilities, dtype: kp.DType) -> Workgroup:
         if capabilities.hides_latency:
-            threads, columns, block = _GPU_THREADS, _GPU_COLUMNS, 1
+            threads, columns, block = min(_GPU_THREADS, capabilities.workgroup_threads) // _GPU_COLUMNS, _GPU_COLUMNS, 1
             shared_bytes = min(capabilities.shared_bytes, _GPU_SHARED_BYTES)
         else:
             threads, columns, block = 1, max(_CPU_COLUMNS, capabilities.vector_bits // dtype.real.bits), _CPU_BLOCK

@@ -68,18 +68,22 @@ class Workgroup(NamedTuple):
     @staticmethod
     @lru_cache(1024)
     def of(capabilities: kp.Capabilities, layout: Layout, length: int) -> Workgroup:
-        itemsize, radices = layout.dtype.itemsize, factors.balanced(length, _STAGE_RADIX)
-        counts = [length // radix for radix in radices]
-        threads = min(counts, key=lambda n: sum(n * ceil_div(count, n) / count for count in counts))
-        run = 1 if layout.reads_rows and layout.writes_rows else _RUN_BYTES // itemsize
-        columns = max(run, next_power_of_two(ceil_div(_LEAST_THREADS, threads)))
-        while columns * length > largest_row(capabilities, layout.dtype):
-            columns //= 2
-        threads = ceil_div(threads, ceil_div(threads * columns, capabilities.workgroup_threads))
-        banks = _BANK_BYTES // itemsize
+        itemsize, is_rows = layout.dtype.itemsize, layout.reads_rows and layout.writes_rows
+        # Even a short row is shared among threads, or neighbours' accesses would be far apart.
+        largest = max(2, length * itemsize // _LEAST_RUN_BYTES) if is_rows else length
+        radices, banks = factors.balanced(length, min(largest, _STAGE_RADIX)), _BANK_BYTES // itemsize
         both = _stages(radices, 0, banks), _stages(radices[::-1], length, banks)
-        pitch = max(stage.padded(length - 1) + 1 for stages in both for stage in stages)
-        pitch += ((threads if run == 1 else max(1, banks // columns)) - pitch) % banks
+        padded = max(stage.padded(length - 1) + 1 for stages in both for stage in stages)
+
+        counts = [length // radix for radix in radices]  # of butterflies; the fewest threads are to be left idle
+        threads = min(counts, key=lambda n: sum(n * ceil_div(count, n) / count for count in counts))
+        columns = max(1 if is_rows else _RUN_BYTES // itemsize, next_power_of_two(ceil_div(_LEAST_THREADS, threads)))
+        most = min(
+            largest_row(capabilities, layout.dtype) // length, capabilities.shared_bytes // itemsize // (padded + banks)
+        )
+        columns = min(columns, next_power_of_two(most + 1) // 2)
+        threads = ceil_div(threads, ceil_div(threads, capabilities.workgroup_threads // columns))
+        pitch = padded + ((threads if is_rows else max(1, banks // columns)) - padded) % banks
         return Workgroup(threads, columns, pitch, *both)
 
     # The rest runs in kernels.

@@ -10,10 +10,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
-
-import numpy as np
 
 import kernelpy as kp
 from kernelpy.lib.fourier import any_length, factors, one_length, tables
@@ -55,8 +53,9 @@ class Launch(NamedTuple):
 
 
 def run(place: Place, x: Operand, launches: tuple[Launch, ...]) -> Operand:
-    for kernel, grid, arguments, size, dtype in launches:
-        source, x = x, place.empty((size,), dtype)
+    for number, (kernel, grid, arguments, size, dtype) in enumerate(launches, 1):
+        # NumPy would give a temporary's pages back, and fault them in again at the next call.
+        source, x = x, place.empty((size,), dtype) if number == len(launches) else kp.empty(size, dtype, place.device)
         kernel[grid](source, x, *arguments, device=place.device)
     return x
 
@@ -70,7 +69,7 @@ def _plan(transform: Transform, capabilities: kp.Capabilities, device: kp.Device
     n, dtype = transform.n, transform.dtype
     arrays = Tables(*(tables.placeholder(name, dtype, device) for name in Tables._fields))
     if is_bluestein := not factors.is_smooth(n):
-        chirp, spectrum = _bluestein_tables(n, transform.inputs, transform.outputs, dtype, device)
+        chirp, spectrum = tables.chirp_and_spectrum(n, transform.inputs, transform.outputs, dtype, device)
         arrays = arrays._replace(chirp=chirp, spectrum=spectrum)
     length = len(arrays.spectrum) if is_bluestein else n
     schedule, radices = _choose(transform, length, capabilities)
@@ -136,18 +135,3 @@ def _describe(transform: Transform, length: int, each: _Pass) -> tuple[Layout, S
     integers = rows * stride * inner, inner, radix, stride, span, source_length, inputs, target_length, n
     floats = sign if is_first else 1, *((sign, transform.scale) if is_last else (1, 1))
     return layout, steps, Numbers(*map(index, integers), *map(real, floats))
-
-
-@lru_cache(tables.RECENT)
-def _bluestein_tables(
-    n: int, inputs: int, outputs: int, dtype: kp.DType, device: kp.Device
-) -> tuple[kp.Array, Operand]:
-    """The chirp, and the spectrum of its conjugate at each distance from an input to an output."""
-    length = factors.fast_length(inputs + outputs - 1 - (inputs == outputs))  # the two ends are then equal
-    chirp, taps = tables.chirp(n), np.zeros(length, complex)
-    taps[:outputs], taps[length - inputs + 1 :] = chirp[:outputs].conj(), chirp[inputs - 1 : 0 : -1].conj()
-    place = Place.among(None, [device])
-    exact = kp.c128 if device.supports(kp.c128) else dtype  # or the spectrum adds as much error as a transform does
-    *launches, last = plan(Transform(1, length, 1, length, exact, scale=1 / length), place)
-    spectrum = run(place, tables.upload(taps, exact, device), (*launches, last._replace(dtype=dtype)))
-    return tables.upload(chirp, dtype, device), spectrum
