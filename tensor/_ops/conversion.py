@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 import kernelpy as kp
 from tensor._core import tape
-from tensor._core.dtypes import Number, as_dtype, require_castable
+from tensor._core.dtypes import Number, as_dtype, common_dtype, require_castable
 from tensor._core.modes import DeviceLike, chosen_device, modes, refuse_if_frozen, unrecorded
 from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
@@ -147,10 +148,26 @@ def _converted(x: Tensor, dtype: kp.DType | None, device: DeviceLike | None, cop
 
 def _uploaded(data: Any, dtype: kp.DType | None, device: kp.Device) -> Tensor:
     if (recording := modes.recording) is None:
-        return Tensor(stored(kp.asarray(data, dtype, device)))
+        return Tensor(stored(_on_device(data, dtype, device)))
     if isinstance(data, np.ndarray):
         refuse_if_frozen("the upload of a NumPy array", "pass it as an argument, or make the tensor beforehand")
     with unrecorded():
         constant = _uploaded(data, dtype, device)
     recording.constants.append(constant._value.memory)
     return mapping.copy(constant)  # the step may write to it, and each replay must start afresh
+
+
+def _on_device(data: Any, dtype: kp.DType | None, device: kp.Device) -> kp.Array:
+    """Code that is written for the standard expects `asarray` to take any Python float, which `kp.asarray` does not."""
+    try:
+        return kp.asarray(data, dtype, device)
+    except OverflowError:
+        host = np.asarray(data)
+        if dtype is not None or host.dtype.kind not in "fc":
+            raise
+        default = common_dtype((), (host.item(0),))
+        if not (too_large := host[np.isfinite(host) & np.isinf(default(host))]).size:
+            raise
+    message = f"{too_large[0]} is too large for {default}, the default, and becomes infinite; pass a dtype"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return kp.asarray(data, default, device)

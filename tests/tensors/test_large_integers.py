@@ -51,6 +51,14 @@ def test_a_comparison_with_a_float_is_exact(device, dtype):
         assert T.less(np.float64(number), x).tolist() == [number < n for n in values]
 
 
+def test_a_float_that_becomes_infinite_gives_a_warning():
+    for data, expected in ((1e300, math.inf), ([1, -1e39], [1, -math.inf]), ([1e300j], [complex(0, math.inf)])):
+        with pytest.warns(RuntimeWarning, match="is too large for .* and becomes infinite"):
+            assert T.asarray(data).tolist() == expected
+    with pytest.raises(OverflowError):
+        T.asarray([2**63, -1])
+
+
 def test_floats_that_all_become_zero_give_a_warning():
     for data in (1e-50, [0.0, -1e-50]):
         with pytest.warns(RuntimeWarning, match="1e-50 is too small for f32"):
