@@ -28,6 +28,7 @@ from tensor.nn._operands import require_floats, require_one_dtype, require_shape
 _GROUP = 32, 8  # threads down a column, and columns
 _MAX_ROWS = 32 * _GROUP[0]  # for one workgroup
 _BY_ROWS = Product(transposes=True)
+_BY_MATMUL = {"f8e4m3", "f8e5m2", "c64", "c128"}  # weights whose product and gradients need its rules
 _MAX_RESULTS = 1024
 _results: dict[Hashable, Descriptor] = {}  # by the descriptors of operands that have passed the checks
 
@@ -35,7 +36,7 @@ _results: dict[Hashable, Descriptor] = {}  # by the descriptors of operands that
 def linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for a weight of shape `(outputs, inputs)`."""
     x, weight = lowered(x), lowered(weight)
-    if isinstance(weight, QuantizedTensor) or (isinstance(weight, Tensor) and weight.dtype.bits == 8):
+    if isinstance(weight, QuantizedTensor) or (isinstance(weight, Tensor) and weight.dtype.name in _BY_MATMUL):
         _check_linear(x, weight, bias := lowered(bias))
         return x @ weight.mT if bias is None else x @ weight.mT + bias
     return _linear(x, weight, bias, get_autocast_dtype())
@@ -66,7 +67,8 @@ def _linear(x: Tensor, weight: Tensor, given_bias: Tensor | None, autocast: kp.D
 
 def _check_linear(x: Tensor, weight: Tensor | QuantizedTensor, bias: Tensor | None) -> None:
     plain = None if isinstance(weight, QuantizedTensor) else weight
-    require_floats("linear", x, plain, bias)
+    require = require_tensors if weight.dtype.is_complex else require_floats
+    require("linear", x, *[each for each in (plain, bias) if each is not None])
     require_one_dtype("linear", x, plain, bias)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"linear cannot apply a weight of shape {weight.shape} to an input of shape {x.shape}")

@@ -24,6 +24,11 @@ def on_reference(*arrays, **options):
     return [T.asarray(x, device=REFERENCE, **options) for x in arrays]
 
 
+def check(ours, theirs, *arrays, order=2):
+    with T.fusion(False):  # so that the cases share their kernels
+        check_against_torch(REFERENCE, ours, theirs, *arrays, order=order, unfused=False)
+
+
 UNARY = """abs acos acosh angle asin asinh atan atanh conj cos cosh exp expm1 imag log log1p log2 log10 negative
     positive real reciprocal rsqrt sign sin sinh sqrt square tan tanh"""
 
@@ -31,7 +36,7 @@ UNARY = """abs acos acosh angle asin asinh atan atanh conj cos cosh exp expm1 im
 @pytest.mark.parametrize("name", UNARY.split())
 def test_unary_functions_and_their_derivatives(name):
     ours, theirs = getattr(T, name), lambda z: getattr(torch, name.replace("sign", "sgn"))(z)
-    check_against_torch(REFERENCE, ours, theirs, 2 * numbers(12, dtype=np.complex128), order=2, unfused=False)
+    check(ours, theirs, 2 * numbers(12, dtype=np.complex128))
 
 
 def written(m, z, w, x):
@@ -84,12 +89,13 @@ def inputs(dtype=np.complex128):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_and_their_derivatives(name):
     ours, theirs = (lambda *args, m=m: FUNCTIONS[name](m, *args) for m in (T, torch))
-    check_against_torch(REFERENCE, ours, theirs, *inputs(), order=2, unfused=False)
+    check(ours, theirs, *inputs())
 
 
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
+        (lambda z, w: T.nn.linear(z, w, z[0]), lambda z, w: torch.nn.functional.linear(z, w, z[0])),
         (T.vecdot, lambda z, w: torch.linalg.vecdot(z, w)),
         (lambda z, w: T.tensordot(z, w), lambda z, w: torch.tensordot(z, w)),
         (lambda z, w: T.cumulative_sum(z * w, axis=1), lambda z, w: (z * w).cumsum(1)),
@@ -101,21 +107,22 @@ def test_functions_and_their_derivatives(name):
     ],
 )
 def test_functions_that_pytorch_names_otherwise(ours, theirs):
-    check_against_torch(REFERENCE, ours, theirs, *inputs()[:2], order=2, unfused=False)
+    check(ours, theirs, *inputs()[:2])
 
 
 def test_gradients_at_zero():
     def function(m):
         return lambda z: m.abs(z) + m.angle(z) + getattr(m, "sgn", m.sign)(z) + m.where(z == 0, 1, z) ** 0.5
 
-    check_against_torch(REFERENCE, function(T), function(torch), np.array([0, 1 + 1j]), unfused=False)
+    check(function(T), function(torch), np.array([0, 1 + 1j]), order=1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["arithmetic", "sum", "matmul", "gather", "written"])
-def test_on_every_device(device, name):
-    ours, theirs = (lambda *args, m=m: FUNCTIONS[name](m, *args) for m in (T, torch))
-    check_against_torch(device, ours, theirs, *inputs(np.complex64), unfused=name == "arithmetic")
+def test_fused_on_every_device(device):
+    def function(m):
+        return lambda z, w, x: (z[ROWS] / w).sum(0) * ((x @ x) * 1j) + (z @ w).imag
+
+    check_against_torch(device, function(T), function(torch), *inputs(np.complex64), unfused=False)
 
 
 def test_gradcheck_takes_complex_numbers_and_catches_a_missing_conjugate():
@@ -196,6 +203,17 @@ def test_a_step_follows_its_complex_numbers(device, frozen):
     assert step.recordings == (3 if frozen else 1)
 
 
+def test_a_step_passes_a_python_complex_to_a_kernel():
+    @kp.kernel
+    def scale(z, k):
+        z[kp.global_id()] *= k
+
+    step, z = T.jit(lambda z, k: scale[1](z, k)), T.ones(1, dtype=T.complex64, device=REFERENCE)
+    for k in (2j, 2j, 2j, 1 + 1j, 3j):
+        step(z, k)
+    assert z.tolist() == [24 + 24j] and step.recordings == 1
+
+
 def test_a_step_follows_the_sign_of_a_zero():
     step, one = T.jit(lambda x, k: T.imag(T.where(x > 0, k, x)) * x.sum()), T.ones(2)
     assert [math.copysign(1, step(one, complex(1, zero))[0]) for zero in [0.0] * 4 + [-0.0]] == [1] * 4 + [-1]
@@ -242,7 +260,8 @@ REFUSED = """z < z; z >= 1; z // z; z % 2; z & z; T.floor(z); T.maximum(z, 0); T
     T.asarray(z, dtype=T.int32, device="reference"); T.asarray([1j], dtype=T.float32); T.full(1, 1j, dtype=T.int8);
     x.__setitem__(0, z[0]); x.__setitem__(0, 1j); x.__iadd__(1j); T.arange(1j); T.linspace(0, 1j, 2, dtype=T.float32);
     T.nn.relu(z); T.nn.softmax(z); T.nn.gelu(z); T.nn.sigmoid(z); T.nn.layer_norm(z); T.nn.mse_loss(z, z);
-    T.nn.mse_loss(x, z); T.nn.max_pool1d(z, 2); T.nn.interpolate(z[None], 4, mode="linear"); T.random.categorical(z);
+    T.nn.mse_loss(x, z); T.nn.linear(x, z);
+    T.nn.linear(z, x); T.nn.max_pool1d(z, 2); T.nn.interpolate(z[None], 4, mode="linear"); T.random.categorical(z);
     T.quantize(z, "int8"); T.view_as_complex(z); x.backward(z); float(z[0, 0])"""
 
 

@@ -19,7 +19,6 @@ from tests.support.tensors import SEEDED
 DTYPES = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)), "float32", "float64"]
 DTYPES += "complex64", "complex128"
 LATER = {"broadcast_shapes", "isin"}
-LEFT_OUT = {"fft", "linalg"}
 
 
 class Draws:
@@ -219,7 +218,7 @@ def parameters(function):
 
 def test_names_and_signatures():
     standard = {name for name in strict.__all__ if name.islower() and "strict" not in name and name != "__version__"}
-    for name in standard - LATER - LEFT_OUT:
+    for name in standard - LATER:
         ours, theirs = getattr(T, name), getattr(strict, name)
         assert not inspect.isfunction(theirs) or parameters(ours) == parameters(theirs), name
     for name in ("__dlpack__", "__array_namespace__"):

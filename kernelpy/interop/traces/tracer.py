@@ -143,6 +143,8 @@ def _stand_in(operand: Any) -> Any:
         return Array(operand._descriptor, Part(operand._storage, operand._storage.nbytes), operand._address)
     if isinstance(operand, np.generic):
         return np.asarray(operand)[()]
+    if isinstance(operand, complex):
+        return complex(operand.real, operand.imag)
     return _Int(operand) if isinstance(operand, int) else float.fromhex(operand.hex())
 
 
