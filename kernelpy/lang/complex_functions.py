@@ -48,5 +48,6 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {
     np.conjugate: maths.conj,
     np.angle: maths.angle,
     np.iscomplex: lambda z: maths.imag(z) != 0,
+    np.iscomplexobj: lambda z: z.dtype.kind == "c" if hasattr(z, "dtype") else isinstance(z, complex),
     np.isreal: lambda z: maths.imag(z) == 0,
 }

@@ -11,9 +11,9 @@ import numpy as np
 from kernelpy.errors import CompileError
 from kernelpy.lang.aliases import like_ndarray
 from kernelpy.lang.arrays import ArrayView
-from kernelpy.lang.intrinsics import linear_algebra
+from kernelpy.lang.intrinsics import linear_algebra, maths
 from kernelpy.lang.intrinsics.matrices import elimination, householder, spectral
-from kernelpy.lang.intrinsics.matrices.operands import in_floats, square
+from kernelpy.lang.intrinsics.matrices.operands import in_floats_or_complex, square
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.scalars import constant_int, describe, is_number
 from kernelpy.lang.vectors import Compound, Matrix, of_shape
@@ -81,10 +81,11 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.zeros_like: lambda a, dtype=None: _full_like(a, 0, dtype),
     np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
     np.diag: _diag,
+    np.vdot: lambda a, b: linear_algebra.dot(maths.conj(a), b),
     np.trace: linear_algebra.trace,
     np.linalg.norm: linear_algebra.norm,
-    np.linalg.det: lambda a: in_floats(elimination.pivoted_determinant, square("determinant", a)),
-    np.linalg.inv: lambda a: in_floats(elimination.pivoted_inverse, square("inverse", a)),
+    np.linalg.det: lambda a: in_floats_or_complex(elimination.pivoted_determinant, square("determinant", a)),
+    np.linalg.inv: lambda a: in_floats_or_complex(elimination.pivoted_inverse, square("inverse", a)),
     np.linalg.solve: elimination.solve,
     np.linalg.cholesky: elimination.cholesky,
     np.linalg.qr: householder.qr,

@@ -173,7 +173,7 @@ def is_number(thing: object) -> bool:
 
 
 def is_complex(thing: object) -> bool:
-    return thing.dtype.is_complex if isinstance(thing, Scalar) else isinstance(thing, complex | np.complexfloating)
+    return thing.dtype.kind == "c" if isinstance(thing, Scalar | np.generic | np.ndarray) else type(thing) is complex
 
 
 def as_number(thing: object) -> Number:

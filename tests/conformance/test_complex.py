@@ -176,6 +176,28 @@ def test_vectors_matrices_and_structs(device):
     assert_array_equal(total, many.sum(0))
 
 
+def linear_algebra(m, v):
+    unit, small = kp.normalize(v), m[:2, :2]
+    by_cofactors = kp.determinant(small), kp.inverse(small)[0, 1]
+    pivoted = np.linalg.det(m), np.linalg.inv(m)[2, 1], kp.solve(m, v)[0]
+    return kp.norm(v), unit[1], np.vdot(v, m[0]), np.dot(v, m[0]), *by_cofactors, *pivoted
+
+
+def test_functions_of_vectors_and_matrices(device):
+    @kp.kernel
+    def apply(m, v, out):
+        for at, value in enumerate(linear_algebra(kp.mat3(m), kp.vec3(v))):
+            out[at] = value
+
+    m, v, out = small_complex((3, 3)), small_complex(3, seed=1), np.empty(9, kp.c64)
+    apply[1](m, v, out, device=device)
+    length, small = np.linalg.norm(v), m[:2, :2]
+    expected = [length, v[1] / length, np.vdot(v, m[0]), v @ m[0], np.linalg.det(small), np.linalg.inv(small)[0, 1]]
+    expected += [np.linalg.det(m), np.linalg.inv(m)[2, 1], np.linalg.solve(m, v)[0]]
+    assert_allclose(out, expected, rtol=1e-5)
+    assert_allclose(linear_algebra(kp.mat3(m), kp.vec3(v)), expected, rtol=1e-5)
+
+
 def test_tiles(device):
     @kp.kernel
     def multiply(a, b, real, out, sums):
@@ -224,6 +246,7 @@ def test_print(device, capsys):
         ("x[z[0]] = 0", "an index must be an integer"),
         ("x[0] = kp.bitcast(z[0], kp.f64)", "real numbers of one width"),
         ("kp.atomic_exchange(z, 0, 1)", "Only addition can be atomic"),
+        ("z[0] = kp.cholesky(kp.mat2(z[0]))[0, 0]", "complex matrix cannot be decomposed"),
         ("z[0] *= z[1]", "cannot be atomic"),
     ],
 )

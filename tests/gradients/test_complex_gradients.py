@@ -84,6 +84,15 @@ def test_against_finite_differences(device):
     )
 
 
+def test_small_matrices():
+    @kp.kernel
+    def solve(m, v, out):
+        a = kp.mat2(m)
+        out[:] = kp.normalize(kp.solve(a, kp.vec2(v))) * np.linalg.det(a) + kp.inverse(a)[0]
+
+    check_parity(solve, 1, (numbers(2, 2), numbers(2, seed=1), output(kp.c64, 2)), devices=[], gradients=True)
+
+
 @pytest.mark.slow
 def test_tiles(device):
     arguments = np.complex64(2j), numbers(3, 7), numbers(7, 4, seed=1), output(kp.c64, (3, 4))

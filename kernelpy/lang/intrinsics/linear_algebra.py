@@ -11,9 +11,9 @@ import numpy as np
 from kernelpy.ir.types import f32
 from kernelpy.lang.intrinsics import maths
 from kernelpy.lang.intrinsics.derivatives import flat_at_zero
-from kernelpy.lang.intrinsics.matrices.arithmetic import Rows, scales
+from kernelpy.lang.intrinsics.matrices.arithmetic import Rows, parts_of, scales
 from kernelpy.lang.intrinsics.matrices.elimination import pivoted_determinant, pivoted_inverse
-from kernelpy.lang.intrinsics.matrices.operands import in_floats, of_kind, square
+from kernelpy.lang.intrinsics.matrices.operands import in_floats_or_complex, of_kind, square
 from kernelpy.lang.scalars import Scalar, cast, describe
 from kernelpy.lang.tracer import intrinsic, is_tracing
 from kernelpy.lang.vector_types import vec3
@@ -47,7 +47,7 @@ def outer(a: Any, b: Any) -> Any:
 
 @intrinsic
 def norm(x: Any) -> Any:
-    """The root of the sum of the squares of the components. It overflows or underflows only if the result does."""
+    """The root of the sum of the components' squared magnitudes. It overflows or underflows only if the result does."""
     x = maths.as_float(of_kind("norm", x, Compound))
     wide = _widened(x)
     down, up = _scales(wide)
@@ -81,7 +81,7 @@ def determinant(m: Any) -> Any:
     """The determinant, by cofactors along the first row up to 4x4, and by pivoted elimination beyond."""
     m = square("determinant", m)
     if len(m) > _MOST_BY_COFACTORS:
-        return in_floats(pivoted_determinant, m)
+        return in_floats_or_complex(pivoted_determinant, m)
     return _like(m, _determinant(_widened(m)))
 
 
@@ -90,7 +90,7 @@ def inverse(m: Any) -> Any:
     """The inverse, by cofactors up to 4x4, and by pivoted elimination beyond."""
     m = maths.as_float(square("inverse", m))
     if not 1 < len(m) <= _MOST_BY_COFACTORS:
-        return in_floats(pivoted_inverse, m)
+        return in_floats_or_complex(pivoted_inverse, m)
     wide = _widened(m)
     with np.errstate(all="ignore"):
         size = maths.abs(_determinant(wide))
@@ -118,7 +118,7 @@ def _like(x: Any, result: Any) -> Any:
 
 
 def _length(x: Any) -> Any:
-    return maths.sqrt(functools.reduce(operator.add, (number * number for number in x.flat)))
+    return maths.sqrt(functools.reduce(operator.add, (number * number for number in parts_of(x.flat))))
 
 
 def _scales(x: Any) -> tuple[Any, Any]:

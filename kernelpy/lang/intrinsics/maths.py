@@ -27,7 +27,7 @@ from kernelpy.lang.intrinsics.tiles.shapes import full
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import binary
 from kernelpy.lang.promotion import float_for
-from kernelpy.lang.scalars import Scalar, as_number, typed
+from kernelpy.lang.scalars import Scalar, as_number, is_complex, typed
 from kernelpy.lang.tracer import current, intrinsic, is_tracing
 from kernelpy.lang.vectors import Compound, componentwise, each
 
@@ -40,10 +40,6 @@ def _is_literal(x: object) -> bool:
 
 def _is_float(x: Any) -> bool:
     return x.dtype.is_float if isinstance(x, Scalar) else isinstance(x, float) or numerics.is_float(np.asarray(x).dtype)
-
-
-def _is_complex(x: Any) -> bool:
-    return scalars.is_complex(x) or (isinstance(x, np.ndarray) and x.dtype.kind == "c")
 
 
 def _on_host(function: Function, *operands: Any) -> Any:
@@ -70,7 +66,7 @@ def _constant_like(x: Any, answer: bool) -> Any:
 def _apply(op: Op, *operands: Any) -> Any:
     if len(operands) != op.arity:
         raise TypeError(f"{op}() takes {op.arity} {'argument' if op.arity == 1 else 'arguments'}")
-    if any(map(_is_complex, operands)) and not _is_traced(*operands):
+    if any(map(is_complex, operands)) and not _is_traced(*operands):
         if op not in scalars.ON_COMPLEX:
             raise TypeError(f"{op}() does not take complex numbers")
         return _on_host(np.divide if op is ops.DIV else getattr(np, op.name), *operands)
@@ -101,7 +97,7 @@ def _intrinsic_for(op: Op, doc: str = "") -> Function:
 
 def _rounding(op: Op) -> Function:
     def function(x: Any) -> Any:
-        return _apply(op, x) if _is_float(x) or _is_complex(x) else x
+        return _apply(op, x) if _is_float(x) or is_complex(x) else x
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = f"`{op}` as in NumPy: a float stays a float."
@@ -209,14 +205,14 @@ def round(x: Any) -> Any:
 @componentwise
 def isnan(x: Any) -> Any:
     """Whether `x` is NaN."""
-    return _apply(ops.ISNAN, x) if _is_float(x) or _is_complex(x) else _constant_like(x, False)
+    return _apply(ops.ISNAN, x) if _is_float(x) or is_complex(x) else _constant_like(x, False)
 
 
 @intrinsic
 @componentwise
 def isinf(x: Any) -> Any:
     """Whether `x` is infinite, of either sign."""
-    if _is_complex(x):
+    if is_complex(x):
         return isinf(x.real) | isinf(x.imag)
     return abs(_with_infinity(x)) == math.inf if _is_float(x) else _constant_like(x, False)
 
@@ -225,7 +221,7 @@ def isinf(x: Any) -> Any:
 @componentwise
 def isfinite(x: Any) -> Any:
     """Whether `x` is neither infinite nor NaN."""
-    if _is_complex(x):
+    if is_complex(x):
         return isfinite(x.real) & isfinite(x.imag)
     return abs(_with_infinity(x)) < math.inf if _is_float(x) else _constant_like(x, True)
 
@@ -241,7 +237,7 @@ def signbit(x: Any) -> Any:
 @componentwise
 def sign(x: Any) -> Any:
     """-1, 0 or 1 in the type of `x`, or NaN. Of a complex number, it is `x / abs(x)`."""
-    if _is_complex(x):
+    if is_complex(x):
         return arithmetic.sign(as_number(x)) if _is_traced(x) else _on_host(np.sign, x)
     if _is_float(x):
         return where(isnan(x), x, where(x == 0, abs(x), copysign(1, x)))
@@ -350,9 +346,11 @@ def to_float(x: Any = 0.0) -> Any:
 
 def to_complex(real: Any = 0.0, imag: Any = None) -> Any:
     """`complex(real, imag)`."""
+    if isinstance(real, str):
+        return complex(real)
     if imag is None:
-        return complex(real) if not _is_traced(real) else real if _is_complex(real) else scalars.pair(real, 0)
-    if _is_complex(real) or _is_complex(imag):
+        return complex(real) if not _is_traced(real) else real if is_complex(real) else scalars.pair(real, 0)
+    if is_complex(real) or is_complex(imag):
         return binary(ops.ADD, real, binary(ops.MUL, imag, 1j))
     return scalars.pair(real, imag) if _is_traced(real, imag) else complex(real, imag)
 
@@ -364,7 +362,7 @@ def to_bool(x: Any = False) -> Any:
 
 @componentwise
 def as_float(x: Any) -> Any:
-    return x if _is_float(x) or _is_complex(x) else to_float(x) if is_tracing() else float(x)
+    return x if _is_float(x) or is_complex(x) else to_float(x) if is_tracing() else float(x)
 
 
 @componentwise

@@ -12,6 +12,7 @@ import numpy as np
 from kernelpy.ir.types import DType, as_dtype
 from kernelpy.lang.intrinsics.derivatives import detach, varying_as
 from kernelpy.lang.intrinsics.maths import bitcast, clip, fma, max, sqrt, where
+from kernelpy.lang.scalars import is_complex
 from kernelpy.lang.vectors import of_shape
 
 Row = Sequence[Any]
@@ -19,7 +20,17 @@ Rows = Sequence[Row]
 
 
 def dtype_of(number: Any) -> DType:
-    return as_dtype(number.dtype)
+    """That of its parts, if it is complex."""
+    return as_dtype(number.dtype).real
+
+
+def parts_of(numbers: Iterable[Any]) -> tuple[Any, ...]:
+    """Each complex number gives two real ones."""
+    return tuple(part for z in numbers for part in ((z.real, z.imag) if is_complex(z) else (z,)))
+
+
+def multiply_add(x: Any, y: Any, z: Any) -> Any:
+    return x * y + z if any(map(is_complex, (x, y, z))) else fma(x, y, z)
 
 
 def epsilon(number: Any) -> float:
@@ -36,7 +47,7 @@ def dot(a: Row, b: Row) -> Any:
 
 def plus_dot(total: Any, a: Row, b: Row) -> Any:
     for x, y in zip(a, b, strict=True):
-        total = fma(x, y, total)
+        total = multiply_add(x, y, total)
     return total
 
 
@@ -56,7 +67,7 @@ def bits(dtype: DType, number: float) -> int:
 
 def largest_exponent(numbers: Iterable[Any]) -> Any:
     """The greatest of their exponent fields, in place in an integer."""
-    numbers = detach(tuple(numbers))
+    numbers = detach(parts_of(numbers))
     dtype = dtype_of(numbers[0])
     return functools.reduce(max, (bitcast(number, dtype.signed) & bits(dtype, math.inf) for number in numbers))
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernelpy.lang.intrinsics.derivatives import detach, is_differentiating, varying_as
-from kernelpy.lang.intrinsics.maths import abs, bitcast, clip, fma, max, sqrt, where
+from kernelpy.lang.intrinsics.maths import abs, bitcast, clip, max, sqrt, where
 from kernelpy.lang.intrinsics.matrices.arithmetic import (
     Row,
     Rows,
@@ -19,12 +19,13 @@ from kernelpy.lang.intrinsics.matrices.arithmetic import (
     dtype_of,
     epsilon,
     matrix,
+    multiply_add,
     plus_dot,
     scales,
     swapped,
     transposed,
 )
-from kernelpy.lang.intrinsics.matrices.operands import in_floats, of_kind, option, square
+from kernelpy.lang.intrinsics.matrices.operands import in_floats, in_floats_or_complex, of_kind, option, square
 from kernelpy.lang.scalars import describe
 from kernelpy.lang.tracer import intrinsic
 from kernelpy.lang.vectors import Compound, of_shape, usage_error
@@ -74,7 +75,7 @@ class _Elimination:
 
 
 def _plus(factor: Any, scaled: Row, row: Row) -> list[Any]:
-    return [fma(factor, x, y) for x, y in zip(scaled, row, strict=True)]
+    return [multiply_add(factor, x, y) for x, y in zip(scaled, row, strict=True)]
 
 
 @intrinsic
@@ -83,7 +84,7 @@ def solve(a: Any, b: Any) -> Any:
     a, b = square("solve", a), of_kind("solve", b, Compound)
     if len(a) != len(b):
         raise usage_error(f"kp.solve() of {describe(a)} needs {len(a)} rows on the right, but this is {describe(b)}")
-    x = in_floats(_solve, a, b if b.ndim == 2 else of_shape(len(b), 1)._of(b.flat))
+    x = in_floats_or_complex(_solve, a, b if b.ndim == 2 else of_shape(len(b), 1)._of(b.flat))
     return b._of(x.flat)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelpy.ir.types import f32, f64
+from kernelpy.ir.types import c128, f32, f64
 from kernelpy.lang.intrinsics import maths
 from kernelpy.lang.scalars import Scalar, cast, describe
 from kernelpy.lang.structs import like
@@ -42,11 +42,17 @@ def option(user: str, name: str, given: Any, *choices: Any) -> Any:
 
 def in_floats(function: Callable[..., Any], *operands: Compound) -> Any:
     """`function` of operands that are all f32 or all f64. The results get the type that the operands had together."""
-    example = maths.as_float(of_one_type([number for each in operands for number in each.flat])[0])
-    if (dtype := of_shape(1)(example).dtype).is_complex:
+    if any(each.dtype.is_complex for each in operands):
         raise usage_error("a complex matrix cannot be decomposed by one thread", "Use T.linalg.")
+    return in_floats_or_complex(function, *operands)
+
+
+def in_floats_or_complex(function: Callable[..., Any], *operands: Compound) -> Any:
+    example = maths.as_float(of_one_type([number for each in operands for number in each.flat])[0])
+    dtype = of_shape(1)(example).dtype
     if not isinstance(example, Scalar | np.generic):  # literals are computed now, in double precision
-        return _converted(contextvars.Context().run(lambda: in_floats(function, *_as(f64, operands))), float)
+        wide, kind = (c128, complex) if dtype.is_complex else (f64, float)
+        return _converted(contextvars.Context().run(lambda: in_floats_or_complex(function, *_as(wide, operands))), kind)
     with np.errstate(all="ignore"):
         result = function(*_as(f32 if dtype.is_narrow_float else dtype, operands))
         return _converted(result, lambda number: cast(number, dtype) if is_tracing() else dtype(number))
