@@ -76,7 +76,7 @@ def lower(program: Program, target: Target, library: Library) -> Program:
     if target.is_gpu:
         program = merge_parts(program, target)
     program = clean_up(expand(lower_atomics(program, target), target, library))
-    program = flatten_indices(normalise_loops(program), is_wide=target.has_wide_offsets)
+    program = flatten_indices(normalise_loops(program), is_wide=target.has_wide_offsets, is_planar=not target.is_gpu)
     program = contain_faults(program, target)
     if target.is_gpu and not program.hardware_threads:
         program = linearise_grid(program, target)

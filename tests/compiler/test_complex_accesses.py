@@ -70,6 +70,11 @@ def test_the_cpu_loads_whole_vectors_of_pairs(length):
     assert not re.search("gather|scatter", explained)
 
 
+def test_the_cpu_keeps_the_parts_apart_in_shared_memory():
+    explained = permute.explain(np.zeros(64, kp.c64), np.zeros(64, np.int32), np.zeros(64, kp.c64), grid=64)
+    assert set(re.findall(r"staged: (\w+)", explained)) == {"contiguous"}
+
+
 def test_wide_accesses_end_at_the_edges(device):
     x, y, out = small_complex(1027), small_complex(1027, seed=1), np.zeros(1028, kp.c64)
     multiply[1027](x, y, out, device=device)

@@ -121,7 +121,7 @@ def _hyperbolic(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
 
 
 @defines(ops.SINH)
-@analytic(lambda result, z: cosh(z))
+@analytic(lambda result, z: apply(ops.COSH, z))
 def sinh(z: Scalar) -> Scalar:
     x, y, (odd, even, rest) = z.real, z.imag, _hyperbolic(z.real)
     real = where(~isfinite(y) & ((x == 0) | isinf(x)), x, odd * parts.cos(y) * rest)

@@ -27,7 +27,7 @@ from kernelpy.lang.intrinsics.tiles.shapes import full
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import binary
 from kernelpy.lang.promotion import float_for
-from kernelpy.lang.scalars import Scalar, as_number, is_complex, typed
+from kernelpy.lang.scalars import Scalar, as_number, is_complex, typed, value_of
 from kernelpy.lang.tracer import current, intrinsic, is_tracing
 from kernelpy.lang.vectors import Compound, componentwise, each
 
@@ -238,7 +238,7 @@ def signbit(x: Any) -> Any:
 def sign(x: Any) -> Any:
     """-1, 0 or 1 in the type of `x`, or NaN. Of a complex number, it is `x / abs(x)`."""
     if is_complex(x):
-        return arithmetic.sign(as_number(x)) if _is_traced(x) else _on_host(np.sign, x)
+        return arithmetic.sign(Scalar(value_of(x))) if _is_traced(x) else _on_host(np.sign, x)
     if _is_float(x):
         return where(isnan(x), x, where(x == 0, abs(x), copysign(1, x)))
     return where(x < 0, ~(x & 0), min(x, 1))
@@ -269,7 +269,7 @@ def conj(z: Any) -> Any:
 @componentwise
 def angle(z: Any) -> Any:
     """The angle from the positive real axis, from -pi to pi."""
-    return arithmetic.angle(as_number(z)) if _is_traced(z) else _on_host(np.angle, z)
+    return arithmetic.angle(Scalar(value_of(z))) if _is_traced(z) else _on_host(np.angle, z)
 
 
 @intrinsic
