@@ -50,6 +50,7 @@ TILE_ELEMENTS = Limit(1 << 18, "this tile has {} elements", "Loop over smaller t
 # What is computed at compile time.
 ITEMS = Limit(100_000, "this is too long, with at least {} items", "Use a plain loop, or an array.")
 LITERAL_BITS = Limit(4096, "this literal is out of range for every type: it has at least {} bits", "Use a float.")
+TABLE_BYTES = Limit(1 << 16, "this constant table takes {} bytes", "Pass it as an argument instead.")
 MESSAGE_VALUES = Limit(120, "this message shows {} run-time values", "Show fewer at a time.")
 
 # Arguments and memory.

@@ -41,6 +41,10 @@ class Assumptions:
             return high(term) <= limit
         return self._test(1, term, limit)
 
+    def value_of(self, term: Term) -> int | None:
+        """At this launch, if there is one. Nothing is recorded."""
+        return None if self._arguments is None else evaluate(term, self._arguments)
+
     def could_assume_at_most(self, term: Term, limit: int) -> bool:
         """Whether that holds at this launch. Nothing is recorded."""
         return self._arguments is not None and evaluate(term, self._arguments) <= limit

@@ -113,6 +113,10 @@ class DType:
             return self is other
         return isinstance(other, np.dtype | type) and self.dtype == other
 
+    def __or__(self, other: object) -> Any:
+        """For an annotation such as `kp.f32 | None`."""
+        return self if other is None else NotImplemented
+
     def __hash__(self) -> int:
         return hash(self.name) if self.name in numerics.ML_FLOATS or self.kind == "V" else hash(self.dtype)
 

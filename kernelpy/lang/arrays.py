@@ -49,7 +49,7 @@ class ArrayView:
     """An array, or the part of one that indices and slices pick, as in `x[i]` or `x[a:b, 0]` of a matrix."""
 
     _DESCRIPTION = "an array"
-    _HINT = "A kernel works on single elements: index it, as in x[i], or load a row, as in kp.vec3(x[i])."
+    _HINT = "Index it, as in x[i], or reduce it, as in x.sum() or x.any()."
     _ATTRIBUTES = ("shape", "ndim", "size", "dtype")
 
     def __init__(self, buffer: Buffer, picks: tuple[Pick, ...] | None = None, handle: Handle | None = None) -> None:
@@ -70,6 +70,10 @@ class ArrayView:
     @property
     def shape(self) -> tuple[Number, ...]:
         return tuple(span.count for span in self.spans.values())
+
+    @property
+    def lengths(self) -> tuple[Value, ...]:
+        return tuple(span.length for span in self.spans.values())
 
     @property
     def ndim(self) -> int:
@@ -105,11 +109,26 @@ class ArrayView:
                 picks[axis] = span.sliced(item)
         return ArrayView(self.buffer, tuple(picks), self.handle)
 
+    def within(self, part: ArrayView) -> ArrayView:
+        """What `part` picks of its own buffer, whose axes have the lengths of the first ones here."""
+        picks = list(self.picks)
+        for (axis, span), pick, whole in zip(self.spans.items(), part.picks, part.buffer.shape, strict=False):
+            if not isinstance(pick, Span):
+                picks[axis] = span.index(pick)
+            elif pick.length is not whole or not pick.is_identity:
+                picks[axis] = span.part(pick)
+        return ArrayView(self.buffer, tuple(picks), self.handle)
+
+    def element_at(self, offsets: Sequence[Value]) -> tuple[Value, ...]:
+        """As `element`, for offsets that are known to be in range."""
+        given = iter(offsets)
+        return tuple(pick.index(next(given)) if isinstance(pick, Span) else pick for pick in self.picks)
+
     def element(self, index: object) -> tuple[Value, ...]:
         """Checked indices, one for every axis of the buffer."""
         part = self.part(index)
         if (subject := part._described()[0]) != self.name and part.ndim:
-            raise CompileError(f"this is {subject}, and not one element", "Write a loop over it.")
+            raise CompileError(f"this is {subject}, and not one element", "Index each of its axes.")
         if part.ndim:
             raise self._rank_error(len(self.picks) - part.ndim)
         return tuple(pick for pick in part.picks if isinstance(pick, Value))
@@ -146,6 +165,9 @@ class ArrayView:
         self.handle.is_written = True
         return current().emit(op, *element, *map(self.storable, values), target=self.buffer)
 
+    def access(self, op: Op, element: tuple[Value, ...], values: tuple[Value, ...]) -> Value:
+        return self.load(element).value if op is ops.LOAD else self.write(op, element, *map(Scalar, values))
+
     def storable(self, value: object) -> Value:
         number = as_number(value)
         is_float = number.dtype.is_float if isinstance(number, Scalar) else isinstance(number, float)
@@ -167,7 +189,7 @@ class ArrayView:
         given = index if isinstance(index, tuple) else (index,)
         dots = [at for at, item in enumerate(given) if item is Ellipsis]
         if len(dots) > 1 or any(item is None for item in given):
-            raise CompileError("an array's index in a kernel is integers and slices, with at most one `...`")
+            raise CompileError("this index must be integers and slices, with at most one `...`")
         if len(given) - len(dots) > self.ndim:
             raise self._rank_error(len(self.picks) - self.ndim + len(given) - len(dots))
         if not dots:
@@ -189,7 +211,7 @@ class ArrayView:
         rank = len(self.buffer.shape)
         return CompileError(
             f"{self.name} has {rank} {'axis' if rank == 1 else 'axes'}, but is indexed along {given}",
-            "Give one index for each axis. A whole row or a slice can be assigned only a vector.",
+            "Give one index for each axis.",
         )
 
 

@@ -13,12 +13,18 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Instr, Space
 from kernelpy.lang import aliases
 from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.data_classes import Fields
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.mutation import Components, changed_since
+from kernelpy.lang.records import Records
+from kernelpy.lang.rows import assignment, creation
 from kernelpy.lang.scalars import Scalar, describe
 from kernelpy.lang.structs import is_struct
 from kernelpy.lang.vectors import Compound, Matrix
+from kernelpy.lang.views.shapes import is_array
 from kernelpy.lang.visitor import RESULT, Visitor, unsupported
+
+_MASK_HINT = "Write x[:] = np.where(mask, new, x), or a loop."
 
 
 class Assignments(Visitor):
@@ -45,7 +51,7 @@ class Assignments(Visitor):
                 raise CompileError(reason, "Assign its .copy(), or use two statements.")
             self.assign(target, value)
 
-    def place(self, target: ast.expr) -> ArrayView | Components:
+    def place(self, target: ast.expr) -> ArrayView | Records | Components:
         """The element of an array that `target` names, or the row that takes a vector; or a part of a vector."""
         owner, row = self._owner(target.value) if isinstance(target, ast.Subscript | ast.Attribute) else (None, ())
         if isinstance(owner, Compound):
@@ -54,7 +60,12 @@ class Assignments(Visitor):
             index = self.visit(target.slice)  # type: ignore[attr-defined]
             return Components(target, owner, (*row, *(index if isinstance(index, tuple) else [index])))
         if is_struct(type(owner)):
-            raise CompileError(f"{describe(owner)} cannot be changed in place", "Make a new one with ._replace().")
+            hint = f"Make a new one with {'dataclasses.replace' if isinstance(owner, Fields) else '._replace'}()."
+            raise CompileError(f"{describe(owner)} cannot be changed in place", hint)
+        if isinstance(owner, Records):
+            index = target.attr if isinstance(target, ast.Attribute) else self.visit(target.slice)  # type: ignore[attr-defined]
+            with self._at(target):
+                return _in_memory(owner.part(index))
         if not isinstance(target, ast.Subscript):
             raise unsupported("this assignment", "Assign to a name or to an element of an array.")
         if not isinstance(owner, ArrayView):
@@ -63,6 +74,8 @@ class Assignments(Visitor):
             raise CompileError(f"cannot assign to an item of {describe(owner)}", hint)
         index = self.visit(target.slice)
         with self._at(target):
+            if any(map(is_array, index if isinstance(index, tuple) else [index])):
+                raise CompileError("a kernel cannot assign through a mask or an array of indices", _MASK_HINT)
             return owner.part(index)
 
     def _owner(self, node: ast.expr) -> tuple[Any, tuple[Any, ...]]:
@@ -75,11 +88,19 @@ class Assignments(Visitor):
         with self._at(node):
             return self._item(outer, index), ()
 
-    def store(self, target: ast.expr, place: ArrayView, value: Any, reads: Sequence[object] = ()) -> None:
+    def store(self, target: ast.expr, place: ArrayView | Records, value: Any, reads: Sequence[object] = ()) -> None:
         """If `reads` has the load of an element, its store ends an augmented assignment."""
         with self._at(target):
-            if isinstance(value, Compound):
+            if isinstance(place, Records):
+                for field, part in list(place.fields_with(value)):
+                    self.store(target, _in_memory(field), part)
+                return
+            if isinstance(value, Compound) and value.ndim >= place.ndim:
                 elements, numbers = place.elements(value.shape, describe(value)), value.flat
+            elif isinstance(value, tuple | list) and place.ndim:
+                return assignment.assign(place, creation.array(value))
+            elif place.ndim or is_array(value):
+                return assignment.assign(place, value)
             else:
                 elements, numbers = [place.element(())], (value,)
         loads = {x.args: x for x in reads if isinstance(x, Instr) and x.op is ops.LOAD and x.target is place.buffer}
@@ -94,6 +115,12 @@ class Assignments(Visitor):
         outer, self.b.where = self.b.where, self.frame.locate(node)
         yield
         self.b.where = outer
+
+
+def _in_memory(field: Any) -> ArrayView | Records:
+    if not isinstance(field, ArrayView | Records):
+        raise CompileError("this record is a copy, whose numbers cannot be changed", "Keep the field in a variable.")
+    return field
 
 
 def _unpacked(targets: Sequence[ast.expr], items: tuple[Any, ...]) -> tuple[Any, ...]:

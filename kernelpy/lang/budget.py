@@ -24,7 +24,7 @@ class Budget:
         self.statements = 0
         self.operations = 0
         self.nesting = 0
-        self._reread_operations = 0
+        self.reread_operations = 0
         self._loops: list[_Readings] = []
 
     def enter(self, *, is_statement: bool) -> None:
@@ -56,6 +56,16 @@ class Budget:
                 pending.extend(() if isinstance(thing, str) else thing)
         self.spend_on_items(items)
 
+    def saved(self) -> tuple[int, int, int]:
+        return self.statements, self.operations, len(self._loops)
+
+    def restore(self, saved: tuple[int, int, int]) -> None:
+        """The work since then counts as a reading that is thrown away."""
+        self.reread_operations += self.operations - saved[1]
+        self.statements, self.operations, open_loops = saved
+        del self._loops[open_loops:]
+        limits.REREAD_OPERATIONS.check(self.reread_operations)
+
     def open_loop(self) -> None:
         self._loops.append(_Readings(self.statements, self.operations))
 
@@ -69,7 +79,7 @@ class Budget:
         """The reading that is thrown away does not count towards the size of the kernel."""
         loop = self._loops[-1]
         loop.earlier, loop.current = loop.earlier + loop.current, 1
-        self._reread_operations += self.operations - loop.operations_before
+        self.reread_operations += self.operations - loop.operations_before
         self.statements, self.operations = loop.statements_before, loop.operations_before
         limits.READINGS.check(loop.earlier + 1)
-        limits.REREAD_OPERATIONS.check(self._reread_operations)
+        limits.REREAD_OPERATIONS.check(self.reread_operations)

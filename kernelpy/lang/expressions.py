@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from inspect import Parameter, Signature
 from types import MethodType
@@ -16,22 +15,28 @@ import numpy as np
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir.nodes import Const
-from kernelpy.lang import messages, vectors
+from kernelpy.lang import data_classes, folds, messages, vectors
 from kernelpy.lang.arrays import ArrayView, pick
-from kernelpy.lang.assignments import Assignments
-from kernelpy.lang.frames import Closure, unless_captured_array
+from kernelpy.lang.data_classes import Fields
+from kernelpy.lang.frames import Closure
+from kernelpy.lang.generators import Generators
 from kernelpy.lang.intrinsics.maths import to_bool
 from kernelpy.lang.intrinsics.tiles import arithmetic, rearranging
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import BINARY, UNARY, binary, compare, is_traced
+from kernelpy.lang.records import Records
+from kernelpy.lang.rows import functions
 from kernelpy.lang.scalars import Scalar, as_number, describe
 from kernelpy.lang.source import FunctionNode
 from kernelpy.lang.structs import is_struct, overload
+from kernelpy.lang.tables import captured
 from kernelpy.lang.vectors import Compound, Matrix, Vector
+from kernelpy.lang.views.computed import gathered
+from kernelpy.lang.views.shapes import is_array, with_new_axes
 from kernelpy.lang.visitor import unsupported
 
 
-class Expressions(Assignments):
+class Expressions(Generators):
     def condition(self, node: ast.expr) -> Any:
         """`bool(node)`. The operands of `and` and `or` need no common type here."""
         if isinstance(node, ast.BoolOp):
@@ -69,7 +74,7 @@ class Expressions(Assignments):
         return node.value
 
     def visit_Name(self, node: ast.Name) -> Any:
-        return self.frame.lookup(node.id)
+        return captured(self.frame.lookup(node.id), node.id)
 
     def visit_Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
         items = tuple(self._spread(node.elts))
@@ -82,72 +87,40 @@ class Expressions(Assignments):
         for node in nodes:
             yield from items_of(self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
 
-    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
-        """A comprehension is unrolled into a tuple."""
-        with self._own_variables():
-            items = tuple(self.visit(node.elt) for _ in self._iterations(node.generators))
-        self.b.budget.spend_on_contents(items)
-        return items
-
-    visit_GeneratorExp = visit_ListComp
-
-    def _all_or_any(self, function: Callable[..., bool], node: ast.GeneratorExp) -> Any:
-        """`all` or `any` of a generator, which evaluates no item after the one that decides."""
-        result: Any = function is all
-        sides = (lambda: self.condition(node.elt), lambda: result)
-        with self._own_variables():
-            for _ in self._iterations(node.generators):
-                result = self.choose(node.elt, result, *(sides if function is all else sides[::-1]))
-        return result
-
-    @contextmanager
-    def _own_variables(self) -> Iterator[None]:
-        outer = self.frame
-        self.frame = replace(outer, variables={}, enclosing=outer)
-        try:
-            yield
-        finally:
-            self.frame = outer
-
-    def _iterations(self, clauses: list[ast.comprehension]) -> Iterator[None]:
-        """Assigns the variables of a comprehension for each of its items in turn."""
-        if not clauses:
-            yield
-            return
-        limits.NESTING.check(self.b.budget.nesting + len(clauses))
-        for item in items_of(self.visit(clauses[0].iter)):
-            self.b.budget.spend(1)
-            self.assign(clauses[0].target, item)
-            if all(self.condition(test) for test in clauses[0].ifs):
-                yield from self._iterations(clauses[1:])
-
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         owner = self.visit(node.value)
         if isinstance(owner, np.generic):
             owner = as_number(owner)
-        if is_struct(type(owner)) and is_traced(owner):
+        if isinstance(owner, Fields) or (is_struct(type(owner)) and is_traced(owner)):
             return self._member(owner, node.attr)
+        if isinstance(owner, Records):
+            return owner.attribute(node.attr)
+        if isinstance(owner, ArrayView | Compound) and node.attr in {*functions.ATTRIBUTES} - {*owner._ATTRIBUTES}:
+            return functions.attribute(owner, node.attr)
         if isinstance(owner, Vector) and node.attr not in owner._ATTRIBUTES and not node.attr.strip("xyzw"):
             return getattr(owner, node.attr)
         if not isinstance(owner, Scalar | ArrayView | Compound):
-            return unless_captured_array(self.frame.observe(getattr, owner, node.attr), node.attr)
+            return captured(self.frame.observe(getattr, owner, node.attr), node.attr)
         if isinstance(owner, Scalar) and owner.shape and node.attr == "reshape":
             return MethodType(rearranging.reshape, owner)
         if node.attr not in owner._ATTRIBUTES:
             is_tile = isinstance(owner, Scalar) and bool(owner.shape)
-            hint = f"It has .{', .'.join(owner._ATTRIBUTES)}" + ", .reshape, and the functions of kp.tile" * is_tile
+            names = (*owner._ATTRIBUTES, *functions.ATTRIBUTES * isinstance(owner, ArrayView))
+            hint = f"It has .{', .'.join(names)}" + ", .reshape, and the functions of kp.tile" * is_tile
             raise CompileError(f"{describe(owner)} has no .{node.attr} in a kernel", hint + ".")
         return getattr(owner, node.attr)
 
     def _member(self, struct: Any, name: str) -> Any:
         """Only the class can be guarded, and a property is inlined as a method is."""
-        if not hasattr(type(struct), name):
+        if name not in struct._fields and not hasattr(kind := data_classes.class_of(struct), name):
             raise CompileError(f"{describe(struct)} has no .{name}", f"Its fields are {', '.join(struct._fields)}.")
         if name not in struct._fields:
-            member = self.frame.observe(getattr, type(struct), name)
+            member = self.frame.observe(getattr, kind, name)
             if isinstance(member, property):
                 return self.call(member.fget, [struct], {})
-        return unless_captured_array(getattr(struct, name), name)
+            if isinstance(struct, Fields):
+                return captured(data_classes.member(struct, name), name)
+        return captured(getattr(struct, name), name)
 
     def visit_Slice(self, node: ast.Slice) -> slice:
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
@@ -162,7 +135,12 @@ class Expressions(Assignments):
                 return self._item(owner.T, column)[row]
             return self._item(self._item(owner, row), column)
         if isinstance(owner, ArrayView):
-            return owner[index]
+            items = index if isinstance(index, tuple) else (index,)
+            if any(map(is_array, items)):
+                return gathered(owner, items)
+            return with_new_axes(owner, items) if any(item is None for item in items) else owner[index]
+        if isinstance(owner, Records):
+            return owner.item(index)
         if isinstance(owner, Scalar) and owner.shape:
             return rearranging.item(owner, index)
         if isinstance(owner, Scalar):
@@ -178,7 +156,7 @@ class Expressions(Assignments):
             self.b.budget.spend_on_contents(part)
             return part
         item = owner[index] if isinstance(owner, tuple) else self.frame.observe(operator.getitem, owner, index)
-        return unless_captured_array(item, "this item")
+        return captured(item, "this item")
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
@@ -204,6 +182,9 @@ class Expressions(Assignments):
             return self.call(method, [left, right], {})
         if method := overload(right, operator, "r"):
             return self.call(method, [right, left], {})
+        self.b.call = self.call
+        if type(operator) not in BINARY and (is_array(left) or is_array(right)):
+            return functions.matmul(left, right)
         if type(operator) not in BINARY:
             has_vector = isinstance(left, Compound) or isinstance(right, Compound)
             return vectors.product(left, right) if has_vector else arithmetic.dot(left, right)
@@ -219,6 +200,7 @@ class Expressions(Assignments):
             limits.NESTING.check(self.b.budget.nesting + link)
             right = self.visit(node.comparators[link])
             self.b.budget.spend_on_contents(left, right)
+            self.b.call = self.call
             result = compare(type(node.ops[link]), left, right)
             if link + 1 == len(node.ops):
                 return result
@@ -242,10 +224,14 @@ class Expressions(Assignments):
 
     def visit_Call(self, node: ast.Call) -> Any:
         function = self.visit(node.func)
-        match node:
-            case ast.Call(args=[ast.GeneratorExp() as items], keywords=[]) if function is all or function is any:
-                return self._all_or_any(function, items)
-        args = list(self._spread(node.args))
+        match node.args:
+            case [ast.GeneratorExp() as items] if (function is all or function is any) and not node.keywords:
+                stream = self.stream(items, "condition")
+                return self.call(function, [stream], {}) if stream else self.all_or_any(function, items)
+            case [ast.GeneratorExp() | ast.ListComp() as items, *others] if folds.needs_every_item(function):
+                args = [self.stream(items) or self.visit(items), *self._spread(others)]
+            case _:
+                args = list(self._spread(node.args))
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.visit(keyword.value)

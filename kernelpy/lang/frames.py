@@ -6,19 +6,16 @@ import ast
 import builtins
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import Signature
 from types import FunctionType
 from typing import Any
 
-import numpy as np
-
 from kernelpy.errors import CompileError, Location
+from kernelpy.lang.history import CopyNeeded
 from kernelpy.lang.source import Source, assigned_names
 from kernelpy.lang.tracer import current
-
-_ARRAY_METHODS = ("__array__", "__kernelpy_array__")
 
 
 @dataclass(frozen=True)
@@ -27,6 +24,9 @@ class Unreadable:
 
     problem: str
     hint: str
+    copies: Mapping[Hashable, str] | None = (
+        None  # the expressions on arrays that would make it readable, if they were kept
+    )
 
 
 class Stale(Unreadable):
@@ -93,7 +93,7 @@ class Frame:
             if name in frame.variables:
                 return readable(frame.variables[name], name)
             frame = frame.enclosing
-        return unless_captured_array(self._lookup_outside(name), name)
+        return self._lookup_outside(name)
 
     def _lookup_outside(self, name: str) -> Any:
         free = self.function.__code__.co_freevars
@@ -110,12 +110,7 @@ class Frame:
 
 def readable(value: Any, subject: str) -> Any:
     if isinstance(value, Unreadable):
+        if value.copies:
+            raise CopyNeeded(dict(value.copies))
         raise CompileError(f"{subject} {value.problem}", value.hint)
-    return value
-
-
-def unless_captured_array(value: Any, subject: str) -> Any:
-    """Refuses an array from outside the kernel, whose contents no guard could follow."""
-    if not isinstance(value, np.generic) and any(hasattr(type(value), name) for name in _ARRAY_METHODS):
-        raise CompileError(f"{subject} is an array that the kernel captures", "Pass it as an argument instead.")
     return value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelpy import limits
@@ -13,10 +13,12 @@ from kernelpy.ir.nodes import Message, Value
 from kernelpy.ir.types import fixed
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.costly_calls import check_range
-from kernelpy.lang.frames import unless_captured_array
 from kernelpy.lang.promotion import joined_type
-from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, convert, describe, is_number, unify
+from kernelpy.lang.records import Records, loaded
+from kernelpy.lang.scalars import Scalar, apply, as_number, constant_int, convert, describe, is_number, typed, unify
+from kernelpy.lang.tables import captured
 from kernelpy.lang.tracer import current, intrinsic
+from kernelpy.lang.views.allocation import pinned
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,18 @@ class RuntimeRange:
 
     def __bool__(self) -> bool:
         raise CompileError(f"{self._DESCRIPTION} is neither true nor false", "Compare its bounds.")
+
+    def count(self) -> Any:
+        if self._is_from_zero():
+            return apply(ops.MAX, self.stop, 0)
+        self.bounds()
+        return apply(ops.MAX, -((self.start - self.stop) // self.step), 0)
+
+    def at(self, position: Any) -> Any:
+        return self.item(position if self._is_from_zero() else self.start + position * self.step)
+
+    def _is_from_zero(self) -> bool:
+        return type(self.start) is type(self.step) is int and (self.start, self.step) == (0, 1)
 
     def bounds(self) -> list[Value]:
         numbers = [as_number(bound) for bound in (self.start, self.stop, self.step)]
@@ -49,6 +63,8 @@ def as_runtime_range(iterable: Any) -> RuntimeRange | None:
         return RuntimeRange(iterable.start, iterable.stop, iterable.step)
     if isinstance(iterable, ArrayView):
         return RuntimeRange(0, iterable.length(), item=iterable.__getitem__)
+    if isinstance(iterable, Records) and iterable.ndim:
+        return RuntimeRange(0, iterable.frame.length(), item=iterable.part)
     return iterable if isinstance(iterable, RuntimeRange) else None
 
 
@@ -56,18 +72,22 @@ def items_of(iterable: Any) -> tuple[Any, ...]:
     """The items of something that is unrolled or unpacked."""
     counted = as_runtime_range(iterable)
     if counted is not None:
+        if isinstance(iterable, ArrayView):
+            counted = replace(counted, stop=pinned(iterable.lengths[0]) or counted.stop)
         what = f"this unrolls {describe(iterable)}, whose length"
         hint = "Write a plain `for` loop, or take the length from a literal, a global or a kp.Const parameter."
         indices = range(*(constant_int(bound, what, hint) for bound in (counted.start, counted.stop, counted.step)))
         check_range(indices)
         current().budget.spend_on_items(len(indices))
         return tuple(map(counted.item, indices))  # type: ignore[arg-type]
+    if isinstance(iterable, Records):
+        return tuple(map(loaded, iterable))
     if not isinstance(iterable, tuple | list | dict | str):
         raise CompileError(f"{describe(iterable)} has no items", "Use a range, a tuple or an array.")
     limits.ITEMS.check(len(iterable))
     current().budget.spend_on_items(len(iterable))
     items = iterable if isinstance(iterable, tuple) else current().guards.observe(tuple, iterable)
-    return tuple(unless_captured_array(item, "an item") for item in items)
+    return tuple(captured(item, "an item") for item in items)
 
 
 @intrinsic
@@ -105,15 +125,20 @@ def enumerate_(iterable: Any, start: Any = 0) -> Any:
 
 
 def zip_(*iterables: Any, strict: bool = False) -> Any:
-    if strict or not iterables or not all(isinstance(iterable, ArrayView) for iterable in iterables):
+    counted: list[Any] = list(map(as_runtime_range, iterables))
+    if None in counted or all(isinstance(iterable, range) for iterable in iterables):
         return tuple(zip(*map(items_of, iterables), strict=strict))
-    count = iterables[0].length()
-    for array in iterables[1:]:
-        count = apply(ops.MIN, count, array.length())
-    return RuntimeRange(0, count, item=lambda index: tuple(array[index] for array in iterables))
+    count, *others = (each.count() for each in counted)
+    for other in others:
+        if strict:
+            current().emit(ops.CHECK, typed(count == other), target=Message("zip() has unequal lengths", ValueError))
+        count = apply(ops.MIN, count, other)
+    return RuntimeRange(0, count, item=lambda index: tuple(each.at(index) for each in counted))
 
 
 def length(sized: Any) -> Any:
+    if isinstance(sized, Records) and sized.ndim:
+        return sized.frame.length()
     if isinstance(sized, ArrayView):
         return sized.length()
     if is_number(sized) or isinstance(sized, RuntimeRange):

@@ -25,8 +25,11 @@ from kernelpy.lang.guards import constant_key
 from kernelpy.lang.iterables import RuntimeRange
 from kernelpy.lang.promotion import joined_type, literal_const
 from kernelpy.lang.scalars import Scalar, as_number, convert, describe, is_number, unify
+from kernelpy.lang.streams import Stream
 from kernelpy.lang.structs import are_alike, like
 from kernelpy.lang.tracer import current
+from kernelpy.lang.views import choices
+from kernelpy.lang.views.choices import ArraySlot
 
 
 @dataclass
@@ -57,6 +60,8 @@ def plan(name: str, values: Sequence[Any], before: Any = UNASSIGNED) -> Any:
         return _gathered(values, [plan(name, column, old) for old, *column in zip(earlier, *values, strict=True)])
     if _alike(values):
         return first
+    if all(isinstance(value, ArrayView) for value in values):
+        return choices.plan(name, values)
     if all(map(is_number, values)):
         numbers = [as_number(value) for value in values]
         try:
@@ -71,8 +76,7 @@ def plan(name: str, values: Sequence[Any], before: Any = UNASSIGNED) -> Any:
     kinds = list(dict.fromkeys(map(describe, values)))
     return Unreadable(
         f"is {' or '.join(kinds)} chosen at run time",
-        "Only numbers, and tuples of one kind and length, can differ between paths. Use each inside its own branch."
-        + " For a slice, keep its bounds in variables." * ("an array" in kinds),
+        "Only numbers, arrays, and tuples of one kind and length can differ between paths. Use each in its own branch.",
     )
 
 
@@ -89,13 +93,15 @@ def plan_loop_entry(name: str, value: Any) -> Any:
     return Slot(Cell(fixed(dtype) if provisional and dtype.is_inexact else dtype, name, shape), provisional)
 
 
-def replan(name: str, old: Any, values: Sequence[Any]) -> Any:
+def replan(name: str, old: Any, values: Sequence[Any], loop_start: int) -> Any:
     """A plan that has cells wherever `old` has, widened to carry `values`."""
     if are_alike(values, old):
-        parts = [replan(name, part, column) for part, *column in zip(old, *values, strict=True)]
+        parts = [replan(name, part, column, loop_start) for part, *column in zip(old, *values, strict=True)]
         return _gathered([old, *values], parts)
     if isinstance(old, Unreadable):
         return old
+    if all(isinstance(value, ArrayView) for value in values) and any(value is not old for value in values):
+        return choices.plan(name, values, old, loop_start)
     new = plan(name, values, old)
     if isinstance(old, Slot) and is_number(new):  # one constant on every edge, but the loop has read the cell
         return Slot(Cell(old.cell.dtype, name), provisional=False)
@@ -121,6 +127,8 @@ def layout(of: Any) -> Any:
     """Equal for plans that carry a variable in the same way."""
     if isinstance(of, tuple):
         return tuple(map(layout, of))
+    if isinstance(of, ArraySlot):
+        return of.layout()
     return (of.cell.dtype, of.cell.shape) if isinstance(of, Slot) else isinstance(of, Unreadable)
 
 
@@ -139,6 +147,8 @@ def declare(of: Any, value: Any = UNASSIGNED) -> None:
         dtype: DType = of.cell.dtype
         initial = const(dtype, 0) if value is UNASSIGNED else convert(as_number(value), dtype)
         current().emit(ops.DECLARE, initial, target=of.cell)
+    elif isinstance(of, ArraySlot):
+        of.declare(value)
     elif isinstance(of, tuple):
         for position, part in enumerate(of):
             declare(part, value if value is UNASSIGNED else value[position])
@@ -147,6 +157,8 @@ def declare(of: Any, value: Any = UNASSIGNED) -> None:
 def write(of: Any, value: Any) -> None:
     if isinstance(of, Slot):
         current().write(of.cell, convert(as_number(value), of.cell.dtype))
+    elif isinstance(of, ArraySlot):
+        of.write(value)
     elif isinstance(of, tuple):
         for pair in zip(of, value, strict=True):
             write(*pair)
@@ -157,6 +169,8 @@ def read(of: Any) -> Any:
         value = current().read(of.cell)
         value.name = of.cell.name
         return Scalar(value, of.provisional)
+    if isinstance(of, ArraySlot):
+        return of.read()
     return aliases.same_object(like(of, map(read, of)), [of]) if _has_cells(of) else of
 
 
@@ -183,7 +197,7 @@ def close(edges: Sequence[Edge]) -> None:
 
 
 def _has_cells(of: Any) -> bool:
-    return isinstance(of, Slot) or (isinstance(of, tuple) and any(map(_has_cells, of)))
+    return isinstance(of, Slot | ArraySlot) or (isinstance(of, tuple) and any(map(_has_cells, of)))
 
 
 def _alike(values: Sequence[Any]) -> bool:
@@ -202,4 +216,4 @@ def _is_scope_independent(value: Any) -> bool:
         return all(map(_is_scope_independent, value))
     if isinstance(value, Scalar):
         return isinstance(value.value, Const)
-    return value.is_whole if isinstance(value, ArrayView) else not isinstance(value, Closure | RuntimeRange)
+    return value.is_whole if isinstance(value, ArrayView) else not isinstance(value, Closure | RuntimeRange | Stream)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import builtins
+import dataclasses
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -17,13 +19,14 @@ from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.types import DType, as_dtype
-from kernelpy.lang import complex_functions, iterables, messages, numpy_matrices, scalars
+from kernelpy.lang import complex_functions, data_classes, folds, iterables, messages, numpy_matrices, scalars, streams
 from kernelpy.lang.aliases import like_ndarray
 from kernelpy.lang.costly_calls import check_call
 from kernelpy.lang.intrinsics import linear_algebra, maths
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.missing_functions import SAME_NAME, hint_for, name_of
 from kernelpy.lang.operators import NUMPY_OPERATORS, ORDERINGS, PYTHON_OPERATORS, UNARY, binary, compare, is_traced
+from kernelpy.lang.rows import functions
 from kernelpy.lang.structs import is_struct, makes_struct
 from kernelpy.lang.tracer import current
 from kernelpy.lang.vectors import Compound, Vector, componentwise, each, product
@@ -95,6 +98,9 @@ _IMPLEMENTATIONS: dict[Any, Function] = {
     reversed: iterables.reversed_,
     enumerate: iterables.enumerate_,
     zip: iterables.zip_,
+    itertools.product: streams.product,
+    np.ndindex: streams.ndindex,
+    dataclasses.replace: data_classes.replace,
     tuple: items_of,
     list: items_of,
     sum: lambda items, start=0: _fold(ops.ADD, items, start),
@@ -144,14 +150,20 @@ _PURE |= {np.issubdtype, np.result_type}
 _VIEWS = ("keys", "values", "items")
 
 
-def implementation(function: Any) -> Function | None:
+def implementation(function: Any, args: list[Any], keywords: dict[str, Any]) -> Function | None:
     """What calling `function` does in a kernel, if it is one that we know."""
     if isinstance(function, DType) or (isinstance(function, type) and issubclass(function, np.generic)):
         return partial(_cast, as_dtype(function))
     if (isinstance(function, type) and issubclass(function, Compound)) or makes_struct(function):
         return function  # type: ignore[no-any-return]
+    if data_classes.is_dataclass(function):
+        return partial(data_classes.construct, function)
     if type(function).__hash__ is None:
         return None
+    if function in folds.FOLDS and folds.takes(function, args, keywords):
+        return folds.FOLDS[function]
+    if of_arrays := functions.implementation(function, args, function in _IMPLEMENTATIONS or function in _PRODUCTS):
+        return of_arrays
     if function in _PRODUCTS:
         return partial(_product, function)
     if function in _IMPLEMENTATIONS:
@@ -187,7 +199,8 @@ def _is_pure(function: Any) -> bool:
 def _at_compile_time(function: Any, *args: Any) -> Any:
     owner = getattr(function, "__self__", None)
     if function in (isinstance, type) and args and _is_of_known_class(args):
-        return function(*args)
+        kind = data_classes.class_of(args[0])
+        return kind if function is type else issubclass(kind, *args[1:])
     if is_traced((owner, args)):
         raise CompileError(f"{name_of(function)}() takes only compile-time constants in a kernel", hint_for(function))
     if isinstance(owner, dict):
@@ -208,7 +221,9 @@ def _is_of_known_class(args: tuple[Any, ...]) -> bool:
     """Whether `isinstance` or `type` can be answered now: the value or the class is a vector, matrix or struct."""
 
     def is_aggregate(kind: Any) -> bool:
-        return isinstance(kind, type) and (issubclass(kind, Compound) or is_struct(kind))
+        return isinstance(kind, type) and (
+            issubclass(kind, Compound) or is_struct(kind) or data_classes.is_dataclass(kind)
+        )
 
     thing, *wanted = args
     kinds = wanted[0] if wanted and isinstance(wanted[0], tuple) else wanted

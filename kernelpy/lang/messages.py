@@ -12,6 +12,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Message, Value
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.costly_calls import check_format
+from kernelpy.lang.records import Records
 from kernelpy.lang.scalars import Scalar
 from kernelpy.lang.structs import is_struct
 from kernelpy.lang.tracer import current
@@ -48,6 +49,8 @@ def text_of(thing: Any, spec: str = "") -> Text:
             raise CompileError("a run-time number cannot be padded with braces", "Pad it with another character.")
         format(thing.dtype(0).item(), spec)  # a bad spec is better refused now than when it prints
         return Text(f"{{:{spec}}}" if spec else "{}", (thing.value,))
+    if isinstance(thing, Records):
+        raise CompileError(f"a kernel cannot print {thing._DESCRIPTION}", thing._HINT)
     if isinstance(thing, Compound):
         return _called(type(thing).__name__, [text_of(item, spec) for item in thing])
     if isinstance(thing, tuple):

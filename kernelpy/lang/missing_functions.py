@@ -29,12 +29,12 @@ _ON_VECTORS = "It takes vectors and matrices: load one with kp.vec3(x[i]) or kp.
 _OF_MATRICES = ("cross", "norm", "trace", "diag", "solve", "svd", "eigh", "qr", "cholesky")
 _HINTS_BY_NAMES = {
     "dot vdot inner vecdot matmul matvec vecmat tensordot einsum": (
-        "Write a @ b, on tiles, matrices or vectors such as kp.vec3(x[i]). Sum over a longer row in a loop."
+        "Write a @ b, on rows, tiles, matrices or vectors such as kp.vec3(x[i])."
     ),
     "sum prod min max amin amax any all mean average var std argmin argmax cumsum cumprod reduce accumulate": (
-        "Reduce an array in a loop, a vector with sum(v), kp.min(v) or kp.max(v), and a tile with kp.tile.sum(t, axis)."
+        "Reduce a row with x.sum() and the like, sum(v) or in a loop, and a tile with kp.tile.sum(t, axis)."
     ),
-    "sort argsort partition argpartition": "Sort a tile with kp.tile.sort, argsort or topk, and a row in a loop.",
+    "sort argsort partition argpartition": "Sort a tile with kp.tile.sort, argsort or topk, and a row with np.sort.",
     "concatenate concat stack hstack vstack": "Join tiles with kp.tile.concat((a, b), axis).",
     "array asarray ndarray empty zeros ones full empty_like zeros_like ones_like full_like arange linspace eye": (
         "Make an array with kp.local(shape, dtype) and a vector with kp.vec3(x, y, z), or pass the array in."

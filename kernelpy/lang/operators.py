@@ -30,9 +30,12 @@ from kernelpy.lang.scalars import (
     negate,
     operation_type,
     power,
+    select,
 )
+from kernelpy.lang.streams import Stream
 from kernelpy.lang.tracer import current
 from kernelpy.lang.vectors import Compound, componentwise, each
+from kernelpy.lang.views.shapes import is_array
 
 _OPERATORS: list[tuple[type[ast.operator], Op, Callable[[Any, Any], Any], np.ufunc]] = [
     (ast.Add, ops.ADD, operator.add, np.add),
@@ -68,7 +71,7 @@ ORDERINGS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
 
 
 def binary(op: Op, left: Any, right: Any) -> Any:
-    if isinstance(left, Compound) or isinstance(right, Compound):
+    if _has_parts(left) or _has_parts(right):
         return each(partial(binary, op), left, right)
     if op is ops.MUL and isinstance(left, tuple) and type(left).__mul__ is tuple.__mul__:
         repeats = constant_int(right, "the number of repeats")
@@ -85,6 +88,10 @@ def binary(op: Op, left: Any, right: Any) -> Any:
     if isinstance(a, Scalar) or isinstance(b, Scalar):
         return power(a, b) if op is ops.POW else apply(op, a, b)
     return _of_literals(op, a, b)
+
+
+def _has_parts(operand: object) -> bool:
+    return isinstance(operand, Compound) or is_array(operand)
 
 
 def _of_literals(op: Op, a: Any, b: Any) -> Any:
@@ -122,7 +129,7 @@ def compare(kind: type[ast.cmpop], left: Any, right: Any) -> Any:
     if kind in (ast.In, ast.NotIn):
         found = _contains(right, left)
         return found if kind is ast.In else negate(found)
-    if isinstance(left, Compound) or isinstance(right, Compound):
+    if _has_parts(left) or _has_parts(right):
         return each(partial(compare, kind), left, right)
     if is_number(left) and is_number(right):
         return ORDERINGS[kind](as_number(left), as_number(right))
@@ -134,16 +141,23 @@ def compare(kind: type[ast.cmpop], left: Any, right: Any) -> Any:
         pairs = (_equal(a, b) for a, b in zip(left, right, strict=False))
         equal = reduce(operator.and_, pairs, True) if len(left) == len(right) else False
         return equal if kind is ast.Eq else negate(equal)
+    if type(left) is type(right) is tuple and len(left) == len(right):  # the first pair that differs decides
+        result: Any = kind in (ast.LtE, ast.GtE)
+        for a, b in zip(left[::-1], right[::-1], strict=True):
+            result = select(_equal(a, b), result, compare(kind, a, b))
+        return result
     raise CompileError(f"cannot compare {describe(left)} with {describe(right)}", "Compare single numbers.")
 
 
 def _equal(left: Any, right: Any) -> Any:
     """As Python compares the items of a container: it takes the truth of the result, which a vector refuses."""
     result = compare(ast.Eq, left, right)
-    return bool(result) if isinstance(result, Compound) else result
+    return bool(result) if _has_parts(result) else result
 
 
 def _contains(container: Any, item: Any) -> Any:
+    if is_array(container):
+        return current().call(np.any, [compare(ast.Eq, container, item)], {})
     if not (is_traced(item) or is_traced(container)):
         if type(item) is not int:  # Python would go through a range item by item
             check_range(container)
@@ -155,4 +169,4 @@ def is_traced(thing: object) -> bool:
     """Whether `thing` is, or holds, something of which Python cannot know the value."""
     if isinstance(thing, tuple):
         return any(map(is_traced, thing))
-    return isinstance(thing, Scalar | ArrayView | RuntimeRange | Text)
+    return isinstance(thing, Scalar | ArrayView | RuntimeRange | Stream | Text)

@@ -28,9 +28,13 @@ class Span:
         """The length, as kernel code sees it."""
         return self.length.value if isinstance(self.length, Const) else as_python(self.length)
 
+    @property
+    def is_identity(self) -> bool:
+        return _is(self.start, 0) and _is(self.step, 1)
+
     def index(self, offset: Value) -> Value:
         """Where an element of the span is in the array."""
-        if _is(self.start, 0) and _is(self.step, 1):
+        if self.is_identity:
             return offset
         return cast(self._place(as_python(offset)), offset.dtype).value
 
@@ -50,9 +54,20 @@ class Span:
             )
 
         start = clamped(given.start, _choice(is_forward, first, last))
+        if (
+            _is(step, 1) and isinstance(given.start, int) and given.start >= 0
+        ):  # past the end, the slice is empty anyway
+            start = _integer(given.start)
         distance = clamped(given.stop, _choice(is_forward, last, first)) - start
         length = distance if _is(step, 1) else (distance - select(is_forward, 1, -1)) // step + 1
-        return Span(self._place(start), _integer(self.step * step), cast(_most(length, 0), self.length.dtype).value)
+        length = cast(_most(length, 0), self.length.dtype).value
+        current().between[length] = None, self.length
+        return self.part(Span(start, step, length))
+
+    def part(self, inner: Span) -> Span:
+        """`inner` counts the elements of this span."""
+        step = self.step if _is(inner.step, 1) else _integer(self.step * inner.step)
+        return Span(self.start if _is(inner.start, 0) else self._place(inner.start), step, inner.length)
 
     def _place(self, offset: Any) -> Any:
         distance = offset if _is(self.step, 1) else offset * self.step

@@ -21,11 +21,16 @@ from kernelpy.lang.expressions import Expressions
 from kernelpy.lang.frames import ORIGINS, UNASSIGNED, Frame, Stale, Unreadable, readable
 from kernelpy.lang.iterables import RuntimeRange, as_runtime_range, items_of
 from kernelpy.lang.mutation import Components, changed_since, contents
-from kernelpy.lang.scalars import Scalar, negate, truth, typed, updating
+from kernelpy.lang.records import Records
+from kernelpy.lang.rows import assignment, creation
+from kernelpy.lang.scalars import Scalar, describe, negate, truth, typed, updating
 from kernelpy.lang.source import assigned_names, indexed_names
+from kernelpy.lang.streams import Guarded, Nested, Stream
 from kernelpy.lang.vectors import Compound, each
+from kernelpy.lang.virtual import VirtualBuffer
 from kernelpy.lang.visitor import RESULT, Path, unsupported
 
+_END = "end"  # leaves one loop, where `break` must also skip an `else`, or leave the others of a nest
 _RAISED = (ValueError, OverflowError, ZeroDivisionError, IndexError, AssertionError, np.linalg.LinAlgError)
 
 
@@ -41,7 +46,7 @@ class _Exit:
 class Statements(Expressions):
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
-        self.exits: dict[str, list[_Exit]] = {"return": [], "break": [], "continue": [], "elif": []}
+        self.exits: dict[str, list[_Exit]] = {key: [] for key in ("return", "break", "continue", "elif", _END)}
 
     def function_body(self) -> Any:
         """Translates the whole function and returns its value."""
@@ -151,41 +156,75 @@ class Statements(Expressions):
         return self.branch(condition, self._names_set_by(node), then, otherwise)
 
     def visit_While(self, node: ast.While) -> bool:
-        _refuse_else(node)
+        keyword, names = _END if node.orelse else "break", self._names_set_by(node)
 
         def iteration(loop: Breakable) -> bool:
             stop = truth(negate(self.condition(node.test)))
             if stop is True:
-                return self.jump("break")
+                return self.jump(keyword)
             if stop is not False:
                 with self.b.when(stop):
-                    self.jump("break")
+                    self.jump(keyword)
             return self.iteration(node)
 
-        return self.loop(node, Loop, iteration, may_skip=False)
+        run = partial(self.loop, keyword, names, Loop, iteration, may_skip=False)
+        return self._then_else(node, run) if node.orelse else run()
 
     def visit_For(self, node: ast.For) -> bool:
-        _refuse_else(node)
-        iterable = self.visit(node.iter)
-        counted = as_runtime_range(iterable)
-        if counted is None:
-            return self.unrolled(node, items_of(iterable))
-        return self.counted(node, counted)
+        iterable, names = self.iterable(node.iter), self._names_set_by(node)
 
-    def counted(self, node: ast.For, counted: RuntimeRange) -> bool:
+        def body(item: Any) -> bool:
+            self.assign(node.target, item)
+            return self.iteration(node)
+
+        name = getattr(node.target, "id", "index")
+        counted = as_runtime_range(iterable)
+        if counted is None and not isinstance(iterable, Stream):
+            return self.unrolled(node, items_of(iterable))
+        if counted is not None and not node.orelse:
+            return self.counted("break", names, name, counted, body)
+        return self._then_else(node, partial(self.each, names, name, iterable, body))
+
+    def _then_else(self, node: ast.For | ast.While, loops: Path) -> bool:
+        def run() -> bool:
+            if not loops():
+                return False
+            own = self.exits["break"].pop()  # a `break` in the `else` leaves the loop around
+            self.exits[_END].append(own)
+            reaches_end = self.block(node.orelse)
+            self.exits["break"].append(self.exits[_END].pop())
+            return reaches_end
+
+        return self.scope("break", self._names_set_by(node), run)
+
+    def each(self, names: Sequence[str], name: str, iterable: Any, body: Callable[[Any], bool]) -> bool:
+        """Goes through a stream, by as many loops and branches as it takes."""
+        through = partial(self.each, names, name)
+        if isinstance(iterable, Nested):
+            return through(iterable.outer, lambda item: through(iterable.inner(item), body))
+        if isinstance(iterable, Guarded):
+            return self.branch(iterable.condition, names, lambda: through(iterable.inner(), body), lambda: True)
+        if (counted := as_runtime_range(iterable)) is not None:
+            return self.counted(_END, names, name, counted, body)
+        return all(map(body, items_of(iterable)))
+
+    def counted(
+        self, keyword: str, names: Sequence[str], name: str, counted: RuntimeRange, body: Callable[[Any], bool]
+    ) -> bool:
         start, stop, step = counted.bounds()
         known = [bound.value for bound in (start, stop, step) if isinstance(bound, Const)]
         always_runs = len(known) == 3 and known[2] != 0 and bool(range(*known))
 
         def iteration(loop: Breakable) -> bool:
             assert isinstance(loop, For)
-            self.assign(node.target, counted.item(Scalar(loop.index)))
-            return self.iteration(node)
+            if isinstance(step, Const):
+                self.b.between[loop.index] = (start, stop) if step.value > 0 else (stop, start)
+            return body(counted.item(Scalar(loop.index)))
 
-        name = getattr(node.target, "id", "index")
-        return self.loop(
-            node, lambda: For(Value(start.dtype, name=name), start, stop, step), iteration, not always_runs
-        )
+        def make() -> For:
+            return For(Value(start.dtype, name=name), start, stop, step)
+
+        return self.loop(keyword, names, make, iteration, not always_runs)
 
     def unrolled(self, node: ast.For, items: Sequence[Any]) -> bool:
         names = (part.id for part in ast.walk(node.iter) if isinstance(part, ast.Name))
@@ -200,7 +239,7 @@ class Statements(Expressions):
                     return False
             return True
 
-        return self.scope("break", self._names_set_by(node), iterations)
+        return self._then_else(node, iterations)
 
     def _refuse_changed_item(self, node: ast.For, position: int, item: Any) -> None:
         """Python would take each item only when its turn comes."""
@@ -215,11 +254,15 @@ class Statements(Expressions):
         return self.scope("continue", self._names_set_by(node), lambda: self.block(node.body))
 
     def loop(
-        self, node: ast.For | ast.While, make: Callable[[], Breakable], iteration: Callable[..., bool], may_skip: bool
+        self,
+        keyword: str,
+        names: Sequence[str],
+        make: Callable[[], Breakable],
+        iteration: Callable[..., bool],
+        may_skip: bool,
     ) -> bool:
         """Translates a run-time loop, again and again until the types of the variables that it carries settle."""
-        names, variables = self._names_set_by(node), self.frame.variables
-        before = self.frame.snapshot(names)
+        variables, before = self.frame.variables, self.frame.snapshot(names)
         plans = {name: joins.plan_loop_entry(name, value) for name, value in before.items()}
         outer_edges = [(target.edges, len(target.edges)) for target in self._open_exits()]
         is_first_reading, start = True, next(ORIGINS)
@@ -227,13 +270,13 @@ class Statements(Expressions):
         while True:
             region, overruled, sharing = make(), self.b.guesses_overruled, self._sharing(plans, start)
             self.b.loops_guessing += is_first_reading
-            with self.exit("break", region, names) as end, self.b.inside(region.body):
+            with self.exit(keyword, region, names) as end, self.b.inside(region.body), self.b.history.loop() as time:
                 at_top = {name: joins.read(plan) for name, plan in plans.items()}
                 variables.update(at_top)
                 repeats = [joins.Edge(region.body, self.frame.snapshot(names))] if iteration(region) else []
             edges = repeats + end.edges
             widened = {
-                name: joins.replan(name, plan, [before[name], *(edge.variables[name] for edge in edges)])
+                name: joins.replan(name, plan, [before[name], *(edge.variables[name] for edge in edges)], time)
                 for name, plan in plans.items()
             }
             self.b.loops_guessing -= is_first_reading
@@ -297,7 +340,7 @@ class Statements(Expressions):
         if isinstance(node.target, ast.Name):
             old = self.visit(node.target)
             if isinstance(old, ArrayView):
-                raise CompileError(f"{node.target.id} is an array, and cannot be updated whole", old._HINT)
+                return self._update(node, old)
             new = self.operate(node.op, old, self.visit(node.value), in_place=True)
             if isinstance(old, Compound) and old._is_ndarray:
                 Components(node.target, old, (slice(None),)).assign(self.frame, new)
@@ -307,13 +350,27 @@ class Statements(Expressions):
             old = place.read(self._item)
             place.assign(self.frame, self.operate(node.op, old, self.visit(node.value)))
         else:
-            old = place[()]  # as in NumPy, a row is a view, and is read only once the other operand is known
-            operand = each(partial(updating, place.dtype), self.visit(node.value))
+            self._update(node, place)
+        return True
+
+    def _update(self, node: ast.AugAssign, place: ArrayView | Records) -> bool:
+        if isinstance(place, Records):
+            raise CompileError(f"{describe(place)} has no arithmetic", place._HINT)
+        is_virtual, time = isinstance(place.buffer, VirtualBuffer), self.b.history.now()
+        # As in NumPy, a row is a view, and is read only once the other operand is known.
+        old = place if is_virtual else place[()]
+        operand, operator = self.visit(node.value), partial(self.operate, node.op)
+        if is_virtual and not place.ndim:
+            assignment.require_unwritten(place, time)
+        if isinstance(node.op, ast.MatMult):  # each component needs all the others
+            self.store(node.target, place, operator(old, operand))
+        elif is_virtual or (place.ndim and not (isinstance(operand, Compound) and operand.ndim >= place.ndim)):
+            assignment.assign(place, creation.array(operand) if isinstance(operand, tuple) else operand, operator)
+        else:
+            operand = each(partial(updating, place.dtype), operand)
             start = len(self.b.block)
-            new = self.operate(node.op, old, operand)
-            reads = [old.value] if isinstance(old, Scalar) else self.b.block[start:]
-            # Each component of `row @= matrix` needs all the others, so that is no update of single elements.
-            self.store(node.target, place, new, () if isinstance(node.op, ast.MatMult) else reads)
+            new = operator(old, operand)
+            self.store(node.target, place, new, [old.value] if isinstance(old, Scalar) else self.b.block[start:])
         return True
 
     def visit_Assert(self, node: ast.Assert) -> bool:
@@ -370,11 +427,6 @@ class Statements(Expressions):
 
 def _asserts(block: Block) -> bool:
     return any(instr.op is ops.CHECK and instr.message.is_explicit for instr in instructions(block))
-
-
-def _refuse_else(node: ast.For | ast.While) -> None:
-    if node.orelse:
-        raise unsupported("`else` on a loop", "Set a flag before `break`, and test it after the loop.")
 
 
 def _elif_of(node: ast.If) -> ast.If | None:

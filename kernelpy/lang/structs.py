@@ -8,6 +8,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from kernelpy.errors import CompileError
+from kernelpy.lang.data_classes import class_of
 from kernelpy.lang.tracer import current
 
 # A kernel treats a struct as a plain tuple, so it would ignore an override of any of these.
@@ -52,7 +53,7 @@ def overload(operand: object, operator: ast.AST, prefix: str = "") -> FunctionTy
     """The method by which a struct defines an operator. The prefix is "r" for reflected, and "i" for in place."""
     if not is_struct(type(operand)):
         return None
-    method = current().guards.observe(getattr, type(operand), f"__{prefix}{_METHODS[type(operator)]}__", None)
+    method = current().guards.observe(getattr, class_of(operand), f"__{prefix}{_METHODS[type(operator)]}__", None)
     return method if isinstance(method, FunctionType) else None
 
 

@@ -5,19 +5,21 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
-from kernelpy import reflection
+from kernelpy import limits, reflection
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.complex import ComplexParam
 from kernelpy.ir.nodes import Buffer, Param, Program, Value
 from kernelpy.ir.types import DType
 from kernelpy.lang.arrays import ArrayView
-from kernelpy.lang.frames import Closure, Frame, unless_captured_array
+from kernelpy.lang.data_classes import class_of
+from kernelpy.lang.frames import Closure, Frame
 from kernelpy.lang.guards import Guard
+from kernelpy.lang.history import CopyNeeded, History
 from kernelpy.lang.intrinsics.derivatives import declared_derivative, with_derivative
 from kernelpy.lang.known_functions import implementation
 from kernelpy.lang.missing_functions import cannot_call, check_arguments, inlining
@@ -25,28 +27,49 @@ from kernelpy.lang.scalars import Scalar, as_python, pair, typed
 from kernelpy.lang.source import source_of
 from kernelpy.lang.statements import Statements
 from kernelpy.lang.structs import like
+from kernelpy.lang.tables import captured
 from kernelpy.lang.tracer import Tracer, is_intrinsic
 
 _OPERATIONS_PER_CALL = 8  # binding the arguments takes as long as that many
 
 
 def translate(
-    function: FunctionType, arguments: Mapping[str, Any], program: Program, default_int: DType, default_float: DType
+    function: FunctionType,
+    arguments: Mapping[str, Any],
+    program: Program,
+    default_int: DType,
+    default_float: DType,
+    range_of: Callable[[Param], tuple[int, int] | None] = lambda param: None,
 ) -> tuple[Guard, ...]:
     """Fills the body of `program`, and returns the conditions under which that body stays right.
 
     An argument is a `Value`, a `Buffer`, a compile-time constant or a tuple of these. A program without
-    a grid is a library routine, and ends with its result.
+    a grid is a library routine, and ends with its result. `range_of` bounds an integer of the launch.
     """
-    tracer = Tracer(program, default_int, default_float)
+    copied: dict[Hashable, str] = {}
+    spent = 0
+    while True:
+        tracer = Tracer(program, default_int, default_float, History(copied))
+        tracer.range_of, tracer.budget.reread_operations = range_of, spent
+        try:
+            _read(function, arguments, tracer)
+            return tracer.guards.recorded()
+        except CopyNeeded as need:
+            assert not need.reasons.keys() <= copied.keys()
+            copied |= need.reasons
+            program.body.clear()
+            spent = tracer.budget.reread_operations + tracer.budget.operations
+            limits.REREAD_OPERATIONS.check(spent)
+
+
+def _read(function: FunctionType, arguments: Mapping[str, Any], tracer: Tracer) -> None:
     frame = Frame(source_of(function), function, {})
     tracer.where = frame.locate(frame.source.node)
     with tracer.active():
         frame.variables = {name: _traced(value) for name, value in arguments.items()}
         result = _Call(frame).function_body()
-        if not program.grid:
+        if not tracer.program.grid:
             tracer.emit(ops.RESULT, typed(result))
-    return tracer.guards.recorded()
 
 
 def _traced(argument: Any) -> Any:
@@ -64,7 +87,7 @@ def _traced(argument: Any) -> Any:
 
 class _Call(Statements):
     def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
-        known = implementation(function)
+        known = implementation(function, args, keywords)
         if known is not None:
             return self._known(function, known, args, keywords)
         if isinstance(function, Closure):
@@ -83,8 +106,9 @@ class _Call(Statements):
             if getattr(function, "_is_raw", False):
                 raise CompileError(f"{function.__name__} is a raw kernel, which has no Python to inline", "Launch it.")
             return self.call(function.python_function, args, keywords)
-        if callable(function) and isinstance(type(function).__call__, FunctionType) and not isinstance(function, type):
-            return self.call(self.frame.observe(getattr, type(function), "__call__"), [function, *args], keywords)
+        kind = class_of(function)
+        if isinstance(kind.__call__, FunctionType) and not isinstance(function, type):
+            return self.call(self.frame.observe(getattr, kind, "__call__"), [function, *args], keywords)
         raise cannot_call(function)
 
     def _known(self, function: Any, known: Callable[..., Any], args: list[Any], keywords: dict[str, Any]) -> Any:
@@ -129,7 +153,7 @@ class _Call(Statements):
         for parameter in signature.parameters.values():
             if parameter.kind is parameter.VAR_POSITIONAL:
                 self.b.budget.spend_on_contents(bound.arguments[parameter.name])
-        frame.variables = {key: unless_captured_array(value, key) for key, value in bound.arguments.items()}
+        frame.variables = {key: captured(value, key) for key, value in bound.arguments.items()}
         frame.caller, frame.call_site = self.frame, self.b.where
         self.b.budget.spend(_OPERATIONS_PER_CALL)
         return _Call(frame).function_body()

@@ -23,6 +23,8 @@ from kernelpy.lang.components import Box, unboxed
 from kernelpy.lang.frames import ORIGINS
 from kernelpy.lang.scalars import Scalar, as_number, cast, convert, describe, is_number, select, unify
 from kernelpy.lang.tracer import F, current, intrinsic, is_tracing
+from kernelpy.lang.views.computed import elementwise
+from kernelpy.lang.views.shapes import is_array
 
 MAX_LENGTH = 16  # of each axis
 _NAMES = "xyzw"
@@ -321,10 +323,13 @@ def _view(part: Compound, whole: Compound) -> Any:
 
 
 def each(function: Callable[..., Any], *operands: Any) -> Any:
-    """`function` of each component. A number is broadcast, and an array of the same shape is read as one."""
+    """`function` of each component. A number is broadcast, and an array of the same shape is read as one.
+
+    Of arrays alone, it gives an array.
+    """
     kind = next((type(operand) for operand in operands if isinstance(operand, Compound)), None)
     if kind is None:
-        return function(*operands)
+        return elementwise(function, *operands) if any(map(is_array, operands)) else function(*operands)
     count = math.prod(kind.shape)
     columns = [[x] * count if _is_single(x) else _components(x, kind) for x in operands]
     results = [function(*numbers) for numbers in zip(*columns, strict=True)]

@@ -13,6 +13,7 @@ from kernelpy.ir.builder import Builder, fold
 from kernelpy.ir.nodes import Const, Instr, Param, Program, Value
 from kernelpy.ir.ops import Effect, Op, Rule
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.tables import Lookup
 from kernelpy.ir.traversal import walk
 from kernelpy.ir.types import DType, f32
 from kernelpy.passes.dead_code import remove_dead_code
@@ -35,7 +36,7 @@ class _Expand(Rewriter):
         self.library = library
 
     def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
-        if instr.op.effect is not Effect.NONE or instr.op in _MOVE_BITS:
+        if instr.op.effect is not Effect.NONE or instr.op in _MOVE_BITS or isinstance(instr.op, Lookup):
             return super().instr(instr, args)
         return self.emit(instr.op, args, instr.dtype)
 

@@ -126,7 +126,7 @@ class Arguments:
 
     def _add(self, parameter: Parameter, value: Any, in_host_memory: bool) -> ArgumentType:
         annotation, is_array = parameter.annotation, isinstance(value, Array | np.ndarray)
-        if annotation is Const:
+        if annotation is Const or value is None:
             if is_array:
                 raise TypeError("an array cannot be a kp.Const")
             self.values.append(None)

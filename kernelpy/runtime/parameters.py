@@ -6,13 +6,14 @@ import inspect
 import re
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
-from types import FunctionType
-from typing import Annotated, Any, NamedTuple, get_args, get_origin
+from types import FunctionType, UnionType
+from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 import numpy as np
 
 from kernelpy import limits, reflection
 from kernelpy.ir.types import DType, as_dtype, bool_
+from kernelpy.lang.data_classes import is_dataclass
 from kernelpy.lang.structs import is_struct
 from kernelpy.lang.vectors import Compound
 from kernelpy.runtime.arrays.array import Array, ArrayAnnotation
@@ -88,8 +89,8 @@ class Parameters:
         rest = (Parameter(f"{name}[{n}]", annotation) for n in range(count + 1 - len(self.declared)))
         return *self.declared[:at], *rest, *self.declared[at + 1 :]
 
-    def assembled(self, arguments: Sequence[Any]) -> dict[str, Any]:
-        """Each argument as the caller gave it, by name."""
+    def assembled(self, arguments: Sequence[Any], join: Any = None) -> dict[str, Any]:
+        """Each argument as the caller gave it, by name. `join(kind, parts)` may make something else of a struct."""
         return {p.name: value for p, value in zip(self.taking(len(arguments)), arguments, strict=True)}
 
     def gathered(self, arguments: Sequence[Any]) -> dict[str, Any]:
@@ -125,8 +126,13 @@ def meaning(annotation: Any, namespace: dict[str, Any], closure: dict[str, Any])
     if get_origin(annotation) is Annotated:  # which hides from a type checker what it cannot read, such as `kp.f32`
         parts = (meaning(part, namespace, closure) for part in reversed(get_args(annotation)))
         return next((part for part in parts if part is not None), None)
+    if get_origin(annotation) in (Union, UnionType):  # None may be passed for any parameter
+        others = [part for part in get_args(annotation) if part is not type(None)]
+        return meaning(others[0], namespace, closure) if len(others) == 1 else None
+    if annotation is str:
+        return Const
     kind = annotation if isinstance(annotation, type) else object
-    if is_struct(kind) or issubclass(kind, Compound):
+    if is_struct(kind) or is_dataclass(kind) or issubclass(kind, Compound):
         return kind
     if annotation is Array or annotation is np.ndarray:
         return ArrayAnnotation()

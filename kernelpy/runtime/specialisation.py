@@ -14,6 +14,7 @@ import numpy as np
 
 from kernelpy.analysis.assumptions import Assumption, Assumptions
 from kernelpy.analysis.effects import buffers, stored_by_position, written_arrays
+from kernelpy.analysis.launch_ranges import assumed_range
 from kernelpy.analysis.lost_updates import LostUpdate, find_lost_updates
 from kernelpy.backends import backlog
 from kernelpy.backends.compiling import Job, compiling
@@ -85,7 +86,8 @@ class Specialisation:
         handles = {name: Handle(name) for name, value in arguments.items() if isinstance(value, Buffer)}
         arguments = arguments | {name: ArrayView(arguments[name], handle=handle) for name, handle in handles.items()}
         variables, signature = parameters.gathered(list(arguments.values())), self.signature
-        self.guards = translate(function, variables, program, signature.default_int, signature.default_float)
+        range_of = partial(assumed_range, program, self._assumed)
+        self.guards = translate(function, variables, program, signature.default_int, signature.default_float, range_of)
         program = split_complex(program)
         store_private_updates(program, self._assumed)
         program = make_updates_atomic(fix_widths(program, self._assumed))

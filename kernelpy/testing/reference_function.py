@@ -146,7 +146,7 @@ class ReferenceFunction:
 
 def _inputs(case: LaunchCase, function: Reference) -> tuple[Sequence[str], bool]:
     """The parameters that the function takes, and whether it names them. If not, they are the first list that fits."""
-    whole = case.launch.kernel._parameters.assembled(case.launch.parameters)
+    whole = case.launch.kernel._parameters.assembled(case.launch.parameters, lambda kind, parts: parts)
     # A struct has a `Parameter` for each of its fields, and none of its own.
     parameters = [p if type(p) is Parameter else Parameter(name, None) for name, p in whole.items()]
     parameters = [p for p in parameters if p.name not in case.declared]

@@ -125,9 +125,7 @@ def test_a_loop_over_a_slice_has_no_check_and_a_private_update_no_atomic():
         ("x[kp.tile.rows(2):]", "must be single integers"),
         ("x[::0]", "step cannot be zero"),
         ("x[:, :, :]", "has 2 axes, but is indexed along 3"),
-        ("x[None]", "integers and slices"),
         ("x[..., ...]", "at most one"),
-        ("x[0, 1:] = 0", "a slice of x, and not one element"),
     ],
 )
 def test_a_mistake_is_refused_with_its_line(statement, message):

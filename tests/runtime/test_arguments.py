@@ -57,7 +57,7 @@ def test_what_cannot_be_a_kernel(function):
 
 
 @pytest.mark.parametrize(
-    "value", [[1], (1,), None, "1", b"1", np.datetime64(1, "s"), np.array(["a"]), np.ma.array([1])], ids=repr
+    "value", [[1], {1}, "1", b"1", np.datetime64(1, "s"), np.array(["a"]), np.ma.array([1])], ids=repr
 )
 def test_an_argument_of_no_kernel_type_is_refused_by_name(value):
     with pytest.raises(TypeError, match="argument scale of kernel affine"):

@@ -91,7 +91,7 @@ def test_other_arrays_get_their_own_code(device, warm):
         for out in (counting(4), kp.zeros(4, kp.i32, device)):
             warm[4](1, x, out, device=device)
             assert_same(out, (np.asarray(x)[:4] + 1).tolist())
-    with pytest.raises(kp.CompileError, match="expected a number"):
+    with pytest.raises(kp.CompileError, match="does not fit a single element"):
         warm[4](1, counting(4, 1), counting(4), device=device)
     with pytest.raises(TypeError, match="mask"):
         warm[4](1, np.ma.array(counting(4)), counting(4), device=device)

@@ -11,6 +11,7 @@ from kernelpy.backends.cpu.machine import Machine
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const
 from kernelpy.ir.ops import Op
+from kernelpy.ir.tables import Lookup
 from kernelpy.ir.types import DType, bool_, f16, f32, f64
 
 _FAST = "reassoc contract afn arcp nsz "  # not nnan or ninf, which would make a NaN poison
@@ -85,6 +86,8 @@ def emit_op(f: Function, op: Op, args: Sequence[Operand], operand: DType, result
     x = args[0]
     if op is ops.SELECT:
         return f.select(*args)
+    if isinstance(op, Lookup):
+        return _look_up(f, op, x)
     if op is ops.BITCAST:
         return f.convert("bitcast", x, element(result))
     if op is ops.CAST:
@@ -113,6 +116,16 @@ def emit_reduction(f: Function, op: Op, vector: Operand, dtype: DType) -> Operan
     while half := vector.type.width // 2:
         vector = emit_op(f, op, [f.shuffle(vector, range(start, start + half)) for start in (0, half)], dtype, dtype)
     return f.extract(vector, I32.constant(0))
+
+
+def _look_up(f: Function, op: Lookup, index: Operand) -> Operand:
+    words = ", ".join(f"i32 {word}" for word in op.words.view("i4").tolist())
+    f.module.definitions[op.name] = f"@{op.name} = private unnamed_addr constant [{len(op.words)} x i32] [{words}]"
+    inside = f.intrinsic("umin", index, index.type.constant(op.last))
+    address = f.emit(index.type.of("ptr"), f"getelementptr i32, ptr @{op.name}, {inside}")
+    if index.type.width:
+        return f.masked("gather", index.type, address, index.type.of("i1").constant("true"))
+    return f.load(index.type, address)
 
 
 def _to_integer(f: Function, x: Operand, dtype: DType) -> Operand:

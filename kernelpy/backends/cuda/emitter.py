@@ -19,11 +19,12 @@ from kernelpy.backends.cuda.tensor_cores.lowering import Lowered, Pipeline, lowe
 from kernelpy.backends.cuda.tensor_cores.maps import TENSOR_MAP
 from kernelpy.backends.cuda.tensor_cores.selection import Obstacles
 from kernelpy.backends.device import Translation
-from kernelpy.backends.gpu.printer import Printer, Reserved, fill
+from kernelpy.backends.gpu.printer import Printer, Reserved, fill, listed_words
 from kernelpy.backends.reports import Site, reported
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Native, Position, Program, Space, Value
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.tables import Lookup
 from kernelpy.ir.types import PACK_BYTES, DType, PackType, bool_, f32, f64, i32, i64, pack, u32, u64, void
 from kernelpy.passes.pipeline import lower
 from kernelpy.passes.target import Stopping, Target
@@ -120,6 +121,7 @@ class _CudaPrinter(Printer):
         super().__init__(program, _RESERVED)
         self.pipeline = pipeline
         self.sites: dict[Site, int] = {}
+        self.tables: dict[str, str] = {}
 
     def module(self) -> CudaSource:
         program = self.program
@@ -138,6 +140,7 @@ class _CudaPrinter(Printer):
         kernel = "\n".join(
             [
                 f"// Compile with {' '.join(flags)}",
+                *self.tables.values(),
                 f'extern "C" __global__ void __launch_bounds__({bounds}){cluster} {self.entry}(',
                 ",\n".join(f"    {text}" for text in listed),
                 ") {",
@@ -236,7 +239,14 @@ class _CudaPrinter(Printer):
         number, values = self.sites.setdefault(site, len(self.sites)), map(self.value, reported(instr))
         return f"{'kp_fault' if site.message.error else 'kp_print'}({', '.join(['kp_launch', str(number), *values])})"
 
+    def look_up(self, op: Lookup, index: str) -> str:
+        """It is not `__constant__`, which would serve a warp one address at a time."""
+        self.tables[op.name] = f"static __device__ const u32 kp_{op.name}[] = {{{listed_words(op)}}};"
+        return f"kp_{op.name}[min(u32({index}), {op.last}u)]"
+
     def operation(self, instr: Instr, args: list[str]) -> str:
+        if isinstance(instr.op, Lookup):
+            return self.look_up(instr.op, *args)
         op, dtype = instr.op, instr.dtype
         if isinstance(instr.target, Buffer):
             return self.access(instr, f"{self.name(instr.target)}[{args[0]}]", args[1:])

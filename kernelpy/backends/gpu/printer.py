@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.names import Names
 from kernelpy.ir.nodes import Block, Break, Buffer, Cell, Const, For, If, Instr, Program, Value
 from kernelpy.ir.ops import Effect
+from kernelpy.ir.tables import Lookup
 from kernelpy.ir.types import DType, void
 
 _HOLE = re.compile(r"\{(\d+)\}")
@@ -44,6 +46,14 @@ def decimal(value: Const) -> str:
     """Short digits for a finite f32 or f64, which give it back even if a compiler reads them as an f64 first."""
     text = repr(float(np.format_float_scientific(value.scalar)))  # `str` would obey NumPy's print options
     return text if value.dtype(float(text)) == value.scalar else repr(value.value)
+
+
+def listed_words(table: Lookup) -> str:
+    return (
+        "\n"
+        + textwrap.indent(textwrap.fill(", ".join(f"{word}u" for word in table.words.tolist()), 116), "    ")
+        + "\n"
+    )
 
 
 def _without_reserved_prefix(name: str) -> str:

@@ -8,6 +8,7 @@ import struct
 from kernelpy.backends.vulkan import numbers
 from kernelpy.backends.vulkan.numbers import Capability, Code, Decoration, Storage
 from kernelpy.ir.nodes import Const, const
+from kernelpy.ir.tables import Lookup
 from kernelpy.ir.types import DType, PackType, bool_, u32, void
 
 ENTRY = "main"
@@ -106,6 +107,17 @@ class Assembler:
         pointer, id = self.pointer(storage, type), self.new_id()
         self._globals += encode(Code.Variable, pointer, id, storage)
         return self.name(id, name)
+
+    def table(self, op: Lookup) -> int:
+        """A variable that starts with the table's words. Only a variable takes a run-time index."""
+        type = self.shared_type(Code.TypeArray, self.type(u32), self.word(len(op.words)))
+        words = list(map(self.word, op.words))
+        if (key := (Code.ConstantComposite, type, *words)) not in self._declared:
+            pointer, contents, id = self.pointer(Storage.Private, type), self.new_id(), self.new_id()
+            self._globals += encode(Code.ConstantComposite, type, contents, *words)
+            self._globals += encode(Code.Variable, pointer, id, Storage.Private, contents)
+            self._declared[key] = self.name(id, op.name)
+        return self._declared[key]
 
     def binary(self, entry: int, inputs: list[int], threads: int) -> bytes:
         words = [numbers.MAGIC, numbers.VERSION_1_3, 0, self.new_id(), 0]

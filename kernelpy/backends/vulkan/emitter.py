@@ -17,6 +17,7 @@ from kernelpy.backends.webgpu.shader.shader_ir import Dialect, Module, Shader
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Const, Id, Instr, Native, Position, Program, Space, Value, const, constants
 from kernelpy.ir.ops import Effect, Op
+from kernelpy.ir.tables import Lookup
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DType, bool_, pack, u32, void
 
@@ -99,6 +100,9 @@ class _Writer(Function):
         first = instr.args[0]
         if op is ops.UNPACK:
             return self.compute(Code.CompositeExtract, dtype, args[0], *constants(instr.args[1:]))
+        if isinstance(op, Lookup):
+            inside = self.compute(Glsl.UMin, u32, args[0], self.module.word(op.last))
+            return self.compute(Code.Load, u32, self.address(Storage.Private, u32, self.module.table(op), inside))
         if op is shader_ir.FOUND:
             return args[0]
         if op is shader_ir.EXCHANGED:  # SPIR-V's compare-and-exchange never fails spuriously

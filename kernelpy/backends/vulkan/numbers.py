@@ -32,6 +32,7 @@ class Code(IntEnum):
     ConstantTrue = 41
     ConstantFalse = 42
     Constant = 43
+    ConstantComposite = 44
     Function = 54
     FunctionParameter = 55
     FunctionEnd = 56
@@ -147,6 +148,7 @@ class Storage(IntEnum):
     Input = 1
     Uniform = 2
     Workgroup = 4
+    Private = 6
     Function = 7
     StorageBuffer = 12
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kernelpy.analysis.effects import buffers
 from kernelpy.backends.device import SLOT_BYTES, Translation
-from kernelpy.backends.gpu.printer import Printer, Reserved, fill
+from kernelpy.backends.gpu.printer import Printer, Reserved, fill, listed_words
 from kernelpy.backends.webgpu import instruction_set
 from kernelpy.backends.webgpu.instruction_set import type_name
 from kernelpy.backends.webgpu.keywords import KEYWORDS
@@ -13,6 +13,7 @@ from kernelpy.backends.webgpu.shader.lowering import to_shader
 from kernelpy.backends.webgpu.shader.shader_ir import Dialect, Module, Routine, Shader
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Cell, Const, Id, Instr, Native, Position, Program, Space, Value
+from kernelpy.ir.tables import Lookup
 from kernelpy.ir.traversal import instructions
 from kernelpy.ir.types import DType
 
@@ -110,6 +111,9 @@ class _WgslPrinter(Printer):
             return f"{target.template}({', '.join(args)})"
         if op is shader_ir.COMPOSE:
             return f"{type_name(instr.dtype)}({', '.join(args)})"
+        if isinstance(op, Lookup):
+            self.helpers[op.name] = f"const kp_{op.name} = array<u32, {len(op.words)}>({listed_words(op)});"
+            return f"kp_{op.name}[min({args[0]}, {op.last}u)]"
         if op is ops.GROUP_FIRST:
             return f"{self.first_helper(instr.dtype)}(kp_thread, {args[0]})"
         return fill(instruction_set.op_template(op, instr.dtype), *args)

@@ -30,6 +30,10 @@ class ArrayAnnotation:
     dtype: DType | None = None
     ndim: int | None = None
 
+    def __or__(self, other: object) -> Any:
+        """For an annotation such as `kp.Array[kp.f32] | None`."""
+        return self if other is None else NotImplemented
+
     def __str__(self) -> str:
         return f"{'an' if self.ndim is None else f'a {self.ndim}-D'} array{f' of {self.dtype}' if self.dtype else ''}"
 

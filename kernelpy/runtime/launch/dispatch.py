@@ -9,12 +9,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from kernelpy import limits
 from kernelpy.backends.compiling import compiler_lock
 from kernelpy.backends.hooks import current_hook
 from kernelpy.bounded import insert_bounded
 from kernelpy.errors import DeviceError
-from kernelpy.lang.structs import is_struct
+from kernelpy.lang.vectors import Compound
 from kernelpy.runtime import dynamo
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.arrays.foreign import producer_of
@@ -25,11 +27,12 @@ from kernelpy.runtime.launch.planner import CompletedLaunch, plan_launch, view_o
 from kernelpy.runtime.launch.python_launcher import python_launcher
 from kernelpy.runtime.launch.taping import deferrer_of
 from kernelpy.runtime.parameters import Const, Parameter, Parameters, split
-from kernelpy.runtime.structures import parts_of
+from kernelpy.runtime.structures import kind_of, parts_of, values_in
 from kernelpy.signals import signals_held
 
 COMPILE_AFTER = 500  # launches; compiling takes some milliseconds, a tenth of what the kernel took
 _PREFER_AFTER = 16  # searches; where calls of two kinds take turns, preferring the last would always be wrong
+_PLAIN = frozenset({int, float, np.ndarray})
 _MAX_KEYS = 512
 _MAX_LAUNCHERS = 8  # under one key
 
@@ -167,8 +170,9 @@ def _key_function(parameters: Parameters) -> Callable[..., Hashable]:
 
 
 def _kind(argument: Any) -> Hashable:
-    if isinstance(argument, tuple) and is_struct(type(argument)):
-        return type(argument), *map(_field_key, parts_of("", type(argument)), argument)
+    if type(argument) not in _PLAIN and isinstance(kind := kind_of(argument), type) and not issubclass(kind, Compound):
+        values = values_in(argument, kind)
+        return kind, *map(_field_key, parts_of("", kind, len(values)), values)
     if deferrer_of(argument):
         return None
     producer = producer_of(type(argument))

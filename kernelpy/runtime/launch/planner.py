@@ -46,7 +46,7 @@ from kernelpy.runtime.launch.plan import (
 from kernelpy.runtime.parameters import Parameters
 from kernelpy.runtime.signature import USUAL_SIZE_LIMIT, Alias, Constant
 from kernelpy.runtime.specialisation import Specialisation, storage_of
-from kernelpy.runtime.structures import Structure, leaves_of
+from kernelpy.runtime.structures import RecordType, Structure, field_names, leaves_of
 
 _ROUNDS_TO_ZERO = 2.0**-150  # in f32
 _EXACT_IN_A_DOUBLE = 2**53
@@ -107,6 +107,7 @@ class _Planner:
         self._slots: list[Slot] = []
         self._integers: dict[int, Value] = {}  # the lengths and the integer arguments, by slot
         self._arrays: list[_Array] = []
+        self._records: dict[Value, Value] = {}  # the structured array that each field is a view of
 
     def plan(self, call: tuple[Any, ...], structure: Structure, tape: Callable[..., None] | None) -> LaunchPlan:
         specialisation = self._specialisation
@@ -177,7 +178,19 @@ class _Planner:
 
     def _leaves(self, arguments: Sequence[_Argument], structure: Structure) -> Iterator[_Argument]:
         for argument, branch in zip(arguments, structure, strict=True):
-            yield from self._leaves(self._items(argument), branch.parts) if branch else [argument]
+            yield from self._leaves(self._parts(argument, branch.kind), branch.parts) if branch else [argument]
+
+    def _parts(self, argument: _Argument, kind: Any) -> list[_Argument]:
+        if (names := field_names(kind)) is None:
+            return self._items(argument)
+        source, example = argument
+        self._same_type(source, example)
+        read: Any = operator.getitem if isinstance(kind, RecordType) else getattr
+        parts = [_Argument(Call(read, (source, Known(name))), read(example, name)) for name in names]
+        if isinstance(kind, RecordType):
+            self._guards.append(_is(Call(_are_records_of, (source, Known(kind))), True))
+            self._records |= {part.source: self._records.get(source, source) for part in parts}
+        return parts
 
     def _grid(self, grid: _Argument) -> list[Value]:
         given = self._items(grid) if isinstance(grid.example, tuple) else [grid]
@@ -326,7 +339,7 @@ class _Planner:
         for a, b in itertools.combinations(self._arrays, 2):
             if not self._device._has_pointers and not (a.type.shares_storage and b.type.shares_storage):
                 self._guards.append(Compare("is not", a.storage, b.storage))
-            elif a.is_written or b.is_written:
+            elif (a.is_written or b.is_written) and self._records.get(a.source, 0) != self._records.get(b.source, 1):
                 self._guards.append(_disjoint(a, b))
         for a in self._arrays:
             if a.type.shares_storage:
@@ -400,6 +413,12 @@ def _share_elements(a: Array, b: Array) -> bool:
 
 def _has_distinct_elements(array: np.ndarray[Any, Any]) -> bool:
     return strides_nest(array.shape, array.strides, array.itemsize)
+
+
+def _are_records_of(records: Any, kind: RecordType) -> bool:
+    """Then the fields overlap only if they did in the launch that the general path took."""
+    is_alike = records.ndim == kind.ndim and (records.dtype is kind.dtype or records.dtype == kind.dtype)
+    return is_alike and (records.flags.c_contiguous or _has_distinct_elements(records))  # type: ignore[no-any-return]
 
 
 def _bits(dtype: DType, number: Any) -> int:

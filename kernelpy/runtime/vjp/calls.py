@@ -9,13 +9,12 @@ import numpy as np
 
 from kernelpy.backends.device import Device
 from kernelpy.lang.guards import constant_key
-from kernelpy.lang.structs import is_struct
 from kernelpy.runtime import devices, grids
 from kernelpy.runtime.arguments import unwrap_all
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.kernel import Kernel
 from kernelpy.runtime.parameters import Const, Parameter
-from kernelpy.runtime.structures import parts_of
+from kernelpy.runtime.structures import kind_of, parts_of, values_in
 
 
 class Call(NamedTuple):
@@ -69,10 +68,9 @@ def _kinds(
             kinds.append((descriptor.shape, descriptor.dtype.dtype))
         elif isinstance(value, np.ndarray):
             kinds.append((value.shape, value.dtype))
-        elif isinstance(value, tuple):
-            is_named = is_struct(type(value))
-            parts = parts_of(parameter.name, type(value)) if is_named else [parameter] * len(value)
-            kinds.append((type(value), *_kinds(kernel, parts, value, places)))
+        elif kind := kind_of(value):
+            inner = values_in(value, kind)
+            kinds.append((kind, *_kinds(kernel, parts_of(parameter.name, kind, len(inner)), inner, places)))
         else:
             kinds.append(type(value))
     return tuple(kinds)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from kernelpy.lang.data_classes import is_dataclass
 from kernelpy.runtime.arrays.array import Array
 from kernelpy.runtime.kernel import Kernel
+from kernelpy.runtime.structures import RecordType, field_names
 from kernelpy.testing.snippets.arrays import is_writable, write_arrays
 from kernelpy.testing.snippets.literals import WIDTH
 from kernelpy.testing.snippets.script import Script
@@ -46,14 +49,22 @@ def snippet(
             return arrays[id(value)][0]
         return repr(value) if isinstance(value, Output) else script.for_compiler(value, name)
 
-    def written(part: Any) -> str:
-        if isinstance(part, str):
-            return part
-        return f"{script.for_compiler(type(part), type(part).__name__)}({', '.join(map(written, part))})"
+    def written(kind: Any, parts: list[str]) -> str:
+        if kind is tuple:
+            return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+        if isinstance(kind, RecordType):
+            fields = zip(field_names(kind) or (), parts, strict=True)
+            dtype = ", ".join(f"({name!r}, ({part}).dtype, {kind.dtype[name].shape})" for name, part in fields)
+            return f"np.rec.fromarrays([{', '.join(parts)}], [{dtype}])"
+        if is_dataclass(kind):
+            parts = [
+                f"{each.name}={part}" for each, part in zip(dataclasses.fields(kind), parts, strict=True) if each.init
+            ]
+        return f"{script.for_compiler(kind, kind.__name__)}({', '.join(parts)})"
 
     texts = {name: argument(name, value) for name, value in arguments.items()}
     if flat is not kernel:
-        texts = {name: written(part) for name, part in flat._parameters.assembled(list(texts.values())).items()}
+        texts = flat._parameters.assembled(list(texts.values()), written)
     if rest := kernel._parameters.rest:
         texts = kernel._parameters.gathered(list(texts.values()))
         texts[rest.name] = f"[{', '.join(texts[rest.name])}]"
