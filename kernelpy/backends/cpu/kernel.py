@@ -27,6 +27,7 @@ from kernelpy.backends.cpu.trials import Trial
 from kernelpy.backends.cpu.work import MIN_SHARED_WORK, grain, largest_grain, work_per_thread
 from kernelpy.backends.device import SLOT_BYTES, Translation
 from kernelpy.bounded import insert_bounded
+from kernelpy.ir.complex import as_written
 from kernelpy.ir.nodes import Space
 from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import loops
@@ -57,7 +58,8 @@ class CpuKernel:
         self._updated = buffers(self.program.body, Space.GLOBAL, Effect.ATOMIC)
         self.has_atomics = bool(self._updated)
         self._work = max(1.0, work_per_thread(self.program.body))
-        has_choices = self.has_atomics or loops(program.body) or any(len(array.shape) > 1 for array in program.arrays)
+        has_matrices = any(len(as_written(array).shape) > 1 for array in program.arrays)
+        has_choices = self.has_atomics or loops(program.body) or has_matrices
         least_work = _MIN_TIMED_WORK if has_choices and not self._is_cooperative else MIN_SHARED_WORK
         # A grid up to this size runs in the caller's thread with the default schedule, which takes no look at it.
         self.max_small_threads = max(
