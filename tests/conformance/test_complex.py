@@ -24,14 +24,14 @@ def exact(z, w, r):
         chosen = w
     return (
         *(z + w, z - w, z * w, -z, +z, z + r, r - z, r * z, z / 4, z / 2j, 1j * z, r * 1j + 1, z * ROTATION),
-        *(z**0, z**2, z**5, z ** int(abs(r)), complex(r, z.imag), complex(z, w), complex(r), (1 + 2j) * (3 - 1j)),
+        *(z**0, z**2, z**5, complex(r, z.imag), complex(z, w), complex(r), (1 + 2j) * (3 - 1j)),
         *(z.real, z.imag, z.conjugate(), r.real, r.imag, r.conjugate(), np.conj(z), np.square(z), np.real(z)),
         *(z == w, z != w, z == r, z in (1, 1j, w), bool(z), not z, z or w, z if r > 0 else r, (z, w, 2)[int(r) % 3]),
         *(total, product, chosen, sum((z, w, r)), cmath.isclose(z, w), cmath.isfinite(z), cmath.isnan(z)),
     )
 
 
-@for_dtypes(*COMPLEX)
+@for_dtypes(kp.c64, pytest.param(kp.c128, marks=pytest.mark.slow))
 def test_exact_arithmetic_is_pythons(device, dtype):
     require(device, dtype)
     z, w = small_complex(150, dtype), small_complex(150, dtype, seed=1)

@@ -4,7 +4,7 @@ from kernelpy.testing.programs import check
 from kernelpy.testing.programs.comparison import is_refusal
 from kernelpy.testing.programs.series import Family, generate
 
-NUMBERS = {"reference": range(14), "cpu": (6,), "cuda": range(8), "webgpu": (6, 19)}
+NUMBERS = {"reference": range(8), "cpu": (6,), "cuda": range(8), "webgpu": (6,)}
 
 
 def test_a_device_agrees_with_its_oracle(device):

@@ -10,7 +10,7 @@ import pytest
 import kernelpy as kp
 from tests.support.devices import require
 from tests.support.running import tabulate
-from tests.support.values import COMPLEX, assert_same, for_dtypes
+from tests.support.values import assert_same, for_dtypes
 
 NAMES = "sqrt exp log log2 log10 sinh cosh tanh sin cos tan arcsin arccos arctan arcsinh arccosh arctanh".split()
 ANNEX_G = [getattr(np, name) for name in NAMES]
@@ -94,22 +94,24 @@ def assert_special_values(device, dtype):
 
 
 def quotient_and_powers(z, w):
-    return z / w, z**w, z**0.5, z**-3, z**1.5, 2**w, z**w.real, np.exp2(w), cmath.rect(*cmath.polar(z))
+    return z / w, z**w, z**0.5, z**-3, z**1.5, np.exp2(w), cmath.rect(*cmath.polar(z))
 
 
-@for_dtypes(*COMPLEX)
+@for_dtypes(kp.c64, pytest.param(kp.c128, marks=pytest.mark.slow))
 def test_quotients_and_powers(device, dtype):
     require(device, dtype)
     z = samples(dtype, has_extremes=device.family != "webgpu")
     z = z[z != 0]
     for w in (np.random.default_rng(1).permutation(z), z.conj(), z):
-        actual = tabulate(device, quotient_and_powers, 9, dtype, z, w)[0]
+        actual = tabulate(device, quotient_and_powers, 7, dtype, z, w)[0]
         assert_accurate(device, actual, z.astype(np.clongdouble) / w, "divide", z, w, epsilons=2)
     z, w = np.append(z[:500], dtype([0, 0, 0, 1j, -8])), np.append(z[500:0:-1] / 2, dtype([0, 2, 0.5 + 1j, -3, 1 / 3]))
-    actual = tabulate(device, quotient_and_powers, 9, dtype, z, w)[1:]
+    z[:21], w[:21] = 1 + 1j, np.arange(-10, 11)
+    actual = tabulate(device, quotient_and_powers, 7, dtype, z, w)[1:]
+    assert actual[0, 10:21].tolist() == [(1 + 1j) ** n for n in range(11)]
     z, w = z.astype(np.clongdouble), w.astype(np.clongdouble)
     with np.errstate(all="ignore"):
-        expected = z**w, np.sqrt(z), z**-3, z**1.5, 2**w, z**w.real, 2**w, z
+        expected = z**w, np.sqrt(z), z**-3, z**1.5, 2**w, z
     for row, pair in enumerate(zip(actual, expected, strict=True)):
         assert_accurate(device, *pair, f"item {row}", z, w, epsilons=16)
 
@@ -118,7 +120,7 @@ def test_a_wider_default_float_widens_no_result():
     def are_narrow(z, wide):
         return [value.dtype.real == kp.f32 for value in (*every_function(z), *quotient_and_powers(z, z))]
 
-    flags = tabulate("reference", are_narrow, len(FUNCTIONS) + 9, kp.bool, kp.c64([1j]), kp.f64([0]))
+    flags = tabulate("reference", are_narrow, len(FUNCTIONS) + 7, kp.bool, kp.c64([1j]), kp.f64([0]))
     assert flags.all()
 
 

@@ -12,6 +12,7 @@ SLOW_ON_WEBGPU = (
     *(f"tests/{folder}/" for folder in ("gradients", "lib", "tensors")),
     *(f"tests/conformance/test_{name}.py" for name in _LONGEST.split()),
     "tests/runtime/test_memory.py",
+    *("tests/conformance/test_complex.py", "tests/fuzzing/test_complex_programs.py"),
 )
 
 

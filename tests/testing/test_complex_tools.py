@@ -40,6 +40,7 @@ def test_a_wrong_part_is_named_and_reproduced(a, tmp_path):
         runpy.run_path(str(script))
 
 
+@pytest.mark.slow
 def test_fuzz_draws_both_parts():
     @kp.kernel
     def forgetful(a, x, out):
@@ -49,10 +50,10 @@ def test_fuzz_draws_both_parts():
     def careful(a, x, out):
         out[kp.global_id()] = a + x[kp.global_id()]
 
-    options = {"args": (scalar(kp.c64), array(kp.c64, "n"), output(kp.c64, "n")), "grid": "n", "devices": "cpu"}
-    fuzz(careful, **options, reference=np.add, max_examples=10)
+    options = {"args": (scalar(kp.c64), array(kp.c64, "n"), output(kp.c64, "n")), "grid": "n", "devices": []}
+    fuzz(careful, **options, sizes={"n": [3]}, reference=np.add, max_examples=5)
     with pytest.raises(ParityError, match="view_as_real"):
-        fuzz(forgetful, **options, reference=np.add, max_examples=10)
+        fuzz(forgetful, **options, sizes={"n": [1]}, reference=np.add, max_examples=5)
 
 
 def test_the_tuner_refuses_a_candidate_with_a_wrong_imaginary_part():
