@@ -52,6 +52,7 @@ class Compound(aliases.Shared, tuple[Any, ...]):
     shape: ClassVar[tuple[int, ...]]
     _DESCRIPTION: ClassVar[str]
     _ATTRIBUTES: ClassVar[tuple[str, ...]]
+    _OF_ANY = ("shape", "ndim", "dtype", "astype", "flat", "copy", "real", "imag", "conj", "conjugate")
     _HINT = "Take one component, as in v.x or m[0, 1]."
 
     def __init_subclass__(cls, shape: tuple[int, ...] = ()) -> None:
@@ -113,6 +114,20 @@ class Compound(aliases.Shared, tuple[Any, ...]):
         if is_tracing():
             return fixed(unify([as_number(first)])[0])
         return as_dtype(getattr(first, "dtype", None) or type(first))
+
+    @property
+    def real(self) -> Any:
+        return each(operator.attrgetter("real"), self)
+
+    @property
+    def imag(self) -> Any:
+        return each(operator.attrgetter("imag"), self)
+
+    @intrinsic
+    def conjugate(self) -> Any:
+        return each(operator.methodcaller("conjugate"), self)
+
+    conj = conjugate
 
     @intrinsic
     def astype(self, dtype: Any) -> Self:
@@ -257,7 +272,7 @@ class Compound(aliases.Shared, tuple[Any, ...]):
 
 
 class Vector(Compound):
-    _ATTRIBUTES = ("shape", "ndim", "dtype", "astype", "flat", "copy", "_replace")
+    _ATTRIBUTES = (*Compound._OF_ANY, "_replace")
 
     def __getattr__(self, name: str) -> Any:
         """`v.x`, or several components, as in `v.zyx`."""
@@ -277,7 +292,7 @@ class Vector(Compound):
 
 
 class Matrix(Compound):
-    _ATTRIBUTES = ("shape", "ndim", "dtype", "astype", "flat", "copy", "T")
+    _ATTRIBUTES = (*Compound._OF_ANY, "T")
 
     @classmethod
     @intrinsic
@@ -408,8 +423,8 @@ def of_one_type(given: Sequence[Any]) -> list[Any]:
             hint = "Load an array by itself, as in kp.vec4(kp.vec3(x[i]), 1)." * isinstance(number, ArrayView)
             raise usage_error(f"a component must be a number, but this is {describe(number)}", hint)
     if not any(isinstance(number, Scalar | np.generic) for number in numbers):
-        kind = next((kind for kind in (bool, int) if all(isinstance(number, kind) for number in numbers)), float)
-        kind = complex if any(isinstance(number, complex) for number in numbers) else kind
+        holders: dict[type, Any] = {bool: bool, int: int, float: int | float, complex: object}
+        kind = next(kind for kind, held in holders.items() if all(isinstance(number, held) for number in numbers))
         return list(map(kind, numbers))
     if not is_tracing():
         return list(map(np.result_type(*numbers).type, numbers))

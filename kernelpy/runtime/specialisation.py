@@ -236,7 +236,7 @@ class Specialisation:
 
 
 def _slot(number: np.generic, param: Param) -> bytes:
-    return number.astype(param.dtype.dtype).tobytes().ljust(SLOT_BYTES, b"\0")
+    return bytes(number.astype(param.dtype.dtype).tobytes()).ljust(SLOT_BYTES, b"\0")
 
 
 def argument_in(block: bytes, param: Param) -> Const:

@@ -158,9 +158,9 @@ def test_vectors_matrices_and_structs(device):
         i = kp.global_id()
         for _ in range(2):
             wave = Wave(wave.amplitude * 1j, kp.mat2(gates[i]) @ wave.field)
-        fields[i] = kp.conj(wave.field) * wave.amplitude + kp.vec2(1j, 2)
+        fields[i] = wave.field.conj() * wave.amplitude + kp.vec2(1j, 2)
         fields[i + 1] += kp.vec2(0, 0j)
-        sizes[i] = kp.real(wave.field)
+        sizes[i] = wave.field.real
 
     @kp.kernel
     def deposit(fields, total):
@@ -174,6 +174,27 @@ def test_vectors_matrices_and_structs(device):
     many, total = small_complex((300, 2)), np.zeros(2, kp.c64)
     deposit[300](many, total, device=device)
     assert_array_equal(total, many.sum(0))
+
+
+def of_rows(z, out):
+    parts = z[0].real
+    z[0] = z[0].imag[::-1] + 1j * z[1].conjugate()
+    out[0], out[1], out[2] = parts[1], np.vdot(z[0], z[1]), z[0] @ z[1] + np.imag(z).sum()
+    out[3], out[4] = z[1].mean() * len(z[1]), (abs(z[1].real) > 1).sum()
+    out[5:] = (np.array([z[0, 0], 2j]).conj() * kp.vec2(z[1, 0], 1).imag).real
+
+
+def test_rows_are_numpys(device):
+    @kp.kernel
+    def apply(given, out):
+        z = kp.local((2, 4), kp.c64)
+        z[:] = given
+        of_rows(z, out)
+
+    z, out, expected = small_complex((2, 4)), np.empty(7, kp.c64), np.empty(7, kp.c64)
+    apply[1](z, out, device=device)
+    of_rows(z, expected)
+    assert_allclose(out, expected, rtol=1e-6)
 
 
 def linear_algebra(m, v):
@@ -247,6 +268,7 @@ def test_print(device, capsys):
         ("x[0] = kp.bitcast(z[0], kp.f64)", "real numbers of one width"),
         ("kp.atomic_exchange(z, 0, 1)", "Only addition can be atomic"),
         ("z[0] = kp.cholesky(kp.mat2(z[0]))[0, 0]", "complex matrix cannot be decomposed"),
+        ("z.real[0] = 1", "cannot write to z.real"),
         ("z[0] *= z[1]", "cannot be atomic"),
     ],
 )

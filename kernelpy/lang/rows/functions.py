@@ -13,6 +13,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.types import bool_
 from kernelpy.lang import streams
 from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.intrinsics import maths
 from kernelpy.lang.missing_functions import name_of
 from kernelpy.lang.operators import binary
 from kernelpy.lang.rows import creation, ordering, reductions
@@ -20,6 +21,7 @@ from kernelpy.lang.rows.assignment import assign
 from kernelpy.lang.scalars import cast, constant, constant_int, describe
 from kernelpy.lang.tracer import current, intrinsic
 from kernelpy.lang.vectors import Compound, each
+from kernelpy.lang.views import parts
 from kernelpy.lang.views.computed import computed
 from kernelpy.lang.views.shapes import Offsets, equal, holes, is_array, transposed, with_new_axes
 
@@ -127,9 +129,12 @@ _METHODS: dict[str, Function] = _SHARED | {
     "astype": creation.astype,
     "fill": lambda array, value: assign(array, cast(value, array.dtype)),
     "sort": _of_row(ordering.sort_in_place, "sort"),
-    **{name: lambda *args, f=f: current().call(f, [*args], {}) for name, f in (("clip", np.clip), ("conj", np.conj))},
+    **{
+        name: lambda *args, name=name: current().call(getattr(np, name), [*args], {})
+        for name in ("clip", "conj", "conjugate")
+    },
 }
-_PROPERTIES: dict[str, Function] = {"T": transposed, "flat": streams.flat}
+_PROPERTIES: dict[str, Function] = {"T": transposed, "flat": streams.flat, "real": parts.real, "imag": parts.imag}
 
 # Each is used where one of its arguments is an array.
 FUNCTIONS: dict[Any, Function] = {
@@ -144,6 +149,9 @@ FUNCTIONS: dict[Any, Function] = {
     np.matmul: matmul,
     np.inner: lambda left, right: _dot(left, transposed(right) if is_array(right) else right),
     np.outer: _outer,
+    np.vdot: lambda left, right: _dot(maths.conj(_row(left, "np.vdot")), _row(right, "np.vdot")),
+    np.real: parts.real,
+    np.imag: parts.imag,
     np.diff: _diff,
     np.sort: _of_row(ordering.sort, "np.sort"),
     np.median: _of_row(ordering.median, "np.median"),
