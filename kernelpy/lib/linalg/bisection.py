@@ -1,4 +1,4 @@
-"""The eigenvalues of a tridiagonal matrix, by bisection, with a thread for each.
+"""The eigenvalues of a tridiagonal matrix, by bisection.
 
 It halves the range of a float's bits, so that it takes a fixed number of steps and finds even the least singular
 value of a bidiagonal matrix to full precision.
@@ -13,39 +13,39 @@ from kernelpy.lib.linalg.groups import SUBGROUP
 from kernelpy.lib.linalg.reduction import Tridiagonal
 from kernelpy.lib.linalg.scalars import TINY
 from kernelpy.lib.operands import Place
+from kernelpy.lib.schedules import ceil_div
 
 _BOUND = 2.0**40  # on the eigenvalues of a matrix that was normalised
+_MAX_SHARED = 8192  # so few eigenvalues leave a GPU idle, unless each has a subgroup
 
 
 def eigenvalues(place: Place, t: Tridiagonal, scales: kp.Array, *, are_singular: bool) -> kp.Array:
     """All, ascending; or the greater half, descending. They are multiplied by `scales`."""
     batch, n = t.diagonal.shape
     out = kp.empty((batch, n // 2 if are_singular else n), scales.dtype, place.device)
-    _bisect[out.shape](*t, scales, out, are_singular)
+    lanes = SUBGROUP if place.capabilities.hides_latency and n > SUBGROUP and out.size <= _MAX_SHARED else 1
+    _bisect[batch, out.shape[1] * lanes](*t, scales, out, are_singular, lanes)
     return out
 
 
 @kp.kernel(workgroup=(1, SUBGROUP), checked=False)
-def _bisect(diagonal: Any, off_diagonal: Any, scales: Any, out: Any, are_singular: Any) -> None:
-    b, i, dtype = kp.global_id(0), kp.global_id(1), out.dtype
-    if i >= out.shape[1]:
-        return
-    rank = diagonal.shape[1] - 1 - i if are_singular else i
-    high = kp.bitcast(dtype(_BOUND), dtype.signed)
-    low = dtype.signed(-1) if are_singular else -high
-    for _ in range(dtype.bits):
-        middle = (low | high) - ((low ^ high) >> 1)  # their mean, rounded up, without overflow
-        if _count_up_to(diagonal[b], off_diagonal[b], _float_of(middle, dtype)) > rank:
-            high = middle
-        else:
-            low = middle
-    value = _float_of(high, dtype)
-    out[b, i] = (value if abs(value) > 4 * TINY[dtype] else 0) * scales[b]
+def _bisect(diagonal: Any, off_diagonal: Any, scales: Any, out: Any, are_singular: Any, lanes: kp.Const) -> None:
+    """The floats are numbered in order from `-_BOUND`. Each step cuts the range at one point for each lane."""
+    b, (i, lane), dtype = kp.global_id(0), divmod(kp.global_id(1), lanes), out.dtype
+    rank, zero = diagonal.shape[1] - 1 - i if are_singular else i, kp.bitcast(dtype(_BOUND), dtype.unsigned)
 
+    def float_of(number: Any) -> Any:
+        return kp.bitcast(number - zero, dtype) if number >= zero else -kp.bitcast(zero - number, dtype)
 
-def _float_of(key: Any, dtype: kp.DType) -> Any:
-    size = kp.bitcast(abs(key), dtype)
-    return -size if key < 0 else size
+    low, high = zero - 1 if are_singular else dtype.unsigned(0), 2 * zero
+    for _ in range(ceil_div(dtype.bits, (lanes + 1).bit_length() - 1)):
+        point = min(low + (high - low + lanes) // (lanes + 1) * dtype.unsigned(lane + 1), high)
+        high = point if _count_up_to(diagonal[b], off_diagonal[b], float_of(point)) > rank else high
+        high = kp.subgroup_min(high) if lanes > 1 else high
+        low = point if point < high else low
+        low = kp.subgroup_max(low) if lanes > 1 else low
+    if lane == 0 and i < out.shape[1]:
+        out[b, i] = (float_of(high) if abs(float_of(high)) > 4 * TINY[dtype] else 0) * scales[b]
 
 
 def _count_up_to(diagonal: Any, off_diagonal: Any, x: Any) -> Any:

@@ -24,7 +24,8 @@ def factor(place: Place, a: kp.Array) -> kp.Array:
         stop = min(start + block, n)
         workgroups = max(1, ceil_div(n - stop, threads - block))
         _factor_rows[batch, workgroups * threads](a, u, start, stop, block, workgroup=(1, threads))
-        _update_kernel(product)[product.grid(batch, n - stop, n - stop)](a, u, start, stop)
+        if stop < n:
+            _update_kernel(product)[product.grid(batch, n - stop, n - stop)](a, u, start, stop)
     _require_positive[batch, n](u)
     return u
 

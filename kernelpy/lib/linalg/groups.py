@@ -16,7 +16,7 @@ from kernelpy.lib.operands import Place
 from kernelpy.lib.schedules import WORKGROUP_THREADS, unsigned
 
 SUBGROUP = kp.subgroup_size()
-_LOADS_IN_FLIGHT = 4
+_LOADS_IN_FLIGHT = 8  # for a subgroup with a long vector to itself
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Group:
 
     @property
     def subgroup(self) -> Group:
-        return Group(SUBGROUP, self.unroll, self.of_workgroup)
+        return Group(SUBGROUP, _LOADS_IN_FLIGHT if self.threads > SUBGROUP else 1, self.of_workgroup)
 
     def number(self) -> Any:
         """Which of the workgroup's groups this is."""
@@ -86,7 +86,7 @@ def group_for(place: Place, length: int, most: int = 1024) -> Group:
     if not capabilities.hides_latency or length <= 2 * SUBGROUP:
         return _group(SUBGROUP, 1)
     threads = min(WORKGROUP_THREADS if length <= WORKGROUP_THREADS else most, capabilities.workgroup_threads)
-    return _group(threads, _LOADS_IN_FLIGHT)
+    return _group(threads, 2)
 
 
 @cache
@@ -110,7 +110,8 @@ def grouped(function: Callable[..., None]) -> Callable[..., None]:
 
     def launch(group: Group, grid: int | tuple[int, int], *arguments: Any) -> None:
         batch, workgroups = grid if isinstance(grid, tuple) else (grid, 1)
-        kernel_for(group)[batch, workgroups * group.threads](*arguments)
+        if workgroups:
+            kernel_for(group)[batch, workgroups * group.threads](*arguments)
 
     return launch
 

@@ -10,9 +10,9 @@ from functools import cache
 from typing import Any
 
 import kernelpy as kp
-from kernelpy.lib.linalg.groups import Group, block_size, group_for, grouped
+from kernelpy.lib.linalg.groups import Group, group_for, grouped
 from kernelpy.lib.linalg.scalars import abs_squared, magnitude, scale_of
-from kernelpy.lib.linalg.triangular import by_columns, forward_substitution
+from kernelpy.lib.linalg.triangular import Substitution
 from kernelpy.lib.linalg.updates import Product, Span, product_for
 from kernelpy.lib.operands import Place
 from kernelpy.lib.schedules import unsigned
@@ -40,7 +40,9 @@ class Reflectors:
     def __init__(self, place: Place, vectors: kp.Array, taus: kp.Array) -> None:
         self.place, self.vectors, self.taus = place, vectors, taus
         count, length = vectors.shape[1:]
-        self.block, self.product = block_size(place, vectors.dtype, count), product_for(place, length)
+        self._substitution = Substitution.of(place, vectors.dtype, count)
+        self._wide, self._deep = product_for(place, length), product_for(place, length, is_deep=True)
+        self.block = self._substitution.block
         self.blocks = [(start, min(start + self.block, count)) for start in range(0, count, self.block)]
         self._z = kp.empty(vectors.shape, vectors.dtype, place.device)
         self._gathered: set[Span] = set()
@@ -58,15 +60,17 @@ class Reflectors:
         if block not in self._gathered:
             self._gathered.add(block)
             gram = self._project(self.vectors, block, self.vectors, block)
-            _gather[batch, length - block[0]](gram, self.vectors, self.taus, self._z, *block, self.block)
+            _gather_kernel(self._substitution)[batch, 1, length - block[0]](
+                gram, self.vectors, self.taus, self._z, *block
+            )
         along, onto = (self._z, self.vectors) if adjoint else (self.vectors, self._z)
         weights, grid = self._project(x, (first, count), along, block), (batch, count - first, length - block[0])
-        _reflect_kernel(self.product)[self.product.grid(*grid)](x, first, weights, onto, *block)
+        _reflect_kernel(self._wide)[self._wide.grid(*grid)](x, first, weights, onto, *block)
 
     def _project(self, x: kp.Array, rows: Span, vectors: kp.Array, block: Span) -> kp.Array:
         out = kp.empty((len(x), rows[1] - rows[0], self.block), x.dtype, self.place.device)
-        grid = self.product.grid(len(x), rows[1] - rows[0], block[1] - block[0])
-        _project_kernel(self.product)[grid](out, x, *rows, vectors, *block)
+        grid = self._deep.grid(len(x), rows[1] - rows[0], block[1] - block[0])
+        _project_kernel(self._deep)[grid](out, x, *rows, vectors, *block)
         return out
 
 
@@ -90,22 +94,18 @@ def _reflect_kernel(product: Product) -> kp.Kernel:
     return product.kernel(reflect)
 
 
-@by_columns
-def _gather(gram: Any, vectors: Any, taus: Any, z: Any, start: int, stop: int, block: kp.Const) -> None:
-    """`z[i] = tau[i] * (v[i] - gram[i, :i] @ z[:i])`."""
-    b, j = kp.global_id(0), unsigned(start + kp.global_id(1))
+@cache
+def _gather_kernel(substitution: Substitution) -> kp.Kernel:
+    def gather(gram: Any, vectors: Any, taus: Any, z: Any, start: int, stop: int) -> None:
+        """`z[i] = tau[i] * (v[i] - gram[i, :i] @ z[:i])`."""
+        b = kp.global_id(0)
 
-    def coefficient(i: Any, k: Any) -> Any:
-        return taus[b, start + i] if i == k else gram[b, i, unsigned(k)]
+        def coefficient(i: Any, k: Any) -> Any:
+            return taus[b, start + i] if i == k else gram[b, i, unsigned(k)]
 
-    def finish(i: Any, value: Any, tau: Any) -> Any:
-        z[b, start + i, j] = result = tau * value
-        return result
+        substitution.run(z[b, start:stop, start:], vectors[b, start:stop, start:], coefficient, lambda x, tau: tau * x)
 
-    has_column = j < unsigned(z.shape[2])
-    forward_substitution(
-        stop - start, has_column, coefficient, lambda i: vectors[b, start + i, j], finish, block, z.dtype
-    )
+    return substitution.kernel(gather)
 
 
 def factor(place: Place, a: kp.Array) -> Reflectors:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import kernelpy as kp
 from kernelpy.lib.linalg import triangular
 from kernelpy.lib.linalg.copies import copy, elementwise, identity, is_inside, position
-from kernelpy.lib.linalg.groups import SUBGROUP, Group, block_size, group_for, grouped
+from kernelpy.lib.linalg.groups import SUBGROUP, Group, group_for, grouped
 from kernelpy.lib.linalg.scalars import EPSILON, magnitude, scale_of
 from kernelpy.lib.linalg.updates import product_for, subtract_product
 from kernelpy.lib.operands import Operand, Place
@@ -23,7 +23,8 @@ class LU(NamedTuple):
 def factor(place: Place, x: Operand) -> LU:
     a = copy(place, x)
     batch, n = a.shape[:2]
-    block, group, product = block_size(place, a.dtype, n), group_for(place, n), product_for(place, n)
+    substitution = triangular.Substitution.of(place, a.dtype, n)
+    block, group, product = substitution.block, group_for(place, n), product_for(place, n)
     panel, pivots = (
         kp.empty((batch, min(block, n), n), a.dtype, place.device),
         kp.empty((batch, n), kp.i32, place.device),
@@ -33,9 +34,11 @@ def factor(place: Place, x: Operand) -> LU:
         _load_panel[batch, stop - start, n - start](a, panel, start, stop)
         _factor_panel(group, batch, panel, pivots, start, stop, _Block(block))
         _store_panel[batch, n - start, stop - start](panel, a, start, stop)
-        _swap_rows[batch, n - (stop - start)](a, pivots, start, stop, start, stop - start)
-        triangular.substitute(a, a, (start, stop), stop, block, upper=False, unit=True)
-        subtract_product(product, a, a, a, (stop, n), (stop, n), (start, stop))
+        if n > block:
+            _swap_rows[batch, n - (stop - start)](a, pivots, start, stop)
+        if stop < n:
+            triangular.substitute(substitution, a, a, (start, stop), stop, upper=False, unit=True)
+            subtract_product(product, a, a, a, (stop, n), (stop, n), (start, stop))
     return LU(a, pivots)
 
 
@@ -68,10 +71,7 @@ def _factor_panel(group: Group, panels: Any, pivots: Any, start: Any, stop: Any,
         j, largest, found = start + c, size_dtype(-1), kp.i32(n)
         for first in range(j, n, group.threads):
             if (i := first + group.thread()) < n:
-                value = panel[c, unsigned(i)]
-                for k in range(c):
-                    value -= panel[k, unsigned(i)] * u[k, c]
-                panel[c, unsigned(i)] = value
+                panel[c, unsigned(i)] = value = _eliminated(panel[:, unsigned(i)], u, c, c, group.subgroup.unroll)
                 size = magnitude(value)
                 if kp.isnan(size) or size > largest:
                     largest, found = size_dtype(math.inf) if kp.isnan(size) else size, kp.i32(i)
@@ -83,6 +83,16 @@ def _factor_panel(group: Group, panels: Any, pivots: Any, start: Any, stop: Any,
         if group.thread() == 0:
             pivots[b, j] = pivot
         kp.barrier()
+
+
+def _eliminated(row: Any, u: Any, k: Any, steps: Any, unroll: int) -> Any:
+    """`row[k] - row[:steps] @ u[:steps, k]`, in order, so that equal rows cancel."""
+    value = row[k]
+    for first in range(0, steps, unroll):
+        terms = [row[first + s] * u[first + s, k] if first + s < steps else row.dtype(0) for s in range(unroll)]
+        for term in terms:
+            value -= term
+    return value
 
 
 def _swap_in_panel(group: Group, panel: Any, pivot_row: Any, width: Any, j: Any, pivot: Any) -> None:
@@ -98,10 +108,7 @@ def _finish_step(group: Group, panel: Any, u: Any, pivot_row: Any, width: Any, c
     """Finds row `c` of U, and divides column `c` by its pivot."""
 
     def eliminate(k: Any) -> None:
-        value = pivot_row[k]
-        for earlier in range(c):
-            value -= pivot_row[earlier] * u[earlier, k]
-        u[c, k] = panel[k, j] = value
+        u[c, k] = panel[k, j] = _eliminated(pivot_row, u, k, c, group.subgroup.unroll)
 
     def multiplier(i: Any) -> Any:
         """A row that repeats the pivot's must cancel, even where division is not exact."""
@@ -113,19 +120,39 @@ def _finish_step(group: Group, panel: Any, u: Any, pivot_row: Any, width: Any, c
         group.fill(column, j + 1, len(column), multiplier)
 
 
-@triangular.by_columns
-def _swap_rows(x: Any, pivots: Any, start: int, stop: int, gap: int, gap_width: int) -> None:
-    """In every column but those of the gap."""
+@kp.kernel(workgroup=(1, SUBGROUP), checked=False)
+def _swap_rows(a: Any, pivots: Any, start: int, stop: int) -> None:
+    """In every column but the panel's own."""
     b, j = kp.global_id(0), kp.global_id(1)
-    j = unsigned(j if j < gap else j + gap_width)
-    if j < unsigned(x.shape[2]):
+    j = unsigned(j if j < start else j + stop - start)
+    if j < unsigned(a.shape[2]):
         for i in range(start, stop):
             other = unsigned(pivots[b, i])
-            x[b, i, j], x[b, other, j] = x[b, other, j], x[b, i, j]
+            a[b, i, j], a[b, other, j] = a[b, other, j], a[b, i, j]
+
+
+@kp.kernel(workgroup=(1, SUBGROUP), checked=False)
+def _find_destinations(pivots: Any, out: Any) -> None:
+    """Each thread follows one row through all the swaps."""
+    b, i = kp.global_id(0), kp.global_id(1)
+    if i < out.shape[1]:
+        row = kp.i32(i)
+        for j, pivot in enumerate(pivots[b]):
+            row = pivot if row == j else kp.i32(j) if row == pivot else row
+        out[b, i] = row
+
+
+@elementwise
+def _move_rows(x: Any, destinations: Any, out: Any) -> None:
+    b, i, j = position()
+    if is_inside(x, i, j):
+        out[b, unsigned(destinations[b, i]), j] = x[b, i, j]
 
 
 def solve_in_place(place: Place, lu: LU, x: kp.Array) -> None:
-    _swap_rows[len(x), x.shape[2]](x, lu.pivots, 0, x.shape[1], 0, 0)
+    destinations = kp.empty(lu.pivots.shape, kp.i32, place.device)
+    _find_destinations[destinations.shape](lu.pivots, destinations)
+    _move_rows[x.shape](copy(place, x), destinations, x)
     triangular.solve_in_place(place, lu.factors, x, upper=False, unit=True)
     triangular.solve_in_place(place, lu.factors, x, upper=True, unit=False)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,76 +12,76 @@ import numpy as np
 import kernelpy as kp
 from kernelpy.lib.linalg.groups import SUBGROUP, block_size
 from kernelpy.lib.linalg.updates import Span, product_for, subtract_product
-from kernelpy.lib.operands import Operand, Place, dtype_of
+from kernelpy.lib.operands import Operand, Place
+from kernelpy.lib.reducers import Function
 from kernelpy.lib.schedules import unsigned
 
-by_columns = kp.kernel(workgroup=(1, SUBGROUP), checked=False)
+_GPU_SUBGROUPS = 8
 
 
 def solve_in_place(place: Place, t: Operand, x: kp.Array, *, upper: bool, unit: bool) -> None:
     """Replaces `x` by the solution of `t @ solution = x`. It reads only one triangle of `t`."""
     n, columns = x.shape[1], (0, x.shape[2])
-    block, product = block_size(place, dtype_of(t), n), product_for(place, n)
-    for start in range(0, n, block)[:: -1 if upper else 1]:
-        rows = start, min(start + block, n)
-        substitute(t, x, rows, 0, block, upper=upper, unit=unit)
+    substitution, product = Substitution.of(place, x.dtype, n), product_for(place, n)
+    for start in range(0, n, substitution.block)[:: -1 if upper else 1]:
+        rows = start, min(start + substitution.block, n)
+        substitute(substitution, t, x, rows, 0, upper=upper, unit=unit)
         subtract_product(product, x, t, x, (0, start) if upper else (rows[1], n), columns, rows)
 
 
-def substitute(t: Operand, x: kp.Array, rows: Span, first_column: int, block: int, *, upper: bool, unit: bool) -> None:
+@dataclass(frozen=True)
+class Substitution:
+    """A workgroup takes one block of rows. Each lane has a column, and the subgroups share out the rows."""
+
+    block: int
+    subgroups: int
+
+    @staticmethod
+    def of(place: Place, dtype: kp.DType, n: int) -> Substitution:
+        is_shared = place.capabilities.hides_latency and n > SUBGROUP
+        return Substitution(block_size(place, dtype, n), _GPU_SUBGROUPS if is_shared else 1)
+
+    def kernel(self, function: Callable[..., None]) -> kp.Kernel:
+        return kp.kernel(function, workgroup=(1, self.subgroups, SUBGROUP), checked=False)
+
+    def run(self, out: Any, given: Any, coefficient: Function, finish: Function) -> None:
+        """In a kernel: `out[i] = finish(given[i] - c[i, :i] @ out[:i], c[i, i])`, for `c[i, k] = coefficient(i, k)`."""
+        number, lane, j = kp.local_id(1), kp.local_id(2), unsigned(kp.global_id(2))
+        n, has_column = len(out), kp.global_id(2) < out.shape[1]
+        c, x = kp.shared((self.block, self.block), out.dtype), kp.shared((self.block, SUBGROUP), out.dtype)
+        for i in range(number, n, self.subgroups):
+            for first in kp.unroll(range(0, self.block, SUBGROUP)):
+                if first + lane <= i:
+                    c[i, first + lane] = coefficient(i, first + lane)
+            x[i, lane] = given[i, j] if has_column else 0
+        for k in range(n):
+            kp.barrier()
+            solved = finish(x[k, lane], c[k, k])
+            if has_column and number == 0:
+                out[k, j] = solved
+            for i in range(k + 1 + number, n, self.subgroups):
+                x[i, lane] = x[i, lane] - c[i, k] * solved
+
+
+def substitute(
+    substitution: Substitution, t: Operand, x: kp.Array, rows: Span, first_column: int, *, upper: bool, unit: bool
+) -> None:
     """Solves for these rows of `x` by the diagonal block of `t` that they share."""
-    _substitute[len(x), x.shape[2] - first_column](t, x, *rows, first_column, upper, unit, block)
+    _substitute_kernel(substitution)[len(x), 1, x.shape[2] - first_column](t, x, *rows, first_column, upper, unit)
 
 
-@by_columns
-def _substitute(
-    t: Any, x: Any, start: int, stop: int, first_column: int, upper: Any, unit: Any, block: kp.Const
-) -> None:
-    b, j = kp.global_id(0), first_column + kp.global_id(1)
+@cache
+def _substitute_kernel(substitution: Substitution) -> kp.Kernel:
+    def substitute(t: Any, x: Any, start: int, stop: int, first_column: int, upper: Any, unit: Any) -> None:
+        b, step = kp.global_id(0), -1 if upper else 1
+        block, rows = t[b, start:stop, start:stop][::step], x[b, start:stop, first_column:][::step]
 
-    def row(i: Any) -> Any:
-        return unsigned(stop - 1 - i if upper else start + i)
+        def coefficient(i: Any, k: Any) -> Any:
+            return block[i, unsigned(len(block) - 1 - k if upper else k)]
 
-    def finish(i: Any, value: Any, diagonal: Any) -> Any:
-        x[b, row(i), unsigned(j)] = solved = value if unit else value / diagonal
-        return solved
+        substitution.run(rows, rows, coefficient, lambda value, diagonal: value if unit else value / diagonal)
 
-    forward_substitution(
-        stop - start,
-        j < x.shape[2],
-        lambda i, k: t[b, row(i), row(k)],
-        lambda i: x[b, row(i), unsigned(j)],
-        finish,
-        block,
-        x.dtype,
-    )
-
-
-def forward_substitution(
-    n: Any,
-    has_column: Any,
-    coefficient: Callable[[Any, Any], Any],
-    given: Callable[[Any], Any],
-    finish: Callable[[Any, Any, Any], Any],
-    block: int,
-    dtype: kp.DType,
-) -> None:
-    """In a kernel, for each thread's column: `x[i] = finish(i, given(i) - c[i, :i] @ x[:i], c[i, i])`."""
-    thread = kp.local_id(1)
-    c, x = kp.shared((block, block), dtype), kp.shared((block, SUBGROUP), dtype)
-    for i in range(n):
-        for first in kp.unroll(range(0, block, SUBGROUP)):
-            if first + thread <= i:
-                c[i, first + thread] = coefficient(i, first + thread)
-        if has_column:
-            x[i, thread] = given(i)
-    kp.barrier()
-    if has_column:
-        for i in range(n):
-            value = x[i, thread]
-            for k in range(i):
-                value -= c[i, k] * x[k, thread]
-            x[i, thread] = finish(i, value, c[i, i])
+    return substitution.kernel(substitute)
 
 
 def require_regular(t: Operand) -> None:

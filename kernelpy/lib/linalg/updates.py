@@ -16,6 +16,13 @@ from kernelpy.lib.schedules import ceil_div, unsigned
 Span = tuple[int, int]  # the start and the stop of some rows or columns
 
 _MAX_UNTILED = 32
+# By whether tiles are in registers, and the product is deep.
+_TILES = {
+    (False, False): (128, 256, 64),
+    (False, True): (128, 64, 256),
+    (True, False): (64, 64, 32),
+    (True, True): (16, 32, 256),
+}
 
 
 @dataclass(frozen=True)
@@ -53,11 +60,11 @@ class Product:
             out[i, j] = out[i, j] - total if subtracts else total
 
 
-def product_for(place: Place, size: int) -> Product:
-    """For matrices with at most so many rows and columns."""
+def product_for(place: Place, size: int, *, is_deep: bool = False) -> Product:
+    """For matrices with at most so many rows and columns. A deep product has long sums, and only a block of columns."""
     if size <= _MAX_UNTILED:
         return Product()
-    return Product(64, 64, 32) if place.capabilities.tiles_in_registers else Product(128, 256, 64)
+    return Product(*_TILES[place.capabilities.tiles_in_registers, is_deep])
 
 
 def subtract_product(
@@ -65,7 +72,8 @@ def subtract_product(
 ) -> None:
     """`out[rows, columns] -= a[rows, inner] @ b[inner, columns]`."""
     grid = product.grid(len(out), rows[1] - rows[0], columns[1] - columns[0])
-    _subtract_kernel(product)[grid](out, a, b, *rows, *columns, *inner)
+    if all(grid):  # an empty launch costs the host more than any other
+        _subtract_kernel(product)[grid](out, a, b, *rows, *columns, *inner)
 
 
 @cache
