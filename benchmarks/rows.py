@@ -22,6 +22,7 @@ from benchmarks import (
 )
 from benchmarks.complex_rows import complex_rows
 from benchmarks.cuda_tile_gradients import cuda_tile_gradient_rows
+from benchmarks.linalg import linalg_rows
 from benchmarks.models import model_rows
 from benchmarks.nn_rows import nn_rows
 from benchmarks.product_rows import product_rows
@@ -204,6 +205,7 @@ ROWS = [
     *small_matrix_rows(),
     *complex_rows(),
     *product_rows(),
+    *linalg_rows(),
     *tile_gradient_rows(),
     *cuda_tile_gradient_rows(),
     *_layer_rows(),

@@ -6,24 +6,23 @@ from numpy.linalg import LinAlgError
 
 import kernelpy as kp
 from kernelpy.lib import linalg
+from kernelpy.runtime.specialisation import Specialisation
 from tests.support.devices import require
 
-# Above 32 rows products use tiles, above 64 a GPU's workgroups grow, and above 128 a CPU's blocks do.
-ON_HARDWARE = [(dtype, n) for dtype in ("float32", "float64", "complex64", "complex128") for n in (12, 131, 300)]
-# Each dtype and schedule takes seconds to compile, so the other devices share them out.
-CASES = {
-    "cpu": [("float64", 12), ("float64", 131), ("complex64", 12)],
-    "reference": [("complex128", 4)],
-    "webgpu": [("float32", 12)],
-}
-SLOW = {("float64", 131), ("complex64", 12)}
+# Above 32 rows products use tiles, above 64 and 256 a GPU's workgroups grow, and above 128 a CPU's blocks do.
+# Each dtype and schedule takes seconds to compile, so the devices share them out.
+ON_GPUS = [("float32", 300), ("float64", 131), ("complex64", 40), ("complex128", 300)]
+CASES = [
+    ("reference", "complex128", 4),
+    ("cpu", "float64", 12),
+    ("cpu", "float64", 131),
+    *((device, *case) for device in ("cuda", "webgpu") for case in [("float32", 12), *ON_GPUS]),
+]
 
 
-def pytest_generate_tests(metafunc):
-    if "case" in metafunc.fixturenames:
-        cases = dict.fromkeys([*ON_HARDWARE, *CASES["reference"]])
-        marked = [pytest.param(x, id=f"{x[0]}-{x[1]}", marks=[pytest.mark.slow] * (x in SLOW)) for x in cases]
-        metafunc.parametrize("case", marked)
+def on(cases):
+    marked = [pytest.param(*case, marks=[pytest.mark.slow] * (case[2] > 32)) for case in cases]
+    return pytest.mark.parametrize(("device", "dtype", "n"), marked, indirect=["device"])
 
 
 class Trial:
@@ -81,12 +80,11 @@ class Trial:
 
 
 @pytest.fixture
-def trial(device, case):
-    is_hardware = device.family != "cpu" and not device.is_software
-    if not is_hardware and case not in CASES[device.family]:
-        pytest.skip("another device compiles this dtype and size")
-    require(device, kp.f64 if np.finfo(case[0]).bits == 64 else kp.f32)
-    return Trial(device, *case)
+def trial(device, dtype, n):
+    if device.is_software and (dtype, n) in ON_GPUS:
+        pytest.skip("this size takes minutes on a software adapter")
+    require(device, kp.f64 if np.finfo(dtype).bits == 64 else kp.f32)
+    return Trial(device, dtype, n)
 
 
 def widened(x):
@@ -101,6 +99,7 @@ def norms(a):
     return np.linalg.norm(a, 2, axis=(-2, -1), keepdims=True)
 
 
+@on(CASES)
 def test_solve_and_inv(trial):
     n, eps = trial.n, float(trial.limits.eps)
     conditioned = trial.with_spectra(np.stack([eps ** np.linspace(0, power, n) for power in (0.1, 0.8)]), n, n)
@@ -112,6 +111,7 @@ def test_solve_and_inv(trial):
     trial.assert_small(a @ inverse - np.eye(n), norms(a) * norms(inverse))
 
 
+@on(CASES)
 def test_solve_triangular_reads_one_triangle(trial):
     n = trial.n
     a, b = trial.rounded(trial.normal(2, n, n) / n + 2 * np.eye(n)), trial.normal(2, n, 35)
@@ -121,6 +121,7 @@ def test_solve_triangular_reads_one_triangle(trial):
         trial.assert_small((a * is_read + unit * np.eye(n)) @ x - b, b)
 
 
+@on(CASES)
 def test_determinants(trial):
     n, (large, _) = trial.n, trial.extremes
     unitary = np.linalg.qr(trial.normal(n, n))[0]
@@ -135,6 +136,7 @@ def test_determinants(trial):
     assert np.isinf(values[3]) and values[4] == 0
 
 
+@on(CASES)
 def test_cholesky(trial):
     n, eps = trial.n, float(trial.limits.eps)
     roots = trial.with_spectra(np.stack([eps ** np.linspace(0, power, n) for power in (0.1, 0.3)]), n, n)
@@ -150,6 +152,7 @@ def test_cholesky(trial):
 
 
 @pytest.mark.parametrize(("extra", "mode"), [(3, "reduced"), (3, "complete"), (-3, "reduced")])
+@on(CASES)
 def test_qr(trial, extra, mode):
     a = trial.hard(trial.n + extra, trial.n)
     q, r = trial(linalg.qr, a, mode=mode)
@@ -161,10 +164,9 @@ def test_qr(trial, extra, mode):
     trial.assert_small(r[-5] - expected, 4 * expected)
 
 
+@on([case for case in CASES if case[2] > 32])
 def test_a_very_tall_matrix_is_factored_in_pieces(trial):
-    if trial.n < 100:
-        pytest.skip("it takes the kernels of the large sizes")
-    a = trial.rounded([trial.normal(5003, 3) @ trial.normal(3, 40), trial.normal(5003, 40)])
+    a = trial.rounded([trial.normal(4103, 3) @ trial.normal(3, 35), trial.normal(4103, 35)])
     (q, r), (u, s, vh) = trial(linalg.qr, a), trial(linalg.svd, a, full_matrices=False)
     for left, right in (q, r), (u, s[..., None] * vh):
         trial.assert_orthonormal(left)
@@ -172,6 +174,7 @@ def test_a_very_tall_matrix_is_factored_in_pieces(trial):
     assert not np.tril(r, -1).any()
 
 
+@on(CASES)
 def test_eigh(trial):
     n, q = trial.n, np.linalg.qr(trial.normal(trial.n, trial.n))[0]
     beside = np.eye(n, k=1) + np.eye(n, k=-1)
@@ -188,6 +191,7 @@ def test_eigh(trial):
 
 
 @pytest.mark.parametrize(("extra", "is_full"), [(0, True), (3, False), (-3, True)])
+@on(CASES)
 def test_svd(trial, extra, is_full):
     m, n = trial.n + extra, trial.n
     a, k = trial.hard(m, n), min(m, n)
@@ -203,6 +207,7 @@ def test_svd(trial, extra, is_full):
     trial.assert_small((trial(linalg.svdvals, a) - s)[:, None], norms(a))
 
 
+@on(CASES)
 def test_bad_matrices_are_errors(trial):
     n, good = trial.n, np.eye(trial.n)
     repeated, (with_nan, with_infinity) = trial.normal(n, n), np.stack([good, good])
@@ -248,6 +253,17 @@ def test_a_diagonal_matrix_gives_its_elements_exactly():
     values = np.array([1e-200, 0, 3, 1, 1, 7e-30, -5, 2, 0.1])
     np.testing.assert_array_equal(linalg.eigvalsh(np.diag(values)), np.sort(values))
     np.testing.assert_array_equal(linalg.svdvals(np.diag(values)), np.sort(abs(values))[::-1])
+
+
+def test_a_new_shape_compiles_nothing_and_the_launches_depend_on_it_alone(monkeypatch):
+    def launches(a):
+        before = kp.device("cpu").launches
+        linalg.svd(a), linalg.solve(a @ a.mT + np.eye(a.shape[-2]), a)
+        return kp.device("cpu").launches - before
+
+    launches(np.ones((2, 12, 10)))
+    monkeypatch.setattr(Specialisation, "__init__", lambda *_, **__: pytest.fail("a kernel was compiled"))
+    assert launches(np.zeros((3, 16, 9))) == launches(np.random.default_rng(0).random((5, 16, 9))) < 110
 
 
 def test_bad_arguments():

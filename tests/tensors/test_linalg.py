@@ -8,6 +8,7 @@ import pytest
 import kernelpy as kp
 import tensor as T
 from tensor import linalg
+from tests.support.devices import only_on
 from tests.support.pytorch import torch
 from tests.support.tensors import normal
 
@@ -89,15 +90,14 @@ EQUIVALENTS = {
         TALL,
     ),
 }
-PRECISIONS = [pytest.param(False, id="real"), pytest.param(True, id="complex", marks=pytest.mark.slow)]
+QUICK = "solve", "det", "cholesky", "tall qr", "eigh", "tall svd"
 
 
-@pytest.fixture
-def place(device):
-    """The gradients are made of ops that have tests of their own on every device, and a software adapter is slow."""
-    if device.is_software:
-        pytest.skip("it takes minutes on a software device")
-    return device
+@pytest.fixture(autouse=True)
+def _unfused():
+    """So the tests share their kernels."""
+    with T.fusion(False):
+        yield
 
 
 def derivatives(X, function, inputs, grad):
@@ -136,16 +136,20 @@ def assert_same_derivatives(device, ours, theirs, shapes, is_complex):
         np.testing.assert_allclose(x.numpy(), wanted, rtol=0, atol=1e-10 * abs(wanted).max() + 1e-13, strict=True)
 
 
-@pytest.mark.parametrize("is_complex", PRECISIONS)
-@pytest.mark.parametrize("name", [*FUNCTIONS, *EQUIVALENTS])
-def test_values_and_two_derivatives(place, name, is_complex):
+# The rules are the same on every device, and for real numbers. `reference` compiles them soonest.
+@pytest.mark.parametrize(
+    ("device", "is_complex"), [("reference", True), ("cuda", True), ("cuda", False)], indirect=["device"]
+)
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in [*FUNCTIONS, *EQUIVALENTS]]
+)
+def test_values_and_two_derivatives(device, name, is_complex):
     if name in EQUIVALENTS:
         ours, theirs, *shapes = EQUIVALENTS[name]
     else:
         function, *shapes = FUNCTIONS[name]
         ours, theirs = (lambda *x, L=L: function(L, *x) for L in (linalg, torch.linalg))
-    with T.fusion(False):  # which shares its kernels among the cases
-        assert_same_derivatives(place, ours, theirs, shapes, is_complex)
+    assert_same_derivatives(device, ours, theirs, shapes, is_complex)
 
 
 def gradient(function, x):
@@ -216,9 +220,10 @@ def test_an_error_comes_from_the_call_itself(device):
     assert linalg.det(x).item() == 0
 
 
+@only_on("cpu", "cuda")
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_recorded_step_replays_on_new_matrices(place, frozen):
-    w = T.asarray(draw(WIDE, False), device=place, requires_grad=True)
+def test_a_recorded_step_replays_on_new_matrices(device, frozen):
+    w = T.asarray(draw(WIDE, False), device=device, requires_grad=True)
 
     def step(x):
         w.grad = None
@@ -228,13 +233,12 @@ def test_a_recorded_step_replays_on_new_matrices(place, frozen):
         return w.grad
 
     recorded = T.jit(step, frozen=frozen)
-    with T.fusion(False):
-        for seed in range(1, 5):
-            x = T.asarray(draw(WIDE, False, seed), device=place)
-            np.testing.assert_allclose(recorded(x).numpy(), step(x).numpy(), rtol=1e-12)
-        assert recorded.recordings == 1
-        with pytest.raises(linalg.LinAlgError, match="not positive definite"):
-            recorded(-w.detach()).numpy()
+    for seed in range(1, 5):
+        x = T.asarray(draw(WIDE, False, seed), device=device)
+        np.testing.assert_allclose(recorded(x).numpy(), step(x).numpy(), rtol=1e-12)
+    assert recorded.recordings == 1
+    with pytest.raises(linalg.LinAlgError, match="not positive definite"):
+        recorded(-w.detach()).numpy()
 
 
 def test_bad_arguments():
