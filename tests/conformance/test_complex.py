@@ -31,6 +31,7 @@ def exact(z, w, r):
     )
 
 
+@pytest.mark.filterwarnings("ignore:complex.. argument:DeprecationWarning")
 @for_dtypes(kp.c64, pytest.param(kp.c128, marks=pytest.mark.slow))
 def test_exact_arithmetic_is_pythons(device, dtype):
     require(device, dtype)

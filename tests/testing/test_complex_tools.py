@@ -1,14 +1,16 @@
-"""The parity tools, the tuner and graphs, on complex numbers."""
+"""The parity tools, the tuner, graphs, bundles and raw kernels, on complex numbers."""
 
 import cmath
+import json
 import runpy
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import kernelpy as kp
 from kernelpy.testing import ParityError, array, check_parity, fuzz, output, scalar
+from tests.support.devices import only_on
 from tests.support.values import small_complex
 
 
@@ -73,3 +75,27 @@ def test_a_graph_replays(device):
         rotate[9](2j, x, out)
     graph.replay()
     assert_allclose(out.numpy(), rotated(2j, host), atol=1e-5)
+
+
+def test_a_bundle_has_the_parts_along_a_last_axis(tmp_path):
+    x, out = kp.asarray(small_complex(9)), kp.zeros(9, kp.c64)
+    with kp.capture("cpu", for_export=True) as graph:
+        rotate[9](2j, x, out)
+    folder = kp.export(graph, to=tmp_path / "bundle", inputs={"x": x}, outputs={"out": out})
+    (function,) = json.loads((folder / "manifest.json").read_text("utf-8"))["functions"]
+    assert [(view["dtype"], view["shape"]) for view in function["inputs"] + function["outputs"]] == [
+        ("f32", [9, 2])
+    ] * 2
+
+
+@only_on("cuda", "webgpu")
+def test_a_raw_kernel_sees_the_parts_side_by_side(device):
+    cuda = 'extern "C" __global__ void conjugate(float2* z) { z[threadIdx.x].y *= -1; }'
+    wgsl = "@compute fn conjugate(@builtin(global_invocation_id) id: vec3u) { z[2 * id.x + 1] *= -1; }"
+
+    @kp.raw_kernel(cuda=cuda, wgsl=wgsl, updates="z", workgroup=8)
+    def conjugate(z): ...
+
+    z = small_complex(8)
+    conjugate[8](z, device=device)
+    assert_array_equal(z, small_complex(8).conj())
