@@ -1,5 +1,7 @@
 """A thread's accesses to neighbouring elements become one, where that cannot be told apart."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -118,3 +120,15 @@ def test_accesses_do_not_merge_across_a_barrier(device):
     out = np.zeros(32, np.uint32)
     pass_on[32](np.zeros(64, np.uint32), out, device=device)
     assert_same(out, np.roll(np.arange(32, dtype=np.uint32), -1))
+
+
+def test_the_cpu_loads_a_record_once_if_the_lanes_turn_out_to_share_it():
+    @kp.kernel(workgroup=16, checked=False)
+    def repeat(x, out, times: kp.u32):
+        row = kp.u32(kp.global_id()) // times
+        out[kp.global_id()] = x[2 * row] - x[2 * row + 1]
+
+    x, out = small_numbers(6, kp.i32), np.zeros(64, np.int32)
+    repeat[64](x, out, 24)
+    assert_same(out, np.repeat(x[::2] - x[1::2], 24)[:64])
+    assert len(re.findall(r"ptr %x, .*\n.* = load i32,", repeat.source("llvm", x, out, 24))) == 2

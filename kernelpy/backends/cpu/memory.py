@@ -150,7 +150,13 @@ class Memory:
         def scattered() -> list[Operand]:
             return records.load_scattered(self.lanes.vector(offset), count, mask)
 
-        if self.pattern(buffer, offset, is_store=False) is not Pattern.STRIDED:
+        def shared_by_all() -> list[Operand]:
+            fields = self.load_pack(buffer, Lanes.uniform(offset.scalar), count, mask)
+            return list(map(self.lanes.vector, fields))
+
+        if (pattern := self.pattern(buffer, offset, is_store=False)) is Pattern.UNIFORM:
+            return list(map(Lanes, self.f.either_of_lists(offset.guard, shared_by_all, scattered)))
+        if pattern is not Pattern.STRIDED:
             return list(map(Lanes, scattered()))
         fields = self.f.either_of_lists(
             self._guard(offset, mask),
