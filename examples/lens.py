@@ -79,8 +79,8 @@ def main(arguments=None):
     except OSError as error:
         parser.error(str(error))
     radius, airy = first_dark_ring(focal_plane[1, options.size // 2]), 1.22 * WAVELENGTHS[1] * FOCAL_LENGTH / DIAMETER
-    print(f"The first dark ring of green has a radius of {1000 * radius:.0f} micrometres.")
-    print(f"Airy's formula gives {1000 * airy:.0f}. Wrote {options.output}.")
+    print(f"The first dark ring of green has a radius of {radius:.3f} mm, to the nearest {WIDTH / options.size:.3f}.")
+    print(f"Airy's formula gives {airy:.3f} mm. Wrote {options.output}.")
     return radius
 
 

@@ -47,9 +47,9 @@ def launches(shape, capabilities, device="reference"):
 
 
 def test_rows_of_any_length(device):
-    for n in (1, 2, 3, 8, 30, 31, 37, 77, 127, 160):
+    for n in (1, 2, 3, 8, 30, 31, 37, 77, 127, 131, 160):
         check(device, "fft", numbers(19, n))
-    for n in (5, 37, 60):
+    for n in (5, 131, 60):
         for norm in (None, "ortho", "forward"):
             check(device, "ifft", numbers(19, 40), n=n, norm=norm)
 
@@ -63,7 +63,7 @@ def test_long_rows_take_several_passes(device):
 
 @pytest.mark.slow
 def test_real_transforms(device):
-    for n in (1, 2, 9, 10, 37, 74):
+    for n in (1, 2, 9, 10, 131, 262):
         assert not check(device, "rfft", numbers(19, 40, dtype=np.float32), n=n)[:, [0, -1 + n % 2]].imag.any()
         check(device, "ihfft", numbers(19, 40, dtype=np.float32), n=n)
         check(device, "irfft", numbers(19, 20), n=n)
@@ -73,7 +73,7 @@ def test_real_transforms(device):
 @pytest.mark.slow
 @only_on("cpu", "cuda", "reference")
 def test_double_precision_along_a_middle_axis(device):
-    for n in (24, 37, 91):
+    for n in (24, 131, 91):
         check(device, "fft", numbers(2, n, 19, dtype=np.complex128), axis=1)
 
 
@@ -135,7 +135,7 @@ def test_other_dtypes_are_transformed_in_single_precision(dtype):
 
 
 def test_a_nan_stays_in_its_row(device):
-    for n in (12, 37):
+    for n in (12, 131):
         x = numbers(19, n)
         x[3, 5] = np.nan
         assert np.isnan(lib.fft(x, device=device)).any(axis=1).tolist() == [row == 3 for row in range(19)]
@@ -170,7 +170,7 @@ def test_bad_arguments_are_named(call, error, message):
 
 
 def test_a_capture_may_be_the_first_to_need_a_length(device):
-    x = kp.asarray(host := numbers(19, 41), device=device)
+    x = kp.asarray(host := numbers(19, 137), device=device)
     with kp.capture(device, reuse_memory=True) as graph:
         captured = lib.fft(x)
     eager = check(device, "fft", host)
@@ -219,7 +219,7 @@ def test_the_workgroup_of_every_radix_fits(limits):
     capabilities = dataclasses.replace(kp.device("reference").capabilities, **limits)
     for dtype, is_row in itertools.product((kp.c64, kp.c128), (False, True)):
         largest = (one_length.largest_row if is_row else one_length.largest_radix)(capabilities, dtype)
-        for radix in filter(factors.is_smooth, range(1, largest + 1)):
+        for radix in (n for n in range(1, largest + 1) if factors.is_smooth(n, factors.largest_prime(capabilities))):
             group = one_length.Workgroup.of(capabilities, passes.Layout(dtype, False, is_row, is_row), radix)
             assert 0 < group.threads * group.columns <= capabilities.workgroup_threads
             assert group.pitch * group.columns * dtype.itemsize <= capabilities.shared_bytes

@@ -81,7 +81,7 @@ def test_the_gradient_of_a_real_input_is_real(device):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_step_replays_a_length_that_it_is_the_first_to_need(device, frozen):
-    n = 43 if frozen else 47
+    n = 139 if frozen else 149
     step = T.jit(lambda z: T.fft.ifft(T.fft.fft(z) * 2, n=n - 7), frozen=frozen)
     for seed in range(4):
         z = normal(19, 2 * n, seed=seed).view(np.complex64)

@@ -10,8 +10,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import kernelpy as kp
-from kernelpy.lib.fourier import tables
-from kernelpy.lib.fourier.butterflies import butterfly
+from kernelpy.lib.fourier import factors, tables
+from kernelpy.lib.fourier.butterflies import butterfly, times_minus_i
 from kernelpy.lib.fourier.passes import Column, Layout, Numbers, Schedule, Steps, Tables, column_at
 
 _BUTTERFLIES = tuple((radix, butterfly(radix)) for radix in (8, 4, 2, 3, 5))
@@ -26,6 +26,7 @@ class Workgroup(NamedTuple):
     threads: int  # for each column
     columns: int
     largest_radix: int
+    largest_prime: int
     block: int
 
     @staticmethod
@@ -36,7 +37,8 @@ class Workgroup(NamedTuple):
         else:
             threads, columns, block = 1, max(_CPU_COLUMNS, capabilities.vector_bits // dtype.real.bits), _CPU_BLOCK
             shared_bytes = capabilities.shared_bytes
-        return Workgroup(threads, columns, shared_bytes // (2 * columns * dtype.itemsize), block)
+        largest_radix = shared_bytes // (2 * columns * dtype.itemsize)
+        return Workgroup(threads, columns, largest_radix, factors.largest_prime(capabilities), block)
 
     # The rest runs in kernels.
 
@@ -78,8 +80,8 @@ def _kernel(group: Workgroup, layout: Layout) -> kp.Kernel:
         column = column_at(number, layout, steps, numbers, tables)
         start = kp.u32(0)
         _read(group, read_block, column, source, Buffer(memory, start))
-        for half in range(1 + steps.convolves):
-            if half:
+        for is_second in range(1 + steps.convolves):
+            if is_second:
                 buffer = Buffer(memory, start)
                 for t in range(kp.u32(group.thread()), length, group.threads):
                     buffer.store(t, column.filtered(t, buffer.load(t)))
@@ -121,6 +123,7 @@ def _write(group: Workgroup, block: int, column: Column, buffer: Buffer, target:
         for t in range(kp.u32(group.thread()), length, group.threads):
             if column.is_written(t):
                 buffer.store(t, column.finished(t, buffer.load(t)))
+    # A pass that both writes rows and cuts them is the only one, so `stop` is then the whole test.
     stop = min(length, kp.u32(column.numbers.target_length))
     for t in range(_in_blocks(group, block, stop, lambda t: True, write), stop, group.threads):
         if column.is_written(t):
@@ -157,17 +160,28 @@ def _stage(group: Workgroup, source: Buffer, target: Buffer, roots: Any, length:
 
 
 def _prime_stage(group: Workgroup, source: Buffer, target: Buffer, roots: Any, length: Any, span: Any) -> Any:
-    """Each output is a plain sum, in which one root is both the twiddle factor and that of the butterfly."""
+    """The loops of `butterflies._of_odd_prime`."""
     rest, radix = length // span, kp.u32(7)
     while rest % radix != 0:
         radix += 2
-    stride = length // radix
-    for output in range(kp.u32(group.thread()), length, group.threads):
-        block, k = divmod(output, span * radix)
-        j, step, power = block * span + k % span, k * (rest // radix), kp.u32(0)
-        total = source.load(j)
-        for t in range(kp.u32(1), radix):
-            power = power + step - length if power + step >= length else power + step
-            total += source.load(j + t * stride) * roots[power]
-        target.store(output, total)
+    stride, half = length // radix, radix // 2
+    sums, differences = [kp.local(group.largest_prime // 2 + 1, roots.dtype) for _ in range(2)]
+    for j in range(kp.u32(group.thread()), stride, group.threads):
+        k = j % span
+        start, power = (j - k) * radix + k, k * (rest // radix)
+        first = total = source.load(j)
+        for t in range(kp.u32(1), half + 1):
+            a, b = [source.load(j + each * stride) * roots[each * power] for each in (t, radix - t)]
+            sums[t], differences[t] = a + b, times_minus_i(b - a)
+            total += a + b
+        target.store(start, total)
+        for u in range(kp.u32(1), half + 1):
+            even, odd, angle = first, 0j, kp.u32(0)
+            for t in range(kp.u32(1), half + 1):
+                angle += u * stride
+                angle = min(angle, angle - length)  # modulo the length, since they are unsigned
+                even += sums[t] * roots[angle].real
+                odd += differences[t] * roots[angle].imag
+            target.store(start + u * span, even + odd)
+            target.store(start + (radix - u) * span, even - odd)
     return radix

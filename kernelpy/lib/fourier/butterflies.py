@@ -19,7 +19,7 @@ def butterfly(n: int) -> Butterfly:
     return _of_odd_prime(n) if first == n else _of_product(first, n // first)
 
 
-def _times_minus_i(z: Any) -> Any:
+def times_minus_i(z: Any) -> Any:
     return complex(z.imag, -z.real)
 
 
@@ -29,7 +29,7 @@ def _of_two(x: Any) -> Any:
 
 def _of_four(x: Any) -> Any:
     even, odd = _of_two(x[::2]), _of_two(x[1::2])
-    turned = _times_minus_i(odd[1])
+    turned = times_minus_i(odd[1])
     return even[0] + odd[0], even[1] + turned, even[0] - odd[0], even[1] - turned
 
 
@@ -46,7 +46,7 @@ def _of_odd_prime(n: int) -> Butterfly:
     roots, half = _roots(n), tuple(range(1, n // 2 + 1))
 
     def transform(x: Any) -> Any:
-        sums, differences = [x[t] + x[-t] for t in half], [_times_minus_i(x[-t] - x[t]) for t in half]
+        sums, differences = [x[t] + x[-t] for t in half], [times_minus_i(x[-t] - x[t]) for t in half]
         even = [_total([x[0], *[sums[t - 1] * roots[t * k % n].real for t in half]]) for k in half]
         odd = [_total([differences[t - 1] * roots[t * k % n].imag for t in half]) for k in half]
         pairs = [(a + b, a - b) for a, b in zip(even, odd, strict=True)]
@@ -61,7 +61,7 @@ def _of_product(a: int, b: int) -> Butterfly:
     roots = _roots(n)
 
     def twiddled(z: Any, power: int) -> Any:
-        return z if power == 0 else _times_minus_i(z) if 4 * power == n else -z if 2 * power == n else z * roots[power]
+        return z if power == 0 else times_minus_i(z) if 4 * power == n else -z if 2 * power == n else z * roots[power]
 
     def transform(x: Any) -> Any:
         halfway = [first(x[t::b]) for t in range(b)]

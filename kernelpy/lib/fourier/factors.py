@@ -6,21 +6,29 @@ import itertools
 import math
 from collections.abc import Iterator
 
-LARGEST_PRIME = 31  # a larger factor costs more, and is less accurate, than Bluestein's algorithm
+import kernelpy as kp
+
+_CPU_LARGEST_PRIME = 127
+_GPU_LARGEST_PRIME = 31  # whose butterfly still fits the registers
 
 
-def small_primes(n: int) -> tuple[int, ...]:
-    """The prime factors up to `LARGEST_PRIME`, in ascending order."""
+def largest_prime(capabilities: kp.Capabilities) -> int:
+    """Bluestein's algorithm is faster for a length with a larger prime factor."""
+    return _GPU_LARGEST_PRIME if capabilities.hides_latency else _CPU_LARGEST_PRIME
+
+
+def small_primes(n: int, largest: int = _CPU_LARGEST_PRIME) -> tuple[int, ...]:
+    """The prime factors up to `largest`, in ascending order."""
     found = []
-    for prime in range(2, LARGEST_PRIME + 1):
+    for prime in range(2, largest + 1):
         while n % prime == 0:
             found.append(prime)
             n //= prime
     return tuple(found)
 
 
-def is_smooth(n: int) -> bool:
-    return math.prod(small_primes(n)) == n
+def is_smooth(n: int, largest: int) -> bool:
+    return math.prod(small_primes(n, largest)) == n
 
 
 def fast_length(least: int) -> int:
@@ -36,6 +44,11 @@ def balanced(n: int, largest: int) -> tuple[int, ...]:
         divisors |= {prime * divisor for divisor in divisors if prime * divisor <= largest}
     allowed = sorted({*divisors, *primes})
     return next(found for count in itertools.count(1) for found in _products(n, count, allowed))
+
+
+def with_spans(radices: tuple[int, ...]) -> list[tuple[int, int]]:
+    """Each radix, and the product of those before it."""
+    return [(radix, math.prod(radices[:number])) for number, radix in enumerate(radices)]
 
 
 def _products(n: int, count: int, allowed: list[int]) -> Iterator[tuple[int, ...]]:

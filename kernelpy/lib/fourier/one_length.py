@@ -50,11 +50,10 @@ class Stage(NamedTuple):
 
 
 def _stages(radices: tuple[int, ...], roots: int, banks: int) -> tuple[Stage, ...]:
-    length, stages, span = math.prod(radices), [], 1
-    for radix in radices:
+    length, stages = math.prod(radices), []
+    for radix, span in factors.with_spans(radices):
         gap = (span - span * radix) % (banks if span > 1 else 2) if span < banks else 0
         stages.append(Stage(radix, butterfly(radix), span, length // radix, roots, gap))
-        span *= radix
     return tuple(stages)
 
 
@@ -78,9 +77,8 @@ class Workgroup(NamedTuple):
         counts = [length // radix for radix in radices]  # of butterflies; the fewest threads are to be left idle
         threads = min(counts, key=lambda n: sum(n * ceil_div(count, n) / count for count in counts))
         columns = max(1 if is_rows else _RUN_BYTES // itemsize, next_power_of_two(ceil_div(_LEAST_THREADS, threads)))
-        most = min(
-            largest_row(capabilities, layout.dtype) // length, capabilities.shared_bytes // itemsize // (padded + banks)
-        )
+        room = capabilities.shared_bytes // itemsize
+        most = min(largest_row(capabilities, layout.dtype) // length, room // (padded + banks))
         columns = min(columns, next_power_of_two(most + 1) // 2)
         threads = ceil_div(threads, ceil_div(threads, capabilities.workgroup_threads // columns))
         pitch = padded + ((threads if is_rows else max(1, banks // columns)) - padded) % banks
@@ -121,6 +119,7 @@ def _kernel(group: Workgroup, layout: Layout, steps: Steps) -> kp.Kernel:
             return column_at(number, layout, steps, numbers, tables), number < numbers.columns
 
         memory = kp.shared(group.columns * group.pitch, layout.dtype)
+        # A thread may change its column for the last stage, which is how a pass transposes.
         reader, writer = group.locate(layout.reads_rows), group.locate(layout.writes_rows)
         column = column_of(reader[0])[0]
         loaded = _each(group, first, reader[1], lambda t, *_: column.read(source, t, column.is_read(t)))

@@ -8,7 +8,6 @@ which is a convolution with a *chirp*, by two transforms of a greater length tha
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -19,7 +18,9 @@ from kernelpy.lib.fourier.passes import Layout, Numbers, Schedule, Steps, Tables
 from kernelpy.lib.operands import Operand, Place, Shape, index_dtype
 
 GPU_COMPILES_FROM = 1 << 16  # elements; fewer take about as long as a launch, whatever the kernel
-_CPU_SPLITS_FROM = 256  # a row this long is split into columns, if there are too few rows to fill the vectors
+# A CPU splits few rows of these lengths into more columns, at the cost of a pass.
+_CPU_SPLITS_FOR_LANES = 256
+_CPU_SPLITS_FOR_CORES = 2048
 
 
 class Transform(NamedTuple):
@@ -68,7 +69,7 @@ def plan(transform: Transform, place: Place) -> tuple[Launch, ...]:
 def _plan(transform: Transform, capabilities: kp.Capabilities, device: kp.Device) -> tuple[Launch, ...]:
     n, dtype = transform.n, transform.dtype
     arrays = Tables(*(tables.placeholder(name, dtype, device) for name in Tables._fields))
-    if is_bluestein := not factors.is_smooth(n):
+    if is_bluestein := not factors.is_smooth(n, factors.largest_prime(capabilities)):
         chirp, spectrum = tables.chirp_and_spectrum(n, transform.inputs, transform.outputs, dtype, device)
         arrays = arrays._replace(chirp=chirp, spectrum=spectrum)
     length = len(arrays.spectrum) if is_bluestein else n
@@ -93,7 +94,9 @@ def _choose(transform: Transform, length: int, capabilities: kp.Capabilities) ->
         largest = length if is_one_row else one_length.largest_radix(capabilities, dtype)
         return partial(one_length.schedule, capabilities), factors.balanced(length, largest)
     group = any_length.Workgroup.of(capabilities, dtype)
-    must_split = not capabilities.hides_latency and 2 * count < group.columns and length >= _CPU_SPLITS_FROM
+    leaves_lanes_idle = 2 * count < group.columns and length >= _CPU_SPLITS_FOR_LANES
+    leaves_cores_idle = 2 * count <= group.columns * (capabilities.cores or 1) and length >= _CPU_SPLITS_FOR_CORES
+    must_split = not capabilities.hides_latency and (leaves_lanes_idle or leaves_cores_idle)
     return partial(any_length.schedule, group), factors.balanced(length, min(group.largest_radix, length - must_split))
 
 
@@ -107,10 +110,9 @@ class _Pass(NamedTuple):
 
 def _passes(radices: Shape, is_bluestein: bool) -> list[_Pass]:
     """The inverse transform of a convolution has the radices in reverse, so that one pass does the middle two."""
-    forward, inverse = (
-        [(r, math.prod(order[:at])) for at, r in enumerate(order)] for order in (radices, radices[::-1])
-    )
-    found, middle = (forward + inverse[1:], len(forward) - 1) if is_bluestein else (forward, None)
+    found, middle = factors.with_spans(radices), None
+    if is_bluestein:
+        found, middle = found + factors.with_spans(radices[::-1])[1:], len(radices) - 1
     return [_Pass(*each, at == 0, at == len(found) - 1, at == middle) for at, each in enumerate(found)]
 
 
@@ -118,7 +120,7 @@ def _describe(transform: Transform, length: int, each: _Pass) -> tuple[Layout, S
     rows, _, inner, n, dtype = transform[:5]
     radix, span, is_first, is_last, convolves = each
     source_length, inputs = (transform.length, min(transform.length, transform.inputs)) if is_first else (length,) * 2
-    target_length, is_bluestein = transform.outputs if is_last else length, not factors.is_smooth(n)
+    target_length, is_bluestein = transform.outputs if is_last else length, length != n
     layout = Layout(dtype, inner > 1, inner == 1 and radix == length, inner == 1 and (span == 1 or convolves))
     steps = Steps(
         pads=inputs < length,

@@ -48,10 +48,9 @@ def roots_by_stage(radices: tuple[int, ...], dtype: kp.DType, device: kp.Device)
     """
     parts = []
     for order in (radices, radices[::-1]):
-        parts.append(np.ones(span := 1))
-        for radix in order:
+        parts.append(np.ones(1))
+        for radix, span in factors.with_spans(order):
             parts.append(roots_of_unity(np.outer(np.arange(1, radix), np.arange(span)), span * radix).ravel())
-            span *= radix
     return _upload(np.concatenate(parts), dtype, device)
 
 
@@ -80,10 +79,8 @@ def chirp_and_spectrum(n: int, inputs: int, outputs: int, dtype: kp.DType, devic
 
 def _on_host(x: Table) -> Table:
     """The passes of `passes.py` in NumPy. For one table that is quicker than compiling, and it has double precision."""
-    span = 1
-    for radix in factors.balanced(len(x), _HOST_RADIX):
+    for radix, span in factors.with_spans(factors.balanced(len(x), _HOST_RADIX)):
         t = np.arange(radix)[:, None]
         columns = x.reshape(radix, -1, span) * roots_of_unity(t * np.arange(span), span * radix)[:, None]
         x = np.tensordot(roots_of_unity(t * t.T, radix), columns, 1).transpose(1, 0, 2).ravel()
-        span *= radix
     return x
