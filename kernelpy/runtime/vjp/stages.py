@@ -41,6 +41,7 @@ class _StageSpecialisation(Specialisation):
     def __init__(self, kernel: StageKernel, signature: Signature, integers: Mapping[int, int] | None) -> None:
         self._kernel, self.guards = kernel, ()
         super().__init__(kernel.python_function, kernel._parameters, signature, integers, **kernel._options)
+        self.lost_updates = ()  # an earlier stage reports the race, in the user's terms
 
     def _translate(
         self, function: FunctionType, parameters: Parameters, program: Program, arguments: dict[str, Any]
