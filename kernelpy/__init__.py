@@ -11,6 +11,7 @@ from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import CaptureError, export_target, uncaptured
 from kernelpy.bundles.export import Entry, export
 from kernelpy.errors import CompileError, DeviceError, PerformanceWarning, RaceError
+from kernelpy.filling import empty_like, full, full_like, ones, ones_like, zeros_like
 from kernelpy.ir.types import (
     DType,
     bf16,
@@ -192,17 +193,17 @@ __all__ = [
     "atomic_xor", "autotune", "barrier", "benchmark", "bf16", "bitcast", "bool", "borrow", "c64", "c128", "capture",
     "cbrt", "ceil", "cholesky", "clip", "clz", "conj", "conjugate", "copysign", "cos", "cosh", "cross", "ctz",
     "degrees", "derivative", "detach", "determinant", "device", "devices", "diag", "divmod", "dot", "e", "eigh",
-    "empty", "erf", "erfc", "exp", "exp2", "expm1", "export", "export_target", "f8e4m3", "f8e5m2", "f16", "f32", "f64",
-    "floor", "fma", "fmod", "from_dlpack", "from_wgpu", "global_id", "grid_size", "group_id", "group_max", "group_min",
-    "group_scan", "group_size", "group_sum", "hypot", "i8", "i16", "i32", "i64", "imag", "inf", "interop", "inverse",
-    "isfinite", "isinf", "isnan", "kernel", "kernel_from_source", "lib", "local", "local_id", "log", "log1p", "log2",
-    "log10", "mat", "mat2", "mat2x3", "mat2x4", "mat3", "mat3x2", "mat3x4", "mat4", "mat4x2", "mat4x3", "max",
-    "maximum", "min", "minimum", "nan", "norm", "normalize", "num_groups", "outer", "pi", "popcount", "pow", "power",
-    "profile", "qr", "radians", "random", "raw_kernel", "real", "rint", "round", "rsqrt", "shared", "sign", "signbit",
-    "sin", "sinh", "solve", "sqrt", "subgroup_ballot", "subgroup_lane", "subgroup_max", "subgroup_min", "subgroup_scan",
-    "subgroup_shuffle", "subgroup_size", "subgroup_sum", "svd", "tan", "tanh", "tile", "to_wgpu", "trace", "trunc",
-    "u8", "u16", "u32", "u64", "uncaptured", "unroll", "vec", "vec2", "vec3", "vec4", "view_as_complex", "view_as_real",
-    "vjp", "where", "zeros",
+    "empty", "empty_like", "erf", "erfc", "exp", "exp2", "expm1", "export", "export_target", "f8e4m3", "f8e5m2", "f16",
+    "f32", "f64", "floor", "fma", "fmod", "from_dlpack", "from_wgpu", "full", "full_like", "global_id", "grid_size",
+    "group_id", "group_max", "group_min", "group_scan", "group_size", "group_sum", "hypot", "i8", "i16", "i32", "i64",
+    "imag", "inf", "interop", "inverse", "isfinite", "isinf", "isnan", "kernel", "kernel_from_source", "lib", "local",
+    "local_id", "log", "log1p", "log2", "log10", "mat", "mat2", "mat2x3", "mat2x4", "mat3", "mat3x2", "mat3x4", "mat4",
+    "mat4x2", "mat4x3", "max", "maximum", "min", "minimum", "nan", "norm", "normalize", "num_groups", "ones",
+    "ones_like", "outer", "pi", "popcount", "pow", "power", "profile", "qr", "radians", "random", "raw_kernel", "real",
+    "rint", "round", "rsqrt", "shared", "sign", "signbit", "sin", "sinh", "solve", "sqrt", "subgroup_ballot",
+    "subgroup_lane", "subgroup_max", "subgroup_min", "subgroup_scan", "subgroup_shuffle", "subgroup_size",
+    "subgroup_sum", "svd", "tan", "tanh", "tile", "to_wgpu", "trace", "trunc", "u8", "u16", "u32", "u64", "uncaptured",
+    "unroll", "vec", "vec2", "vec3", "vec4", "view_as_complex", "view_as_real", "vjp", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

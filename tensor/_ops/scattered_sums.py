@@ -85,6 +85,6 @@ def _write_totals(tensor: Any, totals: Any, chosen: Any, axis_map: kp.Const, *in
 
 def _reshaped(x: kp.Array, shape: Shape) -> kp.Array:
     try:
-        return x.reshape(shape)
+        return x.reshape(shape, copy=False)
     except ValueError:  # no view has that shape
         return lib.transpose(x, tuple(range(x.ndim))).reshape(shape)  # type: ignore[no-any-return]

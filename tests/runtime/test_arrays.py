@@ -161,7 +161,7 @@ def test_reshaped_and_transposed_views_are_numpys(device, view):
     assert array.strides == view(data).strides
 
 
-@pytest.mark.parametrize("view", [lambda x: x.T.reshape(6), lambda x: x.reshape(4), lambda x: x.transpose(0, 0)])
+@pytest.mark.parametrize("view", [lambda x: x.reshape(4), lambda x: x.transpose(0, 0)])
 def test_a_view_that_cannot_exist_is_refused(view):
     with pytest.raises(ValueError):
         view(kp.zeros((2, 3)))

@@ -91,7 +91,8 @@ def _attend_with_options(call: Call, options: Options, schedule: Schedule, out: 
     attend[dtype.is_half][*grid, schedule.splits](q, k, v, parts, *arguments, device=place.device)
     rows, scale = math.prod(leading), 1.0 if plan.scales_first else _scale(call, options)
     shape = _MAX_SPLITS if len(parts) > _FEW_SPLITS else _FEW_SPLITS, plan.value_dim
-    merge[rows](parts.reshape(len(parts), rows, -1), out.reshape(rows, width), scale, *shape, device=place.device)
+    merged = out.reshape((rows, width), copy=False)
+    merge[rows](parts.reshape(len(parts), rows, -1), merged, scale, *shape, device=place.device)
 
 
 def backward(

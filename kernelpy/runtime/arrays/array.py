@@ -120,10 +120,36 @@ class Array:
         order = _integers(axes[0] if len(axes) == 1 else axes)
         return Array(descriptors.transposed(self._descriptor, order), self._storage, self._address)
 
-    def reshape(self, *shape: Any) -> Array:
-        """A view of the elements, in C order, with this shape. It never copies: that is a `ValueError`."""
+    def reshape(self, *shape: Any, copy: bool | None = None) -> Array:
+        """The elements in C order, with this shape. As in NumPy, it is a view if the strides allow, or else a copy."""
         lengths = _integers(shape[0] if len(shape) == 1 else shape)
-        return Array(descriptors.reshaped(self._descriptor, lengths), self._storage, self._address)
+        if not copy:
+            try:
+                return Array(descriptors.reshaped(self._descriptor, lengths), self._storage, self._address)
+            except ValueError:
+                if copy is False:
+                    raise
+        result = empty(self.shape, self.dtype, self.device).reshape(lengths, copy=False)
+        result.reshape(self.shape)[...] = self
+        return result
+
+    def copy(self) -> Array:
+        """A new array in C order, on the same device."""
+        return self.astype(self.dtype)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Array:
+        """A copy, with each element cast as in a kernel. Without `copy`, an array of this dtype is returned itself."""
+        if not copy and as_dtype(dtype) is self.dtype:
+            return self
+        result = empty(self.shape, dtype, self.device)
+        result[...] = self
+        return result
+
+    def fill(self, value: Any) -> None:
+        """Sets every element to one number."""
+        if np.ndim(value) if not isinstance(value, Array) else value.ndim:
+            raise ValueError("fill takes one number; to broadcast an array, write x[...] = array")
+        self[...] = value
 
     def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Array:
         """Any view of this array's allocation. `strides` are in bytes, as is `offset`, from the first element."""
@@ -143,6 +169,20 @@ class Array:
         return self.shape[0]
 
     # These have NumPy's meaning, so they wait for the device and copy the elements to the host.
+
+    def item(self, *index: Any) -> Any:
+        """One element as a Python number: the only one, or that at an index, or at a position in C order."""
+        index = index[0] if len(index) == 1 and isinstance(index[0], tuple) else index
+        if len(index) == 1 and self.ndim != 1:
+            if not -self.size <= index[0] < self.size:
+                raise IndexError(f"index {index[0]} is out of range for an array of size {self.size}")
+            index = np.unravel_index(index[0] % self.size, self.shape) if self.ndim else ()
+        if len(index) != self.ndim and (index or self.size != 1):
+            raise ValueError(f"an array of shape {self.shape} has no one element at the index {index}")
+        return self[index].numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
 
     def __bool__(self) -> bool:
         return bool(self.numpy())
@@ -164,7 +204,8 @@ class Array:
 
     __hash__ = object.__hash__  # so that an array can key a dict, as a tensor of PyTorch can
 
-    # The class also annotates a kernel's parameter, and there an element is a number, which can be assigned.
+    # `kernelpy/filling.py` defines assignment, since it launches kernels. The class also annotates a kernel's
+    # parameter, and there an element is a number.
     if TYPE_CHECKING:
 
         def __setitem__(self, index: Any, value: Any) -> None: ...
@@ -358,7 +399,7 @@ def asarray(data: ArrayLike | Array, dtype: Any = None, device: str | Device | N
     refuse_masked(data)
     host = np.asarray(data) if hasattr(data, "dtype") else _from_numbers(data)
     if dtype is None:
-        dtype = host.dtype if hasattr(data, "dtype") else _default_dtype(host)
+        dtype = host.dtype if hasattr(data, "dtype") else default_dtype(host)
     dtype = as_dtype(dtype)
     if host.dtype != dtype.dtype:
         are_ints = host.dtype.kind in "iu" or (host.dtype.kind == "O" and all(isinstance(n, int) for n in host.flat))
@@ -395,13 +436,13 @@ def _from_numbers(data: Any) -> NDArray[Any]:
     return host
 
 
-def _default_dtype(host: NDArray[Any]) -> Any:
+def default_dtype(host: NDArray[Any]) -> Any:
     if host.dtype.kind == "O" and all(isinstance(n, int) for n in host.flat):
         return np.uint64  # if that holds them
     if host.dtype.kind == "i" and i32.min <= host.min(initial=0) and host.max(initial=0) <= i32.max:
         return i32
     if host.dtype.kind == "c":
-        return _default_dtype(np.stack([host.real, host.imag])).complex
+        return default_dtype(np.stack([host.real, host.imag])).complex
     if host.dtype.kind != "f":
         return host.dtype
     if (too_large := host[np.isfinite(host) & np.isinf(f32(host))]).size:
