@@ -36,7 +36,7 @@ Shape = tuple[int, ...]  # rows and columns, or nothing
 _TILE, _MARK = Rule.TILE, Rule.MARK  # looking up a member of an enum is slow
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Value:
     dtype: DType
     name: str = field(default="", kw_only=True)  # the user's name for it, if any
@@ -47,7 +47,7 @@ class Value:
         return None
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, slots=True)
 class Const(Value):
     scalar: Any  # a NumPy scalar
     value: Any  # the same as a Python number
@@ -85,7 +85,7 @@ class Position(Value):
         return -(-threads // self.group_size)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Cell:
     dtype: DType
     name: str
@@ -98,7 +98,7 @@ class Space(enum.Enum):
     LOCAL = "local"
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Buffer:
     """An array. Strides count elements. An argument has a `type`, and its address is in `slot`."""
 

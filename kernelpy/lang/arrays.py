@@ -24,6 +24,7 @@ from kernelpy.lang.scalars import (
     convert,
     describe,
     is_complex,
+    observed,
     require_range,
     select,
     typed,
@@ -94,6 +95,9 @@ class ArrayView:
 
     def __setitem__(self, index: object, value: object) -> None:
         self.store(self.element(index), value)
+
+    def __repr__(self) -> str:
+        return f"<{describe(self)}>" if (known := observed(self)) is None else repr(known)
 
     def __bool__(self) -> bool:
         raise CompileError("an array is neither true nor false", self._HINT)

@@ -24,6 +24,7 @@ _SYMBOLS |= {ops.SHL: "<<", ops.SHR: ">>"}
 _PARTS_HINT = "Use .real, .imag or abs()."
 
 ON_COMPLEX: dict[Op, Callable[..., Scalar]] = {}  # the definitions in `lang.complex`
+observers: list[Callable[[Any], Any]] = []  # `runtime.python` adds one
 
 
 def _operator(op: Op, *, swapped: bool = False) -> Callable[[Scalar, Any], Scalar]:
@@ -118,13 +119,27 @@ class Scalar:
         return apply(ops.NOT, self)
 
     def __bool__(self) -> bool:
-        return bool(constant(self, "this condition"))
+        return bool(constant(self, "this condition") if (known := observed(self)) is None else known)
 
     def __index__(self) -> int:
-        return constant_int(self, "this number")
+        return constant_int(self if (known := observed(self)) is None else known, "this number")
+
+    def __float__(self) -> float:
+        return float(constant(self, "this number") if (known := observed(self)) is None else known)
+
+    def __format__(self, spec: str) -> str:
+        return format(np.asarray(known).item(), spec) if spec and (known := observed(self)) is not None else repr(self)
+
+    def __repr__(self) -> str:
+        return f"<{describe(self)}>" if (known := observed(self)) is None else str(known)
 
 
 Number = Scalar | Literal
+
+
+def observed(thing: object) -> Any:
+    """The contents of a number or an array, which are known only under `k.python`."""
+    return observers[0](thing) if observers else None
 
 
 def pair(real: object, imag: object) -> Scalar:

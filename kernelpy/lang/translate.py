@@ -40,6 +40,7 @@ def translate(
     default_int: DType,
     default_float: DType,
     range_of: Callable[[Param], tuple[int, int] | None] = lambda param: None,
+    translator: type[Call] | None = None,
 ) -> tuple[Guard, ...]:
     """Fills the body of `program`, and returns the conditions under which that body stays right.
 
@@ -52,7 +53,7 @@ def translate(
         tracer = Tracer(program, default_int, default_float, History(copied))
         tracer.range_of, tracer.budget.reread_operations = range_of, spent
         try:
-            _read(function, arguments, tracer)
+            _read(function, arguments, tracer, translator or Call)
             return tracer.guards.recorded()
         except CopyNeeded as need:
             assert not need.reasons.keys() <= copied.keys()
@@ -62,30 +63,30 @@ def translate(
             limits.REREAD_OPERATIONS.check(spent)
 
 
-def _read(function: FunctionType, arguments: Mapping[str, Any], tracer: Tracer) -> None:
+def _read(function: FunctionType, arguments: Mapping[str, Any], tracer: Tracer, translator: type[Call]) -> None:
     frame = Frame(source_of(function), function, {})
     tracer.where = frame.locate(frame.source.node)
     with tracer.active():
-        frame.variables = {name: _traced(value) for name, value in arguments.items()}
-        result = _Call(frame).function_body()
+        frame.variables = {name: traced(value) for name, value in arguments.items()}
+        result = translator(frame).function_body()
         if not tracer.program.grid:
             tracer.emit(ops.RESULT, typed(result))
 
 
-def _traced(argument: Any) -> Any:
+def traced(argument: Any) -> Any:
     if isinstance(argument, Buffer):
         return ArrayView(argument)
     if isinstance(argument, tuple):
-        items = list(map(_traced, argument))
+        items = list(map(traced, argument))
         return argument if all(map(operator.is_, items, argument)) else like(argument, items)
     if isinstance(argument, ComplexParam):
-        return pair(*map(_traced, argument.parts))
+        return pair(*map(traced, argument.parts))
     if isinstance(argument, Param) and argument.is_python:
         return as_python(argument)
     return Scalar(argument) if isinstance(argument, Value) else argument
 
 
-class _Call(Statements):
+class Call(Statements):
     def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
         known = implementation(function, args, keywords)
         if known is not None:
@@ -156,4 +157,4 @@ class _Call(Statements):
         frame.variables = {key: captured(value, key) for key, value in bound.arguments.items()}
         frame.caller, frame.call_site = self.frame, self.b.where
         self.b.budget.spend(_OPERATIONS_PER_CALL)
-        return _Call(frame).function_body()
+        return type(self)(frame).function_body()

@@ -31,6 +31,9 @@ from kernelpy.runtime.specialisation import Specialisation
 from kernelpy.runtime.structures import Leaves, Structure, leaves_of, structure_of
 from kernelpy.signals import signals_held
 
+if TYPE_CHECKING:
+    from kernelpy.runtime.python.launch import PythonKernel
+
 Lengths = int | tuple[int, ...]
 
 _MAX_SIGNATURES = 512
@@ -115,6 +118,13 @@ class Kernel(Picklable):
         where = flat._choose_device(device, given)
         lengths, arguments = flat._read_arguments(grid, workgroup, given, where._in_host_memory)
         return flat._specialise(arguments).explain(where, lengths, arguments)
+
+    @property
+    def python(self) -> PythonKernel:
+        """`k.python[grid](...)` runs the function in CPython, a thread at a time, so that a debugger can stop in it."""
+        from kernelpy.runtime.python.launch import PythonKernel  # few programs need it
+
+        return PythonKernel(self)
 
     def _bound(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[tuple[Any, ...], Any]:
         """The value of each parameter in a call, and its workgroup."""
