@@ -229,6 +229,8 @@ FENCE = _row("fence", Rule.SAME, "if", 1, np.copy)  # its operand, hidden from a
 # Each is its first operand, and differs only in its derivative. Only `passes.vjp` meets them.
 DETACH = _row("detach", Rule.MARK, "f", 1, derivative=zero_derivative)
 WITH_SLOPE = _row("with_slope", Rule.MARK, "f", 3, derivative=lambda g, y, value, x, slope: (g, g * slope, None))
+# (otherwise, then, value). The exception: it is `then` if a gradient passes through `value`.
+IF_ACTIVE = _row("if_active", Rule.MARK, "f", 3, derivative=zero_derivative)
 
 # Cells. `declare` opens the cell's scope and gives its first value.
 DECLARE = _row("declare", Rule.VOID, arity=1, effect=Effect.CELL, cost=0)

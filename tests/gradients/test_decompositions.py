@@ -94,3 +94,21 @@ def test_the_energy_of_an_elastic_body_at_rest(device):
         return [np.array([sum((s - 1) ** 2)])]
 
     assert_gradients(energy, at_rest(np.float32), device, 1e-5)
+
+
+def test_a_function_of_equal_singular_values(device):
+    def stress(a):
+        u, s, vh = np.linalg.svd(a)
+        return [u @ np.diag(np.log(s)) @ vh]
+
+    assert_gradients(stress, at_rest(np.float32), device, 3e-3)
+
+
+def test_a_function_of_equal_eigenvalues(device):
+    def exponential(a):
+        w, v = np.linalg.eigh(a)
+        return [v @ np.diag(np.exp(w)) @ v.T]
+
+    require(device, kp.f64)
+    turn = np.linalg.qr(matrices(3, 3)[0])[0]
+    assert_gradients(exponential, np.array([np.zeros((3, 3)), -np.eye(3), turn * [1, -2, 1] @ turn.T]), device, 1e-6)

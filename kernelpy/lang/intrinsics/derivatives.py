@@ -59,6 +59,11 @@ def varying_as(change: Any, value: Any, slope: Any) -> Any:
     return with_slope(_detached(value), change, slope) if is_differentiating() and _is_float(change) else value
 
 
+def is_active(*numbers: Scalar) -> Any:
+    """Whether a gradient passes through any of these. The answer is a constant by the time that code is generated."""
+    return sum(Scalar(current().emit(ops.IF_ACTIVE, 0, 1, number.value)) for number in numbers) > 0
+
+
 def flat_at_zero(x: Any) -> Any:
     """`x`, through which no gradient passes where it is 0."""
     if not (_is_float(x) and current().program.marks_derivatives):

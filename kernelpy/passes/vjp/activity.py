@@ -35,6 +35,13 @@ def find_active(program: Program, request: Request) -> set[Node]:
     return active
 
 
+def answer_questions(program: Program, active: set[Node]) -> None:
+    """Gives each `if_active` its value as its first operand."""
+    for instr in instructions(program.body):
+        if instr.op is ops.IF_ACTIVE and instr.args[2] in active:
+            instr.args = instr.args[1], *instr.args[1:]
+
+
 def _data_flow_edges(program: Program) -> Iterator[tuple[Node, Node]]:
     names: defaultdict[int, set[Buffer]] = defaultdict(set)  # the buffers that share each argument's memory
     for instr in instructions(program.body):

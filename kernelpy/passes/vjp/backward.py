@@ -12,7 +12,7 @@ from kernelpy.ir.nodes import Buffer, Program, Space
 from kernelpy.passes.dead_code import remove_unused_work
 from kernelpy.passes.jumps import remove_scopes
 from kernelpy.passes.simplify import simplify
-from kernelpy.passes.vjp.activity import find_active
+from kernelpy.passes.vjp.activity import answer_questions, find_active
 from kernelpy.passes.vjp.checks import check_indices
 from kernelpy.passes.vjp.exits import single_exits
 from kernelpy.passes.vjp.in_place.driver import InPlace
@@ -36,6 +36,7 @@ def differentiate(forward: Program, request: Request, assumptions: Assumptions) 
     in_place = InPlace(prepare(replace(forward, arrays=tuple(parameters))), request, plan, assumptions)
     primal, records = single_exits(in_place.primal)
     active, replay = find_active(primal, request), Replay(primal, has_old_values=True)
+    answer_questions(primal, active)
     replay.refuse_lost_gradients(active)
     reverse = ThreadReverse(replay, in_place.with_gradients(active), active, records, assumptions)
     body = reverse.run()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from kernelpy.lang.intrinsics.derivatives import detach, is_differentiating
-from kernelpy.lang.intrinsics.maths import abs, max, where
+from kernelpy.lang.intrinsics.derivatives import detach, is_active, is_differentiating
+from kernelpy.lang.intrinsics.maths import abs, max, min, where
 from kernelpy.lang.intrinsics.matrices import jacobi
 from kernelpy.lang.intrinsics.matrices.arithmetic import (
     Row,
@@ -64,17 +65,18 @@ def _svd(is_full: bool, a: Any) -> tuple[Any, ...]:
     du = ds = dv = None
     count, is_valid = height if is_full else width, are_finite(a.flat) & has_converged
     if is_differentiating():
-        du, ds, dv = _svd_changes(a, u, s, v)
+        p = dots(u, dots(v, a))
+        s = _parted(s, p)
+        du, ds, dv = _svd_changes(p, u, s, v)
         du = transposed(du[:count])
     return matrix(transposed(u[:count]), is_valid, du), vector(s, is_valid, ds), matrix(v, is_valid, dv)
 
 
-def _svd_changes(a: Any, u: Rows, s: Row, v: Rows) -> tuple[Rows, Row, Rows]:
-    """`u` and `v` turn together by the symmetric part of `u.T @ da @ v`, and against each other by the rest.
+def _svd_changes(p: Rows, u: Rows, s: Row, v: Rows) -> tuple[Rows, Row, Rows]:
+    """`u` and `v` turn together by the symmetric part of `p = u.T @ da @ v`, and against each other by the rest.
 
     Only the first is divided by the gaps between singular values, and it does not change `u @ v.T`.
     """
-    p = dots(u, dots(v, a))
     turn_u, turn_v = {}, {}
     for j, value in enumerate(s):
         for i in range(j + 1, len(s)):
@@ -108,10 +110,30 @@ def _eigh(a: Any) -> EighResult:
     changes = dv = None
     if is_differentiating():
         p = dots(v, dots(v, a))
+        values = _parted(values[::-1], p)[::-1]
         turn = {(i, j): p[i][j] * _over_gap(values[j], values[i]) for i in range(size) for j in range(i)}
         changes, dv = [p[k][k] for k in range(size)], transposed(skew(turn, v))
     is_valid = are_finite(read) & has_converged
     return EighResult(vector(values, is_valid, changes), matrix(transposed(v), is_valid, dv))
+
+
+def _parted(values: Row, p: Rows) -> list[Any]:
+    """Descending values, moved apart where they are too close to divide by, if both they and the vectors are in use.
+
+    The gradient of `u @ diag(f(s)) @ vh` has the term `(f(s[i]) - f(s[j])) / (s[i] - s[j])`. At a tie that is the slope
+    of `f`, which the gradients of `u` and `vh` no longer show. So the backward kernel works at a nearby matrix.
+    """
+    others = [x for i, row in enumerate(p) for j, x in enumerate(row) if i != j]
+    is_needed = is_active(*others) & is_active(*(p[k][k] for k in range(len(values))))
+    is_zero = (values[0] == 0) & (values[-1] == 0)
+    gaps = [where(is_zero, 1, max(abs(a), abs(b))) * (1.25 * epsilon(a) ** 0.5) for a, b in itertools.pairwise(values)]
+    lowered, raised = [values[0]], [values[-1]]
+    for value, gap in zip(values[1:], gaps, strict=True):
+        lowered.append(min(value, lowered[-1] - gap))
+    for value, gap in zip(values[-2::-1], gaps[::-1], strict=True):
+        raised.insert(0, max(value, raised[0] + gap))
+    parted = (where(is_zero, high, low + (high - low) * 0.5) for low, high in zip(lowered, raised, strict=True))
+    return [where(is_needed, new, old) for new, old in zip(parted, values, strict=True)]
 
 
 def _over_gap(a: Any, b: Any) -> Any:
