@@ -7,14 +7,16 @@ easy as 1, 2, 3", 2011). It needs only 32-bit additions, rotations and exclusive
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from kernelpy.errors import CompileError
-from kernelpy.ir.types import f32, i32, i64, u32, u64
+from kernelpy.ir.types import DType, as_dtype, f32, f64, i32, i64, u32, u64
 from kernelpy.lang.iterables import unroll
 from kernelpy.lang.scalars import Scalar, as_number, cast, describe
 from kernelpy.lang.tracer import intrinsic
+from kernelpy.mathlib.inverse_error_function import erfinv_inside
 from kernelpy.mathlib.logarithm import log_of_normal
-from kernelpy.mathlib.primitives import Num
+from kernelpy.mathlib.primitives import Num, fence
 from kernelpy.mathlib.trigonometric import sine_in_quadrant
 
 __all__ = ["bits", "normal", "uniform"]
@@ -28,18 +30,31 @@ def bits(seed: Num, counter: Num) -> Num:
     return _threefry(seed, counter)[0]
 
 
-def uniform(seed: Num, counter: Num) -> Num:
-    """A random f32 in [0, 1): one of the multiples of `2**-24`, all equally likely."""
+def uniform(seed: Num, counter: Num, dtype: Any = f32) -> Num:
+    """A random float in [0, 1): one of the multiples of `2**-24`, or of `2**-53` for f64, all equally likely."""
+    if _float_type(dtype) is f64:
+        high, low = _threefry(seed, counter)
+        return f64(high) * 2.0**-32 + f64(low >> 11) * 2.0**-53
     return f32(i32(bits(seed, counter) >> 8)) * 2.0**-24
 
 
-def normal(seed: Num, counter: Num) -> Num:
-    """A random f32 from the standard normal distribution. It is always finite."""
+def normal(seed: Num, counter: Num, dtype: Any = f32) -> Num:
+    """A random f32 or f64 from the standard normal distribution. It is always finite."""
+    if _float_type(dtype) is f64:
+        # Two fractions of 53 bits would need a second block, so this inverts the distribution function instead.
+        return math.sqrt(2) * erfinv_inside(fence(2 * uniform(seed, counter, f64) - 1) + 2.0**-53)
     # Box and Muller's method. Inlining the library's own code gives the reference device the same bits too.
     radial, angular = _threefry(seed, counter)
     radius = math.sqrt(-2 * log_of_normal((f32(i32(radial >> 1)) + 0.5) * 2.0**-31))
     within_quadrant = f32(i32(angular) >> 2) * (math.pi / 2 * 2.0**-30)
     return radius * sine_in_quadrant(within_quadrant, angular)
+
+
+@intrinsic
+def _float_type(given: Any) -> DType:
+    if (dtype := as_dtype(given)) not in (f32, f64):
+        raise CompileError(f"random floats are f32 or f64, not {dtype}", "Draw an f32, and cast it.")
+    return dtype
 
 
 def _threefry(seed: Num, counter: Num) -> tuple[Num, Num]:

@@ -13,11 +13,12 @@ import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from kernelpy.ir import numerics
+from kernelpy.ir import numerics, special
 from kernelpy.ir.numerics import computed_in_f32, elementwise, in_double
 
 Derivative = Callable[..., Any]
@@ -77,7 +78,7 @@ def _row(name: str, *fields: Any, **options: Any) -> Op:
     return TABLE[name]
 
 
-def _function(name: str, evaluate: Callable[..., Any], derivative: Derivative, arity: int = 1) -> Op:
+def _function(name: str, evaluate: Callable[..., Any], derivative: Derivative | None, arity: int = 1) -> Op:
     return _row(name, Rule.SAME, "f", arity, in_double(evaluate), exact=False, cost=25, derivative=derivative)
 
 
@@ -144,6 +145,11 @@ def _of_atan2(g: Any, y: Any, a: Any, b: Any) -> Any:
 
 def _of_hypot(g: Any, y: Any, a: Any, b: Any) -> Any:
     return SELECT(EQ(y, 0), 0, g * (a / y)), SELECT(EQ(y, 0), 0, g * (b / y))
+
+
+def _over(bessel: Any, x: Any) -> Any:
+    """`j1(x) / x` or `i1(x) / x`, which tend to a half."""
+    return SELECT(LT(ABS(x), 2.0**-30), 0.5, bessel / x)
 
 
 ADD = _row("add", Rule.SAME, "iuf", 2, np.add, derivative=lambda g, y, a, b: (g, g))
@@ -213,6 +219,14 @@ ACOSH = _function("acosh", np.arccosh, lambda g, y, x: g / (SQRT(x - 1) * SQRT(x
 ATANH = _function("atanh", np.arctanh, lambda g, y, x: g / ((1 - x) * (x + 1)))
 ERF = _function("erf", elementwise(math.erf), lambda g, y, x: g * (EXP(-x * x) * _ERF_SLOPE))
 ERFC = _function("erfc", elementwise(math.erfc), lambda g, y, x: g * (EXP(-x * x) * -_ERF_SLOPE))
+ERFINV = _function("erfinv", elementwise(special.erfinv), lambda g, y, x: g * (EXP(y * y) / _ERF_SLOPE))
+LGAMMA = _function("lgamma", elementwise(special.lgamma), lambda g, y, x: g * DIGAMMA(x))
+GAMMA = _function("gamma", elementwise(special.gamma), lambda g, y, x: g * (y * DIGAMMA(x)))
+DIGAMMA = _function("digamma", elementwise(special.digamma), None)  # only derivatives use it
+J0: Op = _function("j0", elementwise(partial(special.bessel_j, 0)), lambda g, y, x: g * -J1(x))
+J1: Op = _function("j1", elementwise(partial(special.bessel_j, 1)), lambda g, y, x: g * (J0(x) - _over(y, x)))
+I0: Op = _function("i0", elementwise(partial(special.bessel_i, 0)), lambda g, y, x: g * I1(x))
+I1: Op = _function("i1", elementwise(partial(special.bessel_i, 1)), lambda g, y, x: g * (I0(x) - _over(y, x)))
 CBRT = _function("cbrt", np.cbrt, lambda g, y, x: g / (y * y * 3))
 HYPOT: Op = _function("hypot", np.hypot, _of_hypot, 2)
 

@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from functools import partial, reduce
 from types import BuiltinFunctionType
@@ -144,6 +145,8 @@ _PRODUCTS: dict[Any, tuple[type, Function]] = {
     np.outer: (Vector, linear_algebra.outer),
 }
 
+_SPECIAL = {name: name for name in ("erf", "erfc", "erfinv", "gamma", "j0", "j1", "i0", "i1")} | {"gammaln": "lgamma"}
+
 # These give the same answer for the same arguments, so on constants Python can answer for them.
 _PURE = {isinstance, issubclass, callable, getattr, hasattr, type, str, np.dtype, np.finfo, np.iinfo}
 _PURE |= {np.issubdtype, np.result_type}
@@ -170,6 +173,8 @@ def implementation(function: Any, args: list[Any], keywords: dict[str, Any]) -> 
         return (
             componentwise(_IMPLEMENTATIONS[function]) if isinstance(function, np.ufunc) else _IMPLEMENTATIONS[function]
         )
+    if name := _name_of_special(function):
+        return getattr(maths, name)  # type: ignore[no-any-return]
     return partial(_at_compile_time, function) if _is_pure(function) else None
 
 
@@ -180,6 +185,12 @@ def _product(function: Any, *operands: Any, **options: Any) -> Any:
         hint = "Load a short row with kp.vec3(x[i]), and loop over a long one. For tiles, write a @ b."
         raise CompileError(f"{name_of(function)}() takes only two {wanted} in a kernel", hint)
     return like_ndarray(multiply(*operands))
+
+
+def _name_of_special(function: Any) -> str | None:
+    """Our name for a function of `scipy.special`, which is loaded if the kernel calls one."""
+    special = vars(sys.modules["scipy.special"]) if "scipy.special" in sys.modules else {}
+    return next((ours for theirs, ours in _SPECIAL.items() if special and special.get(theirs) is function), None)
 
 
 def _is_pure(function: Any) -> bool:

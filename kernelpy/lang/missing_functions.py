@@ -18,6 +18,7 @@ from kernelpy.lang.scalars import describe
 SAME_NAME = """
     sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
     erf erfc hypot fmod copysign floor ceil trunc rint fma isnan isinf isfinite signbit sign degrees radians clip where
+    lgamma gamma erfinv j0 j1 i0 i1
 """
 
 _SHORT_NAMES = {"numpy": "np", "kernelpy": "kp", "tensor": "T"}

@@ -25,6 +25,9 @@ _MODULES = {
     "inverse_trigonometric": "asin acos atan atan2",
     "hyperbolic": "sinh cosh tanh asinh acosh atanh",
     "error_function": "erf erfc",
+    "inverse_error_function": "erfinv",
+    "gamma_function": "lgamma gamma digamma",
+    "bessel": "j0 j1 i0 i1",
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names.split()}
 

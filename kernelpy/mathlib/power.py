@@ -70,7 +70,7 @@ def _integer_power(base: Num, exponent: Num) -> Num:
 
 
 def _float_power(x: Num, y: Num) -> Num:
-    log_high, log_low = _log_as_pair(abs(x))
+    log_high, log_low = log_as_pair(abs(x))
     high, error = double_word.two_product(y, log_high)
     size = where((y == 0) | (x == 1) | ((x == -1) & math.isinf(y)), 1, exp_of_pair((high, fma(y, log_low, error))))
     is_whole = math.floor(y) == y
@@ -79,7 +79,7 @@ def _float_power(x: Num, y: Num) -> Num:
     return where(is_complex, math.nan, flip_sign(size, where(is_odd, sign_bit(x), 0)))
 
 
-def _log_as_pair(x: Num) -> Pair:
+def log_as_pair(x: Num) -> Pair:
     """`log(x)` with about 10 bits to spare, which `exp` uses up when the power is near overflow or underflow."""
     m, e = decompose(x)
     f = fence(m - 1)

@@ -105,6 +105,7 @@ from tensor._ops.shaping import (
     swapaxes,
 )
 from tensor._ops.sorting import argsort, sort, topk, unique_all, unique_counts, unique_inverse, unique_values
+from tensor._ops.special import erfinv, gamma, i0, i1, j0, j1, lgamma
 from tensor._ops.splitting import chunk, split, unstack
 from tensor._ops.views import view_as_complex, view_as_real
 
@@ -114,15 +115,15 @@ __all__ = [
     "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "broadcast_arrays",
     "broadcast_to", "can_cast", "ceil", "chunk", "clip", "complex", "concat", "conj", "copysign", "cos", "cosh",
     "count_nonzero", "cumulative_prod", "cumulative_sum", "diff", "divide", "einsum", "empty", "empty_like", "equal",
-    "erf", "evaluate", "exp", "expand_dims", "expm1", "eye", "finfo", "flip", "floor", "floor_divide", "from_dlpack",
-    "full", "full_like", "greater", "greater_equal", "hypot", "iinfo", "imag", "isdtype", "isfinite", "isinf", "isnan",
-    "less", "less_equal", "linspace", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min",
-    "minimum", "moveaxis", "multiply", "negative", "nextafter", "nonzero", "not_equal", "ones", "ones_like",
-    "permute_dims", "polar", "positive", "pow", "prod", "quantize", "real", "reciprocal", "remainder", "repeat",
-    "reshape", "result_type", "roll", "round", "rsqrt", "scatter_add", "searchsorted", "sign", "signbit", "sin", "sinh",
-    "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take",
-    "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc", "unique_all",
-    "unique_counts", "unique_inverse", "unique_values", "unstack", "var", "vecdot", "view_as_complex", "view_as_real",
-    "where", "zeros", "zeros_like",
+    "erf", "erfinv", "evaluate", "exp", "expand_dims", "expm1", "eye", "finfo", "flip", "floor", "floor_divide",
+    "from_dlpack", "full", "full_like", "gamma", "greater", "greater_equal", "hypot", "i0", "i1", "iinfo", "imag",
+    "isdtype", "isfinite", "isinf", "isnan", "j0", "j1", "less", "less_equal", "lgamma", "linspace", "log", "log1p",
+    "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
+    "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis", "multiply", "negative",
+    "nextafter", "nonzero", "not_equal", "ones", "ones_like", "permute_dims", "polar", "positive", "pow", "prod",
+    "quantize", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll", "round", "rsqrt",
+    "scatter_add", "searchsorted", "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
+    "topk", "tril", "triu", "trunc", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var",
+    "vecdot", "view_as_complex", "view_as_real", "where", "zeros", "zeros_like",
 ]  # fmt: skip

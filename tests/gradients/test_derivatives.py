@@ -9,6 +9,7 @@ from kernelpy.ir import ops
 from tests.support.gradients import assert_gradients, blank, gradients, values
 
 UNARY = "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh atanh erf erfc cbrt sqrt"
+UNARY += " erfinv lgamma gamma j0 j1 i0 i1"
 FUNCTIONS = (
     *(lambda a, b, f=f: f(a) for f in map(vars(kp).get, UNARY.split())),
     *(kp.atan2, kp.hypot, kp.pow, kp.min, kp.max, kp.fmod),
@@ -32,7 +33,7 @@ def test_each_function_has_the_slope_of_its_differences(device):
 
 
 def test_every_float_op_that_a_kernel_can_write_has_a_derivative():
-    internal = {ops.FENCE, ops.FMA_EXACT, ops.DIV_MODERATE, ops.TF32}
+    internal = {ops.FENCE, ops.FMA_EXACT, ops.DIGAMMA, ops.DIV_MODERATE, ops.TF32}
     arithmetic = [op for op in ops.TABLE.values() if op.rule is ops.Rule.SAME and op.effect is ops.Effect.NONE]
     assert {op for op in arithmetic if "f" in op.kinds and op.derivative is None} == internal
 

@@ -1,5 +1,6 @@
 """A function that kernels lack is refused at the user's own line, by the name that they know, with a hint."""
 
+import math
 import random
 import re
 
@@ -31,7 +32,7 @@ def refusal(line, **names):
         ("np.nextafter(s, 1)", "plain Python function"),
         ("np.round(s, 2)", "no options"),
         ("np.sqrt(s, out=x)", "no options"),
-        ("math.gamma(s)", "plain Python function"),
+        ("math.ulp(s)", "plain Python function"),
         ("random.random()", "kp.random"),
         ("kp.zeros(3)", "kp.local"),
         ("kp.lib.sum(x)", "in a loop"),
@@ -48,7 +49,7 @@ def test_a_call(call, hint):
 @pytest.mark.parametrize(
     ("call", "hint"),
     [
-        ("scipy.special.erf(s)", "kp.erf"),
+        ("scipy.special.cbrt(s)", "kp.cbrt"),
         ("scipy.special.logsumexp(v)", "outside the kernel"),
         ("scipy.linalg.det(x)", "kp.determinant"),
     ],
@@ -56,6 +57,21 @@ def test_a_call(call, hint):
 def test_scipy(call, hint):
     error = refusal(call, scipy=pytest.importorskip("scipy"))
     assert error.reason.startswith(call.partition("(")[0]) and hint in error.hint
+
+
+def test_special_functions_by_their_usual_names():
+    special = pytest.importorskip("scipy.special")
+    names = "erf erfc erfinv gamma gammaln j0 j1 i0 i1".split()
+    functions = (*(getattr(special, name) for name in names), math.gamma, math.lgamma, np.i0)
+
+    @kp.kernel
+    def kernel(x):
+        for at, function in enumerate(functions):
+            x[at] = function(x[at])
+
+    x = np.full(len(functions), 0.3)
+    kernel[1](x, device="reference")
+    np.testing.assert_allclose(x, [function(0.3) for function in functions], 1e-14)
 
 
 @pytest.mark.parametrize("line", ["t[:2, :] = 0", "t[0, 0] += 1"])

@@ -8,6 +8,7 @@ import mpmath
 import numpy as np
 
 import kernelpy as kp
+from kernelpy.ir import ops
 
 PRECISION = 160  # bits; mpmath adds what reducing a huge angle needs
 
@@ -82,6 +83,7 @@ class Function:
     numpy: Callable
     mpmath: Callable
     draws: tuple[Callable, ...]
+    floor: Callable = lambda x: 0.0 * (x < 0)  # smaller results have the error that one of this size has
 
     def __str__(self):
         return self.name
@@ -105,11 +107,12 @@ class Function:
 
     def errors(self, operands, results):
         """How far each result is from the truth, in units of the last place of the truth."""
+        floors = self.floor(operands[0].astype(np.float64))
         if results.dtype == np.float32:
-            return ulps(results, self.in_double(operands))
+            return ulps(results, self.in_double(operands), floors)
         with mpmath.workprec(PRECISION):
             truths = [self.mpmath(*map(mpmath.mpf, column)) for column in operands.T.tolist()]
-            return np.array([_exact_ulps(*pair) for pair in zip(results.tolist(), truths, strict=True)])
+            return np.array([_exact_ulps(*each) for each in zip(results.tolist(), truths, floors, strict=True)])
 
     def worst_error(self, device, dtype, count):
         """The worst error among the inputs that the device's bound covers, and the operands that gave it."""
@@ -127,21 +130,21 @@ def is_moderate(values, dtype):
     return (values == 0) | ((abs(values) >= least) & (abs(values) <= 1 / least))
 
 
-def ulps(results, truths):
+def ulps(results, truths, floors=0):
     """For truths of a wider type. An infinity is right exactly where the truth rounds to it."""
     info = np.finfo(results.dtype)
     with np.errstate(all="ignore"):
         rounded = truths.astype(results.dtype)
-        exponent = np.frexp(np.maximum(abs(truths), info.smallest_normal))[1]
+        exponent = np.frexp(np.maximum(np.maximum(abs(truths), floors), info.smallest_normal))[1]
         errors = np.ldexp(abs(results - truths), info.nmant + 1 - exponent)
     matches = (results == rounded) | (np.isnan(results) & np.isnan(rounded))
     return np.where(np.isfinite(rounded) & np.isfinite(results), errors, np.where(matches, 0, np.inf))
 
 
-def _exact_ulps(result, truth):
+def _exact_ulps(result, truth, floor):
     if not (math.isfinite(result) and math.isfinite(float(truth))):
-        return 0.0 if result == float(truth) else math.inf
-    return float(abs(result - truth) / math.ulp(float(truth)))
+        return 0.0 if result == float(truth) or (math.isnan(result) and mpmath.isnan(truth)) else math.inf
+    return float(abs(result - truth) / math.ulp(max(abs(float(truth)), floor)))
 
 
 @kp.kernel
@@ -167,7 +170,55 @@ def _real_cbrt(x):
     return mpmath.sign(x) * mpmath.cbrt(abs(x))
 
 
+def _of_gamma(op, exact):
+    """Python's own is good enough to judge an f32 by, but not an f64. So a few ordinary values come from mpmath."""
+
+    def function(x):
+        results = op.evaluate(x)
+        if x.size < 100:
+            with mpmath.workprec(PRECISION):
+                is_ordinary = np.isfinite(results) & ((results != 0) | (x > 0))
+                results[is_ordinary] = [float(exact(each)) for each in x[is_ordinary]]
+        return results
+
+    return function
+
+
+def _true_gamma(x):
+    return mpmath.inf if x == 0 else mpmath.nan if x < 0 and x == int(x) else mpmath.gamma(x)
+
+
+def _true_lgamma(x):
+    return mpmath.inf if x <= 0 and x == int(x) else mpmath.loggamma(x).real
+
+
+def _wave_height(x):
+    return np.where((abs(x) >= 2) & np.isfinite(x), np.sqrt(2 / np.pi / np.maximum(abs(x), 2)), 0)
+
+
+def _near_poles(rng, dtype, count):
+    return near(0)(rng, dtype, count) - rng.integers(0, 40, count)
+
+
+def _near_overflow(rng, dtype, count):
+    return math.log(np.finfo(dtype).max) + rng.uniform(-4, 6, min(count, 60))
+
+
+def _tiny(rng, dtype, count):
+    x = every_binade(rng, dtype, count)
+    return x[abs(x) < 1]
+
+
+_GAMMA = between(-6, 8), between(-40, 40), between(-185, 175), near(1), near(2), _near_poles, _tiny
+_WAVES = every_binade, between(-6, 6), between(-40, 40), near(0)
 _EXPONENTIAL = exponents(math.log(2)), between(-3, 3), near(0)
+_GROWING = (
+    between(-9, 9),
+    between(-95, 95),
+    near(0),
+    _tiny,
+    _near_overflow,
+)
 _LOGARITHMIC = positive, between(0.25, 4), near(1)
 _PERIODIC = every_binade, between(-10, 10), between(-2e5, 2e5), near_quarter_turns
 _UNIT = between(-1, 1), near(0), near(1, [-1]), near(-1, [1])
@@ -201,4 +252,11 @@ FUNCTIONS = (
     Function("atanh", np.arctanh, mpmath.atanh, _UNIT),
     Function("erf", np.vectorize(math.erf), mpmath.erf, _ANYWHERE),
     Function("erfc", np.vectorize(math.erfc), mpmath.erfc, (erfc_tail, between(-6, 6), near(0))),
+    Function("erfinv", ops.ERFINV.evaluate, mpmath.erfinv, (*_UNIT, _tiny)),
+    Function("gamma", _of_gamma(ops.GAMMA, _true_gamma), _true_gamma, _GAMMA),
+    Function("lgamma", _of_gamma(ops.LGAMMA, _true_lgamma), _true_lgamma, (*_GAMMA, positive), lambda x: 1.0 * (x < 0)),
+    Function("j0", ops.J0.evaluate, mpmath.j0, _WAVES, _wave_height),
+    Function("j1", ops.J1.evaluate, mpmath.j1, _WAVES, _wave_height),
+    Function("i0", ops.I0.evaluate, lambda x: mpmath.besseli(0, x), _GROWING),
+    Function("i1", ops.I1.evaluate, lambda x: mpmath.besseli(1, x), _GROWING),
 )

@@ -11,20 +11,20 @@ SAMPLES = {np.float32: 2_000_000, np.float64: 30_000}
 
 
 @kp.kernel
-def compare_with_f64(function: kp.Const, worst):
+def compare_with_f64(function: kp.Const, floor: kp.Const, worst):
     """Each thread tries every f32 whose low 16 bits are its own number."""
     low = kp.global_id()
     for high in range(2**16):
         x = kp.bitcast(high << 16 | low, kp.f32)
         result, truth = function(x), function(kp.f64(x))
-        binade = kp.bitcast(kp.bitcast(max(abs(truth), 2.0**-126), kp.u64) >> 52 << 52, kp.f64)
+        binade = kp.bitcast(kp.bitcast(max(abs(truth), floor(kp.f64(x)), 2.0**-126), kp.u64) >> 52 << 52, kp.f64)
         matches = (result == kp.f32(truth)) | (kp.isnan(result) & kp.isnan(truth))
         worst[low] = max(worst[low], kp.where(matches, 0, abs(result - truth) / binade * 2**23))
 
 
 def exhaustive_error(function, device):
     worst = np.zeros(2**16)
-    compare_with_f64[len(worst)](getattr(kp, function.name), worst, device=device)
+    compare_with_f64[len(worst)](getattr(kp, function.name), function.floor, worst, device=device)
     return worst.max()
 
 

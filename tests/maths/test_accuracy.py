@@ -27,6 +27,11 @@ def test_error_is_within_the_bound(device, dtype, function):
     assert error <= (WEBGPU_BOUND if device.family == "webgpu" else BOUND), f"at {operands}"
 
 
+@pytest.mark.parametrize("function", [each for each in FUNCTIONS if str(each) in "erfinv j0 j1 i0 i1".split()], ids=str)
+def test_the_interpreters_own_special_functions(function):
+    assert function.worst_error(kp.device("reference"), np.float64, 120)[0] <= 3
+
+
 @every_function
 @every_float
 @only_on("cuda")

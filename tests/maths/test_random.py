@@ -9,7 +9,7 @@ import pytest
 import kernelpy as kp
 from kernelpy import random
 from tests.maths.functions import run
-from tests.support.devices import require
+from tests.support.devices import only_on, require
 
 # Random123's known answers: the key, the counter and the output, each with its first word in the low half.
 KNOWN_ANSWERS = [
@@ -21,7 +21,7 @@ COUNT = 200_000
 
 
 def draw(function, device, seed=7, count=COUNT):
-    dtype = np.uint32 if function is random.bits else np.float32
+    dtype = np.uint32 if function is random.bits else np.float64 if "f64" in function.__name__ else np.float32
     return run(function, device, np.full(count, seed, np.int32), np.arange(count, dtype=np.int32), dtype=dtype)
 
 
@@ -93,12 +93,37 @@ def test_normal(device):
         assert abs(np.corrcoef(samples, other)[0, 1]) < 5 / math.sqrt(COUNT)
 
 
+def uniform_f64(seed, counter):
+    return random.uniform(seed, counter, kp.f64)
+
+
+def normal_f64(seed, counter):
+    return random.normal(seed, counter, dtype=np.float64)
+
+
+@only_on("cpu", "cuda", "webgpu")  # the interpreter's `fma` of f64 is too slow for so many
+def test_f64(device):
+    require(device, kp.f64)
+    uniform, normal = draw(uniform_f64, device), draw(normal_f64, device)
+    assert_follows(uniform, lambda x: x, [1 / 2, 1 / 3, 1 / 4])
+    whole = (uniform * 2**53).astype(np.uint64)
+    assert (whole == uniform * 2**53).all() and (whole >> 21 == draw(random.bits, device)).all()
+    assert all(abs((whole >> bit & 1).mean() - 0.5) < 0.01 for bit in range(53))
+    cdf = np.vectorize(lambda x: math.erfc(-x / math.sqrt(2)) / 2)
+    np.testing.assert_allclose(cdf(normal), uniform + 2.0**-54, 1e-13)
+    if device.family != "webgpu":
+        assert normal[:100].tobytes() == draw(normal_f64, "reference", count=100).tobytes()
+
+
 @pytest.mark.parametrize("word", [0, 2**32 - 1])
 def test_the_most_extreme_bits_stay_in_range(device, word, monkeypatch):
     monkeypatch.setattr(random, "_threefry", lambda seed, counter: (seed, counter))
     words = np.uint32([word])
     assert 0 <= run(random.uniform, device, words, words, dtype=np.float32) < 1
     assert abs(run(random.normal, device, words, words, dtype=np.float32)) < 6.7
+    require(device, kp.f64)
+    assert 0 <= run(uniform_f64, device, words, words, dtype=np.float64) < 1
+    assert 8.2 < abs(run(normal_f64, device, words, words, dtype=np.float64)) < 8.3
 
 
 def test_narrow_integers_need_no_64_bit_type():

@@ -1,6 +1,7 @@
 """C99's special cases, and the results that people expect to be exact."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -26,7 +27,9 @@ def test_special_values(device, dtype, function):
     operands = np.array(list(itertools.product(special_values(dtype), repeat=function.arity))).T.copy()
     results, expected = function.on(device, operands), function.in_double(operands)
     wrong_sign = (np.signbit(results) != np.signbit(expected)) & ~np.isnan(expected)
-    wrong = wrong_sign | (ulps(results, expected) > 4) | ((expected == 0) & (results != 0))
+    is_pythons = device.family == "reference" and function.name == "lgamma"  # whose error near 1 and 2 is absolute
+    floors = 4 if is_pythons else function.floor(operands[0])
+    wrong = wrong_sign | (ulps(results, expected, floors) > 4) | ((expected == 0) & (results != 0))
     assert not wrong.any(), f"{operands.T[wrong]} gave {results[wrong]}"
 
 
@@ -41,6 +44,7 @@ def test_special_values(device, dtype, function):
         (kp.cos, [[0]], [1]),
         (kp.tanh, [[0, 44, 60, -200]], [0, 1, 1, -1]),
         (kp.erf, [[0, 6, -1e30]], [0, 1, -1]),
+        (kp.lgamma, [[1, 2]], [0, 0]),
         (kp.pow, [[-3, -3, 0, 0, 1, -1, 7], [2, 3, 0, 2, 1e30, 1e30, 0]], [9, -27, 1, 0, 1, 1, 1]),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -59,5 +63,7 @@ def test_whole_powers_and_roots_are_exact(device, dtype):
     np.testing.assert_array_equal(run(kp.pow, device, power[y == 2], 1 / y[y == 2]), abs(x[y == 2]))
     np.testing.assert_array_equal(run(kp.cbrt, device, power[y == 3]), x[y == 3])
     np.testing.assert_array_equal(run(kp.hypot, device, 3 * x, 4 * x), abs(5 * x))
+    factorials = [math.factorial(n) for n in range(14 if dtype is np.float32 else 23)]
+    assert run(kp.gamma, device, np.arange(len(factorials), dtype=dtype) + 1).tolist() == factorials
     decades = np.arange(11 if dtype is np.float32 else 23)
     np.testing.assert_array_equal(run(kp.log10, device, np.array([10 ** int(n) for n in decades], dtype)), decades)

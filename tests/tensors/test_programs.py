@@ -32,6 +32,7 @@ OPS = [
     "{out} = {x} * k",
     "{out} = n - {x}",
     "{out} = X.tanh({x})",
+    "{out} = X.lgamma(X.i0(X.tanh({x})) + 2) + X.erfinv(X.tanh({y}) / 2)",
     "{out} = {x} @ w",
     "{out} = {x}.sum(axis=0, keepdims=True)",
     "{out} = {x}.clone()",

@@ -14,7 +14,7 @@ from kernelpy.ir.ops import Effect
 from kernelpy.ir.traversal import instructions, reachable
 
 _SUMS = (ops.ADD, ops.SUB, ops.GROUP_SUM, ops.GROUP_SCAN, ops.SUBGROUP_SUM, ops.SUBGROUP_SCAN)
-_GROWING = (ops.EXP, ops.EXP2, ops.EXPM1, ops.SINH, ops.COSH, ops.POW)
+_GROWING = (ops.EXP, ops.EXP2, ops.EXPM1, ops.SINH, ops.COSH, ops.POW, ops.GAMMA, ops.I0, ops.I1)
 _PASS_ON = (*_SUMS, ops.FMA, ops.NEG, ops.ABS, ops.MIN, ops.MAX, ops.SELECT, ops.CAST, ops.SUBGROUP_SHUFFLE)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from kernelpy.ir import ops
+from kernelpy.ir.builder import evaluate
 from kernelpy.ir.nodes import Const, Instr, Value
 from kernelpy.ir.numerics import Array, cast
 from kernelpy.ir.types import bool_, f32, f64
@@ -33,6 +34,7 @@ from kernelpy.testing.bounds.intervals import (
 )
 
 _OWN_ERROR = 2 * precision(f64).epsilon  # of evaluating in f64
+_PYTHONS_GAMMA_ERROR = 16 * precision(f64).epsilon  # of the interpreter's `gamma` and `lgamma`
 _SHORT_SUM_ERROR = 2.0**-6  # each of 128 terms may lose 2**-13 of their sum
 _SEE_NAN_BITS = (ops.BITCAST, ops.COPYSIGN)  # devices make NaNs with different signs and payloads
 _SAFE_WHEN_RELAXED = (ops.MIN, ops.MAX, ops.NEG, ops.ABS, *_SEE_NAN_BITS)
@@ -125,6 +127,10 @@ def _is_non_monotonic(instr: Instr, operands: Sequence[Interval]) -> Any:
         return non_monotonic | (np.ptp(turns, axis=(0, 1, 2)) != 0)
     if op is ops.TAN:
         return non_monotonic | ~((a[-1] - a[0] < 1) & (np.cos(a[0]) * np.cos(a[-1]) > 0))
+    if op in (ops.LGAMMA, ops.GAMMA, ops.DIGAMMA):  # between two poles, they turn only where `digamma` is 0
+        slopes = evaluate(ops.DIGAMMA, [a], f64)
+        has_pole = np.ceil(a[0]) <= np.minimum(a[-1], 0)
+        return non_monotonic | has_pole | ~(slopes[0] * slopes[-1] > 0) & (op is not ops.DIGAMMA)
     if op is ops.POW:
         return non_monotonic | (a[0] < 0) & (is_inexact(b) | np.isinf(a[0]))
     return non_monotonic
@@ -167,7 +173,7 @@ def _evaluate(instr: Instr, operands: Sequence[Interval], accuracy: Accuracy) ->
     if not dtype.is_float:
         return results, 0.0
     error = _error(instr, points, results, accuracy)
-    if op in (ops.SIN, ops.COS):  # how far they can bulge between two points
+    if op in (ops.SIN, ops.COS, ops.J0, ops.J1):  # how far they can bulge between two points
         error = error + np.minimum((operands[0][-1] - operands[0][0]) ** 2 / 8, 2)
     return results, np.where(np.isinf(results), 0, error)
 
@@ -187,6 +193,14 @@ def _error(instr: Instr, points: Sequence[Array], results: Array, accuracy: Accu
         error = (
             error + _SHORT_SUM_ERROR * np.abs(points[0] * points[1]) if instr.where in accuracy.short_sums else error
         )
+    elif op in (ops.J0, ops.J1):  # near a zero, the error goes with the height of the waves
+        error = relative * np.where(np.abs(points[0]) < 2, size, np.abs(points[0]) ** -0.5)
+    elif op is ops.GAMMA:
+        error = error + _PYTHONS_GAMMA_ERROR * size
+    elif op is ops.LGAMMA:
+        error = relative * np.maximum(size, points[0] < 0) + _PYTHONS_GAMMA_ERROR * np.maximum(size, 4)
+    elif op is ops.DIGAMMA:
+        error = relative * (size + 2 * np.log(np.abs(points[0]) + 5))
     elif op is ops.FLOORDIV:
         return np.where(size * epsilon < 1 / 8, 0, 1 + 2 * error)
     elif accuracy.approximates and instr.dtype is not f64:

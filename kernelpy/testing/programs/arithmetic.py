@@ -7,10 +7,12 @@ import operator
 import struct
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from kernelpy.ir import special
 from kernelpy.ir.types import DType, bf16, bool_, f8e4m3, f8e5m2, f16, f32, f64
 
 # Significant bits, and the exponent of the least subnormal.
@@ -136,5 +138,7 @@ ON_FLOATS: dict[str, Operation] = {
     "truediv": _in_double(np.divide),
     "erf": _plain(math.erf),
     "erfc": _plain(math.erfc),
+    **{name: _plain(getattr(special, name)) for name in ("erfinv", "lgamma", "gamma")},
+    **{f"{kind}{n}": _plain(partial(getattr(special, f"bessel_{kind}"), n)) for kind in "ji" for n in (0, 1)},
     "fma": _fma,
 }

@@ -103,6 +103,8 @@ _FUNCTIONS = (
     *(f"kp.{name}(squash({{x}}) * 5)" for name in ("exp", "exp2", "expm1", "sinh", "cosh")),
     *(f"math.{name}(abs({{x}}))" for name in ("log", "log2", "log10", "log1p")),
     *(f"math.{name}(squash({{x}}))" for name in ("asin", "acos", "atanh")),
+    *(f"kp.{name}(squash({{x}}) * 12)" for name in ("lgamma", "gamma", "j0", "j1", "i0", "i1")),
+    "kp.erfinv(squash({x}))",
     "kp.exp({x})",
     "kp.log({x})",
     "kp.acosh(abs({x}) + 1)",
