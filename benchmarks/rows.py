@@ -22,6 +22,7 @@ from benchmarks import (
 )
 from benchmarks.complex_rows import complex_rows
 from benchmarks.cuda_tile_gradients import cuda_tile_gradient_rows
+from benchmarks.fourier import fourier_rows
 from benchmarks.linalg import linalg_rows
 from benchmarks.models import model_rows
 from benchmarks.nn_rows import nn_rows
@@ -202,6 +203,7 @@ ROWS = [
     ),
     *_streaming_rows(),
     *sorting_rows(),
+    *fourier_rows(),
     *small_matrix_rows(),
     *complex_rows(),
     *product_rows(),
