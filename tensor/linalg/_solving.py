@@ -33,7 +33,7 @@ def solve_triangular(
     """As `solve`, by one triangle of `x1`; or without `left`, the `x` with `x @ x1 == x2`."""
     if not left:
         require_matrices("solve_triangular", x1, square=True)
-        x = solve_triangular(x1.mT, x2.mT if x2.ndim > 1 else x2, upper=not upper, unitriangular=unitriangular)
+        x: Tensor = solve_triangular(x1.mT, x2.mT if x2.ndim > 1 else x2, upper=not upper, unitriangular=unitriangular)
         return x.mT if x2.ndim > 1 else x
     x = call(lib.linalg.solve_triangular, x1, x2, upper=upper, unitriangular=unitriangular)
     tape.record(x, (x1, x2), _solve_backward, x1, x, x2.ndim == 1, (bool(upper), bool(unitriangular)))
@@ -113,6 +113,7 @@ def _slogdet_backward(
     return [factor[..., None, None] * adjoint(inv(x))]
 
 
+@autocast_f32
 def matrix_power(x: Tensor, n: int, /) -> Tensor:
     """Each matrix multiplied by itself `n` times, by squaring. A negative power is that of the inverse."""
     require_matrices("matrix_power", x, square=True)

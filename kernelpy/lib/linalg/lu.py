@@ -112,7 +112,7 @@ def _finish_step(group: Group, panel: Any, u: Any, pivot_row: Any, width: Any, c
 
     def multiplier(i: Any) -> Any:
         """A row that repeats the pivot's must cancel, even where division is not exact."""
-        return panel.dtype(1) if column[i] == pivot else column[i] / pivot
+        return panel.dtype(1) if column[i] == pivot and kp.isfinite(pivot) else column[i] / pivot
 
     group.each(c + 1, width, eliminate)
     column, pivot = panel[c], pivot_row[c]
@@ -201,7 +201,8 @@ def _times_power(x: Any, first: Any, second: Any) -> Any:
 
 
 def inverse(place: Place, lu: LU) -> kp.Array:
-    out = identity(place, len(lu.factors), lu.factors.shape[1:], lu.factors.dtype)
+    batch, n = lu.pivots.shape
+    out = identity(place, batch, (n, n), lu.factors.dtype)
     solve_in_place(place, lu, out)
     return out
 
