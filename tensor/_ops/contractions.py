@@ -144,11 +144,11 @@ def _diagonal(x: Tensor, labels: Labels) -> _Term:
     lengths = dict(zip(labels, x.shape, strict=True))
     if tuple(lengths[label] for label in labels) != x.shape:
         raise ValueError(f"axes with one label must have one length, unlike those of a tensor of shape {x.shape}")
-    return _Term(_diagonal_view(x, tuple(map(distinct.index, labels)), tuple(lengths.values())), distinct)
+    return _Term(diagonal_view(x, tuple(map(distinct.index, labels)), tuple(lengths.values())), distinct)
 
 
 @logged_view
-def _diagonal_view(x: Tensor, places: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
+def diagonal_view(x: Tensor, places: tuple[int, ...], shape: tuple[int, ...]) -> Tensor:
     """Each axis of `x` goes to its place among those of the result."""
 
     def move(layout: Layout) -> Layout:

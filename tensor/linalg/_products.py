@@ -7,7 +7,7 @@ from typing import Any
 
 from tensor import _ops as ops
 from tensor._core.tensor import Tensor, require_tensors
-from tensor._ops.contractions import _diagonal_view as diagonal_view
+from tensor._ops.contractions import diagonal_view
 from tensor.linalg._calls import require_matrices
 
 

@@ -44,6 +44,8 @@ OPS = [
     "{out} = F.pad({x}, (1, -1), 'replicate')",
     "{out} = F.interpolate({x}[None, None], 3, mode='bilinear')[0, 0]",
     "{out} = X.topk({x} + order * 0.377, 1, largest={flag}).values",  # PyTorch may break a tie either way
+    "{out} = X.linalg.solve(definite(X, {x}), {x}).clone()",
+    "{out} = X.linalg.pinv(X.linalg.cholesky(definite(X, {x})))",
     "{out} = F.max_pool1d({x}, 3, 1, 1)",
     "{out} = F.batch_norm({x} + v, None, None, w[0], w[1], True, eps=1.0)",  # with no small divisor
     "{out} = X.real(({x} + 1j * {y}) * z.conj()).clone()",
@@ -193,6 +195,11 @@ def add_into(out, x, k):
     add_to[x.shape](x.clone(), k, out)  # a copy, or threads might race
 
 
+def definite(X, x):
+    """A well conditioned matrix, with a row for each of `x`."""
+    return X.tanh(x) @ X.tanh(x).T + X.eye(len(x), dtype=x.dtype, device=x.device)
+
+
 @functools.cache
 def compiled(line):
     return compile(line, "<program>", "exec")
@@ -205,6 +212,7 @@ class World:
         self.mode, seeds = mode, iter(range(sys.maxsize))
         numbers = (float(k) for n in range(sys.maxsize) for k in np.random.default_rng(n).integers(-4, 5, 8) / 4)
         self.names = dict(data=lambda: upload(normal(3, 3, seed=next(seeds)) / 2), numbers=numbers, **names)
+        self.names["definite"] = definite
 
     def run(self, program, skipped=()):
         """Gives the positions of the lines that were refused."""

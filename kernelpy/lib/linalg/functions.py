@@ -173,7 +173,7 @@ def _broadcast(x: Operand, shape: Shape) -> Operand:
     return np.broadcast_to(x, shape)
 
 
-def _results(place: Place, a: Operand, results: list[Operand]) -> Any:
+def _results(place: Place, a: Operand, results: list[Operand]) -> tuple[Any, ...]:
     return tuple(_result(place, a, x) for x in results)
 
 

@@ -43,6 +43,8 @@ def factor(place: Place, x: Operand) -> LU:
 
 
 class _Block(NamedTuple):
+    """A constant among the arguments of a grouped kernel."""
+
     size: kp.Const
 
 
