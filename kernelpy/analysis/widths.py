@@ -44,7 +44,7 @@ class Widths(IntegerBounds):
         self.operand_limits: dict[tuple[Instr | For, Value], Limits] = {}
         self.result_limits: dict[Instr, Limits] = {}
         self.unproved_domains: set[Instr] = set()  # the divisor may be 0, or the count or the exponent negative
-        self.needless_wraps: set[Instr] = set()  # the index is never negative, so it cannot count from the end
+        self.from_the_start: set[Instr] = set()  # the wraps and range tests of indices that are never negative
         self.block(program.body)
 
     def visit(self, instr: Instr, result: Interval | None) -> Interval | None:
@@ -95,8 +95,8 @@ class Widths(IntegerBounds):
     def _operation(self, instr: Instr, integers: list[Value], result: Interval | None) -> Interval | None:
         if is_python_int(instr.dtype) and not self._is_in_domain(instr):
             self.unproved_domains.add(instr)
-        if instr.op is ops.WRAP and self.interval(instr.args[0]).is_non_negative:
-            self.needless_wraps.add(instr)
+        if instr.op in (ops.WRAP, ops.IN_RANGE) and self._is_never_negative(instr.args[0]):
+            self.from_the_start.add(instr)
         usual = fixed(integers[0].dtype)
         may_grow = instr.op in _GROWING or (instr.op is ops.NOT and usual.kind == "u")
         grown = result if may_grow else None
@@ -111,6 +111,13 @@ class Widths(IntegerBounds):
         else:
             self.result_limits[instr] = limits
         return _clamped(grown, limits)
+
+    def _is_never_negative(self, index: Value) -> bool:
+        """A tile of indices is worth a test at launch. For others, their many signs would each need a compilation."""
+        if isinstance(index, Instr) and index.op is ops.WRAP:
+            return index in self.from_the_start
+        bounds = self.interval(index)
+        return self._assumptions.is_at_least(bounds.low, 0) if index.shape else bounds.is_non_negative
 
     def _is_in_domain(self, instr: Instr) -> bool:
         known = self._assumptions

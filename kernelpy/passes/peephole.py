@@ -37,7 +37,8 @@ def rewrite(b: Builder, ranges: Ranges, op: Op, args: tuple[Value, ...], dtype: 
         return _logic(b, op, x, y)
     if op.rule is Rule.TEST:
         result = ranges.compare(op, x, y)
-        if result is None and op is ops.IN_RANGE and _guards(ranges, x, lambda index: ranges.compare(op, index, y)):
+        is_bound = op is ops.IN_RANGE or (op is ops.LT and bool(x.shape))
+        if result is None and is_bound and _guards(ranges, x, lambda index: ranges.compare(op, index, y)):
             assert isinstance(x, Instr)
             return b.emit(ops.OR, x.args[0], b.emit(op, x.args[2], y))
         return None if result is None else const(bool_, result)
@@ -54,6 +55,13 @@ def _guards(ranges: Ranges, value: Value, holds: Callable[[Value], bool | None])
     with ranges.scope():
         ranges.assume(condition, True)
         return bool(holds(index))
+
+
+def where_it_fails(test: Value, detail: Value) -> Value:
+    """What a check's detail is if `is_inside | ...` is false. The check then keeps no `where(is_inside, ...)` alive."""
+    is_inside = _operand_of(test, ops.OR)
+    is_guarded = isinstance(detail, Instr) and is_inside is not None and _operand_of(detail, ops.SELECT) is is_inside
+    return detail.args[2] if isinstance(detail, Instr) and is_guarded else detail
 
 
 def _operand_of(value: Value, op: Op) -> Value | None:

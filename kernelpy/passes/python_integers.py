@@ -68,8 +68,10 @@ class _FixWidths(Rewriter):
         if (dtype := types.get(instr)) is None:
             return super().instr(instr, args)
         args = tuple(self.operand(instr, arg, dtype) for arg in instr.args)
-        if op is ops.WRAP and (dtype.kind == "u" or instr in self.widths.needless_wraps):
+        if op is ops.WRAP and (dtype.kind == "u" or instr in self.widths.from_the_start):
             return args[0]
+        if instr.shape and instr in self.widths.from_the_start:  # a mask such as `i < n` then proves it
+            return b.emit(ops.LT, *args)
         if instr in self.widths.unproved_domains:
             check_domain(b, op, args[1])
         result = b.instruction(op, args, dtype if is_python_int(instr.dtype) else instr.dtype)

@@ -38,7 +38,7 @@ from kernelpy.ir.traversal import always_breaks
 from kernelpy.ir.types import DType, bool_, void
 from kernelpy.passes.dead_code import remove_dead_code
 from kernelpy.passes.if_conversion import if_convert
-from kernelpy.passes.peephole import rewrite
+from kernelpy.passes.peephole import rewrite, where_it_fails
 
 _NOTHING = Value(void)
 
@@ -78,7 +78,7 @@ class SimplifyingBuilder(Builder):
             assert isinstance(target, Message)
             is_of_an_index = target.error is IndexError and not target.is_explicit
             if (self.checked or not is_of_an_index) and not self.is_certain(args[0]):
-                super().instruction(op, args, dtype, target)
+                super().instruction(op, (args[0], *(where_it_fails(args[0], x) for x in args[1:])), dtype, target)
             self.ranges.assume(args[0], True)
             return _NOTHING
         if op.effect is not Effect.NONE and not (op is ops.LOAD and target in self.constant_arrays):
@@ -101,6 +101,8 @@ class SimplifyingBuilder(Builder):
     def is_certain(self, condition: Value) -> bool:
         if isinstance(condition, Instr) and condition.shape and condition.op.rule is Rule.TEST:
             condition = rewrite(self, self.ranges, condition.op, condition.args, bool_) or condition
+        if isinstance(condition, Instr) and condition.shape and condition.op is ops.OR:
+            return any(map(self.is_certain, condition.args))
         return is_const(self.known(condition), True)
 
     def access_cell(self, op: Op, args: tuple[Value, ...], dtype: DType, cell: Cell) -> Value:

@@ -14,7 +14,7 @@ from kernelpy.ir.tiles import Access
 from kernelpy.ir.traversal import instructions
 from kernelpy.passes.reciprocals import multiply_by_reciprocals
 from tests.support.compiling import count, interpreted, lowered, pack_bytes, translation
-from tests.support.values import assert_same
+from tests.support.values import assert_same, signed
 
 
 @kp.kernel(checked=False)
@@ -40,6 +40,25 @@ def test_the_producer_copies_packs_and_fills_in_the_zeros(channels, cache):
     text = convolve.source("cuda", *arguments(ml_dtypes.bfloat16, channels), grid=8)
     assert re.findall(r"cp\.async\.(c[ag])", text) == [cache] * (128 * 64 // 8 // 128)
     assert not re.search(r"\bx\[", text)  # no element is loaded singly
+
+
+def test_a_checked_gather_under_masks_of_rows_and_columns_tests_no_index(device):
+    @kp.kernel
+    def multiply(x, weights, out, step):
+        rows, columns = (kp.global_id() * 64 + tile.rows(64)) // step, tile.columns(64)
+        has_row, has_column = rows < len(x), columns < x.shape[1]
+        picked = x[kp.where(has_row, rows, 0), kp.where(has_column, columns, 0)]
+        tile.store(out, (0, 0), kp.where(has_row & has_column, picked, 0) @ tile.load(weights, (0, 0), (64, 64)))
+
+    x, weights, out = signed((20, 48), np.float16)[:, :43], np.eye(64, dtype=np.float16), np.ones((64, 64), np.float32)
+    program = translation(multiply, x, weights, out, 2).optimised
+    assert not count(program, ops.WRAP) and not count(program, ops.IN_RANGE)
+    multiply[1](x, weights, out, 2, device=device)
+    assert_same(out, np.pad(x.repeat(2, 0), [(0, 24), (0, 21)]).astype(np.float32))
+    multiply[1](x, weights, out, -4, device=device)  # these rows count from the end
+    assert_same(out[:, :43], x[np.arange(64) // -4].astype(np.float32))
+    with pytest.raises(IndexError, match="is out of range for axis 0"):
+        multiply[1](x, weights, out, -2, device=device)
 
 
 def test_threads_without_tensor_cores_fetch_packs():

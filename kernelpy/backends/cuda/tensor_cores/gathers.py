@@ -19,6 +19,13 @@ from kernelpy.ir.types import bool_
 from kernelpy.passes.tiles.thread_local import is_thread_local
 
 
+def conjuncts(mask: Value) -> list[Value]:
+    """The tests that `&` joins in it. A test of rows and one of columns are far fewer values than their product."""
+    if isinstance(mask, Instr) and mask.op is ops.AND and mask.shape:
+        return [test for side in mask.args for test in conjuncts(side)]
+    return [mask]
+
+
 def needless_selects(program: Program, gathers: Iterable[MaskedGather]) -> Mapping[Instr, Value]:
     """Those that keep an index in range where a copy reads nothing, each with the index that it has elsewhere."""
     uses, found = use_counts(program.body), {}
@@ -27,9 +34,13 @@ def needless_selects(program: Program, gathers: Iterable[MaskedGather]) -> Mappi
         for value in pending:
             if isinstance(value, Instr) and value.shape and uses[value] == 1 and value.op.effect is Effect.NONE:
                 pending += value.args if value.op in (ops.ADD, ops.MUL, ops.CAST) else ()
-                if value.op is ops.SELECT and value.args[0] is gather.mask:
+                if value.op is ops.SELECT and _is_implied(value.args[0], gather):
                     found[value] = value.args[1 if gather.keeps else 2]
     return found
+
+
+def _is_implied(test: Value, gather: MaskedGather) -> bool:
+    return test is gather.mask or (gather.keeps and set(conjuncts(test)) <= set(conjuncts(gather.mask)))
 
 
 def copyable_gathers(program: Program) -> Mapping[Value, MaskedGather]:

@@ -10,7 +10,7 @@ from kernelpy.analysis.contiguity import Contiguity
 from kernelpy.analysis.effects import launch_constants
 from kernelpy.backends.cuda.tensor_cores import ptx
 from kernelpy.backends.cuda.tensor_cores.copies import Copy, address_of, copy_pack, suits_tma
-from kernelpy.backends.cuda.tensor_cores.gathers import needless_selects
+from kernelpy.backends.cuda.tensor_cores.gathers import conjuncts, needless_selects
 from kernelpy.backends.cuda.tensor_cores.registers import WARPGROUP
 from kernelpy.backends.cuda.tensor_cores.schedules import CLUSTER
 from kernelpy.backends.cuda.tensor_cores.side import Side, Workgroup
@@ -19,7 +19,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.nodes import Block, Instr, Program, Value, const
 from kernelpy.ir.tiles import MaskedGather, Move
 from kernelpy.ir.traversal import instructions
-from kernelpy.ir.types import PACK_BYTES, u32
+from kernelpy.ir.types import PACK_BYTES, bool_, u32
 from kernelpy.passes.tiles.indices import Index
 from kernelpy.passes.tiles.layouts import Axis
 
@@ -41,6 +41,7 @@ class Producer(Side):
     def begin(self) -> None:
         """What follows from the launch's arguments alone is computed once, since NVRTC would leave a division."""
         super().begin()
+        self.is_sound = self.b.declare("is_sound", const(bool_, True))  # a thread checks each index that it uses
         self.block([*(constants := launch_constants(self.program))])
         self.skipped.update(constants)
 
@@ -57,6 +58,10 @@ class Producer(Side):
                     cursor.wait_until_filled(self.architecture.capability)
                 self.end()
         return super().instr(instr, args)
+
+    def report(self, check: Instr, details: Sequence[Value]) -> Value:
+        self.b.write(self.is_sound, const(bool_, False))
+        return super().report(check, details)
 
     def block(self, block: Block) -> None:
         super().block([statement for statement in block if statement not in self.skipped])
@@ -139,9 +144,10 @@ class Producer(Side):
             for r, row in enumerate(self.places(0, shape[0]))
             for c, column in list(enumerate(self.places(1, shape[1])))[:: gather.run]
         ]
-        masks, places = (dict.fromkeys(tuple(x[n] for x in elements) for *_, elements in packs) for n in (0, -1))
+        masks = (run for test in conjuncts(gather.mask) for run in self.runs(test, gather))
         tests = [b.emit(ops.EQ, run[0], mask) for run in masks for mask in run if mask is not run[0]]
-        tests += [] if self.contiguity.counts(load.indices[-1]) else map(self.is_a_pack, places)
+        if not self.contiguity.counts(self.needless.get(last := load.indices[-1], last)):
+            tests += map(self.is_a_pack, self.runs(last, gather))
 
         def by_packs() -> None:
             for row, column, elements in packs:
@@ -158,6 +164,11 @@ class Producer(Side):
                 self.gather_elements(gather, slot.stage, row, column, elements)
             self.arrive_after_stores(slot.full)
 
+    def runs(self, tile: Value, gather: MaskedGather) -> list[tuple[Value, ...]]:
+        """The different ones among this thread's."""
+        rows = self.fragment(self.value(tile), gather.load.shape)
+        return [*dict.fromkeys(tuple(row[c:][: gather.run]) for row in rows for c in range(0, len(row), gather.run))]
+
     def is_a_pack(self, places: Sequence[Value]) -> Value:
         first = self.index(places[0])
         follow = (self.index(place).equals(first + k) for k, place in enumerate(places[1:], 1))
@@ -166,7 +177,7 @@ class Producer(Side):
     def gather_pack(self, gather: MaskedGather, destination: Index, mask: Value, *first: Value) -> None:
         """No allocation ends within a pack, so one that starts inside the array can be read."""
         b, array = self.b, gather.load.buffer
-        tests = [b.emit(ops.EQ, mask, gather.keeps), *[self.is_in_range(array, first)] * self.group.checks_tiles]
+        tests = [b.emit(ops.EQ, mask, gather.keeps), *[b.read(self.is_sound)] * self.group.checks_tiles]
         nbytes = b.emit(ops.SELECT, b.all_of(tests), const(u32, PACK_BYTES), 0)
         # A pack is half of the sector that the second-level cache sends. If a run ends with it, L1 keeps the other.
         is_short = self.contiguity.counts(last := gather.load.indices[-1]) and not self.sectors.counts(last)

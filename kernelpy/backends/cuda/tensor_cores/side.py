@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from kernelpy.backends.cuda.architectures import Architecture
@@ -67,8 +67,11 @@ class Side(MultiplyingTiles):
     def tile_instr(self, instr: Instr, args: tuple[Value, ...]) -> None:
         if instr.op is not ops.CHECK:
             return super().tile_instr(instr, args)
-        passed = self.b.all_of([*dict.fromkeys(flat(self.fragment(args[0], instr.shape)))])
-        with self.b.when(self.b.emit(ops.NOT, passed)):  # a branch for each element would hold up a producer
+        b, test = self.b, instr.args[0]
+        # Of `is_inside | (0 < length)`, the scalar nearly always settles it. A branch for each element would be slow.
+        settling = [x for x in test.args if not x.shape] if isinstance(test, Instr) and test.op is ops.OR else []
+        passed = [*map(self.value, settling)] or dict.fromkeys(flat(self.fragment(args[0], instr.shape)))
+        with b.when(b.emit(ops.NOT, b.all_of([*passed]))):
             super().tile_instr(instr, args)
 
     def guarded(self, instr: Instr, row: Index, column: Index, *operands: Value) -> Value:
@@ -76,7 +79,7 @@ class Side(MultiplyingTiles):
         b = self.b
         if instr.op is ops.CHECK:
             with b.when(b.all_of([*self.real_tests(instr.shape, row, column), b.emit(ops.NOT, operands[0])])):
-                return b.emit(ops.REPORT, *operands[1:], target=instr.message)
+                return self.report(instr, operands[1:])
         if not self.group.checks_tiles:
             return super().guarded(instr, row, column, *operands)
         loaded = b.declare(instr.name, const(instr.dtype, 0)) if instr.op.effect is Effect.LOAD else None
@@ -85,6 +88,9 @@ class Side(MultiplyingTiles):
             if loaded:
                 b.write(loaded, result)
         return b.read(loaded) if loaded else result
+
+    def report(self, check: Instr, details: Sequence[Value]) -> Value:
+        return self.b.emit(ops.REPORT, *details, target=check.message)
 
     def is_in_range(self, array: Buffer, indices: tuple[Value, ...]) -> Value:
         b, pairs = self.b, zip(indices, array.shape, strict=False)
