@@ -75,5 +75,5 @@ def bessel_j(order: int, x: float) -> float:
     # Hankel's expansion.
     ratios = (1j * (4 * order**2 - (2 * k - 1) ** 2) / (8 * k) / size for k in range(1, 25))
     series = 1 + sum(reversed([*itertools.accumulate(ratios, operator.mul)]))
-    wave = series * (1 - 1j) * (-1j) ** order * cmath.exp(1j * size)
-    return sign * wave.real * math.pi**-0.5 / math.sqrt(size)
+    wave: complex = series * (1 - 1j) * (-1j) ** order * cmath.exp(1j * size)
+    return sign * wave.real * math.sqrt(1 / math.pi) / math.sqrt(size)

@@ -32,6 +32,8 @@ def default_width(program: Program, divergence: Divergence, machine: Machine) ->
     carried = max((_cells_carried(s, divergence) for s in loops(body)), default=0)
     # A loop-carried dependence gains most from more vectors, as long as its cells still fit the registers.
     vectors = 4 if 0 < 4 * carried <= machine.vector_registers // 2 else 2
+    if not program.workgroup and carried > 1.5 * machine.vector_registers:
+        vectors = 1  # so many cells are work enough, and a second vector would only double the spills and the code
     # Each vector of a workgroup makes its own pass over the rows, and only the first pass overlaps their fetching.
     streams_rows = any(i.op is ops.LOAD and i in divergence for i in _accesses_in_loops(body, Space.GLOBAL))
     if program.workgroup and streams_rows and 0 < carried < machine.vector_registers // (2 * vectors):

@@ -31,13 +31,14 @@ class _Rotation:
         is_needed = square > max(diagonal * (size * eps * eps), floor * floor)
         gap = (d - a) * 0.5
         self.tangent = where(is_needed, b / (gap + copysign(sqrt(fma(gap, gap, square)), gap)), 0)
-        self.cosine = 1 / sqrt(fma(self.tangent, self.tangent, 1))
-        self.sine = self.tangent * self.cosine
+        secant = sqrt(fma(self.tangent, self.tangent, 1))
+        self.sine, self.half_tangent = self.tangent / secant, self.tangent / (1 + secant)
         # After a cycle without a large rotation, what is left is of the second order, and so negligible.
         self.is_large = is_needed & ((square > diagonal * (eps / size)) | (abs(self.tangent) > (eps / size) ** 0.5))
 
     def of(self, x: Any, y: Any) -> tuple[Any, Any]:
-        return fma(self.cosine, x, -self.sine * y), fma(self.cosine, y, self.sine * x)
+        """As corrections to `x` and `y`. A cosine near 1 would be rounded up so often that the vectors would grow."""
+        return fma(-self.sine, fma(self.half_tangent, x, y), x), fma(self.sine, fma(-self.half_tangent, y, x), y)
 
     def turn(self, columns: list[Row], p: int, q: int) -> None:
         columns[p], columns[q] = zip(*map(self.of, columns[p], columns[q]), strict=True)
@@ -100,7 +101,7 @@ def _converged(one_round: Round, rounds: Any, state: State) -> tuple[State, Any]
 
 def _iterate(one_round: Round, rows: Rows) -> tuple[Rows, Rows, Any]:
     size, dtype = len(rows), dtype_of(rows[0][0])
-    state = tuple(map(tuple, rows)), tuple(tuple(dtype(i == j) for i in range(size)) for j in range(size))
+    state: State = tuple(map(tuple, rows)), tuple(tuple(dtype(i == j) for i in range(size)) for j in range(size))
     rounds = range(_circle(size))
     run = functools.partial(_converged, one_round, tuple(rounds) if len(rounds) <= _MOST_UNROLLED else rounds, state)
     state, has_converged = current().call(run, [], {}) if is_tracing() else run()
