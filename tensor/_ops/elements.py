@@ -36,6 +36,18 @@ def floor_divide(x: Any, y: Any) -> Any:
     return kp.where(kp.isinf(x) | kp.isinf(y), x / y, x // y) if x.dtype.is_float else x // y
 
 
+def expm1(x: Any) -> Any:
+    """The standard makes the real part of a complex 0 positive, where NumPy keeps its sign."""
+    y = kp.expm1(x)
+    return complex(kp.where(x == 0, abs(y.real), y.real), y.imag) if x.dtype.is_complex else y
+
+
+def tanh(x: Any) -> Any:
+    """At an infinite real part, the standard's imaginary 0 has the sign of `x.imag`, and NumPy's that of a sine."""
+    y = kp.tanh(x)
+    return complex(y.real, kp.where(kp.isinf(x.real), kp.copysign(y.imag, x.imag), y.imag)) if x.dtype.is_complex else y
+
+
 def next_after(x: Any, toward: Any) -> Any:
     word = x.dtype.unsigned
     bits = kp.bitcast(x, word)

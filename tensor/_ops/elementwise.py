@@ -141,7 +141,7 @@ trunc, round = unary("trunc", kp.trunc, REALS, zeros_like), unary("round", kp.ri
 # Exponentials and logarithms
 
 exp = autocast_f32(unary("exp", kp.exp, INEXACT, lambda g, out: g * out))
-expm1 = autocast_f32(unary("expm1", kp.expm1, INEXACT, lambda g, x: g * exp(x)))
+expm1 = autocast_f32(unary("expm1", elements.expm1, INEXACT, lambda g, x: g * exp(x)))
 log = autocast_f32(unary("log", kp.log, INEXACT, lambda g, x: g / x))
 log1p = autocast_f32(unary("log1p", kp.log1p, INEXACT, lambda g, x: g / (1 + x)))
 log2 = autocast_f32(unary("log2", kp.log2, INEXACT, lambda g, x: g / (x * math.log(2))))
@@ -177,7 +177,7 @@ atan2 = binary(
 angle = unary("angle", kp.angle, INEXACT, _gradient_of_angle, gives=REAL_TYPE)
 sinh = autocast_f32(unary("sinh", kp.sinh, INEXACT, lambda g, x: g * cosh(x)))
 cosh: Unary = autocast_f32(unary("cosh", kp.cosh, INEXACT, lambda g, x: g * sinh(x)))
-tanh = unary("tanh", kp.tanh, INEXACT, lambda g, out: g * (1 - square(out)))
+tanh = unary("tanh", elements.tanh, INEXACT, lambda g, out: g * (1 - square(out)))
 asinh = unary("asinh", kp.asinh, INEXACT, _gradient_of_asinh)
 acosh = unary("acosh", kp.acosh, INEXACT, lambda g, x: g * rsqrt(x - 1) * rsqrt(x + 1))
 atanh = unary("atanh", kp.atanh, INEXACT, lambda g, x: g / ((1 - x) * (1 + x)))

@@ -146,6 +146,11 @@ def test_gradcheck_takes_complex_numbers_and_catches_a_missing_conjugate():
     assert T.gradcheck(launched, z)
 
 
+def test_signs_of_zeros_in_which_the_standard_differs_from_numpy():
+    zeros, far = on_reference([complex(-0.0, 0), complex(-0.0, -0.0)], [complex(math.inf, 2), complex(-math.inf, -2)])
+    assert str(T.expm1(zeros).tolist() + T.tanh(far).tolist()) == "[0j, -0j, (1+0j), (-1-0j)]"
+
+
 def test_dtypes():
     assert T.asarray([1, 2j]).dtype is T.full(2, 1j).dtype is T.ones(1, dtype=complex).dtype is T.complex64
     assert (T.ones(1, dtype=T.float64) * 1j).dtype is T.result_type(T.complex64, T.float64) is T.complex128
