@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, partial
 
 from kernelpy.analysis.assumptions import Assumptions
@@ -23,6 +23,7 @@ from kernelpy.ir.nodes import Const, For, Id, If, Instr, Loop, Position, Program
 # Accesses are compared in pairs. These limits bound the time taken: past them, accesses are assumed to conflict.
 _MAX_ACCESSES = 512  # to one array
 _MAX_SYSTEMS = 512
+_MAX_INDEX_DEPTH = 6
 
 
 class Dependences:
@@ -32,6 +33,7 @@ class Dependences:
         self._info = ProgramInfo(program)
         self._facts = assumptions and LaunchFacts(self._info, assumptions)
         self._systems = 0
+        self._scatters: set[Hashable] = set()  # whose indices come from floats, and for which a proof has failed
 
     def are_private(self, accesses: Sequence[Instr]) -> bool:
         """Whether no element is touched by two threads."""
@@ -128,12 +130,21 @@ class Dependences:
             return self._may_solve_another() and system(facts).has_the_same(self._positions(id))
 
         system = partial(DependenceSystem, self._info, a, b, is_shared)
-        if not self._may_solve_another():
+        # A scatter to the cells around a point would fail once for each cell, and each failure is slow.
+        scatter = (
+            id,
+            a.buffer,
+            frozenset(_from_floats([*a.args[: len(a.buffer.shape)], *b.args[: len(b.buffer.shape)]])),
+        )
+        if scatter in self._scatters or not self._may_solve_another():
             return False
         general = system()
-        return general.has_the_same(self._positions(id)) or bool(
+        is_proved = general.has_the_same(self._positions(id)) or bool(
             self._facts and self._facts.complete(proof, general.values())
         )
+        if scatter[-1] and not is_proved:
+            self._scatters.add(scatter)
+        return is_proved
 
     def _may_solve_another(self) -> bool:
         self._systems += 1
@@ -172,6 +183,13 @@ class Dependences:
     @cached_property
     def _divergence(self) -> Divergence:
         return within_workgroup(self._program)
+
+
+def _from_floats(indices: Sequence[Value], depth: int = _MAX_INDEX_DEPTH) -> Iterator[Value]:
+    """The conversions of floats to integers that these are computed from."""
+    for index in indices:
+        if isinstance(index, Instr) and index.op.effect is ops.Effect.NONE and index.args and depth:
+            yield from [index] if index.args[0].dtype.is_float else _from_floats(index.args, depth - 1)
 
 
 def differ_in_a_constant(a: Instr, b: Instr) -> bool:
