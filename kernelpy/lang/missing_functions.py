@@ -29,6 +29,7 @@ _OUR_HOST_MODULES = ("kernelpy.runtime.", "kernelpy.lib.", "tensor")
 _ON_VECTORS = "It takes vectors and matrices: load one with kp.vec3(x[i]) or kp.mat3(x[i])."
 _OF_MATRICES = ("cross", "norm", "trace", "diag", "solve", "svd", "eigh", "qr", "cholesky")
 _HINTS_BY_NAMES = {
+    "breakpoint": "To stop in it, launch it as kernel.python[grid](...), which runs it in CPython.",
     "dot vdot inner vecdot matmul matvec vecmat tensordot einsum": (
         "Write a @ b, on rows, tiles, matrices or vectors such as kp.vec3(x[i])."
     ),

@@ -199,6 +199,8 @@ def test_pdb_stops_at_a_breakpoint_and_evaluates(monkeypatch):
     assert "(2, 1.3333334, vec2(1, 2), array([2., 4.], dtype=float32), ['i', 'out', 'v', 'x'])" in shown
     assert "'yes'" in shown
     assert out.tolist() == [2, 4, 100]
+    with pytest.raises(kp.CompileError, match=r"launch it as kernel\.python"):
+        stops[3](out, out)
 
 
 def test_other_python_gets_plain_numbers(capsys):
