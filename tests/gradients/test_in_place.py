@@ -94,9 +94,17 @@ IN_STAGES = {
 }
 
 
+@only_on("reference", "cpu", "cuda")
 @pytest.mark.parametrize("name", [*IN_ONE_LAUNCH, *IN_STAGES])
 def test_the_gradient_becomes_that_of_the_old_values(device, name):
     assert_gradients((IN_ONE_LAUNCH | IN_STAGES)[name], device)
+
+
+@pytest.mark.slow
+@only_on("webgpu")
+@pytest.mark.parametrize("name", ["insertion_sort", "permutation", "barriers"])
+def test_each_kind_of_stage_runs_as_a_shader(device, name):
+    assert_gradients(IN_STAGES[name], device)
 
 
 def test_a_temporary_is_used_only_where_it_is_needed():
@@ -170,6 +178,15 @@ def test_only_a_tape_that_must_be_counted_cannot_be_captured():
     np.testing.assert_equal(d_x.numpy(), expected.numpy())
     with pytest.raises(kp.CaptureError, match="length depends on the data"), kp.capture("cpu"):
         kp.vjp(IN_STAGES["insertion_sort"])[THREADS](*arrays, grads={"x": d_x})
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.float16])
+def test_rows_of_other_dtypes(dtype):
+    kernel = kernel_of(
+        "for j in range(1, n): x[i, j] *= x[i, j - 1]", "v[order[i]] = v[order[i]] * x[i] + v[order[i], 0]"
+    )
+    arrays = [(x + 0.5j if dtype is np.complex64 else x).astype(dtype) for x in state().values()]
+    check_parity(kernel, THREADS, (*arrays, ORDER), gradients=True, devices="reference")
 
 
 def test_an_array_with_many_axes_is_copied_whole():

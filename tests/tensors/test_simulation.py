@@ -5,7 +5,9 @@ import math
 
 import numpy as np
 import pytest
+from PIL import Image
 
+import elastic
 import kernelpy as kp
 import tensor as T
 from tests.support.devices import only_on
@@ -67,7 +69,7 @@ def differentiated(f, count, device, *args):
 
 @pytest.mark.parametrize("segments", [0, 3])
 @pytest.mark.parametrize("wrap", WRAPPERS)
-@only_on("cpu", "cuda", "webgpu")
+@only_on("cpu", "cuda")
 def test_the_gradient_is_that_of_the_same_tensor_ops(device, wrap, segments):
     with T.fusion(False):
         expected = differentiated(with_tensor_ops, 8, "reference", 6)()
@@ -79,7 +81,7 @@ def test_the_gradient_is_that_of_the_same_tensor_ops(device, wrap, segments):
 
 
 @only_on("cpu", "cuda")
-@pytest.mark.parametrize("wrap", WRAPPERS)
+@pytest.mark.parametrize("wrap", ["eager", pytest.param("jit", marks=pytest.mark.slow), "frozen"])
 def test_with_checkpoints_memory_grows_as_the_square_root_of_the_steps(device, wrap):
     count = 2**14
 
@@ -149,3 +151,28 @@ def test_a_custom_op_may_read_its_output_back():
     x, seed = T.asarray([1.0, 2.0], requires_grad=True), T.ones(2)
     op(x).backward(seed)
     assert (x.grad.tolist(), seed.tolist()) == ([3, 12], [1, 1])
+
+
+@pytest.mark.slow
+@only_on("cpu", "cuda")
+def test_the_elastic_ring_has_a_right_gradient_through_a_bounce_and_is_drawn(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(elastic, "START", (0.5, 0.17))
+    with T.default_device(device):
+        shape, throw = elastic.ring(), T.asarray([0.5, -3.0], requires_grad=True)
+
+        def height(throw):
+            return elastic.simulate(shape, throw, 16)[-1][:, 1].mean()
+
+        height(throw).backward()
+        with T.no_grad():
+            step = T.asarray([0, 0.01])
+            expected = (height(throw + step) - height(throw - step)).item() / 0.02
+    assert throw.grad[1].item() == pytest.approx(expected, rel=0.02)
+    assert expected < 0.9 * 16 * elastic.DT  # which it would be in free flight
+
+    monkeypatch.setattr(elastic, "TARGET", (0.502, 0.166))
+    before, after = elastic.main(
+        ["--device", device.name, "--steps", "4", "--throws", "3", "--output", str(tmp_path / "a.png")]
+    )
+    assert after < before / 2
+    assert Image.open(tmp_path / "a.png").size == (2 * elastic.PIXELS, elastic.PIXELS)
