@@ -31,7 +31,8 @@ def _threads() -> Suite:
         return Faster(2 if machine.cores() >= SCALING_CORES else 1.5)
 
     floor = Faster(0.85)
-    return Suite("threads", rows(thread_kernels.SUITE, floor), rows(thread_kernels.LAYOUTS, Reported()), target, floor)
+    reported = rows(thread_kernels.LAYOUTS | thread_kernels.WHOLE_ROWS, Reported())
+    return Suite("threads", rows(thread_kernels.SUITE, floor), reported, target, floor)
 
 
 def _tiles() -> Suite:

@@ -3,7 +3,7 @@
 `CASES[name](is_small=True)` gives a `Case`: a kernel, its grid and its arguments. Only `Case.peer` needs Numba.
 """
 
-from benchmarks.thread_kernels import grids, images, layouts, particles, points, rays, rows, sparse
+from benchmarks.thread_kernels import grids, images, layouts, particles, points, rays, rows, sparse, whole_rows
 from benchmarks.thread_kernels.case import Workload
 
 # The rows of the geometric mean, each with its full size and its small one.
@@ -36,4 +36,11 @@ LAYOUTS = {
     "stencil-transposed": Workload(layouts.stencil_transposed, (4001, 4099), (19, 37)),
     "short-last-axis": Workload(layouts.short_last_axis, (2160, 3840, 3), (9, 13, 3)),
 }
-CASES = SUITE | LAYOUTS
+WHOLE_ROWS = {
+    "rows-pairwise": Workload(whole_rows.pairwise, (2400, 64), (19, 64)),
+    "rows-kmeans-assign": Workload(whole_rows.kmeans_assign, (400_000, 32, 16), (101, 5, 16)),
+    "rows-standardise": Workload(whole_rows.standardise, (65_536, 256), (19, 21)),
+    "rows-diffusion": Workload(whole_rows.diffusion, (4096, 256, 100), (19, 21, 3)),
+    "rows-csr": Workload(whole_rows.csr, (1_500_000, 27), (50, 27)),
+}
+CASES = SUITE | LAYOUTS | WHOLE_ROWS

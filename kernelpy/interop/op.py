@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from kernelpy import lib
-from kernelpy.interop.flat import assembled, flat_gradients, flat_parameters, flattened
+from kernelpy.interop.flat import assembled, fields_of, flat_gradients, flat_parameters, flattened, joined
 from kernelpy.ir.types import f32
-from kernelpy.lang.structs import is_struct, like
+from kernelpy.lang.structs import is_struct
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.arrays.foreign import producer_of
 from kernelpy.runtime.kernel import Kernel
@@ -157,7 +157,11 @@ class KernelOp:
         first = (grads[0], results[0]) if len(results) == 1 else (tuple(grads), tuple(results))
         whole = assembled(inputs)
         given = self.backward(*first, *whole)
-        return list(flat_gradients(self.name, [given] if len(whole) == 1 and is_struct(type(given)) else given, whole))
+        return list(
+            flat_gradients(
+                self.name, [given] if len(whole) == 1 and is_struct(type(given)) else given, dict(enumerate(whole))
+            )
+        )
 
     def _arguments(
         self, inputs: Sequence[Any], others: Mapping[str, Any], parameters: Sequence[Parameter] = ()
@@ -201,7 +205,8 @@ def _mapped(function: Callable[[Any], Any], x: Any, *, is_wide: bool = False) ->
 def _guarded(value: Any, op: str, position: int) -> Any:
     if isinstance(value, Array) or hasattr(type(value), "__kernelpy_array__") or producer_of(type(value)):
         return _Input(value, op, position)
-    return like(value, (_guarded(field, op, position) for field in value)) if is_struct(type(value)) else value
+    fields = fields_of(value)
+    return value if fields is None else joined(type(value), [_guarded(each, op, position) for each in fields.values()])
 
 
 class _Input:

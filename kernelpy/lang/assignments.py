@@ -18,13 +18,12 @@ from kernelpy.lang.iterables import items_of
 from kernelpy.lang.mutation import Components, changed_since
 from kernelpy.lang.records import Records
 from kernelpy.lang.rows import assignment, creation
+from kernelpy.lang.rows.assignment import Masked
 from kernelpy.lang.scalars import Scalar, describe
 from kernelpy.lang.structs import is_struct
 from kernelpy.lang.vectors import Compound, Matrix
-from kernelpy.lang.views.shapes import is_array
+from kernelpy.lang.views.shapes import is_array, is_mask_of
 from kernelpy.lang.visitor import RESULT, Visitor, unsupported
-
-_MASK_HINT = "Write x[:] = np.where(mask, new, x), or a loop."
 
 
 class Assignments(Visitor):
@@ -51,7 +50,7 @@ class Assignments(Visitor):
                 raise CompileError(reason, "Assign its .copy(), or use two statements.")
             self.assign(target, value)
 
-    def place(self, target: ast.expr) -> ArrayView | Records | Components:
+    def place(self, target: ast.expr) -> ArrayView | Masked | Records | Components:
         """The element of an array that `target` names, or the row that takes a vector; or a part of a vector."""
         owner, row = self._owner(target.value) if isinstance(target, ast.Subscript | ast.Attribute) else (None, ())
         if isinstance(owner, Compound):
@@ -70,12 +69,18 @@ class Assignments(Visitor):
             raise unsupported("this assignment", "Assign to a name or to an element of an array.")
         if not isinstance(owner, ArrayView):
             is_tile = isinstance(owner, Scalar) and owner.shape
-            hint = "Make a new one with kp.where(mask, value, t)." if is_tile else "Use kp.local(shape, dtype)."
+            hint = (
+                "Make a new one with kp.where(mask, value, t)."
+                if is_tile
+                else "Use np.zeros(n) or kp.local(shape, dtype)."
+            )
             raise CompileError(f"cannot assign to an item of {describe(owner)}", hint)
         index = self.visit(target.slice)
         with self._at(target):
+            if is_mask_of(owner, index):
+                return Masked(owner, index)
             if any(map(is_array, index if isinstance(index, tuple) else [index])):
-                raise CompileError("a kernel cannot assign through a mask or an array of indices", _MASK_HINT)
+                raise CompileError("a kernel cannot assign through an array of indices", "Write a loop over them.")
             return owner.part(index)
 
     def _owner(self, node: ast.expr) -> tuple[Any, tuple[Any, ...]]:
@@ -88,9 +93,13 @@ class Assignments(Visitor):
         with self._at(node):
             return self._item(outer, index), ()
 
-    def store(self, target: ast.expr, place: ArrayView | Records, value: Any, reads: Sequence[object] = ()) -> None:
+    def store(
+        self, target: ast.expr, place: ArrayView | Masked | Records, value: Any, reads: Sequence[object] = ()
+    ) -> None:
         """If `reads` has the load of an element, its store ends an augmented assignment."""
         with self._at(target):
+            if isinstance(place, Masked):
+                return assignment.assign(place, value)
             if isinstance(place, Records):
                 for field, part in list(place.fields_with(value)):
                     self.store(target, _in_memory(field), part)

@@ -25,14 +25,14 @@ from kernelpy.lang.intrinsics.tiles import arithmetic, rearranging
 from kernelpy.lang.iterables import items_of
 from kernelpy.lang.operators import BINARY, UNARY, binary, compare, is_traced
 from kernelpy.lang.records import Records
-from kernelpy.lang.rows import functions
+from kernelpy.lang.rows import creation, functions, numerical
 from kernelpy.lang.scalars import Scalar, as_number, describe
 from kernelpy.lang.source import FunctionNode
 from kernelpy.lang.structs import is_struct, overload
 from kernelpy.lang.tables import captured
 from kernelpy.lang.vectors import Compound, Matrix, Vector
 from kernelpy.lang.views.computed import gathered
-from kernelpy.lang.views.shapes import is_array, with_new_axes
+from kernelpy.lang.views.shapes import is_array, is_mask_of, with_new_axes
 from kernelpy.lang.visitor import unsupported
 
 
@@ -136,6 +136,8 @@ class Expressions(Generators):
             return self._item(self._item(owner, row), column)
         if isinstance(owner, ArrayView):
             items = index if isinstance(index, tuple) else (index,)
+            if is_mask_of(owner, index):
+                return self.call(numerical.masked, [creation.flat_view(owner), creation.flat_view(index)], {})
             if any(map(is_array, items)):
                 return gathered(owner, items)
             return with_new_axes(owner, items) if any(item is None for item in items) else owner[index]

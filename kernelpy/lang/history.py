@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator, Set
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from kernelpy.errors import CompileError
 from kernelpy.ir.nodes import Buffer, Space
 
 _BARRIER = "barrier"  # after which the writes of other threads show
@@ -32,16 +33,22 @@ class Origin(NamedTuple):
 
 
 class History:
-    def __init__(self, copied: dict[Hashable, str]) -> None:
+    def __init__(self, copied: dict[Hashable, str], uses_vectors: bool = True) -> None:
         self.copied = copied
+        self.uses_vectors = uses_vectors  # for the small arrays that NumPy's functions make
+        self.has_made_vectors = False
         self.now = itertools.count().__next__
         self.allocated: dict[Buffer, int] = {}
+        self.read_only: dict[Buffer, str] = {}  # with the reason
         self._written: dict[Hashable, int] = {}
         self._used: list[Origin] = []
         self._held: set[Hashable] | None = None
 
     def note_write(self, buffer: Buffer | None) -> None:
         """None is a barrier."""
+        if buffer in self.read_only:
+            reason = f"this array cannot be changed in place, since {self.read_only[buffer]}"
+            raise CompileError(reason, "Give each name a .copy() of its own.")
         key = memory_of(buffer) if buffer else _BARRIER
         if self._held is None:
             self._written[key] = self.now()

@@ -28,8 +28,8 @@ from kernelpy.lang.scalars import Scalar, as_number, convert, describe, is_numbe
 from kernelpy.lang.streams import Stream
 from kernelpy.lang.structs import are_alike, like
 from kernelpy.lang.tracer import current
-from kernelpy.lang.views import choices
-from kernelpy.lang.views.choices import ArraySlot
+from kernelpy.lang.views import slots
+from kernelpy.lang.views.slots import ArraySlot
 
 
 @dataclass
@@ -61,7 +61,7 @@ def plan(name: str, values: Sequence[Any], before: Any = UNASSIGNED) -> Any:
     if _alike(values):
         return first
     if all(isinstance(value, ArrayView) for value in values):
-        return choices.plan(name, values)
+        return slots.plan(name, values)
     if all(map(is_number, values)):
         numbers = [as_number(value) for value in values]
         try:
@@ -101,7 +101,7 @@ def replan(name: str, old: Any, values: Sequence[Any], loop_start: int) -> Any:
     if isinstance(old, Unreadable):
         return old
     if all(isinstance(value, ArrayView) for value in values) and any(value is not old for value in values):
-        return choices.plan(name, values, old, loop_start)
+        return slots.plan(name, values, old, loop_start)
     new = plan(name, values, old)
     if isinstance(old, Slot) and is_number(new):  # one constant on every edge, but the loop has read the cell
         return Slot(Cell(old.cell.dtype, name), provisional=False)
@@ -136,6 +136,8 @@ def settle(of: Any, model: Any) -> None:
     """Copies from a plan of the same layout which cells are still provisional, and the origins of its vectors."""
     if isinstance(of, Slot):
         of.provisional = model.provisional
+    elif isinstance(of, ArraySlot):
+        of.loop_start = model.loop_start
     elif isinstance(of, tuple):
         aliases.same_object(of, [model])
         for pair in zip(of, model, strict=True):
@@ -176,10 +178,12 @@ def read(of: Any) -> Any:
 
 def open_join(edges: Sequence[Edge], before: Mapping[str, Any]) -> dict[str, Any]:
     """Declares cells for the variables in `before`, writes them on each edge, and returns the plans."""
-    plans = {}
+    plans = {
+        name: plan(name, [edge.variables.get(name, UNASSIGNED) for edge in edges], old) for name, old in before.items()
+    }
+    slots.share_selectors(plans, [edge.variables for edge in edges])
     for name, old in before.items():
-        values = [edge.variables.get(name, UNASSIGNED) for edge in edges]
-        plans[name] = new = plan(name, values, old)
+        values, new = [edge.variables.get(name, UNASSIGNED) for edge in edges], plans[name]
         if _has_cells(new):
             initial = old if any(value is old for value in values) else UNASSIGNED
             declare(new, initial)

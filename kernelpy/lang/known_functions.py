@@ -88,7 +88,6 @@ _IMPLEMENTATIONS: dict[Any, Function] = {
     **{function: partial(compare, kind) for kind, function in ORDERINGS.items()},
     **{function: partial(compare, kind) for kind, function in zip(ORDERINGS, _NUMPY_ORDERINGS, strict=True)},
     **complex_functions.IMPLEMENTATIONS,
-    **numpy_matrices.IMPLEMENTATIONS,
     int: maths.to_int,
     float: maths.to_float,
     bool: maths.to_bool,
@@ -100,6 +99,7 @@ _IMPLEMENTATIONS: dict[Any, Function] = {
     enumerate: iterables.enumerate_,
     zip: iterables.zip_,
     itertools.product: streams.product,
+    itertools.combinations: streams.combinations,
     np.ndindex: streams.ndindex,
     dataclasses.replace: data_classes.replace,
     tuple: items_of,
@@ -165,10 +165,9 @@ def implementation(function: Any, args: list[Any], keywords: dict[str, Any]) -> 
         return None
     if function in folds.FOLDS and folds.takes(function, args, keywords):
         return folds.FOLDS[function]
-    if of_arrays := functions.implementation(function, args, function in _IMPLEMENTATIONS or function in _PRODUCTS):
-        return of_arrays
-    if function in _PRODUCTS:
-        return partial(_product, function)
+    of_vectors = partial(_product, function) if function in _PRODUCTS else numpy_matrices.IMPLEMENTATIONS.get(function)
+    if found := functions.implementation(function, args, keywords, of_vectors):
+        return found
     if function in _IMPLEMENTATIONS:
         return (
             componentwise(_IMPLEMENTATIONS[function]) if isinstance(function, np.ufunc) else _IMPLEMENTATIONS[function]

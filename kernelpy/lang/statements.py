@@ -23,10 +23,12 @@ from kernelpy.lang.iterables import RuntimeRange, as_runtime_range, items_of
 from kernelpy.lang.mutation import Components, changed_since, contents
 from kernelpy.lang.records import Records
 from kernelpy.lang.rows import assignment, creation
+from kernelpy.lang.rows.assignment import Masked
 from kernelpy.lang.scalars import Scalar, describe, negate, truth, typed, updating
 from kernelpy.lang.source import assigned_names, indexed_names
 from kernelpy.lang.streams import Guarded, Nested, Stream
 from kernelpy.lang.vectors import Compound, each
+from kernelpy.lang.views import slots
 from kernelpy.lang.virtual import VirtualBuffer
 from kernelpy.lang.visitor import RESULT, Path, unsupported
 
@@ -279,6 +281,8 @@ class Statements(Expressions):
                 name: joins.replan(name, plan, [before[name], *(edge.variables[name] for edge in edges)], time)
                 for name, plan in plans.items()
             }
+            slots.share_selectors(widened, [before, *(edge.variables for edge in edges)])
+            shared = slots.protect_shared(widened, [edge.variables for edge in edges], time)
             self.b.loops_guessing -= is_first_reading
             is_stable = all(joins.layout(widened[name]) == joins.layout(plans[name]) for name in names)
             is_stable &= self._sharing(widened, start) == sharing
@@ -295,6 +299,7 @@ class Statements(Expressions):
             raise CompileError("this loop never ends", "Give it a condition that can change, or a `break`.")
         leaving = edges if isinstance(region, For) else end.edges
         self._carry(plans, widened, before, at_top, edges)
+        self.b.history.read_only |= dict.fromkeys(shared, "a loop has carried a copy of it under another name")
         if may_skip:
             leaving = [*leaving, joins.Edge(self.b.block, before)]
         if leaving:  # a variable that the loop does not carry may still have a value on every way out
@@ -321,7 +326,7 @@ class Statements(Expressions):
             joins.settle(plan, settled[name])
             joins.declare(plan, before[name])
             for edge in edges:
-                if edge.variables[name] is not at_top[name]:
+                if edge.variables[name] is not at_top[name] or slots.has_copies(plan):
                     with self.b.inside(edge.block):
                         joins.write(plan, edge.variables[name])
 
@@ -353,7 +358,10 @@ class Statements(Expressions):
             self._update(node, place)
         return True
 
-    def _update(self, node: ast.AugAssign, place: ArrayView | Records) -> bool:
+    def _update(self, node: ast.AugAssign, place: ArrayView | Masked | Records) -> bool:
+        if isinstance(place, Masked):
+            assignment.assign(place, self.visit(node.value), partial(self.operate, node.op))
+            return True
         if isinstance(place, Records):
             raise CompileError(f"{describe(place)} has no arithmetic", place._HINT)
         is_virtual, time = isinstance(place.buffer, VirtualBuffer), self.b.history.now()

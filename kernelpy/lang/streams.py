@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir.nodes import Value
 from kernelpy.lang.arrays import ArrayView
-from kernelpy.lang.iterables import RuntimeRange, as_runtime_range, range_
+from kernelpy.lang.iterables import RuntimeRange, as_runtime_range, items_of, range_
 from kernelpy.lang.scalars import Scalar, cast, constant_int
 from kernelpy.lang.tracer import current
 
@@ -79,6 +82,22 @@ def product(*iterables: Any, repeat: int = 1) -> Any:
 
     factors = iterables * constant_int(repeat, "repeat=")
     return extended(())
+
+
+def combinations(iterable: Any, r: int) -> Any:
+    """`itertools.combinations`."""
+    counted, r = as_runtime_range(iterable), constant_int(r, "the length of a combination")
+    if counted is None:
+        limits.ITEMS.check(math.comb(len(items := items_of(iterable)), r))
+        return tuple(itertools.combinations(items, r))
+
+    def extended(start: Any, items: tuple[Any, ...]) -> Any:
+        if len(items) == r:
+            return (items,)
+        return Nested(RuntimeRange(start, count), lambda at: extended(at + 1, (*items, counted.at(at))))
+
+    count = counted.count()
+    return extended(0, ())
 
 
 def ndindex(*lengths: Any) -> Any:

@@ -48,9 +48,9 @@ def translate(
     a grid is a library routine, and ends with its result. `range_of` bounds an integer of the launch.
     """
     copied: dict[Hashable, str] = {}
-    spent = 0
+    spent, refusal, reached = 0, None, 0
     while True:
-        tracer = Tracer(program, default_int, default_float, History(copied))
+        tracer = Tracer(program, default_int, default_float, History(copied, uses_vectors=refusal is None))
         tracer.range_of, tracer.budget.reread_operations = range_of, spent
         try:
             _read(function, arguments, tracer, translator or Call)
@@ -58,9 +58,14 @@ def translate(
         except CopyNeeded as need:
             assert not need.reasons.keys() <= copied.keys()
             copied |= need.reasons
-            program.body.clear()
-            spent = tracer.budget.reread_operations + tracer.budget.operations
-            limits.REREAD_OPERATIONS.check(spent)
+        except CompileError as error:
+            # A vector cannot do all that `np.zeros(3)` can, such as be filled by a helper. A local array can.
+            if refusal is not None or not tracer.history.has_made_vectors:
+                raise refusal if refusal and tracer.budget.statements <= reached else error from error.__cause__
+            refusal, reached = error, tracer.budget.statements
+        program.body.clear()
+        spent = tracer.budget.reread_operations + tracer.budget.operations
+        limits.REREAD_OPERATIONS.check(spent)
 
 
 def _read(function: FunctionType, arguments: Mapping[str, Any], tracer: Tracer, translator: type[Call]) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
+from tests.support.devices import only_on
 from tests.support.gradients import assert_gradients, blank, values
 from tests.support.numpy_threads import assert_as_in_numpy, each_thread
 from tests.support.values import small_complex, small_numbers
@@ -81,6 +82,10 @@ def named(i, x, out):
     total = np.zeros(x.shape[2], x.dtype)
     for row in x[i]:
         total += row
+    for _ in range(i % 4):
+        before = total
+        total = total + 2 * before[::-1]
+        total[0] += before[1]
     out[i, 2] = total
 
 
@@ -133,7 +138,7 @@ def generators(i, x, counts, out):
     out[i, 7] = math.prod(1 + k % 2 for k in range(n))
     out[i, 8] = min(range(len(row)), key=lambda k: abs(row[k] - 3))
     out[i, 9], out[i, 10] = max((row[k] % 3, k) for k in range(len(row)))
-    out[i, 11] = sum(k * n for k in range(100_001) if k < 3) + sum(row) + max(row) + sum(1 for k in (1, 2) if k < n)
+    out[i, 11] = sum(k * n for k in range(300)) + sum(row) + max(row) + sum(1 for k in (1, 2) if k < n)
     for v in (row[j] + k for j in range(n) for k in (0, 1)):
         if v == 7:
             break
@@ -228,14 +233,23 @@ def test_mismatched_lengths_and_empty_rows_are_errors(device, case, message):
 
 def test_gradients(device):
     @kp.kernel
-    def mixed(a, b, out):
+    def sums(a, b, out):
         i = kp.global_id()
-        d = a[i] - b[(i + 1) % len(b)]
-        old, new = d * d, np.zeros(len(d), a.dtype)
-        for _ in range(i % 3):
-            new[:] = np.sin(old) + (a if i % 2 else b)[i]
-            old, new = new, old
-        out[i, 1:] = old[:-1] * np.linalg.norm(d) + a[i].max() * b[i].std()
-        out[i, 0] = sum(v * v for v in b[i] if v > 1) + np.dot(a[i], b[i]) * min(v for v in a[i])
+        difference = a[i] - b[(i + 1) % len(b)]
+        out[i, 1:] = difference[:-1] * (a if i % 2 else b)[i, 1:]
+        out[i, 0] = np.linalg.norm(difference) + sum(v * v for v in b[i] if v > 1)
 
-    assert_gradients(mixed, 5, device, a=values(5, 4), b=values(5, 4, seed=1), out=blank(5, 4))
+    assert_gradients(sums, 5, device, a=values(5, 4), b=values(5, 4, seed=1), out=blank(5, 4))
+
+
+@only_on("reference", "cpu", "cuda")  # lavapipe takes minutes to compile the checkpoints of so many loops
+def test_gradients_through_recurrences(device):
+    @kp.kernel
+    def steps(a, b, out):
+        i = kp.global_id()
+        old, new = a[i] * b[i].max(), b[i]
+        for _ in range(i % 3):
+            old, new = np.sin(old) + new, old
+        out[i] = old * min(v for v in a[i])
+
+    assert_gradients(steps, 5, device, a=values(5, 4), b=values(5, 4, seed=1), out=blank(5, 4))

@@ -23,7 +23,6 @@ def refusal(line, **names):
     ("call", "hint"),
     [
         ("np.linalg.eig(x)", "outside the kernel"),
-        ("np.linalg.norm(v, 1)", "no options"),
         ("np.dot(t, t)", "a @ b"),
         ("np.cross(v, v, axis=0)", "kp.vec3(x[i])"),
         ("np.vecdot(v, v)", "a @ b"),

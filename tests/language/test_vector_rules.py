@@ -65,7 +65,6 @@ def test_a_mistake_is_refused_in_a_kernel_and_outside(text, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("np.linalg.svd(x)", r"needs a matrix, but this is an array"),
         ("kp.svd(m, n > 0)", "must be the constant True or False"),
         ("p = Pair(n, n); p.a = 1", "a Pair cannot be changed in place"),
         ("Pair(n, n).c", "a Pair has no .c"),

@@ -8,13 +8,14 @@ from typing import Any
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Id, Space, const, fixed_buffer, position
+from kernelpy.ir.nodes import Id, Space, const, position
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import as_dtype, bool_, f32, i32
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.scalars import Scalar, as_python, constant_int, describe, value_of
 from kernelpy.lang.tracer import current, intrinsic
 from kernelpy.lang.vectors import Compound, each
+from kernelpy.lang.views.allocation import new_buffer
 
 
 def _axis(axis: int) -> int:
@@ -89,7 +90,7 @@ def _allocate(space: Space, shape: Any, dtype: Any) -> ArrayView:
         (limits.SHARED_BYTES if space is Space.SHARED else limits.LOCAL_BYTES).check(
             math.prod(lengths) * dtype.itemsize
         )
-    return ArrayView(fixed_buffer(dtype, space.value, space, lengths, current().default_int))
+    return ArrayView(new_buffer(dtype, lengths, space))
 
 
 @intrinsic

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
@@ -12,7 +12,7 @@ from kernelpy.ir.nodes import Message, Space, Value
 from kernelpy.ir.traversal import instructions
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.rows.overlap import Hazard, hazards
-from kernelpy.lang.scalars import Scalar, as_python, typed, updating
+from kernelpy.lang.scalars import Scalar, as_python, describe, typed, updating
 from kernelpy.lang.tracer import current
 from kernelpy.lang.views.allocation import is_small
 from kernelpy.lang.views.choices import Chosen
@@ -24,8 +24,37 @@ Operator = Callable[[Any, Any], Any]
 _OVERLAP = "the right side overlaps the left in a way that needs a copy"
 
 
-def assign(place: ArrayView, source: Any, operator: Operator | None = None) -> None:
+class Masked(NamedTuple):
+    """The target `array[mask]`."""
+
+    array: ArrayView
+    mask: ArrayView
+
+
+def assign(place: ArrayView | Masked, source: Any, operator: Operator | None = None) -> None:
     """`place[...] = source`, or the augmented assignment by `operator`."""
+
+    def store(array: ArrayView, offsets: Offsets, value: Any) -> None:
+        if operator:
+            _update(array, array.element_at(offsets), operator, updating(array.dtype, value))
+        else:
+            array.store(array.element_at(offsets), value)
+
+    def store_if(array: ArrayView, offsets: Offsets, is_on: Scalar) -> None:
+        with current().when(is_on.value):
+            store(array, offsets, source)
+
+    if getattr(source, "shape", ()) and (isinstance(place, Masked) or not is_array(source)):
+        hint = "Write x[:] = np.where(mask, new, x)." if is_array(source) else "Use kp.tile.store(array, origin, tile)."
+        raise CompileError(f"{describe(source)} cannot be assigned to these elements", hint)
+    if isinstance(place, Masked):
+        _for_each_element(place.array, place.mask, store_if)
+    else:
+        _for_each_element(place, source, store)
+
+
+def _for_each_element(place: ArrayView, source: Any, store: Callable[[ArrayView, Offsets, Any], None]) -> None:
+    """Calls `store` with each element of `source`, in an order in which none is overwritten before it is read."""
     b = current()
     if is_array(source):
         if source.ndim > place.ndim:
@@ -33,15 +62,9 @@ def assign(place: ArrayView, source: Any, operator: Operator | None = None) -> N
             wanted = f"one with {place.ndim}" if place.ndim else "a single element"
             raise CompileError(f"an array with {axes} does not fit {wanted}", source._HINT)
         require_fit(source, place)
-    elif place.ndim and getattr(source, "shape", ()):
-        raise CompileError("a tile cannot be assigned to a row or a slice", "Use kp.tile.store(array, origin, tile).")
 
     def step(source: Any, offsets: Offsets) -> None:
-        element, value = place.element_at(offsets), element_of(source, offsets)
-        if operator:
-            _update(place, element, operator, updating(place.dtype, value))
-        else:
-            place.store(element, value)
+        store(place, offsets, element_of(source, offsets))
 
     def loop(source: Any = source, is_backward: bool = False) -> None:
         with every_element(place.lengths, is_backward) as offsets:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, Message, Value, const
+from kernelpy.ir.nodes import Const, Message, Space, Value, const
 from kernelpy.ir.types import DType, as_dtype, fixed
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.iterables import items_of
@@ -20,8 +21,8 @@ from kernelpy.lang.scalars import Scalar, apply, as_number, as_python, cast, con
 from kernelpy.lang.tracer import current
 from kernelpy.lang.vectors import MAX_LENGTH
 from kernelpy.lang.views.allocation import allocate
-from kernelpy.lang.views.computed import SCRATCH_HINT, computed, elementwise
-from kernelpy.lang.views.shapes import is_array
+from kernelpy.lang.views.computed import SCRATCH_HINT, computed, elementwise, view_or_copy
+from kernelpy.lang.views.shapes import holes, is_array, reshaped
 
 
 def dtype_of(given: Any) -> DType:
@@ -57,7 +58,10 @@ def _filled(fill_value: int, shape: Any, dtype: Any = None) -> ArrayView:
 
 
 def full_like(model: Any, fill_value: Any, dtype: Any = None) -> ArrayView:
-    made = _local(array(model).lengths if not is_array(model) else model.lengths, dtype_of(dtype or model.dtype))
+    made = _local(
+        array(model).lengths if not is_array(model) else model.lengths,
+        dtype_of(model.dtype if dtype is None else dtype),
+    )
     assign(made, astype(fill_value, made.dtype))
     return made
 
@@ -68,6 +72,23 @@ def astype(x: Any, dtype: Any) -> Any:
 
 def copy(x: ArrayView) -> Any:
     return elementwise(lambda number: number, x)
+
+
+def flat_view(x: ArrayView) -> ArrayView:
+    return x if x.ndim == 1 else reshaped(x, [_length(x.size)])
+
+
+def reshape(x: ArrayView, *shape: Any) -> ArrayView:
+    given = list(shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape)
+    if free := [at for at, length in enumerate(given) if isinstance(length, int) and length == -1]:
+        given[free[0]] = 1
+        given[free[0]] = x.size // apply(ops.MAX, math.prod(given), 1)
+    lengths = tuple(map(_length, given))
+    problem = f"an array of shape {holes(x.lengths)} cannot take the shape {holes(lengths)}"
+    fits = typed(math.prod(map(as_python, lengths)) == x.size)
+    current().emit(ops.CHECK, fits, *x.lengths, *lengths, target=Message(problem, ValueError))
+    is_view = x.ndim == 1 or (x.is_whole and x.buffer.space is not Space.GLOBAL)
+    return reshaped(x, lengths) if is_view else view_or_copy(reshaped(x, lengths), "reshaping")
 
 
 def array(items: Any, dtype: Any = None) -> ArrayView:
@@ -91,7 +112,7 @@ def array(items: Any, dtype: Any = None) -> ArrayView:
 
 
 def asarray(items: Any, dtype: Any = None) -> ArrayView:
-    return items if is_array(items) and dtype_of(dtype or items.dtype) is items.dtype else array(items, dtype)  # type: ignore[no-any-return]
+    return items if is_array(items) and (dtype is None or dtype_of(dtype) is items.dtype) else array(items, dtype)  # type: ignore[no-any-return]
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> ArrayView:
@@ -129,7 +150,7 @@ def makes_vector(function: Any, args: list[Any]) -> bool:
 
 def _shape_of(items: Any) -> tuple[Any, ...]:
     if isinstance(items, tuple | list):
-        return len(items), *(_shape_of(items[0]) if items else ())
+        return len(items), *(_shape_of(items[0]) if len(items) else ())
     return (None,) if isinstance(items, ArrayView) else ()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,13 +16,15 @@ from kernelpy.lang import streams
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.intrinsics import maths
 from kernelpy.lang.missing_functions import name_of
-from kernelpy.lang.operators import binary
-from kernelpy.lang.rows import creation, ordering, reductions
+from kernelpy.lang.operators import binary, is_traced
+from kernelpy.lang.rows import creation, numerical, ordering, reductions
 from kernelpy.lang.rows.assignment import assign
 from kernelpy.lang.scalars import cast, constant, constant_int, describe
+from kernelpy.lang.structs import like
 from kernelpy.lang.tracer import current, intrinsic
-from kernelpy.lang.vectors import Compound, each
+from kernelpy.lang.vectors import MAX_LENGTH, Compound, each, of_shape
 from kernelpy.lang.views import parts
+from kernelpy.lang.views.allocation import pinned
 from kernelpy.lang.views.computed import computed
 from kernelpy.lang.views.shapes import Offsets, equal, holes, is_array, transposed, with_new_axes
 
@@ -99,6 +102,15 @@ def _searchsorted(array: ArrayView, values: Any, side: str = "left") -> Any:
     return each(lambda value: call(ordering.searchsorted, [row, value, side == "right"], {}), values)
 
 
+def _interp(x: Any, xp: Any, fp: Any) -> Any:
+    call, rows = current().call, [_row(each, "np.interp") for each in (xp, fp)]
+    return each(lambda number: call(numerical.interp, [number, *rows], {}), x)
+
+
+def _inlined(function: Function, *args: Any, **keywords: Any) -> Any:
+    return current().call(function, [*args], keywords)
+
+
 def _diff(array: ArrayView) -> Any:
     return binary(ops.XOR if array.dtype is bool_ else ops.SUB, array[..., 1:], array[..., :-1])
 
@@ -121,12 +133,15 @@ _SHARED: dict[str, Function] = {  # those that are both methods and functions
     "dot": _dot,
     "copy": creation.copy,
     "transpose": transposed,
+    "reshape": creation.reshape,
+    "ravel": lambda array: creation.reshape(array, -1),
     "cumsum": _of_row(ordering.cumsum, "cumsum"),
     "argsort": _of_row(ordering.argsort, "argsort"),
     "searchsorted": _searchsorted,
 }
 _METHODS: dict[str, Function] = _SHARED | {
     "astype": creation.astype,
+    "flatten": lambda array: creation.copy(creation.flat_view(array)),
     "fill": lambda array, value: assign(array, cast(value, array.dtype)),
     "sort": _of_row(ordering.sort_in_place, "sort"),
     **{
@@ -154,17 +169,67 @@ FUNCTIONS: dict[Any, Function] = {
     np.imag: parts.imag,
     np.diff: _diff,
     np.sort: _of_row(ordering.sort, "np.sort"),
-    np.median: _of_row(ordering.median, "np.median"),
+    np.median: partial(_reduce, ordering.median),
+    **{
+        getattr(np, name): partial(_reduce, getattr(numerical, name))
+        for name in ("nansum", "nanmean", "nanmin", "nanmax")
+    },
+    np.flip: lambda array: array[(slice(None, None, -1),) * array.ndim],
+    np.roll: lambda array, shift: current().call(numerical.roll, [_row(array, "np.roll"), shift], {}),
+    np.interp: _interp,
 }
 
 
-def implementation(function: Any, args: list[Any], takes_vectors: bool) -> Function | None:
-    """What `function` does with these arguments, if that is on arrays. If it `takes_vectors`, those come first."""
-    if function in creation.CREATION and not (takes_vectors and creation.makes_vector(function, args)):
+# These take numbers too.
+_OF_ANYTHING: dict[Any, Function] = {
+    np.isclose: partial(_inlined, numerical.isclose),
+    np.allclose: partial(_inlined, numerical.allclose),
+    np.array_equal: partial(_inlined, numerical.array_equal),
+    math.isclose: partial(_inlined, numerical.math_isclose),
+    math.gcd: partial(_inlined, numerical.gcd),
+    np.shape: lambda x: getattr(x, "shape", ()) if not isinstance(x, tuple) else creation.array(x).shape,
+    np.ndim: lambda x: len(_OF_ANYTHING[np.shape](x)),
+    np.size: lambda x: math.prod(_OF_ANYTHING[np.shape](x)),
+}
+
+
+def implementation(
+    function: Any, args: list[Any], keywords: dict[str, Any], of_vectors: Function | None
+) -> Function | None:
+    """What one of NumPy's functions does with these arguments. `of_vectors` is its version for vectors, if any."""
+    history, has_array = current().history, any(map(is_array, args))
+    if function in _OF_ANYTHING:
+        return _OF_ANYTHING[function] if is_traced(tuple(args)) or function not in (math.gcd, math.isclose) else None
+    if function in creation.CREATION and not (
+        of_vectors and history.uses_vectors and creation.makes_vector(function, args)
+    ):
         return creation.CREATION[function]
-    if function in FUNCTIONS and (any(map(is_array, args)) or not takes_vectors):
+    has_options = function is np.linalg.norm and len(args) + len(keywords) > 1
+    if function in FUNCTIONS and (has_array or has_options or not of_vectors):
         return partial(_on_arrays, function)
-    return None
+    return of_vectors and partial(_on_vectors, of_vectors)
+
+
+def _on_vectors(function: Function, *args: Any, **keywords: Any) -> Any:
+    """An array that is small in this launch is loaded as a vector or a matrix."""
+
+    def loaded(array: ArrayView) -> Compound:
+        shape: Any = tuple(map(pinned, array.lengths))
+        if not all(shape) or array.ndim > 2:
+            problem = f"this takes a vector or a matrix, with at most {MAX_LENGTH} elements along each axis"
+            raise CompileError(
+                f"{problem}, but is given an array that is not known to be one", "Use kp.vec3(x[i]) or the like."
+            )
+        return of_shape(*shape)(array)
+
+    def stored(result: Any) -> Any:
+        if isinstance(result, Compound):
+            return creation.array(result)
+        return like(result, map(stored, result)) if isinstance(result, tuple) else result
+
+    history, result = current().history, function(*(loaded(x) if is_array(x) else x for x in args), **keywords)
+    history.has_made_vectors = True
+    return result if history.uses_vectors else stored(result)
 
 
 def _on_arrays(function: Any, *args: Any, **keywords: Any) -> Any:

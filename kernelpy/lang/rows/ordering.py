@@ -47,10 +47,10 @@ def argsort(x: Any) -> Any:
 
 
 def median(x: Any) -> Any:
-    if len(x) == 0:
+    if x.size == 0:
         raise ValueError("an empty array has no median")
-    ordered = sort(x)
-    middle = np.mean(ordered[(len(x) - 1) // 2 : len(x) // 2 + 1])
+    ordered = sort(x.ravel())
+    middle = np.mean(ordered[(x.size - 1) // 2 : x.size // 2 + 1])
     return middle if ordered[-1] == ordered[-1] else middle * np.nan
 
 

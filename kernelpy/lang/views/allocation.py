@@ -13,7 +13,7 @@ from typing import Any
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, Instr, Param, Position, Space, Value, fixed_buffer
+from kernelpy.ir.nodes import Buffer, Const, Instr, Param, Position, Space, Value, fixed_buffer
 from kernelpy.ir.types import DType, fixed, i32
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.slices import Span
@@ -51,16 +51,22 @@ def is_small(lengths: Sequence[Value], dtype: DType) -> bool:
 
 def allocate(lengths: Sequence[Value], dtype: DType, problem: str, hint: str) -> ArrayView:
     """Its elements are not set. `problem` is what needs it."""
-    b, room = current(), capacity(lengths)
+    room = capacity(lengths)
     if room is None:
         raise CompileError(f"{problem}, but its length does not follow from the launch's sizes and integers", hint)
     if (size := math.prod(room) * dtype.itemsize) > limits.LOCAL_BYTES.most:
         raise CompileError(f"{problem}, but that takes {size:,} bytes, of {limits.LOCAL_BYTES.most:,} allowed", hint)
-    buffer = fixed_buffer(fixed(dtype), Space.LOCAL.value, Space.LOCAL, room, b.default_int)
-    b.history.allocated[buffer] = b.history.now()
+    buffer = new_buffer(fixed(dtype), room)
     if all(map(pinned, lengths)):
         return ArrayView(buffer)
     return ArrayView(buffer, tuple(Span(0, 1, length) for length in lengths))
+
+
+def new_buffer(dtype: DType, shape: Sequence[int], space: Space = Space.LOCAL) -> Buffer:
+    b = current()
+    buffer = fixed_buffer(dtype, space.value, space, shape, b.default_int)
+    b.history.allocated[buffer] = b.history.now()
+    return buffer
 
 
 def _interval(value: Value, depth: int) -> tuple[int, int] | None:

@@ -1,38 +1,38 @@
-"""An array that differs between the paths to a line, as after `a, b = b, a` in a loop.
-
-A join carries it as numbers: which of some *forms* it has, and the indices and bounds that those leave open. Views of
-one buffer share a form, so choosing between two rows of an array takes no branch. With several forms, each access does.
-"""
+"""An array that is one of several, as after `a, b = b, a` in a loop. Each access to it is a branch."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Buffer, Cell, Space, Value, const
+from kernelpy.ir.nodes import Block, Cell, Space, Value, const
 from kernelpy.ir.ops import Effect, Op, Rule
 from kernelpy.ir.types import DType, void
-from kernelpy.lang.arrays import ArrayView, Handle, Pick
-from kernelpy.lang.frames import Unreadable
-from kernelpy.lang.scalars import Scalar, as_python, cast
-from kernelpy.lang.slices import Span
+from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.tracer import current
-from kernelpy.lang.views.computed import Computed
-from kernelpy.lang.views.shapes import Rearranged, view_of
 from kernelpy.lang.virtual import VirtualBuffer
 
 
-class Chosen(VirtualBuffer):
-    """`alternatives[which]`."""
+class Selector:
+    """The cell that says which of `count` alternatives an array is. Arrays that are swapped together share one."""
 
-    def __init__(self, name: str, which: Value, alternatives: Sequence[ArrayView]) -> None:
+    def __init__(self, name: str, count: int) -> None:
+        self.cell, self.count = Cell(current().default_int, name), count
+        self._last: tuple[Block, list[Value]] | None = None
+
+    def tests(self) -> list[Value]:
+        """Whether it is each of the alternatives. A join reads it once in a block."""
         b = current()
-        self.which, self.alternatives = which, alternatives
-        self.tests = [b.emit(ops.EQ, which, at) for at in range(len(alternatives) - 1)]
+        if not (self._last and self._last[0] is b.block):
+            which = b.read(self.cell)
+            self._last = b.block, [b.emit(ops.EQ, which, at) for at in range(self.count)]
+        return self._last[1]
+
+
+class Chosen(VirtualBuffer):
+    def __init__(self, name: str, selector: Selector, alternatives: Sequence[ArrayView]) -> None:
+        self.selector, self.alternatives, self.tests = selector, alternatives, selector.tests()[:-1]
         shape = [self.select(lengths) for lengths in zip(*(each.lengths for each in alternatives), strict=True)]
         super().__init__(alternatives[0].dtype, name, shape)
 
@@ -71,105 +71,8 @@ class Chosen(VirtualBuffer):
         return b.read(cell) if cell else result
 
 
-@dataclass(frozen=True, eq=False)
-class _Form:
-    """`numbers` has an index, or a start, a step and a length, for each axis. None is one that a cell holds."""
-
-    buffer: Buffer
-    handle: Handle
-    kept_axes: tuple[int, ...]
-    numbers: tuple[Any, ...]
-
-    @staticmethod
-    def of(array: ArrayView) -> _Form:
-        numbers = tuple(number if current().is_in_scope(number) else None for number in _numbers(array))
-        return _Form(array.buffer, array.handle, tuple(array.spans), numbers)
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        return self.buffer, id(self.handle), self.kept_axes
-
-    def merged(self, other: _Form) -> _Form:
-        return replace(
-            self, numbers=tuple(a if a == b else None for a, b in zip(self.numbers, other.numbers, strict=True))
-        )
-
-    def view(self, numbers: Iterator[Any]) -> ArrayView:
-        def term() -> Any:
-            return as_python(number) if isinstance(number := next(numbers), Value) else number
-
-        picks: list[Pick] = [
-            Span(term(), term(), next(numbers)) if axis in self.kept_axes else next(numbers)
-            for axis in range(len(self.buffer.shape))
-        ]
-        whole, view = ArrayView(self.buffer, None, self.handle), ArrayView(self.buffer, tuple(picks), self.handle)
-        return whole if _numbers(view) == _numbers(whole) and view.ndim == whole.ndim else view
-
-
-class ArraySlot:
-    """The plan for an array at a join."""
-
-    def __init__(self, name: str, forms: Sequence[_Form]) -> None:
-        cell = partial(Cell, current().default_int, name)
-        self.name, self.forms, self.which = name, forms, cell()
-        self.cells = [{at: cell() for at, number in enumerate(form.numbers) if number is None} for form in forms]
-
-    def layout(self) -> Any:
-        return [(form.key, [*cells]) for form, cells in zip(self.forms, self.cells, strict=True)]
-
-    def declare(self, array: Any) -> None:
-        for cell in (self.which, *(cell for cells in self.cells for cell in cells.values())):
-            current().emit(ops.DECLARE, const(cell.dtype, 0), target=cell)
-        if isinstance(array, ArrayView):
-            self.write(array)
-
-    def write(self, array: ArrayView) -> None:
-        b, keys, places = current(), [form.key for form in self.forms], []
-        for each in _alternatives(array):
-            places.append(const(self.which.dtype, place := keys.index(_Form.of(each).key)))
-            for at, cell in self.cells[place].items():
-                number = _numbers(each)[at]
-                b.write(cell, cast(Scalar(number) if isinstance(number, Value) else number, cell.dtype).value)
-        b.write(self.which, array.buffer.select(places) if isinstance(array.buffer, Chosen) else places[0])
-
-    def read(self) -> ArrayView:
-        b = current()
-        views = [
-            form.view(b.read(cells[at]) if at in cells else number for at, number in enumerate(form.numbers))
-            for form, cells in zip(self.forms, self.cells, strict=True)
-        ]
-        return views[0] if len(views) == 1 else view_of(Chosen(self.name, b.read(self.which), views))
-
-
-def plan(name: str, arrays: Sequence[ArrayView], old: Any = None, loop_start: int | None = None) -> Any:
-    """How to carry these. In a loop, `old` is the plan that it was last read with."""
-    b = current()
-    if len(kinds := dict.fromkeys(f"{array.ndim}-D {array.dtype}" for array in arrays)) > 1:
-        hint = "Arrays that differ between paths need one dtype and one rank."
-        return Unreadable(f"is an array of {' or '.join(kinds)}, chosen at run time", hint)
-    if sites := [array.buffer.origin.site for array in arrays if isinstance(array.buffer, Computed)]:
-        return Unreadable("", "", dict.fromkeys(sites, "it differs between paths"))
-    with b.inside([]):
-        views = [each for array in arrays for each in _alternatives(array)]
-    if any(isinstance(x.buffer, Rearranged) or any(getattr(pick, "shape", ()) for pick in x.picks) for x in views):
-        return Unreadable("is a rearranged array, chosen at run time", "Choose first, and then transpose or gather.")
-    if loop_start is not None and any(b.history.allocated.get(each.buffer, -1) > loop_start for each in views):
-        hint = f"Make it before the loop, and assign its elements, as in {name}[:] = ..."
-        return Unreadable("is an array that an earlier iteration made", hint)
-    forms = {form.key: form for form in old.forms} if isinstance(old, ArraySlot) else {}
-    for form in map(_Form.of, views):
-        forms[form.key] = forms.get(form.key, form).merged(form)
-    return ArraySlot(name.strip(), [*forms.values()])
-
-
-def _alternatives(array: ArrayView) -> list[ArrayView]:
+def alternatives(array: ArrayView) -> list[ArrayView]:
     """The same part of each array that it may be."""
     if not isinstance(array.buffer, Chosen):
         return [array]
     return [each.within(array) for each in array.buffer.alternatives]
-
-
-def _numbers(array: ArrayView) -> list[Any]:
-    """Each is an int or a value."""
-    groups = ((pick.start, pick.step, pick.length) if isinstance(pick, Span) else (pick,) for pick in array.picks)
-    return [number.value if isinstance(number, Scalar) else number for group in groups for number in group]

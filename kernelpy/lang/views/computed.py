@@ -70,6 +70,15 @@ def computed(lengths: Sequence[Value], element: Element, operands: Sequence[Any]
     return kept(view_of(buffer), f"this needs a local array, since {reason}")
 
 
+def view_or_copy(view: ArrayView, user: str) -> ArrayView:
+    """For what NumPy makes one or the other, by the strides. It is an error if that would make a difference."""
+    buffer = Computed(view.lengths, lambda offsets: element_of(view, offsets), [view])
+    if reason := current().history.copied.get(buffer.origin.site):
+        problem = f"in NumPy, {user} may give a view or a copy, and that matters here, since {reason}"
+        raise CompileError(problem, "Write .copy() first, or index the array itself.")
+    return view_of(buffer)
+
+
 def kept(array: ArrayView, problem: str) -> ArrayView:
     """A local array with the same elements."""
     copy = allocate(array.lengths, array.dtype, problem, SCRATCH_HINT)
@@ -107,7 +116,7 @@ def gathered(array: ArrayView, index: tuple[Any, ...]) -> ArrayView:
     places = [at for at, item in enumerate(index) if not isinstance(item, slice)]
     (at, indices), *others = [(at, item) for at, item in enumerate(index) if is_array(item)]
     if not indices.dtype.is_integer:
-        hint = "In place of a mask, use np.where(mask, a, b), or a generator with a condition."
+        hint = "A mask must be the whole index, and have the shape of the array."
         raise CompileError(f"an array of indices must hold integers, but this holds {indices.dtype}", hint)
     if others or places[-1] - places[0] >= len(places) or any(item is None or item is Ellipsis for item in index):
         raise CompileError("an index may have one array, with integers next to it and slices", "Index in two steps.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,7 +10,9 @@ from kernelpy.errors import CompileError
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Const, Message, Value, const, is_const
 from kernelpy.ir.ops import Op
+from kernelpy.ir.types import bool_
 from kernelpy.lang.arrays import ArrayView
+from kernelpy.lang.scalars import as_python, cast
 from kernelpy.lang.tracer import current
 from kernelpy.lang.virtual import VirtualBuffer
 
@@ -21,6 +23,16 @@ _ONLY_CONSTANTS = "A kernel broadcasts only the axes that are missing, or that N
 
 def is_array(thing: object) -> bool:
     return isinstance(thing, ArrayView) and thing.ndim > 0
+
+
+def is_mask_of(array: ArrayView, index: Any) -> bool:
+    """If it is, this checks its shape."""
+    if not (is_array(index) and index.dtype is bool_ and index.ndim == array.ndim):
+        return False
+    problem = f"a mask of shape {holes(index.lengths)} does not fit an array of shape {holes(array.lengths)}"
+    for pair in zip(index.lengths, array.lengths, strict=True):
+        equal(*pair, problem, (*index.lengths, *array.lengths))
+    return True
 
 
 def zero() -> Const:
@@ -87,22 +99,43 @@ def view_of(buffer: VirtualBuffer) -> ArrayView:
 
 
 class Rearranged(VirtualBuffer):
-    """Each of `axes` is an axis of `base`, or None for a new one of length 1."""
+    """A view of `base`. `move` gives the offsets there of each element."""
 
-    def __init__(self, base: ArrayView, axes: Sequence[int | None]) -> None:
-        one = const(current().default_int, 1)
-        super().__init__(base.dtype, base.name, [one if axis is None else base.lengths[axis] for axis in axes])
-        self.base, self.axes = base, axes
+    def __init__(self, base: ArrayView, lengths: Sequence[Value], move: Callable[[Offsets], Sequence[Value]]) -> None:
+        super().__init__(base.dtype, base.name, lengths)
+        self.base, self._move = base, move
 
     def in_base(self, element: Offsets) -> Offsets:
-        return self.base.element_at([element[self.axes.index(axis)] for axis in range(self.base.ndim)])
+        return self.base.element_at(self._move(element))
 
     def access(self, op: Op, element: Offsets, values: tuple[Value, ...]) -> Value:
         return self.base.access(op, self.in_base(element), values)
 
 
+def _with_axes(array: ArrayView, axes: Sequence[int | None]) -> ArrayView:
+    """None is a new axis."""
+    lengths = [const(current().default_int, 1) if axis is None else array.lengths[axis] for axis in axes]
+    return view_of(Rearranged(array, lengths, lambda at: [at[axes.index(axis)] for axis in range(array.ndim)]))
+
+
 def transposed(array: ArrayView) -> ArrayView:
-    return array if array.ndim < 2 else view_of(Rearranged(array, range(array.ndim)[::-1]))
+    return array if array.ndim < 2 else _with_axes(array, range(array.ndim)[::-1])
+
+
+def reshaped(array: ArrayView, lengths: Sequence[Value]) -> ArrayView:
+    """A view of the elements in C order. The caller has checked that there are as many."""
+
+    def move(offsets: Offsets) -> list[Value]:
+        place: Any = 0
+        for offset, length in zip(offsets, lengths, strict=True):
+            place = place * as_python(length) + as_python(offset)
+        moved = []
+        for length in array.lengths[:0:-1]:
+            moved.append(place % as_python(length))
+            place //= as_python(length)
+        return [cast(each, current().default_int).value for each in (place, *moved[::-1])][: array.ndim]
+
+    return view_of(Rearranged(array, lengths, move))
 
 
 def with_new_axes(array: ArrayView, index: tuple[Any, ...]) -> ArrayView:
@@ -115,4 +148,4 @@ def with_new_axes(array: ArrayView, index: tuple[Any, ...]) -> ArrayView:
             axes.append(None)
         elif isinstance(item, slice) or item is Ellipsis:
             axes += [next(kept) for _ in range(array.ndim - len(others) + 1 if item is Ellipsis else 1)]
-    return view_of(Rearranged(part, [*axes, *kept]))
+    return _with_axes(part, [*axes, *kept])

@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     only("--arrays", const=Family.ARRAYS, help="only array programs: stencils, walks along rows, histograms")
     only("--strided", const=Family.STRIDED, help="only programs in which neighbouring threads share a row")
     only("--tiles", const=Family.TILES, help="only programs with tiles, which are compared with NumPy")
+    only("--rows", const=Family.ROWS, help="only programs on whole rows, generators and swapped arrays")
     only("--complex", const=Family.COMPLEX, help="only programs on complex numbers, and some of their gradients")
     parser.set_defaults(family=Family.MIXED)
     add("--jobs", type=_positive, default=1, help="how many processes run them")
@@ -76,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     is_smooth = options.family is Family.SMOOTH
     for device, fingerprints in findings.compared.items():
         oracle = "reference" if device != "reference" else "finite differences" if is_smooth else "CPython"
-        oracle = "NumPy" if options.family in (Family.TILES, Family.COMPLEX) else oracle
+        oracle = "NumPy" if options.family in (Family.TILES, Family.COMPLEX, Family.ROWS) else oracle
         refused = f"; {findings.refused[device]:,} need a 64-bit feature that it lacks" * bool(findings.refused[device])
         adapter = kp.device(device).info["adapter"]
         print(f"# {device} ({adapter}): {len(fingerprints):,} distinct programs ran and agreed with {oracle}{refused}")

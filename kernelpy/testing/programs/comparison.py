@@ -25,6 +25,7 @@ from kernelpy.testing.programs.cpython import run_in_cpython
 from kernelpy.testing.programs.program import Grade, Program
 from kernelpy.testing.programs.schedules import by_every_schedule, on_a_tiny_gpu
 from kernelpy.testing.programs.tiles.oracle import run_in_numpy
+from kernelpy.testing.programs.whole_rows import run_rows_in_numpy
 from kernelpy.testing.saving import Saving
 from kernelpy.testing.stages import checked_in_turn
 
@@ -49,7 +50,7 @@ class Comparison:
         """Raises what it finds, and returns whether any result could be compared.
 
         "reference" is compared with CPython, or for a gradient with finite differences, and any other device with
-        "reference". With tiles or complex numbers, each is compared with NumPy, since the interpreter lowers them too.
+        "reference". With tiles, complex numbers or rows, each is compared with NumPy, since all lower them alike.
         """
         with on_a_tiny_gpu() if self.program.fills_gpu else nullcontext():
             return self._check(kp.device(device))
@@ -57,7 +58,7 @@ class Comparison:
     def _check(self, device: kp.Device) -> bool:
         if self.program.is_smooth:
             return self._check_gradients(device)
-        if self.program.has_tiles or self.program.is_complex:
+        if self.program.has_tiles or self.program.is_complex or self.program.has_rows:
             for results in by_every_schedule(partial(results_on, device, self.program)):
                 self._compare(device.name, results, "NumPy", self._in_numpy, Grade.PORTABLE)
             return True
@@ -119,7 +120,7 @@ class Comparison:
     @cached_property
     def _in_numpy(self) -> Blocks:
         blocks = self.program.blocks()
-        run = run_in_python if self.program.is_complex else run_in_numpy
+        run = run_in_python if self.program.is_complex else run_rows_in_numpy if self.program.has_rows else run_in_numpy
         run(self.program, self.program.bound_to(blocks))
         return blocks
 

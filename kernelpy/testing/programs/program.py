@@ -89,6 +89,7 @@ class Program:
     is_smooth: bool = False  # so its gradient is what is checked
     fills_gpu: bool = False  # a GPU compiles it as it would a launch of millions of threads
     has_tiles: bool = False  # so NumPy is its oracle, and the sign of a zero may depend on the order of a sum
+    has_rows: bool = False  # operations on whole ones, so NumPy is its oracle
 
     @cached_property
     def kernel(self) -> kp.Kernel:
@@ -117,7 +118,7 @@ class Program:
         arguments = "".join(f"        {name}={value!r},\n" for name, value in self.arguments.items())
         launch = f"grid={self.grid}, workgroup={self.workgroup}, checked={self.checked}"
         launch += ", is_smooth=True" * self.is_smooth + ", fills_gpu=True" * self.fills_gpu
-        launch += ", has_tiles=True" * self.has_tiles
+        launch += ", has_tiles=True" * self.has_tiles + ", has_rows=True" * self.has_rows
         return (
             f'Program(\n    """\n{self.source.strip()}\n""",\n    {launch},\n    arguments=dict(\n{arguments}    ),\n)'
         )

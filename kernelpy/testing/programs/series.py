@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import replace
 
-from kernelpy.testing.programs import complex_numbers, generator
+from kernelpy.testing.programs import complex_numbers, generator, whole_rows
 from kernelpy.testing.programs.arrays import generator as arrays
 from kernelpy.testing.programs.arrays import strided
 from kernelpy.testing.programs.reducible import ReducibleProgram
@@ -19,6 +19,7 @@ class Family(enum.Enum):
     STRIDED = enum.auto()
     TILES = enum.auto()
     COMPLEX = enum.auto()  # in the mixed series, they take the place of every other program with tiles
+    ROWS = enum.auto()  # operations on whole rows, which there take the place of one general program in eighteen
     SMOOTH = enum.auto()  # whose gradients are checked; every other one has tiles
 
 
@@ -30,6 +31,9 @@ def generate(
         family = Family.ARRAYS if number % 4 == 2 else Family.STRIDED if number % 8 == 5 else family
         family = Family.TILES if number % 16 == 15 else family
         family = Family.COMPLEX if number % 32 == 31 else family
+        family = Family.ROWS if number % 32 == 24 else family
+    if family is Family.ROWS:
+        return whole_rows.generate(seed, number, length)
     if family is Family.COMPLEX:
         return complex_numbers.generate(seed, number, length)
     if family is Family.TILES:
