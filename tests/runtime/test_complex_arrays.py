@@ -98,3 +98,9 @@ def test_launches_are_native(place):
     warm_up(scale, 9, 1j, given, out)
     assert is_native(scale, 9, 2 - 1j, given, out)
     assert_same(np.asarray(out), (2 - 1j) * x + 1)
+
+
+def test_a_view_as_complex_has_the_dtype_that_launches_know():
+    floats = np.array([1, 2], np.float32)
+    assert kp.view_as_complex(floats).dtype is np.dtype(np.complex64)
+    assert kp.view_as_complex(floats.astype(floats.dtype.newbyteorder())) == 1 + 2j

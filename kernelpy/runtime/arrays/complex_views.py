@@ -27,7 +27,8 @@ def view_as_complex(x: Any, /) -> Any:
     if isinstance(x, Array):
         return Array(_paired(x._descriptor), x._storage, x._address)
     _check_pairs(dtype := as_dtype(x.dtype), View.of(x))
-    return x.view(dtype.complex.dtype.newbyteorder(x.dtype.byteorder))[..., 0]
+    paired = dtype.complex.dtype  # this very object, by which the fast path of a launch knows it
+    return x.view(paired if x.dtype.isnative else paired.newbyteorder())[..., 0]
 
 
 def floats_of(given: Any) -> Any:
