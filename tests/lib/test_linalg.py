@@ -210,10 +210,11 @@ def test_svd(trial, extra, is_full):
 @on(CASES)
 def test_bad_matrices_are_errors(trial):
     n, good = trial.n, np.eye(trial.n)
-    repeated, (with_nan, with_infinity) = trial.normal(n, n), np.stack([good, good])
-    repeated[1], with_nan[2, 1], with_infinity[2, 1] = repeated[0], np.nan, np.inf
+    repeated, with_nan, with_infinity = np.stack([good] * 3).astype(trial.dtype)
+    repeated[:4, :4], with_nan[2, 1], with_infinity[2, 1] = trial.normal(3, 4)[[0, 1, 2, 1]], np.nan, np.inf
     for function, bad, message in [
         (linalg.inv, np.ones((n, n)), "is singular"),
+        (linalg.inv, repeated, "is singular"),
         (linalg.inv, trial.normal(n, n) * (np.arange(n) != 2), "is singular"),
         (lambda a: linalg.solve(a, a), np.zeros((n, n)), "is singular"),
         (lambda a: linalg.solve_triangular(a, a, upper=True), np.eye(n, k=1), "is singular"),

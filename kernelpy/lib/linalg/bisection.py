@@ -13,7 +13,6 @@ from kernelpy.lib.linalg.groups import SUBGROUP
 from kernelpy.lib.linalg.reduction import Tridiagonal
 from kernelpy.lib.linalg.scalars import TINY
 from kernelpy.lib.operands import Place
-from kernelpy.lib.schedules import ceil_div
 
 _BOUND = 2.0**40  # on the eigenvalues of a matrix that was normalised
 _MAX_SHARED = 8192  # so few eigenvalues leave a GPU idle, unless each has a subgroup
@@ -30,22 +29,25 @@ def eigenvalues(place: Place, t: Tridiagonal, scales: kp.Array, *, are_singular:
 
 @kp.kernel(workgroup=(1, SUBGROUP), checked=False)
 def _bisect(diagonal: Any, off_diagonal: Any, scales: Any, out: Any, are_singular: Any, lanes: kp.Const) -> None:
-    """The floats are numbered in order from `-_BOUND`. Each step cuts the range at one point for each lane."""
+    """The floats are numbered in order from `-_BOUND`. Each step finds one bit of a number, or five with a subgroup."""
     b, (i, lane), dtype = kp.global_id(0), divmod(kp.global_id(1), lanes), out.dtype
     rank, zero = diagonal.shape[1] - 1 - i if are_singular else i, kp.bitcast(dtype(_BOUND), dtype.unsigned)
 
     def float_of(number: Any) -> Any:
-        return kp.bitcast(number - zero, dtype) if number >= zero else -kp.bitcast(zero - number, dtype)
+        size = kp.bitcast(min(number - zero, zero) if number >= zero else zero - number, dtype)
+        return size if number >= zero else -size
 
-    low, high = zero - 1 if are_singular else dtype.unsigned(0), 2 * zero
-    for _ in range(ceil_div(dtype.bits, (lanes + 1).bit_length() - 1)):
-        point = min(low + (high - low + lanes) // (lanes + 1) * dtype.unsigned(lane + 1), high)
-        high = point if _count_up_to(diagonal[b], off_diagonal[b], float_of(point)) > rank else high
-        high = kp.subgroup_min(high) if lanes > 1 else high
-        low = point if point < high else low
-        low = kp.subgroup_max(low) if lanes > 1 else low
+    number, bits = dtype.unsigned(0), max(1, lanes.bit_length() - 1)
+    for unknown in range(dtype.bits, 0, -bits):
+        shift = dtype.unsigned(max(unknown - bits, 0))
+        last = number + (dtype.unsigned(lane + 1) << shift) - 1  # of this lane's part of the range
+        is_above = _count_up_to(diagonal[b], off_diagonal[b], float_of(last)) <= rank
+        number += (
+            dtype.unsigned(min(kp.ctz(~kp.subgroup_ballot(is_above)), lanes - 1) if lanes > 1 else is_above) << shift
+        )
     if lane == 0 and i < out.shape[1]:
-        out[b, i] = (float_of(high) if abs(float_of(high)) > 4 * TINY[dtype] else 0) * scales[b]
+        value = float_of(number)
+        out[b, i] = (value if (value if are_singular else abs(value)) > 4 * TINY[dtype] else 0) * scales[b]
 
 
 def _count_up_to(diagonal: Any, off_diagonal: Any, x: Any) -> Any:

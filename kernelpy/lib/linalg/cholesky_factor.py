@@ -20,18 +20,26 @@ def factor(place: Place, a: kp.Array) -> kp.Array:
     batch, n = a.shape[:2]
     u, block, product = kp.zeros(a.shape, a.dtype, place.device), block_size(place, a.dtype, n), product_for(place, n)
     threads = block * (2 if block <= SUBGROUP else 4)
+    factor_rows, update = _factor_kernel(block, threads), _update_kernel(product)
     for start in range(0, n, block):
         stop = min(start + block, n)
         workgroups = max(1, ceil_div(n - stop, threads - block))
-        _factor_rows[batch, workgroups * threads](a, u, start, stop, block, workgroup=(1, threads))
+        factor_rows[batch, workgroups * threads](a, u, start, stop)
         if stop < n:
-            _update_kernel(product)[product.grid(batch, n - stop, n - stop)](a, u, start, stop)
+            update[product.grid(batch, n - stop, n - stop)](a, u, start, stop)
     _require_positive[batch, n](u)
     return u
 
 
-@kp.kernel(checked=False)
-def _factor_rows(a: Any, u: Any, start: int, stop: int, block: kp.Const) -> None:
+@cache
+def _factor_kernel(block: int, threads: int) -> kp.Kernel:
+    def factor_rows(a: Any, u: Any, start: int, stop: int) -> None:
+        _factor_rows(a, u, start, stop, block)
+
+    return kp.kernel(factor_rows, workgroup=(1, threads), checked=False)
+
+
+def _factor_rows(a: Any, u: Any, start: Any, stop: Any, block: int) -> None:
     """A thread has a column. Every workgroup also factors the diagonal block, which costs less than a launch."""
     b, thread, threads = kp.global_id(0), kp.local_id(1), kp.group_size(1)
     is_diagonal = thread < block

@@ -10,7 +10,7 @@ import numpy as np
 import kernelpy as kp
 from kernelpy.lib.elementwise.copying import contiguous_copy
 from kernelpy.lib.linalg.groups import SUBGROUP, Group, group_for, grouped
-from kernelpy.lib.linalg.scalars import magnitude, scale_of
+from kernelpy.lib.linalg.scalars import scale_of
 from kernelpy.lib.operands import Operand, Place, dtype_of, is_contiguous
 from kernelpy.lib.schedules import WORKGROUP_THREADS, ceil_div, unsigned
 
@@ -107,7 +107,7 @@ def _part(a: Any) -> Any:
 @grouped
 def _find_maxima(group: Group, a: Any, maxima: Any) -> None:
     x = _part(a)
-    largest = group.max(0, len(x), lambda i: magnitude(x[i]), maxima.dtype)
+    largest = group.largest(x, 0, len(x))
     if group.thread() == 0:
         maxima[kp.global_id(0), kp.group_id(1)] = largest
 
@@ -116,7 +116,7 @@ def _find_maxima(group: Group, a: Any, maxima: Any) -> None:
 def _scale(group: Group, a: Any, maxima: Any, scales: Any) -> None:
     """A GPU reports an error late, and runs on. So a matrix that is not finite becomes zeros, with a scale of NaN."""
     b, x = kp.global_id(0), _part(a)
-    largest = group.max(0, maxima.shape[1], lambda i: maxima[b, i], scales.dtype)
+    largest = group.largest(maxima[b], 0, maxima.shape[1])
     is_finite, scale = kp.isfinite(largest), scale_of(largest)
     group.fill(x, 0, len(x), lambda i: x[i] * (1 / scale) if is_finite else x.dtype(0))
     if kp.global_id(1) == 0:

@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any
 
 import kernelpy as kp
+from kernelpy.lib.linalg.scalars import from_rough, rough_magnitude
 from kernelpy.lib.operands import Place
 from kernelpy.lib.schedules import WORKGROUP_THREADS, unsigned
 
@@ -50,28 +51,38 @@ class Group:
 
     def fill(self, out: Any, start: Any, stop: Any, value: Callable[[Any], Any]) -> None:
         """`out[i] = value(i)`."""
-        self.fold(start, stop, value, out.dtype(0), lambda nothing, i, x: _stored(out, i, x, nothing), 0)
+        self.fold(start, stop, value, lambda nothing, i, x: _stored(out, i, x, nothing), 0)
 
     def sum(self, start: Any, stop: Any, term: Callable[[Any], Any], dtype: kp.DType) -> Any:
-        return self.total(self.fold(start, stop, term, dtype(0), lambda total, _, x: total + x, dtype(0)))
+        return self.total(self.fold(start, stop, term, lambda total, _, x: total + x, dtype(0)))
 
-    def max(self, start: Any, stop: Any, size: Callable[[Any], Any], dtype: kp.DType) -> Any:
-        """Of numbers that are not negative, over a group that is the whole workgroup."""
-        return kp.group_max(self.fold(start, stop, size, dtype(0), lambda most, _, x: max(most, x), dtype(0)))
+    def largest(self, x: Any, start: Any, stop: Any) -> Any:
+        """Roughly the greatest magnitude in `x`, for a group that is the whole workgroup."""
+        most = self.fold(start, stop, lambda i: x[i], lambda most, _, y: max(most, rough_magnitude(y)), kp.i32(0))
+        return from_rough(kp.group_max(most), x.dtype.real)
 
     def total(self, value: Any) -> Any:
         return kp.subgroup_sum(value) if self.threads == SUBGROUP else kp.group_sum(value)
 
-    def fold(
-        self, start: Any, stop: Any, load: Callable[[Any], Any], zero: Any, step: Callable[..., Any], state: Any
-    ) -> Any:
-        """`state = step(state, i, load(i))` at this thread's positions. Several loads go before their steps."""
-        for first in range(start, stop, self.threads * self.unroll):
-            positions = [first + k * self.threads + self.thread() for k in range(self.unroll)]
-            values = [load(unsigned(i)) if i < stop else zero for i in positions]
+    def fold(self, start: Any, stop: Any, load: Callable[[Any], Any], step: Callable[..., Any], state: Any) -> Any:
+        """`state = step(state, i, load(i))` at this thread's positions.
+
+        Several loads go before their steps. One past the end repeats the first, since a branch would make them wait.
+        """
+
+        def steps(state: Any, first: Any, is_whole: bool) -> Any:
+            positions = [first + k * self.threads for k in range(self.unroll)]
+            values = [load(unsigned(i if is_whole or i < stop else first)) for i in positions]
             for k in kp.unroll(range(self.unroll)):
-                if positions[k] < stop:
+                if is_whole or positions[k] < stop:
                     state = step(state, unsigned(positions[k]), values[k])
+            return state
+
+        for base in range(start, stop, self.threads * self.unroll):
+            if self.unroll == _LOADS_IN_FLIGHT and base + self.threads * self.unroll <= stop:
+                state = steps(state, base + self.thread(), True)
+            elif base + self.thread() < stop:
+                state = steps(state, base + self.thread(), self.unroll == 1)
         return state
 
 

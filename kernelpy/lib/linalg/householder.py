@@ -24,7 +24,7 @@ def make_reflector(group: Group, x: Any, start: Any, v: Any) -> tuple[Any, Any]:
     The signs are LAPACK's. `x` is scaled, so its squares neither overflow nor underflow.
     """
     dtype, n = v.dtype.real, len(v)
-    head, largest = x[start], group.max(start + 1, n, lambda i: magnitude(x[i]), dtype)
+    head, largest = x[start], group.largest(x, start + 1, n)
     scale = scale_of(max(largest, magnitude(head)))
     alpha = head * (1 / scale)
     norm = kp.sqrt(abs_squared(alpha) + group.sum(start + 1, n, lambda i: abs_squared(x[i] * (1 / scale)), dtype))
@@ -101,9 +101,10 @@ def _gather_kernel(substitution: Substitution) -> kp.Kernel:
         b = kp.global_id(0)
 
         def coefficient(i: Any, k: Any) -> Any:
-            return taus[b, start + i] if i == k else gram[b, i, unsigned(k)]
+            return taus[b, start:][i] if i == k else gram[b, i, k]
 
-        substitution.run(z[b, start:stop, start:], vectors[b, start:stop, start:], coefficient, lambda x, tau: tau * x)
+        out, given = z[b, start:stop, start:], vectors[b, start:stop, start:]
+        substitution.run(out, given, unsigned, coefficient, lambda x, tau: tau * x)
 
     return substitution.kernel(gather)
 
@@ -131,8 +132,8 @@ def _factor_panel(group: Group, a: Any, vectors: Any, taus: Any, start: Any, sto
         if group.thread() == 0:
             taus[b, j], x[j] = tau, beta
         for first in range(j + 1, stop, subgroup.count):
-            c = first + subgroup.number()
-            _reflect_vector(subgroup, a[b, min(c, stop - 1)], v, kp.conj(tau), j, len(v) if c < stop else j)
+            c = first + subgroup.number()  # it starts with some of the zeros of `v`, so that its loads are aligned
+            _reflect_vector(subgroup, a[b, min(c, stop - 1)], v, kp.conj(tau), start, len(v) if c < stop else 0)
         kp.barrier()
 
 

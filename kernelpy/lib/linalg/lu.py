@@ -9,7 +9,7 @@ import kernelpy as kp
 from kernelpy.lib.linalg import triangular
 from kernelpy.lib.linalg.copies import copy, elementwise, identity, is_inside, position
 from kernelpy.lib.linalg.groups import SUBGROUP, Group, group_for, grouped
-from kernelpy.lib.linalg.scalars import EPSILON, magnitude, scale_of
+from kernelpy.lib.linalg.scalars import EPSILON, magnitude, rough_magnitude, scale_of
 from kernelpy.lib.linalg.updates import product_for, subtract_product
 from kernelpy.lib.operands import Operand, Place
 from kernelpy.lib.schedules import unsigned
@@ -67,16 +67,15 @@ def _store_panel(panel: Any, a: Any, start: int, stop: int) -> None:
 def _factor_panel(group: Group, panels: Any, pivots: Any, start: Any, stop: Any, block: _Block) -> None:
     """In Crout's order, which writes each element of a column once and then only reads it."""
     b, width, n = kp.global_id(0), stop - start, panels.shape[2]
-    panel, dtype, size_dtype = panels[b], panels.dtype, panels.dtype.real
+    panel, dtype = panels[b], panels.dtype
     u, pivot_row = kp.shared((block.size, block.size), dtype), kp.shared(block.size, dtype)
     for c in range(width):
-        j, largest, found = start + c, size_dtype(-1), kp.i32(n)
-        for first in range(j, n, group.threads):
-            if (i := first + group.thread()) < n:
-                panel[c, unsigned(i)] = value = _eliminated(panel[:, unsigned(i)], u, c, c, group.subgroup.unroll)
-                size = magnitude(value)
-                if kp.isnan(size) or size > largest:
-                    largest, found = size_dtype(math.inf) if kp.isnan(size) else size, kp.i32(i)
+        j, largest, found = start + c, kp.i32(-1), kp.i32(n)
+        for first in range(start, n, group.threads):
+            if j <= (i := first + group.thread()) < n:
+                panel[c, unsigned(i)] = value = _eliminated(panel[:, unsigned(i)], u, c, c)
+                if rough_magnitude(value) > largest:
+                    largest, found = rough_magnitude(value), kp.i32(i)
         pivot = kp.group_min(found if largest == kp.group_max(largest) else kp.i32(n))
         kp.barrier()
         _swap_in_panel(group, panel, pivot_row, width, j, pivot)
@@ -87,13 +86,11 @@ def _factor_panel(group: Group, panels: Any, pivots: Any, start: Any, stop: Any,
         kp.barrier()
 
 
-def _eliminated(row: Any, u: Any, k: Any, steps: Any, unroll: int) -> Any:
-    """`row[k] - row[:steps] @ u[:steps, k]`, in order, so that equal rows cancel."""
+def _eliminated(row: Any, u: Any, k: Any, steps: Any) -> Any:
+    """`row[k] - row[:steps] @ u[:steps, k]`. L and U both come from this, so that equal rows cancel."""
     value = row[k]
-    for first in range(0, steps, unroll):
-        terms = [row[first + s] * u[first + s, k] if first + s < steps else row.dtype(0) for s in range(unroll)]
-        for term in terms:
-            value -= term
+    for step in range(steps):
+        value -= row[step] * u[step, unsigned(k)]
     return value
 
 
@@ -110,11 +107,12 @@ def _finish_step(group: Group, panel: Any, u: Any, pivot_row: Any, width: Any, c
     """Finds row `c` of U, and divides column `c` by its pivot."""
 
     def eliminate(k: Any) -> None:
-        u[c, k] = panel[k, j] = _eliminated(pivot_row, u, k, c, group.subgroup.unroll)
+        u[c, k] = panel[k, j] = _eliminated(pivot_row, u, k, c)
 
     def multiplier(i: Any) -> Any:
         """A row that repeats the pivot's must cancel, even where division is not exact."""
-        return panel.dtype(1) if column[i] == pivot and kp.isfinite(pivot) else column[i] / pivot
+        quotient = column[i] / pivot
+        return panel.dtype(1) if column[i] == pivot and kp.isfinite(pivot) else quotient
 
     group.each(c + 1, width, eliminate)
     column, pivot = panel[c], pivot_row[c]

@@ -115,5 +115,4 @@ def _update_and_multiply(group: Group, x: Any, element: Any, step: _Step, stop: 
         x[j] = loaded[0]
         return total + loaded[0] * loaded[1]
 
-    zero = x.dtype(0)
-    return group.total(group.fold(step.column, stop, lambda j: (element(j), step.vector[j]), (zero, zero), add, zero))
+    return group.total(group.fold(step.column, stop, lambda j: (element(j), step.vector[j]), add, x.dtype(0)))

@@ -16,6 +16,17 @@ def magnitude(x: Any) -> Any:
     return abs(x) if x.dtype.is_float else max(abs(x.real), abs(x.imag))
 
 
+def rough_magnitude(x: Any) -> Any:
+    """The first 32 bits of `magnitude(x)`, which compare faster. They put NaN last, and are 0 only for 0."""
+    bits = kp.bitcast(abs(magnitude(x)), x.dtype.real.unsigned)
+    return kp.i32(bits >> (bits.dtype.bits - 32)) | kp.i32(bits.dtype.bits > 32 and bits != 0)
+
+
+def from_rough(size: Any, dtype: kp.DType) -> Any:
+    """An infinity may come back as NaN."""
+    return kp.bitcast(dtype.unsigned(size) << (dtype.bits - 32), dtype)
+
+
 def abs_squared(x: Any) -> Any:
     return x * x if x.dtype.is_float else x.real * x.real + x.imag * x.imag
 

@@ -44,23 +44,25 @@ class Substitution:
     def kernel(self, function: Callable[..., None]) -> kp.Kernel:
         return kp.kernel(function, workgroup=(1, self.subgroups, SUBGROUP), checked=False)
 
-    def run(self, out: Any, given: Any, coefficient: Function, finish: Function) -> None:
-        """In a kernel: `out[i] = finish(given[i] - c[i, :i] @ out[:i], c[i, i])`, for `c[i, k] = coefficient(i, k)`."""
+    def run(self, out: Any, given: Any, row: Function, coefficient: Function, finish: Function) -> None:
+        """In a kernel: `out[i] = finish(given[i] - c[i, :i] @ out[:i], c[i, i])`, with rows in the order of `row`."""
         number, lane, j = kp.local_id(1), kp.local_id(2), unsigned(kp.global_id(2))
         n, has_column = len(out), kp.global_id(2) < out.shape[1]
         c, x = kp.shared((self.block, self.block), out.dtype), kp.shared((self.block, SUBGROUP), out.dtype)
         for i in range(number, n, self.subgroups):
             for first in kp.unroll(range(0, self.block, SUBGROUP)):
                 if first + lane <= i:
-                    c[i, first + lane] = coefficient(i, first + lane)
-            x[i, lane] = given[i, j] if has_column else 0
+                    c[i, first + lane] = coefficient(row(i), row(first + lane))
+            if has_column:
+                x[i, lane] = given[row(i), j]
         for k in range(n):
             kp.barrier()
-            solved = finish(x[k, lane], c[k, k])
-            if has_column and number == 0:
-                out[k, j] = solved
-            for i in range(k + 1 + number, n, self.subgroups):
-                x[i, lane] = x[i, lane] - c[i, k] * solved
+            if has_column:
+                solved = finish(x[k, lane], c[k, k])
+                for i in range(k + 1 + number, n, self.subgroups):
+                    x[i, lane] = x[i, lane] - c[i, k] * solved
+                if number == self.subgroups - 1:
+                    out[row(k), j] = solved
 
 
 def substitute(
@@ -73,13 +75,13 @@ def substitute(
 @cache
 def _substitute_kernel(substitution: Substitution) -> kp.Kernel:
     def substitute(t: Any, x: Any, start: int, stop: int, first_column: int, upper: Any, unit: Any) -> None:
-        b, step = kp.global_id(0), -1 if upper else 1
-        block, rows = t[b, start:stop, start:stop][::step], x[b, start:stop, first_column:][::step]
+        b = kp.global_id(0)
+        block, rows = t[b, start:stop, start:stop], x[b, start:stop, first_column:]
 
-        def coefficient(i: Any, k: Any) -> Any:
-            return block[i, unsigned(len(block) - 1 - k if upper else k)]
+        def row(i: Any) -> Any:
+            return unsigned(len(block) - 1 - i if upper else i)
 
-        substitution.run(rows, rows, coefficient, lambda value, diagonal: value if unit else value / diagonal)
+        substitution.run(rows, rows, row, lambda i, k: block[i, k], lambda x, diagonal: x if unit else x / diagonal)
 
     return substitution.kernel(substitute)
 

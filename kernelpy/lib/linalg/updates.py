@@ -21,7 +21,7 @@ _TILES = {
     (False, False): (128, 256, 64),
     (False, True): (128, 64, 256),
     (True, False): (64, 64, 32),
-    (True, True): (16, 32, 256),
+    (True, True): (16, 16, 256),
 }
 
 
