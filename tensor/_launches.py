@@ -17,7 +17,7 @@ from tensor._core.modes import modes, no_grad
 from tensor._core.oplog import logged_with_numbers, report_kernel
 from tensor._core.tensor import Tensor
 from tensor._core.values import stored, unchanged
-from tensor._ops.views import is_untaped, track_write
+from tensor._ops.views import base_of, is_untaped, track_write
 
 _WRITES_A_LEAF = (
     "it also writes a leaf that requires gradients, as an optimiser does; "
@@ -74,7 +74,7 @@ def tape_launch(site: LaunchSite, grid: Any, *arguments: Any) -> None:
 def _tape(site: LaunchSite, grid: Any, arguments: Sequence[Any]) -> None:
     targets = {at: arguments[at] for at in site.outputs if isinstance(arguments[at], Tensor)}
     for x in targets.values():
-        if (base := _base_of(x)).requires_grad and (base.is_leaf or is_untaped(x)):
+        if (base := base_of(x)).requires_grad and (base.is_leaf or is_untaped(x)):
             reason = _WRITES_A_LEAF if base.is_leaf else _WRITES_AN_UNTAPED_VIEW
             return _tape_refusal(site.kernel.__name__, reason, list(targets.values()), arguments)
 
@@ -100,11 +100,7 @@ def _tape(site: LaunchSite, grid: Any, arguments: Sequence[Any]) -> None:
         if x._base is None and _is_freed(x):
             x._own_edge = None
         else:
-            track_write(_base_of(x), x, x.detach())
-
-
-def _base_of(x: Tensor) -> Tensor:
-    return x if x._base is None else x._base
+            track_write(base_of(x), x, x.detach())
 
 
 def _is_freed(x: Tensor) -> bool:
@@ -179,8 +175,8 @@ def _check_freed(is_needed: Any) -> None:
 
 def _tape_refusal(name: str, reason: str, targets: Sequence[Tensor], arguments: Sequence[Any]) -> None:
     """A leaf stays a leaf, as under `no_grad`. The other outputs have no gradient, and it is an error to ask for it."""
-    inputs = [_base_of(x) for x in arguments if isinstance(x, Tensor)]
-    results = tuple([base for base in map(_base_of, targets) if not (base.requires_grad and base.is_leaf)])
+    inputs = [base_of(x) for x in arguments if isinstance(x, Tensor)]
+    results = tuple([base for base in map(base_of, targets) if not (base.requires_grad and base.is_leaf)])
     if not all(_is_refused(result, inputs) for result in results):  # or an optimiser's state would grow a graph
         tape.record(results, inputs, _refuse, name, reason)
 

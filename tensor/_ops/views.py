@@ -34,8 +34,12 @@ def view(x: Tensor, array: kp.Array, gradient: Callable[..., Any], *saved: Any) 
     return result
 
 
+def base_of(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
 def make_view_of(x: Tensor, result: Tensor) -> None:
-    base = x if x._base is None else x._base
+    base = base_of(x)
     result._base, result._base_edge, result._rebase = base, base._own_edge, _rebase
 
 
@@ -102,7 +106,7 @@ def assign(target: Tensor, source: Tensor, *, is_last_use: bool = False) -> None
         raise ValueError(f"cannot write a tensor on {source.device} into one on {target.device}; move it with .to")
     if not can_broadcast(source.shape, target.shape):
         raise ValueError(f"cannot write a tensor of shape {source.shape} into one of shape {target.shape}")
-    base = target if target._base is None else target._base
+    base = base_of(target)
     if modes.tracks_gradients and base._own_edge is not None and base.is_leaf:
         raise RuntimeError("a leaf that requires gradients cannot be written in place, except under T.no_grad()")
     if modes.tracks_gradients and base._own_edge is not None and is_untaped(target):

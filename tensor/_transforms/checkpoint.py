@@ -18,7 +18,7 @@ import kernelpy as kp
 from kernelpy.interop.traces import contiguous
 from tensor import _backward
 from tensor._core import fusion, tape
-from tensor._core.graph import Edge, Node
+from tensor._core.graph import Node
 from tensor._core.modes import Setting, modes
 from tensor._core.oplog import Op, logged, logged_with_numbers
 from tensor._core.tensor import Tensor
@@ -28,6 +28,7 @@ from tensor._transforms.jit import entries
 from tensor._transforms.jit.entries import Entry, NumberSlot, Slot
 from tensor._transforms.jit.log import CONSTANTS, NUMBERS
 from tensor._transforms.jit.promises import Promise
+from tensor._transforms.stand_ins import Start, stand_ins, starts_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -184,12 +185,9 @@ def _snapshot(x: Tensor) -> Tensor:
 
 @logged_with_numbers
 def _forget(ops: _Ops, roots: list[Tensor], inputs: list[Tensor], snapshots: list[Tensor], *numbers: Any) -> None:
-    memories = [x._value.memory for x in inputs]
-    for snapshot, memory in zip(snapshots, memories, strict=True):
-        if snapshot._value.array is not None and not memory.is_foreign and memories.count(memory) > 1:
-            return  # it has written an input that another overlaps, and their copies would not
-    nodes = _saving_nodes(roots, snapshots)
-    segment = _Segment(ops, snapshots, numbers, len(nodes))
+    if not (nodes := _saving_nodes(roots, snapshots)) or (starts := starts_of(inputs, snapshots)) is None:
+        return
+    segment = _Segment(ops, starts, numbers, len(nodes))
     for position, node in enumerate(nodes):
         node.tensors = [(None, edge) for _, edge in node.tensors]  # type: ignore[misc]
         node.recompute = partial(segment.saved_by, position)
@@ -209,9 +207,9 @@ def _saving_nodes(roots: Sequence[Tensor], snapshots: Sequence[Tensor]) -> list[
 class _Segment:
     """Runs the ops again when the backward pass first needs what they saved."""
 
-    def __init__(self, ops: _Ops, snapshots: Sequence[Tensor], numbers: Sequence[Any], count: int) -> None:
+    def __init__(self, ops: _Ops, starts: Sequence[Start], numbers: Sequence[Any], count: int) -> None:
         self._ops, self._numbers, self._count = ops, numbers, count
-        self._inputs = [(x._value, x.requires_grad) for x in snapshots]
+        self._inputs = starts
         self._twins: dict[int, Node] | None = None  # the nodes of the second run
 
     def saved_by(self, position: int) -> list[Value]:
@@ -225,17 +223,9 @@ class _Segment:
     def _run(self) -> dict[int, Node]:
         if not self._inputs:  # the ops may have written the copies
             raise RuntimeError("an earlier backward pass stopped while it recomputed this checkpoint")
-        inputs, self._inputs = [_stand_in(*each) for each in self._inputs], []
+        inputs, self._inputs = stand_ins(self._inputs), []
         snapshots = list(map(_snapshot, inputs))
         nodes = _saving_nodes(self._ops(inputs, self._numbers), snapshots)
         if len(nodes) != self._count:
             raise RuntimeError("the ops of a checkpoint saved other tensors when they ran again; has a global changed?")
         return dict(enumerate(nodes))
-
-
-def _stand_in(snapshot: Value, requires_grad: bool) -> Tensor:
-    """It is no leaf, since the ops may write it."""
-    x = Tensor(fusion.recalled(snapshot), is_alias=True)
-    if requires_grad:
-        x._own_edge = Edge(Node((), unchanged, None), 0, x._value.descriptor)
-    return x

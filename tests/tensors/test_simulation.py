@@ -140,6 +140,44 @@ def test_views_and_bare_arrays_are_updated_in_place():
         assert (state.grad * direction).sum().item() == pytest.approx(expected, rel=2e-3)
 
 
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_a_checkpoint_that_updates_views_keeps_one_copy_of_their_base(wrap):
+    count, device, stiffness, kept = 2**12, kp.device("cpu"), T.ones(()), []
+    start = T.asarray(normal(count, 2).T, requires_grad=True)
+
+    def part(state, clock):
+        for _ in range(4):
+            advance(state[0], state[1], stiffness, clock, 1)
+            state[0, ::-2] *= T.broadcast_to(state[1, :1], (count // 2,)).clone()
+
+    def gradient(call):
+        state, clock, start.grad = start * 0.5, T.zeros(count, dtype=T.int32), None
+        for _ in range(2):
+            call(part, state, clock)
+            if wrap == "eager":
+                gc.collect()
+                kept.append(device.memory_used / (4 * count))
+        (state[0] * state[1]).sum().backward()
+        return start.grad
+
+    expected, step = gradient(lambda f, *args: f(*args)).numpy(), WRAPPERS[wrap](lambda: gradient(T.checkpoint))
+    for _ in range(3):
+        assert_close(step(), expected)
+    if wrap == "eager":
+        assert kept[3] - kept[2] < 3.5 < 12 < kept[1] - kept[0]
+
+
+def test_a_checkpoint_may_overwrite_a_view_twice():
+    @kp.kernel
+    def square(x, out):
+        out[kp.global_id()] = x[kp.global_id()] ** 2
+
+    x, rows = T.asarray([1.0, 2.0], requires_grad=True), T.zeros((2, 2))
+    T.checkpoint(lambda row: [square[2](source, row) for source in (x, x * 3)], rows[1])
+    rows.sum().backward()
+    assert x.grad.tolist() == [18, 36]
+
+
 def test_a_custom_op_may_read_its_output_back():
     @kp.kernel
     def cube(x, out):
