@@ -112,9 +112,8 @@ def _numbers(name: str, kinds: Any, *given: Any) -> list[Any]:
     numbers = [each.item() if isinstance(each, np.generic) else each for each in given]
     for each in numbers:
         if not isinstance(each, kinds):
-            raise TypeError(
-                f"{name} takes {'real ' * isinstance(each, complex)}Python numbers, not {type(each).__name__}"
-            )
+            wanted = "real numbers" if isinstance(each, complex) else "Python numbers"
+            raise TypeError(f"{name} takes {wanted}, not {type(each).__name__}")
     return numbers
 
 

@@ -18,6 +18,7 @@ from tensor._core.oplog import logged
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import Shape
 from tensor._ops.autocasting import autocast_f32
+from tensor._ops.complex_numbers import complex, imag, real
 from tensor._ops.gather_kernels import position_in, unsigned
 from tensor.nn._filters import Resizing, taps_of
 from tensor.nn._module import Module
@@ -116,6 +117,8 @@ def _for_each_axis(role: str, given: Any, shape: Shape) -> Sequence[Any]:
 
 @logged
 def _resized(x: Tensor, axes: tuple[Resizing, ...], is_transposed: bool) -> Tensor:
+    if x.dtype.is_complex:
+        return complex(*(_resized(part(x), axes, is_transposed) for part in (real, imag)))
     dtype = working_dtype(x.dtype) if x.dtype.is_float else kp.f32
     tables = [
         (_cached_table if max(axis.inputs, axis.outputs) <= _MAX_CACHED_LENGTH else _table)(

@@ -146,6 +146,11 @@ def test_gradcheck_takes_complex_numbers_and_catches_a_missing_conjugate():
     assert T.gradcheck(launched, z)
 
 
+def test_gradients_of_resampling():
+    (z,) = on_reference(numbers(1, 1, 2, dtype=np.complex128))
+    assert T.gradcheck(lambda z: T.nn.pad(T.nn.interpolate(z, 3), (1, 0), "reflect"), z)
+
+
 def test_signs_of_zeros_in_which_the_standard_differs_from_numpy():
     zeros, far = on_reference([complex(-0.0, 0), complex(-0.0, -0.0)], [complex(math.inf, 2), complex(-math.inf, -2)])
     assert str(T.expm1(zeros).tolist() + T.tanh(far).tolist()) == "[0j, -0j, (1+0j), (-1-0j)]"
