@@ -166,14 +166,15 @@ def _can_note(x: object) -> bool:
         return all(map(_can_note, x))
     if isinstance(x, slice):
         return not any(isinstance(bound, Tensor) for bound in (x.start, x.stop, x.step))
-    return type(x) in CONSTANTS or isinstance(x, Tensor | float | np.generic | kp.Device | np.dtype) or callable(x)
+    kinds = Tensor | float | complex | np.generic | kp.Device | np.dtype
+    return type(x) in CONSTANTS or isinstance(x, kinds) or callable(x)
 
 
 def _comparable(x: Any) -> Any:
     """1 equals 1.0 and True, and 0.0 equals -0.0, but an op may tell them apart."""
     if isinstance(x, tuple | list):
         return x if type(x) is Slot else (type(x), *map(_comparable, x))
-    return repr(x) if isinstance(x, int | float | np.generic) else x
+    return repr(x) if isinstance(x, int | float | complex | np.generic) else x
 
 
 @logged
