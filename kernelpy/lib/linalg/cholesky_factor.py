@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 import kernelpy as kp
-from kernelpy.lib.linalg.groups import SUBGROUP, block_size
+from kernelpy.lib.linalg.groups import SUBGROUP
+from kernelpy.lib.linalg.triangular import Substitution
 from kernelpy.lib.linalg.updates import Product, product_for
 from kernelpy.lib.operands import Place
 from kernelpy.lib.schedules import ceil_div, unsigned
@@ -18,13 +19,16 @@ from kernelpy.lib.schedules import ceil_div, unsigned
 def factor(place: Place, a: kp.Array) -> kp.Array:
     """The upper triangular `u` with `a == u.mH @ u`. It reads the upper triangle of `a`, and destroys it."""
     batch, n = a.shape[:2]
-    u, block, product = kp.zeros(a.shape, a.dtype, place.device), block_size(place, a.dtype, n), product_for(place, n)
-    threads = block * (2 if block <= SUBGROUP else 4)
-    factor_rows, update = _factor_kernel(block, threads), _update_kernel(product)
-    for start in range(0, n, block):
-        stop = min(start + block, n)
-        workgroups = max(1, ceil_div(n - stop, threads - block))
-        factor_rows[batch, workgroups * threads](a, u, start, stop)
+    u, rows, product = (
+        kp.zeros(a.shape, a.dtype, place.device),
+        Substitution.of(place, a.dtype, n, 2 * SUBGROUP),
+        product_for(place, n),
+    )
+    lanes = rows.block * (2 if rows.block <= SUBGROUP else 4)
+    factor_rows, update = _factor_kernel(rows, lanes), _update_kernel(product)
+    for start in range(0, n, rows.block):
+        stop = min(start + rows.block, n)
+        factor_rows[batch, 1, max(1, ceil_div(n - stop, lanes - rows.block)) * lanes](a, u, start, stop)
         if stop < n:
             update[product.grid(batch, n - stop, n - stop)](a, u, start, stop)
     _require_positive[batch, n](u)
@@ -32,37 +36,42 @@ def factor(place: Place, a: kp.Array) -> kp.Array:
 
 
 @cache
-def _factor_kernel(block: int, threads: int) -> kp.Kernel:
+def _factor_kernel(substitution: Substitution, lanes: int) -> kp.Kernel:
+    block = substitution.block
+
     def factor_rows(a: Any, u: Any, start: int, stop: int) -> None:
-        _factor_rows(a, u, start, stop, block)
+        """A lane has a column. Every workgroup also factors the diagonal block, which costs less than a launch."""
+        b, lane, n = kp.global_id(0), kp.local_id(2), stop - start
+        j = start + lane + (0 if lane < block else kp.group_id(2) * (lanes - block))
+        has_column, rows = j < a.shape[2], kp.shared((block, lanes), a.dtype)
 
-    return kp.kernel(factor_rows, workgroup=(1, threads), checked=False)
+        def load(i: Any) -> None:
+            rows[i, lane] = a[b, start + i, unsigned(j)]
 
+        def step(k: Any) -> None:
+            """The square roots wait until the end, where they hold up no other row."""
 
-def _factor_rows(a: Any, u: Any, start: Any, stop: Any, block: int) -> None:
-    """A thread has a column. Every workgroup also factors the diagonal block, which costs less than a launch."""
-    b, thread, threads = kp.global_id(0), kp.local_id(1), kp.group_size(1)
-    is_diagonal = thread < block
-    j = start + thread + (0 if is_diagonal else kp.group_id(1) * (threads - block))
-    has_column = j < a.shape[2]
-    rows, pivots = kp.shared((block, threads), a.dtype), kp.shared(block, a.dtype.real)
-    if has_column:
-        for i in range(stop - start):
-            rows[i, thread] = a[b, start + i, unsigned(j)]
-    for i in range(stop - start):
-        value, takes_part = a.dtype(0), has_column and thread >= i
-        if takes_part:
-            value = rows[i, thread]
-            for k in range(i):
-                value -= kp.conj(rows[k, i]) * rows[k, thread]
-        if thread == i:
-            pivots[i] = kp.sqrt(value.real) if value.real > 0 else math.nan
-        kp.barrier()
-        if takes_part:
-            rows[i, thread] = value = a.dtype(pivots[i]) if thread == i else value / pivots[i]
-            if kp.group_id(1) == 0 or not is_diagonal:
-                u[b, start + i, unsigned(j)] = value
-        kp.barrier()
+            def eliminate(i: Any) -> None:
+                rows[i, lane] = rows[i, lane] - kp.conj(rows[k, i]) * multiplier
+
+            multiplier = rows[k, lane] / rows[k, k].real
+            substitution.each_row(k + 1, n, eliminate)
+
+        def store(i: Any) -> None:
+            root = kp.sqrt(rows[i, i].real) if rows[i, i].real > 0 else math.nan
+            if lane >= i:
+                u[b, start + i, unsigned(j)] = a.dtype(root) if lane == i else rows[i, lane] / root
+
+        if has_column:
+            substitution.each_row(0, n, load)
+        for k in range(n):
+            kp.barrier()
+            if has_column and lane > k:
+                step(k)
+        if has_column and (kp.group_id(2) == 0 or lane >= block):
+            substitution.each_row(0, n, store)
+
+    return kp.kernel(factor_rows, workgroup=(1, substitution.subgroups, lanes), checked=False)
 
 
 @cache

@@ -127,7 +127,7 @@ def _find_roots(floats: Any, integers: Any, half: int) -> None:
 
 
 def _distance(f: Any, root: Any, pole: Any) -> Any:
-    return (f[_ORIGIN, root] - f[_POLE, pole]) + f[_OFFSET, root]
+    return secular.distance(f[_ORIGIN, root], f[_OFFSET, root], f[_POLE, pole])
 
 
 @_by_positions

@@ -1,6 +1,6 @@
 """In a kernel: the roots of the secular equation, `1 + sum(weights / (poles - x)) == 0`.
 
-The poles ascend and the weights are positive, so there is a root above each pole and below the next.
+The poles ascend between -4 and 4, and the weights are positive, so there is a root above each pole and below the next.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import kernelpy as kp
 from kernelpy.lib.linalg.scalars import EPSILON, TINY
 
 _INTERPOLATIONS = 24  # a few are usual; after these, bisection is sure to end
+_SPAN = 8  # more than the distance between two poles
 
 
 class _Sums(NamedTuple):
@@ -49,6 +50,11 @@ def root(poles: Any, weights: Any, i: Any) -> tuple[Any, Any]:
     return origin, sign * x
 
 
+def distance(origin: Any, offset: Any, pole: Any) -> Any:
+    """From a pole up to a root. The bound never acts, but it keeps a WebGPU driver from adding the offset first."""
+    return max(origin - pole, -_SPAN) + offset
+
+
 def _total(weights: Any) -> Any:
     total = weights.dtype(0)
     for weight in weights:
@@ -60,7 +66,7 @@ def _sums(poles: Any, weights: Any, i: Any, origin: Any, offset: Any) -> tuple[_
     """Over the poles up to `i`, and over the rest."""
     below = above = _Sums(poles.dtype(0), poles.dtype(0))
     for j in range(len(poles)):
-        reciprocal = 1 / ((poles[j] - origin) - offset)
+        reciprocal = -1 / distance(origin, offset, poles[j])
         term = weights[j] * reciprocal
         if j <= i:
             below = _Sums(below.value + term, below.slope + term * reciprocal)

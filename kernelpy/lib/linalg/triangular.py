@@ -16,7 +16,7 @@ from kernelpy.lib.operands import Operand, Place
 from kernelpy.lib.reducers import Function
 from kernelpy.lib.schedules import unsigned
 
-_GPU_SUBGROUPS = 8
+_GPU_THREADS = 512
 
 
 def solve_in_place(place: Place, t: Operand, x: kp.Array, *, upper: bool, unit: bool) -> None:
@@ -37,32 +37,53 @@ class Substitution:
     subgroups: int
 
     @staticmethod
-    def of(place: Place, dtype: kp.DType, n: int) -> Substitution:
-        is_shared = place.capabilities.hides_latency and n > SUBGROUP
-        return Substitution(block_size(place, dtype, n), _GPU_SUBGROUPS if is_shared else 1)
+    def of(place: Place, dtype: kp.DType, n: int, lanes: int = SUBGROUP) -> Substitution:
+        capabilities = place.capabilities
+        threads = (
+            min(_GPU_THREADS, capabilities.workgroup_threads) if capabilities.hides_latency and n > SUBGROUP else 0
+        )
+        return Substitution(block_size(place, dtype, n), max(1, threads // lanes))
 
     def kernel(self, function: Callable[..., None]) -> kp.Kernel:
         return kp.kernel(function, workgroup=(1, self.subgroups, SUBGROUP), checked=False)
 
+    def each_row(self, start: Any, n: Any, visit: Callable[[Any], None]) -> None:
+        """In a kernel: this subgroup's share of the block's rows from `start` on."""
+        if self.subgroups == 1:
+            for i in range(start, n):
+                visit(i)
+        else:
+            for first in kp.unroll(range(0, self.block, self.subgroups)):
+                if start + first + kp.local_id(1) < n:
+                    visit(start + first + kp.local_id(1))
+
     def run(self, out: Any, given: Any, row: Function, coefficient: Function, finish: Function) -> None:
         """In a kernel: `out[i] = finish(given[i] - c[i, :i] @ out[:i], c[i, i])`, with rows in the order of `row`."""
-        number, lane, j = kp.local_id(1), kp.local_id(2), unsigned(kp.global_id(2))
+        lane, j = kp.local_id(2), unsigned(kp.global_id(2))
         n, has_column = len(out), kp.global_id(2) < out.shape[1]
         c, x = kp.shared((self.block, self.block), out.dtype), kp.shared((self.block, SUBGROUP), out.dtype)
-        for i in range(number, n, self.subgroups):
+
+        def load(i: Any) -> None:
             for first in kp.unroll(range(0, self.block, SUBGROUP)):
                 if first + lane <= i:
                     c[i, first + lane] = coefficient(row(i), row(first + lane))
             if has_column:
                 x[i, lane] = given[row(i), j]
+
+        def step(k: Any) -> None:
+            def eliminate(i: Any) -> None:
+                x[i, lane] = x[i, lane] - c[i, k] * solved
+
+            solved = finish(x[k, lane], c[k, k])
+            self.each_row(k + 1, n, eliminate)
+            if kp.local_id(1) == self.subgroups - 1:
+                out[row(k), j] = solved
+
+        self.each_row(0, n, load)
         for k in range(n):
             kp.barrier()
             if has_column:
-                solved = finish(x[k, lane], c[k, k])
-                for i in range(k + 1 + number, n, self.subgroups):
-                    x[i, lane] = x[i, lane] - c[i, k] * solved
-                if number == self.subgroups - 1:
-                    out[row(k), j] = solved
+                step(k)
 
 
 def substitute(
