@@ -45,7 +45,7 @@ def assign(array: Array, index: Any, value: Any) -> None:
     import_whole("kernelpy.lib").map(_unchanged, source, out=target)  # that package takes a while to import
 
 
-Array.__setitem__ = assign  # type: ignore[assignment]
+Array.__setitem__ = assign  # type: ignore[method-assign]
 
 
 def _unchanged(element: Any) -> Any:

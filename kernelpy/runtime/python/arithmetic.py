@@ -18,6 +18,7 @@ from kernelpy.ir.nodes import Const, Instr
 from kernelpy.ir.numerics import Array
 from kernelpy.ir.ops import Op, Rule
 from kernelpy.ir.types import DType, PythonType, f64, fixed, i64, is_python_int, u64
+from kernelpy.lang.operators import PYTHON_OPERATORS
 from kernelpy.runtime.python.library import library_function
 from kernelpy.runtime.python.tiles import tile_operation
 
@@ -108,11 +109,15 @@ def _remainder_toward_zero(a: int, b: int) -> int:
 
 _TOO_LARGE = "this Python integer is too large for 64 bits. To wrap, as a hash does, cast first: kp.u32(i)."
 _ON_INTEGERS: dict[Op, Callable[..., Any]] = {
-    **{ops.ADD: operator.add, ops.SUB: operator.sub, ops.MUL: operator.mul, ops.NEG: operator.neg, ops.POW: _power},
-    **{ops.FLOORDIV: operator.floordiv, ops.MOD: operator.mod, ops.FMOD: _remainder_toward_zero},
-    **{ops.ABS: abs, ops.MIN: min, ops.MAX: max, ops.NOT: operator.invert, ops.SHR: operator.rshift},
-    **{ops.AND: operator.and_, ops.OR: operator.or_, ops.XOR: operator.xor},
+    **PYTHON_OPERATORS,
     **{ops.EQ: operator.eq, ops.NE: operator.ne, ops.LT: operator.lt, ops.LE: operator.le},
+    ops.NEG: operator.neg,
+    ops.NOT: operator.invert,
+    ops.ABS: abs,
+    ops.MIN: min,
+    ops.MAX: max,
+    ops.POW: _power,
+    ops.FMOD: _remainder_toward_zero,
     ops.SHL: lambda x, count: x << min(count, u64.bits + 1),
     ops.WRAP: lambda index, length: index + length if index < 0 else index,
     ops.IN_RANGE: lambda index, length: 0 <= index < length,

@@ -235,7 +235,7 @@ def real_buffer(buffer: Buffer) -> Buffer:
 
 def memory_of(buffer: Buffer) -> Array:
     if (memory := memories.get(key := real_buffer(buffer))) is None:
-        shape = [length.value if isinstance(length, Const) else results[length] for length in buffer.shape]
+        shape: list[Any] = [length.value if isinstance(length, Const) else results[length] for length in buffer.shape]
         memory = memories[key] = np.zeros(shape, buffer.dtype.dtype)
     return memory
 

@@ -65,8 +65,10 @@ class Operation:
             new.left, new.comparators = first, others
         elif isinstance(node, ast.UnaryOp):
             new.operand = first
+        elif isinstance(node, ast.Subscript):
+            new.value, new.slice = first, *others
         else:
-            new.value, new.slice = first, *(others or [None])
+            new.value = first
         return new
 
     def run(self, translate: Callable[[Call], Any], copied: Mapping[Hashable, str] = {}) -> Any:

@@ -93,7 +93,7 @@ class _Rewrite:
 
     # Functions
 
-    def function(self, node: FunctionNode) -> FunctionNode:
+    def function(self, node: FunctionNode) -> Any:
         """Without its defaults, annotations and decorators, which have been evaluated already."""
         arguments = self.copied(node.args, defaults=[], kw_defaults=[None] * len(node.args.kwonlyargs))
         # Code starts at the line of its first decorator. This one never runs.

@@ -45,7 +45,7 @@ def tile_operation(instr: Instr, data: Mapping[Value, Array]) -> Array:
             for axis in (axis for axis in range(2) if shape[axis] == 1):
                 tile = reduce(lambda a, b: evaluate(combine, (a, b), dtype), np.split(tile, tile.shape[axis], axis))
             return tile
-    return np.indices(shape, dtype.dtype).sum(axis=0, dtype=dtype.dtype)
+    return np.asarray(np.indices(shape).sum(axis=0), dtype.dtype)
 
 
 def window(access: Access, data: Mapping[Value, Array]) -> tuple[Array, tuple[Array, ...]]:

@@ -47,13 +47,13 @@ class Workgroup:
                 self._waiting.append(None)
         except BaseException as error:
             self._error = self._error or error
-        self._error, error_or_none = self._error or _Cancelled(), self._error
+        failure, self._error = self._error, _Cancelled()  # which ends those that still wait
         for thread, turn in zip(self._others, self._turns[1:], strict=False):
             turn.release()
-            if not isinstance(error_or_none, KeyboardInterrupt):  # then one may be waiting at a debugger's prompt
+            if not isinstance(failure, KeyboardInterrupt):  # then one may be waiting at a debugger's prompt
                 thread.join()
-        if error_or_none:
-            raise error_or_none
+        if failure:
+            raise failure
 
     def check_cancelled(self) -> None:
         if self._error:
