@@ -87,7 +87,7 @@ def test_a_gpu_compiles_for_the_length_of_a_large_array(device):
     ("name", "shape", "options"),
     [
         ("fft", (3, 1), {}),
-        ("fft", (3, 12), {}),
+        ("fft", (3, 7), {}),
         ("ifft", (3, 360), {}),  # its stages have unequal numbers of butterflies
         ("fft", (2, 34, 3), dict(axis=1, n=51)),
         ("rfft", (3, 37), {}),
@@ -211,7 +211,7 @@ def test_factors_are_few_and_balanced():
 def test_passes_over_memory_are_few(shape, radices):
     gpu = dataclasses.replace(kp.device("reference").capabilities, **HOPPER)
     for capabilities in (gpu, kp.device("cpu").capabilities):
-        assert [launch.arguments[1].radix for launch in launches(shape, capabilities)] == radices
+        assert [launch.arguments[0].radix for launch in launches(shape, capabilities)] == radices
 
 
 @pytest.mark.parametrize("limits", [dict(shared_bytes=16 << 10, workgroup_threads=256), HOPPER])

@@ -18,7 +18,7 @@ _BUTTERFLIES = tuple((radix, butterfly(radix)) for radix in (8, 4, 2, 3, 5))
 _CPU_BLOCK = 8  # elements of a row that move together, so that the compiler transposes them by shuffles
 _CPU_COLUMNS = 8  # at least; they fill a cache line
 _GPU_COLUMNS = 2
-_GPU_THREADS = 512  # it waits for memory less often, the fewer elements each has
+_GPU_THREADS = 256
 _GPU_SHARED_BYTES = 32 << 10
 
 
@@ -66,7 +66,8 @@ class Buffer(NamedTuple):
 
 
 def schedule(group: Workgroup, layout: Layout, steps: Steps, radix: int, columns: int, device: kp.Device) -> Schedule:
-    return Schedule(_kernel(group, layout), (group.threads, columns), tables.all_roots(radix, layout.dtype, device))
+    roots = tables.all_roots(radix, layout.dtype, device)
+    return Schedule(_kernel(group, layout), (group.threads, columns), roots, (steps,))
 
 
 @cache
@@ -74,7 +75,7 @@ def _kernel(group: Workgroup, layout: Layout) -> kp.Kernel:
     read_block, write_block = (group.block if rows else 1 for rows in (layout.reads_rows, layout.writes_rows))
 
     @kp.kernel(workgroup=(group.threads, group.columns), checked=False, fast_math=True)
-    def fft(source: Any, target: Any, steps: Steps, numbers: Numbers, tables: Tables) -> None:
+    def fft(source: Any, target: Any, numbers: Numbers, tables: Tables, steps: Steps) -> None:
         memory = kp.shared((2 * group.largest_radix, 2, group.columns), layout.dtype.real)
         number, length = numbers.columns.dtype(kp.global_id(1)), kp.u32(numbers.radix)
         column = column_at(number, layout, steps, numbers, tables)

@@ -18,23 +18,22 @@ from kernelpy.lib.fourier.passes import Column, Layout, Numbers, Schedule, Steps
 from kernelpy.lib.schedules import ceil_div, next_power_of_two
 
 _STAGE_RADIX = 16  # at most, unless it is a prime
-_WORKGROUP_BYTES = 64 << 10  # of elements; several workgroups then fit a multiprocessor
+_COLUMNS_BYTES = 64 << 10  # at most, if there are several; more than one workgroup then fits a multiprocessor
 _LEAST_THREADS = 128
-_LEAST_RUN_BYTES = 32  # of neighbouring columns
+_LEAST_RUN_BYTES = 32  # that neighbouring threads access together
 _RUN_BYTES = 64
 _BANK_BYTES = 128  # shared memory serves this much at once
 _RECENT_KERNELS = 64
 
 
 def largest_row(capabilities: kp.Capabilities, dtype: kp.DType) -> int:
-    """The elements that a workgroup holds. Half of its shared memory is left for padding."""
-    nbytes = min(_WORKGROUP_BYTES, capabilities.shared_bytes // 2)
-    return min(nbytes // dtype.itemsize, capabilities.workgroup_threads * _STAGE_RADIX)
+    """That one workgroup holds, with room left in its shared memory for padding."""
+    return min(capabilities.shared_bytes * 3 // 5 // dtype.itemsize, capabilities.workgroup_threads * _STAGE_RADIX)
 
 
 def largest_radix(capabilities: kp.Capabilities, dtype: kp.DType) -> int:
     """Of a pass that takes neighbouring columns together."""
-    return largest_row(capabilities, dtype) * dtype.itemsize // _LEAST_RUN_BYTES
+    return min(largest_row(capabilities, dtype) * dtype.itemsize, _COLUMNS_BYTES) // _LEAST_RUN_BYTES
 
 
 class Stage(NamedTuple):
@@ -47,6 +46,18 @@ class Stage(NamedTuple):
 
     def padded(self, position: Any) -> Any:
         return position + position // (self.radix * self.span) * self.gap if self.gap else position
+
+
+def _divide(length: int, least_threads: int) -> tuple[tuple[int, ...], int]:
+    """The radices of a column's stages, and the number of threads that leaves the fewest idle in them."""
+    if length <= 2 or length < least_threads:
+        return (length,), 1
+    radices = factors.balanced(length, min(_STAGE_RADIX, max(2, length // least_threads)))
+    if len(radices) == 1 and least_threads > 1:  # a short prime; stages of 1 only share out the accesses
+        radices = 1, length, 1
+    butterflies = [length // radix for radix in radices]
+    threads = min(butterflies, key=lambda n: sum(n * ceil_div(count, n) / count for count in butterflies))
+    return radices, max(threads, least_threads)
 
 
 def _stages(radices: tuple[int, ...], roots: int, banks: int) -> tuple[Stage, ...]:
@@ -68,19 +79,16 @@ class Workgroup(NamedTuple):
     @lru_cache(1024)
     def of(capabilities: kp.Capabilities, layout: Layout, length: int) -> Workgroup:
         itemsize, is_rows = layout.dtype.itemsize, layout.reads_rows and layout.writes_rows
-        # Even a short row is shared among threads, or neighbours' accesses would be far apart.
-        largest = max(2, length * itemsize // _LEAST_RUN_BYTES) if is_rows else length
-        radices, banks = factors.balanced(length, min(largest, _STAGE_RADIX)), _BANK_BYTES // itemsize
+        radices, threads = _divide(length, _LEAST_RUN_BYTES // itemsize if is_rows else 1)
+        banks = _BANK_BYTES // itemsize
         both = _stages(radices, 0, banks), _stages(radices[::-1], length, banks)
         padded = max(stage.padded(length - 1) + 1 for stages in both for stage in stages)
 
-        counts = [length // radix for radix in radices]  # of butterflies; the fewest threads are to be left idle
-        threads = min(counts, key=lambda n: sum(n * ceil_div(count, n) / count for count in counts))
-        columns = max(1 if is_rows else _RUN_BYTES // itemsize, next_power_of_two(ceil_div(_LEAST_THREADS, threads)))
-        room = capabilities.shared_bytes // itemsize
-        most = min(largest_row(capabilities, layout.dtype) // length, room // (padded + banks))
-        columns = min(columns, next_power_of_two(most + 1) // 2)
+        wanted = max(1 if is_rows else _RUN_BYTES // itemsize, next_power_of_two(ceil_div(_LEAST_THREADS, threads)))
+        most = min(_COLUMNS_BYTES // itemsize // length, capabilities.shared_bytes // itemsize // (padded + banks))
+        columns = min(wanted, next_power_of_two(max(1, most) + 1) // 2)
         threads = ceil_div(threads, ceil_div(threads, capabilities.workgroup_threads // columns))
+        # Each column starts in the bank after those that the threads of the one before use at the same time.
         pitch = padded + ((threads if is_rows else max(1, banks // columns)) - padded) % banks
         return Workgroup(threads, columns, pitch, *both)
 
@@ -113,7 +121,7 @@ def _kernel(group: Workgroup, layout: Layout, steps: Steps) -> kp.Kernel:
     first, last = group.stages[0], (group.inverse_stages if steps.convolves else group.stages)[-1]
 
     @kp.kernel(workgroup=group.columns * group.threads, checked=False, fast_math=True)
-    def fft(source: Any, target: Any, _: Steps, numbers: Numbers, tables: Tables) -> None:
+    def fft(source: Any, target: Any, numbers: Numbers, tables: Tables) -> None:
         def column_of(place: Any) -> tuple[Column, Any]:
             number = numbers.columns.dtype(kp.group_id()) * group.columns + place
             return column_at(number, layout, steps, numbers, tables), number < numbers.columns

@@ -153,6 +153,7 @@ def column_at(number: Any, layout: Layout, steps: Steps, numbers: Numbers, table
 
 
 class Schedule(NamedTuple):
-    kernel: kp.Kernel  # takes the source, the target, and the `Steps`, `Numbers` and `Tables`
+    kernel: kp.Kernel  # takes the source, the target, the `Numbers` and the `Tables`
     grid: tuple[int, ...]
     roots: kp.Array
+    more_arguments: tuple[Any, ...] = ()

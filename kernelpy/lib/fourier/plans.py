@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import kernelpy as kp
 from kernelpy.lib.fourier import any_length, factors, one_length, tables
@@ -48,7 +48,7 @@ class Transform(NamedTuple):
 class Launch(NamedTuple):
     kernel: kp.Kernel
     grid: tuple[int, ...]
-    arguments: tuple[Steps, Numbers, Tables]
+    arguments: tuple[Any, ...]  # after the source and the target
     size: int  # of its result
     dtype: kp.DType
 
@@ -77,9 +77,9 @@ def _plan(transform: Transform, capabilities: kp.Capabilities, device: kp.Device
     launches = []
     for each in _passes(radices, is_bluestein):
         layout, steps, numbers = _describe(transform, length, each)
-        kernel, grid, roots = schedule(layout, steps, each.radix, int(numbers.columns), device)
+        kernel, grid, roots, more = schedule(layout, steps, each.radix, int(numbers.columns), device)
         twiddles = tables.twiddles(each.radix, each.span, dtype, device) if steps.twiddles else arrays.twiddles
-        arguments = steps, numbers, arrays._replace(roots=roots, twiddles=twiddles)
+        arguments = numbers, arrays._replace(roots=roots, twiddles=twiddles), *more
         size = transform.rows * int(numbers.target_length) * transform.inner
         result = dtype.real if each.is_last and transform.reads_half else dtype
         launches.append(Launch(kernel, grid, arguments, size, result))
