@@ -96,22 +96,22 @@ def irfftn(x: Tensor, /, s: Integers = None, axes: Integers = None, norm: Norm =
 
 def fft2(x: Tensor, /, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = "backward") -> Tensor:
     """`fftn`, by default along the last two axes."""
-    return fftn(x, s, axes, norm)
+    return _along_several(lib.fftn, x, s, axes, norm)
 
 
 def ifft2(x: Tensor, /, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = "backward") -> Tensor:
     """The inverse of `fft2`."""
-    return ifftn(x, s, axes, norm)
+    return _along_several(lib.ifftn, x, s, axes, norm)
 
 
 def rfft2(x: Tensor, /, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = "backward") -> Tensor:
     """`rfftn`, by default along the last two axes."""
-    return rfftn(x, s, axes, norm)
+    return _along_several(lib.rfftn, x, s, axes, norm)
 
 
 def irfft2(x: Tensor, /, s: Integers = None, axes: Integers = (-2, -1), norm: Norm = "backward") -> Tensor:
     """The inverse of `rfft2`."""
-    return irfftn(x, s, axes, norm)
+    return _along_several(lib.irfftn, x, s, axes, norm)
 
 
 def _along_one(function: Callable[..., Any], x: Tensor, n: int | None, axis: int, norm: Norm) -> Tensor:
@@ -121,8 +121,11 @@ def _along_one(function: Callable[..., Any], x: Tensor, n: int | None, axis: int
 
 
 def _along_several(function: Callable[..., Any], x: Tensor, s: Integers, axes: Integers, norm: Norm) -> Tensor:
-    s, axes = (None if each is None else tuple(map(operator.index, each)) for each in (s, axes))
-    return _transform(function, x, s, axes, norm)
+    return _transform(function, x, _hashable(s), _hashable(axes), norm)
+
+
+def _hashable(given: Integers) -> Shape | None:
+    return None if given is None else tuple(map(operator.index, given))
 
 
 @logged

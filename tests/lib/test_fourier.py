@@ -43,7 +43,7 @@ def patch(monkeypatch):
 def launches(shape, capabilities, device="reference"):
     rows, length, inner = shape
     transform = plans.Transform(rows, length, inner, length, kp.c64)
-    return plans._plan(transform, capabilities, kp.device(device))
+    return plans.plan(transform, Place.among(device, [])._replace(capabilities=capabilities))
 
 
 def test_rows_of_any_length(device):
@@ -90,6 +90,7 @@ def test_a_gpu_compiles_for_the_length_of_a_large_array(device):
         ("fft", (3, 7), {}),
         ("ifft", (3, 360), {}),  # its stages have unequal numbers of butterflies
         ("fft", (2, 34, 3), dict(axis=1, n=51)),
+        ("fft", (2, 1280), {}),
         ("rfft", (3, 37), {}),
         ("irfft", (2, 1000), dict(n=2062)),
     ],
@@ -97,6 +98,18 @@ def test_a_gpu_compiles_for_the_length_of_a_large_array(device):
 def test_kernels_for_one_length(patch, name, shape, options):
     patch("GPU_COMPILES_FROM", 0)
     check("reference", name, numbers(*shape, dtype=np.float32 if name == "rfft" else np.complex64), **options)
+
+
+def test_a_gpu_allocates_only_the_result_of_a_square_and_leaves_the_operand_alone(patch):
+    patch("GPU_COMPILES_FROM", 0)
+    x = kp.asarray(host := numbers(20, 20), device="reference")
+    lib.fftn(x)  # which makes the tables
+    gc.collect()
+    x.device.reset_peak_memory()
+    before, result = x.device.memory_used, lib.fftn(x)
+    assert x.device.peak_memory - before < 2 * x.nbytes
+    np.testing.assert_allclose(result.numpy(), np.fft.fftn(host), rtol=0, atol=1e-4)
+    np.testing.assert_array_equal(x.numpy(), host)
 
 
 def test_three_passes_with_wide_indices(patch, monkeypatch):
@@ -226,7 +239,7 @@ def test_the_workgroup_of_every_radix_fits(limits):
 
 
 def test_the_cpu_moves_rows_in_blocks_and_fills_its_vectors():
-    ((kernel, grid, arguments, size, _),) = launches((64, 100, 1), kp.device("cpu").capabilities, "cpu")
+    ((kernel, grid, arguments, size, *_),) = launches((64, 100, 1), kp.device("cpu").capabilities, "cpu")
     text = str(kernel.explain(numbers(size), numbers(size), *arguments, grid=grid))
     assert f"{max(8, kp.device('cpu').capabilities.vector_bits // 32)} lanes" in text
     assert "source: load of 16 elements for each lane" in text

@@ -13,6 +13,7 @@ import kernelpy as kp
 from kernelpy.lib.fourier import factors, tables
 from kernelpy.lib.fourier.butterflies import butterfly, times_minus_i
 from kernelpy.lib.fourier.passes import Column, Layout, Numbers, Schedule, Steps, Tables, column_at
+from kernelpy.lib.operands import Place
 
 _BUTTERFLIES = tuple((radix, butterfly(radix)) for radix in (8, 4, 2, 3, 5))
 _CPU_BLOCK = 8  # elements of a row that move together, so that the compiler transposes them by shuffles
@@ -65,9 +66,12 @@ class Buffer(NamedTuple):
         self.memory[at, 0, column], self.memory[at, 1, column] = z.real, z.imag
 
 
-def schedule(group: Workgroup, layout: Layout, steps: Steps, radix: int, columns: int, device: kp.Device) -> Schedule:
-    roots = tables.all_roots(radix, layout.dtype, device)
-    return Schedule(_kernel(group, layout), (group.threads, columns), roots, (steps,))
+def schedule(group: Workgroup, place: Place, layout: Layout, steps: Steps, numbers: Numbers, given: Tables) -> Schedule:
+    """A missing table, or a target that is the source, would be another signature to compile."""
+    given = given._replace(roots=tables.all_roots(int(numbers.radix), layout.dtype, place.device))
+    missing = [name for name, table in given._asdict().items() if table is None]
+    given = given._replace(**{name: tables.placeholder(name, layout.dtype, place.device) for name in missing})
+    return Schedule(_kernel(group, layout), (group.threads, int(numbers.columns)), (numbers, given, steps), False)
 
 
 @cache

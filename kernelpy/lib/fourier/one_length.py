@@ -15,6 +15,7 @@ import kernelpy as kp
 from kernelpy.lib.fourier import factors, tables
 from kernelpy.lib.fourier.butterflies import Butterfly, butterfly
 from kernelpy.lib.fourier.passes import Column, Layout, Numbers, Schedule, Steps, Tables, column_at
+from kernelpy.lib.operands import Place
 from kernelpy.lib.schedules import ceil_div, next_power_of_two
 
 _STAGE_RADIX = 16  # at most, unless it is a prime
@@ -107,13 +108,12 @@ class Workgroup(NamedTuple):
         return [*found, (min(extra, stage.stride - 1), extra < stage.stride)] if rest else found
 
 
-def schedule(
-    capabilities: kp.Capabilities, layout: Layout, steps: Steps, radix: int, columns: int, device: kp.Device
-) -> Schedule:
-    group = Workgroup.of(capabilities, layout, radix)
-    roots = tables.roots_by_stage(tuple(stage.radix for stage in group.stages), layout.dtype, device)
-    grid = ceil_div(columns, group.columns) * group.columns * group.threads
-    return Schedule(_kernel(group, layout, steps), (grid,), roots)
+def schedule(place: Place, layout: Layout, steps: Steps, numbers: Numbers, given: Tables) -> Schedule:
+    group = Workgroup.of(place.capabilities, layout, int(numbers.radix))
+    roots = tables.roots_by_stage(tuple(stage.radix for stage in group.stages), layout.dtype, place.device)
+    grid = ceil_div(int(numbers.columns), group.columns) * group.columns * group.threads
+    has_barrier = len(group.stages) > 1  # between its reads and its writes
+    return Schedule(_kernel(group, layout, steps), (grid,), (numbers, given._replace(roots=roots)), has_barrier)
 
 
 @lru_cache(_RECENT_KERNELS)

@@ -61,10 +61,12 @@ class Numbers(NamedTuple):
 
 
 class Tables(NamedTuple):
-    roots: Any  # for the stages
+    """Those that a pass does not read are None."""
+
     twiddles: Any
     chirp: Any
     spectrum: Any
+    roots: Any = None  # for the stages; each kind of kernel has its own
 
 
 class Column(NamedTuple):
@@ -153,7 +155,7 @@ def column_at(number: Any, layout: Layout, steps: Steps, numbers: Numbers, table
 
 
 class Schedule(NamedTuple):
-    kernel: kp.Kernel  # takes the source, the target, the `Numbers` and the `Tables`
+    kernel: kp.Kernel
     grid: tuple[int, ...]
-    roots: kp.Array
-    more_arguments: tuple[Any, ...] = ()
+    arguments: tuple[Any, ...]  # after the source and the target
+    may_work_in_place: bool

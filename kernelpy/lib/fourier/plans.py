@@ -51,38 +51,45 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]  # after the source and the target
     size: int  # of its result
     dtype: kp.DType
+    may_work_in_place: bool
 
 
-def run(place: Place, x: Operand, launches: tuple[Launch, ...]) -> Operand:
-    for number, (kernel, grid, arguments, size, dtype) in enumerate(launches, 1):
-        # NumPy would give a temporary's pages back, and fault them in again at the next call.
-        source, x = x, place.empty((size,), dtype) if number == len(launches) else kp.empty(size, dtype, place.device)
+def run(place: Place, given: Operand, launches: tuple[Launch, ...]) -> Operand:
+    x = given
+    for number, (kernel, grid, arguments, size, dtype, may_work_in_place) in enumerate(launches, 1):
+        source = x
+        if x is given or not may_work_in_place:
+            # NumPy would give a temporary's pages back, and fault them in again at the next call.
+            x = place.empty((size,), dtype) if number == len(launches) else kp.empty(size, dtype, place.device)
         kernel[grid](source, x, *arguments, device=place.device)
     return x
 
 
 def plan(transform: Transform, place: Place) -> tuple[Launch, ...]:
     """The tables outlive a capture, so they are made outside it."""
-    return kp.uncaptured(_plan, transform, place.capabilities, place.device)  # type: ignore[no-any-return]
+    return kp.uncaptured(_plan, transform, place)  # type: ignore[no-any-return]
 
 
-def _plan(transform: Transform, capabilities: kp.Capabilities, device: kp.Device) -> tuple[Launch, ...]:
-    n, dtype = transform.n, transform.dtype
-    arrays = Tables(*(tables.placeholder(name, dtype, device) for name in Tables._fields))
-    if is_bluestein := not factors.is_smooth(n, factors.largest_prime(capabilities)):
-        chirp, spectrum = tables.chirp_and_spectrum(n, transform.inputs, transform.outputs, dtype, device)
-        arrays = arrays._replace(chirp=chirp, spectrum=spectrum)
-    length = len(arrays.spectrum) if is_bluestein else n
-    schedule, radices = _choose(transform, length, capabilities)
+def _plan(transform: Transform, place: Place) -> tuple[Launch, ...]:
+    n, dtype, chirp, spectrum = transform.n, transform.dtype, None, None
+    if not factors.is_smooth(n, factors.largest_prime(place.capabilities)):
+        chirp, spectrum = tables.chirp_and_spectrum(n, transform.inputs, transform.outputs, dtype, place.device)
+    length = n if spectrum is None else len(spectrum)
+    schedule, radices = _choose(transform, length, place.capabilities)
     launches = []
-    for each in _passes(radices, is_bluestein):
+    for each in _passes(radices, length != n):
         layout, steps, numbers = _describe(transform, length, each)
-        kernel, grid, roots, more = schedule(layout, steps, each.radix, int(numbers.columns), device)
-        twiddles = tables.twiddles(each.radix, each.span, dtype, device) if steps.twiddles else arrays.twiddles
-        arguments = numbers, arrays._replace(roots=roots, twiddles=twiddles), *more
-        size = transform.rows * int(numbers.target_length) * transform.inner
+        needed = Tables(
+            tables.twiddles(each.radix, each.span, dtype, place.device) if steps.twiddles else None,
+            chirp if steps.chirps_input or steps.chirps_output else None,
+            spectrum if steps.convolves else None,
+        )
+        kernel, grid, arguments, may_work_in_place = schedule(place, layout, steps, numbers, needed)
         result = dtype.real if each.is_last and transform.reads_half else dtype
-        launches.append(Launch(kernel, grid, arguments, size, result))
+        # The last pass writes each column where it read it.
+        is_in_place = each.is_last and result is dtype and numbers.source_length == numbers.target_length
+        size = transform.rows * int(numbers.target_length) * transform.inner
+        launches.append(Launch(kernel, grid, arguments, size, result, may_work_in_place and is_in_place))
     return tuple(launches)
 
 
@@ -92,7 +99,7 @@ def _choose(transform: Transform, length: int, capabilities: kp.Capabilities) ->
     if capabilities.hides_latency and count * length >= GPU_COMPILES_FROM:
         is_one_row = transform.inner == 1 and length <= one_length.largest_row(capabilities, dtype)
         largest = length if is_one_row else one_length.largest_radix(capabilities, dtype)
-        return partial(one_length.schedule, capabilities), factors.balanced(length, largest)
+        return one_length.schedule, factors.balanced(length, largest)
     group = any_length.Workgroup.of(capabilities, dtype)
     leaves_lanes_idle = 2 * count < group.columns and length >= _CPU_SPLITS_FOR_LANES
     leaves_cores_idle = 2 * count <= group.columns * (capabilities.cores or 1) and length >= _CPU_SPLITS_FOR_CORES
