@@ -90,7 +90,7 @@ def test_a_bundle_has_the_parts_along_a_last_axis(tmp_path):
 
 @only_on("cuda", "webgpu")
 def test_a_raw_kernel_sees_the_parts_side_by_side(device):
-    cuda = 'extern "C" __global__ void conjugate(float2* z) { z[threadIdx.x].y *= -1; }'
+    cuda = 'extern "C" __global__ void conjugate(float* z) { z[2 * threadIdx.x + 1] *= -1; }'
     wgsl = "@compute fn conjugate(@builtin(global_invocation_id) id: vec3u) { z[2 * id.x + 1] *= -1; }"
 
     @kp.raw_kernel(cuda=cuda, wgsl=wgsl, updates="z", workgroup=8)
