@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
+from kernelpy.backends.cpu import kernel as cpu_kernel
 from kernelpy.backends.cpu.trials import Trial
 from kernelpy.ir import ops
 from tests.support import nests
@@ -218,3 +219,18 @@ def test_a_trial_compiles_nothing_more_for_a_kernel_that_takes_little_time():
     assert run_trial({"a": 1e-4, "b": 1e-5})[1] == "a" * 20
     trial, tried = run_trial({"a": 1e-6, "b": 1e-7})
     assert (trial.is_over, tried) == (True, "aaa")
+
+
+def test_a_loop_that_passes_its_counter_does_not_enter_the_compiler_each_time(monkeypatch):
+    @kp.kernel
+    def add(x, steps):
+        for _ in range(steps):
+            x[kp.global_id()] += 1
+
+    x = np.zeros(4096, np.float32)
+    add[4096](x, 600)
+    entered, compiling = [], cpu_kernel.compiling
+    monkeypatch.setattr(cpu_kernel, "compiling", lambda name: entered.append(name) or compiling(name))
+    for steps in range(601, 901):
+        add[4096](x, steps)
+    assert (x == sum(range(600, 901))).all() and len(entered) < 30

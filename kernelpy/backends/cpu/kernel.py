@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
 from kernelpy.analysis.effects import buffers
-from kernelpy.backends.compiling import Job, compiling
+from kernelpy.backends.compiling import Job, compiler_lock, compiling
 from kernelpy.backends.cpu import jit
 from kernelpy.backends.cpu.commands import AT_ONCE
 from kernelpy.backends.cpu.compiled import Compiled, Division, address_of
@@ -173,10 +173,13 @@ class CpuKernel:
     def _look_up(self, block: bytes) -> tuple[Trial[Candidate], dict[Candidate, Division]]:
         geometry, numbers = self._read(block)
         if (found := self._launches.get(numbers)) is None:
-            size_class = geometry.size_class(numbers)
-            with compiling(self.program.name):
-                trial = self._trials.get(size_class) or self._start_trial(self._example(block))
-                insert_bounded(self._trials, size_class, trial, _REMEMBERED)
+            has_one_schedule = self._is_cooperative and not self.has_atomics
+            size_class = None if has_one_schedule else geometry.size_class(numbers)
+            if (trial := self._trials.get(size_class)) is None:
+                with compiling(self.program.name):
+                    trial = self._trials.get(size_class) or self._start_trial(self._example(block))
+                    insert_bounded(self._trials, size_class, trial, _REMEMBERED)
+            with compiler_lock:  # far cheaper than `compiling`; a loop that passes its counter comes here every time
                 insert_bounded(self._launches, numbers, found := (trial, {}), _REMEMBERED)
         return found
 

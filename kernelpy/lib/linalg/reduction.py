@@ -15,7 +15,7 @@ from kernelpy.lib.linalg.householder import Reflectors, make_reflector
 from kernelpy.lib.operands import Place
 from kernelpy.lib.schedules import WORKGROUP_THREADS, ceil_div
 
-_CPU_ROWS = 16  # for each workgroup
+_CPU_ELEMENTS = 1 << 14  # for each workgroup; fewer do not repay waking a thread
 _PRODUCTS = 3  # the last two steps', and this one's
 
 
@@ -37,10 +37,11 @@ def reduce(place: Place, a: kp.Array) -> tuple[Tridiagonal, Reflectors]:
     products = kp.zeros((batch, _PRODUCTS, n), a.dtype, device)
     result = Tridiagonal(*(kp.zeros((batch, sides * n), a.dtype.real, device) for _ in range(2)))
     group = group_for(place, n, WORKGROUP_THREADS)
-    rows = group.subgroup.count if place.capabilities.hides_latency else _CPU_ROWS
     for step in range(sides * n):
+        left = n - 1 - step // sides
+        rows = group.subgroup.count if place.capabilities.hides_latency else ceil_div(_CPU_ELEMENTS, left + 1)
         _reflect_row(group, batch, a, vectors, taus, products, *result, step)
-        _multiply_rows(group, (batch, ceil_div(n - 1 - step // sides, rows)), a, vectors, taus, products, step, rows)
+        _multiply_rows(group, (batch, ceil_div(left, rows)), a, vectors, taus, products, step, rows)
     return result, Reflectors(place, vectors.reshape(batch * sides, n, n), taus.reshape(batch * sides, n))
 
 
