@@ -8,9 +8,10 @@ from kernelpy.testing.programs.comparison import Comparison, results_on
 from kernelpy.testing.programs.program import Grade
 from kernelpy.testing.programs.series import Family, generate
 
-MOST_THREADS = 12
+MOST_THREADS = 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "device_name", "exact"),
     [

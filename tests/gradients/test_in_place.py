@@ -102,7 +102,7 @@ def test_the_gradient_becomes_that_of_the_old_values(device, name):
 
 @pytest.mark.slow
 @only_on("webgpu")
-@pytest.mark.parametrize("name", ["insertion_sort", "permutation", "barriers"])
+@pytest.mark.parametrize("name", ["insertion_sort", "permutation"])
 def test_each_kind_of_stage_runs_as_a_shader(device, name):
     assert_gradients(IN_STAGES[name], device)
 

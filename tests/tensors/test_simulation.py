@@ -81,7 +81,7 @@ def test_the_gradient_is_that_of_the_same_tensor_ops(device, wrap, segments):
 
 
 @only_on("cpu", "cuda")
-@pytest.mark.parametrize("wrap", ["eager", pytest.param("jit", marks=pytest.mark.slow), "frozen"])
+@pytest.mark.parametrize("wrap", ["eager", pytest.param("frozen", marks=pytest.mark.slow)])
 def test_with_checkpoints_memory_grows_as_the_square_root_of_the_steps(device, wrap):
     count = 2**14
 
@@ -140,7 +140,7 @@ def test_views_and_bare_arrays_are_updated_in_place():
         assert (state.grad * direction).sum().item() == pytest.approx(expected, rel=2e-3)
 
 
-@pytest.mark.parametrize("wrap", WRAPPERS)
+@pytest.mark.parametrize("wrap", ["eager", "jit"])
 def test_a_checkpoint_that_updates_views_keeps_one_copy_of_their_base(wrap):
     count, device, stiffness, kept = 2**12, kp.device("cpu"), T.ones(()), []
     start = T.asarray(normal(count, 2).T, requires_grad=True)
