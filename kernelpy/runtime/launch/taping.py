@@ -39,7 +39,8 @@ class LaunchSite:
 
     def first_of(self, position: int) -> int:
         """The first position of an array, which may be passed several times."""
-        return self.specialisation.declared.index(self.specialisation.declared[position])
+        declared = self.specialisation.declared  # `index` would compare it with the constants, by their own `==`
+        return next(at for at, each in enumerate(declared) if each is declared[position])
 
     def fills(self, position: int, grid: Any, shape: tuple[int, ...]) -> bool:
         """Whether a launch is known to store every element of this argument, and to read none."""
