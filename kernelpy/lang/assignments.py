@@ -55,7 +55,7 @@ class Assignments(Visitor):
         owner, row = self._owner(target.value) if isinstance(target, ast.Subscript | ast.Attribute) else (None, ())
         if isinstance(owner, Compound):
             if isinstance(target, ast.Attribute):
-                return Components(target, owner, (*row, (owner[0] if row else owner)._named(target.attr)))  # type: ignore[attr-defined]
+                return Components(target, owner, (*row, (owner[0] if row else owner)._named(target.attr)))
             index = self.visit(target.slice)  # type: ignore[attr-defined]
             return Components(target, owner, (*row, *(index if isinstance(index, tuple) else [index])))
         if is_struct(type(owner)):

@@ -119,7 +119,7 @@ def _gathered(models: Sequence[Any], parts: list[Any]) -> Any:
         return unreadable
     kind = type(models[0]) if hasattr(models[0], "_make") else tuple
     if issubclass(kind, aliases.Shared):  # a row that no path changed is not the plan's own to mark
-        parts = [tuple.__new__(type(part), part) if isinstance(part, aliases.Shared) else part for part in parts]
+        parts = [tuple.__new__(type(part), part) if isinstance(part, tuple) else part for part in parts]
     return aliases.same_object(tuple.__new__(kind, parts), models)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from tests.conformance.test_vectors import assert_agrees, whole_floats
+import tensor as T
+from tests.conformance.test_vectors import assert_agrees, tabulate, whole_floats
 
 
 class Body(NamedTuple):
@@ -43,6 +44,13 @@ def changed(v, m):
 
 def test_items_and_slices_change_as_in_numpy(device):
     assert_agrees(device, changed, changed, kp.vec(5), whole_floats(5), kp.mat3, whole_floats(3, 3))
+
+
+def test_running_the_kernel_in_python_changes_the_same():
+    compiled, in_python = np.zeros((2, 3, 14), np.float32)
+    for launch, out in (tabulate, compiled), (tabulate.python, in_python):
+        launch[out.shape](changed, (kp.vec(5), kp.mat3), out, whole_floats(5), whole_floats(3, 3))
+    np.testing.assert_array_equal(in_python, compiled)
 
 
 def test_names_swaps_structs_and_literals(device):
@@ -149,6 +157,22 @@ def test_a_kernel_sees_a_change_that_is_made_between_launches():
             kernel[1](out, constant, argument, device="cpu")
             assert out[0] == captured.x + constant.at.x + argument[4, 0]
     assert out[0] == 3
+
+
+def scale(x, v, w: kp.Const, out):
+    out[0] = x[0] * v.x * w.x
+
+
+@pytest.mark.parametrize("is_op", [False, True])
+def test_a_gradient_is_for_the_vector_as_it_was_at_the_launch(is_op):
+    kernel, x, v, out = kp.kernel(scale), T.ones(1).requires_grad_(), kp.vec2(2.0), T.zeros(1)
+    if is_op:
+        out = T.custom_op(kernel, grid=lambda *_: 1, outputs=lambda *_: {"out": ((1,), kp.f32)})(x, v, v)
+    else:
+        kernel[1](x, v, v, out)
+    v.x = 5
+    out.sum().backward()
+    assert x.grad.item() == 4
 
 
 def test_outside_kernels_a_changed_vector_is_still_a_tuple():

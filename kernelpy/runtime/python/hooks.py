@@ -24,7 +24,7 @@ from kernelpy.lang.source import Source, source_of
 from kernelpy.lang.streams import Nested
 from kernelpy.lang.tracer import is_intrinsic
 from kernelpy.lang.translate import Call
-from kernelpy.lang.vectors import Compound
+from kernelpy.lang.vectors import Compound, Matrix
 from kernelpy.runtime.python import operations, values
 from kernelpy.runtime.python.executing import memories, memory_of, real_buffer
 from kernelpy.runtime.python.joining import JoinHooks
@@ -81,11 +81,14 @@ class Hooks(JoinHooks):
         if isinstance(node, ast.Subscript) and isinstance(operands[0], list) and is_foreign(tuple(operands[0])):
             return operations.in_plain_python(node, *operands)
         try:
-            return operation.run(lambda front: front.visit(operation.on(node, *map(operand, operands))))
+            result = operation.run(lambda front: front.visit(operation.on(node, *map(operand, operands))))
         except CompileError:
             if not is_foreign(operands):
                 raise
-        return operations.in_plain_python(node, *operands)
+            return operations.in_plain_python(node, *operands)
+        if isinstance(node, ast.Subscript) and isinstance(operands[0], Matrix) and isinstance(operands[1], Scalar):
+            return operands[0][plain(operands[1])]  # the row itself, which `m[r][c] = x` changes
+        return result
 
     def compare(self, number: int, left: Any, right: Any) -> Any:
         result = self.evaluate(number, left, right)

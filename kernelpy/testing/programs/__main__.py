@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     only("--strided", const=Family.STRIDED, help="only programs in which neighbouring threads share a row")
     only("--tiles", const=Family.TILES, help="only programs with tiles, which are compared with NumPy")
     only("--rows", const=Family.ROWS, help="only programs on whole rows, generators and swapped arrays")
+    only("--vectors", const=Family.VECTORS, help="only programs that change and decompose vectors and matrices")
     only("--complex", const=Family.COMPLEX, help="only programs on complex numbers, and some of their gradients")
     parser.set_defaults(family=Family.MIXED)
     add("--jobs", type=_positive, default=1, help="how many processes run them")
@@ -78,7 +79,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for device, fingerprints in findings.compared.items():
         oracle = "reference" if device != "reference" else "finite differences" if is_smooth else "CPython"
         oracle = "NumPy" if options.family in (Family.TILES, Family.COMPLEX, Family.ROWS) else oracle
-        refused = f"; {findings.refused[device]:,} need a 64-bit feature that it lacks" * bool(findings.refused[device])
+        oracle = "CPython" if options.family is Family.VECTORS else oracle
+        reason = "share a vector that they change, or " * (options.family is Family.VECTORS)
+        count = findings.refused[device]
+        refused = f"; {count:,} {reason}need a 64-bit feature that it lacks" * bool(count)
         adapter = kp.device(device).info["adapter"]
         print(f"# {device} ({adapter}): {len(fingerprints):,} distinct programs ran and agreed with {oracle}{refused}")
     return int(bool(failed) or not all(findings.compared.values()))

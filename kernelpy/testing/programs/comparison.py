@@ -25,6 +25,7 @@ from kernelpy.testing.programs.cpython import run_in_cpython
 from kernelpy.testing.programs.program import Grade, Program
 from kernelpy.testing.programs.schedules import by_every_schedule, on_a_tiny_gpu
 from kernelpy.testing.programs.tiles.oracle import run_in_numpy
+from kernelpy.testing.programs.vectors import is_refused_sharing, run_on_vectors
 from kernelpy.testing.programs.whole_rows import run_rows_in_numpy
 from kernelpy.testing.saving import Saving
 from kernelpy.testing.stages import checked_in_turn
@@ -50,7 +51,7 @@ class Comparison:
         """Raises what it finds, and returns whether any result could be compared.
 
         "reference" is compared with CPython, or for a gradient with finite differences, and any other device with
-        "reference". With tiles, complex numbers or rows, each is compared with NumPy, since all lower them alike.
+        "reference". With tiles, complex numbers, rows or vectors, each is compared with NumPy: all lower them alike.
         """
         with on_a_tiny_gpu() if self.program.fills_gpu else nullcontext():
             return self._check(kp.device(device))
@@ -58,7 +59,7 @@ class Comparison:
     def _check(self, device: kp.Device) -> bool:
         if self.program.is_smooth:
             return self._check_gradients(device)
-        if self.program.has_tiles or self.program.is_complex or self.program.has_rows:
+        if self.program.has_tiles or self.program.is_complex or self.program.has_rows or self.program.has_vectors:
             for results in by_every_schedule(partial(results_on, device, self.program)):
                 self._compare(device.name, results, "NumPy", self._in_numpy, Grade.PORTABLE)
             return True
@@ -121,6 +122,7 @@ class Comparison:
     def _in_numpy(self) -> Blocks:
         blocks = self.program.blocks()
         run = run_in_python if self.program.is_complex else run_rows_in_numpy if self.program.has_rows else run_in_numpy
+        run = run_on_vectors if self.program.has_vectors else run
         run(self.program, self.program.bound_to(blocks))
         return blocks
 
@@ -167,8 +169,8 @@ def results_on(device: str | kp.Device, program: Program) -> Blocks:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether `error` only says that a device lacks a 64-bit type, or atomics on one."""
-    return isinstance(error, kp.DeviceError) and " lacks" in str(error)
+    """Whether `error` only says that a device lacks a 64-bit type, or atomics on one; or that a vector is shared."""
+    return (isinstance(error, kp.DeviceError) and " lacks" in str(error)) or is_refused_sharing(error)
 
 
 def _differences(a: NDArray[Any], b: NDArray[Any], signed_zeros: bool) -> NDArray[np.bool_]:

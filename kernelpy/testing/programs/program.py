@@ -90,6 +90,7 @@ class Program:
     fills_gpu: bool = False  # a GPU compiles it as it would a launch of millions of threads
     has_tiles: bool = False  # so NumPy is its oracle, and the sign of a zero may depend on the order of a sum
     has_rows: bool = False  # operations on whole ones, so NumPy is its oracle
+    has_vectors: bool = False  # which work in plain Python, so that is its oracle
 
     @cached_property
     def kernel(self) -> kp.Kernel:
@@ -119,6 +120,7 @@ class Program:
         launch = f"grid={self.grid}, workgroup={self.workgroup}, checked={self.checked}"
         launch += ", is_smooth=True" * self.is_smooth + ", fills_gpu=True" * self.fills_gpu
         launch += ", has_tiles=True" * self.has_tiles + ", has_rows=True" * self.has_rows
+        launch += ", has_vectors=True" * self.has_vectors
         return (
             f'Program(\n    """\n{self.source.strip()}\n""",\n    {launch},\n    arguments=dict(\n{arguments}    ),\n)'
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import replace
 
-from kernelpy.testing.programs import complex_numbers, generator, whole_rows
+from kernelpy.testing.programs import complex_numbers, generator, vectors, whole_rows
 from kernelpy.testing.programs.arrays import generator as arrays
 from kernelpy.testing.programs.arrays import strided
 from kernelpy.testing.programs.reducible import ReducibleProgram
@@ -20,6 +20,7 @@ class Family(enum.Enum):
     TILES = enum.auto()
     COMPLEX = enum.auto()  # in the mixed series, they take the place of every other program with tiles
     ROWS = enum.auto()  # operations on whole rows, which there take the place of one general program in eighteen
+    VECTORS = enum.auto()  # changes to vectors, and decompositions: one in sixty-four there
     SMOOTH = enum.auto()  # whose gradients are checked; every other one has tiles
 
 
@@ -32,6 +33,9 @@ def generate(
         family = Family.TILES if number % 16 == 15 else family
         family = Family.COMPLEX if number % 32 == 31 else family
         family = Family.ROWS if number % 32 == 24 else family
+        family = Family.VECTORS if number % 64 == 40 else family
+    if family is Family.VECTORS:
+        return vectors.generate(seed, number, length)
     if family is Family.ROWS:
         return whole_rows.generate(seed, number, length)
     if family is Family.COMPLEX:
