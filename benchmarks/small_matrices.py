@@ -12,6 +12,7 @@ from benchmarks.targets import Faster
 from benchmarks.timing import Times, compare, wall_clock
 
 _COUNT = 100_000
+_MOST_FOR_EIGH = 12_500  # PyTorch's fails on the whole batch, for which cuSOLVER wants tens of gigabytes
 _CASES = [(3, "float32"), (5, "float32"), (8, "float32"), (3, "float64"), (8, "float64")]
 _COMPARED = {"solve": lambda x: x, "eigh": lambda x: x[0], "svd": lambda x: x[1]}  # what no choice of signs changes
 
@@ -29,7 +30,11 @@ def batch(name: str, device: str, size: int, dtype: str) -> Times:
     if device == "cpu":
         return compare(wall_clock(ours), wall_clock(in_numpy))
     torch = require_module("torch")
-    peer = partial(getattr(torch.linalg, name), *(torch.as_tensor(x, device=device) for x in operands))
+    theirs = [torch.as_tensor(x, device=device).split(_MOST_FOR_EIGH if name == "eigh" else _COUNT) for x in operands]
+
+    def peer() -> object:
+        return list(map(getattr(torch.linalg, name), *theirs))
+
     return compare(wall_clock(ours, 1, where.synchronize), wall_clock(peer, 1, torch.cuda.synchronize))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import kernelpy as kp
 from kernelpy import lib
-from kernelpy.interop.launches import LaunchSite, launch_vjp, no_gradient, unwrapped
+from kernelpy.interop.launches import LaunchSite, frozen, launch_vjp, no_gradient, unwrapped
 from tensor import _ops as ops
 from tensor._core import fusion, tape
 from tensor._core.dtypes import working_dtype
@@ -108,7 +108,7 @@ def _is_freed(x: Tensor) -> bool:
 
 
 def _saved(site: LaunchSite, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    saved = list(arguments)
+    saved = list(map(frozen, arguments))
     needed = {*site.unchanged, *map(site.first_of, site.updated)}
     for at in set(site.changed) - needed:
         saved[at] = _Unsaved((array := unwrapped(saved[at])).shape, array.dtype)

@@ -17,6 +17,7 @@ from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import using_hook
 from kernelpy.interop.op import KernelOp, Outputs
 from kernelpy.ir.types import DType, as_dtype
+from kernelpy.lang.components import frozen
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.arrays import dlpack
 from kernelpy.runtime.arrays.array import Array, ArrayAnnotation, viewing
@@ -39,7 +40,7 @@ def jax_op(
     def op(*given: Any) -> Any:
         inputs = shared.flattened(given)
         arrays = {at: x for at, x in enumerate(inputs) if isinstance(x, jax.Array | np.ndarray)}
-        others = {at: x for at, x in enumerate(inputs) if at not in arrays}
+        others = {at: frozen(x) for at, x in enumerate(inputs) if at not in arrays}
         key = len(inputs), *((at, constant_key(x)) for at, x in others.items())
         results = _jitted(_Call(shared, key, others, tuple(arrays)), *arrays.values())
         return results[0] if len(results) == 1 else results

@@ -10,6 +10,7 @@ from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import active as open_hooks
 from kernelpy.errors import CompileError
 from kernelpy.interrupts import uninterrupted
+from kernelpy.lang.components import frozen
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.capture import before_replay, current_graph
 from kernelpy.runtime.launch.taping import LaunchSite
@@ -22,6 +23,7 @@ __all__ = [
     "backlog",
     "before_replay",
     "current_graph",
+    "frozen",
     "launch_vjp",
     "no_gradient",
     "open_hooks",

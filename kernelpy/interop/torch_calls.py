@@ -18,9 +18,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from kernelpy.interop.flat import flattened
+from kernelpy.lang.components import frozen
 from kernelpy.lang.guards import constant_key
+from kernelpy.lang.vectors import Compound
 
 INPUTS = "Tensor[] tensors, SymInt[] ints, float[] floats, str kinds"
 _PLAIN = "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect"
@@ -64,6 +67,9 @@ def pack(inputs: Sequence[Any]) -> tuple[list[Tensor], list[int], list[float], s
         elif isinstance(value, float | torch.SymFloat):
             floats.append(value)
             kinds.append("float")
+        elif isinstance(value, Compound):  # Dynamo guards what is read here, and so notices a change to the vector
+            parts = [value, *(value[row] for row in range(value.shape[0] * (value.ndim == 2)))]
+            kinds.append(_token_for(value, *[guard_scalar(part._version) for part in parts]))
         else:
             kinds.append(_token_for(value))
     return tensors, ints, floats, " ".join(kinds)
@@ -86,10 +92,11 @@ def unpack(tensors: list[Tensor], ints: list[int], floats: list[float], kinds: s
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _token_for(constant: Any) -> str:
+def _token_for(constant: Any, *versions: int) -> str:
     """It shows the value, since compiled graphs are cached on disk by their text."""
     key = constant_key(constant)
     if key not in _tokens:
+        constant = frozen(constant)
         stem = re.sub(r"\W+", "_", repr(constant))
         candidates = (f"{stem}.{count}" for count in itertools.count())
         _tokens[key] = next(token for token in candidates if _constants.setdefault(token, constant) is constant)

@@ -49,4 +49,5 @@ def boxes_in(value: object) -> Iterator[Box]:
 
 def frozen(value: Any) -> Any:
     """`value`, with copies of its vectors that cannot change."""
-    return tuple.__new__(type(value), map(frozen, value)) if any(boxes_in(value)) else value
+    has_boxes = isinstance(value, tuple) and any(boxes_in(value))
+    return tuple.__new__(type(value), map(frozen, value)) if has_boxes else value

@@ -145,7 +145,11 @@ _PRODUCTS: dict[Any, tuple[type, Function]] = {
     np.outer: (Vector, linear_algebra.outer),
 }
 
-_SPECIAL = {name: name for name in ("erf", "erfc", "erfinv", "gamma", "j0", "j1", "i0", "i1")} | {"gammaln": "lgamma"}
+_SPECIAL: dict[str, Function] = {
+    **{name: getattr(maths, name) for name in ("erf", "erfc", "erfinv", "gamma", "j0", "j1", "i0", "i1")},
+    "gammaln": maths.lgamma,
+    "expit": componentwise(lambda x: maths.divide(1, 1 + maths.exp(-maths.as_float(x)))),
+}
 
 # These give the same answer for the same arguments, so on constants Python can answer for them.
 _PURE = {isinstance, issubclass, callable, getattr, hasattr, type, str, np.dtype, np.finfo, np.iinfo}
@@ -172,8 +176,8 @@ def implementation(function: Any, args: list[Any], keywords: dict[str, Any]) -> 
         return (
             componentwise(_IMPLEMENTATIONS[function]) if isinstance(function, np.ufunc) else _IMPLEMENTATIONS[function]
         )
-    if name := _name_of_special(function):
-        return getattr(maths, name)  # type: ignore[no-any-return]
+    if special := _of_scipy(function):
+        return special
     return partial(_at_compile_time, function) if _is_pure(function) else None
 
 
@@ -186,8 +190,8 @@ def _product(function: Any, *operands: Any, **options: Any) -> Any:
     return like_ndarray(multiply(*operands))
 
 
-def _name_of_special(function: Any) -> str | None:
-    """Our name for a function of `scipy.special`, which is loaded if the kernel calls one."""
+def _of_scipy(function: Any) -> Function | None:
+    """Our version of a function of `scipy.special`, which is loaded if the kernel calls one."""
     special = vars(sys.modules["scipy.special"]) if "scipy.special" in sys.modules else {}
     return next((ours for theirs, ours in _SPECIAL.items() if special and special.get(theirs) is function), None)
 

@@ -11,18 +11,18 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from kernelpy.errors import CompileError
-from kernelpy.ir.types import DType, as_dtype, fixed
+from kernelpy.ir.types import DType, as_dtype
 from kernelpy.lang import aliases
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.components import Box, unboxed
 from kernelpy.lang.frames import ORIGINS
-from kernelpy.lang.scalars import Scalar, as_number, cast, convert, describe, is_number, select, unify
+from kernelpy.lang.scalars import cast, describe, is_number, select
 from kernelpy.lang.tracer import F, current, intrinsic, is_tracing
+from kernelpy.lang.vector_parts import Pick, dtype_of, of_one_type, picks_of, storable, usage_error
 from kernelpy.lang.views.computed import elementwise
 from kernelpy.lang.views.shapes import is_array
 
@@ -31,19 +31,8 @@ _NAMES = "xyzw"
 _BY_SHAPE: dict[tuple[int, ...], type[Compound]] = {}
 
 
-def usage_error(reason: str, hint: str = "") -> Exception:
-    return CompileError(reason, hint) if is_tracing() else TypeError(f"{reason}. {hint}".removesuffix(". "))
-
-
 def _operators(function: Callable[[Any, Any], Any]) -> tuple[Callable[[Any, Any], Any], ...]:
     return (lambda a, b: each(function, a, b)), (lambda a, b: each(function, b, a))
-
-
-class Pick(NamedTuple):
-    """What an index picks along one axis."""
-
-    places: list[tuple[int, Any, int]]  # a position, whether it is picked, and which item of the value goes there
-    shape: tuple[int, ...]  # empty if the axis is dropped
 
 
 class Compound(aliases.Shared, tuple[Any, ...]):
@@ -53,6 +42,8 @@ class Compound(aliases.Shared, tuple[Any, ...]):
     _DESCRIPTION: ClassVar[str]
     _ATTRIBUTES: ClassVar[tuple[str, ...]]
     _OF_ANY = ("shape", "ndim", "dtype", "astype", "flat", "copy", "real", "imag", "conj", "conjugate")
+    _boxes: list[Box] | None = None  # its items again, since `torch.compile` cannot follow a tuple's own
+    _version = 0  # how often it has been changed
     _HINT = "Take one component, as in v.x or m[0, 1]."
 
     def __init_subclass__(cls, shape: tuple[int, ...] = ()) -> None:
@@ -94,7 +85,9 @@ class Compound(aliases.Shared, tuple[Any, ...]):
     @classmethod
     def _holding(cls, items: Sequence[Any]) -> Self:
         if not is_tracing():
-            return tuple.__new__(cls, map(Box, items))
+            made = tuple.__new__(cls, boxes := list(map(Box, items)))
+            made._boxes = boxes
+            return made
         made = tuple.__new__(cls, items)
         made._origins = frozenset({next(ORIGINS)})
         return made
@@ -110,10 +103,7 @@ class Compound(aliases.Shared, tuple[Any, ...]):
 
     @property
     def dtype(self) -> DType:
-        first = self.flat[0] if is_tracing() else of_one_type(self.flat)[0]
-        if is_tracing():
-            return fixed(unify([as_number(first)])[0])
-        return as_dtype(getattr(first, "dtype", None) or type(first))
+        return dtype_of(self.flat[0] if is_tracing() else of_one_type(self.flat)[0])
 
     @property
     def real(self) -> Any:
@@ -140,7 +130,7 @@ class Compound(aliases.Shared, tuple[Any, ...]):
         return aliases.like_ndarray(self._of(self.flat), [self])
 
     def __iter__(self) -> Iterator[Any]:
-        return map(unboxed, tuple.__iter__(self))
+        return map(unboxed, self._boxes or tuple.__iter__(self))
 
     def __contains__(self, item: object) -> bool:
         return item in tuple(self)
@@ -152,7 +142,11 @@ class Compound(aliases.Shared, tuple[Any, ...]):
         return tuple(self).index(item, *bounds)
 
     def _item(self, index: Any) -> Any:
-        return tuple(self)[index] if isinstance(index, slice) else unboxed(tuple.__getitem__(self, index))
+        if isinstance(index, slice):
+            return tuple(self)[index]
+        if self._boxes and -len(self._boxes) <= index < len(self._boxes):
+            return self._boxes[index].held
+        return unboxed(tuple.__getitem__(self, index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         """As in a list of lists, `m[r] = v` puts a new row in the matrix, so two rows can be swapped."""
@@ -161,6 +155,7 @@ class Compound(aliases.Shared, tuple[Any, ...]):
         index = index if isinstance(index, tuple) else (index,)
         picks = self._picks(index)
         new = self._assigned(picks, value)
+        self._version += 1
         if self.ndim == 2 and len(index) == 1 and not picks[0].shape:
             tuple.__getitem__(self, index[0]).held = new[index[0]]
         for row, numbers in zip(self, new, strict=True) if self.ndim == 2 else [(self, new)]:
@@ -183,30 +178,14 @@ class Compound(aliases.Shared, tuple[Any, ...]):
         return names.index(name) if len(name) == 1 else list(map(names.index, name))
 
     def _picks(self, index: Sequence[Any]) -> list[Pick]:
-        """Each item is an integer, a slice, a list of integers, or a run-time offset that has been checked."""
-        if len(index) > self.ndim:
-            axes = "1 axis" if self.ndim == 1 else "2 axes"
-            raise IndexError(f"{self._DESCRIPTION} has {axes}, but is indexed along {len(index)}")
-        picks = []
-        for item, length in itertools.zip_longest(index, self.shape, fillvalue=slice(None)):
-            positions = range(length)  # type: ignore[arg-type]
-            if isinstance(item, Scalar):
-                picks.append(Pick([(at, item == at, 0) for at in positions], ()))
-            elif isinstance(item, slice | list):
-                kept = positions[item] if isinstance(item, slice) else [positions[at] for at in item]
-                picks.append(Pick([(at, True, source) for source, at in enumerate(kept)], (len(kept),)))
-            elif operator.index(item) in range(-len(positions), len(positions)):
-                picks.append(Pick([(positions[item], True, 0)], ()))
-            else:
-                raise IndexError(f"index {item} is out of range for {self._DESCRIPTION}")
-        return picks
+        return picks_of(index, self.shape, self._DESCRIPTION)
 
     def _assigned(self, picks: list[Pick], value: Any) -> Self:
         """A copy, with `value` in the places that are picked."""
         shape = sum((pick.shape for pick in picks), ())
         given = [value] * math.prod(shape) if _is_single(value) or not shape else of_shape(*shape)(value).flat
         numbers, width = list(self.flat), math.prod(picks[-1].shape)
-        given = [_storable(number, numbers[0], self) for number in of_one_type(given)]
+        given = [storable(number, numbers[0], self._DESCRIPTION, self._is_ndarray) for number in of_one_type(given)]
         rows = picks[0].places if self.ndim == 2 else [(0, True, 0)]
         for (row, is_row, down), (column, is_column, across) in itertools.product(rows, picks[-1].places):
             at, number = row * self.shape[-1] + column, given[down * width + across]
@@ -345,6 +324,8 @@ def each(function: Callable[..., Any], *operands: Any) -> Any:
     kind = next((type(operand) for operand in operands if isinstance(operand, Compound)), None)
     if kind is None:
         return elementwise(function, *operands) if any(map(is_array, operands)) else function(*operands)
+    if any(isinstance(x, np.ndarray) or (isinstance(x, Compound) and x._is_ndarray) for x in operands):
+        kind, operands = _broadcast(kind, operands)
     count = math.prod(kind.shape)
     columns = [[x] * count if _is_single(x) else _components(x, kind) for x in operands]
     results = [function(*numbers) for numbers in zip(*columns, strict=True)]
@@ -386,6 +367,22 @@ def _matmul_operand(given: Any, other: Any) -> Any:
     return given._of(given.flat)  # a constant from outside the kernel takes the kernel's arithmetic
 
 
+def _broadcast(kind: type[Compound], operands: tuple[Any, ...]) -> tuple[type[Compound], tuple[Any, ...]]:
+    """By NumPy's rules, for operands that NumPy made. Those that do not match stay as they are."""
+
+    def spread(x: Any) -> Any:
+        places, numbers = np.arange(math.prod(x.shape)).reshape(x.shape), list(x.flat)
+        return aliases.like_ndarray(kind._of([numbers[at] for at in np.broadcast_to(places, kind.shape).flat]), [x])
+
+    shaped = [isinstance(x, Compound | np.ndarray) and x.ndim > 0 for x in operands]
+    try:
+        shape = np.broadcast_shapes(*(x.shape for x in itertools.compress(operands, shaped)))
+    except ValueError:
+        return kind, operands
+    kind = of_shape(*shape)
+    return kind, tuple(spread(x) if has_shape else x for x, has_shape in zip(operands, shaped, strict=True))
+
+
 def _is_single(operand: Any) -> bool:
     return is_number(operand) or (isinstance(operand, np.ndarray) and not operand.ndim)
 
@@ -396,9 +393,10 @@ def _components(given: Any, kind: type[Compound]) -> list[Any]:
     if isinstance(given, Compound | np.ndarray) and given.shape == kind.shape:
         return list(given.flat)
     found = f"an array of shape {given.shape}" if isinstance(given, np.ndarray) else describe(given)
-    raise usage_error(
-        f"{found} does not match {kind._DESCRIPTION}", "The shapes must be equal; only a number is broadcast."
-    )
+    hint = "The shapes must be equal; only a number is broadcast."
+    if isinstance(given, Vector) and kind.ndim == 2:
+        hint += " Write m @ v for a product, or m @ kp.diag(v) to scale columns."
+    raise usage_error(f"{found} does not match {kind._DESCRIPTION}", hint)
 
 
 def _flattened(parts: Iterable[Any], kind: type[Compound]) -> Iterable[Any]:
@@ -411,45 +409,3 @@ def _flattened(parts: Iterable[Any], kind: type[Compound]) -> Iterable[Any]:
             yield from _flattened(part, kind)
         else:
             yield part
-
-
-def of_one_type(given: Sequence[Any]) -> list[Any]:
-    """Literals alone stay literals, and so take the type of whatever they meet."""
-    numbers: list[Any] = [
-        number[()] if isinstance(number, np.ndarray) and not number.ndim else number for number in given
-    ]
-    for number in numbers:
-        if not is_number(number):
-            hint = "Load an array by itself, as in kp.vec4(kp.vec3(x[i]), 1)." * isinstance(number, ArrayView)
-            raise usage_error(f"a component must be a number, but this is {describe(number)}", hint)
-    if not any(isinstance(number, Scalar | np.generic) for number in numbers):
-        holders: dict[type, Any] = {bool: bool, int: int, float: int | float, complex: object}
-        kind = next(kind for kind, held in holders.items() if all(isinstance(number, held) for number in numbers))
-        return list(map(kind, numbers))
-    if not is_tracing():
-        return list(map(np.result_type(*numbers).type, numbers))
-    numbers = list(map(as_number, numbers))
-    dtype, provisional = unify(numbers)
-    return [_of_type(number, dtype, provisional) for number in numbers]
-
-
-def _of_type(number: Any, dtype: DType, provisional: bool) -> Scalar:
-    """The same object if it will do, so that a join sees which components have not changed."""
-    if isinstance(number, Scalar) and number.value.dtype is dtype and number.provisional == provisional:
-        return number
-    return Scalar(convert(number, dtype), provisional)
-
-
-def _storable(number: Any, old: Any, owner: Compound) -> Any:
-    """A vector keeps its type, as an array does. One of Python's numbers has none yet, and is promoted."""
-    if not isinstance(old, Scalar | np.generic):
-        return number
-    if isinstance(old, Scalar) and (old.provisional or old.value.dtype is not old.dtype):
-        return number
-    kind, given = owner.dtype.kind, of_shape(1)(number).dtype
-    if (given.is_complex and kind != "c") or (given.is_float and kind in "iu"):
-        reason = f"storing {given} in {owner._DESCRIPTION} of {owner.dtype} needs a cast"
-        raise usage_error(reason, f"Write kp.{owner.dtype}(...), or give the vector another type with .astype().")
-    if not is_tracing():
-        return owner.dtype(number)
-    return Scalar(convert(as_number(number), owner.dtype))

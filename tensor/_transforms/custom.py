@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import kernelpy as kp
+from kernelpy.interop.launches import frozen
 from kernelpy.interop.op import KernelOp
 from tensor import _ops as ops
 from tensor._core import tape
@@ -52,7 +53,7 @@ def custom_op(
             report_impure()  # its settings and its grid may change
         results = tuple(made.values())
         if is_tracked:  # the tape keeps only tensors as they are now
-            saved = tuple(ops.asarray(x, device=device) if _is_foreign(x) else x for x in inputs)
+            saved = tuple(ops.asarray(x, device=device) if _is_foreign(x) else frozen(x) for x in inputs)
             tape.record(results, inputs, run_backward, grid, tuple(made), results, saved, kept, pure=backward is None)
         return results
 

@@ -80,7 +80,9 @@ def test_numpys_constructors(device):
         for row in range(3):
             total += m[row]
             total[row % 2] *= 2
-        return m, total, np.diag(np.diag(total) + np.identity(2)), np.trace(m.T @ m)
+        wide = np.zeros(2)
+        wide[0], wide[1] = np.float16(1), v[0] + 4097
+        return m * total, wide, np.diag(np.diag(total) + np.identity(2)), np.trace(m.T @ m)
 
     assert_agrees(device, function, function, kp.vec3, whole_floats(3))
 
@@ -125,6 +127,8 @@ def compiled(body):
         ("v.w = 1", "a vec3 has no .w"),
         ("v[3] = 1", "index 3 is out of range for a vec3"),
         ("m[0] = v.xy", "a vec2 does not match a vec3"),
+        ("u = np.array([0, 0]); u[0] = v.x", "needs a cast"),
+        ("m * v", r"m @ kp.diag\(v\)"),
         ("u = v.astype(kp.i32); u.x = 0.5", "storing f32 in a vec3 of i32 needs a cast"),
     ],
 )

@@ -60,7 +60,7 @@ def test_scipy(call, hint):
 
 def test_special_functions_by_their_usual_names():
     special = pytest.importorskip("scipy.special")
-    names = "erf erfc erfinv gamma gammaln j0 j1 i0 i1".split()
+    names = "erf erfc erfinv expit gamma gammaln j0 j1 i0 i1".split()
     functions = (*(getattr(special, name) for name in names), math.gamma, math.lgamma, np.i0)
 
     @kp.kernel

@@ -15,7 +15,7 @@ def compare_with_f64(function: kp.Const, floor: kp.Const, worst):
     """Each thread tries every f32 whose low 16 bits are its own number."""
     low = kp.global_id()
     for high in range(2**16):
-        x = kp.bitcast(kp.u32(high) << 16 | low, kp.f32)
+        x = kp.bitcast(kp.u32(high) << 16 | kp.u32(low), kp.f32)
         result, truth = function(x), function(kp.f64(x))
         binade = kp.bitcast(kp.bitcast(max(abs(truth), floor(kp.f64(x)), 2.0**-126), kp.u64) >> 52 << 52, kp.f64)
         matches = (result == kp.f32(truth)) | (kp.isnan(result) & kp.isnan(truth))

@@ -16,8 +16,9 @@ from kernelpy.lang.intrinsics.matrices.elimination import pivoted_determinant, p
 from kernelpy.lang.intrinsics.matrices.operands import in_floats_or_complex, of_kind, square
 from kernelpy.lang.scalars import Scalar, cast, describe
 from kernelpy.lang.tracer import intrinsic, is_tracing
+from kernelpy.lang.vector_parts import usage_error
 from kernelpy.lang.vector_types import vec3
-from kernelpy.lang.vectors import Compound, Vector, each, of_shape, product, usage_error
+from kernelpy.lang.vectors import Compound, Vector, each, of_shape, product
 
 _MOST_BY_COFACTORS = 4  # rows
 

@@ -86,7 +86,7 @@ def _is_boxed(value: Any) -> bool:
 def _rebuilt(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
     made = tuple.__new__(type(model), items)
     if isinstance(model, Compound):
-        vars(made).update(vars(model))
+        vars(made).update(_origins=model._origins, _is_ndarray=model._is_ndarray)
     return made
 
 

@@ -28,7 +28,8 @@ from kernelpy.lang.intrinsics.matrices.arithmetic import (
 from kernelpy.lang.intrinsics.matrices.operands import in_floats, in_floats_or_complex, of_kind, option, square
 from kernelpy.lang.scalars import describe
 from kernelpy.lang.tracer import intrinsic
-from kernelpy.lang.vectors import Compound, of_shape, usage_error
+from kernelpy.lang.vector_parts import usage_error
+from kernelpy.lang.vectors import Compound, of_shape
 
 
 class _Elimination:

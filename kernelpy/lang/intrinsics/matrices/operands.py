@@ -13,7 +13,8 @@ from kernelpy.lang.intrinsics import maths
 from kernelpy.lang.scalars import Scalar, cast, describe
 from kernelpy.lang.structs import like
 from kernelpy.lang.tracer import is_tracing
-from kernelpy.lang.vectors import Compound, Matrix, of_one_type, of_shape, usage_error
+from kernelpy.lang.vector_parts import dtype_of, of_one_type, usage_error
+from kernelpy.lang.vectors import Compound, Matrix, of_shape
 
 
 def of_kind(user: str, given: Any, kind: type[Compound]) -> Any:
@@ -49,7 +50,7 @@ def in_floats(function: Callable[..., Any], *operands: Compound) -> Any:
 
 def in_floats_or_complex(function: Callable[..., Any], *operands: Compound) -> Any:
     example = maths.as_float(of_one_type([number for each in operands for number in each.flat])[0])
-    dtype = of_shape(1)(example).dtype
+    dtype = dtype_of(example)
     if not isinstance(example, Scalar | np.generic):  # literals are computed now, in double precision
         wide, kind = (c128, complex) if dtype.is_complex else (f64, float)
         return _converted(contextvars.Context().run(lambda: in_floats_or_complex(function, *_as(wide, operands))), kind)
