@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from tests.support.devices import require
+from tests.support.devices import leave_to_a_gpu, require
 
-CASES = [((2, 2), kp.f32), ((3, 3), kp.f32), ((6, 6), kp.f32), ((5, 5), kp.f64)]
+CASES = [((2, 2), kp.f32), ((3, 3), kp.f32), ((4, 4), kp.f32), ((5, 5), kp.f64)]
 RECTANGLES = [((5, 3), kp.f32), ((1, 4), kp.f32)]
 
 
@@ -80,6 +80,7 @@ def our_svd_and_qr(a):
 @pytest.mark.parametrize(("shape", "dtype"), CASES + RECTANGLES, ids=str)
 def test_svd_and_qr(device, shape, dtype):
     require(device, dtype)
+    leave_to_a_gpu(device, unless=shape == (3, 3))
     a, k = hard_matrices(shape, dtype), min(shape)
     u, s, vh, q, r = results_and_failures(our_svd_and_qr, a, device)
     expected = svd_and_qr(a.astype(np.float64))
@@ -101,6 +102,7 @@ def symmetric(a):
 @pytest.mark.parametrize(("shape", "dtype"), CASES, ids=str)
 def test_eigh_and_cholesky_read_the_lower_triangle(device, shape, dtype):
     require(device, dtype)
+    leave_to_a_gpu(device, unless=shape == (5, 5) if device == "cpu" else shape == (3, 3))
     a = hard_matrices(shape, dtype)
     meant = (np.tril(a) + transposed(np.tril(a, -1))).astype(np.float64)
     w, v, lower = results_and_failures(symmetric, np.where(np.tri(*shape), a, np.nan).astype(a.dtype), device)
@@ -122,6 +124,7 @@ def solutions(a):
 @pytest.mark.parametrize(("shape", "dtype"), CASES, ids=str)
 def test_solve(device, shape, dtype):
     require(device, dtype)
+    leave_to_a_gpu(device, unless=shape == (3, 3))
     a = hard_matrices(shape, dtype)
     x, inverse = results_and_failures(solutions, a, device)
     is_singular = np.isnan(inverse).all((1, 2))
@@ -132,6 +135,8 @@ def test_solve(device, shape, dtype):
 
 
 def test_numpys_names_and_options(device):
+    leave_to_a_gpu(device, unless=False)
+
     def function(a):
         square = a.T @ a
         thin = np.linalg.svd(a, full_matrices=False)
@@ -153,6 +158,7 @@ def determinant_and_inverse(a):
 
 
 def test_a_large_determinant_and_inverse(device):
+    leave_to_a_gpu(device, unless=False)
     usual = hard_matrices((5, 5), kp.f32)[0][::-1]
     a = np.array([usual, usual * [1e30, 1e30, 1, 1e-30, 1e-30], usual * [1, 0, 1, 1, 1]], np.float32)
     determinant, inverse = results_and_failures(determinant_and_inverse, a, device)

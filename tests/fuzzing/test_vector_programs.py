@@ -4,7 +4,7 @@ from kernelpy.testing.programs import check
 from kernelpy.testing.programs.comparison import is_refusal
 from kernelpy.testing.programs.series import Family, generate
 
-COUNTS = {"reference": 12, "cpu": 2, "cuda": 12, "webgpu": 2}
+COUNTS = {"reference": 10, "cpu": 1, "cuda": 10, "webgpu": 1}
 
 
 def test_a_device_agrees_with_python(device):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from tests.support.devices import require
+from tests.support.devices import leave_to_a_gpu, require
 
 
 @kp.kernel
@@ -14,7 +14,9 @@ def apply(function: kp.Const, kind: kp.Const, a, out):
         out[i, at] = number
 
 
-def assert_gradients(function, a, device, tolerance):
+def assert_gradients(function, a, device, tolerance, everywhere=False):
+    leave_to_a_gpu(device, unless=everywhere)
+
     def values(matrix):
         return np.concatenate([np.ravel(result) for result in function(matrix)])
 
@@ -85,7 +87,7 @@ def test_the_rotation_of_an_elastic_body_at_rest(device):
         u, _, vh = np.linalg.svd(a)
         return [u @ vh]
 
-    assert_gradients(rotation, at_rest(np.float32), device, 1e-5)
+    assert_gradients(rotation, at_rest(np.float32), device, 1e-5, everywhere=True)
 
 
 def test_the_energy_of_an_elastic_body_at_rest(device):

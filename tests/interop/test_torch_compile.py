@@ -106,3 +106,18 @@ def test_a_launch_on_other_arrays_runs(device, check, is_native):
 def test_the_library_runs_where_compiling_is_disabled(device, check):
     add = torch.compiler.disable(lambda x: kp.lib.map(lambda a: 2 * a, x, out=torch.empty_like(x)))
     check(add)
+
+
+def test_a_change_to_a_vector_is_noticed(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+
+    @kp.kernel
+    def first(x, v, out):
+        out[0] = x[0] * v.x
+
+    op, v = kp.interop.torch_op(first, grid=lambda *_: 1, outputs=lambda *_: {"out": (1, kp.f32)}), kp.vec2(2.0)
+    compiled, x = torch.compile(lambda x: op(x, v) + v.y, backend="eager"), torch.ones(1, device=device.name)
+    before = compiled(x).item()
+    v.xy = 3.0, 4.0
+    assert (before, compiled(x).item()) == (4, 7)

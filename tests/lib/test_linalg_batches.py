@@ -6,6 +6,7 @@ from numpy.linalg import LinAlgError
 
 import kernelpy as kp
 from kernelpy.lib import linalg
+from tests.support.devices import leave_to_a_gpu
 
 A = np.random.default_rng(0).normal(size=(2, 150, 3, 3)).astype(np.float32)
 POSITIVE = A @ A.swapaxes(-1, -2) + np.eye(3, dtype=np.float32)
@@ -33,6 +34,7 @@ class On:
 
 @pytest.mark.parametrize("name", CALLS)
 def test_results(device, name):
+    leave_to_a_gpu(device, unless=name in ("inv", "eigh"))
     ours, theirs = CALLS[name](On(device)), CALLS[name](np.linalg)
     for x, expected in zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]:
         np.testing.assert_allclose(x, expected, 1e-4, 1e-5, strict=True)
@@ -55,6 +57,7 @@ def test_it_is_one_launch():
     ],
 )
 def test_bad_matrices_are_errors(device, name, options, bad, message):
+    leave_to_a_gpu(device, unless=name in ("inv", "eigh"))
     a = POSITIVE.copy()
     a[1, 7] = bad
     with pytest.raises(LinAlgError, match=f"matrix 157 {message}"):

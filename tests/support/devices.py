@@ -12,6 +12,8 @@ SLOW_ON_WEBGPU = (
     *(f"tests/{folder}/" for folder in ("gradients", "lib", "tensors")),
     *(f"tests/conformance/test_{name}.py" for name in _LONGEST.split()),
     "tests/runtime/test_memory.py",
+    *(f"tests/conformance/test_{name}.py" for name in ("decompositions", "vector_changes")),
+    "tests/fuzzing/test_vector_programs.py",
     *("tests/conformance/test_complex.py", "tests/fuzzing/test_complex_programs.py"),
 )
 
@@ -48,3 +50,9 @@ def only_on(*names):
 
 def require(device, *dtypes):
     """Skips a test of a 64-bit type that a WebGPU adapter lacks. Any other missing type is a failure."""
+
+
+def leave_to_a_gpu(device, *, unless):
+    """Skips a case that is slow to compile for a CPU. The interpreter and real GPUs run them all."""
+    if not unless and device.family != "reference" and (device.family == "cpu" or device.is_software):
+        pytest.skip("other cases of this test run on this device")

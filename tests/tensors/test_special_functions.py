@@ -38,6 +38,7 @@ def test_values_and_derivatives(device, name):
     np.testing.assert_allclose([each.numpy() for each in results], expected, 1e-12, 1e-14)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [False, True])
 def test_under_jit_in_single_precision(frozen):
     step = T.jit(lambda x: derivatives("lgamma", x), frozen=frozen)
