@@ -96,14 +96,22 @@ def test_wide_accesses_end_at_the_edges(device):
         (lambda z, r: r * z, {ops.MUL: 2}),
         (lambda z, r: z / r, {ops.DIV: 2}),
         (lambda z, r: 1j * z, {}),
-        (lambda z, r: cmath.exp(2j * r), {ops.MUL: 1, ops.SIN: 1, ops.COS: 1}),
+        (lambda z, r: cmath.exp(-2j * r * r / 3), {ops.MUL: 2, ops.DIV: 1, ops.SIN: 1, ops.COS: 1}),
     ],
 )
-def test_a_missing_part_takes_no_arithmetic(function, expected):
-    @kp.kernel
+def test_a_missing_part_takes_no_arithmetic_under_fast_maths(function, expected):
+    @kp.kernel(fast_math=True)
     def apply(z, r, out):
         out[()] = function(z[()], r[()])
 
     program = translation(apply, np.zeros((), kp.c64), np.zeros((), kp.f32), np.zeros((), kp.c64)).optimised
-    counted = ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.EXP, ops.SIN, ops.COS, ops.SELECT
+    counted = ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.EXP, ops.SIN, ops.COS, ops.SELECT, ops.COPYSIGN
     assert {op: n for op in counted if (n := count(program, op))} == expected
+
+
+def test_an_imaginary_exponent_takes_no_exponential():
+    @kp.kernel
+    def turn(k, n, out):
+        out[()] = cmath.exp(-2j * kp.pi * k * k * k / n)
+
+    assert count(translation(turn, 3, 7, np.zeros((), kp.c64)).optimised, ops.EXP) == 0

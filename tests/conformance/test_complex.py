@@ -1,6 +1,7 @@
 """Complex numbers in kernels: their arithmetic, their types, and where they can be kept."""
 
 import cmath
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernelpy as kp
-from tests.support.devices import require
+from tests.support.devices import only_on, require
 from tests.support.running import tabulate
-from tests.support.values import COMPLEX, for_dtypes, small_complex, small_numbers
+from tests.support.values import COMPLEX, assert_same, for_dtypes, small_complex, small_numbers
 
 ROTATION = np.complex64(0.5 - 2j)
 
@@ -47,6 +48,31 @@ def test_a_real_term_leaves_a_root_on_numpys_side_of_the_cut(device):
     z = kp.c64([2, -3, 0.5])
     actual = tabulate(device, lambda z: (kp.sqrt(1 - z * z), cmath.sqrt(-z.real)), 2, kp.c64, z)
     assert_allclose(actual, [np.sqrt(1 - z * z), np.sqrt(kp.c64(-z.real))], rtol=1e-6)
+
+
+def mixed(z, r):
+    with_reals = z * r, r * z, z / r, z * -1, 2 * z, z / -2, z + r, r - z, -(r**2) * z
+    return (
+        *with_reals,
+        z * 1j,
+        -2j * z,
+        z / 2j,
+        z / -1j,
+        r * 1j * z,
+        -1j * r * r,
+        2j * r / r,
+        z / (1j * r),
+        z / (1 - 1j),
+    )
+
+
+@only_on("reference", "cpu", "cuda")
+def test_zeros_have_numpys_signs_which_pick_the_side_of_a_cut(device):
+    parts = 0.0, -0.0, 2.0, -4.0
+    x, y, r = (kp.f32(column) for column in zip(*itertools.product(parts, parts, parts[2:]), strict=True))
+    expected = mixed(z := kp.c64(x, y), r)
+    for row, pair in enumerate(zip(tabulate(device, mixed, len(expected), kp.c64, z, r), expected, strict=True)):
+        assert_same(*pair, f"item {row}", (z, r))
 
 
 @kp.kernel

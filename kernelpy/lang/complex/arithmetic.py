@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import is_const
+from kernelpy.ir.nodes import Const, is_const
 from kernelpy.lang.complex.parts import (
     analytic,
     atan2,
@@ -44,30 +44,62 @@ def negative(z: Scalar) -> Scalar:
 
 @defines(ops.MUL)
 def multiply(z: Scalar, w: Scalar) -> Scalar:
-    """As in C99, a real or an imaginary factor takes no products with its missing part."""
-    for u, v in ((z, w), (w, z)):
-        if is_zero(v.imag):
-            return pair(_scaled(u.real, u.imag, v.real), _scaled(u.imag, u.real, v.real))
-    for u, v in ((z, w), (w, z)):
-        if is_zero(v.real):
-            return pair(-_scaled(u.imag, u.real, v.imag), _scaled(u.real, u.imag, v.imag))
-    return pair(z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real)
+    """A real or an imaginary factor takes two products. Its other part only gives a zero the sign that NumPy does."""
+    (a, b), (c, d) = _factors(z), _factors(w)
+    if not any(part.is_missing for part in (a, b, c, d)):
+        return pair(z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real)
+    return pair(_sum(_product(a, c), -_product(b, d)), _sum(_product(a, d), _product(b, c)))
 
 
-def _scaled(part: Scalar, other: Scalar, factor: Scalar) -> Scalar:
-    """A missing part stays missing, so that `exp(2j * t)` computes no exponential."""
-    return part if is_const(factor.value, 1) or (is_zero(part) and not is_zero(other)) else part * factor
+class _Factor(NamedTuple):
+    value: Scalar
+    is_missing: bool = False  # it is a zero that not even an infinity turns into NaN
+
+    def __neg__(self) -> _Factor:
+        return _Factor(-self.value, self.is_missing)
+
+
+def _factors(z: Scalar) -> tuple[_Factor, _Factor]:
+    return _Factor(z.real, is_zero(z.real) and not is_zero(z.imag)), _Factor(z.imag, is_zero(z.imag))
+
+
+def _product(a: _Factor, b: _Factor) -> _Factor:
+    for zero, other in ((a, b), (b, a)):
+        if zero.is_missing:
+            if not isinstance(zero.value.value, Const):
+                return _Factor(copysign(0, zero.value * copysign(1, other.value)), is_missing=True)
+            signed = copysign(0, other.value)
+            return _Factor(-signed if np.signbit(zero.value.value.scalar) else signed, is_missing=True)
+    return b if is_const(a.value.value, 1) else a if is_const(b.value.value, 1) else _Factor(a.value * b.value)
+
+
+def _sum(a: _Factor, b: _Factor) -> Scalar:
+    """Under fast maths a zero has no sign."""
+    if current().fast and (a.is_missing or b.is_missing):
+        return b.value if a.is_missing else a.value
+    return a.value + b.value
+
+
+def scaled(z: Scalar, factor: Any) -> Scalar:
+    """Unlike `z * factor`, it keeps the sign of each zero."""
+    return pair(z.real * factor, z.imag * factor)
 
 
 @defines(ops.DIV)
 def divide(z: Scalar, w: Scalar) -> Scalar:
-    if is_zero(w.imag):
-        return pair(z.real / w.real, z.imag / w.real)
-    if is_zero(w.real):
-        return pair(z.imag / w.imag, -z.real / w.imag)
+    if is_zero(w.imag) or is_zero(w.real):  # Smith's method, where the ratio of the divisor's parts is a zero
+        z, w = (z, w) if is_zero(w.imag) else (pair(z.imag, -z.real), pair(w.imag, -w.real))
+        (a, b), ratio = _factors(z), _product(_Factor(w.imag, is_missing=True), _Factor(w.real))
+        return pair(_quotient_of(a, _product(ratio, b), w.real), _quotient_of(b, -_product(ratio, a), w.real))
     if current().fast:
         return z * w.conjugate() * (1 / (w.real * w.real + w.imag * w.imag))
     return _quotient(z, w)
+
+
+def _quotient_of(part: _Factor, zero: _Factor, divisor: Scalar) -> Scalar:
+    """A part that is missing stays so, and `exp(2j * t / n)` computes no exponential."""
+    total = _sum(part, zero)
+    return _product(_Factor(total, True), _Factor(divisor)).value if part.is_missing else total / divisor
 
 
 @analytic(lambda quotient, z, w: (1 / w, -quotient / w))
@@ -95,7 +127,7 @@ def moderated(z: Scalar) -> tuple[Scalar, Scalar, Scalar]:
         return where(is_huge, if_huge, where(is_tiny, if_tiny, cast(1, size.value.dtype)))
 
     scale = chosen(0.25, up)
-    return z * scale, scale, chosen(4.0, 1 / up)
+    return scaled(z, scale), scale, chosen(4.0, 1 / up)
 
 
 @defines(ops.EQ)
@@ -134,5 +166,5 @@ def sign(z: Scalar) -> Any:
     """`z / abs(z)`, or 0. One infinite part decides the direction, as in NumPy."""
     x, y = z.real, z.imag
     is_endless = (isinf(x) != isinf(y)) & ~has_nan(z)
-    scaled = where(is_endless, pair(*(copysign(isinf(part), part) for part in (x, y))), moderated(z)[0])
-    return where(z == 0, 0, scaled / magnitude(scaled))
+    along = where(is_endless, pair(*(copysign(isinf(part), part) for part in (x, y))), moderated(z)[0])
+    return where(z == 0, 0, pair(along.real / magnitude(along), along.imag / magnitude(along)))

@@ -9,7 +9,7 @@ import math
 
 from kernelpy.ir import ops
 from kernelpy.lang.complex import parts
-from kernelpy.lang.complex.arithmetic import moderated
+from kernelpy.lang.complex.arithmetic import moderated, scaled
 from kernelpy.lang.complex.parts import (
     analytic,
     atan2,
@@ -87,12 +87,12 @@ def log(z: Scalar) -> Scalar:
 
 @defines(ops.LOG2)
 def log2(z: Scalar) -> Scalar:
-    return log(z) * math.log2(math.e)
+    return scaled(log(z), math.log2(math.e))
 
 
 @defines(ops.LOG10)
 def log10(z: Scalar) -> Scalar:
-    return log(z) * math.log10(math.e)
+    return scaled(log(z), math.log10(math.e))
 
 
 @defines(ops.LOG1P)
@@ -106,8 +106,8 @@ def log1p(z: Scalar) -> Scalar:
 @defines(ops.SQRT)
 @analytic(lambda root, z: 0.5 / root)
 def sqrt(z: Scalar) -> Scalar:
-    x, y, (scaled, _, back) = z.real, z.imag, moderated(z)
-    larger = parts.sqrt(0.5 * (fabs(scaled.real) + hypot(scaled.real, scaled.imag))) * parts.sqrt(back)
+    x, y, (moderate, _, back) = z.real, z.imag, moderated(z)
+    larger = parts.sqrt(0.5 * (fabs(moderate.real) + hypot(moderate.real, moderate.imag))) * parts.sqrt(back)
     smaller = where(larger == 0, 0, fabs(y) / (2 * larger))
     real, imag = where(x < 0, smaller, larger), where(x < 0, larger, smaller)
     return pair(where(isinf(y), math.inf, real), where(isinf(y), y, copysign(imag, y)))

@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Const, Instr, is_const
+from kernelpy.ir.nodes import Const, Instr, Value, is_const
 from kernelpy.ir.ops import Op
 from kernelpy.ir.types import f32, f64
 from kernelpy.lang.scalars import ON_COMPLEX, Scalar, apply, cast, pair, select
 from kernelpy.lang.tracer import F, current
+
+_DEEPEST_ZERO = 6  # in operations; one product of an imaginary number with a real one takes 4
 
 where: Callable[[Any, Any, Any], Any] = select
 sqrt, exp, expm1, log, log1p, sin, cos, sinh, cosh, asinh = (
@@ -34,11 +36,16 @@ def isfinite(x: Scalar) -> Scalar:
 
 
 def is_zero(x: Scalar) -> bool:
-    """Whether it is known now to be 0."""
-    value = x.value
-    while isinstance(value, Instr) and value.op in (ops.CAST, ops.TILE_FILL):
-        value = value.args[-1]
-    return is_const(value, 0)
+    """Whether it is known now to be a zero, of either sign."""
+    return _is_zero(x.value)
+
+
+def _is_zero(value: Value, depth: int = _DEEPEST_ZERO) -> bool:
+    if not isinstance(value, Instr) or not depth:
+        return is_const(value, 0)
+    operands = {ops.COPYSIGN: value.args[:1], ops.TILE_FILL: value.args[-1:]}.get(value.op, value.args)
+    keeps_zeros = value.op in (ops.ADD, ops.NEG, ops.CAST, ops.COPYSIGN, ops.TILE_FILL)
+    return keeps_zeros and all(_is_zero(operand, depth - 1) for operand in operands)
 
 
 def swapped(z: Scalar) -> Scalar:

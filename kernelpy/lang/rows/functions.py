@@ -165,8 +165,6 @@ FUNCTIONS: dict[Any, Function] = {
     np.inner: lambda left, right: _dot(left, transposed(right) if is_array(right) else right),
     np.outer: _outer,
     np.vdot: lambda left, right: _dot(maths.conj(_row(left, "np.vdot")), _row(right, "np.vdot")),
-    np.real: parts.real,
-    np.imag: parts.imag,
     np.diff: _diff,
     np.sort: _of_row(ordering.sort, "np.sort"),
     np.median: partial(_reduce, ordering.median),
