@@ -33,9 +33,9 @@ def solve_triangular(
     """As `solve`, by one triangle of `x1`; or without `left`, the `x` with `x @ x1 == x2`."""
     if not left:
         require_matrices("solve_triangular", x1, square=True)
-        x: Tensor = solve_triangular(x1.mT, x2.mT if x2.ndim > 1 else x2, upper=not upper, unitriangular=unitriangular)
-        return x.mT if x2.ndim > 1 else x
-    x = call(lib.linalg.solve_triangular, x1, x2, upper=upper, unitriangular=unitriangular)
+        turned = solve_triangular(x1.mT, x2.mT if x2.ndim > 1 else x2, upper=not upper, unitriangular=unitriangular)
+        return turned.mT if x2.ndim > 1 else turned
+    x: Tensor = call(lib.linalg.solve_triangular, x1, x2, upper=upper, unitriangular=unitriangular)
     tape.record(x, (x1, x2), _solve_backward, x1, x, x2.ndim == 1, (bool(upper), bool(unitriangular)))
     return x
 

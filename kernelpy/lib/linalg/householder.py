@@ -17,6 +17,8 @@ from kernelpy.lib.linalg.updates import Product, Span, product_for
 from kernelpy.lib.operands import Place
 from kernelpy.lib.schedules import unsigned
 
+_PANEL_THREADS = 512
+
 
 def make_reflector(group: Group, x: Any, start: Any, v: Any) -> tuple[Any, Any]:
     """In a kernel: gives `(tau, beta)`, and stores `v[start:]`. The reflector's adjoint takes `x` to the real `beta`.
@@ -112,7 +114,7 @@ def _gather_kernel(substitution: Substitution) -> kp.Kernel:
 def factor(place: Place, a: kp.Array) -> Reflectors:
     """The QR of the transpose of `a`. R, transposed, takes the place of the lower triangle."""
     batch, n, m = a.shape
-    count, group = min(m, n), group_for(place, m)
+    count, group = min(m, n), group_for(place, m, _PANEL_THREADS)
     vectors, taus = kp.zeros((batch, count, m), a.dtype, place.device), kp.empty((batch, count), a.dtype, place.device)
     q = Reflectors(place, vectors, taus)
     for start, stop in q.blocks:
