@@ -142,11 +142,18 @@ def _backward(
         if modes.tracks_gradients:
             tape.record(total, [*saved, *grads], _refuse, name, _SECOND_DERIVATIVE)
     for at, is_stored in zip(watched, stores, strict=True):
-        gradients[at] = ops.where(Tensor(stored(is_stored)) == 0, seeds[at], 0)
+        gradients[at] = _where_left_alone(Tensor(stored(is_stored)) == 0, seeds[at])
     for at in freed:
         if (left := gradients[at]) is not None:
             _require_zeros(name, left)
     return gradients
+
+
+def _where_left_alone(is_left: Tensor, grad: Tensor) -> Tensor:
+    """For complex numbers, `is_left` has an axis for their parts."""
+    if grad.dtype.is_complex:
+        return ops.view_as_complex(ops.where(is_left, ops.view_as_real(grad), 0))
+    return ops.where(is_left, grad, 0)
 
 
 def _arguments(site: LaunchSite, saved: Sequence[Any], device: kp.Device) -> list[Any]:

@@ -178,6 +178,20 @@ def test_a_checkpoint_may_overwrite_a_view_twice():
     assert x.grad.tolist() == [18, 36]
 
 
+def test_complex_elements_that_are_left_alone_pass_their_gradient_on():
+    @kp.kernel
+    def double(z, out):
+        out[kp.global_id()] = 2 * z[kp.global_id()]
+
+    z = T.ones(2, dtype=T.complex64, requires_grad=True)
+    a, b = z.clone(), z * 3
+    for _ in range(3):
+        double[1](a, b)
+        a, b = b, a
+    (a.real + 2 * a.imag).sum().backward()
+    assert z.grad.tolist() == [8 + 16j, 3 + 6j]
+
+
 def test_a_custom_op_may_read_its_output_back():
     @kp.kernel
     def cube(x, out):
