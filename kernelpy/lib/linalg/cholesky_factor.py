@@ -19,11 +19,8 @@ from kernelpy.lib.schedules import ceil_div, unsigned
 def factor(place: Place, a: kp.Array) -> kp.Array:
     """The upper triangular `u` with `a == u.mH @ u`. It reads the upper triangle of `a`, and destroys it."""
     batch, n = a.shape[:2]
-    u, rows, product = (
-        kp.zeros(a.shape, a.dtype, place.device),
-        Substitution.of(place, a.dtype, n, 2 * SUBGROUP),
-        product_for(place, n),
-    )
+    u = kp.zeros(a.shape, a.dtype, place.device)
+    rows, product = Substitution.of(place, a.dtype, n, 2 * SUBGROUP), product_for(place, n)
     lanes = rows.block * (2 if rows.block <= SUBGROUP else 4)
     factor_rows, update = _factor_kernel(rows, lanes), _update_kernel(product)
     for start in range(0, n, rows.block):

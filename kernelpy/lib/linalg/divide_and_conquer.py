@@ -30,10 +30,8 @@ _by_positions = kp.kernel(workgroup=(1, 1, SUBGROUP), checked=False)  # the grid
 def eigenvectors(place: Place, t: Tridiagonal) -> tuple[kp.Array, kp.Array]:
     """The eigenvectors as rows, in no order; and the row of each, by ascending eigenvalue."""
     (batch, n), dtype, device = t.diagonal.shape, t.diagonal.dtype, place.device
-    floats, integers = (
-        kp.empty((batch, _SCALE + 1, n), dtype, device),
-        kp.empty((batch, _ROTATIONS + 1, n), kp.i32, device),
-    )
+    floats = kp.empty((batch, _SCALE + 1, n), dtype, device)
+    integers = kp.empty((batch, _ROTATIONS + 1, n), kp.i32, device)
     vectors = identity(place, batch, (n, n), dtype)
     merged, basis = (kp.empty((batch, n, n), dtype, device) for _ in range(2))
     _tear[batch, 1, n](*t, floats)

@@ -25,10 +25,8 @@ def factor(place: Place, x: Operand) -> LU:
     batch, n = a.shape[:2]
     substitution = triangular.Substitution.of(place, a.dtype, n)
     block, group, product = substitution.block, group_for(place, n), product_for(place, n)
-    panel, pivots = (
-        kp.empty((batch, min(block, n), n), a.dtype, place.device),
-        kp.empty((batch, n), kp.i32, place.device),
-    )
+    panel = kp.empty((batch, min(block, n), n), a.dtype, place.device)
+    pivots = kp.empty((batch, n), kp.i32, place.device)
     for start in range(0, n, block):
         stop = min(start + block, n)
         _load_panel[batch, stop - start, n - start](a, panel, start, stop)
@@ -182,10 +180,8 @@ def _determinant(factors: Any, pivots: Any, values: Any, signs: Any, logarithms:
         product, of_product = _split(product * (pivot if pivots[b, i] == i else -pivot))
         exponent += of_pivot + of_product
     size, half = abs(product), kp.floor(exponent / 2)
-    is_special = size == 0 or not kp.isfinite(size)
-    values[b] = (
-        factors.dtype(0) if size == 0 else product if is_special else _times_power(product, half, exponent - half)
-    )
+    value = _times_power(product, half, exponent - half) if kp.isfinite(size) else product
+    values[b] = factors.dtype(0) if size == 0 else value
     signs[b] = factors.dtype(0) if size == 0 else kp.sign(product) if factors.dtype.is_float else product / size
     logarithms[b] = kp.log(size) + exponent * math.log(2)
 

@@ -73,6 +73,5 @@ def _cut(x: Any, out: Any, pieces: int) -> None:
 def _join(x: Any, out: Any, pieces: int, is_triangle: Any) -> None:
     i, j = kp.global_id(1), kp.global_id(2)
     if i < out.shape[1] and j < len(_piece(out, pieces, i)):
-        _piece(out, pieces, i)[unsigned(j)] = (
-            x.dtype(0) if is_triangle and j > i else x[kp.global_id(0), i, unsigned(j)]
-        )
+        value = x.dtype(0) if is_triangle and j > i else x[kp.global_id(0), i, unsigned(j)]
+        _piece(out, pieces, i)[unsigned(j)] = value

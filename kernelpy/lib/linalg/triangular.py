@@ -38,11 +38,9 @@ class Substitution:
 
     @staticmethod
     def of(place: Place, dtype: kp.DType, n: int, lanes: int = SUBGROUP) -> Substitution:
-        capabilities = place.capabilities
-        threads = (
-            min(_GPU_THREADS, capabilities.workgroup_threads) if capabilities.hides_latency and n > SUBGROUP else 0
-        )
-        return Substitution(block_size(place, dtype, n), max(1, threads // lanes))
+        subgroups = min(_GPU_THREADS, place.capabilities.workgroup_threads) // lanes
+        is_shared = place.capabilities.hides_latency and n > SUBGROUP
+        return Substitution(block_size(place, dtype, n), subgroups if is_shared else 1)
 
     def kernel(self, function: Callable[..., None]) -> kp.Kernel:
         return kp.kernel(function, workgroup=(1, self.subgroups, SUBGROUP), checked=False)
