@@ -77,7 +77,8 @@ def _function(instructions: tuple[tuple[Function, kp.DType, tuple[int, ...]], ..
         results: tuple[Any, ...] = ()
         for function, dtype, indices in instructions:
             arguments = [_widened(leaves[index] if index >= 0 else results[~index]) for index in indices]
-            results += (dtype(function(*arguments)),)  # rounded as a store would, so that fusing changes no bit
+            result = dtype(function(*arguments))  # rounded as a store would, so that fusing changes no bit
+            results += (_opaque(result) if dtype.is_complex and not arguments[0].dtype.is_complex else result,)
         if kept is not None:
             return results[-1], leaves[kept] if kept >= 0 else results[~kept]
         return results[-1] if instructions else leaves[0]
@@ -87,3 +88,8 @@ def _function(instructions: tuple[tuple[Function, kp.DType, tuple[int, ...]], ..
 
 def _widened(element: Any) -> Any:
     return kp.f32(element) if element.dtype.is_narrow_float else element
+
+
+def _opaque(z: Any) -> Any:
+    """Complex arithmetic skips a part that it sees to be 0, as after a cast. It could not see that in a stored one."""
+    return kp.where(kp.isnan(z), z, z)

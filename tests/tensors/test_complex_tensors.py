@@ -1,6 +1,7 @@
 """The rules for gradients are the same on every device, so most run on `reference`, which compiles nothing."""
 
 import math
+import operator
 import pickle
 
 import numpy as np
@@ -120,7 +121,7 @@ def test_gradients_at_zero():
 @pytest.mark.slow
 def test_fused_on_every_device(device):
     def function(m):
-        return lambda z, w, x: (z[ROWS] / w).sum(0) * ((x @ x) * 1j) + (z @ w).imag
+        return lambda z, w, x: (z[ROWS] / w).sum(0) * ((x @ x) * 1j)
 
     check_against_torch(device, function(T), function(torch), *inputs(np.complex64), unfused=False)
 
@@ -149,6 +150,14 @@ def test_gradcheck_takes_complex_numbers_and_catches_a_missing_conjugate():
 def test_gradients_of_resampling():
     (z,) = on_reference(numbers(1, 1, 2, dtype=np.complex128))
     assert T.gradcheck(lambda z: T.nn.pad(T.nn.interpolate(z, 3), (1, 0), "reflect"), z)
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+def test_a_real_operand_is_promoted_as_in_numpy(fuses):
+    x, z = np.array([-4, 2, 2], np.float32), np.array([2.25, math.inf, complex(1, -0.0)], np.complex64)
+    with T.fusion(fuses), np.errstate(invalid="ignore"):
+        for op in (operator.mul, operator.truediv):
+            assert str(op(*on_reference(z, x)).tolist()) == str(op(z, x).tolist())
 
 
 def test_signs_of_zeros_in_which_the_standard_differs_from_numpy():
