@@ -31,4 +31,4 @@ def lookup(data: bytes) -> Lookup:
 
 
 def _word(words: Array, index: Array) -> Array:
-    return words[np.minimum(index, len(words) - 1)]
+    return np.asarray(words[np.minimum(index, len(words) - 1)])

@@ -84,8 +84,11 @@ def replace(instance: Any, /, **changes: Any) -> Fields:
 def member(struct: Fields, name: str) -> Any:
     """What is no field. A property is left for the caller to inline."""
     found = current().guards.observe(getattr, struct._declared, name)
-    is_method = isinstance(inspect.getattr_static(struct._declared, name), FunctionType)
-    return found.__get__(struct) if is_method else found
+    static = inspect.getattr_static(struct._declared, name)
+    # An instance may have its own value, which the launch did not pass. `dataclass` lists each `ClassVar`.
+    if not (callable(found) or name in struct._declared.__dataclass_fields__):  # type: ignore[attr-defined]
+        raise CompileError(f".{name} of {type(struct).__name__} is no field", "Annotate it, as a field or a ClassVar.")
+    return found.__get__(struct) if isinstance(static, FunctionType) else found
 
 
 def _is_written_out(method: object) -> bool:

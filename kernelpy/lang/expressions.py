@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,7 +16,7 @@ import numpy as np
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir.nodes import Const
-from kernelpy.lang import data_classes, folds, messages, vectors
+from kernelpy.lang import data_classes, folds, iterators, messages, vectors
 from kernelpy.lang.arrays import ArrayView, pick
 from kernelpy.lang.data_classes import Fields
 from kernelpy.lang.frames import Closure
@@ -34,6 +35,8 @@ from kernelpy.lang.vectors import Compound, Matrix, Vector
 from kernelpy.lang.views.computed import gathered
 from kernelpy.lang.views.shapes import is_array, is_mask_of, with_new_axes
 from kernelpy.lang.visitor import unsupported
+
+_ITERATORS = (zip, enumerate, reversed, itertools.product, itertools.combinations, np.ndindex)
 
 
 class Expressions(Generators):
@@ -74,7 +77,9 @@ class Expressions(Generators):
         return node.value
 
     def visit_Name(self, node: ast.Name) -> Any:
-        return captured(self.frame.lookup(node.id), node.id)
+        value = captured(self.frame.lookup(node.id), node.id)
+        iterators.check_use(value, self.frame, node.id)
+        return value
 
     def visit_Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
         items = tuple(self._spread(node.elts))
@@ -113,7 +118,10 @@ class Expressions(Generators):
     def _member(self, struct: Any, name: str) -> Any:
         """Only the class can be guarded, and a property is inlined as a method is."""
         if name not in struct._fields and not hasattr(kind := data_classes.class_of(struct), name):
-            raise CompileError(f"{describe(struct)} has no .{name}", f"Its fields are {', '.join(struct._fields)}.")
+            raise CompileError(
+                f"{describe(struct)} has no .{name}",
+                f"A kernel sees its fields, which are {', '.join(struct._fields)}.",
+            )
         if name not in struct._fields:
             member = self.frame.observe(getattr, kind, name)
             if isinstance(member, property):
@@ -238,7 +246,8 @@ class Expressions(Generators):
         for keyword in node.keywords:
             value = self.visit(keyword.value)
             keywords |= {keyword.arg: value} if keyword.arg else self.keywords(value)
-        return self.call(function, args, keywords)
+        result = self.call(function, args, keywords)
+        return iterators.note(result, self.frame) if any(function is each for each in _ITERATORS) else result
 
     def keywords(self, mapping: dict[str, Any]) -> dict[str, Any]:
         """A guarded copy of keyword arguments that were made outside the kernel."""

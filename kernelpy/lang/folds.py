@@ -16,6 +16,8 @@ from kernelpy.lang.streams import is_unrolled
 from kernelpy.lang.structs import like
 from kernelpy.lang.tracer import current, intrinsic
 from kernelpy.lang.vectors import Compound
+from kernelpy.lang.views.computed import computed
+from kernelpy.lang.views.shapes import is_array
 
 Call = Callable[[Any, list[Any], dict[str, Any]], Any]
 
@@ -68,7 +70,10 @@ def _accumulate(combine: Any, identity: float, items: Any, start: Any) -> Any:
     """The start first takes the items' type, as it would at the first of them, so that the loop does not widen it."""
     call = current().call
     for sample in samples(call, items):
-        if is_number(sample) or isinstance(sample, Compound):
+        if is_array(sample) and all(map(current().is_in_scope, sample.lengths)):
+            blank = filled(Scalar(const(sample.dtype, 0)), lambda dtype: identity)
+            start = call(combine, [start, computed(sample.lengths, lambda at, blank=blank: blank, ())], {})  # type: ignore[misc]
+        elif is_number(sample) or isinstance(sample, Compound):
             start = call(combine, [start, filled(sample, lambda dtype: identity)], {})
     return call(_add if combine is operator.add else _multiply, [items, start], {})
 

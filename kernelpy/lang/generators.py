@@ -11,6 +11,7 @@ from typing import Any, Self
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir.traversal import instructions
+from kernelpy.lang import iterators
 from kernelpy.lang.assignments import Assignments
 from kernelpy.lang.folds import for_each, ignore
 from kernelpy.lang.iterables import as_runtime_range, items_of
@@ -38,7 +39,9 @@ class Generators(Assignments):
         self.b.budget.spend_on_contents(items)
         return items
 
-    visit_GeneratorExp = visit_ListComp
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> Any:
+        start = len(self.b.block)
+        return iterators.note(self.visit_ListComp(node), self.frame, node, self.b.block[start:])
 
     def all_or_any(self, function: Callable[..., bool], node: ast.GeneratorExp) -> Any:
         """Unrolled. It evaluates no item after the one that decides."""
@@ -77,13 +80,17 @@ class Generators(Assignments):
             is_too_long = (known_length(self.visit(node.generators[0].iter)) or 0) > _MOST_AT_COMPILE_TIME
             return is_too_long or (is_traced(first) and with_counter < 2 * with_constant + MAX_UNROLLED)
 
-    def _nested(self, node: Comprehension, depth: int, evaluate: str) -> Nested:
+    def _nested(self, node: Comprehension, depth: int, evaluate: str, unrolls: bool = False) -> Nested:
         clause = node.generators[depth]
 
         def passing(tests: Sequence[ast.expr]) -> Any:
             if not tests:
                 is_last = depth + 1 == len(node.generators)
-                return (getattr(self, evaluate)(node.elt),) if is_last else self._nested(node, depth + 1, evaluate)
+                return (
+                    (getattr(self, evaluate)(node.elt),)
+                    if is_last
+                    else self._nested(node, depth + 1, evaluate, unrolls)
+                )
             holds = truth(self.condition(tests[0]))
             if isinstance(holds, bool):
                 return passing(tests[1:]) if holds else ()
@@ -91,12 +98,19 @@ class Generators(Assignments):
 
         def inner(item: Any) -> Any:
             self.assign(clause.target, item)
-            return passing(clause.ifs)
+            with self.b.repeated():
+                return passing(clause.ifs)
 
-        return Nested(self.iterable(clause.iter), inner)
+        outer = self._iterable(clause.iter)
+        return Nested(items_of(outer) if unrolls else outer, inner)
 
     def iterable(self, node: ast.expr) -> Any:
-        """What a loop goes through."""
+        """What a `for` statement goes through. A generator computes each item after the body has run for the last."""
+        if not isinstance(node, ast.GeneratorExp):
+            return self.visit(node)
+        return self.stream(node) or self._with_own_variables()._nested(node, 0, "visit", unrolls=True)
+
+    def _iterable(self, node: ast.expr) -> Any:
         return (isinstance(node, ast.GeneratorExp) and self.stream(node)) or self.visit(node)
 
     def _with_own_variables(self) -> Self:
@@ -119,7 +133,7 @@ class Generators(Assignments):
             yield
             return
         limits.NESTING.check(self.b.budget.nesting + len(clauses))
-        iterable = self.iterable(clauses[0].iter) if is_trial else self.visit(clauses[0].iter)
+        iterable = self._iterable(clauses[0].iter) if is_trial else self.visit(clauses[0].iter)
         if is_trial and ((length := known_length(iterable)) is None or length > MAX_UNROLLED):
             if length is None or not only_first:
                 raise _NeedsLoop(length is not None)
@@ -127,8 +141,9 @@ class Generators(Assignments):
         for item in items_of(iterable):
             self.b.budget.spend(1)
             self.assign(clauses[0].target, item)
-            if all(self._holds(test, is_trial) for test in clauses[0].ifs):
-                yield from self._iterations(clauses[1:], is_trial, only_first)
+            with self.b.repeated():
+                if all(self._holds(test, is_trial) for test in clauses[0].ifs):
+                    yield from self._iterations(clauses[1:], is_trial, only_first)
 
     def _holds(self, test: ast.expr, is_trial: bool) -> bool:
         holds = self.condition(test)

@@ -9,7 +9,7 @@ from typing import Any
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Message, Value
+from kernelpy.ir.nodes import Const, Message, Value
 from kernelpy.ir.types import fixed
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.costly_calls import check_range
@@ -34,6 +34,10 @@ class RuntimeRange:
 
     def __bool__(self) -> bool:
         raise CompileError(f"{self._DESCRIPTION} is neither true nor false", "Compare its bounds.")
+
+    def is_known(self) -> bool:
+        bounds = self.start, self.stop, self.step
+        return all(not isinstance(bound, Scalar) or isinstance(bound.value, Const) for bound in bounds)
 
     def count(self) -> Any:
         if self._is_from_zero():
@@ -126,7 +130,8 @@ def enumerate_(iterable: Any, start: Any = 0) -> Any:
 
 def zip_(*iterables: Any, strict: bool = False) -> Any:
     counted: list[Any] = list(map(as_runtime_range, iterables))
-    if None in counted or all(isinstance(iterable, range) for iterable in iterables):
+    are_arrays = not strict and all(isinstance(iterable, ArrayView) for iterable in iterables)
+    if not counted or None in counted or (not are_arrays and all(each.is_known() for each in counted)):
         return tuple(zip(*map(items_of, iterables), strict=strict))
     count, *others = (each.count() for each in counted)
     for other in others:

@@ -253,7 +253,8 @@ class Statements(Expressions):
             )
 
     def iteration(self, node: ast.For | ast.While) -> bool:
-        return self.scope("continue", self._names_set_by(node), lambda: self.block(node.body))
+        with self.b.repeated():
+            return self.scope("continue", self._names_set_by(node), lambda: self.block(node.body))
 
     def loop(
         self,

@@ -41,6 +41,8 @@ class Tracer(Builder):
         self.history = history
         self.between: dict[Value, tuple[Value | None, Value]] = {}  # bounds of counters and lengths; None is 0
         self.tables: dict[int, Any] = {}  # by the identity of each captured array
+        self.iterators: dict[int, Any] = {}  # likewise
+        self.repeating = 0  # how many bodies of loops and comprehensions are open, unrolled or not
         self._open_blocks = [self.block]
 
     def add(self, statement: S) -> S:
@@ -76,6 +78,14 @@ class Tracer(Builder):
         finally:
             self.loops_guessing = guessing
             self.budget.restore(budget)
+
+    @contextmanager
+    def repeated(self) -> Iterator[None]:
+        self.repeating += 1
+        try:
+            yield
+        finally:
+            self.repeating -= 1
 
     def is_in_scope(self, number: object) -> bool:
         if not isinstance(number, Value) or isinstance(number, Const | Param | Position):

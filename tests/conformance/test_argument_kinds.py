@@ -197,3 +197,26 @@ def test_a_table_is_never_stale_and_its_indices_are_checked(device):
     assert_gradients(weighted, 3, device, x=values(3), out=blank(3))
     with pytest.raises(IndexError, match="index 3 is out of range for axis 0 of table"):
         weighted[4](x.numpy(), out.numpy(), device=device)
+
+
+def test_a_table_is_gathered_by_a_tile_and_checked_by_the_tools():
+    squares = frozen(np.arange(8, dtype=np.float32) ** 2)
+
+    @kp.kernel
+    def gather(out):
+        kp.tile.store(out, 0, squares[7 - kp.tile.columns(8)])
+
+    check_parity(gather, 1, (np.zeros(8, np.float32),), devices=["cpu"], reference=lambda: squares[::-1])
+
+
+def test_an_attribute_that_is_no_field_is_refused():
+    @dataclasses.dataclass
+    class Grid:
+        cells: int
+        width = 1.0
+
+        def __post_init__(self):
+            self.width = 1 / self.cells
+
+    with pytest.raises(kp.CompileError, match="width of Grid is no field"):
+        kp.kernel_from_source("def k(grid, out): out[0] = grid.width")[1](Grid(4), np.zeros(1))

@@ -132,7 +132,7 @@ def generators(i, x, counts, out):
     out[i, 1] = sum((v for v in row if v > 0 if v % 2), 100)
     out[i, 2] = sum(row[j] * row[k] for j in range(n) for k in range(j) if j != 2 * k)
     out[i, 3] = max((sum(row[:k]) for k in range(n)), default=-99)
-    out[i, 4] = min(abs(a - b) for a, b in zip(row, x[0], strict=True))
+    out[i, 4] = min(abs(a - b) for a, b in zip(row, counts[:7], strict=True))
     out[i, 5] = any(row[k] > 5 or k == len(row) - 1 for k in range(1000))  # it would pass the end
     out[i, 6] = all(v != w for k, v in enumerate(row) for w in row[:k])
     out[i, 7] = math.prod(1 + k % 2 for k in range(n))
@@ -145,6 +145,9 @@ def generators(i, x, counts, out):
         out[i, 12] += v
     else:
         out[i, 12] += 1000
+    for v in (row[k] for k in (0, 1)):
+        row[1] += v
+    out[i, :7] += sum(x[i] * k for k in range(n))
     for j, k in np.ndindex(2, n):
         out[i, 13] += j * row[k]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
-from kernelpy.ir.nodes import Message, Space, Value
+from kernelpy.ir.nodes import Block, Message, Space, Value
 from kernelpy.ir.traversal import instructions
 from kernelpy.lang.arrays import ArrayView
 from kernelpy.lang.rows.overlap import Hazard, hazards
@@ -71,7 +71,7 @@ def _for_each_element(place: ArrayView, source: Any, store: Callable[[ArrayView,
             step(source, offsets)
 
     with b.history.one_step():
-        with b.inside(iteration := []):
+        with b.inside(iteration := Block()):
             step(source, offsets := tuple(Value(length.dtype) for length in place.lengths))
         found = hazards(iteration, offsets) if is_array(source) else []
         match list({hazard.lead for hazard in found}):
@@ -90,7 +90,7 @@ def _for_each_element(place: ArrayView, source: Any, store: Callable[[ArrayView,
 
 def require_unwritten(place: ArrayView, time: int) -> None:
     """Python reads an element before the right side of its update, but that of a virtual array is read after."""
-    with current().inside(reading := []):
+    with current().inside(reading := Block()):
         place.load(place.element(()))
     read = {instr.buffer for instr in instructions(reading) if instr.op is ops.LOAD}
     if written := current().history.written_since(time, read):

@@ -32,7 +32,7 @@ def dtype_of(given: Any) -> DType:
 
 def _length(given: Any) -> Value:
     b, number = current(), as_number(given)
-    if not (dtype := unify([number])[0]).is_integer or getattr(number, "shape", ()):
+    if not (dtype := unify([number])[0]).is_integer or (isinstance(number, Scalar) and number.shape):
         raise CompileError(f"a length must be an integer, but this is {describe(given)}", "Cast it with int(...).")
     length = convert(as_python(typed(number)) if dtype.bits > 32 else number, b.default_int)
     if isinstance(length, Const) and length.value < 0:
@@ -112,7 +112,7 @@ def array(items: Any, dtype: Any = None) -> ArrayView:
 
 
 def asarray(items: Any, dtype: Any = None) -> ArrayView:
-    return items if is_array(items) and (dtype is None or dtype_of(dtype) is items.dtype) else array(items, dtype)  # type: ignore[no-any-return]
+    return items if is_array(items) and (dtype is None or dtype_of(dtype) is items.dtype) else array(items, dtype)
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> ArrayView:
@@ -122,7 +122,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Ar
     current().emit(ops.CHECK, typed(step != 0), target=Message("the step of np.arange() is zero", ValueError))
     count = stop - start if isinstance(step, int) and step == 1 else -((start - stop) // step)
     made = computed([_length(apply(ops.MAX, count, 0))], lambda at: start + as_python(at[0]) * step, ())
-    return made if dtype is None else astype(made, dtype)  # type: ignore[no-any-return]
+    return made if dtype is None else astype(made, dtype)
 
 
 def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True) -> ArrayView:

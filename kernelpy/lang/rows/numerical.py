@@ -27,11 +27,11 @@ def nanmean(x: Any) -> Any:
 
 
 def nanmin(x: Any) -> Any:
-    return np.where(np.isnan(x), np.inf, x).min() if not np.isnan(x).all() else x.min()
+    return np.where(np.isnan(x), np.inf, x).min() if x.dtype.is_float and not np.isnan(x).all() else x.min()
 
 
 def nanmax(x: Any) -> Any:
-    return np.where(np.isnan(x), -np.inf, x).max() if not np.isnan(x).all() else x.max()
+    return np.where(np.isnan(x), -np.inf, x).max() if x.dtype.is_float and not np.isnan(x).all() else x.max()
 
 
 def interp(x: Any, xp: Any, fp: Any) -> Any:

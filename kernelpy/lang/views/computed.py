@@ -33,7 +33,7 @@ class Computed(VirtualBuffer):
         limits.NESTING.check(b.budget.nesting + self.depth)
         self._element, self._where = element, b.where
         self._last: tuple[Block, Offsets, Value] | None = None
-        with b.inside(trial := []):
+        with b.inside(trial := Block()):
             sample = self._compute(tuple(Value(length.dtype) for length in lengths))
         if sample.shape:
             raise CompileError(f"an array cannot be combined with {describe(Scalar(sample))}", "Load it as a tile.")

@@ -99,9 +99,10 @@ class ArraySlot:
         b, views = current(), alternatives(array)
         cases = array.buffer.cases() if isinstance(array.buffer, Chosen) else views
         if self.follows is None:
-            source, places = self.written_for(array)
-            numbers = [const(b.default_int, place) for place in places]
-            b.write(self.selector.cell, array.buffer.select(numbers) if source else numbers[0])
+            numbers = [const(b.default_int, place) for place in self.written_for(array)[1]]
+            b.write(
+                self.selector.cell, array.buffer.select(numbers) if isinstance(array.buffer, Chosen) else numbers[0]
+            )
         for view, _ in zip(views, cases, strict=True):
             key = self._key(view)
             for at, cell in self.cells[key].items():

@@ -170,7 +170,8 @@ def _key_function(parameters: Parameters) -> Callable[..., Hashable]:
 
 
 def _kind(argument: Any) -> Hashable:
-    if type(argument) not in _PLAIN and isinstance(kind := kind_of(argument), type) and not issubclass(kind, Compound):
+    kind: Any = None if type(argument) in _PLAIN else kind_of(argument)
+    if kind and not isinstance(argument, Compound | np.ndarray | np.void):
         values = values_in(argument, kind)
         return kind, *map(_field_key, parts_of("", kind, len(values)), values)
     if deferrer_of(argument):

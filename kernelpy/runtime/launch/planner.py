@@ -418,7 +418,7 @@ def _has_distinct_elements(array: np.ndarray[Any, Any]) -> bool:
 def _are_records_of(records: Any, kind: RecordType) -> bool:
     """Then the fields overlap only if they did in the launch that the general path took."""
     is_alike = records.ndim == kind.ndim and (records.dtype is kind.dtype or records.dtype == kind.dtype)
-    return is_alike and (records.flags.c_contiguous or _has_distinct_elements(records))  # type: ignore[no-any-return]
+    return is_alike and (records.flags.c_contiguous or _has_distinct_elements(records))
 
 
 def _bits(dtype: DType, number: Any) -> int:

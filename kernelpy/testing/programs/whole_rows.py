@@ -10,13 +10,15 @@ import math
 from collections.abc import Sequence
 from random import Random
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kernelpy.ir.types import i32
 from kernelpy.testing.programs.program import Data, Fill, Grade, Program
 from kernelpy.testing.programs.reducible import ReducibleProgram, lines, optional, suite
+
+T = TypeVar("T")
 
 _ROWS = 3  # of each thread, in each array that it writes
 _PRELUDE = """from dataclasses import dataclass
@@ -64,7 +66,7 @@ class _Writer:
         # An array that a loop makes cannot be changed if it has two names, so a program's loops do one or the other.
         self.loops_make_arrays = random.random() < 0.5
 
-    def pick(self, *options: Any) -> Any:
+    def pick(self, *options: T) -> T:
         return self.random.choice(options)
 
     def statement(self, depth: int) -> str:
@@ -124,7 +126,7 @@ class _Writer:
     def row(self, count: int, depth: int) -> str:
         if depth == 0:
             others = self.sliced("x[i]", self.width + 2, count), self.sliced("TABLE[s]", 24, count)
-            return self.pick(*[self.place(count)] * 4, *others)  # type: ignore[no-any-return]
+            return self.pick(*[self.place(count)] * 4, *others)
         a, b = self.row(count, depth - 1), self.row(count, self.random.randrange(depth))
         text = self.pick(
             f"({a} {self.pick('+', '-', '^')} {b})",
@@ -139,7 +141,7 @@ class _Writer:
 
     def number(self, depth: int) -> str:
         if depth == 0:
-            return self.pick("s", "t", "i", f"{self.full_row()}[-1]", "(0 if extra is None else extra[1][s % 2])")  # type: ignore[no-any-return]
+            return self.pick("s", "t", "i", f"{self.full_row()}[-1]", "(0 if extra is None else extra[1][s % 2])")
         count, k = self.random.randint(1, self.width), self.counter()
         a, b = (f"({self.row(count, depth - 1)} % 7)" for _ in range(2))
         items = self.pick(f"{k} for {k} in {a}", f"{a}[{k}] * {k} for {k} in range({count})")
