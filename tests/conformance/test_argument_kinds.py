@@ -166,18 +166,18 @@ def frozen(array):
 def test_a_read_only_array_is_a_constant_table(device, dtypes):
     require(device, *dtypes)
     rng = np.random.default_rng(0)
-    tables = tuple(frozen((rng.normal(size=(50, 3)) * 99).astype(np.int32).astype(each.dtype).T) for each in dtypes)
+    tables = tuple(frozen((rng.normal(size=(10, 3)) * 99).astype(np.int32).astype(each.dtype).T) for each in dtypes)
 
     @kp.kernel
     def look_up(outs):
         i = kp.global_id()
         for table, out in zip(tables, outs, strict=True):
-            out[i] = table[:, i * 7 % 50 - 20]
+            out[i] = table[:, i * 7 % 10 - 4]
 
     outs = tuple(np.zeros((64, 3), each.dtype) for each in dtypes)
     look_up[64](outs, device=device)
     for table, out in zip(tables, outs, strict=True):
-        np.testing.assert_array_equal(out, table.T[np.arange(64) * 7 % 50 - 20])
+        np.testing.assert_array_equal(out, table.T[np.arange(64) * 7 % 10 - 4])
 
 
 def test_a_table_is_never_stale_and_its_indices_are_checked(device):

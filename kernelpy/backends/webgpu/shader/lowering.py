@@ -15,7 +15,7 @@ from kernelpy.backends.webgpu.shader.memory import Accesses
 from kernelpy.backends.webgpu.shader.reports import Reports
 from kernelpy.backends.webgpu.shader.shader_ir import LOG, Dialect, Shader
 from kernelpy.backends.webgpu.shader.split_int64 import can_split_int64, split_int64
-from kernelpy.backends.webgpu.shader.workarounds import apply_workarounds, detect_truncated_loops
+from kernelpy.backends.webgpu.shader.workarounds import apply_workarounds, detect_truncated_loops, select_from_tables
 from kernelpy.ir import ops
 from kernelpy.ir.nodes import Buffer, Program, Space
 from kernelpy.ir.ops import Op
@@ -74,7 +74,9 @@ def _shader(program: Program, dialect: Dialect, windows: Mapping[Buffer, int], w
     accesses = Accesses(program, dialect.has_float_atomics, windows, window_bytes)
     reports = Reports(convert_halves(accesses.run(), dialect))
     main = apply_workarounds(reports.run())
-    main = legalise_types(detect_truncated_loops(main) if dialect.is_lavapipe else main, dialect.shuffle_width)
+    main = legalise_types(
+        select_from_tables(detect_truncated_loops(main)) if dialect.is_lavapipe else main, dialect.shuffle_width
+    )
     if has_split_int64 := not dialect.has_int64 and can_split_int64(program):
         main = split_int64(main)
     return Shader(

@@ -15,6 +15,7 @@ from kernelpy.ir import ops
 from kernelpy.ir.builder import Builder
 from kernelpy.ir.nodes import Break, Const, Id, Instr, Loop, Program, Value, const, is_const, position
 from kernelpy.ir.rewriter import Rewriter
+from kernelpy.ir.tables import Lookup
 from kernelpy.ir.traversal import loops
 from kernelpy.ir.types import f32, u32
 
@@ -129,3 +130,25 @@ def detect_truncated_loops(program: Program) -> Program:
         with b.when(b.emit(ops.LT, b.read(iterations), 2)):
             b.emit(ops.STORE, LAYOUT["KP_TRUNCATED"], KERNEL, target=LOG)
     return replace(program, body=b.block)
+
+
+def select_from_tables(program: Program) -> Program:
+    """lavapipe copies a constant array for each thread, and is very slow to compile that. Selects are quicker."""
+    return _SelectFromTables(program).run()
+
+
+class _SelectFromTables(Rewriter):
+    def instr(self, instr: Instr, args: tuple[Value, ...]) -> Value:
+        if not isinstance(table := instr.op, Lookup):
+            return super().instr(instr, args)
+        b = self.b
+        index, bit = b.emit(ops.MIN, args[0], table.last), 1
+        words: list[Value] = [const(u32, word) for word in table.words]
+        while len(words) > 1:
+            is_set = b.emit(ops.NE, b.emit(ops.AND, index, bit), 0)
+            pairs = zip(words[::2], [*words[1::2], words[-1]], strict=False)
+            words, bit = (
+                [even if even is odd else b.emit(ops.SELECT, is_set, odd, even) for even, odd in pairs],
+                2 * bit,
+            )
+        return words[0]
