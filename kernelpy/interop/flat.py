@@ -69,7 +69,8 @@ def flat_parameters(parameters: Sequence[Parameter], inputs: Iterable[Any]) -> I
     for parameter, value in zip(parameters, inputs, strict=False):
         yield parameter
         if (fields := fields_of(value)) is not None:
-            yield from flat_parameters(parts_of(parameter.name, type(value), len(fields)), fields.values())
+            kind: Any = type(value)
+            yield from flat_parameters(parts_of(parameter.name, kind, len(fields)), fields.values())
 
 
 def flat_gradients(op: str, gradients: Any, inputs: Mapping[Any, Any], position: str = "") -> Iterator[Any]:

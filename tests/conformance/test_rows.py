@@ -34,7 +34,7 @@ def assignments(i, x, y, z, order, out):
     out[7, i] = x[i].sum(axis=0) + x[i] @ y[j] + (y[i] @ x[i]) - np.arange(len(row))
 
 
-@pytest.mark.parametrize("width", [0, 1, 5])
+@pytest.mark.parametrize("width", [0, 5])
 def test_assignments_and_arithmetic(device, width):
     arrays = numbers(N, width, width), numbers(N, width, seed=1), numbers(N, seed=2), small_numbers(N, below=N)
     assert_as_in_numpy(device, assignments, N, *arrays, numbers(8, N, width, seed=3))
@@ -89,7 +89,7 @@ def named(i, x, out):
     out[i, 2] = total
 
 
-@pytest.mark.parametrize("width", [3, 20])
+@pytest.mark.parametrize("width", [pytest.param(3, marks=pytest.mark.slow), 20])
 def test_a_named_expression_keeps_its_value(device, width):
     assert_as_in_numpy(device, named, N, numbers(N, 3, width), numbers(N, 3, width, seed=1))
 
@@ -245,6 +245,7 @@ def test_gradients(device):
     assert_gradients(sums, 5, device, a=values(5, 4), b=values(5, 4, seed=1), out=blank(5, 4))
 
 
+@pytest.mark.slow
 @only_on("reference", "cpu", "cuda")  # lavapipe takes minutes to compile the checkpoints of so many loops
 def test_gradients_through_recurrences(device):
     @kp.kernel

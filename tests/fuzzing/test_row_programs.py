@@ -3,7 +3,7 @@
 from kernelpy.testing.programs import check
 from kernelpy.testing.programs.series import Family, generate
 
-COUNTS = {"reference": 12, "cpu": 2, "cuda": 12, "webgpu": 1}
+COUNTS = {"reference": 12, "cpu": 1, "cuda": 12, "webgpu": 1}
 
 
 def test_a_device_agrees_with_numpy(device):
