@@ -15,7 +15,8 @@ from kernelpy.lang.intrinsics import linear_algebra, maths
 from kernelpy.lang.intrinsics.matrices import elimination, householder, spectral
 from kernelpy.lang.intrinsics.matrices.operands import in_floats_or_complex, square
 from kernelpy.lang.iterables import items_of
-from kernelpy.lang.scalars import constant_int, describe, is_number
+from kernelpy.lang.scalars import Scalar, constant_int, describe, is_number
+from kernelpy.lang.tracer import current
 from kernelpy.lang.vectors import Compound, Matrix, of_shape
 
 _FOR_ARRAYS = "Make a longer array with kp.local(shape, dtype), or pass it in."
@@ -62,10 +63,17 @@ def _diag(v: Any) -> Any:
     return _array([v[at, at] for at in range(min(v.shape))])
 
 
+def _typed(made: Any) -> Any:
+    """Literals would give way to the types that they meet, as NumPy's arrays do not."""
+    if not isinstance(made, Compound) or isinstance(first := made.flat[0], Scalar):
+        return made
+    return made.astype(current().default_float if isinstance(first, float) else made.dtype)
+
+
 def _marking(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def marked(*args: Any, **keywords: Any) -> Any:
-        return like_ndarray(function(*args, **keywords))
+        return like_ndarray(_typed(function(*args, **keywords)))
 
     return marked
 

@@ -82,7 +82,8 @@ def test_numpys_constructors(device):
             total[row % 2] *= 2
         wide = np.zeros(2)
         wide[0], wide[1] = np.float16(1), v[0] + 4097
-        return m * total, wide, np.diag(np.diag(total) + np.identity(2)), np.trace(m.T @ m)
+        typed = wide, np.uint8(200) * np.array([77, 150])
+        return m * total, *typed, np.diag(np.diag(total) + np.identity(2)), np.trace(m.T @ m)
 
     assert_agrees(device, function, function, kp.vec3, whole_floats(3))
 

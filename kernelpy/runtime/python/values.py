@@ -49,7 +49,7 @@ def joined(value: Any, model: Any, in_place: bool = False) -> Any:
     if not isinstance(value, tuple | list) or len(value) != len(model):
         return value
     items = [joined(item, part, in_place) for item, part in zip(value, model, strict=True)]
-    if in_place and _is_boxed(value):
+    if in_place and isinstance(value, Compound) and _is_boxed(value):
         for box, item in zip(tuple.__iter__(value), items, strict=True):
             box.held = item
         return value
