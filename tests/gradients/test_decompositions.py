@@ -114,3 +114,13 @@ def test_a_function_of_equal_eigenvalues(device):
     require(device, kp.f64)
     turn = np.linalg.qr(matrices(3, 3)[0])[0]
     assert_gradients(exponential, np.array([np.zeros((3, 3)), -np.eye(3), turn * [1, -2, 1] @ turn.T]), device, 1e-6)
+
+
+def test_small_and_uniaxial_strains(device):
+    def stretch(a):
+        w, v = np.linalg.eigh(a)
+        u, s, vh = np.linalg.svd(a)
+        return v @ np.diag(np.expm1(w)) @ v.T, u @ np.diag(np.tanh(s)) @ vh
+
+    strains = np.array([1e-4 * np.eye(3), np.diag([0, 0, 1]), np.diag([0, -1, 0]), np.zeros((3, 3))], np.float32)
+    assert_gradients(stretch, strains, device, 3e-3)

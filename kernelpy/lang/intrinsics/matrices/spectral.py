@@ -125,14 +125,18 @@ def _parted(values: Row, p: Rows) -> list[Any]:
     """
     others = [x for i, row in enumerate(p) for j, x in enumerate(row) if i != j]
     is_needed = is_active(*others) & is_active(*(p[k][k] for k in range(len(values))))
-    is_zero = (values[0] == 0) & (values[-1] == 0)
-    gaps = [where(is_zero, 1, max(abs(a), abs(b))) * (1.25 * epsilon(a) ** 0.5) for a, b in itertools.pairwise(values)]
+    eps, largest = epsilon(values[0]), max(abs(values[0]), abs(values[-1]))
+    # Zeros beside larger values stay below any threshold that tells the rank.
+    between_zeros = where(largest == 0, eps**0.5, largest * (eps / len(values)))
+    sizes = (max(abs(a), abs(b)) for a, b in itertools.pairwise(values))
+    gaps = [where(size == 0, between_zeros, size * (1.25 * eps**0.5)) for size in sizes]
     lowered, raised = [values[0]], [values[-1]]
     for value, gap in zip(values[1:], gaps, strict=True):
         lowered.append(min(value, lowered[-1] - gap))
     for value, gap in zip(values[-2::-1], gaps[::-1], strict=True):
         raised.insert(0, max(value, raised[0] + gap))
-    parted = (where(is_zero, high, low + (high - low) * 0.5) for low, high in zip(lowered, raised, strict=True))
+    ends_in_zero = values[-1] == 0  # singular values must not become negative
+    parted = (where(ends_in_zero, high, low + (high - low) * 0.5) for low, high in zip(lowered, raised, strict=True))
     return [where(is_needed, new, old) for new, old in zip(parted, values, strict=True)]
 
 
