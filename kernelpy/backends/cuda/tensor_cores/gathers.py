@@ -26,9 +26,9 @@ def conjuncts(mask: Value) -> list[Value]:
     return [mask]
 
 
-def needless_selects(program: Program, gathers: Iterable[MaskedGather]) -> Mapping[Instr, Value]:
+def needless_selects(program: Program, gathers: Iterable[MaskedGather]) -> Mapping[Value, Value]:
     """Those that keep an index in range where a copy reads nothing, each with the index that it has elsewhere."""
-    uses, found = use_counts(program.body), {}
+    uses, found = use_counts(program.body), dict[Value, Value]()
     for gather in gathers:
         pending = list(gather.load.indices)
         for value in pending:

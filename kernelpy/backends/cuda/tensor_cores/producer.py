@@ -146,7 +146,8 @@ class Producer(Side):
         ]
         masks = (run for test in conjuncts(gather.mask) for run in self.runs(test, gather))
         tests = [b.emit(ops.EQ, run[0], mask) for run in masks for mask in run if mask is not run[0]]
-        if not self.contiguity.counts(self.needless.get(last := load.indices[-1], last)):
+        last = load.indices[-1]
+        if not self.contiguity.counts(self.needless.get(last, last)):
             tests += map(self.is_a_pack, self.runs(last, gather))
 
         def by_packs() -> None:
