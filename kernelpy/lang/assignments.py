@@ -6,7 +6,7 @@ import ast
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
@@ -50,7 +50,7 @@ class Assignments(Visitor):
                 raise CompileError(reason, "Assign its .copy(), or use two statements.")
             self.assign(target, value)
 
-    def place(self, target: ast.expr) -> ArrayView | Masked | Records | Components:
+    def place(self, target: ast.expr, is_update: bool = False) -> ArrayView | Masked | Records | Components:
         """The element of an array that `target` names, or the row that takes a vector; or a part of a vector."""
         owner, row = self._owner(target.value) if isinstance(target, ast.Subscript | ast.Attribute) else (None, ())
         if isinstance(owner, Compound):
@@ -58,6 +58,12 @@ class Assignments(Visitor):
                 return Components(target, owner, (*row, (owner[0] if row else owner)._named(target.attr)))
             index = self.visit(target.slice)  # type: ignore[attr-defined]
             return Components(target, owner, (*row, *(index if isinstance(index, tuple) else [index])))
+        if (
+            is_update
+            and isinstance(owner, Fields)
+            and is_array(field := getattr(owner, getattr(target, "attr", ""), None))
+        ):
+            return cast(ArrayView, field)  # which `+=` changes in place
         if is_struct(type(owner)):
             hint = f"Make a new one with {'dataclasses.replace' if isinstance(owner, Fields) else '._replace'}()."
             raise CompileError(f"{describe(owner)} cannot be changed in place", hint)

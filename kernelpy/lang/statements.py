@@ -352,7 +352,7 @@ class Statements(Expressions):
                 Components(node.target, old, (slice(None),)).assign(self.frame, new)
             else:
                 self.assign(node.target, new)
-        elif isinstance(place := self.place(node.target), Components):
+        elif isinstance(place := self.place(node.target, is_update=True), Components):
             old = place.read(self._item)
             place.assign(self.frame, self.operate(node.op, old, self.visit(node.value)))
         else:

@@ -1,5 +1,6 @@
 """Programs as users of Numba write them, each against NumPy running the same function."""
 
+import dataclasses
 import enum
 import itertools
 import math
@@ -250,6 +251,25 @@ def horner(i, x, c, out):
 def pairs(i, x, out):
     for a, b in itertools.combinations(range(i), 2):
         out[i] += x[i, a] * x[i, b]
+
+
+@dataclasses.dataclass
+class Wave:
+    values: np.ndarray
+
+
+@program(uniform(6, 20) + 1j, uniform(6, 20))
+def complex_steps(i, z, phases):
+    y = z[i]
+    for _ in range(3):
+        y = y * np.exp(1j * phases[i]) + np.roll(y, 1)
+    wave = Wave(z[i])
+    wave.values += y
+
+
+@program(uniform(6, 3), np.zeros((6, 3)))
+def sum_of_rows(i, x, out):
+    out[i] = sum(x[j] - x[i] for j in range(len(x)) if j != i)
 
 
 @only_on("reference", "cuda")  # they test the front end, which every device shares

@@ -13,6 +13,7 @@ from typing import Any
 from kernelpy import limits
 from kernelpy.errors import CompileError
 from kernelpy.ir import ops
+from kernelpy.ir.complex import as_written
 from kernelpy.ir.nodes import Buffer, Const, Instr, Param, Position, Space, Value, fixed_buffer
 from kernelpy.ir.types import DType, fixed, i32
 from kernelpy.lang.arrays import ArrayView
@@ -64,7 +65,7 @@ def allocate(lengths: Sequence[Value], dtype: DType, problem: str, hint: str) ->
 
 def new_buffer(dtype: DType, shape: Sequence[int], space: Space = Space.LOCAL) -> Buffer:
     b = current()
-    buffer = fixed_buffer(dtype, space.value, space, shape, b.default_int)
+    buffer = as_written(fixed_buffer(dtype, space.value, space, shape, b.default_int))
     b.history.allocated[buffer] = b.history.now()
     return buffer
 

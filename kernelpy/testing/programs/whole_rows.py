@@ -84,11 +84,9 @@ class _Writer:
                 made = f"{self.full_row()}.copy()", f"{self.row(self.width, 2)} + 0"
                 value = self.pick(*[self.full_row()] * may_share, *made * (not self.loops or self.loops_make_arrays))
                 text = self.pick(f"{name} = {value}", f"{name} = {value}", f"p = Pair({value}, t)", f"{name} += 1")
-            case "swap":
-                text = self.pick(
-                    "a, b = b, a", "a, b, c = b, c, a", "a, p = p.row, Pair(a)", *["c = a if s else b"] * may_share
-                )
-            case "number":
+            case "swap" if may_share:
+                text = self.pick("a, b = b, a", "a, b, c = b, c, a", "a, p = p.row, Pair(a)", "c = a if s else b")
+            case "number" | "swap":
                 text = f"t = int({self.number(2)})"
             case "matrix":
                 matrix, other = (f"{self.pick('u', 'v')}[i]" for _ in range(2))
