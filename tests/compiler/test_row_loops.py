@@ -95,3 +95,8 @@ def test_a_local_array_is_compiled_again_for_another_class_of_lengths():
         kernel[1](x := np.arange(length), device="reference")
         assert x.tolist() == [*range(length)][::-1]
         assert re.search(rf"local @t: i64\[i32\({room}\)\]", kernel.source("ir", x, grid=1))
+
+
+def test_the_copies_of_a_slice_have_its_length():
+    program = compiled("v = y[i, :8]\nfor _ in range(n):\n    v = v + (np.roll(v, 1) - v * v)\nout[i, :8] = v")
+    assert {array.size for array in buffers(program.body, Space.LOCAL)} == {8}

@@ -30,18 +30,18 @@ _MONOTONIC: dict[ops.Op, Callable[[int, int], int]] = {
     ops.MAX: max,
     ops.FLOORDIV: operator.floordiv,
 }
-_MAX_DEPTH = 8  # of the arithmetic that a length comes from
+_MAX_DEPTH = 32  # of the arithmetic that a length comes from
 
 
 def capacity(lengths: Sequence[Value]) -> list[int] | None:
     """A bound for each length, if the launch's sizes and integers give one."""
-    intervals = [_interval(length, _MAX_DEPTH) for length in lengths]
+    intervals = [_interval(length, _MAX_DEPTH, {}) for length in lengths]
     return None if None in intervals else [max(interval[1], 1) for interval in intervals if interval]
 
 
 def pinned(length: Value) -> int | None:
     """The length, if it is the same in all launches like this one."""
-    interval = _interval(length, _MAX_DEPTH)
+    interval = _interval(length, _MAX_DEPTH, {})
     return interval[0] if interval and interval[0] == interval[1] else None
 
 
@@ -70,7 +70,13 @@ def new_buffer(dtype: DType, shape: Sequence[int], space: Space = Space.LOCAL) -
     return buffer
 
 
-def _interval(value: Value, depth: int) -> tuple[int, int] | None:
+def _interval(value: Value, depth: int, known: dict[Value, tuple[int, int] | None]) -> tuple[int, int] | None:
+    if value not in known:
+        known[value] = _bounds(value, depth, known)
+    return known[value]
+
+
+def _bounds(value: Value, depth: int, known: dict[Value, Any]) -> tuple[int, int] | None:
     b = current()
     if not (value.dtype.is_integer and depth):
         return None
@@ -78,25 +84,25 @@ def _interval(value: Value, depth: int) -> tuple[int, int] | None:
         return value.value, value.value
     if isinstance(value, Param):
         return b.range_of(value)
-    found = _of_result(value, depth) if isinstance(value, Instr) else None
+    found = _of_result(value, depth, known) if isinstance(value, Instr) else None
     ends = (None, b.program.grid[value.axis]) if isinstance(value, Position) else b.between.get(value)
     if ends is None:
         return found
-    low, high = (_interval(end, depth - 1) if end else (0, 0) for end in ends)
+    low, high = (_interval(end, depth - 1, known) if end else (0, 0) for end in ends)
     if not (low and high):
         return found
     least, most = found or (low[0], high[1])
     return max(least, low[0]), max(min(most, high[1]), low[0])
 
 
-def _of_result(instr: Instr, depth: int) -> tuple[int, int] | None:
+def _of_result(instr: Instr, depth: int, known: dict[Value, Any]) -> tuple[int, int] | None:
     if instr.op is ops.CAST:
-        corners: Any = _interval(instr.args[0], depth)
+        corners: Any = _interval(instr.args[0], depth, known)
     elif instr.op is ops.SELECT:
-        first, second = (_interval(arg, depth - 1) for arg in instr.args[1:])
+        first, second = (_interval(arg, depth - 1, known) for arg in instr.args[1:])
         corners = first and second and first + second
     elif instr.op in _MONOTONIC:
-        first, second = (_interval(arg, depth - 1) for arg in instr.args)
+        first, second = (_interval(arg, depth - 1, known) for arg in instr.args)
         is_defined = second and (instr.op is not ops.FLOORDIV or second[0] > 0)
         corners = first and second and is_defined and [_MONOTONIC[instr.op](x, y) for x in first for y in second]
     else:
