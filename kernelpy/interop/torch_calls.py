@@ -67,9 +67,8 @@ def pack(inputs: Sequence[Any]) -> tuple[list[Tensor], list[int], list[float], s
         elif isinstance(value, float | torch.SymFloat):
             floats.append(value)
             kinds.append("float")
-        elif isinstance(value, Compound):  # Dynamo guards what is read here, and so notices a change to the vector
-            parts = [value, *(value[row] for row in range(value.shape[0] * (value.ndim == 2)))]
-            kinds.append(_token_for(value, *[guard_scalar(part._version) for part in parts]))
+        elif isinstance(value, Compound):
+            kinds.append(_token_for_vector(value))
         else:
             kinds.append(_token_for(value))
     return tensors, ints, floats, " ".join(kinds)
@@ -89,6 +88,20 @@ def unpack(tensors: list[Tensor], ints: list[int], floats: list[float], kinds: s
         return np.dtype(kind).type(next(lists["int" if "int" in kind else "float"]))
 
     return [value(kind) for kind in kinds.split()]
+
+
+def _token_for_vector(value: Compound) -> Any:
+    """Dynamo guards what is read here, and so notices a change to the vector."""
+    rows = [value[at] for at in range(value.shape[0])] if value.ndim == 2 else [value]
+    numbers = [row[at] for row in rows for at in range(value.shape[-1])]
+    if isinstance(numbers[0], int | float):  # Dynamo turns NumPy's scalars into tensors, which are no constants
+        return _token_for_numbers(type(value), *[guard_scalar(number) for number in numbers])
+    return _token_for(value, *[guard_scalar(part._version) for part in (value, *rows)])
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _token_for_numbers(kind: type[Compound], *numbers: Any) -> Any:
+    return _token_for(kind(*numbers))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
