@@ -50,7 +50,7 @@ def _gpu_matmul_rows() -> list[Row]:
         row("cuda-matmul-f32", kp.f32, 0.8, _LARGE, *_ODD),
         row("cuda-matmul-tf32", kp.f32, 0.85, _LARGE, tf32=True),
         row("cuda-matmul-f64", kp.f64, 0.85, _LARGE),
-        row("cuda-matmul-c64", kp.c64, 0.75, (2048, 2048, 2048)),
+        row("cuda-matmul-c64", kp.c64, 0.8, (2048, 2048, 2048)),
         row("webgpu-matmul-f32", kp.f32, 0.55, _LARGE, *_ODD),
         Row("webgpu-matmul-f16", "webgpu", "our f32", Faster(1.3), in_f16),
     ]
