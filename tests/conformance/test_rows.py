@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from tests.support.devices import only_on
+from tests.support.devices import leave_to_a_gpu
 from tests.support.gradients import assert_gradients, blank, values
 from tests.support.numpy_threads import assert_as_in_numpy, each_thread
 from tests.support.values import small_complex, small_numbers
@@ -246,8 +246,9 @@ def test_gradients(device):
 
 
 @pytest.mark.slow
-@only_on("reference", "cpu", "cuda")  # lavapipe takes minutes to compile the checkpoints of so many loops
 def test_gradients_through_recurrences(device):
+    leave_to_a_gpu(device, unless=device.family == "cpu")  # lavapipe takes minutes to compile so many loops
+
     @kp.kernel
     def steps(a, b, out):
         i = kp.global_id()
