@@ -156,7 +156,7 @@ def propagate(
         if node in targets or any(edge is not None and edge.node in wanted for edge in node.inputs):
             wanted.add(node)
     gradients: _Gradients = {}
-    with Setting("tracks_gradients", create_graph):
+    with Setting("tracks_gradients", create_graph), Setting("is_backward", True):
         like = root.descriptor
         if seed is None:
             _sum_at(gradients, root).add(ops.ones(like.shape, dtype=like.dtype, device=like.device))

@@ -20,7 +20,8 @@ from tensor._core.recording import Recording
 DeviceLike = str | kp.Device
 
 DEFAULT_DEVICE = "cpu"
-_SET_BY_BLOCKS = "tracks_gradients", "fuses", "device", "autocast", "recording", "step", "log", "effects", "watched"
+_SET_BY_BLOCKS: tuple[str, ...] = "tracks_gradients", "is_backward", "fuses", "device", "autocast"
+_SET_BY_BLOCKS += "recording", "step", "log", "effects", "watched"
 # `next(iterator)`, with three more arguments that it ignores.
 _advance = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 5)(("PyIter_Next", ctypes.pythonapi))
 
@@ -28,6 +29,7 @@ _advance = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 5)(("PyIter_Next", ctypes.pyt
 class _Modes(threading.local):
     def __init__(self) -> None:
         self.tracks_gradients = True
+        self.is_backward = False
         self.fuses = os.environ.get("KERNELPY_FUSION") != "0"
         self.device: DeviceLike = DEFAULT_DEVICE
         self.autocast: Any = None  # the dtype of the block, and its casts

@@ -12,6 +12,7 @@ from kernelpy.interop.launches import open_hooks
 from tensor import _ops as ops
 from tensor._core.dtypes import common_dtype
 from tensor._core.modes import modes
+from tensor._core.oplog import report_impure
 from tensor._core.tensor import Tensor, require_tensors
 from tensor._core.values import stored
 from tensor._ops.mapping import cast, conjugated
@@ -31,9 +32,15 @@ def require_matrices(name: str, x: Tensor, *, square: bool = False) -> None:
 
 
 def call(function: Callable[..., Any], *tensors: Tensor, can_fail: bool = True, **options: Any) -> Any:
-    """If it can fail, it waits for the device, so that the caller can catch the error. A recorded step does not."""
+    """If it can fail, it waits for the device, so that the caller can catch the error.
+
+    A frozen step cannot wait. Nor does a step's backward pass, which would then never be replayed.
+    """
+    waits = can_fail and modes.recording is None and (modes.step is None or not modes.is_backward)
+    if waits:
+        report_impure()
     results = function(*(x._array() for x in floats(function.__name__, *tensors)), **options)
-    if can_fail and modes.step is None and modes.recording is None and not open_hooks:
+    if waits and not open_hooks:
         tensors[0].device.synchronize()
     return tuple(Tensor(stored(x)) for x in results) if isinstance(results, tuple) else Tensor(stored(results))
 

@@ -241,6 +241,20 @@ def test_a_recorded_step_replays_on_new_matrices(device, frozen):
         recorded(-w.detach()).numpy()
 
 
+@only_on("cpu", "cuda")
+def test_a_step_catches_an_error_after_it_was_replayed(device):
+    @T.jit
+    def with_jitter(a):
+        a = 4 * a
+        try:
+            return linalg.cholesky(a)
+        except linalg.LinAlgError:
+            return linalg.cholesky(a + 13 * eye)
+
+    eye = T.eye(3, dtype=T.float64, device=device)
+    assert [with_jitter(sign * eye)[0, 0].item() for sign in (1, 1, 1, -1, 1, -1)] == [2, 2, 2, 3, 2, 3]
+
+
 def test_bad_arguments():
     x = T.ones((2, 3))
     for call, error, message in [
