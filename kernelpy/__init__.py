@@ -9,7 +9,6 @@ from kernelpy.backends.arena import GraphPool
 from kernelpy.backends.capabilities import Capabilities
 from kernelpy.backends.device import Device
 from kernelpy.backends.hooks import CaptureError, export_target, uncaptured
-from kernelpy.bundles.export import Entry, export
 from kernelpy.errors import CompileError, DeviceError, PerformanceWarning, RaceError
 from kernelpy.filling import empty_like, full, full_like, ones, ones_like, zeros_like
 from kernelpy.ir.types import (
@@ -171,11 +170,6 @@ from kernelpy.runtime.devices import device, devices
 from kernelpy.runtime.from_source import kernel_from_source
 from kernelpy.runtime.kernel import Kernel, kernel
 from kernelpy.runtime.raw import RawKernel, raw_kernel
-from kernelpy.runtime.tuning.autotune import TunedKernel, autotune
-from kernelpy.runtime.tuning.profiler import Profile, profile
-from kernelpy.runtime.tuning.timing import Timing, benchmark
-from kernelpy.runtime.vjp.backward import Backward, vjp
-from kernelpy.runtime.vjp.forward import Saved
 from kernelpy.version import __version__
 
 if TYPE_CHECKING:  # it annotates values of every type
@@ -216,10 +210,29 @@ __all__ = [
 
 if TYPE_CHECKING:
     from kernelpy import interop, lib
+    from kernelpy.bundles.export import Entry, export
+    from kernelpy.runtime.tuning.autotune import TunedKernel, autotune
+    from kernelpy.runtime.tuning.profiler import Profile, profile
+    from kernelpy.runtime.tuning.timing import Timing, benchmark
+    from kernelpy.runtime.vjp.backward import Backward, vjp
+    from kernelpy.runtime.vjp.forward import Saved
 else:
+    _IMPORTED_ON_USE = {  # which a first result should not wait for
+        "bundles.export": ("Entry", "export"),
+        "runtime.tuning.autotune": ("TunedKernel", "autotune"),
+        "runtime.tuning.profiler": ("Profile", "profile"),
+        "runtime.tuning.timing": ("Timing", "benchmark"),
+        "runtime.vjp.backward": ("Backward", "vjp"),
+        "runtime.vjp.forward": ("Saved",),
+    }
 
     def __getattr__(name: str) -> object:
-        """`kp.lib` and `kp.interop` are imported when they are first used."""
-        if name not in ("lib", "interop"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return signals.import_whole(f"kernelpy.{name}")
+        if name in ("lib", "interop"):
+            return signals.import_whole(f"kernelpy.{name}")
+        for module, names in _IMPORTED_ON_USE.items():
+            if name in names:
+                return globals().setdefault(name, getattr(signals.import_whole(f"kernelpy.{module}"), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
