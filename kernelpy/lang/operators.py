@@ -95,7 +95,7 @@ def _has_parts(operand: object) -> bool:
 
 
 def _of_literals(op: Op, a: Any, b: Any) -> Any:
-    """Python's answer, or the kernel's where Python would raise or turn complex."""
+    """Python's answer, or the kernel's where Python would raise."""
     if isinstance(a, complex) or isinstance(b, complex):
         operation_type(op, c128)
         with np.errstate(all="ignore"):
@@ -104,9 +104,7 @@ def _of_literals(op: Op, a: Any, b: Any) -> Any:
     if are_integers:
         limits.LITERAL_BITS.check(_least_bits(op, a, b))
     try:
-        result = PYTHON_OPERATORS[op](a, b)
-        if not isinstance(result, complex):
-            return result
+        return PYTHON_OPERATORS[op](a, b)
     except (ArithmeticError, ValueError):
         if are_integers and op not in (ops.DIV, ops.POW):
             return -1 if op is ops.SHR and a < 0 else 0
