@@ -72,5 +72,5 @@ def _from_words(words: list[Value], dtype: DType) -> Value:
         return b.emit(ops.NE, words[0], 0)
     bits = b.cast(words[0], dtype.unsigned)
     if half:
-        bits = b.emit(ops.OR, bits, b.emit(ops.SHL_WRAPPING, b.cast(words[1], u64), 32))
+        bits = b.emit(ops.OR, bits, b.emit(ops.SHL, b.cast(words[1], u64), 32))
     return b.emit(ops.BITCAST, bits, dtype=dtype) if dtype.is_float else b.cast(bits, dtype)

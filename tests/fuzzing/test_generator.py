@@ -30,7 +30,7 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_healt
 
 @pytest.fixture(scope="module")
 def batch():
-    return [generate(0, number).program() for number in range(250)]
+    return [generate(0, number).program() for number in range(300)]
 
 
 @pytest.fixture(scope="module")

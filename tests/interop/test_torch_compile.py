@@ -116,8 +116,9 @@ def test_a_change_to_a_vector_is_noticed(device):
     def first(x, v, out):
         out[0] = x[0] * v.x
 
+    x = torch.ones(1, device=device.name)
     op, v = kp.interop.torch_op(first, grid=lambda *_: 1, outputs=lambda *_: {"out": (1, kp.f32)}), kp.vec2(2.0)
-    compiled, x = torch.compile(lambda x: op(x, v) + v.y, backend="eager"), torch.ones(1, device=device.name)
+    compiled = torch.compile(lambda x: op(x, v) + v.y, backend="eager")
     before = compiled(x).item()
     v.xy = 3.0, 4.0
     assert (before, compiled(x).item()) == (4, 7)
