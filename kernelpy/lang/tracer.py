@@ -25,7 +25,7 @@ _intrinsics: set[Callable[..., Any]] = set()
 
 class Tracer(Builder):
     call: Callable[[Any, list[Any], dict[str, Any]], Any]  # inlines a function where the last intrinsic was called
-    range_of: Callable[[Param], tuple[int, int] | None]  # in the launches that the code is for
+    range_of: Callable[[Param, int], tuple[int, int] | None]  # in the launches that the code is for
 
     def __init__(self, program: Program, default_int: DType, default_float: DType, history: History) -> None:
         super().__init__()

@@ -39,7 +39,7 @@ def translate(
     program: Program,
     default_int: DType,
     default_float: DType,
-    range_of: Callable[[Param], tuple[int, int] | None] = lambda param: None,
+    range_of: Callable[[Param, int], tuple[int, int] | None] = lambda param, limit: None,
     translator: type[Call] | None = None,
 ) -> tuple[Guard, ...]:
     """Fills the body of `program`, and returns the conditions under which that body stays right.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kernelpy as kp
-from tests.support.devices import leave_to_a_gpu
+from tests.support.devices import leave_to_a_gpu, only_on
 from tests.support.gradients import assert_gradients, blank, values
 from tests.support.numpy_threads import assert_as_in_numpy, each_thread
 from tests.support.values import small_complex, small_numbers
@@ -112,6 +112,20 @@ def test_reductions(device):
         a[-1, 2], a[-2, 1], a[-3] = np.nan, np.inf, -np.inf
     out = np.zeros((N, 27), np.float32)
     assert_as_in_numpy(device, reductions, N, a, numbers(N, 6, seed=1, dtype=np.float32), out, rtol=2e-6)
+
+
+@only_on("cpu", "cuda", "webgpu")
+def test_a_long_sum_keeps_its_digits(device):
+    @kp.kernel
+    def statistics(x, out):
+        i = kp.global_id()
+        out[i] = kp.vec3(x[i].mean(), np.dot(x[i], x[i]), x[:, 1:].sum())
+
+    # A software adapter ends a shader after 65,535 iterations in all.
+    for length in 7, 9_001 if device.is_software else 2_000_003:
+        x, out = np.full((2, length), 0.1, np.float32), np.zeros((2, 3), np.float32)
+        statistics[2](x, out, device=device)
+        np.testing.assert_allclose(out, [[0.1, 0.01 * length, 0.2 * (length - 1)]] * 2, rtol=5e-5)
 
 
 def test_sums_are_as_wide_as_numpys(device):

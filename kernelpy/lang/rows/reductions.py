@@ -1,6 +1,7 @@
-"""Reductions of every element of an array, in the kernel language. Sums are taken in order.
+"""Reductions of every element of an array, in the kernel language.
 
-As in NumPy, a sum of integers does not wrap before 64 bits, and one of 16-bit floats is rounded once.
+As in NumPy, a sum of integers does not wrap before 64 bits, and one of 16-bit floats is rounded once. A long sum
+of floats is taken in blocks, since one accumulator would lose its later terms.
 """
 
 from __future__ import annotations
@@ -8,10 +9,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from kernelpy.ir.nodes import Const
 from kernelpy.ir.types import f32
 from kernelpy.lang import folds
 from kernelpy.lang.intrinsics.derivatives import flat_at_zero
 from kernelpy.lang.tracer import intrinsic
+from kernelpy.lang.views import allocation
+
+_BLOCK = 4096
 
 
 @intrinsic
@@ -22,6 +27,26 @@ def _furthest(is_min: bool, x: Any) -> Any:
 @intrinsic
 def _flat_at_zero(number: Any) -> Any:
     return flat_at_zero(number)
+
+
+@intrinsic
+def _is_short(x: Any) -> bool:
+    if all(isinstance(length, Const) for length in x.lengths):
+        return bool(math.prod(length.value for length in x.lengths) <= _BLOCK)
+    return x.ndim == 1 and allocation.is_at_most(x.lengths[0], _BLOCK)
+
+
+def _sum_in_order(term: Any, x: Any) -> Any:
+    return sum(term(v) for v in x.flat)
+
+
+def _sum(term: Any, x: Any) -> Any:
+    """Of `term(v)` for each element."""
+    if _is_short(x):
+        return _sum_in_order(term, x)
+    if x.ndim > 1:
+        return sum(_sum(term, row) for row in x)
+    return sum(_sum_in_order(term, x[start:][:_BLOCK]) for start in range(0, len(x), _BLOCK))
 
 
 def _widened(number: Any) -> Any:
@@ -43,8 +68,8 @@ def _square(number: Any) -> Any:
 
 def total(x: Any, dtype: Any = None) -> Any:
     if dtype is not None:
-        return sum(v.astype(dtype) for v in x.flat)
-    return _rounded(sum(_widened(v) for v in x.flat), x)
+        return _sum(lambda v: v.astype(dtype), x)
+    return _sum_in_order(_widened, x) if x.dtype.kind in "biu" else _rounded(_sum(_widened, x), x)
 
 
 def prod(x: Any, dtype: Any = None) -> Any:
@@ -55,7 +80,7 @@ def prod(x: Any, dtype: Any = None) -> Any:
 
 
 def _mean(x: Any) -> Any:
-    return (total(x) if x.dtype.kind in "biu" else sum(_widened(v) for v in x.flat)) / float(x.size)
+    return (total(x) if x.dtype.kind in "biu" else _sum(_widened, x)) / float(x.size)
 
 
 def mean(x: Any) -> Any:
@@ -64,7 +89,7 @@ def mean(x: Any) -> Any:
 
 def _var(x: Any, ddof: Any) -> Any:
     centre = _mean(x)
-    return sum(_square(_as_float(v) - centre) for v in x.flat) / float(max(x.size - ddof, 0))
+    return _sum(lambda v: _square(_as_float(v) - centre), x) / float(max(x.size - ddof, 0))
 
 
 def var(x: Any, ddof: Any = 0) -> Any:
@@ -77,13 +102,13 @@ def std(x: Any, ddof: Any = 0) -> Any:
 
 def norm(x: Any, ord: Any = None) -> Any:
     if ord is None or ord == (2 if x.ndim == 1 else "fro"):
-        return _rounded(_flat_at_zero(math.sqrt(sum(_square(_as_float(v)) for v in x.flat))), x)
+        return _rounded(_flat_at_zero(math.sqrt(_sum(lambda v: _square(_as_float(v)), x))), x)
     _require_norm(x.ndim, ord)
     if ord == math.inf:
         return _rounded(max((abs(_as_float(v)) for v in x.flat), default=0.0), x)
     if ord == 1:
-        return _rounded(sum(abs(_as_float(v)) for v in x.flat), x)
-    return _rounded(sum(abs(_as_float(v)) ** ord for v in x.flat) ** (1 / ord), x)
+        return _rounded(_sum(lambda v: abs(_as_float(v)), x), x)
+    return _rounded(_sum(lambda v: abs(_as_float(v)) ** ord, x) ** (1 / ord), x)
 
 
 @intrinsic
@@ -149,4 +174,4 @@ def inner(products: Any) -> Any:
     """The sum in a dot product, which keeps the type of its operands."""
     if products.dtype.kind == "b":
         return has_any(products)
-    return total(products) if products.dtype.is_narrow_float else sum(products.flat)
+    return total(products) if products.dtype.is_inexact else sum(products.flat)

@@ -35,14 +35,19 @@ _MAX_DEPTH = 32  # of the arithmetic that a length comes from
 
 def capacity(lengths: Sequence[Value]) -> list[int] | None:
     """A bound for each length, if the launch's sizes and integers give one."""
-    intervals = [_interval(length, _MAX_DEPTH, {}) for length in lengths]
+    intervals = [_interval(length, _MAX_DEPTH, _Known()) for length in lengths]
     return None if None in intervals else [max(interval[1], 1) for interval in intervals if interval]
 
 
 def pinned(length: Value) -> int | None:
     """The length, if it is the same in all launches like this one."""
-    interval = _interval(length, _MAX_DEPTH, {})
+    interval = _interval(length, _MAX_DEPTH, _Known())
     return interval[0] if interval and interval[0] == interval[1] else None
+
+
+def is_at_most(length: Value, limit: int) -> bool:
+    interval = _interval(length, _MAX_DEPTH, _Known(limit))
+    return interval is not None and interval[1] <= limit
 
 
 def is_small(lengths: Sequence[Value], dtype: DType) -> bool:
@@ -70,20 +75,27 @@ def new_buffer(dtype: DType, shape: Sequence[int], space: Space = Space.LOCAL) -
     return buffer
 
 
-def _interval(value: Value, depth: int, known: dict[Value, tuple[int, int] | None]) -> tuple[int, int] | None:
+class _Known(dict[Value, tuple[int, int] | None]):
+    """The intervals so far. With a limit, a launch's sizes are known only to be within it or not."""
+
+    def __init__(self, limit: int = 0) -> None:
+        self.limit = limit
+
+
+def _interval(value: Value, depth: int, known: _Known) -> tuple[int, int] | None:
     if value not in known:
         known[value] = _bounds(value, depth, known)
     return known[value]
 
 
-def _bounds(value: Value, depth: int, known: dict[Value, Any]) -> tuple[int, int] | None:
+def _bounds(value: Value, depth: int, known: _Known) -> tuple[int, int] | None:
     b = current()
     if not (value.dtype.is_integer and depth):
         return None
     if isinstance(value, Const):
         return value.value, value.value
     if isinstance(value, Param):
-        return b.range_of(value)
+        return b.range_of(value, known.limit)
     found = _of_result(value, depth, known) if isinstance(value, Instr) else None
     ends = (None, b.program.grid[value.axis]) if isinstance(value, Position) else b.between.get(value)
     if ends is None:
@@ -95,7 +107,7 @@ def _bounds(value: Value, depth: int, known: dict[Value, Any]) -> tuple[int, int
     return max(least, low[0]), max(min(most, high[1]), low[0])
 
 
-def _of_result(instr: Instr, depth: int, known: dict[Value, Any]) -> tuple[int, int] | None:
+def _of_result(instr: Instr, depth: int, known: _Known) -> tuple[int, int] | None:
     if instr.op is ops.CAST:
         corners: Any = _interval(instr.args[0], depth, known)
     elif instr.op is ops.SELECT:

@@ -62,7 +62,7 @@ class Launch:
     default_float: DType
     joins: Joins
     where: Location  # of the kernel, for what is typed into a debugger
-    range_of: Callable[[Param], tuple[int, int] | None]
+    range_of: Callable[[Param, int], tuple[int, int] | None]
     before_write: Callable[[], None]
 
 
