@@ -66,6 +66,18 @@ def test_barriers_gathers_and_atomics_compile_without_half_helpers(machine):
     assert not re.search("truncsfhf|extendhfsf|expf", text)
 
 
+def test_no_function_takes_a_vector_of_bits_which_could_abort_llvm():
+    @kp.kernel(workgroup=32)
+    def pick(x, where, out):
+        i = kp.global_id()
+        out[i] = kp.subgroup_shuffle(x[where[i]] > 0, where[i])
+
+    translated = translation(pick, np.zeros(32, np.int16), np.zeros(32, np.int32), np.zeros(32, bool), grid=32)
+    headers = re.findall("define internal .*", emit(Schedule(translated.optimised), translated.library, AVX512).text)
+    assert any("gather" in header for header in headers)
+    assert not any("x i1>" in header for header in headers)
+
+
 @pytest.mark.parametrize(("machine", "pause"), [(AVX2, "pause"), (ARM_LINUX, "isb")])
 def test_the_thread_pool_compiles(machine, pause):
     assert pause in jit.assembly(pool.source(machine), machine)

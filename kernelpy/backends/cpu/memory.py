@@ -260,9 +260,11 @@ class Memory:
             return self.f.masked(access, type, *operands)
         # LLVM expands it to a branch for each lane, so all the accesses share one copy.
         name = f"{access}.{type.suffix}"
+        operands[1] = self.f.convert("sext", mask, "i8")  # LLVM 22 may abort on a call that passes a vector of i1
         if name not in self.f.module.definitions:
             shared = Function(self.f.module)
-            result = shared.masked(access, type, *(shared.parameter(x.type, "") for x in operands))
+            given = [shared.parameter(x.type, "") for x in operands]
+            result = shared.masked(access, type, given[0], shared.convert("trunc", given[1], "i1"), *given[2:])
             shared.end(f"ret {result}")
             shared.define(f"internal {result.type}", name, "noinline")
         return self.f.call(type if new is None else VOID, name, *operands)

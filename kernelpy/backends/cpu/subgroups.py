@@ -24,6 +24,8 @@ def _shuffle(f: Function, values: Operand, lanes: Operand) -> Operand:
 
     Elsewhere each lane goes through memory, and many of those in one block take LLVM minutes to schedule.
     """
+    if values.type.element == "i1":  # LLVM 22 may abort on a call that passes a vector of them
+        return f.convert("trunc", _shuffle(f, f.convert("sext", values, "i8"), lanes), "i1")
     lanes = f.binary("and", lanes, SUBGROUP_SIZE - 1)
     return f.either(
         f.call(I1, f"llvm.is.constant.{lanes.type.suffix}", lanes),
