@@ -45,6 +45,8 @@ def calls(text):
 
 def signature_of(call, page, heads_row):
     """None for a function that is not ours."""
+    if isinstance(call.func, ast.Subscript):  # a launch
+        return None
     first, *rest = ast.unparse(call.func).split(".")
     if found := (EVERYWHERE | OBJECTS.get(page, {})).get(first):
         function = reduce(getattr, rest, found)

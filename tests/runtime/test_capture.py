@@ -256,6 +256,7 @@ def test_a_replay_is_one_submission(device, monkeypatch):
 def test_a_large_launch_starts_the_thread_pool_in_a_replay_and_again_in_a_forked_child(device):
     script = """
         import os
+        import numpy as np
         import kernelpy as kp
 
         @kp.kernel
@@ -267,7 +268,7 @@ def test_a_large_launch_starts_the_thread_pool_in_a_replay_and_again_in_a_forked
             graph.replay()
             print(was_started, bool(x.device._pool._started), x.numpy().sum(), flush=True)
 
-        x = kp.zeros(2_000_003, kp.i32)
+        x = kp.asarray(np.zeros(2_000_003, np.int32))  # `kp.zeros` would start the pool
         with kp.capture("cpu") as graph:
             add_one[len(x)](x)
             add_one[5](x)

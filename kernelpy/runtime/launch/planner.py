@@ -19,7 +19,7 @@ from kernelpy.backends import hooks
 from kernelpy.backends.device import Device
 from kernelpy.ir.complex import as_written
 from kernelpy.ir.types import ArrayType, DType, Layout, f32, fixed, i32, i64
-from kernelpy.lang.components import boxes_in
+from kernelpy.lang.components import Box, boxes_in
 from kernelpy.lang.guards import constant_key
 from kernelpy.runtime.arrays.array import Array, unwrapped
 from kernelpy.runtime.arrays.descriptors import Access, overlap
@@ -50,6 +50,7 @@ from kernelpy.runtime.structures import RecordType, Structure, field_names, leav
 
 _ROUNDS_TO_ZERO = 2.0**-150  # in f32
 _EXACT_IN_A_DOUBLE = 2**53
+_HELD = operator.attrgetter("held")
 _PARTS = operator.attrgetter("real"), operator.attrgetter("imag")
 
 
@@ -172,9 +173,16 @@ class _Planner:
         source, example = argument
         self._same_type(source, example)
         self._guards.append(Compare("==", Call(len, (source,)), len(example)))
-        if type(example).__getitem__ is not tuple.__getitem__:
-            source = Call(tuple, (source,))
-        return [_Argument(Item(source, at), item) for at, item in enumerate(example)]
+        if type(example).__getitem__ is tuple.__getitem__:
+            return [_Argument(Item(source, at), item) for at, item in enumerate(example)]
+        items = []
+        for at, item in enumerate(tuple.__iter__(example)):  # a vector's own indexing would run Python
+            own: Value = Call(tuple.__getitem__, (source, Known(at)))
+            if type(item) is Box:
+                self._same_type(own, item)
+                own, item = Call(_HELD, (own,)), item.held
+            items.append(_Argument(own, item))
+        return items
 
     def _leaves(self, arguments: Sequence[_Argument], structure: Structure) -> Iterator[_Argument]:
         for argument, branch in zip(arguments, structure, strict=True):
