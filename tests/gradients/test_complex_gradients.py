@@ -128,8 +128,9 @@ def scale_op(make):
 
 @only_on("cpu", "cuda")
 def test_torch_op(device):
-    torch, op = pytorch.torch, scale_op(kp.interop.torch_op)
+    torch = pytorch.torch
     x = torch.tensor(small_complex(5), device=device.family, requires_grad=True)
+    op = scale_op(kp.interop.torch_op)
     weights = torch.tensor(small_complex(5, seed=1), device=device.family)
     for gain in (1 - 2j, np.complex64(3j)):
         for given in (x, x.conj()):
