@@ -273,7 +273,7 @@ def test_kinds_and_devices(device):
 @given(data=st.data())
 @settings(SEEDED, max_examples=30)
 def test_hypothesis_can_draw_our_tensors(data):
-    strategies = make_strategies_namespace(T, api_version="2024.12")
+    strategies = make_strategies_namespace(T, api_version="2023.12")
     dtype, shape = data.draw(strategies.scalar_dtypes()), data.draw(strategies.array_shapes(min_dims=0, min_side=0))
     x = data.draw(strategies.arrays(dtype, shape))  # which checks each element that it writes
     assert (x.shape, x.dtype) == (shape, dtype)
