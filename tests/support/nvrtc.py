@@ -30,6 +30,13 @@ def pytest_addoption(parser):
         metavar="ARCHITECTURES",
         help="compile the CUDA of every kernel launched on reference for these architectures",
     )
+    parser.getgroup("kernelpy").addoption(
+        "--sample",
+        type=int,
+        default=1,
+        metavar="N",
+        help="apply --nvrtc and --tint to one in N tests of tensors, the release and the testing tools",
+    )
 
 
 def pytest_configure(config):
